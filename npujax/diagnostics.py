@@ -1,0 +1,95 @@
+"""Findings as plain data, and the one exception that carries them."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Severity = Literal["error", "warning"]
+
+# These say that the call or its input was wrong. Every other code is a finding about the kernel.
+WRONG_CALL = frozenset({"syntax", "unsupported", "type", "shape", "limit", "usage", "file"})
+
+
+@dataclass(frozen=True)
+class Location:
+    """A place in the user's source. Lines and columns count from 1."""
+
+    file: str
+    line: int
+    column: int = 1
+    text: str = ""  # the whole source line
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """One finding: what went wrong, where, and what to try next."""
+
+    code: str
+    severity: Severity
+    message: str
+    file: str | None = None
+    line: int | None = None
+    column: int | None = None
+    source: str | None = None
+    help: str | None = None
+    block: int | None = None
+    thread: int | None = None
+    index: tuple[int, ...] | None = None
+    byte_range: tuple[int, int] | None = None  # start, and one past the end
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        place = ":".join(str(part) for part in (self.file, self.line, self.column) if part is not None)
+        lines = [f"{place}{': ' if place else ''}{self.severity}[{self.code}]: {self.message}"]
+        who = [f"{name} {n}" for name, n in (("block", self.block), ("thread", self.thread)) if n is not None]
+        if self.source:
+            indent = "".join(c if c == "\t" else " " for c in self.source[: (self.column or 1) - 1])
+            lines += [f"{self.line:>5} | {self.source}", f"      | {indent}^ {', '.join(who)}".rstrip()]
+        elif who:
+            lines.append(f"in {', '.join(who)}")
+        if self.help:
+            lines.append(f"help: {self.help}")
+        return "\n".join(lines)
+
+
+class Error(Exception):
+    """Every refusal. `diagnostics` holds the findings; `str(error)` renders them."""
+
+    def __init__(self, *diagnostics: Diagnostic) -> None:
+        super().__init__(*diagnostics)
+        self.diagnostics = list(diagnostics)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.diagnostics))
+
+
+class KernelWarning(UserWarning):
+    """The category under which a call reports a kernel's warnings."""
+
+
+def diagnostic(
+    code: str, message: str, at: Location | None = None, *, severity: Severity = "error", **details: Any
+) -> Diagnostic:
+    if at is None:
+        return Diagnostic(code, severity, message, **details)
+    return Diagnostic(code, severity, message, at.file, at.line, at.column, at.text, **details)
+
+
+def warning(code: str, message: str, at: Location | None = None, **details: Any) -> Diagnostic:
+    return diagnostic(code, message, at, severity="warning", **details)
+
+
+def error(code: str, message: str, at: Location | None = None, **details: Any) -> Error:
+    """Return the exception for one finding: `raise error(...)`."""
+    return Error(diagnostic(code, message, at, **details))
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str | None:
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
+    return f"did you mean {close[0]}?" if close else None

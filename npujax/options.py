@@ -1,0 +1,88 @@
+"""The options that graphs and kernels share, checked once."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from npujax.diagnostics import did_you_mean, error
+from npujax.targets import Target, find_target
+
+MODES = ("source", "float64")
+
+
+@dataclass(frozen=True)
+class Options:
+    """None leaves the choice to the kind of kernel. docs/options.md explains each field."""
+
+    target: Target | None = None
+    mode: str = "source"
+    block_dim: int | None = None
+    multi_buffer: bool = False
+    count_buffer_dma_opt: bool = False
+    max_buffer_count_tuning: int = 0
+    tile_sizes: tuple[int, ...] | None = None
+    order_seed: int | None = None
+    tiles_per_step: int | None = None
+    max_bytes: int = 8 << 30
+
+    def updated(self, **given: Any) -> Options:
+        """Return these options with a user's keywords applied; a None changes nothing."""
+        for name in given:
+            if name not in _CHECKS:
+                hint = did_you_mean(name, _CHECKS) or f"the options are {', '.join(_CHECKS)}"
+                raise error("usage", f"unknown option {name!r}", help=hint)
+        checked = {name: _CHECKS[name](name, value) for name, value in given.items() if value is not None}
+        return dataclasses.replace(self, **checked)
+
+
+def _target(name: str, value: object) -> Target:
+    return value if isinstance(value, Target) else find_target(str(value))
+
+
+def _mode(name: str, value: object) -> object:
+    if value not in MODES:
+        raise error("usage", f"mode must be one of {', '.join(MODES)}, not {value!r}")
+    return value
+
+
+def _switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise error("usage", f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def _integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise error("usage", f"{name} must be an integer, not {value!r}")
+    return int(value)
+
+
+def _positive(name: str, value: object) -> int:
+    number = _integer(name, value)
+    if number < 1:
+        raise error("usage", f"{name} must be at least 1, not {number}")
+    return number
+
+
+def _sizes(name: str, value: object) -> tuple[int, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise error("usage", f"{name} must be a sequence of integers, not {value!r}")
+    return tuple(_positive(f"each of {name}", size) for size in value)
+
+
+_CHECKS = {
+    "target": _target,
+    "mode": _mode,
+    "block_dim": _positive,
+    "multi_buffer": _switch,
+    "count_buffer_dma_opt": _switch,
+    "max_buffer_count_tuning": _integer,
+    "tile_sizes": _sizes,
+    "order_seed": _integer,
+    "tiles_per_step": _positive,
+    "max_bytes": _positive,
+}

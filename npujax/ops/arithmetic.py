@@ -1,0 +1,151 @@
+"""Correctly rounded arithmetic, extrema, signs and whole numbers."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from npujax.ops import floats
+from npujax.ops.dtypes import DType
+from npujax.ops.modes import Rounding
+from npujax.ops.numerics import TINY
+from npujax.ops.op import Function, Op
+
+
+def _nan_if(condition: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.where(condition, jnp.nan, x)
+
+
+def _fast_multiply(a: jax.Array, b: jax.Array) -> jax.Array:
+    # The select also keeps the product from being fused into a following add.
+    product = a * b
+    return _nan_if((jnp.abs(product) < TINY) & (a != 0) & (b != 0), product)
+
+
+def _through_float64_off_cpu(function: Function, *operands: jax.Array) -> jax.Array:
+    """A GPU's float32 division and square root are approximations; its float64 ones are not."""
+
+    def wide(*operands: jax.Array) -> jax.Array:
+        return function(*(x.astype(jnp.float64) for x in operands)).astype(jnp.float32)
+
+    return lax.platform_dependent(*operands, cpu=function, default=wide)
+
+
+def _fast_divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    # Underflow is judged from the operands, because XLA will not fuse a division whose result is read twice.
+    underflows = (jnp.abs(a) < jnp.abs(b) * (2 * TINY)) & (a != 0)
+    # Both selects matter: XLA multiplies by the reciprocal of a broadcast divisor, and regroups a / b / c.
+    return _nan_if(underflows, _through_float64_off_cpu(jnp.divide, a, _nan_if(underflows, b)))
+
+
+def _exact_divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    return a / _nan_if(a != a, b)  # a divisor that depends on the dividend is no broadcast
+
+
+def _fast_sqrt(x: jax.Array) -> jax.Array:
+    return _nan_if(x < 0, _through_float64_off_cpu(jnp.sqrt, x))  # the select hides it from 1 / sqrt(x)
+
+
+def _maximum(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.where((a > b) | (a != a) | ((a == b) & jnp.signbit(b)), a, b)
+
+
+def _minimum(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.where((a < b) | (a != a) | ((a == b) & jnp.signbit(a)), a, b)
+
+
+def _ignoring_nan(choose: Function, a: jax.Array, b: jax.Array) -> jax.Array:
+    return choose(jnp.where(a != a, b, a), jnp.where(b != b, a, b))
+
+
+def _relu(x: jax.Array) -> jax.Array:
+    return jnp.where(x <= 0, jnp.zeros_like(x), x)
+
+
+def _copy_sign(dtype: DType, magnitude: jax.Array, sign: jax.Array) -> jax.Array:
+    return magnitude & ~floats.sign_bit(dtype) | sign & floats.sign_bit(dtype)
+
+
+def _whole_number(name: str, rounding: Rounding, doc: str) -> Op:
+    function = partial(floats.round_to_integer, rounding=rounding)
+    return Op(name, doc, real=function, fast=function)
+
+
+OPS = (
+    Op("add", "Sum; integers wrap.", real=jnp.add, fast=jnp.add, integer=jnp.add),
+    Op("sub", "Difference; integers wrap.", real=jnp.subtract, fast=jnp.subtract, integer=jnp.subtract),
+    Op("mul", "Product; integers wrap.", real=jnp.multiply, fast=_fast_multiply, integer=jnp.multiply),
+    Op(
+        "div",
+        "Quotient; integers truncate.",
+        real=jnp.divide,
+        exact=_exact_divide,
+        fast=_fast_divide,
+        integer=lax.div,
+        divides=True,
+    ),
+    Op(
+        "reciprocal",
+        "One over the operand.",
+        real=jnp.reciprocal,
+        fast=lambda x: _fast_divide(jnp.ones_like(x), x),
+        integer=lambda x: lax.div(jnp.ones_like(x), x),
+        divides=True,
+    ),
+    Op("rem", "Remainder with the dividend's sign.", real=lax.rem, integer=lax.rem, divides=True),
+    Op(
+        "square",
+        "The operand times itself.",
+        real=jnp.square,
+        fast=lambda x: _fast_multiply(x, x),
+        integer=jnp.square,
+    ),
+    Op("sqrt", "Square root.", real=jnp.sqrt, fast=_fast_sqrt),
+    Op(
+        "fma",
+        "a * b + c, rounded once.",
+        real=lambda a, b, c: a * b + c,
+        exact=lambda a, b, c: floats.add_rounding_to_odd(a * b, c),  # the product is exact in float64
+    ),
+    Op(
+        "neg",
+        "Negation.",
+        real=jnp.negative,
+        bitwise=lambda dtype, bits: bits ^ floats.sign_bit(dtype),
+        integer=jnp.negative,
+    ),
+    Op(
+        "abs",
+        "Magnitude; the most negative integer stays as it is.",
+        real=jnp.abs,
+        bitwise=lambda dtype, bits: bits & ~floats.sign_bit(dtype),
+        integer=jnp.abs,
+    ),
+    Op("copysign", "a's magnitude with b's sign.", real=jnp.copysign, bitwise=_copy_sign, absorbs_nan=True),
+    Op("maximum", "The larger; NaN wins; +0 > -0.", jnp.maximum, jnp.maximum, exact=_maximum, fast=_maximum),
+    Op("minimum", "The smaller; NaN wins; -0 < +0.", jnp.minimum, jnp.minimum, exact=_minimum, fast=_minimum),
+    Op(
+        "maxnum",
+        "The larger; a number wins over NaN.",
+        real=partial(_ignoring_nan, jnp.maximum),
+        exact=partial(_ignoring_nan, _maximum),
+        fast=_maximum,
+        integer=jnp.maximum,
+    ),
+    Op(
+        "minnum",
+        "The smaller; a number wins over NaN.",
+        real=partial(_ignoring_nan, jnp.minimum),
+        exact=partial(_ignoring_nan, _minimum),
+        fast=_minimum,
+        integer=jnp.minimum,
+    ),
+    Op("relu", "The larger of the operand and +0; NaN stays.", real=_relu, fast=_relu, integer=_relu),
+    _whole_number("rint", Rounding.RINT, "Nearest whole number, ties to even."),
+    _whole_number("round", Rounding.ROUND, "Nearest whole number, ties away from zero."),
+    _whole_number("floor", Rounding.FLOOR, "Whole number below."),
+    _whole_number("ceil", Rounding.CEIL, "Whole number above."),
+    _whole_number("trunc", Rounding.TRUNC, "Whole number towards zero."),
+    _whole_number("round_odd", Rounding.ODD, "The operand if it is whole, else its odd neighbour."),
+)

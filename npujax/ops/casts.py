@@ -1,0 +1,104 @@
+"""Conversions between element types, of values and of bit patterns."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from npujax.diagnostics import Location, error
+from npujax.ops import floats
+from npujax.ops.dtypes import BOOL, F32, F64, DType
+from npujax.ops.modes import Overflow, Rounding
+from npujax.ops.numerics import Numerics, Path
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4, 5), inline=True)
+def cast(
+    numerics: Numerics,
+    x: jax.Array,
+    source: DType,
+    target: DType,
+    rounding: Rounding = Rounding.RINT,
+    overflow: Overflow = Overflow.WRAP,
+) -> jax.Array:
+    """Convert a held value, rounding once.
+
+    To an integer, NaN gives 0 and an infinity gives a limit. To a boolean, all but zero is true.
+    """
+    if numerics.path is Path.SMOOTH:
+        exact = cast(numerics.exact, numerics.unsmooth(x, source), source, target, rounding, overflow)
+        return numerics.smooth(exact, x, target) if target.is_float else exact
+    source, target = numerics.computed_in(source), numerics.computed_in(target)
+    if source == target:
+        return x
+    if target == BOOL:
+        return (floats.magnitude_bits(x, source) if source.is_float else x) != 0
+    if not target.is_float:
+        if source.is_float:
+            return _float_to_integer(floats.widen(x, source), target, rounding, overflow)
+        return (_clamp(x, source, target) if overflow == Overflow.SATURATE else x).astype(target.numpy)
+    if source.is_float and F64 not in (source, target) and (rounding == Rounding.RINT or target == F32):
+        single = floats.to_float32(x, source)
+        return floats.from_float32(floats.nan_where(single != single, single, F32), target)
+    wide = floats.widen(x, source) if source.is_float else _integer_to_float64(x, source, target)
+    return numerics.admit(floats.narrow(wide, target, rounding), target)
+
+
+def bitcast(
+    numerics: Numerics, x: jax.Array, source: DType, target: DType, at: Location | None = None
+) -> jax.Array:
+    """Read a held value's bits as another type of the same width. `at` locates a refused derivative."""
+    if source == target:
+        return x
+    if numerics.path is Path.SMOOTH:
+        x = _refuse_tangent(at, x) if source.is_float else x
+        exact = bitcast(numerics.exact, numerics.unsmooth(x, source), source, target)
+        return numerics.smooth(exact, jnp.zeros((), jnp.float32), target) if target.is_float else exact
+    if numerics.computed_in(source) != source:
+        x = floats.narrow(x, source)
+    stored = floats.from_bits(floats.to_bits(x), target)
+    if numerics.computed_in(target) != target:
+        return floats.widen(stored, target)
+    return numerics.admit(stored, target)
+
+
+def _clamp(x: jax.Array, source: DType, target: DType) -> jax.Array:
+    if source == BOOL:
+        return x
+    low, high = max(source.limits[0], target.limits[0]), min(source.limits[1], target.limits[1])
+    return jnp.clip(x, source.numpy.type(low), source.numpy.type(high))
+
+
+def _float_to_integer(x: jax.Array, target: DType, rounding: Rounding, overflow: Overflow) -> jax.Array:
+    negative = jnp.signbit(x)
+    whole = floats.round_magnitude(jnp.where(jnp.isfinite(x), jnp.abs(x), 0), negative, rounding)
+    low_bits = (whole - jnp.floor(whole * 2.0**-64) * 2.0**64).astype(jnp.uint64)
+    wrapped = jnp.where(negative, -low_bits, low_bits).astype(target.numpy)
+    low, high = target.limits
+    beyond = jnp.isinf(x)
+    if overflow == Overflow.SATURATE:
+        beyond |= whole >= jnp.where(negative, float(-low), float(high + 1))
+    return jnp.where(beyond, jnp.where(negative, target.numpy.type(low), target.numpy.type(high)), wrapped)
+
+
+def _integer_to_float64(x: jax.Array, source: DType, target: DType) -> jax.Array:
+    if source.bits < 64 or target == F64:
+        return x.astype(jnp.float64)
+    low = x & 0xFFFFFFFF
+    return floats.add_rounding_to_odd((x - low).astype(jnp.float64), low.astype(jnp.float64))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _refuse_tangent(at: Location | None, x: jax.Array) -> jax.Array:
+    return x
+
+
+@_refuse_tangent.defjvp
+def _refuse_tangent_jvp(at: Location | None, primals: Any, tangents: Any) -> Any:
+    raise error(
+        "unsupported",
+        "bitcast has no derivative, and its operand depends on what is being differentiated",
+        at,
+        help="express it with float ops such as abs, copysign or select",
+    )

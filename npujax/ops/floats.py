@@ -1,0 +1,167 @@
+"""Exact conversions between a float type and float64.
+
+XLA's own conversions flush subnormals on the CPU, round twice on the way to 16 bits, and are dropped
+in pairs on the GPU. These work on the bit pattern, which no compiler may touch.
+
+Floats narrower than 32 bits are *stored* as unsigned integers, because XLA changes the bits of a bf16
+that it merely selects, scatters or concatenates.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npujax.ops.dtypes import BF16, F16, F32, F64, DType
+from npujax.ops.modes import Rounding
+
+
+def storage_type(dtype: DType) -> np.dtype[Any]:
+    return dtype.unsigned.numpy if dtype.is_float and dtype.bits < 32 else dtype.numpy
+
+
+def to_bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
+
+
+def from_bits(bits: jax.Array, dtype: DType) -> jax.Array:
+    """Return the stored form of `dtype` that has these bits."""
+    return lax.bitcast_convert_type(bits, storage_type(dtype))
+
+
+def sign_bit(dtype: DType) -> Any:
+    return dtype.unsigned.numpy.type(1 << (dtype.bits - 1))
+
+
+def magnitude_bits(x: jax.Array, dtype: DType) -> jax.Array:
+    return to_bits(x) & ~sign_bit(dtype)
+
+
+def overflow_bits(dtype: DType) -> int:
+    """The pattern after the largest finite number: infinity, or NaN in a type without one."""
+    ones = (1 << (dtype.bits - 1)) - 1
+    return ones >> dtype.fraction_bits << dtype.fraction_bits if dtype.has_infinity else ones
+
+
+def nan_bits(dtype: DType) -> int:
+    return overflow_bits(dtype) | 1 << (dtype.fraction_bits - 1)
+
+
+def is_nan(x: jax.Array, dtype: DType) -> jax.Array:
+    if dtype.bits >= 32:
+        return x != x
+    return magnitude_bits(x, dtype) >= overflow_bits(dtype) + dtype.has_infinity
+
+
+def nan_where(condition: jax.Array, x: jax.Array, dtype: DType) -> jax.Array:
+    nan = np.array(nan_bits(dtype), dtype.unsigned.numpy).view(storage_type(dtype))
+    return jnp.where(condition, nan, x)
+
+
+def power_of_two(exponent: jax.Array) -> jax.Array:
+    """Return 2**exponent as float64, for exponents of normal numbers."""
+    return from_bits((exponent + F64.bias).astype(jnp.uint64) << F64.fraction_bits, F64)
+
+
+def exponent_of(x: jax.Array) -> jax.Array:
+    """Return floor(log2(abs(x))) of a normal float64."""
+    return (magnitude_bits(x, F64) >> F64.fraction_bits).astype(jnp.int32) - F64.bias
+
+
+def to_float32(x: jax.Array, dtype: DType) -> jax.Array:
+    """Convert a stored float of at most 32 bits, without loss."""
+    if dtype == F32:
+        return x
+    if dtype == BF16:
+        return from_bits(x.astype(jnp.uint32) << 16, F32)
+    return lax.bitcast_convert_type(x, dtype.numpy).astype(jnp.float32)
+
+
+def from_float32(x: jax.Array, dtype: DType) -> jax.Array:
+    """Round float32 to the nearest stored value, ties to even."""
+    if dtype == F32:
+        return x
+    if dtype == BF16:
+        bits = to_bits(x)
+        rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(jnp.uint16)
+    elif dtype == F16:
+        rounded = to_bits(x.astype(jnp.float16))
+    else:
+        return narrow(widen(x, F32), dtype)
+    # The select also keeps XLA from cancelling this conversion against the next widening.
+    return nan_where(x != x, rounded, dtype)
+
+
+def widen(x: jax.Array, dtype: DType) -> jax.Array:
+    """Convert a stored float to float64, keeping subnormals."""
+    if dtype == F64:
+        return x
+    single = to_float32(x, dtype)
+    if dtype.bias < F32.bias:  # even its subnormals are normal in float32
+        return single.astype(jnp.float64)
+    units = lax.bitcast_convert_type(magnitude_bits(single, F32), jnp.int32)
+    subnormal = units.astype(jnp.float64) * 2.0**-149
+    subnormal = jnp.where(to_bits(single) >= sign_bit(F32), -subnormal, subnormal)
+    return jnp.where(units < 1 << F32.fraction_bits, subnormal, single.astype(jnp.float64))
+
+
+def round_magnitude(magnitude: jax.Array, negative: jax.Array, rounding: Rounding) -> jax.Array:
+    """Round the magnitude of a float64 to a whole number, in the direction that its sign calls for."""
+    if rounding == Rounding.RINT:
+        return lax.round(magnitude, lax.RoundingMethod.TO_NEAREST_EVEN)
+    down = jnp.floor(magnitude)
+    inexact = magnitude != down
+    match rounding:
+        case Rounding.ROUND:
+            up = magnitude - down >= 0.5
+        case Rounding.FLOOR:
+            up = inexact & negative
+        case Rounding.CEIL:
+            up = inexact & ~negative
+        case Rounding.ODD:
+            up = inexact & (jnp.floor(down * 0.5) * 2 == down)
+        case Rounding.TRUNC:
+            return down
+    return jnp.where(up, down + 1, down)
+
+
+def round_to_integer(x: jax.Array, rounding: Rounding) -> jax.Array:
+    """Round a float64 to a whole number; a zero result keeps the sign."""
+    return jnp.copysign(round_magnitude(jnp.abs(x), jnp.signbit(x), rounding), x)
+
+
+def narrow(x: jax.Array, dtype: DType, rounding: Rounding = Rounding.RINT) -> jax.Array:
+    """Round a float64 once to a stored float, keeping subnormals. Every NaN becomes the same NaN."""
+    if dtype == F64:
+        return nan_where(x != x, x, F64)
+    negative = jnp.signbit(x)
+    least_exponent, overflow = 1 - dtype.bias, overflow_bits(dtype)
+    magnitude = jnp.minimum(jnp.abs(x), 2.0 ** (dtype.bias + 1 + (not dtype.has_infinity)))
+    exponent = jnp.maximum(exponent_of(magnitude), least_exponent)
+    in_last_places = magnitude * power_of_two(dtype.fraction_bits - exponent)
+    significand = round_magnitude(in_last_places, negative, rounding).astype(jnp.int32)
+    # The significand's leading one, and any carry from rounding, add into the exponent field.
+    bits = ((exponent - least_exponent) << dtype.fraction_bits) + significand
+    limit = overflow - (_stays_finite(rounding, negative) & ~jnp.isinf(x)).astype(jnp.int32)
+    stored = jnp.minimum(bits, limit).astype(dtype.unsigned.numpy)
+    signed = from_bits(jnp.where(negative, stored | sign_bit(dtype), stored), dtype)
+    return nan_where(x != x, signed, dtype)
+
+
+def _stays_finite(rounding: Rounding, negative: jax.Array) -> jax.Array | bool:
+    """Whether a number beyond the type's range rounds to the largest finite one."""
+    if rounding in (Rounding.FLOOR, Rounding.CEIL):
+        return negative == (rounding == Rounding.CEIL)
+    return rounding in (Rounding.TRUNC, Rounding.ODD)
+
+
+def add_rounding_to_odd(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Add float64 numbers such that a later `narrow`, in any mode, rounds as if from the exact sum."""
+    total = a + b
+    b_part = total - a
+    lost = (a - (total - b_part)) + (b - b_part)  # Knuth's TwoSum
+    bits = to_bits(total)
+    towards_zero = bits - (jnp.signbit(lost) != jnp.signbit(total)).astype(jnp.uint64)
+    return jnp.where((lost != 0) & jnp.isfinite(total), from_bits(towards_zero | 1, F64), total)

@@ -1,0 +1,41 @@
+"""Ops on integers alone. A zero divisor gives some number here; the caller reports the fault."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from npujax.ops.op import Op
+
+
+def _ceiling_divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    rounded_down = (lax.rem(a, b) != 0) & ((a < 0) == (b < 0))
+    return lax.div(a, b) + rounded_down.astype(a.dtype)
+
+
+def _shift_right(a: jax.Array, count: jax.Array) -> jax.Array:
+    signed = jnp.issubdtype(a.dtype, jnp.signedinteger)
+    return lax.shift_right_arithmetic(a, count) if signed else lax.shift_right_logical(a, count)
+
+
+def _power(base: jax.Array, exponent: jax.Array) -> jax.Array:
+    def square_and_multiply(_: int, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        result, factor, bits = state
+        return jnp.where(bits & 1, result * factor, result), factor * factor, bits >> 1
+
+    steps = 8 * base.dtype.itemsize
+    result = lax.fori_loop(0, steps, square_and_multiply, (jnp.ones_like(base), base, exponent))[0]
+    # One over a power truncates to zero, unless the base is 1 or -1.
+    return jnp.where((exponent < 0) & (jnp.abs(base) != 1), jnp.zeros_like(base), result)
+
+
+OPS = (
+    Op("and", "Bitwise and.", integer=jnp.bitwise_and),
+    Op("or", "Bitwise or.", integer=jnp.bitwise_or),
+    Op("xor", "Bitwise exclusive or.", integer=jnp.bitwise_xor),
+    Op("not", "Bitwise not.", integer=jnp.bitwise_not),
+    Op("shl", "Shift left; a count outside the width shifts every bit out.", integer=lax.shift_left),
+    Op("shr", "Shift right, arithmetic for signed types; counts as for shl.", integer=_shift_right),
+    Op("floordiv", "Quotient, rounded down.", integer=jnp.floor_divide, divides=True),
+    Op("ceildiv", "Quotient, rounded up.", integer=_ceiling_divide, divides=True),
+    Op("powi", "Power, wrapping; a negative exponent truncates the reciprocal.", integer=_power),
+)

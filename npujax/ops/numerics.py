@@ -1,0 +1,122 @@
+"""The three ways to evaluate floats, and how values are held under each.
+
+Every array and constant enters through `Numerics.hold` and leaves through `Numerics.release`. In between
+it is *held*: safe to move (slice, select, scatter), and computed on only through `npujax.ops`.
+All of this must be traced with 64-bit types enabled.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from npujax.ops import floats
+from npujax.ops.dtypes import F32, F64, DType
+
+# From here up, every float32 is a multiple of the least normal number, so sums of them cannot underflow.
+TINY = 2.0**-103
+
+
+class Path(Enum):
+    # Native float32. A non-zero value below TINY, which the CPU might flush, turns into NaN, and NaN
+    # spreads through every float op. A run that shows no NaN equals CAREFUL; any other must be redone.
+    FAST = auto()
+    # Through float64 and bit patterns: right for every input, at several times the cost.
+    CAREFUL = auto()
+    # CAREFUL's values, held as real floats that carry the tangents of the real-valued program.
+    SMOOTH = auto()
+
+
+@dataclass(frozen=True)
+class Numerics:
+    path: Path = Path.CAREFUL
+    float64: bool = False  # hold every float in float64; not for the FAST path
+
+    def on(self, path: Path) -> Numerics:
+        return dataclasses.replace(self, path=path)
+
+    @property
+    def exact(self) -> Numerics:
+        return self.on(Path.CAREFUL)
+
+    def computed_in(self, dtype: DType) -> DType:
+        """The type that results declared as `dtype` are rounded to."""
+        return F64 if self.float64 and dtype.is_float else dtype
+
+    def held_type(self, dtype: DType) -> np.dtype[Any]:
+        dtype = self.computed_in(dtype)
+        if self.path is Path.SMOOTH and dtype.is_float:
+            return _real_type(dtype)
+        return floats.storage_type(dtype)
+
+    def hold(self, array: ArrayLike, dtype: DType) -> jax.Array:
+        """Take in an array of `dtype`'s NumPy type or, in float64 mode, of any float type."""
+        x = jnp.asarray(array)
+        if not dtype.is_float:
+            return lax.optimization_barrier(x)
+        if self.path is Path.SMOOTH:
+            return self.smooth(self.exact.hold(lax.stop_gradient(x), dtype), x, dtype)
+        given = F64 if x.dtype == jnp.float64 else dtype
+        # XLA drops `+ 0.0` and regroups `a + c1 + c2` if it can see that an operand is constant.
+        stored = lax.optimization_barrier(lax.bitcast_convert_type(x, floats.storage_type(given)))
+        return floats.widen(stored, given) if self.float64 else self.admit(stored, dtype)
+
+    def constant(self, value: Any, dtype: DType) -> jax.Array:
+        """Hold a number that `dtype` can represent."""
+        return self.hold(np.asarray(value, dtype.numpy), dtype)
+
+    def release(self, held: jax.Array, dtype: DType) -> jax.Array:
+        """Give out an array of the NumPy type of `computed_in(dtype)`."""
+        numpy_type = self.computed_in(dtype).numpy
+        if self.path is Path.SMOOTH:
+            return held.astype(numpy_type)
+        return held if held.dtype == numpy_type else lax.bitcast_convert_type(held, numpy_type)
+
+    def admit(self, stored: jax.Array, dtype: DType) -> jax.Array:
+        """Hold a stored value that may be tiny."""
+        if self.path is not Path.FAST or not dtype.is_float or dtype.bias != F32.bias:
+            return stored
+        tiny_bits = int(np.array(TINY, dtype.numpy).view(dtype.unsigned.numpy))
+        # Zero wraps around to the largest integer, so one comparison leaves it out.
+        return floats.nan_where(floats.magnitude_bits(stored, dtype) - 1 < tiny_bits - 1, stored, dtype)
+
+    def doubts(self, held: jax.Array, dtype: DType) -> jax.Array | None:
+        """The lanes that call for a CAREFUL run, or None where there can be none.
+
+        Ask this of every result, and of every float from which an integer or a boolean is computed.
+        """
+        return floats.is_nan(held, dtype) if self.path is Path.FAST and dtype.is_float else None
+
+    def smooth(self, exact: jax.Array, real: jax.Array, dtype: DType) -> jax.Array:
+        """Hold, on the SMOOTH path, the value of `exact` with the tangent of `real`."""
+        dtype = self.computed_in(dtype)
+        value = exact if dtype == F64 else floats.to_float32(exact, dtype)
+        return _with_tangent(value, jnp.broadcast_to(real.astype(value.dtype), value.shape))
+
+    def unsmooth(self, held: jax.Array, dtype: DType) -> jax.Array:
+        """The CAREFUL form of a value that is held on the SMOOTH path."""
+        dtype = self.computed_in(dtype)
+        value = lax.stop_gradient(held)
+        return floats.from_float32(value, dtype) if dtype.is_float and dtype != F64 else value
+
+
+def _real_type(dtype: DType) -> np.dtype[Any]:
+    return F64.numpy if dtype == F64 else F32.numpy
+
+
+@jax.custom_jvp
+def _with_tangent(value: jax.Array, real: jax.Array) -> jax.Array:
+    return value
+
+
+@_with_tangent.defjvp
+def _with_tangent_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _with_tangent(*primals), tangents[1]

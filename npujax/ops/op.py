@@ -1,0 +1,26 @@
+"""The row that defines one elementwise op."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+
+from npujax.ops.dtypes import DType
+
+Function = Callable[..., jax.Array]
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op whose operands share one type. It takes floats if it has `real`, integers if it has `integer`."""
+
+    name: str
+    doc: str
+    real: Function | None = None  # the function itself, on float64; also the source of its derivative
+    integer: Function | None = None  # on integers of the operands' own width and signedness
+    exact: Function | None = None  # on float64, where `real` would miss a rounding or a special value
+    fast: Function | None = None  # on float32, giving NaN for a non-zero result below TINY
+    bitwise: Function | None = None  # on (dtype, *bit patterns) of floats, keeping NaN payloads
+    result: DType | None = None  # where it is not the operands' type
+    absorbs_nan: bool = False  # a NaN operand may give a number
+    divides: bool = False  # an integer zero as the last operand is a fault

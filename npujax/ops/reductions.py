@@ -1,0 +1,109 @@
+"""The order in which the vendor's library reduces one tile. docs/numerics.md states it in words."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from npujax.ops.dtypes import DType
+from npujax.ops.elementwise import apply
+from npujax.ops.numerics import Numerics, Path
+
+GROUP_BYTES = 256  # what one cross-lane instruction reduces
+
+Combine = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def identity(numerics: Numerics, name: str, dtype: DType) -> jax.Array:
+    """The value that a reduction with op `name` starts from."""
+    if dtype.is_float:
+        starts = {"add": 0, "mul": 1, "maximum": -math.inf, "minimum": math.inf}
+        if numerics.path is Path.FAST:  # NaN means doubt here, and only data that is all NaN could tell
+            name = {"maxnum": "maximum", "minnum": "minimum"}.get(name, name)
+        return numerics.constant(starts.get(name, math.nan), dtype)
+    low, high = dtype.limits
+    ones = -1 if dtype.kind == "int" else high
+    return numerics.constant({"mul": 1, "maximum": low, "minimum": high, "and": ones}.get(name, 0), dtype)
+
+
+def neutral(numerics: Numerics, name: str, dtype: DType) -> jax.Array:
+    """The value that changes no operand: unlike +0, it leaves a -0 as it is."""
+    if dtype.is_float and name == "add":
+        return numerics.constant(-0.0, dtype)
+    return identity(numerics, name, dtype)
+
+
+def reduce_tile(
+    numerics: Numerics,
+    name: str,
+    dtype: DType,
+    x: jax.Array,
+    axes: Sequence[int],
+    counts: Sequence[int | jax.Array] | None = None,
+) -> jax.Array:
+    """Reduce `axes` of a held array with op `name`, one at a time, outermost first.
+
+    `counts` says how many leading values along each of `axes` take part; these may be run-time values.
+    """
+    padding = neutral(numerics, name, dtype)
+
+    def combine(a: jax.Array, b: jax.Array) -> jax.Array:
+        return apply(numerics, name, dtype, a, b)
+
+    for axis, count in zip(axes, counts or [x.shape[axis] for axis in axes], strict=True):
+        group = GROUP_BYTES // dtype.itemsize if axis == x.ndim - 1 else 1
+        if isinstance(count, int):
+            x = _gather_pieces(lax.slice_in_dim(x, 0, count, axis=axis), axis, group, combine, padding)
+        else:
+            x = _gather_pieces_at_run_time(x, axis, count, group, combine, padding)
+        x = _fold(x, axis, group, combine)
+    return lax.squeeze(x, tuple(axes))
+
+
+def _piece_length(count: int, group: int) -> int:
+    """Half the largest power of two in `count`, but at least a group."""
+    return max((1 << count.bit_length()) // 4, group)
+
+
+def _padded(x: jax.Array, axis: int, length: int, padding: jax.Array) -> jax.Array:
+    widths = [(0, length - size if dim == axis else 0, 0) for dim, size in enumerate(x.shape)]
+    return x if length == x.shape[axis] else lax.pad(x, padding, widths)
+
+
+def _gather_pieces(x: jax.Array, axis: int, group: int, combine: Combine, padding: jax.Array) -> jax.Array:
+    """Cut the axis into pieces and combine them left to right, leaving a power of two of lanes."""
+    count = x.shape[axis]
+    # Lanes beyond the next power of two would hold nothing but padding.
+    length = min(_piece_length(count, group), 1 << max(count - 1, 0).bit_length())
+    total = _padded(lax.slice_in_dim(x, 0, min(length, count), axis=axis), axis, length, padding)
+    for start in range(length, count, length):
+        piece = lax.slice_in_dim(x, start, min(start + length, count), axis=axis)
+        total = combine(total, _padded(piece, axis, length, padding))
+    return total
+
+
+def _gather_pieces_at_run_time(
+    x: jax.Array, axis: int, count: jax.Array, group: int, combine: Combine, padding: jax.Array
+) -> jax.Array:
+    """As `_gather_pieces`. Lanes beyond the true piece length hold padding, which folding passes over."""
+    room = _piece_length(x.shape[axis], group)
+    count = count.astype(jnp.int32)
+    length = jnp.maximum(jnp.int32(1) << jnp.maximum(30 - lax.clz(count), 0), group)
+    x = _padded(x, axis, 4 * room, padding)  # there are never more than four pieces
+    lane = lax.broadcasted_iota(jnp.int32, [room if dim == axis else 1 for dim in range(x.ndim)], axis)
+
+    def piece(number: int) -> jax.Array:
+        present = (lane < length) & (number * length + lane < count)
+        return jnp.where(present, lax.dynamic_slice_in_dim(x, number * length, room, axis), padding)
+
+    return combine(combine(combine(piece(0), piece(1)), piece(2)), piece(3))
+
+
+def _fold(x: jax.Array, axis: int, group: int, combine: Combine) -> jax.Array:
+    while x.shape[axis] > group:
+        x = combine(*jnp.split(x, 2, axis))
+    while x.shape[axis] > 1:
+        x = combine(lax.slice_in_dim(x, 0, None, 2, axis), lax.slice_in_dim(x, 1, None, 2, axis))
+    return x

@@ -1,0 +1,1 @@
+"""One way to plan, run and check a kernel."""

@@ -1,0 +1,43 @@
+"""Runs one op of the tables on NumPy arrays."""
+
+import jax
+import numpy as np
+
+from npujax.ops.dtypes import BY_NUMPY
+from npujax.ops.elementwise import OPS, apply
+from npujax.ops.numerics import Numerics, Path
+from tests.support import assert_same_bits
+
+
+def on_path(path, function, result_type, *arrays):
+    """Call `function(numerics, *held)` under jit."""
+    numerics = Numerics(path)
+
+    def held_call(*arrays):
+        held = [numerics.hold(array, BY_NUMPY[array.dtype]) for array in arrays]
+        return numerics.release(function(numerics, *held), result_type)
+
+    with jax.enable_x64(True):
+        return np.asarray(jax.jit(held_call)(*arrays))
+
+
+def on_both_paths(function, result_type, *arrays):
+    """Return the careful result, having checked that the fast one is equal wherever it shows no doubt."""
+    careful = on_path(Path.CAREFUL, function, result_type, *arrays)
+    fast = on_path(Path.FAST, function, result_type, *arrays)
+    if result_type.is_float:
+        with np.errstate(invalid="ignore"):
+            trusted = fast == fast
+    else:
+        trusted = np.ones(fast.shape, bool)
+        for array in arrays:
+            trusted &= on_path(Path.FAST, lambda _, x: x, BY_NUMPY[array.dtype], array) == array
+    assert trusted.any()
+    assert_same_bits(fast[trusted], careful[trusted])
+    return careful
+
+
+def run_op(name, *arrays):
+    dtype = BY_NUMPY[arrays[0].dtype]
+    result_type = OPS[name].result or dtype
+    return on_both_paths(lambda numerics, *held: apply(numerics, name, dtype, *held), result_type, *arrays)

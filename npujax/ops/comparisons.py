@@ -31,5 +31,6 @@ OPS = (
     _float_test("uno", lambda a, b: (a != a) | (b != b), "Either is NaN."),
     _float_test("isnan", jnp.isnan, "Is NaN."),
     _float_test("isinf", jnp.isinf, "Is an infinity."),
+    _float_test("signbit", jnp.signbit, "Has its sign bit set, as -0 and some NaNs do."),
     _float_test("isfinite", jnp.isfinite, "Is neither NaN nor an infinity."),
 )

@@ -28,6 +28,15 @@ def _power(base: jax.Array, exponent: jax.Array) -> jax.Array:
     return jnp.where((exponent < 0) & (jnp.abs(base) != 1), jnp.zeros_like(base), result)
 
 
+def _multiply_high(a: jax.Array, b: jax.Array) -> jax.Array:
+    """By long multiplication in halves, since no type is twice as wide as the widest."""
+    half = 4 * a.dtype.itemsize
+    low = (1 << half) - 1
+    carry = lax.shift_right_logical((a & low) * (b & low), jnp.full_like(a, half))
+    middle = (a >> half) * (b & low) + carry
+    return (a >> half) * (b >> half) + (middle >> half) + (((a & low) * (b >> half) + (middle & low)) >> half)
+
+
 OPS = (
     Op("and", "Bitwise and.", integer=jnp.bitwise_and),
     Op("or", "Bitwise or.", integer=jnp.bitwise_or),
@@ -36,6 +45,8 @@ OPS = (
     Op("shl", "Shift left; a count outside the width shifts every bit out.", integer=lax.shift_left),
     Op("shr", "Shift right, arithmetic for signed types; counts as for shl.", integer=_shift_right),
     Op("floordiv", "Quotient, rounded down.", integer=jnp.floor_divide, divides=True),
+    Op("mul_hi", "Upper half of the full product.", integer=_multiply_high),
+    Op("popcount", "Number of bits set.", integer=lax.population_count),
     Op("ceildiv", "Quotient, rounded up.", integer=_ceiling_divide, divides=True),
     Op("powi", "Power, wrapping; a negative exponent truncates the reciprocal.", integer=_power),
 )

@@ -1,13 +1,15 @@
 """Library functions: evaluated in float64 and rounded once. The chip's approximations are unpublished."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from npujax.ops import floats
-from npujax.ops.op import Op
+from npujax.ops.dtypes import DType
+from npujax.ops.op import Function, Op
 
 
 def _exp2(x: jax.Array) -> jax.Array:
@@ -37,7 +39,97 @@ def _exponent(x: jax.Array) -> jax.Array:
     return lax.stop_gradient(jnp.where(regular, exponent, jnp.where(x == 0, -jnp.inf, jnp.abs(x))))
 
 
+def _plus_zero(function: Function, x: jax.Array) -> jax.Array:
+    return jnp.where(x == 0, 0.0, function(x))
+
+
+def _in_quarter_turns(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Sine and cosine of pi * abs(x). The reduction is exact, so zeros fall exactly where they should."""
+    quarters = jnp.round(2 * jnp.abs(x))
+    angle = (jnp.abs(x) - quarters * 0.5) * math.pi
+    quadrant = quarters - 4 * jnp.floor(quarters * 0.25)
+    odd = (quadrant == 1) | (quadrant == 3)
+    sine, cosine = (
+        jnp.where(odd, jnp.cos(angle), jnp.sin(angle)),
+        jnp.where(odd, jnp.sin(angle), jnp.cos(angle)),
+    )
+    sine, cosine = (
+        jnp.where(quadrant >= 2, -sine, sine),
+        jnp.where((quadrant == 1) | (quadrant == 2), -cosine, cosine),
+    )
+    return jnp.where(sine == 0, 0.0, sine), jnp.where(cosine == 0, 0.0, cosine)
+
+
+def _sinpi(x: jax.Array) -> jax.Array:
+    sine = _in_quarter_turns(x)[0]
+    return jnp.where(jnp.signbit(x), -sine, sine)
+
+
+def _tanpi(x: jax.Array) -> jax.Array:
+    sine, cosine = _in_quarter_turns(x)
+    tangent = jnp.where(sine == 0, 0.0, sine / cosine)
+    return jnp.where(jnp.signbit(x), -tangent, tangent)
+
+
+def _floor_remainder(a: jax.Array, b: jax.Array) -> jax.Array:
+    rest = lax.rem(a, b)
+    return jnp.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+def _signed_floor_remainder(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.copysign(_floor_remainder(a, b), b)
+
+
+def _floor_quotient(a: jax.Array, b: jax.Array) -> jax.Array:
+    rest, quotient = lax.rem(a, b), a / jnp.where(a != a, jnp.nan, b)
+    whole = jnp.round((a - rest) / jnp.where(a != a, jnp.nan, b)) - ((rest != 0) & ((rest < 0) != (b < 0)))
+    return lax.stop_gradient(jnp.where(b == 0, quotient, jnp.copysign(whole, quotient)))
+
+
+def _next_after(dtype: DType, value: jax.Array, direction: jax.Array) -> jax.Array:
+    sign = floats.sign_bit(dtype)
+    size, other_size = value & ~sign, direction & ~sign
+    outwards = (value & sign == direction & sign) & (other_size > size)
+    stepped = jnp.where(size == 0, direction & sign | 1, jnp.where(outwards, value + 1, value - 1))
+    result = jnp.where((value == direction) | (size | other_size == 0), value, stepped)
+    any_nan = jnp.maximum(size, other_size) > floats.overflow_bits(dtype)
+    return jnp.where(any_nan, sign.dtype.type(floats.nan_bits(dtype)), result)
+
+
 OPS = (
+    Op("cbrt", "Cube root.", real=jnp.cbrt),
+    Op("rcbrt", "One over the cube root.", real=lambda x: 1 / jnp.cbrt(x)),
+    Op("exp10", "10 to the power.", real=lambda x: lax.pow(jnp.full_like(x, 10), x)),
+    Op("sinpi", "Sine of pi times the operand.", real=lambda x: jnp.sin(math.pi * x), exact=_sinpi),
+    Op(
+        "cospi",
+        "Cosine of pi times the operand.",
+        real=lambda x: jnp.cos(math.pi * x),
+        exact=lambda x: _in_quarter_turns(x)[1],
+    ),
+    Op("tanpi", "Tangent of pi times the operand.", real=lambda x: jnp.tan(math.pi * x), exact=_tanpi),
+    Op(
+        "log1p_plus_zero",
+        "log1p, but +0 for either zero.",
+        real=jnp.log1p,
+        exact=partial(_plus_zero, jnp.log1p),
+    ),
+    Op("tanh_plus_zero", "tanh, but +0 for either zero.", real=jnp.tanh, exact=partial(_plus_zero, jnp.tanh)),
+    Op("floordivf", "Quotient, rounded down to a whole number.", real=_floor_quotient),
+    Op(
+        "mod",
+        "Remainder with the divisor's sign.",
+        real=_floor_remainder,
+        exact=_signed_floor_remainder,
+        integer=_floor_remainder,
+        divides=True,
+    ),
+    Op(
+        "nextafter",
+        "The neighbour of a towards b; a if they are equal.",
+        real=lambda a, b: a,
+        bitwise=_next_after,
+    ),
     Op("exp", "e to the power.", real=jnp.exp),
     Op("exp2", "2 to the power.", real=jnp.exp2, exact=_exp2),
     Op("expm1", "exp(x) - 1, accurate near 0.", real=jnp.expm1),

@@ -1,0 +1,30 @@
+"""`pytest --npujax`. pytest loads this wherever npujax is installed; without the flag it does nothing."""
+
+import contextlib
+
+import pytest
+
+from npujax.diagnostics import Error
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("npujax")
+    group.addoption("--npujax", action="store_true", help="run PyPTO Pro kernels on npujax, with no card")
+    group.addoption("--npujax-target", metavar="NAME", help="the Ascend 950 part to stand in for")
+    group.addoption("--npujax-order-seed", type=int, metavar="N", help="shuffle the order of atomics")
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """This early, because a project's conftest.py may itself import torch_npu."""
+    given = early_config.known_args_namespace
+    if not given.npujax:
+        return
+    from npujax.compat.stand_ins import stand_ins
+
+    undo = contextlib.ExitStack()
+    early_config.add_cleanup(undo.close)
+    try:
+        undo.enter_context(stand_ins(target=given.npujax_target, order_seed=given.npujax_order_seed))
+    except Error as problem:
+        raise pytest.UsageError(str(problem)) from None
+    early_config.addinivalue_line("markers", "soc(*names): the chips that a test is written for")

@@ -1,0 +1,90 @@
+"""Supplies `pypto_pro`, `pypto` and `torch_npu` for the length of a `with` block."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import npujax.language
+from npujax.runtime.kernel import launching_with
+from npujax.simt.types import NpuArch, TilingKeyField
+from npujax.targets import KERNEL_TARGET, Target
+
+SOC_VERSION = 260  # what torch_npu reports for an Ascend 950
+
+
+class Stream:
+    """A launch has finished when it returns, so there is never anything to wait for."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+    def wait_stream(self, other: Stream) -> None:
+        pass
+
+
+def _module(name: str, **members: Any) -> ModuleType:
+    module = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
+    vars(module).update(members)
+    return module
+
+
+def _device_module(target: Target) -> ModuleType:
+    default_stream, cores = Stream(), target.vector_cores
+    return _module(
+        "torch_npu.npu",
+        Stream=Stream,
+        current_device=lambda: 0,
+        current_stream=lambda device=None: default_stream,
+        device_count=lambda: 1,
+        empty_cache=lambda: None,
+        get_device_name=lambda device=None: target.name.replace("Ascend910_", "Ascend950PR_"),
+        get_soc_version=lambda: SOC_VERSION,
+        get_stream_limit=lambda stream: {"vector_core_num": cores, "cube_core_num": cores // 2},
+        is_available=lambda: True,
+        set_device=lambda device: None,
+        stream=contextlib.nullcontext,
+        synchronize=lambda device=None: None,
+    )
+
+
+def _modules(target: Target) -> dict[str, ModuleType]:
+    npu, cores = _device_module(target), target.vector_cores
+    info = SimpleNamespace(soc_version=npu.get_device_name(), core_num=cores // 2, vector_core_num=cores)
+    platform = _module("pypto_pro.runtime.platform", NpuArch=NpuArch, get_platform_info=lambda: info)
+    tilingkey = _module("pypto_pro.runtime.tilingkey", TilingKeyField=TilingKeyField)
+    runtime = _module("pypto_pro.runtime", platform=platform, tilingkey=tilingkey)
+    others = (
+        _module("pypto_pro", language=npujax.language, runtime=runtime),
+        _module("pypto", options=lambda **compiler_options: lambda function: function),
+        _module("torch_npu", npu=npu),
+    )
+    named = {module.__name__: module for module in (npu, platform, tilingkey, runtime, *others)}
+    return named | {"pypto_pro.language": npujax.language}
+
+
+@contextlib.contextmanager
+def stand_ins(**options: Any) -> Iterator[None]:
+    """Launches inside take `options`. Afterwards the process is as it was."""
+    with contextlib.ExitStack() as undo:
+        target = undo.enter_context(launching_with(**options)).target or KERNEL_TARGET
+        modules = _modules(target)
+        if importlib.util.find_spec("torch"):
+            from npujax.compat.torch_device import npu_device
+
+            undo.enter_context(npu_device(modules["torch_npu.npu"]))
+        undo.callback(
+            sys.modules.update, {name: sys.modules[name] for name in modules if name in sys.modules}
+        )
+        for name, module in modules.items():
+            sys.modules[name] = module
+            undo.callback(sys.modules.pop, name, None)
+        yield

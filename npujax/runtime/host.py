@@ -1,0 +1,52 @@
+"""The caller's own NumPy arrays and torch tensors, which a launch writes in place."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from npujax.diagnostics import Location, error
+from npujax.ops.dtypes import DTYPES
+
+_BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES}
+
+
+def as_numpy(value: Any, name: str, at: Location) -> Any:
+    """A NumPy view of a torch tensor's memory. Anything else is returned as it is."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return value
+    dtype = _BY_NUMPY_NAME.get(str(value.dtype).removeprefix("torch."))
+    if dtype is None or value.device.type != "cpu" or value.layout != torch.strided:
+        raise error("type", f"{name} must be a dense CPU tensor of a real type, not {value.type()}", at)
+    # torch will not hand over the types that NumPy itself lacks, such as bfloat16.
+    return value.detach().view(getattr(torch, dtype.signed.numpy.name)).numpy().view(dtype.numpy)
+
+
+def same_memory(a: Any, b: Any) -> bool:
+    """Whether two arrays list the same bytes in the same order."""
+    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)) or a.ctypes.data != b.ctypes.data:
+        return False
+    if a.flags.c_contiguous and b.flags.c_contiguous:
+        return a.nbytes == b.nbytes
+    return (a.shape, a.strides, a.itemsize) == (b.shape, b.strides, b.itemsize)
+
+
+def check_writable(name: str, arrays: dict[str, Any], at: Location) -> None:
+    array = arrays[name]
+    if not isinstance(array, np.ndarray) or not array.flags.writeable:
+        hint = "for JAX arrays, use npujax.as_function"
+        message = f"the kernel writes {name}, so it must be a writable NumPy array or a torch tensor"
+        raise error("usage", message, at, help=hint)
+    if any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)):
+        raise error("usage", f"the kernel writes {name}, but it is a broadcast view", at, help="pass a copy")
+    for other_name, other in arrays.items():
+        if isinstance(other, np.ndarray) and not same_memory(array, other) and np.shares_memory(array, other):
+            message = f"the kernel writes {name}, which overlaps {other_name} in part"
+            raise error("unsupported", message, at, help="pass the very same array for both, or a copy")
+
+
+def write_back(array: np.ndarray[Any, Any], result: Any) -> None:
+    values = np.asarray(result)
+    # An integer of the other signedness was read as its bits, and this cast wraps them back.
+    np.copyto(array, values, casting="unsafe")

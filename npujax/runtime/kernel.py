@@ -1,0 +1,129 @@
+"""`pl.jit` kernels: launches that write in place, and the pure functions behind them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from npujax.diagnostics import did_you_mean, error
+from npujax.runtime import host
+from npujax.runtime.kernel_function import KernelFunction, KernelOptions
+from npujax.simt.definition import Definition
+from npujax.simt.source import Source
+from npujax.simt.types import is_integer
+
+_WITHOUT_EFFECT = ("name", "compile_timeout", "sanitizer", "sk_cap", "schedmode")
+_UNSUPPORTED = ("pipeline", "max_threads")
+
+# Launch syntax has no place for options, so `npujax run` and `pytest --npujax` put theirs here.
+_launch_options = [KernelOptions()]
+
+
+@contextlib.contextmanager
+def launching_with(**options: Any) -> Iterator[KernelOptions]:
+    _launch_options.append(_launch_options[-1].updated(**options))
+    try:
+        yield _launch_options[-1]
+    finally:
+        _launch_options.pop()
+
+
+class Kernel:
+    """An outer kernel. `kernel[stream, block_dim](...)` runs it, and writes into its arguments."""
+
+    def __init__(self, function: Callable[..., Any], **definition: Any) -> None:
+        self.definition = Definition(Source(function), **definition)
+        self._variant = functools.cache(self.definition.variant)
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *arguments: Any, **named: Any) -> None:
+        self[1](*arguments, **named)
+
+    def __getitem__(self, launch: Any) -> Callable[..., None]:
+        stream, blocks, *choices = launch if isinstance(launch, tuple) and len(launch) > 1 else (None, launch)
+        definition = self.definition
+        wanted = ["tiling_key"] * bool(definition.tiling_key) + ["datatype"] * bool(definition.datatype)
+        if (
+            is_integer(stream)
+            or isinstance(stream, tuple | list)
+            or blocks is None
+            or len(choices) != len(wanted)
+        ):
+            message = (
+                f"launch {definition.source.name} as [{', '.join(['stream', 'block_dim', *wanted])}](...)"
+            )
+            raise error("launch", message, definition.at, help="the stream may be None")
+        return functools.partial(
+            _launch, self._function(_launch_options[-1], blocks, **dict(zip(wanted, choices, strict=True)))
+        )
+
+    def _function(
+        self, options: KernelOptions, blocks: Any, tiling_key: Any = None, datatype: Any = None
+    ) -> KernelFunction:
+        choices = []
+        for name, given in (("tiling_key", tiling_key), ("datatype", datatype)):
+            if not isinstance(given, Mapping | None) or not all(v.__hash__ for v in (given or {}).values()):
+                raise error(
+                    "usage", f"{name} must be a dict of single values, not {given!r}", self.definition.at
+                )
+            choices.append(tuple((given or {}).items()))
+        if not is_integer(blocks) or blocks < 1:
+            raise error("launch", f"block_dim must be a positive integer, not {blocks!r}", self.definition.at)
+        return KernelFunction(self._variant(*choices), dataclasses.replace(options, block_dim=int(blocks)))
+
+
+def as_function(
+    kernel: Kernel,
+    block_dim: int = 1,
+    *,
+    tiling_key: Mapping[str, int] | None = None,
+    datatype: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> KernelFunction:
+    """Make a pure function of a `pl.jit` kernel, for use under `jax.jit`, `vmap`, `grad` and `jvp`.
+
+    It takes the kernel's arguments, changes none, and returns `{name: final value}` for each tensor that the
+    kernel may write. Each argument is a memory of its own, even if one array is passed twice.
+    """
+    if not isinstance(kernel, Kernel):
+        raise error("usage", f"expected a kernel decorated with @pl.jit, not {type(kernel).__name__}")
+    return kernel._function(KernelOptions().updated(**options), block_dim, tiling_key, datatype)
+
+
+def _launch(function: KernelFunction, /, *arguments: Any, **named: Any) -> None:
+    call = function.bind(arguments, named, share_memory=True)
+    for output in call.facts.outputs:
+        host.check_writable(output.name, call.given, output.at)
+    for name, result in function.finish(call).items():
+        host.write_back(call.given[name], result)
+
+
+def jit(
+    function: Callable[..., Any] | None = None,
+    *,
+    arch: Any = None,
+    auto_mutex: bool = True,
+    tiling_key: type | None = None,
+    datatype: Mapping[str, str] | None = None,
+    mode: str | None = None,
+    **others: Any,
+) -> Any:
+    """Define an outer kernel. Its body is read at the first launch."""
+    if mode not in (None, "simd"):
+        hint = "launch a @pl.vector_function entry from an outer kernel"
+        raise error("unsupported", f"pl.jit(mode={mode!r}) is not supported", help=hint)
+    for name, value in others.items():
+        if name in _UNSUPPORTED and value is not None:
+            raise error("unsupported", f"pl.jit({name}=...) is not supported")
+        if name not in _UNSUPPORTED + _WITHOUT_EFFECT:
+            known = ("arch", "auto_mutex", "tiling_key", "datatype", *_WITHOUT_EFFECT)
+            raise error("usage", f"pl.jit has no option {name}", help=did_you_mean(name, known))
+    if not isinstance(tiling_key, type | None) or not isinstance(datatype, Mapping | None):
+        raise error("usage", "tiling_key must be a class of TilingKeyField attributes, and datatype a dict")
+    define = functools.partial(
+        Kernel, arch=arch, auto_mutex=auto_mutex, tiling_key=tiling_key, datatype=datatype or {}
+    )
+    return define if function is None else define(function)

@@ -1,0 +1,1 @@
+"""PyPTO Pro kernels: Python source, to a typed IR, to a vmapped grid of threads."""

@@ -1,0 +1,102 @@
+"""An outer kernel as it was decorated, and its specialisation for one launch's constants and shapes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from npujax.diagnostics import Error, Location, error
+from npujax.ops.dtypes import DType
+from npujax.simt.facts import Facts, analyse
+from npujax.simt.frontend.kernel import Argument, Declaration, declarations, read_kernel
+from npujax.simt.source import Source
+from npujax.simt.types import NpuArch, TilingKeyField, is_integer
+from npujax.simt.undefined import guard_shuffles
+
+Choices = tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    source: Source
+    arch: Any
+    auto_mutex: bool
+    tiling_key: type | None
+    datatype: Mapping[str, str]  # parameter: the name by which the body knows its dtype
+
+    @property
+    def at(self) -> Location:
+        return self.source.locate(self.source.tree)
+
+    def variant(self, key: Choices, dtypes: Choices) -> Variant:
+        if self.arch not in (None, "a5", "3510", NpuArch.DAV_3510):
+            message = f'only Ascend 950 kernels are supported (arch "a5" or "3510"), not {self.arch!r}'
+            raise error("unsupported", message, self.at)
+        self._check_key(dict(key))
+        chosen = dict(dtypes)
+        if chosen.keys() != self.datatype.keys() or not all(isinstance(t, DType) for t in chosen.values()):
+            raise self._refuse(f"takes a pl.DT_* type for each of {list(self.datatype)}, but got {chosen}")
+        constants = dict(key) | {self.datatype[parameter]: dtype for parameter, dtype in dtypes}
+        declared = tuple(
+            dataclasses.replace(d, dtype=chosen[d.name]) if d.name in chosen and d.kind != "pointer" else d
+            for d in declarations(self.source, constants)
+        )
+        return Variant(self, constants, declared)
+
+    def _check_key(self, key: dict[str, Any]) -> None:
+        attributes = vars(self.tiling_key) if self.tiling_key else {}
+        fields = {name: field for name, field in attributes.items() if isinstance(field, TilingKeyField)}
+        if sum(field.bits for field in fields.values()) > 64:
+            raise self._refuse("has a tiling key of more than 64 bits")
+        if key.keys() != fields.keys():
+            raise self._refuse(f"takes a tiling key with the fields {list(fields)}, but got {list(key)}")
+        for name, field in fields.items():
+            if not len(set(field.values)) == len(field.values) <= 2**field.bits:
+                raise self._refuse(
+                    f"needs at most {2**field.bits} distinct values in tiling key field {name}"
+                )
+            if key[name] not in field.values or not isinstance(key[name], bool) | is_integer(key[name]):
+                raise self._refuse(f"takes {name} from {list(field.values)}, not {key[name]!r}")
+        if self.tiling_key and "is_valid" in attributes:
+            is_valid = self.tiling_key().is_valid
+            if not is_valid(_Key({name: key[name] for name in fields})):
+                raise self._refuse(f"does not accept the tiling key {key}: is_valid refuses it")
+
+    def _refuse(self, what: str) -> Error:
+        return error("usage", f"{self.source.name} {what}", self.at)
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """A kernel with its tiling key and dtypes chosen."""
+
+    definition: Definition
+    constants: dict[str, Any]
+    declarations: tuple[Declaration, ...]
+
+    def specialise(self, arguments: tuple[Argument, ...]) -> Facts:
+        return _specialise(self, arguments)
+
+
+@functools.lru_cache(maxsize=256)
+def _specialise(variant: Variant, arguments: tuple[Argument, ...]) -> Facts:
+    kernel = variant.definition
+    program = read_kernel(
+        kernel.source, variant.constants, variant.declarations, arguments, kernel.auto_mutex
+    )
+    return analyse(guard_shuffles(program))
+
+
+class _Key(tuple[int, ...]):
+    """What `is_valid` is given: the values in field order, which also answer to their names."""
+
+    def __new__(cls, fields: dict[str, int]) -> _Key:
+        key = super().__new__(cls, fields.values())
+        vars(key).update(fields)
+        return key
+
+    def __getitem__(self, index: Any) -> Any:
+        return vars(self)[index] if isinstance(index, str) else super().__getitem__(index)

@@ -1,0 +1,147 @@
+"""Every `pl` function by name, with where it may be called, and the outer kernel's scalar and sync calls."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from npujax.ops.dtypes import I64
+from npujax.simt import ir
+from npujax.simt.frontend import functions, scalars, threads, tiles
+from npujax.simt.frontend.builder import Builder, fits
+from npujax.simt.frontend.objects import ZERO, Range, Section, element_type
+from npujax.simt.types import PipeType, SyncCoreType
+
+_ONE = ir.Const(1, I64)
+_VECTOR_PIPES = (PipeType.MTE2, PipeType.V, PipeType.MTE3, PipeType.S)
+
+
+def _range(build: Builder, *bounds: Any) -> Range:
+    if not 1 <= len(bounds) <= 3:
+        raise build.refuse("type", "pl.range takes one to three integers")
+    given = [build.convert(scalars.integer(build, bound, "a bound of pl.range"), I64) for bound in bounds]
+    start, stop, step = (ZERO, *given, _ONE) if len(given) == 1 else (*given, _ONE)[:3]
+    message = "the step of pl.range is {}, but must be positive"
+    code = "type" if isinstance(step, ir.Const) else "no-progress"
+    build.require(build.within(step, 1, I64.limits[1]), code, message, (step,))
+    return Range(start, stop, step)
+
+
+def _const(build: Builder, value: Any, dtype: Any) -> ir.Value:
+    target = element_type(build, dtype)
+    if not isinstance(value, ir.Const):
+        raise build.refuse("type", "pl.const takes a constant; pl.astype converts a run-time value")
+    if not target.is_float and (value.dtype.is_float or not fits(value.value, target)):
+        raise build.refuse("type", f"{target} cannot hold {value.value}")
+    return build.convert(value, target)
+
+
+def _astype(build: Builder, value: Any, dtype: Any) -> ir.Value:
+    return build.convert(scalars.scalar(build, value), element_type(build, dtype))
+
+
+def _extreme(op: str, build: Builder, lhs: Any, rhs: Any) -> ir.Value:
+    return scalars.binary(build, op, lhs, rhs)
+
+
+def _pipe(build: Builder, pipe: Any) -> str:
+    if pipe not in _VECTOR_PIPES:
+        raise build.refuse("type", "on a vector core the pipes are pl.PipeType.MTE2, V, MTE3 and S")
+    return pipe.name
+
+
+def _identifier(build: Builder, value: Any, role: str, count: int) -> ir.Value:
+    number = scalars.integer(build, value, role)
+    message = f"{role} is {{}}, but must lie in 0..{count - 1}"
+    build.require(build.within(number, 0, count - 1), "out-of-bounds", message, (number,))
+    return number
+
+
+def _flag(name: str, build: Builder, *, set_pipe: Any, wait_pipe: Any, event_id: Any) -> None:
+    pipes = (_pipe(build, set_pipe), _pipe(build, wait_pipe))
+    if set_pipe == wait_pipe:
+        raise build.refuse("type", "set_pipe and wait_pipe must differ")
+    event = _identifier(build, event_id, "event_id", 16)
+    if isinstance(event, ir.Const) and event.value > 7:
+        build.warn("limit", "newer PyPTO releases have only event ids 0..7")
+    build.emit(ir.Sync, name, pipes, event)
+
+
+def _mutex(
+    name: str,
+    build: Builder,
+    *,
+    pipe: Any,
+    mutex_id: Any,
+    mode: Any = 0,
+    max_mutex_id: Any = 2,
+    mutex_ids: Any = None,
+) -> None:
+    """The last three parameters are older releases' hints to the compiler."""
+    build.emit(
+        ir.Sync, name, (_pipe(build, pipe),), _identifier(build, mutex_id, "mutex_id", tiles.MUTEX_IDS)
+    )
+
+
+def _pipe_barrier(name: str, build: Builder) -> None:
+    build.emit(ir.Sync, name)
+
+
+def _sync_all(build: Builder, *, core_type: Any = SyncCoreType.MIX) -> None:
+    if core_type is not SyncCoreType.AIV_ONLY:
+        raise build.refuse("type", "a vector-only kernel must pass core_type=pl.SyncCoreType.AIV_ONLY")
+    build.emit(ir.Barrier)
+
+
+_SIMT = {f"simt.{name}": handler for name, handler in (functions.HANDLERS | threads.HANDLERS).items()}
+_ANYWHERE: dict[str, Callable[..., Any]] = {"range": _range, "const": _const, "astype": _astype}
+_OUTER: dict[str, Callable[..., Any]] = {
+    **tiles.HANDLERS,
+    "TileType": tiles.tile_type,
+    "section_vector": lambda build: Section(),
+    "get_block_idx": lambda build: build.define(ir.Position, I64, "block"),
+    "get_block_num": lambda build: build.define(ir.Position, I64, "block_count"),
+    "get_subblock_idx": lambda build: ZERO,
+    "get_subblock_num": lambda build: _ONE,
+    "min": partial(_extreme, "minnum"),
+    "max": partial(_extreme, "maxnum"),
+    **{f"system.{name}": partial(_flag, name) for name in ("sync_src", "sync_dst")},
+    **{f"system.{name}": partial(_mutex, name) for name in ("mutex_lock", "mutex_unlock")},
+    **{f"system.{name}": partial(_pipe_barrier, name) for name in ("bar_all", "bar_mte2", "bar_mte3")},
+    "system.sync_all": _sync_all,
+}
+HANDLERS = _SIMT | _ANYWHERE | _OUTER
+
+# Upstream has these too. They are refused as unsupported, where any other name is a misspelling.
+UNSUPPORTED = frozenset(
+    """section_cube matmul matmul_acc matmul_mx matmul_mx_acc load_tile store_tile move insert fillpad getval
+    setval init_output reinterpret make_ptr addptr set_stride struct struct_array make_tuple printf pto_assert
+    trap dump_data constexpr inline ceildiv cast exp maximum minimum sum expand_sub expand_div expand_mul
+    expand_max expand_min expands relu div select transpose histogram gather gt eq ne lt le ge neg rsqrt
+    gathermask argmax argmin sort32 mrgsort2 mrgsort sqrt recip log abs xor and_ shl shr axpy mul_add_dst
+    fused_mul_add fused_mul_add_relu addc add_relu sub_relu add_relu_cast sub_relu_cast mul_cast partadd partmax
+    partmin partmul scatter gatherb quant dequant fill_index set_vec_mask set_mask_count set_mask_norm reset_mask
+    row_sum row_max row_expand_sub row_expand_mul row_expand_div col_expand_mul col_expand_sub AtomicType
+    FillPadMode QuantMode pipeline system.set_cross_core system.wait_cross_core system.dcci system.dsb
+    system.bar_m system.bar_mte1 system.bar_fix""".split()  # noqa: SIM905
+) | {f"simt.{name}" for name in functions.NEWEST}
+
+
+def check_place(build: Builder, name: str) -> None:
+    if name in _SIMT and build.threads is None:
+        raise build.refuse("syntax", f"pl.{name} can only be called inside a SIMT function")
+    if name in _OUTER and build.threads is not None:
+        hint = f"use pl.simt.{name}" if f"simt.{name}" in _SIMT else "call it in the outer kernel"
+        raise build.refuse("syntax", f"pl.{name} cannot be called inside a SIMT function", help=hint)
+
+
+def call(
+    build: Builder, name: str, handler: Callable[..., Any], arguments: list[Any], keywords: dict[str, Any]
+) -> Any:
+    try:
+        bound = inspect.signature(handler).bind(build, *arguments, **keywords)
+    except TypeError as problem:
+        raise build.refuse("type", f"{name}: {problem}") from None
+    return handler(*bound.args, **bound.kwargs)

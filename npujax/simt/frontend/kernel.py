@@ -1,0 +1,111 @@
+"""Reads an outer kernel for one choice of shapes and compile-time constants."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from npujax.diagnostics import Location
+from npujax.ops.dtypes import DType
+from npujax.simt import ir, types
+from npujax.simt.frontend.builder import Builder
+from npujax.simt.frontend.objects import ZERO, Pointer, TensorValue, check_shape, dims_and_dtype, element_type
+from npujax.simt.frontend.statements import FunctionReader
+from npujax.simt.source import Source
+
+MAX_BYTES = 2**31 - 1  # of one tensor: addresses are 32-bit, so that a 32-bit caller can transform them
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """A parameter of an outer kernel, as annotated."""
+
+    name: str
+    kind: Literal["scalar", "tensor", "pointer"]
+    dtype: DType
+    at: Location
+    dims: tuple[Any, ...] = ()
+
+    @property
+    def static_shape(self) -> tuple[int, ...] | None:
+        is_static = self.kind != "pointer" and all(map(types.is_integer, self.dims))
+        return tuple(map(int, self.dims)) if is_static else None
+
+
+@dataclass(frozen=True)
+class Argument:
+    """What a specialisation depends on in one argument."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    same_as: int | None = None  # an earlier argument that is the same memory
+
+
+def declarations(source: Source, constants: dict[str, Any]) -> tuple[Declaration, ...]:
+    found = []
+    for parameter in source.parameters:
+        name, build = parameter.arg, Builder(source.locate(parameter))
+        annotation = source.annotation(name, parameter.annotation, constants)
+        if isinstance(annotation, types.Tensor):
+            dims, dtype = dims_and_dtype(build, annotation)
+            found.append(Declaration(name, "tensor", dtype, build.at, tuple(dims)))
+        elif isinstance(annotation, types.Ptr) and len(annotation.items) == 1:
+            found.append(Declaration(name, "pointer", element_type(build, annotation.items[0]), build.at))
+        elif isinstance(annotation, DType | types.StorageType):
+            found.append(Declaration(name, "scalar", element_type(build, annotation), build.at))
+        elif hasattr(annotation, "__dataclass_fields__"):
+            raise build.refuse("unsupported", f"{name} is a tiling struct; those are not supported")
+        else:
+            raise build.refuse("type", f"annotate {name} with pl.Tensor[...], pl.Ptr[...] or a pl.DT_* type")
+    return tuple(found)
+
+
+def read_kernel(
+    source: Source,
+    constants: dict[str, Any],
+    declared: tuple[Declaration, ...],
+    arguments: tuple[Argument, ...],
+    auto_mutex: bool,
+) -> ir.Program:
+    build = Builder(source.locate(source.tree))
+    reader = FunctionReader(build, source, constants)
+    parameters: list[ir.Parameter] = []
+    for declaration, argument in zip(declared, arguments, strict=True):
+        name, at = declaration.name, declaration.at
+        holds: ir.Var | ir.Allocation
+        if declaration.kind == "scalar":
+            holds = reader.names[name] = ir.Var(declaration.dtype)
+        else:
+            size = math.prod(argument.shape) * argument.dtype.itemsize
+            shared = None if argument.same_as is None else parameters[argument.same_as].holds
+            holds = (
+                shared
+                if isinstance(shared, ir.Allocation)
+                else ir.Allocation(name, "GM", argument.dtype, size, at)
+            )
+            with build.located(at):
+                reader.names[name] = _memory(build, declaration, holds, argument.shape)
+        parameters.append(ir.Parameter(name, argument.dtype, at, holds, argument.shape))
+    reader.read()
+    body, found = tuple(build.statements), tuple(dict.fromkeys(build.warnings))
+    return ir.Program(source.name, build.at, tuple(parameters), tuple(build.tiles), body, auto_mutex, found)
+
+
+def _memory(
+    build: Builder, declaration: Declaration, allocation: ir.Allocation, shape: tuple[int, ...]
+) -> Pointer | TensorValue:
+    name = declaration.name
+    if allocation.slot_bytes > MAX_BYTES:
+        raise build.refuse("limit", f"{name} has {allocation.slot_bytes} bytes; a tensor must be under 2 GiB")
+    if not allocation.slot_bytes:
+        raise build.refuse("shape", f"{name} is empty; every dimension must be positive")
+    if declaration.kind == "pointer":
+        return Pointer(allocation, declaration.dtype)
+    check_shape(build, name, list(declaration.dims), shape)
+    if not shape:
+        raise build.refuse("shape", f"{name} must have at least one axis")
+    dynamic = tuple(axis for axis, dim in enumerate(declaration.dims) if dim is types.Extent.DYNAMIC)
+    return TensorValue(
+        name, ir.View(allocation, declaration.dtype, shape, ir.row_major(shape), ZERO), dynamic
+    )

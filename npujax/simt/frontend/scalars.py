@@ -1,0 +1,189 @@
+"""PyPTO's scalar rules: the types of literals, promotion, operators and constant folding."""
+
+from __future__ import annotations
+
+import ast
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from npujax.ops.dtypes import BOOL, BY_NAME, F32, I64, U64, DType, nearest_float
+from npujax.simt import ir
+from npujax.simt.frontend.builder import Builder, fits, wrapped
+
+# Syntax: the row of the op tables, and how Python folds integer constants.
+OPERATORS: dict[type[ast.AST], tuple[str, Callable[[Any, Any], Any]]] = {
+    ast.Add: ("add", operator.add),
+    ast.Sub: ("sub", operator.sub),
+    ast.Mult: ("mul", operator.mul),
+    ast.Div: ("div", operator.truediv),
+    ast.FloorDiv: ("floordiv", operator.floordiv),
+    ast.Mod: ("mod", operator.mod),
+    ast.Pow: ("powi", operator.pow),
+    ast.LShift: ("shl", operator.lshift),
+    ast.RShift: ("shr", operator.rshift),
+    ast.BitAnd: ("and", operator.and_),
+    ast.BitOr: ("or", operator.or_),
+    ast.BitXor: ("xor", operator.xor),
+    ast.Eq: ("eq", operator.eq),
+    ast.NotEq: ("ne", operator.ne),
+    ast.Lt: ("lt", operator.lt),
+    ast.LtE: ("le", operator.le),
+    ast.Gt: ("gt", operator.gt),
+    ast.GtE: ("ge", operator.ge),
+}
+_FOLDS = dict(OPERATORS.values()) | {"minnum": min, "maxnum": max}
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+_BITWISE = frozenset({"shl", "shr", "and", "or", "xor"})
+_ON_FLOATS = {"floordiv": "floordivf", "powi": "pow"}
+
+
+def literal(build: Builder, value: Any) -> Any:
+    """Type a Python value: numbers become constants, and lists become tuples."""
+    if isinstance(value, bool | np.bool_):
+        return ir.Const(bool(value), BOOL)
+    if isinstance(value, numbers.Integral):
+        number = int(value)
+        if not I64.limits[0] <= number <= U64.limits[1]:
+            raise build.refuse("type", "this constant does not fit in 64 bits")
+        return ir.Const(number, I64 if fits(number, I64) else U64)
+    if isinstance(value, numbers.Real):
+        return ir.Const(float(nearest_float(float(value), F32)), F32)
+    if isinstance(value, list | tuple):
+        return tuple(literal(build, item) for item in value)
+    return value
+
+
+def scalar(build: Builder, value: Any, role: str = "this operand") -> ir.Value:
+    if not isinstance(value, ir.Value):
+        raise build.refuse("type", f"{role} must be a scalar, not {kind_of(value)}")
+    return value
+
+
+def integer(build: Builder, value: Any, role: str) -> ir.Value:
+    if scalar(build, value, role).dtype.kind not in ("int", "uint"):
+        raise build.refuse("type", f"{role} must be an integer, not {kind_of(value)}")
+    return value
+
+
+def constant(build: Builder, value: Any, role: str) -> int:
+    if not isinstance(integer(build, value, role), ir.Const):
+        raise build.refuse("type", f"{role} must be a compile-time constant")
+    return int(value.value)
+
+
+def kind_of(value: Any) -> str:
+    if isinstance(value, ir.Value):
+        return "bool" if value.dtype == BOOL else value.dtype.name
+    return "None" if value is None else getattr(value, "KIND", f"a {type(value).__name__}")
+
+
+def truth(build: Builder, value: Any) -> ir.Value:
+    if value is None or isinstance(value, str):
+        return ir.Const(bool(value), BOOL)
+    condition = scalar(build, value, "a condition")
+    if isinstance(condition, ir.Const) or condition.dtype == BOOL:
+        return build.convert(condition, BOOL)
+    return build.test("ne", condition, 0)
+
+
+def promoted(left: DType, right: DType) -> DType:
+    if left.is_float != right.is_float:
+        return F32
+    left, right = (I64 if dtype == BOOL else dtype for dtype in (left, right))
+    return right if right.bits > left.bits else left
+
+
+def covering(left: DType, right: DType) -> DType | None:
+    """The type of a name after an `if`: the narrowest that holds every value of both arms."""
+    if left == right:
+        return left
+    if {left.kind, right.kind} - {"int", "uint"}:
+        return None
+    candidates = (left, right, *(BY_NAME[f"i{bits}"] for bits in (16, 32, 64)))
+    return next((c for c in candidates if all(fits(n, c) for n in left.limits + right.limits)), None)
+
+
+def adopt(build: Builder, value: Any, dtype: DType, role: str) -> ir.Value:
+    """An operand that must have exactly `dtype`, unless it is a literal that can take it on."""
+    operand = scalar(build, value, role)
+    if operand.dtype == dtype:
+        return operand
+    if is_literal(operand):
+        if dtype.is_float or (not operand.dtype.is_float and fits(value.value, dtype)):
+            return build.convert(operand, dtype)
+        raise build.refuse("type", f"{role} is {value.value}, which {dtype} cannot hold")
+    hint = "convert it with pl.simt.cast; literals are i64 or f32, so `x + 1` is i64"
+    raise build.refuse("type", f"{role} must be {dtype}, but is {kind_of(operand)}", help=hint)
+
+
+def is_literal(value: ir.Value) -> bool:
+    return isinstance(value, ir.Const) and value.dtype in (I64, U64, F32)
+
+
+def binary(build: Builder, op: str, left: Any, right: Any) -> ir.Value:
+    dtype = promoted(scalar(build, left).dtype, scalar(build, right).dtype)
+    if op in _BITWISE and dtype.is_float:
+        raise build.refuse("type", f"bitwise operators take integers, not {left.dtype} and {right.dtype}")
+    if op in ("div", "floordiv", "mod"):
+        if isinstance(right, ir.Const) and right.value == 0:
+            raise build.refuse("divide-by-zero", "division by the constant zero")
+        if op == "div" and not dtype.is_float:
+            dtype = F32
+    if isinstance(left, ir.Const) and isinstance(right, ir.Const):
+        folded = _fold(build, op, left, right, dtype)
+        if folded is not None:
+            return folded
+    left, right = build.convert(left, dtype), build.convert(right, dtype)
+    if dtype.is_float:
+        op = _ON_FLOATS.get(op, op)
+    elif op in ("floordiv", "mod") and isinstance(right, ir.Var):
+        build.require([build.test("ne", right, 0)], "divide-by-zero", "division of {} by zero", (left,))
+    return build.apply(op, left, right, result=BOOL if op in _COMPARISONS else None)
+
+
+def _fold(build: Builder, op: str, left: ir.Const, right: ir.Const, dtype: DType) -> ir.Const | None:
+    """The result, or None to leave it to the op tables."""
+    a, b = build.convert(left, dtype), build.convert(right, dtype)
+    if not isinstance(a, ir.Const) or not isinstance(b, ir.Const):
+        return None
+    if op in _COMPARISONS:
+        return ir.Const(_FOLDS[op](a.value, b.value), BOOL)
+    if dtype.is_float:
+        if op not in ("add", "sub", "mul", "div"):
+            return None
+        return ir.Const(float(nearest_float(_FOLDS[op](float(a.value), float(b.value)), dtype)), dtype)
+    if op in ("shl", "shr", "powi") and not 0 <= b.value <= 1024:
+        return None
+    if is_literal(left) and is_literal(right):
+        return literal(build, _FOLDS[op](left.value, right.value))
+    return ir.Const(wrapped(_FOLDS[op](a.value, b.value), dtype), dtype)
+
+
+def unary(build: Builder, op: ast.unaryop, value: Any) -> ir.Value:
+    if isinstance(op, ast.Not):
+        condition = truth(build, value)
+        if isinstance(condition, ir.Const):
+            return ir.Const(not condition.value, BOOL)
+        return build.apply("not", condition)
+    operand = scalar(build, value)
+    if isinstance(op, ast.UAdd):
+        return operand
+    if isinstance(op, ast.Invert) and operand.dtype.is_float:
+        raise build.refuse("type", f"~ takes an integer, not {operand.dtype}")
+    operand = build.convert(operand, I64) if operand.dtype == BOOL else operand
+    if isinstance(operand, ir.Var):
+        return build.apply("neg" if isinstance(op, ast.USub) else "not", operand)
+    if operand.dtype.is_float:
+        return ir.Const(-operand.value, operand.dtype)
+    if isinstance(op, ast.Invert):
+        return ir.Const(wrapped(~int(operand.value), operand.dtype), operand.dtype)
+    negated = -int(operand.value)
+    return (
+        literal(build, negated)
+        if is_literal(operand)
+        else ir.Const(wrapped(negated, operand.dtype), operand.dtype)
+    )

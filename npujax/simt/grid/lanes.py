@@ -1,0 +1,214 @@
+"""The state of one lane while its program is traced. A lane is a block in the outer kernel, a thread in a launch.
+
+Every value here is one lane's; `vmap` makes the grid. What lanes share is computed through collectives over the
+named axes, so `vmap` leaves it unbatched: there is one memory, and loops and branches stay real.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npujax.ops.dtypes import DType
+from npujax.ops.faults import NO_FAULT
+from npujax.ops.numerics import Numerics, Path
+from npujax.simt import ir
+from npujax.simt.facts import Facts, Fault
+from npujax.simt.grid.memory import NOWHERE, Access, differs, take
+from npujax.simt.layout import Buffer
+
+BLOCK, THREAD = "npujax_block", "npujax_thread"
+
+
+@dataclass(frozen=True)
+class Run:
+    """What is fixed for one launch of a kernel."""
+
+    facts: Facts
+    numerics: Numerics
+    blocks: int
+    order_seed: int | None
+    max_steps: int
+    max_gradient_steps: int
+
+    @property
+    def is_fast(self) -> bool:
+        """The FAST path only notes that something is amiss, and leaves the rest to the CAREFUL one."""
+        return self.numerics.path is Path.FAST
+
+    @property
+    def stored(self) -> Numerics:
+        return self.numerics.exact if self.is_fast else self.numerics
+
+    @property
+    def takes_turns(self) -> bool:
+        return bool(self.facts.awaited) and not self.is_fast
+
+
+class Status(NamedTuple):
+    """What all lanes share besides memory."""
+
+    site: Any  # of the first fault
+    details: Any
+    steps: Any  # iterations of `while` loops
+    stirred: Any  # this iteration has changed an awaited buffer
+    advanced: Any  # some lane has got further in this round
+    idle_rounds: Any
+
+
+def initial_status(facts: Facts) -> Status:
+    details = jnp.zeros(facts.detail_count, np.int32)
+    return Status(jnp.int32(NO_FAULT), details, jnp.int32(0), jnp.bool_(False), jnp.bool_(True), jnp.int32(0))
+
+
+@dataclass
+class Lane:
+    run: Run
+    block: jax.Array
+    thread: jax.Array | None
+    threads: int
+    active: jax.Array
+    values: dict[ir.Var | ir.Launch, jax.Array]  # for a launch: where each of its threads waits
+    memory: dict[Buffer, jax.Array]
+    status: Status
+    waiting: (
+        jax.Array
+    )  # 0, or the number of the statement at which it waits; negated if it stopped this round
+    exits: dict[ir.Label, jax.Array] = field(default_factory=dict)  # whether it is on its way to each label
+    doubts: list[jax.Array] = field(default_factory=list)
+    in_while: bool = False
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """Innermost first."""
+        return (BLOCK,) if self.thread is None else (THREAD, BLOCK)
+
+    def across(self, value: Any) -> jax.Array:
+        """Every lane's value, flat, in (block, thread) order."""
+        for axis in self.axes:
+            value = lax.all_gather(value, axis)
+        return value.ravel()
+
+    def own(self, everyones: jax.Array) -> jax.Array:
+        return take(everyones, self.block if self.thread is None else self.block * self.threads + self.thread)
+
+    def anyone(self, flag: jax.Array) -> jax.Array:
+        return self.across(flag).any()
+
+    def update(self, **fields: Any) -> None:
+        self.status = self.status._replace(**fields)
+
+    def stored(self, value: ir.Value) -> jax.Array:
+        """A value with every bit that it has in memory, for moving only."""
+        if isinstance(value, ir.Var):
+            return self.values[value]
+        if value.dtype.is_float:
+            return self.run.stored.constant(value.value, value.dtype)
+        return jnp.asarray(np.asarray(value.value, value.dtype.numpy))
+
+    def get(self, value: ir.Value) -> jax.Array:
+        """A value to compute with."""
+        stored = self.stored(value)
+        return self.run.numerics.admit(stored, value.dtype) if self._is_unchecked(value) else stored
+
+    def for_memory(self, value: ir.Value) -> jax.Array:
+        if not self._is_unchecked(value):
+            self.doubt(self.stored(value), value.dtype)
+        return self.stored(value)
+
+    def _is_unchecked(self, value: ir.Value) -> bool:
+        return isinstance(value, ir.Const) or value in self.run.facts.loaded
+
+    def define(self, variable: ir.Var, value: jax.Array) -> None:
+        # An inactive lane never reads this definition, unless it is waiting to go on with an earlier one.
+        if self.run.takes_turns:
+            self.assign(variable, value)
+        else:
+            self.values[variable] = value
+
+    def assign(self, variable: ir.Var, value: jax.Array) -> None:
+        known = variable in self.values
+        self.values[variable] = jnp.where(self.active, value, self.values[variable]) if known else value
+
+    def leave(self, label: ir.Label, leaving: jax.Array) -> None:
+        self.exits[label] = self.exits.get(label, False) | leaving
+        self.active &= ~leaving
+
+    def arrive(self, label: ir.Label) -> None:
+        self.active |= self.exits.pop(label, False)
+
+    def doubt(self, held: jax.Array, dtype: DType, where: jax.Array | None = None) -> None:
+        doubts = self.run.numerics.doubts(held, dtype)
+        if doubts is not None:
+            self.doubts.append((doubts & (self.active if where is None else where)).any())
+
+    def settle_doubts(self) -> None:
+        """Reduce over the lanes, once for all the checks since the last time."""
+        if self.doubts:
+            found = self.doubts.pop()
+            while self.doubts:
+                found |= self.doubts.pop()
+            self.update(site=jnp.where(self.anyone(found), np.int32(0), self.status.site))
+
+    def fault(self, statement: ir.Statement, fault: Fault, failing: jax.Array, *values: Any) -> None:
+        """Record the lowest failing lane, unless an earlier statement has failed."""
+        if self.run.is_fast:
+            self.doubts.append(failing)
+            return
+        everyones = self.across(failing)
+        first = jnp.where(everyones, lax.iota(np.int32, everyones.size), NOWHERE).min()
+        words = [first // self.threads, jnp.int32(-1) if self.thread is None else first % self.threads]
+        for value in values:
+            wide = take(self.across(jnp.asarray(value)), first).astype(np.int64)
+            words += [wide.astype(np.int32), (wide >> 32).astype(np.int32)]
+        words += [jnp.int32(0)] * (self.run.facts.detail_count - len(words))
+        is_first = (first != NOWHERE) & (self.status.site == NO_FAULT)
+        self.update(
+            site=jnp.where(is_first, np.int32(self.run.facts.site(statement, fault)), self.status.site),
+            details=jnp.where(is_first, jnp.stack(words), self.status.details),
+        )
+
+    def access(self, view: ir.View, statement: ir.Statement) -> Access:
+        return Access(self.run.stored, self.run.facts.layout[view.allocation], view.dtype, statement.at)
+
+    def address(self, view: ir.View, index: tuple[ir.Value, ...]) -> jax.Array:
+        """Where an element lies in its buffer. Axes that `index` leaves out are at 0."""
+        buffer, itemsize = self.run.facts.layout[view.allocation], view.dtype.itemsize
+        address = (
+            self.get(view.offset).astype(np.int32)
+            + (min(view.allocation.addresses) - buffer.start) // itemsize
+        )
+        if buffer.per_block:
+            address += self.block * (buffer.bytes // itemsize)
+        for part, stride in zip(index, view.strides, strict=False):
+            address += self.get(part).astype(np.int32) * stride
+        return address
+
+    def order(self, statement: ir.Statement, each: int = 1) -> Any:
+        """An index that puts the lanes' writes, `each` from every lane, in the order in which they land."""
+        if self.run.order_seed is None:
+            return slice(None)
+        generator = np.random.default_rng([self.run.order_seed % 2**64, self.run.facts.numbers[statement]])
+        lanes = generator.permutation(self.run.blocks * self.threads)
+        return (lanes[:, None] * each + np.arange(each)).ravel().astype(np.int32)
+
+    def write(
+        self, statement: ir.Statement, view: ir.View, where: jax.Array, address: jax.Array, value: Any
+    ) -> None:
+        access, order = self.access(view, statement), self.order(statement, address.size)
+        addresses = self.across(jnp.where(where, address, NOWHERE))[order]
+        values = self.across(jnp.broadcast_to(value, address.shape))[order]
+        self.settle_doubts()
+        self.commit(access, addresses, access.write(self.memory[access.buffer], addresses, values))
+
+    def commit(self, access: Access, addresses: jax.Array, cells: jax.Array) -> None:
+        """Replace a buffer that has been written at `addresses`."""
+        if self.in_while and access.buffer in self.run.facts.awaited:
+            before, after = (access.read(array, addresses) for array in (self.memory[access.buffer], cells))
+            self.update(stirred=self.status.stirred | (differs(before, after) & (addresses != NOWHERE)).any())
+        self.memory[access.buffer] = cells

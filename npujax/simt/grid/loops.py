@@ -1,0 +1,195 @@
+"""Loops: one `lax` loop runs while any lane is still in it, and each lane's mask says whether it is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npujax.ops.batching import anywhere
+from npujax.ops.faults import NO_FAULT
+from npujax.ops.numerics import Path
+from npujax.simt import ir
+from npujax.simt.facts import Fault
+from npujax.simt.grid import turns
+from npujax.simt.grid.lanes import Lane
+from npujax.simt.grid.memory import differs
+from npujax.simt.layout import written_by
+
+Execute = Callable[[Lane, ir.Body], None]
+
+# A loop that reads shared memory yields after this many iterations in which no lane left it.
+TIME_SLICE = 4096
+
+
+def escapes(body: ir.Body) -> list[ir.Label]:
+    """The labels outside `body` that it jumps to."""
+    statements = list(ir.walk(body))
+    inside = {s.label for s in statements if isinstance(s, ir.Scope | ir.While | ir.For)}
+    return list(
+        dict.fromkeys(s.label for s in statements if isinstance(s, ir.Exit) and s.label not in inside)
+    )
+
+
+def state_of(body: ir.Body) -> list[ir.Var | ir.Launch]:
+    """The keys of `Lane.values` that `body` may set."""
+    statements = list(ir.walk(body))
+    variables = dict.fromkeys(variable for statement in statements for variable in ir.defined(statement))
+    return [*variables, *(statement for statement in statements if isinstance(statement, ir.Launch))]
+
+
+def for_loop(lane: Lane, loop: ir.For, execute: Execute) -> None:
+    entered = lane.active
+
+    def position() -> jax.Array:
+        return lane.get(loop.start) + lane.values[loop.count] * lane.get(loop.step)
+
+    def finish_if_done() -> None:
+        finished = lane.active & (position() >= lane.get(loop.stop))
+        if rejoins:
+            lane.active &= ~finished
+        else:
+            lane.leave(loop.label, finished)
+
+    def iteration(nothing: None) -> None:
+        lane.define(loop.result, position())
+        execute(lane, loop.body)
+        lane.define(loop.count, lane.values[loop.count] + 1)
+        finish_if_done()
+
+    rejoins = not escapes((loop,)) and not lane.run.takes_turns  # then exactly those who entered come out
+    lane.define(loop.count, jnp.int64(0))
+    finish_if_done()
+    labels = escapes(loop.body) if rejoins else [loop.label, *escapes((loop,))]
+    _repeat(lane, loop, (loop,), labels, iteration, None, _static_trips(loop))
+    lane.arrive(loop.label)
+    if rejoins:
+        lane.active = entered
+
+
+def _static_trips(loop: ir.For) -> int | None:
+    bounds = [int(bound.value) for bound in (loop.start, loop.stop, loop.step) if isinstance(bound, ir.Const)]
+    return max(0, -((bounds[0] - bounds[1]) // bounds[2])) if len(bounds) == 3 else None
+
+
+def while_loop(lane: Lane, loop: ir.While, execute: Execute) -> None:
+    run, watch = lane.run, lane.run.facts.watches[loop]
+
+    def iteration(quiet: jax.Array) -> jax.Array:
+        before, entered = lane.status, lane.active
+        resumed = lane.anyone(turns.waits_inside(lane, loop))
+        # A launch inside the loop keeps its threads' variables in vectors, and starts them afresh.
+        old = {v: lane.values[v] for v in watch.variables if v in lane.values and not lane.values[v].ndim}
+        lane.update(stirred=jnp.bool_(False))
+        execute(lane, loop.body)
+
+        changed = jnp.bool_(False)
+        for variable, value in old.items():
+            changed |= differs(value, lane.values[variable])
+        someone_left = lane.anyone(entered != lane.active)
+        moved = someone_left | lane.status.stirred | lane.anyone(lane.active & changed)
+        lane.update(
+            steps=lane.status.steps + lane.anyone(lane.active),
+            stirred=before.stirred | lane.status.stirred,
+            advanced=before.advanced | moved | (resumed & lane.status.advanced),
+        )
+        lane.fault(
+            loop, Fault.TOO_MANY_STEPS, lane.active & (lane.status.steps > run.max_steps), run.max_steps
+        )
+        quiet = jnp.where(someone_left, np.int32(0), quiet + 1)
+        stuck = lane.active & ~moved
+        yielding = stuck | (lane.active & (quiet >= TIME_SLICE)) if watch.buffers else stuck
+        if run.takes_turns:
+            lane.fault(loop, Fault.OWN, stuck & (lane.status.idle_rounds >= turns.HOPELESS))
+            turns.park(lane, loop, yielding)
+        else:
+            lane.fault(loop, Fault.OWN, yielding)
+        return quiet
+
+    if run.takes_turns:
+        turns.wake(lane, loop)
+    outer, lane.in_while = lane.in_while, True
+    _repeat(lane, loop, (loop,), [loop.label, *escapes((loop,))], iteration, jnp.int32(0))
+    lane.in_while = outer
+    lane.arrive(loop.label)
+
+
+def rounds(lane: Lane, body: ir.Body, execute: Execute) -> None:
+    """Run the whole kernel again and again, until no lane is parked."""
+
+    def one_round(nothing: None) -> None:
+        execute(lane, body)
+        lane.active, lane.waiting = jnp.bool_(False), jnp.abs(lane.waiting)
+        idle_rounds = jnp.where(lane.status.advanced, np.int32(0), lane.status.idle_rounds + 1)
+        lane.update(idle_rounds=idle_rounds, advanced=jnp.bool_(False))
+
+    _repeat(lane, body[-1], body, [], one_round, None)
+
+
+def _repeat(
+    lane: Lane,
+    statement: ir.Statement,
+    body: ir.Body,
+    labels: list[ir.Label],
+    iteration: Callable[[Any], Any],
+    extra: Any,
+    trips: int | None = None,
+) -> None:
+    """Call `iteration` while any lane is active or waits inside `statement`, and nothing has faulted."""
+    lane.settle_doubts()
+    keys = [key for key in state_of(body) if key in lane.values]
+    buffers = written_by(body, lane.run.facts.layout)
+    values, memory, exits = lane.values, lane.memory, dict.fromkeys(labels, jnp.bool_(False)) | lane.exits
+    lane.exits = exits
+
+    def inside() -> jax.Array:
+        return lane.active | turns.waits_inside(lane, statement) if lane.run.takes_turns else lane.active
+
+    def pack(extra: Any) -> Any:
+        lane.settle_doubts()
+        going = lane.anyone(inside()) & (lane.status.site == NO_FAULT)
+        parts = [
+            [lane.values[k] for k in keys],
+            [lane.memory[b] for b in buffers],
+            [lane.exits[x] for x in labels],
+        ]
+        return going, parts, lane.active, lane.waiting, lane.status, extra
+
+    def unpack(carry: Any) -> Any:
+        _, parts, lane.active, lane.waiting, lane.status, extra = carry
+        lane.values = values | dict(zip(keys, parts[0], strict=True))
+        lane.memory = memory | dict(zip(buffers, parts[1], strict=True))
+        lane.exits = exits | dict(zip(labels, parts[2], strict=True))
+        return extra
+
+    def step(carry: Any) -> Any:
+        return pack(iteration(unpack(carry)))
+
+    def going(carry: Any) -> jax.Array:
+        return anywhere(carry[0])
+
+    if lane.run.numerics.path is not Path.SMOOTH:
+        unpack(lax.while_loop(going, step, pack(extra)))
+    elif trips is not None:
+        unpack(lax.scan(lambda carry, _: (step(carry), None), pack(extra), length=trips)[0])
+    else:
+        side = math.isqrt(lane.run.max_gradient_steps - 1) + 1
+        unpack(_at_most(side, going, _at_most(side, going, step))(pack(extra)))
+        lane.fault(statement, Fault.TOO_MANY_GRADIENT_STEPS, inside(), side * side)
+
+
+def _at_most(
+    count: int, going: Callable[[Any], jax.Array], step: Callable[[Any], Any]
+) -> Callable[[Any], Any]:
+    """A loop that JAX can transpose. Two of these, nested, store the square root of the steps that they allow."""
+
+    @jax.checkpoint
+    def guarded(carry: Any, _: None) -> tuple[Any, None]:
+        return lax.cond(going(carry), step, lambda unchanged: unchanged, carry), None
+
+    return lambda carry: lax.scan(guarded, carry, length=count)[0]

@@ -1,0 +1,200 @@
+"""Runs a program: each statement for one lane under its mask, and the two `vmap`s that make the grid."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npujax.ops.dtypes import BOOL
+from npujax.ops.faults import NO_FAULT, Faults, Outcome
+from npujax.simt import ir
+from npujax.simt.facts import Fault
+from npujax.simt.grid import arithmetic, atomics, loops, turns, warps
+from npujax.simt.grid.lanes import BLOCK, THREAD, Lane, Run, initial_status
+from npujax.simt.grid.memory import Access
+from npujax.simt.layout import Buffer, written_by
+
+
+def run_grid(run: Run, arguments: Sequence[jax.Array]) -> Outcome:
+    """Give the final value of each of `facts.outputs`."""
+    facts, program = run.facts, run.facts.program
+    values: dict[Any, jax.Array] = {}
+    memory = {buffer: _unset(run, buffer) for buffer in facts.layout.values() if buffer.per_block}
+    for parameter, argument in zip(program.parameters, arguments, strict=True):
+        if isinstance(parameter.holds, ir.Var):
+            values[parameter.holds] = run.numerics.hold(argument, parameter.dtype)
+        elif parameter.holds in facts.layout:
+            access = _whole(run, parameter)
+            memory[access.buffer] = access.to_cells(
+                run.stored.hold(argument, parameter.dtype).ravel()
+            ).ravel()
+
+    def block_program(block: jax.Array) -> Any:
+        lane = Lane(run, block, None, 1, jnp.bool_(True), values, memory, initial_status(facts), jnp.int32(0))
+        if run.takes_turns:
+            lane.values |= _blank_state(run, program.body, ())
+            loops.rounds(lane, program.body, execute)
+        else:
+            execute(lane, program.body)
+        lane.settle_doubts()
+        return [lane.memory[_whole(run, parameter).buffer] for parameter in facts.outputs], lane.status
+
+    final, status = jax.vmap(block_program, out_axes=None, axis_name=BLOCK)(lax.iota(np.int32, run.blocks))
+    results = tuple(
+        _release(run, parameter, cells) for parameter, cells in zip(facts.outputs, final, strict=True)
+    )
+    if run.is_fast:
+        return Outcome(
+            results, Faults(jnp.int32(NO_FAULT), status.details, facts.describe), status.site != NO_FAULT
+        )
+    return Outcome(results, Faults(status.site, status.details, facts.describe))
+
+
+def _whole(run: Run, parameter: ir.Parameter) -> Access:
+    assert isinstance(parameter.holds, ir.Allocation)
+    return Access(run.stored, run.facts.layout[parameter.holds], parameter.dtype, parameter.at)
+
+
+def _release(run: Run, parameter: ir.Parameter, cells: jax.Array) -> jax.Array:
+    access = _whole(run, parameter)
+    grouped = cells if access.cells_per_element == 1 else cells.reshape(-1, access.cells_per_element)
+    return run.stored.release(access.from_cells(grouped), parameter.dtype).reshape(parameter.shape)
+
+
+def _unset(run: Run, buffer: Buffer) -> jax.Array:
+    """UB starts with every bit set, which is NaN to any float, so that reading it unwritten shows."""
+    cell = buffer.cell
+    ones = np.ones((), bool) if cell == BOOL else np.array(-1, cell.signed.numpy).view(cell.numpy)
+    return jnp.broadcast_to(run.stored.hold(ones, cell), run.blocks * (buffer.bytes // cell.itemsize))
+
+
+def _blank_state(run: Run, body: ir.Body, shape: tuple[int, ...]) -> dict[Any, jax.Array]:
+    """Room for every variable, since a parked lane must keep them all."""
+    state: dict[Any, jax.Array] = {}
+    for statement in body:
+        state |= {v: jnp.zeros(shape, run.numerics.held_type(v.dtype)) for v in ir.defined(statement)}
+        inner_shape = (statement.threads,) if isinstance(statement, ir.Launch) else shape
+        if isinstance(statement, ir.Launch):
+            state[statement] = jnp.zeros(inner_shape, np.int32)
+        for inner in ir.bodies(statement).values():
+            state |= _blank_state(run, inner, inner_shape)
+    return state
+
+
+def execute(lane: Lane, body: ir.Body) -> None:
+    for statement in body:
+        _HANDLERS[type(statement)](lane, statement)
+
+
+def _launch(lane: Lane, launch: ir.Launch) -> None:
+    run, starting = lane.run, lane.active
+    buffers = written_by(launch.body, run.facts.layout)
+    kept = loops.state_of(launch.body) if run.takes_turns else []
+    waiting = (
+        jnp.where(turns.wake(lane, launch), jnp.abs(lane.values[launch]), 0) if run.takes_turns else None
+    )
+    lane.settle_doubts()
+
+    def thread_program(thread: jax.Array, own: list[jax.Array], waiting: jax.Array | None) -> Any:
+        inner = dataclasses.replace(
+            lane,
+            thread=thread,
+            threads=launch.threads,
+            active=starting,
+            values=lane.values | dict(zip(kept, own, strict=True)),
+            memory=dict(lane.memory),
+            waiting=jnp.int32(0) if waiting is None else waiting,
+            exits={},
+            doubts=[],
+        )
+        execute(inner, launch.body)
+        inner.settle_doubts()
+        return ([inner.values[key] for key in kept], inner.waiting), (
+            [inner.memory[b] for b in buffers],
+            inner.status,
+        )
+
+    grid = jax.vmap(thread_program, out_axes=(0, None), axis_name=THREAD)
+    own = [lane.values[key] for key in kept]
+    (own, waiting), (cells, lane.status) = grid(lax.iota(np.int32, launch.threads), own, waiting)
+    lane.memory |= zip(buffers, cells, strict=True)
+    if run.takes_turns:
+        lane.values |= zip(kept, own, strict=True)
+        lane.values[launch] = jnp.where(lane.active, waiting, lane.values[launch])
+        turns.park(lane, launch, waiting.any())
+
+
+def _if(lane: Lane, statement: ir.If) -> None:
+    entered, condition = lane.active, lane.get(statement.condition)
+    lane.active = entered & condition
+    execute(lane, statement.then)
+    after_then, lane.active = lane.active, entered & ~condition
+    execute(lane, statement.otherwise)
+    lane.active = entered if _all_come_out(lane, statement) else lane.active | after_then
+
+
+def _scope(lane: Lane, statement: ir.Scope) -> None:
+    entered = lane.active
+    execute(lane, statement.body)
+    lane.arrive(statement.label)
+    if _all_come_out(lane, statement):
+        lane.active = entered
+
+
+def _all_come_out(lane: Lane, statement: ir.Statement) -> bool:
+    """Then the mask from before will do, which is simpler and may be the same for all lanes."""
+    return not lane.run.takes_turns and not loops.escapes((statement,))
+
+
+def _position(lane: Lane, statement: ir.Position) -> None:
+    position = {"thread": lane.thread, "block": lane.block, "block_count": lane.run.blocks}[statement.of]
+    lane.define(statement.result, jnp.asarray(position).astype(statement.result.dtype.numpy))
+
+
+def _require(lane: Lane, statement: ir.Require) -> None:
+    failing = lane.active & ~lane.get(statement.condition)
+    lane.fault(statement, Fault.OWN, failing, *map(lane.get, statement.values))
+
+
+def _load(lane: Lane, statement: ir.Load) -> None:
+    access, address = lane.access(statement.view, statement), lane.address(statement.view, statement.index)
+    lane.define(statement.result, access.read(lane.memory[access.buffer], address))
+
+
+def _store(lane: Lane, statement: ir.Store) -> None:
+    address = lane.address(statement.view, statement.index)
+    lane.write(statement, statement.view, lane.active, address, lane.for_memory(statement.value))
+
+
+_HANDLERS: dict[type[ir.Statement], Callable[[Lane, Any], None]] = {
+    ir.Let: lambda lane, statement: lane.define(statement.result, lane.get(statement.value)),
+    ir.Assign: lambda lane, statement: lane.assign(statement.result, lane.get(statement.value)),
+    ir.Apply: arithmetic.apply,
+    ir.Cast: arithmetic.cast,
+    ir.Bitcast: arithmetic.bitcast,
+    ir.Position: _position,
+    ir.Require: _require,
+    ir.Load: _load,
+    ir.Store: _store,
+    ir.Atomic: atomics.atomic,
+    ir.Vote: warps.vote,
+    ir.Shuffle: warps.shuffle,
+    ir.WarpReduce: warps.reduce,
+    ir.Barrier: turns.barrier,
+    ir.Sync: lambda lane, statement: None,
+    ir.Transfer: arithmetic.transfer,
+    ir.TileApply: arithmetic.tile_apply,
+    ir.If: _if,
+    ir.Scope: _scope,
+    ir.Exit: lambda lane, statement: lane.leave(statement.label, lane.active),
+    ir.While: partial(loops.while_loop, execute=execute),
+    ir.For: partial(loops.for_loop, execute=execute),
+    ir.Launch: _launch,
+}

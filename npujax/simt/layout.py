@@ -1,0 +1,60 @@
+"""Places a kernel's tensors and tiles in buffers: one typed array for each set that shares bytes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from npujax.ops.dtypes import DType
+from npujax.simt import ir
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """`cell` is the type of every view or, where types alias, an unsigned type as narrow as the narrowest."""
+
+    allocations: tuple[ir.Allocation, ...]
+    cell: DType
+
+    @property
+    def per_block(self) -> bool:
+        return self.allocations[0].space == "UB"
+
+    @property
+    def start(self) -> int:
+        return min(min(allocation.addresses) for allocation in self.allocations)
+
+    @property
+    def bytes(self) -> int:
+        return max(max(a.addresses) + a.slot_bytes for a in self.allocations) - self.start
+
+
+Layout = dict[ir.Allocation, Buffer]
+
+
+def lay_out(program: ir.Program) -> Layout:
+    """Give a buffer to each allocation that the kernel touches."""
+    dtypes: dict[ir.Allocation, set[DType]] = {}
+    for statement in ir.walk(program.body):
+        for view in ir.views_read(statement) + ir.views_written(statement):
+            dtypes.setdefault(view.allocation, {view.allocation.dtype}).add(view.dtype)
+    groups: list[tuple[ir.Allocation, ...]] = []
+    for allocation in dtypes:
+        touching = [group for group in groups if any(_overlap(allocation, other) for other in group)]
+        groups = [group for group in groups if group not in touching]
+        groups.append((*(other for group in touching for other in group), allocation))
+    layout = {}
+    for group in groups:
+        seen = set().union(*(dtypes[allocation] for allocation in group))
+        narrowest = min(seen, key=lambda dtype: dtype.itemsize)
+        layout |= dict.fromkeys(group, Buffer(group, narrowest if len(seen) == 1 else narrowest.unsigned))
+    return layout
+
+
+def written_by(body: ir.Body, layout: Layout) -> list[Buffer]:
+    views = (view for statement in ir.walk(body) for view in ir.views_written(statement))
+    return list(dict.fromkeys(layout[view.allocation] for view in views))
+
+
+def _overlap(a: ir.Allocation, b: ir.Allocation) -> bool:
+    pairs = ((x, y) for x in a.addresses for y in b.addresses)
+    return a.space == b.space == "UB" and any(x < y + b.slot_bytes and y < x + a.slot_bytes for x, y in pairs)

@@ -1,0 +1,53 @@
+"""Whether a launch fits the chip: its cores and its UB."""
+
+from __future__ import annotations
+
+from npujax.diagnostics import Diagnostic, diagnostic, warning
+from npujax.simt import ir
+from npujax.simt.facts import Facts
+from npujax.targets import Target
+
+MAX_BLOCKS = 65535
+DATA_CACHE_BYTES = 32 * 1024  # the least that SIMT code takes out of UB
+
+
+def ub_capacity(facts: Facts, target: Target) -> int:
+    launches = any(isinstance(statement, ir.Launch) for statement in facts.statements)
+    return target.ub_bytes - DATA_CACHE_BYTES * launches
+
+
+def launch_findings(facts: Facts, target: Target, blocks: int, max_bytes: int) -> list[Diagnostic]:
+    program, capacity = facts.program, ub_capacity(facts, target)
+    found = list(program.warnings)
+    if target.family != "950":
+        found.append(
+            diagnostic("unsupported", f"PyPTO Pro kernels need an Ascend 950, not {target.name}", program.at)
+        )
+    for tile in program.tiles:
+        start = max(tile.addresses)
+        if (end := start + tile.slot_bytes) > capacity:
+            message = f"tile {tile.name} ends at byte {end:,}, but tiles may use {capacity:,} ({capacity // 1024} KiB)"
+            if capacity < target.ub_bytes:
+                message += (
+                    ": the kernel launches a SIMT function, whose data cache takes at least 32 KiB of UB"
+                )
+            hint = f"move or shrink it by {end - capacity:,} bytes"
+            found.append(diagnostic("ub-overflow", message, tile.at, help=hint, byte_range=(start, end)))
+    ub_bytes = blocks * sum(buffer.bytes for buffer in set(facts.layout.values()) if buffer.per_block)
+    if blocks > MAX_BLOCKS:
+        found.append(
+            diagnostic(
+                "launch", f"block_dim is {blocks:,}, but at most {MAX_BLOCKS:,} can be launched", program.at
+            )
+        )
+    elif ub_bytes > min(max_bytes, 2**31 - 1):
+        message = f"the tiles of {blocks:,} blocks take {ub_bytes:,} bytes, which is over 2 GiB or max_bytes"
+        found.append(diagnostic("limit", message, program.at, help="launch fewer blocks, and loop in each"))
+    elif blocks > target.vector_cores:
+        message = f"block_dim is {blocks:,}, but {target.name} has {target.vector_cores} vector cores"
+        found.append(
+            warning(
+                "launch", message, program.at, help="all blocks run here; the device may run fewer, or refuse"
+            )
+        )
+    return found

@@ -35,7 +35,9 @@ class Options:
             if name not in _CHECKS:
                 hint = did_you_mean(name, _CHECKS) or f"the options are {', '.join(_CHECKS)}"
                 raise error("usage", f"unknown option {name!r}", help=hint)
-        checked = {name: _CHECKS[name](name, value) for name, value in given.items() if value is not None}
+        checked: dict[str, Any] = {
+            name: _CHECKS[name](name, value) for name, value in given.items() if value is not None
+        }
         return dataclasses.replace(self, **checked)
 
 

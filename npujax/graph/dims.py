@@ -1,0 +1,67 @@
+"""Sizes that may be symbolic. Plain integers stay plain, so static shapes never pay for sympy."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import sympy
+
+Dim: TypeAlias = Any  # an int, or a sympy expression that stands for one
+Shape: TypeAlias = tuple[Dim, ...]
+Sizes: TypeAlias = Mapping[sympy.Symbol, Any]
+
+
+def symbol(name: str) -> sympy.Symbol:
+    return sympy.Symbol(name, integer=True)
+
+
+def _function(name: str, meaning: Callable[..., Any]) -> Callable[..., Dim]:
+    """Make a sympy function that folds on integers. Sympy's own Min, Max and Piecewise take milliseconds."""
+
+    def fold(cls: type, *args: Any) -> Any:
+        return sympy.Integer(meaning(*map(int, args))) if all(arg.is_Integer for arg in args) else None
+
+    members = {"eval": classmethod(fold), "meaning": staticmethod(meaning), "is_integer": True}
+    symbolic = type(name, (sympy.Function,), members)
+
+    def build(*args: Dim) -> Dim:
+        return meaning(*args) if all(isinstance(arg, int) for arg in args) else plain(symbolic(*args))
+
+    return build
+
+
+# The meanings use operators alone, so that they also serve sizes that are JAX arrays.
+floor_div = _function("floordiv", operator.floordiv)
+ceil_div = _function("ceildiv", lambda a, b: -(-a // b))
+truncating_div = _function("truncdiv", lambda a, b: a // b + (a % b != 0) * ((a < 0) != (b < 0)))
+minimum = _function("min", lambda a, b: b + (a - b) * (a < b))
+maximum = _function("max", lambda a, b: b + (a - b) * (a > b))
+align_up = _function("align_up", lambda a, unit: -(-a // unit) * unit)
+align_down = _function("align_down", lambda a, unit: a // unit * unit)
+at_most = _function("le", lambda a, b: (a <= b) * 1)
+equal = _function("eq", lambda a, b: (a == b) * 1)
+_select = _function("select", lambda condition, a, b: b + (a - b) * (condition != 0))
+
+
+def select(condition: Dim, a: Dim, b: Dim) -> Dim:
+    if isinstance(condition, int):
+        return a if condition else b
+    return _select(condition, a, b)
+
+
+def plain(dim: Dim) -> Dim:
+    """Turn a sympy integer, as `n - n` leaves, back into an int."""
+    return int(dim) if isinstance(dim, sympy.Integer) else dim
+
+
+def evaluate(dim: Dim, sizes: Sizes) -> Any:
+    """Return the value of `dim`, given those of its symbols as ints or as JAX arrays."""
+    if isinstance(dim, int | sympy.Integer):
+        return int(dim)
+    if dim.is_Symbol:
+        return sizes[dim]
+    args = [evaluate(arg, sizes) for arg in dim.args]
+    if dim.is_Add or dim.is_Mul or dim.is_Pow:
+        return functools.reduce(operator.add if dim.is_Add else operator.mul if dim.is_Mul else pow, args)
+    return dim.meaning(*args)

@@ -1,0 +1,59 @@
+"""The bytes that a number or a `dense<...>` attribute stands for."""
+
+import math
+import re
+
+import numpy as np
+
+from npujax.diagnostics import Location, error
+from npujax.graph.ir import Type
+from npujax.ops.dtypes import BOOL, DType, nearest_float
+
+
+def constant_bytes(text: str, declared: Type, at: Location | None) -> bytes:
+    """Return the elements in row-major order, or just one if the text gives one for all."""
+    dtype, shape = declared.dtype, tuple(size for size in declared.shape if size is not None)
+    if len(shape) != declared.rank:
+        raise error("shape", f"a constant needs a static shape, not {declared}", at)
+    try:
+        if text.startswith('"'):
+            data = _from_hex(text.strip('"').removeprefix("0x"), dtype, math.prod(shape))
+        else:
+            data = b"".join(_element(word, dtype) for word in re.findall(r"[^\s\[\],]+", text))
+    except ValueError as problem:
+        raise error("type", f"this is no constant of type {declared}: {problem}", at) from None
+    count = len(data) / dtype.itemsize
+    if text.startswith("["):
+        fits = count == 0 == math.prod(shape) or re.sub(r"[^\s\[\],]+", "x", "".join(text.split())) == (
+            _outline(shape) if count == math.prod(shape) else None
+        )
+    else:
+        fits = count in (1, math.prod(shape))
+    if not fits:
+        raise error("shape", f"the constant's {count:g} elements do not have the shape of {declared}", at)
+    return data
+
+
+def _outline(shape: tuple[int, ...]) -> str:
+    return f"[{','.join([_outline(shape[1:])] * shape[0])}]" if shape else "x"
+
+
+def _from_hex(digits: str, dtype: DType, count: int) -> bytes:
+    data = bytes.fromhex(digits)
+    if dtype != BOOL:
+        return data
+    if data in (b"\x00", b"\xff"):
+        return bytes([data[0] & 1])
+    return np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")[:count].tobytes()
+
+
+def _element(word: str, dtype: DType) -> bytes:
+    if dtype == BOOL and word in ("true", "false"):
+        return bytes([word == "true"])
+    if dtype.is_float and "x" not in word:
+        return nearest_float(float(word), dtype).tobytes()
+    number = int(word, 16 if "x" in word else 10)  # for a float, its bit pattern
+    least = 0 if dtype.is_float else -(1 << (dtype.bits - 1))
+    if not least <= number < 1 << dtype.bits:
+        raise ValueError(f"{word} does not fit in {dtype.bits} bits")
+    return (number % (1 << dtype.bits)).to_bytes(dtype.itemsize, "little")

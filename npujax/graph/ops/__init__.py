@@ -1,0 +1,81 @@
+"""Every op that a graph may hold, and the questions that passes ask of a node."""
+
+from npujax.diagnostics import error
+from npujax.graph import formula
+from npujax.graph.ir import Graph, Node, Value
+from npujax.graph.mlir import forms
+from npujax.graph.ops import arith, attributes, axes, elementwise, tensor
+from npujax.graph.ops.row import Indexing, Op, Role
+
+# Both are gone from a graph before its shapes are inferred.
+_CALL = Op("func.call", Role.OTHER, forms.call, results=None, attrs={"callee": attributes.string()})
+_MARK = Op(
+    "annotation.mark",
+    Role.OTHER,
+    forms.no_result,
+    results=0,
+    attrs={"overflow_mode": attributes.string(None)},
+)
+
+OPS = {op.name: op for op in (*elementwise.OPS, *axes.OPS, *arith.OPS, *tensor.OPS, _CALL, _MARK)}
+
+
+def role(node: Node | None) -> Role | None:
+    return OPS[node.op].role if node else None
+
+
+def indexing(node: Node) -> Indexing | None:
+    rule = OPS[node.op].indexing
+    return rule(node) if rule else None
+
+
+def is_tiled(node: Node | None) -> bool:
+    """Whether the node works on tiles in UB, as opposed to scalars or to whole tensors in GM."""
+    return node is not None and OPS[node.op].indexing is not None and node.results[0].type.is_tensor
+
+
+def read_operands(node: Node) -> tuple[int, ...]:
+    """The numbers of the operands whose elements the node reads, not just their shapes."""
+    op = OPS[node.op]
+    if op.formula:
+        return tuple(
+            sorted({x.number for x in formula.walk(op.formula(node)) if isinstance(x, formula.Operand)})
+        )
+    if op.role in (Role.EMPTY, Role.RESHAPE) or node.op == "tensor.dim":
+        return (0,) if op.role is Role.RESHAPE else ()
+    return tuple(range(len(node.operands)))
+
+
+def behind_reshapes(graph: Graph, value: Value) -> Value:
+    while role(graph.producers.get(value)) is Role.RESHAPE:
+        value = graph.producers[value].inputs[0]
+    return value
+
+
+def is_unfilled(graph: Graph, value: Value) -> bool:
+    return role(graph.producers.get(behind_reshapes(graph, value))) is Role.EMPTY
+
+
+def verify(node: Node) -> None:
+    """Check counts, element types and ranks. Sizes are left to shape inference."""
+    op = OPS[node.op]
+    if op.results not in (None, len(node.results)):
+        raise error("syntax", f"{op.name} has {op.results} results, not {len(node.results)}", node.at)
+    if op.inputs not in (None, len(node.inputs)) or (op.role is Role.RESHAPE and not node.inputs):
+        raise error("syntax", f"{op.name} takes {op.inputs or 1} inputs, not {len(node.inputs)}", node.at)
+    for out, result in zip(node.outs, node.results, strict=False):
+        if out.type != result.type or not out.type.is_tensor:
+            code = "shape" if out.type.dtype == result.type.dtype else "type"
+            raise error(
+                code, f"the result is {result.type}, but must be a tensor like {out}: {out.type}", node.at
+            )
+    if maps := indexing(node):
+        for value, loops in zip(node.operands, maps.operands, strict=True):
+            if value.type.rank != len(loops):
+                raise error(
+                    "shape", f"{op.name} needs rank {len(loops)} here, but {value} is {value.type}", node.at
+                )
+    if op.formula and (computed := op.formula(node).dtype) != node.result.type.dtype:
+        raise error("type", f"{op.name} gives {computed} here, but its result is {node.result.type}", node.at)
+    if op.check:
+        op.check(node)

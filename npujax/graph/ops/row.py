@@ -1,0 +1,72 @@
+"""The row that defines one graph op: its syntax, its checks, its shapes and its meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol
+
+from npujax.graph.dims import Dim, Shape
+from npujax.graph.formula import Expr
+from npujax.graph.ir import Node, Value
+from npujax.graph.mlir.forms import Draft, Form
+from npujax.graph.ops.attributes import Attribute
+
+
+class Role(Enum):
+    """What fusion and scheduling need to know of an op."""
+
+    ELEMENTWISE = auto()
+    BROADCAST = auto()
+    TRANSPOSE = auto()
+    REDUCE = auto()
+    LOAD = auto()
+    STORE = auto()
+    RESHAPE = auto()
+    EMPTY = auto()
+    CONSTANT = auto()
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Indexing:
+    """An op as a nest of `rank` loops: for each operand and result, the loop that runs along each axis."""
+
+    rank: int
+    operands: tuple[tuple[int, ...], ...]
+    results: tuple[tuple[int, ...], ...]
+    reduced: tuple[int, ...] = ()
+
+
+class Inference(Protocol):
+    """What a shape rule may ask and demand."""
+
+    def shape(self, value: Value) -> Shape: ...
+
+    def integer(self, value: Value, user: Node) -> Dim:
+        """The value of an integer scalar, in terms of the function's arguments."""
+
+    def require_equal(self, a: Dim, b: Dim, node: Node, what: str) -> None: ...
+
+    def require_at_most(self, a: Dim, b: Dim, node: Node, what: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op with `indexing` is computed tile by tile, from its `formula`; any other, on whole tensors."""
+
+    name: str
+    role: Role
+    form: Form
+    inputs: int | None = None  # how many, if that is fixed
+    results: int | None = 1
+    has_outs: bool = False  # one destination for each result
+    has_body: bool = False
+    attrs: Mapping[str, Attribute] = field(default_factory=dict)
+    complete: Callable[[Node, Draft], Node] | None = None  # derives attributes from what was written
+    check: Callable[[Node], None] | None = None
+    indexing: Callable[[Node], Indexing] | None = None
+    formula: Callable[[Node], Expr] | None = None
+    shapes: Callable[[Node, Inference], Sequence[Shape]] | None = None  # for an op without indexing
+    integer: Callable[[Node, Inference], Dim] | None = None  # a scalar result, as a size

@@ -1,0 +1,55 @@
+"""Passes that change no result."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from npujax.graph.ir import Graph, Node, Value
+
+
+def without_dead_nodes(graph: Graph) -> Graph:
+    needed, kept = set(graph.results), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.results):
+            needed.update(node.operands)
+            kept.append(node)
+    return graph.replace(nodes=tuple(reversed(kept)))
+
+
+def with_nodes(graph: Graph, nodes: Iterable[Node], replacements: Mapping[Value, Value]) -> Graph:
+    """Return `graph` with other nodes, and with `replacements` applied to what it returns."""
+    return graph.replace(nodes=tuple(nodes), results=tuple(replacements.get(v, v) for v in graph.results))
+
+
+def without_repeats(graph: Graph) -> Graph:
+    """Common subexpression elimination."""
+    first: dict[Any, Node] = {}
+    replacements: dict[Value, Value] = {}
+    for node in graph.nodes:
+        node = node.substituted(replacements)
+        types = tuple(value.type for value in node.results)
+        earlier = first.setdefault(
+            (node.op, node.operands, types, frozenset(node.attrs.items()), node.body), node
+        )
+        if earlier is not node:
+            replacements.update(zip(node.results, earlier.results, strict=True))
+    return with_nodes(graph, first.values(), replacements)
+
+
+def with_marks_applied(graph: Graph) -> Graph:
+    """Drop `annotation.mark`, moving an overflow mode onto the cast that it marks."""
+    modes = {
+        value: node.attrs["overflow_mode"]
+        for node in graph.nodes
+        if node.op == "annotation.mark"
+        for value in node.inputs[:1]
+        if node.attrs["overflow_mode"] in ("saturate", "trunc")
+    }
+
+    def marked(node: Node) -> Node:
+        if node.op != "hfusion.cast" or node.result not in modes:
+            return node
+        wraps, rounding = modes[node.result] == "trunc", node.attrs["round_mode"]
+        rounding = "trunc" if rounding == "truncwithoverflow" and not wraps else rounding
+        return node.replace(attrs={**node.attrs, "enable_overflow": wraps, "round_mode": rounding})
+
+    return graph.replace(nodes=tuple(marked(node) for node in graph.nodes if node.op != "annotation.mark"))

@@ -1,0 +1,148 @@
+"""The shape of every value in terms of the arguments, and what the arguments must satisfy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from npujax.diagnostics import Error, error
+from npujax.graph import dims
+from npujax.graph.dims import Dim, Shape, Sizes
+from npujax.graph.ir import Graph, Node, Value
+from npujax.graph.ops import OPS, indexing
+from npujax.graph.ops.row import Indexing
+
+
+@dataclass(frozen=True)
+class Requirement:
+    left: Dim
+    right: Dim
+    is_equality: bool  # else left <= right
+    node: Node
+    what: str
+
+    def check(self, sizes: Sizes) -> None:
+        left, right = dims.evaluate(self.left, sizes), dims.evaluate(self.right, sizes)
+        if left > right or (self.is_equality and left < right):
+            relation = "is not" if self.is_equality else "exceeds"
+            raise error("shape", f"{self.what}, but {left} {relation} {right}", self.node.at)
+
+
+class Shapes:
+    """Filled once, by `infer_shapes`. A dynamic size is a symbol such as `x.0`, for axis 0 of `%x`."""
+
+    def __init__(self) -> None:
+        self._shapes: dict[Value, Shape] = {}
+        self._producers: dict[Value, Node] = {}
+        self._integers: dict[Value, Dim] = {}
+        self._same_as: dict[Dim, Dim] = {}
+        self.requirements: list[Requirement] = []
+        self.size_arguments: dict[Value, Dim] = {}  # the scalar arguments that some shape depends on
+
+    def shape(self, value: Value) -> Shape:
+        return self._shapes[value]
+
+    def integer(self, value: Value, user: Node) -> Dim:
+        if value.type.is_tensor or value.type.dtype.is_float:
+            raise error("type", f"{value} must be an index, but is {value.type}", user.at)
+        if value not in self._integers:
+            node = self._producers.get(value)
+            if node is None:
+                self.size_arguments[value] = self._integers[value] = dims.symbol(value.name[1:])
+            elif rule := OPS[node.op].integer:
+                try:
+                    self._integers[value] = dims.plain(rule(node, self))
+                except ZeroDivisionError:
+                    raise error("divide-by-zero", "a size is divided by zero", node.at) from None
+            else:
+                raise error("unsupported", f"a size that is computed by {node.op}", user.at)
+        return self._integers[value]
+
+    def require_equal(self, a: Dim, b: Dim, node: Node, what: str) -> None:
+        if a != b:
+            self._require(Requirement(a, b, True, node, what))
+            a, b = self.canonical(a), self.canonical(b)
+            if a != b and not (isinstance(a, int) and isinstance(b, int)):
+                self._same_as[a if isinstance(b, int) else b] = b if isinstance(b, int) else a
+
+    def require_at_most(self, a: Dim, b: Dim, node: Node, what: str) -> None:
+        self._require(Requirement(a, b, False, node, what))
+
+    def _require(self, requirement: Requirement) -> None:
+        if isinstance(requirement.left, int) and isinstance(requirement.right, int):
+            requirement.check({})
+        else:
+            self.requirements.append(requirement)
+
+    def canonical(self, dim: Dim) -> Dim:
+        """One representative for all the sizes that the requirements make equal."""
+        while dim in self._same_as:
+            dim = self._same_as[dim]
+        return dim
+
+    def check(self, sizes: Sizes) -> None:
+        """Refuse arguments whose sizes do not fit together."""
+        for requirement in self.requirements:
+            try:
+                requirement.check(sizes)
+            except ZeroDivisionError:
+                raise error("divide-by-zero", "a size is divided by zero", requirement.node.at) from None
+
+    def extended(self, graph: Graph) -> Shapes:
+        """Return these shapes, and those of the values that a pass has added in `graph`."""
+        shapes = Shapes()
+        vars(shapes).update({name: known.copy() for name, known in vars(self).items()})
+        shapes._infer(node for node in graph.nodes if node.results and node.results[0] not in self._shapes)
+        return shapes
+
+    def _infer(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            op, maps = OPS[node.op], indexing(node)
+            found = self._by_loops(node, maps) if maps else op.shapes(node, self) if op.shapes else ()
+            for value, shape in zip(node.results, found, strict=True):
+                self._producers[value] = node
+                self._shapes[value] = self._as_declared(node, value, shape)
+            if node.op == "tensor.dim":
+                self.integer(node.result, node)
+
+    def _by_loops(self, node: Node, maps: Indexing) -> list[Shape]:
+        first: dict[int, tuple[Dim, Value, int]] = {}
+        for value, loops in zip(node.operands, maps.operands, strict=True):
+            for axis, (loop, size) in enumerate(zip(loops, self._shapes[value], strict=True)):
+                extent, other, other_axis = first.setdefault(loop, (size, value, axis))
+                if extent != size:
+                    what = f"axis {axis} of {value} must equal axis {other_axis} of {other}"
+                    self.require_equal(size, extent, node, what)
+        if len(first) != maps.rank:
+            raise _no_size(node)
+        return [tuple(first[loop][0] for loop in loops) for loops in maps.results]
+
+    def _as_declared(self, node: Node, value: Value, shape: Shape) -> Shape:
+        if len(shape) != value.type.rank:
+            raise error("shape", f"{node.op} gives rank {len(shape)} here, not {value.type}", node.at)
+        pairs = list(zip(value.type.shape, map(dims.plain, shape), strict=True))
+        for axis, (declared, size) in enumerate(pairs):
+            if declared is not None and declared != size:
+                self.require_equal(
+                    size, declared, node, f"axis {axis} of {value} must be as {value.type} says"
+                )
+        return tuple(size if declared is None else declared for declared, size in pairs)
+
+
+def _no_size(node: Node) -> Error:
+    return error("shape", f"no operand of {node.op} has the shape of its result", node.at)
+
+
+def argument_shapes(graph: Graph) -> Mapping[Value, Shape]:
+    def size(value: Value, axis: int, declared: int | None) -> Dim:
+        return dims.symbol(f"{value.name[1:]}.{axis}") if declared is None else declared
+
+    return {arg: tuple(size(arg, *item) for item in enumerate(arg.type.shape)) for arg in graph.args}
+
+
+def infer_shapes(graph: Graph) -> Shapes:
+    """Infer the shapes of a graph without calls. What can be checked without arguments is checked now."""
+    shapes = Shapes()
+    shapes._shapes.update(argument_shapes(graph))
+    shapes._infer(graph.nodes)
+    return shapes

@@ -1,0 +1,1 @@
+"""Lowers scheduled kernels to `jax.lax` loops."""

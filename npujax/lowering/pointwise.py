@@ -1,0 +1,46 @@
+"""Computes one block of an op that has loops: a step of several tiles, or the whole."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from npujax.graph.ir import Node
+from npujax.graph.ops import OPS, indexing, read_operands
+from npujax.lowering import formulas, reducing
+from npujax.lowering.formulas import Lanes
+from npujax.lowering.frame import Frame
+
+
+def positions(
+    indices: Sequence[jax.Array], extents: Sequence[int | jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """From a block's indices along each axis: each lane's row-major position, and whether it exists."""
+    position, present = jnp.int32(0), jnp.ones((), bool)
+    for index, extent in zip(indices, extents, strict=True):
+        position = position[..., None] * jnp.asarray(extent, jnp.int32) + index
+        present = present[..., None] & (index < extent)
+    return position, present
+
+
+def compute(
+    frame: Frame, node: Node, operands: Mapping[int, jax.Array], shape: Sequence[int], lanes: Lanes
+) -> list[jax.Array]:
+    """`shape` is that of the results' block."""
+    maps, formula = indexing(node), OPS[node.op].formula
+    assert maps is not None
+    if formula is None:
+        count = len(node.results)
+        return [
+            reducing.Combiner.of(frame, node, i).reduce(operands[i], operands[count + i])
+            for i in range(count)
+        ]
+    aligned = {n: _along_loops(operands[n], maps.operands[n], maps.rank) for n in read_operands(node)}
+    return [jnp.broadcast_to(formulas.evaluate(frame, node, formula(node), aligned, lanes), shape)]
+
+
+def _along_loops(x: jax.Array, loops: Sequence[int], rank: int) -> jax.Array:
+    """Give an operand the axes of the op's loops, with size 1 where it has none."""
+    x = x.transpose(sorted(range(x.ndim), key=lambda axis: loops[axis]))
+    return lax.expand_dims(x, [loop for loop in range(rank) if loop not in loops]) if loops else x

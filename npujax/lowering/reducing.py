@@ -1,0 +1,79 @@
+"""One result of a `linalg.reduce`: its lane-wise accumulator, and the fold that ends it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from npujax.graph.ir import Node
+from npujax.graph.ops.axes import COMBINERS
+from npujax.lowering.frame import Frame
+from npujax.ops import reductions
+from npujax.ops.dtypes import BOOL, DType
+from npujax.ops.elementwise import apply
+from npujax.ops.numerics import Numerics
+
+UNROLLED_TILES = 8  # up to here, the tiles of a step are added in one fused pass
+
+
+@dataclass(frozen=True)
+class Combiner:
+    numerics: Numerics
+    name: str
+    dtype: DType
+    reading: DType  # the dtype, with the sign that the combining op gives it
+    axes: tuple[int, ...]
+
+    @staticmethod
+    def of(frame: Frame, node: Node, number: int) -> Combiner:
+        function, dtype = COMBINERS[node.attrs["combiners"][number]], node.results[number].type.dtype
+        name, reading = function.name, dtype.unsigned if function.unsigned and dtype != BOOL else dtype
+        if dtype == BOOL and not function.unsigned:  # read as signed, true is -1
+            name = {"maximum": "minimum", "minimum": "maximum"}.get(name, name)
+        return Combiner(frame.numerics, name, dtype, reading, tuple(sorted(node.attrs["dimensions"])))
+
+    def _read(self, x: jax.Array) -> jax.Array:
+        return x if self.reading == self.dtype else lax.bitcast_convert_type(x, self.reading.numpy)
+
+    def _stored(self, x: jax.Array) -> jax.Array:
+        return x if self.reading == self.dtype else lax.bitcast_convert_type(x, self.dtype.numpy)
+
+    def identity(self) -> jax.Array:
+        return self._stored(reductions.identity(self.numerics, self.name, self.reading))
+
+    def neutral(self) -> jax.Array:
+        return self._stored(reductions.neutral(self.numerics, self.name, self.reading))
+
+    def combine(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return self._stored(apply(self.numerics, self.name, self.reading, self._read(a), self._read(b)))
+
+    def fold(self, x: jax.Array, counts: Sequence[int | jax.Array] | None = None) -> jax.Array:
+        return self._stored(
+            reductions.reduce_tile(self.numerics, self.name, self.reading, self._read(x), self.axes, counts)
+        )
+
+    def reduce(self, x: jax.Array, init: jax.Array) -> jax.Array:
+        return self.combine(init, self.fold(x))
+
+    def as_tiles(self, x: jax.Array, lanes: Mapping[int, int]) -> jax.Array:
+        """Cut the given axes into tiles of that many lanes, and stack the tiles in loop order."""
+        widths = [(0, -size % lanes.get(axis, size or 1), 0) for axis, size in enumerate(x.shape)]
+        x = lax.pad(x, self.neutral(), widths) if any(high for _, high, _ in widths) else x
+        counts = [size // lanes[axis] if axis in lanes else 1 for axis, size in enumerate(x.shape)]
+        tile = [lanes.get(axis, size) for axis, size in enumerate(x.shape)]
+        split = x.reshape([size for pair in zip(counts, tile, strict=True) for size in pair])
+        split = split.transpose([*range(0, split.ndim, 2), *range(1, split.ndim, 2)])
+        return split.reshape(math.prod(counts), *tile)
+
+    def accumulate(self, total: jax.Array, tiles: jax.Array) -> jax.Array:
+        """Combine stacked tiles into `total`, lane by lane, in order."""
+        if len(tiles) > UNROLLED_TILES:
+            return lax.scan(lambda total, tile: (self.combine(total, tile), None), total, tiles)[0]
+        for tile in jnp.unstack(tiles):
+            total = self.combine(total, tile)
+        return total

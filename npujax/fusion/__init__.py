@@ -1,0 +1,1 @@
+"""The compiler's rewrites, and the grouping of ops into kernels."""

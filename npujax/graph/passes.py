@@ -1,6 +1,7 @@
 """Passes that change no result."""
 
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from npujax.graph.ir import Graph, Node, Value
@@ -53,3 +54,40 @@ def with_marks_applied(graph: Graph) -> Graph:
         return node.replace(attrs={**node.attrs, "enable_overflow": wraps, "round_mode": rounding})
 
     return graph.replace(nodes=tuple(marked(node) for node in graph.nodes if node.op != "annotation.mark"))
+
+
+def is_structured(node: Node) -> bool:
+    """Whether MLIR sees a `linalg`-style op: one loop nest that writes into destinations."""
+    return bool(node.outs) and node.op.startswith(("linalg.", "hfusion."))
+
+
+def in_breadth_first_order(graph: Graph) -> Graph:
+    """The compiler's order: structured ops level by level, and every other op as soon as it can stand."""
+    waiting = {node: len(set(node.operands)) for node in graph.nodes}
+    placed: list[Node] = []
+    levels: deque[Node] = deque()
+
+    def released_by(values: Iterable[Value]) -> Iterator[Node]:
+        for value in values:
+            for user in graph.users[value]:
+                waiting[user] -= 1
+                if not waiting[user]:
+                    yield user
+
+    def place(nodes: Iterator[Node]) -> None:
+        pending = [nodes]
+        while pending:
+            if (node := next(pending[-1], None)) is None:
+                pending.pop()
+                continue
+            placed.append(node)
+            if is_structured(node) or (node.body and any(map(is_structured, node.body.nodes))):
+                levels.append(node)
+            else:
+                pending.append(released_by(node.results))
+
+    place(node for node in graph.nodes if not node.operands)
+    place(released_by(graph.args))
+    while levels:
+        place(released_by(levels.popleft().results))
+    return graph.replace(nodes=tuple(placed))

@@ -1,0 +1,284 @@
+"""Lets a rule write its replacement as a formula. Each operator adds one op, in Python's order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from npujax.graph.builder import Builder
+from npujax.graph.ir import Node, Type, Value
+from npujax.graph.ops.arith import constant_elements
+from npujax.fusion.normalize.editing import Editor
+from npujax.ops.dtypes import BOOL, DType
+
+# Where both dialects have a function, the compiler's own expansions use hfusion's.
+_LINALG = frozenset(
+    "exp log abs ceil floor negf add sub mul div div_unsigned".split()
+    + "max_signed min_signed max_unsigned min_unsigned".split()
+)
+
+
+class Site(Builder):
+    """The node that a rule may replace, what lies around it, and the nodes that go before it."""
+
+    def __init__(self, editor: Editor, node: Node) -> None:
+        super().__init__(node.at, node.results[0].name if node.results else "%")
+        self.editor = editor
+        self.node = node
+        self.cautions: list[str] = []
+        self.copies: list[Value] = []  # the first result of each node that still is the user's op
+        self.sizes_from: Value | None = None  # if set, every new destination takes its sizes from this
+        self._empties: dict[tuple[Value, DType], Value] = {}
+        self._size_sources: dict[Value, Value] = {}
+
+    def term(self, value: Value) -> Term:
+        return Term(self, value)
+
+    @property
+    def inputs(self) -> list[Term]:
+        return [Term(self, value) for value in self.node.inputs]
+
+    @property
+    def out(self) -> Term:
+        return Term(self, self.node.outs[0])
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.results[0].type.dtype
+
+    def warn(self, message: str) -> None:
+        self.cautions.append(message)
+
+    def scalar(self, number: float, dtype: DType) -> Term:
+        return Term(self, self.constant(number, Type(dtype, is_tensor=False)))
+
+    def empty(self, like: Term, dtype: DType | None = None) -> Term:
+        source = self.sizes_from or self._size_sources.get(like.value, like.value)
+        key = (source, dtype or like.dtype)
+        if key not in self._empties:
+            self._empties[key] = self.empty_like(*key)
+            self._size_sources[self._empties[key]] = source
+        return Term(self, self._empties[key])
+
+    def emit(self, op: str, inputs: Sequence[Term], out: Term, **attrs: Any) -> Term:
+        result = self.into(op, [x.value for x in inputs], out.value, **attrs)
+        self._size_sources[result] = self._size_sources.get(out.value, out.value)
+        return Term(self, result)
+
+    def plain(self, op: str, inputs: Sequence[Term], declared: Type, **attrs: Any) -> Term:
+        """Add an op that has no destination."""
+        return Term(self, self.add(op, [x.value for x in inputs], [declared], **attrs)[0])
+
+    def again(
+        self,
+        inputs: Sequence[Term] | None = None,
+        outs: Sequence[Term] | None = None,
+        types: Sequence[Type] | None = None,
+        **attrs: Any,
+    ) -> list[Term]:
+        """Add the node itself, with other operands or attributes."""
+        node = self.node
+        read = node.inputs if inputs is None else [x.value for x in inputs]
+        written = node.outs if outs is None else [x.value for x in outs]
+        types = types or [value.type for value in written or node.results]
+        results = self.add(node.op, read, types, written, node.body, **{**node.attrs, **attrs})
+        self.copies.append(results[0])
+        return [Term(self, value) for value in results]
+
+    def call(self, fun: str, *args: Operand, out: Term | None = None) -> Term:
+        """Add the elementwise op of that name."""
+        inputs = self._terms(args)
+        op = f"{'linalg' if fun in _LINALG else 'hfusion'}.elemwise_{'unary' if len(args) == 1 else 'binary'}"
+        return self.emit(op, inputs, out or self._destination(inputs, inputs[0].dtype), fun=fun)
+
+    def compare(self, fun: str, a: Operand, b: Operand, out: Term | None = None) -> Term:
+        inputs = self._terms((a, b))
+        return self.emit("hfusion.compare", inputs, out or self._destination(inputs, BOOL), compare_fn=fun)
+
+    def select(self, mask: Term, a: Operand, b: Operand, out: Term | None = None) -> Term:
+        choices = self._terms((a, b))
+        out = out or self._destination([*choices, mask], choices[0].dtype)
+        return self.emit("hfusion.select", [mask, *choices], out)
+
+    def fill(self, scalar: Operand, out: Term) -> Term:
+        return self.emit("linalg.fill", self._terms((scalar, out))[:1], out)
+
+    def _terms(self, args: Sequence[Operand]) -> list[Term]:
+        dtype = next(arg.dtype for arg in args if isinstance(arg, Term))
+        return [arg if isinstance(arg, Term) else self.scalar(arg, dtype) for arg in args]
+
+    def _destination(self, inputs: Sequence[Term], dtype: DType) -> Term:
+        shaped = self.node.results[0]
+        candidates = [x for x in inputs if x.is_tensor and x.type.rank == shaped.type.rank]
+        candidates = candidates or [*map(self.term, self.node.outs), *(x for x in inputs if x.is_tensor)]
+        return self.empty(candidates[0], dtype)
+
+
+def default_rounding(source: DType, target: DType) -> str:
+    return "trunc" if source.is_float and not target.is_float else "rint"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Term:
+    site: Site
+    value: Value
+
+    @property
+    def type(self) -> Type:
+        return self.value.type
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.type.dtype
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.value.type.is_tensor
+
+    def made_by(self, *kinds: str) -> Node | None:
+        """The node that made this value, if it is of one of the kinds (see `kind_of`)."""
+        node = self.site.editor.producer(self.value)
+        return node if node and (node.op in kinds or kind_of(node) in kinds) else None
+
+    def source(self, *kinds: str) -> Term | None:
+        """The first input of that node."""
+        node = self.made_by(*kinds)
+        return Term(self.site, node.inputs[0]) if node else None
+
+    @property
+    def elements(self) -> np.ndarray[Any, Any] | None:
+        node = self.made_by("arith.constant")
+        return constant_elements(node) if node else None
+
+    @property
+    def number(self) -> Any:
+        """The value of a constant whose elements are all the same; otherwise None."""
+        elements = self.elements
+        if elements is None or not elements.size:
+            return None
+        first = elements.flat[0]
+        return first.item() if elements.tobytes() == first.tobytes() * elements.size else None
+
+    def mark(self, name: str) -> Node | None:
+        """The annotation that gives this value the attribute."""
+        users = self.site.editor.users(self.value)
+        return next((user for user in users if user.op == "annotation.mark" and user.attrs.get(name)), None)
+
+    def apply(self, fun: str, *others: Operand, out: Term | None = None) -> Term:
+        return self.site.call(fun, self, *others, out=out)
+
+    def choose(self, a: Operand, b: Operand) -> Term:
+        return self.site.select(self, a, b)
+
+    def filled(self, scalar: Operand) -> Term:
+        """A tensor like this one, full of `scalar`."""
+        return self.site.fill(scalar, self.site.empty(self))
+
+    def bits_as(self, dtype: DType) -> Term:
+        return self.site.emit("hfusion.bitcast", [self], self.site._destination([self], dtype))
+
+    def to(
+        self,
+        dtype: DType,
+        rounding: str | None = None,
+        *,
+        wraps: bool = True,
+        unsigned: bool = False,
+        out: Term | None = None,
+        **attrs: Any,
+    ) -> Term:
+        """Cast. For a scalar the compiler uses `arith`, which has no choice of rounding or overflow."""
+        if not self.is_tensor:
+            return self._scalar_to(dtype, "ui" if unsigned else "si")
+        return self.site.emit(
+            "hfusion.cast",
+            [self],
+            out or self.site.empty(self, dtype),
+            round_mode=rounding or default_rounding(self.dtype, dtype),
+            enable_overflow=wraps,
+            cast="cast_unsigned" if unsigned else "cast_signed",
+            **attrs,
+        )
+
+    def _scalar_to(self, dtype: DType, sign: str) -> Term:
+        widens = dtype.bits > self.dtype.bits
+        if self.dtype.is_float != dtype.is_float:
+            op = f"{sign}tofp" if dtype.is_float else f"fpto{sign}"
+        elif self.type.is_index:
+            op = "index_cast"
+        elif dtype.bits == self.dtype.bits:
+            return self
+        elif dtype.is_float:
+            op = "extf" if widens else "truncf"
+        else:
+            op = f"ext{sign}" if widens else "trunci"
+        return self.site.plain(f"arith.{op}", [self], Type(dtype, is_tensor=False))
+
+    def equals(self, other: Operand) -> Term:
+        return self.site.compare("veq", self, other)
+
+    def differs(self, other: Operand) -> Term:
+        return self.site.compare("vne", self, other)
+
+    def __lt__(self, other: Operand) -> Term:
+        return self.site.compare("vlt", self, other)
+
+    def __le__(self, other: Operand) -> Term:
+        return self.site.compare("vle", self, other)
+
+    def __gt__(self, other: Operand) -> Term:
+        return self.site.compare("vgt", self, other)
+
+    def __ge__(self, other: Operand) -> Term:
+        return self.site.compare("vge", self, other)
+
+    def __add__(self, other: Operand) -> Term:
+        return self.site.call("add", self, other)
+
+    def __radd__(self, other: float) -> Term:
+        return self.site.call("add", other, self)
+
+    def __sub__(self, other: Operand) -> Term:
+        return self.site.call("sub", self, other)
+
+    def __rsub__(self, other: float) -> Term:
+        return self.site.call("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Term:
+        return self.site.call("mul", self, other)
+
+    def __rmul__(self, other: float) -> Term:
+        return self.site.call("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Term:
+        return self.site.call("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Term:
+        return self.site.call("div", other, self)
+
+    def __and__(self, other: Operand) -> Term:
+        return self.site.call("vand", self, other)
+
+    def __or__(self, other: Operand) -> Term:
+        return self.site.call("vor", self, other)
+
+    def __invert__(self) -> Term:
+        return self.site.call("vnot", self)
+
+    def __neg__(self) -> Term:
+        return self.site.call("negf", self)
+
+    def __abs__(self) -> Term:
+        return self.site.call("abs", self)
+
+
+Operand: TypeAlias = Term | float
+
+
+def kind_of(node: Node) -> str:
+    """`hfusion:sin` for an elementwise op with that function; for any other op, its name."""
+    fun = node.attrs.get("fun")
+    return f"{node.op.partition('.')[0]}:{fun}" if fun else node.op

@@ -1,0 +1,110 @@
+"""A function under the knife: replacing a group by a call costs the group's size, not the function's."""
+
+from __future__ import annotations
+
+import graphlib
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from npujax.graph.ir import Graph, Node, Value
+from npujax.graph.passes import with_marks_applied
+
+
+@dataclass(eq=False)
+class Slot:
+    """One op, which stays itself while its operands and its place change."""
+
+    node: Node
+    place: tuple[int, ...]  # a longer tuple fits between any two places
+    is_erased: bool = False
+
+
+Use = tuple[Slot, int]  # with the operand's number
+
+
+def in_order(slots: Iterable[Slot]) -> list[Slot]:
+    return sorted(slots, key=lambda slot: slot.place)
+
+
+def closure(start: Iterable[Slot], step: Callable[[Slot], Iterable[Slot]]) -> dict[Slot, None]:
+    """`start` and all that `step` leads to, breadth first."""
+    found = dict.fromkeys(start)
+    queue = list(found)
+    for slot in queue:
+        for other in step(slot):
+            if other not in found:
+                found[other] = None
+                queue.append(other)
+    return found
+
+
+class Editor:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._clock = itertools.count()
+        self._slots: list[Slot] = []
+        self._producers: dict[Value, Slot] = {}
+        self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)  # oldest first
+        # A cast must carry its overflow mark along, since the mark itself stays behind in the caller.
+        marked = with_marks_applied(graph).producers
+        self.slot_of = {
+            node: self._add(marked[node.results[0]] if node.results else node, (next(self._clock),))
+            for node in graph.nodes
+        }
+        self._return = self._add(Node("func.return", graph.results, (), ()), (next(self._clock),))
+
+    def producers(self, slot: Slot) -> Iterator[Slot]:
+        return (self._producers[value] for value in slot.node.operands if value in self._producers)
+
+    def producer(self, value: Value) -> Slot | None:
+        return self._producers.get(value)
+
+    def users(self, slot: Slot) -> Iterator[Slot]:
+        """Latest use first."""
+        return (user for value in slot.node.results for user, _ in reversed(self.uses[value]))
+
+    def insert_after(self, slot: Slot, node: Node) -> Slot:
+        return self._add(node, (*slot.place, -next(self._clock)))
+
+    def redirect(self, use: Use, value: Value) -> None:
+        slot, number = use
+        operands, count = list(slot.node.operands), len(slot.node.inputs)
+        del self.uses[operands[number]][use]
+        self.uses[value][use] = None
+        operands[number] = value
+        slot.node = slot.node.replace(inputs=tuple(operands[:count]), outs=tuple(operands[count:]))
+
+    def erase_if_unused(self, slot: Slot) -> None:
+        if not any(self.users(slot)):
+            slot.is_erased = True
+            for number, value in enumerate(slot.node.operands):
+                del self.uses[value][slot, number]
+
+    def restore_order(self, added: Slot) -> None:
+        """Sweep as MLIR does: an op that comes before an operand waits a sweep, and so do its users."""
+        early = [user for user in self.users(added) if user.place < added.place and user is not self._return]
+        if any(producer.place > added.place for producer in self.producers(added)):
+            early.append(added)
+        if not early:
+            return
+        late = closure(early, self.users)
+        sweeps: dict[Slot, int] = {}
+        needs = {slot: list(self.producers(slot)) for slot in late}
+        for slot in graphlib.TopologicalSorter(needs).static_order():
+            sweeps[slot] = max((sweeps[p] + (p.place > slot.place) for p in needs.get(slot, ())), default=0)
+        for slot in sorted(late, key=lambda slot: (sweeps[slot], slot.place)):
+            slot.place = (next(self._clock),)
+
+    def finished(self) -> Graph:
+        kept = in_order(slot for slot in self._slots if not slot.is_erased and slot is not self._return)
+        return self._graph.replace(nodes=tuple(slot.node for slot in kept), results=self._return.node.inputs)
+
+    def _add(self, node: Node, place: tuple[int, ...]) -> Slot:
+        slot = Slot(node, place)
+        self._slots.append(slot)
+        self._producers.update(dict.fromkeys(node.results, slot))
+        for number, value in enumerate(node.operands):
+            self.uses[value][slot, number] = None
+        return slot

@@ -1,0 +1,92 @@
+"""What a group takes along into its kernel, and what that kernel reads and returns."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from npujax.fusion.editing import Editor, Slot, closure, in_order
+from npujax.fusion.patterns import Pattern, is_important, pattern_of
+from npujax.graph.ir import Node, Value
+
+
+@dataclass(frozen=True)
+class Extent:
+    slots: dict[Slot, None]  # in program order
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
+def extent_of(
+    editor: Editor, group: Sequence[Slot], move_out_to_param: bool, roots: Sequence[Slot] = ()
+) -> Extent:
+    """Outputs are looked for from `roots` downwards; by default, from the whole group."""
+    members = dict.fromkeys(group)
+    helpers = _helpers(editor, members, move_out_to_param)
+    slots = dict.fromkeys(in_order(helpers | _rank_0_followers(editor, members)))
+    operands = (value for slot in slots for value in slot.node.operands)
+    inputs = dict.fromkeys(value for value in operands if editor.producer(value) not in slots)
+    outputs = (
+        value
+        for slot in closure(roots or group, lambda slot: filter(slots.__contains__, editor.users(slot)))
+        for value in slot.node.results
+        if any(user not in slots for user, _ in editor.uses[value])
+    )
+    return Extent(slots, tuple(inputs), tuple(outputs))
+
+
+def _is_cheap(node: Node) -> bool:
+    """Whether each kernel that needs the result makes its own."""
+    is_scalar = len(node.results) == 1 and not node.result.type.is_tensor and node.op != "func.call"
+    return is_scalar or pattern_of(node) in (Pattern.EMPTY, Pattern.RANK_0)
+
+
+def _helpers(editor: Editor, members: Collection[Slot], move_out_to_param: bool) -> dict[Slot, None]:
+    def upwards(start: Collection[Slot], admits: Callable[[Slot], bool]) -> dict[Slot, None]:
+        return closure(start, lambda slot: filter(admits, editor.producers(slot)))
+
+    def is_helper(slot: Slot) -> bool:
+        return slot not in members and _is_cheap(slot.node)
+
+    def empties(slots: Collection[Slot]) -> set[Slot]:
+        return {slot for slot in slots if pattern_of(slot.node) is Pattern.EMPTY}
+
+    passed_in: set[Slot] = set()
+    if move_out_to_param:
+        last = [slot for slot in members if any(user not in members for user in editor.users(slot))]
+        passed_in = empties(upwards(last, is_helper))
+    found = upwards(members, lambda slot: is_helper(slot) and slot not in passed_in)
+    # The sizes of an empty tensor are worked out inside, as far back as an important op.
+    return found | upwards(
+        empties(found), lambda slot: not is_important(slot.node) and slot.node.op != "func.call"
+    )
+
+
+def _rank_0_followers(editor: Editor, members: Collection[Slot]) -> dict[Slot, None]:
+    found = dict.fromkeys(members)
+    queue = list(found)
+    for slot in queue:
+        for user in editor.users(slot):
+            if user in found or pattern_of(user.node) is not Pattern.RANK_0:
+                continue
+            if all(p in found or pattern_of(p.node) is Pattern.EMPTY for p in editor.producers(user)):
+                found[user] = None
+                queue.append(user)
+    return found
+
+
+def feeding(
+    editor: Editor, root: Slot, group: Collection[Slot], others: Collection[Slot] | None
+) -> list[Slot]:
+    """The part of `group` that computes `root`.
+
+    Given the `others` that compute outputs, it runs back to them and repeats shared work. Without, it
+    holds only what serves `root` alone.
+    """
+    found, pending = {root}, [root]
+    while pending:
+        for producer in editor.producers(pending.pop()):
+            if producer not in group or producer in found:
+                continue
+            if found.issuperset(editor.users(producer)) if others is None else producer not in others:
+                found.add(producer)
+                pending.append(producer)
+    return in_order(found)

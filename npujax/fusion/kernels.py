@@ -1,0 +1,209 @@
+"""Splits a module into kernels: the compiler's passes, and the two ways in which npujax chains them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from npujax.diagnostics import Diagnostic, error, warning
+from npujax.fusion.grouping import find_groups
+from npujax.fusion.kinds import infer_kind, with_kinds
+from npujax.fusion.options import FusionOptions
+from npujax.fusion.outlining import Outlined, outline_each, outline_groups, outline_results
+from npujax.fusion.patterns import Pattern, is_important, pattern_of
+from npujax.fusion.rules import SHALLOW, UNKNOWN
+from npujax.graph.ir import Graph, Module, Node
+from npujax.graph.ops import role
+from npujax.graph.ops.row import Role
+from npujax.graph.passes import with_marks_applied, without_dead_nodes, without_repeats
+
+_ROUNDS = ("SHALLOW_CV", "SHALLOW_VV", "MIX_CV", "MIX_C2", "LAST_AXIS_PBR", "ANY_PB")
+_ON_THE_HOST = ("func.call", "tensor.dim", "tensor.cast", "tensor.extract", "tensor.extract_slice")
+_DEFAULTS = FusionOptions()
+
+
+def fuse_ops(module: Module, options: FusionOptions = _DEFAULTS) -> Module:
+    """`-hfusion-fuse-ops`: outline groups from each HOST function, by its declared kind or the forced one."""
+    splitter = _Splitter(with_kinds(module, options.fusion_kind) if options.fusion_kind else module)
+
+    def fuse(function: Graph) -> Graph:
+        if problem := _refusal(function, options):
+            raise error("not-fusible", problem, function.at, help=_help(options))
+        return splitter.fuse(function, options)
+
+    return splitter.each(fuse)
+
+
+def outline_single_ops(module: Module, options: FusionOptions = _DEFAULTS) -> Module:
+    """`-hfusion-outline-single-op`: a kernel for each important op that is still in a HOST function."""
+    splitter = _Splitter(module)
+
+    def outline(function: Graph) -> Graph:
+        if function.place != "HOST":
+            return function
+        if not any(is_important(node) or node.op == "func.call" for node in function.nodes):
+            return splitter.keep(outline_results(function, splitter.free_name))
+        return splitter.singles(function, _is_worth_a_kernel, options)
+
+    return splitter.each(outline)
+
+
+def _tidied(graph: Graph) -> Graph:
+    return without_dead_nodes(without_repeats(with_marks_applied(graph)))
+
+
+def as_the_pipeline_outlines(
+    module: Module, options: FusionOptions = _DEFAULTS, tidy: Callable[[Graph], Graph] = _tidied
+) -> Module:
+    """Infer kinds, fuse and outline single ops as `-lower-hfusion-pipeline` does, with `tidy` after each.
+
+    Where the compiler would stop, this warns and runs the multi-kernel rounds. Unmarked functions, shallow
+    kernels and ops that never fuse are left as the compiler leaves them: `into_kernels` finishes the job.
+    """
+    options = dataclasses.replace(options, output_mode="multi", move_out_to_param=False)
+    splitter = _Splitter(with_kinds(module, options.fusion_kind))
+
+    def fuse(function: Graph) -> Graph:
+        if problem := _refusal(function, options):
+            message = f"the compiler would stop here: {problem}"
+            splitter.warnings.append(warning("not-fusible", message, function.at, help=_help(options)))
+        return splitter.fuse(function, options)
+
+    fused = _Splitter(splitter.each(fuse)).each(tidy)
+    return _Splitter(outline_single_ops(fused, options)).each(tidy)
+
+
+def into_kernels(module: Module, options: FusionOptions = _DEFAULTS) -> Module:
+    """Put every tensor computation into a DEVICE function with a kind. Never refuses, and keeps all results.
+
+    A shallow kernel is split into its parts; it keeps its kind, but is no DEVICE function any more.
+    """
+    splitter = _Splitter(module)
+
+    def split(function: Graph) -> Graph:
+        kind = options.fusion_kind or function.kind
+        if function.place == "DEVICE":
+            function = function.replace(kind=kind or infer_kind(function))
+            if function.kind not in SHALLOW:
+                return function
+        function = without_dead_nodes(with_marks_applied(function))
+        function = function.replace(place=function.place or "HOST", kind=kind or function.kind)
+        return splitter.fuse(function.replace(kind=function.kind or infer_kind(function)), options)
+
+    def finish(function: Graph) -> Graph:
+        if function.place == "DEVICE" and function.kind not in SHALLOW:
+            return function
+        if function.place == "DEVICE" and function.kind == "SHALLOW_VV":
+            function = splitter.fuse(function, options)  # the rounds split only the first that they make
+        if function.place == "DEVICE" and function.kind == "SHALLOW_CV":
+            function = splitter.groups(function, "LAST_AXIS_PBR", _DEFAULTS)
+            function = splitter.singles(function, _is_vector_work, _DEFAULTS)
+        function = splitter.singles(function, _is_worth_a_kernel, options)
+        function = splitter.singles(function, _computes_on_tensors, options)
+        if function.name == module.entry.name and _only_moves_tensors(function):
+            function = splitter.keep(outline_results(function.replace(kind="ANY_PB"), splitter.free_name))
+        return function.replace(place=None) if function.place == "DEVICE" else function
+
+    splitter = _Splitter(splitter.each(split))
+    return splitter.each(finish)
+
+
+def _refusal(function: Graph, options: FusionOptions) -> str | None:
+    if function.place == "DEVICE" and options.multi_kernel:
+        return f"@{function.name} is a DEVICE function, which multi_kernel cannot split"
+    if function.place == "HOST" and function.kind == UNKNOWN and not options.multi_kernel:
+        return f"no fusion kind makes one kernel of @{function.name}"
+    return None
+
+
+def _help(options: FusionOptions) -> str:
+    return "mark the function HOST" if options.multi_kernel else "allow several kernels with multi_kernel"
+
+
+def _is_worth_a_kernel(node: Node) -> bool:
+    return is_important(node) and pattern_of(node) is not Pattern.RANK_0
+
+
+def _is_vector_work(node: Node) -> bool:
+    return _is_worth_a_kernel(node) and pattern_of(node) is not Pattern.MATMUL
+
+
+def _computes_on_tensors(node: Node) -> bool:
+    if node.op in _ON_THE_HOST or role(node) in (Role.EMPTY, Role.CONSTANT, Role.RESHAPE):
+        return False
+    return any(value.type.is_tensor for value in (*node.operands, *node.results))
+
+
+def _only_moves_tensors(function: Graph) -> bool:
+    calls = any(node.op == "func.call" for node in function.nodes)
+    return not calls and bool(function.results) and all(value.type.is_tensor for value in function.results)
+
+
+class _Splitter:
+    """Collects the kernels that one pass over a module makes."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._names = set(module.functions)
+        self._functions: dict[str, Graph] = {}
+        self.warnings: list[Diagnostic] = list(module.warnings)
+
+    def each(self, change: Callable[[Graph], Graph]) -> Module:
+        """The module with `change` applied to each function. New kernels come before their caller."""
+        for name, function in self._module.functions.items():
+            self._functions[name] = change(function)
+        entry = self._functions[self._module.entry.name]
+        return Module(entry, self._functions, self._module.target, tuple(self.warnings))
+
+    def free_name(self, name: str) -> str:
+        while name in self._names:
+            name += "_"
+        self._names.add(name)
+        return name
+
+    def keep(self, outlined: Outlined) -> Graph:
+        self._functions.update((kernel.name, kernel) for kernel in outlined.kernels)
+        return outlined.caller
+
+    def fuse(self, function: Graph, options: FusionOptions) -> Graph:
+        if function.kind == "SHALLOW_VV":
+            function = self._rounds(function, options)
+        if function.place != "HOST":
+            return function
+        if function.kind == UNKNOWN or (function.kind is None and options.multi_kernel):
+            return self._rounds(function, dataclasses.replace(options, multi_kernel=True))
+        return self.groups(function, function.kind, options) if function.kind else function
+
+    def groups(self, function: Graph, kind: str, options: FusionOptions) -> Graph:
+        outlined = self._outline(function, kind, options, is_round=False)
+        if kind != "SHALLOW_VV":
+            return self.keep(outlined)
+        for kernel in outlined.kernels:
+            self._functions[kernel.name] = self._rounds(kernel, options)
+        return outlined.caller
+
+    def singles(self, function: Graph, chosen: Callable[[Node], bool], options: FusionOptions) -> Graph:
+        nodes = [node for node in function.nodes if chosen(node)]
+        options = dataclasses.replace(options, multi_kernel=False)
+        return self.keep(outline_each(function, nodes, options, self.free_name)) if nodes else function
+
+    def _rounds(self, function: Graph, options: FusionOptions) -> Graph:
+        one_output = dataclasses.replace(options, output_mode="single", max_horizontal_fusion_size=0)
+        for kind in _ROUNDS:
+            if kind in SHALLOW and function.kind in SHALLOW:
+                continue
+            outlined = self._outline(
+                function, kind, one_output if kind == "MIX_CV" else options, is_round=True
+            )
+            if kind in SHALLOW and outlined.kernels:
+                # The compiler splits the first shallow kernel further, and then gives up on the function.
+                first, *others = outlined.kernels
+                return self.keep(Outlined(outlined.caller, (self._rounds(first, options), *others)))
+            function = self.keep(outlined)
+        return function
+
+    def _outline(self, function: Graph, kind: str, options: FusionOptions, is_round: bool) -> Outlined:
+        groups = find_groups(function, kind, options.max_horizontal_fusion_size)
+        if not groups:
+            return Outlined(function, ())
+        return outline_groups(function, groups, kind, options, self.free_name, is_round)

@@ -1,0 +1,63 @@
+"""Infers a function's fusion kind: the narrowest one that makes a single kernel of it."""
+
+from collections.abc import Iterator
+
+from npujax.fusion.editing import Editor
+from npujax.fusion.extent import extent_of
+from npujax.fusion.grouping import find_groups
+from npujax.fusion.patterns import Pattern, is_important, pattern_of
+from npujax.fusion.rules import RULES, UNKNOWN
+from npujax.graph.ir import Graph, Module, Node
+
+_ALONE = {
+    Pattern.ELEMENTWISE: "PURE_ELEMWISE",
+    Pattern.RANK_0: "PURE_ELEMWISE",
+    Pattern.MOVE: "PURE_ELEMWISE",
+    Pattern.LAST_AXIS_REDUCE: "LAST_AXIS_PBR",
+    Pattern.OTHER_REDUCE: "ANY_PBR",
+    Pattern.MATMUL: "SINGLE_CUBE",
+}
+
+
+def kind_alone(node: Node) -> str:
+    """The kind of a kernel that holds just this op."""
+    return _ALONE.get(pattern_of(node), "ANY_PB")
+
+
+def infer_kind(graph: Graph) -> str:
+    """The graph's declared kind plays no part."""
+    important = [node for node in _nested_nodes(graph) if is_important(node)]
+    if len(important) < 2:
+        return kind_alone(important[0]) if important else "ANY_PB"
+    important = [node for node in graph.nodes if is_important(node)]
+    patterns = set(map(pattern_of, important))
+    for kind, rules in RULES.items():
+        if patterns <= rules.members and _is_one_kernel(graph, kind, important):
+            return kind
+    return UNKNOWN
+
+
+def with_kinds(module: Module, forced: str | None = None) -> Module:
+    """Give each function its inferred kind, or the `forced` one."""
+    functions = {name: f.replace(kind=forced or infer_kind(f)) for name, f in module.functions.items()}
+    return Module(functions[module.entry.name], functions, module.target, module.warnings)
+
+
+def _is_one_kernel(graph: Graph, kind: str, important: list[Node]) -> bool:
+    groups = find_groups(graph, kind)
+    if len(groups) != 1:
+        return False
+    if kind != "MIX_CV" and set(groups[0]).issuperset(important):
+        return True
+    editor = Editor(graph)
+    extent = extent_of(editor, [editor.slot_of[node] for node in groups[0]], move_out_to_param=False)
+    if kind == "MIX_CV" and len(extent.outputs) != 1:
+        return False
+    return all(editor.slot_of[node] in extent.slots for node in important)
+
+
+def _nested_nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        if node.body:
+            yield from _nested_nodes(node.body)

@@ -1,0 +1,83 @@
+"""What each fusion kind lets into one kernel, one row a kind."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from npujax.fusion.patterns import ELEMENTWISE, IMPORTANT, Pattern, pattern_of
+from npujax.graph.ir import Node
+
+UNKNOWN = "UNKNOWN"
+SHALLOW = ("SHALLOW_CV", "SHALLOW_VV")  # wrappers, whose parts become the real kernels
+
+
+@dataclass(frozen=True)
+class Rules:
+    members: frozenset[Pattern] = frozenset()
+    barred: frozenset[tuple[Pattern, Pattern]] = frozenset()  # (producer, consumer)
+    alone: frozenset[Pattern] = frozenset()  # ops that merge horizontally even when they fused with nothing
+    pivot: Callable[[Node], Hashable] = lambda node: None  # horizontal neighbours must agree on it
+    reduces_must_agree: bool = False
+    static_only: bool = False
+    needs_matmul: bool = False
+    elementwise_tail_only: bool = False  # only a purely elementwise group may be appended to another
+
+    def fuses(self, producer: Pattern, consumer: Pattern) -> bool:
+        return (
+            producer in self.members and consumer in self.members and (producer, consumer) not in self.barred
+        )
+
+
+def _signature(node: Node) -> Hashable:
+    return len(node.operands), node.result.type.shape
+
+
+def _elementwise_pivot(node: Node) -> Hashable:
+    return _signature(node) if pattern_of(node) in ELEMENTWISE else None
+
+
+def _broadcast_pivot(node: Node) -> Hashable:
+    return _signature(node) if node.op in ("linalg.broadcast", "linalg.fill") else None
+
+
+def _matmul_pivot(node: Node) -> Hashable:
+    if pattern_of(node) is not Pattern.MATMUL:
+        return None
+    left = node.inputs[0].type.shape
+    return node.result.type.shape, left[::-1] if node.op == "linalg.matmul_transpose_a" else left
+
+
+_GLUE = frozenset({Pattern.SLICE, Pattern.MOVE, Pattern.GLUE})
+_PB = ELEMENTWISE | {Pattern.BROADCAST}
+_LAST_PBR = _PB | {Pattern.LAST_AXIS_REDUCE}
+_PBR = _LAST_PBR | {Pattern.OTHER_REDUCE}
+_CUBE = frozenset({Pattern.MATMUL})
+
+# In the order that inference tries them.
+RULES = {
+    "PURE_ELEMWISE": Rules(ELEMENTWISE | _GLUE, alone=ELEMENTWISE, pivot=_elementwise_pivot),
+    "ANY_PB": Rules(_PB | _GLUE, alone=_PB, pivot=_broadcast_pivot),
+    "LAST_AXIS_PBR": Rules(
+        _LAST_PBR | _GLUE,
+        frozenset((producer, Pattern.LAST_AXIS_REDUCE) for producer in _LAST_PBR - ELEMENTWISE),
+        alone=_LAST_PBR,
+        pivot=_broadcast_pivot,
+        reduces_must_agree=True,
+    ),
+    "ANY_PBR": Rules(_PBR | _GLUE, alone=_PBR, pivot=_broadcast_pivot, reduces_must_agree=True),
+    "SINGLE_CUBE": Rules(),
+    "SHALLOW_CV": Rules(
+        _LAST_PBR | _CUBE | _GLUE, alone=_LAST_PBR | _CUBE, static_only=True, needs_matmul=True
+    ),
+    "SHALLOW_VV": Rules(_PBR | _GLUE, alone=IMPORTANT - _CUBE, static_only=True),
+    "MIX_CV": Rules(
+        ELEMENTWISE | _CUBE | _GLUE,
+        frozenset((other, Pattern.MATMUL) for other in Pattern)
+        | frozenset((Pattern.MATMUL, other) for other in _GLUE),
+        alone=ELEMENTWISE | _CUBE,
+        pivot=_matmul_pivot,
+        needs_matmul=True,
+        elementwise_tail_only=True,
+    ),
+    "MIX_C2": Rules(),  # joins matmuls with collectives across cards, which no graph here holds
+}
+KINDS = (*RULES, UNKNOWN)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from npujax.diagnostics import Error, error
 from npujax.graph import dims
+from npujax.graph.bodies import body_of, split_captures
 from npujax.graph.dims import Dim, Shape, Sizes
 from npujax.graph.ir import Graph, Node, Value
-from npujax.graph.ops import OPS, indexing
+from npujax.graph.ops import OPS, loops
 from npujax.graph.ops.row import Indexing
 
 
@@ -58,6 +59,12 @@ class Shapes:
                 raise error("unsupported", f"a size that is computed by {node.op}", user.at)
         return self._integers[value]
 
+    def inside(self, loop: Node) -> Shapes:
+        """The shapes in the body of an `scf.for`. Its requirements become part of these."""
+        inner = _LoopShapes(self, loop)
+        self.requirements += [new for new in inner.requirements if new not in self.requirements]
+        return inner
+
     def require_equal(self, a: Dim, b: Dim, node: Node, what: str) -> None:
         if a != b:
             self._require(Requirement(a, b, True, node, what))
@@ -97,7 +104,7 @@ class Shapes:
 
     def _infer(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            op, maps = OPS[node.op], indexing(node)
+            op, maps = OPS[node.op], loops(node)
             found = self._by_loops(node, maps) if maps else op.shapes(node, self) if op.shapes else ()
             for value, shape in zip(node.results, found, strict=True):
                 self._producers[value] = node
@@ -107,15 +114,15 @@ class Shapes:
 
     def _by_loops(self, node: Node, maps: Indexing) -> list[Shape]:
         first: dict[int, tuple[Dim, Value, int]] = {}
-        for value, loops in zip(node.operands, maps.operands, strict=True):
-            for axis, (loop, size) in enumerate(zip(loops, self._shapes[value], strict=True)):
+        for value, along in zip(node.operands, maps.operands, strict=True):
+            for axis, (loop, size) in enumerate(zip(along, self._shapes[value], strict=True)):
                 extent, other, other_axis = first.setdefault(loop, (size, value, axis))
                 if extent != size:
                     what = f"axis {axis} of {value} must equal axis {other_axis} of {other}"
                     self.require_equal(size, extent, node, what)
         if len(first) != maps.rank:
             raise _no_size(node)
-        return [tuple(first[loop][0] for loop in loops) for loops in maps.results]
+        return [tuple(first[loop][0] for loop in along) for along in maps.results]
 
     def _as_declared(self, node: Node, value: Value, shape: Shape) -> Shape:
         if len(shape) != value.type.rank:
@@ -127,6 +134,25 @@ class Shapes:
                     size, declared, node, f"axis {axis} of {value} must be as {value.type} says"
                 )
         return tuple(size if declared is None else declared for declared, size in pairs)
+
+
+class _LoopShapes(Shapes):
+    """The shapes in the body of an `scf.for`. Sizes may come from outside, but not from the loop's state."""
+
+    def __init__(self, outer: Shapes, loop: Node) -> None:
+        super().__init__()
+        body, self._outer = body_of(loop), outer
+        self._shapes.update(zip(body.args, map(outer.shape, loop.inputs[2:]), strict=True))
+        captures = (split_captures(loop, values)[1] for values in (body.args, loop.inputs))
+        self._captured = dict(zip(*captures, strict=True))
+        self._infer(body.nodes)
+
+    def integer(self, value: Value, user: Node) -> Dim:
+        if value in self._captured:
+            return self._outer.integer(self._captured[value], user)
+        if value not in self._producers:
+            raise error("unsupported", f"a size that depends on {value}, which changes in the loop", user.at)
+        return super().integer(value, user)
 
 
 def _no_size(node: Node) -> Error:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from npujax.graph.ir import INDEX, Type
-from npujax.graph.mlir.cursor import Cursor, Literal, Use
+from npujax.graph.mlir.cursor import Cursor, Literal, Tagged, Use
 from npujax.graph.mlir.syntax import Clause
 from npujax.ops.dtypes import BOOL
 
@@ -27,7 +27,7 @@ class Draft:
     region: Clause | None = None
     parameters: Parameters | None = None  # of the region, where they stand before it
 
-    def add(self, uses: list[Use], types: list[Type] | list[Type | None]) -> None:
+    def add(self, uses: list[Use], types: Sequence[Type | None]) -> None:
         self.operands += uses
         self.operand_types += types
 
@@ -67,7 +67,7 @@ def _typed_uses(cursor: Cursor) -> tuple[list[Use], list[Type]]:
     return uses, cursor.types() if uses else []
 
 
-def _operand_group(cursor: Cursor, keyword: str) -> tuple[list[Use], list[Type]]:
+def operand_group(cursor: Cursor, keyword: str) -> tuple[list[Use], list[Type]]:
     cursor.expect(keyword)
     return cursor.inside(cursor.expect("parens", "'('")).whole(_typed_uses)
 
@@ -86,9 +86,11 @@ def structured(cursor: Cursor) -> Draft:
     draft = Draft(attrs=cursor.dictionary())
     if short_form := cursor.accept("region"):  # `{ arith.addf {fastmath = ...} }`
         draft.attrs[getattr(short_form.items[0], "name", "")] = True
+    if kind := cursor.accept("ANGLE"):  # `<max>`
+        draft.attrs["reduce_kind"] = Tagged("#hfusion.reduce_with_index_kind", kind.text[1:-1].strip())
     if cursor.sees("ins"):
-        draft.add(*_operand_group(cursor, "ins"))
-    outs, draft.result_types = _operand_group(cursor, "outs")
+        draft.add(*operand_group(cursor, "ins"))
+    outs, draft.result_types = operand_group(cursor, "outs")
     draft.add(outs, draft.result_types)
     draft.attrs |= _named_values(cursor)
     draft.attrs |= cursor.dictionary()
@@ -207,4 +209,52 @@ def no_result(cursor: Cursor) -> Draft:
     if draft.operands:
         cursor.expect(":")
         draft.operand_types += cursor.types()
+    return draft
+
+
+def affine(cursor: Cursor) -> Draft:
+    """`map (%dimension, ...) [%symbol, ...]`"""
+    draft = Draft(attrs={"map": cursor.attribute()}, result_types=[INDEX])
+    for kind in ("parens", "brackets"):
+        uses = cursor.group(kind, Cursor.use) if cursor.sees(kind) else []
+        draft.add(uses, [INDEX] * len(uses))
+    cursor.dictionary()
+    return draft
+
+
+def arange(cursor: Cursor) -> Draft:
+    """`offset[%o] strides[%s, ...] outs(...) -> type`, where the offset may be left out."""
+    cursor.dictionary()
+    uses = cursor.group("brackets", Cursor.use) if cursor.accept("offset") else []
+    cursor.expect("strides")
+    uses += cursor.group("brackets", Cursor.use)
+    draft = structured(cursor)
+    draft.operands[:0], draft.operand_types[:0] = uses, [INDEX] * len(uses)
+    return draft
+
+
+def loop(cursor: Cursor) -> Draft:
+    """`%i = %low to %high step %step iter_args(%a = %init, ...) -> (types) : type {region}`"""
+
+    def assignment(cursor: Cursor) -> tuple[Use, Use]:
+        name = cursor.use()
+        cursor.expect("=")
+        return name, cursor.use()
+
+    counter, low = assignment(cursor)
+    draft = Draft([low])
+    for word in ("to", "step"):
+        cursor.expect(word)
+        draft.operands.append(cursor.use())
+    cursor.expect("iter_args", "iter_args, without which a loop computes nothing")
+    carried = cursor.group("parens", assignment)
+    cursor.expect("ARROW", "'->'")
+    draft.result_types = cursor.types()
+    counted = cursor.type() if cursor.accept(":") else INDEX
+    draft.operand_types += [counted] * 3
+    draft.add([init for _, init in carried], draft.result_types)
+    names = [name for name, _ in carried]
+    draft.parameters = [(counter, counted), *zip(names, draft.result_types, strict=False)]
+    draft.region = cursor.expect("region", "the loop's body")
+    cursor.dictionary()
     return draft

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from npujax.diagnostics import Diagnostic, Location, did_you_mean, error
+from npujax.graph.bodies import closed
+from npujax.graph.calls import inline_calls
 from npujax.graph.ir import Graph, Module, Node, Type, Value
 from npujax.graph.mlir import forms
 from npujax.graph.mlir.cursor import LEVEL, Cursor, Tagged, Use
@@ -178,7 +181,7 @@ class _Reader:
             label = items.pop(0)
             cursor = Cursor(label.items, label.at, self._aliases)
             parameters = cursor.group("parens", forms.parameter) if cursor.sees("parens") else parameters
-        scope = dict(outer)
+        scope = ChainMap({}, outer)
         args = tuple(_define(scope, use.name, declared, use.at) for use, declared in parameters or ())
         nodes: list[Node] = []
         for item in items:
@@ -210,12 +213,18 @@ class _Reader:
                 "syntax", f"{op.name} has {len(draft.result_types)} results, but names {len(names)}", at
             )
         body = None
+        captured: tuple[Value, ...] = ()
         if draft.region and op.has_body:  # in the generic form, a named op also spells out what it means
-            body = self._block(op.name, draft.region, draft.parameters, scope)
+            body, captured = closed(self._block(op.name, draft.region, draft.parameters, scope))
+            if any(inner.op in ("func.call", "annotation.mark") for inner in body.nodes):
+                body = inline_calls(Module(body, self.graphs))[0]
         results = tuple(_define(scope, *named, at) for named in zip(names, draft.result_types, strict=True))
-        input_count = len(operands) - len(results) * op.has_outs
+        input_count = max(len(operands) - len(results) * op.has_outs, 0)
         attrs = read_attributes(op.attrs, draft.attrs, op.name, at, self.warnings)
-        node = Node(op.name, operands[:input_count], operands[input_count:], results, attrs, at, body)
+        attrs |= {"captures": len(captured)} if captured else {}
+        node = Node(
+            op.name, operands[:input_count] + captured, operands[input_count:], results, attrs, at, body
+        )
         node = op.complete(node, draft) if op.complete else node
         verify(node)
         if op.name == "func.call":

@@ -4,7 +4,18 @@ from npujax.diagnostics import error
 from npujax.graph import formula
 from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.mlir import forms
-from npujax.graph.ops import arith, attributes, axes, elementwise, tensor
+from npujax.graph.ops import (
+    arith,
+    attributes,
+    axes,
+    elementwise,
+    named,
+    products,
+    regions,
+    sequences,
+    slices,
+    tensor,
+)
 from npujax.graph.ops.row import Indexing, Op, Role
 
 # Both are gone from a graph before its shapes are inferred.
@@ -17,7 +28,10 @@ _MARK = Op(
     attrs={"overflow_mode": attributes.string(None)},
 )
 
-OPS = {op.name: op for op in (*elementwise.OPS, *axes.OPS, *arith.OPS, *tensor.OPS, _CALL, _MARK)}
+_FAMILIES = (elementwise, named, axes, arith, tensor, slices, sequences, products, regions)
+
+OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
+OPS |= {op.name: op for op in (_CALL, _MARK)}
 
 
 def role(node: Node | None) -> Role | None:
@@ -25,18 +39,27 @@ def role(node: Node | None) -> Role | None:
 
 
 def indexing(node: Node) -> Indexing | None:
+    """The loops of a node that can be computed tile by tile."""
     rule = OPS[node.op].indexing
+    return rule(node) if rule else None
+
+
+def loops(node: Node) -> Indexing | None:
+    """The loops of any node that has them: also of a matmul, or of a reduce that runs on whole tensors."""
+    rule = OPS[node.op].loops or OPS[node.op].indexing
     return rule(node) if rule else None
 
 
 def is_tiled(node: Node | None) -> bool:
     """Whether the node works on tiles in UB, as opposed to scalars or to whole tensors in GM."""
-    return node is not None and OPS[node.op].indexing is not None and node.results[0].type.is_tensor
+    return node is not None and indexing(node) is not None and node.results[0].type.is_tensor
 
 
 def read_operands(node: Node) -> tuple[int, ...]:
     """The numbers of the operands whose elements the node reads, not just their shapes."""
     op = OPS[node.op]
+    if op.reads:
+        return op.reads(node)
     if op.formula:
         return tuple(
             sorted({x.number for x in formula.walk(op.formula(node)) if isinstance(x, formula.Operand)})
@@ -63,19 +86,21 @@ def verify(node: Node) -> None:
         raise error("syntax", f"{op.name} has {op.results} results, not {len(node.results)}", node.at)
     if op.inputs not in (None, len(node.inputs)) or (op.role is Role.RESHAPE and not node.inputs):
         raise error("syntax", f"{op.name} takes {op.inputs or 1} inputs, not {len(node.inputs)}", node.at)
+    if op.has_outs and len(node.outs) != len(node.results):
+        raise error("syntax", f"{op.name} needs one destination for each result", node.at)
     for out, result in zip(node.outs, node.results, strict=False):
         if out.type != result.type or not out.type.is_tensor:
             code = "shape" if out.type.dtype == result.type.dtype else "type"
             raise error(
                 code, f"the result is {result.type}, but must be a tensor like {out}: {out.type}", node.at
             )
-    if maps := indexing(node):
-        for value, loops in zip(node.operands, maps.operands, strict=True):
-            if value.type.rank != len(loops):
-                raise error(
-                    "shape", f"{op.name} needs rank {len(loops)} here, but {value} is {value.type}", node.at
-                )
-    if op.formula and (computed := op.formula(node).dtype) != node.result.type.dtype:
-        raise error("type", f"{op.name} gives {computed} here, but its result is {node.result.type}", node.at)
     if op.check:
         op.check(node)
+    if maps := loops(node):
+        for value, along in zip(node.operands, maps.operands, strict=True):
+            if value.type.rank != len(along):
+                raise error(
+                    "shape", f"{op.name} needs rank {len(along)} here, but {value} is {value.type}", node.at
+                )
+    if op.formula and not node.body and (computed := op.formula(node).dtype) != node.result.type.dtype:
+        raise error("type", f"{op.name} gives {computed} here, but its result is {node.result.type}", node.at)

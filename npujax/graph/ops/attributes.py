@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npujax.diagnostics import Diagnostic, Location, did_you_mean, error, warning
+from npujax.graph.affine import AffineMap, parse_map
 from npujax.graph.mlir.cursor import Cursor, Literal, Tagged
 
 REQUIRED: Any = object()
@@ -19,6 +20,7 @@ class Attribute:
     default: Any = REQUIRED
     tag: str | None = None  # of an enum
     choices: tuple[str, ...] = ()
+    write: Callable[[Any], str] = str
 
 
 def _of_type(kind: Any) -> Callable[[Any], Any]:
@@ -38,12 +40,55 @@ def _list_of(convert: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
     return lambda value: tuple(map(convert, _of_type(tuple)(value)))
 
 
-def integer(default: Any = REQUIRED) -> Attribute:
-    return Attribute("an integer", _integer, default)
+def _listed(items: Any) -> str:
+    return f"[{', '.join(_listed(item) if isinstance(item, tuple) else str(item) for item in items)}]"
+
+
+def integer(default: Any = REQUIRED, written_as: str | None = None) -> Attribute:
+    return Attribute(
+        "an integer", _integer, default, write=f"{{}} : {written_as}".format if written_as else str
+    )
+
+
+def per_axis() -> Attribute:
+    """One integer for all axes, or one for each."""
+    return Attribute(
+        "an integer, or a list of integers",
+        lambda value: tuple(map(_integer, value)) if isinstance(value, tuple) else _integer(value),
+        write=lambda value: _listed(value) if isinstance(value, tuple) else f"{value} : i32",
+    )
+
+
+def _affine_map(value: Any) -> AffineMap:
+    if not isinstance(value, Tagged) or value.tag != "affine_map":
+        raise ValueError
+    return parse_map(value.text)
+
+
+def affine_map() -> Attribute:
+    return Attribute("an affine map", _affine_map)
+
+
+def affine_maps() -> Attribute:
+    return Attribute("a list of affine maps", _list_of(_affine_map), write=_listed)
+
+
+def iterators() -> Attribute:
+    def convert(value: Any) -> str:
+        kind = value.text if isinstance(value, Tagged) else value
+        if kind not in ("parallel", "reduction"):
+            raise ValueError
+        return str(kind)
+
+    return Attribute(
+        'a list of "parallel" and "reduction"',
+        _list_of(convert),
+        write=lambda kinds: _listed(f'"{kind}"' for kind in kinds),
+    )
 
 
 def integers(default: Any = REQUIRED) -> Attribute:
-    return Attribute("a list of integers", _list_of(_integer), default)
+    return Attribute("a list of integers", _list_of(_integer), default, write=_listed)
 
 
 def sizes(default: Any = REQUIRED) -> Attribute:
@@ -54,15 +99,15 @@ def sizes(default: Any = REQUIRED) -> Attribute:
 
 
 def groups() -> Attribute:
-    return Attribute("a list of lists of integers", _list_of(_list_of(_integer)))
+    return Attribute("a list of lists of integers", _list_of(_list_of(_integer)), write=_listed)
 
 
 def boolean(default: Any = REQUIRED) -> Attribute:
-    return Attribute("true or false", _of_type(bool), default)
+    return Attribute("true or false", _of_type(bool), default, write=lambda truth: str(truth).lower())
 
 
 def string(default: Any = REQUIRED) -> Attribute:
-    return Attribute("a string", _of_type(str), default)
+    return Attribute("a string", _of_type(str), default, write='"{}"'.format)
 
 
 def literal() -> Attribute:
@@ -77,7 +122,7 @@ def enum(tag: str, choices: Iterable[str], default: Any = REQUIRED) -> Attribute
             raise ValueError
         return value.text
 
-    return Attribute(f"#{tag}<...>", convert, default, f"#{tag}", tuple(choices))
+    return Attribute(f"#{tag}<...>", convert, default, f"#{tag}", tuple(choices), f"#{tag}<{{}}>".format)
 
 
 def keyword(choices: Iterable[str], default: Any = REQUIRED) -> Attribute:

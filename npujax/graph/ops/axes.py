@@ -4,12 +4,14 @@ from typing import Any
 
 from npujax.diagnostics import error
 from npujax.graph import formula
+from npujax.graph.bodies import split_captures
 from npujax.graph.formula import Expr, Function
-from npujax.graph.ir import Graph, Node
+from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.mlir import forms
-from npujax.graph.ops import attributes
+from npujax.graph.ops import attributes, checks
 from npujax.graph.ops.arith import BINARY
-from npujax.graph.ops.row import Indexing, Op, Role
+from npujax.graph.ops.regions import check_scalar_body, mapped_operands
+from npujax.graph.ops.row import Indexing, Op, Role, destinations
 
 _COMBINING = ("add", "mul", "maximum", "minimum", "maxnum", "minnum", "and", "or", "xor")
 COMBINERS: dict[str, Function] = {
@@ -38,11 +40,13 @@ def _transpose_indexing(node: Node) -> Indexing:
     return Indexing(len(loops), (tuple(permutation.index(axis) for axis in loops), loops), (loops,))
 
 
-def _reduce_indexing(node: Node) -> Indexing:
+def _reduce_loops(node: Node) -> Indexing:
     count, loops = len(node.results), tuple(range(node.inputs[0].type.rank))
     kept = _other_axes(node, len(loops))
     reduced = tuple(sorted(node.attrs["dimensions"]))
-    return Indexing(len(loops), (loops,) * count + (kept,) * count, (kept,) * count, reduced)
+    own, captured = split_captures(node, node.inputs)
+    operands = (loops,) * len(own) + ((),) * len(captured) + (kept,) * count
+    return Indexing(len(loops), operands, (kept,) * count, reduced)
 
 
 def _moved(node: Node) -> Expr:
@@ -50,38 +54,63 @@ def _moved(node: Node) -> Expr:
 
 
 def _complete_reduce(node: Node, draft: forms.Draft) -> Node:
-    """Replace the short form or the region by the name of one combining op for each result."""
-    if not node.inputs or len(node.inputs) != len(node.outs):
+    """Name one combining op for each result. A region that is more than that stays, with no `combiners`."""
+    if not node.outs or len(split_captures(node, node.inputs)[0]) != len(node.outs):
         raise error("syntax", "linalg.reduce needs as many inputs as destinations", node.at)
     if node.body:
-        combiners = _region_combiners(node, node.body)
-    else:
-        written = tuple(name for name in draft.attrs if name.startswith(("arith.", "math.")))
-        combiners = tuple(forms.OLD_NAMES.get(name, name) for name in written)
-    if len(combiners) != len(node.results):
+        _check_region(node)
+        combiners = () if "captures" in node.attrs else plain_combiners(node.body)
+        return node.replace(
+            attrs={**node.attrs, "combiners": combiners}, body=None if combiners else node.body
+        )
+    written = [
+        forms.OLD_NAMES.get(name, name) for name in draft.attrs if name.startswith(("arith.", "math."))
+    ]
+    if len(written) != 1 or len(node.results) != 1:
         raise error("syntax", "linalg.reduce needs a region, or one op such as { arith.addf }", node.at)
-    for name in combiners:
-        if name not in COMBINERS:
-            hint = f"the combining ops are {', '.join(COMBINERS)}"
-            raise error("unsupported", f"a linalg.reduce that combines with {name}", node.at, help=hint)
-    return node.replace(attrs={**node.attrs, "combiners": combiners}, body=None)
+    if written[0] in COMBINERS:
+        return node.replace(attrs={**node.attrs, "combiners": tuple(written)})
+    if written[0] not in BINARY:
+        hint = f"the combining ops are {', '.join(COMBINERS)}"
+        raise error("unsupported", f"a linalg.reduce that combines with {written[0]}", node.at, help=hint)
+    element, total, result = (Value(name, node.result.type.element) for name in ("%in", "%init", "%next"))
+    step = Node(written[0], (total, element), (), (result,), at=node.at)
+    BINARY[step.op](step, step.op, formula.operands_of(step))
+    body = Graph(node.op, (element, total), (step,), (result,), at=node.at)
+    return node.replace(attrs={**node.attrs, "combiners": ()}, body=body)
 
 
-def _region_combiners(node: Node, body: Graph) -> tuple[str, ...]:
-    if [arg.type for arg in body.args] != [value.type.element for value in node.operands]:
-        raise error("type", "the region's arguments must be the elements of the operands", node.at)
+def plain_combiners(body: Graph) -> tuple[str, ...]:
+    """For each result, the op that combines its element with its init; nothing if the body does more."""
     steps = [body.producers.get(value) for value in body.results]
     for number, step in enumerate(steps):
-        if step is None or set(step.inputs) != set(body.args[number :: len(steps)]):
-            message = "a linalg.reduce whose region is more than one combining op for each result"
-            raise error("unsupported", message, node.at)
+        if not step or step.op not in COMBINERS or set(step.inputs) != set(body.args[number :: len(steps)]):
+            return ()
     return tuple(step.op for step in steps if step)
 
 
+def _check_region(node: Node) -> None:
+    check_scalar_body(node, [value.type.element for value in mapped_operands(node)], node.inputs[0].type.rank)
+    if any(value.type.rank for value in split_captures(node, node.inputs)[1]):
+        raise error("unsupported", "a linalg.reduce whose region reads a tensor from outside", node.at)
+
+
 def _check_reduce(node: Node) -> None:
+    if node.body:
+        return _check_region(node)
     operands = formula.operands_of(node)
     for number, name in enumerate(node.attrs["combiners"]):
         COMBINERS[name](node, name, operands[number :: len(node.results)])
+
+
+def _check_with_index(node: Node) -> None:
+    checks.count(node, 1, 2)
+    checks.one_element_type(node, (node.inputs[0], node.results[0]))
+    checks.integers(node, (*node.inputs[1:], node.results[1]))
+    if node.attrs["reduce_kind"].endswith("ui"):
+        checks.integers(node, node.inputs)
+    if len(node.attrs["dimensions"]) != 1:
+        raise error("unsupported", f"{node.op} along {len(node.attrs['dimensions'])} axes", node.at)
 
 
 def _row(name: str, role: Role, attribute: str, **fields: Any) -> Op:
@@ -114,6 +143,26 @@ OPS = (
         has_body=True,
         complete=_complete_reduce,
         check=_check_reduce,
-        indexing=_reduce_indexing,
+        indexing=lambda node: None if node.body else _reduce_loops(node),
+        loops=_reduce_loops,
+        inits=destinations,
+    ),
+    Op(
+        "hfusion.reduce_with_index",
+        Role.REDUCE,
+        forms.structured,
+        results=2,
+        has_outs=True,
+        attrs={
+            "reduce_kind": attributes.enum(
+                "hfusion.reduce_with_index_kind", ("min", "max", "minui", "maxui")
+            ),
+            "tie_break_left": attributes.boolean(True),
+            "unsigned_src": attributes.boolean(False),
+            "dimensions": attributes.integers(),
+        },
+        check=_check_with_index,
+        loops=_reduce_loops,
+        inits=destinations,
     ),
 )

@@ -75,7 +75,7 @@ ATOMICS = {
     "umin": on_integers("minimum", unsigned=True),
     **{name: on_integers(name) for name in ("and", "or", "xor")},
 }
-_ON_BOOLEANS = {"add": on_integers("or"), "mul": on_integers("and")}  # as linalg defines them
+ON_BOOLEANS = {"add": on_integers("or"), "mul": on_integers("and")}  # as linalg defines them
 _TO_WHOLE_NUMBER = {
     rounding: "round_odd" if rounding == Rounding.ODD else str(rounding) for rounding in Rounding
 }
@@ -105,7 +105,7 @@ def bitcast(node: Node, x: Expr, dtype: DType) -> Expr:
 def _by_function(table: Mapping[str, Function]) -> Callable[[Node], Expr]:
     def meaning(node: Node) -> Expr:
         spelling = node.attrs["fun"]
-        function = _ON_BOOLEANS.get(spelling) if node.result.type.dtype == BOOL else None
+        function = ON_BOOLEANS.get(spelling) if node.result.type.dtype == BOOL else None
         return (function or table[spelling])(node, spelling, converted_inputs(node))
 
     return meaning
@@ -174,7 +174,7 @@ def named_op(
     )
 
 
-_LINALG_CAST = attributes.enum("linalg.type_fn", ("cast_signed", "cast_unsigned"), "cast_signed")
+LINALG_CAST = attributes.enum("linalg.type_fn", ("cast_signed", "cast_unsigned"), "cast_signed")
 _HFUSION_CAST = attributes.enum("hfusion.type_fn", ("cast_signed", "cast_unsigned", "bitcast"), "cast_signed")
 
 
@@ -184,7 +184,7 @@ def _family(dialect: str, arity: str, table: Mapping[str, Function], default: st
         1 if arity == "unary" else 2,
         _by_function(table),
         fun=attributes.enum(f"{dialect}.{arity}_fn", table, default),
-        cast=_LINALG_CAST if dialect == "linalg" else _HFUSION_CAST,
+        cast=LINALG_CAST if dialect == "linalg" else _HFUSION_CAST,
     )
 
 

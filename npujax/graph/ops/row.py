@@ -47,6 +47,9 @@ class Inference(Protocol):
     def integer(self, value: Value, user: Node) -> Dim:
         """The value of an integer scalar, in terms of the function's arguments."""
 
+    def inside(self, loop: Node) -> Inference:
+        """What is known in the body of an `scf.for`."""
+
     def require_equal(self, a: Dim, b: Dim, node: Node, what: str) -> None: ...
 
     def require_at_most(self, a: Dim, b: Dim, node: Node, what: str) -> None: ...
@@ -54,7 +57,7 @@ class Inference(Protocol):
 
 @dataclass(frozen=True)
 class Op:
-    """An op with `indexing` is computed tile by tile, from its `formula`; any other, on whole tensors."""
+    """A node with `indexing` is computed tile by tile, from its `formula`; any other, on whole tensors."""
 
     name: str
     role: Role
@@ -66,7 +69,14 @@ class Op:
     attrs: Mapping[str, Attribute] = field(default_factory=dict)
     complete: Callable[[Node, Draft], Node] | None = None  # derives attributes from what was written
     check: Callable[[Node], None] | None = None
-    indexing: Callable[[Node], Indexing] | None = None
+    indexing: Callable[[Node], Indexing | None] | None = None
+    loops: Callable[[Node], Indexing | None] | None = None  # of a node that is not tiled, if it has any
     formula: Callable[[Node], Expr] | None = None
-    shapes: Callable[[Node, Inference], Sequence[Shape]] | None = None  # for an op without indexing
+    shapes: Callable[[Node, Inference], Sequence[Shape]] | None = None  # for a node without loops
     integer: Callable[[Node, Inference], Dim] | None = None  # a scalar result, as a size
+    reads: Callable[[Node], tuple[int, ...]] | None = None  # the operands whose elements matter, if not all
+    inits: Callable[[Node], tuple[int, ...]] | None = None  # those that have a natural value when unfilled
+
+
+def destinations(node: Node) -> tuple[int, ...]:
+    return tuple(range(len(node.inputs), len(node.operands)))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax.graph.ir import Node
-from npujax.graph.ops import OPS
+from npujax.graph.ops import indexing
 from npujax.lowering import pointwise
 from npujax.lowering.frame import Frame
 from npujax.lowering.whole import tensor
@@ -18,7 +18,7 @@ RULES: dict[str, Rule] = {**tensor.RULES}
 
 def run_node(frame: Frame, node: Node, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Return the held results of a node, given all its held operands."""
-    if not OPS[node.op].indexing:
+    if indexing(node) is None:
         return RULES[node.op](frame, node, operands)
     shape = frame.shape(node.results[0])
 

@@ -90,8 +90,10 @@ def random_kernel(
 
 
 def _random_axes(rng, elements, dynamic):
-    rank = rng.choice((1, 2, 2, 2, 3, 3, 4))
+    rank = rng.choice((1, 2, 2, 2, 3, 3, 4, 4))
     shares = [0 if rank > 1 and rng.random() < 0.12 else rng.expovariate(1) + 0.1 for _ in range(rank)]
+    if rng.random() < 0.3:  # the last tiling keys need a long last axis
+        shares[-1] += 2 * sum(shares)
     total = math.log(elements) * rng.uniform(0.55, 1) / (sum(shares) or 1)
     sure = rng.randrange(rank)
     axes = []
@@ -280,7 +282,7 @@ class _Writer:
         return self.op("linalg.transpose", [x], axes, x.element, f"permutation = {order}")
 
     def reshape(self, x):
-        """Combine `x` with a reshaped argument, since the scheduler takes reshapes only at a kernel's edges."""
+        """Add a reshaped argument, since the scheduler takes reshapes only at a kernel's edges."""
         if not x.axes:
             return None
         other, groups = self.other_shape(x)

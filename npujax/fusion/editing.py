@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import graphlib
+import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -64,6 +65,16 @@ class Editor:
     def users(self, slot: Slot) -> Iterator[Slot]:
         """Latest use first."""
         return (user for value in slot.node.results for user, _ in reversed(self.uses[value]))
+
+    def as_they_come(self, nodes: Iterable[Node]) -> Iterator[Slot]:
+        """The slots of `nodes` in program order, even if edits move some back meanwhile."""
+        pending = sorted((self.slot_of[node].place, self.slot_of[node]) for node in nodes)
+        while pending:
+            place, slot = heapq.heappop(pending)
+            if place == slot.place:
+                yield slot
+            else:
+                heapq.heappush(pending, (slot.place, slot))
 
     def insert_after(self, slot: Slot, node: Node) -> Slot:
         return self._add(node, (*slot.place, -next(self._clock)))

@@ -51,9 +51,9 @@ def outline_groups(
 def outline_each(graph: Graph, nodes: Iterable[Node], options: FusionOptions, name: Namer = str) -> Outlined:
     """Make a kernel of each of `nodes`."""
     outliner = _Outliner(graph, options, name)
-    for node in nodes:
+    for slot in outliner.editor.as_they_come(nodes):
         wanted = f"{graph.name}_single_outlined_{len(outliner.kernels)}_0"
-        outliner.outline([outliner.editor.slot_of[node]], [], wanted, kind_alone(node))
+        outliner.outline([slot], [], wanted, kind_alone(slot.node))
     return outliner.finished()
 
 

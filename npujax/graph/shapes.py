@@ -59,6 +59,22 @@ class Shapes:
                 raise error("unsupported", f"a size that is computed by {node.op}", user.at)
         return self._integers[value]
 
+    def known_integer(self, value: Value, user: Node) -> Dim | None:
+        """The value of an integer scalar, if constants and sizes give it."""
+        pending, seen = [value], set()
+        while pending:
+            if (item := pending.pop()) in seen or self._is_size(item, user):
+                continue
+            node = self._producers.get(item)
+            if node is None or not OPS[node.op].integer:
+                return None
+            seen.add(item)
+            pending += node.inputs
+        return self.integer(value, user)
+
+    def _is_size(self, value: Value, user: Node) -> bool:
+        return value in self._integers
+
     def inside(self, loop: Node) -> Shapes:
         """The shapes in the body of an `scf.for`. Its requirements become part of these."""
         inner = _LoopShapes(self, loop)
@@ -146,6 +162,11 @@ class _LoopShapes(Shapes):
         captures = (split_captures(loop, values)[1] for values in (body.args, loop.inputs))
         self._captured = dict(zip(*captures, strict=True))
         self._infer(body.nodes)
+
+    def _is_size(self, value: Value, user: Node) -> bool:
+        if value in self._captured:
+            return self._outer.known_integer(self._captured[value], user) is not None
+        return super()._is_size(value, user)
 
     def integer(self, value: Value, user: Node) -> Dim:
         if value in self._captured:

@@ -47,6 +47,10 @@ BINARY = {
     "math.powf": on_floats("pow"),
     "math.ipowi": on_integers("powi"),
 }
+_COMBINING = ("add", "mul", "maximum", "minimum", "maxnum", "minnum", "and", "or", "xor")
+COMBINERS: dict[str, Function] = {
+    name: function for name, function in BINARY.items() if function.name in _COMBINING
+}
 _AS_SIZES: dict[str, Callable[..., Dim]] = {
     "arith.addi": operator.add,
     "arith.subi": operator.sub,

@@ -5,18 +5,15 @@ from typing import Any
 from npujax.diagnostics import error
 from npujax.graph import formula
 from npujax.graph.bodies import split_captures
-from npujax.graph.formula import Expr, Function
+from npujax.graph.formula import Expr
 from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.mlir import forms
 from npujax.graph.ops import attributes, checks
-from npujax.graph.ops.arith import BINARY
+from npujax.graph.ops.arith import BINARY, COMBINERS
 from npujax.graph.ops.regions import check_scalar_body, mapped_operands
 from npujax.graph.ops.row import Indexing, Op, Role, destinations
 
-_COMBINING = ("add", "mul", "maximum", "minimum", "maxnum", "minnum", "and", "or", "xor")
-COMBINERS: dict[str, Function] = {
-    name: function for name, function in BINARY.items() if function.name in _COMBINING
-}
+__all__ = ["COMBINERS", "OPS"]
 
 
 def _other_axes(node: Node, rank: int) -> tuple[int, ...]:
@@ -59,7 +56,7 @@ def _complete_reduce(node: Node, draft: forms.Draft) -> Node:
         raise error("syntax", "linalg.reduce needs as many inputs as destinations", node.at)
     if node.body:
         _check_region(node)
-        combiners = () if "captures" in node.attrs else plain_combiners(node.body)
+        combiners = () if "captures" in node.attrs else _plain_combiners(node.body)
         return node.replace(
             attrs={**node.attrs, "combiners": combiners}, body=None if combiners else node.body
         )
@@ -80,7 +77,7 @@ def _complete_reduce(node: Node, draft: forms.Draft) -> Node:
     return node.replace(attrs={**node.attrs, "combiners": ()}, body=body)
 
 
-def plain_combiners(body: Graph) -> tuple[str, ...]:
+def _plain_combiners(body: Graph) -> tuple[str, ...]:
     """For each result, the op that combines its element with its init; nothing if the body does more."""
     steps = [body.producers.get(value) for value in body.results]
     for number, step in enumerate(steps):

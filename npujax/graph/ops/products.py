@@ -7,7 +7,7 @@ from npujax.graph.ir import Node
 from npujax.graph.mlir import forms
 from npujax.graph.ops import attributes, checks
 from npujax.graph.ops.elementwise import LINALG_CAST
-from npujax.graph.ops.row import Indexing, Inference, Op, Role, destinations
+from npujax.graph.ops.row import Indexing, Inference, Op, Role, destinations, only_inputs
 
 # The axes of both inputs and of the result. The sum runs along k.
 MATMULS = {
@@ -77,6 +77,7 @@ def _convolved(node: Node, known: Inference) -> list[Shape]:
     shape = [*source[: -rank - 1], filters]
     steps = (per_axis(node, name) for name in ("stride", "padding", "dilation"))
     for size, taps, stride, padding, dilation in zip(source[-rank:], window, *steps, strict=True):
+        known.require_at_most(1, taps, node, "a window cannot be empty")
         reach = dilation * (taps - 1) + 1
         known.require_at_most(reach, size + 2 * padding, node, "the window must fit in the padded input")
         shape.append(dims.floor_div(size + 2 * padding - reach, stride) + 1)
@@ -101,7 +102,7 @@ OPS = (
             },
             check=_check_convolution,
             shapes=_convolved,
-            inits=destinations,
+            reads=only_inputs,  # the compiler clears the accumulator, whatever the destination holds
         )
         for name in CONVOLUTIONS
     ),

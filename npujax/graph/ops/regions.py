@@ -150,8 +150,28 @@ def _generic_shapes(node: Node, known: Inference) -> list[Shape]:
     return [known.shape(value) for value in node.outs]
 
 
+def combined_terms(node: Node) -> list[tuple[str, Value] | None]:
+    """For each result of a generic that is `init op term`, the op and the term, which depends on no init."""
+    body = body_of(node)
+    inits = split_captures(node, body.args)[0][-len(node.outs) :]
+    carried = set(inits)
+    for step in body.nodes:
+        if not carried.isdisjoint(step.inputs):
+            carried.update(step.results)
+
+    def combined(init: Value, result: Value) -> tuple[str, Value] | None:
+        step = body.producers.get(result)
+        if step is None or step.op not in arith.COMBINERS or init not in step.inputs:
+            return None
+        term = step.inputs[1 - step.inputs.index(init)]
+        return None if term in carried else (step.op, term)
+
+    return [combined(*pair) for pair in zip(inits, body.results, strict=True)]
+
+
 def _generic_inits(node: Node) -> tuple[int, ...]:
-    return destinations(node) if reduced_loops(node) else ()
+    pairs = zip(destinations(node), combined_terms(node), strict=True)
+    return tuple(number for number, combined in pairs if combined and reduced_loops(node))
 
 
 def _check_for(node: Node) -> None:

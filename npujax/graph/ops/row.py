@@ -78,5 +78,9 @@ class Op:
     inits: Callable[[Node], tuple[int, ...]] | None = None  # those that have a natural value when unfilled
 
 
+def only_inputs(node: Node) -> tuple[int, ...]:
+    return tuple(range(len(node.inputs)))
+
+
 def destinations(node: Node) -> tuple[int, ...]:
     return tuple(range(len(node.inputs), len(node.operands)))

@@ -6,7 +6,7 @@ from npujax.graph.ir import Node
 from npujax.graph.mlir import forms
 from npujax.graph.mlir.templates import Template
 from npujax.graph.ops import attributes, checks
-from npujax.graph.ops.row import Inference, Op, Role
+from npujax.graph.ops.row import Inference, Op, Role, only_inputs
 
 SCANS = {"hfusion.cumsum": "add", "hfusion.cumprod": "mul"}
 
@@ -65,10 +65,6 @@ def _check_arange(node: Node) -> None:
     checks.integers(node, node.results)
 
 
-def _inputs(node: Node) -> tuple[int, ...]:
-    return tuple(range(len(node.inputs)))
-
-
 OPS = (
     *(
         Op(
@@ -101,7 +97,7 @@ OPS = (
         attrs={"axis": attributes.integer()},
         check=_check_gather,
         shapes=_gathered,
-        reads=_inputs,
+        reads=only_inputs,
     ),
     Op(
         "hfusion.histogram",
@@ -118,6 +114,6 @@ OPS = (
         has_outs=True,
         check=_check_arange,
         shapes=lambda node, known: [known.shape(node.outs[0])],
-        reads=_inputs,
+        reads=only_inputs,
     ),
 )

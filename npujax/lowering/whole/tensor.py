@@ -1,18 +1,14 @@
 """Making, measuring and reshaping tensors."""
 
-from collections.abc import Sequence
-
-import jax
 import jax.numpy as jnp
 
 from npujax.graph import dims
 from npujax.graph.ir import Node
 from npujax.graph.ops.arith import constant_elements
 from npujax.lowering.frame import Frame
+from npujax.lowering.whole.rule import Arrays, Rule
 from npujax.ops.dtypes import I64
 from npujax.ops.prefill import unwritten
-
-Arrays = Sequence[jax.Array]
 
 
 def _constant(frame: Frame, node: Node, operands: Arrays) -> Arrays:
@@ -33,7 +29,7 @@ def _reshape(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     return [operands[0].reshape(frame.shape(node.result))]
 
 
-RULES = {
+RULES: dict[str, Rule] = {
     "arith.constant": _constant,
     "tensor.empty": _empty,
     "tensor.dim": _dim,

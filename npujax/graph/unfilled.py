@@ -1,0 +1,95 @@
+"""Finds the reads of tensors that nothing has filled."""
+
+from collections.abc import Iterable
+
+from npujax.diagnostics import Diagnostic, warning
+from npujax.graph.bodies import body_of
+from npujax.graph.ir import Graph, Node, Value
+from npujax.graph.ops import OPS, read_operands, role
+from npujax.graph.ops.row import Role
+
+_FILL_IT = "write it first, for example with linalg.fill"
+
+
+def with_unfilled_resolved(graph: Graph) -> tuple[Graph, tuple[Diagnostic, ...]]:
+    """Give each node that starts from an unfilled init the attribute `unfilled`: those operands' numbers.
+
+    Its lowering then takes the natural start value. Values, and the order of nodes, stay as they are.
+    """
+    found: list[Diagnostic] = []
+    graph, unfilled = _resolved(graph, (), found)
+    for number, value in enumerate(graph.results):
+        if value in unfilled:
+            message = f"result {number} is {value}, which nothing has filled"
+            found.append(warning("uninitialized", message, graph.producers[value].at, help=_FILL_IT))
+    return graph, tuple(dict.fromkeys(found))
+
+
+def _only_views(node: Node) -> bool:
+    return role(node) is Role.RESHAPE or node.op in ("tensor.cast", "tensor.extract_slice")
+
+
+def _resolved(graph: Graph, given: Iterable[Value], found: list[Diagnostic]) -> tuple[Graph, set[Value]]:
+    unfilled, nodes = set(given), []
+    for node in graph.nodes:
+        if role(node) is Role.EMPTY or (_only_views(node) and node.inputs[0] in unfilled):
+            unfilled.add(node.result)
+        elif node.op == "scf.for":
+            node = _resolved_loop(node, unfilled, found)
+        elif not unfilled.isdisjoint(node.operands):
+            node = _resolved_reads(node, unfilled, found)
+        nodes.append(node)
+    return graph.replace(nodes=tuple(nodes)), unfilled
+
+
+def _resolved_reads(node: Node, unfilled: set[Value], found: list[Diagnostic]) -> Node:
+    rule = OPS[node.op].inits
+    read = [number for number in read_operands(node) if node.operands[number] in unfilled]
+    inits = tuple(number for number in read if rule and number in rule(node))
+    for number in read:
+        value = node.operands[number]
+        if number in inits:
+            is_reduction = role(node) is Role.REDUCE or node.body is not None
+            start = "the reduction's identity" if is_reduction else "zero"
+            message = f"{node.op} starts from {value}, which nothing has filled; it counts as {start}"
+            found.append(warning("unfilled-init", message, node.at, help=_FILL_IT))
+        else:
+            message = f"{node.op} reads {value}, which nothing has filled"
+            found.append(warning("uninitialized", message, node.at, help=_FILL_IT))
+    return node.replace(attrs={**node.attrs, "unfilled": inits}) if inits else node
+
+
+def _resolved_loop(node: Node, unfilled: set[Value], found: list[Diagnostic]) -> Node:
+    """A captured tensor is unfilled in every step; a carried one in the first alone, so it starts as zero."""
+    body, first, end = body_of(node), 3, 3 + len(node.results)
+    parameters = dict(enumerate(body.args[1:], start=first))
+    captured = [
+        arg for number, arg in parameters.items() if number >= end and node.inputs[number] in unfilled
+    ]
+    body, left_unfilled = _resolved(body, captured, found)
+    for value in body.results:
+        if value in left_unfilled:
+            message = f"scf.for yields {value}, which nothing has filled"
+            found.append(warning("uninitialized", message, node.at, help=_FILL_IT))
+    inits = []
+    for number in range(first, end):
+        if (value := node.inputs[number]) in unfilled:
+            if _starts_as_zero(body, parameters[number]):
+                inits.append(number)
+                message = f"scf.for starts from {value}, which nothing has filled; it counts as zero"
+            else:
+                message = f"scf.for reads {value}, which nothing has filled"
+            code = "unfilled-init" if number in inits else "uninitialized"
+            found.append(warning(code, message, node.at, help=_FILL_IT))
+    return node.replace(body=body, attrs={**node.attrs, "unfilled": tuple(inits)} if inits else node.attrs)
+
+
+def _starts_as_zero(body: Graph, carried: Value) -> bool:
+    """Whether the body takes `carried` for nothing but a destination that would count as zero."""
+    found: list[Diagnostic] = []
+    before: list[Diagnostic] = []
+    _resolved(body, (), before)
+    resolved, _ = _resolved(body, [carried], found)
+    changed = [new for new, old in zip(resolved.nodes, body.nodes, strict=True) if new.attrs != old.attrs]
+    reduces = any(role(node) is Role.REDUCE or node.op == "linalg.generic" for node in changed)
+    return not reduces and all(one.code == "unfilled-init" for one in found if one not in before)

@@ -1,0 +1,122 @@
+"""Cutting tensors apart and putting them together. Elements are only moved, so doubt moves with them."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from npujax.graph import dims
+from npujax.graph.ir import Node, Value
+from npujax.graph.ops.slices import MARGINS, WINDOW, mixed
+from npujax.lowering.frame import Frame
+from npujax.lowering.whole import indices, scalars
+from npujax.lowering.whole.rule import Arrays, Rule, filled, zeros
+
+Span = range | jax.Array  # the indices along one axis: known now, or checked at run time
+
+
+def _numbers(frame: Frame, node: Node, items: Sequence[int | Value]) -> list[int]:
+    sizes = (item if isinstance(item, int) else frame.shapes.integer(item, node) for item in items)
+    return [dims.evaluate(size, frame.sizes) for size in sizes]
+
+
+def _spans(frame: Frame, node: Node, operands: Arrays, shape: Sequence[int]) -> list[Span]:
+    offsets, _, strides = mixed(node, WINDOW, operands)
+    sizes = _numbers(frame, node, mixed(node, WINDOW, node.inputs)[1])
+    spans: list[Span] = []
+    for first, size, stride, extent in zip(offsets, sizes, strides, shape, strict=True):
+        if 0 in sizes:
+            spans.append(range(0))
+        elif isinstance(first, int) and isinstance(stride, int) and stride > 0:
+            spans.append(range(first, first + size * stride, stride))
+        else:
+            spans.append(frame.check_bounds(node, first + stride * jnp.arange(size, dtype=jnp.int64), extent))
+    return spans
+
+
+def _corner(node: Node, spans: Sequence[Span], shape: Sequence[int]) -> list[jax.Array] | None:
+    """Where the window starts, if it is one solid block."""
+    if set(node.attrs["static_strides"]) - {1} or any(len(s) > n for s, n in zip(spans, shape, strict=True)):
+        return None
+    return [jnp.asarray(span[0], jnp.int32) for span in spans]
+
+
+def _grid(spans: Sequence[Span]) -> list[jax.Array]:
+    axes = [jnp.arange(s.start, s.stop, s.step, jnp.int32) if isinstance(s, range) else s for s in spans]
+    return jnp.meshgrid(*axes, indexing="ij", sparse=True)
+
+
+def _extract_slice(frame: Frame, node: Node, operands: Arrays) -> Arrays:
+    whole = operands[0]
+    spans = _spans(frame, node, operands, whole.shape)
+    ranges = [span for span in spans if isinstance(span, range)]
+    if not whole.size or not all(map(len, spans)):
+        return [zeros(frame, node.result)]
+    if len(ranges) == len(spans):
+        part = lax.slice(
+            whole, [r.start for r in ranges], [r[-1] + 1 for r in ranges], [r.step for r in ranges]
+        )
+    elif corner := _corner(node, spans, whole.shape):
+        part = lax.dynamic_slice(whole, corner, list(map(len, spans)), allow_negative_indices=False)
+    else:
+        part = indices.elements(whole, _grid(spans))
+    return [part.reshape(frame.shape(node.result))]
+
+
+def _insert_slice(frame: Frame, node: Node, operands: Arrays) -> Arrays:
+    whole = filled(frame, node, operands, 1)
+    spans = _spans(frame, node, operands, whole.shape)
+    if not whole.size or not operands[0].size:
+        return [whole]
+    part = operands[0].reshape(list(map(len, spans)))
+    if (corner := _corner(node, spans, whole.shape)) is not None:
+        return [lax.dynamic_update_slice(whole, part, corner, allow_negative_indices=False)]
+    return [indices.with_elements(whole, _grid(spans), part)]
+
+
+def _insert(frame: Frame, node: Node, operands: Arrays) -> Arrays:
+    whole = filled(frame, node, operands, 1)
+    place = [frame.check_bounds(node, *pair) for pair in zip(operands[2:], whole.shape, strict=True)]
+    element = operands[0].reshape([1] * whole.ndim)
+    return [
+        lax.dynamic_update_slice(whole, element, place, allow_negative_indices=False) if whole.size else whole
+    ]
+
+
+def _pad(frame: Frame, node: Node, operands: Arrays) -> Arrays:
+    low, high = (_numbers(frame, node, items) for items in mixed(node, MARGINS, node.inputs))
+    widths = [(before, after, 0) for before, after in zip(low, high, strict=True)]
+    if node.body is None:
+        return [lax.pad(operands[0], operands[-1], widths)]
+    shape = frame.shape(node.result)
+    place = [index.astype(jnp.int64) for index in indices.iotas(shape)]
+    (border,) = scalars.run_body(frame, node, place, operands, [], shape)
+    inside = lax.pad(jnp.ones(operands[0].shape, bool), False, widths)
+    return [jnp.where(inside, lax.pad(operands[0], jnp.zeros((), border.dtype), widths), border)]
+
+
+def _deinterleave(frame: Frame, node: Node, operands: Arrays) -> Arrays:
+    channels = jnp.unstack(operands[0].reshape(*frame.shape(node.results[0]), 2), axis=-1)
+    return channels if len(node.results) == 2 else [channels[node.attrs["channelIndex"]]]
+
+
+def _stacked(frame: Frame, node: Node, operands: Arrays) -> Arrays:
+    if not operands:
+        return [zeros(frame, node.result)]
+    return [jnp.stack(operands, axis=-1).reshape(frame.shape(node.result))]
+
+
+RULES: dict[str, Rule] = {
+    "tensor.extract_slice": _extract_slice,
+    "tensor.insert_slice": _insert_slice,
+    "tensor.insert": _insert,
+    "tensor.from_elements": _stacked,
+    "tensor.splat": lambda frame, node, operands: [jnp.broadcast_to(operands[0], frame.shape(node.result))],
+    "tensor.cast": lambda frame, node, operands: operands,
+    "tensor.concat": lambda frame, node, operands: [lax.concatenate(operands, node.attrs["dim"])],
+    "tensor.pad": _pad,
+    "hfusion.interleave": _stacked,
+    "hfusion.deinterleave": _deinterleave,
+    "hfusion.flip": lambda frame, node, operands: [jnp.flip(operands[0], node.attrs["flip_axis"])],
+}

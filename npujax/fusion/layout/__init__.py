@@ -1,0 +1,1 @@
+"""The compiler's rewrites of shapes and order, and the pipeline that runs every rewrite."""

@@ -1,0 +1,193 @@
+"""Merges adjacent axes that no op tells apart.
+
+Axes that ops tie together form a class. Two classes merge if they are neighbours in every tensor that has
+either. Arguments, constants, empties and reshapes stay as they are, with reshapes to and from the rest.
+"""
+
+import itertools
+from collections.abc import Iterable
+
+from npujax.fusion.layout import axes, groups, reshapes, sizes
+from npujax.fusion.layout.axes import Nest
+from npujax.fusion.layout.editor import RETURN, Editor, Step
+from npujax.fusion.layout.groups import Groups
+from npujax.fusion.layout.sizes import CONSTANT, DIM, EMPTY, Size
+from npujax.graph.ir import INDEX, Value
+
+EXTRACT = "tensor.extract"
+
+_BOUNDARIES = (EMPTY, CONSTANT, DIM, RETURN, *reshapes.RESHAPES)
+
+
+class _Classes:
+    """The axes of all tensors, numbered, in a union-find."""
+
+    def __init__(self) -> None:
+        self.axes: dict[Value, range] = {}
+        self._parents: list[int] = []
+        self.changed: list[int] = []
+        self.cut_after: list[int] = []
+
+    def of(self, value: Value) -> range:
+        if value not in self.axes:
+            self.axes[value] = range(len(self._parents), len(self._parents) + value.type.rank)
+            self._parents += self.axes[value]
+        return self.axes[value]
+
+    def find(self, axis: int) -> int:
+        parents = self._parents
+        while parents[axis] != axis:
+            parents[axis] = parents[parents[axis]]
+            axis = parents[axis]
+        return axis
+
+    def tie(self, step: Step, nest: Nest) -> None:
+        first: dict[int, int] = {}
+        tensors = [
+            (value, along) for value, along in zip(axes.values_of(step), nest.tensors, strict=True) if along
+        ]
+        for value, along in tensors:
+            for axis, loop in zip(self.of(value), along, strict=True):
+                self._parents[self.find(axis)] = self.find(first.setdefault(loop, axis))
+        self.changed += [first[loop] for loop in nest.changed]
+        # Needed only where one class occurs twice in a tensor, and so hides that loops part company.
+        follower = _sole_neighbours({along for _, along in tensors})
+        self.cut_after += [axis for loop, axis in first.items() if loop not in follower]
+
+
+def _sole_neighbours(rows: Iterable[tuple[int, ...]]) -> dict[int, int]:
+    """For each item that has it, the item that always follows it and never follows another."""
+    pairs = {pair for row in rows for pair in itertools.pairwise((-1, *row, -1))}
+    after: dict[int, int] = {}
+    before: dict[int, int] = {}
+    for left, right in pairs:
+        after[left] = -1 if left in after else right
+        before[right] = -1 if right in before else left
+    return {left: right for left, right in after.items() if -1 not in (left, right) and before[right] == left}
+
+
+def _merging(editor: Editor, nests: dict[Step, Nest | None]) -> dict[Value, Groups]:
+    """The groups of each tensor that loses axes."""
+    classes = _Classes()
+    for step, nest in nests.items():
+        if nest:
+            classes.tie(step, nest)
+        for value in () if nest else axes.values_of(step):
+            numbers = classes.of(value)
+            if step.op not in (*_BOUNDARIES, EXTRACT):
+                classes.cut_after += numbers
+    rows = {value: tuple(map(classes.find, classes.of(value))) for value in (*editor.args, *classes.axes)}
+    follower = _sole_neighbours(set(rows.values()))
+    for axis in classes.cut_after:
+        follower.pop(classes.find(axis), None)
+    extents = {pair for value, row in rows.items() for pair in zip(row, value.type.shape, strict=True)}
+    changed = set(map(classes.find, classes.changed))
+    wide = changed | {axis for axis, size in extents if size != 1}
+    unknown = {axis for axis, size in extents if size is None}
+    for start in follower.keys() - follower.values():
+        _cut_chain(follower, start, changed, wide, unknown)
+
+    def grouped(row: tuple[int, ...]) -> Groups:
+        return groups.around(
+            [0, *(n + 1 for n, axis in enumerate(row[:-1]) if axis not in follower)], len(row)
+        )
+
+    merged = {row: grouped(row) for row in set(rows.values()) if not follower.keys().isdisjoint(row)}
+    return {value: merged[row] for value, row in rows.items() if row in merged}
+
+
+def _cut_chain(
+    follower: dict[int, int], start: int, changed: set[int], wide: set[int], unknown: set[int]
+) -> None:
+    """Leave a changed axis only unit axes for company, and any group at most one dynamic size."""
+    chain = [start]
+    while chain[-1] in follower:
+        chain.append(follower[chain[-1]])
+    begin = 0
+    for place, axis in enumerate(chain):
+        if axis in changed and not wide.isdisjoint(chain[begin:place]):
+            follower.pop(chain[place - 1], None)
+        if axis in changed and not wide.isdisjoint(chain[place + 1 :]):
+            del follower[axis]
+            begin = place + 1
+    has_dynamic = False
+    for before, axis in itertools.pairwise([-1, *chain]):
+        has_dynamic &= before in follower
+        if has_dynamic and axis in unknown:
+            del follower[before]
+        has_dynamic |= axis in unknown
+
+
+def flatten(editor: Editor) -> None:
+    if editor.has("func.call"):
+        return
+    nests = {step: axes.nest_of(step) for step in editor}
+    merging = _merging(editor, nests)
+    flat: dict[Value, Value] = {}
+    for value, grouped in merging.items():
+        producer = editor.producer(value)
+        if producer is None or nests[producer] is None:
+            editor.visit(producer or editor.end)
+            editor.go_after(value)
+            flat[value] = reshapes.collapse(editor, value, grouped)
+    for step, nest in nests.items():
+        if merging.keys().isdisjoint(axes.values_of(step)):
+            continue
+        editor.visit(step)
+        if step.op == EXTRACT:
+            editor.set_operands(step, [flat[step.source], *_flat_indices(editor, step, merging[step.source])])
+        elif nest:
+            _flatten_step(editor, step, nest, merging, flat)
+
+
+def _flatten_step(
+    editor: Editor, step: Step, nest: Nest, merging: dict[Value, Groups], flat: dict[Value, Value]
+) -> None:
+    """Whoever still wants a result's old shape gets an expansion of the new one."""
+    joined = {
+        along[axis]
+        for value, along in zip(axes.values_of(step), nest.tensors, strict=True)
+        for group in merging.get(value, ())
+        for axis in group[1:]
+        if along
+    }
+    operands = [flat.get(value, value) for value in step.operands]
+    grouped = groups.around([loop for loop in range(nest.rank) if loop not in joined], nest.rank)
+    if step.op in axes.LISTS:
+        operands, step.attrs = axes.with_lists(step.op, operands, _flat_lists(editor, step, nest, grouped))
+    else:
+        step.attrs = axes.renumbered(step, nest, [[n] for n, group in enumerate(grouped) for _ in group])
+    editor.set_operands(step, operands)
+    if result_groups := merging.get(step.result):
+        shape = step.result.type.shape
+        types = [sizes.with_shape(v.type, groups.coarse(shape, result_groups)) for v in step.results]
+        old = editor.retype(step, types)
+        editor.go_after(step.result)
+        for before, after in zip(old, step.results, strict=True):
+            restored = reshapes.expand(editor, after, result_groups, shape)
+            editor.substitute(before, restored)
+            merging[restored], flat[restored] = result_groups, after
+
+
+def _flat_lists(editor: Editor, step: Step, nest: Nest, grouped: Groups) -> list[list[Size]]:
+    def merged(name: str, items: list[Size], group: tuple[int, ...]) -> Size:
+        if changed := nest.changed.intersection(group):
+            return items[min(changed)]
+        if name in axes.UNCHANGED:
+            return axes.UNCHANGED[name]
+        return sizes.product(editor, [items[axis] for axis in group])
+
+    lists = zip(axes.LISTS[step.op], axes.lists_of(step), strict=True)
+    return [[merged(name, items, group) for group in grouped] for name, items in lists]
+
+
+def _flat_indices(editor: Editor, step: Step, grouped: Groups) -> list[Value]:
+    indices = []
+    for first, *others in grouped:
+        index = step.inputs[1 + first]
+        for axis in others:
+            size = sizes.as_value(editor, sizes.size_of(editor, step.source, axis))
+            index = editor.add("arith.muli", (index, size), INDEX)
+            index = editor.add("arith.addi", (index, step.inputs[1 + axis]), INDEX)
+        indices.append(index)
+    return indices

@@ -1,0 +1,90 @@
+"""Arithmetic on the axis groups of reshapes. A shape here is static sizes, with None for a dynamic one."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+Extents: TypeAlias = tuple[int | None, ...]
+Groups: TypeAlias = tuple[tuple[int, ...], ...]  # for each axis of the coarse shape, its fine axes
+
+
+def of_lengths(lengths: Iterable[int]) -> Groups:
+    ends = [0, *itertools.accumulate(lengths)]
+    return tuple(tuple(range(start, end)) for start, end in itertools.pairwise(ends))
+
+
+def product(sizes: Iterable[int | None]) -> int | None:
+    sizes = list(sizes)
+    return None if None in sizes else math.prod(size or 0 for size in sizes)
+
+
+def parts(shape: Extents, groups: Groups) -> list[Extents]:
+    return [shape[group[0] : group[-1] + 1] for group in groups]
+
+
+def coarse(shape: Extents, groups: Groups) -> Extents:
+    return tuple(map(product, parts(shape, groups)))
+
+
+def is_inferable(shape: Extents, groups: Groups) -> bool:
+    """Whether the coarse sizes determine the fine ones."""
+    return all(part.count(None) <= 1 for part in parts(shape, groups))
+
+
+def around(axes: Sequence[int], rank: int) -> Groups:
+    """One group for each of `axes`. Any other axis joins the one before it, or else the first."""
+    starts = [0, *axes[1:], rank] if axes else []
+    return of_lengths(end - start for start, end in itertools.pairwise(starts))
+
+
+def nested(outer: Groups, inner: Groups) -> Groups:
+    """The groups of two reshapes in one direction; `outer` groups the groups of `inner`."""
+    return of_lengths(sum(len(inner[axis]) for axis in group) for group in outer)
+
+
+def between(wide: Groups, narrow: Groups) -> Groups | None:
+    """How `wide` groups the groups of `narrow`, unless one of those straddles two."""
+    ends = {group[-1]: number + 1 for number, group in enumerate(narrow)}
+    if any(group[-1] not in ends for group in wide):
+        return None
+    return of_lengths(b - a for a, b in itertools.pairwise([0, *(ends[group[-1]] for group in wide)]))
+
+
+@dataclass(frozen=True)
+class Refinement:
+    """A shape that two others both expand to."""
+
+    shape: Extents
+    first: Groups
+    second: Groups
+
+
+def common_refinement(first: Extents, second: Extents) -> Refinement | None:
+    """Cut two shapes from the left into equal pieces. Dynamic sizes pair up in order, and are never cut."""
+    if not first or not second:
+        return None
+    rests, places = [list(first), list(second)], [0, 0]
+    lengths: list[list[int]] = [[0] * len(first), [0] * len(second)]
+    pieces: list[int | None] = []
+    while places[0] < len(first) and places[1] < len(second):
+        heads = [rest[place] for rest, place in zip(rests, places, strict=True)]
+        piece = min(heads, key=lambda size: math.inf if size is None else size)
+        for side, head in enumerate(heads):
+            lengths[side][places[side]] += 1
+            if head == piece:
+                places[side] += 1
+            elif head and piece and head % piece == 0:
+                rests[side][places[side]] = head // piece
+            elif piece != 1:
+                return None
+        pieces.append(piece)
+    for side in (0, 1):
+        for place in range(places[side], len(rests[side])):
+            if rests[side][place] != 1:
+                return None
+            pieces.append(1)
+            lengths[side][place] += 1
+            lengths[1 - side][-1] += 1
+    return Refinement(tuple(pieces), of_lengths(lengths[0]), of_lengths(lengths[1]))

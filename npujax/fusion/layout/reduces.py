@@ -1,0 +1,102 @@
+"""Merges independent reduces of one shape into a reduce with several inputs."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from npujax.fusion.layout import groups, splitting
+from npujax.fusion.layout.axes import REDUCE
+from npujax.fusion.layout.editor import Editor, Step
+from npujax.fusion.layout.groups import Groups
+from npujax.graph.ir import Value
+
+
+def merge_siblings(editor: Editor) -> None:
+    families = [family for family in _families(editor) if len(family) > 1] if editor.has(REDUCE) else []
+    for family in families:
+        _merge(editor, family)
+    if families:
+        _restore_order(editor)
+
+
+def _bits(mask: int) -> Iterator[int]:
+    while mask:
+        yield (mask & -mask).bit_length() - 1
+        mask &= mask - 1
+
+
+def _families(editor: Editor) -> list[list[Step]]:
+    """Each reduce joins the first family that it fits and does not wait for. Sets of families are bit masks."""
+    families: list[list[Step]] = []
+    awaited: list[int] = []  # by each family, directly or not
+    behind: dict[Value, int] = {}  # the families that a value is computed from
+    for step in editor:
+        mask = 0
+        for value in step.operands:
+            mask |= behind.get(value, 0)
+        if (
+            step.op == REDUCE
+            and step.body is None
+            and None not in step.source.type.shape + step.result.type.shape
+        ):
+            mask = _closed(mask, awaited)
+            free = _bits(~mask & ((1 << len(families)) - 1))
+            number = next((n for n in free if _expansion(step, families[n][0]) is not None), len(families))
+            if number == len(families):
+                families.append([])
+                awaited.append(mask)
+            elif mask & ~awaited[number]:
+                awaited = [m | mask if n == number or m >> number & 1 else m for n, m in enumerate(awaited)]
+            families[number].append(step)
+            mask |= 1 << number
+        behind.update(dict.fromkeys(step.results, mask))
+    return families
+
+
+def _closed(mask: int, awaited: list[int]) -> int:
+    closed = 0
+    while rest := mask & ~closed:
+        latest = rest.bit_length() - 1
+        closed |= 1 << latest | awaited[latest]
+    return closed
+
+
+def _expansion(step: Step, first: Step) -> Groups | None:
+    """How the input of `step` expands to that of `first`, if they then reduce the same axes."""
+    common = groups.common_refinement(step.source.type.shape, first.source.type.shape)
+    if common is None or len(common.second) != len(common.shape):
+        return None
+    reduced = [axis for coarse in step.attrs["dimensions"] for axis in common.first[coarse]]
+    return common.first if sorted(reduced) == sorted(first.attrs["dimensions"]) else None
+
+
+def _merge(editor: Editor, family: list[Step]) -> None:
+    first, shape = family[0], family[0].source.type.shape
+    for step in family:
+        if step.source.type.shape != shape:
+            editor.visit(step)
+            splitting.split(editor, step, 0, _expansion(step, first) or (), shape)
+    inputs = tuple(value for step in family for value in step.inputs)
+    outs = tuple(value for step in family for value in step.outs)
+    renewed = {value: Value(value.name, value.type) for step in family for value in step.results}
+    attrs = {**first.attrs, "combiners": tuple(name for step in family for name in step.attrs["combiners"])}
+    editor.go_after(first.result)
+    editor.insert(Step(REDUCE, inputs, outs, tuple(renewed.values()), attrs, first.at))
+    for step in family:
+        editor.replace(step, *(renewed[value] for value in step.results))
+
+
+def _restore_order(editor: Editor) -> None:
+    """As if sweeping over the steps again and again, taking each one whose operands are ready."""
+    places = {step: place for place, step in enumerate(editor)}
+    waiting = Counter({step: sum(editor.producer(v) is not None for v in step.operands) for step in places})
+    sweeps = dict.fromkeys(places, 0)
+    ready = [step for step in places if not waiting[step]]
+    for step in ready:
+        for user in (user for value in step.results for user in editor.users(value) if user in places):
+            sweeps[user] = max(sweeps[user], sweeps[step] + (places[user] < places[step]))
+            waiting[user] -= 1
+            if not waiting[user]:
+                ready.append(user)
+    editor.visit(editor.end)
+    for step in sorted(places, key=sweeps.__getitem__):
+        editor.move(step)

@@ -1,0 +1,172 @@
+"""Rewrites one op to work on tensors with more axes, given the finer shape of one of its tensors."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from npujax.fusion.layout import axes, groups, reshapes, sizes
+from npujax.fusion.layout.axes import CONCAT, DEINTERLEAVE, INTERLEAVE, PAD, REDUCE, WITH_INDEX, Nest
+from npujax.fusion.layout.editor import Editor, Step
+from npujax.fusion.layout.groups import Extents, Groups
+from npujax.fusion.layout.sizes import EXTRACT_SLICE, INSERT_SLICE, Size
+from npujax.graph.ir import Value
+
+SPLITTABLE = frozenset(
+    {*axes.ELEMENTWISE, axes.BROADCAST, axes.TRANSPOSE, REDUCE, WITH_INDEX}
+    | {CONCAT, PAD, INTERLEAVE, DEINTERLEAVE, EXTRACT_SLICE, INSERT_SLICE}
+)
+
+
+@dataclass(frozen=True)
+class _Split:
+    """What one loop becomes."""
+
+    part: Extents
+    varying: int = 0  # the axis of `part` that takes up any difference between the tensors' sizes
+    box: tuple[tuple[int, int], ...] | None = None  # for a slice: the offset and size on each axis of `part`
+
+    def of(self, size: int | None) -> Extents | None:
+        if size == groups.product(self.part):
+            return self.part
+        if self.box:
+            return tuple(length for _, length in self.box)
+        before, after = self.part[: self.varying], self.part[self.varying + 1 :]
+        rest = groups.product(before + after)
+        if rest == 1:
+            return (*before, size, *after)
+        return (*before, size // rest, *after) if size and rest and size % rest == 0 else None
+
+
+def split(editor: Editor, step: Step, number: int, grouped: Groups, fine: Extents) -> bool:
+    """Give tensor `number` of `step`, counting operands and then results, the shape `fine`.
+
+    The operands are expanded, and the results collapsed for their users.
+    """
+    nest = axes.nest_of(step) if step.op in SPLITTABLE and groups.is_inferable(fine, grouped) else None
+    if nest is None or (along := nest.tensors[number]) is None:
+        return False
+    splits: dict[int, _Split] = {}
+    for loop, part in zip(along, groups.parts(fine, grouped), strict=True):
+        if len(part) > 1:
+            if (found := _split_of(step, nest, loop, part, number)) is None:
+                return False
+            splits[loop] = found
+    leading = () if along else fine  # a rank-0 tensor gains unit axes, which every tensor then starts with
+    values = axes.values_of(step)
+    targets = [_target(v, loops, splits, leading) for v, loops in zip(values, nest.tensors, strict=True)]
+    if any(target is None and loops is not None for target, loops in zip(targets, nest.tensors, strict=True)):
+        return False
+
+    operands = list(step.operands)
+    for place, (value, target) in enumerate(zip(step.operands, targets, strict=False)):
+        if target:
+            editor.go_after(value)
+            operands[place] = reshapes.expand(editor, value, *target)
+    if step.op in axes.LISTS:
+        operands, step.attrs = axes.with_lists(step.op, operands, _split_lists(step, splits, leading))
+    else:
+        _renumber(step, nest, splits, len(leading))
+    editor.set_operands(step, operands)
+    result_groups, shape = targets[-1] or ((), ())
+    old = editor.retype(step, [sizes.with_shape(value.type, shape) for value in step.results])
+    for before, after in zip(old, step.results, strict=True):
+        editor.go_after(after)
+        editor.substitute(before, reshapes.collapse(editor, after, result_groups, before.type.shape))
+    return True
+
+
+def _target(
+    value: Value, along: tuple[int, ...] | None, splits: dict[int, _Split], leading: Extents
+) -> tuple[Groups, Extents] | None:
+    if along is None:
+        return None
+    lengths, shape = [], leading
+    for loop, size in zip(along, value.type.shape, strict=True):
+        part = splits[loop].of(size) if loop in splits else (size,)
+        if part is None:
+            return None
+        lengths.append(len(part) + (0 if lengths else len(leading)))
+        shape += part
+    return groups.of_lengths(lengths), shape
+
+
+def _renumber(step: Step, nest: Nest, splits: dict[int, _Split], leading: int) -> None:
+    lengths = [len(splits[loop].part) if loop in splits else 1 for loop in range(nest.rank)]
+    units, *new_loops = groups.of_lengths([leading, *lengths])
+    if step.op == axes.TRANSPOSE and leading:
+        step.attrs = {"permutation": units}
+    elif step.op == CONCAT:
+        axis = step.attrs["dim"]
+        step.attrs = {"dim": new_loops[axis][splits[axis].varying if axis in splits else 0]}
+    else:
+        step.attrs = axes.renumbered(step, nest, new_loops)
+
+
+def _split_of(step: Step, nest: Nest, loop: int, part: Extents, number: int) -> _Split | None:
+    wide = [place for place, size in enumerate(part) if size != 1]
+    last = len(part) - 1
+    if step.op in (INTERLEAVE, DEINTERLEAVE) and loop == nest.rank - 1:
+        is_paired = (number >= len(step.operands)) == (step.op == INTERLEAVE)
+        return _Split(part, last) if None not in part and not (is_paired and (part[-1] or 0) % 2) else None
+    if step.op == WITH_INDEX and loop in step.attrs["dimensions"]:
+        return None
+    if loop not in nest.changed:
+        return _Split(part, (wide or [last])[0])
+    if step.op == CONCAT and len(wide) != 1:
+        # Joining along a later axis than the first wide one would interleave the inputs.
+        options = [_Split(part, place) for place in range((wide or [0])[0] + 1) if None not in part]
+        return next((o for o in options if all(o.of(value.type.shape[loop]) for value in step.inputs)), None)
+    if step.op in (EXTRACT_SLICE, INSERT_SLICE) and (boxed := _as_box(step, loop, part, number)):
+        return boxed
+    return _Split(part, (wide or [last])[0]) if len(wide) <= 1 else None
+
+
+def _as_box(step: Step, loop: int, part: Extents, number: int) -> _Split | None:
+    """Split the whole tensor's axis so that the slice is a box, if it is one."""
+    offset, size, stride = (items[loop] for items in axes.lists_of(step))
+    is_of_slice = number == (0 if step.op == INSERT_SLICE else len(step.operands))
+    total = (step.source if step.op == EXTRACT_SLICE else step.result).type.shape[loop]
+    if not (isinstance(offset, int) and isinstance(size, int) and total) or None in part or size == total:
+        return None
+    known = [length or 0 for length in part]
+    whole = _around_slice(known, total) if is_of_slice else known
+    if whole is None or (stride != 1 and size != 1):
+        return None
+    box = []
+    for place, length in enumerate(whole):
+        inner = math.prod(whole[place + 1 :])
+        first, last = offset // inner % length, (offset + size - 1) // inner % length
+        box.append((first, last - first + 1))
+    lengths = [length for _, length in box]
+    start = next((place for place, length in enumerate(lengths) if length != 1), len(box))
+    is_box = math.prod(lengths) == size and lengths[start + 1 :] == whole[start + 1 :]
+    return _Split(tuple(whole), box=tuple(box)) if is_box and (not is_of_slice or lengths == known) else None
+
+
+def _around_slice(part: Sequence[int], total: int) -> list[int] | None:
+    """A shape of `total` elements that keeps the inner sizes of `part`."""
+    whole = list(part)
+    for place in reversed(range(len(part))):
+        if total % part[place]:
+            whole[place] = total
+            return whole if math.prod(part[:place]) == 1 else None
+        total //= part[place]
+    return [whole[0] * total, *whole[1:]]
+
+
+def _split_lists(step: Step, splits: dict[int, _Split], leading: Extents) -> list[list[Size]]:
+    def entries(name: str, loop: int, item: Size) -> list[Size]:
+        if (found := splits.get(loop)) is None:
+            return [item]
+        if found.box and name != "static_strides":
+            return [pair[name == "static_sizes"] for pair in found.box]
+        items: list[Size] = [axes.UNCHANGED.get(name, size or 0) for size in found.part]
+        if not found.box and (name in axes.UNCHANGED or sum(size != 1 for size in found.part) <= 1):
+            items[found.varying] = item
+        return items
+
+    return [
+        [axes.UNCHANGED.get(name, 1)] * len(leading)
+        + [entry for loop, item in enumerate(items) for entry in entries(name, loop, item)]
+        for name, items in zip(axes.LISTS[step.op], axes.lists_of(step), strict=True)
+    ]

@@ -2,12 +2,15 @@
 
 import math
 import re
+from typing import Any
 
 import numpy as np
 
 from npujax.diagnostics import Location, error
 from npujax.graph.ir import Type
 from npujax.ops.dtypes import BOOL, DType, nearest_float
+
+_LONGEST_LIST = 256  # elements; more are printed as one hex string
 
 
 def constant_bytes(text: str, declared: Type, at: Location | None) -> bytes:
@@ -57,3 +60,32 @@ def _element(word: str, dtype: DType) -> bytes:
     if not least <= number < 1 << dtype.bits:
         raise ValueError(f"{word} does not fit in {dtype.bits} bits")
     return (number % (1 << dtype.bits)).to_bytes(dtype.itemsize, "little")
+
+
+def constant_text(elements: np.ndarray[Any, Any], declared: Type) -> str:
+    """The attribute for these elements, which have the declared shape, or rank 0 if one stands for all."""
+    if not declared.is_tensor:
+        return _word(elements, declared.dtype) + f" : {declared}" * (declared.dtype != BOOL)
+    if elements.size > _LONGEST_LIST and declared.dtype != BOOL:
+        return f'dense<"0x{elements.tobytes().hex().upper()}"> : {declared}'
+    return f"dense<{_nested(elements, declared.dtype) if elements.size else ''}> : {declared}"
+
+
+def _nested(elements: np.ndarray[Any, Any], dtype: DType) -> str:
+    if not elements.ndim:
+        return _word(elements, dtype)
+    return f"[{', '.join(_nested(elements[row, ...], dtype) for row in range(len(elements)))}]"
+
+
+def _word(element: np.ndarray[Any, Any], dtype: DType) -> str:
+    if not dtype.is_float:
+        return str(element.item()).lower()
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        number = float(element)
+    if not math.isfinite(number):
+        return f"0x{int(element.view(dtype.unsigned.numpy)):0{dtype.bits // 4}X}"
+    rounded = (float(f"{number:.{digits}e}") for digits in range(17))
+    shortest = next(x for x in rounded if nearest_float(x, dtype).tobytes() == element.tobytes())
+    return re.sub(
+        r"^(-?\d+)e", r"\1.0e", repr(number if abs(number) < 2**24 and number.is_integer() else shortest)
+    )

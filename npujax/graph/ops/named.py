@@ -9,6 +9,7 @@ from npujax.graph import formula
 from npujax.graph.dims import Shape
 from npujax.graph.formula import Apply, Cast, Constant, Expr, Function, Select, on_floats
 from npujax.graph.ir import Node
+from npujax.graph.mlir import forms
 from npujax.graph.mlir.templates import Template
 from npujax.graph.ops import checks, elementwise
 from npujax.graph.ops.elementwise import LINALG_BINARY, LINALG_CAST, LINALG_UNARY, named_op
@@ -80,9 +81,9 @@ def _of_inputs(node: Node, known: Inference) -> list[Shape]:
     return [checks.same_sizes(node, known, node.inputs)] * len(node.results)
 
 
-def _hfusion(name: str, inputs: int | None, meaning: Callable[[Node], Expr]) -> Op:
+def _hfusion(name: str, inputs: int | None, meaning: Callable[[Node], Expr], form: forms.Form = LISTED) -> Op:
     return Op(
-        f"hfusion.{name}", Role.ELEMENTWISE, LISTED, inputs, indexing=elementwise.pointwise, formula=meaning
+        f"hfusion.{name}", Role.ELEMENTWISE, form, inputs, indexing=elementwise.pointwise, formula=meaning
     )
 
 
@@ -91,7 +92,8 @@ OPS = (
     *(_linalg(name, 2, function) for name, function in _BINARY.items()),
     named_op("linalg.select", 3, elementwise.select),
     named_op("linalg.copy", 1, lambda node: elementwise.converted_inputs(node)[0], cast=LINALG_CAST),
-    *(_hfusion(name, 1, _test(name)) for name in ("isinf", "isnan", "isfinite", "signbit")),
+    *(_hfusion(name, 1, _test(name)) for name in ("isinf", "isnan", "isfinite")),
+    _hfusion("signbit", 1, _test("signbit"), forms.generic),  # it has no syntax of its own
     _hfusion("hypot", None, _hypot),
     _hfusion("nextafter", 2, _next_after),
     *(

@@ -1,0 +1,124 @@
+"""Graphs as MLIR text, which the vendor's compiler accepts and `read_module` reads back."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from npujax.graph.bodies import split_captures
+from npujax.graph.builder import Builder
+from npujax.graph.ir import INDEX, Graph, Module, Node, Value
+from npujax.graph.mlir.written import Writing, symbol, types_of, written
+
+_INDENT = "  "
+_YIELDS = {"scf.for": "scf.yield", "tensor.pad": "tensor.yield"}
+
+
+def to_mlir(module: Module) -> str:
+    """Print the entry and the functions that it calls. Values are renamed only where MLIR needs it."""
+    target = f' attributes {{hacc.target = #hacc.target<"{module.target}">}}' if module.target else ""
+    functions = [_function(graph, graph is module.entry) for graph in _called(module)]
+    return "\n".join([f"module{target} {{", *_indented("\n\n".join(functions).split("\n")), "}", ""])
+
+
+def _called(module: Module) -> list[Graph]:
+    """The entry comes last."""
+    found = [module.entry]
+    for graph in found:
+        callees = dict.fromkeys(node.attrs["callee"] for node in graph.nodes if node.op == "func.call")
+        found += [module.functions[name] for name in callees if module.functions[name] not in found]
+    return [*found[1:], module.entry]
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [_INDENT + line if line else line for line in lines]
+
+
+def _function(graph: Graph, is_entry: bool) -> str:
+    printer = _Printer()
+    attrs = ["hacc.entry"] * is_entry
+    attrs += [f"hacc.function_kind = #hacc.function_kind<{graph.place}>"] * bool(graph.place)
+    attrs += [f"hfusion.fusion_kind = #hfusion.fusion_kind<{graph.kind}>"] * bool(graph.kind)
+    results = types_of(graph.results) if len(graph.results) == 1 else f"({types_of(graph.results)})"
+    header = f"func.func {symbol(graph.name)}({printer.parameters(graph.args)})"
+    header += f" -> {results}" * bool(graph.results) + f" attributes {{{', '.join(attrs)}}}" * bool(attrs)
+    return "\n".join([f"{header} {{", *printer.block(graph, "return"), "}"])
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self._names: dict[Value, str] = {}
+        self._taken: set[str] = set()
+        self._repeats: Counter[str] = Counter()
+
+    def _define(self, value: Value) -> str:
+        name = stem = re.sub(r"[^\w$.-]", "_", value.name.removeprefix("%"), flags=re.ASCII)
+        while name in self._taken or not re.fullmatch(r"\d+|\D.*", name):
+            self._repeats[stem] += 1
+            name = stem if stem[:1] not in "0123456789" else f"v{stem}"
+            name += f"_{self._repeats[stem]}" * (name in self._taken)
+        self._taken.add(name)
+        self._names[value] = f"%{name}"
+        return self._names[value]
+
+    def _name(self, value: Value) -> str:
+        return self._names.get(value, value.name)  # a broken graph is still worth seeing
+
+    def parameters(self, values: Sequence[Value]) -> str:
+        return ", ".join(f"{self._define(value)}: {value.type}" for value in values)
+
+    def block(self, graph: Graph, terminator: str) -> list[str]:
+        lines = [line for node in graph.nodes for part in _spelled_out(node) for line in self._node(part)]
+        returned = f" {', '.join(map(self._name, graph.results))} : {types_of(graph.results)}"
+        return _indented([*lines, terminator + returned * bool(graph.results)])
+
+    def _node(self, node: Node) -> list[str]:
+        results, operands = [*map(self._define, node.results)], [*map(self._name, node.operands)]
+        parameters: list[tuple[str, Value]] = []
+        lines: list[str] = []
+        if node.body:
+            own, captured = split_captures(node, node.body.args)
+            parameters = [(self._define(value), value) for value in own]
+            self._names.update(
+                zip(captured, map(self._name, split_captures(node, node.inputs)[1]), strict=True)
+            )
+            lines = self.block(node.body, _YIELDS.get(node.op, "linalg.yield"))
+        text = written(Writing(node, operands, parameters, lines))
+        return (f"{', '.join(results)} = {text}" if results else text).split("\n")
+
+
+def _spelled_out(node: Node) -> Sequence[Node]:
+    """Put back what the reader folds away, and what older files leave out."""
+    if node.op == "tensor.pad" and node.body is None:
+        place = (Value(f"%i{axis}", INDEX) for axis in range(node.result.type.rank))
+        border = Value("%border", node.inputs[-1].type)
+        body = Graph(node.op, (*place, border), (), (border,))
+        return [node.replace(body=body, attrs={**node.attrs, "captures": 1})]
+    if node.op == "linalg.reduce" and node.body is None and len(node.results) > 1:
+        return [node.replace(body=_combining_body(node))]
+    if node.op == "tensor.expand_shape" and node.attrs["static_output_shape"] is None:
+        return _with_output_shape(node)
+    return [node]
+
+
+def _combining_body(node: Node) -> Graph:
+    elements, inits = ([Value(name, v.type.element) for v in node.results] for name in ("%in", "%init"))
+    build = Builder(node.at, "%next")
+    results = [
+        build.add(name, pair, [pair[0].type])
+        for name, *pair in zip(node.attrs["combiners"], elements, inits, strict=True)
+    ]
+    return Graph(node.op, (*elements, *inits), tuple(build.nodes), tuple(itertools.chain(*results)))
+
+
+def _with_output_shape(node: Node) -> list[Node]:
+    build, shape, sizes = Builder(node.at, "%size"), node.result.type.shape, []
+    for axis, group in enumerate(node.attrs["reassociation"]):
+        if any(shape[part] is None for part in group):
+            rest = build.constant(math.prod(shape[part] or 1 for part in group), INDEX)
+            sizes += build.add("arith.divui", [build.dim(node.inputs[0], axis), rest], [INDEX])
+    attrs = {**node.attrs, "static_output_shape": shape}
+    return [*build.nodes, node.replace(inputs=(node.inputs[0], *sizes), attrs=attrs)]

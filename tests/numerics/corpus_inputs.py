@@ -1,6 +1,7 @@
 """Arguments for the corpus's modules, at their smallest sample shapes."""
 
 import math
+import re
 
 import numpy as np
 
@@ -38,15 +39,13 @@ def largest_tensor(text, case):
 
 def arguments(text, case, entry, draw=ordinary):
     rng, function = np.random.default_rng(0), read(text).functions[entry]
-    takes_indices = any(op.name in ("hfusion.gather", "hfusion.histogram") for op in walk(function.ops))
+    takes_counts = re.search(r"hfusion\.(gather|histogram)|\b(shli|shrsi|shrui)\b", text)
     values = []
     for item, declared in zip(smallest_sample(text, case, entry), function.types, strict=True):
         dtype = DTYPES[declared.element]
         if isinstance(item, int):
             values.append(dtype.type(item))
-        elif declared.element == "index":
-            values.append(np.int64(0))
-        elif dtype.kind == "i" and takes_indices:
+        elif dtype.kind == "i" and takes_counts:
             values.append(rng.integers(0, 4, item).astype(dtype))
         else:
             values.append((ordinary if dtype == np.dtype(bool) else draw)(rng, tuple(item or ()), dtype))

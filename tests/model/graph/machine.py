@@ -1,6 +1,6 @@
 """Runs the functions of a module, op by op."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,16 +10,17 @@ from tests.model.graph.pointwise import FUNCTIONS, compare, scalar_function
 from tests.model.graph.text import Block, Module, apply_map, names_in, read, separated, walk
 
 
-def evaluate(text, *arguments, entry=None, splits=None, mode="source", core=None):
+def evaluate(text, *arguments, entry=None, splits=None, mode="source", core=None, in_index_order=False):
     """The list of results of `entry`, or of the module's only uncalled function.
 
     `splits` maps a reduce's line, or its first result's name, to a `Split`. In scheduled IR, `core`
-    picks the share of one core from each reduction loop that is bound to cores.
+    picks the share of one core from each reduction loop that is bound to cores. `in_index_order`
+    reduces from left to right, as MLIR's own loops do.
     """
     module = read(text)
     if entry is None:
         (entry,) = module.entries()
-    frame = Frame(module, splits or {}, mode == "float64", core)
+    frame = Frame(module, splits or {}, mode == "float64", core, in_index_order)
     with np.errstate(all="ignore"):
         values = []
         for argument, declared in zip(arguments, module.functions[entry].types, strict=True):
@@ -36,6 +37,7 @@ class Frame:
     splits: dict
     in_float64: bool
     core: int | None
+    in_index_order: bool
     values: dict = field(default_factory=dict)
     overflow_marks: dict = field(default_factory=dict)
     indices: tuple = ()  # what `linalg.index` reads
@@ -64,7 +66,7 @@ class Frame:
 
     def call(self, name, arguments):
         function = self.module.functions[name]
-        frame = Frame(self.module, self.splits, self.in_float64, self.core)
+        frame = replace(self, values={}, overflow_marks={})
         for op in walk(function.ops):
             if op.name == "annotation.mark" and op.attribute("overflow_mode"):
                 frame.overflow_marks[op.operands[0]] = op.attribute("overflow_mode")

@@ -11,14 +11,30 @@ def _accumulator_type(dtype):
     return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
+def _product(op, a, b, init):
+    a, b, total = (
+        implicitly_cast(op, x, init.dtype).astype(_accumulator_type(init.dtype)) for x in (a, b, init)
+    )
+    for k in range(a.shape[-1]):
+        total = elemwise("add", total, elemwise("mul", a[..., :, k, None], b[..., None, k, :]))
+    return convert(total, init.dtype)
+
+
 def _matmul(swap_a, swap_b):
     def run(frame, op):
         (a, b), (out,) = frame.group(op, "ins"), frame.group(op, "outs")
-        a, b, total = (implicitly_cast(op, x, _accumulator_type(out.dtype)) for x in (a, b, out))
-        a, b = a.swapaxes(-1, -2) if swap_a else a, b.swapaxes(-1, -2) if swap_b else b
-        for k in range(a.shape[-1]):
-            total = elemwise("add", total, elemwise("mul", a[..., :, k, None], b[..., None, k, :]))
-        return convert(total, out.dtype)
+        return _product(op, a.swapaxes(-1, -2) if swap_a else a, b.swapaxes(-1, -2) if swap_b else b, out)
+
+    return run
+
+
+def _vector_product(a_axes, b_axes):
+    """A matrix product whose operands lack these axes."""
+
+    def run(frame, op):
+        (a, b), (out,) = frame.group(op, "ins"), frame.group(op, "outs")
+        matrices = np.expand_dims(a, a_axes), np.expand_dims(b, b_axes), np.expand_dims(out, a_axes + b_axes)
+        return _product(op, *matrices).reshape(out.shape)
 
     return run
 
@@ -44,6 +60,8 @@ def _scan(fun):
     def run(frame, op):
         (axis,) = op.integers("cum_dims")
         result = np.array(implicitly_cast(op, frame.values[op.operands[0]], frame.dtype(op.types[-1])))
+        if any(size not in (None, have) for size, have in zip(op.types[-1].shape, result.shape, strict=True)):
+            raise ValueError(f"line {op.line}: a scan cannot change its input's shape")
         rows = np.moveaxis(result, axis, 0)[:: -1 if op.after("reverse").head == "true" else 1]
         for at in range(1, len(rows)):
             rows[at] = elemwise(fun, rows[at - 1, ...], rows[at, ...])
@@ -54,9 +72,10 @@ def _scan(fun):
 
 def _sort(frame, op):
     x, axis = np.asarray(frame.values[op.operands[0]]), op.integers("sort_axis")
-    keys = (~np.signbit(wide(x)), wide(x)) if is_float(x.dtype) else (x,)
-    ascending = np.take_along_axis(x, np.lexsort(keys, axis), axis)
-    return np.flip(ascending, axis) if op.after("descending").head == "true" else ascending
+    _, ranks = np.unique(wide(x) if is_float(x.dtype) else x, return_inverse=True)
+    sign = -1 if op.after("descending").head == "true" else 1
+    order = np.argsort(sign * ranks.reshape(x.shape), axis, kind="stable")
+    return [np.take_along_axis(x, order, axis), order.astype(frame.dtype(op.types[-1]))][: len(op.results)]
 
 
 def _histogram(frame, op):
@@ -71,6 +90,9 @@ OPS = {
         for batch in ("", "batch_")
         for suffix in ("", "_transpose_a", "_transpose_b")
     },
+    "linalg.vecmat": _vector_product((0,), ()),
+    "linalg.matvec": _vector_product((), (1,)),
+    "linalg.dot": _vector_product((0,), (1,)),
     **{f"hfusion.conv{rank}d": _convolution for rank in (1, 2, 3)},
     "hfusion.cumsum": _scan("add"),
     "hfusion.cumprod": _scan("mul"),

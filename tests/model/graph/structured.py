@@ -5,7 +5,7 @@ import ast
 import numpy as np
 
 from tests.model.graph import folds
-from tests.model.graph.numbers import convert, is_float, rounded, unsigned, whole, wide
+from tests.model.graph.numbers import convert, is_float, rounded, signed, unsigned, whole, wide
 from tests.model.graph.pointwise import elemwise, vector_compare
 from tests.model.graph.tensors import Unfilled
 from tests.model.graph.text import Block, Op, affine_map, apply_map, separated, types_in
@@ -96,8 +96,9 @@ def _combiners(body, count):
 def _reduction(frame, op, body, xs, inits, shape, axes):
     """Reduce `axes` of inputs that span `shape`, into inits that span the other axes."""
     combiners = _combiners(body, len(inits))
-    if combiners is None:
-        return _step_by_step(frame, body, xs, inits, shape, axes)
+    has_terms = op.name == "linalg.reduce" and len(body.ops) > len(inits) + 1
+    if combiners is None or has_terms or frame.in_index_order:
+        return _step_by_step(frame, op, body, xs, inits, shape, axes)
     frame.values.update(zip(body.parameters, xs, strict=False))
     for inner in body.ops[:-1]:
         if all(inner is not maker for _, maker, _ in combiners):
@@ -110,13 +111,17 @@ def _reduction(frame, op, body, xs, inits, shape, axes):
     return results
 
 
-def _step_by_step(frame, body, xs, inits, shape, axes):
+def _step_by_step(frame, op, body, xs, inits, shape, axes):
     """A region of any other kind runs in index order, as MLIR's own loops would."""
     indices, state = frame.indices, [np.asarray(init) for init in inits]
     for position in np.ndindex(*(shape[axis] for axis in axes)):
         at = tuple(position[axes.index(axis)] if axis in axes else slice(None) for axis in range(len(shape)))
         frame.indices = [np.broadcast_to(index, shape)[at] for index in indices]
-        state = frame.run(body, [*(np.asarray(np.broadcast_to(x, shape)[at]) for x in xs), *state])
+        elements = [np.asarray(np.broadcast_to(x, shape)[at]) for x in xs]
+        state = frame.run(body, [*elements, *state])
+        if op.name == "linalg.reduce" and not any(position):
+            firsts = zip(elements, state, inits, strict=True)
+            state = [element if isinstance(init, Unfilled) else value for element, value, init in firsts]
     return [np.broadcast_to(value, init.shape) for value, init in zip(state, inits, strict=True)]
 
 
@@ -162,17 +167,20 @@ def _generic(frame, op):
 
 
 def _reduce_with_index(frame, op):
-    (x, *given), (_, index_init) = frame.group(op, "ins"), frame.group(op, "outs")
+    (x, *given), inits = frame.group(op, "ins"), frame.group(op, "outs")
     x, (axis,), kind = np.asarray(x), op.integers("dimensions"), op.groups("<")[0].text.strip("<>")
-    indices = given[0] if given else np.broadcast_to(np.indices(x.shape, sparse=True)[axis], x.shape)
+    indices = given[0] if given else np.indices(x.shape, sparse=True)[axis]
+    pair = [x, np.broadcast_to(indices, x.shape).astype(inits[1].dtype)]
+    if not isinstance(inits[0], Unfilled):
+        pair = [np.concatenate([np.expand_dims(i, axis), a], axis) for i, a in zip(inits, pair, strict=True)]
+    if op.attribute("tie_break_left", "true") == "false":
+        pair = [np.flip(array, axis) for array in pair]
     is_unsigned = kind.endswith("ui") or op.attribute("unsigned_src") == "true"
-    keys = wide(x) if is_float(x.dtype) else unsigned(x) if is_unsigned else x
-    best = (np.max if kind.startswith("max") else np.min)(keys, axis, keepdims=True)
-    tied = (keys == best) | (keys != keys)
-    order = indices.astype(np.int64) * (1 if op.attribute("tie_break_left", "true") == "true" else -1)
-    winner = np.argmin(np.where(tied, order, np.iinfo(np.int64).max), axis, keepdims=True)
-    value, index = (np.take_along_axis(array, winner, axis).squeeze(axis) for array in (x, indices))
-    return value, index.astype(index_init.dtype)
+    keys = (wide if is_float(x.dtype) else unsigned if is_unsigned else signed)(np.asarray(pair[0]))
+    winner = (np.argmax if kind.startswith("max") else np.argmin)(
+        keys, axis, keepdims=True
+    )  # or the first NaN
+    return [np.take_along_axis(np.asarray(array), winner, axis).squeeze(axis) for array in pair]
 
 
 _NAMED = "exp log abs ceil floor negf reciprocal round sqrt rsqrt square tanh erf"

@@ -1,7 +1,58 @@
 """The compiler's rewrites that can change a result, as pure passes."""
 
-from npujax.graph.ir import Module
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from npujax.diagnostics import Diagnostic
+from npujax.fusion.normalize.bfloat import legalize_bf16
+from npujax.fusion.normalize.booleans import legalize_bool
+from npujax.fusion.normalize.expansions import normalize_ops
+from npujax.fusion.normalize.folding import folded
+from npujax.fusion.normalize.naming import name_elementwise_ops, name_generics, refusals
+from npujax.fusion.normalize.simplifying import inline_broadcasts, simplify_ops
+from npujax.fusion.normalize.slicing import decompose, normalize_slice_ops
+from npujax.graph.ir import Graph, Module
+
+__all__ = [
+    "decompose",
+    "folded",
+    "inline_broadcasts",
+    "legalize_bf16",
+    "legalize_bool",
+    "name_elementwise_ops",
+    "name_generics",
+    "normalize_ops",
+    "normalize_slice_ops",
+    "normalized",
+    "simplify_ops",
+]
 
 
 def normalized(module: Module) -> Module:
-    return module
+    """The module as it stands before the compiler changes any layout, with a warning for each risky rewrite.
+
+    Where a DEVICE function, or a caller of one, declared an i1 argument or result, it now has an i8.
+    """
+    warnings: list[Diagnostic] = []
+
+    def expanded(graph: Graph) -> Graph:
+        graph = name_elementwise_ops(graph, warnings)
+        warnings.extend(refusals(graph))
+        graph = name_generics(name_elementwise_ops(folded(graph, warnings)))
+        return normalize_ops(normalize_slice_ops(decompose(legalize_bf16(graph))), warnings)
+
+    def simplified(graph: Graph) -> Graph:
+        graph = inline_broadcasts(simplify_ops(graph, warnings), warnings)
+        # The compiler names the `arith` ops of its own sinh only after it has dropped unit axes.
+        return name_elementwise_ops(folded(normalize_ops(graph, warnings), warnings))
+
+    module = _each(legalize_bool(_each(module, expanded)), simplified)
+    in_order = sorted(dict.fromkeys(warnings), key=lambda found: found.line or 0)
+    return replace(module, warnings=(*module.warnings, *in_order))
+
+
+def _each(module: Module, change: Callable[[Graph], Graph]) -> Module:
+    functions = {name: change(graph) for name, graph in module.functions.items()}
+    return replace(module, entry=functions[module.entry.name], functions=functions)

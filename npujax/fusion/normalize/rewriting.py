@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from npujax.diagnostics import Diagnostic, Error, warning
-from npujax.fusion.normalize.editing import Editor, Slot
+from npujax.fusion.layout import joins, reshapes, sizes, slices, transposes
+from npujax.fusion.layout.editor import Editor, Step, joined
+from npujax.fusion.layout.editor import Rules as EditorRules
+from npujax.fusion.normalize import loops
 from npujax.fusion.normalize.terms import Site, Term, kind_of
 from npujax.graph.ir import Graph, Node, Value
+from npujax.graph.ops import OPS
+from npujax.graph.passes import with_nodes
 
 # A rule returns what replaces the node's results, or None if it does not match.
 Rule: TypeAlias = Callable[[Site], Term | Sequence[Term] | None]
@@ -16,68 +21,57 @@ Rule: TypeAlias = Callable[[Site], Term | Sequence[Term] | None]
 Row: TypeAlias = tuple[str, Rule]
 Warnings: TypeAlias = list[Diagnostic] | None
 
-_MOST_ROUNDS = 10  # the compiler's limit
+
+# The folds of tensor ops that every pass of the compiler does on its way.
+TRIVIAL_RULES = joined(
+    sizes.DIM_RULES,
+    reshapes.TRIVIAL_RULES,
+    slices.TRIVIAL_RULES,
+    joins.TRIVIAL_RULES,
+    transposes.TRIVIAL_RULES,
+)
 
 
 class Rules:
     """Of the rules for one node, the first that matches is applied."""
 
     def __init__(self, *rows: Row) -> None:
-        self._rows = [(frozenset(kinds.split()), rule) for kinds, rule in rows]
-        self._found: dict[tuple[str, str], list[Rule]] = {}
+        self._rules: dict[str, list[Rule]] = {}
+        named = [(frozenset(kinds.split()), rule) for kinds, rule in rows]
+        for op, row in OPS.items():
+            functions = row.attrs["fun"].choices if "fun" in row.attrs else ()
+            for kind in [f"{op.partition('.')[0]}:{fun}" for fun in functions] or [op]:
+                self._rules[kind] = [rule for kinds, rule in named if op in kinds or kind in kinds]
 
-    def of(self, node: Node) -> list[Rule]:
-        key = (node.op, kind_of(node))
-        if key not in self._found:
-            self._found[key] = [rule for kinds, rule in self._rows if not kinds.isdisjoint(key)]
-        return self._found[key]
+    def for_editor(self, warnings: Warnings = None) -> EditorRules:
+        inner_steps: set[Step] = set()  # of expansions: what they would warn of is not what the user wrote
+
+        def visit(editor: Editor, step: Step) -> bool:
+            for rule in self._rules.get(kind_of(step), ()):
+                site = Site(editor, step.node())
+                if (results := _attempt(rule, site)) is not None:
+                    is_written = step not in inner_steps
+                    added = _replace(editor, step, site, results)
+                    inner_steps.update(new for new, is_copy in added if not (is_written and is_copy))
+                    if warnings is not None and is_written:
+                        warnings.extend(warning("rewrite", message, step.at) for message in site.cautions)
+                    return True
+            return any(fold(editor, step) for fold in TRIVIAL_RULES.get(step.op, ()))
+
+        return dict.fromkeys(OPS, (visit,))
 
 
 def rewritten(graph: Graph, rules: Rules, warnings: Warnings = None, *, top_down: bool = False) -> Graph:
-    """Also drops dead nodes, and gathers constants at the top. Returns `graph` itself if nothing changes."""
-    if any(node.op == "scf.for" for node in graph.nodes):
-        graph = in_loop_bodies(graph, lambda body: rewritten(body, rules, warnings, top_down=top_down))
-    steps: frozenset[Node] = frozenset()
-    for _ in range(_MOST_ROUNDS):
-        graph = _with_constants_first(graph)
-        editor = Editor(graph, steps)
-        if top_down:
-            editor.pending = dict.fromkeys(reversed(editor.pending))
-        changed = False
-        while editor.pending:
-            changed |= _visit(editor, editor.pending.popitem()[0], rules, warnings)
-        if not changed:
-            break
-        graph = editor.finished()
-        steps = frozenset(slot.node for slot in editor.slots() if not slot.is_written)
-    return graph
+    return edited(graph, lambda editor: editor.apply(rules.for_editor(warnings), top_down=top_down))
 
 
-def in_loop_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
-    def changed(node: Node) -> Node:
-        body = change(node.body) if node.op == "scf.for" and node.body else node.body
-        return node if body is node.body else node.replace(body=body)
-
-    nodes = tuple(map(changed, graph.nodes))
-    return graph if nodes == graph.nodes else graph.replace(nodes=nodes)
-
-
-def _visit(editor: Editor, slot: Slot, rules: Rules, warnings: Warnings) -> bool:
-    node = slot.node
-    if slot.is_erased:
-        return False
-    if editor.is_dead(node):
-        editor.erase(slot)
-        return True
-    for rule in rules.of(node):
-        site = Site(editor, node)
-        results = _attempt(rule, site)
-        if results is not None:
-            _replace(editor, slot, site, results)
-            if warnings is not None and slot.is_written:
-                warnings += [warning("rewrite", message, node.at) for message in site.cautions]
-            return True
-    return False
+def edited(graph: Graph, edit: Callable[[Editor], None]) -> Graph:
+    """Edit the graph, with the bodies of its loops, and gather its constants at the top."""
+    flat = loops.opened(graph)
+    editor = Editor(flat)
+    untouched = editor.edits
+    edit(editor)
+    return loops.closed_again(_with_constants_first(flat if editor.edits == untouched else editor.graph()))
 
 
 def _attempt(rule: Rule, site: Site) -> list[Value] | None:
@@ -91,30 +85,33 @@ def _attempt(rule: Rule, site: Site) -> list[Value] | None:
     if answer is None:
         return None
     results = [answer.value] if isinstance(answer, Term) else [term.value for term in answer]
-    return results if _types(results) == _types(site.node.results) else None
+    return (
+        results if [value.type for value in results] == [value.type for value in site.node.results] else None
+    )
 
 
-def _types(values: Iterable[Value]) -> list[object]:
-    return [value.type for value in values]
-
-
-def _replace(editor: Editor, slot: Slot, site: Site, results: Sequence[Value]) -> None:
-    old = slot.node.results
-    if tuple(results) == old:  # the rule has changed the node's users, to read what it added
-        for node in site.nodes:
-            editor.insert(node, slot, is_written=False)
-        return
-    # A new value takes over the identity of the one that it replaces, and with it the user's name.
+def _replace(editor: Editor, step: Step, site: Site, results: Sequence[Value]) -> list[tuple[Step, bool]]:
+    """Returns the new steps, and for each whether it is a copy of the old one."""
     made = {value for node in site.nodes for value in node.results}
-    renamed = {new: value for new, value in zip(results, old, strict=True) if new in made}
+    pairs = zip(results, step.results, strict=True)
+    named = {new: Value(old.name, new.type) for new, old in pairs if new in made}
+
+    def renamed(values: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(named.get(value, value) for value in values)
+
+    added = []
     for node in site.nodes:
-        is_written = slot.is_written and any(value in site.copies for value in node.results)
-        node = node.substituted(renamed)
-        if not renamed.keys().isdisjoint(node.results):
-            node = node.replace(results=tuple(renamed.get(value, value) for value in node.results))
-        editor.insert(node, slot, is_written=is_written)
-    editor.redirect({value: renamed.get(new, new) for new, value in zip(results, old, strict=True)})
-    editor.erase(slot)
+        parts = map(renamed, (node.inputs, node.outs, node.results))
+        new = Step(node.op, *parts, node.attrs, node.at, node.body)
+        editor.insert(new)
+        added.append((new, not site.copies.isdisjoint(node.results)))
+    for user, number, value in site.rewirings:
+        editor.set_operands(user, [*user.operands[:number], value, *user.operands[number + 1 :]])
+    for mark in site.spent_marks:
+        editor.erase(mark)
+    if tuple(results) != step.results:
+        editor.replace(step, *renamed(results))
+    return added
 
 
 def _with_constants_first(graph: Graph) -> Graph:
@@ -133,5 +130,4 @@ def _with_constants_first(graph: Graph) -> Graph:
             (moved if others else leading).append(node)
     if not moved and not replacements:
         return graph
-    results = tuple(replacements.get(value, value) for value in graph.results)
-    return graph.replace(nodes=(*reversed(moved), *leading, *others), results=results)
+    return with_nodes(graph, (*reversed(moved), *leading, *others), replacements)

@@ -8,6 +8,7 @@ from npujax.fusion.normalize.constants import Elements, evaluated
 from npujax.fusion.normalize.rewriting import Row
 from npujax.fusion.normalize.terms import Site, Term
 from npujax.graph.ops import OPS
+from npujax.ops.dtypes import DType
 
 
 def _arith(names: str) -> list[str]:
@@ -93,3 +94,10 @@ ROWS: tuple[Row, ...] = (
     (" ".join(_UNDOES), _undone),
     ("arith.select", _decided_select),
 )
+
+
+def identity(combiner: str, dtype: DType) -> float:
+    """The start that leaves a reduce's result as it is."""
+    low, high = (0, 0) if dtype.is_float else dtype.limits
+    extremes = {"arith.maxsi": low, "arith.minsi": high, "arith.maxui": 0, "arith.minui": -1}
+    return (_NEUTRAL | extremes)[combiner]

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from npujax.fusion.layout.editor import Editor, Step
 from npujax.graph.builder import Builder
-from npujax.graph.ir import Node, Type, Value
+from npujax.graph.ir import Graph, Node, Type, Value
 from npujax.graph.ops.arith import constant_elements
-from npujax.fusion.normalize.editing import Editor
 from npujax.ops.dtypes import BOOL, DType
 
 # Where both dialects have a function, the compiler's own expansions use hfusion's.
 _LINALG = frozenset(
-    "exp log abs ceil floor negf add sub mul div div_unsigned".split()
-    + "max_signed min_signed max_unsigned min_unsigned".split()
+    ["exp", "log", "abs", "ceil", "floor", "negf", "add", "sub", "mul", "div", "div_unsigned"]
+    + ["max_signed", "min_signed", "max_unsigned", "min_unsigned"]
 )
 
 
@@ -29,7 +29,9 @@ class Site(Builder):
         self.editor = editor
         self.node = node
         self.cautions: list[str] = []
-        self.copies: list[Value] = []  # the first result of each node that still is the user's op
+        self.copies: set[Value] = set()  # the results of the nodes that still are the user's op
+        self.rewirings: list[tuple[Step, int, Value]] = []  # a user, an operand's number, its new value
+        self.spent_marks: list[Step] = []
         self.sizes_from: Value | None = None  # if set, every new destination takes its sizes from this
         self._empties: dict[tuple[Value, DType], Value] = {}
         self._size_sources: dict[Value, Value] = {}
@@ -77,6 +79,7 @@ class Site(Builder):
         inputs: Sequence[Term] | None = None,
         outs: Sequence[Term] | None = None,
         types: Sequence[Type] | None = None,
+        body: Graph | None = None,
         **attrs: Any,
     ) -> list[Term]:
         """Add the node itself, with other operands or attributes."""
@@ -84,8 +87,8 @@ class Site(Builder):
         read = node.inputs if inputs is None else [x.value for x in inputs]
         written = node.outs if outs is None else [x.value for x in outs]
         types = types or [value.type for value in written or node.results]
-        results = self.add(node.op, read, types, written, node.body, **{**node.attrs, **attrs})
-        self.copies.append(results[0])
+        results = self.add(node.op, read, types, written, body or node.body, **{**node.attrs, **attrs})
+        self.copies.update(results)
         return [Term(self, value) for value in results]
 
     def call(self, fun: str, *args: Operand, out: Term | None = None) -> Term:
@@ -111,10 +114,8 @@ class Site(Builder):
         return [arg if isinstance(arg, Term) else self.scalar(arg, dtype) for arg in args]
 
     def _destination(self, inputs: Sequence[Term], dtype: DType) -> Term:
-        shaped = self.node.results[0]
-        candidates = [x for x in inputs if x.is_tensor and x.type.rank == shaped.type.rank]
-        candidates = candidates or [*map(self.term, self.node.outs), *(x for x in inputs if x.is_tensor)]
-        return self.empty(candidates[0], dtype)
+        tensors = [x for x in (*inputs, *map(self.term, self.node.outs)) if x.is_tensor]
+        return self.empty(max(tensors, key=lambda x: x.type.rank), dtype)
 
 
 def default_rounding(source: DType, target: DType) -> str:
@@ -138,7 +139,7 @@ class Term:
     def is_tensor(self) -> bool:
         return self.value.type.is_tensor
 
-    def made_by(self, *kinds: str) -> Node | None:
+    def made_by(self, *kinds: str) -> Step | None:
         """The node that made this value, if it is of one of the kinds (see `kind_of`)."""
         node = self.site.editor.producer(self.value)
         return node if node and (node.op in kinds or kind_of(node) in kinds) else None
@@ -151,7 +152,7 @@ class Term:
     @property
     def elements(self) -> np.ndarray[Any, Any] | None:
         node = self.made_by("arith.constant")
-        return constant_elements(node) if node else None
+        return constant_elements(node.node()) if node else None
 
     @property
     def number(self) -> Any:
@@ -162,7 +163,12 @@ class Term:
         first = elements.flat[0]
         return first.item() if elements.tobytes() == first.tobytes() * elements.size else None
 
-    def mark(self, name: str) -> Node | None:
+    def first_element(self) -> Term:
+        """Of a constant, as a scalar."""
+        assert self.elements is not None
+        return self.site.plain("arith.constant", [], self.type.element, value=self.elements.flat[0].tobytes())
+
+    def mark(self, name: str) -> Step | None:
         """The annotation that gives this value the attribute."""
         users = self.site.editor.users(self.value)
         return next((user for user in users if user.op == "annotation.mark" and user.attrs.get(name)), None)
@@ -170,8 +176,8 @@ class Term:
     def apply(self, fun: str, *others: Operand, out: Term | None = None) -> Term:
         return self.site.call(fun, self, *others, out=out)
 
-    def choose(self, a: Operand, b: Operand) -> Term:
-        return self.site.select(self, a, b)
+    def choose(self, a: Operand, b: Operand, out: Term | None = None) -> Term:
+        return self.site.select(self, a, b, out)
 
     def filled(self, scalar: Operand) -> Term:
         """A tensor like this one, full of `scalar`."""
@@ -188,7 +194,7 @@ class Term:
         wraps: bool = True,
         unsigned: bool = False,
         out: Term | None = None,
-        **attrs: Any,
+        attrs: Mapping[str, Any] | None = None,
     ) -> Term:
         """Cast. For a scalar the compiler uses `arith`, which has no choice of rounding or overflow."""
         if not self.is_tensor:
@@ -200,7 +206,7 @@ class Term:
             round_mode=rounding or default_rounding(self.dtype, dtype),
             enable_overflow=wraps,
             cast="cast_unsigned" if unsigned else "cast_signed",
-            **attrs,
+            **(attrs or {}),
         )
 
     def _scalar_to(self, dtype: DType, sign: str) -> Term:
@@ -278,7 +284,7 @@ class Term:
 Operand: TypeAlias = Term | float
 
 
-def kind_of(node: Node) -> str:
+def kind_of(node: Node | Step) -> str:
     """`hfusion:sin` for an elementwise op with that function; for any other op, its name."""
     fun = node.attrs.get("fun")
     return f"{node.op.partition('.')[0]}:{fun}" if fun else node.op

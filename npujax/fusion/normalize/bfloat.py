@@ -1,0 +1,44 @@
+"""legalize-bf16: the vector unit computes in f32, and only moves bf16."""
+
+from __future__ import annotations
+
+from npujax.fusion.normalize import scalars
+from npujax.fusion.normalize.retyping import computed_in, mentions
+from npujax.fusion.normalize.rewriting import Rules, rewritten
+from npujax.fusion.normalize.terms import Site, Term
+from npujax.graph.ir import Graph
+from npujax.graph.ops import OPS
+from npujax.ops.dtypes import BF16, F32, DType
+
+REMOVABLE = {"fastmath": "contract"}  # on a cast, lets simplify-ops drop its rounding
+
+_EXEMPT = "fill copy matmul batch_matmul transpose broadcast index"
+_COMPUTING = [
+    *(name for name in OPS if name.startswith("linalg.") and name[7:] not in _EXEMPT.split()),
+    *(f"hfusion.{name}" for name in ["elemwise_unary", "elemwise_binary", "compare", "reduce_with_index"]),
+    *(f"hfusion.{name}" for name in ["gather", "isnan", "isinf", "isfinite", "sort"]),
+    *("tensor.concat", "tensor.pad", "arith.addf"),
+]
+
+
+def _removable_cast(x: Term, dtype: DType) -> Term:
+    return x.to(dtype, attrs=REMOVABLE)
+
+
+def _in_f32(site: Site) -> list[Term] | None:
+    if not mentions(site, BF16):
+        return None
+    return computed_in(
+        site,
+        BF16,
+        F32,
+        widen=lambda x: _removable_cast(x, F32),
+        narrow_again=lambda x: _removable_cast(x, BF16),
+    )
+
+
+_RULES = Rules(*scalars.ROWS, (" ".join(_COMPUTING), _in_f32))
+
+
+def legalize_bf16(graph: Graph) -> Graph:
+    return rewritten(graph, _RULES)

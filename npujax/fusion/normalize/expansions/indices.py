@@ -1,0 +1,68 @@
+"""The rewrites of `hfusion.reduce_with_index`."""
+
+from __future__ import annotations
+
+import math
+
+from npujax.fusion.normalize.expansions.exponentials import is_nan
+from npujax.fusion.normalize.retyping import computed_in
+from npujax.fusion.normalize.terms import Site, Term
+from npujax.graph.ir import Type
+from npujax.ops.dtypes import BOOL, F16, I8, I32, I64
+
+HANDLED = "already_denaned"  # the compiler's own attribute
+
+
+def along_last_axis(site: Site) -> list[Term] | None:
+    """Transpose first, where the sizes suit the transposing instruction."""
+    (axis,), shape, dtype = site.node.attrs["dimensions"], site.inputs[0].type.shape, site.dtype
+    if axis == len(shape) - 1 or not dtype.is_float or None in shape:
+        return None
+    sizes = shape[axis] or 0, math.prod(size or 0 for size in shape[axis + 1 :])
+    if all(one % (256 // dtype.bits) or other % 16 for one, other in (sizes, sizes[::-1])):
+        return None
+    order = (*range(axis), *range(axis + 1, len(shape)), axis)
+    inputs = [
+        site.emit("linalg.transpose", [x], site.term(site.empty_like(x.value, axes=order)), permutation=order)
+        for x in site.inputs
+    ]
+    return site.again(inputs, dimensions=(len(shape) - 1,))
+
+
+def of_narrow_values(site: Site) -> list[Term] | None:
+    dtype, kind = site.dtype, site.node.attrs["reduce_kind"]
+    if dtype not in (BOOL, I8):
+        return None
+    unsigned = kind.endswith("ui") and dtype == I8
+    return computed_in(
+        site,
+        dtype,
+        F16,
+        widen=lambda x: x.to(F16, unsigned=unsigned),
+        narrow_again=lambda x: x.to(dtype, wraps=dtype == BOOL, unsigned=unsigned),
+        reduce_kind=kind.removesuffix("ui"),
+        **({HANDLED: True} if dtype == I8 else {}),
+    )
+
+
+def with_nan_first(site: Site) -> list[Term] | None:
+    """A second reduce finds the NaN, whose index then wins."""
+    if not site.dtype.is_float or site.node.attrs.get(HANDLED):
+        return None
+    x, *indices = site.inputs
+    value, index = site.again(**{HANDLED: True})
+    winner = -math.inf if site.node.attrs["reduce_kind"] == "min" else math.inf
+    flags = is_nan(x).choose(site.scalar(winner, x.dtype), 0, out=site.empty(x))
+    found, where = site.again([flags, *indices], [site.empty(value), site.empty(index)], **{HANDLED: True})
+    has_nan = site.plain("hfusion.isinf", [found], Type(BOOL, found.type.shape))
+    return [value, has_nan.choose(where, index, out=site.empty(where))]
+
+
+def with_narrow_indices(site: Site) -> list[Term] | None:
+    (x, *indices), (start, first_index) = site.inputs, map(site.term, site.node.outs)
+    if first_index.dtype != I64:
+        return None
+    inputs = [x, *(given.to(I32) for given in indices)]
+    # The compiler forgets here that it has dealt with NaN, and deals with it again.
+    value, index = site.again(inputs, [start, first_index.to(I32)], **{HANDLED: False})
+    return [value, index.to(I64)]

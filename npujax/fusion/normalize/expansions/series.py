@@ -1,0 +1,46 @@
+"""What the expansions of library functions share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from npujax.fusion.normalize.rewriting import Rule
+from npujax.fusion.normalize.terms import Site, Term
+from npujax.ops.dtypes import F16, F32
+
+
+def in_f32(function: Callable[..., Term], caution: str | None = None) -> Rule:
+    """The rule that computes `function` of the inputs in f32. From f16, ties round away from zero."""
+
+    def rule(site: Site) -> Term | None:
+        inputs, dtype = site.inputs, site.inputs[0].dtype
+        if dtype not in (F16, F32) or any(x.dtype != dtype for x in inputs):
+            return None
+        if caution:
+            site.warn(caution)
+        if dtype == F32:
+            return function(*inputs)
+        return function(*(x.to(F32, "round") for x in inputs)).to(F16, "round")
+
+    return rule
+
+
+def clamped(x: Term, bound: float) -> Term:
+    return x.apply("minf", bound).apply("maxf", -bound)
+
+
+def horner(leading: Term, x: Term, coefficients: Sequence[float]) -> Term:
+    """Continue a polynomial in `x` from its leading product, down to the constant term."""
+    total = leading + coefficients[0]
+    for coefficient in coefficients[1:]:
+        total = total * x + coefficient
+    return total
+
+
+def with_sign_of(x: Term, magnitude: Term) -> Term:
+    negated = magnitude * -1
+    return (x < 0).choose(negated, magnitude)
+
+
+def is_one_constant_element(x: Term) -> bool:
+    return x.is_tensor and x.type.shape in ((), (1,)) and x.elements is not None

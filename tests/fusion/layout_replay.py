@@ -4,6 +4,7 @@ import difflib
 import re
 
 from npujax.graph.mlir.reader import read_module
+from npujax.graph.ops import OPS
 from tests import vendor
 
 _PASSES = ("bubble-up-extract-slice", "hfusion-auto-schedule")
@@ -39,7 +40,10 @@ def listing(graph):
             names.update(dict.fromkeys(node.results, "size"))
             continue
         is_reshape = node.op.endswith("_shape")
-        attrs = "" if is_reshape else " ".join(f"{key}={value}" for key, value in sorted(node.attrs.items()))
+        attrs = (
+            "" if is_reshape else " ".join(f"{key}={node.attrs[key]}" for key in sorted(OPS[node.op].attrs))
+        )
+        attrs += " ".join(node.attrs.get("combiners", ()))
         operands = ", ".join(map(name, node.operands[:1] if is_reshape else node.operands))
         text = f"{node.op}({operands}) {attrs}:{', '.join(str(value.type) for value in node.results)}"
         if is_reshape or node.op == "arith.constant" or not node.results[0].type.is_tensor:

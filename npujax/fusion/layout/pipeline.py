@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+from npujax.diagnostics import Diagnostic
 from npujax.fusion.kernels import as_the_pipeline_outlines, into_kernels
 from npujax.fusion.layout import (
     flattening,
@@ -17,42 +18,37 @@ from npujax.fusion.layout import (
     units,
 )
 from npujax.fusion.layout.editor import Editor, Rules, joined
-from npujax.fusion.normalize import normalized
+from npujax.fusion.normalize import legalize_bool, normalized, simplify_ops
+from npujax.fusion.normalize.folding import VALUE_RULES
+from npujax.fusion.normalize.rewriting import TRIVIAL_RULES, with_constants_first
 from npujax.fusion.options import FusionOptions
 from npujax.graph.ir import Graph, Module
 from npujax.graph.passes import in_breadth_first_order, with_marks_applied
 
-# Every pass of the compiler applies these on its way.
-_TRIVIAL = joined(
-    sizes.DIM_RULES,
-    reshapes.TRIVIAL_RULES,
-    slices.TRIVIAL_RULES,
-    joins.TRIVIAL_RULES,
-    transposes.TRIVIAL_RULES,
-)
 _FILLS = joined(transposes.FILL_RULES, joins.FILL_RULES)
 _FOLDS = joined(_FILLS, transposes.FOLDING_RULES, reshapes.COMPOSING_RULES, slices.CONCAT_RULES)
-_BEFORE_FLATTENING = joined(_TRIVIAL, reshapes.FILL_RULES, _FOLDS)
-_AFTER_FLATTENING = joined(_TRIVIAL, _FOLDS)
-_EMPTIES = joined(_TRIVIAL, sizes.EMPTY_RULES)
+_EMPTIES = joined(TRIVIAL_RULES, sizes.EMPTY_RULES)
 _UNIT_AXES = joined(
-    _TRIVIAL, units.RULES, reshapes.FILL_RULES, _FILLS, reshapes.COMPOSING_RULES, sizes.EMPTY_RULES
+    TRIVIAL_RULES, units.RULES, reshapes.FILL_RULES, _FILLS, reshapes.COMPOSING_RULES, sizes.EMPTY_RULES
 )
 
 
 def lowered(module: Module, options: FusionOptions) -> Module:
     """The kernels that the compiler's scheduler receives, and the functions that call them."""
-    return laid_out(normalized(module), options)
+    return into_kernels(laid_out(normalized(module), options), options)
 
 
 def laid_out(module: Module, options: FusionOptions) -> Module:
-    """The part of `lowered` that follows normalisation."""
+    """The compiler's passes between normalisation and scheduling."""
+    passes = _Passes()
     if not options.multi_kernel:
-        module = _each(module, flattened)
-    module = _each(as_the_pipeline_outlines(module, options, _tidied), _for_the_vector_unit)
+        module = _each(module, passes.flattened)
+    module = _each(as_the_pipeline_outlines(module, options, passes.tidied), _with_joins_sunk)
+    module = _each(legalize_bool(module), _with_joins_aligned)
     if options.multi_kernel:
-        module = _each(module, lambda graph: graph if graph.place == "HOST" else flattened(graph))
-    return into_kernels(_each(module, _in_final_order), options)
+        module = _each(module, lambda graph: passes.flattened(graph, merges_axes=graph.place != "HOST"))
+    module = _each(module, passes.in_final_order)
+    return dataclasses.replace(module, warnings=tuple(dict.fromkeys((*module.warnings, *passes.warnings))))
 
 
 def _each(module: Module, change: Callable[[Graph], Graph]) -> Module:
@@ -60,57 +56,73 @@ def _each(module: Module, change: Callable[[Graph], Graph]) -> Module:
     return dataclasses.replace(module, entry=functions[module.entry.name], functions=functions)
 
 
-def _tidy(editor: Editor, folds: Rules) -> None:
-    editor.merge_repeats()
-    editor.apply(folds, top_down=True)
-    _rewrite(editor, joins.NORMAL_FORM_RULES)
-
-
 def _rewrite(editor: Editor, rules: Rules) -> None:
     if editor.has(*rules):
-        editor.apply(joined(_TRIVIAL, rules))
+        editor.apply(joined(TRIVIAL_RULES, rules))
 
 
-def flattened(graph: Graph) -> Graph:
-    """The same function, on as few axes as its ops allow."""
-    if any(0 in value.type.shape for value in graph.values()):
-        return graph  # nothing can be inferred from a product that is zero
-    editor = Editor(with_marks_applied(graph))
-    _tidy(editor, _BEFORE_FLATTENING)
-    editor.apply(slices.MOVING_RULES)
-    _tidy(editor, _BEFORE_FLATTENING)
-    editor.apply(_UNIT_AXES)
-    _tidy(editor, _BEFORE_FLATTENING)
-    reduces.merge_siblings(editor)
-    editor.apply(propagation.RULES)
-    _tidy(editor, _BEFORE_FLATTENING)
-    editor.apply(_EMPTIES)
-    flattening.flatten(editor)
-    editor.apply(_TRIVIAL)
-    _tidy(editor, _AFTER_FLATTENING)
-    interface.copy_returned_arguments(editor)
-    editor.apply(_EMPTIES)
-    _tidy(editor, _AFTER_FLATTENING)
-    return editor.graph()
-
-
-def _tidied(graph: Graph) -> Graph:
-    editor = Editor(graph)
-    _tidy(editor, _AFTER_FLATTENING)
-    return editor.graph()
-
-
-def _for_the_vector_unit(graph: Graph) -> Graph:
+def _with_joins_sunk(graph: Graph) -> Graph:
     editor = Editor(graph)
     interface.narrow_f64_constants(editor)
     _rewrite(editor, joins.SINKING_RULES)
+    return editor.graph()
+
+
+def _with_joins_aligned(graph: Graph) -> Graph:
+    editor = Editor(graph)
     editor.apply(_EMPTIES)
     _rewrite(editor, joins.ALIGNING_RULES)
     return editor.graph()
 
 
-def _in_final_order(graph: Graph) -> Graph:
-    editor = Editor(in_breadth_first_order(graph))
-    _tidy(editor, _AFTER_FLATTENING)
-    _rewrite(editor, transposes.SWAP_RULES)
-    return editor.graph()
+class _Passes:
+    """The passes that fold values on their way, and so may have to warn."""
+
+    def __init__(self) -> None:
+        self.warnings: list[Diagnostic] = []
+        values = VALUE_RULES.for_editor(self.warnings)
+        self._early_folds = joined(values, reshapes.FILL_RULES, _FOLDS)
+        self._late_folds = joined(values, _FOLDS)  # a reshaped fill would undo the flattening
+
+    def flattened(self, graph: Graph, *, merges_axes: bool = True) -> Graph:
+        """The same function, on as few axes as its ops allow."""
+        if any(0 in value.type.shape for value in graph.values()):
+            return graph  # nothing can be inferred from a product that is zero
+        editor = Editor(with_marks_applied(graph))
+        editor.apply(slices.MOVING_RULES)
+        _tidy(editor, self._early_folds)
+        editor.apply(_UNIT_AXES)
+        _tidy(editor, self._early_folds)
+        _rewrite(editor, reduces.NO_AXIS_RULES)
+        reduces.merge_siblings(editor)
+        editor.apply(propagation.RULES)
+
+        editor = Editor(simplify_ops(editor.graph(), self.warnings))
+        _tidy(editor, self._early_folds)
+        editor.apply(_EMPTIES)
+        if merges_axes:
+            flattening.flatten(editor)
+        editor.apply(TRIVIAL_RULES)
+        _tidy(editor, self._late_folds)
+        interface.copy_returned_arguments(editor)
+        editor.apply(_EMPTIES)
+        _tidy(editor, self._late_folds)
+        reduces.supply_starts(editor)
+        return editor.graph()
+
+    def tidied(self, graph: Graph) -> Graph:
+        editor = Editor(graph)
+        _tidy(editor, self._late_folds)
+        return editor.graph()
+
+    def in_final_order(self, graph: Graph) -> Graph:
+        editor = Editor(in_breadth_first_order(with_constants_first(graph)))
+        _tidy(editor, self._late_folds)
+        _rewrite(editor, transposes.SWAP_RULES)
+        return editor.graph()
+
+
+def _tidy(editor: Editor, folds: Rules) -> None:
+    editor.merge_repeats()
+    editor.apply(folds, top_down=True)
+    _rewrite(editor, joins.NORMAL_FORM_RULES)

@@ -1,13 +1,53 @@
-"""Merges independent reduces of one shape into a reduce with several inputs."""
+"""Merges independent reduces of one shape into one with several inputs, and removes those over no axis."""
 
 from collections import Counter
 from collections.abc import Iterator
 
-from npujax.fusion.layout import groups, splitting
+import numpy as np
+
+from npujax.fusion.layout import groups, sizes, splitting
 from npujax.fusion.layout.axes import REDUCE
-from npujax.fusion.layout.editor import Editor, Step
+from npujax.fusion.layout.editor import Editor, Rules, Step
 from npujax.fusion.layout.groups import Groups
+from npujax.fusion.normalize.naming import FUNCTIONS
 from npujax.graph.ir import Value
+from npujax.graph.ops.elementwise import HFUSION_BINARY
+
+_UNFILLED = "unfilled_init"  # marks an op from `_as_elementwise` until `supply_starts`
+_STARTS = {"add": 0, "vxor": 0, "mul": 1}  # any other combiner gives x for two x
+
+
+def _as_elementwise(editor: Editor, step: Step) -> bool:
+    """A reduce over no axis combines each element with its init."""
+    if step.attrs["dimensions"] or step.body:
+        return False
+    results = []
+    for combiner, x, init in zip(step.attrs["combiners"], step.inputs, step.outs, strict=True):
+        fun = FUNCTIONS[combiner]
+        op = "hfusion.elemwise_binary" if fun in HFUSION_BINARY else "linalg.elemwise_binary"
+        mark = {_UNFILLED: True} if _is_unfilled(editor, init) else {}
+        out = sizes.empty(editor, init.type, sizes.sizes_of(editor, init))
+        results.append(editor.add(op, (init, x), out.type, (out,), fun=fun, cast="cast_signed", **mark))
+    return editor.replace(step, *results)
+
+
+def _is_unfilled(editor: Editor, value: Value) -> bool:
+    while reshape := editor.made_by(value, sizes.EXPAND, sizes.COLLAPSE):
+        value = reshape.source
+    return editor.made_by(value, sizes.EMPTY) is not None
+
+
+def supply_starts(editor: Editor) -> None:
+    """An unfilled init counts as the identity. Put in any earlier, it would fold away, unlike the compiler's."""
+    for step in editor:
+        if _UNFILLED in step.attrs:
+            editor.visit(step)
+            start = x = step.inputs[1]
+            if step.attrs["fun"] in _STARTS:
+                element = np.asarray(_STARTS[step.attrs["fun"]]).astype(x.type.dtype.numpy)
+                start = editor.add(sizes.CONSTANT, (), x.type.element, value=element.tobytes())
+            step.attrs = {name: value for name, value in step.attrs.items() if name != _UNFILLED}
+            editor.set_operands(step, [start, x, *step.outs])
 
 
 def merge_siblings(editor: Editor) -> None:
@@ -100,3 +140,6 @@ def _restore_order(editor: Editor) -> None:
     editor.visit(editor.end)
     for step in sorted(places, key=sweeps.__getitem__):
         editor.move(step)
+
+
+NO_AXIS_RULES: Rules = {REDUCE: [_as_elementwise]}

@@ -20,7 +20,7 @@ from npujax.fusion.layout import (
 from npujax.fusion.layout.editor import Editor, Rules, joined
 from npujax.fusion.normalize import legalize_bool, normalized, simplify_ops
 from npujax.fusion.normalize.folding import VALUE_RULES
-from npujax.fusion.normalize.rewriting import TRIVIAL_RULES, with_constants_first
+from npujax.fusion.normalize.rewriting import TRIVIAL_RULES
 from npujax.fusion.options import FusionOptions
 from npujax.graph.ir import Graph, Module
 from npujax.graph.passes import in_breadth_first_order, with_marks_applied
@@ -116,7 +116,8 @@ class _Passes:
         return editor.graph()
 
     def in_final_order(self, graph: Graph) -> Graph:
-        editor = Editor(in_breadth_first_order(with_constants_first(graph)))
+        constants_first = sorted(graph.nodes, key=lambda node: node.op != sizes.CONSTANT)
+        editor = Editor(in_breadth_first_order(graph.replace(nodes=tuple(constants_first))))
         _tidy(editor, self._late_folds)
         _rewrite(editor, transposes.SWAP_RULES)
         return editor.graph()

@@ -11,6 +11,7 @@ from npujax.diagnostics import Diagnostic, diagnostic
 from npujax.simt import ir
 from npujax.simt.layout import Buffer, Layout, lay_out, written_by
 from npujax.simt.progress import Watch, watches
+from npujax.simt.widening import independent_loops
 
 
 class Fault(IntEnum):
@@ -29,6 +30,7 @@ class Facts:
     numbers: dict[ir.Statement, int]  # from 1, in source order
     watches: dict[ir.While, Watch]
     awaited: frozenset[Buffer]  # by some `while` loop; if there are any, threads may have to take turns
+    independent: frozenset[ir.For]
     used: frozenset[ir.Var]
     loaded: frozenset[ir.Var]  # straight from memory
     outputs: tuple[ir.Parameter, ...]
@@ -61,6 +63,7 @@ def analyse(program: ir.Program) -> Facts:
         numbers={statement: number for number, statement in enumerate(statements, start=1)},
         watches=watched,
         awaited=frozenset(buffer for watch in watched.values() for buffer in watch.buffers),
+        independent=independent_loops(program, layout),
         used=frozenset(variable for statement in statements for variable in ir.used(statement)),
         loaded=frozenset(s.result for s in statements if isinstance(s, ir.Load | ir.Atomic)),
         outputs=tuple(

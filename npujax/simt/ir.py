@@ -298,6 +298,13 @@ def walk(body: Body) -> Iterator[Statement]:
             yield from walk(inner)
 
 
+def escapes(body: Body) -> list[Label]:
+    """The labels outside `body` that it jumps to."""
+    statements = list(walk(body))
+    inside = {s.label for s in statements if isinstance(s, Scope | While | For)}
+    return list(dict.fromkeys(s.label for s in statements if isinstance(s, Exit) and s.label not in inside))
+
+
 def defined(statement: Statement) -> tuple[Var, ...]:
     return tuple(getattr(statement, name) for name in ("result", "count") if hasattr(statement, name))
 

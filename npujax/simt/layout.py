@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from npujax.ops.dtypes import DType
 from npujax.simt import ir
+from npujax.targets import UB_ALIGNMENT
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,9 @@ class Buffer:
 
     @property
     def bytes(self) -> int:
-        return max(max(a.addresses) + a.slot_bytes for a in self.allocations) - self.start
+        """Rounded up, so that each block's copy starts at a whole element of every type."""
+        span = max(max(a.addresses) + a.slot_bytes for a in self.allocations) - self.start
+        return span + -span % UB_ALIGNMENT
 
 
 Layout = dict[ir.Allocation, Buffer]
@@ -42,7 +45,7 @@ def lay_out(program: ir.Program) -> Layout:
         touching = [group for group in groups if any(_overlap(allocation, other) for other in group)]
         groups = [group for group in groups if group not in touching]
         groups.append((*(other for group in touching for other in group), allocation))
-    layout = {}
+    layout: Layout = {}
     for group in groups:
         seen = set().union(*(dtypes[allocation] for allocation in group))
         narrowest = min(seen, key=lambda dtype: dtype.itemsize)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -66,9 +67,7 @@ def _one_by_one(
     ordered, lanes = sort_addresses(addresses)
     is_first = jnp.append(True, ordered[1:] != ordered[:-1])
 
-    def step(
-        previous: jax.Array, given: tuple[jax.Array, ...]
-    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def step(previous: jax.Array, given: tuple[jax.Array, ...]) -> tuple[jax.Array, Any]:
         starts_cell, initial, *values = given
         old = jnp.where(starts_cell, initial, previous)
         if op in _UPDATES:

@@ -1,7 +1,7 @@
-"""The state of one lane while its program is traced. A lane is a block in the outer kernel, a thread in a launch.
+"""The state of one lane while it is traced. A lane is a block in the outer kernel, a thread in a launch.
 
-Every value here is one lane's; `vmap` makes the grid. What lanes share is computed through collectives over the
-named axes, so `vmap` leaves it unbatched: there is one memory, and loops and branches stay real.
+Every value here is one lane's; `vmap` makes the grid. What lanes share is computed through collectives over
+the named axes, so `vmap` leaves it unbatched: there is one memory, and loops and branches stay real.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ from npujax.ops.faults import NO_FAULT
 from npujax.ops.numerics import Numerics, Path
 from npujax.simt import ir
 from npujax.simt.facts import Facts, Fault
-from npujax.simt.grid.memory import NOWHERE, Access, differs, take
+from npujax.simt.grid.memory import NOWHERE, Access, any_of, differs, take
 from npujax.simt.layout import Buffer
 
-BLOCK, THREAD = "npujax_block", "npujax_thread"
+BLOCK, THREAD, ITERATION = "npujax_block", "npujax_thread", "npujax_iteration"
 
 
 @dataclass(frozen=True)
@@ -76,17 +76,17 @@ class Lane:
     values: dict[ir.Var | ir.Launch, jax.Array]  # for a launch: where each of its threads waits
     memory: dict[Buffer, jax.Array]
     status: Status
-    waiting: (
-        jax.Array
-    )  # 0, or the number of the statement at which it waits; negated if it stopped this round
+    # 0, or the number of the statement at which it waits; negated if it stopped this round.
+    waiting: jax.Array
     exits: dict[ir.Label, jax.Array] = field(default_factory=dict)  # whether it is on its way to each label
     doubts: list[jax.Array] = field(default_factory=list)
     in_while: bool = False
+    iterations: int = 0  # how many run side by side, inside a loop that runs all at once
 
     @property
     def axes(self) -> tuple[str, ...]:
         """Innermost first."""
-        return (BLOCK,) if self.thread is None else (THREAD, BLOCK)
+        return (BLOCK,) if self.thread is None else (ITERATION,) * bool(self.iterations) + (THREAD, BLOCK)
 
     def across(self, value: Any) -> jax.Array:
         """Every lane's value, flat, in (block, thread) order."""
@@ -98,7 +98,7 @@ class Lane:
         return take(everyones, self.block if self.thread is None else self.block * self.threads + self.thread)
 
     def anyone(self, flag: jax.Array) -> jax.Array:
-        return self.across(flag).any()
+        return any_of(self.across(flag))
 
     def update(self, **fields: Any) -> None:
         self.status = self.status._replace(**fields)
@@ -200,7 +200,10 @@ class Lane:
     def write(
         self, statement: ir.Statement, view: ir.View, where: jax.Array, address: jax.Array, value: Any
     ) -> None:
-        access, order = self.access(view, statement), self.order(statement, address.size)
+        access, order = (
+            self.access(view, statement),
+            self.order(statement, address.size * (self.iterations or 1)),
+        )
         addresses = self.across(jnp.where(where, address, NOWHERE))[order]
         values = self.across(jnp.broadcast_to(value, address.shape))[order]
         self.settle_doubts()

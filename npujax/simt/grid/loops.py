@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -17,23 +18,16 @@ from npujax.ops.numerics import Path
 from npujax.simt import ir
 from npujax.simt.facts import Fault
 from npujax.simt.grid import turns
-from npujax.simt.grid.lanes import Lane
+from npujax.simt.grid.lanes import ITERATION, Lane
 from npujax.simt.grid.memory import differs
 from npujax.simt.layout import written_by
+from npujax.simt.widening import static_trips
 
 Execute = Callable[[Lane, ir.Body], None]
 
 # A loop that reads shared memory yields after this many iterations in which no lane left it.
 TIME_SLICE = 4096
-
-
-def escapes(body: ir.Body) -> list[ir.Label]:
-    """The labels outside `body` that it jumps to."""
-    statements = list(ir.walk(body))
-    inside = {s.label for s in statements if isinstance(s, ir.Scope | ir.While | ir.For)}
-    return list(
-        dict.fromkeys(s.label for s in statements if isinstance(s, ir.Exit) and s.label not in inside)
-    )
+MAX_WIDENED_LANES = 2**22  # threads times iterations; it bounds the memory that one step takes
 
 
 def state_of(body: ir.Body) -> list[ir.Var | ir.Launch]:
@@ -44,37 +38,74 @@ def state_of(body: ir.Body) -> list[ir.Var | ir.Launch]:
 
 
 def for_loop(lane: Lane, loop: ir.For, execute: Execute) -> None:
-    entered = lane.active
+    run, trips = lane.run, static_trips(loop)
+    is_independent = run.is_fast and loop in run.facts.independent
+    if trips and is_independent and run.blocks * lane.threads * trips <= MAX_WIDENED_LANES:
+        _all_at_once(lane, loop, trips, execute)
+    elif run.takes_turns or ir.escapes(loop.body):
+        _until_all_leave(lane, loop, execute)
+    else:
+        _counted(lane, loop, execute)
 
-    def position() -> jax.Array:
-        return lane.get(loop.start) + lane.values[loop.count] * lane.get(loop.step)
 
-    def finish_if_done() -> None:
-        finished = lane.active & (position() >= lane.get(loop.stop))
-        if rejoins:
-            lane.active &= ~finished
-        else:
-            lane.leave(loop.label, finished)
+def _iteration_count(lane: Lane, loop: ir.For) -> jax.Array:
+    """Counted in advance, because a position beyond `stop` may wrap around."""
+    start, stop, step = map(lane.get, (loop.start, loop.stop, loop.step))
+    later = lax.div((stop - start - 1).astype(np.uint64), step.astype(np.uint64))
+    return jnp.where(start < stop, jnp.minimum(later, 2**62).astype(np.int64) + 1, 0)
+
+
+def _one_iteration(lane: Lane, loop: ir.For, execute: Execute) -> None:
+    lane.define(loop.result, lane.get(loop.start) + lane.values[loop.count] * lane.get(loop.step))
+    execute(lane, loop.body)
+    lane.define(loop.count, lane.values[loop.count] + 1)
+
+
+def _until_all_leave(lane: Lane, loop: ir.For, execute: Execute) -> None:
+    own = _iteration_count(lane, loop)
 
     def iteration(nothing: None) -> None:
-        lane.define(loop.result, position())
-        execute(lane, loop.body)
-        lane.define(loop.count, lane.values[loop.count] + 1)
-        finish_if_done()
+        _one_iteration(lane, loop, execute)
+        lane.leave(loop.label, lane.active & (lane.values[loop.count] >= own))
 
-    rejoins = not escapes((loop,)) and not lane.run.takes_turns  # then exactly those who entered come out
     lane.define(loop.count, jnp.int64(0))
-    finish_if_done()
-    labels = escapes(loop.body) if rejoins else [loop.label, *escapes((loop,))]
-    _repeat(lane, loop, (loop,), labels, iteration, None, _static_trips(loop))
+    lane.leave(loop.label, lane.active & (own == 0))
+    _repeat(lane, loop, (loop,), [loop.label, *ir.escapes((loop,))], iteration, None, static_trips(loop))
     lane.arrive(loop.label)
-    if rejoins:
-        lane.active = entered
 
 
-def _static_trips(loop: ir.For) -> int | None:
-    bounds = [int(bound.value) for bound in (loop.start, loop.stop, loop.step) if isinstance(bound, ir.Const)]
-    return max(0, -((bounds[0] - bounds[1]) // bounds[2])) if len(bounds) == 3 else None
+def _counted(lane: Lane, loop: ir.For, execute: Execute) -> None:
+    """No lane leaves early, so the number of steps is known, and no mask has to be carried or reduced."""
+    entered, own = lane.active, jnp.where(lane.active, _iteration_count(lane, loop), 0)
+    most = lane.across(own).max()
+
+    def iteration(nothing: None) -> None:
+        lane.active = lane.values[loop.count] < own
+        _one_iteration(lane, loop, execute)
+        lane.active = lane.values[loop.count] < most
+
+    lane.define(loop.count, jnp.int64(0))
+    lane.active = most > 0
+    _repeat(lane, loop, (loop,), [], iteration, None, static_trips(loop), is_uniform=True)
+    lane.active = entered
+
+
+def _all_at_once(lane: Lane, loop: ir.For, trips: int, execute: Execute) -> None:
+    """Make the iterations a third axis of the grid. Which of them faults first is lost."""
+    buffers = written_by(loop.body, lane.run.facts.layout)
+    lane.settle_doubts()
+
+    def iteration(count: jax.Array) -> Any:
+        values = lane.values | {loop.result: lane.get(loop.start) + count * lane.get(loop.step)}
+        inner = dataclasses.replace(
+            lane, iterations=trips, values=values, memory=dict(lane.memory), exits={}, doubts=[]
+        )
+        execute(inner, loop.body)
+        inner.settle_doubts()
+        return [inner.memory[buffer] for buffer in buffers], inner.status
+
+    cells, lane.status = jax.vmap(iteration, out_axes=None, axis_name=ITERATION)(lax.iota(np.int64, trips))
+    lane.memory |= zip(buffers, cells, strict=True)
 
 
 def while_loop(lane: Lane, loop: ir.While, execute: Execute) -> None:
@@ -114,7 +145,7 @@ def while_loop(lane: Lane, loop: ir.While, execute: Execute) -> None:
     if run.takes_turns:
         turns.wake(lane, loop)
     outer, lane.in_while = lane.in_while, True
-    _repeat(lane, loop, (loop,), [loop.label, *escapes((loop,))], iteration, jnp.int32(0))
+    _repeat(lane, loop, (loop,), [loop.label, *ir.escapes((loop,))], iteration, jnp.int32(0))
     lane.in_while = outer
     lane.arrive(loop.label)
 
@@ -139,8 +170,12 @@ def _repeat(
     iteration: Callable[[Any], Any],
     extra: Any,
     trips: int | None = None,
+    is_uniform: bool = False,
 ) -> None:
-    """Call `iteration` while any lane is active or waits inside `statement`, and nothing has faulted."""
+    """Call `iteration` while any lane is active or waits inside `statement`, and nothing has faulted.
+
+    `is_uniform` promises that between iterations all lanes have the same mask.
+    """
     lane.settle_doubts()
     keys = [key for key in state_of(body) if key in lane.values]
     buffers = written_by(body, lane.run.facts.layout)
@@ -152,7 +187,7 @@ def _repeat(
 
     def pack(extra: Any) -> Any:
         lane.settle_doubts()
-        going = lane.anyone(inside()) & (lane.status.site == NO_FAULT)
+        going = (inside() if is_uniform else lane.anyone(inside())) & (lane.status.site == NO_FAULT)
         parts = [
             [lane.values[k] for k in keys],
             [lane.memory[b] for b in buffers],
@@ -186,7 +221,7 @@ def _repeat(
 def _at_most(
     count: int, going: Callable[[Any], jax.Array], step: Callable[[Any], Any]
 ) -> Callable[[Any], Any]:
-    """A loop that JAX can transpose. Two of these, nested, store the square root of the steps that they allow."""
+    """A loop that JAX can transpose. Two of these, nested, store only the square root of their steps."""
 
     @jax.checkpoint
     def guarded(carry: Any, _: None) -> tuple[Any, None]:

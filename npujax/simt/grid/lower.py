@@ -150,7 +150,7 @@ def _scope(lane: Lane, statement: ir.Scope) -> None:
 
 def _all_come_out(lane: Lane, statement: ir.Statement) -> bool:
     """Then the mask from before will do, which is simpler and may be the same for all lanes."""
-    return not lane.run.takes_turns and not loops.escapes((statement,))
+    return not lane.run.takes_turns and not ir.escapes((statement,))
 
 
 def _position(lane: Lane, statement: ir.Position) -> None:

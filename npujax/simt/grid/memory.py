@@ -11,11 +11,13 @@ from jax import lax
 
 from npujax.diagnostics import Location
 from npujax.ops import casts, floats
+from npujax.ops.batching import anywhere
 from npujax.ops.dtypes import BOOL, DType
 from npujax.ops.numerics import Numerics, Path
 from npujax.simt.layout import Buffer
 
 NOWHERE = np.int32(2**31 - 1)  # the address of a lane that does not write
+MANY_LANES = 8192  # from here on, a quicker recipe repays the time that it takes to compile
 
 
 def scatters_in_order() -> bool:
@@ -35,6 +37,13 @@ def is_last(ordered: jax.Array) -> jax.Array:
 def take(array: jax.Array, places: jax.Array) -> jax.Array:
     # A place outside the array belongs to an inactive lane, or to a fault that is already recorded.
     return array.at[places].get(mode="clip", wrap_negative_indices=False)
+
+
+def any_of(flags: jax.Array) -> jax.Array:
+    if flags.size < MANY_LANES or flags.size % 16:
+        return flags.any()
+    # The CPU back end reduces one element at a time, but combines rows a vector at a time.
+    return lax.reduce_window(flags.reshape(16, -1), False, lax.bitwise_or, (16, 1), (16, 1), "VALID").any()
 
 
 def differs(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -62,10 +71,22 @@ class Access:
 
     def write(self, cells: jax.Array, addresses: jax.Array, values: jax.Array) -> jax.Array:
         """Of several values for one address, the last stays."""
-        if scatters_in_order() and self.numerics.path is not Path.SMOOTH:
+        if not scatters_in_order() or self.numerics.path is Path.SMOOTH:
+            ordered, lanes = sort_addresses(addresses)
+            return self.write_last(cells, ordered, take(values, lanes))
+        count = addresses.size
+        if self.cells_per_element > 1 or not MANY_LANES <= count <= cells.size:
             return self._scatter(cells, addresses, values, unique=False)
-        ordered, lanes = sort_addresses(addresses)
-        return self.write_last(cells, ordered, take(values, lanes))
+        start, writes = jnp.clip(addresses[0], 0, cells.size - count), addresses != NOWHERE
+        in_line = addresses == start + lax.iota(np.int32, count)
+        window = jnp.where(in_line, self.to_cells(values), lax.dynamic_slice(cells, (start,), (count,)))
+        # Neighbouring lanes mostly write neighbouring cells, which is one slice. If any does not, all scatter
+        # after all: in a loop that runs once, because XLA would copy the whole buffer into a `cond`.
+        return lax.while_loop(
+            lambda state: state[0],
+            lambda state: (jnp.bool_(False), self._scatter(state[1], addresses, values, unique=False)),
+            (anywhere(any_of(writes & ~in_line)), lax.dynamic_update_slice(cells, window, (start,))),
+        )[1]
 
     def write_last(self, cells: jax.Array, ordered: jax.Array, values: jax.Array) -> jax.Array:
         return self._scatter(cells, jnp.where(is_last(ordered), ordered, NOWHERE), values, unique=True)

@@ -1,9 +1,9 @@
 """Lets lanes that wait on memory yield to the others.
 
-Lanes advance together, so one that spins would hold up the very lane that it waits for. It is *parked* instead:
-it notes its statement and turns inactive, and the others run to the end. Then the program runs another *round*,
-in which lanes start inactive and wake where they were parked. Barriers and warp functions park the lanes
-whose companions are parked elsewhere.
+Lanes advance together, so one that spins would hold up the very lane that it waits for. It is *parked*
+instead: it notes its statement and turns inactive, and the others run to the end. Then the program runs
+another *round*, in which lanes start inactive and wake where they were parked. Barriers and warp functions
+park the lanes whose companions are parked elsewhere.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Running sums of each row: a block loads a row into UB and scans it, doubling the distance between barriers."""
+"""Running sums of each row: a block scans a row in UB, doubling the distance between barriers."""
 
 import numpy as np
 

@@ -12,6 +12,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--npujax", action="store_true", help="run PyPTO Pro kernels on npujax, with no card")
     group.addoption("--npujax-target", metavar="NAME", help="the Ascend 950 part to stand in for")
     group.addoption("--npujax-order-seed", type=int, metavar="N", help="shuffle the order of atomics")
+    group.addoption("--npujax-max-steps", type=int, metavar="N", help="the most iterations of `while` loops")
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
@@ -24,7 +25,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     undo = contextlib.ExitStack()
     early_config.add_cleanup(undo.close)
     try:
-        undo.enter_context(stand_ins(target=given.npujax_target, order_seed=given.npujax_order_seed))
+        options = {name: getattr(given, f"npujax_{name}") for name in ("target", "order_seed", "max_steps")}
+        undo.enter_context(stand_ins(**options))
     except Error as problem:
         raise pytest.UsageError(str(problem)) from None
     early_config.addinivalue_line("markers", "soc(*names): the chips that a test is written for")

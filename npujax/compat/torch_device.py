@@ -1,7 +1,7 @@
 """Makes torch accept the device "npu". Such tensors live on the CPU, and say so.
 
-Moving a tensor to or from the device copies it, as it really would. Otherwise a kernel would overwrite the host
-tensor from which a test computes its expected values. So each storage records which side it is on.
+Moving a tensor to or from the device copies it, as it really would. Otherwise a kernel would overwrite the
+host tensor from which a test computes its expected values. So each storage records which side it is on.
 """
 
 from __future__ import annotations
@@ -30,6 +30,14 @@ def _storages(value: Any) -> list[Any]:
     )
 
 
+def _is_on_device(tensor: Any) -> bool:
+    return any(hasattr(storage, _MARK) for storage in _storages(tensor))
+
+
+def _to_npu(tensor: Any, device: Any = None, **how: Any) -> Any:
+    return tensor.to("npu", **how)
+
+
 class _NpuDevice(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -50,6 +58,9 @@ class _NpuDevice(TorchFunctionMode):
         destination = "cpu" if function is torch.Tensor.cpu else kwargs.get("device")
         if function is torch.Tensor.to and len(args) > 1 and isinstance(args[1], str | torch.device):
             destination, args = args[1], (args[0], "cpu" if _names_npu(args[1]) else args[1], *args[2:])
+        elif function is torch.Tensor.to and len(args) > 1 and isinstance(args[1], torch.Tensor):
+            was_on_device = _is_on_device(args[0])
+            destination = "npu" if _is_on_device(args[1]) else "cpu"
         if _names_npu(kwargs.get("device")):
             kwargs["device"] = "cpu"
         on_device = (
@@ -69,7 +80,8 @@ def npu_device(npu: ModuleType) -> Iterator[None]:
     vars(npu).update(manual_seed=torch.manual_seed, manual_seed_all=torch.manual_seed)
     with (
         mock.patch.object(torch, "npu", npu, create=True),
-        mock.patch.object(torch.Tensor, "npu", lambda tensor, *device, **how: tensor.to("npu"), create=True),
+        mock.patch.object(torch.Tensor, "npu", _to_npu, create=True),
+        mock.patch.object(torch.Tensor, "is_npu", property(_is_on_device), create=True),
         _NpuDevice(),
     ):
         yield

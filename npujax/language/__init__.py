@@ -74,9 +74,9 @@ def __dir__() -> list[str]:
 
 
 __all__ = [
-    "DN", "DT_BF16", "DT_BOOL", "DT_FP16", "DT_FP32", "DT_INT8", "DT_INT16", "DT_INT32", "DT_INT64", "DT_UINT8",
-    "DT_UINT16", "DT_UINT32", "DT_UINT64", "DYNAMIC", "ND", "NZ", "STATIC", "Input", "MemorySpace", "Output",
-    "PipeType", "Ptr", "RoundMode", "SyncCoreType", "Tensor", "TensorLayout", "Tile", "TilePad", "TileType",
-    "TilingKeyField", "jit", "simt", "system", "vector_function",
+    "DN", "DT_BF16", "DT_BOOL", "DT_FP16", "DT_FP32", "DT_INT8", "DT_INT16", "DT_INT32", "DT_INT64",
+    "DT_UINT8", "DT_UINT16", "DT_UINT32", "DT_UINT64", "DYNAMIC", "ND", "NZ", "STATIC", "Input",
+    "MemorySpace", "Output", "PipeType", "Ptr", "RoundMode", "SyncCoreType", "Tensor", "TensorLayout",
+    "Tile", "TilePad", "TileType", "TilingKeyField", "jit", "simt", "system", "vector_function",
 ]  # fmt: skip
 __all__ += [name for name, value in _FROM_TABLES.items() if getattr(value, "supported", False)]

@@ -16,7 +16,6 @@ from npujax.simt.source import Source
 from npujax.simt.types import is_integer
 
 _WITHOUT_EFFECT = ("name", "compile_timeout", "sanitizer", "sk_cap", "schedmode")
-_UNSUPPORTED = ("pipeline", "max_threads")
 
 # Launch syntax has no place for options, so `npujax run` and `pytest --npujax` put theirs here.
 _launch_options = [KernelOptions()]
@@ -45,6 +44,7 @@ class Kernel:
     def __getitem__(self, launch: Any) -> Callable[..., None]:
         stream, blocks, *choices = launch if isinstance(launch, tuple) and len(launch) > 1 else (None, launch)
         definition = self.definition
+        definition.check_options()
         wanted = ["tiling_key"] * bool(definition.tiling_key) + ["datatype"] * bool(definition.datatype)
         if (
             is_integer(stream)
@@ -109,21 +109,26 @@ def jit(
     tiling_key: type | None = None,
     datatype: Mapping[str, str] | None = None,
     mode: str | None = None,
+    max_threads: int | None = None,
+    pipeline: Any = None,
     **others: Any,
 ) -> Any:
     """Define an outer kernel. Its body is read at the first launch."""
-    if mode not in (None, "simd"):
-        hint = "launch a @pl.vector_function entry from an outer kernel"
-        raise error("unsupported", f"pl.jit(mode={mode!r}) is not supported", help=hint)
-    for name, value in others.items():
-        if name in _UNSUPPORTED and value is not None:
-            raise error("unsupported", f"pl.jit({name}=...) is not supported")
-        if name not in _UNSUPPORTED + _WITHOUT_EFFECT:
+    for name in others:
+        if name not in _WITHOUT_EFFECT:
             known = ("arch", "auto_mutex", "tiling_key", "datatype", *_WITHOUT_EFFECT)
             raise error("usage", f"pl.jit has no option {name}", help=did_you_mean(name, known))
     if not isinstance(tiling_key, type | None) or not isinstance(datatype, Mapping | None):
         raise error("usage", "tiling_key must be a class of TilingKeyField attributes, and datatype a dict")
+    # These are refused at the launch, so that the other kernels of the file still run.
+    asked = {f'mode="{mode}"': mode != "simd" and mode, "max_threads": max_threads, "pipeline": pipeline}
+    unsupported = tuple(option for option, value in asked.items() if value)
     define = functools.partial(
-        Kernel, arch=arch, auto_mutex=auto_mutex, tiling_key=tiling_key, datatype=datatype or {}
+        Kernel,
+        arch=arch,
+        auto_mutex=auto_mutex,
+        tiling_key=tiling_key,
+        datatype=datatype or {},
+        unsupported=unsupported,
     )
     return define if function is None else define(function)

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from npujax.ops.faults import Outcome
     from npujax.runtime.executable import Executable
 
+_SHARED_OPTIONS = frozenset({"target", "mode", "block_dim", "order_seed", "max_bytes"})
+
 
 @dataclass(frozen=True)
 class KernelOptions(Options):
@@ -42,6 +44,13 @@ class KernelOptions(Options):
                 raise error("usage", f"{name} must be a positive integer below 2**31 - 1, not {value!r}")
         shared = super().updated(**given)
         assert isinstance(shared, KernelOptions)
+        for name in sorted(given.keys() - _SHARED_OPTIONS):
+            if getattr(shared, name) != getattr(self, name):
+                raise error(
+                    "unsupported", f"the option {name} is for graphs; PyPTO Pro kernels do not take it"
+                )
+        if shared.mode == "compiled":
+            raise error("unsupported", 'PyPTO Pro kernels run in the modes "source" and "float64" only')
         return dataclasses.replace(shared, **{name: int(value) for name, value in own.items() if value})
 
 

@@ -26,15 +26,24 @@ class Definition:
     auto_mutex: bool
     tiling_key: type | None
     datatype: Mapping[str, str]  # parameter: the name by which the body knows its dtype
+    unsupported: tuple[str, ...]  # options of `pl.jit` that it was given
 
     @property
     def at(self) -> Location:
         return self.source.locate(self.source.tree)
 
-    def variant(self, key: Choices, dtypes: Choices) -> Variant:
+    def check_options(self) -> None:
+        if self.unsupported:
+            hint = "launch a @pl.vector_function entry from a plain @pl.jit kernel"
+            raise error(
+                "unsupported", f"pl.jit with {self.unsupported[0]} is not supported", self.at, help=hint
+            )
         if self.arch not in (None, "a5", "3510", NpuArch.DAV_3510):
             message = f'only Ascend 950 kernels are supported (arch "a5" or "3510"), not {self.arch!r}'
             raise error("unsupported", message, self.at)
+
+    def variant(self, key: Choices, dtypes: Choices) -> Variant:
+        self.check_options()
         self._check_key(dict(key))
         chosen = dict(dtypes)
         if chosen.keys() != self.datatype.keys() or not all(isinstance(t, DType) for t in chosen.values()):

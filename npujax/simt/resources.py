@@ -23,10 +23,11 @@ def launch_findings(facts: Facts, target: Target, blocks: int, max_bytes: int) -
         found.append(
             diagnostic("unsupported", f"PyPTO Pro kernels need an Ascend 950, not {target.name}", program.at)
         )
+    room = f"{capacity:,} ({capacity // 1024} KiB)"
     for tile in program.tiles:
         start = max(tile.addresses)
         if (end := start + tile.slot_bytes) > capacity:
-            message = f"tile {tile.name} ends at byte {end:,}, but tiles may use {capacity:,} ({capacity // 1024} KiB)"
+            message = f"tile {tile.name} ends at byte {end:,}, but tiles may use {room}"
             if capacity < target.ub_bytes:
                 message += (
                     ": the kernel launches a SIMT function, whose data cache takes at least 32 KiB of UB"

@@ -35,7 +35,7 @@ class Source:
         code = self._function.__code__
         for node in ast.walk(_parse("".join(self._lines))):
             if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                first_line = min(part.lineno for part in (node, *node.decorator_list))
+                first_line = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
                 if first_line == code.co_firstlineno:
                     return node
         at = Location(self.file, code.co_firstlineno)

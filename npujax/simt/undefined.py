@@ -1,7 +1,8 @@
 """A pass that reports the use of a value shuffled from an inactive lane.
 
-The shuffle itself is fine: a reduction over a partial warp reads such lanes and then ignores them. So each value
-that may stem from one gets a boolean shadow, and it is a fault only to branch on it, index with it or store it.
+The shuffle itself is fine: a reduction over a partial warp reads such lanes and then ignores them. So each
+value that may stem from one gets a boolean shadow, and it is a fault only to branch on it, index with it or
+store it.
 """
 
 from __future__ import annotations

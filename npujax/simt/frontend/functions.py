@@ -21,10 +21,12 @@ WORDS = (I32, U32, I64, U64)
 INTEGERS = (I8, U8, I16, U16, *WORDS)
 _PAIR = ("lhs", "rhs")
 
-NEWEST = """brev clz ffs byte_perm sad mul24 mul_i32_to_i64 hadd rhadd fma_relu saturate equ leu geu ltu gtu pow
-hypot rhypot fdim remainder ldexp scalbn norm3d rnorm3d norm4d rnorm4d erf erfc erfinv erfcinv erfcx tgamma
-lgamma normcdf normcdfinv cyl_bessel_i0 cyl_bessel_i1 j0 j1 y0 y1 jn yn this_thread_block tiled_partition
-coalesced_threads binary_partition this_grid""".split()  # noqa: SIM905
+NEWEST = """
+    brev clz ffs byte_perm sad mul24 mul_i32_to_i64 hadd rhadd fma_relu saturate equ leu geu ltu gtu pow
+    hypot rhypot fdim remainder ldexp scalbn norm3d rnorm3d norm4d rnorm4d erf erfc erfinv erfcinv erfcx
+    tgamma lgamma normcdf normcdfinv cyl_bessel_i0 cyl_bessel_i1 j0 j1 y0 y1 jn yn this_thread_block
+    tiled_partition coalesced_threads binary_partition this_grid
+    """.split()  # noqa: SIM905
 
 
 def check_type(build: Builder, name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:

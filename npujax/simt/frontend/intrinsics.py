@@ -116,16 +116,19 @@ HANDLERS = _SIMT | _ANYWHERE | _OUTER
 
 # Upstream has these too. They are refused as unsupported, where any other name is a misspelling.
 UNSUPPORTED = frozenset(
-    """section_cube matmul matmul_acc matmul_mx matmul_mx_acc load_tile store_tile move insert fillpad getval
-    setval init_output reinterpret make_ptr addptr set_stride struct struct_array make_tuple printf pto_assert
-    trap dump_data constexpr inline ceildiv cast exp maximum minimum sum expand_sub expand_div expand_mul
-    expand_max expand_min expands relu div select transpose histogram gather gt eq ne lt le ge neg rsqrt
-    gathermask argmax argmin sort32 mrgsort2 mrgsort sqrt recip log abs xor and_ shl shr axpy mul_add_dst
-    fused_mul_add fused_mul_add_relu addc add_relu sub_relu add_relu_cast sub_relu_cast mul_cast partadd partmax
-    partmin partmul scatter gatherb quant dequant fill_index set_vec_mask set_mask_count set_mask_norm reset_mask
-    row_sum row_max row_expand_sub row_expand_mul row_expand_div col_expand_mul col_expand_sub AtomicType
-    FillPadMode QuantMode pipeline system.set_cross_core system.wait_cross_core system.dcci system.dsb
-    system.bar_m system.bar_mte1 system.bar_fix""".split()  # noqa: SIM905
+    """
+    section_cube matmul matmul_acc matmul_mx matmul_mx_acc load_tile store_tile move insert fillpad
+    getval setval init_output reinterpret make_ptr addptr set_stride struct struct_array make_tuple
+    printf pto_assert trap dump_data constexpr inline ceildiv cast exp maximum minimum sum expand_sub
+    expand_div expand_mul expand_max expand_min expands relu div select transpose histogram gather gt eq
+    ne lt le ge neg rsqrt gathermask argmax argmin sort32 mrgsort2 mrgsort sqrt recip log abs xor and_
+    shl shr axpy mul_add_dst fused_mul_add fused_mul_add_relu addc add_relu sub_relu add_relu_cast
+    sub_relu_cast mul_cast partadd partmax partmin partmul scatter gatherb quant dequant fill_index
+    set_vec_mask set_mask_count set_mask_norm reset_mask row_sum row_max row_expand_sub row_expand_mul
+    row_expand_div col_expand_mul col_expand_sub AtomicType FillPadMode QuantMode pipeline
+    system.set_cross_core system.wait_cross_core system.dcci system.dsb system.bar_m system.bar_mte1
+    system.bar_fix
+    """.split()  # noqa: SIM905
 ) | {f"simt.{name}" for name in functions.NEWEST}
 
 
@@ -140,6 +143,8 @@ def check_place(build: Builder, name: str) -> None:
 def call(
     build: Builder, name: str, handler: Callable[..., Any], arguments: list[Any], keywords: dict[str, Any]
 ) -> Any:
+    if name in ("pl.simt.rint", "pl.simt.round") and "dtype" in keywords:
+        raise build.refuse("unsupported", f"{name} with dtype= is not supported", help="use pl.simt.cast")
     try:
         bound = inspect.signature(handler).bind(build, *arguments, **keywords)
     except TypeError as problem:

@@ -160,7 +160,7 @@ def _fold(build: Builder, op: str, left: ir.Const, right: ir.Const, dtype: DType
         return None
     if is_literal(left) and is_literal(right):
         return literal(build, _FOLDS[op](left.value, right.value))
-    return ir.Const(wrapped(_FOLDS[op](a.value, b.value), dtype), dtype)
+    return ir.Const(wrapped(int(_FOLDS[op](a.value, b.value)), dtype), dtype)
 
 
 def unary(build: Builder, op: ast.unaryop, value: Any) -> ir.Value:

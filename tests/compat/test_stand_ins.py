@@ -1,0 +1,86 @@
+"""The stand-ins for `pypto_pro`, `torch_npu` and `torch.npu`."""
+
+import subprocess
+import sys
+
+import pytest
+
+from npujax.compat.stand_ins import stand_ins
+
+torch = pytest.importorskip("torch")
+
+UPSTREAM_STYLE = """
+import pypto
+import pypto_pro.language as pl
+import pytest
+import torch
+from pypto_pro.runtime.platform import NpuArch, get_platform_info
+from pypto_pro.runtime.tilingkey import TilingKeyField
+
+pytestmark = pytest.mark.soc("950")
+
+
+@pl.vector_function(mode="simt", max_threads=32)
+def draw(counter, tickets):
+    tickets[pl.simt.lane_id()] = pl.simt.atomic_add(counter, [0], 1)
+
+
+@pl.jit(arch=NpuArch.DAV_3510)
+def kernel(counter: pl.Tensor[[1], pl.DT_UINT32], tickets: pl.Tensor[[32], pl.DT_UINT32]):
+    with pl.section_vector():
+        draw[32](counter, tickets)
+
+
+@pypto.options(pass_options={"any": 1})
+def test_tickets():
+    torch.npu.set_device("npu:0")
+    assert "Ascend950" in torch.npu.get_device_name()
+    stream = torch.npu.Stream()
+    assert torch.npu.get_stream_limit(stream)["vector_core_num"] == get_platform_info().vector_core_num == 56
+    tickets = torch.empty(32, dtype=torch.uint32, device="npu:0")
+    with torch.npu.stream(stream):
+        kernel[stream, 1](torch.zeros(1, dtype=torch.int32).npu(), tickets)
+    stream.synchronize()
+    assert tickets.cpu().tolist() != sorted(tickets.tolist()) == list(range(32))
+"""
+
+
+def test_pytest_runs_a_suite_written_for_the_card(tmp_path):
+    (tmp_path / "conftest.py").write_text("import torch_npu\nassert torch_npu.npu.get_soc_version() == 260")
+    (tmp_path / "test_card.py").write_text(UPSTREAM_STYLE)
+
+    def run(*flags):
+        command = [sys.executable, "-m", "pytest", "--strict-markers", *flags]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert "1 passed" in run("--npujax", "--npujax-target=950PR_957b", "--npujax-order-seed=1").stdout
+    assert "No module named 'torch_npu'" in run().stderr
+
+
+def test_nothing_is_patched_before_or_after():
+    def is_patched():
+        return [hasattr(torch, "npu"), hasattr(torch.Tensor, "npu"), "pypto_pro" in sys.modules]
+
+    assert not any(is_patched())
+    with stand_ins():
+        assert all(is_patched())
+    assert not any(is_patched())
+    with pytest.raises(RuntimeError):
+        torch.zeros(1, device="npu:0")
+
+
+def test_crossing_to_or_from_the_device_copies_and_staying_does_not():
+    with stand_ins():
+        host = torch.zeros(4)
+        device = host.to("npu:0")
+        crossed = [host.npu(), host.to(torch.device("npu", 0)), host.to(device.device), host.to(device)]
+        crossed += [host.to(device="npu", dtype=torch.float32), torch.as_tensor(host, device="npu")]
+        back = [device.cpu(), device[1:].to("cpu"), device.to(host)]
+        stayed = [device.to("npu:0"), device.npu(), device.view(torch.int32).npu(), device.to(device.device)]
+        device += 1
+        assert not host.any()
+        host += 1
+        assert not any(tensor.any() for tensor in crossed + back)
+        assert all(tensor.all() for tensor in stayed)
+        assert (host.npu().is_npu, (device * 2).is_npu, host.is_npu) == (True, True, False)
+        assert host.npu(dtype=torch.int8).dtype == torch.int8

@@ -1,0 +1,83 @@
+"""Makes kernels from source text, as a notebook would."""
+
+import itertools
+import linecache
+import textwrap
+
+import numpy as np
+import pytest
+
+import npujax
+import npujax.language as pl
+
+_cells = itertools.count()
+_PREFIXES = {"bfloat": "BF", "float": "FP", "uint": "UINT", "int": "INT", "bool": "BOOL"}
+
+
+def dt(dtype):
+    """The spelling of a NumPy type in a kernel."""
+    name = np.dtype(dtype).name
+    kind = name.rstrip("0123456789")
+    return f"pl.DT_{_PREFIXES[kind]}{name.removeprefix(kind)}"
+
+
+def cell(text, **names):
+    file, text = f"<cell {next(_cells)}>", textwrap.dedent(text)
+    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+    namespace = {"pl": pl, "simt": pl.simt, **names}
+    exec(compile(text, file, "exec"), namespace)
+    return namespace
+
+
+def _block(text, depth):
+    return textwrap.indent(textwrap.dedent(text).strip("\n"), "    " * depth)
+
+
+def _annotated(arrays):
+    return ", ".join(
+        f"{name}: pl.Tensor[{list(x.shape)}, {dt(x.dtype)}]" if x.ndim else f"{name}: {dt(x.dtype)}"
+        for name, x in arrays.items()
+    )
+
+
+def outer_kernel(body, before="", **arrays):
+    """A kernel whose vector section is `body`, with a parameter like each array."""
+    head = f"@pl.jit\ndef kernel({_annotated(arrays)}):\n    with pl.section_vector():"
+    return cell(f"{_block(before, 0)}\n{head}\n{_block(body, 2)}\n")["kernel"]
+
+
+def simt_kernel(body, threads=1, before="", ub=None, **arrays):
+    """A kernel that launches `body`. There `t` is the thread, `b` the block, and `i` counts through both."""
+    names = ", ".join([*arrays, *["ub"] * bool(ub)])
+    entry = f"""
+@pl.vector_function(mode="simt", max_threads=2048)
+def entry({names}):
+    t, b = simt.linear_thread_idx() + 0, simt.block_idx().x + 0
+    i = b * {np.prod(threads)} + t
+{_block(body, 1)}
+"""
+    tile = f"ub = pl.make_tile(pl.TileType([1, {ub[0]}], {dt(ub[1])}), addr=0)\n" if ub else ""
+    return outer_kernel(f"{tile}entry[{threads}]({names})", _block(before, 0) + entry, **arrays)
+
+
+def run(body, threads=1, blocks=1, before="", ub=None, options=None, **arrays):
+    """The tensors that `body` writes, as NumPy arrays."""
+    kernel = simt_kernel(body, threads, before, ub, **arrays)
+    results = npujax.as_function(kernel, blocks, **(options or {}))(**arrays)
+    return {name: np.asarray(result) for name, result in results.items()}
+
+
+def refusal(function, *arguments, **keywords):
+    """The one diagnostic with which a call fails."""
+    with pytest.raises(npujax.Error) as caught:
+        function(*arguments, **keywords)
+    (found,) = caught.value.diagnostics
+    return found
+
+
+def ints(*shape):
+    return np.zeros(shape, np.int32)
+
+
+def floats(*shape):
+    return np.zeros(shape, np.float32)

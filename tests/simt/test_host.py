@@ -1,0 +1,58 @@
+"""A launch writes into the caller's own arrays and tensors."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import npujax
+from tests.simt.build import ints, refusal, simt_kernel
+from tests.support import BF16
+
+SHIFT = "out[t] = x[(t + 1) % 4]\nout[t] = out[t] + x[t]"
+
+
+@pytest.fixture(scope="module")
+def shift():
+    return simt_kernel(SHIFT, 4, x=ints(4), out=ints(4))
+
+
+def test_views_are_written_in_place_and_nothing_around_them(shift):
+    backing = np.full((4, 3), -1, np.int32)
+    shift(np.arange(8, dtype=">i4")[::2], backing[::-1, 1])
+    assert backing.tolist() == [[-1, value, -1] for value in (6, 10, 6, 2)]
+
+
+def test_one_array_passed_twice_is_one_memory_in_a_launch_but_not_in_a_function(shift):
+    x = np.int32([1, 2, 3, 4])
+    assert npujax.as_function(shift)(x, x)["out"].tolist() == [3, 5, 7, 5]
+    shift(x, x)
+    assert x.tolist() == [4, 6, 8, 2]
+
+
+def test_what_cannot_be_written_is_refused(shift):
+    frozen, longer = ints(4), ints(5)
+    frozen.flags.writeable = False
+    for out in (frozen, jnp.zeros(4, jnp.int32), np.lib.stride_tricks.as_strided(ints(1), (4,), (0,))):
+        assert refusal(shift, ints(4), out).code == "usage"
+    assert "overlaps x" in refusal(shift, longer[:4], longer[1:]).message
+
+
+def test_torch_tensors_of_the_types_that_numpy_lacks_or_torch_barely_has():
+    torch = pytest.importorskip("torch")
+    arrays = {
+        "h": np.zeros((2, 2), BF16),
+        "u": np.zeros(2, np.uint64),
+        "s": np.zeros(2, np.uint32),
+        "f": np.zeros(2, bool),
+    }
+    kernel = simt_kernel("h[0, t] += 2.0\nu[t] = 2**63 + t\ns[t] = s[t] // 2 + 2**31\nf[t] = t", 2, **arrays)
+    h = torch.full((2, 2), 2.5, dtype=torch.bfloat16, requires_grad=True)
+    u, signed, f = (
+        torch.zeros(2, dtype=torch.uint64),
+        torch.tensor([-2, 4], dtype=torch.int32),
+        torch.ones(2, dtype=torch.bool),
+    )
+    kernel(h.T, u, signed, f)
+    assert h.tolist() == [[4.5, 2.5], [4.5, 2.5]]
+    assert (u.tolist(), signed.tolist(), f.tolist()) == ([2**63, 2**63 + 1], [-1, 2 - 2**31], [False, True])
+    assert refusal(kernel, h.float(), u, signed, f).code == "type"

@@ -11,7 +11,7 @@ from typing import Any, Literal
 Severity = Literal["error", "warning"]
 
 # These say that the call or its input was wrong. Every other code is a finding about the kernel.
-WRONG_CALL = frozenset({"syntax", "unsupported", "type", "shape", "limit", "usage", "file"})
+WRONG_CALL = frozenset({"syntax", "unsupported", "type", "shape", "limit", "usage", "file", "schedule"})
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 from npujax.diagnostics import did_you_mean, error
 from npujax.targets import Target, find_target
 
-MODES = ("source", "float64")
+MODES = ("source", "compiled", "float64")
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,9 @@ class Options:
     multi_buffer: bool = False
     count_buffer_dma_opt: bool = False
     max_buffer_count_tuning: int = 0
+    deterministic: bool = True
+    symbol_analysis: bool = False
+    scheduler: Any = None  # an autoschedule.Scheduler
     tile_sizes: tuple[int, ...] | None = None
     order_seed: int | None = None
     tiles_per_step: int | None = None
@@ -83,6 +86,9 @@ _CHECKS = {
     "multi_buffer": _switch,
     "count_buffer_dma_opt": _switch,
     "max_buffer_count_tuning": _integer,
+    "deterministic": _switch,
+    "symbol_analysis": _switch,
+    "scheduler": lambda name, value: value,
     "tile_sizes": _sizes,
     "order_seed": _integer,
     "tiles_per_step": _positive,

@@ -1,1 +1,1 @@
-"""."""
+"""Goldens: their inputs and their files."""

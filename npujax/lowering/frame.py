@@ -44,6 +44,9 @@ class Sites:
         return diagnostic("out-of-bounds", message, node.at, index=(index,))
 
 
+NO_SITES = Sites(())
+
+
 class Findings(NamedTuple):
     """What a stretch of the run found, in a form that a loop can carry."""
 
@@ -79,6 +82,9 @@ class Frame:
 
     def shape(self, value: Value) -> tuple[int, ...]:
         return tuple(dims.evaluate(size, self.sizes) for size in self.shapes.shape(value))
+
+    def true_shape(self, value: Value) -> tuple[int | jax.Array, ...]:
+        return tuple(dims.evaluate(size, self.true_sizes) for size in self.shapes.shape(value))
 
     def doubt(self, held: jax.Array, dtype: DType) -> None:
         """Report a float that is about to be dropped, or turned into something other than a float."""

@@ -31,11 +31,10 @@ def compute(
     maps, formula = indexing(node), OPS[node.op].formula
     assert maps is not None
     if formula is None:
-        count = len(node.results)
-        return [
-            reducing.Combiner.of(frame, node, i).reduce(operands[i], operands[count + i])
-            for i in range(count)
-        ]
+        counts = [frame.true_shape(node.inputs[0])[axis] for axis in maps.reduced]
+        combiners = reducing.combiners(frame, node)
+        totals = (combiner.fold(operands[number], counts) for number, combiner in enumerate(combiners))
+        return list(map(reducing.Combiner.combine, combiners, reducing.inits(frame, node, operands), totals))
     aligned = {n: _along_loops(operands[n], maps.operands[n], maps.rank) for n in read_operands(node)}
     return [jnp.broadcast_to(formulas.evaluate(frame, node, formula(node), aligned, lanes), shape)]
 

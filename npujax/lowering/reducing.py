@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -57,8 +58,13 @@ class Combiner:
             reductions.reduce_tile(self.numerics, self.name, self.reading, self._read(x), self.axes, counts)
         )
 
-    def reduce(self, x: jax.Array, init: jax.Array) -> jax.Array:
-        return self.combine(init, self.fold(x))
+    def fold_cores(
+        self, lanes: jax.Array, counts: Sequence[int | jax.Array], axis: int, cores: int
+    ) -> jax.Array:
+        """Fold an accumulator in which `axis` holds the lanes of one core after another. Cores come first."""
+        shape = (*lanes.shape[:axis], cores, lanes.shape[axis] // cores, *lanes.shape[axis + 1 :])
+        shifted = dataclasses.replace(self, axes=tuple(axis + 1 for axis in self.axes))
+        return shifted.fold(jnp.moveaxis(lanes.reshape(shape), axis, 0), counts)
 
     def as_tiles(self, x: jax.Array, lanes: Mapping[int, int]) -> jax.Array:
         """Cut the given axes into tiles of that many lanes, and stack the tiles in loop order."""
@@ -77,3 +83,15 @@ class Combiner:
         for tile in jnp.unstack(tiles):
             total = self.combine(total, tile)
         return total
+
+
+def combiners(frame: Frame, node: Node) -> list[Combiner]:
+    return [Combiner.of(frame, node, number) for number in range(len(node.results))]
+
+
+def inits(frame: Frame, node: Node, operands: Mapping[int, jax.Array]) -> list[jax.Array]:
+    """The held start of each result. An unfilled one is the identity."""
+    return [
+        combiner.identity() if number in node.attrs.get("unfilled", ()) else operands[number]
+        for number, combiner in enumerate(combiners(frame, node), len(node.results))
+    ]

@@ -1,1 +1,1 @@
-"""."""
+"""UB: its layout, capacity and alignment."""

@@ -1,6 +1,5 @@
 """The order in which the vendor's library reduces one tile. docs/numerics.md states it in words."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -9,6 +8,7 @@ from jax import lax
 
 from npujax.ops.dtypes import DType
 from npujax.ops.elementwise import apply
+from npujax.ops.identities import identity_value
 from npujax.ops.numerics import Numerics, Path
 
 GROUP_BYTES = 256  # what one cross-lane instruction reduces
@@ -18,14 +18,9 @@ Combine = Callable[[jax.Array, jax.Array], jax.Array]
 
 def identity(numerics: Numerics, name: str, dtype: DType) -> jax.Array:
     """The value that a reduction with op `name` starts from."""
-    if dtype.is_float:
-        starts = {"add": 0, "mul": 1, "maximum": -math.inf, "minimum": math.inf}
-        if numerics.path is Path.FAST:  # NaN means doubt here, and only data that is all NaN could tell
-            name = {"maxnum": "maximum", "minnum": "minimum"}.get(name, name)
-        return numerics.constant(starts.get(name, math.nan), dtype)
-    low, high = dtype.limits
-    ones = -1 if dtype.kind == "int" else high
-    return numerics.constant({"mul": 1, "maximum": low, "minimum": high, "and": ones}.get(name, 0), dtype)
+    if numerics.path is Path.FAST:  # NaN means doubt here, and only data that is all NaN could tell
+        name = {"maxnum": "maximum", "minnum": "minimum"}.get(name, name)
+    return numerics.constant(identity_value(name, dtype), dtype)
 
 
 def neutral(numerics: Numerics, name: str, dtype: DType) -> jax.Array:

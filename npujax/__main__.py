@@ -1,0 +1,3 @@
+from npujax.cli import main
+
+main()

@@ -1,0 +1,93 @@
+"""The alignments that the compiler demands of a kernel's tiles, as {anchor axis: elements}."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from npujax.autoschedule.anchor import Anchor
+from npujax.graph.ir import Graph, Node, Value
+from npujax.graph.ops import role
+from npujax.graph.ops.row import Role
+from npujax.targets import UB_ALIGNMENT
+
+BLOCK_BITS = 8 * UB_ALIGNMENT
+
+Alignment = tuple[int, int]
+
+
+def stride_alignments(graph: Graph, anchor: Anchor, smallest_bits: int) -> dict[int, int]:
+    """Each op family proposes an axis whose rows must start 32-byte aligned. Only the innermost applies."""
+    proposals = [
+        (axis, _unit(shape, axis, BLOCK_BITS // smallest_bits))
+        for axis, shape in (*_of_broadcasts(graph), *_of_reduces(graph), *_in_anchor(graph, anchor))
+    ]
+    needed = [(axis, unit) for axis, unit in proposals if unit > 1 and axis < anchor.rank]
+    return dict([max(needed, key=lambda proposal: proposal[0])] if needed else [])
+
+
+def _unit(shape: Sequence[int | None], axis: int, block: int) -> int:
+    unit = block // math.gcd(block, math.prod(size for size in shape[axis + 1 :] if size is not None))
+    return 1 if (size := shape[axis]) is not None and size % unit == 0 else unit
+
+
+def _of_reduces(graph: Graph) -> Iterator[tuple[int, Sequence[int | None]]]:
+    """The compiler uses the op's own axis number as an anchor position, here and for broadcasts."""
+    for node in [node for node in graph.nodes if node.op == "linalg.reduce"][:1]:
+        shape = node.inputs[0].type.shape
+        if len(shape) > 1 and node.attrs["dimensions"]:
+            yield min(max(node.attrs["dimensions"]) + 1, len(shape) - 1), shape
+
+
+def _of_broadcasts(graph: Graph) -> Iterator[tuple[int, Sequence[int | None]]]:
+    nodes = [node for node in graph.nodes if role(node) is Role.BROADCAST]
+    shape = max((node.result.type.shape for node in nodes), key=len, default=())
+    if added := {axis for node in nodes for axis in node.attrs["dimensions"]} - {len(shape) - 1}:
+        yield max(added) + 1, shape
+
+
+def _in_anchor(graph: Graph, anchor: Anchor) -> Iterator[tuple[int, Sequence[int | None]]]:
+    def nth(value: Value, number: int) -> int:
+        places = sorted(place for place in anchor.positions[value] if place is not None)
+        return places[min(number, len(places) - 1)] if places else -1
+
+    families: dict[str, list[int]] = {"tensor.extract_slice": [], "tensor.concat": [], "linalg.transpose": []}
+    for node in graph.nodes:
+        last = node.results[0].type.rank - 1
+        if node.op == "tensor.extract_slice":
+            sizes = zip(node.inputs[0].type.shape, node.attrs["static_sizes"], strict=True)
+            partial = [axis for axis, (whole, part) in enumerate(sizes) if whole != part]
+            families[node.op] += [nth(node.result, axis) for axis in partial[-1:]]
+        elif node.op == "tensor.concat" and last > 0:
+            families[node.op].append(nth(node.result, last))
+        elif node.op == "linalg.transpose" and last >= 0 and last not in _swapped(node):
+            families[node.op].append(max(nth(node.inputs[0], last), nth(node.result, last)))
+    for places in families.values():
+        if max(places, default=-1) >= 0 and anchor.rank > 1:
+            yield min(max(places) + 1, anchor.rank - 1), anchor.static_sizes
+
+
+def _swapped(node: Node) -> list[int]:
+    return [axis for axis, source in enumerate(node.attrs["permutation"]) if axis != source]
+
+
+def size_alignments(graph: Graph, anchor: Anchor, smallest_bits: int) -> dict[int, int]:
+    units: dict[int, int] = {}
+    for node in graph.nodes:
+        for value, axis, unit in _size_demands(node, smallest_bits):
+            if (place := anchor.positions[value][axis]) is not None:
+                units[place] = math.lcm(units.get(place, 1), unit)
+    return units
+
+
+def _size_demands(node: Node, smallest_bits: int) -> Iterator[tuple[Value, int, int]]:
+    result = node.results[0]
+    last, dtype = result.type.rank - 1, result.type.dtype
+    if node.op == "tensor.concat" and node.attrs["dim"] == last:
+        yield result, last, BLOCK_BITS // dtype.bits
+    elif node.op == "linalg.transpose" and last in _swapped(node):
+        # The compiler refuses other widths, and more than one swap. These get the nearest rule.
+        for axis in (node.attrs["permutation"][last], last):
+            yield node.inputs[0], axis, 32 if smallest_bits <= 8 else 16
+    elif node.op == "hfusion.cast" and dtype.name in ("i8", "u8"):
+        source = node.inputs[0].type.dtype
+        if not source.is_float and source.bits in (16, 32):
+            yield from ((result, axis, 32 if last else 1024) for axis in range(last + 1)[-2:])

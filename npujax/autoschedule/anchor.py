@@ -1,0 +1,140 @@
+"""Axis analysis: ties the axes of all tensors into classes, and lists the classes as the anchor."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from npujax.graph.ir import Graph, Node, Value
+from npujax.graph.ops import loops, role
+from npujax.graph.ops.row import Role
+from npujax.graph.passes import is_structured
+
+Axis = tuple[Value, int]
+Tie = tuple[Axis, Axis, bool]  # with whether the two have one size
+
+_SHAPE_CHANGING = ("tensor.concat", "tensor.pad", "hfusion.interleave", "hfusion.deinterleave")
+_ANCHORING = (*_SHAPE_CHANGING, "tensor.extract_slice", "tensor.insert_slice")
+
+
+class _Classes:
+    def __init__(self) -> None:
+        self._parent: dict[Axis, Axis] = {}
+
+    def find(self, axis: Axis) -> Axis:
+        root = axis
+        while root in self._parent:
+            root = self._parent[root]
+        while axis in self._parent:
+            self._parent[axis], axis = root, self._parent[axis]
+        return root
+
+    def join(self, a: Axis, b: Axis) -> None:
+        if (a := self.find(a)) != (b := self.find(b)):
+            self._parent[b] = a
+
+
+@dataclass(frozen=True)
+class Anchor:
+    static_sizes: tuple[int, ...]  # the largest static size in each class, at least 1
+    dynamic_axes: tuple[tuple[Axis, ...], ...]  # and the axes whose run-time sizes may exceed it
+    positions: Mapping[Value, tuple[int | None, ...]]  # where each axis of a tensor lies in the anchor
+
+    @property
+    def rank(self) -> int:
+        return len(self.static_sizes)
+
+
+def find_anchor(graph: Graph, more_ties: Iterator[Tie]) -> Anchor:
+    tied, equal = _Classes(), _Classes()
+    for a, b, same_size in (*(tie for node in graph.nodes for tie in _ties(node)), *more_ties):
+        tied.join(a, b)
+        if same_size:
+            equal.join(a, b)
+    static = {equal.find(axis): size for v in graph.values() for axis, size in _axes(v) if size is not None}
+
+    def slots(value: Value) -> Iterator[tuple[Axis, int]]:
+        """A class that occurs twice in one tensor takes two places in the anchor."""
+        seen: Counter[Axis] = Counter()
+        for axis, _ in _axes(value):
+            seen[root := tied.find(axis)] += 1
+            yield root, seen[root]
+
+    places: dict[tuple[Axis, int], int] = {}
+    largest: dict[Axis, int] = {}
+    dynamic: dict[Axis, dict[Axis, None]] = {}
+    for value in _candidates(graph):
+        for (axis, _), slot in zip(_axes(value), slots(value), strict=True):
+            places.setdefault(slot, len(places))
+            size = static.get(equal.find(axis))
+            largest[slot[0]] = max(largest.get(slot[0], 1), size or 1)
+            if size is None:
+                dynamic.setdefault(slot[0], {})[axis] = None
+    return Anchor(
+        tuple(largest[root] for root, _ in places),
+        tuple(tuple(dynamic.get(root, ())) for root, _ in places),
+        {value: tuple(map(places.get, slots(value))) for value in graph.values()},
+    )
+
+
+def _axes(value: Value) -> Iterator[tuple[Axis, int | None]]:
+    return (((value, axis), size) for axis, size in enumerate(value.type.shape))
+
+
+def _candidates(graph: Graph) -> Iterator[Value]:
+    """The input of the first reduce, then the stores, then all other results."""
+    yield from [node.inputs[0] for node in graph.nodes if node.op == "linalg.reduce"][:1]
+    nodes = [node for node in graph.nodes if is_structured(node) or node.op in _ANCHORING]
+    for node in sorted(nodes, key=lambda node: role(node) is not Role.STORE):
+        yield from node.results
+
+
+def _ties(node: Node) -> Iterator[Tie]:
+    values = (*node.operands, *node.results)
+    if maps := loops(node):
+        yield from _along_loops(values, [*maps.operands, *maps.results])
+    elif node.op == "tensor.extract_slice":
+        yield from _slice_ties(node, node.inputs[0], node.result)
+    elif node.op == "tensor.insert_slice":
+        yield from _slice_ties(node, node.result, node.operands[0])
+        yield from _by_position(node.result, node.operands[1])
+    elif role(node) not in (Role.RESHAPE, Role.EMPTY):
+        for value in values:
+            if value.type.rank == node.results[0].type.rank:
+                yield from _by_position(node.results[0], value, _resized_axes(node))
+
+
+def _resized_axes(node: Node) -> list[int]:
+    rank = node.results[0].type.rank
+    if node.op == "tensor.concat":
+        return [node.attrs["dim"]]
+    if node.op == "tensor.pad":
+        return [
+            a for a in range(rank) if (node.attrs["static_low"][a], node.attrs["static_high"][a]) != (0, 0)
+        ]
+    return [rank - 1] if node.op in _SHAPE_CHANGING else list(range(rank))
+
+
+def _by_position(a: Value, b: Value, resized: list[int] | None = None) -> Iterator[Tie]:
+    return (((a, axis), (b, axis), axis not in (resized or ())) for axis in range(a.type.rank))
+
+
+def _along_loops(values: tuple[Value, ...], maps: list[tuple[int, ...]]) -> Iterator[Tie]:
+    first: dict[int, Axis] = {}
+    for value, own in zip(values, maps, strict=True):
+        for axis, loop in enumerate(own):
+            yield first.setdefault(loop, (value, axis)), (value, axis), True
+
+
+def kept_axes(node: Node, part: Value) -> list[int]:
+    """The axes of the whole that a slice keeps: it may drop some of size 1."""
+    kept: list[int] = []
+    for axis, size in enumerate(node.attrs["static_sizes"]):
+        if len(kept) < part.type.rank and part.type.shape[len(kept)] == size:
+            kept.append(axis)
+    return kept
+
+
+def _slice_ties(node: Node, whole: Value, part: Value) -> Iterator[Tie]:
+    return (((whole, axis), (part, own), False) for own, axis in enumerate(kept_axes(node, part)))

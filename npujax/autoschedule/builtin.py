@@ -1,0 +1,96 @@
+"""The guide's two schedulers, written with the public interface alone."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from npujax.autoschedule.flatten import is_flattenable
+from npujax.autoschedule.info import KernelInfo
+from npujax.autoschedule.schedule import Schedule
+from npujax.autoschedule.scheduler import Scheduler
+from npujax.autoschedule.tiling import Tiling, buffer_bytes, compiler_tiling
+from npujax.graph.ir import Graph, Node
+
+_PURE_ELEMWISE_KEY = 100
+
+
+class AnyPBRScheduler(Scheduler):
+    """The compiler's scheduler for every mix of pointwise ops, broadcasts and reduces."""
+
+    def tiling(self, info: KernelInfo) -> Tiling:
+        return compiler_tiling(info)
+
+    def schedule(self, info: KernelInfo, tiling: Tiling, schedule: Schedule) -> Schedule:
+        names = (f"i{number}" for number in itertools.count())
+        cores = tiling.parallel_cores if info.atomic_store else info.block_dim
+        split = {axis for node in info.reduces for axis in _split_axes(info, tiling, node).values()}
+        reduced = {
+            info.interchange(n.inputs[0])[axis] for n in info.reduces for axis in n.attrs["dimensions"]
+        }
+        parallel = [axis for axis in range(info.rank) if axis not in reduced]
+        schedule, outer = _tile_outputs(info, tiling, schedule, parallel, names)
+        for loop in outer:
+            schedule = schedule.bind_to_cores(loop, cores)
+        # Outputs that span a split axis come from a second loop, which loads and computes afresh.
+        schedule, inner = _tile_outputs(info, tiling, schedule, sorted(split), names)
+        for node in info.reduces:
+            if axes := _split_axes(info, tiling, node):
+                loops = [next(names) for _ in axes]
+                schedule = schedule.tile_reduction(node, {a: tiling.tile_sizes[axes[a]] for a in axes}, loops)
+                if info.atomic_store:
+                    schedule = schedule.bind_to_cores(loops[0], tiling.reduce_cores)
+                inner.append(loops[0])
+        for loop in (*outer, *inner):
+            schedule = schedule.fuse_into_containing(loop)
+        return schedule
+
+
+def _split_axes(info: KernelInfo, tiling: Tiling, reduce: Node) -> dict[int, int]:
+    """The reduced axes at or before the key, each with its anchor axis. One tile may cover them."""
+    places = {axis: info.interchange(reduce.inputs[0])[axis] for axis in sorted(reduce.attrs["dimensions"])}
+    return {axis: place for axis, place in places.items() if place is not None and place <= tiling.key}
+
+
+def _tile_outputs(
+    info: KernelInfo, tiling: Tiling, schedule: Schedule, anchor_axes: list[int], names: Iterator[str]
+) -> tuple[Schedule, list[str]]:
+    """Tile the stores along these axes, in one loop for all that have the same ranges. Return the loops."""
+    groups: dict[Any, list[list[str]]] = {}
+    for store, stage in schedule.stages().items():
+        places = info.interchange(schedule.origin(store.result))
+        tiles = {places.index(axis): tiling.tile_sizes[axis] for axis in anchor_axes if axis in places}
+        if tiles:
+            ranges = [(places[axis], schedule.shape(store)[axis]) for axis in tiles]
+            loops = [next(names) for _ in tiles]
+            groups.setdefault((stage, *schedule.loops_of(store), *ranges), []).append(loops)
+            schedule = schedule.tile_using_for(store, tiles, loops)
+    for nests in groups.values():
+        for level in zip(*nests, strict=True) if len(nests) > 1 else ():
+            schedule = schedule.fuse_loops(*level)
+        schedule = schedule.coalesce_loops(*nests[0]) if len(nests[0]) > 1 else schedule
+    return schedule, [nests[0][0] for nests in groups.values()]
+
+
+class PureElemwiseScheduler(Scheduler):
+    """Tiles an elementwise kernel along one flattened axis. The compiler itself never picks it."""
+
+    def recognises(self, graph: Graph) -> bool:
+        return is_flattenable(graph)
+
+    def pre(self, schedule: Schedule) -> Schedule:
+        return super().pre(schedule.flatten())
+
+    def tiling(self, info: KernelInfo) -> Tiling:
+        tile = max(8 * buffer_bytes(info) // info.smallest_bits, 1)
+        return Tiling([tile], _PURE_ELEMWISE_KEY, info.block_dim, buffer_bytes=buffer_bytes(info))
+
+    def schedule(self, info: KernelInfo, tiling: Tiling, schedule: Schedule) -> Schedule:
+        groups: dict[Any, list[str]] = {}
+        for number, (store, stage) in enumerate(schedule.stages().items()):
+            if store.result.type.rank:
+                groups.setdefault((stage, schedule.shape(store)), []).append(f"i{number}")
+                schedule = schedule.tile_using_forall(store, {0: tiling.tile_sizes[0]}, [f"i{number}"])
+        for loop, *others in groups.values():
+            schedule = schedule.fuse_loops(loop, *others) if others else schedule
+            schedule = schedule.fuse_into_containing(loop).bind_to_cores(loop, tiling.parallel_cores)
+        return schedule

@@ -1,0 +1,168 @@
+"""The form of a kernel that the compiler's scheduler analyses. It is only counted, never run."""
+
+from collections import deque
+
+from npujax.fusion.layout.slices import with_slices_moved_up
+from npujax.graph.builder import Builder
+from npujax.graph.ir import Graph, Node, Value
+from npujax.graph.ops import behind_reshapes, loops, role
+from npujax.graph.ops.arith import constant_elements
+from npujax.graph.ops.row import Role
+from npujax.graph.passes import (
+    in_breadth_first_order,
+    is_structured,
+    with_nodes,
+    without_dead_nodes,
+    without_repeats,
+)
+
+SLICES = ("tensor.extract_slice", "tensor.insert_slice")
+_STORABLE = (*SLICES, "tensor.pad", "tensor.concat", "hfusion.interleave", "hfusion.deinterleave")
+
+
+def counted_form(kernel: Graph) -> Graph:
+    """A load for each input and a store for each result, tidied and put in the compiler's order."""
+    graph = _tidied(_with_stores(_with_loads(kernel)))
+    graph = without_dead_nodes(in_breadth_first_order(_with_output_arguments(graph)))
+    return with_slices_moved_up(graph) if any(node.op in SLICES for node in graph.nodes) else graph
+
+
+def is_view(node: Node | None) -> bool:
+    return node is not None and (role(node) is Role.RESHAPE or node.op in SLICES)
+
+
+def last_view(graph: Graph, value: Value) -> Value:
+    """Follow reshapes and slices for as long as there is only one to follow."""
+    while len(views := [user for user in graph.users[value] if is_view(user)]) == 1:
+        value = views[0].result
+    return value
+
+
+def _is_destination(graph: Graph, arg: Value) -> bool:
+    value = last_view(graph, arg)
+    return any(
+        out is value and last_view(graph, result) in graph.results
+        for user in graph.users[value]
+        if is_structured(user)
+        for out, result in zip(user.outs, user.results, strict=True)
+    )
+
+
+def _first_used_shape(graph: Graph, arg: Value, position: dict[Value, int]) -> Value:
+    """The argument, or the earliest reshape of it, that an op computes on."""
+    used, pending = [], deque([arg])
+    while pending:
+        value = pending.popleft()
+        for user in graph.users[value]:
+            if role(user) is Role.RESHAPE:
+                pending.append(user.result)
+            elif user.op != "tensor.dim":
+                used.append(value)
+    return min(used, key=position.__getitem__, default=arg)
+
+
+def _with_loads(graph: Graph) -> Graph:
+    position = {value: number for number, value in enumerate(graph.values())}
+    inputs = [arg for arg in graph.args if arg.type.is_tensor and not _is_destination(graph, arg)]
+    sources = {_first_used_shape(graph, arg, position) for arg in inputs}
+    builder, loaded = Builder(graph.at, "%load"), {}
+
+    def load(values: tuple[Value, ...]) -> None:
+        for value in values:
+            if value in sources:
+                loaded[value] = builder.into("hfusion.load", [value], builder.empty_like(value))
+
+    load(graph.args[::-1])  # each is inserted at the top
+    for node in graph.nodes:
+        builder.nodes.append(node.substituted(loaded))
+        load(node.results)
+    return with_nodes(graph, builder.nodes, loaded)
+
+
+def _with_stores(graph: Graph) -> Graph:
+    """The store takes over its producer's destination: this is how a returned reduce loses its init."""
+    returned: dict[Value, list[int]] = {}
+    for number, result in enumerate(graph.results):
+        returned.setdefault(behind_reshapes(graph, result), []).append(number)
+    builder, results = Builder(graph.at, "%store"), list(graph.results)
+    stored: dict[int, Value] = {}
+    for node in graph.nodes:
+        wanted = [(k, number) for k, value in enumerate(node.results) for number in returned.get(value, ())]
+        if role(node) is Role.STORE or not (is_structured(node) or node.op in _STORABLE):
+            wanted = []
+        outs, destinations = list(node.outs), {}
+        for k, number in wanted if is_structured(node) else ():
+            destinations[number], outs[k] = outs[k], _fresh_destination(builder, node, k)
+        builder.nodes.append(node.replace(outs=tuple(outs)) if destinations else node)
+        for k, number in reversed(wanted):
+            out = destinations.get(number) or builder.empty_like(node.results[k])
+            stored[number] = builder.into("hfusion.store", [node.results[k]], out, **_own_store(number))
+    for number, value in stored.items():
+        results[number] = _reshaped_like(builder, graph, graph.results[number], value)
+    return graph.replace(nodes=tuple(builder.nodes), results=tuple(results))
+
+
+def _own_store(number: int) -> dict[str, int]:
+    return {"result_number": number}  # keeps two stores of one value from being merged
+
+
+def _fresh_destination(builder: Builder, node: Node, number: int) -> Value:
+    """An empty tensor whose dynamic sizes come from the first operands that have them."""
+    out, maps = node.outs[number], loops(node)
+    if maps is None:
+        return builder.empty_like(out)
+    owners: dict[int, tuple[Value, int]] = {}
+    for value, along in zip(node.operands, maps.operands, strict=True):
+        for axis, loop in enumerate(along):
+            owners.setdefault(loop, (value, axis))
+    pairs = zip(maps.results[number], out.type.shape, strict=True)
+    sizes = [builder.dim(*owners[loop]) for loop, size in pairs if size is None]
+    return builder.add("tensor.empty", sizes, [out.type])[0]
+
+
+def _reshaped_like(builder: Builder, graph: Graph, result: Value, stored: Value) -> Value:
+    reshapes = []
+    while role(node := graph.producers.get(result)) is Role.RESHAPE and node:
+        reshapes.append(node)
+        result = node.inputs[0]
+    for node in reversed(reshapes):
+        (stored,) = builder.add(node.op, [stored, *node.inputs[1:]], [node.result.type], **node.attrs)
+    return stored
+
+
+def _with_output_arguments(graph: Graph) -> Graph:
+    outputs: dict[Node, Value] = {}
+    for result in graph.results:
+        node = graph.producers.get(behind_reshapes(graph, result))
+        if node and role(node) is Role.STORE:
+            source = node.outs[0]
+            while is_view(graph.producers.get(source)):
+                source = graph.producers[source].inputs[0]
+            if source in graph.producers:
+                outputs[node] = Value("%output", node.result.type)
+    nodes = (node.replace(outs=(outputs[node],)) if node in outputs else node for node in graph.nodes)
+    return graph.replace(args=(*graph.args, *outputs.values()), nodes=tuple(nodes))
+
+
+def _tidied(graph: Graph) -> Graph:
+    return without_dead_nodes(without_repeats(_with_dims_resolved(graph)))
+
+
+def _with_dims_resolved(graph: Graph) -> Graph:
+    """Take each `tensor.dim` back through destinations to the size that an empty tensor was given."""
+    nodes: list[Node] = []
+    same: dict[Value, Value] = {}
+    for node in graph.nodes:
+        node = node.substituted(same)
+        axis_node = graph.producers.get(node.inputs[1]) if node.op == "tensor.dim" else None
+        if axis_node and role(axis_node) is Role.CONSTANT:
+            source, axis = node.inputs[0], int(constant_elements(axis_node))
+            while (producer := graph.producers.get(source)) and is_structured(producer):
+                source = producer.outs[producer.results.index(source)]
+            if producer and role(producer) is Role.EMPTY and source.type.shape[axis] is None:
+                size = producer.inputs[source.type.shape[:axis].count(None)]
+                same[node.result] = same.get(size, size)
+                continue
+            node = node.replace(inputs=(source, node.inputs[1]))
+        nodes.append(node)
+    return with_nodes(graph, nodes, same)

@@ -1,0 +1,139 @@
+"""What the compiler knows of a kernel before it tiles it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from npujax.autoschedule import alignment
+from npujax.autoschedule.anchor import Anchor, Tie, find_anchor
+from npujax.autoschedule.buffer_count import buffer_count, structured_tensors
+from npujax.autoschedule.counted import counted_form
+from npujax.graph import dims
+from npujax.graph.dims import Dim, Shape
+from npujax.graph.ir import Graph, Node, Value
+from npujax.graph.ops import is_tiled, role
+from npujax.graph.ops.row import Role
+from npujax.graph.shapes import Shapes
+from npujax.options import Options
+from npujax.targets import GRAPH_TARGET
+
+Info = TypeVar("Info", bound="KernelInfo")
+
+_ATOMICS = {
+    **dict.fromkeys(("arith.addf", "arith.addi"), "add"),
+    **dict.fromkeys(("arith.maximumf", "arith.maxnumf", "arith.maxsi"), "max"),
+    **dict.fromkeys(("arith.minimumf", "arith.minnumf", "arith.minsi"), "min"),
+}
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """Axes are counted in the anchor, which lists every axis of the kernel once."""
+
+    kernel: Graph
+    counted: Graph  # with the compiler's own loads and stores, in its order
+    extents: Shape  # of the anchor
+    positions: Mapping[Value, tuple[int | None, ...]]
+    reduce_axes: tuple[int, ...]
+    smallest_bits: int
+    buffer_count: int
+    stride_alignments: Mapping[int, int]
+    size_alignments: Mapping[int, int]
+    block_dim: int
+    atomic_store: str | None  # how cores combine their parts, if the reduce may spread over them
+
+    @property
+    def rank(self) -> int:
+        return len(self.extents)
+
+    @property
+    def tile_alignments(self) -> list[tuple[int, int]]:
+        return [*self.size_alignments.items(), *self.stride_alignments.items()]
+
+    @property
+    def reduces(self) -> list[Node]:
+        """The reduces that can be tiled: those that combine with a single op."""
+        return [node for node in self.kernel.nodes if role(node) is Role.REDUCE and is_tiled(node)]
+
+    def interchange(self, value: Value) -> tuple[int | None, ...]:
+        """The anchor axis of each axis of a tensor, or None for an axis that the anchor lacks."""
+        return self.positions.get(value, (None,) * value.type.rank)
+
+    def common_axes(self, value: Value) -> tuple[bool, ...]:
+        """For each anchor axis, whether the tensor has it."""
+        return tuple(axis in self.interchange(value) for axis in range(self.rank))
+
+    def extended(self, subclass: type[Info], **more: Any) -> Info:
+        """Return this as an instance of a dataclass that adds fields to it."""
+        return subclass(
+            **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)}, **more
+        )
+
+
+def collect_info(kernel: Graph, shapes: Shapes, options: Options) -> KernelInfo:
+    counted = counted_form(kernel)
+    if any(None in value.type.shape for value in counted.values()):
+        shapes = shapes.extended(_measurable(kernel, counted))
+    anchor = find_anchor(counted, _equal_empties(counted, shapes) if options.symbol_analysis else iter(()))
+    smallest_bits = min((value.type.dtype.bits for value in structured_tensors(counted)), default=32)
+    reduces = [node for node in counted.nodes if node.op == "linalg.reduce"]
+    # With reduces over different axes, the compiler goes by one of them.
+    places = [anchor.positions[n.inputs[0]][axis] for n in reduces[-1:] for axis in n.attrs["dimensions"]]
+    return KernelInfo(
+        kernel,
+        counted,
+        _extents(anchor, shapes, counted),
+        _positions(kernel, counted, anchor),
+        tuple(sorted(place for place in places if place is not None)),
+        smallest_bits,
+        buffer_count(counted, options),
+        alignment.stride_alignments(counted, anchor, smallest_bits),
+        alignment.size_alignments(counted, anchor, smallest_bits),
+        options.block_dim or (options.target or GRAPH_TARGET).vector_cores,
+        None if options.deterministic else _atomic_store(counted, reduces),
+    )
+
+
+def _measurable(kernel: Graph, counted: Graph) -> Graph:
+    """`counted` without the output arguments that it gained, whose shapes nothing states."""
+    added = set(counted.args[len(kernel.args) :])
+    nodes = (node if added.isdisjoint(node.outs) else node.replace(outs=()) for node in counted.nodes)
+    return counted.replace(nodes=tuple(nodes))
+
+
+def _extents(anchor: Anchor, shapes: Shapes, counted: Graph) -> Shape:
+    def extent(static: int, axes: tuple[tuple[Value, int], ...]) -> Dim:
+        sizes = dict.fromkeys(shapes.canonical(shapes.shape(value)[axis]) for value, axis in axes)
+        return functools.reduce(dims.maximum, sizes, static)
+
+    return tuple(map(extent, anchor.static_sizes, anchor.dynamic_axes))
+
+
+def _positions(kernel: Graph, counted: Graph, anchor: Anchor) -> dict[Value, tuple[int | None, ...]]:
+    """A reduce's input has the axes of what the compiler reduces, which may be a load or a slice of it."""
+    positions = dict(anchor.positions)
+    for node in kernel.nodes:
+        if role(node) is Role.REDUCE and (twin := counted.producers.get(node.results[0])):
+            positions[node.inputs[0]] = anchor.positions[twin.inputs[0]]
+    return positions
+
+
+def _equal_empties(graph: Graph, shapes: Shapes) -> Iterator[Tie]:
+    """Symbol analysis shows more empty tensors to be equal. Merging them ties their axes."""
+    first: dict[Any, Value] = {}
+    for value in (node.result for node in graph.nodes if role(node) is Role.EMPTY):
+        if None in value.type.shape:
+            twin = first.setdefault((value.type, *map(shapes.canonical, shapes.shape(value))), value)
+            yield from (((twin, axis), (value, axis), True) for axis in range(value.type.rank))
+
+
+def _atomic_store(graph: Graph, reduces: list[Node]) -> str | None:
+    if len(reduces) != 1 or len(reduces[0].results) != 1:
+        return None
+    users = graph.users[reduces[0].result]
+    only_stored = len(users) == 1 and role(users[0]) is Role.STORE
+    return _ATOMICS.get("".join(reduces[0].attrs["combiners"])) if only_stored else None

@@ -1,0 +1,103 @@
+"""Holds a kernel's plan against UB's capacity and alignment."""
+
+import bisect
+import math
+from collections.abc import Iterator
+
+from npujax.autoschedule.alignment import BLOCK_BITS
+from npujax.autoschedule.buffers import tile_shape
+from npujax.autoschedule.builtin import AnyPBRScheduler
+from npujax.autoschedule.nest import Compute, walk
+from npujax.autoschedule.plan import KernelPlan
+from npujax.diagnostics import Diagnostic, Error, diagnostic
+from npujax.graph import dims
+from npujax.graph.ops import role
+from npujax.graph.ops.row import Role
+from npujax.memory.layout import Buffer
+from npujax.ops.dtypes import BY_NAME
+from npujax.targets import UB_ALIGNMENT
+
+
+def memory_faults(plan: KernelPlan) -> list[Diagnostic]:
+    found = [_overflow(plan)] if plan.layout.peak > plan.layout.capacity else list(_oversized(plan))[:1]
+    return found + list(_misaligned(plan))[:1]
+
+
+def _overflow(plan: KernelPlan) -> Diagnostic:
+    layout, kernel = plan.layout, plan.planner.kernel
+    lines = [f"@{kernel.name} needs {layout.peak:,} of {layout.capacity:,} bytes of UB. Live at the peak:"]
+    lines += [f"  {_described(buffer)}" for buffer in layout.busiest()]
+    beyond = (layout.capacity, layout.peak)
+    return diagnostic("ub-overflow", "\n".join(lines), kernel.at, help=_what_fits(plan), byte_range=beyond)
+
+
+def _described(buffer: Buffer) -> str:
+    shape = "x".join(map(str, (*buffer.shape, buffer.dtype)))
+    padding = f" ({buffer.logical_bytes:,} before padding)" * (buffer.logical_bytes != buffer.padded_bytes)
+    return f"{buffer.name}: {shape}, {buffer.padded_bytes:,} bytes{padding}"
+
+
+def _what_fits(plan: KernelPlan) -> str:
+    """Shrink the tile from the outermost axis inwards, as far as it has to."""
+    tiles = list(plan.tiling.tile_sizes)
+
+    def overflows(axis: int, size: int) -> bool:
+        tried = plan.planner.with_tiles(plan.tiling, (*tiles[:axis], size, *tiles[axis + 1 :]))
+        try:
+            layout = plan.planner.at(plan.sizes, tried).layout
+        except Error:
+            return True
+        return layout.peak > layout.capacity
+
+    for axis, tile in enumerate(tiles):
+        unit = plan.info.size_alignments.get(axis, 1)
+        unit = math.lcm(unit, BLOCK_BITS // plan.info.smallest_bits) if axis == len(tiles) - 1 else unit
+        sizes = range(unit, tile, unit)
+        if fitting := bisect.bisect(sizes, False, key=lambda size, axis=axis: overflows(axis, size)):  # type: ignore[misc]
+            tiles[axis] = sizes[fitting - 1]
+            return f"split axis {axis}: the largest tile that fits is {'x'.join(map(str, tiles))}"
+        tiles[axis] = min(tile, unit)
+    largest = max(plan.layout.busiest(), key=lambda buffer: buffer.padded_bytes)
+    axis = next((axis for axis, size in enumerate(largest.shape) if size > 1), 0)
+    return f"split axis {axis} of {largest.name}, or keep fewer values live at once"
+
+
+def _oversized(plan: KernelPlan) -> Iterator[Diagnostic]:
+    size = plan.schedule.buffer_bytes
+    for buffer in plan.layout.buffers if size else ():
+        allowed = (size or 0) * max(BY_NAME[buffer.dtype].bits // plan.info.smallest_bits, 1)
+        if buffer.logical_bytes > allowed and not buffer.name.endswith(".scratch"):
+            message = f"set_buffer_size allows {allowed:,} bytes for {_described(buffer)}"
+            yield diagnostic(
+                "ub-overflow", message, plan.planner.kernel.at, byte_range=(allowed, buffer.logical_bytes)
+            )
+
+
+def _misaligned(plan: KernelPlan) -> Iterator[Diagnostic]:
+    """The compiler's own tiles follow its own rules. Other tiles must start their rows on a block."""
+    info, planner = plan.info, plan.planner
+    if type(planner.scheduler) is AnyPBRScheduler and (
+        not planner.is_forced
+        or planner.scheduler.tiling(info).evaluated(plan.sizes).tile_sizes == plan.tiling.tile_sizes
+    ):
+        return
+    for statement in walk(plan.nest.body):
+        if not isinstance(statement, Compute) or role(statement.node) not in (Role.LOAD, Role.STORE):
+            continue
+        (tile,) = statement.results
+        value, shape = plan.schedule.origin(tile.value), tile_shape(tile, plan.sizes)
+        for axis, place in enumerate(info.interchange(value)):
+            unit, reason = info.size_alignments.get(-1 if place is None else place, 1), "its ops need"
+            if place == info.rank - 1 and axis == len(shape) - 1 and shape[axis] % unit == 0:
+                bits = max(value.type.dtype.bits, 8)
+                unit, reason = BLOCK_BITS // bits, f"{UB_ALIGNMENT}-byte alignment needs"
+            if shape[axis] % unit and shape[axis] < dims.evaluate(tile.shape[axis], plan.sizes):
+                size = shape[axis] * value.type.dtype.itemsize
+                message = (
+                    f"tiles of {value} are {shape[axis]} elements ({size} bytes) long on axis {axis}, "
+                    f"but {reason} a multiple of {unit} elements"
+                )
+                hint = f"use {max(dims.align_down(shape[axis], unit), unit)} on anchor axis {place}"
+                yield diagnostic(
+                    "misaligned", message, statement.node.at, help=hint, byte_range=(size, 2 * size)
+                )

@@ -1,0 +1,44 @@
+"""The loops of a schedule, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from npujax.graph.dims import Dim
+
+Kind = Literal["for", "forall", "reduction"]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """An axis of `extent` elements, walked in tiles of `tile`. The last tile may be short."""
+
+    name: str
+    extent: Dim
+    tile: Dim
+
+    def __str__(self) -> str:
+        return f"{self.name} in range(0, {self.extent}, {self.tile})".replace("$", "")
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Visits every combination of its cuts' tiles, row by row. Step t runs on core t mod `cores`."""
+
+    name: str
+    kind: Kind
+    cuts: tuple[Cut, ...]
+    cores: Dim = 1
+
+    def __str__(self) -> str:
+        binding = "" if self.cores == 1 else f" on {self.cores} cores".replace("$", "")
+        return f"{'forall' if self.kind == 'forall' else 'for'} {', '.join(map(str, self.cuts))}{binding}"
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """One loop around an op, with the op's axis for each of the loop's cuts."""
+
+    loop: str
+    axes: tuple[int, ...]

@@ -1,0 +1,51 @@
+"""The compiler drops the init of a reduce that a kernel returns directly. Compiled mode does the same."""
+
+import numpy as np
+
+from npujax.diagnostics import Diagnostic, warning
+from npujax.graph.ir import Graph, Node, Value
+from npujax.graph.ops import behind_reshapes, is_tiled, role
+from npujax.graph.ops.arith import constant_elements
+from npujax.graph.ops.axes import COMBINERS
+from npujax.graph.ops.row import Role
+from npujax.ops.identities import identity_value
+
+
+def without_returned_inits(
+    kernel: Graph, program: Graph, *, is_atomic: bool
+) -> tuple[Graph, list[Diagnostic]]:
+    """An atomic store adds into the destination argument, so there an init that is one still counts."""
+    returned, found = {behind_reshapes(kernel, value) for value in kernel.results}, []
+
+    def dropped(node: Node) -> Node:
+        if role(node) is not Role.REDUCE or not is_tiled(node):
+            return node
+        unfilled = set(node.attrs.get("unfilled", ()))
+        for number, (init, result) in enumerate(zip(node.outs, node.results, strict=True)):
+            if result not in returned or (is_atomic and behind_reshapes(kernel, init) in kernel.args):
+                continue
+            operand = len(node.inputs) + number
+            if operand not in unfilled and not _is_identity(program, init, node.attrs["combiners"][number]):
+                message = f"the compiler drops the init {init} of a reduce that is returned directly"
+                found.append(
+                    warning("rewrite", message, node.at, help="combine the start value in an op of its own")
+                )
+            unfilled.add(operand)
+        return node.replace(attrs={**node.attrs, "unfilled": tuple(sorted(unfilled))}) if unfilled else node
+
+    return kernel.replace(nodes=tuple(map(dropped, kernel.nodes))), found
+
+
+def _is_identity(program: Graph, init: Value, combiner: str) -> bool:
+    source = program.producers.get(behind_reshapes(program, init))
+    if source and source.op == "linalg.fill":
+        source = program.producers.get(source.inputs[0])
+    if source is None or role(source) is not Role.CONSTANT:
+        return False
+    function, dtype = COMBINERS[combiner], init.type.dtype
+    reading = dtype.unsigned if function.unsigned else dtype
+    elements = constant_elements(source).astype(reading.numpy)
+    # Only data that is all NaN tells the start of maxnum from that of maximum.
+    names = {function.name, {"maxnum": "maximum", "minnum": "minimum"}.get(function.name, function.name)}
+    starts = (np.full(elements.shape, identity_value(name, reading), reading.numpy) for name in names)
+    return any(np.array_equal(elements, start, equal_nan=dtype.is_float) for start in starts)

@@ -1,0 +1,116 @@
+"""Takes one kernel through a scheduler's steps, for its symbolic sizes and then for given ones."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from npujax.autoschedule.buffers import buffers_of
+from npujax.autoschedule.builtin import AnyPBRScheduler
+from npujax.autoschedule.info import KernelInfo, collect_info
+from npujax.autoschedule.interpreter import interpret
+from npujax.autoschedule.nest import Nest
+from npujax.autoschedule.schedule import Schedule
+from npujax.autoschedule.scheduler import Scheduler
+from npujax.autoschedule.tiling import Tiling, forced_tiling
+from npujax.diagnostics import error
+from npujax.graph import dims
+from npujax.graph.dims import Dim, Sizes
+from npujax.graph.ir import Graph
+from npujax.graph.passes import without_repeats
+from npujax.graph.shapes import Shapes
+from npujax.memory.layout import Layout, lay_out
+from npujax.options import Options
+from npujax.targets import GRAPH_TARGET
+
+Returned = TypeVar("Returned")
+
+
+@dataclass(frozen=True, eq=False)
+class KernelPlan:
+    """A kernel's schedule at given sizes."""
+
+    planner: KernelPlanner
+    tiling: Tiling  # of integers
+    schedule: Schedule
+    nest: Nest
+    sizes: Sizes  # of the program's symbols and of the tiling's
+
+    @property
+    def info(self) -> KernelInfo:
+        return self.planner.info
+
+    @cached_property
+    def layout(self) -> Layout:
+        options = self.planner.options
+        buffers = buffers_of(self.nest, self.info, self.sizes, multi_buffer=options.multi_buffer)
+        return lay_out(buffers, (options.target or GRAPH_TARGET).ub_bytes)
+
+
+class KernelPlanner:
+    """Holds what does not depend on sizes: the analysis, the symbolic tiling, and a schedule for each key."""
+
+    def __init__(self, kernel: Graph, shapes: Shapes, options: Options, scheduler: Scheduler | None) -> None:
+        self.kernel = kernel
+        self.options = options
+        self.scheduler = scheduler or AnyPBRScheduler()
+        self._start = _returned(
+            self.scheduler.pre(Schedule(without_repeats(kernel), shapes)), Schedule, "pre"
+        )
+        info = collect_info(self._start.kernel, self._start.shapes, options)
+        self.info = _returned(self.scheduler.analyse(info), KernelInfo, "analyse")
+        own = _returned(self.scheduler.tiling(self.info), Tiling, "tiling")
+        self.is_forced = options.tile_sizes is not None and len(options.tile_sizes) == len(own.tile_sizes)
+        self.tiling = self.with_tiles(own, options.tile_sizes or ()) if self.is_forced else own
+        self._cases: dict[int, tuple[Schedule, Nest]] = {}
+
+    def with_tiles(self, tiling: Tiling, tile_sizes: tuple[int, ...]) -> Tiling:
+        if isinstance(self.scheduler, AnyPBRScheduler):
+            return forced_tiling(self.info, tile_sizes)
+        return dataclasses.replace(tiling, tile_sizes=tile_sizes, buffer_bytes=None)
+
+    def at(self, sizes: Sizes, other: Tiling | None = None) -> KernelPlan:
+        """Plan with the kernel's tiling, or try `other` in its place."""
+        symbolic, cases = (other, {}) if other else (self.tiling, self._cases)
+        tiling = symbolic.evaluated(sizes)
+        if min((*tiling.tile_sizes, tiling.parallel_cores, tiling.reduce_cores)) < 1:
+            message = f"tiling: tile sizes and core counts must be positive, but are {tiling.to_dict()}"
+            raise error("schedule", message, self.kernel.at)
+        parameters, values = _parameters(symbolic, tiling)
+        if tiling.key not in cases:
+            schedule = _returned(
+                self.scheduler.schedule(self.info, parameters, self._start), Schedule, "schedule"
+            )
+            schedule = _returned(self.scheduler.post(self.info, parameters, schedule), Schedule, "post")
+            cases[tiling.key] = schedule, interpret(schedule)
+        return KernelPlan(self, tiling, *cases[tiling.key], {**sizes, **values})
+
+
+def _parameters(symbolic: Tiling, tiling: Tiling) -> tuple[Tiling, dict[Dim, int]]:
+    """One case's tiling, with a symbol for each field that varies, and the values of those symbols."""
+    values: dict[Dim, int] = {}
+
+    def parameter(name: str, expression: Dim, value: int) -> Dim:
+        if isinstance(expression, int):
+            return value
+        values[symbol := dims.symbol(f"${name}")] = value
+        return symbol
+
+    pairs = enumerate(zip(symbolic.tile_sizes, tiling.tile_sizes, strict=True))
+    case = Tiling(
+        tuple(parameter(f"tile{axis}", *pair) for axis, pair in pairs),
+        tiling.key,
+        parameter("parallel_cores", symbolic.parallel_cores, tiling.parallel_cores),
+        parameter("reduce_cores", symbolic.reduce_cores, tiling.reduce_cores),
+        tiling.buffer_bytes,
+    )
+    return case, values
+
+
+def _returned(value: Returned, expected: type, step: str) -> Returned:
+    if not isinstance(value, expected):
+        message = f"the scheduler's {step}() must return a {expected.__name__}, not {type(value).__name__}"
+        raise error("schedule", message)
+    return value

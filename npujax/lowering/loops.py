@@ -1,0 +1,232 @@
+"""Runs a loop nest as `jax.lax` loops."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npujax.autoschedule.loops import Cut
+from npujax.autoschedule.nest import Compute, For, Nest, Part, Reduction, Statement, Tile
+from npujax.graph import dims
+from npujax.graph.dims import Dim
+from npujax.graph.ir import Value
+from npujax.graph.ops import is_tiled
+from npujax.lowering import pointwise, reducing, whole
+from npujax.lowering.frame import Frame
+from npujax.lowering.steps import STEP_ELEMENTS, step_sizes
+from npujax.ops.numerics import Path
+from npujax.options import Options
+
+Arrays = list[jax.Array]
+
+
+@dataclass(frozen=True)
+class _Span:
+    """What one step covers of an axis."""
+
+    start: int | jax.Array
+    size: int
+    scattered: jax.Array | None = None  # the indices, where tile sizes are run-time values
+
+    def indices(self) -> jax.Array:
+        return (
+            self.start + jnp.arange(self.size, dtype=jnp.int32) if self.scattered is None else self.scattered
+        )
+
+    def of(self, x: jax.Array, axis: int) -> jax.Array:
+        if self.scattered is not None:
+            return jnp.take(x, self.scattered, axis, mode="clip")
+        if isinstance(self.start, int):
+            return lax.slice_in_dim(x, self.start, self.start + self.size, axis=axis)
+        return lax.dynamic_slice_in_dim(x, self.start, self.size, axis, allow_negative_indices=False)
+
+
+def run_nest(frame: Frame, nest: Nest, options: Options, args: Sequence[jax.Array]) -> Arrays:
+    body = _Body(frame, options, {}, dict(zip(nest.args, args, strict=True)))
+    body.run(nest.body)
+    return [body.arrays[tile] for tile in nest.results]
+
+
+@dataclass(frozen=True)
+class _Body:
+    """One trace of a loop's body: where its loops stand, and the held tiles that it can see."""
+
+    frame: Frame
+    options: Options
+    spans: Mapping[Cut, _Span]
+    arrays: dict[Tile, jax.Array]
+
+    def run(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            if isinstance(statement, Compute):
+                results = self._compute(statement)
+            else:
+                results = self._for(statement) if isinstance(statement, For) else self._reduction(statement)
+            self.arrays.update(zip(statement.results, results, strict=True))
+
+    def _size(self, dim: Dim) -> int:
+        return dims.evaluate(dim, self.frame.sizes)
+
+    def _true_size(self, dim: Dim) -> Any:
+        return dims.evaluate(dim, self.frame.true_sizes)
+
+    def _shape(self, tile: Tile) -> list[int]:
+        pairs = zip(tile.window, tile.shape, strict=True)
+        return [
+            self.spans[cut].size if cut and cut in self.spans else self._size(size) for cut, size in pairs
+        ]
+
+    def _read(self, part: Part) -> jax.Array:
+        x = self.arrays[part.tile]
+        for axis, (own, wanted) in enumerate(zip(part.tile.window, part.window, strict=True)):
+            x = self.spans[wanted].of(x, axis) if wanted and not own else x
+        return x
+
+    def _unread(self, value: Value) -> jax.Array:
+        return jnp.zeros(self.frame.shape(value), self.frame.numerics.held_type(value.type.dtype))
+
+    def _compute(self, statement: Compute) -> Sequence[jax.Array]:
+        node, result = statement.node, statement.results[0]
+        operands = {number: self._read(part) for number, part in statement.operands.items()}
+        if not is_tiled(node):
+            held = [operands[n] if n in operands else self._unread(v) for n, v in enumerate(node.operands)]
+            return whole.run_node(self.frame, node, held)
+        shape = self._shape(result)
+
+        def lanes() -> tuple[jax.Array, jax.Array]:
+            spans = (
+                self.spans[cut] if cut else _Span(0, n) for cut, n in zip(result.window, shape, strict=True)
+            )
+            return pointwise.positions(
+                [span.indices() for span in spans], list(map(self._true_size, result.shape))
+            )
+
+        return pointwise.compute(self.frame, node, operands, shape, lanes)
+
+    def _at(self, frame: Frame, cut: Cut, span: _Span) -> _Body:
+        return dataclasses.replace(
+            self, frame=frame, spans={**self.spans, cut: span}, arrays=dict(self.arrays)
+        )
+
+    def _steps(self, statement: For | Reduction, tiles: Mapping[Cut, int]) -> dict[Cut, int]:
+        most, budget = self.options.tiles_per_step, None
+        # The gradient of each step's slice is as large as the whole tensor, so gradients take one step.
+        if most is None and self.frame.numerics.path is not Path.SMOOTH:
+            most, budget = (
+                reducing.UNROLLED_TILES if isinstance(statement, Reduction) else None,
+                STEP_ELEMENTS,
+            )
+        outer = {cut: span.size for cut, span in self.spans.items()}
+        return step_sizes(statement, tiles, outer, self._size, most, budget)
+
+    def _walk(self, steps: Sequence[tuple[Cut, int]], step: Callable[[_Body, Any], Any], state: Any) -> Any:
+        """Call `step` for each combination of the cuts' steps. A short last step is traced apart."""
+        if not steps:
+            return step(self, state)
+        (cut, size), inner = steps[0], steps[1:]
+        count, rest = divmod(self._size(cut.extent), size)
+
+        def at(frame: Frame, number: int | jax.Array, state: Any, length: int = size) -> Any:
+            return self._at(frame, cut, _Span(number * size, length))._walk(inner, step, state)
+
+        if count:
+            state = self.frame.loop(count, at, state) if count > 1 else at(self.frame, 0, state)
+        return at(self.frame, count, state, rest) if rest else state
+
+    def _for(self, statement: For) -> Arrays:
+        cuts, held_type = statement.loop.cuts, self.frame.numerics.held_type
+
+        def step(body: _Body, results: Arrays) -> Arrays:
+            body.run(statement.body)
+            return [body._inserted(*pair, cuts) for pair in zip(statement.yields, results, strict=True)]
+
+        steps = self._steps(statement, {cut: self._size(cut.tile) for cut in cuts})
+        blank = [jnp.zeros(self._shape(tile), held_type(tile.value.type.dtype)) for tile in statement.results]
+        return self._walk(list(steps.items()), step, blank)
+
+    def _inserted(self, tile: Tile, result: jax.Array, cuts: Sequence[Cut]) -> jax.Array:
+        if self.arrays[tile].shape == result.shape:
+            return self.arrays[tile]
+        starts = [jnp.int32(self.spans[cut].start if cut and cut in cuts else 0) for cut in tile.window]
+        return lax.dynamic_update_slice(result, self.arrays[tile], starts, allow_negative_indices=False)
+
+    def _reduction(self, statement: Reduction) -> Arrays:
+        """Cores are further lanes: a step of the first axis holds one tile for each."""
+        loop, node, source = statement.loop, statement.node, statement.accumulators[0]
+        combiners, cores = reducing.combiners(self.frame, node), self._size(loop.cores)
+        widths = {cut: self._size(cut.tile) * (cores if cut == loop.cuts[0] else 1) for cut in loop.cuts}
+        lanes = {source.window.index(cut): width for cut, width in widths.items()}
+
+        def step(body: _Body, totals: Arrays) -> Arrays:
+            body.run(statement.body)
+            inputs = [body._read(statement.operands[number]) for number in range(len(combiners))]
+            return [
+                combiner.accumulate(total, combiner.as_tiles(body._masked(x, source, lanes, combiner), lanes))
+                for combiner, total, x in zip(combiners, totals, inputs, strict=True)
+            ]
+
+        shape = [lanes.get(axis, size) for axis, size in enumerate(self._shape(source))]
+        totals = [jnp.broadcast_to(combiner.identity(), shape) for combiner in combiners]
+        if all(
+            isinstance(self._true_size(dim), int) for dim in (loop.cores, *(cut.tile for cut in loop.cuts))
+        ):
+            totals = self._walk(list(self._steps(statement, widths).items()), step, totals)
+        else:
+            totals = self._walk_at_run_time(loop.cuts, loop.cores, step, totals)
+        counts = [
+            self._true_size(cut.tile if (cut := source.window[axis]) else source.shape[axis])
+            for axis in combiners[0].axes
+        ]
+        outside = {n: self._read(part) for n, part in statement.operands.items() if n >= len(combiners)}
+        seed = self.options.order_seed
+        order = np.arange(cores) if seed is None else np.random.default_rng(seed % 2**64).permutation(cores)
+        results = []
+        for combiner, init, total in zip(
+            combiners, reducing.inits(self.frame, node, outside), totals, strict=True
+        ):
+            parts = combiner.fold_cores(total, counts, source.window.index(loop.cuts[0]), cores)
+            parts = parts if seed is None else parts[order.astype(np.int32)]
+            results.append(combiner.accumulate(jnp.broadcast_to(init, parts.shape[1:]), parts))
+        return results
+
+    def _masked(
+        self, x: jax.Array, tile: Tile, axes: Mapping[int, int], combiner: reducing.Combiner
+    ) -> jax.Array:
+        """Keep padding, beyond an extent that is a run-time value, out of an accumulator."""
+        for axis in axes:
+            cut = tile.window[axis]
+            assert cut is not None
+            extent, span = self._true_size(cut.extent), self.spans[cut]
+            if not isinstance(extent, int) or span.scattered is not None:
+                present = lax.broadcast_in_dim(span.indices() < extent, x.shape, [axis])
+                x = jnp.where(present, x, combiner.neutral())
+        return x
+
+    def _walk_at_run_time(
+        self, cuts: Sequence[Cut], cores: Dim, step: Callable[[_Body, Any], Any], state: Any
+    ) -> Any:
+        """As `_walk`, one tile for each core a step. Lanes beyond the true sizes point past the extent."""
+        if not cuts:
+            return step(self, state)
+        cut = cuts[0]
+        extent, tile, used = (
+            jnp.asarray(self._true_size(dim), jnp.int32) for dim in (cut.extent, cut.tile, cores)
+        )
+        core, lane = (
+            grid.ravel() for grid in jnp.indices((self._size(cores), self._size(cut.tile)), jnp.int32)
+        )
+
+        def at(frame: Frame, number: jax.Array, state: Any) -> Any:
+            indices = jnp.where((core < used) & (lane < tile), (number * used + core) * tile + lane, extent)
+            return self._at(frame, cut, _Span(0, len(indices), indices))._walk_at_run_time(
+                cuts[1:], 1, step, state
+            )
+
+        return self.frame.loop(-(-extent // (tile * used)), at, state)

@@ -1,0 +1,47 @@
+"""Decides how many tiles a loop takes in one step. That changes time and memory, and never a bit."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from npujax.autoschedule.loops import Cut
+from npujax.autoschedule.nest import Compute, For, Reduction, Tile, walk
+from npujax.graph import dims
+from npujax.graph.dims import Dim
+
+STEP_ELEMENTS = 1 << 24  # in the largest value of a step
+
+
+def step_sizes(
+    statement: For | Reduction,
+    tiles: Mapping[Cut, int],
+    outer: Mapping[Cut, int],
+    size_of: Callable[[Dim], int],
+    most_tiles: int | None,
+    budget: int | None,
+) -> dict[Cut, int]:
+    """Elements a step for each of the loop's cuts, given those of the enclosing loops in `outer`.
+
+    An axis takes several tiles only if the later ones are whole, so a step's tiles are consecutive.
+    """
+    inner = {each for each in walk(statement.body) if isinstance(each, Compute)}
+    values = {(tile.window, tile.shape): tile for each in inner for tile in each.results}.values()
+    steps = dict(tiles)
+
+    def elements(tile: Tile) -> int:
+        known, extents = {**outer, **steps}, map(size_of, tile.shape)
+        return math.prod(
+            min(known.get(cut, n), n) if cut else n for cut, n in zip(tile.window, extents, strict=True)
+        )
+
+    taken = 1
+    for cut in reversed(statement.loop.cuts):
+        count = wanted = max(dims.ceil_div(size_of(cut.extent), tiles[cut]), 1)
+        if budget is not None:
+            largest = max((elements(tile) for tile in values if cut in tile.window), default=0)
+            count = min(count, max(budget // max(largest, 1), 1))
+        if most_tiles is not None:
+            count = min(count, most_tiles // taken)
+        steps[cut], taken = count * tiles[cut], taken * count
+        if count < wanted:
+            break
+    return steps

@@ -1,0 +1,80 @@
+"""The public functions that read, check and wrap programs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from npujax.diagnostics import Diagnostic, error
+from npujax.graph.mlir.reader import read_module
+from npujax.runtime.graph_options import GraphOptions
+from npujax.runtime.program import Program
+
+if TYPE_CHECKING:
+    from npujax.graph.tracing import Spec
+
+
+def parse(text: str, entry: str | None = None, *, file: str = "<text>", **options: Any) -> Program:
+    """Read MLIR text. `entry` chooses among several functions, and `file` names the text in messages."""
+    if not isinstance(text, str):
+        raise error("usage", f"parse takes MLIR text, not {type(text).__name__}", help="load takes a path")
+    checked = GraphOptions().updated(**options)
+    return Program(read_module(text.removeprefix("\ufeff"), file, entry), checked)
+
+
+def load(path: str | os.PathLike[str], entry: str | None = None, **options: Any) -> Program:
+    """Read an `.mlir` file, which must be UTF-8."""
+    try:
+        text = Path(path).read_text(encoding="utf-8")
+    except OSError as problem:
+        raise error("file", f"cannot read it: {problem.strerror}", file=os.fspath(path)) from None
+    except UnicodeDecodeError as problem:
+        line = problem.object.count(b"\n", 0, problem.start) + 1
+        hint = "save it as UTF-8; MLIR bytecode must first be printed with bishengir-opt"
+        raise error("file", "this is not UTF-8 text", file=os.fspath(path), line=line, help=hint) from None
+    return parse(text, entry, file=os.fspath(path), **options)
+
+
+def trace(function: Callable[..., Any], /, *specs: Spec, **options: Any) -> Program:
+    """Build a graph from a function that uses `jax.numpy`, given an `npujax.spec` for each argument."""
+    from npujax.graph.tracing import trace_module
+
+    checked = GraphOptions().updated(**options)
+    return Program(trace_module(function, specs), checked)
+
+
+def check(program: Program, /, *arguments: Any, **options: Any) -> list[Diagnostic]:
+    """Return every error and warning for these arguments. It raises only for a wrong call.
+
+    Given shapes in place of arrays, or nothing, it reports what is known without running.
+    """
+    if not isinstance(program, Program):
+        raise error("usage", f"check takes a program or a kernel, not {type(program).__name__}")
+    program = program.with_options(**options)
+    are_shapes = not arguments or any(isinstance(given, tuple) for given in arguments)
+    found = list(program.plan(*(arguments if are_shapes else program._bind(arguments)[1])).diagnostics)
+    if not are_shapes and all(finding.severity == "warning" for finding in found):
+        faults = program._outcome(arguments).faults
+        found += faults.diagnostics if faults else []
+    return found
+
+
+def with_faults(program: Program) -> Callable[..., Any]:
+    """Return a function that gives (result, faults) in place of raising a run-time fault.
+
+    Under `vmap`, `faults.failed` has a flag for each member, and `faults.diagnostics` the reports.
+    """
+    if not isinstance(program, Program):
+        raise error(
+            "usage", f"with_faults takes a program or a kernel's function, not {type(program).__name__}"
+        )
+
+    def call(*arguments: Any) -> Any:
+        from npujax.lowering.frame import NO_SITES, Findings
+
+        results, faults, _ = program._outcome(arguments)
+        return results[0] if len(results) == 1 else results, faults or Findings.nothing().faults(NO_SITES)
+
+    return call

@@ -1,0 +1,30 @@
+"""The options of a graph: the shared ones, and those of fusion."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from npujax.autoschedule.scheduler import Scheduler
+from npujax.diagnostics import error
+from npujax.fusion.options import FusionOptions
+from npujax.options import Options
+
+_OF_FUSION = ("fusion_kind", "output_mode", "max_horizontal_fusion_size", "multi_kernel")
+
+
+@dataclass(frozen=True)
+class GraphOptions(Options):
+    fusion: FusionOptions = field(default_factory=FusionOptions)
+
+    def updated(self, **given: Any) -> GraphOptions:
+        fusion = {name: value for name in _OF_FUSION if (value := given.pop(name, None)) is not None}
+        scheduler = given.get("scheduler")
+        if isinstance(scheduler, type) and issubclass(scheduler, Scheduler):
+            given["scheduler"] = scheduler()
+        elif scheduler is not None and not isinstance(scheduler, Scheduler):
+            raise error("usage", f"scheduler must be an npujax.autoschedule.Scheduler, not {scheduler!r}")
+        shared = super().updated(**given)
+        assert isinstance(shared, GraphOptions)
+        return dataclasses.replace(shared, fusion=dataclasses.replace(self.fusion, **fusion))

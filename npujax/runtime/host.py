@@ -11,7 +11,7 @@ from npujax.ops.dtypes import DTYPES
 _BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES}
 
 
-def as_numpy(value: Any, name: str, at: Location) -> Any:
+def as_numpy(value: Any, name: str, at: Location | None) -> Any:
     """A NumPy view of a torch tensor's memory. Anything else is returned as it is."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):

@@ -68,14 +68,22 @@ class _Scalar(NamedTuple):
 
 
 def random_kernel(
-    seed, elements=SMALL, floats=FLOATS, integers=INTEGERS, families=FAMILIES, dynamic=False, steps=(2, 9)
+    seed,
+    elements=SMALL,
+    floats=FLOATS,
+    integers=INTEGERS,
+    families=FAMILIES,
+    dynamic=False,
+    steps=(2, 9),
+    plain_inits=False,
 ):
     """A `DEVICE` function named `kernel`, whose tensors hold up to about `elements` values.
 
     `floats`, `integers` and `families` limit the element types and kinds of op; `steps` bounds how
-    many are drawn. With `dynamic`, at least one axis is `?`.
+    many are drawn. With `dynamic`, at least one axis is `?`. With `plain_inits`, every reduce starts
+    from a filled value that leaves ordinary results alone, so it does not matter if the compiler drops it.
     """
-    writer = _Writer(random.Random(seed), elements, floats, integers, dynamic)
+    writer = _Writer(random.Random(seed), elements, floats, integers, dynamic, plain_inits)
     rng = writer.rng
     wanted = rng.randint(*steps)
     while len(writer.made) < wanted:
@@ -113,7 +121,8 @@ def _listed(values):
 class _Writer:
     """Each family's method appends ops and returns their result, or None where it does not apply."""
 
-    def __init__(self, rng, elements, floats, integers, dynamic):
+    def __init__(self, rng, elements, floats, integers, dynamic, plain_inits):
+        self.plain_inits = plain_inits
         self.rng, self.floats, self.integers = rng, floats, integers
         self.axes = _random_axes(rng, elements, dynamic)
         self.shares_empties, self.has_destinations = rng.random() < 0.4, rng.random() < 0.35
@@ -256,9 +265,9 @@ class _Writer:
         else:
             (combiner,) = rng.choices(("addf", "maximumf", "minimumf", "mulf"), (14, 3, 2, 1))
         init = None
-        if rng.random() < 0.8:
+        if self.plain_inits or rng.random() < 0.8:
             start = self.constant(_STARTS[combiner], x.element)
-            start = self.any_scalar(x.element) if rng.random() < 0.15 else start
+            start = self.any_scalar(x.element) if rng.random() < 0.15 and not self.plain_inits else start
             init = self.op("linalg.fill", [start], kept, x.element)
         total = self.op(
             f"linalg.reduce {{arith.{combiner}}}", [x], kept, x.element, f"dimensions = {reduced}", init

@@ -99,7 +99,7 @@ def _compile(llvm, ir):
 
 @functools.cache
 def _llvm():
-    """llvmlite, and the code that takes the host's float32 library functions in float64 as the contract does."""
+    """llvmlite, and code that takes the float32 library functions in float64, as the contract does."""
     import llvmlite.binding as llvm
 
     llvm.initialize_native_target()
@@ -107,7 +107,8 @@ def _llvm():
     for library in ("libm.so.6", "libmlir_c_runner_utils.so.19.1"):
         llvm.load_library_permanently(library)
     wrappers = "".join(
-        f"declare double @{name}(double)\ndefine float @wide_{name}(float %x) {{\n%a = fpext float %x to double\n"
+        f"declare double @{name}(double)\n"
+        f"define float @wide_{name}(float %x) {{\n%a = fpext float %x to double\n"
         f"%b = call double @{name}(double %a)\n%c = fptrunc double %b to float\nret float %c\n}}\n"
         for name in _LIBRARY.split()
     )

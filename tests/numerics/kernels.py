@@ -38,6 +38,66 @@ def one_op_kernel(op, shape, sources, target):
     )
 
 
+class Rows:
+    """Writes a kernel over the rows of a matrix %a; each method returns the name of its result."""
+
+    def __init__(self, rows, columns, element):
+        self.element, self.lines = element, []
+        self.matrix, self.column, self.row = (
+            tensor(s, element) for s in ([rows, columns], [rows], [columns])
+        )
+        self.types = {"%a": self.matrix, "%b": self.row, "%c": self.row}
+
+    def emit(self, text, type_):
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"{name} = {text}")
+        self.types[name] = type_
+        return name
+
+    def op(self, head, ins, type_, tail=None, init=None):
+        out = init or self.emit(f"tensor.empty() : {type_}", type_)
+        operands = f"{', '.join(ins)} : {', '.join(self.types[name] for name in ins)}"
+        return self.emit(f"{head} ins({operands}) outs({out} : {type_}) {tail or f'-> {type_}'}", type_)
+
+    def constant(self, value):
+        return self.emit(f"arith.constant {value:.17e} : {self.element}", self.element)
+
+    def apply(self, fun, *ins):
+        arity = "unary" if len(ins) == 1 else "binary"
+        names = [name if isinstance(name, str) else self.constant(name) for name in ins]
+        return self.op(
+            f"linalg.elemwise_{arity} {{fun = #linalg.{arity}_fn<{fun}>}}", names, self.types[ins[0]]
+        )
+
+    def reduce(self, combiner, x, start):
+        init = self.op("linalg.fill", [self.constant(start)], self.column)
+        return self.op(f"linalg.reduce {{arith.{combiner}}}", [x], self.column, "dimensions = [1]", init)
+
+    def spread(self, x, axis):
+        return self.op("linalg.broadcast", [x], self.matrix, f"dimensions = [{axis}]")
+
+    def text(self, parameters):
+        last = self.lines[-1].partition(" = ")[2]
+        return kernel(parameters, self.matrix, *self.lines[:-1], f"%result = {last}")
+
+
+def layer_norm(rows, columns, element="f32"):
+    k = Rows(rows, columns, element)
+    mean = k.apply("div", k.reduce("addf", "%a", 0), columns)
+    centred = k.apply("sub", "%a", k.spread(mean, 1))
+    variance = k.apply("div", k.reduce("addf", k.apply("mul", centred, centred), 0), columns)
+    normal = k.apply("div", centred, k.spread(k.apply("sqrt", k.apply("add", variance, 1e-5)), 1))
+    k.apply("add", k.apply("mul", normal, k.spread("%b", 0)), k.spread("%c", 0))
+    return k.text([k.matrix, k.row, k.row])
+
+
+def softmax(rows, columns, element="f32"):
+    k = Rows(rows, columns, element)
+    powers = k.apply("exp", k.apply("sub", "%a", k.spread(k.reduce("maximumf", "%a", -6e4), 1)))
+    k.apply("div", powers, k.spread(k.reduce("addf", powers, 0), 1))
+    return k.text([k.matrix])
+
+
 def split_from_tiling(key, tile_sizes, axes, cores=1):
     """How a tiling cuts a reduce over `axes` whose input is the anchor."""
     return Split({axis: tile_sizes[axis] for axis in axes if axis <= key}, cores)

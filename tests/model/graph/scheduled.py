@@ -1,4 +1,4 @@
-"""Runs a kernel as the vendor's scheduler left it: loops over tiles, and a function that gives their sizes."""
+"""Runs a kernel as the vendor's scheduler left it: loops over tiles, and a tiling function."""
 
 from typing import NamedTuple
 

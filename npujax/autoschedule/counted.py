@@ -2,29 +2,41 @@
 
 from collections import deque
 
-from npujax.fusion.layout.slices import with_slices_moved_up
+from npujax.autoschedule.recaching import with_slices_reloaded
+from npujax.fusion.layout import joins, reshapes, slices, transposes
+from npujax.fusion.layout.editor import Editor, joined
+from npujax.fusion.normalize.folding import VALUE_RULES
+from npujax.fusion.normalize.rewriting import edited
 from npujax.graph.builder import Builder
 from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops import behind_reshapes, loops, role
-from npujax.graph.ops.arith import constant_elements
 from npujax.graph.ops.row import Role
 from npujax.graph.passes import (
     in_breadth_first_order,
     is_structured,
     with_nodes,
     without_dead_nodes,
-    without_repeats,
 )
 
 SLICES = ("tensor.extract_slice", "tensor.insert_slice")
 _STORABLE = (*SLICES, "tensor.pad", "tensor.concat", "hfusion.interleave", "hfusion.deinterleave")
 
+# The scheduler turns two folds off: a reshape of a fill, and a transpose of a transpose.
+_FOLDS = joined(
+    transposes.FILL_RULES,
+    joins.FILL_RULES,
+    {**transposes.FOLDING_RULES, "linalg.transpose": transposes.FOLDING_RULES["linalg.transpose"][1:]},
+    reshapes.COMPOSING_RULES,
+    slices.CONCAT_RULES,
+)
+
 
 def counted_form(kernel: Graph) -> Graph:
     """A load for each input and a store for each result, tidied and put in the compiler's order."""
-    graph = _tidied(_with_stores(_with_loads(kernel)))
+    graph = edited(_with_stores(_with_loads(kernel)), _tidy)
     graph = without_dead_nodes(in_breadth_first_order(_with_output_arguments(graph)))
-    return with_slices_moved_up(graph) if any(node.op in SLICES for node in graph.nodes) else graph
+    graph = slices.with_slices_moved_up(graph)
+    return with_slices_reloaded(graph) if any(node.op in SLICES for node in graph.nodes) else graph
 
 
 def is_view(node: Node | None) -> bool:
@@ -144,25 +156,6 @@ def _with_output_arguments(graph: Graph) -> Graph:
     return graph.replace(args=(*graph.args, *outputs.values()), nodes=tuple(nodes))
 
 
-def _tidied(graph: Graph) -> Graph:
-    return without_dead_nodes(without_repeats(_with_dims_resolved(graph)))
-
-
-def _with_dims_resolved(graph: Graph) -> Graph:
-    """Take each `tensor.dim` back through destinations to the size that an empty tensor was given."""
-    nodes: list[Node] = []
-    same: dict[Value, Value] = {}
-    for node in graph.nodes:
-        node = node.substituted(same)
-        axis_node = graph.producers.get(node.inputs[1]) if node.op == "tensor.dim" else None
-        if axis_node and role(axis_node) is Role.CONSTANT:
-            source, axis = node.inputs[0], int(constant_elements(axis_node))
-            while (producer := graph.producers.get(source)) and is_structured(producer):
-                source = producer.outs[producer.results.index(source)]
-            if producer and role(producer) is Role.EMPTY and source.type.shape[axis] is None:
-                size = producer.inputs[source.type.shape[:axis].count(None)]
-                same[node.result] = same.get(size, size)
-                continue
-            node = node.replace(inputs=(source, node.inputs[1]))
-        nodes.append(node)
-    return with_nodes(graph, nodes, same)
+def _tidy(editor: Editor) -> None:
+    editor.apply(joined(VALUE_RULES.for_editor(None), _FOLDS), top_down=True)
+    editor.merge_repeats()

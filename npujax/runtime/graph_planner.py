@@ -19,6 +19,7 @@ from npujax.graph.ir import Graph, Module, Node, Value
 from npujax.graph.shapes import Shapes, infer_shapes
 from npujax.graph.unfilled import with_unfilled_resolved
 from npujax.runtime.graph_options import GraphOptions
+from npujax.targets import GRAPH_TARGET
 
 _CUBE_OPS = ("matmul", "conv")
 
@@ -50,22 +51,32 @@ def plan_graph(module: Module, options: GraphOptions) -> GraphPlanner:
     graph, kernel_graphs = inline_calls(split)
     graph, unfilled = with_unfilled_resolved(_with_declared_types(graph, module.entry))
     found, shapes, kernels = [*split.warnings, *unfilled], infer_shapes(graph), []
+    mixed = [
+        graph for graph in split.functions.values() if graph.kind == "SHALLOW_CV" and graph.place != "HOST"
+    ]
+    beside_cubes = {node.attrs.get("callee") for graph in mixed for node in graph.nodes}
     for kernel in kernel_graphs:
         kernel = kernel.replace(nodes=tuple(graph.producers[node.results[0]] for node in kernel.nodes))
         if any(word in node.op for node in kernel.nodes for word in _CUBE_OPS):
             kernels.append(Kernel(kernel, None))
             continue
         scheduler = options.scheduler if options.scheduler and options.scheduler.recognises(kernel) else None
-        running = kernel
+        running, own = kernel, _with_halved_cores(options) if kernel.name in beside_cubes else options
         if options.mode == "compiled":
             is_atomic = not options.deterministic and bool(collect_info(kernel, shapes, options).atomic_store)
             running, lost = without_returned_inits(kernel, graph, is_atomic=is_atomic)
             found += lost
-        kernels.append(Kernel(kernel, KernelPlanner(running, shapes, options, scheduler)))
+        kernels.append(Kernel(kernel, KernelPlanner(running, shapes, own, scheduler)))
     planners = [kernel.planner for kernel in kernels if kernel.planner]
     _check_choices(graph, planners, options)
     found += (finding for planner in planners for finding in _multi_core_warnings(planner))
     return GraphPlanner(graph, shapes, tuple(kernels), options, tuple(dict.fromkeys(found)))
+
+
+def _with_halved_cores(options: GraphOptions) -> GraphOptions:
+    """There is one cube core for two vector cores, and a kernel that uses both is launched on the cubes' count."""
+    cores = options.block_dim or (options.target or GRAPH_TARGET).vector_cores
+    return options.updated(block_dim=max(cores // 2, 1))
 
 
 def _in_kernels(module: Module, options: GraphOptions) -> Module:

@@ -23,6 +23,10 @@ class Plan:
         """The errors and warnings that are known without running."""
         return self._findings()
 
+    def facts(self) -> dict[str, Any]:
+        """`to_dict` without the diagnostics, which take longer: they plan the compiled form too."""
+        return self._facts()
+
     def to_dict(self) -> dict[str, Any]:
         """What `npujax plan --json` prints."""
         return self._facts() | {"diagnostics": [finding.to_dict() for finding in self.diagnostics]}

@@ -32,7 +32,7 @@ def with_entry(window: Sequence[Sequence[Size]], axis: int, *entries: Size) -> l
     return lists
 
 
-def _starts_on_a_block(step: Step) -> bool:
+def starts_on_a_block(step: Step) -> bool:
     """Whether the slice's first element does so within each trailing part of the source."""
     source, stride, start = step.source.type, 1, 0
     for offset, size in zip(reversed(step.attrs["static_offsets"]), reversed(source.shape), strict=True):
@@ -52,7 +52,7 @@ def _move_up(editor: Editor, step: Step, *, copies: bool) -> bool:
     producer = editor.producer(step.source)
     if producer is None or len(producer.outs) != 1 or not _is_plain(step):
         return False
-    if editor.use_count(step.source) > 1 and (not copies or _starts_on_a_block(step)):
+    if editor.use_count(step.source) > 1 and (not copies or starts_on_a_block(step)):
         return False
     node = producer.node()
     maps = loops(node) if is_structured(node) else None

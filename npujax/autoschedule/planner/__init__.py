@@ -1,0 +1,36 @@
+"""A model of the compiler's memory planner, which rejects some of its own scheduler's tilings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from npujax.autoschedule.info import KernelInfo
+from npujax.autoschedule.planner.allocation import Placement, place
+from npujax.autoschedule.planner.instructions import instructions
+from npujax.autoschedule.planner.tasks import find_tasks
+from npujax.autoschedule.tiling import Tiling, buffer_bytes
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    key: int
+    placements: tuple[Placement, ...]
+
+    @property
+    def required_bytes(self) -> int:
+        return max((placement.offset + placement.size for placement in self.placements), default=0)
+
+
+def memory_plans(info: KernelInfo, tiling: Tiling, multi_buffer: bool = False) -> list[MemoryPlan]:
+    """A plan for each variant that the compiler builds: one for each key that the symbolic `tiling` may take."""
+    elements = 8 * (tiling.buffer_bytes or buffer_bytes(info)) // info.smallest_bits
+    plans = []
+    for key in [tiling.key] if isinstance(tiling.key, int) else range(info.rank):
+        tasks = find_tasks(info, tiling.tile_sizes, key)
+        plans.append(MemoryPlan(key, tuple(place(instructions(tasks, info.counted, elements, multi_buffer)))))
+    return plans
+
+
+def required_bytes(info: KernelInfo, tiling: Tiling, multi_buffer: bool = False) -> int:
+    """The UB that the compiler asks for. It decides before any size is known, so the worst variant counts."""
+    return max(plan.required_bytes for plan in memory_plans(info, tiling, multi_buffer))

@@ -1,0 +1,313 @@
+"""Turns tasks into the instructions and buffers that the compiler gives them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from npujax.autoschedule.alignment import BLOCK_BITS
+from npujax.autoschedule.planner import scratch
+from npujax.autoschedule.planner.ordering import Phase, in_loops
+from npujax.autoschedule.planner.program import Block, Buffer, Step, Unit
+from npujax.autoschedule.planner.sizes import BufferSizes, narrows_to_bytes
+from npujax.autoschedule.planner.tasks import RESIZING, Part, Task
+from npujax.autoschedule.planner.tiles import ONE, Loop, Size, Tile, flattened, is_point, is_static, real_axes
+from npujax.graph.ir import Graph, Node
+from npujax.graph.ops import role
+from npujax.graph.ops.arith import constant_elements
+from npujax.graph.ops.row import Role
+from npujax.ops.dtypes import DType
+
+_ALWAYS_IN_PLACE = {"add", "sub", "mul", "max_signed", "min_signed", "maxf", "minf", "vand", "vor"}
+_SPREAD_ANY_AXIS = _ALWAYS_IN_PLACE | {"div"}
+_SPREAD_LAST_AXIS = _SPREAD_ANY_AXIS | {"vnot", "abs", "log", "relu", "exp", "rsqrt", "sqrt"}
+_ON_SCALARS = {"add", "sub", "mul", "abs", "sqrt", "max_signed", "min_signed", "maxf", "minf"}
+_VIEWS = ("tensor.extract_slice", "hfusion.bitcast", "tensor.cast")
+
+
+def instructions(tasks: Sequence[Task], graph: Graph, elements: int, multi_buffer: bool) -> Block:
+    """`elements` is what the scheduler lets a buffer hold."""
+    return _Writer(tasks, graph, BufferSizes(tasks, elements), multi_buffer).block(None)
+
+
+def _function(node: Node) -> str | None:
+    return node.attrs.get("fun") if role(node) is Role.ELEMENTWISE else None
+
+
+def _added_axes(broadcast: Task) -> list[int]:
+    return [axis for axis in broadcast.node.attrs["dimensions"] if not broadcast.tile[axis].is_one]
+
+
+def _is_of_scalar(broadcast: Task) -> bool:
+    return all(axis in broadcast.node.attrs["dimensions"] for axis in real_axes(broadcast.tile))
+
+
+def _reads_through(user: Task, producer: Task) -> bool:
+    """Whether an elementwise op does its operand's broadcast by itself."""
+    function = _function(user.node)
+    if role(producer.node) is not Role.BROADCAST or function is None:
+        return False
+    if _is_of_scalar(producer):
+        other = user.operands[0] if user.operands[1:2] == [(producer, 0)] else None
+        return len(user.node.inputs) == 2 and not (other and other[0] is producer)
+    if len(axes := _added_axes(producer)) != 1 or producer.node.result.type.dtype.bits in (1, 64):
+        return False
+    return function in (_SPREAD_LAST_AXIS if axes[0] == real_axes(producer.tile)[-1] else _SPREAD_ANY_AXIS)
+
+
+class _Writer:
+    def __init__(self, tasks: Sequence[Task], graph: Graph, sizes: BufferSizes, multi_buffer: bool) -> None:
+        self._work = in_loops(tasks)
+        self._graph = graph
+        self._sizes = sizes
+        self._multi_buffer = multi_buffer
+        self._buffers: dict[Part, Buffer] = {}
+        self._reloads: dict[Task, Buffer] = {}
+        self._fills: dict[Any, Buffer] = {}
+        self._fill_users = Counter(k for t in tasks if t.reduction for k in self._accumulator_keys(t))
+        self._accumulators: dict[Task, list[tuple[Buffer, Buffer]]] = {}
+        self._reductions = {task.reduction: task for task in tasks if task.reduction}
+        self._steps: list[Step | Block] = []
+
+    def block(self, loop: Loop | None) -> Block:
+        outer, self._steps = self._steps, []
+        for work in self._work.get(loop, ()):
+            if isinstance(work, Loop):
+                if work in self._reductions:
+                    self._enter_reduction(self._reductions[work])
+                inner = self.block(work)
+                self._steps.append(inner)
+            else:
+                self._phase(work)
+        block, self._steps = Block(self._steps), outer
+        return block
+
+    def _phase(self, phase: Phase) -> None:
+        task, node = phase.task, phase.task.node
+        if phase.name == "start":
+            self._fill_accumulators(task)
+        elif phase.name == "accumulate":
+            for operand, (_, working) in zip(task.operands, self._accumulators[task], strict=False):
+                self._emit(Unit.VECTOR, [*self._held([operand]), working], [working])
+        elif phase.name == "write back":
+            self._emit(Unit.DMA, [self._reloads[task]], [])
+        elif role(node) is Role.LOAD:
+            self._emit(Unit.DMA, [], [self._result(task)])
+        elif role(node) is Role.STORE:
+            self._store(task)
+        elif role(node) is Role.BROADCAST:
+            self._broadcast(task)
+        elif task.reduced_tile:
+            self._reduce(task)
+        elif not node.results[0].type.is_tensor:
+            self._emit(Unit.SCALAR, self._held(task.operands), [])
+        elif role(node) is Role.RESHAPE or node.op in _VIEWS:
+            self._buffers.update(((task, 0), buffer) for buffer in self._held(task.operands[:1]))
+        elif node.op == "linalg.fill":
+            self._fill(task)
+        elif role(node) is Role.ELEMENTWISE:
+            self._elementwise(task)
+        else:
+            self._move(task)
+
+    def _emit(self, unit: Unit, reads: Sequence[Buffer], writes: Sequence[Buffer], **more: Any) -> None:
+        self._steps.append(Step(unit, tuple(reads), tuple(writes), **more))
+
+    def _held(self, operands: Sequence[Part | None]) -> list[Buffer]:
+        return [self._buffers[part] for part in operands if part in self._buffers]
+
+    def _new(self, task: Task, what: str, size: int, copies: int = 1) -> Buffer:
+        name = f"{what} {task.node.results[0].name}".strip()
+        return Buffer(name, size, task.node.at.line if task.node.at else None, copies)
+
+    def _result(self, task: Task, number: int = 0) -> Buffer:
+        size = self._sizes.of(task, task.tile, task.node.results[number].type.dtype)
+        moved = any(
+            role(other.node) in (Role.LOAD, Role.STORE)
+            for other in (task, *task.users)
+            if other is task or role(other.node) is Role.STORE
+        )
+        copies = 2 if self._multi_buffer and moved and task.loop else 1
+        self._buffers[task, number] = self._new(task, "", size, copies)
+        return self._buffers[task, number]
+
+    def _scratch(self, task: Task, elements: int, dtype: DType) -> tuple[Buffer, ...]:
+        return (self._new(task, "scratch for", elements * dtype.bits // 8),) if elements else ()
+
+    def _store(self, task: Task) -> None:
+        """In a loop, the compiler reads a stored tile back and stores it once more."""
+        self._emit(Unit.DMA, self._held(task.operands), [])
+        if task.loop:
+            size = self._sizes.of(task, task.tile, task.node.result.type.dtype)
+            self._reloads[task] = self._new(task, "copy of", size, 1 + self._multi_buffer)
+            self._emit(Unit.DMA, [], [self._reloads[task]])
+
+    def _fill(self, task: Task) -> None:
+        source = self._graph.producers.get(task.node.inputs[0])
+        number = float(constant_elements(source)) if source and role(source) is Role.CONSTANT else None
+        only_inits = all(user.reduced_tile and (task, 0) not in user.operands[:1] for user in task.users)
+        if not (only_inits and number in (0, 1, float("inf"), float("-inf"))):
+            self._emit(Unit.SCALAR if is_point(task.tile) else Unit.VECTOR, [], [self._result(task)])
+
+    def _elementwise(self, task: Task) -> None:
+        node, function, dtype = task.node, _function(task.node), task.node.results[0].type.dtype
+        inputs = task.operands[: len(node.inputs)]
+        reads, full, spread, scalars = [], [], [], 0
+        for part in inputs:
+            if part and _reads_through(task, part[0]) and _added_axes(part[0]):
+                if _is_of_scalar(part[0]):
+                    scalars += 1
+                else:
+                    spread.append(part[0])
+                    reads += self._held(part[0].operands[:1])
+            elif part in self._buffers:
+                full.append(self._buffers[part])
+            else:
+                scalars += 1
+        destination = self._held(task.operands[len(node.inputs) :])
+        if destination and task.operands[-1] and task.operands[-1][0].users[-1] is task:
+            self._buffers[task, 0] = destination[0]
+        result = self._buffers.get((task, 0)) or self._result(task)
+        if function == "rec":  # a division of ones, in their place
+            self._emit(Unit.VECTOR, [], [result])
+        extra = self._scratch_of_elementwise(task, spread, scalars, full, result)
+        unit = Unit.SCALAR if is_point(task.tile) and function in _ON_SCALARS else Unit.VECTOR
+        in_place = unit is Unit.VECTOR and self._works_in_place(task, bool(extra))
+        self._emit(unit, reads + full, [result], scratch=extra, may_overwrite=tuple(full) if in_place else ())
+
+    def _scratch_of_elementwise(
+        self, task: Task, spread: list[Task], scalars: int, full: list[Buffer], result: Buffer
+    ) -> tuple[Buffer, ...]:
+        node, dtype = task.node, task.node.results[0].type.dtype
+        if narrows_to_bytes(task):
+            return (self._new(task, "scratch for", 2 * sum(buffer.size for buffer in full)),)
+        if node.op == "hfusion.cast" and node.inputs[0].type.dtype.bits == 1:
+            return self._scratch(task, 3 * BLOCK_BITS // dtype.bits, dtype)
+        if node.op == "hfusion.select":
+            return self._scratch(task, scratch.for_select(dtype, scalars), dtype)
+        elements = BLOCK_BITS // dtype.bits if scalars and _function(node) == "div" else 0
+        for broadcast in spread:
+            strided = self._sizes.is_strided(task, task.tile, dtype)
+            tile, axes = flattened(task.tile, _added_axes(broadcast), strided)
+            if axes == [len(tile) - 1]:
+                rows = tile[-2] if len(tile) > 1 else None
+                elements += scratch.for_inline_broadcast(rows, dtype, 8 * result.size // dtype.bits)
+        return self._scratch(task, elements, dtype)
+
+    def _works_in_place(self, task: Task, has_scratch: bool) -> bool:
+        node = task.node
+        if _function(node):
+            return True
+        if has_scratch:
+            return False
+        source, target = node.inputs[0].type.dtype, node.results[0].type.dtype
+        if node.op != "hfusion.cast" or source.bits == target.bits:
+            return True
+        tiles = ((task, target), *((part[0], source) for part in task.operands[:1] if part))
+        is_flat = not any(self._sizes.is_strided(owner, task.tile, dtype) for owner, dtype in tiles)
+        return source.bits > target.bits and is_flat
+
+    def _broadcast(self, task: Task) -> None:
+        sources, dtype, added = self._held(task.operands[:1]), task.node.result.type.dtype, _added_axes(task)
+        if not added:
+            self._buffers.update(((task, 0), buffer) for buffer in sources)
+            return
+        is_scalar = _is_of_scalar(task)
+        if is_scalar:
+            self._emit(Unit.SCALAR, sources, [])
+        if all(_reads_through(user, task) for user in task.users):
+            return
+        result = self._result(task)
+        if is_scalar:
+            self._emit(Unit.VECTOR, [], [result])
+            return
+        tile, axes = flattened(task.tile, added, self._sizes.is_strided(task, task.tile, dtype))
+        is_aligned = tile[-1].is_static
+        for axis in reversed(axes):
+            target = result if axis == axes[0] else self._new(task, "part of", result.size)
+            held = [8 * buffer.size // dtype.bits for buffer in (*sources, target)]
+            elements = scratch.for_broadcast(tile, axis, dtype, held[0], held[-1], is_aligned)
+            self._emit(Unit.VECTOR, sources, [target], scratch=self._scratch(task, elements, dtype))
+            sources = [target]
+
+    def _move(self, task: Task) -> None:
+        node, dtype = task.node, task.node.results[0].type.dtype
+        extra: tuple[Buffer, ...] = ()
+        if node.op == "hfusion.interleave":
+            extra = self._scratch(task, scratch.for_interleave(task.tile[-1], dtype), dtype)
+        elif node.op == "tensor.pad" and task.loop:  # a tile of nothing but padding has a buffer of its own
+            extra = (self._new(task, "padding of", self._sizes.of(task, task.tile, dtype)),)
+        results = [self._result(task, number) for number in range(len(node.results))]
+        self._emit(Unit.VECTOR, self._held(task.operands), results, scratch=extra)
+
+    def _accumulator_tile(self, task: Task) -> Tile:
+        """Along a split axis the accumulator has the full tile size, even for the last tile."""
+        return tuple(
+            Size(size.bound, size.bound is not None) if size.loop is task.reduction else size
+            for size in task.reduced_tile
+        )
+
+    def _accumulator_keys(self, task: Task) -> list[Any]:
+        """The compiler fills equal accumulators once."""
+        tile = tuple(size.bound if size.is_static else size for size in self._accumulator_tile(task))
+        pairs = zip(task.node.results, task.node.attrs.get("combiners", ()), strict=False)
+        return [(tile, value.type.dtype, combiner) for value, combiner in pairs]
+
+    def _fill_accumulators(self, task: Task) -> None:
+        owner = task.operands[0][0] if task.operands[0] else task
+        for key in self._accumulator_keys(task):
+            if key not in self._fills:
+                size = self._sizes.of(owner, self._accumulator_tile(task), key[1])
+                self._fills[key] = self._new(task, "accumulator of", size)
+                self._emit(Unit.VECTOR, [], [self._fills[key]])
+
+    def _enter_reduction(self, task: Task) -> None:
+        """A loop accumulates in a copy if the filled tensor is needed again, or if it works on a slice of it."""
+        self._accumulators[task] = []
+        tile = task.reduced_tile
+        on_a_slice = not is_static(tile) and all(s.is_static for s in tile if s.loop is task.reduction)
+        for key in self._accumulator_keys(task):
+            self._fill_users[key] -= 1
+            filled = self._fills[key]
+            is_shared = self._fill_users[key] > 0 or task.accumulator_loop is not task.loop
+            working = self._copy(task, filled) if is_shared or on_a_slice else filled
+            final = (self._copy(task, filled) if is_shared else filled) if on_a_slice else working
+            self._accumulators[task].append((final, working))
+
+    def _copy(self, task: Task, buffer: Buffer) -> Buffer:
+        copy = self._new(task, "copy of the accumulator of", buffer.size)
+        self._emit(Unit.VECTOR, [buffer], [copy])
+        return copy
+
+    def _reduce(self, task: Task) -> None:
+        node, tile = task.node, self._accumulator_tile(task) if task.reduction else task.reduced_tile
+        sources = self._held(task.operands[: len(node.inputs)])
+        if task.reduction:
+            sources = [final for final, _ in self._accumulators[task]]
+            for final, working in self._accumulators[task]:
+                if final is not working:
+                    self._emit(Unit.VECTOR, [working], [final])
+        if node.op == "hfusion.reduce_with_index":
+            self._emit(Unit.VECTOR, sources, [self._result(task, n) for n in range(len(node.results))])
+            return
+        for number, source in enumerate(sources):
+            self._reduce_one(task, number, source, tile)
+
+    def _reduce_one(self, task: Task, number: int, source: Buffer, tile: Tile) -> None:
+        node, dtype = task.node, task.node.results[number].type.dtype
+        axes = [axis for axis in sorted(node.attrs["dimensions"]) if not tile[axis].is_one]
+        combiner = (node.attrs.get("combiners") or ("",) * len(node.results))[number]
+        init = self._held(task.operands[len(node.inputs) + number :][:1])
+        part = task.operands[number]
+        is_strided = part is not None and self._sizes.is_strided(part[0], tile, dtype)
+        for axis in axes:  # one at a time, each into a buffer as large as its input's
+            if axis != axes[-1]:
+                target = self._new(task, "part of", source.size)
+            else:
+                target = init[0] if init else self._result(task, number)
+            flat, (place,) = flattened(tile, [axis], is_strided)
+            elements = scratch.for_reduce(flat, place, dtype, combiner, 8 * source.size // dtype.bits)
+            self._emit(Unit.VECTOR, [source], [target], scratch=self._scratch(task, elements, dtype))
+            source, tile = target, (*tile[:axis], ONE, *tile[axis + 1 :])
+        self._buffers[task, number] = source

@@ -1,0 +1,38 @@
+"""A kernel as the compiler's memory planner sees it: instructions on buffers, in loops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+
+class Unit(IntEnum):
+    """Who works on a buffer. The planner places buffers in this order."""
+
+    DMA = 0
+    VECTOR = 1
+    SCALAR = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    size: int  # in bytes
+    line: int | None = None
+    copies: int = 1
+
+
+@dataclass(frozen=True)
+class Step:
+    unit: Unit
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    scratch: tuple[Buffer, ...] = ()
+    may_overwrite: tuple[Buffer, ...] = ()  # those of `reads` that the result may take the place of
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A function's body, a loop's, or both branches of a condition."""
+
+    steps: list[Step | Block] = field(default_factory=list)

@@ -1,0 +1,188 @@
+"""Which tiles of which ops the compiler's loops compute, and in which loop.
+
+Tiles are asked for from the stores upwards. Each op then lands in the innermost loop that changes it, so
+what two loops need is computed twice, and what no loop changes is computed once, before them.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from npujax.autoschedule.anchor import kept_axes
+from npujax.autoschedule.info import KernelInfo
+from npujax.autoschedule.planner.tiles import Loop, Size, Tile, innermost, whole
+from npujax.graph.dims import Dim
+from npujax.graph.ir import Node, Value
+from npujax.graph.ops import indexing, role
+from npujax.graph.ops.row import Role
+
+RESIZING = ("tensor.concat", "tensor.pad", "hfusion.interleave", "hfusion.deinterleave")
+_REDUCES = ("linalg.reduce", "hfusion.reduce_with_index")
+
+
+@dataclass(eq=False)
+class Task:
+    """One op on one tile."""
+
+    node: Node
+    tile: Tile
+    operands: list[Part | None]  # None for what is not in UB
+    loop: Loop | None
+    reduction: Loop | None = None  # the loop that feeds a split reduce
+    reduced_tile: Tile = ()  # a reduce's input, or the accumulator of a split one
+    users: list[Task] = field(default_factory=list)
+
+    @property
+    def accumulator_loop(self) -> Loop | None:
+        """Where a split reduce fills its accumulator: outside every loop that leaves its shape alone."""
+        return innermost([size.loop for size in self.tile if not size.is_static])
+
+
+Part = tuple[Task, int]  # with the result's number
+
+
+def find_tasks(info: KernelInfo, tile_sizes: Sequence[Dim], key: int) -> list[Task]:
+    """In program order. A tile size that is no integer is only known at run time."""
+    cuts, graph = _Cuts(info, tile_sizes, key), info.counted
+    wanted: dict[Node, dict[Tile, Any]] = defaultdict(dict)
+    for node in reversed(graph.nodes):
+        if role(node) is Role.STORE:
+            wanted[node].setdefault(cuts.of_store(node))
+        for tile in wanted[node]:
+            wanted[node][tile] = needs = cuts.of_operands(node, tile)
+            for value, part in zip(node.operands, needs[0], strict=True):
+                if part is not None and value in graph.producers:
+                    wanted[graph.producers[value]].setdefault(part)
+    tasks: dict[Any, Task] = {}
+    made: dict[tuple[Value, Tile | None], Part] = {}
+    for node in graph.nodes:
+        for tile, (tiles, reduction) in wanted[node].items():
+            operands = [made.get(pair) for pair in zip(node.operands, tiles, strict=True)]
+            if task := _task(node, tile, operands, tiles, reduction):
+                task = tasks.setdefault(_identity(task), task)
+                made.update(((value, tile), (task, number)) for number, value in enumerate(node.results))
+    for task in tasks.values():
+        for producer, _ in filter(None, task.operands):
+            producer.users.append(task)
+    return list(tasks.values())
+
+
+def _task(
+    node: Node, tile: Tile, operands: list[Part | None], tiles: list[Tile | None], reduction: Loop | None
+) -> Task | None:
+    moves = role(node) in (Role.LOAD, Role.STORE) or node.op in ("hfusion.arange", "tensor.pad")
+    makes = node.op in ("linalg.fill", "hfusion.arange")
+    if not (any(operands) or moves or makes):
+        return None
+    if reduction:
+        return Task(node, tile, operands, reduction.parent, reduction, tiles[0] or ())
+    loops = [size.loop for size in tile if moves or not size.is_static]
+    loops += [producer.loop for producer, _ in filter(None, operands)]
+    return Task(node, tile, operands, innermost(loops), None, tiles[0] or () if node.op in _REDUCES else ())
+
+
+def _identity(task: Task) -> Any:
+    """Equal for tasks that the compiler merges: where a static tile lies matters only to a transfer."""
+    node = task.node
+    placed = role(node) in (Role.LOAD, Role.STORE) or node.op in (*RESIZING, "tensor.extract_slice")
+    sizes = tuple(size if placed or not size.is_static else size.bound for size in task.tile)
+    op = (node.inputs, node.result.type.dtype) if node.op == "linalg.fill" else node
+    return op, sizes, tuple(task.operands)
+
+
+class _Cuts:
+    def __init__(self, info: KernelInfo, tile_sizes: Sequence[Dim], key: int) -> None:
+        self._info = info
+        self._key = key
+        self._tile_sizes = [
+            1 if axis < key and axis not in info.size_alignments else size if isinstance(size, int) else None
+            for axis, size in enumerate(tile_sizes)
+        ]
+        self._reduced = _with_same_class(info, set(info.reduce_axes))
+        reduces = [node for node in info.counted.nodes if node.op == "linalg.reduce"]
+        self._is_split = any(self._split_axes(node) for node in reduces)
+        self._parallel = Loop(None)
+        self._output_loops = {parent: Loop(parent) for parent in (None, self._parallel)}
+
+    def of_store(self, node: Node) -> Tile:
+        places, tile = self._info.interchange(node.result), whole(node.result)
+        parallel = {a: p for a, p in enumerate(places) if p is not None and p not in self._reduced}
+        tile = self._cut(tile, parallel, self._parallel, on_cores=True)
+        rest = {a: p for a, p in enumerate(places) if p in self._reduced and self._is_split}
+        return self._cut(tile, rest, self._output_loops[self._parallel if parallel else None])
+
+    def of_operands(self, node: Node, tile: Tile) -> tuple[list[Tile | None], Loop | None]:
+        """The tile of each operand that the op needs for `tile`, and the loop of a split reduce."""
+        if node.op in _REDUCES:
+            return self._of_reduce(node, tile)
+        if node.op == "tensor.dim" or role(node) is Role.EMPTY:
+            return [None] * len(node.operands), None
+        if maps := indexing(node):
+            sizes = dict(zip(maps.results[0], tile, strict=True))
+            tiles: list[Tile | None] = [
+                tuple(sizes.get(loop, size) for loop, size in zip(loops, whole(value), strict=True))
+                for value, loops in zip(node.operands, maps.operands, strict=True)
+            ]
+            if role(node) in (Role.LOAD, Role.STORE):
+                tiles[-1] = None
+            return tiles, None
+        if node.op == "tensor.extract_slice":
+            sizes = dict(zip(kept_axes(node, node.result), tile, strict=True))
+            source = tuple(sizes.get(axis, Size(1, True)) for axis in range(node.inputs[0].type.rank))
+            return [source, *map(whole, node.operands[1:])], None
+        if node.op in RESIZING:
+            return [tuple(_resized(tile, node.results[0], value)) for value in node.operands], None
+        return [whole(value) for value in node.operands], None
+
+    def _of_reduce(self, node: Node, tile: Tile) -> tuple[list[Tile | None], Loop | None]:
+        kept = iter(tile)
+        axes = node.attrs["dimensions"]
+        source = tuple(size if a in axes else next(kept) for a, size in enumerate(whole(node.inputs[0])))
+        split, loop = self._split_axes(node), None
+        if split:
+            loop = Loop(innermost([size.loop for size in tile]))
+            source = self._cut(source, split, loop)
+        return [source] * len(node.inputs) + [tile] * len(node.outs), loop
+
+    def _split_axes(self, node: Node) -> dict[int, int]:
+        places = self._info.interchange(node.inputs[0])
+        axes = node.attrs["dimensions"] if node.op == "linalg.reduce" else ()
+        return {a: place for a in axes if (place := places[a]) is not None and place <= self._key}
+
+    def _cut(self, tile: Tile, places: dict[int, int], loop: Loop, on_cores: bool = False) -> Tile:
+        sizes = list(tile)
+        for axis, place in places.items():
+            step, extent = self._tile_sizes[place], tile[axis].bound
+            if step is None or extent is None:
+                sizes[axis] = Size(step, step == 1, loop)
+            elif step >= extent and not (on_cores and len(places) == 1 and step > 1):
+                sizes[axis] = Size(extent, True, loop if on_cores and len(places) == 1 else None)
+            else:
+                sizes[axis] = Size(min(step, extent), extent % step == 0 and step < extent, loop)
+        return tuple(sizes)
+
+
+def _resized(tile: Tile, result: Value, operand: Value) -> Iterator[Size]:
+    for size, before, after in zip(tile, whole(operand), whole(result), strict=False):
+        if before == after and before.is_static:
+            yield size
+        else:
+            yield before if size.loop is None else Size(None, False, size.loop)
+
+
+def _with_same_class(info: KernelInfo, axes: set[int]) -> set[int]:
+    """An axis that occurs twice in one tensor has two places in the anchor. If one is reduced, both count."""
+    pairs: set[frozenset[int | None]] = set()
+    for node in info.counted.nodes:
+        if maps := indexing(node):
+            places: dict[int, set[int | None]] = defaultdict(set)
+            for value, loops in zip(node.operands, maps.operands, strict=True):
+                for loop, place in zip(loops, info.interchange(value), strict=True):
+                    places[loop].add(place)
+            pairs.update(map(frozenset, places.values()))
+    for _ in range(info.rank):
+        axes = axes | {place for pair in pairs if pair & axes for place in pair if place is not None}
+    return axes

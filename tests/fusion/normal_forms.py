@@ -55,14 +55,19 @@ def _polynomial(node, names):
     return meaning and sympy.expand(meaning(node, SimpleNamespace(integer=integer)))
 
 
+def _as_read(node):
+    """Without the attributes that only steer the rewrites, which reading the compiler's text drops."""
+    steering = ("fastmath", "already_handle_mod_zero", "already_denaned")
+    return node.replace(attrs={name: value for name, value in node.attrs.items() if name not in steering})
+
+
 def listing(graph):
     """One line for each op on tensors, in order. Scalars and empties are spelled out where they are read."""
-    graph = without_repeats(graph)
+    graph = without_repeats(graph.replace(nodes=tuple(map(_as_read, graph.nodes))))
     names = {arg: f"arg{number}" for number, arg in enumerate(graph.args)}
     lines = [", ".join(str(arg.type) for arg in graph.args)]
     for node in graph.nodes:
-        known = {*OPS[node.op].attrs, "combiners"}
-        attrs = [f"{name}={value}" for name, value in sorted(node.attrs.items()) if name in known]
+        attrs = [f"{name}={value}" for name, value in sorted(node.attrs.items())]
         body = f" {{{'; '.join(listing(node.body))}}}" if node.body else ""
         operands = ", ".join(str(names[value]) for value in node.operands)
         text = f"{node.op}[{' '.join(attrs)}]({operands}){body}:{','.join(str(v.type) for v in node.results)}"

@@ -101,6 +101,8 @@ def _with_bytes(graph: Graph, callees: Collection[str]) -> Graph:
         if node.op == "hfusion.cast" and reads_bytes:
             attrs = {**node.attrs, "round_mode": "rint", "enable_overflow": True, "cast": "cast_signed"}
             node = node.replace(inputs=boundary.as_bytes(node.inputs), attrs=attrs)
+        elif node.op == "tensor.dim" and reads_bytes:
+            node = node.replace(inputs=boundary.as_bytes(node.inputs))
         boundary.nodes.append(node)
         for mask in node.results:
             if mask in leaving and is_reshape:

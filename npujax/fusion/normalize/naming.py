@@ -138,8 +138,8 @@ def name_elementwise_ops(graph: Graph, warnings: Warnings = None) -> Graph:
     """convert-arith-to-hfusion, and its like for `math`, `linalg` and `tensor`."""
 
     def name(editor: Editor) -> None:
-        editor.apply(_ELEMENTWISE_RULES.for_editor(warnings), top_down=True)
-        editor.apply(_SPLAT_RULES.for_editor())  # last, so that the ops which read a splat can still fold
+        editor.apply(_ELEMENTWISE_RULES.for_editor(warnings, {}), top_down=True)
+        editor.apply(_SPLAT_RULES.for_editor(None, {}))  # last, so that the ops which read a splat can still fold
 
     return edited(graph, name)
 

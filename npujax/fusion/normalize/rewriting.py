@@ -22,14 +22,12 @@ Row: TypeAlias = tuple[str, Rule]
 Warnings: TypeAlias = list[Diagnostic] | None
 
 
-# The folds of tensor ops that every pass of the compiler does on its way.
-TRIVIAL_RULES = joined(
-    sizes.DIM_RULES,
-    reshapes.TRIVIAL_RULES,
-    slices.TRIVIAL_RULES,
-    joins.TRIVIAL_RULES,
-    transposes.TRIVIAL_RULES,
+# What every pass of the compiler folds on its way.
+_IN_PASSING = joined(
+    reshapes.TRIVIAL_RULES, slices.TRIVIAL_RULES, joins.TRIVIAL_RULES, transposes.TRIVIAL_RULES
 )
+# Tracing a size back to its source is safe only once no expansion can give a result another destination.
+TRIVIAL_RULES = joined(sizes.DIM_RULES, _IN_PASSING)
 
 
 class Rules:
@@ -43,7 +41,7 @@ class Rules:
             for kind in [f"{op.partition('.')[0]}:{fun}" for fun in functions] or [op]:
                 self._rules[kind] = [rule for kinds, rule in named if op in kinds or kind in kinds]
 
-    def for_editor(self, warnings: Warnings = None) -> EditorRules:
+    def for_editor(self, warnings: Warnings = None, folds: EditorRules = TRIVIAL_RULES) -> EditorRules:
         inner_steps: set[Step] = set()  # of expansions: what they would warn of is not what the user wrote
 
         def visit(editor: Editor, step: Step) -> bool:
@@ -56,13 +54,13 @@ class Rules:
                     if warnings is not None and is_written:
                         warnings.extend(warning("rewrite", message, step.at) for message in site.cautions)
                     return True
-            return any(fold(editor, step) for fold in TRIVIAL_RULES.get(step.op, ()))
+            return any(fold(editor, step) for fold in folds.get(step.op, ()))
 
         return dict.fromkeys(OPS, (visit,))
 
 
 def rewritten(graph: Graph, rules: Rules, warnings: Warnings = None, *, top_down: bool = False) -> Graph:
-    return edited(graph, lambda editor: editor.apply(rules.for_editor(warnings), top_down=top_down))
+    return edited(graph, lambda editor: editor.apply(rules.for_editor(warnings, _IN_PASSING), top_down=top_down))
 
 
 def edited(graph: Graph, edit: Callable[[Editor], None]) -> Graph:

@@ -41,6 +41,7 @@ def of_narrow_values(site: Site) -> list[Term] | None:
         widen=lambda x: x.to(F16, unsigned=unsigned),
         narrow_again=lambda x: x.to(dtype, wraps=dtype == BOOL, unsigned=unsigned),
         reduce_kind=kind.removesuffix("ui"),
+        unsigned_src=False,
         **({HANDLED: True} if dtype == I8 else {}),
     )
 

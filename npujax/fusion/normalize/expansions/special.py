@@ -105,8 +105,8 @@ def hypot(site: Site) -> Term | None:
     sides, dtype = site.inputs, site.dtype
     if dtype not in (F32, F16, BF16) or (dtype == BF16 and len(sides) > 2):
         return None
-    site.sizes_from = sides[0].value
     sides = sides if dtype == F32 else [side.to(F32, "round") for side in sides]
+    site.sizes_from = sides[0].value
     sizes = [abs(side) for side in sides]
     any_infinite = sizes[0].equals(math.inf) | sizes[1].equals(math.inf)
     any_nan = ~sides[0].equals(sides[0]) | ~sides[1].equals(sides[1])

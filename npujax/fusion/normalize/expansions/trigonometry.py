@@ -136,9 +136,10 @@ def atan2(y: Term, x: Term) -> Term:
 
     origin, no_angle, half_turn = width.filled(0), acute.filled(0), acute.filled(math.pi)
     is_left, is_down, is_up = x < origin, y < origin, y >= origin
-    second, third = is_left & is_up, is_left & is_down
+    second, third = (is_left.apply("vand", half, out=site.empty(half)) for half in (is_up, is_down))
     in_fourth, in_second, in_third = acute * -1, half_turn - acute, acute - half_turn
     angle = third.choose(in_third, second.choose(in_second, is_down.choose(in_fourth, acute)))
     angle = acute.differs(acute).choose(no_angle, angle)
     origin, no_angle = width.filled(0), angle.filled(0)
-    return (x.equals(origin) & y.equals(origin)).choose(no_angle, angle)
+    on_y_axis, on_x_axis = x.equals(origin), y.equals(origin)
+    return on_y_axis.apply("vand", on_x_axis, out=site.empty(on_x_axis)).choose(no_angle, angle)

@@ -85,7 +85,11 @@ def _changed_axes(step: Step) -> Sequence[int] | None:
         if step.source.type.rank != step.result.type.rank:
             return None
         windows = zip(*(step.attrs[name] for name in WINDOW), whole.type.shape, strict=True)
-        return [axis for axis, (*window, size) in enumerate(windows) if not size or window != [0, size, 1]]
+        return [
+            axis
+            for axis, (offset, size, stride, total) in enumerate(windows)
+            if not total or (offset, size) != (0, total) or (stride != 1 and size != 1)
+        ]
     return None
 
 

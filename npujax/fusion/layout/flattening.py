@@ -6,6 +6,7 @@ either. Arguments, constants, empties and reshapes stay as they are, with reshap
 
 import itertools
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from npujax.fusion.layout import axes, groups, reshapes, sizes
 from npujax.fusion.layout.axes import Nest
@@ -66,8 +67,14 @@ def _sole_neighbours(rows: Iterable[tuple[int, ...]]) -> dict[int, int]:
     return {left: right for left, right in after.items() if -1 not in (left, right) and before[right] == left}
 
 
-def _merging(editor: Editor, nests: dict[Step, Nest | None]) -> dict[Value, Groups]:
-    """The groups of each tensor that loses axes."""
+@dataclass(frozen=True)
+class _Plan:
+    groups: dict[Value, Groups]  # of each tensor that loses axes
+    rows: dict[Value, tuple[int, ...]]  # the class of each axis
+    measures: dict[int, tuple[Value, int]]  # for a class of equal sizes, its first axis in an argument
+
+
+def _planned(editor: Editor, nests: dict[Step, Nest | None]) -> _Plan:
     classes = _Classes()
     for step, nest in nests.items():
         if nest:
@@ -93,7 +100,10 @@ def _merging(editor: Editor, nests: dict[Step, Nest | None]) -> dict[Value, Grou
         )
 
     merged = {row: grouped(row) for row in set(rows.values()) if not follower.keys().isdisjoint(row)}
-    return {value: merged[row] for value, row in rows.items() if row in merged}
+    paired = {rows[step.result][-1] for step in nests if step.op in (axes.INTERLEAVE, axes.DEINTERLEAVE)}
+    places = {axis: (arg, n) for arg in reversed(editor.args) for n, axis in enumerate(rows[arg])}
+    measures = {axis: places[axis] for axis in places.keys() - changed - paired}
+    return _Plan({value: merged[row] for value, row in rows.items() if row in merged}, rows, measures)
 
 
 def _cut_chain(
@@ -122,32 +132,33 @@ def flatten(editor: Editor) -> None:
     if editor.has("func.call"):
         return
     nests = {step: axes.nest_of(step) for step in editor}
-    merging = _merging(editor, nests)
+    plan = _planned(editor, nests)
     flat: dict[Value, Value] = {}
-    for value, grouped in merging.items():
+    for value, grouped in plan.groups.items():
         producer = editor.producer(value)
         if producer is None or nests[producer] is None:
             editor.visit(producer or editor.end)
             editor.go_after(value)
             flat[value] = reshapes.collapse(editor, value, grouped)
     for step, nest in nests.items():
-        if merging.keys().isdisjoint(axes.values_of(step)):
+        if plan.groups.keys().isdisjoint(axes.values_of(step)):
             continue
         editor.visit(step)
         if step.op == EXTRACT:
-            editor.set_operands(step, [flat[step.source], *_flat_indices(editor, step, merging[step.source])])
+            editor.set_operands(
+                step, [flat[step.source], *_flat_indices(editor, step, plan.groups[step.source])]
+            )
         elif nest:
-            _flatten_step(editor, step, nest, merging, flat)
+            _flatten_operands(editor, step, nest, plan, flat)
+            if step.result in plan.groups:
+                _flatten_results(editor, step, nests, plan, flat)
 
 
-def _flatten_step(
-    editor: Editor, step: Step, nest: Nest, merging: dict[Value, Groups], flat: dict[Value, Value]
-) -> None:
-    """Whoever still wants a result's old shape gets an expansion of the new one."""
+def _flatten_operands(editor: Editor, step: Step, nest: Nest, plan: _Plan, flat: dict[Value, Value]) -> None:
     joined = {
         along[axis]
         for value, along in zip(axes.values_of(step), nest.tensors, strict=True)
-        for group in merging.get(value, ())
+        for group in plan.groups.get(value, ())
         for axis in group[1:]
         if along
     }
@@ -155,18 +166,33 @@ def _flatten_step(
     grouped = groups.around([loop for loop in range(nest.rank) if loop not in joined], nest.rank)
     if step.op in axes.LISTS:
         operands, step.attrs = axes.with_lists(step.op, operands, _flat_lists(editor, step, nest, grouped))
-    else:
+    elif step.op not in axes.ELEMENTWISE:
         step.attrs = axes.renumbered(step, nest, [[n] for n, group in enumerate(grouped) for _ in group])
     editor.set_operands(step, operands)
-    if result_groups := merging.get(step.result):
-        shape = step.result.type.shape
-        types = [sizes.with_shape(v.type, groups.coarse(shape, result_groups)) for v in step.results]
-        old = editor.retype(step, types)
-        editor.go_after(step.result)
-        for before, after in zip(old, step.results, strict=True):
-            restored = reshapes.expand(editor, after, result_groups, shape)
-            editor.substitute(before, restored)
-            merging[restored], flat[restored] = result_groups, after
+
+
+def _flatten_results(
+    editor: Editor, step: Step, nests: dict[Step, Nest | None], plan: _Plan, flat: dict[Value, Value]
+) -> None:
+    """Whoever still wants a result's old shape gets an expansion of the new one."""
+    grouped, shape = plan.groups[step.result], step.result.type.shape
+    places = [
+        plan.measures.get(axis) for axis, size in zip(plan.rows[step.result], shape, strict=True) if not size
+    ]
+    old = editor.retype(step, [sizes.with_shape(v.type, groups.coarse(shape, grouped)) for v in step.results])
+    for before, after in zip(old, step.results, strict=True):
+        stand_in = after
+        if not all(map(nests.get, editor.users(before))):
+            known = [_measured(editor, *place) for place in places if place and None not in places]
+            editor.go_after(after)
+            stand_in = reshapes.expand(editor, after, grouped, shape, known)
+        editor.substitute(before, stand_in)
+        plan.groups[stand_in], flat[stand_in] = grouped, after
+
+
+def _measured(editor: Editor, argument: Value, axis: int) -> Value:
+    editor.go_after(argument)
+    return sizes.as_value(editor, sizes.size_of(editor, argument, axis))
 
 
 def _flat_lists(editor: Editor, step: Step, nest: Nest, grouped: Groups) -> list[list[Size]]:

@@ -10,6 +10,7 @@ from npujax.fusion.layout.transposes import swapping, transpose
 from npujax.graph.ir import Value
 
 _ALIGNMENT = 32  # in elements, whatever their width
+_FROM_INSERT = {"from_insert": True}  # the compiler marks such a concat, and the mark is one more user
 
 
 def _are_aligned(lengths: Iterable[int | None]) -> bool:
@@ -94,7 +95,7 @@ def _insert_as_concat(editor: Editor, insert: Step) -> bool:
         return [slices.extract(editor, insert.inputs[1], part)] if length else []
 
     inputs = [*rest(0, start), insert.source, *rest(end, (shape[axis] or 0) - end)]
-    return editor.replace(insert, editor.add(CONCAT, inputs, insert.result.type, dim=axis))
+    return editor.replace(insert, editor.add(CONCAT, inputs, insert.result.type, dim=axis, **_FROM_INSERT))
 
 
 def _concat_as_interleave(editor: Editor, concat: Step) -> bool:
@@ -104,6 +105,8 @@ def _concat_as_interleave(editor: Editor, concat: Step) -> bool:
 
 
 def _only_user(editor: Editor, step: Step, *ops: str) -> Step | None:
+    if _FROM_INSERT.items() <= step.attrs.items():
+        return None
     user = next(editor.users(step.result))
     return (
         user if editor.use_count(step.result) == 1 and user.op in ops and user.source is step.result else None

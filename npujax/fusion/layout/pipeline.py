@@ -6,6 +6,7 @@ from collections.abc import Callable
 from npujax.diagnostics import Diagnostic
 from npujax.fusion.kernels import as_the_pipeline_outlines, into_kernels
 from npujax.fusion.layout import (
+    axes,
     flattening,
     interface,
     joins,
@@ -22,7 +23,7 @@ from npujax.fusion.normalize import legalize_bool, normalized, simplify_ops
 from npujax.fusion.normalize.folding import VALUE_RULES
 from npujax.fusion.normalize.rewriting import TRIVIAL_RULES
 from npujax.fusion.options import FusionOptions
-from npujax.graph.ir import Graph, Module
+from npujax.graph.ir import Graph, Module, Node, Value
 from npujax.graph.passes import in_breadth_first_order, with_marks_applied
 
 _FILLS = joined(transposes.FILL_RULES, joins.FILL_RULES)
@@ -75,6 +76,22 @@ def _with_joins_aligned(graph: Graph) -> Graph:
     return editor.graph()
 
 
+def _reordered(graph: Graph) -> Graph:
+    """The compiler's search never reaches a pad, which stays at the end with all that depends on it."""
+    reached: list[Node] = []
+    unreached: list[Node] = []
+    behind_pads: set[Value] = set()
+    for node in sorted(graph.nodes, key=lambda node: node.op != sizes.CONSTANT):
+        if node.op == axes.PAD or not behind_pads.isdisjoint(node.operands):
+            behind_pads.update(node.results)
+            unreached.append(node)
+        else:
+            reached.append(node)
+    return graph.replace(
+        nodes=(*in_breadth_first_order(graph.replace(nodes=tuple(reached))).nodes, *unreached)
+    )
+
+
 class _Passes:
     """The passes that fold values on their way, and so may have to warn."""
 
@@ -116,8 +133,7 @@ class _Passes:
         return editor.graph()
 
     def in_final_order(self, graph: Graph) -> Graph:
-        constants_first = sorted(graph.nodes, key=lambda node: node.op != sizes.CONSTANT)
-        editor = Editor(in_breadth_first_order(graph.replace(nodes=tuple(constants_first))))
+        editor = Editor(_reordered(graph))
         _tidy(editor, self._late_folds)
         _rewrite(editor, transposes.SWAP_RULES)
         return editor.graph()

@@ -1,6 +1,7 @@
 """Makes reshapes, and folds them into their neighbours."""
 
 import math
+from collections.abc import Sequence
 
 from npujax.fusion.layout import groups as grouping
 from npujax.fusion.layout import sizes
@@ -17,9 +18,11 @@ def collapse(editor: Editor, source: Value, groups: Groups, shape: Extents | Non
     return editor.add(COLLAPSE, (source,), with_shape(source.type, shape), reassociation=groups)
 
 
-def expand(editor: Editor, source: Value, groups: Groups, shape: Extents) -> Value:
-    """No group may have more than one dynamic size."""
-    unknown = [
+def expand(
+    editor: Editor, source: Value, groups: Groups, shape: Extents, known: Sequence[Value] = ()
+) -> Value:
+    """Unless the dynamic sizes are `known`, no group may have more than one."""
+    unknown = known or [
         sizes.as_value(editor, sizes.expanded_size(editor, source, axis, part))
         for axis, part in enumerate(grouping.parts(shape, groups))
         if None in part
@@ -68,11 +71,8 @@ def _reshape_directly(editor: Editor, step: Step, source: Value, groups: Groups)
         return source.type.shape == shape and editor.replace(step, source)
     if source.type.rank > len(shape):
         return editor.replace(step, collapse(editor, source, groups, shape))
-    if grouping.is_inferable(shape, groups):
-        return editor.replace(step, expand(editor, source, groups, shape))
-    attrs = {"reassociation": groups, "static_output_shape": shape}
-    unknown = sizes.dynamic(sizes.sizes_of(editor, step.result))
-    return editor.replace(step, editor.add(EXPAND, (source, *unknown), step.result.type, **attrs))
+    known = [] if grouping.is_inferable(shape, groups) else sizes.dynamic(sizes.sizes_of(editor, step.result))
+    return editor.replace(step, expand(editor, source, groups, shape, known))
 
 
 def _without_effect(editor: Editor, step: Step) -> bool:

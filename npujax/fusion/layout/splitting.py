@@ -97,7 +97,7 @@ def _renumber(step: Step, nest: Nest, splits: dict[int, _Split], leading: int) -
         step.attrs = {"permutation": units}
     elif step.op == CONCAT:
         axis = step.attrs["dim"]
-        step.attrs = {"dim": new_loops[axis][splits[axis].varying if axis in splits else 0]}
+        step.attrs = {**step.attrs, "dim": new_loops[axis][splits[axis].varying if axis in splits else 0]}
     else:
         step.attrs = axes.renumbered(step, nest, new_loops)
 

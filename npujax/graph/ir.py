@@ -40,6 +40,7 @@ INDEX = Type(I64, is_tensor=False, is_index=True)
 class Value:
     name: str  # with its %; for people only, since passes tell values apart by identity
     type: Type
+    axis_names: tuple[str, ...] = ()  # of a traced argument; axes of one name are equally long, "" is no name
 
     def __repr__(self) -> str:
         return self.name

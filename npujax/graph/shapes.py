@@ -187,9 +187,21 @@ def argument_shapes(graph: Graph) -> Mapping[Value, Shape]:
     return {arg: tuple(size(arg, *item) for item in enumerate(arg.type.shape)) for arg in graph.args}
 
 
+def _tie_named_axes(graph: Graph, shapes: Shapes) -> None:
+    first: dict[str, tuple[Value, int]] = {}
+    header = Node("func.func", (), (), graph.args, at=graph.at)
+    for arg in graph.args:
+        for axis, name in enumerate(arg.axis_names):
+            if name:
+                other, other_axis = first.setdefault(name, (arg, axis))
+                what = f"axis {axis} of {arg} and axis {other_axis} of {other} are both {name}"
+                shapes.require_equal(shapes.shape(arg)[axis], shapes.shape(other)[other_axis], header, what)
+
+
 def infer_shapes(graph: Graph) -> Shapes:
     """Infer the shapes of a graph without calls. What can be checked without arguments is checked now."""
     shapes = Shapes()
     shapes._shapes.update(argument_shapes(graph))
+    _tie_named_axes(graph, shapes)
     shapes._infer(graph.nodes)
     return shapes

@@ -17,7 +17,7 @@ def outline(graph, functions):
         )
         for node in graph.nodes
     ]
-    types = [value.type for value in numbers]
+    types = [(value.type, value.axis_names) for value in numbers]
     return graph.place, graph.kind, len(graph.args), types, nodes, [numbers[value] for value in graph.results]
 
 

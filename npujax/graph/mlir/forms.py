@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from npujax.diagnostics import error
 from npujax.graph.ir import INDEX, Type
 from npujax.graph.mlir.cursor import Cursor, Literal, Tagged, Use
 from npujax.graph.mlir.syntax import Clause
 from npujax.ops.dtypes import BOOL
 
-Parameters = list[tuple[Use, Type]]
+AXIS_NAMES = "npujax.axis_names"  # an argument's attribute
+
+
+class Parameter(NamedTuple):
+    name: Use
+    type: Type
+    axis_names: tuple[str, ...] = ()
+
+
+Parameters = list[Parameter]
 
 OLD_NAMES = {"arith.maxf": "arith.maximumf", "arith.minf": "arith.minimumf"}
 
@@ -52,12 +62,17 @@ def _with_signature(cursor: Cursor, draft: Draft) -> Draft:
     return draft
 
 
-def parameter(cursor: Cursor) -> tuple[Use, Type]:
+def parameter(cursor: Cursor) -> Parameter:
     use = cursor.use()
     cursor.expect(":")
     declared = cursor.type()
-    cursor.dictionary()
-    return use, declared
+    written = cursor.dictionary().get(AXIS_NAMES)
+    if written is None:
+        return Parameter(use, declared)
+    names = written.attribute()
+    if not isinstance(names, tuple) or list(map(type, names)) != [str] * declared.rank:
+        raise error("syntax", f"{AXIS_NAMES} must list one string for each axis of {declared}", use.at)
+    return Parameter(use, declared, names)
 
 
 def _typed_uses(cursor: Cursor) -> tuple[list[Use], list[Type]]:
@@ -254,7 +269,7 @@ def loop(cursor: Cursor) -> Draft:
     draft.operand_types += [counted] * 3
     draft.add([init for _, init in carried], draft.result_types)
     names = [name for name, _ in carried]
-    draft.parameters = [(counter, counted), *zip(names, draft.result_types, strict=False)]
+    draft.parameters = [Parameter(counter, counted), *map(Parameter, names, draft.result_types)]
     draft.region = cursor.expect("region", "the loop's body")
     cursor.dictionary()
     return draft

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import math
 import re
 from collections import Counter
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from npujax.graph.bodies import split_captures
 from npujax.graph.builder import Builder
 from npujax.graph.ir import INDEX, Graph, Module, Node, Value
+from npujax.graph.mlir.forms import AXIS_NAMES
 from npujax.graph.mlir.written import Writing, symbol, types_of, written
 
 _INDENT = "  "
@@ -48,6 +50,10 @@ def _function(graph: Graph, is_entry: bool) -> str:
     return "\n".join([f"{header} {{", *printer.block(graph, "return"), "}"])
 
 
+def _axis_names(arg: Value) -> str:
+    return f" {{{AXIS_NAMES} = {json.dumps(arg.axis_names)}}}" * bool(arg.axis_names)
+
+
 class _Printer:
     def __init__(self) -> None:
         self._names: dict[Value, str] = {}
@@ -68,7 +74,7 @@ class _Printer:
         return self._names.get(value, value.name)  # a broken graph is still worth seeing
 
     def parameters(self, values: Sequence[Value]) -> str:
-        return ", ".join(f"{self._define(value)}: {value.type}" for value in values)
+        return ", ".join(f"{self._define(value)}: {value.type}{_axis_names(value)}" for value in values)
 
     def block(self, graph: Graph, terminator: str) -> list[str]:
         lines = [line for node in graph.nodes for part in _spelled_out(node) for line in self._node(part)]

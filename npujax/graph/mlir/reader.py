@@ -182,7 +182,9 @@ class _Reader:
             cursor = Cursor(label.items, label.at, self._aliases)
             parameters = cursor.group("parens", forms.parameter) if cursor.sees("parens") else parameters
         scope = ChainMap({}, outer)
-        args = tuple(_define(scope, use.name, declared, use.at) for use, declared in parameters or ())
+        args = tuple(
+            _define(scope, use.name, declared, use.at, names) for use, declared, names in parameters or ()
+        )
         nodes: list[Node] = []
         for item in items:
             if not isinstance(item, Operation):
@@ -252,10 +254,10 @@ def _result_types(cursor: Cursor) -> list[Type]:
     return [cursor.type()]
 
 
-def _define(scope: Scope, name: str, declared: Type, at: Location) -> Value:
+def _define(scope: Scope, name: str, declared: Type, at: Location, axis_names: tuple[str, ...] = ()) -> Value:
     if _key(name) in scope:
         raise error("syntax", f"{name} is defined twice", at)
-    scope[_key(name)] = Value(name, declared)
+    scope[_key(name)] = Value(name, declared, axis_names)
     return scope[_key(name)]
 
 

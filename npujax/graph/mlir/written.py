@@ -187,7 +187,8 @@ def _loop(writing: Writing) -> list[str]:
     (low, high, step, *inits), ((name, counter), *carried) = writing.inputs, writing.parameters
     assignments = ", ".join(f"{name} = {init}" for (name, _), init in zip(carried, inits, strict=True))
     return [
-        f"{name} = {low} to {high} step {step} iter_args({assignments}) -> ({types_of(writing.node.results)})",
+        f"{name} = {low} to {high} step {step}",
+        f"iter_args({assignments}) -> ({types_of(writing.node.results)})",
         f": {counter.type}" * (counter.type != INDEX),
         writing.region(labelled=False),
     ]

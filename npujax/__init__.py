@@ -8,6 +8,7 @@ from npujax.diagnostics import Diagnostic, Error, KernelWarning
 if TYPE_CHECKING:
     from npujax.graph.tracing import spec
     from npujax.runtime.api import check, load, parse, trace, with_faults
+    from npujax.runtime.kernel import as_function
     from npujax.runtime.plan import Plan
     from npujax.runtime.program import Program
 
@@ -17,6 +18,7 @@ __all__ = [
     "KernelWarning",
     "Plan",
     "Program",
+    "as_function",
     "check",
     "load",
     "parse",
@@ -25,7 +27,12 @@ __all__ = [
     "with_faults",
 ]
 
-_HOMES = {"Plan": "runtime.plan", "Program": "runtime.program", "spec": "graph.tracing"}
+_HOMES = {
+    "Plan": "runtime.plan",
+    "Program": "runtime.program",
+    "as_function": "runtime.kernel",
+    "spec": "graph.tracing",
+}
 
 
 def __getattr__(name: str) -> Any:

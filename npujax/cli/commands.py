@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Kernel = Annotated[str, typer.Argument(help="An .mlir file.")]
+Kernel = Annotated[str, typer.Argument(help="An .mlir file, or file.py:name for a PyPTO Pro kernel.")]
 Entry = Annotated[str | None, typer.Option(help="The function to run, if the file has several.")]
 Inputs = Annotated[
     list[str] | None, typer.Option("--input", help="An .npy file for the next argument, or NAME=FILE.")
@@ -30,6 +30,9 @@ Shapes = Annotated[
 Scalars = Annotated[
     list[str] | None, typer.Option("--scalar", help="The next scalar's value, or NAME=VALUE.")
 ]
+TilingKey = Annotated[list[str] | None, typer.Option(help="A field of a kernel's tiling key: NAME=VALUE.")]
+Datatypes = Annotated[list[str] | None, typer.Option(help="The type of a kernel's parameter: NAME=FP16.")]
+MaxSteps = Annotated[int | None, typer.Option(help="The most iterations of a kernel's `while` loops.")]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the inputs that npujax makes.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Treat warnings as faults.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -38,12 +41,29 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def _open(
     kernel: str, entry: str | None, options: dict[str, Any], *flags: list[str] | None
 ) -> tuple[Any, Any]:
-    from npujax.cli.arguments import match_arguments
+    from npujax.cli.arguments import Arguments, match_arguments
     from npujax.cli.sources import open_program
+    from npujax.runtime.kernel_function import KernelFunction
 
     program = open_program(kernel, entry, options)
     inputs, shapes, scalars = (flag or [] for flag in flags)
-    return program, match_arguments(program._parameters(), inputs, shapes, scalars)
+    arguments = match_arguments(program._parameters(), inputs, shapes, scalars)
+    if isinstance(program, KernelFunction):  # what it does with a tensor shows only once the shapes are known
+        arguments = Arguments(program._parameters(*arguments.described()), arguments.known)
+    return program, arguments
+
+
+def _made(program: Any, arguments: Any, seed: int) -> list[Any]:
+    """A kernel's scalars are often counts, so say which were drawn."""
+    from npujax.runtime.kernel_function import KernelFunction
+
+    arrays = arguments.made(seed)
+    for each, known, array in zip(arguments.parameters, arguments.known, arrays, strict=True):
+        if isinstance(program, KernelFunction) and each.shape is None and known is None:
+            print(
+                f"note: drew {each.name} = {array}; set it with --scalar {each.name}=VALUE", file=sys.stderr
+            )
+    return arrays
 
 
 @app.command()
@@ -56,6 +76,9 @@ def golden(
     inputs: Inputs = None,
     shapes: Shapes = None,
     scalars: Scalars = None,
+    tiling_key: TilingKey = None,
+    datatype: Datatypes = None,
+    max_steps: MaxSteps = None,
     seed: Seed = 0,
     file_format: Annotated[Literal["npy"], typer.Option("--format", help="The file format.")] = "npy",
     force: Annotated[bool, typer.Option("--force", help="Replace a golden that is already there.")] = False,
@@ -71,21 +94,24 @@ def golden(
     from npujax.golden.files import write_array
     from npujax.golden.folder import check_free, whole_folder
 
+    options |= {"tiling_key": tiling_key, "datatype": datatype, "max_steps": max_steps}
     program, arguments = _open(kernel, entry, options, inputs, shapes, scalars)
     check_free(out, replace=force)
     found = program.plan(*arguments.described()).diagnostics
     print_findings(found)
     if status := exit_status(found, strict=strict):
         raise typer.Exit(status)
-    arrays = arguments.made(seed)
+    arrays = _made(program, arguments, seed)
     with warnings.catch_warnings(action="ignore", category=KernelWarning):  # they were printed above
         results = program(*arrays)
-    results = results if isinstance(results, tuple) else (results,)
+    names = f" ({', '.join(results)})" if isinstance(results, dict) else ""
+    if not isinstance(results, tuple):
+        results = tuple(results.values()) if isinstance(results, dict) else (results,)
     with whole_folder(out, replace=force) as folder:
         for kind, values in (("input", arrays), ("golden", results)):
             for number, value in enumerate(values):
                 write_array(folder / f"{kind}_{number}.{file_format}", np.asarray(value))
-    print(f"wrote {len(arrays)} input and {len(results)} golden files to {out}")
+    print(f"wrote {len(arrays)} input and {len(results)} golden files{names} to {out}")
 
 
 @app.command()
@@ -97,6 +123,9 @@ def plan(
     inputs: Inputs = None,
     shapes: Shapes = None,
     scalars: Scalars = None,
+    tiling_key: TilingKey = None,
+    datatype: Datatypes = None,
+    max_steps: MaxSteps = None,
     as_json: AsJson = False,
     strict: Strict = False,
     options: dict[str, Any],
@@ -105,6 +134,7 @@ def plan(
 
     Example: npujax plan softmax.mlir --block-dim 20
     """
+    options |= {"tiling_key": tiling_key, "datatype": datatype, "max_steps": max_steps}
     program, arguments = _open(kernel, entry, options, inputs, shapes, scalars)
     planned = program.plan(*(arguments.described() if inputs or shapes or scalars else ()))
     if as_json:
@@ -124,6 +154,9 @@ def check(
     inputs: Inputs = None,
     shapes: Shapes = None,
     scalars: Scalars = None,
+    tiling_key: TilingKey = None,
+    datatype: Datatypes = None,
+    max_steps: MaxSteps = None,
     seed: Seed = 0,
     as_json: AsJson = False,
     strict: Strict = False,
@@ -136,9 +169,10 @@ def check(
     from npujax.runtime import api
 
     try:
+        options |= {"tiling_key": tiling_key, "datatype": datatype, "max_steps": max_steps}
         program, arguments = _open(kernel, entry, options, inputs, shapes, scalars)
         found = program.plan(*arguments.described()).diagnostics
-        found = found if exit_status(found) else api.check(program, *arguments.made(seed))
+        found = found if exit_status(found) else api.check(program, *_made(program, arguments, seed))
     except Error as refusal:
         found = refusal.diagnostics
     if as_json:
@@ -147,6 +181,28 @@ def check(
         print("no faults found")
     print_findings(found)
     raise typer.Exit(exit_status(found, strict=strict))
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def run(
+    script: Annotated[Path, typer.Argument(help="A PyPTO Pro script.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="Its own arguments; all after `--` are.")
+    ] = None,
+    *,
+    target: Annotated[str | None, typer.Option(help="The Ascend 950 part to stand in for.")] = None,
+    order_seed: Annotated[int | None, typer.Option(help="Shuffle the order of atomics.")] = None,
+    max_steps: MaxSteps = None,
+    strict: Strict = False,
+) -> None:
+    """Run a script that imports pypto_pro and torch_npu, with no edit and no card.
+
+    Example: npujax run affine.py --order-seed 1
+    """
+    from npujax.cli.scripts import script_status
+
+    options = {"target": target, "order_seed": order_seed, "max_steps": max_steps}
+    raise typer.Exit(script_status(script, arguments or [], options, strict=strict))
 
 
 def main() -> None:

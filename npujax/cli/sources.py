@@ -1,26 +1,82 @@
 """Finds what the command line names: a program, and objects in Python files."""
 
+import contextlib
 import runpy
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from npujax import autoschedule
+from npujax import autoschedule, language
 from npujax.cli.flags import sizes
+from npujax.compat.script import as_on_a_card
 from npujax.diagnostics import Error, did_you_mean, error
+from npujax.ops.dtypes import DType
 from npujax.runtime.api import load
+from npujax.runtime.kernel import Kernel, as_function
+from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.program import Program
 
 _SCHEDULERS = {"anypbr": autoschedule.AnyPBRScheduler, "pureelemwise": autoschedule.PureElemwiseScheduler}
 
 
-def open_program(kernel: str, entry: str | None, flags: Mapping[str, Any]) -> Program:
-    options = dict(flags)
+def open_program(kernel: str, entry: str | None, flags: Mapping[str, Any]) -> Program | KernelFunction:
+    options = {name: value for name, value in flags.items() if value is not None}
     if "tile_sizes" in options:
         options["tile_sizes"] = sizes(options["tile_sizes"], "--tile-sizes")
     if name := options.get("scheduler"):
         options["scheduler"] = _SCHEDULERS.get(name.lower().removesuffix("scheduler")) or python_object(name)
+    reference = f"{kernel}:{entry or ''}" if kernel.endswith(".py") else kernel
+    if reference.rpartition(":")[0].endswith(".py"):
+        return _open_python(reference, options)
     return load(kernel, entry, **options)
+
+
+def _open_python(reference: str, options: dict[str, Any]) -> Program | KernelFunction:
+    with as_on_a_card(Path(reference.rpartition(":")[0]), target=options.get("target")):
+        found = python_object(reference)
+    if isinstance(found, Program | KernelFunction):
+        return found.with_options(**options)
+    if not isinstance(found, Kernel):
+        message = f"{reference} is neither a @pl.jit kernel nor a program"
+        raise error("usage", message, help="name the outer kernel, not a function that it launches")
+    key = {
+        name: _key_value(name, text) for name, text in _pairs("--tiling-key", options.pop("tiling_key", ()))
+    }
+    dtypes = {name: _dtype(text) for name, text in _pairs("--datatype", options.pop("datatype", ()))}
+    return as_function(found, tiling_key=key, datatype=dtypes, **options)
+
+
+def _pairs(flag: str, texts: Sequence[str]) -> Iterator[tuple[str, str]]:
+    seen = set()
+    for pair in (pair for text in texts for pair in text.split(",")):
+        name, equals, value = (part.strip() for part in pair.partition("="))
+        if not equals or name in seen:
+            raise error("usage", f"{flag} takes NAME=VALUE, once for each name, not {pair!r}")
+        seen.add(name)
+        yield name, value
+
+
+def _key_value(name: str, text: str) -> int:
+    try:
+        return int(text, 0)
+    except ValueError:
+        raise error("usage", f"tiling key field {name} takes an integer, not {text!r}") from None
+
+
+def _dtype(text: str) -> DType:
+    """By PyPTO's name, MLIR's or NumPy's."""
+    names = {
+        name.removeprefix("DT_").lower(): getattr(language, name)
+        for name in language.__all__
+        if name.startswith("DT_")
+    }
+    names |= {name: dtype for dtype in names.values() for name in (dtype.name, dtype.numpy.name)}
+    if (name := text.lower().removeprefix("pl.").removeprefix("dt_")) not in names:
+        raise error(
+            "usage", f"--datatype takes a type such as FP16, not {text!r}", help=did_you_mean(name, names)
+        )
+    return names[name]
 
 
 def python_object(reference: str) -> Any:
@@ -31,11 +87,15 @@ def python_object(reference: str) -> Any:
     if not Path(file).is_file():
         raise error("file", "there is no such file", file=file)
     try:
-        names = runpy.run_path(file)
+        with contextlib.redirect_stdout(sys.stderr):  # ours may be JSON
+            names = runpy.run_path(file)
     except Error:
         raise
-    except Exception as problem:
+    except (Exception, SystemExit) as problem:
         raise error("file", f"running it raised {type(problem).__name__}: {problem}", file=file) from None
     if name not in names:
-        raise error("usage", f"it defines no {name!r}", file=file, help=did_you_mean(name, names))
+        kernels = ", ".join(f"{file}:{known}" for known, value in names.items() if isinstance(value, Kernel))
+        hint = did_you_mean(name, names) or (f"its kernels are {kernels}" if kernels else None)
+        message = f"it defines no {name!r}" if name else "write file.py:name to say what to take from it"
+        raise error("usage", message, file=file, help=hint)
     return names[name]

@@ -1,4 +1,4 @@
-"""Runs a PyPTO Pro script, or takes a kernel from one, with the stand-ins in place."""
+"""Runs a PyPTO Pro script with the stand-ins in place."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ from npujax.diagnostics import error
 
 
 @contextlib.contextmanager
-def _as_python_would(path: Path, arguments: Sequence[str]) -> Iterator[None]:
+def as_on_a_card(path: Path, arguments: Sequence[str] = (), **options: Any) -> Iterator[None]:
+    """What `python path arguments...` finds on a machine with a card. Launches take `options`."""
     if not path.is_file():
-        raise error("file", f"{path} is not a file")
+        raise error("file", "there is no such file", file=str(path))
     with (
+        stand_ins(**options),
         mock.patch.object(sys, "argv", [str(path), *arguments]),
         mock.patch.object(sys, "path", [str(path.resolve().parent), *sys.path]),
     ):
@@ -26,6 +28,5 @@ def _as_python_would(path: Path, arguments: Sequence[str]) -> Iterator[None]:
 
 
 def run_script(path: Path, arguments: Sequence[str] = (), **options: Any) -> None:
-    """Do what `python path arguments...` does on a machine with a card. Launches take `options`."""
-    with _as_python_would(path, arguments), stand_ins(**options):
+    with as_on_a_card(path, arguments, **options):
         runpy.run_path(str(path), run_name="__main__")

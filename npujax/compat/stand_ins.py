@@ -13,7 +13,7 @@ from typing import Any
 import npujax.language
 from npujax.runtime.kernel import launching_with
 from npujax.simt.types import NpuArch, TilingKeyField
-from npujax.targets import KERNEL_TARGET, Target
+from npujax.targets import Target
 
 SOC_VERSION = 260  # what torch_npu reports for an Ascend 950
 
@@ -75,7 +75,7 @@ def _modules(target: Target) -> dict[str, ModuleType]:
 def stand_ins(**options: Any) -> Iterator[None]:
     """Launches inside take `options`. Afterwards the process is as it was."""
     with contextlib.ExitStack() as undo:
-        target = undo.enter_context(launching_with(**options)).target or KERNEL_TARGET
+        target = undo.enter_context(launching_with(**options)).chip
         modules = _modules(target)
         if importlib.util.find_spec("torch"):
             from npujax.compat.torch_device import npu_device

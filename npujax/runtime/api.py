@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from npujax.diagnostics import Diagnostic, error
 from npujax.graph.mlir.reader import read_module
 from npujax.runtime.graph_options import GraphOptions
+from npujax.runtime.kernel import Kernel, Launch, check_kernel
+from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.program import Program
 
 if TYPE_CHECKING:
@@ -45,11 +47,16 @@ def trace(function: Callable[..., Any], /, *specs: Spec, **options: Any) -> Prog
     return Program(trace_module(function, specs), checked)
 
 
-def check(program: Program, /, *arguments: Any, **options: Any) -> list[Diagnostic]:
+def check(
+    program: Program | Kernel | Launch | KernelFunction, /, *arguments: Any, **options: Any
+) -> list[Diagnostic]:
     """Return every error and warning for these arguments. It raises only for a wrong call.
 
     Given shapes in place of arrays, or nothing, it reports what is known without running.
+    A PyPTO Pro kernel takes `block_dim`, `tiling_key` and `datatype` as options, or in its brackets.
     """
+    if isinstance(program, Kernel | Launch | KernelFunction):
+        return check_kernel(program, arguments, **options)
     if not isinstance(program, Program):
         raise error("usage", f"check takes a program or a kernel, not {type(program).__name__}")
     program = program.with_options(**options)
@@ -61,15 +68,16 @@ def check(program: Program, /, *arguments: Any, **options: Any) -> list[Diagnost
     return found
 
 
-def with_faults(program: Program) -> Callable[..., Any]:
+def with_faults(program: Program | KernelFunction) -> Callable[..., Any]:
     """Return a function that gives (result, faults) in place of raising a run-time fault.
 
     Under `vmap`, `faults.failed` has a flag for each member, and `faults.diagnostics` the reports.
     """
+    if isinstance(program, KernelFunction):
+        return program.with_faults
     if not isinstance(program, Program):
-        raise error(
-            "usage", f"with_faults takes a program or a kernel's function, not {type(program).__name__}"
-        )
+        message = f"with_faults takes a program or a kernel's function, not {type(program).__name__}"
+        raise error("usage", message, help="npujax.as_function makes a function of a kernel")
 
     def call(*arguments: Any) -> Any:
         from npujax.lowering.frame import NO_SITES, Findings

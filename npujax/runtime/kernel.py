@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from npujax.diagnostics import did_you_mean, error
+from npujax.diagnostics import Diagnostic, Error, did_you_mean, error
 from npujax.runtime import host
 from npujax.runtime.kernel_function import KernelFunction, KernelOptions
 from npujax.simt.definition import Definition
@@ -30,6 +30,20 @@ def launching_with(**options: Any) -> Iterator[KernelOptions]:
         _launch_options.pop()
 
 
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """`kernel[...]`, waiting for its arguments."""
+
+    function: KernelFunction
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> None:
+        call = self.function.bind(arguments, named, share_memory=True)
+        for output in call.facts.outputs:
+            host.check_writable(output.name, call.given, output.at)
+        for name, result in self.function.finish(call).items():
+            host.write_back(call.given[name], result)
+
+
 class Kernel:
     """An outer kernel. `kernel[stream, block_dim](...)` runs it, and writes into its arguments."""
 
@@ -38,10 +52,10 @@ class Kernel:
         self._variant = functools.cache(self.definition.variant)
         functools.update_wrapper(self, function)
 
-    def __call__(self, *arguments: Any, **named: Any) -> None:
+    def __call__(self, /, *arguments: Any, **named: Any) -> None:
         self[1](*arguments, **named)
 
-    def __getitem__(self, launch: Any) -> Callable[..., None]:
+    def __getitem__(self, launch: Any) -> Launch:
         stream, blocks, *choices = launch if isinstance(launch, tuple) and len(launch) > 1 else (None, launch)
         definition = self.definition
         definition.check_options()
@@ -56,9 +70,7 @@ class Kernel:
                 f"launch {definition.source.name} as [{', '.join(['stream', 'block_dim', *wanted])}](...)"
             )
             raise error("launch", message, definition.at, help="the stream may be None")
-        return functools.partial(
-            _launch, self._function(_launch_options[-1], blocks, **dict(zip(wanted, choices, strict=True)))
-        )
+        return Launch(self._function(_launch_options[-1], blocks, **dict(zip(wanted, choices, strict=True))))
 
     def _function(
         self, options: KernelOptions, blocks: Any, tiling_key: Any = None, datatype: Any = None
@@ -93,12 +105,22 @@ def as_function(
     return kernel._function(KernelOptions().updated(**options), block_dim, tiling_key, datatype)
 
 
-def _launch(function: KernelFunction, /, *arguments: Any, **named: Any) -> None:
-    call = function.bind(arguments, named, share_memory=True)
-    for output in call.facts.outputs:
-        host.check_writable(output.name, call.given, output.at)
-    for name, result in function.finish(call).items():
-        host.write_back(call.given[name], result)
+def check_kernel(
+    kernel: Kernel | Launch | KernelFunction, arguments: Sequence[Any], **options: Any
+) -> list[Diagnostic]:
+    """`npujax.check` for a kernel. Unless it is a pure function, an array passed twice is one memory."""
+    if isinstance(kernel, Kernel):
+        choices = {name: options.pop(name, None) for name in ("tiling_key", "datatype")}
+        checked = _launch_options[-1].updated(**options)
+        try:
+            function = kernel._function(checked, checked.blocks, **choices)
+        except Error as refusal:
+            if refusal.diagnostics[0].code == "usage":
+                raise
+            return refusal.diagnostics  # about the decorator or an annotation
+    else:
+        function = (kernel.function if isinstance(kernel, Launch) else kernel).with_options(**options)
+    return function.check(function.describe(arguments, share_memory=not isinstance(kernel, KernelFunction)))
 
 
 def jit(

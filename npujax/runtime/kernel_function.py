@@ -17,16 +17,19 @@ from npujax.ops.dtypes import BY_NUMPY, I64, U32, U64
 from npujax.options import Options
 from npujax.runtime import host
 from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
+from npujax.runtime.kernel_plan import parameters, plan_facts
+from npujax.runtime.parameters import Parameter
+from npujax.runtime.plan import Plan
 from npujax.simt import ir
 from npujax.simt.definition import Variant
 from npujax.simt.facts import Facts
-from npujax.simt.frontend.kernel import Argument, Declaration
+from npujax.simt.frontend.kernel import Argument, Declaration, check_argument
 from npujax.simt.resources import launch_findings
 from npujax.simt.types import is_integer
-from npujax.targets import KERNEL_TARGET
+from npujax.targets import KERNEL_TARGET, Target
 
 if TYPE_CHECKING:
-    from npujax.ops.faults import Outcome
+    from npujax.ops.faults import Faults, Outcome
     from npujax.runtime.executable import Executable
 
 _SHARED_OPTIONS = frozenset({"target", "mode", "block_dim", "order_seed", "max_bytes"})
@@ -36,6 +39,14 @@ _SHARED_OPTIONS = frozenset({"target", "mode", "block_dim", "order_seed", "max_b
 class KernelOptions(Options):
     max_steps: int | None = None  # iterations of `while` loops; None scales it to the size of the grid
     max_gradient_steps: int = 1024  # iterations of one run-time loop, when differentiating
+
+    @property
+    def chip(self) -> Target:
+        return self.target or KERNEL_TARGET
+
+    @property
+    def blocks(self) -> int:
+        return self.block_dim or 1
 
     def updated(self, **given: Any) -> KernelOptions:
         own = {name: given.pop(name, None) for name in ("max_steps", "max_gradient_steps")}
@@ -51,13 +62,33 @@ class KernelOptions(Options):
                 )
         if shared.mode == "compiled":
             raise error("unsupported", 'PyPTO Pro kernels run in the modes "source" and "float64" only')
-        return dataclasses.replace(shared, **{name: int(value) for name, value in own.items() if value})
+        limits: dict[str, Any] = {name: int(value) for name, value in own.items() if value}
+        return dataclasses.replace(shared, **limits)
 
 
-class Call(NamedTuple):
-    facts: Facts
+@dataclass(frozen=True)
+class Call:
+    """Arguments that fit the kernel's parameters. Its body is read when `facts` is first asked for."""
+
+    variant: Variant
+    described: tuple[Argument, ...]
     given: dict[str, Any]  # the caller's own memory
     arrays: list[Any]  # of the declared types
+
+    @functools.cached_property
+    def facts(self) -> Facts:
+        return self.variant.specialise(self.described)
+
+    @property
+    def can_run(self) -> bool:
+        return not any(isinstance(array, _Shaped) for array in self.arrays)
+
+
+class _Shaped(NamedTuple):
+    """An argument of which only the shape is known."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
 
 @dataclass(frozen=True)
@@ -67,20 +98,50 @@ class KernelFunction:
     variant: Variant
     options: KernelOptions
 
+    def __repr__(self) -> str:
+        return f"<npujax function {self._signature} on {self.options.blocks} blocks>"
+
     def __call__(self, /, *arguments: Any, **named: Any) -> dict[str, Any]:
         return self.finish(self.bind(arguments, named))
 
+    def plan(self, *arguments: Any) -> Plan:
+        """Give each argument's shape, an array, or a scalar; none is needed if all shapes are static."""
+        facts, options = self.describe(arguments).facts, self.options
+        return Plan(
+            lambda: plan_facts(facts, options.chip, options.mode, options.blocks),
+            lambda: self.findings(facts),
+        )
+
+    def with_options(self, **options: Any) -> KernelFunction:
+        return KernelFunction(self.variant, self.options.updated(**options))
+
+    @property
+    def _signature(self) -> str:
+        names = ", ".join(declaration.name for declaration in self.variant.declarations)
+        return f"{self.variant.definition.source.name}({names})"
+
+    def _parameters(self, *arguments: Any) -> list[Parameter]:
+        return parameters(self.variant, self.describe(arguments).facts if arguments else None)
+
+    def describe(self, arguments: Sequence[Any], *, share_memory: bool = False) -> Call:
+        """Bind arguments of which some may be shapes or, if there are none, the shapes that are declared."""
+        shaped = list(arguments) or [each.shape or () for each in self._parameters()]
+        for number, (each, given) in enumerate(zip(self._parameters(), shaped, strict=False)):
+            if isinstance(given, tuple):
+                if not all(is_integer(size) and size >= 0 for size in given):
+                    message = f"{each.name} needs an array, or a shape of whole numbers"
+                    raise error("usage", message, self.variant.declarations[number].at)
+                shaped[number] = _Shaped(tuple(map(int, given)), each.dtype.numpy)
+        return self.bind(shaped, {}, share_memory=share_memory)
+
     def bind(self, arguments: Sequence[Any], named: Mapping[str, Any], *, share_memory: bool = False) -> Call:
-        declarations, definition = self.variant.declarations, self.variant.definition
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        declarations, kind = self.variant.declarations, inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature([inspect.Parameter(d.name, kind) for d in declarations])
         try:
-            bound = inspect.Signature([inspect.Parameter(d.name, kind) for d in declarations]).bind(
-                *arguments, **named
-            )
+            bound = signature.bind(*arguments, **named).arguments
         except TypeError as problem:
-            message = f"{definition.source.name}({', '.join(d.name for d in declarations)}): {problem}"
-            raise error("usage", message, definition.at) from None
-        given = {d.name: host.as_numpy(bound.arguments[d.name], d.name, d.at) for d in declarations}
+            raise error("usage", f"{self._signature}: {problem}", self.variant.definition.at) from None
+        given = {d.name: host.as_numpy(bound[d.name], d.name, d.at) for d in declarations}
         arrays = [self._typed(declaration, given[declaration.name]) for declaration in declarations]
         tensors = {
             n: given[d.name] for n, d in enumerate(declarations) if d.kind != "scalar" and share_memory
@@ -88,14 +149,17 @@ class KernelFunction:
         described = []
         for number, (declaration, array) in enumerate(zip(declarations, arrays, strict=True)):
             twins = (n for n in tensors if n < number and host.same_memory(tensors[n], tensors.get(number)))
-            dtype = BY_NUMPY[array.dtype] if _is_untyped(declaration) else declaration.dtype
+            dtype = BY_NUMPY[array.dtype] if declaration.is_untyped else declaration.dtype
             described.append(Argument(dtype, array.shape, next(twins, None)))
-        return Call(self.variant.specialise(tuple(described)), given, arrays)
+            check_argument(declaration, described[-1])
+        return Call(self.variant, tuple(described), given, arrays)
 
     def _typed(self, declaration: Declaration, value: Any) -> Any:
+        if isinstance(value, _Shaped):
+            return value
         dtype, float64 = declaration.dtype, self.options.mode == "float64"
         if declaration.kind != "scalar":
-            if _is_untyped(declaration):
+            if declaration.is_untyped:
                 dtype = BY_NUMPY.get(getattr(value, "dtype", dtype.numpy), dtype)
             return tensor_argument(value, dtype, declaration.name, declaration.at, float64=float64)
         if is_traced(value) and value.weak_type and value.dtype == np.int32 and dtype in (U32, I64, U64):
@@ -107,33 +171,41 @@ class KernelFunction:
 
     def findings(self, facts: Facts) -> list[Diagnostic]:
         """What is known without running."""
-        options = self.options
-        return launch_findings(
-            facts, options.target or KERNEL_TARGET, options.block_dim or 1, options.max_bytes
-        )
+        return launch_findings(facts, self.options.chip, self.options.blocks, self.options.max_bytes)
 
-    def outcome(self, call: Call) -> Outcome:
-        return _executable(call.facts, self.options)(*call.arrays)
+    def check(self, call: Call) -> list[Diagnostic]:
+        try:
+            found = self.findings(call.facts)
+        except Error as refusal:
+            return refusal.diagnostics
+        if call.can_run and all(finding.severity == "warning" for finding in found):
+            found += self._run(call)[1].diagnostics
+        return found
+
+    def with_faults(self, /, *arguments: Any, **named: Any) -> tuple[dict[str, Any], Faults]:
+        call = self.bind(arguments, named)
+        self._admit(call, stacklevel=3)
+        return self._run(call)
 
     def finish(self, call: Call) -> dict[str, Any]:
         from npujax.ops.faults import raise_faults
 
+        self._admit(call, stacklevel=4)
+        results, faults = self._run(call)
+        raise_faults(faults)
+        return results
+
+    def _admit(self, call: Call, stacklevel: int) -> None:
         found = self.findings(call.facts)
         if errors := [finding for finding in found if finding.severity == "error"]:
             raise Error(*errors)
         for finding in found:
-            warnings.warn(str(finding), KernelWarning, stacklevel=3)
-        outcome = self.outcome(call)
-        assert outcome.faults is not None
-        raise_faults(outcome.faults)
-        return {
-            output.name: result for output, result in zip(call.facts.outputs, outcome.results, strict=True)
-        }
+            warnings.warn(str(finding), KernelWarning, stacklevel=stacklevel)
 
-
-def _is_untyped(declaration: Declaration) -> bool:
-    """A pointer to bytes takes a tensor of any type."""
-    return declaration.kind == "pointer" and declaration.dtype.itemsize == 1
+    def _run(self, call: Call) -> tuple[dict[str, Any], Faults]:
+        results, faults, _ = _executable(call.facts, self.options)(*call.arrays)
+        assert faults is not None
+        return dict(zip((output.name for output in call.facts.outputs), results, strict=True)), faults
 
 
 @functools.lru_cache(maxsize=256)
@@ -143,7 +215,7 @@ def _executable(facts: Facts, options: KernelOptions) -> Executable:
     from npujax.simt.grid.lanes import Run
     from npujax.simt.grid.lower import run_grid
 
-    blocks = options.block_dim or 1
+    blocks = options.blocks
     lanes = blocks * max((s.threads for s in facts.statements if isinstance(s, ir.Launch)), default=1)
     max_steps = options.max_steps or min(max(2**31 // lanes, 2**12), 2**22)  # some seconds of work
 

@@ -86,6 +86,11 @@ class Variant:
     constants: dict[str, Any]
     declarations: tuple[Declaration, ...]
 
+    def element_type(self, declaration: Declaration) -> DType:
+        """For a pointer to bytes, that is the type which the launch names for it."""
+        variable = self.definition.datatype.get(declaration.name)
+        return self.constants[variable] if variable and declaration.is_untyped else declaration.dtype
+
     def specialise(self, arguments: tuple[Argument, ...]) -> Facts:
         return _specialise(self, arguments)
 

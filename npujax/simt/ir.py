@@ -50,6 +50,7 @@ class Allocation:
     dtype: DType
     slot_bytes: int
     at: Location
+    shape: tuple[int, ...]  # of each slot
     addresses: tuple[int, ...] = (0,)  # of each slot
 
 

@@ -35,6 +35,7 @@ def assert_refused(found, code, words):
         ("m[0] = x #!", "type", "not a tensor"),
         ("m[0] = t // 0 #!", "divide-by-zero", "constant zero"),
         ("m[0] = 2**64 - 1 #!", "type", "64 bits"),
+        ("x[0, 0] = 2**-10 #!", "type", "negative power"),
         ("m[0] = x[0, 0] & 1 #!", "type", "bitwise"),
         ("m[0] = simt.thread_idx().w #!", "type", "no attribute w"),
         ("m[0] = simt.thread_id().x #!", "syntax", "did you mean thread_idx"),

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from npujax.diagnostics import did_you_mean
 from npujax.ops.dtypes import BOOL, I64, U32, U64
 from npujax.simt import ir
@@ -176,7 +178,9 @@ class ExpressionReader(ABC):
             return found if isinstance(op, ast.In) else scalars.unary(self.build, ast.Not(), found)
         if isinstance(op, ast.Is | ast.IsNot) and (left is None or right is None):
             return ir.Const((left is right) == isinstance(op, ast.Is), BOOL)
-        captured = not any(isinstance(x, ir.Value | tuple | TensorValue | TileValue) for x in (left, right))
+        captured = not any(
+            isinstance(x, ir.Value | tuple | TensorValue | TileValue | np.ndarray) for x in (left, right)
+        )
         if captured and isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot):
             return ir.Const((left == right) == isinstance(op, ast.Eq | ast.Is), BOOL)
         return self.binary(op, left, right)

@@ -28,9 +28,9 @@ class Declaration:
     dims: tuple[Any, ...] = ()
 
     @property
-    def static_shape(self) -> tuple[int, ...] | None:
-        is_static = self.kind != "pointer" and all(map(types.is_integer, self.dims))
-        return tuple(map(int, self.dims)) if is_static else None
+    def is_untyped(self) -> bool:
+        """A pointer to bytes takes a tensor of any type."""
+        return self.kind == "pointer" and self.dtype.itemsize == 1
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class Argument:
     dtype: DType
     shape: tuple[int, ...]
     same_as: int | None = None  # an earlier argument that is the same memory
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def declarations(source: Source, constants: dict[str, Any]) -> tuple[Declaration, ...]:
@@ -61,6 +65,18 @@ def declarations(source: Source, constants: dict[str, Any]) -> tuple[Declaration
     return tuple(found)
 
 
+def check_argument(declaration: Declaration, argument: Argument) -> None:
+    name, build = declaration.name, Builder(declaration.at)
+    if argument.bytes > MAX_BYTES:
+        raise build.refuse("limit", f"{name} has {argument.bytes} bytes; a tensor must be under 2 GiB")
+    if not argument.bytes:
+        raise build.refuse("shape", f"{name} is empty; every dimension must be positive")
+    if declaration.kind == "tensor":
+        check_shape(build, name, list(declaration.dims), argument.shape)
+        if not argument.shape:
+            raise build.refuse("shape", f"{name} must have at least one axis")
+
+
 def read_kernel(
     source: Source,
     constants: dict[str, Any],
@@ -77,15 +93,13 @@ def read_kernel(
         if declaration.kind == "scalar":
             holds = reader.names[name] = ir.Var(declaration.dtype)
         else:
-            size = math.prod(argument.shape) * argument.dtype.itemsize
             shared = None if argument.same_as is None else parameters[argument.same_as].holds
             holds = (
                 shared
                 if isinstance(shared, ir.Allocation)
-                else ir.Allocation(name, "GM", argument.dtype, size, at)
+                else ir.Allocation(name, "GM", argument.dtype, argument.bytes, at, argument.shape)
             )
-            with build.located(at):
-                reader.names[name] = _memory(build, declaration, holds, argument.shape)
+            reader.names[name] = _memory(declaration, holds, argument.shape)
         parameters.append(ir.Parameter(name, argument.dtype, at, holds, argument.shape))
     reader.read()
     body, found = tuple(build.statements), tuple(dict.fromkeys(build.warnings))
@@ -93,19 +107,10 @@ def read_kernel(
 
 
 def _memory(
-    build: Builder, declaration: Declaration, allocation: ir.Allocation, shape: tuple[int, ...]
+    declaration: Declaration, allocation: ir.Allocation, shape: tuple[int, ...]
 ) -> Pointer | TensorValue:
-    name = declaration.name
-    if allocation.slot_bytes > MAX_BYTES:
-        raise build.refuse("limit", f"{name} has {allocation.slot_bytes} bytes; a tensor must be under 2 GiB")
-    if not allocation.slot_bytes:
-        raise build.refuse("shape", f"{name} is empty; every dimension must be positive")
     if declaration.kind == "pointer":
         return Pointer(allocation, declaration.dtype)
-    check_shape(build, name, list(declaration.dims), shape)
-    if not shape:
-        raise build.refuse("shape", f"{name} must have at least one axis")
     dynamic = tuple(axis for axis, dim in enumerate(declaration.dims) if dim is types.Extent.DYNAMIC)
-    return TensorValue(
-        name, ir.View(allocation, declaration.dtype, shape, ir.row_major(shape), ZERO), dynamic
-    )
+    view = ir.View(allocation, declaration.dtype, shape, ir.row_major(shape), ZERO)
+    return TensorValue(declaration.name, view, dynamic)

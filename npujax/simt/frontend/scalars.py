@@ -133,6 +133,8 @@ def binary(build: Builder, op: str, left: Any, right: Any) -> ir.Value:
             raise build.refuse("divide-by-zero", "division by the constant zero")
         if op == "div" and not dtype.is_float:
             dtype = F32
+    if op == "powi" and not dtype.is_float and isinstance(right, ir.Const) and right.value < 0:
+        raise build.refuse("type", "an integer to a negative power is no integer", help="write a float base")
     if isinstance(left, ir.Const) and isinstance(right, ir.Const):
         folded = _fold(build, op, left, right, dtype)
         if folded is not None:

@@ -77,7 +77,7 @@ def _allocate(
     declared = _pair(build, kind.valid_shape or (-1, -1), "valid_shape")
     rows, columns = (ir.Const(full if n == -1 else n, I64) for n, full in zip(declared, shape, strict=True))
     _require_valid(build, name, shape, (rows, columns))
-    allocation = ir.Allocation(name, "UB", kind.dtype, size, build.at, tuple(addresses))
+    allocation = ir.Allocation(name, "UB", kind.dtype, size, build.at, shape, tuple(addresses))
     build.tiles.append(allocation)
     slots = tuple(
         Slot((address - min(addresses)) // kind.dtype.itemsize, (build.copy(rows), build.copy(columns)), ids)

@@ -4,11 +4,13 @@ import difflib
 import functools
 import hashlib
 import os
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
 import sympy
 
+from npujax.fusion.normalize import normalize_ops, normalized
 from npujax.graph.ir import INDEX
 from npujax.graph.mlir.reader import read_module
 from npujax.graph.ops import OPS
@@ -92,3 +94,31 @@ def differences(ours, their_text):
         for name, function in theirs.functions.items()
         for line in difflib.unified_diff(listing(function), listing(ours.functions[name]), lineterm="", n=1)
     ]
+
+
+def miss(text, entry=None):
+    """How `normalized` differs from the compiler: "" if not at all, and None if the compiler fails."""
+    ours, theirs = normalized(read_module(text, "test.mlir", entry)), compiled(text)
+    return theirs and "\n".join(differences(ours, theirs))
+
+
+def _counts(graph):
+    def name(node):
+        function = node.attrs.get("fun") or "+".join(node.attrs.get("combiners", ()))
+        return f"{node.op}:{function}" if function else node.op
+
+    uncounted = ("tensor.empty", "tensor.dim", "arith.constant")
+    return Counter(name(node) for node in graph.nodes if node.op not in uncounted)
+
+
+def count_miss(path, case):
+    """How the op counts after normalize-ops alone differ from the recorded ones; None if it changes nothing."""
+    recorded = case["runs"][0].get("remaining", case["ops"])
+    if recorded == case["ops"]:
+        return None
+    wrong = []
+    for name, want in recorded.items():
+        got = _counts(normalize_ops(read_module(path.read_text(encoding="utf-8"), path.name, name).entry))
+        if got != Counter(want):
+            wrong.append(f"{name} lacks {dict(Counter(want) - got)} and adds {dict(got - Counter(want))}")
+    return "; ".join(wrong)

@@ -10,8 +10,9 @@ from npujax.fusion.normalize.bfloat import legalize_bf16
 from npujax.fusion.normalize.booleans import legalize_bool
 from npujax.fusion.normalize.expansions import normalize_ops
 from npujax.fusion.normalize.folding import folded
+from npujax.fusion.normalize.inlining import inline_broadcasts
 from npujax.fusion.normalize.naming import name_elementwise_ops, name_generics, refusals
-from npujax.fusion.normalize.simplifying import inline_broadcasts, simplify_ops
+from npujax.fusion.normalize.simplifying import simplify_ops
 from npujax.fusion.normalize.slicing import decompose, normalize_slice_ops
 from npujax.graph.ir import Graph, Module
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from npujax.fusion.layout.editor import Step
 from npujax.fusion.normalize import scalars
 from npujax.fusion.normalize.retyping import computed_in, mentions
 from npujax.fusion.normalize.rewriting import Rules, rewritten
 from npujax.fusion.normalize.terms import Site, Term
-from npujax.graph.ir import Graph
+from npujax.graph.ir import Graph, Node
 from npujax.graph.ops import OPS
 from npujax.ops.dtypes import BF16, F32, DType
 
-REMOVABLE = {"fastmath": "contract"}  # on a cast, lets simplify-ops drop its rounding
-
 _EXEMPT = "fill copy matmul batch_matmul transpose broadcast index"
 _COMPUTING = [
-    *(name for name in OPS if name.startswith("linalg.") and name[7:] not in _EXEMPT.split()),
+    *(
+        name
+        for name in OPS
+        if name.startswith("linalg.") and name.removeprefix("linalg.") not in _EXEMPT.split()
+    ),
     *(f"hfusion.{name}" for name in ["elemwise_unary", "elemwise_binary", "compare", "reduce_with_index"]),
     *(f"hfusion.{name}" for name in ["gather", "isnan", "isinf", "isfinite", "sort"]),
     *("tensor.concat", "tensor.pad", "arith.addf"),
@@ -22,7 +25,12 @@ _COMPUTING = [
 
 
 def _removable_cast(x: Term, dtype: DType) -> Term:
-    return x.to(dtype, attrs=REMOVABLE)
+    return x.to(dtype, attrs={"fastmath": "contract"})
+
+
+def is_removable(cast: Node | Step) -> bool:
+    """Whether simplify-ops may drop the cast's rounding."""
+    return any(flag in (cast.attrs.get("fastmath") or "") for flag in ("contract", "fast"))
 
 
 def _in_f32(site: Site) -> list[Term] | None:

@@ -6,8 +6,8 @@ import numpy as np
 
 from npujax.fusion.layout import joins, reshapes, slices, transposes
 from npujax.fusion.layout.editor import Editor, joined
-from npujax.fusion.normalize import scalars
-from npujax.fusion.normalize.constants import evaluated
+from npujax.fusion.normalize import scalars, static_sizes
+from npujax.fusion.normalize.constants import Elements, evaluated
 from npujax.fusion.normalize.rewriting import TRIVIAL_RULES, Rules, Warnings, edited
 from npujax.fusion.normalize.terms import Site, Term
 from npujax.graph.ir import Graph
@@ -27,20 +27,21 @@ def _cast_of_constant(site: Site) -> Term | None:
         return None
     if x.type.shape != site.out.type.shape or x.dtype == BF16:
         return None
-    if x.dtype.is_float:
-        folded = evaluated(formula(site.node), [elements])
-    else:
-        magnitudes = elements.view(x.dtype.unsigned.numpy)
-        if (
-            (elements < 0).any()
-            and site.node.attrs["cast"] == "cast_signed"
-            and x.dtype.bits < site.dtype.bits + site.dtype.is_float * 64
-        ):
-            site.warn("the cast of an integer constant reads its negative elements as unsigned")
-        if site.dtype == BOOL and (magnitudes > 1).any():
-            site.warn("the cast of a constant to i1 takes its lowest bit, not whether it is nonzero")
-        folded = np.asarray(magnitudes & 1 if site.dtype == BOOL else magnitudes).astype(site.dtype.numpy)
+    folded = evaluated(formula(site.node), [elements]) if x.dtype.is_float else _from_unsigned(site, elements)
     return None if folded is None else scalars.constant_like_result(site, folded)
+
+
+def _from_unsigned(site: Site, elements: Elements) -> Elements:
+    """The compiler folds the cast of an integer constant as if it were unsigned."""
+    source, target = site.inputs[0].dtype, site.dtype
+    magnitudes = elements.view(source.unsigned.numpy)
+    shows_sign = site.node.attrs["cast"] == "cast_signed" and (target.is_float or target.bits > source.bits)
+    if shows_sign and (elements < 0).any():
+        site.warn("the cast of an integer constant reads its negative elements as unsigned", always=True)
+    if target == BOOL and (magnitudes > 1).any():
+        site.warn("the cast of a constant to i1 takes its lowest bit, not whether it is nonzero")
+    with np.errstate(over="ignore"):
+        return np.asarray(magnitudes & 1 if target == BOOL else magnitudes).astype(target.numpy)
 
 
 def _element_of_fill(site: Site) -> Term | None:
@@ -91,6 +92,7 @@ def _unused_index(site: Site) -> list[Term] | None:
 
 VALUE_RULES = Rules(
     *scalars.ROWS,
+    *static_sizes.ROWS,
     ("hfusion.cast", _cast_of_empty),
     ("hfusion.cast", _cast_of_constant),
     ("tensor.extract", _element_of_fill),

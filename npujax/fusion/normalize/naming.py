@@ -36,10 +36,8 @@ _CASTS = " ".join(
     f"arith.{name}"
     for name in ["extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi", "fptoui"]
 )
-_IN_GENERICS = frozenset(
-    ["exp", "abs", "log", "sqrt", "rsqrt", "add", "sub", "mul", "div", "maxf", "minf", "vand", "vor", "vxor"]
-    + ["max_signed", "min_signed", "max_unsigned", "min_unsigned"]
-)
+_IN_GENERICS = """exp abs log sqrt rsqrt add sub mul div maxf minf vand vor vxor
+    max_signed min_signed max_unsigned min_unsigned"""
 
 
 def _on_tensors(rule: Rule) -> Rule:
@@ -139,7 +137,9 @@ def name_elementwise_ops(graph: Graph, warnings: Warnings = None) -> Graph:
 
     def name(editor: Editor) -> None:
         editor.apply(_ELEMENTWISE_RULES.for_editor(warnings, {}), top_down=True)
-        editor.apply(_SPLAT_RULES.for_editor(None, {}))  # last, so that the ops which read a splat can still fold
+        editor.apply(
+            _SPLAT_RULES.for_editor(None, {})
+        )  # last, so that the ops which read a splat can still fold
 
     return edited(graph, name)
 
@@ -164,7 +164,7 @@ def _generic_as_function(site: Site) -> Term | None:
     node, body = site.node, body_of(site.node)
     step = body.producers.get(body.results[0])
     fun = FUNCTIONS.get(step.op) if step and step.op != "arith.divsi" else None
-    if step is None or fun not in _IN_GENERICS or not _is_elementwise(site):
+    if step is None or fun is None or fun not in _IN_GENERICS.split() or not _is_elementwise(site):
         return None
     known = {arg: site.term(node.operands[number]) for arg, number in operand_numbers(node).items()}
     numbers = {arg: x.number for arg, x in known.items() if not x.is_tensor}

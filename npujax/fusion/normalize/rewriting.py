@@ -42,7 +42,7 @@ class Rules:
                 self._rules[kind] = [rule for kinds, rule in named if op in kinds or kind in kinds]
 
     def for_editor(self, warnings: Warnings = None, folds: EditorRules = TRIVIAL_RULES) -> EditorRules:
-        inner_steps: set[Step] = set()  # of expansions: what they would warn of is not what the user wrote
+        inner_steps: set[Step] = set()  # of expansions, as opposed to ops that the user wrote
 
         def visit(editor: Editor, step: Step) -> bool:
             for rule in self._rules.get(kind_of(step), ()):
@@ -51,8 +51,9 @@ class Rules:
                     is_written = step not in inner_steps
                     added = _replace(editor, step, site, results)
                     inner_steps.update(new for new, is_copy in added if not (is_written and is_copy))
-                    if warnings is not None and is_written:
-                        warnings.extend(warning("rewrite", message, step.at) for message in site.cautions)
+                    if warnings is not None:
+                        messages = [message for message, always in site.cautions if always or is_written]
+                        warnings.extend(warning("rewrite", message, step.at) for message in messages)
                     return True
             return any(fold(editor, step) for fold in folds.get(step.op, ()))
 
@@ -60,7 +61,9 @@ class Rules:
 
 
 def rewritten(graph: Graph, rules: Rules, warnings: Warnings = None, *, top_down: bool = False) -> Graph:
-    return edited(graph, lambda editor: editor.apply(rules.for_editor(warnings, _IN_PASSING), top_down=top_down))
+    return edited(
+        graph, lambda editor: editor.apply(rules.for_editor(warnings, _IN_PASSING), top_down=top_down)
+    )
 
 
 def edited(graph: Graph, edit: Callable[[Editor], None]) -> Graph:
@@ -99,8 +102,8 @@ def _replace(editor: Editor, step: Step, site: Site, results: Sequence[Value]) -
 
     added = []
     for node in site.nodes:
-        parts = map(renamed, (node.inputs, node.outs, node.results))
-        new = Step(node.op, *parts, node.attrs, node.at, node.body)
+        inputs, outs, made_here = map(renamed, (node.inputs, node.outs, node.results))
+        new = Step(node.op, inputs, outs, made_here, node.attrs, node.at, node.body)
         editor.insert(new)
         added.append((new, not site.copies.isdisjoint(node.results)))
     for user, number, value in site.rewirings:

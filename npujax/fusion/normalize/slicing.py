@@ -69,7 +69,8 @@ def _deinterleave(site: Site) -> Term | None:
 
 
 def _interleave(site: Site) -> Term | None:
-    whole, channels = site.term(site.node.result), {}
+    whole = site.term(site.node.result)
+    channels: dict[int, Term] = {}
     while len(channels) < 2:
         insert: Step | None = whole.made_by("tensor.insert_slice")
         channel = _channel(insert.node(), insert.source.type, whole.type) if insert else None

@@ -12,13 +12,8 @@ from npujax.fusion.layout.editor import Editor, Step
 from npujax.graph.builder import Builder
 from npujax.graph.ir import Graph, Node, Type, Value
 from npujax.graph.ops.arith import constant_elements
+from npujax.graph.ops.elementwise import HFUSION_BINARY, HFUSION_UNARY
 from npujax.ops.dtypes import BOOL, DType
-
-# Where both dialects have a function, the compiler's own expansions use hfusion's.
-_LINALG = frozenset(
-    ["exp", "log", "abs", "ceil", "floor", "negf", "add", "sub", "mul", "div", "div_unsigned"]
-    + ["max_signed", "min_signed", "max_unsigned", "min_unsigned"]
-)
 
 
 class Site(Builder):
@@ -28,7 +23,7 @@ class Site(Builder):
         super().__init__(node.at, node.results[0].name if node.results else "%")
         self.editor = editor
         self.node = node
-        self.cautions: list[str] = []
+        self.cautions: list[tuple[str, bool]] = []
         self.copies: set[Value] = set()  # the results of the nodes that still are the user's op
         self.rewirings: list[tuple[Step, int, Value]] = []  # a user, an operand's number, its new value
         self.spent_marks: list[Step] = []
@@ -51,8 +46,9 @@ class Site(Builder):
     def dtype(self) -> DType:
         return self.node.results[0].type.dtype
 
-    def warn(self, message: str) -> None:
-        self.cautions.append(message)
+    def warn(self, message: str, *, always: bool = False) -> None:
+        """Only of an op that the user wrote, unless `always`: an expansion knows what its own steps do."""
+        self.cautions.append((message, always))
 
     def scalar(self, number: float, dtype: DType) -> Term:
         return Term(self, self.constant(number, Type(dtype, is_tensor=False)))
@@ -92,9 +88,10 @@ class Site(Builder):
         return [Term(self, value) for value in results]
 
     def call(self, fun: str, *args: Operand, out: Term | None = None) -> Term:
-        """Add the elementwise op of that name."""
+        """Add the elementwise op of that name: hfusion's, where both dialects have one."""
         inputs = self._terms(args)
-        op = f"{'linalg' if fun in _LINALG else 'hfusion'}.elemwise_{'unary' if len(args) == 1 else 'binary'}"
+        dialect = "hfusion" if fun in HFUSION_UNARY or fun in HFUSION_BINARY else "linalg"
+        op = f"{dialect}.elemwise_{'unary' if len(args) == 1 else 'binary'}"
         return self.emit(op, inputs, out or self._destination(inputs, inputs[0].dtype), fun=fun)
 
     def compare(self, fun: str, a: Operand, b: Operand, out: Term | None = None) -> Term:

@@ -17,7 +17,18 @@ from npujax.graph.ir import Graph
 
 ELEMENTWISE = "linalg.elemwise_unary linalg.elemwise_binary hfusion.elemwise_unary hfusion.elemwise_binary"
 
-_REDUCED_RANGE = "is reduced to one period in f32, which fails for |x| past {}"
+_SIN = "sin reduces its argument in f32, which fails for |x| past about 1e7"
+_COS = "cos reduces its argument in f32, which fails for |x| past about 1e7"
+_TAN = "tan reduces its argument in f32, which fails for |x| past about 1e5"
+_ATAN = "atan clamps |x| to 1e4, and so stays 1e-4 short of pi/2"
+_ATAN2 = (
+    "atan2 becomes a short polynomial, off by up to 0.5%; it gives 0 for NaN, and ignores the sign of zero"
+)
+_SINH = "sinh gives x itself for |x| < 0.1, which is off by up to 0.2%"
+_TANH = "tanh becomes (exp(2x) - 1) / (exp(2x) + 1), which loses the digits of a small x"
+_ATANH = "atanh becomes a log(1 + ...), which loses the digits of a small x"
+_EXPM1 = "expm1 becomes exp(x) - 1, which loses the digits of a small x"
+_BESSEL = "cyl_bessel_i0 multiplies by exp(|x|), so it overflows past 88.7 and gives NaN for an infinite x"
 
 _HALF_PRECISION: tuple[Row, ...] = (
     ("linalg:log hfusion:powf hfusion:rsqrt hfusion.cumsum hfusion.cumprod", widening.half_in_f32),
@@ -26,19 +37,19 @@ _HALF_PRECISION: tuple[Row, ...] = (
     ("hfusion:rec", arithmetic.reciprocal_in_f32),
 )
 _LIBRARY: tuple[Row, ...] = (
-    ("hfusion:sin", in_f32(trigonometry.sin)),
-    ("hfusion:cos", in_f32(trigonometry.cos)),
-    ("hfusion:tan", in_f32(trigonometry.tan)),
+    ("hfusion:sin", in_f32(trigonometry.sin, _SIN)),
+    ("hfusion:cos", in_f32(trigonometry.cos, _COS)),
+    ("hfusion:tan", in_f32(trigonometry.tan, _TAN)),
     ("hfusion:asin", in_f32(trigonometry.asin)),
     ("hfusion:acos", in_f32(trigonometry.acos)),
-    ("hfusion:atan", in_f32(trigonometry.atan)),
-    ("hfusion:atan2", in_f32(trigonometry.atan2)),
-    ("hfusion:sinh", in_f32(exponentials.sinh)),
-    ("hfusion:tanh", in_f32(exponentials.tanh)),
+    ("hfusion:atan", in_f32(trigonometry.atan, _ATAN)),
+    ("hfusion:atan2", in_f32(trigonometry.atan2, _ATAN2, in_f16_too=True)),
+    ("hfusion:sinh", in_f32(exponentials.sinh, _SINH, in_f16_too=True)),
+    ("hfusion:tanh", in_f32(exponentials.tanh, _TANH)),
     ("hfusion:acosh", in_f32(exponentials.acosh)),
-    ("hfusion:atanh", in_f32(exponentials.atanh)),
+    ("hfusion:atanh", in_f32(exponentials.atanh, _ATANH)),
     ("hfusion:exp2", in_f32(exponentials.exp2)),
-    ("hfusion:expm1", in_f32(exponentials.expm1)),
+    ("hfusion:expm1", in_f32(exponentials.expm1, _EXPM1)),
     ("hfusion:log2 hfusion:log10", exponentials.log_to_base),
     ("hfusion:log1p", exponentials.log1p),
     ("hfusion:ilogb", exponentials.ilogb),
@@ -47,7 +58,7 @@ _LIBRARY: tuple[Row, ...] = (
     ("hfusion:erf", in_f32(special.erf)),
     ("hfusion.erfinv", in_f32(special.erfinv)),
     ("hfusion:lgamma", in_f32(special.lgamma)),
-    ("hfusion.cyl_bessel_i0", in_f32(special.bessel_i0)),
+    ("hfusion.cyl_bessel_i0", in_f32(special.bessel_i0, _BESSEL, in_f16_too=True)),
     ("hfusion.hypot", special.hypot),
     ("hfusion.isinf", bits.isinf),
     ("hfusion.isnan", bits.isnan),

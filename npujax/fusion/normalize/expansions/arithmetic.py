@@ -7,8 +7,6 @@ from npujax.fusion.normalize.expansions.series import is_one_constant_element
 from npujax.fusion.normalize.terms import Site, Term
 from npujax.ops.dtypes import BF16, BOOL, F16, F32, I8, I16, I32, I64, DType
 
-HANDLED = "already_handle_mod_zero"  # the compiler's own attribute
-
 
 def constant_behind(x: Term) -> Term:
     """Look through fills and casts, whatever they do to the value."""
@@ -133,7 +131,7 @@ def _unless_zero(divisor: Term, remainder: Term, substitute: int) -> Term:
 
 def remainder(site: Site) -> Term | None:
     (x, y), dtype, unsigned = site.inputs, site.dtype, site.node.attrs["fun"] == "modui"
-    if site.node.attrs.get(HANDLED):
+    if site.node.attrs.get("already_handle_mod_zero"):
         return None
     if dtype.is_float:
         site.warn("mod becomes x - trunc(x / y) * y: inexact for a large quotient, and NaN for an infinite y")
@@ -144,7 +142,7 @@ def remainder(site: Site) -> Term | None:
     if not constant_behind(y).number:
         site.warn(f"an integer mod by zero gives {substitute}")
     if dtype.bits >= 32:
-        return _unless_zero(y, site.again(**{HANDLED: True})[0], substitute)
+        return _unless_zero(y, site.again(already_handle_mod_zero=True)[0], substitute)
     x, y = x.to(F32, "trunc", unsigned=unsigned), y.to(F32, "trunc", unsigned=unsigned)
     product = y.apply("mul", _quotient(x, y, F32, "trunc"), out=site.empty(site.out, F32))
     result = _unless_zero(y, x.apply("sub", product, out=site.empty(site.out, F32)), substitute)

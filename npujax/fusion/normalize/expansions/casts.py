@@ -31,11 +31,11 @@ def _is_unsigned(site: Site) -> bool:
 
 def _warn_of_lost_modes(site: Site, *, keeps_rounding: bool, keeps_sign: bool) -> None:
     source, target, rounding = site.inputs[0].dtype, site.dtype, site.node.attrs["round_mode"]
-    if not keeps_rounding and rounding not in ("truncwithoverflow", default_rounding(source, target)):
-        used = default_rounding(source, target)
+    used = default_rounding(source, target)
+    if not keeps_rounding and rounding.removesuffix("withoverflow") != used:
         site.warn(f"the cast from {source} to {target} rounds with {used}, not with {rounding}")
     if not keeps_sign and _is_unsigned(site) and source != BOOL:
-        site.warn(f"the unsigned cast from {source} to {target} becomes a signed one")
+        site.warn(f"the unsigned cast from {source} to {target} becomes a signed one", always=True)
 
 
 def before_broadcast(site: Site) -> Term | None:
@@ -56,7 +56,7 @@ def before_fill(site: Site) -> Term | None:
     if rounding == default_rounding(x.dtype, dtype):
         if scalar.number is None or scalar.number < 0:
             _warn_of_lost_modes(site, keeps_rounding=True, keeps_sign=False)
-        warn_of_scalar_cast(scalar, dtype, is_rounded=x.dtype == dtype)
+        _warn_of_scalar_cast(scalar, dtype, is_rounded=x.dtype == dtype)
         return site.fill(scalar.to(dtype), site.empty(site.out))
     if x.type.rank == 0:
         return None
@@ -66,15 +66,17 @@ def before_fill(site: Site) -> Term | None:
     return site.emit("linalg.broadcast", [point.to(dtype, rounding)], site.empty(site.out), dimensions=axes)
 
 
-def warn_of_scalar_cast(scalar: Term, dtype: DType, *, is_rounded: bool) -> None:
+def _warn_of_scalar_cast(scalar: Term, dtype: DType, *, is_rounded: bool) -> None:
     """Say where the `arith` cast of a scalar is not the `hfusion.cast` that it stands for."""
     site, number = scalar.site, scalar.number
     if is_rounded and dtype.is_float and (number is None or number % 1):
-        site.warn("the rounding of a filled tensor to whole numbers is dropped")
-    if scalar.dtype == BOOL != dtype and number is not False and site.node.op == "hfusion.cast":
-        site.warn(f"a filled i1 that is true is cast to the {dtype} -1, not 1")
+        site.warn("the rounding of a filled tensor to whole numbers is dropped", always=True)
+    if scalar.dtype == BOOL != dtype and number is not False:
+        site.warn(f"a filled i1 that is true is cast to the {dtype} -1, not 1", always=dtype.is_float)
     if dtype == BOOL != scalar.dtype and number not in (0, 1):
-        site.warn("a filled tensor that is cast to i1 gives its lowest bit, not whether it is nonzero")
+        site.warn(
+            "a filled tensor that is cast to i1 gives its lowest bit, not whether it is nonzero", always=True
+        )
 
 
 def in_steps(site: Site) -> Term | None:

@@ -10,8 +10,6 @@ from npujax.fusion.normalize.terms import Site, Term
 from npujax.graph.ir import Type
 from npujax.ops.dtypes import BOOL, F16, I8, I32, I64
 
-HANDLED = "already_denaned"  # the compiler's own attribute
-
 
 def along_last_axis(site: Site) -> list[Term] | None:
     """Transpose first, where the sizes suit the transposing instruction."""
@@ -42,19 +40,19 @@ def of_narrow_values(site: Site) -> list[Term] | None:
         narrow_again=lambda x: x.to(dtype, wraps=dtype == BOOL, unsigned=unsigned),
         reduce_kind=kind.removesuffix("ui"),
         unsigned_src=False,
-        **({HANDLED: True} if dtype == I8 else {}),
+        already_denaned=dtype == I8,
     )
 
 
 def with_nan_first(site: Site) -> list[Term] | None:
     """A second reduce finds the NaN, whose index then wins."""
-    if not site.dtype.is_float or site.node.attrs.get(HANDLED):
+    if not site.dtype.is_float or site.node.attrs.get("already_denaned"):
         return None
     x, *indices = site.inputs
-    value, index = site.again(**{HANDLED: True})
+    value, index = site.again(already_denaned=True)
     winner = -math.inf if site.node.attrs["reduce_kind"] == "min" else math.inf
     flags = is_nan(x).choose(site.scalar(winner, x.dtype), 0, out=site.empty(x))
-    found, where = site.again([flags, *indices], [site.empty(value), site.empty(index)], **{HANDLED: True})
+    found, where = site.again([flags, *indices], [site.empty(value), site.empty(index)], already_denaned=True)
     has_nan = site.plain("hfusion.isinf", [found], Type(BOOL, found.type.shape))
     return [value, has_nan.choose(where, index, out=site.empty(where))]
 
@@ -65,5 +63,5 @@ def with_narrow_indices(site: Site) -> list[Term] | None:
         return None
     inputs = [x, *(given.to(I32) for given in indices)]
     # The compiler forgets here that it has dealt with NaN, and deals with it again.
-    value, index = site.again(inputs, [start, first_index.to(I32)], **{HANDLED: False})
+    value, index = site.again(inputs, [start, first_index.to(I32)], already_denaned=False)
     return [value, index.to(I64)]

@@ -9,14 +9,17 @@ from npujax.fusion.normalize.terms import Site, Term
 from npujax.ops.dtypes import F16, F32
 
 
-def in_f32(function: Callable[..., Term], caution: str | None = None) -> Rule:
-    """The rule that computes `function` of the inputs in f32. From f16, ties round away from zero."""
+def in_f32(function: Callable[..., Term], caution: str | None = None, *, in_f16_too: bool = False) -> Rule:
+    """The rule that computes `function` of the inputs in f32. From f16, ties round away from zero.
+
+    `caution` says where the function is off by more than rounding; most such flaws do not show in f16.
+    """
 
     def rule(site: Site) -> Term | None:
         inputs, dtype = site.inputs, site.inputs[0].dtype
         if dtype not in (F16, F32) or any(x.dtype != dtype for x in inputs):
             return None
-        if caution:
+        if caution and (dtype == F32 or in_f16_too):
             site.warn(caution)
         if dtype == F32:
             return function(*inputs)

@@ -1,0 +1,105 @@
+"""Spreads static sizes to the tensors that must share them, which leaves `tensor.cast` only at the edges."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from npujax.fusion.normalize.rewriting import Row
+from npujax.fusion.normalize.terms import Site, Term
+from npujax.graph.ir import Type
+from npujax.graph.ops import OPS, loops
+
+_CAST = "tensor.cast"
+_STRUCTURED = " ".join(name for name, op in OPS.items() if op.has_outs)
+
+
+def _cast(x: Term, declared: Type) -> Term:
+    return x if x.type == declared else x.site.plain(_CAST, [x], declared)
+
+
+def _refines(sharp: Type, vague: Type) -> bool:
+    """Whether `sharp` knows every size that `vague` knows."""
+    return all(b in (None, a) for a, b in zip(sharp.shape, vague.shape, strict=True))
+
+
+def _as_before(site: Site, results: Sequence[Term]) -> list[Term]:
+    return [_cast(x, old.type) for x, old in zip(results, site.node.results, strict=True)]
+
+
+def _empty_of_constant_sizes(site: Site) -> Term | None:
+    declared, sizes = site.node.result.type, site.inputs
+    known = [size.number if size.number is not None and size.number >= 0 else None for size in sizes]
+    if all(size is None for size in known):
+        return None
+    remaining = iter(known)
+    shape = tuple(next(remaining) if size is None else size for size in declared.shape)
+    dynamic = [size for size, number in zip(sizes, known, strict=True) if number is None]
+    return _cast(site.plain("tensor.empty", dynamic, replace(declared, shape=shape)), declared)
+
+
+def _needless_cast(site: Site) -> Term | None:
+    (x,), declared = site.inputs, site.node.result.type
+    if x.type == declared:
+        return x
+    first = x.source(_CAST)
+    if first is None:
+        return None
+    sizes = list(zip(first.type.shape, x.type.shape, declared.shape, strict=True))
+    checks_nothing = all(b in (None, a, c) and (None in (a, c) or a == c) for a, b, c in sizes)
+    return _cast(first, declared) if checks_nothing else None
+
+
+def _cast_of_empty(site: Site) -> Term | None:
+    (x,), declared = site.inputs, site.node.result.type
+    empty = x.made_by("tensor.empty")
+    if empty is None or not _refines(declared, x.type):
+        return None
+    wanted = [new is None for old, new in zip(x.type.shape, declared.shape, strict=True) if old is None]
+    sizes = [site.term(size) for size, stays in zip(empty.inputs, wanted, strict=True) if stays]
+    return site.plain("tensor.empty", sizes, declared)
+
+
+def _size_behind_cast(site: Site) -> list[Term] | None:
+    source = site.inputs[0].source(_CAST)
+    return site.again([source, site.inputs[1]]) if source else None
+
+
+def _operands_behind_casts(site: Site) -> list[Term] | None:
+    def sharpest(x: Term) -> Term:
+        source = x.source(_CAST)
+        return source if source and _refines(source.type, x.type) else x
+
+    operands, count = [sharpest(site.term(value)) for value in site.node.operands], len(site.node.inputs)
+    if tuple(x.value for x in operands) == site.node.operands:
+        return None
+    return _as_before(site, site.again(operands[:count], operands[count:]))
+
+
+def _sizes_of_other_operands(site: Site) -> list[Term] | None:
+    operands = [site.term(value) for value in site.node.operands]
+    if all(None not in x.type.shape for x in operands) or (maps := loops(site.node)) is None:
+        return None
+    extents: dict[int, int] = {}
+    for x, along in zip(operands, maps.operands, strict=True):
+        shape = (x.source(_CAST) or x).type.shape
+        for loop, *sizes in zip(along, x.type.shape, shape, strict=True):
+            if sizes[0] is not None:
+                extents.setdefault(loop, sizes[0] if sizes[1] is None else sizes[1])
+
+    def sharpened(x: Term, along: Sequence[int]) -> Term:
+        pairs = zip(along, x.type.shape, strict=True)
+        return _cast(x, replace(x.type, shape=tuple(extents.get(i) if n is None else n for i, n in pairs)))
+
+    operands, count = list(map(sharpened, operands, maps.operands)), len(site.node.inputs)
+    return _as_before(site, site.again(operands[:count], operands[count:])) if site.nodes else None
+
+
+ROWS: tuple[Row, ...] = (
+    ("tensor.empty", _empty_of_constant_sizes),
+    (_CAST, _needless_cast),
+    (_CAST, _cast_of_empty),
+    ("tensor.dim", _size_behind_cast),
+    (_STRUCTURED, _operands_behind_casts),
+    (_STRUCTURED, _sizes_of_other_operands),
+)

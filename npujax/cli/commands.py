@@ -9,6 +9,7 @@ import typer
 
 from npujax.cli.flags import with_option_flags
 from npujax.cli.reporting import exit_status, print_findings, print_json
+from npujax.cli.selection import MaxSteps, Selection, made_aloud, with_selection
 from npujax.diagnostics import Error, KernelWarning
 
 app = typer.Typer(
@@ -18,67 +19,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Kernel = Annotated[str, typer.Argument(help="An .mlir file, or file.py:name for a PyPTO Pro kernel.")]
-Entry = Annotated[str | None, typer.Option(help="The function to run, if the file has several.")]
-Inputs = Annotated[
-    list[str] | None, typer.Option("--input", help="An .npy file for the next argument, or NAME=FILE.")
-]
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option("--shape", help="The next argument's shape, such as 8x4096, or NAME=SHAPE."),
-]
-Scalars = Annotated[
-    list[str] | None, typer.Option("--scalar", help="The next scalar's value, or NAME=VALUE.")
-]
-TilingKey = Annotated[list[str] | None, typer.Option(help="A field of a kernel's tiling key: NAME=VALUE.")]
-Datatypes = Annotated[list[str] | None, typer.Option(help="The type of a kernel's parameter: NAME=FP16.")]
-MaxSteps = Annotated[int | None, typer.Option(help="The most iterations of a kernel's `while` loops.")]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the inputs that npujax makes.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Treat warnings as faults.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _open(
-    kernel: str, entry: str | None, options: dict[str, Any], *flags: list[str] | None
-) -> tuple[Any, Any]:
-    from npujax.cli.arguments import Arguments, match_arguments
-    from npujax.cli.sources import open_program
-    from npujax.runtime.kernel_function import KernelFunction
-
-    program = open_program(kernel, entry, options)
-    inputs, shapes, scalars = (flag or [] for flag in flags)
-    arguments = match_arguments(program._parameters(), inputs, shapes, scalars)
-    if isinstance(program, KernelFunction):  # what it does with a tensor shows only once the shapes are known
-        arguments = Arguments(program._parameters(*arguments.described()), arguments.known)
-    return program, arguments
-
-
-def _made(program: Any, arguments: Any, seed: int) -> list[Any]:
-    """A kernel's scalars are often counts, so say which were drawn."""
-    from npujax.runtime.kernel_function import KernelFunction
-
-    arrays = arguments.made(seed)
-    for each, known, array in zip(arguments.parameters, arguments.known, arrays, strict=True):
-        if isinstance(program, KernelFunction) and each.shape is None and known is None:
-            print(
-                f"note: drew {each.name} = {array}; set it with --scalar {each.name}=VALUE", file=sys.stderr
-            )
-    return arrays
-
-
 @app.command()
 @with_option_flags
+@with_selection
 def golden(
-    kernel: Kernel,
-    out: Annotated[Path, typer.Option(help="The folder to write.")],
+    selection: Selection,
     *,
-    entry: Entry = None,
-    inputs: Inputs = None,
-    shapes: Shapes = None,
-    scalars: Scalars = None,
-    tiling_key: TilingKey = None,
-    datatype: Datatypes = None,
-    max_steps: MaxSteps = None,
+    out: Annotated[Path, typer.Option(help="The folder to write.")],
     seed: Seed = 0,
     file_format: Annotated[Literal["npy"], typer.Option("--format", help="The file format.")] = "npy",
     force: Annotated[bool, typer.Option("--force", help="Replace a golden that is already there.")] = False,
@@ -94,14 +46,13 @@ def golden(
     from npujax.golden.files import write_array
     from npujax.golden.folder import check_free, whole_folder
 
-    options |= {"tiling_key": tiling_key, "datatype": datatype, "max_steps": max_steps}
-    program, arguments = _open(kernel, entry, options, inputs, shapes, scalars)
+    program, arguments = selection.open(options)
     check_free(out, replace=force)
     found = program.plan(*arguments.described()).diagnostics
     print_findings(found)
     if status := exit_status(found, strict=strict):
         raise typer.Exit(status)
-    arrays = _made(program, arguments, seed)
+    arrays = made_aloud(arguments, seed)
     with warnings.catch_warnings(action="ignore", category=KernelWarning):  # they were printed above
         results = program(*arrays)
     names = f" ({', '.join(results)})" if isinstance(results, dict) else ""
@@ -116,16 +67,10 @@ def golden(
 
 @app.command()
 @with_option_flags
+@with_selection
 def plan(
-    kernel: Kernel,
+    selection: Selection,
     *,
-    entry: Entry = None,
-    inputs: Inputs = None,
-    shapes: Shapes = None,
-    scalars: Scalars = None,
-    tiling_key: TilingKey = None,
-    datatype: Datatypes = None,
-    max_steps: MaxSteps = None,
     as_json: AsJson = False,
     strict: Strict = False,
     options: dict[str, Any],
@@ -134,9 +79,8 @@ def plan(
 
     Example: npujax plan softmax.mlir --block-dim 20
     """
-    options |= {"tiling_key": tiling_key, "datatype": datatype, "max_steps": max_steps}
-    program, arguments = _open(kernel, entry, options, inputs, shapes, scalars)
-    planned = program.plan(*(arguments.described() if inputs or shapes or scalars else ()))
+    program, arguments = selection.open(options)
+    planned = program.plan(*(arguments.described() if selection.gives_arguments else ()))
     if as_json:
         print_json(planned.to_dict())
     else:
@@ -147,16 +91,10 @@ def plan(
 
 @app.command()
 @with_option_flags
+@with_selection
 def check(
-    kernel: Kernel,
+    selection: Selection,
     *,
-    entry: Entry = None,
-    inputs: Inputs = None,
-    shapes: Shapes = None,
-    scalars: Scalars = None,
-    tiling_key: TilingKey = None,
-    datatype: Datatypes = None,
-    max_steps: MaxSteps = None,
     seed: Seed = 0,
     as_json: AsJson = False,
     strict: Strict = False,
@@ -169,10 +107,9 @@ def check(
     from npujax.runtime import api
 
     try:
-        options |= {"tiling_key": tiling_key, "datatype": datatype, "max_steps": max_steps}
-        program, arguments = _open(kernel, entry, options, inputs, shapes, scalars)
+        program, arguments = selection.open(options)
         found = program.plan(*arguments.described()).diagnostics
-        found = found if exit_status(found) else api.check(program, *_made(program, arguments, seed))
+        found = found if exit_status(found) else api.check(program, *made_aloud(arguments, seed))
     except Error as refusal:
         found = refusal.diagnostics
     if as_json:

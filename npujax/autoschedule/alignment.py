@@ -25,8 +25,8 @@ def stride_alignments(graph: Graph, anchor: Anchor, smallest_bits: int) -> dict[
 
 
 def _unit(shape: Sequence[int | None], axis: int, block: int) -> int:
-    unit = block // math.gcd(block, math.prod(size for size in shape[axis + 1 :] if size is not None))
-    return 1 if (size := shape[axis]) is not None and size % unit == 0 else unit
+    """A whole block of elements, even where the later axes would let fewer do."""
+    return block if math.prod(size for size in shape[axis:] if size is not None) % block else 1
 
 
 def _of_reduces(graph: Graph) -> Iterator[tuple[int, Sequence[int | None]]]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops import loops, role
+from npujax.graph.ops.arith import constant_elements
 from npujax.graph.ops.row import Role
 from npujax.graph.passes import is_structured
 
@@ -48,7 +49,7 @@ class Anchor:
 
 def find_anchor(graph: Graph, more_ties: Iterator[Tie]) -> Anchor:
     tied, equal = _Classes(), _Classes()
-    for a, b, same_size in (*(tie for node in graph.nodes for tie in _ties(node)), *more_ties):
+    for a, b, same_size in (*(tie for node in graph.nodes for tie in _ties(graph, node)), *more_ties):
         tied.join(a, b)
         if same_size:
             equal.join(a, b)
@@ -90,7 +91,7 @@ def _candidates(graph: Graph) -> Iterator[Value]:
         yield from node.results
 
 
-def _ties(node: Node) -> Iterator[Tie]:
+def _ties(graph: Graph, node: Node) -> Iterator[Tie]:
     values = (*node.operands, *node.results)
     if maps := loops(node):
         yield from _along_loops(values, [*maps.operands, *maps.results])
@@ -99,10 +100,22 @@ def _ties(node: Node) -> Iterator[Tie]:
     elif node.op == "tensor.insert_slice":
         yield from _slice_ties(node, node.result, node.operands[0])
         yield from _by_position(node.result, node.operands[1])
-    elif role(node) not in (Role.RESHAPE, Role.EMPTY):
+    elif role(node) is Role.EMPTY:
+        yield from _measured_ties(graph, node)
+    elif role(node) is not Role.RESHAPE:
         for value in values:
             if value.type.rank == node.results[0].type.rank:
                 yield from _by_position(node.results[0], value, _resized_axes(node))
+
+
+def _measured_ties(graph: Graph, empty: Node) -> Iterator[Tie]:
+    """Leading axes whose sizes are each a `tensor.dim` are tied to the axes that those measure."""
+    for axis, (size, given) in enumerate(zip(empty.result.type.shape, empty.inputs, strict=False)):
+        measure = graph.producers.get(given)
+        if size is not None or measure is None or measure.op != "tensor.dim":
+            return
+        if (number := graph.producers.get(measure.inputs[1])) and role(number) is Role.CONSTANT:
+            yield (measure.inputs[0], int(constant_elements(number))), (empty.result, axis), True
 
 
 def _resized_axes(node: Node) -> list[int]:

@@ -4,12 +4,13 @@ from collections import deque
 
 from npujax.autoschedule.recaching import with_slices_reloaded
 from npujax.fusion.layout import joins, reshapes, slices, transposes
-from npujax.fusion.layout.editor import Editor, joined
+from npujax.fusion.layout.editor import Editor, Step, joined
 from npujax.fusion.normalize.folding import VALUE_RULES
 from npujax.fusion.normalize.rewriting import edited
 from npujax.graph.builder import Builder
 from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops import behind_reshapes, loops, role
+from npujax.graph.ops.arith import constant_elements
 from npujax.graph.ops.row import Role
 from npujax.graph.passes import (
     in_breadth_first_order,
@@ -19,6 +20,7 @@ from npujax.graph.passes import (
 )
 
 SLICES = ("tensor.extract_slice", "tensor.insert_slice")
+_BINARY = ("linalg.elemwise_binary", "hfusion.elemwise_binary", "hfusion.compare")
 _STORABLE = (*SLICES, "tensor.pad", "tensor.concat", "hfusion.interleave", "hfusion.deinterleave")
 
 # The scheduler turns two folds off: a reshape of a fill, and a transpose of a transpose.
@@ -156,6 +158,25 @@ def _with_output_arguments(graph: Graph) -> Graph:
     return graph.replace(args=(*graph.args, *outputs.values()), nodes=tuple(nodes))
 
 
+def _splat_as_scalar(editor: Editor, step: Step) -> bool:
+    splats = [v for v in step.inputs if (c := editor.made_by(v, "arith.constant")) and _is_splat(c.node())]
+    if not splats or not all(value.type.is_tensor for value in step.inputs):
+        return False
+    editor.visit(step)
+    constant = editor.producer(splats[0])
+    assert constant is not None
+    scalar = editor.add("arith.constant", (), splats[0].type.element, **constant.attrs)
+    operands = list(step.operands)
+    operands[operands.index(splats[0])] = scalar
+    editor.set_operands(step, operands)
+    return True
+
+
+def _is_splat(constant: Node) -> bool:
+    return constant_elements(constant).size == 1
+
+
 def _tidy(editor: Editor) -> None:
-    editor.apply(joined(VALUE_RULES.for_editor(None), _FOLDS), top_down=True)
+    splats = {op: [_splat_as_scalar] for op in _BINARY}
+    editor.apply(joined(VALUE_RULES.for_editor(None), _FOLDS, splats), top_down=True)
     editor.merge_repeats()

@@ -1,6 +1,7 @@
 """Holds a kernel's plan against UB's capacity and alignment."""
 
 import bisect
+import functools
 import math
 from collections.abc import Iterator
 
@@ -53,7 +54,7 @@ def _what_fits(plan: KernelPlan) -> str:
         unit = plan.info.size_alignments.get(axis, 1)
         unit = math.lcm(unit, BLOCK_BITS // plan.info.smallest_bits) if axis == len(tiles) - 1 else unit
         sizes = range(unit, tile, unit)
-        if fitting := bisect.bisect(sizes, False, key=lambda size, axis=axis: overflows(axis, size)):  # type: ignore[misc]
+        if fitting := bisect.bisect(sizes, False, key=functools.partial(overflows, axis)):
             tiles[axis] = sizes[fitting - 1]
             return f"split axis {axis}: the largest tile that fits is {'x'.join(map(str, tiles))}"
         tiles[axis] = min(tile, unit)

@@ -63,7 +63,8 @@ def is_structured(node: Node) -> bool:
 
 def in_breadth_first_order(graph: Graph) -> Graph:
     """The compiler's order: structured ops level by level, and every other op as soon as it can stand."""
-    waiting = {node: len(set(node.operands)) for node in graph.nodes}
+    # The compiler never sees a pad's value arrive, so a pad and all that follows from it stay last.
+    waiting = {node: len(set(node.operands)) + (node.op == "tensor.pad") for node in graph.nodes}
     placed: list[Node] = []
     levels: deque[Node] = deque()
 
@@ -90,4 +91,4 @@ def in_breadth_first_order(graph: Graph) -> Graph:
     place(released_by(graph.args))
     while levels:
         place(released_by(levels.popleft().results))
-    return graph.replace(nodes=tuple(placed))
+    return graph.replace(nodes=(*placed, *(node for node in graph.nodes if waiting[node])))

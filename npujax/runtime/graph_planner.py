@@ -74,7 +74,7 @@ def plan_graph(module: Module, options: GraphOptions) -> GraphPlanner:
 
 
 def _with_halved_cores(options: GraphOptions) -> GraphOptions:
-    """There is one cube core for two vector cores, and a kernel that uses both is launched on the cubes' count."""
+    """A kernel that also uses the cube is launched on the cube cores, one for two vector cores."""
     cores = options.block_dim or (options.target or GRAPH_TARGET).vector_cores
     return options.updated(block_dim=max(cores // 2, 1))
 

@@ -8,6 +8,8 @@ import numpy as np
 import npujax
 from tests import vendor
 from tests.model.graph import evaluate
+from tests.model.graph.numbers import DTYPES
+from tests.model.graph.text import read
 from tests.random_graphs import LARGE, random_kernel
 
 PASSES = ("hfusion-auto-schedule", "lower-hfusion-pipeline")
@@ -117,7 +119,8 @@ def live_by_seed(seed, name):
 def _evaluated(function, shapes):
     """A tiling function reads only the sizes of its tensors, and never those of added outputs."""
     function = re.sub(r"(?m)^\s*cf\.assert.*$", "", function)
-    count = len(re.findall(r"%arg\d+:", function))
-    stand_ins = [np.broadcast_to(np.float32(0), shape) for shape in (*shapes, *[()] * count)[:count]]
+    types = read(function).functions["tiling"].types
+    shapes = [*shapes, *(tuple(size or 1 for size in added.shape or ()) for added in types[len(shapes) :])]
+    stand_ins = [np.broadcast_to(np.zeros((), DTYPES[t.element]), s) for t, s in zip(types, shapes, strict=True)]
     key, *tiles, parallel, reduce, size = map(int, evaluate(function, *stand_ins))
     return dict(zip(_FIELDS, (key, tiles, parallel, reduce, size), strict=True))

@@ -72,7 +72,6 @@ class Editor:
         self._pending: dict[Step, None] = {}
         self._counts: Counter[str] = Counter()
         self.edits = 0
-        self.exact_sizes: set[Value] = set()  # products and quotients that leave no remainder
         for node in graph.nodes:
             self.insert(Step(node.op, node.inputs, node.outs, node.results, node.attrs, node.at, node.body))
         self._record_uses(self.end)
@@ -114,8 +113,12 @@ class Editor:
     def add(
         self, op: str, inputs: Sequence[Value], declared: Type, outs: Sequence[Value] = (), **attrs: Any
     ) -> Value:
-        result = Value(self._origin.result.name if self._origin.results else "%result", declared)
-        self.insert(Step(op, tuple(inputs), tuple(outs), (result,), attrs, self._origin.at))
+        origin = self._origin
+        if origin is self.end and inputs:
+            origin = self._producers.get(inputs[0], origin)
+        namesake = (*origin.results, *inputs)
+        result = Value(namesake[0].name if namesake else "%constant", declared)
+        self.insert(Step(op, tuple(inputs), tuple(outs), (result,), attrs, origin.at))
         return result
 
     def insert(self, step: Step) -> None:

@@ -131,7 +131,7 @@ def _cut_chain(
 def flatten(editor: Editor) -> None:
     if editor.has("func.call"):
         return
-    nests = {step: axes.nest_of(step) for step in editor}
+    nests = {step: axes.nest_of(step) for step in (*editor, editor.end)}
     plan = _planned(editor, nests)
     flat: dict[Value, Value] = {}
     for value, grouped in plan.groups.items():
@@ -140,18 +140,22 @@ def flatten(editor: Editor) -> None:
             editor.visit(producer or editor.end)
             editor.go_after(value)
             flat[value] = reshapes.collapse(editor, value, grouped)
+    originals: dict[Value, Value] = {}
     for step, nest in nests.items():
         if plan.groups.keys().isdisjoint(axes.values_of(step)):
             continue
         editor.visit(step)
-        if step.op == EXTRACT:
-            editor.set_operands(
-                step, [flat[step.source], *_flat_indices(editor, step, plan.groups[step.source])]
-            )
-        elif nest:
+        if nest:
             _flatten_operands(editor, step, nest, plan, flat)
-            if step.result in plan.groups:
-                _flatten_results(editor, step, nests, plan, flat)
+            originals |= _flatten_results(editor, step, plan)
+            continue
+        source = step.source if step.op == EXTRACT else None
+        restored = {v: _restored(editor, v, originals[v], plan) for v in step.operands if v in originals}
+        editor.set_operands(step, [restored.get(value, value) for value in step.operands])
+        if source:
+            editor.set_operands(
+                step, [flat.get(source, source), *_flat_indices(editor, step, plan.groups[source])]
+            )
 
 
 def _flatten_operands(editor: Editor, step: Step, nest: Nest, plan: _Plan, flat: dict[Value, Value]) -> None:
@@ -171,28 +175,29 @@ def _flatten_operands(editor: Editor, step: Step, nest: Nest, plan: _Plan, flat:
     editor.set_operands(step, operands)
 
 
-def _flatten_results(
-    editor: Editor, step: Step, nests: dict[Step, Nest | None], plan: _Plan, flat: dict[Value, Value]
-) -> None:
-    """Whoever still wants a result's old shape gets an expansion of the new one."""
-    grouped, shape = plan.groups[step.result], step.result.type.shape
-    places = [
-        plan.measures.get(axis) for axis, size in zip(plan.rows[step.result], shape, strict=True) if not size
-    ]
-    old = editor.retype(step, [sizes.with_shape(v.type, groups.coarse(shape, grouped)) for v in step.results])
+def _flatten_results(editor: Editor, step: Step, plan: _Plan) -> dict[Value, Value]:
+    """Returns the old result for each new one."""
+    if (grouped := plan.groups.get(step.result)) is None:
+        return {}
+    shape = groups.coarse(step.result.type.shape, grouped)
+    old = editor.retype(step, [sizes.with_shape(value.type, shape) for value in step.results])
     for before, after in zip(old, step.results, strict=True):
-        stand_in = after
-        if not all(map(nests.get, editor.users(before))):
-            known = [_measured(editor, *place) for place in places if place and None not in places]
-            editor.go_after(after)
-            stand_in = reshapes.expand(editor, after, grouped, shape, known)
-        editor.substitute(before, stand_in)
-        plan.groups[stand_in], flat[stand_in] = grouped, after
+        editor.substitute(before, after)
+        plan.groups[after] = grouped
+    return dict(zip(step.results, old, strict=True))
 
 
-def _measured(editor: Editor, argument: Value, axis: int) -> Value:
-    editor.go_after(argument)
-    return sizes.as_value(editor, sizes.size_of(editor, argument, axis))
+def _restored(editor: Editor, value: Value, original: Value, plan: _Plan) -> Value:
+    shape, user = original.type.shape, editor.cursor
+    places = [
+        plan.measures.get(axis) for axis, size in zip(plan.rows[original], shape, strict=True) if not size
+    ]
+    known = []
+    for argument, axis in filter(None, places) if all(places) else ():
+        editor.go_after(argument)
+        known.append(sizes.as_value(editor, sizes.size_of(editor, argument, axis)))
+    editor.cursor = user
+    return reshapes.expand(editor, value, plan.groups[original], shape, known)
 
 
 def _flat_lists(editor: Editor, step: Step, nest: Nest, grouped: Groups) -> list[list[Size]]:

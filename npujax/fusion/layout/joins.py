@@ -1,4 +1,4 @@
-"""The compiler's preferred forms of concats, pads and insertions."""
+"""The compiler's preferred forms of concats and pads."""
 
 from collections.abc import Iterable
 
@@ -7,10 +7,23 @@ from npujax.fusion.layout.axes import BROADCAST, CONCAT, FILL, INTERLEAVE, PAD
 from npujax.fusion.layout.editor import Editor, Rules, Step
 from npujax.fusion.layout.sizes import EMPTY, EXTRACT_SLICE, INSERT_SLICE, with_shape
 from npujax.fusion.layout.transposes import swapping, transpose
-from npujax.graph.ir import Value
+from npujax.graph.ir import Graph, Value
+from npujax.graph.passes import with_marks_applied
 
 _ALIGNMENT = 32  # in elements, whatever their width
-_FROM_INSERT = {"from_insert": True}  # the compiler marks such a concat, and the mark is one more user
+_MARKED = "is_marked"
+
+
+def without_marks(graph: Graph) -> Graph:
+    """A concat remembers its mark, which the compiler counts as one more user."""
+    marked = {node.inputs[0] for node in graph.nodes if node.op == "annotation.mark" and node.inputs}
+    nodes = [
+        node.replace(attrs={**node.attrs, _MARKED: True})
+        if node.op == CONCAT and node.result in marked
+        else node
+        for node in graph.nodes
+    ]
+    return with_marks_applied(graph.replace(nodes=tuple(nodes))) if marked else graph
 
 
 def _are_aligned(lengths: Iterable[int | None]) -> bool:
@@ -80,24 +93,6 @@ def _pad_that_cuts(editor: Editor, pad: Step) -> bool:
     return editor.replace(pad, slices.extract(editor, pad.source, window))
 
 
-def _insert_as_concat(editor: Editor, insert: Step) -> bool:
-    window, shape = _static_lists(insert), insert.result.type.shape
-    if window is None or None in shape or insert.source.type.shape != window[1] or set(window[2]) != {1}:
-        return False
-    cut = [axis for axis, size in enumerate(shape) if window[1][axis] != size]
-    if len(cut) != 1:
-        return False
-    (axis,) = cut
-    start, end = window[0][axis], window[0][axis] + window[1][axis]
-
-    def rest(offset: int, length: int) -> list[Value]:
-        part = slices.with_entry(window, axis, offset, length)
-        return [slices.extract(editor, insert.inputs[1], part)] if length else []
-
-    inputs = [*rest(0, start), insert.source, *rest(end, (shape[axis] or 0) - end)]
-    return editor.replace(insert, editor.add(CONCAT, inputs, insert.result.type, dim=axis, **_FROM_INSERT))
-
-
 def _concat_as_interleave(editor: Editor, concat: Step) -> bool:
     if not _is_along_last_axis(concat) or [value.type.shape[-1] for value in concat.inputs] != [1, 1]:
         return False
@@ -105,7 +100,7 @@ def _concat_as_interleave(editor: Editor, concat: Step) -> bool:
 
 
 def _only_user(editor: Editor, step: Step, *ops: str) -> Step | None:
-    if _FROM_INSERT.items() <= step.attrs.items():
+    if _MARKED in step.attrs:
         return None
     user = next(editor.users(step.result))
     return (
@@ -187,7 +182,6 @@ TRIVIAL_RULES: Rules = {CONCAT: [_without_effect], PAD: [_without_effect]}
 FILL_RULES: Rules = {PAD: [_pad_of_fill]}
 NORMAL_FORM_RULES: Rules = {
     PAD: [_pad_of_padding, _pad_that_cuts],
-    INSERT_SLICE: [_insert_as_concat],
     CONCAT: [_concat_as_interleave],
 }
 SINKING_RULES: Rules = {CONCAT: [_concat_below_unary, _concat_below_slice]}

@@ -24,7 +24,7 @@ from npujax.fusion.normalize.folding import VALUE_RULES
 from npujax.fusion.normalize.rewriting import TRIVIAL_RULES
 from npujax.fusion.options import FusionOptions
 from npujax.graph.ir import Graph, Module, Node, Value
-from npujax.graph.passes import in_breadth_first_order, with_marks_applied
+from npujax.graph.passes import in_breadth_first_order
 
 _FILLS = joined(transposes.FILL_RULES, joins.FILL_RULES)
 _FOLDS = joined(_FILLS, transposes.FOLDING_RULES, reshapes.COMPOSING_RULES, slices.CONCAT_RULES)
@@ -41,7 +41,7 @@ def lowered(module: Module, options: FusionOptions) -> Module:
 
 def laid_out(module: Module, options: FusionOptions) -> Module:
     """The compiler's passes between normalisation and scheduling."""
-    passes = _Passes()
+    passes, module = _Passes(), _each(module, joins.without_marks)
     if not options.multi_kernel:
         module = _each(module, passes.flattened)
     module = _each(as_the_pipeline_outlines(module, options, passes.tidied), _with_joins_sunk)
@@ -105,7 +105,7 @@ class _Passes:
         """The same function, on as few axes as its ops allow."""
         if any(0 in value.type.shape for value in graph.values()):
             return graph  # nothing can be inferred from a product that is zero
-        editor = Editor(with_marks_applied(graph))
+        editor = Editor(graph)
         editor.apply(slices.MOVING_RULES)
         _tidy(editor, self._early_folds)
         editor.apply(_UNIT_AXES)

@@ -42,6 +42,8 @@ def _collapse_down(editor: Editor, collapse: Step) -> bool:
         return False
     if step.op == "tensor.extract":
         return _extract_from_source(editor, step, collapse)
+    if step.op == sizes.EXTRACT_SLICE and None in collapse.source.type.shape:
+        return False
     number = len(step.inputs) + step.outs.index(value) if value in step.outs else step.inputs.index(value)
     if not _split_like(editor, step, number, collapse):
         return False

@@ -9,6 +9,7 @@ import numpy as np
 
 from npujax.fusion.layout.editor import Editor, Rules, Step
 from npujax.fusion.layout.groups import Extents
+from npujax.graph.affine import AffineMap, Binary, Term, Variable
 from npujax.graph.ir import INDEX, Type, Value
 from npujax.graph.ops.arith import constant_elements
 
@@ -18,6 +19,7 @@ EMPTY, CONSTANT, DIM = "tensor.empty", "arith.constant", "tensor.dim"
 EXPAND, COLLAPSE = "tensor.expand_shape", "tensor.collapse_shape"
 EXTRACT_SLICE, INSERT_SLICE = "tensor.extract_slice", "tensor.insert_slice"
 
+_SCALE = "scale"  # on an affine.apply that gives exactly this fraction of the product of its inputs
 _DEPTH = 16  # what lies further back is left as a tensor.dim, which a later visit traces on
 
 
@@ -51,22 +53,21 @@ def as_constant(editor: Editor, value: Value) -> int | None:
 def product(editor: Editor, sizes: Sequence[Size], divisor: int = 1) -> Size:
     """The product of `sizes` over a `divisor` that divides it. Constant factors cancel."""
     scale = Fraction(math.prod(size for size in sizes if isinstance(size, int)), divisor)
-    factors = []
+    factors: list[Value] = []
     for value in dynamic(sizes):
-        for op, power in (("arith.divui", -1), ("arith.muli", 1)):
-            step = editor.made_by(value, op) if value in editor.exact_sizes else None
-            if step and (number := as_constant(editor, step.inputs[1])):
-                value, scale = step.source, scale * Fraction(number) ** power
-        factors.append(value)
-    if not factors:
-        return int(scale)
-    total = factors[0]
-    terms: list[tuple[str, Size]] = [("arith.muli", factor) for factor in (*factors[1:], scale.numerator)]
-    for op, term in (*terms, ("arith.divui", scale.denominator)):
-        if term != 1:
-            total = editor.add(op, (total, as_value(editor, term)), INDEX)
-            editor.exact_sizes.add(total)
-    return total
+        step = editor.producer(value)
+        is_product = step is not None and _SCALE in step.attrs
+        factors += step.inputs if step and is_product else [value]
+        scale *= step.attrs[_SCALE] if step and is_product else 1
+    if not factors or (len(factors), scale) == (1, 1):
+        return factors[0] if factors else int(scale)
+    term: Term = Variable(0)
+    for factor in (*map(Variable, range(1, len(factors))), scale.numerator):
+        term = term if factor == 1 else Binary("*", term, factor)
+    term = term if scale.denominator == 1 else Binary("floordiv", term, scale.denominator)
+    return editor.add(
+        "affine.apply", factors, INDEX, map=AffineMap(0, len(factors), (term,)), **{_SCALE: scale}
+    )
 
 
 def size_of(editor: Editor, tensor: Value, axis: int, depth: int = _DEPTH) -> Size:

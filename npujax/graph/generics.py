@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from npujax.graph.affine import AffineMap
 from npujax.graph.bodies import body_of, split_captures
@@ -43,7 +44,7 @@ def _expanded(node: Node) -> Sequence[Node]:
     kept = [loop for loop in layout if loop not in reduced_loops(node)]
     written = [affine.loops for affine in maps[-len(node.outs) :]]
     inits = [_permuted(build, out, loops, kept) for out, loops in zip(node.outs, written, strict=True)]
-    attrs = {"dimensions": axes, "combiners": tuple(name for name, _ in combined)}
+    attrs: dict[str, Any] = {"dimensions": axes, "combiners": tuple(name for name, _ in combined)}
     if "unfilled" in node.attrs:
         attrs["unfilled"] = tuple(number - len(node.inputs) + len(terms) for number in node.attrs["unfilled"])
     totals = build.add("linalg.reduce", terms, [init.type for init in inits], inits, **attrs)

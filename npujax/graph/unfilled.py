@@ -25,14 +25,14 @@ def with_unfilled_resolved(graph: Graph) -> tuple[Graph, tuple[Diagnostic, ...]]
     return graph, tuple(dict.fromkeys(found))
 
 
-def _only_views(node: Node) -> bool:
-    return role(node) is Role.RESHAPE or node.op in ("tensor.cast", "tensor.extract_slice")
+def _only_moves(node: Node) -> bool:
+    return role(node) in (Role.RESHAPE, Role.TRANSPOSE) or node.op in ("tensor.cast", "tensor.extract_slice")
 
 
 def _resolved(graph: Graph, given: Iterable[Value], found: list[Diagnostic]) -> tuple[Graph, set[Value]]:
     unfilled, nodes = set(given), []
     for node in graph.nodes:
-        if role(node) is Role.EMPTY or (_only_views(node) and node.inputs[0] in unfilled):
+        if role(node) is Role.EMPTY or (_only_moves(node) and node.inputs[0] in unfilled):
             unfilled.add(node.result)
         elif node.op == "scf.for":
             node = _resolved_loop(node, unfilled, found)

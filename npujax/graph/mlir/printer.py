@@ -121,7 +121,8 @@ def _combining_body(node: Node) -> Graph:
 
 
 def _with_output_shape(node: Node) -> list[Node]:
-    build, shape, sizes = Builder(node.at, "%size"), node.result.type.shape, []
+    build, shape = Builder(node.at, "%size"), node.result.type.shape
+    sizes: list[Value] = []
     for axis, group in enumerate(node.attrs["reassociation"]):
         if any(shape[part] is None for part in group):
             rest = build.constant(math.prod(shape[part] or 1 for part in group), INDEX)

@@ -1,5 +1,6 @@
 """Ops that cut tensors apart and put them together, without computing on their elements."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -45,12 +46,14 @@ def _check_lists(node: Node, names: Sequence[str], whole: Value, given: Sequence
 
 
 def _part_and_whole(node: Node) -> tuple[Value, Value]:
-    return (node.result, node.inputs[0]) if node.op == "tensor.extract_slice" else node.inputs[:2]  # type: ignore[return-value]
+    part, whole = (node.result, *node.inputs)[:2] if node.op == "tensor.extract_slice" else node.inputs[:2]
+    return part, whole
 
 
 def kept_axes(node: Node) -> tuple[int, ...]:
     """The axes of the whole tensor that the slice has: it may leave out some of size 1."""
-    part, kept = _part_and_whole(node)[0].type, []
+    part = _part_and_whole(node)[0].type
+    kept: list[int] = []
     for axis, size in enumerate(node.attrs["static_sizes"]):
         left = part.shape[len(kept) :]
         if size != 1 or left[:1] == (1,) or len(left) == len(node.attrs["static_sizes"]) - axis:
@@ -114,10 +117,8 @@ def _check_from_elements(node: Node) -> None:
 
 
 def _listed(node: Node, known: Inference) -> list[Shape]:
-    shape, count = given_sizes(node, node.result.type.shape, (), known), 1
-    for size in shape:
-        count *= size
-    checks.count(node, count)
+    shape = given_sizes(node, node.result.type.shape, (), known)
+    checks.count(node, math.prod(shape))
     return [shape]
 
 

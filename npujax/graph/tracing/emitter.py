@@ -51,6 +51,7 @@ class Emitter(Builder):
     def __init__(self, args: Sequence[Value]) -> None:
         super().__init__()
         self.numbers: dict[Value, np.ndarray[Any, Any]] = {}  # the scalars that are constants
+        self.joined: dict[Array, Sequence[Array]] = {}  # the parts of what was joined along its last axis
         self._scalars: dict[tuple[Type, bytes], Value] = {}
         self._sizes: dict[str, Value] = {}
         self._tensors: dict[Array, Value] = {}

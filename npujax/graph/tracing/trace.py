@@ -15,12 +15,12 @@ from jax.extend.core import Literal
 from npujax.diagnostics import Location, error
 from npujax.graph.ir import Graph, Module, Value
 from npujax.graph.passes import without_dead_nodes
-from npujax.graph.tracing import axes, elementwise, layout
+from npujax.graph.tracing import axes, elementwise, gathers, layout
 from npujax.graph.tracing.emitter import Array, Emitter, tensor_type
 from npujax.graph.tracing.equation import Equation
 from npujax.graph.tracing.specs import Spec, spec
 
-_RULES = {**elementwise.RULES, **layout.RULES, **axes.RULES}
+_RULES = {**elementwise.RULES, **layout.RULES, **gathers.RULES, **axes.RULES}
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "remat")
 _LOOPS = ("while", "scan", "cond")
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (jax.__file__, np.__file__, __file__))

@@ -1,0 +1,90 @@
+"""JAX's `gather`, which stands for all indexing with arrays and for slices with symbolic sizes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from npujax.graph.tracing.elementwise import applied, converted, selected
+from npujax.graph.tracing.emitter import Array, Emitter
+from npujax.graph.tracing.equation import Equation, Rule
+from npujax.graph.tracing.layout import offsets_of, reshaped, size_as_array, sliced, spread
+from npujax.ops.dtypes import I32
+
+
+def _gather(emit: Emitter, equation: Equation) -> Array:
+    (x, starts), layout = equation.inputs, equation.params["dimension_numbers"]
+    sizes, batch = equation.params["slice_sizes"], starts.shape[:-1]
+    indices = dict(zip(layout.start_index_map, _components(emit, starts), strict=True))
+    varying = {axis: index for axis, index in indices.items() if any(batch[n] != 1 for n in index.axes)}
+    if not varying and math.prod(batch) != 1:
+        varying = indices
+    if any(sizes[axis] != 1 for axis in varying) or (not varying and math.prod(batch) != 1):
+        raise emit.refusal("a gather of windows", "index single elements, rows or columns")
+    offsets = [
+        offsets_of(emit, [indices[axis]])[0] if axis in indices and axis not in varying else 0
+        for axis in range(len(sizes))
+    ]
+    whole = (*varying, *layout.operand_batching_dims)
+    shape = tuple(x.shape[axis] if axis in whole else size for axis, size in enumerate(sizes))
+    x = x if shape == x.shape and all(n == 0 for n in offsets) else sliced(emit, x, offsets, shape)
+    return reshaped(emit, _looked_up(emit, equation, x, varying) if varying else x, equation.shape)
+
+
+def _components(emit: Emitter, starts: Array) -> list[Array]:
+    """The index along each axis. They lie side by side in the last axis of `starts`."""
+    *batch, count = starts.shape
+    parts = emit.joined.get(starts, [starts])
+    if len(parts) != count:
+        parts = [sliced(emit, starts, [0] * len(batch) + [n], (*batch, 1)) for n in range(count)]
+    return [reshaped(emit, part, tuple(batch)) for part in parts]
+
+
+def _linear(emit: Emitter, x: Array, indices: Mapping[int, Array]) -> Array:
+    """One index into the merged axes. It is -1, and so a fault, where any of its parts is out of range."""
+    (_, total), *others = indices.items()
+    for axis, index in others:
+        dtype = max(I32, index.dtype, key=lambda dtype: dtype.bits)
+        total, index = converted(emit, total, dtype), converted(emit, index, dtype)
+        size = size_as_array(emit, x.shape[axis], dtype)
+        fits = applied(emit, "and", applied(emit, "ge", index, 0), applied(emit, "lt", index, size))
+        total = applied(emit, "add", applied(emit, "mul", total, size), index)
+        total = selected(emit, fits, total, emit.number(-1, dtype))
+    return total
+
+
+def _looked_up(emit: Emitter, equation: Equation, x: Array, indices: Mapping[int, Array]) -> Array:
+    """`hfusion.gather` looks along one axis, and takes an index for each element of its result."""
+    layout, index = equation.params["dimension_numbers"], _linear(emit, x, indices)
+    batched = dict(zip(layout.start_indices_batching_dims, layout.operand_batching_dims, strict=True))
+    free = [number for number in range(len(index.shape)) if number not in batched]
+    rest, axis = [own for own in range(len(x.shape)) if own not in indices], min(indices)
+
+    def around(middle: Sequence[Any]) -> tuple[Any, ...]:
+        return (*x.shape[:axis], *middle, *(x.shape[own] for own in rest[axis:]))
+
+    def place(own: int) -> int:
+        return own if own < axis else rest.index(own) + len(free)
+
+    merged = emit.transposed(x, [*rest[:axis], *indices, *rest[axis:]])
+    merged = reshaped(emit, merged, around([math.prod(x.shape[own] for own in indices)]))
+    middle = [index.shape[number] for number in free]
+    places = [place(batched[n]) if n in batched else axis + free.index(n) for n in range(len(index.shape))]
+    index = reshaped(emit, spread(emit, index, around(middle), places), around([math.prod(middle)]))
+    inputs = [emit.tensor(merged), emit.tensor(index)]
+    found = Array.of(
+        emit.into("hfusion.gather", inputs, emit.empty(x.dtype, index.shape), axis=axis), index.shape
+    )
+    windows = [
+        own for own in range(len(x.shape)) if own not in (*layout.collapsed_slice_dims, *batched.values())
+    ]
+    wanted = []
+    for number in range(len(equation.shape)):
+        if number not in layout.offset_dims:
+            wanted.append(places.pop(0))
+        elif (own := windows.pop(0)) in rest:
+            wanted.append(place(own))
+    found = reshaped(emit, found, around(middle))
+    return emit.transposed(found, wanted + [n for n in range(len(found.shape)) if n not in wanted])
+
+
+RULES: dict[str, Rule] = {"gather": _gather}

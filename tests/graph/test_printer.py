@@ -1,0 +1,85 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import npujax
+from npujax.graph.builder import Builder
+from npujax.graph.calls import inline_calls
+from npujax.graph.ir import Graph, Module, Type, Value
+from npujax.graph.mlir.printer import to_mlir
+from npujax.graph.mlir.reader import read_module
+from npujax.graph.ops import OPS
+from npujax.graph.shapes import infer_shapes
+from npujax.ops.dtypes import DTYPES, F32
+from tests import corpus, vendor
+from tests.graph.equality import program_of, reads_back
+from tests.support import any_bits
+
+
+def module_of(args, nodes, results, name="f", **fields):
+    graph = Graph(name, tuple(args), tuple(nodes), tuple(results), **fields)
+    return Module(graph, {name: graph})
+
+
+@corpus.needs_corpus
+@vendor.needs_compiler
+def test_the_whole_corpus_is_read_printed_and_accepted():
+    texts, refused = [], []
+    for path, case in (item for folder in corpus.FOLDERS for item in corpus.cases(folder).items()):
+        for entry in case["entries"]:
+            try:
+                module = read_module(path.read_text(encoding="utf-8"), str(path), entry)
+            except npujax.Error as problem:
+                refused.append(problem.diagnostics[0].message)
+                continue
+            infer_shapes(inline_calls(module)[0])
+            texts.append(to_mlir(module))
+            assert program_of(read_module(texts[-1], "printed.mlir")) == program_of(module), path
+    assert refused == ["the type f128"]
+    vendor.opt("\n// -----\n".join(texts), "-split-input-file")
+
+
+def test_the_text_is_what_a_person_would_write():
+    text = """module attributes {hacc.target = #hacc.target<"Ascend910B1">} {
+  func.func @f(%x: tensor<?x8xf32>, %n: index) -> tensor<?xf32> attributes {hacc.entry} {
+    %zero = arith.constant 0.1 : f32
+    %part = tensor.extract_slice %x[0, 2] [%n, 3] [1, 2] : tensor<?x8xf32> to tensor<?x3xf32>
+    %e = tensor.empty(%n) : tensor<?xf32>
+    %0 = linalg.fill ins(%zero : f32) outs(%e : tensor<?xf32>) -> tensor<?xf32>
+    %1 = linalg.reduce { arith.addf } ins(%part : tensor<?x3xf32>) outs(%0 : tensor<?xf32>) dimensions = [1]
+    return %1 : tensor<?xf32>
+  }
+}
+"""
+    assert to_mlir(read_module(text, "test.mlir")) == text
+
+
+@vendor.needs_compiler
+def test_names_may_repeat_or_be_odd():
+    names = ["%x", "%x", "%x_1", "%0", "%0", "%0.1#2", "%", "%größe", "%a b", "%v0"]
+    args, build = [Value(name, Type(F32, (2,))) for name in names], Builder(stem="%7")
+    results = [build.add("arith.subf", [a, b], [a.type])[0] for a, b in zip(args, args[::-1], strict=True)]
+    module = module_of(args, build.nodes, results, "1st kernel", place="DEVICE", kind="PURE_ELEMWISE")
+    assert reads_back(module)
+    assert program_of(read_module(vendor.opt(to_mlir(module)), "vendor.mlir")) == program_of(module)
+
+
+@vendor.needs_compiler
+@pytest.mark.parametrize("shape", [(), (0, 2), (8, 32), (300,)])
+def test_constants_keep_every_bit_through_the_compiler(shape):
+    rng, build = np.random.default_rng(0), Builder()
+    for dtype in DTYPES:
+        elements = rng.random(shape) < 0.5 if dtype.kind == "bool" else any_bits(rng, shape, dtype.numpy)
+        declared = Type(dtype.signed if dtype.kind == "uint" else dtype, shape, is_tensor=bool(shape))
+        build.add("arith.constant", [], [declared], value=elements.tobytes())
+    module = module_of([], build.nodes, [node.result for node in build.nodes])
+    assert reads_back(module)
+    assert program_of(read_module(vendor.opt(to_mlir(module)), "vendor.mlir")) == program_of(module)
+
+
+def test_the_manual_lists_every_op():
+    manual = (Path(__file__).parents[2] / "docs" / "ops.md").read_text(encoding="utf-8")
+    names = (name.removesuffix("_transpose_a").removesuffix("_transpose_b") for name in OPS)
+    listed = [name.partition(".")[2] for name in names if not name.startswith(("arith.", "math."))]
+    assert [name for name in listed if f"`{name}`" not in manual and f".{name}`" not in manual] == []

@@ -1,6 +1,6 @@
 """How many modules run in `source` mode, and give the bits of the tests' NumPy model.
 
-    python -m bench.conformance.bits corpus [--match TEXT] [--max-elements N] [--specials]
+    python -m bench.conformance.bits corpus [--match TEXT] [--min-elements N] [--max-elements N] [--specials]
     python -m bench.conformance.bits random [--first SEED] [--count N]
     python -m bench.conformance.bits loops [--first SEED] [--count N]
 
@@ -35,8 +35,8 @@ def check_module(path, case, options):
     text = path.read_text(encoding="utf-8")
     for entry in case["entries"]:
         program = npujax.load(path, entry=entry, block_dim=20)
-        if corpus_inputs.largest_tensor(text, case) > options.max_elements:
-            raise Skipped("larger than --max-elements")
+        if not options.min_elements <= corpus_inputs.largest_tensor(text, case) <= options.max_elements:
+            raise Skipped("outside the sizes asked for")
         arguments = corpus_inputs.arguments(
             text, case, entry, with_specials if options.specials else ordinary
         )
@@ -66,13 +66,11 @@ def check_loops(seed):
         "-hfusion-auto-schedule=block-dim=20 max-buffer-count-tuning=100",
     )
     scheduled = vendor.run("opt", kernel.text, *passes)
-    if scheduled.returncode:
-        raise Skipped("the compiler cannot schedule")
-    want, _ = run_scheduled(scheduled.stdout, "kernel", *inputs)
-    got = npujax.parse(kernel.text, block_dim=20, max_buffer_count_tuning=100)(*inputs)
-    got = got if isinstance(got, tuple) else (got,)
-    # Scheduling leaves a reshape of a result to the caller.
-    assert_same_results(got, [array.reshape(like.shape) for array, like in zip(want, got, strict=True)])
+    if scheduled.returncode or "SHALLOW_VV" in scheduled.stdout:
+        raise Skipped("the scheduling pass alone does not tile")
+    sources = [x for n, x in enumerate(inputs) if f"outs(%arg{n} " not in kernel.text]
+    want, _ = run_scheduled(scheduled.stdout, "kernel", *sources)
+    assert_same_results(npujax.parse(kernel.text, block_dim=20, max_buffer_count_tuning=100)(*inputs), want)
 
 
 def report(checks):
@@ -102,6 +100,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("kind", choices=["corpus", "random", "loops"], nargs="?", default="corpus")
     parser.add_argument("--match", default="", help="only files whose path holds this")
+    parser.add_argument("--min-elements", type=int, default=0)
     parser.add_argument("--max-elements", type=int, default=200_000_000)
     parser.add_argument("--specials", action="store_true", help="mix in NaN, infinities and subnormals")
     parser.add_argument("--first", type=int, default=10_000)

@@ -68,6 +68,8 @@ def convert(x, dtype, mode="rint", as_unsigned=False, clamp=False):
     """`x` as `dtype`. Integers on either side are read as signed unless told otherwise."""
     if not is_float(x.dtype):
         x = unsigned(x) if as_unsigned or x.dtype.kind == "u" else signed(x)
+    elif is_float(dtype) and x.itemsize < dtype.itemsize:
+        return x.astype(dtype)
     if is_float(dtype):
         # The x87 long double holds every 64-bit integer.
         return rounded(

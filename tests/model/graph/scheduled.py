@@ -18,9 +18,9 @@ class Tiling(NamedTuple):
 
 
 def run_scheduled(text, name, *inputs, multi_core=False):
-    """(results, tiling) of a kernel with static shapes, given the arguments of its source function.
+    """(results, tiling) of a kernel with static shapes, given its inputs.
 
-    The outputs that scheduling adds as arguments start as zeros. With `multi_core` the kernel runs once
+    Its outputs, which scheduling puts after them, start as zeros. With `multi_core` the kernel runs once
     for each core that shares its reduce, in core order, on the same output.
     """
     function, tiling_name = read(text).functions[name], f"{name}_tiling_function"

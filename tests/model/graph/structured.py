@@ -10,6 +10,8 @@ from tests.model.graph.pointwise import elemwise, vector_compare
 from tests.model.graph.tensors import Unfilled
 from tests.model.graph.text import Block, Op, affine_map, apply_map, separated, types_in
 
+BLOCK = 1 << 19
+
 
 def implicitly_cast(op, x, dtype):
     """An operand in the type of the result, as linalg-style ops take it."""
@@ -20,52 +22,58 @@ def implicitly_cast(op, x, dtype):
 
 
 def _mapping(compute):
+    """Elementwise work goes block by block, or its float64 temporaries would outgrow memory."""
+
     def run(frame, op):
-        (out,) = frame.group(op, "outs")
-        return np.broadcast_to(compute(op, out, *map(np.asarray, frame.group(op, "ins"))), out.shape)
+        (out,), xs = frame.group(op, "outs"), [np.asarray(x) for x in frame.group(op, "ins")]
+        if out.size <= BLOCK or not any(x.ndim for x in xs):
+            return np.broadcast_to(compute(frame, op, out, *xs), out.shape)
+        result, axis = np.empty(out.shape, out.dtype), int(np.argmax(out.shape))
+        step = max(out.shape[axis] * BLOCK // out.size, 1)
+        for start in range(0, out.shape[axis], step):
+            block = (*[slice(None)] * axis, slice(start, start + step))
+            result[block] = compute(frame, op, out[block], *(x[block] if x.ndim else x for x in xs))
+        return result
 
     return run
 
 
 def _elemwise(default):
-    def compute(op, out, *xs):
+    def compute(frame, op, out, *xs):
         return elemwise(op.attribute("fun", default), *(implicitly_cast(op, x, out.dtype) for x in xs))
 
     return _mapping(compute)
 
 
-def _copy(op, out, x):
+def _copy(frame, op, out, x):
     return implicitly_cast(op, x, out.dtype)
 
 
-def _select(op, out, mask, *choices):
+def _select(frame, op, out, mask, *choices):
     return np.where(mask, *(implicitly_cast(op, x, out.dtype) for x in choices))
 
 
-def _store(op, out, x):
+def _store(frame, op, out, x):
     kind = op.attribute("atomic_kind", "none")
     funs = {"and": "vand", "or": "vor", "xor": "vxor", "umax": "max_unsigned", "umin": "min_unsigned"}
     if kind == "none" or isinstance(out, Unfilled):
-        return _copy(op, out, x)
+        return _copy(frame, op, out, x)
     return elemwise(funs.get(kind, kind), out, x)
 
 
-def _cast(frame, op):
-    x, out = map(np.asarray, frame.get(op.operands))
+def _cast(frame, op, out, x):
     source, target = (types_in([op.after(word)])[0].element for word in ("ins", "outs"))
     mode, mark = op.attribute("round_mode", "rint"), frame.overflow_marks.get(op.results[0])
     wraps = op.attribute("enable_overflow", "true") == "true" or mode == "truncwithoverflow"
     mode = mode.removesuffix("withoverflow")
     if op.attribute("cast") == "bitcast":
-        result = x.view(out.dtype)
-    elif target == "i1":
-        result = (wide(x) if is_float(x.dtype) else x) != 0
-    elif source == target and is_float(x.dtype):
-        result = rounded(whole(x, mode), x.dtype)
-    else:
-        as_unsigned = op.attribute("cast") == "cast_unsigned" or source == "i1"
-        result = convert(x, out.dtype, mode, as_unsigned, clamp=mark == "saturate" or not wraps)
-    return np.broadcast_to(result, out.shape)
+        return x.view(out.dtype)
+    if target == "i1":
+        return (wide(x) if is_float(x.dtype) else x) != 0
+    if source == target and is_float(x.dtype):
+        return rounded(whole(x, mode), x.dtype)
+    as_unsigned = op.attribute("cast") == "cast_unsigned" or source == "i1"
+    return convert(x, out.dtype, mode, as_unsigned, clamp=mark == "saturate" or not wraps)
 
 
 def _short_body(op, count):
@@ -197,11 +205,11 @@ OPS = {
     "hfusion.load": _mapping(_copy),
     "hfusion.store": _mapping(_store),
     "hfusion.compare": _mapping(
-        lambda op, out, a, b: vector_compare(op.attribute("compare_fn", "veq"), a, b)
+        lambda frame, op, out, a, b: vector_compare(op.attribute("compare_fn", "veq"), a, b)
     ),
     "hfusion.select": _mapping(_select),
     "linalg.select": _mapping(_select),
-    "hfusion.cast": _cast,
+    "hfusion.cast": _mapping(_cast),
     "linalg.reduce": _reduce,
     "linalg.map": _map,
     "linalg.generic": _generic,

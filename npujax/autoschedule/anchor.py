@@ -79,6 +79,37 @@ def find_anchor(graph: Graph, more_ties: Iterator[Tie]) -> Anchor:
     )
 
 
+def positions_in(kernel: Graph, counted: Graph, anchor: Anchor) -> dict[Value, tuple[int | None, ...]]:
+    """Add the values that the compiler's folds replaced, which get their axes from their neighbours."""
+    positions = dict(anchor.positions)
+    missing = [v for v in kernel.values() if v.type.rank and None in positions.get(v, (None,))]
+    if all(role(kernel.producers.get(value)) is Role.EMPTY or value in kernel.args for value in missing):
+        return positions
+    reduces = {
+        (node.at, node.inputs[0].type.rank): node for node in counted.nodes if role(node) is Role.REDUCE
+    }
+    twins = list(zip(kernel.results, counted.results, strict=True))
+    for node in kernel.nodes:
+        if role(node) is Role.REDUCE and (twin := reduces.get((node.at, node.inputs[0].type.rank))):
+            twins.append((node.inputs[0], twin.inputs[0]))
+    tied = _Classes()
+    for a, b, _ in (
+        *(tie for node in kernel.nodes for tie in _ties(kernel, node)),
+        *(tie for pair in twins for tie in _by_position(*pair)),
+    ):
+        tied.join(a, b)
+    known: dict[Axis, set[int]] = {}
+    for value, places in anchor.positions.items():
+        for number, place in enumerate(places):
+            known.setdefault(tied.find((value, number)), set()).update(() if place is None else (place,))
+    for value in missing:
+        found: list[int | None] = []
+        for axis, _ in _axes(value):
+            found.append(min(known.get(tied.find(axis), set()).difference(found), default=None))
+        positions[value] = tuple(found)
+    return positions
+
+
 def _axes(value: Value) -> Iterator[tuple[Axis, int | None]]:
     return (((value, axis), size) for axis, size in enumerate(value.type.shape))
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from npujax.autoschedule.info import KernelInfo
-from npujax.autoschedule.nest import Compute, For, Nest, Part, Reduction, Statement, Tile
+from npujax.autoschedule.nest import Compute, Fold, For, Nest, Part, Reduction, Statement, Tile
 from npujax.graph import dims
 from npujax.graph.dims import Sizes
 from npujax.graph.ir import Node
@@ -47,21 +47,21 @@ class _Timeline:
         for statement in body:
             if isinstance(statement, Compute):
                 self._compute(statement)
-                continue
-            self._define(
-                statement.accumulators if isinstance(statement, Reduction) else statement.results, None
-            )
-            self._step += 1
-            self._open_loops.append((self._step, []))
-            self.visit(statement.body)
-            if isinstance(statement, For):
-                self._use(statement.yields)
-            else:
-                self._use(statement.operands[number].tile for number in range(len(statement.results)))
-            self._use(self._open_loops.pop()[1])
-            self._step += 1
-            if isinstance(statement, Reduction):
+            elif isinstance(statement, Fold):
                 self._fold(statement)
+            else:
+                self._loop(statement)
+            self._step += 1
+
+    def _loop(self, statement: For | Reduction) -> None:
+        self._define(statement.results, None if isinstance(statement, For) else statement.node)
+        self._step += 1
+        self._open_loops.append((self._step, []))
+        self.visit(statement.body)
+        self._use(
+            statement.yields if isinstance(statement, For) else (part.tile for part in statement.inputs)
+        )
+        self._use([*self._open_loops.pop()[1], *statement.results])
 
     def _compute(self, statement: Compute) -> None:
         node, parts = statement.node, list(statement.operands.values())
@@ -69,7 +69,7 @@ class _Timeline:
         self._define(statement.results, node)
         result = statement.results[0]
         if role(node) is Role.REDUCE and result.in_ub:
-            self._add_scratch([statement.operands[n] for n in range(len(statement.results))], node)
+            self._reduce(statement, [statement.operands[n] for n in range(len(statement.results))], node)
         elif role(node) is Role.BROADCAST and result.value.type.rank - 1 in node.attrs["dimensions"]:
             rows = math.prod(shape := tile_shape(result, self._sizes)[:-1])
             if rows > 1:  # each source element is first spread over one block
@@ -85,18 +85,22 @@ class _Timeline:
         if self._multi_buffer and self._open_loops and role(node) in (Role.LOAD, Role.STORE):
             moved = result if role(node) is Role.LOAD else parts[0]
             self._scratch.append(self._buffer(moved, node, f"{result.value}.second"))
-        self._step += 1
 
-    def _fold(self, statement: Reduction) -> None:
-        inits = [part.tile for number, part in statement.operands.items() if number >= len(statement.results)]
-        self._use([*statement.accumulators, *inits])
-        self._define(statement.results, statement.node)
-        self._add_scratch(statement.accumulators, statement.node)
-        self._step += 1
+    def _fold(self, statement: Fold) -> None:
+        lanes, node = statement.reduction.results, statement.reduction.node
+        self._use([*lanes, *(part.tile for part in statement.operands.values())])
+        self._reduce(statement, lanes, node)
 
-    def _add_scratch(self, inputs: Sequence[Tile | Part], node: Node) -> None:
-        for tile, result in zip(inputs, node.results, strict=True):
-            self._scratch.append(self._buffer(tile, node, f"{result}.scratch"))
+    def _reduce(self, statement: Compute | Fold, inputs: Sequence[Tile | Part], node: Node) -> None:
+        """The result may overwrite its init. The first fold leaves half of the input in a scratch buffer."""
+        self._define(statement.results, node)
+        for number, (tile, result) in enumerate(zip(inputs, statement.results, strict=True), len(inputs)):
+            init = statement.operands.get(number)
+            self._in_place.append((result, [init.tile] if init and init.tile.window == result.window else []))
+            whole = self._buffer(tile, node, f"{result.value}.scratch")
+            if whole.logical_bytes > self._buffers[result].logical_bytes:
+                logical, padded = whole.logical_bytes // 2, aligned(whole.padded_bytes // 2)
+                self._scratch.append(dataclasses.replace(whole, logical_bytes=logical, padded_bytes=padded))
 
     def _define(self, tiles: Iterable[Tile], node: Node | None) -> None:
         self._buffers.update(

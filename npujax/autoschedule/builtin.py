@@ -1,7 +1,7 @@
 """The guide's two schedulers, written with the public interface alone."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from npujax.autoschedule.flatten import is_flattenable
@@ -28,7 +28,7 @@ class AnyPBRScheduler(Scheduler):
             info.interchange(n.inputs[0])[axis] for n in info.reduces for axis in n.attrs["dimensions"]
         }
         parallel = [axis for axis in range(info.rank) if axis not in reduced]
-        schedule, outer = _tile_outputs(info, tiling, schedule, parallel, names)
+        schedule, outer = _tile_outputs(info, tiling, schedule, [None, *parallel], names)
         for loop in outer:
             schedule = schedule.bind_to_cores(loop, cores)
         # Outputs that span a split axis come from a second loop, which loads and computes afresh.
@@ -52,13 +52,21 @@ def _split_axes(info: KernelInfo, tiling: Tiling, reduce: Node) -> dict[int, int
 
 
 def _tile_outputs(
-    info: KernelInfo, tiling: Tiling, schedule: Schedule, anchor_axes: list[int], names: Iterator[str]
+    info: KernelInfo,
+    tiling: Tiling,
+    schedule: Schedule,
+    anchor_axes: Sequence[int | None],
+    names: Iterator[str],
 ) -> tuple[Schedule, list[str]]:
-    """Tile the stores along these axes, in one loop for all that have the same ranges. Return the loops."""
+    """Tile the stores along these axes, in one loop for all that have the same ranges. Return the loops.
+
+    None stands for an axis that only the kernel as written has, and the compiler folds away.
+    """
     groups: dict[Any, list[list[str]]] = {}
     for store, stage in schedule.stages().items():
         places = info.interchange(schedule.origin(store.result))
-        tiles = {places.index(axis): tiling.tile_sizes[axis] for axis in anchor_axes if axis in places}
+        axes = [axis for wanted in anchor_axes for axis, place in enumerate(places) if place == wanted]
+        tiles = {axis: 1 if (place := places[axis]) is None else tiling.tile_sizes[place] for axis in axes}
         if tiles:
             ranges = [(places[axis], schedule.shape(store)[axis]) for axis in tiles]
             loops = [next(names) for _ in tiles]

@@ -35,7 +35,14 @@ _FOLDS = joined(
 
 def counted_form(kernel: Graph) -> Graph:
     """A load for each input and a store for each result, tidied and put in the compiler's order."""
-    graph = edited(_with_stores(_with_loads(kernel)), _tidy)
+    # The compiler knows nothing of this attribute, which would keep equal ops from merging.
+    nodes = (
+        node.replace(attrs={k: v for k, v in node.attrs.items() if k != "unfilled"})
+        if "unfilled" in node.attrs
+        else node
+        for node in kernel.nodes
+    )
+    graph = edited(_with_stores(_with_loads(kernel.replace(nodes=tuple(nodes)))), _tidy)
     graph = without_dead_nodes(in_breadth_first_order(_with_output_arguments(graph)))
     graph = slices.with_slices_moved_up(graph)
     return with_slices_reloaded(graph) if any(node.op in SLICES for node in graph.nodes) else graph

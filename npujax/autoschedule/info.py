@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from npujax.autoschedule import alignment
-from npujax.autoschedule.anchor import Anchor, Tie, find_anchor
+from npujax.autoschedule.anchor import Anchor, Tie, find_anchor, positions_in
 from npujax.autoschedule.buffer_count import buffer_count, structured_tensors
 from npujax.autoschedule.counted import counted_form
-from npujax.autoschedule.schedule import loops_of_op
 from npujax.graph import dims
 from npujax.graph.dims import Dim, Shape
 from npujax.graph.ir import Graph, Node, Value
@@ -88,7 +87,7 @@ def collect_info(kernel: Graph, shapes: Shapes, options: Options) -> KernelInfo:
         kernel,
         counted,
         _extents(anchor, shapes, counted),
-        _positions(kernel, anchor),
+        positions_in(kernel, counted, anchor),
         tuple(sorted(place for place in places if place is not None)),
         smallest_bits,
         buffer_count(counted, options),
@@ -112,24 +111,6 @@ def _extents(anchor: Anchor, shapes: Shapes, counted: Graph) -> Shape:
         return functools.reduce(dims.maximum, sizes, static)
 
     return tuple(map(extent, anchor.static_sizes, anchor.dynamic_axes))
-
-
-def _positions(kernel: Graph, anchor: Anchor) -> dict[Value, tuple[int | None, ...]]:
-    """Values that the compiler's folds replaced take their axes from the ops around them."""
-    positions = {value: places for value, places in anchor.positions.items() if None not in places}
-    nodes = [node for node in kernel.nodes if is_tiled(node)]
-    for node in (*nodes, *reversed(nodes), *nodes):
-        values, maps = (*node.operands, *node.results), loops_of_op(node)
-        if all(value in positions or not value.type.rank for value in (*node.inputs, *node.results)):
-            continue
-        pairs = list(zip(values, (*maps.operands, *maps.results), strict=True))
-        known = {
-            k: at for v, along in pairs if v in positions for k, at in zip(along, positions[v], strict=True)
-        }
-        for value, along in pairs:
-            if all(loop in known for loop in along) and len({known[loop] for loop in along}) == len(along):
-                positions.setdefault(value, tuple(known[loop] for loop in along))
-    return {**anchor.positions, **positions}
 
 
 def _equal_empties(graph: Graph, shapes: Shapes) -> Iterator[Tie]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from npujax.autoschedule.loops import Cut, Loop
-from npujax.autoschedule.nest import Compute, For, Nest, Part, Reduction, Statement, Tile, Window
+from npujax.autoschedule.nest import Compute, Fold, For, Nest, Part, Reduction, Statement, Tile, Window
 from npujax.autoschedule.schedule import Schedule, loops_of_op, reads_gm
 from npujax.diagnostics import error
 from npujax.graph.ir import Node, Value
@@ -160,15 +160,14 @@ class _Interpreter:
         assert body.loop and body.outer
         count = len(node.results)
         inputs = yield self._operands(node, cuts, body, range(count))
-        inits = yield self._operands(node, cuts, body.outer, range(count, 2 * count))
         accumulators = tuple(
             Tile(Value(f"{result.name}.lanes", value.type), inputs[0].window, inputs[0].tile.shape, True)
             for value, result in zip(node.inputs, node.results, strict=True)
         )
-        results = tuple(self.tile(*key) for key in _result_windows(node, cuts))
-        body.outer.add(
-            Reduction(body.loop, tuple(body.statements), node, inputs | inits, accumulators, results)
-        )
+        reduction = Reduction(body.loop, tuple(body.statements), node, tuple(inputs.values()), accumulators)
+        body.outer.add(reduction)
+        inits = yield self._operands(node, cuts, body.outer, range(count, 2 * count))
+        body.outer.add(Fold(reduction, inits, tuple(self.tile(*key) for key in _result_windows(node, cuts))))
 
 
 def _result_windows(node: Node, cuts: Cuts) -> list[tuple[Value, Window]]:

@@ -20,8 +20,18 @@ from npujax.targets import UB_ALIGNMENT
 
 
 def memory_faults(plan: KernelPlan) -> list[Diagnostic]:
-    found = [_overflow(plan)] if plan.layout.peak > plan.layout.capacity else list(_oversized(plan))[:1]
-    return found + list(_misaligned(plan))[:1]
+    overflows = plan.layout.peak > plan.layout.capacity
+    if _is_the_compilers(plan):  # its tiles follow its own rules of size and alignment
+        return [_overflow(plan)] if overflows else []
+    return ([_overflow(plan)] if overflows else list(_oversized(plan))[:1]) + list(_misaligned(plan))[:1]
+
+
+def _is_the_compilers(plan: KernelPlan) -> bool:
+    planner = plan.planner
+    if type(planner.scheduler) is not AnyPBRScheduler:
+        return False
+    own = planner.scheduler.tiling(plan.info) if planner.is_forced else planner.tiling
+    return own.evaluated(plan.sizes).tile_sizes == plan.tiling.tile_sizes
 
 
 def _overflow(plan: KernelPlan) -> Diagnostic:
@@ -75,13 +85,7 @@ def _oversized(plan: KernelPlan) -> Iterator[Diagnostic]:
 
 
 def _misaligned(plan: KernelPlan) -> Iterator[Diagnostic]:
-    """The compiler's own tiles follow its own rules. Other tiles must start their rows on a block."""
-    info, planner = plan.info, plan.planner
-    if type(planner.scheduler) is AnyPBRScheduler and (
-        not planner.is_forced
-        or planner.scheduler.tiling(info).evaluated(plan.sizes).tile_sizes == plan.tiling.tile_sizes
-    ):
-        return
+    info = plan.info
     for statement in walk(plan.nest.body):
         if not isinstance(statement, Compute) or role(statement.node) not in (Role.LOAD, Role.STORE):
             continue

@@ -54,17 +54,25 @@ class For:
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """A reduce that takes its inputs one tile a step into `accumulators`, and then folds those."""
+    """A loop that combines one tile of a reduce's inputs a step, lane by lane, into accumulators."""
 
     loop: Loop
     body: tuple[Statement, ...]
     node: Node
-    operands: Mapping[int, Part]  # inputs from inside the loop, inits from outside
-    accumulators: tuple[Tile, ...]
+    inputs: tuple[Part, ...]
+    results: tuple[Tile, ...]  # the accumulators
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """Reduces the accumulators of a Reduction, and combines them with the inits."""
+
+    reduction: Reduction
+    operands: Mapping[int, Part]  # the inits that are filled
     results: tuple[Tile, ...]
 
 
-Statement: TypeAlias = Compute | For | Reduction
+Statement: TypeAlias = Compute | For | Reduction | Fold
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,7 @@ class Nest:
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
-        if not isinstance(statement, Compute):
+        if isinstance(statement, For | Reduction):
             yield from walk(statement.body)
 
 
@@ -101,14 +109,14 @@ def _lines(body: Sequence[Statement], indent: str = "") -> Iterator[str]:
         return ", ".join(map(str, items))
 
     for statement in body:
-        if isinstance(statement, Compute):
-            if statement.results[0].value.type.is_tensor:
-                call = f"{op_name(statement.node)}({listed(statement.operands.values())})"
-                yield f"{indent}{listed(statement.results)} = {call}"
-            continue
-        yield f"{indent}{statement.loop}:"
-        yield from _lines(statement.body, indent + "  ")
-        if isinstance(statement, Reduction):
-            inputs = tuple(statement.operands[number] for number in range(len(statement.results)))
-            yield f"{indent}  accumulate {listed(inputs)} lane by lane"
-            yield f"{indent}{listed(statement.results)} = {op_name(statement.node)}(the lanes)"
+        if isinstance(statement, For | Reduction):
+            yield f"{indent}{statement.loop}:"
+            yield from _lines(statement.body, indent + "  ")
+            if isinstance(statement, Reduction):
+                names = listed(tile.value for tile in statement.results)
+                yield f"{indent}  combine {listed(statement.inputs)} into {names}"
+        elif statement.results[0].value.type.is_tensor:
+            source = statement.reduction if isinstance(statement, Fold) else statement
+            lanes = [tile.value for tile in source.results] if isinstance(statement, Fold) else []
+            operands = listed((*lanes, *statement.operands.values()))
+            yield f"{indent}{listed(statement.results)} = {op_name(source.node)}({operands})"

@@ -14,11 +14,19 @@ def inline_calls(module: Module) -> tuple[Graph, tuple[Graph, ...]]:
     nodes: list[Node] = []
     kernels: list[Graph] = []
     visits: Counter[str] = Counter()
+    own = (value for node in module.entry.nodes if node.op != "func.call" for value in node.results)
+    names = {value.name for value in (*module.entry.args, *own)}
 
     def visit(function: Graph, args: tuple[Value, ...], in_kernel: bool) -> tuple[Value, ...]:
         visits[function.name] += 1
         repeat = f".{visits[function.name]}" if visits[function.name] > 1 else ""
-        prefix = "%" if function is module.entry else f"%{function.name}{repeat}."
+
+        def copy(value: Value) -> Value:
+            """A value keeps its name, unless another function has used it."""
+            is_free = function is module.entry or value.name not in names
+            names.add(value.name)
+            return Value(value.name if is_free else f"%{function.name}{repeat}.{value.name[1:]}", value.type)
+
         is_kernel = function.place == "DEVICE" and not in_kernel
         args = _distinct(args, nodes) if is_kernel else args
         values, start = dict(zip(function.args, args, strict=True)), len(nodes)
@@ -27,7 +35,7 @@ def inline_calls(module: Module) -> tuple[Graph, tuple[Graph, ...]]:
             if node.op == "func.call":
                 results = visit(module.functions[node.attrs["callee"]], node.inputs, in_kernel or is_kernel)
             else:
-                results = tuple(Value(prefix + value.name[1:], value.type) for value in node.results)
+                results = tuple(map(copy, node.results))
                 nodes.append(node.replace(results=results))
             values.update(zip(node.results, results, strict=True))
         results = tuple(values[value] for value in function.results)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from npujax.autoschedule.loops import Cut
-from npujax.autoschedule.nest import Compute, For, Nest, Part, Reduction, Statement, Tile
+from npujax.autoschedule.nest import Compute, Fold, For, Nest, Part, Reduction, Statement, Tile
 from npujax.graph import dims
 from npujax.graph.dims import Dim
 from npujax.graph.ir import Value
@@ -65,10 +65,15 @@ class _Body:
 
     def run(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
-            if isinstance(statement, Compute):
-                results = self._compute(statement)
-            else:
-                results = self._for(statement) if isinstance(statement, For) else self._reduction(statement)
+            match statement:
+                case Compute():
+                    results = self._compute(statement)
+                case For():
+                    results = self._for(statement)
+                case Reduction():
+                    results = self._reduction(statement)
+                case Fold():
+                    results = self._fold(statement)
             self.arrays.update(zip(statement.results, results, strict=True))
 
     def _size(self, dim: Dim) -> int:
@@ -159,14 +164,14 @@ class _Body:
 
     def _reduction(self, statement: Reduction) -> Arrays:
         """Cores are further lanes: a step of the first axis holds one tile for each."""
-        loop, node, source = statement.loop, statement.node, statement.accumulators[0]
+        loop, node, source = statement.loop, statement.node, statement.results[0]
         combiners, cores = reducing.combiners(self.frame, node), self._size(loop.cores)
         widths = {cut: self._size(cut.tile) * (cores if cut == loop.cuts[0] else 1) for cut in loop.cuts}
         lanes = {source.window.index(cut): width for cut, width in widths.items()}
 
         def step(body: _Body, totals: Arrays) -> Arrays:
             body.run(statement.body)
-            inputs = [body._read(statement.operands[number]) for number in range(len(combiners))]
+            inputs = map(body._read, statement.inputs)
             return [
                 combiner.accumulate(total, combiner.as_tiles(body._masked(x, source, lanes, combiner), lanes))
                 for combiner, total, x in zip(combiners, totals, inputs, strict=True)
@@ -177,22 +182,23 @@ class _Body:
         if all(
             isinstance(self._true_size(dim), int) for dim in (loop.cores, *(cut.tile for cut in loop.cuts))
         ):
-            totals = self._walk(list(self._steps(statement, widths).items()), step, totals)
-        else:
-            totals = self._walk_at_run_time(loop.cuts, loop.cores, step, totals)
-        counts = [
-            self._true_size(cut.tile if (cut := source.window[axis]) else source.shape[axis])
-            for axis in combiners[0].axes
-        ]
-        outside = {n: self._read(part) for n, part in statement.operands.items() if n >= len(combiners)}
-        seed = self.options.order_seed
-        order = np.arange(cores) if seed is None else np.random.default_rng(seed % 2**64).permutation(cores)
+            return self._walk(list(self._steps(statement, widths).items()), step, totals)
+        return self._walk_at_run_time(loop.cuts, loop.cores, step, totals)
+
+    def _fold(self, statement: Fold) -> Arrays:
+        loop, node, lanes = statement.reduction.loop, statement.reduction.node, statement.reduction.results
+        window, cores, seed = lanes[0].window, self._size(loop.cores), self.options.order_seed
+        combiners = reducing.combiners(self.frame, node)
+        extents = [cut.tile if cut else size for cut, size in zip(window, lanes[0].shape, strict=True)]
+        counts = [self._true_size(extents[axis]) for axis in combiners[0].axes]
+        inits = reducing.inits(
+            self.frame, node, {n: self._read(part) for n, part in statement.operands.items()}
+        )
         results = []
-        for combiner, init, total in zip(
-            combiners, reducing.inits(self.frame, node, outside), totals, strict=True
-        ):
-            parts = combiner.fold_cores(total, counts, source.window.index(loop.cuts[0]), cores)
-            parts = parts if seed is None else parts[order.astype(np.int32)]
+        for combiner, init, tile in zip(combiners, inits, lanes, strict=True):
+            parts = combiner.fold_cores(self.arrays[tile], counts, window.index(loop.cuts[0]), cores)
+            if seed is not None:
+                parts = parts[np.random.default_rng(seed % 2**64).permutation(cores).astype(np.int32)]
             results.append(combiner.accumulate(jnp.broadcast_to(init, parts.shape[1:]), parts))
         return results
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from npujax.autoschedule.limits import memory_faults
-from npujax.autoschedule.nest import Compute, For, Reduction, op_name, walk
+from npujax.autoschedule.nest import Compute, Fold, For, Reduction, op_name, walk
 from npujax.autoschedule.plan import KernelPlan
 from npujax.diagnostics import Diagnostic, diagnostic
 from npujax.graph import dims
@@ -129,7 +129,11 @@ class GraphPlan:
 def _reductions(plan: KernelPlan) -> Iterator[dict[str, Any]]:
     seen: set[Node] = set()
     for statement in walk(plan.nest.body):
-        if isinstance(statement, For) or role(statement.node) is not Role.REDUCE or statement.node in seen:
+        if (
+            isinstance(statement, For | Fold)
+            or role(statement.node) is not Role.REDUCE
+            or statement.node in seen
+        ):
             continue
         seen.add(node := statement.node)
         tiles, cores = {}, 1
@@ -144,7 +148,7 @@ def _reductions(plan: KernelPlan) -> Iterator[dict[str, Any]]:
 
 
 def _cut_axes(plan: KernelPlan, reduction: Reduction) -> dict[str, int]:
-    window = reduction.accumulators[0].window
+    window = reduction.results[0].window
     return {str(window.index(cut)): dims.evaluate(cut.tile, plan.sizes) for cut in reduction.loop.cuts}
 
 

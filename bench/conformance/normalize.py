@@ -1,4 +1,4 @@
-"""How often the rewrites agree with the compiler. Run as `python -m bench.conformance.normalize [COUNT [SEED]]`."""
+"""Compares rewrites with the compiler's: `python -m bench.conformance.normalize [COUNT [SEED]]`."""
 
 import sys
 import time

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import sympy
 
+from npujax.diagnostics import Error
 from npujax.fusion.normalize import normalize_ops, normalized
 from npujax.graph.ir import INDEX
 from npujax.graph.mlir.reader import read_module
@@ -112,13 +113,17 @@ def _counts(graph):
 
 
 def count_miss(path, case):
-    """How the op counts after normalize-ops alone differ from the recorded ones; None if it changes nothing."""
+    """How the op counts after normalize-ops alone differ from the record; None if it changes nothing."""
     recorded = case["runs"][0].get("remaining", case["ops"])
     if recorded == case["ops"]:
         return None
     wrong = []
     for name, want in recorded.items():
-        got = _counts(normalize_ops(read_module(path.read_text(encoding="utf-8"), path.name, name).entry))
+        try:
+            graph = read_module(path.read_text(encoding="utf-8"), path.name, name).entry
+        except Error as refusal:
+            return f"unreadable: {refusal.diagnostics[0].message}"
+        got = _counts(normalize_ops(graph))
         if got != Counter(want):
             wrong.append(f"{name} lacks {dict(Counter(want) - got)} and adds {dict(got - Counter(want))}")
     return "; ".join(wrong)

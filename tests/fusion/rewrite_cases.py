@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 FLOATS, INTEGERS = ("f32", "f16", "bf16"), ("i8", "i16", "i32", "i64")
 ROUNDINGS = ("rint", "round", "floor", "ceil", "trunc", "odd", "truncwithoverflow")
@@ -278,3 +279,114 @@ def chain(length):
         else:
             x = kernel.call("hfusion", "rsqrt", x)
     return kernel.text(x)
+
+
+def _function(parameters, results, body):
+    place = "attributes {hacc.entry, hacc.function_kind = #hacc.function_kind<DEVICE>}"
+    text = f"func.func @kernel({parameters}) -> ({results}) {place} {{{body}}}\n"
+    return re.sub(r"\bT<", "tensor<", text)
+
+
+STRUCTURES = {
+    "a bf16 sum in a loop": _function(
+        "%x: T<8xbf16>, %start: T<8xbf16>",
+        "T<8xbf16>",
+        """
+        %zero = arith.constant 0 : index
+        %one = arith.constant 1 : index
+        %turns = arith.constant 40 : index
+        %square = arith.mulf %x, %x : T<8xbf16>
+        %sum = scf.for %i = %zero to %turns step %one iter_args(%acc = %start) -> T<8xbf16> {
+          %next = arith.addf %acc, %square : T<8xbf16>
+          scf.yield %next : T<8xbf16>
+        }
+        return %sum : T<8xbf16>
+        """,
+    ),
+    "an exponent from outside a loop": _function(
+        "%x: T<8xf32>",
+        "T<8xf32>, T<8xf32>",
+        """
+        %zero = arith.constant 0 : index
+        %one = arith.constant 1 : index
+        %turns = arith.constant 3 : index
+        %two = arith.constant dense<2.0> : T<8xf32>
+        %power = scf.for %i = %zero to %turns step %one iter_args(%acc = %x) -> T<8xf32> {
+          %next = math.powf %acc, %two : T<8xf32>
+          scf.yield %next : T<8xf32>
+        }
+        %negated = arith.negf %power : T<8xf32>
+        return %power, %negated : T<8xf32>, T<8xf32>
+        """,
+    ),
+    "masks behind reshapes": _function(
+        "%a: T<16xi1>, %b: T<2x8xi1>",
+        "T<16xi1>",
+        """
+        %rows = tensor.expand_shape %a [[0, 1]] output_shape [2, 8] : T<16xi1> into T<2x8xi1>
+        %both = arith.andi %rows, %b : T<2x8xi1>
+        %flat = tensor.collapse_shape %both [[0, 1]] : T<2x8xi1> into T<16xi1>
+        return %flat : T<16xi1>
+        """,
+    ),
+    "alternating slices": _function(
+        "%x: T<3x8xf32>",
+        "T<3x8xf32>",
+        """
+        %even = tensor.extract_slice %x[0, 0] [3, 4] [1, 2] : T<3x8xf32> to T<3x4xf32>
+        %odd = tensor.extract_slice %x[0, 1] [3, 4] [1, 2] : T<3x8xf32> to T<3x4xf32>
+        %half = tensor.insert_slice %odd into %x[0, 0] [3, 4] [1, 2] : T<3x4xf32> into T<3x8xf32>
+        %swapped = tensor.insert_slice %even into %half[0, 1] [3, 4] [1, 2] : T<3x4xf32> into T<3x8xf32>
+        return %swapped : T<3x8xf32>
+        """,
+    ),
+    "an inserted row": _function(
+        "%x: T<5x8xi8>, %row: T<1x8xi8>",
+        "T<5x8xi8>",
+        """
+        %joined = tensor.insert_slice %row into %x[2, 0] [1, 8] [1, 1] : T<1x8xi8> into T<5x8xi8>
+        return %joined : T<5x8xi8>
+        """,
+    ),
+    "consecutive reduces": _function(
+        "%x: T<3x4x5xi32>, %start: T<3x4xi32>, %next: T<3xi32>",
+        "T<3xi32>",
+        """
+        %a = linalg.reduce { arith.addi } ins(%x : T<3x4x5xi32>) outs(%start : T<3x4xi32>) dimensions = [2]
+        %b = linalg.reduce { arith.addi } ins(%a : T<3x4xi32>) outs(%next : T<3xi32>) dimensions = [1]
+        %c = arith.muli %b, %b : T<3xi32>
+        return %c : T<3xi32>
+        """,
+    ),
+    "a cast of a constant": _function(
+        "%x: T<3xf32>",
+        "T<3xf32>",
+        """
+        %numbers = arith.constant dense<[-1, 2, 3]> : T<3xi32>
+        %out = tensor.empty() : T<3xf32>
+        %floats = hfusion.cast ins(%numbers : T<3xi32>) outs(%out : T<3xf32>) -> T<3xf32>
+        %sum = arith.addf %x, %floats : T<3xf32>
+        return %sum : T<3xf32>
+        """,
+    ),
+    "an argmax along the first axis": _function(
+        "%x: T<16x8xf32>",
+        "T<8xf32>, T<8xi64>",
+        """
+        %values = tensor.empty() : T<8xf32>
+        %places = tensor.empty() : T<8xi64>
+        %r:2 = hfusion.reduce_with_index {tie_break_left = true} <max> ins(%x : T<16x8xf32>)
+          outs(%values, %places : T<8xf32>, T<8xi64>) dimensions = [0] -> T<8xf32>, T<8xi64>
+        return %r#0, %r#1 : T<8xf32>, T<8xi64>
+        """,
+    ),
+    "a size that another operand knows": _function(
+        "%x: T<?xf32>, %y: T<8xf32>",
+        "T<?xf32>",
+        """
+        %sum = linalg.elemwise_binary {fun = #linalg.binary_fn<sub>}
+          ins(%x, %y : T<?xf32>, T<8xf32>) outs(%x : T<?xf32>) -> T<?xf32>
+        return %sum : T<?xf32>
+        """,
+    ),
+}

@@ -7,6 +7,7 @@ from npujax.fusion.normalize import scalars
 from npujax.fusion.normalize.retyping import computed_in, mentions
 from npujax.fusion.normalize.rewriting import Rules, rewritten
 from npujax.fusion.normalize.terms import Site, Term
+from npujax.graph.bodies import nodes_within
 from npujax.graph.ir import Graph, Node
 from npujax.graph.ops import OPS
 from npujax.ops.dtypes import BF16, F32, DType
@@ -49,4 +50,5 @@ _RULES = Rules(*scalars.ROWS, (" ".join(_COMPUTING), _in_f32))
 
 
 def legalize_bf16(graph: Graph) -> Graph:
-    return rewritten(graph, _RULES)
+    has_bf16 = any(value.type.dtype == BF16 for node in nodes_within(graph) for value in node.operands)
+    return rewritten(graph, _RULES) if has_bf16 else graph

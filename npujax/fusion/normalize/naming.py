@@ -10,7 +10,7 @@ from npujax.fusion.normalize import scalars
 from npujax.fusion.normalize.rewriting import Rule, Rules, Warnings, edited, rewritten
 from npujax.fusion.normalize.terms import Site, Term
 from npujax.graph.bodies import body_of, nodes_within
-from npujax.graph.ir import INDEX, Graph
+from npujax.graph.ir import INDEX, Graph, Node
 from npujax.graph.ops.arith import constant_elements
 from npujax.graph.ops.regions import operand_numbers
 from npujax.ops.dtypes import BOOL, F16, F32, I8, I16
@@ -141,7 +141,14 @@ def name_elementwise_ops(graph: Graph, warnings: Warnings = None) -> Graph:
             _SPLAT_RULES.for_editor(None, {})
         )  # last, so that the ops which read a splat can still fold
 
-    return edited(graph, name)
+    return edited(graph, name) if any(map(_is_unnamed, nodes_within(graph))) else graph
+
+
+def _is_unnamed(node: Node) -> bool:
+    return (
+        node.op.startswith(("arith.", "math.", "tensor.splat", "linalg.generic"))
+        and node.results[0].type.is_tensor
+    )
 
 
 def refusals(graph: Graph) -> Iterator[Diagnostic]:
@@ -187,4 +194,4 @@ _GENERIC_RULES = Rules(("linalg.generic", _generic_as_function))
 
 
 def name_generics(graph: Graph) -> Graph:
-    return rewritten(graph, _GENERIC_RULES)
+    return rewritten(graph, _GENERIC_RULES) if _GENERIC_RULES.concern(graph) else graph

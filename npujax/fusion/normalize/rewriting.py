@@ -11,6 +11,7 @@ from npujax.fusion.layout.editor import Editor, Step, joined
 from npujax.fusion.layout.editor import Rules as EditorRules
 from npujax.fusion.normalize import loops
 from npujax.fusion.normalize.terms import Site, Term, kind_of
+from npujax.graph.bodies import nodes_within
 from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops import OPS
 from npujax.graph.passes import with_nodes
@@ -30,23 +31,41 @@ _IN_PASSING = joined(
 TRIVIAL_RULES = joined(sizes.DIM_RULES, _IN_PASSING)
 
 
+def _kinds_by_name() -> dict[str, list[tuple[str, str]]]:
+    """For each name that a row may give, the ops and kinds that it stands for."""
+    kinds: dict[str, list[tuple[str, str]]] = {}
+    for op, row in OPS.items():
+        functions = row.attrs["fun"].choices if "fun" in row.attrs else ()
+        for kind in [f"{op.partition('.')[0]}:{fun}" for fun in functions] or [op]:
+            for name in {op, kind}:
+                kinds.setdefault(name, []).append((op, kind))
+    return kinds
+
+
+_KINDS = _kinds_by_name()
+
+
 class Rules:
     """Of the rules for one node, the first that matches is applied."""
 
     def __init__(self, *rows: Row) -> None:
-        self._rules: dict[str, list[Rule]] = {}
-        named = [(frozenset(kinds.split()), rule) for kinds, rule in rows]
-        for op, row in OPS.items():
-            functions = row.attrs["fun"].choices if "fun" in row.attrs else ()
-            for kind in [f"{op.partition('.')[0]}:{fun}" for fun in functions] or [op]:
-                self._rules[kind] = [rule for kinds, rule in named if op in kinds or kind in kinds]
+        self._by_kind: dict[str, list[Rule]] = {}
+        self._ops: set[str] = set()
+        for kinds, rule in rows:
+            for op, kind in (pair for name in kinds.split() for pair in _KINDS[name]):
+                self._by_kind.setdefault(kind, []).append(rule)
+                self._ops.add(op)
+
+    def concern(self, graph: Graph) -> bool:
+        return any(kind_of(node) in self._by_kind for node in nodes_within(graph))
 
     def for_editor(self, warnings: Warnings = None, folds: EditorRules = TRIVIAL_RULES) -> EditorRules:
         inner_steps: set[Step] = set()  # of expansions, as opposed to ops that the user wrote
 
         def visit(editor: Editor, step: Step) -> bool:
-            for rule in self._rules.get(kind_of(step), ()):
-                site = Site(editor, step.node())
+            site = None
+            for rule in self._by_kind.get(kind_of(step), ()):
+                site = site if site and not (site.nodes or site.cautions) else Site(editor, step.node())
                 if (results := _attempt(rule, site)) is not None:
                     is_written = step not in inner_steps
                     added = _replace(editor, step, site, results)
@@ -55,15 +74,13 @@ class Rules:
                         messages = [message for message, always in site.cautions if always or is_written]
                         warnings.extend(warning("rewrite", message, step.at) for message in messages)
                     return True
-            return any(fold(editor, step) for fold in folds.get(step.op, ()))
+            return False
 
-        return dict.fromkeys(OPS, (visit,))
+        return {**folds, **{op: (visit, *folds.get(op, ())) for op in self._ops}}
 
 
-def rewritten(graph: Graph, rules: Rules, warnings: Warnings = None, *, top_down: bool = False) -> Graph:
-    return edited(
-        graph, lambda editor: editor.apply(rules.for_editor(warnings, _IN_PASSING), top_down=top_down)
-    )
+def rewritten(graph: Graph, rules: Rules, warnings: Warnings = None) -> Graph:
+    return edited(graph, lambda editor: editor.apply(rules.for_editor(warnings, _IN_PASSING)))
 
 
 def edited(graph: Graph, edit: Callable[[Editor], None]) -> Graph:
@@ -79,9 +96,7 @@ def _attempt(rule: Rule, site: Site) -> list[Value] | None:
     """An op whose replacement would be ill-typed stays as written: the compiler gives no answer for it."""
     try:
         answer = rule(site)
-    except Error as problem:
-        if problem.diagnostics[0].code not in ("type", "shape"):
-            raise
+    except Error:
         return None
     if answer is None:
         return None

@@ -86,7 +86,10 @@ def _decided_select(site: Site) -> Term | None:
 
 
 ROWS: tuple[Row, ...] = (
-    (" ".join(name for name in OPS if name.startswith(("arith.", "math."))), _on_constants),
+    (
+        " ".join(name for name, op in OPS.items() if op.formula and name.startswith(("arith.", "math."))),
+        _on_constants,
+    ),
     (" ".join(_NEUTRAL), _neutral_operand),
     ("arith.muli arith.andi", _absorbing_zero),
     (" ".join([*_IDEMPOTENT, "arith.subi", "arith.xori"]), _same_operands),

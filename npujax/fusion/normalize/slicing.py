@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from npujax.fusion.layout.editor import Step
-from npujax.fusion.normalize import scalars
 from npujax.fusion.normalize.rewriting import Rules, rewritten
 from npujax.fusion.normalize.terms import Site, Term
 from npujax.graph.ir import INDEX, Graph, Node, Type, Value
@@ -26,14 +25,12 @@ def _gather_by_narrow_indices(site: Site) -> list[Term] | None:
     return site.again([source, indices.to(I32)]) if indices.dtype == I64 else None
 
 
-_DECOMPOSING = Rules(
-    *scalars.ROWS, ("hfusion.isfinite", _finite), ("hfusion.gather", _gather_by_narrow_indices)
-)
+_DECOMPOSING = Rules(("hfusion.isfinite", _finite), ("hfusion.gather", _gather_by_narrow_indices))
 
 
 def decompose(graph: Graph) -> Graph:
     """Histograms and some gathers become scalar loops in the compiler. They stay, and give the same."""
-    return rewritten(graph, _DECOMPOSING)
+    return rewritten(graph, _DECOMPOSING) if _DECOMPOSING.concern(graph) else graph
 
 
 def _channel(node: Node, part: Type, whole: Type) -> int | None:
@@ -130,7 +127,6 @@ def _slice(whole: Term, window: Sequence[Sequence[Size]]) -> Term:
 
 
 _SLICING = Rules(
-    *scalars.ROWS,
     ("tensor.extract_slice", _deinterleave),
     ("tensor.insert_slice", _interleave),
     ("tensor.insert_slice", _concat),
@@ -138,4 +134,4 @@ _SLICING = Rules(
 
 
 def normalize_slice_ops(graph: Graph) -> Graph:
-    return rewritten(graph, _SLICING)
+    return rewritten(graph, _SLICING) if _SLICING.concern(graph) else graph

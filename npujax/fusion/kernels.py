@@ -76,19 +76,21 @@ def as_the_pipeline_outlines(
 def into_kernels(module: Module, options: FusionOptions = _DEFAULTS) -> Module:
     """Put every tensor computation into a DEVICE function with a kind. Never refuses, and keeps all results.
 
-    A shallow kernel is split into its parts; it keeps its kind, but is no DEVICE function any more.
+    A shallow kernel is split into its parts; it keeps its kind, but is no DEVICE function any more. A forced
+    kind spares the kernels that the entry already calls, so a second run changes nothing.
     """
     splitter = _Splitter(module)
 
     def split(function: Graph) -> Graph:
-        kind = options.fusion_kind or function.kind
+        is_settled = function.place == "DEVICE" and function.kind and function.name != module.entry.name
+        kind = function.kind if is_settled else options.fusion_kind or function.kind
         if function.place == "DEVICE":
-            function = function.replace(kind=kind or infer_kind(function))
-            if function.kind not in SHALLOW:
-                return function
+            kind = kind or infer_kind(function)
+            if kind not in SHALLOW:
+                return function.replace(kind=kind)
         function = without_dead_nodes(with_marks_applied(function))
-        function = function.replace(place=function.place or "HOST", kind=kind or function.kind)
-        return splitter.fuse(function.replace(kind=function.kind or infer_kind(function)), options)
+        function = function.replace(place=function.place or "HOST", kind=kind or infer_kind(function))
+        return splitter.fuse(function, options)
 
     def finish(function: Graph) -> Graph:
         if function.place == "DEVICE" and function.kind not in SHALLOW:

@@ -48,7 +48,8 @@ def test_every_computation_lands_in_a_kernel_and_no_result_changes(seed):
         inside = {node for kernel in kernels for node in kernel.nodes}
         assert {node.op for node in graph.nodes if node not in inside} <= OUTSIDE
         assert all(kernel.kind not in (None, "SHALLOW_CV", "SHALLOW_VV") for kernel in kernels)
-        assert list(into_kernels(split).functions) == list(split.functions)
+        again = into_kernels(split, options)
+        assert (list(again.functions), kinds(again)) == (list(split.functions), kinds(split))
 
 
 def kinds(module):

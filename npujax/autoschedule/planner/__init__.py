@@ -9,6 +9,8 @@ from npujax.autoschedule.planner.allocation import Placement, place
 from npujax.autoschedule.planner.instructions import instructions
 from npujax.autoschedule.planner.tasks import find_tasks
 from npujax.autoschedule.tiling import Tiling, buffer_bytes
+from npujax.options import Options
+from npujax.targets import GRAPH_TARGET
 
 
 @dataclass(frozen=True)
@@ -20,17 +22,23 @@ class MemoryPlan:
     def required_bytes(self) -> int:
         return max((placement.offset + placement.size for placement in self.placements), default=0)
 
+    def largest(self, count: int = 3) -> list[str]:
+        """Words for the places that take the most, for a diagnostic."""
+        ranked = sorted(self.placements, key=lambda placement: -placement.size)[:count]
+        return [f"{placement.buffers[0].name}: {placement.size} bytes" for placement in ranked]
 
-def memory_plans(info: KernelInfo, tiling: Tiling, multi_buffer: bool = False) -> list[MemoryPlan]:
-    """A plan for each variant that the compiler builds: one for each key that the symbolic `tiling` may take."""
+
+def memory_plans(info: KernelInfo, tiling: Tiling, options: Options) -> list[MemoryPlan]:
+    """A plan for each variant that the compiler builds: one for each key that `tiling` allows."""
     elements = 8 * (tiling.buffer_bytes or buffer_bytes(info)) // info.smallest_bits
-    plans = []
+    capacity, plans = (options.target or GRAPH_TARGET).ub_bytes, []
     for key in [tiling.key] if isinstance(tiling.key, int) else range(info.rank):
         tasks = find_tasks(info, tiling.tile_sizes, key)
-        plans.append(MemoryPlan(key, tuple(place(instructions(tasks, info.counted, elements, multi_buffer)))))
+        program = instructions(tasks, info.counted, elements, options.multi_buffer)
+        plans.append(MemoryPlan(key, tuple(place(program, capacity))))
     return plans
 
 
-def required_bytes(info: KernelInfo, tiling: Tiling, multi_buffer: bool = False) -> int:
+def required_bytes(info: KernelInfo, tiling: Tiling, options: Options) -> int:
     """The UB that the compiler asks for. It decides before any size is known, so the worst variant counts."""
-    return max(plan.required_bytes for plan in memory_plans(info, tiling, multi_buffer))
+    return max(plan.required_bytes for plan in memory_plans(info, tiling, options))

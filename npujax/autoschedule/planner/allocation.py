@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import bisect
+import itertools
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from npujax.autoschedule.planner.program import Block, Buffer, Step, Unit
 from npujax.memory.layout import aligned
@@ -19,6 +22,19 @@ class Placement:
 class _Storage:
     buffers: list[Buffer]
     life: int  # a bit for each moment
+    units: set[Unit] = field(default_factory=set)  # other than the vector unit
+
+    @property
+    def size(self) -> int:
+        return aligned(self.buffers[0].size)
+
+
+class _Stretch(NamedTuple):
+    """A part of UB, up to where the next begins."""
+
+    start: int
+    life: int = 0
+    has_transfers: bool = False
 
 
 class _Lives:
@@ -30,6 +46,11 @@ class _Lives:
         self.last: dict[Buffer, int] = {}
         self._now = 0
         self._visit(program)
+        self.loaded = {buffer for _, step in self.steps if step.unit is Unit.DMA for buffer in step.writes}
+        self.units: dict[Buffer, set[Unit]] = {buffer: set() for buffer in self.first}
+        for _, step in self.steps:
+            for buffer in (*step.reads, *step.writes) if step.unit is not Unit.VECTOR else ():
+                self.units[buffer].add(step.unit)
 
     def _visit(self, block: Block) -> set[Buffer]:
         start, touched = self._now, set()
@@ -49,49 +70,105 @@ class _Lives:
         return inherited
 
 
-def place(program: Block) -> list[Placement]:
-    lives = _Lives(program)
-    units: dict[Buffer, set[Unit]] = {buffer: set() for buffer in lives.first}
-    for _, step in lives.steps:
-        for buffer in (*step.reads, *step.writes):
-            units[buffer].add(step.unit)
+def place(program: Block, capacity: int) -> list[Placement]:
+    """A placement within `capacity` if the compiler finds one; else the one whose size it reports.
 
-    def turn(storage: _Storage) -> Unit:
-        special = (units[buffer] - {Unit.VECTOR} for buffer in reversed(storage.buffers))
-        return next((min(found) for found in special if found), Unit.VECTOR)
+    Where a result could overwrite either of two inputs, the compiler tries its luck many times. This tries
+    the older input throughout, and then the younger.
+    """
+    lives, plain = _Lives(program), []
+    for prefers_younger in (False, True):
+        storages = _in_turn(_shared_in_place(lives, prefers_younger), lives)
+        offsets, stretches = [], [_Stretch(0)]
+        for storage in storages:
+            offsets.append(_first_fit(stretches, storage, apart=False))
+            stretches = _with(stretches, storage, offsets[-1])
+        if stretches[-1].start <= capacity:
+            return _placements(storages, offsets)
+        if _most_live(storages) <= capacity and (found := _search(storages, capacity)):
+            return _placements(storages, found)
+        plain.append(_placements(storages, offsets))
+    return plain[0]
 
-    placements: list[Placement] = []
-    stretches = [(0, 0)]  # (start, when it is taken); the last has no end
-    for storage in sorted(_shared_in_place(lives), key=turn):
-        size = aligned(storage.buffers[0].size)
-        for _ in range(max(buffer.copies for buffer in storage.buffers) if size else 0):
-            placements.append(Placement(tuple(storage.buffers), _claim(stretches, size, storage.life), size))
-    return placements
+
+def _placements(storages: list[_Storage], offsets: list[int]) -> list[Placement]:
+    return [Placement(tuple(s.buffers), offset, s.size) for s, offset in zip(storages, offsets, strict=True)]
 
 
-def _shared_in_place(lives: _Lives) -> list[_Storage]:
+def _in_turn(storages: list[_Storage], lives: _Lives) -> list[_Storage]:
+    for storage in storages:
+        found = (lives.units[buffer] for buffer in reversed(storage.buffers))
+        storage.units = next(filter(None, found), set())
+    storages = sorted(storages, key=lambda storage: min(storage.units, default=Unit.VECTOR))
+    return [s for s in storages if s.size for _ in range(max(buffer.copies for buffer in s.buffers))]
+
+
+def _shared_in_place(lives: _Lives, prefers_younger: bool) -> list[_Storage]:
     home = {b: _Storage([b], (2 << lives.last[b]) - (1 << first)) for b, first in lives.first.items()}
     for now, step in lives.steps:
-        dying = (buffer for buffer in step.may_overwrite if lives.last[buffer] == now)
-        for old in sorted(dying, key=lives.first.__getitem__):
-            new = step.writes[0]
-            if lives.first[new] == now and old.size >= new.size:
-                home[old].buffers.append(new)
-                home[old].life |= home[new].life
-                home[new] = home[old]
-                break
+        if not step.may_overwrite or lives.first[new := step.writes[0]] != now:
+            continue
+        dying = [old for old in step.may_overwrite if lives.last[old] == now and old.size >= new.size]
+        dying.sort(key=lives.first.__getitem__, reverse=prefers_younger)
+        if new.copies > 1:  # doubling lets a load and a store overlap in time, unless they share a buffer
+            dying.sort(key=lambda old: home[old].buffers[0] in lives.loaded)
+        for old in dying[:1]:
+            home[old].buffers.append(new)
+            home[old].life |= home[new].life
+            home[new] = home[old]
     return list(dict.fromkeys(home.values()))
 
 
-def _claim(stretches: list[tuple[int, int]], size: int, life: int) -> int:
-    first = 0
-    for last, (_, taken) in enumerate(stretches):
-        if taken & life:
-            first = last + 1
-        elif last + 1 == len(stretches) or stretches[last + 1][0] - stretches[first][0] >= size:
+def _most_live(storages: list[_Storage]) -> int:
+    changes = [((s.life & -s.life).bit_length(), s.size) for s in storages]
+    changes += [(s.life.bit_length() + 1, -s.size) for s in storages]
+    return max(itertools.accumulate(change for _, change in sorted(changes)))
+
+
+def _search(storages: list[_Storage], capacity: int) -> list[int] | None:
+    """Keep transfers apart from other buffers while there is room; when stuck, take that back for some."""
+    history: list[tuple[int, bool, list[_Stretch]]] = []  # offset, whether apart, and the state before
+    stretches, relaxed_until, barred = [_Stretch(0)], -1, (-1, -1)
+    while (number := len(history)) < len(storages):
+        storage = storages[number]
+        for apart in (True, False)[number <= relaxed_until :]:
+            offset = _first_fit(stretches, storage, apart, barred[1] if barred[0] == number else -1)
+            if offset + storage.size <= capacity:
+                history.append((offset, apart, stretches))
+                stretches = _with(stretches, storage, offset)
+                break
+        else:
+            while history and not (history[-1][1] and history[-1][0] + storage.size <= capacity):
+                history.pop()
+            if not history:
+                return None
+            offset, _, stretches = history.pop()
+            relaxed_until, barred = max(relaxed_until, number), (len(history), offset)
+    return [offset for offset, _, _ in history]
+
+
+def _first_fit(stretches: list[_Stretch], storage: _Storage, apart: bool, barred: int = -1) -> int:
+    offset = None
+    for stretch in stretches:
+        if offset is not None and stretch.start - offset >= storage.size:
             break
-    offset = stretches[first][0]
-    if last + 1 == len(stretches) or stretches[last + 1][0] > offset + size:
-        stretches.insert(last + 1, (offset + size, stretches[last][1]))
-    stretches[first : last + 1] = [(start, taken | life) for start, taken in stretches[first : last + 1]]
-    return offset
+        if stretch.life & storage.life or (
+            apart and stretch.life and (storage.units or stretch.has_transfers)
+        ):
+            offset = None
+        elif offset is None and stretch.start != barred:
+            offset = stretch.start
+    return stretches[-1].start if offset is None else offset
+
+
+def _with(stretches: list[_Stretch], storage: _Storage, offset: int) -> list[_Stretch]:
+    end = offset + storage.size
+    first, last = (bisect.bisect_left(stretches, (place,)) for place in (offset, end))
+    taken = [
+        _Stretch(start, life | storage.life, has_transfers or bool(storage.units))
+        for start, life, has_transfers in stretches[first:last]
+    ]
+    ends_inside = last == len(stretches) or stretches[last].start > end
+    return (
+        stretches[:first] + taken + [stretches[last - 1]._replace(start=end)] * ends_inside + stretches[last:]
+    )

@@ -11,7 +11,7 @@ from npujax.autoschedule.planner import scratch
 from npujax.autoschedule.planner.ordering import Phase, in_loops
 from npujax.autoschedule.planner.program import Block, Buffer, Step, Unit
 from npujax.autoschedule.planner.sizes import BufferSizes, narrows_to_bytes
-from npujax.autoschedule.planner.tasks import RESIZING, Part, Task
+from npujax.autoschedule.planner.tasks import Part, Task
 from npujax.autoschedule.planner.tiles import ONE, Loop, Size, Tile, flattened, is_point, is_static, real_axes
 from npujax.graph.ir import Graph, Node
 from npujax.graph.ops import role
@@ -56,6 +56,13 @@ def _reads_through(user: Task, producer: Task) -> bool:
     return function in (_SPREAD_LAST_AXIS if axes[0] == real_axes(producer.tile)[-1] else _SPREAD_ANY_AXIS)
 
 
+def _is_loaded_in_parts(task: Task) -> bool:
+    """Whether this is a concatenation on its way from loads to a store, which all share one buffer."""
+    if task.node.op != "tensor.concat" or any(role(user.node) is not Role.STORE for user in task.users):
+        return False
+    return all(part and role(part[0].node) is Role.LOAD and part[0].users == [task] for part in task.operands)
+
+
 class _Writer:
     def __init__(self, tasks: Sequence[Task], graph: Graph, sizes: BufferSizes, multi_buffer: bool) -> None:
         self._work = in_loops(tasks)
@@ -88,12 +95,14 @@ class _Writer:
         if phase.name == "start":
             self._fill_accumulators(task)
         elif phase.name == "accumulate":
+            if task not in self._accumulators:
+                self._enter_reduction(task)
             for operand, (_, working) in zip(task.operands, self._accumulators[task], strict=False):
                 self._emit(Unit.VECTOR, [*self._held([operand]), working], [working])
         elif phase.name == "write back":
             self._emit(Unit.DMA, [self._reloads[task]], [])
         elif role(node) is Role.LOAD:
-            self._emit(Unit.DMA, [], [self._result(task)])
+            self._load(task)
         elif role(node) is Role.STORE:
             self._store(task)
         elif role(node) is Role.BROADCAST:
@@ -108,7 +117,7 @@ class _Writer:
             self._fill(task)
         elif role(node) is Role.ELEMENTWISE:
             self._elementwise(task)
-        else:
+        elif not _is_loaded_in_parts(task):
             self._move(task)
 
     def _emit(self, unit: Unit, reads: Sequence[Buffer], writes: Sequence[Buffer], **more: Any) -> None:
@@ -119,21 +128,34 @@ class _Writer:
 
     def _new(self, task: Task, what: str, size: int, copies: int = 1) -> Buffer:
         name = f"{what} {task.node.results[0].name}".strip()
-        return Buffer(name, size, task.node.at.line if task.node.at else None, copies)
+        return Buffer(name, size, copies)
 
     def _result(self, task: Task, number: int = 0) -> Buffer:
         size = self._sizes.of(task, task.tile, task.node.results[number].type.dtype)
-        moved = any(
-            role(other.node) in (Role.LOAD, Role.STORE)
-            for other in (task, *task.users)
-            if other is task or role(other.node) is Role.STORE
-        )
+        moved = role(task.node) is Role.LOAD or any(role(user.node) is Role.STORE for user in task.users)
         copies = 2 if self._multi_buffer and moved and task.loop else 1
         self._buffers[task, number] = self._new(task, "", size, copies)
         return self._buffers[task, number]
 
+    def _destination(self, task: Task, number: int) -> Buffer:
+        """The buffer of the op's `outs`, if that was computed and is needed no more; else a new one."""
+        out = task.operands[len(task.node.inputs) + number] if task.node.outs else None
+        if out and out in self._buffers and out[0].users[-1] is task and out[0].loop is task.loop:
+            self._buffers[task, number] = self._buffers[out]
+            return self._buffers[out]
+        return self._result(task, number)
+
+    def _is_vector(self, task: Task, part: Part) -> bool:
+        if _reads_through(task, part[0]) and _added_axes(part[0]):
+            return not _is_of_scalar(part[0])
+        return part in self._buffers
+
     def _scratch(self, task: Task, elements: int, dtype: DType) -> tuple[Buffer, ...]:
         return (self._new(task, "scratch for", elements * dtype.bits // 8),) if elements else ()
+
+    def _load(self, task: Task) -> None:
+        owner = task.users[0] if task.users and _is_loaded_in_parts(task.users[0]) else task
+        self._emit(Unit.DMA, [], [self._buffers.get((owner, 0)) or self._result(owner)])
 
     def _store(self, task: Task) -> None:
         """In a loop, the compiler reads a stored tile back and stores it once more."""
@@ -151,24 +173,17 @@ class _Writer:
             self._emit(Unit.SCALAR if is_point(task.tile) else Unit.VECTOR, [], [self._result(task)])
 
     def _elementwise(self, task: Task) -> None:
-        node, function, dtype = task.node, _function(task.node), task.node.results[0].type.dtype
-        inputs = task.operands[: len(node.inputs)]
-        reads, full, spread, scalars = [], [], [], 0
-        for part in inputs:
-            if part and _reads_through(task, part[0]) and _added_axes(part[0]):
-                if _is_of_scalar(part[0]):
-                    scalars += 1
-                else:
-                    spread.append(part[0])
-                    reads += self._held(part[0].operands[:1])
-            elif part in self._buffers:
-                full.append(self._buffers[part])
-            else:
-                scalars += 1
-        destination = self._held(task.operands[len(node.inputs) :])
-        if destination and task.operands[-1] and task.operands[-1][0].users[-1] is task:
-            self._buffers[task, 0] = destination[0]
-        result = self._buffers.get((task, 0)) or self._result(task)
+        function, inputs = _function(task.node), task.operands[: len(task.node.inputs)]
+        vectors = [part for part in inputs if part and self._is_vector(task, part)]
+        spread = [part[0] for part in vectors if _reads_through(task, part[0]) and _added_axes(part[0])]
+        full = self._held([part for part in vectors if part[0] not in spread])
+        reads = self._held([broadcast.operands[0] for broadcast in spread])
+        scalars = len(inputs) - len(vectors)
+        result = self._destination(task, 0)
+        if function == "div" and inputs[0] not in vectors:  # a scalar dividend is spread out first
+            full.append(self._new(task, "dividend of", result.size))
+            self._emit(Unit.VECTOR, [], full[-1:])
+            scalars -= 1
         if function == "rec":  # a division of ones, in their place
             self._emit(Unit.VECTOR, [], [result])
         extra = self._scratch_of_elementwise(task, spread, scalars, full, result)
@@ -225,9 +240,11 @@ class _Writer:
         tile, axes = flattened(task.tile, added, self._sizes.is_strided(task, task.tile, dtype))
         is_aligned = tile[-1].is_static
         for axis in reversed(axes):
-            target = result if axis == axes[0] else self._new(task, "part of", result.size)
+            part = tuple(ONE if a < axis and a in axes else size for a, size in enumerate(tile))
+            size = self._sizes.of(task, part, dtype) if is_static(part) else result.size
+            target = result if axis == axes[0] else self._new(task, "part of", size)
             held = [8 * buffer.size // dtype.bits for buffer in (*sources, target)]
-            elements = scratch.for_broadcast(tile, axis, dtype, held[0], held[-1], is_aligned)
+            elements = scratch.for_broadcast(part, axis, dtype, held[0], held[-1], is_aligned)
             self._emit(Unit.VECTOR, sources, [target], scratch=self._scratch(task, elements, dtype))
             sources = [target]
 
@@ -263,10 +280,10 @@ class _Writer:
                 self._emit(Unit.VECTOR, [], [self._fills[key]])
 
     def _enter_reduction(self, task: Task) -> None:
-        """A loop accumulates in a copy if the filled tensor is needed again, or if it works on a slice of it."""
+        """A loop accumulates in a copy if the filled tensor is needed again, or if it takes a slice of it."""
         self._accumulators[task] = []
-        tile = task.reduced_tile
-        on_a_slice = not is_static(tile) and all(s.is_static for s in tile if s.loop is task.reduction)
+        split = tuple(size for size in task.reduced_tile if size.loop is task.reduction)
+        on_a_slice = bool(split) and is_static(split) and not is_static(task.reduced_tile)
         for key in self._accumulator_keys(task):
             self._fill_users[key] -= 1
             filled = self._fills[key]
@@ -298,14 +315,13 @@ class _Writer:
         node, dtype = task.node, task.node.results[number].type.dtype
         axes = [axis for axis in sorted(node.attrs["dimensions"]) if not tile[axis].is_one]
         combiner = (node.attrs.get("combiners") or ("",) * len(node.results))[number]
-        init = self._held(task.operands[len(node.inputs) + number :][:1])
         part = task.operands[number]
         is_strided = part is not None and self._sizes.is_strided(part[0], tile, dtype)
         for axis in axes:  # one at a time, each into a buffer as large as its input's
             if axis != axes[-1]:
                 target = self._new(task, "part of", source.size)
             else:
-                target = init[0] if init else self._result(task, number)
+                target = self._destination(task, number)
             flat, (place,) = flattened(tile, [axis], is_strided)
             elements = scratch.for_reduce(flat, place, dtype, combiner, 8 * source.size // dtype.bits)
             self._emit(Unit.VECTOR, [source], [target], scratch=self._scratch(task, elements, dtype))

@@ -1,8 +1,7 @@
-"""The order of work in each loop: breadth first, with an inner loop as one op."""
+"""The order of work in each loop, which decides what is live together."""
 
 from __future__ import annotations
 
-import graphlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ Work = Phase | Loop
 
 
 def in_loops(tasks: Sequence[Task]) -> dict[Loop | None, list[Work]]:
+    """`tasks` come depth first from the stores, as tiling leaves them."""
     needs: dict[Loop | None, dict[Work, dict[Work, None]]] = defaultdict(dict)
     homes: dict[Work, Loop | None] = {}
     for task in tasks:
@@ -32,7 +32,7 @@ def in_loops(tasks: Sequence[Task]) -> dict[Loop | None, list[Work]]:
             homes[phase] = loop
             work: Work = phase
             while True:  # a loop needs whatever its contents need from outside
-                own = needs[loop].setdefault(work, {})
+                own = needs[loop][work] = needs[loop].pop(work, {})  # and stands where its last op would
                 own.update((found, None) for other in earlier if (found := _within(other, loop, homes)))
                 own.pop(work, None)
                 if loop is None:
@@ -46,7 +46,7 @@ def _phases(task: Task) -> Iterator[tuple[Phase, Loop | None, list[Work]]]:
     if task.reduction:
         start, accumulate = Phase(task, "start"), Phase(task, "accumulate")
         yield start, task.accumulator_loop, []
-        yield accumulate, task.reduction, [*operands, start]
+        yield accumulate, task.accumulates_in, [*operands, start]
         operands = [accumulate]
     yield Phase(task, "main"), task.loop, operands
     if role(task.node) is Role.STORE and task.loop:
@@ -63,7 +63,16 @@ def _within(work: Work, loop: Loop | None, homes: dict[Work, Loop | None]) -> Wo
 
 
 def _breadth_first(needs: dict[Work, dict[Work, None]]) -> list[Work]:
-    depths: dict[Work, int] = {}
-    for work in graphlib.TopologicalSorter(needs).static_order():
-        depths[work] = 1 + max((depths[other] for other in needs[work]), default=0)
-    return sorted(needs, key=depths.__getitem__)
+    """The compiler's reordering never moves a loop, so loops and what follows from them stay, at the end."""
+    users: dict[Work, list[Work]] = {work: [] for work in needs}
+    for work, earlier in needs.items():
+        for other in earlier:
+            users[other].append(work)
+    waiting = {work: len(earlier) + isinstance(work, Loop) for work, earlier in needs.items()}
+    queue = [work for work in needs if not waiting[work]]
+    for work in queue:
+        for user in users[work]:
+            waiting[user] -= 1
+            if not waiting[user]:
+                queue.append(user)
+    return queue + [work for work in needs if waiting[work]]

@@ -18,7 +18,6 @@ class Unit(IntEnum):
 class Buffer:
     name: str
     size: int  # in bytes
-    line: int | None = None
     copies: int = 1
 
 
@@ -33,6 +32,6 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """A function's body, a loop's, or both branches of a condition."""
+    """A function's body, or a loop's."""
 
     steps: list[Step | Block] = field(default_factory=list)

@@ -5,7 +5,6 @@ from npujax.autoschedule.planner.tiles import Size, Tile, is_static
 from npujax.graph.dims import align_up
 from npujax.ops.dtypes import DType
 
-
 REPEAT_BITS = 8 * BLOCK_BITS  # what one vector instruction takes in at a time
 _ROWS = 8  # a last-axis broadcast spreads this many values at a time, each over a block
 

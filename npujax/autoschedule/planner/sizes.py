@@ -36,13 +36,15 @@ class BufferSizes:
     def of(self, task: Task, tile: Tile, dtype: DType) -> int:
         """In bytes. `tile` is the task's own, or has the axes of its own."""
         units = [self._units.get((task, axis), 1) for axis in range(len(tile))]
+        slack = 1
         if self.is_strided(task, tile, dtype):
             last = real_axes(tile)[-1]
+            slack += units[last] > 1 and not tile[last].is_static  # rounding twice doubles the bound it finds
             units[last] = math.lcm(units[last], BLOCK_BITS // dtype.bits)
         allowed = self._elements * dtype.bits // 8
         if any(size.bound is None for size in tile):
             return allowed
-        bits = math.prod(map(_rounded_up, tile, units)) * dtype.bits
+        bits = math.prod(map(_rounded_up, tile, units)) * dtype.bits * slack
         # The compiler compares a bound in bits with the allowance in bytes, so only small tiles shrink.
         return -(-bits // 8) if is_static(tile) or bits <= allowed else allowed
 
@@ -104,7 +106,11 @@ def _spread(marked: list[_Axis], tasks: Sequence[Task]) -> set[_Axis]:
                     neighbours[operand[0], axis].append(own)
     found = set(marked)
     while marked:
-        fresh = [axis for axis in neighbours[marked.pop()] if axis not in found]
+        task, axis = marked.pop()
+        size = task.tile[axis]
+        if size.is_static and (size.bound or 0) * task.node.results[0].type.dtype.bits % BLOCK_BITS == 0:
+            continue  # aligned as it is
+        fresh = [other for other in neighbours[task, axis] if other not in found]
         found.update(fresh)
         marked += fresh
     return found

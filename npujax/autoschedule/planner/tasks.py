@@ -16,10 +16,10 @@ from npujax.autoschedule.info import KernelInfo
 from npujax.autoschedule.planner.tiles import Loop, Size, Tile, innermost, whole
 from npujax.graph.dims import Dim
 from npujax.graph.ir import Node, Value
-from npujax.graph.ops import indexing, role
+from npujax.graph.ops import behind_reshapes, indexing, role
 from npujax.graph.ops.row import Role
 
-RESIZING = ("tensor.concat", "tensor.pad", "hfusion.interleave", "hfusion.deinterleave")
+_RESIZING = ("tensor.concat", "tensor.pad", "hfusion.interleave", "hfusion.deinterleave")
 _REDUCES = ("linalg.reduce", "hfusion.reduce_with_index")
 
 
@@ -36,6 +36,11 @@ class Task:
     users: list[Task] = field(default_factory=list)
 
     @property
+    def accumulates_in(self) -> Loop | None:
+        """A split reduce's own loop, unless one trip is enough."""
+        return self.reduction if any(size.loop is self.reduction for size in self.reduced_tile) else self.loop
+
+    @property
     def accumulator_loop(self) -> Loop | None:
         """Where a split reduce fills its accumulator: outside every loop that leaves its shape alone."""
         return innermost([size.loop for size in self.tile if not size.is_static])
@@ -45,15 +50,17 @@ Part = tuple[Task, int]  # with the result's number
 
 
 def find_tasks(info: KernelInfo, tile_sizes: Sequence[Dim], key: int) -> list[Task]:
-    """In program order. A tile size that is no integer is only known at run time."""
+    """Depth first from the stores. A tile size that is no integer is only known at run time."""
     cuts, graph = _Cuts(info, tile_sizes, key), info.counted
     wanted: dict[Node, dict[Tile, Any]] = defaultdict(dict)
     for node in reversed(graph.nodes):
         if role(node) is Role.STORE:
             wanted[node].setdefault(cuts.of_store(node))
         for tile in wanted[node]:
-            wanted[node][tile] = needs = cuts.of_operands(node, tile)
-            for value, part in zip(node.operands, needs[0], strict=True):
+            tiles, reduction = cuts.of_operands(node, tile)
+            tiles = [cuts.as_made(*pair) for pair in zip(node.operands, tiles, strict=True)]
+            wanted[node][tile] = tiles, reduction
+            for value, part in zip(node.operands, tiles, strict=True):
                 if part is not None and value in graph.producers:
                     wanted[graph.producers[value]].setdefault(part)
     tasks: dict[Any, Task] = {}
@@ -64,10 +71,29 @@ def find_tasks(info: KernelInfo, tile_sizes: Sequence[Dim], key: int) -> list[Ta
             if task := _task(node, tile, operands, tiles, reduction):
                 task = tasks.setdefault(_identity(task), task)
                 made.update(((value, tile), (task, number)) for number, value in enumerate(node.results))
-    for task in tasks.values():
+    returned = (graph.producers.get(behind_reshapes(graph, value)) for value in graph.results)
+    stores = {task.node: task for task in tasks.values() if role(task.node) is Role.STORE}
+    roots = [stores[node] for node in returned if node in stores]
+    # Loops along a split axis are merged with the last result's first.
+    merged = [task for task in roots if task.loop in cuts.output_loops.values()]
+    roots = [merged.pop() if task.loop in cuts.output_loops.values() else task for task in roots]
+    ordered = _depth_first([*roots, *stores.values()])
+    for task in ordered:
         for producer, _ in filter(None, task.operands):
             producer.users.append(task)
-    return list(tasks.values())
+    return ordered
+
+
+def _depth_first(roots: list[Task]) -> list[Task]:
+    done: dict[Task, None] = {}
+    pending = roots[::-1]
+    while pending:
+        task = pending[-1]
+        if missing := [part[0] for part in task.operands if part and part[0] not in done]:
+            pending += reversed(missing)
+        else:
+            done.setdefault(pending.pop())
+    return list(done)
 
 
 def _task(
@@ -87,7 +113,7 @@ def _task(
 def _identity(task: Task) -> Any:
     """Equal for tasks that the compiler merges: where a static tile lies matters only to a transfer."""
     node = task.node
-    placed = role(node) in (Role.LOAD, Role.STORE) or node.op in (*RESIZING, "tensor.extract_slice")
+    placed = role(node) in (Role.LOAD, Role.STORE) or node.op in (*_RESIZING, "tensor.extract_slice")
     sizes = tuple(size if placed or not size.is_static else size.bound for size in task.tile)
     op = (node.inputs, node.result.type.dtype) if node.op == "linalg.fill" else node
     return op, sizes, tuple(task.operands)
@@ -105,14 +131,14 @@ class _Cuts:
         reduces = [node for node in info.counted.nodes if node.op == "linalg.reduce"]
         self._is_split = any(self._split_axes(node) for node in reduces)
         self._parallel = Loop(None)
-        self._output_loops = {parent: Loop(parent) for parent in (None, self._parallel)}
+        self.output_loops = {parent: Loop(parent) for parent in (None, self._parallel)}
 
     def of_store(self, node: Node) -> Tile:
         places, tile = self._info.interchange(node.result), whole(node.result)
         parallel = {a: p for a, p in enumerate(places) if p is not None and p not in self._reduced}
         tile = self._cut(tile, parallel, self._parallel, on_cores=True)
         rest = {a: p for a, p in enumerate(places) if p in self._reduced and self._is_split}
-        return self._cut(tile, rest, self._output_loops[self._parallel if parallel else None])
+        return self._cut(tile, rest, self.output_loops[self._parallel if parallel else None])
 
     def of_operands(self, node: Node, tile: Tile) -> tuple[list[Tile | None], Loop | None]:
         """The tile of each operand that the op needs for `tile`, and the loop of a split reduce."""
@@ -133,9 +159,17 @@ class _Cuts:
             sizes = dict(zip(kept_axes(node, node.result), tile, strict=True))
             source = tuple(sizes.get(axis, Size(1, True)) for axis in range(node.inputs[0].type.rank))
             return [source, *map(whole, node.operands[1:])], None
-        if node.op in RESIZING:
-            return [tuple(_resized(tile, node.results[0], value)) for value in node.operands], None
+        if node.op in _RESIZING:
+            return [tuple(_resized(tile, node, value)) for value in node.operands], None
         return [whole(value) for value in node.operands], None
+
+    def as_made(self, value: Value, tile: Tile | None) -> Tile | None:
+        """A reduce stays out of all loops but the parallel one, and makes at once what they take in parts."""
+        node = self._info.counted.producers.get(value)
+        if tile is None or node is None or node.op not in _REDUCES:
+            return tile
+        pairs = zip(tile, whole(value), strict=True)
+        return tuple(size if size.loop is self._parallel else full for size, full in pairs)
 
     def _of_reduce(self, node: Node, tile: Tile) -> tuple[list[Tile | None], Loop | None]:
         kept = iter(tile)
@@ -145,7 +179,7 @@ class _Cuts:
         if split:
             loop = Loop(innermost([size.loop for size in tile]))
             source = self._cut(source, split, loop)
-        return [source] * len(node.inputs) + [tile] * len(node.outs), loop
+        return [*[source] * len(node.inputs), *[tile] * len(node.outs)], loop
 
     def _split_axes(self, node: Node) -> dict[int, int]:
         places = self._info.interchange(node.inputs[0])
@@ -153,24 +187,34 @@ class _Cuts:
         return {a: place for a in axes if (place := places[a]) is not None and place <= self._key}
 
     def _cut(self, tile: Tile, places: dict[int, int], loop: Loop, on_cores: bool = False) -> Tile:
-        sizes = list(tile)
-        for axis, place in places.items():
-            step, extent = self._tile_sizes[place], tile[axis].bound
-            if step is None or extent is None:
-                sizes[axis] = Size(step, step == 1, loop)
-            elif step >= extent and not (on_cores and len(places) == 1 and step > 1):
-                sizes[axis] = Size(extent, True, loop if on_cores and len(places) == 1 else None)
-            else:
-                sizes[axis] = Size(min(step, extent), extent % step == 0 and step < extent, loop)
+        """A size is static if all tiles have it and the compiler knows the loop's range.
+
+        Loops of one trip vanish. The outermost that stays is dealt out to the cores, which hides its range.
+        """
+        sizes, steps = list(tile), {axis: self._tile_sizes[place] for axis, place in places.items()}
+        single = {a for a, step in steps.items() if step and step >= (tile[a].bound or step + 1)}
+        hidden = (
+            min(places.keys() - single or places, key=places.__getitem__, default=None) if on_cores else None
+        )
+        for axis, step in steps.items():
+            extent = tile[axis].bound
+            if axis in single and axis != hidden:
+                continue
+            is_even = axis != hidden and step is not None and extent is not None and extent % step == 0
+            sizes[axis] = Size(step, is_even or step == 1, loop)
         return tuple(sizes)
 
 
-def _resized(tile: Tile, result: Value, operand: Value) -> Iterator[Size]:
-    for size, before, after in zip(tile, whole(operand), whole(result), strict=False):
+def _resized(tile: Tile, node: Node, operand: Value) -> Iterator[Size]:
+    for size, before, after in zip(tile, whole(operand), whole(node.results[0]), strict=False):
         if before == after and before.is_static:
             yield size
         else:
-            yield before if size.loop is None else Size(None, False, size.loop)
+            yield (
+                before
+                if size.loop is None
+                else Size(size.bound if node.op == "tensor.pad" else None, False, size.loop)
+            )
 
 
 def _with_same_class(info: KernelInfo, axes: set[int]) -> set[int]:

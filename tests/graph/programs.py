@@ -63,6 +63,15 @@ def assert_transforms_hold(program, reference, x, *others):
     def first(x):
         return as_tuple(program(x, *others))[0]
 
+    batch = np.stack([x, np.flip(x)])
+    assert_same_bits(jax.jit(jax.vmap(first))(batch), np.stack([first(member) for member in batch]))
+    assert_gradients_hold(program, reference, x, *others)
+
+
+def assert_gradients_hold(program, reference, x, *others):
+    def first(x):
+        return as_tuple(program(x, *others))[0].astype(np.float32)
+
     def slope(function):
         def weighted(x):
             y = function(x)
@@ -71,7 +80,6 @@ def assert_transforms_hold(program, reference, x, *others):
         return jax.grad(weighted)
 
     batch = np.stack([x, np.flip(x)])
-    assert_same_bits(jax.jit(jax.vmap(first))(batch), np.stack([first(member) for member in batch]))
     expected = jax.jit(jax.vmap(slope(lambda x: reference(x, *others))))(batch)
     np.testing.assert_allclose(jax.jit(jax.vmap(slope(first)))(batch), expected, rtol=2e-5, atol=1e-4)
 

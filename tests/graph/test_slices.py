@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 
 import npujax
-from tests.graph.programs import assert_transforms_hold, expect, module_text, program_for, refusal
+from tests.graph.programs import (
+    assert_gradients_hold,
+    assert_transforms_hold,
+    expect,
+    module_text,
+    program_for,
+    refusal,
+)
 from tests.support import BF16, any_bits
 
 X = np.random.default_rng(0).standard_normal((5, 8), dtype=np.float32)
@@ -44,6 +51,14 @@ def test_moves_under_transforms():
     assert_transforms_hold(program, lambda x, _: moves(x, 3), X, np.int32(3))
     by_offset = jax.jit(jax.vmap(lambda b: program(X, b)))(np.array([1, 3], np.int32))
     np.testing.assert_array_equal(by_offset, [moves(X, 1), moves(X, 3)])
+
+
+@pytest.mark.filterwarnings("error")
+def test_float64_moves_have_gradients_for_a_32_bit_caller():
+    program = program_for(
+        MOVES, [X, np.int32(3)], [np.zeros((8, 4), np.float32)], {"e": "f32"}, mode="float64"
+    )
+    assert_gradients_hold(program, lambda x, _: moves(x, 3), X, np.int32(3))
 
 
 def test_moves_keep_every_bit():

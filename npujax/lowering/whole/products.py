@@ -96,7 +96,9 @@ def _matmul(frame: Frame, node: Node, operands: Arrays) -> Arrays:
         return accumulator.add_products(init, by_term(a, left), by_term(b, right))
 
     def in_any_order(a: jax.Array, b: jax.Array, init: jax.Array) -> jax.Array:
-        return init + jnp.einsum(f"{left},{right}->{out}", a, b, precision=lax.Precision.HIGHEST)
+        batch = (0,) * ("b" in out)
+        axes = (((left.index("k"),), (right.index("k"),)), (batch, batch))
+        return init + lax.dot_general(a, b, axes, lax.Precision.HIGHEST)
 
     return _summed(frame, node, [*factors, filled(frame, node, operands, 2)], in_order, in_any_order)
 

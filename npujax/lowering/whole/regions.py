@@ -41,7 +41,8 @@ class _Nest:
             return scalars.checked_elements(frame, self._node, x, addresses)
         for axis, loop in reversed(list(enumerate(affine.loops))):
             if loop in self._reduced:
-                x = lax.dynamic_index_in_dim(x, place[loop], axis, False, allow_negative_indices=False)
+                corner = [place[loop] if other == axis else jnp.int32(0) for other in range(x.ndim)]
+                x = indices.block(x, corner, (*x.shape[:axis], 1, *x.shape[axis + 1 :])).squeeze(axis)
         kept = [self.parallel.index(loop) for loop in affine.loops if loop in self.parallel]
         x = x.transpose(sorted(range(x.ndim), key=kept.__getitem__))
         return lax.broadcast_in_dim(x, self.shape, sorted(kept))

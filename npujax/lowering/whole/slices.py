@@ -58,7 +58,7 @@ def _extract_slice(frame: Frame, node: Node, operands: Arrays) -> Arrays:
             whole, [r.start for r in ranges], [r[-1] + 1 for r in ranges], [r.step for r in ranges]
         )
     elif corner := _corner(node, spans, whole.shape):
-        part = lax.dynamic_slice(whole, corner, list(map(len, spans)), allow_negative_indices=False)
+        part = indices.block(whole, corner, list(map(len, spans)))
     else:
         part = indices.elements(whole, _grid(spans))
     return [part.reshape(frame.shape(node.result))]
@@ -71,7 +71,7 @@ def _insert_slice(frame: Frame, node: Node, operands: Arrays) -> Arrays:
         return [whole]
     part = operands[0].reshape(list(map(len, spans)))
     if (corner := _corner(node, spans, whole.shape)) is not None:
-        return [lax.dynamic_update_slice(whole, part, corner, allow_negative_indices=False)]
+        return [indices.with_block(whole, corner, part)]
     return [indices.with_elements(whole, _grid(spans), part)]
 
 
@@ -79,21 +79,19 @@ def _insert(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     whole = filled(frame, node, operands, 1)
     place = [frame.check_bounds(node, *pair) for pair in zip(operands[2:], whole.shape, strict=True)]
     element = operands[0].reshape([1] * whole.ndim)
-    return [
-        lax.dynamic_update_slice(whole, element, place, allow_negative_indices=False) if whole.size else whole
-    ]
+    return [indices.with_block(whole, place, element) if whole.size else whole]
 
 
 def _pad(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     low, high = (_numbers(frame, node, items) for items in mixed(node, MARGINS, node.inputs))
-    widths = [(before, after, 0) for before, after in zip(low, high, strict=True)]
+    widths = list(zip(low, high, strict=True))
     if node.body is None:
-        return [lax.pad(operands[0], operands[-1], widths)]
+        return [indices.padded(operands[0], operands[-1], widths)]
     shape = frame.shape(node.result)
     place = [index.astype(jnp.int64) for index in indices.iotas(shape)]
     (border,) = scalars.run_body(frame, node, place, operands, [], shape)
-    inside = lax.pad(jnp.ones(operands[0].shape, bool), False, widths)
-    return [jnp.where(inside, lax.pad(operands[0], jnp.zeros((), border.dtype), widths), border)]
+    inside = indices.padded(jnp.ones(operands[0].shape, bool), jnp.zeros((), bool), widths)
+    return [jnp.where(inside, indices.padded(operands[0], jnp.zeros((), border.dtype), widths), border)]
 
 
 def _deinterleave(frame: Frame, node: Node, operands: Arrays) -> Arrays:

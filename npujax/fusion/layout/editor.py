@@ -72,11 +72,16 @@ class Editor:
         self._pending: dict[Step, None] = {}
         self._counts: Counter[str] = Counter()
         self.edits = 0
+        self.cautions: dict[Location | None, str] = {}  # rewrites left out because they would change values
         for node in graph.nodes:
             self.insert(Step(node.op, node.inputs, node.outs, node.results, node.attrs, node.at, node.body))
         self._record_uses(self.end)
+        self._edits_at_start = self.edits
 
     def graph(self) -> Graph:
+        """The graph that was given, if nothing has changed."""
+        if self.edits == self._edits_at_start:
+            return self._graph
         return self._graph.replace(nodes=tuple(step.node() for step in self), results=self.end.inputs)
 
     def __iter__(self) -> Iterator[Step]:
@@ -133,6 +138,7 @@ class Editor:
         if step is not self.cursor:
             self._unlink(step)
             self._link(step)
+            self.edits += 1
 
     def set_operands(self, step: Step, operands: Sequence[Value]) -> None:
         """Give a step as many destinations as it had, and the rest of `operands` as inputs."""
@@ -192,7 +198,10 @@ class Editor:
                     self.erase(step)
                 elif budget and step.op in rules:
                     self.cursor = self._origin = step
-                    budget -= any(rule(self, step) for rule in rules[step.op])
+                    for rule in rules[step.op]:
+                        if rule(self, step):
+                            budget -= 1
+                            break
             if budget == budget_before:
                 return
 

@@ -30,7 +30,7 @@ def coarse(shape: Extents, groups: Groups) -> Extents:
 
 def is_inferable(shape: Extents, groups: Groups) -> bool:
     """Whether the coarse sizes determine the fine ones."""
-    return all(part.count(None) <= 1 for part in parts(shape, groups))
+    return all(part.count(None) <= (0 not in part) for part in parts(shape, groups))
 
 
 def around(axes: Sequence[int], rank: int) -> Groups:

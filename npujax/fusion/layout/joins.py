@@ -172,6 +172,12 @@ def _along_first_axis(editor: Editor, step: Step) -> bool:
     return editor.replace(step, result)
 
 
+def _warn_of_early_padding(editor: Editor, pad: Step) -> bool:
+    if editor.made_by(pad.source, *axes.UNARY) and not _are_aligned(pad.attrs["static_low"][-1:]):
+        editor.cautions[pad.at] = "the compiler pads before the unary op, which then changes the padding too"
+    return False
+
+
 def _as_row(editor: Editor, vector: Value) -> Value:
     declared = with_shape(vector.type, (1, *vector.type.shape))
     out = sizes.empty(editor, declared, [1, *sizes.sizes_of(editor, vector)])
@@ -184,5 +190,5 @@ NORMAL_FORM_RULES: Rules = {
     PAD: [_pad_of_padding, _pad_that_cuts],
     CONCAT: [_concat_as_interleave],
 }
-SINKING_RULES: Rules = {CONCAT: [_concat_below_unary, _concat_below_slice]}
+SINKING_RULES: Rules = {CONCAT: [_concat_below_unary, _concat_below_slice], PAD: [_warn_of_early_padding]}
 ALIGNING_RULES: Rules = {CONCAT: [_along_first_axis], PAD: [_along_first_axis]}

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from npujax.diagnostics import Diagnostic
+from npujax.diagnostics import Diagnostic, warning
 from npujax.fusion.kernels import as_the_pipeline_outlines, into_kernels
 from npujax.fusion.layout import (
     axes,
@@ -13,6 +13,7 @@ from npujax.fusion.layout import (
     propagation,
     reduces,
     reshapes,
+    scalars,
     sizes,
     slices,
     transposes,
@@ -28,10 +29,7 @@ from npujax.graph.passes import in_breadth_first_order
 
 _FILLS = joined(transposes.FILL_RULES, joins.FILL_RULES)
 _FOLDS = joined(_FILLS, transposes.FOLDING_RULES, reshapes.COMPOSING_RULES, slices.CONCAT_RULES)
-_EMPTIES = joined(TRIVIAL_RULES, sizes.EMPTY_RULES)
-_UNIT_AXES = joined(
-    TRIVIAL_RULES, units.RULES, reshapes.FILL_RULES, _FILLS, reshapes.COMPOSING_RULES, sizes.EMPTY_RULES
-)
+_UNIT_AXES = joined(units.RULES, reshapes.FILL_RULES, _FILLS, reshapes.COMPOSING_RULES, sizes.EMPTY_RULES)
 
 
 def lowered(module: Module, options: FusionOptions) -> Module:
@@ -44,7 +42,7 @@ def laid_out(module: Module, options: FusionOptions) -> Module:
     passes, module = _Passes(), _each(module, joins.without_marks)
     if not options.multi_kernel:
         module = _each(module, passes.flattened)
-    module = _each(as_the_pipeline_outlines(module, options, passes.tidied), _with_joins_sunk)
+    module = _each(as_the_pipeline_outlines(module, options, passes.tidied), passes.with_joins_sunk)
     module = _each(legalize_bool(module), _with_joins_aligned)
     if options.multi_kernel:
         module = _each(module, lambda graph: passes.flattened(graph, merges_axes=graph.place != "HOST"))
@@ -62,16 +60,9 @@ def _rewrite(editor: Editor, rules: Rules) -> None:
         editor.apply(joined(TRIVIAL_RULES, rules))
 
 
-def _with_joins_sunk(graph: Graph) -> Graph:
-    editor = Editor(graph)
-    interface.narrow_f64_constants(editor)
-    _rewrite(editor, joins.SINKING_RULES)
-    return editor.graph()
-
-
 def _with_joins_aligned(graph: Graph) -> Graph:
     editor = Editor(graph)
-    editor.apply(_EMPTIES)
+    _rewrite(editor, sizes.EMPTY_RULES)
     _rewrite(editor, joins.ALIGNING_RULES)
     return editor.graph()
 
@@ -93,53 +84,78 @@ def _reordered(graph: Graph) -> Graph:
 
 
 class _Passes:
-    """The passes that fold values on their way, and so may have to warn."""
+    """The passes that may have to warn."""
 
     def __init__(self) -> None:
         self.warnings: list[Diagnostic] = []
-        values = VALUE_RULES.for_editor(self.warnings)
-        self._early_folds = joined(values, reshapes.FILL_RULES, _FOLDS)
-        self._late_folds = joined(values, _FOLDS)  # a reshaped fill would undo the flattening
+        self._late_folds = joined(VALUE_RULES.for_editor(self.warnings), _FOLDS)
+        self._early_folds = joined(VALUE_RULES.for_editor(self.warnings), reshapes.FILL_RULES, _FOLDS)
+        self._settled: tuple[Editor, int] | None = None  # an editor's state, in which nothing folds
+        self._tidy_nodes: set[tuple[Node, ...]] = set()
 
     def flattened(self, graph: Graph, *, merges_axes: bool = True) -> Graph:
         """The same function, on as few axes as its ops allow."""
         if any(0 in value.type.shape for value in graph.values()):
             return graph  # nothing can be inferred from a product that is zero
         editor = Editor(graph)
-        editor.apply(slices.MOVING_RULES)
-        _tidy(editor, self._early_folds)
-        editor.apply(_UNIT_AXES)
-        _tidy(editor, self._early_folds)
+        _rewrite(editor, slices.MOVING_RULES)
+        self._tidy(editor, self._early_folds)
+        _rewrite(editor, _UNIT_AXES)
+        self._tidy(editor, self._early_folds)
         _rewrite(editor, reduces.NO_AXIS_RULES)
         reduces.merge_siblings(editor)
-        editor.apply(propagation.RULES)
+        _rewrite(editor, propagation.RULES)
+        _rewrite(editor, scalars.RULES)
 
-        editor = Editor(simplify_ops(editor.graph(), self.warnings))
-        _tidy(editor, self._early_folds)
-        editor.apply(_EMPTIES)
+        graph = self._finished(editor)
+        if (simplified := simplify_ops(graph, self.warnings)) is not graph:
+            editor = Editor(simplified)
+        self._tidy(editor, self._early_folds)
+        _rewrite(editor, sizes.EMPTY_RULES)
         if merges_axes:
             flattening.flatten(editor)
-        editor.apply(TRIVIAL_RULES)
-        _tidy(editor, self._late_folds)
+        _rewrite(editor, reshapes.TRIVIAL_RULES)
+        # From here on, turning a reshaped fill into a fill would undo the flattening.
+        self._tidy(editor, self._late_folds)
         interface.copy_returned_arguments(editor)
-        editor.apply(_EMPTIES)
-        _tidy(editor, self._late_folds)
+        _rewrite(editor, sizes.EMPTY_RULES)
+        self._tidy(editor, self._late_folds)
         reduces.supply_starts(editor)
-        return editor.graph()
+        return self._finished(editor)
 
     def tidied(self, graph: Graph) -> Graph:
+        if graph.nodes in self._tidy_nodes:
+            return graph
         editor = Editor(graph)
-        _tidy(editor, self._late_folds)
-        return editor.graph()
+        self._tidy(editor, self._late_folds)
+        return self._finished(editor)
+
+    def with_joins_sunk(self, graph: Graph) -> Graph:
+        editor = Editor(graph)
+        interface.narrow_f64_constants(editor)
+        _rewrite(editor, joins.SINKING_RULES)
+        return self._finished(editor)
 
     def in_final_order(self, graph: Graph) -> Graph:
         editor = Editor(_reordered(graph))
-        _tidy(editor, self._late_folds)
+        if graph.nodes not in self._tidy_nodes:
+            self._tidy(editor, self._late_folds)
         _rewrite(editor, transposes.SWAP_RULES)
         return editor.graph()
 
+    def _tidy(self, editor: Editor, folds: Rules) -> None:
+        if self._settled == (editor, editor.edits):
+            return
+        editor.merge_repeats()
+        merged = editor.edits
+        editor.apply(folds, top_down=True)
+        _rewrite(editor, joins.NORMAL_FORM_RULES)
+        self._settled = (editor, merged)
 
-def _tidy(editor: Editor, folds: Rules) -> None:
-    editor.merge_repeats()
-    editor.apply(folds, top_down=True)
-    _rewrite(editor, joins.NORMAL_FORM_RULES)
+    def _finished(self, editor: Editor) -> Graph:
+        for at, cause in editor.cautions.items():
+            self.warnings.append(warning("rewrite", f"{cause}; npujax keeps the values as written", at))
+        graph = editor.graph()
+        if self._settled == (editor, editor.edits):
+            self._tidy_nodes.add(graph.nodes)
+        return graph

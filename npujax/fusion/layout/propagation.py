@@ -135,8 +135,6 @@ def _expand_down_at_the_end(editor: Editor, expand: Step) -> bool:
 
 
 RULES: Rules = joined(
-    sizes.DIM_RULES,
-    reshapes.TRIVIAL_RULES,
     {EXPAND: [_expand_down_at_the_end]},
     reshapes.COMPOSING_RULES,
     {EXPAND: [_swap, _expand_up], COLLAPSE: [_collapse_down]},

@@ -149,7 +149,7 @@ TRIVIAL_RULES: Rules = {EXTRACT_SLICE: [_without_effect], INSERT_SLICE: [_withou
 CONCAT_RULES: Rules = {EXTRACT_SLICE: [_from_one_input]}
 
 _FOLDS = joined(TRIVIAL_RULES, reshapes.TRIVIAL_RULES, sizes.DIM_RULES, sizes.EMPTY_RULES)
-MOVING_RULES = joined(_FOLDS, {EXTRACT_SLICE: [functools.partial(_move_up, copies=False)]})
+MOVING_RULES = joined(sizes.EMPTY_RULES, {EXTRACT_SLICE: [functools.partial(_move_up, copies=False)]})
 _COPYING_RULES = joined(
     _FOLDS, {EXTRACT_SLICE: [functools.partial(_move_up, copies=True), _move_above_cheap_op]}
 )

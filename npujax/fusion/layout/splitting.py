@@ -48,7 +48,7 @@ def split(editor: Editor, step: Step, number: int, grouped: Groups, fine: Extent
     splits: dict[int, _Split] = {}
     for loop, part in zip(along, groups.parts(fine, grouped), strict=True):
         if len(part) > 1:
-            if (found := _split_of(step, nest, loop, part, number)) is None:
+            if (found := _split_of(editor, step, nest, loop, part, number)) is None:
                 return False
             splits[loop] = found
     leading = () if along else fine  # a rank-0 tensor gains unit axes, which every tensor then starts with
@@ -102,7 +102,7 @@ def _renumber(step: Step, nest: Nest, splits: dict[int, _Split], leading: int) -
         step.attrs = axes.renumbered(step, nest, new_loops)
 
 
-def _split_of(step: Step, nest: Nest, loop: int, part: Extents, number: int) -> _Split | None:
+def _split_of(editor: Editor, step: Step, nest: Nest, loop: int, part: Extents, number: int) -> _Split | None:
     wide = [place for place, size in enumerate(part) if size != 1]
     last = len(part) - 1
     if step.op in (INTERLEAVE, DEINTERLEAVE) and loop == nest.rank - 1:
@@ -113,12 +113,22 @@ def _split_of(step: Step, nest: Nest, loop: int, part: Extents, number: int) -> 
     if loop not in nest.changed:
         return _Split(part, (wide or [last])[0])
     if step.op == CONCAT and len(wide) != 1:
-        # Joining along a later axis than the first wide one would interleave the inputs.
-        options = [_Split(part, place) for place in range((wide or [0])[0] + 1) if None not in part]
-        return next((o for o in options if all(o.of(value.type.shape[loop]) for value in step.inputs)), None)
+        return _joining_axis(editor, step, loop, part, first_wide=(wide or [0])[0])
     if step.op in (EXTRACT_SLICE, INSERT_SLICE) and (boxed := _as_box(step, loop, part, number)):
         return boxed
     return _Split(part, (wide or [last])[0]) if len(wide) <= 1 else None
+
+
+def _joining_axis(editor: Editor, concat: Step, loop: int, part: Extents, first_wide: int) -> _Split | None:
+    options = [_Split(part, place) for place in range(len(part)) if None not in part]
+    found = next((o for o in options if all(o.of(value.type.shape[loop]) for value in concat.inputs)), None)
+    if found and found.varying > first_wide:
+        editor.cautions[concat.at] = (
+            f"the compiler moves a reshape across this concat and joins along an inner axis of {list(part)}, "
+            "which interleaves the inputs"
+        )
+        return None
+    return found
 
 
 def _as_box(step: Step, loop: int, part: Extents, number: int) -> _Split | None:

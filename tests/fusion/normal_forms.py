@@ -60,7 +60,7 @@ def _polynomial(node, names):
 
 def _as_read(node):
     """Without the attributes that only steer the rewrites, which reading the compiler's text drops."""
-    steering = ("fastmath", "already_handle_mod_zero", "already_denaned")
+    steering = ("arith.fastmath", "already_handle_mod_zero", "already_denaned")
     return node.replace(attrs={name: value for name, value in node.attrs.items() if name not in steering})
 
 
@@ -105,7 +105,12 @@ def miss(text, entry=None):
 
 def _counts(graph):
     def name(node):
-        function = node.attrs.get("fun") or "+".join(node.attrs.get("combiners", ()))
+        function = next(
+            (node.attrs[key] for key in ("fun", "compare_fn", "reduce_kind") if key in node.attrs), ""
+        )
+        if node.op == "linalg.reduce":
+            steps = node.attrs["combiners"] or [step.op for step in node.body.nodes]
+            function = "+".join(step.partition(".")[2] for step in steps)
         return f"{node.op}:{function}" if function else node.op
 
     uncounted = ("tensor.empty", "tensor.dim", "arith.constant")

@@ -3,6 +3,7 @@
 import pytest
 
 from npujax.fusion.normalize import normalized
+from npujax.graph.ir import Module
 from npujax.graph.mlir.reader import read_module
 from tests import corpus, vendor
 from tests.fusion import rewrite_cases
@@ -67,3 +68,14 @@ def test_recorded_op_counts():
     outcomes = [count_miss(*item) for item in list(corpus.cases("ops").items())[::2]]
     changed = [outcome for outcome in outcomes if outcome is not None]
     assert changed.count("") >= 0.9 * len(changed) > 0
+
+
+@vendor.needs_compiler
+@pytest.mark.parametrize("name", ["shli-i8", "shli-i32", "shrsi-i8", "shrsi-i16", "shrsi-i32"])
+def test_a_shift_marked_for_emulation(name):
+    mark = f"annotation.mark %1 {{soft_simd_mode = true}} : tensor<4x16x{name.partition('-')[2]}>"
+    text = FUNCTIONS[f"hfusion.{name}"].replace("return", f"{mark}\n  return")
+    module = read_module(text, "test.mlir")
+    *nodes, last = module.entry.nodes
+    entry = module.entry.replace(nodes=(*nodes, last.replace(attrs={**last.attrs, "soft_simd_mode": True})))
+    assert differences(normalized(Module(entry, {entry.name: entry})), compiled(text)) == []

@@ -26,12 +26,12 @@ _COMPUTING = [
 
 
 def _removable_cast(x: Term, dtype: DType) -> Term:
-    return x.to(dtype, attrs={"fastmath": "contract"})
+    return x.to(dtype, attrs={"arith.fastmath": "contract"})
 
 
 def is_removable(cast: Node | Step) -> bool:
     """Whether simplify-ops may drop the cast's rounding."""
-    return any(flag in (cast.attrs.get("fastmath") or "") for flag in ("contract", "fast"))
+    return any(flag in (cast.attrs.get("arith.fastmath") or "") for flag in ("contract", "fast"))
 
 
 def _in_f32(site: Site) -> list[Term] | None:

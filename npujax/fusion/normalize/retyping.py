@@ -40,7 +40,10 @@ def computed_in(
 ) -> list[Term]:
     """The node with every `narrow` operand and result in `wide`, and with `attrs` changed."""
     node, widen = site.node, widen or (lambda x: x.to(wide))
-    inputs, outs = (converted([*map(site.term, part)], narrow, widen) for part in (node.inputs, node.outs))
+    # An operand that is read twice is cast once, at its last place.
+    distinct = list(dict.fromkeys(reversed(node.operands)))[::-1]
+    widened = dict(zip(distinct, converted([*map(site.term, distinct)], narrow, widen), strict=True))
+    inputs, outs = ([widened[value] for value in part] for part in (node.inputs, node.outs))
     types = [_retyped(value.type, narrow, wide) for value in node.results]
     body = _body_in(node.body, narrow, wide) if node.body else None
     results = site.again(inputs, outs, types, body, **attrs)

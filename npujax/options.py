@@ -28,6 +28,8 @@ class Options:
     symbol_analysis: bool = False
     scheduler: Any = None  # an autoschedule.Scheduler
     tile_sizes: tuple[int, ...] | None = None
+    saturate: bool = False
+    contract: bool = False
     order_seed: int | None = None
     tiles_per_step: int | None = None
     max_bytes: int = 8 << 30
@@ -90,6 +92,8 @@ _CHECKS = {
     "symbol_analysis": _switch,
     "scheduler": lambda name, value: value,
     "tile_sizes": _sizes,
+    "saturate": _switch,
+    "contract": _switch,
     "order_seed": _integer,
     "tiles_per_step": _positive,
     "max_bytes": _positive,

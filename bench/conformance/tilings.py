@@ -1,4 +1,4 @@
-"""Tilings against the compiler's: `python -m bench.conformance.tilings [recorded | random FIRST_SEED COUNT]`."""
+"""Tilings against the compiler's: `python -m bench.conformance.tilings [random FIRST_SEED COUNT]`."""
 
 import itertools
 import sys
@@ -19,13 +19,17 @@ def _random(first, count, passes):
 
 
 def main(source="recorded", first=100_000, count=500, *passes):
-    comparisons = _recorded() if source == "recorded" else _random(int(first), int(count), passes or replay.PASSES)
+    comparisons = (
+        _recorded() if source == "recorded" else _random(int(first), int(count), passes or replay.PASSES)
+    )
     totals, equal = Counter(), Counter()
     for comparison in comparisons:
         totals[comparison.mode] += 1
         equal[comparison.mode] += comparison.agrees
         if not comparison.agrees:
-            print(f"{comparison.what}\n  compiler {comparison.theirs}\n  npujax   {comparison.ours}", flush=True)
+            print(
+                f"{comparison.what}\n  compiler {comparison.theirs}\n  npujax   {comparison.ours}", flush=True
+            )
     for mode, total in totals.items():
         print(f"{mode}: {equal[mode]} of {total} tilings are equal in every field")
 

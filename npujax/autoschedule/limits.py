@@ -9,7 +9,7 @@ from npujax.autoschedule.alignment import BLOCK_BITS
 from npujax.autoschedule.buffers import tile_shape
 from npujax.autoschedule.builtin import AnyPBRScheduler
 from npujax.autoschedule.nest import Compute, walk
-from npujax.autoschedule.plan import KernelPlan
+from npujax.autoschedule.plan import KernelPlan, KernelPlanner
 from npujax.diagnostics import Diagnostic, Error, diagnostic
 from npujax.graph import dims
 from npujax.graph.ops import role
@@ -20,10 +20,32 @@ from npujax.targets import UB_ALIGNMENT
 
 
 def memory_faults(plan: KernelPlan) -> list[Diagnostic]:
+    if plan.planner.compiler_layout:
+        return compiler_overflow(plan.planner)
     overflows = plan.layout.peak > plan.layout.capacity
     if _is_the_compilers(plan):  # its tiles follow its own rules of size and alignment
         return [_overflow(plan)] if overflows else []
     return ([_overflow(plan)] if overflows else list(_oversized(plan))[:1]) + list(_misaligned(plan))[:1]
+
+
+def compiler_overflow(planner: KernelPlanner) -> list[Diagnostic]:
+    layout, kernel = planner.compiler_layout, planner.kernel
+    if layout is None or layout.peak <= layout.capacity:
+        return []
+    largest = sorted(layout.buffers, key=lambda buffer: -buffer.padded_bytes)
+    lines = [
+        f"the compiler's tiling of @{kernel.name} needs {layout.peak:,} of {layout.capacity:,} bytes of UB "
+        "in its memory planner, so the compiler would reject it. Its buffers:",
+        *(f"  {buffer.name}: {buffer.padded_bytes:,} bytes" for buffer in largest),
+    ]
+    count, tuning = planner.info.buffer_count, planner.options.max_buffer_count_tuning
+    more = dims.ceil_div(count * layout.peak, layout.capacity) - count
+    hint = f"shrink its tiles: try max_buffer_count_tuning={tuning + more}"
+    return [
+        diagnostic(
+            "ub-overflow", "\n".join(lines), kernel.at, help=hint, byte_range=(layout.capacity, layout.peak)
+        )
+    ]
 
 
 def _is_the_compilers(plan: KernelPlan) -> bool:

@@ -21,7 +21,7 @@ from npujax.graph.dims import Dim, Sizes
 from npujax.graph.ir import Graph
 from npujax.graph.passes import without_repeats
 from npujax.graph.shapes import Shapes
-from npujax.memory.layout import Layout, lay_out
+from npujax.memory.layout import Buffer, Layout, lay_out
 from npujax.options import Options
 from npujax.targets import GRAPH_TARGET
 
@@ -45,6 +45,8 @@ class KernelPlan:
     @cached_property
     def layout(self) -> Layout:
         options = self.planner.options
+        if self.planner.compiler_layout:
+            return self.planner.compiler_layout
         buffers = buffers_of(self.nest, self.info, self.sizes, multi_buffer=options.multi_buffer)
         return lay_out(buffers, (options.target or GRAPH_TARGET).ub_bytes)
 
@@ -65,6 +67,28 @@ class KernelPlanner:
         self.is_forced = options.tile_sizes is not None and len(options.tile_sizes) == len(own.tile_sizes)
         self.tiling = self.with_tiles(own, options.tile_sizes or ()) if self.is_forced else own
         self._cases: dict[int, tuple[Schedule, Nest]] = {}
+
+    @cached_property
+    def compiler_layout(self) -> Layout | None:
+        """Where the compiler's memory planner puts the buffers, if it would build this very kernel."""
+        options = self.options
+        if (
+            options.mode != "compiled"
+            or self.is_forced
+            or options.scheduler is self.scheduler
+            or not self.info.rank
+        ):
+            return None
+        from npujax.autoschedule.planner import memory_plans
+
+        worst = max(memory_plans(self.info, self.tiling, options), key=lambda plan: plan.required_bytes)
+        buffers = (
+            Buffer(names[0], "u8", (place.size,), place.size, place.size, 0, 0, reused_by=tuple(names[1:]))
+            for place in worst.placements
+            for names in [[buffer.name for buffer in place.buffers]]
+        )
+        offsets = (place.offset for place in worst.placements)
+        return Layout((options.target or GRAPH_TARGET).ub_bytes, tuple(buffers), tuple(offsets))
 
     def with_tiles(self, tiling: Tiling, tile_sizes: tuple[int, ...]) -> Tiling:
         if isinstance(self.scheduler, AnyPBRScheduler):

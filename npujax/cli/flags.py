@@ -24,6 +24,8 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "output_mode": (str, "Results of a fused kernel: multi, single or single-aggr."),
     "max_horizontal_fusion_size": (int, "The most merges of independent groups; -1 for no limit."),
     "multi_kernel": (bool, "Fuse in rounds, into several kernels."),
+    "saturate": (bool, "Set the chip's saturation flag for 16-bit floats."),
+    "contract": (bool, "Fuse a*b+c, rounding once."),
     "order_seed": (int, "Shuffle what the hardware leaves unordered."),
     "tiles_per_step": (int, "The most tiles that run at once. It changes no result."),
     "max_bytes": (int, "Refuse tensors that take more than this in all; 8 GiB by default."),

@@ -18,7 +18,7 @@ from npujax.graph import dims
 from npujax.graph.dims import Dim
 from npujax.graph.ir import Value
 from npujax.graph.ops import is_tiled
-from npujax.lowering import pointwise, reducing, whole
+from npujax.lowering import contraction, pointwise, reducing, whole
 from npujax.lowering.frame import Frame
 from npujax.lowering.steps import STEP_ELEMENTS, step_sizes
 from npujax.ops.numerics import Path
@@ -49,7 +49,7 @@ class _Span:
 
 
 def run_nest(frame: Frame, nest: Nest, options: Options, args: Sequence[jax.Array]) -> Arrays:
-    body = _Body(frame, options, {}, dict(zip(nest.args, args, strict=True)))
+    body = _Body(frame, options, {}, dict(zip(nest.args, args, strict=True)), {})
     body.run(nest.body)
     return [body.arrays[tile] for tile in nest.results]
 
@@ -62,6 +62,7 @@ class _Body:
     options: Options
     spans: Mapping[Cut, _Span]
     arrays: dict[Tile, jax.Array]
+    products: dict[Tile, contraction.Factors]  # only if products are to be fused into sums
 
     def run(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
@@ -89,7 +90,9 @@ class _Body:
         ]
 
     def _read(self, part: Part) -> jax.Array:
-        x = self.arrays[part.tile]
+        return self._cut(self.arrays[part.tile], part)
+
+    def _cut(self, x: jax.Array, part: Part) -> jax.Array:
         for axis, (own, wanted) in enumerate(zip(part.tile.window, part.window, strict=True)):
             x = self.spans[wanted].of(x, axis) if wanted and not own else x
         return x
@@ -104,6 +107,8 @@ class _Body:
             held = [operands[n] if n in operands else self._unread(v) for n, v in enumerate(node.operands)]
             return whole.run_node(self.frame, node, held)
         shape = self._shape(result)
+        if self.options.contract and (fused := self._contracted(statement, operands)) is not None:
+            return [jnp.broadcast_to(fused, shape)]
 
         def lanes() -> tuple[jax.Array, jax.Array]:
             spans = (
@@ -114,6 +119,18 @@ class _Body:
             )
 
         return pointwise.compute(self.frame, node, operands, shape, lanes)
+
+    def _contracted(self, statement: Compute, operands: Mapping[int, jax.Array]) -> jax.Array | None:
+        node, result = statement.node, statement.results[0]
+        if numbers := contraction.plain_operands(node, "mul"):
+            a, b = (jnp.broadcast_to(operands[number], self._shape(result)) for number in numbers)
+            self.products[result] = a, b
+        products = {
+            number: (self._cut(factors[0], part), self._cut(factors[1], part))
+            for number, part in statement.operands.items()
+            if (factors := self.products.get(part.tile))
+        }
+        return contraction.contracted(self.frame.numerics, node, operands, products)
 
     def _at(self, frame: Frame, cut: Cut, span: _Span) -> _Body:
         return dataclasses.replace(

@@ -38,6 +38,10 @@ def cast(
         if source.is_float:
             return _float_to_integer(floats.widen(x, source), target, rounding, overflow)
         return (_clamp(x, source, target) if overflow == Overflow.SATURATE else x).astype(target.numpy)
+    if target in numerics.chip.saturating_casts:
+        wide = floats.widen(x, source) if source.is_float else _integer_to_float64(x, source, target)
+        largest = floats.largest_finite(target)
+        return floats.narrow(jnp.where(wide != wide, 0, jnp.clip(wide, -largest, largest)), target, rounding)
     if source.is_float and F64 not in (source, target) and (rounding == Rounding.RINT or target == F32):
         single = floats.to_float32(x, source)
         return floats.from_float32(floats.nan_where(single != single, single, F32), target)

@@ -32,7 +32,12 @@ def apply(numerics: Numerics, name: str, dtype: DType, *operands: jax.Array) -> 
     if numerics.path is Path.SMOOTH:
         exact = apply(numerics.exact, name, dtype, *(numerics.unsmooth(x, dtype) for x in operands))
         return exact if op.result else numerics.smooth(exact, op.real(*operands), dtype)
+    flushes = name in numerics.chip.flushing_ops
+    operands = tuple(floats.flushed(x, dtype) for x in operands) if flushes else operands
     result = _apply_to_floats(numerics, op, numerics.computed_in(dtype), operands)
+    result = floats.flushed(result, dtype) if flushes else result
+    if dtype in numerics.chip.saturating_arithmetic and not (op.result or op.bitwise or op.chooses):
+        return floats.saturated(result, dtype)
     if numerics.path is Path.FAST and op.absorbs_nan:
         any_nan = functools.reduce(operator.or_, (floats.is_nan(x, dtype) for x in operands))
         return floats.nan_where(any_nan, result, dtype)

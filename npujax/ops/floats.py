@@ -165,3 +165,20 @@ def add_rounding_to_odd(a: jax.Array, b: jax.Array) -> jax.Array:
     bits = to_bits(total)
     towards_zero = bits - (jnp.signbit(lost) != jnp.signbit(total)).astype(jnp.uint64)
     return jnp.where((lost != 0) & jnp.isfinite(total), from_bits(towards_zero | 1, F64), total)
+
+
+def flushed(x: jax.Array, dtype: DType) -> jax.Array:
+    """Turn each stored subnormal into a zero of its sign."""
+    is_subnormal = magnitude_bits(x, dtype) >> dtype.fraction_bits == 0
+    return from_bits(jnp.where(is_subnormal, to_bits(x) & sign_bit(dtype), to_bits(x)), dtype)
+
+
+def saturated(x: jax.Array, dtype: DType) -> jax.Array:
+    """Turn each stored infinity into the largest number of its sign, and NaN into zero."""
+    largest = dtype.unsigned.numpy.type(overflow_bits(dtype) - 1)
+    bits = to_bits(x) & sign_bit(dtype) | jnp.minimum(magnitude_bits(x, dtype), largest)
+    return from_bits(jnp.where(is_nan(x, dtype), jnp.zeros_like(bits), bits), dtype)
+
+
+def largest_finite(dtype: DType) -> float:
+    return float(np.array(overflow_bits(dtype) - 1, dtype.unsigned.numpy).view(dtype.numpy))

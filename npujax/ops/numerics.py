@@ -19,6 +19,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from npujax.ops import floats
+from npujax.ops.chip import Chip
 from npujax.ops.dtypes import F32, F64, DType
 
 # From here up, every float32 is a multiple of the least normal number, so sums of them cannot underflow.
@@ -39,6 +40,7 @@ class Path(Enum):
 class Numerics:
     path: Path = Path.CAREFUL
     float64: bool = False  # hold every float in float64; not for the FAST path
+    chip: Chip = dataclasses.field(default_factory=Chip)  # one that saturates is not for the FAST path either
 
     def on(self, path: Path) -> Numerics:
         return dataclasses.replace(self, path=path)

@@ -23,4 +23,5 @@ class Op:
     bitwise: Function | None = None  # on (dtype, *bit patterns) of floats, keeping NaN payloads
     result: DType | None = None  # where it is not the operands' type
     absorbs_nan: bool = False  # a NaN operand may give a number
+    chooses: bool = False  # it gives one of its operands, so the chip never saturates it
     divides: bool = False  # an integer zero as the last operand is a fault

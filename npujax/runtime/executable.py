@@ -27,7 +27,8 @@ class Executable:
         def on(path: Path) -> Callable[..., Outcome]:
             return lambda *arrays: computation(numerics.on(path), arrays)
 
-        self._fast = jax.jit(on(Path.FAST)) if try_fast and not numerics.float64 else None
+        try_fast = try_fast and not numerics.float64 and not numerics.chip.saturates
+        self._fast = jax.jit(on(Path.FAST)) if try_fast else None
         self._careful = jax.jit(on(Path.CAREFUL))
         self._smooth = jax.jit(on(Path.SMOOTH))
         self._differentiable = jax.custom_jvp(self._exact)

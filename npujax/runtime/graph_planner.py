@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from npujax.autoschedule.info import collect_info
+from npujax.autoschedule.limits import compiler_overflow
 from npujax.autoschedule.lost_inits import without_returned_inits
 from npujax.autoschedule.plan import KernelPlanner
 from npujax.diagnostics import Diagnostic, error, warning
@@ -37,6 +38,12 @@ class GraphPlanner:
     kernels: tuple[Kernel, ...]
     options: GraphOptions
     warnings: tuple[Diagnostic, ...]
+
+    @property
+    def compiler_overflows(self) -> list[Diagnostic]:
+        return [
+            found for kernel in self.kernels if kernel.planner for found in compiler_overflow(kernel.planner)
+        ]
 
     def in_order(self) -> Iterator[Node | Kernel]:
         """The scheduled kernels, and the nodes that run whole between them."""

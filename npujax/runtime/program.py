@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import numbers
 import warnings
@@ -15,6 +16,7 @@ import numpy as np
 from npujax.diagnostics import Diagnostic, Error, KernelWarning, error
 from npujax.graph.bodies import nodes_within
 from npujax.graph.ir import Module, Node, Value
+from npujax.ops.chip import chip_of
 from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
 from npujax.runtime.graph_options import GraphOptions
 from npujax.runtime.graph_plan import GraphPlan
@@ -22,7 +24,7 @@ from npujax.runtime.graph_planner import GraphPlanner, plan_graph
 from npujax.runtime.host import as_numpy
 from npujax.runtime.parameters import Parameter, uses
 from npujax.runtime.plan import Plan
-from npujax.targets import find_target
+from npujax.targets import GRAPH_TARGET, find_target
 
 if TYPE_CHECKING:
     from npujax.lowering.program import Lowered
@@ -62,7 +64,10 @@ class Sized:
             raise Error(*self.plan.faults)
         # The fast path starts a NaN-ignoring reduce from an infinity, which only a reduce of nothing shows.
         has_nothing = any(0 in self.plan.shape(value) for value in self.plan.planner.graph.values())
-        numerics = Numerics(float64=self.plan.planner.options.mode == "float64")
+        options = self.plan.planner.options
+        numerics = Numerics(
+            float64=options.mode == "float64", chip=chip_of(options.target or GRAPH_TARGET, options)
+        )
         return Executable(self.lowered, numerics, try_fast=not has_nothing)
 
 
@@ -101,7 +106,7 @@ class Program:
             self._check_count(arguments)
             signature = tuple(map(self._described, graph.args, arguments))
         elif self._planner.shapes.size_arguments or any(None in arg.type.shape for arg in graph.args):
-            return Plan(GraphPlan(self._planner, None).to_dict, lambda: list(self._planner.warnings))
+            return Plan(GraphPlan(self._planner, None).to_dict, lambda: list(self._of_any_size))
         else:
             signature = tuple(self._described(arg, arg.type.shape) for arg in graph.args)
         return Plan(self._sized(signature).plan.to_dict, functools.partial(self._findings, signature))
@@ -136,7 +141,17 @@ class Program:
 
     def _findings(self, signature: Signature) -> list[Diagnostic]:
         """What is known without running."""
-        return [*self._sized(signature).plan.faults, *self._planner.warnings]
+        return list(dict.fromkeys([*self._sized(signature).plan.faults, *self._of_any_size]))
+
+    @cached_property
+    def _of_any_size(self) -> list[Diagnostic]:
+        """The compiler settles its memory before it knows any size."""
+        planner = self._planner
+        if self._options.mode == "compiled" and not (self._options.scheduler or self._options.tile_sizes):
+            return [*planner.compiler_overflows, *planner.warnings]
+        options = dataclasses.replace(planner.options, mode="compiled", scheduler=None, tile_sizes=None)
+        overflows = plan_graph(self._module, options).compiler_overflows
+        return [*planner.warnings, *(dataclasses.replace(found, severity="warning") for found in overflows)]
 
     def _bind(self, arguments: Sequence[Any]) -> tuple[Signature, list[Any]]:
         self._check_count(arguments)

@@ -100,14 +100,18 @@ def live(kernel, argument):
     maps = "\n".join(re.findall(r"(?m)^#map\d* = .*$", scheduled))
     ours = _kernels(kernel.text, None, [list(shape) for shape in kernel.shapes], options)
     theirs = _evaluated(f"{maps}\nfunc.func @tiling{function}", kernel.shapes)
-    return Comparison(options["mode"], argument, theirs, (ours.get(name) or next(iter(ours.values())))["tiling"])
+    return Comparison(
+        options["mode"], argument, theirs, (ours.get(name) or next(iter(ours.values())))["tiling"]
+    )
 
 
 def kernel_and_argument(seed, name):
     """One kernel in four has dynamic sizes, and the options vary."""
     settings = _SETTINGS[seed % len(_SETTINGS)]
     if "pipeline" in name:
-        settings = settings.replace("enable-count", "enable-hfusion-count").replace("max-buf", "hfusion-max-buf")
+        settings = settings.replace("enable-count", "enable-hfusion-count").replace(
+            "max-buf", "hfusion-max-buf"
+        )
     return random_kernel(seed, elements=LARGE, dynamic=seed % 4 == 0), f"-{name}={settings}"
 
 
@@ -121,6 +125,8 @@ def _evaluated(function, shapes):
     function = re.sub(r"(?m)^\s*cf\.assert.*$", "", function)
     types = read(function).functions["tiling"].types
     shapes = [*shapes, *(tuple(size or 1 for size in added.shape or ()) for added in types[len(shapes) :])]
-    stand_ins = [np.broadcast_to(np.zeros((), DTYPES[t.element]), s) for t, s in zip(types, shapes, strict=True)]
+    stand_ins = [
+        np.broadcast_to(np.zeros((), DTYPES[t.element]), s) for t, s in zip(types, shapes, strict=True)
+    ]
     key, *tiles, parallel, reduce, size = map(int, evaluate(function, *stand_ins))
     return dict(zip(_FIELDS, (key, tiles, parallel, reduce, size), strict=True))

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import operator
+import random
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from npujax.autoschedule.planner.program import Block, Buffer, Step, Unit
 from npujax.memory.layout import aligned
+
+_ATTEMPTS = 20
+_Chooser = Callable[[Sequence[Buffer]], Buffer]
 
 
 @dataclass(frozen=True)
@@ -46,11 +52,25 @@ class _Lives:
         self.last: dict[Buffer, int] = {}
         self._now = 0
         self._visit(program)
+        found = ((step, self._overwritable(now, step)) for now, step in self.steps)
+        self.in_place = {step.writes[0]: dying for step, dying in found if dying}
         self.loaded = {buffer for _, step in self.steps if step.unit is Unit.DMA for buffer in step.writes}
         self.units: dict[Buffer, set[Unit]] = {buffer: set() for buffer in self.first}
         for _, step in self.steps:
             for buffer in (*step.reads, *step.writes) if step.unit is not Unit.VECTOR else ():
                 self.units[buffer].add(step.unit)
+
+    def least_needed(self) -> int:
+        """What is live at once, whichever inputs are overwritten."""
+        spans = ((first + (b in self.in_place), self.last[b], b) for b, first in self.first.items())
+        return _peak((first, last, aligned(buffer.size) * buffer.copies) for first, last, buffer in spans)
+
+    def _overwritable(self, now: int, step: Step) -> list[Buffer]:
+        """The inputs that a new result may take the place of, oldest first."""
+        if not step.may_overwrite or self.first[step.writes[0]] != now:
+            return []
+        dying = (old for old in dict.fromkeys(step.may_overwrite) if self.last[old] == now)
+        return sorted((old for old in dying if old.size >= step.writes[0].size), key=self.first.__getitem__)
 
     def _visit(self, block: Block) -> set[Buffer]:
         start, touched = self._now, set()
@@ -73,12 +93,18 @@ class _Lives:
 def place(program: Block, capacity: int) -> list[Placement]:
     """A placement within `capacity` if the compiler finds one; else the one whose size it reports.
 
-    Where a result could overwrite either of two inputs, the compiler tries its luck many times. This tries
-    the older input throughout, and then the younger.
+    Where a result could overwrite either of two inputs, the compiler draws lots, and on failure draws again.
+    This takes the older input throughout, then the younger, and then draws lots of its own.
     """
-    lives, plain = _Lives(program), []
-    for prefers_younger in (False, True):
-        storages = _in_turn(_shared_in_place(lives, prefers_younger), lives)
+    lives = _Lives(program)
+    plain: list[list[Placement]] = []
+    choosers: list[_Chooser] = [operator.itemgetter(0), operator.itemgetter(-1)]
+    choosers += [random.Random(0).choice] * (_ATTEMPTS - 2)
+    has_choice = any(len(dying) > 1 for dying in lives.in_place.values())
+    for choose in choosers if has_choice and lives.least_needed() <= capacity else choosers[:1]:
+        storages = _in_turn(_shared_in_place(lives, choose), lives)
+        if plain and _most_live(storages) > capacity:
+            continue
         offsets, stretches = [], [_Stretch(0)]
         for storage in storages:
             offsets.append(_first_fit(stretches, storage, apart=False))
@@ -103,26 +129,25 @@ def _in_turn(storages: list[_Storage], lives: _Lives) -> list[_Storage]:
     return [s for s in storages if s.size for _ in range(max(buffer.copies for buffer in s.buffers))]
 
 
-def _shared_in_place(lives: _Lives, prefers_younger: bool) -> list[_Storage]:
+def _shared_in_place(lives: _Lives, choose: _Chooser) -> list[_Storage]:
     home = {b: _Storage([b], (2 << lives.last[b]) - (1 << first)) for b, first in lives.first.items()}
-    for now, step in lives.steps:
-        if not step.may_overwrite or lives.first[new := step.writes[0]] != now:
-            continue
-        dying = [old for old in step.may_overwrite if lives.last[old] == now and old.size >= new.size]
-        dying.sort(key=lives.first.__getitem__, reverse=prefers_younger)
+    for new, dying in lives.in_place.items():
         if new.copies > 1:  # doubling lets a load and a store overlap in time, unless they share a buffer
-            dying.sort(key=lambda old: home[old].buffers[0] in lives.loaded)
-        for old in dying[:1]:
-            home[old].buffers.append(new)
-            home[old].life |= home[new].life
-            home[new] = home[old]
+            dying = [old for old in dying if home[old].buffers[0] not in lives.loaded] or dying
+        home[new], life = home[choose(dying)], home[new].life
+        home[new].buffers.append(new)
+        home[new].life |= life
     return list(dict.fromkeys(home.values()))
 
 
 def _most_live(storages: list[_Storage]) -> int:
-    changes = [((s.life & -s.life).bit_length(), s.size) for s in storages]
-    changes += [(s.life.bit_length() + 1, -s.size) for s in storages]
-    return max(itertools.accumulate(change for _, change in sorted(changes)))
+    return _peak(((s.life & -s.life).bit_length(), s.life.bit_length(), s.size) for s in storages)
+
+
+def _peak(spans: Iterable[tuple[int, int, int]]) -> int:
+    """Of (first moment, last moment, size)."""
+    changes = sorted(change for first, last, size in spans for change in ((first, size), (last + 1, -size)))
+    return max(itertools.accumulate(change for _, change in changes), default=0)
 
 
 def _search(storages: list[_Storage], capacity: int) -> list[int] | None:

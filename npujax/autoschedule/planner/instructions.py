@@ -17,7 +17,7 @@ from npujax.graph.ir import Graph, Node
 from npujax.graph.ops import role
 from npujax.graph.ops.arith import constant_elements
 from npujax.graph.ops.row import Role
-from npujax.ops.dtypes import DType
+from npujax.ops.dtypes import I8, DType
 
 _ALWAYS_IN_PLACE = {"add", "sub", "mul", "max_signed", "min_signed", "maxf", "minf", "vand", "vor"}
 _SPREAD_ANY_AXIS = _ALWAYS_IN_PLACE | {"div"}
@@ -46,8 +46,12 @@ def _is_of_scalar(broadcast: Task) -> bool:
 def _reads_through(user: Task, producer: Task) -> bool:
     """Whether an elementwise op does its operand's broadcast by itself."""
     function = _function(user.node)
-    if role(producer.node) is not Role.BROADCAST or function is None:
+    if role(producer.node) is not Role.BROADCAST:
         return False
+    if function is None:
+        return (
+            user.node.op == "hfusion.select" and _is_of_scalar(producer) and user.operands[0] != (producer, 0)
+        )
     if _is_of_scalar(producer):
         other = user.operands[0] if user.operands[1:2] == [(producer, 0)] else None
         return len(user.node.inputs) == 2 and not (other and other[0] is producer)
@@ -131,7 +135,10 @@ class _Writer:
         return Buffer(name, size, copies)
 
     def _result(self, task: Task, number: int = 0) -> Buffer:
-        size = self._sizes.of(task, task.tile, task.node.results[number].type.dtype)
+        dtype = task.node.results[number].type.dtype
+        if task.node.op == "hfusion.compare" and task.node.inputs[0].type.dtype.bits == 64:
+            dtype = I8  # the scalar unit compares these, and writes a byte for each
+        size = self._sizes.of(task, task.tile, dtype)
         moved = role(task.node) is Role.LOAD or any(role(user.node) is Role.STORE for user in task.users)
         copies = 2 if self._multi_buffer and moved and task.loop else 1
         self._buffers[task, number] = self._new(task, "", size, copies)
@@ -200,7 +207,9 @@ class _Writer:
         if node.op == "hfusion.cast" and node.inputs[0].type.dtype.bits == 1:
             return self._scratch(task, 3 * BLOCK_BITS // dtype.bits, dtype)
         if node.op == "hfusion.select":
-            return self._scratch(task, scratch.for_select(dtype, scalars), dtype)
+            return self._scratch(
+                task, scratch.for_select(dtype, scalars, 8 * result.size // dtype.bits), dtype
+            )
         elements = BLOCK_BITS // dtype.bits if scalars and _function(node) == "div" else 0
         for broadcast in spread:
             strided = self._sizes.is_strided(task, task.tile, dtype)
@@ -214,7 +223,7 @@ class _Writer:
         node = task.node
         if _function(node):
             return True
-        if has_scratch:
+        if has_scratch or node.attrs.get("round_mode") == "truncwithoverflow":
             return False
         source, target = node.inputs[0].type.dtype, node.results[0].type.dtype
         if node.op != "hfusion.cast" or source.bits == target.bits:
@@ -228,15 +237,11 @@ class _Writer:
         if not added:
             self._buffers.update(((task, 0), buffer) for buffer in sources)
             return
-        is_scalar = _is_of_scalar(task)
-        if is_scalar:
+        if _is_of_scalar(task):
             self._emit(Unit.SCALAR, sources, [])
         if all(_reads_through(user, task) for user in task.users):
             return
         result = self._result(task)
-        if is_scalar:
-            self._emit(Unit.VECTOR, [], [result])
-            return
         tile, axes = flattened(task.tile, added, self._sizes.is_strided(task, task.tile, dtype))
         is_aligned = tile[-1].is_static
         for axis in reversed(axes):

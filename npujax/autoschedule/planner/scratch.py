@@ -35,6 +35,8 @@ def for_broadcast(
     block = BLOCK_BITS // dtype.bits
     if len(result) == 1 or 0 < axis < len(result) - 1 or (axis == 0 and is_aligned):
         return 0
+    if is_aligned and dtype.bits == 64:
+        return 0
     if not is_static(result):
         if axis == 0:
             return held
@@ -45,9 +47,7 @@ def for_broadcast(
     if axis == 0:
         return held
     if is_aligned:
-        return (
-            0 if dtype.bits == 64 or (rows % _ROWS, length) == (0, block) else align_up(rows, _ROWS) * block
-        )
+        return 0 if (rows % _ROWS, length) == (0, block) else align_up(rows, _ROWS) * block
     return int(align_up(rows, _ROWS) * align_up(length, block))
 
 
@@ -59,8 +59,10 @@ def for_inline_broadcast(rows: Size | None, dtype: DType, held: int) -> int:
     return block * align_up(rows.bound, _ROWS) if rows.is_static else held
 
 
-def for_select(dtype: DType, scalars: int) -> int:
-    return 0 if dtype.bits == 64 else BLOCK_BITS // dtype.bits * (1 + scalars)
+def for_select(dtype: DType, scalars: int, held: int) -> int:
+    if dtype.bits == 64:  # its mask is widened twice
+        return 0 if scalars else held // 2 + held // 4
+    return BLOCK_BITS // dtype.bits * (1 + scalars)
 
 
 def for_interleave(length: Size, dtype: DType) -> int:

@@ -1,5 +1,6 @@
 """Short ways to write a program around a few ops, and to run it under JAX's transforms."""
 
+import functools
 import string
 
 import jax
@@ -7,7 +8,8 @@ import numpy as np
 
 import npujax
 from npujax.graph.mlir.reader import read_module
-from tests import vendor
+from npujax.graph.ops import OPS
+from tests import corpus, vendor
 from tests.graph.equality import reads_back
 from tests.support import assert_same_bits
 
@@ -82,6 +84,23 @@ def assert_gradients_hold(program, reference, x, *others):
     batch = np.stack([x, np.flip(x)])
     expected = jax.jit(jax.vmap(slope(lambda x: reference(x, *others))))(batch)
     np.testing.assert_allclose(jax.jit(jax.vmap(slope(first)))(batch), expected, rtol=2e-5, atol=1e-4)
+
+
+@functools.cache
+def one_module_for_each_op():
+    """The shortest module of the corpus that has it."""
+    entries = {
+        path: case["entries"][0] for name in corpus.FOLDERS for path, case in corpus.cases(name).items()
+    }
+    texts = sorted(
+        ((path.read_text(encoding="utf-8"), entry) for path, entry in entries.items()), key=_length
+    )
+    found = (next((pair for pair in texts if op in pair[0] and "f128" not in pair[0]), None) for op in OPS)
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def _length(pair):
+    return len(pair[0]), pair
 
 
 def refusal(call, *arguments, **keywords):

@@ -3,17 +3,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import npujax
 from npujax.graph.builder import Builder
-from npujax.graph.calls import inline_calls
 from npujax.graph.ir import Graph, Module, Type, Value
 from npujax.graph.mlir.printer import to_mlir
 from npujax.graph.mlir.reader import read_module
 from npujax.graph.ops import OPS
-from npujax.graph.shapes import infer_shapes
 from npujax.ops.dtypes import DTYPES, F32
 from tests import corpus, vendor
 from tests.graph.equality import program_of, reads_back
+from tests.graph.programs import one_module_for_each_op
 from tests.support import any_bits
 
 
@@ -24,20 +22,11 @@ def module_of(args, nodes, results, name="f", **fields):
 
 @corpus.needs_corpus
 @vendor.needs_compiler
-def test_the_whole_corpus_is_read_printed_and_accepted():
-    texts, refused = [], []
-    for path, case in (item for folder in corpus.FOLDERS for item in corpus.cases(folder).items()):
-        for entry in case["entries"]:
-            try:
-                module = read_module(path.read_text(encoding="utf-8"), str(path), entry)
-            except npujax.Error as problem:
-                refused.append(problem.diagnostics[0].message)
-                continue
-            infer_shapes(inline_calls(module)[0])
-            texts.append(to_mlir(module))
-            assert program_of(read_module(texts[-1], "printed.mlir")) == program_of(module), path
-    assert refused == ["the type f128"]
-    vendor.opt("\n// -----\n".join(texts), "-split-input-file")
+def test_every_op_of_the_corpus_is_accepted_and_reads_back():
+    """bench/conformance/printing.py does this for all modules."""
+    modules = [read_module(text, "test.mlir", entry) for text, entry in one_module_for_each_op()]
+    assert [module.entry.name for module in modules if not reads_back(module)] == []
+    vendor.opt("\n// -----\n".join(map(to_mlir, modules)), "-split-input-file")
 
 
 def test_the_text_is_what_a_person_would_write():

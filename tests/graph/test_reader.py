@@ -7,11 +7,10 @@ import npujax
 from npujax.graph.calls import inline_calls
 from npujax.graph.mlir.printer import to_mlir
 from npujax.graph.mlir.reader import read_module
-from npujax.graph.ops import OPS
 from npujax.graph.shapes import infer_shapes
 from tests import corpus, vendor
 from tests.graph.equality import program_of
-from tests.graph.programs import expect, module_text, refusal
+from tests.graph.programs import expect, module_text, one_module_for_each_op, refusal
 from tests.support import assert_same_bits
 
 PLAIN = """func.func @f(%x: tensor<2xf32>) -> tensor<2xf32> {
@@ -128,20 +127,16 @@ def test_the_hivm_level_is_named():
     assert "tensor level" in found.help
 
 
-def one_module_for_each_op():
-    """The shortest module of the corpus that has it."""
-    entries = {
-        path: case["entries"][0] for name in corpus.FOLDERS for path, case in corpus.cases(name).items()
-    }
-    texts = sorted(
-        ((path.read_text(encoding="utf-8"), entry) for path, entry in entries.items()), key=_length
-    )
-    found = (next((pair for pair in texts if op in pair[0] and "f128" not in pair[0]), None) for op in OPS)
-    return list(dict.fromkeys(filter(None, found)))
-
-
-def _length(pair):
-    return len(pair[0]), pair
+@corpus.needs_corpus
+def test_the_whole_corpus_is_read():
+    refused = []
+    for path, case in (item for folder in corpus.FOLDERS for item in corpus.cases(folder).items()):
+        for entry in case["entries"]:
+            try:
+                infer_shapes(inline_calls(read(path.read_text(encoding="utf-8"), entry))[0])
+            except npujax.Error as problem:
+                refused.append(problem.diagnostics[0].message)
+    assert refused == ["the type f128"]
 
 
 @corpus.needs_corpus

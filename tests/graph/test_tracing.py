@@ -110,6 +110,10 @@ def joining(x):
     )
 
 
+def updating(x):
+    return x.at[0].set(1.0), x.at[:, 1:3].set(x[:, :2]), x.at[-1, 1].add(2.0), x.at[1:].max(0.0)
+
+
 def looking_up(x, i):
     i = i % 4
     along = jnp.take_along_axis(x, i, 1), jnp.take_along_axis(x, i[:, :1], 1)
@@ -152,14 +156,24 @@ CASES = {
     reductions: [MATRIX],
     shapes: [ROWS],
     slicing: [ROWS],
+    updating: [ROWS],
     joining: [MATRIX],
     looking_up: [ROWS, spec("N", 3, dtype="int32")],
     products: [ROWS],
 }
 
 
+@pytest.fixture
+def quick_compilation():
+    """For tests of what is traced, not of how XLA rounds it."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.mark.parametrize("function", CASES)
-def test_a_traced_function_computes_what_jax_does(function):
+def test_a_traced_function_computes_what_jax_does(function, quick_compilation):
     rng, specs = np.random.default_rng(0), CASES[function]
     arrays = [ordinary(rng, [SIZES.get(n, n) for n in one.shape], one.dtype.numpy) for one in specs]
     actual, expected = npujax.trace(function, *specs)(*arrays), jax.jit(function)(*arrays)
@@ -226,6 +240,8 @@ def test_nodes_carry_the_lines_of_the_function():
         (lambda x: lax.top_k(x, 2), "unsupported", "top_k"),
         (lambda x: lax.fori_loop(0, 3, lambda i, x: x + 1, x), "unsupported", "scan"),
         (lambda x: jnp.argsort(x), "unsupported", "argsort"),
+        (lambda x: x.at[0].apply(jnp.sin), "unsupported", "apply"),
+        (lambda x: x.at[:, ::2].set(0), "unsupported", "scatter"),
         (lambda x: x * 1j, "unsupported", "complex64"),
         (lambda x: x if x.sum() > 0 else -x, "usage", "TracerBoolConversionError"),
         (lambda x: x + jnp.ones(3), "usage", "shapes"),

@@ -1,4 +1,4 @@
-"""JAX's `gather`, which stands for all indexing with arrays and for slices with symbolic sizes."""
+"""JAX's `gather` and `scatter`, which stand for indexing with arrays or symbolic sizes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from npujax.graph.tracing.elementwise import applied, converted, selected
 from npujax.graph.tracing.emitter import Array, Emitter
 from npujax.graph.tracing.equation import Equation, Rule
-from npujax.graph.tracing.layout import offsets_of, reshaped, size_as_array, sliced, spread
+from npujax.graph.tracing.layout import inserted, offsets_of, reshaped, size_as_array, sliced, spread
 from npujax.ops.dtypes import I32
 
 
@@ -87,4 +87,25 @@ def _looked_up(emit: Emitter, equation: Equation, x: Array, indices: Mapping[int
     return emit.transposed(found, wanted + [n for n in range(len(found.shape)) if n not in wanted])
 
 
-RULES: dict[str, Rule] = {"gather": _gather}
+def _scatter(emit: Emitter, equation: Equation) -> Array:
+    """`x.at[...]` with integers and plain slices, which changes one block."""
+    (x, starts, update), layout = equation.inputs, equation.params["dimension_numbers"]
+    if len(starts.shape) != 1:
+        raise emit.refusal(f"a {equation.name} with an index array or a stride", "use jnp.where")
+    first = offsets_of(emit, _components(emit, starts))
+    given, sizes = dict(zip(layout.scatter_dims_to_operand_dims, first, strict=True)), iter(update.shape)
+    offsets = [given.get(axis, 0) for axis in range(len(x.shape))]
+    shape = tuple(1 if axis in layout.inserted_window_dims else next(sizes) for axis in range(len(x.shape)))
+    part = reshaped(emit, update, shape)
+    if equation.name == "scatter" and equation.params["update_jaxpr"] is not None:
+        raise emit.refusal("`.at[...].apply`")
+    if equation.name != "scatter":
+        part = applied(emit, equation.name[-3:], sliced(emit, x, offsets, shape), part)
+    return inserted(emit, part, x, offsets)
+
+
+RULES: dict[str, Rule] = {
+    "gather": _gather,
+    "scatter": _scatter,
+    **{f"scatter-{name}": _scatter for name in ("add", "sub", "mul", "min", "max")},
+}

@@ -46,7 +46,7 @@ def sliced(emit: Emitter, x: Array, offsets: Sequence[Any], shape: Shape, stride
     return emit.computed("tensor.extract_slice", [emit.tensor(x), *operands], x.dtype, shape, **attrs)
 
 
-def _inserted(emit: Emitter, part: Array, whole: Array, offsets: Sequence[Any], strides: Any = None) -> Array:
+def inserted(emit: Emitter, part: Array, whole: Array, offsets: Sequence[Any], strides: Any = None) -> Array:
     operands, attrs = _window(emit, offsets, part.shape, strides)
     inputs = [emit.tensor(part), emit.tensor(whole), *operands]
     return emit.computed("tensor.insert_slice", inputs, whole.dtype, whole.shape, **attrs)
@@ -98,7 +98,7 @@ def _pad(emit: Emitter, equation: Equation) -> Array:
     if any(isinstance(width, int) and width < 0 for width in low + high):
         raise emit.refusal("a pad with a negative width", "slice instead")
     if any(gap != 0 for gap in gaps):
-        return _inserted(emit, x, emit.broadcast(border, equation.shape, ()), low, [gap + 1 for gap in gaps])
+        return inserted(emit, x, emit.broadcast(border, equation.shape, ()), low, [gap + 1 for gap in gaps])
     operands, attrs = emit.mixed(static_low=low, static_high=high)
     inputs = [emit.tensor(x), *operands, emit.element(border)]
     return emit.computed("tensor.pad", inputs, x.dtype, equation.shape, **attrs)
@@ -137,7 +137,7 @@ RULES: dict[str, Rule] = {
     "dynamic_slice": lambda emit, step: sliced(
         emit, step.inputs[0], offsets_of(emit, step.inputs[1:]), step.shape
     ),
-    "dynamic_update_slice": lambda emit, step: _inserted(
+    "dynamic_update_slice": lambda emit, step: inserted(
         emit, step.inputs[1], step.inputs[0], offsets_of(emit, step.inputs[2:])
     ),
     "pad": _pad,

@@ -54,7 +54,7 @@ def block(x: jax.Array, corner: Sequence[jax.Array], sizes: Sequence[int]) -> ja
 
 def with_block(x: jax.Array, corner: Sequence[jax.Array], new: jax.Array) -> jax.Array:
     return _moved(
-        lambda at, *both: lax.dynamic_update_slice(*both, at, allow_negative_indices=False), corner, x, new
+        lambda at, x, new: lax.dynamic_update_slice(x, new, at, allow_negative_indices=False), corner, x, new
     )
 
 

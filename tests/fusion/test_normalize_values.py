@@ -179,3 +179,11 @@ def test_a_value_that_a_loop_shares_with_later_ops_is_computed_before_it():
     total, size = evaluate(to_mlir(normalized(read_module(text, "test.mlir"))), x)
     assert_same_bits(total, x + abs(x) + abs(x) + abs(x))
     assert_same_bits(size, abs(x))
+
+
+def test_a_cast_that_moves_before_a_broadcast_warns_that_it_wraps():
+    kernel = Kernel()
+    text = kernel.text(kernel.cast(kernel.broadcast(kernel.argument("i32", (4,))), "i16", wraps=False))
+    rewritten, x = normalized(read_module(text, "test.mlir")), np.full(4, 2**16 + 5, np.int32)
+    assert (evaluate(text, x)[0][0, 0], evaluate(to_mlir(rewritten), x)[0][0, 0]) == (2**15 - 1, 5)
+    assert "no longer saturates" in rewritten.warnings[0].message

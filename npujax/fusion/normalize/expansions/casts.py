@@ -34,8 +34,22 @@ def _warn_of_lost_modes(site: Site, *, keeps_rounding: bool, keeps_sign: bool) -
     used = default_rounding(source, target)
     if not keeps_rounding and rounding.removesuffix("withoverflow") != used:
         site.warn(f"the cast from {source} to {target} rounds with {used}, not with {rounding}")
+    if site.node.attrs["enable_saturate"] or site.node.attrs["unsigned_mode"] != "si2si":
+        site.warn("this cast is rewritten without its enable_saturate and unsigned_mode")
     if not keeps_sign and _is_unsigned(site) and source != BOOL:
         site.warn(f"the unsigned cast from {source} to {target} becomes a signed one", always=True)
+
+
+def _saturation_mark(site: Site) -> Step | None:
+    mark = site.term(site.node.result).mark("overflow_mode")
+    return mark if mark and mark.attrs["overflow_mode"].endswith("saturate") else None
+
+
+def _warn_of_moving(site: Site, *, keeps_sign: bool = False) -> None:
+    _warn_of_lost_modes(site, keeps_rounding=True, keeps_sign=keeps_sign)
+    saturates = _saturation_mark(site) or not site.node.attrs["enable_overflow"]
+    if saturates and site.dtype.kind == "int" and site.inputs[0].dtype.bits >= site.dtype.bits:
+        site.warn("this cast moves before the fill or broadcast that it reads, and no longer saturates")
 
 
 def before_broadcast(site: Site) -> Term | None:
@@ -43,7 +57,7 @@ def before_broadcast(site: Site) -> Term | None:
     broadcast = x.made_by("linalg.broadcast")
     if broadcast is None or (x.dtype == F16 and dtype in (BOOL, I8)):
         return None
-    _warn_of_lost_modes(site, keeps_rounding=True, keeps_sign=False)
+    _warn_of_moving(site)
     converted = site.term(broadcast.inputs[0]).to(dtype, rounding)
     return site.emit("linalg.broadcast", [converted], site.empty(site.out), **broadcast.attrs)
 
@@ -54,13 +68,12 @@ def before_fill(site: Site) -> Term | None:
     if scalar is None:
         return None
     if rounding == default_rounding(x.dtype, dtype):
-        if scalar.number is None or scalar.number < 0:
-            _warn_of_lost_modes(site, keeps_rounding=True, keeps_sign=False)
+        _warn_of_moving(site, keeps_sign=scalar.number is not None and scalar.number >= 0)
         _warn_of_scalar_cast(scalar, dtype, is_rounded=x.dtype == dtype)
         return site.fill(scalar.to(dtype), site.empty(site.out))
     if x.type.rank == 0:
         return None
-    _warn_of_lost_modes(site, keeps_rounding=True, keeps_sign=False)
+    _warn_of_moving(site)
     point = site.fill(scalar, site.plain("tensor.empty", [], Type(scalar.dtype)))
     axes = tuple(range(x.type.rank))
     return site.emit("linalg.broadcast", [point.to(dtype, rounding)], site.empty(site.out), dimensions=axes)
@@ -85,8 +98,7 @@ def in_steps(site: Site) -> Term | None:
         wide = _TESTED_AS.get(x.dtype)
         return (x if wide == x.dtype else x.to(wide)).differs(0) if wide else None
     if x.dtype.bits > target.bits and not target.is_float:
-        mark = site.term(site.node.result).mark("overflow_mode")
-        if mark and mark.attrs["overflow_mode"].endswith("saturate"):
+        if mark := _saturation_mark(site):
             return _saturating(site, mark) if (x.dtype, target) in _SATURATING_ROUTES else None
         return _wrapping(site)
     keeps_sign = (x.dtype, target) in _SIGN_KEEPING_ROUTES

@@ -1,11 +1,11 @@
-"""How many modules run in `source` mode, and give the bits of the tests' NumPy model.
+"""How many modules run, and give the bits of the tests' NumPy model.
 
     python -m bench.conformance.bits corpus [--match TEXT] [--min-elements N] [--max-elements N] [--specials]
-    python -m bench.conformance.bits random [--first SEED] [--count N]
-    python -m bench.conformance.bits loops [--first SEED] [--count N]
+    python -m bench.conformance.bits random|loops|pipeline [--first SEED] [--count N]
 
 `corpus` and `random` tell the model how npujax's plan splits each reduce. `loops` does not: there the
-model runs the loops that the vendor's scheduler makes of each random kernel.
+model runs the loops that the vendor's scheduler makes of each random kernel. `pipeline` compares
+`compiled` mode with the model's run of all that `-lower-hfusion-pipeline` makes of it.
 """
 
 import argparse
@@ -68,9 +68,24 @@ def check_loops(seed):
     scheduled = vendor.run("opt", kernel.text, *passes)
     if scheduled.returncode or "SHALLOW_VV" in scheduled.stdout:
         raise Skipped("the scheduling pass alone does not tile")
-    sources = [x for n, x in enumerate(inputs) if f"outs(%arg{n} " not in kernel.text]
-    want, _ = run_scheduled(scheduled.stdout, "kernel", *sources)
+    want, _ = run_scheduled(scheduled.stdout, "kernel", *kernel.sources(inputs))
     assert_same_results(npujax.parse(kernel.text, block_dim=20, max_buffer_count_tuning=100)(*inputs), want)
+
+
+def check_pipeline(seed):
+    kernel = random_kernel(seed, elements=20_000)
+    options = "block-dim=20 hfusion-max-buffer-count-tuning=40"
+    lowered = vendor.run("opt", kernel.text, f"-lower-hfusion-pipeline={options}")
+    if lowered.returncode or "SHALLOW_VV" in lowered.stdout:
+        raise Skipped("the pipeline gives no single kernel")
+    program = npujax.parse(kernel.text, mode="compiled", block_dim=20, max_buffer_count_tuning=40)
+    for draw in (ordinary, with_specials):
+        inputs = kernel.inputs(np.random.default_rng(seed), draw)
+        want, _ = run_scheduled(lowered.stdout, "kernel", *kernel.sources(inputs))
+        assert_same_results(program(*inputs), want)
+
+
+CHECKS = {"random": check_random, "loops": check_loops, "pipeline": check_pipeline}
 
 
 def report(checks):
@@ -79,6 +94,9 @@ def report(checks):
         verdict, detail = SAME, None
         try:
             check()
+        except KeyboardInterrupt:
+            print(f"interrupted at {name}")
+            break
         except Skipped as reason:
             verdict = f"skipped: {reason}"
         except npujax.Error as error:
@@ -98,7 +116,7 @@ def report(checks):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("kind", choices=["corpus", "random", "loops"], nargs="?", default="corpus")
+    parser.add_argument("kind", choices=["corpus", *CHECKS], nargs="?", default="corpus")
     parser.add_argument("--match", default="", help="only files whose path holds this")
     parser.add_argument("--min-elements", type=int, default=0)
     parser.add_argument("--max-elements", type=int, default=200_000_000)
@@ -111,7 +129,7 @@ def main():
         modules = [(path, case) for path, case in corpus_inputs.modules() if options.match in str(path)]
         report((path.stem, functools.partial(check_module, path, case, options)) for path, case in modules)
     else:
-        check = check_random if options.kind == "random" else check_loops
+        check = CHECKS[options.kind]
         report(
             (f"seed {n}", functools.partial(check, n))
             for n in range(options.first, options.first + options.count)

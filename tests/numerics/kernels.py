@@ -38,6 +38,21 @@ def one_op_kernel(op, shape, sources, target):
     )
 
 
+def many_results_kernel(size, parameters, ops):
+    """A kernel over vectors that returns each (op, operands, element); op n is named %r<n>."""
+    types = {name: tensor([size], element) for name, element in parameters.items()}
+    signature, lines = ", ".join(f"{name}: {type_}" for name, type_ in types.items()), []
+    for n, (op, operands, element) in enumerate(ops):
+        result = types[f"%r{n}"] = tensor([size], element)
+        ins = f"{', '.join(operands)} : {', '.join(types[name] for name in operands)}"
+        lines.append(f"%e{n} = tensor.empty() : {result}")
+        lines.append(f"%r{n} = {op} ins({ins}) outs(%e{n} : {result}) -> {result}")
+    names = [f"%r{n}" for n in range(len(ops))]
+    results = ", ".join(types[name] for name in names)
+    lines.append(f"return {', '.join(names)} : {results}")
+    return "\n  ".join([f"func.func @kernel({signature}) -> ({results}) {DEVICE} {{", *lines]) + "\n}\n"
+
+
 class Rows:
     """Writes a kernel over the rows of a matrix %a; each method returns the name of its result."""
 

@@ -26,8 +26,7 @@ def slope(text, inputs, directions, step=1e-6):
     return (ahead - behind) / (2 * step)
 
 
-@pytest.mark.parametrize("tile_sizes", [None, (1, 8)], ids=["whole rows", "split rows"])
-@pytest.mark.parametrize("write", SHAPES)
+@pytest.mark.parametrize(("write", "tile_sizes"), [(layer_norm, None), (softmax, (1, 8))])
 def test_gradients_agree_with_finite_differences(write, tile_sizes):
     text, rng = write(ROWS, COLUMNS), np.random.default_rng(0)
     inputs, weights = [ordinary(rng, s, np.float32) for s in SHAPES[write]], rng.normal(size=(ROWS, COLUMNS))

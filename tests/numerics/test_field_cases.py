@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import npujax
-from tests.model.graph.numbers import DTYPES
 from tests.model.rounding import MODES, exact_float, exact_integer
-from tests.numerics.kernels import DEVICE, one_op_kernel, tensor
+from tests.numerics.kernels import many_results_kernel, one_op_kernel
 from tests.support import BF16, assert_same_bits
 
 EVERY_F16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
@@ -43,31 +42,20 @@ def casts_of(mode):
                 yield attributes, f"i{bits}", as_integers(mode, bits, sign == "unsigned", wraps)
 
 
-def cast_kernel(mode, casts):
-    """One result for each (attributes, source, target); an f32 source is the argument, widened."""
-    types = {element: tensor(EVERY_F16.shape, element) for element in DTYPES}
-    lines = [f"%f32 = arith.extf %f16 : {types['f16']} to {types['f32']}"]
-    for n, (attributes, source, target) in enumerate(casts):
-        lines.append(f"%e{n} = tensor.empty() : {types[target]}")
-        lines.append(
-            f"%r{n} = hfusion.cast {{{attributes}round_mode = #hfusion.round_mode<{mode}>}} "
-            f"ins(%{source} : {types[source]}) outs(%e{n} : {types[target]}) -> {types[target]}"
-        )
-    names, results = (f"%r{n}" for n in range(len(casts))), ", ".join(types[cast[2]] for cast in casts)
-    lines.append(f"return {', '.join(names)} : {results}")
-    return f"func.func @casts(%f16: {types['f16']}) -> ({results}) {DEVICE} {{\n" + "\n".join(lines) + "\n}"
-
-
 @pytest.mark.parametrize("mode", MODES)
 def test_every_float16_through_each_cast(mode):
     with np.errstate(invalid="ignore"):
-        wanted = {(attributes, "f16", target): want for attributes, target, want in casts_of(mode)}
-    # The compiler has no direct cast from f16 to bf16.
-    wanted["", "f32", "bf16"] = np.array([exact_float(x, BF16, mode) for x in EVERY_F16.tolist()]).astype(
-        BF16
+        casts = [(attributes, "%a", target, want) for attributes, target, want in casts_of(mode)]
+    # The compiler has no direct cast from f16 to bf16, so this one starts from the f32 result.
+    casts.append(
+        ("", "%r0", "bf16", np.array([exact_float(x, BF16, mode) for x in EVERY_F16.tolist()], BF16))
     )
-    results = npujax.parse(cast_kernel(mode, list(wanted)))(EVERY_F16)
-    for got, want in zip(results, wanted.values(), strict=True):
+    ops = [
+        (f"hfusion.cast {{{attributes}round_mode = #hfusion.round_mode<{mode}>}}", [source], target)
+        for attributes, source, target, _ in casts
+    ]
+    results = npujax.parse(many_results_kernel(len(EVERY_F16), {"%a": "f16"}, ops))(EVERY_F16)
+    for got, (*_, want) in zip(results, casts, strict=True):
         assert_same_bits(got, want)
 
 

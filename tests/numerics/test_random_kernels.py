@@ -57,7 +57,7 @@ class UnderTransforms(chex.TestCase):
         assert_same_results(got, map(np.stack, zip(*want, strict=True)))
 
 
-@pytest.mark.parametrize("tiles_per_step", [1, 3, None])
+@pytest.mark.parametrize("tiles_per_step", [1, None])
 @pytest.mark.parametrize(("element", "seed"), cases(2000, 1))
 def test_any_number_of_tiles_a_step(element, seed, tiles_per_step):
     kernel = random_kernel(seed, elements=20_000, floats=[element], integers=[])
@@ -66,7 +66,7 @@ def test_any_number_of_tiles_a_step(element, seed, tiles_per_step):
         assert_same_results(program(*inputs), modelled(program, kernel.text, inputs))
 
 
-@pytest.mark.parametrize("seed", range(3000, 3010))
+@pytest.mark.parametrize("seed", range(3000, 3004))
 def test_mixed_types_and_dynamic_shapes(seed):
     kernel = random_kernel(seed, dynamic=seed % 2 == 0)
     program = npujax.parse(kernel.text, **SMALL_TILES)

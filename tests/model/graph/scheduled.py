@@ -28,7 +28,7 @@ def run_scheduled(text, name, *inputs, multi_core=False):
     tensors += [
         np.zeros(t.shape, DTYPES[t.element]) for t in function.types[len(inputs) :] if t.shape is not None
     ]
-    if len(tensors) == len(function.types):  # a kernel of rank 0 has no tiling
+    if len(tensors) == len(function.types):  # rank 0, or the pipeline has folded the tiling in
         return evaluate(text, *tensors, entry=name), None
     fields = evaluate(text, *tensors, entry=tiling_name)
     key, *tile_sizes, parallel_cores, reduce_cores, buffer_bytes = map(int, fields)

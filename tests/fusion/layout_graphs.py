@@ -174,8 +174,8 @@ class _Writer:
             return None
         axes = iter(range(len(shape)))
         groups = [[next(axes) for _ in part] for part in parts]
-        text = f"tensor.expand_shape {x.name} {groups} output_shape {_listed(shape)} : {x.type} into {type_of(shape)}"
-        return Tensor(self.emit(text), shape)
+        text = f"tensor.expand_shape {x.name} {groups} output_shape {_listed(shape)}"
+        return Tensor(self.emit(f"{text} : {x.type} into {type_of(shape)}"), shape)
 
     def factors(self, size):
         if size.name:
@@ -273,5 +273,6 @@ class _Writer:
     def extract(self, x):
         indices = _listed(self.index(self.rng.randrange(size.length)) for size in x.shape)
         element, y = self.emit(f"tensor.extract {x.name}{indices} : {x.type}"), self.first
-        text = f"{{fun = #linalg.binary_fn<add>}} ins({y.name}, {element} : {y.type}, f32) outs({self.empty(y.shape)})"
-        return Tensor(self.emit(f"linalg.elemwise_binary {text} -> {y.type}"), y.shape)
+        op = "linalg.elemwise_binary {fun = #linalg.binary_fn<add>}"
+        text = f"{op} ins({y.name}, {element} : {y.type}, f32) outs({self.empty(y.shape)}) -> {y.type}"
+        return Tensor(self.emit(text), y.shape)

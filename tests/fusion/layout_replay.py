@@ -1,23 +1,52 @@
-"""Compares kernels, op for op, with those that the compiler's scheduler receives."""
+"""Compares laid-out kernels with the compiler's, op for op, and their values with the source's."""
 
 import difflib
 import re
 
+import numpy as np
+
+from npujax.fusion.layout.pipeline import laid_out
+from npujax.fusion.normalize import normalized
+from npujax.fusion.options import FusionOptions
+from npujax.graph.calls import inline_calls
+from npujax.graph.mlir.printer import to_mlir
 from npujax.graph.mlir.reader import read_module
 from npujax.graph.ops import OPS
+from npujax.graph.shapes import infer_shapes
 from tests import vendor
+from tests.model.graph.machine import evaluate
 
-_PASSES = ("bubble-up-extract-slice", "hfusion-auto-schedule")
+
+def scheduler_input(text, multi_kernel=False):
+    """The module that the compiler's scheduler receives; None if the compiler does not get that far."""
+    pipeline = f"-lower-hfusion-pipeline=block-dim=20 enable-multi-kernel={str(multi_kernel).lower()}"
+    log = vendor.run("opt", text, pipeline, "--mlir-print-ir-before=hfusion-auto-schedule").stderr
+    dump = re.search(r"IR Dump Before AutoSchedule.*?\n(.*?^}$)", log, re.DOTALL | re.MULTILINE)
+    return dump and dump[1]
 
 
-def compiler_stages(text, options=""):
-    """The module after normalisation and before scheduling; None if the compiler does not get that far."""
-    flags = (f"--mlir-print-ir-before={','.join(_PASSES)}", "--mlir-print-ir-module-scope")
-    pipeline = f"-lower-hfusion-pipeline=block-dim=20 {options}".strip()
-    log = vendor.run("opt", text, pipeline, "--mlir-disable-threading", *flags).stderr
-    dumps = re.findall(r"IR Dump Before \w+ \(([\w-]+)\).*?\n(.*?^}$)", log, re.DOTALL | re.MULTILINE)
-    first = dict(reversed(dumps))
-    return tuple(first[name] for name in _PASSES) if len(first) == len(_PASSES) else None
+def ours(text, entry=None, multi_kernel=False):
+    return laid_out(normalized(read(text, entry)), FusionOptions(multi_kernel=multi_kernel))
+
+
+def positive_inputs(shapes, seed=0):
+    """No sum of these cancels, so another order of summation changes only the last bits."""
+    rng = np.random.default_rng(seed)
+    return [rng.uniform(0.5, 2, shape).astype(np.float32) for shape in shapes]
+
+
+def results_of(module, arguments):
+    """What the NumPy model makes of a module, once that has passed every check of the reader."""
+    text = to_mlir(module)
+    infer_shapes(inline_calls(read(text, module.entry.name))[0])
+    return evaluate(text, *arguments, entry=module.entry.name)
+
+
+def agree(got, want, tolerance):
+    return len(got) == len(want) and all(
+        a.shape == b.shape and np.allclose(a.astype(float), b.astype(float), tolerance, 0, equal_nan=True)
+        for a, b in zip(got, want, strict=True)
+    )
 
 
 def listing(graph):
@@ -54,7 +83,7 @@ def listing(graph):
     return [*lines, f"return {', '.join(map(name, graph.results))}"]
 
 
-def difference(ours, theirs):
+def difference(mine, theirs):
     """How the kernels of two modules differ; empty if they do not."""
 
     def kernels(module):
@@ -62,7 +91,7 @@ def difference(ours, theirs):
         return [line for kernel in sorted(found) for line in kernel]
 
     return "\n".join(
-        difflib.unified_diff(kernels(theirs), kernels(ours), "compiler", "npujax", lineterm="", n=1)
+        difflib.unified_diff(kernels(theirs), kernels(mine), "compiler", "npujax", lineterm="", n=1)
     )
 
 

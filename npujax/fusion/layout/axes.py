@@ -33,7 +33,7 @@ _NESTS.add(WITH_INDEX)
 
 @dataclass(frozen=True)
 class Nest:
-    """For each operand and then each result, the loop along each of its axes; None if it is no such tensor."""
+    """For each operand and then each result, the loop along each of its axes; None for a scalar."""
 
     rank: int
     tensors: tuple[tuple[int, ...] | None, ...]
@@ -50,7 +50,7 @@ def nest_of(step: Step) -> Nest | None:
         return None
     if step.op in (BROADCAST, TRANSPOSE, REDUCE, WITH_INDEX):
         maps = loops(step.node())
-        return maps and Nest(maps.rank, maps.operands + maps.results) if _is_in_order(step) else None
+        return Nest(maps.rank, maps.operands + maps.results) if maps and not reads_indices(step) else None
     changed = () if step.op in _NESTS else _changed_axes(step)
     if changed is None or step.body:
         return None
@@ -62,9 +62,8 @@ def nest_of(step: Step) -> Nest | None:
     )
 
 
-def _is_in_order(step: Step) -> bool:
-    """A region that is more than one op may ask for the loops' indices."""
-    return step.body is None or all(node.op != "linalg.index" for node in step.body.nodes)
+def reads_indices(step: Step) -> bool:
+    return step.body is not None and any(node.op == "linalg.index" for node in step.body.nodes)
 
 
 def _changed_axes(step: Step) -> Sequence[int] | None:

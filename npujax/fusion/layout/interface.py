@@ -25,9 +25,13 @@ def narrow_f64_constants(editor: Editor) -> None:
         for user in dict.fromkeys(editor.users(step.result)):
             if user.op == "arith.truncf" and user.result.type == narrow.type:
                 editor.replace(user, narrow)
-            elif user.op in ("arith.truncf", "linalg.fill") or "fun" in user.attrs:
-                if user.result.type.dtype != F64 and user.attrs.get("cast") != "bitcast":
-                    editor.set_operands(user, [narrow if v is step.result else v for v in user.operands])
+            elif _converts_its_inputs(user) and user.result.type.dtype != F64:
+                editor.set_operands(user, [narrow if v is step.result else v for v in user.operands])
+
+
+def _converts_its_inputs(step: Step) -> bool:
+    is_named = "fun" in step.attrs and step.attrs["cast"] != "bitcast"
+    return is_named or step.op in ("arith.truncf", "linalg.fill")
 
 
 def copy_returned_arguments(editor: Editor) -> None:

@@ -1,6 +1,7 @@
 """The compiler's preferred forms of concats and pads."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from npujax.fusion.layout import axes, sizes, slices
 from npujax.fusion.layout.axes import BROADCAST, CONCAT, FILL, INTERLEAVE, PAD
@@ -50,7 +51,7 @@ def _without_effect(editor: Editor, step: Step) -> bool:
     if step.source.type != step.result.type:
         return False
     is_identity = (
-        len(step.inputs) == 1 if step.op == CONCAT else not any(map(any, _static_lists(step) or [[1]]))
+        len(step.inputs) == 1 if step.op == CONCAT else not any(map(any, _static_lists(step) or [(1,)]))
     )
     return is_identity and editor.replace(step, step.source)
 
@@ -89,7 +90,7 @@ def _pad_that_cuts(editor: Editor, pad: Step) -> bool:
     margins, shape = _static_lists(pad), pad.result.type.shape
     if margins is None or None in shape or any(margins[0]) or not any(margins[1]) or max(margins[1]) > 0:
         return False
-    window = [[0] * len(shape), sizes.mixed(shape, ()), [1] * len(shape)]
+    window = ((0,) * len(shape), sizes.mixed(shape, ()), (1,) * len(shape))
     return editor.replace(pad, slices.extract(editor, pad.source, window))
 
 
@@ -161,7 +162,8 @@ def _along_first_axis(editor: Editor, step: Step) -> bool:
         tensors, shape = [_as_row(editor, value) for value in tensors], (1, *shape)
         margins = margins and [(0, *items) for items in margins]
     order = swapping(len(shape), 0, len(shape) - 1)
-    inputs, attrs = [transpose(editor, value, order) for value in tensors], dict(step.attrs, dim=0)
+    inputs = [transpose(editor, value, order) for value in tensors]
+    attrs: dict[str, Any] = {"dim": 0}
     if margins:
         turned = [[items[axis] for axis in order] for items in margins]
         inputs, attrs = axes.with_lists(PAD, [*inputs, step.inputs[-1]], turned)

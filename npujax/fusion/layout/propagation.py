@@ -80,7 +80,7 @@ def _extract_from_source(editor: Editor, extract: Step, collapse: Step) -> bool:
 
 
 def _swap(editor: Editor, expand: Step) -> bool:
-    """Turn a collapse and then an expansion into an expansion and then a collapse, so that both can move on."""
+    """Expand first and collapse afterwards, so that both can move on."""
     collapse = editor.made_by(expand.source, COLLAPSE)
     if collapse is None or _computed_by(editor, collapse.source) is None or _is_at_the_end(editor, expand):
         return False

@@ -38,7 +38,7 @@ def _is_unfilled(editor: Editor, value: Value) -> bool:
 
 
 def supply_starts(editor: Editor) -> None:
-    """An unfilled init counts as the identity. Put in any earlier, it would fold away, unlike the compiler's."""
+    """An unfilled init is the identity. Supplied any earlier, it would fold away an op that must count."""
     for step in editor:
         if _UNFILLED in step.attrs:
             editor.visit(step)
@@ -65,31 +65,39 @@ def _bits(mask: int) -> Iterator[int]:
 
 
 def _families(editor: Editor) -> list[list[Step]]:
-    """Each reduce joins the first family that it fits and does not wait for. Sets of families are bit masks."""
+    """Each reduce joins the first family that it fits and does not wait for. A set of families is a mask."""
     families: list[list[Step]] = []
+    finest: list[Step] = []
     awaited: list[int] = []  # by each family, directly or not
     behind: dict[Value, int] = {}  # the families that a value is computed from
     for step in editor:
         mask = 0
         for value in step.operands:
             mask |= behind.get(value, 0)
-        if (
-            step.op == REDUCE
-            and step.body is None
-            and None not in step.source.type.shape + step.result.type.shape
-        ):
+        if step.op == REDUCE and not step.body and all(None not in v.type.shape for v in step.operands):
             mask = _closed(mask, awaited)
             free = _bits(~mask & ((1 << len(families)) - 1))
-            number = next((n for n in free if _expansion(step, families[n][0]) is not None), len(families))
+            number = next(
+                (n for n in free if _expansion(*sorted((step, finest[n]), key=_rank))), len(families)
+            )
             if number == len(families):
                 families.append([])
+                finest.append(step)
                 awaited.append(mask)
             elif mask & ~awaited[number]:
                 awaited = [m | mask if n == number or m >> number & 1 else m for n, m in enumerate(awaited)]
-            families[number].append(step)
+            family = families[number]
+            if family and _rank(step) > _rank(family[0]):
+                family[0], family[-1] = family[-1], family[0]  # the compiler's order of inputs
+            family.append(step)
+            finest[number] = max(finest[number], step, key=_rank)
             mask |= 1 << number
         behind.update(dict.fromkeys(step.results, mask))
     return families
+
+
+def _rank(reduce: Step) -> int:
+    return reduce.source.type.rank
 
 
 def _closed(mask: int, awaited: list[int]) -> int:
@@ -110,11 +118,13 @@ def _expansion(step: Step, first: Step) -> Groups | None:
 
 
 def _merge(editor: Editor, family: list[Step]) -> None:
-    first, shape = family[0], family[0].source.type.shape
+    first = max(family, key=_rank)
+    shape = first.source.type.shape
     for step in family:
-        if step.source.type.shape != shape:
+        if step.source.type.shape != shape and (grouped := _expansion(step, first)):
             editor.visit(step)
-            splitting.split(editor, step, 0, _expansion(step, first) or (), shape)
+            splitting.split(editor, step, 0, grouped, shape)
+    family = [step for step in family if step.source.type.shape == shape]
     inputs = tuple(value for step in family for value in step.inputs)
     outs = tuple(value for step in family for value in step.outs)
     renewed = {value: Value(value.name, value.type) for step in family for value in step.results}

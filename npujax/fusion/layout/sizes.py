@@ -19,7 +19,6 @@ EMPTY, CONSTANT, DIM = "tensor.empty", "arith.constant", "tensor.dim"
 EXPAND, COLLAPSE = "tensor.expand_shape", "tensor.collapse_shape"
 EXTRACT_SLICE, INSERT_SLICE = "tensor.extract_slice", "tensor.insert_slice"
 
-_SCALE = "scale"  # on an affine.apply that gives exactly this fraction of the product of its inputs
 _DEPTH = 16  # what lies further back is left as a tensor.dim, which a later visit traces on
 
 
@@ -56,18 +55,19 @@ def product(editor: Editor, sizes: Sequence[Size], divisor: int = 1) -> Size:
     factors: list[Value] = []
     for value in dynamic(sizes):
         step = editor.producer(value)
-        is_product = step is not None and _SCALE in step.attrs
-        factors += step.inputs if step and is_product else [value]
-        scale *= step.attrs[_SCALE] if step and is_product else 1
-    if not factors or (len(factors), scale) == (1, 1):
+        if step and "scale" in step.attrs:  # made below, so exactly that fraction of its inputs' product
+            factors += step.inputs
+            scale *= step.attrs["scale"]
+        else:
+            factors.append(value)
+    if not factors or (len(factors) == 1 and scale == 1):
         return factors[0] if factors else int(scale)
     term: Term = Variable(0)
-    for factor in (*map(Variable, range(1, len(factors))), scale.numerator):
+    others: list[Term] = [*map(Variable, range(1, len(factors))), scale.numerator]
+    for factor in others:
         term = term if factor == 1 else Binary("*", term, factor)
     term = term if scale.denominator == 1 else Binary("floordiv", term, scale.denominator)
-    return editor.add(
-        "affine.apply", factors, INDEX, map=AffineMap(0, len(factors), (term,)), **{_SCALE: scale}
-    )
+    return editor.add("affine.apply", factors, INDEX, map=AffineMap(0, len(factors), (term,)), scale=scale)
 
 
 def size_of(editor: Editor, tensor: Value, axis: int, depth: int = _DEPTH) -> Size:

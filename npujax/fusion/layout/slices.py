@@ -56,7 +56,7 @@ def _move_up(editor: Editor, step: Step, *, copies: bool) -> bool:
         return False
     node = producer.node()
     maps = loops(node) if is_structured(node) else None
-    if maps is None or (node.body and any(inner.op == "linalg.index" for inner in node.body.nodes)):
+    if maps is None or axes.reads_indices(producer):
         return False
     offsets, lengths, _ = axes.lists_of(step)
     cuts = dict(zip(maps.results[0], zip(offsets, lengths, strict=True), strict=True))
@@ -156,7 +156,7 @@ _COPYING_RULES = joined(
 
 
 def with_slices_moved_up(graph: Graph) -> Graph:
-    """The scheduler's form of the pass, which also copies an op with other users to serve an unaligned slice."""
+    """The scheduler's form of the pass, which also copies an op with other users for an unaligned slice."""
     if not any(node.op in _FOLDS for node in graph.nodes):
         return graph
     editor = Editor(graph)

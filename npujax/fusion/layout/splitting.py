@@ -15,6 +15,8 @@ SPLITTABLE = frozenset(
     {*axes.ELEMENTWISE, axes.BROADCAST, axes.TRANSPOSE, REDUCE, WITH_INDEX}
     | {CONCAT, PAD, INTERLEAVE, DEINTERLEAVE, EXTRACT_SLICE, INSERT_SLICE}
 )
+# Each reshape that passes can add axes, so in a long graph ranks would grow without bound.
+_HIGHEST_RANK = 16
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ def split(editor: Editor, step: Step, number: int, grouped: Groups, fine: Extent
                 return False
             splits[loop] = found
     leading = () if along else fine  # a rank-0 tensor gains unit axes, which every tensor then starts with
+    if nest.rank + len(fine) - len(along) > _HIGHEST_RANK:
+        return False
     values = axes.values_of(step)
     targets = [_target(v, loops, splits, leading) for v, loops in zip(values, nest.tensors, strict=True)]
     if any(target is None and loops is not None for target, loops in zip(targets, nest.tensors, strict=True)):
@@ -80,7 +84,8 @@ def _target(
 ) -> tuple[Groups, Extents] | None:
     if along is None:
         return None
-    lengths, shape = [], leading
+    lengths: list[int] = []
+    shape = leading
     for loop, size in zip(along, value.type.shape, strict=True):
         part = splits[loop].of(size) if loop in splits else (size,)
         if part is None:
@@ -175,8 +180,10 @@ def _split_lists(step: Step, splits: dict[int, _Split], leading: Extents) -> lis
             items[found.varying] = item
         return items
 
-    return [
-        [axes.UNCHANGED.get(name, 1)] * len(leading)
-        + [entry for loop, item in enumerate(items) for entry in entries(name, loop, item)]
-        for name, items in zip(axes.LISTS[step.op], axes.lists_of(step), strict=True)
-    ]
+    lists = []
+    for name, items in zip(axes.LISTS[step.op], axes.lists_of(step), strict=True):
+        units: list[Size] = [axes.UNCHANGED.get(name, 1)] * len(leading)
+        lists.append(
+            units + [entry for loop, item in enumerate(items) for entry in entries(name, loop, item)]
+        )
+    return lists

@@ -58,7 +58,7 @@ def corpus_values(folder):
             continue
         try:
             want = _results(module)
-        except (AssertionError, Error, NotImplementedError):
+        except (AssertionError, Error, NotImplementedError, ValueError):
             continue  # the model has no answer for the source
         found = (_results(laid_out(module, FusionOptions(multi_kernel=many))) for many in (False, True))
         yield path.name, EQUAL if all(replay.agree(got, want, 1e-3) for got in found) else "other values"

@@ -4,6 +4,8 @@ import math
 import random
 from typing import NamedTuple
 
+import numpy as np
+
 
 class Size(NamedTuple):
     length: int
@@ -47,7 +49,7 @@ _COMPUTING = {
     "collapse": 4,
 }
 _MOVING = {"slice": 3, "insert": 1, "concat": 2, "pad": 1, "interleave": 0.5, "deinterleave": 0.5}
-_RARE = {"cumsum": 0.4, "flip": 0.3, "extract": 0.4}
+_RARE = dict.fromkeys(("cumsum", "flip", "extract", "row", "gather", "argmax"), 0.4)
 
 
 def random_glue(seed, dynamic=False, families=None):
@@ -276,3 +278,37 @@ class _Writer:
         op = "linalg.elemwise_binary {fun = #linalg.binary_fn<add>}"
         text = f"{op} ins({y.name}, {element} : {y.type}, f32) outs({self.empty(y.shape)}) -> {y.type}"
         return Tensor(self.emit(text), y.shape)
+
+    def row(self, x):
+        """A slice that leaves out an axis, at an offset that is an operand."""
+        if (axis := self.static_axis(x)) is None:
+            return None
+        offsets = _with([0] * len(x.shape), axis, self.index(self.rng.randrange(x.shape[axis].length)))
+        window = f"{_listed(offsets)} {_listed(_with(x.shape, axis, 1))} {[1] * len(x.shape)}"
+        shape = _with(x.shape, axis)
+        return Tensor(
+            self.emit(f"tensor.extract_slice {x.name}{window} : {x.type} to {type_of(shape)}"), shape
+        )
+
+    def gather(self, x):
+        if not x.shape or any(size.name for size in x.shape):
+            return None
+        axis, integers = self.static_axis(x), x.type.replace("f32", "i32")
+        picks = np.random.default_rng(0).integers(x.shape[axis].length, size=[s.length for s in x.shape])
+        indices = self.emit(f"arith.constant dense<{picks.tolist()}> : {integers}")
+        text = f"ins({x.name}, {indices} : {x.type}, {integers}) outs({self.empty(x.shape)}) axis = {axis}"
+        return Tensor(self.emit(f"hfusion.gather {text} -> {x.type}"), x.shape)
+
+    def argmax(self, x):
+        if not x.shape:
+            return None
+        axis = self.rng.randrange(len(x.shape))
+        out = self.empty(_with(x.shape, axis))
+        integers, sizes = out.type.replace("f32", "i32"), ", ".join(s.name for s in out.shape if s.name)
+        places, name = self.emit(f"tensor.empty({sizes}) : {integers}"), f"%best{len(self.lines)}"
+        self.lines.append(
+            f"{name}:2 = hfusion.reduce_with_index {{tie_break_left = true}} <max> ins({x}) outs({out.name}, "
+            f"{places} : {out.type}, {integers}) dimensions = [{axis}] -> {out.type}, {integers}"
+        )
+        cast = f"hfusion.cast ins({name}#1 : {integers}) outs({out}) -> {out.type}"
+        return Tensor(self.emit(cast), out.shape)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from npujax.diagnostics import Diagnostic, warning
 from npujax.fusion.kernels import as_the_pipeline_outlines, into_kernels
 from npujax.fusion.layout import (
-    axes,
     flattening,
     interface,
     joins,
@@ -24,7 +23,7 @@ from npujax.fusion.normalize import legalize_bool, normalized, simplify_ops
 from npujax.fusion.normalize.folding import VALUE_RULES
 from npujax.fusion.normalize.rewriting import TRIVIAL_RULES
 from npujax.fusion.options import FusionOptions
-from npujax.graph.ir import Graph, Module, Node, Value
+from npujax.graph.ir import Graph, Module, Node
 from npujax.graph.passes import in_breadth_first_order
 
 _FILLS = joined(transposes.FILL_RULES, joins.FILL_RULES)
@@ -65,22 +64,6 @@ def _with_joins_aligned(graph: Graph) -> Graph:
     _rewrite(editor, sizes.EMPTY_RULES)
     _rewrite(editor, joins.ALIGNING_RULES)
     return editor.graph()
-
-
-def _reordered(graph: Graph) -> Graph:
-    """The compiler's search never reaches a pad, which stays at the end with all that depends on it."""
-    reached: list[Node] = []
-    unreached: list[Node] = []
-    behind_pads: set[Value] = set()
-    for node in sorted(graph.nodes, key=lambda node: node.op != sizes.CONSTANT):
-        if node.op == axes.PAD or not behind_pads.isdisjoint(node.operands):
-            behind_pads.update(node.results)
-            unreached.append(node)
-        else:
-            reached.append(node)
-    return graph.replace(
-        nodes=(*in_breadth_first_order(graph.replace(nodes=tuple(reached))).nodes, *unreached)
-    )
 
 
 class _Passes:
@@ -137,7 +120,8 @@ class _Passes:
         return self._finished(editor)
 
     def in_final_order(self, graph: Graph) -> Graph:
-        editor = Editor(_reordered(graph))
+        constants_first = sorted(graph.nodes, key=lambda node: node.op != sizes.CONSTANT)
+        editor = Editor(in_breadth_first_order(graph.replace(nodes=tuple(constants_first))))
         if graph.nodes not in self._tidy_nodes:
             self._tidy(editor, self._late_folds)
         _rewrite(editor, transposes.SWAP_RULES)

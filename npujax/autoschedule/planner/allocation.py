@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import operator
 import random
@@ -111,7 +112,9 @@ def place(program: Block, capacity: int) -> list[Placement]:
             stretches = _with(stretches, storage, offsets[-1])
         if stretches[-1].start <= capacity:
             return _placements(storages, offsets)
-        if _most_live(storages) <= capacity and (found := _search(storages, capacity)):
+        if _most_live(storages) <= capacity and (
+            found := _search(storages, capacity, True) or _search(storages, capacity, False)
+        ):
             return _placements(storages, found)
         plain.append(_placements(storages, offsets))
     return plain[0]
@@ -150,7 +153,7 @@ def _peak(spans: Iterable[tuple[int, int, int]]) -> int:
     return max(itertools.accumulate(change for _, change in changes), default=0)
 
 
-def _search(storages: list[_Storage], capacity: int) -> list[int] | None:
+def _search(storages: list[_Storage], capacity: int, is_coarse: bool) -> list[int] | None:
     """Keep transfers apart from other buffers while there is room; when stuck, take that back for some."""
     history: list[tuple[int, bool, list[_Stretch]]] = []  # offset, whether apart, and the state before
     stretches, relaxed_until, barred = [_Stretch(0)], -1, (-1, -1)
@@ -160,7 +163,7 @@ def _search(storages: list[_Storage], capacity: int) -> list[int] | None:
             offset = _first_fit(stretches, storage, apart, barred[1] if barred[0] == number else -1)
             if offset + storage.size <= capacity:
                 history.append((offset, apart, stretches))
-                stretches = _with(stretches, storage, offset)
+                stretches = _with(stretches, storage, offset, is_coarse)
                 break
         else:
             while history and not (history[-1][1] and history[-1][0] + storage.size <= capacity):
@@ -186,13 +189,19 @@ def _first_fit(stretches: list[_Stretch], storage: _Storage, apart: bool, barred
     return stretches[-1].start if offset is None else offset
 
 
-def _with(stretches: list[_Stretch], storage: _Storage, offset: int) -> list[_Stretch]:
+def _with(
+    stretches: list[_Stretch], storage: _Storage, offset: int, is_coarse: bool = False
+) -> list[_Stretch]:
+    """In its first search the compiler keeps coarse books: it merges the stretches that a buffer covers."""
     end = offset + storage.size
     first, last = (bisect.bisect_left(stretches, (place,)) for place in (offset, end))
     taken = [
         _Stretch(start, life | storage.life, has_transfers or bool(storage.units))
         for start, life, has_transfers in stretches[first:last]
     ]
+    if is_coarse:
+        life = functools.reduce(operator.or_, (stretch.life for stretch in taken))
+        taken = [_Stretch(offset, life, any(stretch.has_transfers for stretch in taken))]
     ends_inside = last == len(stretches) or stretches[last].start > end
     return (
         stretches[:first] + taken + [stretches[last - 1]._replace(start=end)] * ends_inside + stretches[last:]

@@ -17,7 +17,7 @@ from npujax.graph.ir import Graph, Node
 from npujax.graph.ops import role
 from npujax.graph.ops.arith import constant_elements
 from npujax.graph.ops.row import Role
-from npujax.ops.dtypes import I8, DType
+from npujax.ops.dtypes import F16, I8, DType
 
 _ALWAYS_IN_PLACE = {"add", "sub", "mul", "max_signed", "min_signed", "maxf", "minf", "vand", "vor"}
 _SPREAD_ANY_AXIS = _ALWAYS_IN_PLACE | {"div"}
@@ -36,28 +36,39 @@ def _function(node: Node) -> str | None:
 
 
 def _added_axes(broadcast: Task) -> list[int]:
-    return [axis for axis in broadcast.node.attrs["dimensions"] if not broadcast.tile[axis].is_one]
+    """Of a broadcast or a fill."""
+    added = broadcast.node.attrs.get("dimensions", range(len(broadcast.tile)))
+    return [axis for axis in added if not broadcast.tile[axis].is_one]
 
 
 def _is_of_scalar(broadcast: Task) -> bool:
-    return all(axis in broadcast.node.attrs["dimensions"] for axis in real_axes(broadcast.tile))
+    return set(real_axes(broadcast.tile)) <= set(_added_axes(broadcast))
+
+
+def _outs(task: Task) -> list[Part | None]:
+    return task.operands[len(task.node.inputs) :]
 
 
 def _reads_through(user: Task, producer: Task) -> bool:
     """Whether an elementwise op does its operand's broadcast by itself."""
     function = _function(user.node)
-    if role(producer.node) is not Role.BROADCAST:
+    if producer.node.op not in ("linalg.broadcast", "linalg.fill") or (producer, 0) in _outs(user):
         return False
     if function is None:
         return (
             user.node.op == "hfusion.select" and _is_of_scalar(producer) and user.operands[0] != (producer, 0)
         )
     if _is_of_scalar(producer):
-        other = user.operands[0] if user.operands[1:2] == [(producer, 0)] else None
-        return len(user.node.inputs) == 2 and not (other and other[0] is producer)
+        return len(user.node.inputs) == 2
     if len(axes := _added_axes(producer)) != 1 or producer.node.result.type.dtype.bits in (1, 64):
         return False
     return function in (_SPREAD_LAST_AXIS if axes[0] == real_axes(producer.tile)[-1] else _SPREAD_ANY_AXIS)
+
+
+def _compares_one_by_one(node: Node) -> bool:
+    if node.op != "hfusion.compare" or (dtype := node.inputs[0].type.dtype).is_float or dtype.bits == 64:
+        return False
+    return dtype.bits != 32 or node.attrs["compare_fn"] not in ("veq", "vne")
 
 
 def _is_loaded_in_parts(task: Task) -> bool:
@@ -146,7 +157,7 @@ class _Writer:
 
     def _destination(self, task: Task, number: int) -> Buffer:
         """The buffer of the op's `outs`, if that was computed and is needed no more; else a new one."""
-        out = task.operands[len(task.node.inputs) + number] if task.node.outs else None
+        out = _outs(task)[number] if task.node.outs else None
         if out and out in self._buffers and out[0].users[-1] is task and out[0].loop is task.loop:
             self._buffers[task, number] = self._buffers[out]
             return self._buffers[out]
@@ -176,6 +187,8 @@ class _Writer:
         source = self._graph.producers.get(task.node.inputs[0])
         number = float(constant_elements(source)) if source and role(source) is Role.CONSTANT else None
         only_inits = all(user.reduced_tile and (task, 0) not in user.operands[:1] for user in task.users)
+        if _added_axes(task) and all(_reads_through(user, task) for user in task.users):
+            return
         if not (only_inits and number in (0, 1, float("inf"), float("-inf"))):
             self._emit(Unit.SCALAR if is_point(task.tile) else Unit.VECTOR, [], [self._result(task)])
 
@@ -187,12 +200,21 @@ class _Writer:
         reads = self._held([broadcast.operands[0] for broadcast in spread])
         scalars = len(inputs) - len(vectors)
         result = self._destination(task, 0)
-        if function == "div" and inputs[0] not in vectors:  # a scalar dividend is spread out first
-            full.append(self._new(task, "dividend of", result.size))
+        if (function == "div" and inputs[0] not in vectors) or (len(inputs) == 2 and not vectors):
+            full.append(self._new(task, "spread scalar of", result.size))
             self._emit(Unit.VECTOR, [], full[-1:])
             scalars -= 1
         if function == "rec":  # a division of ones, in their place
             self._emit(Unit.VECTOR, [], [result])
+        if _compares_one_by_one(task.node):  # into bytes, which become halves and are compared with zeros
+            flags, halves, zeros = (
+                self._new(task, "part of", self._sizes.of(task, task.tile, d)) for d in (I8, F16, F16)
+            )
+            self._emit(Unit.SCALAR, full, [flags])
+            self._emit(Unit.VECTOR, [flags], [halves])
+            self._emit(Unit.VECTOR, [], [zeros])
+            self._emit(Unit.VECTOR, [halves, zeros], [result])
+            return
         extra = self._scratch_of_elementwise(task, spread, scalars, full, result)
         unit = Unit.SCALAR if is_point(task.tile) and function in _ON_SCALARS else Unit.VECTOR
         in_place = unit is Unit.VECTOR and self._works_in_place(task, bool(extra))
@@ -246,10 +268,15 @@ class _Writer:
         is_aligned = tile[-1].is_static
         for axis in reversed(axes):
             part = tuple(ONE if a < axis and a in axes else size for a, size in enumerate(tile))
-            size = self._sizes.of(task, part, dtype) if is_static(part) else result.size
+            size = self._sizes.of(task, part, dtype)
             target = result if axis == axes[0] else self._new(task, "part of", size)
             held = [8 * buffer.size // dtype.bits for buffer in (*sources, target)]
-            elements = scratch.for_broadcast(part, axis, dtype, held[0], held[-1], is_aligned)
+            is_first_of_scalar = axis == axes[-1] and _is_of_scalar(task)
+            elements = (
+                0
+                if is_first_of_scalar
+                else scratch.for_broadcast(part, axis, dtype, held[0], held[-1], is_aligned)
+            )
             self._emit(Unit.VECTOR, sources, [target], scratch=self._scratch(task, elements, dtype))
             sources = [target]
 

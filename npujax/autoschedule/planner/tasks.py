@@ -100,7 +100,7 @@ def _task(
     node: Node, tile: Tile, operands: list[Part | None], tiles: list[Tile | None], reduction: Loop | None
 ) -> Task | None:
     moves = role(node) in (Role.LOAD, Role.STORE) or node.op in ("hfusion.arange", "tensor.pad")
-    makes = node.op in ("linalg.fill", "hfusion.arange")
+    makes = role(node) is Role.ELEMENTWISE and node.results[0].type.is_tensor
     if not (any(operands) or moves or makes):
         return None
     if reduction:
@@ -164,9 +164,12 @@ class _Cuts:
         return [whole(value) for value in node.operands], None
 
     def as_made(self, value: Value, tile: Tile | None) -> Tile | None:
-        """A reduce stays out of all loops but the parallel one, and makes at once what they take in parts."""
-        node = self._info.counted.producers.get(value)
-        if tile is None or node is None or node.op not in _REDUCES:
+        """A reduce, and what only serves as a destination, enter no loop but the parallel one."""
+        graph = self._info.counted
+        node = graph.producers.get(value)
+        if tile is None or node is None:
+            return tile
+        if node.op not in _REDUCES and any(value in user.inputs for user in graph.users[value]):
             return tile
         pairs = zip(tile, whole(value), strict=True)
         return tuple(size if size.loop is self._parallel else full for size, full in pairs)

@@ -45,10 +45,6 @@ class Kernel(NamedTuple):
         """One array per argument; `draw` is as in tests/support.py."""
         return [draw(rng, shape, DTYPES[e]) for shape, e in zip(self.shapes, self.elements, strict=True)]
 
-    def sources(self, inputs):
-        """The inputs that are not destinations."""
-        return [x for n, x in enumerate(inputs) if f"outs(%arg{n} " not in self.text]
-
 
 class _Axis(NamedTuple):
     number: int

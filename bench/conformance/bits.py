@@ -17,10 +17,8 @@ import jax
 import numpy as np
 
 import npujax
-from tests import vendor
-from tests.model.graph.scheduled import run_scheduled
 from tests.numerics import corpus_inputs
-from tests.numerics.checks import assert_same_results, modelled
+from tests.numerics.checks import assert_same_results, modelled, through_compiler
 from tests.random_graphs import random_kernel
 from tests.support import any_bits, ordinary, with_specials
 
@@ -56,33 +54,32 @@ def check_random(seed):
         assert_same_results(call(*inputs), modelled(program, kernel.text, inputs))
 
 
+def check_against_compiler(kernel, seed, passes, **options):
+    reference = through_compiler(kernel.text, *passes)
+    if reference is None:
+        raise Skipped("the compiler makes no single tiled kernel on tensors")
+    program = npujax.parse(kernel.text, block_dim=20, **options)
+    for draw in (ordinary, with_specials) if options["mode"] == "compiled" else (ordinary,):
+        inputs = kernel.inputs(np.random.default_rng(seed), draw)
+        assert_same_results(program(*inputs), reference(*inputs))
+
+
 def check_loops(seed):
     kernel = random_kernel(seed, elements=20_000, floats=("f32", "f16"), integers=(), plain_inits=True)
     if "arith.addf" not in kernel.text:
         raise Skipped("have no sum")
-    inputs = kernel.inputs(np.random.default_rng(seed))
     passes = (
         "-hfusion-infer-func-fusion-kind",
         "-hfusion-auto-schedule=block-dim=20 max-buffer-count-tuning=100",
     )
-    scheduled = vendor.run("opt", kernel.text, *passes)
-    if scheduled.returncode or "SHALLOW_VV" in scheduled.stdout:
-        raise Skipped("the scheduling pass alone does not tile")
-    want, _ = run_scheduled(scheduled.stdout, "kernel", *kernel.sources(inputs))
-    assert_same_results(npujax.parse(kernel.text, block_dim=20, max_buffer_count_tuning=100)(*inputs), want)
+    check_against_compiler(kernel, seed, passes, mode="source", max_buffer_count_tuning=100)
 
 
 def check_pipeline(seed):
-    kernel = random_kernel(seed, elements=20_000)
-    options = "block-dim=20 hfusion-max-buffer-count-tuning=40"
-    lowered = vendor.run("opt", kernel.text, f"-lower-hfusion-pipeline={options}")
-    if lowered.returncode or "SHALLOW_VV" in lowered.stdout:
-        raise Skipped("the pipeline gives no single kernel")
-    program = npujax.parse(kernel.text, mode="compiled", block_dim=20, max_buffer_count_tuning=40)
-    for draw in (ordinary, with_specials):
-        inputs = kernel.inputs(np.random.default_rng(seed), draw)
-        want, _ = run_scheduled(lowered.stdout, "kernel", *kernel.sources(inputs))
-        assert_same_results(program(*inputs), want)
+    passes = ["-lower-hfusion-pipeline=block-dim=20 hfusion-max-buffer-count-tuning=40"]
+    check_against_compiler(
+        random_kernel(seed, elements=20_000), seed, passes, mode="compiled", max_buffer_count_tuning=40
+    )
 
 
 CHECKS = {"random": check_random, "loops": check_loops, "pipeline": check_pipeline}
@@ -100,7 +97,10 @@ def report(checks):
         except Skipped as reason:
             verdict = f"skipped: {reason}"
         except npujax.Error as error:
-            verdict, detail = f"refused: {error.diagnostics[0].code}", error.diagnostics[0].message
+            verdict, detail = (
+                f"refused: {error.diagnostics[0].code}",
+                error.diagnostics[0].message.split("\n")[0],
+            )
         except AssertionError as error:
             verdict, detail = "run and differ", error
         except Exception as error:

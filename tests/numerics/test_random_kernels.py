@@ -10,8 +10,7 @@ from absl.testing import parameterized
 
 import npujax
 from tests import vendor
-from tests.model.graph.scheduled import run_scheduled
-from tests.numerics.checks import assert_same_results, modelled
+from tests.numerics.checks import assert_same_results, modelled, through_compiler
 from tests.numerics.kernels import layer_norm, softmax
 from tests.random_graphs import random_kernel
 from tests.support import FLOATS, any_bits, ordinary, with_specials
@@ -83,6 +82,17 @@ def test_the_bits_are_those_of_the_compilers_own_loops(write, shape):
     text, rng = write(*shape), np.random.default_rng(0)
     shapes = [shape, shape[1:], shape[1:]] if write is layer_norm else [shape]
     inputs = [ordinary(rng, each, np.float32) for each in shapes]
-    scheduled = vendor.opt(text, "-hfusion-infer-func-fusion-kind", "-hfusion-auto-schedule=block-dim=20")
-    want, _ = run_scheduled(scheduled, "kernel", *inputs)
-    assert_same_results(npujax.parse(text, block_dim=20)(*inputs), want)
+    reference = through_compiler(
+        text, "-hfusion-infer-func-fusion-kind", "-hfusion-auto-schedule=block-dim=20"
+    )
+    assert_same_results(npujax.parse(text, block_dim=20)(*inputs), reference(*inputs))
+
+
+@vendor.needs_compiler
+@pytest.mark.parametrize(("element", "seed"), cases(5000, 1))
+def test_compiled_mode_gives_the_bits_of_the_compilers_whole_pipeline(element, seed):
+    kernel = random_kernel(seed, floats=[element])
+    reference = through_compiler(kernel.text, "-lower-hfusion-pipeline=block-dim=20")
+    program = npujax.parse(kernel.text, mode="compiled", block_dim=20)
+    for inputs in input_sets(kernel, seed):
+        assert_same_results(program(*inputs), reference(*inputs))

@@ -35,10 +35,17 @@ def verdict(text, entry=None, shapes=None, multi_kernel=False):
     found = replay.difference(replay.ours(text, entry, multi_kernel), expected)
     if not found:
         return EQUAL
-    inputs = replay.positive_inputs(shapes or ())
-    if shapes and not replay.agree(evaluate(theirs, *inputs), evaluate(text, *inputs), 1e-4):
-        return "the compiler's kernel gives other values than its source"
+    if shapes and not _keeps_values(text, theirs, replay.positive_inputs(shapes)):
+        return "the compiler's kernel does not give the values of its source"
     return "differs: " + next(line for line in found.split("\n")[2:] if line[0] in "+-")[:150]
+
+
+def _keeps_values(source, compiled, inputs):
+    want = evaluate(source, *inputs)
+    try:
+        return replay.agree(evaluate(compiled, *inputs), want, 1e-4)
+    except (AssertionError, IndexError, ValueError):
+        return False
 
 
 def corpus_verdicts(folder, multi_kernel=False):

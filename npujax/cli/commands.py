@@ -43,11 +43,12 @@ def golden(
     """
     import numpy as np
 
-    from npujax.golden.files import write_array
-    from npujax.golden.folder import check_free, whole_folder
+    from npujax.golden.case import Case, Input, Output
+    from npujax.golden.formats import Format
+    from npujax.golden.writer import check_free, write_case
 
     program, arguments = selection.open(options)
-    check_free(out, replace=force)
+    check_free(out, Format(), replace=force)
     found = program.plan(*arguments.described()).diagnostics
     print_findings(found)
     if status := exit_status(found, strict=strict):
@@ -58,10 +59,9 @@ def golden(
     names = f" ({', '.join(results)})" if isinstance(results, dict) else ""
     if not isinstance(results, tuple):
         results = tuple(results.values()) if isinstance(results, dict) else (results,)
-    with whole_folder(out, replace=force) as folder:
-        for kind, values in (("input", arrays), ("golden", results)):
-            for number, value in enumerate(values):
-                write_array(folder / f"{kind}_{number}.{file_format}", np.asarray(value))
+    inputs = tuple(Input(each.name, x) for each, x in zip(arguments.parameters, arrays, strict=True))
+    outputs = tuple(Output(str(number), np.asarray(x)) for number, x in enumerate(results))
+    write_case(out, Case(inputs, outputs), Format(file_format), replace=force)
     print(f"wrote {len(arrays)} input and {len(results)} golden files{names} to {out}")
 
 

@@ -1,31 +1,169 @@
-"""Reads and writes one array as `.npy`."""
+"""Reads and writes one array: as `.npy`, as `.pt`, or as bare little-endian bytes."""
 
+import math
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from npujax.diagnostics import error
-from npujax.ops.dtypes import DType
+from npujax.diagnostics import Error, error
+from npujax.golden.numbers import Array, dtype_of
+from npujax.ops.dtypes import BOOL, DTYPES, DType
+from npujax.runtime.host import as_numpy
 
-Array = np.ndarray[Any, Any]
+Shape = Sequence[int | None]  # None is a size that the file may decide
 
+# What TTK calls a file: its role, its index, its type and, for a raw golden, its shape.
+TTK_NAME = re.compile(
+    r"(?P<role>input|scalar|golden)_(?P<index>\d+)_(?P<dtype>[a-z][a-z0-9]*(?:_[a-z0-9]+)*)"
+    r"(?:__shape_(?P<shape>scalar|\d+(?:x\d+)*))?\.(?:bin|npy|pt)"
+)
+_BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES}
 _NATIVE = ("float16", "float32", "float64")
+_HEADERS = {b"\x93NUMPY": ".npy", b"PK\x03\x04\x00\x00": ".pt"}
 
 
-def read_array(path: Path, dtype: DType) -> Array:
-    """NumPy saves bfloat16 and the 8-bit floats as bare bytes; `dtype` says what such a file holds."""
+def read_array(path: Path, dtype: DType | None = None, shape: Shape | None = None) -> Array:
+    """`dtype` and `shape` tell what bare bytes hold. A file that says so itself is returned as it is.
+
+    Where it can be, the file is mapped and not read.
+    """
+    named_dtype, named_shape = described_by_name(path)
+    dtype, shape = named_dtype or dtype, shape if named_shape is None else named_shape
     try:
-        array: Array = np.lib.format.open_memmap(path, "r")
+        if path.suffix.lower() in (".pt", ".pth"):
+            return _read_torch(path)
+        if path.suffix.lower() == ".npy":
+            return _read_npy(path, dtype)
+        if path.suffix.lower() in (".bin", ".raw", ".dat", ".data", ""):
+            return _read_raw(path, dtype, shape)
     except OSError as problem:
-        raise error("file", f"cannot read it: {problem.strerror}", file=str(path)) from None
-    except ValueError as problem:
-        raise error("file", f"this is no whole .npy array: {problem}", file=str(path)) from None
-    if array.dtype.kind == "V" and dtype.is_float and dtype.numpy.name not in _NATIVE:
-        array = array.view(dtype.numpy) if array.itemsize == dtype.itemsize else array
-    return np.array(array, order="C")
+        raise _bad(path, f"cannot read it: {problem.strerror}") from None
+    raise _bad(path, "expected a file that ends in .npy, .pt or .bin")
+
+
+def read_exactly(path: Path, dtype: DType, shape: Sequence[int]) -> Array:
+    return conforming(read_array(path, dtype, shape), dtype, shape, file=str(path))
+
+
+def conforming(array: Array, dtype: DType, shape: Sequence[int], file: str | None = None) -> Array:
+    """MLIR's integers have no sign, so one of the other signedness is read as its bits."""
+    if {array.dtype.kind, dtype.numpy.kind} == {"i", "u"} and array.itemsize == dtype.itemsize:
+        array = array.view(dtype.numpy)
+    if array.dtype != dtype.numpy or array.shape != tuple(shape):
+        message = (
+            f"expected {dtype.numpy.name} of shape {tuple(shape)}, "
+            f"but found {array.dtype.name} of shape {array.shape}"
+        )
+        raise error("type" if array.dtype != dtype.numpy else "shape", message, file=file)
+    return array
+
+
+def described_by_name(path: Path) -> tuple[DType | None, tuple[int, ...] | None]:
+    if not (named := TTK_NAME.fullmatch(path.name)):
+        return None, None
+    sizes = named["shape"] and named["shape"].replace("scalar", "").split("x")
+    return _BY_NUMPY_NAME.get(named["dtype"]), tuple(map(int, filter(None, sizes))) if sizes else None
 
 
 def write_array(path: Path, array: Array) -> None:
-    is_native = array.dtype.kind != "f" or array.dtype.name in _NATIVE
-    np.save(path, array if is_native else array.view(f"V{array.itemsize}"), allow_pickle=False)
+    """The suffix picks the format."""
+    array, dtype = np.asarray(array, order="C"), dtype_of(array)
+    with path.open("wb") as file:
+        if path.suffix == ".npy":  # NumPy has no name for bfloat16 and the 8-bit floats
+            np.save(
+                file, array.view(f"V{array.itemsize}") if _is_foreign(dtype) else array, allow_pickle=False
+            )
+        elif path.suffix == ".pt":
+            torch = need_torch()
+            same_bits = torch.from_numpy(array.view(dtype.signed.numpy).copy())
+            torch.save(same_bits.view(getattr(torch, dtype.numpy.name)), file)
+        else:
+            array.tofile(file)
+
+
+def need_torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise error("usage", ".pt files need PyTorch", help="pip install 'npujax[torch]'") from None
+    return torch
+
+
+def _bad(path: Path, message: str, help: str | None = None) -> Error:
+    return error("file", message, file=str(path), help=help)
+
+
+def _is_foreign(dtype: DType) -> bool:
+    return dtype.is_float and dtype.numpy.name not in _NATIVE
+
+
+def _read_npy(path: Path, dtype: DType | None) -> Array:
+    try:
+        with path.open("rb") as file:
+            is_old = np.lib.format.read_magic(file) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0
+            (shape, is_fortran, stored), start = read(file), file.tell()
+    except OSError:
+        raise
+    except Exception as problem:  # NumPy passes on whatever parsing a damaged header raises
+        raise _bad(path, f"expected a .npy header, but found none that is whole: {problem}") from None
+    if stored.kind == "V" and dtype and _is_foreign(dtype) and stored.itemsize == dtype.itemsize:
+        stored = dtype.numpy
+    if stored.name not in _BY_NUMPY_NAME or min(shape, default=0) < 0:
+        expected = dtype.numpy.name if dtype else "real numbers"
+        hint = "name its type with --dtype" if stored.kind == "V" and not dtype else None
+        raise _bad(path, f"expected {expected}, but found {stored.name} of shape {shape}", hint)
+    array = _mapped(path, stored, shape[::-1] if is_fortran else shape, start)
+    array = array.T if is_fortran else array
+    return array if stored.isnative else array.astype(stored.newbyteorder("="))
+
+
+def _read_raw(path: Path, dtype: DType | None, shape: Shape | None) -> Array:
+    size = path.stat().st_size
+    if dtype is None:
+        raise _bad(path, "a raw file does not say what type it holds", "name it with --dtype")
+    shape = (None,) if shape is None else shape
+    row = dtype.itemsize * math.prod(each for each in shape if each is not None)
+    if None in shape:
+        if list(shape).count(None) > 1:
+            raise _bad(path, "a raw file does not say what shape it holds", "give it with --shape")
+        if row and size % row:
+            raise _bad(path, f"expected a multiple of {row:,} bytes, but found {size:,}")
+    with path.open("rb") as file:
+        if (suffix := _HEADERS.get(file.read(6))) and (size != row or None in shape):
+            raise _bad(
+                path, f"expected bare bytes, but found a {suffix} file", f"rename it to end in {suffix}"
+            )
+    return _mapped(path, dtype.numpy, tuple(size // max(row, 1) if n is None else n for n in shape), 0)
+
+
+def _mapped(path: Path, stored: np.dtype[Any], shape: tuple[int, ...], start: int) -> Array:
+    expected, found = math.prod(shape) * stored.itemsize, path.stat().st_size - start
+    if found != expected:
+        message = f"expected {expected:,} bytes for {stored.name} of shape {shape}, but found {found:,}"
+        raise _bad(path, message)
+    if expected < 1 << 20:  # a mapping holds a file descriptor, and cannot be empty
+        raw = np.fromfile(path, np.uint8, offset=start)
+    else:
+        raw = np.asarray(np.memmap(path, np.uint8, "r", start))
+    if stored == BOOL.numpy and raw.size and raw.max() > 1:
+        raise _bad(path, f"expected booleans as bytes of 0 or 1, but found {raw.max()}")
+    return raw.view(stored).reshape(shape)
+
+
+def _read_torch(path: Path) -> Array:
+    torch = need_torch()
+    with path.open("rb") as file:
+        try:
+            loaded = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as problem:  # a damaged archive raises errors of many kinds
+            found = f"it is damaged, or holds other objects ({type(problem).__name__})"
+            raise _bad(path, f"expected a tensor saved by torch.save, but {found}") from None
+    while isinstance(loaded, list | tuple | dict) and len(loaded) == 1:
+        (loaded,) = loaded.values() if isinstance(loaded, dict) else loaded
+    if not isinstance(loaded, torch.Tensor):
+        raise _bad(path, f"expected one tensor, but found a {type(loaded).__name__}")
+    return as_numpy(loaded, str(path), None)

@@ -1,47 +1,80 @@
-"""Writes a folder so that it appears whole or not at all."""
+"""Puts a golden's files in place so that a reader finds the earlier golden or the new one, never a mix."""
 
 import contextlib
-import re
+import ctypes
+import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from npujax.diagnostics import error
 
-_OURS = re.compile(r"(input|golden)_\d+\.npy")
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def check_free(folder: Path, *, replace: bool) -> None:
-    """Even on request, only a folder that holds nothing but a golden is replaced."""
-    try:
-        names = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
-    except OSError as problem:
-        raise error("file", f"cannot write here: {problem.strerror}", file=str(folder)) from None
-    if others := [name for name in names if not _OURS.fullmatch(name)]:
-        message = f"the folder holds {others[0]}, which is no part of a golden"
-        raise error("file", message, file=str(folder), help="choose a new or empty folder")
-    if names and not replace:
-        raise error("file", "the folder already holds a golden", file=str(folder), help="--force replaces it")
+def kept_copy(folder: Path, manifest: str) -> Path:
+    """Where the earlier golden stays whole while its files are replaced one by one."""
+    return folder / f".earlier-{manifest.replace('/', '-')}"
 
 
 @contextlib.contextmanager
-def whole_folder(folder: Path, *, replace: bool) -> Iterator[Path]:
-    """Give a place to write in, and move it to `folder` once the block has ended well."""
-    folder = folder.resolve()
+def writing_in(folder: Path) -> Iterator[None]:
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-        try:
-            (new := scratch / "new").mkdir()
-            yield new
-            check_free(folder, replace=replace)
-            if folder.exists():
-                folder.rename(scratch / "old")
-            new.rename(folder)
-        finally:
-            if (scratch / "old").exists() and not folder.exists():
-                (scratch / "old").rename(folder)
-            shutil.rmtree(scratch)
+        yield
     except OSError as problem:
         raise error("file", f"cannot write here: {problem.strerror}", file=str(folder)) from None
+
+
+@contextlib.contextmanager
+def staged(folder: Path, manifest: str, earlier: Collection[str], *, shared: bool) -> Iterator[Path]:
+    """Give a place to write in. Once the block has ended well, its files take the place of `earlier`."""
+    folder = folder.resolve()
+    in_place = shared or Path.cwd().is_relative_to(folder) or not os.access(folder.parent, os.W_OK)
+    home = folder if in_place and folder.exists() else folder.parent
+    home.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".npujax-", dir=home))
+    try:
+        (new := scratch / "new").mkdir()
+        yield new
+        if not (home != folder and (_moved(new, folder) or (not shared and _exchanged(new, folder)))):
+            _replace_files(new, folder, manifest, earlier, scratch)
+    finally:
+        shutil.rmtree(scratch)
+
+
+def _moved(new: Path, folder: Path) -> bool:
+    """This fails if the folder holds anything, as when another process has just made it."""
+    try:
+        new.rename(folder)
+    except OSError:
+        return False
+    return True
+
+
+def _exchanged(a: Path, b: Path) -> bool:
+    """Swap two folders in one step, where the system can."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
+    return bool(swap and not swap(_AT_FDCWD, os.fsencode(a), _AT_FDCWD, os.fsencode(b), _RENAME_EXCHANGE))
+
+
+def _replace_files(new: Path, folder: Path, manifest: str, earlier: Collection[str], scratch: Path) -> None:
+    kept = kept_copy(folder, manifest)
+    if (folder / manifest).exists() and not kept.exists():
+        for name in filter(lambda name: (folder / name).exists(), earlier):
+            (copy := scratch / "kept" / name).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                copy.hardlink_to(folder / name)
+            except OSError:
+                shutil.copyfile(folder / name, copy)
+        (scratch / "kept").rename(kept)
+    names = {path.relative_to(new).as_posix() for path in new.rglob("*") if path.is_file()}
+    for name in set(earlier) - names:
+        (folder / name).unlink(missing_ok=True)
+    for name in sorted(names, key=lambda name: name == manifest):
+        top = name.partition("/")[0]
+        if (new / name).exists() and not (top != name and _moved(new / top, folder / top)):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (new / name).replace(folder / name)
+    if kept.exists():
+        kept.rename(scratch / "done")

@@ -1,0 +1,114 @@
+"""What each format calls the files of a case. Paths are relative to the golden's folder."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from npujax.diagnostics import did_you_mean, error
+from npujax.golden.case import Case
+
+FORMATS = ("npy", "bin", "pt", "ttk", "ttk-npy", "ttk-pt")
+MANIFEST = "manifest.json"
+BESIDE = ".npujax"  # ends the name of the folder that holds what a TTK case folder may not
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str = "npy"
+    case: str = "case"  # TTK's testcase_name
+    renamed: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.name not in FORMATS:
+            raise error("usage", f"the format must be one of {', '.join(FORMATS)}, not {self.name!r}")
+        if self.is_ttk and (re.search(r"^\.|[/\\\0]|^$", self.case) or self.case.endswith(BESIDE)):
+            raise error("usage", f"{self.case!r} cannot name a case's folder")
+        if self.is_ttk and self.renamed:
+            raise error("usage", "TTK fixes the names of its files, so they cannot be renamed")
+
+    @property
+    def is_ttk(self) -> bool:
+        return self.name.startswith("ttk")
+
+    @property
+    def shares_folder(self) -> bool:
+        """A sample's folder also holds its build, and TTK's the other cases."""
+        return self.is_ttk or self.name == "bin"
+
+    @property
+    def suffix(self) -> str:
+        return "." + self.name.removeprefix("ttk-").replace("ttk", "bin")
+
+    @property
+    def manifest(self) -> str:
+        return self.extra(MANIFEST)
+
+    def extra(self, name: str) -> str:
+        return f"{self.case}{BESIDE}/{name}" if self.is_ttk else name
+
+    def files(self, case: Case) -> dict[tuple[str, int], str]:
+        """By the kind of array and its number."""
+        names = self._ttk(case) if self.is_ttk else self._sample(case) if self.name == "bin" else {}
+        beside = "output/" if self.name == "bin" else ""
+        for number in range(len(case.inputs)):
+            names.setdefault(("input", number), self.extra(f"input_{number}{self.suffix}"))
+        for number, output in enumerate(case.outputs):
+            names.setdefault(("golden", number), f"golden_{number}{self.suffix}")
+            if output.reference is not None:
+                names["reference", number] = self.extra(f"{beside}float64_{number}{self.suffix}")
+            if output.writers is not None:
+                names["writers", number] = self.extra(f"writers_{number}.npz")
+        for number, word in enumerate(_words(case.values)):
+            names["value", number] = self.extra(f"{beside}value_{word}{self.suffix}")
+        return self._with_new_names(names)
+
+    def _sample(self, case: Case) -> dict[tuple[str, int], str]:
+        inputs, outputs = (_words(each.name for each in group) for group in (case.inputs, case.outputs))
+        ends = [f"_{word}" for word in outputs] if len(outputs) > 1 else [""] * len(outputs)
+        return {("input", n): f"input/input_{word}.bin" for n, word in enumerate(inputs)} | {
+            ("golden", n): f"output/golden{end}.bin" for n, end in enumerate(ends)
+        }
+
+    def _ttk(self, case: Case) -> dict[tuple[str, int], str]:
+        names = {}
+        for role, word in (("tensor", "input"), ("scalar", "scalar")):
+            members = [(number, each) for number, each in enumerate(case.inputs) if each.role == role]
+            for index, (number, each) in enumerate(members):
+                names["input", number] = f"{word}_{index}_{each.array.dtype.name}"
+        for number, output in enumerate(case.outputs):
+            shape = f"__shape_{'x'.join(map(str, output.array.shape)) or 'scalar'}" * (self.suffix == ".bin")
+            names["golden", number] = f"golden_{number}_{output.array.dtype.name}{shape}"
+        return {key: f"{self.case}/{name}{self.suffix}" for key, name in names.items()}
+
+    def _with_new_names(self, names: dict[tuple[str, int], str]) -> dict[tuple[str, int], str]:
+        for old, new in self.renamed.items():
+            if old not in names.values():
+                hint = did_you_mean(old, names.values()) or f"the files are {', '.join(names.values())}"
+                raise error("usage", f"there is no file {old} to rename", help=hint)
+            if not is_inside(new) or PurePosixPath(new).suffix != PurePosixPath(old).suffix:
+                raise error("usage", f"{new!r} must lie inside the folder, and end as {old} does")
+        names = {key: PurePosixPath(self.renamed.get(name, name)).as_posix() for key, name in names.items()}
+        if twice := [name for name, count in Counter(map(str.lower, names.values())).items() if count > 1]:
+            raise error("usage", f"two files would be called {twice[0]}")
+        return names
+
+
+def is_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return (
+        bool(path.parts)
+        and not path.is_absolute()
+        and ".." not in path.parts
+        and not re.search(r"[\\:\0]", name)
+    )
+
+
+def _words(names: Iterable[str]) -> list[str]:
+    """Names that are safe in a file's name, and distinct even where letter case is ignored."""
+    words = [re.sub(r"[^\w.-]", "_", name.removeprefix("%"))[:100] for name in names]
+    counts = Counter(word.lower() for word in words)
+    return [word if counts[word.lower()] == 1 else f"{word}.{n}" for n, word in enumerate(words)]

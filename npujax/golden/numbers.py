@@ -1,0 +1,110 @@
+"""NumPy arithmetic on the last bits of every element type."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from npujax.diagnostics import did_you_mean, error
+from npujax.ops.dtypes import BY_NUMPY, DTYPES, DType
+
+Array = np.ndarray[Any, Any]
+
+CHUNK = 1 << 15  # elements at a time, so that temporaries stay in the processor's cache
+
+_BY_WORD = {
+    word.lower(): dtype
+    for dtype in DTYPES
+    for word in (dtype.name, dtype.numpy.name, dtype.numpy.name.replace("float", "fp", 1))
+}
+
+
+def dtype_named(word: str) -> DType:
+    """By NumPy's name, MLIR's, or a short one such as fp16."""
+    if (key := word.strip().lower()) not in _BY_WORD:
+        raise error("usage", f"there is no element type {word!r}", help=did_you_mean(key, _BY_WORD))
+    return _BY_WORD[key]
+
+
+def dtype_of(array: Array) -> DType:
+    if array.dtype not in BY_NUMPY:
+        raise error("type", f"expected an array of real numbers, but found one of {array.dtype}")
+    return BY_NUMPY[array.dtype]
+
+
+def chunks(*arrays: Array, size: int = CHUNK) -> Iterator[tuple[int, list[Array]]]:
+    """Equally long arrays, row by row, a piece at a time, each piece with its start."""
+    flat = [np.asarray(array).reshape(-1) for array in arrays]
+    for start in range(0, flat[0].size, size):
+        yield start, [array[start : start + size] for array in flat]
+
+
+def bits(x: Array) -> Array:
+    return x.view(f"u{x.itemsize}")
+
+
+def wide(x: Array) -> Array:
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return np.asarray(x, np.float64)
+
+
+def differ(a: Array, b: Array) -> Array:
+    """Where two arrays of one type have other bits, any NaN being equal to any other."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray((bits(a) != bits(b)) & ((a == a) | (b == b)))
+
+
+def largest(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype.numpy).max)
+
+
+def least_normal(dtype: DType) -> float:
+    return 2.0 ** (1 - dtype.bias)
+
+
+def is_subnormal(x: Array) -> Array:
+    size = np.abs(wide(x))
+    return (size > 0) & (size < least_normal(dtype_of(x)))
+
+
+def ulp(x: Array, dtype: DType) -> Array:
+    """The gap above the magnitude of each float64 in `dtype`; 1 for an integer type."""
+    if not dtype.is_float:
+        return np.ones_like(x)
+    exponent = np.frexp(np.maximum(np.abs(x), least_normal(dtype)))[1]
+    return np.ldexp(1.0, exponent - 1 - dtype.fraction_bits)
+
+
+def narrowed(x: Array, dtype: DType) -> Array:
+    """Round floats to `dtype` once. ml_dtypes alone would round a float64 twice, through float32."""
+    with np.errstate(all="ignore"):
+        if x.itemsize == 8 and dtype.is_float and dtype.bits < 32:
+            gap = ulp(x, dtype)
+            x = np.rint(x / gap) * gap
+        return np.asarray(x).astype(dtype.numpy, copy=False)
+
+
+def distance(a: Array, g: Array) -> Array:
+    """|a - g| in float64. Integers of one type are subtracted first, since float64 cannot hold them all."""
+    if a.dtype == g.dtype and a.dtype.kind in "iu":
+        return wide(bits(np.asarray(np.maximum(a, g))) - bits(np.asarray(np.minimum(a, g))))
+    with np.errstate(all="ignore"):
+        return np.asarray(np.abs(wide(a) - wide(g)))
+
+
+def ulps_apart(a: Array, g: Array) -> Array:
+    """The distance in ULP of `g`, in the type of `a`: zero for like NaNs or infinities, else infinite."""
+    dtype = dtype_of(a)
+    with np.errstate(all="ignore"):
+        apart = distance(a, g) / ulp(wide(g), dtype)
+    return np.where(np.isfinite(apart), apart, np.where(differ(a, narrowed(g, dtype)), np.inf, 0.0))
+
+
+def nudged(x: Array, steps: int) -> Array:
+    """Each finite, non-zero float moved by so many ULP: away from zero if `steps` is positive."""
+    size = np.abs(wide(x))
+    dtype = dtype_of(x)
+    room = (size > abs(steps) * ulp(np.zeros(()), dtype)) & (size < largest(dtype) / 2)
+    moved = np.asarray(bits(x) + np.asarray(steps).astype(dtype.unsigned.numpy)).view(x.dtype)
+    return np.where(room, moved, x)

@@ -1,0 +1,124 @@
+"""The precision standards: their names and thresholds. `verdicts.py` applies them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from npujax.diagnostics import did_you_mean, error
+from npujax.ops.dtypes import BF16, F8E4M3FN, F8E5M2, F16, F32, DType
+
+Thresholds = Mapping[str, float]
+
+GUARD = 1e-7  # keeps relative errors, and ratios of errors, finite
+
+
+def _by_type(dtype: DType, f16: float, bf16: float, f32: float, e4m3: float, e5m2: float) -> float:
+    """No standard lists float64; it takes the figures of float32."""
+    return {F16: f16, BF16: bf16, F8E4M3FN: e4m3, F8E5M2: e5m2}.get(dtype, f32)
+
+
+def _precision(dtype: DType) -> float:
+    return 2.0 ** _by_type(dtype, -10, -7, -13, -3, -2)
+
+
+def _mixed(dtype: DType) -> dict[str, float]:
+    tolerance, floor = _precision(dtype), _by_type(dtype, 0.1, 0.1, 0.01, 1, 1)
+    return {"rtol": tolerance, "atol": tolerance, "share": 0.01, "floor": floor, "ulps": 32, "nonfinite": 0}
+
+
+def _mixed_v1(dtype: DType) -> dict[str, float]:
+    return _mixed(dtype) | {
+        "rtol": 2.0 ** _by_type(dtype, -9, -6, -10, -2, -1),
+        "atol": 2.0 ** _by_type(dtype, -9, -6, -16, -4, -3),
+        "floor": _by_type(dtype, 0.1, 1, 0.01, 1, 0.1),
+    }
+
+
+def _mere(dtype: DType) -> dict[str, float]:
+    return {"mere": _precision(dtype), "mare": 10 * _precision(dtype), "nonfinite": 0}
+
+
+def _dual(mare: float, mere: float, rmse: float) -> Callable[[DType], dict[str, float]]:
+    return lambda dtype: {
+        "mare_ratio": mare,
+        "mere_ratio": mere,
+        "rmse_ratio": rmse,
+        "small_value": 2.0 ** _by_type(dtype, -11, -8, -14, -4, -3),
+        "small_error": 2.0 ** _by_type(dtype, -16, -16, -30, -6, -5),
+        "small_ratio": 2,
+        "nonfinite": 0,
+    }
+
+
+def _ulp(dtype: DType) -> dict[str, float]:
+    ulps, share, mean = (32, 0.05, 64) if dtype.bits >= 32 else (1, 0.001, 0)
+    return {"ulps": ulps, "share": share, "mean_ulps": mean, "nonfinite": 0}
+
+
+def _tolerance(dtype: DType) -> dict[str, float]:
+    figure = _by_type(dtype, 1e-3, 1e-3, 1e-4, 2.0**-3, 2.0**-2)
+    return {"rtol": figure, "atol": 1e-8, "share": 1e-4 if dtype.bits >= 32 else 1e-3}
+
+
+# For each name, the rule that applies to floats, and its thresholds.
+_STANDARDS: dict[str, tuple[str, Callable[[DType], dict[str, float]]]] = {
+    "exact": ("exact", lambda dtype: {"signed_zeros": 1}),
+    "mixed": ("mixed", _mixed),
+    "mixed-v1": ("mixed", _mixed_v1),
+    "mere": ("mere", _mere),
+    "L0": ("dual", _dual(10, 2, 2)),
+    "L1": ("dual", _dual(5, 1.5, 1.5)),
+    "L2": ("dual", _dual(2, 1.2, 1.2)),
+    "ulp": ("ulp", _ulp),
+    "tolerance": ("tolerance", _tolerance),
+}
+_OTHER_NAMES = {"mare": "mere", "mere-mare": "mere", "close": "tolerance"} | {
+    f"dual-l{level}": f"L{level}" for level in range(3)
+}
+NAMES = tuple(_STANDARDS)
+
+
+@dataclass(frozen=True)
+class Standard:
+    name: str = "mixed"
+    overrides: Thresholds = field(default_factory=dict)
+
+    @property
+    def rule(self) -> str:
+        return _STANDARDS[self.name][0]
+
+    @property
+    def wants_float64(self) -> bool:
+        """Whether its authors compute the golden in higher precision."""
+        return self.rule not in ("exact", "tolerance")
+
+    def thresholds(self, dtype: DType, *, quantised: bool = False) -> dict[str, float]:
+        """Integers must be equal, but those that were `quantised` from floats may be off by one."""
+        if dtype.is_float:
+            own = _STANDARDS[self.name][1](dtype)
+        else:
+            own = {"off_by": int(quantised and self.wants_float64)}
+            own |= {"share": 0} if self.rule == "tolerance" else {}
+        return {name: self.overrides.get(name, value) for name, value in own.items()}
+
+
+def find_standard(name: str | Standard = "mixed", **overrides: float) -> Standard:
+    """Any letter case will do. A threshold that the standard lacks is refused."""
+    if isinstance(name, Standard):
+        return find_standard(name.name, **{**name.overrides, **overrides})
+    names = {each.lower(): each for each in NAMES} | _OTHER_NAMES
+    if (key := str(name).lower().replace("_", "-").replace("/", "-")) not in names:
+        hint = did_you_mean(key, names) or f"the standards are {', '.join(NAMES)}"
+        raise error("usage", f"there is no standard {name!r}", help=hint)
+    known = [*_STANDARDS[names[key]][1](F32), "off_by"]
+    for threshold, value in overrides.items():
+        if threshold not in known:
+            message = f"the standard {names[key]} has no threshold {threshold!r}"
+            raise error("usage", message, help=f"its thresholds are {', '.join(known)}")
+        most = 1 if threshold == "share" else math.inf
+        if not isinstance(value, numbers.Real) or not 0 <= float(value) <= most:
+            raise error("usage", f"{threshold} must be a number from 0 to {most}, not {value!r}")
+    return Standard(names[key], {threshold: float(value) for threshold, value in overrides.items()})

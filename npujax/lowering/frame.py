@@ -18,7 +18,8 @@ from npujax.graph.ir import Node, Value
 from npujax.graph.shapes import Shapes
 from npujax.ops.dtypes import DType
 from npujax.ops.faults import NO_FAULT, Faults
-from npujax.ops.numerics import Numerics
+from npujax.ops.numerics import Numerics, Path
+from npujax.ops.steering import any_nan
 
 _DIVISION, _BOUNDS = 0, 1
 _INT32_MAX = 2**31 - 1
@@ -88,8 +89,8 @@ class Frame:
 
     def doubt(self, held: jax.Array, dtype: DType) -> None:
         """Report a float that is about to be dropped, or turned into something other than a float."""
-        if (lanes := self.numerics.doubts(held, dtype)) is not None:
-            self.doubts.append(jnp.any(lanes))
+        if self.numerics.path is Path.FAST and dtype.is_float:
+            self.doubts.append(any_nan(held, dtype))
 
     def division_by_zero(self, node: Node, lanes: jax.Array, positions: jax.Array) -> None:
         first = jnp.min(jnp.where(lanes, positions, _INT32_MAX), initial=_INT32_MAX)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +19,13 @@ from npujax.autoschedule.nest import Compute, Fold, For, Nest, Part, Reduction, 
 from npujax.graph import dims
 from npujax.graph.dims import Dim
 from npujax.graph.ir import Value
-from npujax.graph.ops import is_tiled
+from npujax.graph.ops import is_tiled, role
+from npujax.graph.ops.row import Role
 from npujax.lowering import contraction, pointwise, reducing, whole
 from npujax.lowering.frame import Frame
-from npujax.lowering.steps import STEP_ELEMENTS, step_sizes
+from npujax.lowering.steps import STEP_ELEMENTS, SUM_STEP_ELEMENTS, step_sizes
 from npujax.ops.numerics import Path
+from npujax.ops.steering import LARGE, computed_once
 from npujax.options import Options
 
 Arrays = list[jax.Array]
@@ -48,8 +52,14 @@ class _Span:
         return lax.dynamic_slice_in_dim(x, self.start, self.size, axis, allow_negative_indices=False)
 
 
-def run_nest(frame: Frame, nest: Nest, options: Options, args: Sequence[jax.Array]) -> Arrays:
-    body = _Body(frame, options, {}, dict(zip(nest.args, args, strict=True)), {})
+def run_nest(
+    frame: Frame, nest: Nest, options: Options, args: Sequence[jax.Array], unscreened: Set[Value]
+) -> Arrays:
+    """The values in `unscreened` have not been through `Numerics.admit`."""
+    unscreened = {*unscreened, *(copy for copy, origin in nest.origins.items() if origin in unscreened)}
+    body = _Body(
+        frame, options, unscreened, itertools.count(), {}, dict(zip(nest.args, args, strict=True)), {}
+    )
     body.run(nest.body)
     return [body.arrays[tile] for tile in nest.results]
 
@@ -60,6 +70,8 @@ class _Body:
 
     frame: Frame
     options: Options
+    unscreened: Set[Value]
+    readers: Iterator[int]
     spans: Mapping[Cut, _Span]
     arrays: dict[Tile, jax.Array]
     products: dict[Tile, contraction.Factors]  # only if products are to be fused into sums
@@ -90,7 +102,11 @@ class _Body:
         ]
 
     def _read(self, part: Part) -> jax.Array:
-        return self._cut(self.arrays[part.tile], part)
+        x, value = self._cut(self.arrays[part.tile], part), part.tile.value
+        if value not in self.unscreened:
+            return x
+        # Each reader screens for itself, with a NaN of its own: XLA would keep one shared copy in memory.
+        return self.frame.numerics.admit(x, value.type.dtype, payload=next(self.readers))
 
     def _cut(self, x: jax.Array, part: Part) -> jax.Array:
         for axis, (own, wanted) in enumerate(zip(part.tile.window, part.window, strict=True)):
@@ -102,7 +118,12 @@ class _Body:
 
     def _compute(self, statement: Compute) -> Sequence[jax.Array]:
         node, result = statement.node, statement.results[0]
-        operands = {number: self._read(part) for number, part in statement.operands.items()}
+        is_move = result.value in self.unscreened
+        read = {
+            part: self._cut(self.arrays[part.tile], part) if is_move else self._read(part)
+            for part in dict.fromkeys(statement.operands.values())
+        }
+        operands = {number: read[part] for number, part in statement.operands.items()}
         if not is_tiled(node):
             held = [operands[n] if n in operands else self._unread(v) for n, v in enumerate(node.operands)]
             return whole.run_node(self.frame, node, held)
@@ -118,6 +139,12 @@ class _Body:
                 [span.indices() for span in spans], list(map(self._true_size, result.shape))
             )
 
+        if (
+            role(node) is Role.BROADCAST
+            and self.frame.numerics.path is Path.FAST
+            and math.prod(shape) >= LARGE
+        ):
+            operands[0] = computed_once(operands[0])
         return pointwise.compute(self.frame, node, operands, shape, lanes)
 
     def _contracted(self, statement: Compute, operands: Mapping[int, jax.Array]) -> jax.Array | None:
@@ -141,9 +168,10 @@ class _Body:
         most, budget = self.options.tiles_per_step, None
         # The gradient of each step's slice is as large as the whole tensor, so gradients take one step.
         if most is None and self.frame.numerics.path is not Path.SMOOTH:
+            count = math.prod(dims.ceil_div(self._size(cut.extent), tile) for cut, tile in tiles.items())
+            is_long_sum = isinstance(statement, Reduction) and count > reducing.UNROLLED_TILES
             most, budget = (
-                reducing.UNROLLED_TILES if isinstance(statement, Reduction) else None,
-                STEP_ELEMENTS,
+                (reducing.UNROLLED_TILES, SUM_STEP_ELEMENTS) if is_long_sum else (None, STEP_ELEMENTS)
             )
         outer = {cut: span.size for cut, span in self.spans.items()}
         return step_sizes(statement, tiles, outer, self._size, most, budget)
@@ -190,7 +218,7 @@ class _Body:
             body.run(statement.body)
             inputs = map(body._read, statement.inputs)
             return [
-                combiner.accumulate(total, combiner.as_tiles(body._masked(x, source, lanes, combiner), lanes))
+                combiner.gather(total, body._masked(x, source, lanes, combiner), lanes)
                 for combiner, total, x in zip(combiners, totals, inputs, strict=True)
             ]
 

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 
 from npujax.autoschedule.plan import KernelPlan
 from npujax.graph.dims import Sizes
-from npujax.graph.ir import Graph, Node, Value
+from npujax.graph.ir import Graph, Node
+from npujax.graph.moves import moved_from
 from npujax.graph.shapes import Shapes
 from npujax.lowering import whole
 from npujax.lowering.frame import Frame, Sites
 from npujax.lowering.loops import run_nest
 from npujax.ops.faults import Outcome
-from npujax.ops.numerics import Numerics
+from npujax.ops.numerics import Numerics, Path
+from npujax.ops.steering import doubt_of_result
 from npujax.options import Options
 
 Step = Node | KernelPlan
@@ -39,23 +41,36 @@ class Lowered:
         frame = Frame(
             numerics, self.shapes, self.sizes, true_sizes[None] if true_sizes else self.sizes, self.sites
         )
-        values: dict[Value, jax.Array] = {
-            arg: numerics.hold(array, arg.type.dtype)
-            for arg, array in zip(self.graph.args, arrays, strict=True)
-        }
+        # The fast path screens an argument's elements tile by tile, and not at all if they are only moved.
+        taking = numerics.exact if numerics.path is Path.FAST else numerics
+        values = {arg: taking.hold(x, arg.type.dtype) for arg, x in zip(self.graph.args, arrays, strict=True)}
+        unscreened = set(values)
         for step in self.steps:
             if isinstance(step, Node):
-                results = whole.run_node(frame, step, [values[value] for value in step.operands])
-                values.update(zip(step.results, results, strict=True))
+                unscreened |= moved_from(unscreened.intersection(step.inputs), [step])
+                operands = [
+                    numerics.admit(values[v], v.type.dtype)
+                    if v in unscreened and step.results[0] not in unscreened
+                    else values[v]
+                    for v in step.operands
+                ]
+                values.update(zip(step.results, whole.run_node(frame, step, operands), strict=True))
                 continue
-            kernel, true = step.planner.kernel, true_sizes[step] if true_sizes else step.sizes
+            kernel, scheduled = step.planner.kernel, step.schedule.kernel
+            moved = moved_from(unscreened.intersection(kernel.args), scheduled.nodes)
+            true = true_sizes[step] if true_sizes else step.sizes
             inner = dataclasses.replace(frame, shapes=step.schedule.shapes, sizes=step.sizes, true_sizes=true)
-            results = run_nest(inner, step.nest, self.options, [values[arg] for arg in kernel.args])
+            results = run_nest(inner, step.nest, self.options, [values[arg] for arg in kernel.args], moved)
             values.update(zip(kernel.results, results, strict=True))
-        for value in self.graph.results:
-            frame.doubt(values[value], value.type.dtype)
-        found = frame.findings()
+            unscreened.update(
+                v for v, own in zip(kernel.results, scheduled.results, strict=True) if own in moved
+            )
         outputs = tuple(numerics.release(jnp.asarray(values[v]), v.type.dtype) for v in self.graph.results)
+        some = next((x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)), jnp.zeros(0))
+        for value, output in zip(self.graph.results, outputs, strict=True):
+            if numerics.path is Path.FAST and value.type.dtype.is_float and value not in unscreened:
+                frame.doubts.append(doubt_of_result(output, value.type.dtype, some))
+        found = frame.findings()
         return Outcome(
             outputs, found.faults(self.sites) if frame.faults else None, found.doubt if frame.doubts else None
         )

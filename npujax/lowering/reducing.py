@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -73,8 +74,24 @@ class Combiner:
         counts = [size // lanes[axis] if axis in lanes else 1 for axis, size in enumerate(x.shape)]
         tile = [lanes.get(axis, size) for axis, size in enumerate(x.shape)]
         split = x.reshape([size for pair in zip(counts, tile, strict=True) for size in pair])
-        split = split.transpose([*range(0, split.ndim, 2), *range(1, split.ndim, 2)])
+        order = [*lanes, *(axis for axis in range(x.ndim) if axis not in lanes)]
+        split = split.transpose([*(2 * axis for axis in order), *range(1, split.ndim, 2)])
         return split.reshape(math.prod(counts), *tile)
+
+    def gather(self, total: jax.Array, x: jax.Array, lanes: Mapping[int, int]) -> jax.Array:
+        """Combine the tiles of `x` into `total`, lane by lane, in loop order."""
+        starts = [range(0, x.shape[axis], width) for axis, width in lanes.items()]
+        if math.prod(map(len, starts)) > UNROLLED_TILES:
+            return self.accumulate(total, self.as_tiles(x, lanes))
+        for corner in itertools.product(*starts):
+            tile = x
+            for (axis, width), start in zip(lanes.items(), corner, strict=True):
+                tile = lax.slice_in_dim(tile, start, min(start + width, x.shape[axis]), axis=axis)
+            missing = [(0, whole - size, 0) for whole, size in zip(total.shape, tile.shape, strict=True)]
+            total = self.combine(
+                total, tile if tile.shape == total.shape else lax.pad(tile, self.neutral(), missing)
+            )
+        return total
 
     def accumulate(self, total: jax.Array, tiles: jax.Array) -> jax.Array:
         """Combine stacked tiles into `total`, lane by lane, in order."""

@@ -8,7 +8,9 @@ from npujax.autoschedule.nest import Compute, For, Reduction, Tile, walk
 from npujax.graph import dims
 from npujax.graph.dims import Dim
 
-STEP_ELEMENTS = 1 << 24  # in the largest value of a step
+STEP_ELEMENTS = 1 << 26  # in the largest value of a step
+# JAX 0.10 does not vectorise a loop that adds several tiles a step, so only small tiles are taken together.
+SUM_STEP_ELEMENTS = 1 << 10
 
 
 def step_sizes(

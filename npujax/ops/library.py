@@ -18,6 +18,11 @@ def _exp2(x: jax.Array) -> jax.Array:
     return jnp.exp((x - whole) * math.log(2)) * floats.power_of_two(whole.astype(jnp.int32))
 
 
+def _ldexp(x: jax.Array, exponent: jax.Array) -> jax.Array:
+    # Beyond these, every float32 gives zero or infinity, and the power itself must be neither.
+    return x * _exp2(jnp.clip(exponent, -400, 400))
+
+
 def _rsqrt(x: jax.Array) -> jax.Array:
     root = jnp.sqrt(x)
     return 1 / jnp.where(x < 0, jnp.nan, root)  # the select keeps XLA from using its rough rsqrt
@@ -97,6 +102,7 @@ def _next_after(dtype: DType, value: jax.Array, direction: jax.Array) -> jax.Arr
 
 
 OPS = (
+    Op("ldexp", "a times 2 to the power b.", real=_ldexp),
     Op("cbrt", "Cube root.", real=jnp.cbrt),
     Op("rcbrt", "One over the cube root.", real=lambda x: 1 / jnp.cbrt(x)),
     Op("exp10", "10 to the power.", real=lambda x: lax.pow(jnp.full_like(x, 10), x)),

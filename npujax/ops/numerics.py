@@ -82,13 +82,15 @@ class Numerics:
             return held.astype(numpy_type)
         return held if held.dtype == numpy_type else lax.bitcast_convert_type(held, numpy_type)
 
-    def admit(self, stored: jax.Array, dtype: DType) -> jax.Array:
+    def admit(self, stored: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
         """Hold a stored value that may be tiny."""
         if self.path is not Path.FAST or not dtype.is_float or dtype.bias != F32.bias:
             return stored
         tiny_bits = int(np.array(TINY, dtype.numpy).view(dtype.unsigned.numpy))
         # Zero wraps around to the largest integer, so one comparison leaves it out.
-        return floats.nan_where(floats.magnitude_bits(stored, dtype) - 1 < tiny_bits - 1, stored, dtype)
+        return floats.nan_where(
+            floats.magnitude_bits(stored, dtype) - 1 < tiny_bits - 1, stored, dtype, payload
+        )
 
     def doubts(self, held: jax.Array, dtype: DType) -> jax.Array | None:
         """The lanes that call for a CAREFUL run, or None where there can be none.

@@ -10,6 +10,7 @@ from npujax.ops.dtypes import DType
 from npujax.ops.elementwise import apply
 from npujax.ops.identities import identity_value
 from npujax.ops.numerics import Numerics, Path
+from npujax.ops.steering import LARGE, computed_once
 
 GROUP_BYTES = 256  # what one cross-lane instruction reduces
 
@@ -47,13 +48,14 @@ def reduce_tile(
     def combine(a: jax.Array, b: jax.Array) -> jax.Array:
         return apply(numerics, name, dtype, a, b)
 
+    is_large = numerics.path is Path.FAST and x.size >= LARGE
     for axis, count in zip(axes, counts or [x.shape[axis] for axis in axes], strict=True):
         group = GROUP_BYTES // dtype.itemsize if axis == x.ndim - 1 else 1
         if isinstance(count, int):
             x = _gather_pieces(lax.slice_in_dim(x, 0, count, axis=axis), axis, group, combine, padding)
         else:
             x = _gather_pieces_at_run_time(x, axis, count, group, combine, padding)
-        x = _fold(x, axis, group, combine)
+        x = _fold(x, axis, group, combine, is_large)
     return lax.squeeze(x, tuple(axes))
 
 
@@ -96,9 +98,12 @@ def _gather_pieces_at_run_time(
     return combine(combine(combine(piece(0), piece(1)), piece(2)), piece(3))
 
 
-def _fold(x: jax.Array, axis: int, group: int, combine: Combine) -> jax.Array:
-    while x.shape[axis] > group:
-        x = combine(*jnp.split(x, 2, axis))
-    while x.shape[axis] > 1:
-        x = combine(lax.slice_in_dim(x, 0, None, 2, axis), lax.slice_in_dim(x, 1, None, 2, axis))
+def _fold(x: jax.Array, axis: int, group: int, combine: Combine, is_large: bool) -> jax.Array:
+    for level in range(x.shape[axis].bit_length() - 1):
+        if x.shape[axis] > group:
+            x = combine(*jnp.split(x, 2, axis))
+        else:
+            x = combine(lax.slice_in_dim(x, 0, None, 2, axis), lax.slice_in_dim(x, 1, None, 2, axis))
+        # A pass reads eight values for each that it writes. Left alone, XLA cuts the tree at poor places.
+        x = computed_once(x) if is_large and (level % 3 == 0 or x.shape[axis] == 1) else x
     return x

@@ -57,7 +57,7 @@ HFUSION_BINARY = {
     "shli": on_integers("shl"),
     "shrsi": on_integers("shr"),
     "shrui": on_integers("shr", unsigned=True),
-    "ldexp": on_floats("mul"),  # the compiler takes the second operand as the factor itself
+    "ldexp": on_floats("ldexp"),
     "floordivsi": on_integers("floordiv"),
     "ceildivsi": on_integers("ceildiv"),
     "ceildivui": on_integers("ceildiv", unsigned=True),

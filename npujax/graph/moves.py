@@ -1,0 +1,29 @@
+"""Finds the values that hold nothing but an argument's elements, moved."""
+
+from collections.abc import Iterable
+
+from npujax.graph.formula import Cast, Operand
+from npujax.graph.ir import Node, Value
+from npujax.graph.ops import OPS, role
+from npujax.graph.ops.row import Role
+from npujax.ops.dtypes import BF16, F16, F32
+
+
+def only_moves(node: Node) -> bool:
+    """Whether each element of the first input turns up once in the result, with its value unchanged."""
+    if role(node) in (Role.RESHAPE, Role.TRANSPOSE):
+        return True
+    rule = OPS[node.op].formula if role(node) in (Role.LOAD, Role.STORE, Role.ELEMENTWISE) else None
+    if rule is None or node.body or not node.inputs[0].type.rank:
+        return False
+    source, formula = Operand(0, node.inputs[0].type.dtype), rule(node)
+    is_widened = isinstance(formula, Cast) and formula.args == (source,) and formula.dtype == F32
+    return formula == source or (is_widened and source.dtype in (F16, BF16))
+
+
+def moved_from(sources: Iterable[Value], nodes: Iterable[Node]) -> set[Value]:
+    moved = set(sources)
+    for node in nodes:
+        if node.inputs and node.inputs[0] in moved and only_moves(node):
+            moved.add(node.result)
+    return moved

@@ -48,12 +48,6 @@ def test_a_buffer_from_before_a_loop_lives_through_it():
     assert needed(load(a), Block(body)) == 96
 
 
-def test_the_largest_places_are_named():
-    small, large = Buffer("%small", 1), Buffer("%large", 100)
-    plan = MemoryPlan(0, tuple(place(Block([load(small), compute(large, small)]), 0)))
-    assert plan.largest(1) == ["%large: 128 bytes"]
-
-
 def test_a_search_finds_room_that_first_fit_misses():
     tile, dot, first, second, extra = (Buffer("", size) for size in (320, 32, 320, 320, 320))
     steps = [compute(first), compute(second), load(tile), compute(second, tile)]

@@ -22,11 +22,6 @@ class MemoryPlan:
     def required_bytes(self) -> int:
         return max((placement.offset + placement.size for placement in self.placements), default=0)
 
-    def largest(self, count: int = 3) -> list[str]:
-        """Words for the places that take the most, for a diagnostic."""
-        ranked = sorted(self.placements, key=lambda placement: -placement.size)[:count]
-        return [f"{placement.buffers[0].name}: {placement.size} bytes" for placement in ranked]
-
 
 def memory_plans(info: KernelInfo, tiling: Tiling, options: Options) -> list[MemoryPlan]:
     """A plan for each variant that the compiler builds: one for each key that `tiling` allows."""

@@ -16,6 +16,9 @@ from npujax.ops.numerics import Numerics, Path
 Arrays = tuple[jax.Array, ...]
 Computation = Callable[[Numerics, Sequence[jax.Array]], Outcome]
 
+# Only an outermost computation may set options. The guards gain much from wide vectors.
+_ALONE = {"xla_cpu_prefer_vector_width": 512}
+
 
 class Executable:
     """Runs a computation on the FAST path, and on the CAREFUL one only when that leaves doubt.
@@ -28,28 +31,36 @@ class Executable:
             return lambda *arrays: computation(numerics.on(path), arrays)
 
         try_fast = try_fast and not numerics.float64 and not numerics.chip.saturates
-        self._fast = jax.jit(on(Path.FAST)) if try_fast else None
-        self._careful = jax.jit(on(Path.CAREFUL))
+        paths = [Path.FAST, Path.CAREFUL] if try_fast else [Path.CAREFUL]
+        self._nested = [jax.jit(on(path)) for path in paths]
+        self._alone = [jax.jit(on(path), compiler_options=_ALONE) for path in paths]
         self._smooth = jax.jit(on(Path.SMOOTH))
         self._differentiable = jax.custom_jvp(self._exact)
         self._differentiable.defjvp(self._with_tangents, symbolic_zeros=True)
 
     def __call__(self, *arrays: Any) -> Outcome:
-        with jax.enable_x64(True):
-            traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
-            return self._differentiable(*arrays) if traced else self._exact(*arrays)
+        if _any_traced(arrays):
+            with jax.enable_x64(True):
+                return self._differentiable(*arrays)
+        return self._eagerly(arrays)
+
+    def _eagerly(self, arrays: Sequence[Any]) -> Outcome:
+        """Runs at once, even inside a caller's trace. The careful path is compiled only on need."""
+        with jax.enable_x64(True), jax.core.eval_context():
+            results, faults, doubt = self._alone[0](*arrays)
+            if doubt is not None and np.asarray(doubt):
+                return self._alone[1](*arrays)
+        return Outcome(results, faults)
 
     def _exact(self, *arrays: Any) -> Outcome:
+        if not _any_traced(arrays):
+            return self._eagerly(arrays)
         with jax.enable_x64(True):
-            if self._fast is None:
-                return self._careful(*arrays)
-            fast = self._fast(*arrays)
-            settled = fast._replace(doubt=None)
-            if fast.doubt is None:
+            first = self._nested[0](*arrays)
+            settled = first._replace(doubt=None)
+            if first.doubt is None:
                 return settled
-            if isinstance(fast.doubt, jax.core.Tracer):
-                return lax.cond(anywhere(fast.doubt), lambda: self._careful(*arrays), lambda: settled)
-            return self._careful(*arrays) if fast.doubt else settled  # compiled only if it is needed
+            return lax.cond(anywhere(first.doubt), lambda: self._nested[1](*arrays), lambda: settled)
 
     def _with_tangents(self, arrays: Arrays, tangents: Arrays) -> tuple[Outcome, Outcome]:
         varied = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
@@ -66,3 +77,7 @@ class Executable:
                 outcome = outcome._replace(faults=first_of(outcome.faults, faults))
         no_slopes = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.dtypes.float0), outcome.faults)
         return outcome, Outcome(slopes, no_slopes)
+
+
+def _any_traced(arrays: Sequence[Any]) -> bool:
+    return any(isinstance(array, jax.core.Tracer) for array in arrays)

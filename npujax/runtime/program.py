@@ -81,6 +81,7 @@ class Program:
             options = options.updated(target=find_target(module.target))
         self._planner: GraphPlanner = plan_graph(module, options)
         self._sized = functools.lru_cache(_PLANS_KEPT)(self._at)
+        self._ready: dict[Any, Executable] = {}  # the last call, if one like it needs no checking
 
     def __repr__(self) -> str:
         entry = self._module.entry
@@ -90,12 +91,12 @@ class Program:
 
     def __call__(self, *arguments: Any) -> Any:
         """Return one array, or a tuple of them. This works under `jax.jit`, `vmap`, `grad` and `jvp`."""
-        from npujax.ops.faults import raise_faults
-
         outcome = self._outcome(arguments)
         for finding in self._planner.warnings:
             warnings.warn(str(finding), KernelWarning, stacklevel=2)
         if outcome.faults is not None:
+            from npujax.ops.faults import raise_faults
+
             raise_faults(outcome.faults)
         return outcome.results[0] if len(outcome.results) == 1 else outcome.results
 
@@ -166,8 +167,18 @@ class Program:
         return tuple(map(self._described, graph.args, arrays)), arrays
 
     def _outcome(self, arguments: Sequence[Any]) -> Outcome:
+        try:
+            described = tuple([(type(given), given.shape, given.dtype) for given in arguments])
+        except AttributeError:
+            described = None
+        if ready := self._ready.get(described):
+            return ready(*arguments)
         signature, arrays = self._bind(arguments)
-        return self._sized(signature).executable(*arrays)
+        executable = self._sized(signature).executable
+        is_as_given = all(a is b and not is_traced(a) for a, b in zip(arrays, arguments, strict=True))
+        if described and is_as_given and not self._planner.shapes.size_arguments:
+            self._ready = {described: executable}
+        return executable(*arrays)
 
     def _check_count(self, arguments: Sequence[Any]) -> None:
         graph = self._planner.graph

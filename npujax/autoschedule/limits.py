@@ -35,7 +35,7 @@ def compiler_overflow(planner: KernelPlanner) -> list[Diagnostic]:
     largest = sorted(layout.buffers, key=lambda buffer: -buffer.padded_bytes)
     lines = [
         f"the compiler's tiling of @{kernel.name} needs {layout.peak:,} of {layout.capacity:,} bytes of UB "
-        "in its memory planner, so the compiler would reject it. Its buffers:",
+        "in a model of its memory planner, so the compiler would most likely reject it. Its buffers:",
         *(f"  {buffer.name}: {buffer.padded_bytes:,} bytes" for buffer in largest),
     ]
     count, tuning = planner.info.buffer_count, planner.options.max_buffer_count_tuning

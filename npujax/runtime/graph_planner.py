@@ -61,7 +61,9 @@ def plan_graph(module: Module, options: GraphOptions) -> GraphPlanner:
     mixed = [
         graph for graph in split.functions.values() if graph.kind == "SHALLOW_CV" and graph.place != "HOST"
     ]
-    beside_cubes = {node.attrs.get("callee") for graph in mixed for node in graph.nodes}
+    callees = ((graph.name, node.attrs.get("callee", "")) for graph in mixed for node in graph.nodes)
+    # What the multi-kernel rounds split off is scheduled on its own.
+    beside_cubes = {callee for name, callee in callees if not callee.startswith(f"{name}_multi_")}
     for kernel in kernel_graphs:
         kernel = kernel.replace(nodes=tuple(graph.producers[node.results[0]] for node in kernel.nodes))
         if any(word in node.op for node in kernel.nodes for word in _CUBE_OPS):

@@ -3,7 +3,6 @@
 import pytest
 
 from npujax.fusion.normalize import normalized
-from npujax.graph.ir import Module
 from npujax.graph.mlir.reader import read_module
 from tests import corpus, vendor
 from tests.fusion import rewrite_cases
@@ -75,7 +74,4 @@ def test_recorded_op_counts():
 def test_a_shift_marked_for_emulation(name):
     mark = f"annotation.mark %1 {{soft_simd_mode = true}} : tensor<4x16x{name.partition('-')[2]}>"
     text = FUNCTIONS[f"hfusion.{name}"].replace("return", f"{mark}\n  return")
-    module = read_module(text, "test.mlir")
-    *nodes, last = module.entry.nodes
-    entry = module.entry.replace(nodes=(*nodes, last.replace(attrs={**last.attrs, "soft_simd_mode": True})))
-    assert differences(normalized(Module(entry, {entry.name: entry})), compiled(text)) == []
+    assert differences(normalized(read_module(text, "test.mlir")), compiled(text)) == []

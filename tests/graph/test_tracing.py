@@ -261,3 +261,21 @@ def test_a_bad_size_is_refused(size):
 
 def test_a_bad_type_is_refused():
     assert refusal(spec, 4, dtype="complex64").code == refusal(spec, 4, dtype="real").code == "type"
+
+
+def test_a_gradient_rule_of_the_users_is_not_dropped_in_silence():
+    @jax.custom_jvp
+    def straight_through(x):
+        return jnp.floor(x)
+
+    straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[0]))
+
+    def codes(function):
+        return [
+            found.code for found in npujax.check(npujax.trace(function, npujax.spec(4, 8, dtype="float32")))
+        ]
+
+    assert (
+        codes(straight_through) == codes(lambda x: x * jax.lax.stop_gradient(x)) == ["ignored-gradient-rule"]
+    )
+    assert codes(lambda x: jax.nn.relu(jax.nn.softmax(x)) + jax.nn.log_softmax(x)) == []

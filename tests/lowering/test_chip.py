@@ -7,7 +7,7 @@ import pytest
 
 import npujax
 from tests.model.rounding import exact_float
-from tests.numerics.kernels import one_op_kernel, reduce_kernel
+from tests.numerics.kernels import kernel, one_op_kernel, reduce_kernel
 from tests.support import BF16, assert_same_bits, ordinary
 
 pytestmark = pytest.mark.filterwarnings("ignore::npujax.KernelWarning")
@@ -85,3 +85,29 @@ def test_compiled_mode_drops_the_init_of_a_returned_reduce(start, warns):
 def test_compiled_mode_says_whose_rewrites_a_950_gets():
     (found,) = npujax.check(binary("add", "f32", 8, mode="compiled", target=A5))
     assert (found.code, found.severity) == ("rewrite", "warning") and "910B" in found.message
+
+
+@pytest.mark.parametrize(
+    ("flag", "expected"), [("", 1), ("arith.fastmath = #arith.fastmath<contract>", 1 + 2**-10)]
+)
+def test_compiled_mode_drops_a_round_trip_that_is_marked_to_allow_it(flag, expected):
+    wide, narrow = "tensor<8xf32>", "tensor<8xbf16>"
+    text = kernel(
+        [wide],
+        wide,
+        f"%half = tensor.empty() : {narrow}",
+        f"%down = hfusion.cast {{{flag}}} ins(%a : {wide}) outs(%half : {narrow}) -> {narrow}",
+        f"%up = hfusion.cast {{{flag}}} ins(%down : {narrow}) outs(%empty : {wide}) -> {wide}",
+        f"%result = linalg.abs ins(%up : {wide}) outs(%empty : {wide}) -> {wide}",
+    )
+    assert npujax.parse(text, mode="compiled")(np.full(8, 1 + 2**-10, np.float32))[0] == expected
+
+
+def test_ldexp_scales_by_a_power_of_two():
+    op = "hfusion.elemwise_binary {fun = #hfusion.binary_fn<ldexp>}"
+    x, powers = np.float32([3, 3, 0, 1.5, -1e-40, np.inf]), np.int32([4, -150, 9999, 9999, 200, -9999])
+    with np.errstate(all="ignore"):
+        expected = np.ldexp(x, powers)
+    assert_same_bits(
+        npujax.parse(one_op_kernel(op, (6,), ["f32"] * 2, "f32"))(x, np.float32(powers)), expected
+    )

@@ -25,7 +25,7 @@ _MARK = Op(
     Role.OTHER,
     forms.no_result,
     results=0,
-    attrs={"overflow_mode": attributes.string(None)},
+    attrs={"overflow_mode": attributes.string(None), "soft_simd_mode": attributes.boolean(False)},
 )
 
 _FAMILIES = (elementwise, named, axes, arith, tensor, slices, sequences, products, regions)

@@ -205,10 +205,14 @@ OPS = (
         "hfusion.cast",
         1,
         _cast,
+        Role.ELEMENTWISE,
         round_mode=attributes.enum("hfusion.round_mode", (*map(str, Rounding), "truncwithoverflow"), "rint"),
         enable_overflow=attributes.boolean(True),
         enable_saturate=attributes.boolean(False),
         cast=_HFUSION_CAST,
+        **{
+            "arith.fastmath": attributes.enum("arith.fastmath", (), None)
+        },  # it lets the compiler drop the cast
         unsigned_mode=attributes.enum("hfusion.unsigned_mode", ("si2si", "si2ui", "ui2si", "ui2ui"), "si2si"),
     ),
     named_op("hfusion.load", 1, _copy, Role.LOAD),

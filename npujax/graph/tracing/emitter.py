@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from npujax.diagnostics import Error, error
+from npujax.diagnostics import Diagnostic, Error, error
 from npujax.graph.affine import AffineMap, Binary, Variable
 from npujax.graph.builder import Builder
 from npujax.graph.ir import INDEX, Type, Value
@@ -50,6 +50,7 @@ def tensor_type(dtype: DType, shape: Iterable[Any]) -> Type:
 class Emitter(Builder):
     def __init__(self, args: Sequence[Value]) -> None:
         super().__init__()
+        self.warnings: list[Diagnostic] = []
         self.numbers: dict[Value, np.ndarray[Any, Any]] = {}  # the scalars that are constants
         self.joined: dict[Array, Sequence[Array]] = {}  # the parts of what was joined along its last axis
         self._scalars: dict[tuple[Type, bytes], Value] = {}

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from npujax.diagnostics import Location, error
+from npujax.diagnostics import Location, error, warning
 from npujax.graph.ir import Graph, Module, Value
 from npujax.graph.passes import without_dead_nodes
 from npujax.graph.tracing import axes, elementwise, gathers, layout
@@ -44,7 +44,7 @@ def trace_module(fn: Callable[..., Any], specs: Sequence[Any]) -> Module:
         raise error("usage", "the traced function returns no array", at)
     name = re.sub(r"\W", "", getattr(fn, "__name__", ""), flags=re.ASCII) or "traced"
     graph = without_dead_nodes(Graph(name, args, tuple(emit.nodes), results, "HOST", at=at))
-    return Module(graph, {name: graph})
+    return Module(graph, {name: graph}, warnings=tuple(dict.fromkeys(emit.warnings)))
 
 
 def _as_spec(given: Any) -> Spec:
@@ -115,8 +115,29 @@ def _translated(emit: Emitter, recorded: Any, inputs: Sequence[Array], *, is_use
         if is_users and step.source_info.traceback:
             frames = step.source_info.traceback.frames
             emit.at = _located((frame.file_name, frame.line_num) for frame in frames) or emit.at
+        if is_users and _changes_gradients(step):
+            message = f"a graph holds values only, so its gradients ignore this {step.primitive.name}"
+            emit.warnings.append(warning("ignored-gradient-rule", message, emit.at))
         known.update(zip(step.outvars, _step(emit, step, list(map(read, step.invars))), strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def _changes_gradients(step: Any) -> bool:
+    """JAX's own rules give the true derivative, and so does a softmax that stops its shift."""
+    if step.primitive.name == "stop_gradient":
+        frames = step.source_info.traceback.frames if step.source_info.traceback else ()
+        own = (frame.function_name for frame in frames if frame.file_name.startswith(_LIBRARIES))
+        return not any("softmax" in name or "logsumexp" in name for name in own)
+    return step.primitive.name.startswith("custom_") and step.primitive.name in _CALLS and _is_users(step)
+
+
+def _called(step: Any) -> Any:
+    return step.params.get("jaxpr") or step.params["call_jaxpr"]
+
+
+def _is_users(call: Any) -> bool:
+    source = getattr(_called(call), "jaxpr", _called(call)).debug_info.func_src_info
+    return not any(path in source for path in _LIBRARIES)
 
 
 def _constant(emit: Emitter, value: Any, atom: Any) -> Array:
@@ -129,9 +150,7 @@ def _constant(emit: Emitter, value: Any, atom: Any) -> Array:
 def _step(emit: Emitter, step: Any, inputs: list[Array]) -> Sequence[Array]:
     name = step.primitive.name
     if name in _CALLS:
-        inner = step.params.get("jaxpr") or step.params["call_jaxpr"]
-        source = getattr(inner, "jaxpr", inner).debug_info.func_src_info
-        return _translated(emit, inner, inputs, is_users=not any(path in source for path in _LIBRARIES))
+        return _translated(emit, _called(step), inputs, is_users=_is_users(step))
     if name not in _RULES:
         hint = "use a Python loop, or jnp.where" if name in _LOOPS else None
         raise emit.refusal(f"the JAX primitive {name}", hint)

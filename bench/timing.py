@@ -1,0 +1,17 @@
+"""Times calls so that their ratios hold on a machine whose speed drifts."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+
+def median_milliseconds(*calls: Callable[[], Any], repeats: int = 21) -> list[float]:
+    """Calls take turns, so that a busy spell slows them alike."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(repeats):
+        for call, taken in zip(calls, times, strict=True):
+            start = time.perf_counter()
+            call()
+            taken.append(1000 * (time.perf_counter() - start))
+    return [statistics.median(taken) for taken in times]

@@ -63,7 +63,7 @@ def _tile_outputs(
     None stands for an axis that only the kernel as written has, and the compiler folds away.
     """
     groups: dict[Any, list[list[str]]] = {}
-    for store, stage in schedule.stages().items():
+    for store, stage in schedule.stages().items() if anchor_axes else ():
         places = info.interchange(schedule.origin(store.result))
         axes = [axis for wanted in anchor_axes for axis, place in enumerate(places) if place == wanted]
         tiles = {axis: 1 if (place := places[axis]) is None else tiling.tile_sizes[place] for axis in axes}

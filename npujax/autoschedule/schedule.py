@@ -206,6 +206,7 @@ class Schedule:
 
     def fuse_into_containing(self, loop: str, producers: Iterable[Handle] | None = None) -> Schedule:
         """Compute these ops in the loop, on just the tile that it needs; by default, all its producers."""
+        self._loop("fuse_into_containing", loop)
         possible = self.producers(loop)
         nodes = (
             possible if producers is None else [self._tiled_op("fuse_into_containing", p) for p in producers]

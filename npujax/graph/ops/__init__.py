@@ -1,5 +1,9 @@
 """Every op that a graph may hold, and the questions that passes ask of a node."""
 
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
 from npujax.diagnostics import error
 from npujax.graph import formula
 from npujax.graph.ir import Graph, Node, Value
@@ -18,6 +22,8 @@ from npujax.graph.ops import (
 )
 from npujax.graph.ops.row import Indexing, Op, Role
 
+Answer = TypeVar("Answer")
+
 # Both are gone from a graph before its shapes are inferred.
 _CALL = Op("func.call", Role.OTHER, forms.call, results=None, attrs={"callee": attributes.string()})
 _MARK = Op(
@@ -34,10 +40,24 @@ OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
 OPS |= {op.name: op for op in (_CALL, _MARK)}
 
 
+def _kept_on_node(question: Callable[[Node], Answer]) -> Callable[[Node], Answer]:
+    """A node never changes, and passes ask the same of it many times."""
+    key = f"_{question.__name__}"
+
+    @functools.wraps(question)
+    def answer(node: Node) -> Answer:
+        if key not in node.__dict__:
+            node.__dict__[key] = question(node)
+        return node.__dict__[key]
+
+    return answer
+
+
 def role(node: Node | None) -> Role | None:
     return OPS[node.op].role if node else None
 
 
+@_kept_on_node
 def indexing(node: Node) -> Indexing | None:
     """The loops of a node that can be computed tile by tile."""
     rule = OPS[node.op].indexing
@@ -46,8 +66,8 @@ def indexing(node: Node) -> Indexing | None:
 
 def loops(node: Node) -> Indexing | None:
     """The loops of any node that has them: also of a matmul, or of a reduce that runs on whole tensors."""
-    rule = OPS[node.op].loops or OPS[node.op].indexing
-    return rule(node) if rule else None
+    rule = OPS[node.op].loops
+    return rule(node) if rule else indexing(node)
 
 
 def is_tiled(node: Node | None) -> bool:
@@ -55,6 +75,7 @@ def is_tiled(node: Node | None) -> bool:
     return node is not None and indexing(node) is not None and node.results[0].type.is_tensor
 
 
+@_kept_on_node
 def read_operands(node: Node) -> tuple[int, ...]:
     """The numbers of the operands whose elements the node reads, not just their shapes."""
     op = OPS[node.op]

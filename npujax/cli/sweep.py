@@ -1,0 +1,215 @@
+"""`npujax sweep`."""
+
+import contextlib
+import dataclasses
+import functools
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from npujax.cli.flags import with_option_flags
+from npujax.cli.reporting import FAULT, FINE, WRONG
+from npujax.diagnostics import error
+
+_Repeated = list[str] | None
+
+
+def _flag(panel: str, text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **more)
+
+
+_CASES, _JUDGE, _RUN, _KERNEL = (
+    functools.partial(_flag, panel) for panel in ("Cases", "Judging", "Running", "Kernel")
+)
+
+
+@with_option_flags
+def sweep(
+    kernel: Annotated[str, typer.Argument(help="An .mlir file, or file.py:name.")],
+    table: Annotated[
+        Path | None, typer.Argument(help="PyPTO's or TTK's CSV or xlsx; ATK's or msOpST's JSON.")
+    ] = None,
+    *,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder of results.csv. A sweep there is resumed.")
+    ] = None,
+    cases: Annotated[int | None, _CASES("Generate so many cases.", min=1)] = None,
+    seed: Annotated[int, _CASES("The seed of the shapes and the inputs.", min=0)] = 0,
+    max_elements: Annotated[int | None, _CASES("Of a generated tensor; 1,048,576 by default.", min=1)] = None,
+    shape: Annotated[_Repeated, _CASES("Fix or tie sizes: x=Nx4096. Names in capitals vary.")] = None,
+    scalar: Annotated[_Repeated, _CASES("A scalar's value: eps=1e-6, or count=N*D.")] = None,
+    data: Annotated[
+        _Repeated, _CASES("How to draw an input: NAME=0,99. With no name, every float input.")
+    ] = None,
+    only: Annotated[_Repeated, _CASES("Run just this case, or those that match a pattern with *.")] = None,
+    write_cases: Annotated[Path | None, _CASES("Write the cases to this CSV file, to run on a card.")] = None,
+    dialect: Annotated[Literal["ttk", "pypto"], _CASES("Of the table that is written.")] = "ttk",
+    standard: Annotated[
+        str | None, _JUDGE("By default: mixed for every element, or else a rounding bound.")
+    ] = None,
+    threshold: Annotated[_Repeated, _JUDGE("Override one of the standard's: rtol=1e-3.")] = None,
+    reference: Annotated[str | None, _JUDGE("file.py:function, which takes the kernel's arguments.")] = None,
+    outputs: Annotated[Path | None, _JUDGE("Judge the device's outputs: FOLDER/CASE/output_0.bin.")] = None,
+    goldens: Annotated[str | None, _JUDGE("Write each case's golden, as npy, bin, pt or ttk.")] = None,
+    strict: Annotated[bool, _JUDGE("Treat warnings as faults.", "--strict")] = False,
+    workers: Annotated[int | None, _RUN("By default, one for each core or GPU.", min=1)] = None,
+    ray: Annotated[str | None, _RUN("The address of a Ray cluster.")] = None,
+    failed: Annotated[bool, _RUN("Rerun only the cases that went wrong.", "--failed")] = False,
+    force: Annotated[bool, _RUN("Discard the results that are in the folder.", "--force")] = False,
+    shrink: Annotated[bool, _RUN("Shrink failing generated cases.")] = True,
+    entry: Annotated[str | None, _KERNEL("The function to run, if the file has several.")] = None,
+    tiling_key: Annotated[_Repeated, _KERNEL("A field of a kernel's tiling key: NAME=VALUE.")] = None,
+    datatype: Annotated[_Repeated, _KERNEL("The type of a kernel's parameter: NAME=FP16.")] = None,
+    max_steps: Annotated[int | None, _KERNEL("The most iterations of a kernel's `while` loops.")] = None,
+    options: dict[str, Any],
+) -> None:
+    """Run and judge many cases, from a table or generated, and write results.csv.
+
+    Example: npujax sweep rms_norm.mlir --cases 5000 --out results
+    """
+    from npujax.sweeps import runners
+    from npujax.sweeps.engine import judge_of
+    from npujax.sweeps.goldens import as_rows
+    from npujax.sweeps.records import shape_text
+    from npujax.sweeps.running import Request, run_sweep
+    from npujax.sweeps.selection import select
+    from npujax.sweeps.tables.writing import write_table
+
+    if (table is None) == (cases is None):
+        raise error("usage", "give either a table of cases or --cases N")
+    if write_cases and write_cases.exists() and (not force or (table and write_cases.samefile(table))):
+        raise error("file", "it is already there", file=str(write_cases), help="choose another name")
+    options |= {"tiling_key": tiling_key, "datatype": datatype, "max_steps": max_steps}
+    limits = {name: _number(text) for name, text in _named("--threshold", threshold, ()).items()}
+    settings = judge_of(standard, limits, outputs, goldens, out, strict=strict)
+    source = _Source(kernel, entry, options, reference, settings)
+    engine = source()
+    parameters = engine.subject.parameters
+    dynamic = [p.name for p in parameters if not all(isinstance(size, int) for size in p.shape or ())]
+    selected = select(
+        engine.subject,
+        table or cases,
+        seed=seed,
+        shapes=_named("--shape", shape, dynamic),
+        scalars=_named("--scalar", scalar, [each.name for each in parameters if each.shape is None]),
+        data=_named("--data", data, [""]),
+        max_elements=max_elements,
+    )
+    if write_cases:
+        write_table(write_cases, as_rows(engine.subject, selected.cases), engine.subject.name, dialect)
+        print(f"wrote the cases to {write_cases}")
+        if out is None:
+            return
+    flags = {"entry": entry, "cases": cases, "seed": seed or None, "max_elements": max_elements, **options}
+    flags |= {"standard": standard, "threshold": threshold, "reference": reference, "outputs": outputs}
+    flags["strict"] = strict or None
+
+    def repeating(chosen: Mapping[str, Any]) -> str:
+        return shlex.join(
+            ["npujax", "sweep", kernel, *[str(table)] * bool(table), *_words(flags | dict(chosen))]
+        )
+
+    usual = repeating({"shape": shape, "scalar": scalar, "data": data})
+
+    def command(case: Any, is_shrunk: bool) -> str:
+        start = usual
+        if is_shrunk:
+            pinned = case.pinned(parameters).items()
+            start = repeating(
+                {k.removesuffix("s"): [f"{n}={shape_text(x)}" for n, x in v.items()] for k, v in pinned}
+            )
+        return f"{start} {shlex.join(_words({'only': case.name}))}"
+
+    def runner() -> runners.Runner:
+        return (
+            runners.Ray(source.portable(engine.subject.program), ray, workers)
+            if ray
+            else runners.Processes(source, workers)
+        )
+
+    request = Request(runner, command, out, only or (), failed, force, shrink, True, source.python_texts())
+    report = run_sweep(engine, selected, request)
+    print(report)
+    raise typer.Exit(FINE if report.passed else FAULT if report.failures else WRONG)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """All that a worker needs to make an engine of its own."""
+
+    kernel: str
+    entry: str | None
+    options: dict[str, Any]
+    reference: str | None
+    settings: Any
+    parts: tuple[Any, Any] | None = None  # a graph's module and options
+    folder: str | None = None  # from which the paths count
+
+    def __call__(self) -> Any:
+        from npujax.cli.sources import open_program, python_object
+        from npujax.compat.script import as_on_a_card
+        from npujax.runtime.program import Program
+        from npujax.sweeps.engine import Engine
+        from npujax.sweeps.subjects import subject_of
+
+        with contextlib.chdir(self.folder) if self.folder else contextlib.nullcontext():
+            program = (
+                Program(*self.parts) if self.parts else open_program(self.kernel, self.entry, self.options)
+            )
+            function = None
+            if self.reference:
+                with as_on_a_card(Path(self.reference.rpartition(":")[0] or self.reference)):
+                    function = python_object(self.reference)
+                if not callable(function):
+                    raise error("usage", f"{self.reference} is not a function")
+        return Engine(subject_of(program, {}), self.settings, function)
+
+    def portable(self, program: Any) -> "_Source":
+        """A graph travels to a cluster's workers. Python files must lie at the same paths there."""
+        is_plain = not self.options.get("scheduler") and hasattr(program, "_module")
+        parts = (program._module, program._options) if is_plain else None
+        return dataclasses.replace(
+            self, parts=parts, folder=str(Path.cwd()) if self.reference or not parts else None
+        )
+
+    def python_texts(self) -> str:
+        files = (
+            Path(name.rpartition(":")[0]) for name in (self.reference, self.options.get("scheduler")) if name
+        )
+        return repr([file.read_bytes() for file in files if file.is_file()])
+
+
+def _named(flag: str, texts: Sequence[str] | None, takers: Sequence[str]) -> dict[str, str]:
+    """Each text is NAME=VALUE, or a bare value for the next of `takers`."""
+    pairs = [text.partition("=") for text in texts or ()]
+    free = iter(
+        [name for name in takers if name not in (name.strip() for name, equals, _ in pairs if equals)]
+    )
+    found: dict[str, str] = {}
+    for first, equals, value in pairs:
+        name = first.strip().removeprefix("%") if equals else next(free, None)
+        if name is None or name in found:
+            raise error(
+                "usage", f"{flag} takes NAME=VALUE, once for each name, not {first + equals + value!r}"
+            )
+        found[name] = value if equals else first
+    return found
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise error("usage", f"--threshold takes NAME=NUMBER, and {text!r} is no number") from None
+
+
+def _words(flags: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in flags.items():
+        flag = name.replace("_", "-")
+        for each in value if isinstance(value, list) else [] if value is None else [value]:
+            yield from (
+                [f"--{'' if each else 'no-'}{flag}"] if isinstance(each, bool) else [f"--{flag}", str(each)]
+            )

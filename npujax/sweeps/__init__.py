@@ -1,0 +1,1 @@
+"""Sweeps: many cases of one graph or kernel, from tables or from its tiling."""

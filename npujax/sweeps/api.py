@@ -1,0 +1,86 @@
+"""`npujax.sweep`."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from npujax.diagnostics import error
+from npujax.runtime.program import Program
+from npujax.sweeps import runners
+from npujax.sweeps.cases import Case
+from npujax.sweeps.engine import Engine, Judge, judge_of
+from npujax.sweeps.report import Report
+from npujax.sweeps.running import Request, run_sweep
+from npujax.sweeps.selection import select, whole_number
+from npujax.sweeps.subjects import subject_of
+
+PathLike = str | os.PathLike[str]
+
+
+def sweep(
+    program: Any,
+    cases: int | PathLike | Sequence[Any],
+    /,
+    *,
+    out: PathLike | None = None,
+    seed: int = 0,
+    shapes: Mapping[str, Any] | None = None,
+    scalars: Mapping[str, Any] | None = None,
+    data: Mapping[str, str] | str | None = None,
+    max_elements: int | None = None,
+    standard: str | None = None,
+    thresholds: Mapping[str, float] | None = None,
+    reference: Callable[..., Any] | None = None,
+    outputs: PathLike | None = None,
+    goldens: str | None = None,
+    strict: bool = False,
+    only: str | Sequence[str] = (),
+    failed: bool = False,
+    force: bool = False,
+    shrink: bool = True,
+    workers: int | None = None,
+    ray: str | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> Report:
+    """Plan, check, run and judge many cases of a graph or a kernel. A case that fails raises nothing.
+
+    `cases` is a number of cases to generate, the path of a table, or a list whose members are a shape,
+    a sequence of arguments (shapes, arrays or scalars), or a dict of them by name.
+    With `out`, the sweep writes results.csv there, and goes on from where it stood if it was stopped.
+    """
+    subject, folder = subject_of(program, options), None if out is None else Path(out)
+    if reference is not None and not callable(reference):
+        raise error("usage", f"reference must be a function, not {type(reference).__name__}")
+    settings = judge_of(standard, thresholds or {}, outputs, goldens, folder, strict=strict)
+    engine = Engine(subject, settings, reference)
+    selected = select(
+        subject, cases, seed=seed, shapes=shapes, scalars=scalars, data=data, max_elements=max_elements
+    )
+    count = None if workers is None else whole_number("workers", workers, 1)
+
+    def runner() -> runners.Runner:
+        if ray is None:
+            return runners.Threads(engine, count)
+        own = subject.program
+        parts = (own._module, own._options) if isinstance(own, Program) else (own,)
+        return runners.Ray(functools.partial(_reopened, parts, settings, reference), ray, count)
+
+    def command(case: Case, is_shrunk: bool) -> str:
+        words = [f"only={case.name!r}"]
+        if is_shrunk:
+            words += (f"{name}={value!r}" for name, value in case.pinned(subject.parameters).items() if value)
+        return f"npujax.sweep(..., {', '.join(words)})"
+
+    names = [only] if isinstance(only, str) else list(only)
+    return run_sweep(
+        engine, selected, Request(runner, command, folder, names, failed, force, shrink, progress)
+    )
+
+
+def _reopened(parts: tuple[Any, ...], settings: Judge, reference: Callable[..., Any] | None) -> Engine:
+    return Engine(subject_of(Program(*parts) if len(parts) > 1 else parts[0], {}), settings, reference)

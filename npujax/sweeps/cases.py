@@ -1,0 +1,228 @@
+"""A case, ready to run, and the ways to get cases from a table or a list."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npujax.diagnostics import Error, error
+from npujax.golden.files import read_exactly
+from npujax.golden.inputs import Recipe, make_input
+from npujax.golden.numbers import Array
+from npujax.ops.dtypes import DType
+from npujax.runtime.arrays import scalar_argument, tensor_argument
+from npujax.runtime.host import as_numpy
+from npujax.runtime.parameters import Parameter
+from npujax.sweeps.space import Space
+from npujax.sweeps.subjects import KernelSubject, Sizes
+from npujax.sweeps.tables import cells
+from npujax.sweeps.tables.rows import Operand, Row
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    name: str
+    seed: int
+    sizes: Sizes = ()
+    recipes: tuple[Recipe | None, ...] = ()
+    given: tuple[Any, ...] = ()  # for each parameter a file, its values or None; empty if all are drawn
+    expected: tuple[Operand, ...] = ()  # the outputs, as a table states them
+    edges: tuple[str, ...] = ()
+    skipped: str | None = None
+    refusal: Error | None = None  # why it does not fit the kernel
+    must_be_refused: bool = False
+
+    def arguments(self, parameters: Sequence[Parameter]) -> list[Array]:
+        return [self.argument(number, each) for number, each in enumerate(parameters)]
+
+    def pinned(self, parameters: Sequence[Parameter]) -> dict[str, dict[str, Any]]:
+        """The `shapes`, `scalars` and `data` under which a generated case of this name is this one."""
+        known = [(each, size) for each, size in zip(parameters, self.sizes, strict=True) if size is not None]
+        return {
+            "shapes": {each.name: size for each, size in known if each.shape is not None},
+            "scalars": {each.name: size for each, size in known if each.shape is None},
+            "data": {each.name: str(own) for each, own in zip(parameters, self.recipes, strict=True) if own},
+        }
+
+    def argument(self, number: int, parameter: Parameter) -> Array:
+        size, dtype, given = self.sizes[number], parameter.dtype, self.given[number] if self.given else None
+        if isinstance(given, Path):
+            return np.array(read_exactly(given, dtype, size))
+        if isinstance(given, np.ndarray):
+            return given
+        if given is not None:
+            return _inline(given, size, parameter)
+        if parameter.shape is None and size is not None:
+            return np.asarray(scalar_argument(size, dtype, parameter.name, None))
+        return make_input(parameter, size or (), self.seed, number, self.recipes[number])
+
+
+def _inline(values: Any, shape: tuple[int, ...], parameter: Parameter) -> Array:
+    try:
+        flat = np.array(values, object).reshape(shape).ravel()
+    except ValueError:
+        raise error("shape", f"the values of {parameter.name} do not fill the shape {shape}") from None
+    elements = [scalar_argument(value, parameter.dtype, parameter.name, None) for value in flat]
+    return np.array(elements, parameter.dtype.numpy).reshape(shape)
+
+
+def case_seed(seed: int, name: str) -> int:
+    """By name, so that a case keeps its data when others are added, dropped or moved."""
+    return seed << 32 | zlib.crc32(name.encode(errors="replace"))
+
+
+def check_counts(space: Space, sizes: Sequence[Any], recipes: Sequence[Recipe | None]) -> None:
+    """A kernel's integer scalar is nearly always a count, for which a random value makes no sense."""
+    if isinstance(space.subject, KernelSubject):
+        for each, size, recipe in zip(space.parameters, sizes, recipes, strict=True):
+            if each.shape is None and not each.dtype.is_float and size is None and recipe is None:
+                hint = f"give it a number or a size: --shape x=NxD --scalar {each.name}=N*D"
+                raise error("usage", f"the integer {each.name} has no value", help=hint)
+
+
+class Binder:
+    """Matches what a case states to the parameters. `data` overrides the case's own ranges."""
+
+    def __init__(self, space: Space, data: Mapping[int, Recipe], seed: int) -> None:
+        self._space, self._data, self._seed = space, data, seed
+        numbered = list(enumerate(space.parameters))
+        self._tensors = [n for n, each in numbered if each.shape is not None]
+        self._scalars = [n for n, each in numbered if each.shape is None]
+        self._read = [n for n in self._tensors if space.parameters[n].use == "read"]
+        self._dynamic = [n for n in self._read if not all(isinstance(s, int) for s in space.patterns[n])]
+        self.applied: set[str] = set()  # the attributes that some parameter took
+
+    def from_row(self, row: Row) -> Case:
+        case = Case(row.name, case_seed(self._seed, row.name), must_be_refused=row.must_be_refused)
+        if row.skipped:
+            return dataclasses.replace(case, skipped=row.skipped)
+        scalars = self._named_scalars(row)
+        try:
+            operands = self._operands(row, scalars)
+        except Error as refusal:
+            return dataclasses.replace(case, refusal=refusal)
+        case = self._bound(dataclasses.replace(case, expected=row.outputs), operands, scalars)
+        for number, operand in operands.items():
+            each = self._space.parameters[number]
+            if each.shape is not None and not is_alike(operand.dtype, each.dtype):
+                why = f"{each.name} is {each.dtype.numpy.name}, and the case has {type_name(operand.dtype)}"
+                return dataclasses.replace(case, skipped=why)
+        return case
+
+    def _named_scalars(self, row: Row) -> dict[int, Any]:
+        keys = {number: cells.key_of(self._space.parameters[number].name) for number in self._scalars}
+        unnamed = [
+            n for n, key in keys.items() if key not in row.attributes and self._space.patterns[n] is None
+        ]
+        keys |= {unnamed[0]: "scalar"} if len(unnamed) == 1 else {}  # PyPTO's column for an op's one scalar
+        scalars = {}
+        for number, key in keys.items():
+            if attribute := row.attributes.get(key):
+                self.applied.add(key)
+                value = cells.number(attribute.value, attribute.place)
+                is_whole = isinstance(value, float) and value.is_integer()
+                scalars[number] = (
+                    int(value) if is_whole and not self._space.parameters[number].dtype.is_float else value
+                )
+        return scalars
+
+    def _operands(self, row: Row, named: Mapping[int, Any]) -> dict[int, Operand]:
+        tensors = [each for each in row.inputs if each.shape is not None]
+        written = [n for n in self._tensors if n not in self._read]
+        if len(tensors) == len(self._read):
+            takers = [*self._read, *(written if len(written) == len(row.outputs) else ())]
+        elif len(self._tensors) in (len(tensors), len(tensors) + len(row.outputs)):
+            takers = self._tensors
+        else:
+            names = ", ".join(self._space.parameters[n].name for n in self._read) or "none"
+            raise error("shape", f"the case has {len(tensors)} input tensors, but the kernel reads: {names}")
+        free = [n for n in self._scalars if n not in named and not self._space.parameters[n].size]
+        scalars = [each for each in row.inputs if each.shape is None]
+        if len(scalars) > len(free):
+            raise error("shape", f"the case has {len(scalars)} scalars, but the kernel takes {len(free)}")
+        return dict(zip(takers, (*tensors, *row.outputs), strict=False)) | dict(
+            zip(free, scalars, strict=False)
+        )
+
+    def from_item(self, item: Any, serial: int) -> Case:
+        """One member of a Python list: a shape, a sequence of arguments, or a dict of them by name."""
+        name, by_number = f"case_{serial}", {}
+        if isinstance(item, Mapping):
+            item = dict(item)
+            if all(each.name != "name" for each in self._space.parameters):
+                name = str(item.pop("name", name))
+            by_number = {self._space.number(str(key)): value for key, value in item.items()}
+        else:
+            values = list(item) if isinstance(item, tuple | list) else [item]
+            is_shape = self._tensors and isinstance(item, tuple | list) and all(map(_is_integer, values))
+            values = [item] if is_shape else values
+            groups = (range(len(self._space.parameters)), self._tensors, self._read)
+            takers = next(
+                (group for group in groups if len(group) == len(values)), self._dynamic or self._read
+            )
+            if len(values) > len(takers):
+                raise error(
+                    "usage", f"case {serial} has {len(values)} arguments, and the kernel {len(groups[0])}"
+                )
+            by_number = dict(zip(takers, values, strict=False))
+        operands = {n: self._operand(n, value, name) for n, value in by_number.items() if n in self._tensors}
+        scalars = {n: value for n, value in by_number.items() if n in self._scalars}
+        for number, value in scalars.items():
+            each = self._space.parameters[number]
+            scalars[number] = np.asarray(
+                scalar_argument(value, each.dtype, f"{each.name} of {name}", None)
+            ).item()
+        return self._bound(Case(name, case_seed(self._seed, name)), operands, scalars)
+
+    def _operand(self, number: int, value: Any, case: str) -> Operand:
+        each = self._space.parameters[number]
+        if isinstance(value, tuple | list) and all(_is_integer(size) and size >= 0 for size in value):
+            return Operand(tuple(map(int, value)))
+        if not hasattr(value, "shape"):
+            raise error("usage", f"{each.name} of {case} needs a shape or an array, not {value!r}")
+        name = f"{each.name} of {case}"
+        array = np.asarray(tensor_argument(as_numpy(value, name, None), each.dtype, name, None))
+        return Operand(array.shape, given=array)
+
+    def _bound(self, case: Case, operands: Mapping[int, Operand], scalars: Mapping[int, Any]) -> Case:
+        own = [operands.get(number, Operand(None)) for number in range(len(self._space.parameters))]
+        recipes = tuple(self._data.get(number, each.recipe) for number, each in enumerate(own))
+        given = tuple(each.given for each in own) if any(each.given is not None for each in own) else ()
+        try:
+            sizes = self._space.completed(
+                [scalars.get(number, each.shape) for number, each in enumerate(own)]
+            )
+        except Error as refusal:
+            return dataclasses.replace(case, refusal=refusal)
+        check_counts(self._space, sizes, recipes)
+        return dataclasses.replace(case, sizes=sizes, recipes=recipes, given=given)
+
+
+def unused_attributes(rows: Iterable[Row], binder: Binder) -> list[str]:
+    return [
+        key
+        for key in dict.fromkeys(key for row in rows for key in row.attributes)
+        if key not in binder.applied
+    ]
+
+
+def is_alike(stated: DType | str | None, dtype: DType) -> bool:
+    """MLIR's integers have no sign."""
+    if isinstance(stated, DType) and {stated.kind, dtype.kind} == {"int", "uint"}:
+        return stated.bits == dtype.bits
+    return stated is None or stated == dtype
+
+
+def type_name(dtype: DType | str | None) -> str:
+    return dtype.numpy.name if isinstance(dtype, DType) else str(dtype)
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

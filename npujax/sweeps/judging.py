@@ -1,0 +1,124 @@
+"""Holds a case's outputs against what they should be."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from npujax.diagnostics import Error, error
+from npujax.golden import numbers
+from npujax.golden.files import read_exactly
+from npujax.golden.numbers import Array
+from npujax.golden.standards import Standard
+from npujax.golden.verdicts import Verdict, judge
+from npujax.runtime.host import as_numpy
+
+_EVERY_ELEMENT = Standard("mixed", {"share": 0.0})
+_ONE_AT_A_TIME = threading.Lock()  # a user's function need not be safe for threads
+
+
+@dataclass(frozen=True)
+class Judged:
+    verdict: Verdict
+    within_bound: int = 0  # elements that only the rounding bound lets pass
+
+    def miss(self, actual: Array, golden: Array) -> str:
+        checks = "; ".join(str(check) for check in self.verdict.checks if not check.passed)
+        errors = self.verdict.errors
+        first = int(np.argmax(self.verdict.outside)) if errors.outside else errors.worst
+        index = [int(n) for n in np.unravel_index(first, actual.shape)]
+        found = f"element {index} is {actual.flat[first]!s} and should be {golden.flat[first]!s}"
+        return f"{checks}; {found}"
+
+
+def by_default(actual: Array, golden: Array, bound: Callable[[], Array | None]) -> Judged:
+    """Every element passes under `mixed`, or else lies within its rounding bound, which is costly to get."""
+    verdict = judge(actual, golden, _EVERY_ELEMENT)
+    if verdict.passed or (limit := bound()) is None:
+        return Judged(verdict)
+    excused = numbers.distance(actual, golden) <= limit
+    mended = np.where(excused, numbers.narrowed(golden, numbers.dtype_of(actual)), actual)
+    rest = judge(mended, golden, _EVERY_ELEMENT)
+    errors = dataclasses.replace(verdict.errors, outside=rest.errors.outside, worst=rest.errors.worst)
+    return Judged(dataclasses.replace(rest, errors=errors), verdict.errors.outside - rest.errors.outside)
+
+
+def of_function(
+    function: Callable[..., Any], arrays: Sequence[Array], names: Sequence[str], like: Sequence[Array]
+) -> list[Array]:
+    """Call the user's reference. It gets copies, since a kernel's reference may well write into them."""
+    try:
+        with _ONE_AT_A_TIME, np.errstate(all="ignore"):
+            given = function(*(np.array(x) if x.ndim else x[()] for x in arrays))
+    except (Exception, SystemExit) as problem:
+        raise error("usage", f"the reference raised {type(problem).__name__}: {problem}") from None
+    if isinstance(given, Mapping):
+        given = [given[name] for name in names if name in given]
+    results = given if isinstance(given, tuple | list) else [] if given is None else [given]
+    if len(results) != len(like):
+        raise error("usage", f"the reference must return {', '.join(names)}, but gave {len(results)} of them")
+    return [_comparable(*each) for each in zip(results, names, like, strict=True)]
+
+
+def _comparable(result: Any, name: str, like: Array) -> Array:
+    golden = np.asarray(as_numpy(result, name, None))
+    if golden.shape != like.shape:
+        raise error(
+            "shape", f"the reference gives {name} the shape {golden.shape}, and the kernel {like.shape}"
+        )
+    is_float = numbers.dtype_of(golden).is_float
+    if numbers.dtype_of(like).is_float:
+        return golden if golden.dtype == like.dtype else numbers.wide(golden)
+    with np.errstate(invalid="ignore"):
+        converted = golden.astype(like.dtype)  # wider integers wrap, as the kernel's do
+    if (is_float or like.dtype == bool) and not np.array_equal(converted, golden):
+        raise error("type", f"the reference gives {name} values that no {like.dtype.name} has")
+    return converted
+
+
+def folder_name(case: str) -> str:
+    """A name from a table must not lead out of the folder."""
+    return re.sub(r'^\.|[/\\:*?"<>|%\x00-\x1f]', lambda found: quote(found[0], "").replace(".", "%2E"), case)
+
+
+def output_files(folder: Path, case: str) -> list[Path]:
+    name = folder_name(case)
+    files = [*(folder / name).glob("output*"), *(folder / name / "output").glob("output*")]
+    files += (folder / f"{name}{suffix}" for suffix in (".npy", ".bin", ".pt"))
+    return sorted(path for path in files if path.is_file())
+
+
+def of_device(folder: Path, case: str, names: Sequence[str], like: Sequence[Array]) -> list[Array]:
+    files, results = output_files(folder, case), []
+    for number, (name, array) in enumerate(zip(names, like, strict=True)):
+        alone = f"|output|{re.escape(folder_name(case))}" if len(like) == 1 else ""
+        pattern = re.compile(rf"output_?{number}(_.*)?|output_{re.escape(name)}{alone}")
+        # A result that MLIR calls %1 need not be output 1.
+        pattern = re.compile(rf"output_?{number}(_.*)?{alone}") if name.isdecimal() else pattern
+        found = [path for path in files if pattern.fullmatch(path.stem)]
+        if len(found) != 1:
+            wanted = folder / folder_name(case) / f"output_{number}"
+            message = f"{' and '.join(path.name for path in found)} both" if found else "no file here"
+            raise error("file", f"{message} can be this output (.npy, .bin or .pt)", file=str(wanted))
+        results.append(np.array(read_exactly(found[0], numbers.dtype_of(array), array.shape)))
+    return results
+
+
+def lazily(bounds: Callable[[], Sequence[Array]]) -> Callable[[int], Array | None]:
+    @functools.cache
+    def computed() -> Sequence[Array] | None:
+        try:
+            return bounds()
+        except Error:  # float64 mode refuses the kernel, as for a bitcast
+            return None
+
+    return lambda number: None if (found := computed()) is None else found[number]

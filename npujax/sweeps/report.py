@@ -1,0 +1,88 @@
+"""The outcome of a sweep, and its summary."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from npujax.sweeps.records import STATUSES, Record
+
+_CAUSES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `npujax.sweep` returns. `str(report)` is the summary that the command prints."""
+
+    results: tuple[Record, ...] = field(repr=False)  # with the columns of results.csv as attributes
+    rule: str  # how the cases were judged
+    folder: Path | None = None
+    missed_edges: Mapping[str, str] = field(default_factory=dict, repr=False)  # each with the reason
+    notes: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        found = Counter(record.status for record in self.results)
+        return {status: found[status] for status in STATUSES}
+
+    @property
+    def passed(self) -> bool:
+        """No case went wrong, and not all were skipped."""
+        return not self.failures and self.counts["pass"] > 0
+
+    @property
+    def failures(self) -> list[Record]:
+        return [record for record in self.results if record.went_wrong]
+
+    @property
+    def tiling_keys(self) -> dict[str, int]:
+        """How many cases each key has. A program of several kernels joins their keys with `+`."""
+        return dict(sorted(Counter(each.tiling_key for each in self.results if each.tiling_key).items()))
+
+    @property
+    def edges(self) -> dict[str, int]:
+        return dict(Counter(label for each in self.results if each.edges for label in each.edges.split("; ")))
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        yield from (f"note: {note}" for note in self.notes)
+        yield f"judged {self.rule}"
+        if self.tiling_keys:
+            yield "tiling keys: " + ", ".join(f"{key} ({_cases(n)})" for key, n in self.tiling_keys.items())
+        if self.edges:
+            yield "edges covered:"
+            yield from (f"  {label} ({_cases(count)})" for label, count in self.edges.items())
+        if self.missed_edges:
+            yield "edges not covered (see --cases and --max-elements):"
+            yield from (f"  {label}: {why}" for label, why in self.missed_edges.items())
+        groups: dict[tuple[str, str], list[Record]] = {}
+        for record in self.results:
+            if record.status != "pass":
+                groups.setdefault((record.status, record.cause), []).append(record)
+        ordered = sorted(groups.items(), key=lambda item: (STATUSES.index(item[0][0]), -len(item[1])))
+        for (status, cause), members in ordered[:_CAUSES_SHOWN]:
+            yield f"{status}: {cause} ({_cases(len(members))})"
+            if status != "skipped":
+                yield from _example(next((each for each in members if each.shrunk), members[0]))
+        if len(ordered) > _CAUSES_SHOWN:
+            yield f"and {len(ordered) - _CAUSES_SHOWN} more causes"
+        totals = ", ".join(f"{count:,} {status}" for status, count in self.counts.items() if count)
+        yield f"{_cases(len(self.results))}: {totals}" + f"; see {self.folder}/results.csv" * bool(
+            self.folder
+        )
+
+
+def _example(record: Record) -> Iterator[str]:
+    yield f"  {record.case} {record.shapes}"
+    yield f"  {record.diagnostics}"
+    if record.shrunk:
+        yield f"  shrunk to {record.shrunk}"
+    yield f"  {record.command}"
+
+
+def _cases(count: int) -> str:
+    return f"{count:,} case{'s' * (count != 1)}"

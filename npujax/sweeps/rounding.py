@@ -1,0 +1,127 @@
+"""How far rounding alone can move each output from its float64 value. docs/sweeps.md states the bound."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npujax.golden.numbers import Array
+from npujax.graph.formula import Apply, Cast, walk
+from npujax.graph.ir import Graph, Node, Value
+from npujax.graph.ops import OPS, read_operands
+from npujax.lowering import whole
+from npujax.lowering.frame import Frame
+from npujax.ops.dtypes import BOOL, DType
+
+SUM_ROUNDINGS = 4  # a sum may be off by so many half ULPs of its summed magnitudes
+_SUMS = ("matmul", "matvec", "vecmat", "linalg.dot", "conv", "cumsum", "cumprod")
+
+Errors = dict[Value, jax.Array]  # bounds in float64; a value that is exact has none
+
+
+def unit(dtype: DType) -> float:
+    """The largest relative error of one rounding."""
+    return 2.0 ** -(dtype.fraction_bits + 1)
+
+
+def graph_bounds(frame: Frame, graph: Graph, arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+    """Carry a bound beside each value of a float64 run on whole tensors."""
+    values = {arg: frame.numerics.hold(x, arg.type.dtype) for arg, x in zip(graph.args, arrays, strict=True)}
+    errors: Errors = {}
+    for node in graph.nodes:
+        operands = [values[value] for value in node.operands]
+        values.update(zip(node.results, whole.run_node(frame.inner(), node, operands), strict=True))
+        errors |= (_of_sum if _is_sum(node) else _of_other)(frame, node, values, errors)
+    return tuple(errors.get(value, jnp.zeros(frame.shape(value))) for value in graph.results)
+
+
+def _is_sum(node: Node) -> bool:
+    combiners = node.attrs.get("combiners")
+    adds = set(combiners) <= {"arith.addf", "arith.mulf"} if combiners else any(w in node.op for w in _SUMS)
+    return adds and all(value.type.dtype.is_float for value in node.operands)
+
+
+def _of_sum(frame: Frame, node: Node, values: Mapping[Value, jax.Array], errors: Errors) -> Errors:
+    """Sums and products grow with the magnitude of each operand, so the magnitudes' growth bounds theirs."""
+    sizes = [jnp.abs(values[value]) for value in node.operands]
+    grown = [size + errors.get(value, 0.0) for size, value in zip(sizes, node.operands, strict=True)]
+    plain, larger = (whole.run_node(frame.inner(), node, each) for each in (sizes, grown))
+    return {
+        value: _finite(high - low + SUM_ROUNDINGS * unit(value.type.dtype) * low)
+        for value, low, high in zip(node.results, plain, larger, strict=True)
+    }
+
+
+def _of_other(frame: Frame, node: Node, values: Mapping[Value, jax.Array], errors: Errors) -> Errors:
+    """Move each operand to both ends of its bound. That follows steps too, as of `floor` or a comparison."""
+    found: Errors = {}
+    for number in read_operands(node):
+        if (operand := node.operands[number]) not in errors:
+            continue
+        ends = []
+        for moved in _ends(values[operand], errors[operand], operand.type.dtype):
+            operands = [moved if n == number else values[value] for n, value in enumerate(node.operands)]
+            ends.append(whole.run_node(frame.inner(), node, operands))
+        for value, *results in zip(node.results, *ends, strict=True):
+            centre = values[value].astype(jnp.float64)
+            apart = jnp.stack([_finite(jnp.abs(each.astype(jnp.float64) - centre)) for each in results])
+            found[value] = found.get(value, 0.0) + apart.max(0)
+    if _rounds(node):
+        dtype = node.results[0].type.dtype
+        one_ulp = 2 * unit(dtype) * jnp.maximum(jnp.abs(values[node.results[0]]), 2.0 ** (1 - dtype.bias))
+        found[node.results[0]] = found.get(node.results[0], 0.0) + _finite(one_ulp)
+    return found
+
+
+def _ends(x: jax.Array, bound: jax.Array, dtype: DType) -> Iterator[jax.Array]:
+    if dtype == BOOL:
+        yield x ^ (bound > 0)
+    else:
+        yield from (x + bound.astype(x.dtype), x - bound.astype(x.dtype))
+
+
+def _rounds(node: Node) -> bool:
+    formula = OPS[node.op].formula
+    if not (node.results and node.results[0].type.dtype.is_float and formula) or node.body:
+        return False
+    return any(
+        step.dtype.bits <= step.args[0].dtype.bits or not step.args[0].dtype.is_float
+        if isinstance(step, Cast)
+        else isinstance(step, Apply)
+        for step in walk(formula(node))
+    )
+
+
+def _finite(bound: jax.Array) -> jax.Array:
+    """A bound that is infinite would excuse anything."""
+    return jnp.where(jnp.isfinite(bound), bound, 0.0)
+
+
+def kernel_bounds(
+    run: Callable[[list[list[Array]]], list[Sequence[Array]]],
+    arrays: Sequence[Array],
+    dtypes: Sequence[DType],
+) -> list[Array]:
+    """For a PyPTO kernel, given a function that runs it in float64, and the types of its outputs.
+
+    The kernel gives its own summed magnitudes when it is run on magnitudes, if doubling those doubles or
+    quadruples the result, as for sums and dot products. Any other gets what a nudge of its inputs does.
+    """
+    nudge = 2.0**-30
+
+    def changed(change: Callable[[Array], Array]) -> list[Array]:
+        return [np.asarray(change(x)) if x.dtype == np.float64 else x for x in arrays]
+
+    with np.errstate(all="ignore"):
+        changes = (np.abs, lambda x: 2 * np.abs(x), lambda x: x + nudge * np.abs(x))
+        bounds = []
+        for dtype, plain, sized, doubled, nudged in zip(
+            dtypes, *run([list(arrays), *map(changed, changes)]), strict=True
+        ):
+            magnitude = np.zeros(plain.shape)
+            if dtype.is_float:
+                scales = (doubled == 2 * sized) | (doubled == 4 * sized)
+                magnitude = np.fmax(np.abs(sized) * scales, np.abs(nudged - plain) / nudge)
+            bounds.append(np.where(np.isfinite(magnitude), SUM_ROUNDINGS * unit(dtype) * magnitude, 0.0))
+    return bounds

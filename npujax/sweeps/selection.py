@@ -1,0 +1,90 @@
+"""Turns what the user asks for into cases."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from npujax.diagnostics import error
+from npujax.golden.inputs import Recipe, parse_recipe
+from npujax.sweeps.cases import Binder, Case, unused_attributes
+from npujax.sweeps.generation import MAX_ELEMENTS, generate
+from npujax.sweeps.space import Space
+from npujax.sweeps.subjects import KernelSubject, Subject
+from npujax.sweeps.tables import read_table
+
+
+@dataclass(frozen=True)
+class Selected:
+    space: Space
+    cases: list[Case]
+    is_generated: bool = False
+    missed_edges: Mapping[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+def select(
+    subject: Subject,
+    cases: Any,
+    *,
+    seed: int = 0,
+    shapes: Mapping[str, Any] | None = None,
+    scalars: Mapping[str, Any] | None = None,
+    data: Mapping[str, str] | str | None = None,
+    max_elements: int | None = None,
+) -> Selected:
+    """`cases` is a count to generate, the path of a table, or a list."""
+    space, seed = Space(subject, shapes or {}, scalars or {}), whole_number("seed", seed, 0)
+    recipes = _recipes(space, {"": data} if isinstance(data, str) else data or {})
+    if isinstance(cases, numbers.Integral):
+        limit = whole_number("max_elements", MAX_ELEMENTS if max_elements is None else max_elements, 1)
+        made = generate(space, whole_number("cases", cases, 1), seed, recipes, limit)
+        return Selected(space, made.cases, True, made.missed, _guesses(space))
+    binder = Binder(space, recipes, seed)
+    if isinstance(cases, str | os.PathLike):
+        rows = read_table(Path(cases))
+        bound, unused = list(map(binder.from_row, rows)), unused_attributes(rows, binder)
+        return Selected(
+            space, bound, notes=(f"not taken from the table: {', '.join(unused)}",) * bool(unused)
+        )
+    if not isinstance(cases, Iterable) or isinstance(cases, Mapping):
+        raise error(
+            "usage", f"cases must be a count, the path of a table, or a list, not {type(cases).__name__}"
+        )
+    bound = [item if isinstance(item, Case) else binder.from_item(item, n) for n, item in enumerate(cases)]
+    if not bound:
+        raise error("usage", "the list holds no case")
+    for name, count in Counter(case.name.casefold() for case in bound).items():
+        if count > 1:
+            raise error("usage", f"{count} cases are called {name!r}")
+    return Selected(space, bound)
+
+
+def whole_number(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise error("usage", f"{name} must be a whole number from {least}, not {value!r}")
+    return int(value)
+
+
+def _recipes(space: Space, data: Mapping[str, str]) -> dict[int, Recipe]:
+    """Under the empty name is the recipe of every float tensor that is read."""
+    floats = [
+        n
+        for n, p in enumerate(space.parameters)
+        if p.shape is not None and p.dtype.is_float and p.use == "read"
+    ]
+    recipes = dict.fromkeys(floats, parse_recipe(str(data[""]))) if "" in data else {}
+    return recipes | {space.number(name): parse_recipe(str(text)) for name, text in data.items() if name}
+
+
+def _guesses(space: Space) -> tuple[str, ...]:
+    if not isinstance(space.subject, KernelSubject) or not any("." in str(name) for name in space.free):
+        return ()
+    pairs = zip(space.parameters, space.patterns, strict=True)
+    shapes = ", ".join(f"{each.name} {list(shape)}" for each, shape in pairs if each.shape is not None)
+    return (f"took the shapes to be {shapes}; say otherwise with --shape NAME=NxD",)

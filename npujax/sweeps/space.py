@@ -1,0 +1,188 @@
+"""The sizes that a kernel leaves open, and each argument's shape in terms of them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+
+from npujax.diagnostics import Error, did_you_mean, error
+from npujax.graph import dims
+from npujax.graph.dims import Dim
+from npujax.runtime.arrays import scalar_argument
+from npujax.runtime.parameters import Parameter
+from npujax.sweeps.subjects import GraphSubject, Sizes, Subject
+
+Point = tuple[int, ...]  # a value for each free size
+
+_UNITS = (2, 4, 8, 16, 32, 64, 128, 256, 3, 6, 12, 5, 10, 7, 768, 1024, 4096)  # that reshapes tend to need
+
+
+class Space:
+    """`shapes` and `scalars` are the user's: each size is a number, a name, or a product of those."""
+
+    def __init__(self, subject: Subject, shapes: Mapping[str, Any], scalars: Mapping[str, Any]) -> None:
+        self.subject, self.parameters = subject, subject.parameters
+        own = _of_graph(subject) if isinstance(subject, GraphSubject) else _of_kernel(self.parameters)
+        given = {self.number(name, tensor=True): _shape(name, text) for name, text in shapes.items()}
+        for name, text in scalars.items():
+            number = self.number(name, tensor=False)
+            given[number] = _scalar(self.parameters[number], text)
+        renamed: dict[Dim, Dim] = {}
+        for number, pattern in given.items():
+            for old, new in zip(_parts(own[number]), _parts(pattern), strict=False):
+                if isinstance(old, sympy.Symbol):
+                    renamed.setdefault(old, new)
+        self.patterns = [given.get(n, _mapped(pattern, renamed)) for n, pattern in enumerate(own)]
+        sizes = (size for each in self.patterns for size in _parts(each) if isinstance(size, sympy.Expr))
+        self.free = list(dict.fromkeys(name for size in sizes for name in sorted(size.free_symbols, key=str)))
+
+    def number(self, name: str, *, tensor: bool | None = None) -> int:
+        names = [each.name for each in self.parameters]
+        if (name := name.strip().removeprefix("%")) not in names:
+            hint = did_you_mean(name, names) or f"the arguments are {', '.join(names)}"
+            raise error("usage", f"there is no argument {name!r}", help=hint)
+        if tensor is not None and tensor == (self.parameters[names.index(name)].shape is None):
+            raise error("usage", f"{name} is not a {'tensor' if tensor else 'scalar'}")
+        return names.index(name)
+
+    def sizes(self, point: Point) -> Sizes:
+        values = dict(zip(self.free, point, strict=True))
+        return tuple(_evaluated(pattern, values) for pattern in self.patterns)
+
+    def point(self, sizes: Sizes) -> Point:
+        values = self._values(sizes)
+        return tuple(values.get(name, 1) for name in self.free)
+
+    def _values(self, known: Sequence[Any]) -> dict[Dim, int]:
+        values: dict[Dim, int] = {}
+        for pattern, sizes in zip(self.patterns, known, strict=True):
+            for name, size in zip(_parts(pattern), _parts(sizes), strict=False):
+                if isinstance(name, sympy.Symbol):
+                    values.setdefault(name, int(size))
+        return values
+
+    def completed(self, known: Sequence[Any]) -> Sizes:
+        """Fill in each None that follows from the others."""
+        values, sizes = self._values(known), []
+        for parameter, pattern, given in zip(self.parameters, self.patterns, known, strict=True):
+            try:
+                sizes.append(_evaluated(pattern, values) if given is None else given)
+            except KeyError:
+                raise error("shape", f"the case does not tell the size of {parameter.name}") from None
+        return tuple(sizes)
+
+    def elements(self, point: Point) -> int:
+        """Of the largest tensor. It raises if the sizes do not fit together."""
+        sizes = self.sizes(point)
+        if isinstance(self.subject, GraphSubject):
+            return self.subject.buckets.elements(self.subject.plan(sizes).sizes or {})
+        return max((math.prod(each) for each in sizes if isinstance(each, tuple)), default=1)
+
+    def fitted(self, point: Point) -> tuple[Point, int] | None:
+        """The point, or one just above it that the graph's reshapes and slices accept, with its elements."""
+        for candidate in _nearby(point):
+            try:
+                return candidate, self.elements(candidate)
+            except Error:
+                continue
+        return None
+
+
+def _nearby(point: Point) -> Any:
+    yield point
+    for unit in _UNITS:
+        raised = tuple(dims.align_up(size, unit) for size in point)
+        yield from ((*point[:n], raised[n], *point[n + 1 :]) for n in range(len(point)))
+        yield raised
+    yield (max(point, default=0),) * len(point)
+
+
+def _of_graph(subject: GraphSubject) -> list[Any]:
+    planner = subject.program._planner
+    shapes, symbols = planner.shapes, subject.buckets.symbols
+
+    def resolved(size: Dim, seen: frozenset[Dim] = frozenset()) -> Dim:
+        """A size in terms of the symbols that nothing else determines."""
+        same = size if isinstance(size, int) else shapes.canonical(size)
+        if isinstance(same, int) or same.is_Symbol:
+            return same
+        if same.free_symbols & (seen := seen | {size}) or not same.free_symbols <= set(symbols):
+            return size
+        return dims.plain(same.xreplace({name: sympy.S(resolved(name, seen)) for name in same.free_symbols}))
+
+    return [
+        tuple(map(resolved, shapes.shape(arg)))
+        if arg.type.is_tensor
+        else resolved(shapes.size_arguments[arg])
+        if arg in shapes.size_arguments
+        else None
+        for arg in planner.graph.args
+    ]
+
+
+def _of_kernel(parameters: Sequence[Parameter]) -> list[Any]:
+    """Nothing ties a kernel's dynamic axes, so they are matched from the right, as in broadcasting."""
+    names: dict[int, Dim] = {}
+    return [
+        None
+        if each.shape is None
+        else tuple(
+            size if isinstance(size, int) else names.setdefault(axis - len(each.shape), dims.symbol(size))
+            for axis, size in enumerate(each.shape)
+        )
+        for each in parameters
+    ]
+
+
+def _parts(pattern: Any) -> tuple[Any, ...]:
+    return () if pattern is None else pattern if isinstance(pattern, tuple) else (pattern,)
+
+
+def _mapped(pattern: Any, renamed: Mapping[Dim, Dim]) -> Any:
+    if isinstance(pattern, tuple):
+        return tuple(_mapped(size, renamed) for size in pattern)
+    if not isinstance(pattern, sympy.Expr):
+        return pattern
+    return dims.plain(pattern.xreplace({old: sympy.S(new) for old, new in renamed.items()}))
+
+
+def _evaluated(pattern: Any, values: Mapping[Dim, int]) -> Any:
+    if isinstance(pattern, tuple):
+        return tuple(dims.evaluate(size, values) for size in pattern)
+    return dims.evaluate(pattern, values) if isinstance(pattern, sympy.Expr) else pattern
+
+
+def _size(name: str, text: Any) -> Dim:
+    factors = [factor.strip() for factor in str(text).split("*")]
+    if not all(re.fullmatch(r"[0-9]+|[A-Z][A-Z0-9_]*", factor) for factor in factors):
+        hint = "a size is a number, a name in capitals, or a product of those, such as 2*N"
+        raise error("usage", f"{text!r}, given for {name}, is not a size", help=hint)
+    return dims.plain(
+        math.prod(int(factor) if factor.isdecimal() else dims.symbol(factor) for factor in factors)
+    )
+
+
+def _shape(name: str, given: Any) -> tuple[Dim, ...]:
+    if isinstance(given, str):
+        inner = re.sub(r"(?<=\d)X(?=\d)", "x", given.strip().strip("[]()").removesuffix(","))
+        given = [] if inner in ("", "scalar") else re.split("[x,\N{MULTIPLICATION SIGN}]", inner)
+    if not isinstance(given, tuple | list):
+        raise error("usage", f"{given!r}, given for {name}, is not a shape")
+    return tuple(_size(name, size) for size in given)
+
+
+def _scalar(parameter: Parameter, given: Any) -> Any:
+    if isinstance(given, str):
+        word = {"true": "1", "false": "0"}.get(given.strip().lower(), given)
+        try:
+            given = float(word) if parameter.dtype.is_float else int(word)
+        except ValueError:
+            return _size(parameter.name, given)
+    if not isinstance(given, numbers.Real):
+        raise error("usage", f"{parameter.name} takes one number, not {given!r}")
+    return scalar_argument(given, parameter.dtype, parameter.name, None).item()

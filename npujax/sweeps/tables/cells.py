@@ -1,0 +1,124 @@
+"""Parses the values of a table. Nothing is evaluated."""
+
+import ast
+import functools
+import math
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from npujax.diagnostics import did_you_mean
+from npujax.golden.inputs import Recipe
+from npujax.ops.dtypes import BF16, BOOL, DTYPES, F8E4M3FN, F8E5M2, F16, F32, F64, I32, I64, DType
+from npujax.sweeps.tables.rows import Place
+
+_WORDS = {"nan": math.nan, "inf": math.inf, "infinity": math.inf, "true": True, "false": False}
+_WORDS_OF_NOTHING = ("none", "null")
+_TYPED_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\u3010\u3011\u3001", "''\"\"--[],")
+
+_DTYPES = {
+    word.lower().replace("_", ""): dtype
+    for dtype in DTYPES
+    for word in (dtype.name, dtype.numpy.name, dtype.numpy.name.replace("float", "fp", 1))
+} | {"float": F32, "half": F16, "double": F64, "bf16": BF16, "int": I32, "long": I64, "boolean": BOOL}
+_DTYPES |= {"fp8e4m3": F8E4M3FN, "float8e4m3": F8E4M3FN, "fp8e5m2": F8E5M2}
+_OTHER_DTYPES = re.compile(r"(hf|hifloat|complex|qu?int)\d+|u?int[124]|(fp|float)[468]e\dm\d\w*|string")
+_PLAIN_FORMATS = ("nd", "nchw", "nhwc", "ncdhw", "ndhwc", "hwcn", "dhwcn", "ncl", "nc", "")
+
+
+def key_of(name: object) -> str:
+    """A column's or a key's name, whatever its letter case and spacing."""
+    return re.sub(
+        r"[\s_-]+", "_", unicodedata.normalize("NFKC", str(name)).strip(" \t\n\ufeff\u200b").lower()
+    )
+
+
+def literal(text: str, place: Place) -> Any:
+    """Numbers, words, lists, tuples and dicts. A sequence comes back as a tuple, and a word as a string."""
+    try:
+        return _parsed(text)
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        hint = "cells hold numbers, words and lists such as [16, 128]; they are never evaluated"
+        raise place.wrong(f"cannot read {text[:80]!r}", hint) from None
+
+
+@functools.lru_cache(1024)
+def _parsed(text: str) -> Any:
+    plain = " ".join(unicodedata.normalize("NFKC", text).translate(_TYPED_MARKS).split())
+    with warnings.catch_warnings(action="ignore"):  # Python warns of backslashes in a path
+        return _value(ast.parse(plain, mode="eval").body) if plain else None
+
+
+def _value(node: ast.expr | None) -> Any:
+    match node:
+        case ast.Constant(value=int() | float() | str() | None as value):
+            return value
+        case ast.Name(id=word) | ast.Attribute(value=ast.Name(), attr=word):  # as in torch.float16
+            return None if word.lower() in _WORDS_OF_NOTHING else _WORDS.get(word.lower(), word)
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
+            return -_value(operand) if isinstance(sign, ast.USub) else +_value(operand)
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return tuple(map(_value, items))
+        case ast.Dict(keys=keys, values=values):
+            return dict(zip(map(_value, keys), map(_value, values), strict=True))
+        case ast.Call(func=ast.Name(id="float"), args=[ast.Constant(value=str(word))], keywords=[]):
+            return float(word)
+    raise ValueError
+
+
+def shown(value: Any) -> str:
+    return f"[{', '.join(map(shown, value))}]" if isinstance(value, tuple | list) else repr(value)
+
+
+def shape(value: Any, place: Place) -> tuple[int, ...]:
+    if not isinstance(value, tuple | list):
+        raise place.wrong(f"{shown(value)} is not a shape", "write sizes in brackets, as [128] or (128,)")
+    for size in value:
+        if type(size) is not int or size < 0:
+            raise place.wrong(
+                f"{shown(size)} in {shown(value)} is not a size", "sizes are whole numbers from 0"
+            )
+    return tuple(value)
+
+
+def dtype(word: Any, place: Place) -> DType | str | None:
+    if word is None:
+        return None
+    key = re.sub(r"^(torch\.|np\.|dt_|acl_)|_", "", str(word).strip().lower())
+    if key not in _DTYPES and not _OTHER_DTYPES.fullmatch(key):
+        raise place.wrong(f"{shown(word)} is not an element type", did_you_mean(key, _DTYPES))
+    return _DTYPES.get(key, key)
+
+
+def number(value: Any, place: Place) -> int | float:
+    parsed = literal(value, place) if isinstance(value, str) else value
+    if not isinstance(parsed, int | float):
+        raise place.wrong(f"{shown(value)} is not a number")
+    return int(parsed) if isinstance(parsed, bool) else parsed
+
+
+def recipe(values: Sequence[Any], place: Place) -> Recipe:
+    """The least value, the greatest, and any that must appear. One value alone is a constant."""
+    if not values:
+        raise place.wrong("the range is empty")
+    low, high, *including = [number(value, place) for value in values] * (2 if len(values) == 1 else 1)
+    if not (low <= high or (low != low and high != high)):
+        raise place.wrong(f"{shown(values)} is not a range", "write the least value and then the greatest")
+    return Recipe(parameters=(low, high), including=tuple(including))
+
+
+def switch(value: Any, place: Place) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "1", "1.0", "yes", "y", "false", "0", "0.0", "no", "n"):
+        raise place.wrong(f"{shown(value)} is neither true nor false")
+    return word in ("true", "1", "1.0", "yes", "y")
+
+
+def layout_refusal(formats: Iterable[Any]) -> str | None:
+    """A blocked format orders its bytes in another way than its shape says."""
+    for name in formats:
+        if name is not None and str(name).strip().lower().removeprefix("format_") not in _PLAIN_FORMATS:
+            return f"the format {str(name).strip().upper()} is not modelled"
+    return None

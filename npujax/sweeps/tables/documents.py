@@ -1,0 +1,199 @@
+"""ATK's and msOpST's lists of cases, in JSON."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from npujax.diagnostics import error
+from npujax.golden.inputs import Recipe
+from npujax.sweeps.tables import cells
+from npujax.sweeps.tables.rows import Attribute, Operand, Place, Row, beside
+
+_MSOPST_RANGE = (0.1, 1.0)
+_NOT_APPLIED = ("standard", "error_threshold", "calc_expect_func_file")
+
+
+class _Pairs(list[tuple[str, Any]]):
+    """A JSON object, with any key that it repeats."""
+
+
+@dataclass(frozen=True)
+class _Object:
+    fields: dict[str, Any]
+    place: Place
+
+    @staticmethod
+    def of(value: Any, place: Place) -> _Object:
+        if not isinstance(value, _Pairs):
+            raise place.wrong(f"expected an object, but found {cells.shown(value)[:60]}")
+        fields: dict[str, Any] = {}
+        for key, item in value:
+            if cells.key_of(key) in fields:
+                raise place.at(key).wrong("the key is given twice")
+            fields[cells.key_of(key)] = item
+        return _Object(fields, place)
+
+    def get(self, key: str) -> Any:
+        return self.fields.get(key)
+
+    def items(self, key: str) -> list[Any]:
+        """A single value counts as a list of one."""
+        value = self.get(key)
+        return [] if value is None else value if type(value) is list else [value]
+
+    def objects(self, key: str) -> list[_Object]:
+        return [_Object.of(each, self.place.at(f"{key}[{n}]")) for n, each in enumerate(self.items(key))]
+
+    def word(self, key: str) -> str:
+        return "" if self.get(key) is None else str(self.get(key)).strip()
+
+
+def read_json(text: str, path: Path) -> list[Row]:
+    try:
+        document = json.loads(text, object_pairs_hook=_Pairs)
+    except json.JSONDecodeError as problem:
+        message = f"this is not JSON: {problem.msg}"
+        raise error("syntax", message, file=str(path), line=problem.lineno, column=problem.colno) from None
+    except (RecursionError, ValueError):
+        raise error(
+            "syntax", "this JSON is nested too deeply, or a number is too long", file=str(path)
+        ) from None
+    rows: list[Row] = []
+    for number, item in enumerate(document if type(document) is list else [document]):
+        case = _Object.of(item, Place(str(path), f"case {number + 1}"))
+        if "inputs" in case.fields:
+            rows.append(_atk_row(case, number))
+        elif "input_desc" in case.fields:
+            rows += _msopst_rows(case, number, path)
+        else:
+            raise case.place.wrong("it has neither inputs, as ATK's cases do, nor input_desc, as msOpST's")
+    return rows
+
+
+def _not_applied(case: _Object) -> dict[str, Attribute]:
+    return {key: Attribute(None, case.place.at(key)) for key in _NOT_APPLIED if case.get(key)}
+
+
+def _atk_row(case: _Object, number: int) -> Row:
+    name = f"{case.word('name') or 'case'}_{case.word('id') or number}"
+    if any(type(each) is list for each in case.items("inputs")):
+        return Row(
+            name, (), (), case.place, skipped="a list of tensors or attributes is no argument of a kernel"
+        )
+    inputs, attributes = [], _not_applied(case)
+    for each in case.objects("inputs"):
+        kind, values, place = (
+            each.word("type").lower(),
+            each.items("range_values"),
+            each.place.at("range_values"),
+        )
+        if kind.startswith("attr"):
+            attributes[cells.key_of(each.word("name"))] = Attribute(
+                values[0] if len(values) == 1 else values, place
+            )
+            continue
+        if kind not in ("tensor", "scalar"):
+            raise each.place.at("type").wrong(f"{kind!r} is none of tensor, scalar and attr")
+        if values == ["null"]:  # an optional input that is absent
+            continue
+        if len(values) > 2:
+            raise place.wrong(f"{cells.shown(values)} is neither one number nor a pair")
+        if "shape" not in each.fields and kind == "tensor":
+            raise each.place.wrong("the tensor has no shape")
+        shape = cells.shape(each.get("shape") or (), each.place.at("shape")) if kind == "tensor" else None
+        dtype = cells.dtype(each.get("dtype"), each.place.at("dtype"))
+        inputs.append(Operand(shape, dtype, cells.recipe(values, place) if values else None))
+    return Row(name, tuple(inputs), (), case.place, attributes)
+
+
+def _msopst_rows(case: _Object, number: int, path: Path) -> Iterator[Row]:
+    """Lists of formats, types, distributions and ranges are crossed; the nth of each operand go together."""
+    inputs, outputs = case.objects("input_desc"), case.objects("output_desc")
+    attributes = _not_applied(case) | {
+        cells.key_of(each.word("name")): Attribute(each.get("value"), each.place.at("value"))
+        for each in case.objects("attr")
+    }
+    if (expect := case.word("expect").lower()) not in ("", "success", "failed"):
+        raise case.place.at("expect").wrong(f"{expect!r} is neither success nor failed")
+    keys = ("format", "type", "data_distribute", "value_range")
+    counts = {key: max((len(_choices(each, key)) for each in inputs), default=1) for key in keys}
+    crossed = list(itertools.product(*(range(count) for count in counts.values())))
+    for serial, picks in enumerate(crossed):
+        chosen = [
+            {key: _chosen(each, key, pick, counts[key]) for key, pick in zip(keys, picks, strict=True)}
+            for each in (*inputs, *outputs)
+        ]
+        operands = [_msopst_operand(*pair, path) for pair in zip((*inputs, *outputs), chosen, strict=True)]
+        skipped = cells.layout_refusal(
+            own["format"] for own, each in zip(chosen, operands, strict=True) if each
+        )
+        ending = f"_{serial + 1}" if len(crossed) > 1 else ""
+        yield Row(
+            (case.word("case_name") or f"case_{number}") + ending,
+            tuple(filter(None, operands[: len(inputs)])),
+            tuple(Operand(each.shape, each.dtype) for each in operands[len(inputs) :] if each),
+            case.place.at(f"combination {serial + 1}") if ending else case.place,
+            attributes,
+            skipped,
+            expect == "failed",
+        )
+
+
+def _choices(operand: _Object, key: str) -> Sequence[Any]:
+    items = operand.items(key)
+    is_one_range = key == "value_range" and items and type(items[0]) is not list
+    return [items] if is_one_range else items or [None]
+
+
+def _chosen(operand: _Object, key: str, pick: int, count: int) -> Any:
+    choices = _choices(operand, key)
+    if len(choices) not in (1, count):
+        raise operand.place.at(key).wrong(f"it lists {len(choices)} entries, but the inputs list {count}")
+    return choices[pick % len(choices)]
+
+
+def _msopst_operand(operand: _Object, chosen: dict[str, Any], path: Path) -> Operand | None:
+    if str(chosen["type"]).upper() == "UNDEFINED":  # an optional operand that is absent
+        return None
+    at, key = operand.place.at, "shape"
+    is_dynamic = any(size in (-1, -2) for size in operand.items(key))
+    if is_dynamic and operand.get(key := "typical_shape") is None:
+        raise at("shape").wrong("a dynamic size needs a typical_shape")
+    shape, dtype = cells.shape(operand.get(key), at(key)), cells.dtype(chosen["type"], at("type"))
+    if (value := operand.get("value")) is not None:
+        given = beside(path, value) if isinstance(value, str) else _numbers(value, at("value"))
+        return Operand(shape, dtype, given=given)
+    span = chosen["value_range"] or _MSOPST_RANGE
+    if not isinstance(span, list | tuple) or len(span) != 2:
+        raise at("value_range").wrong(f"{cells.shown(span)} is not a range", "write [least, greatest]")
+    return Operand(shape, dtype, _distributed(span, chosen["data_distribute"], operand.place))
+
+
+def _distributed(span: Sequence[Any], distribution: Any, place: Place) -> Recipe:
+    recipe, word = cells.recipe(span, place.at("value_range")), str(distribution or "uniform").strip().lower()
+    low, high = recipe.parameters or _MSOPST_RANGE
+    if word not in (
+        "uniform",
+        "normal",
+        "beta",
+        "laplace",
+        "triangular",
+        "relu",
+        "sigmoid",
+        "softmax",
+        "tanh",
+    ):
+        raise place.at("data_distribute").wrong(f"{word!r} is not one of msOpST's distributions")
+    # Six sigmas keep a normal within the range, but for two draws in a thousand million.
+    return Recipe("normal", ((low + high) / 2, (high - low) / 12)) if word == "normal" else recipe
+
+
+def _numbers(value: Any, place: Place) -> Any:
+    return (
+        tuple(_numbers(each, place) for each in value) if type(value) is list else cells.number(value, place)
+    )

@@ -1,0 +1,54 @@
+"""A case as a table states it, before it is matched to a kernel's parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from npujax.diagnostics import Error, error
+from npujax.golden.inputs import Recipe
+from npujax.ops.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Place:
+    file: str
+    where: str  # such as "row 7, column C (input_shape)"
+    line: int | None = None
+
+    def at(self, part: str) -> Place:
+        return Place(self.file, f"{self.where}, {part}", self.line)
+
+    def wrong(self, what: str, help: str | None = None) -> Error:
+        return error("syntax", f"{self.where}: {what}", file=self.file, line=self.line, help=help)
+
+
+@dataclass(frozen=True)
+class Operand:
+    shape: tuple[int, ...] | None  # None for a scalar
+    dtype: DType | str | None = None  # a string names a type that npujax lacks
+    recipe: Recipe | None = None
+    given: Any = None  # a Path, or nested tuples of numbers
+
+
+@dataclass(frozen=True)
+class Attribute:
+    value: Any
+    place: Place = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    place: Place = field(compare=False)
+    attributes: Mapping[str, Attribute] = field(default_factory=dict)  # by name in lower case
+    skipped: str | None = None  # why it is not to run
+    must_be_refused: bool = False
+
+
+def beside(table: Path, name: str) -> Path:
+    return (table.parent / name.replace("\\", "/")).absolute()

@@ -6,31 +6,46 @@ from typing import TYPE_CHECKING, Any
 from npujax.diagnostics import Diagnostic, Error, KernelWarning
 
 if TYPE_CHECKING:
+    from npujax.golden.api import Golden, compare, load_golden, save_golden
+    from npujax.golden.comparison import Comparison
     from npujax.graph.tracing import spec
     from npujax.runtime.api import check, load, parse, trace, with_faults
     from npujax.runtime.kernel import as_function
     from npujax.runtime.plan import Plan
     from npujax.runtime.program import Program
+    from npujax.sweeps.api import sweep
 
 __all__ = [
+    "Comparison",
     "Diagnostic",
     "Error",
+    "Golden",
     "KernelWarning",
     "Plan",
     "Program",
     "as_function",
     "check",
+    "compare",
     "load",
+    "load_golden",
     "parse",
+    "save_golden",
     "spec",
+    "sweep",
     "trace",
     "with_faults",
 ]
 
 _HOMES = {
+    "Comparison": "golden.comparison",
+    "Golden": "golden.api",
+    "compare": "golden.api",
+    "load_golden": "golden.api",
+    "save_golden": "golden.api",
     "Plan": "runtime.plan",
     "Program": "runtime.program",
     "as_function": "runtime.kernel",
+    "sweep": "sweeps.api",
     "spec": "graph.tracing",
 }
 

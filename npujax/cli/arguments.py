@@ -9,8 +9,7 @@ from typing import Any
 
 from npujax.cli.flags import sizes
 from npujax.diagnostics import did_you_mean, error
-from npujax.golden.files import read_array
-from npujax.golden.inputs import make_input
+from npujax.golden import files, reader
 from npujax.runtime.arrays import scalar_argument
 from npujax.runtime.parameters import Parameter
 
@@ -21,6 +20,7 @@ class Arguments:
 
     parameters: Sequence[Parameter]
     known: Sequence[Any]
+    by_order: Sequence[str] = ()  # those that took a folder's file with no name to go by
 
     @property
     def missing(self) -> list[Parameter]:
@@ -39,24 +39,29 @@ class Arguments:
             )
         return [0 if known is None else known for known in self.known]
 
-    def made(self, seed: int) -> list[Any]:
-        """Every argument as an array."""
-        return [
-            make_input(each, known or (), seed, number)
-            if known is None or isinstance(known, tuple)
-            else known
-            for number, (each, known) in enumerate(zip(self.parameters, self.known, strict=True))
-        ]
-
 
 def match_arguments(
     parameters: Sequence[Parameter], inputs: Sequence[str], shapes: Sequence[str], scalars: Sequence[str]
 ) -> Arguments:
     """Each flag is `NAME=VALUE`, or a bare value that goes to the next parameter in order."""
+    named, bare = _split("--input", inputs, parameters, {})
+    paths = {each: Path(text) for each, text in named.items()}
+    by_order: list[str] = []
     known: dict[Parameter, Any] = {}
-    named, bare = _split("--input", inputs, parameters, known)
-    for each, text in (named | _in_order("--input", bare, [p for p in parameters if p not in named])).items():
-        known[each] = read_array(Path(text), each.dtype)
+    if len(bare) == 1 and Path(bare[0]).is_dir():
+        held, by_order = _in_folder(Path(bare[0]), parameters)
+        given = {
+            text.partition("=")[0].strip().removeprefix("%") for text in (*inputs, *scalars) if "=" in text
+        }
+        held = {each: value for each, value in held.items() if each.name not in given}
+        known = {each: value for each, value in held.items() if not isinstance(value, Path)}
+        paths |= {each: value for each, value in held.items() if isinstance(value, Path)}
+    else:
+        rest = [each for each in parameters if each not in named]
+        paths |= {each: Path(text) for each, text in _in_order("--input", bare, rest).items()}
+    # A raw file may need a shape from the flags, or from another argument.
+    raw = {each: path for each, path in paths.items() if files.lacks_shape(path) and each.shape is not None}
+    known |= {each: _read(each, path, None) for each, path in paths.items() if each not in raw}
     named, bare = _split("--scalar", scalars, parameters, known)
     free = [each for each in parameters if each.shape is None and each not in known and each not in named]
     known |= {each: _scalar(each, text) for each, text in (named | _in_order("--scalar", bare, free)).items()}
@@ -70,7 +75,47 @@ def match_arguments(
             known[each] = sizes(text, "--shape")
         elif text.strip().lower() not in ("", "scalar"):
             known[each] = _scalar(each, text)
-    return Arguments(parameters, _completed(parameters, known))
+    for each in sorted(raw, key=lambda each: (each not in known, _pattern(each).count("N"))):
+        known[each] = _read(each, raw[each], _completed(parameters, known)[parameters.index(each)])
+    return Arguments(parameters, _completed(parameters, known), by_order)
+
+
+def _read(parameter: Parameter, path: Path, shape: Sequence[int] | None) -> Any:
+    declared = [size if isinstance(size, int) else None for size in parameter.shape or ()]
+    array = files.read_array(path, parameter.dtype, declared if shape is None else shape)
+    return array.reshape(()) if parameter.shape is None and array.size == 1 else array
+
+
+def _in_folder(folder: Path, parameters: Sequence[Parameter]) -> tuple[dict[Parameter, Any], list[str]]:
+    """The inputs of a golden, a sample or a TTK case, and the names that only their order matched."""
+    if reader.find_manifest(folder):
+        if len(stored := reader.read_case(folder).inputs) != len(parameters):
+            message = f"expected {len(parameters)} inputs, but found {len(stored)}"
+            raise error("usage", message, file=str(folder))
+        return {each: held.array for each, held in zip(parameters, stored, strict=True)}, []
+    found = {
+        each: path
+        for each in parameters
+        for place in (folder, folder / "input")
+        if (path := place / f"input_{each.name}.bin").is_file()
+    }
+    tensors, scalars = (
+        [path for path in reader.numbered_files(folder, role) if not reader.is_absent(path)]
+        for role in ("input", "scalar")
+    )
+    if found or len(tensors) == len(parameters):
+        return found or dict(zip(parameters, tensors, strict=True)), []
+    takers = [each for each in parameters if each.shape is not None]
+    is_all = len(tensors) == len(takers)
+    takers = [each for each in takers if is_all or each.use != "written"]
+    numbers = [each for each in parameters if each.shape is None]
+    if not tensors or len(tensors) > len(takers) or len(scalars) > len(numbers):
+        expected = f"up to {len(takers)} input and {len(numbers)} scalar files"
+        raise error(
+            "file", f"expected {expected}, but found {len(tensors)} and {len(scalars)}", file=str(folder)
+        )
+    found = dict(zip(takers, tensors, strict=False)) | dict(zip(numbers, scalars, strict=False))
+    return found, [] if is_all else [each.name for each in found]
 
 
 def _split(

@@ -1,16 +1,18 @@
 """The commands. Each imports what it needs when it runs, which keeps `--help` quick."""
 
 import sys
-import warnings
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
-from npujax.cli.flags import with_option_flags
+from npujax.cli.compare import compare
+from npujax.cli.flags import AsJson, Data, Seed, Strict, with_option_flags
+from npujax.cli.golden import golden
 from npujax.cli.reporting import exit_status, print_findings, print_json
 from npujax.cli.selection import MaxSteps, Selection, made_aloud, with_selection
-from npujax.diagnostics import Error, KernelWarning
+from npujax.cli.sweep import sweep
+from npujax.diagnostics import Error
 
 app = typer.Typer(
     help="Run Ascend NPU programs on JAX, with no card and no CANN.",
@@ -19,50 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Seed = Annotated[int, typer.Option(min=0, help="The seed of the inputs that npujax makes.")]
-Strict = Annotated[bool, typer.Option("--strict", help="Treat warnings as faults.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-@app.command()
-@with_option_flags
-@with_selection
-def golden(
-    selection: Selection,
-    *,
-    out: Annotated[Path, typer.Option(help="The folder to write.")],
-    seed: Seed = 0,
-    file_format: Annotated[Literal["npy"], typer.Option("--format", help="The file format.")] = "npy",
-    force: Annotated[bool, typer.Option("--force", help="Replace a golden that is already there.")] = False,
-    strict: Strict = False,
-    options: dict[str, Any],
-) -> None:
-    """Check and run a kernel, and write its inputs and goldens.
-
-    Example: npujax golden softmax.mlir --shape 8x4096 --out golden
-    """
-    import numpy as np
-
-    from npujax.golden.case import Case, Input, Output
-    from npujax.golden.formats import Format
-    from npujax.golden.writer import check_free, write_case
-
-    program, arguments = selection.open(options)
-    check_free(out, Format(), replace=force)
-    found = program.plan(*arguments.described()).diagnostics
-    print_findings(found)
-    if status := exit_status(found, strict=strict):
-        raise typer.Exit(status)
-    arrays = made_aloud(arguments, seed)
-    with warnings.catch_warnings(action="ignore", category=KernelWarning):  # they were printed above
-        results = program(*arrays)
-    names = f" ({', '.join(results)})" if isinstance(results, dict) else ""
-    if not isinstance(results, tuple):
-        results = tuple(results.values()) if isinstance(results, dict) else (results,)
-    inputs = tuple(Input(each.name, x) for each, x in zip(arguments.parameters, arrays, strict=True))
-    outputs = tuple(Output(str(number), np.asarray(x)) for number, x in enumerate(results))
-    write_case(out, Case(inputs, outputs), Format(file_format), replace=force)
-    print(f"wrote {len(arrays)} input and {len(results)} golden files{names} to {out}")
+app.command()(golden)
+app.command()(compare)
 
 
 @app.command()
@@ -96,6 +56,7 @@ def check(
     selection: Selection,
     *,
     seed: Seed = 0,
+    data: Data = None,
     as_json: AsJson = False,
     strict: Strict = False,
     options: dict[str, Any],
@@ -104,12 +65,14 @@ def check(
 
     Example: npujax check softmax.mlir --shape 8x4096 --strict
     """
+    from npujax.golden.subject import subject_of
     from npujax.runtime import api
 
     try:
         program, arguments = selection.open(options)
         found = program.plan(*arguments.described()).diagnostics
-        found = found if exit_status(found) else api.check(program, *made_aloud(arguments, seed))
+        if not exit_status(found):
+            found = api.check(program, *made_aloud(subject_of(program), arguments, seed, data)[0])
     except Error as refusal:
         found = refusal.diagnostics
     if as_json:
@@ -140,6 +103,9 @@ def run(
 
     options = {"target": target, "order_seed": order_seed, "max_steps": max_steps}
     raise typer.Exit(script_status(script, arguments or [], options, strict=strict))
+
+
+app.command()(sweep)
 
 
 def main() -> None:

@@ -2,12 +2,28 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from npujax.diagnostics import error
+
+Seed = Annotated[int, typer.Option(min=0, help="The seed of the inputs that npujax makes.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Treat warnings as faults.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Data = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--data", "--range", help="How to draw all inputs, or NAME=HOW: 0,99 or normal:0,1+outliers."
+    ),
+]
+StandardName = Annotated[
+    str, typer.Option("--standard", help="exact, mixed, mixed-v1, mere, L0, L1, L2, ulp or tolerance.")
+]
+Thresholds = Annotated[
+    list[str] | None, typer.Option("--threshold", help="Override one of the standard's, such as rtol=1e-3.")
+]
 
 _OPTIONS: dict[str, tuple[type, str]] = {
     "target": (str, "The chip, by its vendor name, such as Ascend910B4."),
@@ -53,6 +69,34 @@ def with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
     wrapped.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
     wrapped.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
     return wrapped
+
+
+def assignments(flag: str, texts: Sequence[str] | None, form: str = "NAME=VALUE") -> dict[str, str]:
+    found: dict[str, str] = {}
+    for text in texts or ():
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not equals or name in found:
+            raise error("usage", f"{flag} takes {form}, once for each name, not {text!r}")
+        found[name] = value
+    return found
+
+
+def data_recipes(texts: Sequence[str] | None) -> dict[str | None, str]:
+    """By argument; under None, the one for all."""
+    named = assignments(
+        "--data", [text if "=" in text else f"={text}" for text in texts or ()], "HOW or NAME=HOW"
+    )
+    return {name.removeprefix("%") or None: how for name, how in named.items()}
+
+
+def threshold_values(texts: Sequence[str] | None) -> dict[str, float]:
+    values = {}
+    for name, text in assignments("--threshold", texts).items():
+        try:
+            values[name.replace("-", "_")] = float(text)
+        except ValueError:
+            raise error("usage", f"the threshold {name} must be a number, not {text!r}") from None
+    return values
 
 
 def sizes(text: str, flag: str) -> tuple[int, ...]:

@@ -9,6 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
+from npujax.cli.flags import data_recipes
+from npujax.diagnostics import error
+
 MaxSteps = Annotated[int | None, typer.Option(help="The most iterations of a kernel's `while` loops.")]
 _Repeated = list[str] | None
 
@@ -18,7 +21,10 @@ class Selection:
     kernel: Annotated[str, typer.Argument(help="An .mlir file, or file.py:name for a PyPTO Pro kernel.")]
     entry: Annotated[str | None, typer.Option(help="The function to run, if the file has several.")] = None
     inputs: Annotated[
-        _Repeated, typer.Option("--input", help="An .npy file for the next argument, or NAME=FILE.")
+        _Repeated,
+        typer.Option(
+            "--input", help="An .npy, .bin or .pt file for the next argument; NAME=FILE; or a folder."
+        ),
     ] = None
     shapes: Annotated[
         _Repeated, typer.Option("--shape", help="The next argument's shape, such as 8x4096, or NAME=SHAPE.")
@@ -38,7 +44,7 @@ class Selection:
 
     def open(self, options: dict[str, Any]) -> tuple[Any, Any]:
         """The program or the kernel's function, and its `Arguments`."""
-        from npujax.cli.arguments import Arguments, match_arguments
+        from npujax.cli.arguments import match_arguments
         from npujax.cli.sources import open_program
         from npujax.runtime.kernel_function import KernelFunction
 
@@ -47,7 +53,11 @@ class Selection:
         flags = (flag or [] for flag in (self.inputs, self.shapes, self.scalars))
         arguments = match_arguments(program._parameters(), *flags)
         if isinstance(program, KernelFunction):  # its use of a tensor shows only once the shapes are known
-            arguments = Arguments(program._parameters(*arguments.described()), arguments.known)
+            arguments = dataclasses.replace(arguments, parameters=program._parameters(*arguments.described()))
+        for each in arguments.parameters:
+            if each.use == "written" and each.name in arguments.by_order:
+                message = f"in order, an input file would go to {each.name}, which is only written"
+                raise error("usage", message, help="give each file as --input NAME=FILE")
         return program, arguments
 
 
@@ -66,12 +76,16 @@ def with_selection(command: Callable[..., None]) -> Callable[..., None]:
     return wrapped
 
 
-def made_aloud(arguments: Any, seed: int) -> list[Any]:
-    """Every argument as an array. A scalar is often a count, so say which were drawn."""
-    arrays = arguments.made(seed)
+def made_aloud(
+    subject: Any, arguments: Any, seed: int, data: list[str] | None
+) -> tuple[list[Any], list[Any]]:
+    """Every argument as an array, and the recipes. A scalar is often a count, so say which were drawn."""
+    from npujax.golden.making import draw
+
+    arrays, recipes = draw(subject, arguments.known, seed, data_recipes(data))
     for each, known, array in zip(arguments.parameters, arguments.known, arrays, strict=True):
         if each.shape is None and known is None:
             print(
                 f"note: drew {each.name} = {array}; set it with --scalar {each.name}=VALUE", file=sys.stderr
             )
-    return arrays
+    return arrays, recipes

@@ -3,12 +3,12 @@
 import contextlib
 import runpy
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from npujax import autoschedule, language
-from npujax.cli.flags import sizes
+from npujax.cli.flags import assignments, sizes
 from npujax.compat.script import as_on_a_card
 from npujax.diagnostics import Error, did_you_mean, error
 from npujax.ops.dtypes import DType
@@ -32,9 +32,13 @@ def open_program(kernel: str, entry: str | None, flags: Mapping[str, Any]) -> Pr
     return load(kernel, entry, **options)
 
 
+def kernel_object(reference: str, target: str | None) -> Any:
+    with as_on_a_card(Path(reference.rpartition(":")[0]), target=target):
+        return python_object(reference)
+
+
 def _open_python(reference: str, options: dict[str, Any]) -> Program | KernelFunction:
-    with as_on_a_card(Path(reference.rpartition(":")[0]), target=options.get("target")):
-        found = python_object(reference)
+    found = kernel_object(reference, options.get("target"))
     if isinstance(found, Program | KernelFunction):
         return found.with_options(**options)
     if not isinstance(found, Kernel):
@@ -47,14 +51,8 @@ def _open_python(reference: str, options: dict[str, Any]) -> Program | KernelFun
     return as_function(found, tiling_key=key, datatype=dtypes, **options)
 
 
-def _pairs(flag: str, texts: Sequence[str]) -> Iterator[tuple[str, str]]:
-    seen = set()
-    for pair in (pair for text in texts for pair in text.split(",")):
-        name, equals, value = (part.strip() for part in pair.partition("="))
-        if not equals or name in seen:
-            raise error("usage", f"{flag} takes NAME=VALUE, once for each name, not {pair!r}")
-        seen.add(name)
-        yield name, value
+def _pairs(flag: str, texts: Sequence[str]) -> Iterable[tuple[str, str]]:
+    return assignments(flag, [pair for text in texts for pair in text.split(",")]).items()
 
 
 def _key_value(name: str, text: str) -> int:

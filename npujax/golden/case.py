@@ -18,6 +18,9 @@ class Label:
     quantised: bool = False  # integers that were rounded from floats
     moved: bool = False  # nothing but moves and casts made it
 
+    def __str__(self) -> str:
+        return f"{self.kind} through {self.because}" if self.because else self.kind
+
 
 @dataclass(frozen=True)
 class TileMap:

@@ -22,6 +22,7 @@ TTK_NAME = re.compile(
 )
 _BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES}
 _NATIVE = ("float16", "float32", "float64")
+_RAW = (".bin", ".raw", ".dat", ".data", "")
 _HEADERS = {b"\x93NUMPY": ".npy", b"PK\x03\x04\x00\x00": ".pt"}
 
 
@@ -37,11 +38,15 @@ def read_array(path: Path, dtype: DType | None = None, shape: Shape | None = Non
             return _read_torch(path)
         if path.suffix.lower() == ".npy":
             return _read_npy(path, dtype)
-        if path.suffix.lower() in (".bin", ".raw", ".dat", ".data", ""):
+        if path.suffix.lower() in _RAW:
             return _read_raw(path, dtype, shape)
     except OSError as problem:
         raise _bad(path, f"cannot read it: {problem.strerror}") from None
     raise _bad(path, "expected a file that ends in .npy, .pt or .bin")
+
+
+def lacks_shape(path: Path) -> bool:
+    return path.suffix.lower() in _RAW and described_by_name(path)[1] is None
 
 
 def read_exactly(path: Path, dtype: DType, shape: Sequence[int]) -> Array:
@@ -122,6 +127,8 @@ def _read_npy(path: Path, dtype: DType | None) -> Array:
 
 
 def _read_raw(path: Path, dtype: DType | None, shape: Shape | None) -> Array:
+    if path.is_dir():
+        raise _bad(path, "expected a file, but found a folder")
     size = path.stat().st_size
     if dtype is None:
         raise _bad(path, "a raw file does not say what type it holds", "name it with --dtype")

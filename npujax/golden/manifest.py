@@ -25,6 +25,11 @@ def write_manifest(path: Path, facts: Manifest) -> None:
     path.write_text(json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1) + "\n", encoding="utf-8")
 
 
+def is_ours(path: Path) -> bool:
+    """Whether npujax wrote this file, even if it is damaged now."""
+    return path.is_file() and _MARK.encode() in path.read_bytes()[:100]
+
+
 def read_manifest(path: Path) -> Manifest:
     file = str(path)
     try:

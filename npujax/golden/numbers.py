@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from npujax.diagnostics import did_you_mean, error
-from npujax.ops.dtypes import BY_NUMPY, DTYPES, DType
+from npujax.ops.dtypes import BOOL, BY_NUMPY, DTYPES, DType
 
 Array = np.ndarray[Any, Any]
 
@@ -68,12 +68,23 @@ def is_subnormal(x: Array) -> Array:
     return (size > 0) & (size < least_normal(dtype_of(x)))
 
 
+def flushed(x: Array) -> Array:
+    sign = bits(x) & dtype_of(x).unsigned.numpy.type(1 << (8 * x.itemsize - 1))
+    return np.where(is_subnormal(x), np.asarray(sign).view(x.dtype), x)
+
+
 def ulp(x: Array, dtype: DType) -> Array:
     """The gap above the magnitude of each float64 in `dtype`; 1 for an integer type."""
     if not dtype.is_float:
         return np.ones_like(x)
     exponent = np.frexp(np.maximum(np.abs(x), least_normal(dtype)))[1]
     return np.ldexp(1.0, exponent - 1 - dtype.fraction_bits)
+
+
+def loses_digits(source: DType, target: DType) -> bool:
+    if not target.is_float:
+        return source.is_float and target != BOOL
+    return (source.fraction_bits if source.is_float else source.bits) > target.fraction_bits
 
 
 def narrowed(x: Array, dtype: DType) -> Array:

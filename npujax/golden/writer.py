@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import platform
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from npujax.golden import files
 from npujax.golden.case import Case
 from npujax.golden.folder import kept_copy, staged, writing_in
 from npujax.golden.formats import Format
-from npujax.golden.manifest import checksum, entries, read_manifest, write_manifest
+from npujax.golden.manifest import checksum, entries, is_ours, read_manifest, write_manifest
 from npujax.golden.numbers import Array
 
 _USUAL = re.compile(r"((input|golden|float64|writers)_\d+|value_.+)\.(npy|npz|pt)")
@@ -58,7 +59,7 @@ def check_free(folder: Path, form: Format, *, replace: bool) -> set[str]:
     return earlier
 
 
-def _files_in(folder: Path, kept: Path) -> Any:
+def _files_in(folder: Path, kept: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.is_dir() and not path.is_symlink():
             yield from () if path == kept or path.name.startswith(".npujax-") else _files_in(path, kept)
@@ -72,7 +73,7 @@ def _listed(folder: Path, form: Format, *, replace: bool) -> set[str]:
     try:
         return {form.manifest, *(entry["file"] for entry in entries(read_manifest(path)))}
     except Error:
-        if replace and b'"npujax_golden"' in path.read_bytes()[:100]:  # ours, but damaged
+        if replace and is_ours(path):
             return {form.manifest}
         raise
 

@@ -121,3 +121,4 @@ class Module:
     functions: Mapping[str, Graph]
     target: str | None = None  # what the file's `hacc.target` says
     warnings: tuple[Diagnostic, ...] = ()
+    text: str | None = None  # as the user wrote it, for a golden's manifest

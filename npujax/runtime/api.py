@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -23,7 +24,8 @@ def parse(text: str, entry: str | None = None, *, file: str = "<text>", **option
     if not isinstance(text, str):
         raise error("usage", f"parse takes MLIR text, not {type(text).__name__}", help="load takes a path")
     checked = GraphOptions().updated(**options)
-    return Program(read_module(text.removeprefix("\ufeff"), file, entry), checked)
+    text = text.removeprefix("\ufeff")
+    return Program(dataclasses.replace(read_module(text, file, entry), text=text), checked)
 
 
 def load(path: str | os.PathLike[str], entry: str | None = None, **options: Any) -> Program:

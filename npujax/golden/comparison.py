@@ -1,0 +1,122 @@
+"""The verdict on a device's outputs, and its explanation as text, JSON and HTML."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from npujax.diagnostics import error
+from npujax.golden import numbers
+from npujax.golden.case import Case, Output
+from npujax.golden.explanation import Explanation, Judged, located, with_causes
+from npujax.golden.numbers import Array
+from npujax.golden.standards import Standard
+from npujax.golden.subject import Subject
+from npujax.golden.summary import summary
+from npujax.golden.verdicts import judge
+
+AGAINST = ("golden", "float64")
+
+
+class Comparison:
+    """What `npujax.compare` returns. It is true if every output passes.
+
+    `str`, `to_dict` and `to_html` explain. The first of them runs the kernel again, once for each cause.
+    """
+
+    def __init__(
+        self, judged: Sequence[Judged], case: Case, subject: Callable[[], Subject | None] | None
+    ) -> None:
+        self._judged, self._case, self._subject = judged, case, subject
+
+    @property
+    def passed(self) -> bool:
+        return all(each.verdict.passed for each in self._judged)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return f"<npujax.Comparison: {'passed' if self.passed else 'failed'}>"
+
+    def __str__(self) -> str:
+        return summary(self._judged, self._explanations)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `npujax compare --json` prints. A NaN or an infinity is a string in it."""
+        outputs = [
+            {
+                "name": each.output.name,
+                "dtype": each.actual.dtype.name,
+                "shape": each.actual.shape,
+                "label": each.output.label and each.output.label.kind,
+                "against": "golden" if each.against is each.output.array else "float64",
+                **each.verdict.to_dict(),
+                **explanation.to_dict(),
+                "nonfinite": each.output.nonfinite,
+                "notes": [*each.notes, *explanation.notes],
+            }
+            for each, explanation in zip(self._judged, self._explanations, strict=True)
+        ]
+        return _as_json({"passed": self.passed, "outputs": outputs})
+
+    def to_html(self) -> str:
+        """One page that needs no other file."""
+        from npujax.golden.report import page
+
+        return page(self._judged, self._explanations, self._case.origin)
+
+    @cached_property
+    def _explanations(self) -> list[Explanation]:
+        found = [located(each) for each in self._judged]
+        return with_causes(self._judged, found, self._case, self._subject) if self._subject else found
+
+
+def _as_json(facts: Any) -> Any:
+    if isinstance(facts, dict):
+        return {key: _as_json(value) for key, value in facts.items()}
+    if isinstance(facts, list | tuple):
+        return [_as_json(each) for each in facts]
+    return str(facts) if isinstance(facts, float) and not math.isfinite(facts) else facts
+
+
+def judged(
+    number: int | None,
+    output: Output,
+    actual: Array,
+    standard: Standard,
+    against: str | None,
+    second: Array | None,
+) -> Judged:
+    """Choose the reference that the standard asks for, and judge."""
+    golden, reference, label = output.array, output.reference, output.label
+    is_float = numbers.dtype_of(actual).is_float
+    if against not in (None, *AGAINST):
+        raise error("usage", f"against must be {' or '.join(AGAINST)}, not {against!r}")
+    if against == "float64" and is_float and reference is None and golden.itemsize < 8:
+        raise error("usage", f"there is no float64 reference for {output.name}")
+
+    def verdict(expected: Array, own: Standard = standard, *notes: str) -> Judged:
+        other = golden if second is None and expected is reference and own.rule == "dual" else second
+        found = judge(actual, expected, own, second=other, quantised=bool(label and label.quantised))
+        return Judged(number, output, actual, expected, found, notes)
+
+    if standard.rule == "dual" and is_float and label and label.moved and not standard.overrides:
+        return verdict(golden, Standard("exact"), f"{standard.name} asks that moves and casts match exactly")
+    if reference is None or against == "golden" or (against is None and not standard.wants_float64):
+        return verdict(golden)
+    first = verdict(reference)
+    if (
+        first.verdict.passed
+        or against
+        or standard.rule == "dual"
+        or judge(golden, reference, standard).passed
+    ):
+        return first
+    note = (
+        f"the kernel's own arithmetic misses {standard.name} against float64, so the device is held to the "
+        "device-order golden; --against float64 insists"
+    )
+    return verdict(golden, standard, note)

@@ -1,0 +1,194 @@
+"""Says where and why each output differs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from npujax.diagnostics import Error
+from npujax.golden import numbers, patterns
+from npujax.golden.case import Case, Output
+from npujax.golden.causes import Cause, Inquiry, run_causes, run_magnifiers
+from npujax.golden.numbers import Array
+from npujax.golden.places import Place, find_places, index_of, maker_of
+from npujax.golden.subject import Subject
+from npujax.golden.verdicts import Verdict
+
+ULP_EDGES = (0, 1, 2, 4, 8, 16, 32, 64, 256, 1024, 1 << 16)  # each bin holds what is at most its edge
+_WORST = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Judged:
+    """One output of the device, with its verdict."""
+
+    number: int | None  # among the case's outputs; None for an intermediate value
+    output: Output
+    actual: Array
+    against: Array  # the golden or the float64 reference
+    verdict: Verdict
+    notes: tuple[str, ...] = ()
+
+    @property
+    def golden(self) -> Array:
+        return numbers.narrowed(self.output.array, numbers.dtype_of(self.actual))
+
+
+@dataclass(frozen=True)
+class Element:
+    index: list[int]
+    actual: float | int
+    golden: float | int
+    ulps: float
+    maker: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    differing: int  # from the device-order golden, in any bit
+    wrong: int  # of those that miss the standard, the ones that were written
+    never_written: int
+    places: Sequence[Place]
+    never_written_places: Sequence[Place]
+    hidden: Sequence[Place]  # filled by mismatches, in a case that passes
+    histogram: Sequence[int]  # by ULP_EDGES, then the larger, then NaN or infinite on one side
+    worst: Sequence[Element]
+    causes: Sequence[Cause] = ()
+    tried: Sequence[str] = ()
+    unexplained: int = 0
+    notes: Sequence[str] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        facts = dataclasses.asdict(self)
+        facts["causes"] = [dataclasses.asdict(cause) | {"share": cause.share} for cause in self.causes]
+        return facts | {"histogram": {"at_most_ulps": ULP_EDGES, "counts": self.histogram}}
+
+
+@dataclass(frozen=True, eq=False)
+class Masks:
+    differing: Array
+    never_written: Array
+    wrong: Array
+
+
+def masks_of(judged: Judged) -> Masks:
+    """Where a case fails by a mean alone, every element that differs counts as wrong."""
+    differing, dtype = np.zeros(judged.actual.size, bool), numbers.dtype_of(judged.actual)
+    for start, (a, g) in numbers.chunks(judged.actual, judged.output.array):
+        differing[start : start + a.size] = numbers.differ(a, numbers.narrowed(g, dtype))
+    verdict = judged.verdict
+    missed = verdict.outside if verdict.passed or verdict.errors.outside else differing
+    blank = patterns.never_written(judged.actual, judged.output.array) & missed if missed.any() else missed
+    return Masks(differing, blank, missed & ~blank)
+
+
+def located(judged: Judged) -> Explanation:
+    """All that needs no run."""
+    masks, output, itemsize = masks_of(judged), judged.output, judged.actual.itemsize
+    places, filled = find_places(masks.wrong, output, itemsize)
+    blank_places, blank_filled = find_places(masks.never_written, output, itemsize)
+    hidden = [*filled, *blank_filled] if judged.verdict.passed else []
+    counts = (int(np.count_nonzero(mask)) for mask in (masks.differing, masks.wrong, masks.never_written))
+    differing, wrong, blank = counts
+    return Explanation(differing, wrong, blank, places, blank_places, hidden, *_spread(judged, masks))
+
+
+def _spread(judged: Judged, masks: Masks) -> tuple[list[int], list[Element]]:
+    """The histogram, and the worst elements: of the wrong ones if there are any, else of all."""
+    histogram, worst = np.zeros(len(ULP_EDGES) + 2, np.int64), np.zeros((2, 0))
+    edges = np.array([*ULP_EDGES, np.finfo(np.float64).max])
+    among = (
+        masks.wrong
+        if masks.wrong.any()
+        else masks.never_written
+        if masks.never_written.any()
+        else masks.differing
+    )
+    for start, (a, g, chosen) in numbers.chunks(judged.actual, judged.against, among):
+        if a.dtype == g.dtype and np.array_equal(numbers.bits(a), numbers.bits(g)):
+            histogram[0] += a.size
+            continue
+        apart = numbers.ulps_apart(a, g)
+        histogram += np.bincount(edges.searchsorted(apart), minlength=len(histogram))
+        positions = np.flatnonzero(chosen & (apart > (worst[0, -1] if worst.shape[1] == _WORST else -1)))
+        worst = np.concatenate([worst, [apart[positions], start + positions]], axis=1)
+        worst = worst[:, np.argsort(-worst[0], kind="stable")[:_WORST]]
+
+    def element(ulps: float, position: int) -> Element:
+        a, g = (x.flat[position] for x in (judged.actual, judged.against))
+        plain = float if numbers.dtype_of(judged.actual).is_float else int
+        index = index_of(position, judged.actual.shape)
+        return Element(index, plain(a), plain(g), ulps, maker_of(judged.output, position))
+
+    return histogram.tolist(), [element(float(ulps), int(position)) for ulps, position in worst.T]
+
+
+def with_causes(
+    judged: Sequence[Judged], found: Sequence[Explanation], case: Case, subject: Callable[[], Subject | None]
+) -> list[Explanation]:
+    inquiries: dict[int, Inquiry] = {}
+    wrong: dict[int, Array] = {}
+    for key, (each, explanation) in enumerate(zip(judged, found, strict=True)):
+        if explanation.differing > explanation.never_written:
+            masks = masks_of(each)
+            seen, wrong[key] = ~masks.never_written, masks.wrong
+            inquiries[key] = inquiry = Inquiry(each.actual, each.golden, masks.differing & seen, seen)
+            if numbers.dtype_of(each.actual).is_float:
+                zeros = (each.actual == 0) & (each.golden == 0)
+                inquiry.accept(
+                    "zero-sign", "zeros have the other sign", np.reshape(zeros, -1), is_certain=True
+                )
+    runnable = {
+        number: inquiry for key, inquiry in inquiries.items() if (number := judged[key].number) is not None
+    }
+    for key, inquiry in inquiries.items():  # quick, and no kernel's arithmetic gives these
+        inquiry.try_misplaced(wrong[key], judged[key].output, case.inputs, constants=False)
+    notes = _run_trials(runnable, case, subject) if any(each.open.any() for each in runnable.values()) else []
+    explained = list(found)
+    for key, inquiry in inquiries.items():
+        output = judged[key].output
+        for code, text, values in (
+            patterns.rewritten_values(judged[key].golden, output.reference) if inquiry.open.any() else ()
+        ):
+            inquiry.try_whole(code, text, values)
+        inquiry.try_misplaced(wrong[key], output, case.inputs, constants=True)
+        left = int(np.count_nonzero(inquiry.open))
+        tried = list(dict.fromkeys(code for codes in inquiry.tried for code in codes.split("+")))
+        explained[key] = dataclasses.replace(
+            found[key], causes=inquiry.causes, tried=tried, unexplained=left, notes=notes if left else ()
+        )
+    return explained
+
+
+def _run_trials(
+    inquiries: dict[int, Inquiry], case: Case, open_subject: Callable[[], Subject | None]
+) -> list[str]:
+    """Return what kept causes from being tried."""
+    try:
+        if (subject := open_subject()) is None:
+            return ["no causes were run: give the kernel, with --kernel or program="]
+        if subject.options["mode"] == "float64":
+            return ["no causes were run: a golden in float64 mode has no device order"]
+        arrays = subject.bound([each.array for each in case.inputs])
+        base = subject.run(arrays)
+        for number, inquiry in inquiries.items():
+            if number >= len(base) or (base[number].dtype, base[number].shape) != (
+                inquiry.base.dtype,
+                inquiry.base.shape,
+            ):
+                return ["no causes were run: the kernel's outputs are not those of the golden"]
+            inquiry.try_whole(
+                "golden", "the golden is not what this kernel gives, and the device is", base[number]
+            )
+            inquiry.base = base[number]
+        actuals = [inquiries[number].actual if number in inquiries else x for number, x in enumerate(base)]
+        causes, magnifiers = subject.trials(arrays, base, actuals)
+        run_causes(causes, inquiries)
+        run_magnifiers(magnifiers, inquiries)
+    except Error as refusal:
+        return [f"not all causes were run: {refusal.diagnostics[0].message}"]
+    return []

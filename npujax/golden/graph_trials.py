@@ -1,0 +1,256 @@
+"""The causes to try on a graph, the most specific first. Those that cannot apply are left out."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from npujax.golden import numbers, trials
+from npujax.golden.graph_facts import described, formula_of, is_float_sum, ops_of
+from npujax.golden.numbers import Array
+from npujax.golden.orders import ORDERS
+from npujax.golden.sensitivity import WHOLE_NUMBER_OPS
+from npujax.golden.trials import Outputs, Trial, trial
+from npujax.graph.formula import Apply, Cast, Expr
+from npujax.graph.ir import Node
+from npujax.graph.ops import read_operands, role
+from npujax.graph.ops.row import Role
+from npujax.ops.chip import chip_of
+from npujax.ops.dtypes import BOOL
+from npujax.ops.modes import Overflow, Rounding
+from npujax.options import Options
+from npujax.runtime.probe import Change, Probe
+from npujax.targets import KERNEL_TARGET, UB_ALIGNMENT
+
+_MOST_SITES = 4  # casts, reduces or magnifiers that are tried one by one
+_JUMP = 16  # ULP of a result for one ULP of an operand
+
+Rerun = Callable[..., Outputs]  # the whole program, with other options
+
+
+def causes(probe: Probe, rerun: Rerun) -> Iterator[Trial]:
+    options = probe.options
+    can_fuse = not options.contract and any(map(probe.products, probe.nodes))
+    if can_fuse:
+        yield trial("contract", f"{trials.FUSED} (--contract)", probe.results, contract=True)
+    if options.contract:
+        yield trial("contract", "multiplies and adds round apart (--no-contract)", rerun, contract=False)
+    floats = [x for x in probe.values.values() if numbers.dtype_of(x).is_float]
+    narrow = (numbers.wide(x) for x in floats if x.itemsize <= 2)
+    if options.saturate:
+        yield trial("saturate", "floats overflow to infinity (--no-saturate)", rerun, saturate=False)
+    elif not all(np.isfinite(x).all() for x in narrow):
+        yield trial("saturate", "floats saturate in place of overflowing (--saturate)", rerun, saturate=True)
+    changes = [
+        *(_flushes(probe) if any(numbers.is_subnormal(x).any() for x in floats) else ()),
+        *_roundings(probe),
+        *_orders(probe),
+    ]
+    for code, text, change in changes:
+        yield trial(code, text, probe.results, change)
+    yield from _losses(probe)
+    if sums := [node for node in probe.nodes if is_float_sum(node)]:
+        if options.deterministic:
+            text = "cores share a reduce, and add into its result (--no-deterministic)"
+            yield trial("order", text, rerun, deterministic=False)
+        elif any((split := probe.split(node)) and split.cores > 1 for node in sums):
+            yield trial("order", "one core does each reduce (--deterministic)", rerun, deterministic=True)
+            for seed in range(4):
+                yield trial(
+                    "order", f"cores add in another order (--order-seed {seed})", rerun, order_seed=seed
+                )
+    if options.mode == "compiled":
+        yield trial("source", "the ops run as written (--mode source)", rerun, mode="source")
+    else:
+        yield trial("compiled", "the compiler's rewrites (--mode compiled)", rerun, mode="compiled")
+    for code, text, change in changes if can_fuse else ():
+        yield trial(f"contract+{code}", f"{trials.FUSED}; and {text}", probe.results, change, contract=True)
+
+
+def _floats(arrays: Sequence[Array], change: Callable[[Array], Array]) -> list[Array]:
+    return [change(x) if numbers.dtype_of(x).is_float else x for x in arrays]
+
+
+def _flushes(probe: Probe) -> Iterator[tuple[str, str, Change]]:
+    on_950 = chip_of(KERNEL_TARGET, Options(mode="compiled")).flushing_ops
+
+    def flush(node: Node, operands: Sequence[Array], *, inputs: bool, only: frozenset[str]) -> Outputs | None:
+        computes = ops_of(node) or role(node) is Role.REDUCE or _cast_in(formula_of(node))
+        if not computes or (only and only.isdisjoint(ops_of(node))):
+            return None
+        results = probe.evaluate(node, _floats(operands, numbers.flushed) if inputs else operands)
+        return _floats(results, numbers.flushed)
+
+    for where, inputs, only in (
+        ("as operands and results of every op", True, frozenset[str]()),
+        ("as results of every op", False, frozenset[str]()),
+        (f"in {', '.join(sorted(on_950))}, as on a 950", True, on_950),
+    ):
+        yield "flush", f"{trials.FLUSHED} {where}", functools.partial(flush, inputs=inputs, only=only)
+
+
+def _cast_in(expr: Expr | None) -> Cast | Apply | None:
+    """The outermost part that rounds in a mode of its own, or narrows an integer."""
+    if isinstance(expr, Apply) and expr.name in WHOLE_NUMBER_OPS:
+        return expr
+    if isinstance(expr, Cast) and expr.dtype != BOOL:
+        source = expr.args[0].dtype
+        if numbers.loses_digits(source, expr.dtype) or (
+            not expr.dtype.is_float and source.bits > expr.dtype.bits
+        ):
+            return _cast_in(expr.args[0]) or expr if not source.is_float else expr
+    return next(filter(None, map(_cast_in, expr.args)), None) if expr else None
+
+
+def _replaced(expr: Expr, old: Expr, new: Expr) -> Expr:
+    if expr == old or not expr.args:
+        return new if expr == old else expr
+    args: Any = tuple(_replaced(arg, old, new) for arg in expr.args)
+    return dataclasses.replace(expr, args=args)
+
+
+def _roundings(probe: Probe) -> Iterator[tuple[str, str, Change]]:
+    formulas = {
+        node: formula_of(node) for node in probe.nodes if role(node) in (Role.ELEMENTWISE, Role.STORE)
+    }
+    casts = {node: cast for node, expr in formulas.items() if (cast := _cast_in(expr)) and not node.body}
+
+    def change(others: dict[Node, Expr]) -> Change:
+        def run(node: Node, operands: Sequence[Array]) -> Outputs | None:
+            if node not in others or (expr := formulas[node]) is None:
+                return None
+            return probe.evaluate(node, operands, _replaced(expr, casts[node], others[node]))
+
+        return run
+
+    groups = [[node] for node in list(casts)[-_MOST_SITES:]] + [list(casts)] * (len(casts) > 1)
+    for rounding, words in trials.ROUNDINGS.items():
+        for group in groups:
+            others = {
+                node: other for node in group if (other := _rounded(casts[node], rounding)) != casts[node]
+            }
+            if others:
+                who = described(group[0]) if len(group) == 1 else "every cast"
+                yield "rounding", f"{who} rounds {words}", change(others)
+    for node, cast in list(casts.items())[-_MOST_SITES:]:
+        if isinstance(cast, Cast) and not cast.dtype.is_float:
+            wraps = cast.overflow == Overflow.WRAP
+            other = dataclasses.replace(cast, overflow=Overflow.SATURATE if wraps else Overflow.WRAP)
+            words = "saturates in place of wrapping" if wraps else "wraps in place of saturating"
+            yield "saturate", f"{described(node)} {words}", change({node: other})
+
+
+def _rounded(cast: Cast | Apply, rounding: Rounding) -> Expr:
+    if isinstance(cast, Apply):
+        return dataclasses.replace(cast, name=WHOLE_NUMBER_OPS.get(rounding, cast.name))
+    return (
+        dataclasses.replace(cast, rounding=rounding)
+        if numbers.loses_digits(cast.args[0].dtype, cast.dtype)
+        else cast
+    )
+
+
+def _orders(probe: Probe) -> Iterator[tuple[str, str, Change]]:
+    sums = [node for node in probe.nodes if is_float_sum(node) and probe.values[node.inputs[0]].size]
+
+    def add_up(node: Node, operands: Sequence[Array], order: Callable[..., Array] | None) -> Outputs | None:
+        if node not in sums:
+            return None
+        if order is None:
+            return probe.evaluate(node, operands, unsplit=True)
+        with np.errstate(all="ignore"):
+            total = np.asarray(order(operands[0], sorted(node.attrs["dimensions"])))
+            total = total if node.attrs.get("unfilled") else total + operands[1].astype(total.dtype)
+        return [numbers.narrowed(np.asarray(total), node.result.type.dtype)]
+
+    if sums:
+        who = f"{described(sums[0])} adds" if len(sums) == 1 else "the sums add"
+        unsplit = {"the whole axis in one tile": None} if any(map(probe.split, sums)) else {}
+        for words, order in {**ORDERS, **unsplit}.items():
+            yield "order", f"{who} {words}", functools.partial(add_up, order=order)
+
+
+def _losses(probe: Probe) -> Iterator[Trial]:
+    """A sum that lacks one core's part, one tile or the end of its axis."""
+    sums = [
+        node for node in probe.nodes if is_float_sum(node) or node.attrs.get("combiners") == ("arith.addi",)
+    ]
+    for node in sums[-_MOST_SITES:]:
+        x, split = probe.values[node.inputs[0]], probe.split(node)
+        axis = split.axis if split else max(node.attrs["dimensions"])
+        for code, words, lost in _pieces(
+            x.shape[axis], x.itemsize, *((split.tile, split.cores) if split else ())
+        ):
+            text = f"{described(node)} leaves out {words} of axis {axis}"
+            run = functools.partial(_without, probe, node, axis, lost)
+            yield Trial(code, text, run, "near")
+
+
+def _pieces(size: int, itemsize: int, tile: int = 0, cores: int = 1) -> Iterator[tuple[str, str, Array]]:
+    places = np.arange(size)
+    for core in range(min(cores, trials.MOST_PIECES) if cores > 1 else 0):
+        yield "lost-atomic", f"core {core}'s part", places // tile % cores == core
+    count = -(-size // tile) if tile else 0
+    for number in list(dict.fromkeys([count - 1, *range(count)]))[: trials.MOST_PIECES if count > 1 else 0]:
+        yield "lost-part", f"tile {number}", places // tile == number
+    for length in dict.fromkeys((size % (UB_ALIGNMENT // itemsize), size % (256 // itemsize), 1)):
+        if 0 < length < size:
+            yield "lost-part", f"the last {length} element{'s' * (length > 1)}", places >= size - length
+
+
+def _without(probe: Probe, reduce: Node, axis: int, lost: Array) -> list[Outputs]:
+    def change(node: Node, operands: Sequence[Array]) -> Outputs | None:
+        if node is not reduce:
+            return None
+        x = operands[0].copy()
+        np.moveaxis(x, axis, 0)[lost] = 0
+        return probe.evaluate(node, [x, *operands[1:]])
+
+    return [probe.results(change)]
+
+
+def magnifiers(probe: Probe) -> Iterator[Trial]:
+    """The ops whose result jumps when a computed operand moves by its last bit."""
+    jumps: dict[tuple[Node, int], float] = {}
+    for node in probe.nodes:
+        for number in read_operands(node) if role(node) is Role.ELEMENTWISE else ():
+            value = node.operands[number]
+            if value.type.dtype.is_float and _is_computed(probe, probe.graph.producers.get(value)):
+                operands, base = [probe.values[each] for each in node.operands], probe.values[node.results[0]]
+                moved = (_nudged(probe, node, operands, number, steps)[0] for steps in (-4, 4))
+                least = 4 * _JUMP if node.results[0].type.dtype.is_float else 0
+                share = sum(np.mean(numbers.ulps_apart(x, base) > least) for x in moved) if base.size else 0
+                if share:  # an op with steps comes before one that merely cancels
+                    jumps[node, number] = float(share) + 2 * set(ops_of(node)).isdisjoint(("add", "sub"))
+    for node, number in sorted(jumps, key=lambda site: -jumps[site])[: 2 * _MOST_SITES]:
+        text = f"{described(node)} magnifies a last-bit difference in {node.operands[number].name}"
+        yield Trial("magnified", text, functools.partial(_nudged_runs, probe, node, number), "any")
+
+
+def _is_computed(probe: Probe, node: Node | None) -> bool:
+    """Whether a device could have other last bits here: an input or a constant has none."""
+    while node and not ops_of(node):
+        moves = formula_of(node) or node.op.startswith("tensor.")
+        if not moves or not node.inputs:
+            return bool(node.inputs)
+        node = probe.graph.producers.get(node.inputs[0])
+    return node is not None and not set(ops_of(node)) <= set(WHOLE_NUMBER_OPS)
+
+
+def _nudged(probe: Probe, node: Node, operands: Sequence[Array], number: int, steps: int) -> Outputs:
+    return probe.evaluate(
+        node, [numbers.nudged(x, steps) if n == number else x for n, x in enumerate(operands)]
+    )
+
+
+def _nudged_runs(probe: Probe, chosen: Node, number: int) -> Iterator[Outputs]:
+    for steps in trials.NUDGES:
+
+        def change(node: Node, operands: Sequence[Array], steps: int = steps) -> Outputs | None:
+            return _nudged(probe, node, operands, number, steps) if node is chosen else None
+
+        yield probe.results(change)

@@ -1,0 +1,117 @@
+"""What a PyPTO Pro kernel's statements say about its outputs and its indices, whatever their order."""
+
+from collections.abc import Iterator
+
+from npujax.golden import sensitivity
+from npujax.golden.case import Label
+from npujax.golden.inputs import Recipe
+from npujax.ops.dtypes import BOOL
+from npujax.simt import ir
+from npujax.simt.facts import Facts
+
+Holder = ir.Var | ir.Allocation
+
+
+def labels(facts: Facts) -> list[Label]:
+    found: dict[Holder, Label] = {}
+    statements = list(_under_conditions(facts.program.body, ()))
+    before = None
+    while before != (before := {holder: (x.kind, x.quantised, x.moved) for holder, x in found.items()}):
+        for statement, conditions in statements:
+            label = _label(statement, facts, found)
+            steering = sensitivity.joined(found.get(each, sensitivity.UNTOUCHED) for each in conditions)
+            label = sensitivity.joined([label, Label(steering.kind, steering.because, moved=True)])
+            views = ir.views_written(statement)
+            aliases = [each for view in views for each in facts.layout[view.allocation].allocations]
+            holders: list[Holder] = [*ir.defined(statement), *aliases]
+            for holder in holders:
+                found[holder] = sensitivity.joined([found.get(holder, sensitivity.UNTOUCHED), label])
+    return [found.get(output.holds, sensitivity.UNTOUCHED) for output in facts.outputs]
+
+
+def _under_conditions(
+    body: ir.Body, conditions: tuple[ir.Var, ...]
+) -> Iterator[tuple[ir.Statement, tuple[ir.Var, ...]]]:
+    for statement in body:
+        yield statement, conditions
+        own = tuple(ir.used(statement)) if isinstance(statement, ir.If | ir.For) else ()
+        for inner in ir.bodies(statement).values():
+            yield from _under_conditions(inner, conditions + own)
+
+
+def _label(statement: ir.Statement, facts: Facts, found: dict[Holder, Label]) -> Label:
+    def of(holder: Holder) -> Label:
+        return found.get(holder, sensitivity.UNTOUCHED)
+
+    def place(op: str) -> str:
+        return sensitivity.named(op, statement.at)
+
+    # An index can change which value is moved, but is no arithmetic on that value.
+    stored = [getattr(statement, "value", None)]
+    is_move = isinstance(statement, ir.Load | ir.Store | ir.Transfer)
+    label = sensitivity.joined(
+        [
+            *(of(view.allocation) for view in ir.views_read(statement)),
+            *(
+                Label(of(each).kind, of(each).because, moved=True)
+                if is_move and each not in stored
+                else of(each)
+                for each in ir.used(statement)
+            ),
+        ]
+    )
+    match statement:
+        case ir.Apply(op=op) | ir.TileApply(op=op):
+            dtype = statement.result.dtype if isinstance(statement, ir.Apply) else statement.out.view.dtype
+            return sensitivity.after_op(label, op, place(op), gives_float=dtype.is_float)
+        case ir.Cast(result=result, value=value):
+            to_integer = not result.dtype.is_float and result.dtype != BOOL
+            return sensitivity.after_cast(label, from_float=value.dtype.is_float, to_integer=to_integer)
+        case ir.Atomic(op=op) | ir.WarpReduce(op=op):
+            is_atomic = isinstance(statement, ir.Atomic)
+            rounds = statement.result.dtype.is_float and op in ("add", "sub")
+            if rounds or op in ("exch", "cas") or (is_atomic and statement.result in facts.used):
+                return sensitivity.unordered(label, place(f"{'atomic' if is_atomic else 'warp'}_{op}"))
+            return Label(label.kind, label.because)
+    return label
+
+
+def index_recipes(facts: Facts) -> dict[int, Recipe]:
+    """A range for each integer argument that becomes an index unchanged, or bounds a loop that does."""
+    bounds: dict[Holder, int] = {}
+    offsets: set[Holder] = set()  # starts and stops of such loops
+
+    def bound(holder: Holder | ir.Const, size: int, *, is_offset: bool = False) -> None:
+        if not isinstance(holder, ir.Const) and not holder.dtype.is_float:
+            bounds[holder] = min(bounds.get(holder, size), size)
+            offsets.update([holder] * is_offset)
+
+    before = None
+    while before != (before := (dict(bounds), len(offsets))):
+        for statement in reversed(facts.statements):
+            if isinstance(statement, ir.Load | ir.Store | ir.Atomic):
+                for index, size in zip(statement.index, statement.view.shape, strict=False):
+                    bound(index, size)
+            if isinstance(statement, ir.For) and statement.result in bounds:
+                for limit in (statement.start, statement.stop):
+                    bound(limit, bounds[statement.result] + 1, is_offset=True)
+            for source, target in _copies(statement):
+                if target in bounds:
+                    bound(source, bounds[target], is_offset=target in offsets)
+    return {
+        number: Recipe(parameters=(0, max(bounds[each.holds] - 1, 0)), ascending=each.holds in offsets)
+        for number, each in enumerate(facts.program.parameters)
+        if each.holds in bounds
+    }
+
+
+def _copies(statement: ir.Statement) -> Iterator[tuple[Holder | ir.Const, Holder]]:
+    match statement:
+        case ir.Let() | ir.Assign() | ir.Cast() | ir.Bitcast() | ir.Shuffle():
+            yield statement.value, statement.result
+        case ir.Load():
+            yield statement.view.allocation, statement.result
+        case ir.Store():
+            yield statement.value, statement.view.allocation
+        case ir.Transfer():
+            yield ir.views_read(statement)[0].allocation, ir.views_written(statement)[0].allocation

@@ -1,0 +1,103 @@
+"""Traces a NaN or an infinity in a golden to the op that first made it."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from npujax.golden import numbers
+from npujax.golden.graph_facts import described
+from npujax.golden.numbers import Array
+from npujax.golden.sensitivity import named
+from npujax.graph.ir import Node, Value
+from npujax.graph.ops import read_operands, role
+from npujax.graph.ops.row import Role
+from npujax.ops.dtypes import BOOL
+from npujax.runtime.kernel_function import Call, KernelFunction
+from npujax.runtime.probe import Probe
+from npujax.runtime.rewritten import Lines, rewritten
+from npujax.simt import ir
+
+_Test = Callable[[Array], Array]
+
+
+def in_graph(probe: Probe, number: int) -> str:
+    """Follow the output's first such element back: by position through elementwise ops, else by kind."""
+    value = probe.graph.results[number]
+    steps: list[str] = []
+    x = numbers.wide(probe.values[value])
+    tests: list[tuple[str, _Test]] = [("NaN", np.isnan)] * bool(np.isnan(x).any()) + [("infinity", np.isinf)]
+    place = _first(tests[0][1](x))
+    for word, test in tests:
+        start = value
+        while source := _source(probe, value, place, test):
+            value, place = source
+        if steps and value is start:
+            break  # no infinity went into the NaN
+        node = probe.graph.producers.get(value)
+        if node is None or role(node) is Role.CONSTANT:
+            steps.append(
+                f"{word} {'is a constant, ' if node else 'is in the input '}{value.name}{_at(place)}"
+            )
+            break
+        operands = [numbers.wide(probe.values[node.operands[n]]) for n in read_operands(node)]
+        given = ", ".join(f"{each[place if each.ndim else ()]:g}" for each in operands if _is_pointwise(node))
+        steps.append(
+            f"{word} is first made by {described(node)}{_at(place)}{f', from {given}' if given else ''}"
+        )
+    return "; that ".join(steps)
+
+
+def _is_pointwise(node: Node) -> bool:
+    return role(node) is Role.ELEMENTWISE and not node.body
+
+
+def _first(mask: Array) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(int(mask.argmax()), mask.shape)))
+
+
+def _at(place: tuple[int, ...]) -> str:
+    return f", element {list(place)}" if place else ""
+
+
+def _source(
+    probe: Probe, value: Value, place: tuple[int, ...], test: _Test
+) -> tuple[Value, tuple[int, ...]] | None:
+    if (node := probe.graph.producers.get(value)) is None:
+        return None
+    operands = [node.operands[number] for number in read_operands(node)]
+    for operand in operands:
+        mask = np.asarray(test(numbers.wide(probe.values[operand])))
+        if _is_pointwise(node):
+            if mask[own := place if mask.ndim else ()]:
+                return operand, own
+        elif mask.any():
+            return operand, _first(mask)
+    return None
+
+
+def in_kernel(function: KernelFunction, call: Call) -> str:
+    """Run with a check after each float op that it keeps finite operands finite."""
+
+    def watch(statement: ir.Statement, lines: Lines) -> None:
+        if not isinstance(statement, ir.Apply | ir.Cast) or not statement.result.dtype.is_float:
+            return
+        is_cast = isinstance(statement, ir.Cast)
+        operands = [statement.value] if isinstance(statement, ir.Cast) else statement.operands
+        lines.add(statement)
+        for word, test in (("NaN", "isnan"), ("infinity", "isinf")):
+            fine = lines.apply("not", lines.apply(test, statement.result, giving=BOOL))
+            for operand in (each for each in operands if each.dtype.is_float):
+                fine = lines.apply("or", fine, lines.apply(test, operand, giving=BOOL))
+            who = named("the cast" if is_cast else getattr(statement, "op", ""), statement.at)
+            lines.add(ir.Require(statement.at, fine, "nonfinite", f"{word} is first made by {who}"))
+
+    for found in rewritten(function, call, watch)()[1]:
+        return f"{found.message}, in block {found.block}" + f", thread {found.thread}" * (
+            found.thread is not None
+        )
+    written = {output.name for output in call.facts.outputs}
+    for parameter, array in zip(call.facts.program.parameters, call.arrays, strict=True):
+        if parameter.name not in written and (mask := ~np.isfinite(numbers.wide(array))).any():
+            word = "NaN" if np.isnan(numbers.wide(array)[_first(mask)]) else "infinity"
+            return f"{word} is in the input {parameter.name}{_at(_first(mask))}"
+    return "no scalar op makes it: it is a constant, or comes from a tile op, an atomic or unwritten memory"

@@ -1,0 +1,103 @@
+"""Causes that show in the values alone, with no kernel to run. Each is a guess at the device's output."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from npujax.golden import numbers
+from npujax.golden.case import Input, Output
+from npujax.golden.numbers import Array
+from npujax.ops.prefill import unwritten
+
+_SAMPLES, _MOST_MATCHES = 8, 1 << 16
+
+
+@dataclass(frozen=True)
+class Guess:
+    code: str
+    text: str
+    values_at: Callable[[Array], Array]  # given row-major positions
+
+
+def never_written(actual: Array, golden: Array) -> Array:
+    """A flat mask of the cells that hold the prefill where the golden does not. A boolean has none."""
+    dtype, mask = numbers.dtype_of(actual), np.zeros(actual.size, bool)
+    for start, (a, g) in numbers.chunks(actual, golden) if dtype.kind != "bool" else ():
+        mark = unwritten(dtype)
+        with np.errstate(invalid="ignore"):
+            mask[start : start + a.size] = (
+                (a != a) & (g == g) if dtype.is_float else (a == mark) & (g != mark)
+            )
+    return mask
+
+
+def constant(actual: Array, golden: Array, positions: Array) -> Iterator[Guess]:
+    values, counts = np.unique(numbers.bits(actual).flat[positions], return_counts=True)
+    value = values[[counts.argmax()]].view(actual.dtype)
+    if len(np.unique(numbers.bits(golden).flat[positions])) > 2:
+        yield Guess("constant", f"the device holds {value[0]} there, whatever the golden", lambda at: value)
+
+
+def misplaced(
+    actual: Array, golden: Array, positions: Array, output: Output, inputs: Sequence[Input]
+) -> Iterator[Guess]:
+    """The wrong elements hold something that lay in memory, and no result of their own."""
+    flat = golden.reshape(-1)
+    held = actual.reshape(-1)[positions]
+    if len(np.unique(numbers.bits(held))) < 3:  # so few values would match almost anything
+        return
+    for each in inputs:
+        if (each.array.dtype, each.array.size) == (actual.dtype, actual.size):
+            yield Guess(
+                "unchanged", f"the device holds the input {each.name}, unchanged", each.array.reshape(-1).take
+            )
+    if golden.ndim >= 2:
+        yield Guess("transposed", "the last two axes are swapped", golden.swapaxes(-1, -2).flat.__getitem__)
+    for offset, words in _offsets(flat, held, positions, output):
+        text = f"stale data: the device holds the golden's values from {words}"
+        yield Guess("stale", text, functools.partial(_shifted, flat, offset))
+
+
+def _shifted(flat: Array, offset: int, positions: Array) -> Array:
+    return flat.take(positions + offset, mode="clip")
+
+
+def _offsets(flat: Array, held: Array, positions: Array, output: Output) -> Iterator[tuple[int, str]]:
+    """The distances at which a few of the wrong values turn up in the golden."""
+    votes: Counter[int] = Counter()
+    for sample in np.unique(np.linspace(0, held.size - 1, _SAMPLES).astype(int)):
+        offsets = np.flatnonzero(numbers.bits(flat) == numbers.bits(held)[sample]) - positions[sample]
+        votes.update(offsets[np.argsort(np.abs(offsets))[:_MOST_MATCHES]].tolist())
+    for offset in sorted(votes, key=lambda offset: (-votes[offset], abs(offset)))[:2]:
+        words = f"{abs(offset):,} elements {'earlier' if offset < 0 else 'later'}"
+        if tiles := output.tiles:
+            for axis, size in zip(tiles.axes, tiles.sizes, strict=True):
+                steps, rest = divmod(abs(offset), size * int(np.prod(tiles.shape[axis + 1 :])))
+                if not rest and 0 < steps * size < tiles.shape[axis]:
+                    words += f", {steps} tile{'s' * (steps > 1)} along axis {axis}"
+        yield offset, words
+
+
+def rewritten_values(golden: Array, reference: Array | None) -> Iterator[tuple[str, str, Array]]:
+    """Whole outputs, as a device would give them that differs in its last step alone."""
+    dtype = numbers.dtype_of(golden)
+    if not dtype.is_float:
+        return
+    wide = numbers.wide(golden)
+    if numbers.is_subnormal(golden).any():
+        yield "flush", "subnormal results are flushed to zero", numbers.flushed(golden)
+    if np.isinf(wide).any():
+        limit = numbers.largest(dtype)
+        yield (
+            "saturate",
+            "infinities are saturated to the largest number",
+            wide.clip(-limit, limit).astype(dtype.numpy),
+        )
+    if reference is not None:
+        text = "the device works in higher precision: it gives the float64 reference, rounded once"
+        yield "precision", text, numbers.narrowed(reference, dtype)

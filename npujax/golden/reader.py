@@ -1,0 +1,144 @@
+"""Reads a case back: by its manifest or, where another tool wrote it, by the names of its files."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npujax.diagnostics import error
+from npujax.golden import files
+from npujax.golden.case import Case, Input, Label, Output, TileMap
+from npujax.golden.folder import kept_copy
+from npujax.golden.formats import BESIDE, MANIFEST
+from npujax.golden.manifest import Manifest, checksum, is_ours, read_manifest
+from npujax.golden.numbers import Array, dtype_named
+
+_PLAIN_NAME = re.compile(r"(?P<role>input|golden)_(?P<index>\d+)\.(?:npy|pt)")
+
+
+def read_case(path: Path) -> Case:
+    """`path` is a golden's folder, a TTK case's, or a folder with just one TTK case."""
+    try:
+        if found := find_manifest(path):
+            return _by_manifest(*found)
+        return _by_names(path)
+    except OSError as problem:
+        file = str(problem.filename or path)
+        raise error("file", f"cannot read it: {problem.strerror}", file=file) from None
+
+
+def find_manifest(path: Path) -> tuple[Path, str] | None:
+    """The folder that the manifest's paths start from, and the manifest's own path in it."""
+    for root, name in _manifest_places(path):
+        if (kept := kept_copy(root, name)).exists():  # a write was cut short
+            return kept, name
+        if (root / name).is_file():
+            return root, name
+    cases = sorted(each.name.removesuffix(BESIDE) for each in path.glob(f"*{BESIDE}"))
+    if len(cases) > 1:
+        message = f"expected one case, but found {len(cases):,}"
+        raise error("usage", message, file=str(path), help=f"name one, such as {path / cases[0]}")
+    return find_manifest(path / cases[0]) if cases else None
+
+
+def listing_of(file: Path) -> tuple[Path, int] | None:
+    """The golden whose manifest lists this file as an output, and that output's number."""
+    file = file.resolve()
+    for folder in file.parents[:2]:
+        for root, name in _manifest_places(folder):
+            if is_ours(root / name):
+                listed = [root / each["file"] for each in read_manifest(root / name)["outputs"]]
+                return (folder, listed.index(file)) if file in listed else None
+    return None
+
+
+def _manifest_places(path: Path) -> list[tuple[Path, str]]:
+    named = path.resolve() if path.name in ("", "..") else path
+    return [(path, MANIFEST), (named.parent, f"{named.name}{BESIDE}/{MANIFEST}")]
+
+
+def _by_manifest(root: Path, name: str) -> Case:
+    manifest = read_manifest(root / name)
+    try:
+        return _listed_case(root, manifest)
+    except (KeyError, TypeError, ValueError) as problem:
+        message = f"expected the fields of a manifest, but found them wrong at {problem}"
+        raise error("file", message, file=str(root / name)) from None
+
+
+def _listed_case(root: Path, manifest: Manifest) -> Case:
+    def load(entry: dict[str, Any] | None) -> Any:
+        if entry is None:
+            return None
+        path = root / entry["file"]
+        if path.suffix != ".npz":
+            array = files.read_exactly(path, dtype_named(entry["dtype"]), entry["shape"])
+        if (found := checksum(path)) != entry["sha256"]:
+            message = f"it was altered: expected SHA-256 {entry['sha256']}, but found {found}"
+            raise error("file", message, file=str(path))
+        if path.suffix == ".npz":
+            with np.load(path) as archive:
+                array = archive["writers"]
+        return array
+
+    def output(entry: dict[str, Any]) -> Output:
+        label, tiles = entry["label"], entry["tiles"]
+        return Output(
+            entry["name"],
+            load(entry),
+            load(entry["reference"]),
+            label and Label(**label),
+            tiles
+            and TileMap(tuple(tiles["shape"]), tuple(tiles["axes"]), tuple(tiles["sizes"]), tiles["cores"]),
+            load(entry["writers"]),
+            entry["nonfinite"],
+        )
+
+    return Case(
+        tuple(Input(each["name"], load(each), each["role"], each["recipe"]) for each in manifest["inputs"]),
+        tuple(map(output, manifest["outputs"])),
+        {each["name"]: load(each) for each in manifest["values"]},
+        manifest,
+    )
+
+
+def numbered_files(folder: Path, role: str) -> list[Path]:
+    """The files of one role, in order. Their indices must run from 0 without gaps."""
+    found = []
+    for path in folder.iterdir():
+        named = files.TTK_NAME.fullmatch(path.name) or _PLAIN_NAME.fullmatch(path.name)
+        if named and named["role"] == role:
+            found.append((int(named["index"]), path))
+    indices = [index for index, _ in sorted(found)]
+    if indices != list(range(len(found))):
+        message = f"expected {role} files numbered from 0 without gaps or repeats, but found {indices}"
+        raise error("file", message, file=str(folder))
+    return [path for _, path in sorted(found)]
+
+
+def is_absent(path: Path) -> bool:
+    """TTK's mark for an optional input that is not given."""
+    return path.stem.endswith("_none")
+
+
+def _by_names(folder: Path) -> Case:
+    def arrays(role: str) -> Sequence[tuple[str, Array]]:
+        paths = (path for path in numbered_files(folder, role) if not is_absent(path))
+        return [("_".join(path.stem.split("_")[:2]), _as_named(path)) for path in paths]
+
+    if not (goldens := arrays("golden")):
+        message = f"expected {MANIFEST} or files such as golden_0_float16__shape_2x8.bin, but found neither"
+        raise error("file", message, file=str(folder), help="for a bare golden.bin, name the file itself")
+    inputs = [Input(*pair) for pair in arrays("input")]
+    inputs += [
+        Input(name, array.reshape(()) if array.size == 1 else array, "scalar")
+        for name, array in arrays("scalar")
+    ]
+    return Case(tuple(inputs), tuple(Output(*pair) for pair in goldens))
+
+
+def _as_named(path: Path) -> Array:
+    array, (dtype, _) = files.read_array(path), files.described_by_name(path)
+    return files.conforming(array, dtype, array.shape, str(path)) if dtype else array

@@ -1,0 +1,299 @@
+"""The one face that a graph and a PyPTO Pro kernel show to those who make and explain goldens."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import linecache
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npujax.diagnostics import Diagnostic, KernelWarning, did_you_mean, error
+from npujax.golden import graph_facts, kernel_facts, numbers
+from npujax.golden.case import Label, TileMap
+from npujax.golden.inputs import Recipe
+from npujax.golden.numbers import Array
+from npujax.golden.trials import Outputs, Trial
+from npujax.ops.dtypes import DType
+from npujax.runtime import api
+from npujax.runtime.graph_plan import GraphPlan
+from npujax.runtime.kernel import Kernel, Launch, as_function
+from npujax.runtime.kernel_function import KernelFunction
+from npujax.runtime.parameters import Parameter
+from npujax.runtime.program import Program
+
+Arguments = Sequence[Any]
+
+
+class Subject(ABC):
+    """`described` stands for arguments of which some may be shapes."""
+
+    program: Any
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def parameters(self, described: Arguments = ()) -> list[Parameter]: ...
+
+    @abstractmethod
+    def index_recipes(self, described: Arguments) -> dict[int, Recipe]:
+        """By argument, data that keeps an index in range."""
+
+    @abstractmethod
+    def bound(self, arguments: Arguments) -> list[Array]:
+        """The arguments as arrays of their declared types."""
+
+    @abstractmethod
+    def outputs(self, arrays: Arguments) -> list[tuple[str, DType]]: ...
+
+    @abstractmethod
+    def labels(self, arrays: Arguments) -> list[Label]: ...
+
+    @abstractmethod
+    def findings(self, arrays: Arguments) -> list[Diagnostic]:
+        """Those of `npujax.check`, less the faults that a run raises anyway."""
+
+    @abstractmethod
+    def nonfinite(self, arrays: Arguments, numbers: Sequence[int]) -> list[str]:
+        """Where the first NaN or infinity of each of these outputs comes from."""
+
+    @abstractmethod
+    def trials(
+        self, arrays: Arguments, base: Outputs, actuals: Outputs
+    ) -> tuple[Iterator[Trial], Iterator[Trial]]:
+        """The causes to try, and the ops that may magnify."""
+
+    @abstractmethod
+    def identity(self, arrays: Arguments) -> dict[str, Any]: ...
+
+    def tiles(self, arrays: Arguments) -> Sequence[TileMap | None]:
+        return [None] * len(self.outputs(arrays))
+
+    def writers(self, arrays: Arguments) -> Sequence[Array | None]:
+        return [None] * len(self.outputs(arrays))
+
+    def values(self, arrays: Arguments, names: Sequence[str], results: Outputs) -> dict[str, Array]:
+        raise error("unsupported", "only a graph has named values", help="store it to a tensor in the kernel")
+
+    def run(self, arrays: Arguments, **options: Any) -> list[Array]:
+        return _called(self.program.with_options(**options), arrays)
+
+    def references(self, arrays: Arguments) -> list[Array]:
+        return self.run(arrays, mode="float64")
+
+    @property
+    @abstractmethod
+    def options(self) -> dict[str, Any]:
+        """As plain data; None leaves one at its default."""
+
+    def origin(self, arrays: Arguments) -> dict[str, Any]:
+        plan = self.program.plan(*arrays).facts()
+        return {
+            "kernel": self.identity(arrays),
+            "target": plan["target"],
+            "options": self.options,
+            "plan": [{key: kernel[key] for key in ("name", "tiling", "ub")} for kernel in plan["kernels"]],
+        }
+
+
+def _called(function: Any, arrays: Arguments) -> list[Array]:
+    with warnings.catch_warnings(action="ignore", category=KernelWarning):  # `findings` has them
+        results = function(*arrays)
+    if not isinstance(results, tuple):
+        results = results.values() if isinstance(results, dict) else (results,)
+    return [np.asarray(result) for result in results]
+
+
+def _plain(options: Any) -> dict[str, Any]:
+    fields = {each.name: getattr(options, each.name) for each in dataclasses.fields(options)}
+    return fields | {
+        "target": options.target and options.target.name,
+        "scheduler": options.scheduler and type(options.scheduler).__name__,
+    }
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphSubject(Subject):
+    program: Program
+
+    @property
+    def name(self) -> str:
+        return self.program._module.entry.name
+
+    @property
+    def options(self) -> dict[str, Any]:
+        options = _plain(self.program._options)
+        fusion = dataclasses.asdict(options.pop("fusion"))
+        return options | {name: value for name, value in fusion.items() if name != "move_out_to_param"}
+
+    def _plan(self, described: Arguments) -> GraphPlan:
+        program = self.program
+        program._check_count(described)
+        return program._sized(tuple(map(program._described, program._planner.graph.args, described))).plan
+
+    def parameters(self, described: Arguments = ()) -> list[Parameter]:
+        return self.program._parameters()
+
+    def index_recipes(self, described: Arguments) -> dict[int, Recipe]:
+        return graph_facts.index_recipes(self._plan(described))
+
+    def bound(self, arguments: Arguments) -> list[Array]:
+        return [np.asarray(array) for array in self.program._bind(arguments)[1]]
+
+    def outputs(self, arrays: Arguments) -> list[tuple[str, DType]]:
+        return [(v.name.removeprefix("%"), v.type.dtype) for v in self.program._module.entry.results]
+
+    def labels(self, arrays: Arguments) -> list[Label]:
+        return graph_facts.labels(self.program._planner.graph)
+
+    def findings(self, arrays: Arguments) -> list[Diagnostic]:
+        return self.program.plan(*arrays).diagnostics
+
+    def tiles(self, arrays: Arguments) -> Sequence[TileMap | None]:
+        return graph_facts.tile_maps(self._plan(arrays))
+
+    def references(self, arrays: Arguments) -> list[Array]:
+        options = dataclasses.replace(self.program._options, mode="float64", tile_sizes=None, contract=False)
+        return _called(Program(self.program._module, options), arrays)
+
+    def nonfinite(self, arrays: Arguments, numbers: Sequence[int]) -> list[str]:
+        from npujax.golden.nonfinite import in_graph
+        from npujax.runtime.probe import Probe
+
+        probe = Probe(self.program, arrays)
+        return [in_graph(probe, number) for number in numbers]
+
+    def values(self, arrays: Arguments, names: Sequence[str], results: Outputs) -> dict[str, Array]:
+        from npujax.runtime.probe import Probe
+
+        probe, graph = Probe(self.program, arrays), self.program._planner.graph
+        known = {value.name.removeprefix("%"): value for value in graph_facts.filled_values(graph)}
+        wanted = (
+            list(known) if "all" in names and "all" not in known else [n.removeprefix("%") for n in names]
+        )
+        for name in wanted:
+            if name not in known:
+                hint = did_you_mean(name, known) or f"the values are {', '.join(list(known)[:40])}"
+                mode = self.program._options.mode
+                raise error(
+                    "usage", f"no output depends on a value %{name} in {mode} mode", graph.at, help=hint
+                )
+        if any(numbers.differ(*pair).any() for pair in zip(probe.results(), results, strict=True)):
+            raise error("unsupported", "this schedule has no intermediate values that can be shown", graph.at)
+        return {name: probe.values[known[name]] for name in wanted}
+
+    def trials(
+        self, arrays: Arguments, base: Outputs, actuals: Outputs
+    ) -> tuple[Iterator[Trial], Iterator[Trial]]:
+        from npujax.golden import graph_trials
+        from npujax.runtime.probe import Probe
+
+        probe = Probe(self.program, arrays)
+        return graph_trials.causes(
+            probe, lambda **options: self.run(arrays, **options)
+        ), graph_trials.magnifiers(probe)
+
+    def identity(self, arrays: Arguments) -> dict[str, Any]:
+        module = self.program._module
+        text, at = module.text or self.program.to_mlir(), module.entry.at
+        file = at and Path(at.file).name
+        return {"kind": "graph", "name": self.name, "file": file, "sha256": _digest(text), "text": text}
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelSubject(Subject):
+    program: KernelFunction
+
+    @property
+    def name(self) -> str:
+        return self.program.variant.definition.source.name
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return _plain(self.program.options)
+
+    def parameters(self, described: Arguments = ()) -> list[Parameter]:
+        return self.program._parameters(*described)
+
+    def index_recipes(self, described: Arguments) -> dict[int, Recipe]:
+        return kernel_facts.index_recipes(self.program.describe(described).facts)
+
+    def bound(self, arguments: Arguments) -> list[Array]:
+        return [np.asarray(array) for array in self.program.bind(arguments, {}).arrays]
+
+    def outputs(self, arrays: Arguments) -> list[tuple[str, DType]]:
+        return [(output.name, output.dtype) for output in self.program.describe(arrays).facts.outputs]
+
+    def labels(self, arrays: Arguments) -> list[Label]:
+        return kernel_facts.labels(self.program.describe(arrays).facts)
+
+    def findings(self, arrays: Arguments) -> list[Diagnostic]:
+        return api.check(self.program, *arrays)
+
+    def nonfinite(self, arrays: Arguments, numbers: Sequence[int]) -> list[str]:
+        from npujax.golden.nonfinite import in_kernel
+
+        return [in_kernel(self.program, self.program.bind(arrays, {}))] * len(numbers)
+
+    def trials(
+        self, arrays: Arguments, base: Outputs, actuals: Outputs
+    ) -> tuple[Iterator[Trial], Iterator[Trial]]:
+        from npujax.golden.kernel_trials import KernelTrials
+
+        trials = KernelTrials(self.program, self.program.bind(arrays, {}), base, actuals)
+        return trials.causes(lambda **options: self.run(arrays, **options)), trials.magnifiers()
+
+    def identity(self, arrays: Arguments) -> dict[str, Any]:
+        variant, facts = self.program.variant, self.program.describe(arrays).facts
+        files = dict.fromkeys(at.file for at in (facts.program.at, *(each.at for each in facts.statements)))
+        types = variant.definition.datatype
+        return {
+            "kind": "pypto",
+            "name": self.name,
+            "file": Path(facts.program.at.file).name,
+            "sha256": _digest("".join(line for file in files for line in linecache.getlines(file))),
+            "tiling_key": {
+                name: int(x) for name, x in variant.constants.items() if name not in types.values()
+            },
+            "datatype": {parameter: variant.constants[name].numpy.name for parameter, name in types.items()},
+        }
+
+
+def subject_of(program: Any, **options: Any) -> Subject:
+    """A kernel takes `block_dim`, `tiling_key` and `datatype` as options, or in its brackets."""
+    if isinstance(program, Program):
+        return GraphSubject(program.with_options(**options))
+    if isinstance(program, Kernel):
+        return KernelSubject(as_function(program, **options))
+    if isinstance(program, Launch | KernelFunction):
+        return KernelSubject(
+            (program.function if isinstance(program, Launch) else program).with_options(**options)
+        )
+    raise error("usage", f"expected a program or a kernel, not {type(program).__name__}")
+
+
+def recorded_subject(origin: Mapping[str, Any], program: Any = None) -> Subject | None:
+    """What a manifest describes. Python code is never stored: a kernel or a scheduler must be given."""
+    kernel, options = origin.get("kernel", {}), dict(origin.get("options", {}))
+    if isinstance(program, Kernel):
+        if kernel.get("kind") != "pypto":
+            hint = "pass kernel[None, block_dim], or npujax.as_function(kernel, block_dim)"
+            raise error("usage", "nothing says how this kernel was launched", help=hint)
+        datatype = {name: numbers.dtype_named(word) for name, word in kernel["datatype"].items()}
+        return subject_of(program, tiling_key=kernel["tiling_key"], datatype=datatype, **options)
+    if program is not None:
+        return subject_of(program)
+    if "text" not in kernel or options.get("scheduler"):
+        return None
+    return GraphSubject(api.parse(kernel["text"], kernel["name"], file=kernel["file"] or "<text>", **options))

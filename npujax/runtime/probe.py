@@ -1,0 +1,202 @@
+"""Runs a planned graph node by node, so that each value can be seen, and any node made to act otherwise.
+
+Only a split reduce depends on the tiling, and it runs its planned loop. So every value has the bits that
+it has inside the fused kernels.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npujax.autoschedule.nest import Fold, Nest, Part, Tile, walk
+from npujax.autoschedule.plan import KernelPlan
+from npujax.diagnostics import error
+from npujax.graph import dims
+from npujax.graph.formula import Expr
+from npujax.graph.ir import Node, Value
+from npujax.graph.ops import is_tiled, read_operands, role
+from npujax.graph.ops.row import Role
+from npujax.lowering import contraction, formulas, whole
+from npujax.lowering.frame import Frame
+from npujax.lowering.loops import run_nest
+from npujax.lowering.whole.rule import all_lanes
+from npujax.ops.chip import chip_of
+from npujax.ops.numerics import Numerics
+from npujax.runtime.program import Program
+from npujax.targets import GRAPH_TARGET
+
+Array = np.ndarray[Any, Any]
+Values = Mapping[Value, Array]
+# Given a node and its operands, a change returns other results, or None to leave the node as it is.
+Change = Callable[[Node, Sequence[Array]], Sequence[Array] | None]
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a reduce is cut along its outermost split axis."""
+
+    axis: int
+    tile: int
+    cores: int
+
+
+class Probe:
+    def __init__(self, program: Program, arguments: Sequence[Any]) -> None:
+        signature, arrays = program._bind(arguments)
+        sized = program._sized(signature)
+        self._plan, self._lowered = sized.plan, sized.lowered
+        self.graph, self.options = self._lowered.graph, self._lowered.options
+        self._arguments = dict(zip(self.graph.args, map(np.asarray, arrays), strict=True))
+        chip = chip_of(self.options.target or GRAPH_TARGET, self.options)
+        self._numerics = Numerics(float64=self.options.mode == "float64", chip=chip)
+        self._homes = {node: step for node, step in self._steps() if step}
+        self.nodes = [node for node, _ in self._steps()]
+        self._compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+    @cached_property
+    def values(self) -> Values:
+        """Every value of the unchanged run."""
+        tensors = [v for node in self.nodes if role(node) is not Role.EMPTY for v in node.results]
+        total = sum(math.prod(self._plan.shape(value)) * value.type.dtype.itemsize for value in tensors)
+        if total > self.options.max_bytes:
+            message = (
+                f"holding every value takes {total:,} bytes, and the limit is {self.options.max_bytes:,}"
+            )
+            raise error("limit", message, self.graph.at, help="raise it with max_bytes or --max-bytes")
+        return self._run(None, self.options.contract, {})
+
+    def results(self, change: Change | None = None, *, contract: bool = False) -> list[Array]:
+        is_same = not contract or self.options.contract
+        values = self._run(change, contract or self.options.contract, self.values if is_same else {})
+        return [values[value] for value in self.graph.results]
+
+    def evaluate(
+        self, node: Node, operands: Sequence[Array], formula: Expr | None = None, *, unsplit: bool = False
+    ) -> list[Array]:
+        """Run one node; an elementwise one may be given another formula."""
+
+        def compute(frame: Frame, held: list[jax.Array]) -> Sequence[jax.Array]:
+            if formula is not None:
+                shape = frame.shape(node.result)
+                result = formulas.evaluate(frame, node, formula, dict(enumerate(held)), all_lanes(shape))
+                return [jnp.broadcast_to(result, shape)]
+            if not unsplit and (fold := self._fold(node)):
+                return self._reduce(frame, node, fold, held)
+            return whole.run_node(frame, node, held)
+
+        return self._call((node, formula, unsplit), node, node.operands, operands, compute)
+
+    def split(self, node: Node) -> Split | None:
+        if not (fold := self._fold(node)):
+            return None
+        loop, sizes = fold.reduction.loop, self._homes[node].sizes
+        axis = fold.reduction.results[0].window.index(loop.cuts[0])
+        return Split(axis, dims.evaluate(loop.cuts[0].tile, sizes), dims.evaluate(loop.cores, sizes))
+
+    def products(self, node: Node) -> dict[int, Node]:
+        """The multiplications that `contract` could fuse into this node, by operand."""
+        numbers = contraction.plain_operands(node, "add", "sub") if node in self._homes else []
+        makers = {number: self.graph.producers.get(node.operands[number]) for number in numbers}
+        return {
+            number: maker
+            for number, maker in makers.items()
+            if maker and is_tiled(maker) and self._homes.get(maker) is self._homes[node]
+            if contraction.plain_operands(maker, "mul")
+        }
+
+    def _steps(self) -> Iterator[tuple[Node, KernelPlan | None]]:
+        for step in self._lowered.steps:
+            if isinstance(step, Node):
+                yield step, None
+            else:
+                yield from ((node, step) for node in step.planner.kernel.nodes)
+
+    def _run(self, change: Change | None, contract: bool, known: Values) -> Values:
+        values = dict(self._arguments)
+        for node in self.nodes:
+            operands = [values[value] for value in node.operands]
+            results = change(node, operands) if change else None
+            if results is None and contract and self.products(node):
+                results = self._contracted(node, values)
+            if results is None and known and all(values[value] is known[value] for value in node.operands):
+                results = [known[value] for value in node.results]
+            if results is None and role(node) is Role.EMPTY:
+                dtype = self._numerics.computed_in(node.result.type.dtype).numpy
+                results = [np.zeros(self._plan.shape(node.result), dtype)]
+            values.update(zip(node.results, results or self.evaluate(node, operands), strict=True))
+        return values
+
+    def _call(
+        self,
+        key: tuple[Any, ...],
+        node: Node,
+        given: Sequence[Value],
+        arrays: Sequence[Array],
+        compute: Callable[[Frame, list[jax.Array]], Sequence[jax.Array]],
+    ) -> list[Array]:
+        lowered, numerics = self._lowered, self._numerics
+
+        def function(*arrays: jax.Array) -> list[jax.Array]:
+            frame = Frame(numerics, lowered.shapes, lowered.sizes, lowered.sizes, lowered.sites)
+            held = [numerics.hold(x, value.type.dtype) for x, value in zip(arrays, given, strict=True)]
+            pairs = zip(compute(frame, held), node.results, strict=True)
+            return [numerics.release(jnp.asarray(x), value.type.dtype) for x, value in pairs]
+
+        with jax.enable_x64(True):
+            return list(map(np.asarray, self._compiled.setdefault(key, jax.jit(function))(*arrays)))
+
+    def _contracted(self, node: Node, values: Values) -> list[Array]:
+        products = self.products(node)
+        factors = {
+            number: [maker.operands[n] for n in contraction.plain_operands(maker, "mul")]
+            for number, maker in products.items()
+        }
+        given = [*node.operands, *(value for pair in factors.values() for value in pair)]
+
+        def compute(frame: Frame, held: list[jax.Array]) -> list[jax.Array]:
+            pairs = {n: (held[given.index(a)], held[given.index(b)]) for n, (a, b) in factors.items()}
+            fused = contraction.contracted(frame.numerics, node, dict(enumerate(held)), pairs)
+            assert fused is not None
+            return [jnp.broadcast_to(fused, frame.shape(node.result))]
+
+        return self._call((node, "contracted"), node, given, [values[value] for value in given], compute)
+
+    def _fold(self, node: Node) -> Fold | None:
+        """A reduce that repeats another is not scheduled, and takes the loop of its twin."""
+        if role(node) is not Role.REDUCE or node not in self._homes:
+            return None
+        plan = self._homes[node]
+        is_scheduled = any(node.results == other.results for other in plan.schedule.kernel.nodes)
+        for statement in walk(plan.nest.body):
+            if isinstance(statement, Fold):
+                other = statement.reduction.node
+                is_twin = other.attrs == node.attrs and other.inputs[0].type == node.inputs[0].type
+                if other.results == node.results or (is_twin and not is_scheduled):
+                    return statement
+        return None
+
+    def _reduce(self, frame: Frame, node: Node, fold: Fold, held: list[jax.Array]) -> list[jax.Array]:
+        """The planned loop alone, on whole operands."""
+        plan, reduction = self._homes[node], fold.reduction
+        tiles = [
+            Tile(value, (None,) * x.ndim, x.shape, False)
+            for value, x in zip(node.operands, held, strict=True)
+        ]
+        window = tuple(cut if cut in reduction.loop.cuts else None for cut in reduction.results[0].window)
+        inputs = tuple(Part(tile, window) for tile in tiles[: len(node.results)])
+        alone = dataclasses.replace(reduction, body=(), inputs=inputs)
+        inits = {n: Part(tiles[n], tiles[n].window) for n in fold.operands if n in read_operands(node)}
+        nest = Nest(tuple(tiles), (alone, Fold(alone, inits, fold.results)), fold.results)
+        frame = dataclasses.replace(
+            frame, shapes=plan.schedule.shapes, sizes=plan.sizes, true_sizes=plan.sizes
+        )
+        return run_nest(frame, nest, self.options, held, frozenset())

@@ -1,0 +1,12 @@
+"""Assertions whose failure message is the explanation."""
+
+from typing import Any
+
+from npujax.golden.api import compare
+
+
+def assert_matches(actual: Any, golden: Any = None, standard: str = "mixed", **keywords: Any) -> None:
+    """Raise AssertionError unless `npujax.compare`, given the same arguments, passes."""
+    __tracebackhide__ = True  # for pytest
+    if not (comparison := compare(actual, golden, standard, **keywords)).passed:
+        raise AssertionError(f"the outputs do not match the golden\n{comparison}")

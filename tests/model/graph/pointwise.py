@@ -125,6 +125,8 @@ _LIBRARY = {
     "lgamma": _each(_lgamma),
     "cyl_bessel_i0": _each(_bessel_i0),
     "hypot": lambda x, y, *z: np.hypot(np.hypot(x, y), *z) if z else np.hypot(x, y),
+    # A finite exponent is held within float64's range, so that 0 * 2**5000 stays 0.
+    "ldexp": lambda x, y: x * np.exp2(np.where(np.isinf(y), y, np.clip(y, -1000, 1000))),
     "ilogb": lambda x: np.floor(np.log2(np.abs(x))),
 }
 
@@ -214,7 +216,6 @@ _FUNS = {
     "vor": (None, "ori"),
     "vxor": (None, "xori"),
     "powi": (None, "ipowi"),
-    "ldexp": ("mulf", None),
 }
 
 

@@ -19,8 +19,8 @@ def _exp2(x: jax.Array) -> jax.Array:
 
 
 def _ldexp(x: jax.Array, exponent: jax.Array) -> jax.Array:
-    # Beyond these, every float32 gives zero or infinity, and the power itself must be neither.
-    return x * _exp2(jnp.clip(exponent, -400, 400))
+    # Beyond these, every float32 gives zero or infinity, and a finite power must itself be neither.
+    return x * _exp2(jnp.where(jnp.isinf(exponent), exponent, jnp.clip(exponent, -400, 400)))
 
 
 def _rsqrt(x: jax.Array) -> jax.Array:

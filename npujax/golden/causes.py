@@ -113,21 +113,14 @@ class Inquiry:
             close = numbers.distance(values, self.actual) < numbers.distance(values, self.base) / 256
         return (close | (numbers.ulps_apart(self.actual, values) <= 1)).reshape(-1)
 
-    def try_misplaced(
-        self, wrong: Array, output: Output, inputs: Sequence[Input], *, constants: bool
-    ) -> None:
+    def try_guesses(self, wrong: Array, output: Output, inputs: Sequence[Input]) -> None:
         """These causes predict no place, so they must give nearly all of the `wrong` elements."""
         positions = np.flatnonzero(wrong & self.open)
         if positions.size < 3:
             return
         sample = positions[:: -(-positions.size // _MOST_POSITIONS)]
         held = self.actual.reshape(-1)
-        guesses = (
-            patterns.constant(self.actual, self.base, sample)
-            if constants
-            else patterns.misplaced(self.actual, self.base, sample, output, inputs)
-        )
-        for guess in guesses:
+        for guess in patterns.misplaced(self.actual, self.base, sample, output, inputs):
             if np.mean(~_unequal(guess.values_at(sample), held[sample])) >= _RIGHT:
                 explained = np.zeros_like(wrong)
                 differing = np.flatnonzero(self.open)

@@ -145,8 +145,9 @@ def with_causes(
     runnable = {
         number: inquiry for key, inquiry in inquiries.items() if (number := judged[key].number) is not None
     }
-    for key, inquiry in inquiries.items():  # quick, and no kernel's arithmetic gives these
-        inquiry.try_misplaced(wrong[key], judged[key].output, case.inputs, constants=False)
+    for key, inquiry in inquiries.items():
+        if found[key].places:  # arithmetic seldom goes wrong in one place alone
+            inquiry.try_guesses(wrong[key], judged[key].output, case.inputs)
     notes = _run_trials(runnable, case, subject) if any(each.open.any() for each in runnable.values()) else []
     explained = list(found)
     for key, inquiry in inquiries.items():
@@ -155,7 +156,7 @@ def with_causes(
             patterns.rewritten_values(judged[key].golden, output.reference) if inquiry.open.any() else ()
         ):
             inquiry.try_whole(code, text, values)
-        inquiry.try_misplaced(wrong[key], output, case.inputs, constants=True)
+        inquiry.try_guesses(wrong[key], output, case.inputs)
         left = int(np.count_nonzero(inquiry.open))
         tried = list(dict.fromkeys(code for codes in inquiry.tried for code in codes.split("+")))
         explained[key] = dataclasses.replace(

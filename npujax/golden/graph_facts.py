@@ -34,7 +34,7 @@ def ops_of(node: Node) -> list[str]:
 
 def described(node: Node) -> str:
     name = op_name(node)
-    short = name.partition(":")[2] if "elemwise" in name else name.partition(".")[2]
+    short = name.partition(":")[2] if "elemwise" in name else node.op.partition(".")[2]
     return sensitivity.named(f"{short} ({node.results[0].name})", node.at)
 
 

@@ -36,20 +36,19 @@ def never_written(actual: Array, golden: Array) -> Array:
     return mask
 
 
-def constant(actual: Array, golden: Array, positions: Array) -> Iterator[Guess]:
-    values, counts = np.unique(numbers.bits(actual).flat[positions], return_counts=True)
-    value = values[[counts.argmax()]].view(actual.dtype)
-    if len(np.unique(numbers.bits(golden).flat[positions])) > 2:
-        yield Guess("constant", f"the device holds {value[0]} there, whatever the golden", lambda at: value)
-
-
 def misplaced(
     actual: Array, golden: Array, positions: Array, output: Output, inputs: Sequence[Input]
 ) -> Iterator[Guess]:
     """The wrong elements hold something that lay in memory, and no result of their own."""
     flat = golden.reshape(-1)
     held = actual.reshape(-1)[positions]
-    if len(np.unique(numbers.bits(held))) < 3:  # so few values would match almost anything
+    values, counts = np.unique(numbers.bits(held), return_counts=True)
+    if len(np.unique(numbers.bits(flat)[positions])) > 2:
+        value = values[[counts.argmax()]].view(actual.dtype)
+        is_flushed = numbers.dtype_of(flat).is_float and numbers.is_subnormal(flat[positions]).all()
+        if not is_flushed and np.isfinite(numbers.wide(flat[positions])).any():
+            yield Guess("constant", f"the device holds {value[0]} there, whatever the golden", lambda at: value)
+    if len(values) < 3:  # so few would match almost anything
         return
     for each in inputs:
         if (each.array.dtype, each.array.size) == (actual.dtype, actual.size):

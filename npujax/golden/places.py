@@ -82,7 +82,7 @@ def find_places(mask: Array, output: Output, itemsize: int) -> tuple[list[Place]
     filled = [
         place for each, tally in zip(groupings, counts, strict=True) if (place := _filled(each, tally, total))
     ]
-    return places, filled
+    return places, sorted(filled, key=lambda place: -place.wrong)
 
 
 def _bits(wrong: Array | int, size: Array | int) -> Array:

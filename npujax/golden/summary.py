@@ -64,7 +64,7 @@ def findings(judged: Judged, found: Explanation) -> Iterator[tuple[str, str]]:
         )
         yield (
             "elements",
-            f"{counts}, of {errors.count:,}; {found.differing:,} differ from the golden's bits",
+            f"{counts}, of {errors.count:,}; {found.differing:,} differ in some bit",
         )
     else:
         yield "elements", f"all {errors.count:,} equal the golden bit for bit"

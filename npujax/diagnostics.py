@@ -40,6 +40,7 @@ class Diagnostic:
     thread: int | None = None
     index: tuple[int, ...] | None = None
     byte_range: tuple[int, int] | None = None  # start, and one past the end
+    count: int = 1  # how often it was found at this line
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -10,6 +10,7 @@ from npujax.diagnostics import Error
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("npujax")
     group.addoption("--npujax", action="store_true", help="run PyPTO Pro kernels on npujax, with no card")
+    group.addoption("--npujax-check", action="store_true", help="as --npujax, and check every launch")
     group.addoption("--npujax-target", metavar="NAME", help="the Ascend 950 part to stand in for")
     group.addoption("--npujax-order-seed", type=int, metavar="N", help="shuffle the order of atomics")
     group.addoption("--npujax-max-steps", type=int, metavar="N", help="the most iterations of `while` loops")
@@ -18,14 +19,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """This early, because a project's conftest.py may itself import torch_npu."""
     given = early_config.known_args_namespace
-    if not given.npujax:
+    if not (given.npujax or given.npujax_check):
         return
     from npujax.compat.stand_ins import stand_ins
 
     undo = contextlib.ExitStack()
     early_config.add_cleanup(undo.close)
     try:
-        options = {name: getattr(given, f"npujax_{name}") for name in ("target", "order_seed", "max_steps")}
+        options = {
+            name: getattr(given, f"npujax_{name}") for name in ("check", "target", "order_seed", "max_steps")
+        }
         undo.enter_context(stand_ins(**options))
     except Error as problem:
         raise pytest.UsageError(str(problem)) from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import sys
+import time
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
@@ -12,6 +13,7 @@ from typing import Any
 
 import npujax.language
 from npujax.runtime.kernel import launching_with
+from npujax.runtime.kernel_errors import CLASSES
 from npujax.simt.types import NpuArch, TilingKeyField
 from npujax.targets import Target
 
@@ -31,6 +33,28 @@ class Stream:
         pass
 
 
+class Event:
+    """It times the emulation, and not a card."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self.record()
+
+    def record(self, stream: Stream | None = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end: Event) -> float:
+        return 1000 * (end._seconds - self._seconds)
+
+    def synchronize(self) -> None:
+        pass
+
+    def wait(self, stream: Stream | None = None) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+
 def _module(name: str, **members: Any) -> ModuleType:
     module = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
     vars(module).update(members)
@@ -39,14 +63,20 @@ def _module(name: str, **members: Any) -> ModuleType:
 
 def _device_module(target: Target) -> ModuleType:
     default_stream, cores = Stream(), target.vector_cores
+    name = target.name.replace("Ascend910_", "Ascend950PR_")
+    properties = SimpleNamespace(name=name, vector_core_num=cores, cube_core_num=cores // 2)
     return _module(
         "torch_npu.npu",
+        Event=Event,
+        default_stream=lambda device=None: default_stream,
+        device=contextlib.nullcontext,
+        get_device_properties=lambda device=None: properties,
         Stream=Stream,
         current_device=lambda: 0,
         current_stream=lambda device=None: default_stream,
         device_count=lambda: 1,
         empty_cache=lambda: None,
-        get_device_name=lambda device=None: target.name.replace("Ascend910_", "Ascend950PR_"),
+        get_device_name=lambda device=None: name,
         get_soc_version=lambda: SOC_VERSION,
         get_stream_limit=lambda stream: {"vector_core_num": cores, "cube_core_num": cores // 2},
         is_available=lambda: True,
@@ -62,8 +92,10 @@ def _modules(target: Target) -> dict[str, ModuleType]:
     platform = _module("pypto_pro.runtime.platform", NpuArch=NpuArch, get_platform_info=lambda: info)
     tilingkey = _module("pypto_pro.runtime.tilingkey", TilingKeyField=TilingKeyField)
     runtime = _module("pypto_pro.runtime", platform=platform, tilingkey=tilingkey)
+    errors = _module("pypto_pro._errors", **CLASSES)
     others = (
-        _module("pypto_pro", language=npujax.language, runtime=runtime),
+        errors,
+        _module("pypto_pro", language=npujax.language, runtime=runtime, _errors=errors),
         _module("pypto", options=lambda **compiler_options: lambda function: function),
         _module("torch_npu", npu=npu),
     )

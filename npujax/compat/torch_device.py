@@ -1,4 +1,4 @@
-"""Makes torch accept the device "npu". Such tensors live on the CPU, and say so.
+"""Makes torch accept the device "npu". Such tensors live on the CPU.
 
 Moving a tensor to or from the device copies it, as it really would. Otherwise a kernel would overwrite the
 host tensor from which a test computes its expected values. So each storage records which side it is on.
@@ -7,6 +7,7 @@ host tensor from which a test computes its expected values. So each storage reco
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -19,7 +20,8 @@ _MARK = "npujax_on_device"
 
 
 def _names_npu(value: Any) -> bool:
-    return isinstance(value, str) and value.partition(":")[0] == "npu"
+    """A bare number is the index of a card."""
+    return type(value) is int or (isinstance(value, str) and value.partition(":")[0] == "npu")
 
 
 def _storages(value: Any) -> list[Any]:
@@ -38,34 +40,56 @@ def _to_npu(tensor: Any, device: Any = None, **how: Any) -> Any:
     return tensor.to("npu", **how)
 
 
-class _NpuDevice(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.device = torch.device("cpu")  # this very object stands for `torch.device("npu")`
+class _Device(str):
+    """The `.device` of a tensor on the device. torch takes it as it takes any other name."""
 
+    type = "npu"
+    index = 0  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return "device(type='npu', index=0)"
+
+    def __enter__(self) -> Any:
+        _defaults.append(self)
+        return self
+
+    def __exit__(self, *problem: Any) -> None:
+        _defaults.pop()
+
+
+_DEVICE = _Device("npu:0")
+_defaults: list[Any] = [None]  # where a tensor is made if its factory is not told
+
+
+class _NpuDevice(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if function is torch.device:
             return (
-                self.device
-                if _names_npu(args[0] if args else kwargs.get("type"))
-                else function(*args, **kwargs)
+                _DEVICE if _names_npu(args[0] if args else kwargs.get("type")) else function(*args, **kwargs)
             )
         inputs = _storages([*args, *kwargs.values()])
         was_on_device = any(hasattr(storage, _MARK) for storage in inputs)
         if getattr(function, "__self__", None) is torch.Tensor.device and was_on_device:
-            return self.device
+            return _DEVICE
         destination = "cpu" if function is torch.Tensor.cpu else kwargs.get("device")
-        if function is torch.Tensor.to and len(args) > 1 and isinstance(args[1], str | torch.device):
+        destination = _defaults[-1] if destination is None and not inputs else destination
+        if (
+            function is torch.Tensor.to
+            and len(args) > 1
+            and type(args[1]) in (str, int, _Device, torch.device)
+        ):
             destination, args = args[1], (args[0], "cpu" if _names_npu(args[1]) else args[1], *args[2:])
-        elif function is torch.Tensor.to and len(args) > 1 and isinstance(args[1], torch.Tensor):
+        elif (
+            function in (torch.Tensor.to, torch.Tensor.type_as)
+            and len(args) > 1
+            and isinstance(args[1], torch.Tensor)
+        ):
             was_on_device = _is_on_device(args[0])
             destination = "npu" if _is_on_device(args[1]) else "cpu"
         if _names_npu(kwargs.get("device")):
             kwargs["device"] = "cpu"
-        on_device = (
-            was_on_device if destination is None else _names_npu(destination) or destination is self.device
-        )
+        on_device = was_on_device if destination is None else _names_npu(destination)
         result = function(*args, **kwargs)
         if on_device != was_on_device and any(new is old for new in _storages(result) for old in inputs):
             result = result.clone()
@@ -75,13 +99,52 @@ class _NpuDevice(TorchFunctionMode):
         return result
 
 
+def _seeing_npu(function: Any) -> Any:
+    """torch switches its modes off inside `backward`, and has none in a new thread."""
+
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        with _NpuDevice():
+            return function(*arguments, **keywords)
+
+    return wrapped
+
+
+def _move_module(original: Any) -> Any:
+    def to(module: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not _names_npu(arguments[0] if arguments else keywords.get("device")):
+            return original(module, *arguments, **keywords)
+        keywords.pop("device", None)
+        return original(module, "cpu", *arguments[1:], **keywords)._apply(_to_npu)
+
+    return to
+
+
+def _set_default_device(device: Any) -> None:
+    _defaults[0] = device if _names_npu(device) else None
+
+
+class _Generator(torch.Generator):
+    def __new__(cls, device: Any = "cpu") -> Any:
+        return super().__new__(cls, "cpu" if _names_npu(device) else device)
+
+
 @contextlib.contextmanager
 def npu_device(npu: ModuleType) -> Iterator[None]:
     vars(npu).update(manual_seed=torch.manual_seed, manual_seed_all=torch.manual_seed)
+    backward = torch.autograd.function.BackwardCFunction
     with (
         mock.patch.object(torch, "npu", npu, create=True),
         mock.patch.object(torch.Tensor, "npu", _to_npu, create=True),
         mock.patch.object(torch.Tensor, "is_npu", property(_is_on_device), create=True),
+        mock.patch.object(torch.nn.Module, "to", _move_module(torch.nn.Module.to)),
+        mock.patch.object(torch.nn.Module, "npu", lambda module, device=None: module.to("npu"), create=True),
+        mock.patch.object(backward, "apply", _seeing_npu(backward.apply)),
+        mock.patch.object(threading.Thread, "run", _seeing_npu(threading.Thread.run)),
+        mock.patch.object(torch, "set_default_device", _set_default_device),
+        mock.patch.object(torch, "Generator", _Generator),
         _NpuDevice(),
     ):
-        yield
+        try:
+            yield
+        finally:
+            _set_default_device(None)

@@ -10,10 +10,17 @@ from npujax.simt.frontend import intrinsics as _intrinsics
 from npujax.simt.source import simt_function as _simt_function
 from npujax.simt.source import vector_function
 from npujax.simt.types import (
+    AtomicType,
+    CacheLine,
+    DcciDst,
+    FillPadMode,
+    MemDsb,
     MemorySpace,
     PipeType,
     Ptr,
+    QuantMode,
     RoundMode,
+    SyncAllMode,
     SyncCoreType,
     Tensor,
     TensorLayout,
@@ -23,26 +30,22 @@ from npujax.simt.types import (
     TilingKeyField,
 )
 
-DT_BOOL = _dtypes.BOOL
-DT_INT8, DT_INT16, DT_INT32, DT_INT64 = _dtypes.I8, _dtypes.I16, _dtypes.I32, _dtypes.I64
-DT_UINT8, DT_UINT16, DT_UINT32, DT_UINT64 = _dtypes.U8, _dtypes.U16, _dtypes.U32, _dtypes.U64
-DT_FP16, DT_BF16, DT_FP32 = _dtypes.F16, _dtypes.BF16, _dtypes.F32
+_of = _types.DataType.of
+DT_BOOL = _of(_dtypes.BOOL)
+DT_INT8, DT_INT16, DT_INT32, DT_INT64 = map(_of, (_dtypes.I8, _dtypes.I16, _dtypes.I32, _dtypes.I64))
+DT_UINT8, DT_UINT16, DT_UINT32, DT_UINT64 = map(_of, (_dtypes.U8, _dtypes.U16, _dtypes.U32, _dtypes.U64))
+DT_FP16, DT_BF16, DT_FP32 = map(_of, (_dtypes.F16, _dtypes.BF16, _dtypes.F32))
+DT_FP8E4M3FN, DT_FP8E5M2 = map(_of, (_dtypes.F8E4M3FN, _dtypes.F8E5M2))
 ND, DN, NZ = TensorLayout.ND, TensorLayout.DN, TensorLayout.NZ
 STATIC, DYNAMIC = _types.Extent.STATIC, _types.Extent.DYNAMIC
 Input, Output = _types.Direction.Input, _types.Direction.Output
 
-_STORAGE_ONLY = (
-    "INT4",
-    "UINT4",
-    "FP4",
-    "FP4E2M1",
-    "FP4E1M2",
-    "HF4",
-    "HF8",
-    "FP8E4M3FN",
-    "FP8E5M2",
-    "FP8E8M0",
-)
+_STORAGE_ONLY = ("INT4", "UINT4", "FP4", "FP4E2M1", "FP4E1M2", "HF4", "HF8", "FP8E8M0")
+
+
+def inline(function: _Any) -> _Any:
+    """Plain functions are inlined with or without it."""
+    return function
 
 
 def _functions(prefix: str) -> dict[str, _types.Intrinsic]:
@@ -74,9 +77,49 @@ def __dir__() -> list[str]:
 
 
 __all__ = [
-    "DN", "DT_BF16", "DT_BOOL", "DT_FP16", "DT_FP32", "DT_INT8", "DT_INT16", "DT_INT32", "DT_INT64",
-    "DT_UINT8", "DT_UINT16", "DT_UINT32", "DT_UINT64", "DYNAMIC", "ND", "NZ", "STATIC", "Input",
-    "MemorySpace", "Output", "PipeType", "Ptr", "RoundMode", "SyncCoreType", "Tensor", "TensorLayout",
-    "Tile", "TilePad", "TileType", "TilingKeyField", "jit", "simt", "system", "vector_function",
+    "DN",
+    "DT_BF16",
+    "DT_BOOL",
+    "DT_FP8E4M3FN",
+    "DT_FP8E5M2",
+    "DT_FP16",
+    "DT_FP32",
+    "DT_INT8",
+    "DT_INT16",
+    "DT_INT32",
+    "DT_INT64",
+    "DT_UINT8",
+    "DT_UINT16",
+    "DT_UINT32",
+    "DT_UINT64",
+    "DYNAMIC",
+    "ND",
+    "NZ",
+    "STATIC",
+    "AtomicType",
+    "CacheLine",
+    "DcciDst",
+    "FillPadMode",
+    "Input",
+    "MemDsb",
+    "MemorySpace",
+    "Output",
+    "PipeType",
+    "Ptr",
+    "QuantMode",
+    "RoundMode",
+    "SyncAllMode",
+    "SyncCoreType",
+    "Tensor",
+    "TensorLayout",
+    "Tile",
+    "TilePad",
+    "TileType",
+    "TilingKeyField",
+    "inline",
+    "jit",
+    "simt",
+    "system",
+    "vector_function",
 ]  # fmt: skip
 __all__ += [name for name, value in _FROM_TABLES.items() if getattr(value, "supported", False)]

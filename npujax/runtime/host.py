@@ -1,12 +1,16 @@
 """The caller's own NumPy arrays and torch tensors, which a launch writes in place."""
 
+import dataclasses
 import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from npujax.diagnostics import Location, error
 from npujax.ops.dtypes import DTYPES
+from npujax.runtime.arrays import scalar_argument
+from npujax.simt.frontend.kernel import Declaration
 
 _BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES}
 
@@ -16,11 +20,39 @@ def as_numpy(value: Any, name: str, at: Location | None) -> Any:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return value
-    dtype = _BY_NUMPY_NAME.get(str(value.dtype).removeprefix("torch."))
+    dtype = _BY_NUMPY_NAME.get(str(value.dtype).removeprefix("torch.").replace("float4_e2m1fn_x2", "uint8"))
     if dtype is None or value.device.type != "cpu" or value.layout != torch.strided:
         raise error("type", f"{name} must be a dense CPU tensor of a real type, not {value.type()}", at)
     # torch will not hand over the types that NumPy itself lacks, such as bfloat16.
     return value.detach().view(getattr(torch, dtype.signed.numpy.name)).numpy().view(dtype.numpy)
+
+
+def without_struct(
+    arguments: Sequence[Any], named: Mapping[str, Any], declarations: Sequence[Declaration]
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """Pass each field of a tiling struct as an argument of its own, if the caller has not."""
+    fields = [declaration for declaration in declarations if "." in declaration.name]
+    if not fields:
+        return arguments, named
+    name, others = fields[0].name.partition(".")[0], dict(named)
+    if name in named:
+        struct = others.pop(name)
+    elif arguments and dataclasses.is_dataclass(arguments[-1]):
+        *arguments, struct = arguments
+    else:
+        return arguments, named
+    return arguments, others | {field.name.replace(".", "__"): _field(struct, field) for field in fields}
+
+
+def _field(struct: Any, field: Declaration) -> Any:
+    value = getattr(struct, field.name.partition(".")[2], None)
+    if value is None:
+        raise error("type", f"{field.name} is missing from this {type(struct).__name__}", field.at)
+    if not isinstance(value, list | tuple):
+        return value
+    return np.array(
+        [scalar_argument(item, field.dtype, field.name, field.at) for item in value], field.dtype.numpy
+    )
 
 
 def same_memory(a: Any, b: Any) -> bool:

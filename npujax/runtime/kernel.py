@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from npujax.diagnostics import Diagnostic, Error, did_you_mean, error
+from npujax.diagnostics import Diagnostic, Error, KernelWarning, did_you_mean, error
 from npujax.runtime import host
+from npujax.runtime.kernel_errors import as_upstream_raises
 from npujax.runtime.kernel_function import KernelFunction, KernelOptions
 from npujax.simt.definition import Definition
 from npujax.simt.source import Source
@@ -19,15 +21,18 @@ _WITHOUT_EFFECT = ("name", "compile_timeout", "sanitizer", "sk_cap", "schedmode"
 
 # Launch syntax has no place for options, so `npujax run` and `pytest --npujax` put theirs here.
 _launch_options = [KernelOptions()]
+_launches_are_checked = [False]
 
 
 @contextlib.contextmanager
-def launching_with(**options: Any) -> Iterator[KernelOptions]:
+def launching_with(*, check: bool = False, **options: Any) -> Iterator[KernelOptions]:
     _launch_options.append(_launch_options[-1].updated(**options))
+    _launches_are_checked.append(check or _launches_are_checked[-1])
     try:
         yield _launch_options[-1]
     finally:
         _launch_options.pop()
+        _launches_are_checked.pop()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +42,22 @@ class Launch:
     function: KernelFunction
 
     def __call__(self, /, *arguments: Any, **named: Any) -> None:
-        call = self.function.bind(arguments, named, share_memory=True)
-        for output in call.facts.outputs:
-            host.check_writable(output.name, call.given, output.at)
-        for name, result in self.function.finish(call).items():
-            host.write_back(call.given[name], result)
+        with as_upstream_raises():
+            call = self.function.bind(arguments, named, share_memory=True)
+            for output in call.facts.outputs:
+                host.check_writable(output.name, call.given, output.at)
+            if _launches_are_checked[-1]:
+                _report(self.function.check(call), self.function.findings(call.facts))
+            for name, result in self.function.finish(call).items():
+                host.write_back(call.given[name], result)
+
+
+def _report(found: list[Diagnostic], always_reported: list[Diagnostic]) -> None:
+    if any(finding.severity == "error" for finding in found):
+        raise Error(*found)
+    for finding in found:
+        if finding not in always_reported:
+            warnings.warn(str(finding), KernelWarning, stacklevel=3)
 
 
 class Kernel:
@@ -56,13 +72,16 @@ class Kernel:
         self[1](*arguments, **named)
 
     def __getitem__(self, launch: Any) -> Launch:
+        with as_upstream_raises():
+            return self._launch(launch)
+
+    def _launch(self, launch: Any) -> Launch:
         stream, blocks, *choices = launch if isinstance(launch, tuple) and len(launch) > 1 else (None, launch)
         definition = self.definition
         definition.check_options()
         wanted = ["tiling_key"] * bool(definition.tiling_key) + ["datatype"] * bool(definition.datatype)
         if (
-            is_integer(stream)
-            or isinstance(stream, tuple | list)
+            not (stream is None or hasattr(stream, "synchronize"))
             or blocks is None
             or len(choices) != len(wanted)
         ):

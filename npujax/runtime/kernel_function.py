@@ -6,33 +6,39 @@ import dataclasses
 import functools
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, KernelWarning, error
+from npujax.ops.chip import chip_of
 from npujax.ops.dtypes import BY_NUMPY, I64, U32, U64
 from npujax.options import Options
 from npujax.runtime import host
 from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
+from npujax.runtime.kernel_check import Trace, overlapping_tiles
 from npujax.runtime.kernel_plan import parameters, plan_facts
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.plan import Plan
 from npujax.simt import ir
+from npujax.simt.contraction import contract_products
 from npujax.simt.definition import Variant
-from npujax.simt.facts import Facts
+from npujax.simt.facts import Facts, analyse
 from npujax.simt.frontend.kernel import Argument, Declaration, check_argument
 from npujax.simt.resources import launch_findings
 from npujax.simt.types import is_integer
 from npujax.targets import KERNEL_TARGET, Target
 
 if TYPE_CHECKING:
-    from npujax.ops.faults import Faults, Outcome
+    from npujax.ops.faults import Faults
     from npujax.runtime.executable import Executable
+    from npujax.simt.grid.lanes import Run
 
-_SHARED_OPTIONS = frozenset({"target", "mode", "block_dim", "order_seed", "max_bytes"})
+_SHARED_OPTIONS = frozenset(
+    {"target", "mode", "block_dim", "saturate", "contract", "order_seed", "max_bytes"}
+)
 
 
 @dataclass(frozen=True)
@@ -60,8 +66,6 @@ class KernelOptions(Options):
                 raise error(
                     "unsupported", f"the option {name} is for graphs; PyPTO Pro kernels do not take it"
                 )
-        if shared.mode == "compiled":
-            raise error("unsupported", 'PyPTO Pro kernels run in the modes "source" and "float64" only')
         limits: dict[str, Any] = {name: int(value) for name, value in own.items() if value}
         return dataclasses.replace(shared, **limits)
 
@@ -136,12 +140,15 @@ class KernelFunction:
 
     def bind(self, arguments: Sequence[Any], named: Mapping[str, Any], *, share_memory: bool = False) -> Call:
         declarations, kind = self.variant.declarations, inspect.Parameter.POSITIONAL_OR_KEYWORD
-        signature = inspect.Signature([inspect.Parameter(d.name, kind) for d in declarations])
+        # The dot in the name of a tiling struct's field cannot be in a keyword.
+        keywords = {d.name: d.name.replace(".", "__") for d in declarations}
+        signature = inspect.Signature([inspect.Parameter(keyword, kind) for keyword in keywords.values()])
         try:
+            arguments, named = host.without_struct(arguments, named, declarations)
             bound = signature.bind(*arguments, **named).arguments
         except TypeError as problem:
             raise error("usage", f"{self._signature}: {problem}", self.variant.definition.at) from None
-        given = {d.name: host.as_numpy(bound[d.name], d.name, d.at) for d in declarations}
+        given = {d.name: host.as_numpy(bound[keywords[d.name]], d.name, d.at) for d in declarations}
         arrays = [self._typed(declaration, given[declaration.name]) for declaration in declarations]
         tensors = {
             n: given[d.name] for n, d in enumerate(declarations) if d.kind != "scalar" and share_memory
@@ -162,6 +169,9 @@ class KernelFunction:
             if declaration.is_untyped:
                 dtype = BY_NUMPY.get(getattr(value, "dtype", dtype.numpy), dtype)
             return tensor_argument(value, dtype, declaration.name, declaration.at, float64=float64)
+        if is_integer(value) and not dtype.is_float and not dtype.limits[0] <= int(value) <= dtype.limits[1]:
+            message = f"{declaration.name} is {value}, which does not fit in {dtype.numpy.name}"
+            raise error("type", message, declaration.at)
         if is_traced(value) and value.weak_type and value.dtype == np.int32 and dtype in (U32, I64, U64):
             import jax
 
@@ -178,9 +188,28 @@ class KernelFunction:
             found = self.findings(call.facts)
         except Error as refusal:
             return refusal.diagnostics
-        if call.can_run and all(finding.severity == "warning" for finding in found):
-            found += self._run(call)[1].diagnostics
-        return found
+        can_run = call.can_run and all(finding.severity == "warning" for finding in found)
+        found += overlapping_tiles(call.facts)
+        if not can_run:
+            return found
+        if (
+            any(isinstance(statement, ir.While) for statement in call.facts.statements)
+            and not call.facts.prints
+        ):
+            faults = self._run(call)[1].diagnostics  # an endless loop shows much sooner without a trace
+            if faults and faults[0].code == "no-progress":
+                return found + faults
+        return found + self._trace(call).findings()
+
+    def writers(self, *arguments: Any) -> dict[str, tuple[Any, Any]]:
+        """For each output, the block and the thread that last wrote each element; -1 where there is none."""
+        return self._trace(self.bind(arguments, {})).writers()
+
+    def _trace(self, call: Call) -> Trace:
+        if any(map(is_traced, call.arrays)):
+            raise error("usage", "a check needs concrete arrays; call it outside jit, vmap and grad")
+        facts, run = _traced(call.facts, self.options)
+        return Trace(facts, self.options.blocks, self.options.max_bytes, functools.partial(run, call.arrays))
 
     def with_faults(self, /, *arguments: Any, **named: Any) -> tuple[dict[str, Any], Faults]:
         call = self.bind(arguments, named)
@@ -205,23 +234,50 @@ class KernelFunction:
     def _run(self, call: Call) -> tuple[dict[str, Any], Faults]:
         results, faults, _ = _executable(call.facts, self.options)(*call.arrays)
         assert faults is not None
+        if call.facts.prints and not is_traced(faults.site):
+            import jax
+
+            jax.effects_barrier()
         return dict(zip((output.name for output in call.facts.outputs), results, strict=True)), faults
+
+
+def _settings(facts: Facts, options: KernelOptions) -> Run:
+    from npujax.ops.numerics import Numerics
+    from npujax.simt.grid.lanes import Run
+
+    facts = analyse(contract_products(facts.program)) if options.contract else facts
+    lanes = options.blocks * max((s.threads for s in facts.statements if isinstance(s, ir.Launch)), default=1)
+    max_steps = options.max_steps or min(max(2**32 // lanes, 2**15), 2**22)  # well under a minute of work
+    numerics = Numerics(float64=options.mode == "float64", chip=chip_of(options.chip, options))
+    return Run(facts, numerics, options.blocks, options.order_seed, max_steps, options.max_gradient_steps)
 
 
 @functools.lru_cache(maxsize=256)
 def _executable(facts: Facts, options: KernelOptions) -> Executable:
-    from npujax.ops.numerics import Numerics
     from npujax.runtime.executable import Executable
-    from npujax.simt.grid.lanes import Run
     from npujax.simt.grid.lower import run_grid
 
-    blocks = options.blocks
-    lanes = blocks * max((s.threads for s in facts.statements if isinstance(s, ir.Launch)), default=1)
-    max_steps = options.max_steps or min(max(2**31 // lanes, 2**12), 2**22)  # some seconds of work
+    run = _settings(facts, options)
+    return Executable(
+        lambda numerics, arrays: run_grid(dataclasses.replace(run, numerics=numerics), arrays),
+        run.numerics,
+        try_fast=not facts.prints,  # a second try would print again
+    )
 
-    def computation(numerics: Numerics, arrays: Sequence[Any]) -> Outcome:
-        return run_grid(
-            Run(facts, numerics, blocks, options.order_seed, max_steps, options.max_gradient_steps), arrays
-        )
 
-    return Executable(computation, Numerics(float64=options.mode == "float64"))
+@functools.lru_cache(maxsize=256)
+def _traced(
+    facts: Facts, options: KernelOptions
+) -> tuple[Facts, Callable[[Sequence[Any], int], list[Diagnostic]]]:
+    import jax
+
+    from npujax.simt.grid.lower import run_grid
+
+    run = dataclasses.replace(_settings(facts, options), traces=True)
+    compiled = jax.jit(functools.partial(run_grid, run))
+
+    def faults_of(arrays: Sequence[Any], recording: int) -> list[Diagnostic]:
+        with jax.enable_x64(True), jax.core.eval_context():
+            return jax.block_until_ready(compiled(arrays, np.int32(recording))).faults.diagnostics
+
+    return run.facts, faults_of

@@ -24,9 +24,10 @@ def plan_facts(facts: Facts, target: Target, mode: str, blocks: int) -> dict[str
         for statement in facts.statements
         if isinstance(statement, ir.Launch)
     ]
+    computes_on_tiles = any(isinstance(statement, ir.TileApply) for statement in facts.statements)
     kernel = {
         "name": program.name,
-        "kind": "SIMT" if launches else "SIMD",
+        "kind": ("SIMD+SIMT" if computes_on_tiles else "SIMT") if launches else "SIMD",
         "ops": dict(Counter(filter(None, map(_op_name, facts.statements)))),
         "tiling": {"block_dim": blocks},
         "launches": launches,
@@ -43,10 +44,12 @@ def _op_name(statement: ir.Statement) -> str | None:
         case ir.Transfer():
             return statement.direction
         case ir.TileApply():
-            return statement.op
+            return statement.name
         case ir.Atomic():
             return f"atomic_{statement.op}"
-        case ir.Sync():
+        case ir.Fill():
+            return "init_output"
+        case ir.Sync() if not statement.name.startswith("auto_"):
             return statement.name
     return "barrier" if isinstance(statement, ir.Barrier) else None
 
@@ -54,7 +57,7 @@ def _op_name(statement: ir.Statement) -> str | None:
 def _ub_map(facts: Facts, target: Target) -> layout.Layout:
     """The author has placed the tiles, and each is live throughout."""
     buffers, offsets = [], []
-    for tile in facts.program.tiles:
+    for tile in {(each.at, each.addresses): each for each in facts.program.tiles}.values():
         logical = math.prod(tile.shape) * tile.dtype.itemsize
         for slot, address in enumerate(tile.addresses):
             name = f"{tile.name}[{slot}]" if len(tile.addresses) > 1 else tile.name
@@ -68,9 +71,9 @@ def _ub_map(facts: Facts, target: Target) -> layout.Layout:
 
 def parameters(variant: Variant, facts: Facts | None) -> list[Parameter]:
     """Only a specialisation tells how a tensor is used; without one, all count as read."""
-    uses = _uses(facts) if facts else {}
+    used = uses(facts) if facts else {}
     return [
-        Parameter(each.name, variant.element_type(each), _shape(each), uses.get(each.name, "read"))
+        Parameter(each.name, variant.element_type(each), _shape(each), used.get(each.name, "read"))
         for each in variant.declarations
     ]
 
@@ -82,14 +85,14 @@ def _shape(declaration: Declaration) -> tuple[int | str, ...] | None:
     return tuple(int(dim) if is_integer(dim) else f"{declaration.name}.{n}" for n, dim in enumerate(dims))
 
 
-def _uses(facts: Facts) -> dict[str, Use]:
+def uses(facts: Facts) -> dict[str, Use]:
     found: dict[str, set[Use]] = {}
     for statement in facts.statements:
-        is_atomic = isinstance(statement, ir.Atomic)
+        is_atomic = isinstance(statement, ir.Atomic) or getattr(statement, "direction", "") == "atomic_store"
         accesses: list[tuple[ir.View, Use]] = [(view, "read") for view in ir.views_read(statement)]
         accesses += [(view, "written") for view in ir.views_written(statement)]
         for view, use in accesses:
             if view.allocation.space == "GM":
                 found.setdefault(view.allocation.name, set()).add("accumulated" if is_atomic else use)
     order: tuple[Use, ...] = ("read", "accumulated", "written")
-    return {name: min(uses, key=order.index) for name, uses in found.items()}
+    return {name: min(kinds, key=order.index) for name, kinds in found.items()}

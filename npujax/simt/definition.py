@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from npujax.diagnostics import Error, Location, error
-from npujax.ops.dtypes import DType
+from npujax.ops.dtypes import BY_NAME, DType
+from npujax.simt.constants import fold_constants
 from npujax.simt.facts import Facts, analyse
 from npujax.simt.frontend.kernel import Argument, Declaration, declarations, read_kernel
 from npujax.simt.source import Source
-from npujax.simt.types import NpuArch, TilingKeyField, is_integer
+from npujax.simt.types import DataType, NpuArch, TilingKeyField, is_integer
 from npujax.simt.undefined import guard_shuffles
 
 Choices = tuple[tuple[str, Any], ...]
@@ -48,9 +49,11 @@ class Definition:
         chosen = dict(dtypes)
         if chosen.keys() != self.datatype.keys() or not all(isinstance(t, DType) for t in chosen.values()):
             raise self._refuse(f"takes a pl.DT_* type for each of {list(self.datatype)}, but got {chosen}")
-        constants = dict(key) | {self.datatype[parameter]: dtype for parameter, dtype in dtypes}
+        constants = dict(key) | {self.datatype[parameter]: DataType.of(dtype) for parameter, dtype in dtypes}
         declared = tuple(
-            dataclasses.replace(d, dtype=chosen[d.name]) if d.name in chosen and d.kind != "pointer" else d
+            dataclasses.replace(d, dtype=BY_NAME[chosen[d.name].name])
+            if d.name in chosen and d.kind != "pointer"
+            else d
             for d in declarations(self.source, constants)
         )
         return Variant(self, constants, declared)
@@ -89,7 +92,11 @@ class Variant:
     def element_type(self, declaration: Declaration) -> DType:
         """For a pointer to bytes, that is the type which the launch names for it."""
         variable = self.definition.datatype.get(declaration.name)
-        return self.constants[variable] if variable and declaration.is_untyped else declaration.dtype
+        return (
+            BY_NAME[self.constants[variable].name]
+            if variable and declaration.is_untyped
+            else declaration.dtype
+        )
 
     def specialise(self, arguments: tuple[Argument, ...]) -> Facts:
         return _specialise(self, arguments)
@@ -101,7 +108,7 @@ def _specialise(variant: Variant, arguments: tuple[Argument, ...]) -> Facts:
     program = read_kernel(
         kernel.source, variant.constants, variant.declarations, arguments, kernel.auto_mutex
     )
-    return analyse(guard_shuffles(program))
+    return analyse(fold_constants(guard_shuffles(program)))
 
 
 class _Key(tuple[int, ...]):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -28,17 +29,49 @@ class Facts:
     layout: Layout
     statements: tuple[ir.Statement, ...]
     numbers: dict[ir.Statement, int]  # from 1, in source order
-    watches: dict[ir.While, Watch]
+    watches: dict[ir.While | ir.For, Watch]
     awaited: frozenset[Buffer]  # by some `while` loop; if there are any, threads may have to take turns
     independent: frozenset[ir.For]
     used: frozenset[ir.Var]
     loaded: frozenset[ir.Var]  # straight from memory
+    written: frozenset[Buffer]
     outputs: tuple[ir.Parameter, ...]
 
     @property
     def detail_count(self) -> int:
         """A fault's details are its block, its thread, and two words for each value in its message."""
-        return 2 + 2 * max([1, *(len(s.values) for s in self.statements if isinstance(s, ir.Require))])
+        counts = [len(s.values) for s in self.statements if isinstance(s, ir.Require)]
+        counts += [3 for s in self.statements if isinstance(s, ir.TileApply) and s.fault]
+        return 2 + 2 * max([1, *counts])
+
+    @property
+    def prints(self) -> bool:
+        return any(isinstance(statement, ir.Print | ir.Dump) for statement in self.statements)
+
+    @functools.cached_property
+    def block_barriers(self) -> list[ir.Barrier]:
+        """The calls of `sync_all`."""
+        launches = [statement for statement in self.statements if isinstance(statement, ir.Launch)]
+        inside = {inner for launch in launches for inner in ir.walk(launch.body)}
+        return [s for s in self.statements if isinstance(s, ir.Barrier) and s not in inside]
+
+    @functools.cached_property
+    def takes_turns(self) -> bool:
+        """Whether lanes may have to wait for others: on memory, or at different calls of `sync_all`."""
+        compound = (s for s in self.statements if isinstance(s, ir.If | ir.For | ir.While))
+        may_differ = len(self.block_barriers) > 1 and any(
+            inner in self.block_barriers for s in compound for inner in ir.walk((s,))
+        )
+        return bool(self.awaited) or may_differ
+
+    def other_arms(self, statement: ir.Statement) -> Iterator[tuple[int, int]]:
+        """The first and last number in each arm that a lane did not take on its way to `statement`."""
+        for branch in self.statements:
+            if isinstance(branch, ir.If):
+                for taken, other in ((branch.then, branch.otherwise), (branch.otherwise, branch.then)):
+                    if other and statement in ir.walk(taken):
+                        numbers = [self.numbers[inner] for inner in ir.walk(other)]
+                        yield numbers[0], numbers[-1]
 
     def site(self, statement: ir.Statement, fault: Fault) -> int:
         return self.numbers[statement] * len(Fault) + fault
@@ -66,6 +99,7 @@ def analyse(program: ir.Program) -> Facts:
         independent=independent_loops(program, layout),
         used=frozenset(variable for statement in statements for variable in ir.used(statement)),
         loaded=frozenset(s.result for s in statements if isinstance(s, ir.Load | ir.Atomic)),
+        written=frozenset(written),
         outputs=tuple(
             p for p in program.parameters if any(p.holds in buffer.allocations for buffer in written)
         ),
@@ -76,7 +110,12 @@ def _describe(statement: ir.Statement, fault: Fault, values: list[int], in_launc
     at, member = statement.at, "thread" if in_launch else "block"
     if fault is Fault.TOO_MANY_STEPS:
         message = f"this loop has not ended, and the kernel's `while` loops have run {values[0]} iterations"
-        return diagnostic("no-progress", message, at, help="if it does end, raise the option max_steps")
+        if isinstance(statement, ir.For):
+            message = f"this loop has {values[0]:,} iterations; a bound may have wrapped around"
+        hint = (
+            "if it does end, raise the option max_steps: `npujax run --max-steps N`, or in npujax.as_function"
+        )
+        return diagnostic("no-progress", message, at, help=hint)
     if fault is Fault.TOO_MANY_GRADIENT_STEPS:
         message = f"differentiating this takes more than {values[0]} steps"
         return diagnostic("limit", message, at, help="raise the option max_gradient_steps")
@@ -87,6 +126,9 @@ def _describe(statement: ir.Statement, fault: Fault, values: list[int], in_launc
         return diagnostic(
             statement.code, statement.message.format(*shown), at, help=statement.help, index=index
         )
+    if isinstance(statement, ir.TileApply) and statement.fault:
+        code, message = statement.fault
+        return diagnostic(code, message.format(*values), at, index=tuple(values[1:3]))
     if isinstance(statement, ir.Barrier):
         message = f"this {member} does not reach the barrier, at which {values[0]} others wait"
         hint = f"every {member} must reach it equally often: look for a branch, `break` or `return` before it"

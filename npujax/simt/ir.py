@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,12 +18,14 @@ from npujax.ops.dtypes import DType
 from npujax.ops.modes import Overflow, Rounding
 
 WARP_SIZE = 32
+MUTEX_IDS = 32
 
 
 @dataclass(frozen=True)
 class Const:
     value: int | float  # one that `dtype` can represent
     dtype: DType
+    is_literal: bool = dataclasses.field(default=False, compare=False)  # written without a type
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,11 +69,30 @@ class View:
 
 @dataclass(frozen=True)
 class Region:
-    """The valid rows and columns of a tile."""
+    """The rows and columns of a tile that a statement touches. The view's shape bounds them."""
 
     view: View
     valid: tuple[Value, Value]
-    mutex_ids: tuple[Value, ...] = ()
+    name: str
+    whole: tuple[int, ...] | None  # the tile's physical shape; None for a part of one
+
+
+@dataclass(frozen=True)
+class Step:
+    """A row of the op tables in a tile formula. A bare number stands for that operand."""
+
+    op: str
+    operands: tuple[Formula, ...]
+
+
+@dataclass(frozen=True)
+class Convert:
+    operand: Formula
+    dtype: DType
+    rounding: Rounding
+
+
+Formula = int | Step | Convert
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,28 +210,70 @@ class Barrier(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Sync(Statement):
-    """A fence, flag, pipe barrier or mutex call. Running in program order satisfies them all."""
+    """A fence, flag, pipe barrier or mutex call. Running in program order satisfies them all.
+
+    Auto Mutex puts an "auto_lock" and an "auto_unlock" around an operation. Their ids may repeat, a negative
+    one stands for none, and those from `MUTEX_IDS` on number `Program.auto_ranges`.
+    """
 
     name: str
     pipes: tuple[str, ...] = ()
-    id: Value | None = None
+    ids: tuple[Value, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Transfer(Statement):
-    """Copies between a tile and the window at `offsets` on the last axes of a tensor."""
+    """Copies or adds between a tile and the window of a tensor that starts at the view's offset."""
 
-    direction: Literal["load", "store"]
+    direction: Literal["load", "store", "atomic_store"]
     tile: Region
     tensor: View
-    offsets: tuple[Value, ...]
+    strides: tuple[Value, Value]  # between the window's rows, and between its columns
+
+
+@dataclass(frozen=True, eq=False)
+class Fill(Statement):
+    """Sets the first `size` elements of a flat view."""
+
+    view: View
+    size: Value
+    value: Value
 
 
 @dataclass(frozen=True, eq=False)
 class TileApply(Statement):
-    op: str
-    out: Region
+    name: str  # as the kernel calls it
+    rule: str  # how to run it
+    outs: tuple[Region, ...]
     operands: tuple[Region | Value, ...]
+    settings: tuple[Any, ...] = ()  # for the rule "map", a formula for each of `outs`
+    scratch: tuple[Region, ...] = ()  # left undefined
+    fault: tuple[str, str] | None = None  # a code, and a message over an element's value, row and column
+
+    @property
+    def out(self) -> Region:
+        return self.outs[-1]
+
+    @property
+    def op(self) -> str:
+        """The row of the op tables that gives the result, or else the name."""
+        last = self.settings[-1] if self.rule == "map" else self.settings[0] if self.settings else None
+        return last.op if isinstance(last, Step) else last if type(last) is str else self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Print(Statement):
+    format: str  # for Python's % operator
+    values: tuple[Value, ...]
+    is_assertion: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Dump(Statement):
+    title: str
+    view: View  # the window starts at its offset
+    sizes: tuple[Value, ...]
+    strides: tuple[Value, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -256,7 +319,6 @@ class For(Statement):
 class Launch(Statement):
     name: str
     threads: int
-    tiles: tuple[Region, ...]  # the arguments that Auto Mutex may guard
     body: Body
 
 
@@ -276,7 +338,7 @@ class Program:
     parameters: tuple[Parameter, ...]
     tiles: tuple[Allocation, ...]
     body: Body
-    auto_mutex: bool
+    auto_ranges: tuple[tuple[int, int], ...]  # the bytes of each tile with mutex_ids="auto"
     warnings: tuple[Diagnostic, ...]
 
 
@@ -299,6 +361,15 @@ def walk(body: Body) -> Iterator[Statement]:
             yield from walk(inner)
 
 
+def rewritten(body: Body, rewrite: Callable[[Statement], Body]) -> Body:
+    """Put `rewrite(statement)` in the place of each statement, inner ones first."""
+    result: list[Statement] = []
+    for statement in body:
+        inner: dict[str, Any] = {name: rewritten(part, rewrite) for name, part in bodies(statement).items()}
+        result += rewrite(dataclasses.replace(statement, **inner) if inner else statement)
+    return tuple(result)
+
+
 def escapes(body: Body) -> list[Label]:
     """The labels outside `body` that it jumps to."""
     statements = list(walk(body))
@@ -312,8 +383,12 @@ def defined(statement: Statement) -> tuple[Var, ...]:
 
 def used(statement: Statement) -> list[Var]:
     """The variables that a statement itself reads, leaving out its bodies."""
+    return list(_variables(tuple(_inputs(statement).values())))
+
+
+def _inputs(statement: Statement) -> dict[str, Any]:
     names = [f.name for f in dataclasses.fields(statement) if f.name not in (*BODY_FIELDS, "result", "count")]
-    return list(_variables(tuple(getattr(statement, name) for name in names)))
+    return {name: getattr(statement, name) for name in names}
 
 
 def _variables(part: Any) -> Iterator[Var]:
@@ -323,18 +398,40 @@ def _variables(part: Any) -> Iterator[Var]:
         case View():
             yield from _variables(part.offset)
         case Region():
-            yield from _variables((part.view, part.valid, part.mutex_ids))
+            yield from _variables((part.view, part.valid))
         case tuple():
             for item in part:
                 yield from _variables(item)
 
 
+def substituted(statement: Statement, known: dict[Var, Const]) -> Statement:
+    """The statement, reading constants in place of these variables. Its bodies stay as they are."""
+
+    def replaced(part: Any) -> Any:
+        match part:
+            case Var():
+                return known.get(part, part)
+            case View():
+                return dataclasses.replace(part, offset=replaced(part.offset))
+            case Region():
+                return dataclasses.replace(part, view=replaced(part.view), valid=replaced(part.valid))
+            case tuple():
+                return tuple(map(replaced, part))
+        return part
+
+    return dataclasses.replace(
+        statement, **{name: replaced(part) for name, part in _inputs(statement).items()}
+    )
+
+
 def views_read(statement: Statement) -> tuple[View, ...]:
     match statement:
-        case Load() | Atomic():
+        case Load() | Atomic() | Dump():
             return (statement.view,)
+        case Transfer(direction="load"):
+            return (statement.tensor,)
         case Transfer():
-            return (statement.tensor if statement.direction == "load" else statement.tile.view,)
+            return (statement.tile.view, *[statement.tensor] * (statement.direction == "atomic_store"))
         case TileApply():
             return tuple(operand.view for operand in statement.operands if isinstance(operand, Region))
     return ()
@@ -342,10 +439,10 @@ def views_read(statement: Statement) -> tuple[View, ...]:
 
 def views_written(statement: Statement) -> tuple[View, ...]:
     match statement:
-        case Store() | Atomic():
+        case Store() | Atomic() | Fill():
             return (statement.view,)
         case Transfer():
             return (statement.tile.view if statement.direction == "load" else statement.tensor,)
         case TileApply():
-            return (statement.out.view,)
+            return tuple(region.view for region in statement.outs + statement.scratch)
     return ()

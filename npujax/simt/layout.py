@@ -40,9 +40,12 @@ def lay_out(program: ir.Program) -> Layout:
     for statement in ir.walk(program.body):
         for view in ir.views_read(statement) + ir.views_written(statement):
             dtypes.setdefault(view.allocation, {view.allocation.dtype}).add(view.dtype)
+    for parameter in program.parameters:  # one array may have been passed as two types
+        if isinstance(parameter.holds, ir.Allocation) and parameter.holds in dtypes:
+            dtypes[parameter.holds].add(parameter.dtype)
     groups: list[tuple[ir.Allocation, ...]] = []
     for allocation in dtypes:
-        touching = [group for group in groups if any(_overlap(allocation, other) for other in group)]
+        touching = [group for group in groups if any(overlap(allocation, other) for other in group)]
         groups = [group for group in groups if group not in touching]
         groups.append((*(other for group in touching for other in group), allocation))
     layout: Layout = {}
@@ -58,6 +61,6 @@ def written_by(body: ir.Body, layout: Layout) -> list[Buffer]:
     return list(dict.fromkeys(layout[view.allocation] for view in views))
 
 
-def _overlap(a: ir.Allocation, b: ir.Allocation) -> bool:
+def overlap(a: ir.Allocation, b: ir.Allocation) -> bool:
     pairs = ((x, y) for x in a.addresses for y in b.addresses)
     return a.space == b.space == "UB" and any(x < y + b.slot_bytes and y < x + a.slot_bytes for x, y in pairs)

@@ -22,6 +22,7 @@ class Source:
         if not inspect.isfunction(function):
             raise error("usage", f"only a function can be a kernel, not {function!r}")
         self._function = function
+        self.signature = inspect.signature(function)
         self._factory_names = _enclosing_variables(function.__code__)
         self.name: str = function.__name__
         self.file = function.__code__.co_filename

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,13 @@ PipeType = Enum("PipeType", "MTE1 MTE2 MTE3 M V S FIX ALL")
 TensorLayout = Enum("TensorLayout", "ND DN NZ ZN ZZ NN")
 TilePad = Enum("TilePad", "null zero max min")
 SyncCoreType = Enum("SyncCoreType", "AIV_ONLY AIC_ONLY MIX")
+SyncAllMode = Enum("SyncAllMode", "HARD SOFT")
+AtomicType = Enum("AtomicType", "AtomicNone AtomicAdd")
+FillPadMode = Enum("FillPadMode", "NORMAL EXPAND INPLACE")
+QuantMode = Enum("QuantMode", "SYM ASYM")
+CacheLine = Enum("CacheLine", "SINGLE_CACHE_LINE ENTIRE_DATA_CACHE")
+DcciDst = Enum("DcciDst", "AUTO CACHELINE_ALL CACHELINE_UB CACHELINE_OUT CACHELINE_ATOMIC")
+MemDsb = Enum("MemDsb", "ALL DDR UB SEQ")
 Direction = Enum("Direction", "Input Output")
 Extent = Enum("Extent", "STATIC DYNAMIC")
 
@@ -27,9 +35,60 @@ class NpuArch(Enum):
 
 @dataclass(frozen=True)
 class StorageType:
-    """An element type that exists upstream for storage only, and that npujax does not hold."""
+    """An element type that is for storage only, and that the op tables do not have."""
 
     name: str
+
+
+FP4 = StorageType("DT_FP4E2M1")  # held as bytes, the even element in the low half
+
+
+class _Answer(int):
+    """An attribute of `DType` that PyPTO has as a method."""
+
+    def __call__(self) -> int:
+        return int(self)
+
+
+class DataType(DType):
+    """A `pl.DT_*`: equal to its row of the op tables, and with PyPTO's methods."""
+
+    @classmethod
+    def of(cls, dtype: DType) -> DataType:
+        fields: dict[str, Any] = {
+            field.name: getattr(dtype, field.name) for field in dataclasses.fields(dtype)
+        }
+        fields["bits"] = _Answer(8 * dtype.itemsize)
+        return cls(**fields)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DType) and other.name == self.name
+
+    __hash__ = DType.__hash__
+
+    @property
+    def is_float(self) -> Any:
+        return _Answer(self.kind == "float")
+
+    def get_bit(self) -> int:
+        return int(self.bits)
+
+    def is_int(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    def is_signed_int(self) -> bool:
+        return self.kind == "int"
+
+    def is_unsigned_int(self) -> bool:
+        return self.kind == "uint"
+
+    is_signed, is_unsigned = is_signed_int, is_unsigned_int
+
+    def to_string(self) -> str:
+        return self.numpy.name.replace("float8_", "fp8").replace("bfloat", "bf").replace("float", "fp")
+
+    def to_c_type_string(self) -> str:
+        return {"f16": "half", "f32": "float", "i1": "bool"}.get(self.name, f"{self.numpy.name}_t")
 
 
 def is_integer(value: object) -> bool:
@@ -63,7 +122,7 @@ class TileType:
     """The shape and element type of a tile. It allocates nothing."""
 
     shape: Sequence[int]
-    dtype: DType
+    dtype: DType | StorageType
     target_memory: MemorySpace = MemorySpace.Vec
     valid_shape: Sequence[int] | None = None
     layout: TensorLayout | None = None

@@ -24,8 +24,11 @@ def fits(number: float, dtype: DType) -> bool:
 
 
 class Builder:
-    def __init__(self, at: Location) -> None:
-        self.at = at
+    def __init__(self, at: Location, auto_mutex: bool = False) -> None:
+        self.at, self.auto_mutex = at, auto_mutex
+        self.prologue: list[ir.Statement] = []
+        self.read_only: set[str] = set()  # the lists of a tiling struct
+        self.auto_ranges: list[tuple[int, int]] = []
         self.statements: list[ir.Statement] = []
         self.tiles: list[ir.Allocation] = []
         self.warnings: list[Diagnostic] = []
@@ -61,6 +64,23 @@ class Builder:
 
     def copy(self, value: ir.Value) -> ir.Var:
         return self.define(ir.Let, value.dtype, value)
+
+    def state(self, value: ir.Value) -> ir.Var:
+        """A variable that outlives the loops around this statement, as its tile or struct may."""
+        result = ir.Var(value.dtype)
+        self.prologue.append(ir.Let(self.at, result, ir.Const(0, value.dtype)))
+        self.emit(ir.Assign, result, value)
+        return result
+
+    @contextlib.contextmanager
+    def holding(self, pipe: str, ids: tuple[ir.Value, ...]) -> Iterator[None]:
+        """Auto Mutex, around one operation."""
+        is_guarded = bool(ids) and self.auto_mutex
+        if is_guarded:
+            self.emit(ir.Sync, "auto_lock", (pipe,), ids)
+        yield
+        if is_guarded:
+            self.emit(ir.Sync, "auto_unlock", (pipe,), ids)
 
     def apply(self, op: str, *operands: ir.Value | int, result: DType | None = None) -> ir.Var:
         """Emit an op on operands of one type, which a bare integer takes on."""

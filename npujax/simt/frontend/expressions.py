@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import dataclasses
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -13,13 +14,15 @@ from typing import Any
 import numpy as np
 
 from npujax.diagnostics import did_you_mean
-from npujax.ops.dtypes import BOOL, I64, U32, U64
+from npujax.ops.dtypes import BOOL, I64, U32
 from npujax.simt import ir
-from npujax.simt.frontend import intrinsics, scalars, tiles
+from npujax.simt.frontend import aggregates, host_calls, intrinsics, joins, scalars, tiles, transfers
+from npujax.simt.frontend.aggregates import Struct, StructArray, Tiling, Variables
 from npujax.simt.frontend.builder import FALSE, TRUE, Builder
-from npujax.simt.frontend.objects import Pointer, TensorValue, TileGroup, TileValue, Unusable, Xyz, index_into
+from npujax.simt.frontend.objects import Range, TensorValue, TileGroup, TileValue, Unusable, Xyz
+from npujax.simt.frontend.terms import Term
 from npujax.simt.source import SimtFunction, Source
-from npujax.simt.types import Intrinsic, TileType
+from npujax.simt.types import FP4, DataType, Intrinsic, TileType
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +51,12 @@ class ExpressionReader(ABC):
     def inline(self, function: SimtFunction, arguments: list[Any], keywords: dict[str, Any]) -> Any: ...
 
     @abstractmethod
+    def inline_python(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any: ...
+
+    @abstractmethod
     def launch(self, function: Any, extents: Any, arguments: list[Any], keywords: dict[str, Any]) -> None: ...
 
-    def evaluate(self, node: ast.expr) -> Any:
+    def evaluate(self, node: ast.expr, is_statement: bool = False) -> Any:
         with self.build.located(self.source.locate(node)):
             match node:
                 case ast.Constant(value):
@@ -61,6 +67,9 @@ class ExpressionReader(ABC):
                     return tuple(map(self.evaluate, items))
                 case ast.Attribute(owner, name):
                     return self._attribute(self.evaluate(owner), name, ast.unparse(owner))
+                case ast.Subscript(ast.Attribute(attr="shape") as owner, index):
+                    axis = scalars.constant(self.build, self.evaluate(index), "the axis of a shape")
+                    return self.subscript(self.evaluate(owner), ir.Const(axis, I64))
                 case ast.Subscript(owner, index):
                     return self.subscript(self.evaluate(owner), self.evaluate(index))
                 case ast.UnaryOp(op, operand):
@@ -76,9 +85,9 @@ class ExpressionReader(ABC):
                 case ast.IfExp():
                     return self._conditional(node)
                 case ast.Call():
-                    return self._call(node)
-                case ast.Slice():
-                    raise self.build.refuse("unsupported", "slices are not supported; index one element")
+                    return self._call(node, is_statement)
+                case ast.Slice(lower, upper, step):
+                    return slice(*(part and self.evaluate(part) for part in (lower, upper, step)))
             raise self.build.refuse("syntax", f"a kernel cannot contain `{ast.unparse(node)}`")
 
     def binary(self, op: ast.AST, left: Any, right: Any) -> ir.Value:
@@ -88,13 +97,16 @@ class ExpressionReader(ABC):
 
     def subscript(self, owner: Any, index: Any) -> Any:
         build = self.build
+        parts = index if isinstance(index, tuple) else (index,)
         match owner:
+            case TileValue() if build.threads is None and any(isinstance(part, slice) for part in parts):
+                return tiles.sub_view(build, owner, parts)
             case TensorValue() | TileValue():
-                element = build.define(ir.Load, owner.view.dtype, owner.view, index_into(build, owner, index))
-                widens = (
-                    build.threads is None and element.dtype.kind in ("int", "uint") and element.dtype != U64
-                )
-                return build.convert(element, I64) if widens else element
+                return transfers.read_element(build, owner, index)
+            case Variables():
+                return owner.read(build, index)
+            case StructArray(name, records):
+                return Struct(name, records, aggregates.checked_index(build, name, index, len(records)))
             case TileGroup():
                 return tiles.group_slot(build, owner, index)
             case SimtFunction():
@@ -110,9 +122,16 @@ class ExpressionReader(ABC):
         message = f"index {{}} is outside a tuple of {len(items)} items"
         in_range = build.within(index, -len(items) * is_constant, len(items) - 1)
         build.require(in_range, "out-of-bounds", message, (index,), index_rank=1)
-        if not is_constant and len({scalars.scalar(build, item, "each item").dtype for item in items}) > 1:
+        if isinstance(index, ir.Const):
+            return items[int(index.value)]
+        result = joins.joined(items, lambda a, b: a if a == b else None, "its items")
+        if isinstance(result, Unusable):
             raise build.refuse("type", "a run-time index needs a tuple whose items have one type")
-        return tiles.pick(build, build.convert(index, I64), list(items))
+        for number, item in enumerate(items):
+            with build.into([]) as arm:
+                joins.assign(build, result, item)
+            build.emit(ir.If, Term(build, index).equals(number).value, tuple(arm))
+        return result
 
     def _name(self, name: str) -> Any:
         if name in self.names:
@@ -127,18 +146,27 @@ class ExpressionReader(ABC):
     def _attribute(self, owner: Any, name: str, spelled: str) -> Any:
         build = self.build
         match owner, name:
-            case Xyz(), "x" | "y" | "z":
+            case tuple(), _ if name in getattr(owner, "_fields", ()):
                 return getattr(owner, name)
             case TensorValue() | TileValue(), "shape":
-                dynamic = owner.dynamic_axes if isinstance(owner, TensorValue) else ()
-                sizes = [ir.Const(size, I64) for size in owner.view.shape]
-                return tuple(build.copy(size) if axis in dynamic else size for axis, size in enumerate(sizes))
+                return tiles.shape_of(build, owner.sizes, owner.is_packed)
+            case TensorValue() | TileValue(), "dtype":
+                return FP4 if owner.is_packed else DataType.of(owner.view.dtype)
+            case Struct(), _:
+                variables = aggregates.field(build, owner, name)
+                return variables.read(build) if variables.length is None else variables
+            case Tiling(fields), _ if name in fields:
+                return fields[name]
+            case DataType(), _ if callable(getattr(owner, name, None)):
+                return getattr(owner, name)
+            case ir.Const(is_literal=True), "value":  # of an IntEnum's member
+                return owner
             case TileValue(), "valid_shape":
                 dtype = U32 if build.threads else I64
                 return tuple(build.convert(size, dtype) for size in tiles.region(build, owner).valid)
             case TileGroup(), _ if name in tiles.GROUP_METHODS:
                 return _Method(f"{spelled}.{name}", partial(tiles.GROUP_METHODS[name], owner))
-        if isinstance(owner, ir.Value | tuple | TensorValue | TileValue | TileGroup | Pointer):
+        if isinstance(owner, ir.Value | tuple) or hasattr(owner, "KIND"):
             raise build.refuse("type", f"{spelled} has no attribute {name}")
         if not hasattr(owner, name):
             raise build.refuse(
@@ -171,10 +199,7 @@ class ExpressionReader(ABC):
 
     def _relation(self, op: ast.cmpop, left: Any, right: Any) -> ir.Value:
         if isinstance(op, ast.In | ast.NotIn):
-            if not isinstance(right, tuple):
-                raise self.build.refuse("unsupported", "`in` needs a tuple or a list")
-            tests = [partial(self._relation, ast.Eq(), left, item) for item in right]
-            found = self._short_circuit(False, [lambda: FALSE, *tests])
+            found = self._contains(right, left)
             return found if isinstance(op, ast.In) else scalars.unary(self.build, ast.Not(), found)
         if isinstance(op, ast.Is | ast.IsNot) and (left is None or right is None):
             return ir.Const((left is right) == isinstance(op, ast.Is), BOOL)
@@ -184,6 +209,19 @@ class ExpressionReader(ABC):
         if captured and isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot):
             return ir.Const((left == right) == isinstance(op, ast.Eq | ast.Is), BOOL)
         return self.binary(op, left, right)
+
+    def _contains(self, items: Any, value: Any) -> ir.Value:
+        build = self.build
+        if isinstance(items, Range):
+            number = Term(build, scalars.integer(build, value, "what is looked for in a range"))
+            on_step = ((number - items.start) % items.step).equals(0)
+            return ((number >= items.start) & (number < items.stop) & on_step).value
+        if not isinstance(items, tuple):
+            raise build.refuse("unsupported", "`in` needs a tuple, a list or a pl.range")
+        found = Term(build, FALSE)
+        for item in items:
+            found |= self._relation(ast.Eq(), value, item)
+        return found.value
 
     def _conditional(self, node: ast.IfExp) -> Any:
         build = self.build
@@ -195,7 +233,7 @@ class ExpressionReader(ABC):
         for arm, expression in zip(arms, (node.body, node.orelse), strict=True):
             with build.into(arm):
                 values.append(self.evaluate(expression))
-        result = self.merge(arms, values, lambda a, b: a if a == b else scalars.promoted(a, b))
+        result = self.merge(arms, values, joins.arithmetic_type)
         if isinstance(result, Unusable):
             raise build.refuse("type", result.reason)
         build.emit(ir.If, condition, *map(tuple, arms))
@@ -203,36 +241,36 @@ class ExpressionReader(ABC):
 
     def merge(self, arms: list[list[ir.Statement]], values: list[Any], common: Callable[..., Any]) -> Any:
         """One value for the two that the arms of a branch end with. `common` picks the type of scalars."""
-        first, second = values
-        if first is second:
-            return first
-        if isinstance(first, tuple) and type(first) is type(second) and len(first) == len(second):
-            items = [self.merge(arms, list(pair), common) for pair in zip(first, second, strict=True)]
-            return next((item for item in items if isinstance(item, Unusable)), like(first, items))
-        if all(isinstance(x, ir.Value) for x in values) and (dtype := common(first.dtype, second.dtype)):
-            result = ir.Var(dtype)
-            for arm, value in zip(arms, values, strict=True):
-                with self.build.into(arm):
-                    self.build.emit(ir.Assign, result, self.build.convert(value, dtype))
-            return result
-        kinds = " and ".join(map(scalars.kind_of, values))
-        mismatch = Unusable(f"the arms of the branch at line {self.build.at.line} give {kinds}")
-        return next((value for value in values if isinstance(value, Unusable)), mismatch)
+        result = joins.joined(values, common, f"the arms of the branch at line {self.build.at.line}")
+        for arm, value in zip(arms, values, strict=True):
+            with self.build.into(arm):
+                joins.assign(self.build, result, value)
+        return result
 
-    def _call(self, node: ast.Call) -> Any:
+    def _call(self, node: ast.Call, is_statement: bool) -> Any:
         build, function = self.build, self.evaluate(node.func)
         if any(isinstance(x, ast.Starred) for x in node.args) or any(k.arg is None for k in node.keywords):
             raise build.refuse("syntax", "a call in a kernel cannot unpack with * or **")
-        if any(function is known for known in (builtins.min, builtins.max, TileType)):
+        if any(function is known for known in (builtins.min, builtins.max, builtins.abs, TileType)):
             function = Intrinsic(function.__name__)
         if isinstance(function, Intrinsic):
             intrinsics.check_place(build, function.name)
-        elif not isinstance(function, SimtFunction | _Entry | _Method):
-            hint = "use pl.range" if function is builtins.range else None
-            message = f"{ast.unparse(node.func)} is not a pl function or a SIMT function"
-            raise build.refuse("unsupported", message, help=hint)
+        elif function is builtins.range:
+            raise build.refuse("unsupported", "range is not a pl function", help="use pl.range")
         arguments = self._arguments(function, node)
         keywords = {str(keyword.arg): self.evaluate(keyword.value) for keyword in node.keywords}
+        if not isinstance(function, Intrinsic | SimtFunction | _Entry | _Method):
+            return self._call_python(function, ast.unparse(node.func), arguments, keywords)
+        result = self._call_pypto(function, arguments, keywords)
+        if result is None and not is_statement and not isinstance(function, SimtFunction):
+            hint = (
+                "barriers, fences, tile operations and atomics on f16 or bf16 must be statements of their own"
+            )
+            raise build.refuse("type", f"{ast.unparse(node.func)} returns nothing here", help=hint)
+        return result
+
+    def _call_pypto(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        build = self.build
         match function:
             case SimtFunction():
                 return self.inline(function, arguments, keywords)
@@ -248,6 +286,18 @@ class ExpressionReader(ABC):
             build, f"pl.{function.name}", intrinsics.HANDLERS[function.name], arguments, keywords
         )
 
+    def _call_python(
+        self, function: Any, spelled: str, arguments: list[Any], keywords: dict[str, Any]
+    ) -> Any:
+        if function is builtins.len and len(arguments) == 1 and isinstance(arguments[0], tuple):
+            return scalars.literal(self.build, len(arguments[0]))
+        if (constant := host_calls.constant_result(function, arguments, keywords)) is not None:
+            return scalars.literal(self.build, constant)
+        if not inspect.isfunction(function) or self.build.threads is not None:
+            message = f"{spelled} is not a pl function or a SIMT function, and gives no constant here"
+            raise self.build.refuse("unsupported", message)
+        return self.inline_python(function, arguments, keywords)
+
     def _arguments(self, function: Any, node: ast.Call) -> list[Any]:
         """Positional arguments, with `atomic_add(t[i], v)` read as `atomic_add(t, [i], v)`."""
         parts = list(node.args)
@@ -259,16 +309,14 @@ class ExpressionReader(ABC):
                         "type", f"write the target of pl.{function.name} as a subscript: t[i]"
                     )
                 parts[:1] = [parts[0].value, parts[0].slice]
+        if isinstance(function, Intrinsic) and function.name == "pto_assert" and parts:
+            parts.insert(0, ast.copy_location(ast.Constant(ast.unparse(parts[0])), parts[0]))
         return [self.evaluate(part) for part in parts]
 
     def _older_launch(self, build: Builder, function: Any, threads: Any, args: Any = ()) -> None:
         if not isinstance(args, tuple):
             raise build.refuse("type", "args must be a tuple")
         self.launch(function, threads, list(args), {})
-
-
-def like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
-    return Xyz(*items) if isinstance(model, Xyz) else tuple(items)
 
 
 def assigned_names(body: list[ast.stmt]) -> list[str]:

@@ -129,9 +129,7 @@ def cast(build: Builder, value: Any, dtype: Any, *, mode: Any = RoundMode.CAST_N
         hint = f"pass one of mode=pl.RoundMode.CAST_{', CAST_'.join(modes)}"
         raise build.refuse("type", f"pl.simt.cast from {source} to {target} has no {mode.name}", help=hint)
     if chosen == "NONE":
-        converted = build.convert(value, target)
-        # Once it is cast, a literal has its type for good.
-        return build.copy(converted) if scalars.is_literal(converted) else converted
+        return scalars.typed(build, value, target)
     return build.define(ir.Cast, target, value, Rounding[chosen], Overflow.SATURATE)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -9,10 +11,22 @@ from typing import Any
 
 from npujax.ops.dtypes import I64
 from npujax.simt import ir
-from npujax.simt.frontend import functions, scalars, threads, tiles
+from npujax.simt.frontend import (
+    aggregates,
+    debugging,
+    functions,
+    scalars,
+    tensors,
+    threads,
+    tile_arithmetic,
+    tile_moves,
+    tiles,
+    transfers,
+)
 from npujax.simt.frontend.builder import Builder, fits
-from npujax.simt.frontend.objects import ZERO, Range, Section, element_type
-from npujax.simt.types import PipeType, SyncCoreType
+from npujax.simt.frontend.objects import ZERO, Range, Section, element_type, member
+from npujax.simt.frontend.operation import Operation
+from npujax.simt.types import PipeType, SyncAllMode, SyncCoreType
 
 _ONE = ir.Const(1, I64)
 _VECTOR_PIPES = (PipeType.MTE2, PipeType.V, PipeType.MTE3, PipeType.S)
@@ -35,15 +49,56 @@ def _const(build: Builder, value: Any, dtype: Any) -> ir.Value:
         raise build.refuse("type", "pl.const takes a constant; pl.astype converts a run-time value")
     if not target.is_float and (value.dtype.is_float or not fits(value.value, target)):
         raise build.refuse("type", f"{target} cannot hold {value.value}")
-    return build.convert(value, target)
+    return scalars.typed(build, value, target)
 
 
 def _astype(build: Builder, value: Any, dtype: Any) -> ir.Value:
-    return build.convert(scalars.scalar(build, value), element_type(build, dtype))
+    return scalars.typed(build, scalars.scalar(build, value), element_type(build, dtype))
 
 
 def _extreme(op: str, build: Builder, lhs: Any, rhs: Any) -> ir.Value:
     return scalars.binary(build, op, lhs, rhs)
+
+
+def _ceildiv(build: Builder, lhs: Any, rhs: Any) -> ir.Value:
+    dividend, divisor = (scalars.integer(build, x, "each operand of pl.ceildiv") for x in (lhs, rhs))
+    quotient = scalars.binary(build, "floordiv", dividend, divisor)
+    is_inexact = scalars.truth(build, scalars.binary(build, "mod", dividend, divisor))
+    return scalars.binary(build, "add", quotient, build.convert(is_inexact, quotient.dtype))
+
+
+def _whole_number(op: str, build: Builder, value: Any) -> ir.Value:
+    return build.apply(op, value) if scalars.scalar(build, value).dtype.is_float else value
+
+
+def _abs(build: Builder, *operands: Any, **keywords: Any) -> ir.Value | None:
+    """Of a scalar, or of one tile into another."""
+    if len(operands) != 1 or keywords:
+        return call(build, "pl.abs", _on_tiles("abs"), list(operands), keywords)
+    value = scalars.scalar(build, operands[0])
+    if isinstance(value, ir.Const) and value.value:
+        return scalars.unary(build, ast.USub(), value) if value.value < 0 else value
+    return build.apply("abs", value)
+
+
+def _constexpr(build: Builder, value: Any) -> Any:
+    if isinstance(value, ir.Var):
+        raise build.refuse("type", "pl.constexpr takes a compile-time constant")
+    return value
+
+
+def _on_tiles(name: str) -> Callable[..., None]:
+    operation = _TILE_OPERATIONS[name]
+
+    @functools.wraps(operation)
+    def handler(build: Builder, *arguments: Any, **keywords: Any) -> None:
+        operation(Operation(build, name), *arguments, **keywords)
+
+    return handler
+
+
+def _without_effect(build: Builder, *arguments: Any, **keywords: Any) -> None:
+    """Tile operations set their own mask, and a cache call orders no pipes."""
 
 
 def _pipe(build: Builder, pipe: Any) -> str:
@@ -66,7 +121,7 @@ def _flag(name: str, build: Builder, *, set_pipe: Any, wait_pipe: Any, event_id:
     event = _identifier(build, event_id, "event_id", 16)
     if isinstance(event, ir.Const) and event.value > 7:
         build.warn("limit", "newer PyPTO releases have only event ids 0..7")
-    build.emit(ir.Sync, name, pipes, event)
+    build.emit(ir.Sync, name, pipes, (event,))
 
 
 def _mutex(
@@ -81,7 +136,7 @@ def _mutex(
 ) -> None:
     """The last three parameters are older releases' hints to the compiler."""
     build.emit(
-        ir.Sync, name, (_pipe(build, pipe),), _identifier(build, mutex_id, "mutex_id", tiles.MUTEX_IDS)
+        ir.Sync, name, (_pipe(build, pipe),), (_identifier(build, mutex_id, "mutex_id", ir.MUTEX_IDS),)
     )
 
 
@@ -89,16 +144,36 @@ def _pipe_barrier(name: str, build: Builder) -> None:
     build.emit(ir.Sync, name)
 
 
-def _sync_all(build: Builder, *, core_type: Any = SyncCoreType.MIX) -> None:
+def _sync_all(
+    build: Builder, workspaces: Any = None, *, core_type: Any = SyncCoreType.MIX, mode: Any = SyncAllMode.HARD
+) -> None:
+    if member(build, mode, SyncAllMode, "mode") is SyncAllMode.SOFT and workspaces is None:
+        raise build.refuse("type", "SyncAllMode.SOFT needs workspaces")
     if core_type is not SyncCoreType.AIV_ONLY:
         raise build.refuse("type", "a vector-only kernel must pass core_type=pl.SyncCoreType.AIV_ONLY")
     build.emit(ir.Barrier)
 
 
+_TILE_OPERATIONS = tile_arithmetic.OPERATIONS | tile_moves.OPERATIONS
 _SIMT = {f"simt.{name}": handler for name, handler in (functions.HANDLERS | threads.HANDLERS).items()}
-_ANYWHERE: dict[str, Callable[..., Any]] = {"range": _range, "const": _const, "astype": _astype}
+_ANYWHERE: dict[str, Callable[..., Any]] = {
+    "range": _range,
+    "const": _const,
+    "astype": _astype,
+    "constexpr": _constexpr,
+}
 _OUTER: dict[str, Callable[..., Any]] = {
-    **tiles.HANDLERS,
+    **{
+        name: handler
+        for part in (tiles, tensors, transfers, aggregates, debugging)
+        for name, handler in part.HANDLERS.items()
+    },
+    **{name: _on_tiles(name) for name in _TILE_OPERATIONS},
+    **dict.fromkeys(("set_vec_mask", "set_mask_count", "set_mask_norm", "reset_mask"), _without_effect),
+    **dict.fromkeys(("system.dcci", "system.dsb"), _without_effect),
+    **{op: partial(_whole_number, op) for op in ("ceil", "floor")},
+    "abs": _abs,
+    "ceildiv": _ceildiv,
     "TileType": tiles.tile_type,
     "section_vector": lambda build: Section(),
     "get_block_idx": lambda build: build.define(ir.Position, I64, "block"),
@@ -117,17 +192,9 @@ HANDLERS = _SIMT | _ANYWHERE | _OUTER
 # Upstream has these too. They are refused as unsupported, where any other name is a misspelling.
 UNSUPPORTED = frozenset(
     """
-    section_cube matmul matmul_acc matmul_mx matmul_mx_acc load_tile store_tile move insert fillpad
-    getval setval init_output reinterpret make_ptr addptr set_stride struct struct_array make_tuple
-    printf pto_assert trap dump_data constexpr inline ceildiv cast exp maximum minimum sum expand_sub
-    expand_div expand_mul expand_max expand_min expands relu div select transpose histogram gather gt eq
-    ne lt le ge neg rsqrt gathermask argmax argmin sort32 mrgsort2 mrgsort sqrt recip log abs xor and_
-    shl shr axpy mul_add_dst fused_mul_add fused_mul_add_relu addc add_relu sub_relu add_relu_cast
-    sub_relu_cast mul_cast partadd partmax partmin partmul scatter gatherb quant dequant fill_index
-    set_vec_mask set_mask_count set_mask_norm reset_mask row_sum row_max row_expand_sub row_expand_mul
-    row_expand_div col_expand_mul col_expand_sub AtomicType FillPadMode QuantMode pipeline
-    system.set_cross_core system.wait_cross_core system.dcci system.dsb system.bar_m system.bar_mte1
-    system.bar_fix
+    section_cube matmul matmul_acc matmul_mx matmul_mx_acc insert img2col ssbuf_load ssbuf_store pipeline
+    AccToVecMode AccPhase STPhase ReluPreMode CrossCoreSyncMode system.set_mm_layout_transform
+    system.set_cross_core system.wait_cross_core system.bar_m system.bar_mte1 system.bar_fix
     """.split()  # noqa: SIM905
 ) | {f"simt.{name}" for name in functions.NEWEST}
 

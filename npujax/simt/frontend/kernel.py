@@ -2,30 +2,46 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from npujax.diagnostics import Location
-from npujax.ops.dtypes import DType
+from npujax.ops.dtypes import BOOL, F32, I64, DType
 from npujax.simt import ir, types
+from npujax.simt.frontend.aggregates import Tiling
 from npujax.simt.frontend.builder import Builder
-from npujax.simt.frontend.objects import ZERO, Pointer, TensorValue, check_shape, dims_and_dtype, element_type
+from npujax.simt.frontend.objects import (
+    ZERO,
+    Pointer,
+    TensorValue,
+    check_shape,
+    dims_and_dtype,
+    element_type,
+    stored_type,
+)
 from npujax.simt.frontend.statements import FunctionReader
+from npujax.simt.frontend.tensors import static_tensor
 from npujax.simt.source import Source
 
 MAX_BYTES = 2**31 - 1  # of one tensor: addresses are 32-bit, so that a 32-bit caller can transform them
+MAX_FIELD_LENGTH = 2048
+
+_FIELD_TYPES = {"int": I64, "float": F32, "bool": BOOL}
 
 
 @dataclass(frozen=True)
 class Declaration:
-    """A parameter of an outer kernel, as annotated."""
+    """A parameter of an outer kernel, as annotated, or a `struct.field` of its tiling struct."""
 
     name: str
     kind: Literal["scalar", "tensor", "pointer"]
     dtype: DType
     at: Location
     dims: tuple[Any, ...] = ()
+    is_packed: bool = False  # FP4 pairs, as bytes
 
     @property
     def is_untyped(self) -> bool:
@@ -53,16 +69,33 @@ def declarations(source: Source, constants: dict[str, Any]) -> tuple[Declaration
         annotation = source.annotation(name, parameter.annotation, constants)
         if isinstance(annotation, types.Tensor):
             dims, dtype = dims_and_dtype(build, annotation)
-            found.append(Declaration(name, "tensor", dtype, build.at, tuple(dims)))
+            found.append(
+                Declaration(name, "tensor", dtype, build.at, tuple(dims), annotation.items[1] == types.FP4)
+            )
         elif isinstance(annotation, types.Ptr) and len(annotation.items) == 1:
-            found.append(Declaration(name, "pointer", element_type(build, annotation.items[0]), build.at))
+            found.append(Declaration(name, "pointer", stored_type(build, annotation.items[0]), build.at))
         elif isinstance(annotation, DType | types.StorageType):
             found.append(Declaration(name, "scalar", element_type(build, annotation), build.at))
-        elif hasattr(annotation, "__dataclass_fields__"):
-            raise build.refuse("unsupported", f"{name} is a tiling struct; those are not supported")
+        elif isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
+            if parameter is not source.parameters[-1]:
+                raise build.refuse("type", f"the tiling struct {name} must be the last parameter")
+            found += [
+                _field(build, f"{name}.{each.name}", each.type) for each in dataclasses.fields(annotation)
+            ]
         else:
             raise build.refuse("type", f"annotate {name} with pl.Tensor[...], pl.Ptr[...] or a pl.DT_* type")
     return tuple(found)
+
+
+def _field(build: Builder, name: str, annotation: Any) -> Declaration:
+    spelling = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
+    found = re.fullmatch(r"(int|float|bool)(?:\[(\d+)\])?", spelling.strip("'\""))
+    if not found or not 1 <= int(found[2] or 1) <= MAX_FIELD_LENGTH:
+        allowed = f"int, float, bool, or one of them with a literal length of 1 to {MAX_FIELD_LENGTH}"
+        raise build.refuse("type", f"{name} must be {allowed}, not {annotation}")
+    if found[2]:
+        return Declaration(name, "tensor", _FIELD_TYPES[found[1]], build.at, (int(found[2]),))
+    return Declaration(name, "scalar", _FIELD_TYPES[found[1]], build.at)
 
 
 def check_argument(declaration: Declaration, argument: Argument) -> None:
@@ -84,7 +117,7 @@ def read_kernel(
     arguments: tuple[Argument, ...],
     auto_mutex: bool,
 ) -> ir.Program:
-    build = Builder(source.locate(source.tree))
+    build = Builder(source.locate(source.tree), auto_mutex)
     reader = FunctionReader(build, source, constants)
     parameters: list[ir.Parameter] = []
     for declaration, argument in zip(declared, arguments, strict=True):
@@ -99,18 +132,26 @@ def read_kernel(
                 if isinstance(shared, ir.Allocation)
                 else ir.Allocation(name, "GM", argument.dtype, argument.bytes, at, argument.shape)
             )
-            reader.names[name] = _memory(declaration, holds, argument.shape)
+            reader.names[name] = _memory(build, declaration, holds, argument.shape)
         parameters.append(ir.Parameter(name, argument.dtype, at, holds, argument.shape))
+        owner, _, field = name.rpartition(".")
+        if owner:
+            reader.names.setdefault(owner, Tiling({})).fields[field] = reader.names.pop(name)
+            build.read_only.add(name)
     reader.read()
-    body, found = tuple(build.statements), tuple(dict.fromkeys(build.warnings))
-    return ir.Program(source.name, build.at, tuple(parameters), tuple(build.tiles), body, auto_mutex, found)
+    body, found = (*build.prologue, *build.statements), tuple(dict.fromkeys(build.warnings))
+    return ir.Program(
+        source.name, build.at, tuple(parameters), tuple(build.tiles), body, tuple(build.auto_ranges), found
+    )
 
 
 def _memory(
-    declaration: Declaration, allocation: ir.Allocation, shape: tuple[int, ...]
+    build: Builder, declaration: Declaration, allocation: ir.Allocation, shape: tuple[int, ...]
 ) -> Pointer | TensorValue:
     if declaration.kind == "pointer":
         return Pointer(allocation, declaration.dtype)
     dynamic = tuple(axis for axis, dim in enumerate(declaration.dims) if dim is types.Extent.DYNAMIC)
     view = ir.View(allocation, declaration.dtype, shape, ir.row_major(shape), ZERO)
-    return TensorValue(declaration.name, view, dynamic)
+    tensor = static_tensor(build, declaration.name, view, declaration.is_packed)
+    sizes = tuple(build.copy(size) if axis in dynamic else size for axis, size in enumerate(tensor.sizes))
+    return dataclasses.replace(tensor, sizes=sizes)

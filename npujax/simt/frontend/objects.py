@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from npujax.ops.dtypes import I64, DType
+from npujax.ops.dtypes import BY_NAME, I64, U8, DType
 from npujax.simt import ir, types
 from npujax.simt.frontend import scalars
 from npujax.simt.frontend.builder import Builder
+from npujax.simt.frontend.terms import Term, dot
 
-ZERO = ir.Const(0, I64)
+ZERO, ONE = ir.Const(0, I64), ir.Const(1, I64)
 
 
 class Xyz(NamedTuple):
@@ -44,23 +45,37 @@ class Pointer:
     KIND = "a pointer"
     allocation: ir.Allocation
     dtype: DType
+    offset: ir.Value = ZERO  # in bytes
 
 
 @dataclass(frozen=True)
 class TensorValue:
     KIND = "a tensor"
     name: str
-    view: ir.View
-    dynamic_axes: tuple[int, ...] = ()
+    view: ir.View  # flat, if only the run tells the sizes or strides
+    sizes: tuple[ir.Value, ...]
+    strides: tuple[ir.Value, ...]
+    pitches: tuple[ir.Var, ...]  # the strides of loads and stores, which `set_stride` changes
+    is_flat: bool = False
+    is_packed: bool = False  # of FP4 pairs; all of the above counts bytes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Slot:
     """One tile of an allocation. Its valid shape changes as the kernel runs."""
 
-    offset: int
+    allocation: ir.Allocation
+    address: int
     valid: tuple[ir.Var, ir.Var]
     mutex_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """What a sub-view has of its own."""
+
+    sizes: tuple[ir.Value, ...]
+    valid: tuple[ir.Var, ir.Var]
 
 
 @dataclass(frozen=True)
@@ -70,40 +85,107 @@ class TileValue:
     view: ir.View
     slots: tuple[Slot, ...]  # those that it may be
     choice: ir.Value  # the one that it is
+    pad: types.TilePad | None = None
+    is_packed: bool = False  # of FP4 pairs; the view counts bytes, and the valid shape elements
+    part: Part | None = None
+
+    @property
+    def sizes(self) -> tuple[ir.Value, ...]:
+        return self.part.sizes if self.part else tuple(ir.Const(size, I64) for size in self.view.shape)
 
 
 @dataclass(frozen=True)
 class TileGroup:
     KIND = "a tile group"
-    name: str
-    view: ir.View
-    slots: tuple[Slot, ...]
+    tiles: TileValue  # with all of its slots
     cursor: ir.Var
 
 
 def index_into(build: Builder, memory: TensorValue | TileValue, given: Any) -> tuple[ir.Value, ...]:
     """Type the subscript of one element, and require it to be in range on every axis."""
-    shape = memory.view.shape
+    sizes = memory.sizes
+    check_has_scalars(build, memory)
     parts = given if isinstance(given, tuple) else (given,)
-    if len(parts) != len(shape):
-        raise build.refuse("shape", f"{memory.name} has {len(shape)} axes, but got {len(parts)} indices")
+    if any(isinstance(part, slice) for part in parts):
+        raise build.refuse("unsupported", "slices are only for sub-views of tiles in the outer kernel")
+    if len(parts) != len(sizes):
+        raise build.refuse("shape", f"{memory.name} has {len(sizes)} axes, but got {len(parts)} indices")
     index = tuple(scalars.integer(build, part, "an index") for part in parts)
-    dynamic = memory.dynamic_axes if isinstance(memory, TensorValue) else ()
     conditions: list[ir.Value] = []
-    for axis, (part, size) in enumerate(zip(index, shape, strict=True)):
-        conditions += build.within(build.copy(part) if axis in dynamic else part, 0, size - 1)
-    message = f"{memory.name}[{', '.join(['{}'] * len(shape))}] is outside its shape {list(shape)}"
+    for part, size in zip(index, sizes, strict=True):
+        if isinstance(size, ir.Const):
+            conditions += build.within(part, 0, int(size.value) - 1)
+        else:
+            conditions += [(Term(build, part) >= 0).value, (Term(build, part) < size).value]
+    shape, unknown = spelled(sizes)
+    message = f"{memory.name}[{', '.join(['{}'] * len(sizes))}] is outside its shape {shape}"
     hint = "guard the access with an `if`; the device does not check, and negative indices do not wrap"
-    build.require(conditions, "out-of-bounds", message, index, hint, len(index))
+    build.require(conditions, "out-of-bounds", message, index + unknown, hint, len(index))
+    if isinstance(memory, TensorValue) and memory.is_flat:
+        return (dot(build, index, memory.strides).value,)
     return index
 
 
-def element_type(build: Builder, dtype: Any) -> DType:
+def spelled(sizes: tuple[ir.Value, ...]) -> tuple[str, tuple[ir.Value, ...]]:
+    """A list for a message, and the run-time values that fill its gaps."""
+    texts = [str(size.value) if isinstance(size, ir.Const) else "{}" for size in sizes]
+    return f"[{', '.join(texts)}]", tuple(size for size in sizes if isinstance(size, ir.Var))
+
+
+def integers(build: Builder, given: Any, count: int, role: str) -> tuple[ir.Value, ...]:
+    if not isinstance(given, tuple) or len(given) != count:
+        raise build.refuse("shape", f"{role} must be a list of {count} integers")
+    return tuple(build.convert(scalars.integer(build, part, f"each of {role}"), I64) for part in given)
+
+
+def pick(build: Builder, choice: ir.Value, options: list[ir.Value]) -> ir.Value:
+    """The option numbered `choice`, which is known to be in range."""
+    if isinstance(choice, ir.Const):
+        return options[int(choice.value)]
+    result = options[0]
+    for number, option in enumerate(options[1:], start=1):
+        if option != options[0] or option.dtype.is_float:  # the two zeros are equal
+            result = build.select(build.test("eq", choice, number), option, result)
+    return result
+
+
+def assign_chosen(build: Builder, choice: ir.Value, options: list[ir.Var], value: ir.Value) -> None:
+    for number, option in enumerate(options):
+        build.emit(ir.If, Term(build, choice).equals(number).value, (ir.Assign(build.at, option, value),))
+
+
+def member(build: Builder, value: Any, kind: Any, role: str) -> Any:
+    if not isinstance(value, kind):
+        raise build.refuse("type", f"{role} must be a member of pl.{kind.__name__}")
+    return value
+
+
+def check_has_scalars(build: Builder, memory: TensorValue | TileValue) -> None:
+    if memory.is_packed or _is_for_storage(memory.view.dtype):
+        message = f"{memory.name} has a storage-only type, so its elements are no scalars"
+        raise build.refuse("type", message, help="convert the tile with pl.cast")
+
+
+def _is_for_storage(dtype: DType) -> bool:
+    return dtype.is_float and dtype.bits < 16
+
+
+def stored_type(build: Builder, dtype: Any) -> DType:
+    """The type in which a tensor or tile holds its elements."""
+    if dtype == types.FP4:
+        return U8
     if isinstance(dtype, types.StorageType):
         raise build.refuse("unsupported", f"the storage-only type {dtype.name} is not supported")
     if not isinstance(dtype, DType):
         raise build.refuse("type", f"expected a dtype such as pl.DT_FP32, not {scalars.kind_of(dtype)}")
-    return dtype
+    return BY_NAME[dtype.name]
+
+
+def element_type(build: Builder, dtype: Any) -> DType:
+    """The type of a scalar."""
+    if _is_for_storage(stored_type(build, dtype)) or dtype == types.FP4:
+        raise build.refuse("type", f"{dtype.name} is a storage-only type; no scalar has it")
+    return stored_type(build, dtype)
 
 
 def dims_and_dtype(build: Builder, annotation: types.Tensor | types.Tile) -> tuple[list[Any], DType]:
@@ -118,7 +200,11 @@ def dims_and_dtype(build: Builder, annotation: types.Tensor | types.Tile) -> tup
         is_rest = dim is ... and axis == len(dims) - 1
         if not (is_rest or isinstance(dim, types.Extent) or (types.is_integer(dim) and dim > 0)):
             raise build.refuse("shape", f"a dimension is a positive integer, STATIC or DYNAMIC, not {dim!r}")
-    return list(dims), element_type(build, dtype)
+    if dtype == types.FP4 and dims and types.is_integer(dims[-1]):
+        if dims[-1] % 2:
+            raise build.refuse("shape", "the last dimension of an FP4 tensor must be even")
+        dims = [*dims[:-1], dims[-1] // 2]
+    return list(dims), stored_type(build, dtype)
 
 
 def check_shape(build: Builder, name: str, dims: list[Any], shape: tuple[int, ...]) -> None:

@@ -35,7 +35,7 @@ OPERATORS: dict[type[ast.AST], tuple[str, Callable[[Any, Any], Any]]] = {
     ast.Gt: ("gt", operator.gt),
     ast.GtE: ("ge", operator.ge),
 }
-_FOLDS = dict(OPERATORS.values()) | {"minnum": min, "maxnum": max}
+FOLDS = dict(OPERATORS.values()) | {"minnum": min, "maxnum": max}
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 _BITWISE = frozenset({"shl", "shr", "and", "or", "xor"})
 _ON_FLOATS = {"floordiv": "floordivf", "powi": "pow"}
@@ -49,11 +49,12 @@ def literal(build: Builder, value: Any) -> Any:
         number = int(value)
         if not I64.limits[0] <= number <= U64.limits[1]:
             raise build.refuse("type", "this constant does not fit in 64 bits")
-        return ir.Const(number, I64 if fits(number, I64) else U64)
+        return ir.Const(number, I64 if fits(number, I64) else U64, True)
     if isinstance(value, numbers.Real):
-        return ir.Const(float(nearest_float(float(value), F32)), F32)
+        return ir.Const(float(nearest_float(float(value), F32)), F32, True)
     if isinstance(value, list | tuple):
-        return tuple(literal(build, item) for item in value)
+        items = [literal(build, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     return value
 
 
@@ -120,8 +121,14 @@ def adopt(build: Builder, value: Any, dtype: DType, role: str) -> ir.Value:
     raise build.refuse("type", f"{role} must be {dtype}, but is {kind_of(operand)}", help=hint)
 
 
+def typed(build: Builder, value: ir.Value, dtype: DType) -> ir.Value:
+    """Convert on request. From then on a literal has its type for good."""
+    converted = build.convert(value, dtype)
+    return ir.Const(converted.value, dtype) if isinstance(converted, ir.Const) else converted
+
+
 def is_literal(value: ir.Value) -> bool:
-    return isinstance(value, ir.Const) and value.dtype in (I64, U64, F32)
+    return isinstance(value, ir.Const) and value.is_literal
 
 
 def binary(build: Builder, op: str, left: Any, right: Any) -> ir.Value:
@@ -153,16 +160,20 @@ def _fold(build: Builder, op: str, left: ir.Const, right: ir.Const, dtype: DType
     if not isinstance(a, ir.Const) or not isinstance(b, ir.Const):
         return None
     if op in _COMPARISONS:
-        return ir.Const(_FOLDS[op](a.value, b.value), BOOL)
+        return ir.Const(FOLDS[op](a.value, b.value), BOOL)
+    are_literals = left.is_literal and right.is_literal
     if dtype.is_float:
         if op not in ("add", "sub", "mul", "div"):
             return None
-        return ir.Const(float(nearest_float(_FOLDS[op](float(a.value), float(b.value)), dtype)), dtype)
+        return ir.Const(
+            float(nearest_float(FOLDS[op](float(a.value), float(b.value)), dtype)), dtype, are_literals
+        )
     if op in ("shl", "shr", "powi") and not 0 <= b.value <= 1024:
         return None
-    if is_literal(left) and is_literal(right):
-        return literal(build, _FOLDS[op](left.value, right.value))
-    return ir.Const(wrapped(int(_FOLDS[op](a.value, b.value)), dtype), dtype)
+    if are_literals:  # it keeps its type, unless it is too large or too small for that
+        number = FOLDS[op](left.value, right.value)
+        return ir.Const(number, dtype, True) if fits(number, dtype) else literal(build, number)
+    return ir.Const(wrapped(int(FOLDS[op](a.value, b.value)), dtype), dtype)
 
 
 def unary(build: Builder, op: ast.unaryop, value: Any) -> ir.Value:
@@ -180,9 +191,9 @@ def unary(build: Builder, op: ast.unaryop, value: Any) -> ir.Value:
     if isinstance(operand, ir.Var):
         return build.apply("neg" if isinstance(op, ast.USub) else "not", operand)
     if operand.dtype.is_float:
-        return ir.Const(-operand.value, operand.dtype)
+        return ir.Const(-operand.value, operand.dtype, operand.is_literal)
     if isinstance(op, ast.Invert):
-        return ir.Const(wrapped(~int(operand.value), operand.dtype), operand.dtype)
+        return ir.Const(wrapped(~int(operand.value), operand.dtype), operand.dtype, operand.is_literal)
     negated = -int(operand.value)
     return (
         literal(build, negated)

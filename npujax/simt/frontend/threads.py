@@ -42,7 +42,7 @@ def thread_idx(build: Builder) -> Xyz:
 
 def block_dim(build: Builder) -> Xyz:
     assert build.threads
-    return Xyz(*(ir.Const(extent, U32) for extent in build.threads))
+    return Xyz(*(build.copy(ir.Const(extent, U32)) for extent in build.threads))
 
 
 def atomic(op: str, build: Builder, target: Any, offset: Any, *operands: Any) -> ir.Value | None:

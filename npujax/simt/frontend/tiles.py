@@ -1,22 +1,34 @@
-"""Tiles, tile groups and tensor views in the outer kernel: making them, moving data, and tile operations."""
+"""Tiles and tile groups in the outer kernel: making them, their valid shapes, and other views of them."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from npujax.ops.dtypes import BOOL, I8, I64, U8
+from npujax.ops.dtypes import I64
 from npujax.simt import ir
 from npujax.simt.frontend import scalars
 from npujax.simt.frontend.builder import Builder
-from npujax.simt.frontend.objects import ZERO, Pointer, Slot, TensorValue, TileGroup, TileValue, element_type
-from npujax.simt.types import MemorySpace, TensorLayout, TileType, is_integer
+from npujax.simt.frontend.objects import (
+    ZERO,
+    Part,
+    Slot,
+    TileGroup,
+    TileValue,
+    assign_chosen,
+    integers,
+    pick,
+    spelled,
+    stored_type,
+)
+from npujax.simt.frontend.terms import Term, dot, values
+from npujax.simt.ir import MUTEX_IDS
+from npujax.simt.types import FP4, MemorySpace, TensorLayout, TileType, is_integer
 from npujax.targets import UB_ALIGNMENT
-
-MUTEX_IDS = 32
 
 
 def _plain(build: Builder, value: Any, role: str) -> Any:
@@ -42,30 +54,41 @@ def _pair(build: Builder, given: Any, role: str) -> tuple[int, int]:
     return int(given[0]), int(given[1])
 
 
-def _tile_shape(build: Builder, kind: Any) -> tuple[int, int]:
+def _arrangement(build: Builder, kind: Any) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The shape and strides of the stored elements."""
     if not isinstance(kind, TileType):
         raise build.refuse("type", f"expected a pl.TileType, not {scalars.kind_of(kind)}")
-    if kind.target_memory is not MemorySpace.Vec or kind.layout not in (None, TensorLayout.ND):
-        raise build.refuse("unsupported", "only ND tiles in pl.MemorySpace.Vec are supported")
-    shape = _pair(build, kind.shape, "a tile's shape")
-    if min(shape) < 1:
-        raise build.refuse("shape", f"a tile's shape must be positive, not {list(shape)}")
-    # A column is laid out along its length.
-    row_bytes = (shape[0] if shape[1] == 1 else shape[1]) * element_type(build, kind.dtype).itemsize
-    if row_bytes % UB_ALIGNMENT:
-        message = f"a row of tile {build.target_name} has {row_bytes} bytes, not a multiple of {UB_ALIGNMENT}"
+    if kind.target_memory is not MemorySpace.Vec or kind.layout not in (
+        None,
+        TensorLayout.ND,
+        TensorLayout.DN,
+    ):
+        asked = kind.layout if kind.target_memory is MemorySpace.Vec else kind.target_memory
+        message = f"{asked} is for the Cube core; only ND and DN tiles in pl.MemorySpace.Vec are supported"
+        raise build.refuse("unsupported", message)
+    rows, columns = _pair(build, kind.shape, "a tile's shape")
+    if min(rows, columns) < 1:
+        raise build.refuse("shape", f"a tile's shape must be positive, not {[rows, columns]}")
+    by_columns = kind.layout is TensorLayout.DN or (kind.layout is None and columns == 1)
+    if kind.dtype == FP4:
+        if by_columns or columns % 2:
+            raise build.refuse("shape", "an FP4 tile must be ND, with an even number of columns")
+        columns //= 2
+    line, length = ("column", rows) if by_columns else ("row", columns)
+    if (size := length * stored_type(build, kind.dtype).itemsize) % UB_ALIGNMENT:
+        message = f"a {line} of tile {build.target_name} has {size} bytes, not a multiple of {UB_ALIGNMENT}"
         raise build.refuse("misaligned", message, help="pad the shape, and narrow it with pl.set_validshape")
-    return shape
+    return (rows, columns), (1, rows) if by_columns else (columns, 1)
 
 
 def _tile_bytes(build: Builder, kind: Any) -> int:
-    return math.prod(_tile_shape(build, kind)) * kind.dtype.itemsize
+    return math.prod(_arrangement(build, kind)[0]) * stored_type(build, kind.dtype).itemsize
 
 
 def _allocate(
     build: Builder, kind: TileType, addresses: list[int], size: int, mutex_ids: list[tuple[int, ...]]
-) -> tuple[ir.View, tuple[Slot, ...]]:
-    name, shape = build.target_name, _tile_shape(build, kind)
+) -> TileValue:
+    name = build.target_name
     for address in addresses:
         span = (address, address + size)
         if address < 0:
@@ -74,16 +97,45 @@ def _allocate(
             message = f"tile {name} starts at byte {address}, which is not a multiple of {UB_ALIGNMENT}"
             hint = f"move it to {address - excess} or {address - excess + UB_ALIGNMENT}"
             raise build.refuse("misaligned", message, help=hint, byte_range=span)
-    declared = _pair(build, kind.valid_shape or (-1, -1), "valid_shape")
-    rows, columns = (ir.Const(full if n == -1 else n, I64) for n, full in zip(declared, shape, strict=True))
-    _require_valid(build, name, shape, (rows, columns))
-    allocation = ir.Allocation(name, "UB", kind.dtype, size, build.at, shape, tuple(addresses))
+    shape, dtype = _arrangement(build, kind)[0], stored_type(build, kind.dtype)
+    allocation = ir.Allocation(name, "UB", dtype, size, build.at, shape, tuple(addresses))
     build.tiles.append(allocation)
+    return _typed(build, kind, [(allocation, *slot) for slot in zip(addresses, mutex_ids, strict=True)], ZERO)
+
+
+def _typed(
+    build: Builder, kind: TileType, places: list[tuple[ir.Allocation, int, tuple[int, ...]]], choice: ir.Value
+) -> TileValue:
+    name, full = build.target_name, _pair(build, kind.shape, "a tile's shape")
+    declared = _pair(build, kind.valid_shape or (-1, -1), "valid_shape")
+    rows, columns = (ir.Const(size if n == -1 else n, I64) for n, size in zip(declared, full, strict=True))
+    _require_valid(build, name, tuple(ir.Const(size, I64) for size in full), (rows, columns))
     slots = tuple(
-        Slot((address - min(addresses)) // kind.dtype.itemsize, (build.copy(rows), build.copy(columns)), ids)
-        for address, ids in zip(addresses, mutex_ids, strict=True)
+        Slot(allocation, address, (build.state(rows), build.state(columns)), ids)
+        for allocation, address, ids in places
     )
-    return ir.View(allocation, kind.dtype, shape, ir.row_major(shape), ZERO), slots
+    view = ir.View(slots[0].allocation, stored_type(build, kind.dtype), *_arrangement(build, kind), ZERO)
+    return chosen(build, among(TileValue(name, view, (), ZERO, kind.pad, kind.dtype == FP4), slots), choice)
+
+
+def among(tile: TileValue, slots: tuple[Slot, ...]) -> TileValue:
+    """A tile of the same type that may be any of these slots. `chosen` says which."""
+    allocation = slots[0].allocation
+    if any(
+        slot.allocation is not allocation for slot in slots
+    ):  # one that spans them puts them in one buffer
+        size = math.prod(tile.view.shape) * tile.view.dtype.itemsize
+        addresses = tuple(slot.address for slot in slots)
+        allocation = ir.Allocation(
+            tile.name, "UB", tile.view.dtype, size, allocation.at, tile.view.shape, addresses
+        )
+    return dataclasses.replace(tile, view=dataclasses.replace(tile.view, allocation=allocation), slots=slots)
+
+
+def chosen(build: Builder, tile: TileValue, choice: ir.Value) -> TileValue:
+    lowest, itemsize = min(tile.view.allocation.addresses), tile.view.dtype.itemsize
+    offset = pick(build, choice, [ir.Const((slot.address - lowest) // itemsize, I64) for slot in tile.slots])
+    return dataclasses.replace(tile, view=dataclasses.replace(tile.view, offset=offset), choice=choice)
 
 
 def make_tile(build: Builder, type: Any, addr: Any, size: Any = None) -> TileValue:
@@ -91,13 +143,20 @@ def make_tile(build: Builder, type: Any, addr: Any, size: Any = None) -> TileVal
     reserved = needed if size is None else scalars.constant(build, size, "size")
     if reserved < needed:
         raise build.refuse("out-of-bounds", f"size is {reserved}, but the tile needs {needed} bytes")
-    view, slots = _allocate(build, type, [scalars.constant(build, addr, "addr")], reserved, [()])
-    return TileValue(build.target_name, view, slots, ZERO)
+    return _allocate(build, type, [scalars.constant(build, addr, "addr")], reserved, [()])
 
 
 def make_tile_group(
-    build: Builder, *, type: Any, addrs: Any, mutex_ids: Any = None, depth: Any = None
+    build: Builder,
+    *,
+    type: Any,
+    addrs: Any,
+    mutex_ids: Any = None,
+    depth: Any = None,
+    fwd_ids: Any = None,
+    bwd_ids: Any = None,
 ) -> TileGroup:
+    """The last two parameters matter only to Cube pipelines."""
     size = _tile_bytes(build, type)
     listed = isinstance(mutex_ids, tuple)
     if not listed and (mutex_ids not in (None, "auto") or depth is None):
@@ -113,10 +172,9 @@ def make_tile_group(
         ids = [_mutex_ids(build, entry) for entry in mutex_ids]
         if len(set(map(len, ids))) > 1:
             raise build.refuse("shape", "every slot must have the same number of mutex ids")
-    else:  # automatic ids go by address, and are kept clear of those that an author can write
-        ids = [(MUTEX_IDS + address,) if mutex_ids else () for address in addresses]
-    view, slots = _allocate(build, type, addresses, size, ids)
-    return TileGroup(build.target_name, view, slots, build.copy(ir.Const(count - 1, I64)))
+    else:
+        ids = [(_automatic_id(build, start, start + size),) if mutex_ids else () for start in addresses]
+    return TileGroup(_allocate(build, type, addresses, size, ids), build.state(ir.Const(count - 1, I64)))
 
 
 def _mutex_ids(build: Builder, entry: Any) -> tuple[int, ...]:
@@ -125,33 +183,35 @@ def _mutex_ids(build: Builder, entry: Any) -> tuple[int, ...]:
     )
     if not all(0 <= n < MUTEX_IDS for n in ids):
         raise build.refuse("out-of-bounds", f"mutex ids lie in 0..{MUTEX_IDS - 1}, but got {list(ids)}")
+    if len(set(ids)) < len(ids):
+        raise build.refuse("type", f"the mutex ids of one slot must differ, but are {list(ids)}")
     return ids
 
 
-def pick(build: Builder, choice: ir.Value, options: list[ir.Value]) -> ir.Value:
-    """The option numbered `choice`, which is known to be in range."""
-    if isinstance(choice, ir.Const):
-        return options[int(choice.value)]
-    result = options[0]
-    for number, option in enumerate(options[1:], start=1):
-        result = build.select(build.test("eq", choice, number), option, result)
-    return result
+def _automatic_id(build: Builder, start: int, end: int) -> int:
+    for low, high in build.auto_ranges:
+        if low < start < high < end or start < low < end < high:
+            message = f'with mutex_ids="auto", bytes {start} to {end} cannot overlap {low} to {high} in part'
+            raise build.refuse("type", message, help="list the ids, and share one between the two tiles")
+    if (start, end) not in build.auto_ranges:
+        build.auto_ranges.append((start, end))
+    return MUTEX_IDS + build.auto_ranges.index((start, end))
 
 
 def group_slot(build: Builder, group: TileGroup, number: Any) -> TileValue:
-    depth = len(group.slots)
+    depth = len(group.tiles.slots)
     choice = build.convert(scalars.integer(build, number, "a slot number"), I64)
-    message = f"{group.name}[{{}}] is outside its {depth} slots"
+    message = f"{group.tiles.name}[{{}}] is outside its {depth} slots"
     build.require(build.within(choice, 0, depth - 1), "out-of-bounds", message, (choice,), index_rank=1)
-    offset = pick(build, choice, [ir.Const(slot.offset, I64) for slot in group.slots])
-    return TileValue(group.name, dataclasses.replace(group.view, offset=offset), group.slots, choice)
+    return chosen(build, group.tiles, choice)
 
 
 def _at_cursor(shift: int, moves: bool, group: TileGroup, build: Builder) -> TileValue:
-    number = build.apply("mod", build.apply("add", group.cursor, shift), len(group.slots))
+    depth = len(group.tiles.slots)
+    number = build.apply("mod", build.apply("add", group.cursor, shift), depth) if depth > 1 else ZERO
     if moves:
         build.emit(ir.Assign, group.cursor, number)
-    return group_slot(build, group, number)
+    return chosen(build, group.tiles, number)
 
 
 GROUP_METHODS = {
@@ -161,146 +221,120 @@ GROUP_METHODS = {
 }
 
 
-def region(build: Builder, tile: Any) -> ir.Region:
+def tile_of(build: Builder, given: Any) -> TileValue:
+    if not isinstance(given, TileValue):
+        hint = "take one with .next(), .current() or an index" if isinstance(given, TileGroup) else None
+        raise build.refuse("type", f"expected a tile, not {scalars.kind_of(given)}", help=hint)
+    return given
+
+
+def region(build: Builder, given: Any) -> ir.Region:
     """A tile with its valid shape as of now."""
-    if not isinstance(tile, TileValue):
-        raise build.refuse("type", f"expected a tile, not {scalars.kind_of(tile)}")
+    tile = tile_of(build, given)
     rows, columns = (
-        build.copy(pick(build, tile.choice, [s.valid[axis] for s in tile.slots])) for axis in (0, 1)
+        build.copy(
+            tile.part.valid[axis]
+            if tile.part
+            else pick(build, tile.choice, [s.valid[axis] for s in tile.slots])
+        )
+        for axis in (0, 1)
     )
-    by_slot = zip(*(slot.mutex_ids for slot in tile.slots), strict=True)
-    ids = tuple(pick(build, tile.choice, [ir.Const(n, I64) for n in options]) for options in by_slot)
-    return ir.Region(tile.view, (rows, columns), ids)
+    return ir.Region(tile.view, (rows, columns), tile.name, None if tile.part else tile.view.shape)
 
 
-def _require_valid(build: Builder, name: str, shape: tuple[int, ...], valid: tuple[ir.Value, ...]) -> None:
-    conditions = [c for size, full in zip(valid, shape, strict=True) for c in build.within(size, 1, full)]
-    message = f"the valid shape [{{}}, {{}}] of {name} must lie between [1, 1] and {list(shape)}"
-    build.require(conditions, "out-of-bounds", message, valid, "skip the work where nothing is left")
+def mutex_ids(build: Builder, *given: Any) -> tuple[ir.Value, ...]:
+    """Those of every tile among `given`."""
+    return tuple(
+        pick(build, tile.choice, [ir.Const(n, I64) for n in options])
+        for tile in given
+        if isinstance(tile, TileValue)
+        for options in itertools.zip_longest(*(slot.mutex_ids for slot in tile.slots), fillvalue=-1)
+    )
 
 
-def _integers(build: Builder, given: Any, count: int, role: str) -> tuple[ir.Value, ...]:
-    if not isinstance(given, tuple) or len(given) != count:
-        raise build.refuse("shape", f"{role} must be a list of {count} integers")
-    return tuple(build.convert(scalars.integer(build, part, f"each of {role}"), I64) for part in given)
+def first_byte(build: Builder, view: ir.View) -> Term:
+    return Term(build, view.offset) * view.dtype.itemsize + min(view.allocation.addresses)
+
+
+def _require_valid(
+    build: Builder, name: str, sizes: tuple[ir.Value, ...], valid: tuple[ir.Value, ...]
+) -> None:
+    pairs = [(Term(build, size), full) for size, full in zip(valid, sizes, strict=True)]
+    conditions = [c for size, full in pairs for c in values(size >= 1, size <= full)]
+    shape, unknown = spelled(sizes)
+    message = f"the valid shape [{{}}, {{}}] of {name} must lie between [1, 1] and {shape}"
+    build.require(
+        conditions, "out-of-bounds", message, valid + unknown, "skip the work where nothing is left"
+    )
+
+
+def shape_of(build: Builder, sizes: tuple[ir.Value, ...], is_packed: bool) -> tuple[ir.Value, ...]:
+    """Sizes in elements, as the kernel counts them."""
+    return (*sizes[:-1], (Term(build, sizes[-1]) * 2).value) if is_packed else sizes
 
 
 def set_validshape(build: Builder, tile: Any, shape: Any) -> None:
-    if not isinstance(tile, TileValue | TileGroup):
-        raise build.refuse("type", f"expected a tile or a tile group, not {scalars.kind_of(tile)}")
-    valid = _integers(build, shape, 2, "the valid shape")
-    _require_valid(build, tile.name, tile.view.shape, valid)
-    for number, slot in enumerate(tile.slots):
-        updates = tuple(ir.Assign(build.at, old, new) for old, new in zip(slot.valid, valid, strict=True))
-        if isinstance(tile, TileGroup):
-            build.statements += updates
+    target = tile.tiles if isinstance(tile, TileGroup) else tile_of(build, tile)
+    valid = integers(build, shape, 2, "the valid shape")
+    _require_valid(build, target.name, shape_of(build, target.sizes, target.is_packed), valid)
+    for axis, size in enumerate(valid):
+        variables = [owner.valid[axis] for owner in ((target.part,) if target.part else target.slots)]
+        if isinstance(tile, TileGroup) or target.part:
+            build.statements += [ir.Assign(build.at, variable, size) for variable in variables]
         else:
-            build.emit(ir.If, scalars.binary(build, "eq", tile.choice, ir.Const(number, I64)), updates)
+            assign_chosen(build, target.choice, variables, size)
 
 
-def _transfer(
-    build: Builder, direction: str, tile: Any, tensor: Any, offsets: Any, extras: dict[str, Any]
-) -> None:
-    if extras := {name: value for name, value in extras.items() if value is not None}:
-        raise build.refuse("unsupported", f"pl.{direction} with {next(iter(extras))}= is not supported")
-    window = region(build, tile)
-    if not isinstance(tensor, TensorValue):
-        raise build.refuse("type", f"expected a tensor, not {scalars.kind_of(tensor)}")
-    shape = tensor.view.shape
-    if tensor.view.dtype.itemsize != tile.view.dtype.itemsize:
-        message = f"pl.{direction} does not convert between {tensor.view.dtype} and {tile.view.dtype}"
-        raise build.refuse("type", message)
-    starts = _integers(build, offsets, len(shape), "the offsets")
-    sizes = ((ir.Const(1, I64),) * len(shape) + window.valid)[-len(shape) :]
-    conditions: list[ir.Value] = [build.test("eq", window.valid[0], 1)] if len(shape) == 1 else []
-    for start, size, full in zip(starts, sizes, shape, strict=True):
-        room = scalars.binary(build, "sub", ir.Const(full, I64), size)
-        conditions += [scalars.binary(build, "ge", start, ZERO), scalars.binary(build, "le", start, room)]
-    where = f"{tensor.name}[{', '.join(['{}'] * len(shape))}]"
-    message = f"the {direction} at {where} of {{}} x {{}} elements leaves its shape {list(shape)}"
-    hint = "nothing is clipped: narrow the last tile with pl.set_validshape"
-    build.require(conditions, "out-of-bounds", message, starts + window.valid, hint, len(shape))
-    build.emit(
-        ir.Transfer, direction, window, dataclasses.replace(tensor.view, dtype=tile.view.dtype), starts
-    )
-
-
-def load(build: Builder, tile: Any, tensor: Any, offsets: Any, **extras: Any) -> None:
-    _transfer(build, "load", tile, tensor, offsets, extras)
-
-
-def store(build: Builder, tensor: Any, tile: Any, offsets: Any, **extras: Any) -> None:
-    _transfer(build, "store", tile, tensor, offsets, extras)
-
-
-def _elementwise(op: str, build: Builder, out: Any, lhs: Any, rhs: Any) -> None:
-    target = region(build, out)
-    dtype = target.view.dtype
-    if dtype == BOOL or (op == "mul" and dtype in (I8, U8)):
-        raise build.refuse("type", f"this operation does not take {dtype.numpy.name} tiles")
-    operands: list[ir.Region | ir.Value] = []
-    for tile in (lhs,) if isinstance(rhs, ir.Value) else (lhs, rhs):
-        source = region(build, tile)
-        if (source.view.dtype, source.view.shape) != (dtype, target.view.shape):
-            raise build.refuse("type", f"{tile.name} and {out.name} must have the same dtype and shape")
-        covered: list[ir.Value] = [
-            build.test("ge", a, b) for a, b in zip(source.valid, target.valid, strict=True)
-        ]
-        message = f"{tile.name} is valid in [{{}}, {{}}], which is less than the [{{}}, {{}}] of {out.name}"
-        build.require(covered, "out-of-bounds", message, source.valid + target.valid, "set both valid shapes")
-        operands.append(source)
-    if isinstance(rhs, ir.Value):
-        operands.append(build.convert(rhs, dtype))
-    build.emit(ir.TileApply, op, target, tuple(operands))
-
-
-def _with_scalar(op: str, build: Builder, out: Any, src: Any, scalar: Any) -> None:
-    _elementwise(op, build, out, src, scalars.scalar(build, scalar, "the last operand"))
-
-
-def make_tensor(build: Builder, ptr: Any, shape: Any, stride: Any = None, dtype: Any = None) -> TensorValue:
-    if not isinstance(ptr, Pointer | TensorValue):
-        raise build.refuse("type", f"expected a pointer or a tensor, not {scalars.kind_of(ptr)}")
-    source = ptr if isinstance(ptr, Pointer) else ptr.view
-    element = source.dtype if dtype is None else element_type(build, dtype)
-    if not isinstance(shape, tuple) or not shape:
-        raise build.refuse("shape", "the shape must be a list of integers")
-    sizes = _static(build, _integers(build, shape, len(shape), "the shape"))
-    strides = (
-        ir.row_major(sizes)
-        if stride is None
-        else _static(build, _integers(build, stride, len(sizes), "stride"))
-    )
-    if min(sizes) < 1 or min(strides) < 0:
-        raise build.refuse("shape", "sizes must be positive, and strides not negative")
-    view = ir.View(source.allocation, element, sizes, strides, ZERO)
-    check_inside(build, view)
-    return TensorValue(build.target_name, view)
-
-
-def _static(build: Builder, values: tuple[ir.Value, ...]) -> tuple[int, ...]:
-    if not all(isinstance(value, ir.Const) for value in values):
-        raise build.refuse("unsupported", "pl.make_tensor with a run-time shape or stride is not supported")
-    return tuple(scalars.constant(build, value, "a size") for value in values)
-
-
-def check_inside(build: Builder, view: ir.View) -> None:
-    last = sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
-    end, source = (last + 1) * view.dtype.itemsize, view.allocation
-    if end > source.slot_bytes:
-        message = (
-            f"a view of shape {list(view.shape)} needs {end} bytes, but {source.name} has {source.slot_bytes}"
+def sub_view(build: Builder, tile: TileValue, slices: tuple[Any, ...]) -> TileValue:
+    if len(slices) != 2 or not all(isinstance(each, slice) for each in slices) or tile.is_packed:
+        raise build.refuse("shape", "a sub-view takes a slice of each of two axes, of a tile that is not FP4")
+    starts, sizes, valid = [], [], []
+    for each, full, live in zip(slices, tile.sizes, region(build, tile).valid, strict=True):
+        if each.step is not None and scalars.constant(build, each.step, "the step of a slice") != 1:
+            raise build.refuse("type", "the step of a slice must be 1")
+        start, stop = (
+            Term(build, default if bound is None else scalars.integer(build, bound, "a bound of a slice"))
+            for bound, default in ((each.start, ZERO), (each.stop, full))
         )
-        raise build.refuse("out-of-bounds", message, byte_range=(source.slot_bytes, end))
+        message = f"the slice {{}}:{{}} of {tile.name} is empty, negative or beyond the {{}} of its axis"
+        inside = values(start >= 0, start < stop, stop <= full)
+        build.require(inside, "out-of-bounds", message, (start.value, stop.value, full))
+        starts.append(start)
+        sizes.append((stop - start).value)
+        valid.append(build.state((stop.at_most(live) - start).at_least(0).value))
+    shape = tuple(
+        int(size.value) if isinstance(size, ir.Const) else most
+        for size, most in zip(sizes, tile.view.shape, strict=True)
+    )
+    offset = (dot(build, starts, tile.view.strides) + tile.view.offset).value
+    view = dataclasses.replace(tile.view, shape=shape, offset=offset)
+    return dataclasses.replace(tile, view=view, part=Part(tuple(sizes), (valid[0], valid[1])))
+
+
+def reinterpret(
+    build: Builder, tile: Any, *, dtype: Any = None, shape: Any = None, layout: Any = None
+) -> TileValue | TileGroup:
+    source = tile.tiles if isinstance(tile, TileGroup) else tile_of(build, tile)
+    if source.part:
+        raise build.refuse("unsupported", "reinterpret the whole tile, and then take the sub-view")
+    if dtype is not None and shape is None:
+        raise build.refuse("type", "pl.reinterpret with dtype= needs shape= too")
+    sizes = _plain(
+        build, shape_of(build, source.sizes, source.is_packed) if shape is None else shape, "a size"
+    )
+    if layout is None and 1 not in _pair(build, sizes, "shape") and source.view.strides[1] != 1:
+        layout = TensorLayout.DN
+    dtype = dtype or (FP4 if source.is_packed else source.view.dtype)
+    kind = TileType(sizes, dtype, layout=layout, pad=source.pad)
+    needed, room = _tile_bytes(build, kind), math.prod(source.view.shape) * source.view.dtype.itemsize
+    if needed > room:
+        raise build.refuse("out-of-bounds", f"this needs {needed} bytes, but {source.name} has {room}")
+    result = _typed(
+        build, kind, [(s.allocation, s.address, s.mutex_ids) for s in source.slots], source.choice
+    )
+    return TileGroup(result, tile.cursor) if isinstance(tile, TileGroup) else result
 
 
 HANDLERS: dict[str, Callable[..., Any]] = {
-    "make_tile": make_tile,
-    "make_tile_group": make_tile_group,
-    "make_tensor": make_tensor,
-    "set_validshape": set_validshape,
-    "load": load,
-    "store": store,
-    **{op: partial(_elementwise, op) for op in ("add", "sub", "mul")},
-    **{f"{op}s": partial(_with_scalar, op) for op in ("add", "sub", "mul")},
+    f.__name__: f for f in (make_tile, make_tile_group, set_validshape, reinterpret)
 }

@@ -1,10 +1,9 @@
-"""Statements that compute: on scalars, and on tiles."""
+"""Statements that compute: on scalars, and what tile operations share with them."""
 
 from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from npujax.ops import casts, elementwise
 from npujax.ops.dtypes import DType
@@ -46,47 +45,3 @@ def bitcast(lane: Lane, statement: ir.Bitcast) -> None:
         statement.result,
         casts.bitcast(lane.run.numerics, lane.for_memory(value), source, target, statement.at),
     )
-
-
-def _grid(shape: tuple[int, ...], strides: tuple[int, ...]) -> jax.Array:
-    rows, columns = (jnp.arange(size, dtype=np.int32) for size in shape)
-    return rows[:, None] * strides[0] + columns * strides[1]
-
-
-def _tile_addresses(lane: Lane, tile: ir.View) -> jax.Array:
-    return lane.address(tile, ()) + _grid(tile.shape, tile.strides)
-
-
-def _valid(lane: Lane, region: ir.Region) -> jax.Array:
-    rows, columns = (
-        jnp.arange(size, dtype=np.int32) < lane.get(valid).astype(np.int32)
-        for size, valid in zip(region.view.shape, region.valid, strict=True)
-    )
-    return lane.active & rows[:, None] & columns
-
-
-def _read(lane: Lane, statement: ir.Statement, view: ir.View, addresses: jax.Array) -> jax.Array:
-    access = lane.access(view, statement)
-    return access.read(lane.memory[access.buffer], addresses)
-
-
-def transfer(lane: Lane, statement: ir.Transfer) -> None:
-    tile, tensor = statement.tile.view, statement.tensor
-    window = lane.address(tensor, statement.offsets) + _grid(tile.shape, (0, *tensor.strides)[-2:])
-    ends = [(tensor, window), (tile, _tile_addresses(lane, tile))]
-    source, (target, addresses) = ends if statement.direction == "load" else reversed(ends)
-    lane.write(statement, target, _valid(lane, statement.tile), addresses, _read(lane, statement, *source))
-
-
-def tile_apply(lane: Lane, statement: ir.TileApply) -> None:
-    out, valid = statement.out.view, _valid(lane, statement.out)
-
-    def fetch(operand: ir.Region | ir.Value) -> jax.Array:
-        if not isinstance(operand, ir.Region):
-            return lane.get(operand)
-        stored = _read(lane, statement, operand.view, _tile_addresses(lane, operand.view))
-        return lane.run.numerics.admit(stored, out.dtype)
-
-    result = compute(lane, statement.op, out.dtype, valid, *map(fetch, statement.operands))
-    lane.doubt(result, out.dtype, valid)
-    lane.write(statement, out, valid, _tile_addresses(lane, out), result)

@@ -13,6 +13,7 @@ from jax import lax
 from npujax.ops import elementwise
 from npujax.ops.dtypes import F32
 from npujax.simt import ir
+from npujax.simt.grid import notes
 from npujax.simt.grid.lanes import Lane
 from npujax.simt.grid.memory import NOWHERE, Access, differs, scatters_in_order, sort_addresses, take
 
@@ -27,37 +28,57 @@ _SCATTERS = {"add": "add", "sub": "subtract", "max": "max", "min": "min"}
 
 
 def atomic(lane: Lane, statement: ir.Atomic) -> None:
-    access, order = lane.access(statement.view, statement), lane.order(statement)
     address = jnp.where(lane.active, lane.address(statement.view, statement.index), NOWHERE)
-    addresses = lane.across(address)[order]
-    operands = [lane.across(lane.for_memory(operand))[order] for operand in statement.operands]
-    cells = lane.memory[access.buffer]
-    if _is_one_scatter(lane, statement, access):
-        if access.dtype.is_float:  # sums of numbers that are not tiny cannot underflow
-            for summand in (
-                lane.get(statement.operands[0]),
-                lane.run.numerics.admit(take(cells, address), F32),
-            ):
-                lane.doubt(summand, F32)
-        lane.settle_doubts()
-        scatter = getattr(cells.at[addresses], _SCATTERS[statement.op])
-        lane.commit(access, addresses, scatter(*operands, mode="drop", wrap_negative_indices=False))
-        return
+    notes.elements(lane, statement, statement.view, "atomic", address)
+    operands = [lane.for_memory(operand) for operand in statement.operands]
+    is_used = statement.result in lane.run.facts.used
+    old = _update(lane, statement, statement.view, statement.op, address, operands, is_used)
+    if old is not None:
+        order = lane.order(statement)
+        lane.define(
+            statement.result,
+            lane.own(old if isinstance(order, slice) else old[np.argsort(order).astype(np.int32)]),
+        )
+
+
+def add_tile(lane: Lane, statement: ir.Transfer, addresses: jax.Array, values: jax.Array) -> None:
+    _update(lane, statement, statement.tensor, "add", addresses, [values], is_used=False)
+
+
+def _update(
+    lane: Lane,
+    statement: ir.Statement,
+    view: ir.View,
+    op: str,
+    address: jax.Array,
+    own: list[jax.Array],
+    is_used: bool,
+) -> jax.Array | None:
+    """Give the old values in the order in which the updates land, unless none is needed."""
+    access, order = lane.access(view, statement), lane.order(statement, address.size)
+    addresses, operands = lane.across(address)[order], [lane.across(operand)[order] for operand in own]
+    cells, old = lane.memory[access.buffer], None
+    is_one_scatter = not is_used and _can_scatter(lane, op, access)
+    if is_one_scatter and access.dtype.is_float:  # sums of numbers that are not tiny cannot underflow
+        for summand in (own[0], take(cells, address)):
+            lane.doubt(lane.run.numerics.admit(summand, F32), F32, address != NOWHERE)
     lane.settle_doubts()
-    cells, old = _one_by_one(access, statement.op, cells, addresses, operands)
+    if is_one_scatter:
+        cells = getattr(cells.at[addresses], _SCATTERS[op])(
+            *operands, mode="drop", wrap_negative_indices=False
+        )
+    else:
+        cells, old = _one_by_one(access, op, cells, addresses, operands)
     lane.commit(access, addresses, cells)
-    lane.define(
-        statement.result,
-        lane.own(old if isinstance(order, slice) else old[np.argsort(order).astype(np.int32)]),
-    )
+    return old if is_used else None
 
 
-def _is_one_scatter(lane: Lane, statement: ir.Atomic, access: Access) -> bool:
-    if statement.result in lane.run.facts.used or access.dtype != access.buffer.cell:
+def _can_scatter(lane: Lane, op: str, access: Access) -> bool:
+    if access.dtype != access.buffer.cell:
         return False
     if not access.dtype.is_float:
-        return statement.op in _SCATTERS
-    return statement.op in ("add", "sub") and access.dtype == F32 and lane.run.is_fast and scatters_in_order()
+        return op in _SCATTERS
+    return op in ("add", "sub") and access.dtype == F32 and lane.run.is_fast and scatters_in_order()
 
 
 def _one_by_one(

@@ -6,6 +6,7 @@ the named axes, so `vmap` leaves it unbatched: there is one memory, and loops an
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import io_callback
 
 from npujax.ops.dtypes import DType
 from npujax.ops.faults import NO_FAULT
@@ -21,6 +23,7 @@ from npujax.simt import ir
 from npujax.simt.facts import Facts, Fault
 from npujax.simt.grid.memory import NOWHERE, Access, any_of, differs, take
 from npujax.simt.layout import Buffer
+from npujax.simt.recording import Topic, receive
 
 BLOCK, THREAD, ITERATION = "npujax_block", "npujax_thread", "npujax_iteration"
 
@@ -35,6 +38,7 @@ class Run:
     order_seed: int | None
     max_steps: int
     max_gradient_steps: int
+    traces: bool = False  # it sends notes to the checker, and prints nothing
 
     @property
     def is_fast(self) -> bool:
@@ -47,7 +51,7 @@ class Run:
 
     @property
     def takes_turns(self) -> bool:
-        return bool(self.facts.awaited) and not self.is_fast
+        return self.facts.takes_turns and not self.is_fast
 
 
 class Status(NamedTuple):
@@ -59,11 +63,16 @@ class Status(NamedTuple):
     stirred: Any  # this iteration has changed an awaited buffer
     advanced: Any  # some lane has got further in this round
     idle_rounds: Any
+    released: Any  # as this round began, every block waited at some `sync_all`
+    recording: Any  # its number; passing it through each delivery keeps them in order
 
 
-def initial_status(facts: Facts) -> Status:
+def initial_status(facts: Facts, recording: Any) -> Status:
     details = jnp.zeros(facts.detail_count, np.int32)
-    return Status(jnp.int32(NO_FAULT), details, jnp.int32(0), jnp.bool_(False), jnp.bool_(True), jnp.int32(0))
+    zero, no = jnp.int32(0), jnp.bool_(False)
+    return Status(
+        jnp.int32(NO_FAULT), details, zero, no, jnp.bool_(True), zero, no, jnp.asarray(recording, np.int32)
+    )
 
 
 @dataclass
@@ -80,6 +89,7 @@ class Lane:
     waiting: jax.Array
     exits: dict[ir.Label, jax.Array] = field(default_factory=dict)  # whether it is on its way to each label
     doubts: list[jax.Array] = field(default_factory=list)
+    notes: list[tuple[Topic, list[jax.Array]]] = field(default_factory=list)
     in_while: bool = False
     iterations: int = 0  # how many run side by side, inside a loop that runs all at once
 
@@ -154,6 +164,18 @@ class Lane:
             while self.doubts:
                 found |= self.doubts.pop()
             self.update(site=jnp.where(self.anyone(found), np.int32(0), self.status.site))
+
+    def settle(self) -> None:
+        """Leave nothing pending, as a loop or a launch begins or ends."""
+        self.settle_doubts()
+        if self.notes:
+            topics = [(topic, len(parts), parts[0].size) for topic, parts in self.notes]
+            numbers = jnp.concatenate(
+                [self.status.recording[None], *(x for _, parts in self.notes for x in parts)]
+            )
+            self.notes = []
+            delivery = functools.partial(receive, topics)
+            self.update(recording=io_callback(delivery, jax.ShapeDtypeStruct((), np.int32), numbers))
 
     def fault(self, statement: ir.Statement, fault: Fault, failing: jax.Array, *values: Any) -> None:
         """Record the lowest failing lane, unless an earlier statement has failed."""

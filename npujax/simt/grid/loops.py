@@ -27,6 +27,9 @@ Execute = Callable[[Lane, ir.Body], None]
 
 # A loop that reads shared memory yields after this many iterations in which no lane left it.
 TIME_SLICE = 4096
+POLL_SLICE = 16  # the same, if it polls one cell: it may give up long before
+INNER_ITERATIONS_PER_STEP = 16  # inside a `while` loop, `for` loops spend `max_steps` too
+ITERATIONS_PER_STEP = 256  # one `for` loop may have this many times `max_steps`
 MAX_WIDENED_LANES = 2**22  # threads times iterations; it bounds the memory that one step takes
 
 
@@ -64,20 +67,55 @@ def _one_iteration(lane: Lane, loop: ir.For, execute: Execute) -> None:
 def _until_all_leave(lane: Lane, loop: ir.For, execute: Execute) -> None:
     own = _iteration_count(lane, loop)
 
-    def iteration(nothing: None) -> None:
+    def iteration(quiet: jax.Array) -> jax.Array:
+        entered = lane.active
         _one_iteration(lane, loop, execute)
-        lane.leave(loop.label, lane.active & (lane.values[loop.count] >= own))
+        done = lane.values[loop.count]
+        lane.leave(loop.label, lane.active & (done >= own))
+        _spend(lane, loop, lane.active & (done > ITERATIONS_PER_STEP * lane.run.max_steps), own)
+        if lane.in_while:
+            lane.update(
+                steps=lane.status.steps + lane.anyone(entered & (done % INNER_ITERATIONS_PER_STEP == 0))
+            )
+        if not polls:
+            return quiet
+        quiet = jnp.where(lane.anyone(entered != lane.active), np.int32(0), quiet + 1)
+        lane.update(advanced=lane.status.advanced | lane.anyone(entered))
+        _yield(lane, loop, lane.active & (quiet >= POLL_SLICE))
+        return quiet
 
+    polls = loop in lane.run.facts.watches
     lane.define(loop.count, jnp.int64(0))
     lane.leave(loop.label, lane.active & (own == 0))
-    _repeat(lane, loop, (loop,), [loop.label, *ir.escapes((loop,))], iteration, None, static_trips(loop))
+    if polls and lane.run.takes_turns:
+        turns.wake(lane, loop)
+    _repeat(
+        lane, loop, (loop,), [loop.label, *ir.escapes((loop,))], iteration, jnp.int32(0), static_trips(loop)
+    )
     lane.arrive(loop.label)
+
+
+def _spend(lane: Lane, loop: ir.For, is_over: jax.Array, iterations: jax.Array) -> None:
+    trips = static_trips(loop)
+    if trips is None or trips > ITERATIONS_PER_STEP * lane.run.max_steps:
+        lane.fault(loop, Fault.TOO_MANY_STEPS, is_over, iterations)
+
+
+def _yield(lane: Lane, loop: ir.For | ir.While, yielding: jax.Array) -> None:
+    if lane.run.takes_turns:
+        turns.park(lane, loop, yielding)
+    else:
+        lane.fault(loop, Fault.OWN, yielding)
 
 
 def _counted(lane: Lane, loop: ir.For, execute: Execute) -> None:
     """No lane leaves early, so the number of steps is known, and no mask has to be carried or reduced."""
     entered, own = lane.active, jnp.where(lane.active, _iteration_count(lane, loop), 0)
     most = lane.across(own).max()
+    _spend(lane, loop, own > ITERATIONS_PER_STEP * lane.run.max_steps, own)
+    if lane.in_while:
+        spent = lane.status.steps + most // INNER_ITERATIONS_PER_STEP
+        lane.update(steps=jnp.minimum(spent, lane.run.max_steps).astype(np.int32))
 
     def iteration(nothing: None) -> None:
         lane.active = lane.values[loop.count] < own
@@ -98,7 +136,7 @@ def _all_at_once(lane: Lane, loop: ir.For, trips: int, execute: Execute) -> None
     def iteration(count: jax.Array) -> Any:
         values = lane.values | {loop.result: lane.get(loop.start) + count * lane.get(loop.step)}
         inner = dataclasses.replace(
-            lane, iterations=trips, values=values, memory=dict(lane.memory), exits={}, doubts=[]
+            lane, iterations=trips, values=values, memory=dict(lane.memory), exits={}, doubts=[], notes=[]
         )
         execute(inner, loop.body)
         inner.settle_doubts()
@@ -134,12 +172,10 @@ def while_loop(lane: Lane, loop: ir.While, execute: Execute) -> None:
         )
         quiet = jnp.where(someone_left, np.int32(0), quiet + 1)
         stuck = lane.active & ~moved
-        yielding = stuck | (lane.active & (quiet >= TIME_SLICE)) if watch.buffers else stuck
+        patience = POLL_SLICE if watch.polls else TIME_SLICE
         if run.takes_turns:
             lane.fault(loop, Fault.OWN, stuck & (lane.status.idle_rounds >= turns.HOPELESS))
-            turns.park(lane, loop, yielding)
-        else:
-            lane.fault(loop, Fault.OWN, yielding)
+        _yield(lane, loop, stuck | (lane.active & (quiet >= patience)) if watch.buffers else stuck)
         return quiet
 
     if run.takes_turns:
@@ -157,7 +193,7 @@ def rounds(lane: Lane, body: ir.Body, execute: Execute) -> None:
         execute(lane, body)
         lane.active, lane.waiting = jnp.bool_(False), jnp.abs(lane.waiting)
         idle_rounds = jnp.where(lane.status.advanced, np.int32(0), lane.status.idle_rounds + 1)
-        lane.update(idle_rounds=idle_rounds, advanced=jnp.bool_(False))
+        lane.update(idle_rounds=idle_rounds, advanced=jnp.bool_(False), released=turns.all_at_barriers(lane))
 
     _repeat(lane, body[-1], body, [], one_round, None)
 
@@ -176,7 +212,7 @@ def _repeat(
 
     `is_uniform` promises that between iterations all lanes have the same mask.
     """
-    lane.settle_doubts()
+    lane.settle()
     keys = [key for key in state_of(body) if key in lane.values]
     buffers = written_by(body, lane.run.facts.layout)
     values, memory, exits = lane.values, lane.memory, dict.fromkeys(labels, jnp.bool_(False)) | lane.exits
@@ -186,7 +222,7 @@ def _repeat(
         return lane.active | turns.waits_inside(lane, statement) if lane.run.takes_turns else lane.active
 
     def pack(extra: Any) -> Any:
-        lane.settle_doubts()
+        lane.settle()
         going = (inside() if is_uniform else lane.anyone(inside())) & (lane.status.site == NO_FAULT)
         parts = [
             [lane.values[k] for k in keys],

@@ -16,14 +16,14 @@ from npujax.ops.dtypes import BOOL
 from npujax.ops.faults import NO_FAULT, Faults, Outcome
 from npujax.simt import ir
 from npujax.simt.facts import Fault
-from npujax.simt.grid import arithmetic, atomics, loops, turns, warps
+from npujax.simt.grid import arithmetic, atomics, loops, notes, printing, tile_rules, tiles, turns, warps
 from npujax.simt.grid.lanes import BLOCK, THREAD, Lane, Run, initial_status
 from npujax.simt.grid.memory import Access
 from npujax.simt.layout import Buffer, written_by
 
 
-def run_grid(run: Run, arguments: Sequence[jax.Array]) -> Outcome:
-    """Give the final value of each of `facts.outputs`."""
+def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Outcome:
+    """Give the final value of each of `facts.outputs` or, if traced, `recording` once it is whole."""
     facts, program = run.facts, run.facts.program
     values: dict[Any, jax.Array] = {}
     memory = {buffer: _unset(run, buffer) for buffer in facts.layout.values() if buffer.per_block}
@@ -37,16 +37,28 @@ def run_grid(run: Run, arguments: Sequence[jax.Array]) -> Outcome:
             ).ravel()
 
     def block_program(block: jax.Array) -> Any:
-        lane = Lane(run, block, None, 1, jnp.bool_(True), values, memory, initial_status(facts), jnp.int32(0))
+        lane = Lane(
+            run,
+            block,
+            None,
+            1,
+            jnp.bool_(True),
+            values,
+            memory,
+            initial_status(facts, recording),
+            jnp.int32(0),
+        )
         if run.takes_turns:
             lane.values |= _blank_state(run, program.body, ())
             loops.rounds(lane, program.body, execute)
         else:
             execute(lane, program.body)
-        lane.settle_doubts()
+        lane.settle()
         return [lane.memory[_whole(run, parameter).buffer] for parameter in facts.outputs], lane.status
 
     final, status = jax.vmap(block_program, out_axes=None, axis_name=BLOCK)(lax.iota(np.int32, run.blocks))
+    if run.traces:
+        return Outcome((status.recording,), Faults(status.site, status.details, facts.describe))
     results = tuple(
         _release(run, parameter, cells) for parameter, cells in zip(facts.outputs, final, strict=True)
     )
@@ -95,12 +107,13 @@ def execute(lane: Lane, body: ir.Body) -> None:
 
 def _launch(lane: Lane, launch: ir.Launch) -> None:
     run, starting = lane.run, lane.active
+    notes.signal(lane, launch)
     buffers = written_by(launch.body, run.facts.layout)
     kept = loops.state_of(launch.body) if run.takes_turns else []
     waiting = (
         jnp.where(turns.wake(lane, launch), jnp.abs(lane.values[launch]), 0) if run.takes_turns else None
     )
-    lane.settle_doubts()
+    lane.settle()
 
     def thread_program(thread: jax.Array, own: list[jax.Array], waiting: jax.Array | None) -> Any:
         inner = dataclasses.replace(
@@ -113,9 +126,10 @@ def _launch(lane: Lane, launch: ir.Launch) -> None:
             waiting=jnp.int32(0) if waiting is None else waiting,
             exits={},
             doubts=[],
+            notes=[],
         )
         execute(inner, launch.body)
-        inner.settle_doubts()
+        inner.settle()
         return ([inner.values[key] for key in kept], inner.waiting), (
             [inner.memory[b] for b in buffers],
             inner.status,
@@ -129,6 +143,7 @@ def _launch(lane: Lane, launch: ir.Launch) -> None:
         lane.values |= zip(kept, own, strict=True)
         lane.values[launch] = jnp.where(lane.active, waiting, lane.values[launch])
         turns.park(lane, launch, waiting.any())
+    notes.signal(lane, launch)
 
 
 def _if(lane: Lane, statement: ir.If) -> None:
@@ -165,11 +180,13 @@ def _require(lane: Lane, statement: ir.Require) -> None:
 
 def _load(lane: Lane, statement: ir.Load) -> None:
     access, address = lane.access(statement.view, statement), lane.address(statement.view, statement.index)
+    notes.elements(lane, statement, statement.view, "read", address)
     lane.define(statement.result, access.read(lane.memory[access.buffer], address))
 
 
 def _store(lane: Lane, statement: ir.Store) -> None:
     address = lane.address(statement.view, statement.index)
+    notes.elements(lane, statement, statement.view, "write", address)
     lane.write(statement, statement.view, lane.active, address, lane.for_memory(statement.value))
 
 
@@ -188,9 +205,12 @@ _HANDLERS: dict[type[ir.Statement], Callable[[Lane, Any], None]] = {
     ir.Shuffle: warps.shuffle,
     ir.WarpReduce: warps.reduce,
     ir.Barrier: turns.barrier,
-    ir.Sync: lambda lane, statement: None,
-    ir.Transfer: arithmetic.transfer,
-    ir.TileApply: arithmetic.tile_apply,
+    ir.Sync: lambda lane, statement: notes.signal(lane, statement, *map(lane.get, statement.ids)),
+    ir.Transfer: tiles.transfer,
+    ir.Fill: tiles.fill,
+    ir.TileApply: tile_rules.tile_apply,
+    ir.Print: printing.print_values,
+    ir.Dump: printing.dump,
     ir.If: _if,
     ir.Scope: _scope,
     ir.Exit: lambda lane, statement: lane.leave(statement.label, lane.active),

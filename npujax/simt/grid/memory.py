@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax.diagnostics import Location
+from npujax.diagnostics import Location, error
 from npujax.ops import casts, floats
 from npujax.ops.batching import anywhere
 from npujax.ops.dtypes import BOOL, DType
@@ -51,6 +53,17 @@ def differs(a: jax.Array, b: jax.Array) -> jax.Array:
     if jnp.issubdtype(a.dtype, jnp.floating):
         return floats.to_bits(lax.stop_gradient(a)) != floats.to_bits(lax.stop_gradient(b))
     return a != b
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def without_derivative(reason: str, at: Location, values: jax.Array) -> jax.Array:
+    """The values, unless they depend on what is being differentiated."""
+    return values
+
+
+@without_derivative.defjvp
+def _refuse_derivative(reason: str, at: Location, primals: Any, tangents: Any) -> Any:
+    raise error("unsupported", reason, at)
 
 
 @dataclass(frozen=True)
@@ -118,5 +131,9 @@ class Access:
             return values
         if self.dtype == BOOL:
             return values.astype(np.uint8)
+        if self.numerics.path is Path.SMOOTH and self.dtype.is_float:
+            names = " and ".join(dict.fromkeys(allocation.name for allocation in self.buffer.allocations))
+            reason = f"the bytes of {names} are seen as several types, so no derivative can pass through them"
+            values = without_derivative(reason, self.at, values)
         bits = casts.bitcast(self.numerics, values, self.dtype, self.dtype.unsigned, self.at)
         return lax.bitcast_convert_type(bits, self.buffer.cell.numpy)

@@ -17,6 +17,7 @@ from jax import lax
 
 from npujax.simt import ir
 from npujax.simt.facts import Fault
+from npujax.simt.grid import notes
 from npujax.simt.grid.lanes import Lane
 
 # After this many rounds in which no lane got further:
@@ -48,7 +49,11 @@ def meet(
     """Go on only together with one's companions."""
     if lane.run.takes_turns:
         woken = wake(lane, statement)
-        absent = companions(lane.waiting != 0).any() & (lane.status.idle_rounds < patience)
+        may_come = lane.waiting != 0
+        if not isinstance(statement, ir.Barrier):  # each arm of a branch has its own active lanes
+            for first, last in lane.run.facts.other_arms(statement):
+                may_come &= (jnp.abs(lane.waiting) < first) | (jnp.abs(lane.waiting) > last)
+        absent = companions(may_come).any() & (lane.status.idle_rounds < patience)
         park(lane, statement, lane.active & absent)
         lane.update(advanced=lane.status.advanced | lane.anyone(woken & lane.active))
 
@@ -57,6 +62,26 @@ def barrier(lane: Lane, statement: ir.Barrier) -> None:
     def companions(flag: jax.Array) -> jax.Array:
         return lax.all_gather(flag, lane.axes[0])
 
-    meet(lane, statement, companions, HOPELESS)
-    present = companions(lane.active).sum(dtype=np.int32)
-    lane.fault(statement, Fault.OWN, ~lane.active & (present > 0), present)
+    if lane.thread is None and lane.run.takes_turns:
+        _meet_at_any_barrier(lane, statement)
+    else:
+        meet(lane, statement, companions, HOPELESS)
+        present = companions(lane.active).sum(dtype=np.int32)
+        lane.fault(statement, Fault.OWN, ~lane.active & (present > 0), present)
+    notes.signal(lane, statement)
+
+
+def all_at_barriers(lane: Lane) -> jax.Array:
+    numbers = np.array([lane.run.facts.numbers[each] for each in lane.run.facts.block_barriers], np.int32)
+    return ~lane.anyone(~(lane.waiting == numbers).any())
+
+
+def _meet_at_any_barrier(lane: Lane, statement: ir.Barrier) -> None:
+    """Blocks must call `sync_all` equally often, but not all at one line."""
+    woken = wake(lane, statement)
+    arriving = lane.active & ~(woken & lane.status.released)
+    count = lane.across(arriving).sum(dtype=np.int32)
+    is_hopeless = (count > 0) & (count < lane.run.blocks) & (lane.status.idle_rounds >= HOPELESS)
+    lane.fault(statement, Fault.OWN, is_hopeless & ~lane.active & (lane.waiting == 0), count)
+    park(lane, statement, arriving & (count < lane.run.blocks))
+    lane.update(advanced=lane.status.advanced | lane.anyone(woken & lane.active))

@@ -1,0 +1,107 @@
+"""Pointers and tensor views in the outer kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from npujax.ops.dtypes import I64
+from npujax.simt import ir, types
+from npujax.simt.frontend import scalars
+from npujax.simt.frontend.builder import Builder
+from npujax.simt.frontend.objects import ONE, Pointer, TensorValue, integers, spelled, stored_type
+from npujax.simt.frontend.terms import Term, dot, values
+
+LARGEST = 2**31 - 1  # of a size or stride; products of two then fit in 64 bits
+
+
+def tensor_of(build: Builder, given: Any) -> TensorValue:
+    if not isinstance(given, TensorValue):
+        raise build.refuse("type", f"expected a tensor, not {scalars.kind_of(given)}")
+    return given
+
+
+def static_tensor(build: Builder, name: str, view: ir.View, is_packed: bool = False) -> TensorValue:
+    sizes, strides = (tuple(ir.Const(n, I64) for n in numbers) for numbers in (view.shape, view.strides))
+    return TensorValue(name, view, sizes, strides, tuple(map(build.state, strides)), is_packed=is_packed)
+
+
+def make_ptr(build: Builder, ptr: Any, dtype: Any = None) -> Pointer:
+    if isinstance(ptr, TensorValue):
+        view = ptr.view
+        ptr = Pointer(view.allocation, view.dtype, (Term(build, view.offset) * view.dtype.itemsize).value)
+    if not isinstance(ptr, Pointer):
+        raise build.refuse("type", f"expected a pointer or a tensor, not {scalars.kind_of(ptr)}")
+    return ptr if dtype is None else dataclasses.replace(ptr, dtype=stored_type(build, dtype))
+
+
+def addptr(build: Builder, ptr: Any, offset: Any) -> Pointer:
+    pointer = make_ptr(build, ptr)
+    step = Term(build, scalars.integer(build, offset, "the offset")) * pointer.dtype.itemsize
+    return dataclasses.replace(pointer, offset=(step + pointer.offset).value)
+
+
+def make_tensor(build: Builder, ptr: Any, shape: Any, stride: Any = None, dtype: Any = None) -> TensorValue:
+    if dtype == types.FP4:
+        raise build.refuse("unsupported", "an FP4 view is not supported", help="view the pairs as DT_UINT8")
+    pointer = make_ptr(build, ptr, dtype)
+    if not isinstance(shape, tuple) or not shape:
+        raise build.refuse("shape", "the shape must be a list of integers")
+    sizes = integers(build, shape, len(shape), "the shape")
+    _require_between(build, sizes, 1, "sizes")
+    if stride is None:
+        strides: tuple[ir.Value, ...] = (ONE,)
+        for size in reversed(sizes[1:]):  # capped, so that the check below cannot wrap around
+            strides = ((Term(build, size) * strides[0]).at_most(LARGEST).value, *strides)
+    else:
+        strides = integers(build, stride, len(sizes), "stride")
+        _require_between(build, strides, 0, "strides")
+    itemsize, start = pointer.dtype.itemsize, Term(build, pointer.offset)
+    message = f"a view of {pointer.dtype} starts at byte {{}}, which is not a multiple of {itemsize}"
+    build.require(values((start % itemsize).equals(0)), "misaligned", message, (start.value,))
+    view = ir.View(pointer.allocation, pointer.dtype, (1,), (1,), (start // itemsize).value)
+    require_inside(build, view, sizes, strides, "a view")
+    numbers = [int(n.value) for n in sizes + strides if isinstance(n, ir.Const)]
+    if len(numbers) == 2 * len(sizes):
+        static = dataclasses.replace(
+            view, shape=tuple(numbers[: len(sizes)]), strides=tuple(numbers[len(sizes) :])
+        )
+        return static_tensor(build, build.target_name, static)
+    pitches = tuple(map(build.state, strides))
+    return TensorValue(build.target_name, view, sizes, strides, pitches, is_flat=True)
+
+
+def set_stride(build: Builder, tensor: Any, stride: Any) -> None:
+    pitches = tensor_of(build, tensor).pitches
+    count = (
+        len(pitches) if isinstance(stride, tuple) and len(stride) == len(pitches) else min(2, len(pitches))
+    )
+    strides = integers(build, stride, count, "stride")
+    _require_between(build, strides, 0, "strides")
+    for pitch, value in zip(pitches[-count:], strides, strict=True):
+        build.emit(ir.Assign, pitch, value)
+
+
+def _require_between(build: Builder, numbers: tuple[ir.Value, ...], least: int, role: str) -> None:
+    shown, unknown = spelled(numbers)
+    conditions = [condition for number in numbers for condition in build.within(number, least, LARGEST)]
+    message = f"{role} must lie in {least}..{LARGEST}, but are {shown}"
+    build.require(conditions, "out-of-bounds" if unknown else "shape", message, unknown)
+
+
+def require_inside(
+    build: Builder, view: ir.View, sizes: tuple[ir.Value, ...], strides: tuple[ir.Value, ...], what: str
+) -> None:
+    """The elements at these strides from the view's offset lie within the argument."""
+    source, itemsize = view.allocation, view.dtype.itemsize
+    reaches = [((Term(build, n) - 1) * step).at_most(LARGEST) for n, step in zip(sizes, strides, strict=True)]
+    start = Term(build, view.offset) * itemsize
+    end = (dot(build, reaches, [1] * len(sizes)) + 1) * itemsize + start
+    shape, unknown = spelled(sizes)
+    message = f"{what} of shape {shape} needs bytes {{}} to {{}}, but {source.name} has {source.slot_bytes}"
+    inside = values(start >= 0, start < source.slot_bytes, end <= source.slot_bytes)
+    build.require(inside, "out-of-bounds", message, (*unknown, start.value, end.value))
+
+
+HANDLERS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (make_ptr, addptr, make_tensor, set_stride)}

@@ -1,0 +1,213 @@
+"""Data movement in the outer kernel: loads, stores, single elements and `init_output`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from npujax.ops.dtypes import BOOL, I64, U64
+from npujax.simt import ir
+from npujax.simt.frontend import scalars, tiles
+from npujax.simt.frontend.builder import Builder
+from npujax.simt.frontend.objects import (
+    ONE,
+    ZERO,
+    TensorValue,
+    TileValue,
+    check_has_scalars,
+    index_into,
+    integers,
+    member,
+    spelled,
+)
+from npujax.simt.frontend.tensors import require_inside, tensor_of
+from npujax.simt.frontend.terms import Term, dot, values
+from npujax.simt.types import AtomicType
+from npujax.targets import UB_ALIGNMENT
+
+_FILL_STEP = 4096  # elements that `init_output` sets at a time
+
+
+def _axes(build: Builder, rank: int, order: Any, direction: str) -> tuple[int | None, int]:
+    """The axes of the tensor along which the tile's rows and columns run."""
+    if order is None:
+        return rank - 2 if rank > 1 else None, rank - 1
+    rows, columns = (scalars.constant(build, axis, "order") for axis in integers(build, order, 2, "order"))
+    if rows == columns or not (0 <= rows < rank and 0 <= columns < rank):
+        raise build.refuse("shape", f"order must name two of the tensor's {rank} axes, not {[rows, columns]}")
+    if rows > columns and direction != "load":
+        raise build.refuse("shape", "the order of a store must be ascending")
+    return rows, columns
+
+
+def _transfer(
+    build: Builder, direction: str, tile: Any, tensor: Any, offsets: Any, order: Any, by_tiles: bool
+) -> None:
+    window, rank = tiles.region(build, tile), len(tensor_of(build, tensor).sizes)
+    verb, dtype = direction.removeprefix("atomic_"), tile.view.dtype
+    is_alike = tensor.view.dtype.itemsize == dtype.itemsize and tile.is_packed >= tensor.is_packed
+    if not is_alike or (direction == "atomic_store" and tensor.view.dtype != dtype):
+        raise build.refuse("type", f"pl.{verb} does not convert between {tensor.view.dtype} and {dtype}")
+    axes = _axes(build, rank, order, direction)
+    starts = [Term(build, start) for start in integers(build, offsets, rank, "the offsets")]
+    if tile.is_packed:
+        window = _in_pairs(build, window, starts, halves_offset=tensor.is_packed and not by_tiles)
+    conditions: list[ir.Value] = []
+    extents: list[ir.Value] = [ONE] * rank
+    for axis, size, physical in zip(axes, window.valid, tile.sizes, strict=True):
+        if axis is None:
+            conditions += values(Term(build, size) <= 1)
+        else:
+            extents[axis], starts[axis] = size, starts[axis] * (physical if by_tiles else 1)
+    for start, extent, full in zip(starts, extents, tensor.sizes, strict=True):
+        conditions += values(start >= 0, start <= Term(build, full) - extent)
+    shape, unknown = spelled(tensor.sizes)
+    where = f"{tensor.name}[{', '.join(['{}'] * rank)}]"
+    message = f"the {verb} at {where} of {{}} x {{}} elements leaves its shape {shape}"
+    hint = "nothing is clipped: narrow the last tile with pl.set_validshape"
+    build.require(
+        conditions, "out-of-bounds", message, (*values(*starts), *window.valid, *unknown), hint, rank
+    )
+    if tile.part:
+        first = tiles.first_byte(build, tile.view)
+        message = f"the {verb} starts at byte {{}} in {tile.name}, which is no multiple of {UB_ALIGNMENT}"
+        build.require(values((first % UB_ALIGNMENT).equals(0)), "misaligned", message, (first.value,))
+    offset = dot(build, starts, tensor.pitches) + tensor.view.offset
+    view = dataclasses.replace(tensor.view, dtype=dtype, offset=offset.value)
+    strides = tuple(ZERO if axis is None else build.copy(tensor.pitches[axis]) for axis in axes)
+    _require_within_argument(build, tensor, view, window.valid, strides, f"the {verb}")
+    with build.holding("MTE2" if verb == "load" else "MTE3", tiles.mutex_ids(build, tile)):
+        build.emit(ir.Transfer, direction, window, view, strides)
+
+
+def _in_pairs(build: Builder, window: ir.Region, starts: list[Term], halves_offset: bool) -> ir.Region:
+    """Count a transfer of FP4 elements in bytes."""
+    if halves_offset:
+        message = "an FP4 transfer must start at an even column, not {}"
+        build.require(values((starts[-1] % 2).equals(0)), "misaligned", message, (starts[-1].value,))
+        starts[-1] //= 2
+    return dataclasses.replace(
+        window, valid=(window.valid[0], ((Term(build, window.valid[1]) + 1) // 2).value)
+    )
+
+
+def _require_within_argument(
+    build: Builder, tensor: TensorValue, view: ir.View, sizes: Any, strides: Any, what: str
+) -> None:
+    """Only `set_stride` can lead out of it. Without that call, the branch folds away."""
+    is_changed = Term(build, 0).equals(1)
+    for pitch, stride in zip(tensor.pitches, tensor.strides, strict=True):
+        is_changed |= (Term(build, pitch) < stride) | (Term(build, pitch) > stride)
+    with build.into([]) as check:
+        require_inside(build, view, sizes, strides, f"with its new strides, {what}")
+    build.emit(ir.If, is_changed.value, tuple(check))
+
+
+def _load(by_tiles: bool, build: Builder, tile: Any, tensor: Any, offsets: Any, *, order: Any = None) -> None:
+    _transfer(build, "load", tile, tensor, offsets, order, by_tiles)
+
+
+def _store(
+    by_tiles: bool,
+    build: Builder,
+    tensor: Any,
+    tile: Any,
+    offsets: Any,
+    *,
+    order: Any = None,
+    atomic: Any = AtomicType.AtomicNone,
+    relu_pre_mode: Any = None,
+    scale: Any = None,
+    phase: Any = None,
+) -> None:
+    for name, value in {"relu_pre_mode": relu_pre_mode, "scale": scale, "phase": phase}.items():
+        if value is not None:
+            raise build.refuse(
+                "unsupported", f"pl.store with {name}= is for the Cube core, and not supported"
+            )
+    adds = member(build, atomic, AtomicType, "atomic") is AtomicType.AtomicAdd
+    if adds:
+        check_has_scalars(build, tiles.tile_of(build, tile))
+        if tile.view.dtype == BOOL:
+            raise build.refuse("type", "an atomic store does not take bool tiles")
+    _transfer(build, "atomic_store" if adds else "store", tile, tensor, offsets, order, by_tiles)
+
+
+def read_element(build: Builder, memory: TensorValue | TileValue, index: Any) -> ir.Value:
+    place = index_into(build, memory, index)
+    with build.holding("S", () if build.threads else tiles.mutex_ids(build, memory)):
+        element = build.define(ir.Load, memory.view.dtype, memory.view, place)
+    widens = build.threads is None and element.dtype.kind in ("int", "uint") and element.dtype != U64
+    return build.convert(element, I64) if widens else element
+
+
+def write_element(build: Builder, memory: TensorValue | TileValue, index: Any, value: Any) -> None:
+    check_has_scalars(build, memory)
+    element = build.convert(scalars.scalar(build, value, "the stored value"), memory.view.dtype)
+    place = index_into(build, memory, index)
+    with build.holding("S", () if build.threads else tiles.mutex_ids(build, memory)):
+        build.emit(ir.Store, memory.view, place, element)
+
+
+def _element_count(build: Builder, memory: TensorValue | TileValue) -> Term:
+    count = Term(build, 1)
+    for size in memory.sizes:
+        count *= size
+    return count
+
+
+def _unravelled(build: Builder, memory: Any, offset: Any) -> tuple[ir.Value, ...]:
+    if not isinstance(memory, TensorValue | TileValue):
+        raise build.refuse("type", f"expected a tensor or a tile, not {scalars.kind_of(memory)}")
+    rest, count = Term(build, scalars.integer(build, offset, "the offset")), _element_count(build, memory)
+    message = f"offset {{}} is outside the {{}} elements of {memory.name}"
+    build.require(
+        values(rest >= 0, rest < count), "out-of-bounds", message, (rest.value, count.value), None, 1
+    )
+    by_columns = isinstance(memory, TileValue) and memory.view.strides[1] != 1
+    index = []
+    for size in memory.sizes if by_columns else reversed(memory.sizes):
+        index.append((rest % size).value)
+        rest //= size
+    return tuple(index if by_columns else reversed(index))
+
+
+def getval(build: Builder, container: Any, offset: Any) -> ir.Value:
+    return read_element(build, container, _unravelled(build, container, offset))
+
+
+def setval(build: Builder, container: Any, offset: Any, value: Any) -> None:
+    write_element(build, container, _unravelled(build, container, offset), value)
+
+
+def init_output(build: Builder, tensor: Any, *, offset: Any = ZERO, size: Any, value: Any = ZERO) -> None:
+    check_has_scalars(build, tensor_of(build, tensor))
+    start, count = (Term(build, n) for n in integers(build, (offset, size), 2, "offset and size"))
+    room = _element_count(build, tensor)
+    message = f"{{}} elements from offset {{}} are not within the {{}} of {tensor.name}"
+    inside = values(start >= 0, count >= 0, count <= room - start)
+    build.require(inside, "out-of-bounds", message, (count.value, start.value, room.value))
+    first = start + tensor.view.offset
+    require_inside(
+        build, dataclasses.replace(tensor.view, offset=first.value), (count.value,), (ONE,), "a range"
+    )
+    element, done = build.convert(scalars.scalar(build, value, "value"), tensor.view.dtype), ir.Var(I64)
+    with build.into([]) as body:
+        view = dataclasses.replace(
+            tensor.view, shape=(_FILL_STEP,), strides=(1,), offset=(first + done).value
+        )
+        build.emit(ir.Fill, view, (count - done).at_most(_FILL_STEP).value, element)
+    build.emit(
+        ir.For, ir.Label(), done, ir.Var(I64), ZERO, count.value, ir.Const(_FILL_STEP, I64), tuple(body)
+    )
+
+
+HANDLERS: dict[str, Callable[..., Any]] = {
+    "load": partial(_load, False),
+    "load_tile": partial(_load, True),
+    "store": partial(_store, False),
+    "store_tile": partial(_store, True),
+    **{f.__name__: f for f in (getval, setval, init_output)},
+}

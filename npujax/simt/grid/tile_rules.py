@@ -1,0 +1,226 @@
+"""Runs the vector tile operations. Each rule reads its operands, and then writes its results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npujax.ops import casts, fp4, reductions
+from npujax.ops.dtypes import DType
+from npujax.ops.modes import Overflow, Rounding
+from npujax.ops.numerics import Path
+from npujax.simt import ir
+from npujax.simt.grid import notes, sorts
+from npujax.simt.grid.arithmetic import compute
+from npujax.simt.grid.lanes import Lane
+from npujax.simt.grid.memory import without_derivative
+from npujax.simt.grid.tiles import Tiles, grid
+
+Operand = ir.Region | ir.Value
+
+
+def _dtype(operand: Operand) -> DType:
+    return operand.view.dtype if isinstance(operand, ir.Region) else operand.dtype
+
+
+def _number(tiles: Tiles, operand: Operand) -> jax.Array:
+    """An operand to compute with."""
+    return tiles.lane.run.numerics.admit(tiles.read(operand), _dtype(operand))
+
+
+def _give(tiles: Tiles, out: ir.Region, result: jax.Array) -> None:
+    tiles.lane.doubt(result, out.view.dtype, tiles.valid(out))
+    tiles.write(out, result)
+
+
+def _map(tiles: Tiles, call: ir.TileApply) -> None:
+    lane, valid = tiles.lane, tiles.valid(call.outs[-1])
+    known: dict[ir.Formula, tuple[jax.Array, DType]] = {
+        number: (_number(tiles, operand), _dtype(operand)) for number, operand in enumerate(call.operands)
+    }
+
+    def evaluate(formula: ir.Formula) -> tuple[jax.Array, DType]:
+        if formula not in known and isinstance(formula, ir.Step):
+            values, dtypes = zip(*map(evaluate, formula.operands), strict=True)
+            known[formula] = compute(lane, formula.op, dtypes[0], valid, *values), dtypes[0]
+        elif formula not in known and isinstance(formula, ir.Convert):
+            value, source = evaluate(formula.operand)
+            lane.doubt(value, source, valid)
+            how = (source, formula.dtype, formula.rounding, Overflow.SATURATE)
+            known[formula] = casts.cast(lane.run.numerics, value, *how), formula.dtype
+        return known[formula]
+
+    if call.fault:
+        tiles.fail(valid & (known[1][0] == 0), known[1][0])
+    for out, (result, _) in zip(call.outs, [*map(evaluate, call.settings)], strict=True):
+        _give(tiles, out, result)
+
+
+def _copy(tiles: Tiles, call: Any) -> None:
+    (out,), (source,) = call.outs, call.operands
+    values, before, after = tiles.read(source), _dtype(source), out.view.dtype
+    values = values if after.is_float else lax.stop_gradient(values)  # as for the indices of sort records
+    tiles.write(out, casts.bitcast(tiles.exact, values, before, after, call.at))
+
+
+def _pad(tiles: Tiles, call: Any) -> None:
+    source, padding = call.operands
+    tiles.write(call.outs[0], jnp.where(tiles.inside(source), tiles.read(source), tiles.lane.stored(padding)))
+
+
+def _partial(tiles: Tiles, call: Any) -> None:
+    (out,), (op,) = call.outs, call.settings
+    (left, right), (has_left, has_right) = ([f(x) for x in call.operands] for f in (tiles.read, tiles.valid))
+    dtype, both = out.view.dtype, has_left & has_right
+    numbers = (tiles.lane.run.numerics.admit(x, dtype) for x in (left, right))
+    combined = compute(tiles.lane, op, dtype, both, *numbers)
+    tiles.lane.doubt(combined, dtype, both)
+    tiles.write(out, jnp.where(both, combined, jnp.where(has_left, left, right)))
+
+
+def _reduce(tiles: Tiles, call: Any) -> None:
+    (out,), (source,), (op, axis) = call.outs, call.operands, call.settings
+    numerics, dtype = tiles.lane.run.numerics, source.view.dtype
+    values = jnp.where(tiles.valid(source), _number(tiles, source), reductions.neutral(numerics, op, dtype))
+    if op == "add" and axis == 0 and dtype.is_float:
+        result = _sum_of_rows(tiles, values, dtype)
+    else:
+        # Only a float sum depends on where the pieces are cut.
+        count = tiles.size(source, axis) if op == "add" and dtype.is_float else values.shape[axis]
+        count = max(count, 1) if isinstance(count, int) else count
+        result = reductions.reduce_tile(numerics, op, dtype, values, (axis,), [count])
+    _give(tiles, out, jnp.expand_dims(result, axis))
+
+
+def _sum_of_rows(tiles: Tiles, values: jax.Array, dtype: DType) -> jax.Array:
+    """The first row, plus the sum of each later pair in turn. Rows beyond the valid ones hold -0."""
+
+    def add(a: jax.Array, b: jax.Array) -> jax.Array:
+        return compute(tiles.lane, "add", dtype, jnp.bool_(True), a, b)
+
+    padding = reductions.neutral(tiles.lane.run.numerics, "add", dtype)
+    rows = lax.pad(values[1:], padding, [(0, (len(values) - 1) % 2, 0), (0, 0, 0)])
+    return lax.scan(lambda total, pair: (add(total, pair), None), values[0], add(rows[::2], rows[1::2]))[0]
+
+
+def _find(tiles: Tiles, call: Any) -> None:
+    """The first of equal extremes, or the first NaN."""
+    (out,), (source,), (op, axis) = call.outs, call.operands, call.settings
+    keys = sorts.real_values(tiles, tiles.read(source), source.view.dtype) * (1 if op == "argmax" else -1)
+    inside, positions = tiles.inside(source), lax.broadcasted_iota(np.int32, keys.shape, axis)
+    is_nan = inside & (keys != keys)
+    is_best = inside & (keys == jnp.where(inside & ~is_nan, keys, -jnp.inf).max(axis, keepdims=True))
+    found = jnp.where(is_nan.any(axis, keepdims=True), is_nan, is_best)
+    first = jnp.where(found, positions, keys.shape[axis]).min(axis, keepdims=True)
+    tiles.write(out, first.astype(out.view.dtype.numpy))
+
+
+def _compare(tiles: Tiles, call: Any) -> None:
+    """Bit k of a byte stands for the k-th of its eight elements."""
+    (out,), first = call.outs, call.operands[0]
+    valid, operands = tiles.valid(first), [_number(tiles, operand) for operand in call.operands]
+    bits = compute(tiles.lane, call.settings[0], first.view.dtype, valid, *operands) & valid
+    tiles.write(out, jnp.packbits(bits, axis=1, bitorder="little"))
+
+
+def _select(tiles: Tiles, call: Any) -> None:
+    mask, chosen, otherwise = map(tiles.read, call.operands)
+    bits = jnp.unpackbits(mask, axis=1, count=call.outs[0].view.shape[1], bitorder="little")
+    tiles.write(call.outs[0], jnp.where(bits != 0, chosen, otherwise))
+
+
+def _count(tiles: Tiles, call: Any) -> None:
+    tiles.write(call.outs[0], tiles.read(call.operands[0]) + grid(call.outs[0].view.shape, (0, 1)))
+
+
+def _gather(tiles: Tiles, call: Any) -> None:
+    """An index fetches one element or, as a byte offset, a block of `each`."""
+    (out,), (source, places), (each,) = call.outs, call.operands, call.settings
+    given, unit = tiles.read(places).astype(np.int64), out.view.dtype.itemsize if each > 1 else 1
+    fits = (given >= 0) & (given % unit == 0) & (given // unit + each <= math.prod(source.view.shape))
+    tiles.fail(tiles.valid(places) & ~fits, given)
+    offsets = (given // unit).astype(np.int32)[:, :, None] + lax.iota(np.int32, each)
+    offsets = offsets.reshape(len(given), -1)[:, : out.view.shape[1]]
+    tiles.write(out, tiles.read_at(source, offsets, tiles.valid(out)))
+
+
+def _scatter(tiles: Tiles, call: Any) -> None:
+    (out,), (source, places) = call.outs, call.operands
+    values, given, valid = tiles.read(source), tiles.read(places).astype(np.int64), tiles.valid(source)
+    tiles.fail(valid & ((given < 0) | (given >= math.prod(out.view.shape))), given)
+    tiles.write_at(out, given.astype(np.int32), valid, values)
+
+
+def _matches(tiles: Tiles, call: Any) -> None:
+    (out, counts), (source, keys, offset) = call.outs, call.operands
+    values = sorts.real_values(tiles, tiles.read(source), source.view.dtype)
+    values, wanted = (
+        jnp.rint(values) if source.view.dtype.name == "f32" else values,
+        tiles.read(keys).astype(np.float64),
+    )
+    found = tiles.valid(source) & (values > wanted if call.settings[0] else values == wanted)
+    total, width = found.sum(1, keepdims=True, dtype=np.int32), out.view.shape[1]
+    tiles.fail(total > tiles.size(out, 1), total)
+    columns = lax.broadcasted_iota(np.int32, found.shape, 1)
+    packed = jnp.pad(jnp.sort(jnp.where(found, columns, found.shape[1]), axis=1), ((0, 0), (0, width)))[
+        :, :width
+    ]
+    tiles.write(
+        out, (packed + tiles.read(offset)).astype(out.view.dtype.numpy), lax.iota(np.int32, width) < total
+    )
+    tiles.write(counts, (total * out.view.dtype.itemsize).astype(counts.view.dtype.numpy))
+
+
+def _histogram(tiles: Tiles, call: Any) -> None:
+    source, *filters = call.operands
+    values, counted = tiles.read(source).astype(np.uint32), tiles.inside(source)
+    top = source.view.dtype.bits - 8
+    for wanted in map(tiles.read, filters):
+        for number in range(wanted.shape[1]):
+            counted &= (values >> top - 8 * number) & 255 == wanted[:, number, None]
+    buckets = ((values if filters else values >> top) & 255).astype(np.int32)
+    rows = lax.broadcasted_iota(np.int32, values.shape, 0)
+    counts = jnp.zeros((len(values), 256), np.uint32).at[rows, buckets].add(counted.astype(np.uint32))
+    tiles.write(call.outs[0], counts.cumsum(1, dtype=np.uint32))
+
+
+def _to_fp4(tiles: Tiles, call: Any) -> None:
+    (source,), rounding = call.operands, Rounding(call.settings[0])
+    values = tiles.read(source)
+    if tiles.exact.path is Path.SMOOTH:
+        values = without_derivative("a cast to FP4 has no derivative", call.at, values)
+    codes = fp4.encode(sorts.real_values(tiles, values, source.view.dtype), rounding)
+    codes = jnp.where(tiles.inside(source), codes, 0)
+    tiles.write(call.outs[0], codes[:, ::2] | codes[:, 1::2] << 4)
+
+
+def _from_fp4(tiles: Tiles, call: Any) -> None:
+    (out,), pairs = call.outs, tiles.read(call.operands[0])
+    codes = jnp.stack([pairs & 15, pairs >> 4], axis=2).reshape(len(pairs), -1)
+    tiles.write(out, tiles.exact.constant(fp4.VALUES, out.view.dtype)[codes.astype(np.int32)])
+
+
+_RULES: dict[str, Callable[[Tiles, Any], None]] = {
+    **{
+        rule.__name__.removeprefix("_"): rule
+        for rule in (
+            *(_map, _copy, _pad, _partial, _reduce, _find, _compare, _select, _count),
+            *(_gather, _scatter, _matches, _histogram, _to_fp4, _from_fp4),
+        )
+    },
+    "transpose": lambda tiles, call: tiles.write(call.outs[0], tiles.read(call.operands[0]).T),
+    **sorts.RULES,
+}
+
+
+def tile_apply(lane: Lane, statement: ir.TileApply) -> None:
+    _RULES[statement.rule](Tiles(lane, statement), statement)
+    for region in statement.scratch:
+        notes.region(lane, statement, region, "write")
+        notes.region(lane, statement, region, "spoil")

@@ -1,0 +1,153 @@
+"""Reads and writes the valid regions of tiles, for transfers and tile operations."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npujax.ops.numerics import Numerics
+from npujax.simt import ir
+from npujax.simt.facts import Fault
+from npujax.simt.grid import atomics, notes
+from npujax.simt.grid.lanes import Lane
+from npujax.simt.grid.memory import NOWHERE, take
+
+_ONE_RUN_A_BLOCK = lax.ScatterDimensionNumbers((1,), (), (0,))
+
+
+def grid(shape: tuple[int, ...], strides: Any) -> jax.Array:
+    rows, columns = (jnp.arange(size, dtype=np.int32) for size in shape)
+    return rows[:, None] * strides[0] + columns * strides[1]
+
+
+def _is_one_run(region: ir.Region) -> bool:
+    """Then it moves as a slice, which is much quicker than element by element."""
+    (rows, columns), (row_stride, column_stride) = region.view.shape, region.view.strides
+    is_dense = (rows == 1 or row_stride == columns) and (columns == 1 or column_stride == 1)
+    return is_dense and region.whole is not None and rows * columns <= math.prod(region.whole)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """One statement's access to its tiles. Values come and go as memory holds them."""
+
+    lane: Lane
+    statement: ir.Statement
+
+    @property
+    def exact(self) -> Numerics:
+        return self.lane.run.stored
+
+    def size(self, region: ir.Region, axis: int) -> Any:
+        size = region.valid[axis]
+        return int(size.value) if isinstance(size, ir.Const) else self.lane.get(size).astype(np.int32)
+
+    def inside(self, region: ir.Region) -> jax.Array:
+        rows, columns = (
+            jnp.arange(full, dtype=np.int32) < self.size(region, axis)
+            for axis, full in enumerate(region.view.shape)
+        )
+        return rows[:, None] & columns
+
+    def valid(self, region: ir.Region) -> jax.Array:
+        return self.lane.active & self.inside(region)
+
+    def read(self, operand: ir.Region | ir.Value) -> jax.Array:
+        lane = self.lane
+        if not isinstance(operand, ir.Region):
+            return lane.for_memory(operand)
+        notes.region(lane, self.statement, operand, "read")
+        view, access = operand.view, lane.access(operand.view, self.statement)
+        if not _is_one_run(operand):
+            return access.read(lane.memory[access.buffer], self._addresses(view))
+        shape = view.shape + (access.cells_per_element,) * (access.cells_per_element > 1)
+        return access.from_cells(self._run_of(view).reshape(shape))
+
+    def _addresses(self, view: ir.View) -> jax.Array:
+        return self.lane.address(view, ()) + grid(view.shape, view.strides)
+
+    def _run_of(self, view: ir.View) -> jax.Array:
+        access = self.lane.access(view, self.statement)
+        start, count = (
+            n * access.cells_per_element for n in (self.lane.address(view, ()), math.prod(view.shape))
+        )
+        return lax.dynamic_slice(
+            self.lane.memory[access.buffer], (start,), (count,), allow_negative_indices=False
+        )
+
+    def write(self, region: ir.Region, values: jax.Array, where: Any = True) -> None:
+        lane, view, writing = self.lane, region.view, self.valid(region) & where
+        notes.result(
+            lane, self.statement, region, "outdate" if isinstance(self.statement, ir.Transfer) else "spoil"
+        )
+        access, values = lane.access(view, self.statement), jnp.broadcast_to(values, view.shape)
+        if not _is_one_run(region) or access.buffer in lane.run.facts.awaited:
+            lane.write(self.statement, view, writing, self._addresses(view), values)
+            return
+        count = access.cells_per_element
+        # An inactive block may have any offset, and must not rewrite another block's cells.
+        start = jnp.where(lane.active, lane.address(view, ()) * count, NOWHERE)
+        run = jnp.where(
+            jnp.repeat(writing.ravel(), count), access.to_cells(values).ravel(), self._run_of(view)
+        )
+        starts, runs = lane.across(start)[:, None], lane.across(run).reshape(lane.run.blocks, -1)
+        lane.memory[access.buffer] = lax.scatter(
+            lane.memory[access.buffer], starts, runs, _ONE_RUN_A_BLOCK, unique_indices=True, mode="drop"
+        )
+
+    def read_at(self, region: ir.Region, offsets: jax.Array, where: jax.Array) -> jax.Array:
+        access, addresses = (
+            self.lane.access(region.view, self.statement),
+            self.lane.address(region.view, ()) + offsets,
+        )
+        notes.elements(self.lane, self.statement, region.view, "read", addresses, where)
+        return access.read(self.lane.memory[access.buffer], addresses)
+
+    def write_at(self, region: ir.Region, offsets: jax.Array, where: jax.Array, values: jax.Array) -> None:
+        addresses = self.lane.address(region.view, ()) + offsets
+        notes.elements(self.lane, self.statement, region.view, "write", addresses, where)
+        self.lane.write(self.statement, region.view, where, addresses, values)
+
+    def fail(self, failing: jax.Array, values: jax.Array) -> None:
+        """Fault at the first failing element, with its value, row and column."""
+        first = jnp.where(failing.ravel(), lax.iota(np.int32, failing.size), NOWHERE).min()
+        value = take(jnp.broadcast_to(values, failing.shape).ravel(), first)
+        self.lane.fault(self.statement, Fault.OWN, first != NOWHERE, value, *divmod(first, failing.shape[1]))
+
+
+def transfer(lane: Lane, statement: ir.Transfer) -> None:
+    tiles, tile, tensor = Tiles(lane, statement), statement.tile, statement.tensor
+    strides = [lane.get(stride).astype(np.int32) for stride in statement.strides]
+    window, sizes = lane.address(tensor, ()) + grid(tile.view.shape, strides), map(lane.get, tile.valid)
+    if statement.direction == "load":
+        notes.box(lane, statement, tensor, "read", sizes, strides)
+        access = lane.access(tensor, statement)
+        tiles.write(tile, access.read(lane.memory[access.buffer], window))
+        return
+    values, adds = tiles.read(tile), statement.direction == "atomic_store"
+    notes.box(lane, statement, tensor, "atomic" if adds else "write", sizes, strides)
+    if adds:
+        atomics.add_tile(lane, statement, jnp.where(tiles.valid(tile), window, NOWHERE), values)
+    else:
+        lane.write(statement, tensor, tiles.valid(tile), window, values)
+
+
+def fill(lane: Lane, statement: ir.Fill) -> None:
+    view, size = statement.view, lane.get(statement.size)
+    notes.box(lane, statement, view, "write", (1, size), (0, 1))
+    for tile in lane.run.facts.program.tiles:  # it borrows UB, and nothing says which bytes
+        if tile in lane.run.facts.layout:
+            for address in tile.addresses:
+                start = ir.Const((address - min(tile.addresses)) // tile.dtype.itemsize, statement.size.dtype)
+                whole = dataclasses.replace(view, allocation=tile, dtype=tile.dtype, offset=start)
+                notes.box(lane, statement, whole, "borrow", (1, math.prod(tile.shape)), (0, 1))
+    offsets = lax.iota(np.int32, view.shape[0])
+    value = lane.for_memory(statement.value)
+    lane.write(statement, view, lane.active & (offsets < size), lane.address(view, ()) + offsets, value)

@@ -1,0 +1,204 @@
+"""Takes the notes of a traced run on the host, and turns them into the checker's events."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from npujax.memory import events
+from npujax.memory.events import BLOCK_SHIFT, CORE, FIRST_THREAD, Access, Array, Call, Kind, Memory, Site
+from npujax.simt import ir
+from npujax.simt.facts import Facts
+from npujax.simt.layout import Buffer
+
+_EVENT_BYTES = 512  # besides its arrays
+
+
+@dataclass(frozen=True, eq=False)
+class Elements:
+    """A note with an address for each element that a lane touches."""
+
+    statement: ir.Statement
+    view: ir.View
+    kind: Kind
+    threads: int  # 0 outside a launch
+    order: Any  # an index that puts them in the order in which they land
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """A note with each block's first address, its rows and columns, and their two strides."""
+
+    statement: ir.Statement
+    view: ir.View
+    kind: Kind
+
+
+@dataclass(frozen=True, eq=False)
+class Signal:
+    """A note that lanes have come to a statement, with its ids."""
+
+    statement: ir.Statement
+    threads: int
+
+
+Topic = Elements | Box | Signal
+
+# Compiled code can hold a number, but no Python object. An entry lasts only while its kernel runs.
+_open: dict[int, Recording] = {}
+_numbers = itertools.count()
+
+
+def receive(topics: Sequence[tuple[Topic, int, int]], numbers: Any) -> Any:
+    """The recording's number comes first. Each topic then has some rows of some length."""
+    flat, start = np.asarray(numbers), 1
+    if recording := _open.get(int(flat[0])):  # it is gone if the caller was interrupted
+        for topic, rows, length in topics:
+            recording.take(topic, flat[start : start + rows * length].reshape(rows, length))
+            start += rows * length
+    return flat[0]
+
+
+class Recording:
+    def __init__(self, facts: Facts, blocks: int, max_bytes: int) -> None:
+        self.events: list[events.Event] = []
+        self.failed_assertions: list[tuple[ir.Statement, Array]] = []
+        self.memories = {buffer: _memory(buffer, blocks) for buffer in facts.layout.values()}
+        self._facts, self._blocks, self._room = facts, blocks, max_bytes
+        self._sites: dict[tuple[ir.Statement, ir.View, Kind], Site] = {}
+        self._lanes: dict[tuple[int, int], Array] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return self._room < 0
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[int]:
+        number = next(_numbers) % 2**31
+        _open[number] = self
+        try:
+            yield number
+        finally:
+            del _open[number]
+
+    def take(self, topic: Topic, rows: Array) -> None:
+        who = self._who(0 if isinstance(topic, Box) else topic.threads, rows.shape[1])
+        if isinstance(topic, Elements):
+            rows, who = rows[:, topic.order], who[topic.order]
+        is_active = rows[0] >= 0
+        if self.is_full or not is_active.any():
+            return
+        if not is_active.all():
+            rows, who = rows[:, is_active], who[is_active]
+            self._room -= who.nbytes
+        self._room -= rows.nbytes + _EVENT_BYTES
+        if isinstance(topic, Signal):
+            self._signal(topic, who, rows[1:].copy())
+            return
+        site = self._site(topic)
+        width = topic.view.dtype.itemsize // site.memory.cell_bytes
+        if isinstance(topic, Box):
+            boxes, starts, lengths = _runs(*rows.astype(np.int64))
+            access = Access(site, who[boxes], starts * width, (starts + lengths) * width)
+            self._room -= 3 * starts.nbytes
+        elif width == 1 and (topic.threads or site.pipe != events.S):
+            access = Access(site, who, rows[0].copy())
+        else:
+            access = Access(site, who, rows[0] * width, (rows[0] + 1) * width)
+        if access.who.size:
+            self.events.append(access)
+
+    def _who(self, threads: int, count: int) -> Array:
+        """For `count` numbers, of which each lane sends equally many."""
+        if (threads, count) not in self._lanes:
+            within = np.arange(threads) + FIRST_THREAD if threads else CORE
+            lanes = ((np.arange(self._blocks)[:, None] << BLOCK_SHIFT) + within).astype(np.int32)
+            self._lanes[threads, count] = np.repeat(lanes, count // lanes.size)
+        return self._lanes[threads, count]
+
+    def _signal(self, topic: Signal, who: Array, ids: Array) -> None:
+        match statement := topic.statement:
+            case ir.Sync():
+                pipes = tuple(map(events.PIPES.index, statement.pipes))
+                self.events.append(Call(statement.at, statement.name, who, pipes, tuple(ids)))
+            case ir.Launch():
+                self.events.append(Call(statement.at, "launch", who))
+            case ir.Barrier():
+                self.events.append(Call(statement.at, "syncthreads" if topic.threads else "sync_all", who))
+            case _:
+                self.failed_assertions.append((statement, events.block_of(who)))
+
+    def _site(self, topic: Elements | Box) -> Site:
+        statement, view, kind = key = topic.statement, topic.view, topic.kind
+        if key not in self._sites:
+            action, pipe = _action(statement, isinstance(topic, Elements) and topic.threads > 0)
+            observes = isinstance(statement, ir.Atomic) and statement.result in self._facts.used
+            pads = isinstance(statement, ir.Store) or action in ("pl.expands", "pl.fillpad")
+            memory, locate = (
+                self.memories[self._facts.layout[view.allocation]],
+                functools.partial(_locate, view),
+            )
+            self._sites[key] = Site(statement.at, action, kind, pipe, memory, locate, pads, observes)
+        return self._sites[key]
+
+
+def _memory(buffer: Buffer, blocks: int) -> Memory:
+    itemsize = buffer.cell.itemsize
+    if not buffer.per_block:
+        return Memory("GM", buffer.allocations[0].slot_bytes // itemsize, itemsize)
+    return Memory("UB", blocks * buffer.bytes // itemsize, itemsize, buffer.start, buffer.bytes // itemsize)
+
+
+def _action(statement: ir.Statement, by_threads: bool) -> tuple[str, int]:
+    match statement:
+        case ir.Transfer(direction="load"):
+            return "pl.load", events.MTE2
+        case ir.Transfer():
+            return "pl.store", events.MTE3
+        case ir.Fill():
+            return "pl.init_output", events.MTE3
+        case ir.TileApply():
+            return f"pl.{statement.name}", events.V
+        case ir.Dump():
+            return "pl.dump_data", events.V
+    return ("SIMT code", events.V) if by_threads else ("scalar code", events.S)
+
+
+def _locate(view: ir.View, byte: int) -> tuple[str, tuple[int, ...]]:
+    owner = view.allocation
+    if owner.space == "GM":
+        return owner.name, tuple(map(int, np.unravel_index(byte // owner.dtype.itemsize, owner.shape)))
+    start = max((address for address in owner.addresses if address <= byte), default=min(owner.addresses))
+    element, is_by_columns = (byte - start) // owner.dtype.itemsize, view.strides[0] == 1 < owner.shape[0]
+    row, column = divmod(element, owner.shape[0])[::-1] if is_by_columns else divmod(element, owner.shape[1])
+    return f"{owner.name}[{owner.addresses.index(start)}]" if len(owner.addresses) > 1 else owner.name, (
+        row,
+        column,
+    )
+
+
+def _runs(
+    start: Array, rows: Array, columns: Array, down: Array, across: Array
+) -> tuple[Array, Array, Array]:
+    """The unbroken runs of elements in each box: its number, and their starts and lengths."""
+    turned = (across != 1) & ((down == 1) | (columns == 1))
+    rows, columns, down, across = np.where(
+        turned, [columns, rows, across, down], [rows, columns, down, across]
+    )
+    is_unbroken = across == 1
+    is_dense = is_unbroken & (down == columns)
+    rows, columns = np.where(is_dense, 1, rows), np.where(is_dense, rows * columns, columns)
+    per_row = np.where(is_unbroken, np.minimum(columns, 1), columns)
+    boxes, places = events.spread(rows * per_row)
+    row, column = np.divmod(places, per_row[boxes])
+    return (
+        boxes,
+        start[boxes] + row * down[boxes] + column * across[boxes],
+        np.where(is_unbroken, columns, 1)[boxes],
+    )

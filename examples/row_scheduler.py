@@ -10,10 +10,11 @@ CHUNK = 1024
 
 class RowScheduler(Scheduler):
     def recognises(self, graph):
-        """Matrices whose rows are reduced, with one result."""
+        """Matrices whose rows are reduced, with one result of their shape."""
         reduces = [node for node in graph.nodes if node.op == "linalg.reduce"]
         along_rows = all(n.inputs[0].type.rank == 2 and n.attrs["dimensions"] == (1,) for n in reduces)
-        return bool(reduces) and along_rows and [value.type.rank for value in graph.results] == [2]
+        shapes = [value.type.shape for value in graph.results]
+        return bool(reduces) and along_rows and shapes == [reduces[0].inputs[0].type.shape]
 
     def tiling(self, info):
         rows = 8 * buffer_bytes(info) // info.smallest_bits // CHUNK

@@ -12,6 +12,7 @@ from npujax.autoschedule import alignment
 from npujax.autoschedule.anchor import Anchor, Tie, find_anchor, positions_in
 from npujax.autoschedule.buffer_count import buffer_count, structured_tensors
 from npujax.autoschedule.counted import counted_form
+from npujax.diagnostics import error
 from npujax.graph import dims
 from npujax.graph.dims import Dim, Shape
 from npujax.graph.ir import Graph, Node, Value
@@ -61,6 +62,10 @@ class KernelInfo:
 
     def interchange(self, value: Value) -> tuple[int | None, ...]:
         """The anchor axis of each axis of a tensor, or None for an axis that the anchor lacks."""
+        if not isinstance(value, Value):
+            raise error(
+                "schedule", f"interchange: it takes a Value, not {value!r}", help="see Schedule.value"
+            )
         return self.positions.get(value, (None,) * value.type.rank)
 
     def common_axes(self, value: Value) -> tuple[bool, ...]:

@@ -119,7 +119,7 @@ def _misaligned(plan: KernelPlan) -> Iterator[Diagnostic]:
                 bits = max(value.type.dtype.bits, 8)
                 unit, reason = BLOCK_BITS // bits, f"{UB_ALIGNMENT}-byte alignment needs"
             if shape[axis] % unit and shape[axis] < dims.evaluate(tile.shape[axis], plan.sizes):
-                size = shape[axis] * value.type.dtype.itemsize
+                size = shape[axis] * value.type.dtype.itemsize  # in GM, where an i1 takes a byte
                 message = (
                     f"tiles of {value} are {shape[axis]} elements ({size} bytes) long on axis {axis}, "
                     f"but {reason} a multiple of {unit} elements"

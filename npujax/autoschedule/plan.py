@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from npujax.autoschedule.buffers import buffers_of
 from npujax.autoschedule.builtin import AnyPBRScheduler
 from npujax.autoschedule.info import KernelInfo, collect_info
 from npujax.autoschedule.interpreter import interpret
-from npujax.autoschedule.nest import Nest
+from npujax.autoschedule.nest import For, Nest, Reduction, Statement
 from npujax.autoschedule.schedule import Schedule
 from npujax.autoschedule.scheduler import Scheduler
 from npujax.autoschedule.tiling import Tiling, forced_tiling
-from npujax.diagnostics import error
+from npujax.diagnostics import Error, error
 from npujax.graph import dims
 from npujax.graph.dims import Dim, Sizes
 from npujax.graph.ir import Graph
@@ -58,12 +60,13 @@ class KernelPlanner:
         self.kernel = kernel
         self.options = options
         self.scheduler = scheduler or AnyPBRScheduler()
-        self._start = _returned(
-            self.scheduler.pre(Schedule(without_repeats(kernel), shapes)), Schedule, "pre"
-        )
+        self._start = run_step(self.scheduler.pre, Schedule, Schedule(without_repeats(kernel), shapes))
         info = collect_info(self._start.kernel, self._start.shapes, options)
-        self.info = _returned(self.scheduler.analyse(info), KernelInfo, "analyse")
-        own = _returned(self.scheduler.tiling(self.info), Tiling, "tiling")
+        copies = (*self._start.loads.values(), *self._start.stores.values())
+        placed = {node.result: info.interchange(self._start.origin(node.result)) for node in copies}
+        info = dataclasses.replace(info, positions={**info.positions, **placed})
+        self.info = run_step(self.scheduler.analyse, KernelInfo, info)
+        own = run_step(self.scheduler.tiling, Tiling, self.info)
         self.is_forced = options.tile_sizes is not None and len(options.tile_sizes) == len(own.tile_sizes)
         self.tiling = self.with_tiles(own, options.tile_sizes or ()) if self.is_forced else own
         self._cases: dict[int, tuple[Schedule, Nest]] = {}
@@ -104,12 +107,28 @@ class KernelPlanner:
             raise error("schedule", message, self.kernel.at)
         parameters, values = _parameters(symbolic, tiling)
         if tiling.key not in cases:
-            schedule = _returned(
-                self.scheduler.schedule(self.info, parameters, self._start), Schedule, "schedule"
-            )
-            schedule = _returned(self.scheduler.post(self.info, parameters, schedule), Schedule, "post")
+            schedule = run_step(self.scheduler.schedule, Schedule, self.info, parameters, self._start)
+            schedule = run_step(self.scheduler.post, Schedule, self.info, parameters, schedule)
             cases[tiling.key] = schedule, interpret(schedule)
-        return KernelPlan(self, tiling, *cases[tiling.key], {**sizes, **values})
+        plan = KernelPlan(self, tiling, *cases[tiling.key], {**sizes, **values})
+        self._check_loops(plan.nest.body, plan.sizes, 1)
+        return plan
+
+    def _check_loops(self, body: Sequence[Statement], sizes: Sizes, outer_cores: int) -> None:
+        """What the primitives could not check while sizes were symbolic."""
+        for statement in body:
+            if not isinstance(statement, For | Reduction):
+                continue
+            loop, at = statement.loop, self.kernel.at
+            for cut in loop.cuts:
+                if (tile := dims.evaluate(cut.tile, sizes)) < 1:
+                    primitive = "tile_reduction" if loop.kind == "reduction" else f"tile_using_{loop.kind}"
+                    raise error("schedule", f"{primitive}: the tile size of {cut.name} is {tile} here", at)
+            cores = outer_cores * dims.evaluate(loop.cores, sizes)
+            if not 1 <= cores <= self.info.block_dim:
+                message = f"bind_to_cores: {loop.name} takes {cores} of the {self.info.block_dim} cores"
+                raise error("schedule", message, at)
+            self._check_loops(statement.body, sizes, cores)
 
 
 def _parameters(symbolic: Tiling, tiling: Tiling) -> tuple[Tiling, dict[Dim, int]]:
@@ -133,8 +152,18 @@ def _parameters(symbolic: Tiling, tiling: Tiling) -> tuple[Tiling, dict[Dim, int
     return case, values
 
 
-def _returned(value: Returned, expected: type, step: str) -> Returned:
+def run_step(step: Callable[..., Any], expected: type[Returned], *arguments: Any) -> Returned:
+    """A mistake in a user's scheduler is wrong input, not a fault of the kernel."""
+    try:
+        value = step(*arguments)
+    except Error:
+        raise
+    except Exception as problem:
+        frames = traceback.extract_tb(problem.__traceback__)
+        own = frames[min(1, len(frames) - 1)]
+        message = f"the scheduler's {step.__name__}() raised {type(problem).__name__}: {problem}"
+        raise error("schedule", message, file=own.filename, line=own.lineno) from problem
     if not isinstance(value, expected):
-        message = f"the scheduler's {step}() must return a {expected.__name__}, not {type(value).__name__}"
+        message = f"the scheduler's {step.__name__}() must return a {expected.__name__}, not {value!r}"
         raise error("schedule", message)
     return value

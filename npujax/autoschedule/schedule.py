@@ -8,10 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import sympy
-
 from npujax.autoschedule.flatten import flattened
-from npujax.autoschedule.loops import Cut, Kind, Loop, Tiled
+from npujax.autoschedule.loops import Cut, Kind, Loop, Tiled, as_size
 from npujax.diagnostics import Error, did_you_mean, error
 from npujax.graph.dims import Dim, Shape
 from npujax.graph.ir import Graph, Node, Value
@@ -52,13 +50,15 @@ class Schedule:
         value = self.value(handle)
         return self._copies.get(value) or self.kernel.producers.get(value)
 
-    def value(self, handle: Handle) -> Value:
+    def value(self, handle: Handle, primitive: str = "value") -> Value:
         if isinstance(handle, Value | Node):
             return handle if isinstance(handle, Value) else handle.results[0]
         named = {value.name: value for value in (*self.kernel.values(), *self._copies)}
-        if handle not in named:
+        if not isinstance(handle, str) or handle not in named:
             hint = did_you_mean(str(handle), named)
-            raise error("schedule", f"the kernel has no value {handle!r}", self.kernel.at, help=hint)
+            raise error(
+                "schedule", f"{primitive}: the kernel has no value {handle!r}", self.kernel.at, help=hint
+            )
         return named[handle]
 
     def origin(self, value: Value) -> Value:
@@ -204,13 +204,12 @@ class Schedule:
             fused=self._fused_into(outer, inner),
         )
 
-    def fuse_into_containing(self, loop: str, producers: Iterable[Handle] | None = None) -> Schedule:
+    def fuse_into_containing(self, loop: str, ops: Iterable[Handle] | Handle | None = None) -> Schedule:
         """Compute these ops in the loop, on just the tile that it needs; by default, all its producers."""
         self._loop("fuse_into_containing", loop)
         possible = self.producers(loop)
-        nodes = (
-            possible if producers is None else [self._tiled_op("fuse_into_containing", p) for p in producers]
-        )
+        chosen = [ops] if isinstance(ops, Handle) else ops
+        nodes = possible if chosen is None else [self._tiled_op("fuse_into_containing", op) for op in chosen]
         if strangers := set(nodes) - set(possible):
             name = min(node.results[0].name for node in strangers)
             raise self._illegal(
@@ -230,7 +229,12 @@ class Schedule:
     def bind_to_cores(self, loop: str, cores: Dim) -> Schedule:
         """Deal a loop's steps out to cores in turn; of a reduction, the tiles of its first axis."""
         bound = self._loop("bind_to_cores", loop)
-        self._check_size("bind_to_cores", "the core count", cores)
+        cores, made = self._size("bind_to_cores", cores), self._members(loop)[0].results
+        if bound.kind == "reduction" and any(
+            is_tiled(user) and role(user) is not Role.STORE for v in made for user in self.kernel.users[v]
+        ):
+            reason = f"cores join their parts of {made[0]} only in GM, but an op of the kernel reads it"
+            raise self._illegal("bind_to_cores", reason)
         nests = ([own.loop for own in self.tiled[node]] for node in self._members(loop))
         related = {name for nest in nests for name in nest if self.loops[name].kind != "reduction"}
         if bound.cores != 1 or (bound.kind != "reduction" and any(self.loops[n].cores != 1 for n in related)):
@@ -249,7 +253,7 @@ class Schedule:
     def _new_copies(
         self, primitive: str, op: str, handles: Sequence[Handle], wanted: list[Value], reason: str
     ) -> dict[Value, Node]:
-        values = [self.value(handle) for handle in handles]
+        values = [self.value(handle, primitive) for handle in handles]
         for value in set(values) - set(wanted):
             raise self._illegal(primitive, f"{value} is already cached, or {reason}", self.op(value))
 
@@ -265,7 +269,7 @@ class Schedule:
         return self._after(f"{primitive}({_names(new)})", _copies=copies, **changes) if new else self
 
     def _tiled_op(self, primitive: str, handle: Handle) -> Node:
-        node = self.op(handle)
+        node = self.op(self.value(handle, primitive))
         if node is None or not is_tiled(node):
             raise self._illegal(primitive, f"{self.value(handle)} is not computed tile by tile", node)
         return node
@@ -300,15 +304,17 @@ class Schedule:
         nodes = frozenset(node for name in (kept, *merged) for node in self.fused.get(name, ()))
         return {name: own for name, own in self.fused.items() if name not in merged} | {kept: nodes}
 
-    def _check_size(self, primitive: str, what: str, size: Dim) -> None:
-        is_symbolic = isinstance(size, sympy.Expr) and not size.is_number and size.is_integer
-        if not is_symbolic and not (isinstance(size, int) and size > 0):
-            raise self._illegal(primitive, f"{what} must be a positive integer, not {size!r}")
+    def _size(self, primitive: str, given: object) -> Dim:
+        if isinstance(size := as_size(given, primitive), int) and size < 1:
+            raise self._illegal(primitive, f"a size must be a positive integer, not {size}")
+        return size
 
     def _cuts(
         self, primitive: str, handle: Handle, tiles: Mapping[int, Dim], names: Sequence[str], *, reduced: bool
     ) -> tuple[Node, list[Cut]]:
         node = self._tiled_op(primitive, handle)
+        if not isinstance(tiles, Mapping) or isinstance(names, str):
+            raise self._illegal(primitive, "it takes {axis: tile size} and a list of loop names", node)
         maps, own, value = loops_of_op(node), self.tiled.get(node, ()), node.results[0]
         taken = {cut.name for loop in self.loops.values() for cut in loop.cuts}
         if not tiles or len(set(names) - taken) != len(tiles) or len(names) != len(tiles):
@@ -319,15 +325,17 @@ class Schedule:
             raise self._illegal(
                 primitive, f"{value} is already fused into a loop, which gives it its tile", node
             )
-        for axis, tile in tiles.items():
+        for axis in tiles:
             if axis not in range(maps.rank) or any(axis in each.axes for each in own):
                 raise self._illegal(primitive, f"{value} has no axis {axis!r} that is still whole", node)
             if (axis in maps.reduced) != reduced:
                 kind = "is not reduced" if reduced else "is reduced; use tile_reduction"
                 raise self._illegal(primitive, f"axis {axis} of {value} {kind}", node)
-            self._check_size(primitive, "a tile size", tile)
         extents = self.shape(node.inputs[0] if role(node) is Role.REDUCE else value)
-        return node, [Cut(name, extents[axis], tiles[axis]) for name, axis in zip(names, tiles, strict=True)]
+        return node, [
+            Cut(name, extents[axis], self._size(primitive, tiles[axis]))
+            for name, axis in zip(names, tiles, strict=True)
+        ]
 
     def _with_one_loop(
         self, primitive: str, kind: Kind, handle: Handle, tiles: Mapping[int, Dim], names: Sequence[str]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from npujax.autoschedule.alignment import BLOCK_BITS
 from npujax.autoschedule.info import KernelInfo
+from npujax.autoschedule.loops import as_size
+from npujax.diagnostics import error
 from npujax.graph import dims
 from npujax.graph.dims import Dim, Sizes
 
@@ -26,6 +28,13 @@ class Tiling:
     reduce_cores: Dim = 1
     buffer_bytes: int | None = None
     definitions: Sequence[tuple[Dim, Dim]] = ()  # symbols that the fields use, each with its expression
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tile_sizes, Iterable):
+            raise error("schedule", f"tiling: tile_sizes must be a sequence, not {self.tile_sizes!r}")
+        object.__setattr__(self, "tile_sizes", tuple(as_size(size, "tiling") for size in self.tile_sizes))
+        for name in ("key", "parallel_cores", "reduce_cores"):
+            object.__setattr__(self, name, as_size(getattr(self, name), "tiling"))
 
     @property
     def is_static(self) -> bool:
@@ -59,13 +68,16 @@ class Tiling:
 class Definitions:
     """Names the parts of a tiling, which keeps symbolic ones short."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
         self.items: list[tuple[Dim, Dim]] = []
 
     def let(self, name: str, expression: Dim) -> Dim:
         if isinstance(dims.plain(expression), int):
             return dims.plain(expression)
-        self.items.append((dims.symbol(f"${name}"), expression))  # no MLIR argument starts with $
+        self.items.append(
+            (dims.symbol(f"${self._prefix}{name}"), expression)
+        )  # no MLIR argument starts with $
         return self.items[-1][0]
 
 
@@ -77,7 +89,11 @@ def buffer_bytes(info: KernelInfo) -> int:
 
 def compiler_tiling(info: KernelInfo) -> Tiling:
     """Keep the inner axes whole, cut the first that does not fit, and walk the outer ones singly."""
-    names, extents = Definitions(), []
+    return _compiler_tiling(info, Definitions())
+
+
+def _compiler_tiling(info: KernelInfo, names: Definitions) -> Tiling:
+    extents = []
     for axis, extent in enumerate(info.extents):
         unit = info.stride_alignments.get(axis)
         extents.append(names.let(f"size{axis}", dims.align_up(extent, unit) if unit else extent))
@@ -100,7 +116,7 @@ def compiler_tiling(info: KernelInfo) -> Tiling:
 
 def forced_tiling(info: KernelInfo, tile_sizes: Sequence[int]) -> Tiling:
     """The key names the innermost axis that is cut; the compiler's own tiles keep the compiler's key."""
-    own, names = compiler_tiling(info), Definitions()
+    own, names = _compiler_tiling(info, Definitions("own_")), Definitions()
     key, is_own = 0, 1
     for axis, (tile, extent) in enumerate(zip(tile_sizes, info.extents, strict=True)):
         key = dims.select(dims.at_most(extent, tile), key, axis)

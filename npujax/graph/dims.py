@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import sympy
 
+from npujax.diagnostics import error
+
 Dim: TypeAlias = Any  # an int, or a sympy expression that stands for one
 Shape: TypeAlias = tuple[Dim, ...]
 Sizes: TypeAlias = Mapping[sympy.Symbol, Any]
@@ -61,7 +63,27 @@ def evaluate(dim: Dim, sizes: Sizes) -> Any:
         return int(dim)
     if dim.is_Symbol:
         return sizes[dim]
+    if not _is_plain(dim):
+        return _by_sympy(dim, sizes)
     args = [evaluate(arg, sizes) for arg in dim.args]
     if dim.is_Add or dim.is_Mul or dim.is_Pow:
         return functools.reduce(operator.add if dim.is_Add else operator.mul if dim.is_Mul else pow, args)
     return dim.meaning(*args)
+
+
+def _is_plain(dim: Dim) -> bool:
+    if dim.is_Add or dim.is_Mul or dim.is_Pow:
+        return not any(
+            arg.is_Number and not (arg.is_Integer and (arg > 0 or not dim.is_Pow)) for arg in dim.args
+        )
+    return hasattr(dim, "meaning")
+
+
+def _by_sympy(dim: Dim, sizes: Sizes) -> int:
+    """A scheduler may also write `//`, `%`, comparisons and sympy's own functions."""
+    value = dim.xreplace({symbol: sympy.Integer(int(sizes[symbol])) for symbol in dim.free_symbols})
+    if value not in (sympy.true, sympy.false) and not value.is_Integer:
+        raise error(
+            "schedule", f"{dim} must be an integer, but is {value}".replace("$", ""), help="divide with //"
+        )
+    return int(bool(value) if value in (sympy.true, sympy.false) else value)

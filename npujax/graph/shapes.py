@@ -25,6 +25,9 @@ class Requirement:
     def check(self, sizes: Sizes) -> None:
         left, right = dims.evaluate(self.left, sizes), dims.evaluate(self.right, sizes)
         if left > right or (self.is_equality and left < right):
+            if self.left == 0 and not self.is_equality:
+                which = "it" if isinstance(self.right, int) else self.right
+                raise error("shape", f"{self.what}, but {which} is {right}", self.node.at)
             relation = "is not" if self.is_equality else "exceeds"
             raise error("shape", f"{self.what}, but {left} {relation} {right}", self.node.at)
 

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -57,9 +57,7 @@ def run_nest(
 ) -> Arrays:
     """The values in `unscreened` have not been through `Numerics.admit`."""
     unscreened = {*unscreened, *(copy for copy, origin in nest.origins.items() if origin in unscreened)}
-    body = _Body(
-        frame, options, unscreened, itertools.count(), {}, dict(zip(nest.args, args, strict=True)), {}
-    )
+    body = _Body(frame, options, unscreened, itertools.count(), {}, dict(zip(nest.args, args, strict=True)))
     body.run(nest.body)
     return [body.arrays[tile] for tile in nest.results]
 
@@ -74,7 +72,8 @@ class _Body:
     readers: Iterator[int]
     spans: Mapping[Cut, _Span]
     arrays: dict[Tile, jax.Array]
-    products: dict[Tile, contraction.Factors]  # only if products are to be fused into sums
+    products: dict[Tile, contraction.Factors] = field(default_factory=dict)  # to be fused into sums
+    terms: dict[Tile, jax.Array] = field(default_factory=dict)  # what an accumulator took in its last step
 
     def run(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
@@ -166,8 +165,9 @@ class _Body:
 
     def _steps(self, statement: For | Reduction, tiles: Mapping[Cut, int]) -> dict[Cut, int]:
         most, budget = self.options.tiles_per_step, None
-        # The gradient of each step's slice is as large as the whole tensor, so gradients take one step.
-        if most is None and self.frame.numerics.path is not Path.SMOOTH:
+        if self.frame.numerics.path is Path.SMOOTH:
+            most = None  # the gradient of each step's slice would be as large as the whole tensor
+        elif most is None:
             count = math.prod(dims.ceil_div(self._size(cut.extent), tile) for cut, tile in tiles.items())
             is_long_sum = isinstance(statement, Reduction) and count > reducing.UNROLLED_TILES
             most, budget = (
@@ -216,10 +216,13 @@ class _Body:
 
         def step(body: _Body, totals: Arrays) -> Arrays:
             body.run(statement.body)
-            inputs = map(body._read, statement.inputs)
+            inputs = list(map(body._read, statement.inputs))
+            self.terms.update(zip(statement.results, inputs, strict=True))
             return [
-                combiner.gather(total, body._masked(x, source, lanes, combiner), lanes)
-                for combiner, total, x in zip(combiners, totals, inputs, strict=True)
+                each.gather(
+                    total, body._masked(reducing.exact(self.frame, x, each), source, lanes, each), lanes
+                )
+                for each, total, x in zip(combiners, totals, inputs, strict=True)
             ]
 
         shape = [lanes.get(axis, size) for axis, size in enumerate(self._shape(source))]
@@ -236,15 +239,14 @@ class _Body:
         combiners = reducing.combiners(self.frame, node)
         extents = [cut.tile if cut else size for cut, size in zip(window, lanes[0].shape, strict=True)]
         counts = [self._true_size(extents[axis]) for axis in combiners[0].axes]
-        inits = reducing.inits(
-            self.frame, node, {n: self._read(part) for n, part in statement.operands.items()}
-        )
+        operands = {number: self._read(part) for number, part in statement.operands.items()}
         results = []
-        for combiner, init, tile in zip(combiners, inits, lanes, strict=True):
+        for number, (combiner, tile) in enumerate(zip(combiners, lanes, strict=True)):
             parts = combiner.fold_cores(self.arrays[tile], counts, window.index(loop.cuts[0]), cores)
             if seed is not None:
                 parts = parts[np.random.default_rng(seed % 2**64).permutation(cores).astype(np.int32)]
-            results.append(combiner.accumulate(jnp.broadcast_to(init, parts.shape[1:]), parts))
+            init = reducing.init_of(node, number, operands)
+            results.append(reducing.finished(self.frame, combiner, parts, init, self.terms.pop(tile, None)))
         return results
 
     def _masked(

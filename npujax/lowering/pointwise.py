@@ -32,9 +32,12 @@ def compute(
     assert maps is not None
     if formula is None:
         counts = [frame.true_shape(node.inputs[0])[axis] for axis in maps.reduced]
-        combiners = reducing.combiners(frame, node)
-        totals = (combiner.fold(operands[number], counts) for number, combiner in enumerate(combiners))
-        return list(map(reducing.Combiner.combine, combiners, reducing.inits(frame, node, operands), totals))
+        results = []
+        for number, combiner in enumerate(reducing.combiners(frame, node)):
+            total = combiner.fold(reducing.exact(frame, operands[number], combiner), counts)
+            init = reducing.init_of(node, number, operands)
+            results.append(reducing.finished(frame, combiner, total[None], init, operands[number]))
+        return results
     aligned = {n: _along_loops(operands[n], maps.operands[n], maps.rank) for n in read_operands(node)}
     return [jnp.broadcast_to(formulas.evaluate(frame, node, formula(node), aligned, lanes), shape)]
 

@@ -1,12 +1,17 @@
-"""One result of a `linalg.reduce`: its lane-wise accumulator, and the fold that ends it."""
+"""One result of a `linalg.reduce`: its lane-wise accumulator, and the fold that ends it.
+
+A combiner works on exact values. A derivative does not depend on the order, so it comes from a plain reduce.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +22,32 @@ from npujax.graph.ops.axes import COMBINERS
 from npujax.lowering.frame import Frame
 from npujax.ops import reductions
 from npujax.ops.dtypes import BOOL, DType
-from npujax.ops.elementwise import apply
-from npujax.ops.numerics import Numerics
+from npujax.ops.elementwise import OPS, apply
+from npujax.ops.numerics import Numerics, Path
 
 UNROLLED_TILES = 8  # up to here, the tiles of a step are added in one fused pass
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _product(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """JAX's own derivative slices its tangents, which a 32-bit caller cannot transpose in float64."""
+    return jnp.prod(x, axes)
+
+
+@_product.defjvp
+def _product_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    others = jax.grad(lambda x: jnp.prod(x, axes).sum())(*primals)
+    return _product(primals[0], axes), jnp.sum(others * tangents[0], axes)
+
+
+_PLAIN: dict[str, Callable[[jax.Array, tuple[int, ...]], jax.Array]] = {
+    "add": jnp.sum,
+    "mul": _product,
+    "maximum": functools.partial(jnp.max, initial=-math.inf),
+    "minimum": functools.partial(jnp.min, initial=math.inf),
+    "maxnum": lambda x, axes: jnp.max(x, axes, initial=-math.inf, where=x == x),
+    "minnum": lambda x, axes: jnp.min(x, axes, initial=math.inf, where=x == x),
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +64,8 @@ class Combiner:
         name, reading = function.name, dtype.unsigned if function.unsigned and dtype != BOOL else dtype
         if dtype == BOOL and not function.unsigned:  # read as signed, true is -1
             name = {"maximum": "minimum", "minimum": "maximum"}.get(name, name)
-        return Combiner(frame.numerics, name, dtype, reading, tuple(sorted(node.attrs["dimensions"])))
+        numerics = frame.numerics.exact if frame.numerics.path is Path.SMOOTH else frame.numerics
+        return Combiner(numerics, name, dtype, reading, tuple(sorted(node.attrs["dimensions"])))
 
     def _read(self, x: jax.Array) -> jax.Array:
         return x if self.reading == self.dtype else lax.bitcast_convert_type(x, self.reading.numpy)
@@ -106,9 +134,26 @@ def combiners(frame: Frame, node: Node) -> list[Combiner]:
     return [Combiner.of(frame, node, number) for number in range(len(node.results))]
 
 
-def inits(frame: Frame, node: Node, operands: Mapping[int, jax.Array]) -> list[jax.Array]:
-    """The held start of each result. An unfilled one is the identity."""
-    return [
-        combiner.identity() if number in node.attrs.get("unfilled", ()) else operands[number]
-        for number, combiner in enumerate(combiners(frame, node), len(node.results))
-    ]
+def exact(frame: Frame, x: jax.Array, combiner: Combiner) -> jax.Array:
+    return frame.numerics.unsmooth(x, combiner.dtype) if frame.numerics.path is Path.SMOOTH else x
+
+
+def finished(
+    frame: Frame, combiner: Combiner, parts: jax.Array, init: jax.Array | None, terms: jax.Array | None
+) -> jax.Array:
+    """Combine the init, or the identity for none, with each of `parts`. Derivatives need all the `terms`."""
+    start = combiner.identity() if init is None else exact(frame, init, combiner)
+    result = combiner.accumulate(jnp.broadcast_to(start, parts.shape[1:]), parts)
+    if frame.numerics.path is not Path.SMOOTH or not combiner.dtype.is_float:
+        return result
+    if terms is None:  # an axis of size 0 has no steps
+        return frame.numerics.smooth(result, jnp.zeros(()) if init is None else init, combiner.dtype)
+    real = _PLAIN[combiner.name](terms, combiner.axes)
+    combine = OPS[combiner.name].real
+    assert combine is not None
+    return frame.numerics.smooth(result, real if init is None else combine(init, real), combiner.dtype)
+
+
+def init_of(node: Node, number: int, operands: Mapping[int, jax.Array]) -> jax.Array | None:
+    operand = len(node.results) + number
+    return None if operand in node.attrs.get("unfilled", ()) else operands[operand]

@@ -63,7 +63,7 @@ def bitcast(
         return numerics.smooth(exact, jnp.zeros((), jnp.float32), target) if target.is_float else exact
     if numerics.computed_in(source) != source:
         x = floats.narrow(x, source)
-    stored = floats.from_bits(floats.to_bits(x), target)
+    stored = floats.from_bits(floats.to_bits(_opaque(x) if target.is_float else x), target)
     if numerics.computed_in(target) != target:
         return floats.widen(stored, target)
     return numerics.admit(stored, target)
@@ -88,7 +88,13 @@ def _float_to_integer(x: jax.Array, target: DType, rounding: Rounding, overflow:
     return jnp.where(beyond, jnp.where(negative, target.numpy.type(low), target.numpy.type(high)), wrapped)
 
 
+def _opaque(integers: jax.Array) -> jax.Array:
+    """XLA folds sizes and `i - i` to constants, and would then regroup the floats that are made of them."""
+    return jax.lax.optimization_barrier(integers)
+
+
 def _integer_to_float64(x: jax.Array, source: DType, target: DType) -> jax.Array:
+    x = _opaque(x)
     if source.bits < 64 or target == F64:
         return x.astype(jnp.float64)
     low = x & 0xFFFFFFFF

@@ -80,7 +80,12 @@ class Numerics:
         numpy_type = self.computed_in(dtype).numpy
         if self.path is Path.SMOOTH:
             return held.astype(numpy_type)
-        return held if held.dtype == numpy_type else lax.bitcast_convert_type(held, numpy_type)
+        if held.dtype == numpy_type:
+            return held
+        if self.path is Path.CAREFUL:
+            # XLA would convert first and broadcast after, as floats, which changes a NaN. Zeros stop it.
+            held ^= (lax.iota(jnp.int32, held.size) >> 31).astype(held.dtype).reshape(held.shape)
+        return lax.bitcast_convert_type(held, numpy_type)
 
     def admit(self, stored: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
         """Hold a stored value that may be tiny."""

@@ -22,7 +22,12 @@ def tensor_argument(
 
     An integer array of the same width and the other signedness is read as its bits.
     """
-    array = value if hasattr(value, "__array_namespace__") or is_traced(value) else np.asarray(value)
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise error("type", f"{name} is a masked array", at, help="pass its .filled()")
+    try:
+        array = value if hasattr(value, "__array_namespace__") or is_traced(value) else np.asarray(value)
+    except ValueError as problem:
+        raise error("type", f"{name} is no array: {problem}", at) from None
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     given = BY_NUMPY.get(array.dtype)
@@ -44,7 +49,7 @@ def scalar_argument(
 ) -> Any:
     """Return a rank-0 array of `dtype`. A Python number is converted, if `dtype` has such a value."""
     if is_traced(value) and value.weak_type and value.dtype != dtype.numpy and not float64:
-        # `jit` has already rounded this Python number to 32 bits, so converting could differ from an eager call.
+        # `jit` has already rounded this Python number to 32 bits, so it could differ from an eager call.
         hint = f"pass a NumPy {dtype.numpy.name} scalar, or close over the number"
         raise error(
             "type", f"{name} must be {dtype.numpy.name}, but JAX made it {value.dtype}", at, help=hint
@@ -54,6 +59,8 @@ def scalar_argument(
         if array.shape:
             raise error("shape", f"{name} is a scalar, but got an array of shape {array.shape}", at)
         return array
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise error("type", f"{name} does not fit in {dtype.bits} bits", at)
     if dtype.is_float:
         return np.asarray(value, np.float64) if float64 else nearest_float(float(value), dtype)
     if not isinstance(value, numbers.Integral | np.bool_):

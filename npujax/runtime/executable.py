@@ -16,9 +16,6 @@ from npujax.ops.numerics import Numerics, Path
 Arrays = tuple[jax.Array, ...]
 Computation = Callable[[Numerics, Sequence[jax.Array]], Outcome]
 
-# Only an outermost computation may set options. The guards gain much from wide vectors.
-_ALONE = {"xla_cpu_prefer_vector_width": 512}
-
 
 class Executable:
     """Runs a computation on the FAST path, and on the CAREFUL one only when that leaves doubt.
@@ -26,15 +23,24 @@ class Executable:
     Derivatives come from the SMOOTH path. The computation is always traced with 64-bit types enabled.
     """
 
-    def __init__(self, computation: Computation, numerics: Numerics, *, try_fast: bool = True) -> None:
-        def on(path: Path) -> Callable[..., Outcome]:
+    def __init__(
+        self,
+        computation: Computation,
+        numerics: Numerics,
+        *,
+        try_fast: bool = True,
+        smooth: Computation | None = None,
+    ) -> None:
+        """`smooth` is differentiated in place of `computation`, if it is given."""
+
+        def on(path: Path, computation: Computation = computation) -> Callable[..., Outcome]:
             return lambda *arrays: computation(numerics.on(path), arrays)
 
         try_fast = try_fast and not numerics.float64 and not numerics.chip.saturates
         paths = [Path.FAST, Path.CAREFUL] if try_fast else [Path.CAREFUL]
-        self._nested = [jax.jit(on(path)) for path in paths]
-        self._alone = [jax.jit(on(path), compiler_options=_ALONE) for path in paths]
-        self._smooth = jax.jit(on(Path.SMOOTH))
+        # Wider vectors (xla_cpu_prefer_vector_width) would be faster, but XLA then miscompiles atan.
+        self._paths = [jax.jit(on(path)) for path in paths]
+        self._smooth = jax.jit(on(Path.SMOOTH, smooth or computation))
         self._differentiable = jax.custom_jvp(self._exact)
         self._differentiable.defjvp(self._with_tangents, symbolic_zeros=True)
 
@@ -47,20 +53,22 @@ class Executable:
     def _eagerly(self, arrays: Sequence[Any]) -> Outcome:
         """Runs at once, even inside a caller's trace. The careful path is compiled only on need."""
         with jax.enable_x64(True), jax.core.eval_context():
-            results, faults, doubt = self._alone[0](*arrays)
+            results, faults, doubt = self._paths[0](*arrays)
             if doubt is not None and np.asarray(doubt):
-                return self._alone[1](*arrays)
+                results, faults, doubt = self._paths[1](*arrays)
+        if doubt is None and not all(isinstance(array, jax.Array) for array in arrays):
+            jax.block_until_ready(results)  # JAX reads NumPy's memory in place, and the caller may refill it
         return Outcome(results, faults)
 
     def _exact(self, *arrays: Any) -> Outcome:
         if not _any_traced(arrays):
             return self._eagerly(arrays)
         with jax.enable_x64(True):
-            first = self._nested[0](*arrays)
+            first = self._paths[0](*arrays)
             settled = first._replace(doubt=None)
             if first.doubt is None:
                 return settled
-            return lax.cond(anywhere(first.doubt), lambda: self._nested[1](*arrays), lambda: settled)
+            return lax.cond(anywhere(first.doubt), lambda: self._paths[1](*arrays), lambda: settled)
 
     def _with_tangents(self, arrays: Arrays, tangents: Arrays) -> tuple[Outcome, Outcome]:
         varied = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]

@@ -22,7 +22,10 @@ class GraphOptions(Options):
         fusion = {name: value for name in _OF_FUSION if (value := given.pop(name, None)) is not None}
         scheduler = given.get("scheduler")
         if isinstance(scheduler, type) and issubclass(scheduler, Scheduler):
-            given["scheduler"] = scheduler()
+            try:
+                given["scheduler"] = scheduler()
+            except TypeError as problem:
+                raise error("usage", f"cannot make a {scheduler.__name__}: {problem}") from None
         elif scheduler is not None and not isinstance(scheduler, Scheduler):
             raise error("usage", f"scheduler must be an npujax.autoschedule.Scheduler, not {scheduler!r}")
         shared = super().updated(**given)

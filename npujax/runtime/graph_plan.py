@@ -120,7 +120,11 @@ class GraphPlan:
             "ub": plan.layout.to_dict(),
             "reductions": reductions,
             "split_reduction": any(reduction["tiles"] for reduction in reductions),
-            "cores": [_cores(plan, loop) for loop in plan.nest.body if isinstance(loop, For)],
+            "cores": [
+                _cores(plan, each)
+                for each in walk(plan.nest.body)
+                if isinstance(each, For) and (each in plan.nest.body or each.loop.cores != 1)
+            ],
             "schedule": list(plan.schedule.steps),
             "loops": str(plan.nest).splitlines(),
         }

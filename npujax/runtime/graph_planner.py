@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from npujax.autoschedule.info import collect_info
 from npujax.autoschedule.limits import compiler_overflow
 from npujax.autoschedule.lost_inits import without_returned_inits
-from npujax.autoschedule.plan import KernelPlanner
+from npujax.autoschedule.plan import KernelPlanner, run_step
 from npujax.diagnostics import Diagnostic, error, warning
 from npujax.fusion.kernels import into_kernels
 from npujax.fusion.kinds import infer_kind
@@ -66,10 +66,14 @@ def plan_graph(module: Module, options: GraphOptions) -> GraphPlanner:
     beside_cubes = {callee for name, callee in callees if not callee.startswith(f"{name}_multi_")}
     for kernel in kernel_graphs:
         kernel = kernel.replace(nodes=tuple(graph.producers[node.results[0]] for node in kernel.nodes))
-        if any(word in node.op for node in kernel.nodes for word in _CUBE_OPS):
+        if _uses_the_cube(kernel):
             kernels.append(Kernel(kernel, None))
             continue
-        scheduler = options.scheduler if options.scheduler and options.scheduler.recognises(kernel) else None
+        scheduler = (
+            options.scheduler
+            if options.scheduler and run_step(options.scheduler.recognises, object, kernel)
+            else None
+        )
         running, own = kernel, _with_halved_cores(options) if kernel.name in beside_cubes else options
         if options.mode == "compiled":
             is_atomic = not options.deterministic and bool(collect_info(kernel, shapes, options).atomic_store)
@@ -80,6 +84,10 @@ def plan_graph(module: Module, options: GraphOptions) -> GraphPlanner:
     _check_choices(graph, planners, options)
     found += (finding for planner in planners for finding in _multi_core_warnings(planner))
     return GraphPlanner(graph, shapes, tuple(kernels), options, tuple(dict.fromkeys(found)))
+
+
+def _uses_the_cube(graph: Graph) -> bool:
+    return any(word in node.op for node in graph.nodes for word in _CUBE_OPS)
 
 
 def _with_halved_cores(options: GraphOptions) -> GraphOptions:
@@ -129,7 +137,7 @@ def _offered_whole(module: Module, options: GraphOptions) -> Module:
     if options.scheduler is None or module.entry.place == "DEVICE":
         return module
     whole, kernels = inline_calls(module)
-    if kernels or not options.scheduler.recognises(whole):
+    if kernels or _uses_the_cube(whole) or not run_step(options.scheduler.recognises, object, whole):
         return module
     kind = infer_kind(whole)
     entry = whole.replace(place="DEVICE", kind="UNKNOWN" if kind.startswith("SHALLOW") else kind)

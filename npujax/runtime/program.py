@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import numbers
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,7 @@ from npujax.targets import GRAPH_TARGET, find_target
 if TYPE_CHECKING:
     from npujax.lowering.program import Lowered
     from npujax.ops.faults import Outcome
+    from npujax.ops.numerics import Numerics
     from npujax.runtime.executable import Executable
 
 Signature = tuple[
@@ -43,6 +44,7 @@ class Sized:
     """A program at one set of sizes."""
 
     plan: GraphPlan
+    as_written: Callable[[], Sized] | None = None  # of a program that the compiler's passes have rewritten
 
     @cached_property
     def lowered(self) -> Lowered:
@@ -68,7 +70,13 @@ class Sized:
         numerics = Numerics(
             float64=options.mode == "float64", chip=chip_of(options.target or GRAPH_TARGET, options)
         )
-        return Executable(self.lowered, numerics, try_fast=not has_nothing)
+        smooth = self._smooth if self.as_written else None
+        return Executable(self.lowered, numerics, try_fast=not has_nothing, smooth=smooth)
+
+    def _smooth(self, numerics: Numerics, arrays: Sequence[Any]) -> Outcome:
+        """An expansion's clamps, selects and bit tricks have slopes of their own, which are not the op's."""
+        assert self.as_written is not None
+        return self.as_written().lowered(numerics, arrays)._replace(faults=None)
 
 
 class Program:
@@ -219,4 +227,9 @@ class Program:
                     if not isinstance(dim, int)
                 )
         shapes.check(sizes)
-        return Sized(GraphPlan(self._planner, sizes))
+        if self._options.mode != "compiled":
+            return Sized(GraphPlan(self._planner, sizes))
+        options = dataclasses.replace(self._options, mode="source", scheduler=None, tile_sizes=None)
+        return Sized(
+            GraphPlan(self._planner, sizes), lambda: Program(self._module, options)._sized(signature)
+        )

@@ -254,3 +254,47 @@ def test_kernel_info_can_be_extended():
 
     (kernel,) = npujax.parse(layer_norm(8, 64), scheduler=TwoRows()).plan().to_dict()["kernels"]
     assert kernel["tiling"]["tile_sizes"] == [2, 64]
+
+
+def rows_of(size):
+    return lambda s: s.tile_using_for(store(s), {0: size(s.shape(store(s))[0])}, ["i"]).fuse_into_containing(
+        "i"
+    )
+
+
+def softmax_by(steps, **options):
+    return npujax.load(EXAMPLES / "softmax.mlir", scheduler=ByHand(steps), **options)
+
+
+@pytest.mark.parametrize("size", [lambda n: n // 5, lambda n: n % 13, lambda n: np.int64(6)])
+def test_sizes_may_be_written_with_pythons_operators(size):
+    assert softmax_by(rows_of(size)).plan((32, 64)).to_dict()["kernels"][0]["cores"][0]["grid"] == [6]
+
+
+@pytest.mark.parametrize(
+    ("steps", "cause"),
+    [
+        (rows_of(lambda n: n // 48), "tile_using_for: the tile size of i is 0"),
+        (rows_of(lambda n: n / 5), "must be an integer"),
+        (rows_of(lambda n: 2.0), "tile_using_for: a size must be a positive integer"),
+        (lambda s: rows(s).bind_to_cores("i", 5), "bind_to_cores: i takes 5 of the 4 cores"),
+        (
+            lambda s: s.tile_reduction("%sum", {1: 8}, ["r"]).bind_to_cores("r", 2),
+            "bind_to_cores: .* only in GM",
+        ),
+        (lambda s: s.tile_using_for("%summ", {0: 8}, ["i"]), "tile_using_for: the kernel has no value"),
+        (lambda s: s.outputs[7], r"test_schedules.py:\d+: .*schedule.. raised IndexError"),
+        (lambda s: None, "must return a Schedule"),
+    ],
+)
+def test_mistakes_that_show_only_with_sizes(steps, cause):
+    with pytest.raises(npujax.Error, match=cause):
+        softmax_by(steps, block_dim=4).plan((32, 64)).to_dict()
+
+
+def test_a_scheduler_is_offered_the_vector_kernels_around_a_matmul():
+    spec = npujax.spec(16, 16, dtype="float32")
+    program = npujax.trace(lambda x, w: (x + 1) @ w + 1, spec, spec, scheduler=PureElemwiseScheduler)
+    assert "PureElemwiseScheduler" in [
+        kernel.get("scheduler") for kernel in program.plan().to_dict()["kernels"]
+    ]

@@ -192,3 +192,26 @@ def test_the_softmax_example():
     exp = np.exp(x.astype(np.float64))
     y = npujax.load(EXAMPLES / "softmax.mlir")(x)
     np.testing.assert_allclose(y, exp / exp.sum(1, keepdims=True), rtol=2**-10, atol=2**-24)
+
+
+def test_arguments_that_are_no_plain_arrays():
+    program = binary("add", "f32")
+    assert code_of(lambda: program(ONES, np.ma.masked_array(ONES)))[0] == "type"
+    assert code_of(lambda: program(ONES, [[1], [1, 2]]))[0] == "type"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("%result = arith.extf %a : f32 to f16", "does not convert f32 to f16"),
+        ("%result = arith.constant inf : f16", "a bit pattern"),
+        ("%result = arith.truncf %a {x = 1, x = 2} : f32 to f16", "x is given twice"),
+    ],
+)
+def test_what_mlir_would_refuse(line, cause):
+    assert (
+        cause
+        in code_of(
+            lambda: npujax.parse(f"func.func @f(%a: f32) -> f16 {{\n{line}\nreturn %result : f16\n}}")
+        )[1]
+    )

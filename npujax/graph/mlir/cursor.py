@@ -146,7 +146,12 @@ class Cursor:
         """Read `{...}`, if it comes next. Values stay unread, as most are discardable and of any syntax."""
         group = self.accept(kind)
         entries = group.items[::2] if group else ()  # commas stand between them
-        return {entry.text.strip('"'): self.inside(entry) for entry in entries}
+        found: dict[str, Cursor] = {}
+        for entry in entries:
+            if (name := entry.text.strip('"')) in found:
+                raise error("syntax", f"the attribute {name} is given twice", entry.at)
+            found[name] = self.inside(entry)
+        return found
 
     def take_value(self) -> Cursor:
         """Split off the single clause that follows a `name =` of some op's own syntax."""

@@ -164,6 +164,8 @@ def constant(cursor: Cursor) -> Draft:
     cursor.dictionary()
     if cursor.done:
         raise cursor.unexpected("a value")
+    if cursor.sees("nan", "inf", "NaN", "Inf"):
+        raise cursor.unexpected("a bit pattern, such as 0x7F800000 for an f32 infinity")
     value = cursor.attribute()
     if not isinstance(value, Literal | bool):
         raise cursor.unexpected("':' and a type")

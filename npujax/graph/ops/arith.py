@@ -17,7 +17,7 @@ from npujax.graph.mlir.cursor import Literal
 from npujax.graph.ops import attributes
 from npujax.graph.ops.elementwise import bitcast, pointwise, select
 from npujax.graph.ops.row import Inference, Op, Role
-from npujax.ops.dtypes import BOOL
+from npujax.ops.dtypes import BOOL, DType
 from npujax.ops.modes import Rounding
 
 _LIBRARY = "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh"
@@ -87,9 +87,18 @@ _ROUNDINGS = {
 }
 
 
+def _wrapped(size: Dim, dtype: DType, *, unsigned: bool) -> Dim:
+    """What an integer of this width holds. No size comes near the range of 64 bits."""
+    if dtype.bits == 64:
+        return size
+    span = 1 << dtype.bits
+    return size - span * dims.floor_div(size + (0 if unsigned else span // 2), span)
+
+
 def _row(name: str, form: forms.Form, inputs: int, meaning: Callable[[Node], Expr], **attrs: Any) -> Op:
     def as_size(node: Node, known: Inference) -> Dim:
-        return _AS_SIZES[name](*(known.integer(value, node) for value in node.inputs))
+        sizes = (_wrapped(known.integer(v, node), v.type.dtype, unsigned="ui" in name) for v in node.inputs)
+        return _wrapped(_AS_SIZES[name](*sizes), node.result.type.dtype, unsigned=False)
 
     integer = as_size if name in _AS_SIZES else None
     return Op(
@@ -124,7 +133,12 @@ def _comparison(name: str, predicates: dict[str, Any]) -> Op:
 def _conversion(name: str, from_float: bool, to_float: bool, **attrs: Any) -> Op:
     def meaning(node: Node) -> Expr:
         (x,), target = formula.operands_of(node), node.result.type.dtype
-        if (x.dtype.is_float, target.is_float) != (from_float, to_float):
+        is_backwards = (
+            target.bits <= x.dtype.bits
+            if ".ext" in name
+            else ".trunc" in name and target.bits >= x.dtype.bits
+        )
+        if is_backwards or (x.dtype.is_float, target.is_float) != (from_float, to_float):
             raise error("type", f"{name} does not convert {x.dtype} to {target}", node.at)
         if "roundingmode" in attrs:
             return Cast(target, (x,), _ROUNDINGS[node.attrs["roundingmode"]])

@@ -1,5 +1,6 @@
 """Generics and reduces whose body runs as written: all parallel loops at once, the others step by step."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -90,7 +91,8 @@ def _generic(frame: Frame, node: Node, operands: Arrays) -> Arrays:
         if combined and is_unfilled(node, len(node.inputs) + number):
             attrs = {"combiners": combined[:1], "dimensions": ()}
             combiner = Combiner.of(frame, node.replace(results=(node.results[number],), attrs=attrs), 0)
-            inits[number] = jnp.broadcast_to(combiner.identity(), inits[number].shape)
+            start = dataclasses.replace(combiner, numerics=frame.numerics).identity()
+            inits[number] = jnp.broadcast_to(start, inits[number].shape)
     nest = _Nest(node, loop_extents(node, frame.shape), reduced_loops(node))
     return nest.run(frame, operands, node.attrs["indexing_maps"], inits, [False] * len(inits))
 

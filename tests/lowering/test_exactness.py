@@ -1,0 +1,112 @@
+"""Places where XLA would change a result, and derivatives that the exact forms would spoil."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import npujax
+from tests.numerics.kernels import kernel, one_op_kernel, reduce_kernel, tensor
+from tests.support import BF16, assert_same_bits, ordinary
+
+pytestmark = pytest.mark.filterwarnings("ignore::npujax.KernelWarning")
+
+T, INTEGERS = "tensor<131xf32>", "tensor<131xi32>"
+SIZE = [
+    "%c0 = arith.constant 0 : index",
+    f"%size = tensor.dim %a, %c0 : {T}",
+    "%whole = arith.index_cast %size : index to i32",
+    "%one = arith.sitofp %whole : i32 to f32",
+    f"%n = linalg.fill ins(%one : f32) outs(%empty : {T}) -> {T}",
+]
+NOTHING = f"%zero = arith.subi %b, %b : {INTEGERS}"
+
+
+@pytest.mark.parametrize(
+    ("lines", "n"),
+    [
+        (SIZE, 131),
+        ([NOTHING, f"%n = arith.sitofp %zero : {INTEGERS} to {T}"], 0),
+        ([NOTHING, f"%n = arith.bitcast %zero : {INTEGERS} to {T}"], 0),
+        (
+            [
+                f"%true = arith.cmpi eq, %b, %b : {INTEGERS}",
+                f"%n = arith.uitofp %true : tensor<131xi1> to {T}",
+            ],
+            1,
+        ),
+    ],
+)
+def test_floats_from_integers_that_xla_can_fold_are_not_regrouped(lines, n):
+    sums = f"%sum = arith.addf %a, %n : {T}", f"%result = arith.subf %sum, %n : {T}"
+    x = np.append(ordinary(np.random.default_rng(0), 130, np.float32), np.float32(-0.0))
+    program = npujax.parse(kernel([T, INTEGERS], T, *lines, *sums))
+    assert_same_bits(program(x, np.arange(131, dtype=np.int32)), x + np.float32(n) - np.float32(n))
+
+
+def test_atan_of_a_whole_vector():
+    program = npujax.parse(
+        one_op_kernel("hfusion.elemwise_unary {fun = #hfusion.unary_fn<atan>}", (64,), ["f32"], "f32")
+    )
+    x = np.linspace(0.5, 3, 64, dtype=np.float32)
+    assert_same_bits(program(x), np.float32(np.arctan(np.float64(x))))
+
+
+@pytest.mark.parametrize(("size", "axis"), [(4, 0), (200, 1)])
+def test_a_broadcast_keeps_the_bits_of_a_bfloat16_nan(size, axis):
+    source, result = tensor([size], "bf16"), tensor([size, size], "bf16")
+    line = f"%result = linalg.broadcast ins(%a : {source}) outs(%empty : {result}) dimensions = [{axis}]"
+    bits = np.resize(np.uint16([0x7F81, 0xFFC3, 1, 0x8001]), size)
+    spread = np.asarray(npujax.parse(kernel([source], result, line))(bits.view(BF16)))
+    assert (spread.view(np.uint16) == np.expand_dims(bits, axis)).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("place", [0, 70000, -1])
+def test_one_subnormal_in_a_large_array_is_found(dtype, place):
+    x = ordinary(np.random.default_rng(1), 100003, jnp.dtype(dtype))
+    x[place] = 1e-39
+    assert_same_bits(npujax.trace(lambda x: x + x, npujax.spec(len(x), dtype=dtype))(x), x + x)
+
+
+def test_an_argument_may_be_refilled_as_soon_as_the_call_returns():
+    program = npujax.trace(lambda x: x + x, npujax.spec(1 << 20, dtype="int32"))
+    memory = np.empty((1 << 20) + 16, np.int32)
+    x = memory[-memory.ctypes.data % 64 // 4 :][: 1 << 20]  # JAX reads aligned memory in place
+    for _ in range(10):
+        x[:] = 1
+        y = program(x)
+        x[::-1] = 5
+        assert (np.asarray(y) == 2).all()
+
+
+@pytest.mark.parametrize(("op", "given", "size"), [("index_cast", 260, 4), ("index_castui", 200, 200)])
+def test_sizes_wrap_in_narrow_integers(op, given, size):
+    lines = (
+        f"%byte = arith.trunci %a : i64 to i8\n%n = arith.{op} %byte : i8 to index\n%empty = tensor.empty(%n)"
+    )
+    fill = "%result = linalg.fill ins(%byte : i8) outs(%empty : tensor<?xi8>) -> tensor<?xi8>"
+    assert npujax.parse(kernel(["i64"], "tensor<?xi8>", fill).replace("%empty = tensor.empty()", lines))(
+        given
+    ).shape == (size,)
+
+
+@pytest.mark.parametrize("options", [{}, {"tile_sizes": [2, 32], "tiles_per_step": 1}])
+@pytest.mark.parametrize(("combiner", "plain"), [("addf", jnp.sum), ("mulf", jnp.prod), ("maxnumf", jnp.max)])
+@pytest.mark.parametrize("mode", ["source", "float64"])
+def test_the_gradient_of_a_reduce_for_a_32_bit_caller(mode, combiner, plain, options):
+    program = npujax.parse(
+        reduce_kernel((4, 70), [1], combiner=combiner, start="%empty"), mode=mode, **options
+    )
+    x = 1 + ordinary(np.random.default_rng(2), (4, 70), np.float32) / 8
+    expected = jax.grad(lambda x: plain(x, 1).sum())(x)
+    np.testing.assert_allclose(jax.grad(lambda x: program(x).sum())(x), expected, rtol=1e-5)
+
+
+def test_compiled_mode_has_the_gradients_of_the_ops_as_written():
+    op = "hfusion.elemwise_unary {fun = #hfusion.unary_fn<atan>}"
+    program, x = (
+        npujax.parse(one_op_kernel(op, (3,), ["f32"], "f32"), mode="compiled"),
+        np.float32([0, 3, -0.5]),
+    )
+    np.testing.assert_allclose(jax.grad(lambda x: program(x).sum())(x), 1 / (1 + x * x), rtol=1e-6)

@@ -93,6 +93,9 @@ def run(
     target: Annotated[str | None, typer.Option(help="The Ascend 950 part to stand in for.")] = None,
     order_seed: Annotated[int | None, typer.Option(help="Shuffle the order of atomics.")] = None,
     max_steps: MaxSteps = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Check each launch for races and missing flags.")
+    ] = False,
     strict: Strict = False,
 ) -> None:
     """Run a script that imports pypto_pro and torch_npu, with no edit and no card.
@@ -101,7 +104,7 @@ def run(
     """
     from npujax.cli.scripts import script_status
 
-    options = {"target": target, "order_seed": order_seed, "max_steps": max_steps}
+    options = {"target": target, "order_seed": order_seed, "max_steps": max_steps, "check": check}
     raise typer.Exit(script_status(script, arguments or [], options, strict=strict))
 
 

@@ -35,19 +35,16 @@ Rerun = Callable[..., Outputs]  # the whole program, with other options
 def causes(probe: Probe, rerun: Rerun) -> Iterator[Trial]:
     options = probe.options
     can_fuse = not options.contract and any(map(probe.products, probe.nodes))
-    if can_fuse:
-        yield trial("contract", f"{trials.FUSED} (--contract)", probe.results, contract=True)
-    if options.contract:
-        yield trial("contract", "multiplies and adds round apart (--no-contract)", rerun, contract=False)
+    if can_fuse or options.contract:
+        yield trials.contraction(rerun, options.contract)
     floats = [x for x in probe.values.values() if numbers.dtype_of(x).is_float]
     narrow = (numbers.wide(x) for x in floats if x.itemsize <= 2)
-    if options.saturate:
-        yield trial("saturate", "floats overflow to infinity (--no-saturate)", rerun, saturate=False)
-    elif not all(np.isfinite(x).all() for x in narrow):
-        yield trial("saturate", "floats saturate in place of overflowing (--saturate)", rerun, saturate=True)
+    if options.saturate or not all(np.isfinite(x).all() for x in narrow):
+        yield trials.saturation(rerun, options.saturate)
     changes = [
         *(_flushes(probe) if any(numbers.is_subnormal(x).any() for x in floats) else ()),
         *_roundings(probe),
+        *_reciprocals(probe),
         *_orders(probe),
     ]
     for code, text, change in changes:
@@ -120,12 +117,8 @@ def _roundings(probe: Probe) -> Iterator[tuple[str, str, Change]]:
     casts = {node: cast for node, expr in formulas.items() if (cast := _cast_in(expr)) and not node.body}
 
     def change(others: dict[Node, Expr]) -> Change:
-        def run(node: Node, operands: Sequence[Array]) -> Outputs | None:
-            if node not in others or (expr := formulas[node]) is None:
-                return None
-            return probe.evaluate(node, operands, _replaced(expr, casts[node], others[node]))
-
-        return run
+        wholes = {node: expr for node in others if (expr := formulas[node])}
+        return _with_formulas(probe, {n: _replaced(expr, casts[n], others[n]) for n, expr in wholes.items()})
 
     groups = [[node] for node in list(casts)[-_MOST_SITES:]] + [list(casts)] * (len(casts) > 1)
     for rounding, words in trials.ROUNDINGS.items():
@@ -152,6 +145,26 @@ def _rounded(cast: Cast | Apply, rounding: Rounding) -> Expr:
         if numbers.loses_digits(cast.args[0].dtype, cast.dtype)
         else cast
     )
+
+
+def _reciprocals(probe: Probe) -> Iterator[tuple[str, str, Change]]:
+    products: dict[Node, Expr] = {}
+    for node in probe.nodes:
+        expr = formula_of(node) if role(node) is Role.ELEMENTWISE and not node.body else None
+        if isinstance(expr, Apply) and expr.name == "div" and expr.dtype.is_float:
+            products[node] = Apply(
+                "mul", expr.dtype, (expr.args[0], Apply("reciprocal", expr.dtype, expr.args[1:]))
+            )
+    by_scalar = [node for node in products if not node.inputs[-1].type.rank]
+    if 0 < len(by_scalar) < len(products):
+        text = trials.RECIPROCAL.replace("a division", "a division by a scalar")
+        yield "reciprocal", text, _with_formulas(probe, {node: products[node] for node in by_scalar})
+    if products:
+        yield "reciprocal", trials.RECIPROCAL, _with_formulas(probe, products)
+
+
+def _with_formulas(probe: Probe, formulas: dict[Node, Expr]) -> Change:
+    return lambda node, operands: probe.evaluate(node, operands, formulas[node]) if node in formulas else None
 
 
 def _orders(probe: Probe) -> Iterator[tuple[str, str, Change]]:

@@ -96,7 +96,7 @@ def parse_recipe(text: str) -> Recipe:
         numbers = tuple(_number(each, text) for each in rest.strip("[]()").split(",")) if rest else ()
         changes: dict[str, Any]
         match word, numbers:
-            case ("uniform" | "normal", () | (_, _)):
+            case ("uniform" | "normal", () | (_, _)) if part:
                 changes = {"distribution": word, "parameters": numbers or None}
             case ("uniform" | "constant", (value,)):
                 changes = {"parameters": (value, value)}

@@ -1,6 +1,8 @@
 """What a PyPTO Pro kernel's statements say about its outputs and its indices, whatever their order."""
 
+import math
 from collections.abc import Iterator
+from typing import TypeGuard
 
 from npujax.golden import sensitivity
 from npujax.golden.case import Label
@@ -10,6 +12,55 @@ from npujax.simt import ir
 from npujax.simt.facts import Facts
 
 Holder = ir.Var | ir.Allocation
+
+_BY_INDEX = (("gather", 1), ("scatter",))  # tile rules, with their settings
+
+
+def described(statement: ir.Statement) -> str:
+    match statement:
+        case ir.TileApply():
+            what = statement.name
+        case ir.Apply():
+            what = statement.op
+        case ir.Atomic() | ir.WarpReduce():
+            what = f"{'atomic' if is_atomic(statement) else 'warp'}_{statement.op}"
+        case _:
+            what = "the atomic store" if is_atomic(statement) else "the cast"
+    return sensitivity.named(what, statement.at)
+
+
+def is_atomic(statement: ir.Statement) -> bool:
+    return isinstance(statement, ir.Atomic) or getattr(statement, "direction", "") == "atomic_store"
+
+
+def is_tile_sum(statement: ir.Statement) -> TypeGuard[ir.TileApply]:
+    return getattr(statement, "rule", "") == "reduce" and float_ops(statement) == ["add"]
+
+
+def float_ops(statement: ir.Statement) -> list[str]:
+    """The rows of the op tables with which a statement computes floats."""
+    if isinstance(statement, ir.Apply | ir.WarpReduce):
+        return [statement.op] * statement.result.dtype.is_float
+    return (
+        _tile_ops(statement)
+        if isinstance(statement, ir.TileApply) and statement.out.view.dtype.is_float
+        else []
+    )
+
+
+def _tile_ops(call: ir.TileApply) -> list[str]:
+    if call.rule in ("reduce", "partial"):
+        return [call.op]
+    parts = list(call.settings) if call.rule == "map" else []
+    for part in parts:
+        parts += (
+            part.operands
+            if isinstance(part, ir.Step)
+            else [part.operand]
+            if isinstance(part, ir.Convert)
+            else []
+        )
+    return [part.op for part in parts if isinstance(part, ir.Step)]
 
 
 def labels(facts: Facts) -> list[Label]:
@@ -43,9 +94,6 @@ def _label(statement: ir.Statement, facts: Facts, found: dict[Holder, Label]) ->
     def of(holder: Holder) -> Label:
         return found.get(holder, sensitivity.UNTOUCHED)
 
-    def place(op: str) -> str:
-        return sensitivity.named(op, statement.at)
-
     # An index can change which value is moved, but is no arithmetic on that value.
     stored = [getattr(statement, "value", None)]
     is_move = isinstance(statement, ir.Load | ir.Store | ir.Transfer)
@@ -61,19 +109,38 @@ def _label(statement: ir.Statement, facts: Facts, found: dict[Holder, Label]) ->
         ]
     )
     match statement:
-        case ir.Apply(op=op) | ir.TileApply(op=op):
-            dtype = statement.result.dtype if isinstance(statement, ir.Apply) else statement.out.view.dtype
-            return sensitivity.after_op(label, op, place(op), gives_float=dtype.is_float)
+        case ir.Apply(op=op, result=result):
+            return sensitivity.after_op(label, op, described(statement), gives_float=result.dtype.is_float)
+        case ir.TileApply():
+            return _after_tile_op(label, statement)
         case ir.Cast(result=result, value=value):
             to_integer = not result.dtype.is_float and result.dtype != BOOL
             return sensitivity.after_cast(label, from_float=value.dtype.is_float, to_integer=to_integer)
-        case ir.Atomic(op=op) | ir.WarpReduce(op=op):
-            is_atomic = isinstance(statement, ir.Atomic)
-            rounds = statement.result.dtype.is_float and op in ("add", "sub")
-            if rounds or op in ("exch", "cas") or (is_atomic and statement.result in facts.used):
-                return sensitivity.unordered(label, place(f"{'atomic' if is_atomic else 'warp'}_{op}"))
+        case ir.Atomic(op=op, result=result) | ir.WarpReduce(op=op, result=result):
+            rounds = result.dtype.is_float and op in ("add", "sub")
+            if rounds or op in ("exch", "cas") or (is_atomic(statement) and result in facts.used):
+                return sensitivity.unordered(label, described(statement))
             return Label(label.kind, label.because)
+        case ir.Transfer(direction="atomic_store"):
+            is_float = statement.tensor.dtype.is_float
+            return (
+                sensitivity.unordered(label, described(statement))
+                if is_float
+                else Label(label.kind, label.because)
+            )
     return label
+
+
+def _after_tile_op(label: Label, call: ir.TileApply) -> Label:
+    is_float = call.out.view.dtype.is_float
+    if call.rule == "reduce" and is_float and call.op in ("add", "mul"):
+        return sensitivity.unordered(label, described(call))
+    for op in _tile_ops(call):
+        label = sensitivity.after_op(label, op, described(call), gives_float=is_float)
+    from_float = call.rule == "map" and any(view.dtype.is_float for view in ir.views_read(call))
+    return sensitivity.after_cast(
+        label, from_float=from_float, to_integer=not is_float and call.rule != "reduce"
+    )
 
 
 def index_recipes(facts: Facts) -> dict[int, Recipe]:
@@ -92,6 +159,12 @@ def index_recipes(facts: Facts) -> dict[int, Recipe]:
             if isinstance(statement, ir.Load | ir.Store | ir.Atomic):
                 for index, size in zip(statement.index, statement.view.shape, strict=False):
                     bound(index, size)
+            if isinstance(statement, ir.TileApply) and (statement.rule, *statement.settings) in _BY_INDEX:
+                source, places = ir.views_read(statement)
+                bound(
+                    places.allocation,
+                    math.prod((source if statement.rule == "gather" else statement.out.view).shape),
+                )
             if isinstance(statement, ir.For) and statement.result in bounds:
                 for limit in (statement.start, statement.stop):
                     bound(limit, bounds[statement.result] + 1, is_offset=True)

@@ -108,7 +108,10 @@ def with_writers(subject: Subject, case: Case) -> Case:
 
 def with_nonfinite_traced(subject: Subject, case: Case) -> Case:
     """The prefill in cells that a kernel never writes is no op's doing."""
-    affected = [number for number, output in enumerate(case.outputs) if _has_nonfinite(output)]
+    written = {
+        n: x.array if x.writers is None else x.array[x.writers[0] >= 0] for n, x in enumerate(case.outputs)
+    }
+    affected = {number: x for number, x in written.items() if _has_nonfinite(x)}
     try:
         found = subject.nonfinite([each.array for each in case.inputs], affected) if affected else []
     except Error as refusal:
@@ -118,11 +121,10 @@ def with_nonfinite_traced(subject: Subject, case: Case) -> Case:
     return dataclasses.replace(case, outputs=tuple(outputs))
 
 
-def _has_nonfinite(output: Output) -> bool:
-    if not numbers.dtype_of(output.array).is_float:
-        return False
-    written = output.array if output.writers is None else output.array[output.writers[0] >= 0]
-    return not all(np.isfinite(part).all() for _, (part,) in numbers.chunks(written))
+def _has_nonfinite(x: Array) -> bool:
+    return numbers.dtype_of(x).is_float and not all(
+        np.isfinite(part).all() for _, (part,) in numbers.chunks(x)
+    )
 
 
 def full_case(

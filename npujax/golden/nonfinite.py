@@ -1,13 +1,12 @@
 """Traces a NaN or an infinity in a golden to the op that first made it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from npujax.golden import numbers
+from npujax.golden import kernel_facts, numbers
 from npujax.golden.graph_facts import described
 from npujax.golden.numbers import Array
-from npujax.golden.sensitivity import named
 from npujax.graph.ir import Node, Value
 from npujax.graph.ops import read_operands, role
 from npujax.graph.ops.row import Role
@@ -75,29 +74,46 @@ def _source(
     return None
 
 
-def in_kernel(function: KernelFunction, call: Call) -> str:
-    """Run with a check after each float op that it keeps finite operands finite."""
+def in_kernel(function: KernelFunction, call: Call, output: Array) -> str:
+    """Run with a check after each float op that it does not bring in the kind of value that `output` has."""
+    word, op, test = (
+        ("NaN", "isnan", np.isnan)
+        if np.isnan(numbers.wide(output)).any()
+        else ("infinity", "isinf", np.isinf)
+    )
+    written = {each.name for each in call.facts.outputs}
+    given = [
+        f"{word} is in the input {parameter.name}{_at(_first(mask))}"
+        for parameter, array in zip(call.facts.program.parameters, call.arrays, strict=True)
+        if parameter.name not in written and (mask := np.asarray(test(numbers.wide(array)))).any()
+    ]
+
+    def require(
+        lines: Lines, statement: ir.Statement, result: ir.Value, operands: Sequence[ir.Value]
+    ) -> None:
+        fine = lines.apply("not", lines.apply(op, result, giving=BOOL))
+        for operand in (each for each in operands if each.dtype.is_float):
+            fine = lines.apply("or", fine, lines.apply(op, operand, giving=BOOL))
+        message = f"{word} is first made by {kernel_facts.described(statement)}"
+        lines.add(ir.Require(statement.at, fine, "nonfinite", message))
 
     def watch(statement: ir.Statement, lines: Lines) -> None:
-        if not isinstance(statement, ir.Apply | ir.Cast) or not statement.result.dtype.is_float:
-            return
-        is_cast = isinstance(statement, ir.Cast)
-        operands = [statement.value] if isinstance(statement, ir.Cast) else statement.operands
-        lines.add(statement)
-        for word, test in (("NaN", "isnan"), ("infinity", "isinf")):
-            fine = lines.apply("not", lines.apply(test, statement.result, giving=BOOL))
-            for operand in (each for each in operands if each.dtype.is_float):
-                fine = lines.apply("or", fine, lines.apply(test, operand, giving=BOOL))
-            who = named("the cast" if is_cast else getattr(statement, "op", ""), statement.at)
-            lines.add(ir.Require(statement.at, fine, "nonfinite", f"{word} is first made by {who}"))
+        if isinstance(statement, ir.Apply | ir.Cast) and statement.result.dtype.is_float:
+            lines.add(statement)
+            operands = [statement.value] if isinstance(statement, ir.Cast) else statement.operands
+            require(lines, statement, statement.result, operands)
+        elif (
+            isinstance(statement, ir.TileApply)
+            and statement.rule in ("map", "reduce", "partial")
+            and not given
+        ):
+            out = statement.out
+            if out.view.dtype.is_float and ir.views_read(statement):
+                lines.add(statement)
+                with lines.loop(out.valid[0]) as row, lines.loop(out.valid[1]) as column:
+                    require(lines, statement, lines.load(out.view, (row, column)), ())
 
     for found in rewritten(function, call, watch)()[1]:
-        return f"{found.message}, in block {found.block}" + f", thread {found.thread}" * (
-            found.thread is not None
-        )
-    written = {output.name for output in call.facts.outputs}
-    for parameter, array in zip(call.facts.program.parameters, call.arrays, strict=True):
-        if parameter.name not in written and (mask := ~np.isfinite(numbers.wide(array))).any():
-            word = "NaN" if np.isnan(numbers.wide(array)[_first(mask)]) else "infinity"
-            return f"{word} is in the input {parameter.name}{_at(_first(mask))}"
-    return "no scalar op makes it: it is a constant, or comes from a tile op, an atomic or unwritten memory"
+        thread = f", thread {found.thread}" * (found.thread is not None)
+        return f"{found.message}, in block {found.block}{thread}"
+    return given[0] if given else f"{word} comes from a constant, an atomic or memory that nothing wrote"

@@ -47,7 +47,9 @@ def misplaced(
         value = values[[counts.argmax()]].view(actual.dtype)
         is_flushed = numbers.dtype_of(flat).is_float and numbers.is_subnormal(flat[positions]).all()
         if not is_flushed and np.isfinite(numbers.wide(flat[positions])).any():
-            yield Guess("constant", f"the device holds {value[0]} there, whatever the golden", lambda at: value)
+            yield Guess(
+                "constant", f"the device holds {value[0]} there, whatever the golden", lambda at: value
+            )
     if len(values) < 3:  # so few would match almost anything
         return
     for each in inputs:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from npujax.diagnostics import Diagnostic, KernelWarning, did_you_mean, error
+from npujax.diagnostics import Diagnostic, Error, KernelWarning, did_you_mean, error
 from npujax.golden import graph_facts, kernel_facts, numbers
 from npujax.golden.case import Label, TileMap
 from npujax.golden.inputs import Recipe
@@ -61,7 +61,7 @@ class Subject(ABC):
         """Those of `npujax.check`, less the faults that a run raises anyway."""
 
     @abstractmethod
-    def nonfinite(self, arrays: Arguments, numbers: Sequence[int]) -> list[str]:
+    def nonfinite(self, arrays: Arguments, outputs: Mapping[int, Array]) -> list[str]:
         """Where the first NaN or infinity of each of these outputs comes from."""
 
     @abstractmethod
@@ -167,12 +167,12 @@ class GraphSubject(Subject):
         options = dataclasses.replace(self.program._options, mode="float64", tile_sizes=None, contract=False)
         return _called(Program(self.program._module, options), arrays)
 
-    def nonfinite(self, arrays: Arguments, numbers: Sequence[int]) -> list[str]:
+    def nonfinite(self, arrays: Arguments, outputs: Mapping[int, Array]) -> list[str]:
         from npujax.golden.nonfinite import in_graph
         from npujax.runtime.probe import Probe
 
         probe = Probe(self.program, arrays)
-        return [in_graph(probe, number) for number in numbers]
+        return [in_graph(probe, number) for number in outputs]
 
     def values(self, arrays: Arguments, names: Sequence[str], results: Outputs) -> dict[str, Array]:
         from npujax.runtime.probe import Probe
@@ -241,10 +241,16 @@ class KernelSubject(Subject):
     def findings(self, arrays: Arguments) -> list[Diagnostic]:
         return api.check(self.program, *arrays)
 
-    def nonfinite(self, arrays: Arguments, numbers: Sequence[int]) -> list[str]:
+    def writers(self, arrays: Arguments) -> Sequence[Array | None]:
+        try:
+            return [np.stack(pair).astype(np.int32) for pair in self.program.writers(*arrays).values()]
+        except Error:  # too large to trace
+            return super().writers(arrays)
+
+    def nonfinite(self, arrays: Arguments, outputs: Mapping[int, Array]) -> list[str]:
         from npujax.golden.nonfinite import in_kernel
 
-        return [in_kernel(self.program, self.program.bind(arrays, {}))] * len(numbers)
+        return [in_kernel(self.program, self.program.bind(arrays, {}), x) for x in outputs.values()]
 
     def trials(
         self, arrays: Arguments, base: Outputs, actuals: Outputs

@@ -13,6 +13,7 @@ _TRIED = {
     "flush": "flushed subnormals",
     "saturate": "saturation",
     "rounding": "other rounding modes",
+    "reciprocal": "division by a reciprocal",
     "order": "other orders of adding",
     "lost-atomic": "lost updates",
     "lost-part": "parts left out of a sum",
@@ -48,7 +49,7 @@ def heading(judged: Judged) -> str:
     return f"{judged.output.name}: {type_of(judged.actual)}" + f", {label}" * bool(label)
 
 
-def thresholds(limits: Mapping[str, float]) -> str:
+def _figures(limits: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in limits.items())
 
 
@@ -56,7 +57,7 @@ def findings(judged: Judged, found: Explanation) -> Iterator[tuple[str, str]]:
     """A title and a sentence each."""
     verdict, errors = judged.verdict, judged.verdict.errors
     against = "the golden" if judged.against is judged.output.array else "the float64 reference"
-    yield "standard", f"{verdict.standard} ({thresholds(verdict.thresholds)}), against {against}"
+    yield "standard", f"{verdict.standard} ({_figures(verdict.thresholds)}), against {against}"
     yield "checks", "; ".join(map(str, verdict.checks))
     if found.differing or errors.outside:
         counts = f"{found.wrong:,} wrong" + f", {found.never_written:,} never written" * bool(
@@ -69,10 +70,8 @@ def findings(judged: Judged, found: Explanation) -> Iterator[tuple[str, str]]:
     else:
         yield "elements", f"all {errors.count:,} equal the golden bit for bit"
     if errors.max_error:
-        yield (
-            "errors",
-            f"largest {errors.max_error:.4g}, MERE {errors.mere:.3g}, MARE {errors.mare:.3g}, RMSE {errors.rmse:.3g}",
-        )
+        figures = {"largest": errors.max_error, "MERE": errors.mere, "MARE": errors.mare, "RMSE": errors.rmse}
+        yield "errors", _figures(figures)
     for place in found.hidden[:1]:
         yield "warning", f"it passes only through the allowed share, but the mismatches fill {place.text}"
     if found.never_written:

@@ -21,6 +21,7 @@ ROUNDINGS = {
     Rounding.ODD: "to odd",
 }
 FUSED = "a multiply is fused into the add that follows it, and they round once"
+RECIPROCAL = "a division is a multiplication by the rounded reciprocal"
 FLUSHED = "subnormals are flushed to zero"
 
 
@@ -36,3 +37,15 @@ class Trial:
 
 def trial(code: str, text: str, run: Callable[..., Outputs], *arguments: object, **named: object) -> Trial:
     return Trial(code, text, lambda: [run(*arguments, **named)])
+
+
+def contraction(rerun: Callable[..., Outputs], is_on: bool) -> Trial:
+    text = "multiplies and adds round apart (--no-contract)" if is_on else f"{FUSED} (--contract)"
+    return trial("contract", text, rerun, contract=not is_on)
+
+
+def saturation(rerun: Callable[..., Outputs], is_on: bool) -> Trial:
+    text = (
+        "overflow to infinity (--no-saturate)" if is_on else "saturate in place of overflowing (--saturate)"
+    )
+    return trial("saturate", f"floats {text}", rerun, saturate=not is_on)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from npujax.diagnostics import Diagnostic, Location
 from npujax.ops.dtypes import DType
-from npujax.runtime.kernel_function import Call, KernelFunction
+from npujax.runtime.kernel_function import Call, KernelFunction, _settings
 from npujax.simt import ir
 from npujax.simt.definition import Variant
 from npujax.simt.facts import Facts, analyse
@@ -41,6 +42,19 @@ class Lines:
     def assign_if(self, condition: ir.Value, target: ir.Var, value: ir.Value) -> None:
         self.add(ir.If(self.at, condition, (ir.Assign(self.at, target, value),)))
 
+    def load(self, view: ir.View, index: Sequence[ir.Value]) -> ir.Var:
+        self.add(ir.Load(self.at, result := ir.Var(view.dtype), view, tuple(index)))
+        return result
+
+    @contextlib.contextmanager
+    def loop(self, stop: ir.Value) -> Iterator[ir.Var]:
+        """What is added inside the block becomes the loop's body."""
+        outer, self.statements = self.statements, []
+        yield (counter := ir.Var(stop.dtype))
+        start, step = ir.Const(0, stop.dtype), ir.Const(1, stop.dtype)
+        body, self.statements = tuple(self.statements), outer
+        self.add(ir.For(self.at, ir.Label(), counter, ir.Var(stop.dtype), start, stop, step, body))
+
 
 @dataclass(frozen=True, eq=False)
 class _Fixed(Variant):
@@ -55,7 +69,12 @@ def rewritten(
 ) -> Callable[..., tuple[list[np.ndarray[Any, Any]], list[Diagnostic]]]:
     """Return a function of the parameters in `more`, which gives the kernel's outputs and its fault."""
     program, variant = call.facts.program, call.variant
-    body, parameters = _body(program.body, rewrite), (*program.parameters, *more)
+
+    def replaced(statement: ir.Statement) -> ir.Body:
+        rewrite(statement, lines := Lines(statement.at))
+        return tuple(lines.statements or [statement])
+
+    body, parameters = ir.rewritten(program.body, replaced), (*program.parameters, *more)
     facts = analyse(dataclasses.replace(program, body=body, parameters=parameters))
     fixed = _Fixed(*(getattr(variant, each.name) for each in dataclasses.fields(Variant)), facts)  # type: ignore[call-arg]
 
@@ -68,13 +87,20 @@ def rewritten(
     return run
 
 
-def _body(body: ir.Body, rewrite: Rewrite) -> ir.Body:
-    statements: list[ir.Statement] = []
-    for statement in body:
-        if inner := ir.bodies(statement):
-            parts: dict[str, Any] = {name: _body(part, rewrite) for name, part in inner.items()}
-            statements.append(dataclasses.replace(statement, **parts))
-        else:
-            rewrite(statement, lines := Lines(statement.at))
-            statements += lines.statements or [statement]
-    return tuple(statements)
+def scalar_parameter(call: Call, name: str, dtype: DType) -> tuple[ir.Var, ir.Parameter]:
+    return (holder := ir.Var(dtype)), ir.Parameter(name, dtype, call.facts.program.at, holder)
+
+
+def with_flushing(function: KernelFunction, call: Call, ops: Iterable[str]) -> list[np.ndarray[Any, Any]]:
+    """The outputs on a chip that flushes subnormals in these ops."""
+    from npujax.runtime.executable import Executable
+    from npujax.simt.grid.lower import run_grid
+
+    run = _settings(call.facts, function.options)
+    chip = dataclasses.replace(run.numerics.chip, flushing_ops=frozenset(ops))
+    executable = Executable(
+        lambda numerics, arrays: run_grid(dataclasses.replace(run, numerics=numerics), arrays),
+        dataclasses.replace(run.numerics, chip=chip),
+        try_fast=False,
+    )
+    return [np.asarray(result) for result in executable(*call.arrays).results]

@@ -1,12 +1,15 @@
 """Faults of a device, made with NumPy, are named; noise is not."""
 
+import jax
 import numpy as np
 import pytest
 
 import npujax
+from examples.quantiser import quantiser
 from tests.golden import programs
 from tests.golden.programs import normal
 from tests.numerics.kernels import one_op_kernel, reduce_kernel
+from tests.simt.build import outer_kernel
 
 TINY = np.finfo(np.float32).tiny
 
@@ -117,6 +120,28 @@ def test_a_kernels_cast_that_rounds_down():
     assert "rounds down" in only_cause(explained(np.floor(x).astype(np.int32), function, inputs))
 
 
+def test_a_tile_op_that_truncates():
+    x = normal(16, 32, 64)
+    scales = 127 / np.abs(x).max(1, keepdims=True)
+    inputs, codes = [x, np.zeros(x.shape, np.int8), np.zeros_like(scales)], (x * scales).astype(np.int8)
+    facts = explained({"codes": codes}, quantiser[None, 2], inputs, "mixed")
+    assert facts["passed"] and "rounds towards zero" in only_cause(facts)
+
+
+def test_a_tile_that_is_summed_in_turn():
+    body = """
+        kind = pl.TileType(shape=[16, 128], dtype=pl.DT_FP32)
+        tile, spare = pl.make_tile(kind, addr=0), pl.make_tile(kind, addr=8192)
+        column = pl.make_tile(pl.TileType(shape=[16, 1], dtype=pl.DT_FP32, layout=pl.DN), addr=16384)
+        pl.load(tile, x, [0, 0])
+        pl.sum(column, tile, spare, dim=0)
+        pl.store(out, column, [0, 0])
+    """
+    x, out = normal(17, 16, 128), np.zeros((16, 1), np.float32)
+    facts = explained(x.cumsum(1)[:, -1:], outer_kernel(body, x=x, out=out)[1], [x, out])
+    assert "running sum" in only_cause(facts)
+
+
 def test_an_integer_cast_that_saturates():
     x = np.random.default_rng(7).integers(-300, 300, 256, np.int32)
     facts = explained(x.clip(-128, 127).astype(np.int8), programs.cast("i32", "i8", 256), [x])
@@ -148,10 +173,12 @@ def test_a_core_whose_atomic_add_is_lost():
     assert only_cause(explained(actual, program, [x], "mixed")).startswith("lost-atomic: reduce (%result)")
 
 
-def test_a_division_that_the_compiler_makes_a_multiplication():
+def test_a_division_by_a_reciprocal_and_a_rewrite_of_the_compiler():
     program = npujax.trace(lambda x: x / 3, npujax.spec(512, dtype="float32"))
     x = normal(9, 512)
-    assert only_cause(explained(x * (np.float32(1) / np.float32(3)), program, [x])).startswith("compiled")
+    assert only_cause(explained(x * (np.float32(1) / np.float32(3)), program, [x])).startswith("reciprocal")
+    program, x = npujax.trace(jax.lax.rsqrt, npujax.spec(512, dtype="float32")), np.abs(x)
+    assert only_cause(explained(1 / np.sqrt(x), program, [x])).startswith("compiled")
 
 
 def test_a_lost_atomic_and_a_block_that_loses_all():
@@ -169,7 +196,7 @@ def test_lost_counts():
     right = np.bincount(cells).astype(np.int32)
     actual = np.bincount(cells[np.arange(512) % 9 > 0]).astype(np.int32)
     facts = explained(actual, function, inputs)
-    assert {cause["code"] for cause in facts["causes"]} == {"lost-atomic"} and not facts["unexplained"]
+    assert "counts of atomic_add" in only_cause(facts)
     noisy = right + np.random.default_rng(0).integers(-3, 4, 40, np.int32)
     assert not explained(noisy, function, inputs)["causes"]
 

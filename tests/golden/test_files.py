@@ -260,7 +260,8 @@ from npujax.golden.writer import write_case
 
 def write(size):
     x = np.full(size, size, np.float32)
-    write_case(Path("g"), Case((Input("x", x),), (Output("y", x, x.astype(float)),)), Format(sys.argv[1]), replace=True)
+    case = Case((Input("x", x),), (Output("y", x, x.astype(float)),))
+    write_case(Path("g"), case, Format(sys.argv[1]), replace=True)
 
 for last in count():
     shutil.rmtree("g", ignore_errors=True)

@@ -12,6 +12,7 @@ import pytest
 
 import npujax
 import npujax.testing
+from examples.tiled_softmax import softmax
 from tests.golden import programs
 from tests.golden.programs import normal
 from tests.numerics.kernels import Rows, reduce_kernel
@@ -94,8 +95,23 @@ def test_a_kernels_infinity_is_traced(tmp_path):
     )
 
 
+def test_a_tile_ops_nan_is_traced(tmp_path):
+    x = np.ones((45, 100), np.float32)
+    x[9, 3] = np.inf
+    (output,) = npujax.save_golden(tmp_path, softmax[None, 2], x, x.shape, float64=False).manifest["outputs"]
+    assert re.fullmatch(r"NaN is first made by expand_sub at line \d+, in block 1", output["nonfinite"])
+    assert output["label"]["kind"] == "order-dependent"
+
+
+def test_golden_reports_what_check_finds_in_a_kernel(command):
+    source = (EXAMPLES / "tiled_softmax.py").read_text(encoding="utf-8")
+    Path("k.py").write_text(source.replace("hand_over(V, MTE3)", "pass"))
+    status, _, errors = command("golden k.py:softmax --out g")
+    assert status == 1 and "error[missing-sync]" in errors and not Path("g").exists()
+
+
 def test_the_reference_that_judges(tmp_path):
-    """A float16 sum misses `mixed` by its own rounding, so neither a faithful nor a better device may fail."""
+    """A float16 sum misses `mixed` by its own rounding. A faithful device passes, as does a better one."""
     golden = npujax.save_golden(tmp_path, npujax.parse(reduce_kernel((64, 512), [1], "f16")))
     (faithful,), better = golden.outputs, golden.references[0].astype(np.float16)
     assert (

@@ -99,7 +99,7 @@ def sweep(
         max_elements=max_elements,
     )
     if write_cases:
-        write_table(write_cases, as_rows(engine.subject, selected.cases), engine.subject.name, dialect)
+        write_table(write_cases, as_rows(engine.subject, selected.cases), engine.subject.golden.name, dialect)
         print(f"wrote the cases to {write_cases}")
         if out is None:
             return

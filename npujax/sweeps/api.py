@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import copyreg
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +12,7 @@ from typing import Any
 
 from npujax.diagnostics import error
 from npujax.runtime.program import Program
+from npujax.simt.source import Source
 from npujax.sweeps import runners
 from npujax.sweeps.cases import Case
 from npujax.sweeps.engine import Engine, Judge, judge_of
@@ -66,6 +69,7 @@ def sweep(
     def runner() -> runners.Runner:
         if ray is None:
             return runners.Threads(engine, count)
+        copyreg.pickle(Source, _packed)
         own = subject.program
         parts = (own._module, own._options) if isinstance(own, Program) else (own,)
         return runners.Ray(functools.partial(_reopened, parts, settings, reference), ray, count)
@@ -80,6 +84,23 @@ def sweep(
     return run_sweep(
         engine, selected, Request(runner, command, folder, names, failed, force, shrink, progress)
     )
+
+
+def _packed(source: Source) -> tuple[Any, ...]:
+    """A kernel's source holds on to its whole module. A worker needs only what its annotations name."""
+    annotations = filter(None, (getattr(node, "annotation", None) for node in ast.walk(source.tree)))
+    parts = (
+        part
+        for annotation in (*annotations, source.tree.returns)
+        if annotation
+        for part in ast.walk(annotation)
+    )
+    named = {part.id for part in parts if isinstance(part, ast.Name)}
+    state = {key: value for key, value in vars(source).items() if key not in ("captured", "annotation_names")}
+    state["_factory_names"] = {
+        name: value for name, value in source.annotation_names.items() if name in named
+    }
+    return object.__new__, (Source,), state
 
 
 def _reopened(parts: tuple[Any, ...], settings: Judge, reference: Callable[..., Any] | None) -> Engine:

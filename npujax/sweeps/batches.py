@@ -88,7 +88,7 @@ def _stacked(arrays: Sequence[Array], room: Shape, size: int) -> Array:
         if not array.size:
             place[...] = 1
             continue
-        place[(*true, ...)] = array
+        place[tuple(true)] = array
         for axis in reversed(range(array.ndim)):
             if (extent := array.shape[axis]) < room[axis]:
                 place[(*true[:axis], slice(extent, None))] = place[(*true[:axis], slice(extent - 1, extent))]

@@ -140,7 +140,7 @@ def _of_launches(space: Space, subject: KernelSubject) -> Iterator[tuple[str, Po
         facts = subject.facts(space.sizes((64,) * len(space.free)))
     except Error:  # each case will report it
         return
-    blocks, widths = subject.program.options.blocks, {}
+    blocks, widths = subject.program.options.blocks, dict[int, str]()
     for launch in facts.statements:
         if isinstance(launch, ir.Launch):
             widths |= {_WARP: "a warp", launch.threads * blocks: "the grid", launch.threads: "a block"}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from npujax.diagnostics import Error, error
+from npujax.diagnostics import Diagnostic, Error, error
 from npujax.golden import numbers
 from npujax.golden.files import need_torch
 from npujax.golden.formats import Format
@@ -86,14 +86,14 @@ class Engine:
         subject, records, jobs = self.subject, {}, {}
         for number, case in enumerate(cases):
             checked = subject.check(case.sizes)
-            if self.settings.strict:
-                found = (*checked.findings, *subject.warnings())
-                errors = [dataclasses.replace(finding, severity="error") for finding in found]
-                checked = dataclasses.replace(checked, findings=errors)
-            if any(finding.severity == "error" for finding in checked.findings):
-                records[number] = refused(case, subject.parameters, checked.findings, _keys(checked))
+            found = self._graded([*checked.findings, *subject.warnings() * self.settings.strict])
+            if not _has_error(found):
+                arrays = self._with_indices(case).arguments(checked.parameters)
+                found += self._graded(subject.watched((checked, arrays)))
+            if _has_error(found):
+                records[number] = refused(case, subject.parameters, found, _keys(checked))
             else:
-                jobs[number] = checked, case.arguments(checked.parameters)
+                jobs[number] = dataclasses.replace(checked, findings=found), arrays
         ran = subject.run(task.bucket, list(jobs.values())) if jobs else []
 
         @functools.cache
@@ -112,6 +112,26 @@ class Engine:
                 found += refusal.diagnostics
             records[number] = refused(case, subject.parameters, found, _keys(job[0]))
         return [records[number] for number in range(len(cases))]
+
+    def arguments(self, case: Case) -> list[Array]:
+        if case.refusal:
+            raise case.refusal
+        return self._with_indices(case).arguments(self.subject.check(case.sizes).parameters)
+
+    def _with_indices(self, case: Case) -> Case:
+        """An index tensor with no range of its own stays within the axis that it indexes."""
+        pairs = zip(self.subject.parameters, case.recipes, strict=True)
+        if not any(each.shape is not None and not each.dtype.is_float and not own for each, own in pairs):
+            return case
+        found = self.subject.golden.index_recipes([0 if size is None else size for size in case.sizes])
+        return dataclasses.replace(
+            case, recipes=tuple(own or found.get(n) for n, own in enumerate(case.recipes))
+        )
+
+    def _graded(self, found: Sequence[Diagnostic]) -> list[Diagnostic]:
+        return [
+            dataclasses.replace(each, severity="error") if self.settings.strict else each for each in found
+        ]
 
     def _judged(
         self,
@@ -166,7 +186,7 @@ class Engine:
         )
 
     def _is_quantised(self, arrays: Sequence[Array], actual: Array, number: int) -> bool:
-        return not numbers.dtype_of(actual).is_float and self.subject.is_quantised(arrays, number)
+        return not numbers.dtype_of(actual).is_float and self.subject.golden.labels(arrays)[number].quantised
 
     def _sides(
         self, case: Case, job: Job, results: Sequence[Array], float64: Callable[[], Sequence[Array]]
@@ -185,6 +205,10 @@ class Engine:
             return actuals, theirs, [None] * len(results)
         is_plain = folder and standard and not standard.wants_float64
         return actuals, results if is_plain else float64(), results if folder else [None] * len(results)
+
+
+def _has_error(found: Sequence[Diagnostic]) -> bool:
+    return any(finding.severity == "error" for finding in found)
 
 
 def _keys(checked: Checked) -> str:

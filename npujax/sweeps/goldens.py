@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from npujax.diagnostics import Error
-from npujax.golden import case as stored
 from npujax.golden.formats import Format
+from npujax.golden.making import case_of
 from npujax.golden.numbers import Array
 from npujax.golden.writer import write_case
 from npujax.sweeps.cases import Case
@@ -27,11 +27,18 @@ def write_golden(
     results: Sequence[Array],
     float64: Callable[[], Sequence[Array]],
 ) -> None:
-    checked, arrays = job
-    form = Format(format_name, folder_name(case.name))
-    inputs = tuple(stored.Input(p.name, x) for p, x in zip(checked.parameters, arrays, strict=True))
-    outputs = tuple(stored.Output(*each) for each in zip(checked.outputs, results, float64(), strict=True))
-    write_case(root if form.is_ttk else root / form.case, stored.Case(inputs, outputs), form, replace=True)
+    form, recipes = (
+        Format(format_name, folder_name(case.name)),
+        [str(each) if each else None for each in case.recipes],
+    )
+    try:
+        references: Sequence[Array | None] = float64()
+    except Error:  # float64 mode refuses the kernel, as for a bitcast
+        references = [None] * len(results)
+    stored = case_of(
+        subject.golden, job[1], results=results, references=references, seed=case.seed, recipes=recipes
+    )
+    write_case(root if form.is_ttk else root / form.case, stored, form, replace=True)
 
 
 def as_rows(subject: Subject, cases: Sequence[Case]) -> Iterator[Row]:

@@ -59,6 +59,8 @@ class Report:
         if self.missed_edges:
             yield "edges not covered (see --cases and --max-elements):"
             yield from (f"  {label}: {why}" for label, why in self.missed_edges.items())
+        if warned := [each for each in self.results if each.status == "pass" and each.diagnostics]:
+            yield f"{_cases(len(warned))} passed with warnings, as {warned[0].diagnostics}"
         groups: dict[tuple[str, str], list[Record]] = {}
         for record in self.results:
             if record.status != "pass":

@@ -114,7 +114,11 @@ def kernel_bounds(
         return [np.asarray(change(x)) if x.dtype == np.float64 else x for x in arrays]
 
     with np.errstate(all="ignore"):
-        changes = (np.abs, lambda x: 2 * np.abs(x), lambda x: x + nudge * np.abs(x))
+        changes: list[Callable[[Array], Array]] = [
+            np.abs,
+            lambda x: 2 * np.abs(x),
+            lambda x: x + nudge * np.abs(x),
+        ]
         bounds = []
         for dtype, plain, sized, doubled, nudged in zip(
             dtypes, *run([list(arrays), *map(changed, changes)]), strict=True

@@ -7,6 +7,7 @@ import importlib.util
 import multiprocessing
 import multiprocessing.connection
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -163,7 +164,7 @@ class Ray:
             raise error("usage", f"cannot join the Ray cluster at {address}: {problem}") from None
         try:
             self._job = uuid.uuid4().hex, ray.put(opener)
-        except TypeError as problem:
+        except (TypeError, pickle.PicklingError) as problem:
             self.close()
             raise error("usage", f"the kernel or the reference cannot be sent to Ray: {problem}") from None
         resources = ray.cluster_resources()

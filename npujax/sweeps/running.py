@@ -69,7 +69,7 @@ def run_sweep(engine: Engine, selected: Selected, request: Request) -> Report:
         due, notes = _due(store, asked, stamps, setup, request)
         store.write_results(store.records(stamps))
         stack.callback(lambda: store.write_results(store.records(stamps)))
-        settled, homes = _placed(engine, due)
+        settled, homes = placed(engine, due)
         runner = stack.enter_context(contextlib.closing(request.runner())) if homes else None
         by_name = {case.name: case for case in due}
         with _progress(request.progress, len(asked), len(asked) - len(due)) as advance:
@@ -177,7 +177,9 @@ def _due(
     return due, notes + [f"{unrun:,} cases have not run yet; a plain run does those"] * bool(unrun)
 
 
-def _placed(engine: Engine, cases: Sequence[Case]) -> tuple[list[Record], dict[str, Bucket]]:
+def placed(
+    engine: Engine, cases: Sequence[Case], *, is_batched: bool = True
+) -> tuple[list[Record], dict[str, Bucket]]:
     """The records of the cases that cannot run, and the bucket of each other."""
     subject, settled, tightest, seen = engine.subject, [], {}, dict[Bucket, Bucket]()
     for case in cases:
@@ -193,6 +195,8 @@ def _placed(engine: Engine, cases: Sequence[Case]) -> tuple[list[Record], dict[s
         except Error as refusal:
             settled.append(refused(case, subject.parameters, refusal.diagnostics))
     homes = subject.merged(Counter(tightest.values()))
+    if not is_batched:
+        homes = {bucket: dataclasses.replace(home, members=1) for bucket, home in homes.items()}
     return settled, {name: homes[bucket] for name, bucket in tightest.items()}
 
 

@@ -17,13 +17,13 @@ import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, error
 from npujax.golden.numbers import Array, dtype_of, wide
+from npujax.golden.subject import subject_of as golden_subject
 from npujax.graph import dims
 from npujax.graph.bodies import nodes_within
 from npujax.ops.chip import chip_of
 from npujax.ops.dtypes import DType
 from npujax.runtime.buckets import Bucket, Buckets, tolerates_padding
 from npujax.runtime.graph_plan import GraphPlan
-from npujax.runtime.kernel import Kernel, Launch, as_function
 from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.program import Program, Signature
@@ -55,7 +55,7 @@ class GraphSubject:
     def __init__(self, program: Program) -> None:
         self.program, self.buckets = program, Buckets(program)
         self.parameters = program._parameters()
-        self.name = program._planner.graph.name
+        self.golden = golden_subject(self.program)
         self._batched = _kept(self._compile)
 
     @property
@@ -96,8 +96,9 @@ class GraphSubject:
         plan = self.plan(sizes)
         return [(plan.shape(value), value.type.dtype) for value in plan.planner.graph.results]
 
-    def is_quantised(self, arrays: Sequence[Array], number: int) -> bool:
-        return False
+    def watched(self, job: Job) -> Sequence[Diagnostic]:
+        """What only a run under the checker shows. A graph has no threads that could race."""
+        return ()
 
     def run(self, bucket: Bucket, jobs: Sequence[Job]) -> list[Ran]:
         return self._run("scheduled", bucket, jobs)
@@ -199,7 +200,7 @@ class KernelSubject:
         )
         with contextlib.suppress(Error):
             self.parameters = function._parameters(*self._shapes(tuple(shapes)))
-        self.name = function.variant.definition.source.name
+        self.golden = golden_subject(self.program)
         self._batched = _kept(self._compile)
 
     @property
@@ -237,8 +238,8 @@ class KernelSubject:
         types = {each.name: (size, each.dtype) for each, size in zip(self.parameters, sizes, strict=True)}
         return [types[each.name] for each in self.facts(sizes).outputs]
 
-    def is_quantised(self, arrays: Sequence[Array], number: int) -> bool:
-        return False
+    def watched(self, job: Job) -> Sequence[Diagnostic]:
+        return [found for found in self.golden.findings(job[1]) if found not in job[0].findings]
 
     def run(self, bucket: Bucket, jobs: Sequence[Job]) -> list[Ran]:
         return self._run(self.program.options.mode, bucket, [arrays for _, arrays in jobs])
@@ -286,14 +287,8 @@ Subject = GraphSubject | KernelSubject
 
 
 def subject_of(program: Any, options: Mapping[str, Any]) -> Subject:
-    if isinstance(program, Kernel):
-        return KernelSubject(as_function(program, **options))
-    program = program.function if isinstance(program, Launch) else program
-    if isinstance(program, KernelFunction):
-        return KernelSubject(program.with_options(**options))
-    if not isinstance(program, Program):
-        raise error("usage", f"sweep takes a program or a kernel, not {type(program).__name__}")
-    return GraphSubject(program.with_options(**options))
+    chosen = golden_subject(program, **options).program
+    return GraphSubject(chosen) if isinstance(chosen, Program) else KernelSubject(chosen)
 
 
 def code_of(function: Any) -> str:

@@ -1,0 +1,82 @@
+"""Generated cases reach the edges of the tiling, and a failing one is shrunk."""
+
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+
+import npujax
+from npujax.sweeps.selection import select
+from npujax.sweeps.subjects import subject_of
+from tests.sweeps import kernels
+
+
+def generated(program, count, **keywords):
+    return select(subject_of(program, {}), count, **keywords)
+
+
+def tiling(program, *shapes):
+    return program.plan(*shapes).facts()["kernels"][0]["tiling"]
+
+
+def test_the_edges_are_what_their_labels_say():
+    program = npujax.load(kernels.RMS_NORM)
+    selected = generated(program, 900)
+    shapes = {label: case.sizes[0] for case in selected.cases for label in case.edges}
+    assert not selected.missed_edges
+
+    def at(rows, columns):
+        return tiling(program, (rows, columns), (columns,))
+
+    rows, columns = shapes["least x.1 with tiling key 1"]
+    assert (at(rows, columns - 1)["key"], at(rows, columns)["key"]) == (0, 1)
+    assert shapes["largest x.1 with tiling key 0"] == (rows, columns - 1)
+    for axis in (0, 1):
+        shape = shapes[f"a last tile of one element on axis {axis}"]
+        assert shape[axis] > 1 and shape[axis] % at(*shape)["tile_sizes"][axis] == 1
+    for label, tiles in (("largest x.0 with fewer tiles than", 47), ("least x.0 with more tiles than", 49)):
+        shape = shapes[f"{label} cores"]
+        assert -(-shape[0] // at(*shape)["tile_sizes"][0]) == tiles
+    assert shapes["unaligned rows"][1] % 8 and shapes["x.0 is 0"][0] == shapes["x.1 is 0"][1] == 0
+    at_the_key = {str(case.recipes[0]) for case in selected.cases if case.sizes[0] == (rows, columns)}
+    assert {"uniform", "normal", "uniform:-0.001,0.001", "uniform+outliers"} < at_the_key
+
+
+def test_cases_are_seeded_bounded_and_continue_a_shorter_sweep():
+    program = npujax.load(kernels.RMS_NORM)
+    short, long, other = (
+        generated(program, n, seed=s, max_elements=2000) for n, s in ((60, 0), (90, 0), (60, 1))
+    )
+    assert short.cases == long.cases[:60]
+    assert [case.sizes for case in short.cases] != [case.sizes for case in other.cases]
+    assert max(np.prod(case.sizes[0]) for case in long.cases) <= 2000
+    assert "elements" in short.missed_edges["least x.1 with tiling key 1"]
+
+
+def test_sizes_fit_a_graphs_reshapes():
+    program = npujax.trace(lambda x: jnp.exp(x.reshape(-1)), npujax.spec("N", 4, dtype="float32"))
+    for case in generated(program, 30, max_elements=999).cases:
+        assert program.plan(*case.sizes).facts()["kernels"] is not None and case.sizes[0][1] == 4
+
+
+def test_a_bug_at_a_tiling_key_boundary_is_caught_and_shrunk():
+    program = npujax.parse(kernels.ROW_SUM)
+    least = next(n for n in itertools.count(1, 8) if tiling(program, (1, n))["key"])
+
+    def reference(x):
+        return x[:, : x.shape[1] - (x.shape[1] == least)].astype(np.float64).sum(1)
+
+    report = npujax.sweep(program, 8, reference=reference, shapes={"x": "NxD"}, max_elements=4 * least)
+    assert {record.shapes for record in report.failures} == {f"x=1x{least}", f"x=3x{least}"}
+    assert f"shrunk to x=1x{least}:" in str(report)
+
+
+def test_shrinking_finds_the_least_failing_size():
+    def reference(a, b, out):
+        return a + b + (len(a) > 41)
+
+    program = npujax.parse(kernels.binary("add"))
+    report = npujax.sweep(program, 12, reference=reference, max_elements=256)
+    assert [record.shrunk.partition(":")[0] for record in report.failures if record.shrunk] == [
+        "a=42 b=42 out=42"
+    ]

@@ -7,11 +7,14 @@ import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
+from unicodedata import east_asian_width
 
 Severity = Literal["error", "warning"]
 
 # These say that the call or its input was wrong. Every other code is a finding about the kernel.
 WRONG_CALL = frozenset({"syntax", "unsupported", "type", "shape", "limit", "usage", "file", "schedule"})
+
+_SHOWN = 240  # characters on each side of the column: a line that holds a constant can run to megabytes
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,11 @@ class Diagnostic:
         lines = [f"{place}{': ' if place else ''}{self.severity}[{self.code}]: {self.message}"]
         who = [f"{name} {n}" for name, n in (("block", self.block), ("thread", self.thread)) if n is not None]
         if self.source:
-            indent = "".join(c if c == "\t" else " " for c in self.source[: (self.column or 1) - 1])
-            lines += [f"{self.line:>5} | {self.source}", f"      | {indent}^ {', '.join(who)}".rstrip()]
+            before, after = self.source[: (self.column or 1) - 1], self.source[(self.column or 1) - 1 :]
+            before = before if len(before) <= _SHOWN else f"...{before[-_SHOWN:]}"
+            after = after if len(after) <= _SHOWN else f"{after[:_SHOWN]}..."
+            indent = "".join(c if c == "\t" else " " * (1 + (east_asian_width(c) in "WF")) for c in before)
+            lines += [f"{self.line:>5} | {before}{after}", f"      | {indent}^ {', '.join(who)}".rstrip()]
         elif who:
             lines.append(f"in {', '.join(who)}")
         if self.help:

@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from npujax.diagnostics import did_you_mean, error
+from npujax.diagnostics import Error, Location, did_you_mean, error
 from npujax.targets import Target, find_target
 
 MODES = ("source", "compiled", "float64")
+MAX_NESTING = 40  # of brackets, regions, calls and aliases: reading and tracing them takes Python's stack
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Options:
     order_seed: int | None = None
     tiles_per_step: int | None = None
     max_bytes: int = 8 << 30
+    max_file_bytes: int = 64 << 20
+    max_constant_bytes: int = 16 << 20  # of one constant's text
+    max_ops: int = 50_000
 
     def updated(self, **given: Any) -> Options:
         """Return these options with a user's keywords applied; a None changes nothing."""
@@ -44,6 +48,12 @@ class Options:
             name: _CHECKS[name](name, value) for name, value in given.items() if value is not None
         }
         return dataclasses.replace(self, **checked)
+
+
+def past_limit(name: str, options: Options, what: str, at: Location | None = None, **details: Any) -> Error:
+    """`what` is a comparison that lacks its "than", such as "the file has more bytes"."""
+    hint = f"raise it with {name} or --{name.replace('_', '-')}"
+    return error("limit", f"{what} than the limit of {getattr(options, name):,}", at, help=hint, **details)
 
 
 def _target(name: str, value: object) -> Target:
@@ -97,4 +107,7 @@ _CHECKS = {
     "order_seed": _integer,
     "tiles_per_step": _positive,
     "max_bytes": _positive,
+    "max_file_bytes": _positive,
+    "max_constant_bytes": _positive,
+    "max_ops": _positive,
 }

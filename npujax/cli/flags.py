@@ -45,6 +45,9 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "order_seed": (int, "Shuffle what the hardware leaves unordered."),
     "tiles_per_step": (int, "The most tiles that run at once. It changes no result."),
     "max_bytes": (int, "Refuse tensors that take more than this in all; 8 GiB by default."),
+    "max_file_bytes": (int, "Refuse a larger .mlir file; 64 MiB by default."),
+    "max_constant_bytes": (int, "Refuse a constant with a longer text; 16 MiB by default."),
+    "max_ops": (int, "Refuse a graph with more ops; 50,000 by default."),
 }
 
 

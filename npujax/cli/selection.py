@@ -19,7 +19,9 @@ _Repeated = list[str] | None
 @dataclasses.dataclass(frozen=True)
 class Selection:
     kernel: Annotated[str, typer.Argument(help="An .mlir file, or file.py:name for a PyPTO Pro kernel.")]
-    entry: Annotated[str | None, typer.Option(help="The function to run, if the file has several.")] = None
+    entry: Annotated[
+        str | None, typer.Option(help="The function to run; for a file of pieces also NUMBER or NUMBER:NAME.")
+    ] = None
     inputs: Annotated[
         _Repeated,
         typer.Option(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from npujax.diagnostics import Diagnostic, error
+from npujax.graph.mlir.limits import check_size
 from npujax.graph.mlir.reader import read_module
 from npujax.runtime.graph_options import GraphOptions
 from npujax.runtime.kernel import Kernel, Launch, check_kernel
@@ -25,12 +26,13 @@ def parse(text: str, entry: str | None = None, *, file: str = "<text>", **option
         raise error("usage", f"parse takes MLIR text, not {type(text).__name__}", help="load takes a path")
     checked = GraphOptions().updated(**options)
     text = text.removeprefix("\ufeff")
-    return Program(dataclasses.replace(read_module(text, file, entry), text=text), checked)
+    return Program(dataclasses.replace(read_module(text, file, entry, checked), text=text), checked)
 
 
 def load(path: str | os.PathLike[str], entry: str | None = None, **options: Any) -> Program:
     """Read an `.mlir` file, which must be UTF-8."""
     try:
+        check_size(Path(path).stat().st_size, os.fspath(path), GraphOptions().updated(**options))
         text = Path(path).read_text(encoding="utf-8")
     except OSError as problem:
         raise error("file", f"cannot read it: {problem.strerror}", file=os.fspath(path)) from None
@@ -85,6 +87,6 @@ def with_faults(program: Program | KernelFunction) -> Callable[..., Any]:
         from npujax.lowering.frame import NO_SITES, Findings
 
         results, faults, _ = program._outcome(arguments)
-        return results[0] if len(results) == 1 else results, faults or Findings.nothing().faults(NO_SITES)
+        return program._packed(results), faults or Findings.nothing().faults(NO_SITES)
 
     return call

@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 
 from npujax.diagnostics import Error, Location, error
 from npujax.graph.ir import INDEX, Type
+from npujax.graph.mlir.limits import too_deep
 from npujax.graph.mlir.syntax import Clause
 from npujax.ops.dtypes import DTYPES
+from npujax.options import MAX_NESTING
 
 T = TypeVar("T")
 
@@ -45,9 +47,11 @@ class Tagged:
 
 class Cursor:
     def __init__(
-        self, clauses: Sequence[Clause], at: Location, aliases: Mapping[str, Sequence[Clause]]
+        self, clauses: Sequence[Clause], at: Location, aliases: Mapping[str, Sequence[Clause]], depth: int = 0
     ) -> None:
-        self._left, self._at, self._aliases = list(reversed(clauses)), at, aliases
+        if depth > MAX_NESTING:  # as an alias that names itself soon is
+            raise too_deep("aliases", at)
+        self._left, self._at, self._aliases, self._depth = list(reversed(clauses)), at, aliases, depth
 
     @property
     def done(self) -> bool:
@@ -81,7 +85,7 @@ class Cursor:
             raise self.unexpected("nothing more")
 
     def inside(self, group: Clause) -> Cursor:
-        return Cursor(group.items, group.at, self._aliases)
+        return Cursor(group.items, group.at, self._aliases, self._depth + 1)
 
     def whole(self, read: Callable[[Cursor], T]) -> T:
         result = read(self)
@@ -139,8 +143,7 @@ class Cursor:
         if name.text not in self._aliases:
             code = "unsupported" if "." in name.text else "syntax"
             raise error(code, f"{name.text} is neither an alias nor a type that npujax knows", name.at)
-        others = {key: value for key, value in self._aliases.items() if key != name.text}  # no cycles
-        return Cursor(self._aliases[name.text], name.at, others)
+        return Cursor(self._aliases[name.text], name.at, self._aliases, self._depth + 1)
 
     def dictionary(self, kind: str = "dictionary") -> dict[str, Cursor]:
         """Read `{...}`, if it comes next. Values stay unread, as most are discardable and of any syntax."""

@@ -14,9 +14,12 @@ from npujax.graph.ir import Graph, Module, Node, Type, Value
 from npujax.graph.mlir import forms
 from npujax.graph.mlir.cursor import LEVEL, Cursor, Tagged, Use
 from npujax.graph.mlir.forms import Draft
+from npujax.graph.mlir.limits import check_size, check_text, too_deep
+from npujax.graph.mlir.pieces import chosen_piece
 from npujax.graph.mlir.syntax import Clause, Operation, parse_document
 from npujax.graph.ops import OPS, verify
 from npujax.graph.ops.attributes import read_attributes
+from npujax.options import MAX_NESTING, Options, past_limit
 
 Scope = MutableMapping[str, Value]
 
@@ -35,10 +38,14 @@ class _Function:
     results: Cursor | None
 
 
-def read_module(text: str, file: str, entry: str | None = None) -> Module:
+def read_module(text: str, file: str, entry: str | None = None, options: Options | None = None) -> Module:
     """Read the entry function and what it calls. Other functions only have to parse."""
+    options = options or Options()
+    check_size(len(text), file, options)
+    text, entry = chosen_piece(text, file, entry)
+    check_text(text, file, options)
     document = parse_document(text, file)
-    reader = _Reader(document.aliases)
+    reader = _Reader(document.aliases, options)
     reader.collect(document.operations)
     graph = reader.function(reader.choose_entry(entry, file), None)
     return Module(graph, reader.graphs, reader.target, tuple(reader.warnings))
@@ -54,8 +61,10 @@ def _nested_operations(clauses: Iterable[Any]) -> Iterator[Operation]:
 
 
 class _Reader:
-    def __init__(self, aliases: Mapping[str, Sequence[Clause]]) -> None:
-        self._aliases = aliases
+    def __init__(self, aliases: Mapping[str, Sequence[Clause]], options: Options) -> None:
+        self._aliases, self._options = aliases, options
+        self._depth = 0  # of the regions and calls around what is being read
+        self._extents: dict[str, tuple[int, int]] = {}  # of each function that has been read
         self._functions: dict[str, _Function] = {}
         self._reading: set[str] = set()
         self.graphs: dict[str, Graph] = {}
@@ -105,7 +114,7 @@ class _Reader:
             cursor.finish()
         if name in self._functions:
             first = self._functions[name].operation.at.line
-            hint = "if the file holds several pieces between `// -----` lines, save the one you want alone"
+            hint = "rename one, or divide the file into pieces with `// -----` lines"
             raise error("syntax", f"@{name} is already defined at line {first}", operation.at, help=hint)
         if region is not None:
             self._functions[name] = _Function(operation, attrs, region, parameters, results)
@@ -153,12 +162,28 @@ class _Reader:
         if function.results is not None:
             declared = function.results.whole(_result_types)
             _same_types(f"@{name} returns", graph.results, declared, function.region.items[-1].at)
+        self._extents[name] = self._extent(graph)
         self.graphs[name] = graph.replace(
             place=_tag_text(function.attrs, "hacc.function_kind"),
             kind=_tag_text(function.attrs, "hfusion.fusion_kind"),
             at=function.operation.at,
         )
         return self.graphs[name]
+
+    def _extent(self, graph: Graph) -> tuple[int, int]:
+        """The op count and the depth once calls are inlined, which can multiply both."""
+        count = depth = 0
+        for node in graph.nodes:
+            is_call = node.op == "func.call"
+            inner = self._extent(node.body) if node.body else (0, 0)
+            ops, below = self._extents[node.attrs["callee"]] if is_call else inner
+            count, depth = count + 1 + ops, max(depth, below)
+            if count > self._options.max_ops:
+                what = f"with its calls inlined, {graph.name} has more ops"
+                raise past_limit("max_ops", self._options, what, node.at)
+            if depth >= MAX_NESTING:
+                raise too_deep("calls and regions", node.at)
+        return count, depth + 1
 
     def _refuse_unknown_ops(self, region: Clause) -> None:
         """Name the op first: the types around an op of another level are unknown too, but say less."""
@@ -176,6 +201,9 @@ class _Reader:
                 raise error("unsupported", f"the op {operation.name}", operation.at, help=hint)
 
     def _block(self, name: str, region: Clause, parameters: forms.Parameters | None, outer: Scope) -> Graph:
+        if self._depth >= MAX_NESTING:
+            raise too_deep("calls and regions", region.at)
+        self._depth += 1
         items = list(region.items)
         if isinstance(items[0], Clause):
             label = items.pop(0)
@@ -190,6 +218,7 @@ class _Reader:
             if not isinstance(item, Operation):
                 raise error("unsupported", "a region of several blocks", item.at)
             if item.name in _TERMINATORS and item is items[-1]:
+                self._depth -= 1
                 return Graph(
                     name, args, tuple(nodes), _operands(self._draft(item), item, scope), at=region.at
                 )
@@ -219,6 +248,7 @@ class _Reader:
         if draft.region and op.has_body:  # in the generic form, a named op also spells out what it means
             body, captured = closed(self._block(op.name, draft.region, draft.parameters, scope))
             if any(inner.op in ("func.call", "annotation.mark") for inner in body.nodes):
+                self._extent(body)
                 body = inline_calls(Module(body, self.graphs))[0]
         results = tuple(_define(scope, *named, at) for named in zip(names, draft.result_types, strict=True))
         input_count = max(len(operands) - len(results) * op.has_outs, 0)

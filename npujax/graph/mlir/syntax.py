@@ -10,6 +10,7 @@ from typing import Any
 import lark
 
 from npujax.diagnostics import Error, Location, error
+from npujax.options import MAX_NESTING
 
 
 @dataclass(frozen=True)
@@ -44,21 +45,43 @@ def parse_document(text: str, file: str) -> Document:
     except lark.UnexpectedInput as problem:
         raise builder.syntax_error(problem) from None
     operations = tuple(item for item in items if isinstance(item, Operation))
-    return Document(operations, {item.text: item.items for item in items if isinstance(item, Clause)})
+    aliases: dict[str, tuple[Clause, ...]] = {}
+    for alias in (item for item in items if isinstance(item, Clause)):
+        if alias.text in aliases and _spelling(aliases[alias.text]) != _spelling(alias.items):
+            raise error("syntax", f"the alias {alias.text} is defined twice", alias.at)
+        aliases[alias.text] = alias.items
+    return Document(operations, aliases)
+
+
+def _spelling(clauses: tuple[Clause, ...]) -> list[Any]:
+    return [
+        (clause.text, _spelling(clause.items)) if isinstance(clause, Clause) else clause for clause in clauses
+    ]
 
 
 @functools.cache
 def _parser() -> lark.Lark:
-    return lark.Lark.open("mlir.lark", rel_to=__file__, parser="lalr", maybe_placeholders=False)
+    return lark.Lark.open(
+        "mlir.lark", rel_to=__file__, parser="lalr", maybe_placeholders=False, edit_terminals=_nest_locations
+    )
+
+
+def _nest_locations(terminal: lark.lexer.TerminalDef) -> None:
+    """A location nests once for each inlined call, and a regular expression must spell out every level."""
+    if terminal.name == "LOCATION":
+        text = r'"(?:[^"\\\n]|\\.)*+"|[^()"]++'
+        terminal.pattern = lark.lexer.PatternRE(
+            "loc" + rf"\((?:{text}|" * MAX_NESTING + "(?!)" + r")*+\)" * MAX_NESTING
+        )
 
 
 class _Builder(lark.visitors.Transformer_NonRecursive[lark.Token, Any]):
     def __init__(self, text: str, file: str) -> None:
         super().__init__()
-        self._lines, self._file = text.split("\n"), file
+        self._lines, self._file = [line.rstrip() for line in text.split("\n")], file
 
     def _at(self, line: Any, column: Any) -> Location:
-        return Location(self._file, line, column, self._lines[line - 1].rstrip())
+        return Location(self._file, line, column, self._lines[line - 1])
 
     def __default_token__(self, token: lark.Token) -> Clause:
         return Clause(token.type, str(token), self._at(token.line, token.column))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from npujax.diagnostics import Diagnostic, Location
 from npujax.ops.dtypes import I64, DType
@@ -113,6 +113,19 @@ class Graph:
             yield from node.results
 
 
+class Origin(Protocol):
+    """The function from which a module was traced."""
+
+    def check(self, shapes: Sequence[Any]) -> None:
+        """Refuse arguments of sizes for which the trace does not hold."""
+
+    def packed(self, results: Sequence[Any]) -> Any:
+        """The results as the function's dict or named tuple; None if it returned neither."""
+
+    def differentiable(self, arrays: Sequence[Any], *, float64: bool) -> tuple[Any, ...]:
+        """The results as JAX computes them, with the function's own derivatives."""
+
+
 @dataclass(frozen=True)
 class Module:
     """An entry function and the functions that it calls."""
@@ -122,3 +135,4 @@ class Module:
     target: str | None = None  # what the file's `hacc.target` says
     warnings: tuple[Diagnostic, ...] = ()
     text: str | None = None  # as the user wrote it, for a golden's manifest
+    origin: Origin | None = None

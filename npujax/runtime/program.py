@@ -15,7 +15,7 @@ import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, KernelWarning, error
 from npujax.graph.bodies import nodes_within
-from npujax.graph.ir import Module, Node, Value
+from npujax.graph.ir import Module, Node, Origin, Value
 from npujax.ops.chip import chip_of
 from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
 from npujax.runtime.graph_options import GraphOptions
@@ -45,6 +45,7 @@ class Sized:
 
     plan: GraphPlan
     as_written: Callable[[], Sized] | None = None  # of a program that the compiler's passes have rewritten
+    origin: Origin | None = None
 
     @cached_property
     def lowered(self) -> Lowered:
@@ -70,8 +71,15 @@ class Sized:
         numerics = Numerics(
             float64=options.mode == "float64", chip=chip_of(options.target or GRAPH_TARGET, options)
         )
-        smooth = self._smooth if self.as_written else None
+        smooth = self._as_traced if self.origin else self._smooth if self.as_written else None
         return Executable(self.lowered, numerics, try_fast=not has_nothing, smooth=smooth)
+
+    def _as_traced(self, numerics: Numerics, arrays: Sequence[Any]) -> Outcome:
+        """A graph holds values only: not `stop_gradient`, nor a function's own derivative rule."""
+        from npujax.ops.faults import Outcome
+
+        assert self.origin is not None
+        return Outcome(self.origin.differentiable(arrays, float64=numerics.float64), None)
 
     def _smooth(self, numerics: Numerics, arrays: Sequence[Any]) -> Outcome:
         """An expansion's clamps, selects and bit tricks have slopes of their own, which are not the op's."""
@@ -106,7 +114,7 @@ class Program:
             from npujax.ops.faults import raise_faults
 
             raise_faults(outcome.faults)
-        return outcome.results[0] if len(outcome.results) == 1 else outcome.results
+        return self._packed(outcome.results)
 
     def plan(self, *arguments: Any) -> Plan:
         """Give each argument's shape, an array, or a scalar. With none, dynamic tilings stay expressions."""
@@ -126,9 +134,15 @@ class Program:
 
     def to_mlir(self) -> str:
         """The graph as it was read or traced, as text that the vendor's compiler accepts."""
-        from npujax.graph.mlir.printer import to_mlir
+        from npujax.graph.mlir.printer import rejections, to_mlir
 
+        for finding in rejections(self._module):
+            warnings.warn(str(finding), KernelWarning, stacklevel=2)
         return to_mlir(self._module)
+
+    def _packed(self, results: Sequence[Any]) -> Any:
+        named = self._module.origin and self._module.origin.packed(results)
+        return named or (results[0] if len(results) == 1 else results)
 
     def _parameters(self) -> list[Parameter]:
         graph, shapes = self._planner.graph, self._planner.shapes
@@ -166,7 +180,9 @@ class Program:
         self._check_count(arguments)
         graph, float64, arrays = self._planner.graph, self._options.mode == "float64", []
         for arg, given in zip(graph.args, arguments, strict=True):
-            convert = tensor_argument if arg.type.is_tensor else scalar_argument
+            convert = (
+                tensor_argument if arg.type.is_tensor and not _is_number(arg, given) else scalar_argument
+            )
             arrays.append(
                 convert(
                     as_numpy(given, arg.name, graph.at), arg.type.dtype, arg.name, graph.at, float64=float64
@@ -198,7 +214,7 @@ class Program:
     def _described(self, arg: Value, given: Any) -> tuple[int, ...] | int | None:
         at = self._planner.graph.at
         if arg.type.is_tensor:
-            shape = getattr(given, "shape", given)
+            shape = () if _is_number(arg, given) else getattr(given, "shape", given)
             if not isinstance(shape, Sequence) or not all(
                 isinstance(n, numbers.Integral) and int(n) >= 0 for n in shape
             ):
@@ -226,10 +242,17 @@ class Program:
                     for dim, n in zip(shapes.shape(arg), given, strict=True)
                     if not isinstance(dim, int)
                 )
+        if origin := self._module.origin:
+            origin.check(signature)
         shapes.check(sizes)
-        if self._options.mode != "compiled":
-            return Sized(GraphPlan(self._planner, sizes))
+        if origin or self._options.mode != "compiled":
+            return Sized(GraphPlan(self._planner, sizes), origin=origin)
         options = dataclasses.replace(self._options, mode="source", scheduler=None, tile_sizes=None)
         return Sized(
             GraphPlan(self._planner, sizes), lambda: Program(self._module, options)._sized(signature)
         )
+
+
+def _is_number(arg: Value, given: Any) -> bool:
+    """Whether a Python number stands for a tensor of rank 0."""
+    return arg.type.rank == 0 and type(given) in (bool, int, float)

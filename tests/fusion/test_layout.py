@@ -189,6 +189,49 @@ def test_the_compiler_does_change_those_values(text):
     assert not np.array_equal(evaluate(replay.scheduler_input(text), *inputs)[0], evaluate(text, *inputs)[0])
 
 
+def without_first(name, source, shape, axis):
+    offsets = [int(n == axis) for n in range(len(shape))]
+    sizes = [size - offset for size, offset in zip(shape, offsets, strict=True)]
+    whole, part = ("x".join(map(str, each)) for each in (shape, sizes))
+    window = f"{offsets} {sizes} [1, 1, 1] : {tensor(whole)} to {tensor(part)}"
+    return (
+        f"%{name}_cut = tensor.extract_slice %{source}{window} {op(name, ABS, [(f'{name}_cut', part)], part)}"
+    )
+
+
+def two_slices(axis, shape):
+    first, second = without_first("y", "x", (4, 6, 5), 0), without_first("z", "x", (4, 6, 5), axis)
+    return kernel({"x": "4x6x5"}, {"y": "3x6x5", "z": shape}, first, second.replace("[1, 0, 0]", "[0, 0, 0]"))
+
+
+def slice_of_concat(axis, shape):
+    types = f"({tensor('4x6x5')}, {tensor('4x6x5')}) -> {tensor('4x12x5')}"
+    joined = f"%j = tensor.concat dim(1) %x, %x : {types} {op('y', ABS, [('j', '4x12x5')], '4x12x5')}"
+    return kernel({"x": "4x6x5"}, {"z": shape}, joined, without_first("z", "y", (4, 12, 5), axis))
+
+
+@vendor.needs_compiler
+@pytest.mark.parametrize(
+    ("text", "lost"),
+    [
+        (two_slices(2, "4x6x4"), "offset"),
+        (two_slices(0, "3x6x5"), None),
+        (slice_of_concat(2, "4x12x4"), "axis"),
+        (slice_of_concat(0, "3x12x5"), None),
+    ],
+    ids=range(4),
+)
+def test_flattening_warns_where_the_compiler_forgets_a_changed_axis(text, lost):
+    found = checked(text, (4, 6, 5)).warnings
+    assert [(one.line, f"lose the {lost}" in one.message) for one in found] == [(2, True)] * bool(lost)
+    try:
+        inputs = replay.positive_inputs([(4, 6, 5)])
+        is_right = replay.agree(evaluate(replay.scheduler_input(text), *inputs), evaluate(text, *inputs), 0)
+    except (AssertionError, ValueError):  # the shapes in its kernel no longer fit together
+        is_right = False
+    assert is_right == (lost is None)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_random_reshaping_keeps_every_value(dynamic):
     for seed in range(80):

@@ -141,6 +141,21 @@ def test_a_warning_names_the_line_and_what_changes(name, args, result, words):
     np.testing.assert_array_equal(evaluate(to_mlir(rewritten), *full)[0], result)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("fun", ["veq", "vne", "vult", "vuge"])
+def test_a_comparison_with_an_i1_scalar_warns_unless_that_is_false(fun, order):
+    for number in (0, 1, None):
+        kernel = Kernel()
+        mask = kernel.argument("i1")
+        scalar = kernel.argument("i1", None) if number is None else kernel.constant(number, "i1")
+        text = kernel.text(kernel.compare(fun, *[mask, scalar][::order]))
+        module, args = read_module(text, "test.mlir"), [np.eye(4, 16, dtype=bool), np.asarray(True)]
+        rewritten, args = normalized(module), args[: len(module.entry.args)]
+        (got,), (want,) = on_bytes(to_mlir(rewritten), args, module.entry), evaluate(text, *args)
+        warned = any("true i1 scalar as -1" in found.message for found in rewritten.warnings)
+        assert warned == (number != 0) == (not np.array_equal(got, want))
+
+
 def test_an_op_that_the_compiler_refuses_stays_with_a_warning():
     rewritten = normalized(read_module(one_op(lambda k, x: k.plain("math.cosh", x), "f32"), "test.mlir"))
     assert [node.op for node in rewritten.entry.nodes] == ["math.cosh"]

@@ -1,8 +1,12 @@
+import warnings
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
+import npujax
 from npujax.graph.builder import Builder
 from npujax.graph.ir import Graph, Module, Type, Value
 from npujax.graph.mlir.printer import to_mlir
@@ -65,6 +69,40 @@ def test_constants_keep_every_bit_through_the_compiler(shape):
     module = module_of([], build.nodes, [node.result for node in build.nodes])
     assert reads_back(module)
     assert program_of(read_module(vendor.opt(to_mlir(module)), "vendor.mlir")) == program_of(module)
+
+
+def convolved(x, stride=1, dilation=1):
+    image = x[None, None]
+    return lax.conv_general_dilated(image, image[..., :2, :2], (1, stride), "VALID", None, (dilation, 1))
+
+
+AT_THE_LIMITS = {
+    "conv": ("f32", convolved),
+    "strided conv": ("f32", lambda x: convolved(x, stride=2)),
+    "dilated conv": ("f32", lambda x: convolved(x, dilation=2)),
+    "cast to": ("f32", lambda x: x.astype("uint8")),
+    "cast from": ("uint8", lambda x: x.astype("float32")),
+    "bitcast": ("f32", lambda x: x.view("uint32")),
+    "add": ("uint8", lambda x: x + x),
+    "compare": ("uint8", lambda x: x > x[:1]),
+    "reduce": ("uint8", lambda x: x.max(1)),
+    "scan": ("uint8", lambda x: lax.cumsum(x, 1)),
+    "constant": ("uint8", lambda x: jnp.pad(x, 1)),
+    "dense constant": ("uint8", lambda x: jnp.concatenate([x[0], np.uint8([1, 2])])),
+    "moves": ("uint8", lambda x: jnp.tile(jnp.concatenate([x, x[::-1]]).T[1:], (2, 1))),
+    "choices": ("uint8", lambda x: jnp.where(np.eye(4, 8) > 0, jnp.sort(x), x)[np.array([2, 0])]),
+}
+
+
+@vendor.needs_compiler
+@pytest.mark.parametrize("name", AT_THE_LIMITS)
+def test_printing_warns_exactly_where_the_compiler_rejects_the_text(name):
+    dtype, function = AT_THE_LIMITS[name]
+    program = npujax.trace(function, npujax.spec(4, 8, dtype=dtype))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        text = program.to_mlir()
+    warned = any("compiler-rejects" in str(found.message) for found in caught)
+    assert warned == bool(vendor.run("opt", text).returncode)
 
 
 def test_the_manual_lists_every_op():

@@ -1,4 +1,5 @@
 import inspect
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ from jax import lax
 
 import npujax
 from npujax.graph.tracing import spec, trace_module
+from npujax.runtime.graph_options import GraphOptions
+from npujax.runtime.program import Program
 from tests import vendor
 from tests.graph.equality import reads_back
 from tests.graph.programs import as_tuple, refusal
@@ -242,6 +245,7 @@ def test_nodes_carry_the_lines_of_the_function():
         (lambda x: jnp.argsort(x), "unsupported", "argsort"),
         (lambda x: x.at[0].apply(jnp.sin), "unsupported", "apply"),
         (lambda x: x.at[:, ::2].set(0), "unsupported", "scatter"),
+        (lambda x: (x, {"b": x}), "unsupported", "nests a dict"),
         (lambda x: x * 1j, "unsupported", "complex64"),
         (lambda x: x if x.sum() > 0 else -x, "usage", "TracerBoolConversionError"),
         (lambda x: x + jnp.ones(3), "usage", "shapes"),
@@ -263,19 +267,171 @@ def test_a_bad_type_is_refused():
     assert refusal(spec, 4, dtype="complex64").code == refusal(spec, 4, dtype="real").code == "type"
 
 
-def test_a_gradient_rule_of_the_users_is_not_dropped_in_silence():
-    @jax.custom_jvp
-    def straight_through(x):
-        return jnp.floor(x)
+def test_an_int64_spec_does_not_make_floats_float64():
+    x, i = np.float32([1, 2, 3]), np.int64([2, 0, 2**32 + 1])
+    program = npujax.trace(lambda x, i: jax.nn.one_hot(i, 3) * x + x[i % 3] * jnp.ones(3) * 0.1, x, i)
+    assert_same_bits(program(x, i), (i[:, None] == np.arange(3)) * x + x[i % 3] * np.float32(0.1))
+    found = refusal(npujax.trace, lambda x, i: jnp.nan_to_num(x * jnp.ones(3)), x, i)
+    assert "too large for float32" in found.message
 
-    straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[0]))
 
-    def codes(function):
-        return [
-            found.code for found in npujax.check(npujax.trace(function, npujax.spec(4, 8, dtype="float32")))
-        ]
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint32"])
+def test_an_index_is_clipped_where_the_function_asks_for_it(dtype):
+    def clipping(x, i):
+        return jnp.take(x, i, 0, mode="clip"), x.at[i, i].get(mode="clip"), x.at[i[1]].set(0, mode="clip")
 
-    assert (
-        codes(straight_through) == codes(lambda x: x * jax.lax.stop_gradient(x)) == ["ignored-gradient-rule"]
+    x, i = np.arange(40, dtype=np.float32).reshape(5, 8), np.array([1, 100, 6], dtype)
+    rows, elements, cleared = npujax.trace(clipping, ROWS, i)(x, i)
+    assert_same_bits(rows, x[[1, 4, 4]])
+    assert_same_bits(elements, x[[1, 4, 4], [1, 7, 6]])
+    assert_same_bits(cleared, np.concatenate([x[:4], np.zeros((1, 8), np.float32)]))
+
+
+@pytest.mark.parametrize(
+    ("function", "length", "cause"),
+    [
+        (lambda x: x[1:], 0, "this slice needs N - 1 >= 0, but N is 0"),
+        (lambda x: x.argmax(), 0, "argmax needs N >= 1, but N is 0"),
+        (lambda x: jnp.tile(x, 2).argmin(), 0, "argmin needs 2*N >= 1, but N is 0"),
+    ],
+)
+def test_a_size_for_which_the_trace_does_not_hold_is_refused(function, length, cause):
+    found = refusal(npujax.trace(function, spec("N")), np.ones(length, np.float32))
+    assert (found.code, found.message, found.line) == ("shape", cause, function.__code__.co_firstlineno)
+
+
+def test_results_keep_their_names():
+    x = np.float32([1, 2])
+    program = npujax.trace(lambda x: {"b": x + 1, "a": x * 2}, x)
+    for results in (program(x), program.with_options(mode="compiled")(x), npujax.with_faults(program)(x)[0]):
+        assert jax.tree.map(lambda y: y.tolist(), results) == {"b": [2, 3], "a": [2, 4]}
+
+
+def test_a_python_number_stands_for_an_array_of_rank_0():
+    x = np.float16([1, 3])
+    program = npujax.trace(lambda x, scale, n: x * scale + n, x, spec(dtype="f16"), spec(dtype="i8"))
+    assert_same_bits(program(x, 0.1, 2), x * np.float16(0.1) + 2)
+    assert npujax.check(program, (2,), 0.1, 2) == []
+    assert "does not fit" in refusal(program, x, 0.1, 300).message
+
+
+@pytest.mark.parametrize("taps", [2, 3, 4])
+def test_a_convolution_may_be_padded_unevenly(taps):
+    x, window = np.arange(7, dtype=np.float32), np.float32([1, -2, 5, 3][:taps])
+    program = npujax.trace(lambda x: jnp.convolve(x, window, "same"), x)
+    assert_same_bits(program(x), np.convolve(x, window, "same"))
+
+
+@pytest.mark.filterwarnings("ignore::npujax.KernelWarning")
+def test_a_compiled_mask_meets_no_scalar_that_the_compiler_would_misread(quick_compilation):
+    def masks(i, xp=jnp):
+        mask, flag = i < 0, xp.asarray(i.shape[0]) > 2
+        compare = (xp.equal, xp.not_equal, xp.less, xp.greater_equal)
+        pairs = ((mask, True), (False, mask), (mask, flag), (flag, mask), (flag, True))
+        return *(f(*pair) & (i != 1) for f in compare for pair in pairs), i % -3, i + flag
+
+    program = npujax.trace(masks, spec("N", dtype="int32"), mode="compiled", max_buffer_count_tuning=7)
+    assert "rewrite" not in [found.code for found in npujax.check(program)]
+    for i in (np.int32([-7, -4, -1, 0, 1, 5]), np.int32([-2, 4])):
+        for actual, expected in zip(program(i), masks(i, np), strict=True):
+            assert_same_bits(actual, expected)
+
+
+def weighted(function):
+    def loss(*arrays):
+        floats = [y for y in jax.tree.leaves(function(*arrays)) if jnp.issubdtype(y.dtype, jnp.floating)]
+        return sum((y * np.cos(np.arange(y.size)).reshape(y.shape).astype(y.dtype)).sum() for y in floats)
+
+    return loss
+
+
+@pytest.mark.parametrize("function", [activations, reductions, slicing, updating, joining])
+def test_a_traced_function_has_the_gradient_that_jax_gives_it(function, quick_compilation):
+    rng, specs = np.random.default_rng(0), CASES[function]
+    arrays = [ordinary(rng, [SIZES.get(n, n) for n in one.shape], one.dtype.numpy) for one in specs]
+    ours, theirs = (
+        jax.jit(jax.grad(weighted(f)))(*arrays) for f in (npujax.trace(function, *specs), function)
     )
-    assert codes(lambda x: jax.nn.relu(jax.nn.softmax(x)) + jax.nn.log_softmax(x)) == []
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5, equal_nan=False)
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return jnp.floor(x)
+
+
+straight_through.defjvps(lambda tangent, result, x: tangent * x.shape[0])
+
+
+@jax.custom_vjp
+def with_clipped_gradient(x, count):
+    return x * count, count
+
+
+with_clipped_gradient.defvjp(
+    lambda x, count: ((x * count, count), None), lambda _, slopes: (jnp.minimum(slopes[0], 0.25), None)
+)
+POINTS = np.float32([-100, 0, 1.25])
+SLOPES = {
+    "stopped": (lambda x: x * lax.stop_gradient(x), POINTS),
+    "estimator": (lambda x: x + lax.stop_gradient(jnp.round(x) - x), [1, 1, 1]),
+    "custom_jvp": (straight_through, [3, 3, 3]),
+    "custom_vjp": (lambda x: with_clipped_gradient(x, 3)[0], [0.25] * 3),
+    "softplus": (jax.nn.softplus, [0, 0.5, 0.7772999]),
+    "relu": (jax.nn.relu, [0, 0, 1]),
+    "sigmoid": (jax.nn.sigmoid, [0, 0.25, 0.1731048]),
+    "sign": (jnp.sign, [0, 0, 0]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::npujax.KernelWarning")
+@pytest.mark.parametrize("mode", ["source", "compiled", "float64"])
+@pytest.mark.parametrize("name", SLOPES)
+def test_derivative_rules_are_kept(name, mode, quick_compilation):
+    function, expected = SLOPES[name]
+    program = npujax.trace(function, spec("N"), mode=mode)
+    with jax.enable_x64(mode == "float64"):
+        np.testing.assert_allclose(jax.grad(lambda x: program(x).sum())(POINTS), expected, atol=1e-6)
+
+
+def test_derivatives_compose_with_other_transforms(quick_compilation):
+    program, rows = npujax.trace(lambda x: jax.nn.softplus(x).sum(), spec("N")), np.float32([[0, 1], [-2, 0]])
+    logistic = 1 / (1 + np.exp(-rows))
+    np.testing.assert_allclose(jax.vmap(jax.grad(program))(rows), logistic, 1e-6)
+    np.testing.assert_allclose(jax.grad(lambda x: jax.jit(jax.vmap(program))(x).sum())(rows), logistic, 1e-6)
+    np.testing.assert_allclose(jax.hessian(program)(rows[0]), np.diag((logistic * (1 - logistic))[0]), 1e-6)
+
+
+def test_float64_mode_has_float64_gradients():
+    program = npujax.trace(
+        lambda x: jax.nn.softplus(jnp.copysign(x, 1) * 0.1).at[1:].add(x[:-1]).sum(),
+        spec("N"),
+        mode="float64",
+    )
+    x, tenth = np.array([0.3, 1.7, 2.9]), float(np.float32(0.1))
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(jax.grad(program)(x), tenth / (1 + np.exp(-x * tenth)) + [1, 1, 0], 1e-14)
+
+
+def test_a_later_change_to_a_closure_does_not_reach_the_gradient():
+    weights, slope = np.float32([1, 2, 3]), [5.0]
+    same = jax.custom_jvp(lambda x: x * 1)
+    same.defjvps(lambda tangent, result, x: tangent * slope[0])
+    program = npujax.trace(lambda x: (same(x) * weights).sum(), POINTS)
+    weights[:], slope[0] = 0, 7.0
+    np.testing.assert_array_equal(jax.grad(program)(POINTS), [5, 10, 15])
+
+
+def test_a_derivative_that_jax_lacks_is_refused_by_name():
+    without_rule = jax.custom_jvp(lambda x: x * 2)
+    without_rule.defjvp(lambda primals, tangents: 1 / 0)
+    for function, cause in ((lambda x: jnp.nextafter(x, x + 1), "nextafter"), (without_rule, "custom_jvp")):
+        found = refusal(jax.grad(weighted(npujax.trace(function, POINTS))), POINTS)
+        assert (found.code, cause in found.message) == ("unsupported", True)
+
+
+def test_a_traced_module_can_be_sent_to_another_process():
+    module = pickle.loads(pickle.dumps(trace_module(jax.nn.relu, [spec("N")])))
+    program = Program(module, GraphOptions())
+    assert_same_bits(program(POINTS), np.maximum(POINTS, 0))
+    assert "no derivatives" in refusal(jax.grad(weighted(program)), POINTS).message

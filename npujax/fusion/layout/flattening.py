@@ -5,7 +5,7 @@ either. Arguments, constants, empties and reshapes stay as they are, with reshap
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from npujax.fusion.layout import axes, groups, reshapes, sizes
@@ -128,11 +128,38 @@ def _cut_chain(
         has_dynamic |= axis in unknown
 
 
+def _forgotten(nests: dict[Step, Nest | None], plan: _Plan) -> Iterator[Step]:
+    """The compiler notes a tensor's changed axes in one place, which each slice of it overwrites."""
+    homes: dict[Value, Value] = {}  # an elementwise op's result shares the notes of its first tensor
+    notes: dict[Value, set[int]] = {}
+    changing: dict[Step, frozenset[int]] = {}
+    for step, nest in nests.items():
+        if nest and step.op in axes.ELEMENTWISE:
+            first = next(value for value in step.operands if value.type.rank == nest.rank)
+            homes[step.result] = homes.get(first, first)
+        elif nest and nest.changed:
+            whole = step.source if step.op == sizes.EXTRACT_SLICE else step.result
+            notes[homes.get(whole, whole)] = {plan.rows[whole][axis] for axis in nest.changed}
+            changing[step] = nest.changed
+    noted = set().union(*notes.values())
+    for step, changed in changing.items():
+        row = plan.rows[step.result]
+        for axis in (axis for axis in changed if row[axis] not in noted):
+            is_merged = step.op == axes.CONCAT and axis > 0 and row[axis - 1] not in noted
+            if is_merged or ("static_offsets" in step.attrs and step.attrs["static_offsets"][axis] != 0):
+                yield step
+
+
 def flatten(editor: Editor) -> None:
     if editor.has("func.call"):
         return
     nests = {step: axes.nest_of(step) for step in (*editor, editor.end)}
     plan = _planned(editor, nests)
+    for step in _forgotten(nests, plan):
+        editor.cautions[step.at] = (
+            "a later slice changes another axis of this tensor, and the compiler's flattening "
+            f"may then lose the {'axis' if step.op == axes.CONCAT else 'offset'} of this {step.op}"
+        )
     flat: dict[Value, Value] = {}
     for value, grouped in plan.groups.items():
         producer = editor.producer(value)

@@ -9,14 +9,22 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from npujax.graph.bodies import split_captures
+from npujax.diagnostics import Diagnostic, warning
+from npujax.graph.bodies import nodes_within, split_captures
 from npujax.graph.builder import Builder
 from npujax.graph.ir import INDEX, Graph, Module, Node, Value
 from npujax.graph.mlir.forms import AXIS_NAMES
 from npujax.graph.mlir.written import Writing, symbol, types_of, written
+from npujax.graph.ops.products import CONVOLUTIONS, per_axis
 
 _INDENT = "  "
 _YIELDS = {"scf.for": "scf.yield", "tensor.pad": "tensor.yield"}
+# The ops that the compiler takes on `ui` types, by the start of their names.
+_TAKING_UNSIGNED = (
+    *("tensor.", "func.", "scf.", "annotation.", "arith.select"),
+    *(f"linalg.{name}" for name in ("broadcast", "transpose", "fill", "copy", "select", "generic", "reduce")),
+    *(f"hfusion.{name}" for name in ("select", "sort", "flip", "gather", "interleave", "deinterleave")),
+)
 
 
 def to_mlir(module: Module) -> str:
@@ -24,6 +32,28 @@ def to_mlir(module: Module) -> str:
     target = f' attributes {{hacc.target = #hacc.target<"{module.target}">}}' if module.target else ""
     functions = [_function(graph, graph is module.entry) for graph in _called(module)]
     return "\n".join([f"module{target} {{", *_indented("\n\n".join(functions).split("\n")), "}", ""])
+
+
+def rejections(module: Module) -> list[Diagnostic]:
+    """A warning for each line with an op that npujax runs, but that the compiler does not read."""
+    causes = {
+        node.at: cause
+        for graph in _called(module)
+        for node in nodes_within(graph)
+        if (cause := _rejected(node))
+    }
+    return [warning("compiler-rejects", f"the vendor's compiler rejects {causes[at]}", at) for at in causes]
+
+
+def _rejected(node: Node) -> str | None:
+    if node.op in CONVOLUTIONS and {*per_axis(node, "stride"), *per_axis(node, "dilation")} != {1}:
+        return f"{node.op} with a stride or a dilation"
+    unsigned = [value.type for value in (*node.operands, *node.results) if value.type.dtype.kind == "uint"]
+    if node.op == "arith.constant" and node.result.type.is_tensor:
+        return None
+    if unsigned and (node.attrs.get("combiners") or not node.op.startswith(_TAKING_UNSIGNED)):
+        return f"{node.op} on {unsigned[0].element}: it only moves unsigned elements"
+    return None
 
 
 def _called(module: Module) -> list[Graph]:

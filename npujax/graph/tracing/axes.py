@@ -8,7 +8,7 @@ from npujax.graph.ir import Value
 from npujax.graph.tracing.elementwise import converted
 from npujax.graph.tracing.emitter import Array, Emitter
 from npujax.graph.tracing.equation import Equation, Rule
-from npujax.graph.tracing.layout import reshaped
+from npujax.graph.tracing.layout import padded, reshaped
 from npujax.ops.dtypes import BOOL, DType
 
 # By primitive: the combining op for floats, for integers and for booleans.
@@ -40,6 +40,7 @@ def _reduce(emit: Emitter, equation: Equation) -> Array:
 
 def _position_of_extreme(emit: Emitter, equation: Equation) -> Array:
     (x,), kind = equation.inputs, equation.name.removeprefix("arg")
+    emit.require(x.shape[equation.params["axes"][0]], 1, equation.name)
     inits = [
         emit.filled(_identity(kind, x.dtype), x.dtype, equation.shape),
         emit.filled(0, equation.dtype, equation.shape),
@@ -98,18 +99,19 @@ def _dot(emit: Emitter, equation: Equation) -> Array:
 
 def _convolution(emit: Emitter, equation: Equation) -> Array:
     params, rank = equation.params, len(equation.shape) - 2
-    layout, (low, high) = (
-        params["dimension_numbers"],
-        zip(*params["padding"], strict=True) if rank else ((), ()),
+    layout, padding = params["dimension_numbers"], params["padding"]
+    if not 1 <= rank <= 3 or set(params["lhs_dilation"]) != {1} or params["batch_group_count"] != 1:
+        raise emit.refusal("a convolution that is transposed, or not of rank 1 to 3,")
+    x, weights = (
+        converted(emit, emit.transposed(given, order), equation.dtype)
+        for given, order in zip(equation.inputs, layout[:2], strict=True)
     )
-    attrs = {"stride": params["window_strides"], "padding": low, "dilation": params["rhs_dilation"]}
-    is_plain = set(params["lhs_dilation"]) == {1} and params["batch_group_count"] == 1 and 1 <= rank <= 3
-    if not is_plain or low != high or not all(isinstance(n, int) and n >= 0 for n in low):
-        raise emit.refusal("a convolution that is transposed, unevenly padded, or not of rank 1 to 3")
-    inputs = [
-        emit.tensor(converted(emit, emit.transposed(x, order), equation.dtype))
-        for x, order in zip(equation.inputs, layout[:2], strict=True)
-    ]
+    if not all(isinstance(low, int) and low == high >= 0 for low, high in padding):  # the op pads evenly
+        widths = [(0, 0, 0)] * 2 + [(low, high, 0) for low, high in padding]
+        wide = tuple(size + sum(width) for size, width in zip(x.shape, widths, strict=True))
+        x, padding = padded(emit, x, emit.number(0, x.dtype), widths, wide), [(0, 0)] * rank
+    inputs, margins = [emit.tensor(x), emit.tensor(weights)], [low for low, _ in padding]
+    attrs = {"stride": params["window_strides"], "padding": margins, "dilation": params["rhs_dilation"]}
     attrs = {name: sizes[0] if len(set(sizes)) == 1 else tuple(sizes) for name, sizes in attrs.items()}
     shape = tuple(equation.shape[axis] for axis in layout.out_spec)
     out = emit.empty(equation.dtype, shape)

@@ -35,6 +35,7 @@ _NAMED = {
 _OWN_OPS = {"cosh": "math.cosh", "erf_inv": "hfusion.erfinv", "nextafter": "hfusion.nextafter"}
 _ON_BOOLEANS = {"max": "or", "add": "or", "min": "and", "mul": "and"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 # By primitive: the op on float scalars, and on integer ones.
 _ON_SCALARS = {
@@ -119,12 +120,30 @@ def applied(emit: Emitter, name: str, *operands: Array | float) -> Array:
 
 def _compared(emit: Emitter, name: str, inputs: Sequence[Array]) -> Array:
     is_ordering = name not in ("eq", "ne")
+    if inputs[0].dtype == BOOL and any(x.is_scalar for x in inputs):
+        return _compared_by_logic(emit, name, *inputs)
     if not _are_plain_scalars(inputs):
         unsigned = "u" * (is_ordering and inputs[0].dtype == BOOL)
         return _mapped(emit, "hfusion.compare", inputs, BOOL, compare_fn=f"v{unsigned}{name}")
     if inputs[0].dtype.is_float:
         return _on_scalars(emit, "arith.cmpf", inputs, BOOL, predicate="une" if name == "ne" else f"o{name}")
     return _on_scalars(emit, "arith.cmpi", inputs, BOOL, predicate="s" * is_ordering + name)
+
+
+def _compared_by_logic(emit: Emitter, name: str, a: Array, b: Array) -> Array:
+    """The compiler's comparison would read a true scalar as -1, and a true element as 1."""
+    if a.base in emit.numbers or not b.is_scalar:
+        a, b, name = b, a, _MIRRORED.get(name, name)
+
+    def against(known: bool) -> Array:
+        if_false, if_true = _FOLDS[name]([False, True], known)
+        if if_false == if_true:
+            return _spread(emit, emit.number(if_true, BOOL).base, [a])
+        return a if if_true else applied(emit, "not", a)
+
+    if b.base in emit.numbers:
+        return _aligned(emit, [against(bool(emit.numbers[b.base])), b])[0]
+    return selected(emit, b, against(True), against(False))
 
 
 def selected(emit: Emitter, *inputs: Array) -> Array:
@@ -145,6 +164,8 @@ def converted(emit: Emitter, x: Array, dtype: DType) -> Array:
     if x.base in emit.numbers and not truncates:
         with np.errstate(over="ignore"):
             return _spread(emit, emit.number(emit.numbers[x.base], dtype).base, [x])
+    if x.is_scalar and x.dtype == BOOL:  # the compiler casts a filled true to -1
+        return selected(emit, x, emit.number(1, dtype), emit.number(0, dtype))
     if x.is_scalar and x.dtype.kind == "int" and dtype.is_float:
         return _on_scalars(emit, "arith.sitofp", [x], dtype)
     if truncates:  # JAX clamps to the integer's range

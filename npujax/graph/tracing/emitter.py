@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from npujax.diagnostics import Diagnostic, Error, error
+from npujax.diagnostics import Error, error
 from npujax.graph.affine import AffineMap, Binary, Variable
 from npujax.graph.builder import Builder
 from npujax.graph.ir import INDEX, Type, Value
-from npujax.ops.dtypes import BY_NUMPY, DType
+from npujax.graph.tracing.sizes import Minimum, parsed
+from npujax.ops.dtypes import BY_NUMPY, F32, F64, DType
 
 Shape = tuple[Any, ...]  # ints, and JAX's symbolic sizes
 
@@ -48,9 +49,10 @@ def tensor_type(dtype: DType, shape: Iterable[Any]) -> Type:
 
 
 class Emitter(Builder):
-    def __init__(self, args: Sequence[Value]) -> None:
+    def __init__(self, args: Sequence[Value], *, keeps_f64: bool) -> None:
         super().__init__()
-        self.warnings: list[Diagnostic] = []
+        self._keeps_f64 = keeps_f64
+        self.minimums: list[Minimum] = []
         self.numbers: dict[Value, np.ndarray[Any, Any]] = {}  # the scalars that are constants
         self.joined: dict[Array, Sequence[Array]] = {}  # the parts of what was joined along its last axis
         self._scalars: dict[tuple[Type, bytes], Value] = {}
@@ -64,7 +66,12 @@ class Emitter(Builder):
     def element_type(self, dtype: Any) -> DType:
         if dtype not in BY_NUMPY:
             raise self.refusal(f"the type {dtype}")
-        return BY_NUMPY[dtype]
+        # JAX has one switch for 64-bit types, so an int64 spec alone would make new floats float64.
+        return F32 if BY_NUMPY[dtype] == F64 and not self._keeps_f64 else BY_NUMPY[dtype]
+
+    def require(self, size: Any, least: int, what: str) -> None:
+        if not isinstance(size, int):
+            self.minimums.append(Minimum(str(size), least, what, self.at))
 
     def scalar(self, number: Any, declared: Type) -> Value:
         element = np.asarray(number).astype(declared.dtype.numpy)
@@ -84,8 +91,8 @@ class Emitter(Builder):
         return Array.of(self.add("arith.constant", [], [declared], value=array.tobytes())[0], array.shape)
 
     def size(self, size: Any) -> Value:
-        """A size as an index. JAX shows the structure of a symbolic one only in its text."""
-        return self._size(ast.parse(str(size).replace("^", "**"), mode="eval").body)
+        """A size as an index."""
+        return self._size(parsed(size))
 
     def _size(self, term: ast.expr) -> Value:
         if (text := ast.unparse(term)) not in self._sizes:

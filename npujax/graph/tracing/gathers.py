@@ -15,6 +15,7 @@ def _gather(emit: Emitter, equation: Equation) -> Array:
     (x, starts), layout = equation.inputs, equation.params["dimension_numbers"]
     sizes, batch = equation.params["slice_sizes"], starts.shape[:-1]
     indices = dict(zip(layout.start_index_map, _components(emit, starts), strict=True))
+    indices = _clipped(emit, equation, indices, sizes)
     varying = {axis: index for axis, index in indices.items() if any(batch[n] != 1 for n in index.axes)}
     if not varying and math.prod(batch) != 1:
         varying = indices
@@ -28,6 +29,21 @@ def _gather(emit: Emitter, equation: Equation) -> Array:
     shape = tuple(x.shape[axis] if axis in whole else size for axis, size in enumerate(sizes))
     x = x if shape == x.shape and all(n == 0 for n in offsets) else sliced(emit, x, offsets, shape)
     return reshaped(emit, _looked_up(emit, equation, x, varying) if varying else x, equation.shape)
+
+
+def _clipped(
+    emit: Emitter, equation: Equation, indices: dict[int, Array], window: Sequence[Any]
+) -> dict[int, Array]:
+    """Only `mode="clip"` is surely the user's wish: the other modes are JAX's defaults."""
+    if equation.params["mode"].name != "CLIP":
+        return indices
+
+    def clipped(axis: int, index: Array) -> Array:
+        index = converted(emit, index, I32) if index.dtype.bits < I32.bits else index
+        last = size_as_array(emit, equation.inputs[0].shape[axis] - window[axis], index.dtype)
+        return applied(emit, "min", applied(emit, "max", index, 0), last)
+
+    return {axis: clipped(axis, index) for axis, index in indices.items()}
 
 
 def _components(emit: Emitter, starts: Array) -> list[Array]:
@@ -92,10 +108,11 @@ def _scatter(emit: Emitter, equation: Equation) -> Array:
     (x, starts, update), layout = equation.inputs, equation.params["dimension_numbers"]
     if len(starts.shape) != 1:
         raise emit.refusal(f"a {equation.name} with an index array or a stride", "use jnp.where")
-    first = offsets_of(emit, _components(emit, starts))
-    given, sizes = dict(zip(layout.scatter_dims_to_operand_dims, first, strict=True)), iter(update.shape)
-    offsets = [given.get(axis, 0) for axis in range(len(x.shape))]
+    sizes = iter(update.shape)
     shape = tuple(1 if axis in layout.inserted_window_dims else next(sizes) for axis in range(len(x.shape)))
+    given = dict(zip(layout.scatter_dims_to_operand_dims, _components(emit, starts), strict=True))
+    given = _clipped(emit, equation, given, shape)
+    offsets = [offsets_of(emit, [given[axis]])[0] if axis in given else 0 for axis in range(len(x.shape))]
     part = reshaped(emit, update, shape)
     if equation.name == "scatter" and equation.params["update_jaxpr"] is not None:
         raise emit.refusal("`.at[...].apply`")

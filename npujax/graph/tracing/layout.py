@@ -42,6 +42,8 @@ def _window(emit: Emitter, offsets: Sequence[Any], shape: Shape, strides: Sequen
 
 
 def sliced(emit: Emitter, x: Array, offsets: Sequence[Any], shape: Shape, strides: Any = None) -> Array:
+    for size in shape:
+        emit.require(size, 0, "this slice")
     operands, attrs = _window(emit, offsets, shape, strides)
     return emit.computed("tensor.extract_slice", [emit.tensor(x), *operands], x.dtype, shape, **attrs)
 
@@ -91,17 +93,22 @@ def _joined(emit: Emitter, equation: Equation) -> Array:
 
 
 def _pad(emit: Emitter, equation: Equation) -> Array:
-    (x, border), widths = equation.inputs, equation.params["padding_config"]
+    x, border = equation.inputs
+    return padded(emit, x, border, equation.params["padding_config"], equation.shape)
+
+
+def padded(emit: Emitter, x: Array, border: Array, widths: Sequence[Sequence[Any]], shape: Shape) -> Array:
+    """For each axis, `widths` has the elements to add before, after and between those of `x`."""
     if not widths:
         return x
     low, high, gaps = zip(*widths, strict=True)
     if any(isinstance(width, int) and width < 0 for width in low + high):
         raise emit.refusal("a pad with a negative width", "slice instead")
     if any(gap != 0 for gap in gaps):
-        return inserted(emit, x, emit.broadcast(border, equation.shape, ()), low, [gap + 1 for gap in gaps])
+        return inserted(emit, x, emit.broadcast(border, shape, ()), low, [gap + 1 for gap in gaps])
     operands, attrs = emit.mixed(static_low=low, static_high=high)
     inputs = [emit.tensor(x), *operands, emit.element(border)]
-    return emit.computed("tensor.pad", inputs, x.dtype, equation.shape, **attrs)
+    return emit.computed("tensor.pad", inputs, x.dtype, shape, **attrs)
 
 
 def _reverse(emit: Emitter, equation: Equation) -> Array:

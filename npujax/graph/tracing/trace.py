@@ -12,18 +12,19 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from npujax.diagnostics import Location, error, warning
+from npujax.diagnostics import Location, error
 from npujax.graph.ir import Graph, Module, Value
 from npujax.graph.passes import without_dead_nodes
-from npujax.graph.tracing import axes, elementwise, gathers, layout
+from npujax.graph.tracing import axes, calls, elementwise, gathers, layout
 from npujax.graph.tracing.emitter import Array, Emitter, tensor_type
 from npujax.graph.tracing.equation import Equation
+from npujax.graph.tracing.recording import Recording
+from npujax.graph.tracing.replay import Replay
 from npujax.graph.tracing.specs import Spec, spec
+from npujax.ops.dtypes import F64
 
 _RULES = {**elementwise.RULES, **layout.RULES, **gathers.RULES, **axes.RULES}
-_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "remat")
 _LOOPS = ("while", "scan", "cond")
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (jax.__file__, np.__file__, __file__))
 
 
 def trace_module(fn: Callable[..., Any], specs: Sequence[Any]) -> Module:
@@ -35,8 +36,11 @@ def trace_module(fn: Callable[..., Any], specs: Sequence[Any]) -> Module:
         Value(f"%{name}", tensor_type(one.dtype, one.shape), _axis_names(one))
         for name, one in zip(_parameter_names(fn, len(given)), given, strict=True)
     )
-    recorded = _recorded(fn, given, at)
-    emit = Emitter(args)
+    # Not the caller's setting, under which one function would give two graphs.
+    x64, keeps_f64 = any(one.dtype.bits == 64 for one in given), any(one.dtype == F64 for one in given)
+    with jax.enable_x64(x64):
+        recorded, returned = _recorded(fn, given, at)
+    emit = Emitter(args, keeps_f64=keeps_f64)
     emit.at = at
     inputs = [Array.of(arg, var.aval.shape) for arg, var in zip(args, recorded.jaxpr.invars, strict=True)]
     results = tuple(map(emit.tensor, _translated(emit, recorded, inputs, is_users=True)))
@@ -44,7 +48,22 @@ def trace_module(fn: Callable[..., Any], specs: Sequence[Any]) -> Module:
         raise error("usage", "the traced function returns no array", at)
     name = re.sub(r"\W", "", getattr(fn, "__name__", ""), flags=re.ASCII) or "traced"
     graph = without_dead_nodes(Graph(name, args, tuple(emit.nodes), results, "HOST", at=at))
-    return Module(graph, {name: graph}, warnings=tuple(dict.fromkeys(emit.warnings)))
+    minimums, replay = tuple(dict.fromkeys(emit.minimums)), Replay(recorded, x64=x64)
+    origin = Recording(args, _structure(returned, at), minimums, replay, keeps_f64, at)
+    return Module(graph, {name: graph}, origin=origin)
+
+
+def _structure(returned: Any, at: Location | None) -> Any:
+    """Other results become one flat tuple, in which those of a dict would lose their names."""
+    parts = (
+        returned.values() if isinstance(returned, dict) else returned if hasattr(returned, "_fields") else ()
+    )
+    if parts and all(isinstance(part, jax.ShapeDtypeStruct) for part in parts):
+        return jax.tree.structure(returned)
+    if any(isinstance(part, dict) for part in jax.tree.leaves(returned, lambda x: isinstance(x, dict))):
+        hint = "return one dict of arrays, or tuples"
+        raise error("unsupported", "a result that nests a dict cannot be traced into a graph", at, help=hint)
+    return None
 
 
 def _as_spec(given: Any) -> Spec:
@@ -76,7 +95,7 @@ def _located(frames: Iterable[tuple[str, int | None]]) -> Location | None:
     for file, line in frames:
         if file == __file__:  # what lies beyond is the caller of `trace`
             break
-        if line and not file.startswith(_LIBRARIES) and os.path.basename(file) != "contextlib.py":
+        if line and not file.startswith(calls.LIBRARIES) and os.path.basename(file) != "contextlib.py":
             text = linecache.getline(file, line).rstrip()
             return Location(file, line, len(text) - len(text.lstrip()) + 1, text)
     return None
@@ -92,9 +111,7 @@ def _recorded(fn: Callable[..., Any], specs: Sequence[Spec], at: Location | None
     sizes: dict[int | str, Any] = dict(zip(names, jax.export.symbolic_shape(", ".join(names)), strict=True))
     abstract = [jax.ShapeDtypeStruct([sizes.get(n, n) for n in one.shape], one.dtype.numpy) for one in specs]
     try:
-        # Not the caller's setting, under which one function would give two graphs.
-        with jax.enable_x64(any(one.dtype.bits == 64 for one in specs)):
-            return jax.make_jaxpr(fn)(*abstract)
+        return jax.make_jaxpr(fn, return_shape=True)(*abstract)
     except Exception as problem:
         frames = reversed(traceback.extract_tb(problem.__traceback__))
         where = _located((frame.filename, frame.lineno) for frame in frames) or at
@@ -103,7 +120,7 @@ def _recorded(fn: Callable[..., Any], specs: Sequence[Spec], at: Location | None
 
 
 def _translated(emit: Emitter, recorded: Any, inputs: Sequence[Array], *, is_users: bool) -> list[Array]:
-    jaxpr, constants = getattr(recorded, "jaxpr", recorded), getattr(recorded, "consts", ())
+    jaxpr, constants = calls.opened(recorded)
     known = dict(zip(jaxpr.invars, inputs, strict=True))
     known.update((var, _constant(emit, x, var)) for var, x in zip(jaxpr.constvars, constants, strict=True))
 
@@ -115,42 +132,27 @@ def _translated(emit: Emitter, recorded: Any, inputs: Sequence[Array], *, is_use
         if is_users and step.source_info.traceback:
             frames = step.source_info.traceback.frames
             emit.at = _located((frame.file_name, frame.line_num) for frame in frames) or emit.at
-        if is_users and _changes_gradients(step):
-            message = f"a graph holds values only, so its gradients ignore this {step.primitive.name}"
-            emit.warnings.append(warning("ignored-gradient-rule", message, emit.at))
         known.update(zip(step.outvars, _step(emit, step, list(map(read, step.invars))), strict=True))
     return list(map(read, jaxpr.outvars))
-
-
-def _changes_gradients(step: Any) -> bool:
-    """JAX's own rules give the true derivative, and so does a softmax that stops its shift."""
-    if step.primitive.name == "stop_gradient":
-        frames = step.source_info.traceback.frames if step.source_info.traceback else ()
-        own = (frame.function_name for frame in frames if frame.file_name.startswith(_LIBRARIES))
-        return not any("softmax" in name or "logsumexp" in name for name in own)
-    return step.primitive.name.startswith("custom_") and step.primitive.name in _CALLS and _is_users(step)
-
-
-def _called(step: Any) -> Any:
-    return step.params.get("jaxpr") or step.params["call_jaxpr"]
-
-
-def _is_users(call: Any) -> bool:
-    source = getattr(_called(call), "jaxpr", _called(call)).debug_info.func_src_info
-    return not any(path in source for path in _LIBRARIES)
 
 
 def _constant(emit: Emitter, value: Any, atom: Any) -> Array:
     if isinstance(value, jax.core.Tracer):
         raise emit.refusal("an array of an enclosing JAX transform", "pass it as an argument")
+    dtype = emit.element_type(atom.aval.dtype).numpy
     with np.errstate(over="ignore"):
-        return emit.elements(np.asarray(value).astype(emit.element_type(atom.aval.dtype).numpy))
+        recorded = np.asarray(value).astype(atom.aval.dtype)
+        elements = recorded.astype(dtype)
+    if dtype != recorded.dtype and (np.isinf(elements) != np.isinf(recorded)).any():
+        hint = "with a 64-bit spec JAX makes new floats float64; give them a dtype"
+        raise emit.refusal("a float64 constant that is too large for float32", hint)
+    return emit.elements(elements)
 
 
 def _step(emit: Emitter, step: Any, inputs: list[Array]) -> Sequence[Array]:
     name = step.primitive.name
-    if name in _CALLS:
-        return _translated(emit, _called(step), inputs, is_users=_is_users(step))
+    if name in calls.CALLS:
+        return _translated(emit, calls.called(step), inputs, is_users=calls.is_users(step))
     if name not in _RULES:
         hint = "use a Python loop, or jnp.where" if name in _LOOPS else None
         raise emit.refusal(f"the JAX primitive {name}", hint)

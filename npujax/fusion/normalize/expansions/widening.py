@@ -124,6 +124,8 @@ def mask_comparison(site: Site) -> Term | None:
     fun = site.node.attrs["compare_fn"]
     if fun in ("vlt", "vle", "vgt", "vge"):
         site.warn("a signed comparison of i1 reads true as 1, not as -1")
+    if any(not x.is_tensor and x.number is not False for x in site.inputs):
+        site.warn("this comparison reads a true i1 scalar as -1, but a true element as 1", always=True)
     return site.compare(fun.replace("vu", "v"), *(x.to(F16) for x in site.inputs))
 
 

@@ -1,0 +1,24 @@
+"""The steps of a jaxpr that hold another jaxpr, and whose code they come from."""
+
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "remat")
+LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (jax.__file__, np.__file__, __file__))
+
+
+def called(step: Any) -> Any:
+    return step.params.get("jaxpr") or step.params["call_jaxpr"]
+
+
+def opened(recorded: Any) -> tuple[Any, Any]:
+    """A jaxpr and its constants, whether or not it is closed."""
+    return getattr(recorded, "jaxpr", recorded), getattr(recorded, "consts", ())
+
+
+def is_users(call: Any) -> bool:
+    source = opened(called(call))[0].debug_info.func_src_info
+    return not any(path in source for path in LIBRARIES)

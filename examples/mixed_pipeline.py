@@ -1,4 +1,4 @@
-"""Tile operations square a signal, then threads look each square up in a table: by flags, and by Auto Mutex."""
+"""A tile operation squares a signal, then threads look the squares up: with flags, and with Auto Mutex."""
 
 import numpy as np
 

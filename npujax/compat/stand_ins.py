@@ -12,6 +12,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import npujax.language
+from npujax.compat.importing import once_imported
 from npujax.runtime.kernel import launching_with
 from npujax.runtime.kernel_errors import CLASSES
 from npujax.simt.types import NpuArch, TilingKeyField
@@ -109,10 +110,13 @@ def stand_ins(**options: Any) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         target = undo.enter_context(launching_with(**options)).chip
         modules = _modules(target)
-        if importlib.util.find_spec("torch"):
+
+        def add_device() -> None:
             from npujax.compat.torch_device import npu_device
 
             undo.enter_context(npu_device(modules["torch_npu.npu"]))
+
+        undo.enter_context(once_imported("torch", add_device))  # a file without torch need not wait for it
         undo.callback(
             sys.modules.update, {name: sys.modules[name] for name in modules if name in sys.modules}
         )

@@ -60,6 +60,7 @@ class Site:
     """One operand of one statement."""
 
     at: Location
+    issued_at: Location  # in the outer kernel, where a sync call can go
     action: str  # such as "pl.load"
     kind: Kind
     pipe: int

@@ -169,7 +169,7 @@ class Races:
     def _report(self, other: Site, site: Site, race: _Race, count: int) -> None:
         in_one_block = block_of(race.earlier) == block_of(race.later)
         between_pipes = in_one_block and min(thread_of(race.earlier), thread_of(race.later)) < 0
-        lines = [(each.at.file, each.at.line, each.pipe) for each in (other, site)]
+        lines = [(each.at.file, each.at.line, each.issued_at.line, each.pipe) for each in (other, site)]
         key = self._reported[other, site] = (between_pipes, *(lines if between_pipes else sorted(lines)))
         place, details = self._pieces.spelled(site, race.pieces)
         describe = _missing_sync if between_pipes else _data_race
@@ -189,13 +189,17 @@ def _missing_sync(other: Site, site: Site, race: _Race, place: str, details: dic
         f"{site.at.line}, which {other.action} on {source} {_verb(other)} at {there}"
     )
     flag = f"(set_pipe=pl.PipeType.{source}, wait_pipe=pl.PipeType.{target}, event_id=0)"
-    cure = f"pl.system.sync_src{flag} after {there}, and pl.system.sync_dst{flag} before line {site.at.line}"
+    first, second = other.issued_at, site.issued_at
+    cure = (
+        f"pl.system.sync_src{flag} after {line_of(first, site.at)}, "
+        f"and pl.system.sync_dst{flag} before {line_of(second, site.at)}"
+    )
     if source == target:
         cure = (
             f"pl.system.bar_{source.lower()}() between them: {source} may finish its transfers in any order"
         )
-    elif other.at.file == site.at.file and other.at.line > site.at.line and max(map(thread_of, race[:2])) < 0:
-        cure += "; if they are in one loop, put both at the end of its body"
+    elif first.file == second.file and first.line > second.line:
+        cure += "; in a loop, both can go at the end of its body"
     return diagnostic("missing-sync", message, site.at, help=f"call {cure}", **details)
 
 

@@ -25,7 +25,7 @@ def overlapping_tiles(facts: Facts) -> list[Diagnostic]:
     """One call of `make_tile` that is read twice, as in a helper, makes one tile."""
     used = {address for tile in facts.layout if tile.space == "UB" for address in tile.addresses}
     slots = {
-        (tile.at, start, start + tile.slot_bytes): f"{tile.name}[{number}]"
+        (tile.at, start, start + tile.slot_bytes, tile.name): f"{tile.name}[{number}]"
         if len(tile.addresses) > 1
         else tile.name
         for tile in facts.program.tiles

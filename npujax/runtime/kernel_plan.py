@@ -57,7 +57,7 @@ def _op_name(statement: ir.Statement) -> str | None:
 def _ub_map(facts: Facts, target: Target) -> layout.Layout:
     """The author has placed the tiles, and each is live throughout."""
     buffers, offsets = [], []
-    for tile in {(each.at, each.addresses): each for each in facts.program.tiles}.values():
+    for tile in {(each.at, each.name, each.addresses): each for each in facts.program.tiles}.values():
         logical = math.prod(tile.shape) * tile.dtype.itemsize
         for slot, address in enumerate(tile.addresses):
             name = f"{tile.name}[{slot}]" if len(tile.addresses) > 1 else tile.name

@@ -21,7 +21,13 @@ _PLAIN = frozenset(FOLDS) - {"div", "powi", "shl", "shr"}
 
 
 def fold_constants(program: ir.Program) -> ir.Program:
-    return dataclasses.replace(program, body=_without_unused(_folded(program.body, {})))
+    body = _without_unused(_folded(program.body, {}))
+    statements = list(ir.walk(body))
+    defined = {p.holds for p in program.parameters} | {v for s in statements for v in ir.defined(s)}
+    # Code that no lane reaches any more may read what a dropped arm defined.
+    orphans = dict.fromkeys(v for s in statements for v in ir.used(s) if v not in defined)
+    blanks = (ir.Let(program.at, variable, ir.Const(0, variable.dtype)) for variable in orphans)
+    return dataclasses.replace(program, body=(*blanks, *body))
 
 
 def _folded(body: ir.Body, known: Known) -> ir.Body:

@@ -72,6 +72,8 @@ class Recording:
         self.memories = {buffer: _memory(buffer, blocks) for buffer in facts.layout.values()}
         self._facts, self._blocks, self._room = facts, blocks, max_bytes
         self._sites: dict[tuple[ir.Statement, ir.View, Kind], Site] = {}
+        launches = (statement for statement in facts.statements if isinstance(statement, ir.Launch))
+        self._launches: dict[ir.Statement, ir.Statement] = {s: x for x in launches for s in ir.walk(x.body)}
         self._lanes: dict[tuple[int, int], Array] = {}
 
     @property
@@ -144,7 +146,17 @@ class Recording:
                 self.memories[self._facts.layout[view.allocation]],
                 functools.partial(_locate, view),
             )
-            self._sites[key] = Site(statement.at, action, kind, pipe, memory, locate, pads, observes)
+            self._sites[key] = Site(
+                statement.at,
+                self._launches.get(statement, statement).at,
+                action,
+                kind,
+                pipe,
+                memory,
+                locate,
+                pads,
+                observes,
+            )
         return self._sites[key]
 
 

@@ -150,3 +150,32 @@ def test_planning_a_kernel_does_not_load_jax():
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", f"{code}; sys.exit('jax' in sys.modules)"], cwd=root)
     assert done.returncode == 0
+
+
+RACY = """
+import numpy as np
+import pypto_pro.language as pl
+
+
+@pl.jit
+def kernel(out: pl.Tensor[[1], pl.DT_INT32]):
+    out[0] = pl.get_block_idx()
+
+
+if __name__ == "__main__":
+    kernel[None, 3](np.zeros(1, np.int32))
+"""
+
+
+def test_every_command_that_checks_reports_a_race(command, tmp_path):
+    (path := tmp_path / "racy.py").write_text(RACY)
+    assert command("run", path)[0] == 0
+    status, _, errors = command("run", "--check", path)
+    assert (status, "error[data-race]" in errors) == (1, True)
+    status, printed, _ = command("check", f"{path}:kernel", "--block-dim", 3, "--json")
+    assert (status, [(x["code"], x["count"]) for x in json.loads(printed)["diagnostics"]]) == (
+        1,
+        [("data-race", 2)],
+    )
+    assert command("golden", f"{path}:kernel", "--block-dim", 3, "--out", tmp_path / "golden")[0] == 1
+    assert not (tmp_path / "golden").exists()

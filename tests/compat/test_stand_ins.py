@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -42,6 +43,13 @@ def test_tickets():
         kernel[stream, 1](torch.zeros(1, dtype=torch.int32).npu(), tickets)
     stream.synchronize()
     assert tickets.cpu().tolist() != sorted(tickets.tolist()) == list(range(32))
+
+
+def test_a_race():
+    from pypto_pro._errors import PyptoProError
+
+    with pytest.raises(PyptoProError, match="data-race"):
+        kernel[None, 2](torch.zeros(1, dtype=torch.int32), torch.empty(32, dtype=torch.uint32))
 """
 
 
@@ -53,7 +61,7 @@ def test_pytest_runs_a_suite_written_for_the_card(tmp_path):
         command = [sys.executable, "-m", "pytest", "--strict-markers", *flags]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
-    assert "1 passed" in run("--npujax", "--npujax-target=950PR_957b", "--npujax-order-seed=1").stdout
+    assert "2 passed" in run("--npujax-check", "--npujax-target=950PR_957b", "--npujax-order-seed=1").stdout
     assert "No module named 'torch_npu'" in run().stderr
 
 
@@ -84,3 +92,34 @@ def test_crossing_to_or_from_the_device_copies_and_staying_does_not():
         assert all(tensor.all() for tensor in stayed)
         assert (host.npu().is_npu, (device * 2).is_npu, host.is_npu) == (True, True, False)
         assert host.npu(dtype=torch.int8).dtype == torch.int8
+
+
+def test_host_code_that_is_written_for_a_card():
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(context, slope):
+            return slope * torch.full((1,), 2.0, device="npu:0")
+
+    with stand_ins():
+        host, device = torch.zeros(2), torch.ones(2, device="npu", requires_grad=True)
+        Doubling.apply(device).sum().backward()
+        assert device.grad.tolist() == [2, 2]
+        assert (device.device.type, device.device.index) == ("npu", 0)
+        moved = [host.type_as(device), host.to(str(device.device)), host.to(0)]
+        assert all(tensor.is_npu and tensor.data_ptr() != host.data_ptr() for tensor in moved)
+        assert torch.nn.Linear(2, 2).to("npu:0").weight.is_npu and torch.nn.Linear(2, 2).npu().bias.is_npu
+        assert torch.rand(1, device="npu", generator=torch.Generator(device="npu")).is_npu
+        with torch.npu.device(0), torch.device("npu:0"):
+            assert torch.zeros(1).is_npu
+        torch.set_default_device("npu:0")
+        assert torch.zeros(1).is_npu
+        torch.set_default_device("cpu")
+        thread = threading.Thread(target=lambda: moved.append(torch.zeros(1, device="npu")))
+        thread.start()
+        thread.join()
+        assert len(moved) == 4 and not torch.zeros(1).is_npu
+        assert torch.npu.Event().elapsed_time(torch.npu.Event()) >= 0

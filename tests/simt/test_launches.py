@@ -7,6 +7,7 @@ import pytest
 
 import npujax
 import npujax.language as pl
+from npujax.compat.stand_ins import Stream
 from tests.simt.build import cell, ints, refusal, run
 
 
@@ -39,7 +40,7 @@ def test_the_older_spelling_and_every_plain_launch():
                 pl.simt.launch(fill, threads=(4, 2, 1), args=(tile, first))
                 pl.store(out, tile, [pl.get_block_idx(), 0])
     """)["kernel"]
-    for launch, blocks in ((kernel, 1), (kernel[2], 2), (kernel[None, 2], 2), (kernel[object(), 1], 1)):
+    for launch, blocks in ((kernel, 1), (kernel[2], 2), (kernel[None, 2], 2), (kernel[Stream(), 1], 1)):
         out = ints(2, 8)
         assert launch(out, 3) is None
         assert out.tolist() == [list(range(6, 22, 2))] * blocks + [[0] * 8] * (2 - blocks)

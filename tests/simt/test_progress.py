@@ -136,3 +136,51 @@ def test_sync_all_orders_blocks_and_must_be_reached_by_each():
     assert function(ints(8), 4)["m"].tolist() == [1, 2, 3, 4, 4, 3, 2, 1]
     found = refusal(function, ints(8), 3)
     assert (found.code, found.block, found.thread) == ("barrier-divergence", 3, None)
+
+
+@pytest.mark.parametrize(
+    "spin",
+    [
+        "for k in pl.range(1000):\n        if simt.atomic_add(m[0], 0) != 0: break",
+        "k = 0\n    while m[0] == 0 and k < 100: k += 1",
+    ],
+)
+def test_a_spin_that_would_give_up_yields_first(spin):
+    body = f"if b == 0:\n    {spin}\n    m[2] = m[1]\nelse:\n    m[1] = 42\n    simt.atomic_exch(m[0], 1)"
+    assert run(body, 1, 2, m=ints(3))["m"].tolist() == [1, 42, 42]
+
+
+def test_a_warp_does_not_wait_for_a_lane_in_the_other_arm():
+    body = """
+        one = simt.cast(1, pl.DT_INT32)
+        if t == 0:
+            while m[b] == 0: pass
+            m[1] = 1
+        elif b == 0:
+            m[0] = simt.warp_reduce_add(one)
+        out[i] = simt.warp_reduce_add(one)
+    """
+    got = run(body, 32, 2, m=ints(2), out=ints(64))
+    assert (got["m"][0], got["out"].tolist()) == (31, [32] * 64)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "k = 0\nwhile k != 7:\n    for c in pl.range(256): m[0] += 1\n    k += 2",
+        "for k in pl.range(simt.cast(m[0] - 2, pl.DT_UINT32)): m[0] += 1",
+    ],
+)
+def test_for_loops_spend_the_budget_too(body):
+    found = refusal(run, body, options={"max_steps": 1000}, m=ints(1))
+    assert found.code == "no-progress"
+
+
+def test_blocks_may_meet_at_different_calls_of_sync_all():
+    meet = "pl.system.sync_all(core_type=pl.SyncCoreType.AIV_ONLY)"
+    body = f"if pl.get_block_idx() == 0:\n    {meet}; m[1] = m[0]\nelif n > 0:\n    m[0] = 7; {meet}"
+    kernel, m = outer_kernel(body, m=ints(2), n=ints())[2], ints(2)
+    kernel(m, 1)
+    assert m.tolist() == [7, 7]
+    assert npujax.check(kernel, m, 1) == []
+    assert refusal(kernel, m, 0).code == "barrier-divergence"

@@ -39,6 +39,7 @@ class FunctionReader(ExpressionReader):
         self.loops: list[carrying.Loop] = []
         self.may_return_value = False
         self.is_python = False
+        self.result_name = build.target_name  # the caller's, for a tile that is made in a `return`
         self.exits: dict[ir.Statement, Any] = {}  # of a plain function, with the value that each returns
         self.returns: list[ir.Var | None] = []  # where each `return` so far has put its value
 
@@ -95,6 +96,7 @@ class FunctionReader(ExpressionReader):
             case ast.Pass() | ast.AnnAssign(value=None):
                 pass
             case ast.Expr(value):
+                self.build.target_name = "tile"
                 self.evaluate(value, is_statement=True)
             case ast.Assign(targets, value):
                 assigned = self._named_value(targets[0], value)
@@ -118,6 +120,7 @@ class FunctionReader(ExpressionReader):
                 self.build.emit(ir.Exit, loop.end if isinstance(node, ast.Break) else loop.next_iteration)
                 return False
             case ast.Return(value):
+                self.build.target_name = self.result_name
                 self._return(self.evaluate(value, self.is_python) if value else None)
                 return False
             case ast.With([ast.withitem(manager, None)], body) if isinstance(self.evaluate(manager), Section):
@@ -140,6 +143,9 @@ class FunctionReader(ExpressionReader):
         return annotation
 
     def _named_value(self, target: ast.expr, node: ast.expr) -> Any:
+        match target, node:
+            case ast.Tuple(names), ast.Tuple(items) if len(names) == len(items):
+                return tuple(map(self._named_value, names, items))
         self.build.target_name = target.id if isinstance(target, ast.Name) else "tile"
         value = self.evaluate(node)
         if value is None and isinstance(node, ast.Call) and self.build.threads:

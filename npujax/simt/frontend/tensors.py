@@ -99,7 +99,7 @@ def require_inside(
     start = Term(build, view.offset) * itemsize
     end = (dot(build, reaches, [1] * len(sizes)) + 1) * itemsize + start
     shape, unknown = spelled(sizes)
-    message = f"{what} of shape {shape} needs bytes {{}} to {{}}, but {source.name} has {source.slot_bytes}"
+    message = f"{what} {shape} at byte {{}} needs {{}} bytes, but {source.name} has {source.slot_bytes}"
     inside = values(start >= 0, start < source.slot_bytes, end <= source.slot_bytes)
     build.require(inside, "out-of-bounds", message, (*unknown, start.value, end.value))
 

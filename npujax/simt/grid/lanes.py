@@ -16,11 +16,12 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 
-from npujax.ops.dtypes import DType
+from npujax.ops.dtypes import I32, DType
 from npujax.ops.faults import NO_FAULT
 from npujax.ops.numerics import Numerics, Path
 from npujax.simt import ir
 from npujax.simt.facts import Facts, Fault
+from npujax.simt.frontend.builder import wrapped
 from npujax.simt.grid.memory import NOWHERE, Access, any_of, differs, take
 from npujax.simt.layout import Buffer
 from npujax.simt.recording import Topic, receive
@@ -201,14 +202,18 @@ class Lane:
     def address(self, view: ir.View, index: tuple[ir.Value, ...]) -> jax.Array:
         """Where an element lies in its buffer. Axes that `index` leaves out are at 0."""
         buffer, itemsize = self.run.facts.layout[view.allocation], view.dtype.itemsize
+        start = (min(view.allocation.addresses) - buffer.start) // itemsize
+        terms = [self.block * (buffer.bytes // itemsize)] if buffer.per_block else []
+        for part, stride in zip((view.offset, *index), (1, *view.strides), strict=False):
+            if isinstance(part, ir.Const):
+                start += int(part.value) * stride
+            else:
+                position = self.get(part).astype(np.int32)
+                terms.append(position if stride == 1 else position * stride)
+        first = np.int32(wrapped(start, I32))  # beyond 32 bits, a check has failed
         address = (
-            self.get(view.offset).astype(np.int32)
-            + (min(view.allocation.addresses) - buffer.start) // itemsize
+            functools.reduce(jnp.add, [*terms, first] if start else terms) if terms else jnp.asarray(first)
         )
-        if buffer.per_block:
-            address += self.block * (buffer.bytes // itemsize)
-        for part, stride in zip(index, view.strides, strict=False):
-            address += self.get(part).astype(np.int32) * stride
         return address
 
     def order(self, statement: ir.Statement, each: int = 1) -> Any:

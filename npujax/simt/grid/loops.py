@@ -111,8 +111,9 @@ def _yield(lane: Lane, loop: ir.For | ir.While, yielding: jax.Array) -> None:
 def _counted(lane: Lane, loop: ir.For, execute: Execute) -> None:
     """No lane leaves early, so the number of steps is known, and no mask has to be carried or reduced."""
     entered, own = lane.active, jnp.where(lane.active, _iteration_count(lane, loop), 0)
-    most = lane.across(own).max()
-    _spend(lane, loop, own > ITERATIONS_PER_STEP * lane.run.max_steps, own)
+    # A loop that is too long still starts, since a bad index in it tells more than its length does.
+    is_too_long = own > ITERATIONS_PER_STEP * lane.run.max_steps
+    most = lane.across(jnp.where(is_too_long, min(TIME_SLICE, lane.run.max_steps), own)).max()
     if lane.in_while:
         spent = lane.status.steps + most // INNER_ITERATIONS_PER_STEP
         lane.update(steps=jnp.minimum(spent, lane.run.max_steps).astype(np.int32))
@@ -125,6 +126,7 @@ def _counted(lane: Lane, loop: ir.For, execute: Execute) -> None:
     lane.define(loop.count, jnp.int64(0))
     lane.active = most > 0
     _repeat(lane, loop, (loop,), [], iteration, None, static_trips(loop), is_uniform=True)
+    _spend(lane, loop, is_too_long, own)
     lane.active = entered
 
 

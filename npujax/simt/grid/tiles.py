@@ -12,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from npujax.ops.dtypes import I32
 from npujax.ops.numerics import Numerics
 from npujax.simt import ir
 from npujax.simt.facts import Fault
+from npujax.simt.frontend.builder import wrapped
 from npujax.simt.grid import atomics, notes
 from npujax.simt.grid.lanes import Lane
 from npujax.simt.grid.memory import NOWHERE, take
@@ -22,8 +24,16 @@ from npujax.simt.grid.memory import NOWHERE, take
 _ONE_RUN_A_BLOCK = lax.ScatterDimensionNumbers((1,), (), (0,))
 
 
+_SMALL = 4096  # elements; up to here, a constant mask or grid is quicker to compile than its recipe
+
+
+def _positions(shape: tuple[int, ...], numbers: Any) -> list[Any]:
+    is_constant = math.prod(shape) <= _SMALL and all(isinstance(number, int) for number in numbers)
+    return [(np if is_constant else jnp).arange(size, dtype=np.int32) for size in shape]
+
+
 def grid(shape: tuple[int, ...], strides: Any) -> jax.Array:
-    rows, columns = (jnp.arange(size, dtype=np.int32) for size in shape)
+    rows, columns = _positions(shape, strides)
     return rows[:, None] * strides[0] + columns * strides[1]
 
 
@@ -46,15 +56,17 @@ class Tiles:
         return self.lane.run.stored
 
     def size(self, region: ir.Region, axis: int) -> Any:
-        size = region.valid[axis]
-        return int(size.value) if isinstance(size, ir.Const) else self.lane.get(size).astype(np.int32)
+        return self.number(region.valid[axis])
+
+    def number(self, value: ir.Value) -> Any:
+        if isinstance(value, ir.Const):
+            return wrapped(int(value.value), I32)  # beyond 32 bits, a check has failed
+        return self.lane.get(value).astype(np.int32)
 
     def inside(self, region: ir.Region) -> jax.Array:
-        rows, columns = (
-            jnp.arange(full, dtype=np.int32) < self.size(region, axis)
-            for axis, full in enumerate(region.view.shape)
-        )
-        return rows[:, None] & columns
+        sizes = [self.number(size) for size in region.valid]
+        rows, columns = _positions(region.view.shape, sizes)
+        return (rows < sizes[0])[:, None] & (columns < sizes[1])
 
     def valid(self, region: ir.Region) -> jax.Array:
         return self.lane.active & self.inside(region)
@@ -82,8 +94,9 @@ class Tiles:
             self.lane.memory[access.buffer], (start,), (count,), allow_negative_indices=False
         )
 
-    def write(self, region: ir.Region, values: jax.Array, where: Any = True) -> None:
-        lane, view, writing = self.lane, region.view, self.valid(region) & where
+    def write(self, region: ir.Region, values: jax.Array, where: jax.Array | None = None) -> None:
+        lane, view = self.lane, region.view
+        writing = self.valid(region) if where is None else self.valid(region) & where
         notes.result(
             lane, self.statement, region, "outdate" if isinstance(self.statement, ir.Transfer) else "spoil"
         )
@@ -124,7 +137,7 @@ class Tiles:
 
 def transfer(lane: Lane, statement: ir.Transfer) -> None:
     tiles, tile, tensor = Tiles(lane, statement), statement.tile, statement.tensor
-    strides = [lane.get(stride).astype(np.int32) for stride in statement.strides]
+    strides = [tiles.number(stride) for stride in statement.strides]
     window, sizes = lane.address(tensor, ()) + grid(tile.view.shape, strides), map(lane.get, tile.valid)
     if statement.direction == "load":
         notes.box(lane, statement, tensor, "read", sizes, strides)

@@ -1,0 +1,15 @@
+"""These kernels are tiny, and nearly all of their time is compilation."""
+
+import jax
+import pytest
+
+# XLA's optimiser is what could change a float's bits, so the tests of rounding keep it.
+ABOUT_ROUNDING = ("test_scalars", "test_random_programs", "test_atomics")
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", request.path.stem not in ABOUT_ROUNDING)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

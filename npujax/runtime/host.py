@@ -21,7 +21,7 @@ def as_numpy(value: Any, name: str, at: Location | None) -> Any:
     if torch is None or not isinstance(value, torch.Tensor):
         return value
     dtype = _BY_NUMPY_NAME.get(str(value.dtype).removeprefix("torch.").replace("float4_e2m1fn_x2", "uint8"))
-    if dtype is None or value.device.type != "cpu" or value.layout != torch.strided:
+    if dtype is None or not value.is_cpu or value.layout != torch.strided:
         raise error("type", f"{name} must be a dense CPU tensor of a real type, not {value.type()}", at)
     # torch will not hand over the types that NumPy itself lacks, such as bfloat16.
     return value.detach().view(getattr(torch, dtype.signed.numpy.name)).numpy().view(dtype.numpy)

@@ -413,6 +413,14 @@ def test_float64_mode_has_float64_gradients():
         np.testing.assert_allclose(jax.grad(program)(x), tenth / (1 + np.exp(-x * tenth)) + [1, 1, 0], 1e-14)
 
 
+def test_float64_mode_has_gradients_for_a_32_bit_caller(quick_compilation):
+    def moves(x):
+        return (jnp.pad(x[1:], 1)[np.array([1, 1, 2])] ** 2).sum()
+
+    x = np.float32([1, 2, 3, 4])
+    np.testing.assert_array_equal(jax.grad(npujax.trace(moves, x, mode="float64"))(x), [0, 8, 6, 0])
+
+
 def test_a_later_change_to_a_closure_does_not_reach_the_gradient():
     weights, slope = np.float32([1, 2, 3]), [5.0]
     same = jax.custom_jvp(lambda x: x * 1)

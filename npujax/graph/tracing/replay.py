@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from npujax.diagnostics import Error, Location, error
-from npujax.graph.tracing import calls, sizes
+from npujax.graph.tracing import calls, sizes, transposing
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Replay:
     def _action(self, step: Any) -> Action:
         name = step.primitive.name
         if name not in calls.CALLS:
-            return functools.partial(_SPECIAL.get(name.partition("-")[0], _bound), step)
+            return functools.partial(_applied, step)
         body = Replay(calls.called(step), x64=self._x64, is_rule=self._is_rule)
         if name not in _CUSTOM:
             return body
@@ -178,6 +178,16 @@ def _with_vjp(body: Callable[..., Any], rule: Callable[..., Any]) -> Callable[..
 
 
 _CUSTOM = {"custom_jvp_call": (_recorded_jvp, _with_jvp), "custom_vjp_call": (_recorded_vjp, _with_vjp)}
+
+
+def _applied(step: Any, setting: Setting, inputs: Sequence[Any]) -> Sequence[Any]:
+    name = step.primitive.name.partition("-")[0]
+    apply = functools.partial(_SPECIAL.get(name, _bound), step, setting)
+    if name in transposing.PRIMITIVES and all(
+        setting.dtype(x.aval.dtype) == np.float64 for x in step.outvars
+    ):
+        return transposing.transposed_early(apply, inputs)
+    return apply(inputs)
 
 
 def _bound(step: Any, setting: Setting, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -1,0 +1,49 @@
+"""Keeps float64 gradients in float64 for a caller that has 64-bit types off.
+
+Such a caller's `grad` transposes after our 64-bit scope has ended, and JAX then makes float32 zeros.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+# The primitives whose transposed derivatives make zeros.
+PRIMITIVES = (
+    *("slice", "dynamic_slice", "dynamic_update_slice", "pad", "split", "unstack", "gather", "scatter"),
+    *("sort", "cumprod", "reduce_prod"),
+)
+
+
+def transposed_early(function: Callable[[Sequence[Any]], Sequence[Any]], inputs: Sequence[Any]) -> list[Any]:
+    """Call a function whose results are all float64, with a derivative that is transposed at once."""
+
+    @jax.custom_jvp
+    def call(given: list[Any]) -> list[Any]:
+        return list(function(given))
+
+    @call.defjvp
+    def with_slopes(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+        given, results = primals[0], call(*primals)
+        varied = {n: tangent for n, tangent in enumerate(tangents[0]) if tangent.dtype == jnp.float64}
+        _, linear = jax.linearize(
+            lambda floats: list(function([floats.get(n, x) for n, x in enumerate(given)])),
+            {n: given[n] for n in varied},
+        )
+        # `custom_linear_solve` is told its transpose, but only for a square map: here, of both sides joined.
+        both, parted = ravel_pytree((varied, jax.tree.map(jnp.zeros_like, results)))
+
+        def forward(joined: jax.Array) -> Any:
+            return ravel_pytree((jax.tree.map(jnp.zeros_like, varied), linear(parted(joined)[0])))[0]
+
+        def backward(_: Any, joined: jax.Array) -> Any:
+            return jax.linear_transpose(forward, joined)(joined)[0]
+
+        return results, parted(lax.custom_linear_solve(lambda x: x, both, lambda _, x: forward(x), backward))[
+            1
+        ]
+
+    return call(list(inputs))

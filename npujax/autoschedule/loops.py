@@ -6,8 +6,6 @@ import numbers
 from dataclasses import dataclass
 from typing import Literal
 
-import sympy
-
 from npujax.diagnostics import error
 from npujax.graph.dims import Dim
 
@@ -18,7 +16,7 @@ def as_size(given: object, primitive: str) -> Dim:
     """Any integer becomes an int. What is neither that nor an expression of sizes is refused."""
     if isinstance(given, numbers.Integral):
         return int(given)
-    if isinstance(given, sympy.Basic) and given.free_symbols:
+    if getattr(given, "free_symbols", None):
         return given
     raise error(
         "schedule", f"{primitive}: a size must be a positive integer, not {given!r}", help="divide with //"

@@ -33,7 +33,7 @@ def open_program(kernel: str, entry: str | None, flags: Mapping[str, Any]) -> Pr
 
 
 def kernel_object(reference: str, target: str | None) -> Any:
-    with as_on_a_card(Path(reference.rpartition(":")[0]), target=target):
+    with as_on_a_card(Path(reference.rpartition(":")[0]), target=target, torch_on_demand=True):
         return python_object(reference)
 
 

@@ -27,7 +27,7 @@ class _Watcher:
             load = spec.loader.exec_module
 
             def load_and_act(module: ModuleType) -> None:
-                del spec.loader.exec_module
+                vars(spec.loader).pop("exec_module", None)
                 load(module)
                 self._action()
 

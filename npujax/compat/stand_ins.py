@@ -105,8 +105,11 @@ def _modules(target: Target) -> dict[str, ModuleType]:
 
 
 @contextlib.contextmanager
-def stand_ins(**options: Any) -> Iterator[None]:
-    """Launches inside take `options`. Afterwards the process is as it was."""
+def stand_ins(*, torch_on_demand: bool = False, **options: Any) -> Iterator[None]:
+    """Launches inside take `options`. Afterwards the process is as it was.
+
+    torch takes seconds to import. On demand, it gets its device only if this thread imports it in the block.
+    """
     with contextlib.ExitStack() as undo:
         target = undo.enter_context(launching_with(**options)).chip
         modules = _modules(target)
@@ -116,7 +119,10 @@ def stand_ins(**options: Any) -> Iterator[None]:
 
             undo.enter_context(npu_device(modules["torch_npu.npu"]))
 
-        undo.enter_context(once_imported("torch", add_device))  # a file without torch need not wait for it
+        if torch_on_demand:
+            undo.enter_context(once_imported("torch", add_device))
+        elif importlib.util.find_spec("torch"):
+            add_device()
         undo.callback(
             sys.modules.update, {name: sys.modules[name] for name in modules if name in sys.modules}
         )

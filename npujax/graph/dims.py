@@ -1,34 +1,47 @@
-"""Sizes that may be symbolic. Plain integers stay plain, so static shapes never pay for sympy."""
+"""Sizes that may be symbolic. Plain integers stay plain, so static shapes never import sympy."""
+
+from __future__ import annotations
 
 import functools
 import operator
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
-
-import sympy
 
 from npujax.diagnostics import error
 
 Dim: TypeAlias = Any  # an int, or a sympy expression that stands for one
 Shape: TypeAlias = tuple[Dim, ...]
-Sizes: TypeAlias = Mapping[sympy.Symbol, Any]
+Sizes: TypeAlias = Mapping[Dim, Any]  # by symbol
+
+_ONE_CLASS_EACH = threading.Lock()  # expressions of two classes would never compare equal
 
 
-def symbol(name: str) -> sympy.Symbol:
+def symbol(name: str) -> Dim:
+    import sympy
+
     return sympy.Symbol(name, integer=True)
 
 
-def _function(name: str, meaning: Callable[..., Any]) -> Callable[..., Dim]:
+@functools.cache
+def _symbolic(name: str, meaning: Callable[..., Any]) -> type:
     """Make a sympy function that folds on integers. Sympy's own Min, Max and Piecewise take milliseconds."""
+    import sympy
 
     def fold(cls: type, *args: Any) -> Any:
         return sympy.Integer(meaning(*map(int, args))) if all(arg.is_Integer for arg in args) else None
 
     members = {"eval": classmethod(fold), "meaning": staticmethod(meaning), "is_integer": True}
-    symbolic = type(name, (sympy.Function,), members)
+    return type(name, (sympy.Function,), members)
 
+
+def _function(name: str, meaning: Callable[..., Any]) -> Callable[..., Dim]:
     def build(*args: Dim) -> Dim:
-        return meaning(*args) if all(isinstance(arg, int) for arg in args) else plain(symbolic(*args))
+        if all(isinstance(arg, int) for arg in args):
+            return meaning(*args)
+        with _ONE_CLASS_EACH:
+            symbolic = _symbolic(name, meaning)
+        return plain(symbolic(*args))
 
     return build
 
@@ -54,12 +67,12 @@ def select(condition: Dim, a: Dim, b: Dim) -> Dim:
 
 def plain(dim: Dim) -> Dim:
     """Turn a sympy integer, as `n - n` leaves, back into an int."""
-    return int(dim) if isinstance(dim, sympy.Integer) else dim
+    return int(dim) if getattr(dim, "is_Integer", False) else dim
 
 
 def evaluate(dim: Dim, sizes: Sizes) -> Any:
     """Return the value of `dim`, given those of its symbols as ints or as JAX arrays."""
-    if isinstance(dim, int | sympy.Integer):
+    if isinstance(dim, int) or dim.is_Integer:
         return int(dim)
     if dim.is_Symbol:
         return sizes[dim]
@@ -81,6 +94,8 @@ def _is_plain(dim: Dim) -> bool:
 
 def _by_sympy(dim: Dim, sizes: Sizes) -> int:
     """A scheduler may also write `//`, `%`, comparisons and sympy's own functions."""
+    import sympy
+
     value = dim.xreplace({symbol: sympy.Integer(int(sizes[symbol])) for symbol in dim.free_symbols})
     if value not in (sympy.true, sympy.false) and not value.is_Integer:
         raise error(

@@ -16,7 +16,7 @@ from npujax.golden.trials import Outputs, Trial
 _FAR = 8  # ULP: beyond this, a difference is no mere rounding
 _RIGHT = 0.9  # of the changes that a cause predicts, the device must show this share
 _CONVINCING_BITS = 10
-_MOST_POSITIONS = 1 << 22
+_MOST_POSITIONS = 1 << 20  # on which a guess is first tried
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,21 @@ class Cause:
 
 
 def _unequal(a: Array, b: Array) -> Array:
-    """As `differ`, flat, and blind to the sign of zero."""
+    """As `differ`, but blind to the sign of zero."""
     with np.errstate(invalid="ignore"):
-        return (numbers.differ(a, b) & (a != b)).reshape(-1)
+        return numbers.differ(a, b) & (a != b)
+
+
+def is_far(values: Array, base: Array) -> Array:
+    return numbers.ulps_apart(values, base) > (_FAR if numbers.dtype_of(values).is_float else 0)
+
+
+def _is_near(values: Array, base: Array, actual: Array) -> Array:
+    """The ops after the cause may round otherwise on the device."""
+    if not numbers.dtype_of(values).is_float:
+        return values == actual
+    close = numbers.distance(values, actual) < numbers.distance(values, base) / 256
+    return is_far(values, base) & (close | (numbers.ulps_apart(actual, values) <= 1))
 
 
 @dataclass
@@ -44,7 +56,7 @@ class Inquiry:
     actual: Array
     base: Array  # what the kernel gives with no cause applied
     differing: Array  # a flat mask
-    seen: Array  # a flat mask of the elements that the device wrote
+    blank: Array  # a flat mask of the elements that the device never wrote
     causes: list[Cause] = field(default_factory=list)
     tried: list[str] = field(default_factory=list)
 
@@ -58,75 +70,69 @@ class Inquiry:
     ) -> bool:
         """`explained` is a mask. A few elements will do only if they are most of those that are left."""
         left = self.open if of is None else of
-        positions = np.flatnonzero(explained & left)
-        if not positions.size:
+        if not (gained := int(np.count_nonzero(explained & left))):
             return False
-        sample = positions[: _CONVINCING_BITS * 4]
+        sample = numbers.first_positions(explained & left, _CONVINCING_BITS * 4)
         apart = numbers.ulps_apart(self.actual.flat[sample], self.base.flat[sample])
         evidence = float(np.log2(1 + np.clip(2 * apart, 1, 2.0**12)).sum())
         evidence = np.inf if is_certain else evidence
         remaining = int(np.count_nonzero(left))
         if evidence < _CONVINCING_BITS:
-            if positions.size < self.count:
+            if gained < self.count:
                 return False
             text += "; so few elements could also agree by chance"
-        elif 2 * positions.size < remaining and evidence < 4 * _CONVINCING_BITS:
+        elif 2 * gained < remaining and evidence < 4 * _CONVINCING_BITS:
             return False
         self.causes.append(Cause(code, text, int(np.count_nonzero(explained & self.differing)), self.count))
-        self.open &= ~explained
+        self.open[explained] = False
         return True
 
     def try_whole(self, code: str, text: str, values: Array, *, near: bool = False) -> None:
         if (values.dtype, values.shape) != (self.actual.dtype, self.actual.shape):
             return
-        predicted = (self._far(values) if near else _unequal(values, self.base)) & self.seen
-        agrees = self._near(values) if near else ~_unequal(values, self.actual)
-        right = np.count_nonzero(predicted & agrees)
-        if right and right >= _RIGHT * np.count_nonzero(predicted):
-            accepted = self.accept(code, text, agrees & _unequal(values, self.base))
-            if accepted and (near or code in ("rounding", "flush", "saturate")):
-                self.magnifiable &= ~agrees
+        predicted = numbers.piecewise(is_far if near else _unequal, values, self.base)
+        predicted[self.blank] = False
+        shows = _is_near if near else lambda x, base, actual: ~_unequal(x, actual)
+        right = numbers.piecewise(shows, values, self.base, self.actual)
+        right &= predicted
+        is_shown = np.count_nonzero(right) >= _RIGHT * np.count_nonzero(predicted)
+        if (
+            is_shown
+            and self.accept(code, text, right)
+            and (near or code in ("rounding", "flush", "saturate"))
+        ):
+            self.magnifiable[right] = False
+
+    def try_zeros(self) -> None:
+        zeros = numbers.piecewise(lambda a, g: (a == 0) & (g == 0), self.actual, self.base)
+        self.accept("zero-sign", "zeros have the other sign", zeros, is_certain=True)
 
     def try_any(self, code: str, text: str, runs: Iterable[Array]) -> None:
         """Half of the large differences must each come out of some run."""
         large = self.large()
         explained = np.zeros_like(large)
         for values in runs:
-            explained |= self._far(values) & self._near(values) & large
-        if 2 * np.count_nonzero(explained) >= np.count_nonzero(large) and self.accept(
-            code, text, explained, of=large
-        ):
+            explained |= numbers.piecewise(_is_near, values, self.base, self.actual) & large
+        is_most = 2 * np.count_nonzero(explained) >= np.count_nonzero(large)
+        if is_most and self.accept(code, text, explained, of=large):
             self.magnifiable[:] = False
 
     def large(self) -> Array:
-        return self._far(self.actual) & self.magnifiable
-
-    def _far(self, values: Array) -> Array:
-        least = _FAR if numbers.dtype_of(values).is_float else 0
-        return (numbers.ulps_apart(values, self.base) > least).reshape(-1)
-
-    def _near(self, values: Array) -> Array:
-        """The ops after the cause may round otherwise on the device."""
-        if not numbers.dtype_of(values).is_float:
-            return ~_unequal(values, self.actual)
-        with np.errstate(invalid="ignore"):
-            close = numbers.distance(values, self.actual) < numbers.distance(values, self.base) / 256
-        return (close | (numbers.ulps_apart(self.actual, values) <= 1)).reshape(-1)
+        return numbers.piecewise(is_far, self.actual, self.base) & self.magnifiable
 
     def try_guesses(self, wrong: Array, output: Output, inputs: Sequence[Input]) -> None:
         """These causes predict no place, so they must give nearly all of the `wrong` elements."""
-        positions = np.flatnonzero(wrong & self.open)
-        if positions.size < 3:
-            return
-        sample = positions[:: -(-positions.size // _MOST_POSITIONS)]
-        held = self.actual.reshape(-1)
-        for guess in patterns.misplaced(self.actual, self.base, sample, output, inputs):
-            if np.mean(~_unequal(guess.values_at(sample), held[sample])) >= _RIGHT:
-                explained = np.zeros_like(wrong)
-                differing = np.flatnonzero(self.open)
-                explained[differing] = ~_unequal(guess.values_at(differing), held[differing])
+        sample, held = numbers.first_positions(wrong & self.open, _MOST_POSITIONS), self.actual.reshape(-1)
+        for guess in (
+            patterns.misplaced(self.actual, self.base, sample, output, inputs) if sample.size > 2 else ()
+        ):
+            if np.mean(_unequal(guess.values_at(sample), held[sample])) <= 1 - _RIGHT:
+                explained = np.zeros(held.size, bool)
+                for start, (part,) in numbers.chunks(self.open):
+                    positions = start + np.flatnonzero(part)
+                    explained[positions] = ~_unequal(guess.values_at(positions), held[positions])
                 if self.accept(guess.code, guess.text, explained):
-                    self.magnifiable &= ~explained
+                    self.magnifiable[explained] = False
                     return
 
 

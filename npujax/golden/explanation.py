@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from npujax.diagnostics import Error
 from npujax.golden import numbers, patterns
 from npujax.golden.case import Case, Output
-from npujax.golden.causes import Cause, Inquiry, run_causes, run_magnifiers
+from npujax.golden.causes import Cause, Inquiry, is_far, run_causes, run_magnifiers
 from npujax.golden.numbers import Array
 from npujax.golden.places import Place, find_places, index_of, maker_of
 from npujax.golden.subject import Subject
@@ -33,7 +34,16 @@ class Judged:
     verdict: Verdict
     notes: tuple[str, ...] = ()
 
-    @property
+    @cached_property
+    def masks(self) -> Masks:
+        """Where a case fails by a mean alone, every element that differs counts as wrong."""
+        differing, verdict = numbers.piecewise(numbers.differ, self.actual, self.golden), self.verdict
+        missed = verdict.outside if verdict.passed or verdict.errors.outside else differing
+        if missed.any() and (blank := patterns.never_written(self.actual, self.golden) & missed).any():
+            return Masks(differing, blank, missed & ~blank)
+        return Masks(differing, np.broadcast_to(False, missed.shape), missed)
+
+    @cached_property
     def golden(self) -> Array:
         return numbers.narrowed(self.output.array, numbers.dtype_of(self.actual))
 
@@ -75,23 +85,15 @@ class Masks:
     wrong: Array
 
 
-def masks_of(judged: Judged) -> Masks:
-    """Where a case fails by a mean alone, every element that differs counts as wrong."""
-    differing, dtype = np.zeros(judged.actual.size, bool), numbers.dtype_of(judged.actual)
-    for start, (a, g) in numbers.chunks(judged.actual, judged.output.array):
-        differing[start : start + a.size] = numbers.differ(a, numbers.narrowed(g, dtype))
-    verdict = judged.verdict
-    missed = verdict.outside if verdict.passed or verdict.errors.outside else differing
-    blank = patterns.never_written(judged.actual, judged.output.array) & missed if missed.any() else missed
-    return Masks(differing, blank, missed & ~blank)
-
-
 def located(judged: Judged) -> Explanation:
     """All that needs no run."""
-    masks, output, itemsize = masks_of(judged), judged.output, judged.actual.itemsize
-    places, filled = find_places(masks.wrong, output, itemsize)
-    blank_places, blank_filled = find_places(masks.never_written, output, itemsize)
-    hidden = [*filled, *blank_filled] if judged.verdict.passed else []
+    masks, output, itemsize = judged.masks, judged.output, judged.actual.itemsize
+    places, blank_places = (find_places(x, output, itemsize)[0] for x in (masks.wrong, masks.never_written))
+    hidden: list[Place] = []
+    if judged.verdict.passed and judged.verdict.errors.outside:
+        # Small values stay within an absolute tolerance even where they are lost, so these count too.
+        spoiled = numbers.piecewise(is_far, judged.actual, judged.golden) | judged.verdict.outside
+        hidden = find_places(spoiled, output, itemsize)[1]
     counts = (int(np.count_nonzero(mask)) for mask in (masks.differing, masks.wrong, masks.never_written))
     differing, wrong, blank = counts
     return Explanation(differing, wrong, blank, places, blank_places, hidden, *_spread(judged, masks))
@@ -134,14 +136,11 @@ def with_causes(
     wrong: dict[int, Array] = {}
     for key, (each, explanation) in enumerate(zip(judged, found, strict=True)):
         if explanation.differing > explanation.never_written:
-            masks = masks_of(each)
-            seen, wrong[key] = ~masks.never_written, masks.wrong
-            inquiries[key] = inquiry = Inquiry(each.actual, each.golden, masks.differing & seen, seen)
+            blank, differing, wrong[key] = each.masks.never_written, each.masks.differing, each.masks.wrong
+            written = differing & ~blank if explanation.never_written else differing
+            inquiries[key] = inquiry = Inquiry(each.actual, each.golden, written, blank)
             if numbers.dtype_of(each.actual).is_float:
-                zeros = (each.actual == 0) & (each.golden == 0)
-                inquiry.accept(
-                    "zero-sign", "zeros have the other sign", np.reshape(zeros, -1), is_certain=True
-                )
+                inquiry.try_zeros()
     runnable = {
         number: inquiry for key, inquiry in inquiries.items() if (number := judged[key].number) is not None
     }

@@ -160,10 +160,10 @@ def index_recipes(facts: Facts) -> dict[int, Recipe]:
                 for index, size in zip(statement.index, statement.view.shape, strict=False):
                     bound(index, size)
             if isinstance(statement, ir.TileApply) and (statement.rule, *statement.settings) in _BY_INDEX:
-                source, places = ir.views_read(statement)
+                table, places = ir.views_read(statement)
                 bound(
                     places.allocation,
-                    math.prod((source if statement.rule == "gather" else statement.out.view).shape),
+                    math.prod((table if statement.rule == "gather" else statement.out.view).shape),
                 )
             if isinstance(statement, ir.For) and statement.result in bounds:
                 for limit in (statement.start, statement.stop):

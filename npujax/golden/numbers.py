@@ -1,6 +1,6 @@
 """NumPy arithmetic on the last bits of every element type."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ml_dtypes
@@ -38,6 +38,28 @@ def chunks(*arrays: Array, size: int = CHUNK) -> Iterator[tuple[int, list[Array]
     flat = [np.asarray(array).reshape(-1) for array in arrays]
     for start in range(0, flat[0].size, size):
         yield start, [array[start : start + size] for array in flat]
+
+
+def piecewise(function: Callable[..., Array], *arrays: Array, dtype: Any = bool) -> Array:
+    """An elementwise function's flat result, with no temporary of full size."""
+    result = np.empty(arrays[0].size, dtype)
+    with np.errstate(invalid="ignore"):
+        for start, parts in chunks(*arrays):
+            result[start : start + CHUNK] = function(*parts)
+    return result
+
+
+def anywhere(test: Callable[[Array], Array], x: Array) -> bool:
+    return any(test(part).any() for _, (part,) in chunks(x))
+
+
+def first_positions(mask: Array, count: int) -> Array:
+    found: list[Array] = [np.zeros(0, np.intp)]
+    for start, (part,) in chunks(mask, size=max(count, CHUNK)):
+        found.append(start + np.flatnonzero(part))
+        if sum(map(len, found)) >= count:
+            break
+    return np.concatenate(found)[:count]
 
 
 def bits(x: Array) -> Array:

@@ -14,7 +14,7 @@ from npujax.golden.case import Input, Output
 from npujax.golden.numbers import Array
 from npujax.ops.prefill import unwritten
 
-_SAMPLES, _MOST_MATCHES = 8, 1 << 16
+_SAMPLES, _MOST_MATCHES, _REACH = 8, 1 << 16, 1 << 23
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,9 @@ def _offsets(flat: Array, held: Array, positions: Array, output: Output) -> Iter
     """The distances at which a few of the wrong values turn up in the golden."""
     votes: Counter[int] = Counter()
     for sample in np.unique(np.linspace(0, held.size - 1, _SAMPLES).astype(int)):
-        offsets = np.flatnonzero(numbers.bits(flat) == numbers.bits(held)[sample]) - positions[sample]
+        start = max(int(positions[sample]) - _REACH, 0)
+        nearby = numbers.bits(flat)[start : positions[sample] + _REACH]
+        offsets = np.flatnonzero(nearby == numbers.bits(held)[sample]) + start - positions[sample]
         votes.update(offsets[np.argsort(np.abs(offsets))[:_MOST_MATCHES]].tolist())
     for offset in sorted(votes, key=lambda offset: (-votes[offset], abs(offset)))[:2]:
         words = f"{abs(offset):,} elements {'earlier' if offset < 0 else 'later'}"
@@ -89,16 +91,16 @@ def rewritten_values(golden: Array, reference: Array | None) -> Iterator[tuple[s
     dtype = numbers.dtype_of(golden)
     if not dtype.is_float:
         return
-    wide = numbers.wide(golden)
-    if numbers.is_subnormal(golden).any():
-        yield "flush", "subnormal results are flushed to zero", numbers.flushed(golden)
-    if np.isinf(wide).any():
-        limit = numbers.largest(dtype)
-        yield (
-            "saturate",
-            "infinities are saturated to the largest number",
-            wide.clip(-limit, limit).astype(dtype.numpy),
-        )
+    limit = numbers.largest(dtype)
+
+    def changed(change: Callable[[Array], Array], x: Array) -> Array:
+        return numbers.piecewise(change, x, dtype=dtype.numpy).reshape(x.shape)
+
+    if numbers.anywhere(numbers.is_subnormal, golden):
+        yield "flush", "subnormal results are flushed to zero", changed(numbers.flushed, golden)
+    if numbers.anywhere(np.isinf, golden):
+        text = "infinities are saturated to the largest number"
+        yield "saturate", text, changed(lambda x: numbers.wide(x).clip(-limit, limit), golden)
     if reference is not None:
         text = "the device works in higher precision: it gives the float64 reference, rounded once"
-        yield "precision", text, numbers.narrowed(reference, dtype)
+        yield "precision", text, changed(lambda x: numbers.narrowed(x, dtype), reference)

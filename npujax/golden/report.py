@@ -81,7 +81,7 @@ def _output(judged: Judged, found: Explanation) -> Iterator[Element]:
     if found.worst:
         yield tag("h3", "Worst elements")
         cells = (
-            (str(x.index), summary.number(x.actual), summary.number(x.golden), f"{x.ulps:.3g}", x.maker)
+            (str(x.index), summary.number(x.actual), summary.number(x.golden), summary.ulps(x.ulps), x.maker)
             for x in found.worst
         )
         header = _row("th", ("index", "device", "expected", "ULP", "written by"))

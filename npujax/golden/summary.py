@@ -109,8 +109,12 @@ def _place(place: Place, count: int) -> str:
 def _element(element: Element) -> str:
     maker = f"; {element.maker}" if element.maker else ""
     values = f"{number(element.actual)}, not {number(element.golden)}"
-    return f"{element.index} is {values} ({element.ulps:.3g} ULP{maker})"
+    return f"{element.index} is {values} ({ulps(element.ulps)} ULP{maker})"
 
 
 def number(value: float | int) -> str:
     return str(value) if isinstance(value, int) else f"{value:.9g}"
+
+
+def ulps(count: float) -> str:
+    return f"{count:,.0f}" if 100 <= count < 1e9 else f"{count:.3g}"

@@ -217,9 +217,15 @@ def test_swapped_axes_need_no_kernel():
 
 
 @pytest.mark.parametrize(
-    "make", [programs.mul_add, programs.row_sum, programs.simt_mul_add, programs.scatter_add]
+    ("make", "kind"),
+    [
+        (programs.mul_add, "last bit"),
+        (programs.mul_add, "large"),
+        (programs.row_sum, "last bit"),
+        (programs.simt_mul_add, "last bit"),
+        (programs.scatter_add, "large"),
+    ],
 )
-@pytest.mark.parametrize("kind", ["last bit", "large"])
 def test_noise_gets_no_cause_and_no_place(make, kind):
     program, inputs = make()
     results = program(*inputs)

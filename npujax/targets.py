@@ -60,7 +60,7 @@ def find_target(name: str) -> Target:
     """Look a target up in any letter case, with or without the `Ascend` prefix."""
     if _folded(name) not in _BY_NAME:
         names = [target.name for target in TARGETS]
-        hint = did_you_mean(name, names) or f"the targets are {', '.join(names)}"
+        hint = did_you_mean(f"Ascend{_folded(name).upper()}", names) or f"the targets are {', '.join(names)}"
         raise error("usage", f"unknown target {name!r}", help=hint)
     return _BY_NAME[_folded(name)]
 

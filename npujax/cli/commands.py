@@ -9,7 +9,8 @@ import typer
 from npujax.cli.compare import compare
 from npujax.cli.flags import AsJson, Data, Seed, Strict, with_option_flags
 from npujax.cli.golden import golden
-from npujax.cli.reporting import exit_status, print_findings, print_json
+from npujax.cli.process import ending_clearly, prepare
+from npujax.cli.reporting import exit_status, print_findings, print_json, working
 from npujax.cli.selection import MaxSteps, Selection, made_aloud, with_selection
 from npujax.cli.sweep import sweep
 from npujax.diagnostics import Error
@@ -19,7 +20,26 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode="rich" if sys.stdout.isatty() and sys.stderr.isatty() else None,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"npujax {version('npujax')} (jax {version('jax')})")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Carries the flags that come before a command."""
+
 
 app.command()(golden)
 app.command()(compare)
@@ -72,7 +92,8 @@ def check(
         program, arguments = selection.open(options)
         found = program.plan(*arguments.described()).diagnostics
         if not exit_status(found):
-            found = api.check(program, *made_aloud(subject_of(program), arguments, seed, data)[0])
+            with working("checking"):
+                found = api.check(program, *made_aloud(subject_of(program), arguments, seed, data)[0])
     except Error as refusal:
         found = refusal.diagnostics
     if as_json:
@@ -112,8 +133,6 @@ app.command()(sweep)
 
 
 def main() -> None:
-    try:
+    with ending_clearly():
+        prepare()
         app(prog_name="npujax")
-    except Error as refusal:
-        print_findings(refusal.diagnostics)
-        sys.exit(exit_status(refusal.diagnostics))

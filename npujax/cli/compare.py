@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from npujax.cli.flags import AsJson, StandardName, Thresholds, sizes, threshold_values
-from npujax.cli.reporting import FAULT, FINE, print_json
+from npujax.cli.reporting import FAULT, FINE, print_json, working
 from npujax.diagnostics import error
 
 if TYPE_CHECKING:
@@ -72,7 +72,8 @@ def compare(
     numbers = [listing[1]] if listing else range(len(case.outputs))
     actuals, seconds = (_files(texts or (), case, numbers) for texts in (actual, second))
     subject = _subject(kernel, case) if kernel else None
-    comparison = compare_case(case, actuals, chosen, subject, against, seconds, explain=explain)
+    with working("comparing"):
+        comparison = compare_case(case, actuals, chosen, subject, against, seconds, explain=explain)
     facts = comparison.to_dict()
     if as_json:
         print_json(facts)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from npujax.cli.flags import Data, Seed, Strict, assignments, with_option_flags
-from npujax.cli.reporting import exit_status, print_findings
+from npujax.cli.reporting import exit_status, print_findings, working
 from npujax.cli.selection import Selection, made_aloud, with_selection
 from npujax.diagnostics import Diagnostic
 
@@ -62,12 +62,15 @@ def golden(
     check_free(out, form, replace=force)
     admit(program.plan(*arguments.described()).diagnostics)
     arrays, recipes = made_aloud(subject, arguments, seed, data)
-    admit(subject.findings(arrays))
+    with working("checking"):
+        admit(subject.findings(arrays))
     names = [name.strip() for text in values or () for name in text.split(",")]
-    made = full_case(
-        subject, arrays, recipes, seed=seed, values=names, float64=float64, report=lambda x: admit([x])
-    )
-    write_case(out, made, form, replace=force)
+    with working("running"):
+        made = full_case(
+            subject, arrays, recipes, seed=seed, values=names, float64=float64, report=lambda x: admit([x])
+        )
+    with working("writing"):
+        write_case(out, made, form, replace=force)
     files, outputs = form.files(made), ", ".join(each.name for each in made.outputs)
     print(printable(f"wrote {len(arrays)} input and {len(made.outputs)} golden files ({outputs}) to {out}"))
     for number, each in enumerate(made.outputs):

@@ -1,13 +1,14 @@
 """Prints findings, and turns them into the exit status."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from npujax.diagnostics import WRONG_CALL, Diagnostic
 
-FINE, FAULT, WRONG = 0, 1, 2
+FINE, FAULT, WRONG, INTERRUPTED = 0, 1, 2, 130
 
 
 def exit_status(found: Sequence[Diagnostic], *, strict: bool = False) -> int:
@@ -18,6 +19,22 @@ def exit_status(found: Sequence[Diagnostic], *, strict: bool = False) -> int:
 def print_findings(found: Sequence[Diagnostic]) -> None:
     for finding in found:
         print(finding, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def working(what: str) -> Iterator[None]:
+    """On a terminal, show what is under way and for how long."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), what, TimeElapsedColumn()
+    console = Console(file=sys.stderr, soft_wrap=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as progress:
+        progress.add_task(what, total=None)
+        yield
 
 
 def print_json(facts: Any) -> None:

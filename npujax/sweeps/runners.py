@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import multiprocessing
 import multiprocessing.connection
@@ -16,18 +15,18 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
-from pathlib import Path
 from typing import Any, Protocol
 
 from npujax.diagnostics import error
 from npujax.runtime.buckets import Bucket
+from npujax.runtime.cache import keep_compilations
 from npujax.sweeps.engine import Engine, Task
 from npujax.sweeps.records import Record, refused
 
 Opener = Callable[[], Engine]  # it is pickled, and makes a worker's own engine
 Pending = futures.Future[list[Record]]
 
-_CACHE_VARIABLE = "JAX_COMPILATION_CACHE_DIR"
+_MOST_DEATHS = 32  # with no task done in between, beyond one for each worker
 _MOST_THREADS = 8  # more would only wait for Python's lock
 
 
@@ -47,6 +46,7 @@ def run_tasks(runner: Runner, tasks: Iterable[Task], engine: Engine) -> Iterator
         queues.setdefault(task.bucket, deque()).append((task, 0))
     running: dict[Pending, tuple[int, Task, int]] = {}
     free, last, unstarted = list(reversed(range(runner.slots))), dict[int, Bucket](), deque(queues)
+    deaths_in_a_row = 0
     while queues or running:
         while free and queues:
             # A slot stays with the bucket that it has compiled, and then takes one that no other has.
@@ -60,8 +60,12 @@ def run_tasks(runner: Runner, tasks: Iterable[Task], engine: Engine) -> Iterator
         for done in futures.wait(running, return_when=futures.FIRST_COMPLETED).done:
             slot, task, deaths = running.pop(done)
             free.append(slot)
-            if not isinstance(done.exception(), runner.deaths):
+            deaths_in_a_row = (deaths_in_a_row + 1) * isinstance(done.exception(), runner.deaths)
+            if not deaths_in_a_row:
                 yield done.result()
+            elif deaths_in_a_row > _MOST_DEATHS + runner.slots:
+                hint = "they may lack memory: try fewer --workers. The sweep can be resumed"
+                raise error("limit", f"{deaths_in_a_row} workers died, one after another", help=hint)
             elif len(task.cases) == 1 and deaths:
                 found = error("internal", "its worker died twice; it may have run out of memory").diagnostics
                 yield [refused(task.cases[0], engine.subject.parameters, found)]
@@ -191,19 +195,7 @@ _engines: dict[str, Engine] = {}  # of a worker: that of the sweep which it last
 
 def _work(sweep: str, opener: Opener, slot: int, task: Task) -> list[Record]:
     if sweep not in _engines:
-        _keep_compilations()
+        keep_compilations()
         _engines.clear()
         _engines[sweep] = opener()
     return _on_device(_engines[sweep], slot, task)
-
-
-def _keep_compilations() -> None:
-    """Turn on JAX's persistent cache, in the user's folder of caches unless JAX is told of another."""
-    import jax
-
-    with contextlib.suppress(OSError, RuntimeError):  # with no home, there is merely no cache
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder = Path(os.environ.get(_CACHE_VARIABLE) or caches / "npujax" / "jax")
-        folder.mkdir(parents=True, exist_ok=True)
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -2,8 +2,8 @@
 
     python -m bench.sweeps [--shapes 1000] [--no-memory]
 
-Each figure is a whole process, start-up included. The sweep also plans, checks and judges each case against
-float64; plain JAX and NumPy only compute it.
+Each way runs in a new process, and is timed from when its libraries are loaded. The sweep also plans, checks
+and judges each case against float64; plain JAX and NumPy only compute it. The command is timed whole.
 """
 
 import argparse
@@ -13,76 +13,88 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 KERNEL = Path(__file__).parents[1] / "examples" / "rms_norm.mlir"
 
-_PLAIN = """
-import sys, numpy as np
-xp, wrap = np, lambda f: f
-if sys.argv[1] == "jax":
-    import jax
-    xp, wrap = jax.numpy, jax.jit
-norm = wrap(lambda x, gamma: x / xp.sqrt(xp.mean(x * x, 1, keepdims=True) + np.float32(1e-6)) * gamma)
-rng = np.random.default_rng(0)
-for shape in {shapes}:
-    np.asarray(norm(rng.random(shape, np.float32), rng.random(shape[1], np.float32)))
-"""
-
-# The sweep's workers are its children, so their time and memory count in its own.
-_SWEEP = [sys.executable, "-m", "npujax", "sweep", str(KERNEL)]
-
 
 class Cost(NamedTuple):
     seconds: float
     cpu_seconds: float
-    megabytes: float  # the peak of the largest process
-
-
-def cost_of(command: list[str], cache: Path | None = None) -> Cost:
-    environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
-    environment |= {"JAX_COMPILATION_CACHE_DIR": str(cache)} if cache else {}
-    start = time.perf_counter()
-    process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"this failed: {' '.join(command)[:200]}")
-    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
 def small_shapes(count: int) -> list[tuple[int, int]]:
     return random.Random(0).sample([(rows, n) for rows in range(1, 65) for n in range(1, 513)], count)
 
 
-def sweep_cost(folder: Path, count: int, name: str) -> Cost:
+def measure(way: str, count: int) -> None:
+    import jax
+    import numpy as np
+
+    from npujax import load, sweep
+
+    def norm(xp, x, gamma):
+        return x / xp.sqrt(xp.mean(x * x, 1, keepdims=True) + np.float32(1e-6)) * gamma
+
+    shapes, rng = small_shapes(count), np.random.default_rng(0)
+    plain = jax.jit(partial(norm, jax.numpy)) if way == "jax" else partial(norm, np)
+    jax.devices()
+    wall, cpu = time.perf_counter(), time.process_time()
+    if way == "sweep":
+        assert sweep(load(KERNEL), shapes).counts["pass"] == count
+    else:
+        for shape in shapes:
+            np.asarray(plain(rng.random(shape, np.float32), rng.random(shape[1], np.float32)))
+    print(time.perf_counter() - wall, time.process_time() - cpu)
+
+
+def environment(cache: Path | None) -> dict[str, str]:
+    own = {"JAX_COMPILATION_CACHE_DIR": str(cache), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    return {name: value for name, value in os.environ.items() if name not in own} | (own if cache else {})
+
+
+def cost_of(way: str, count: int, cache: Path | None = None) -> Cost:
+    command = [sys.executable, __file__, "--shapes", str(count), "--way", way]
+    return Cost(*map(float, subprocess.check_output(command, env=environment(cache)).split()))
+
+
+def command_cost(folder: Path, count: int, name: str) -> tuple[Cost, float]:
+    """With the peak megabytes of the largest process. Workers are children, so they count."""
     lines = (f'"[{rows}, {n}], [{n}]",fp32' for rows, n in small_shapes(count))
     (table := folder / "cases.csv").write_text("\n".join(["input_shape,input_dtype", *lines]))
-    return cost_of([*_SWEEP, str(table), "--out", str(folder / name)], folder / "cache")
+    command = [sys.executable, "-m", "npujax", "sweep", KERNEL, table, "--out", folder / name]
+    start = time.perf_counter()
+    process = subprocess.Popen(command, env=environment(folder / f"{name}-cache"), stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit("the sweep failed")
+    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime), usage.ru_maxrss / 1024
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", type=int, default=1000)
     parser.add_argument("--no-memory", action="store_true")
+    parser.add_argument("--way", choices=["sweep", "jax", "numpy"], help="time just this, in this process")
     given = parser.parse_args()
-    plain = [sys.executable, "-c", _PLAIN.format(shapes=small_shapes(given.shapes))]
+    if given.way:
+        return measure(given.way, given.shapes)
     with tempfile.TemporaryDirectory() as name:
+        folder, count = Path(name), given.shapes
         costs = {
-            f"sweep, {cache} cache": sweep_cost(Path(name), given.shapes, cache) for cache in ("cold", "warm")
+            f"sweep, {state} cache": cost_of("sweep", count, folder / "cache") for state in ("cold", "warm")
         }
-        costs |= {"NumPy": cost_of([*plain, "numpy"]), "jax.jit for each shape": cost_of([*plain, "jax"])}
-        base = costs["jax.jit for each shape"]
-        for title, cost in costs.items():
-            wall, cpu = base.seconds / cost.seconds, base.cpu_seconds / cost.cpu_seconds
-            print(
-                f"{title:<24}{cost.seconds:7.1f} s ({wall:.1f}x) {cost.cpu_seconds:7.1f} CPU s ({cpu:.1f}x)",
-                flush=True,
-            )
+        costs["the command, cold"], megabytes = command_cost(folder, count, "small")
+        costs |= {"NumPy": cost_of("numpy", count), "jax.jit for each shape": (base := cost_of("jax", count))}
+        for title, (wall, cpu) in costs.items():
+            ratios = f"{base.seconds / wall:.1f}x, and {base.cpu_seconds / cpu:.1f}x in CPU time"
+            print(f"{title:<24}{wall:7.2f} s {cpu:7.2f} CPU s  {ratios}", flush=True)
         if not given.no_memory:
-            small, large = costs["sweep, warm cache"], sweep_cost(Path(name), 10 * given.shapes, "large")
+            more = command_cost(folder, 10 * count, "large")[1]
             print(
-                f"peak memory: {small.megabytes:.0f} MB, and {large.megabytes:.0f} MB for ten times the cases"
+                f"peak memory of the command: {megabytes:.0f} MB, and {more:.0f} MB for ten times the cases"
             )
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import shlex
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -38,7 +39,7 @@ def sweep(
     ] = None,
     cases: Annotated[int | None, _CASES("Generate so many cases.", min=1)] = None,
     seed: Annotated[int, _CASES("The seed of the shapes and the inputs.", min=0)] = 0,
-    max_elements: Annotated[int | None, _CASES("Of a generated tensor; 1,048,576 by default.", min=1)] = None,
+    max_elements: Annotated[int | None, _CASES("Of a generated tensor; 2,097,152 by default.", min=1)] = None,
     shape: Annotated[_Repeated, _CASES("Fix or tie sizes: x=Nx4096. Names in capitals vary.")] = None,
     scalar: Annotated[_Repeated, _CASES("A scalar's value: eps=1e-6, or count=N*D.")] = None,
     data: Annotated[
@@ -132,7 +133,8 @@ def sweep(
 
     request = Request(runner, command, out, only or (), failed, force, shrink, True, source.python_texts())
     report = run_sweep(engine, selected, request)
-    print(report)
+    encoding = sys.stdout.encoding or "utf-8"  # a table's names may be beyond it
+    print(str(report).encode(encoding, "backslashreplace").decode(encoding))
     raise typer.Exit(FINE if report.passed else FAULT if report.failures else WRONG)
 
 

@@ -124,7 +124,8 @@ class Binder:
         keys |= {unnamed[0]: "scalar"} if len(unnamed) == 1 else {}  # PyPTO's column for an op's one scalar
         scalars = {}
         for number, key in keys.items():
-            if attribute := row.attributes.get(key):
+            attribute = row.attributes.get(key)
+            if attribute and (attribute.value != "" or self._space.patterns[number] is None):
                 self.applied.add(key)
                 value = cells.number(attribute.value, attribute.place)
                 is_whole = isinstance(value, float) and value.is_integer()
@@ -206,11 +207,8 @@ class Binder:
 
 
 def unused_attributes(rows: Iterable[Row], binder: Binder) -> list[str]:
-    return [
-        key
-        for key in dict.fromkeys(key for row in rows for key in row.attributes)
-        if key not in binder.applied
-    ]
+    filled = dict.fromkeys(key for row in rows for key, each in row.attributes.items() if each.value != "")
+    return [key for key in filled if key not in binder.applied]
 
 
 def is_alike(stated: DType | str | None, dtype: DType) -> bool:

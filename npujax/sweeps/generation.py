@@ -16,7 +16,7 @@ from npujax.sweeps.edges import find_edges
 from npujax.sweeps.space import Point, Space
 from npujax.sweeps.subjects import GraphSubject
 
-MAX_ELEMENTS = 1 << 20
+MAX_ELEMENTS = 1 << 21  # enough to give each core of a 910B more than one tile
 
 _ORDINARY = [
     STANDARD_RECIPES[name] for name in ("uniform", "normal", "small", "outliers", "uniform", "normal")
@@ -24,7 +24,8 @@ _ORDINARY = [
 _SPRINKLED = Recipe(including=(math.nan, math.inf, -math.inf))
 _FILLED = [STANDARD_RECIPES[name] for name in ("nan", "inf", "-inf")]
 _KINDS = len(_ORDINARY) + 2
-_USUAL_SHARE, _ONE_LARGE_IN = 32, 50  # most random shapes stay below this part of the limit
+_USUAL_ELEMENTS, _USUAL_SHARE = 1 << 15, 64  # most random shapes stay below this, or this part of the limit
+_ONE_LARGE_IN = 100
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def _recipe(kind: int, number: int) -> Recipe:
 
 def _random_point(space: Space, rng: random.Random, least: tuple[Point, int], limit: int) -> Point:
     """Share a log-uniform total among the sizes. Only `random()` is promised to stay the same in Python."""
-    usual = min(max(limit // _USUAL_SHARE, 16 * least[1]), limit)
+    usual = min(max(_USUAL_ELEMENTS, limit // _USUAL_SHARE, 16 * least[1]), limit)
     bits = math.log2(max((limit if rng.random() * _ONE_LARGE_IN < 1 else usual) / max(least[1], 1), 1))
     for _ in range(20 if space.free else 0):
         shares, total = [0.05 + rng.random() ** 2 for _ in space.free], bits * math.sqrt(rng.random())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import fnmatch
+import functools
 import hashlib
 import itertools
 import sys
@@ -59,6 +60,7 @@ def run_sweep(engine: Engine, selected: Selected, request: Request) -> Report:
     setup = _digest(
         *identity,
         request.sources,
+        selected.choices,
         settings.strict,
         bool(settings.outputs),
         settings.goldens and settings.golden_format,
@@ -70,10 +72,10 @@ def run_sweep(engine: Engine, selected: Selected, request: Request) -> Report:
         store.write_results(store.records(stamps))
         stack.callback(lambda: store.write_results(store.records(stamps)))
         settled, homes = placed(engine, due)
-        runner = stack.enter_context(contextlib.closing(request.runner())) if homes else None
+        runner = functools.cache(lambda: stack.enter_context(contextlib.closing(request.runner())))
         by_name = {case.name: case for case in due}
         with _progress(request.progress, len(asked), len(asked) - len(due)) as advance:
-            ran = run_tasks(runner, _tasks(due, homes), engine) if runner else ()
+            ran = run_tasks(runner(), _tasks(due, homes), engine) if homes else ()
             for records in itertools.chain([settled], ran):
                 records = [
                     dataclasses.replace(r, command=request.command(by_name[r.case], False)) for r in records
@@ -81,15 +83,10 @@ def run_sweep(engine: Engine, selected: Selected, request: Request) -> Report:
                 store.add(records, stamps, setup)
                 store.append_results(records)
                 advance(records)
-        if (
-            runner
-            and request.shrink
-            and selected.is_generated
-            and selected.space.free
-            and not settings.outputs
-        ):
-            failures = (record for record in store.records(homes) if record.status == "fail")
-            store.add(list(_shrunk(engine, runner, selected, failures, homes, request)), stamps, setup)
+        if request.shrink and selected.is_generated and selected.space.free and not settings.outputs:
+            failures = [each for each in store.records(case.name for case in asked) if each.status == "fail"]
+            for record in _shrunk(engine, runner, selected, failures, request):
+                store.add([record], stamps, setup)
         results = tuple(store.records(case.name for case in asked))
         notes += filter(None, (findings_text([found]) for found in engine.subject.warnings()))
         missed = {} if request.only else selected.missed_edges
@@ -155,7 +152,7 @@ def _due(
     is_partial = request.failed or bool(request.only)
     is_another = all(old != setup for _, old, _ in earlier.values()) and not is_partial
     if earlier and (is_another or not earlier.keys() <= stamps.keys()):
-        what = "another kernel, reference or options" if is_another else "other cases"
+        what = "another kernel, reference, seed or options" if is_another else "other cases"
         hint = "choose a new folder; --force starts afresh, and --failed reruns only the failures"
         raise error("file", f"the folder holds a sweep of {what}", file=str(request.out), help=hint)
     if request.failed:
@@ -223,10 +220,9 @@ def _needs_care(case: Case) -> bool:
 
 def _shrunk(
     engine: Engine,
-    runner: Runner,
+    runner: Callable[[], Runner],
     selected: Selected,
-    failures: Iterator[Record],
-    homes: Mapping[str, Bucket],
+    failures: Sequence[Record],
     request: Request,
 ) -> Iterator[Record]:
     """Shrink the smallest case of each of the commonest causes."""
@@ -236,14 +232,16 @@ def _shrunk(
         groups.setdefault(record.cause, []).append(record)
 
     def run(task: Task) -> Record:
-        return next(run_tasks(runner, [task], engine))[0]
+        return next(run_tasks(runner(), [task], engine))[0]
 
     def elements(record: Record) -> int:
         return space.elements(space.point(cases[record.case].sizes))
 
     for cause in sorted(groups, key=lambda cause: (-len(groups[cause]), cause))[:_CAUSES_SHRUNK]:
+        if any(record.shrunk for record in groups[cause]):  # by an earlier run
+            continue
         record = min(groups[cause], key=lambda record: (elements(record), record.case))
-        small = shrunk(space, cases[record.case], cause, homes[record.case], run)
+        small = shrunk(space, cases[record.case], cause, run)
         shapes = described(small, space.parameters)["shapes"]
         yield dataclasses.replace(record, shrunk=f"{shapes}: {request.command(small, True)}")
 

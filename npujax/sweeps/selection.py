@@ -23,6 +23,7 @@ from npujax.sweeps.tables import read_table
 class Selected:
     space: Space
     cases: list[Case]
+    choices: str  # the seed and whatever else shaped the cases, but not their number
     is_generated: bool = False
     missed_edges: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
@@ -41,16 +42,17 @@ def select(
     """`cases` is a count to generate, the path of a table, or a list."""
     space, seed = Space(subject, shapes or {}, scalars or {}), whole_number("seed", seed, 0)
     recipes = _recipes(space, {"": data} if isinstance(data, str) else data or {})
+    choices = repr((seed, space.patterns, recipes, max_elements))
     if isinstance(cases, numbers.Integral):
         limit = whole_number("max_elements", MAX_ELEMENTS if max_elements is None else max_elements, 1)
         made = generate(space, whole_number("cases", cases, 1), seed, recipes, limit)
-        return Selected(space, made.cases, True, made.missed, _guesses(space))
+        return Selected(space, made.cases, choices, True, made.missed, _guesses(space))
     binder = Binder(space, recipes, seed)
     if isinstance(cases, str | os.PathLike):
         rows = read_table(Path(cases))
         bound, unused = list(map(binder.from_row, rows)), unused_attributes(rows, binder)
         return Selected(
-            space, bound, notes=(f"not taken from the table: {', '.join(unused)}",) * bool(unused)
+            space, bound, choices, notes=(f"not taken from the table: {', '.join(unused)}",) * bool(unused)
         )
     if not isinstance(cases, Iterable) or isinstance(cases, Mapping):
         raise error(
@@ -62,7 +64,7 @@ def select(
     for name, count in Counter(case.name.casefold() for case in bound).items():
         if count > 1:
             raise error("usage", f"{count} cases are called {name!r}")
-    return Selected(space, bound)
+    return Selected(space, bound, choices)
 
 
 def whole_number(name: str, value: object, least: int) -> int:

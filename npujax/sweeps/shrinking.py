@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 
 from npujax.diagnostics import Error
-from npujax.runtime.buckets import Bucket
 from npujax.sweeps.cases import Case
 from npujax.sweeps.engine import Task
 from npujax.sweeps.records import Record
@@ -13,17 +12,17 @@ from npujax.sweeps.space import Point, Space
 _MOST_TRIALS, _MOST_COMPILED_TRIALS = 200, 24
 
 
-def shrunk(space: Space, case: Case, cause: str, home: Bucket, run: Callable[[Task], Record]) -> Case:
+def shrunk(space: Space, case: Case, cause: str, run: Callable[[Task], Record]) -> Case:
     """Try 1 for each size, and then bisect. The result fails, though a smaller failure may lie elsewhere."""
     best, tried = space.point(case.sizes), set[Point]()
+    home = space.subject.place(case.sizes)  # its rooms serve every smaller shape
     most = _MOST_TRIALS if home.rooms else _MOST_COMPILED_TRIALS
-    buckets = {home.keys: home}
 
     def at(point: Point) -> Case:
         return dataclasses.replace(case, sizes=space.sizes(point), edges=())
 
     def improves(axis: int, size: int) -> bool:
-        nonlocal best
+        nonlocal best, home
         fitted = space.fitted((*best[:axis], size, *best[axis + 1 :]))
         if not fitted or fitted[0] in tried or len(tried) >= most or sum(fitted[0]) >= sum(best):
             return False
@@ -32,12 +31,11 @@ def shrunk(space: Space, case: Case, cause: str, home: Bucket, run: Callable[[Ta
             own = space.subject.place(space.sizes(point))
         except Error:
             return False
-        if own.rooms and home.rooms and own.keys != home.keys:
-            return False  # the cause names the key
-        bucket = buckets[own.keys] = (
-            space.subject.widened(buckets[own.keys], own) if own.rooms and home.rooms else own
-        )
-        if run(Task(bucket, (at(point),), is_trial=True)).cause != cause:
+        if own.keys != home.keys:
+            return False  # the key is part of the cause
+        if own.rooms and home.rooms:
+            own = home = space.subject.widened(home, own)
+        if run(Task(own, (at(point),), is_trial=True)).cause != cause:
             return False
         best = point
         return True

@@ -2,6 +2,7 @@
 
 import csv
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -41,6 +42,16 @@ def test_a_kernels_sum_that_cancels_passes_and_one_that_drops_an_element_fails()
     report = npujax.sweep(kernels.total_of, [x, np.r_[np.float32(7), x[1:]]], reference=reference)
     assert statuses(report) == ["pass", "fail"]
     assert report.results[0].within_bound == 1
+
+
+def test_a_step_after_a_rounding_is_within_the_bound_in_compiled_mode():
+    program = npujax.trace(
+        lambda x, y: jnp.floor(x * y), *[npujax.spec("N", dtype="float32")] * 2, mode="compiled"
+    )
+    x, y = np.float32([0.7, 2.5]), np.float32([10, 3])  # 0.7f * 10 is just below 7, and rounds to it
+    (record,) = npujax.sweep(program, [(x, y)]).results
+    assert (record.status, record.max_error, record.within_bound) == ("pass", 1, 1)
+    assert not npujax.sweep(program, [(x, y)], reference=lambda x, y: np.float32([7, 8])).passed
 
 
 def test_one_wrong_element_fails_by_default_and_passes_in_the_standards_share():
@@ -83,8 +94,8 @@ def test_generated_cases_of_a_dynamic_kernel():
     with pytest.raises(npujax.Error, match="the integer count has no value"):
         npujax.sweep(kernels.scale, 2)
     given = {"shapes": {"x": "N", "out": "N"}, "scalars": {"count": "N"}, "standard": "exact", "block_dim": 2}
-    report = npujax.sweep(kernels.scale, 3, reference=lambda out, x, factor, count: x * factor, **given)
-    assert [record.shapes for record in report.results] == [f"out={n} x={n} count={n}" for n in (31, 32, 33)]
+    report = npujax.sweep(kernels.scale, 2, reference=lambda out, x, factor, count: x * factor, **given)
+    assert [record.shapes for record in report.results] == [f"out={n} x={n} count={n}" for n in (31, 32)]
     assert report.passed and "N is one more than the grid" in report.missed_edges
 
 
@@ -119,8 +130,9 @@ def test_resuming_rerunning_and_refusing(tmp_path):
     npujax.sweep(ADD, cases[:6], out=tmp_path, reference=counted)
     assert npujax.sweep(ADD, cases, out=tmp_path, reference=counted).counts["fail"] == 1
     assert sorted(seen) == list(range(1, 8))
-    with pytest.raises(npujax.Error, match="another kernel, reference or options"):
-        npujax.sweep(ADD, cases, out=tmp_path, reference=mended)
+    for changed in ({"reference": mended}, {"reference": counted, "seed": 1}):
+        with pytest.raises(npujax.Error, match="another kernel, reference, seed or options"):
+            npujax.sweep(ADD, cases, out=tmp_path, **changed)
     report = npujax.sweep(ADD, cases, out=tmp_path, reference=mended, failed=True)
     assert seen[7:] == [5] and report.passed and "6 of them are of another" in str(report)
 

@@ -10,7 +10,9 @@ import time
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from npujax.cli.commands import app
 from tests.sweeps import kernels
 
 ROOT = Path(__file__).parents[2]
@@ -40,7 +42,7 @@ def command(*words):
 
 
 def run(*words):
-    return subprocess.run(command(*words), capture_output=True, text=True, timeout=600)
+    return CliRunner().invoke(app, ["sweep", "add.mlir", *words], catch_exceptions=False)
 
 
 def rows(out):
@@ -70,7 +72,7 @@ def test_a_killed_sweep_resumes_with_every_case_once(folder, cache):
         process.communicate(timeout=60)  # the pipe closes only once the worker has gone too
     Path("hold").unlink()
     finished = run(*words)
-    assert finished.returncode == 0 and "kept 128 results" in finished.stdout
+    assert finished.exit_code == 0 and "kept 128 results" in finished.stdout
     assert [(row["case"], row["status"]) for row in rows("out")] == [(f"c{n}", "pass") for n in range(300)]
     assert any(cache.iterdir())
 
@@ -81,7 +83,7 @@ def test_a_killed_worker_costs_no_case(folder, monkeypatch):
     finished = run(
         "cases.csv", "--out", "out", "--reference", f"{kernels.HERE}:add_and_die", "--workers", "1"
     )
-    assert finished.returncode == 1 and Path("died").exists()
+    assert finished.exit_code == 1 and Path("died").exists()
     assert [(row["case"], row["status"]) for row in rows("out")] == [("c0", "pass"), ("c1", "error")]
     assert "worker died" in finished.stdout
 
@@ -89,10 +91,10 @@ def test_a_killed_worker_costs_no_case(folder, monkeypatch):
 def test_the_command_of_a_shrunk_case_repeats_it(folder):
     Path("wrong.py").write_text("def add(a, b, out):\n    return a + b + (len(a) > 41)\n")
     words = ["--cases", "12", "--max-elements", "256", "--reference", "wrong.py:add", "--workers", "1"]
-    assert run(*words, "--out", "out").returncode == 1
+    assert run(*words, "--out", "out").exit_code == 1
     (shrunk,) = (row["shrunk"] for row in rows("out") if row["shrunk"])
     again = run(*shlex.split(shrunk.partition(": ")[2])[3:])
-    assert again.returncode == 1 and "a=42 b=42" in again.stdout and "1 case: 1 fail" in again.stdout
+    assert again.exit_code == 1 and "a=42 b=42" in again.stdout and "1 case: 1 fail" in again.stdout
 
 
 _ON_RAY = """
@@ -121,5 +123,5 @@ def test_ray_gives_the_local_runners_results(folder):
     script = [sys.executable, "-c", _ON_RAY, *command(*words, "--out", "ray")]
     finished = subprocess.run(script, capture_output=True, text=True, timeout=600)
     assert "status 1" in finished.stdout, finished.stdout + finished.stderr
-    assert run(*words, "--out", "local", "--workers", "1").returncode == 1
+    assert run(*words, "--out", "local", "--workers", "1").exit_code == 1
     assert rows("ray") == rows("local") and len(rows("ray")) == 200

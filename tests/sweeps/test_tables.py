@@ -188,6 +188,7 @@ def test_a_wrong_cell_is_named(tmp_path, grid, column, cell, words):
         ("a,b\n1,2\n", ".csv", "header"),
         ("input_shape,input_dtype\n[1, 2],fp32\n", ".csv", "row 2, column C: 'fp32' is under no heading"),
         ("input_shape,input_dtype,INPUT_SHAPE\n", ".csv", "repeats column A"),
+        ('input_shape,input_dtype,remark\n[1],fp32,"open\n[2],fp32,\n', ".csv", "not CSV"),
         ("not a workbook", ".xlsx", "xlsx"),
         ('[{"inputs": [', ".json", "not JSON"),
         ('[{"inputs": [{"type": "tensor", "shape": [2, "a"]}]}]', ".json", r"case 1, inputs\[0\], shape"),
@@ -221,6 +222,9 @@ def test_scalars_and_destinations_find_their_parameters(tmp_path):
     pypto = "input_shape,input_dtype,output_shape,scalar,Count,mode\n[9],fp32,[7],2.5,7,x\n"
     selected = select(subject, saved(tmp_path, pypto))
     assert selected.cases[0].sizes == ((7,), (9,), 2.5, 7) and selected.notes[0].endswith(": mode")
+    for cell in ("", '"2,5"'):
+        with pytest.raises(npujax.Error, match=r"row 2, column D \(scalar\)"):
+            select(subject, saved(tmp_path, pypto.replace("2.5", cell)))
     inputs = [
         {"type": "tensor", "dtype": "fp32", "shape": [4], "range_values": 1},
         {"type": "scalar", "dtype": "fp32", "shape": None, "range_values": 0.5},

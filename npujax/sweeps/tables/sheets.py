@@ -54,7 +54,7 @@ def read_csv(text: str, path: Path) -> list[Row]:
         )
         if _header_row(list(lines)) is None:
             continue
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             grid = list(reader)
         except csv.Error as problem:
@@ -253,7 +253,7 @@ class _Line:
 
     def _other_columns(self) -> Iterator[tuple[str, Attribute]]:
         for key in self.columns:
-            if key not in _COLUMNS and key not in _DESCRIPTIVE and "_ori_" not in key and self.text(key):
+            if key not in _COLUMNS and key not in _DESCRIPTIVE and "_ori_" not in key:
                 yield key, Attribute(self.text(key), self.at(key))
 
 

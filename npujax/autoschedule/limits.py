@@ -41,6 +41,8 @@ def compiler_overflow(planner: KernelPlanner) -> list[Diagnostic]:
     count, tuning = planner.info.buffer_count, planner.options.max_buffer_count_tuning
     more = dims.ceil_div(count * layout.peak, layout.capacity) - count
     hint = f"shrink its tiles: try max_buffer_count_tuning={tuning + more}"
+    if largest[0].padded_bytes > layout.capacity:
+        hint = f"no loop cuts {largest[0].name}; the compiler takes the equal axes of a square tensor for one"
     return [
         diagnostic(
             "ub-overflow", "\n".join(lines), kernel.at, help=hint, byte_range=(layout.capacity, layout.peak)

@@ -17,7 +17,8 @@ PAGE = Path(__file__).with_name("reference.md")
 TEMPLATE = """\
 # Op and function reference
 
-`python docs/make_reference.py` writes this page from the package's tables. A meaning calls the operands a, b and c.
+`python docs/make_reference.py` writes this page from the package's tables.
+A meaning calls the operands a, b and c.
 
 ## Graph ops
 

@@ -121,7 +121,7 @@ def _core_text(step, name):
         "sync_all": "pl.system.sync_all(core_type=pl.SyncCoreType.AIV_ONLY)",
         **{
             f"sync_{end}": f"pl.system.sync_{end}"
- "(set_pipe=pl.PipeType.{}, wait_pipe=pl.PipeType.{}, event_id={})"
+            "(set_pipe=pl.PipeType.{}, wait_pipe=pl.PipeType.{}, event_id={})"
             for end in ("src", "dst")
         },
         **{

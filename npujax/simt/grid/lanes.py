@@ -211,9 +211,9 @@ class Lane:
                 position = self.get(part).astype(np.int32)
                 terms.append(position if stride == 1 else position * stride)
         first = np.int32(wrapped(start, I32))  # beyond 32 bits, a check has failed
-        address = (
-            functools.reduce(jnp.add, [*terms, first] if start else terms) if terms else jnp.asarray(first)
-        )
+        address: jax.Array = terms[0] if terms else jnp.asarray(first)
+        for term in (*terms[1:], *[first] * bool(terms and start)):
+            address = address + term
         return address
 
     def order(self, statement: ir.Statement, each: int = 1) -> Any:

@@ -45,7 +45,8 @@ def any_of(flags: jax.Array) -> jax.Array:
     if flags.size < MANY_LANES or flags.size % 16:
         return flags.any()
     # The CPU back end reduces one element at a time, but combines rows a vector at a time.
-    return lax.reduce_window(flags.reshape(16, -1), False, lax.bitwise_or, (16, 1), (16, 1), "VALID").any()
+    rows = lax.optimization_barrier(flags.reshape(16, -1))  # XLA takes seconds to fold a constant here
+    return lax.reduce_window(rows, False, lax.bitwise_or, (16, 1), (16, 1), "VALID").any()
 
 
 def differs(a: jax.Array, b: jax.Array) -> jax.Array:

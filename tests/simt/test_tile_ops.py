@@ -73,7 +73,7 @@ def three(a):
     return a.dtype.type(3)
 
 
-# The call, the types, and the result in `o`. Tiles `a`, `b` and `c` are loaded; an `o` that is read holds `c`.
+# The call, the types, and the result in `o`. Tiles `a`, `b` and `c` are loaded; an `o` that is read is `c`.
 CASES = [
     ("add(o, a, b)", ALL, lambda a, b, c: a + b),
     ("sub(o, a, b)", ALL, lambda a, b, c: a - b),

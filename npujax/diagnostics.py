@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import difflib
-from collections.abc import Iterable
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 from unicodedata import east_asian_width
@@ -80,6 +84,34 @@ class KernelWarning(UserWarning):
     """The category under which a call reports a kernel's warnings."""
 
 
+_are_announced = ContextVar("are_announced", default=True)
+_FILTERS = threading.RLock()
+
+
+def announce(finding: Diagnostic, stacklevel: int) -> None:
+    """Issue a KernelWarning. `stacklevel` counts from the caller, as that of `warnings.warn` does."""
+    if _are_announced.get():
+        warnings.warn(str(finding), KernelWarning, stacklevel=stacklevel + 1)
+
+
+@contextlib.contextmanager
+def unannounced() -> Iterator[None]:
+    """Keep this thread's findings quiet. A warnings filter would silence every thread's."""
+    token = _are_announced.set(False)
+    try:
+        yield
+    finally:
+        _are_announced.reset(token)
+
+
+@contextlib.contextmanager
+def ignoring_warnings(module: str) -> Iterator[None]:
+    """One thread at a time: two that overlap in `catch_warnings` leave their filter behind."""
+    with _FILTERS, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=module)
+        yield
+
+
 def diagnostic(
     code: str, message: str, at: Location | None = None, *, severity: Severity = "error", **details: Any
 ) -> Diagnostic:
@@ -95,6 +127,15 @@ def warning(code: str, message: str, at: Location | None = None, **details: Any)
 def error(code: str, message: str, at: Location | None = None, **details: Any) -> Error:
     """Return the exception for one finding: `raise error(...)`."""
     return Error(diagnostic(code, message, at, **details))
+
+
+_EXTRAS = {"torch": "torch", "ray": "ray", "openpyxl": "xlsx"}
+
+
+def install_hint(problem: BaseException) -> str | None:
+    """The command, if the problem is that one of the optional packages is missing."""
+    extra = _EXTRAS.get(problem.name or "") if isinstance(problem, ModuleNotFoundError) else None
+    return extra and f"pip install 'npujax[{extra}]'"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str | None:

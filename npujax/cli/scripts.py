@@ -10,7 +10,7 @@ from typing import Any
 
 from npujax.cli.reporting import FAULT, FINE, exit_status, print_findings
 from npujax.compat.script import run_script
-from npujax.diagnostics import Error, KernelWarning
+from npujax.diagnostics import Error, KernelWarning, error, install_hint
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -30,6 +30,8 @@ def script_status(path: Path, arguments: Sequence[str], options: dict[str, Any],
         print(finding, file=sys.stderr)
         return FAULT
     except Exception as problem:
+        if hint := install_hint(problem):
+            raise error("usage", str(problem), file=str(path), help=hint) from None
         frames = problem.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != str(path):
             frames = frames.tb_next

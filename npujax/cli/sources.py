@@ -3,6 +3,7 @@
 import contextlib
 import runpy
 import sys
+import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from npujax import autoschedule, language
 from npujax.cli.flags import assignments, sizes
 from npujax.compat.script import as_on_a_card
-from npujax.diagnostics import Error, did_you_mean, error
+from npujax.diagnostics import Error, did_you_mean, error, install_hint
 from npujax.ops.dtypes import DType
 from npujax.runtime.api import load
 from npujax.runtime.kernel import Kernel, as_function
@@ -90,7 +91,12 @@ def python_object(reference: str) -> Any:
     except Error:
         raise
     except (Exception, SystemExit) as problem:
-        raise error("file", f"running it raised {type(problem).__name__}: {problem}", file=file) from None
+        message = f"running it raised {type(problem).__name__}: {problem}"
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(problem.__traceback__) if frame.filename == file
+        ]
+        line = lines[-1] if lines else getattr(problem, "lineno", None)
+        raise error("file", message, file=file, line=line, help=install_hint(problem)) from None
     if name not in names:
         kernels = ", ".join(f"{file}:{known}" for known, value in names.items() if isinstance(value, Kernel))
         hint = did_you_mean(name, names) or (f"its kernels are {kernels}" if kernels else None)

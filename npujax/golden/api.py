@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from npujax.diagnostics import Diagnostic, Error, KernelWarning, did_you_mean, error
+from npujax.diagnostics import Diagnostic, Error, announce, did_you_mean, error
 from npujax.golden import files, making, numbers
 from npujax.golden.case import Case, Output
 from npujax.golden.comparison import Comparison, judged
@@ -102,7 +101,7 @@ def _admit(found: Sequence[Diagnostic], *, warn: bool = True) -> None:
     if errors := [finding for finding in found if finding.severity == "error"]:
         raise Error(*errors)
     for finding in found if warn else ():
-        warnings.warn(str(finding), KernelWarning, stacklevel=3)
+        announce(finding, stacklevel=3)
 
 
 def load_golden(folder: str | os.PathLike[str]) -> Golden:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import linecache
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from npujax.diagnostics import Diagnostic, Error, KernelWarning, did_you_mean, error
+from npujax.diagnostics import Diagnostic, Error, did_you_mean, error, unannounced
 from npujax.golden import graph_facts, kernel_facts, numbers
 from npujax.golden.case import Label, TileMap
 from npujax.golden.inputs import Recipe
@@ -104,7 +103,7 @@ class Subject(ABC):
 
 
 def _called(function: Any, arrays: Arguments) -> list[Array]:
-    with warnings.catch_warnings(action="ignore", category=KernelWarning):  # `findings` has them
+    with unannounced():  # `findings` has them
         results = function(*arrays)
     if not isinstance(results, tuple):
         results = results.values() if isinstance(results, dict) else (results,)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from npujax.diagnostics import Diagnostic, Error, KernelWarning, did_you_mean, error
+from npujax.diagnostics import Diagnostic, Error, announce, did_you_mean, error
 from npujax.runtime import host
 from npujax.runtime.kernel_errors import as_upstream_raises
 from npujax.runtime.kernel_function import KernelFunction, KernelOptions
@@ -57,7 +56,7 @@ def _report(found: list[Diagnostic], always_reported: list[Diagnostic]) -> None:
         raise Error(*found)
     for finding in found:
         if finding not in always_reported:
-            warnings.warn(str(finding), KernelWarning, stacklevel=3)
+            announce(finding, stacklevel=3)
 
 
 class Kernel:

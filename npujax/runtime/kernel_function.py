@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from npujax.diagnostics import Diagnostic, Error, KernelWarning, error
+from npujax.diagnostics import Diagnostic, Error, announce, error
 from npujax.ops.chip import chip_of
 from npujax.ops.dtypes import BY_NUMPY, I64, U32, U64
 from npujax.options import Options
@@ -229,7 +228,7 @@ class KernelFunction:
         if errors := [finding for finding in found if finding.severity == "error"]:
             raise Error(*errors)
         for finding in found:
-            warnings.warn(str(finding), KernelWarning, stacklevel=stacklevel)
+            announce(finding, stacklevel=stacklevel)
 
     def _run(self, call: Call) -> tuple[dict[str, Any], Faults]:
         results, faults, _ = _executable(call.facts, self.options)(*call.arrays)
@@ -274,7 +273,15 @@ def _traced(
     from npujax.simt.grid.lower import run_grid
 
     run = dataclasses.replace(_settings(facts, options), traces=True)
-    compiled = jax.jit(functools.partial(run_grid, run))
+    is_steered_by_data = facts.loaded or any(
+        isinstance(s, ir.TileApply) and s.fault for s in facts.statements
+    )
+
+    @jax.jit
+    def compiled(arrays: Sequence[Any], recording: Any) -> Outcome:
+        if not is_steered_by_data:  # then `jit` need not copy the tensors in
+            arrays = [jax.numpy.zeros(x.shape, x.dtype) if x.ndim else x for x in arrays]
+        return run_grid(run, arrays, recording)
 
     def faults_of(arrays: Sequence[Any], recording: int) -> list[Diagnostic]:
         with jax.enable_x64(True), jax.core.eval_context():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import numbers
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from npujax.diagnostics import Diagnostic, Error, KernelWarning, error
+from npujax.diagnostics import Diagnostic, Error, announce, error
 from npujax.graph.bodies import nodes_within
 from npujax.graph.ir import Module, Node, Origin, Value
 from npujax.ops.chip import chip_of
@@ -109,7 +108,7 @@ class Program:
         """Return one array, or a tuple of them. This works under `jax.jit`, `vmap`, `grad` and `jvp`."""
         outcome = self._outcome(arguments)
         for finding in self._planner.warnings:
-            warnings.warn(str(finding), KernelWarning, stacklevel=2)
+            announce(finding, stacklevel=2)
         if outcome.faults is not None:
             from npujax.ops.faults import raise_faults
 
@@ -137,7 +136,7 @@ class Program:
         from npujax.graph.mlir.printer import rejections, to_mlir
 
         for finding in rejections(self._module):
-            warnings.warn(str(finding), KernelWarning, stacklevel=2)
+            announce(finding, stacklevel=2)
         return to_mlir(self._module)
 
     def _packed(self, results: Sequence[Any]) -> Any:

@@ -5,11 +5,10 @@ import functools
 import math
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from npujax.diagnostics import did_you_mean
+from npujax.diagnostics import did_you_mean, ignoring_warnings
 from npujax.golden.inputs import Recipe
 from npujax.ops.dtypes import BF16, BOOL, DTYPES, F8E4M3FN, F8E5M2, F16, F32, F64, I32, I64, DType
 from npujax.sweeps.tables.rows import Place
@@ -47,7 +46,7 @@ def literal(text: str, place: Place) -> Any:
 @functools.lru_cache(1024)
 def _parsed(text: str) -> Any:
     plain = " ".join(unicodedata.normalize("NFKC", text).translate(_TYPED_MARKS).split())
-    with warnings.catch_warnings(action="ignore"):  # Python warns of backslashes in a path
+    with ignoring_warnings("<unknown>"):  # Python warns of backslashes in a path
         return _value(ast.parse(plain, mode="eval").body) if plain else None
 
 

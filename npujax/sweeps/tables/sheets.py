@@ -6,13 +6,12 @@ import csv
 import dataclasses
 import io
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from npujax.diagnostics import Error, error
+from npujax.diagnostics import Error, error, ignoring_warnings
 from npujax.golden.inputs import Recipe
 from npujax.golden.numbers import least_normal
 from npujax.ops.dtypes import DType
@@ -72,7 +71,7 @@ def read_workbook(path: Path) -> list[Row]:
         raise error("usage", "reading .xlsx needs openpyxl", help="pip install 'npujax[xlsx]'") from None
     content = path.read_bytes()
     try:
-        with warnings.catch_warnings(action="ignore"):  # about styles
+        with ignoring_warnings("openpyxl"):  # about styles
             books = [openpyxl.load_workbook(io.BytesIO(content), data_only=each) for each in (True, False)]
     except Exception as problem:  # openpyxl passes on whatever its zip and XML readers raise
         raise error("file", f"this is no .xlsx workbook: {problem}", file=str(path)) from None

@@ -31,7 +31,7 @@ from npujax.simt.types import is_integer
 from npujax.targets import KERNEL_TARGET, Target
 
 if TYPE_CHECKING:
-    from npujax.ops.faults import Faults
+    from npujax.ops.faults import Faults, Outcome
     from npujax.runtime.executable import Executable
     from npujax.simt.grid.lanes import Run
 

@@ -92,9 +92,8 @@ def python_object(reference: str) -> Any:
         raise
     except (Exception, SystemExit) as problem:
         message = f"running it raised {type(problem).__name__}: {problem}"
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(problem.__traceback__) if frame.filename == file
-        ]
+        frames = traceback.extract_tb(problem.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == file]
         line = lines[-1] if lines else getattr(problem, "lineno", None)
         raise error("file", message, file=file, line=line, help=install_hint(problem)) from None
     if name not in names:

@@ -1,6 +1,7 @@
 """Holds npujax's tilings against the compiler's: the recorded ones, and live ones."""
 
 import re
+import subprocess
 from typing import NamedTuple
 
 import numpy as np
@@ -116,7 +117,10 @@ def kernel_and_argument(seed, name):
 
 
 def live_by_seed(seed, name):
-    comparison = live(*kernel_and_argument(seed, name))
+    try:
+        comparison = live(*kernel_and_argument(seed, name))
+    except subprocess.TimeoutExpired:  # the compiler never finishes a few kernels
+        return None
     return comparison and comparison._replace(what=f"seed {seed} {comparison.what}")
 
 

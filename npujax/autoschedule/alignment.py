@@ -11,8 +11,6 @@ from npujax.targets import UB_ALIGNMENT
 
 BLOCK_BITS = 8 * UB_ALIGNMENT
 
-Alignment = tuple[int, int]
-
 
 def stride_alignments(graph: Graph, anchor: Anchor, smallest_bits: int) -> dict[int, int]:
     """Each op family proposes an axis whose rows must start 32-byte aligned. Only the innermost applies."""

@@ -54,10 +54,6 @@ def first_of(earlier: Faults, later: Faults) -> Faults:
     return jax.tree.map(lambda a, b: jnp.where(earlier.failed, a, b), earlier, later)
 
 
-def no_faults(describe: Describe, detail_count: int) -> Faults:
-    return Faults(jnp.int32(NO_FAULT), jnp.zeros(detail_count, jnp.int32), describe)
-
-
 def raise_faults(faults: Faults) -> None:
     """Raise `Error` now or, under a transform, JAX's runtime error when the computation runs."""
     if not isinstance(faults.site, jax.core.Tracer):

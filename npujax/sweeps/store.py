@@ -16,6 +16,7 @@ from npujax.golden.folder import writing_in
 from npujax.sweeps.records import Record
 
 RESULTS, PROGRESS = "results.csv", "progress.sqlite"
+VERSION = 1  # of PROGRESS, whose records list their values in the order of COLUMNS
 COLUMNS = tuple(field.name for field in dataclasses.fields(Record))
 
 # What a spreadsheet would take for a formula, a number, a date or a truth value.
@@ -43,6 +44,9 @@ class Store:
             self._db.execute("pragma synchronous = normal")
             with self._db:
                 self._db.execute("begin exclusive")
+                if (version := self._db.execute("pragma user_version").fetchone()[0]) not in (0, VERSION):
+                    raise sqlite3.DatabaseError(f"expected format version {VERSION}, but found {version}")
+                self._db.execute(f"pragma user_version = {VERSION}")
                 self._db.execute(
                     "create table if not exists records (name primary key, stamp, setup, wrong, record)"
                 )

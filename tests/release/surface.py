@@ -41,8 +41,10 @@ def _members(name, kind):
     """A member is public once the manual names it."""
     fields = [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     own = [key for base in kind.__mro__ if base.__module__.startswith("npujax") for key in vars(base)]
-    own += re.findall(r"self\.(\w+)(?=:| =|, self)", inspect.getsource(kind)) if own and not fields else []
-    for member in sorted({key for key in (*fields, *own) if key in NAMED and not key.startswith("_")}):
+    if not fields and inspect.isfunction(kind.__init__) and "__init__" in own:
+        own += re.findall(r"self\.(\w+)(?=:| =|, self)", inspect.getsource(kind.__init__))
+    named = own + fields if name.startswith("npujax.language") else NAMED  # PyPTO's manual names these
+    for member in sorted({key for key in (*fields, *own) if key in named and not key.startswith("_")}):
         value = getattr(kind, member, None)
         yield f"{name}.{member}{_signature(value) if inspect.isfunction(value) else ''}"
 

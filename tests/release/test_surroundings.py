@@ -1,9 +1,11 @@
 """The command in surroundings that fail, and the library in a caller's process."""
 
+import contextlib
 import errno
 import json
 import os
 import signal
+import sqlite3
 import sys
 import tempfile
 import time
@@ -196,3 +198,13 @@ def test_a_missing_extra_gives_the_install_command(command, tmp_path, monkeypatc
     monkeypatch.setitem(sys.modules, module, None)
     status, _, said = command(*words)
     assert status == 2 and f"pip install 'npujax[{extra}]'" in said and "Traceback" not in said
+
+
+def test_a_sweep_of_a_later_format_is_left_alone(command, tmp_path):
+    (tmp_path / "s").mkdir()
+    with contextlib.closing(sqlite3.connect(tmp_path / "s" / "progress.sqlite")) as database:
+        database.execute("pragma user_version = 2")
+    before = contents(tmp_path)
+    status, _, said = command("sweep", "k.mlir", "--cases", "1", "--out", "s")
+    assert status == 2 and "expected format version 1, but found 2" in said
+    assert contents(tmp_path) == before

@@ -10,7 +10,6 @@ from npujax.golden.inputs import FLOAT_RANGE, INTEGER_RANGE, Recipe
 from npujax.ops.dtypes import BOOL, DType
 from npujax.sweeps.tables.rows import Operand, Row
 
-DIALECTS = ("ttk", "pypto")
 _SIGMAS = 3  # neither table can state a normal distribution, so it becomes a range of so many sigmas
 _ANY_NORMAL = (-100.0, 100.0)
 

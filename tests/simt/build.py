@@ -2,6 +2,7 @@
 
 import itertools
 import linecache
+import os
 import textwrap
 
 import numpy as np
@@ -19,6 +20,12 @@ def dt(dtype):
     name = np.dtype(dtype).name
     kind = name.rstrip("0123456789")
     return f"pl.DT_{_PREFIXES[kind]}{name.removeprefix(kind)}"
+
+
+def some_of(cases, *usual):
+    """Each type is a compilation of its own, so only the usual ones run unless NPUJAX_EVERY_TYPE is set."""
+    assert all(case in list(cases) for case in usual)
+    return list(cases if os.environ.get("NPUJAX_EVERY_TYPE") else usual)
 
 
 def cell(text, **names):

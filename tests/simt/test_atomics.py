@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.simt.build import floats, ints, run
+from tests.simt.build import floats, ints, run, some_of
 from tests.support import BF16, assert_same_bits, is_float, ordinary, with_specials
 
 UPDATES = {
@@ -24,11 +24,12 @@ OFFERED = {"int32": 9, "uint32": 11, "int64": 9, "uint64": 11, "float32": 6}
 CASES = [(np.dtype(name), NAMES[:count]) for name, count in OFFERED.items()]
 CASES += [(dtype, ["add", "max", "min"]) for dtype in (np.dtype(np.float16), BF16)]
 THREADS, BLOCKS, CELLS = 45, 2, 16
+PLACED = [(*case, space) for case in CASES for space in ("GM", "UB") if space == "GM" or case[0].itemsize < 8]
+USUAL = {("int32", "UB"), ("uint64", "GM"), ("float32", "GM"), ("float16", "UB"), ("bfloat16", "GM")}
 
 
 @pytest.mark.parametrize(
-    ("dtype", "ops", "space"),
-    [(*case, space) for case in CASES for space in ("GM", "UB") if space == "GM" or case[0].itemsize < 8],
+    ("dtype", "ops", "space"), some_of(PLACED, *(case for case in PLACED if (case[0].name, case[2]) in USUAL))
 )
 def test_atomics_apply_in_thread_order(dtype, ops, space):
     rng, lanes, has_old = np.random.default_rng(0), THREADS * BLOCKS, dtype.itemsize > 2

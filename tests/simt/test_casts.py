@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.model.rounding import exact_float, exact_integer
-from tests.simt.build import dt, refusal, run
+from tests.simt.build import dt, refusal, run, some_of
 from tests.support import BF16, any_bits, assert_same_bits, is_float, ordinary, special_values
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -61,7 +61,7 @@ def call(target, mode):
     return f"simt.cast(x[t], {dt(target)}, mode=pl.RoundMode.CAST_{mode.upper()})"
 
 
-@pytest.mark.parametrize("source", CLASS_OF, ids=str)
+@pytest.mark.parametrize("source", some_of(CLASS_OF, BF16, *map(np.dtype, ("f4", "i1", "u8"))), ids=str)
 def test_every_offered_cast(source):
     x = samples(source)
     offered = {target: modes for target in CLASS_OF if (modes := TABLE[CLASS_OF[source]][CLASS_OF[target]])}

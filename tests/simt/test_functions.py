@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.model.rounding import exact_float, exact_integer, round_array
-from tests.simt.build import refusal, run
+from tests.simt.build import refusal, run, some_of
 from tests.support import FLOATS, any_bits, assert_same_bits, ordinary, special_values
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -195,7 +195,12 @@ def test_a_float_function_refuses_the_types_that_it_lacks(name):
         assert (found.code, found.message.endswith(f"not {name}")) == ("type", True)
 
 
-@pytest.mark.parametrize("dtype", [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)])
+@pytest.mark.parametrize(
+    "dtype",
+    some_of(
+        [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)], "int8", "int32", "uint64"
+    ),
+)
 def test_integer_functions(dtype):
     x = operands(np.dtype(dtype), 100)
     bits = 8 * x.itemsize

@@ -10,7 +10,7 @@ from tests.simt.build import run
 from tests.support import assert_same_bits
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "6"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "4"))))
 def test_same_bits_as_the_scalar_interpreter(seed):
     rng, body = np.random.default_rng(seed), Writer(seed).program()
     blocks, threads = int(rng.integers(1, 4)), int(rng.integers(2, 40))

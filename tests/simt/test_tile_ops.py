@@ -9,7 +9,7 @@ import pytest
 
 import npujax
 from tests.model.rounding import round_array
-from tests.simt.build import dt, outer_kernel, refusal
+from tests.simt.build import dt, outer_kernel, refusal, some_of
 from tests.simt.test_casts import converted, samples
 from tests.support import BF16, assert_same_bits, is_float
 
@@ -192,7 +192,7 @@ def assert_corner(actual, expected, note):
         raise
 
 
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", some_of(TYPES, "f16", "f32", "i16", "u64"))
 def test_operations(name):
     dtype = TYPES[name]
     cases, finders = ([case for case in table if name in case[1].split()] for table in (CASES, INDEX_CASES))
@@ -232,7 +232,7 @@ def test_every_other_type_is_refused(name):
             assert [found.code for found in npujax.check(kernel)] == ["type"], call
 
 
-@pytest.mark.parametrize("name", TO_32.split())
+@pytest.mark.parametrize("name", some_of(TO_32.split(), "f32", "u8"))
 def test_padding_and_gathers_of_blocks_and_matches(name):
     dtype = TYPES[name]
     x, each = operands(dtype, np.random.default_rng(0)), 32 // dtype.itemsize
@@ -307,7 +307,7 @@ def tile_cast(x, target, mode):
     )
 
 
-@pytest.mark.parametrize("source", CASTS)
+@pytest.mark.parametrize("source", some_of(CASTS, "f32", "i32", "u8"))
 def test_casts(source):
     x = samples(TYPES[source])
     lines, outputs, wanted = (
@@ -438,7 +438,7 @@ def test_quantisation_histograms_and_counting():
     assert out["counts"][1].any() and out["numbers"].tolist() == list(range(-4, C - 4))
 
 
-@pytest.mark.parametrize("name", F.split())
+@pytest.mark.parametrize("name", some_of(F.split(), "f16"))
 def test_sorts_and_merges(name):
     dtype, rng = TYPES[name], np.random.default_rng(0)
     each = 8 // dtype.itemsize

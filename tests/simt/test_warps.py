@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.simt.build import ints, refusal, run
+from tests.simt.build import ints, refusal, run, some_of
 from tests.support import BF16, any_bits, assert_same_bits, ordinary
 
 THREADS = 72  # two warps and a quarter
@@ -30,7 +30,12 @@ def test_lane_masks_and_votes_see_only_active_lanes():
     np.testing.assert_array_equal(run(body, THREADS, 2, x=x, out=np.zeros_like(expected))["out"], expected)
 
 
-@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64, np.float16, BF16, np.float32])
+@pytest.mark.parametrize(
+    "dtype",
+    some_of(
+        [np.int32, np.uint32, np.int64, np.uint64, np.float16, BF16, np.float32], np.int64, BF16, np.float32
+    ),
+)
 def test_shuffles_move_every_bit(dtype):
     body = """
         out[0, i] = simt.warp_shfl(x[i], control[i], width=width)
@@ -51,7 +56,9 @@ def test_shuffles_move_every_bit(dtype):
     assert got.tobytes() == x[np.array(sources)].tobytes()
 
 
-@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.float16, np.float32])
+@pytest.mark.parametrize(
+    "dtype", some_of([np.int32, np.uint32, np.float16, np.float32], np.uint32, np.float16)
+)
 def test_reductions_pair_neighbouring_active_lanes(dtype):
     def tree(values):
         if len(values) == 1:

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterator
 
+from npujax.cli import interrupts
 from npujax.cli.reporting import INTERRUPTED, exit_status, print_findings
 from npujax.diagnostics import Error, error
 from npujax.runtime.cache import keep_compilations
@@ -17,6 +18,7 @@ def prepare() -> None:
     if "jax" in sys.modules:  # then this is a caller's process
         return
     keep_compilations()
+    interrupts.watch()
     # Imports make a million objects that live to the end. Searching them for cycles took a fifth of a run.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
@@ -34,14 +36,17 @@ def ending_clearly() -> Iterator[None]:
     except (KeyboardInterrupt, SystemExit) as end:
         if isinstance(end, SystemExit) and end.code != INTERRUPTED:
             raise
-        print("interrupted; files that were already there are whole", file=sys.stderr)
-        sys.exit(INTERRUPTED)
+        interrupts.end()
     except BrokenPipeError:  # as after `| head`
         sys.exit(1)
     except (Error, OSError, MemoryError) as problem:
         found = _as_refusal(problem).diagnostics
         print_findings(found)
         sys.exit(exit_status(found))
+    except Exception:
+        if interrupts.noticed.is_set():  # JAX wraps what a callback raises
+            interrupts.end()
+        raise
 
 
 def _flush_results() -> None:

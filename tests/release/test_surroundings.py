@@ -85,7 +85,7 @@ def test_of_two_runs_into_one_folder_the_first_to_finish_stays(command, tmp_path
 
 @on_linux
 def test_ctrl_c_ends_a_kernel_that_spins(python, tmp_path):
-    spinning = KERNEL.replace("    y[i] = -x[i]", "    while x[i] > 0:\n        y[i] = y[i] * 0.5 + x[i]")
+    spinning = KERNEL.replace("    y[i] = -x[i]", "    while x[i] > 0:\n        y[i] = 1 - y[i]")
     (tmp_path / "k.py").write_text(spinning + SPIN, encoding="utf-8")
     process = python("-m", "npujax", "run", "k.py", "--max-steps", 2**31 - 2, PYTHONUNBUFFERED="1")
     try:

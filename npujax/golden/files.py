@@ -1,5 +1,6 @@
 """Reads and writes one array: as `.npy`, as `.pt`, or as bare little-endian bytes."""
 
+import io
 import math
 import re
 from collections.abc import Sequence
@@ -78,15 +79,15 @@ def write_array(path: Path, array: Array) -> None:
     array, dtype = np.asarray(array, order="C"), dtype_of(array)
     with path.open("wb") as file:
         if path.suffix == ".npy":  # NumPy has no name for bfloat16 and the 8-bit floats
-            np.save(
-                file, array.view(f"V{array.itemsize}") if _is_foreign(dtype) else array, allow_pickle=False
-            )
-        elif path.suffix == ".pt":
+            named = array.view(f"V{array.itemsize}") if _is_foreign(dtype) else array
+            np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(named))
+        if path.suffix == ".pt":
             torch = need_torch()
             same_bits = torch.from_numpy(array.view(dtype.signed.numpy).copy())
-            torch.save(same_bits.view(getattr(torch, dtype.numpy.name)), file)
-        else:
-            array.tofile(file)
+            torch.save(same_bits.view(getattr(torch, dtype.numpy.name)), packed := io.BytesIO())
+            file.write(packed.getbuffer())  # torch would turn a full disk's OSError into a RuntimeError
+        else:  # `tofile`, which `np.save` also uses, does not always report a full disk
+            file.write(array.reshape(-1).view(np.uint8).data)
 
 
 def need_torch() -> Any:

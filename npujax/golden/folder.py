@@ -23,7 +23,20 @@ def writing_in(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as problem:
-        raise error("file", f"cannot write here: {problem.strerror}", file=str(folder)) from None
+        raise error("file", f"cannot write here: {problem.strerror or problem}", file=str(folder)) from None
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A file that is already there stays until the new one is complete."""
+    with writing_in(path):
+        if path.exists() and not path.is_file():  # such as /dev/stdout
+            path.write_text(text, encoding="utf-8", newline="")
+            return
+        path = path.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".npujax-", dir=path.parent) as scratch:
+            (new := Path(scratch, "new")).write_text(text, encoding="utf-8", newline="")
+            new.replace(path)
 
 
 @contextlib.contextmanager

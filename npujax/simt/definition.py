@@ -105,10 +105,15 @@ class Variant:
 @functools.lru_cache(maxsize=256)
 def _specialise(variant: Variant, arguments: tuple[Argument, ...]) -> Facts:
     kernel = variant.definition
-    program = read_kernel(
-        kernel.source, variant.constants, variant.declarations, arguments, kernel.auto_mutex
-    )
-    return analyse(fold_constants(guard_shuffles(program)))
+    try:
+        program = read_kernel(
+            kernel.source, variant.constants, variant.declarations, arguments, kernel.auto_mutex
+        )
+        return analyse(fold_constants(guard_shuffles(program)))
+    except RecursionError:
+        message = f"the expressions, branches or calls of {kernel.source.name} are nested too deep to read"
+        hint = "split long expressions into statements, or raise it with sys.setrecursionlimit"
+        raise error("limit", message, kernel.at, help=hint) from None
 
 
 class _Key(tuple[int, ...]):

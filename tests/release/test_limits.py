@@ -7,6 +7,7 @@ import pytest
 
 import npujax
 from tests.graph.programs import refusal
+from tests.release.test_saved_files import KERNEL
 
 
 def function(body, name="f"):
@@ -71,6 +72,12 @@ def test_the_named_option_raises_the_limit(command, tmp_path, text, option, enou
 def test_what_is_nested_within_the_limit_runs(make, result):
     assert npujax.parse(make(38))(np.float32(2)) == result
     assert "more than 40 deep" in refusal(npujax.parse, make(41)).message
+
+
+def test_a_kernel_that_is_nested_too_deep(command, tmp_path):
+    (tmp_path / "k.py").write_text(KERNEL.replace("-x[i]", " + ".join(["x[i]"] * 900)), encoding="utf-8")
+    status, _, said = command("plan", "k.py:f")
+    assert status == 2 and "error[limit]" in said and "setrecursionlimit" in said
 
 
 def test_a_long_line_is_shown_around_its_fault():

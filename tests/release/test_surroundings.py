@@ -59,6 +59,15 @@ def test_a_failure_while_writing_loses_nothing(command, tmp_path, monkeypatch, p
     assert contents(tmp_path) == before
 
 
+@on_linux
+@pytest.mark.parametrize("suffix", [".npy", ".bin"])
+@pytest.mark.parametrize("size", [4, 100_000])
+def test_no_write_to_a_full_disk_passes_in_silence(tmp_path, suffix, size):
+    (path := tmp_path / f"x{suffix}").symlink_to("/dev/full")
+    with pytest.raises(OSError, match="No space left"):
+        files.write_array(path, np.zeros(size, np.float32))
+
+
 def test_a_read_only_folder_is_named(command, monkeypatch):
     def refuse(**_):  # permissions do not stop root, under whom tests often run
         raise OSError(errno.EROFS, "Read-only file system")

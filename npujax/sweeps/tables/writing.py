@@ -1,11 +1,12 @@
 """Writes cases as a table that TTK or PyPTO runs on a card."""
 
 import csv
+import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from npujax.diagnostics import error
+from npujax.golden.folder import write_whole
 from npujax.golden.inputs import FLOAT_RANGE, INTEGER_RANGE, Recipe
 from npujax.ops.dtypes import BOOL, DType
 from npujax.sweeps.tables.rows import Operand, Row
@@ -16,14 +17,11 @@ _ANY_NORMAL = (-100.0, 100.0)
 
 def write_table(path: Path, rows: Iterable[Row], operator: str, dialect: str) -> None:
     records = [_ttk(row, operator) if dialect == "ttk" else _pypto(row) for row in rows]
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, list(dict.fromkeys(key for record in records for key in record)))
-            writer.writeheader()
-            writer.writerows(records)
-    except OSError as problem:
-        raise error("file", f"cannot write it: {problem.strerror}", file=str(path)) from None
+    columns = list(dict.fromkeys(key for record in records for key in record))
+    writer = csv.DictWriter(text := io.StringIO(), columns)
+    writer.writeheader()
+    writer.writerows(records)
+    write_whole(path, text.getvalue())
 
 
 def _dtype(operand: Operand) -> DType:

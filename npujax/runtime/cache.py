@@ -1,5 +1,6 @@
 """JAX's persistent cache of compilations, for the processes that are npujax's own."""
 
+import importlib.metadata
 import os
 import sys
 import warnings
@@ -8,6 +9,8 @@ from pathlib import Path
 
 def keep_compilations() -> None:
     """Use the user's folder of caches, unless JAX is told of another. This does not import JAX."""
+    if importlib.metadata.version("jaxlib") in ("0.10.0", "0.10.1"):
+        return  # each hit would print a long false alarm about the machine's features
     # An entry that cannot be read or written only costs a compilation.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     try:

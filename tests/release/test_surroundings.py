@@ -9,6 +9,7 @@ import sqlite3
 import sys
 import tempfile
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -128,6 +129,7 @@ def test_results_that_cannot_be_printed(python):
     assert process.communicate()[1] == ""
 
 
+@pytest.mark.skipif(version("jaxlib") in ("0.10.0", "0.10.1"), reason="these get no cache")
 def test_the_cache_is_filled_and_may_be_damaged(python, tmp_path):
     assert python("-m", "npujax", *GOLDEN).communicate()[1] == ""
     entries = list((tmp_path / "cache" / "npujax" / "jax").iterdir())

@@ -56,13 +56,10 @@ def compare(
     if html and html.exists() and html.suffix.lower() not in (".html", ".htm"):
         raise error("usage", "the report would replace a file that is no HTML page", file=str(html))
     listing = reader.listing_of(golden) if golden.is_file() else None
-    if (
-        golden.is_file()
-        and not listing
-        and len(actual) == 1
-        and (listing := reader.listing_of(Path(actual[0])))
-    ):
-        actual = [str(golden)]  # verify_result.py takes the golden second
+    if golden.is_file() and not listing and len(actual) == 1 and not _is_called_golden(golden):
+        other = Path(actual[0])  # verify_result.py takes the golden second
+        if other.is_file() and ((listing := reader.listing_of(other)) or _is_called_golden(other)):
+            golden, actual = other, [str(golden)]
     if (dtype or shape) and (listing or golden.is_dir()):
         raise error("usage", "--dtype and --shape are for a bare file; this golden has its own")
     if listing or not golden.is_file():
@@ -86,6 +83,10 @@ def compare(
             raise error("file", f"cannot write it: {problem.strerror}", file=str(html)) from None
     is_hidden = any(output["hidden"] for output in facts["outputs"])
     raise typer.Exit(FINE if comparison.passed and not (strict and is_hidden) else FAULT)
+
+
+def _is_called_golden(path: Path) -> bool:
+    return "golden" in path.name.lower()
 
 
 def _bare_case(path: Path, dtype: str | None, shape: str | None) -> Case:

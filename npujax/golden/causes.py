@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -87,15 +87,29 @@ class Inquiry:
         self.open[explained] = False
         return True
 
-    def try_whole(self, code: str, text: str, values: Array, *, near: bool = False) -> None:
-        if (values.dtype, values.shape) != (self.actual.dtype, self.actual.shape):
+    def try_whole(
+        self,
+        code: str,
+        text: str,
+        values: Array,
+        *,
+        near: bool = False,
+        change: Callable[[Array], Array] | None = None,
+    ) -> None:
+        """`change` is applied to `values` a piece at a time, which saves an array of full size."""
+        if values.shape != self.actual.shape or (not change and values.dtype != self.actual.dtype):
             return
-        predicted = numbers.piecewise(is_far if near else _unequal, values, self.base)
-        predicted[self.blank] = False
-        shows = _is_near if near else lambda x, base, actual: ~_unequal(x, actual)
-        right = numbers.piecewise(shows, values, self.base, self.actual)
-        right &= predicted
-        is_shown = np.count_nonzero(right) >= _RIGHT * np.count_nonzero(predicted)
+        predictions = 0
+
+        def is_right(x: Array, base: Array, actual: Array, blank: Array) -> Array:
+            nonlocal predictions
+            x = change(x) if change else x
+            predicted = (is_far if near else _unequal)(x, base) & ~blank
+            predictions += int(np.count_nonzero(predicted))
+            return np.asarray(predicted & (_is_near(x, base, actual) if near else ~_unequal(x, actual)))
+
+        right = numbers.piecewise(is_right, values, self.base, self.actual, self.blank)
+        is_shown = np.count_nonzero(right) >= _RIGHT * predictions
         if (
             is_shown
             and self.accept(code, text, right)

@@ -82,6 +82,10 @@ def _as_json(facts: Any) -> Any:
     return str(facts) if isinstance(facts, float) and not math.isfinite(facts) else facts
 
 
+def _sets_ratios(standard: Standard) -> bool:
+    return any(name.endswith("_ratio") for name in standard.overrides)
+
+
 def judged(
     number: int | None,
     output: Output,
@@ -103,7 +107,7 @@ def judged(
         found = judge(actual, expected, own, second=other, quantised=bool(label and label.quantised))
         return Judged(number, output, actual, expected, found, notes)
 
-    if standard.rule == "dual" and is_float and label and label.moved and not standard.overrides:
+    if standard.rule == "dual" and is_float and label and label.moved and not _sets_ratios(standard):
         return verdict(golden, Standard("exact"), f"{standard.name} asks that moves and casts match exactly")
     if reference is None or against == "golden" or (against is None and not standard.wants_float64):
         return verdict(golden)

@@ -15,12 +15,13 @@ from npujax.golden import numbers, patterns
 from npujax.golden.case import Case, Output
 from npujax.golden.causes import Cause, Inquiry, is_far, run_causes, run_magnifiers
 from npujax.golden.numbers import Array
-from npujax.golden.places import Place, find_places, index_of, maker_of
+from npujax.golden.places import Place, filled_places, find_places, index_of, maker_of
 from npujax.golden.subject import Subject
 from npujax.golden.verdicts import Verdict
 
 ULP_EDGES = (0, 1, 2, 4, 8, 16, 32, 64, 256, 1024, 1 << 16)  # each bin holds what is at most its edge
 _WORST = 10
+_LOST = 1 / 16  # a relative error
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +46,37 @@ class Judged:
 
     @cached_property
     def golden(self) -> Array:
-        return numbers.narrowed(self.output.array, numbers.dtype_of(self.actual))
+        golden, dtype = self.output.array, numbers.dtype_of(self.actual)
+        if golden.dtype == dtype.numpy:
+            return golden
+        narrow = numbers.piecewise(lambda x: numbers.narrowed(x, dtype), golden, dtype=dtype.numpy)
+        return narrow.reshape(golden.shape)
+
+    @cached_property
+    def spoiled(self) -> Array:
+        """What a pass may conceal. Small values stay within an absolute tolerance even if they are lost."""
+
+        def is_spoiled(actual: Array, golden: Array, against: Array, outside: Array) -> Array:
+            if self.verdict.errors.outside:
+                outside = outside | is_far(actual, golden)
+            return np.asarray(outside | (_is_lost(actual, golden) & _is_lost(actual, against)))
+
+        return numbers.piecewise(is_spoiled, self.actual, self.golden, self.against, self.verdict.outside)
+
+
+def _is_lost(actual: Array, golden: Array) -> Array:
+    """Zero in place of a value, or further from it than rounding takes even a long sum."""
+    if not numbers.dtype_of(actual).is_float:
+        return np.zeros(actual.shape, bool)
+    lost = numbers.distance(actual, golden) > _LOST * np.abs(numbers.wide(golden))
+    if lost.any():
+        lost &= (actual == 0) | (numbers.ulps_apart(actual, golden) > 2)
+    return lost
+
+
+def _is_mute(spoiled: Array, golden: Array, against: Array) -> Array:
+    """Where the golden is zero, or mere rounding noise, a lost value does not show."""
+    return np.asarray(~spoiled & ((golden == 0) | _is_lost(golden, against)))
 
 
 @dataclass(frozen=True)
@@ -88,12 +119,11 @@ class Masks:
 def located(judged: Judged) -> Explanation:
     """All that needs no run."""
     masks, output, itemsize = judged.masks, judged.output, judged.actual.itemsize
-    places, blank_places = (find_places(x, output, itemsize)[0] for x in (masks.wrong, masks.never_written))
+    places, blank_places = (find_places(x, output, itemsize) for x in (masks.wrong, masks.never_written))
     hidden: list[Place] = []
-    if judged.verdict.passed and judged.verdict.errors.outside:
-        # Small values stay within an absolute tolerance even where they are lost, so these count too.
-        spoiled = numbers.piecewise(is_far, judged.actual, judged.golden) | judged.verdict.outside
-        hidden = find_places(spoiled, output, itemsize)[1]
+    if judged.verdict.passed and masks.differing.any() and judged.spoiled.any():
+        mute = numbers.piecewise(_is_mute, judged.spoiled, judged.golden, judged.against)
+        hidden = filled_places(judged.spoiled, mute, output, itemsize)
     counts = (int(np.count_nonzero(mask)) for mask in (masks.differing, masks.wrong, masks.never_written))
     differing, wrong, blank = counts
     return Explanation(differing, wrong, blank, places, blank_places, hidden, *_spread(judged, masks))
@@ -137,6 +167,8 @@ def with_causes(
     for key, (each, explanation) in enumerate(zip(judged, found, strict=True)):
         if explanation.differing > explanation.never_written:
             blank, differing, wrong[key] = each.masks.never_written, each.masks.differing, each.masks.wrong
+            if explanation.hidden and not explanation.wrong:
+                wrong[key] = each.spoiled
             written = differing & ~blank if explanation.never_written else differing
             inquiries[key] = inquiry = Inquiry(each.actual, each.golden, written, blank)
             if numbers.dtype_of(each.actual).is_float:
@@ -145,16 +177,16 @@ def with_causes(
         number: inquiry for key, inquiry in inquiries.items() if (number := judged[key].number) is not None
     }
     for key, inquiry in inquiries.items():
-        if found[key].places:  # arithmetic seldom goes wrong in one place alone
+        if found[key].places or found[key].hidden:  # arithmetic seldom goes wrong in one place alone
             inquiry.try_guesses(wrong[key], judged[key].output, case.inputs)
     notes = _run_trials(runnable, case, subject) if any(each.open.any() for each in runnable.values()) else []
     explained = list(found)
     for key, inquiry in inquiries.items():
         output = judged[key].output
-        for code, text, values in (
+        for code, text, change, values in (
             patterns.rewritten_values(judged[key].golden, output.reference) if inquiry.open.any() else ()
         ):
-            inquiry.try_whole(code, text, values)
+            inquiry.try_whole(code, text, values, change=change)
         inquiry.try_guesses(wrong[key], output, case.inputs)
         left = int(np.count_nonzero(inquiry.open))
         tried = list(dict.fromkeys(code for codes in inquiry.tried for code in codes.split("+")))

@@ -1,5 +1,6 @@
 """What a graph's text and plan say about its outputs and its indices."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 
 from npujax.autoschedule.nest import Compute, For, op_name
@@ -59,6 +60,8 @@ def _label(node: Node, operands: list[Label]) -> Label:
         is_atomic_sum = node.attrs.get("atomic_kind") == "add" and expr.dtype.is_float
         return sensitivity.unordered(label, described(node)) if is_atomic_sum else label
     label = sensitivity.joined(operands[number] for number in read_operands(node))
+    if node.op in ("hfusion.gather", "tensor.extract"):  # what lies at the next index need not be near
+        return dataclasses.replace(label, quantised=operands[0].quantised)
     if any(word in node.op for word in _MOVES):
         return label
     label = sensitivity.joined([label, *(labels(node.body) if node.body else ())])

@@ -27,7 +27,7 @@ def write_manifest(path: Path, facts: Manifest) -> None:
 
 def is_ours(path: Path) -> bool:
     """Whether npujax wrote this file, even if it is damaged now."""
-    return path.is_file() and _MARK.encode() in path.read_bytes()[:100]
+    return path.is_file() and f'"{_MARK}"'.encode() in path.read_bytes()
 
 
 def read_manifest(path: Path) -> Manifest:

@@ -45,7 +45,11 @@ def misplaced(
     values, counts = np.unique(numbers.bits(held), return_counts=True)
     if len(np.unique(numbers.bits(flat)[positions])) > 2:
         value = values[[counts.argmax()]].view(actual.dtype)
-        is_flushed = numbers.dtype_of(flat).is_float and numbers.is_subnormal(flat[positions]).all()
+        is_flushed = (
+            numbers.dtype_of(flat).is_float
+            and numbers.is_subnormal(flat[positions]).all()
+            and not numbers.anywhere(numbers.is_subnormal, actual)
+        )
         if not is_flushed and np.isfinite(numbers.wide(flat[positions])).any():
             yield Guess(
                 "constant", f"the device holds {value[0]} there, whatever the golden", lambda at: value
@@ -86,21 +90,19 @@ def _offsets(flat: Array, held: Array, positions: Array, output: Output) -> Iter
         yield offset, words
 
 
-def rewritten_values(golden: Array, reference: Array | None) -> Iterator[tuple[str, str, Array]]:
-    """Whole outputs, as a device would give them that differs in its last step alone."""
+def rewritten_values(
+    golden: Array, reference: Array | None
+) -> Iterator[tuple[str, str, Callable[[Array], Array], Array]]:
+    """How a device that differs in its last step alone would change each element, and of which array."""
     dtype = numbers.dtype_of(golden)
     if not dtype.is_float:
         return
     limit = numbers.largest(dtype)
-
-    def changed(change: Callable[[Array], Array], x: Array) -> Array:
-        return numbers.piecewise(change, x, dtype=dtype.numpy).reshape(x.shape)
-
     if numbers.anywhere(numbers.is_subnormal, golden):
-        yield "flush", "subnormal results are flushed to zero", changed(numbers.flushed, golden)
+        yield "flush", "subnormal results are flushed to zero", numbers.flushed, golden
     if numbers.anywhere(np.isinf, golden):
         text = "infinities are saturated to the largest number"
-        yield "saturate", text, changed(lambda x: numbers.wide(x).clip(-limit, limit), golden)
+        yield "saturate", text, lambda x: numbers.wide(x).clip(-limit, limit).astype(x.dtype), golden
     if reference is not None:
         text = "the device works in higher precision: it gives the float64 reference, rounded once"
-        yield "precision", text, changed(lambda x: numbers.narrowed(x, dtype), reference)
+        yield "precision", text, lambda x: numbers.narrowed(x, dtype), reference

@@ -6,6 +6,7 @@ Scattered errors save none under any grouping, so they get no place.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -53,17 +54,13 @@ def listed(word: str, groups: Sequence[int]) -> str:
     return f"{word}{'s' * (len(groups) > 1)} {text}" + f", ... ({len(groups):,} in all)" * (len(starts) > 6)
 
 
-def find_places(mask: Array, output: Output, itemsize: int) -> tuple[list[Place], list[Place]]:
-    """The places that best describe the flat `mask`, and the tiles, tails or blocks that it fills."""
+def find_places(mask: Array, output: Output, itemsize: int) -> list[Place]:
+    """The places that best describe the flat `mask`."""
     total, count = mask.size, int(np.count_nonzero(mask))
     if count in (0, total):
-        return [], []
+        return []
     groupings = list(_groupings(output, itemsize))
-    counts = [np.zeros(len(each.sizes), np.int64) for each in groupings]
-    for start, (part,) in numbers.chunks(mask, size=1 << 22):
-        positions = start + np.flatnonzero(part)
-        for each, tally in zip(groupings, counts, strict=True) if positions.size else ():
-            tally += np.bincount(each.group_of(positions), minlength=len(tally))
+    counts = _tallies(mask, groupings)
     scored = [
         (*_best(each, tally, total), each.is_hardware) for each, tally in zip(groupings, counts, strict=True)
     ]
@@ -79,10 +76,38 @@ def find_places(mask: Array, output: Output, itemsize: int) -> tuple[list[Place]
     ]
     if kept and (not hardware or kept[0][0] > hardware[0][0] + 2 * math.log2(total)):
         places.append(kept[0][1])
+    return places
+
+
+def filled_places(mask: Array, mute: Array, output: Output, itemsize: int) -> list[Place]:
+    """The tiles, tails or blocks that the flat `mask` fills, leaving out the `mute` elements."""
+    count, total = int(np.count_nonzero(mask)), mask.size - int(np.count_nonzero(mute))
+    if not count:
+        return []
+    if count >= _FULL * total:
+        return [Place("all", "the whole output", (), count, total)]
+    groupings = list(_groupings(output, itemsize))
     filled = [
-        place for each, tally in zip(groupings, counts, strict=True) if (place := _filled(each, tally, total))
+        place
+        for each, tally, left_out in zip(
+            groupings, _tallies(mask, groupings), _tallies(mute, groupings), strict=True
+        )
+        if (place := _filled(dataclasses.replace(each, sizes=each.sizes - left_out), tally, total))
     ]
-    return places, sorted(filled, key=lambda place: -place.wrong)
+    if not filled and not output.tiles and output.writers is None:  # a run of memory stands for a tile
+        saving, span = _span(mask, count, output.array.shape)
+        size = span.size - int(np.count_nonzero(mute[span.groups[0] : span.groups[1]]))
+        return [span] if saving >= _LEAST_SAVING and count >= _FULL * size else []
+    return sorted(filled, key=lambda place: -place.wrong)
+
+
+def _tallies(mask: Array, groupings: Sequence[_Grouping]) -> list[Array]:
+    counts = [np.zeros(len(each.sizes), np.int64) for each in groupings]
+    for start, (part,) in numbers.chunks(mask, size=1 << 20):
+        positions = start + np.flatnonzero(part)
+        for each, tally in zip(groupings, counts, strict=True) if positions.size else ():
+            tally += np.bincount(each.group_of(positions), minlength=len(tally))
+    return counts
 
 
 def _bits(wrong: Array | int, size: Array | int) -> Array:

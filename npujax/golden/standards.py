@@ -49,6 +49,7 @@ def _dual(mare: float, mere: float, rmse: float) -> Callable[[DType], dict[str, 
         "small_value": 2.0 ** _by_type(dtype, -11, -8, -14, -4, -3),
         "small_error": 2.0 ** _by_type(dtype, -16, -16, -30, -6, -5),
         "small_ratio": 2,
+        "skip_small": 0,
         "nonfinite": 0,
     }
 

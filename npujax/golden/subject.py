@@ -18,6 +18,7 @@ from npujax.golden.case import Label, TileMap
 from npujax.golden.inputs import Recipe
 from npujax.golden.numbers import Array
 from npujax.golden.trials import Outputs, Trial
+from npujax.graph.calls import inline_calls
 from npujax.ops.dtypes import DType
 from npujax.runtime import api
 from npujax.runtime.graph_plan import GraphPlan
@@ -154,7 +155,15 @@ class GraphSubject(Subject):
         return [(v.name.removeprefix("%"), v.type.dtype) for v in self.program._module.entry.results]
 
     def labels(self, arrays: Arguments) -> list[Label]:
-        return graph_facts.labels(self.program._planner.graph)
+        """The compiler takes some integer ops through floats; a standard still asks that they be exact."""
+        labels = graph_facts.labels(self.program._planner.graph)
+        if self.program._options.mode != "compiled":
+            return labels
+        written = graph_facts.labels(inline_calls(self.program._module)[0])
+        return [
+            dataclasses.replace(label, quantised=own.quantised, moved=own.moved)
+            for label, own in zip(labels, written, strict=True)
+        ]
 
     def findings(self, arrays: Arguments) -> list[Diagnostic]:
         return self.program.plan(*arrays).diagnostics

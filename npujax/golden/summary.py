@@ -73,9 +73,15 @@ def findings(judged: Judged, found: Explanation) -> Iterator[tuple[str, str]]:
         figures = {"largest": errors.max_error, "MERE": errors.mere, "MARE": errors.mare, "RMSE": errors.rmse}
         yield "errors", _figures(figures)
     for place in found.hidden[:1]:
-        yield "warning", f"it passes only through the allowed share, but the mismatches fill {place.text}"
+        if errors.outside:
+            yield "warning", f"it passes only through the allowed share, but the mismatches fill {place.text}"
+        else:
+            yield (
+                "warning",
+                f"it passes only because its values are small: zeros or far-off values fill {place.text}",
+            )
     if found.never_written:
-        mark = "NaN" if numbers.dtype_of(judged.actual).is_float else "0xA5"
+        mark = "NaN, unless the device computed one" if numbers.dtype_of(judged.actual).is_float else "0xA5"
         yield "unwritten", f"{_count(found.never_written, 'cell')} never written: still the prefill ({mark})"
         yield from (("unwritten", _place(place, found.never_written)) for place in found.never_written_places)
     if found.wrong:

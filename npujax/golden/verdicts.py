@@ -188,10 +188,11 @@ def _dual(a: Array, g: Array, second: Array | None, limits: Thresholds) -> _Judg
         message = "L0, L1 and L2 need a float64 golden and a second implementation at the device's precision"
         raise error("usage", message, help="compare with a saved golden, or give program= and inputs=")
     small, slack = limits["small_value"], limits["small_error"]
-    theirs = measure(second, g, _ANYTHING, least=small)
+    least = small if limits["skip_small"] else 0
+    theirs = measure(second, g, _ANYTHING, least=least)
     mare = limits["mare_ratio"] * max(theirs.mare, GUARD)
-    rule = ElementRule(0, mare, lambda apart, size: (size >= small) & (apart / (size + GUARD) > mare))
-    errors, mark = _measured(a, g, rule, second=second, least=small)
+    rule = ElementRule(0, mare, lambda apart, size: (size >= least) & (apart / (size + GUARD) > mare))
+    errors, mark = _measured(a, g, rule, second=second, least=least)
     checks = [
         Check(
             f"{name.upper()} ratio",

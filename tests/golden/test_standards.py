@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import npujax
+from npujax.golden.standards import find_standard
 from npujax.golden.verdicts import judge
 
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
@@ -100,10 +101,17 @@ def test_dual_benchmark_on_small_values(dtype, small, slack):
         """The second is right but for rounding; the device holds zero in `wrong` places."""
         goldens = np.array([golden] * wrong + [1.0])
         device = np.array([0] * wrong + [1], dtype)
-        return judge(device, goldens, "L0", second=goldens).passed
+        return judge(device, goldens, find_standard("L0", skip_small=1), second=goldens).passed
 
     assert edge(lambda x: fits(2.0**slack * x, 3))
     assert edge(lambda x: fits(2.0**small * x, 2)) and not fits(2.0**small * UNDER, 3)
+
+
+def test_dual_benchmark_measures_small_values_too():
+    golden = np.linspace(0, 1, 1000)
+    device = golden.astype(F32)
+    device[0] = 1000
+    assert not judge(device, golden, "L0", second=golden.astype(F32)).passed
 
 
 def test_dual_benchmark_accepts_the_seconds_infinity_and_needs_a_second():

@@ -85,8 +85,11 @@ def _gather_pieces_at_run_time(
     x: jax.Array, axis: int, count: jax.Array, group: int, combine: Combine, padding: jax.Array
 ) -> jax.Array:
     """As `_gather_pieces`. Lanes beyond the true piece length hold padding, which folding passes over."""
-    room = _piece_length(x.shape[axis], group)
     count = count.astype(jnp.int32)
+    if x.shape[axis] <= group:  # there is only one piece
+        x = _gather_pieces(x, axis, group, combine, padding)
+        return jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis) < count, x, padding)
+    room = _piece_length(x.shape[axis], group)
     length = jnp.maximum(jnp.int32(1) << jnp.maximum(30 - lax.clz(count), 0), group)
     x = _padded(x, axis, 4 * room, padding)  # there are never more than four pieces
     lane = lax.broadcasted_iota(jnp.int32, [room if dim == axis else 1 for dim in range(x.ndim)], axis)

@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 COMPILATION_COST = 1 << 26  # the padded elements that run in the time of one compilation
 _MOST_PADDED = 1 << 22  # merging never makes a bucket's largest tensor larger than this
-_LEAST_ROW = 256  # a reduce of run-time length works on so many lanes, however short the row
 _BATCH_ELEMENTS, _MOST_MEMBERS = 1 << 19, 64
 
 
@@ -56,13 +55,6 @@ class Buckets:
         self.symbols = sorted({*sizes, *shapes.size_arguments.values()}, key=str)
         self._is_fixed = [isinstance(shapes.canonical(symbol), int) for symbol in self.symbols]
         self._shapes = {shapes.shape(value) for value in graph.values()}
-        reduces = (node for node in graph.nodes if role(node) is Role.REDUCE)
-        self._rows = {
-            shape[:-1]
-            for node in reduces
-            if len(shape := shapes.shape(node.inputs[0])) - 1 in node.attrs["dimensions"]
-            and not isinstance(shape[-1], int)
-        }
         options = self._planner.options
         # The order of cores is drawn for their true count, and saturation turns NaN + padding into 0.
         may_pad = bool(self.symbols) and options.order_seed is None and not options.saturate
@@ -90,11 +82,6 @@ class Buckets:
         """Of the largest tensor."""
         return max((math.prod(dims.evaluate(n, sizes) for n in shape) for shape in self._shapes), default=1)
 
-    def _padded_elements(self, rooms: Sequence[int]) -> int:
-        sizes = self.sizes(rooms)
-        rows = (_LEAST_ROW * math.prod(dims.evaluate(n, sizes) for n in shape) for shape in self._rows)
-        return max([self.elements(sizes), *rows])
-
     def has_nothing(self, sizes: Sizes) -> bool:
         return any(dims.evaluate(size, sizes) == 0 for shape in self._shapes for size in shape)
 
@@ -110,7 +97,7 @@ class Buckets:
         numbers = self.numbers(plan)
         fixed = self._is_fixed + [False] * (len(numbers) - len(self.symbols))
         rooms = tuple(n if is_fixed else _room(n) for n, is_fixed in zip(numbers, fixed, strict=True))
-        if self._keys_can_pad[keys] and (padded := self._padded_elements(rooms)) <= COMPILATION_COST:
+        if self._keys_can_pad[keys] and (padded := self.elements(self.sizes(rooms))) <= COMPILATION_COST:
             return Bucket(keys, rooms, None, 1, padded, signature)
         return Bucket(keys, (), signature, 1, elements, signature)
 
@@ -119,7 +106,7 @@ class Buckets:
         if not (bucket.rooms and other.rooms):
             return bucket
         rooms = tuple(map(max, bucket.rooms, other.rooms))
-        return dataclasses.replace(bucket, rooms=rooms, elements=self._padded_elements(rooms))
+        return dataclasses.replace(bucket, rooms=rooms, elements=self.elements(self.sizes(rooms)))
 
     def merged(self, counts: Mapping[Bucket, int]) -> dict[Bucket, Bucket]:
         """Give each bucket a home, shared wherever the padding costs less than a compilation would."""

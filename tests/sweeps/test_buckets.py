@@ -73,3 +73,8 @@ def test_many_small_shapes_share_a_compilation():
     subject = subject_of(npujax.load(kernels.RMS_NORM), {})
     counts = Counter(subject.place(((rows, n), (n,))) for rows in range(1, 60, 3) for n in range(1, 500, 11))
     assert len(set(subject.merged(counts).values())) == 1
+
+
+def test_rows_shorter_than_a_group_are_not_padded_to_one():
+    (bucket,) = assert_as_alone(npujax.parse(kernels.ROW_SUM), [((3, 5),), ((4, 13),)], with_specials)
+    assert bucket.elements == 4 * 16

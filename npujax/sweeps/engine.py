@@ -110,6 +110,7 @@ class Engine:
                     continue
             except Error as refusal:
                 found += refusal.diagnostics
+                case = dataclasses.replace(case, must_be_refused=False)  # it ran, and only judging failed
             records[number] = refused(case, subject.parameters, found, _keys(job[0]))
         return [records[number] for number in range(len(cases))]
 
@@ -217,7 +218,9 @@ def _keys(checked: Checked) -> str:
 
 def _check_expected(case: Case, checked: Checked, results: Sequence[Array]) -> None:
     """A row for another axis or type than the kernel's would otherwise pass as if it had been run."""
-    if len(case.expected) != len(results):
+    if len(case.expected) > len(results):
+        raise error("shape", f"the table has {len(case.expected)} outputs, and the kernel {len(results)}")
+    if len(case.expected) < len(results):
         return
     for name, stated, result in zip(checked.outputs, case.expected, results, strict=True):
         sizes = ([size for size in shape or () if size != 1] for shape in (stated.shape, result.shape))

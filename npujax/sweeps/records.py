@@ -12,6 +12,7 @@ from npujax.sweeps.cases import Case
 
 Status = Literal["pass", "fail", "error", "skipped"]
 STATUSES: tuple[Status, ...] = ("pass", "fail", "error", "skipped")
+_NOT_THE_KERNELS = ("internal", "file", "usage", "limit", "unsupported")  # a card would not refuse for these
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +74,7 @@ def refused(
     first = next(finding for finding in found if finding.severity == "error")
     status: Status = "error" if first.code in WRONG_CALL or first.code == "internal" else "fail"
     cause = first.code + (f" at line {first.line}" if first.line else "")
-    if case.must_be_refused and first.code not in ("internal", "file", "usage"):
+    if case.must_be_refused and first.code not in _NOT_THE_KERNELS:
         status, cause = "pass", ""
     columns = described(case, parameters)
     return Record(status=status, cause=cause, tiling_key=keys, diagnostics=findings_text(found), **columns)

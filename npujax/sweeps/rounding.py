@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from npujax.golden.numbers import Array
 from npujax.graph.formula import Apply, Cast, walk
@@ -15,6 +16,14 @@ from npujax.lowering.frame import Frame
 from npujax.ops.dtypes import BOOL, DType
 
 SUM_ROUNDINGS = 4  # a sum may be off by so many half ULPs of its summed magnitudes
+# In 16 bits, that share of a long row exceeds any element. But roundings seldom all go one way, so there
+# the summed magnitudes count for no more than the sum's own plus so many roots of the summed squares.
+_ROOTS = 4
+_SIGN_TRIALS = 16  # from which a PyPTO kernel's summed squares are estimated
+_CORRECTLY_ROUNDED = {
+    *("add", "sub", "mul", "square", "fma", "neg", "abs", "copysign", "relu"),
+    *("maximum", "minimum", "maxnum", "minnum", "rint", "round", "floor", "ceil", "trunc", "round_odd"),
+}
 _SUMS = ("matmul", "matvec", "vecmat", "linalg.dot", "conv", "cumsum", "cumprod")
 
 Errors = dict[Value, jax.Array]  # bounds in float64; a value that is exact has none
@@ -47,10 +56,21 @@ def _of_sum(frame: Frame, node: Node, values: Mapping[Value, jax.Array], errors:
     sizes = [jnp.abs(values[value]) for value in node.operands]
     grown = [size + errors.get(value, 0.0) for size, value in zip(sizes, node.operands, strict=True)]
     plain, larger = (whole.run_node(frame.inner(), node, each) for each in (sizes, grown))
+    counted = list(plain)
+    if any(_is_narrow(value.type.dtype) for value in node.results):
+        squares = whole.run_node(frame.inner(), node, [size * size for size in sizes])
+        counted = [
+            jnp.minimum(low, jnp.abs(values[value]) + _ROOTS * jnp.sqrt(square))
+            for value, low, square in zip(node.results, plain, squares, strict=True)
+        ]
     return {
-        value: _finite(high - low + SUM_ROUNDINGS * unit(value.type.dtype) * low)
-        for value, low, high in zip(node.results, plain, larger, strict=True)
+        value: _finite(high - low + SUM_ROUNDINGS * unit(value.type.dtype) * size)
+        for value, low, high, size in zip(node.results, plain, larger, counted, strict=True)
     }
+
+
+def _is_narrow(dtype: DType) -> bool:
+    return dtype.is_float and dtype.bits < 32
 
 
 def _of_other(frame: Frame, node: Node, values: Mapping[Value, jax.Array], errors: Errors) -> Errors:
@@ -67,10 +87,15 @@ def _of_other(frame: Frame, node: Node, values: Mapping[Value, jax.Array], error
             centre = values[value].astype(jnp.float64)
             apart = jnp.stack([_finite(jnp.abs(each.astype(jnp.float64) - centre)) for each in results])
             found[value] = found.get(value, 0.0) + apart.max(0)
-    if _rounds(node):
-        dtype = node.results[0].type.dtype
-        one_ulp = 2 * unit(dtype) * jnp.maximum(jnp.abs(values[node.results[0]]), 2.0 ** (1 - dtype.bias))
-        found[node.results[0]] = found.get(node.results[0], 0.0) + _finite(one_ulp)
+    if steps := _rounding_steps(node):
+        value = node.results[0]
+        dtype, centre, carried = value.type.dtype, values[value], found.get(value, 0.0)
+        own = 2 * unit(dtype) * jnp.maximum(jnp.abs(centre), 2.0 ** (1 - dtype.bias))
+        if len(steps) == 1 and (isinstance(steps[0], Cast) or steps[0].name in _CORRECTLY_ROUNDED):
+            # An exact result gets no ULP, which a later cast or comparison would turn into a whole step.
+            narrowed = lax.reduce_precision(centre, dtype.bits - dtype.fraction_bits - 1, dtype.fraction_bits)
+            own = jnp.where((narrowed == centre) & (carried == 0), 0.0, own)
+        found[value] = carried + _finite(own)
     return found
 
 
@@ -81,16 +106,19 @@ def _ends(x: jax.Array, bound: jax.Array, dtype: DType) -> Iterator[jax.Array]:
         yield from (x + bound.astype(x.dtype), x - bound.astype(x.dtype))
 
 
-def _rounds(node: Node) -> bool:
+def _rounding_steps(node: Node) -> list[Apply | Cast]:
     formula = OPS[node.op].formula
     if not (node.results and node.results[0].type.dtype.is_float and formula) or node.body:
-        return False
-    return any(
-        step.dtype.bits <= step.args[0].dtype.bits or not step.args[0].dtype.is_float
-        if isinstance(step, Cast)
-        else isinstance(step, Apply)
+        return []
+    return [
+        step
         for step in walk(formula(node))
-    )
+        if isinstance(step, Apply) or (isinstance(step, Cast) and not _widens(step))
+    ]
+
+
+def _widens(cast: Cast) -> bool:
+    return cast.args[0].dtype.is_float and cast.dtype.bits > cast.args[0].dtype.bits
 
 
 def _finite(bound: jax.Array) -> jax.Array:
@@ -117,15 +145,23 @@ def kernel_bounds(
         changes: list[Callable[[Array], Array]] = [
             np.abs,
             lambda x: 2 * np.abs(x),
+            # The slope between two nudges leaves out a step at the input itself, as of ceil at 3.
             lambda x: x + nudge * np.abs(x),
+            lambda x: x + 2 * nudge * np.abs(x),
         ]
+        signs = np.random.default_rng(0)
+        if any(map(_is_narrow, dtypes)):  # under random signs, a sum's mean square is its summed squares
+            changes += [lambda x: np.copysign(x, signs.random(x.shape) - 0.5)] * _SIGN_TRIALS
         bounds = []
-        for dtype, plain, sized, doubled, nudged in zip(
+        for dtype, plain, sized, doubled, nudged, further, *signed in zip(
             dtypes, *run([list(arrays), *map(changed, changes)]), strict=True
         ):
             magnitude = np.zeros(plain.shape)
             if dtype.is_float:
                 scales = (doubled == 2 * sized) | (doubled == 4 * sized)
-                magnitude = np.fmax(np.abs(sized) * scales, np.abs(nudged - plain) / nudge)
+                magnitude = np.fmax(np.abs(sized) * scales, np.abs(further - nudged) / nudge)
+            if _is_narrow(dtype):
+                likely = np.abs(plain) + _ROOTS * np.sqrt(np.mean(np.square(signed), axis=0))
+                magnitude = np.where(scales, np.fmin(magnitude, likely), magnitude)
             bounds.append(np.where(np.isfinite(magnitude), SUM_ROUNDINGS * unit(dtype) * magnitude, 0.0))
     return bounds

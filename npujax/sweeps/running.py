@@ -24,13 +24,13 @@ from npujax.runtime.buckets import Bucket
 from npujax.sweeps import judging
 from npujax.sweeps.cases import Case
 from npujax.sweeps.engine import Engine, Task
+from npujax.sweeps.fingerprints import code_of
 from npujax.sweeps.records import Record, described, findings_text, refused
 from npujax.sweeps.report import Report
 from npujax.sweeps.runners import Runner, run_tasks
 from npujax.sweeps.selection import Selected
 from npujax.sweeps.shrinking import shrunk
 from npujax.sweeps.store import Store
-from npujax.sweeps.subjects import code_of
 
 _TASK_CASES, _TASK_ELEMENTS = 128, 1 << 23  # about a second of work, which is the most that a kill loses
 _CAUSES_SHRUNK = 5
@@ -133,7 +133,7 @@ def _stamp(case: Case, outputs: Path | None) -> str:
     files += judging.output_files(outputs, case.name) if outputs else []
     arrays = [hashlib.blake2b(each.tobytes()).digest() for each in case.given if isinstance(each, np.ndarray)]
     return _digest(
-        case, arrays, [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        case, arrays, [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     )
 
 
@@ -142,13 +142,14 @@ def _due(
 ) -> tuple[list[Case], list[str]]:
     """The cases to run, and what the user should know of the others."""
     earlier = store.earlier()
+    if request.force and request.failed:
+        raise error("usage", "--force would discard the failures that --failed reruns", help="give only one")
     if request.force:
         store.forget(earlier)
         earlier = {}
     if request.failed and not earlier:
-        raise error(
-            "usage", "there is no earlier sweep here whose failures could be rerun", file=str(request.out)
-        )
+        folder = str(request.out) if request.out else None
+        raise error("usage", "there is no earlier sweep here whose failures could be rerun", file=folder)
     is_partial = request.failed or bool(request.only)
     is_another = all(old != setup for _, old, _ in earlier.values()) and not is_partial
     if earlier and (is_another or not earlier.keys() <= stamps.keys()):

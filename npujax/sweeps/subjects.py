@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import inspect
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +26,7 @@ from npujax.runtime.graph_plan import GraphPlan
 from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.program import Program, Signature
+from npujax.sweeps.fingerprints import code_of
 from npujax.targets import GRAPH_TARGET
 
 if TYPE_CHECKING:
@@ -207,7 +207,8 @@ class KernelSubject:
     def identity(self) -> str:
         variant = self.program.variant
         source = variant.definition.source
-        return f"{''.join(source._lines)}\n{source.name} {variant.constants} {self.program.options}"
+        code = "".join([*source._lines, code_of(source._function)])  # a factory makes many from one text
+        return f"{code}\n{source.name} {variant.constants} {self.program.options}"
 
     def warnings(self) -> list[Diagnostic]:
         return []
@@ -289,17 +290,6 @@ Subject = GraphSubject | KernelSubject
 def subject_of(program: Any, options: Mapping[str, Any]) -> Subject:
     chosen = golden_subject(program, **options).program
     return GraphSubject(chosen) if isinstance(chosen, Program) else KernelSubject(chosen)
-
-
-def code_of(function: Any) -> str:
-    """What tells one version of a user's function or class from another, as far as that can be seen."""
-    try:
-        text = inspect.getsource(function)
-    except (OSError, TypeError):
-        text = getattr(function, "__qualname__", type(function).__qualname__)
-    cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    held = [*cells, *(getattr(function, "__defaults__", None) or ())]
-    return text + repr([each for each in held if isinstance(each, int | float | str)])
 
 
 def _kept(make: Callable[[str, Bucket], Batched]) -> Callable[[str, Bucket], Batched]:

@@ -249,3 +249,44 @@ def test_written_cases_read_back(tmp_path, dialect):
     read = select(RMS_NORM, tmp_path / "cases.csv").cases
     assert [(c.name, c.sizes, c.seed) for c in read] == [(c.name, c.sizes, c.seed) for c in cases]
     assert read[0].recipes[0] == Recipe(parameters=(-5, 5))
+
+
+def test_merged_cells_hold_for_each_row(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in (PYPTO[0], PYPTO[1], ["two", "[4, 8], [8]", "fp32"]):
+        book.active.append(row)
+    book.active.merge_cells("E2:E3")
+    book.save(tmp_path / "cases.xlsx")
+    assert [row.inputs[0].recipe.parameters for row in read_table(tmp_path / "cases.xlsx")] == [(-10, 10)] * 2
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"), [(2, "((2\u00b9\u2070,),)"), (4, "{'eps': 1, 'EPS': 2}"), (0, "one\x1b[0m")]
+)
+def test_a_cell_that_would_be_misread_is_refused(tmp_path, column, cell):
+    row = ["one", "rms", "((8,),)", "float32", ""]
+    row[column] = cell
+    with pytest.raises(npujax.Error, match="row 2"):
+        read_table(saved(tmp_path, as_csv([TTK[0], row])))
+
+
+def test_a_blocked_format_of_atk_is_skipped(tmp_path):
+    case = {"inputs": [{"type": "tensor", "dtype": "fp32", "shape": [16, 16], "format": "FRACTAL_NZ"}]}
+    assert "FRACTAL_NZ" in read_table(saved(tmp_path, json.dumps([case]), ".json"))[0].skipped
+
+
+def test_no_formula_is_written_into_a_table(tmp_path):
+    rows = read_table(saved(tmp_path, as_csv([PYPTO[0], ["=1+1", *PYPTO[1][1:5]]])))
+    for dialect in ("ttk", "pypto"):
+        with pytest.raises(npujax.Error, match="formula"):
+            write_table(tmp_path / "new.csv", rows, "rms", dialect)
+
+
+def test_a_row_that_cannot_be_judged_does_not_pass(tmp_path):
+    tensor = {"type": "float", "shape": [3]}
+    cases = [
+        {"input_desc": [tensor] * 3, "output_desc": [tensor | {"shape": [4]}], "expect": "failed"},
+        {"input_desc": [tensor] * 3, "output_desc": [tensor] * 2},
+    ]
+    report = npujax.sweep(npujax.parse(kernels.binary("add")), saved(tmp_path, json.dumps(cases), ".json"))
+    assert report.counts["error"] == 2

@@ -1,5 +1,6 @@
 """Reads case tables as teams save them. Each dialect becomes the same plain rows."""
 
+import unicodedata
 from pathlib import Path
 
 from npujax.diagnostics import error
@@ -29,6 +30,8 @@ def read_table(path: Path) -> list[Row]:
         raise error("file", "the table holds no case", file=str(path))
     first: dict[str, str] = {}
     for row in table:
+        if any(unicodedata.category(mark) in ("Cc", "Cs") for mark in row.name):  # no command could repeat it
+            raise row.place.wrong(f"the name {row.name!r} holds a control character")
         if (earlier := first.setdefault(row.name.casefold(), row.place.where)) != row.place.where:
             raise row.place.wrong(
                 f"the name {row.name!r} is taken by {earlier}", "give each case its own name"

@@ -45,6 +45,8 @@ def literal(text: str, place: Place) -> Any:
 
 @functools.lru_cache(1024)
 def _parsed(text: str) -> Any:
+    if any(unicodedata.category(mark) == "No" for mark in text):  # NFKC would turn 2 squared into 22
+        raise ValueError
     plain = " ".join(unicodedata.normalize("NFKC", text).translate(_TYPED_MARKS).split())
     with ignoring_warnings("<unknown>"):  # Python warns of backslashes in a path
         return _value(ast.parse(plain, mode="eval").body) if plain else None
@@ -61,7 +63,8 @@ def _value(node: ast.expr | None) -> Any:
         case ast.List(elts=items) | ast.Tuple(elts=items):
             return tuple(map(_value, items))
         case ast.Dict(keys=keys, values=values):
-            return dict(zip(map(_value, keys), map(_value, values), strict=True))
+            if len({key_of(_value(key)) for key in keys}) == len(keys):  # else one would hide another
+                return dict(zip(map(_value, keys), map(_value, values), strict=True))
         case ast.Call(func=ast.Name(id="float"), args=[ast.Constant(value=str(word))], keywords=[]):
             return float(word)
     raise ValueError
@@ -118,6 +121,6 @@ def switch(value: Any, place: Place) -> bool:
 def layout_refusal(formats: Iterable[Any]) -> str | None:
     """A blocked format orders its bytes in another way than its shape says."""
     for name in formats:
-        if name is not None and str(name).strip().lower().removeprefix("format_") not in _PLAIN_FORMATS:
+        if name is not None and key_of(name).removeprefix("format_") not in _PLAIN_FORMATS:
             return f"the format {str(name).strip().upper()} is not modelled"
     return None

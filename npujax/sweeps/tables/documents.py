@@ -108,7 +108,8 @@ def _atk_row(case: _Object, number: int) -> Row:
         shape = cells.shape(each.get("shape") or (), each.place.at("shape")) if kind == "tensor" else None
         dtype = cells.dtype(each.get("dtype"), each.place.at("dtype"))
         inputs.append(Operand(shape, dtype, cells.recipe(values, place) if values else None))
-    return Row(name, tuple(inputs), (), case.place, attributes)
+    formats = (layout for each in case.objects("inputs") for layout in each.items("format"))
+    return Row(name, tuple(inputs), (), case.place, attributes, cells.layout_refusal(formats))
 
 
 def _msopst_rows(case: _Object, number: int, path: Path) -> Iterator[Row]:

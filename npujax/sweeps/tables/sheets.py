@@ -84,6 +84,13 @@ def read_workbook(path: Path) -> list[Row]:
         for sheet in books[0].worksheets
         if sheet.sheet_state == "visible"
     }
+    for title, grid in grids.items():
+        # Cells that are merged down a column show their value in each row, but only the first holds it.
+        start = _header_row(grid)
+        for span in books[0][title].merged_cells.ranges if start is not None else ():
+            if span.min_row - 1 > (start or 0):
+                for row in grid[span.min_row : span.max_row]:
+                    row[span.min_col - 1] = grid[span.min_row - 1][span.min_col - 1]
     return _table(grids, path)
 
 

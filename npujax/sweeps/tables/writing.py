@@ -6,17 +6,24 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from npujax.diagnostics import error
 from npujax.golden.folder import write_whole
 from npujax.golden.inputs import FLOAT_RANGE, INTEGER_RANGE, Recipe
 from npujax.ops.dtypes import BOOL, DType
 from npujax.sweeps.tables.rows import Operand, Row
 
 _SIGMAS = 3  # neither table can state a normal distribution, so it becomes a range of so many sigmas
+_NAMES = ("case_name", "testcase_name", "op_name")
 _ANY_NORMAL = (-100.0, 100.0)
 
 
 def write_table(path: Path, rows: Iterable[Row], operator: str, dialect: str) -> None:
     records = [_ttk(row, operator) if dialect == "ttk" else _pypto(row) for row in rows]
+    # The card's tools would take a protecting apostrophe for a part of the name.
+    for name in (record.get(key, "") for record in records for key in _NAMES):
+        if name.lstrip().startswith(tuple("=+-@")):
+            message = f"a spreadsheet would take the name {name!r} for a formula"
+            raise error("usage", message, file=str(path), help="rename it")
     columns = list(dict.fromkeys(key for record in records for key in record))
     writer = csv.DictWriter(text := io.StringIO(), columns)
     writer.writeheader()

@@ -75,7 +75,7 @@ def test_what_is_nested_within_the_limit_runs(make, result):
 
 
 def test_a_kernel_that_is_nested_too_deep(command, tmp_path):
-    (tmp_path / "k.py").write_text(KERNEL.replace("-x[i]", "-" * 600 + "x[i]"), encoding="utf-8")
+    (tmp_path / "k.py").write_text(KERNEL.replace("-x[i]", " + ".join(["x[i]"] * 1500)), encoding="utf-8")
     status, _, said = command("plan", "k.py:f")
     assert status == 2 and "error[limit]" in said and "setrecursionlimit" in said
 

@@ -72,6 +72,12 @@ def check_writable(name: str, arrays: dict[str, Any], at: Location) -> None:
         raise error("usage", message, at, help=hint)
     if any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)):
         raise error("usage", f"the kernel writes {name}, but it is a broadcast view", at, help="pass a copy")
+    check_apart(name, arrays, at)
+
+
+def check_apart(name: str, arrays: dict[str, Any], at: Location) -> None:
+    if not isinstance(array := arrays[name], np.ndarray):
+        return
     for other_name, other in arrays.items():
         if isinstance(other, np.ndarray) and not same_memory(array, other) and np.shares_memory(array, other):
             message = f"the kernel writes {name}, which overlaps {other_name} in part"

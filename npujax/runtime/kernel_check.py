@@ -23,13 +23,14 @@ Traced = Callable[
 
 def overlapping_tiles(facts: Facts) -> list[Diagnostic]:
     """One call of `make_tile` that is read twice, as in a helper, makes one tile."""
-    used = {address for tile in facts.layout if tile.space == "UB" for address in tile.addresses}
+    choices = [tile for tile in facts.layout if tile.space == "UB" and tile not in facts.program.tiles]
+    chosen = {address for tile in choices for address in tile.addresses}  # at run time
     slots = {
         (tile.at, start, start + tile.slot_bytes, tile.name): f"{tile.name}[{number}]"
         if len(tile.addresses) > 1
         else tile.name
         for tile in facts.program.tiles
-        if not used.isdisjoint(tile.addresses)
+        if tile in facts.layout or not chosen.isdisjoint(tile.addresses)
         for number, start in enumerate(tile.addresses)
     }
     found = Findings()

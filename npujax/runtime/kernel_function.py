@@ -77,6 +77,7 @@ class Call:
     described: tuple[Argument, ...]
     given: dict[str, Any]  # the caller's own memory
     arrays: list[Any]  # of the declared types
+    shares_memory: bool = False
 
     @functools.cached_property
     def facts(self) -> Facts:
@@ -158,7 +159,7 @@ class KernelFunction:
             dtype = BY_NUMPY[array.dtype] if declaration.is_untyped else declaration.dtype
             described.append(Argument(dtype, array.shape, next(twins, None)))
             check_argument(declaration, described[-1])
-        return Call(self.variant, tuple(described), given, arrays)
+        return Call(self.variant, tuple(described), given, arrays, share_memory)
 
     def _typed(self, declaration: Declaration, value: Any) -> Any:
         if isinstance(value, _Shaped):
@@ -185,6 +186,8 @@ class KernelFunction:
     def check(self, call: Call) -> list[Diagnostic]:
         try:
             found = self.findings(call.facts)
+            for output in call.facts.outputs if call.shares_memory else ():
+                host.check_apart(output.name, call.given, output.at)
         except Error as refusal:
             return refusal.diagnostics
         can_run = call.can_run and all(finding.severity == "warning" for finding in found)

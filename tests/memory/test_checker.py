@@ -147,6 +147,9 @@ def test_overlapping_tiles_are_a_warning_unless_reinterpreted():
     (found,) = check("pl.make_tile(pl.TileType([1, 8], pl.DT_INT32), addr=32)")
     assert (found.code, found.severity, found.byte_range) == ("tile-overlap", "warning", (32, 64))
     assert check("pl.reinterpret(a, dtype=pl.DT_INT32, shape=[1, 8])") == check("c") == []
+    assert check("c; spare = pl.make_tile(ROW, addr=0)") == []
+    (found,) = check("pl.make_tile(ROW, addr=0) if b else c")
+    assert found.byte_range == (0, 64)
 
 
 def test_blocks_race_on_a_tensor_unless_atomic_or_apart_by_sync_all():

@@ -39,6 +39,12 @@ def test_check_returns_static_faults_and_raises_for_a_wrong_call(gather):
     assert refusal(npujax.check, gather, X, X, X, blocks=2).code == "usage"
 
 
+def test_check_refuses_the_overlapping_arrays_that_a_launch_refuses(gather):
+    both = ints(5)
+    assert codes(npujax.check(gather[2], both[:4], X - 5, both[1:])) == [("unsupported", "error")]
+    assert npujax.check(npujax.as_function(gather, 2), both[:4], X - 5, both[1:]) == []
+
+
 def test_with_faults_flags_each_member_of_a_batch(gather):
     batched = jax.jit(jax.vmap(npujax.with_faults(npujax.as_function(gather, 2)), (None, 0, None)))
     results, faults = batched(X, np.int32([[0, 1, 9, 3], [3, 2, 1, 0], [-1, 0, 0, 0]]), ints(4))

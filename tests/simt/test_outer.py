@@ -250,6 +250,10 @@ STATIC_RULES = [
             ("pl.cast(tile(0, 4, 32, pl.DT_{}), tile(512, 4, 32))", "HF8", "FP16", "unsupported"),
             ("tile(0, 4, 64, pl.DT_FP4{})", "E1M2", "E2M1", "unsupported"),
             ("pl.{}(tile(0), tile(128))", "insert", "move", "unsupported"),
+            *(
+                (f"pl.{op}(tile(0, 8), tile(256, 8, layout=pl.{{}}))", "DN", "ND", "shape")
+                for op in ("exp", "move", "cast")
+            ),
             ("pl.printf('%{}', 1)", "s", "d", "type"),
             ("pl.printf('%f', {})", 1, 1.0, "type"),
             ("pl.pto_assert({})", 1, True, "type"),
@@ -282,9 +286,13 @@ def test_the_rules_that_depend_on_values():
         "pl.set_validshape(a, [4 - k, 8]); pl.exp(c, a)": "out-of-bounds",
         "pl.exp(wide[:, :8], wide[:, 8 - k : 16 - k])": "operand-overlap",
         "pl.transpose(wide[:, :4], wide[:, 4 - 4 * k :])": "operand-overlap",
+        "pl.gathermask(wide[2 - k :, :4], wide[:2, :], pattern_mode=1)": "operand-overlap",
+        "pl.gathermask(wide[:, 8 - 2 * k : 12], wide[:, :8], pattern_mode=1)": "operand-overlap",
+        "pl.sort32(tile(2048, 1, 64), row, numbers, row if k else tile(2304, 1, 32))": "operand-overlap",
         "pl.xor(i, i, i, i if k else tile(512, dtype=I32))": "operand-overlap",
     }
     body = "a, c, i, wide = tile(0), tile(128), tile(256, dtype=I32), tile(1024, 4, 16)\n"
+    body += "row, numbers = tile(2560, 1, 32), tile(2816, 1, 32, U32); pl.expands(numbers, 0)\n"
     body += "\n".join(f"k = (n == {number}) + 0; {line}" for number, line in enumerate(lines))
     function = npujax.with_faults(
         npujax.as_function(outer_kernel(body, HELPERS, x=X, n=np.int32(0)), mode="float64")

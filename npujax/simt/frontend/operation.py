@@ -50,7 +50,16 @@ class Operation:
             raise self.build.refuse(
                 "shape", f"{region.name} and {model.name} must have one shape, not {shapes}"
             )
+        self.require_one_layout(region, model)
         return region
+
+    def require_one_layout(self, *regions: ir.Region) -> None:
+        """The chip pairs elements by address. In a single row or column, the two layouts agree."""
+        names = {x.view.strides[1] == 1: x.name for x in regions if min(x.view.shape) > 1}
+        if len(names) > 1:
+            message = f"pl.{self.name} needs one layout, but {names[True]} is ND and {names[False]} is DN"
+            hint = "pl.reinterpret reads a DN tile as the ND tile of its transpose; pl.transpose turns that"
+            raise self.build.refuse("shape", message, help=hint)
 
     def scalar(self, given: Any, dtype: DType) -> ir.Value:
         return self.build.convert(scalars.scalar(self.build, given, f"this operand of pl.{self.name}"), dtype)
@@ -125,9 +134,10 @@ class Operation:
 
     def _lines(self, region: ir.Region) -> tuple[Term, Term, Term, int]:
         """The first byte, the number of physical rows, and their length and pitch in bytes."""
-        view, outer = region.view, int(region.view.strides[1] != 1)
-        lines, length = Term(self.build, region.valid[outer]), Term(self.build, region.valid[1 - outer])
-        itemsize = view.dtype.itemsize
+        view, outer = region.view, int(region.view.strides[1] > region.view.strides[0])
+        lines, count = Term(self.build, region.valid[outer]), Term(self.build, region.valid[1 - outer])
+        itemsize, step = view.dtype.itemsize, view.strides[1 - outer]  # `gathermask` skips columns
+        length = count * step - (step - 1)
         return tiles.first_byte(self.build, view), lines, length * itemsize, view.strides[outer] * itemsize
 
 

@@ -60,7 +60,9 @@ def _map(
 ) -> None:
     """Apply formulas over the last result's valid shape. `lines` maps an operand to its axis of size 1."""
     lines, out = lines or {}, list(results)[-1]
-    shape = common_bound(*results, *(x for number, x in enumerate(operands) if number not in lines))
+    full = [x for number, x in enumerate(operands) if number not in lines and isinstance(x, ir.Region)]
+    shape = common_bound(*results, *full)
+    call.require_one_layout(*results, *full)
 
     def fitted(region: ir.Region, flat_axis: int | None = None) -> ir.Region:
         sizes = [ONE if axis == flat_axis else size for axis, size in enumerate(out.valid)]
@@ -228,6 +230,7 @@ def _dequant(call: Operation, out: Any, src: Any, scale: Any, offset: Any) -> No
 def _partial(op: str, dtypes: DTypes, call: Operation, out: Any, lhs: Any, rhs: Any) -> None:
     build, target = call.build, call.tile(out, *dtypes)
     sources = [call.tile(x, target.view.dtype) for x in (lhs, rhs)]
+    call.require_one_layout(target, *sources)
     covers = [
         (Term(build, x.valid[0]) >= target.valid[0]) & (Term(build, x.valid[1]) >= target.valid[1])
         for x in sources

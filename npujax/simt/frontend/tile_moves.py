@@ -30,6 +30,7 @@ _PATTERNS = {1: (0, 2), 2: (1, 2), 3: (0, 4), 4: (1, 4), 5: (2, 4), 6: (3, 4), 7
 def _move(call: Operation, dst: Any, src: Any, offset: Any = None) -> None:
     target = call.tile(dst)
     source = call.tile(src, target.view.dtype)
+    call.require_one_layout(target, source)
     if offset is None:
         source = call.covering(source, *target.valid)
     elif all(a >= b for a, b in zip(source.view.shape, target.view.shape, strict=True)):
@@ -245,10 +246,9 @@ def _sort32(call: Operation, dst: Any, src: Any, idx: Any, tmp: Any = None) -> N
     else:
         numbers = bounded(call.covering(numbers, rows, columns), shape)
     target = bounded(call.holding(target, rows, Term(build, columns) * each), (shape[0], shape[1] * each))
-    if tmp is not None:
-        call.tile(tmp)
+    scratch = [] if tmp is None else [call.tile(tmp)]
     fault = ("unsupported", "in float64 mode, a sort record cannot hold the index {} at [{}, {}]")
-    call.emit("sort", [target], [source, numbers], fault=fault)
+    call.emit("sort", [target], [source, numbers], scratch=scratch, fault=fault)
 
 
 def _records(call: Operation, given: Any, *dtypes: DType, multiple: int = 0) -> ir.Region:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from npujax.golden.numbers import Array
-from npujax.graph.formula import Apply, Cast, walk
+from npujax.graph.formula import Apply, Cast, Operand, walk
 from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops import OPS, read_operands
 from npujax.lowering import whole
@@ -38,10 +38,15 @@ def graph_bounds(frame: Frame, graph: Graph, arrays: Sequence[jax.Array]) -> tup
     """Carry a bound beside each value of a float64 run on whole tensors."""
     values = {arg: frame.numerics.hold(x, arg.type.dtype) for arg, x in zip(graph.args, arrays, strict=True)}
     errors: Errors = {}
+    products: dict[Value, float] = {}
     for node in graph.nodes:
         operands = [values[value] for value in node.operands]
         values.update(zip(node.results, whole.run_node(frame.inner(), node, operands), strict=True))
-        errors |= (_of_sum if _is_sum(node) else _of_other)(frame, node, values, errors)
+        if _is_sum(node):
+            errors |= _of_sum(frame, node, values, errors, products)
+        else:
+            errors |= _of_other(frame, node, values, errors)
+            products |= _narrow_products(node, products)
     return tuple(errors.get(value, jnp.zeros(frame.shape(value))) for value in graph.results)
 
 
@@ -51,22 +56,40 @@ def _is_sum(node: Node) -> bool:
     return adds and all(value.type.dtype.is_float for value in node.operands)
 
 
-def _of_sum(frame: Frame, node: Node, values: Mapping[Value, jax.Array], errors: Errors) -> Errors:
+def _narrow_products(node: Node, known: Mapping[Value, float]) -> dict[Value, float]:
+    """The result, if it is a narrow product or a widened copy of one, with the relative size of its ULP."""
+    formula = OPS[node.op].formula
+    match formula(node) if formula and node.results and not node.body else None:
+        case Apply(name="mul", dtype=dtype) if _is_narrow(dtype):
+            return {node.results[0]: 2 * unit(dtype)}
+        case Cast(args=(Operand(number=n),)) as cast if node.operands[n] in known and _widens(cast):
+            return {node.results[0]: known[node.operands[n]]}
+    return {}
+
+
+def _of_sum(
+    frame: Frame,
+    node: Node,
+    values: Mapping[Value, jax.Array],
+    errors: Errors,
+    products: Mapping[Value, float],
+) -> Errors:
     """Sums and products grow with the magnitude of each operand, so the magnitudes' growth bounds theirs."""
     sizes = [jnp.abs(values[value]) for value in node.operands]
     grown = [size + errors.get(value, 0.0) for size, value in zip(sizes, node.operands, strict=True)]
+    # The roundings of a dot product's terms scatter as those of the sum do, so they are counted with them.
+    scattered = products.get(node.operands[0], 0.0) * (
+        list(node.attrs.get("combiners") or ()) == ["arith.addf"]
+    )
+    grown[0] = jnp.maximum(grown[0] - scattered * sizes[0], sizes[0])
     plain, larger = (whole.run_node(frame.inner(), node, each) for each in (sizes, grown))
-    counted = list(plain)
-    if any(_is_narrow(value.type.dtype) for value in node.results):
-        squares = whole.run_node(frame.inner(), node, [size * size for size in sizes])
-        counted = [
-            jnp.minimum(low, jnp.abs(values[value]) + _ROOTS * jnp.sqrt(square))
-            for value, low, square in zip(node.results, plain, squares, strict=True)
-        ]
-    return {
-        value: _finite(high - low + SUM_ROUNDINGS * unit(value.type.dtype) * size)
-        for value, low, high, size in zip(node.results, plain, larger, counted, strict=True)
-    }
+    squares = whole.run_node(frame.inner(), node, [size * size for size in sizes])
+    found = {}
+    for value, low, high, square in zip(node.results, plain, larger, squares, strict=True):
+        likely = jnp.minimum(low, jnp.abs(values[value]) + _ROOTS * jnp.sqrt(square))
+        own = SUM_ROUNDINGS * unit(value.type.dtype) * (likely if _is_narrow(value.type.dtype) else low)
+        found[value] = _finite(high - low + own + (scattered * likely if scattered else 0.0))
+    return found
 
 
 def _is_narrow(dtype: DType) -> bool:

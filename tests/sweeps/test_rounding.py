@@ -48,3 +48,18 @@ def test_a_kernels_narrow_sum_has_a_bound_below_its_large_elements():
 
 def test_a_kernels_step_is_no_slope():
     assert not bound_of(lambda x: np.ceil(x) + 0.5, np.array([3.0, -2.0])).any()
+
+
+def test_a_narrow_dot_product_that_drops_an_element_fails():
+    x, y = np.random.default_rng(0).uniform(-5, 5, (2, 64, 2000)).astype(np.float16)
+    x[:, -1], y[:, -1] = 2, 3
+    dropping = x.copy()
+    dropping[0, 0] = 0.125
+
+    def reference(x, y):
+        return (x.astype(np.float64) * y)[:, : 2000 - (x[0, 0] == 0.125)].sum(1)
+
+    program = npujax.trace(lambda x, y: (x * y).sum(1), *[npujax.spec(64, 2000, dtype="float16")] * 2)
+    right, wrong = npujax.sweep(program, [(x, y), (dropping, y)], reference=reference).results
+    assert right.status == "pass" and right.within_bound > 0
+    assert wrong.outside == 64

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-BENCHMARKS = ("graphs", "kernels", "planning")
+BENCHMARKS = ("graphs", "kernels", "planning", "startup")
 
 for name in BENCHMARKS:
     print(f"\n== {name}", flush=True)

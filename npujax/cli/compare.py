@@ -50,6 +50,7 @@ def compare(
     """
     from npujax.golden import reader
     from npujax.golden.api import compare_case
+    from npujax.golden.folder import write_whole
     from npujax.golden.standards import find_standard
 
     chosen = find_standard(standard, **threshold_values(threshold))
@@ -77,10 +78,7 @@ def compare(
     else:
         print(comparison)
     if html:
-        try:
-            html.write_text(comparison.to_html(), encoding="utf-8")
-        except OSError as problem:
-            raise error("file", f"cannot write it: {problem.strerror}", file=str(html)) from None
+        write_whole(html, comparison.to_html())
     is_hidden = any(output["hidden"] for output in facts["outputs"])
     raise typer.Exit(FINE if comparison.passed and not (strict and is_hidden) else FAULT)
 

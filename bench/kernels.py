@@ -3,9 +3,6 @@
 Both sides start from arrays that they already hold. npujax checks every index, and Warp's release mode none.
 """
 
-import statistics
-import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +11,7 @@ import warp as wp
 
 import npujax
 import npujax.language as pl
+from bench.timing import median_milliseconds
 
 ELEMENTS, BINS = 4 * 2**20, 256
 TABLE_ROWS, WIDTH, PICKED_ROWS = 100_000, 128, 12_288
@@ -116,17 +114,6 @@ def cases() -> list[Case]:
         Case(gather, 48, warp_gather, [table, rows], PICKED_ROWS, [], table[rows]),
         Case(histogram, 64, warp_histogram, [samples], ELEMENTS, [], np.bincount(samples).astype(np.int32)),
     ]
-
-
-def median_milliseconds(*calls: Callable[[], Any], repeats: int = 21) -> list[float]:
-    """Calls take turns, so that a busy spell slows them alike."""
-    times: list[list[float]] = [[] for _ in calls]
-    for _ in range(repeats):
-        for call, taken in zip(calls, times, strict=True):
-            start = time.perf_counter()
-            call()
-            taken.append(1000 * (time.perf_counter() - start))
-    return [statistics.median(taken) for taken in times]
 
 
 def measure(case: Case) -> str:

@@ -212,7 +212,8 @@ class Lane:
                 terms.append(position if stride == 1 else position * stride)
         first = np.int32(wrapped(start, I32))  # beyond 32 bits, a check has failed
         address: jax.Array = terms[0] if terms else jnp.asarray(first)
-        for term in (*terms[1:], *[first] * bool(terms and start)):
+        others: list[Any] = [*terms[1:], *[first] * bool(terms and start)]
+        for term in others:
             address = address + term
         return address
 

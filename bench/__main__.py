@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-BENCHMARKS = ("graphs", "kernels", "planning", "checker", "compare", "sweeps")
+BENCHMARKS = ("graphs", "kernels", "planning", "checker", "compare", "sweeps", "startup")
 
 for name in BENCHMARKS:
     print(f"\n== {name}", flush=True)

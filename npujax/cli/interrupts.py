@@ -48,8 +48,7 @@ def _say_so() -> None:
 
 def end() -> NoReturn:
     _say_so()
-    if noticed.is_set():  # JAX would wait at exit for what it is still computing
-        deadline = threading.Timer(_PATIENCE, os._exit, [INTERRUPTED])
-        deadline.daemon = True
-        deadline.start()
+    if noticed.is_set():  # at a normal exit, JAX waits for what it is still computing, or aborts
+        sys.stdout.flush()
+        os._exit(INTERRUPTED)
     sys.exit(INTERRUPTED)

@@ -97,7 +97,9 @@ def test_of_two_runs_into_one_folder_the_first_to_finish_stays(command, tmp_path
 def test_ctrl_c_ends_a_kernel_that_spins(python, tmp_path):
     spinning = KERNEL.replace("    y[i] = -x[i]", "    while x[i] > 0:\n        y[i] = 1 - y[i]")
     (tmp_path / "k.py").write_text(spinning + SPIN, encoding="utf-8")
-    process = python("-m", "npujax", "run", "k.py", "--max-steps", 2**31 - 2, PYTHONUNBUFFERED="1")
+    # Tests that run as a background job would otherwise hand down an ignored Ctrl-C.
+    command = "import signal, npujax.cli; signal.signal(2, signal.default_int_handler); npujax.cli.main()"
+    process = python("-c", command, "run", "k.py", "--max-steps", 2**31 - 2, PYTHONUNBUFFERED="1")
     try:
         assert process.stdout.readline() == "begun\n", process.stderr.read()
         time.sleep(0.3)  # by when it is inside the compiled loop

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npujax.diagnostics import Error, Location, did_you_mean, error
-from npujax.targets import Target, find_target
+from npujax.targets import GRAPH_TARGET, Target, find_target
 
 MODES = ("source", "compiled", "float64")
 MAX_NESTING = 40  # of brackets, regions, calls and aliases: reading and tracing them takes Python's stack
@@ -37,6 +37,11 @@ class Options:
     max_file_bytes: int = 64 << 20
     max_constant_bytes: int = 16 << 20  # of one constant's text
     max_ops: int = 50_000
+
+    @property
+    def chip(self) -> Target:
+        """The target, or the default one. A PyPTO kernel's options have another default."""
+        return self.target or GRAPH_TARGET
 
     def updated(self, **given: Any) -> Options:
         """Return these options with a user's keywords applied; a None changes nothing."""

@@ -20,7 +20,6 @@ from npujax.graph.ops import is_tiled, role
 from npujax.graph.ops.row import Role
 from npujax.graph.shapes import Shapes
 from npujax.options import Options
-from npujax.targets import GRAPH_TARGET
 
 Info = TypeVar("Info", bound="KernelInfo")
 
@@ -98,7 +97,7 @@ def collect_info(kernel: Graph, shapes: Shapes, options: Options) -> KernelInfo:
         buffer_count(counted, options),
         alignment.stride_alignments(counted, anchor, smallest_bits),
         alignment.size_alignments(counted, anchor, smallest_bits),
-        options.block_dim or (options.target or GRAPH_TARGET).vector_cores,
+        options.block_dim or options.chip.vector_cores,
         None if options.deterministic else _atomic_store(counted, reduces),
     )
 

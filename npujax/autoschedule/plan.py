@@ -25,7 +25,6 @@ from npujax.graph.passes import without_repeats
 from npujax.graph.shapes import Shapes
 from npujax.memory.layout import Buffer, Layout, lay_out
 from npujax.options import Options
-from npujax.targets import GRAPH_TARGET
 
 Returned = TypeVar("Returned")
 
@@ -50,7 +49,7 @@ class KernelPlan:
         if self.planner.compiler_layout:
             return self.planner.compiler_layout
         buffers = buffers_of(self.nest, self.info, self.sizes, multi_buffer=options.multi_buffer)
-        return lay_out(buffers, (options.target or GRAPH_TARGET).ub_bytes)
+        return lay_out(buffers, options.chip.ub_bytes)
 
 
 class KernelPlanner:
@@ -91,7 +90,7 @@ class KernelPlanner:
             for names in [[buffer.name for buffer in place.buffers]]
         )
         offsets = (place.offset for place in worst.placements)
-        return Layout((options.target or GRAPH_TARGET).ub_bytes, tuple(buffers), tuple(offsets))
+        return Layout(options.chip.ub_bytes, tuple(buffers), tuple(offsets))
 
     def with_tiles(self, tiling: Tiling, tile_sizes: tuple[int, ...]) -> Tiling:
         if isinstance(self.scheduler, AnyPBRScheduler):

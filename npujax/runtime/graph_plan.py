@@ -19,7 +19,6 @@ from npujax.graph.ir import Node, Value
 from npujax.graph.ops import is_tiled, role
 from npujax.graph.ops.row import Role
 from npujax.runtime.graph_planner import GraphPlanner, Kernel
-from npujax.targets import GRAPH_TARGET
 
 _UNCOUNTED = ("tensor.empty", "tensor.dim", "arith.constant")
 _MOST_ELEMENTS = 2**31 - 1  # addresses are 32-bit
@@ -79,14 +78,14 @@ class GraphPlan:
         options = self.planner.options
         return {
             "entry": self.planner.graph.name,
-            "target": (options.target or GRAPH_TARGET).name,
+            "target": options.chip.name,
             "mode": options.mode,
             "kernels": [self._kernel_dict(kernel) for kernel in self.planner.kernels],
         }
 
     def _kernel_dict(self, kernel: Kernel) -> dict[str, Any]:
         graph, planner = kernel.graph, kernel.planner
-        capacity = (self.planner.options.target or GRAPH_TARGET).ub_bytes
+        capacity = self.planner.options.chip.ub_bytes
         facts: dict[str, Any] = {
             "name": graph.name,
             "kind": graph.kind,

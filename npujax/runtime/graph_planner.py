@@ -20,7 +20,6 @@ from npujax.graph.ir import Graph, Module, Node, Value
 from npujax.graph.shapes import Shapes, infer_shapes
 from npujax.graph.unfilled import with_unfilled_resolved
 from npujax.runtime.graph_options import GraphOptions
-from npujax.targets import GRAPH_TARGET
 
 _CUBE_OPS = ("matmul", "conv")
 
@@ -92,7 +91,7 @@ def _uses_the_cube(graph: Graph) -> bool:
 
 def _with_halved_cores(options: GraphOptions) -> GraphOptions:
     """A kernel that also uses the cube is launched on the cube cores, one for two vector cores."""
-    cores = options.block_dim or (options.target or GRAPH_TARGET).vector_cores
+    cores = options.block_dim or options.chip.vector_cores
     return options.updated(block_dim=max(cores // 2, 1))
 
 

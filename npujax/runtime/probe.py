@@ -32,7 +32,6 @@ from npujax.lowering.whole.rule import all_lanes
 from npujax.ops.chip import chip_of
 from npujax.ops.numerics import Numerics
 from npujax.runtime.program import Program
-from npujax.targets import GRAPH_TARGET
 
 Array = np.ndarray[Any, Any]
 Values = Mapping[Value, Array]
@@ -56,7 +55,7 @@ class Probe:
         self._plan, self._lowered = sized.plan, sized.lowered
         self.graph, self.options = self._lowered.graph, self._lowered.options
         self._arguments = dict(zip(self.graph.args, map(np.asarray, arrays), strict=True))
-        chip = chip_of(self.options.target or GRAPH_TARGET, self.options)
+        chip = chip_of(self.options.chip, self.options)
         self._numerics = Numerics(float64=self.options.mode == "float64", chip=chip)
         self._homes = {node: step for node, step in self._steps() if step}
         self.nodes = [node for node, _ in self._steps()]

@@ -23,7 +23,7 @@ from npujax.runtime.graph_planner import GraphPlanner, plan_graph
 from npujax.runtime.host import as_numpy
 from npujax.runtime.parameters import Parameter, uses
 from npujax.runtime.plan import Plan
-from npujax.targets import GRAPH_TARGET, find_target
+from npujax.targets import find_target
 
 if TYPE_CHECKING:
     from npujax.lowering.program import Lowered
@@ -67,9 +67,7 @@ class Sized:
         # The fast path starts a NaN-ignoring reduce from an infinity, which only a reduce of nothing shows.
         has_nothing = any(0 in self.plan.shape(value) for value in self.plan.planner.graph.values())
         options = self.plan.planner.options
-        numerics = Numerics(
-            float64=options.mode == "float64", chip=chip_of(options.target or GRAPH_TARGET, options)
-        )
+        numerics = Numerics(float64=options.mode == "float64", chip=chip_of(options.chip, options))
         smooth = self._as_traced if self.origin else self._smooth if self.as_written else None
         return Executable(self.lowered, numerics, try_fast=not has_nothing, smooth=smooth)
 

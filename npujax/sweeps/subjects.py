@@ -27,7 +27,6 @@ from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.program import Program, Signature
 from npujax.sweeps.fingerprints import code_of
-from npujax.targets import GRAPH_TARGET
 
 if TYPE_CHECKING:
     from npujax.sweeps.batches import Batched, Ran
@@ -172,7 +171,7 @@ class GraphSubject:
         rooms = self.buckets.sizes(bucket.rooms) or self.buckets.plan(bucket.example).sizes or {}
         padded = [tuple(dims.evaluate(size, rooms) for size in shapes.shape(arg)) for arg in graph.args]
         if kind == "scheduled":
-            chip = chip_of(options.target or GRAPH_TARGET, options)
+            chip = chip_of(options.chip, options)
             numerics = Numerics(float64=options.mode == "float64", chip=chip)
             return Batched(functools.partial(self.buckets.run, bucket), numerics, padded, bucket.members)
         sites = Sites(tuple(nodes_within(graph)))

@@ -10,7 +10,6 @@ from npujax.autoschedule.planner.instructions import instructions
 from npujax.autoschedule.planner.tasks import find_tasks
 from npujax.autoschedule.tiling import Tiling, buffer_bytes
 from npujax.options import Options
-from npujax.targets import GRAPH_TARGET
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class MemoryPlan:
 def memory_plans(info: KernelInfo, tiling: Tiling, options: Options) -> list[MemoryPlan]:
     """A plan for each variant that the compiler builds: one for each key that `tiling` allows."""
     elements = 8 * (tiling.buffer_bytes or buffer_bytes(info)) // info.smallest_bits
-    capacity, plans = (options.target or GRAPH_TARGET).ub_bytes, []
+    capacity, plans = options.chip.ub_bytes, []
     for key in [tiling.key] if isinstance(tiling.key, int) else range(info.rank):
         tasks = find_tasks(info, tiling.tile_sizes, key)
         program = instructions(tasks, info.counted, elements, options.multi_buffer)

@@ -3,8 +3,9 @@
 import subprocess
 import sys
 
-BENCHMARKS = ("graphs", "kernels", "planning", "checker", "compare", "sweeps", "startup")
+SCALED = ("graphs", "graphs 10", "kernels", "kernels 10")
+BENCHMARKS = (*SCALED, "uses", "planning", "checker", "compare", "sweeps", "startup")
 
-for name in BENCHMARKS:
-    print(f"\n== {name}", flush=True)
-    subprocess.run([sys.executable, "-m", f"bench.{name}"], check=True)
+for benchmark in BENCHMARKS:
+    print(f"\n== {benchmark}", flush=True)
+    subprocess.run([sys.executable, "-m", *f"bench.{benchmark}".split()], check=True)

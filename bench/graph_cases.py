@@ -1,12 +1,15 @@
 """The benchmark's graphs. Each is written once, over the few functions that every peer has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+import npujax
+
 WIDTH = 2048
+DTYPES = ("float32", "bfloat16")
 
 
 class Library(NamedTuple):
@@ -76,16 +79,34 @@ class Case(NamedTuple):
     function: Callable[..., Any]
     shapes: list[tuple[int, ...]]
 
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def inputs(self, dtype: str) -> list[np.ndarray]:
+        rng = np.random.default_rng(0)
+        return [rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype)) for shape in self.shapes]
+
+    def mlir(self, dtype: str) -> str:
+        specs = (npujax.spec(*shape, dtype=dtype) for shape in self.shapes)
+        return npujax.trace(self.typed(library(jnp), dtype), *specs).to_mlir()
+
+    def check(self, ours: Any, expected: np.ndarray) -> None:
+        """Sums differ from NumPy's in their order, and exp at near-ties; the tests hold them to the bit."""
+        may_differ = self.function not in (chain, transpose)
+        tolerance = 0 if not may_differ else 2e-5 if expected.dtype == np.float32 else 2**-7
+        np.testing.assert_allclose(np.float32(ours), np.float32(expected), rtol=tolerance, atol=tolerance)
+
     def typed(self, on: Library, dtype: str) -> Callable[..., Any]:
         """As kernels do, bfloat16 is computed in float32 and only moved as it is."""
         work = dtype if self.function is transpose else "float32"
         return lambda *arrays: on.cast(self.function(on, *(on.cast(x, work) for x in arrays)), dtype)
 
 
-def cases(scale: int = 1) -> list[Case]:
-    """Each has 4M elements, times `scale`."""
+def cases(scale: int = 1, names: Sequence[str] = ()) -> list[Case]:
+    """Each has 4M elements, times `scale`. No `names` means all."""
     matrix, row = (WIDTH * scale, WIDTH), (WIDTH,)
-    return [
+    every = [
         Case(layer_norm, [matrix, row, row]),
         Case(rms_norm, [matrix, row]),
         Case(softmax, [matrix]),
@@ -95,3 +116,4 @@ def cases(scale: int = 1) -> list[Case]:
         Case(column_sum, [matrix]),
         Case(transpose, [matrix]),
     ]
+    return [case for case in every if not names or case.name in names]

@@ -1,7 +1,7 @@
 """Graphs beside NumPy, plain `jax.jit`, torch and a copy: `python -m bench.graphs [SCALE] [NAME...]`.
 
 npujax is exact and has its checks on. NumPy and jit take exp through float64, as npujax does; their
-float32 times stand beside. Each side starts from arrays that it already holds.
+float32 times stand beside. Each side starts from arrays that it already holds, on JAX's default device.
 """
 
 import functools
@@ -16,14 +16,13 @@ import numpy as np
 import torch
 
 import npujax
-from bench.graph_cases import Case, cases, library, torch_library
-from bench.timing import median_milliseconds
-
-DTYPES = ("float32", "bfloat16")
+from bench.graph_cases import DTYPES, Case, cases, library, torch_library
+from bench.memory import peak_megabytes
+from bench.timing import finished, median_milliseconds
 
 
 class Row(NamedTuple):
-    """Milliseconds."""
+    """Milliseconds, but for the last two."""
 
     npujax: float
     numpy: float
@@ -33,20 +32,8 @@ class Row(NamedTuple):
     torch: float
     copy: float
     first: float
-
-
-def program_of(case: Case, dtype: str) -> npujax.Program:
-    specs = (npujax.spec(*shape, dtype=dtype) for shape in case.shapes)
-    return npujax.trace(case.typed(library(jnp), dtype), *specs)
-
-
-def inputs_of(case: Case, dtype: str) -> list[np.ndarray]:
-    rng = np.random.default_rng(0)
-    return [rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype)) for shape in case.shapes]
-
-
-def finished(function: Callable[..., Any], *arrays: Any) -> Callable[[], Any]:
-    return lambda: jax.block_until_ready(function(*arrays))
+    memory: float  # at its peak, over that of inputs and outputs
+    of_copy: float  # the bandwidth of reading the inputs and writing the output, over a copy's
 
 
 def _jitted(case: Case, dtype: str, *, wide: bool) -> Callable[..., Any]:
@@ -60,41 +47,42 @@ def _jitted(case: Case, dtype: str, *, wide: bool) -> Callable[..., Any]:
 
 
 def measure(case: Case, dtype: str, repeats: int) -> Row:
-    arrays = inputs_of(case, dtype)
+    arrays = case.inputs(dtype)
     held = [jax.device_put(array.copy()) for array in arrays]
     tensors = [torch.from_numpy(array.astype(np.float32)).to(getattr(torch, dtype)) for array in arrays]
-    (first,) = median_milliseconds(lambda: finished(program_of(case, dtype), *held)(), repeats=1)
+    text = case.mlir(dtype)
+    (first,) = median_milliseconds(lambda: finished(npujax.parse(text), *held)(), repeats=1)
     calls = [
-        finished(program_of(case, dtype), *held),
+        finished(npujax.parse(text), *held),
         functools.partial(case.typed(library(np, wide=True), dtype), *arrays),
         finished(_jitted(case, dtype, wide=True), *held),
         functools.partial(case.typed(library(np), dtype), *arrays),
         finished(_jitted(case, dtype, wide=False), *held),
         functools.partial(case.typed(torch_library(torch), dtype), *tensors),
-        finished(jnp.copy, held[0]),
+        finished(jax.jit(jnp.copy), held[0]),
     ]
     ours, expected, *_ = (call() for call in calls)
-    # Sums differ from NumPy's in their order; the tests hold them to the bit.
-    tolerance = (
-        0 if case.function.__name__ in ("chain", "transpose") else 2e-5 if dtype == "float32" else 2**-7
-    )
-    np.testing.assert_allclose(np.float32(ours), np.float32(expected), rtol=tolerance, atol=tolerance)
+    case.check(ours, expected)
+    given, made = sum(x.nbytes for x in arrays), ours.nbytes
+    del ours, expected, _
+    memory = (1e6 * peak_megabytes(calls[0]) + given) / (given + made)
     # Each runs on its own for a while: torch's and XLA's idle threads spin, and would slow the next.
-    return Row(*(median_milliseconds(call, repeats=repeats)[0] for call in calls), first)
+    times = [median_milliseconds(call, repeats=repeats)[0] for call in calls]
+    return Row(*times, first, memory, (given + made) / times[0] / (2 * held[0].nbytes / times[-1]))
 
 
 def main(scale: str = "1", *names: str) -> None:
     print(f"{'ms':<21}{''.join(f'{name:>8}' for name in Row._fields)}  NumPy/ours  ours/jit")
     rows = []
-    for case in cases(int(scale)):
-        for dtype in DTYPES if not names or case.function.__name__ in names else ():
+    for case in cases(int(scale), names):
+        for dtype in DTYPES:
             rows.append(row := measure(case, dtype, 21 if scale == "1" else 5))
-            times = "".join(f"{time:8.1f}" for time in row)
+            figures = "".join(f"{figure:8.3g}" if figure < 100 else f"{figure:8.0f}" for figure in row)
             ratios = f"{row.numpy / row.npujax:12.1f}{row.npujax / row.jit:10.1f}"
-            print(f"{case.function.__name__:<12}{dtype:<9}{times}{ratios}", flush=True)
+            print(f"{case.name:<12}{dtype:<9}{figures}{ratios}", flush=True)
     faster = statistics.geometric_mean(row.numpy / row.npujax for row in rows)
     slower = statistics.geometric_mean(row.npujax / row.jit for row in rows)
-    print(f"geometric mean: {faster:.1f} times as fast as NumPy, {slower:.1f} times jit's time")
+    print(f"geometric mean: {faster:.1f} times as fast as NumPy, {slower:.2f} times jit's time")
 
 
 if __name__ == "__main__":

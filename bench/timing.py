@@ -5,6 +5,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
+
+def finished(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    """A call that waits for its results."""
+    return lambda: jax.block_until_ready(function(*arguments))
+
 
 def median_milliseconds(*calls: Callable[[], Any], repeats: int = 21) -> list[float]:
     """Calls take turns, so that a busy spell slows them alike."""

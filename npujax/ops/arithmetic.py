@@ -27,9 +27,14 @@ def _through_float64_off_cpu(function: Function, *operands: jax.Array) -> jax.Ar
     """A GPU's float32 division and square root are approximations; its float64 ones are not."""
 
     def wide(*operands: jax.Array) -> jax.Array:
-        return function(*(x.astype(jnp.float64) for x in operands)).astype(jnp.float32)
+        result = function(*(x.astype(jnp.float64) for x in operands))
+        return _nan_if(result != result, result).astype(jnp.float32)  # or LLVM may narrow the op again
 
     return lax.platform_dependent(*operands, cpu=function, default=wide)
+
+
+def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    return _through_float64_off_cpu(jnp.divide, a, _nan_if(a != a, b))  # as in `_exact_divide`
 
 
 def _fast_divide(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -43,7 +48,7 @@ def _exact_divide(a: jax.Array, b: jax.Array) -> jax.Array:
     return a / _nan_if(a != a, b)  # a divisor that depends on the dividend is no broadcast
 
 
-def _fast_sqrt(x: jax.Array) -> jax.Array:
+def _sqrt(x: jax.Array) -> jax.Array:
     return _nan_if(x < 0, _through_float64_off_cpu(jnp.sqrt, x))  # the select hides it from 1 / sqrt(x)
 
 
@@ -69,18 +74,26 @@ def _copy_sign(dtype: DType, magnitude: jax.Array, sign: jax.Array) -> jax.Array
 
 def _whole_number(name: str, rounding: Rounding, doc: str) -> Op:
     function = partial(floats.round_to_integer, rounding=rounding)
-    return Op(name, doc, real=function, fast=function)
+    return Op(name, doc, real=function, single=function)
 
 
 OPS = (
-    Op("add", "Sum; integers wrap.", real=jnp.add, fast=jnp.add, integer=jnp.add),
-    Op("sub", "Difference; integers wrap.", real=jnp.subtract, fast=jnp.subtract, integer=jnp.subtract),
-    Op("mul", "Product; integers wrap.", real=jnp.multiply, fast=_fast_multiply, integer=jnp.multiply),
+    Op("add", "Sum; integers wrap.", real=jnp.add, single=jnp.add, integer=jnp.add),
+    Op("sub", "Difference; integers wrap.", real=jnp.subtract, single=jnp.subtract, integer=jnp.subtract),
+    Op(
+        "mul",
+        "Product; integers wrap.",
+        real=jnp.multiply,
+        single=jnp.multiply,
+        fast=_fast_multiply,
+        integer=jnp.multiply,
+    ),
     Op(
         "div",
         "Quotient; integers truncate.",
         real=jnp.divide,
         exact=_exact_divide,
+        single=_divide,
         fast=_fast_divide,
         integer=lax.div,
         divides=True,
@@ -89,6 +102,7 @@ OPS = (
         "reciprocal",
         "One over the operand.",
         real=jnp.reciprocal,
+        single=lambda x: _divide(jnp.ones_like(x), x),
         fast=lambda x: _fast_divide(jnp.ones_like(x), x),
         integer=lambda x: lax.div(jnp.ones_like(x), x),
         divides=True,
@@ -98,10 +112,11 @@ OPS = (
         "square",
         "The operand times itself.",
         real=jnp.square,
+        single=jnp.square,
         fast=lambda x: _fast_multiply(x, x),
         integer=jnp.square,
     ),
-    Op("sqrt", "Square root.", real=jnp.sqrt, fast=_fast_sqrt),
+    Op("sqrt", "Square root.", real=jnp.sqrt, single=_sqrt),
     Op(
         "fma",
         "a * b + c, rounded once.",
@@ -129,7 +144,7 @@ OPS = (
         jnp.maximum,
         jnp.maximum,
         exact=_maximum,
-        fast=_maximum,
+        single=_maximum,
         chooses=True,
     ),
     Op(
@@ -138,7 +153,7 @@ OPS = (
         jnp.minimum,
         jnp.minimum,
         exact=_minimum,
-        fast=_minimum,
+        single=_minimum,
         chooses=True,
     ),
     Op(
@@ -146,6 +161,7 @@ OPS = (
         "The larger; a number wins over NaN.",
         real=partial(_ignoring_nan, jnp.maximum),
         exact=partial(_ignoring_nan, _maximum),
+        single=partial(_ignoring_nan, _maximum),
         fast=_maximum,
         integer=jnp.maximum,
         chooses=True,
@@ -155,6 +171,7 @@ OPS = (
         "The smaller; a number wins over NaN.",
         real=partial(_ignoring_nan, jnp.minimum),
         exact=partial(_ignoring_nan, _minimum),
+        single=partial(_ignoring_nan, _minimum),
         fast=_minimum,
         integer=jnp.minimum,
         chooses=True,
@@ -163,7 +180,7 @@ OPS = (
         "relu",
         "The larger of the operand and +0; NaN stays.",
         real=_relu,
-        fast=_relu,
+        single=_relu,
         integer=_relu,
         chooses=True,
     ),

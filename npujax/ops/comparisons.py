@@ -7,11 +7,11 @@ from npujax.ops.op import Function, Op
 
 
 def _comparison(name: str, function: Function, doc: str) -> Op:
-    return Op(name, doc, real=function, fast=function, integer=function, result=BOOL)
+    return Op(name, doc, real=function, single=function, integer=function, result=BOOL)
 
 
 def _float_test(name: str, function: Function, doc: str) -> Op:
-    return Op(name, doc, real=function, fast=function, result=BOOL)
+    return Op(name, doc, real=function, single=function, result=BOOL)
 
 
 OPS = (

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax.ops import arithmetic, comparisons, floats, integers, library
-from npujax.ops.dtypes import BOOL, F32, F64, DType
+from npujax.ops.dtypes import BF16, BOOL, F32, F64, DType
 from npujax.ops.numerics import TINY, Numerics, Path
 from npujax.ops.op import Op
 
@@ -54,18 +54,32 @@ def _apply_to_floats(numerics: Numerics, op: Op, dtype: DType, operands: tuple[j
         return floats.from_bits(op.bitwise(dtype, *map(floats.to_bits, operands)), dtype)
     in_float64 = op.exact or op.real
     assert in_float64 is not None
-    if numerics.path is Path.CAREFUL or dtype == F64:
-        # Float64 has over twice the precision of the other types, so rounding again is harmless.
-        result = in_float64(*(floats.widen(x, dtype) for x in operands))
-        return result if op.result else floats.narrow(result, dtype)
-    singles = [floats.to_float32(x, dtype) for x in operands]
-    if op.fast:  # and float32 has over twice the precision of the narrower ones
-        result = op.fast(*singles)
-        return result if op.result else floats.from_float32(result, dtype)
-    result = in_float64(*(x.astype(jnp.float64) for x in singles))
+    is_fast = numerics.path is Path.FAST
+    # Arithmetic on a type of smaller range than float32 stays among float32's normal numbers.
+    may_flush = dtype == F64 or not (numerics.in_float32 or dtype.bias < F32.bias)
+    singles = [] if may_flush else [floats.to_float32(x, dtype) for x in operands]
+    if op.single and not may_flush:
+        result = (op.fast if op.fast and is_fast else op.single)(*singles)
+        if op.result:
+            return result
+        # Float32 has over twice the precision of the narrower types, so rounding again is harmless.
+        return floats.from_float32(result if is_fast or dtype != F32 else _guarded(result), dtype)
+    wide = (
+        [floats.widen(x, dtype) for x in operands] if may_flush else [x.astype(jnp.float64) for x in singles]
+    )
+    result = in_float64(*wide)  # and so has float64 beside float32
     if op.result:
         return result
-    return _fast_narrow(result) if dtype == F32 else numerics.admit(floats.narrow(result, dtype), dtype)
+    if op.single and dtype == BF16:
+        return floats.from_float32(floats.narrow(result, F32), dtype)
+    if dtype == F32 and not may_flush:
+        return _fast_narrow(result) if is_fast else _guarded(result.astype(jnp.float32))
+    return numerics.admit(floats.narrow(result, dtype), dtype)
+
+
+def _guarded(x: jax.Array) -> jax.Array:
+    """Makes every NaN the same, and keeps XLA from merging the op that gave `x` with the next one."""
+    return floats.nan_where(x != x, x, F32)
 
 
 def _fast_narrow(x: jax.Array) -> jax.Array:

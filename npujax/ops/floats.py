@@ -103,9 +103,9 @@ def widen(x: jax.Array, dtype: DType) -> jax.Array:
     if dtype.bias < F32.bias:  # even its subnormals are normal in float32
         return single.astype(jnp.float64)
     units = lax.bitcast_convert_type(magnitude_bits(single, F32), jnp.int32)
-    subnormal = units.astype(jnp.float64) * 2.0**-149
-    subnormal = jnp.where(to_bits(single) >= sign_bit(F32), -subnormal, subnormal)
-    return jnp.where(units < 1 << F32.fraction_bits, subnormal, single.astype(jnp.float64))
+    subnormal = jnp.where(units < 1 << F32.fraction_bits, units, 0).astype(jnp.float64) * 2.0**-149
+    # The conversion gives a subnormal's sign, and either its magnitude or zero.
+    return from_bits(to_bits(single.astype(jnp.float64)) | to_bits(subnormal), F64)
 
 
 def round_magnitude(magnitude: jax.Array, negative: jax.Array, rounding: Rounding) -> jax.Array:
@@ -137,6 +137,8 @@ def narrow(x: jax.Array, dtype: DType, rounding: Rounding = Rounding.RINT) -> ja
     """Round a float64 once to a stored float, keeping subnormals. Every NaN becomes the same NaN."""
     if dtype == F64:
         return nan_where(x != x, x, F64)
+    if dtype == F32 and rounding == Rounding.RINT:
+        return _nearest_float32(x)
     negative = jnp.signbit(x)
     least_exponent, overflow = 1 - dtype.bias, overflow_bits(dtype)
     magnitude = jnp.minimum(jnp.abs(x), 2.0 ** (dtype.bias + 1 + (not dtype.has_infinity)))
@@ -149,6 +151,14 @@ def narrow(x: jax.Array, dtype: DType, rounding: Rounding = Rounding.RINT) -> ja
     stored = jnp.minimum(bits, limit).astype(dtype.unsigned.numpy)
     signed = from_bits(jnp.where(negative, stored | sign_bit(dtype), stored), dtype)
     return nan_where(x != x, signed, dtype)
+
+
+def _nearest_float32(x: jax.Array) -> jax.Array:
+    single = x.astype(jnp.float32)  # a subnormal may come out as a zero of its sign
+    # The last place of this sum is worth the least subnormal, so its low bits count those.
+    units = to_bits(jnp.abs(x) + 2.0 ** (F64.fraction_bits - 149)).astype(jnp.uint32)
+    bits = to_bits(single) | jnp.where(magnitude_bits(single, F32) == 0, units, 0)
+    return nan_where(single != single, from_bits(bits, F32), F32)
 
 
 def _stays_finite(rounding: Rounding, negative: jax.Array) -> jax.Array | bool:

@@ -19,8 +19,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from npujax.ops import floats
-from npujax.ops.chip import Chip
+from npujax.ops.chip import Chip, chip_of
 from npujax.ops.dtypes import F32, F64, DType
+from npujax.options import Options
 
 # From here up, every float32 is a multiple of the least normal number, so sums of them cannot underflow.
 TINY = 2.0**-103
@@ -41,6 +42,11 @@ class Numerics:
     path: Path = Path.CAREFUL
     float64: bool = False  # hold every float in float64; not for the FAST path
     chip: Chip = dataclasses.field(default_factory=Chip)  # one that saturates is not for the FAST path either
+    native: bool = False  # off the FAST path: float32 instructions will do, as no subnormal would be flushed
+
+    @staticmethod
+    def of(options: Options) -> Numerics:
+        return Numerics(float64=options.mode == "float64", chip=chip_of(options.chip, options))
 
     def on(self, path: Path) -> Numerics:
         return dataclasses.replace(self, path=path)
@@ -48,6 +54,11 @@ class Numerics:
     @property
     def exact(self) -> Numerics:
         return self.on(Path.CAREFUL)
+
+    @property
+    def in_float32(self) -> bool:
+        """Whether arithmetic uses float32 instructions, which are cheap to compile and to run."""
+        return self.native or self.path is Path.FAST
 
     def computed_in(self, dtype: DType) -> DType:
         """The type that results declared as `dtype` are rounded to."""

@@ -19,7 +19,8 @@ class Op:
     real: Function | None = None  # the function itself, on float64; also the source of its derivative
     integer: Function | None = None  # on integers of the operands' own width and signedness
     exact: Function | None = None  # on float64, where `real` would miss a rounding or a special value
-    fast: Function | None = None  # on float32, giving NaN for a non-zero result below TINY
+    single: Function | None = None  # on float32: exact, unless the back end flushes a subnormal
+    fast: Function | None = None  # in place of `single`, giving NaN for a non-zero result below TINY
     bitwise: Function | None = None  # on (dtype, *bit patterns) of floats, keeping NaN payloads
     result: DType | None = None  # where it is not the operands' type
     absorbs_nan: bool = False  # a NaN operand may give a number

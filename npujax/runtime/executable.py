@@ -6,12 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from npujax.ops.batching import anywhere
 from npujax.ops.faults import Faults, Outcome, first_of
 from npujax.ops.numerics import Numerics, Path
+from npujax.runtime.attempts import Attempts
 
 Arrays = tuple[jax.Array, ...]
 Computation = Callable[[Numerics, Sequence[jax.Array]], Outcome]
@@ -32,15 +31,10 @@ class Executable:
         smooth: Computation | None = None,
     ) -> None:
         """`smooth` is differentiated in place of `computation`, if it is given."""
-
-        def on(path: Path, computation: Computation = computation) -> Callable[..., Outcome]:
-            return lambda *arrays: computation(numerics.on(path), arrays)
-
-        try_fast = try_fast and not numerics.float64 and not numerics.chip.saturates
-        paths = [Path.FAST, Path.CAREFUL] if try_fast else [Path.CAREFUL]
-        # Wider vectors (xla_cpu_prefer_vector_width) would be faster, but XLA then miscompiles atan.
-        self._paths = [jax.jit(on(path)) for path in paths]
-        self._smooth = jax.jit(on(Path.SMOOTH, smooth or computation))
+        self._attempts = Attempts(
+            lambda numerics, *arrays: computation(numerics, arrays), numerics, may_repeat=try_fast
+        )
+        self._smooth = jax.jit(lambda *arrays: (smooth or computation)(numerics.on(Path.SMOOTH), arrays))
         self._differentiable = jax.custom_jvp(self._exact)
         self._differentiable.defjvp(self._with_tangents, symbolic_zeros=True)
 
@@ -53,9 +47,7 @@ class Executable:
     def _eagerly(self, arrays: Sequence[Any]) -> Outcome:
         """Runs at once, even inside a caller's trace. The careful path is compiled only on need."""
         with jax.enable_x64(True), jax.core.eval_context():
-            results, faults, doubt = self._paths[0](*arrays)
-            if doubt is not None and np.asarray(doubt):
-                results, faults, doubt = self._paths[1](*arrays)
+            results, faults, doubt = self._attempts.now(*arrays)
         if doubt is None and not all(isinstance(array, jax.Array) for array in arrays):
             jax.block_until_ready(results)  # JAX reads NumPy's memory in place, and the caller may refill it
         return Outcome(results, faults)
@@ -64,11 +56,7 @@ class Executable:
         if not _any_traced(arrays):
             return self._eagerly(arrays)
         with jax.enable_x64(True):
-            first = self._paths[0](*arrays)
-            settled = first._replace(doubt=None)
-            if first.doubt is None:
-                return settled
-            return lax.cond(anywhere(first.doubt), lambda: self._paths[1](*arrays), lambda: settled)
+            return self._attempts.traced(*arrays)
 
     def _with_tangents(self, arrays: Arrays, tangents: Arrays) -> tuple[Outcome, Outcome]:
         varied = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]

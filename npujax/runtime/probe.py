@@ -29,7 +29,6 @@ from npujax.lowering import contraction, formulas, whole
 from npujax.lowering.frame import Frame
 from npujax.lowering.loops import run_nest
 from npujax.lowering.whole.rule import all_lanes
-from npujax.ops.chip import chip_of
 from npujax.ops.numerics import Numerics
 from npujax.runtime.program import Program
 
@@ -55,8 +54,7 @@ class Probe:
         self._plan, self._lowered = sized.plan, sized.lowered
         self.graph, self.options = self._lowered.graph, self._lowered.options
         self._arguments = dict(zip(self.graph.args, map(np.asarray, arrays), strict=True))
-        chip = chip_of(self.options.chip, self.options)
-        self._numerics = Numerics(float64=self.options.mode == "float64", chip=chip)
+        self._numerics = Numerics.of(self.options)
         self._homes = {node: step for node, step in self._steps() if step}
         self.nodes = [node for node, _ in self._steps()]
         self._compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}

@@ -15,7 +15,6 @@ import numpy as np
 from npujax.diagnostics import Diagnostic, Error, announce, error
 from npujax.graph.bodies import nodes_within
 from npujax.graph.ir import Module, Node, Origin, Value
-from npujax.ops.chip import chip_of
 from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
 from npujax.runtime.graph_options import GraphOptions
 from npujax.runtime.graph_plan import GraphPlan
@@ -66,8 +65,7 @@ class Sized:
             raise Error(*self.plan.faults)
         # The fast path starts a NaN-ignoring reduce from an infinity, which only a reduce of nothing shows.
         has_nothing = any(0 in self.plan.shape(value) for value in self.plan.planner.graph.values())
-        options = self.plan.planner.options
-        numerics = Numerics(float64=options.mode == "float64", chip=chip_of(options.chip, options))
+        numerics = Numerics.of(self.plan.planner.options)
         smooth = self._as_traced if self.origin else self._smooth if self.as_written else None
         return Executable(self.lowered, numerics, try_fast=not has_nothing, smooth=smooth)
 

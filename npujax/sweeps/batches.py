@@ -1,9 +1,8 @@
 """Runs the cases of one bucket, several to a call."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +10,8 @@ import numpy as np
 from npujax.diagnostics import Diagnostic
 from npujax.golden.numbers import Array
 from npujax.ops.faults import NO_FAULT, Outcome
-from npujax.ops.numerics import Numerics, Path
+from npujax.ops.numerics import Numerics
+from npujax.runtime.attempts import Attempts
 
 Shape = tuple[int, ...]
 # Traces one case, given its padded arrays and the run-time values of its sizes.
@@ -38,18 +38,17 @@ class Batched:
         self, computation: Computation, numerics: Numerics, rooms: Sequence[Shape], size: int
     ) -> None:
         self._rooms, self._size = rooms, size
-        self._may_be_fast = not numerics.float64 and not numerics.chip.saturates
 
-        def on(path: Path) -> Callable[..., Outcome]:
+        def batch(numerics: Numerics, *arguments: Any) -> Outcome:
             def one(arrays: Sequence[jax.Array], numbers: jax.Array) -> Outcome:
-                return computation(numerics.on(path), arrays, list(numbers))
+                return computation(numerics, arrays, list(numbers))
 
-            def alone(*batch: jax.Array) -> Outcome:  # under vmap, every dynamic slice is a gather
-                return jax.tree.map(lambda x: x[None], one(*jax.tree.map(lambda x: x[0], batch)))
+            if size > 1:
+                return jax.vmap(one)(*arguments)
+            # Under vmap, every dynamic slice is a gather.
+            return jax.tree.map(lambda x: x[None], one(*jax.tree.map(lambda x: x[0], arguments)))
 
-            return jax.jit(jax.vmap(one) if size > 1 else alone)
-
-        self._on = functools.cache(on)
+        self._attempts = {fast: Attempts(batch, numerics, may_repeat=fast) for fast in (False, True)}
 
     def __call__(self, members: Sequence[Member]) -> Iterator[Ran]:
         for start in range(0, len(members), self._size):
@@ -63,11 +62,9 @@ class Batched:
         spare = [members[0]] * (self._size - len(members))
         numbers = np.array([member.numbers for member in (*members, *spare)], np.int32)
         # The fast path starts a NaN-ignoring reduce from an infinity, which only a reduce of nothing shows.
-        is_fast = self._may_be_fast and not any(member.is_empty for member in members)
+        may_be_fast = not any(member.is_empty for member in members)
         with jax.enable_x64(True):
-            outcome = self._on(Path.FAST if is_fast else Path.CAREFUL)(arrays, numbers)
-            if outcome.doubt is not None and np.asarray(outcome.doubt).any():
-                outcome = self._on(Path.CAREFUL)(arrays, numbers)
+            outcome = self._attempts[may_be_fast].now(arrays, numbers)
         results, faults, _ = jax.tree.map(np.asarray, outcome)
         for number, member in enumerate(members):
             shapes = member.result_shapes or [result.shape[1:] for result in results]

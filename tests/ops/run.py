@@ -9,9 +9,9 @@ from npujax.ops.numerics import Numerics, Path
 from tests.support import assert_same_bits
 
 
-def on_path(path, function, result_type, *arrays):
+def on_path(path, function, result_type, *arrays, native=False):
     """Call `function(numerics, *held)` under jit."""
-    numerics = Numerics(path)
+    numerics = Numerics(path, native=native)
 
     def held_call(*arrays):
         held = [numerics.hold(array, BY_NUMPY[array.dtype]) for array in arrays]
@@ -22,7 +22,7 @@ def on_path(path, function, result_type, *arrays):
 
 
 def on_both_paths(function, result_type, *arrays):
-    """Return the careful result, having checked that the fast one is equal wherever it shows no doubt."""
+    """Return the careful result, having checked the others against it wherever they may be used."""
     careful = on_path(Path.CAREFUL, function, result_type, *arrays)
     fast = on_path(Path.FAST, function, result_type, *arrays)
     if result_type.is_float:
@@ -34,6 +34,9 @@ def on_both_paths(function, result_type, *arrays):
             trusted &= on_path(Path.FAST, lambda _, x: x, BY_NUMPY[array.dtype], array) == array
     assert trusted.any()
     assert_same_bits(fast[trusted], careful[trusted])
+    native = on_path(Path.CAREFUL, function, result_type, *arrays, native=True)
+    trusted |= jax.default_backend() == "gpu"  # which keeps subnormals
+    assert native[trusted].tobytes() == careful[trusted].tobytes()
     return careful
 
 

@@ -33,13 +33,13 @@ class _Accumulator:
 
     def _add_products(self, total: jax.Array, factors: Arrays) -> tuple[jax.Array, None]:
         for a, b in zip(*map(jnp.unstack, factors), strict=True):
-            plain = self.has_exact_products and self.numerics.path is Path.FAST
+            plain = self.has_exact_products and self.numerics.in_float32
             total = self.add(total, a * b if plain else apply(self.numerics, "mul", self.dtype, a, b))
         return total, None
 
     def add_products(self, total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
         """Add `a[k] * b[k]` for each k in turn."""
-        width = _TERMS_A_PASS if self.numerics.path is Path.FAST else 1  # a careful op is slow to compile
+        width = _TERMS_A_PASS if self.numerics.in_float32 else 1  # a careful op is slow to compile
         passes = len(a) // width
         whole, rest = zip(*(jnp.split(x, [passes * width]) for x in (a, b)), strict=True)
         if passes:
@@ -73,8 +73,11 @@ def _summed(
         return [converted(frame, node, on(Path.FAST, operands), wide, dtype)]
     # The careful sum costs ten times the fast one, so it runs only if this op's own operands need it.
     exact = [stored(numerics, x, wide) for x in operands]
-    fast = on(Path.FAST, [numerics.on(Path.FAST).admit(x, wide) for x in exact])
-    total = lax.cond(anywhere(jnp.isnan(fast)), lambda: on(Path.CAREFUL, exact), lambda: fast)
+    if numerics.native:
+        total = on(Path.CAREFUL, exact)
+    else:
+        fast = on(Path.FAST, [numerics.on(Path.FAST).admit(x, wide) for x in exact])
+        total = lax.cond(anywhere(jnp.isnan(fast)), lambda: on(Path.CAREFUL, exact), lambda: fast)
     if numerics.path is Path.SMOOTH:
         total = numerics.smooth(total, in_any_order(*operands), wide)
     return [converted(frame, node, total, wide, dtype)]

@@ -1,0 +1,79 @@
+"""What other uses of a graph cost beside an ordinary call: `python -m bench.uses [NAME...]`."""
+
+import statistics
+import sys
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import npujax
+from bench.graph_cases import DTYPES, Case, cases, library
+from bench.timing import finished, median_milliseconds
+
+FEW = 8  # special values in the first input
+
+
+class Row(NamedTuple):
+    """Times over that of an ordinary call."""
+
+    nans: float
+    subnormals: float
+    gradient: float  # with respect to every input, under `jax.jit`
+    jit_gradient: float  # plain JAX's, over its own forward time
+
+
+def _pulled_back(function):
+    return jax.jit(lambda weights, *arrays: jax.vjp(function, *arrays)[1](weights))
+
+
+def measure(case: Case, dtype: str) -> tuple[float, Row]:
+    program, arrays = npujax.parse(case.mlir(dtype)), case.inputs(dtype)
+    held = [jax.device_put(array.copy()) for array in arrays]
+    calls = [finished(program, *held)]
+    for special in (np.nan, 1e-39):
+        first = arrays[0].copy()
+        first.flat[np.random.default_rng(1).choice(first.size, FEW)] = special
+        calls.append(finished(program, jax.device_put(first), *held[1:]))
+        with np.errstate(invalid="ignore"):
+            case.check(calls[-1](), case.typed(library(np, wide=True), dtype)(first, *arrays[1:]))
+    plain, weights = jax.jit(case.typed(library(jnp), dtype)), calls[0]()
+    calls += [finished(_pulled_back(each), weights, *held) for each in (program, plain)]
+    for ours, expected in zip(calls[-2](), calls[-1](), strict=True):
+        ours, expected = np.float32(ours), np.float32(expected)
+        assert np.linalg.norm(ours - expected) <= 4 * float(jnp.finfo(dtype).eps) ** 0.7 * np.linalg.norm(
+            expected
+        )
+    calls.append(finished(plain, *held))
+    ordinary, *others, plain_gradient, plain_forward = (median_milliseconds(c, repeats=11)[0] for c in calls)
+    return ordinary, Row(*(time / ordinary for time in others), plain_gradient / plain_forward)
+
+
+def tiny_call() -> None:
+    def function(x, y):
+        return x * y + x
+
+    x = jnp.arange(64, dtype=jnp.float32)
+    program = npujax.trace(function, npujax.spec(64), npujax.spec(64))
+    calls = finished(program, x, x), finished(jax.jit(function), x, x)
+    np.testing.assert_array_equal(*(call() for call in calls))
+    ours, plain = median_milliseconds(*calls, repeats=2001)
+    print(f"a tiny call: {1000 * ours:.1f} us, {ours / plain:.1f} times jit's {1000 * plain:.1f}")
+
+
+def main(*names: str) -> None:
+    print(f"{'':<21}{'ms':>8}{''.join(f'{name:>14}' for name in Row._fields)}")
+    rows = []
+    for case in cases(names=names):
+        for dtype in DTYPES:
+            time, row = measure(case, dtype)
+            rows.append(row)
+            print(f"{case.name:<12}{dtype:<9}{time:8.2f}{''.join(f'{r:14.1f}' for r in row)}", flush=True)
+    means = map(statistics.geometric_mean, zip(*rows, strict=True))
+    print(f"{'geometric mean':<29}{''.join(f'{mean:14.1f}' for mean in means)}")
+    tiny_call()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,69 @@
+"""Chooses the form in which a computation runs: the cheapest that gives the exact bits where it runs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from npujax.ops.batching import anywhere
+from npujax.ops.faults import Outcome
+from npujax.ops.numerics import Numerics, Path
+
+
+@functools.cache
+def _has_native_gpu() -> bool:
+    """Whether JAX runs on a GPU that keeps subnormals, as it does unless an XLA flag says otherwise."""
+    if jax.default_backend() != "gpu":
+        return False
+    with jax.core.eval_context():
+        least = jax.device_put(np.uint32(1).view(np.float32), jax.devices()[0])
+        return bool(np.asarray(least + least).view(np.uint32) == 2)
+
+
+def _ran_on_gpu(outcome: Outcome) -> bool:
+    return all(device.platform == "gpu" for x in jax.tree.leaves(outcome)[:1] for device in x.devices())
+
+
+class Attempts:
+    """Each form is traced and compiled when it is first needed. Call this with 64-bit types enabled."""
+
+    def __init__(self, computation: Callable[..., Outcome], numerics: Numerics, *, may_repeat: bool) -> None:
+        """`computation` takes a `Numerics`, then the arguments. Unless it `may_repeat`, it is careful."""
+
+        def compiled(**form: Any) -> Callable[..., Outcome]:
+            # Wider vectors (xla_cpu_prefer_vector_width) would be faster, but XLA then miscompiles atan.
+            chosen = dataclasses.replace(numerics, **form)
+            return jax.jit(lambda *arguments: computation(chosen, *arguments))
+
+        may_repeat = may_repeat and not numerics.float64 and not numerics.chip.saturates
+        self._careful = compiled(path=Path.CAREFUL)
+        self._first = compiled(path=Path.FAST) if may_repeat else self._careful
+        self._native = compiled(path=Path.CAREFUL, native=True) if may_repeat and _has_native_gpu() else None
+
+    def now(self, *arguments: Any) -> Outcome:
+        """The doubt of the outcome is that of the first attempt, as a Python bool, or None."""
+        if self._native:
+            outcome = self._native(*arguments)
+            if _ran_on_gpu(outcome):
+                return outcome
+            self._native = None  # the caller keeps its arrays on the CPU
+        results, faults, doubt = self._first(*arguments)
+        if doubt is not None and (doubt := bool(np.asarray(doubt).any())):
+            results, faults, _ = self._careful(*arguments)
+        return Outcome(results, faults, doubt)
+
+    def traced(self, *arguments: Any) -> Outcome:
+        if self._native:  # where a caller's `jit` will run is not known yet
+            return lax.platform_dependent(*arguments, cuda=self._native, default=self._anywhere)
+        return self._anywhere(*arguments)
+
+    def _anywhere(self, *arguments: Any) -> Outcome:
+        first = self._first(*arguments)
+        settled = first._replace(doubt=None)
+        if first.doubt is None:
+            return settled
+        return lax.cond(anywhere(first.doubt), lambda: self._careful(*arguments), lambda: settled)

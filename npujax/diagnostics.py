@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import difflib
+import importlib
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
@@ -136,6 +137,25 @@ def install_hint(problem: BaseException) -> str | None:
     """The command, if the problem is that one of the optional packages is missing."""
     extra = _EXTRAS.get(problem.name or "") if isinstance(problem, ModuleNotFoundError) else None
     return extra and f"pip install 'npujax[{extra}]'"
+
+
+def optional_module(name: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as problem:
+        raise error("usage", f"{purpose} needs {name}: {problem}", help=install_hint(problem)) from None
+
+
+@contextlib.contextmanager
+def reading(file: str, if_not_text: str | None = None) -> Iterator[None]:
+    """Turn a failure to read or to decode the file into a `file` error."""
+    try:
+        yield
+    except OSError as problem:
+        raise error("file", f"cannot read it: {problem.strerror}", file=file) from None
+    except UnicodeDecodeError as problem:
+        line = problem.object.count(b"\n", 0, problem.start) + 1
+        raise error("file", "this is not UTF-8 text", file=file, line=line, help=if_not_text) from None
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,8 @@ from npujax.diagnostics import Error, Location, did_you_mean, error
 from npujax.targets import GRAPH_TARGET, Target, find_target
 
 MODES = ("source", "compiled", "float64")
-MAX_NESTING = 40  # of brackets, regions, calls and aliases: reading and tracing them takes Python's stack
+_FRAMES_PER_LEVEL = 25  # of Python's stack, to read and run one level of nesting
+_DEEPEST = 1000  # much more would overflow the C stack
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Options:
     max_file_bytes: int = 64 << 20
     max_constant_bytes: int = 16 << 20  # of one constant's text
     max_ops: int = 50_000
+    max_nesting: int = 40
 
     @property
     def chip(self) -> Target:
@@ -59,6 +62,15 @@ def past_limit(name: str, options: Options, what: str, at: Location | None = Non
     """`what` is a comparison that lacks its "than", such as "the file has more bytes"."""
     hint = f"raise it with {name} or --{name.replace('_', '-')}"
     return error("limit", f"{what} than the limit of {getattr(options, name):,}", at, help=hint, **details)
+
+
+def check_file_size(size: int, file: str, options: Options) -> None:
+    if size > options.max_file_bytes:
+        raise past_limit("max_file_bytes", options, "the file has more bytes", file=file)
+
+
+def too_deep(what: str, options: Options, at: Location | None, **details: Any) -> Error:
+    return past_limit("max_nesting", options, f"{what} are nested deeper", at, **details)
 
 
 def _target(name: str, value: object) -> Target:
@@ -90,6 +102,16 @@ def _positive(name: str, value: object) -> int:
     return number
 
 
+def _depth(name: str, value: object) -> int:
+    """Whoever asks for more than the default also gets the stack that it takes."""
+    depth = _positive(name, value)
+    if depth > _DEEPEST:
+        raise error("usage", f"{name} can be at most {_DEEPEST:,}, not {depth:,}")
+    if depth > Options.max_nesting:
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), depth * _FRAMES_PER_LEVEL))
+    return depth
+
+
 def _sizes(name: str, value: object) -> tuple[int, ...]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise error("usage", f"{name} must be a sequence of integers, not {value!r}")
@@ -115,4 +137,5 @@ _CHECKS = {
     "max_file_bytes": _positive,
     "max_constant_bytes": _positive,
     "max_ops": _positive,
+    "max_nesting": _depth,
 }

@@ -11,8 +11,9 @@ from npujax.cli.flags import AsJson, Data, Seed, Strict, with_option_flags
 from npujax.cli.golden import golden
 from npujax.cli.process import ending_clearly, prepare
 from npujax.cli.reporting import exit_status, print_findings, print_json, working
-from npujax.cli.selection import MaxSteps, Selection, made_aloud, with_selection
+from npujax.cli.selection import Selection, made_aloud, with_selection
 from npujax.cli.sweep import sweep
+from npujax.compat import LAUNCH_OPTIONS
 from npujax.diagnostics import Error
 
 app = typer.Typer(
@@ -46,7 +47,7 @@ app.command()(compare)
 
 
 @app.command()
-@with_option_flags
+@with_option_flags()
 @with_selection
 def plan(
     selection: Selection,
@@ -70,7 +71,7 @@ def plan(
 
 
 @app.command()
-@with_option_flags
+@with_option_flags()
 @with_selection
 def check(
     selection: Selection,
@@ -105,19 +106,18 @@ def check(
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
+@with_option_flags(*LAUNCH_OPTIONS)
 def run(
     script: Annotated[Path, typer.Argument(help="A PyPTO Pro script.")],
     arguments: Annotated[
         list[str] | None, typer.Argument(help="Its own arguments; all after `--` are.")
     ] = None,
     *,
-    target: Annotated[str | None, typer.Option(help="The Ascend 950 part to stand in for.")] = None,
-    order_seed: Annotated[int | None, typer.Option(help="Shuffle the order of atomics.")] = None,
-    max_steps: MaxSteps = None,
     check: Annotated[
         bool, typer.Option("--check", help="Check each launch for races and missing flags.")
     ] = False,
     strict: Strict = False,
+    options: dict[str, Any],
 ) -> None:
     """Run a script that imports pypto_pro and torch_npu, with no edit and no card.
 
@@ -125,8 +125,7 @@ def run(
     """
     from npujax.cli.scripts import script_status
 
-    options = {"target": target, "order_seed": order_seed, "max_steps": max_steps, "check": check}
-    raise typer.Exit(script_status(script, arguments or [], options, strict=strict))
+    raise typer.Exit(script_status(script, arguments or [], options | {"check": check}, strict=strict))
 
 
 app.command()(sweep)

@@ -9,20 +9,26 @@ import typer
 
 from npujax.diagnostics import error
 
+Command = Callable[..., None]
+Repeated = list[str] | None
+
+KernelName = Annotated[str, typer.Argument(help="An .mlir file, or file.py:name for a PyPTO Pro kernel.")]
+Entry = Annotated[
+    str | None, typer.Option(help="The function to run; for a file of pieces also NUMBER or NUMBER:NAME.")
+]
+TilingKey = Annotated[Repeated, typer.Option(help="A field of a kernel's tiling key: NAME=VALUE.")]
+Datatype = Annotated[Repeated, typer.Option(help="The type of a kernel's parameter: NAME=FP16.")]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the inputs that npujax makes.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Treat warnings as faults.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Data = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--data", "--range", help="How to draw all inputs, or NAME=HOW: 0,99 or normal:0,1+outliers."
-    ),
+    Repeated, typer.Option(help="How to draw all inputs, or NAME=HOW: 0,99 or normal:0,1+outliers.")
 ]
 StandardName = Annotated[
     str, typer.Option("--standard", help="exact, mixed, mixed-v1, mere, L0, L1, L2, ulp or tolerance.")
 ]
 Thresholds = Annotated[
-    list[str] | None, typer.Option("--threshold", help="Override one of the standard's, such as rtol=1e-3.")
+    Repeated, typer.Option("--threshold", help="Override one of the standard's, such as rtol=1e-3.")
 ]
 
 _OPTIONS: dict[str, tuple[type, str]] = {
@@ -45,21 +51,16 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "order_seed": (int, "Shuffle what the hardware leaves unordered."),
     "tiles_per_step": (int, "The most tiles that run at once. It changes no result."),
     "max_bytes": (int, "Refuse tensors that take more than this in all; 8 GiB by default."),
-    "max_file_bytes": (int, "Refuse a larger .mlir file; 64 MiB by default."),
+    "max_file_bytes": (int, "Refuse a larger .mlir or .py file; 64 MiB by default."),
     "max_constant_bytes": (int, "Refuse a constant with a longer text; 16 MiB by default."),
-    "max_ops": (int, "Refuse a graph with more ops; 50,000 by default."),
+    "max_ops": (int, "Refuse more ops, with calls inlined; 50,000 by default."),
+    "max_nesting": (int, "Refuse deeper nesting; 40 by default."),
+    "max_steps": (int, "The most iterations of a kernel's `while` loops."),
 }
 
 
-def with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command a flag for each option. It receives those that were given as its `options`."""
-
-    @functools.wraps(command)
-    def wrapped(**given: Any) -> None:
-        options = {name: value for name in _OPTIONS if (value := given.pop(name)) is not None}
-        command(**given, options=options)
-
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+def with_option_flags(*names: str) -> Callable[[Command], Command]:
+    """Give a command a flag for these options, or for all. It receives those that were given as `options`."""
     flags = [
         inspect.Parameter(
             name,
@@ -68,10 +69,36 @@ def with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
             annotation=Annotated[kind | None, typer.Option(help=text, rich_help_panel="Emulation")],
         )
         for name, (kind, text) in _OPTIONS.items()
+        if name in names or not names
     ]
-    wrapped.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
-    wrapped.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
-    return wrapped
+
+    def options(**given: Any) -> dict[str, Any]:
+        return {name: value for name, value in given.items() if value is not None}
+
+    return gathering("options", options, after=flags)
+
+
+def gathering(
+    name: str,
+    gather: Callable[..., Any],
+    before: Sequence[inspect.Parameter] = (),
+    after: Sequence[inspect.Parameter] = (),
+) -> Callable[[Command], Command]:
+    """Show Typer more parameters, and pass the command what `gather` makes of them as its `name`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapped(**given: Any) -> None:
+            gathered = gather(**{each.name: given.pop(each.name) for each in (*before, *after)})
+            command(**given, **{name: gathered})
+
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
+        shown = [each.replace(kind=each.KEYWORD_ONLY) for each in (*before, *own, *after)]
+        wrapped.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+        wrapped.__annotations__ = {each.name: each.annotation for each in shown}
+        return wrapped
+
+    return decorate
 
 
 def assignments(flag: str, texts: Sequence[str] | None, form: str = "NAME=VALUE") -> dict[str, str]:

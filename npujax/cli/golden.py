@@ -13,7 +13,7 @@ from npujax.cli.selection import Selection, made_aloud, with_selection
 from npujax.diagnostics import Diagnostic
 
 
-@with_option_flags
+@with_option_flags()
 @with_selection
 def golden(
     selection: Selection,

@@ -1,44 +1,34 @@
 """The words that pick a kernel and its arguments, declared once for every command."""
 
 import dataclasses
-import functools
 import inspect
 import sys
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from npujax.cli.flags import data_recipes
+from npujax.cli.flags import Datatype, Entry, KernelName, Repeated, TilingKey, data_recipes, gathering
 from npujax.diagnostics import error
-
-MaxSteps = Annotated[int | None, typer.Option(help="The most iterations of a kernel's `while` loops.")]
-_Repeated = list[str] | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    kernel: Annotated[str, typer.Argument(help="An .mlir file, or file.py:name for a PyPTO Pro kernel.")]
-    entry: Annotated[
-        str | None, typer.Option(help="The function to run; for a file of pieces also NUMBER or NUMBER:NAME.")
-    ] = None
+    kernel: KernelName
+    entry: Entry = None
     inputs: Annotated[
-        _Repeated,
+        Repeated,
         typer.Option(
             "--input", help="An .npy, .bin or .pt file for the next argument; NAME=FILE; or a folder."
         ),
     ] = None
     shapes: Annotated[
-        _Repeated, typer.Option("--shape", help="The next argument's shape, such as 8x4096, or NAME=SHAPE.")
+        Repeated, typer.Option("--shape", help="The next argument's shape, such as 8x4096, or NAME=SHAPE.")
     ] = None
-    scalars: Annotated[
-        _Repeated, typer.Option("--scalar", help="The next scalar's value, or NAME=VALUE.")
-    ] = None
-    tiling_key: Annotated[_Repeated, typer.Option(help="A field of a kernel's tiling key: NAME=VALUE.")] = (
+    scalars: Annotated[Repeated, typer.Option("--scalar", help="The next scalar's value, or NAME=VALUE.")] = (
         None
     )
-    datatype: Annotated[_Repeated, typer.Option(help="The type of a kernel's parameter: NAME=FP16.")] = None
-    max_steps: MaxSteps = None
+    tiling_key: TilingKey = None
+    datatype: Datatype = None
 
     @property
     def gives_arguments(self) -> bool:
@@ -50,7 +40,7 @@ class Selection:
         from npujax.cli.sources import open_program
         from npujax.runtime.kernel_function import KernelFunction
 
-        own = {"tiling_key": self.tiling_key, "datatype": self.datatype, "max_steps": self.max_steps}
+        own = {"tiling_key": self.tiling_key, "datatype": self.datatype}
         program = open_program(self.kernel, self.entry, options | own)
         flags = (flag or [] for flag in (self.inputs, self.shapes, self.scalars))
         arguments = match_arguments(program._parameters(), *flags)
@@ -63,19 +53,9 @@ class Selection:
         return program, arguments
 
 
-def with_selection(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command a flag for each field of `Selection`. It receives them as its `selection`."""
-    kind = inspect.Parameter.KEYWORD_ONLY
-    fields = [each.replace(kind=kind) for each in inspect.signature(Selection).parameters.values()]
-    own = [each for each in inspect.signature(command).parameters.values() if each.name != "selection"]
-
-    @functools.wraps(command)
-    def wrapped(**given: Any) -> None:
-        selection = Selection(**{field.name: given.pop(field.name) for field in fields})
-        command(selection, **given)
-
-    wrapped.__signature__ = inspect.Signature([*fields, *own])  # type: ignore[attr-defined]
-    return wrapped
+with_selection = gathering(
+    "selection", Selection, before=list(inspect.signature(Selection).parameters.values())
+)
 
 
 def made_aloud(

@@ -13,6 +13,7 @@ from npujax.cli.flags import assignments, sizes
 from npujax.compat.script import as_on_a_card
 from npujax.diagnostics import Error, did_you_mean, error, install_hint
 from npujax.ops.dtypes import DType
+from npujax.options import Options, check_file_size
 from npujax.runtime.api import load
 from npujax.runtime.kernel import Kernel, as_function
 from npujax.runtime.kernel_function import KernelFunction
@@ -39,6 +40,11 @@ def kernel_object(reference: str, target: str | None) -> Any:
 
 
 def _open_python(reference: str, options: dict[str, Any]) -> Program | KernelFunction:
+    limits = Options().updated(
+        max_file_bytes=options.pop("max_file_bytes", None), max_nesting=options.get("max_nesting")
+    )
+    if (path := Path(reference.rpartition(":")[0])).is_file():
+        check_file_size(path.stat().st_size, str(path), limits)
     found = kernel_object(reference, options.get("target"))
     if isinstance(found, Program | KernelFunction):
         return found.with_options(**options)
@@ -90,6 +96,9 @@ def python_object(reference: str) -> Any:
             names = runpy.run_path(file)
     except Error:
         raise
+    except RecursionError:
+        message = "its code is nested too deep for Python's stack"
+        raise error("limit", message, file=file, help="raise it with --max-nesting") from None
     except (Exception, SystemExit) as problem:
         message = f"running it raised {type(problem).__name__}: {problem}"
         frames = traceback.extract_tb(problem.__traceback__)

@@ -4,32 +4,35 @@ import contextlib
 import dataclasses
 import functools
 import shlex
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from npujax.cli.flags import with_option_flags
+from npujax.cli.flags import (
+    Datatype,
+    Entry,
+    KernelName,
+    Repeated,
+    TilingKey,
+    threshold_values,
+    with_option_flags,
+)
 from npujax.cli.reporting import FAULT, FINE, WRONG
 from npujax.diagnostics import error
-
-_Repeated = list[str] | None
 
 
 def _flag(panel: str, text: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, **more)
 
 
-_CASES, _JUDGE, _RUN, _KERNEL = (
-    functools.partial(_flag, panel) for panel in ("Cases", "Judging", "Running", "Kernel")
-)
+_CASES, _JUDGE, _RUN = (functools.partial(_flag, panel) for panel in ("Cases", "Judging", "Running"))
 
 
-@with_option_flags
+@with_option_flags()
 def sweep(
-    kernel: Annotated[str, typer.Argument(help="An .mlir file, or file.py:name.")],
+    kernel: KernelName,
     table: Annotated[
         Path | None, typer.Argument(help="PyPTO's or TTK's CSV or xlsx; ATK's or msOpST's JSON.")
     ] = None,
@@ -40,18 +43,18 @@ def sweep(
     cases: Annotated[int | None, _CASES("Generate so many cases.", min=1)] = None,
     seed: Annotated[int, _CASES("The seed of the shapes and the inputs.", min=0)] = 0,
     max_elements: Annotated[int | None, _CASES("Of a generated tensor; 2,097,152 by default.", min=1)] = None,
-    shape: Annotated[_Repeated, _CASES("Fix or tie sizes: x=Nx4096. Names in capitals vary.")] = None,
-    scalar: Annotated[_Repeated, _CASES("A scalar's value: eps=1e-6, or count=N*D.")] = None,
+    shape: Annotated[Repeated, _CASES("Fix or tie sizes: x=Nx4096. Names in capitals vary.")] = None,
+    scalar: Annotated[Repeated, _CASES("A scalar's value: eps=1e-6, or count=N*D.")] = None,
     data: Annotated[
-        _Repeated, _CASES("How to draw an input: NAME=0,99. With no name, every float input.")
+        Repeated, _CASES("How to draw an input: NAME=0,99. With no name, every float input.")
     ] = None,
-    only: Annotated[_Repeated, _CASES("Run just this case, or those that match a pattern with *.")] = None,
+    only: Annotated[Repeated, _CASES("Run just this case, or those that match a pattern with *.")] = None,
     write_cases: Annotated[Path | None, _CASES("Write the cases to this CSV file, to run on a card.")] = None,
     dialect: Annotated[Literal["ttk", "pypto"], _CASES("Of the table that is written.")] = "ttk",
     standard: Annotated[
         str | None, _JUDGE("By default: mixed for every element, or else a rounding bound.")
     ] = None,
-    threshold: Annotated[_Repeated, _JUDGE("Override one of the standard's: rtol=1e-3.")] = None,
+    threshold: Annotated[Repeated, _JUDGE("Override one of the standard's: rtol=1e-3.")] = None,
     reference: Annotated[str | None, _JUDGE("file.py:function, which takes the kernel's arguments.")] = None,
     outputs: Annotated[Path | None, _JUDGE("Judge the device's outputs: FOLDER/CASE/output_0.bin.")] = None,
     goldens: Annotated[str | None, _JUDGE("Write each case's golden, as npy, bin, pt or ttk.")] = None,
@@ -61,10 +64,9 @@ def sweep(
     failed: Annotated[bool, _RUN("Rerun only the cases that went wrong.", "--failed")] = False,
     force: Annotated[bool, _RUN("Discard the results that are in the folder.", "--force")] = False,
     shrink: Annotated[bool, _RUN("Shrink failing generated cases.")] = True,
-    entry: Annotated[str | None, _KERNEL("The function to run, if the file has several.")] = None,
-    tiling_key: Annotated[_Repeated, _KERNEL("A field of a kernel's tiling key: NAME=VALUE.")] = None,
-    datatype: Annotated[_Repeated, _KERNEL("The type of a kernel's parameter: NAME=FP16.")] = None,
-    max_steps: Annotated[int | None, _KERNEL("The most iterations of a kernel's `while` loops.")] = None,
+    entry: Entry = None,
+    tiling_key: TilingKey = None,
+    datatype: Datatype = None,
     options: dict[str, Any],
 ) -> None:
     """Run and judge many cases, from a table or generated, and write results.csv.
@@ -83,9 +85,8 @@ def sweep(
         raise error("usage", "give either a table of cases or --cases N")
     if write_cases and write_cases.exists() and (not force or (table and write_cases.samefile(table))):
         raise error("file", "it is already there", file=str(write_cases), help="choose another name")
-    options |= {"tiling_key": tiling_key, "datatype": datatype, "max_steps": max_steps}
-    limits = {name: _number(text) for name, text in _named("--threshold", threshold, ()).items()}
-    settings = judge_of(standard, limits, outputs, goldens, out, strict=strict)
+    options |= {"tiling_key": tiling_key, "datatype": datatype}
+    settings = judge_of(standard, threshold_values(threshold), outputs, goldens, out, strict=strict)
     source = _Source(kernel, entry, options, reference, settings)
     engine = source()
     parameters = engine.subject.parameters
@@ -133,8 +134,7 @@ def sweep(
 
     request = Request(runner, command, out, only or (), failed, force, shrink, True, source.python_texts())
     report = run_sweep(engine, selected, request)
-    encoding = sys.stdout.encoding or "utf-8"  # a table's names may be beyond it
-    print(str(report).encode(encoding, "backslashreplace").decode(encoding))
+    print(report)
     raise typer.Exit(FINE if report.passed else FAULT if report.failures else WRONG)
 
 
@@ -199,13 +199,6 @@ def _named(flag: str, texts: Sequence[str] | None, takers: Sequence[str]) -> dic
             )
         found[name] = value if equals else first
     return found
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        raise error("usage", f"--threshold takes NAME=NUMBER, and {text!r} is no number") from None
 
 
 def _words(flags: Mapping[str, Any]) -> Iterator[str]:

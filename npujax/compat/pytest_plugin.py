@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from npujax.compat import LAUNCH_OPTIONS
 from npujax.diagnostics import Error
 
 
@@ -11,9 +12,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("npujax")
     group.addoption("--npujax", action="store_true", help="run PyPTO Pro kernels on npujax, with no card")
     group.addoption("--npujax-check", action="store_true", help="as --npujax, and check every launch")
-    group.addoption("--npujax-target", metavar="NAME", help="the Ascend 950 part to stand in for")
-    group.addoption("--npujax-order-seed", type=int, metavar="N", help="shuffle the order of atomics")
-    group.addoption("--npujax-max-steps", type=int, metavar="N", help="the most iterations of `while` loops")
+    for name in LAUNCH_OPTIONS:
+        flag, kind = name.replace("_", "-"), str if name == "target" else int
+        group.addoption(f"--npujax-{flag}", type=kind, help=f"as --{flag} of `npujax run`")
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
@@ -26,9 +27,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     undo = contextlib.ExitStack()
     early_config.add_cleanup(undo.close)
     try:
-        options = {
-            name: getattr(given, f"npujax_{name}") for name in ("check", "target", "order_seed", "max_steps")
-        }
+        options = {name: getattr(given, f"npujax_{name}") for name in ("check", *LAUNCH_OPTIONS)}
         undo.enter_context(stand_ins(**options))
     except Error as problem:
         raise pytest.UsageError(str(problem)) from None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from npujax.diagnostics import Diagnostic, error
-from npujax.graph.mlir.limits import check_size
+from npujax.diagnostics import Diagnostic, error, reading
 from npujax.graph.mlir.reader import read_module
+from npujax.options import check_file_size
 from npujax.runtime.graph_options import GraphOptions
 from npujax.runtime.kernel import Kernel, Launch, check_kernel
 from npujax.runtime.kernel_function import KernelFunction
@@ -31,16 +32,14 @@ def parse(text: str, entry: str | None = None, *, file: str = "<text>", **option
 
 def load(path: str | os.PathLike[str], entry: str | None = None, **options: Any) -> Program:
     """Read an `.mlir` file, which must be UTF-8."""
-    try:
-        check_size(Path(path).stat().st_size, os.fspath(path), GraphOptions().updated(**options))
-        text = Path(path).read_text(encoding="utf-8")
-    except OSError as problem:
-        raise error("file", f"cannot read it: {problem.strerror}", file=os.fspath(path)) from None
-    except UnicodeDecodeError as problem:
-        line = problem.object.count(b"\n", 0, problem.start) + 1
-        hint = "save it as UTF-8; MLIR bytecode must first be printed with bishengir-opt"
-        raise error("file", "this is not UTF-8 text", file=os.fspath(path), line=line, help=hint) from None
-    return parse(text, entry, file=os.fspath(path), **options)
+    file = os.fspath(path)
+    if re.search(r"\.py(:\w*)?$", file):
+        hint = "import a PyPTO Pro kernel, and launch it or pass it to npujax.as_function"
+        raise error("usage", "load reads MLIR, and this is a Python file", file=file, help=hint)
+    with reading(file, "save it as UTF-8; MLIR bytecode must first be printed with bishengir-opt"):
+        check_file_size(Path(file).stat().st_size, file, GraphOptions().updated(**options))
+        text = Path(file).read_text(encoding="utf-8")
+    return parse(text, entry, file=file, **options)
 
 
 def trace(function: Callable[..., Any], /, *specs: Spec, **options: Any) -> Program:
@@ -48,7 +47,7 @@ def trace(function: Callable[..., Any], /, *specs: Spec, **options: Any) -> Prog
     from npujax.graph.tracing import trace_module
 
     checked = GraphOptions().updated(**options)
-    return Program(trace_module(function, specs), checked)
+    return Program(trace_module(function, specs, checked), checked)
 
 
 def check(

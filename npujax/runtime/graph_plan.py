@@ -72,7 +72,7 @@ class GraphPlan:
             message = (
                 f"{large[0]} has {math.prod(self.shape(large[0])):,} elements; the most is {_MOST_ELEMENTS:,}"
             )
-            yield diagnostic("limit", message, graph.at)
+            yield diagnostic("limit", message, graph.at, help="this limit cannot be raised; run it in parts")
 
     def to_dict(self) -> dict[str, Any]:
         options = self.planner.options

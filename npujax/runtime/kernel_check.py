@@ -20,6 +20,8 @@ Traced = Callable[
     [int], list[Diagnostic]
 ]  # runs the kernel into the recording of that number; gives its fault
 
+_FOR_A_LONG_TRACE = "raise it with max_bytes or --max-bytes, or check a smaller case"
+
 
 def overlapping_tiles(facts: Facts) -> list[Diagnostic]:
     """One call of `make_tile` that is read twice, as in a helper, makes one tile."""
@@ -61,7 +63,7 @@ class Trace:
         found += self._assertions()
         if self._recording.is_full:
             message = "the trace outgrew max_bytes, so only the start of the run was checked for races"
-            found.append(warning("limit", message, self._facts.program.at, help="check a smaller case"))
+            found.append(warning("limit", message, self._facts.program.at, help=_FOR_A_LONG_TRACE))
         return [*self._faults, *found, *(self._unwritten_outputs() if is_whole else ())]
 
     def _assertions(self) -> list[Diagnostic]:
@@ -92,7 +94,9 @@ class Trace:
 
     def writers(self) -> dict[str, tuple[Array, Array]]:
         if self._recording.is_full:
-            raise error("limit", "the trace outgrew max_bytes", self._facts.program.at)
+            raise error(
+                "limit", "the trace outgrew max_bytes", self._facts.program.at, help=_FOR_A_LONG_TRACE
+            )
         found = {}
         for output in self._facts.outputs:
             memory, width = self._memory(output)

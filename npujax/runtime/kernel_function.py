@@ -36,7 +36,17 @@ if TYPE_CHECKING:
     from npujax.simt.grid.lanes import Run
 
 _SHARED_OPTIONS = frozenset(
-    {"target", "mode", "block_dim", "saturate", "contract", "order_seed", "max_bytes"}
+    {
+        "target",
+        "mode",
+        "block_dim",
+        "saturate",
+        "contract",
+        "order_seed",
+        "max_bytes",
+        "max_ops",
+        "max_nesting",
+    }
 )
 
 
@@ -77,11 +87,12 @@ class Call:
     described: tuple[Argument, ...]
     given: dict[str, Any]  # the caller's own memory
     arrays: list[Any]  # of the declared types
+    limits: Options
     shares_memory: bool = False
 
     @functools.cached_property
     def facts(self) -> Facts:
-        return self.variant.specialise(self.described)
+        return self.variant.specialise(self.described, self.limits)
 
     @property
     def can_run(self) -> bool:
@@ -159,7 +170,9 @@ class KernelFunction:
             dtype = BY_NUMPY[array.dtype] if declaration.is_untyped else declaration.dtype
             described.append(Argument(dtype, array.shape, next(twins, None)))
             check_argument(declaration, described[-1])
-        return Call(self.variant, tuple(described), given, arrays, share_memory)
+        # Only these two, so that other options share one reading of the kernel.
+        limits = Options(max_ops=self.options.max_ops, max_nesting=self.options.max_nesting)
+        return Call(self.variant, tuple(described), given, arrays, limits, share_memory)
 
     def _typed(self, declaration: Declaration, value: Any) -> Any:
         if isinstance(value, _Shaped):

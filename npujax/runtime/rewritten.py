@@ -16,7 +16,6 @@ from npujax.runtime.kernel_function import Call, KernelFunction, _settings
 from npujax.simt import ir
 from npujax.simt.definition import Variant
 from npujax.simt.facts import Facts, analyse
-from npujax.simt.frontend.kernel import Argument
 
 # Adds what is to stand for a statement to the `Lines`. If it adds nothing, the statement stays.
 Rewrite = Callable[[ir.Statement, "Lines"], None]
@@ -60,7 +59,7 @@ class Lines:
 class _Fixed(Variant):
     facts: Facts
 
-    def specialise(self, arguments: tuple[Argument, ...]) -> Facts:
+    def specialise(self, *_: Any, **__: Any) -> Facts:
         return self.facts
 
 

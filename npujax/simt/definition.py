@@ -10,6 +10,7 @@ from typing import Any
 
 from npujax.diagnostics import Error, Location, error
 from npujax.ops.dtypes import BY_NAME, DType
+from npujax.options import Options
 from npujax.simt.constants import fold_constants
 from npujax.simt.facts import Facts, analyse
 from npujax.simt.frontend.kernel import Argument, Declaration, declarations, read_kernel
@@ -98,21 +99,21 @@ class Variant:
             else declaration.dtype
         )
 
-    def specialise(self, arguments: tuple[Argument, ...]) -> Facts:
-        return _specialise(self, arguments)
+    def specialise(self, arguments: tuple[Argument, ...], limits: Options) -> Facts:
+        return _specialise(self, arguments, limits)
 
 
 @functools.lru_cache(maxsize=256)
-def _specialise(variant: Variant, arguments: tuple[Argument, ...]) -> Facts:
+def _specialise(variant: Variant, arguments: tuple[Argument, ...], limits: Options) -> Facts:
     kernel = variant.definition
     try:
         program = read_kernel(
-            kernel.source, variant.constants, variant.declarations, arguments, kernel.auto_mutex
+            kernel.source, variant.constants, variant.declarations, arguments, kernel.auto_mutex, limits
         )
         return analyse(fold_constants(guard_shuffles(program)))
     except RecursionError:
         message = f"the expressions, branches or calls of {kernel.source.name} are nested too deep to read"
-        hint = "split long expressions into statements, or raise it with sys.setrecursionlimit"
+        hint = "split long expressions into statements, or raise it with max_nesting or --max-nesting"
         raise error("limit", message, kernel.at, help=hint) from None
 
 

@@ -43,7 +43,8 @@ def launch_findings(facts: Facts, target: Target, blocks: int, max_bytes: int) -
         )
     elif ub_bytes > min(max_bytes, 2**31 - 1):
         message = f"the tiles of {blocks:,} blocks take {ub_bytes:,} bytes, which is over 2 GiB or max_bytes"
-        found.append(diagnostic("limit", message, program.at, help="launch fewer blocks, and loop in each"))
+        hint = "launch fewer blocks, and loop in each; max_bytes or --max-bytes raises it up to 2 GiB"
+        found.append(diagnostic("limit", message, program.at, help=hint))
     elif blocks > target.vector_cores:
         message = f"block_dim is {blocks:,}, but {target.name} has {target.vector_cores} vector cores"
         found.append(

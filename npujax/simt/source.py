@@ -80,6 +80,9 @@ class Source:
             raise error("type", message, self.locate(node)) from None
         return value
 
+    def is_elif(self, node: ast.stmt) -> bool:
+        return self._lines[node.lineno - 1].lstrip().startswith("elif") and isinstance(node, ast.If)
+
     def locate(self, node: ast.stmt | ast.expr | ast.arg) -> Location:
         text = self._lines[node.lineno - 1].rstrip()
         return Location(self.file, node.lineno, len(text.encode()[: node.col_offset].decode()) + 1, text)

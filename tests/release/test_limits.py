@@ -1,5 +1,6 @@
 """Past a limit the answer is a quick `limit`, and the option that it names lifts it."""
 
+import functools
 import sys
 
 import numpy as np
@@ -8,6 +9,14 @@ import pytest
 import npujax
 from tests.graph.programs import refusal
 from tests.release.test_saved_files import KERNEL
+
+
+@pytest.fixture(autouse=True)
+def _usual_stack():
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(1000)
+    yield
+    sys.setrecursionlimit(before)
 
 
 def function(body, name="f"):
@@ -54,10 +63,11 @@ def aliases(depth):
     [
         (chain(10), "max_ops", 10),
         (calls(3, times=2), "max_ops", 22),  # 8 negations and 14 calls
+        (calls(3), "max_nesting", 4),
         (chain(3), "max_file_bytes", len(chain(3))),
         (constant("tensor<3xi8>", "[1, 2, 3]"), "max_constant_bytes", 9),
     ],
-    ids=["ops", "inlined ops", "file", "constant"],
+    ids=["ops", "inlined ops", "nesting", "file", "constant"],
 )
 def test_the_named_option_raises_the_limit(command, tmp_path, text, option, enough):
     (tmp_path / "k.mlir").write_text(text, encoding="utf-8", newline="")
@@ -71,13 +81,68 @@ def test_the_named_option_raises_the_limit(command, tmp_path, text, option, enou
 @pytest.mark.parametrize(("make", "result"), [(calls, -2), (loops, 2), (aliases, -2)])
 def test_what_is_nested_within_the_limit_runs(make, result):
     assert npujax.parse(make(38))(np.float32(2)) == result
-    assert "more than 40 deep" in refusal(npujax.parse, make(41)).message
+    assert "deeper than the limit of 40" in refusal(npujax.parse, make(41)).message
 
 
-def test_a_kernel_that_is_nested_too_deep(command, tmp_path):
-    (tmp_path / "k.py").write_text(KERNEL.replace("-x[i]", " + ".join(["x[i]"] * 1500)), encoding="utf-8")
-    status, _, said = command("plan", "k.py:f")
-    assert status == 2 and "error[limit]" in said and "setrecursionlimit" in said
+@pytest.mark.parametrize(("make", "depth", "result"), [(calls, 400, -2), (loops, 90, 2), (aliases, 400, -2)])
+def test_a_raised_limit_on_nesting_brings_the_stack_that_it_takes(make, depth, result):
+    assert npujax.parse(make(depth), max_nesting=depth + 2)(np.float32(2)) == result
+
+
+def test_an_unrolled_trace_counts_its_ops():
+    def unrolled(x):
+        return functools.reduce(lambda x, _: x * x, range(100), x)
+
+    assert "max_ops" in refusal(npujax.trace, unrolled, npujax.spec(4), max_ops=50).help
+
+
+def kernel(expression="-x[i]", before=""):
+    return KERNEL.replace("-x[i]", expression).replace("@pl.vector_f", f"{before}\n@pl.vector_f")
+
+
+def callees(depth, times=1):
+    """Each calls the one before."""
+    bodies = ["-v", *(" + ".join([f"g{n}(v)"] * times) for n in range(depth))]
+    head = '@pl.vector_function(mode="simt")\ndef'
+    return kernel(f"g{depth}(x[i])", "".join(f"{head} g{n}(v): return {x}\n" for n, x in enumerate(bodies)))
+
+
+def branches(count, word):
+    """A chain of `elif`, or each `if` within the one before."""
+    indents = [" " * (4 + n * (word == "if")) for n in range(count)]
+    tests = (f"{indent}{word} x[i] > {n}:\n{indent} y[i] = {n}\n" for n, indent in enumerate(indents))
+    return KERNEL.replace("    y[i] = -x[i]\n", f"    if i > 8:\n     pass\n{''.join(tests)}")
+
+
+@pytest.mark.parametrize(
+    ("text", "too_few", "enough"),
+    [
+        (KERNEL, ("--max-file-bytes", len(KERNEL) - 1), ("--max-file-bytes", len(KERNEL))),
+        (callees(4, times=2), ("--max-ops", 50), ("--max-ops", 500)),
+        (callees(45), (), ("--max-nesting", 50)),
+        (branches(45, "if"), (), ("--max-nesting", 50)),
+        (kernel(" + ".join(["x[i]"] * 1500)), (), ("--max-nesting", 200)),
+        (kernel(before="n = " + " + ".join(["pl.DT_FP32.bits"] * 5000)), (), ("--max-nesting", 200)),
+    ],
+    ids=["file", "inlined ops", "calls", "branches", "expression", "expression that Python refuses"],
+)
+def test_the_named_flag_raises_a_kernels_limit(command, tmp_path, text, too_few, enough):
+    (tmp_path / "k.py").write_text(text, encoding="utf-8", newline="")
+    status, _, said = command("plan", "k.py:f", *too_few)
+    assert status == 2 and "error[limit]" in said and enough[0] in said
+    assert command("plan", "k.py:f", *enough)[::2] == (0, "")
+
+
+def test_a_chain_of_elif_is_no_nesting(command, tmp_path):
+    (tmp_path / "k.py").write_text(branches(60, "elif"), encoding="utf-8")
+    assert command("plan", "k.py:f")[0] == 0
+
+
+def test_a_script_takes_the_limits_too(command, tmp_path):
+    launch = "import numpy as np\nf[None, 1](np.ones(4, 'f4'), np.ones(4, 'f4'))"
+    (tmp_path / "k.py").write_text(KERNEL + launch, encoding="utf-8")
+    status, _, said = command("run", "k.py", "--max-ops", 2)
+    assert status == 2 and "limit of 2" in said
 
 
 def test_a_long_line_is_shown_around_its_fault():
@@ -88,13 +153,14 @@ def test_a_long_line_is_shown_around_its_fault():
 
 
 CAPPED = """
-import resource, sys, numpy as np, npujax
+import resource, runpy, sys, numpy as np, npujax
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
 for name in sys.argv[1:]:
     try:
-        program = npujax.load(name)
-        program(*[np.float32(1)] * name.startswith("steps"))
+        if name.endswith(".py"):
+            npujax.as_function(runpy.run_path(name)["f"]).plan()
+        npujax.load(name)(*[np.float32(1)] * name.startswith("steps"))
     except npujax.Error as refusal:
         print(name, refusal.diagnostics[0].code)
 """
@@ -113,6 +179,7 @@ def test_the_default_limits_hold_under_a_cap_on_memory_and_time(python, tmp_path
         "tensor": constant("tensor<1000000x1000000xf32>", "1.0"),
         "steps": loops(1, steps=2**40),
         "file": "",
+        "doubling.py": callees(30, times=2).replace("pypto_pro", "npujax"),
     }
     for name, text in texts.items():
         (tmp_path / name).write_text(text, encoding="utf-8")

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import npujax
+from tests.graph.programs import refusal
 from tests.release.surface import surface
 from tests.release.test_saved_files import GRAPH
 
@@ -47,3 +49,14 @@ def test_a_misspelling_gets_a_suggestion_on_stderr(command, flags, op, suggestio
     Path("k.mlir").write_text(GRAPH.replace("arith.negf", op), encoding="utf-8")
     status, printed, said = command("plan", "k.mlir", *flags)
     assert (status, printed) == (2, "") and suggestion in said
+
+
+def test_a_real_op_that_is_not_read_gets_advice_and_no_respelling(command):
+    Path("k.mlir").write_text(GRAPH.replace("arith.negf", "scf.if"), encoding="utf-8")
+    said = command("plan", "k.mlir")[2]
+    assert "arith.select" in said and "did you mean" not in said
+
+
+@pytest.mark.parametrize("name", ["kernel.py", "kernel.py:f"])
+def test_load_says_what_to_do_with_a_python_kernel(name):
+    assert "npujax.as_function" in refusal(npujax.load, name).help

@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 
 from npujax.diagnostics import Error, Location, error
 from npujax.graph.ir import INDEX, Type
-from npujax.graph.mlir.limits import too_deep
 from npujax.graph.mlir.syntax import Clause
 from npujax.ops.dtypes import DTYPES
-from npujax.options import MAX_NESTING
+from npujax.options import Options, too_deep
 
 T = TypeVar("T")
 
@@ -45,13 +44,19 @@ class Tagged:
     text: str
 
 
+@dataclass(frozen=True)
+class Context:
+    """What holds throughout a file."""
+
+    aliases: Mapping[str, Sequence[Clause]]
+    options: Options
+
+
 class Cursor:
-    def __init__(
-        self, clauses: Sequence[Clause], at: Location, aliases: Mapping[str, Sequence[Clause]], depth: int = 0
-    ) -> None:
-        if depth > MAX_NESTING:  # as an alias that names itself soon is
-            raise too_deep("aliases", at)
-        self._left, self._at, self._aliases, self._depth = list(reversed(clauses)), at, aliases, depth
+    def __init__(self, clauses: Sequence[Clause], at: Location, context: Context, depth: int = 0) -> None:
+        if depth > context.options.max_nesting:  # as an alias that names itself soon is
+            raise too_deep("aliases", context.options, at)
+        self._left, self._at, self._context, self._depth = list(reversed(clauses)), at, context, depth
 
     @property
     def done(self) -> bool:
@@ -85,7 +90,7 @@ class Cursor:
             raise self.unexpected("nothing more")
 
     def inside(self, group: Clause) -> Cursor:
-        return Cursor(group.items, group.at, self._aliases, self._depth + 1)
+        return Cursor(group.items, group.at, self._context, self._depth + 1)
 
     def whole(self, read: Callable[[Cursor], T]) -> T:
         result = read(self)
@@ -129,7 +134,7 @@ class Cursor:
     def _element(self, text: str, at: Location) -> Type:
         if text in _ELEMENTS:
             return _ELEMENTS[text]
-        if text in self._aliases:
+        if text in self._context.aliases:
             return self._alias(Clause("SIGIL", text, at)).whole(Cursor.type)
         if re.match(r"(t?f|[su]?i)\d+($|E|,)|(memref|vector|complex|tuple)<|\*x|!", text):
             raise error("unsupported", f"the type {text}", at, help=LEVEL if "memref" in text else None)
@@ -140,10 +145,10 @@ class Cursor:
         return self.group("parens", Cursor.type) if self.sees("parens") else self.separated(Cursor.type)
 
     def _alias(self, name: Clause) -> Cursor:
-        if name.text not in self._aliases:
+        if name.text not in self._context.aliases:
             code = "unsupported" if "." in name.text else "syntax"
             raise error(code, f"{name.text} is neither an alias nor a type that npujax knows", name.at)
-        return Cursor(self._aliases[name.text], name.at, self._aliases, self._depth + 1)
+        return Cursor(self._context.aliases[name.text], name.at, self._context, self._depth + 1)
 
     def dictionary(self, kind: str = "dictionary") -> dict[str, Cursor]:
         """Read `{...}`, if it comes next. Values stay unread, as most are discardable and of any syntax."""
@@ -161,14 +166,14 @@ class Cursor:
         if self.done:
             raise self.unexpected("a value")
         self._at = self._left[-1].at
-        return Cursor([self._left.pop()], self._at, self._aliases)
+        return Cursor([self._left.pop()], self._at, self._context)
 
     def take_until(self, *stops: str) -> Cursor:
         """Split off the clauses before the first of `stops`, to be read later or never."""
         taken = []
         while not self.done and not self.sees(*stops):
             taken.append(self._left.pop())
-        return Cursor(taken, self._at, self._aliases)
+        return Cursor(taken, self._at, self._context)
 
     def attribute(self) -> Any:
         """Read an attribute as a bool, int, str, tuple, Literal or Tagged. A unit attribute is True."""

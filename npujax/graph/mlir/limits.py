@@ -3,16 +3,11 @@
 import itertools
 import re
 
-from npujax.diagnostics import Error, Location, error
-from npujax.options import MAX_NESTING, Options, past_limit
+from npujax.diagnostics import Location
+from npujax.options import Options, past_limit, too_deep
 
 _STRINGS_AND_COMMENTS = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|//.*')
 _OP_WITH_RESULTS = re.compile(r'%[\w$.:-]++\s*+=\s*+[A-Za-z_"]')
-
-
-def check_size(size: int, file: str, options: Options) -> None:
-    if size > options.max_file_bytes:
-        raise past_limit("max_file_bytes", options, "the file has more bytes", file=file)
 
 
 def check_text(text: str, file: str, options: Options) -> None:
@@ -30,10 +25,5 @@ def check_text(text: str, file: str, options: Options) -> None:
     depth = 0
     for found in re.finditer(r"([(\[{])|[)\]}]", code):
         depth = depth + 1 if found[1] else max(depth - 1, 0)
-        if depth > MAX_NESTING:
-            raise too_deep("brackets", line_of(found))
-
-
-def too_deep(what: str, at: Location | None) -> Error:
-    hint = "this limit cannot be raised; look for a missing closing bracket, or nest less"
-    return error("limit", f"{what} are nested more than {MAX_NESTING} deep", at, help=hint)
+        if depth > options.max_nesting:
+            raise too_deep("brackets", options, line_of(found))

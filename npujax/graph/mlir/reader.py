@@ -12,18 +12,25 @@ from npujax.graph.bodies import closed
 from npujax.graph.calls import inline_calls
 from npujax.graph.ir import Graph, Module, Node, Type, Value
 from npujax.graph.mlir import forms
-from npujax.graph.mlir.cursor import LEVEL, Cursor, Tagged, Use
+from npujax.graph.mlir.cursor import LEVEL, Context, Cursor, Tagged, Use
 from npujax.graph.mlir.forms import Draft
-from npujax.graph.mlir.limits import check_size, check_text, too_deep
+from npujax.graph.mlir.limits import check_text
 from npujax.graph.mlir.pieces import chosen_piece
 from npujax.graph.mlir.syntax import Clause, Operation, parse_document
 from npujax.graph.ops import OPS, verify
 from npujax.graph.ops.attributes import read_attributes
-from npujax.options import MAX_NESTING, Options, past_limit
+from npujax.options import Options, check_file_size, past_limit, too_deep
 
 Scope = MutableMapping[str, Value]
 
 _LOWER_DIALECTS = ("hivm", "memref", "bufferization", "llvm", "vector", "gpu")
+# Real ops, for which the nearest spelling would be bad advice.
+_INSTEAD = {
+    "scf.if": "compute both sides, and choose with arith.select or hfusion.select",
+    **dict.fromkeys(
+        ("scf.while", "scf.forall", "scf.parallel", "affine.for"), "the one loop that npujax reads is scf.for"
+    ),
+}
 _TERMINATORS = ("func.return", "linalg.yield", "scf.yield", "tensor.yield")
 
 
@@ -41,10 +48,10 @@ class _Function:
 def read_module(text: str, file: str, entry: str | None = None, options: Options | None = None) -> Module:
     """Read the entry function and what it calls. Other functions only have to parse."""
     options = options or Options()
-    check_size(len(text), file, options)
+    check_file_size(len(text), file, options)
     text, entry = chosen_piece(text, file, entry)
     check_text(text, file, options)
-    document = parse_document(text, file)
+    document = parse_document(text, file, options.max_nesting)
     reader = _Reader(document.aliases, options)
     reader.collect(document.operations)
     graph = reader.function(reader.choose_entry(entry, file), None)
@@ -62,7 +69,7 @@ def _nested_operations(clauses: Iterable[Any]) -> Iterator[Operation]:
 
 class _Reader:
     def __init__(self, aliases: Mapping[str, Sequence[Clause]], options: Options) -> None:
-        self._aliases, self._options = aliases, options
+        self._context, self._options = Context(aliases, options), options
         self._depth = 0  # of the regions and calls around what is being read
         self._extents: dict[str, tuple[int, int]] = {}  # of each function that has been read
         self._functions: dict[str, _Function] = {}
@@ -72,7 +79,7 @@ class _Reader:
         self.warnings: list[Diagnostic] = []
 
     def _cursor(self, operation: Operation) -> Cursor:
-        return Cursor(operation.clauses, operation.at, self._aliases)
+        return Cursor(operation.clauses, operation.at, self._context)
 
     def collect(self, operations: Iterable[Any]) -> None:
         for operation in operations:
@@ -156,7 +163,7 @@ class _Reader:
         self._refuse_unknown_ops(function.region)
         parameters = None
         if function.parameters:
-            header = Cursor([function.parameters], function.operation.at, self._aliases)
+            header = Cursor([function.parameters], function.operation.at, self._context)
             parameters = header.group("parens", forms.parameter)
         graph = self._block(name, function.region, parameters, {})
         if function.results is not None:
@@ -181,8 +188,8 @@ class _Reader:
             if count > self._options.max_ops:
                 what = f"with its calls inlined, {graph.name} has more ops"
                 raise past_limit("max_ops", self._options, what, node.at)
-            if depth >= MAX_NESTING:
-                raise too_deep("calls and regions", node.at)
+            if depth >= self._options.max_nesting:
+                raise too_deep("calls and regions", self._options, node.at)
         return count, depth + 1
 
     def _refuse_unknown_ops(self, region: Clause) -> None:
@@ -197,17 +204,17 @@ class _Reader:
             known = operation.name in OPS or operation.name in (*forms.OLD_NAMES, *_TERMINATORS)
             # The vendor's mathExt ops turn up only where the generic form spells out a named op.
             if not known and not operation.name.startswith("mathExt."):
-                hint = did_you_mean(operation.name, OPS)
+                hint = _INSTEAD.get(operation.name) or did_you_mean(operation.name, OPS)
                 raise error("unsupported", f"the op {operation.name}", operation.at, help=hint)
 
     def _block(self, name: str, region: Clause, parameters: forms.Parameters | None, outer: Scope) -> Graph:
-        if self._depth >= MAX_NESTING:
-            raise too_deep("calls and regions", region.at)
+        if self._depth >= self._options.max_nesting:
+            raise too_deep("calls and regions", self._options, region.at)
         self._depth += 1
         items = list(region.items)
         if isinstance(items[0], Clause):
             label = items.pop(0)
-            cursor = Cursor(label.items, label.at, self._aliases)
+            cursor = Cursor(label.items, label.at, self._context)
             parameters = cursor.group("parens", forms.parameter) if cursor.sees("parens") else parameters
         scope = ChainMap({}, outer)
         args = tuple(

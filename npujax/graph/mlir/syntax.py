@@ -10,7 +10,6 @@ from typing import Any
 import lark
 
 from npujax.diagnostics import Error, Location, error
-from npujax.options import MAX_NESTING
 
 
 @dataclass(frozen=True)
@@ -38,10 +37,10 @@ class Document:
     aliases: Mapping[str, tuple[Clause, ...]]
 
 
-def parse_document(text: str, file: str) -> Document:
+def parse_document(text: str, file: str, nesting: int) -> Document:
     builder = _Builder(text, file)
     try:
-        items = builder.transform(_parser().parse(text))
+        items = builder.transform(_parser(nesting).parse(text))
     except lark.UnexpectedInput as problem:
         raise builder.syntax_error(problem) from None
     operations = tuple(item for item in items if isinstance(item, Operation))
@@ -60,19 +59,18 @@ def _spelling(clauses: tuple[Clause, ...]) -> list[Any]:
 
 
 @functools.cache
-def _parser() -> lark.Lark:
+def _parser(nesting: int) -> lark.Lark:
+    def nest_locations(terminal: lark.lexer.TerminalDef) -> None:
+        """A location nests once for each inlined call, and a regular expression must spell out each level."""
+        if terminal.name == "LOCATION":
+            text = r'"(?:[^"\\\n]|\\.)*+"|[^()"]++'
+            terminal.pattern = lark.lexer.PatternRE(
+                "loc" + rf"\((?:{text}|" * nesting + "(?!)" + r")*+\)" * nesting
+            )
+
     return lark.Lark.open(
-        "mlir.lark", rel_to=__file__, parser="lalr", maybe_placeholders=False, edit_terminals=_nest_locations
+        "mlir.lark", rel_to=__file__, parser="lalr", maybe_placeholders=False, edit_terminals=nest_locations
     )
-
-
-def _nest_locations(terminal: lark.lexer.TerminalDef) -> None:
-    """A location nests once for each inlined call, and a regular expression must spell out every level."""
-    if terminal.name == "LOCATION":
-        text = r'"(?:[^"\\\n]|\\.)*+"|[^()"]++'
-        terminal.pattern = lark.lexer.PatternRE(
-            "loc" + rf"\((?:{text}|" * MAX_NESTING + "(?!)" + r")*+\)" * MAX_NESTING
-        )
 
 
 class _Builder(lark.visitors.Transformer_NonRecursive[lark.Token, Any]):

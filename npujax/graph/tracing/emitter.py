@@ -17,6 +17,7 @@ from npujax.graph.builder import Builder
 from npujax.graph.ir import INDEX, Type, Value
 from npujax.graph.tracing.sizes import Minimum, parsed
 from npujax.ops.dtypes import BY_NUMPY, F32, F64, DType
+from npujax.options import Options, past_limit
 
 Shape = tuple[Any, ...]  # ints, and JAX's symbolic sizes
 
@@ -49,9 +50,9 @@ def tensor_type(dtype: DType, shape: Iterable[Any]) -> Type:
 
 
 class Emitter(Builder):
-    def __init__(self, args: Sequence[Value], *, keeps_f64: bool) -> None:
+    def __init__(self, args: Sequence[Value], options: Options, *, keeps_f64: bool) -> None:
         super().__init__()
-        self._keeps_f64 = keeps_f64
+        self._options, self._keeps_f64 = options, keeps_f64
         self.minimums: list[Minimum] = []
         self.numbers: dict[Value, np.ndarray[Any, Any]] = {}  # the scalars that are constants
         self.joined: dict[Array, Sequence[Array]] = {}  # the parts of what was joined along its last axis
@@ -62,6 +63,10 @@ class Emitter(Builder):
 
     def refusal(self, what: str, hint: str | None = None) -> Error:
         return error("unsupported", f"{what} cannot be traced into a graph", self.at, help=hint)
+
+    def check_count(self) -> None:
+        if len(self.nodes) > self._options.max_ops:
+            raise past_limit("max_ops", self._options, "the traced function has more ops", self.at)
 
     def element_type(self, dtype: Any) -> DType:
         if dtype not in BY_NUMPY:

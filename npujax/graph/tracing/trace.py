@@ -22,12 +22,13 @@ from npujax.graph.tracing.recording import Recording
 from npujax.graph.tracing.replay import Replay
 from npujax.graph.tracing.specs import Spec, spec
 from npujax.ops.dtypes import F64
+from npujax.options import Options
 
 _RULES = {**elementwise.RULES, **layout.RULES, **gathers.RULES, **axes.RULES}
 _LOOPS = ("while", "scan", "cond")
 
 
-def trace_module(fn: Callable[..., Any], specs: Sequence[Any]) -> Module:
+def trace_module(fn: Callable[..., Any], specs: Sequence[Any], options: Options | None = None) -> Module:
     """Trace `fn` into a HOST function. Each spec comes from `spec`, or has a `shape` and a `dtype`."""
     if not callable(fn):
         raise error("usage", f"only a function can be traced, not {type(fn).__name__}")
@@ -40,7 +41,7 @@ def trace_module(fn: Callable[..., Any], specs: Sequence[Any]) -> Module:
     x64, keeps_f64 = any(one.dtype.bits == 64 for one in given), any(one.dtype == F64 for one in given)
     with jax.enable_x64(x64):
         recorded, returned = _recorded(fn, given, at)
-    emit = Emitter(args, keeps_f64=keeps_f64)
+    emit = Emitter(args, options or Options(), keeps_f64=keeps_f64)
     emit.at = at
     inputs = [Array.of(arg, var.aval.shape) for arg, var in zip(args, recorded.jaxpr.invars, strict=True)]
     results = tuple(map(emit.tensor, _translated(emit, recorded, inputs, is_users=True)))
@@ -156,6 +157,7 @@ def _step(emit: Emitter, step: Any, inputs: list[Array]) -> Sequence[Array]:
     if name not in _RULES:
         hint = "use a Python loop, or jnp.where" if name in _LOOPS else None
         raise emit.refusal(f"the JAX primitive {name}", hint)
+    emit.check_count()
     shapes, dtype = [var.aval.shape for var in step.outvars], emit.element_type(step.outvars[0].aval.dtype)
     results = _RULES[name](emit, Equation(name, inputs, step.params, shapes, dtype))
     return [results] if isinstance(results, Array) else results

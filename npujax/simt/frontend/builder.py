@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 from npujax.diagnostics import Diagnostic, Error, Location, error, warning
 from npujax.ops.dtypes import BOOL, DType, nearest_float
 from npujax.ops.modes import Overflow, Rounding
+from npujax.options import Options, past_limit, too_deep
 from npujax.simt import ir
+from npujax.simt.source import Source
 
 TRUE, FALSE = ir.Const(True, BOOL), ir.Const(False, BOOL)
 
@@ -24,8 +27,10 @@ def fits(number: float, dtype: DType) -> bool:
 
 
 class Builder:
-    def __init__(self, at: Location, auto_mutex: bool = False) -> None:
+    def __init__(self, at: Location, auto_mutex: bool = False, limits: Options | None = None) -> None:
         self.at, self.auto_mutex = at, auto_mutex
+        self._limits, self._ops, self._depth = limits or Options(), 0, 0
+        self.source_of = functools.cache(Source)  # finding a function's source takes a walk of its file
         self.prologue: list[ir.Statement] = []
         self.read_only: set[str] = set()  # the lists of a tiling struct
         self.auto_ranges: list[tuple[int, int]] = []
@@ -43,7 +48,21 @@ class Builder:
         self.warnings.append(warning(code, message, self.at))
 
     def emit(self, kind: type[ir.Statement], *fields: Any) -> None:
+        self._ops += 1  # also those of a loop's earlier readings, which multiply in a nest
+        if self._ops > self._limits.max_ops:
+            raise past_limit(
+                "max_ops", self._limits, "with its calls inlined, the kernel has more ops", self.at
+            )
         self.statements.append(kind(self.at, *fields))
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[None]:
+        """Around the body of a function, a branch or a loop."""
+        self._depth += 1
+        if self._depth > self._limits.max_nesting:
+            raise too_deep("calls, branches and loops", self._limits, self.at)
+        yield
+        self._depth -= 1
 
     def define(self, kind: type[ir.Statement], dtype: DType, *fields: Any) -> ir.Var:
         result = ir.Var(dtype)

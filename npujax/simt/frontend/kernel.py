@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from npujax.diagnostics import Location
 from npujax.ops.dtypes import BOOL, F32, I64, DType
+from npujax.options import Options
 from npujax.simt import ir, types
 from npujax.simt.frontend.aggregates import Tiling
 from npujax.simt.frontend.builder import Builder
@@ -101,7 +102,8 @@ def _field(build: Builder, name: str, annotation: Any) -> Declaration:
 def check_argument(declaration: Declaration, argument: Argument) -> None:
     name, build = declaration.name, Builder(declaration.at)
     if argument.bytes > MAX_BYTES:
-        raise build.refuse("limit", f"{name} has {argument.bytes} bytes; a tensor must be under 2 GiB")
+        message = f"{name} has {argument.bytes:,} bytes; a tensor must be under 2 GiB"
+        raise build.refuse("limit", message, help="this limit cannot be raised; launch on parts of it")
     if not argument.bytes:
         raise build.refuse("shape", f"{name} is empty; every dimension must be positive")
     if declaration.kind == "tensor":
@@ -116,8 +118,9 @@ def read_kernel(
     declared: tuple[Declaration, ...],
     arguments: tuple[Argument, ...],
     auto_mutex: bool,
+    limits: Options,
 ) -> ir.Program:
-    build = Builder(source.locate(source.tree), auto_mutex)
+    build = Builder(source.locate(source.tree), auto_mutex, limits)
     reader = FunctionReader(build, source, constants)
     parameters: list[ir.Parameter] = []
     for declaration, argument in zip(declared, arguments, strict=True):

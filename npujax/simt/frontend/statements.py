@@ -7,6 +7,7 @@ it gets a variable of its own, which each path assigns.
 from __future__ import annotations
 
 import ast
+import contextlib
 import inspect
 import math
 from typing import Any
@@ -85,10 +86,12 @@ class FunctionReader(ExpressionReader):
 
     def _block(self, body: list[ast.stmt]) -> bool:
         """Read statements, and say whether any path gets past them."""
-        for node in body:
-            with self.build.located(self.source.locate(node)):
-                if not self._statement(node):
-                    return False
+        is_elif = len(body) == 1 and self.source.is_elif(body[0])
+        with contextlib.nullcontext() if is_elif else self.build.nested():
+            for node in body:
+                with self.build.located(self.source.locate(node)):
+                    if not self._statement(node):
+                        return False
         return True
 
     def _statement(self, node: ast.stmt) -> bool:
@@ -276,7 +279,7 @@ class FunctionReader(ExpressionReader):
         build.emit(ir.Exit, self.end)
 
     def inline_python(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        build, source = self.build, Source(function)
+        build, source = self.build, self.build.source_of(function)
         if any(caller.locate(caller.tree) == source.locate(source.tree) for caller in self.callers):
             raise build.refuse("syntax", f"{source.name} calls itself; a kernel cannot be recursive")
         try:

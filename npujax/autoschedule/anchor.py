@@ -10,13 +10,13 @@ from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops import loops, role
 from npujax.graph.ops.arith import constant_elements
 from npujax.graph.ops.row import Role
+from npujax.graph.ops.slices import RESIZING, kept_axes
 from npujax.graph.passes import is_structured
 
 Axis = tuple[Value, int]
 Tie = tuple[Axis, Axis, bool]  # with whether the two have one size
 
-_SHAPE_CHANGING = ("tensor.concat", "tensor.pad", "hfusion.interleave", "hfusion.deinterleave")
-_ANCHORING = (*_SHAPE_CHANGING, "tensor.extract_slice", "tensor.insert_slice")
+_ANCHORING = (*RESIZING, "tensor.extract_slice", "tensor.insert_slice")
 
 
 class _Classes:
@@ -157,7 +157,7 @@ def _resized_axes(node: Node) -> list[int]:
         return [
             a for a in range(rank) if (node.attrs["static_low"][a], node.attrs["static_high"][a]) != (0, 0)
         ]
-    return [rank - 1] if node.op in _SHAPE_CHANGING else list(range(rank))
+    return [rank - 1] if node.op in RESIZING else list(range(rank))
 
 
 def _by_position(a: Value, b: Value, resized: list[int] | None = None) -> Iterator[Tie]:
@@ -171,14 +171,5 @@ def _along_loops(values: tuple[Value, ...], maps: list[tuple[int, ...]]) -> Iter
             yield first.setdefault(loop, (value, axis)), (value, axis), True
 
 
-def kept_axes(node: Node, part: Value) -> list[int]:
-    """The axes of the whole that a slice keeps: it may drop some of size 1."""
-    kept: list[int] = []
-    for axis, size in enumerate(node.attrs["static_sizes"]):
-        if len(kept) < part.type.rank and part.type.shape[len(kept)] == size:
-            kept.append(axis)
-    return kept
-
-
 def _slice_ties(node: Node, whole: Value, part: Value) -> Iterator[Tie]:
-    return (((whole, axis), (part, own), False) for own, axis in enumerate(kept_axes(node, part)))
+    return (((whole, axis), (part, own), False) for own, axis in enumerate(kept_axes(node)))

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable
 
-from npujax.autoschedule.counted import is_view, last_view
+from npujax.autoschedule.counted import counts_as_view, last_view
 from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops import role
 from npujax.graph.ops.row import Role
@@ -36,7 +36,7 @@ def buffer_count(graph: Graph, options: Options) -> int:
     for step, node in enumerate(graph.nodes):
         occupy(step, step, _scratch(node, weights))
         for value in node.results:
-            if not value.type.is_tensor or is_view(node) or role(node) is Role.EMPTY:
+            if not value.type.is_tensor or counts_as_view(node) or role(node) is Role.EMPTY:
                 continue
             last = last_uses.get(value, step)
             if options.count_buffer_dma_opt and role(node) in (Role.LOAD, Role.STORE):
@@ -53,7 +53,7 @@ def _last_uses(graph: Graph) -> dict[Value, int]:
     last: dict[Value, int] = {}
     for step, node in enumerate(graph.nodes):
         last.update((source.get(value, value), step) for value in node.operands)
-        if is_view(node):
+        if counts_as_view(node):
             source[node.result] = source.get(node.operands[0], node.operands[0])
     return last | {source.get(value, value): len(graph.nodes) for value in graph.results}
 

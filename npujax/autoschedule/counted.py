@@ -12,6 +12,7 @@ from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops import behind_reshapes, loops, role
 from npujax.graph.ops.arith import constant_elements
 from npujax.graph.ops.row import Role
+from npujax.graph.ops.slices import RESIZING
 from npujax.graph.passes import (
     in_breadth_first_order,
     is_structured,
@@ -21,7 +22,7 @@ from npujax.graph.passes import (
 
 SLICES = ("tensor.extract_slice", "tensor.insert_slice")
 _BINARY = ("linalg.elemwise_binary", "hfusion.elemwise_binary", "hfusion.compare")
-_STORABLE = (*SLICES, "tensor.pad", "tensor.concat", "hfusion.interleave", "hfusion.deinterleave")
+_STORABLE = (*SLICES, *RESIZING)
 
 # The scheduler turns two folds off: a reshape of a fill, and a transpose of a transpose.
 _FOLDS = joined(
@@ -48,13 +49,14 @@ def counted_form(kernel: Graph) -> Graph:
     return with_slices_reloaded(graph) if any(node.op in SLICES for node in graph.nodes) else graph
 
 
-def is_view(node: Node | None) -> bool:
+def counts_as_view(node: Node | None) -> bool:
+    """What the compiler's count takes for a view: an insertion too, but no `tensor.cast`."""
     return node is not None and (role(node) is Role.RESHAPE or node.op in SLICES)
 
 
 def last_view(graph: Graph, value: Value) -> Value:
     """Follow reshapes and slices for as long as there is only one to follow."""
-    while len(views := [user for user in graph.users[value] if is_view(user)]) == 1:
+    while len(views := [user for user in graph.users[value] if counts_as_view(user)]) == 1:
         value = views[0].result
     return value
 
@@ -157,7 +159,7 @@ def _with_output_arguments(graph: Graph) -> Graph:
         node = graph.producers.get(behind_reshapes(graph, result))
         if node and role(node) is Role.STORE:
             source = node.outs[0]
-            while is_view(graph.producers.get(source)):
+            while counts_as_view(graph.producers.get(source)):
                 source = graph.producers[source].inputs[0]
             if source in graph.producers:
                 outputs[node] = Value("%output", node.result.type)

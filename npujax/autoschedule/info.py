@@ -98,7 +98,7 @@ def collect_info(kernel: Graph, shapes: Shapes, options: Options) -> KernelInfo:
         alignment.stride_alignments(counted, anchor, smallest_bits),
         alignment.size_alignments(counted, anchor, smallest_bits),
         options.block_dim or options.chip.vector_cores,
-        None if options.deterministic else _atomic_store(counted, reduces),
+        None if options.deterministic else atomic_store(counted),
     )
 
 
@@ -126,7 +126,9 @@ def _equal_empties(graph: Graph, shapes: Shapes) -> Iterator[Tie]:
             yield from (((twin, axis), (value, axis), True) for axis in range(value.type.rank))
 
 
-def _atomic_store(graph: Graph, reduces: list[Node]) -> str | None:
+def atomic_store(graph: Graph) -> str | None:
+    """How cores would combine their parts of the one reduce. `graph` is in counted form."""
+    reduces = [node for node in graph.nodes if node.op == "linalg.reduce"]
     if len(reduces) != 1 or len(reduces[0].results) != 1:
         return None
     users = graph.users[reduces[0].result]

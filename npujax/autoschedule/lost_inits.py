@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from npujax.autoschedule.counted import counted_form
+from npujax.autoschedule.info import atomic_store
 from npujax.diagnostics import Diagnostic, warning
 from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops import behind_reshapes, is_tiled, role
@@ -12,17 +14,21 @@ from npujax.ops.identities import identity_value
 
 
 def without_returned_inits(
-    kernel: Graph, program: Graph, *, is_atomic: bool
+    kernel: Graph, program: Graph, *, deterministic: bool
 ) -> tuple[Graph, list[Diagnostic]]:
     """An atomic store adds into the destination argument, so there an init that is one still counts."""
     returned, found = {behind_reshapes(kernel, value) for value in kernel.results}, []
+
+    def is_added_to(init: Value) -> bool:
+        is_argument = behind_reshapes(kernel, init) in kernel.args
+        return is_argument and not deterministic and atomic_store(counted_form(kernel)) is not None
 
     def dropped(node: Node) -> Node:
         if role(node) is not Role.REDUCE or not is_tiled(node):
             return node
         unfilled = set(node.attrs.get("unfilled", ()))
         for number, (init, result) in enumerate(zip(node.outs, node.results, strict=True)):
-            if result not in returned or (is_atomic and behind_reshapes(kernel, init) in kernel.args):
+            if result not in returned or is_added_to(init):
                 continue
             operand = len(node.inputs) + number
             if operand not in unfilled and not _is_identity(program, init, node.attrs["combiners"][number]):

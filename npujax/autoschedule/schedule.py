@@ -50,7 +50,10 @@ class Schedule:
         value = self.value(handle)
         return self._copies.get(value) or self.kernel.producers.get(value)
 
-    def value(self, handle: Handle, primitive: str = "value") -> Value:
+    def value(self, handle: Handle) -> Value:
+        return self._value("value", handle)
+
+    def _value(self, primitive: str, handle: Handle) -> Value:
         if isinstance(handle, Value | Node):
             return handle if isinstance(handle, Value) else handle.results[0]
         named = {value.name: value for value in (*self.kernel.values(), *self._copies)}
@@ -253,7 +256,7 @@ class Schedule:
     def _new_copies(
         self, primitive: str, op: str, handles: Sequence[Handle], wanted: list[Value], reason: str
     ) -> dict[Value, Node]:
-        values = [self.value(handle, primitive) for handle in handles]
+        values = [self._value(primitive, handle) for handle in handles]
         for value in set(values) - set(wanted):
             raise self._illegal(primitive, f"{value} is already cached, or {reason}", self.op(value))
 
@@ -269,7 +272,7 @@ class Schedule:
         return self._after(f"{primitive}({_names(new)})", _copies=copies, **changes) if new else self
 
     def _tiled_op(self, primitive: str, handle: Handle) -> Node:
-        node = self.op(self.value(handle, primitive))
+        node = self.op(self._value(primitive, handle))
         if node is None or not is_tiled(node):
             raise self._illegal(primitive, f"{self.value(handle)} is not computed tile by tile", node)
         return node

@@ -156,11 +156,11 @@ def _merged_side_by_side(
     below = _reachable(ready, ((cluster, cluster.consumers) for cluster in reversed(order)))
     free, gone = (1 << len(ready)) - 1, set()
     while free and merges_left:
-        leader = next(_bits(free))
+        leader = next(set_bits(free))
         free ^= 1 << leader
         cluster, up, down = ready[leader], above[leader], below[leader]
         before = free
-        for number in _bits(free & ~(up | down)):
+        for number in set_bits(free & ~(up | down)):
             other = ready[number]
             same_pivot = not cluster.pivot or not other.pivot or cluster.pivot == other.pivot
             if merges_left and same_pivot and cluster.agrees_with(other) and not (up | down) >> number & 1:
@@ -169,9 +169,9 @@ def _merged_side_by_side(
                 free ^= 1 << number
                 up, down, merges_left = up | above[number], down | below[number], merges_left - 1
         if free != before:  # what led to any part now leads to all that follows any part
-            for number in _bits(up & free):
+            for number in set_bits(up & free):
                 below[number] |= down
-            for number in _bits(down & free):
+            for number in set_bits(down & free):
                 above[number] |= up
     return [cluster for cluster in clusters if cluster not in gone]
 
@@ -187,7 +187,7 @@ def _reachable(chosen: list[_Cluster], steps: Iterable[tuple[_Cluster, Iterable[
     return [reach[cluster] for cluster in chosen]
 
 
-def _bits(bits: int) -> Iterator[int]:
+def set_bits(bits: int) -> Iterator[int]:
     while bits:
         lowest = bits & -bits
         yield lowest.bit_length() - 1

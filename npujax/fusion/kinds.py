@@ -1,12 +1,11 @@
 """Infers a function's fusion kind: the narrowest one that makes a single kernel of it."""
 
-from collections.abc import Iterator
-
 from npujax.fusion.editing import Editor
 from npujax.fusion.extent import extent_of
 from npujax.fusion.grouping import find_groups
 from npujax.fusion.patterns import Pattern, is_important, pattern_of
 from npujax.fusion.rules import RULES, UNKNOWN
+from npujax.graph.bodies import nodes_within
 from npujax.graph.ir import Graph, Module, Node
 
 _ALONE = {
@@ -26,7 +25,7 @@ def kind_alone(node: Node) -> str:
 
 def infer_kind(graph: Graph) -> str:
     """The graph's declared kind plays no part."""
-    important = [node for node in _nested_nodes(graph) if is_important(node)]
+    important = [node for node in nodes_within(graph) if is_important(node)]
     if len(important) < 2:
         return kind_alone(important[0]) if important else "ANY_PB"
     important = [node for node in graph.nodes if is_important(node)]
@@ -39,8 +38,7 @@ def infer_kind(graph: Graph) -> str:
 
 def with_kinds(module: Module, forced: str | None = None) -> Module:
     """Give each function its inferred kind, or the `forced` one."""
-    functions = {name: f.replace(kind=forced or infer_kind(f)) for name, f in module.functions.items()}
-    return Module(functions[module.entry.name], functions, module.target, module.warnings)
+    return module.with_each(lambda graph: graph.replace(kind=forced or infer_kind(graph)))
 
 
 def _is_one_kernel(graph: Graph, kind: str, important: list[Node]) -> bool:
@@ -54,10 +52,3 @@ def _is_one_kernel(graph: Graph, kind: str, important: list[Node]) -> bool:
     if kind == "MIX_CV" and len(extent.outputs) != 1:
         return False
     return all(editor.slot_of[node] in extent.slots for node in important)
-
-
-def _nested_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        if node.body:
-            yield from _nested_nodes(node.body)

@@ -70,9 +70,9 @@ class Inquiry:
     ) -> bool:
         """`explained` is a mask. A few elements will do only if they are most of those that are left."""
         left = self.open if of is None else of
-        if not (gained := int(np.count_nonzero(explained & left))):
+        if not (gained := numbers.count_both(explained, left)):
             return False
-        sample = numbers.first_positions(explained & left, _CONVINCING_BITS * 4)
+        sample = numbers.first_shared(explained, left, _CONVINCING_BITS * 4)
         apart = numbers.ulps_apart(self.actual.flat[sample], self.base.flat[sample])
         evidence = float(np.log2(1 + np.clip(2 * apart, 1, 2.0**12)).sum())
         evidence = np.inf if is_certain else evidence
@@ -83,7 +83,7 @@ class Inquiry:
             text += "; so few elements could also agree by chance"
         elif 2 * gained < remaining and evidence < 4 * _CONVINCING_BITS:
             return False
-        self.causes.append(Cause(code, text, int(np.count_nonzero(explained & self.differing)), self.count))
+        self.causes.append(Cause(code, text, numbers.count_both(explained, self.differing), self.count))
         self.open[explained] = False
         return True
 
@@ -136,15 +136,16 @@ class Inquiry:
 
     def try_guesses(self, wrong: Array, output: Output, inputs: Sequence[Input]) -> None:
         """These causes predict no place, so they must give nearly all of the `wrong` elements."""
-        sample, held = numbers.first_positions(wrong & self.open, _MOST_POSITIONS), self.actual.reshape(-1)
+        sample, held = numbers.first_shared(wrong, self.open, _MOST_POSITIONS), self.actual.reshape(-1)
         for guess in (
             patterns.misplaced(self.actual, self.base, sample, output, inputs) if sample.size > 2 else ()
         ):
             if np.mean(_unequal(guess.values_at(sample), held[sample])) <= 1 - _RIGHT:
                 explained = np.zeros(held.size, bool)
-                for start, (part,) in numbers.chunks(self.open):
-                    positions = start + np.flatnonzero(part)
-                    explained[positions] = ~_unequal(guess.values_at(positions), held[positions])
+                for start, (part, values) in numbers.chunks(self.open, held):
+                    if part.any():
+                        guessed = guess.values_at(np.arange(start, start + part.size))
+                        explained[start : start + part.size] = part & ~_unequal(guessed, values)
                 if self.accept(guess.code, guess.text, explained):
                     self.magnifiable[explained] = False
                     return

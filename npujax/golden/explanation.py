@@ -40,8 +40,8 @@ class Judged:
         """Where a case fails by a mean alone, every element that differs counts as wrong."""
         differing, verdict = numbers.piecewise(numbers.differ, self.actual, self.golden), self.verdict
         missed = verdict.outside if verdict.passed or verdict.errors.outside else differing
-        if missed.any() and (blank := patterns.never_written(self.actual, self.golden) & missed).any():
-            return Masks(differing, blank, missed & ~blank)
+        if missed.any() and (blank := patterns.never_written(self.actual, self.golden, missed)).any():
+            return Masks(differing, blank, missed ^ blank)
         return Masks(differing, np.broadcast_to(False, missed.shape), missed)
 
     @cached_property
@@ -132,7 +132,6 @@ def located(judged: Judged) -> Explanation:
 def _spread(judged: Judged, masks: Masks) -> tuple[list[int], list[Element]]:
     """The histogram, and the worst elements: of the wrong ones if there are any, else of all."""
     histogram, worst = np.zeros(len(ULP_EDGES) + 2, np.int64), np.zeros((2, 0))
-    edges = np.array([*ULP_EDGES, np.finfo(np.float64).max])
     among = (
         masks.wrong
         if masks.wrong.any()
@@ -145,7 +144,9 @@ def _spread(judged: Judged, masks: Masks) -> tuple[list[int], list[Element]]:
             histogram[0] += a.size
             continue
         apart = numbers.ulps_apart(a, g)
-        histogram += np.bincount(edges.searchsorted(apart), minlength=len(histogram))
+        histogram += _binned(apart)
+        if not chosen.any():
+            continue
         positions = np.flatnonzero(chosen & (apart > (worst[0, -1] if worst.shape[1] == _WORST else -1)))
         worst = np.concatenate([worst, [apart[positions], start + positions]], axis=1)
         worst = worst[:, np.argsort(-worst[0], kind="stable")[:_WORST]]
@@ -159,6 +160,16 @@ def _spread(judged: Judged, masks: Masks) -> tuple[list[int], list[Element]]:
     return histogram.tolist(), [element(float(ulps), int(position)) for ulps, position in worst.T]
 
 
+def _binned(apart: Array) -> Array:
+    """Most errors are small, so a few comparisons settle it sooner than a search for each element."""
+    beyond = np.zeros(len(ULP_EDGES) + 1, np.int64)
+    for number, edge in enumerate((*ULP_EDGES, np.finfo(np.float64).max)):
+        beyond[number] = np.count_nonzero(apart > edge)
+        if not beyond[number]:
+            break
+    return -np.diff(beyond, prepend=apart.size, append=0)
+
+
 def with_causes(
     judged: Sequence[Judged], found: Sequence[Explanation], case: Case, subject: Callable[[], Subject | None]
 ) -> list[Explanation]:
@@ -169,7 +180,11 @@ def with_causes(
             blank, differing, wrong[key] = each.masks.never_written, each.masks.differing, each.masks.wrong
             if explanation.hidden and not explanation.wrong:
                 wrong[key] = each.spoiled
-            written = differing & ~blank if explanation.never_written else differing
+            written = (
+                numbers.piecewise(lambda a, b: a & ~b, differing, blank)
+                if explanation.never_written
+                else differing
+            )
             inquiries[key] = inquiry = Inquiry(each.actual, each.golden, written, blank)
             if numbers.dtype_of(each.actual).is_float:
                 inquiry.try_zeros()

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from npujax.diagnostics import Error, error
+from npujax.diagnostics import Error, error, optional_module, reading
 from npujax.golden.numbers import Array, dtype_of
 from npujax.ops.dtypes import BOOL, DTYPES, DType
 from npujax.runtime.host import as_numpy
@@ -34,15 +34,13 @@ def read_array(path: Path, dtype: DType | None = None, shape: Shape | None = Non
     """
     named_dtype, named_shape = described_by_name(path)
     dtype, shape = named_dtype or dtype, shape if named_shape is None else named_shape
-    try:
+    with reading(str(path)):
         if path.suffix.lower() in (".pt", ".pth"):
             return _read_torch(path)
         if path.suffix.lower() == ".npy":
             return _read_npy(path, dtype)
         if path.suffix.lower() in _RAW:
             return _read_raw(path, dtype, shape)
-    except OSError as problem:
-        raise _bad(path, f"cannot read it: {problem.strerror}") from None
     raise _bad(path, "expected a file that ends in .npy, .pt or .bin")
 
 
@@ -91,11 +89,7 @@ def write_array(path: Path, array: Array) -> None:
 
 
 def need_torch() -> Any:
-    try:
-        import torch
-    except ImportError:
-        raise error("usage", ".pt files need PyTorch", help="pip install 'npujax[torch]'") from None
-    return torch
+    return optional_module("torch", "a .pt file")
 
 
 def _bad(path: Path, message: str, help: str | None = None) -> Error:

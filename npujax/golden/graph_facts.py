@@ -12,19 +12,13 @@ from npujax.graph import dims, formula
 from npujax.graph.bodies import split_captures
 from npujax.graph.formula import Apply, Bitcast, Cast, Expr, Operand
 from npujax.graph.ir import Graph, Node, Value
-from npujax.graph.ops import OPS, behind_reshapes, is_unfilled, read_operands, role
+from npujax.graph.ops import accumulates, behind_reshapes, formula_of, is_unfilled, read_operands, role
 from npujax.graph.ops.row import Role
 from npujax.ops.dtypes import BOOL
 from npujax.runtime.graph_plan import GraphPlan
 
-_UNORDERED = ("matmul", "matvec", "vecmat", "linalg.dot", "conv", "cumsum", "cumprod")
 _APPROXIMATE = ("erfinv", "bessel")
 _MOVES = ("tensor.", "arith.constant", "hfusion.flip", "hfusion.gather", "interleave")
-
-
-def formula_of(node: Node) -> Expr | None:
-    rule = OPS[node.op].formula
-    return rule(node) if rule else None
 
 
 def ops_of(node: Node) -> list[str]:
@@ -69,7 +63,7 @@ def _label(node: Node, operands: list[Label]) -> Label:
     sums = {"arith.addf", "arith.mulf"}.intersection(node.attrs.get("combiners", ()))
     reduces_by_body = node.body is not None and node.op in ("linalg.reduce", "linalg.generic")
     reduces_by_body = reduces_by_body and _body_sums(node)
-    if has_floats and (sums or reduces_by_body or any(word in node.op for word in _UNORDERED)):
+    if has_floats and (sums or reduces_by_body or accumulates(node)):
         return sensitivity.unordered(label, described(node))
     is_approximate = any(word in node.op for word in _APPROXIMATE)
     return sensitivity.after_op(label, node.op, described(node), gives_float=is_approximate)

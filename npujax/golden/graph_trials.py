@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from npujax.golden import numbers, trials
-from npujax.golden.graph_facts import described, formula_of, is_float_sum, ops_of
+from npujax.golden.graph_facts import described, is_float_sum, ops_of
 from npujax.golden.numbers import Array
 from npujax.golden.orders import ORDERS
 from npujax.golden.sensitivity import WHOLE_NUMBER_OPS
 from npujax.golden.trials import Outputs, Trial, trial
 from npujax.graph.formula import Apply, Cast, Expr
 from npujax.graph.ir import Node
-from npujax.graph.ops import read_operands, role
+from npujax.graph.ops import formula_of, read_operands, role
 from npujax.graph.ops.row import Role
 from npujax.ops.chip import chip_of
 from npujax.ops.dtypes import BOOL

@@ -13,7 +13,7 @@ Array = np.ndarray[Any, Any]
 
 CHUNK = 1 << 15  # elements at a time, so that temporaries stay in the processor's cache
 
-_BY_WORD = {
+BY_WORD = {
     word.lower(): dtype
     for dtype in DTYPES
     for word in (dtype.name, dtype.numpy.name, dtype.numpy.name.replace("float", "fp", 1))
@@ -22,9 +22,9 @@ _BY_WORD = {
 
 def dtype_named(word: str) -> DType:
     """By NumPy's name, MLIR's, or a short one such as fp16."""
-    if (key := word.strip().lower()) not in _BY_WORD:
-        raise error("usage", f"there is no element type {word!r}", help=did_you_mean(key, _BY_WORD))
-    return _BY_WORD[key]
+    if (key := word.strip().lower()) not in BY_WORD:
+        raise error("usage", f"there is no element type {word!r}", help=did_you_mean(key, BY_WORD))
+    return BY_WORD[key]
 
 
 def dtype_of(array: Array) -> DType:
@@ -53,10 +53,16 @@ def anywhere(test: Callable[[Array], Array], x: Array) -> bool:
     return any(test(part).any() for _, (part,) in chunks(x))
 
 
-def first_positions(mask: Array, count: int) -> Array:
+def count_both(a: Array, b: Array) -> int:
+    """Of the elements that two masks share."""
+    return sum(int(np.count_nonzero(x & y)) for _, (x, y) in chunks(a, b))
+
+
+def first_shared(a: Array, b: Array, count: int) -> Array:
+    """The first positions that two masks share."""
     found: list[Array] = [np.zeros(0, np.intp)]
-    for start, (part,) in chunks(mask, size=max(count, CHUNK)):
-        found.append(start + np.flatnonzero(part))
+    for start, (x, y) in chunks(a, b, size=max(count, CHUNK)):
+        found.append(start + np.flatnonzero(x & y))
         if sum(map(len, found)) >= count:
             break
     return np.concatenate(found)[:count]

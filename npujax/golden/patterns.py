@@ -6,6 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -24,16 +25,17 @@ class Guess:
     values_at: Callable[[Array], Array]  # given row-major positions
 
 
-def never_written(actual: Array, golden: Array) -> Array:
-    """A flat mask of the cells that hold the prefill where the golden does not. A boolean has none."""
-    dtype, mask = numbers.dtype_of(actual), np.zeros(actual.size, bool)
-    for start, (a, g) in numbers.chunks(actual, golden) if dtype.kind != "bool" else ():
+def never_written(actual: Array, golden: Array, among: Array) -> Array:
+    """Which cells of a flat mask hold the prefill where the golden does not. A boolean has none."""
+    dtype = numbers.dtype_of(actual)
+
+    def is_blank(a: Array, g: Array, chosen: Array) -> Any:
+        if dtype.kind == "bool" or not chosen.any():
+            return False
         mark = unwritten(dtype)
-        with np.errstate(invalid="ignore"):
-            mask[start : start + a.size] = (
-                (a != a) & (g == g) if dtype.is_float else (a == mark) & (g != mark)
-            )
-    return mask
+        return chosen & ((a != a) & (g == g) if dtype.is_float else (a == mark) & (g != mark))
+
+    return numbers.piecewise(is_blank, actual, golden, among)
 
 
 def misplaced(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -136,3 +136,7 @@ class Module:
     warnings: tuple[Diagnostic, ...] = ()
     text: str | None = None  # as the user wrote it, for a golden's manifest
     origin: Origin | None = None
+
+    def with_each(self, change: Callable[[Graph], Graph]) -> Module:
+        functions = {name: change(graph) for name, graph in self.functions.items()}
+        return dataclasses.replace(self, entry=functions[self.entry.name], functions=functions)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from npujax.diagnostics import Diagnostic, warning
 from npujax.graph.bodies import body_of
 from npujax.graph.ir import Graph, Node, Value
-from npujax.graph.ops import OPS, read_operands, role
+from npujax.graph.ops import OPS, is_view, read_operands, role
 from npujax.graph.ops.row import Role
 
 _FILL_IT = "write it first, for example with linalg.fill"
@@ -26,7 +26,7 @@ def with_unfilled_resolved(graph: Graph) -> tuple[Graph, tuple[Diagnostic, ...]]
 
 
 def _only_moves(node: Node) -> bool:
-    return role(node) in (Role.RESHAPE, Role.TRANSPOSE) or node.op in ("tensor.cast", "tensor.extract_slice")
+    return is_view(node) or role(node) is Role.TRANSPOSE
 
 
 def _resolved(graph: Graph, given: Iterable[Value], found: list[Diagnostic]) -> tuple[Graph, set[Value]]:

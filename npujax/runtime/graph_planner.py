@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from npujax.autoschedule.info import collect_info
 from npujax.autoschedule.limits import compiler_overflow
 from npujax.autoschedule.lost_inits import without_returned_inits
 from npujax.autoschedule.plan import KernelPlanner, run_step
@@ -17,11 +16,12 @@ from npujax.graph.builder import Builder
 from npujax.graph.calls import inline_calls
 from npujax.graph.generics import with_generics_expanded
 from npujax.graph.ir import Graph, Module, Node, Value
+from npujax.graph.ops.products import CONVOLUTIONS, MATMULS
 from npujax.graph.shapes import Shapes, infer_shapes
 from npujax.graph.unfilled import with_unfilled_resolved
 from npujax.runtime.graph_options import GraphOptions
 
-_CUBE_OPS = ("matmul", "conv")
+_CUBE_OPS = {*(name for name in MATMULS if "matmul" in name), *CONVOLUTIONS}
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +75,7 @@ def plan_graph(module: Module, options: GraphOptions) -> GraphPlanner:
         )
         running, own = kernel, _with_halved_cores(options) if kernel.name in beside_cubes else options
         if options.mode == "compiled":
-            is_atomic = not options.deterministic and bool(collect_info(kernel, shapes, options).atomic_store)
-            running, lost = without_returned_inits(kernel, graph, is_atomic=is_atomic)
+            running, lost = without_returned_inits(kernel, graph, deterministic=options.deterministic)
             found += lost
         kernels.append(Kernel(kernel, KernelPlanner(running, shapes, own, scheduler)))
     planners = [kernel.planner for kernel in kernels if kernel.planner]
@@ -86,7 +85,7 @@ def plan_graph(module: Module, options: GraphOptions) -> GraphPlanner:
 
 
 def _uses_the_cube(graph: Graph) -> bool:
-    return any(word in node.op for node in graph.nodes for word in _CUBE_OPS)
+    return any(node.op in _CUBE_OPS for node in graph.nodes)
 
 
 def _with_halved_cores(options: GraphOptions) -> GraphOptions:
@@ -97,8 +96,7 @@ def _with_halved_cores(options: GraphOptions) -> GraphOptions:
 
 def _in_kernels(module: Module, options: GraphOptions) -> Module:
     if options.mode != "compiled":
-        functions = {name: with_generics_expanded(graph) for name, graph in module.functions.items()}
-        module = dataclasses.replace(module, entry=functions[module.entry.name], functions=functions)
+        module = module.with_each(with_generics_expanded)
         return into_kernels(_offered_whole(module, options), options.fusion)
     from npujax.fusion.layout.pipeline import lowered
 

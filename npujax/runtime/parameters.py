@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from npujax.graph.ir import Graph, Value
-from npujax.graph.ops import read_operands, role
+from npujax.graph.ops import is_view, read_operands, role
 from npujax.graph.ops.row import Role
 from npujax.ops.dtypes import DType
 
@@ -26,10 +26,9 @@ def uses(graph: Graph) -> dict[Value, Use]:
     for value in graph.results:
         found[value].add("read")
     for node in reversed(graph.nodes):
-        is_view = role(node) is Role.RESHAPE or node.op in ("tensor.extract_slice", "tensor.cast")
         read = read_operands(node)
         for number, value in enumerate(node.operands):
-            if is_view and number == 0:
+            if is_view(node) and number == 0:
                 found[value] |= found[node.result]
             elif number in read:
                 found[value].add("accumulated" if role(node) is Role.STORE and number == 1 else "read")

@@ -8,9 +8,10 @@ import numpy as np
 from jax import lax
 
 from npujax.golden.numbers import Array
+from npujax.golden.sensitivity import EXACT_OPS
 from npujax.graph.formula import Apply, Cast, Operand, walk
 from npujax.graph.ir import Graph, Node, Value
-from npujax.graph.ops import OPS, read_operands
+from npujax.graph.ops import accumulates, formula_of, read_operands
 from npujax.lowering import whole
 from npujax.lowering.frame import Frame
 from npujax.ops.dtypes import BOOL, DType
@@ -20,11 +21,7 @@ SUM_ROUNDINGS = 4  # a sum may be off by so many half ULPs of its summed magnitu
 # the summed magnitudes count for no more than the sum's own plus so many roots of the summed squares.
 _ROOTS = 4
 _SIGN_TRIALS = 16  # from which a PyPTO kernel's summed squares are estimated
-_CORRECTLY_ROUNDED = {
-    *("add", "sub", "mul", "square", "fma", "neg", "abs", "copysign", "relu"),
-    *("maximum", "minimum", "maxnum", "minnum", "rint", "round", "floor", "ceil", "trunc", "round_odd"),
-}
-_SUMS = ("matmul", "matvec", "vecmat", "linalg.dot", "conv", "cumsum", "cumprod")
+_CORRECTLY_ROUNDED = EXACT_OPS - {"ldexp", "nextafter"}
 
 Errors = dict[Value, jax.Array]  # bounds in float64; a value that is exact has none
 
@@ -52,14 +49,13 @@ def graph_bounds(frame: Frame, graph: Graph, arrays: Sequence[jax.Array]) -> tup
 
 def _is_sum(node: Node) -> bool:
     combiners = node.attrs.get("combiners")
-    adds = set(combiners) <= {"arith.addf", "arith.mulf"} if combiners else any(w in node.op for w in _SUMS)
+    adds = set(combiners) <= {"arith.addf", "arith.mulf"} if combiners else accumulates(node)
     return adds and all(value.type.dtype.is_float for value in node.operands)
 
 
 def _narrow_products(node: Node, known: Mapping[Value, float]) -> dict[Value, float]:
     """The result, if it is a narrow product or a widened copy of one, with the relative size of its ULP."""
-    formula = OPS[node.op].formula
-    match formula(node) if formula and node.results and not node.body else None:
+    match None if node.body else formula_of(node):
         case Apply(name="mul", dtype=dtype) if _is_narrow(dtype):
             return {node.results[0]: 2 * unit(dtype)}
         case Cast(args=(Operand(number=n),)) as cast if node.operands[n] in known and _widens(cast):
@@ -130,12 +126,12 @@ def _ends(x: jax.Array, bound: jax.Array, dtype: DType) -> Iterator[jax.Array]:
 
 
 def _rounding_steps(node: Node) -> list[Apply | Cast]:
-    formula = OPS[node.op].formula
-    if not (node.results and node.results[0].type.dtype.is_float and formula) or node.body:
+    formula = None if node.body else formula_of(node)
+    if not (formula and node.results[0].type.dtype.is_float):
         return []
     return [
         step
-        for step in walk(formula(node))
+        for step in walk(formula)
         if isinstance(step, Apply) or (isinstance(step, Cast) and not _widens(step))
     ]
 

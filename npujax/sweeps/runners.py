@@ -17,7 +17,7 @@ from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Protocol
 
-from npujax.diagnostics import error
+from npujax.diagnostics import error, optional_module
 from npujax.runtime.buckets import Bucket
 from npujax.runtime.cache import keep_compilations
 from npujax.sweeps.engine import Engine, Task
@@ -156,10 +156,7 @@ def _follow_parent(alive: Any) -> None:
 
 class Ray:
     def __init__(self, opener: Opener, address: str, workers: int | None) -> None:
-        try:
-            import ray
-        except ImportError:
-            raise error("usage", "running on a cluster needs Ray", help="pip install 'npujax[ray]'") from None
+        ray = optional_module("ray", "running on a cluster")
         self._ray, self._is_ours = ray, not ray.is_initialized()
         try:
             if self._is_ours:

@@ -31,8 +31,3 @@ def memory_plans(info: KernelInfo, tiling: Tiling, options: Options) -> list[Mem
         program = instructions(tasks, info.counted, elements, options.multi_buffer)
         plans.append(MemoryPlan(key, tuple(place(program, capacity))))
     return plans
-
-
-def required_bytes(info: KernelInfo, tiling: Tiling, options: Options) -> int:
-    """The UB that the compiler asks for. It decides before any size is known, so the worst variant counts."""
-    return max(plan.required_bytes for plan in memory_plans(info, tiling, options))

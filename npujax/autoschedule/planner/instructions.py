@@ -14,7 +14,7 @@ from npujax.autoschedule.planner.sizes import BufferSizes, narrows_to_bytes
 from npujax.autoschedule.planner.tasks import Part, Task
 from npujax.autoschedule.planner.tiles import ONE, Loop, Size, Tile, flattened, is_point, is_static, real_axes
 from npujax.graph.ir import Graph, Node
-from npujax.graph.ops import role
+from npujax.graph.ops import is_view, role
 from npujax.graph.ops.arith import constant_elements
 from npujax.graph.ops.row import Role
 from npujax.ops.dtypes import F16, I8, DType
@@ -23,7 +23,6 @@ _ALWAYS_IN_PLACE = {"add", "sub", "mul", "max_signed", "min_signed", "maxf", "mi
 _SPREAD_ANY_AXIS = _ALWAYS_IN_PLACE | {"div"}
 _SPREAD_LAST_AXIS = _SPREAD_ANY_AXIS | {"vnot", "abs", "log", "relu", "exp", "rsqrt", "sqrt"}
 _ON_SCALARS = {"add", "sub", "mul", "abs", "sqrt", "max_signed", "min_signed", "maxf", "minf"}
-_VIEWS = ("tensor.extract_slice", "hfusion.bitcast", "tensor.cast")
 
 
 def instructions(tasks: Sequence[Task], graph: Graph, elements: int, multi_buffer: bool) -> Block:
@@ -126,7 +125,7 @@ class _Writer:
             self._reduce(task)
         elif not node.results[0].type.is_tensor:
             self._emit(Unit.SCALAR, self._held(task.operands), [])
-        elif role(node) is Role.RESHAPE or node.op in _VIEWS:
+        elif is_view(node) or node.op == "hfusion.bitcast":
             self._buffers.update(((task, 0), buffer) for buffer in self._held(task.operands[:1]))
         elif node.op == "linalg.fill":
             self._fill(task)

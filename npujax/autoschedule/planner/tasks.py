@@ -11,15 +11,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from npujax.autoschedule.anchor import kept_axes
 from npujax.autoschedule.info import KernelInfo
 from npujax.autoschedule.planner.tiles import Loop, Size, Tile, innermost, whole
 from npujax.graph.dims import Dim
 from npujax.graph.ir import Node, Value
 from npujax.graph.ops import behind_reshapes, indexing, role
 from npujax.graph.ops.row import Role
+from npujax.graph.ops.slices import RESIZING, kept_axes
 
-_RESIZING = ("tensor.concat", "tensor.pad", "hfusion.interleave", "hfusion.deinterleave")
 _REDUCES = ("linalg.reduce", "hfusion.reduce_with_index")
 
 
@@ -113,7 +112,7 @@ def _task(
 def _identity(task: Task) -> Any:
     """Equal for tasks that the compiler merges: where a static tile lies matters only to a transfer."""
     node = task.node
-    placed = role(node) in (Role.LOAD, Role.STORE) or node.op in (*_RESIZING, "tensor.extract_slice")
+    placed = role(node) in (Role.LOAD, Role.STORE) or node.op in (*RESIZING, "tensor.extract_slice")
     sizes = tuple(size if placed or not size.is_static else size.bound for size in task.tile)
     op = (node.inputs, node.result.type.dtype) if node.op == "linalg.fill" else node
     return op, sizes, tuple(task.operands)
@@ -156,10 +155,10 @@ class _Cuts:
                 tiles[-1] = None
             return tiles, None
         if node.op == "tensor.extract_slice":
-            sizes = dict(zip(kept_axes(node, node.result), tile, strict=True))
+            sizes = dict(zip(kept_axes(node), tile, strict=True))
             source = tuple(sizes.get(axis, Size(1, True)) for axis in range(node.inputs[0].type.rank))
             return [source, *map(whole, node.operands[1:])], None
-        if node.op in _RESIZING:
+        if node.op in RESIZING:
             return [tuple(_resized(tile, node, value)) for value in node.operands], None
         return [whole(value) for value in node.operands], None
 

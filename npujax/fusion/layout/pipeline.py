@@ -1,7 +1,6 @@
 """What `-lower-hfusion-pipeline` does to a module before it schedules the kernels."""
 
 import dataclasses
-from collections.abc import Callable
 
 from npujax.diagnostics import Diagnostic, warning
 from npujax.fusion.kernels import as_the_pipeline_outlines, into_kernels
@@ -20,14 +19,13 @@ from npujax.fusion.layout import (
 )
 from npujax.fusion.layout.editor import Editor, Rules, joined
 from npujax.fusion.normalize import legalize_bool, normalized, simplify_ops
-from npujax.fusion.normalize.folding import VALUE_RULES
+from npujax.fusion.normalize.folding import TENSOR_RULES, VALUE_RULES
 from npujax.fusion.normalize.rewriting import TRIVIAL_RULES
 from npujax.fusion.options import FusionOptions
 from npujax.graph.ir import Graph, Module, Node
 from npujax.graph.passes import in_breadth_first_order
 
 _FILLS = joined(transposes.FILL_RULES, joins.FILL_RULES)
-_FOLDS = joined(_FILLS, transposes.FOLDING_RULES, reshapes.COMPOSING_RULES, slices.CONCAT_RULES)
 _UNIT_AXES = joined(units.RULES, reshapes.FILL_RULES, _FILLS, reshapes.COMPOSING_RULES, sizes.EMPTY_RULES)
 
 
@@ -38,20 +36,15 @@ def lowered(module: Module, options: FusionOptions) -> Module:
 
 def laid_out(module: Module, options: FusionOptions) -> Module:
     """The compiler's passes between normalisation and scheduling."""
-    passes, module = _Passes(), _each(module, joins.without_marks)
+    passes, module = _Passes(), module.with_each(joins.without_marks)
     if not options.multi_kernel:
-        module = _each(module, passes.flattened)
-    module = _each(as_the_pipeline_outlines(module, options, passes.tidied), passes.with_joins_sunk)
-    module = _each(legalize_bool(module), _with_joins_aligned)
+        module = module.with_each(passes.flattened)
+    module = as_the_pipeline_outlines(module, options, passes.tidied).with_each(passes.with_joins_sunk)
+    module = legalize_bool(module).with_each(_with_joins_aligned)
     if options.multi_kernel:
-        module = _each(module, lambda graph: passes.flattened(graph, merges_axes=graph.place != "HOST"))
-    module = _each(module, passes.in_final_order)
+        module = module.with_each(lambda graph: passes.flattened(graph, merges_axes=graph.place != "HOST"))
+    module = module.with_each(passes.in_final_order)
     return dataclasses.replace(module, warnings=tuple(dict.fromkeys((*module.warnings, *passes.warnings))))
-
-
-def _each(module: Module, change: Callable[[Graph], Graph]) -> Module:
-    functions = {name: change(graph) for name, graph in module.functions.items()}
-    return dataclasses.replace(module, entry=functions[module.entry.name], functions=functions)
 
 
 def _rewrite(editor: Editor, rules: Rules) -> None:
@@ -71,8 +64,8 @@ class _Passes:
 
     def __init__(self) -> None:
         self.warnings: list[Diagnostic] = []
-        self._late_folds = joined(VALUE_RULES.for_editor(self.warnings), _FOLDS)
-        self._early_folds = joined(VALUE_RULES.for_editor(self.warnings), reshapes.FILL_RULES, _FOLDS)
+        self._late_folds = joined(VALUE_RULES.for_editor(self.warnings), TENSOR_RULES)
+        self._early_folds = joined(VALUE_RULES.for_editor(self.warnings), reshapes.FILL_RULES, TENSOR_RULES)
         self._settled: tuple[Editor, int] | None = None  # an editor's state, in which nothing folds
         self._tidy_nodes: set[tuple[Node, ...]] = set()
 

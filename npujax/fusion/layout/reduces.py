@@ -1,10 +1,10 @@
 """Merges independent reduces of one shape into one with several inputs, and removes those over no axis."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 import numpy as np
 
+from npujax.fusion.grouping import set_bits
 from npujax.fusion.layout import groups, sizes, splitting
 from npujax.fusion.layout.axes import REDUCE
 from npujax.fusion.layout.editor import Editor, Rules, Step
@@ -58,12 +58,6 @@ def merge_siblings(editor: Editor) -> None:
         _restore_order(editor)
 
 
-def _bits(mask: int) -> Iterator[int]:
-    while mask:
-        yield (mask & -mask).bit_length() - 1
-        mask &= mask - 1
-
-
 def _families(editor: Editor) -> list[list[Step]]:
     """Each reduce joins the first family that it fits and does not wait for. A set of families is a mask."""
     families: list[list[Step]] = []
@@ -76,7 +70,7 @@ def _families(editor: Editor) -> list[list[Step]]:
             mask |= behind.get(value, 0)
         if step.op == REDUCE and not step.body and all(None not in v.type.shape for v in step.operands):
             mask = _closed(mask, awaited)
-            free = _bits(~mask & ((1 << len(families)) - 1))
+            free = set_bits(~mask & ((1 << len(families)) - 1))
             number = next(
                 (n for n in free if _expansion(*sorted((step, finest[n]), key=_rank))), len(families)
             )

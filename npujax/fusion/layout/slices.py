@@ -11,8 +11,7 @@ from npujax.graph.ir import Graph, Type, Value
 from npujax.graph.ops import loops, read_operands
 from npujax.graph.ops.arith import constant_elements
 from npujax.graph.passes import is_structured
-
-_BLOCK_BYTES = 32
+from npujax.targets import UB_ALIGNMENT
 
 
 def extract(
@@ -39,7 +38,7 @@ def starts_on_a_block(step: Step) -> bool:
         if offset is None or size is None:
             return False
         start, stride = start + offset * stride, stride * size
-        if start * (source.dtype.bits // 8) % _BLOCK_BYTES:
+        if start * (source.dtype.bits // 8) % UB_ALIGNMENT:
             return False
     return True
 

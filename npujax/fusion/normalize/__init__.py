@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from npujax.diagnostics import Diagnostic
@@ -49,11 +48,6 @@ def normalized(module: Module) -> Module:
         # The compiler names the `arith` ops of its own sinh only after it has dropped unit axes.
         return name_elementwise_ops(folded(normalize_ops(graph, warnings), warnings))
 
-    module = _each(legalize_bool(_each(module, expanded)), simplified)
+    module = legalize_bool(module.with_each(expanded)).with_each(simplified)
     in_order = sorted(dict.fromkeys(warnings), key=lambda found: found.line or 0)
     return replace(module, warnings=(*module.warnings, *in_order))
-
-
-def _each(module: Module, change: Callable[[Graph], Graph]) -> Module:
-    functions = {name: change(graph) for name, graph in module.functions.items()}
-    return replace(module, entry=functions[module.entry.name], functions=functions)

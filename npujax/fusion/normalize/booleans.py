@@ -28,11 +28,7 @@ def legalize_bool(module: Module) -> Module:
         if name not in changed and any(_calls(node, changed) for node in function.nodes)
     }:
         changed |= callers
-    functions = {
-        name: _with_bytes(function, changed) if name in changed else function
-        for name, function in module.functions.items()
-    }
-    return replace(module, entry=functions[module.entry.name], functions=functions)
+    return module.with_each(lambda graph: _with_bytes(graph, changed) if graph.name in changed else graph)
 
 
 def _calls(node: Node, callees: Collection[str]) -> bool:

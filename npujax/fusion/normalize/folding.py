@@ -100,8 +100,7 @@ VALUE_RULES = Rules(
     ("linalg.reduce", _consecutive_reduces),
     ("hfusion.reduce_with_index", _unused_index),
 )
-_TENSOR_RULES = joined(
-    reshapes.FILL_RULES,
+TENSOR_RULES = joined(
     transposes.FILL_RULES,
     joins.FILL_RULES,
     transposes.FOLDING_RULES,
@@ -116,7 +115,9 @@ def folded(graph: Graph, warnings: Warnings = None) -> Graph:
 
     def tidy(editor: Editor) -> None:
         editor.merge_repeats()
-        editor.apply(joined(VALUE_RULES.for_editor(warnings), _TENSOR_RULES), top_down=True)
+        editor.apply(
+            joined(VALUE_RULES.for_editor(warnings), reshapes.FILL_RULES, TENSOR_RULES), top_down=True
+        )
         if editor.has(*joins.NORMAL_FORM_RULES):
             editor.apply(_NORMAL_FORMS)
 

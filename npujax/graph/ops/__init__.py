@@ -90,6 +90,21 @@ def read_operands(node: Node) -> tuple[int, ...]:
     return tuple(range(len(node.operands)))
 
 
+def formula_of(node: Node) -> formula.Expr | None:
+    rule = OPS[node.op].formula
+    return rule(node) if rule else None
+
+
+def is_view(node: Node) -> bool:
+    """Whether the result is the memory of the first input, or a part of it."""
+    return role(node) is Role.RESHAPE or node.op in ("tensor.cast", "tensor.extract_slice")
+
+
+def accumulates(node: Node) -> bool:
+    """Whether a named op adds or multiplies along an axis, in an order that is the device's own."""
+    return node.op in products.MATMULS or node.op in products.CONVOLUTIONS or node.op in sequences.SCANS
+
+
 def behind_reshapes(graph: Graph, value: Value) -> Value:
     while role(graph.producers.get(value)) is Role.RESHAPE:
         value = graph.producers[value].inputs[0]

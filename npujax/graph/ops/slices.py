@@ -19,6 +19,7 @@ from npujax.graph.ops.tensor import given_sizes
 T = TypeVar("T")
 
 WINDOW = ("static_offsets", "static_sizes", "static_strides")
+RESIZING = ("tensor.concat", "tensor.pad", "hfusion.interleave", "hfusion.deinterleave")
 MARGINS = ("static_low", "static_high")
 
 

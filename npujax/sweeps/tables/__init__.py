@@ -3,14 +3,14 @@
 import unicodedata
 from pathlib import Path
 
-from npujax.diagnostics import error
+from npujax.diagnostics import error, reading
 from npujax.sweeps.tables import documents, sheets
 from npujax.sweeps.tables.rows import Row
 
 
 def read_table(path: Path) -> list[Row]:
     suffix = path.suffix.lower()
-    try:
+    with reading(str(path), "save it as UTF-8; Excel calls that CSV UTF-8"):
         if suffix in (".xlsx", ".xlsm"):
             table = sheets.read_workbook(path)
         elif suffix in (".xls", ".ods", ".numbers"):
@@ -20,12 +20,6 @@ def read_table(path: Path) -> list[Row]:
         else:
             text = path.read_text(encoding="utf-8-sig")
             table = documents.read_json(text, path) if suffix == ".json" else sheets.read_csv(text, path)
-    except OSError as problem:
-        raise error("file", f"cannot read it: {problem.strerror}", file=str(path)) from None
-    except UnicodeDecodeError as problem:
-        line = problem.object.count(b"\n", 0, problem.start) + 1
-        hint = "save it as UTF-8; Excel calls that CSV UTF-8"
-        raise error("file", "this is not UTF-8 text", file=str(path), line=line, help=hint) from None
     if not table:
         raise error("file", "the table holds no case", file=str(path))
     first: dict[str, str] = {}

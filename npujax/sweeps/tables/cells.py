@@ -10,18 +10,16 @@ from typing import Any
 
 from npujax.diagnostics import did_you_mean, ignoring_warnings
 from npujax.golden.inputs import Recipe
-from npujax.ops.dtypes import BF16, BOOL, DTYPES, F8E4M3FN, F8E5M2, F16, F32, F64, I32, I64, DType
+from npujax.golden.numbers import BY_WORD
+from npujax.ops.dtypes import BOOL, F8E4M3FN, F8E5M2, F16, F32, F64, I32, I64, DType
 from npujax.sweeps.tables.rows import Place
 
 _WORDS = {"nan": math.nan, "inf": math.inf, "infinity": math.inf, "true": True, "false": False}
 _WORDS_OF_NOTHING = ("none", "null")
 _TYPED_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\u3010\u3011\u3001", "''\"\"--[],")
 
-_DTYPES = {
-    word.lower().replace("_", ""): dtype
-    for dtype in DTYPES
-    for word in (dtype.name, dtype.numpy.name, dtype.numpy.name.replace("float", "fp", 1))
-} | {"float": F32, "half": F16, "double": F64, "bf16": BF16, "int": I32, "long": I64, "boolean": BOOL}
+_DTYPES = {word.replace("_", ""): dtype for word, dtype in BY_WORD.items()}
+_DTYPES |= {"float": F32, "half": F16, "double": F64, "int": I32, "long": I64, "boolean": BOOL}
 _DTYPES |= {"fp8e4m3": F8E4M3FN, "float8e4m3": F8E4M3FN, "fp8e5m2": F8E5M2}
 _OTHER_DTYPES = re.compile(r"(hf|hifloat|complex|qu?int)\d+|u?int[124]|(fp|float)[468]e\dm\d\w*|string")
 _PLAIN_FORMATS = ("nd", "nchw", "nhwc", "ncdhw", "ndhwc", "hwcn", "dhwcn", "ncl", "nc", "")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from npujax.diagnostics import Error, error, ignoring_warnings
+from npujax.diagnostics import Error, error, ignoring_warnings, optional_module
 from npujax.golden.inputs import Recipe
 from npujax.golden.numbers import least_normal
 from npujax.ops.dtypes import DType
@@ -65,10 +65,7 @@ def read_csv(text: str, path: Path) -> list[Row]:
 
 
 def read_workbook(path: Path) -> list[Row]:
-    try:
-        import openpyxl
-    except ImportError:
-        raise error("usage", "reading .xlsx needs openpyxl", help="pip install 'npujax[xlsx]'") from None
+    openpyxl = optional_module("openpyxl", "reading .xlsx")
     content = path.read_bytes()
     try:
         with ignoring_warnings("openpyxl"):  # about styles

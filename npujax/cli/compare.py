@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -56,11 +57,10 @@ def compare(
     chosen = find_standard(standard, **threshold_values(threshold))
     if html and html.exists() and html.suffix.lower() not in (".html", ".htm"):
         raise error("usage", "the report would replace a file that is no HTML page", file=str(html))
+    if not _is_golden(golden) and _is_golden(Path(actual[-1])):  # verify_result.py takes the golden last
+        golden, actual = Path(actual[-1]), [str(golden), *actual[:-1]]
+        print(f"note: took {golden} for the golden", file=sys.stderr)
     listing = reader.listing_of(golden) if golden.is_file() else None
-    if golden.is_file() and not listing and len(actual) == 1 and not _is_called_golden(golden):
-        other = Path(actual[0])  # verify_result.py takes the golden second
-        if other.is_file() and ((listing := reader.listing_of(other)) or _is_called_golden(other)):
-            golden, actual = other, [str(golden)]
     if (dtype or shape) and (listing or golden.is_dir()):
         raise error("usage", "--dtype and --shape are for a bare file; this golden has its own")
     if listing or not golden.is_file():
@@ -83,8 +83,12 @@ def compare(
     raise typer.Exit(FINE if comparison.passed and not (strict and is_hidden) else FAULT)
 
 
-def _is_called_golden(path: Path) -> bool:
-    return "golden" in path.name.lower()
+def _is_golden(path: Path) -> bool:
+    from npujax.golden import reader
+
+    if path.is_dir():
+        return bool(reader.find_manifest(path) or reader.numbered_files(path, "golden"))
+    return path.is_file() and bool(reader.listing_of(path) or "golden" in path.name.lower())
 
 
 def _bare_case(path: Path, dtype: str | None, shape: str | None) -> Case:

@@ -126,6 +126,8 @@ def compare(
     Given a program, or a graph's golden, the result can say why the outputs differ.
     """
     chosen = find_standard(standard, **thresholds)
+    if isinstance(actual, Golden):
+        raise error("usage", "the golden is the second argument", help="write compare(actual, golden)")
     if isinstance(golden, str | os.PathLike):
         golden = load_golden(golden)
     if isinstance(golden, Golden):

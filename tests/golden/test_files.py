@@ -225,6 +225,14 @@ def test_raw_outputs_of_the_wrong_size_or_kind(command):
         assert status == 2 and words in errors
 
 
+def test_the_golden_may_come_last(command):
+    shutil.copy(STORED / "golden_0.npy", "out.npy")
+    status, printed, said = command(f"compare out.npy '{STORED}'")
+    assert (status, printed) == command(f"compare '{STORED}' out.npy")[:2] and f"took {STORED}" in said
+    with pytest.raises(npujax.Error, match="the golden is the second argument"):
+        npujax.compare(npujax.load_golden(STORED), "out.npy")
+
+
 class Trap:
     def __reduce__(self):
         return Path.touch, (Path("ran"),)

@@ -20,7 +20,9 @@ from npujax.golden.numbers import Array
 from npujax.golden.trials import Outputs, Trial
 from npujax.graph.calls import inline_calls
 from npujax.ops.dtypes import DType
+from npujax.options import Options
 from npujax.runtime import api
+from npujax.runtime.graph_options import FUSION_OPTIONS
 from npujax.runtime.graph_plan import GraphPlan
 from npujax.runtime.kernel import Kernel, Launch, as_function
 from npujax.runtime.kernel_function import KernelFunction
@@ -111,8 +113,11 @@ def _called(function: Any, arrays: Arguments) -> list[Array]:
     return [np.asarray(result) for result in results]
 
 
-def _plain(options: Any) -> dict[str, Any]:
+def plain_options(options: Options) -> dict[str, Any]:
+    """By the keywords that set them."""
     fields = {each.name: getattr(options, each.name) for each in dataclasses.fields(options)}
+    if fusion := fields.pop("fusion", None):
+        fields |= {name: getattr(fusion, name) for name in FUSION_OPTIONS}
     return fields | {
         "target": options.target and options.target.name,
         "scheduler": options.scheduler and type(options.scheduler).__name__,
@@ -133,9 +138,7 @@ class GraphSubject(Subject):
 
     @property
     def options(self) -> dict[str, Any]:
-        options = _plain(self.program._options)
-        fusion = dataclasses.asdict(options.pop("fusion"))
-        return options | {name: value for name, value in fusion.items() if name != "move_out_to_param"}
+        return plain_options(self.program._options)
 
     def _plan(self, described: Arguments) -> GraphPlan:
         program = self.program
@@ -229,7 +232,7 @@ class KernelSubject(Subject):
 
     @property
     def options(self) -> dict[str, Any]:
-        return _plain(self.program.options)
+        return plain_options(self.program.options)
 
     def parameters(self, described: Arguments = ()) -> list[Parameter]:
         return self.program._parameters(*described)

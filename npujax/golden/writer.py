@@ -110,10 +110,10 @@ def _written(place: Path, case: Case, form: Format, names: dict[tuple[str, int],
         {"name": name, **entry("value", n, array)} for n, (name, array) in enumerate(case.values.items())
     ]
     listed = {"inputs": inputs, "outputs": outputs, "values": values}
-    return {"format": form.name, "versions": _versions(), **listed, **case.origin}
+    return {"format": form.name, "versions": versions(), **listed, **case.origin}
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     found = {name: importlib.metadata.version(name) for name in ("npujax", "jax", "numpy", "ml_dtypes")}
     return found | {"python": platform.python_version()}

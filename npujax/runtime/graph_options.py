@@ -11,7 +11,7 @@ from npujax.diagnostics import error
 from npujax.fusion.options import FusionOptions
 from npujax.options import Options
 
-_OF_FUSION = ("fusion_kind", "output_mode", "max_horizontal_fusion_size", "multi_kernel")
+FUSION_OPTIONS = ("fusion_kind", "output_mode", "max_horizontal_fusion_size", "multi_kernel")
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class GraphOptions(Options):
     fusion: FusionOptions = field(default_factory=FusionOptions)
 
     def updated(self, **given: Any) -> GraphOptions:
-        fusion = {name: value for name in _OF_FUSION if (value := given.pop(name, None)) is not None}
+        fusion = {name: value for name in FUSION_OPTIONS if (value := given.pop(name, None)) is not None}
         scheduler = given.get("scheduler")
         if isinstance(scheduler, type) and issubclass(scheduler, Scheduler):
             try:

@@ -17,7 +17,7 @@ _NOT_THE_KERNELS = ("internal", "file", "usage", "limit", "unsupported")  # a ca
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """The fields are the columns of results.csv."""
+    """The fields are the columns of results.csv. A new one goes last, with a default: see docs/formats.md."""
 
     case: str
     status: Status

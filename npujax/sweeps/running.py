@@ -20,6 +20,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from npujax.diagnostics import Error, did_you_mean, error
 from npujax.golden.folder import writing_in
+from npujax.golden.writer import versions
 from npujax.runtime.buckets import Bucket
 from npujax.sweeps import judging
 from npujax.sweeps.cases import Case
@@ -128,13 +129,12 @@ def _digest(*parts: object) -> str:
 
 
 def _stamp(case: Case, outputs: Path | None) -> str:
-    """A case is run again if its row, or a file that it reads, has changed."""
+    """A case is run again if its row, a file that it reads, or npujax has changed."""
     files = [each for each in case.given if isinstance(each, Path) and each.is_file()]
     files += judging.output_files(outputs, case.name) if outputs else []
     arrays = [hashlib.blake2b(each.tobytes()).digest() for each in case.given if isinstance(each, np.ndarray)]
-    return _digest(
-        case, arrays, [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    )
+    seen = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return _digest(case, arrays, seen, versions()["npujax"])
 
 
 def _due(

@@ -16,14 +16,17 @@ import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, error
 from npujax.golden.numbers import Array, dtype_of, wide
+from npujax.golden.subject import plain_options
 from npujax.golden.subject import subject_of as golden_subject
 from npujax.graph import dims
 from npujax.graph.bodies import nodes_within
 from npujax.ops.chip import chip_of
 from npujax.ops.dtypes import DType
+from npujax.options import Options
 from npujax.runtime.buckets import Bucket, Buckets, tolerates_padding
+from npujax.runtime.graph_options import GraphOptions
 from npujax.runtime.graph_plan import GraphPlan
-from npujax.runtime.kernel_function import KernelFunction
+from npujax.runtime.kernel_function import KernelFunction, KernelOptions
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.program import Program, Signature
 from npujax.sweeps.fingerprints import code_of
@@ -59,9 +62,9 @@ class GraphSubject:
 
     @property
     def identity(self) -> str:
-        options = self.program._options
-        scheduler = options.scheduler and code_of(type(options.scheduler))
-        return f"{self.program.to_mlir()}\n{dataclasses.replace(options, scheduler=scheduler)}"
+        scheduler = self.program._options.scheduler
+        code = scheduler and code_of(type(scheduler))
+        return f"{self.program.to_mlir()}\n{code} {_chosen(self.golden.options, GraphOptions())}"
 
     def warnings(self) -> list[Diagnostic]:
         """Those that hold at every size."""
@@ -207,7 +210,7 @@ class KernelSubject:
         variant = self.program.variant
         source = variant.definition.source
         code = "".join([*source._lines, code_of(source._function)])  # a factory makes many from one text
-        return f"{code}\n{source.name} {variant.constants} {self.program.options}"
+        return f"{code}\n{source.name} {variant.constants} {_chosen(self.golden.options, KernelOptions())}"
 
     def warnings(self) -> list[Diagnostic]:
         return []
@@ -289,6 +292,12 @@ Subject = GraphSubject | KernelSubject
 def subject_of(program: Any, options: Mapping[str, Any]) -> Subject:
     chosen = golden_subject(program, **options).program
     return GraphSubject(chosen) if isinstance(chosen, Program) else KernelSubject(chosen)
+
+
+def _chosen(options: Mapping[str, Any], defaults: Options) -> list[tuple[str, Any]]:
+    """Leaving defaults out keeps a sweep's identity when a later release adds an option."""
+    usual = plain_options(defaults)
+    return sorted((name, value) for name, value in options.items() if value != usual[name])
 
 
 def _kept(make: Callable[[str, Bucket], Batched]) -> Callable[[str, Bucket], Batched]:

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from npujax.cli import main
 from tests.numerics.kernels import DEVICE, kernel, one_op_kernel, reduce_kernel
 from tests.support import BF16, assert_same_bits
 
@@ -18,17 +17,13 @@ DIVIDE = "linalg.elemwise_binary {fun = #linalg.binary_fn<div>}"
 
 
 @pytest.fixture
-def npujax(tmp_path, monkeypatch, capsys):
-    """Run the command in an empty folder on `text`, saved as k.mlir. Gives status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
+def npujax(command):
+    """Run a command line on `text`, saved as k.mlir."""
 
-    def run(command, text=None):
+    def run(line, text=None):
         if text is not None:
             Path("k.mlir").write_text(text, encoding="utf-8")
-        monkeypatch.setattr(sys, "argv", ["npujax", *command.split()])
-        with pytest.raises(SystemExit) as finished:
-            main()
-        return finished.value.code, *capsys.readouterr()
+        return command(*line.split())
 
     return run
 
@@ -125,32 +120,32 @@ BAD = [
 ]
 
 
-@pytest.mark.parametrize(("command", "text", "cause"), BAD, ids=[cause for *_, cause in BAD])
-def test_bad_input_gets_status_2_and_leaves_nothing(npujax, command, text, cause):
+@pytest.mark.parametrize(("line", "text", "cause"), BAD, ids=[cause for *_, cause in BAD])
+def test_bad_input_gets_status_2_and_leaves_nothing(npujax, line, text, cause):
     np.save("wide.npy", np.ones((4, 8)))
     np.save("objects.npy", np.array([None]))
     Path("short.npy").write_bytes(Path("wide.npy").read_bytes()[:-8])
-    status, _, messages = npujax(command, text)
+    status, _, messages = npujax(line, text)
     assert status == 2 and cause in messages
     assert not [path for path in Path().iterdir() if path.is_dir()]
 
 
 def test_a_fault_gets_status_1_and_leaves_nothing(npujax):
     np.save("zeros.npy", np.zeros(8, np.int32))
-    for command in ("golden k.mlir --out g", "check k.mlir"):
+    for line in ("golden k.mlir --out g", "check k.mlir"):
         status, _, messages = npujax(
-            f"{command} --input b=zeros.npy", one_op_kernel(DIVIDE, (8,), ["i32"] * 2, "i32")
+            f"{line} --input b=zeros.npy", one_op_kernel(DIVIDE, (8,), ["i32"] * 2, "i32")
         )
         assert status == 1 and "k.mlir:3:3: error[divide-by-zero]" in messages
     assert npujax("golden k.mlir --out g --tile-sizes 48000", add((48000,)))[0] == 1
     assert not Path("g").exists()
 
 
-@pytest.mark.parametrize("command", ["golden k.mlir --out g", "plan k.mlir", "check k.mlir"])
-def test_warnings_fail_only_when_strict(npujax, command):
+@pytest.mark.parametrize("line", ["golden k.mlir --out g", "plan k.mlir", "check k.mlir"])
+def test_warnings_fail_only_when_strict(npujax, line):
     text = reduce_kernel((4, 8), [1], start="%empty")
-    assert npujax(f"{command} --strict", text)[0] == 1 and not Path("g").exists()
-    status, _, messages = npujax(command)
+    assert npujax(f"{line} --strict", text)[0] == 1 and not Path("g").exists()
+    status, _, messages = npujax(line)
     assert status == 0 and messages.count("warning[unfilled-init]") == 1
 
 
@@ -183,6 +178,6 @@ def test_schedulers_by_name_and_from_a_file(npujax):
 
 @pytest.mark.parametrize("arguments", [["--help"], ["plan", str(EXAMPLES / "layer_norm.mlir")]])
 def test_help_and_plan_do_not_load_jax(arguments):
-    command = [sys.executable, "-X", "importtime", "-m", "npujax", *arguments]
-    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    line = [sys.executable, "-X", "importtime", "-m", "npujax", *arguments]
+    finished = subprocess.run(line, capture_output=True, text=True, check=True)
     assert " typer\n" in finished.stderr and " jax\n" not in finished.stderr

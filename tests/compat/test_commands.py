@@ -8,8 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from npujax.cli import main
-
 SCRIPT = """
 import sys
 
@@ -57,17 +55,6 @@ def script(tmp_path):
     (path := tmp_path / "my script.py").write_text(SCRIPT)
     yield path
     sys.modules.pop("neighbour", None)
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def call(*words):
-        monkeypatch.setattr(sys, "argv", ["npujax", *map(str, words)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_run_gives_the_script_its_arguments_and_reports_its_end(command, script):

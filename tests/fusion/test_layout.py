@@ -1,4 +1,4 @@
-import time
+import cProfile
 
 import numpy as np
 import pytest
@@ -262,8 +262,8 @@ def test_random_kernels_equal_the_compilers_op_for_op(draw):
         assert replay.difference(replay.ours(text), replay.read(theirs)) == "", text
 
 
-def test_time_grows_about_linearly_with_the_graph():
-    def seconds(blocks):
+def test_work_grows_about_linearly_with_the_graph():
+    def calls(blocks):
         lines = []
         for n in range(blocks):
             lines += [
@@ -271,11 +271,9 @@ def test_time_grows_about_linearly_with_the_graph():
                 op(f"wide{n}", "linalg.broadcast", [(f"sum{n}", "8x1")], "8x1x24", "dimensions = [2]"),
                 op(f"x{n + 1}", ADD, [(f"x{n}", "8x1x24"), (f"wide{n}", "8x1x24")], "8x1x24"),
             ]
-        module, times = replay.read(kernel({"x0": "8x1x24"}, {f"x{blocks}": "8x1x24"}, *lines)), []
-        for _ in range(3):
-            start = time.process_time()
+        module = replay.read(kernel({"x0": "8x1x24"}, {f"x{blocks}": "8x1x24"}, *lines))
+        with cProfile.Profile() as profile:
             laid_out(module, FusionOptions())
-            times.append(time.process_time() - start)
-        return min(times)
+        return sum(entry.callcount for entry in profile.getstats())
 
-    assert seconds(400) < 30 * seconds(40)  # quadratic would be 100 times
+    assert calls(160) < 12 * calls(20)  # quadratic would be 64 times

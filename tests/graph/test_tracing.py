@@ -166,20 +166,13 @@ CASES = {
 }
 
 
-@pytest.fixture
-def quick_compilation():
-    """For tests of what is traced, not of how XLA rounds it."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.mark.parametrize("function", CASES)
-def test_a_traced_function_computes_what_jax_does(function, quick_compilation):
+def test_a_traced_function_computes_what_jax_does(function, unoptimised):
     rng, specs = np.random.default_rng(0), CASES[function]
     arrays = [ordinary(rng, [SIZES.get(n, n) for n in one.shape], one.dtype.numpy) for one in specs]
-    actual, expected = npujax.trace(function, *specs)(*arrays), jax.jit(function)(*arrays)
+    actual = npujax.trace(function, *specs)(*arrays)
+    with jax.default_matmul_precision("highest"):  # a GPU's default has ten bits
+        expected = jax.jit(function)(*arrays)
     for number, (ours, theirs) in enumerate(zip(as_tuple(actual), as_tuple(expected), strict=True)):
         ours, theirs = np.asarray(ours), np.asarray(theirs)
         np.testing.assert_allclose(
@@ -323,7 +316,7 @@ def test_a_convolution_may_be_padded_unevenly(taps):
 
 
 @pytest.mark.filterwarnings("ignore::npujax.KernelWarning")
-def test_a_compiled_mask_meets_no_scalar_that_the_compiler_would_misread(quick_compilation):
+def test_a_compiled_mask_meets_no_scalar_that_the_compiler_would_misread(unoptimised):
     def masks(i, xp=jnp):
         mask, flag = i < 0, xp.asarray(i.shape[0]) > 2
         compare = (xp.equal, xp.not_equal, xp.less, xp.greater_equal)
@@ -346,7 +339,7 @@ def weighted(function):
 
 
 @pytest.mark.parametrize("function", [activations, reductions, slicing, updating, joining])
-def test_a_traced_function_has_the_gradient_that_jax_gives_it(function, quick_compilation):
+def test_a_traced_function_has_the_gradient_that_jax_gives_it(function, unoptimised):
     rng, specs = np.random.default_rng(0), CASES[function]
     arrays = [ordinary(rng, [SIZES.get(n, n) for n in one.shape], one.dtype.numpy) for one in specs]
     ours, theirs = (
@@ -387,14 +380,14 @@ SLOPES = {
 @pytest.mark.filterwarnings("ignore::npujax.KernelWarning")
 @pytest.mark.parametrize("mode", ["source", "compiled", "float64"])
 @pytest.mark.parametrize("name", SLOPES)
-def test_derivative_rules_are_kept(name, mode, quick_compilation):
+def test_derivative_rules_are_kept(name, mode, unoptimised):
     function, expected = SLOPES[name]
     program = npujax.trace(function, spec("N"), mode=mode)
     with jax.enable_x64(mode == "float64"):
         np.testing.assert_allclose(jax.grad(lambda x: program(x).sum())(POINTS), expected, atol=1e-6)
 
 
-def test_derivatives_compose_with_other_transforms(quick_compilation):
+def test_derivatives_compose_with_other_transforms(unoptimised):
     program, rows = npujax.trace(lambda x: jax.nn.softplus(x).sum(), spec("N")), np.float32([[0, 1], [-2, 0]])
     logistic = 1 / (1 + np.exp(-rows))
     np.testing.assert_allclose(jax.vmap(jax.grad(program))(rows), logistic, 1e-6)
@@ -413,7 +406,7 @@ def test_float64_mode_has_float64_gradients():
         np.testing.assert_allclose(jax.grad(program)(x), tenth / (1 + np.exp(-x * tenth)) + [1, 1, 0], 1e-14)
 
 
-def test_float64_mode_has_gradients_for_a_32_bit_caller(quick_compilation):
+def test_float64_mode_has_gradients_for_a_32_bit_caller(unoptimised):
     def moves(x):
         return (jnp.pad(x[1:], 1)[np.array([1, 1, 2])] ** 2).sum()
 

@@ -9,7 +9,6 @@ import pytest
 import npujax
 from npujax.simt import recording
 from tests.simt.build import floats, ints, outer_kernel, simt_kernel
-from tests.simt.conftest import quick_compilation  # noqa: F401
 
 BEFORE = """
     S, MTE2, V, MTE3 = pl.PipeType.S, pl.PipeType.MTE2, pl.PipeType.V, pl.PipeType.MTE3

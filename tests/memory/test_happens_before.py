@@ -9,7 +9,6 @@ import pytest
 import npujax
 from tests.model.happens_before import BLOCKS, CELLS, Model, Writer
 from tests.simt.build import cell, ints
-from tests.simt.conftest import quick_compilation  # noqa: F401
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "2"))))

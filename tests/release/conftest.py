@@ -5,25 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from npujax.cli import main
-
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Run the command in this process, in an empty folder. Gives the status, stdout and stderr."""
-    import jax  # noqa: F401  with JAX loaded, the command leaves the process's settings alone
-
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["npujax", *map(str, words)])
-        with pytest.raises(SystemExit) as finished:
-            main()
-        return finished.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

@@ -1,0 +1,49 @@
+import gc
+import sys
+
+import jax
+import pytest
+
+from npujax.cli import main
+
+# These are about files, messages and verdicts.
+UNOPTIMISED = ("cli", "compat", "golden", "memory", "release", "sweeps")
+
+
+def pytest_collection_finish():
+    """Imports and tracing make millions of objects that live long. Searching them for cycles is slow."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture
+def unoptimised():
+    """Halves the compilation of a tiny program. Not for tests of bits, which the optimiser could change."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(autouse=True)
+def _by_folder(request):
+    is_about_bits = "bits" in request.node.originalname or request.path.stem == "test_buckets"
+    if request.path.parent.name in UNOPTIMISED and not is_about_bits:
+        request.getfixturevalue("unoptimised")
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Run the command in this process, in an empty folder. Gives the status, stdout and stderr.
+
+    With JAX loaded, as it is here, the command leaves the process's settings alone.
+    """
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["npujax", *map(str, words)])
+        with pytest.raises(SystemExit) as finished:
+            main()
+        return finished.value.code, *capsys.readouterr()
+
+    return run

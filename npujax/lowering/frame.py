@@ -121,7 +121,13 @@ class Frame:
             found = found.joined(fault)
         return found._replace(doubt=jnp.any(jnp.stack([found.doubt, *self.doubts])))
 
-    def loop(self, count: int | jax.Array, body: Callable[[Frame, jax.Array, Any], Any], state: Any) -> Any:
+    def loop(
+        self,
+        count: int | jax.Array,
+        body: Callable[[Frame, jax.Array, Any], Any],
+        state: Any,
+        unroll: int = 1,
+    ) -> Any:
         """Run `state = body(frame, step, state)` for each int32 step below `count`, keeping what it finds."""
         reported: list[Frame] = []
 
@@ -136,7 +142,8 @@ class Frame:
             )
 
         # The loop's own counter is 64-bit, which a 32-bit caller's vmap cannot slice with.
-        state, _, found = jax.lax.fori_loop(0, count, step, (state, jnp.int32(0), Findings.nothing()))
+        start = (state, jnp.int32(0), Findings.nothing())
+        state, _, found = jax.lax.fori_loop(0, count, step, start, unroll=unroll if unroll > 1 else None)
         if any(frame.doubts for frame in reported):
             self.doubts.append(found.doubt)
         if any(frame.faults for frame in reported):

@@ -23,7 +23,7 @@ from npujax.graph.ops import is_tiled, role
 from npujax.graph.ops.row import Role
 from npujax.lowering import contraction, pointwise, reducing, whole
 from npujax.lowering.frame import Frame
-from npujax.lowering.steps import STEP_ELEMENTS, SUM_STEP_ELEMENTS, step_sizes
+from npujax.lowering.steps import LONG_SUM, STEP_ELEMENTS, SUM_STEP_ELEMENTS, SUM_STEPS_A_PASS, step_sizes
 from npujax.ops.numerics import Path
 from npujax.ops.steering import LARGE, computed_once
 from npujax.options import Options
@@ -55,7 +55,7 @@ class _Span:
 def run_nest(
     frame: Frame, nest: Nest, options: Options, args: Sequence[jax.Array], unscreened: Set[Value]
 ) -> Arrays:
-    """The values in `unscreened` have not been through `Numerics.admit`."""
+    """The values in `unscreened` have not been through `Numerics.screen`."""
     unscreened = {*unscreened, *(copy for copy, origin in nest.origins.items() if origin in unscreened)}
     body = _Body(frame, options, unscreened, itertools.count(), {}, dict(zip(nest.args, args, strict=True)))
     body.run(nest.body)
@@ -105,7 +105,7 @@ class _Body:
         if value not in self.unscreened:
             return x
         # Each reader screens for itself, with a NaN of its own: XLA would keep one shared copy in memory.
-        return self.frame.numerics.admit(x, value.type.dtype, payload=next(self.readers))
+        return self.frame.numerics.screen(x, value.type.dtype, payload=next(self.readers))
 
     def _cut(self, x: jax.Array, part: Part) -> jax.Array:
         for axis, (own, wanted) in enumerate(zip(part.tile.window, part.window, strict=True)):
@@ -176,7 +176,9 @@ class _Body:
         outer = {cut: span.size for cut, span in self.spans.items()}
         return step_sizes(statement, tiles, outer, self._size, most, budget)
 
-    def _walk(self, steps: Sequence[tuple[Cut, int]], step: Callable[[_Body, Any], Any], state: Any) -> Any:
+    def _walk(
+        self, steps: Sequence[tuple[Cut, int]], step: Callable[[_Body, Any], Any], state: Any, unroll: int = 1
+    ) -> Any:
         """Call `step` for each combination of the cuts' steps. A short last step is traced apart."""
         if not steps:
             return step(self, state)
@@ -187,7 +189,7 @@ class _Body:
             return self._at(frame, cut, _Span(number * size, length))._walk(inner, step, state)
 
         if count:
-            state = self.frame.loop(count, at, state) if count > 1 else at(self.frame, 0, state)
+            state = self.frame.loop(count, at, state, unroll) if count > 1 else at(self.frame, 0, state)
         return at(self.frame, count, state, rest) if rest else state
 
     def _for(self, statement: For) -> Arrays:
@@ -230,7 +232,9 @@ class _Body:
         if all(
             isinstance(self._true_size(dim), int) for dim in (loop.cores, *(cut.tile for cut in loop.cuts))
         ):
-            return self._walk(list(self._steps(statement, widths).items()), step, totals)
+            is_long = self.frame.numerics.in_float32 and math.prod(map(self._size, source.shape)) >= LONG_SUM
+            unroll = SUM_STEPS_A_PASS if is_long and len(loop.cuts) == 1 else 1
+            return self._walk(list(self._steps(statement, widths).items()), step, totals, unroll)
         return self._walk_at_run_time(loop.cuts, loop.cores, step, totals)
 
     def _fold(self, statement: Fold) -> Arrays:

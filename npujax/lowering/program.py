@@ -16,7 +16,7 @@ from npujax.lowering.frame import Frame, Sites
 from npujax.lowering.loops import run_nest
 from npujax.ops.faults import Outcome
 from npujax.ops.numerics import Numerics, Path
-from npujax.ops.steering import doubt_of_result
+from npujax.ops.steering import has_nan
 from npujax.options import Options
 
 Step = Node | KernelPlan
@@ -42,14 +42,15 @@ class Lowered:
             numerics, self.shapes, self.sizes, true_sizes[None] if true_sizes else self.sizes, self.sites
         )
         # The fast path screens an argument's elements tile by tile, and not at all if they are only moved.
-        taking = numerics.exact if numerics.path is Path.FAST else numerics
-        values = {arg: taking.hold(x, arg.type.dtype) for arg, x in zip(self.graph.args, arrays, strict=True)}
+        values = {
+            arg: numerics.take(x, arg.type.dtype) for arg, x in zip(self.graph.args, arrays, strict=True)
+        }
         unscreened = set(values)
         for step in self.steps:
             if isinstance(step, Node):
                 unscreened |= moved_from(unscreened.intersection(step.inputs), [step])
                 operands = [
-                    numerics.admit(values[v], v.type.dtype)
+                    numerics.screen(values[v], v.type.dtype)
                     if v in unscreened and step.results[0] not in unscreened
                     else values[v]
                     for v in step.operands
@@ -66,10 +67,9 @@ class Lowered:
                 v for v, own in zip(kernel.results, scheduled.results, strict=True) if own in moved
             )
         outputs = tuple(numerics.release(jnp.asarray(values[v]), v.type.dtype) for v in self.graph.results)
-        some = next((x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)), jnp.zeros(0))
         for value, output in zip(self.graph.results, outputs, strict=True):
             if numerics.path is Path.FAST and value.type.dtype.is_float and value not in unscreened:
-                frame.doubts.append(doubt_of_result(output, value.type.dtype, some))
+                frame.doubts.append(has_nan(output))
         found = frame.findings()
         return Outcome(
             outputs, found.faults(self.sites) if frame.faults else None, found.doubt if frame.doubts else None

@@ -68,6 +68,14 @@ def _relu(x: jax.Array) -> jax.Array:
     return jnp.where(x <= 0, jnp.zeros_like(x), x)
 
 
+def _integer_magnitude(x: jax.Array) -> jax.Array:
+    """A GPU takes `abs` for never negative, and so misorders that of the most negative integer."""
+    if not jnp.issubdtype(x.dtype, jnp.signedinteger):
+        return x
+    sign = x >> lax.optimization_barrier(jnp.asarray(8 * x.dtype.itemsize - 1, x.dtype))
+    return (x ^ sign) - sign
+
+
 def _copy_sign(dtype: DType, magnitude: jax.Array, sign: jax.Array) -> jax.Array:
     return magnitude & ~floats.sign_bit(dtype) | sign & floats.sign_bit(dtype)
 
@@ -135,7 +143,7 @@ OPS = (
         "Magnitude; the most negative integer stays as it is.",
         real=jnp.abs,
         bitwise=lambda dtype, bits: bits & ~floats.sign_bit(dtype),
-        integer=jnp.abs,
+        integer=_integer_magnitude,
     ),
     Op("copysign", "a's magnitude with b's sign.", real=jnp.copysign, bitwise=_copy_sign, absorbs_nan=True),
     Op(

@@ -52,7 +52,7 @@ def divides_by_zero(name: str, dtype: DType, *operands: jax.Array) -> jax.Array 
 def _apply_to_floats(numerics: Numerics, op: Op, dtype: DType, operands: tuple[jax.Array, ...]) -> jax.Array:
     if op.bitwise:
         return floats.from_bits(op.bitwise(dtype, *map(floats.to_bits, operands)), dtype)
-    in_float64 = op.exact or op.real
+    in_float64 = (dtype != F64 and op.short) or op.exact or op.real
     assert in_float64 is not None
     is_fast = numerics.path is Path.FAST
     # Arithmetic on a type of smaller range than float32 stays among float32's normal numbers.

@@ -85,14 +85,12 @@ def from_float32(x: jax.Array, dtype: DType) -> jax.Array:
     if dtype == F32:
         return x
     if dtype == BF16:
-        bits = to_bits(x)
-        rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(jnp.uint16)
-    elif dtype == F16:
-        rounded = to_bits(x.astype(jnp.float16))
-    else:
+        bits = to_bits(nan_where(x != x, x, F32))  # a select of the result would not be vectorised
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(jnp.uint16)
+    if dtype != F16:
         return narrow(widen(x, F32), dtype)
     # The select also keeps XLA from cancelling this conversion against the next widening.
-    return nan_where(x != x, rounded, dtype)
+    return nan_where(x != x, to_bits(x.astype(jnp.float16)), dtype)
 
 
 def widen(x: jax.Array, dtype: DType) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from npujax.ops import floats
+from npujax.ops import floats, series
 from npujax.ops.dtypes import DType
 from npujax.ops.op import Function, Op
 
@@ -136,7 +136,7 @@ OPS = (
         real=lambda a, b: a,
         bitwise=_next_after,
     ),
-    Op("exp", "e to the power.", real=jnp.exp),
+    Op("exp", "e to the power.", real=jnp.exp, short=series.exp),
     Op("exp2", "2 to the power.", real=jnp.exp2, exact=_exp2),
     Op("expm1", "exp(x) - 1, accurate near 0.", real=jnp.expm1),
     Op("log", "Natural logarithm.", real=jnp.log),

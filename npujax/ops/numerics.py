@@ -82,6 +82,17 @@ class Numerics:
         stored = lax.optimization_barrier(lax.bitcast_convert_type(x, floats.storage_type(given)))
         return floats.widen(stored, given) if self.float64 else self.admit(stored, dtype)
 
+    def take(self, array: ArrayLike, dtype: DType) -> jax.Array:
+        """As `hold`, but the result may only be moved until it has been through `screen`."""
+        if self.path is Path.FAST and dtype.is_float:
+            return lax.bitcast_convert_type(array, floats.storage_type(dtype))
+        return self.hold(array, dtype)
+
+    def screen(self, taken: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
+        if self.path is Path.FAST and dtype.is_float:
+            return self.admit(lax.optimization_barrier(taken), dtype, payload)
+        return taken
+
     def constant(self, value: Any, dtype: DType) -> jax.Array:
         """Hold a number that `dtype` can represent."""
         return self.hold(np.asarray(value, dtype.numpy), dtype)

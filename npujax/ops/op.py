@@ -19,6 +19,7 @@ class Op:
     real: Function | None = None  # the function itself, on float64; also the source of its derivative
     integer: Function | None = None  # on integers of the operands' own width and signedness
     exact: Function | None = None  # on float64, where `real` would miss a rounding or a special value
+    short: Function | None = None  # on float64, in place of both, for operands of float32 or less
     single: Function | None = None  # on float32: exact, unless the back end flushes a subnormal
     fast: Function | None = None  # in place of `single`, giving NaN for a non-zero result below TINY
     bitwise: Function | None = None  # on (dtype, *bit patterns) of floats, keeping NaN payloads

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from npujax.ops import floats
-from npujax.ops.batching import anywhere
 from npujax.ops.dtypes import DType
 
 _PIECES = 16  # XLA will not copy a producer into a fusion that reads it at this many places
@@ -23,19 +22,14 @@ def any_nan(x: jax.Array, dtype: DType) -> jax.Array:
     return any_nan(floats.from_bits(functools.reduce(jnp.maximum, magnitudes), dtype), dtype)
 
 
-def doubt_of_result(result: jax.Array, dtype: DType, argument: jax.Array) -> jax.Array:
-    """Whether a released result has a NaN, or else an argument starts with one.
+def has_nan(result: jax.Array) -> jax.Array:
+    """As `any_nan`, for a released float array, which has to be written to memory anyway.
 
-    XLA would compute a 16-bit result once as floats and once as bits, unless a branch stands between.
+    XLA leaves a sum of squares to a library, and so does not compute the array a second time for it.
     """
-
-    def scan() -> jax.Array:
-        return any_nan(floats.from_bits(floats.to_bits(result), dtype), dtype)
-
-    if result.size < LARGE or dtype.bits >= 32 or not argument.size:
-        return scan()
-    first = argument.ravel()[0]
-    return jax.lax.cond(anywhere(first != first), lambda: jnp.ones((), bool), scan)
+    if result.size < LARGE or result.dtype == jnp.float64:
+        return jnp.any(result != result)
+    return jnp.isnan(jnp.sum(jnp.square(result.astype(jnp.float32))))
 
 
 def computed_once(x: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import pytest
 
 import npujax
 from tests.numerics.kernels import kernel, one_op_kernel, reduce_kernel, tensor
-from tests.support import BF16, assert_same_bits, ordinary
+from tests.support import BF16, FLOATS, any_bits, assert_same_bits, ordinary
 
 pytestmark = pytest.mark.filterwarnings("ignore::npujax.KernelWarning")
 
@@ -59,6 +59,29 @@ def test_a_broadcast_keeps_the_bits_of_a_bfloat16_nan(size, axis):
     bits = np.resize(np.uint16([0x7F81, 0xFFC3, 1, 0x8001]), size)
     spread = np.asarray(npujax.parse(kernel([source], result, line))(bits.view(BF16)))
     assert (spread.view(np.uint16) == np.expand_dims(bits, axis)).all()
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (256, 128)])
+@pytest.mark.parametrize("dtype", FLOATS.values(), ids=FLOATS)
+def test_a_transpose_keeps_every_bit(dtype, shape):
+    x = any_bits(np.random.default_rng(0), shape, dtype)
+    x.view(f"u{dtype.itemsize}")[0, 1] = np.array(np.inf, dtype).view(f"u{dtype.itemsize}") + 1  # signalling
+    program = npujax.trace(lambda x: x.T, npujax.spec(*shape, dtype=dtype.name))
+    assert np.asarray(program(x)).tobytes() == x.T.tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32"])
+def test_the_magnitude_of_the_most_negative_integer_stays_the_least(dtype):
+    x = np.random.default_rng(0).choice([7, -1, 1, np.iinfo(dtype).min], (3, 336, 3)).astype(dtype)
+    program = npujax.trace(lambda x: abs(x) * abs(x).max(1)[:, None], npujax.spec(336, 3, dtype=dtype))
+    assert_same_bits(jax.vmap(program)(x), abs(x) * abs(x).max(2, keepdims=True))
+
+
+def test_a_traced_product_has_float32_slopes():
+    a, b = ordinary(np.random.default_rng(0), (2, 64, 64), np.float32)
+    program = npujax.trace(jnp.matmul, npujax.spec(64, 64), npujax.spec(64, 64))
+    slopes = jax.vjp(program, a, b)[1](a)[0]
+    np.testing.assert_allclose(slopes, np.float64(a) @ np.float64(b).T, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

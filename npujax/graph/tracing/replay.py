@@ -192,6 +192,8 @@ def _applied(step: Any, setting: Setting, inputs: Sequence[Any]) -> Sequence[Any
 
 def _bound(step: Any, setting: Setting, inputs: Sequence[Any]) -> Sequence[Any]:
     params = {name: setting.parameter(value) for name, value in step.params.items()}
+    if "precision" in params:  # or a GPU would multiply with ten bits
+        params["precision"] = (lax.Precision.HIGHEST,) * 2
     results = step.primitive.bind(*inputs, **params)
     return list(results) if step.primitive.multiple_results else [results]
 

@@ -47,8 +47,9 @@ def _trip_count(frame: Frame, node: Node, operands: Arrays) -> int | jax.Array:
     )
     if all(isinstance(bound, int) for bound in (low, high, stride)):
         if low < high and (stride <= 0 or high - low > _MOST_STEPS * stride):
+            message = f"a loop from {low} to {high} in steps of {stride} is endless or too long"
             raise error(
-                "limit", f"a loop from {low} to {high} in steps of {stride} is endless or too long", node.at
+                "limit", message, node.at, help=f"the limit of {_MOST_STEPS:,} steps cannot be raised"
             )
         return len(range(low, high, stride)) if low < high else 0
     frame.division_by_zero(node, jnp.asarray((stride <= 0) & (low < high)), jnp.int32(0))

@@ -17,8 +17,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture
-def unoptimised():
+def unoptimised(monkeypatch):
     """Halves the compilation of a tiny program. Not for tests of bits, which the optimiser could change."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for the processes that the test starts
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", True)
     yield

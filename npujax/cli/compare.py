@@ -144,10 +144,10 @@ def _outputs_in(folder: Path) -> list[Path]:
 
 def _subject(reference: str, case: Case) -> Subject | None:
     """A kernel is launched as the manifest says."""
-    from npujax.cli.sources import kernel_object, open_program
+    from npujax.cli.sources import kernel_object, names_python, open_program
     from npujax.golden.subject import recorded_subject
 
-    if reference.rpartition(":")[0].endswith(".py"):
+    if names_python(reference):
         return recorded_subject(case.origin, kernel_object(reference, None))
     is_graph = case.origin.get("kernel", {}).get("kind") == "graph"
     program = open_program(reference, case.origin["kernel"]["name"] if is_graph else None, {})

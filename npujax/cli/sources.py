@@ -28,10 +28,15 @@ def open_program(kernel: str, entry: str | None, flags: Mapping[str, Any]) -> Pr
         options["tile_sizes"] = sizes(options["tile_sizes"], "--tile-sizes")
     if name := options.get("scheduler"):
         options["scheduler"] = _SCHEDULERS.get(name.lower().removesuffix("scheduler")) or python_object(name)
-    reference = f"{kernel}:{entry or ''}" if kernel.endswith(".py") else kernel
-    if reference.rpartition(":")[0].endswith(".py"):
+    reference = f"{kernel}:{entry or ''}" if kernel.lower().endswith(".py") else kernel
+    if names_python(reference):
         return _open_python(reference, options)
     return load(kernel, entry, **options)
+
+
+def names_python(reference: str) -> bool:
+    """Whether it has the form `file.py:name`."""
+    return reference.rpartition(":")[0].lower().endswith(".py")
 
 
 def kernel_object(reference: str, target: str | None) -> Any:
@@ -40,9 +45,7 @@ def kernel_object(reference: str, target: str | None) -> Any:
 
 
 def _open_python(reference: str, options: dict[str, Any]) -> Program | KernelFunction:
-    limits = Options().updated(
-        max_file_bytes=options.pop("max_file_bytes", None), max_nesting=options.get("max_nesting")
-    )
+    limits = Options().updated(max_file_bytes=options.pop("max_file_bytes", None))
     if (path := Path(reference.rpartition(":")[0])).is_file():
         check_file_size(path.stat().st_size, str(path), limits)
     found = kernel_object(reference, options.get("target"))
@@ -87,7 +90,7 @@ def _dtype(text: str) -> DType:
 def python_object(reference: str) -> Any:
     """Run `file.py` and return what it calls `name`, given `file.py:name`."""
     file, _, name = reference.rpartition(":")
-    if not file.endswith(".py"):
+    if not names_python(reference):
         raise error("usage", f"{reference!r} is not of the form file.py:name")
     if not Path(file).is_file():
         raise error("file", "there is no such file", file=file)
@@ -97,8 +100,8 @@ def python_object(reference: str) -> Any:
     except Error:
         raise
     except RecursionError:
-        message = "its code is nested too deep for Python's stack"
-        raise error("limit", message, file=file, help="raise it with --max-nesting") from None
+        message = "Python ran out of stack while compiling or running it"
+        raise error("limit", message, file=file, help="split its longest expression") from None
     except (Exception, SystemExit) as problem:
         message = f"running it raised {type(problem).__name__}: {problem}"
         frames = traceback.extract_tb(problem.__traceback__)

@@ -33,7 +33,7 @@ def parse(text: str, entry: str | None = None, *, file: str = "<text>", **option
 def load(path: str | os.PathLike[str], entry: str | None = None, **options: Any) -> Program:
     """Read an `.mlir` file, which must be UTF-8."""
     file = os.fspath(path)
-    if re.search(r"\.py(:\w*)?$", file):
+    if re.search(r"\.py(:\w*)?$", file.lower()):
         hint = "import a PyPTO Pro kernel, and launch it or pass it to npujax.as_function"
         raise error("usage", "load reads MLIR, and this is a Python file", file=file, help=hint)
     with reading(file, "save it as UTF-8; MLIR bytecode must first be printed with bishengir-opt"):

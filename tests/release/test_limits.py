@@ -122,15 +122,20 @@ def branches(count, word):
         (callees(45), (), ("--max-nesting", 50)),
         (branches(45, "if"), (), ("--max-nesting", 50)),
         (kernel(" + ".join(["x[i]"] * 1500)), (), ("--max-nesting", 200)),
-        (kernel(before="n = " + " + ".join(["pl.DT_FP32.bits"] * 5000)), (), ("--max-nesting", 200)),
     ],
-    ids=["file", "inlined ops", "calls", "branches", "expression", "expression that Python refuses"],
+    ids=["file", "inlined ops", "calls", "branches", "expression"],
 )
 def test_the_named_flag_raises_a_kernels_limit(command, tmp_path, text, too_few, enough):
     (tmp_path / "k.py").write_text(text, encoding="utf-8", newline="")
     status, _, said = command("plan", "k.py:f", *too_few)
     assert status == 2 and "error[limit]" in said and enough[0] in said
     assert command("plan", "k.py:f", *enough)[::2] == (0, "")
+
+
+def test_an_expression_that_python_cannot_compile(command, tmp_path):
+    (tmp_path / "k.py").write_text(kernel(" + ".join(["i"] * 100_000)), encoding="utf-8")
+    status, _, said = command("plan", "k.py:f")
+    assert status == 2 and "error[limit]" in said
 
 
 def test_a_chain_of_elif_is_no_nesting(command, tmp_path):
@@ -168,6 +173,7 @@ for name in sys.argv[1:]:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
 def test_the_default_limits_hold_under_a_cap_on_memory_and_time(python, tmp_path):
+    group = "pl.make_tile_group(type=pl.TileType(shape=[1, 8], dtype=pl.DT_FP32), addrs=0, depth=10**9)"
     texts = {
         "ops": chain(50_001),
         "doubling": calls(35, times=2),
@@ -179,6 +185,7 @@ def test_the_default_limits_hold_under_a_cap_on_memory_and_time(python, tmp_path
         "tensor": constant("tensor<1000000x1000000xf32>", "1.0"),
         "steps": loops(1, steps=2**40),
         "file": "",
+        "slots.py": KERNEL.replace("pypto_pro", "npujax").replace("negate[4](x, y)", group),
         "doubling.py": callees(30, times=2).replace("pypto_pro", "npujax"),
     }
     for name, text in texts.items():

@@ -113,3 +113,13 @@ def test_an_alias_cannot_change_its_meaning():
 
 def test_several_entries_say_how_to_choose():
     assert "--entry NAME or entry=: f, g" in refusal(npujax.parse, GRAPH + GRAPH.replace("@f", "@g")).help
+
+
+def test_a_suffix_in_capitals(command, tmp_path):
+    assert command("plan", f"{saved(tmp_path, KERNEL, '.PY')}:f")[0] == 0
+
+
+def test_an_attribute_without_a_name_is_listed_as_not_taken(tmp_path):
+    inputs = '{"type": "tensor", "dtype": "fp16", "shape": [2, 2]}, {"type": "attr", "range_values": 1}'
+    report = npujax.sweep(npujax.parse(GRAPH), saved(tmp_path, f'{{"inputs": [{inputs}]}}', ".json"))
+    assert "not taken from the table: inputs[1]" in str(report)

@@ -47,12 +47,15 @@ class Builder:
     def warn(self, code: str, message: str) -> None:
         self.warnings.append(warning(code, message, self.at))
 
-    def emit(self, kind: type[ir.Statement], *fields: Any) -> None:
-        self._ops += 1  # also those of a loop's earlier readings, which multiply in a nest
+    def count(self, ops: int) -> None:
+        """Those of a loop's earlier readings stay counted, as they multiply in a nest of loops."""
+        self._ops += ops
         if self._ops > self._limits.max_ops:
-            raise past_limit(
-                "max_ops", self._limits, "with its calls inlined, the kernel has more ops", self.at
-            )
+            what = "with its calls inlined, the kernel has more ops"
+            raise past_limit("max_ops", self._limits, what, self.at)
+
+    def emit(self, kind: type[ir.Statement], *fields: Any) -> None:
+        self.count(1)
         self.statements.append(kind(self.at, *fields))
 
     @contextlib.contextmanager

@@ -19,6 +19,7 @@ from npujax.simt.frontend.operation import (
     FROM_16_BITS,
     INTEGERS,
     NARROW,
+    TO_32_BITS,
     Operation,
     bounded,
     common_bound,
@@ -30,7 +31,6 @@ DTypes = tuple[DType, ...]
 
 _PRODUCTS = (*FROM_16_BITS, *FLOATS, BF16)
 _16_AND_32_BITS = (I16, U16, I32, U32, *FLOATS, BF16)
-_TO_32_BITS = (*NARROW, *FLOATS, BF16)
 _BY_ZERO = ("divide-by-zero", "the divisor is {} at [{}, {}]")
 _CASTS = {
     F32: (F32, F16, BF16, I16, I32, I64, F8E4M3FN, F8E5M2),
@@ -191,7 +191,7 @@ def _then_cast(
 
 
 def _expand(op: str, call: Operation, out: Any, src: Any, vector: Any, *, dim: Any = ZERO) -> None:
-    target, flat_axis = call.tile(out, *_TO_32_BITS), 1 - call.choice(dim, "dim", (0, 1))
+    target, flat_axis = call.tile(out, *TO_32_BITS), 1 - call.choice(dim, "dim", (0, 1))
     line = _line(call, call.tile(vector, target.view.dtype), target, flat_axis)
     _map(call, {target: _step(op, 0, 1)}, call.like(src, target), line, lines={1: flat_axis})
 
@@ -334,7 +334,7 @@ OPERATIONS: dict[str, Callable[..., None]] = {
     "maximum": partial(_extreme, "maximum", (*INTEGERS, *FLOATS)),
     "minimum": partial(_extreme, "minimum", (*NARROW, *FLOATS)),
     "sum": partial(_reduce, "add", _SUMS),
-    **{op: partial(_reduce, op, (FLOATS, _TO_32_BITS)) for op in ("argmax", "argmin")},
+    **{op: partial(_reduce, op, (FLOATS, TO_32_BITS)) for op in ("argmax", "argmin")},
     **{f"expand_{name}": partial(_expand, op) for name, op in _EXPANSIONS.items()},
     "row_sum": partial(_reduce, "add", _SUMS),
     "row_max": partial(_reduce, "maximum", ((*INTEGERS, *FLOATS), ALL)),
@@ -357,7 +357,7 @@ OPERATIONS: dict[str, Callable[..., None]] = {
     },
     "mul_cast": partial(_then_cast, _step("mul", 0, 1), _PRODUCTS),
     "partadd": partial(_partial, "add", ALL),
-    "partmul": partial(_partial, "mul", _TO_32_BITS),
+    "partmul": partial(_partial, "mul", TO_32_BITS),
     "partmax": partial(_partial, "maximum", ALL),
     "partmin": partial(_partial, "minimum", ALL),
     "quant": _quant,

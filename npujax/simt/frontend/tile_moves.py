@@ -9,12 +9,12 @@ from typing import Any
 
 import ml_dtypes
 
-from npujax.ops.dtypes import BF16, F8E4M3FN, F8E5M2, I16, I32, I64, U8, U16, U32, DType
+from npujax.ops.dtypes import F8E4M3FN, F8E5M2, I16, I32, I64, U8, U16, U32, DType
 from npujax.simt import ir
 from npujax.simt.frontend import scalars, tiles
 from npujax.simt.frontend.builder import FALSE
 from npujax.simt.frontend.objects import ZERO, integers, member
-from npujax.simt.frontend.operation import ALL, FLOATS, NARROW, Operation, bounded, common_bound
+from npujax.simt.frontend.operation import ALL, FLOATS, NARROW, TO_32_BITS, Operation, bounded, common_bound
 from npujax.simt.frontend.terms import Term, dot, values
 from npujax.simt.types import FillPadMode, TilePad
 
@@ -23,7 +23,6 @@ RECORD_BYTES = 8
 MOST_RECORDS = 4095
 
 _FP8 = (F8E4M3FN, F8E5M2)
-_TO_32_BITS = (*NARROW, *FLOATS, BF16)
 _PATTERNS = {1: (0, 2), 2: (1, 2), 3: (0, 4), 4: (1, 4), 5: (2, 4), 6: (3, 4), 7: (0, 1)}  # first, step
 
 
@@ -70,7 +69,7 @@ def _padding(pad: TilePad, dtype: DType) -> ir.Const:
 
 
 def _fillpad(call: Operation, out: Any, src: Any, *, mode: Any = FillPadMode.NORMAL) -> None:
-    build, target = call.build, call.tile(out, *_TO_32_BITS, *_FP8)
+    build, target = call.build, call.tile(out, *TO_32_BITS, *_FP8)
     expands = member(build, mode, FillPadMode, "mode") is FillPadMode.EXPAND
     source = call.tile(src, target.view.dtype) if expands else call.like(src, target)
     if out.pad not in (TilePad.zero, TilePad.max, TilePad.min):
@@ -89,7 +88,7 @@ def _fillpad(call: Operation, out: Any, src: Any, *, mode: Any = FillPadMode.NOR
 
 
 def _transpose(call: Operation, out: Any, src: Any) -> None:
-    target = call.tile(out, *_TO_32_BITS)
+    target = call.tile(out, *TO_32_BITS)
     source = call.tile(src, target.view.dtype)
     if target.whole and source.whole and target.whole != source.whole[::-1]:
         message = (
@@ -164,7 +163,7 @@ def _gather_matches(call: Operation, out: Any, src: Any, keys: Any, *others: Any
 
 
 def _gatherb(call: Operation, out: Any, src: Any, offsets: Any) -> None:
-    target = call.tile(out, *_TO_32_BITS, *_FP8)
+    target = call.tile(out, *TO_32_BITS, *_FP8)
     source, each = _flat(call, src, target.view.dtype), 32 // target.view.dtype.itemsize
     places = call.covering(
         call.tile(offsets, I32, U32), target.valid[0], (Term(call.build, target.valid[1]) + each - 1) // each

@@ -164,6 +164,7 @@ def make_tile_group(
     count = len(mutex_ids) if depth is None else scalars.constant(build, depth, "depth")
     if count < 1 or any(isinstance(part, tuple) and len(part) != count for part in (mutex_ids, addrs)):
         raise build.refuse("shape", "depth, mutex_ids and addrs must agree on a positive number of slots")
+    build.count(count)
     if isinstance(addrs, tuple):
         addresses = [scalars.constant(build, address, "each address") for address in addrs]
     else:

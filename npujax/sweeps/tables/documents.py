@@ -86,16 +86,15 @@ def _atk_row(case: _Object, number: int) -> Row:
             name, (), (), case.place, skipped="a list of tensors or attributes is no argument of a kernel"
         )
     inputs, attributes = [], _not_applied(case)
-    for each in case.objects("inputs"):
+    for position, each in enumerate(case.objects("inputs")):
         kind, values, place = (
             each.word("type").lower(),
             each.items("range_values"),
             each.place.at("range_values"),
         )
         if kind.startswith("attr"):
-            attributes[cells.key_of(each.word("name"))] = Attribute(
-                values[0] if len(values) == 1 else values, place
-            )
+            key = cells.key_of(each.word("name") or f"inputs[{position}]")  # so that the summary can list it
+            attributes[key] = Attribute(values[0] if len(values) == 1 else values, place)
             continue
         if kind not in ("tensor", "scalar"):
             raise each.place.at("type").wrong(f"{kind!r} is none of tensor, scalar and attr")

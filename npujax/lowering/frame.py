@@ -80,6 +80,7 @@ class Frame:
     sites: Sites
     doubts: list[jax.Array] = dataclasses.field(default_factory=list)
     faults: list[Findings] = dataclasses.field(default_factory=list)
+    find_nans: Callable[[jax.Array, DType], jax.Array] = any_nan  # it may give a flag for each of some pieces
 
     def shape(self, value: Value) -> tuple[int, ...]:
         return tuple(dims.evaluate(size, self.sizes) for size in self.shapes.shape(value))
@@ -90,7 +91,7 @@ class Frame:
     def doubt(self, held: jax.Array, dtype: DType) -> None:
         """Report a float that is about to be dropped, or turned into something other than a float."""
         if self.numerics.path is Path.FAST and dtype.is_float:
-            self.doubts.append(any_nan(held, dtype))
+            self.doubts.append(self.find_nans(held, dtype))
 
     def division_by_zero(self, node: Node, lanes: jax.Array, positions: jax.Array) -> None:
         first = jnp.min(jnp.where(lanes, positions, _INT32_MAX), initial=_INT32_MAX)
@@ -119,7 +120,7 @@ class Frame:
         found = Findings.nothing()
         for fault in self.faults:
             found = found.joined(fault)
-        return found._replace(doubt=jnp.any(jnp.stack([found.doubt, *self.doubts])))
+        return found._replace(doubt=jnp.any(jnp.stack([found.doubt, *map(jnp.any, self.doubts)])))
 
     def loop(
         self,

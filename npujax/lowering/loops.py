@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
@@ -21,7 +22,7 @@ from npujax.graph.dims import Dim
 from npujax.graph.ir import Value
 from npujax.graph.ops import is_tiled, role
 from npujax.graph.ops.row import Role
-from npujax.lowering import contraction, pointwise, reducing, whole
+from npujax.lowering import contraction, mending, pointwise, reducing, whole
 from npujax.lowering.frame import Frame
 from npujax.lowering.steps import LONG_SUM, STEP_ELEMENTS, SUM_STEP_ELEMENTS, SUM_STEPS_A_PASS, step_sizes
 from npujax.ops.numerics import Path
@@ -38,6 +39,7 @@ class _Span:
     start: int | jax.Array
     size: int
     scattered: jax.Array | None = None  # the indices, where tile sizes are run-time values
+    is_cut_out: bool = False  # the arrays at hand hold nothing else of the axis
 
     def indices(self) -> jax.Array:
         return (
@@ -45,6 +47,8 @@ class _Span:
         )
 
     def of(self, x: jax.Array, axis: int) -> jax.Array:
+        if self.is_cut_out:
+            return x
         if self.scattered is not None:
             return jnp.take(x, self.scattered, axis, mode="clip")
         if isinstance(self.start, int):
@@ -74,6 +78,7 @@ class _Body:
     arrays: dict[Tile, jax.Array]
     products: dict[Tile, contraction.Factors] = field(default_factory=dict)  # to be fused into sums
     terms: dict[Tile, jax.Array] = field(default_factory=dict)  # what an accumulator took in its last step
+    pieces: mending.Pieces | None = None  # of a fast run that will be mended
 
     def run(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
@@ -144,7 +149,7 @@ class _Body:
             and math.prod(shape) >= LARGE
         ):
             operands[0] = computed_once(operands[0])
-        return pointwise.compute(self.frame, node, operands, shape, lanes)
+        return pointwise.compute(self._frame_of(result), node, operands, shape, lanes)
 
     def _contracted(self, statement: Compute, operands: Mapping[int, jax.Array]) -> jax.Array | None:
         node, result = statement.node, statement.results[0]
@@ -196,12 +201,58 @@ class _Body:
         cuts, held_type = statement.loop.cuts, self.frame.numerics.held_type
 
         def step(body: _Body, results: Arrays) -> Arrays:
-            body.run(statement.body)
+            if pieces := body._pieces(statement):
+                body.arrays.update(zip(statement.yields, body._mended(statement, pieces), strict=True))
+            else:
+                body.run(statement.body)
             return [body._inserted(*pair, cuts) for pair in zip(statement.yields, results, strict=True)]
 
         steps = self._steps(statement, {cut: self._size(cut.tile) for cut in cuts})
         blank = [jnp.zeros(self._shape(tile), held_type(tile.value.type.dtype)) for tile in statement.results]
         return self._walk(list(steps.items()), step, blank)
+
+    def _pieces(self, statement: For) -> mending.Pieces | None:
+        numerics, cut = self.frame.numerics, max(statement.loop.cuts, key=lambda cut: self.spans[cut].size)
+        if numerics.path is not Path.CAREFUL or numerics.native or not numerics.has_fast_path:
+            return None
+        if self.spans[cut].is_cut_out or all(tile.value in self.unscreened for tile in statement.yields):
+            return None
+        return mending.pieces_of(statement, cut, self.spans[cut].size, self._shape)
+
+    def _mended(self, statement: For, pieces: mending.Pieces) -> Arrays:
+        """The yields of a careful step, most of which come from a fast one."""
+        frame = dataclasses.replace(self.frame.inner(), numerics=self.frame.numerics.on(Path.FAST))
+        fast = dataclasses.replace(self, frame=frame, arrays=dict(self.arrays), pieces=pieces)
+        for tile in pieces.axes:
+            if tile.value not in self.unscreened:
+                fast.arrays[tile] = frame.numerics.screen(self.arrays[tile], tile.value.type.dtype)
+        fast.run(statement.body)
+        for tile in statement.yields:
+            if tile.value not in self.unscreened:
+                fast._frame_of(tile).doubt(fast.arrays[tile], tile.value.type.dtype)
+        span, cut_out = (
+            self.spans[pieces.cut],
+            {t: axis for t, axis in pieces.axes.items() if axis is not None},
+        )
+
+        def redo(frame: Frame, start: jax.Array, parts: Arrays) -> Arrays:
+            body = self._at(frame, pieces.cut, _Span(span.start + start, pieces.length, is_cut_out=True))
+            body.arrays.update(zip(cut_out, parts, strict=True))
+            body.run(statement.body)
+            return [body.arrays[tile] for tile in statement.yields]
+
+        # A fault may be a mere effect of a doubt. The careful run reports the true ones.
+        doubts = [*frame.doubts, frame.findings().faults(frame.sites).failed]
+        inputs = [(span.of(self.arrays[tile], axis), axis) for tile, axis in cut_out.items()]
+        results = [(fast.arrays[tile], tile.window.index(pieces.cut)) for tile in statement.yields]
+        return mending.mended(self.frame, pieces, doubts, inputs, results, redo)
+
+    def _frame_of(self, tile: Tile) -> Frame:
+        """In a run that will be mended, the frame tells which pieces of the tile a doubt concerns."""
+        if self.pieces is None or self.pieces.cut not in tile.window:
+            return self.frame
+        locate = functools.partial(self.pieces.doubts, tile.window.index(self.pieces.cut))
+        return dataclasses.replace(self.frame, find_nans=locate)
 
     def _inserted(self, tile: Tile, result: jax.Array, cuts: Sequence[Cut]) -> jax.Array:
         if self.arrays[tile].shape == result.shape:

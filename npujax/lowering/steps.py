@@ -10,7 +10,7 @@ from npujax.graph.dims import Dim
 
 STEP_ELEMENTS = 1 << 26  # in the largest value of a step
 # JAX 0.10 does not vectorise a loop that adds several tiles a step, so only small tiles are taken together.
-SUM_STEP_ELEMENTS = 1 << 10
+SUM_STEP_ELEMENTS = 1 << 8
 # It does vectorise several steps in one pass, which halves the time of a long sum, but compiles more.
 SUM_STEPS_A_PASS, LONG_SUM = 4, 1 << 20
 

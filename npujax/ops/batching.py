@@ -5,17 +5,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
+from jax.typing import ArrayLike
 
 
 @custom_vmap
-def anywhere(flags: jax.Array) -> jax.Array:
-    """Whether any flag is set, in this member of a vmapped batch or in any other.
+def in_any_member(flags: jax.Array) -> jax.Array:
+    """Whether each flag is set, in this member of a vmapped batch or in any other.
 
     The answer is not batched, so a `cond` on it runs one branch, where `vmap` would run both.
     """
-    return jnp.any(flags)
+    return flags
 
 
-@anywhere.def_vmap
-def _anywhere_in_batch(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
-    return anywhere(flags), False
+@in_any_member.def_vmap
+def _across_batch(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return in_any_member(jnp.any(flags, 0) if batched[0] else flags), False
+
+
+def anywhere(flags: ArrayLike) -> jax.Array:
+    return in_any_member(jnp.any(flags))

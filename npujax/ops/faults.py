@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from npujax.diagnostics import Diagnostic, Error
 from npujax.ops.batching import anywhere
@@ -47,7 +48,7 @@ class Outcome(NamedTuple):
 
     results: tuple[jax.Array, ...]
     faults: Faults | None  # None for a kernel that cannot fault
-    doubt: jax.Array | None = None  # FAST path only: whether to run again, carefully
+    doubt: ArrayLike | None = None  # FAST path only: whether to run again, carefully
 
 
 def first_of(earlier: Faults, later: Faults) -> Faults:

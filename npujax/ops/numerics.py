@@ -40,8 +40,8 @@ class Path(Enum):
 @dataclass(frozen=True)
 class Numerics:
     path: Path = Path.CAREFUL
-    float64: bool = False  # hold every float in float64; not for the FAST path
-    chip: Chip = dataclasses.field(default_factory=Chip)  # one that saturates is not for the FAST path either
+    float64: bool = False  # hold every float in float64
+    chip: Chip = dataclasses.field(default_factory=Chip)
     native: bool = False  # off the FAST path: float32 instructions will do, as no subnormal would be flushed
 
     @staticmethod
@@ -54,6 +54,10 @@ class Numerics:
     @property
     def exact(self) -> Numerics:
         return self.on(Path.CAREFUL)
+
+    @property
+    def has_fast_path(self) -> bool:
+        return not self.float64 and not self.chip.saturates
 
     @property
     def in_float32(self) -> bool:

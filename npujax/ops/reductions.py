@@ -48,7 +48,7 @@ def reduce_tile(
     def combine(a: jax.Array, b: jax.Array) -> jax.Array:
         return apply(numerics, name, dtype, a, b)
 
-    is_large = numerics.path is Path.FAST and x.size >= LARGE
+    is_large = numerics.in_float32 and x.size >= LARGE
     for axis, count in zip(axes, counts or [x.shape[axis] for axis in axes], strict=True):
         group = GROUP_BYTES // dtype.itemsize if axis == x.ndim - 1 else 1
         if isinstance(count, int):

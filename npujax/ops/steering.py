@@ -1,6 +1,7 @@
 """Steers XLA's fusion on large arrays. Nothing here changes a value."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,17 @@ def any_nan(x: jax.Array, dtype: DType) -> jax.Array:
     """Whether a stored float array has a NaN. A plain `any` would compute `x` a second time, and slowly."""
     if x.size < LARGE:
         return jnp.any(floats.is_nan(x, dtype))
-    flat, length = x.ravel(), -(-x.size // _PIECES)
-    starts = (min(number * length, flat.size - length) for number in range(_PIECES))
-    magnitudes = (floats.magnitude_bits(flat[start : start + length], dtype) for start in starts)
-    return any_nan(floats.from_bits(functools.reduce(jnp.maximum, magnitudes), dtype), dtype)
+    return nans_along_middle(x.reshape(1, 1, -1), dtype)[0]
+
+
+def nans_along_middle(x: jax.Array, dtype: DType) -> jax.Array:
+    """As `any_nan`, for each index of the second of three axes."""
+    if x.shape[2] < _PIECES**2:
+        return jnp.any(floats.is_nan(x, dtype), (0, 2))
+    length = -(-x.shape[2] // _PIECES)
+    starts = (min(number * length, x.shape[2] - length) for number in range(_PIECES))
+    magnitudes = (floats.magnitude_bits(x[..., start : start + length], dtype) for start in starts)
+    return nans_along_middle(floats.from_bits(functools.reduce(jnp.maximum, magnitudes), dtype), dtype)
 
 
 def has_nan(result: jax.Array) -> jax.Array:
@@ -30,6 +38,12 @@ def has_nan(result: jax.Array) -> jax.Array:
     if result.size < LARGE or result.dtype == jnp.float64:
         return jnp.any(result != result)
     return jnp.isnan(jnp.sum(jnp.square(result.astype(jnp.float32))))
+
+
+def from_memory(flags_of: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Call `flags_of(x)` in a branch that is always taken. XLA fuses nothing into a branch."""
+    shape = jax.eval_shape(flags_of, x).shape
+    return jax.lax.cond(jax.lax.optimization_barrier(True), flags_of, lambda _: jnp.ones(shape, bool), x)
 
 
 def computed_once(x: jax.Array) -> jax.Array:

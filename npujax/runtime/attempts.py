@@ -29,7 +29,10 @@ def _ran_on_gpu(outcome: Outcome) -> bool:
 
 
 class Attempts:
-    """Each form is traced and compiled when it is first needed. Call this with 64-bit types enabled."""
+    """Each form is traced and compiled when it is first needed. Call this with 64-bit types enabled.
+
+    An outcome is exact. Its `doubt` is false if float32 instructions sufficed, and None if none were tried.
+    """
 
     def __init__(self, computation: Callable[..., Outcome], numerics: Numerics, *, may_repeat: bool) -> None:
         """`computation` takes a `Numerics`, then the arguments. Unless it `may_repeat`, it is careful."""
@@ -39,31 +42,41 @@ class Attempts:
             chosen = dataclasses.replace(numerics, **form)
             return jax.jit(lambda *arguments: computation(chosen, *arguments))
 
-        may_repeat = may_repeat and not numerics.float64 and not numerics.chip.saturates
+        may_repeat = may_repeat and numerics.has_fast_path
         self._careful = compiled(path=Path.CAREFUL)
         self._first = compiled(path=Path.FAST) if may_repeat else self._careful
         self._native = compiled(path=Path.CAREFUL, native=True) if may_repeat and _has_native_gpu() else None
 
     def now(self, *arguments: Any) -> Outcome:
-        """The doubt of the outcome is that of the first attempt, as a Python bool, or None."""
         if self._native:
             outcome = self._native(*arguments)
             if _ran_on_gpu(outcome):
-                return outcome
+                return outcome._replace(doubt=np.False_)
             self._native = None  # the caller keeps its arrays on the CPU
         results, faults, doubt = self._first(*arguments)
-        if doubt is not None and (doubt := bool(np.asarray(doubt).any())):
+        if doubt is not None and (doubt := np.asarray(doubt).any()):
             results, faults, _ = self._careful(*arguments)
         return Outcome(results, faults, doubt)
 
     def traced(self, *arguments: Any) -> Outcome:
-        if self._native:  # where a caller's `jit` will run is not known yet
-            return lax.platform_dependent(*arguments, cuda=self._native, default=self._anywhere)
-        return self._anywhere(*arguments)
+        if not (native := self._native):
+            return self._on_any_device(*arguments)
+        # Where a caller's `jit` will run is not known yet.
+        return lax.platform_dependent(
+            cuda=lambda: native(*arguments)._replace(doubt=np.False_),
+            default=lambda: _with_doubt(self._on_any_device(*arguments)),
+        )
 
-    def _anywhere(self, *arguments: Any) -> Outcome:
+    def _on_any_device(self, *arguments: Any) -> Outcome:
         first = self._first(*arguments)
-        settled = first._replace(doubt=None)
         if first.doubt is None:
-            return settled
-        return lax.cond(anywhere(first.doubt), lambda: self._careful(*arguments), lambda: settled)
+            return first
+        return lax.cond(
+            anywhere(first.doubt),
+            lambda: self._careful(*arguments)._replace(doubt=first.doubt),
+            lambda: first,
+        )
+
+
+def _with_doubt(outcome: Outcome) -> Outcome:
+    return outcome._replace(doubt=np.True_) if outcome.doubt is None else outcome

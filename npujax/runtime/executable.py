@@ -1,25 +1,31 @@
 """Turns a kernel's computation into a JAX function that is exact, differentiable and never silent."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from npujax.ops.batching import anywhere
 from npujax.ops.faults import Faults, Outcome, first_of
 from npujax.ops.numerics import Numerics, Path
 from npujax.runtime.attempts import Attempts
 
 Arrays = tuple[jax.Array, ...]
 Computation = Callable[[Numerics, Sequence[jax.Array]], Outcome]
+Smoothed = tuple[Arrays, Faults | None]
+
+_WORTH_TWO_FORMS = 1 << 18  # elements: below this, a caller's `jit` compiles only the careful derivative
 
 
 class Executable:
-    """Runs a computation on the FAST path, and on the CAREFUL one only when that leaves doubt.
+    """Runs a computation in the cheapest exact form, and takes its derivatives from the SMOOTH path.
 
-    Derivatives come from the SMOOTH path. The computation is always traced with 64-bit types enabled.
+    The computation is always traced with 64-bit types enabled.
     """
 
     def __init__(
@@ -31,26 +37,32 @@ class Executable:
         smooth: Computation | None = None,
     ) -> None:
         """`smooth` is differentiated in place of `computation`, if it is given."""
+
+        def smooth_form(native: bool) -> Callable[..., Smoothed]:
+            form = dataclasses.replace(numerics, path=Path.SMOOTH, native=native)
+            return jax.jit(lambda *arrays: (smooth or computation)(form, arrays)[:2])
+
         self._attempts = Attempts(
             lambda numerics, *arrays: computation(numerics, arrays), numerics, may_repeat=try_fast
         )
-        self._smooth = jax.jit(lambda *arrays: (smooth or computation)(numerics.on(Path.SMOOTH), arrays))
+        self._smooth, self._native_smooth = smooth_form(False), None if smooth else smooth_form(True)
         self._differentiable = jax.custom_jvp(self._exact)
         self._differentiable.defjvp(self._with_tangents, symbolic_zeros=True)
 
     def __call__(self, *arrays: Any) -> Outcome:
         if _any_traced(arrays):
             with jax.enable_x64(True):
-                return self._differentiable(*arrays)
-        return self._eagerly(arrays)
+                return self._differentiable(*arrays)._replace(doubt=None)
+        return self._eagerly(arrays)._replace(doubt=None)
 
     def _eagerly(self, arrays: Sequence[Any]) -> Outcome:
-        """Runs at once, even inside a caller's trace. The careful path is compiled only on need."""
+        """Runs at once, even inside a caller's trace."""
         with jax.enable_x64(True), jax.core.eval_context():
-            results, faults, doubt = self._attempts.now(*arrays)
-        if doubt is None and not all(isinstance(array, jax.Array) for array in arrays):
-            jax.block_until_ready(results)  # JAX reads NumPy's memory in place, and the caller may refill it
-        return Outcome(results, faults)
+            outcome = self._attempts.now(*arrays)
+        if any(isinstance(array, np.ndarray) for array in arrays):
+            for result in outcome.results:  # JAX reads NumPy's memory in place, and the caller may refill it
+                result.block_until_ready()
+        return outcome
 
     def _exact(self, *arrays: Any) -> Outcome:
         if not _any_traced(arrays):
@@ -58,12 +70,24 @@ class Executable:
         with jax.enable_x64(True):
             return self._attempts.traced(*arrays)
 
+    def _smoothly(self, doubt: Any, arrays: Sequence[Any]) -> Smoothed:
+        """A run that left no doubt met no subnormal, so float32 instructions give its values again."""
+        if doubt is None or self._native_smooth is None:
+            return self._smooth(*arrays)
+        if not _any_traced([doubt]):
+            return (self._smooth if doubt else self._native_smooth)(*arrays)
+        if sum(array.size for array in arrays) < _WORTH_TWO_FORMS:
+            return self._smooth(*arrays)
+        # Without the checkpoints, each branch would store zeros for all that the other one keeps.
+        forms = (jax.checkpoint(form, prevent_cse=False) for form in (self._smooth, self._native_smooth))
+        return lax.cond(anywhere(doubt), *forms, *arrays)
+
     def _with_tangents(self, arrays: Arrays, tangents: Arrays) -> tuple[Outcome, Outcome]:
         varied = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
-        def smooth(*chosen: jax.Array) -> tuple[Arrays, Faults | None]:
+        def smooth(*chosen: jax.Array) -> Smoothed:
             replaced = dict(zip(varied, chosen, strict=True))
-            return self._smooth(*(replaced.get(i, array) for i, array in enumerate(arrays)))[:2]
+            return self._smoothly(outcome.doubt, [replaced.get(i, array) for i, array in enumerate(arrays)])
 
         with jax.enable_x64(True):
             outcome = self._differentiable(*arrays)
@@ -71,8 +95,8 @@ class Executable:
             _, slopes, faults = jax.jvp(smooth, primals, [tangents[i] for i in varied], has_aux=True)
             if outcome.faults is not None and faults is not None:  # the SMOOTH path has limits of its own
                 outcome = outcome._replace(faults=first_of(outcome.faults, faults))
-        no_slopes = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.dtypes.float0), outcome.faults)
-        return outcome, Outcome(slopes, no_slopes)
+        no_slopes = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.dtypes.float0), outcome[1:])
+        return outcome, Outcome(slopes, *no_slopes)
 
 
 def _any_traced(arrays: Sequence[Any]) -> bool:

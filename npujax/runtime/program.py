@@ -79,7 +79,7 @@ class Sized:
     def _smooth(self, numerics: Numerics, arrays: Sequence[Any]) -> Outcome:
         """An expansion's clamps, selects and bit tricks have slopes of their own, which are not the op's."""
         assert self.as_written is not None
-        return self.as_written().lowered(numerics, arrays)._replace(faults=None)
+        return self.as_written().executable(*arrays)._replace(faults=None)
 
 
 class Program:

@@ -1,0 +1,89 @@
+"""Large inputs with a few special values: only the pieces around those take the careful path."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import npujax
+from npujax.lowering import mending
+from npujax.runtime import executable
+from tests.numerics.checks import assert_same_results, modelled
+from tests.random_graphs import random_kernel
+from tests.support import BF16, assert_same_bits, ordinary, with_specials
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::npujax.KernelWarning")
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):  # a GPU has nothing to mend
+        yield
+
+
+@pytest.fixture
+def mended(monkeypatch):
+    """Lists the pieces of each step that is mended."""
+    seen, original = [], mending.mended
+    monkeypatch.setattr(mending, "mended", lambda *given: seen.append(given[1]) or original(*given))
+    return seen
+
+
+def scaled_where_positive(x, y):
+    return x * y[:, None], x * y[:, None] > 0
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32), BF16], ids=str)
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_subnormals_in_the_first_a_middle_and_the_last_piece(transform, dtype, mended):
+    rng = np.random.default_rng(0)
+    x, y = ordinary(rng, (1031, 256), dtype), ordinary(rng, 1031, dtype)
+    x[0, 0], x[500, 255], x[-1, 7], y[77], y[78] = 1e-39, np.nan, -1e-39, 1e-38, 0
+    specs = npujax.spec(*x.shape, dtype=dtype.name), npujax.spec(*y.shape, dtype=dtype.name)
+    program = transform(npujax.trace(scaled_where_positive, *specs))
+    assert_same_results(program(x, y), scaled_where_positive(x, y))
+    assert mended
+    assert all(pieces.extent % pieces.length for pieces in mended)
+
+
+def test_a_doubt_that_reaches_no_float_result(mended):
+    x = ordinary(np.random.default_rng(1), (2, 1 << 18), np.float32)
+    x[0, 5], x[1, 200_000] = 1e-40, 3e-45
+    program = npujax.trace(lambda x: x + x > 0, npujax.spec(1 << 18))
+    assert_same_bits(jax.vmap(program)(x), x > 0)
+    assert mended
+
+
+def test_only_true_faults_are_reported(mended):
+    def divided(x, n):
+        return jax.lax.div(n, (x > 0).astype(jnp.int32))
+
+    x, n = np.ones(1 << 18, np.float32), np.arange(1 << 18, dtype=np.int32)
+    program = npujax.trace(divided, npujax.spec(len(x)), npujax.spec(len(x), dtype="int32"))
+    x[9] = 1e-40  # the fast path divides by zero here
+    assert_same_bits(program(x, n), n)
+    x[200_001] = -1
+    with pytest.raises(npujax.Error, match="at element 200001 "):
+        program(x, n)
+    assert mended
+
+
+@pytest.mark.parametrize("seed", range(4000, 4004))
+def test_random_kernels_in_small_pieces(seed, monkeypatch):
+    for name, value in {"PIECE_ELEMENTS": 8, "FEWEST_PIECES": 2, "_SHORTEST_RUN": 1}.items():
+        monkeypatch.setattr(mending, name, value)
+    kernel = random_kernel(seed, floats=["f32", "bf16"], integers=[])
+    program = npujax.parse(kernel.text)
+    inputs = kernel.inputs(np.random.default_rng(seed), lambda *given: with_specials(*given, share=0.005))
+    assert_same_results(program(*inputs), modelled(program, kernel.text, inputs))
+
+
+@pytest.mark.parametrize("least", [0.5, 1e-40])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, jax.vmap], ids=["eager", "jit", "vmap"])
+def test_slopes_follow_the_branch_that_a_subnormal_takes(transform, least, monkeypatch):
+    monkeypatch.setattr(executable, "_WORTH_TWO_FORMS", 0)
+    x = np.float32([[least, -least, 2, -3]] * 2)
+    shape = x.shape[1:] if transform is jax.vmap else x.shape
+    traced = npujax.trace(lambda x: jnp.where(x + x > 0, 3 * x, 5 * x), npujax.spec(*shape))
+    program = npujax.parse(traced.to_mlir())
+    assert_same_bits(transform(jax.grad(lambda x: program(x).sum()))(x), np.float32([[3, 5, 3, 5]] * 2))

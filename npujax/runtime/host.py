@@ -13,6 +13,7 @@ from npujax.runtime.arrays import scalar_argument
 from npujax.simt.frontend.kernel import Declaration
 
 _BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES}
+_ALIGNMENT, _HUGE_PAGES_FROM = 64, 4 << 20  # bytes
 
 
 def as_numpy(value: Any, name: str, at: Location | None) -> Any:
@@ -88,3 +89,27 @@ def write_back(array: np.ndarray[Any, Any], result: Any) -> None:
     values = np.asarray(result)
     # An integer of the other signedness was read as its bits, and this cast wraps them back.
     np.copyto(array, values, casting="unsafe")
+
+
+def staged(array: Any) -> Any:
+    """A large NumPy array as JAX can read it in place: dense, and starting at a multiple of 64 bytes.
+
+    JAX would make such a copy itself, but in small pages, which take much longer to touch than NumPy's.
+    """
+    if not isinstance(array, np.ndarray) or array.nbytes < _HUGE_PAGES_FROM:
+        return array
+    if array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
+        return array
+    room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy = room[-room.ctypes.data % _ALIGNMENT :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    np.copyto(copy, array)
+    return copy
+
+
+def is_plain_output(array: Any, arguments: Sequence[Any]) -> bool:
+    """A quick test that it may be written, and that no other argument is near it."""
+    if not (isinstance(array, np.ndarray) and array.flags.writeable and array.flags.c_contiguous):
+        return False
+    return (
+        sum(isinstance(other, np.ndarray) and np.may_share_memory(array, other) for other in arguments) == 1
+    )

@@ -11,8 +11,8 @@ from typing import Any
 from npujax.diagnostics import Diagnostic, Error, announce, did_you_mean, error
 from npujax.runtime import host
 from npujax.runtime.kernel_errors import as_upstream_raises
-from npujax.runtime.kernel_function import KernelFunction, KernelOptions
-from npujax.simt.definition import Definition
+from npujax.runtime.kernel_function import KernelFunction, KernelOptions, finish_repeat
+from npujax.simt.definition import Definition, Variant
 from npujax.simt.source import Source
 from npujax.simt.types import is_integer
 
@@ -42,6 +42,8 @@ class Launch:
 
     def __call__(self, /, *arguments: Any, **named: Any) -> None:
         with as_upstream_raises():
+            if not named and not _launches_are_checked[-1] and self._repeated(arguments):
+                return
             call = self.function.bind(arguments, named, share_memory=True)
             for output in call.facts.outputs:
                 host.check_writable(output.name, call.given, output.at)
@@ -49,6 +51,19 @@ class Launch:
                 _report(self.function.check(call), self.function.findings(call.facts))
             for name, result in self.function.finish(call).items():
                 host.write_back(call.given[name], result)
+            self.function.remember(call, arguments)
+
+    def _repeated(self, arguments: Sequence[Any]) -> bool:
+        """With its outputs apart from all else, a launch is a call of the pure function."""
+        repeat = self.function.repeat_of(arguments)
+        if not repeat or not all(
+            host.is_plain_output(arguments[n], arguments) for n in repeat.outputs.values()
+        ):
+            return False
+        results = finish_repeat(repeat, arguments)
+        for name, result in (results or {}).items():
+            host.write_back(arguments[repeat.outputs[name]], result)
+        return results is not None
 
 
 def _report(found: list[Diagnostic], always_reported: list[Diagnostic]) -> None:
@@ -102,7 +117,13 @@ class Kernel:
             choices.append(tuple((given or {}).items()))
         if not is_integer(blocks) or blocks < 1:
             raise error("launch", f"block_dim must be a positive integer, not {blocks!r}", self.definition.at)
-        return KernelFunction(self._variant(*choices), dataclasses.replace(options, block_dim=int(blocks)))
+        return _function(self._variant(*choices), options, int(blocks))
+
+
+@functools.lru_cache(maxsize=16)
+def _function(variant: Variant, options: KernelOptions, blocks: int) -> KernelFunction:
+    """A function remembers its calls, so each launch must find the same one."""
+    return KernelFunction(variant, dataclasses.replace(options, block_dim=blocks))
 
 
 def as_function(

@@ -5,20 +5,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, announce, error
-from npujax.ops.chip import chip_of
 from npujax.ops.dtypes import BY_NUMPY, I64, U32, U64
 from npujax.options import Options
 from npujax.runtime import host
 from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
 from npujax.runtime.kernel_check import Trace, overlapping_tiles
 from npujax.runtime.kernel_plan import parameters, plan_facts
+from npujax.runtime.kernel_repeats import Repeat, likeness
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.plan import Plan
 from npujax.simt import ir
@@ -32,9 +32,10 @@ from npujax.targets import KERNEL_TARGET, Target
 
 if TYPE_CHECKING:
     from npujax.ops.faults import Faults, Outcome
-    from npujax.runtime.executable import Executable
+    from npujax.runtime.kernel_executables import Executables
     from npujax.simt.grid.lanes import Run
 
+_REMEMBERED = 16  # kinds of call, by each function
 _SHARED_OPTIONS = frozenset(
     {
         "target",
@@ -117,7 +118,41 @@ class KernelFunction:
         return f"<npujax function {self._signature} on {self.options.blocks} blocks>"
 
     def __call__(self, /, *arguments: Any, **named: Any) -> dict[str, Any]:
-        return self.finish(self.bind(arguments, named))
+        repeat = None if named else self.repeat_of(arguments)
+        if repeat and (results := finish_repeat(repeat, arguments)) is not None:
+            return results
+        call = self.bind(arguments, named)
+        results = self.finish(call)
+        self.remember(call, arguments)
+        return results
+
+    @functools.cached_property
+    def _repeats(self) -> dict[Hashable, Repeat]:
+        return {}
+
+    def repeat_of(self, arguments: Sequence[Any]) -> Repeat | None:
+        try:
+            return self._repeats.get(likeness(arguments))
+        except TypeError:  # no array has a shape or a type that cannot be hashed
+            return None
+
+    def remember(self, call: Call, arguments: Sequence[Any]) -> None:
+        """Keep a call that has run, if its tensors needed no conversion and it drew no warning."""
+        declarations = self.variant.declarations
+        if len(arguments) != len(declarations) or any(each.same_as is not None for each in call.described):
+            return
+        numbers = {n: declarations[n].dtype for n, x in enumerate(arguments) if type(x) in (int, float)}
+        if not all(
+            n in numbers or (x is call.arrays[n] and not is_traced(x)) for n, x in enumerate(arguments)
+        ):
+            return
+        if call.facts.prints or self.options.mode == "float64" or self.findings(call.facts):
+            return
+        if len(self._repeats) >= _REMEMBERED:
+            self._repeats.clear()
+        outputs = {output.name: call.facts.program.parameters.index(output) for output in call.facts.outputs}
+        run = _executables(call.facts, self.options)
+        self._repeats[likeness(arguments)] = Repeat(run, tuple(numbers.items()), outputs)
 
     def plan(self, *arguments: Any) -> Plan:
         """Give each argument's shape, an array, or a scalar; none is needed if all shapes are static."""
@@ -247,13 +282,24 @@ class KernelFunction:
             announce(finding, stacklevel=stacklevel)
 
     def _run(self, call: Call) -> tuple[dict[str, Any], Faults]:
-        results, faults, _ = _executable(call.facts, self.options)(*call.arrays)
+        results, faults, _ = _executables(call.facts, self.options)(call.arrays)
         assert faults is not None
         if call.facts.prints and not is_traced(faults.site):
             import jax
 
             jax.effects_barrier()
         return dict(zip((output.name for output in call.facts.outputs), results, strict=True)), faults
+
+
+def finish_repeat(repeat: Repeat, arguments: Sequence[Any]) -> dict[str, Any] | None:
+    from npujax.ops.faults import NO_FAULT, raise_faults
+
+    if (outcome := repeat(arguments)) is None:
+        return None
+    assert outcome.faults is not None
+    if np.asarray(outcome.faults.site).item() != NO_FAULT:
+        raise_faults(outcome.faults)
+    return dict(zip(repeat.outputs, outcome.results, strict=True))
 
 
 def _settings(facts: Facts, options: KernelOptions) -> Run:
@@ -263,21 +309,15 @@ def _settings(facts: Facts, options: KernelOptions) -> Run:
     facts = analyse(contract_products(facts.program)) if options.contract else facts
     lanes = options.blocks * max((s.threads for s in facts.statements if isinstance(s, ir.Launch)), default=1)
     max_steps = options.max_steps or min(max(2**32 // lanes, 2**15), 2**22)  # well under a minute of work
-    numerics = Numerics(float64=options.mode == "float64", chip=chip_of(options.chip, options))
+    numerics = Numerics.of(options)
     return Run(facts, numerics, options.blocks, options.order_seed, max_steps, options.max_gradient_steps)
 
 
 @functools.lru_cache(maxsize=256)
-def _executable(facts: Facts, options: KernelOptions) -> Executable:
-    from npujax.runtime.executable import Executable
-    from npujax.simt.grid.lower import run_grid
+def _executables(facts: Facts, options: KernelOptions) -> Executables:
+    from npujax.runtime.kernel_executables import Executables
 
-    run = _settings(facts, options)
-    return Executable(
-        lambda numerics, arrays: run_grid(dataclasses.replace(run, numerics=numerics), arrays),
-        run.numerics,
-        try_fast=not facts.prints,  # a second try would print again
-    )
+    return Executables(_settings(facts, options))
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,6 +14,8 @@ from npujax.simt.layout import Buffer, Layout, lay_out, written_by
 from npujax.simt.progress import Watch, watches
 from npujax.simt.widening import independent_loops
 
+UNLOCATED = 0  # the site of a fault that a plan has met and the grid has not; statements count from 1
+
 
 class Fault(IntEnum):
     """The ways in which a statement can fail."""
@@ -77,6 +79,9 @@ class Facts:
         return self.numbers[statement] * len(Fault) + fault
 
     def describe(self, site: int, details: Sequence[int]) -> Diagnostic:
+        if site == UNLOCATED:
+            message = "one way of running this kernel meets a fault and another does not: a bug in npujax"
+            return diagnostic("unsupported", message, self.program.at)
         number, fault = divmod(site, len(Fault))
         block, thread, *words = details
         values = [

@@ -3,6 +3,8 @@
 import jax
 import pytest
 
+from npujax.runtime import kernel_executables
+
 # XLA's optimiser is what could change a float's bits, so the tests of rounding keep it.
 ABOUT_ROUNDING = ("test_scalars", "test_random_programs", "test_atomics")
 
@@ -13,3 +15,18 @@ def quick_compilation(request):
     jax.config.update("jax_disable_most_optimizations", request.path.stem not in ABOUT_ROUNDING)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Treats every launch as large, with a tiny cache. The list gets each plan, or else None."""
+    made, plan = [], kernel_executables.plan
+
+    def recording(*arguments):
+        made.append(plan(*arguments))
+        return made[-1]
+
+    monkeypatch.setattr(kernel_executables, "LARGE", 0)
+    monkeypatch.setattr(kernel_executables, "CACHED_LANES", 32)
+    monkeypatch.setattr(kernel_executables, "plan", recording)
+    return made

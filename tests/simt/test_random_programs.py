@@ -5,12 +5,16 @@ import os
 import numpy as np
 import pytest
 
+from npujax.simt.dense import lower as dense
+from tests.model.strided import StridedWriter
 from tests.model.threads import CELLS, Interpreter, Writer
 from tests.simt.build import run
 from tests.support import assert_same_bits
 
+PROGRAMS = int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "4"))
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "4"))))
+
+@pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_same_bits_as_the_scalar_interpreter(seed):
     rng, body = np.random.default_rng(seed), Writer(seed).program()
     blocks, threads = int(rng.integers(1, 4)), int(rng.integers(2, 40))
@@ -23,5 +27,26 @@ def test_same_bits_as_the_scalar_interpreter(seed):
     actual = tensors | run(body, threads, blocks, **tensors)
     expected = {name: tensor.copy() for name, tensor in tensors.items()}
     Interpreter(expected).run(body, blocks, threads)
+    for name in tensors:
+        assert_same_bits(actual[name], expected[name])
+
+
+@pytest.mark.parametrize("seed", range(2 * PROGRAMS))
+def test_a_dense_plan_gives_the_same_bits_as_the_scalar_interpreter(seed, plans, monkeypatch):
+    rng = np.random.default_rng(seed)
+    blocks, threads = int(rng.integers(1, 4)), int(rng.choice([3, 4, 8, 16]))
+    size = blocks * threads * int(rng.integers(2, 10)) + int(rng.choice([0, 0, 1, 5]))
+    body = StridedWriter(seed, blocks, threads, size).program()
+    tensors = {name: rng.standard_normal(size, dtype=np.float32) for name in "ac"}
+    tensors |= {name: rng.integers(0, size, size) for name in "mw"}
+    tensors |= {"ints": np.zeros(blocks * threads, np.int64), "reals": np.zeros(blocks * threads, np.float32)}
+    if seed % 3 == 2:
+        tensors["a"][::5] *= 1e-39
+    monkeypatch.setattr(dense, "GROUP", 4)
+    count = int(rng.integers(size + 1))
+    actual = tensors | run(body, threads, blocks, n=np.int64(count), **tensors)
+    assert plans[0] is not None
+    expected = {name: tensor.copy() for name, tensor in tensors.items()}
+    Interpreter(expected).run(f"n = {count}\n{body}", blocks, threads)
     for name in tensors:
         assert_same_bits(actual[name], expected[name])

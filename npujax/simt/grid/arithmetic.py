@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Protocol
+
 import jax
 import jax.numpy as jnp
 
@@ -9,10 +11,17 @@ from npujax.ops import casts, elementwise
 from npujax.ops.dtypes import DType
 from npujax.ops.numerics import Path
 from npujax.simt import ir
-from npujax.simt.grid.lanes import Lane
+from npujax.simt.grid.lanes import Lane, Run
 
 
-def compute(lane: Lane, op: str, dtype: DType, where: jax.Array, *operands: jax.Array) -> jax.Array:
+class Doubting(Protocol):
+    @property
+    def run(self) -> Run: ...
+
+    def doubt(self, held: jax.Array, dtype: DType, where: jax.Array) -> None: ...
+
+
+def compute(lane: Doubting, op: str, dtype: DType, where: jax.Array, *operands: jax.Array) -> jax.Array:
     numerics = lane.run.numerics
     if numerics.path is Path.SMOOTH and dtype.is_float:
         # An inactive lane's zero cotangent, times the infinite slope of its garbage, would be NaN.

@@ -51,11 +51,14 @@ def for_loop(lane: Lane, loop: ir.For, execute: Execute) -> None:
         _counted(lane, loop, execute)
 
 
-def _iteration_count(lane: Lane, loop: ir.For) -> jax.Array:
+def iteration_count(start: jax.Array, stop: jax.Array, step: jax.Array) -> jax.Array:
     """Counted in advance, because a position beyond `stop` may wrap around."""
-    start, stop, step = map(lane.get, (loop.start, loop.stop, loop.step))
     later = lax.div((stop - start - 1).astype(np.uint64), step.astype(np.uint64))
     return jnp.where(start < stop, jnp.minimum(later, 2**62).astype(np.int64) + 1, 0)
+
+
+def _iteration_count(lane: Lane, loop: ir.For) -> jax.Array:
+    return iteration_count(*map(lane.get, (loop.start, loop.stop, loop.step)))
 
 
 def _one_iteration(lane: Lane, loop: ir.For, execute: Execute) -> None:
@@ -252,11 +255,11 @@ def _repeat(
         unpack(lax.scan(lambda carry, _: (step(carry), None), pack(extra), length=trips)[0])
     else:
         side = math.isqrt(lane.run.max_gradient_steps - 1) + 1
-        unpack(_at_most(side, going, _at_most(side, going, step))(pack(extra)))
+        unpack(at_most(side, going, at_most(side, going, step))(pack(extra)))
         lane.fault(statement, Fault.TOO_MANY_GRADIENT_STEPS, inside(), side * side)
 
 
-def _at_most(
+def at_most(
     count: int, going: Callable[[Any], jax.Array], step: Callable[[Any], Any]
 ) -> Callable[[Any], Any]:
     """A loop that JAX can transpose. Two of these, nested, store only the square root of their steps."""

@@ -12,29 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax.ops.dtypes import BOOL
 from npujax.ops.faults import NO_FAULT, Faults, Outcome
 from npujax.simt import ir
 from npujax.simt.facts import Fault
 from npujax.simt.grid import arithmetic, atomics, loops, notes, printing, tile_rules, tiles, turns, warps
+from npujax.simt.grid.buffers import initial_memory, output_cells, released
 from npujax.simt.grid.lanes import BLOCK, THREAD, Lane, Run, initial_status
-from npujax.simt.grid.memory import Access
-from npujax.simt.layout import Buffer, written_by
+from npujax.simt.layout import written_by
 
 
 def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Outcome:
     """Give the final value of each of `facts.outputs` or, if traced, `recording` once it is whole."""
     facts, program = run.facts, run.facts.program
-    values: dict[Any, jax.Array] = {}
-    memory = {buffer: _unset(run, buffer) for buffer in facts.layout.values() if buffer.per_block}
-    for parameter, argument in zip(program.parameters, arguments, strict=True):
-        if isinstance(parameter.holds, ir.Var):
-            values[parameter.holds] = run.numerics.hold(argument, parameter.dtype)
-        elif parameter.holds in facts.layout:
-            access = _whole(run, parameter)
-            memory[access.buffer] = access.to_cells(
-                run.stored.hold(argument, parameter.dtype).ravel()
-            ).ravel()
+    memory = initial_memory(run, arguments)
+    values: dict[Any, jax.Array] = {
+        parameter.holds: run.numerics.hold(argument, parameter.dtype)
+        for parameter, argument in zip(program.parameters, arguments, strict=True)
+        if isinstance(parameter.holds, ir.Var)
+    }
 
     def block_program(block: jax.Array) -> Any:
         lane = Lane(
@@ -54,37 +49,17 @@ def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Ou
         else:
             execute(lane, program.body)
         lane.settle()
-        return [lane.memory[_whole(run, parameter).buffer] for parameter in facts.outputs], lane.status
+        return output_cells(run, lane.memory), lane.status
 
     final, status = jax.vmap(block_program, out_axes=None, axis_name=BLOCK)(lax.iota(np.int32, run.blocks))
     if run.traces:
         return Outcome((status.recording,), Faults(status.site, status.details, facts.describe))
-    results = tuple(
-        _release(run, parameter, cells) for parameter, cells in zip(facts.outputs, final, strict=True)
-    )
+    results = released(run, final)
     if run.is_fast:
         return Outcome(
             results, Faults(jnp.int32(NO_FAULT), status.details, facts.describe), status.site != NO_FAULT
         )
     return Outcome(results, Faults(status.site, status.details, facts.describe))
-
-
-def _whole(run: Run, parameter: ir.Parameter) -> Access:
-    assert isinstance(parameter.holds, ir.Allocation)
-    return Access(run.stored, run.facts.layout[parameter.holds], parameter.dtype, parameter.at)
-
-
-def _release(run: Run, parameter: ir.Parameter, cells: jax.Array) -> jax.Array:
-    access = _whole(run, parameter)
-    grouped = cells if access.cells_per_element == 1 else cells.reshape(-1, access.cells_per_element)
-    return run.stored.release(access.from_cells(grouped), parameter.dtype).reshape(parameter.shape)
-
-
-def _unset(run: Run, buffer: Buffer) -> jax.Array:
-    """UB starts with every bit set, which is NaN to any float, so that reading it unwritten shows."""
-    cell = buffer.cell
-    ones = np.ones((), bool) if cell == BOOL else np.array(-1, cell.signed.numpy).view(cell.numpy)
-    return jnp.broadcast_to(run.stored.hold(ones, cell), run.blocks * (buffer.bytes // cell.itemsize))
 
 
 def _blank_state(run: Run, body: ir.Body, shape: tuple[int, ...]) -> dict[Any, jax.Array]:

@@ -206,7 +206,7 @@ def _from_fp4(tiles: Tiles, call: Any) -> None:
     tiles.write(out, tiles.exact.constant(fp4.VALUES, out.view.dtype)[codes.astype(np.int32)])
 
 
-_RULES: dict[str, Callable[[Tiles, Any], None]] = {
+RULES: dict[str, Callable[[Tiles, Any], None]] = {
     **{
         rule.__name__.removeprefix("_"): rule
         for rule in (
@@ -220,7 +220,7 @@ _RULES: dict[str, Callable[[Tiles, Any], None]] = {
 
 
 def tile_apply(lane: Lane, statement: ir.TileApply) -> None:
-    _RULES[statement.rule](Tiles(lane, statement), statement)
+    RULES[statement.rule](Tiles(lane, statement), statement)
     for region in statement.scratch:
         notes.region(lane, statement, region, "write")
         notes.region(lane, statement, region, "spoil")

@@ -1,0 +1,89 @@
+"""Chooses how a launch runs: as a dense plan if it is large and has one, and otherwise on the grid."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npujax.ops.faults import Outcome
+from npujax.ops.numerics import Numerics, Path
+from npujax.runtime import host
+from npujax.runtime.arrays import is_traced
+from npujax.runtime.executable import Executable
+from npujax.simt import ir
+from npujax.simt.dense.lower import run_plan
+from npujax.simt.dense.planner import Plan, plan, steering_scalars
+from npujax.simt.dense.state import Setting
+from npujax.simt.grid.lanes import Run
+from npujax.simt.grid.loops import ITERATIONS_PER_STEP
+from npujax.simt.grid.lower import run_grid
+from npujax.simt.grid.memory import scatters_in_order
+
+LARGE = 2**16  # elements in all tensors; below that, a launch is quick on the grid
+MAX_PLANS = 4  # each is compiled for its own scalars; launches with yet others share the grid's compilation
+CACHED_LANES = 2**16
+
+
+class _Choice(NamedTuple):
+    executable: Executable
+    unread: frozenset[int]  # the arguments whose contents do not matter
+
+
+class Executables:
+    """Those of one kernel, with its shapes and options settled. All give the same bits."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, parameters = run, run.facts.program.parameters
+        grid = Executable(
+            lambda numerics, arrays: run_grid(dataclasses.replace(run, numerics=numerics), arrays),
+            run.numerics,
+            try_fast=not run.facts.prints,  # a second try would print again
+        )
+        self._grid = _Choice(grid, frozenset())
+        self._is_large = sum(math.prod(parameter.shape) for parameter in parameters) >= LARGE
+        steering = steering_scalars(run.facts) if self._is_large else []
+        self._steering = {
+            n: p.holds
+            for n, p in enumerate(parameters)
+            if isinstance(p.holds, ir.Var) and p.holds in steering
+        }
+        self._planned: dict[tuple[int, ...], _Choice] = {}
+
+    def __call__(self, arrays: Sequence[Any]) -> Outcome:
+        if not self._is_large:
+            return self._grid.executable(*arrays)
+        executable, unread = self._choose(arrays)
+        if scatters_in_order() and not any(map(is_traced, arrays)):
+            arrays = [
+                array if number in unread else host.staged(array) for number, array in enumerate(arrays)
+            ]
+        return executable(*arrays)
+
+    def _choose(self, arrays: Sequence[Any]) -> _Choice:
+        if self._run.order_seed is not None or any(is_traced(arrays[number]) for number in self._steering):
+            return self._grid
+        numbers = tuple(int(np.asarray(arrays[number])) for number in self._steering)
+        if numbers not in self._planned and len(self._planned) < MAX_PLANS:
+            self._planned[numbers] = self._with_plan(numbers) or self._grid
+        return self._planned.get(numbers, self._grid)
+
+    def _with_plan(self, numbers: tuple[int, ...]) -> _Choice | None:
+        run, scalars = self._run, tuple(zip(self._steering.values(), numbers, strict=True))
+        step = CACHED_LANES if scatters_in_order() else None
+        setting = Setting(run.blocks, scalars, ITERATIONS_PER_STEP * run.max_steps, step)
+        if (usual := plan(run.facts, setting)) is None:
+            return None
+
+        def computation(numerics: Numerics, arrays: Sequence[Any]) -> Outcome:
+            chosen: Plan | None = usual
+            if numerics.path is Path.SMOOTH:  # each step of a loop would have a cotangent for a whole tensor
+                chosen = plan(run.facts, dataclasses.replace(setting, step=None))
+            return run_plan(dataclasses.replace(run, numerics=numerics), chosen or usual, arrays)
+
+        buffers = [run.facts.layout.get(p.holds) for p in run.facts.program.parameters]  # type: ignore[arg-type]
+        unread = frozenset(number for number, buffer in enumerate(buffers) if buffer in usual.overwritten)
+        return _Choice(Executable(computation, run.numerics), unread)

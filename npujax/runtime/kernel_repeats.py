@@ -1,0 +1,45 @@
+"""A call whose arguments are like those of an earlier one, and need not be examined again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from npujax.ops.dtypes import F32, DType
+
+if TYPE_CHECKING:
+    from npujax.ops.faults import Outcome
+
+_LARGEST_SINGLE = float(np.finfo(np.float32).max)
+
+
+def likeness(arguments: Sequence[Any]) -> Hashable:
+    """All that binding looks at, but for the values of scalars and where in memory the arrays lie."""
+    return tuple([(type(x), getattr(x, "shape", None), getattr(x, "dtype", None)) for x in arguments])
+
+
+@dataclass(frozen=True)
+class Repeat:
+    run: Callable[[Sequence[Any]], Outcome]
+    numbers: tuple[
+        tuple[int, DType], ...
+    ]  # the arguments that are Python numbers; the others pass as they are
+    outputs: dict[str, int]  # each with the number of its argument
+
+    def __call__(self, arguments: Sequence[Any]) -> Outcome | None:
+        """None if a number needs more than the plainest conversion."""
+        arrays = list(arguments)
+        for position, dtype in self.numbers:
+            number = arrays[position]
+            if dtype == F32 and type(number) is float and abs(number) <= _LARGEST_SINGLE:
+                arrays[position] = np.float32(number)
+            elif dtype.kind in ("int", "uint") and dtype.limits[0] <= number <= dtype.limits[1]:
+                arrays[position] = dtype.numpy.type(number)
+            elif dtype == F32 and type(number) is int and abs(number) <= 2**24:
+                arrays[position] = np.float32(number)
+            else:
+                return None
+        return self.run(arrays)

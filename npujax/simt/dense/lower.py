@@ -1,0 +1,261 @@
+"""Runs a plan. It only notes that something is amiss, and leaves it to the grid to say what and where."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npujax.ops import casts, steering
+from npujax.ops.batching import anywhere
+from npujax.ops.faults import NO_FAULT, Faults, Outcome
+from npujax.ops.numerics import Path
+from npujax.simt import ir
+from npujax.simt.dense import borrowing, moves, nodes
+from npujax.simt.dense.frame import Frame, any_among
+from npujax.simt.dense.known import Axes, Known, union
+from npujax.simt.dense.planner import Plan
+from npujax.simt.facts import UNLOCATED
+from npujax.simt.grid.arithmetic import compute
+from npujax.simt.grid.buffers import initial_memory, output_cells, released
+from npujax.simt.grid.lanes import Run
+from npujax.simt.grid.loops import ITERATIONS_PER_STEP, at_most, iteration_count
+from npujax.simt.grid.lower import run_grid
+from npujax.simt.grid.memory import any_of, scatters_in_order
+
+GROUP = 2048  # lanes that go through a data-dependent loop together on a CPU; each may stream its own memory
+BETWEEN_CHECKS = 256  # iterations of such a loop, after which it stops if there is an alarm
+
+
+def run_plan(run: Run, plan: Plan, arguments: Sequence[jax.Array]) -> Outcome:
+    facts = run.facts
+    arrays = {
+        plan.scalars[parameter.holds]: run.stored.hold(argument, parameter.dtype)
+        for parameter, argument in zip(facts.program.parameters, arguments, strict=True)
+        if parameter.holds in plan.scalars
+    }
+    memory = initial_memory(run, arguments)
+    memory |= {buffer: jnp.zeros_like(memory[buffer]) for buffer in plan.overwritten}
+    frame = Frame(run, memory, arrays, plan.overwritten)
+    _execute(frame, plan.body)
+    results = released(run, output_cells(run, frame.memory))
+    if run.is_fast:
+        writes = (node for node in nodes.walk(plan.body) if isinstance(node, nodes.Write))
+        computed = {node.buffer for node in writes if node.value.dtype.is_float and not node.value.is_stored}
+        for output, result in zip(facts.outputs, results, strict=True):
+            if facts.layout[output.holds] in computed & plan.overwritten:  # type: ignore[index]
+                frame.alarms.append(steering.has_nan(result))
+    is_alarmed = frame.is_alarmed()
+    none = Faults(jnp.int32(NO_FAULT), jnp.zeros(facts.detail_count, np.int32), facts.describe)
+    if run.is_fast:
+        return Outcome(results, none, is_alarmed)
+    kinds = {type(node) for node in nodes.walk(plan.body)}
+    # The SMOOTH path runs beside an exact one, and has no faults of its own but a loop that is too long.
+    if nodes.Repeat not in kinds and (run.numerics.path is Path.SMOOTH or not kinds & _MAY_FAULT):
+        return Outcome(results, none)
+
+    def locate() -> Faults:
+        faults = run_grid(run, [lax.stop_gradient(argument) for argument in arguments]).faults
+        assert faults is not None
+        site = jnp.where(is_alarmed & ~faults.failed, np.int32(UNLOCATED), faults.site)
+        return Faults(jnp.where(is_alarmed, site, NO_FAULT), faults.details, facts.describe)
+
+    return Outcome(results, lax.cond(anywhere(is_alarmed), locate, lambda: none))
+
+
+def _execute(frame: Frame, body: nodes.Body) -> None:
+    for node in body:
+        _HANDLERS[type(node)](frame, node)
+
+
+def _constant(frame: Frame, node: nodes.Constant) -> None:
+    value, dtype = node.value, node.result.dtype
+    if isinstance(value, Known):
+        frame.define(node.result, frame.known(value).astype(dtype.numpy))
+    elif dtype.is_float:
+        frame.define(node.result, frame.run.stored.constant(value.value, dtype))
+    else:
+        frame.define(node.result, jnp.asarray(np.asarray(value.value, dtype.numpy)))
+
+
+def _compute(frame: Frame, node: nodes.Compute) -> None:
+    statement, first, target = node.statement, node.operands[0], node.result.dtype
+    axes = node.result.axes
+    wider = union(axes, node.mask.axes if node.mask else ())
+    # An operand counts if any lane that shares it is active.
+    shared = tuple(number for number, axis in enumerate(wider) if axis not in axes)
+    where, numerics = frame.mask(node.mask, wider).any(shared), frame.run.numerics
+    if isinstance(statement, ir.Apply):
+        result = compute(
+            frame, statement.op, first.dtype, where, *(frame.get(x, axes) for x in node.operands)
+        )
+    elif isinstance(statement, ir.Cast):
+        value = frame.get(first, axes)
+        if not target.is_float:
+            frame.doubt(value, first.dtype, where)
+        result = casts.cast(numerics, value, first.dtype, target, statement.rounding, statement.overflow)
+    else:
+        value = frame.stored(first, axes)
+        if not first.is_stored:
+            frame.doubt(value, first.dtype, where)
+        result = casts.bitcast(numerics, value, first.dtype, target, statement.at)
+        result = numerics.admit(result, target) if first.dtype == target else result
+    frame.define(node.result, result)
+
+
+def _select(frame: Frame, node: nodes.Select) -> None:
+    get = frame.stored if node.result.is_stored else frame.get
+    condition, chosen, otherwise = (
+        get(x, node.result.axes) for x in (node.condition, node.chosen, node.otherwise)
+    )
+    frame.define(node.result, jnp.where(condition, chosen, otherwise))
+
+
+def _pick(frame: Frame, node: nodes.Pick) -> None:
+    held, number = frame.stored(node.value, node.value.axes), node.value.axes.index(node.axis)
+    frame.define(node.result, lax.index_in_dim(held, node.index, number, keepdims=False))
+
+
+def _check(frame: Frame, node: nodes.Check) -> None:
+    axes = union(node.condition.axes, node.mask.axes if node.mask else ())
+    frame.alarms.append(frame.mask(node.mask, axes) & ~frame.get(node.condition, axes))
+
+
+def _carried(frame: Frame, carries: Sequence[nodes.Carry], field: str) -> list[jax.Array]:
+    return [frame.full(frame.get(getattr(c, field), c.variable.axes), c.variable.axes) for c in carries]
+
+
+def _entered(
+    frame: Frame, loop: nodes.Loop, values: Sequence[jax.Array], cells: Sequence[jax.Array]
+) -> Frame:
+    inner = frame.nested()
+    inner.arrays |= zip((carry.variable for carry in loop.carries), values, strict=True)
+    inner.memory |= zip(nodes.written(loop.body), cells, strict=True)
+    return inner
+
+
+def _leave(frame: Frame, loop: nodes.Loop, values: Any, cells: Any, alarms: jax.Array) -> None:
+    frame.arrays |= zip((carry.variable for carry in loop.carries), values, strict=True)
+    frame.memory |= zip(nodes.written(loop.body), cells, strict=True)
+    frame.alarms.append(alarms)
+
+
+def _steps(frame: Frame, loop: nodes.Steps) -> None:
+    buffers = nodes.written(loop.body)
+
+    def step(state: Any, _: None) -> tuple[Any, None]:
+        index, values, cells, is_alarmed = state
+        inner = _entered(frame, loop, values, cells)
+        inner.indices = frame.indices | {loop.axis: index}
+        _execute(inner, loop.body)
+        values, cells = _carried(inner, loop.carries, "next"), [inner.memory[b] for b in buffers]
+        return (index + 1, values, cells, is_alarmed | inner.is_alarmed()), None
+
+    start = (_carried(frame, loop.carries, "initial"), [frame.memory[b] for b in buffers], jnp.bool_(False))
+    _leave(frame, loop, *lax.scan(step, (jnp.int32(0), *start), length=loop.axis.size)[0][1:])
+
+
+def _repeat(frame: Frame, loop: nodes.Repeat) -> None:
+    is_alarmed = frame.is_alarmed()  # then the bounds may be anything
+    sizes = _group_shape(frame, loop)
+    counts = [whole // size for whole, size in zip(frame.shape(loop.lanes), sizes, strict=True)]
+    if math.prod(counts) == 1:
+        _leave(frame, loop, *_until_done(frame, loop, is_alarmed))
+        return
+
+    def one_group(is_alarmed: jax.Array, number: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+        group, starts = frame.nested(), jnp.unravel_index(number, counts)
+        group.pieces = {
+            axis: (start * size, size)
+            for axis, start, size in zip(loop.lanes, starts, sizes, strict=True)
+            if size < axis.size
+        }
+        values, _, is_alarmed = _until_done(group, loop, is_alarmed)
+        return is_alarmed, values
+
+    is_alarmed, values = lax.scan(one_group, is_alarmed, lax.iota(np.int32, math.prod(counts)))
+    _leave(frame, loop, [value.reshape(frame.shape(loop.lanes)) for value in values], [], is_alarmed)
+
+
+def _group_shape(frame: Frame, loop: nodes.Repeat) -> list[int]:
+    """Lanes that only read and compute need not advance together."""
+    sizes = list(frame.shape(loop.lanes))
+    is_solitary = all(
+        isinstance(node, _SOLITARY) or (isinstance(node, nodes.Read) and _is_gather(node, loop.lanes))
+        for node in nodes.walk(loop.body)
+    )
+    if is_solitary and scatters_in_order() and not frame.pieces:
+        for number, size in enumerate(sizes):
+            room = GROUP // math.prod(sizes[number + 1 :])
+            fitting = [n for n in range(1, min(size, max(room, 1)) + 1) if size % n == 0]
+            # A piece may follow only pieces of one index, or the groups would not be in row-major order.
+            sizes[number] = fitting[-1] if 4 * fitting[-1] >= min(room, size) else size
+            if sizes[number] > 1:
+                break
+    return sizes
+
+
+def _is_gather(node: nodes.Read, lanes: Axes) -> bool:
+    return isinstance(node.place, nodes.Scattered) and node.place.run not in lanes
+
+
+def _until_done(frame: Frame, loop: nodes.Repeat, is_alarmed: jax.Array) -> tuple[Any, Any, jax.Array]:
+    run, lanes, buffers = frame.run, loop.lanes, nodes.written(loop.body)
+    start, stop, step = (frame.get(bound, lanes) for bound in loop.bounds)
+    own = jnp.where(
+        frame.mask(loop.mask, lanes), iteration_count(*jnp.broadcast_arrays(start, stop, step)), 0
+    )
+    limit = ITERATIONS_PER_STEP * run.max_steps
+    most, shape = own.max(), frame.shape(lanes)
+    is_alarmed |= most > limit
+    own = own.astype(np.int32) if limit < 2**31 else own
+
+    def iteration(state: Any) -> Any:
+        count, values, cells, alarms = state
+        inner = _entered(frame, loop, values, cells)
+        inner.define(loop.position, start + count * step)
+        inner.define(loop.is_inside, count.astype(own.dtype) < own)
+        _execute(inner, loop.body)
+        # Alarms stay in their lanes for now, since a reduction would cost more than the iteration.
+        flags = [x.reshape(shape) if x.size == alarms.size else any_of(x.ravel()) for x in inner.alarms]
+        cells = [inner.memory[buffer] for buffer in buffers]
+        return count + 1, _carried(inner, loop.carries, "next"), cells, any_among([alarms, *flags])
+
+    def is_going(state: Any) -> jax.Array:
+        return anywhere((state[0] < most) & ~is_alarmed & ~any_of(state[3].ravel()))
+
+    def stretch(state: Any) -> Any:
+        end = jnp.minimum(state[0] + BETWEEN_CHECKS, most)
+        return lax.while_loop(lambda state: anywhere(state[0] < end), iteration, state)
+
+    values, cells = _carried(frame, loop.carries, "initial"), [frame.memory[buffer] for buffer in buffers]
+    state = (jnp.int64(0), values, cells, jnp.zeros(shape, bool))
+    if run.numerics.path is Path.SMOOTH:
+        side = math.isqrt(run.max_gradient_steps - 1) + 1
+        state = at_most(side, is_going, at_most(side, is_going, iteration))(state)
+        is_alarmed |= most > side * side
+    else:
+        state = lax.while_loop(is_going, stretch, state)
+    return state[1], state[2], is_alarmed | any_of(state[3].ravel())
+
+
+_MAY_FAULT = frozenset({nodes.Check, nodes.Borrowed})
+_SOLITARY = (nodes.Constant, nodes.Compute, nodes.Select, nodes.Check, nodes.Loop)
+_HANDLERS: dict[type[nodes.Node], Callable[[Frame, Any], None]] = {
+    nodes.Constant: _constant,
+    nodes.Compute: _compute,
+    nodes.Select: _select,
+    nodes.Pick: _pick,
+    nodes.Check: _check,
+    nodes.Read: moves.read,
+    nodes.Write: moves.write,
+    nodes.Update: moves.update,
+    nodes.Borrowed: borrowing.borrowed,
+    nodes.Steps: _steps,
+    nodes.Repeat: _repeat,
+}

@@ -1,0 +1,149 @@
+"""Runs the nodes that touch memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npujax.ops.dtypes import F32
+from npujax.simt.dense import nodes
+from npujax.simt.dense.frame import Frame
+from npujax.simt.dense.known import Axes, points, shape_of, union
+from npujax.simt.dense.nodes import Scattered
+from npujax.simt.dense.windows import Window
+from npujax.simt.grid.memory import NOWHERE, Access, take
+from npujax.simt.grid.updates import is_native_sum, updated
+
+_RUNS = lax.GatherDimensionNumbers((1,), (), (0,))
+
+
+def read(frame: Frame, node: nodes.Read) -> None:
+    cells, place = frame.memory[node.buffer], node.place
+    if isinstance(place, Window):
+        frame.define(node.result, _to_lanes(place, _box(frame, place, cells)))
+        return
+    axes = tuple(axis for axis in node.result.axes if axis != place.run)
+    addresses = frame.full(frame.stored(place.addresses, axes), axes)
+    if place.run is None:
+        frame.define(node.result, take(cells, addresses))
+    else:
+        runs = lax.gather(cells, addresses.reshape(-1, 1), _RUNS, (place.run.size,), mode="clip")
+        frame.define(node.result, runs.reshape(*addresses.shape, -1))
+
+
+def write(frame: Frame, node: nodes.Write) -> None:
+    cells, place, axes = frame.memory[node.buffer], node.place, union(node.order)
+    value, mask = frame.stored(node.value, axes), frame.mask(node.mask, axes)
+    if isinstance(place, Scattered):
+        addresses = jnp.where(mask, frame.stored(place.addresses, axes), NOWHERE)
+        cells = _access(frame, node).write(
+            cells, *(_in_order(frame, node.order, x) for x in (addresses, value))
+        )
+    else:
+        box = _from_lanes(place, frame.full(value, axes))
+        if not node.fills:
+            box = jnp.where(
+                _from_lanes(place, frame.full(mask, axes)), box, _box(frame, place, cells, padded=False)
+            )
+        cells = _with_box(frame, place, cells, box)
+    frame.memory[node.buffer] = cells
+    if not node.value.is_stored and node.buffer not in frame.overwritten:
+        frame.doubt(value, node.value.dtype, mask)
+
+
+def update(frame: Frame, node: nodes.Update) -> None:
+    assert isinstance(node.place, Scattered)
+    access, axes, numerics = _access(frame, node), union(node.order), frame.run.numerics
+    cells, mask, is_used = frame.memory[node.buffer], frame.mask(node.mask, axes), node.result is not None
+    addresses = jnp.where(mask, frame.stored(node.place.addresses, axes), NOWHERE)
+    is_native = is_native_sum(numerics, access, node.op, is_used)
+    for operand in node.operands:
+        if is_native or not operand.is_stored:
+            frame.doubt(frame.get(operand, axes), operand.dtype, mask)
+    if is_native:
+        touched, where = (
+            (cells, jnp.bool_(True)) if cells.size <= points(axes) else (take(cells, addresses), mask)
+        )
+        frame.doubt(numerics.admit(touched, F32), F32, where)
+    operands = [_in_order(frame, node.order, frame.stored(operand, axes)) for operand in node.operands]
+    frame.memory[node.buffer], old = updated(
+        numerics, access, node.op, cells, _in_order(frame, node.order, addresses), operands, is_used
+    )
+    if node.result:
+        frame.define(node.result, _transposed(old.reshape(shape_of(node.order)), node.order, axes))
+
+
+def _access(frame: Frame, node: nodes.Touch) -> Access:
+    return Access(frame.run.stored, node.buffer, node.buffer.cell, node.statement.at)
+
+
+def _transposed(array: jax.Array, axes: Axes, wanted: Axes) -> jax.Array:
+    return array.transpose([axes.index(axis) for axis in wanted])
+
+
+def _in_order(frame: Frame, order: Axes, held: jax.Array) -> jax.Array:
+    return _transposed(frame.full(held, union(order)), union(order), order).ravel()
+
+
+def _resized(array: jax.Array, shape: Sequence[int], before: int = 0) -> jax.Array:
+    """Cut or pad with zeros at the far ends, and by `before` at the near end of the first axis."""
+    edges = [(before * (n == 0), shape[n] - size - before * (n == 0)) for n, size in enumerate(array.shape)]
+    kept = tuple(
+        slice(max(-low, 0), size + min(high, 0)) for (low, high), size in zip(edges, array.shape, strict=True)
+    )
+    padding = [(max(low, 0), max(high, 0), 0) for low, high in edges]
+    return lax.pad(array[kept], jnp.zeros((), array.dtype), padding) if np.any(padding) else array[kept]
+
+
+def _shaped(window: Window, cells: jax.Array) -> jax.Array:
+    return _resized(cells, [math.prod(window.shape)], -window.first).reshape(window.shape)
+
+
+def _box(frame: Frame, window: Window, cells: jax.Array, padded: bool = True) -> jax.Array:
+    shaped, sizes = _shaped(window, cells), tuple(map(min, window.sizes, window.shape))
+    if any(start.terms for start in window.starts):
+        starts = [frame.known(start).astype(np.int32) for start in window.starts]
+        return lax.dynamic_slice(shaped, starts, sizes, allow_negative_indices=False)
+    box = shaped[tuple(slice(at.base, at.base + size) for at, size in zip(window.starts, sizes, strict=True))]
+    return _resized(box, window.sizes) if padded else box
+
+
+def _with_box(frame: Frame, window: Window, cells: jax.Array, box: jax.Array) -> jax.Array:
+    if box.shape != window.shape:
+        starts = [frame.known(start).astype(np.int32) for start in window.starts]
+        box = lax.dynamic_update_slice(_shaped(window, cells), box, starts, allow_negative_indices=False)
+    start = max(window.first, 0)
+    inside = box.ravel()[start - window.first : cells.size - window.first]
+    return (
+        inside if inside.size == cells.size else lax.dynamic_update_slice(cells, inside, (np.int32(start),))
+    )
+
+
+def _by_stride(window: Window) -> list[int]:
+    return sorted(range(len(window.digits)), key=lambda number: -window.digits[number].stride)
+
+
+def _to_lanes(window: Window, box: jax.Array) -> jax.Array:
+    digits, order = window.digits, _by_stride(window)
+    array = box.reshape([digits[n].size if digits[n].stride else 1 for n in order]).transpose(
+        np.argsort(order)
+    )
+    array = jnp.broadcast_to(array, [digit.size for digit in digits])
+    array = array.reshape([term.length for term in window.terms])
+    array = _resized(array, [points(term.axes) for term in window.terms])
+    axes = tuple(axis for term in window.terms for axis in term.axes)
+    return _transposed(array.reshape(shape_of(axes)), axes, union(axes))
+
+
+def _from_lanes(window: Window, array: jax.Array) -> jax.Array:
+    """The box, less what overhangs the window's shape. A cell that belongs to no lane is zero."""
+    axes = tuple(axis for term in window.terms for axis in term.axes)
+    array = _transposed(array, union(axes), axes).reshape([points(term.axes) for term in window.terms])
+    array = _resized(array, [term.length for term in window.terms])
+    box = array.reshape([digit.size for digit in window.digits]).transpose(_by_stride(window))
+    return _resized(box.reshape(window.sizes), tuple(map(min, window.sizes, window.shape)))

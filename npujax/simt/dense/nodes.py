@@ -1,0 +1,162 @@
+"""What is left of a kernel once its positions are settled: operations on whole arrays, each defined once.
+
+There are no branches. A `mask` says in which lanes a node counts; None stands for all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from npujax.ops.dtypes import DType
+from npujax.simt import ir
+from npujax.simt.dense.known import Axes, Axis, Known
+from npujax.simt.dense.windows import Window
+from npujax.simt.layout import Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """A run-time value. It is the same along the axes that it lacks, and computed once for them."""
+
+    dtype: DType
+    axes: Axes = ()
+    is_stored: bool = False  # it has every bit that memory had, and is yet to be admitted
+
+
+@dataclass(frozen=True, eq=False)
+class Scattered:
+    """Addresses that form no window."""
+
+    addresses: Array
+    run: Axis | None = None  # an axis that `addresses` lacks, along which the cells follow each other
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    pass
+
+
+Body = tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Node):
+    result: Array
+    value: Known | ir.Const
+
+
+@dataclass(frozen=True, eq=False)
+class Compute(Node):
+    result: Array
+    statement: ir.Apply | ir.Cast | ir.Bitcast  # only for what it does; `operands` stand for its own
+    operands: tuple[Array, ...]
+    mask: Array | None
+
+
+@dataclass(frozen=True, eq=False)
+class Select(Node):
+    result: Array
+    condition: Array
+    chosen: Array
+    otherwise: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Pick(Node):
+    result: Array
+    value: Array
+    axis: Axis
+    index: int
+
+
+@dataclass(frozen=True, eq=False)
+class Check(Node):
+    condition: Array
+    mask: Array | None
+
+
+@dataclass(frozen=True, eq=False)
+class Touch(Node):
+    """An access to memory."""
+
+    statement: ir.Statement
+    buffer: Buffer
+    address: Known | None  # None if it depends on data
+    place: Window | Scattered
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Touch):
+    result: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Write(Touch):
+    value: Array
+    mask: Array | None
+    order: Axes  # in which the lanes' values land
+    fills: bool  # no inactive lane has a cell in the window
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Touch):
+    op: str
+    operands: tuple[Array, ...]
+    mask: Array | None
+    order: Axes
+    result: Array | None  # the old values, if they are used
+
+
+@dataclass(frozen=True, eq=False)
+class Borrowed(Node):
+    """A warp function or a tile rule, which runs as it does in the grid."""
+
+    statement: ir.Statement
+    lanes: Axes
+    inputs: dict[ir.Var | ir.Region, Array]
+    valid: dict[ir.Var | ir.Region, Array | None]  # the mask of each tile among them
+    mask: Array | None
+    results: tuple[Array, ...]
+
+
+class Carry(NamedTuple):
+    variable: Array  # as an iteration starts, and after the loop
+    initial: Array
+    next: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Node):
+    carries: tuple[Carry, ...]
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Steps(Loop):
+    """Runs its body for each index of a serial axis."""
+
+    axis: Axis
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat(Loop):
+    """A `for` loop whose bounds depend on data. It runs until the last lane is done."""
+
+    lanes: Axes
+    bounds: tuple[Array, ...]  # start, stop and step
+    mask: Array | None
+    position: Array
+    is_inside: Array
+
+
+def walk(body: Body) -> Iterator[Node]:
+    for node in body:
+        yield node
+        if isinstance(node, Loop):
+            yield from walk(node.body)
+
+
+def written(body: Body) -> list[Buffer]:
+    return list(dict.fromkeys(node.buffer for node in walk(body) if isinstance(node, Write | Update)))

@@ -1,0 +1,123 @@
+"""What is known at one point of a kernel while it is planned."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from npujax.simt import ir
+from npujax.simt.dense.known import Axes, Axis, Known, union
+from npujax.simt.dense.nodes import Array
+from npujax.simt.dense.values import Condition, Value, Values, of_array
+from npujax.simt.facts import Facts
+from npujax.simt.layout import Buffer
+
+# The places of axes. A loop adds its depth to `SERIAL`, and to `OUTER` or `INNER`.
+SERIAL, OUTER, BLOCK, THREAD, INNER, ROW, COLUMN = -2000, -1000, 0, 1, 1000, 2000, 2001
+
+
+class Unsuitable(Exception):
+    """The kernel is left to the grid, which runs any."""
+
+
+class NeedsMemory(Exception):
+    """A tile is read whose contents are not simply those of one earlier write."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a plan depends on besides the kernel."""
+
+    blocks: int
+    scalars: tuple[tuple[ir.Var, int], ...]  # arguments that are taken as constants
+    max_trips: int  # of a `for` loop; any more are a fault
+    step: int | None  # lanes whose temporaries stay in the cache; None where larger steps are better
+
+
+class Binding(NamedTuple):
+    value: Value
+    mask: Condition  # the lanes that may read it
+
+
+class Register(NamedTuple):
+    """A tile's contents, kept as a value in place of UB."""
+
+    address: Known
+    shape: tuple[int, ...]
+    mask: Condition
+    value: Array
+
+
+@dataclass(kw_only=True)
+class State(Values):
+    facts: Facts
+    setting: Setting
+    plan: Callable[[State, ir.Body], None]
+    fuel: Iterator[int]  # an item for each statement that may yet be planned
+    in_memory: frozenset[Buffer]  # the other buffers of UB live in `registers`
+    grid: Axes
+    loops: Axes = ()  # outermost first
+    depth: int = 0  # of loops
+    is_repeated: bool = False  # inside a loop that runs step by step
+    is_dry: bool = False  # only integers are followed, and the nodes are thrown away
+    variables: dict[ir.Var, Binding] = field(default_factory=dict)
+    exits: dict[ir.Label, Condition] = field(default_factory=dict)
+    registers: dict[Buffer, tuple[Register, ...]] = field(default_factory=dict)
+
+    def fork(self) -> State:
+        """A copy for a nested body, or for a try that may be dropped."""
+        return dataclasses.replace(
+            self, body=[], variables=dict(self.variables), exits={}, registers=dict(self.registers)
+        )
+
+    @property
+    def order(self) -> Axes:
+        """The axes of arrays here, in the order in which the lanes of one statement act."""
+        return (*(axis for axis in self.loops if not axis.is_serial), *self.grid)
+
+    @property
+    def lanes(self) -> Axes:
+        return union(self.order)
+
+    @property
+    def block(self) -> Axis:
+        return self.grid[0]
+
+    def get(self, value: ir.Value) -> Value:
+        if isinstance(value, ir.Const):
+            return self.constant(value)
+        if value in self.variables:
+            return self.variables[value].value
+        if self.is_dry:
+            return of_array(Array(value.dtype))
+        raise Unsuitable
+
+    def condition(self, value: ir.Value) -> Condition:
+        found = self.get(value)
+        assert isinstance(found, Condition)
+        return found
+
+    def operand(self, value: ir.Value) -> Array:
+        return self.array(self.get(value), value.dtype)
+
+    def define(self, variable: ir.Var, value: Value) -> None:
+        self.variables[variable] = Binding(value, self.mask)
+
+    def assign(self, variable: ir.Var, value: Value) -> None:
+        """The arms of a branch may each assign a variable that nothing has defined."""
+        old, before = self.variables.get(variable, (value, self.mask))
+        readers = self.mask.shared_with(before)
+        self.variables[variable] = Binding(
+            self.select(self.mask.beyond(readers), variable.dtype, value, old), readers
+        )
+
+    def cells(self, buffer: Buffer) -> int:
+        if buffer.per_block:
+            return self.setting.blocks * buffer.bytes // buffer.cell.itemsize
+        return math.prod(buffer.allocations[0].shape)

@@ -1,0 +1,167 @@
+"""Plans tile operations. A tile's rows and columns are two more axes, and its contents mostly skip UB."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from npujax.ops.dtypes import BOOL, DType
+from npujax.ops.modes import Overflow
+from npujax.simt import ir
+from npujax.simt.dense import accesses, nodes
+from npujax.simt.dense.accesses import Address
+from npujax.simt.dense.known import Axes, Axis, Known, along, is_at_most_zero, union
+from npujax.simt.dense.nodes import Array
+from npujax.simt.dense.state import COLUMN, ROW, NeedsMemory, Register, State, Unsuitable
+from npujax.simt.dense.values import Condition
+
+# These index into a tile, or write only some of its valid elements.
+_RULES_ON_MEMORY = frozenset({"gather", "scatter", "matches", "merge_lists"})
+
+
+def axes_of(view: ir.View) -> Axes:
+    return Axis(ROW, view.shape[0]), Axis(COLUMN, view.shape[1])
+
+
+@contextlib.contextmanager
+def _inside(state: State, axes: Axes, sizes: tuple[ir.Value, ...]) -> Iterator[None]:
+    """Leave only the valid elements active."""
+    entered = state.mask
+    for axis, size in zip(axes, sizes, strict=True):
+        holds = state.apply("lt", size.dtype, along(axis), state.get(size), result=BOOL)
+        assert isinstance(holds, Condition)
+        state.mask &= holds
+    yield
+    state.mask = entered
+
+
+def _address(state: State, view: ir.View, axes: Axes, strides: tuple[int, ...]) -> Address:
+    return accesses.address_of(state, view, zip(map(along, axes), strides, strict=True))
+
+
+def _read(state: State, statement: ir.Statement, region: ir.Region) -> Array:
+    axes = axes_of(region.view)
+    address = _address(state, region.view, axes, region.view.strides)
+    with _inside(state, axes, region.valid):
+        if address.buffer in state.in_memory:
+            return accesses.read(state, statement, address)
+        for register in reversed(state.registers.get(address.buffer, ())) if address.exact else ():
+            if register.shape == region.view.shape and register.address.equals(address.known):
+                if state.mask.implies(register.mask):
+                    return register.value
+                break
+            if not _are_apart(state, register.address, address.known):
+                break
+    raise NeedsMemory(address.buffer)
+
+
+def _are_apart(state: State, a: Known, b: Known) -> bool:
+    """Whether, in each block, one tile ends before the other starts."""
+
+    def ends_before(first: Known, second: Known) -> bool:
+        for axis in (axis for axis in first.axes if axis.place >= ROW):
+            first = first.at(axis, axis.size - 1)
+        for axis in (axis for axis in second.axes if axis.place >= ROW):
+            second = second.at(axis, 0)
+        return is_at_most_zero(first - second + 1, state.mask.bounds)
+
+    return ends_before(a, b) or ends_before(b, a)
+
+
+def _write(state: State, statement: ir.Statement, region: ir.Region, value: Array) -> None:
+    axes = axes_of(region.view)
+    address = _address(state, region.view, axes, region.view.strides)
+    if address.exact is None:
+        raise Unsuitable  # the grid moves such a tile as a slice all the same
+    with _inside(state, axes, region.valid):
+        if address.buffer in state.in_memory:
+            accesses.write(state, statement, address, value, axes)
+        else:
+            register = Register(address.known, region.view.shape, state.mask, value)
+            state.registers[address.buffer] = (*state.registers.get(address.buffer, ()), register)
+
+
+def transfer(state: State, statement: ir.Transfer) -> None:
+    tile, axes, strides = statement.tile, axes_of(statement.tile.view), []
+    for stride in map(state.get, statement.strides):
+        if not isinstance(stride, Known) or stride.terms:
+            raise Unsuitable
+        strides.append(stride.base)
+    address = _address(state, statement.tensor, axes, tuple(strides))
+    if statement.direction == "load":
+        with _inside(state, axes, tile.valid):
+            value = accesses.read(state, statement, address)
+        _write(state, statement, tile, value)
+        return
+    value = _read(state, statement, tile)
+    with _inside(state, axes, tile.valid):
+        if statement.direction == "store":
+            accesses.write(state, statement, address, value, axes)
+        else:
+            accesses.update(state, statement, address, "add", (value,), axes)
+
+
+def fill(state: State, statement: ir.Fill) -> None:
+    axes = (Axis(COLUMN, statement.view.shape[0]),)
+    address = _address(state, statement.view, axes, (1,))
+    with _inside(state, axes, (statement.size,)):
+        accesses.write(state, statement, address, state.operand(statement.value), axes)
+
+
+def tile_apply(state: State, statement: ir.TileApply) -> None:
+    if statement.rule in _RULES_ON_MEMORY:
+        raise Unsuitable
+    results = _formulas(state, statement) if statement.rule == "map" else _by_rule(state, statement)
+    for out, result in zip(statement.outs, results, strict=True):
+        _write(state, statement, out, result)
+
+
+def _formulas(state: State, statement: ir.TileApply) -> list[Array]:
+    found: dict[ir.Formula, Array] = {
+        number: _read(state, statement, x) if isinstance(x, ir.Region) else state.operand(x)
+        for number, x in enumerate(statement.operands)
+    }
+
+    def evaluate(formula: ir.Formula) -> Array:
+        if formula not in found and isinstance(formula, ir.Step):
+            operands = [*map(evaluate, formula.operands)]
+            dtype = operands[0].dtype
+            found[formula] = state.array(state.apply(formula.op, dtype, *operands), dtype)
+        elif formula not in found and isinstance(formula, ir.Convert):
+            operand, how = evaluate(formula.operand), (formula.rounding, Overflow.SATURATE)
+            cast = ir.Cast(statement.at, ir.Var(formula.dtype), ir.Var(operand.dtype), *how)
+            found[formula] = state.array(state.convert(cast, operand), formula.dtype)
+        return found[formula]
+
+    with _inside(state, axes_of(statement.out.view), statement.out.valid):
+        if statement.fault:
+            divides = state.apply("ne", found[1].dtype, found[1], Known(0), result=BOOL)
+            state.body.append(nodes.Check(state.array(divides, BOOL), state.flag(state.mask)))
+        return [*map(evaluate, statement.settings)]
+
+
+def _by_rule(state: State, statement: ir.TileApply) -> tuple[Array, ...]:
+    constants = {
+        variable: ir.Const(value.base, variable.dtype)
+        for variable in ir.used(statement)
+        if isinstance(value := state.get(variable), Known) and not value.terms
+    }
+    call: Any = ir.substituted(statement, constants)
+    tiles = {x: _read(state, statement, x) for x in call.operands if isinstance(x, ir.Region)}
+    kinds = [(out.view.dtype, axes_of(out.view)) for out in call.outs]
+    return borrow(state, call, tiles, kinds)
+
+
+def borrow(
+    state: State, statement: ir.Statement, tiles: dict[ir.Region, Array], results: list[tuple[DType, Axes]]
+) -> tuple[Array, ...]:
+    inputs: dict[ir.Var | ir.Region, Array] = {v: state.operand(v) for v in ir.used(statement)}
+    valid: dict[ir.Var | ir.Region, Array | None] = {}
+    for region, contents in tiles.items():
+        with _inside(state, axes_of(region.view), region.valid):
+            inputs[region], valid[region] = contents, state.flag(state.mask)
+    is_stored = isinstance(statement, ir.TileApply)
+    arrays = tuple(Array(dtype, union(state.lanes, axes), is_stored) for dtype, axes in results)
+    state.body.append(nodes.Borrowed(statement, state.lanes, inputs, valid, state.flag(state.mask), arrays))
+    return arrays

@@ -1,7 +1,7 @@
 """Graphs beside NumPy, plain `jax.jit`, torch and a copy: `python -m bench.graphs [SCALE] [NAME...]`.
 
 npujax is exact and has its checks on. NumPy and jit take exp through float64, as npujax does; their
-float32 times stand beside. Each side starts from arrays that it already holds, on JAX's default device.
+float32 times stand beside. Each side starts from arrays that it already holds.
 """
 
 import functools
@@ -22,7 +22,7 @@ from bench.timing import finished, median_milliseconds
 
 
 class Row(NamedTuple):
-    """Milliseconds, but for the last two."""
+    """Milliseconds, but for the last."""
 
     npujax: float
     numpy: float
@@ -33,7 +33,6 @@ class Row(NamedTuple):
     copy: float
     first: float
     memory: float  # at its peak, over that of inputs and outputs
-    of_copy: float  # the bandwidth of reading the inputs and writing the output, over a copy's
 
 
 def _jitted(case: Case, dtype: str, *, wide: bool) -> Callable[..., Any]:
@@ -68,7 +67,7 @@ def measure(case: Case, dtype: str, repeats: int) -> Row:
     memory = (1e6 * peak_megabytes(calls[0]) + given) / (given + made)
     # Each runs on its own for a while: torch's and XLA's idle threads spin, and would slow the next.
     times = [median_milliseconds(call, repeats=repeats)[0] for call in calls]
-    return Row(*times, first, memory, (given + made) / times[0] / (2 * held[0].nbytes / times[-1]))
+    return Row(*times, first, memory)
 
 
 def main(scale: str = "1", *names: str) -> None:

@@ -44,9 +44,7 @@ def cast(
         return floats.narrow(jnp.where(wide != wide, 0, jnp.clip(wide, -largest, largest)), target, rounding)
     if source.is_float and F64 not in (source, target) and (rounding == Rounding.RINT or target == F32):
         single = floats.to_float32(x, source)
-        if target == F32:
-            return single
-        return floats.from_float32(floats.nan_where(single != single, single, F32), target)
+        return floats.from_float32(single, target)
     wide = floats.widen(x, source) if source.is_float else _integer_to_float64(x, source, target)
     return numerics.admit(floats.narrow(wide, target, rounding), target)
 

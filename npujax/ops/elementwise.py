@@ -50,39 +50,35 @@ def divides_by_zero(name: str, dtype: DType, *operands: jax.Array) -> jax.Array 
 
 
 def _apply_to_floats(numerics: Numerics, op: Op, dtype: DType, operands: tuple[jax.Array, ...]) -> jax.Array:
+    """Each wider type has over twice the precision of the next, so rounding arithmetic twice is harmless."""
     if op.bitwise:
         return floats.from_bits(op.bitwise(dtype, *map(floats.to_bits, operands)), dtype)
     in_float64 = (dtype != F64 and op.short) or op.exact or op.real
     assert in_float64 is not None
-    is_fast = numerics.path is Path.FAST
     # Arithmetic on a type of smaller range than float32 stays among float32's normal numbers.
-    may_flush = dtype == F64 or not (numerics.in_float32 or dtype.bias < F32.bias)
-    singles = [] if may_flush else [floats.to_float32(x, dtype) for x in operands]
-    if op.single and not may_flush:
+    if dtype == F64 or not (numerics.in_float32 or dtype.bias < F32.bias):
+        result = in_float64(*(floats.widen(x, dtype) for x in operands))
+        if op.single and not op.result and dtype == BF16:
+            return floats.from_float32(floats.narrow(result, F32), dtype)
+        return result if op.result else floats.narrow(result, dtype)
+    singles, is_fast = [floats.to_float32(x, dtype) for x in operands], numerics.path is Path.FAST
+    if op.single:
         result = (op.fast if op.fast and is_fast else op.single)(*singles)
-        if op.result:
-            return result
-        # Float32 has over twice the precision of the narrower types, so rounding again is harmless.
-        return floats.from_float32(result if is_fast or dtype != F32 else _guarded(result), dtype)
-    wide = (
-        [floats.widen(x, dtype) for x in operands] if may_flush else [x.astype(jnp.float64) for x in singles]
-    )
-    result = in_float64(*wide)  # and so has float64 beside float32
+    else:
+        wide = in_float64(*(x.astype(jnp.float64) for x in singles))
+        result = wide.astype(jnp.float32) if dtype == F32 else wide
+        if is_fast and dtype.bias == F32.bias:
+            result = jnp.where(_is_tiny(wide), jnp.nan, result)
+        if dtype != F32:
+            return floats.narrow(result, dtype)
     if op.result:
         return result
-    if op.single and dtype == BF16:
-        return floats.from_float32(floats.narrow(result, F32), dtype)
-    if dtype == F32 and not may_flush:
-        return _fast_narrow(result) if is_fast else _guarded(result.astype(jnp.float32))
-    return numerics.admit(floats.narrow(result, dtype), dtype)
+    if dtype == F32 and not is_fast:  # makes all NaNs alike, and keeps XLA from merging this op with the next
+        return floats.nan_where(result != result, result, F32)
+    return floats.from_float32(result, dtype)
 
 
-def _guarded(x: jax.Array) -> jax.Array:
-    """Makes every NaN the same, and keeps XLA from merging the op that gave `x` with the next one."""
-    return floats.nan_where(x != x, x, F32)
-
-
-def _fast_narrow(x: jax.Array) -> jax.Array:
+def _is_tiny(x: jax.Array) -> jax.Array:
     magnitude = jnp.abs(x)
     rounds_to_zero = magnitude <= 2.0**-150
-    return jnp.where((magnitude < TINY) & ~rounds_to_zero, jnp.nan, x.astype(jnp.float32))
+    return (magnitude < TINY) & ~rounds_to_zero

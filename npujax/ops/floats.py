@@ -84,13 +84,14 @@ def from_float32(x: jax.Array, dtype: DType) -> jax.Array:
     """Round float32 to the nearest stored value, ties to even."""
     if dtype == F32:
         return x
-    if dtype == BF16:
-        bits = to_bits(nan_where(x != x, x, F32))  # a select of the result would not be vectorised
-        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(jnp.uint16)
-    if dtype != F16:
+    if dtype not in (BF16, F16):
         return narrow(widen(x, F32), dtype)
-    # The select also keeps XLA from cancelling this conversion against the next widening.
-    return nan_where(x != x, to_bits(x.astype(jnp.float16)), dtype)
+    x = nan_where(x != x, x, F32)  # a select of the 16-bit result would not be vectorised
+    if dtype == BF16:
+        bits = to_bits(x)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(jnp.uint16)
+    # A GPU's NaN has more bits set. The mask also keeps XLA from cancelling this against the next widening.
+    return to_bits(x.astype(jnp.float16)) & jnp.where(x != x, np.uint16(nan_bits(F16)), np.uint16(0xFFFF))
 
 
 def widen(x: jax.Array, dtype: DType) -> jax.Array:
@@ -137,6 +138,8 @@ def narrow(x: jax.Array, dtype: DType, rounding: Rounding = Rounding.RINT) -> ja
         return nan_where(x != x, x, F64)
     if dtype == F32 and rounding == Rounding.RINT:
         return _nearest_float32(x)
+    if dtype in (BF16, F16) and rounding == Rounding.RINT:
+        return from_float32(_odd_float32(x), dtype)
     negative = jnp.signbit(x)
     least_exponent, overflow = 1 - dtype.bias, overflow_bits(dtype)
     magnitude = jnp.minimum(jnp.abs(x), 2.0 ** (dtype.bias + 1 + (not dtype.has_infinity)))
@@ -157,6 +160,14 @@ def _nearest_float32(x: jax.Array) -> jax.Array:
     units = to_bits(jnp.abs(x) + 2.0 ** (F64.fraction_bits - 149)).astype(jnp.uint32)
     bits = to_bits(single) | jnp.where(magnitude_bits(single, F32) == 0, units, 0)
     return nan_where(single != single, from_bits(bits, F32), F32)
+
+
+def _odd_float32(x: jax.Array) -> jax.Array:
+    """Round to odd, so that rounding again to fewer bits gives what rounding `x` would."""
+    nearest = _nearest_float32(x)
+    size, rounded_size = jnp.abs(x), jnp.abs(widen(nearest, F32))
+    towards_zero = to_bits(nearest) - (rounded_size > size).astype(jnp.uint32)
+    return from_bits(towards_zero | (rounded_size != size).astype(jnp.uint32), F32)
 
 
 def _stays_finite(rounding: Rounding, negative: jax.Array) -> jax.Array | bool:

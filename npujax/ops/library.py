@@ -139,7 +139,7 @@ OPS = (
     Op("exp", "e to the power.", real=jnp.exp, short=series.exp),
     Op("exp2", "2 to the power.", real=jnp.exp2, exact=_exp2),
     Op("expm1", "exp(x) - 1, accurate near 0.", real=jnp.expm1),
-    Op("log", "Natural logarithm.", real=jnp.log),
+    Op("log", "Natural logarithm.", real=jnp.log, short=series.log),
     Op("log2", "Base-2 logarithm.", real=jnp.log2),
     Op("log10", "Base-10 logarithm.", real=jnp.log10),
     Op("log1p", "log(1 + x), accurate near 0.", real=jnp.log1p),

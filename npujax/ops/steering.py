@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax.ops import floats
-from npujax.ops.dtypes import DType
+from npujax.ops.dtypes import BF16, BY_NUMPY, F32, DType
 
 _PIECES = 16  # XLA will not copy a producer into a fusion that reads it at this many places
 LARGE = 1 << 14  # below this many elements, steering costs more than it saves
@@ -31,13 +31,13 @@ def nans_along_middle(x: jax.Array, dtype: DType) -> jax.Array:
 
 
 def has_nan(result: jax.Array) -> jax.Array:
-    """As `any_nan`, for a released float array, which has to be written to memory anyway.
-
-    XLA leaves a sum of squares to a library, and so does not compute the array a second time for it.
-    """
-    if result.size < LARGE or result.dtype == jnp.float64:
+    """As `any_nan`, for a released float array, which has to be written to memory anyway."""
+    dtype = BY_NUMPY[result.dtype]
+    if result.size < LARGE:
         return jnp.any(result != result)
-    return jnp.isnan(jnp.sum(jnp.square(result.astype(jnp.float32))))
+    if dtype in (F32, BF16):  # XLA leaves this sum to a library, and so does not compute the array anew
+        return jnp.isnan(jnp.sum(jnp.square(result.astype(jnp.float32))))
+    return from_memory(lambda x: any_nan(floats.from_bits(floats.to_bits(x), dtype), dtype), result)
 
 
 def from_memory(flags_of: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:

@@ -11,7 +11,6 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,20 +23,15 @@ from npujax.ops import reductions
 from npujax.ops.dtypes import BOOL, DType
 from npujax.ops.elementwise import OPS, apply
 from npujax.ops.numerics import Numerics, Path
+from npujax.ops.transposing import transposed_early
 
 UNROLLED_TILES = 8  # up to here, the tiles of a step are added in one fused pass
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _product(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """JAX's own derivative slices its tangents, which a 32-bit caller cannot transpose in float64."""
-    return jnp.prod(x, axes)
-
-
-@_product.defjvp
-def _product_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    others = jax.grad(lambda x: jnp.prod(x, axes).sum())(*primals)
-    return _product(primals[0], axes), jnp.sum(others * tangents[0], axes)
+    if x.dtype != jnp.float64:
+        return jnp.prod(x, axes)
+    return transposed_early(lambda given: [jnp.prod(given[0], axes)], [x])[0]
 
 
 _PLAIN: dict[str, Callable[[jax.Array, tuple[int, ...]], jax.Array]] = {

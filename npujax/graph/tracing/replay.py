@@ -15,7 +15,8 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from npujax.diagnostics import Error, Location, error
-from npujax.graph.tracing import calls, sizes, transposing
+from npujax.graph.tracing import calls, sizes
+from npujax.ops.transposing import transposed_early
 
 
 @dataclass(frozen=True)
@@ -180,13 +181,18 @@ def _with_vjp(body: Callable[..., Any], rule: Callable[..., Any]) -> Callable[..
 _CUSTOM = {"custom_jvp_call": (_recorded_jvp, _with_jvp), "custom_vjp_call": (_recorded_vjp, _with_vjp)}
 
 
+# The primitives whose transposed derivatives make zeros.
+_MAKING_ZEROS = (
+    *("slice", "dynamic_slice", "dynamic_update_slice", "pad", "split", "unstack", "gather", "scatter"),
+    *("sort", "cumprod", "reduce_prod"),
+)
+
+
 def _applied(step: Any, setting: Setting, inputs: Sequence[Any]) -> Sequence[Any]:
     name = step.primitive.name.partition("-")[0]
     apply = functools.partial(_SPECIAL.get(name, _bound), step, setting)
-    if name in transposing.PRIMITIVES and all(
-        setting.dtype(x.aval.dtype) == np.float64 for x in step.outvars
-    ):
-        return transposing.transposed_early(apply, inputs)
+    if name in _MAKING_ZEROS and all(setting.dtype(x.aval.dtype) == np.float64 for x in step.outvars):
+        return transposed_early(apply, inputs)
     return apply(inputs)
 
 

@@ -1,13 +1,13 @@
 """Indexing by int32 addresses that are known to be in range. `jax.numpy` would widen them to 64 bits."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.flatten_util import ravel_pytree
+
+from npujax.ops.transposing import transposed_early
 
 Move = Callable[..., jax.Array]
 
@@ -64,31 +64,7 @@ def padded(x: jax.Array, border: jax.Array, widths: Sequence[tuple[int, int]]) -
 
 def _moved(move: Move, at: Any, *arrays: jax.Array) -> jax.Array:
     """Call `move(at, *arrays)`, which only moves or drops elements."""
-    return _moved_in_float64(move, at, arrays) if arrays[0].dtype == jnp.float64 else move(at, *arrays)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _moved_in_float64(move: Move, at: Any, arrays: Sequence[jax.Array]) -> jax.Array:
-    return move(at, *arrays)
-
-
-@_moved_in_float64.defjvp
-def _with_early_transpose(move: Move, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """A 32-bit caller's `grad` transposes once 64-bit types are off again, and would mix float32 zeros in.
-
-    `custom_linear_solve` traces its transpose at once, and keeps `jvp` and `vmap`. It wants a square map,
-    so it gets one vector that holds the result and the operands.
-    """
-    at, arrays = primals
-    result = _moved_in_float64(move, at, arrays)
-    vector, unpacked = ravel_pytree((jnp.zeros_like(result), tangents[1]))
-
-    def square(vector: jax.Array) -> jax.Array:
-        given = unpacked(vector)[1]
-        return ravel_pytree((move(at, *given), jax.tree.map(jnp.zeros_like, given)))[0]
-
-    def transposed(_: Any, vector: jax.Array) -> jax.Array:
-        return jax.vjp(square, jnp.zeros_like(vector))[1](vector)[0]
-
-    solved = lax.custom_linear_solve(lambda x: x, vector, lambda _, x: square(x), transposed)
-    return result, unpacked(solved)[0]
+    if arrays[0].dtype != jnp.float64:
+        return move(at, *arrays)
+    leaves, structure = jax.tree.flatten((at, *arrays))
+    return transposed_early(lambda given: [move(*structure.unflatten(given))], leaves)[0]

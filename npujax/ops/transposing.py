@@ -11,12 +11,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-# The primitives whose transposed derivatives make zeros.
-PRIMITIVES = (
-    *("slice", "dynamic_slice", "dynamic_update_slice", "pad", "split", "unstack", "gather", "scatter"),
-    *("sort", "cumprod", "reduce_prod"),
-)
-
 
 def transposed_early(function: Callable[[Sequence[Any]], Sequence[Any]], inputs: Sequence[Any]) -> list[Any]:
     """Call a function whose results are all float64, with a derivative that is transposed at once."""
@@ -42,8 +36,7 @@ def transposed_early(function: Callable[[Sequence[Any]], Sequence[Any]], inputs:
         def backward(_: Any, joined: jax.Array) -> Any:
             return jax.linear_transpose(forward, joined)(joined)[0]
 
-        return results, parted(lax.custom_linear_solve(lambda x: x, both, lambda _, x: forward(x), backward))[
-            1
-        ]
+        solved = lax.custom_linear_solve(lambda x: x, both, lambda _, x: forward(x), backward)
+        return results, parted(solved)[1]
 
     return call(list(inputs))

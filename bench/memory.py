@@ -14,7 +14,10 @@ def _megabytes(field: str) -> float:
 
 
 def peak_megabytes(call: Callable[[], Any]) -> float:
-    """How far resident memory rises during the call. Its results count, and its arguments do not."""
+    """How far resident memory rises during the call. Its results count, and its arguments do not.
+
+    Blocks below 32 MB may come unseen from memory that XLA's threads have kept, so this is for large arrays.
+    """
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse, unseen, what earlier ones have freed
     Path("/proc/self/clear_refs").write_text("5")  # starts the peak anew

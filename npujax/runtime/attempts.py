@@ -54,7 +54,7 @@ class Attempts:
                 return outcome._replace(doubt=np.False_)
             self._native = None  # the caller keeps its arrays on the CPU
         results, faults, doubt = self._first(*arguments)
-        if doubt is not None and (doubt := np.asarray(doubt).any()):
+        if doubt is not None and (doubt := np.bool_(np.count_nonzero(np.asarray(doubt)))):
             results, faults, _ = self._careful(*arguments)
         return Outcome(results, faults, doubt)
 

@@ -1,6 +1,7 @@
 """Turns a kernel's computation into a JAX function that is exact, differentiable and never silent."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from npujax.ops.batching import anywhere
 from npujax.ops.faults import Faults, Outcome, first_of
 from npujax.ops.numerics import Numerics, Path
 from npujax.runtime.attempts import Attempts
+from npujax.runtime.host import staged
 
 Arrays = tuple[jax.Array, ...]
 Computation = Callable[[Numerics, Sequence[jax.Array]], Outcome]
@@ -50,16 +52,19 @@ class Executable:
         self._differentiable.defjvp(self._with_tangents, symbolic_zeros=True)
 
     def __call__(self, *arrays: Any) -> Outcome:
-        if _any_traced(arrays):
-            with jax.enable_x64(True):
-                return self._differentiable(*arrays)._replace(doubt=None)
-        return self._eagerly(arrays)._replace(doubt=None)
+        if not _any_traced(arrays):
+            return self._eagerly(arrays)
+        with jax.enable_x64(True):
+            return self._differentiable(*arrays)
 
     def _eagerly(self, arrays: Sequence[Any]) -> Outcome:
         """Runs at once, even inside a caller's trace."""
+        on_host = any(map(isinstance, arrays, itertools.repeat(np.ndarray)))
+        if on_host and jax.default_backend() == "cpu":
+            arrays = list(map(staged, arrays))
         with jax.enable_x64(True), jax.core.eval_context():
             outcome = self._attempts.now(*arrays)
-        if any(isinstance(array, np.ndarray) for array in arrays):
+        if on_host:
             for result in outcome.results:  # JAX reads NumPy's memory in place, and the caller may refill it
                 result.block_until_ready()
         return outcome
@@ -100,4 +105,4 @@ class Executable:
 
 
 def _any_traced(arrays: Sequence[Any]) -> bool:
-    return any(isinstance(array, jax.core.Tracer) for array in arrays)
+    return any(map(isinstance, arrays, itertools.repeat(jax.core.Tracer)))

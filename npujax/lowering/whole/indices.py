@@ -67,4 +67,4 @@ def _moved(move: Move, at: Any, *arrays: jax.Array) -> jax.Array:
     if arrays[0].dtype != jnp.float64:
         return move(at, *arrays)
     leaves, structure = jax.tree.flatten((at, *arrays))
-    return transposed_early(lambda given: [move(*structure.unflatten(given))], leaves)[0]
+    return transposed_early(lambda given: [move(*jax.tree.unflatten(structure, given))], leaves)[0]

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import npujax
-from tests.simt.build import ints, refusal, simt_kernel
-from tests.support import BF16
+from tests.simt.build import floats, ints, refusal, simt_kernel
+from tests.support import BF16, assert_same_bits
 
 SHIFT = "out[t] = x[(t + 1) % 4]\nout[t] = out[t] + x[t]"
 
@@ -35,6 +35,30 @@ def test_what_cannot_be_written_is_refused(shift):
     for out in (frozen, jnp.zeros(4, jnp.int32), np.lib.stride_tricks.as_strided(ints(1), (4,), (0,))):
         assert refusal(shift, ints(4), out).code == "usage"
     assert "overlaps x" in refusal(shift, longer[:4], longer[1:]).message
+
+
+def test_a_repeated_launch_still_checks_its_arguments_and_its_faults():
+    arguments = {"x": ints(4), "out": floats(4), "step": np.uint8(0), "gain": np.float32(0)}
+    kernel = simt_kernel("out[t] = x[t * step] * gain", 4, **arguments)
+    x, out = np.int32([1, 2, 3, 4]), floats(4)
+    for gain in (0.1, 1e-40, -0.0, 1e39, 3, 2**24 + 1, np.nan):
+        kernel(x, out, 1, gain)
+        with np.errstate(over="ignore"):
+            assert_same_bits(out, x.astype(np.float32) * np.float32(gain))
+    assert refusal(kernel, x, out, 2, 1.0).code == "out-of-bounds"
+    assert refusal(kernel, x, out, 256, 1.0).code == refusal(kernel, x, out, 1.0, 1.0).code == "type"
+    longer = ints(5)
+    assert "overlaps x" in refusal(kernel, longer[:4], longer[1:].view(np.float32), 1, 1.0).message
+    out.flags.writeable = False
+    assert refusal(kernel, x, out, 1, 1.0).code == "usage"
+
+
+def test_a_large_array_may_start_anywhere_and_have_any_strides():
+    backing, out = np.arange(2**21 + 3, dtype=np.int32), ints(4)
+    kernel = simt_kernel("out[t] = x[t * 349525]", 4, x=ints(2**20), out=out)
+    for x in (backing[1 : 2**20 + 1], backing[2 : 2**20 + 2], backing[: 2**21 : 2]):
+        kernel(x, out)
+        np.testing.assert_array_equal(out, x[::349525])
 
 
 def test_torch_tensors_of_the_types_that_numpy_lacks_or_torch_barely_has():

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 
+from npujax.simt.dense import known
 from npujax.simt.dense import lower as dense
 from tests.model.strided import StridedWriter
 from tests.model.threads import CELLS, Interpreter, Writer
@@ -43,9 +44,11 @@ def test_a_dense_plan_gives_the_same_bits_as_the_scalar_interpreter(seed, plans,
     if seed % 3 == 2:
         tensors["a"][::5] *= 1e-39
     monkeypatch.setattr(dense, "GROUP", 4)
+    if seed % 2:  # as on a large grid, where few values can be tabled and a proof may fail
+        monkeypatch.setattr(known, "TABLE", 16)
     count = int(rng.integers(size + 1))
     actual = tensors | run(body, threads, blocks, n=np.int64(count), **tensors)
-    assert plans[0] is not None
+    assert plans[0] is not None or seed % 2
     expected = {name: tensor.copy() for name, tensor in tensors.items()}
     Interpreter(expected).run(f"n = {count}\n{body}", blocks, threads)
     for name in tensors:

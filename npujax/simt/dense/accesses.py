@@ -12,10 +12,11 @@ from npujax.ops.dtypes import I32
 from npujax.ops.modes import Overflow, Rounding
 from npujax.simt import ir
 from npujax.simt.dense import nodes
-from npujax.simt.dense.known import LARGEST, Axes, Axis, Known, along, union
-from npujax.simt.dense.nodes import Array, Scattered
+from npujax.simt.dense.conditions import Array, Condition
+from npujax.simt.dense.known import LARGEST, Axes, Axis, Known, along, highest, union
+from npujax.simt.dense.nodes import Scattered
 from npujax.simt.dense.state import State, Unsuitable
-from npujax.simt.dense.values import Condition, Value
+from npujax.simt.dense.values import Value
 from npujax.simt.dense.windows import Window, window_of
 from npujax.simt.layout import Buffer
 
@@ -63,9 +64,12 @@ def element(state: State, statement: ir.Load | ir.Store | ir.Atomic) -> Address:
     return address_of(state, statement.view, zip(map(state.get, statement.index), statement.view.strides))  # noqa: B905
 
 
-def read(state: State, statement: ir.Statement, address: Address) -> Array:
+def read(state: State, statement: ir.Statement, address: Address, is_checked: bool = True) -> Array:
+    """`is_checked` promises that an active lane's address is inside the buffer, or a fault."""
     result = Array(address.buffer.cell, address.axes, is_stored=True)
-    place = _window(state, address) or _scattered(state, address, _run(state, address))
+    place = _window(state, address) or _scattered(
+        state, address, _run(state, address) if is_checked else None
+    )
     state.body.append(nodes.Read(statement, address.buffer, address.exact, place, result))
     return result
 
@@ -80,12 +84,13 @@ def write(state: State, statement: ir.Statement, address: Address, value: Array,
     window, cells = _window(state, address), state.cells(address.buffer)
     place: Window | Scattered
     if window and window.is_one_to_one and axes == address.axes and not _is_wasteful(state, window):
-        inside = Condition((-address.known, address.known - (cells - 1)))
-        place, fills = window, not window.runs_over and inside.implies(state.mask)
+        place, span = window, None if window.runs_over else _span(state, address.known, cells)
     else:
-        place, fills = _scattered(state, address), False
+        place, span = _scattered(state, address), None
     order = _landing_order(address, (*state.order, *tile), axes)
-    state.body.append(nodes.Write(statement, address.buffer, address.exact, place, value, mask, order, fills))
+    state.body.append(
+        nodes.Write(statement, address.buffer, address.exact, place, value, mask, order, state.mask, span)
+    )
 
 
 def update(
@@ -110,9 +115,24 @@ def _window(state: State, address: Address) -> Window | None:
     )
 
 
+def _span(state: State, address: Known, cells: int) -> range | None:
+    """The addresses of the active lanes, if no inactive lane has one among them. Then no mask is needed."""
+    low, high = max(address.low, 0), min(address.high, cells - 1)
+    if not any(axis.is_serial for axis in address.axes):
+        low, high = (
+            max(low, -highest(-address, state.mask.bounds)),
+            min(high, highest(address, state.mask.bounds)),
+        )
+    return (
+        range(low, high + 1)
+        if low <= high and Condition((-address + low, address - high)).implies(state.mask)
+        else None
+    )
+
+
 def _is_wasteful(state: State, window: Window) -> bool:
-    """A window that is shifted or overhangs is written back whole."""
-    is_in_place = window.first == 0 and any(start.terms for start in window.starts)
+    """A box that stays in one place is written back with all that lies between its rows."""
+    is_in_place = len(window.shape) == 1 or any(start.terms for start in window.starts)
     return (
         state.is_repeated and not is_in_place and math.prod(window.shape) > SPARSEST * math.prod(window.sizes)
     )

@@ -14,7 +14,7 @@ from jax import lax
 from npujax.simt import ir
 from npujax.simt.dense import nodes, state
 from npujax.simt.dense.frame import Frame, any_among
-from npujax.simt.dense.known import Axes, union
+from npujax.simt.dense.known import Axes, shape_of
 from npujax.simt.dense.tiles import axes_of
 from npujax.simt.grid import tile_rules, warps
 from npujax.simt.grid.lanes import THREAD, Lane, initial_status
@@ -76,7 +76,7 @@ def borrowed(frame: Frame, node: nodes.Borrowed) -> None:
         results, alarms = function(numbers, *inputs)
     frame.alarms.append(alarms)
     for array, result in zip(node.results, results, strict=True):
-        frame.define(array, result)
+        frame.define(array, result.reshape(shape_of(array.axes)))
 
 
 def _thread_number(lanes: Axes) -> int:
@@ -85,9 +85,11 @@ def _thread_number(lanes: Axes) -> int:
 
 def _input(frame: Frame, node: nodes.Borrowed, key: ir.Var | ir.Region) -> jax.Array:
     array, statement = node.inputs[key], node.statement
-    axes = union(node.lanes, axes_of(key.view) if isinstance(key, ir.Region) else ())
+    axes = (*node.lanes, *(axes_of(key.view) if isinstance(key, ir.Region) else ()))
     if not isinstance(statement, ir.TileApply):
         return frame.full(frame.get(array, axes), axes)
+    if not array.is_stored:
+        frame.settle(array)
     held = frame.stored(array, axes)
     if not array.is_stored and statement.rule != "reduce":  # a rule takes its operands to be from memory
         frame.doubt(held, array.dtype, frame.mask(node.valid.get(key, node.mask), axes))

@@ -1,9 +1,10 @@
-"""Finds the tensors that a plan overwrites without reading them. What they held need not be copied in."""
+"""Finds the buffers that a plan writes in one simple way only."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+from npujax.ops.dtypes import F32
 from npujax.simt.dense import nodes
 from npujax.simt.dense.known import Known, points
 from npujax.simt.dense.windows import separates
@@ -11,14 +12,24 @@ from npujax.simt.layout import Buffer
 
 
 def overwritten(body: nodes.Body, cells: Callable[[Buffer], int]) -> frozenset[Buffer]:
+    """The tensors of which it sets every cell and reads none. What they held need not be copied in."""
     touches = [node for node in nodes.walk(body) if isinstance(node, nodes.Touch)]
     read = {touch.buffer for touch in touches if not isinstance(touch, nodes.Write)}
     spans: dict[Buffer, list[tuple[int, int]]] = {}
     for node in touches:
-        # A write inside a `Repeat` never fills, since its mask depends on data.
-        if isinstance(node, nodes.Write) and node.fills and node.address and _has_no_gaps(node.address):
-            spans.setdefault(node.buffer, []).append((node.address.low, node.address.high + 1))
+        # A write inside a `Repeat` has no span, since its mask depends on data.
+        if isinstance(node, nodes.Write) and node.span and node.address and _has_no_gaps(node.address):
+            spans.setdefault(node.buffer, []).append((node.span.start, node.span.stop))
     return frozenset(b for b in spans if not b.per_block and b not in read and _reach(spans[b]) >= cells(b))
+
+
+def summed(body: nodes.Body) -> frozenset[Buffer]:
+    """The float32 tensors that only atomic sums change."""
+    changes = [node for node in nodes.walk(body) if isinstance(node, nodes.Write | nodes.Update)]
+    others = {
+        n.buffer for n in changes if isinstance(n, nodes.Write) or n.op not in ("add", "sub") or n.result
+    }
+    return frozenset(n.buffer for n in changes if n.buffer.cell == F32 and not n.buffer.per_block) - others
 
 
 def _has_no_gaps(address: Known) -> bool:

@@ -15,26 +15,29 @@ import numpy as np
 from jax import lax
 
 from npujax.ops.dtypes import DType
+from npujax.simt.dense.conditions import Array
 from npujax.simt.dense.known import Axes, Axis, Known, aligned
-from npujax.simt.dense.nodes import Array
+from npujax.simt.dense.planner import Plan
 from npujax.simt.grid.buffers import Memory
 from npujax.simt.grid.lanes import Run
-from npujax.simt.grid.memory import any_of
-from npujax.simt.layout import Buffer
+from npujax.simt.grid.memory import MANY_LANES, any_of, scatters_in_order
 
 
 @dataclass
 class Frame:
     run: Run
+    plan: Plan
     memory: Memory
     arrays: dict[Array, jax.Array]
-    overwritten: frozenset[Buffer]  # a NaN in these is looked for once, at the end
+    settled: set[Array] = field(default_factory=set)
     indices: dict[Axis, jax.Array] = field(default_factory=dict)  # of the serial axes
     pieces: dict[Axis, tuple[jax.Array, int]] = field(default_factory=dict)  # start and size, if not whole
     alarms: list[jax.Array] = field(default_factory=list)  # a fault or, on the FAST path, a doubt
 
     def nested(self) -> Frame:
-        return dataclasses.replace(self, memory=dict(self.memory), arrays=dict(self.arrays), alarms=[])
+        return dataclasses.replace(
+            self, memory=dict(self.memory), arrays=dict(self.arrays), settled=set(self.settled), alarms=[]
+        )
 
     def shape(self, axes: Axes) -> tuple[int, ...]:
         return tuple(self.pieces[axis][1] if axis in self.pieces else axis.size for axis in axes)
@@ -63,6 +66,16 @@ class Frame:
     def define(self, array: Array, held: jax.Array) -> None:
         self.arrays[array] = self.full(held, array.axes)
 
+    def settle(self, array: Array) -> None:
+        """Have it computed once, in its own shape."""
+        if array not in self.settled:
+            self.settled.add(array)
+            self.arrays[array] = apart(self.arrays[array])
+
+    def settle_shape(self, array: Array) -> None:
+        if array in self.plan.shaped:
+            self.settle(array)
+
     def doubt(self, held: jax.Array, dtype: DType, where: jax.Array) -> None:
         doubts = self.run.numerics.doubts(held, dtype)
         if doubts is not None:
@@ -72,8 +85,8 @@ class Frame:
         """Reduce the alarms so far, once for each of their shapes."""
         by_shape: dict[tuple[int, ...], list[jax.Array]] = {}
         for flags in self.alarms:
-            by_shape.setdefault(tuple(size for size in flags.shape if size != 1), []).append(flags.ravel())
-        found = [any_of(any_among(group)) for group in by_shape.values()]
+            by_shape.setdefault(tuple(size for size in flags.shape if size != 1), []).append(flags.squeeze())
+        found = [any_of(apart(any_among(group)).ravel()) for group in by_shape.values()]
         self.alarms = [any_among([jnp.bool_(False), *found])]
         return self.alarms[0]
 
@@ -103,6 +116,14 @@ class Frame:
             return self.indices[axis]
         start, size = self.pieces.get(axis, (0, axis.size))
         return lax.iota(np.int32, size) + start
+
+
+def apart(x: jax.Array) -> jax.Array:
+    """Keeps what makes `x` from fusing with what uses it. The CPU back end heeds branches, not barriers."""
+    if x.size < MANY_LANES or x.ndim < 2 or not scatters_in_order():
+        return x
+    kept: jax.Array = lax.cond(lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, x)
+    return kept
 
 
 def any_among(flags: Sequence[jax.Array]) -> jax.Array:

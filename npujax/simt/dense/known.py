@@ -28,7 +28,8 @@ Axes = tuple[Axis, ...]
 
 
 def union(*many: Iterable[Axis]) -> Axes:
-    return tuple(sorted({axis for axes in many for axis in axes}))
+    """An axis of one index makes no difference, and is left out."""
+    return tuple(sorted({axis for axes in many for axis in axes if axis.size > 1}))
 
 
 def shape_of(axes: Iterable[Axis]) -> tuple[int, ...]:

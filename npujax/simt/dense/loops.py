@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from npujax.ops.dtypes import BOOL
 from npujax.simt import ir
 from npujax.simt.dense import induction, nodes
+from npujax.simt.dense.conditions import ALWAYS, Array, Condition
 from npujax.simt.dense.independence import is_independent
 from npujax.simt.dense.known import Axes, Axis, Known, along, highest, points
-from npujax.simt.dense.nodes import Array, Scattered
+from npujax.simt.dense.nodes import Scattered
 from npujax.simt.dense.state import INNER, OUTER, SERIAL, State, Unsuitable
-from npujax.simt.dense.values import ALWAYS, Condition, Value, of_array
+from npujax.simt.dense.values import Value, of_array
 from npujax.simt.layout import written_by
 
 MAX_TRIPS = 2**20  # of a loop whose positions are tabled

@@ -13,6 +13,7 @@ from jax import lax
 
 from npujax.ops import casts, steering
 from npujax.ops.batching import anywhere
+from npujax.ops.dtypes import F32
 from npujax.ops.faults import NO_FAULT, Faults, Outcome
 from npujax.ops.numerics import Path
 from npujax.simt import ir
@@ -41,7 +42,9 @@ def run_plan(run: Run, plan: Plan, arguments: Sequence[jax.Array]) -> Outcome:
     }
     memory = initial_memory(run, arguments)
     memory |= {buffer: jnp.zeros_like(memory[buffer]) for buffer in plan.overwritten}
-    frame = Frame(run, memory, arrays, plan.overwritten)
+    frame = Frame(run, plan, memory, arrays)
+    for buffer in (buffer for buffer in memory if buffer in plan.summed):
+        frame.doubt(run.numerics.admit(memory[buffer], F32), F32, jnp.bool_(True))
     _execute(frame, plan.body)
     results = released(run, output_cells(run, frame.memory))
     if run.is_fast:
@@ -121,6 +124,14 @@ def _pick(frame: Frame, node: nodes.Pick) -> None:
     frame.define(node.result, lax.index_in_dim(held, node.index, number, keepdims=False))
 
 
+def _resize(frame: Frame, node: nodes.Resize) -> None:
+    places = sorted({axis.place for axis in node.value.axes + node.result.axes})
+    before, after = ({axis.place: axis.size for axis in x.axes} for x in (node.value, node.result))
+    held = frame.arrays[node.value].reshape([before.get(place, 1) for place in places])
+    held = moves.resized(held, [after.get(place, 1) for place in places])
+    frame.define(node.result, held.reshape(frame.shape(node.result.axes)))
+
+
 def _check(frame: Frame, node: nodes.Check) -> None:
     axes = union(node.condition.axes, node.mask.axes if node.mask else ())
     frame.alarms.append(frame.mask(node.mask, axes) & ~frame.get(node.condition, axes))
@@ -189,7 +200,12 @@ def _group_shape(frame: Frame, loop: nodes.Repeat) -> list[int]:
         isinstance(node, _SOLITARY) or (isinstance(node, nodes.Read) and _is_gather(node, loop.lanes))
         for node in nodes.walk(loop.body)
     )
-    if is_solitary and scatters_in_order() and not frame.pieces:
+    if (
+        is_solitary
+        and scatters_in_order()
+        and not frame.pieces
+        and frame.run.numerics.path is not Path.SMOOTH
+    ):
         for number, size in enumerate(sizes):
             room = GROUP // math.prod(sizes[number + 1 :])
             fitting = [n for n in range(1, min(size, max(room, 1)) + 1) if size % n == 0]
@@ -251,6 +267,7 @@ _HANDLERS: dict[type[nodes.Node], Callable[[Frame, Any], None]] = {
     nodes.Compute: _compute,
     nodes.Select: _select,
     nodes.Pick: _pick,
+    nodes.Resize: _resize,
     nodes.Check: _check,
     nodes.Read: moves.read,
     nodes.Write: moves.write,

@@ -12,12 +12,12 @@ from jax import lax
 
 from npujax.ops.dtypes import F32
 from npujax.simt.dense import nodes
-from npujax.simt.dense.frame import Frame
+from npujax.simt.dense.frame import Frame, apart
 from npujax.simt.dense.known import Axes, points, shape_of, union
 from npujax.simt.dense.nodes import Scattered
 from npujax.simt.dense.windows import Window
 from npujax.simt.grid.memory import NOWHERE, Access, take
-from npujax.simt.grid.updates import is_native_sum, updated
+from npujax.simt.grid.updates import is_native_sum, summand, updated
 
 _RUNS = lax.GatherDimensionNumbers((1,), (), (0,))
 
@@ -38,6 +38,7 @@ def read(frame: Frame, node: nodes.Read) -> None:
 
 def write(frame: Frame, node: nodes.Write) -> None:
     cells, place, axes = frame.memory[node.buffer], node.place, union(node.order)
+    frame.settle_shape(node.value)
     value, mask = frame.stored(node.value, axes), frame.mask(node.mask, axes)
     if isinstance(place, Scattered):
         addresses = jnp.where(mask, frame.stored(place.addresses, axes), NOWHERE)
@@ -46,13 +47,12 @@ def write(frame: Frame, node: nodes.Write) -> None:
         )
     else:
         box = _from_lanes(place, frame.full(value, axes))
-        if not node.fills:
-            box = jnp.where(
-                _from_lanes(place, frame.full(mask, axes)), box, _box(frame, place, cells, padded=False)
-            )
-        cells = _with_box(frame, place, cells, box)
+        if not node.span:
+            chosen = _from_lanes(place, apart(frame.full(mask, axes)))
+            box = jnp.where(chosen, box, _box(frame, place, cells, padded=False))
+        cells = _with_box(frame, place, cells, box, node.span or range(cells.size))
     frame.memory[node.buffer] = cells
-    if not node.value.is_stored and node.buffer not in frame.overwritten:
+    if not node.value.is_stored and node.buffer not in frame.plan.overwritten:
         frame.doubt(value, node.value.dtype, mask)
 
 
@@ -61,15 +61,13 @@ def update(frame: Frame, node: nodes.Update) -> None:
     access, axes, numerics = _access(frame, node), union(node.order), frame.run.numerics
     cells, mask, is_used = frame.memory[node.buffer], frame.mask(node.mask, axes), node.result is not None
     addresses = jnp.where(mask, frame.stored(node.place.addresses, axes), NOWHERE)
-    is_native = is_native_sum(numerics, access, node.op, is_used)
-    for operand in node.operands:
-        if is_native or not operand.is_stored:
+    if is_native_sum(numerics, access, node.op, is_used):
+        frame.doubt(summand(numerics, frame.stored(node.operands[0], axes)), F32, mask)
+        if node.buffer not in frame.plan.summed:
+            frame.doubt(numerics.admit(take(cells, addresses), F32), F32, mask)
+    else:
+        for operand in (operand for operand in node.operands if not operand.is_stored):
             frame.doubt(frame.get(operand, axes), operand.dtype, mask)
-    if is_native:
-        touched, where = (
-            (cells, jnp.bool_(True)) if cells.size <= points(axes) else (take(cells, addresses), mask)
-        )
-        frame.doubt(numerics.admit(touched, F32), F32, where)
     operands = [_in_order(frame, node.order, frame.stored(operand, axes)) for operand in node.operands]
     frame.memory[node.buffer], old = updated(
         numerics, access, node.op, cells, _in_order(frame, node.order, addresses), operands, is_used
@@ -90,7 +88,7 @@ def _in_order(frame: Frame, order: Axes, held: jax.Array) -> jax.Array:
     return _transposed(frame.full(held, union(order)), union(order), order).ravel()
 
 
-def _resized(array: jax.Array, shape: Sequence[int], before: int = 0) -> jax.Array:
+def resized(array: jax.Array, shape: Sequence[int], before: int = 0) -> jax.Array:
     """Cut or pad with zeros at the far ends, and by `before` at the near end of the first axis."""
     edges = [(before * (n == 0), shape[n] - size - before * (n == 0)) for n, size in enumerate(array.shape)]
     kept = tuple(
@@ -101,7 +99,7 @@ def _resized(array: jax.Array, shape: Sequence[int], before: int = 0) -> jax.Arr
 
 
 def _shaped(window: Window, cells: jax.Array) -> jax.Array:
-    return _resized(cells, [math.prod(window.shape)], -window.first).reshape(window.shape)
+    return resized(cells, [math.prod(window.shape)], -window.first).reshape(window.shape)
 
 
 def _box(frame: Frame, window: Window, cells: jax.Array, padded: bool = True) -> jax.Array:
@@ -110,18 +108,22 @@ def _box(frame: Frame, window: Window, cells: jax.Array, padded: bool = True) ->
         starts = [frame.known(start).astype(np.int32) for start in window.starts]
         return lax.dynamic_slice(shaped, starts, sizes, allow_negative_indices=False)
     box = shaped[tuple(slice(at.base, at.base + size) for at, size in zip(window.starts, sizes, strict=True))]
-    return _resized(box, window.sizes) if padded else box
+    return resized(box, window.sizes) if padded else box
 
 
-def _with_box(frame: Frame, window: Window, cells: jax.Array, box: jax.Array) -> jax.Array:
-    if box.shape != window.shape:
-        starts = [frame.known(start).astype(np.int32) for start in window.starts]
+def _with_box(frame: Frame, window: Window, cells: jax.Array, box: jax.Array, span: range) -> jax.Array:
+    """Cells outside `span` stay as they are."""
+    first, starts = window.first, [frame.known(start).astype(np.int32) for start in window.starts]
+    if len(window.shape) == 1 and not window.starts[0].terms:
+        first += window.starts[0].base
+    elif box.shape != window.shape:
         box = lax.dynamic_update_slice(_shaped(window, cells), box, starts, allow_negative_indices=False)
-    start = max(window.first, 0)
-    inside = box.ravel()[start - window.first : cells.size - window.first]
-    return (
-        inside if inside.size == cells.size else lax.dynamic_update_slice(cells, inside, (np.int32(start),))
-    )
+        if any(start.terms for start in window.starts):
+            return box.ravel()  # a window that moves has no lane outside its span
+    start, stop = max(first, span.start), min(first + box.size, span.stop)
+    if stop - start == cells.size:
+        return box.ravel()[start - first : stop - first]
+    return lax.dynamic_update_slice(cells, box.ravel()[start - first : stop - first], (np.int32(start),))
 
 
 def _by_stride(window: Window) -> list[int]:
@@ -135,7 +137,7 @@ def _to_lanes(window: Window, box: jax.Array) -> jax.Array:
     )
     array = jnp.broadcast_to(array, [digit.size for digit in digits])
     array = array.reshape([term.length for term in window.terms])
-    array = _resized(array, [points(term.axes) for term in window.terms])
+    array = resized(array, [points(term.axes) for term in window.terms])
     axes = tuple(axis for term in window.terms for axis in term.axes)
     return _transposed(array.reshape(shape_of(axes)), axes, union(axes))
 
@@ -144,6 +146,6 @@ def _from_lanes(window: Window, array: jax.Array) -> jax.Array:
     """The box, less what overhangs the window's shape. A cell that belongs to no lane is zero."""
     axes = tuple(axis for term in window.terms for axis in term.axes)
     array = _transposed(array, union(axes), axes).reshape([points(term.axes) for term in window.terms])
-    array = _resized(array, [term.length for term in window.terms])
+    array = resized(array, [term.length for term in window.terms])
     box = array.reshape([digit.size for digit in window.digits]).transpose(_by_stride(window))
-    return _resized(box.reshape(window.sizes), tuple(map(min, window.sizes, window.shape)))
+    return resized(box.reshape(window.sizes), tuple(map(min, window.sizes, window.shape)))

@@ -9,20 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from npujax.ops.dtypes import DType
 from npujax.simt import ir
+from npujax.simt.dense.conditions import Array, Condition
 from npujax.simt.dense.known import Axes, Axis, Known
 from npujax.simt.dense.windows import Window
 from npujax.simt.layout import Buffer
-
-
-@dataclass(frozen=True, eq=False)
-class Array:
-    """A run-time value. It is the same along the axes that it lacks, and computed once for them."""
-
-    dtype: DType
-    axes: Axes = ()
-    is_stored: bool = False  # it has every bit that memory had, and is yet to be admitted
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +63,14 @@ class Pick(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Resize(Node):
+    """A tile cut to other sizes, or padded with zeros."""
+
+    result: Array
+    value: Array
+
+
+@dataclass(frozen=True, eq=False)
 class Check(Node):
     condition: Array
     mask: Array | None
@@ -97,7 +96,8 @@ class Write(Touch):
     value: Array
     mask: Array | None
     order: Axes  # in which the lanes' values land
-    fills: bool  # no inactive lane has a cell in the window
+    active: Condition  # what `mask` is made from
+    span: range | None  # if set, a lane of the window is active just when its address is among these
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,6 +149,9 @@ class Repeat(Loop):
     mask: Array | None
     position: Array
     is_inside: Array
+
+
+PURE = (Constant, Compute, Select, Pick, Resize, Read)
 
 
 def walk(body: Body) -> Iterator[Node]:

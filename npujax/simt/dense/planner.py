@@ -9,11 +9,14 @@ from typing import Any
 from npujax.ops.dtypes import BOOL
 from npujax.simt import ir
 from npujax.simt.dense import accesses, loops, nodes, tiles
-from npujax.simt.dense.coverage import overwritten
+from npujax.simt.dense.conditions import NEVER, Array
+from npujax.simt.dense.coverage import overwritten, summed
 from npujax.simt.dense.known import LARGEST, Axis, Known, along
-from npujax.simt.dense.nodes import Array
+from npujax.simt.dense.liveness import without_unused
+from npujax.simt.dense.shaping import shaped
 from npujax.simt.dense.state import BLOCK, THREAD, NeedsMemory, Setting, State, Unsuitable
-from npujax.simt.dense.values import NEVER, of_array
+from npujax.simt.dense.straightening import straightened
+from npujax.simt.dense.values import of_array
 from npujax.simt.facts import Facts
 from npujax.simt.layout import Buffer
 
@@ -24,7 +27,9 @@ MAX_STATEMENTS = 100_000  # that are followed, over all tries; a second or two
 class Plan:
     body: nodes.Body
     scalars: dict[ir.Var, Array]  # the arguments that are not taken as constants
-    overwritten: frozenset[Buffer]
+    overwritten: frozenset[Buffer]  # a NaN in these is looked for once, at the end
+    summed: frozenset[Buffer]  # a tiny float in these is looked for once, at the start
+    shaped: frozenset[Array]
 
 
 def plan(facts: Facts, setting: Setting) -> Plan | None:
@@ -76,7 +81,8 @@ def _attempt(facts: Facts, setting: Setting, in_memory: frozenset[Buffer], fuel:
             variable, of_array(scalars[variable]) if variable in scalars else Known(constants[variable])
         )
     _follow(state, program.body)
-    return Plan(tuple(state.body), scalars, overwritten(tuple(state.body), state.cells))
+    body = without_unused(straightened(state), set())
+    return Plan(body, scalars, overwritten(body, state.cells), summed(body), shaped(body))
 
 
 def _follow(state: State, body: ir.Body) -> None:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from npujax.simt import ir
+from npujax.simt.dense.conditions import Array, Condition
 from npujax.simt.dense.known import Axes, Axis, Known, union
-from npujax.simt.dense.nodes import Array
-from npujax.simt.dense.values import Condition, Value, Values, of_array
+from npujax.simt.dense.values import Value, Values, of_array
 from npujax.simt.facts import Facts
 from npujax.simt.layout import Buffer
 
@@ -48,10 +48,12 @@ class Binding(NamedTuple):
 class Register(NamedTuple):
     """A tile's contents, kept as a value in place of UB."""
 
-    address: Known
-    shape: tuple[int, ...]
-    mask: Condition
+    start: Known  # the address of its first element
+    strides: tuple[int, ...]
+    valid: tuple[Value, ...]
+    mask: Condition  # the blocks that wrote it
     value: Array
+    end: Known  # no element lies beyond it
 
 
 @dataclass(kw_only=True)
@@ -79,7 +81,7 @@ class State(Values):
     @property
     def order(self) -> Axes:
         """The axes of arrays here, in the order in which the lanes of one statement act."""
-        return (*(axis for axis in self.loops if not axis.is_serial), *self.grid)
+        return tuple(axis for axis in (*self.loops, *self.grid) if axis.size > 1 and not axis.is_serial)
 
     @property
     def lanes(self) -> Axes:

@@ -11,10 +11,9 @@ from npujax.ops.modes import Overflow
 from npujax.simt import ir
 from npujax.simt.dense import accesses, nodes
 from npujax.simt.dense.accesses import Address
-from npujax.simt.dense.known import Axes, Axis, Known, along, is_at_most_zero, union
-from npujax.simt.dense.nodes import Array
+from npujax.simt.dense.conditions import Array, Condition
+from npujax.simt.dense.known import Axes, Axis, Known, along, highest, is_at_most_zero, union
 from npujax.simt.dense.state import COLUMN, ROW, NeedsMemory, Register, State, Unsuitable
-from npujax.simt.dense.values import Condition
 
 # These index into a tile, or write only some of its valid elements.
 _RULES_ON_MEMORY = frozenset({"gather", "scatter", "matches", "merge_lists"})
@@ -22,6 +21,26 @@ _RULES_ON_MEMORY = frozenset({"gather", "scatter", "matches", "merge_lists"})
 
 def axes_of(view: ir.View) -> Axes:
     return Axis(ROW, view.shape[0]), Axis(COLUMN, view.shape[1])
+
+
+def _valid_axes(state: State, region: ir.Region) -> Axes:
+    """No larger than the valid shape is known to be."""
+    return tuple(
+        axis._replace(size=min(axis.size, max(highest(size, state.mask.bounds), 1)))
+        if isinstance(size, Known)
+        else axis
+        for axis, size in zip(axes_of(region.view), map(state.get, region.valid), strict=True)
+    )
+
+
+def _resized(state: State, value: Array, axes: Axes) -> Array:
+    """It stays the same along an axis that it lacks."""
+    sizes = {axis.place: axis for axis in axes}
+    wanted = union(sizes.get(axis.place, axis) for axis in value.axes)
+    if wanted == value.axes:
+        return value
+    state.body.append(nodes.Resize(result := Array(value.dtype, wanted, value.is_stored), value))
+    return result
 
 
 @contextlib.contextmanager
@@ -41,49 +60,56 @@ def _address(state: State, view: ir.View, axes: Axes, strides: tuple[int, ...]) 
 
 
 def _read(state: State, statement: ir.Statement, region: ir.Region) -> Array:
-    axes = axes_of(region.view)
+    axes = _valid_axes(state, region)
     address = _address(state, region.view, axes, region.view.strides)
-    with _inside(state, axes, region.valid):
-        if address.buffer in state.in_memory:
+    if address.buffer in state.in_memory:
+        with _inside(state, axes, region.valid):
             return accesses.read(state, statement, address)
-        for register in reversed(state.registers.get(address.buffer, ())) if address.exact else ():
-            if register.shape == region.view.shape and register.address.equals(address.known):
-                if state.mask.implies(register.mask):
-                    return register.value
-                break
-            if not _are_apart(state, register.address, address.known):
-                break
+    start, end = _ends(address.known, axes)
+    for register in reversed(state.registers.get(address.buffer, ())) if address.exact else ():
+        if _holds(state, register, region, start, axes):
+            return _resized(state, register.value, axes)
+        gaps = (register.end - start + 1, end - register.start + 1)
+        if not any(is_at_most_zero(gap, state.mask.bounds) for gap in gaps):
+            break
     raise NeedsMemory(address.buffer)
 
 
-def _are_apart(state: State, a: Known, b: Known) -> bool:
-    """Whether, in each block, one tile ends before the other starts."""
+def _ends(address: Known, axes: Axes) -> tuple[Known, Known]:
+    start = end = address
+    for axis in axes:
+        start, end = start.at(axis, 0), end.at(axis, axis.size - 1)
+    return start, end
 
-    def ends_before(first: Known, second: Known) -> bool:
-        for axis in (axis for axis in first.axes if axis.place >= ROW):
-            first = first.at(axis, axis.size - 1)
-        for axis in (axis for axis in second.axes if axis.place >= ROW):
-            second = second.at(axis, 0)
-        return is_at_most_zero(first - second + 1, state.mask.bounds)
 
-    return ends_before(a, b) or ends_before(b, a)
+def _holds(state: State, register: Register, region: ir.Region, start: Known, axes: Axes) -> bool:
+    """Whether that write set each element that is now read, at the same row and column."""
+    strides = zip(axes, register.strides, region.view.strides, strict=True)
+    if not register.start.equals(start) or any(axis.size > 1 and old != new for axis, old, new in strides):
+        return False
+    for written, read in zip(register.valid, map(state.get, region.valid), strict=True):
+        are_known = isinstance(written, Known) and isinstance(read, Known)
+        if written is not read and not (are_known and is_at_most_zero(read - written, state.mask.bounds)):  # type: ignore[operator]
+            return False
+    return state.mask.implies(register.mask)
 
 
 def _write(state: State, statement: ir.Statement, region: ir.Region, value: Array) -> None:
-    axes = axes_of(region.view)
-    address = _address(state, region.view, axes, region.view.strides)
+    axes = _valid_axes(state, region)
+    address, value = _address(state, region.view, axes, region.view.strides), _resized(state, value, axes)
     if address.exact is None:
         raise Unsuitable  # the grid moves such a tile as a slice all the same
-    with _inside(state, axes, region.valid):
-        if address.buffer in state.in_memory:
+    if address.buffer in state.in_memory:
+        with _inside(state, axes, region.valid):
             accesses.write(state, statement, address, value, axes)
-        else:
-            register = Register(address.known, region.view.shape, state.mask, value)
-            state.registers[address.buffer] = (*state.registers.get(address.buffer, ()), register)
+        return
+    (start, end), valid = _ends(address.known, axes), tuple(map(state.get, region.valid))
+    register = Register(start, region.view.strides, valid, state.mask, value, end)
+    state.registers[address.buffer] = (*state.registers.get(address.buffer, ()), register)
 
 
 def transfer(state: State, statement: ir.Transfer) -> None:
-    tile, axes, strides = statement.tile, axes_of(statement.tile.view), []
+    tile, axes, strides = statement.tile, _valid_axes(state, statement.tile), []
     for stride in map(state.get, statement.strides):
         if not isinstance(stride, Known) or stride.terms:
             raise Unsuitable
@@ -134,7 +160,7 @@ def _formulas(state: State, statement: ir.TileApply) -> list[Array]:
             found[formula] = state.array(state.convert(cast, operand), formula.dtype)
         return found[formula]
 
-    with _inside(state, axes_of(statement.out.view), statement.out.valid):
+    with _inside(state, _valid_axes(state, statement.out), statement.out.valid):
         if statement.fault:
             divides = state.apply("ne", found[1].dtype, found[1], Known(0), result=BOOL)
             state.body.append(nodes.Check(state.array(divides, BOOL), state.flag(state.mask)))
@@ -148,7 +174,11 @@ def _by_rule(state: State, statement: ir.TileApply) -> tuple[Array, ...]:
         if isinstance(value := state.get(variable), Known) and not value.terms
     }
     call: Any = ir.substituted(statement, constants)
-    tiles = {x: _read(state, statement, x) for x in call.operands if isinstance(x, ir.Region)}
+    tiles = {
+        x: _resized(state, _read(state, statement, x), axes_of(x.view))
+        for x in call.operands
+        if isinstance(x, ir.Region)
+    }
     kinds = [(out.view.dtype, axes_of(out.view)) for out in call.outs]
     return borrow(state, call, tiles, kinds)
 
@@ -163,5 +193,14 @@ def borrow(
             inputs[region], valid[region] = contents, state.flag(state.mask)
     is_stored = isinstance(statement, ir.TileApply)
     arrays = tuple(Array(dtype, union(state.lanes, axes), is_stored) for dtype, axes in results)
-    state.body.append(nodes.Borrowed(statement, state.lanes, inputs, valid, state.flag(state.mask), arrays))
+    state.body.append(
+        nodes.Borrowed(
+            statement,
+            tuple(sorted({*state.lanes, *state.grid})),
+            inputs,
+            valid,
+            state.flag(state.mask),
+            arrays,
+        )
+    )
     return arrays

@@ -15,49 +15,8 @@ from npujax.ops.dtypes import BOOL, I32, I64, DType
 from npujax.ops.modes import Overflow
 from npujax.simt import ir
 from npujax.simt.dense import nodes
-from npujax.simt.dense.known import LARGEST, Axes, Known, divided, is_at_most_zero, mapped, union
-from npujax.simt.dense.nodes import Array
-
-
-@dataclass(frozen=True, eq=False)
-class Condition:
-    """True where each of `bounds` is at most 0, and each of `flags` is set."""
-
-    bounds: tuple[Known, ...] = ()
-    flags: tuple[Array, ...] = ()
-
-    @property
-    def axes(self) -> Axes:
-        return union(*(bound.axes for bound in self.bounds), *(flag.axes for flag in self.flags))
-
-    @property
-    def is_always(self) -> bool:
-        return not self.bounds and not self.flags
-
-    def beyond(self, given: Condition) -> Condition:
-        """The part that does not follow from `given`."""
-        bounds = (b for b in self.bounds if b not in given.bounds and not is_at_most_zero(b, given.bounds))
-        return Condition(tuple(bounds), tuple(flag for flag in self.flags if flag not in given.flags))
-
-    def shared_with(self, other: Condition) -> Condition:
-        """The part of `other` that follows from this one."""
-        rest = other.beyond(self)
-        bounds = tuple(bound for bound in other.bounds if bound not in rest.bounds)
-        return Condition(bounds, tuple(flag for flag in other.flags if flag in self.flags))
-
-    def implies(self, other: Condition) -> bool:
-        return self is other or other.beyond(self).is_always
-
-    def __and__(self, other: Condition) -> Condition:
-        if NEVER in (self, other):
-            return NEVER
-        more = other.beyond(self)
-        if any(is_at_most_zero(-bound + 1, self.bounds) for bound in more.bounds):
-            return NEVER
-        return self if more.is_always else Condition(self.bounds + more.bounds, self.flags + more.flags)
-
-
-ALWAYS, NEVER = Condition(), Condition((Known(1),))
+from npujax.simt.dense.conditions import ALWAYS, NEVER, Array, Condition
+from npujax.simt.dense.known import LARGEST, Known, divided, mapped, union
 
 Value = Known | Condition | Array  # a boolean is always a `Condition`
 

@@ -53,6 +53,13 @@ class Window:
         return all(digit.stride for digit in self.digits)
 
     @property
+    def is_straight(self) -> bool:
+        """Whether the lanes, in their own order, take one cell after another."""
+        axes, sizes = [axis for term in self.terms for axis in term.axes], [d.size for d in self.digits]
+        strides = [math.prod(sizes[number + 1 :]) for number in range(len(sizes))]
+        return axes == sorted(axes) and strides == [digit.stride for digit in self.digits]
+
+    @property
     def runs_over(self) -> bool:
         """Whether the box has cells that belong to no lane."""
         return any(term.length > points(term.axes) for term in self.terms)

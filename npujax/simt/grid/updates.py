@@ -38,6 +38,11 @@ def is_native_sum(numerics: Numerics, access: Access, op: str, is_used: bool) ->
     return is_float_sum and numerics.path is Path.FAST and memory.scatters_in_order()
 
 
+def summand(numerics: Numerics, values: jax.Array) -> jax.Array:
+    """NaN for what a native sum must not meet. Infinities might add up to a NaN of the back end's choice."""
+    return floats.nan_where(jnp.isinf(values), numerics.on(Path.FAST).admit(values, F32), F32)
+
+
 def updated(
     numerics: Numerics,
     access: Access,
@@ -97,7 +102,7 @@ def _in_turn(
     has_spare = MANY_LANES <= count >= size  # a spare cell takes the updates at NOWHERE, and saves a test
     cells = jnp.append(cells, cells[:1]) if has_spare else cells
     padding = -count % turn
-    places = jnp.pad(addresses, (0, padding + 1), constant_values=NOWHERE).astype(np.uint32)
+    places = jnp.pad(addresses, (0, padding), constant_values=NOWHERE).astype(np.uint32)
     operands = [jnp.pad(operand, (0, padding)) for operand in operands]
 
     def step(state: Any) -> Any:
@@ -111,7 +116,7 @@ def _in_turn(
             olds = put(olds, one(cells, one(places, number)[0]), number)
         return number, cells, olds
 
-    start = (jnp.uint32(0), cells, jnp.broadcast_to(one(cells, places[0]), places.size))
+    start = (jnp.uint32(0), cells, jnp.broadcast_to(one(cells, places[0]), places.size + 1))
     _, cells, olds = lax.while_loop(lambda state: state[0] < count, step, start)
     return cells[:size], olds[:count]
 
@@ -121,7 +126,7 @@ def _careful_sum(
 ) -> jax.Array:
     """A run that met a NaN or a tiny float somewhere has mostly ordinary sums all the same."""
     fast = access.numerics.on(Path.FAST)
-    odd_values = ~jnp.isfinite(fast.admit(values, F32)) & (addresses != NOWHERE)
+    odd_values = jnp.isnan(summand(fast, values)) & (addresses != NOWHERE)
     is_own_nan = floats.to_bits(cells) == floats.nan_bits(F32)  # which a native sum leaves as it is
     odd_cells = jnp.isnan(fast.admit(cells, F32)) & ~is_own_nan
     sums: jax.Array = lax.cond(

@@ -1,0 +1,58 @@
+"""Run-time arrays, and the conditions that are made of them and of known bounds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from npujax.ops.dtypes import DType
+from npujax.simt.dense.known import Axes, Known, is_at_most_zero, union
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """A run-time value. It is the same along the axes that it lacks, and computed once for them."""
+
+    dtype: DType
+    axes: Axes = ()
+    is_stored: bool = False  # it has every bit that memory had, and is yet to be admitted
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """True where each of `bounds` is at most 0, and each of `flags` is set."""
+
+    bounds: tuple[Known, ...] = ()
+    flags: tuple[Array, ...] = ()
+
+    @property
+    def axes(self) -> Axes:
+        return union(*(bound.axes for bound in self.bounds), *(flag.axes for flag in self.flags))
+
+    @property
+    def is_always(self) -> bool:
+        return not self.bounds and not self.flags
+
+    def beyond(self, given: Condition) -> Condition:
+        """The part that does not follow from `given`."""
+        bounds = (b for b in self.bounds if b not in given.bounds and not is_at_most_zero(b, given.bounds))
+        return Condition(tuple(bounds), tuple(flag for flag in self.flags if flag not in given.flags))
+
+    def shared_with(self, other: Condition) -> Condition:
+        """The part of `other` that follows from this one."""
+        rest = other.beyond(self)
+        bounds = tuple(bound for bound in other.bounds if bound not in rest.bounds)
+        return Condition(bounds, tuple(flag for flag in other.flags if flag in self.flags))
+
+    def implies(self, other: Condition) -> bool:
+        return self is other or other.beyond(self).is_always
+
+    def __and__(self, other: Condition) -> Condition:
+        if NEVER in (self, other):
+            return NEVER
+        more = other.beyond(self)
+        if any(is_at_most_zero(-bound + 1, self.bounds) for bound in more.bounds):
+            return NEVER
+        return self if more.is_always else Condition(self.bounds + more.bounds, self.flags + more.flags)
+
+
+ALWAYS, NEVER = Condition(), Condition((Known(1),))

@@ -1,0 +1,186 @@
+"""A pass that computes a store's values in the order of its memory, in place of that of its lanes.
+
+Tiles and two-dimensional blocks cut a matrix into pieces, and its ragged edge needs masks. Seen from the
+matrix, such a kernel is `out[row, column] = f(x[row, column])`: it has no transposes, no padding and no mask.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from npujax.simt import ir
+from npujax.simt.dense import accesses, nodes
+from npujax.simt.dense.conditions import ALWAYS, Array, Condition
+from npujax.simt.dense.known import Axis, Known, Table, points, shape_of, tabled, union
+from npujax.simt.dense.state import ROW, State
+from npujax.simt.dense.windows import Term, Window
+from npujax.simt.layout import Buffer
+
+LONGEST = 2**20  # entries of a table
+
+
+class _Crooked(Exception):
+    """The store stays as it is."""
+
+
+@dataclass
+class _Coordinates:
+    """Positions in a window's box. Each of its `dimensions` is some digits, given by their numbers."""
+
+    window: Window
+    dimensions: list[list[int]]
+    ranges: list[slice]
+
+    def of(self, value: Known) -> Known:
+        total = Known(value.base)
+        for terms in self._linked(value):
+            joint = tuple(axis for term in terms for axis in term.axes)
+            if points(joint) > LONGEST:
+                raise _Crooked
+            part = Known(0, {axes: table for axes, table in value.terms.items() if axes[0] in joint})
+            entries = np.broadcast_to(part.over(union(joint)), shape_of(union(joint)))
+            entries = entries.transpose([union(joint).index(axis) for axis in joint])
+            entries = entries.reshape([points(term.axes) for term in terms])
+            padding = [(0, term.length - points(term.axes)) for term in terms]
+            exists = np.pad(np.ones(entries.shape, bool), padding)
+            total += self._split(terms, np.pad(entries, padding), exists)
+        return total
+
+    def _linked(self, value: Known) -> list[list[Term]]:
+        """The window's terms that `value` depends on, in groups that no table of it joins."""
+        numbers = {axis: number for number, term in enumerate(self.window.terms) for axis in term.axes}
+        if not numbers.keys() >= set(value.axes):
+            raise _Crooked
+        groups: list[set[int]] = []
+        for axes in value.terms:
+            own = {numbers[axis] for axis in axes}
+            groups = [*(g for g in groups if not g & own), own.union(*(g for g in groups if g & own))]
+        return [[self.window.terms[number] for number in sorted(group)] for group in groups]
+
+    def overruns(self) -> list[Known]:
+        """Bounds that leave out the positions which belong to no lane."""
+        terms = (term for term in self.window.terms if term.length > points(term.axes))
+        return [
+            self._split([t], np.arange(t.length), np.ones(t.length, bool)) - (points(t.axes) - 1)
+            for t in terms
+        ]
+
+    def _split(self, terms: list[Term], entries: Table, exists: Table) -> Known:
+        """Entries for the positions of these terms, as a sum of one table for each dimension."""
+        shape = [digit.size if term in terms else 1 for term in self.window.terms for digit in term.digits]
+        entries, total = entries.reshape(shape), Known(0)
+        rest = entries
+        for place, (numbers, kept) in enumerate(zip(self.dimensions, self.ranges, strict=True)):
+            line = entries[tuple(slice(None) if n in numbers else slice(1) for n in range(len(shape)))]
+            rest = rest - line
+            line = np.moveaxis(line, numbers, range(len(numbers))).reshape([shape[n] for n in numbers])
+            line = np.broadcast_to(line, [self.window.digits[n].size for n in numbers]).ravel()[kept]
+            total += tabled(line, (Axis(ROW + place, line.size),))
+        if rest[exists.reshape(shape)].any():
+            raise _Crooked
+        return total
+
+
+def _dimensions(window: Window, pitches: tuple[int, ...]) -> list[list[int]]:
+    """Digits that follow each other in memory join, but not across the end of a tensor's row."""
+    found: list[list[int]] = []
+    digits = window.digits
+    for number in sorted(range(len(digits)), key=lambda number: -digits[number].stride):
+        span = digits[number].size * digits[number].stride
+        if found and digits[found[-1][-1]].stride == span and span not in pitches:
+            found[-1].append(number)
+        else:
+            found.append([number])
+    if any(np.prod([digits[number].size for number in numbers]) > LONGEST for numbers in found):
+        raise _Crooked
+    return found
+
+
+@dataclass
+class _Copy:
+    """Adds to `state` the nodes that give an array in other coordinates."""
+
+    state: State
+    convert: Callable[[Known], Known]
+    definitions: dict[Array, nodes.Node]
+    changing: set[Buffer]  # the buffers that may be written between a read and the store
+    done: dict[Array, Array] = field(default_factory=dict)
+
+    def of(self, array: Array) -> Array:
+        if array.axes and array not in self.done:
+            self.done[array] = self._defined(array)
+        return self.done.get(array, array)
+
+    def _defined(self, array: Array) -> Array:
+        node, state = self.definitions.get(array), self.state
+        if isinstance(node, nodes.Constant) and isinstance(node.value, Known):
+            return state.array(self.convert(node.value), array.dtype)
+        if isinstance(node, nodes.Read) and node.address and node.buffer not in self.changing:
+            address = accesses.Address(node.buffer, self.convert(node.address), ())
+            return accesses.read(state, node.statement, address, is_checked=False)
+        if isinstance(node, nodes.Compute):
+            operands = tuple(map(self.of, node.operands))
+            result = dataclasses.replace(array, axes=union(*(operand.axes for operand in operands)))
+            state.body.append(
+                nodes.Compute(result, node.statement, operands, node.mask and self.of(node.mask))
+            )
+            return result
+        if isinstance(node, nodes.Select):
+            parts = [self.of(part) for part in (node.condition, node.chosen, node.otherwise)]
+            result = dataclasses.replace(array, axes=union(*(part.axes for part in parts)))
+            state.body.append(nodes.Select(result, *parts))
+            return result
+        raise _Crooked
+
+
+def straightened(state: State) -> nodes.Body:
+    """The body of a finished plan. Stores inside its loops stay as they are."""
+    definitions = {node.result: node for node in state.body if isinstance(node, nodes.PURE)}
+    body: list[nodes.Node] = []
+    for node in state.body:
+        inner = state.fork()
+        try:
+            _straighten(inner, node, definitions, set(nodes.written(tuple(body))))
+        except _Crooked:
+            inner.body = [node]
+        body += inner.body
+    return tuple(body)
+
+
+def _straighten(
+    state: State, write: nodes.Node, definitions: dict[Array, nodes.Node], changing: set[Buffer]
+) -> None:
+    if not isinstance(write, nodes.Write) or not isinstance(write.place, Window) or write.place.is_straight:
+        raise _Crooked
+    window, active = write.place, write.active
+    assert write.address is not None
+    dimensions = _dimensions(window, ir.views_written(write.statement)[0].strides)
+    coordinates = _Coordinates(window, dimensions, [slice(None)] * len(dimensions))
+    whole = [*map(coordinates.of, active.bounds), *coordinates.overruns()]
+    coordinates.ranges = [_active_range(whole, ROW + place) for place in range(len(dimensions))]
+    state.mask = ALWAYS & Condition((*map(coordinates.of, active.bounds), *coordinates.overruns()))
+    copy = _Copy(state, coordinates.of, definitions, changing)
+    value, flags = copy.of(write.value), tuple(map(copy.of, active.flags))
+    address = accesses.Address(write.buffer, coordinates.of(write.address), ())
+    state.mask &= Condition(flags=flags)
+    state.loops, state.grid = (), ()
+    accesses.write(state, write.statement, address, value, address.axes)
+
+
+def _active_range(bounds: list[Known], place: int) -> slice:
+    """The indices of a dimension at which each bound may hold."""
+    own = []
+    for bound in bounds:
+        for (axis,), line in bound.terms.items():
+            if axis.place == place:
+                own.append(bound.low - line.min() + line <= 0)
+    if not own:
+        return slice(None)
+    active = np.flatnonzero(np.all(own, axis=0))
+    if not active.size:
+        raise _Crooked
+    return slice(active[0], active[-1] + 1)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from npujax.ops.batching import anywhere
-from npujax.ops.faults import Outcome
+from npujax.ops.faults import Faults, Outcome
 from npujax.ops.numerics import Numerics, Path
 
 
@@ -34,8 +34,19 @@ class Attempts:
     An outcome is exact. Its `doubt` is false if float32 instructions sufficed, and None if none were tried.
     """
 
-    def __init__(self, computation: Callable[..., Outcome], numerics: Numerics, *, may_repeat: bool) -> None:
-        """`computation` takes a `Numerics`, then the arguments. Unless it `may_repeat`, it is careful."""
+    def __init__(
+        self,
+        computation: Callable[..., Outcome],
+        numerics: Numerics,
+        *,
+        may_repeat: bool,
+        faultless: Faults | None = None,
+    ) -> None:
+        """`computation` takes a `Numerics`, then the arguments. Unless it `may_repeat`, it is careful.
+
+        If its FAST form gives no faults but turns them into doubts, `faultless` stands in for them.
+        """
+        self._faultless = faultless
 
         def compiled(**form: Any) -> Callable[..., Outcome]:
             # Wider vectors (xla_cpu_prefer_vector_width) would be faster, but XLA then miscompiles atan.
@@ -56,7 +67,7 @@ class Attempts:
         results, faults, doubt = self._first(*arguments)
         if doubt is not None and (doubt := np.bool_(np.count_nonzero(np.asarray(doubt)))):
             results, faults, _ = self._careful(*arguments)
-        return Outcome(results, faults, doubt)
+        return Outcome(results, faults or self._faultless, doubt)
 
     def traced(self, *arguments: Any) -> Outcome:
         if not (native := self._native):
@@ -74,7 +85,7 @@ class Attempts:
         return lax.cond(
             anywhere(first.doubt),
             lambda: self._careful(*arguments)._replace(doubt=first.doubt),
-            lambda: first,
+            lambda: first._replace(faults=first.faults or self._faultless),
         )
 
 

@@ -37,15 +37,19 @@ class Executable:
         *,
         try_fast: bool = True,
         smooth: Computation | None = None,
+        faultless: Faults | None = None,
     ) -> None:
-        """`smooth` is differentiated in place of `computation`, if it is given."""
+        """`smooth` is differentiated in place of `computation`, if it is given. `Attempts` has the rest."""
 
         def smooth_form(native: bool) -> Callable[..., Smoothed]:
             form = dataclasses.replace(numerics, path=Path.SMOOTH, native=native)
             return jax.jit(lambda *arrays: (smooth or computation)(form, arrays)[:2])
 
         self._attempts = Attempts(
-            lambda numerics, *arrays: computation(numerics, arrays), numerics, may_repeat=try_fast
+            lambda numerics, *arrays: computation(numerics, arrays),
+            numerics,
+            may_repeat=try_fast,
+            faultless=faultless,
         )
         self._smooth, self._native_smooth = smooth_form(False), None if smooth else smooth_form(True)
         self._differentiable = jax.custom_jvp(self._exact)

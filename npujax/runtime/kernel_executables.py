@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from npujax.ops.faults import Outcome
 from npujax.ops.numerics import Numerics, Path
-from npujax.runtime import host
 from npujax.runtime.arrays import is_traced
 from npujax.runtime.executable import Executable
 from npujax.simt import ir
@@ -42,6 +42,7 @@ class Executables:
             lambda numerics, arrays: run_grid(dataclasses.replace(run, numerics=numerics), arrays),
             run.numerics,
             try_fast=not run.facts.prints,  # a second try would print again
+            faultless=run.faultless,
         )
         self._grid = _Choice(grid, frozenset())
         self._is_large = sum(math.prod(parameter.shape) for parameter in parameters) >= LARGE
@@ -57,11 +58,10 @@ class Executables:
         if not self._is_large:
             return self._grid.executable(*arrays)
         executable, unread = self._choose(arrays)
-        if scatters_in_order() and not any(map(is_traced, arrays)):
-            arrays = [
-                array if number in unread else host.staged(array) for number, array in enumerate(arrays)
-            ]
-        return executable(*arrays)
+        # A placeholder saves copying in a NumPy array that the kernel only overwrites.
+        return executable(
+            *(np.False_ if n in unread and type(x) is np.ndarray else x for n, x in enumerate(arrays))
+        )
 
     def _choose(self, arrays: Sequence[Any]) -> _Choice:
         if self._run.order_seed is not None or any(is_traced(arrays[number]) for number in self._steering):
@@ -79,6 +79,8 @@ class Executables:
             return None
 
         def computation(numerics: Numerics, arrays: Sequence[Any]) -> Outcome:
+            pairs = zip(arrays, run.facts.program.parameters, strict=True)
+            arrays = [x if x.shape == p.shape else jnp.zeros(p.shape, p.dtype.numpy) for x, p in pairs]
             chosen: Plan | None = usual
             if numerics.path is Path.SMOOTH:  # each step of a loop would have a cotangent for a whole tensor
                 chosen = plan(run.facts, dataclasses.replace(setting, step=None))
@@ -86,4 +88,4 @@ class Executables:
 
         buffers = [run.facts.layout.get(p.holds) for p in run.facts.program.parameters]  # type: ignore[arg-type]
         unread = frozenset(number for number, buffer in enumerate(buffers) if buffer in usual.overwritten)
-        return _Choice(Executable(computation, run.numerics), unread)
+        return _Choice(Executable(computation, run.numerics, faultless=run.faultless), unread)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -127,7 +127,7 @@ class KernelFunction:
         return results
 
     @functools.cached_property
-    def _repeats(self) -> dict[Hashable, Repeat]:
+    def _repeats(self) -> dict[tuple[Any, ...], Repeat]:
         return {}
 
     def repeat_of(self, arguments: Sequence[Any]) -> Repeat | None:
@@ -297,7 +297,7 @@ def finish_repeat(repeat: Repeat, arguments: Sequence[Any]) -> dict[str, Any] | 
     if (outcome := repeat(arguments)) is None:
         return None
     assert outcome.faults is not None
-    if np.asarray(outcome.faults.site).item() != NO_FAULT:
+    if outcome.faults.site.item() != NO_FAULT:
         raise_faults(outcome.faults)
     return dict(zip(repeat.outputs, outcome.results, strict=True))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _LARGEST_SINGLE = float(np.finfo(np.float32).max)
 
 
-def likeness(arguments: Sequence[Any]) -> Hashable:
+def likeness(arguments: Sequence[Any]) -> tuple[Any, ...]:
     """All that binding looks at, but for the values of scalars and where in memory the arrays lie."""
     return tuple([(type(x), getattr(x, "shape", None), getattr(x, "dtype", None)) for x in arguments])
 

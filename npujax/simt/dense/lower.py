@@ -54,13 +54,12 @@ def run_plan(run: Run, plan: Plan, arguments: Sequence[jax.Array]) -> Outcome:
             if facts.layout[output.holds] in computed & plan.overwritten:  # type: ignore[index]
                 frame.alarms.append(steering.has_nan(result))
     is_alarmed = frame.is_alarmed()
-    none = Faults(jnp.int32(NO_FAULT), jnp.zeros(facts.detail_count, np.int32), facts.describe)
     if run.is_fast:
-        return Outcome(results, none, is_alarmed)
+        return Outcome(results, None, is_alarmed)
     kinds = {type(node) for node in nodes.walk(plan.body)}
     # The SMOOTH path runs beside an exact one, and has no faults of its own but a loop that is too long.
     if nodes.Repeat not in kinds and (run.numerics.path is Path.SMOOTH or not kinds & _MAY_FAULT):
-        return Outcome(results, none)
+        return Outcome(results, run.faultless)
 
     def locate() -> Faults:
         faults = run_grid(run, [lax.stop_gradient(argument) for argument in arguments]).faults
@@ -68,7 +67,7 @@ def run_plan(run: Run, plan: Plan, arguments: Sequence[jax.Array]) -> Outcome:
         site = jnp.where(is_alarmed & ~faults.failed, np.int32(UNLOCATED), faults.site)
         return Faults(jnp.where(is_alarmed, site, NO_FAULT), faults.details, facts.describe)
 
-    return Outcome(results, lax.cond(anywhere(is_alarmed), locate, lambda: none))
+    return Outcome(results, lax.cond(anywhere(is_alarmed), locate, lambda: run.faultless))
 
 
 def _execute(frame: Frame, body: nodes.Body) -> None:

@@ -139,7 +139,9 @@ class _Copy:
 
 def straightened(state: State) -> nodes.Body:
     """The body of a finished plan. Stores inside its loops stay as they are."""
-    definitions = {node.result: node for node in state.body if isinstance(node, nodes.PURE)}
+    definitions: dict[Array, nodes.Node] = {
+        node.result: node for node in state.body if isinstance(node, nodes.PURE)
+    }
     body: list[nodes.Node] = []
     for node in state.body:
         inner = state.fork()

@@ -17,7 +17,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 from npujax.ops.dtypes import I32, DType
-from npujax.ops.faults import NO_FAULT
+from npujax.ops.faults import NO_FAULT, Faults
 from npujax.ops.numerics import Numerics, Path
 from npujax.simt import ir
 from npujax.simt.facts import Facts, Fault
@@ -49,6 +49,12 @@ class Run:
     @property
     def stored(self) -> Numerics:
         return self.numerics.exact if self.is_fast else self.numerics
+
+    @property
+    def faultless(self) -> Faults:
+        """On the host, so that a run without doubts has nothing more to fetch."""
+        site, details = np.array(NO_FAULT, np.int32), np.zeros(self.facts.detail_count, np.int32)
+        return Faults(site, details, self.facts.describe)  # type: ignore[arg-type]
 
     @property
     def takes_turns(self) -> bool:

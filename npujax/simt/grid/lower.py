@@ -56,9 +56,7 @@ def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Ou
         return Outcome((status.recording,), Faults(status.site, status.details, facts.describe))
     results = released(run, final)
     if run.is_fast:
-        return Outcome(
-            results, Faults(jnp.int32(NO_FAULT), status.details, facts.describe), status.site != NO_FAULT
-        )
+        return Outcome(results, None, status.site != NO_FAULT)
     return Outcome(results, Faults(status.site, status.details, facts.describe))
 
 

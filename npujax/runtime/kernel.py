@@ -51,11 +51,11 @@ class Launch:
                 _report(self.function.check(call), self.function.findings(call.facts))
             for name, result in self.function.finish(call).items():
                 host.write_back(call.given[name], result)
-            self.function.remember(call, arguments)
+            self.function._remember(call, arguments)
 
     def _repeated(self, arguments: Sequence[Any]) -> bool:
         """With its outputs apart from all else, a launch is a call of the pure function."""
-        repeat = self.function.repeat_of(arguments)
+        repeat = self.function._repeat_of(arguments)
         if not repeat or not all(
             host.is_plain_output(arguments[n], arguments) for n in repeat.outputs.values()
         ):

@@ -118,25 +118,25 @@ class KernelFunction:
         return f"<npujax function {self._signature} on {self.options.blocks} blocks>"
 
     def __call__(self, /, *arguments: Any, **named: Any) -> dict[str, Any]:
-        repeat = None if named else self.repeat_of(arguments)
+        repeat = None if named else self._repeat_of(arguments)
         if repeat and (results := finish_repeat(repeat, arguments)) is not None:
             return results
         call = self.bind(arguments, named)
         results = self.finish(call)
-        self.remember(call, arguments)
+        self._remember(call, arguments)
         return results
 
     @functools.cached_property
     def _repeats(self) -> dict[tuple[Any, ...], Repeat]:
         return {}
 
-    def repeat_of(self, arguments: Sequence[Any]) -> Repeat | None:
+    def _repeat_of(self, arguments: Sequence[Any]) -> Repeat | None:
         try:
             return self._repeats.get(likeness(arguments))
         except TypeError:  # no array has a shape or a type that cannot be hashed
             return None
 
-    def remember(self, call: Call, arguments: Sequence[Any]) -> None:
+    def _remember(self, call: Call, arguments: Sequence[Any]) -> None:
         """Keep a call that has run, if its tensors needed no conversion and it drew no warning."""
         declarations = self.variant.declarations
         if len(arguments) != len(declarations) or any(each.same_as is not None for each in call.described):

@@ -193,3 +193,12 @@ def test_barriers_and_warp_functions_reduce_in_a_fixed_order(plans):
     got = run(body, 128, 3, ub=(128, np.float32), x=x, out=floats(3))["out"]
     assert_same_bits(got, (first + third) + (second + fourth))
     assert plans[0]
+
+
+def test_a_long_formula_over_square_blocks_is_planned(plans):
+    body = "u = x[t % 4, t // 4]\n" + "u = u ^ 5\nu = u + u // 2\n" * 150 + "out[t % 4, t // 4] = u"
+    x = expected = np.arange(16).reshape(4, 4)
+    for _ in range(150):
+        expected = (expected ^ 5) + (expected ^ 5) // 2
+    np.testing.assert_array_equal(run(body, 16, x=x, out=x)["out"], expected)
+    assert plans[0]

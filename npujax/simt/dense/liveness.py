@@ -16,11 +16,16 @@ def without_unused(body: nodes.Body, needed: set[Array]) -> nodes.Body:
     for node in reversed(body):
         if isinstance(node, nodes.PURE) and node.result not in needed:
             continue
-        needed.update(_arrays_in([getattr(node, field.name) for field in dataclasses.fields(node)]))
+        needed.update(arrays_of(node))
         if isinstance(node, nodes.Loop):
             node = dataclasses.replace(node, body=without_unused(node.body, needed))
         kept.append(node)
     return tuple(reversed(kept))
+
+
+def arrays_of(node: nodes.Node) -> Iterator[Array]:
+    """Those that it reads or defines, leaving out its body."""
+    return _arrays_in([getattr(node, field.name) for field in dataclasses.fields(node)])
 
 
 def _arrays_in(part: Any) -> Iterator[Array]:

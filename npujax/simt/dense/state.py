@@ -75,7 +75,12 @@ class State(Values):
     def fork(self) -> State:
         """A copy for a nested body, or for a try that may be dropped."""
         return dataclasses.replace(
-            self, body=[], variables=dict(self.variables), exits={}, registers=dict(self.registers)
+            self,
+            body=[],
+            masks=dict(self.masks),
+            variables=dict(self.variables),
+            exits={},
+            registers=dict(self.registers),
         )
 
     @property

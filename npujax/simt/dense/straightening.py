@@ -6,8 +6,9 @@ matrix, such a kernel is `out[row, column] = f(x[row, column])`: it has no trans
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +17,7 @@ from npujax.simt import ir
 from npujax.simt.dense import accesses, nodes
 from npujax.simt.dense.conditions import ALWAYS, Array, Condition
 from npujax.simt.dense.known import Axis, Known, Table, points, shape_of, tabled, union
+from npujax.simt.dense.liveness import arrays_of
 from npujax.simt.dense.state import ROW, State
 from npujax.simt.dense.windows import Term, Window
 from npujax.simt.layout import Buffer
@@ -110,13 +112,23 @@ class _Copy:
     changing: set[Buffer]  # the buffers that may be written between a read and the store
     done: dict[Array, Array] = field(default_factory=dict)
 
-    def of(self, array: Array) -> Array:
-        if array.axes and array not in self.done:
+    def include(self, arrays: Iterable[Array]) -> None:
+        """Copy these, after all that they are computed from."""
+        pending, needed = list(arrays), set()
+        while pending:
+            if (array := pending.pop()).axes and array not in needed:
+                if array not in self.definitions:
+                    raise _Crooked
+                needed.add(array)
+                pending += () if isinstance(node := self.definitions[array], nodes.Read) else arrays_of(node)
+        for array in filter(needed.__contains__, self.definitions):
             self.done[array] = self._defined(array)
-        return self.done.get(array, array)
+
+    def of(self, array: Array) -> Array:
+        return self.done[array] if array.axes else array
 
     def _defined(self, array: Array) -> Array:
-        node, state = self.definitions.get(array), self.state
+        node, state = self.definitions[array], self.state
         if isinstance(node, nodes.Constant) and isinstance(node.value, Known):
             return state.array(self.convert(node.value), array.dtype)
         if isinstance(node, nodes.Read) and node.address and node.buffer not in self.changing:
@@ -143,34 +155,35 @@ def straightened(state: State) -> nodes.Body:
         node.result: node for node in state.body if isinstance(node, nodes.PURE)
     }
     body: list[nodes.Node] = []
+    changing: set[Buffer] = set()
     for node in state.body:
-        inner = state.fork()
-        try:
-            _straighten(inner, node, definitions, set(nodes.written(tuple(body))))
-        except _Crooked:
-            inner.body = [node]
-        body += inner.body
+        replacement = [node]
+        if isinstance(node, nodes.Write) and isinstance(node.place, Window) and not node.place.is_straight:
+            with contextlib.suppress(_Crooked):
+                replacement = _straightened(state.fork(), node, definitions, changing)
+        body += replacement
+        changing.update(nodes.written((node,)))
     return tuple(body)
 
 
-def _straighten(
-    state: State, write: nodes.Node, definitions: dict[Array, nodes.Node], changing: set[Buffer]
-) -> None:
-    if not isinstance(write, nodes.Write) or not isinstance(write.place, Window) or write.place.is_straight:
-        raise _Crooked
+def _straightened(
+    state: State, write: nodes.Write, definitions: dict[Array, nodes.Node], changing: set[Buffer]
+) -> list[nodes.Node]:
     window, active = write.place, write.active
-    assert write.address is not None
+    assert isinstance(window, Window) and write.address is not None
     dimensions = _dimensions(window, ir.views_written(write.statement)[0].strides)
     coordinates = _Coordinates(window, dimensions, [slice(None)] * len(dimensions))
     whole = [*map(coordinates.of, active.bounds), *coordinates.overruns()]
     coordinates.ranges = [_active_range(whole, ROW + place) for place in range(len(dimensions))]
     state.mask = ALWAYS & Condition((*map(coordinates.of, active.bounds), *coordinates.overruns()))
     copy = _Copy(state, coordinates.of, definitions, changing)
+    copy.include((write.value, *active.flags))
     value, flags = copy.of(write.value), tuple(map(copy.of, active.flags))
     address = accesses.Address(write.buffer, coordinates.of(write.address), ())
     state.mask &= Condition(flags=flags)
     state.loops, state.grid = (), ()
     accesses.write(state, write.statement, address, value, address.axes)
+    return state.body
 
 
 def _active_range(bounds: list[Known], place: int) -> slice:

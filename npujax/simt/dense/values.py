@@ -37,6 +37,7 @@ class Values:
     at: Location
     mask: Condition = ALWAYS
     body: list[nodes.Node] = field(default_factory=list)
+    masks: dict[Condition, Array] = field(default_factory=dict)  # those that have been computed
 
     def constant(self, value: ir.Const) -> Value:
         if value.dtype == BOOL:
@@ -60,7 +61,9 @@ class Values:
         return functools.reduce(functools.partial(self._computed, "and", BOOL), flags)
 
     def flag(self, condition: Condition) -> Array | None:
-        return None if condition.is_always else self.array(condition, BOOL)
+        if not condition.is_always and condition not in self.masks:
+            self.masks[condition] = self.array(condition, BOOL)
+        return self.masks.get(condition)
 
     def apply(self, op: str, dtype: DType, *operands: Value, result: DType | None = None) -> Value:
         if all(isinstance(operand, Condition) for operand in operands) and op in ("and", "or", "not"):

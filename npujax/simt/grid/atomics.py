@@ -11,7 +11,7 @@ from npujax.simt import ir
 from npujax.simt.grid import notes
 from npujax.simt.grid.lanes import Lane
 from npujax.simt.grid.memory import NOWHERE, take
-from npujax.simt.grid.updates import is_native_sum, summand, updated
+from npujax.simt.grid.updates import is_native_sum, updated
 
 
 def atomic(lane: Lane, statement: ir.Atomic) -> None:
@@ -45,10 +45,12 @@ def _update(
     access, order = lane.access(view, statement), lane.order(statement, address.size)
     addresses, operands = lane.across(address)[order], [lane.across(operand)[order] for operand in own]
     cells, numerics = lane.memory[access.buffer], lane.run.numerics
-    if is_native_sum(numerics, access, op, is_used):
-        lane.doubt(summand(numerics, own[0]), F32, address != NOWHERE)
-        lane.doubt(numerics.admit(take(cells, address), F32), F32, address != NOWHERE)
+    is_native = is_native_sum(numerics, access, op, is_used)
+    for summand in (own[0], take(cells, address)) if is_native else ():
+        lane.doubt(numerics.admit(summand, F32), F32, address != NOWHERE)
     lane.settle_doubts()
     cells, old = updated(numerics, access, op, cells, addresses, operands, is_used)
+    if is_native:  # opposite infinities give a NaN of the back end's choice
+        lane.doubt(take(cells, address), F32, address != NOWHERE)
     lane.commit(access, addresses, cells)
     return old if is_used else None

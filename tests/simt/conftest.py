@@ -28,5 +28,6 @@ def plans(monkeypatch):
 
     monkeypatch.setattr(kernel_executables, "LARGE", 0)
     monkeypatch.setattr(kernel_executables, "CACHED_LANES", 32)
+    monkeypatch.setattr(kernel_executables, "scatters_in_order", lambda: True)  # the same plans on a GPU
     monkeypatch.setattr(kernel_executables, "plan", recording)
     return made

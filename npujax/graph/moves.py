@@ -1,10 +1,10 @@
-"""Finds the values that hold nothing but an argument's elements, moved."""
+"""Follows elements through a graph: which ops only move them, and which may drop them."""
 
 from collections.abc import Iterable
 
-from npujax.graph.formula import Cast, Operand
+from npujax.graph.formula import Cast, Operand, Select, walk
 from npujax.graph.ir import Node, Value
-from npujax.graph.ops import OPS, role
+from npujax.graph.ops import OPS, loops, role
 from npujax.graph.ops.row import Role
 from npujax.ops.dtypes import BF16, F16, F32
 
@@ -19,6 +19,14 @@ def only_moves(node: Node) -> bool:
     source, formula = Operand(0, node.inputs[0].type.dtype), rule(node)
     is_widened = isinstance(formula, Cast) and formula.args == (source,) and formula.dtype == F32
     return formula == source or (is_widened and source.dtype in (F16, BF16))
+
+
+def may_drop_floats(node: Node) -> bool:
+    """Whether an element of a float tensor may have no part in the result, as in a slice or a select."""
+    if rule := OPS[node.op].formula:
+        return any(isinstance(expr, Select) and expr.dtype.is_float for expr in walk(rule(node)))
+    reads_floats = any(value.type.dtype.is_float for value in node.operands)
+    return reads_floats and role(node) is Role.OTHER and (bool(node.body) or loops(node) is None)
 
 
 def moved_from(sources: Iterable[Value], nodes: Iterable[Node]) -> set[Value]:

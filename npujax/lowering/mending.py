@@ -17,7 +17,7 @@ from npujax.autoschedule.loops import Cut
 from npujax.autoschedule.nest import Compute, Fold, For, Reduction, Tile, Window, walk
 from npujax.lowering.frame import Frame
 from npujax.ops.batching import in_any_member
-from npujax.ops.dtypes import DType
+from npujax.ops.dtypes import BF16, F32, DType
 from npujax.ops.steering import any_nan, from_memory, nans_along_middle
 
 Arrays = list[jax.Array]
@@ -55,7 +55,10 @@ def _axes_of(window: Window, cut: Cut) -> list[int | None]:
 def pieces_of(
     statement: For, cut: Cut, extent: int, shape_of: Callable[[Tile], Sequence[int]]
 ) -> Pieces | None:
-    """None if the step is too small, reads a tile in several ways, or has a result that is not cut."""
+    """None if the step is too small, reads a tile in several ways, or has a result that is not cut.
+
+    None also without float32 or bfloat16, as other types are no quicker on the FAST path.
+    """
     inner = list(walk(statement.body))
     made = {tile for each in inner for tile in each.results}
     parts = [part for each in inner if isinstance(each, Compute | Fold) for part in each.operands.values()]
@@ -64,15 +67,15 @@ def pieces_of(
         (part.tile, axis) for part in parts if part.tile not in made for axis in _axes_of(part.window, cut)
     ]
     axes = dict(ways)
-    sizes = [math.prod(shape_of(tile)) for tile in (*made, *axes)]
-    # The fast path starts a NaN-ignoring reduce from an infinity, which only a reduce of nothing shows.
-    if len(axes) < len(set(ways)) or not all(sizes):
+    tiles = (*made, *axes)
+    if len(axes) < len(set(ways)) or not any(tile.value.type.dtype in (F32, BF16) for tile in tiles):
         return None
     if not all(tile in made and tile.window.count(cut) == 1 for tile in statement.yields):
         return None
     runs = (math.prod(shape_of(tile)[axis + 1 :]) for tile, axis in axes.items() if axis is not None)
     shortest = -(-_SHORTEST_RUN // max(runs, default=_SHORTEST_RUN))
-    count = min(max(sizes) // PIECE_ELEMENTS, extent // shortest, MOST_PIECES)
+    largest = max(math.prod(shape_of(tile)) for tile in tiles)
+    count = min(largest // PIECE_ELEMENTS, extent // shortest, MOST_PIECES)
     return Pieces(cut, extent, extent // count, axes) if count >= FEWEST_PIECES else None
 
 

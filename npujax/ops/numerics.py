@@ -43,6 +43,7 @@ class Numerics:
     float64: bool = False  # hold every float in float64
     chip: Chip = dataclasses.field(default_factory=Chip)
     native: bool = False  # off the FAST path: float32 instructions will do, as no subnormal would be flushed
+    always_careful: bool = False  # not even a piece of the run may take the FAST path
 
     @staticmethod
     def of(options: Options) -> Numerics:
@@ -57,7 +58,7 @@ class Numerics:
 
     @property
     def has_fast_path(self) -> bool:
-        return not self.float64 and not self.chip.saturates
+        return not (self.float64 or self.chip.saturates or self.always_careful)
 
     @property
     def in_float32(self) -> bool:

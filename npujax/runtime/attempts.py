@@ -54,7 +54,7 @@ class Attempts:
             return jax.jit(lambda *arguments: computation(chosen, *arguments))
 
         may_repeat = may_repeat and numerics.has_fast_path
-        self._careful = compiled(path=Path.CAREFUL)
+        self._careful = compiled(path=Path.CAREFUL, always_careful=not may_repeat)
         self._first = compiled(path=Path.FAST) if may_repeat else self._careful
         self._native = compiled(path=Path.CAREFUL, native=True) if may_repeat and _has_native_gpu() else None
 

@@ -37,9 +37,14 @@ class Executable:
         *,
         try_fast: bool = True,
         smooth: Computation | None = None,
+        native_slopes: bool = True,
         faultless: Faults | None = None,
     ) -> None:
-        """`smooth` is differentiated in place of `computation`, if it is given. `Attempts` has the rest."""
+        """`smooth` is differentiated in place of `computation`, if it is given. `Attempts` has the rest.
+
+        Deny `native_slopes` if a float may be dropped together with its doubt. Flushed to zero, it could
+        have an infinite slope, which turns the zero cotangent into NaN.
+        """
 
         def smooth_form(native: bool) -> Callable[..., Smoothed]:
             form = dataclasses.replace(numerics, path=Path.SMOOTH, native=native)
@@ -51,7 +56,8 @@ class Executable:
             may_repeat=try_fast,
             faultless=faultless,
         )
-        self._smooth, self._native_smooth = smooth_form(False), None if smooth else smooth_form(True)
+        self._smooth = smooth_form(False)
+        self._native_smooth = smooth_form(True) if native_slopes and not smooth else None
         self._differentiable = jax.custom_jvp(self._exact)
         self._differentiable.defjvp(self._with_tangents, symbolic_zeros=True)
 

@@ -15,6 +15,7 @@ import numpy as np
 from npujax.diagnostics import Diagnostic, Error, announce, error
 from npujax.graph.bodies import nodes_within
 from npujax.graph.ir import Module, Node, Origin, Value
+from npujax.graph.moves import may_drop_floats
 from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
 from npujax.runtime.graph_options import GraphOptions
 from npujax.runtime.graph_plan import GraphPlan
@@ -67,7 +68,10 @@ class Sized:
         has_nothing = any(0 in self.plan.shape(value) for value in self.plan.planner.graph.values())
         numerics = Numerics.of(self.plan.planner.options)
         smooth = self._as_traced if self.origin else self._smooth if self.as_written else None
-        return Executable(self.lowered, numerics, try_fast=not has_nothing, smooth=smooth)
+        drops = any(map(may_drop_floats, nodes_within(self.plan.planner.graph)))
+        return Executable(
+            self.lowered, numerics, try_fast=not has_nothing, smooth=smooth, native_slopes=not drops
+        )
 
     def _as_traced(self, numerics: Numerics, arrays: Sequence[Any]) -> Outcome:
         """A graph holds values only: not `stop_gradient`, nor a function's own derivative rule."""

@@ -87,3 +87,10 @@ def test_slopes_follow_the_branch_that_a_subnormal_takes(transform, least, monke
     traced = npujax.trace(lambda x: jnp.where(x + x > 0, 3 * x, 5 * x), npujax.spec(*shape))
     program = npujax.parse(traced.to_mlir())
     assert_same_bits(transform(jax.grad(lambda x: program(x).sum()))(x), np.float32([[3, 5, 3, 5]] * 2))
+
+
+@pytest.mark.parametrize("drop", [lambda y: y[1:], lambda y: jnp.where(jnp.arange(3) > 0, y, 0)])
+def test_a_dropped_subnormal_leaves_the_slopes_finite(drop):
+    program = npujax.parse(npujax.trace(lambda x: drop(jnp.log(x * 1e30)), npujax.spec(3)).to_mlir())
+    slopes = jax.grad(lambda x: program(x).sum())(np.float32([1e-39, 2, 4]))
+    np.testing.assert_allclose(slopes, [0, 0.5, 0.25], rtol=1e-6)

@@ -63,6 +63,14 @@ def test_special_values_and_empty_tensors():
     assert len(assert_as_alone(npujax.parse(kernels.ROW_SUM), cases, with_specials)) == 1
 
 
+def test_a_large_reduce_of_nothing_that_ignores_nans():
+    text = reduce_kernel((1 << 17, "?"), [1], combiner="maxnumf", start="%empty")
+    subject = subject_of(npujax.parse(text), {})
+    sizes = ((1 << 17, 0),)
+    (ran,) = subject.run(subject.place(sizes), [(subject.check(sizes), [np.zeros(sizes[0], np.float32)])])
+    assert np.isnan(ran.results[0]).all()
+
+
 def test_a_graph_that_padding_would_spoil_is_compiled_for_each_shape():
     program = npujax.trace(lambda x: x[::-1] + x, npujax.spec("N", dtype="float32"))
     buckets = assert_as_alone(program, [((5,),), ((6,),), ((5,),)])

@@ -40,6 +40,11 @@ class Record:
         return self.status in ("fail", "error")
 
 
+def met_a_limit(record: Record) -> bool:
+    """Even a pass may have: a check that was cut short is a warning, and an endless loop a refusal."""
+    return "[limit]" in record.diagnostics or "[no-progress]" in record.diagnostics
+
+
 def shape_text(size: Any) -> str:
     return "x".join(map(str, size)) or "scalar" if isinstance(size, tuple) else str(size)
 

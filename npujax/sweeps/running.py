@@ -32,6 +32,7 @@ from npujax.sweeps.runners import Runner, run_tasks
 from npujax.sweeps.selection import Selected
 from npujax.sweeps.shrinking import shrunk
 from npujax.sweeps.store import Store
+from npujax.sweeps.subjects import limits_of
 
 _TASK_CASES, _TASK_ELEMENTS = 128, 1 << 23  # about a second of work, which is the most that a kill loses
 _CAUSES_SHRUNK = 5
@@ -68,7 +69,9 @@ def run_sweep(engine: Engine, selected: Selected, request: Request) -> Report:
     )
     stamps = {case.name: _stamp(case, settings.outputs) for case in selected.cases}
     with contextlib.ExitStack() as stack:
-        store = stack.enter_context(contextlib.closing(Store(request.out)))
+        store = stack.enter_context(
+            contextlib.closing(Store(request.out, _digest(limits_of(engine.subject))))
+        )
         due, notes = _due(store, asked, stamps, setup, request)
         store.write_results(store.records(stamps))
         stack.callback(lambda: store.write_results(store.records(stamps)))

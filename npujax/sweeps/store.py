@@ -13,7 +13,7 @@ from typing import Any
 
 from npujax.diagnostics import error
 from npujax.golden.folder import writing_in
-from npujax.sweeps.records import Record
+from npujax.sweeps.records import Record, met_a_limit
 
 RESULTS, PROGRESS = "results.csv", "progress.sqlite"
 VERSION = 1  # of PROGRESS, whose records list their values in the order of COLUMNS
@@ -28,10 +28,13 @@ _NOT_TEXT = re.compile(
 
 
 class Store:
-    """A record's stamp tells its case, and its `setup` the kernel and judge that it came from."""
+    """A record's stamp tells its case, and its `setup` the kernel and judge that it came from.
 
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
+    A record that met a limit has `limits` at the end of its stamp, so it is stale under any others.
+    """
+
+    def __init__(self, folder: Path | None, limits: str) -> None:
+        self.folder, self._limits = folder, limits
         if folder:
             with writing_in(folder):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -62,14 +65,25 @@ class Store:
     def earlier(self) -> dict[str, tuple[str, str, bool]]:
         """By name: the stamp, the setup, and whether the case went wrong."""
         rows = self._db.execute("select name, stamp, setup, wrong from records")
-        return {name: (stamp, setup, bool(wrong)) for name, stamp, setup, wrong in rows}
+        return {
+            name: (stamp.removesuffix(self._limits), setup, bool(wrong)) for name, stamp, setup, wrong in rows
+        }
 
     def forget(self, names: Iterable[str]) -> None:
         with self._db:
             self._db.executemany("delete from records where name = ?", ((name,) for name in names))
 
     def add(self, records: Sequence[Record], stamps: Mapping[str, str], setup: str) -> None:
-        rows = ((r.case, stamps[r.case], setup, r.went_wrong, json.dumps(_values(r))) for r in records)
+        rows = (
+            (
+                r.case,
+                stamps[r.case] + self._limits * met_a_limit(r),
+                setup,
+                r.went_wrong,
+                json.dumps(_values(r)),
+            )
+            for r in records
+        )
         try:
             with self._db:
                 self._db.executemany("insert or replace into records values (?, ?, ?, ?, ?)", rows)

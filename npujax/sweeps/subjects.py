@@ -37,6 +37,15 @@ if TYPE_CHECKING:
 Sizes = tuple[Any, ...]  # for each parameter a shape, a scalar's value, or None for one that is drawn
 
 _COMPILATIONS_KEPT = 24
+_LIMITS = (  # these decide whether a case runs to its end, and never what it computes
+    "max_bytes",
+    "max_file_bytes",
+    "max_constant_bytes",
+    "max_ops",
+    "max_nesting",
+    "max_steps",
+    "max_gradient_steps",
+)
 
 
 @dataclass(frozen=True)
@@ -297,7 +306,13 @@ def subject_of(program: Any, options: Mapping[str, Any]) -> Subject:
 def _chosen(options: Mapping[str, Any], defaults: Options) -> list[tuple[str, Any]]:
     """Leaving defaults out keeps a sweep's identity when a later release adds an option."""
     usual = plain_options(defaults)
-    return sorted((name, value) for name, value in options.items() if value != usual[name])
+    deciding = options.keys() - {*_LIMITS, "tiles_per_step"}
+    return sorted((name, options[name]) for name in deciding if options[name] != usual[name])
+
+
+def limits_of(subject: Subject) -> list[int | None]:
+    """They are no part of its identity, so that a sweep can go on under higher ones."""
+    return list(map(subject.golden.options.get, _LIMITS))
 
 
 def _kept(make: Callable[[str, Bucket], Batched]) -> Callable[[str, Bucket], Batched]:

@@ -57,3 +57,18 @@ def test_force_with_failed_discards_nothing(tmp_path):
     with pytest.raises(npujax.Error, match="would discard"):
         npujax.sweep(program, cases, out=tmp_path, force=True, failed=True)
     assert "kept 1 results" in str(npujax.sweep(program, cases, out=tmp_path))
+
+
+def test_under_higher_limits_only_the_cases_that_met_one_are_redone(tmp_path):
+    program, cases = npujax.parse(kernels.binary("add")), [((3,), (3,)), ((300,), (300,))]
+
+    def swept(**options):
+        report = npujax.sweep(program, cases, out=tmp_path, workers=1, **options)
+        return [record.cause.split(" ")[0] for record in report.results], report.notes
+
+    assert swept(max_bytes=1000) == (["", "limit"], ())
+    assert swept(max_bytes=1000, tiles_per_step=1) == (["", "limit"], ("kept 2 results of an earlier run",))
+    causes, notes = swept(max_ops=99)
+    assert "limit" not in causes and notes == ("kept 1 results of an earlier run",)
+    with pytest.raises(npujax.Error, match="another kernel"):
+        swept(saturate=True)

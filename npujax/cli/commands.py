@@ -1,10 +1,13 @@
 """The commands. Each imports what it needs when it runs, which keeps `--help` quick."""
 
+import itertools
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from npujax.cli.compare import compare
 from npujax.cli.flags import AsJson, Data, Seed, Strict, with_option_flags
@@ -14,7 +17,7 @@ from npujax.cli.reporting import exit_status, print_findings, print_json, workin
 from npujax.cli.selection import Selection, made_aloud, with_selection
 from npujax.cli.sweep import sweep
 from npujax.compat import LAUNCH_OPTIONS
-from npujax.diagnostics import Error
+from npujax.diagnostics import Error, did_you_mean, error
 
 app = typer.Typer(
     help="Run Ascend NPU programs on JAX, with no card and no CANN.",
@@ -105,12 +108,25 @@ def check(
     raise typer.Exit(exit_status(found, strict=strict))
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
+class _Run(TyperCommand):
+    """A script's flags must follow `--`, or a misspelt `--check` would go to it unseen."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        known = [flag for each in self.get_params(ctx) for flag in each.opts if flag.startswith("-")]
+        for word in itertools.takewhile("--".__ne__, args):
+            if re.match(r"--|-[^\d.]", word) and (flag := word.partition("=")[0]) not in known:
+                hint = did_you_mean(flag, known) or f"its flags are {', '.join(known)}."
+                hint += f" A script's own flags follow `--`: npujax run SCRIPT -- {flag}"
+                raise error("usage", f"npujax run has no flag {flag}", help=hint)
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_Run, context_settings={"ignore_unknown_options": True})  # a negative number is no flag
 @with_option_flags(*LAUNCH_OPTIONS)
 def run(
     script: Annotated[Path, typer.Argument(help="A PyPTO Pro script.")],
     arguments: Annotated[
-        list[str] | None, typer.Argument(help="Its own arguments; all after `--` are.")
+        list[str] | None, typer.Argument(help="Its own arguments. Put `--` before the first that is a flag.")
     ] = None,
     *,
     check: Annotated[
@@ -121,7 +137,7 @@ def run(
 ) -> None:
     """Run a script that imports pypto_pro and torch_npu, with no edit and no card.
 
-    Example: npujax run affine.py --order-seed 1
+    Example: npujax run affine.py --check --order-seed 1
     """
     from npujax.cli.scripts import script_status
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from npujax.cli.reporting import FAULT, FINE, exit_status, print_findings
+from npujax.cli.sources import names_python
 from npujax.compat.script import run_script
 from npujax.diagnostics import Error, KernelWarning, error, install_hint
 
@@ -16,6 +17,12 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def script_status(path: Path, arguments: Sequence[str], options: dict[str, Any], *, strict: bool) -> int:
+    if path.suffix.lower() == ".mlir" or names_python(str(path)):
+        what = "one kernel" if names_python(str(path)) else "a graph"
+        other = (
+            f"`npujax golden {path} --out DIR` runs it and writes its results; `npujax check` only checks it"
+        )
+        raise error("usage", f"npujax run takes a Python script, and {path} is {what}", help=other)
     try:
         with warnings.catch_warnings():
             if strict:

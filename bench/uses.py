@@ -20,6 +20,7 @@ class Row(NamedTuple):
 
     nans: float
     subnormals: float
+    first_nan: float  # this call compiles the careful form
     gradient: float  # with respect to every input, under `jax.jit`
     jit_gradient: float  # plain JAX's, over its own forward time
 
@@ -31,14 +32,16 @@ def _pulled_back(function):
 def measure(case: Case, dtype: str) -> tuple[float, Row]:
     program, arrays = npujax.parse(case.mlir(dtype)), case.inputs(dtype)
     held = [jax.device_put(array.copy()) for array in arrays]
-    calls = [finished(program, *held)]
+    calls, firsts = [finished(program, *held)], []
+    weights = calls[0]()
     for special in (np.nan, 1e-39):
         first = arrays[0].copy()
         first.flat[np.random.default_rng(1).choice(first.size, FEW)] = special
         calls.append(finished(program, jax.device_put(first), *held[1:]))
+        firsts += median_milliseconds(calls[-1], repeats=1)
         with np.errstate(invalid="ignore"):
             case.check(calls[-1](), case.typed(library(np, wide=True), dtype)(first, *arrays[1:]))
-    plain, weights = jax.jit(case.typed(library(jnp), dtype)), calls[0]()
+    plain = jax.jit(case.typed(library(jnp), dtype))
     calls += [finished(_pulled_back(each), weights, *held) for each in (program, plain)]
     for ours, expected in zip(calls[-2](), calls[-1](), strict=True):
         ours, expected = np.float32(ours), np.float32(expected)
@@ -47,6 +50,7 @@ def measure(case: Case, dtype: str) -> tuple[float, Row]:
         )
     calls.append(finished(plain, *held))
     ordinary, *others, plain_gradient, plain_forward = (median_milliseconds(c, repeats=11)[0] for c in calls)
+    others.insert(2, firsts[0])
     return ordinary, Row(*(time / ordinary for time in others), plain_gradient / plain_forward)
 
 

@@ -96,7 +96,9 @@ class Lane:
     waiting: jax.Array
     exits: dict[ir.Label, jax.Array] = field(default_factory=dict)  # whether it is on its way to each label
     doubts: list[jax.Array] = field(default_factory=list)
-    notes: list[tuple[Topic, list[jax.Array]]] = field(default_factory=list)
+    # For each check since the last time: the lowest lane that fails it, its site, and its details.
+    checks: list[tuple[jax.Array, int, jax.Array]] = field(default_factory=list)
+    notes: list[tuple[Topic, int, list[jax.Array]]] = field(default_factory=list)  # after so many `checks`
     in_while: bool = False
     iterations: int = 0  # how many run side by side, inside a loop that runs all at once
 
@@ -172,14 +174,32 @@ class Lane:
                 found |= self.doubts.pop()
             self.update(site=jnp.where(self.anyone(found), np.int32(0), self.status.site))
 
+    def settle_checks(self) -> jax.Array:
+        """Record the first that failed. Returns how many passed before it, or -1 after an earlier fault."""
+        checks, self.checks = self.checks, []
+        site, details, passed = self.status.site, self.status.details, jnp.int32(0)
+        if checks:
+            # One reduce for all. If each check asked whether the one before had failed, XLA would copy
+            # that chain into each, and compile in quadratic time: see tests/simt/test_long_kernels.py.
+            failed = jnp.stack([first for first, _, _ in checks]) != NOWHERE
+            passed = jnp.where(failed, lax.iota(np.int32, len(checks)), len(checks)).min()
+        passed = jnp.where(site == NO_FAULT, passed, -1)
+        for number, (_, own_site, words) in enumerate(checks):  # XLA's CPU back end crashes on a `take` here
+            site = jnp.where(passed == number, np.int32(own_site), site)
+            details = jnp.where(passed == number, words, details)
+        self.update(site=site, details=details)
+        return passed
+
     def settle(self) -> None:
         """Leave nothing pending, as a loop or a launch begins or ends."""
         self.settle_doubts()
+        passed = self.settle_checks() if self.checks or self.notes else 0
         if self.notes:
-            topics = [(topic, len(parts), parts[0].size) for topic, parts in self.notes]
-            numbers = jnp.concatenate(
-                [self.status.recording[None], *(x for _, parts in self.notes for x in parts)]
-            )
+            topics = [(topic, len(parts), parts[0].size) for topic, _, parts in self.notes]
+            sent = [self.status.recording[None]]
+            for _, checks, (first, *others) in self.notes:  # nothing counts after a fault
+                sent += [jnp.where(passed >= checks, first, -1), *others]
+            numbers = jnp.concatenate(sent)
             self.notes = []
             delivery = functools.partial(receive, topics)
             self.update(recording=io_callback(delivery, jax.ShapeDtypeStruct((), np.int32), numbers))
@@ -196,11 +216,7 @@ class Lane:
             wide = take(self.across(jnp.asarray(value)), first).astype(np.int64)
             words += [wide.astype(np.int32), (wide >> 32).astype(np.int32)]
         words += [jnp.int32(0)] * (self.run.facts.detail_count - len(words))
-        is_first = (first != NOWHERE) & (self.status.site == NO_FAULT)
-        self.update(
-            site=jnp.where(is_first, np.int32(self.run.facts.site(statement, fault)), self.status.site),
-            details=jnp.where(is_first, jnp.stack(words), self.status.details),
-        )
+        self.checks.append((first, self.run.facts.site(statement, fault), jnp.stack(words)))
 
     def access(self, view: ir.View, statement: ir.Statement) -> Access:
         return Access(self.run.stored, self.run.facts.layout[view.allocation], view.dtype, statement.at)

@@ -99,6 +99,7 @@ def _launch(lane: Lane, launch: ir.Launch) -> None:
             waiting=jnp.int32(0) if waiting is None else waiting,
             exits={},
             doubts=[],
+            checks=[],
             notes=[],
         )
         execute(inner, launch.body)

@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax.memory.events import Kind
-from npujax.ops.faults import NO_FAULT
 from npujax.simt import ir
 from npujax.simt.grid.lanes import Lane
 from npujax.simt.recording import Box, Elements, Signal, Topic
 
 
 def _note(lane: Lane, topic: Topic, active: jax.Array, first: Any, *others: Any) -> None:
-    """The first number is negative in the lanes that take no part. Nothing counts after a fault."""
-    numbers = [jnp.where(active & (lane.status.site == NO_FAULT), first, -1), *others]
-    lane.notes.append((topic, [lane.across(jnp.asarray(number).astype(np.int32)) for number in numbers]))
+    """The first number is negative in the lanes that take no part."""
+    numbers = [jnp.where(active, first, -1), *others]
+    parts = [lane.across(jnp.asarray(number).astype(np.int32)) for number in numbers]
+    lane.notes.append((topic, len(lane.checks), parts))
 
 
 def _matters(lane: Lane, view: ir.View) -> bool:

@@ -34,6 +34,7 @@ def _on_host(lane: Lane, show: Callable[..., None], *arrays: jax.Array) -> None:
         array if array.dtype == bool else lax.bitcast_convert_type(array, np.uint8).ravel()
         for array in arrays
     ]
+    lane.settle_checks()
     jax.debug.callback(decoded, lane.across(lane.active & (lane.status.site == NO_FAULT)), *raw, ordered=True)
 
 

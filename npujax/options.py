@@ -13,6 +13,20 @@ from npujax.diagnostics import Error, Location, did_you_mean, error
 from npujax.targets import GRAPH_TARGET, Target, find_target
 
 MODES = ("source", "compiled", "float64")
+FUSION_OPTIONS = ("fusion_kind", "output_mode", "max_horizontal_fusion_size", "multi_kernel")
+FOR_GRAPHS = (
+    "multi_buffer",
+    "count_buffer_dma_opt",
+    "max_buffer_count_tuning",
+    "deterministic",
+    "symbol_analysis",
+    "scheduler",
+    "tile_sizes",
+    "tiles_per_step",
+    "max_constant_bytes",
+    *FUSION_OPTIONS,
+)
+FOR_KERNELS = ("max_steps", "max_gradient_steps")
 _FRAMES_PER_LEVEL = 25  # of Python's stack, to read and run one level of nesting
 _DEEPEST = 1000  # much more would overflow the C stack
 
@@ -50,12 +64,16 @@ class Options:
         """Return these options with a user's keywords applied; a None changes nothing."""
         for name in given:
             if name not in _CHECKS:
-                hint = did_you_mean(name, _CHECKS) or f"the options are {', '.join(_CHECKS)}"
+                hint = did_you_mean(name, self._names()) or f"the options are {', '.join(self._names())}"
                 raise error("usage", f"unknown option {name!r}", help=hint)
         checked: dict[str, Any] = {
             name: _CHECKS[name](name, value) for name, value in given.items() if value is not None
         }
         return dataclasses.replace(self, **checked)
+
+    def _names(self) -> list[str]:
+        """Those that are worth suggesting."""
+        return list(_CHECKS)
 
 
 def past_limit(name: str, options: Options, what: str, at: Location | None = None, **details: Any) -> Error:
@@ -110,6 +128,11 @@ def _depth(name: str, value: object) -> int:
     if depth > Options.max_nesting:
         sys.setrecursionlimit(max(sys.getrecursionlimit(), depth * _FRAMES_PER_LEVEL))
     return depth
+
+
+def affordable_nesting() -> int:
+    """The largest `max_nesting` that leaves Python's recursion limit as it is."""
+    return max(Options.max_nesting, sys.getrecursionlimit() // _FRAMES_PER_LEVEL)
 
 
 def _sizes(name: str, value: object) -> tuple[int, ...]:

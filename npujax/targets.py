@@ -61,6 +61,8 @@ def find_target(name: str) -> Target:
     if _folded(name) not in _BY_NAME:
         names = [target.name for target in TARGETS]
         hint = did_you_mean(f"Ascend{_folded(name).upper()}", names) or f"the targets are {', '.join(names)}"
+        if _folded(name) and (parts := [each for each in names if _folded(each).startswith(_folded(name))]):
+            hint = f"name one part: {', '.join(parts)}"
         raise error("usage", f"unknown target {name!r}", help=hint)
     return _BY_NAME[_folded(name)]
 

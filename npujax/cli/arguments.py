@@ -34,9 +34,8 @@ class Arguments:
             flag = (
                 f"--scalar {each.name}=N" if each.shape is None else f"--shape {each.name}={_pattern(each)}"
             )
-            raise error(
-                "usage", f"the size of {each.name} is dynamic", help=f"give it with {flag}, or --input"
-            )
+            hint = f"give it with {flag}, where N stands for a number; or with --input"
+            raise error("usage", f"the size of {each.name} is dynamic", help=hint)
         return [0 if known is None else known for known in self.known]
 
 

@@ -6,24 +6,29 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from npujax.cli.flags import AsJson, StandardName, Thresholds, sizes, threshold_values
+from npujax.cli.flags import AsJson, StandardName, Thresholds, sizes, threshold_values, with_option_flags
 from npujax.cli.reporting import FAULT, FINE, print_json, working
 from npujax.diagnostics import error
+from npujax.options import Options
 
 if TYPE_CHECKING:
     from npujax.golden.case import Case
     from npujax.golden.subject import Subject
 
+_ORDER = "write the golden and then the device's outputs, as in: npujax compare golden output.bin"
 
+
+@with_option_flags("max_nesting")
 def compare(
     golden: Annotated[Path, typer.Argument(help="A golden's folder, a TTK case's, or one golden file.")],
     actual: Annotated[
-        list[str], typer.Argument(help="The device's outputs in order, NAME=FILE for some, or their folder.")
-    ],
+        list[str] | None,
+        typer.Argument(help="The device's outputs in order, NAME=FILE for some, or their folder."),
+    ] = None,
     *,
     standard: StandardName = "mixed",
     threshold: Thresholds = None,
@@ -44,6 +49,7 @@ def compare(
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail if mismatches fill a tile or a tail.")
     ] = False,
+    options: dict[str, Any],
 ) -> None:
     """Judge a device's outputs against a golden, and say where and why they differ.
 
@@ -54,12 +60,11 @@ def compare(
     from npujax.golden.folder import write_whole
     from npujax.golden.standards import find_standard
 
+    Options().updated(**options)  # makes the stack for a golden that was written with a high max_nesting
     chosen = find_standard(standard, **threshold_values(threshold))
     if html and html.exists() and html.suffix.lower() not in (".html", ".htm"):
         raise error("usage", "the report would replace a file that is no HTML page", file=str(html))
-    if not _is_golden(golden) and _is_golden(Path(actual[-1])):  # verify_result.py takes the golden last
-        golden, actual = Path(actual[-1]), [str(golden), *actual[:-1]]
-        print(f"note: took {golden} for the golden", file=sys.stderr)
+    golden, actual = _sides(golden, actual or [])
     listing = reader.listing_of(golden) if golden.is_file() else None
     if (dtype or shape) and (listing or golden.is_dir()):
         raise error("usage", "--dtype and --shape are for a bare file; this golden has its own")
@@ -69,6 +74,9 @@ def compare(
         case = _bare_case(golden, dtype, shape)
     numbers = [listing[1]] if listing else range(len(case.outputs))
     actuals, seconds = (_files(texts or (), case, numbers) for texts in (actual, second))
+    for path in actuals.values():
+        if path.resolve() == golden.resolve() or reader.listing_of(path):
+            print(f"note: {path} is itself a golden, and not a device's output", file=sys.stderr)
     subject = _subject(kernel, case) if kernel else None
     with working("comparing"):
         comparison = compare_case(case, actuals, chosen, subject, against, seconds, explain=explain)
@@ -81,6 +89,31 @@ def compare(
         write_whole(html, comparison.to_html())
     is_hidden = any(output["hidden"] for output in facts["outputs"])
     raise typer.Exit(FINE if comparison.passed and not (strict and is_hidden) else FAULT)
+
+
+def _sides(golden: Path, actual: list[str]) -> tuple[Path, list[str]]:
+    """The golden and the device's outputs, in whichever order they came."""
+    from npujax.golden.formats import MANIFEST
+    from npujax.golden.manifest import is_ours
+
+    for text in (str(golden), *actual):
+        if re.search(r"\.(mlir|py(:\w*)?)$", text.lower()) and not Path(text).is_dir():
+            hint = f"`npujax golden {text} --out DIR` writes its golden; then: npujax compare DIR OUTPUT"
+            raise error("usage", f"{text} is a kernel, and compare takes a golden and outputs", help=hint)
+        if "=" not in text and not Path(text).exists() and not golden.is_dir():
+            raise error("file", "there is no such file or folder", file=text, help=_ORDER)
+    if not actual:
+        lacking = (
+            "the device's outputs are" if _is_golden(golden) else "the golden, or the device's output, is"
+        )
+        raise error("usage", f"{lacking} missing", help=_ORDER)
+    if not _is_golden(golden) and _is_golden(Path(actual[-1])):  # verify_result.py takes the golden last
+        golden, actual = Path(actual[-1]), [str(golden), *actual[:-1]]
+        print(f"note: took {golden} for the golden", file=sys.stderr)
+    is_part = golden.name in (MANIFEST, "input", "output") and not _is_golden(golden)
+    if is_part and is_ours(golden.parent / MANIFEST):
+        raise error("usage", f"{golden} is only a part of a golden", help=f"give its folder, {golden.parent}")
+    return golden, actual
 
 
 def _is_golden(path: Path) -> bool:
@@ -96,6 +129,11 @@ def _bare_case(path: Path, dtype: str | None, shape: str | None) -> Case:
     from npujax.golden.case import Case, Output
     from npujax.golden.numbers import dtype_named, dtype_of
 
+    if not dtype and path.suffix.lower() == ".bin" and not files.described_by_name(path)[0]:
+        hint = "give the folder that `npujax golden` wrote; or, for a bare golden, --dtype and --shape"
+        raise error(
+            "file", "this was taken for the golden, and nothing says its type", file=str(path), help=hint
+        )
     wanted, extents = (
         dtype_named(dtype) if dtype else None,
         None if shape is None else sizes(shape, "--shape"),
@@ -123,8 +161,9 @@ def _files(texts: Sequence[str], case: Case, numbers: Sequence[int]) -> dict[int
     rest = [number for number in numbers if number not in named]
     if bare and len(bare) != len(rest):
         names = ", ".join(case.outputs[number].name for number in rest)
-        message = f"expected {len(rest)} output files ({names}), but found {len(bare)}"
-        raise error("usage", message, help="to compare only some, write NAME=FILE")
+        message = f"expected {len(rest)} output file{'s' * (len(rest) != 1)} ({names}), but found {len(bare)}"
+        hint = "to compare only some, write NAME=FILE" if len(bare) < len(rest) else _ORDER
+        raise error("usage", message, help=hint)
     return {**dict(zip(rest, bare, strict=False)), **named}
 
 
@@ -138,18 +177,31 @@ def _outputs_in(folder: Path) -> list[Path]:
     if not found or sorted(number for number, _ in found) != list(range(len(found))):
         names = ", ".join(sorted(path.name for _, path in found)) or "none"
         message = f"expected output.bin, or output_0.bin, output_1.bin and so on, but found {names}"
-        raise error("file", message, file=str(folder), help="name the files themselves")
+        hint = "this is a golden; give the files that the device wrote" if _is_golden(folder) else None
+        raise error("file", message, file=str(folder), help=hint or "name the files themselves")
     return [path for _, path in sorted(found)]
 
 
 def _subject(reference: str, case: Case) -> Subject | None:
     """A kernel is launched as the manifest says."""
-    from npujax.cli.sources import kernel_object, names_python, open_program
-    from npujax.golden.subject import recorded_subject
+    from npujax.cli.sources import kernel_object, names_python
+    from npujax.golden.subject import recorded_options, recorded_subject
+    from npujax.runtime.api import load
+    from npujax.runtime.kernel import Kernel
 
-    if names_python(reference):
-        return recorded_subject(case.origin, kernel_object(reference, None))
-    is_graph = case.origin.get("kernel", {}).get("kind") == "graph"
-    program = open_program(reference, case.origin["kernel"]["name"] if is_graph else None, {})
-    options = case.origin["options"] | {"scheduler": None} if is_graph else {}
-    return recorded_subject({}, program.with_options(**options))
+    reference += ":" * reference.lower().endswith(".py")  # which lists its kernels
+    found = kernel_object(reference, None) if names_python(reference) else None
+    kind = case.origin.get("kernel", {}).get("kind")
+    if kind == "graph" and isinstance(found, Kernel):
+        message = f"this is the golden of a graph, and {reference} is a PyPTO Pro kernel"
+        raise error("usage", message, help="leave --kernel out: the golden holds its graph")
+    if found is not None:
+        return recorded_subject(case.origin, found)
+    if kind == "pypto":
+        own = case.origin["kernel"]
+        message = f"this is the golden of a PyPTO Pro kernel, and {reference} names none"
+        raise error("usage", message, help=f"it was made from {own['file']}:{own['name']}")
+    is_graph = kind == "graph"
+    options = recorded_options(case.origin) | {"scheduler": None} if is_graph else {}
+    program = load(reference, case.origin["kernel"]["name"] if is_graph else None, **options)
+    return recorded_subject({}, program)

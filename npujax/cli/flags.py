@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from npujax.diagnostics import error
+from npujax.options import FOR_GRAPHS, FOR_KERNELS
 
 Command = Callable[..., None]
 Repeated = list[str] | None
@@ -66,7 +67,9 @@ def with_option_flags(*names: str) -> Callable[[Command], Command]:
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
-            annotation=Annotated[kind | None, typer.Option(help=text, rich_help_panel="Emulation")],
+            annotation=Annotated[
+                kind | None, typer.Option(help=_whose(name) + text, rich_help_panel="Emulation")
+            ],
         )
         for name, (kind, text) in _OPTIONS.items()
         if name in names or not names
@@ -76,6 +79,10 @@ def with_option_flags(*names: str) -> Callable[[Command], Command]:
         return {name: value for name, value in given.items() if value is not None}
 
     return gathering("options", options, after=flags)
+
+
+def _whose(option: str) -> str:
+    return "(Graphs) " if option in FOR_GRAPHS else "(PyPTO) " if option in FOR_KERNELS else ""
 
 
 def gathering(
@@ -134,5 +141,7 @@ def sizes(text: str, flag: str) -> tuple[int, ...]:
     inner = text.strip().strip("[]()").lower().replace("x", ",").replace("\N{MULTIPLICATION SIGN}", ",")
     parts = [] if inner in ("", "scalar") else [part.strip() for part in inner.removesuffix(",").split(",")]
     if not all(part.isdecimal() for part in parts):
-        raise error("usage", f"{flag} takes sizes such as 8x4096, not {text!r}")
+        example = "x".join(part if part.isdecimal() else "64" for part in parts)
+        hint = f"write a number for each size, as in {example}"
+        raise error("usage", f"{flag} takes sizes such as 8x4096, not {text!r}", help=hint)
     return tuple(map(int, parts))

@@ -59,7 +59,7 @@ def golden(
     form = Format(
         file_format, subject.name if case is None else case, assignments("--rename", rename, "OLD=NEW")
     )
-    check_free(out, form, replace=force)
+    check_free(out, form, force=force)
     admit(program.plan(*arguments.described()).diagnostics)
     arrays, recipes = made_aloud(subject, arguments, seed, data)
     with working("checking"):
@@ -70,7 +70,7 @@ def golden(
             subject, arrays, recipes, seed=seed, values=names, float64=float64, report=lambda x: admit([x])
         )
     with working("writing"):
-        write_case(out, made, form, replace=force)
+        write_case(out, made, form, force=force)
     files, outputs = form.files(made), ", ".join(each.name for each in made.outputs)
     print(printable(f"wrote {len(arrays)} input and {len(made.outputs)} golden files ({outputs}) to {out}"))
     for number, each in enumerate(made.outputs):

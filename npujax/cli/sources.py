@@ -28,6 +28,8 @@ def open_program(kernel: str, entry: str | None, flags: Mapping[str, Any]) -> Pr
         options["tile_sizes"] = sizes(options["tile_sizes"], "--tile-sizes")
     if name := options.get("scheduler"):
         options["scheduler"] = _SCHEDULERS.get(name.lower().removesuffix("scheduler")) or python_object(name)
+    if entry is not None and names_python(kernel):
+        raise error("usage", f"{kernel} already names what to run", help="leave --entry out")
     reference = f"{kernel}:{entry or ''}" if kernel.lower().endswith(".py") else kernel
     if names_python(reference):
         return _open_python(reference, options)

@@ -55,7 +55,7 @@ def save_golden(
     data: str | Mapping[str, str] | None = None,
     values: Sequence[str] = (),
     float64: bool = True,
-    replace: bool = False,
+    force: bool = False,
     **options: Any,
 ) -> Golden:
     """Check and run a program or kernel, write its golden, and return that as loaded.
@@ -67,7 +67,7 @@ def save_golden(
     form = Format(format, subject.name if case is None else case)
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
         raise error("usage", f"seed must be a whole number from 0 up, not {seed!r}")
-    check_free(Path(folder), form, replace=replace)
+    check_free(Path(folder), form, force=force)
     known = arguments or [_declared_shape(each) for each in subject.parameters()]
     _admit(subject.program.plan(*(0 if given is None else given for given in known)).diagnostics, warn=False)
     recipes: dict[Any, str] = {None: data} if isinstance(data, str) else dict(data or {})
@@ -83,7 +83,7 @@ def save_golden(
         float64=float64,
         report=lambda found: _admit([found]),
     )
-    write_case(Path(folder), made, form, replace=replace)
+    write_case(Path(folder), made, form, force=force)
     return load_golden(Path(folder, form.case) if form.is_ttk else folder)
 
 

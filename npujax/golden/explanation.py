@@ -237,5 +237,6 @@ def _run_trials(
         run_causes(causes, inquiries)
         run_magnifiers(magnifiers, inquiries)
     except Error as refusal:
-        return [f"not all causes were run: {refusal.diagnostics[0].message}"]
+        first = refusal.diagnostics[0]
+        return [f"not all causes were run: {first.message}" + f"; {first.help}" * bool(first.help)]
     return []

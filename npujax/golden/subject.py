@@ -20,9 +20,8 @@ from npujax.golden.numbers import Array
 from npujax.golden.trials import Outputs, Trial
 from npujax.graph.calls import inline_calls
 from npujax.ops.dtypes import DType
-from npujax.options import Options
+from npujax.options import FUSION_OPTIONS, Options, affordable_nesting
 from npujax.runtime import api
-from npujax.runtime.graph_options import FUSION_OPTIONS
 from npujax.runtime.graph_plan import GraphPlan
 from npujax.runtime.kernel import Kernel, Launch, as_function
 from npujax.runtime.kernel_function import KernelFunction
@@ -254,7 +253,7 @@ class KernelSubject(Subject):
 
     def writers(self, arrays: Arguments) -> Sequence[Array | None]:
         try:
-            return [np.stack(pair).astype(np.int32) for pair in self.program.writers(*arrays).values()]
+            return [np.stack(pair).astype(np.int32) for pair in self.program._writers(*arrays).values()]
         except Error:  # too large to trace
             return super().writers(arrays)
 
@@ -300,9 +299,17 @@ def subject_of(program: Any, **options: Any) -> Subject:
     raise error("usage", f"expected a program or a kernel, not {type(program).__name__}")
 
 
+def recorded_options(origin: Mapping[str, Any]) -> dict[str, Any]:
+    """A manifest's options. Only the user can ask for more stack than the process has, and no file."""
+    options = dict(origin.get("options", {}))
+    if isinstance(options.get("max_nesting"), int):
+        options["max_nesting"] = min(options["max_nesting"], affordable_nesting())
+    return options
+
+
 def recorded_subject(origin: Mapping[str, Any], program: Any = None) -> Subject | None:
     """What a manifest describes. Python code is never stored: a kernel or a scheduler must be given."""
-    kernel, options = origin.get("kernel", {}), dict(origin.get("options", {}))
+    kernel, options = origin.get("kernel", {}), recorded_options(origin)
     if isinstance(program, Kernel):
         if kernel.get("kind") != "pypto":
             hint = "pass kernel[None, block_dim], or npujax.as_function(kernel, block_dim)"

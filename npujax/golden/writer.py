@@ -22,29 +22,29 @@ from npujax.golden.numbers import Array
 _USUAL = re.compile(r"((input|golden|float64|writers)_\d+|value_.+)\.(npy|npz|pt)")
 
 
-def write_case(folder: Path, case: Case, form: Format, *, replace: bool = False) -> list[str]:
+def write_case(folder: Path, case: Case, form: Format, *, force: bool = False) -> list[str]:
     """Return the names of the files of data. Several processes may write TTK cases into one folder."""
-    names, earlier = form.files(case), check_free(folder, form, replace=replace)
+    names, earlier = form.files(case), check_free(folder, form, force=force)
     with writing_in(folder):
-        if not replace and (taken := [name for name in names.values() if (folder / name).exists()]):
+        if not force and (taken := [name for name in names.values() if (folder / name).exists()]):
             raise error("file", f"{taken[0]} is already there", file=str(folder), help=_FORCE)
         with staged(folder, form.manifest, earlier, shared=form.shares_folder) as place:
             (place / form.manifest).parent.mkdir(exist_ok=True)
             write_manifest(place / form.manifest, _written(place, case, form, names))
-            check_free(folder, form, replace=replace)  # writing may have taken long
+            check_free(folder, form, force=force)  # writing may have taken long
     return list(names.values())
 
 
-_FORCE = "--force, or replace=True, replaces it"
+_FORCE = "--force, or force=True, replaces it"
 
 
-def check_free(folder: Path, form: Format, *, replace: bool) -> set[str]:
+def check_free(folder: Path, form: Format, *, force: bool) -> set[str]:
     """Return the files of the golden that is there. Even on request, no other file is given up."""
     if form.suffix == ".pt":
         files.need_torch()
     with writing_in(folder):
         kept = kept_copy(folder, form.manifest)
-        earlier = _listed(folder, form, replace=replace) | _listed(kept, form, replace=replace)
+        earlier = _listed(folder, form, force=force) | _listed(kept, form, force=force)
         own = folder / form.case if form.is_ttk else folder
         if own.exists() and form.name != "bin":
             usual = files.TTK_NAME if form.is_ttk else _USUAL
@@ -54,7 +54,7 @@ def check_free(folder: Path, form: Format, *, replace: bool) -> set[str]:
                     message = f"the folder holds {name}, which is no part of a golden"
                     raise error("file", message, file=str(folder), help="choose a new or empty folder")
                 earlier.add(name)
-    if earlier and not replace:
+    if earlier and not force:
         raise error("file", "the folder already holds a golden", file=str(own), help=_FORCE)
     return earlier
 
@@ -67,13 +67,13 @@ def _files_in(folder: Path, kept: Path) -> Iterator[Path]:
             yield path
 
 
-def _listed(folder: Path, form: Format, *, replace: bool) -> set[str]:
+def _listed(folder: Path, form: Format, *, force: bool) -> set[str]:
     if not (path := folder / form.manifest).is_file():
         return set()
     try:
         return {form.manifest, *(entry["file"] for entry in entries(read_manifest(path)))}
     except Error:
-        if replace and is_ours(path):
+        if force and is_ours(path):
             return {form.manifest}
         raise
 

@@ -9,9 +9,7 @@ from typing import Any
 from npujax.autoschedule.scheduler import Scheduler
 from npujax.diagnostics import error
 from npujax.fusion.options import FusionOptions
-from npujax.options import Options
-
-FUSION_OPTIONS = ("fusion_kind", "output_mode", "max_horizontal_fusion_size", "multi_kernel")
+from npujax.options import FOR_KERNELS, FUSION_OPTIONS, Options
 
 
 @dataclass(frozen=True)
@@ -19,6 +17,9 @@ class GraphOptions(Options):
     fusion: FusionOptions = field(default_factory=FusionOptions)
 
     def updated(self, **given: Any) -> GraphOptions:
+        for name in (*FOR_KERNELS, "tiling_key", "datatype"):
+            if given.pop(name, None) is not None:
+                raise error("usage", f"the option {name} is for PyPTO Pro kernels; graphs do not take it")
         fusion = {name: value for name in FUSION_OPTIONS if (value := given.pop(name, None)) is not None}
         scheduler = given.get("scheduler")
         if isinstance(scheduler, type) and issubclass(scheduler, Scheduler):
@@ -31,3 +32,6 @@ class GraphOptions(Options):
         shared = super().updated(**given)
         assert isinstance(shared, GraphOptions)
         return dataclasses.replace(shared, fusion=dataclasses.replace(self.fusion, **fusion))
+
+    def _names(self) -> list[str]:
+        return [*super()._names(), *FUSION_OPTIONS]

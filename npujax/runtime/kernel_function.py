@@ -13,7 +13,7 @@ import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, announce, error
 from npujax.ops.dtypes import BY_NUMPY, I64, U32, U64
-from npujax.options import Options
+from npujax.options import FOR_GRAPHS, FOR_KERNELS, Options
 from npujax.runtime import host
 from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
 from npujax.runtime.kernel_check import Trace, overlapping_tiles
@@ -36,19 +36,7 @@ if TYPE_CHECKING:
     from npujax.simt.grid.lanes import Run
 
 _REMEMBERED = 16  # kinds of call, by each function
-_SHARED_OPTIONS = frozenset(
-    {
-        "target",
-        "mode",
-        "block_dim",
-        "saturate",
-        "contract",
-        "order_seed",
-        "max_bytes",
-        "max_ops",
-        "max_nesting",
-    }
-)
+_NOT_TAKEN = (*FOR_GRAPHS, "max_file_bytes")  # the command checks the size of a kernel's file
 
 
 @dataclass(frozen=True)
@@ -65,19 +53,22 @@ class KernelOptions(Options):
         return self.block_dim or 1
 
     def updated(self, **given: Any) -> KernelOptions:
-        own = {name: given.pop(name, None) for name in ("max_steps", "max_gradient_steps")}
+        own = {name: given.pop(name, None) for name in FOR_KERNELS}
         for name, value in own.items():
             if value is not None and not (is_integer(value) and 1 <= value < 2**31 - 1):
                 raise error("usage", f"{name} must be a positive integer below 2**31 - 1, not {value!r}")
+        for name in _NOT_TAKEN:  # a manifest lists them, at their defaults
+            if (value := given.pop(name, None)) is not None and repr(value) != repr(
+                getattr(self, name, None)
+            ):
+                raise error("usage", f"the option {name} is for graphs; PyPTO Pro kernels do not take it")
         shared = super().updated(**given)
         assert isinstance(shared, KernelOptions)
-        for name in sorted(given.keys() - _SHARED_OPTIONS):
-            if getattr(shared, name) != getattr(self, name):
-                raise error(
-                    "unsupported", f"the option {name} is for graphs; PyPTO Pro kernels do not take it"
-                )
         limits: dict[str, Any] = {name: int(value) for name, value in own.items() if value}
         return dataclasses.replace(shared, **limits)
+
+    def _names(self) -> list[str]:
+        return [name for name in (*super()._names(), *FOR_KERNELS) if name not in _NOT_TAKEN]
 
 
 @dataclass(frozen=True)
@@ -251,7 +242,7 @@ class KernelFunction:
                 return found + faults
         return found + self._trace(call).findings()
 
-    def writers(self, *arguments: Any) -> dict[str, tuple[Any, Any]]:
+    def _writers(self, *arguments: Any) -> dict[str, tuple[Any, Any]]:
         """For each output, the block and the thread that last wrote each element; -1 where there is none."""
         return self._trace(self.bind(arguments, {})).writers()
 

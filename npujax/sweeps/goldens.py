@@ -38,7 +38,7 @@ def write_golden(
     stored = case_of(
         subject.golden, job[1], results=results, references=references, seed=case.seed, recipes=recipes
     )
-    write_case(root if form.is_ttk else root / form.case, stored, form, replace=True)
+    write_case(root if form.is_ttk else root / form.case, stored, form, force=True)
 
 
 def as_rows(subject: Subject, cases: Sequence[Case]) -> Iterator[Row]:

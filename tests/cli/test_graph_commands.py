@@ -115,6 +115,11 @@ BAD = [
     ("golden k.mlir --out g --max-bytes 10", add(), "error[limit]"),
     ("golden k.mlir --out k.mlir/g", add(), "cannot write here"),
     ("plan k.mlir --target 910Z", add(), "unknown target"),
+    ("plan k.mlir --target 910b", add(), "one part: Ascend910B1, Ascend910B2,"),
+    ("plan k.mlir --target 950", add(), "one part: Ascend950PR_"),
+    ("plan k.mlir --shape a=Nx8", dynamic_add(), "a number for each size, as in 64x8"),
+    ("plan k.mlir --max-steps 3", add(), "max_steps is for PyPTO Pro kernels"),
+    ("plan k.mlir --tiling-key Split=3", add(), "tiling_key is for PyPTO Pro kernels"),
     ("plan k.mlir --scheduler rows.py:Rows", add(), "rows.py: error[file]"),
     ("check k.mlir --tile-sizes 8", add(), "tile_sizes has 1 sizes"),
 ]

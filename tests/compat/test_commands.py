@@ -58,19 +58,36 @@ def script(tmp_path):
 
 
 def test_run_gives_the_script_its_arguments_and_reports_its_end(command, script):
-    assert command("run", script, "--blocks", 2, 8, "--order-seed", 1) == (0, "loaded\n", "")
+    assert command("run", script, -1, 2, 8, "--order-seed=1") == (0, "loaded\n", "")
 
     status, _, errors = command("run", script, "--", "--strict", 3, 9)
     assert (status, "error[out-of-bounds]: x[8]" in errors, "block 2, thread 0" in errors) == (1, True, True)
     assert "kernel[None" in errors
     assert errors.count("File ") == 1
 
-    status, _, errors = command("run", script, "--blocks", 2, 7)
+    status, _, errors = command("run", script, "blocks", 2, 7)
     assert (status, errors.splitlines()[-1], errors.count("File ")) == (1, "AssertionError: too few", 1)
 
-    status, _, errors = command("run", "--strict", "--target", "950PR_950z", script, "--blocks", 9, 8)
+    status, _, errors = command("run", "--strict", "--target", "950PR_950z", script, "--", "--blocks", 9, 8)
     assert (status, "warning[launch]" in errors) == (1, True)
     assert command("run", script.with_name("absent.py"))[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("s.py --chek", "did you mean --check?"),
+        ("--chek s.py", "did you mean --check?"),
+        ("s.py 1 --mode=float64", "npujax run SCRIPT -- --mode"),
+        ("s.py -check", "did you mean --check?"),
+        ("x.mlir", "npujax golden x.mlir"),
+        ("s.py:kernel", "npujax golden s.py:kernel"),
+    ],
+)
+def test_run_refuses_what_it_would_not_act_on(command, line, words):
+    Path("s.py").write_text("print('ran')")
+    status, printed, errors = command("run", *line.split())
+    assert (status, printed, "error[usage]" in errors, words in errors) == (2, "", True, True), errors
 
 
 def test_golden_prefills_outputs_by_their_use(command, script, tmp_path):
@@ -125,6 +142,8 @@ def test_plan_maps_the_tiles_even_where_they_overflow(command, script):
         (":kernel", ["--datatype", "x=fp61"], "such as FP16"),
         (":kernel", CHOICES[:4], "--shape x=N"),
         (":kernel", [*CHOICES, "--multi-buffer"], "is for graphs"),
+        (":kernel", [*CHOICES, "--fusion-kind", "ANY_PBR"], "is for graphs"),
+        (":kernel", [*CHOICES, "--entry", "main"], "already names"),
     ],
 )
 def test_a_wrong_call_says_what_to_give(command, script, name, flags, words):

@@ -269,7 +269,7 @@ from npujax.golden.writer import write_case
 def write(size):
     x = np.full(size, size, np.float32)
     case = Case((Input("x", x),), (Output("y", x, x.astype(float)),))
-    write_case(Path("g"), case, Format(sys.argv[1]), replace=True)
+    write_case(Path("g"), case, Format(sys.argv[1]), force=True)
 
 for last in count():
     shutil.rmtree("g", ignore_errors=True)

@@ -5,13 +5,18 @@ import importlib
 import inspect
 import re
 from pathlib import Path
+from unittest import mock
 
 import typer
 
 from npujax.cli.commands import app
+from npujax.compat import pytest_plugin
 from npujax.fusion.options import FusionOptions
 from npujax.runtime.graph_options import GraphOptions
 from npujax.runtime.kernel_function import KernelFunction, KernelOptions
+from npujax.sweeps.records import Record
+from npujax.sweeps.report import Report
+from npujax.testing.sweeping import SweepCase
 
 MODULES = ("npujax", "npujax.autoschedule", "npujax.testing", "npujax.language")
 MANUAL = "".join(
@@ -58,8 +63,11 @@ def surface():
                 yield from _members(name, value)
             elif short in ("simt", "system"):
                 yield from (f"{name}.{member}" for member in sorted(vars(value)))
-    for method in ("plan", "with_options", "writers"):
+    for method in ("plan", "with_options"):
         yield f"npujax.as_function(...).{method}{_signature(getattr(KernelFunction, method))}"
+    yield from _members("npujax.sweep(...)", Report)
+    yield from (f"npujax.sweep(...).results[...].{each.name}" for each in dataclasses.fields(Record))
+    yield from _members("npujax.testing.sweep_cases(...)[...]", SweepCase)
     options = {
         each.name: each.default
         for kind in (GraphOptions, FusionOptions, KernelOptions)
@@ -72,6 +80,9 @@ def surface():
         for each in command.params:
             default = f" (default {each.default})" if each.default else ""
             yield f"{name} {' '.join((*each.opts, *each.secondary_opts))}{default}"
+    parser = mock.Mock()
+    pytest_plugin.pytest_addoption(parser)
+    yield from (f"pytest {call.args[0]}" for call in parser.getgroup().addoption.call_args_list)
 
 
 if __name__ == "__main__":

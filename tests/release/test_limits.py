@@ -89,6 +89,17 @@ def test_a_raised_limit_on_nesting_brings_the_stack_that_it_takes(make, depth, r
     assert npujax.parse(make(depth), max_nesting=depth + 2)(np.float32(2)) == result
 
 
+def test_a_stored_limit_on_nesting_leaves_the_stack_alone(command):
+    golden = npujax.save_golden("g", npujax.parse(calls(45), max_nesting=1000), np.float32(2))
+    np.save("wrong.npy", np.float32(7))
+    sys.setrecursionlimit(1000)
+    assert "max_nesting" in str(npujax.compare("wrong.npy", golden))
+    assert "--max-nesting" in command("compare", "g", "wrong.npy")[1]
+    assert sys.getrecursionlimit() == 1000
+    status, printed, _ = command("compare", "g", "wrong.npy", "--max-nesting", 50)
+    assert status == 1 and "causes were" not in printed
+
+
 def test_an_unrolled_trace_counts_its_ops():
     def unrolled(x):
         return functools.reduce(lambda x, _: x * x, range(100), x)

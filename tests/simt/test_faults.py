@@ -109,4 +109,4 @@ def test_another_chip_and_the_options_of_graphs_are_refused():
     kernel = simt_kernel("x[0] = 1", x=ints(1))
     assert refusal(npujax.as_function(kernel, target="ascend910b1"), ints(1)).code == "unsupported"
     for options in ({"multi_buffer": True}, {"tile_sizes": [4]}):
-        assert refusal(npujax.as_function, kernel, **options).code == "unsupported"
+        assert refusal(npujax.as_function, kernel, **options).code == "usage"

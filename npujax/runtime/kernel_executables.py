@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from npujax.ops.elementwise import OPS
 from npujax.ops.faults import Outcome
 from npujax.ops.numerics import Numerics, Path
 from npujax.runtime.arrays import is_traced
@@ -26,6 +27,8 @@ from npujax.simt.grid.memory import scatters_in_order
 LARGE = 2**16  # elements in all tensors; below that, a launch is quick on the grid
 MAX_PLANS = 4  # each is compiled for its own scalars; launches with yet others share the grid's compilation
 CACHED_LANES = 2**16
+_TAME = {"add", "sub", "mul", "square", "fma", "neg", "abs", "relu"}  # ops with finite slopes at zero
+_TAME |= {name for name, op in OPS.items() if op.chooses}
 
 
 class _Choice(NamedTuple):
@@ -38,10 +41,12 @@ class Executables:
 
     def __init__(self, run: Run) -> None:
         self._run, parameters = run, run.facts.program.parameters
+        self._is_tame = all(map(_has_finite_slopes, run.facts.statements))  # a guard may drop any value
         grid = Executable(
             lambda numerics, arrays: run_grid(dataclasses.replace(run, numerics=numerics), arrays),
             run.numerics,
             try_fast=not run.facts.prints,  # a second try would print again
+            native_slopes=self._is_tame,
             faultless=run.faultless,
         )
         self._grid = _Choice(grid, frozenset())
@@ -88,4 +93,21 @@ class Executables:
 
         buffers = [run.facts.layout.get(p.holds) for p in run.facts.program.parameters]  # type: ignore[arg-type]
         unread = frozenset(number for number, buffer in enumerate(buffers) if buffer in usual.overwritten)
-        return _Choice(Executable(computation, run.numerics, faultless=run.faultless), unread)
+        executable = Executable(
+            computation, run.numerics, native_slopes=self._is_tame, faultless=run.faultless
+        )
+        return _Choice(executable, unread)
+
+
+def _has_finite_slopes(part: ir.Statement | ir.Formula) -> bool:
+    """Whether it keeps them where a subnormal operand is flushed to zero."""
+    match part:
+        case ir.Apply():
+            return part.op in _TAME or not part.result.dtype.is_float
+        case ir.TileApply(rule="map"):
+            return all(map(_has_finite_slopes, part.settings))
+        case ir.Step():
+            return part.op in _TAME and all(map(_has_finite_slopes, part.operands))
+        case ir.Convert():
+            return _has_finite_slopes(part.operand)
+    return True

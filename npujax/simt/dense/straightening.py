@@ -127,6 +127,11 @@ class _Copy:
     def of(self, array: Array) -> Array:
         return self.done[array] if array.axes else array
 
+    def _mask(self, own: Array | None) -> Array | None:
+        """Some positions belong to no lane. What is read there may have an infinite slope."""
+        flags = tuple(flag for flag in (own and self.of(own), self.state.flag(self.state.mask)) if flag)
+        return self.state.flag(Condition(flags=flags))
+
     def _defined(self, array: Array) -> Array:
         node, state = self.definitions[array], self.state
         if isinstance(node, nodes.Constant) and isinstance(node.value, Known):
@@ -137,9 +142,8 @@ class _Copy:
         if isinstance(node, nodes.Compute):
             operands = tuple(map(self.of, node.operands))
             result = dataclasses.replace(array, axes=union(*(operand.axes for operand in operands)))
-            state.body.append(
-                nodes.Compute(result, node.statement, operands, node.mask and self.of(node.mask))
-            )
+            mask = self._mask(node.mask) if operands[0].dtype.is_float else None
+            state.body.append(nodes.Compute(result, node.statement, operands, mask))
             return result
         if isinstance(node, nodes.Select):
             parts = [self.of(part) for part in (node.condition, node.chosen, node.otherwise)]
@@ -175,6 +179,7 @@ def _straightened(
     coordinates = _Coordinates(window, dimensions, [slice(None)] * len(dimensions))
     whole = [*map(coordinates.of, active.bounds), *coordinates.overruns()]
     coordinates.ranges = [_active_range(whole, ROW + place) for place in range(len(dimensions))]
+    state.masks.clear()  # they may be computed after this store
     state.mask = ALWAYS & Condition((*map(coordinates.of, active.bounds), *coordinates.overruns()))
     copy = _Copy(state, coordinates.of, definitions, changing)
     copy.include((write.value, *active.flags))

@@ -13,6 +13,7 @@ import numpy as np
 from npujax.simt.dense.known import Axes, Axis, Known, Table, is_at_most_zero, points, tabled
 
 MAX_STEPS = 2**20  # of the serial loops that move a window
+MAX_PADDING = 4  # a window may be this many times as large as its buffer, or as its box
 
 
 class Digit(NamedTuple):
@@ -89,6 +90,8 @@ def window_of(address: Known, cells: int, given: Sequence[Known]) -> Window | No
             return Window(terms, 0, shape, tuple(tabled(at, start.axes) for at in starts), sizes)
     if start.terms or not -sizes[0] * pitch < start.base < cells:
         return None
+    if sizes[0] * pitch > MAX_PADDING * max(cells, math.prod(sizes)):
+        return None  # each of many idle lanes would add a long row
     for outer, digit in itertools.pairwise(box):
         overhangs = digit.size * digit.stride > outer.stride
         if overhangs and not is_at_most_zero(_within(terms, outer.stride) - (outer.stride - 1), given):

@@ -1,0 +1,54 @@
+"""Plans whose idle lanes must leave no trace: in the results, the slopes or the memory that a run takes."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+from jax.extend.core import jaxprs_in_params
+
+import npujax
+from tests.simt.build import floats, ints, outer_kernel, simt_kernel
+
+
+def largest_array(jaxpr):
+    own = [math.prod(result.aval.shape) for equation in jaxpr.eqns for result in equation.outvars]
+    inner = [largest_array(part) for equation in jaxpr.eqns for part in jaxprs_in_params(equation.params)]
+    return max([0, *own, *inner])
+
+
+def test_a_cell_that_no_lane_reads_has_no_slope(plans):
+    x = np.float32([4] * 14 + [0, 0]).reshape(4, 4).T
+    body = "out[t % 4, t // 4] = simt.sqrt(x[t % 4, t // 4])"
+    function = npujax.as_function(simt_kernel(body, 14, x=x, out=x))
+    np.testing.assert_array_equal(jax.grad(lambda x: function(x, floats(4, 4))["out"].sum())(x), x / 16)
+    assert all(plans)
+
+
+def test_an_empty_part_of_a_tile_is_not_stored(plans):
+    body = """
+        tile = pl.make_tile(pl.TileType([8, 8], pl.DT_FP32, valid_shape=[-1, -1]), addr=0)
+        pl.set_validshape(tile, [2, 8])
+        part = tile[4:8, :]
+        for k in pl.range(4):
+            pl.load(part, x, [0, k * 16])
+            pl.store(out, part, [0, k * 16])
+        pl.load(part, x, [8, 0])
+        pl.store(out, part, [8, 0])
+    """
+    out = floats(16, 64)
+    assert not npujax.as_function(outer_kernel(body, x=out, out=out))(out + 1, out)["out"].any()
+    assert plans[0]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if i < 8:\n    simt.atomic_add(out[0, 0], x[i, 1])",
+    ],
+)
+def test_idle_lanes_take_no_room(body, plans):
+    arrays = {"x": floats(8, 512), "m": ints(512), "out": floats(8, 512)}
+    function = npujax.as_function(simt_kernel(body, 256, **arrays), 4)
+    assert largest_array(jax.make_jaxpr(function)(*arrays.values()).jaxpr) <= 4 * 8 * 512
+    assert plans[0]

@@ -8,6 +8,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import npujax
+from npujax.simt.dense import loops
 from tests.simt.build import floats, ints, outer_kernel, simt_kernel
 
 
@@ -45,9 +46,19 @@ def test_an_empty_part_of_a_tile_is_not_stored(plans):
     "body",
     [
         "if i < 8:\n    simt.atomic_add(out[0, 0], x[i, 1])",
+        "if t == 0 and b == 0:\n    for k in pl.range(512):\n        out[0, k] = x[0, m[k]]",
+        """
+        for k in pl.range(512):
+            u = 0.0
+            for row in pl.range(8):
+                u = x[row, k]
+            if t == 0 and b == 0:
+                out[0, k] = u
+        """,
     ],
 )
-def test_idle_lanes_take_no_room(body, plans):
+def test_idle_lanes_take_no_room(body, plans, monkeypatch):
+    monkeypatch.setattr(loops, "SMALL", 0)
     arrays = {"x": floats(8, 512), "m": ints(512), "out": floats(8, 512)}
     function = npujax.as_function(simt_kernel(body, 256, **arrays), 4)
     assert largest_array(jax.make_jaxpr(function)(*arrays.values()).jaxpr) <= 4 * 8 * 512

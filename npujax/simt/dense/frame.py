@@ -16,7 +16,7 @@ from jax import lax
 
 from npujax.ops.dtypes import DType
 from npujax.simt.dense.conditions import Array
-from npujax.simt.dense.known import Axes, Axis, Known, aligned
+from npujax.simt.dense.known import Axes, Axis, Known, aligned, union
 from npujax.simt.dense.planner import Plan
 from npujax.simt.grid.buffers import Memory
 from npujax.simt.grid.lanes import Run
@@ -62,6 +62,11 @@ class Frame:
 
     def mask(self, mask: Array | None, axes: Axes) -> jax.Array:
         return jnp.ones([1] * len(axes), bool) if mask is None else self.stored(mask, axes)
+
+    def counts(self, mask: Array | None, axes: Axes) -> jax.Array:
+        """Where a value over `axes` matters: any lane that shares it is active."""
+        wider = union(axes, mask.axes if mask else ())
+        return self.mask(mask, wider).any(tuple(n for n, axis in enumerate(wider) if axis not in axes))
 
     def define(self, array: Array, held: jax.Array) -> None:
         self.arrays[array] = self.full(held, array.axes)

@@ -106,6 +106,10 @@ def _width(state: State, body: nodes.Body, axis: Axis) -> int:
 def _lanes_of(node: nodes.Node) -> int:
     if isinstance(node, nodes.Write | nodes.Update):
         return points(node.order)
+    if isinstance(node, nodes.Repeat):
+        return points(node.lanes)
+    if isinstance(node, nodes.Steps):
+        return max((points(carry.variable.axes) for carry in node.carries), default=1)
     arrays = getattr(node, "results", ()) or [getattr(node, "result", None)]
     return max((points(array.axes) for array in arrays if array), default=1)
 

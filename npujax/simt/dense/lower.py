@@ -19,7 +19,7 @@ from npujax.ops.numerics import Path
 from npujax.simt import ir
 from npujax.simt.dense import borrowing, moves, nodes
 from npujax.simt.dense.frame import Frame, any_among
-from npujax.simt.dense.known import Axes, Known, union
+from npujax.simt.dense.known import Axes, Known
 from npujax.simt.dense.planner import Plan
 from npujax.simt.facts import UNLOCATED
 from npujax.simt.grid.arithmetic import compute
@@ -88,10 +88,7 @@ def _constant(frame: Frame, node: nodes.Constant) -> None:
 def _compute(frame: Frame, node: nodes.Compute) -> None:
     statement, first, target = node.statement, node.operands[0], node.result.dtype
     axes = node.result.axes
-    wider = union(axes, node.mask.axes if node.mask else ())
-    # An operand counts if any lane that shares it is active.
-    shared = tuple(number for number, axis in enumerate(wider) if axis not in axes)
-    where, numerics = frame.mask(node.mask, wider).any(shared), frame.run.numerics
+    where, numerics = frame.counts(node.mask, axes), frame.run.numerics
     if isinstance(statement, ir.Apply):
         result = compute(
             frame, statement.op, first.dtype, where, *(frame.get(x, axes) for x in node.operands)
@@ -132,8 +129,8 @@ def _resize(frame: Frame, node: nodes.Resize) -> None:
 
 
 def _check(frame: Frame, node: nodes.Check) -> None:
-    axes = union(node.condition.axes, node.mask.axes if node.mask else ())
-    frame.alarms.append(frame.mask(node.mask, axes) & ~frame.get(node.condition, axes))
+    axes = node.condition.axes
+    frame.alarms.append(frame.counts(node.mask, axes) & ~frame.get(node.condition, axes))
 
 
 def _carried(frame: Frame, carries: Sequence[nodes.Carry], field: str) -> list[jax.Array]:

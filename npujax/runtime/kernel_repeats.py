@@ -24,9 +24,7 @@ def likeness(arguments: Sequence[Any]) -> tuple[Any, ...]:
 @dataclass(frozen=True)
 class Repeat:
     run: Callable[[Sequence[Any]], Outcome]
-    numbers: tuple[
-        tuple[int, DType], ...
-    ]  # the arguments that are Python numbers; the others pass as they are
+    numbers: tuple[tuple[int, DType], ...]  # the arguments that are Python numbers; others pass as they are
     outputs: dict[str, int]  # each with the number of its argument
 
     def __call__(self, arguments: Sequence[Any]) -> Outcome | None:

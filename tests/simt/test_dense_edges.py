@@ -1,6 +1,7 @@
-"""Plans whose idle lanes must leave no trace: in the results, the slopes or the memory that a run takes."""
+"""Plans with idle lanes or long loops, which must not spoil a run's slopes, time or memory."""
 
 import math
+import time
 
 import jax
 import numpy as np
@@ -63,3 +64,21 @@ def test_idle_lanes_take_no_room(body, plans, monkeypatch):
     function = npujax.as_function(simt_kernel(body, 256, **arrays), 4)
     assert largest_array(jax.make_jaxpr(function)(*arrays.values()).jaxpr) <= 4 * 8 * 512
     assert plans[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "last"),
+    [
+        ("out[k, t] = out[k - 1, t] + 1.0", 4096),
+        ("out[k, t] = out[k - m[0], t] + 1.0", 4096),
+        ("u += out[k, t]\n    out[k, t] = 2.0", 2),
+    ],
+)
+def test_a_serial_loop_does_not_copy_its_tensor_at_each_step(line, last, plans):
+    body = f"u = 0.0\nfor k in pl.range(1, 4096):\n    {line}\nout[0, t] = u"
+    m, out = ints(1) + 1, floats(4096, 1024) + 1
+    function = npujax.as_function(simt_kernel(body, 8, m=m, out=out))
+    assert function(m, out)["out"][-1, 0] == last and plans[0]
+    start = time.process_time()
+    function(m, out)["out"].block_until_ready()
+    assert time.process_time() - start < 1  # the copies would come to 64 GB

@@ -141,6 +141,7 @@ def _entered(
     frame: Frame, loop: nodes.Loop, values: Sequence[jax.Array], cells: Sequence[jax.Array]
 ) -> Frame:
     inner = frame.nested()
+    inner.reads = {buffer: [] for buffer in nodes.written(loop.body)}
     inner.arrays |= zip((carry.variable for carry in loop.carries), values, strict=True)
     inner.memory |= zip(nodes.written(loop.body), cells, strict=True)
     return inner

@@ -9,8 +9,9 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import npujax
-from npujax.simt.dense import loops
-from tests.simt.build import floats, ints, outer_kernel, simt_kernel
+from npujax.simt.dense import grouping, loops, nodes
+from npujax.simt.dense.known import points
+from tests.simt.build import floats, ints, outer_kernel, run, simt_kernel
 
 
 def largest_array(jaxpr):
@@ -82,3 +83,12 @@ def test_a_serial_loop_does_not_copy_its_tensor_at_each_step(line, last, plans):
     start = time.process_time()
     function(m, out)["out"].block_until_ready()
     assert time.process_time() - start < 1  # the copies would come to 64 GB
+
+
+def test_one_long_row_holds_up_few_others(plans):
+    body = "for j in pl.range(i, 65536, 256):\n    for k in pl.range(m[j]):\n        out[j] += k"
+    m = ints(65536) + 2
+    m[77] = 500
+    np.testing.assert_array_equal(run(body, 256, m=m, out=m)["out"], m * (m + 1) // 2)
+    (loop,) = (node for node in nodes.walk(plans[0].body) if isinstance(node, nodes.Repeat))
+    assert points(loop.lanes) == grouping.GROUP

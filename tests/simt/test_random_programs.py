@@ -5,8 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from npujax.simt.dense import known
-from npujax.simt.dense import lower as dense
+from npujax.simt.dense import grouping, known
 from tests.model.strided import StridedWriter
 from tests.model.threads import CELLS, Interpreter, Writer
 from tests.simt.build import run
@@ -43,7 +42,7 @@ def test_a_dense_plan_gives_the_same_bits_as_the_scalar_interpreter(seed, plans,
     tensors |= {"ints": np.zeros(blocks * threads, np.int64), "reals": np.zeros(blocks * threads, np.float32)}
     if seed % 3 == 2:
         tensors["a"][::5] *= 1e-39
-    monkeypatch.setattr(dense, "GROUP", 4)
+    monkeypatch.setattr(grouping, "GROUP", 4)
     if seed % 2:  # as on a large grid, where few values can be tabled and a proof may fail
         monkeypatch.setattr(known, "TABLE", 16)
     count = int(rng.integers(size + 1))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from npujax.ops.dtypes import BOOL
 from npujax.simt import ir
-from npujax.simt.dense import induction, nodes
+from npujax.simt.dense import grouping, induction, nodes
 from npujax.simt.dense.conditions import ALWAYS, Array, Condition
 from npujax.simt.dense.independence import is_independent
 from npujax.simt.dense.known import Axes, Axis, Known, along, highest, points
@@ -100,7 +100,8 @@ def _width(state: State, body: nodes.Body, axis: Axis) -> int:
     room = max([SMALL, *(state.cells(buffer) for buffer in state.facts.layout.values())]) * 2
     if state.setting.step and axis.place < INNER and any(map(_keeps_temporaries, everything)):
         room = state.setting.step
-    return axis.size if widest <= room else max(1, room * axis.size // widest)
+    width = axis.size if widest <= room else max(1, room * axis.size // widest)
+    return min(width, grouping.fitting_width(body, axis.size)) if state.setting.step else width
 
 
 def _lanes_of(node: nodes.Node) -> int:

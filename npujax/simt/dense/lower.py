@@ -17,9 +17,9 @@ from npujax.ops.dtypes import F32
 from npujax.ops.faults import NO_FAULT, Faults, Outcome
 from npujax.ops.numerics import Path
 from npujax.simt import ir
-from npujax.simt.dense import borrowing, moves, nodes
+from npujax.simt.dense import borrowing, grouping, moves, nodes
 from npujax.simt.dense.frame import Frame, any_among
-from npujax.simt.dense.known import Axes, Known
+from npujax.simt.dense.known import Known
 from npujax.simt.dense.planner import Plan
 from npujax.simt.facts import UNLOCATED
 from npujax.simt.grid.arithmetic import compute
@@ -29,8 +29,7 @@ from npujax.simt.grid.loops import ITERATIONS_PER_STEP, at_most, iteration_count
 from npujax.simt.grid.lower import run_grid
 from npujax.simt.grid.memory import any_of, scatters_in_order
 
-GROUP = 2048  # lanes that go through a data-dependent loop together on a CPU; each may stream its own memory
-BETWEEN_CHECKS = 256  # iterations of such a loop, after which it stops if there is an alarm
+BETWEEN_CHECKS = 256  # iterations of a data-dependent loop, after which it stops if there is an alarm
 
 
 def run_plan(run: Run, plan: Plan, arguments: Sequence[jax.Array]) -> Outcome:
@@ -170,7 +169,8 @@ def _steps(frame: Frame, loop: nodes.Steps) -> None:
 
 def _repeat(frame: Frame, loop: nodes.Repeat) -> None:
     is_alarmed = frame.is_alarmed()  # then the bounds may be anything
-    sizes = _group_shape(frame, loop)
+    may_split = scatters_in_order() and not frame.pieces and frame.run.numerics.path is not Path.SMOOTH
+    sizes = grouping.group_shape(loop) if may_split else frame.shape(loop.lanes)
     counts = [whole // size for whole, size in zip(frame.shape(loop.lanes), sizes, strict=True)]
     if math.prod(counts) == 1:
         _leave(frame, loop, *_until_done(frame, loop, is_alarmed))
@@ -188,33 +188,6 @@ def _repeat(frame: Frame, loop: nodes.Repeat) -> None:
 
     is_alarmed, values = lax.scan(one_group, is_alarmed, lax.iota(np.int32, math.prod(counts)))
     _leave(frame, loop, [value.reshape(frame.shape(loop.lanes)) for value in values], [], is_alarmed)
-
-
-def _group_shape(frame: Frame, loop: nodes.Repeat) -> list[int]:
-    """Lanes that only read and compute need not advance together."""
-    sizes = list(frame.shape(loop.lanes))
-    is_solitary = all(
-        isinstance(node, _SOLITARY) or (isinstance(node, nodes.Read) and _is_gather(node, loop.lanes))
-        for node in nodes.walk(loop.body)
-    )
-    if (
-        is_solitary
-        and scatters_in_order()
-        and not frame.pieces
-        and frame.run.numerics.path is not Path.SMOOTH
-    ):
-        for number, size in enumerate(sizes):
-            room = GROUP // math.prod(sizes[number + 1 :])
-            fitting = [n for n in range(1, min(size, max(room, 1)) + 1) if size % n == 0]
-            # A piece may follow only pieces of one index, or the groups would not be in row-major order.
-            sizes[number] = fitting[-1] if 4 * fitting[-1] >= min(room, size) else size
-            if sizes[number] > 1:
-                break
-    return sizes
-
-
-def _is_gather(node: nodes.Read, lanes: Axes) -> bool:
-    return isinstance(node.place, nodes.Scattered) and node.place.run not in lanes
 
 
 def _until_done(frame: Frame, loop: nodes.Repeat, is_alarmed: jax.Array) -> tuple[Any, Any, jax.Array]:
@@ -258,7 +231,6 @@ def _until_done(frame: Frame, loop: nodes.Repeat, is_alarmed: jax.Array) -> tupl
 
 
 _MAY_FAULT = frozenset({nodes.Check, nodes.Borrowed})
-_SOLITARY = (nodes.Constant, nodes.Compute, nodes.Select, nodes.Check, nodes.Loop)
 _HANDLERS: dict[type[nodes.Node], Callable[[Frame, Any], None]] = {
     nodes.Constant: _constant,
     nodes.Compute: _compute,

@@ -9,7 +9,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import npujax
-from npujax.simt.dense import grouping, loops, nodes
+from npujax.simt.dense import grouping, loops, lower, nodes
 from npujax.simt.dense.known import points
 from tests.simt.build import floats, ints, outer_kernel, run, simt_kernel
 
@@ -92,3 +92,13 @@ def test_one_long_row_holds_up_few_others(plans):
     np.testing.assert_array_equal(run(body, 256, m=m, out=m)["out"], m * (m + 1) // 2)
     (loop,) = (node for node in nodes.walk(plans[0].body) if isinstance(node, nodes.Repeat))
     assert points(loop.lanes) == grouping.GROUP
+
+
+def test_a_gradient_does_not_keep_every_step_of_a_long_loop(plans, monkeypatch):
+    monkeypatch.setattr(lower, "KEPT", 0)
+    body = "u = 0.0\nfor k in pl.range(105):\n    u += x[k, b] * x[k, t]\nout[b, t] = u"
+    x, weights = np.random.default_rng(0).integers(-3, 4, (2, 105, 32)).astype(np.float32)
+    function, weights = npujax.as_function(simt_kernel(body, 32, x=x, out=x[:32]), 32), weights[:32]
+    slopes = jax.grad(lambda x: (function(x, x[:32])["out"] * weights).sum())
+    np.testing.assert_array_equal(slopes(x), x @ (weights + weights.T))
+    assert largest_array(jax.make_jaxpr(slopes)(x).jaxpr) <= 10 * weights.size and all(plans)

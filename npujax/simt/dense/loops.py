@@ -96,23 +96,12 @@ def _wide_axis(state: State, counted: _Counted, size: int) -> Axis:
 def _width(state: State, body: nodes.Body, axis: Axis) -> int:
     """How many iterations to run at once."""
     everything = list(nodes.walk(body))
-    widest = max(map(_lanes_of, everything), default=1)
+    widest = max(map(nodes.lanes_of, everything), default=1)
     room = max([SMALL, *(state.cells(buffer) for buffer in state.facts.layout.values())]) * 2
     if state.setting.step and axis.place < INNER and any(map(_keeps_temporaries, everything)):
         room = state.setting.step
     width = axis.size if widest <= room else max(1, room * axis.size // widest)
     return min(width, grouping.fitting_width(body, axis.size)) if state.setting.step else width
-
-
-def _lanes_of(node: nodes.Node) -> int:
-    if isinstance(node, nodes.Write | nodes.Update):
-        return points(node.order)
-    if isinstance(node, nodes.Repeat):
-        return points(node.lanes)
-    if isinstance(node, nodes.Steps):
-        return max((points(carry.variable.axes) for carry in node.carries), default=1)
-    arrays = getattr(node, "results", ()) or [getattr(node, "result", None)]
-    return max((points(array.axes) for array in arrays if array), default=1)
 
 
 def _keeps_temporaries(node: nodes.Node) -> bool:

@@ -29,6 +29,7 @@ from npujax.simt.grid.loops import ITERATIONS_PER_STEP, at_most, iteration_count
 from npujax.simt.grid.lower import run_grid
 from npujax.simt.grid.memory import any_of, scatters_in_order
 
+KEPT = 2**22  # lanes over all steps of a loop, beyond which its gradient computes them again
 BETWEEN_CHECKS = 256  # iterations of a data-dependent loop, after which it stops if there is an alarm
 
 
@@ -164,7 +165,13 @@ def _steps(frame: Frame, loop: nodes.Steps) -> None:
         return (index + 1, values, cells, is_alarmed | inner.is_alarmed()), None
 
     start = (_carried(frame, loop.carries, "initial"), [frame.memory[b] for b in buffers], jnp.bool_(False))
-    _leave(frame, loop, *lax.scan(step, (jnp.int32(0), *start), length=loop.axis.size)[0][1:])
+    state, left = (jnp.int32(0), *start), loop.axis.size
+    side, work = math.isqrt(left), nodes.work((loop,))
+    # A gradient keeps the temporaries of every step, or else the tensors at every `side` steps.
+    if frame.run.numerics.path is Path.SMOOTH and work > max(KEPT, side * sum(x.size for x in start[1])):
+        stretch = jax.checkpoint(lambda state, _: lax.scan(step, state, length=side), prevent_cse=False)
+        state, left = lax.scan(stretch, state, length=left // side)[0], left % side
+    _leave(frame, loop, *(lax.scan(step, state, length=left)[0] if left else state)[1:])
 
 
 def _repeat(frame: Frame, loop: nodes.Repeat) -> None:

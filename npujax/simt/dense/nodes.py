@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from npujax.simt import ir
 from npujax.simt.dense.conditions import Array, Condition
-from npujax.simt.dense.known import Axes, Axis, Known
+from npujax.simt.dense.known import Axes, Axis, Known, points
 from npujax.simt.dense.windows import Window
 from npujax.simt.layout import Buffer
 
@@ -163,3 +163,20 @@ def walk(body: Body) -> Iterator[Node]:
 
 def written(body: Body) -> list[Buffer]:
     return list(dict.fromkeys(node.buffer for node in walk(body) if isinstance(node, Write | Update)))
+
+
+def lanes_of(node: Node) -> int:
+    if isinstance(node, Write | Update):
+        return points(node.order)
+    if isinstance(node, Repeat):
+        return points(node.lanes)
+    if isinstance(node, Steps):
+        return max((points(carry.variable.axes) for carry in node.carries), default=1)
+    arrays = getattr(node, "results", ()) or [getattr(node, "result", None)]
+    return max((points(array.axes) for array in arrays if array), default=1)
+
+
+def work(body: Body) -> int:
+    """The lanes of its widest node, counting each step of the loops around it."""
+    sizes = (node.axis.size * work(node.body) if isinstance(node, Steps) else lanes_of(node) for node in body)
+    return max(sizes, default=1)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from npujax.graph.formula import Cast, Operand, Select, walk
 from npujax.graph.ir import Node, Value
-from npujax.graph.ops import OPS, loops, role
+from npujax.graph.ops import OPS, formula_of, loops, role
 from npujax.graph.ops.row import Role
 from npujax.ops.dtypes import BF16, F16, F32
 
@@ -23,10 +23,10 @@ def only_moves(node: Node) -> bool:
 
 def may_drop_floats(node: Node) -> bool:
     """Whether an element of a float tensor may have no part in the result, as in a slice or a select."""
-    if rule := OPS[node.op].formula:
-        return any(isinstance(expr, Select) and expr.dtype.is_float for expr in walk(rule(node)))
+    if formula := formula_of(node):
+        return any(isinstance(expr, Select) and expr.dtype.is_float for expr in walk(formula))
     reads_floats = any(value.type.dtype.is_float for value in node.operands)
-    return reads_floats and role(node) is Role.OTHER and (bool(node.body) or loops(node) is None)
+    return reads_floats and (bool(node.body) or (role(node) is Role.OTHER and loops(node) is None))
 
 
 def moved_from(sources: Iterable[Value], nodes: Iterable[Node]) -> set[Value]:

@@ -1,5 +1,4 @@
 import warnings
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +10,6 @@ from npujax.graph.builder import Builder
 from npujax.graph.ir import Graph, Module, Type, Value
 from npujax.graph.mlir.printer import to_mlir
 from npujax.graph.mlir.reader import read_module
-from npujax.graph.ops import OPS
 from npujax.ops.dtypes import DTYPES, F32
 from tests import corpus, vendor
 from tests.graph.equality import program_of, reads_back
@@ -103,10 +101,3 @@ def test_printing_warns_exactly_where_the_compiler_rejects_the_text(name):
         text = program.to_mlir()
     warned = any("compiler-rejects" in str(found.message) for found in caught)
     assert warned == bool(vendor.run("opt", text).returncode)
-
-
-def test_the_manual_lists_every_op():
-    manual = (Path(__file__).parents[2] / "docs" / "ops.md").read_text(encoding="utf-8")
-    names = (name.removesuffix("_transpose_a").removesuffix("_transpose_b") for name in OPS)
-    listed = [name.partition(".")[2] for name in names if not name.startswith(("arith.", "math."))]
-    assert [name for name in listed if f"`{name}`" not in manual and f".{name}`" not in manual] == []

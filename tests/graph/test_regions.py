@@ -182,3 +182,22 @@ def test_calls_marks_and_an_unfilled_target_in_a_loop():
     }"""
     with pytest.warns(npujax.KernelWarning, match="unfilled-init"):
         assert_same_bits(npujax.parse(text)(np.float32([300, -5, 9])), np.int8([127, -5, 0]))
+
+
+SUM = "%v = arith.addf %o, %x : f32"
+LOOK_UP = "%i = linalg.index 0 : index\n%j = linalg.index 1 : index\n%v = tensor.extract %a[%i, %j] : $a"
+
+
+@pytest.mark.parametrize(
+    ("maps", "kinds", "step", "expected", "label"),
+    [("ij i", "pr", SUM, X[:, 0] + X[:, 1], "order-dependent"), ("ij ij", "pp", LOOK_UP, X[:, :2], "exact")],
+)
+def test_the_golden_of_a_generic_that_is_no_formula(maps, kinds, step, expected, label, tmp_path):
+    ops = generic(
+        maps, kinds, "%a : $a", "%b : $b", f"^bb0(%x: f32, %o: f32):\n{step}\nlinalg.yield %v : f32"
+    )
+    arguments = [X[:, :2], np.zeros_like(expected)]
+    golden = npujax.save_golden(tmp_path, program_for(ops, arguments, [expected]), *arguments)
+    assert_same_bits(golden.outputs[0], expected)
+    assert golden.labels == (label,)
+    assert "FAIL" in str(npujax.compare(expected + 1, golden))

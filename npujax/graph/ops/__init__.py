@@ -91,8 +91,9 @@ def read_operands(node: Node) -> tuple[int, ...]:
 
 
 def formula_of(node: Node) -> formula.Expr | None:
+    """None for a body that is too much for one formula: it reduces, looks up elements, or is long."""
     rule = OPS[node.op].formula
-    return rule(node) if rule else None
+    return rule(node) if rule and not (node.body and indexing(node) is None) else None
 
 
 def is_view(node: Node) -> bool:

@@ -152,3 +152,16 @@ def test_a_dropped_subnormal_leaves_the_slopes_finite(least, monkeypatch):
     function = function_of("y = simt.log(x[i] * 1e30)\nif i > 0:\n    out[i] = y")
     x = np.float32([1e-39, *WEIGHTS[1:]])
     np.testing.assert_allclose(jax.grad(lambda x: function(x).sum())(x), [0, *(1 / x[1:])], rtol=1e-6)
+
+
+def test_the_gradient_of_a_guarded_read_with_two_checked_indices():
+    body = """
+        row, column = (simt.thread_idx().y + 0) % 4, i * 9 + (simt.thread_idx().y + i)
+        u = i * 0.25
+        if column >= 0 and column < 8:
+            u = u * 0.5 + a[row, column] * (u + 3)
+        out[i] = u
+    """
+    a, slopes = np.ones((4, 9), np.float32), floats(4, 9)
+    function, slopes[0, 0] = npujax.as_function(simt_kernel(body, 40, a=a, out=floats(40))), 3
+    assert_same_bits(jax.grad(lambda a: function(a, floats(40))["out"].sum())(a), slopes)

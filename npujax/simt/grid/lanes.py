@@ -211,12 +211,14 @@ class Lane:
             return
         everyones = self.across(failing)
         first = jnp.where(everyones, lax.iota(np.int32, everyones.size), NOWHERE).min()
-        words = [first // self.threads, jnp.int32(-1) if self.thread is None else first % self.threads]
+        thread = jnp.int32(-1) if self.thread is None else first % self.threads
+        words = [jnp.stack([first // self.threads, thread])]
         for value in values:
-            wide = take(self.across(jnp.asarray(value)), first).astype(np.int64)
-            words += [wide.astype(np.int32), (wide >> 32).astype(np.int32)]
-        words += [jnp.int32(0)] * (self.run.facts.detail_count - len(words))
-        self.checks.append((first, self.run.facts.site(statement, fault), jnp.stack(words)))
+            # Taken once for each word: XLA fails to compile one element that goes to two places of a stack.
+            twice = take(self.across(jnp.asarray(value)), jnp.full(2, first)).astype(np.int64)
+            words.append((twice >> np.int64([0, 32])).astype(np.int32))
+        words.append(jnp.zeros(self.run.facts.detail_count - 2 * len(words), np.int32))
+        self.checks.append((first, self.run.facts.site(statement, fault), jnp.concatenate(words)))
 
     def access(self, view: ir.View, statement: ir.Statement) -> Access:
         return Access(self.run.stored, self.run.facts.layout[view.allocation], view.dtype, statement.at)

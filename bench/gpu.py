@@ -1,4 +1,4 @@
-"""The graphs' bandwidth on a GPU, beside a copy's: `python -m bench.gpu [NAME...]`.
+"""Bandwidth on a GPU, of the graphs and the affine kernel beside a copy: `python -m bench.gpu [NAME...]`.
 
 Calls are queued back to back on large arrays, so that neither dispatch nor the cache counts.
 """
@@ -11,6 +11,7 @@ import numpy as np
 
 import npujax
 from bench.graph_cases import DTYPES, cases, library
+from bench.kernel_cases import BLOCKS, ELEMENTS, affine
 from bench.timing import median_milliseconds
 
 SCALE, QUEUED = 40, 10
@@ -24,6 +25,14 @@ def milliseconds(function, *arrays) -> float:
     return median_milliseconds(queue, repeats=5)[0] / QUEUED
 
 
+def report(name: str, ours, plain, *arrays) -> None:
+    times = [milliseconds(ours, *arrays), milliseconds(plain, *arrays)]
+    times.append(milliseconds(jax.jit(jnp.copy), arrays[0]))
+    moved = ours(*arrays).nbytes + sum(x.nbytes for x in arrays)
+    share = moved / times[0] / (2 * arrays[0].nbytes / times[2])
+    print(f"{name:<12}{arrays[0].dtype!s:<9}{''.join(f'{t:8.2f}' for t in times)}{share:8.2f}", flush=True)
+
+
 def main(*names: str) -> None:
     print(jax.devices("gpu")[0].device_kind)
     print(f"{'ms':<21}{'npujax':>8}{'jit':>8}{'copy':>8}  share of the copy's bandwidth")
@@ -35,11 +44,16 @@ def main(*names: str) -> None:
             ours, expected = program(*arrays), plain(*arrays)
             error = jnp.abs(jnp.float32(ours) - expected).max() / jnp.abs(expected).max()
             np.testing.assert_array_less(error, 1e-4 if dtype == "float32" else 2**-7)
-            times = [milliseconds(program, *arrays), milliseconds(plain, *arrays)]
-            times.append(milliseconds(jax.jit(jnp.copy), arrays[0]))
-            moved = ours.nbytes + sum(x.nbytes for x in arrays)
-            share = moved / times[0] / (2 * arrays[0].nbytes / times[2])
-            print(f"{case.name:<12}{dtype:<9}{''.join(f'{t:8.2f}' for t in times)}{share:8.2f}", flush=True)
+            report(case.name, program, plain, *arrays)
+    if not names or "affine" in names:
+        x = jax.random.normal(jax.random.key(0), [ELEMENTS * SCALE])
+        function, out = npujax.as_function(affine, BLOCKS), jnp.zeros_like(x)
+
+        def kernel(x):
+            return function(x, out, x.size, 1.7, 0.3)["out"]
+
+        np.testing.assert_array_equal(kernel(x), np.asarray(x) * 1.7 + 0.3)
+        report("affine", kernel, jax.jit(lambda x: x * 1.7 + 0.3), x)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from npujax.graph.ops import is_tiled, role
 from npujax.graph.ops.row import Role
 from npujax.lowering import contraction, mending, pointwise, reducing, whole
 from npujax.lowering.frame import Frame
-from npujax.lowering.steps import LONG_SUM, STEP_ELEMENTS, SUM_STEP_ELEMENTS, SUM_STEPS_A_PASS, step_sizes
+from npujax.lowering.steps import LONG_SUM, SUM_STEP_ELEMENTS, SUM_STEPS_A_PASS, step_budget, step_sizes
 from npujax.ops.numerics import Path
 from npujax.ops.steering import LARGE, computed_once
 from npujax.options import Options
@@ -176,7 +176,7 @@ class _Body:
             count = math.prod(dims.ceil_div(self._size(cut.extent), tile) for cut, tile in tiles.items())
             is_long_sum = isinstance(statement, Reduction) and count > reducing.UNROLLED_TILES
             most, budget = (
-                (reducing.UNROLLED_TILES, SUM_STEP_ELEMENTS) if is_long_sum else (None, STEP_ELEMENTS)
+                (reducing.UNROLLED_TILES, SUM_STEP_ELEMENTS) if is_long_sum else (None, step_budget())
             )
         outer = {cut: span.size for cut, span in self.spans.items()}
         return step_sizes(statement, tiles, outer, self._size, most, budget)

@@ -3,16 +3,23 @@
 import math
 from collections.abc import Callable, Mapping
 
+import jax
+
 from npujax.autoschedule.loops import Cut
 from npujax.autoschedule.nest import Compute, For, Reduction, Tile, walk
 from npujax.graph import dims
 from npujax.graph.dims import Dim
 
-STEP_ELEMENTS = 1 << 26  # in the largest value of a step
+# In the largest value of a step. Several steps cost another pass over each result, which tells on a GPU.
+STEP_ELEMENTS, GPU_STEP_ELEMENTS = 1 << 26, 1 << 28
 # JAX 0.10 does not vectorise a loop that adds several tiles a step, so only small tiles are taken together.
 SUM_STEP_ELEMENTS = 1 << 8
 # It does vectorise several steps in one pass, which halves the time of a long sum, but compiles more.
 SUM_STEPS_A_PASS, LONG_SUM = 4, 1 << 20
+
+
+def step_budget() -> int:
+    return STEP_ELEMENTS if jax.default_backend() == "cpu" else GPU_STEP_ELEMENTS
 
 
 def step_sizes(

@@ -25,7 +25,8 @@ def _has_native_gpu() -> bool:
 
 
 def _ran_on_gpu(outcome: Outcome) -> bool:
-    return all(device.platform == "gpu" for x in jax.tree.leaves(outcome)[:1] for device in x.devices())
+    computed = [x for x in jax.tree.leaves(outcome) if isinstance(x, jax.Array)]
+    return all(device.platform == "gpu" for x in computed[:1] for device in x.devices())
 
 
 class Attempts:
@@ -44,14 +45,19 @@ class Attempts:
     ) -> None:
         """`computation` takes a `Numerics`, then the arguments. Unless it `may_repeat`, it is careful.
 
-        If its FAST form gives no faults but turns them into doubts, `faultless` stands in for them.
+        `faultless` stands in where a form gives no faults: it has none, or turns them into doubts.
         """
-        self._faultless = faultless
 
         def compiled(**form: Any) -> Callable[..., Outcome]:
             # Wider vectors (xla_cpu_prefer_vector_width) would be faster, but XLA then miscompiles atan.
             chosen = dataclasses.replace(numerics, **form)
-            return jax.jit(lambda *arguments: computation(chosen, *arguments))
+            jitted = jax.jit(lambda *arguments: computation(chosen, *arguments))
+
+            def call(*arguments: Any) -> Outcome:
+                results, faults, doubt = jitted(*arguments)
+                return Outcome(results, faults or faultless, doubt)
+
+            return call
 
         may_repeat = may_repeat and numerics.has_fast_path
         self._careful = compiled(path=Path.CAREFUL, always_careful=not may_repeat)
@@ -67,7 +73,7 @@ class Attempts:
         results, faults, doubt = self._first(*arguments)
         if doubt is not None and (doubt := np.bool_(np.count_nonzero(np.asarray(doubt)))):
             results, faults, _ = self._careful(*arguments)
-        return Outcome(results, faults or self._faultless, doubt)
+        return Outcome(results, faults, doubt)
 
     def traced(self, *arguments: Any) -> Outcome:
         if not (native := self._native):
@@ -85,7 +91,7 @@ class Attempts:
         return lax.cond(
             anywhere(first.doubt),
             lambda: self._careful(*arguments)._replace(doubt=first.doubt),
-            lambda: first._replace(faults=first.faults or self._faultless),
+            lambda: first,
         )
 
 

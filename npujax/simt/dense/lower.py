@@ -59,7 +59,7 @@ def run_plan(run: Run, plan: Plan, arguments: Sequence[jax.Array]) -> Outcome:
     kinds = {type(node) for node in nodes.walk(plan.body)}
     # The SMOOTH path runs beside an exact one, and has no faults of its own but a loop that is too long.
     if nodes.Repeat not in kinds and (run.numerics.path is Path.SMOOTH or not kinds & _MAY_FAULT):
-        return Outcome(results, run.faultless)
+        return Outcome(results, None)  # so that an eager caller need not wait for a GPU
 
     def locate() -> Faults:
         faults = run_grid(run, [lax.stop_gradient(argument) for argument in arguments]).faults

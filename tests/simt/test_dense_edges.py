@@ -1,7 +1,7 @@
 """Plans with idle lanes or long loops, which must not spoil a run's slopes, time or memory."""
 
 import math
-import time
+import re
 
 import jax
 import numpy as np
@@ -9,6 +9,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import npujax
+from npujax.runtime import kernel_executables
 from npujax.simt.dense import grouping, loops, lower, nodes
 from npujax.simt.dense.known import points
 from tests.simt.build import floats, ints, outer_kernel, run, simt_kernel
@@ -67,22 +68,27 @@ def test_idle_lanes_take_no_room(body, plans, monkeypatch):
     assert plans[0]
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU back end is steered")
+@pytest.mark.parametrize("is_planned", [True, False])
 @pytest.mark.parametrize(
     ("line", "last"),
     [
-        ("out[k, t] = out[k - 1, t] + 1.0", 4096),
-        ("out[k, t] = out[k - m[0], t] + 1.0", 4096),
+        ("out[k, t] = out[k - 1, t] + 1.0", 512),
+        ("out[k, t] = out[k - m[0], t] + 1.0", 512),
         ("u += out[k, t]\n    out[k, t] = 2.0", 2),
+        ("for j in pl.range(m[0]):\n        u += out[k - j, t]\n    out[k, t] = 2.0", 2),
     ],
 )
-def test_a_serial_loop_does_not_copy_its_tensor_at_each_step(line, last, plans):
-    body = f"u = 0.0\nfor k in pl.range(1, 4096):\n    {line}\nout[0, t] = u"
-    m, out = ints(1) + 1, floats(4096, 1024) + 1
-    function = npujax.as_function(simt_kernel(body, 8, m=m, out=out))
-    assert function(m, out)["out"][-1, 0] == last and plans[0]
-    start = time.process_time()
-    function(m, out)["out"].block_until_ready()
-    assert time.process_time() - start < 1  # the copies would come to 64 GB
+def test_a_serial_loop_does_not_copy_its_tensor_at_each_step(line, last, is_planned, plans, monkeypatch):
+    monkeypatch.setattr(kernel_executables, "LARGE", 0 if is_planned else 2**30)
+    body = f"u = 0.0\nfor k in pl.range(1, 512):\n    {line}\nout[0, t] = u"
+    m, out = ints(1) + 1, floats(512, 128) + 1
+    compiled = jax.jit(npujax.as_function(simt_kernel(body, 8, m=m, out=out))).lower(m, out).compile()
+    assert (compiled(m, out)["out"][-1, 0], any(plans)) == (last, is_planned)
+    text = compiled.as_text()
+    for name in re.findall(r"body=(%[\w.]+)", text):
+        step = text.partition(f"\n{name} ")[2].partition("\n}")[0]
+        assert step and not re.search(r"= f32\[(65536|512,128)\]\S* copy\(", step)
 
 
 def test_one_long_row_holds_up_few_others(plans):

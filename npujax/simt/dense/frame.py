@@ -19,9 +19,9 @@ from npujax.simt.dense.conditions import Array
 from npujax.simt.dense.known import Axes, Axis, Known, aligned, union
 from npujax.simt.dense.planner import Plan
 from npujax.simt.grid.buffers import Memory
+from npujax.simt.grid.fences import Reads, fenced
 from npujax.simt.grid.lanes import Run
-from npujax.simt.grid.memory import MANY_LANES, any_of, scatters_in_order
-from npujax.simt.layout import Buffer
+from npujax.simt.grid.memory import MANY_LANES, any_of
 
 
 @dataclass
@@ -33,8 +33,7 @@ class Frame:
     settled: set[Array] = field(default_factory=set)
     indices: dict[Axis, jax.Array] = field(default_factory=dict)  # of the serial axes
     pieces: dict[Axis, tuple[jax.Array, int]] = field(default_factory=dict)  # start and size, if not whole
-    # For each buffer that the innermost loop writes: what has been read from it since the last write.
-    reads: dict[Buffer, list[jax.Array]] = field(default_factory=dict)
+    reads: Reads = field(default_factory=Reads)
     alarms: list[jax.Array] = field(default_factory=list)  # a fault or, on the FAST path, a doubt
 
     def nested(self) -> Frame:
@@ -84,19 +83,6 @@ class Frame:
         if array in self.plan.shaped:
             self.settle(array)
 
-    def taken(self, buffer: Buffer, held: jax.Array) -> jax.Array:
-        """Note a read. Unless it ends before the next write starts, XLA copies the buffer at each step."""
-        if buffer in self.reads:
-            self.reads[buffer].append(held := fenced(held))
-        return held
-
-    def after_reads(self, buffer: Buffer, held: jax.Array) -> jax.Array:
-        """A part of a write, which then has to wait for all that was `taken` from the buffer."""
-        if not (reads := self.reads.get(buffer)):
-            return held
-        self.reads[buffer] = []
-        return fenced(held, reads)
-
     def doubt(self, held: jax.Array, dtype: DType, where: jax.Array) -> None:
         doubts = self.run.numerics.doubts(held, dtype)
         if doubts is not None:
@@ -142,18 +128,6 @@ class Frame:
 def apart(x: jax.Array) -> jax.Array:
     """`fenced`, if fusing would be slow."""
     return x if x.size < MANY_LANES or x.ndim < 2 else fenced(x)
-
-
-def fenced(x: jax.Array, earlier: Sequence[jax.Array] = ()) -> jax.Array:
-    """Keeps what makes `x` from fusing with what uses it. The CPU back end heeds branches, not barriers."""
-    if not scatters_in_order():
-        return x
-
-    def never(x: jax.Array) -> jax.Array:
-        return jnp.full_like(x, any_among([jnp.bool_(False), *(part.ravel()[0] != 0 for part in earlier)]))
-
-    kept: jax.Array = lax.cond(lax.optimization_barrier(True), lambda x: x, never, x)
-    return kept
 
 
 def any_among(flags: Sequence[jax.Array]) -> jax.Array:

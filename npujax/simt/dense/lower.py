@@ -24,6 +24,7 @@ from npujax.simt.dense.planner import Plan
 from npujax.simt.facts import UNLOCATED
 from npujax.simt.grid.arithmetic import compute
 from npujax.simt.grid.buffers import initial_memory, output_cells, released
+from npujax.simt.grid.fences import Reads
 from npujax.simt.grid.lanes import Run
 from npujax.simt.grid.loops import ITERATIONS_PER_STEP, at_most, iteration_count
 from npujax.simt.grid.lower import run_grid
@@ -141,7 +142,7 @@ def _entered(
     frame: Frame, loop: nodes.Loop, values: Sequence[jax.Array], cells: Sequence[jax.Array]
 ) -> Frame:
     inner = frame.nested()
-    inner.reads = {buffer: [] for buffer in nodes.written(loop.body)}
+    inner.reads = Reads(nodes.written(loop.body))
     inner.arrays |= zip((carry.variable for carry in loop.carries), values, strict=True)
     inner.memory |= zip(nodes.written(loop.body), cells, strict=True)
     return inner
@@ -151,6 +152,7 @@ def _leave(frame: Frame, loop: nodes.Loop, values: Any, cells: Any, alarms: jax.
     frame.arrays |= zip((carry.variable for carry in loop.carries), values, strict=True)
     frame.memory |= zip(nodes.written(loop.body), cells, strict=True)
     frame.alarms.append(alarms)
+    frame.reads.note_loop(values)
 
 
 def _steps(frame: Frame, loop: nodes.Steps) -> None:

@@ -25,15 +25,15 @@ _RUNS = lax.GatherDimensionNumbers((1,), (), (0,))
 def read(frame: Frame, node: nodes.Read) -> None:
     cells, place = frame.memory[node.buffer], node.place
     if isinstance(place, Window):
-        frame.define(node.result, _to_lanes(place, frame.taken(node.buffer, _box(frame, place, cells))))
+        frame.define(node.result, _to_lanes(place, frame.reads.taken(node.buffer, _box(frame, place, cells))))
         return
     axes = tuple(axis for axis in node.result.axes if axis != place.run)
     addresses = frame.full(frame.stored(place.addresses, axes), axes)
     if place.run is None:
-        frame.define(node.result, frame.taken(node.buffer, take(cells, addresses)))
+        frame.define(node.result, frame.reads.taken(node.buffer, take(cells, addresses)))
     else:
         runs = lax.gather(cells, addresses.reshape(-1, 1), _RUNS, (place.run.size,), mode="clip")
-        frame.define(node.result, frame.taken(node.buffer, runs).reshape(*addresses.shape, -1))
+        frame.define(node.result, frame.reads.taken(node.buffer, runs).reshape(*addresses.shape, -1))
 
 
 def write(frame: Frame, node: nodes.Write) -> None:
@@ -42,7 +42,7 @@ def write(frame: Frame, node: nodes.Write) -> None:
     value, mask = frame.stored(node.value, axes), frame.mask(node.mask, axes)
     if isinstance(place, Scattered):
         addresses = jnp.where(mask, frame.stored(place.addresses, axes), NOWHERE)
-        addresses = frame.after_reads(node.buffer, addresses)
+        addresses = frame.reads.after(node.buffer, addresses)
         cells = _access(frame, node).write(
             cells, *(_in_order(frame, node.order, x) for x in (addresses, value))
         )
@@ -50,8 +50,10 @@ def write(frame: Frame, node: nodes.Write) -> None:
         box = _from_lanes(place, frame.full(value, axes))
         if not node.span:
             chosen = _from_lanes(place, apart(frame.full(mask, axes)))
-            box = jnp.where(chosen, box, frame.taken(node.buffer, _box(frame, place, cells, padded=False)))
-        box = frame.after_reads(node.buffer, box)
+            box = jnp.where(
+                chosen, box, frame.reads.taken(node.buffer, _box(frame, place, cells, padded=False))
+            )
+        box = frame.reads.after(node.buffer, box)
         cells = _with_box(frame, place, cells, box, node.span or range(cells.size))
     frame.memory[node.buffer] = cells
     if not node.value.is_stored and node.buffer not in frame.plan.overwritten:
@@ -66,12 +68,14 @@ def update(frame: Frame, node: nodes.Update) -> None:
     if is_native_sum(numerics, access, node.op, is_used):
         frame.doubt(summand(numerics, frame.stored(node.operands[0], axes)), F32, mask)
         if node.buffer not in frame.plan.summed:
-            frame.doubt(numerics.admit(frame.taken(node.buffer, take(cells, addresses)), F32), F32, mask)
+            frame.doubt(
+                numerics.admit(frame.reads.taken(node.buffer, take(cells, addresses)), F32), F32, mask
+            )
     else:
         for operand in (operand for operand in node.operands if not operand.is_stored):
             frame.doubt(frame.get(operand, axes), operand.dtype, mask)
     operands = [_in_order(frame, node.order, frame.stored(operand, axes)) for operand in node.operands]
-    addresses = _in_order(frame, node.order, frame.after_reads(node.buffer, addresses))
+    addresses = _in_order(frame, node.order, frame.reads.after(node.buffer, addresses))
     frame.memory[node.buffer], old = updated(numerics, access, node.op, cells, addresses, operands, is_used)
     if node.result:
         frame.define(node.result, _transposed(old.reshape(shape_of(node.order)), node.order, axes))

@@ -10,7 +10,7 @@ from npujax.ops.dtypes import F32
 from npujax.simt import ir
 from npujax.simt.grid import notes
 from npujax.simt.grid.lanes import Lane
-from npujax.simt.grid.memory import NOWHERE, take
+from npujax.simt.grid.memory import NOWHERE
 from npujax.simt.grid.updates import is_native_sum, updated
 
 
@@ -46,11 +46,12 @@ def _update(
     addresses, operands = lane.across(address)[order], [lane.across(operand)[order] for operand in own]
     cells, numerics = lane.memory[access.buffer], lane.run.numerics
     is_native = is_native_sum(numerics, access, op, is_used)
-    for summand in (own[0], take(cells, address)) if is_native else ():
+    for summand in (own[0], lane.read(access, address)) if is_native else ():
         lane.doubt(numerics.admit(summand, F32), F32, address != NOWHERE)
     lane.settle_doubts()
+    addresses = lane.reads.after(access.buffer, addresses)
     cells, old = updated(numerics, access, op, cells, addresses, operands, is_used)
-    if is_native:  # opposite infinities give a NaN of the back end's choice
-        lane.doubt(take(cells, address), F32, address != NOWHERE)
     lane.commit(access, addresses, cells)
+    if is_native:  # opposite infinities give a NaN of the back end's choice
+        lane.doubt(lane.read(access, address), F32, address != NOWHERE)
     return old if is_used else None

@@ -22,6 +22,7 @@ from npujax.ops.numerics import Numerics, Path
 from npujax.simt import ir
 from npujax.simt.facts import Facts, Fault
 from npujax.simt.frontend.builder import wrapped
+from npujax.simt.grid.fences import Reads
 from npujax.simt.grid.memory import NOWHERE, Access, any_of, differs, take
 from npujax.simt.layout import Buffer
 from npujax.simt.recording import Topic, receive
@@ -99,6 +100,7 @@ class Lane:
     # For each check since the last time: the lowest lane that fails it, its site, and its details.
     checks: list[tuple[jax.Array, int, jax.Array]] = field(default_factory=list)
     notes: list[tuple[Topic, int, list[jax.Array]]] = field(default_factory=list)  # after so many `checks`
+    reads: Reads = field(default_factory=Reads)
     in_while: bool = False
     iterations: int = 0  # how many run side by side, inside a loop that runs all at once
 
@@ -216,7 +218,7 @@ class Lane:
         for value in values:
             # Taken once for each word: XLA fails to compile one element that goes to two places of a stack.
             twice = take(self.across(jnp.asarray(value)), jnp.full(2, first)).astype(np.int64)
-            words.append((twice >> np.int64([0, 32])).astype(np.int32))
+            words.append((twice >> np.array([0, 32])).astype(np.int32))
         words.append(jnp.zeros(self.run.facts.detail_count - 2 * len(words), np.int32))
         self.checks.append((first, self.run.facts.site(statement, fault), jnp.concatenate(words)))
 
@@ -249,6 +251,9 @@ class Lane:
         lanes = generator.permutation(self.run.blocks * self.threads)
         return (lanes[:, None] * each + np.arange(each)).ravel().astype(np.int32)
 
+    def read(self, access: Access, address: jax.Array) -> jax.Array:
+        return self.reads.taken(access.buffer, access.read(self.memory[access.buffer], address), self.across)
+
     def write(
         self, statement: ir.Statement, view: ir.View, where: jax.Array, address: jax.Array, value: Any
     ) -> None:
@@ -256,7 +261,7 @@ class Lane:
             self.access(view, statement),
             self.order(statement, address.size * (self.iterations or 1)),
         )
-        addresses = self.across(jnp.where(where, address, NOWHERE))[order]
+        addresses = self.reads.after(access.buffer, self.across(jnp.where(where, address, NOWHERE))[order])
         values = self.across(jnp.broadcast_to(value, address.shape))[order]
         self.settle_doubts()
         self.commit(access, addresses, access.write(self.memory[access.buffer], addresses, values))

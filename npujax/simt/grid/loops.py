@@ -18,6 +18,7 @@ from npujax.ops.numerics import Path
 from npujax.simt import ir
 from npujax.simt.facts import Fault
 from npujax.simt.grid import turns
+from npujax.simt.grid.fences import Reads
 from npujax.simt.grid.lanes import ITERATION, Lane
 from npujax.simt.grid.memory import differs
 from npujax.simt.layout import written_by
@@ -30,6 +31,7 @@ TIME_SLICE = 4096
 POLL_SLICE = 16  # the same, if it polls one cell: it may give up long before
 INNER_ITERATIONS_PER_STEP = 16  # inside a `while` loop, `for` loops spend `max_steps` too
 ITERATIONS_PER_STEP = 256  # one `for` loop may have this many times `max_steps`
+COSTLY_COPY = 2**16  # cells; a smaller buffer is copied at each step sooner than fences are compiled
 MAX_WIDENED_LANES = 2**22  # threads times iterations; it bounds the memory that one step takes
 
 
@@ -143,6 +145,7 @@ def _all_at_once(lane: Lane, loop: ir.For, trips: int, execute: Execute) -> None
         inner = dataclasses.replace(
             lane, iterations=trips, values=values, memory=dict(lane.memory), exits={}, doubts=[], notes=[]
         )
+        inner.reads = Reads()
         execute(inner, loop.body)
         inner.settle_doubts()
         return [inner.memory[buffer] for buffer in buffers], inner.status
@@ -221,7 +224,8 @@ def _repeat(
     keys = [key for key in state_of(body) if key in lane.values]
     buffers = written_by(body, lane.run.facts.layout)
     values, memory, exits = lane.values, lane.memory, dict.fromkeys(labels, jnp.bool_(False)) | lane.exits
-    lane.exits = exits
+    lane.exits, reads = exits, lane.reads
+    costly = [buffer for buffer in buffers if memory[buffer].size >= COSTLY_COPY]
 
     def inside() -> jax.Array:
         return lane.active | turns.waits_inside(lane, statement) if lane.run.takes_turns else lane.active
@@ -244,7 +248,9 @@ def _repeat(
         return extra
 
     def step(carry: Any) -> Any:
-        return pack(iteration(unpack(carry)))
+        lane.reads = Reads(costly)
+        carry, lane.reads = pack(iteration(unpack(carry))), reads
+        return carry
 
     def going(carry: Any) -> jax.Array:
         return anywhere(carry[0])
@@ -257,6 +263,7 @@ def _repeat(
         side = math.isqrt(lane.run.max_gradient_steps - 1) + 1
         unpack(at_most(side, going, at_most(side, going, step))(pack(extra)))
         lane.fault(statement, Fault.TOO_MANY_GRADIENT_STEPS, inside(), side * side)
+    reads.note_loop([lane.across(lane.active)])
 
 
 def at_most(

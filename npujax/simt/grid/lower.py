@@ -17,6 +17,7 @@ from npujax.simt import ir
 from npujax.simt.facts import Fault
 from npujax.simt.grid import arithmetic, atomics, loops, notes, printing, tile_rules, tiles, turns, warps
 from npujax.simt.grid.buffers import initial_memory, output_cells, released
+from npujax.simt.grid.fences import Reads
 from npujax.simt.grid.lanes import BLOCK, THREAD, Lane, Run, initial_status
 from npujax.simt.layout import written_by
 
@@ -101,6 +102,7 @@ def _launch(lane: Lane, launch: ir.Launch) -> None:
             doubts=[],
             checks=[],
             notes=[],
+            reads=Reads(),
         )
         execute(inner, launch.body)
         inner.settle()
@@ -155,7 +157,7 @@ def _require(lane: Lane, statement: ir.Require) -> None:
 def _load(lane: Lane, statement: ir.Load) -> None:
     access, address = lane.access(statement.view, statement), lane.address(statement.view, statement.index)
     notes.elements(lane, statement, statement.view, "read", address)
-    lane.define(statement.result, access.read(lane.memory[access.buffer], address))
+    lane.define(statement.result, lane.read(access, address))
 
 
 def _store(lane: Lane, statement: ir.Store) -> None:

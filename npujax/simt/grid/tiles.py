@@ -142,7 +142,7 @@ def transfer(lane: Lane, statement: ir.Transfer) -> None:
     if statement.direction == "load":
         notes.box(lane, statement, tensor, "read", sizes, strides)
         access = lane.access(tensor, statement)
-        tiles.write(tile, access.read(lane.memory[access.buffer], window))
+        tiles.write(tile, lane.read(access, window))
         return
     values, adds = tiles.read(tile), statement.direction == "atomic_store"
     notes.box(lane, statement, tensor, "atomic" if adds else "write", sizes, strides)

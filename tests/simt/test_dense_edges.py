@@ -108,3 +108,13 @@ def test_a_gradient_does_not_keep_every_step_of_a_long_loop(plans, monkeypatch):
     slopes = jax.grad(lambda x: (function(x, x[:32])["out"] * weights).sum())
     np.testing.assert_array_equal(slopes(x), x @ (weights + weights.T))
     assert largest_array(jax.make_jaxpr(slopes)(x).jaxpr) <= 10 * weights.size and all(plans)
+
+
+def test_a_gradient_goes_once_through_a_loop_that_streams_its_input(plans, monkeypatch):
+    monkeypatch.setattr(lower, "KEPT", 0)
+    body = "u = 0.0\nfor k in pl.range(105):\n    u += x[k, t] * x[k, t]\nout[t] = u"
+    x = np.random.default_rng(0).integers(-3, 4, (105, 32)).astype(np.float32)
+    function = npujax.as_function(simt_kernel(body, 32, x=x, out=x[0]))
+    slopes = jax.grad(lambda x: function(x, x[0])["out"].sum())
+    np.testing.assert_array_equal(slopes(x), 2 * x)
+    assert "prevent_cse" not in str(jax.make_jaxpr(slopes)(x)) and all(plans)

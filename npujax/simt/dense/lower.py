@@ -31,6 +31,7 @@ from npujax.simt.grid.lower import run_grid
 from npujax.simt.grid.memory import any_of, scatters_in_order
 
 KEPT = 2**22  # lanes over all steps of a loop, beyond which its gradient computes them again
+KEPT_PASSES = 4  # likewise, in passes over the tensors that it reads
 BETWEEN_CHECKS = 256  # iterations of a data-dependent loop, after which it stops if there is an alarm
 
 
@@ -168,12 +169,21 @@ def _steps(frame: Frame, loop: nodes.Steps) -> None:
 
     start = (_carried(frame, loop.carries, "initial"), [frame.memory[b] for b in buffers], jnp.bool_(False))
     state, left = (jnp.int32(0), *start), loop.axis.size
-    side, work = math.isqrt(left), nodes.work((loop,))
-    # A gradient keeps the temporaries of every step, or else the tensors at every `side` steps.
-    if frame.run.numerics.path is Path.SMOOTH and work > max(KEPT, side * sum(x.size for x in start[1])):
+    side = math.isqrt(left)
+    if frame.run.numerics.path is Path.SMOOTH and _is_worth_recomputing(frame, loop, side):
         stretch = jax.checkpoint(lambda state, _: lax.scan(step, state, length=side), prevent_cse=False)
         state, left = lax.scan(stretch, state, length=left // side)[0], left % side
     _leave(frame, loop, *(lax.scan(step, state, length=left)[0] if left else state)[1:])
+
+
+def _is_worth_recomputing(frame: Frame, loop: nodes.Steps, stretches: int) -> bool:
+    """A gradient keeps the temporaries of every step, or else the written tensors once for each stretch.
+
+    Each stretch also makes a cotangent for all that is read, which is slow for a loop that streams it.
+    """
+    read = {node.buffer for node in nodes.walk(loop.body) if isinstance(node, nodes.Read)}
+    streamed, written = (sum(frame.memory[b].size for b in part) for part in (read, nodes.written(loop.body)))
+    return nodes.work((loop,)) > max(KEPT, KEPT_PASSES * streamed, stretches * written)
 
 
 def _repeat(frame: Frame, loop: nodes.Repeat) -> None:

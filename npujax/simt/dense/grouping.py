@@ -7,7 +7,9 @@ import math
 from npujax.simt.dense import nodes
 from npujax.simt.dense.known import Axes, points, shape_of
 
-GROUP = 2048  # lanes that go through such a loop together on a CPU; each may stream its own memory
+# Lanes that go through such a loop together on a CPU. Each may stream its own memory, so more miss the cache.
+# XLA shares every gather from a large tensor among its threads, so fewer spend their time on the hand-over.
+GROUP = 8192
 
 _SOLITARY = (nodes.Constant, nodes.Compute, nodes.Select, nodes.Check, nodes.Loop)
 

@@ -8,7 +8,7 @@ demo: .venv/runtime
 	$(BIN)/npujax golden examples/layer_norm.mlir --out build/demo --force
 
 test: .venv/dev
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -123,7 +123,8 @@ def test_the_gradient_of_a_reduce_for_a_32_bit_caller(mode, combiner, plain, opt
     )
     x = 1 + ordinary(np.random.default_rng(2), (4, 70), np.float32) / 8
     expected = jax.grad(lambda x: plain(x, 1).sum())(x)
-    np.testing.assert_allclose(jax.grad(lambda x: program(x).sum())(x), expected, rtol=1e-5)
+    found = jax.grad(lambda x: program(x).astype(jnp.float32).sum())(x)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
 def test_compiled_mode_has_the_gradients_of_the_ops_as_written():

@@ -116,7 +116,9 @@ def _in_turn(
             olds = put(olds, one(cells, one(places, number)[0]), number)
         return number, cells, olds
 
-    start = (jnp.uint32(0), cells, jnp.broadcast_to(one(cells, places[0]), places.size + 1))
+    # At a known place this becomes a pad, which XLA shares among threads: the loop would miss the cache.
+    first = lax.optimization_barrier(jnp.uint32(0))
+    start = (jnp.uint32(0), cells, put(jnp.zeros(places.size + 1, cells.dtype), one(cells, places[0]), first))
     _, cells, olds = lax.while_loop(lambda state: state[0] < count, step, start)
     return cells[:size], olds[:count]
 

@@ -57,11 +57,20 @@ class _Span:
 
 
 def run_nest(
-    frame: Frame, nest: Nest, options: Options, args: Sequence[jax.Array], unscreened: Set[Value]
+    frame: Frame,
+    nest: Nest,
+    options: Options,
+    args: Sequence[jax.Array],
+    unscreened: Set[Value],
+    given: Sequence[jax.Array | None] = (),
 ) -> Arrays:
-    """The values in `unscreened` have not been through `Numerics.screen`."""
+    """The values in `unscreened` have not been through `Numerics.screen`.
+
+    `given` has, for some of `args`, the array from which `Numerics.take` made it.
+    """
     unscreened = {*unscreened, *(copy for copy, origin in nest.origins.items() if origin in unscreened)}
-    body = _Body(frame, options, unscreened, itertools.count(), {}, dict(zip(nest.args, args, strict=True)))
+    arrays, sources = dict(zip(nest.args, args, strict=True)), dict(zip(nest.args, given, strict=False))
+    body = _Body(frame, options, unscreened, sources, itertools.count(), {}, arrays)
     body.run(nest.body)
     return [body.arrays[tile] for tile in nest.results]
 
@@ -73,6 +82,7 @@ class _Body:
     frame: Frame
     options: Options
     unscreened: Set[Value]
+    given: Mapping[Tile, jax.Array | None]
     readers: Iterator[int]
     spans: Mapping[Cut, _Span]
     arrays: dict[Tile, jax.Array]
@@ -106,11 +116,20 @@ class _Body:
         ]
 
     def _read(self, part: Part) -> jax.Array:
-        x, value = self._cut(self.arrays[part.tile], part), part.tile.value
+        x, value = self._fetch(part), part.tile.value
         if value not in self.unscreened:
             return x
         # Each reader screens for itself, with a NaN of its own: XLA would keep one shared copy in memory.
         return self.frame.numerics.screen(x, value.type.dtype, payload=next(self.readers))
+
+    def _fetch(self, part: Part) -> jax.Array:
+        x, given = self.arrays[part.tile], self.given.get(part.tile)
+        starts = [self.spans[cut].start for cut in part.window if cut]
+        if given is not None and not all(isinstance(start, int) for start in starts):
+            # Tied to the step, the bitcast joins the slice. Before the loop, it would copy the whole array.
+            tied, _ = lax.optimization_barrier((given, starts))
+            x = self.frame.numerics.take(tied, part.tile.value.type.dtype)
+        return self._cut(x, part)
 
     def _cut(self, x: jax.Array, part: Part) -> jax.Array:
         for axis, (own, wanted) in enumerate(zip(part.tile.window, part.window, strict=True)):
@@ -124,7 +143,7 @@ class _Body:
         node, result = statement.node, statement.results[0]
         is_move = result.value in self.unscreened
         read = {
-            part: self._cut(self.arrays[part.tile], part) if is_move else self._read(part)
+            part: self._fetch(part) if is_move else self._read(part)
             for part in dict.fromkeys(statement.operands.values())
         }
         operands = {number: read[part] for number, part in statement.operands.items()}

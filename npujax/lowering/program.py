@@ -14,6 +14,7 @@ from npujax.graph.shapes import Shapes
 from npujax.lowering import whole
 from npujax.lowering.frame import Frame, Sites
 from npujax.lowering.loops import run_nest
+from npujax.ops.dtypes import BF16, F16
 from npujax.ops.faults import Outcome
 from npujax.ops.numerics import Numerics, Path
 from npujax.ops.steering import has_nan
@@ -46,6 +47,11 @@ class Lowered:
             arg: numerics.take(x, arg.type.dtype) for arg, x in zip(self.graph.args, arrays, strict=True)
         }
         unscreened = set(values)
+        given = {
+            arg: x
+            for arg, x in zip(self.graph.args, arrays, strict=True)
+            if numerics.path is Path.FAST and arg.type.dtype in (F16, BF16)
+        }
         for step in self.steps:
             if isinstance(step, Node):
                 unscreened |= moved_from(unscreened.intersection(step.inputs), [step])
@@ -61,7 +67,8 @@ class Lowered:
             moved = moved_from(unscreened.intersection(kernel.args), scheduled.nodes)
             true = true_sizes[step] if true_sizes else step.sizes
             inner = dataclasses.replace(frame, shapes=step.schedule.shapes, sizes=step.sizes, true_sizes=true)
-            results = run_nest(inner, step.nest, self.options, [values[arg] for arg in kernel.args], moved)
+            held, sources = [values[arg] for arg in kernel.args], list(map(given.get, kernel.args))
+            results = run_nest(inner, step.nest, self.options, held, moved, sources)
             values.update(zip(kernel.results, results, strict=True))
             unscreened.update(
                 v for v, own in zip(kernel.results, scheduled.results, strict=True) if own in moved

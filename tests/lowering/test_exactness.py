@@ -134,3 +134,20 @@ def test_compiled_mode_has_the_gradients_of_the_ops_as_written():
         np.float32([0, 3, -0.5]),
     )
     np.testing.assert_allclose(jax.grad(lambda x: program(x).sum())(x), 1 / (1 + x * x), rtol=1e-6)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, jax.vmap], ids=["eager", "jit", "vmap"])
+@pytest.mark.parametrize("dtype", [FLOATS["f16"], BF16], ids=str)
+def test_a_loop_reads_every_bit_of_a_16_bit_argument(dtype, transform):
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtype).reshape(2, 256, 128)
+    text = npujax.trace(lambda x: x.T, npujax.spec(256, 128, dtype=dtype.name)).to_mlir()
+    program = transform(npujax.parse(text, tile_sizes=(16, 256), tiles_per_step=1))
+    found = program(x) if transform is jax.vmap else np.stack([program(half) for half in x])
+    assert np.asarray(found).tobytes() == x.transpose(0, 2, 1).tobytes()
+
+
+def test_a_long_sum_finds_a_bfloat16_subnormal():
+    x = np.zeros((2048, 512), BF16)
+    x[1000, 3] = 1e-39
+    program = npujax.trace(lambda x: x.astype("float32").sum(0), npujax.spec(*x.shape, dtype="bfloat16"))
+    assert_same_bits(program(x), np.float32(x[1000]))

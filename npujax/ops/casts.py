@@ -33,7 +33,7 @@ def cast(
     if source == target:
         return x
     if target == BOOL:
-        return (floats.magnitude_bits(x, source) if source.is_float else x) != 0
+        return (floats.disguised(floats.to_bits(x)) << 1 if source.is_float else x) != 0
     if not target.is_float:
         if source.is_float:
             return _float_to_integer(floats.widen(x, source), target, rounding, overflow)
@@ -61,7 +61,10 @@ def bitcast(
         return numerics.smooth(exact, jnp.zeros((), jnp.float32), target) if target.is_float else exact
     if numerics.computed_in(source) != source:
         x = floats.narrow(x, source)
-    stored = floats.from_bits(floats.to_bits(_opaque(x) if target.is_float else x), target)
+    bits = floats.to_bits(_opaque(x) if target.is_float else x)
+    if source.is_float and not target.is_float:
+        bits = floats.disguised(bits)
+    stored = floats.from_bits(bits, target)
     if numerics.computed_in(target) != target:
         return floats.widen(stored, target)
     return numerics.admit(stored, target)

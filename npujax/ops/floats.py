@@ -26,6 +26,15 @@ def to_bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
+def disguised(bits: jax.Array) -> jax.Array:
+    """A float's bits, safe to test for zero.
+
+    LLVM would compare the float itself, and a CPU would take a subnormal for zero. Barriers are gone by
+    then, so this adds a zero that it cannot prove: no square leaves a remainder of 5 when divided by 8.
+    """
+    return bits + (bits * bits & 7 == 5).astype(bits.dtype)
+
+
 def from_bits(bits: jax.Array, dtype: DType) -> jax.Array:
     """Return the stored form of `dtype` that has these bits."""
     return lax.bitcast_convert_type(bits, storage_type(dtype))

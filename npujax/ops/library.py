@@ -92,7 +92,7 @@ def _floor_quotient(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _next_after(dtype: DType, value: jax.Array, direction: jax.Array) -> jax.Array:
-    sign = floats.sign_bit(dtype)
+    sign, value, direction = floats.sign_bit(dtype), floats.disguised(value), floats.disguised(direction)
     size, other_size = value & ~sign, direction & ~sign
     outwards = (value & sign == direction & sign) & (other_size > size)
     stepped = jnp.where(size == 0, direction & sign | 1, jnp.where(outwards, value + 1, value - 1))

@@ -1,5 +1,7 @@
 """Places where XLA would change a result, and derivatives that the exact forms would spoil."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 
 import npujax
 from tests.numerics.kernels import kernel, one_op_kernel, reduce_kernel, tensor
-from tests.support import BF16, FLOATS, any_bits, assert_same_bits, ordinary
+from tests.support import BF16, FLOATS, any_bits, assert_same_bits, ordinary, special_values
 
 pytestmark = pytest.mark.filterwarnings("ignore::npujax.KernelWarning")
 
@@ -151,3 +153,15 @@ def test_a_long_sum_finds_a_bfloat16_subnormal():
     x[1000, 3] = 1e-39
     program = npujax.trace(lambda x: x.astype("float32").sum(0), npujax.spec(*x.shape, dtype="bfloat16"))
     assert_same_bits(program(x), np.float32(x[1000]))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [FLOATS["f32"], BF16], ids=str)
+def test_a_product_of_arguments_is_right_for_each_odd_pair_alone(dtype):
+    """In one call, the doubt of any lane would cover for all the others."""
+    program = npujax.trace(lambda a, b: a * b, *[npujax.spec(67, dtype=dtype.name)] * 2)
+    values = np.array([*special_values(dtype), 2.0**-104, 2.0**-103, 2.0**-64, 2.0**40], dtype)
+    for place, pair in zip(itertools.cycle(range(67)), itertools.product(values, values)):
+        a, b = factors = np.ones((2, 67), dtype)
+        factors[:, place] = pair
+        assert_same_bits(program(a, b), a * b)

@@ -165,3 +165,12 @@ def test_a_product_of_arguments_is_right_for_each_odd_pair_alone(dtype):
         a, b = factors = np.ones((2, 67), dtype)
         factors[:, place] = pair
         assert_same_bits(program(a, b), a * b)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize("dtype", FLOATS.values(), ids=FLOATS)
+def test_adding_zero_to_a_lone_negative_zero(dtype, shape):
+    """XLA's emitter for one-element fusions drops `+ 0.0` if it sees the constant, barrier or not."""
+    program = npujax.trace(lambda x, y: (x + 0.0, x + y), *[npujax.spec(*shape, dtype=dtype.name)] * 2)
+    for found in jax.jit(lambda x: program(x, jnp.zeros_like(x)))(np.full(shape, -0.0, dtype)):
+        assert_same_bits(found, np.zeros(shape, dtype))

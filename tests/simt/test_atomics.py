@@ -94,3 +94,19 @@ def test_order_seed_shuffles_threads_but_not_a_threads_own_order():
     assert len({got["last"][0] for got in (first, other, plain)}) > 1
     np.testing.assert_array_equal(np.sort(first["tickets"], axis=None), np.arange(128))
     assert (first["tickets"][0] < first["tickets"][1]).all()
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "simt.atomic_add(w[0], 0.0)",
+        "simt.atomic_sub(w[0], -0.0)",
+        "v = w[0]\nw[0] = 0.0\nsimt.atomic_add(w[0], v)",
+        "v = w[0]\nw[0] = 0.0\nw[0] += v",
+        "u = simt.atomic_add(w[0], 0.0)\nw[0] += u",
+    ],
+)
+def test_a_lone_sum_of_opposite_zeros_is_positive(body, size):
+    w = np.full(size, -0.0, np.float32)
+    assert_same_bits(run(body, 1, w=w)["w"], np.append(w[0] + np.float32(0), w[1:]))

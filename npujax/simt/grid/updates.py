@@ -82,6 +82,8 @@ def _new_value(access: Access, op: str, old: jax.Array, *values: jax.Array) -> j
 
 
 def _scattered(op: str, cells: jax.Array, addresses: jax.Array, values: jax.Array) -> jax.Array:
+    if addresses.size == 1:  # XLA would make this a plain sum, and drop a constant `+ 0.0` from it
+        addresses, values = jnp.append(addresses, NOWHERE), jnp.append(values, values)
     scatter: Callable[..., jax.Array] = getattr(cells.at[addresses], _SCATTERS[op])
     return scatter(values, mode="drop", wrap_negative_indices=False)
 

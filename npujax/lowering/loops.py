@@ -62,15 +62,15 @@ def run_nest(
     options: Options,
     args: Sequence[jax.Array],
     unscreened: Set[Value],
-    given: Sequence[jax.Array | None] = (),
+    given: Mapping[Value, jax.Array],
 ) -> Arrays:
     """The values in `unscreened` have not been through `Numerics.screen`.
 
-    `given` has, for some of `args`, the array from which `Numerics.take` made it.
+    `given` has some arguments as they were before `Numerics.take`.
     """
     unscreened = {*unscreened, *(copy for copy, origin in nest.origins.items() if origin in unscreened)}
-    arrays, sources = dict(zip(nest.args, args, strict=True)), dict(zip(nest.args, given, strict=False))
-    body = _Body(frame, options, unscreened, sources, itertools.count(), {}, arrays)
+    arrays = dict(zip(nest.args, args, strict=True))
+    body = _Body(frame, options, unscreened, given, itertools.count(), {}, arrays)
     body.run(nest.body)
     return [body.arrays[tile] for tile in nest.results]
 
@@ -82,7 +82,7 @@ class _Body:
     frame: Frame
     options: Options
     unscreened: Set[Value]
-    given: Mapping[Tile, jax.Array | None]
+    given: Mapping[Value, jax.Array]
     readers: Iterator[int]
     spans: Mapping[Cut, _Span]
     arrays: dict[Tile, jax.Array]
@@ -123,7 +123,7 @@ class _Body:
         return self.frame.numerics.screen(x, value.type.dtype, payload=next(self.readers))
 
     def _fetch(self, part: Part) -> jax.Array:
-        x, given = self.arrays[part.tile], self.given.get(part.tile)
+        x, given = self.arrays[part.tile], self.given.get(part.tile.value)
         starts = [self.spans[cut].start for cut in part.window if cut]
         if given is not None and not all(isinstance(start, int) for start in starts):
             # Tied to the step, the bitcast joins the slice. Before the loop, it would copy the whole array.

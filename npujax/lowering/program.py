@@ -67,8 +67,8 @@ class Lowered:
             moved = moved_from(unscreened.intersection(kernel.args), scheduled.nodes)
             true = true_sizes[step] if true_sizes else step.sizes
             inner = dataclasses.replace(frame, shapes=step.schedule.shapes, sizes=step.sizes, true_sizes=true)
-            held, sources = [values[arg] for arg in kernel.args], list(map(given.get, kernel.args))
-            results = run_nest(inner, step.nest, self.options, held, moved, sources)
+            held = [values[arg] for arg in kernel.args]
+            results = run_nest(inner, step.nest, self.options, held, moved, given)
             values.update(zip(kernel.results, results, strict=True))
             unscreened.update(
                 v for v, own in zip(kernel.results, scheduled.results, strict=True) if own in moved

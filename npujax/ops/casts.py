@@ -33,7 +33,9 @@ def cast(
     if source == target:
         return x
     if target == BOOL:
-        return (floats.disguised(floats.to_bits(x)) << 1 if source.is_float else x) != 0
+        if source.is_float:
+            x = floats.magnitude_bits(floats.disguised(floats.to_bits(x)), source)
+        return x != 0
     if not target.is_float:
         if source.is_float:
             return _float_to_integer(floats.widen(x, source), target, rounding, overflow)

@@ -196,4 +196,4 @@ class Probe:
         frame = dataclasses.replace(
             frame, shapes=plan.schedule.shapes, sizes=plan.sizes, true_sizes=plan.sizes
         )
-        return run_nest(frame, nest, self.options, held, frozenset())
+        return run_nest(frame, nest, self.options, held, frozenset(), {})

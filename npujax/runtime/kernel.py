@@ -78,12 +78,20 @@ class Kernel:
     """An outer kernel. `kernel[stream, block_dim](...)` runs it, and writes into its arguments."""
 
     def __init__(self, function: Callable[..., Any], **definition: Any) -> None:
-        self.definition = Definition(Source(function), **definition)
+        self.definition = Definition(Source.capturing(function), **definition)
         self._variant = functools.cache(self.definition.variant)
+        self._plain = function
         functools.update_wrapper(self, function)
 
-    def __call__(self, /, *arguments: Any, **named: Any) -> None:
-        self[1](*arguments, **named)
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        if self.definition.is_host_code:
+            return self._plain(*arguments, **named)
+        return self[1](*arguments, **named)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """Host code may be a method, as a test in a class is."""
+        is_method = instance is not None and self.definition.is_host_code
+        return self._plain.__get__(instance, owner) if is_method else self
 
     def __getitem__(self, launch: Any) -> Launch:
         with as_upstream_raises():
@@ -174,7 +182,7 @@ def jit(
     pipeline: Any = None,
     **others: Any,
 ) -> Any:
-    """Define an outer kernel. Its body is read at the first launch."""
+    """Define an outer kernel. The names that it uses are captured now, and its body is read at first use."""
     for name in others:
         if name not in _WITHOUT_EFFECT:
             known = ("arch", "auto_mutex", "tiling_key", "datatype", *_WITHOUT_EFFECT)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from npujax.simt.constants import fold_constants
 from npujax.simt.facts import Facts, analyse
 from npujax.simt.frontend.kernel import Argument, Declaration, declarations, read_kernel
 from npujax.simt.source import Source
-from npujax.simt.types import DataType, NpuArch, TilingKeyField, is_integer
+from npujax.simt.types import DataType, NpuArch, Ptr, StorageType, Tensor, TilingKeyField, is_integer
 from npujax.simt.undefined import guard_shuffles
 
 Choices = tuple[tuple[str, Any], ...]
@@ -33,6 +34,21 @@ class Definition:
     @property
     def at(self) -> Location:
         return self.source.locate(self.source.tree)
+
+    @functools.cached_property
+    def is_host_code(self) -> bool:
+        """Whether a call runs it as plain Python: it has neither a kernel's parameter nor a section."""
+        if not {"section_vector", "section_cube"}.isdisjoint(self.source.names_used):
+            return False
+        annotations = [each.annotation for each in self.source.signature.parameters.values()]
+        return not any(map(self._is_kernel_type, annotations))
+
+    def _is_kernel_type(self, annotation: Any) -> bool:
+        try:
+            annotation = self.source.evaluated(annotation, {})
+        except Exception:  # it may need the launch's constants, or be for a type checker alone
+            return re.search(r"(Tensor|Ptr)\[|\bDT_", str(annotation)) is not None
+        return isinstance(annotation, Tensor | Ptr | DType | StorageType) or annotation in (Tensor, Ptr)
 
     def check_options(self) -> None:
         if self.unsupported:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
-import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from types import CodeType
 from typing import Any
 
 from npujax.diagnostics import Location, error
+from npujax.simt.capture import Capture, Decorated, variables_of
 
 
 class Source:
@@ -22,14 +23,32 @@ class Source:
         if not inspect.isfunction(function):
             raise error("usage", f"only a function can be a kernel, not {function!r}")
         self._function = function
+        self._original = function
+        self._capture = Capture()
         self.signature = inspect.signature(function)
         self._factory_names = _enclosing_variables(function.__code__)
         self.name: str = function.__name__
         self.file = function.__code__.co_filename
+        self.names_used = frozenset(function.__code__.co_names)  # globals and attributes
         try:
             self._lines = inspect.findsource(function)[0]
         except OSError:
             self._lines = []
+
+    @classmethod
+    def capturing(cls, function: Callable[..., Any]) -> Source:
+        """Return the source of a function that is being decorated, with its names as they are now."""
+        source = cls(function)
+        source._function = source._capture.function(function)
+        return source
+
+    def capture_again(self, capture: Capture) -> None:
+        """Let `capture` look up the names that were not defined when this function was decorated."""
+        capture.include(self._capture)
+        self._capture = Capture()
+        self._function = capture.function(self._original, earlier=self._function)
+        for cached in ("captured", "annotation_names"):
+            vars(self).pop(cached, None)
 
     @functools.cached_property
     def tree(self) -> ast.FunctionDef:
@@ -45,13 +64,15 @@ class Source:
 
     @functools.cached_property
     def captured(self) -> dict[str, Any]:
-        """Globals and closure values as of the first use, so that all specialisations agree."""
-        names = {**vars(builtins), **self._function.__globals__}
-        cells = self._function.__closure__ or ()
-        for name, cell in zip(self._function.__code__.co_freevars, cells, strict=True):
-            with contextlib.suppress(ValueError):  # the factory has not set it
-                names[name] = cell.cell_contents
-        return names
+        """The names that the body can use. All specialisations see the same values."""
+        self._capture.complete()
+        return {**vars(builtins), **variables_of(self._function)}
+
+    @property
+    def changed_names(self) -> list[str]:
+        """The captured lists, arrays and attributes that changed between decoration and first use."""
+        self._capture.complete()
+        return sorted(set(self._capture.changed))
 
     @functools.cached_property
     def annotation_names(self) -> dict[str, Any]:
@@ -70,15 +91,18 @@ class Source:
         """The annotation of a parameter or of "return", or None."""
         if node is None:
             return None
-        value = self._function.__annotations__[name]
         try:
-            for _ in range(2):  # it may be quoted as well as postponed
-                if isinstance(value, str):
-                    value = eval(value, {**self.annotation_names, **constants})
+            return self.evaluated(self._function.__annotations__[name], constants)
         except Exception as problem:
             message = f"the annotation of {name} cannot be evaluated: {problem}"
             raise error("type", message, self.locate(node)) from None
-        return value
+
+    def evaluated(self, annotation: Any, constants: dict[str, Any]) -> Any:
+        """Return the value of an annotation that may be quoted, postponed, or both."""
+        for _ in range(2):
+            if isinstance(annotation, str):
+                annotation = eval(annotation, {**self.annotation_names, **constants})
+        return annotation
 
     def is_elif(self, node: ast.stmt) -> bool:
         return self._lines[node.lineno - 1].lstrip().startswith("elif") and isinstance(node, ast.If)
@@ -89,7 +113,7 @@ class Source:
 
 
 @dataclass(frozen=True, eq=False)
-class SimtFunction:
+class SimtFunction(Decorated):
     """An entry, which an outer kernel launches; or, without `max_threads`, a callee."""
 
     source: Source
@@ -102,6 +126,12 @@ class SimtFunction:
     def __getitem__(self, threads: Any) -> Any:
         return self
 
+    def within(self, capture: Capture) -> SimtFunction:
+        copied = SimtFunction(copy.copy(self.source), self.max_threads, self.is_simt)
+        capture.remember(self, copied)
+        copied.source.capture_again(capture)
+        return copied
+
 
 def vector_function(
     function: Callable[..., Any] | None = None, *, mode: str | None = None, max_threads: int | None = None
@@ -111,7 +141,7 @@ def vector_function(
         raise error("usage", f'mode must be "simt" or "simd", not {mode!r}')
 
     def define(function: Callable[..., Any]) -> SimtFunction:
-        return SimtFunction(Source(function), max_threads, mode == "simt")
+        return SimtFunction(Source.capturing(function), max_threads, mode == "simt")
 
     return define if function is None else define(function)
 

@@ -156,11 +156,11 @@ def test_in_the_outer_kernel(before, body, code, words):
 )
 def test_in_a_definition(text, code, words):
     kernel = cell(entry("f(x)") + text, X=pl.Tensor[[8], pl.DT_INT32])["k"]
-    assert_refused(refusal(kernel, ints(8)), code, words)
+    assert_refused(refusal(kernel[1], ints(8)), code, words)
 
 
 def test_a_function_without_source_says_so():
     names = {"pl": pl}
     exec("@pl.jit\ndef k():\n    pass", names)
     with pytest.raises(npujax.Error, match="source of k cannot be found"):
-        names["k"]()
+        names["k"][1]()

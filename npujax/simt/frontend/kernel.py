@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from npujax.diagnostics import Location
+from npujax.diagnostics import Diagnostic, Location, warning
 from npujax.ops.dtypes import BOOL, F32, I64, DType
 from npujax.options import Options
 from npujax.simt import ir, types
@@ -142,10 +142,22 @@ def read_kernel(
             reader.names.setdefault(owner, Tiling({})).fields[field] = reader.names.pop(name)
             build.read_only.add(name)
     reader.read()
-    body, found = (*build.prologue, *build.statements), tuple(dict.fromkeys(build.warnings))
+    body = (*build.prologue, *build.statements)
+    found = (*dict.fromkeys(build.warnings), *_changed_constants(source))
     return ir.Program(
         source.name, build.at, tuple(parameters), tuple(build.tiles), body, tuple(build.auto_ranges), found
     )
+
+
+def _changed_constants(source: Source) -> list[Diagnostic]:
+    """PyPTO copies the variables but not what they refer to, so a card may see the newer contents."""
+    at = source.locate(source.tree)
+    hint = "a card may use the new contents; give it its final value before the definition"
+    messages = (
+        f"{name} changed between the definition of {source.name} and its first use; the old contents are used"
+        for name in source.changed_names
+    )
+    return [warning("changed-constant", message, at, help=hint) for message in messages]
 
 
 def _memory(

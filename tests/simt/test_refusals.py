@@ -156,7 +156,7 @@ def test_in_the_outer_kernel(before, body, code, words):
 )
 def test_in_a_definition(text, code, words):
     kernel = cell(entry("f(x)") + text, X=pl.Tensor[[8], pl.DT_INT32])["k"]
-    assert_refused(refusal(kernel[1], ints(8)), code, words)
+    assert_refused(refusal(lambda: kernel[1](ints(8))), code, words)
 
 
 def test_a_function_without_source_says_so():

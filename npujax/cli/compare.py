@@ -43,7 +43,10 @@ def compare(
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="The type in a raw golden that has no manifest.")] = None,
     shape: Annotated[str | None, typer.Option(help="Its shape, such as 8x4096.")] = None,
-    explain: Annotated[bool, typer.Option(help="Try causes by running them.")] = True,
+    explain: Annotated[
+        bool | None,
+        typer.Option(help="Try causes for every output, or for none. By default, for those that fail."),
+    ] = None,
     html: Annotated[Path | None, typer.Option(help="Write a report to this file.")] = None,
     as_json: AsJson = False,
     strict: Annotated[

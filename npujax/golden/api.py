@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, announce, did_you_mean, error
-from npujax.golden import files, making, numbers
+from npujax.golden import files, making, numbers, traced
 from npujax.golden.case import Case, Output
 from npujax.golden.comparison import Comparison, judged
 from npujax.golden.formats import Format
@@ -118,12 +118,14 @@ def compare(
     inputs: Sequence[Any] | None = None,
     against: str | None = None,
     second: Any = None,
+    explain: bool | None = None,
     **thresholds: float,
 ) -> Comparison:
     """Judge a device's outputs: one array or file, a sequence of them, or a dict by name.
 
     `golden` is a loaded golden or its folder, arrays like `actual`, or None to run `program` on `inputs`.
-    Given a program, or a graph's golden, the result can say why the outputs differ.
+    Given a program, or a graph's golden, the result can say why the outputs differ. It tries causes for the
+    outputs that fail; `explain=True` tries them for all, and `explain=False` for none.
     """
     chosen = find_standard(standard, **thresholds)
     if isinstance(actual, Golden):
@@ -138,7 +140,13 @@ def compare(
     else:
         case, subject = _case_from(actual, golden, program, inputs, chosen)
     return compare_case(
-        case, _by_position(actual, case), chosen, subject, against, _by_position(second, case)
+        case,
+        _by_position(actual, case),
+        chosen,
+        subject,
+        against,
+        _by_position(second, case),
+        explain=explain,
     )
 
 
@@ -150,7 +158,7 @@ def compare_case(
     against: str | None = None,
     seconds: Mapping[int | str, Any] | None = None,
     *,
-    explain: bool = True,
+    explain: bool | None = None,
 ) -> Comparison:
     """`actuals` has arrays or paths: outputs by number, intermediate values by name."""
     if not actuals:
@@ -163,7 +171,7 @@ def compare_case(
         second = None if not seconds or key not in seconds else _loaded(seconds[key], dtype, shape)
         found.append(judged(key if isinstance(key, int) else None, output, actual, standard, against, second))
     open_subject = (lambda: subject) if subject else functools.partial(recorded_subject, case.origin)
-    return Comparison(found, case, open_subject if explain else None)
+    return Comparison(found, case, open_subject, explain)
 
 
 def key_of(name: str, case: Case) -> int | str:
@@ -173,9 +181,11 @@ def key_of(name: str, case: Case) -> int | str:
         return bare
     if bare in names:
         return names.index(bare)
+    if name in traced.result_names(case):
+        return traced.result_names(case).index(name)
     if name.isdecimal() and int(name) < len(names):
         return int(name)
-    known = [*names, *case.values]
+    known = [*traced.result_names(case), *names, *case.values]
     hint = did_you_mean(bare, known) or f"it has {', '.join(known)}"
     raise error("usage", f"the golden has no output or value {name!r}", help=hint)
 

@@ -10,8 +10,9 @@ from typing import Any
 from npujax.diagnostics import error
 from npujax.golden import numbers
 from npujax.golden.case import Case, Output
-from npujax.golden.explanation import Explanation, Judged, located, with_causes
+from npujax.golden.explanation import Explanation, Judged
 from npujax.golden.numbers import Array
+from npujax.golden.search import explanations
 from npujax.golden.standards import Standard
 from npujax.golden.subject import Subject
 from npujax.golden.summary import summary
@@ -23,13 +24,18 @@ AGAINST = ("golden", "float64")
 class Comparison:
     """What `npujax.compare` returns. It is true if every output passes.
 
-    `str`, `to_dict` and `to_html` explain. The first of them runs the kernel again, once for each cause.
+    `str`, `to_dict` and `to_html` explain. Only they run the kernel again, to try causes.
     """
 
     def __init__(
-        self, judged: Sequence[Judged], case: Case, subject: Callable[[], Subject | None] | None
+        self,
+        judged: Sequence[Judged],
+        case: Case,
+        subject: Callable[[], Subject | None],
+        explain: bool | None,
     ) -> None:
         self._judged, self._case, self._subject = judged, case, subject
+        self._explain = explain
 
     @property
     def passed(self) -> bool:
@@ -70,8 +76,7 @@ class Comparison:
 
     @cached_property
     def _explanations(self) -> list[Explanation]:
-        found = [located(each) for each in self._judged]
-        return with_causes(self._judged, found, self._case, self._subject) if self._subject else found
+        return explanations(self._judged, self._case, self._subject, self._explain)
 
 
 def _as_json(facts: Any) -> Any:

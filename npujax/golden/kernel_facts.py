@@ -7,6 +7,7 @@ from typing import TypeGuard
 from npujax.golden import sensitivity
 from npujax.golden.case import Label
 from npujax.golden.inputs import Recipe
+from npujax.golden.reaching import Writers, last_writers
 from npujax.ops.dtypes import BOOL
 from npujax.simt import ir
 from npujax.simt.facts import Facts
@@ -64,17 +65,18 @@ def _tile_ops(call: ir.TileApply) -> list[str]:
 
 
 def labels(facts: Facts) -> list[Label]:
-    found: dict[Holder, Label] = {}
+    found: dict[Holder | ir.Statement, Label] = {}
+    writers = last_writers(facts)
     statements = list(_under_conditions(facts.program.body, ()))
     before = None
     while before != (before := {holder: (x.kind, x.quantised, x.moved) for holder, x in found.items()}):
         for statement, conditions in statements:
-            label = _label(statement, facts, found)
+            label = _label(statement, facts, found, writers)
             steering = sensitivity.joined(found.get(each, sensitivity.UNTOUCHED) for each in conditions)
             label = sensitivity.joined([label, Label(steering.kind, steering.because, moved=True)])
             views = ir.views_written(statement)
             aliases = [each for view in views for each in facts.layout[view.allocation].allocations]
-            holders: list[Holder] = [*ir.defined(statement), *aliases]
+            holders: list[Holder | ir.Statement] = [*ir.defined(statement), *aliases, statement]
             for holder in holders:
                 found[holder] = sensitivity.joined([found.get(holder, sensitivity.UNTOUCHED), label])
     return [found.get(output.holds, sensitivity.UNTOUCHED) for output in facts.outputs]
@@ -90,8 +92,10 @@ def _under_conditions(
             yield from _under_conditions(inner, conditions + own)
 
 
-def _label(statement: ir.Statement, facts: Facts, found: dict[Holder, Label]) -> Label:
-    def of(holder: Holder) -> Label:
+def _label(
+    statement: ir.Statement, facts: Facts, found: dict[Holder | ir.Statement, Label], writers: Writers
+) -> Label:
+    def of(holder: Holder | ir.Statement) -> Label:
         return found.get(holder, sensitivity.UNTOUCHED)
 
     # An index can change which value is moved, but is no arithmetic on that value.
@@ -99,7 +103,7 @@ def _label(statement: ir.Statement, facts: Facts, found: dict[Holder, Label]) ->
     is_move = isinstance(statement, ir.Load | ir.Store | ir.Transfer)
     label = sensitivity.joined(
         [
-            *(of(view.allocation) for view in ir.views_read(statement)),
+            *(of(writers.get((statement, view), view.allocation)) for view in ir.views_read(statement)),
             *(
                 Label(of(each).kind, of(each).because, moved=True)
                 if is_move and each not in stored

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, did_you_mean, error, unannounced
-from npujax.golden import graph_facts, kernel_facts, numbers
+from npujax.golden import graph_facts, kernel_facts, numbers, traced
 from npujax.golden.case import Label, TileMap
 from npujax.golden.inputs import Recipe
 from npujax.golden.numbers import Array
@@ -218,7 +218,8 @@ class GraphSubject(Subject):
         module = self.program._module
         text, at = module.text or self.program.to_mlir(), module.entry.at
         file = at and Path(at.file).name
-        return {"kind": "graph", "name": self.name, "file": file, "sha256": _digest(text), "text": text}
+        facts = {"kind": "graph", "name": self.name, "file": file, "sha256": _digest(text), "text": text}
+        return facts | traced.python_facts(module)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -320,4 +321,5 @@ def recorded_subject(origin: Mapping[str, Any], program: Any = None) -> Subject 
         return subject_of(program)
     if "text" not in kernel or options.get("scheduler"):
         return None
-    return GraphSubject(api.parse(kernel["text"], kernel["name"], file=kernel["file"] or "<text>", **options))
+    parsed = api.parse(kernel["text"], kernel["name"], file=kernel["file"] or "<text>", **options)
+    return GraphSubject(traced.at_python_lines(parsed, kernel))

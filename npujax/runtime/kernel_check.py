@@ -4,23 +4,34 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from npujax.diagnostics import Diagnostic, error, warning
+from npujax.diagnostics import Diagnostic, diagnostic, error, warning
 from npujax.memory.checker import Replay
 from npujax.memory.events import Array, Findings, Memory, block_of, line_of, thread_of
 from npujax.runtime.kernel_plan import uses
 from npujax.simt import ir
 from npujax.simt.facts import Facts
-from npujax.simt.recording import Recording
+from npujax.targets import Target
 
-Traced = Callable[
-    [int], list[Diagnostic]
-]  # runs the kernel into the recording of that number; gives its fault
+if TYPE_CHECKING:
+    from npujax.simt.grid.lanes import Run
 
+_UNFINISHED = "the check did not finish"
 _FOR_A_LONG_TRACE = "raise it with max_bytes or --max-bytes, or check a smaller case"
+
+
+def is_unfinished(finding: Diagnostic) -> bool:
+    """Whether this error says only that the check was cut short, and names no fault of the kernel."""
+    return finding.code == "limit" and finding.message.startswith(_UNFINISHED)
+
+
+def static_findings(facts: Facts, chip: Target, blocks: int) -> list[Diagnostic]:
+    """What the checker finds without running the kernel."""
+    return overlapping_tiles(facts)
 
 
 def overlapping_tiles(facts: Facts) -> list[Diagnostic]:
@@ -50,11 +61,11 @@ def overlapping_tiles(facts: Facts) -> list[Diagnostic]:
 class Trace:
     """One traced run."""
 
-    def __init__(self, facts: Facts, blocks: int, max_bytes: int, run: Traced) -> None:
-        self._facts, self._blocks = facts, blocks
-        self._recording = Recording(facts, blocks, max_bytes)
-        with self._recording.opened() as number:
-            self._faults = run(number)
+    def __init__(self, run: Run, arrays: Sequence[Any], chip: Target, max_bytes: int) -> None:
+        from npujax.runtime.kernel_trace import record
+
+        self._facts, self._blocks = run.facts, run.blocks
+        self._recording, self._faults = record(run, arrays, max_bytes)
         self._replay = Replay(self._recording.events)
 
     def findings(self) -> list[Diagnostic]:
@@ -62,8 +73,8 @@ class Trace:
         found = self._replay.findings(self._blocks, _automatic_ids(self._facts.program), is_whole)
         found += self._assertions()
         if self._recording.is_full:
-            message = "the trace outgrew max_bytes, so only the start of the run was checked for races"
-            found.append(warning("limit", message, self._facts.program.at, help=_FOR_A_LONG_TRACE))
+            message = f"{_UNFINISHED}: its record outgrew max_bytes, so only the start of the run was checked"
+            found.append(diagnostic("limit", message, self._facts.program.at, help=_FOR_A_LONG_TRACE))
         return [*self._faults, *found, *(self._unwritten_outputs() if is_whole else ())]
 
     def _assertions(self) -> list[Diagnostic]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,7 +16,7 @@ from npujax.ops.dtypes import BY_NUMPY, I64, U32, U64
 from npujax.options import FOR_GRAPHS, FOR_KERNELS, Options
 from npujax.runtime import host
 from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
-from npujax.runtime.kernel_check import Trace, overlapping_tiles
+from npujax.runtime.kernel_check import Trace, static_findings
 from npujax.runtime.kernel_plan import parameters, plan_facts
 from npujax.runtime.kernel_repeats import Repeat, likeness
 from npujax.runtime.parameters import Parameter
@@ -26,12 +26,13 @@ from npujax.simt.contraction import contract_products
 from npujax.simt.definition import Variant
 from npujax.simt.facts import Facts, analyse
 from npujax.simt.frontend.kernel import Argument, Declaration, check_argument
-from npujax.simt.resources import launch_findings
+from npujax.simt.probes import with_probes
+from npujax.simt.resources import launch_findings, require_addressable
 from npujax.simt.types import is_integer
 from npujax.targets import KERNEL_TARGET, Target
 
 if TYPE_CHECKING:
-    from npujax.ops.faults import Faults, Outcome
+    from npujax.ops.faults import Faults
     from npujax.runtime.kernel_executables import Executables
     from npujax.simt.grid.lanes import Run
 
@@ -230,12 +231,13 @@ class KernelFunction:
         except Error as refusal:
             return refusal.diagnostics
         can_run = call.can_run and all(finding.severity == "warning" for finding in found)
-        found += overlapping_tiles(call.facts)
+        found += static_findings(call.facts, self.options.chip, self.options.blocks)
         if not can_run:
             return found
         if (
             any(isinstance(statement, ir.While) for statement in call.facts.statements)
             and not call.facts.prints
+            and not call.facts.oversized
         ):
             faults = self._run(call)[1].diagnostics  # an endless loop shows much sooner without a trace
             if faults and faults[0].code == "no-progress":
@@ -249,8 +251,8 @@ class KernelFunction:
     def _trace(self, call: Call) -> Trace:
         if any(map(is_traced, call.arrays)):
             raise error("usage", "a check needs concrete arrays; call it outside jit, vmap and grad")
-        facts, run = _traced(call.facts, self.options)
-        return Trace(facts, self.options.blocks, self.options.max_bytes, functools.partial(run, call.arrays))
+        run = _checked_settings(call.facts, self.options)
+        return Trace(run, call.arrays, self.options.chip, self.options.max_bytes)
 
     def with_faults(self, /, *arguments: Any, **named: Any) -> tuple[dict[str, Any], Faults]:
         call = self.bind(arguments, named)
@@ -308,30 +310,10 @@ def _settings(facts: Facts, options: KernelOptions) -> Run:
 def _executables(facts: Facts, options: KernelOptions) -> Executables:
     from npujax.runtime.kernel_executables import Executables
 
+    require_addressable(facts)
     return Executables(_settings(facts, options))
 
 
 @functools.lru_cache(maxsize=256)
-def _traced(
-    facts: Facts, options: KernelOptions
-) -> tuple[Facts, Callable[[Sequence[Any], int], list[Diagnostic]]]:
-    import jax
-
-    from npujax.simt.grid.lower import run_grid
-
-    run = dataclasses.replace(_settings(facts, options), traces=True)
-    is_steered_by_data = facts.loaded or any(
-        isinstance(s, ir.TileApply) and s.fault for s in facts.statements
-    )
-
-    @jax.jit
-    def compiled(arrays: Sequence[Any], recording: Any) -> Outcome:
-        if not is_steered_by_data:  # then `jit` need not copy the tensors in
-            arrays = [jax.numpy.zeros(x.shape, x.dtype) if x.ndim else x for x in arrays]
-        return run_grid(run, arrays, recording)
-
-    def faults_of(arrays: Sequence[Any], recording: int) -> list[Diagnostic]:
-        with jax.enable_x64(True), jax.core.eval_context():
-            return jax.block_until_ready(compiled(arrays, np.int32(recording))).faults.diagnostics
-
-    return run.facts, faults_of
+def _checked_settings(facts: Facts, options: KernelOptions) -> Run:
+    return _settings(with_probes(facts, options.blocks), options)

@@ -126,7 +126,8 @@ def _specialise(variant: Variant, arguments: tuple[Argument, ...], limits: Optio
         program = read_kernel(
             kernel.source, variant.constants, variant.declarations, arguments, kernel.auto_mutex, limits
         )
-        return analyse(fold_constants(guard_shuffles(program)))
+        guarded = guard_shuffles(program)
+        return analyse(fold_constants(guarded), unfolded=guarded)
     except RecursionError:
         message = f"the expressions, branches or calls of {kernel.source.name} are nested too deep to read"
         hint = "split long expressions into statements, or raise it with max_nesting or --max-nesting"

@@ -15,6 +15,7 @@ from npujax.simt.progress import Watch, watches
 from npujax.simt.widening import independent_loops
 
 UNLOCATED = 0  # the site of a fault that a plan has met and the grid has not; statements count from 1
+MAX_TENSOR_BYTES = 2**31 - 1  # in a launch: addresses are 32-bit, so that a 32-bit caller can transform it
 
 
 class Fault(IntEnum):
@@ -38,6 +39,13 @@ class Facts:
     loaded: frozenset[ir.Var]  # straight from memory
     written: frozenset[Buffer]
     outputs: tuple[ir.Parameter, ...]
+    unfolded: ir.Program  # as it was read, before its constants were folded
+
+    @functools.cached_property
+    def oversized(self) -> list[Buffer]:
+        """The tensors in use that 32-bit addresses cannot span."""
+        tensors = dict.fromkeys(buffer for buffer in self.layout.values() if not buffer.per_block)
+        return [buffer for buffer in tensors if buffer.allocations[0].slot_bytes > MAX_TENSOR_BYTES]
 
     @property
     def detail_count(self) -> int:
@@ -91,7 +99,7 @@ class Facts:
         return dataclasses.replace(found, block=block, thread=thread if thread >= 0 else None)
 
 
-def analyse(program: ir.Program) -> Facts:
+def analyse(program: ir.Program, unfolded: ir.Program | None = None) -> Facts:
     layout, statements = lay_out(program), tuple(ir.walk(program.body))
     watched, written = watches(program, layout), written_by(program.body, layout)
     return Facts(
@@ -108,6 +116,7 @@ def analyse(program: ir.Program) -> Facts:
         outputs=tuple(
             p for p in program.parameters if any(p.holds in buffer.allocations for buffer in written)
         ),
+        unfolded=unfolded or program,
     )
 
 

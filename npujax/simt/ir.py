@@ -122,6 +122,7 @@ class Apply(Statement):
     result: Var
     op: str  # a row of the op tables
     operands: tuple[Value, ...]
+    is_operator: bool = False  # a `//` or `%` of the kernel's own source
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +155,14 @@ class Require(Statement):
     values: tuple[Value, ...] = ()
     help: str | None = None
     index_rank: int = 0  # how many of the leading values are an index
+
+
+@dataclass(frozen=True, eq=False)
+class Probe(Statement):
+    """A finding for the lanes that get here; the run goes on. Only a program under check has these."""
+
+    values: tuple[Value, ...]
+    describe: Callable[..., Diagnostic]  # takes the values of the first such lane
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,6 +228,7 @@ class Sync(Statement):
     name: str
     pipes: tuple[str, ...] = ()
     ids: tuple[Value, ...] = ()
+    tensor: Allocation | None = None  # for a "dcci" of one cache line, whose number is the id
 
 
 @dataclass(frozen=True, eq=False)

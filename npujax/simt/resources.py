@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from npujax.diagnostics import Diagnostic, diagnostic, warning
+from npujax.diagnostics import Diagnostic, diagnostic, error, warning
 from npujax.simt import ir
 from npujax.simt.facts import Facts
 from npujax.targets import Target
@@ -14,6 +14,15 @@ DATA_CACHE_BYTES = 32 * 1024  # the least that SIMT code takes out of UB
 def ub_capacity(facts: Facts, target: Target) -> int:
     launches = any(isinstance(statement, ir.Launch) for statement in facts.statements)
     return target.ub_bytes - DATA_CACHE_BYTES * launches
+
+
+def require_addressable(facts: Facts) -> None:
+    """Refuse to compute the results of a kernel that uses a tensor of 2 GiB or more."""
+    for buffer in facts.oversized:
+        tensor = buffer.allocations[0]
+        message = f"{tensor.name} has {tensor.slot_bytes:,} bytes; a tensor of a launch must be under 2 GiB"
+        hint = "launch on parts of it; `plan` and `check` take it whole"
+        raise error("limit", message, tensor.at, help=hint)
 
 
 def launch_findings(facts: Facts, target: Target, blocks: int, max_bytes: int) -> list[Diagnostic]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import npujax
+from npujax.runtime.kernel_check import is_unfinished
 from npujax.simt import recording
 from tests.simt.build import floats, ints, outer_kernel, simt_kernel
 
@@ -266,4 +267,6 @@ def test_what_came_before_a_fault_is_still_reported_and_nothing_after_it():
 def test_a_trace_that_outgrows_its_room_says_so():
     kernel = simt_kernel("for k in pl.range(50): m[i] += 1", 8, m=ints(8))
     (found,) = npujax.check(kernel, ints(8), max_bytes=4096)
-    assert (found.code, found.severity) == ("limit", "warning")
+    assert (found.code, found.severity) == ("limit", "error")
+    assert is_unfinished(found)
+    assert npujax.check(kernel, ints(8)) == []

@@ -19,6 +19,7 @@ from npujax.simt import ir
 from npujax.simt.frontend import aggregates, host_calls, intrinsics, joins, scalars, tiles, transfers
 from npujax.simt.frontend.aggregates import Struct, StructArray, Tiling, Variables
 from npujax.simt.frontend.builder import FALSE, TRUE, Builder
+from npujax.simt.frontend.divisions import marking_divisions
 from npujax.simt.frontend.objects import Range, TensorValue, TileGroup, TileValue, Unusable, Xyz
 from npujax.simt.frontend.terms import Term
 from npujax.simt.source import SimtFunction, Source
@@ -93,7 +94,8 @@ class ExpressionReader(ABC):
     def binary(self, op: ast.AST, left: Any, right: Any) -> ir.Value:
         if type(op) not in scalars.OPERATORS:
             raise self.build.refuse("syntax", "a kernel cannot contain this operator")
-        return scalars.binary(self.build, scalars.OPERATORS[type(op)][0], left, right)
+        with marking_divisions(self.build):
+            return scalars.binary(self.build, scalars.OPERATORS[type(op)][0], left, right)
 
     def subscript(self, owner: Any, index: Any) -> Any:
         build = self.build

@@ -1,0 +1,20 @@
+"""Tells the `//` and `%` that a kernel writes from those that the front end adds for its own checks."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+from npujax.simt import ir
+from npujax.simt.frontend.builder import Builder
+
+
+@contextlib.contextmanager
+def marking_divisions(build: Builder) -> Iterator[None]:
+    """Set `is_operator` on the divisions that are emitted inside this block."""
+    first = len(build.statements)
+    yield
+    for place, statement in enumerate(build.statements[first:], start=first):
+        if isinstance(statement, ir.Apply) and statement.op in ("floordiv", "mod"):
+            build.statements[place] = dataclasses.replace(statement, is_operator=True)

@@ -43,6 +43,34 @@ class Label:
     """Names the end of a `Scope` or of a loop."""
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Where an argument lies in storage that has more than its own elements. All but `shape` counts bytes."""
+
+    name: str
+    offset: int  # of its first element
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self._is_dense(list(zip(self.strides, self.shape, strict=True))[::-1])
+
+    @property
+    def is_permuted(self) -> bool:
+        """Whether some order of its axes is contiguous, as for a transpose."""
+        return self._is_dense(sorted(zip(self.strides, self.shape, strict=True)))
+
+    def _is_dense(self, innermost_first: list[tuple[int, int]]) -> bool:
+        step = self.itemsize
+        for stride, size in innermost_first:
+            if size > 1 and stride != step:
+                return False
+            step *= size
+        return True
+
+
 @dataclass(frozen=True, eq=False)
 class Allocation:
     """The bytes of a tensor argument, or of a tile or tile group in each block's UB."""
@@ -54,6 +82,7 @@ class Allocation:
     at: Location
     shape: tuple[int, ...]  # of each slot
     addresses: tuple[int, ...] = (0,)  # of each slot
+    placements: tuple[Placement, ...] = ()  # the arguments in it, if it is the flat storage behind views
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from npujax.ops.dtypes import BY_NAME, I64, U8, DType
 from npujax.simt import ir, types
 from npujax.simt.frontend import scalars
 from npujax.simt.frontend.builder import Builder
+from npujax.simt.frontend.strided import require_not_dense
 from npujax.simt.frontend.terms import Term, dot
 
 ZERO, ONE = ir.Const(0, I64), ir.Const(1, I64)
@@ -46,6 +47,7 @@ class Pointer:
     allocation: ir.Allocation
     dtype: DType
     offset: ir.Value = ZERO  # in bytes
+    argument: ir.Placement | None = None  # the view from which it comes
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class TensorValue:
     pitches: tuple[ir.Var, ...]  # the strides of loads and stores, which `set_stride` changes
     is_flat: bool = False
     is_packed: bool = False  # of FP4 pairs; all of the above counts bytes
+    argument: ir.Placement | None = None  # the view from which it comes
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +124,8 @@ def index_into(build: Builder, memory: TensorValue | TileValue, given: Any) -> t
     message = f"{memory.name}[{', '.join(['{}'] * len(sizes))}] is outside its shape {shape}"
     hint = "guard the access with an `if`; the device does not check, and negative indices do not wrap"
     build.require(conditions, "out-of-bounds", message, index + unknown, hint, len(index))
+    if isinstance(memory, TensorValue):
+        require_not_dense(build, memory, memory.strides)
     if isinstance(memory, TensorValue) and memory.is_flat:
         return (dot(build, index, memory.strides).value,)
     return index

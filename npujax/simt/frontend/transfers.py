@@ -22,6 +22,7 @@ from npujax.simt.frontend.objects import (
     member,
     spelled,
 )
+from npujax.simt.frontend.strided import require_not_dense
 from npujax.simt.frontend.tensors import require_inside, tensor_of
 from npujax.simt.frontend.terms import Term, dot, values
 from npujax.simt.types import AtomicType
@@ -50,6 +51,7 @@ def _transfer(
     is_alike = tensor.view.dtype.itemsize == dtype.itemsize and tile.is_packed >= tensor.is_packed
     if not is_alike or (direction == "atomic_store" and tensor.view.dtype != dtype):
         raise build.refuse("type", f"pl.{verb} does not convert between {tensor.view.dtype} and {dtype}")
+    require_not_dense(build, tensor, tensor.pitches)
     axes = _axes(build, rank, order, direction)
     starts = [Term(build, start) for start in integers(build, offsets, rank, "the offsets")]
     if tile.is_packed:
@@ -184,6 +186,7 @@ def setval(build: Builder, container: Any, offset: Any, value: Any) -> None:
 
 def init_output(build: Builder, tensor: Any, *, offset: Any = ZERO, size: Any, value: Any = ZERO) -> None:
     check_has_scalars(build, tensor_of(build, tensor))
+    require_not_dense(build, tensor, tensor.strides)
     start, count = (Term(build, n) for n in integers(build, (offset, size), 2, "offset and size"))
     room = _element_count(build, tensor)
     message = f"{{}} elements from offset {{}} are not within the {{}} of {tensor.name}"

@@ -28,6 +28,8 @@ from npujax.simt.types import (
     TilePad,
     TileType,
     TilingKeyField,
+    TLoadL2Hint,
+    TStoreL2Hint,
 )
 
 _of = _types.DataType.of
@@ -110,6 +112,8 @@ __all__ = [
     "RoundMode",
     "SyncAllMode",
     "SyncCoreType",
+    "TLoadL2Hint",
+    "TStoreL2Hint",
     "Tensor",
     "TensorLayout",
     "Tile",

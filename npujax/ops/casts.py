@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from npujax.diagnostics import Location, error
 from npujax.ops import floats
@@ -28,7 +29,11 @@ def cast(
     """
     if numerics.path is Path.SMOOTH:
         exact = cast(numerics.exact, numerics.unsmooth(x, source), source, target, rounding, overflow)
+        if overflow == Overflow.FINITE:
+            x = jnp.where(jnp.abs(x) <= floats.largest_finite(target), x, 0)  # a clamped value has no slope
         return numerics.smooth(exact, x, target) if target.is_float else exact
+    if overflow == Overflow.FINITE:
+        x, source = _within_range(numerics, x, source, target), F32
     source, target = numerics.computed_in(source), numerics.computed_in(target)
     if source == target:
         return x
@@ -70,6 +75,19 @@ def bitcast(
     if numerics.computed_in(target) != target:
         return floats.widen(stored, target)
     return numerics.admit(stored, target)
+
+
+def _within_range(numerics: Numerics, x: jax.Array, source: DType, target: DType) -> jax.Array:
+    """Clamp a held float to the finite numbers of `target`, and hold it as f32. NaN gives zero."""
+    largest = floats.largest_finite(target)
+    if numerics.float64:
+        return jnp.where(x != x, 0, jnp.clip(x, -largest, largest))
+    single = floats.to_float32(x, source)
+    # On bits, so that a subnormal stays.
+    magnitude = jnp.minimum(floats.magnitude_bits(single, F32), np.float32(largest).view(np.uint32))
+    clamped = floats.to_bits(single) & floats.sign_bit(F32) | magnitude
+    for_nan = floats.nan_bits(F32) if numerics.path is Path.FAST else 0  # there, a NaN asks for a second run
+    return floats.from_bits(jnp.where(single != single, np.uint32(for_nan), clamped), F32)
 
 
 def _clamp(x: jax.Array, source: DType, target: DType) -> jax.Array:

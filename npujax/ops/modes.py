@@ -13,7 +13,8 @@ class Rounding(StrEnum):
 
 
 class Overflow(StrEnum):
-    """For integer targets. A float target overflows as IEEE 754 says for the rounding."""
+    """Under the first two, a float target overflows as IEEE 754 says for the rounding."""
 
     WRAP = "wrap"
     SATURATE = "saturate"
+    FINITE = "finite"  # between floats: too large gives the largest number, and NaN gives zero

@@ -1,5 +1,6 @@
-"""The order in which the vendor's library reduces one tile. docs/numerics.md states it in words."""
+"""The orders in which the vendor's libraries reduce one tile. docs/numerics.md states them in words."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -13,6 +14,7 @@ from npujax.ops.numerics import Numerics, Path
 from npujax.ops.steering import LARGE, computed_once
 
 GROUP_BYTES = 256  # what one cross-lane instruction reduces
+_MOST_UNROLLED = 16  # additions in a row; a longer chain is quicker to compile as a loop
 
 Combine = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -57,6 +59,27 @@ def reduce_tile(
             x = _gather_pieces_at_run_time(x, axis, count, group, combine, padding)
         x = _fold(x, axis, group, combine, is_large)
     return lax.squeeze(x, tuple(axes))
+
+
+def sum_by_groups(numerics: Numerics, dtype: DType, x: jax.Array) -> jax.Array:
+    """Sum the last axis of a held array as PyPTO does: each group as a tree, then the groups in turn from +0.
+
+    Zeros of either sign at the end of the axis leave the result as it is.
+    """
+
+    def add(a: jax.Array, b: jax.Array) -> jax.Array:
+        return apply(numerics, "add", dtype, a, b)
+
+    zero = identity(numerics, "add", dtype)
+    *outer, count = x.shape
+    group = min(GROUP_BYTES // dtype.itemsize, 1 << (count - 1).bit_length())
+    groups = _padded(x, x.ndim - 1, count + -count % group, zero).reshape(*outer, -1, group)
+    is_large = numerics.in_float32 and x.size >= LARGE
+    sums = jnp.moveaxis(_fold(groups, x.ndim, group, add, is_large)[..., 0], -1, 0)
+    start = jnp.broadcast_to(zero, outer)
+    if len(sums) <= _MOST_UNROLLED:
+        return functools.reduce(add, sums, start)
+    return lax.scan(lambda total, part: (add(total, part), None), start, sums)[0]
 
 
 def _piece_length(count: int, group: int) -> int:

@@ -54,7 +54,8 @@ class Attempts:
             jitted = jax.jit(lambda *arguments: computation(chosen, *arguments))
 
             def call(*arguments: Any) -> Outcome:
-                results, faults, doubt = jitted(*arguments)
+                with jax.debug_nans(False):  # the FAST path marks tiny values with NaN
+                    results, faults, doubt = jitted(*arguments)
                 return Outcome(results, faults or faultless, doubt)
 
             return call

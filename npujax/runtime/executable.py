@@ -62,10 +62,22 @@ class Executable:
         self._differentiable.defjvp(self._with_tangents, symbolic_zeros=True)
 
     def __call__(self, *arrays: Any) -> Outcome:
+        if jax.debug_nans.value:
+            return self._minding_nans(arrays)
         if not _any_traced(arrays):
             return self._eagerly(arrays)
         with jax.enable_x64(True):
             return self._differentiable(*arrays)
+
+    def _minding_nans(self, arrays: Sequence[Any]) -> Outcome:
+        """Let `jax_debug_nans` see the results alone: the guards and unset UB make NaNs that mean nothing."""
+        with jax.debug_nans(False):
+            outcome = self(*arrays)
+        with jax.enable_x64(True):
+            for result in outcome.results:
+                if jnp.issubdtype(result.dtype, jnp.floating):
+                    lax.abs(lax.stop_gradient(result))  # JAX raises here if it holds a NaN
+        return outcome
 
     def _eagerly(self, arrays: Sequence[Any]) -> Outcome:
         """Runs at once, even inside a caller's trace."""

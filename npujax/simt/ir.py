@@ -26,6 +26,8 @@ class Const:
     value: int | float  # one that `dtype` can represent
     dtype: DType
     is_literal: bool = dataclasses.field(default=False, compare=False)  # written without a type
+    # Of a float that constant expressions may go on with: its value as a double, before `dtype` rounded it.
+    unrounded: float | None = dataclasses.field(default=None, compare=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +107,11 @@ class Region:
     name: str
     whole: tuple[int, ...] | None  # the tile's physical shape; None for a part of one
 
+    @property
+    def inner_axis(self) -> int:
+        """The axis along which neighbours lie side by side in UB: 1 for ND, and 0 for DN."""
+        return 1 if self.view.strides[1] == 1 else 0
+
 
 @dataclass(frozen=True)
 class Step:
@@ -119,6 +126,7 @@ class Convert:
     operand: Formula
     dtype: DType
     rounding: Rounding
+    overflow: Overflow = Overflow.SATURATE
 
 
 Formula = int | Step | Convert
@@ -268,6 +276,9 @@ class Transfer(Statement):
     tile: Region
     tensor: View
     strides: tuple[Value, Value]  # between the window's rows, and between its columns
+    # A load writes whole 32-byte blocks. This is `tile` with each row, or DN column, rounded up to one.
+    filled: Region | None = None
+    padding: Const | None = None  # what the rest of the last block gets; None repeats the row's first element
 
 
 @dataclass(frozen=True, eq=False)
@@ -281,6 +292,8 @@ class Fill(Statement):
 
 @dataclass(frozen=True, eq=False)
 class TileApply(Statement):
+    """A vector tile operation. It does nothing where the valid shape of `out` is empty."""
+
     name: str  # as the kernel calls it
     rule: str  # how to run it
     outs: tuple[Region, ...]

@@ -25,6 +25,11 @@ QuantMode = Enum("QuantMode", "SYM ASYM")
 CacheLine = Enum("CacheLine", "SINGLE_CACHE_LINE ENTIRE_DATA_CACHE")
 DcciDst = Enum("DcciDst", "AUTO CACHELINE_ALL CACHELINE_UB CACHELINE_OUT CACHELINE_ATOMIC")
 MemDsb = Enum("MemDsb", "ALL DDR UB SEQ")
+TLoadL2Hint = Enum(
+    "TLoadL2Hint",
+    "NormalFirstVictim NormalLastVictim NormalPersistent NotAllocKeep NotAllocClean NotAllocDrop",
+)
+TStoreL2Hint = Enum("TStoreL2Hint", "NormalFirstVictim NormalLastVictim NormalPersistent NotAllocClean")
 Direction = Enum("Direction", "Input Output")
 Extent = Enum("Extent", "STATIC DYNAMIC")
 
@@ -127,7 +132,7 @@ class TileType:
     valid_shape: Sequence[int] | None = None
     layout: TensorLayout | None = None
     fractal: int | None = None
-    pad: TilePad | None = None
+    pad: TilePad | int | None = None
     compact: int | None = None
 
 

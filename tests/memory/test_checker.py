@@ -223,7 +223,7 @@ system.bar_all(); pl.expands(a, 0); pl.expands(c, 0); pl.set_validshape(c, [1, 1
 copy[16](a, c) #!
 system.bar_all(); pl.set_validshape(c, [1, 16]); pl.load(c, x, [0, 0]); system.bar_all()
 if not bad: pl.expands(c, 0)
-system.bar_all(); pl.set_validshape(c, [1, 12]); pl.load(c, x, [1, 0]); system.bar_all()
+system.bar_all(); pl.set_validshape(c, [1, 4]); pl.load(c, x, [1, 0]); system.bar_all()
 pl.set_validshape(c, [1, 16])
 pl.exp(a, c) #!
 """
@@ -236,7 +236,7 @@ pl.exp(a, c) #!
         6,
         True,
     )
-    assert (stale.byte_range, "pl.load at line" in stale.message) == ((112, 128), True)
+    assert (stale.byte_range, "pl.load at line" in stale.message) == ((96, 128), True)
 
 
 def test_unwritten_outputs_and_the_writers_of_the_rest():

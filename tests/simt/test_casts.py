@@ -40,8 +40,9 @@ def samples(dtype):
         extras = np.array([*limits, *ties, *(40 * ordinary(rng, 30, np.float32))]).astype(dtype)
     else:
         ties = [sign * (2**bits + n) for bits in (8, 11, 24) for n in (1, 3) for sign in (1, -1)]
+        twice = [2**24 + 2**16 + 1, 2**40 + 1, 2**40 - 1]  # a step through f32 changes these
         extras = np.concatenate(
-            [np.array([*ties, 2**62 + 2**38 + 1]).astype(dtype), patterns >> 4 * dtype.itemsize]
+            [np.array([*ties, 2**62 + 2**38 + 1, *twice]).astype(dtype), patterns >> 4 * dtype.itemsize]
         )
     return np.concatenate([np.array(special_values(dtype), dtype), patterns, extras])
 
@@ -57,11 +58,17 @@ def converted(x, target, mode):
     return np.array([v % 2**64 for v in values], np.uint64).astype(target)
 
 
+def simt_cast(x, target, mode):
+    if x.itemsize == 8 and is_float(target) and target.itemsize == 2:
+        x = converted(x, np.dtype(np.float32), "rint" if x.dtype == np.uint64 else mode)
+    return converted(x, target, mode)
+
+
 def call(target, mode):
     return f"simt.cast(x[t], {dt(target)}, mode=pl.RoundMode.CAST_{mode.upper()})"
 
 
-@pytest.mark.parametrize("source", some_of(CLASS_OF, BF16, *map(np.dtype, ("f4", "i1", "u8"))), ids=str)
+@pytest.mark.parametrize("source", some_of(CLASS_OF, BF16, *map(np.dtype, ("f4", "i1", "i8", "u8"))), ids=str)
 def test_every_offered_cast(source):
     x = samples(source)
     offered = {target: modes for target in CLASS_OF if (modes := TABLE[CLASS_OF[source]][CLASS_OF[target]])}
@@ -73,7 +80,7 @@ def test_every_offered_cast(source):
         lines[-1] = f"if b < {len(modes)}:\n    {lines[-1]}"
     got = run("\n".join(lines), len(x), 7, x=x, **outputs)
     for target, modes in offered.items():
-        assert_same_bits(got[f"to_{target}"], [converted(x, target, mode) for mode in modes])
+        assert_same_bits(got[f"to_{target}"], [simt_cast(x, target, mode) for mode in modes])
 
 
 @pytest.mark.parametrize("source", CLASS_OF, ids=str)

@@ -46,7 +46,7 @@ def test_views_orders_strides_and_atomic_stores():
     outer_kernel(body, HELPERS, x=X, n=np.int32(0), out=out)[3](X, 3, out)
     expected[0, :4] = 3 + 15 * np.arange(4)[:, None] + 2 * np.arange(8)
     expected[1, :2], expected[2, :, :4], expected[3, 0] = X[:, 5, 3:11], X[1, 2:6, 8:].T, X[1, :, 5]
-    expected[4, 4:6], expected[6, :2] = X[0, 2:6:2, :8], 3 * X[0, 2:6:2, :8]
+    expected[4, 4:6], expected[6, :2] = X[0, 1:5:2, :8], 3 * X[0, 1:5:2, :8]
     expected[5].flat[1:13], expected[7, 0, 0] = 0.5, 17 + 20 + X[1, 3, 9]
     assert_same_bits(out, expected)
 
@@ -286,8 +286,11 @@ def test_the_rules_that_depend_on_values():
         "pl.set_validshape(a, [4 - k, 8]); pl.exp(c, a)": "out-of-bounds",
         "pl.exp(wide[:, :8], wide[:, 8 - k : 16 - k])": "operand-overlap",
         "pl.transpose(wide[:, :4], wide[:, 4 - 4 * k :])": "operand-overlap",
-        "pl.gathermask(wide[2 - k :, :4], wide[:2, :], pattern_mode=1)": "operand-overlap",
-        "pl.gathermask(wide[:, 8 - 2 * k : 12], wide[:, :8], pattern_mode=1)": "operand-overlap",
+        "pl.gathermask(wide[2 - k :, :], wide[:2, :], pattern_mode=1)": "operand-overlap",
+        "pl.gathermask(wide[:1, 8 - 2 * k : 12], wide[:1, :8], pattern_mode=1)": "operand-overlap",
+        "pl.gathermask(c[:, :4], wide[: 1 + k, :8], pattern_mode=1)": "out-of-bounds",
+        "pl.gathermask(c, wide[: 2 + k, :], pattern_mode=7)": "out-of-bounds",
+        "pl.set_validshape(tile(0), [-k, 8])": "out-of-bounds",
         "pl.sort32(tile(2048, 1, 64), row, numbers, row if k else tile(2304, 1, 32))": "operand-overlap",
         "pl.xor(i, i, i, i if k else tile(512, dtype=I32))": "operand-overlap",
     }
@@ -360,7 +363,7 @@ def test_the_modes_and_switches_reach_tiles_and_threads():
             got["half"][2, 0],
         ]
 
-    assert results() == ([2**-12, 2**-70, np.inf],) * 2
+    assert results() == ([2**-12, 2**-70, np.inf], [2**-12 + 2**-26, 2**-70, np.inf])  # axpy is always fused
     assert results(mode="compiled", saturate=True, contract=True) == ([2**-12 + 2**-26, 0, 65504],) * 2
     assert results(mode="float64") == ([2**-12 + 2**-26, 2**-70, 120000],) * 2
 

@@ -79,7 +79,7 @@ def test_integer_values():
         "simt.thread_idx().x - 1": -1,
         "u32 + 1": 2**32,
         "u32 * u32": 1,
-        "i8 + i8": -56,
+        "i8 + i8": 200,
         "i64 + 1": -(2**63),
         "(i64 + 1) // -1": -(2**63),
         "u64 // 2": 2**63 - 1,
@@ -189,4 +189,4 @@ def test_the_outer_kernel_widens_the_integers_that_it_reads():
         out[1], out[2] = n, pl.astype(out[0], pl.DT_INT8) + pl.const(120, pl.DT_INT8)
     """
     outer_kernel(body, x=x, out=out)(x, out)
-    assert out.tolist() == [10000, 105, -120]
+    assert out.tolist() == [10000, 105, 136]

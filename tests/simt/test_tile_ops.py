@@ -3,12 +3,15 @@
 One kernel runs all the cases of a type: a kernel for each would take minutes to compile.
 """
 
+import math
+from fractions import Fraction
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import npujax
-from tests.model.rounding import round_array
+from tests.model.rounding import exact_integer, round_array
 from tests.simt.build import dt, outer_kernel, refusal, some_of
 from tests.simt.test_casts import converted, samples
 from tests.support import BF16, assert_same_bits, is_float
@@ -69,6 +72,26 @@ def put(a, b, c):
     return result
 
 
+def fused(a, b, c):
+    """a * b + c, rounded once. A long double holds the sum of these operands exactly."""
+    if not is_float(a.dtype):
+        return a * b + c
+    wide = [np.asarray(x).astype(np.float64).astype(np.longdouble) for x in (a, b, c)]
+    return round_array(wide[0] * wide[1] + wide[2], a.dtype)
+
+
+def kept_columns(first, step):
+    """The valid corner after `gathermask`, which packs the rows of all but 64-bit data."""
+
+    def expected(a, b, c):
+        kept = a[:, first::step]
+        if a.itemsize == 8:
+            return kept
+        return kept.ravel()[: kept.size // SIDE * SIDE].reshape(-1, SIDE)[:, :C]
+
+    return expected
+
+
 def three(a):
     return a.dtype.type(3)
 
@@ -96,10 +119,10 @@ CASES = [
     ("xor(o, a, b, tmp)", NARROW, lambda a, b, c: a ^ b),
     ("shl(o, a, c)", NARROW + I64, lambda a, b, c: a << c),
     ("shr(o, a, c)", NARROW + I64, lambda a, b, c: a >> c),
-    ("axpy(o, a, s)", F, lambda a, b, c: c + a * three(a)),
-    ("mul_add_dst(o, a, b)", PRODUCTS, lambda a, b, c: c + a * b),
-    ("fused_mul_add(o, a, b)", MIDDLE, lambda a, b, c: c * a + b),
-    ("fused_mul_add_relu(o, a, b)", MIDDLE, lambda a, b, c: relu(c * a + b)),
+    ("axpy(o, a, s)", F, lambda a, b, c: fused(a, three(a), c)),
+    ("mul_add_dst(o, a, b)", PRODUCTS, lambda a, b, c: fused(a, b, c)),
+    ("fused_mul_add(o, a, b)", MIDDLE, lambda a, b, c: fused(c, a, b)),
+    ("fused_mul_add_relu(o, a, b)", MIDDLE, lambda a, b, c: relu(fused(c, a, b))),
     ("addc(o, a, b, c)", MIDDLE, lambda a, b, c: a + b + c),
     ("add_relu(tmp, o, a); pl.sub(o, tmp, o)", F + "i32", lambda a, b, c: relu(c + a) - (c + a)),
     ("sub_relu(tmp, o, a); pl.sub(o, tmp, o)", F, lambda a, b, c: relu(c - a) - (c - a)),
@@ -146,12 +169,9 @@ CASES = [
     ("transpose(o[:6, :6], a)", TO_32, lambda a, b, c: a[:, :R].T),
     ("gather(o, a, places)", ALL, lambda a, b, c: a[::-1, ::-1]),
     ("scatter(o, a, places)", ALL, lambda a, b, c: a[::-1, ::-1]),
-    ("gathermask(o, a, pattern_mode=2)", ALL, lambda a, b, c: a[:, 1::2]),
-    *(
-        (f"gathermask(o, a, pattern_mode={n})", "i16", lambda a, b, c, n=n: a[:, n - 3 :: 4])
-        for n in range(3, 7)
-    ),
-    ("gathermask(o, a, pattern_mode=7)", "i16", lambda a, b, c: a),
+    ("gathermask(o, a, pattern_mode=2)", ALL, kept_columns(1, 2)),
+    *((f"gathermask(o, a, pattern_mode={n})", "i16", kept_columns(n - 3, 4)) for n in range(3, 7)),
+    ("gathermask(o, a, pattern_mode=7)", "i16", kept_columns(0, 1)),
 ]
 INDEX_CASES = [
     ("argmax(found, c, tmp, dim=0)", F, lambda c: c.argmax(1)[:, None]),
@@ -280,10 +300,9 @@ def test_padding_and_gathers_of_blocks_and_matches(name):
     blocks = flat[(offsets // dtype.itemsize)[:, :, None] + np.arange(each)]
     assert_corner(out[3], blocks.reshape(R, -1)[:, :C], "gatherb")
     for mode, rows in zip(modes, places, strict=False):
-        for (size, *found), values, key in zip(rows.tolist(), x[2], keys[0], strict=True):
-            assert (
-                found[: size // 4] == (100 + np.flatnonzero(values > key if mode else values == key)).tolist()
-            )
+        for row, (size, *found) in enumerate(rows.tolist()):
+            matches = x[2, row] > keys[0, row] if mode else x[2, row] == keys[0, row]
+            assert found[: size // 4] == (100 + 64 * row + np.flatnonzero(matches)).tolist()
 
 
 CASTS = {
@@ -299,15 +318,30 @@ CASTS = {
 }
 
 
+WRAPPING = {"f16": "i8 u8 i16", "f32": "i16", "i32": "i16", "i64": "i32"}
+
+
 def tile_cast(x, target, mode):
-    if not is_float(x.dtype) and not is_float(target):
-        return np.array([min(max(n, np.iinfo(target).min), np.iinfo(target).max) for n in x.tolist()], target)
-    return converted(
-        x, target, "none" if mode == "odd" and (x.dtype, target) != (np.float32, np.float16) else mode
-    )
+    if mode == "odd" and (x.dtype, target) != (np.float32, np.float16):
+        mode = "none"
+    if is_float(x.dtype) and is_float(target) and target.itemsize < 4:
+        largest = float(ml_dtypes.finfo(target).max)
+        x = np.where(x != x, 0, np.clip(x.astype(np.float64), -largest, largest))
+    if is_float(target):
+        return converted(x, target, mode)
+    low, high = np.iinfo(target).min, np.iinfo(target).max
+    wraps = any((x.dtype, target) == (TYPES[a], TYPES[b]) for a in WRAPPING for b in WRAPPING[a].split())
+
+    def element(value):
+        if not math.isfinite(value):
+            return 0 if math.isnan(value) else low if value < 0 else high
+        whole = exact_integer(Fraction(value), mode.replace("none", "trunc"))
+        return (whole - low) % (high - low + 1) + low if wraps else min(max(whole, low), high)
+
+    return np.array([*map(element, (x.astype(np.float64) if is_float(x.dtype) else x).tolist())], target)
 
 
-@pytest.mark.parametrize("source", some_of(CASTS, "f32", "i32", "u8"))
+@pytest.mark.parametrize("source", some_of(CASTS, "f32", "f16", "bf16", "i32", "i64", "u8"))
 def test_casts(source):
     x = samples(TYPES[source])
     lines, outputs, wanted = (
@@ -427,11 +461,11 @@ def test_quantisation_histograms_and_counting():
     run_tiles(body, x=x, factors=factors, words=words, halves=halves, filters=filters, **out)
     scale, shift = factors[:, :1], factors[:, 1:]
     assert (out["signed"] == np.clip(np.rint(x * scale), -128, 127)).all()
-    assert (out["unsigned"] == np.clip(np.rint(x * scale) + shift, 0, 255)).all()
+    assert (out["unsigned"] == np.clip(np.rint(x * scale + shift), 0, 255)).all()
     assert_same_bits(
         out["back"], [*[(out["signed"] - shift) * scale] * 2, x + x.astype(np.float16).astype("f4") / 2]
     )
-    upper = (filters.astype(np.uint32) << np.uint32([[16], [8], [0]])).sum(0)[:, None]
+    upper = (filters.astype(np.uint32) << np.uint32([[16], [8], [0]])).sum(0)[0]
     counted = [words >> 24, np.where(words >> 8 == upper, words & 255, 999), halves >> 8]
     counted.append(np.where(halves >> 8 == filters[0][:, None], halves & 255, 999))
     assert (out["counts"] == (np.array(counted)[..., None] <= np.arange(256)).sum(2)).all()

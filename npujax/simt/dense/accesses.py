@@ -78,7 +78,7 @@ def write(state: State, statement: ir.Statement, address: Address, value: Array,
     mask = state.flag(state.mask)
     for axis, index in _lone_lanes(state.mask):
         if mask is not None and axis not in address.axes:
-            value, mask = _picked(state, value, axis, index), _picked(state, mask, axis, index)
+            value, mask = picked(state, value, axis, index), picked(state, mask, axis, index)
     # Lanes that agree in address, value and mask write the same thing, so one of them will do.
     axes = union(address.axes, value.axes, mask.axes if mask else ())
     window, cells = _window(state, address), state.cells(address.buffer)
@@ -182,7 +182,8 @@ def _lone_lanes(mask: Condition) -> Iterable[tuple[Axis, int]]:
                 yield axis, int(active[0])
 
 
-def _picked(state: State, value: Array, axis: Axis, index: int) -> Array:
+def picked(state: State, value: Array, axis: Axis, index: int) -> Array:
+    """The value at one index of an axis."""
     if axis not in value.axes:
         return value
     result = Array(value.dtype, tuple(own for own in value.axes if own != axis), value.is_stored)

@@ -6,8 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from npujax.ops.dtypes import BOOL, DType
-from npujax.ops.modes import Overflow
+from npujax.ops.dtypes import BOOL, I64, DType
 from npujax.simt import ir
 from npujax.simt.dense import accesses, nodes
 from npujax.simt.dense.accesses import Address
@@ -16,7 +15,7 @@ from npujax.simt.dense.known import Axes, Axis, Known, along, highest, is_at_mos
 from npujax.simt.dense.state import COLUMN, ROW, NeedsMemory, Register, State, Unsuitable
 
 # These index into a tile, or write only some of its valid elements.
-_RULES_ON_MEMORY = frozenset({"gather", "scatter", "matches", "merge_lists"})
+_RULES_ON_MEMORY = frozenset({"gather", "matches", "merge_lists"})
 
 
 def axes_of(view: ir.View) -> Axes:
@@ -87,14 +86,18 @@ def _holds(state: State, register: Register, region: ir.Region, start: Known, ax
     strides = zip(axes, register.strides, region.view.strides, strict=True)
     if not register.start.equals(start) or any(axis.size > 1 and old != new for axis, old, new in strides):
         return False
-    for written, read in zip(register.valid, map(state.get, region.valid), strict=True):
+    sizes = tuple(map(state.get, region.valid))
+    # A block whose valid shape is empty reads nothing.
+    readers = state.mask & Condition(tuple(-size + 1 for size in sizes if isinstance(size, Known)))
+    for written, read in zip(register.valid, sizes, strict=True):
         are_known = isinstance(written, Known) and isinstance(read, Known)
-        if written is not read and not (are_known and is_at_most_zero(read - written, state.mask.bounds)):  # type: ignore[operator]
+        if written is not read and not (are_known and is_at_most_zero(read - written, readers.bounds)):  # type: ignore[operator]
             return False
-    return state.mask.implies(register.mask)
+    return readers.implies(register.mask)
 
 
-def _write(state: State, statement: ir.Statement, region: ir.Region, value: Array) -> None:
+def _write(state: State, statement: ir.Statement, region: ir.Region, value: Array, tail: int = 0) -> None:
+    """A register also hides the `tail` elements that follow it, whose values only memory would know."""
     axes = _valid_axes(state, region)
     address, value = _address(state, region.view, axes, region.view.strides), _resized(state, value, axes)
     if address.exact is None:
@@ -104,11 +107,13 @@ def _write(state: State, statement: ir.Statement, region: ir.Region, value: Arra
             accesses.write(state, statement, address, value, axes)
         return
     (start, end), valid = _ends(address.known, axes), tuple(map(state.get, region.valid))
-    register = Register(start, region.view.strides, valid, state.mask, value, end)
+    register = Register(start, region.view.strides, valid, state.mask, value, end + tail)
     state.registers[address.buffer] = (*state.registers.get(address.buffer, ()), register)
 
 
 def transfer(state: State, statement: ir.Transfer) -> None:
+    if _is_empty(state, statement.tile):
+        return
     tile, axes, strides = statement.tile, _valid_axes(state, statement.tile), []
     for stride in map(state.get, statement.strides):
         if not isinstance(stride, Known) or stride.terms:
@@ -118,7 +123,7 @@ def transfer(state: State, statement: ir.Transfer) -> None:
     if statement.direction == "load":
         with _inside(state, axes, tile.valid):
             value = accesses.read(state, statement, address)
-        _write(state, statement, tile, value)
+        _write_loaded(state, statement, value)
         return
     value = _read(state, statement, tile)
     with _inside(state, axes, tile.valid):
@@ -126,6 +131,36 @@ def transfer(state: State, statement: ir.Transfer) -> None:
             accesses.write(state, statement, address, value, axes)
         else:
             accesses.update(state, statement, address, "add", (value,), axes)
+
+
+def _write_loaded(state: State, statement: ir.Transfer, value: Array) -> None:
+    """Write what a load has fetched, and the rest of each row's last 32-byte block."""
+    tile, filled = statement.tile, statement.filled
+    assert filled is not None
+    inner = tile.inner_axis
+    loaded_axis = _valid_axes(state, tile)[inner]
+    axes = _valid_axes(state, filled)
+    if state.facts.layout[tile.view.allocation] not in state.in_memory:
+        _write(state, statement, tile, value, tail=axes[inner].size - loaded_axis.size)
+        return
+    length, rounded = state.get(tile.valid[inner]), state.get(filled.valid[inner])
+    if not (isinstance(length, Known) and isinstance(rounded, Known) and length.equals(rounded)):
+        if statement.padding is None:
+            tail = accesses.picked(state, value, loaded_axis, 0)
+        else:
+            tail = state.operand(statement.padding)
+        is_loaded = state.apply("lt", I64, along(axes[inner]), length, result=BOOL)
+        assert isinstance(is_loaded, Condition)
+        value = state.array(
+            state.select(is_loaded, value.dtype, _resized(state, value, axes), tail), value.dtype
+        )
+    _write(state, statement, filled, value)
+
+
+def _is_empty(state: State, region: ir.Region) -> bool:
+    """Whether it is known to have no element in any active block."""
+    sizes = map(state.get, region.valid)
+    return any(isinstance(size, Known) and is_at_most_zero(size, state.mask.bounds) for size in sizes)
 
 
 def fill(state: State, statement: ir.Fill) -> None:
@@ -138,6 +173,8 @@ def fill(state: State, statement: ir.Fill) -> None:
 def tile_apply(state: State, statement: ir.TileApply) -> None:
     if statement.rule in _RULES_ON_MEMORY:
         raise Unsuitable
+    if _is_empty(state, statement.out):
+        return
     results = _formulas(state, statement) if statement.rule == "map" else _by_rule(state, statement)
     for out, result in zip(statement.outs, results, strict=True):
         _write(state, statement, out, result)
@@ -155,7 +192,7 @@ def _formulas(state: State, statement: ir.TileApply) -> list[Array]:
             dtype = operands[0].dtype
             found[formula] = state.array(state.apply(formula.op, dtype, *operands), dtype)
         elif formula not in found and isinstance(formula, ir.Convert):
-            operand, how = evaluate(formula.operand), (formula.rounding, Overflow.SATURATE)
+            operand, how = evaluate(formula.operand), (formula.rounding, formula.overflow)
             cast = ir.Cast(statement.at, ir.Var(formula.dtype), ir.Var(operand.dtype), *how)
             found[formula] = state.array(state.convert(cast, operand), formula.dtype)
         return found[formula]

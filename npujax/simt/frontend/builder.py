@@ -38,6 +38,8 @@ class Builder:
         self.tiles: list[ir.Allocation] = []
         self.warnings: list[Diagnostic] = []
         self.threads: tuple[int, ...] | None = None  # the block's extents, inside SIMT code
+        # Arithmetic on 8- and 16-bit integers is done in i32. This has that i32 for each such result.
+        self.unwrapped: dict[ir.Value, ir.Value] = {}
         self.in_vector_section = False
         self.target_name = "tile"  # what the statement being read assigns to
 
@@ -122,6 +124,8 @@ class Builder:
         """Convert as C does: integers wrap, and floats round to nearest or, to an integer, truncate."""
         if value.dtype == dtype:
             return value
+        if value in self.unwrapped:
+            return self.convert(self.unwrapped[value], dtype)
         to_integer = value.dtype.is_float and not dtype.is_float
         if isinstance(value, ir.Const):
             if dtype == BOOL:
@@ -152,6 +156,14 @@ class Builder:
             for condition in unsettled[1:]:
                 combined = self.apply("and", combined, condition)
             self.emit(ir.Require, combined, code, message, values, help, index_rank)
+
+    def check_only_if(self, condition: ir.Value, first: int) -> None:
+        """Move the run-time checks among the statements from number `first` on under a condition."""
+        recent = self.statements[first:]
+        checks = tuple(statement for statement in recent if isinstance(statement, ir.Require))
+        self.statements[first:] = [statement for statement in recent if statement not in checks]
+        if checks:
+            self.emit(ir.If, condition, checks)
 
     def within(self, value: ir.Value, low: int, high: int) -> list[ir.Value]:
         """The conditions for an integer to lie in low..high."""

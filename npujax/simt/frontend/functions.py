@@ -130,6 +130,9 @@ def cast(build: Builder, value: Any, dtype: Any, *, mode: Any = RoundMode.CAST_N
         raise build.refuse("type", f"pl.simt.cast from {source} to {target} has no {mode.name}", help=hint)
     if chosen == "NONE":
         return scalars.typed(build, value, target)
+    if source in (I64, U64) and target in HALVES:  # it goes through f32, and so rounds twice
+        first = Rounding.RINT if source == U64 else Rounding[chosen]
+        value = build.define(ir.Cast, F32, value, first, Overflow.SATURATE)
     return build.define(ir.Cast, target, value, Rounding[chosen], Overflow.SATURATE)
 
 

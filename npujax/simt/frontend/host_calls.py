@@ -10,6 +10,7 @@ from typing import Any
 
 from npujax.ops.dtypes import DType
 from npujax.simt import ir
+from npujax.simt.frontend.scalars import exact_value
 from npujax.simt.types import DataType, TileType
 
 _PURE_BUILTINS = (int, float, bool, sum, round, divmod, pow)
@@ -47,7 +48,7 @@ def _is_constant(value: Any) -> bool:
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_plain, value))
-    return value.value if isinstance(value, ir.Const) else value
+    return exact_value(value) if isinstance(value, ir.Const) else value
 
 
 def _is_exact(value: Any) -> bool:

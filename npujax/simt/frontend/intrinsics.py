@@ -49,7 +49,7 @@ def _const(build: Builder, value: Any, dtype: Any) -> ir.Value:
         raise build.refuse("type", "pl.const takes a constant; pl.astype converts a run-time value")
     if not target.is_float and (value.dtype.is_float or not fits(value.value, target)):
         raise build.refuse("type", f"{target} cannot hold {value.value}")
-    return scalars.typed(build, value, target)
+    return scalars.typed_constant(build, value, target)
 
 
 def _astype(build: Builder, value: Any, dtype: Any) -> ir.Value:
@@ -78,6 +78,8 @@ def _abs(build: Builder, *operands: Any, **keywords: Any) -> ir.Value | None:
     value = scalars.scalar(build, operands[0])
     if isinstance(value, ir.Const) and value.value:
         return scalars.unary(build, ast.USub(), value) if value.value < 0 else value
+    if value in build.unwrapped:
+        return scalars.in_int(build, partial(_abs, build), value.dtype, value)  # type: ignore[arg-type]
     return build.apply("abs", value)
 
 

@@ -30,6 +30,7 @@ class Operation:
     def __init__(self, build: Builder, name: str) -> None:
         self.build, self.name = build, name
         self._tiles: list[TileValue] = []
+        self._first_statement = len(build.statements)
 
     def tile(self, given: Any, *dtypes: DType, packed: bool = False) -> ir.Region:
         """An operand, which must have one of `dtypes` if there are any."""
@@ -100,16 +101,25 @@ class Operation:
         in_place: bool = False,
         scratch: Sequence[ir.Region] = (),
         fault: tuple[str, str] | None = None,
+        over: Sequence[ir.Region] = (),
     ) -> None:
-        """With `in_place`, a result may be the very tile that an operand is."""
+        """Emit the operation. With `in_place`, a result may be the very tile that an operand is.
+
+        It does and checks nothing if the last result is empty, or one of the regions that it runs `over`.
+        """
+        build = self.build
         written = [*outs, *scratch]
         for number, result in enumerate(written):
             for other in (*written[:number], *operands):
                 if isinstance(other, ir.Region) and other is not result:
                     self._require_apart(result, other, in_place and number < len(outs))
-        with self.build.holding("V", tiles.mutex_ids(self.build, *self._tiles)):
-            fields = (tuple(outs), tuple(operands), settings, tuple(scratch), fault)
-            self.build.emit(ir.TileApply, self.name, rule, *fields)
+        has_work = tiles.has_elements(build, *(over or outs[-1:]))
+        build.check_only_if(has_work, self._first_statement)
+        with build.holding("V", tiles.mutex_ids(build, *self._tiles)):
+            with build.into([]) as work:
+                fields = (tuple(outs), tuple(operands), settings, tuple(scratch), fault)
+                build.emit(ir.TileApply, self.name, rule, *fields)
+            build.statements += [ir.If(build.at, has_work, tuple(work))] if over else work
 
     def _require_apart(self, result: ir.Region, other: ir.Region, in_place: bool) -> None:
         if not overlap(result.view.allocation, other.view.allocation):

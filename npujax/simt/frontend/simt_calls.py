@@ -41,7 +41,7 @@ def argument(build: Builder, name: str, role: str, value: Any) -> Any:
             raise build.refuse("type", f"{role} is a sub-view or a DN column; SIMT code takes whole ND tiles")
         return dataclasses.replace(value, name=name)
     if not isinstance(value, TensorValue):
-        return scalars.scalar(build, value, f"{role}, being no tensor or tile,")
+        return scalars.fitted(build, scalars.scalar(build, value, f"{role}, being no tensor or tile,"))
     if value.is_flat or any(isinstance(size, ir.Var) for size in value.sizes):
         raise build.refuse(
             "shape", f"{role} has a DYNAMIC dimension, which SIMT code cannot take; use pl.STATIC"

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from npujax.ops.dtypes import BF16, F8E4M3FN, F8E5M2, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64, DType
-from npujax.ops.modes import Rounding
+from npujax.ops.modes import Overflow, Rounding
 from npujax.simt import ir
 from npujax.simt.frontend import scalars
 from npujax.simt.frontend.builder import Builder
@@ -45,6 +45,7 @@ _CASTS = {
     F8E4M3FN: (F32,),
     F8E5M2: (F32,),
 }
+_WRAPPING_CASTS = {(F16, I8), (F16, U8), (F16, I16), (F32, I16), (I32, I16), (I64, I32)}
 
 
 def _step(op: str, *operands: ir.Formula) -> ir.Step:
@@ -93,9 +94,23 @@ def _with_scalar(op: str, dtypes: DTypes, call: Operation, out: Any, src: Any, s
     _binary(op, dtypes, call, out, src, scalars.scalar(call.build, scalar, "the last operand"))
 
 
-def _updating(formula: ir.Formula, dtypes: DTypes, call: Operation, out: Any, lhs: Any, rhs: Any) -> None:
-    """Operand 0 is what `out` holds."""
+def _multiply_add(
+    terms: tuple[int, int, int],
+    then: str | None,
+    dtypes: DTypes,
+    call: Operation,
+    out: Any,
+    lhs: Any,
+    rhs: Any,
+) -> None:
+    """`terms` numbers the two factors and the addend. Operand 0 is what `out` holds."""
     target = call.tile(out, *dtypes)
+    if target.view.dtype.is_float:
+        formula = _step("fma", *terms)
+    else:
+        formula = _step("add", _step("mul", *terms[:2]), terms[2])
+    if then:
+        formula = _step(then, formula)
     _map(call, {target: formula}, target, call.like(lhs, target), call.like(rhs, target))
 
 
@@ -104,7 +119,7 @@ def _axpy(call: Operation, out: Any, src: Any, alpha: Any) -> None:
     dtype = target.view.dtype
     source = call.like(src, target, *dict.fromkeys((F16, dtype)))
     factors = (ir.Convert(number, dtype, Rounding.RINT) for number in (1, 2))
-    formula = _step("add", _step("mul", *factors), 0)
+    formula = _step("fma", *factors, 0)
     _map(call, {target: formula}, target, source, call.scalar(alpha, source.view.dtype))
 
 
@@ -142,9 +157,20 @@ def _converted(call: Operation, formula: ir.Formula, source: DType, target: DTyp
         hint = f"from {source} it gives {', '.join(map(str, _CASTS.get(source, ['nothing'])))}"
         raise call.build.refuse("type", f"pl.{call.name} does not convert {source} to {target}", help=hint)
     rounding = _rounding(call.build, mode, source, target)
-    if target in (F8E4M3FN, F8E5M2) and rounding is not Rounding.RINT:
-        raise call.build.refuse("type", f"a cast to {target} takes only mode=pl.RoundMode.CAST_RINT")
-    return _step(rounding.value, formula) if source == target else ir.Convert(formula, target, rounding)
+    if source == target:
+        return _step(rounding.value, formula)
+    if target in (F8E4M3FN, F8E5M2):
+        rounding = Rounding.RINT
+    return ir.Convert(formula, target, rounding, _overflow(source, target))
+
+
+def _overflow(source: DType, target: DType) -> Overflow:
+    """Each pair of types sets the chip's saturation flag for itself. It has no effect on f32."""
+    if (source, target) in _WRAPPING_CASTS:
+        return Overflow.WRAP
+    if source.is_float and target.is_float and target != F32:
+        return Overflow.FINITE
+    return Overflow.SATURATE
 
 
 def _cast(call: Operation, out: Any, src: Any, *, mode: Any = RoundMode.CAST_ROUND) -> None:
@@ -214,9 +240,11 @@ def _quant(
     shifts = member(call.build, mode, QuantMode, "mode") is QuantMode.ASYM
     if shifts != (offset is not None):
         raise call.build.refuse("type", "pl.quant takes an offset with QuantMode.ASYM, and only then")
-    target, whole = call.tile(out, U8 if shifts else I8), _step("rint", _step("mul", 0, 1))
+    target = call.tile(out, U8 if shifts else I8)
+    scaled = _step("mul", 0, 1)
+    whole = _step("rint", _step("add", scaled, 2) if shifts else scaled)
     columns = [_line(call, call.tile(x, F32), target, 1) for x in (scale, offset)[: 1 + shifts]]
-    formula = ir.Convert(_step("add", whole, 2) if shifts else whole, target.view.dtype, Rounding.RINT)
+    formula = ir.Convert(whole, target.view.dtype, Rounding.RINT)
     _map(call, {target: formula}, call.tile(src, F32), *columns, lines={1: 1, 2: 1}, in_place=False)
 
 
@@ -253,6 +281,11 @@ def _reduce(
 ) -> None:
     axis = 1 - call.choice(dim, "dim", (0, 1))
     source, finds = call.tile(src, *by_dim[1 - axis]), op.startswith("arg")
+    if source.inner_axis == 0:
+        hint = "pl.reinterpret reads a DN tile as the ND tile of its transpose; reduce that on the other dim"
+        raise call.build.refuse(
+            "shape", f"pl.{call.name} reduces ND tiles, but {source.name} is DN", help=hint
+        )
     target = _line(call, call.tile(out, *((I32, U32) if finds else (source.view.dtype,))), source, axis)
     call.tile(tmp)
     sizes = [ONE if number == axis else size for number, size in enumerate(source.valid)]
@@ -261,7 +294,7 @@ def _reduce(
     shape = list(common_bound(source, target))
     shape[axis] = source.view.shape[axis]
     line = bounded(target, [1 if number == axis else size for number, size in enumerate(shape)])
-    call.emit("find" if finds else "reduce", [line], [bounded(source, shape)], op, axis)
+    call.emit("find" if finds else "reduce", [line], [bounded(source, shape)], op, axis, over=[source, line])
 
 
 def _extreme(
@@ -317,7 +350,6 @@ def _fill_index(call: Operation, out: Any, start: Any) -> None:
 
 _BINARY = {"add": ALL, "sub": ALL, "mul": _PRODUCTS, "div": (*FROM_16_BITS, *FLOATS)}
 _SUMS = ((I16, I32, I64, U64, *FLOATS), ALL)
-_MULTIPLY_ADD = _step("add", _step("mul", 0, 1), 2)
 _EXPANSIONS = {"sub": "sub", "mul": "mul", "div": "div", "max": "maximum", "min": "minimum"}
 
 OPERATIONS: dict[str, Callable[..., None]] = {
@@ -346,9 +378,9 @@ OPERATIONS: dict[str, Callable[..., None]] = {
     "select": _select,
     "axpy": _axpy,
     "addc": _addc,
-    "mul_add_dst": partial(_updating, _step("add", _step("mul", 1, 2), 0), _PRODUCTS),
-    "fused_mul_add": partial(_updating, _MULTIPLY_ADD, _16_AND_32_BITS),
-    "fused_mul_add_relu": partial(_updating, _step("relu", _MULTIPLY_ADD), _16_AND_32_BITS),
+    "mul_add_dst": partial(_multiply_add, (1, 2, 0), None, _PRODUCTS),
+    "fused_mul_add": partial(_multiply_add, (0, 1, 2), None, _16_AND_32_BITS),
+    "fused_mul_add_relu": partial(_multiply_add, (0, 1, 2), "relu", _16_AND_32_BITS),
     "add_relu": partial(_then_relu, "add", (*FLOATS, I32)),
     "sub_relu": partial(_then_relu, "sub", FLOATS),
     **{

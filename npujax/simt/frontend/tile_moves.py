@@ -7,16 +7,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
-
 from npujax.ops.dtypes import F8E4M3FN, F8E5M2, I16, I32, I64, U8, U16, U32, DType
 from npujax.simt import ir
 from npujax.simt.frontend import scalars, tiles
 from npujax.simt.frontend.builder import FALSE
-from npujax.simt.frontend.objects import ZERO, integers, member
+from npujax.simt.frontend.objects import ONE, ZERO, integers, member
 from npujax.simt.frontend.operation import ALL, FLOATS, NARROW, TO_32_BITS, Operation, bounded, common_bound
 from npujax.simt.frontend.terms import Term, dot, values
-from npujax.simt.types import FillPadMode, TilePad
+from npujax.simt.types import FillPadMode
 
 RUN = 32  # elements that `sort32` sorts together
 RECORD_BYTES = 8
@@ -59,20 +57,12 @@ def _window(
     return ir.Region(dataclasses.replace(region.view, offset=first.value), sizes, region.name, None)
 
 
-def _padding(pad: TilePad, dtype: DType) -> ir.Const:
-    if pad is TilePad.zero:
-        return ir.Const(0, dtype)
-    if not dtype.is_float:
-        return ir.Const(dtype.limits[pad is TilePad.max], dtype)
-    largest = math.inf if dtype.has_infinity else float(ml_dtypes.finfo(dtype.numpy).max)
-    return ir.Const(largest if pad is TilePad.max else -largest, dtype)
-
-
 def _fillpad(call: Operation, out: Any, src: Any, *, mode: Any = FillPadMode.NORMAL) -> None:
     build, target = call.build, call.tile(out, *TO_32_BITS, *_FP8)
     expands = member(build, mode, FillPadMode, "mode") is FillPadMode.EXPAND
     source = call.tile(src, target.view.dtype) if expands else call.like(src, target)
-    if out.pad not in (TilePad.zero, TilePad.max, TilePad.min):
+    padding = tiles.padding(out)
+    if padding is None:
         raise build.refuse(
             "type", f"pl.fillpad needs pad=pl.TilePad.zero, max or min in the type of {out.name}"
         )
@@ -83,8 +73,8 @@ def _fillpad(call: Operation, out: Any, src: Any, *, mode: Any = FillPadMode.NOR
         build.require(values(starts[0].equals(starts[1])), "operand-overlap", message, tuple(values(*starts)))
     rows = Term(build, target.valid[0]).at_least(source.valid[0])
     filled = dataclasses.replace(target, valid=(rows.value, out.sizes[1]))
-    operands = [bounded(source, target.view.shape), _padding(out.pad, target.view.dtype)]
-    call.emit("pad", [filled], operands, in_place=mode is FillPadMode.INPLACE)  # type: ignore[arg-type]
+    operands = (bounded(source, target.view.shape), padding)
+    call.emit("pad", [filled], operands, in_place=mode is FillPadMode.INPLACE, over=[target])
 
 
 def _transpose(call: Operation, out: Any, src: Any) -> None:
@@ -151,15 +141,15 @@ def _gather_matches(call: Operation, out: Any, src: Any, keys: Any, *others: Any
     counts = _one_per_row(call, call.tile(others[0], I32, U32), source)
     call.tile(others[1])
     call.holding(target, source.valid[0], 1)
-    target = dataclasses.replace(target, valid=(source.valid[0], target.valid[1]))
+    found = dataclasses.replace(target, valid=(source.valid[0], target.valid[1]))
     offset = call.scalar(scalars.integer(call.build, options.get("offset", ZERO), "offset"), I64)
     operands = [source, _one_per_row(call, call.tile(keys, U16, U32), source), offset]
     fault = (
         "out-of-bounds",
         f"{{}} elements of row {{}} match, more than the valid columns of {target.name}",
     )
-    outs = [bounded(target, (source.view.shape[0], target.view.shape[1])), counts]
-    call.emit("matches", outs, operands, mode, fault=fault)
+    outs = [bounded(found, (source.view.shape[0], target.view.shape[1])), counts]
+    call.emit("matches", outs, operands, mode, fault=fault, over=[source, target])
 
 
 def _gatherb(call: Operation, out: Any, src: Any, offsets: Any) -> None:
@@ -178,26 +168,52 @@ def _scatter(call: Operation, out: Any, src: Any, indices: Any) -> None:
     target = _flat(call, out, source.view.dtype)
     places = call.tile(indices, *((I32, U32) if source.view.dtype.bits >= 32 else (I16, U16)))
     places = bounded(call.covering(places, *source.valid), source.view.shape)
-    call.emit("scatter", [target], [source, places], fault=_outside("index", places, target))
+    fault = _outside("index", places, target)
+    call.emit(
+        "scatter", [target], [source, places], fault=fault, over=[source, tiles.region(call.build, out)]
+    )
 
 
 def _gathermask(call: Operation, out: Any, src: Any, *, pattern_mode: Any) -> None:
     source = call.tile(src, *ALL, *_FP8)
     target = call.tile(out, *(dtype for dtype in (*ALL, *_FP8) if dtype.bits == source.view.dtype.bits))
     first, step = _PATTERNS[call.choice(pattern_mode, "pattern_mode", tuple(_PATTERNS))]
-    build, view = call.build, source.view
-    kept = (Term(build, source.valid[1]) + (step - 1 - first)) // step
-    rows, columns = Term(build, target.valid[0]).at_most(source.valid[0]), kept.at_most(target.valid[1])
-    offset = Term(build, view.offset) + first * view.strides[1]
-    view = ir.View(
-        view.allocation,
-        view.dtype,
-        target.view.shape,
-        (view.strides[0], view.strides[1] * step),
-        offset.value,
-    )
+    kept = _every_nth_column(call, source, first, step)
+    if source.view.dtype.bits < 64:
+        call.emit("pack", [_run_in(call, target, out.sizes, kept)], [kept], over=[kept, target])
+        return
+    rows, columns = (Term(call.build, a).at_most(b) for a, b in zip(kept.valid, target.valid, strict=True))
     valid = (rows.value, columns.value)
-    call.emit("copy", [dataclasses.replace(target, valid=valid)], [ir.Region(view, valid, src.name, None)])
+    kept = bounded(dataclasses.replace(kept, valid=valid), target.view.shape)
+    call.emit("copy", [dataclasses.replace(target, valid=valid)], [kept])
+
+
+def _every_nth_column(call: Operation, source: ir.Region, first: int, step: int) -> ir.Region:
+    view = source.view
+    rounding = step - 1 - first
+    shape = (view.shape[0], max((view.shape[1] + rounding) // step, 1))
+    strides = (view.strides[0], view.strides[1] * step)
+    offset = Term(call.build, view.offset) + first * view.strides[1]
+    columns = (Term(call.build, source.valid[1]) + rounding) // step
+    view = ir.View(view.allocation, view.dtype, shape, strides, offset.value)
+    return ir.Region(view, (source.valid[0], columns.value), source.name, None)
+
+
+def _run_in(call: Operation, target: ir.Region, sizes: tuple[ir.Value, ...], kept: ir.Region) -> ir.Region:
+    """One row for all of `kept`, from the start of a tile of these sizes, whatever its pitch."""
+    build, view = call.build, target.view
+    count = Term(build, kept.valid[0]) * kept.valid[1]
+    length = Term(build, sizes[target.inner_axis])
+    lines = Term(build, sizes[1 - target.inner_axis])
+    # A sub-view that is narrower than its tile is unbroken only within its first row.
+    is_full_width = length // view.strides[1 - target.inner_axis]
+    room = length * ((lines - 1) * is_full_width + 1)
+    message = f"pl.{call.name} writes {{}} elements as one run, but {target.name} has room for {{}}"
+    hint = "narrow the valid shape of the source, or give the result a larger tile"
+    build.require(values(count <= room), "out-of-bounds", message, (count.value, room.value), hint)
+    total = math.prod(view.shape)
+    run = dataclasses.replace(view, shape=(1, min(total, math.prod(kept.view.shape))), strides=(total, 1))
+    return ir.Region(run, (ONE, count.value), target.name, (1, total) if target.whole else None)
 
 
 def _histogram(call: Operation, dst: Any, src: Any, idx: Any, *, is_msb: Any) -> None:
@@ -205,16 +221,15 @@ def _histogram(call: Operation, dst: Any, src: Any, idx: Any, *, is_msb: Any) ->
     rows, bound = source.valid[0], source.view.shape[0]
     target = bounded(call.holding(call.tile(dst, U32), rows, 256), (bound, 256))
     if call.choice(is_msb, "is_msb", (False, True)):
-        call.emit("histogram", [target], [source])
+        call.emit("histogram", [target], [source], over=[source])
         return
-    if source.view.dtype == U32:  # a row for each of the upper bytes, and a column for each row of src
-        view = dataclasses.replace(
-            call.holding(filters, 3, rows).view, shape=(bound, 3), strides=filters.view.strides[::-1]
-        )
-        filters = ir.Region(view, (rows, ir.Const(3, I64)), filters.name, None)
+    if source.view.dtype == U32:  # column 0 has the three upper bytes, which serve every row of src
+        call.holding(filters, 3, 1)
+        view = dataclasses.replace(filters.view, shape=(1, 3), strides=filters.view.strides[::-1])
+        filters = ir.Region(view, (ONE, ir.Const(3, I64)), filters.name, None)
     else:
         filters = _one_per_row(call, filters, source)
-    call.emit("histogram", [target], [source, filters])
+    call.emit("histogram", [target], [source, filters], over=[source])
 
 
 def _advise(call: Operation, condition: Term, code: str, message: str) -> None:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+import ml_dtypes
 
 from npujax.ops.dtypes import I64
 from npujax.simt import ir
@@ -27,8 +31,11 @@ from npujax.simt.frontend.objects import (
 )
 from npujax.simt.frontend.terms import Term, dot, values
 from npujax.simt.ir import MUTEX_IDS
-from npujax.simt.types import FP4, MemorySpace, TensorLayout, TileType, is_integer
+from npujax.simt.types import FP4, MemorySpace, TensorLayout, TilePad, TileType, is_integer
 from npujax.targets import UB_ALIGNMENT
+
+_FP4_SIXES = 0x77
+_FP4_MINUS_SIXES = 0xFF
 
 
 def _plain(build: Builder, value: Any, role: str) -> Any:
@@ -115,7 +122,33 @@ def _typed(
         for allocation, address, ids in places
     )
     view = ir.View(slots[0].allocation, stored_type(build, kind.dtype), *_arrangement(build, kind), ZERO)
-    return chosen(build, among(TileValue(name, view, (), ZERO, kind.pad, kind.dtype == FP4), slots), choice)
+    tile = TileValue(name, view, (), ZERO, _pad_of(build, kind), kind.dtype == FP4)
+    return chosen(build, among(tile, slots), choice)
+
+
+def _pad_of(build: Builder, kind: TileType) -> TilePad | None:
+    pad = kind.pad
+    if isinstance(pad, int) and is_integer(pad) and 0 <= pad < len(TilePad):
+        pad = list(TilePad)[pad]
+    if not isinstance(pad, TilePad | None):
+        raise build.refuse("type", f"pad must be a member of pl.TilePad, or its number 0 to 3, not {pad!r}")
+    return None if pad is TilePad.null else pad
+
+
+def padding(tile: TileValue) -> ir.Const | None:
+    """The element that the tile's `pad` stands for, if it has one."""
+    dtype = tile.view.dtype
+    if tile.pad is None:
+        return None
+    if tile.pad is TilePad.zero:
+        return ir.Const(0, dtype)
+    is_max = tile.pad is TilePad.max
+    if tile.is_packed:
+        return ir.Const(_FP4_SIXES if is_max else _FP4_MINUS_SIXES, dtype)
+    if not dtype.is_float:
+        return ir.Const(dtype.limits[is_max], dtype)
+    largest = math.inf if dtype.has_infinity else float(ml_dtypes.finfo(dtype.numpy).max)
+    return ir.Const(largest if is_max else -largest, dtype)
 
 
 def among(tile: TileValue, slots: tuple[Slot, ...]) -> TileValue:
@@ -158,6 +191,8 @@ def make_tile_group(
 ) -> TileGroup:
     """The last two parameters matter only to Cube pipelines."""
     size = _tile_bytes(build, type)
+    if mutex_ids == ():
+        mutex_ids = None
     listed = isinstance(mutex_ids, tuple)
     if not listed and (mutex_ids not in (None, "auto") or depth is None):
         raise build.refuse("type", 'give mutex_ids as a list, or give depth with mutex_ids="auto" or none')
@@ -261,12 +296,17 @@ def _require_valid(
     build: Builder, name: str, sizes: tuple[ir.Value, ...], valid: tuple[ir.Value, ...]
 ) -> None:
     pairs = [(Term(build, size), full) for size, full in zip(valid, sizes, strict=True)]
-    conditions = [c for size, full in pairs for c in values(size >= 1, size <= full)]
+    conditions = [c for size, full in pairs for c in values(size >= 0, size <= full)]
     shape, unknown = spelled(sizes)
-    message = f"the valid shape [{{}}, {{}}] of {name} must lie between [1, 1] and {shape}"
-    build.require(
-        conditions, "out-of-bounds", message, valid + unknown, "skip the work where nothing is left"
-    )
+    message = f"the valid shape [{{}}, {{}}] of {name} must lie between [0, 0] and {shape}"
+    hint = "where nothing is left, skip the work or set a size of 0, as pl.max(left, 0) does"
+    build.require(conditions, "out-of-bounds", message, valid + unknown, hint)
+
+
+def has_elements(build: Builder, *regions: ir.Region) -> ir.Value:
+    """The condition that none of these valid shapes is empty."""
+    conditions = (Term(build, size) > 0 for region in regions for size in region.valid)
+    return functools.reduce(operator.and_, conditions).value
 
 
 def shape_of(build: Builder, sizes: tuple[ir.Value, ...], is_packed: bool) -> tuple[ir.Value, ...]:
@@ -298,10 +338,12 @@ def sub_view(build: Builder, tile: TileValue, slices: tuple[Any, ...]) -> TileVa
             for bound, default in ((each.start, ZERO), (each.stop, full))
         )
         message = f"the slice {{}}:{{}} of {tile.name} is empty, negative or beyond the {{}} of its axis"
-        inside = values(start >= 0, start < stop, stop <= full)
+        size = stop - start
+        least = 1 if isinstance(size.value, ir.Const) else 0  # only the run may find that nothing is left
+        inside = values(start >= 0, start <= stop - least, stop <= full)
         build.require(inside, "out-of-bounds", message, (start.value, stop.value, full))
         starts.append(start)
-        sizes.append((stop - start).value)
+        sizes.append(size.value)
         valid.append(build.state((stop.at_most(live) - start).at_least(0).value))
     shape = tuple(
         int(size.value) if isinstance(size, ir.Const) else most

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,10 +22,11 @@ from npujax.simt.frontend.objects import (
     member,
     spelled,
 )
+from npujax.simt.frontend.operation import bounded
 from npujax.simt.frontend.strided import require_not_dense
 from npujax.simt.frontend.tensors import require_inside, tensor_of
 from npujax.simt.frontend.terms import Term, dot, values
-from npujax.simt.types import AtomicType
+from npujax.simt.types import AtomicType, TLoadL2Hint, TStoreL2Hint
 from npujax.targets import UB_ALIGNMENT
 
 _FILL_STEP = 4096  # elements that `init_output` sets at a time
@@ -53,16 +54,57 @@ def _transfer(
         raise build.refuse("type", f"pl.{verb} does not convert between {tensor.view.dtype} and {dtype}")
     require_not_dense(build, tensor, tensor.pitches)
     axes = _axes(build, rank, order, direction)
+    if axes[0] is not None and axes[0] > axes[1] and window.inner_axis == 1:
+        message = f"a load with the descending order {list(axes)} needs a DN tile, but {tile.name} is ND"
+        hint = "give its type layout=pl.DN, or load it as it lies and call pl.transpose"
+        raise build.refuse("shape", message, help=hint)
     starts = [Term(build, start) for start in integers(build, offsets, rank, "the offsets")]
+    first_statement = len(build.statements)
     if tile.is_packed:
         window = _in_pairs(build, window, starts, halves_offset=tensor.is_packed and not by_tiles)
+    for axis, physical in zip(axes, tile.sizes, strict=True):
+        if by_tiles and axis is not None:
+            starts[axis] *= physical
+    # `set_stride` spaces the window's rows and columns. Offsets go on counting in the declared strides.
+    offset = dot(build, starts, tensor.strides) + tensor.view.offset
+    view = dataclasses.replace(tensor.view, dtype=dtype, offset=offset.value)
+    strides = tuple(ZERO if axis is None else build.copy(tensor.pitches[axis]) for axis in axes)
+    has_work = tiles.has_elements(build, window)
+    is_restrided = _has_new_strides(build, tensor)
+    # With new strides the window leaves the tensor's axes, so only its first element must lie on them.
+    sizes = [build.select(is_restrided, ONE, size) for size in window.valid]
+    _require_within_shape(build, verb, tensor, starts, window, axes, sizes)
+    if tile.part:
+        first = tiles.first_byte(build, tile.view)
+        message = f"the {verb} starts at byte {{}} in {tile.name}, which is no multiple of {UB_ALIGNMENT}"
+        build.require(values((first % UB_ALIGNMENT).equals(0)), "misaligned", message, (first.value,))
+    build.check_only_if(has_work, first_statement)
+    with build.into([]) as check:
+        require_inside(build, view, window.valid, strides, f"with its new strides, the {verb}")
+    build.emit(ir.If, is_restrided, (ir.If(build.at, has_work, tuple(check)),))
+    tail = (_in_whole_blocks(build, window), tiles.padding(tile)) if verb == "load" else ()
+    with build.holding("MTE2" if verb == "load" else "MTE3", tiles.mutex_ids(build, tile)):
+        build.emit(ir.Transfer, direction, window, view, strides, *tail)
+
+
+def _require_within_shape(
+    build: Builder,
+    verb: str,
+    tensor: TensorValue,
+    starts: list[Term],
+    window: ir.Region,
+    axes: tuple[int | None, int],
+    sizes: Sequence[ir.Value],
+) -> None:
+    """So many rows and columns from `starts` lie inside the tensor on each of its axes."""
+    rank = len(starts)
     conditions: list[ir.Value] = []
     extents: list[ir.Value] = [ONE] * rank
-    for axis, size, physical in zip(axes, window.valid, tile.sizes, strict=True):
+    for axis, size, valid in zip(axes, sizes, window.valid, strict=True):
         if axis is None:
-            conditions += values(Term(build, size) <= 1)
+            conditions += values(Term(build, valid) <= 1)
         else:
-            extents[axis], starts[axis] = size, starts[axis] * (physical if by_tiles else 1)
+            extents[axis] = size
     for start, extent, full in zip(starts, extents, tensor.sizes, strict=True):
         conditions += values(start >= 0, start <= Term(build, full) - extent)
     shape, unknown = spelled(tensor.sizes)
@@ -72,16 +114,17 @@ def _transfer(
     build.require(
         conditions, "out-of-bounds", message, (*values(*starts), *window.valid, *unknown), hint, rank
     )
-    if tile.part:
-        first = tiles.first_byte(build, tile.view)
-        message = f"the {verb} starts at byte {{}} in {tile.name}, which is no multiple of {UB_ALIGNMENT}"
-        build.require(values((first % UB_ALIGNMENT).equals(0)), "misaligned", message, (first.value,))
-    offset = dot(build, starts, tensor.pitches) + tensor.view.offset
-    view = dataclasses.replace(tensor.view, dtype=dtype, offset=offset.value)
-    strides = tuple(ZERO if axis is None else build.copy(tensor.pitches[axis]) for axis in axes)
-    _require_within_argument(build, tensor, view, window.valid, strides, f"the {verb}")
-    with build.holding("MTE2" if verb == "load" else "MTE3", tiles.mutex_ids(build, tile)):
-        build.emit(ir.Transfer, direction, window, view, strides)
+
+
+def _in_whole_blocks(build: Builder, window: ir.Region) -> ir.Region:
+    """The window, with each physical row extended to the end of its last 32-byte block."""
+    axis = window.inner_axis
+    each = UB_ALIGNMENT // window.view.dtype.itemsize
+    valid = list(window.valid)
+    valid[axis] = ((Term(build, valid[axis]) + (each - 1)) // each * each).value
+    shape = list(window.view.shape)
+    shape[axis] += -shape[axis] % each
+    return bounded(dataclasses.replace(window, valid=(valid[0], valid[1])), shape)
 
 
 def _in_pairs(build: Builder, window: ir.Region, starts: list[Term], halves_offset: bool) -> ir.Region:
@@ -95,19 +138,31 @@ def _in_pairs(build: Builder, window: ir.Region, starts: list[Term], halves_offs
     )
 
 
-def _require_within_argument(
-    build: Builder, tensor: TensorValue, view: ir.View, sizes: Any, strides: Any, what: str
-) -> None:
-    """Only `set_stride` can lead out of it. Without that call, the branch folds away."""
+def _has_new_strides(build: Builder, tensor: TensorValue) -> ir.Value:
+    """Whether `set_stride` has changed them. In a kernel without that call, this folds away."""
     is_changed = Term(build, 0).equals(1)
     for pitch, stride in zip(tensor.pitches, tensor.strides, strict=True):
         is_changed |= (Term(build, pitch) < stride) | (Term(build, pitch) > stride)
-    with build.into([]) as check:
-        require_inside(build, view, sizes, strides, f"with its new strides, {what}")
-    build.emit(ir.If, is_changed.value, tuple(check))
+    return is_changed.value
 
 
-def _load(by_tiles: bool, build: Builder, tile: Any, tensor: Any, offsets: Any, *, order: Any = None) -> None:
+def _check_hint(build: Builder, hint: Any, kind: Any) -> None:
+    """A hint for the L2 cache changes no value."""
+    if hint is not None:
+        member(build, hint, kind, "l2_cache_mode")
+
+
+def _load(
+    by_tiles: bool,
+    build: Builder,
+    tile: Any,
+    tensor: Any,
+    offsets: Any,
+    *,
+    order: Any = None,
+    l2_cache_mode: Any = None,
+) -> None:
+    _check_hint(build, l2_cache_mode, TLoadL2Hint)
     _transfer(build, "load", tile, tensor, offsets, order, by_tiles)
 
 
@@ -123,7 +178,9 @@ def _store(
     relu_pre_mode: Any = None,
     scale: Any = None,
     phase: Any = None,
+    l2_cache_mode: Any = None,
 ) -> None:
+    _check_hint(build, l2_cache_mode, TStoreL2Hint)
     for name, value in {"relu_pre_mode": relu_pre_mode, "scale": scale, "phase": phase}.items():
         if value is not None:
             raise build.refuse(

@@ -47,10 +47,12 @@ def box(
     sizes: Any,
     strides: Any,
     where: Any = True,
+    skipped: Any = 0,
 ) -> None:
-    """Rows and columns from the view's offset."""
+    """Rows and columns that start `skipped` elements after the view's offset."""
     if _matters(lane, view):
-        _note(lane, Box(statement, view, kind), lane.active & where, lane.address(view, ()), *sizes, *strides)
+        start = lane.address(view, ()) + skipped
+        _note(lane, Box(statement, view, kind), lane.active & where, start, *sizes, *strides)
 
 
 def region(lane: Lane, statement: ir.Statement, tile: ir.Region, kind: Kind) -> None:

@@ -13,16 +13,18 @@ from jax import lax
 
 from npujax.ops import casts, fp4, reductions
 from npujax.ops.dtypes import DType
-from npujax.ops.modes import Overflow, Rounding
+from npujax.ops.modes import Rounding
 from npujax.ops.numerics import Path
 from npujax.simt import ir
 from npujax.simt.grid import notes, sorts
 from npujax.simt.grid.arithmetic import compute
 from npujax.simt.grid.lanes import Lane
-from npujax.simt.grid.memory import without_derivative
+from npujax.simt.grid.memory import take, without_derivative
 from npujax.simt.grid.tiles import Tiles, grid
 
 Operand = ir.Region | ir.Value
+
+_POSITION_STEP = 64  # `gather` with `cmp_mode` numbers the elements of a row in whole steps
 
 
 def _dtype(operand: Operand) -> DType:
@@ -52,7 +54,7 @@ def _map(tiles: Tiles, call: ir.TileApply) -> None:
         elif formula not in known and isinstance(formula, ir.Convert):
             value, source = evaluate(formula.operand)
             lane.doubt(value, source, valid)
-            how = (source, formula.dtype, formula.rounding, Overflow.SATURATE)
+            how = (source, formula.dtype, formula.rounding, formula.overflow)
             known[formula] = casts.cast(lane.run.numerics, value, *how), formula.dtype
         return known[formula]
 
@@ -62,11 +64,31 @@ def _map(tiles: Tiles, call: ir.TileApply) -> None:
         _give(tiles, out, result)
 
 
+def _in_result_type(tiles: Tiles, call: Any) -> jax.Array:
+    """The bits of the only operand, as the type of the result."""
+    (source,) = call.operands
+    values = tiles.read(source)
+    if not call.out.view.dtype.is_float:
+        values = lax.stop_gradient(values)  # as for the indices of sort records
+    return casts.bitcast(tiles.exact, values, _dtype(source), call.out.view.dtype, call.at)
+
+
 def _copy(tiles: Tiles, call: Any) -> None:
-    (out,), (source,) = call.outs, call.operands
-    values, before, after = tiles.read(source), _dtype(source), out.view.dtype
-    values = values if after.is_float else lax.stop_gradient(values)  # as for the indices of sort records
-    tiles.write(out, casts.bitcast(tiles.exact, values, before, after, call.at))
+    tiles.write(call.out, _in_result_type(tiles, call))
+
+
+def _pack(tiles: Tiles, call: Any) -> None:
+    """Write the valid elements of each row right after those of the row before."""
+    values = _in_result_type(tiles, call)
+    width = tiles.size(call.operands[0], 1)
+    length = call.out.view.shape[1]
+    if isinstance(width, int):
+        run = values[:, :width].ravel()[:length]
+        run = jnp.pad(run, (0, length - run.size))
+    else:
+        row, column = jnp.divmod(lax.iota(np.int32, length), jnp.maximum(width, 1))
+        run = take(values.ravel(), row * values.shape[1] + column)
+    tiles.write(call.out, run[None])
 
 
 def _pad(tiles: Tiles, call: Any) -> None:
@@ -90,11 +112,12 @@ def _reduce(tiles: Tiles, call: Any) -> None:
     values = jnp.where(tiles.valid(source), _number(tiles, source), reductions.neutral(numerics, op, dtype))
     if op == "add" and axis == 0 and dtype.is_float:
         result = _sum_of_rows(tiles, values, dtype)
-    else:
-        # Only a float sum depends on where the pieces are cut.
-        count = tiles.size(source, axis) if op == "add" and dtype.is_float else values.shape[axis]
-        count = max(count, 1) if isinstance(count, int) else count
-        result = reductions.reduce_tile(numerics, op, dtype, values, (axis,), [count])
+    elif op == "add" and dtype.is_float:
+        count = tiles.size(source, axis)
+        values = values[:, : max(count, 1)] if isinstance(count, int) else values
+        result = reductions.sum_by_groups(numerics, dtype, values)
+    else:  # the order makes no difference
+        result = reductions.reduce_tile(numerics, op, dtype, values, (axis,))
     _give(tiles, out, jnp.expand_dims(result, axis))
 
 
@@ -110,15 +133,29 @@ def _sum_of_rows(tiles: Tiles, values: jax.Array, dtype: DType) -> jax.Array:
 
 
 def _find(tiles: Tiles, call: Any) -> None:
-    """The first of equal extremes, or the first NaN."""
-    (out,), (source,), (op, axis) = call.outs, call.operands, call.settings
-    keys = sorts.real_values(tiles, tiles.read(source), source.view.dtype) * (1 if op == "argmax" else -1)
-    inside, positions = tiles.inside(source), lax.broadcasted_iota(np.int32, keys.shape, axis)
-    is_nan = inside & (keys != keys)
-    is_best = inside & (keys == jnp.where(inside & ~is_nan, keys, -jnp.inf).max(axis, keepdims=True))
-    found = jnp.where(is_nan.any(axis, keepdims=True), is_nan, is_best)
-    first = jnp.where(found, positions, keys.shape[axis]).min(axis, keepdims=True)
-    tiles.write(out, first.astype(out.view.dtype.numpy))
+    """The first of equal extremes. Only a better value replaces the best so far, and NaN is never better."""
+    (source,) = call.operands
+    op, axis = call.settings
+    dtype = source.view.dtype
+    keys = sorts.real_values(tiles, tiles.read(source), dtype) * (1 if op == "argmax" else -1)
+    keys = jnp.where(tiles.inside(source), keys, -jnp.inf)
+    is_nan = keys != keys
+    if axis == 1:  # a group yields its best value first, which is NaN if it has one
+        is_hidden = _anywhere_in_group(is_nan, reductions.GROUP_BYTES // dtype.itemsize)
+    else:  # the search starts from row 0, and nothing is better than a NaN there
+        is_hidden = is_nan | is_nan[:1]
+    keys = jnp.where(is_hidden, -jnp.inf, keys)
+    positions = lax.broadcasted_iota(np.int32, keys.shape, axis)
+    is_best = keys == keys.max(axis, keepdims=True)
+    first = jnp.where(is_best, positions, keys.shape[axis]).min(axis, keepdims=True)
+    tiles.write(call.out, first.astype(call.out.view.dtype.numpy))
+
+
+def _anywhere_in_group(flags: jax.Array, group: int) -> jax.Array:
+    """For each element, whether a flag is set in its group of so many columns."""
+    rows, columns = flags.shape
+    groups = jnp.pad(flags, ((0, 0), (0, -columns % group))).reshape(rows, -1, group)
+    return jnp.repeat(groups.any(axis=2), group, axis=1)[:, :columns]
 
 
 def _compare(tiles: Tiles, call: Any) -> None:
@@ -151,10 +188,18 @@ def _gather(tiles: Tiles, call: Any) -> None:
 
 
 def _scatter(tiles: Tiles, call: Any) -> None:
-    (out,), (source, places) = call.outs, call.operands
-    values, given, valid = tiles.read(source), tiles.read(places).astype(np.int64), tiles.valid(source)
-    tiles.fail(valid & ((given < 0) | (given >= math.prod(out.view.shape))), given)
-    tiles.write_at(out, given.astype(np.int32), valid, values)
+    """The whole tile is cleared first. Of equal indices, the last wins."""
+    source, places = call.operands
+    view = call.out.view
+    size = math.prod(view.shape)
+    values = tiles.read(source).ravel()
+    given = tiles.read(places).astype(np.int64)
+    is_inside = (given >= 0) & (given < size)
+    tiles.fail(tiles.valid(source) & ~is_inside, given)
+    offsets = jnp.where(tiles.inside(source) & is_inside, given, size).astype(np.int32).ravel()
+    senders = jnp.full(size, -1, np.int32).at[offsets].max(lax.iota(np.int32, values.size), mode="drop")
+    result = jnp.where(senders >= 0, take(values, senders), jnp.zeros((), values.dtype))
+    tiles.write(call.out, result.reshape(view.shape, order="C" if call.out.inner_axis == 1 else "F"))
 
 
 def _matches(tiles: Tiles, call: Any) -> None:
@@ -171,9 +216,9 @@ def _matches(tiles: Tiles, call: Any) -> None:
     packed = jnp.pad(jnp.sort(jnp.where(found, columns, found.shape[1]), axis=1), ((0, 0), (0, width)))[
         :, :width
     ]
-    tiles.write(
-        out, (packed + tiles.read(offset)).astype(out.view.dtype.numpy), lax.iota(np.int32, width) < total
-    )
+    row_length = tiles.size(source, 1) + -tiles.size(source, 1) % _POSITION_STEP
+    positions = packed + lax.iota(np.int32, len(packed))[:, None] * row_length + tiles.read(offset)
+    tiles.write(out, positions.astype(out.view.dtype.numpy), lax.iota(np.int32, width) < total)
     tiles.write(counts, (total * out.view.dtype.itemsize).astype(counts.view.dtype.numpy))
 
 
@@ -210,7 +255,7 @@ RULES: dict[str, Callable[[Tiles, Any], None]] = {
     **{
         rule.__name__.removeprefix("_"): rule
         for rule in (
-            *(_map, _copy, _pad, _partial, _reduce, _find, _compare, _select, _count),
+            *(_map, _copy, _pack, _pad, _partial, _reduce, _find, _compare, _select, _count),
             *(_gather, _scatter, _matches, _histogram, _to_fp4, _from_fp4),
         )
     },
@@ -220,7 +265,9 @@ RULES: dict[str, Callable[[Tiles, Any], None]] = {
 
 
 def tile_apply(lane: Lane, statement: ir.TileApply) -> None:
-    RULES[statement.rule](Tiles(lane, statement), statement)
-    for region in statement.scratch:
-        notes.region(lane, statement, region, "write")
-        notes.region(lane, statement, region, "spoil")
+    tiles = Tiles(lane, statement)
+    with tiles.unless_empty(statement.out):
+        RULES[statement.rule](tiles, statement)
+        for region in statement.scratch:
+            notes.region(lane, statement, region, "write")
+            notes.region(lane, statement, region, "spoil")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from npujax.memory.events import Kind
 from npujax.ops.dtypes import I32
 from npujax.ops.numerics import Numerics
 from npujax.simt import ir
@@ -71,6 +74,15 @@ class Tiles:
     def valid(self, region: ir.Region) -> jax.Array:
         return self.lane.active & self.inside(region)
 
+    @contextlib.contextmanager
+    def unless_empty(self, region: ir.Region) -> Iterator[None]:
+        """Leave out the blocks in which the region has no element, so that the checker hears nothing."""
+        entered = self.lane.active
+        if self.lane.run.traces:
+            self.lane.active &= (self.size(region, 0) > 0) & (self.size(region, 1) > 0)
+        yield
+        self.lane.active = entered
+
     def read(self, operand: ir.Region | ir.Value) -> jax.Array:
         lane = self.lane
         if not isinstance(operand, ir.Region):
@@ -123,11 +135,6 @@ class Tiles:
         notes.elements(self.lane, self.statement, region.view, "read", addresses, where)
         return access.read(self.lane.memory[access.buffer], addresses)
 
-    def write_at(self, region: ir.Region, offsets: jax.Array, where: jax.Array, values: jax.Array) -> None:
-        addresses = self.lane.address(region.view, ()) + offsets
-        notes.elements(self.lane, self.statement, region.view, "write", addresses, where)
-        self.lane.write(self.statement, region.view, where, addresses, values)
-
     def fail(self, failing: jax.Array, values: jax.Array) -> None:
         """Fault at the first failing element, with its value, row and column."""
         first = jnp.where(failing.ravel(), lax.iota(np.int32, failing.size), NOWHERE).min()
@@ -136,20 +143,53 @@ class Tiles:
 
 
 def transfer(lane: Lane, statement: ir.Transfer) -> None:
-    tiles, tile, tensor = Tiles(lane, statement), statement.tile, statement.tensor
+    tiles = Tiles(lane, statement)
+    with tiles.unless_empty(statement.tile):
+        if statement.direction == "load":
+            _load(tiles, statement)
+        else:
+            _store(tiles, statement)
+
+
+def _window(tiles: Tiles, statement: ir.Transfer, kind: Kind, shape: tuple[int, ...]) -> jax.Array:
+    """Note the access to the tensor, and return an address in it for each element of `shape`."""
+    lane = tiles.lane
     strides = [tiles.number(stride) for stride in statement.strides]
-    window, sizes = lane.address(tensor, ()) + grid(tile.view.shape, strides), map(lane.get, tile.valid)
-    if statement.direction == "load":
-        notes.box(lane, statement, tensor, "read", sizes, strides)
-        access = lane.access(tensor, statement)
-        tiles.write(tile, lane.read(access, window))
+    notes.box(lane, statement, statement.tensor, kind, map(lane.get, statement.tile.valid), strides)
+    return lane.address(statement.tensor, ()) + grid(shape, strides)
+
+
+def _load(tiles: Tiles, statement: ir.Transfer) -> None:
+    lane, tile, filled = tiles.lane, statement.tile, statement.filled
+    assert filled is not None
+    window = _window(tiles, statement, "read", filled.view.shape)
+    values = lane.read(lane.access(statement.tensor, statement), window)
+    if filled.valid == tile.valid:
+        tiles.write(filled, values)
         return
-    values, adds = tiles.read(tile), statement.direction == "atomic_store"
-    notes.box(lane, statement, tensor, "atomic" if adds else "write", sizes, strides)
-    if adds:
+    axis = tile.inner_axis
+    length = tiles.size(tile, axis)
+    if statement.padding is None:
+        tail = lax.slice_in_dim(values, 0, 1, axis=axis)
+    else:
+        tail = lane.stored(statement.padding)
+    is_loaded = lax.broadcasted_iota(np.int32, values.shape, axis) < length
+    tiles.write(filled, jnp.where(is_loaded, values, tail))
+    if statement.padding is None:  # no kernel means to read those copies
+        sizes = [tiles.size(filled, 0), tiles.size(filled, 1)]
+        sizes[axis] -= length
+        notes.box(lane, statement, tile.view, "spoil", sizes, tile.view.strides, sizes[axis] > 0, length)
+
+
+def _store(tiles: Tiles, statement: ir.Transfer) -> None:
+    lane, tile = tiles.lane, statement.tile
+    values = tiles.read(tile)
+    if statement.direction == "atomic_store":
+        window = _window(tiles, statement, "atomic", tile.view.shape)
         atomics.add_tile(lane, statement, jnp.where(tiles.valid(tile), window, NOWHERE), values)
     else:
-        lane.write(statement, tensor, tiles.valid(tile), window, values)
+        window = _window(tiles, statement, "write", tile.view.shape)
+        lane.write(statement, statement.tensor, tiles.valid(tile), window, values)
 
 
 def fill(lane: Lane, statement: ir.Fill) -> None:

@@ -10,11 +10,11 @@ import numpy as np
 from npujax.diagnostics import Location, error
 from npujax.ops import floats
 from npujax.ops.dtypes import BOOL, F32, F64, DType
+from npujax.ops.intervals.values import Interval, hull, point
 from npujax.ops.modes import Overflow, Rounding
 from npujax.ops.numerics import Numerics, Path
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4, 5), inline=True)
 def cast(
     numerics: Numerics,
     x: jax.Array,
@@ -27,6 +27,38 @@ def cast(
 
     To an integer, NaN gives 0 and an infinity gives a limit. To a boolean, all but zero is true.
     """
+    convert = _cast_interval if numerics.path is Path.INTERVAL else _cast
+    return convert(numerics, x, source, target, rounding, overflow)
+
+
+def _cast_interval(
+    numerics: Numerics, x: jax.Array, source: DType, target: DType, rounding: Rounding, overflow: Overflow
+) -> jax.Array:
+    """A cast is part of the program's meaning, so it rounds even where higher precision is allowed."""
+    as_written = Numerics(chip=numerics.chip)
+    if not source.is_float:
+        converted = _cast(as_written, x, source, target, rounding, overflow)
+        return point(floats.widen(converted, target)) if target.is_float else converted
+    if target == BOOL:
+        zero = Interval.of(point(jnp.zeros(x.shape)))
+        return jnp.not_equal(*numerics.decisions.compared("ne", Interval.of(x), zero))
+    if not target.is_float:
+        return _cast(as_written, numerics.decisions.end(Interval.of(x)), F64, target, rounding, overflow)
+    if target.fraction_bits >= source.fraction_bits and target.bias >= source.bias:
+        return x
+
+    def narrowed(end: jax.Array) -> jax.Array:
+        if overflow == Overflow.FINITE:
+            end = _within_range(numerics, end, source, target)
+        return floats.widen(_cast(as_written, end, F64, target, rounding, Overflow.WRAP), target)
+
+    return hull(*map(narrowed, Interval.of(x))).held
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4, 5), inline=True)
+def _cast(
+    numerics: Numerics, x: jax.Array, source: DType, target: DType, rounding: Rounding, overflow: Overflow
+) -> jax.Array:
     if numerics.path is Path.SMOOTH:
         exact = cast(numerics.exact, numerics.unsmooth(x, source), source, target, rounding, overflow)
         if overflow == Overflow.FINITE:
@@ -62,6 +94,10 @@ def bitcast(
     """Read a held value's bits as another type of the same width. `at` locates a refused derivative."""
     if source == target:
         return x
+    if numerics.path is Path.INTERVAL:
+        x = numerics.decisions.bits_of(Interval.of(x)) if source.is_float else x
+        exact = bitcast(numerics.exact, x, source, target)
+        return point(exact) if target.is_float else exact
     if numerics.path is Path.SMOOTH:
         x = _refuse_tangent(at, x) if source.is_float else x
         exact = bitcast(numerics.exact, numerics.unsmooth(x, source), source, target)

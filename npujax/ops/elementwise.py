@@ -8,18 +8,27 @@ import jax.numpy as jnp
 
 from npujax.ops import arithmetic, comparisons, floats, integers, library
 from npujax.ops.dtypes import BF16, BOOL, F32, F64, DType
+from npujax.ops.intervals import functions as on_intervals
 from npujax.ops.numerics import TINY, Numerics, Path
 from npujax.ops.op import Op
 
 OPS = {op.name: op for table in (arithmetic, comparisons, integers, library) for op in table.OPS}
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # so that each recipe is traced once
 def apply(numerics: Numerics, name: str, dtype: DType, *operands: jax.Array) -> jax.Array:
     """Apply op `name` to held operands of type `dtype`, which broadcast against each other.
 
     The caller reports the lanes of `divides_by_zero`, and on the FAST path those of `Numerics.doubts`.
     """
+    if numerics.path is not Path.INTERVAL:
+        return _apply(numerics, name, dtype, *operands)
+    if dtype.is_float:
+        return on_intervals.apply(OPS[name], dtype, numerics.chip, numerics.decisions, operands)
+    return _apply(numerics.exact, name, dtype, *operands)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # so that each recipe is traced once
+def _apply(numerics: Numerics, name: str, dtype: DType, *operands: jax.Array) -> jax.Array:
     op = OPS[name]
     operands = tuple(jnp.broadcast_arrays(*operands))
     if not dtype.is_float:

@@ -1,4 +1,4 @@
-"""The three ways to evaluate floats, and how values are held under each.
+"""The four ways to evaluate floats, and how values are held under each.
 
 Every array and constant enters through `Numerics.hold` and leaves through `Numerics.release`. In between
 it is *held*: safe to move (slice, select, scatter), and computed on only through `npujax.ops`.
@@ -21,6 +21,8 @@ from jax.typing import ArrayLike
 from npujax.ops import floats
 from npujax.ops.chip import Chip, chip_of
 from npujax.ops.dtypes import F32, F64, DType
+from npujax.ops.intervals import values as intervals
+from npujax.ops.intervals.choices import Choice
 from npujax.options import Options
 
 # From here up, every float32 is a multiple of the least normal number, so sums of them cannot underflow.
@@ -35,6 +37,8 @@ class Path(Enum):
     CAREFUL = auto()
     # CAREFUL's values, held as real floats that carry the tangents of the real-valued program.
     SMOOTH = auto()
+    # Not one value, but the range of those that a faultless device may compute: see `intervals`.
+    INTERVAL = auto()
 
 
 @dataclass(frozen=True)
@@ -44,13 +48,23 @@ class Numerics:
     chip: Chip = dataclasses.field(default_factory=Chip)
     native: bool = False  # off the FAST path: float32 instructions will do, as no subnormal would be flushed
     always_careful: bool = False  # not even a piece of the run may take the FAST path
+    choice: Choice | None = None  # on the INTERVAL path
 
     @staticmethod
     def of(options: Options) -> Numerics:
         return Numerics(float64=options.mode == "float64", chip=chip_of(options.chip, options))
 
+    @staticmethod
+    def on_intervals(chip: Chip, choice: Choice) -> Numerics:
+        return Numerics(Path.INTERVAL, float64=True, chip=chip, choice=choice)
+
     def on(self, path: Path) -> Numerics:
-        return dataclasses.replace(self, path=path)
+        return dataclasses.replace(self, path=path, choice=None)
+
+    @property
+    def decisions(self) -> Choice:
+        assert self.choice is not None, "only the INTERVAL path has uncertain floats"
+        return self.choice
 
     @property
     def exact(self) -> Numerics:
@@ -73,6 +87,8 @@ class Numerics:
         dtype = self.computed_in(dtype)
         if self.path is Path.SMOOTH and dtype.is_float:
             return _real_type(dtype)
+        if self.path is Path.INTERVAL and dtype.is_float:
+            return intervals.HELD_TYPE
         return floats.storage_type(dtype)
 
     def hold(self, array: ArrayLike, dtype: DType) -> jax.Array:
@@ -82,6 +98,8 @@ class Numerics:
             return lax.optimization_barrier(x)
         if self.path is Path.SMOOTH:
             return self.smooth(self.exact.hold(lax.stop_gradient(x), dtype), x, dtype)
+        if self.path is Path.INTERVAL:
+            return intervals.point(self.exact.hold(x, dtype))
         given = F64 if x.dtype == jnp.float64 else dtype
         # XLA drops `+ 0.0` and regroups `a + c1 + c2` if it can see that an operand is constant.
         stored = lax.optimization_barrier(lax.bitcast_convert_type(x, floats.storage_type(given)))
@@ -100,11 +118,16 @@ class Numerics:
 
     def constant(self, value: Any, dtype: DType) -> jax.Array:
         """Hold a number that `dtype` can represent."""
-        return self.hold(np.asarray(value, dtype.numpy), dtype)
+        array = np.asarray(value, dtype.numpy)
+        if self.path is Path.INTERVAL and dtype.is_float and not array.ndim:
+            return intervals.constant(array, dtype)
+        return self.hold(array, dtype)
 
     def release(self, held: jax.Array, dtype: DType) -> jax.Array:
-        """Give out an array of the NumPy type of `computed_in(dtype)`."""
+        """Give out an array of the NumPy type of `computed_in(dtype)`. Intervals stay as they are held."""
         numpy_type = self.computed_in(dtype).numpy
+        if self.path is Path.INTERVAL:
+            return held
         if self.path is Path.SMOOTH:
             return held.astype(numpy_type)
         if held.dtype == numpy_type:

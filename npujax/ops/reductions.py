@@ -10,6 +10,8 @@ from jax import lax
 from npujax.ops.dtypes import DType
 from npujax.ops.elementwise import apply
 from npujax.ops.identities import identity_value
+from npujax.ops.intervals import sums
+from npujax.ops.intervals.values import Interval
 from npujax.ops.numerics import Numerics, Path
 from npujax.ops.steering import LARGE, computed_once
 
@@ -17,6 +19,22 @@ GROUP_BYTES = 256  # what one cross-lane instruction reduces
 _MOST_UNROLLED = 16  # additions in a row; a longer chain is quicker to compile as a loop
 
 Combine = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def _extreme_of_intervals(largest: bool, x: jax.Array, dtype: DType, axes: tuple[int, ...]) -> jax.Array:
+    reduce = (
+        functools.partial(jnp.max, initial=-jnp.inf)
+        if largest
+        else functools.partial(jnp.min, initial=jnp.inf)
+    )
+    return Interval(*(reduce(end, axes) for end in Interval.of(x))).held
+
+
+_ON_INTERVALS: dict[str, Callable[[jax.Array, DType, tuple[int, ...]], jax.Array]] = {
+    "add": sums.summed,
+    "maximum": functools.partial(_extreme_of_intervals, True),
+    "minimum": functools.partial(_extreme_of_intervals, False),
+}
 
 
 def identity(numerics: Numerics, name: str, dtype: DType) -> jax.Array:
@@ -46,6 +64,10 @@ def reduce_tile(
     `counts` says how many leading values along each of `axes` take part; these may be run-time values.
     """
     padding = neutral(numerics, name, dtype)
+    if numerics.path is Path.INTERVAL and dtype.is_float and name in _ON_INTERVALS:
+        for axis, count in zip(axes, counts or (), strict=False):
+            x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis) < count, x, padding)
+        return _ON_INTERVALS[name](x, dtype, tuple(axes))
 
     def combine(a: jax.Array, b: jax.Array) -> jax.Array:
         return apply(numerics, name, dtype, a, b)
@@ -75,11 +97,11 @@ def sum_by_groups(numerics: Numerics, dtype: DType, x: jax.Array) -> jax.Array:
     group = min(GROUP_BYTES // dtype.itemsize, 1 << (count - 1).bit_length())
     groups = _padded(x, x.ndim - 1, count + -count % group, zero).reshape(*outer, -1, group)
     is_large = numerics.in_float32 and x.size >= LARGE
-    sums = jnp.moveaxis(_fold(groups, x.ndim, group, add, is_large)[..., 0], -1, 0)
+    totals = jnp.moveaxis(_fold(groups, x.ndim, group, add, is_large)[..., 0], -1, 0)
     start = jnp.broadcast_to(zero, outer)
-    if len(sums) <= _MOST_UNROLLED:
-        return functools.reduce(add, sums, start)
-    return lax.scan(lambda total, part: (add(total, part), None), start, sums)[0]
+    if len(totals) <= _MOST_UNROLLED:
+        return functools.reduce(add, totals, start)
+    return lax.scan(lambda total, part: (add(total, part), None), start, totals)[0]
 
 
 def _piece_length(count: int, group: int) -> int:

@@ -17,6 +17,7 @@ from npujax.lowering.whole.rule import Arrays, Rule, converted, filled, stored, 
 from npujax.ops.batching import anywhere
 from npujax.ops.dtypes import BOOL, F32, F64, DType
 from npujax.ops.elementwise import apply
+from npujax.ops.intervals.sums import Product, summed_products
 from npujax.ops.numerics import Numerics, Path
 
 _TERMS_A_PASS = 8  # each pass reads and writes the whole accumulator once
@@ -54,12 +55,22 @@ def _summed(
     node: Node,
     operands: Arrays,
     in_order: Callable[..., jax.Array],
-    in_any_order: Callable[..., jax.Array],
+    product: Product,
+    count: int,
 ) -> Arrays:
-    """Bring the operands, of the result's type, into the accumulator's, and the total back."""
+    """Bring the operands, of the result's type, into the accumulator's, and the total back.
+
+    The first two are the factors, whose `product` adds `count` terms in any order. The rest are addends.
+    """
     numerics, dtype = frame.numerics, node.result.type.dtype
+
+    def in_any_order(a: jax.Array, b: jax.Array, *addends: jax.Array) -> jax.Array:
+        return functools.reduce(jnp.add, addends, product(a, b))
+
     if not dtype.is_float:
         return [in_order(_Accumulator(numerics, dtype, False), *operands)]
+    if numerics.path is Path.INTERVAL:
+        return [summed_products(product, count, operands[:2], operands[2:], dtype)]
     if numerics.float64:
         return [in_any_order(*operands)]
     wide = F64 if dtype == F64 else F32
@@ -98,12 +109,13 @@ def _matmul(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     def in_order(accumulator: _Accumulator, a: jax.Array, b: jax.Array, init: jax.Array) -> jax.Array:
         return accumulator.add_products(init, by_term(a, left), by_term(b, right))
 
-    def in_any_order(a: jax.Array, b: jax.Array, init: jax.Array) -> jax.Array:
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
         batch = (0,) * ("b" in out)
         axes = (((left.index("k"),), (right.index("k"),)), (batch, batch))
-        return init + lax.dot_general(a, b, axes, lax.Precision.HIGHEST)
+        return lax.dot_general(a, b, axes, lax.Precision.HIGHEST)
 
-    return _summed(frame, node, [*factors, filled(frame, node, operands, 2)], in_order, in_any_order)
+    count = factors[0].shape[left.index("k")]
+    return _summed(frame, node, [*factors, filled(frame, node, operands, 2)], in_order, product, count)
 
 
 def _convolution(frame: Frame, node: Node, operands: Arrays) -> Arrays:
@@ -129,7 +141,7 @@ def _convolution(frame: Frame, node: Node, operands: Arrays) -> Arrays:
         return jnp.stack(seen).reshape(len(seen), batch, groups, 1, *sizes)
 
     def in_order(
-        accumulator: _Accumulator, start: jax.Array, x: jax.Array, w: jax.Array, *bias: jax.Array
+        accumulator: _Accumulator, x: jax.Array, w: jax.Array, start: jax.Array, *bias: jax.Array
     ) -> jax.Array:
         x = jnp.moveaxis(x.reshape(batch, groups, depth, *extents), 2, 0)
         x = lax.pad(
@@ -147,8 +159,8 @@ def _convolution(frame: Frame, node: Node, operands: Arrays) -> Arrays:
         total = lax.scan(add_channel, start.reshape(batch, groups, filters // groups, *sizes), [x, w])[0]
         return functools.reduce(accumulator.add, bias, total.reshape(start.shape))
 
-    def in_any_order(start: jax.Array, x: jax.Array, w: jax.Array, *bias: jax.Array) -> jax.Array:
-        total = lax.conv_general_dilated(
+    def product(x: jax.Array, w: jax.Array) -> jax.Array:
+        return lax.conv_general_dilated(
             x,
             w,
             strides,
@@ -159,9 +171,10 @@ def _convolution(frame: Frame, node: Node, operands: Arrays) -> Arrays:
             groups,
             precision=lax.Precision.HIGHEST,
         )
-        return functools.reduce(jnp.add, bias, total)
 
-    return [_summed(frame, node, [start, source, weights, *bias], in_order, in_any_order)[0].reshape(shape)]
+    count = depth * math.prod(window)
+    (total,) = _summed(frame, node, [source, weights, start, *bias], in_order, product, count)
+    return [total.reshape(shape)]
 
 
 RULES: dict[str, Rule] = {**dict.fromkeys(MATMULS, _matmul), **dict.fromkeys(CONVOLUTIONS, _convolution)}

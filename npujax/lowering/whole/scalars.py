@@ -79,7 +79,7 @@ def _run_step(frame: Frame, step: Node, inputs: Arrays, loops: Arrays, shape: Se
     if formula := OPS[step.op].formula:
         return [formulas.evaluate(frame, step, formula(step), dict(enumerate(inputs)), all_lanes(shape))]
     if step.op == "arith.constant":
-        return [frame.numerics.hold(constant_elements(step), step.result.type.dtype)]
+        return [frame.numerics.constant(constant_elements(step), step.result.type.dtype)]
     if step.op == "linalg.index":
         return [lax.convert_element_type(loops[step.attrs["dim"]], jnp.int64)]
     if step.op == "tensor.dim":

@@ -13,6 +13,9 @@ from npujax.lowering.whole.rule import Arrays, Rule, converted, filled, is_unfil
 from npujax.ops import floats
 from npujax.ops.dtypes import BOOL, I32, I64, DType
 from npujax.ops.elementwise import apply
+from npujax.ops.intervals.sums import prefix_sums
+from npujax.ops.intervals.values import Interval
+from npujax.ops.numerics import Path
 
 
 def _scan(frame: Frame, node: Node, operands: Arrays) -> Arrays:
@@ -25,6 +28,9 @@ def _scan(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     x = converted(frame, node, operands[0], node.inputs[0].type.dtype, dtype)
     if x.shape[axis] < 2:
         return [x]
+    if frame.numerics.path is Path.INTERVAL and dtype.is_float and SCANS[node.op] == "add":
+        totals = prefix_sums(jnp.flip(x, axis) if reverse else x, dtype, axis)
+        return [jnp.flip(totals, axis) if reverse else totals]
 
     def step(total: jax.Array, element: jax.Array) -> tuple[jax.Array, jax.Array]:
         total = apply(frame.numerics, SCANS[node.op], dtype, total, element)
@@ -53,7 +59,9 @@ def _keys(frame: Frame, x: jax.Array, dtype: DType, *, unsigned: bool = False) -
 
 def _sort(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     x, axis = operands[0], node.attrs["sort_axis"] % operands[0].ndim
-    keys, _ = _keys(frame, x, node.inputs[0].type.dtype)
+    dtype = node.inputs[0].type.dtype
+    is_uncertain = frame.numerics.path is Path.INTERVAL and dtype.is_float
+    keys, _ = _keys(frame, frame.numerics.decisions.sample(Interval.of(x)) if is_uncertain else x, dtype)
     positions = lax.broadcasted_iota(jnp.int32, x.shape, axis)
     order = lax.sort((~keys if node.attrs["descending"] else keys, positions), axis, is_stable=True)[1]
     numbered = (converted(frame, node, order, I32, result.type.dtype) for result in node.results[1:])
@@ -73,7 +81,13 @@ def _reduce_with_index(frame: Frame, node: Node, operands: Arrays) -> Arrays:
             for n, rest in enumerate((x, labels))
         )
     unsigned = kind.endswith("ui") or node.attrs["unsigned_src"]
-    keys, nan = _keys(frame, x, node.inputs[0].type.dtype, unsigned=unsigned)
+    dtype = node.inputs[0].type.dtype
+    compared = x
+    if frame.numerics.path is Path.INTERVAL and dtype.is_float:
+        compared = frame.numerics.decisions.keys_for_extreme(
+            Interval.of(x), axis, largest=kind.startswith("max")
+        )
+    keys, nan = _keys(frame, compared, dtype, unsigned=unsigned)
     keys = jnp.where(nan, keys, ~keys) if kind.startswith("min") else keys
     best, positions = keys == keys.max(axis, keepdims=True), indices.iotas(x.shape)[axis]
     if node.attrs["tie_break_left"]:

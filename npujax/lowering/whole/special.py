@@ -8,6 +8,7 @@ from npujax.graph.ir import Node
 from npujax.lowering.frame import Frame
 from npujax.lowering.whole.rule import Arrays, Rule, stored
 from npujax.ops import floats
+from npujax.ops.intervals.functions import library_function
 from npujax.ops.numerics import Path
 
 
@@ -20,6 +21,8 @@ _FUNCTIONS = {"hfusion.erfinv": lax.erf_inv, "hfusion.cyl_bessel_i0": _bessel_i0
 
 def _special(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     numerics, function, (x,) = frame.numerics, _FUNCTIONS[node.op], operands
+    if numerics.path is Path.INTERVAL:
+        return [library_function(function, node.result.type.dtype, x)]
     dtype = numerics.computed_in(node.result.type.dtype)
     exact = floats.narrow(function(floats.widen(stored(numerics, x, dtype), dtype)), dtype)
     if numerics.path is Path.SMOOTH:

@@ -12,7 +12,7 @@ from npujax.ops.prefill import unwritten
 
 
 def _constant(frame: Frame, node: Node, operands: Arrays) -> Arrays:
-    held = frame.numerics.hold(constant_elements(node), node.result.type.dtype)
+    held = frame.numerics.constant(constant_elements(node), node.result.type.dtype)
     return [jnp.broadcast_to(held, frame.shape(node.result))]
 
 

@@ -21,7 +21,7 @@ from npujax.simt.grid.lanes import Lane
 
 def _on_host(lane: Lane, show: Callable[..., None], *arrays: jax.Array) -> None:
     """The callback gets each block's flag first. Floats travel as bytes: they may be of 64 bits."""
-    if lane.run.traces or lane.run.numerics.path is Path.SMOOTH:
+    if lane.run.traces or lane.run.numerics.path in (Path.SMOOTH, Path.INTERVAL):
         return
     dtypes = [array.dtype for array in arrays]
 

@@ -12,6 +12,7 @@ from jax import lax
 
 from npujax.ops import casts, floats
 from npujax.ops.dtypes import DType
+from npujax.ops.intervals.values import Interval
 from npujax.ops.numerics import Path
 from npujax.simt.frontend.tile_moves import RECORD_BYTES, RUN
 from npujax.simt.grid.tiles import Tiles
@@ -20,6 +21,8 @@ from npujax.simt.grid.tiles import Tiles
 def real_values(tiles: Tiles, held: jax.Array, dtype: DType) -> jax.Array:
     """As float64, for comparing."""
     numerics = tiles.exact
+    if numerics.path is Path.INTERVAL and dtype.is_float:
+        return numerics.decisions.sample(Interval.of(held))
     stored = numerics.unsmooth(held, dtype) if numerics.path is Path.SMOOTH else held
     return floats.widen(stored, numerics.computed_in(dtype)) if dtype.is_float else stored.astype(np.float64)
 

@@ -13,6 +13,7 @@ from jax import lax
 
 from npujax.ops import casts, fp4, reductions
 from npujax.ops.dtypes import DType
+from npujax.ops.intervals.values import Interval
 from npujax.ops.modes import Rounding
 from npujax.ops.numerics import Path
 from npujax.simt import ir
@@ -110,9 +111,10 @@ def _reduce(tiles: Tiles, call: Any) -> None:
     (out,), (source,), (op, axis) = call.outs, call.operands, call.settings
     numerics, dtype = tiles.lane.run.numerics, source.view.dtype
     values = jnp.where(tiles.valid(source), _number(tiles, source), reductions.neutral(numerics, op, dtype))
-    if op == "add" and axis == 0 and dtype.is_float:
+    has_order = op == "add" and dtype.is_float and numerics.path is not Path.INTERVAL
+    if has_order and axis == 0:
         result = _sum_of_rows(tiles, values, dtype)
-    elif op == "add" and dtype.is_float:
+    elif has_order:
         count = tiles.size(source, axis)
         values = values[:, : max(count, 1)] if isinstance(count, int) else values
         result = reductions.sum_by_groups(numerics, dtype, values)
@@ -137,8 +139,7 @@ def _find(tiles: Tiles, call: Any) -> None:
     (source,) = call.operands
     op, axis = call.settings
     dtype = source.view.dtype
-    keys = sorts.real_values(tiles, tiles.read(source), dtype) * (1 if op == "argmax" else -1)
-    keys = jnp.where(tiles.inside(source), keys, -jnp.inf)
+    keys = _search_keys(tiles, source, axis, largest=op == "argmax")
     is_nan = keys != keys
     if axis == 1:  # a group yields its best value first, which is NaN if it has one
         is_hidden = _anywhere_in_group(is_nan, reductions.GROUP_BYTES // dtype.itemsize)
@@ -149,6 +150,18 @@ def _find(tiles: Tiles, call: Any) -> None:
     is_best = keys == keys.max(axis, keepdims=True)
     first = jnp.where(is_best, positions, keys.shape[axis]).min(axis, keepdims=True)
     tiles.write(call.out, first.astype(call.out.view.dtype.numpy))
+
+
+def _search_keys(tiles: Tiles, source: ir.Region, axis: int, *, largest: bool) -> jax.Array:
+    """Return float64 keys that are greatest at the extreme, and least outside the valid region."""
+    held, dtype = tiles.read(source), source.view.dtype
+    sign = 1 if largest else -1
+    if tiles.exact.path is Path.INTERVAL and dtype.is_float:
+        inside = Interval(
+            *(jnp.where(tiles.inside(source), end, -sign * jnp.inf) for end in Interval.of(held))
+        )
+        return sign * tiles.exact.decisions.keys_for_extreme(inside, axis, largest=largest)
+    return jnp.where(tiles.inside(source), sign * sorts.real_values(tiles, held, dtype), -jnp.inf)
 
 
 def _anywhere_in_group(flags: jax.Array, group: int) -> jax.Array:

@@ -14,6 +14,7 @@ from jax import lax
 from npujax.ops import elementwise, floats
 from npujax.ops.batching import anywhere
 from npujax.ops.dtypes import F32
+from npujax.ops.intervals.sums import scattered_sums
 from npujax.ops.numerics import Numerics, Path
 from npujax.simt.grid import memory
 from npujax.simt.grid.memory import MANY_LANES, NOWHERE, Access, any_of, differs, sort_addresses, take
@@ -57,6 +58,10 @@ def updated(
     commutes = is_plain and not is_float and op in _SCATTERS and not is_used
     if commutes or is_native_sum(numerics, access, op, is_used):
         return _scattered(op, cells, addresses, *operands), None
+    if numerics.path is Path.INTERVAL and is_float and is_plain and op in ("add", "sub") and not is_used:
+        (terms,) = operands
+        terms = elementwise.apply(numerics, "neg", access.dtype, terms) if op == "sub" else terms
+        return scattered_sums(cells, addresses, terms, access.dtype), None
     if numerics.path is Path.SMOOTH and is_float:
         if not is_plain or is_used or op not in ("add", "sub"):
             return _sorted(access, op, cells, addresses, operands, _by_scan)

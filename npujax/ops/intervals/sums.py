@@ -1,0 +1,199 @@
+"""Sums and products of matrices on intervals, in any order that a device may add them in.
+
+The worst case of n roundings is n times one, which would hide whole terms of a long sum. But roundings
+scatter, so they are taken to grow with the root of n, with a margin of six standard deviations.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from npujax.ops.dtypes import F32, F64, DType
+from npujax.ops.intervals import values
+from npujax.ops.intervals.values import Interval
+
+_DEVIATIONS = 6.0
+# A running sum of n terms errs by about a quarter of sqrt(n) roundings of its largest partial sum.
+_RUNNING = _DEVIATIONS * 0.27
+_SORTED = _DEVIATIONS * 0.15  # the same, for terms of mixed signs in the worst order, by their magnitudes
+_TREE = 4.0  # roundings of the summed magnitudes, for pairwise and blocked orders
+_ROOTS = 4.0  # in a random order, a partial sum strays by at most so many roots of the summed squares
+_MOST_LOST = 2.0**-6  # an order that loses more of a 16-bit sum than this is a fault, and no rounding
+_OF_A_TERM = (
+    1 / 8
+)  # no order is excused for more than this share of an average term, unless it is a plain one
+
+Product = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+class Terms(NamedTuple):
+    """What the rounding error of a sum depends on."""
+
+    count: jax.Array | int
+    magnitude: jax.Array  # the sum of their absolute values
+    squares: jax.Array
+    peak: jax.Array  # the largest partial sum, as far as it is known
+    repeats: jax.Array | float = 0.0  # how many equal their neighbour: those round alike, and do not scatter
+    absorbed: jax.Array | float = 0.0  # the magnitude of those too small to change a running sum
+    are_whole: jax.Array | bool = False
+
+
+def rounding_error(terms: Terms, dtype: DType) -> jax.Array:
+    """Return how far adding the terms in `dtype` may move their sum."""
+    unit = values.unit_roundoff(dtype)
+    roundings = jnp.maximum(jnp.asarray(terms.count, jnp.float64) - 1, 0)
+    scatter = jnp.sqrt(roundings * (1 + terms.repeats))
+    peak = jnp.minimum(terms.peak + _ROOTS * jnp.sqrt(terms.squares), terms.magnitude)
+    running = _RUNNING * scatter * unit * peak + terms.absorbed
+    if dtype.bits < 32:
+        error = jnp.minimum(jnp.maximum(running, _TREE * unit * peak), _MOST_LOST * peak)
+    else:
+        any_order = jnp.minimum(_SORTED * scatter * unit, _OF_A_TERM / (roundings + 1))
+        error = jnp.maximum(running, jnp.maximum(any_order, _TREE * unit) * terms.magnitude)
+    worst_case = roundings * unit * terms.magnitude
+    is_exact = terms.are_whole & (terms.magnitude * unit <= 1)
+    return jnp.where(is_exact, 0.0, jnp.minimum(error, worst_case))
+
+
+def _widened(exact: Interval, error: jax.Array, dtype: DType) -> Interval:
+    error = jnp.where(jnp.isfinite(error), error, 0.0)
+    return values.maybe_rounded(Interval(exact.low - error, exact.high + error), dtype)
+
+
+def _are_whole(x: Interval) -> jax.Array:
+    return x.is_point & (jnp.floor(x.low) == x.low)
+
+
+def _repeats_along_last(x: jax.Array) -> jax.Array:
+    """Return which elements equal the one before them and are not zero."""
+    equal = (x[..., 1:] == x[..., :-1]) & (x[..., 1:] != 0)
+    return jnp.concatenate([jnp.zeros_like(x[..., :1], bool), equal], -1)
+
+
+def _largest_partial_sum(x: jax.Array) -> jax.Array:
+    """Estimate it along the last axis, from the ends of 16 pieces."""
+    pieces = min(16, x.shape[-1])
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % pieces)])
+    partial = padded.reshape(*x.shape[:-1], pieces, -1).sum(-1).cumsum(-1)
+    # A sum may also run from the far end.
+    return jnp.maximum(jnp.abs(partial), jnp.abs(partial[..., -1:] - partial)).max(-1)
+
+
+def summed(held: jax.Array, dtype: DType, axes: Sequence[int]) -> jax.Array:
+    """Add along `axes`. Zeros take no part, so they may pad the terms."""
+    kept = [size for axis, size in enumerate(held.shape) if axis not in axes]
+    count = math.prod(held.shape[axis] for axis in axes)
+    if not count * math.prod(kept):
+        return jnp.zeros(kept, held.dtype)
+    x = Interval.of(jnp.moveaxis(held, axes, range(-len(axes), 0)).reshape(*kept, count))
+    middle = x.middle
+    size = jnp.abs(middle)
+    peak = _largest_partial_sum(middle)
+    is_absorbed = size < values.unit_roundoff(dtype) * peak[..., None]
+    terms = Terms(
+        count=((x.low != 0) | (x.high != 0)).sum(-1),
+        magnitude=size.sum(-1),
+        squares=(size * size).sum(-1),
+        peak=peak,
+        repeats=_repeats_along_last(middle).sum(-1, dtype=jnp.float64),
+        absorbed=jnp.where(is_absorbed, size, 0.0).sum(-1),
+        are_whole=_are_whole(x).all(-1),
+    )
+    return _widened(Interval(x.low.sum(-1), x.high.sum(-1)), rounding_error(terms, dtype), dtype).held
+
+
+def prefix_sums(held: jax.Array, dtype: DType, axis: int) -> jax.Array:
+    """Return the sum of each prefix along `axis`."""
+    x = Interval.of(jnp.moveaxis(held, axis, -1))
+    middle = x.middle
+    terms = Terms(
+        count=jnp.arange(1, middle.shape[-1] + 1),
+        magnitude=jnp.abs(middle).cumsum(-1),
+        squares=(middle * middle).cumsum(-1),
+        peak=lax.cummax(jnp.abs(middle.cumsum(-1)), middle.ndim - 1),
+        repeats=_repeats_along_last(middle).cumsum(-1, dtype=jnp.float64),
+        are_whole=(~_are_whole(x)).cumsum(-1) == 0,
+    )
+    sums = _widened(Interval(x.low.cumsum(-1), x.high.cumsum(-1)), rounding_error(terms, dtype), dtype)
+    return jnp.moveaxis(sums.held, -1, axis)
+
+
+def scattered_sums(cells: jax.Array, addresses: jax.Array, held: jax.Array, dtype: DType) -> jax.Array:
+    """Add each term to the cell at its address, as atomics do. An address outside the cells is left out."""
+
+    def added(start: jax.Array, each: jax.Array) -> jax.Array:
+        return start.at[addresses].add(each.astype(start.dtype), mode="drop", wrap_negative_indices=False)
+
+    old, x = Interval.of(cells), Interval.of(held)
+    zeros = jnp.zeros(cells.shape)
+    updates = added(zeros, jnp.ones(addresses.shape))
+    magnitude = added(jnp.abs(old.middle), jnp.abs(x.middle))
+    terms = Terms(
+        count=updates + 1,
+        magnitude=magnitude,
+        squares=zeros,
+        peak=magnitude,  # any order may happen
+        repeats=added(zeros, _repeats_along_last(x.middle)),
+        are_whole=_are_whole(old) & (added(zeros, ~_are_whole(x)) == 0),
+    )
+    exact = Interval(added(old.low, x.low), added(old.high, x.high))
+    return jnp.where(updates > 0, _widened(exact, rounding_error(terms, dtype), dtype).held, cells)
+
+
+def summed_products(
+    product: Product, count: int, factors: Sequence[jax.Array], addends: Sequence[jax.Array], dtype: DType
+) -> jax.Array:
+    """Return `product` of two factors, which adds `count` terms for each element, plus the addends.
+
+    It accumulates in float32, and the total may then be rounded to `dtype`.
+    """
+    a, b = map(Interval.of, factors)
+    others = [Interval.of(addend) for addend in addends]
+    total = product(a.middle, b.middle) + sum(x.middle for x in others)
+    magnitude = product(jnp.abs(a.middle), jnp.abs(b.middle))
+    squares = product(a.middle**2, b.middle**2)
+    are_alike = magnitude**2 > 0.999 * count * squares
+    terms = Terms(
+        count=count + len(addends) + 1,  # the products round too
+        magnitude=magnitude + sum(jnp.abs(x.middle) for x in others),
+        squares=squares,
+        peak=jnp.abs(total) + sum(jnp.abs(x.middle) for x in others),
+        repeats=jnp.where(are_alike, float(count), 0.0),
+        are_whole=jnp.stack([_are_whole(x).all() for x in (a, b, *others)]).all(),
+    )
+    of_a = _spread(product, count, a, b.middle, total)
+    of_b = _spread(lambda x, y: product(y, x), count, b, a.middle, total)
+    of_both = _if_uncertain(b, lambda: product(a.radius, b.radius), total)
+    exact = Interval.around(total, of_a + of_b + of_both + sum(x.radius for x in others))
+    accumulator = F64 if dtype == F64 else F32
+    accumulated = _widened(exact, rounding_error(terms, accumulator), accumulator)
+    return values.maybe_rounded(accumulated, dtype).held
+
+
+def _if_uncertain(x: Interval, compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
+    """Most factors are inputs, which are exact and need no more products."""
+    return lax.cond((x.radius > 0).any(), compute, lambda: jnp.zeros_like(like))
+
+
+def _spread(product: Product, count: int, x: Interval, other: jax.Array, like: jax.Array) -> jax.Array:
+    """Return how far the uncertainty of `x` moves its product with `other`.
+
+    Its elements may all shift or grow together, and beyond that they scatter. The worst case, in which each
+    errs with the sign of its partner, would leave nothing to check after three layers of a network.
+    """
+
+    def compute() -> jax.Array:
+        radius = x.radius
+        worst_case = product(radius, jnp.abs(other))
+        if count <= _DEVIATIONS**2:
+            return worst_case
+        scattered = _DEVIATIONS * jnp.sqrt(product(radius**2, other**2))
+        shifted = jnp.abs(product(radius, other))
+        grown = jnp.abs(product(radius * jnp.sign(x.middle), other))
+        return jnp.fmin(worst_case, scattered + jnp.maximum(shifted, grown))
+
+    return _if_uncertain(x, compute, like)

@@ -74,6 +74,29 @@ def run(body, threads=1, blocks=1, before="", ub=None, options=None, **arrays):
     return {name: np.asarray(result) for name, result in results.items()}
 
 
+TILE = """
+    def tile(number, dtype, shape, valid=None, layout=None, pad=None):
+        made = pl.make_tile(pl.TileType(shape, dtype, layout=layout, pad=pad), addr=24576 * number)
+        if valid is not None:
+            pl.set_validshape(made, valid)
+        return made
+
+    F32, F16, I32 = pl.DT_FP32, pl.DT_FP16, pl.DT_INT32
+"""
+
+
+def tile_function(body, blocks=1, options=None, **arrays):
+    """The pure function of a vector section, in which `b` is the block and `tile` makes a tile."""
+    kernel = outer_kernel(f"b = pl.get_block_idx()\n{_block(body, 0)}", TILE, **arrays)
+    return npujax.as_function(kernel, blocks, **(options or {}))
+
+
+def run_on_tiles(body, blocks=1, options=None, **arrays):
+    """The tensors that such a section writes, as NumPy arrays."""
+    results = tile_function(body, blocks, options, **arrays)(**arrays)
+    return {name: np.asarray(result) for name, result in results.items()}
+
+
 def refusal(function, *arguments, **keywords):
     """The one diagnostic with which a call fails."""
     with pytest.raises(npujax.Error) as caught:

@@ -31,3 +31,11 @@ def plans(monkeypatch):
     monkeypatch.setattr(kernel_executables, "scatters_in_order", lambda: True)  # the same plans on a GPU
     monkeypatch.setattr(kernel_executables, "plan", recording)
     return made
+
+
+@pytest.fixture(params=["grid", "dense"])
+def engine(request):
+    """Runs a test on each engine. On the dense one, every launch must get a plan."""
+    made = request.getfixturevalue("plans") if request.param == "dense" else None
+    yield request.param
+    assert made is None or (made and all(made))

@@ -1,7 +1,9 @@
 """PyPTO's scalar rules, where they differ from Python's, NumPy's or JAX's."""
 
 import itertools
+import math
 import operator
+import textwrap
 
 import numpy as np
 import pytest
@@ -109,6 +111,90 @@ def test_integer_values():
     assert dict(zip(cases, got.tolist(), strict=True)) == cases
 
 
+def test_narrow_integers_compute_in_int_and_wrap_where_they_meet_their_type(engine):
+    before = """
+        @pl.vector_function(mode="simt")
+        def widened(value):
+            return value + 0
+    """
+    cases = {
+        "a + c": 300,
+        "kept": 300,
+        "a + c > a": 1,
+        "(a + c) // two": 150,
+        "a * a * a": 8_000_000,
+        "c - a": -100,
+        "(c - a) >> two": -25,
+        "a << two": 800,
+        "-a": -200,
+        "~a": -201,
+        "h * h": 900_000_000,
+        "h + h + a": -59_800,
+        "m + a": 199,
+        "m < a": 1,
+        "(a + c) * 1.5": 450,
+        "not (a + c - rest)": 0,
+        "(0, 7)[(a + c) // (a + two)]": 7,
+        "table[a + c]": 300,
+        "simt.cast(a + c, pl.DT_INT32)": 300,
+        "simt.cast(200, pl.DT_UINT8) + simt.cast(100, pl.DT_UINT8)": 300,
+        "simt.cast(a + c, pl.DT_UINT8)": 44,
+        "simt.min(a + c, a)": 44,
+        "widened(a + c)": 44,
+        "carried": 144,
+        "merged": 44,
+    }
+    body = textwrap.dedent("""
+        a, c, two, rest = u8[0], u8[1], u8[2], u8[3]
+        kept = a + c
+        carried = a
+        for k in pl.range(2):
+            carried += c
+        merged = a
+        if a > c:
+            merged = a + c
+        u8[3] = kept
+    """)
+    body += "\n".join(f"out[{n}] = {expression}" for n, expression in enumerate(cases))
+    arrays = {"u8": np.uint8([200, 100, 2, 44]), "h": np.int16(-30000), "m": np.int8(-1)}
+    got = run(body, before=before, table=np.arange(301), out=ints(len(cases)), **arrays)
+    assert dict(zip(cases, got["out"].tolist(), strict=True)) == cases
+    assert got["u8"][3] == 44
+
+
+def test_constant_expressions_fold_in_double():
+    before = """
+        import math
+
+        BETA = 0.999
+
+        @pl.vector_function(mode="simt")
+        def rest(part):
+            return 1.0 - part
+    """
+    in_float32 = np.float32(1) - np.float32(0.999)
+    cases = {
+        "1.0 - 0.999": 1 - 0.999,
+        "1 - BETA**2": 1 - 0.999**2,
+        "1.0 + -beta": 1 - 0.999,
+        "1.0 - pl.const(0.999, pl.DT_FP32)": 1 - 0.999,
+        "16777216.0 + 1.0 + 1.0": 16777218,
+        "16777217 / 3 - 5592405": 16777217 / 3 - 5592405,
+        "1e60 / 1e50": 1e10,
+        "1e-45 / 1e-50": 1e-45 / 1e-50,
+        "1000.1 % 1.0": 1000.1 % 1,
+        "0.1 + 0.2 == 0.3": 0,
+        "math.log(0.999)": math.log(0.999),
+        "10.0**400": np.inf,
+        "1.0 - simt.cast(0.999, pl.DT_FP32)": in_float32,
+        "rest(0.999)": in_float32,
+        "one - 0.999": in_float32,
+    }
+    body = "beta = BETA\n" + "\n".join(f"out[{n}] = {expression}" for n, expression in enumerate(cases))
+    got = run(body, before=before, one=np.float32(1), out=floats(len(cases)))["out"]
+    assert dict(zip(cases, got, strict=True)) == {key: np.float32(value) for key, value in cases.items()}
+
+
 def test_float_values():
     tenth = np.float32(0.1)
     cases = {
@@ -180,13 +266,14 @@ def test_variables_across_branches_loops_and_callees():
 
 
 def test_the_outer_kernel_widens_the_integers_that_it_reads():
-    x, out = np.int8([100, 3]), np.zeros(3, np.int64)
+    x, out = np.int8([100, 3]), np.zeros(4, np.int64)
     body = """
         out[0] = x[0] * x[0]
         n = 0
         while n * n < out[0]:
             n += max(x[1], 7)
         out[1], out[2] = n, pl.astype(out[0], pl.DT_INT8) + pl.const(120, pl.DT_INT8)
+        out[3] = abs(pl.astype(x[1], pl.DT_UINT8) - pl.astype(x[0], pl.DT_UINT8))
     """
     outer_kernel(body, x=x, out=out)(x, out)
-    assert out.tolist() == [10000, 105, 136]
+    assert out.tolist() == [10000, 105, 136, 97]

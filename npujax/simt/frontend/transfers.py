@@ -67,7 +67,8 @@ def _transfer(
             starts[axis] *= physical
     # `set_stride` spaces the window's rows and columns. Offsets go on counting in the declared strides.
     offset = dot(build, starts, tensor.strides) + tensor.view.offset
-    view = dataclasses.replace(tensor.view, dtype=dtype, offset=offset.value)
+    # As a variable, since a constant outside the tensor would be refused even where nothing is valid.
+    view = dataclasses.replace(tensor.view, dtype=dtype, offset=build.copy(offset.value))
     strides = tuple(ZERO if axis is None else build.copy(tensor.pitches[axis]) for axis in axes)
     has_work = tiles.has_elements(build, window)
     is_restrided = _has_new_strides(build, tensor)

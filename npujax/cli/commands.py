@@ -112,7 +112,8 @@ class _Run(TyperCommand):
     """A script's flags must follow `--`, or a misspelt `--check` would go to it unseen."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        known = [flag for each in self.get_params(ctx) for flag in each.opts if flag.startswith("-")]
+        spellings = (flag for each in self.get_params(ctx) for flag in (*each.opts, *each.secondary_opts))
+        known = [flag for flag in spellings if flag.startswith("-")]
         for word in itertools.takewhile("--".__ne__, args):
             if re.match(r"--|-[^\d.]", word) and (flag := word.partition("=")[0]) not in known:
                 hint = did_you_mean(flag, known) or f"its flags are {', '.join(known)}."
@@ -130,8 +131,14 @@ def run(
     ] = None,
     *,
     check: Annotated[
-        bool, typer.Option("--check", help="Check each launch for races and missing flags.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--check/--no-check",
+            help="Check every launch for races and missing flags, or none. "
+            "By default, the first launch of each kernel with each set of shapes is checked.",
+            show_default=False,
+        ),
+    ] = None,
     strict: Strict = False,
     options: dict[str, Any],
 ) -> None:

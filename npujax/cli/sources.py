@@ -42,7 +42,8 @@ def names_python(reference: str) -> bool:
 
 
 def kernel_object(reference: str, target: str | None) -> Any:
-    with as_on_a_card(Path(reference.rpartition(":")[0]), target=target, torch_on_demand=True):
+    # The command makes its own check, and a launch in the file must not keep it from that.
+    with as_on_a_card(Path(reference.rpartition(":")[0]), target=target, torch_on_demand=True, check=False):
         return python_object(reference)
 
 

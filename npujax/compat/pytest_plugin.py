@@ -12,6 +12,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("npujax")
     group.addoption("--npujax", action="store_true", help="run PyPTO Pro kernels on npujax, with no card")
     group.addoption("--npujax-check", action="store_true", help="as --npujax, and check every launch")
+    group.addoption("--npujax-no-check", action="store_true", help="as --npujax, and check no launch")
     for name in LAUNCH_OPTIONS:
         flag, kind = name.replace("_", "-"), str if name == "target" else int
         group.addoption(f"--npujax-{flag}", type=kind, help=f"as --{flag} of `npujax run`")
@@ -20,15 +21,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """This early, because a project's conftest.py may itself import torch_npu."""
     given = early_config.known_args_namespace
-    if not (given.npujax or given.npujax_check):
+    if not (given.npujax or given.npujax_check or given.npujax_no_check):
         return
+    if given.npujax_check and given.npujax_no_check:
+        raise pytest.UsageError("give --npujax-check or --npujax-no-check, not both")
+    check = True if given.npujax_check else False if given.npujax_no_check else None
     from npujax.compat.stand_ins import stand_ins
 
     undo = contextlib.ExitStack()
     early_config.add_cleanup(undo.close)
     try:
-        options = {name: getattr(given, f"npujax_{name}") for name in ("check", *LAUNCH_OPTIONS)}
-        undo.enter_context(stand_ins(**options))
+        options = {name: getattr(given, f"npujax_{name}") for name in LAUNCH_OPTIONS}
+        undo.enter_context(stand_ins(check=check, **options))
     except Error as problem:
         raise pytest.UsageError(str(problem)) from None
     early_config.addinivalue_line("markers", "soc(*names): the chips that a test is written for")

@@ -13,8 +13,9 @@ from npujax.diagnostics import Diagnostic, error, reading
 from npujax.graph.mlir.reader import read_module
 from npujax.options import check_file_size
 from npujax.runtime.graph_options import GraphOptions
-from npujax.runtime.kernel import Kernel, Launch, check_kernel
+from npujax.runtime.kernel import Kernel, check_kernel
 from npujax.runtime.kernel_function import KernelFunction
+from npujax.runtime.launch import Launch
 from npujax.runtime.program import Program
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,33 +56,18 @@ def _field(struct: Any, field: Declaration) -> Any:
     )
 
 
-def same_memory(a: Any, b: Any) -> bool:
-    """Whether two arrays list the same bytes in the same order."""
-    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)) or a.ctypes.data != b.ctypes.data:
-        return False
-    if a.flags.c_contiguous and b.flags.c_contiguous:
-        return a.nbytes == b.nbytes
-    return (a.shape, a.strides, a.itemsize) == (b.shape, b.strides, b.itemsize)
-
-
-def check_writable(name: str, arrays: dict[str, Any], at: Location) -> None:
-    array = arrays[name]
+def check_writable(name: str, array: Any, at: Location) -> None:
     if not isinstance(array, np.ndarray) or not array.flags.writeable:
-        hint = "for JAX arrays, use npujax.as_function"
+        hint = "pass a .contiguous() copy of a broadcast view; for JAX arrays, use npujax.as_function"
         message = f"the kernel writes {name}, so it must be a writable NumPy array or a torch tensor"
         raise error("usage", message, at, help=hint)
-    if any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True)):
-        raise error("usage", f"the kernel writes {name}, but it is a broadcast view", at, help="pass a copy")
-    check_apart(name, arrays, at)
 
 
-def check_apart(name: str, arrays: dict[str, Any], at: Location) -> None:
-    if not isinstance(array := arrays[name], np.ndarray):
-        return
-    for other_name, other in arrays.items():
-        if isinstance(other, np.ndarray) and not same_memory(array, other) and np.shares_memory(array, other):
-            message = f"the kernel writes {name}, which overlaps {other_name} in part"
-            raise error("unsupported", message, at, help="pass the very same array for both, or a copy")
+def note_write(value: Any) -> None:
+    """Tell autograd that a torch tensor has changed, as torch's own in-place ops do."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        torch.autograd.graph.increment_version(value)
 
 
 def write_back(array: np.ndarray[Any, Any], result: Any) -> None:
@@ -106,10 +91,15 @@ def staged(array: Any) -> Any:
     return copy
 
 
-def is_plain_output(array: Any, arguments: Sequence[Any]) -> bool:
-    """A quick test that it may be written, and that no other argument is near it."""
-    if not (isinstance(array, np.ndarray) and array.flags.writeable and array.flags.c_contiguous):
+def are_plain(arguments: Sequence[Any], outputs: Iterable[int]) -> bool:
+    """Whether all arrays are contiguous, and those numbered `outputs` writable and near no other."""
+    arrays = [each for each in arguments if isinstance(each, np.ndarray)]
+    if not all(array.flags.c_contiguous for array in arrays):
         return False
-    return (
-        sum(isinstance(other, np.ndarray) and np.may_share_memory(array, other) for other in arguments) == 1
-    )
+    for number in outputs:
+        output = arguments[number]
+        if not isinstance(output, np.ndarray) or not output.flags.writeable:
+            return False
+        if sum(np.may_share_memory(output, array) for array in arrays) > 1:
+            return False
+    return True

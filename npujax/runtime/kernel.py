@@ -8,11 +8,13 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from npujax.diagnostics import Diagnostic, Error, announce, did_you_mean, error
-from npujax.runtime import host
+from npujax.diagnostics import Diagnostic, Error, did_you_mean, error
+from npujax.runtime.kernel_call import by_address, needs_whole_storage
 from npujax.runtime.kernel_errors import as_upstream_raises
-from npujax.runtime.kernel_function import KernelFunction, KernelOptions, finish_repeat
+from npujax.runtime.kernel_function import KernelFunction, KernelOptions
+from npujax.runtime.launch import Launch, check_choice
 from npujax.simt.definition import Definition, Variant
+from npujax.simt.frontend.kernel import Argument
 from npujax.simt.source import Source
 from npujax.simt.types import is_integer
 
@@ -20,67 +22,29 @@ _WITHOUT_EFFECT = ("name", "compile_timeout", "sanitizer", "sk_cap", "schedmode"
 
 # Launch syntax has no place for options, so `npujax run` and `pytest --npujax` put theirs here.
 _launch_options = [KernelOptions()]
-_launches_are_checked = [False]
+_launch_checks: list[bool | None] = [None]
 
 
 @contextlib.contextmanager
-def launching_with(*, check: bool = False, **options: Any) -> Iterator[KernelOptions]:
+def launching_with(*, check: bool | None = None, **options: Any) -> Iterator[KernelOptions]:
     _launch_options.append(_launch_options[-1].updated(**options))
-    _launches_are_checked.append(check or _launches_are_checked[-1])
+    _launch_checks.append(_launch_checks[-1] if check is None else check)
     try:
         yield _launch_options[-1]
     finally:
         _launch_options.pop()
-        _launches_are_checked.pop()
-
-
-@dataclasses.dataclass(frozen=True)
-class Launch:
-    """`kernel[...]`, waiting for its arguments."""
-
-    function: KernelFunction
-
-    def __call__(self, /, *arguments: Any, **named: Any) -> None:
-        with as_upstream_raises():
-            if not named and not _launches_are_checked[-1] and self._repeated(arguments):
-                return
-            call = self.function.bind(arguments, named, share_memory=True)
-            for output in call.facts.outputs:
-                host.check_writable(output.name, call.given, output.at)
-            if _launches_are_checked[-1]:
-                _report(self.function.check(call), self.function.findings(call.facts))
-            for name, result in self.function.finish(call).items():
-                host.write_back(call.given[name], result)
-            self.function._remember(call, arguments)
-
-    def _repeated(self, arguments: Sequence[Any]) -> bool:
-        """With its outputs apart from all else, a launch is a call of the pure function."""
-        repeat = self.function._repeat_of(arguments)
-        if not repeat or not all(
-            host.is_plain_output(arguments[n], arguments) for n in repeat.outputs.values()
-        ):
-            return False
-        results = finish_repeat(repeat, arguments)
-        for name, result in (results or {}).items():
-            host.write_back(arguments[repeat.outputs[name]], result)
-        return results is not None
-
-
-def _report(found: list[Diagnostic], always_reported: list[Diagnostic]) -> None:
-    if any(finding.severity == "error" for finding in found):
-        raise Error(*found)
-    for finding in found:
-        if finding not in always_reported:
-            announce(finding, stacklevel=3)
+        _launch_checks.pop()
 
 
 class Kernel:
     """An outer kernel. `kernel[stream, block_dim](...)` runs it, and writes into its arguments."""
 
-    def __init__(self, function: Callable[..., Any], **definition: Any) -> None:
+    def __init__(self, function: Callable[..., Any], check: bool | None, **definition: Any) -> None:
         self.definition = Definition(Source.capturing(function), **definition)
         self._variant = functools.cache(self.definition.variant)
         self._plain = function
+        self._check = check
+        self._passed: dict[tuple[Variant, KernelOptions], set[tuple[Argument, ...]]] = {}
         functools.update_wrapper(self, function)
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
@@ -111,7 +75,10 @@ class Kernel:
                 f"launch {definition.source.name} as [{', '.join(['stream', 'block_dim', *wanted])}](...)"
             )
             raise error("launch", message, definition.at, help="the stream may be None")
-        return Launch(self._function(_launch_options[-1], blocks, **dict(zip(wanted, choices, strict=True))))
+        function = self._function(_launch_options[-1], blocks, **dict(zip(wanted, choices, strict=True)))
+        check = self._check if _launch_checks[-1] is None else _launch_checks[-1]
+        passed = self._passed.setdefault((function.variant, function.options), set())
+        return Launch(function, check, passed)
 
     def _function(
         self, options: KernelOptions, blocks: Any, tiling_key: Any = None, datatype: Any = None
@@ -155,7 +122,7 @@ def as_function(
 def check_kernel(
     kernel: Kernel | Launch | KernelFunction, arguments: Sequence[Any], **options: Any
 ) -> list[Diagnostic]:
-    """`npujax.check` for a kernel. Unless it is a pure function, an array passed twice is one memory."""
+    """`npujax.check` for a kernel. Unless it is a pure function, it sees memory as a launch does."""
     if isinstance(kernel, Kernel):
         choices = {name: options.pop(name, None) for name in ("tiling_key", "datatype")}
         checked = _launch_options[-1].updated(**options)
@@ -167,7 +134,13 @@ def check_kernel(
             return refusal.diagnostics  # about the decorator or an annotation
     else:
         function = (kernel.function if isinstance(kernel, Launch) else kernel).with_options(**options)
-    return function.check(function.describe(arguments, share_memory=not isinstance(kernel, KernelFunction)))
+    values = function.describe(arguments)
+    if isinstance(kernel, KernelFunction):
+        return function.check(values)
+    found = function.check(by_address(values))
+    if needs_whole_storage(values, found):
+        return function.check(by_address(values, whole_storage=True))
+    return found
 
 
 def jit(
@@ -180,12 +153,16 @@ def jit(
     mode: str | None = None,
     max_threads: int | None = None,
     pipeline: Any = None,
+    check: bool | None = None,
     **others: Any,
 ) -> Any:
-    """Define an outer kernel. The names that it uses are captured now, and its body is read at first use."""
+    """Define an outer kernel. The names that it uses are captured now, and its body is read at first use.
+
+    Its first launch with each set of shapes is checked. `check=True` checks every launch, and `False` none.
+    """
     for name in others:
         if name not in _WITHOUT_EFFECT:
-            known = ("arch", "auto_mutex", "tiling_key", "datatype", *_WITHOUT_EFFECT)
+            known = ("arch", "auto_mutex", "tiling_key", "datatype", "check", *_WITHOUT_EFFECT)
             raise error("usage", f"pl.jit has no option {name}", help=did_you_mean(name, known))
     if not isinstance(tiling_key, type | None) or not isinstance(datatype, Mapping | None):
         raise error("usage", "tiling_key must be a class of TilingKeyField attributes, and datatype a dict")
@@ -194,6 +171,7 @@ def jit(
     unsupported = tuple(option for option, value in asked.items() if value)
     define = functools.partial(
         Kernel,
+        check=check_choice(check),
         arch=arch,
         auto_mutex=auto_mutex,
         tiling_key=tiling_key,

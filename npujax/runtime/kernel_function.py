@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from npujax.diagnostics import Diagnostic, Error, announce, error
-from npujax.ops.dtypes import BY_NUMPY, I64, U32, U64
 from npujax.options import FOR_GRAPHS, FOR_KERNELS, Options
-from npujax.runtime import host
-from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
+from npujax.runtime.arrays import is_traced
+from npujax.runtime.kernel_call import Call, Shaped, by_value
 from npujax.runtime.kernel_check import Trace, static_findings
 from npujax.runtime.kernel_plan import parameters, plan_facts
 from npujax.runtime.kernel_repeats import Repeat, likeness
@@ -25,7 +21,6 @@ from npujax.simt import ir
 from npujax.simt.contraction import contract_products
 from npujax.simt.definition import Variant
 from npujax.simt.facts import Facts, analyse
-from npujax.simt.frontend.kernel import Argument, Declaration, check_argument
 from npujax.simt.probes import with_probes
 from npujax.simt.resources import launch_findings, require_addressable
 from npujax.simt.types import is_integer
@@ -73,33 +68,6 @@ class KernelOptions(Options):
 
 
 @dataclass(frozen=True)
-class Call:
-    """Arguments that fit the kernel's parameters. Its body is read when `facts` is first asked for."""
-
-    variant: Variant
-    described: tuple[Argument, ...]
-    given: dict[str, Any]  # the caller's own memory
-    arrays: list[Any]  # of the declared types
-    limits: Options
-    shares_memory: bool = False
-
-    @functools.cached_property
-    def facts(self) -> Facts:
-        return self.variant.specialise(self.described, self.limits)
-
-    @property
-    def can_run(self) -> bool:
-        return not any(isinstance(array, _Shaped) for array in self.arrays)
-
-
-class _Shaped(NamedTuple):
-    """An argument of which only the shape is known."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-
-@dataclass(frozen=True)
 class KernelFunction:
     """What `npujax.as_function` returns."""
 
@@ -107,7 +75,7 @@ class KernelFunction:
     options: KernelOptions
 
     def __repr__(self) -> str:
-        return f"<npujax function {self._signature} on {self.options.blocks} blocks>"
+        return f"<npujax function {self.variant.signature} on {self.options.blocks} blocks>"
 
     def __call__(self, /, *arguments: Any, **named: Any) -> dict[str, Any]:
         repeat = None if named else self._repeat_of(arguments)
@@ -144,7 +112,7 @@ class KernelFunction:
             self._repeats.clear()
         outputs = {output.name: call.facts.program.parameters.index(output) for output in call.facts.outputs}
         run = _executables(call.facts, self.options)
-        self._repeats[likeness(arguments)] = Repeat(run, tuple(numbers.items()), outputs)
+        self._repeats[likeness(arguments)] = Repeat(run, call.described, tuple(numbers.items()), outputs)
 
     def plan(self, *arguments: Any) -> Plan:
         """Give each argument's shape, an array, or a scalar; none is needed if all shapes are static."""
@@ -157,15 +125,10 @@ class KernelFunction:
     def with_options(self, **options: Any) -> KernelFunction:
         return KernelFunction(self.variant, self.options.updated(**options))
 
-    @property
-    def _signature(self) -> str:
-        names = ", ".join(declaration.name for declaration in self.variant.declarations)
-        return f"{self.variant.definition.source.name}({names})"
-
     def _parameters(self, *arguments: Any) -> list[Parameter]:
         return parameters(self.variant, self.describe(arguments).facts if arguments else None)
 
-    def describe(self, arguments: Sequence[Any], *, share_memory: bool = False) -> Call:
+    def describe(self, arguments: Sequence[Any]) -> Call:
         """Bind arguments of which some may be shapes or, if there are none, the shapes that are declared."""
         shaped = list(arguments) or [each.shape or () for each in self._parameters()]
         for number, (each, given) in enumerate(zip(self._parameters(), shaped, strict=False)):
@@ -173,51 +136,11 @@ class KernelFunction:
                 if not all(is_integer(size) and size >= 0 for size in given):
                     message = f"{each.name} needs an array, or a shape of whole numbers"
                     raise error("usage", message, self.variant.declarations[number].at)
-                shaped[number] = _Shaped(tuple(map(int, given)), each.dtype.numpy)
-        return self.bind(shaped, {}, share_memory=share_memory)
+                shaped[number] = Shaped(tuple(map(int, given)), each.dtype.numpy)
+        return self.bind(shaped, {})
 
-    def bind(self, arguments: Sequence[Any], named: Mapping[str, Any], *, share_memory: bool = False) -> Call:
-        declarations, kind = self.variant.declarations, inspect.Parameter.POSITIONAL_OR_KEYWORD
-        # The dot in the name of a tiling struct's field cannot be in a keyword.
-        keywords = {d.name: d.name.replace(".", "__") for d in declarations}
-        signature = inspect.Signature([inspect.Parameter(keyword, kind) for keyword in keywords.values()])
-        try:
-            arguments, named = host.without_struct(arguments, named, declarations)
-            bound = signature.bind(*arguments, **named).arguments
-        except TypeError as problem:
-            raise error("usage", f"{self._signature}: {problem}", self.variant.definition.at) from None
-        given = {d.name: host.as_numpy(bound[keywords[d.name]], d.name, d.at) for d in declarations}
-        arrays = [self._typed(declaration, given[declaration.name]) for declaration in declarations]
-        tensors = {
-            n: given[d.name] for n, d in enumerate(declarations) if d.kind != "scalar" and share_memory
-        }
-        described = []
-        for number, (declaration, array) in enumerate(zip(declarations, arrays, strict=True)):
-            twins = (n for n in tensors if n < number and host.same_memory(tensors[n], tensors.get(number)))
-            dtype = BY_NUMPY[array.dtype] if declaration.is_untyped else declaration.dtype
-            described.append(Argument(dtype, array.shape, next(twins, None)))
-            check_argument(declaration, described[-1])
-        # Only these two, so that other options share one reading of the kernel.
-        limits = Options(max_ops=self.options.max_ops, max_nesting=self.options.max_nesting)
-        return Call(self.variant, tuple(described), given, arrays, limits, share_memory)
-
-    def _typed(self, declaration: Declaration, value: Any) -> Any:
-        if isinstance(value, _Shaped):
-            return value
-        dtype, float64 = declaration.dtype, self.options.mode == "float64"
-        if declaration.kind != "scalar":
-            if declaration.is_untyped:
-                dtype = BY_NUMPY.get(getattr(value, "dtype", dtype.numpy), dtype)
-            return tensor_argument(value, dtype, declaration.name, declaration.at, float64=float64)
-        if is_integer(value) and not dtype.is_float and not dtype.limits[0] <= int(value) <= dtype.limits[1]:
-            message = f"{declaration.name} is {value}, which does not fit in {dtype.numpy.name}"
-            raise error("type", message, declaration.at)
-        if is_traced(value) and value.weak_type and value.dtype == np.int32 and dtype in (U32, I64, U64):
-            import jax
-
-            with jax.enable_x64(True):  # `jit` took this Python integer in without loss
-                value = value.astype(dtype.numpy)
-        return scalar_argument(value, dtype, declaration.name, declaration.at, float64=float64)
+    def bind(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> Call:
+        return by_value(self.variant, arguments, named, self.options)
 
     def findings(self, facts: Facts) -> list[Diagnostic]:
         """What is known without running."""
@@ -226,8 +149,6 @@ class KernelFunction:
     def check(self, call: Call) -> list[Diagnostic]:
         try:
             found = self.findings(call.facts)
-            for output in call.facts.outputs if call.shares_memory else ():
-                host.check_apart(output.name, call.given, output.at)
         except Error as refusal:
             return refusal.diagnostics
         can_run = call.can_run and all(finding.severity == "warning" for finding in found)
@@ -244,6 +165,13 @@ class KernelFunction:
                 return found + faults
         return found + self._trace(call).findings()
 
+    def check_faultless(self, call: Call, max_bytes: int) -> list[Diagnostic]:
+        """Return what the checker adds about a call that has just run without a fault."""
+        chip = self.options.chip
+        run = dataclasses.replace(_checked_settings(call.facts, self.options), can_fault=False)
+        found = static_findings(call.facts, chip, self.options.blocks)
+        return found + Trace(run, call.arrays, chip, max_bytes).findings()
+
     def _writers(self, *arguments: Any) -> dict[str, tuple[Any, Any]]:
         """For each output, the block and the thread that last wrote each element; -1 where there is none."""
         return self._trace(self.bind(arguments, {})).writers()
@@ -259,10 +187,10 @@ class KernelFunction:
         self._admit(call, stacklevel=3)
         return self._run(call)
 
-    def finish(self, call: Call) -> dict[str, Any]:
+    def finish(self, call: Call, stacklevel: int = 3) -> dict[str, Any]:
         from npujax.ops.faults import raise_faults
 
-        self._admit(call, stacklevel=4)
+        self._admit(call, stacklevel + 1)
         results, faults = self._run(call)
         raise_faults(faults)
         return results

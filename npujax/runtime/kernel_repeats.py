@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npujax.ops.dtypes import F32, DType
+from npujax.simt.frontend.kernel import Argument
 
 if TYPE_CHECKING:
     from npujax.ops.faults import Outcome
@@ -24,6 +25,7 @@ def likeness(arguments: Sequence[Any]) -> tuple[Any, ...]:
 @dataclass(frozen=True)
 class Repeat:
     run: Callable[[Sequence[Any]], Outcome]
+    described: tuple[Argument, ...]
     numbers: tuple[tuple[int, DType], ...]  # the arguments that are Python numbers; others pass as they are
     outputs: dict[str, int]  # each with the number of its argument
 

@@ -106,6 +106,11 @@ class Variant:
     constants: dict[str, Any]
     declarations: tuple[Declaration, ...]
 
+    @property
+    def signature(self) -> str:
+        names = ", ".join(declaration.name for declaration in self.declarations)
+        return f"{self.definition.source.name}({names})"
+
     def element_type(self, declaration: Declaration) -> DType:
         """For a pointer to bytes, that is the type which the launch names for it."""
         variable = self.definition.datatype.get(declaration.name)

@@ -8,7 +8,7 @@ import npujax
 from tests.simt.build import floats, ints, refusal, simt_kernel
 from tests.support import BF16, assert_same_bits
 
-SHIFT = "out[t] = x[(t + 1) % 4]\nout[t] = out[t] + x[t]"
+SHIFT = "next = x[(t + 1) % 4]\nsimt.syncthreads()\nout[t] = next\nout[t] = out[t] + x[t]"
 
 
 @pytest.fixture(scope="module")
@@ -16,10 +16,11 @@ def shift():
     return simt_kernel(SHIFT, 4, x=ints(4), out=ints(4))
 
 
-def test_views_are_written_in_place_and_nothing_around_them(shift):
-    backing = np.full((4, 3), -1, np.int32)
-    shift(np.arange(8, dtype=">i4")[::2], backing[::-1, 1])
-    assert backing.tolist() == [[-1, value, -1] for value in (6, 10, 6, 2)]
+def test_a_row_is_written_in_place_and_nothing_around_it(shift):
+    backing = np.full((3, 4), -1, np.int32)
+    shift(np.arange(0, 8, 2, dtype=">i4"), backing[1])
+    assert backing.tolist() == [[-1] * 4, [2, 6, 10, 6], [-1] * 4]
+    assert "byte order" in refusal(shift, np.arange(8, dtype=">i4")[::2], backing[1]).message
 
 
 def test_one_array_passed_twice_is_one_memory_in_a_launch_but_not_in_a_function(shift):
@@ -30,11 +31,10 @@ def test_one_array_passed_twice_is_one_memory_in_a_launch_but_not_in_a_function(
 
 
 def test_what_cannot_be_written_is_refused(shift):
-    frozen, longer = ints(4), ints(5)
+    frozen = ints(4)
     frozen.flags.writeable = False
-    for out in (frozen, jnp.zeros(4, jnp.int32), np.lib.stride_tricks.as_strided(ints(1), (4,), (0,))):
+    for out in (frozen, jnp.zeros(4, jnp.int32), np.broadcast_to(ints(1), 4)):
         assert refusal(shift, ints(4), out).code == "usage"
-    assert "overlaps x" in refusal(shift, longer[:4], longer[1:]).message
 
 
 def test_a_repeated_launch_still_checks_its_arguments_and_its_faults():
@@ -48,17 +48,19 @@ def test_a_repeated_launch_still_checks_its_arguments_and_its_faults():
     assert refusal(kernel, x, out, 2, 1.0).code == "out-of-bounds"
     assert refusal(kernel, x, out, 256, 1.0).code == refusal(kernel, x, out, 1.0, 1.0).code == "type"
     longer = ints(5)
-    assert "overlaps x" in refusal(kernel, longer[:4], longer[1:].view(np.float32), 1, 1.0).message
+    assert refusal(kernel, longer[:4], longer[1:].view(np.float32), 1, 1.0).code == "data-race"
     out.flags.writeable = False
     assert refusal(kernel, x, out, 1, 1.0).code == "usage"
 
 
-def test_a_large_array_may_start_anywhere_and_have_any_strides():
+def test_a_large_array_may_start_anywhere():
     backing, out = np.arange(2**21 + 3, dtype=np.int32), ints(4)
     kernel = simt_kernel("out[t] = x[t * 349525]", 4, x=ints(2**20), out=out)
-    for x in (backing[1 : 2**20 + 1], backing[2 : 2**20 + 2], backing[: 2**21 : 2]):
+    for x in (backing[1 : 2**20 + 1], backing[2 : 2**20 + 2]):
         kernel(x, out)
         np.testing.assert_array_equal(out, x[::349525])
+    x = backing[: 2**21 : 2]
+    np.testing.assert_array_equal(npujax.as_function(kernel)(x, out)["out"], x[::349525])
 
 
 def test_torch_tensors_of_the_types_that_numpy_lacks_or_torch_barely_has():
@@ -76,7 +78,7 @@ def test_torch_tensors_of_the_types_that_numpy_lacks_or_torch_barely_has():
         torch.tensor([-2, 4], dtype=torch.int32),
         torch.ones(2, dtype=torch.bool),
     )
-    kernel(h.T, u, signed, f)
-    assert h.tolist() == [[4.5, 2.5], [4.5, 2.5]]
+    kernel(h, u, signed, f)
+    assert h.tolist() == [[4.5, 4.5], [2.5, 2.5]]
     assert (u.tolist(), signed.tolist(), f.tolist()) == ([2**63, 2**63 + 1], [-1, 2 - 2**31], [False, True])
     assert refusal(kernel, h.float(), u, signed, f).code == "type"

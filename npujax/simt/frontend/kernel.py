@@ -15,7 +15,6 @@ from npujax.simt import ir, types
 from npujax.simt.frontend.aggregates import Tiling
 from npujax.simt.frontend.builder import Builder
 from npujax.simt.frontend.objects import (
-    ZERO,
     Pointer,
     TensorValue,
     check_shape,
@@ -57,6 +56,7 @@ class Argument:
     dtype: DType
     shape: tuple[int, ...]
     same_as: int | None = None  # an earlier argument that is the same memory
+    placement: ir.Placement | None = None  # then `dtype` and `shape` are those of the storage around it
 
     @property
     def bytes(self) -> int:
@@ -123,7 +123,7 @@ def read_kernel(
     build = Builder(source.locate(source.tree), auto_mutex, limits)
     reader = FunctionReader(build, source, constants)
     parameters: list[ir.Parameter] = []
-    for declaration, argument in zip(declared, arguments, strict=True):
+    for number, (declaration, argument) in enumerate(zip(declared, arguments, strict=True)):
         name, at = declaration.name, declaration.at
         holds: ir.Var | ir.Allocation
         if declaration.kind == "scalar":
@@ -131,11 +131,9 @@ def read_kernel(
         else:
             shared = None if argument.same_as is None else parameters[argument.same_as].holds
             holds = (
-                shared
-                if isinstance(shared, ir.Allocation)
-                else ir.Allocation(name, "GM", argument.dtype, argument.bytes, at, argument.shape)
+                shared if isinstance(shared, ir.Allocation) else _allocation(declaration, number, arguments)
             )
-            reader.names[name] = _memory(build, declaration, holds, argument.shape)
+            reader.names[name] = _memory(build, declaration, holds, argument)
         parameters.append(ir.Parameter(name, argument.dtype, at, holds, argument.shape))
         owner, _, field = name.rpartition(".")
         if owner:
@@ -160,13 +158,30 @@ def _changed_constants(source: Source) -> list[Diagnostic]:
     return [warning("changed-constant", message, at, help=hint) for message in messages]
 
 
+def _allocation(declaration: Declaration, number: int, arguments: tuple[Argument, ...]) -> ir.Allocation:
+    """Return the memory of the argument `number`, and of the later ones that share it."""
+    argument = arguments[number]
+    sharing = [argument, *(other for other in arguments if other.same_as == number)]
+    placements = tuple(each.placement for each in sharing if each.placement)
+    name = declaration.name
+    if placements:
+        name = f"storage({', '.join(each.name for each in placements)})"
+    return ir.Allocation(
+        name, "GM", argument.dtype, argument.bytes, declaration.at, argument.shape, placements=placements
+    )
+
+
 def _memory(
-    build: Builder, declaration: Declaration, allocation: ir.Allocation, shape: tuple[int, ...]
+    build: Builder, declaration: Declaration, allocation: ir.Allocation, argument: Argument
 ) -> Pointer | TensorValue:
+    placement = argument.placement
+    first_byte = placement.offset if placement else 0
     if declaration.kind == "pointer":
-        return Pointer(allocation, declaration.dtype)
+        return Pointer(allocation, declaration.dtype, ir.Const(first_byte, I64), placement)
+    shape = placement.shape if placement else argument.shape
+    offset = ir.Const(first_byte // declaration.dtype.itemsize, I64)
     dynamic = tuple(axis for axis, dim in enumerate(declaration.dims) if dim is types.Extent.DYNAMIC)
-    view = ir.View(allocation, declaration.dtype, shape, ir.row_major(shape), ZERO)
+    view = ir.View(allocation, declaration.dtype, shape, ir.row_major(shape), offset)
     tensor = static_tensor(build, declaration.name, view, declaration.is_packed)
     sizes = tuple(build.copy(size) if axis in dynamic else size for axis, size in enumerate(tensor.sizes))
-    return dataclasses.replace(tensor, sizes=sizes)
+    return dataclasses.replace(tensor, sizes=sizes, argument=placement)

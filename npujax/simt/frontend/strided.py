@@ -24,6 +24,8 @@ def require_not_dense(build: Builder, tensor: TensorValue, strides: tuple[ir.Val
     argument = tensor.argument
     if argument is None or argument.is_contiguous or argument.itemsize != tensor.view.dtype.itemsize:
         return
+    if build.threads:  # SIMT code ignores those that the view was given
+        strides = tuple(ir.Const(stride, I64) for stride in tensor.view.strides)
     is_mistaken = Term(build, tensor.view.offset).equals(argument.offset // argument.itemsize)
     count = Term(build, 1)
     for size, stride in zip(reversed(tensor.sizes), reversed(strides), strict=True):

@@ -6,14 +6,17 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from npujax.diagnostics import Diagnostic
 from npujax.ops.dtypes import I64
 from npujax.simt import ir, types
 from npujax.simt.frontend import scalars
 from npujax.simt.frontend.builder import Builder
 from npujax.simt.frontend.objects import ONE, Pointer, TensorValue, integers, spelled, stored_type
+from npujax.simt.frontend.strided import MAKE_IT_CONTIGUOUS
 from npujax.simt.frontend.terms import Term, dot, values
 
 LARGEST = 2**31 - 1  # of a size or stride; products of two then fit in 64 bits
+_STAY_INSIDE = "compare the offset, the shape and the strides with the argument"
 
 
 def tensor_of(build: Builder, given: Any) -> TensorValue:
@@ -30,7 +33,8 @@ def static_tensor(build: Builder, name: str, view: ir.View, is_packed: bool = Fa
 def make_ptr(build: Builder, ptr: Any, dtype: Any = None) -> Pointer:
     if isinstance(ptr, TensorValue):
         view = ptr.view
-        ptr = Pointer(view.allocation, view.dtype, (Term(build, view.offset) * view.dtype.itemsize).value)
+        first_byte = Term(build, view.offset) * view.dtype.itemsize
+        ptr = Pointer(view.allocation, view.dtype, first_byte.value, ptr.argument)
     if not isinstance(ptr, Pointer):
         raise build.refuse("type", f"expected a pointer or a tensor, not {scalars.kind_of(ptr)}")
     return ptr if dtype is None else dataclasses.replace(ptr, dtype=stored_type(build, dtype))
@@ -67,9 +71,11 @@ def make_tensor(build: Builder, ptr: Any, shape: Any, stride: Any = None, dtype:
         static = dataclasses.replace(
             view, shape=tuple(numbers[: len(sizes)]), strides=tuple(numbers[len(sizes) :])
         )
-        return static_tensor(build, build.target_name, static)
+        return dataclasses.replace(static_tensor(build, build.target_name, static), argument=pointer.argument)
     pitches = tuple(map(build.state, strides))
-    return TensorValue(build.target_name, view, sizes, strides, pitches, is_flat=True)
+    return TensorValue(
+        build.target_name, view, sizes, strides, pitches, is_flat=True, argument=pointer.argument
+    )
 
 
 def set_stride(build: Builder, tensor: Any, stride: Any) -> None:
@@ -101,7 +107,14 @@ def require_inside(
     shape, unknown = spelled(sizes)
     message = f"{what} {shape} at byte {{}} needs {{}} bytes, but {source.name} has {source.slot_bytes}"
     inside = values(start >= 0, start < source.slot_bytes, end <= source.slot_bytes)
-    build.require(inside, "out-of-bounds", message, (*unknown, start.value, end.value))
+    is_dense = all(placement.is_contiguous for placement in source.placements)
+    hint = _STAY_INSIDE if is_dense else f"{_STAY_INSIDE}; {MAKE_IT_CONTIGUOUS}"
+    build.require(inside, "out-of-bounds", message, (*unknown, start.value, end.value), hint)
+
+
+def leaves_argument(finding: Diagnostic) -> bool:
+    """Whether this is the fault of `require_inside`, which more storage behind the argument could cure."""
+    return (finding.help or "").startswith(_STAY_INSIDE)
 
 
 HANDLERS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (make_ptr, addptr, make_tensor, set_stride)}

@@ -40,6 +40,7 @@ class Run:
     order_seed: int | None
     max_steps: int
     max_gradient_steps: int
+    can_fault: bool = True  # False where a run on the same arguments has met no fault
     traces: bool = False  # it sends notes to the checker, and prints nothing
 
     @property
@@ -208,6 +209,8 @@ class Lane:
 
     def fault(self, statement: ir.Statement, fault: Fault, failing: jax.Array, *values: Any) -> None:
         """Record the lowest failing lane, unless an earlier statement has failed."""
+        if not self.run.can_fault:
+            return
         if self.run.is_fast:
             self.doubts.append(failing)
             return

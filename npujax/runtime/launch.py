@@ -1,0 +1,139 @@
+"""One launch: it runs the kernel, checks it if that is due, and only then writes into the arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from npujax.diagnostics import Diagnostic, Error, announce, error
+from npujax.options import Options
+from npujax.runtime import host
+from npujax.runtime.kernel_call import Call, by_address, needs_whole_storage
+from npujax.runtime.kernel_check import is_unfinished
+from npujax.runtime.kernel_errors import as_upstream_raises
+from npujax.runtime.kernel_function import KernelFunction, finish_repeat
+from npujax.runtime.storage import Window
+from npujax.simt.frontend.kernel import Argument
+from npujax.simt.frontend.tensors import leaves_argument
+
+# The record of a check that nobody asked for. Searching it for races takes several times as much memory.
+FIRST_CHECK_BYTES = 512 << 20
+
+
+def check_choice(check: Any) -> bool | None:
+    """Return the value of a `check` keyword, if it is one of the three."""
+    if not isinstance(check, bool | None):
+        raise error("usage", f"check must be True, False or None, not {check!r}")
+    return check
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A run that has ended without a fault, and whose results are not written yet."""
+
+    call: Call
+    results: dict[str, Any]
+    before: dict[Window, Any]  # the contents of the windows that it may write
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """`kernel[...]`, waiting for its arguments."""
+
+    function: KernelFunction
+    check: bool | None  # every launch, none, or the first with each set of shapes
+    passed: set[tuple[Argument, ...]]  # the shapes that have passed a check; the kernel keeps this set
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> None:
+        with as_upstream_raises():
+            check = self._chosen_check(named)
+            if not named and self._repeated(arguments, check):
+                return
+            values = self.function.bind(arguments, named)
+            call = by_address(values)
+            shapes = call.described
+            try:
+                run = self._run(call)
+            except Error as fault:
+                if not needs_whole_storage(values, fault.diagnostics):
+                    raise
+                run = self._run(by_address(values, whole_storage=True))
+            if self._is_due(shapes, check):
+                self._check(run.call, is_asked_for=bool(check))
+                self.passed.add(shapes)
+            _write(run)
+            self.function._remember(run.call, arguments)
+
+    def _chosen_check(self, named: dict[str, Any]) -> bool | None:
+        """Take the keyword `check` out of `named`, unless it is a parameter of the kernel."""
+        if "check" not in named or any(each.name == "check" for each in self.function.variant.declarations):
+            return self.check
+        check = check_choice(named.pop("check"))
+        return self.check if check is None else check
+
+    def _is_due(self, shapes: tuple[Argument, ...], check: bool | None) -> bool:
+        return shapes not in self.passed if check is None else check
+
+    def _repeated(self, arguments: Sequence[Any], check: bool | None) -> bool:
+        """Run it as a call of the pure function, if an earlier call was alike and the memory is as plain."""
+        repeat = self.function._repeat_of(arguments)
+        if not repeat or self._is_due(repeat.described, check):
+            return False
+        if not host.are_plain(arguments, repeat.outputs.values()):
+            return False
+        try:
+            results = finish_repeat(repeat, arguments)
+        except Error as fault:
+            if any(map(leaves_argument, fault.diagnostics)):
+                return False
+            raise
+        for name, result in (results or {}).items():
+            host.write_back(arguments[repeat.outputs[name]], result)
+        return results is not None
+
+    def _run(self, call: Call) -> _Run:
+        before = {}
+        for output in call.facts.outputs:
+            window = call.windows.get(output.name)
+            host.check_writable(output.name, window.cells if window else call.given[output.name], output.at)
+            if window and window not in before:
+                before[window] = np.copy(window.cells)
+        return _Run(call, self.function.finish(call, stacklevel=4), before)
+
+    def _check(self, call: Call, *, is_asked_for: bool) -> None:
+        """Raise the checker's errors, or announce its warnings."""
+        max_bytes = self.function.options.max_bytes
+        if not is_asked_for and max_bytes == Options.max_bytes:
+            max_bytes = FIRST_CHECK_BYTES
+        found = self.function.check_faultless(call, max_bytes)
+        if not is_asked_for:
+            found = [_as_notice(finding) if is_unfinished(finding) else finding for finding in found]
+        if any(finding.severity == "error" for finding in found):
+            raise Error(*found)
+        for finding in found:
+            announce(finding, stacklevel=3)
+
+
+def _as_notice(unfinished: Diagnostic) -> Diagnostic:
+    message = (
+        "this launch is too long for the check of a first launch: only its start was checked, and the rest "
+        "may have races, missing flags or unwritten outputs"
+    )
+    hint = "launch a smaller case too, or check all of it with --check or check=True, within max_bytes"
+    return dataclasses.replace(unfinished, severity="warning", message=message, help=hint)
+
+
+def _write(run: _Run) -> None:
+    call = run.call
+    unwritten = dict(run.before)
+    for name, result in run.results.items():
+        window = call.windows.get(name)
+        if window is None:
+            host.write_back(call.given[name], result)
+        elif window in unwritten:  # each argument in a window has all of it as its result
+            window.write_changes(unwritten.pop(window), result)
+        host.note_write(call.passed[name])

@@ -13,7 +13,8 @@ from npujax.golden import numbers
 from npujax.golden.kernel_facts import described, is_atomic
 from npujax.golden.trials import MOST_PIECES, Outputs, Trial, trial
 from npujax.ops.dtypes import BOOL, I32
-from npujax.runtime.kernel_function import Call, KernelFunction
+from npujax.runtime.kernel_call import Call
+from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.rewritten import Lines, rewritten, scalar_parameter
 from npujax.simt import ir
 

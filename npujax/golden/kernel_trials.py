@@ -19,7 +19,8 @@ from npujax.golden.sensitivity import WHOLE_NUMBER_OPS
 from npujax.golden.trials import Outputs, Trial, trial
 from npujax.ops.dtypes import BOOL
 from npujax.ops.modes import Rounding
-from npujax.runtime.kernel_function import Call, KernelFunction
+from npujax.runtime.kernel_call import Call
+from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.rewritten import Lines, Rewrite, rewritten, scalar_parameter, with_flushing
 from npujax.simt import ir
 

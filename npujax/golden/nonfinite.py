@@ -11,7 +11,8 @@ from npujax.graph.ir import Node, Value
 from npujax.graph.ops import read_operands, role
 from npujax.graph.ops.row import Role
 from npujax.ops.dtypes import BOOL
-from npujax.runtime.kernel_function import Call, KernelFunction
+from npujax.runtime.kernel_call import Call
+from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.probe import Probe
 from npujax.runtime.rewritten import Lines, rewritten
 from npujax.simt import ir

@@ -23,8 +23,9 @@ from npujax.ops.dtypes import DType
 from npujax.options import FUSION_OPTIONS, Options, affordable_nesting
 from npujax.runtime import api
 from npujax.runtime.graph_plan import GraphPlan
-from npujax.runtime.kernel import Kernel, Launch, as_function
+from npujax.runtime.kernel import Kernel, as_function
 from npujax.runtime.kernel_function import KernelFunction
+from npujax.runtime.launch import Launch
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.program import Program
 

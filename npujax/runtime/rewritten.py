@@ -12,7 +12,8 @@ import numpy as np
 
 from npujax.diagnostics import Diagnostic, Location
 from npujax.ops.dtypes import DType
-from npujax.runtime.kernel_function import Call, KernelFunction, _settings
+from npujax.runtime.kernel_call import Call
+from npujax.runtime.kernel_function import KernelFunction, _settings
 from npujax.simt import ir
 from npujax.simt.definition import Variant
 from npujax.simt.facts import Facts, analyse

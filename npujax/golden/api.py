@@ -84,7 +84,7 @@ def save_golden(
         report=lambda found: _admit([found]),
     )
     write_case(Path(folder), made, form, force=force)
-    return load_golden(Path(folder, form.case) if form.is_ttk else folder)
+    return load_golden(Path(folder, form.case_folder) if form.is_ttk else folder)
 
 
 def _declared_shape(parameter: Any) -> tuple[int, ...] | None:

@@ -36,12 +36,19 @@ def read_array(path: Path, dtype: DType | None = None, shape: Shape | None = Non
     dtype, shape = named_dtype or dtype, shape if named_shape is None else named_shape
     with reading(str(path)):
         if path.suffix.lower() in (".pt", ".pth"):
-            return _read_torch(path)
+            return _as_rank(_read_torch(path), shape)
         if path.suffix.lower() == ".npy":
-            return _read_npy(path, dtype)
+            return _as_rank(_read_npy(path, dtype), shape)
         if path.suffix.lower() in _RAW:
             return _read_raw(path, dtype, shape)
     raise _bad(path, "expected a file that ends in .npy, .pt or .bin")
+
+
+def _as_rank(array: Array, shape: Shape | None) -> Array:
+    """TTK stores rank 0 with the shape (1,), so either of the two stands for the other."""
+    if shape is not None and {array.shape, tuple(shape)} == {(), (1,)}:
+        return array.reshape((1,) * len(shape))
+    return array
 
 
 def lacks_shape(path: Path) -> bool:
@@ -54,6 +61,7 @@ def read_exactly(path: Path, dtype: DType, shape: Sequence[int]) -> Array:
 
 def conforming(array: Array, dtype: DType, shape: Sequence[int], file: str | None = None) -> Array:
     """MLIR's integers have no sign, so one of the other signedness is read as its bits."""
+    array = _as_rank(array, shape)
     if {array.dtype.kind, dtype.numpy.kind} == {"i", "u"} and array.itemsize == dtype.itemsize:
         array = array.view(dtype.numpy)
     if array.dtype != dtype.numpy or array.shape != tuple(shape):

@@ -1,20 +1,27 @@
-"""Puts a golden's files in place so that a reader finds the earlier golden or the new one, never a mix."""
+"""Puts a golden's files in place so that no reader finds a mix of the earlier golden and the new one."""
 
 import contextlib
 import ctypes
+import hashlib
+import itertools
 import os
 import shutil
-import tempfile
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from npujax.diagnostics import error
 
+SCRATCH = ".npujax-"  # starts the name of a folder in which files are written aside
+_MOST_WRITERS = 4  # of one golden at once, whose leftovers a rerun looks for
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def kept_copy(folder: Path, manifest: str) -> Path:
-    """Where the earlier golden stays whole while its files are replaced one by one."""
+    """Return where the earlier golden stays whole while files are replaced one by one.
+
+    The folder is there for just as long as that goes on. It is empty if there was no earlier golden.
+    """
     return folder / f".earlier-{manifest.replace('/', '-')}"
 
 
@@ -34,26 +41,95 @@ def write_whole(path: Path, text: str) -> None:
             return
         path = path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".npujax-", dir=path.parent) as scratch:
-            (new := Path(scratch, "new")).write_text(text, encoding="utf-8", newline="")
+        with _scratch(path.parent, path.name) as scratch:
+            new = scratch / "new"
+            new.write_text(text, encoding="utf-8", newline="")
             new.replace(path)
 
 
 @contextlib.contextmanager
-def staged(folder: Path, manifest: str, earlier: Collection[str], *, shared: bool) -> Iterator[Path]:
-    """Give a place to write in. Once the block has ended well, its files take the place of `earlier`."""
+def staged(
+    folder: Path, manifest: str, earlier: Callable[[], Collection[str]], *, shared: bool
+) -> Iterator[Path]:
+    """Give a place to write in. Once the block has ended well, its files replace those of `earlier()`."""
     folder = folder.resolve()
     in_place = shared or Path.cwd().is_relative_to(folder) or not os.access(folder.parent, os.W_OK)
-    home = folder if in_place and folder.exists() else folder.parent
+    is_inside = in_place and folder.exists()
+    home, other_home = (folder, folder.parent) if is_inside else (folder.parent, folder)
     home.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".npujax-", dir=home))
-    try:
-        (new := scratch / "new").mkdir()
+    target = f"{folder.name}/{manifest}"
+    _clear_leftovers(other_home, target)
+    with _scratch(home, target) as scratch:
+        new = scratch / "new"
+        new.mkdir()
         yield new
-        if not (home != folder and (_moved(new, folder) or (not shared and _exchanged(new, folder)))):
-            _replace_files(new, folder, manifest, earlier, scratch)
+        with _locked(home, wait=True):
+            replaced = earlier()
+            if not is_inside and (_moved(new, folder) or (not shared and _exchanged(new, folder))):
+                return
+            _replace_files(new, folder, manifest, replaced, scratch)
+
+
+def _scratch_paths(home: Path, target: str) -> Iterator[Path]:
+    """The names depend only on what is written, so a rerun finds leftovers without listing a large folder."""
+    digest = hashlib.sha256(os.fsencode(target)).hexdigest()[:16]
+    return (home / f"{SCRATCH}{digest}-{number}" for number in itertools.count())
+
+
+def _clear_leftovers(home: Path, target: str) -> None:
+    """Remove the scratch folders that no living writer of `target` holds."""
+    for path in itertools.islice(_scratch_paths(home, target), _MOST_WRITERS):
+        with contextlib.suppress(OSError), _locked(path, wait=False):
+            shutil.rmtree(path)
+
+
+@contextlib.contextmanager
+def _scratch(home: Path, target: str) -> Iterator[Path]:
+    """Give an empty folder in `home`, and remove it afterwards."""
+    _clear_leftovers(home, target)
+    with contextlib.ExitStack() as stack:
+        for path in _scratch_paths(home, target):
+            try:
+                path.mkdir()
+            except FileExistsError:
+                continue
+            # Another writer may take it for a leftover before it is locked.
+            with contextlib.suppress(BlockingIOError, FileNotFoundError):
+                stack.enter_context(_locked(path, wait=False))
+                break
+        stack.callback(shutil.rmtree, path)
+        yield path
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, *, wait: bool) -> Iterator[None]:
+    """Hold a folder against other writers, or raise BlockingIOError. A killed process holds nothing."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # some network file systems have no locks
+        if not os.path.samestat(os.fstat(handle), folder.stat()):
+            raise BlockingIOError
+        yield
     finally:
-        shutil.rmtree(scratch)
+        os.close(handle)
+
+
+def remove(path: Path) -> None:
+    """Delete a file, a link, or a folder with all that it holds."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _moved(new: Path, folder: Path) -> bool:
@@ -72,22 +148,33 @@ def _exchanged(a: Path, b: Path) -> bool:
 
 
 def _replace_files(new: Path, folder: Path, manifest: str, earlier: Collection[str], scratch: Path) -> None:
+    """Remove every old file before the first new one arrives, since other tools read no manifest.
+
+    The manifest is replaced in between. So it lists whatever a kill leaves, for a rerun to clear.
+    """
     kept = kept_copy(folder, manifest)
-    if (folder / manifest).exists() and not kept.exists():
-        for name in filter(lambda name: (folder / name).exists(), earlier):
-            (copy := scratch / "kept" / name).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                copy.hardlink_to(folder / name)
-            except OSError:
-                shutil.copyfile(folder / name, copy)
+    if not kept.exists():
+        _copy_files(folder, earlier if (folder / manifest).exists() else (), scratch / "kept")
         (scratch / "kept").rename(kept)
     names = {path.relative_to(new).as_posix() for path in new.rglob("*") if path.is_file()}
-    for name in set(earlier) - names:
+    for name in sorted({*earlier, *names} - {manifest}):
         (folder / name).unlink(missing_ok=True)
-    for name in sorted(names, key=lambda name: name == manifest):
+    (folder / manifest).parent.mkdir(exist_ok=True)
+    (new / manifest).replace(folder / manifest)
+    for name in sorted(names - {manifest}):
         top = name.partition("/")[0]
         if (new / name).exists() and not (top != name and _moved(new / top, folder / top)):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (new / name).replace(folder / name)
-    if kept.exists():
-        kept.rename(scratch / "done")
+    kept.rename(scratch / "done")
+
+
+def _copy_files(source: Path, names: Collection[str], target: Path) -> None:
+    target.mkdir()
+    for name in names:
+        if (source / name).exists():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                (target / name).hardlink_to(source / name)
+            except OSError:
+                shutil.copyfile(source / name, target / name)

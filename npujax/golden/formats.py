@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -25,7 +26,7 @@ class Format:
     def __post_init__(self) -> None:
         if self.name not in FORMATS:
             raise error("usage", f"the format must be one of {', '.join(FORMATS)}, not {self.name!r}")
-        if self.is_ttk and (re.search(r"^\.|[/\\\0]|^$", self.case) or self.case.endswith(BESIDE)):
+        if self.is_ttk and (not self.case or self.case_folder.endswith(BESIDE)):
             raise error("usage", f"{self.case!r} cannot name a case's folder")
         if self.is_ttk and self.renamed:
             raise error("usage", "TTK fixes the names of its files, so they cannot be renamed")
@@ -33,6 +34,10 @@ class Format:
     @property
     def is_ttk(self) -> bool:
         return self.name.startswith("ttk")
+
+    @property
+    def case_folder(self) -> str:
+        return ttk_folder(self.case)
 
     @property
     def shares_folder(self) -> bool:
@@ -48,7 +53,13 @@ class Format:
         return self.extra(MANIFEST)
 
     def extra(self, name: str) -> str:
-        return f"{self.case}{BESIDE}/{name}" if self.is_ttk else name
+        return f"{self.case_folder}{BESIDE}/{name}" if self.is_ttk else name
+
+    def stored_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the shape that the file `name` states. TTK wants one element in place of rank 0."""
+        if self.is_ttk and not shape and name.startswith(f"{self.case_folder}/"):
+            return (1,)
+        return shape
 
     def files(self, case: Case) -> dict[tuple[str, int], str]:
         """By the kind of array and its number."""
@@ -74,15 +85,19 @@ class Format:
         }
 
     def _ttk(self, case: Case) -> dict[tuple[str, int], str]:
+        """TTK refuses a kernel's case that holds scalar files: it takes scalars from the table."""
         names = {}
-        for role, word in (("tensor", "input"), ("scalar", "scalar")):
+        homes = (("tensor", f"{self.case_folder}/input"), ("scalar", self.extra("scalar")))
+        for role, start in homes:
             members = [(number, each) for number, each in enumerate(case.inputs) if each.role == role]
             for index, (number, each) in enumerate(members):
-                names["input", number] = f"{word}_{index}_{each.array.dtype.name}"
+                names["input", number] = f"{start}_{index}_{each.array.dtype.name}"
         for number, output in enumerate(case.outputs):
-            shape = f"__shape_{'x'.join(map(str, output.array.shape)) or 'scalar'}" * (self.suffix == ".bin")
-            names["golden", number] = f"golden_{number}_{output.array.dtype.name}{shape}"
-        return {key: f"{self.case}/{name}{self.suffix}" for key, name in names.items()}
+            name = f"{self.case_folder}/golden_{number}_{output.array.dtype.name}"
+            if self.suffix == ".bin":
+                name += f"__shape_{'x'.join(map(str, output.array.shape)) or 'scalar'}"
+            names["golden", number] = name
+        return {key: name + self.suffix for key, name in names.items()}
 
     def _with_new_names(self, names: dict[tuple[str, int], str]) -> dict[tuple[str, int], str]:
         for old, new in self.renamed.items():
@@ -95,6 +110,15 @@ class Format:
         if twice := [name for name, count in Counter(map(str.lower, names.values())).items() if count > 1]:
             raise error("usage", f"two files would be called {twice[0]}")
         return names
+
+
+def ttk_folder(case: str) -> str:
+    """Return the name of the folder in which TTK looks for the case with this `testcase_name`."""
+    plain = re.sub(r"[^A-Za-z0-9_.-]+", "_", case).strip("._")
+    if plain == case and len(plain) <= 120:
+        return case
+    digest = hashlib.sha256(case.encode(errors="surrogatepass")).hexdigest()
+    return f"{plain[:96]}-{digest[:12]}"
 
 
 def is_inside(name: str) -> bool:

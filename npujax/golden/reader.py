@@ -1,5 +1,6 @@
 """Reads a case back: by its manifest or, where another tool wrote it, by the names of its files."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from npujax.diagnostics import error
+from npujax.diagnostics import announce, error, warning
 from npujax.golden import files
 from npujax.golden.case import Case, Input, Label, Output, TileMap
 from npujax.golden.folder import kept_copy
-from npujax.golden.formats import BESIDE, MANIFEST
+from npujax.golden.formats import BESIDE, MANIFEST, ttk_folder
 from npujax.golden.manifest import Manifest, checksum, is_ours, read_manifest
 from npujax.golden.numbers import Array, dtype_named
 
@@ -21,16 +22,38 @@ _PLAIN_NAME = re.compile(r"(?P<role>input|golden)_(?P<index>\d+)\.(?:npy|pt)")
 def read_case(path: Path) -> Case:
     """`path` is a golden's folder, a TTK case's, or a folder with just one TTK case."""
     try:
-        if found := find_manifest(path):
-            return _by_manifest(*found)
-        return _by_names(path)
+        found = find_manifest(path)
+        if not found:
+            return _by_names(_case_folder(path))
+        root, name = found
+        if root == kept_copy(root.parent, name):
+            _report_cut_short(path, has_earlier=(root / name).is_file())
+        return _by_manifest(root, name)
     except OSError as problem:
         file = str(problem.filename or path)
         raise error("file", f"cannot read it: {problem.strerror}", file=file) from None
 
 
+def _report_cut_short(path: Path, *, has_earlier: bool) -> None:
+    message = "the writing of this golden was cut short"
+    if not has_earlier:
+        raise error("file", message, file=str(path), help="write it again")
+    message += ", so the earlier one is read, and the files in the folder may not be its own"
+    hint = "write it again before a device reads its inputs"
+    announce(warning("file", message, file=str(path), help=hint), stacklevel=4)
+
+
+def _case_folder(path: Path) -> Path:
+    """A TTK case may be called by its name, though its folder has a hashed one."""
+    if os.path.exists(path):  # unlike Path.exists, this takes a name that is too long for a file
+        return path
+    hashed = path.parent / ttk_folder(path.name)
+    return hashed if hashed.exists() else path
+
+
 def find_manifest(path: Path) -> tuple[Path, str] | None:
     """The folder that the manifest's paths start from, and the manifest's own path in it."""
+    path = _case_folder(path)
     for root, name in _manifest_places(path):
         if (kept := kept_copy(root, name)).exists():  # a write was cut short
             return kept, name

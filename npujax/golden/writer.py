@@ -1,8 +1,10 @@
 """Writes a case's files and its manifest."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
+import os
 import platform
 import re
 from collections.abc import Iterator
@@ -14,8 +16,8 @@ import numpy as np
 from npujax.diagnostics import Error, error
 from npujax.golden import files
 from npujax.golden.case import Case
-from npujax.golden.folder import kept_copy, staged, writing_in
-from npujax.golden.formats import Format
+from npujax.golden.folder import SCRATCH, kept_copy, staged, writing_in
+from npujax.golden.formats import BESIDE, MANIFEST, Format, is_inside
 from npujax.golden.manifest import checksum, entries, is_ours, read_manifest, write_manifest
 from npujax.golden.numbers import Array
 
@@ -24,14 +26,21 @@ _USUAL = re.compile(r"((input|golden|float64|writers)_\d+|value_.+)\.(npy|npz|pt
 
 def write_case(folder: Path, case: Case, form: Format, *, force: bool = False) -> list[str]:
     """Return the names of the files of data. Several processes may write TTK cases into one folder."""
-    names, earlier = form.files(case), check_free(folder, form, force=force)
+    names = form.files(case)
+    earlier = functools.partial(check_free, folder, form, force=force)
     with writing_in(folder):
-        if not force and (taken := [name for name in names.values() if (folder / name).exists()]):
+        ours = earlier()
+        was_unhashed = bool(_unhashed_files(folder, form, force=force))
+        taken = [name for name in names.values() if name not in ours and (folder / name).exists()]
+        if taken and not force:
             raise error("file", f"{taken[0]} is already there", file=str(folder), help=_FORCE)
         with staged(folder, form.manifest, earlier, shared=form.shares_folder) as place:
             (place / form.manifest).parent.mkdir(exist_ok=True)
             write_manifest(place / form.manifest, _written(place, case, form, names))
-            check_free(folder, form, force=force)  # writing may have taken long
+        if was_unhashed:
+            for name in (form.case, form.case + BESIDE):
+                with contextlib.suppress(OSError):  # it holds files of the user's
+                    (folder / name).rmdir()
     return list(names.values())
 
 
@@ -44,8 +53,10 @@ def check_free(folder: Path, form: Format, *, force: bool) -> set[str]:
         files.need_torch()
     with writing_in(folder):
         kept = kept_copy(folder, form.manifest)
-        earlier = _listed(folder, form, force=force) | _listed(kept, form, force=force)
-        own = folder / form.case if form.is_ttk else folder
+        whole = _listed(kept, form.manifest, force=force) | _unhashed_files(folder, form, force=force)
+        listed = _listed(folder, form.manifest, force=force)
+        earlier = whole | listed
+        own = folder / form.case_folder if form.is_ttk else folder
         if own.exists() and form.name != "bin":
             usual = files.TTK_NAME if form.is_ttk else _USUAL
             for path in _files_in(own, kept):
@@ -54,27 +65,37 @@ def check_free(folder: Path, form: Format, *, force: bool) -> set[str]:
                     message = f"the folder holds {name}, which is no part of a golden"
                     raise error("file", message, file=str(folder), help="choose a new or empty folder")
                 earlier.add(name)
-    if earlier and not force:
+        leftovers = listed - whole if kept.exists() else set()  # of a write that was cut short
+    if earlier - leftovers and not force:
         raise error("file", "the folder already holds a golden", file=str(own), help=_FORCE)
     return earlier
+
+
+def _unhashed_files(folder: Path, form: Format, *, force: bool) -> set[str]:
+    """Return the files of this TTK case if it was stored under its own name, where TTK does not look."""
+    manifest = f"{form.case}{BESIDE}/{MANIFEST}"
+    is_file_name = "/" not in form.case and is_inside(manifest) and len(os.fsencode(form.case)) < 240
+    if form.is_ttk and manifest != form.manifest and is_file_name:
+        return _listed(folder, manifest, force=force)
+    return set()
 
 
 def _files_in(folder: Path, kept: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.is_dir() and not path.is_symlink():
-            yield from () if path == kept or path.name.startswith(".npujax-") else _files_in(path, kept)
+            yield from () if path == kept or path.name.startswith(SCRATCH) else _files_in(path, kept)
         else:
             yield path
 
 
-def _listed(folder: Path, form: Format, *, force: bool) -> set[str]:
-    if not (path := folder / form.manifest).is_file():
+def _listed(folder: Path, manifest: str, *, force: bool) -> set[str]:
+    if not (path := folder / manifest).is_file():
         return set()
     try:
-        return {form.manifest, *(entry["file"] for entry in entries(read_manifest(path)))}
+        return {manifest, *(entry["file"] for entry in entries(read_manifest(path)))}
     except Error:
         if force and is_ours(path):
-            return {form.manifest}
+            return {manifest}
         raise
 
 
@@ -86,7 +107,7 @@ def _written(place: Path, case: Case, form: Format, names: dict[tuple[str, int],
         if kind == "writers":
             np.savez_compressed(path, writers=array)
         else:
-            files.write_array(path, array)
+            files.write_array(path, array.reshape(form.stored_shape(names[kind, number], array.shape)))
         sizes = {"dtype": array.dtype.name, "shape": list(array.shape), "bytes": path.stat().st_size}
         return {"file": names[kind, number], **sizes, "sha256": checksum(path)}
 

@@ -1,5 +1,6 @@
 """Formats, the manifest, damaged files and interrupted writes."""
 
+import hashlib
 import json
 import pickle
 import shutil
@@ -117,13 +118,66 @@ def test_a_ttk_case_holds_ttks_names_and_nothing_else(command, saved):
     Path("k.mlir").write_text(f"func.func @f(%out: {t}, %s: f16) -> {t} {{ {fill}\n return %r : {t} }}")
     assert [name for name in saved("--format ttk") if ".npujax/" not in name] == [
         "f/golden_0_float16__shape_scalar.bin",
-        "f/scalar_0_float16.bin",
         "first/golden_0_bfloat16__shape_2x8.bin",
         *(f"first/input_{n}_bfloat16.bin" for n in range(3)),
     ]
     assert "expected one case, but found 2" in command("compare g x.bin")[2]
     Path("g/f/notes.txt").write_text("mine")
     assert command("golden k.mlir --out g --format ttk --force")[0] == 2
+
+
+@pytest.fixture(scope="module")
+def negation():
+    return npujax.trace(lambda x: -x, npujax.spec(dtype="float32"))
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("add [8,8]", "add_8_8"),
+        ("../a/b", "a_b"),
+        ("_fp16.", "fp16"),
+        ("加法 1", "1"),
+        ("n" * 121, "n" * 96),
+        ("n" * 300, "n" * 96),
+        ("n" * 120, None),
+        ("Add-1.b__c", None),
+    ],
+    ids=range(8),
+)
+def test_a_ttk_case_lies_where_ttk_looks_for_it(tmp_path, negation, name, start):
+    npujax.save_golden(tmp_path, negation, np.float32(2), format="ttk", case=name, float64=False)
+    folder = f"{start}-{hashlib.sha256(name.encode()).hexdigest()[:12]}" if start else name
+    assert sorted(path.name for path in tmp_path.iterdir()) == [folder, f"{folder}.npujax"]
+    assert npujax.load_golden(tmp_path / (folder if "/" in name else name)).outputs == (-2,)
+
+
+def test_a_ttk_case_that_lies_under_its_own_name_opens_and_is_replaced(tmp_path, negation, monkeypatch):
+    def save(x, **keywords):
+        npujax.save_golden(tmp_path, negation, np.float32(x), format="ttk", case="a b", **keywords)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("npujax.golden.formats.ttk_folder", str)
+        save(1)
+    assert (tmp_path / "a b").is_dir() and npujax.load_golden(tmp_path / "a b").outputs == (-1,)
+    with pytest.raises(npujax.Error, match="already holds a golden"):
+        save(2)
+    save(2, force=True)
+    assert len(list(tmp_path.iterdir())) == 2 and npujax.load_golden(tmp_path / "a b").outputs == (-2,)
+
+
+@pytest.mark.parametrize("suffix", ["npy", "pt"])
+def test_a_ttk_case_stores_rank_0_as_one_element(command, negation, suffix):
+    load = np.load if suffix == "npy" else pytest.importorskip("torch").load
+    golden = npujax.save_golden("g", negation, np.float32(2), format=f"ttk-{suffix}", case="c")
+    assert [x.shape for x in (*golden.inputs, *golden.outputs, *golden.references)] == [()] * 3
+    assert [load(path).tolist() for path in sorted(Path("g/c").iterdir())] == [[-2], [2]]
+    np.save("one.npy", np.float32([-2]))
+    assert command("compare g/c one.npy")[0] == 0
+    shutil.rmtree("g/c.npujax")
+    Path("k.mlir").write_text(negation.to_mlir())
+    assert command("golden k.mlir --input g/c --out again")[0] == 0
+    assert command("compare g/c again/golden_0.npy")[0] == 0
 
 
 @pytest.mark.parametrize("form", ["ttk", "ttk-npy"])
@@ -257,34 +311,58 @@ def test_the_stored_golden_of_format_1_still_opens_and_explains():
 
 
 KILLED_WRITES = """
-import os, shutil, signal, sys
+import json, os, shutil, sys, warnings
 from itertools import count
 from pathlib import Path
 import numpy as np
+import npujax
 from npujax.golden.case import Case, Input, Output
 from npujax.golden.formats import Format
 from npujax.golden.reader import read_case
 from npujax.golden.writer import write_case
 
-def write(size):
-    x = np.full(size, size, np.float32)
-    case = Case((Input("x", x),), (Output("y", x, x.astype(float)),))
-    write_case(Path("g"), case, Format(sys.argv[1]), force=True)
+warnings.simplefilter("ignore")
+form, replaces = Format(sys.argv[1]), sys.argv[2] == "replacing"
 
+def write(value, force):
+    x = np.full(4, value, np.float32)
+    inputs = (Input("x", x), Input(f"only_in_{value}", x))
+    write_case(Path("top/g"), Case(inputs, (Output("y", x, x.astype(float)),)), form, force=force)
+
+def start():
+    shutil.rmtree("top", ignore_errors=True)
+    Path("top/g").mkdir(parents=True)
+    if replaces:
+        write(1, False)
+
+def loaded():
+    try:
+        case = read_case(Path("top/g"))
+    except npujax.Error:
+        return []
+    return sorted({float(each.array[0]) for each in (*case.inputs, *case.outputs)})
+
+def seen_by_other_tools():
+    paths = (p for p in Path("top/g").rglob("*") if p.name.startswith(("input_", "golden")))
+    paths = (p for p in paths if "/." not in str(p))
+    return sorted({float(np.frombuffer(p.read_bytes()[-4:], np.float32)[0]) for p in paths})
+
+start()
+write(3, True)
+clean = set(Path("top").rglob("*"))
 for last in count():
-    shutil.rmtree("g", ignore_errors=True)
-    write(1)
+    start()
     if not (child := os.fork()):
         steps = count()
         events = ("open", "os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir")
         sys.addaudithook(lambda event, _: event in events and next(steps) == last and os.kill(os.getpid(), 9))
-        write(2)
+        write(2, replaces)
         os._exit(0)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    case = read_case(Path("g"))
-    print(status, case.inputs[0].array.size, case.outputs[0].array.size)
-    write(3)
-    assert read_case(Path("g")).outputs[0].array.size == 3
+    print(json.dumps([status, loaded(), seen_by_other_tools()]))
+    write(3, force=bool(loaded()))
+    assert loaded() == [3]
+    assert set(Path("top").rglob("*")) == clean, set(Path("top").rglob("*")) ^ clean
     if not status:
         break
 """
@@ -292,11 +370,15 @@ for last in count():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 @pytest.mark.parametrize("form", ["npy", "bin", "ttk"])
-def test_a_write_that_is_killed_at_any_step_leaves_a_whole_golden(tmp_path, form):
+@pytest.mark.parametrize(("kind", "before"), [("replacing", [1]), ("first", [])])
+def test_a_write_killed_at_any_step_mixes_nothing_and_a_rerun_clears_up(tmp_path, form, kind, before):
     done = subprocess.run(
-        [sys.executable, "-c", KILLED_WRITES, form], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "-c", KILLED_WRITES, form, kind], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    *killed, finished = (tuple(map(int, line.split())) for line in done.stdout.splitlines())
-    assert finished == (0, 2, 2) and killed == sorted(killed) and killed.count(killed[0]) > 10
-    assert set(killed) == {(-signal.SIGKILL, 1, 1), (-signal.SIGKILL, 2, 2)}
+    *killed, finished = map(json.loads, done.stdout.splitlines())
+    statuses, loaded, seen = zip(*killed, strict=True)
+    assert finished == [0, [2], [2]] and set(statuses) == {-signal.SIGKILL}
+    assert list(loaded) == sorted(loaded) and loaded.count(before) > 10
+    assert all(values in (before, [2]) for values in loaded)
+    assert all(len(values) <= 1 for values in seen)

@@ -62,6 +62,8 @@ def test_the_same_command_writes_the_same_data_under_the_same_names(command, for
     assert command("golden", *words.split(), "--format", form, "--out", "again")[0] == 0
     now = files_in("again")
     for name, path in files_in(form).items():
+        if name.name.startswith("scalar_"):  # TTK refuses these in a case's folder
+            name = Path("double.npujax", name.name)
         if path.suffix == ".bin":
             assert now[name].read_bytes() == path.read_bytes(), name
         elif path.suffix == ".json":

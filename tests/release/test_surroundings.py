@@ -7,7 +7,6 @@ import os
 import signal
 import sqlite3
 import sys
-import tempfile
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -70,10 +69,10 @@ def test_no_write_to_a_full_disk_passes_in_silence(tmp_path, suffix, size):
 
 
 def test_a_read_only_folder_is_named(command, monkeypatch):
-    def refuse(**_):  # permissions do not stop root, under whom tests often run
+    def refuse(*_, **__):  # permissions do not stop root, under whom tests often run
         raise OSError(errno.EROFS, "Read-only file system")
 
-    monkeypatch.setattr(tempfile, "mkdtemp", refuse)
+    monkeypatch.setattr(Path, "mkdir", refuse)
     assert command(*GOLDEN) == (2, "", "g: error[file]: cannot write here: Read-only file system\n")
 
 

@@ -173,10 +173,38 @@ if __name__ == "__main__":
 """
 
 
-def test_every_command_that_checks_reports_a_race(command, tmp_path):
-    (path := tmp_path / "racy.py").write_text(RACY)
+RACY_THE_SECOND_TIME = """
+import numpy as np
+import pypto_pro.language as pl
+
+
+@pl.jit
+def kernel(out: pl.Tensor[[1], pl.DT_INT32], writers: pl.DT_INT64):
+    if pl.get_block_idx() < writers:
+        out[0] = pl.get_block_idx()
+
+
+for writers in (1, 2):
+    kernel[None, 2](np.zeros(1, np.int32), writers)
+"""
+
+
+def test_only_the_flag_checks_later_launches(command, tmp_path):
+    (path := tmp_path / "later.py").write_text(RACY_THE_SECOND_TIME)
     assert command("run", path)[0] == 0
     status, _, errors = command("run", "--check", path)
+    assert (status, "error[data-race]" in errors) == (1, True)
+
+
+def test_a_racy_launch_in_its_file_does_not_keep_a_kernel_from_being_planned(command, tmp_path):
+    (path := tmp_path / "eager.py").write_text(RACY.replace('__name__ == "__main__"', "True"))
+    assert command("plan", f"{path}:kernel")[0] == 0
+
+
+def test_every_command_that_checks_reports_a_race(command, tmp_path):
+    (path := tmp_path / "racy.py").write_text(RACY)
+    assert command("run", "--no-check", path)[0] == 0
+    status, _, errors = command("run", path)
     assert (status, "error[data-race]" in errors) == (1, True)
     status, printed, _ = command("check", f"{path}:kernel", "--block-dim", 3, "--json")
     assert (status, [(x["code"], x["count"]) for x in json.loads(printed)["diagnostics"]]) == (

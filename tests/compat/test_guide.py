@@ -92,4 +92,4 @@ def test_a_wrong_variant_fails(tmp_path, name, right, wrong, failure):
     assert text.count(right) == 1
     path.write_text(text.replace(right, wrong))
     with pytest.raises(failure, match=r"not equal|out-of-bounds"):
-        run_script(path)
+        run_script(path, check=False)  # so that wrong values are what fails

@@ -1,12 +1,20 @@
 """The stand-ins for `pypto_pro`, `torch_npu` and `torch.npu`."""
 
+import contextlib
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
 
+import npujax
+from npujax.compat import LAUNCH_OPTIONS
+from npujax.compat.pytest_plugin import pytest_load_initial_conftests
 from npujax.compat.stand_ins import stand_ins
+from tests.simt.build import ints, simt_kernel
 
 torch = pytest.importorskip("torch")
 
@@ -61,8 +69,26 @@ def test_pytest_runs_a_suite_written_for_the_card(tmp_path):
         command = [sys.executable, "-m", "pytest", "--strict-markers", *flags]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
-    assert "2 passed" in run("--npujax-check", "--npujax-target=950PR_957b", "--npujax-order-seed=1").stdout
+    assert "2 passed" in run("--npujax", "--npujax-target=950PR_957b", "--npujax-order-seed=1").stdout
     assert "No module named 'torch_npu'" in run().stderr
+
+
+@pytest.mark.parametrize(("flag", "races_found"), [("", 1), ("_check", 2), ("_no_check", 0)])
+def test_the_flags_of_pytest_choose_the_launches_to_check(flag, races_found):
+    given = dict.fromkeys(f"npujax{name}" for name in ("", "_check", "_no_check"))
+    given |= dict.fromkeys(f"npujax_{name}" for name in LAUNCH_OPTIONS)
+    kernel = simt_kernel("out[t * step] += t", 2, out=ints(2), step=np.int64(0))
+    with contextlib.ExitStack() as undo:
+        config = mock.Mock(add_cleanup=undo.callback)
+        config.known_args_namespace = SimpleNamespace(**given | {f"npujax{flag}": True})
+        pytest_load_initial_conftests(config)
+        raced = []
+        for step in (0, 1, 0):
+            try:
+                kernel(ints(2), step)
+            except npujax.Error as error:
+                raced.append(error.diagnostics[0].code)
+    assert raced == ["data-race"] * races_found
 
 
 def test_nothing_is_patched_before_or_after():

@@ -6,6 +6,7 @@ from typing import Literal
 from npujax.diagnostics import did_you_mean, error
 
 UB_ALIGNMENT = 32  # bytes, on every target
+CACHE_LINE_BYTES = 64  # of the data cache through which scalar code reaches GM
 
 Family = Literal["910B", "310B", "950"]
 

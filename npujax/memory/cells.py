@@ -8,27 +8,36 @@ import numpy as np
 
 from npujax.memory.events import Access, Array, Memory, Site, spread
 
+_SPARSE = 16  # cells for each access; from here on, sorting the accesses is cheaper than a table of all cells
+
 
 class Pieces:
     def __init__(self, memory: Memory, accesses: Sequence[Access]) -> None:
         self.memory = memory
-        bounds = [(access.starts, access.stops) for access in accesses if access.stops is not None]
         self._edges: Array | None = None  # None: each cell is a piece
-        if len(bounds) == len(accesses):
-            self._edges = np.unique(
-                np.concatenate([[0, memory.cells], *(x for pair in bounds for x in pair)])
-            )
+        single_cells = sum(access.starts.size for access in accesses if access.stops is None)
+        if single_cells * _SPARSE < memory.cells:
+            starts = [access.starts for access in accesses]
+            stops = [access.starts + 1 if access.stops is None else access.stops for access in accesses]
+            self._edges = np.unique(np.concatenate([[0, memory.cells], *starts, *stops]))
         self.count = memory.cells if self._edges is None else self._edges.size - 1
 
     def touched(self, access: Access) -> tuple[Array, Array]:
         """The pieces of an access, and who touches each."""
-        starts, stops = access.starts, access.stops
-        if stops is None:
-            return starts.astype(np.intp), access.who
-        if self._edges is not None:
-            starts, stops = np.searchsorted(self._edges, starts), np.searchsorted(self._edges, stops)
-        runs, places = spread(stops - starts)
+        starts = self._piece_at(access.starts)
+        if access.stops is None:
+            return starts, access.who
+        runs, places = spread(self._piece_at(access.stops) - starts)
         return starts[runs] + places, access.who[runs]
+
+    def _piece_at(self, cells: Array) -> Array:
+        return cells.astype(np.intp) if self._edges is None else np.searchsorted(self._edges, cells)
+
+    def access_to(self, site: Site, pieces: Array, who: Array) -> Access:
+        return Access(site, who, self.first_cells(pieces), self.first_cells(pieces + 1))
+
+    def first_cells(self, pieces: Array) -> Array:
+        return pieces if self._edges is None else self._edges[pieces]
 
     def first_cell(self, piece: int) -> int:
         return int(piece if self._edges is None else self._edges[piece])

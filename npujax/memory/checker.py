@@ -1,63 +1,111 @@
-"""Replays the events of a run against the rules of pipe order, races and unset memory."""
+"""Replays the events of a run against the rules of pipe order, races, caches and unset memory."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from npujax.diagnostics import Diagnostic
+from npujax.memory.caches import Caches
 from npujax.memory.cells import Pieces
+from npujax.memory.constants import Constants
 from npujax.memory.events import Access, Array, Call, Event, Findings, Memory, S, V, block_of, thread_of
 from npujax.memory.order import Order
+from npujax.memory.polling import Polling
 from npujax.memory.races import Races
 from npujax.memory.tickets import Tickets
 from npujax.memory.unset import Unset
 
 
+class Verdict(NamedTuple):
+    findings: list[Diagnostic]
+    contested: set[Memory]  # those in which two stores race; their values say whether that does harm
+
+
+class _Rules:
+    """All the rules for one memory."""
+
+    def __init__(
+        self, pieces: Pieces, accesses: Sequence[tuple[int, Access]], order: Order, found: Findings
+    ) -> None:
+        """Each access comes with its tick."""
+        self._pieces, self._order = pieces, order
+        plain = [access for _, access in accesses]
+        sites = {access.site for access in plain}
+        in_ub = pieces.memory.space == "UB"
+        has_values = any(access.values is not None for access in plain)
+        self.races = Races(pieces, order, found, Constants(pieces, accesses) if has_values else None)
+        self.caches = Caches(pieces, plain, order) if not in_ub and any(x.pipe == S for x in sites) else None
+        self._unset = Unset(pieces, found) if in_ub else None
+        self._is_observed = any(site.observes for site in sites)
+        self._polling = None
+        if order.tickets and any(site.polls for site in sites):
+            self._polling = Polling(pieces, plain, order, order.tickets)
+
+    def access(self, access: Access) -> None:
+        site, order = access.site, self._order
+        pieces, who = self._pieces.touched(access)
+        if self._unset:
+            self._unset.access(site, pieces, who)
+        if site.kind in ("spoil", "outdate"):
+            return
+        by_threads = thread_of(access.who[0]) >= 0
+        if site.pipe in (S, V) and not by_threads:
+            order.take_turn(block_of(access.who), site.pipe)
+        if self.caches:
+            self.caches.access(access, pieces, who)
+        if self._polling and (reads_flag := self._polling.access(site, pieces, who)).any():
+            pieces, who = pieces[~reads_flag], who[~reads_flag]
+            access = self._pieces.access_to(site, pieces, who)
+        self.races.access(access, pieces, who)
+        if order.tickets and by_threads and site.kind == "atomic" and self._is_observed:
+            order.tickets.atomic(access)
+
+
 class Replay:
     def __init__(self, events: Sequence[Event]) -> None:
         self._events = events
-        self._accesses: dict[Memory, list[Access]] = {}
-        for event in events:
+        self._accesses: dict[Memory, list[tuple[int, Access]]] = {}  # with their ticks
+        for tick, event in enumerate(events, start=1):
             if isinstance(event, Access):
-                self._accesses.setdefault(event.site.memory, []).append(event)
-        self._pieces = {memory: Pieces(memory, accesses) for memory, accesses in self._accesses.items()}
+                self._accesses.setdefault(event.site.memory, []).append((tick, event))
+        self._pieces = {
+            memory: Pieces(memory, [access for _, access in accesses])
+            for memory, accesses in self._accesses.items()
+        }
 
-    def findings(self, blocks: int, auto_ids: dict[int, Sequence[int]], is_whole: bool) -> list[Diagnostic]:
+    def verdict(self, blocks: int, auto_ids: dict[int, Sequence[int]], is_whole: bool) -> Verdict:
         """`is_whole` says that the kernel ran to its end."""
         found = Findings()
-        observed = {m for m, accesses in self._accesses.items() if any(a.site.observes for a in accesses)}
-        fences = any(isinstance(e, Call) and e.name.startswith("threadfence") for e in self._events)
-        order = Order(blocks, auto_ids, Tickets() if observed and fences else None, found)
-        races = {memory: Races(pieces, order, found) for memory, pieces in self._pieces.items()}
-        unset = {
-            memory: Unset(pieces, found) for memory, pieces in self._pieces.items() if memory.space == "UB"
-        }
+        order = Order(blocks, auto_ids, Tickets() if self._needs_tickets() else None, found)
+        rules = {m: _Rules(self._pieces[m], accesses, order, found) for m, accesses in self._accesses.items()}
+        caches = [each.caches for each in rules.values() if each.caches]
         for order.tick, event in enumerate(self._events, start=1):
             if isinstance(event, Call):
                 order.call(event)
-                continue
-            site, memory = event.site, event.site.memory
-            pieces, who = self._pieces[memory].touched(event)
-            if memory in unset:
-                unset[memory].access(site, pieces, who)
-            if site.kind in ("spoil", "outdate"):
-                continue
-            by_threads = thread_of(event.who[0]) >= 0
-            if site.pipe in (S, V) and not by_threads:
-                order.take_turn(block_of(event.who), site.pipe)
-            races[memory].access(event, pieces, who)
-            if order.tickets and by_threads and site.kind == "atomic" and memory in observed:
-                order.tickets.atomic(event)
+                for cache in caches:
+                    cache.call(event)
+            else:
+                rules[event.site.memory].access(event)
         if is_whole:
             order.finish()
-        return found.merged()
+        findings = found.merged()
+        for each in rules.values():
+            if each.caches and not each.races.has_any:  # or they would tell of the race a second time
+                findings += each.caches.findings.merged()
+        return Verdict(findings, {memory for memory, each in rules.items() if each.races.has_rival_stores})
+
+    def _needs_tickets(self) -> bool:
+        sites = {event.site for event in self._events if isinstance(event, Access)}
+        fences = any(isinstance(e, Call) and e.name.startswith("threadfence") for e in self._events)
+        return any(site.polls or (site.observes and fences) for site in sites)
 
     def _last_writers(self, memory: Memory, dtype: type) -> tuple[Pieces, Array]:
         pieces = self._pieces.get(memory) or Pieces(memory, ())
         writers: Array = np.zeros(pieces.count, dtype)
-        for access in self._accesses.get(memory, ()):
+        for _, access in self._accesses.get(memory, ()):
             if access.site.kind in ("write", "atomic"):
                 touched, who = pieces.touched(access)
                 writers[touched] = who

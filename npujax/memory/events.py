@@ -68,6 +68,10 @@ class Site:
     locate: Callable[[int], tuple[str, tuple[int, ...]]]  # the tensor or tile, and the index, at a byte
     pads: bool = False  # what it writes may be meant to lie around a narrower load
     observes: bool = False  # an atomic whose old value is used
+    stores: bool = False  # a write whose values a run can record
+    is_awaited: bool = False  # a read that is over before its core issues any write to this memory
+    guards_atomic: bool = False  # a read that decides whether to try an atomic on this memory
+    polls: bool = False  # a read with which scalar code waits for another core
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ class Access:
     who: Array  # for each run of cells; atomics are listed in the order in which they land
     starts: Array
     stops: Array | None = None  # None: each run is one cell
+    values: Array | None = None  # the bits that it stores in each cell, if they were recorded
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,7 @@ class Call:
     who: Array
     pipes: tuple[int, ...] = ()
     ids: tuple[Array, ...] = ()  # each has an id for every lane
+    memory: Memory | None = None  # for a "dcci" of one line
 
 
 Event = Access | Call
@@ -101,14 +107,16 @@ def line_of(other: Location, here: Location) -> str:
 
 
 class Findings:
-    """Keeps the first of each finding, and counts its repeats."""
+    """Keeps the first of each finding, and counts its repeats. An error takes the place of a warning."""
 
     def __init__(self) -> None:
         self._first: dict[Hashable, Diagnostic] = {}
         self._counts: dict[Hashable, int] = {}
 
-    def add(self, key: Hashable, count: int, describe: Callable[[], Diagnostic]) -> None:
-        if key not in self._first:
+    def add(
+        self, key: Hashable, count: int, describe: Callable[[], Diagnostic], is_error: bool = False
+    ) -> None:
+        if key not in self._first or (is_error and self._first[key].severity == "warning"):
             self._first[key] = describe()
         self.repeat(key, count)
 
@@ -116,9 +124,10 @@ class Findings:
         self._counts[key] = self._counts.get(key, 0) + count
 
     def merged(self) -> list[Diagnostic]:
-        return [
-            dataclasses.replace(first, message=f"{first.message} ({count:,} times)", count=count)
-            if (count := self._counts[key]) > 1
-            else first
-            for key, first in self._first.items()
-        ]
+        return [repeated(first, self._counts[key]) for key, first in self._first.items()]
+
+
+def repeated(finding: Diagnostic, count: int) -> Diagnostic:
+    if count == 1:
+        return finding
+    return dataclasses.replace(finding, message=f"{finding.message} ({count:,} times)", count=count)

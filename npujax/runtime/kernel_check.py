@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,9 +11,10 @@ import numpy as np
 
 from npujax.diagnostics import Diagnostic, diagnostic, error, warning
 from npujax.memory.checker import Replay
-from npujax.memory.events import Array, Findings, Memory, block_of, line_of, thread_of
+from npujax.memory.events import Array, Call, Findings, Memory, block_of, thread_of
 from npujax.runtime.kernel_plan import uses
-from npujax.simt import ir
+from npujax.runtime.kernel_static import barrier_deadlock, certain_barrier, overlapping_tiles
+from npujax.simt import idioms, ir
 from npujax.simt.facts import Facts
 from npujax.targets import Target
 
@@ -31,31 +32,10 @@ def is_unfinished(finding: Diagnostic) -> bool:
 
 def static_findings(facts: Facts, chip: Target, blocks: int) -> list[Diagnostic]:
     """What the checker finds without running the kernel."""
-    return overlapping_tiles(facts)
-
-
-def overlapping_tiles(facts: Facts) -> list[Diagnostic]:
-    """One call of `make_tile` that is read twice, as in a helper, makes one tile."""
-    choices = [tile for tile in facts.layout if tile.space == "UB" and tile not in facts.program.tiles]
-    chosen = {address for tile in choices for address in tile.addresses}  # at run time
-    slots = {
-        (tile.at, start, start + tile.slot_bytes, tile.name): f"{tile.name}[{number}]"
-        if len(tile.addresses) > 1
-        else tile.name
-        for tile in facts.program.tiles
-        if tile in facts.layout or not chosen.isdisjoint(tile.addresses)
-        for number, start in enumerate(tile.addresses)
-    }
-    found = Findings()
-    for (first, name), (second, other) in itertools.combinations(slots.items(), 2):
-        span = (max(first[1], second[1]), min(first[2], second[2]))
-        if span[0] < span[1]:
-            there = line_of(first[0], second[0])
-            message = f"tile {other} shares bytes {span[0]} to {span[1]} with {name} of {there}"
-            hint = "if that is meant, pl.reinterpret says so; Auto Mutex goes by id, and not by address"
-            overlap = warning("tile-overlap", message, second[0], help=hint, byte_range=span)
-            found.add((first[0], second[0]), 1, lambda: overlap)  # noqa: B023
-    return found.merged()
+    found = overlapping_tiles(facts)
+    if blocks > chip.vector_cores and (barrier := certain_barrier(facts)):
+        found.append(barrier_deadlock(barrier.at, chip, blocks))
+    return found
 
 
 class Trace:
@@ -64,18 +44,40 @@ class Trace:
     def __init__(self, run: Run, arrays: Sequence[Any], chip: Target, max_bytes: int) -> None:
         from npujax.runtime.kernel_trace import record
 
-        self._facts, self._blocks = run.facts, run.blocks
-        self._recording, self._faults = record(run, arrays, max_bytes)
+        self._facts, self._blocks, self._chip = run.facts, run.blocks, chip
+        self._record = functools.partial(record, run, arrays, max_bytes)
+        self._recording, self._faults, self._probed = self._record()
         self._replay = Replay(self._recording.events)
 
     def findings(self) -> list[Diagnostic]:
         is_whole = not self._faults and not self._recording.is_full
-        found = self._replay.findings(self._blocks, _automatic_ids(self._facts.program), is_whole)
+        found = [*self._probed, *self._faults, *self._deadlocks(), *self._replayed(is_whole)]
         found += self._assertions()
         if self._recording.is_full:
             message = f"{_UNFINISHED}: its record outgrew max_bytes, so only the start of the run was checked"
             found.append(diagnostic("limit", message, self._facts.program.at, help=_FOR_A_LONG_TRACE))
-        return [*self._faults, *found, *(self._unwritten_outputs() if is_whole else ())]
+        return [*found, *(self._unwritten_outputs() if is_whole else ())]
+
+    def _replayed(self, is_whole: bool) -> list[Diagnostic]:
+        """Values are costly to compute and to record, so only a race of two stores gets a run with them."""
+        ids = _automatic_ids(self._facts.program)
+        found, contested = self._replay.verdict(self._blocks, ids, is_whole)
+        if not contested or self._recording.is_full:
+            return found
+        valued = frozenset(
+            buffer for buffer, memory in self._recording.memories.items() if memory in contested
+        )
+        recording = self._record(valued).recording
+        if recording.is_full:  # the races stay errors
+            return found
+        return Replay(recording.events).verdict(self._blocks, ids, is_whole).findings
+
+    def _deadlocks(self) -> list[Diagnostic]:
+        """`static_findings` has the barrier that every run reaches."""
+        if self._blocks <= self._chip.vector_cores or certain_barrier(self._facts):
+            return []
+        barriers = [x for x in self._recording.events if isinstance(x, Call) and x.name == "sync_all"]
+        return [barrier_deadlock(barrier.at, self._chip, self._blocks) for barrier in barriers[:1]]
 
     def _assertions(self) -> list[Diagnostic]:
         found = Findings()
@@ -91,9 +93,12 @@ class Trace:
         return memory, output.dtype.itemsize // memory.cell_bytes
 
     def _unwritten_outputs(self) -> Iterator[Diagnostic]:
-        """A tensor that the kernel also reads, or adds to, has contents of its own to keep."""
+        """A tensor that the kernel also reads, adds to or updates has contents of its own to keep."""
         used = uses(self._facts)
+        updated = idioms.updated_in_place(self._facts)
         for output in self._facts.outputs:
+            if output.holds in updated:
+                continue
             memory, width = self._memory(output)
             count, first = self._replay.unwritten(memory) if used.get(output.name) == "written" else (0, 0)
             if count:

@@ -47,6 +47,11 @@ class Facts:
         tensors = dict.fromkeys(buffer for buffer in self.layout.values() if not buffer.per_block)
         return [buffer for buffer in tensors if buffer.allocations[0].slot_bytes > MAX_TENSOR_BYTES]
 
+    @functools.cached_property
+    def probes(self) -> dict[int, ir.Probe]:
+        """By their numbers."""
+        return {self.numbers[each]: each for each in self.statements if isinstance(each, ir.Probe)}
+
     @property
     def detail_count(self) -> int:
         """A fault's details are its block, its thread, and two words for each value in its message."""

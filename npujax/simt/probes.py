@@ -1,10 +1,55 @@
-"""Adds to a program the tests that only the checker makes."""
+"""Adds to a program the tests that only the checker makes. A kernel that cannot fail them gets none."""
 
 from __future__ import annotations
 
-from npujax.simt.facts import Facts
+import dataclasses
+import functools
+import sys
+
+from npujax.diagnostics import Diagnostic, warning
+from npujax.options import Options
+from npujax.simt import ir
+from npujax.simt.constants import fold_constants
+from npujax.simt.facts import Facts, analyse
+from npujax.simt.frontend.builder import Builder
+from npujax.simt.overflow import probe_overflows
+from npujax.simt.ranges import Ranges
 
 
 def with_probes(facts: Facts, blocks: int) -> Facts:
     """Return the facts of the program that a check runs."""
-    return facts
+    # A DYNAMIC size is a constant here, but the device computes with it at run time.
+    program = facts.unfolded
+    ranges = Ranges(program, blocks)
+    build = Builder(program.at, limits=Options(max_ops=sys.maxsize))
+    body = probe_overflows(program, ranges, build)
+    body = ir.rewritten(body, functools.partial(_probe_division, ranges, build))
+    if not any(isinstance(statement, ir.Probe) for statement in ir.walk(body)):
+        return facts
+    return analyse(fold_constants(dataclasses.replace(program, body=body)))
+
+
+def _probe_division(ranges: Ranges, build: Builder, statement: ir.Statement) -> ir.Body:
+    """Flooring and truncation differ where the signs differ and something remains."""
+    if not isinstance(statement, ir.Apply) or not statement.is_operator:
+        return (statement,)
+    dividend, divisor = statement.operands
+    if min(ranges.of(dividend).low, ranges.of(divisor).low) >= 0:
+        return (statement,)
+    probe = ir.Probe(statement.at, (dividend, divisor), functools.partial(_negative_division, statement))
+    with build.into([statement]) as body, build.located(statement.at):
+        signs_differ = build.test("lt", build.apply("xor", dividend, divisor), 0)
+        is_inexact = build.test("ne", build.apply("mod", dividend, divisor), 0)
+        build.emit(ir.If, build.apply("and", signs_differ, is_inexact), (probe,))
+    return tuple(body)
+
+
+def _negative_division(statement: ir.Apply, dividend: int, divisor: int) -> Diagnostic:
+    quotient, remainder = divmod(dividend, divisor)
+    if statement.op == "floordiv":
+        written, floored, truncated = f"{dividend} // {divisor}", quotient, quotient + 1
+    else:
+        written, floored, truncated = f"{dividend} % {divisor}", remainder, remainder - divisor
+    message = f"{written} is {floored} here and in newer PyPTO releases, but {truncated} in older ones"
+    hint = "keep both operands from being negative, as in (i + n - 1) % n for (i - 1) % n"
+    return warning("negative-division", message, statement.at, help=hint)

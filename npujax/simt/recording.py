@@ -13,8 +13,9 @@ import numpy as np
 
 from npujax.memory import events
 from npujax.memory.events import BLOCK_SHIFT, CORE, FIRST_THREAD, Access, Array, Call, Kind, Memory, Site
-from npujax.simt import ir
+from npujax.simt import idioms, ir
 from npujax.simt.facts import Facts
+from npujax.simt.host_tensor import HostTensor
 from npujax.simt.layout import Buffer
 
 _EVENT_BYTES = 512  # besides its arrays
@@ -29,6 +30,7 @@ class Elements:
     kind: Kind
     threads: int  # 0 outside a launch
     order: Any  # an index that puts them in the order in which they land
+    has_values: bool = False  # then a second row has the bits that are stored
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,26 +57,45 @@ _open: dict[int, Recording] = {}
 _numbers = itertools.count()
 
 
-def receive(topics: Sequence[tuple[Topic, int, int]], numbers: Any) -> Any:
-    """The recording's number comes first. Each topic then has some rows of some length."""
-    flat, start = np.asarray(numbers), 1
+def receive(topics: Sequence[tuple[Topic, int, int]], dtype: type, words: Any) -> Any:
+    """The recording's number comes first. Each topic then has some rows of some length, all of `dtype`."""
+    flat: Array = np.asarray(words).view(dtype)
+    start = 1
     if recording := _open.get(int(flat[0])):  # it is gone if the caller was interrupted
         for topic, rows, length in topics:
             recording.take(topic, flat[start : start + rows * length].reshape(rows, length))
             start += rows * length
-    return flat[0]
+    return np.int32(flat[0])
+
+
+def read_tensor(buffer: Buffer, width: int, number: Any, words: Any) -> tuple[Any, Array]:
+    """Return the recording's number, and the bytes of the elements at some 64-bit addresses."""
+    addresses = np.asarray(words).view(np.int64)
+    if recording := _open.get(int(number)):
+        return number, recording.tensors[buffer].read(addresses, width)
+    return number, np.zeros((addresses.size, width), np.uint8)
+
+
+def write_tensor(buffer: Buffer, width: int, number: Any, words: Any, raw: Any) -> Any:
+    if recording := _open.get(int(number)):
+        recording.tensors[buffer].write(np.asarray(words).view(np.int64), width, np.asarray(raw))
+    return number
 
 
 class Recording:
-    def __init__(self, facts: Facts, blocks: int, max_bytes: int) -> None:
+    def __init__(self, facts: Facts, blocks: int, max_bytes: int, tensors: dict[Buffer, HostTensor]) -> None:
         self.events: list[events.Event] = []
         self.failed_assertions: list[tuple[ir.Statement, Array]] = []
         self.memories = {buffer: _memory(buffer, blocks) for buffer in facts.layout.values()}
+        self.tensors = tensors  # those that stay on the host
         self._facts, self._blocks, self._room = facts, blocks, max_bytes
         self._sites: dict[tuple[ir.Statement, ir.View, Kind], Site] = {}
         launches = (statement for statement in facts.statements if isinstance(statement, ir.Launch))
         self._launches: dict[ir.Statement, ir.Statement] = {s: x for x in launches for s in ir.walk(x.body)}
         self._lanes: dict[tuple[int, int], Array] = {}
+        self._awaited = idioms.awaited_reads(facts)
+        self._guarding = idioms.guarding_reads(facts)
+        self._polling = idioms.polling_reads(facts)
 
     @property
     def is_full(self) -> bool:
@@ -109,6 +130,8 @@ class Recording:
             boxes, starts, lengths = _runs(*rows.astype(np.int64))
             access = Access(site, who[boxes], starts * width, (starts + lengths) * width)
             self._room -= 3 * starts.nbytes
+        elif topic.has_values:
+            access = _with_values(site, who, rows[0], rows[1], width)
         elif width == 1 and (topic.threads or site.pipe != events.S):
             access = Access(site, who, rows[0].copy())
         else:
@@ -128,7 +151,9 @@ class Recording:
         match statement := topic.statement:
             case ir.Sync():
                 pipes = tuple(map(events.PIPES.index, statement.pipes))
-                self.events.append(Call(statement.at, statement.name, who, pipes, tuple(ids)))
+                buffer = self._facts.layout.get(statement.tensor) if statement.tensor else None
+                memory = self.memories[buffer] if buffer else None
+                self.events.append(Call(statement.at, statement.name, who, pipes, tuple(ids), memory))
             case ir.Launch():
                 self.events.append(Call(statement.at, "launch", who))
             case ir.Barrier():
@@ -140,24 +165,37 @@ class Recording:
         statement, view, kind = key = topic.statement, topic.view, topic.kind
         if key not in self._sites:
             action, pipe = _action(statement, isinstance(topic, Elements) and topic.threads > 0)
-            observes = isinstance(statement, ir.Atomic) and statement.result in self._facts.used
-            pads = isinstance(statement, ir.Store) or action in ("pl.expands", "pl.fillpad")
-            memory, locate = (
-                self.memories[self._facts.layout[view.allocation]],
-                functools.partial(_locate, view),
-            )
             self._sites[key] = Site(
                 statement.at,
                 self._launches.get(statement, statement).at,
                 action,
                 kind,
                 pipe,
-                memory,
-                locate,
-                pads,
-                observes,
+                self.memories[self._facts.layout[view.allocation]],
+                functools.partial(_locate, view),
+                pads=isinstance(statement, ir.Store) or action in ("pl.expands", "pl.fillpad"),
+                observes=isinstance(statement, ir.Atomic) and statement.result in self._facts.used,
+                stores=is_store(statement, view, kind),
+                is_awaited=statement in self._awaited,
+                guards_atomic=statement in self._guarding,
+                polls=statement in self._polling,
             )
         return self._sites[key]
+
+
+def is_store(statement: ir.Statement, view: ir.View, kind: Kind) -> bool:
+    """Whether an access writes a tensor, or one element of a tile. A run can record the values of those."""
+    return kind == "write" and (isinstance(statement, ir.Store) or view.allocation.space == "GM")
+
+
+def _with_values(site: Site, who: Array, addresses: Array, bits: Array, width: int) -> Access:
+    """An element of `width` cells gives each its share of the bits."""
+    if width == 1:
+        return Access(site, who, addresses.copy(), values=bits.copy())
+    cell_bits = 8 * site.memory.cell_bytes
+    values = (bits[:, None] >> cell_bits * np.arange(width)) & ((1 << cell_bits) - 1)
+    cells = addresses[:, None] * width + np.arange(width)
+    return Access(site, np.repeat(who, width), cells.ravel(), values=values.ravel())
 
 
 def _memory(buffer: Buffer, blocks: int) -> Memory:

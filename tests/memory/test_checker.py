@@ -9,39 +9,8 @@ import pytest
 import npujax
 from npujax.runtime.kernel_check import is_unfinished
 from npujax.simt import recording
+from tests.memory.twins import ALL_CORES, BEFORE, TILES, outer_twins, twins
 from tests.simt.build import floats, ints, outer_kernel, simt_kernel
-
-BEFORE = """
-    S, MTE2, V, MTE3 = pl.PipeType.S, pl.PipeType.MTE2, pl.PipeType.V, pl.PipeType.MTE3
-    ROW, system = pl.TileType([1, 16], pl.DT_FP32, pad=pl.TilePad.zero), pl.system
-
-    def flag(source, target):
-        system.sync_src(set_pipe=source, wait_pipe=target, event_id=0)
-        system.sync_dst(set_pipe=source, wait_pipe=target, event_id=0)
-
-    def guarded(address, ids, kind=ROW):
-        return pl.make_tile_group(type=kind, addrs=address, mutex_ids=ids, depth=1).current()
-
-    @pl.vector_function(mode="simt", max_threads=16)
-    def copy(target, source):
-        target[0, simt.thread_idx().x] = source[0, simt.thread_idx().x] #!
-"""
-TILES = "a, c, b = pl.make_tile(ROW, addr=0), pl.make_tile(ROW, addr=64), pl.get_block_idx()\n"
-ALL_CORES = "system.sync_all(core_type=pl.SyncCoreType.AIV_ONLY)"
-
-
-def twins(kernel, blocks, *arguments):
-    """The findings of the faulty twin, at the lines marked `#!`."""
-    assert npujax.check(kernel[blocks], *arguments, False) == []
-    found = npujax.check(kernel[blocks], *arguments, True)
-    assert found and all("#!" in each.source for each in found), "\n".join(map(str, found))
-    return found
-
-
-def outer_twins(body, blocks=1):
-    x = floats(2, 16)
-    return twins(outer_kernel(TILES + body, BEFORE, x=x, bad=np.bool_(0)), blocks, x)
-
 
 PIPE_CASES = {
     "load, then compute": ("pl.load(a, x, [0, 0])\nif not bad: flag(MTE2, V)\npl.exp(c, a) #!", "MTE2 to V"),
@@ -219,7 +188,8 @@ def test_unset_ub():
     body = """
 if not bad: a[0, 5] = 1
 x[0, 0] = a[0, 5] #!
-system.bar_all(); pl.expands(a, 0); pl.expands(c, 0); pl.set_validshape(c, [1, 16 - bad * 6]); pl.exp(c, a)
+system.dcci(x); system.bar_all(); pl.expands(a, 0); pl.expands(c, 0); pl.set_validshape(c, [1, 16 - bad * 6])
+pl.exp(c, a)
 copy[16](a, c) #!
 system.bar_all(); pl.set_validshape(c, [1, 16]); pl.load(c, x, [0, 0]); system.bar_all()
 if not bad: pl.expands(c, 0)

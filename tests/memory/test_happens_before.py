@@ -19,13 +19,13 @@ def test_races_and_sync_faults_equal_the_models(seed):
     for _ in range(40):
         on = rng.random(256) < rng.uniform(0.1, 1)
         found = npujax.check(kernel[BLOCKS], ints(1, CELLS), ints(2), on)
-        model, errors = Model(writer.steps, on), [each for each in found if each.severity == "error"]
+        model = Model(writer.steps, on)
         races = {
             frozenset(map(int, re.findall(r"at line (\d+)", each.message)))
-            for each in errors
-            if each.code != "unpaired-sync"
+            for each in found
+            if each.code in ("data-race", "missing-sync")
         }
         assert races == model.races()
-        assert {each.line for each in errors if each.code == "unpaired-sync"} == model.unpaired
+        assert {each.line for each in found if each.code == "unpaired-sync"} == model.unpaired
         verdicts.add(bool(races))
     assert True in verdicts

@@ -104,9 +104,11 @@ def _thread_text(step):
         return "pl.simt.{}(); on[0 * pl.simt.atomic_add(tickets[{}], 1)]".format(*step.parts)
     memory, by_thread, by_block, constant = step.parts
     element = f"{memory}[0, {by_thread} * me + {by_block} * b + {constant}]"
-    return {"read": element, "write": f"{element} = 1", "atomic": f"pl.simt.atomic_add({element}, 1)"}[
-        step.kind
-    ]
+    return {
+        "read": element,
+        "write": f"{element} = {step.switch} * 9 + b * 3 + me",
+        "atomic": f"pl.simt.atomic_add({element}, 1)",
+    }[step.kind]
 
 
 def _core_text(step, name):

@@ -13,6 +13,7 @@ from npujax.ops.dtypes import I64
 from npujax.simt import ir
 from npujax.simt.frontend import (
     aggregates,
+    caches,
     debugging,
     functions,
     scalars,
@@ -100,7 +101,7 @@ def _on_tiles(name: str) -> Callable[..., None]:
 
 
 def _without_effect(build: Builder, *arguments: Any, **keywords: Any) -> None:
-    """Tile operations set their own mask, and a cache call orders no pipes."""
+    """Tile operations set their own mask, and `dsb` orders no pipes."""
 
 
 def _pipe(build: Builder, pipe: Any) -> str:
@@ -172,7 +173,8 @@ _OUTER: dict[str, Callable[..., Any]] = {
     },
     **{name: _on_tiles(name) for name in _TILE_OPERATIONS},
     **dict.fromkeys(("set_vec_mask", "set_mask_count", "set_mask_norm", "reset_mask"), _without_effect),
-    **dict.fromkeys(("system.dcci", "system.dsb"), _without_effect),
+    "system.dcci": caches.dcci,
+    "system.dsb": _without_effect,
     **{op: partial(_whole_number, op) for op in ("ceil", "floor")},
     "abs": _abs,
     "ceildiv": _ceildiv,

@@ -16,16 +16,19 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 
-from npujax.ops.dtypes import I32, DType
+from npujax.ops import floats
+from npujax.ops.dtypes import I32, I64, DType
 from npujax.ops.faults import NO_FAULT, Faults
 from npujax.ops.numerics import Numerics, Path
 from npujax.simt import ir
+from npujax.simt.dependences import Holder, needed_by_trace
 from npujax.simt.facts import Facts, Fault
 from npujax.simt.frontend.builder import wrapped
+from npujax.simt.grid import host_memory
 from npujax.simt.grid.fences import Reads
 from npujax.simt.grid.memory import NOWHERE, Access, any_of, differs, take
 from npujax.simt.layout import Buffer
-from npujax.simt.recording import Topic, receive
+from npujax.simt.recording import Elements, Topic, is_store, receive
 
 BLOCK, THREAD, ITERATION = "npujax_block", "npujax_thread", "npujax_iteration"
 
@@ -42,6 +45,19 @@ class Run:
     max_gradient_steps: int
     can_fault: bool = True  # False where a run on the same arguments has met no fault
     traces: bool = False  # it sends notes to the checker, and prints nothing
+    valued: frozenset[Buffer] = frozenset()  # the notes of stores to these have the values too
+
+    @functools.cached_property
+    def _needed(self) -> frozenset[Holder]:
+        return needed_by_trace(self.facts, self.valued)
+
+    def needs(self, holder: Holder) -> bool:
+        """Whether the contents of a variable or buffer matter. A traced run gives no results."""
+        return not self.traces or holder in self._needed
+
+    @property
+    def note_type(self) -> type:
+        return np.int64 if self.valued or self.facts.oversized else np.int32
 
     @property
     def is_fast(self) -> bool:
@@ -74,14 +90,15 @@ class Status(NamedTuple):
     idle_rounds: Any
     released: Any  # as this round began, every block waited at some `sync_all`
     recording: Any  # its number; passing it through each delivery keeps them in order
+    probes: Any  # for each `Probe`: how many lanes met it, and the block, thread and values of the first
 
 
 def initial_status(facts: Facts, recording: Any) -> Status:
     details = jnp.zeros(facts.detail_count, np.int32)
     zero, no = jnp.int32(0), jnp.bool_(False)
-    return Status(
-        jnp.int32(NO_FAULT), details, zero, no, jnp.bool_(True), zero, no, jnp.asarray(recording, np.int32)
-    )
+    number = jnp.asarray(recording, np.int32)
+    probes = {n: jnp.zeros(3 + len(probe.values), np.int64) for n, probe in facts.probes.items()}
+    return Status(jnp.int32(NO_FAULT), details, zero, no, jnp.bool_(True), zero, no, number, probes)
 
 
 @dataclass
@@ -101,6 +118,7 @@ class Lane:
     # For each check since the last time: the lowest lane that fails it, its site, and its details.
     checks: list[tuple[jax.Array, int, jax.Array]] = field(default_factory=list)
     notes: list[tuple[Topic, int, list[jax.Array]]] = field(default_factory=list)  # after so many `checks`
+    probes: list[tuple[int, int, jax.Array]] = field(default_factory=list)  # the same, by statement number
     reads: Reads = field(default_factory=Reads)
     in_while: bool = False
     iterations: int = 0  # how many run side by side, inside a loop that runs all at once
@@ -196,16 +214,37 @@ class Lane:
     def settle(self) -> None:
         """Leave nothing pending, as a loop or a launch begins or ends."""
         self.settle_doubts()
-        passed = self.settle_checks() if self.checks or self.notes else 0
+        passed = self.settle_checks() if self.checks or self.notes or self.probes else 0
+        for number, checks, found in self.probes:
+            known = self.status.probes[number]
+            merged = jnp.where(known[0] > 0, known.at[0].add(found[0]), found)
+            self.update(probes=self.status.probes | {number: jnp.where(passed >= checks, merged, known)})
+        self.probes = []
         if self.notes:
             topics = [(topic, len(parts), parts[0].size) for topic, _, parts in self.notes]
-            sent = [self.status.recording[None]]
+            sent = [self.status.recording[None].astype(self.run.note_type)]
             for _, checks, (first, *others) in self.notes:  # nothing counts after a fault
                 sent += [jnp.where(passed >= checks, first, -1), *others]
-            numbers = jnp.concatenate(sent)
+            numbers = host_memory.as_words(jnp.concatenate(sent))
             self.notes = []
-            delivery = functools.partial(receive, topics)
+            delivery = functools.partial(receive, topics, self.run.note_type)
             self.update(recording=io_callback(delivery, jax.ShapeDtypeStruct((), np.int32), numbers))
+
+    def note(self, topic: Topic, active: jax.Array, first: Any, *others: Any) -> None:
+        """Keep a note for the checker. Its first number is negative in the lanes that take no part."""
+        numbers = [jnp.where(active, first, -1), *others]
+        parts = [self.across(jnp.asarray(number).astype(self.run.note_type)) for number in numbers]
+        self.notes.append((topic, len(self.checks), parts))
+
+    def probe(self, statement: ir.Probe) -> None:
+        """Count the active lanes, and keep the values of the lowest."""
+        everyones = self.across(self.active)
+        first = jnp.where(everyones, lax.iota(np.int32, everyones.size), NOWHERE).min()
+        thread = jnp.int32(-1) if self.thread is None else first % self.threads
+        values = [take(self.across(self.get(value)), first) for value in statement.values]
+        numbers = [everyones.sum(), first // self.threads, thread, *values]
+        found = jnp.stack([number.astype(np.int64) for number in numbers])
+        self.probes.append((self.run.facts.numbers[statement], len(self.checks), found))
 
     def fault(self, statement: ir.Statement, fault: Fault, failing: jax.Array, *values: Any) -> None:
         """Record the lowest failing lane, unless an earlier statement has failed."""
@@ -228,18 +267,22 @@ class Lane:
     def access(self, view: ir.View, statement: ir.Statement) -> Access:
         return Access(self.run.stored, self.run.facts.layout[view.allocation], view.dtype, statement.at)
 
+    def address_type(self, view: ir.View) -> DType:
+        return I64 if self.run.facts.layout[view.allocation] in self.run.facts.oversized else I32
+
     def address(self, view: ir.View, index: tuple[ir.Value, ...]) -> jax.Array:
         """Where an element lies in its buffer. Axes that `index` leaves out are at 0."""
         buffer, itemsize = self.run.facts.layout[view.allocation], view.dtype.itemsize
+        dtype = self.address_type(view)
         start = (min(view.allocation.addresses) - buffer.start) // itemsize
         terms = [self.block * (buffer.bytes // itemsize)] if buffer.per_block else []
         for part, stride in zip((view.offset, *index), (1, *view.strides), strict=False):
             if isinstance(part, ir.Const):
                 start += int(part.value) * stride
             else:
-                position = self.get(part).astype(np.int32)
+                position = self.get(part).astype(dtype.numpy)
                 terms.append(position if stride == 1 else position * stride)
-        first = np.int32(wrapped(start, I32))  # beyond 32 bits, a check has failed
+        first = dtype.numpy.type(wrapped(start, dtype))  # if it wraps, a check has failed
         address: jax.Array = terms[0] if terms else jnp.asarray(first)
         others: list[Any] = [*terms[1:], *[first] * bool(terms and start)]
         for term in others:
@@ -255,6 +298,11 @@ class Lane:
         return (lanes[:, None] * each + np.arange(each)).ravel().astype(np.int32)
 
     def read(self, access: Access, address: jax.Array) -> jax.Array:
+        if not self.run.needs(access.buffer):
+            return jnp.zeros(address.shape, self.run.stored.held_type(access.dtype))
+        if access.buffer in self.run.facts.oversized:
+            everyones = host_memory.read(self, access, self.across(address))
+            return self.own(everyones.reshape(-1, *address.shape))
         return self.reads.taken(access.buffer, access.read(self.memory[access.buffer], address), self.across)
 
     def write(
@@ -264,10 +312,29 @@ class Lane:
             self.access(view, statement),
             self.order(statement, address.size * (self.iterations or 1)),
         )
+        if access.buffer in self.run.valued and is_store(statement, view, "write"):
+            bits = floats.to_bits(value) if jnp.issubdtype(value.dtype, jnp.floating) else value
+            topic = Elements(
+                statement, view, "write", 0 if self.thread is None else self.threads, order, True
+            )
+            self.note(topic, where, address, jnp.broadcast_to(bits, address.shape))
+        if not self.run.needs(access.buffer):
+            return
+        if access.buffer in self.run.facts.oversized:
+            stored = self.across(jnp.broadcast_to(value, address.shape))[order]
+            self.write_on_host(access, self.across(jnp.where(where, address, -1))[order], stored)
+            return
         addresses = self.reads.after(access.buffer, self.across(jnp.where(where, address, NOWHERE))[order])
         values = self.across(jnp.broadcast_to(value, address.shape))[order]
         self.settle_doubts()
         self.commit(access, addresses, access.write(self.memory[access.buffer], addresses, values))
+
+    def write_on_host(self, access: Access, addresses: jax.Array, values: jax.Array) -> None:
+        """Write the values of all lanes into an oversized buffer, leaving out negative addresses."""
+        if self.in_while and access.buffer in self.run.facts.awaited:
+            is_new = differs(host_memory.read(self, access, addresses), values) & (addresses >= 0)
+            self.update(stirred=self.status.stirred | is_new.any())
+        host_memory.write(self, access, addresses, values)
 
     def commit(self, access: Access, addresses: jax.Array, cells: jax.Array) -> None:
         """Replace a buffer that has been written at `addresses`."""

@@ -23,7 +23,7 @@ from npujax.simt.layout import written_by
 
 
 def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Outcome:
-    """Give the final value of each of `facts.outputs` or, if traced, `recording` once it is whole."""
+    """Give the final value of each of `facts.outputs` or, if traced, `recording` and each probe's record."""
     facts, program = run.facts, run.facts.program
     memory = initial_memory(run, arguments)
     values: dict[Any, jax.Array] = {
@@ -54,7 +54,9 @@ def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Ou
 
     final, status = jax.vmap(block_program, out_axes=None, axis_name=BLOCK)(lax.iota(np.int32, run.blocks))
     if run.traces:
-        return Outcome((status.recording,), Faults(status.site, status.details, facts.describe))
+        return Outcome(
+            (status.recording, *status.probes.values()), Faults(status.site, status.details, facts.describe)
+        )
     results = released(run, final)
     if run.is_fast:
         return Outcome(results, None, status.site != NO_FAULT)
@@ -76,7 +78,11 @@ def _blank_state(run: Run, body: ir.Body, shape: tuple[int, ...]) -> dict[Any, j
 
 def execute(lane: Lane, body: ir.Body) -> None:
     for statement in body:
-        _HANDLERS[type(statement)](lane, statement)
+        if isinstance(statement, ir.Apply | ir.Cast) and not lane.run.needs(statement.result):
+            held_type = lane.run.numerics.held_type(statement.result.dtype)
+            lane.define(statement.result, jnp.zeros((), held_type))
+        else:
+            _HANDLERS[type(statement)](lane, statement)
 
 
 def _launch(lane: Lane, launch: ir.Launch) -> None:
@@ -102,6 +108,7 @@ def _launch(lane: Lane, launch: ir.Launch) -> None:
             doubts=[],
             checks=[],
             notes=[],
+            probes=[],
             reads=Reads(),
         )
         execute(inner, launch.body)
@@ -174,6 +181,7 @@ _HANDLERS: dict[type[ir.Statement], Callable[[Lane, Any], None]] = {
     ir.Bitcast: arithmetic.bitcast,
     ir.Position: _position,
     ir.Require: _require,
+    ir.Probe: Lane.probe,
     ir.Load: _load,
     ir.Store: _store,
     ir.Atomic: atomics.atomic,

@@ -8,35 +8,28 @@ from __future__ import annotations
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from npujax.memory.events import Kind
 from npujax.simt import ir
 from npujax.simt.grid.lanes import Lane
-from npujax.simt.recording import Box, Elements, Signal, Topic
+from npujax.simt.recording import Box, Elements, Signal, is_store
 
 
-def _note(lane: Lane, topic: Topic, active: jax.Array, first: Any, *others: Any) -> None:
-    """The first number is negative in the lanes that take no part."""
-    numbers = [jnp.where(active, first, -1), *others]
-    parts = [lane.across(jnp.asarray(number).astype(np.int32)) for number in numbers]
-    lane.notes.append((topic, len(lane.checks), parts))
-
-
-def _matters(lane: Lane, view: ir.View) -> bool:
-    """Reading a tensor that nothing writes is always safe."""
-    buffer = lane.run.facts.layout[view.allocation]
-    return lane.run.traces and (buffer.per_block or buffer in lane.run.facts.written)
+def _matters(lane: Lane, statement: ir.Statement, view: ir.View, kind: Kind) -> bool:
+    """Reading a tensor that nothing writes is always safe. `Lane.write` notes a store with its values."""
+    run, buffer = lane.run, lane.run.facts.layout[view.allocation]
+    if not run.traces or (buffer in run.valued and is_store(statement, view, kind)):
+        return False
+    return buffer.per_block or buffer in run.facts.written
 
 
 def elements(
     lane: Lane, statement: ir.Statement, view: ir.View, kind: Kind, address: jax.Array, where: Any = True
 ) -> None:
-    if _matters(lane, view):
+    if _matters(lane, statement, view, kind):
         threads = 0 if lane.thread is None else lane.threads
         order = slice(None) if kind == "read" else lane.order(statement, address.size)
-        _note(lane, Elements(statement, view, kind, threads, order), lane.active & where, address)
+        lane.note(Elements(statement, view, kind, threads, order), lane.active & where, address)
 
 
 def box(
@@ -50,9 +43,9 @@ def box(
     skipped: Any = 0,
 ) -> None:
     """Rows and columns that start `skipped` elements after the view's offset."""
-    if _matters(lane, view):
+    if _matters(lane, statement, view, kind):
         start = lane.address(view, ()) + skipped
-        _note(lane, Box(statement, view, kind), lane.active & where, start, *sizes, *strides)
+        lane.note(Box(statement, view, kind), lane.active & where, start, *sizes, *strides)
 
 
 def region(lane: Lane, statement: ir.Statement, tile: ir.Region, kind: Kind) -> None:
@@ -70,4 +63,4 @@ def result(lane: Lane, statement: ir.Statement, tile: ir.Region, rest: Kind) -> 
 
 def signal(lane: Lane, statement: ir.Statement, *numbers: Any) -> None:
     if lane.run.traces:
-        _note(lane, Signal(statement, 0 if lane.thread is None else lane.threads), lane.active, 0, *numbers)
+        lane.note(Signal(statement, 0 if lane.thread is None else lane.threads), lane.active, 0, *numbers)

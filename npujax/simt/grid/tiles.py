@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from npujax.memory.events import Kind
-from npujax.ops.dtypes import I32
+from npujax.ops.dtypes import I32, DType
 from npujax.ops.numerics import Numerics
 from npujax.simt import ir
 from npujax.simt.facts import Fault
@@ -30,13 +30,13 @@ _ONE_RUN_A_BLOCK = lax.ScatterDimensionNumbers((1,), (), (0,))
 _SMALL = 4096  # elements; up to here, a constant mask or grid is quicker to compile than its recipe
 
 
-def _positions(shape: tuple[int, ...], numbers: Any) -> list[Any]:
+def _positions(shape: tuple[int, ...], numbers: Any, dtype: Any = np.int32) -> list[Any]:
     is_constant = math.prod(shape) <= _SMALL and all(isinstance(number, int) for number in numbers)
-    return [(np if is_constant else jnp).arange(size, dtype=np.int32) for size in shape]
+    return [(np if is_constant else jnp).arange(size, dtype=dtype) for size in shape]
 
 
-def grid(shape: tuple[int, ...], strides: Any) -> jax.Array:
-    rows, columns = _positions(shape, strides)
+def grid(shape: tuple[int, ...], strides: Any, dtype: Any = np.int32) -> jax.Array:
+    rows, columns = _positions(shape, strides, dtype)
     return rows[:, None] * strides[0] + columns * strides[1]
 
 
@@ -61,10 +61,10 @@ class Tiles:
     def size(self, region: ir.Region, axis: int) -> Any:
         return self.number(region.valid[axis])
 
-    def number(self, value: ir.Value) -> Any:
+    def number(self, value: ir.Value, dtype: DType = I32) -> Any:
         if isinstance(value, ir.Const):
-            return wrapped(int(value.value), I32)  # beyond 32 bits, a check has failed
-        return self.lane.get(value).astype(np.int32)
+            return wrapped(int(value.value), dtype)  # if it wraps, a check has failed
+        return self.lane.get(value).astype(dtype.numpy)
 
     def inside(self, region: ir.Region) -> jax.Array:
         sizes = [self.number(size) for size in region.valid]
@@ -154,9 +154,10 @@ def transfer(lane: Lane, statement: ir.Transfer) -> None:
 def _window(tiles: Tiles, statement: ir.Transfer, kind: Kind, shape: tuple[int, ...]) -> jax.Array:
     """Note the access to the tensor, and return an address in it for each element of `shape`."""
     lane = tiles.lane
-    strides = [tiles.number(stride) for stride in statement.strides]
+    strides = [tiles.number(stride, lane.address_type(statement.tensor)) for stride in statement.strides]
     notes.box(lane, statement, statement.tensor, kind, map(lane.get, statement.tile.valid), strides)
-    return lane.address(statement.tensor, ()) + grid(shape, strides)
+    start = lane.address(statement.tensor, ())
+    return start + grid(shape, strides, start.dtype)
 
 
 def _load(tiles: Tiles, statement: ir.Transfer) -> None:
@@ -186,7 +187,7 @@ def _store(tiles: Tiles, statement: ir.Transfer) -> None:
     values = tiles.read(tile)
     if statement.direction == "atomic_store":
         window = _window(tiles, statement, "atomic", tile.view.shape)
-        atomics.add_tile(lane, statement, jnp.where(tiles.valid(tile), window, NOWHERE), values)
+        atomics.add_tile(lane, statement, tiles.valid(tile), window, values)
     else:
         window = _window(tiles, statement, "write", tile.view.shape)
         lane.write(statement, statement.tensor, tiles.valid(tile), window, values)

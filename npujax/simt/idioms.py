@@ -1,0 +1,171 @@
+"""Recognises what right kernels do on purpose, and what the checker would otherwise take for a fault."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from enum import IntEnum
+
+from npujax.simt import ir
+from npujax.simt.dependences import PURE, reached, with_controls
+from npujax.simt.facts import Facts
+from npujax.simt.layout import Buffer
+
+_RETESTING = frozenset({"cas", "max", "min", "or", "and", "exch"})  # the atomics that a read can spare
+
+
+def scalar_bodies(body: ir.Body) -> Iterator[ir.Body]:
+    """The body and those nested in it, less the bodies of launches."""
+    yield body
+    for statement in body:
+        if not isinstance(statement, ir.Launch):
+            for inner in ir.bodies(statement).values():
+                yield from scalar_bodies(inner)
+
+
+def awaited_reads(facts: Facts) -> set[ir.Statement]:
+    """The scalar reads whose value the core must have before it can issue anything that overwrites them."""
+    return {
+        statement
+        for body in scalar_bodies(facts.program.body)
+        for place, statement in enumerate(body)
+        if isinstance(statement, ir.Load)
+        and _is_used_first(
+            facts, body[place + 1 :], {statement.result}, facts.layout[statement.view.allocation]
+        )
+    }
+
+
+def _is_used_first(facts: Facts, body: ir.Body, values: set[ir.Var], buffer: Buffer) -> bool | None:
+    """Whether one of `values` is used before another pipe writes the buffer; None if neither happens."""
+    for statement in body:
+        parts = ir.walk((statement,)) if isinstance(statement, ir.Launch) else (statement,)
+        is_user = any(not values.isdisjoint(ir.used(part)) for part in parts)
+        if isinstance(statement, PURE):
+            if is_user:
+                values.add(statement.result)
+        elif is_user and not isinstance(statement, ir.Require):  # the device makes no such checks
+            return True
+        elif isinstance(statement, ir.Launch | ir.Transfer | ir.TileApply | ir.Fill):
+            written = (view for part in ir.walk((statement,)) for view in ir.views_written(part))
+            if any(facts.layout[view.allocation] is buffer for view in written):
+                return False
+        else:
+            for inner in ir.bodies(statement).values():
+                found = _is_used_first(facts, inner, values, buffer)
+                if found is not None:
+                    return found
+    return None
+
+
+def polling_reads(facts: Facts) -> set[ir.Statement]:
+    """The scalar reads of a tensor with which a core waits in a loop for another core's write."""
+    outer = {statement for body in scalar_bodies(facts.program.body) for statement in body}
+    return {
+        read
+        for loop, watch in facts.watches.items()
+        if watch.polls and isinstance(loop, ir.While)
+        for read in ir.walk(loop.body)
+        if isinstance(read, ir.Load)
+        and read in outer
+        and read.view.allocation.space == "GM"
+        and facts.layout[read.view.allocation] in watch.buffers
+    }
+
+
+def guarding_reads(facts: Facts) -> set[ir.Statement]:
+    """The reads that decide whether to try an atomic on their own tensor, or give its first guess."""
+    inputs = _scalar_inputs(facts)
+    loads = [statement for statement in facts.statements if isinstance(statement, ir.Load)]
+    found: set[ir.Statement] = set()
+    if not any(isinstance(s, ir.Atomic) and s.op in _RETESTING for s in facts.statements):
+        return found
+    for atomic, controls in with_controls(facts.program.body):
+        if isinstance(atomic, ir.Atomic) and atomic.op in _RETESTING:
+            guess = atomic.operands[:1] if atomic.op == "cas" else ()
+            behind = reached([*controls, *guess], inputs)
+            found.update(
+                x for x in loads if x.result in behind and x.view.allocation is atomic.view.allocation
+            )
+    return found
+
+
+def _scalar_inputs(facts: Facts) -> dict[ir.Value, list[ir.Value]]:
+    """For each variable, those that it is computed from or assigned under."""
+    inputs: dict[ir.Value, list[ir.Value]] = {}
+    for statement, controls in with_controls(facts.program.body):
+        if not isinstance(statement, ir.Load | ir.Atomic):
+            own = [*ir.used(statement), *(controls if isinstance(statement, ir.Assign) else ())]
+            for result in ir.defined(statement):
+                inputs.setdefault(result, []).extend(own)
+    return inputs
+
+
+class _Offset(IntEnum):
+    """What an integer is made of."""
+
+    CONSTANT = 0
+    ARGUMENT = 1  # scalar arguments and constants alone
+    POSITION = 2  # it differs between lanes or iterations
+    SHIFTED = 3  # a position plus an argument
+
+
+def updated_in_place(facts: Facts) -> set[ir.Allocation]:
+    """The tensors that are meant to be written in part, as a cache is.
+
+    Either the data choose what is written, or an argument says where the writing starts.
+    """
+    inputs, offsets = _scalar_inputs(facts), _offsets(facts)
+    data = {s.result for s in facts.statements if isinstance(s, ir.Load | ir.Atomic) and not _is_tiling(s)}
+    found = set()
+    for statement, controls in with_controls(facts.program.body):
+        for view in ir.views_written(statement):
+            if view.allocation.space == "GM":
+                place = [view.offset, *getattr(statement, "index", ())]
+                is_shifted = any(offsets.get(part) in (_Offset.ARGUMENT, _Offset.SHIFTED) for part in place)
+                if is_shifted or not data.isdisjoint(reached([*place, *controls], inputs)):
+                    found.add(view.allocation)
+    return found
+
+
+def _is_tiling(read: ir.Load | ir.Atomic) -> bool:
+    """The lists of a tiling struct hold sizes, and are named `struct.field`."""
+    return "." in read.view.allocation.name
+
+
+def _offsets(facts: Facts) -> dict[ir.Value, _Offset]:
+    """Constants are left out."""
+    found: dict[ir.Value, _Offset] = {
+        each.holds: _Offset.ARGUMENT for each in facts.program.parameters if isinstance(each.holds, ir.Var)
+    }
+    for statement in facts.statements:
+        kinds = {found.get(operand, _Offset.CONSTANT) for operand in ir.used(statement)}
+        if isinstance(statement, ir.For):
+            kinds = {found.get(statement.start, _Offset.CONSTANT), _Offset.POSITION}
+        elif isinstance(statement, ir.Position):
+            kinds = {_Offset.CONSTANT if statement.of == "block_count" else _Offset.POSITION}
+        elif not isinstance(statement, ir.Let | ir.Cast | ir.Apply):
+            kinds = {_Offset.POSITION}
+        adds = isinstance(statement, ir.For) or (isinstance(statement, ir.Apply) and statement.op == "add")
+        if adds and kinds == {_Offset.ARGUMENT, _Offset.POSITION}:
+            kinds = {_Offset.SHIFTED}
+        found |= dict.fromkeys(ir.defined(statement), max(kinds, default=_Offset.CONSTANT))
+    return found
+
+
+def aliases(facts: Facts) -> set[frozenset[ir.Allocation]]:
+    """The pairs of tiles at the same addresses that pass data on through them.
+
+    One operation turns one into the other in place, or one is a view: it is read before anything writes it.
+    """
+    pairs: set[frozenset[ir.Allocation]] = set()
+    written: set[ir.Allocation] = set()
+    for statement in facts.statements:
+        read = {view.allocation for view in ir.views_read(statement) if view.allocation.space == "UB"}
+        results = {view.allocation for view in ir.views_written(statement) if view.allocation.space == "UB"}
+        for tile in read:
+            others = results if tile in written else results | written
+            pairs.update(
+                frozenset((tile, x)) for x in others if not set(x.addresses).isdisjoint(tile.addresses)
+            )
+        written |= results
+    return pairs

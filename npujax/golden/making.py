@@ -12,6 +12,7 @@ from npujax.diagnostics import Diagnostic, Error, did_you_mean, error, warning
 from npujax.golden import numbers
 from npujax.golden.case import Case, Input, Output
 from npujax.golden.inputs import Recipe, make_input, parse_recipe
+from npujax.golden.large_inputs import make_start
 from npujax.golden.numbers import Array
 from npujax.golden.subject import Subject
 from npujax.golden.trials import Outputs
@@ -46,8 +47,9 @@ def draw(
             general = recipes.get(None) if each.shape is not None else None
             usual = (indices.get(number) or general or Recipe()) if each.use == "read" else None
             recipe = recipes.get(each.name, usual)
+            make = make_start if subject.can_only_check(each, given or ()) else make_input
             arrays[number], drawn[number] = (
-                make_input(each, given or (), seed, number, recipe),
+                make(each, given or (), seed, number, recipe),
                 str(recipe) if recipe else None,
             )
     return subject.bound(arrays), drawn

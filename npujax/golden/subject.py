@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import linecache
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -28,6 +29,7 @@ from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.launch import Launch
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.program import Program
+from npujax.simt.facts import MAX_TENSOR_BYTES
 
 Arguments = Sequence[Any]
 
@@ -57,6 +59,10 @@ class Subject(ABC):
 
     @abstractmethod
     def labels(self, arrays: Arguments) -> list[Label]: ...
+
+    def can_only_check(self, parameter: Parameter, shape: Sequence[int]) -> bool:
+        """Whether a tensor of this shape can be checked, but is too large to compute results with."""
+        return False
 
     @abstractmethod
     def findings(self, arrays: Arguments) -> list[Diagnostic]:
@@ -249,6 +255,9 @@ class KernelSubject(Subject):
 
     def labels(self, arrays: Arguments) -> list[Label]:
         return kernel_facts.labels(self.program.describe(arrays).facts)
+
+    def can_only_check(self, parameter: Parameter, shape: Sequence[int]) -> bool:
+        return math.prod(shape) * parameter.dtype.itemsize > MAX_TENSOR_BYTES
 
     def findings(self, arrays: Arguments) -> list[Diagnostic]:
         return api.check(self.program, *arrays)

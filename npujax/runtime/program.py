@@ -17,6 +17,7 @@ from npujax.graph.bodies import nodes_within
 from npujax.graph.ir import Module, Node, Origin, Value
 from npujax.graph.moves import may_drop_floats
 from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
+from npujax.runtime.dropped_casts import dropped_casts
 from npujax.runtime.graph_options import GraphOptions
 from npujax.runtime.graph_plan import GraphPlan
 from npujax.runtime.graph_planner import GraphPlanner, plan_graph
@@ -172,8 +173,11 @@ class Program:
         if self._options.mode == "compiled" and not (self._options.scheduler or self._options.tile_sizes):
             return [*planner.compiler_overflows, *planner.warnings]
         options = dataclasses.replace(planner.options, mode="compiled", scheduler=None, tile_sizes=None)
-        overflows = plan_graph(self._module, options).compiler_overflows
-        return [*planner.warnings, *(dataclasses.replace(found, severity="warning") for found in overflows)]
+        compiled = plan_graph(self._module, options)
+        overflows = [dataclasses.replace(found, severity="warning") for found in compiled.compiler_overflows]
+        is_as_written = self._options.mode != "compiled"
+        dropped = dropped_casts(self._module, compiled.warnings) if is_as_written else []
+        return [*planner.warnings, *overflows, *dropped]
 
     def _bind(self, arguments: Sequence[Any]) -> tuple[Signature, list[Any]]:
         self._check_count(arguments)

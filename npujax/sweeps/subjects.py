@@ -29,6 +29,7 @@ from npujax.runtime.graph_plan import GraphPlan
 from npujax.runtime.kernel_function import KernelFunction, KernelOptions
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.program import Program, Signature
+from npujax.simt.resources import require_addressable
 from npujax.sweeps.fingerprints import code_of
 
 if TYPE_CHECKING:
@@ -243,6 +244,7 @@ class KernelSubject:
 
     def check(self, sizes: Sizes) -> Checked:
         facts = self.facts(sizes)
+        require_addressable(facts)
         parameters = self.program._parameters(*self._shapes(sizes))
         return Checked(parameters, [each.name for each in facts.outputs], (), self.program.findings(facts))
 

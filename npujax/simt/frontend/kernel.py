@@ -26,7 +26,7 @@ from npujax.simt.frontend.statements import FunctionReader
 from npujax.simt.frontend.tensors import static_tensor
 from npujax.simt.source import Source
 
-MAX_BYTES = 2**31 - 1  # of one tensor: addresses are 32-bit, so that a 32-bit caller can transform them
+MAX_BYTES = 2**46  # of one tensor, so that sums of offsets stay within 64 bits
 MAX_FIELD_LENGTH = 2048
 
 _FIELD_TYPES = {"int": I64, "float": F32, "bool": BOOL}
@@ -102,8 +102,8 @@ def _field(build: Builder, name: str, annotation: Any) -> Declaration:
 def check_argument(declaration: Declaration, argument: Argument) -> None:
     name, build = declaration.name, Builder(declaration.at)
     if argument.bytes > MAX_BYTES:
-        message = f"{name} has {argument.bytes:,} bytes; a tensor must be under 2 GiB"
-        raise build.refuse("limit", message, help="this limit cannot be raised; launch on parts of it")
+        message = f"{name} has {argument.bytes:,} bytes; a tensor may have 64 TiB at most"
+        raise build.refuse("limit", message, help="this limit cannot be raised")
     if not argument.bytes:
         raise build.refuse("shape", f"{name} is empty; every dimension must be positive")
     if declaration.kind == "tensor":

@@ -15,7 +15,7 @@ from npujax.simt.frontend.objects import ONE, Pointer, TensorValue, integers, sp
 from npujax.simt.frontend.strided import MAKE_IT_CONTIGUOUS
 from npujax.simt.frontend.terms import Term, dot, values
 
-LARGEST = 2**31 - 1  # of a size or stride; products of two then fit in 64 bits
+LARGEST = 2**31 - 1  # of a size or stride, unless the argument is larger; products of two fit in 64 bits
 _STAY_INSIDE = "compare the offset, the shape and the strides with the argument"
 
 
@@ -53,14 +53,15 @@ def make_tensor(build: Builder, ptr: Any, shape: Any, stride: Any = None, dtype:
     if not isinstance(shape, tuple) or not shape:
         raise build.refuse("shape", "the shape must be a list of integers")
     sizes = integers(build, shape, len(shape), "the shape")
-    _require_between(build, sizes, 1, "sizes")
+    largest = _largest(pointer.allocation)
+    _require_between(build, sizes, 1, largest, "sizes")
     if stride is None:
         strides: tuple[ir.Value, ...] = (ONE,)
         for size in reversed(sizes[1:]):  # capped, so that the check below cannot wrap around
-            strides = ((Term(build, size) * strides[0]).at_most(LARGEST).value, *strides)
+            strides = (_capped_product(Term(build, size), strides[0], largest).value, *strides)
     else:
         strides = integers(build, stride, len(sizes), "stride")
-        _require_between(build, strides, 0, "strides")
+        _require_between(build, strides, 0, largest, "strides")
     itemsize, start = pointer.dtype.itemsize, Term(build, pointer.offset)
     message = f"a view of {pointer.dtype} starts at byte {{}}, which is not a multiple of {itemsize}"
     build.require(values((start % itemsize).equals(0)), "misaligned", message, (start.value,))
@@ -84,15 +85,27 @@ def set_stride(build: Builder, tensor: Any, stride: Any) -> None:
         len(pitches) if isinstance(stride, tuple) and len(stride) == len(pitches) else min(2, len(pitches))
     )
     strides = integers(build, stride, count, "stride")
-    _require_between(build, strides, 0, "strides")
+    _require_between(build, strides, 0, _largest(tensor.view.allocation), "strides")
     for pitch, value in zip(pitches[-count:], strides, strict=True):
         build.emit(ir.Assign, pitch, value)
 
 
-def _require_between(build: Builder, numbers: tuple[ir.Value, ...], least: int, role: str) -> None:
+def _largest(source: ir.Allocation) -> int:
+    return max(LARGEST, source.slot_bytes)
+
+
+def _capped_product(count: Term, step: ir.Value, largest: int) -> Term:
+    """Return the product, or `largest` if it is more. Neither factor may exceed `largest`."""
+    build = count.build
+    if largest > LARGEST:  # the product might not fit in 64 bits
+        count = count.at_most(Term(build, largest) // Term(build, step).at_least(1) + 1)
+    return (count * step).at_most(largest)
+
+
+def _require_between(build: Builder, numbers: tuple[ir.Value, ...], least: int, most: int, role: str) -> None:
     shown, unknown = spelled(numbers)
-    conditions = [condition for number in numbers for condition in build.within(number, least, LARGEST)]
-    message = f"{role} must lie in {least}..{LARGEST}, but are {shown}"
+    conditions = [condition for number in numbers for condition in build.within(number, least, most)]
+    message = f"{role} must lie in {least}..{most}, but are {shown}"
     build.require(conditions, "out-of-bounds" if unknown else "shape", message, unknown)
 
 
@@ -101,7 +114,10 @@ def require_inside(
 ) -> None:
     """The elements at these strides from the view's offset lie within the argument."""
     source, itemsize = view.allocation, view.dtype.itemsize
-    reaches = [((Term(build, n) - 1) * step).at_most(LARGEST) for n, step in zip(sizes, strides, strict=True)]
+    reaches = [
+        _capped_product(Term(build, n) - 1, step, _largest(source))
+        for n, step in zip(sizes, strides, strict=True)
+    ]
     start = Term(build, view.offset) * itemsize
     end = (dot(build, reaches, [1] * len(sizes)) + 1) * itemsize + start
     shape, unknown = spelled(sizes)

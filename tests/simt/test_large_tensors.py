@@ -34,7 +34,7 @@ def test_a_plan_and_a_static_check_need_only_shapes_and_a_launch_is_refused():
 
 def test_the_command_checks_large_shapes(tmp_path, command):
     (tmp_path / "copy_rows.py").write_text(COPY)
-    status, printed, _ = command("check", "copy_rows.py", *["--shape", "600000x4096"] * 2, "--json")
+    status, printed, _ = command("check", "copy_rows.py:copy", *["--shape", "600000x4096"] * 2, "--json")
     (found,) = json.loads(printed)["diagnostics"]
     assert (status, found["code"]) == (0, "unwritten-output")
     assert f"{599_999 * 4096:,} of the {600_000 * 4096:,}" in found["message"]

@@ -51,26 +51,29 @@ class Trace:
 
     def findings(self) -> list[Diagnostic]:
         is_whole = not self._faults and not self._recording.is_full
-        found = [*self._probed, *self._faults, *self._deadlocks(), *self._replayed(is_whole)]
+        replayed, is_cut_short = self._replayed(is_whole)
+        found = [*self._probed, *self._faults, *self._deadlocks(), *replayed]
         found += self._assertions()
-        if self._recording.is_full:
+        if is_cut_short:
             message = f"{_UNFINISHED}: its record outgrew max_bytes, so only the start of the run was checked"
             found.append(diagnostic("limit", message, self._facts.program.at, help=_FOR_A_LONG_TRACE))
         return [*found, *(self._unwritten_outputs() if is_whole else ())]
 
-    def _replayed(self, is_whole: bool) -> list[Diagnostic]:
-        """Values are costly to compute and to record, so only a race of two stores gets a run with them."""
+    def _replayed(self, is_whole: bool) -> tuple[list[Diagnostic], bool]:
+        """Return the findings of the rules, and whether they cover only the start of the run.
+
+        Values are costly to compute and to record, so only a race of two stores gets a run with them.
+        """
         ids = _automatic_ids(self._facts.program)
         found, contested = self._replay.verdict(self._blocks, ids, is_whole)
-        if not contested or self._recording.is_full:
-            return found
+        if not contested:
+            return found, self._recording.is_full
         valued = frozenset(
             buffer for buffer, memory in self._recording.memories.items() if memory in contested
         )
         recording = self._record(valued).recording
-        if recording.is_full:  # the races stay errors
-            return found
-        return Replay(recording.events).verdict(self._blocks, ids, is_whole).findings
+        verdict = Replay(recording.events).verdict(self._blocks, ids, is_whole and not recording.is_full)
+        return verdict.findings, recording.is_full
 
     def _deadlocks(self) -> list[Diagnostic]:
         """`static_findings` has the barrier that every run reaches."""
@@ -100,10 +103,20 @@ class Trace:
             if output.holds in updated:
                 continue
             memory, width = self._memory(output)
-            count, first = self._replay.unwritten(memory) if used.get(output.name) == "written" else (0, 0)
+            assert isinstance(output.holds, ir.Allocation)
+            placements = output.holds.placements
+            name = output.holds.name if len(placements) == 1 else output.name
+            if used.get(name) != "written":
+                continue
+            if placements:
+                shape, width = placements[0].shape, 1
+                count, first = _unwritten_in_view(self._replay.writers(memory), memory, placements[0])
+            else:
+                shape = output.shape
+                count, first = self._replay.unwritten(memory)
             if count:
-                index = tuple(map(int, np.unravel_index(first // width, output.shape)))
-                share = f"{-(-count // width):,} of the {math.prod(output.shape):,} elements of {output.name}"
+                index = tuple(map(int, np.unravel_index(first // width, shape)))
+                share = f"{-(-count // width):,} of the {math.prod(shape):,} elements of {output.name}"
                 message = f"nothing writes {share}, the first being {output.name}{list(index)}"
                 hint = "they keep what the tensor held before; look at the tails and at block_dim"
                 yield warning("unwritten-output", message, output.at, help=hint, index=index)
@@ -119,6 +132,13 @@ class Trace:
             who = self._replay.writers(memory).reshape(*output.shape, width).max(-1)
             found[output.name] = (np.where(who > 0, block_of(who), -1), np.maximum(thread_of(who), -1))
         return found
+
+
+def _unwritten_in_view(writers: Array, memory: Memory, view: ir.Placement) -> tuple[int, int]:
+    """Return how many of the view's own elements nothing wrote, and the first. Its gaps do not count."""
+    is_unwritten = np.repeat(writers == 0, memory.cell_bytes)  # for each byte
+    own = np.ndarray(view.shape, bool, is_unwritten, view.offset, view.strides)
+    return int(np.count_nonzero(own)), int(own.argmax())
 
 
 def _automatic_ids(program: ir.Program) -> dict[int, Sequence[int]]:

@@ -13,6 +13,8 @@ import numpy as np
 from npujax.diagnostics import Diagnostic
 from npujax.memory.events import repeated
 from npujax.ops.faults import Outcome
+from npujax.runtime.kernel_executables import is_large
+from npujax.runtime.quick_compilation import quickly_compiled
 from npujax.simt import ir
 from npujax.simt.facts import Facts
 from npujax.simt.grid.lanes import Run
@@ -56,7 +58,8 @@ def record(
 @functools.lru_cache(maxsize=256)
 def _compiled(run: Run, valued: frozenset[Buffer]) -> tuple[Run, Callable[[Sequence[Any], Any], Outcome]]:
     traced = dataclasses.replace(run, traces=True, valued=valued)
-    return traced, jax.jit(functools.partial(run_grid, traced))
+    jit = jax.jit if is_large(run.facts) else quickly_compiled
+    return traced, jit(functools.partial(run_grid, traced))
 
 
 def _probed(facts: Facts, records: Sequence[jax.Array]) -> list[Diagnostic]:

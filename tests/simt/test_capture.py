@@ -17,7 +17,7 @@ Out = pl.Tensor[[pl.STATIC], pl.DT_INT64]
 
 def written(kernel, size=1):
     out = np.zeros(size, np.int64)
-    kernel(out)
+    kernel(out, check=False)
     return out.tolist()
 
 

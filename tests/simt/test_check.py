@@ -39,9 +39,9 @@ def test_check_returns_static_faults_and_raises_for_a_wrong_call(gather):
     assert refusal(npujax.check, gather, X, X, X, blocks=2).code == "usage"
 
 
-def test_check_refuses_the_overlapping_arrays_that_a_launch_refuses(gather):
+def test_check_sees_overlapping_arrays_as_one_memory_unless_it_is_given_a_function(gather):
     both = ints(5)
-    assert codes(npujax.check(gather[2], both[:4], X - 5, both[1:])) == [("unsupported", "error")]
+    assert codes(npujax.check(gather[2], both[:4], X - 5, both[1:])) == [("data-race", "error")]
     assert npujax.check(npujax.as_function(gather, 2), both[:4], X - 5, both[1:]) == []
 
 

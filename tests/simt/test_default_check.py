@@ -99,6 +99,16 @@ def test_a_long_launch_runs_and_says_what_was_not_checked_unless_the_check_was_a
     assert out.tolist() == [150] * 4
 
 
+def test_equal_stores_do_not_stop_a_long_launch(monkeypatch):
+    monkeypatch.setattr(launch, "FIRST_CHECK_BYTES", 4096)
+    body = "done[0] = 1\nfor k in pl.range(50):\n    out[i] += 1"
+    kernel, out = simt_kernel(body, 2, out=ints(4), done=ints(1)), ints(4)
+    with pytest.warns(npujax.KernelWarning) as caught:
+        kernel[2](out, ints(1))
+    assert "only its start was checked" in str(caught[-1].message)
+    assert out.tolist() == [50] * 4
+
+
 def test_a_compiler_that_lacks_an_option_still_compiles(monkeypatch):
     monkeypatch.setitem(quick_compilation._LEAST_EFFORT, "xla_retired_option", True)
     assert quick_compilation.quickly_compiled(jax.numpy.negative)(np.int32(3)) == -3

@@ -168,6 +168,13 @@ def test_unit_axes_may_have_any_stride():
     assert target.tolist() == [[0, 0, 0], [0, 0, 1], [0, 0, 0], [0, 0, 0]]
 
 
+def test_unwritten_elements_are_those_of_the_view_and_not_its_gaps():
+    kernel = outer_kernel("pl.set_stride(out, [24, 1])\n" + COPY, x=ints(4, 8), out=ints(5, 8))
+    (found,) = npujax.check(kernel, counted(4, 8), ints(5, 24)[:, 8:16])
+    assert (found.code, found.index) == ("unwritten-output", (4, 0))
+    assert "8 of the 40 elements of out" in found.message
+
+
 def test_views_that_overlap_in_part_are_one_memory():
     body = "for i in pl.range(4):\n    out[i] = x[i] * 2"
     storage = np.int32([1, 0, 0, 0, 0, 7])

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from npujax.diagnostics import Error
-from npujax.golden import numbers, patterns
-from npujax.golden.case import Input, Output
+from npujax.golden import numbers
 from npujax.golden.numbers import Array
-from npujax.golden.trials import Outputs, Trial
+from npujax.golden.patterns import Guess
+from npujax.golden.trials import Match, Outputs, Trial
 
 _FAR = 8  # ULP: beyond this, a difference is no mere rounding
 _RIGHT = 0.9  # of the changes that a cause predicts, the device must show this share
+_CLOSE, _ROUGH = 1 / 256, 1 / 16  # of a predicted change, by which the device may miss it
 _CONVINCING_BITS = 10
-_MOST_POSITIONS = 1 << 20  # on which a guess is first tried
+_FEW = 10  # a cause that reproduces fewer elements is tentative
+_SAMPLE = 1 << 16  # positions on which a guess is first tried
+_GLANCE = 512  # predictions on which a run is first tried
+# These change last bits only, so a later op may still have magnified what they explain.
+_LAST_BITS = ("contract", "order", "reciprocal", "compiled", "source", "precision", "golden", "zero-sign")
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class Cause:
     text: str
     explained: int
     of: int  # the elements that differ from the golden, leaving out those that were never written
+    wrong: int  # of those that it explains
+    tentative: bool  # it rests on so few elements, or bits, that they could agree by chance
 
     @property
     def share(self) -> float:
@@ -38,15 +45,31 @@ def _unequal(a: Array, b: Array) -> Array:
 
 
 def is_far(values: Array, base: Array) -> Array:
-    return numbers.ulps_apart(values, base) > (_FAR if numbers.dtype_of(values).is_float else 0)
+    far = numbers.differ(values, base)
+    if numbers.dtype_of(values).is_float and far.any():
+        at = np.flatnonzero(far)
+        far[at] = numbers.ulps_apart(values[at], base[at]) > _FAR
+    return far
 
 
-def _is_near(values: Array, base: Array, actual: Array) -> Array:
-    """The ops after the cause may round otherwise on the device."""
+def _is_near(values: Array, base: Array, actual: Array, slack: float = _CLOSE) -> Array:
+    """Say where the device gives `values`, if the ops after the cause may round otherwise on it."""
     if not numbers.dtype_of(values).is_float:
         return values == actual
-    close = numbers.distance(values, actual) < numbers.distance(values, base) / 256
-    return is_far(values, base) & (close | (numbers.ulps_apart(actual, values) <= 1))
+    close = numbers.distance(values, actual) < slack * numbers.distance(values, base)
+    return (close & np.isfinite(numbers.wide(values))) | (numbers.ulps_apart(actual, values) <= 1)
+
+
+def _outcome(match: Match, values: Array, base: Array, actual: Array) -> tuple[Array, Array]:
+    """Return where a run predicts a change, and where the device shows it."""
+    if match in ("bits", "places"):
+        predicted = _unequal(values, base)
+        shown = _unequal(actual, base) if match == "places" else ~_unequal(values, actual)
+        return predicted, predicted & shown
+    predicted = is_far(values, base)
+    if not predicted.any():
+        return predicted, predicted
+    return predicted, predicted & _is_near(values, base, actual, _ROUGH if match == "rough" else _CLOSE)
 
 
 @dataclass
@@ -56,6 +79,7 @@ class Inquiry:
     actual: Array
     base: Array  # what the kernel gives with no cause applied
     differing: Array  # a flat mask
+    wrong: Array  # a flat mask of those that most need a cause
     blank: Array  # a flat mask of the elements that the device never wrote
     causes: list[Cause] = field(default_factory=list)
     tried: list[str] = field(default_factory=list)
@@ -65,117 +89,157 @@ class Inquiry:
         self.magnifiable = self.differing.copy()
         self.count = int(np.count_nonzero(self.differing))
 
+    @property
+    def open_wrong(self) -> int:
+        return numbers.count_both(self.open, self.wrong)
+
     def accept(
         self, code: str, text: str, explained: Array, *, of: Array | None = None, is_certain: bool = False
     ) -> bool:
-        """`explained` is a mask. A few elements will do only if they are most of those that are left."""
+        """Keep a cause that gives the mask `explained`, unless that is too little of what is left."""
         left = self.open if of is None else of
-        if not (gained := numbers.count_both(explained, left)):
+        gained = numbers.count_both(explained, left)
+        if not gained:
             return False
         sample = numbers.first_shared(explained, left, _CONVINCING_BITS * 4)
         apart = numbers.ulps_apart(self.actual.flat[sample], self.base.flat[sample])
-        evidence = float(np.log2(1 + np.clip(2 * apart, 1, 2.0**12)).sum())
-        evidence = np.inf if is_certain else evidence
-        remaining = int(np.count_nonzero(left))
-        if evidence < _CONVINCING_BITS:
-            if gained < self.count:
+        evidence = np.inf if is_certain else float(np.log2(1 + np.clip(2 * apart, 1, 2.0**12)).sum())
+        wrong = numbers.count_both(explained, self.wrong)
+        is_weak = evidence < _CONVINCING_BITS
+        # A few elements will do only if they are most of those that are left, or all the wrong ones.
+        if not wrong or wrong < np.count_nonzero(self.wrong):
+            is_minor = 2 * gained < np.count_nonzero(left)
+            if gained < self.count if is_weak else is_minor and evidence < 4 * _CONVINCING_BITS:
                 return False
-            text += "; so few elements could also agree by chance"
-        elif 2 * gained < remaining and evidence < 4 * _CONVINCING_BITS:
-            return False
-        self.causes.append(Cause(code, text, numbers.count_both(explained, self.differing), self.count))
+        count = numbers.count_both(explained, self.differing)
+        is_tentative = not is_certain and (is_weak or count < _FEW)
+        self.causes.append(Cause(code, text, count, self.count, wrong, is_tentative))
         self.open[explained] = False
+        if not set(code.split("+")) <= set(_LAST_BITS):
+            self.magnifiable[explained] = False
         return True
 
-    def try_whole(
+    def try_values(
         self,
         code: str,
         text: str,
         values: Array,
-        *,
-        near: bool = False,
+        match: Match = "bits",
         change: Callable[[Array], Array] | None = None,
-    ) -> None:
-        """`change` is applied to `values` a piece at a time, which saves an array of full size."""
+    ) -> bool:
+        """Try a whole output. `change` is applied to it a piece at a time, which saves a large array."""
         if values.shape != self.actual.shape or (not change and values.dtype != self.actual.dtype):
-            return
+            return False
+        if match == "rough" and self.try_values(code, text, values, "bits", change):
+            return True
+        if not change and not self._is_promising(values, match):
+            return False
         predictions = 0
+        hits = 0
 
-        def is_right(x: Array, base: Array, actual: Array, blank: Array) -> Array:
-            nonlocal predictions
+        def is_explained(x: Array, base: Array, actual: Array, blank: Array) -> Array:
+            nonlocal predictions, hits
             x = change(x) if change else x
-            predicted = (is_far if near else _unequal)(x, base) & ~blank
-            predictions += int(np.count_nonzero(predicted))
-            return np.asarray(predicted & (_is_near(x, base, actual) if near else ~_unequal(x, actual)))
+            predicted, right = _outcome(match, x, base, actual)
+            predictions += int(np.count_nonzero(predicted & ~blank))
+            hits += int(np.count_nonzero(right & ~blank))
+            if match == "rough":  # the smaller changes are too slight to count as evidence
+                right = right | (_unequal(x, base) & ~is_far(actual, x))
+            return np.asarray(right & ~blank)
 
-        right = numbers.piecewise(is_right, values, self.base, self.actual, self.blank)
-        is_shown = np.count_nonzero(right) >= _RIGHT * predictions
-        if (
-            is_shown
-            and self.accept(code, text, right)
-            and (near or code in ("rounding", "flush", "saturate"))
-        ):
-            self.magnifiable[right] = False
+        explained = numbers.piecewise(is_explained, values, self.base, self.actual, self.blank)
+        return hits > 0 and hits >= _RIGHT * predictions and self.accept(code, text, explained)
+
+    def _is_promising(self, values: Array, match: Match) -> bool:
+        """Refute most runs cheaply, on a sample of the elements that they change."""
+        changed = numbers.bits(values).reshape(-1) != numbers.bits(self.base).reshape(-1)
+        changed &= ~self.blank
+        at = np.flatnonzero(changed)
+        at = at[:: max(at.size // _GLANCE, 1)]
+        predicted, right = _outcome(match, values.flat[at], self.base.flat[at], self.actual.flat[at])
+        misses = np.count_nonzero(predicted & ~right)
+        return bool(at.size) and misses <= max(np.count_nonzero(right), _FEW)
 
     def try_zeros(self) -> None:
         zeros = numbers.piecewise(lambda a, g: (a == 0) & (g == 0), self.actual, self.base)
         self.accept("zero-sign", "zeros have the other sign", zeros, is_certain=True)
 
-    def try_any(self, code: str, text: str, runs: Iterable[Array]) -> None:
-        """Half of the large differences must each come out of some run."""
-        large = self.large()
-        explained = np.zeros_like(large)
-        for values in runs:
-            explained |= numbers.piecewise(_is_near, values, self.base, self.actual) & large
-        is_most = 2 * np.count_nonzero(explained) >= np.count_nonzero(large)
-        if is_most and self.accept(code, text, explained, of=large):
-            self.magnifiable[:] = False
-
     def large(self) -> Array:
+        """Return the differences that a magnified last bit could still explain."""
         return numbers.piecewise(is_far, self.actual, self.base) & self.magnifiable
 
-    def try_guesses(self, wrong: Array, output: Output, inputs: Sequence[Input]) -> None:
-        """These causes predict no place, so they must give nearly all of the `wrong` elements."""
-        sample, held = numbers.first_shared(wrong, self.open, _MOST_POSITIONS), self.actual.reshape(-1)
-        for guess in (
-            patterns.misplaced(self.actual, self.base, sample, output, inputs) if sample.size > 2 else ()
-        ):
-            if np.mean(_unequal(guess.values_at(sample), held[sample])) <= 1 - _RIGHT:
-                explained = np.zeros(held.size, bool)
-                for start, (part, values) in numbers.chunks(self.open, held):
-                    if part.any():
-                        guessed = guess.values_at(np.arange(start, start + part.size))
-                        explained[start : start + part.size] = part & ~_unequal(guessed, values)
-                if self.accept(guess.code, guess.text, explained):
-                    self.magnifiable[explained] = False
-                    return
+    def reached_by(self, values: Array) -> Array:
+        return numbers.piecewise(lambda *parts: _outcome("near", *parts)[1], values, self.base, self.actual)
+
+    def try_guesses(self, guesses: Callable[[Array, Array, Array], Iterable[Guess]]) -> None:
+        """These causes predict no place, so they must give nearly all of the wrong elements.
+
+        `guesses` takes the device's values, the golden's, and the positions of some wrong elements.
+        """
+        sample = numbers.first_shared(self.wrong, self.open, _SAMPLE)
+        for guess in guesses(self.actual, self.base, sample) if sample.size else ():
+            if np.mean(self._fits(guess, sample)) < _RIGHT:
+                continue
+            explained = np.zeros(self.open.size, bool)
+            for start, (part,) in numbers.chunks(self.open):
+                positions = start + np.flatnonzero(part)
+                explained[positions] = self._fits(guess, positions)
+            if self.accept(guess.code, guess.text, explained):
+                return
+
+    def _fits(self, guess: Guess, positions: Array) -> Array:
+        held, guessed = self.actual.reshape(-1)[positions], guess.values_at(positions)
+        if guess.is_rough:
+            base = self.base.reshape(-1)[positions]
+            return is_far(guessed, base) & _is_near(guessed, base, held, _ROUGH)
+        return ~_unequal(guessed, held)
 
 
-def run_causes(trials: Iterable[Trial], inquiries: dict[int, Inquiry]) -> None:
-    """Stop as soon as nothing is left to explain."""
-    for trial in trials if any(each.open.any() for each in inquiries.values()) else ():
+def run_causes(trials: Iterable[Trial], inquiries: dict[int, Inquiry]) -> list[Trial]:
+    """Return the trials that fit some output. Stop as soon as nothing is left to explain."""
+    fitting = []
+    for trial in _while_open(trials, lambda: any(each.open.any() for each in inquiries.values())):
         waiting = {number: each for number, each in inquiries.items() if each.open.any()}
         for outputs in _runs(trial):
             for number, inquiry in waiting.items():
                 inquiry.tried.append(trial.code)
-                inquiry.try_whole(trial.code, trial.text, outputs[number], near=trial.match == "near")
-        if not any(each.open.any() for each in inquiries.values()):
-            return
+                if inquiry.try_values(trial.code, trial.text, outputs[number], trial.match):
+                    fitting.append(trial)
+    return list(dict.fromkeys(fitting))
 
 
-def run_magnifiers(trials: Iterable[Trial], inquiries: dict[int, Inquiry]) -> None:
-    waiting = {number: each for number, each in inquiries.items() if each.large().any()}
-    for trial in trials if waiting else ():
-        runs = _runs(trial)
-        for number, inquiry in waiting.items():
+def run_magnifiers(trials: Iterable[Trial], inquiries: dict[int, Inquiry]) -> list[Trial]:
+    """Return the trials that fit: half of an output's large differences must each come out of some run."""
+    fitting = []
+    large = {number: each.large() for number, each in inquiries.items()}
+    for trial in _while_open(trials, lambda: any(mask.any() for mask in large.values())):
+        reached = {number: np.zeros_like(mask) for number, mask in large.items() if mask.any()}
+        for outputs in _runs(trial):
+            for number, mask in reached.items():
+                mask |= inquiries[number].reached_by(outputs[number]) & large[number]
+        for number, mask in reached.items():
+            inquiry = inquiries[number]
             inquiry.tried.append(trial.code)
-            inquiry.try_any(trial.code, trial.text, (outputs[number] for outputs in runs))
-        if not (waiting := {number: each for number, each in waiting.items() if each.large().any()}):
+            is_most = 2 * np.count_nonzero(mask) >= np.count_nonzero(large[number])
+            if is_most and inquiry.accept(trial.code, trial.text, mask, of=large[number]):
+                large[number][:] = False
+                fitting.append(trial)
+    return list(dict.fromkeys(fitting))
+
+
+def _while_open(trials: Iterable[Trial], is_open: Callable[[], bool]) -> Iterator[Trial]:
+    """Making the next trial can be costly, so ask first whether one is needed."""
+    remaining = iter(trials)
+    while is_open():
+        trial = next(remaining, None)
+        if trial is None:
             return
+        yield trial
 
 
-def _runs(trial: Trial) -> list[Outputs]:
+def _runs(trial: Trial) -> Iterator[Outputs]:
     try:
-        return list(trial.runs())
+        for run in trial.runs:
+            yield run()
     except Error:  # the kernel cannot run so, and then the device did not either
-        return []
+        return

@@ -1,25 +1,27 @@
-"""Says where and why each output differs."""
+"""Says which elements of an output are wrong, where they lie, and which are the worst."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from npujax.golden import numbers, patterns
-from npujax.golden.case import Output
+from npujax.golden import numbers, traced, uncleared
+from npujax.golden.case import Case, Output
 from npujax.golden.causes import Cause, is_far
 from npujax.golden.numbers import Array
 from npujax.golden.places import Place, filled_places, find_places, index_of, maker_of
+from npujax.golden.unwritten import never_written
 from npujax.golden.verdicts import Verdict
 
 ULP_EDGES = (0, 1, 2, 4, 8, 16, 32, 64, 256, 1024, 1 << 16)  # each bin holds what is at most its edge
 _WORST = 10
 _LOST = 1 / 16  # a relative error
+_NEGLIGIBLE = 1 / 16  # of an element's error: if the device adds no more, the error is the kernel's own
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,21 +36,18 @@ class Judged:
     notes: tuple[str, ...] = ()
 
     @cached_property
-    def masks(self) -> Masks:
-        """Where a case fails by a mean alone, every element that differs counts as wrong."""
-        differing, verdict = numbers.piecewise(numbers.differ, self.actual, self.golden), self.verdict
-        missed = verdict.outside if verdict.passed or verdict.errors.outside else differing
-        if missed.any() and (blank := patterns.never_written(self.actual, self.golden, missed)).any():
-            return Masks(differing, blank, missed ^ blank)
-        return Masks(differing, np.broadcast_to(False, missed.shape), missed)
-
-    @cached_property
     def golden(self) -> Array:
+        """The golden in the device's type."""
         golden, dtype = self.output.array, numbers.dtype_of(self.actual)
         if golden.dtype == dtype.numpy:
             return golden
         narrow = numbers.piecewise(lambda x: numbers.narrowed(x, dtype), golden, dtype=dtype.numpy)
         return narrow.reshape(golden.shape)
+
+    @property
+    def is_by_rounding(self) -> bool:
+        """Whether each element was held to what rounding can explain, and not to a vendor's standard."""
+        return self.verdict.standard == "rounding"
 
     @cached_property
     def spoiled(self) -> Array:
@@ -56,7 +55,7 @@ class Judged:
 
         def is_spoiled(actual: Array, golden: Array, against: Array, outside: Array) -> Array:
             if self.verdict.errors.outside:
-                outside = outside | is_far(actual, golden)
+                outside = (outside & numbers.differ(actual, golden)) | is_far(actual, golden)
             return np.asarray(outside | (_is_lost(actual, golden) & _is_lost(actual, against)))
 
         return numbers.piecewise(is_spoiled, self.actual, self.golden, self.against, self.verdict.outside)
@@ -77,6 +76,15 @@ def _is_mute(spoiled: Array, golden: Array, against: Array) -> Array:
     return np.asarray(~spoiled & ((golden == 0) | _is_lost(golden, against)))
 
 
+@dataclass(frozen=True, eq=False)
+class Masks:
+    """Flat masks over an output. The last two lie within the first, and share no element."""
+
+    differing: Array
+    never_written: Array
+    wrong: Array
+
+
 @dataclass(frozen=True)
 class Element:
     index: list[int]
@@ -88,9 +96,12 @@ class Element:
 
 @dataclass(frozen=True)
 class Explanation:
+    title: str
+    masks: Masks = field(repr=False)
     differing: int  # from the device-order golden, in any bit
     wrong: int  # of those that miss the standard, the ones that were written
     never_written: int
+    inherent: int  # elements that miss the standard only as the device-order golden does
     places: Sequence[Place]
     never_written_places: Sequence[Place]
     hidden: Sequence[Place]  # filled by mismatches, in a case that passes
@@ -98,45 +109,82 @@ class Explanation:
     worst: Sequence[Element]
     causes: Sequence[Cause] = ()
     tried: Sequence[str] = ()
-    unexplained: int = 0
+    unexplained: int = 0  # of the differing elements
+    unexplained_wrong: int = 0
     notes: Sequence[str] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        facts = dataclasses.asdict(self)
+        facts = dataclasses.asdict(dataclasses.replace(self, masks=None))  # type: ignore[arg-type]
+        del facts["masks"]
         facts["causes"] = [dataclasses.asdict(cause) | {"share": cause.share} for cause in self.causes]
         return facts | {"histogram": {"at_most_ulps": ULP_EDGES, "counts": self.histogram}}
 
 
-@dataclass(frozen=True, eq=False)
-class Masks:
-    differing: Array
-    never_written: Array
-    wrong: Array
+def located(judged: Judged, case: Case) -> Explanation:
+    """Return all of an explanation that needs no run."""
+    output, number, itemsize = judged.output, judged.number, judged.actual.itemsize
+    # A cell that the kernel reads before it writes does not start as the prefill.
+    has_prefill = number is None or uncleared.start_of(case, number) is None
+    masks, inherent = _masks(judged, has_prefill)
+    histogram, worst = _spread(judged, masks)
+    return Explanation(
+        title=output.name if number is None else traced.title_of(case, number),
+        masks=masks,
+        differing=int(np.count_nonzero(masks.differing)),
+        wrong=int(np.count_nonzero(masks.wrong)),
+        never_written=int(np.count_nonzero(masks.never_written)),
+        inherent=inherent,
+        places=find_places(masks.wrong, output, itemsize),
+        never_written_places=find_places(masks.never_written, output, itemsize),
+        hidden=_hidden_places(judged) if masks.differing.any() else [],
+        histogram=histogram,
+        worst=worst,
+    )
 
 
-def located(judged: Judged) -> Explanation:
-    """All that needs no run."""
-    masks, output, itemsize = judged.masks, judged.output, judged.actual.itemsize
-    places, blank_places = (find_places(x, output, itemsize) for x in (masks.wrong, masks.never_written))
-    hidden: list[Place] = []
-    if judged.verdict.passed and masks.differing.any() and judged.spoiled.any():
-        mute = numbers.piecewise(_is_mute, judged.spoiled, judged.golden, judged.against)
-        hidden = filled_places(judged.spoiled, mute, output, itemsize)
-    counts = (int(np.count_nonzero(mask)) for mask in (masks.differing, masks.wrong, masks.never_written))
-    differing, wrong, blank = counts
-    return Explanation(differing, wrong, blank, places, blank_places, hidden, *_spread(judged, masks))
+def _masks(judged: Judged, has_prefill: bool) -> tuple[Masks, int]:
+    """Return the masks, and the count of elements whose miss is the kernel's own."""
+    verdict = judged.verdict
+    differing = numbers.piecewise(numbers.differ, judged.actual, judged.golden)
+    inherent = 0
+    if verdict.errors.outside:
+        missed = _misses_of_the_device(judged, differing)
+        inherent = int(np.count_nonzero(verdict.outside)) - int(np.count_nonzero(missed))
+    elif verdict.passed:
+        missed = np.zeros_like(differing)
+    else:  # it fails by a mean alone
+        missed = differing
+    if has_prefill and missed.any():
+        blank = never_written(judged.actual, judged.golden, missed)
+        if blank.any():
+            return Masks(differing, blank, missed ^ blank), inherent
+    return Masks(differing, np.broadcast_to(False, missed.shape), missed), inherent
+
+
+def _misses_of_the_device(judged: Judged, differing: Array) -> Array:
+    missed = judged.verdict.outside & differing
+    if judged.against is not judged.output.array:
+        for _, (part, a, g, reference) in numbers.chunks(
+            missed, judged.actual, judged.golden, judged.against
+        ):
+            at = np.flatnonzero(part)
+            own_error = numbers.distance(g[at], reference[at])
+            is_inherent = numbers.distance(a[at], g[at]) < _NEGLIGIBLE * own_error
+            part[at[is_inherent]] = False
+    return missed
+
+
+def _hidden_places(judged: Judged) -> list[Place]:
+    if not judged.verdict.passed or judged.is_by_rounding or not judged.spoiled.any():
+        return []
+    mute = numbers.piecewise(_is_mute, judged.spoiled, judged.golden, judged.against)
+    return filled_places(judged.spoiled, mute, judged.output, judged.actual.itemsize)
 
 
 def _spread(judged: Judged, masks: Masks) -> tuple[list[int], list[Element]]:
-    """The histogram, and the worst elements: of the wrong ones if there are any, else of all."""
+    """Return the histogram, and the worst elements: of the wrong ones if there are any."""
     histogram, worst = np.zeros(len(ULP_EDGES) + 2, np.int64), np.zeros((2, 0))
-    among = (
-        masks.wrong
-        if masks.wrong.any()
-        else masks.never_written
-        if masks.never_written.any()
-        else masks.differing
-    )
+    among = next((mask for mask in (masks.wrong, masks.never_written) if mask.any()), masks.differing)
     for start, (a, g, chosen) in numbers.chunks(judged.actual, judged.against, among):
         if a.dtype == g.dtype and np.array_equal(numbers.bits(a), numbers.bits(g)):
             histogram[0] += a.size

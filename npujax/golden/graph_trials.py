@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from npujax.golden import numbers, trials
+from npujax.golden import graph_faults, numbers, trials
 from npujax.golden.graph_facts import described, is_float_sum, ops_of
 from npujax.golden.numbers import Array
 from npujax.golden.orders import ORDERS
 from npujax.golden.sensitivity import WHOLE_NUMBER_OPS
-from npujax.golden.trials import Outputs, Trial, trial
+from npujax.golden.trials import MOST_SITES, Outputs, Trial, trial
 from npujax.graph.formula import Apply, Cast, Expr
 from npujax.graph.ir import Node
-from npujax.graph.ops import formula_of, read_operands, role
+from npujax.graph.ops import formula_of, role
 from npujax.graph.ops.row import Role
 from npujax.ops.chip import chip_of
 from npujax.ops.dtypes import BOOL
@@ -25,9 +25,6 @@ from npujax.ops.modes import Overflow, Rounding
 from npujax.options import Options
 from npujax.runtime.probe import Change, Probe
 from npujax.targets import KERNEL_TARGET, UB_ALIGNMENT
-
-_MOST_SITES = 4  # casts, reduces or magnifiers that are tried one by one
-_JUMP = 16  # ULP of a result for one ULP of an operand
 
 Rerun = Callable[..., Outputs]  # the whole program, with other options
 
@@ -38,17 +35,19 @@ def causes(probe: Probe, rerun: Rerun) -> Iterator[Trial]:
     if can_fuse or options.contract:
         yield trials.contraction(rerun, options.contract)
     floats = [x for x in probe.values.values() if numbers.dtype_of(x).is_float]
-    narrow = (numbers.wide(x) for x in floats if x.itemsize <= 2)
-    if options.saturate or not all(np.isfinite(x).all() for x in narrow):
+    yield from graph_faults.nan_casts(probe)
+    narrow = (x for x in floats if x.itemsize <= 2)
+    if options.saturate or any(numbers.anywhere(lambda part: ~np.isfinite(part), x) for x in narrow):
         yield trials.saturation(rerun, options.saturate)
     changes = [
-        *(_flushes(probe) if any(numbers.is_subnormal(x).any() for x in floats) else ()),
+        *(_flushes(probe) if any(numbers.anywhere(numbers.is_subnormal, x) for x in floats) else ()),
         *_roundings(probe),
         *_reciprocals(probe),
         *_orders(probe),
     ]
     for code, text, change in changes:
         yield trial(code, text, probe.results, change)
+    yield from graph_faults.dropped_casts(probe)
     yield from _losses(probe)
     if sums := [node for node in probe.nodes if is_float_sum(node)]:
         if options.deterministic:
@@ -66,6 +65,7 @@ def causes(probe: Probe, rerun: Rerun) -> Iterator[Trial]:
         yield trial("compiled", "the compiler's rewrites (--mode compiled)", rerun, mode="compiled")
     for code, text, change in changes if can_fuse else ():
         yield trial(f"contract+{code}", f"{trials.FUSED}; and {text}", probe.results, change, contract=True)
+    yield from graph_faults.narrow_accumulators(probe)
 
 
 def _floats(arrays: Sequence[Array], change: Callable[[Array], Array]) -> list[Array]:
@@ -120,7 +120,7 @@ def _roundings(probe: Probe) -> Iterator[tuple[str, str, Change]]:
         wholes = {node: expr for node in others if (expr := formulas[node])}
         return _with_formulas(probe, {n: _replaced(expr, casts[n], others[n]) for n, expr in wholes.items()})
 
-    groups = [[node] for node in list(casts)[-_MOST_SITES:]] + [list(casts)] * (len(casts) > 1)
+    groups = [[node] for node in list(casts)[-MOST_SITES:]] + [list(casts)] * (len(casts) > 1)
     for rounding, words in trials.ROUNDINGS.items():
         for group in groups:
             others = {
@@ -129,7 +129,7 @@ def _roundings(probe: Probe) -> Iterator[tuple[str, str, Change]]:
             if others:
                 who = described(group[0]) if len(group) == 1 else "every cast"
                 yield "rounding", f"{who} rounds {words}", change(others)
-    for node, cast in list(casts.items())[-_MOST_SITES:]:
+    for node, cast in list(casts.items())[-MOST_SITES:]:
         if isinstance(cast, Cast) and not cast.dtype.is_float:
             wraps = cast.overflow == Overflow.WRAP
             other = dataclasses.replace(cast, overflow=Overflow.SATURATE if wraps else Overflow.WRAP)
@@ -192,7 +192,7 @@ def _losses(probe: Probe) -> Iterator[Trial]:
     sums = [
         node for node in probe.nodes if is_float_sum(node) or node.attrs.get("combiners") == ("arith.addi",)
     ]
-    for node in sums[-_MOST_SITES:]:
+    for node in sums[-MOST_SITES:]:
         x, split = probe.values[node.inputs[0]], probe.split(node)
         axis = split.axis if split else max(node.attrs["dimensions"])
         for code, words, lost in _pieces(
@@ -200,7 +200,7 @@ def _losses(probe: Probe) -> Iterator[Trial]:
         ):
             text = f"{described(node)} leaves out {words} of axis {axis}"
             run = functools.partial(_without, probe, node, axis, lost)
-            yield Trial(code, text, run, "near")
+            yield Trial(code, text, [run], "near")
 
 
 def _pieces(size: int, itemsize: int, tile: int = 0, cores: int = 1) -> Iterator[tuple[str, str, Array]]:
@@ -215,7 +215,7 @@ def _pieces(size: int, itemsize: int, tile: int = 0, cores: int = 1) -> Iterator
             yield "lost-part", f"the last {length} element{'s' * (length > 1)}", places >= size - length
 
 
-def _without(probe: Probe, reduce: Node, axis: int, lost: Array) -> list[Outputs]:
+def _without(probe: Probe, reduce: Node, axis: int, lost: Array) -> Outputs:
     def change(node: Node, operands: Sequence[Array]) -> Outputs | None:
         if node is not reduce:
             return None
@@ -223,47 +223,4 @@ def _without(probe: Probe, reduce: Node, axis: int, lost: Array) -> list[Outputs
         np.moveaxis(x, axis, 0)[lost] = 0
         return probe.evaluate(node, [x, *operands[1:]])
 
-    return [probe.results(change)]
-
-
-def magnifiers(probe: Probe) -> Iterator[Trial]:
-    """The ops whose result jumps when a computed operand moves by its last bit."""
-    jumps: dict[tuple[Node, int], float] = {}
-    for node in probe.nodes:
-        for number in read_operands(node) if role(node) is Role.ELEMENTWISE else ():
-            value = node.operands[number]
-            if value.type.dtype.is_float and _is_computed(probe, probe.graph.producers.get(value)):
-                operands, base = [probe.values[each] for each in node.operands], probe.values[node.results[0]]
-                moved = (_nudged(probe, node, operands, number, steps)[0] for steps in (-4, 4))
-                least = 4 * _JUMP if node.results[0].type.dtype.is_float else 0
-                share = sum(np.mean(numbers.ulps_apart(x, base) > least) for x in moved) if base.size else 0
-                if share:  # an op with steps comes before one that merely cancels
-                    jumps[node, number] = float(share) + 2 * set(ops_of(node)).isdisjoint(("add", "sub"))
-    for node, number in sorted(jumps, key=lambda site: -jumps[site])[: 2 * _MOST_SITES]:
-        text = f"{described(node)} magnifies a last-bit difference in {node.operands[number].name}"
-        yield Trial("magnified", text, functools.partial(_nudged_runs, probe, node, number), "any")
-
-
-def _is_computed(probe: Probe, node: Node | None) -> bool:
-    """Whether a device could have other last bits here: an input or a constant has none."""
-    while node and not ops_of(node):
-        moves = formula_of(node) or node.op.startswith("tensor.")
-        if not moves or not node.inputs:
-            return bool(node.inputs)
-        node = probe.graph.producers.get(node.inputs[0])
-    return node is not None and not set(ops_of(node)) <= set(WHOLE_NUMBER_OPS)
-
-
-def _nudged(probe: Probe, node: Node, operands: Sequence[Array], number: int, steps: int) -> Outputs:
-    return probe.evaluate(
-        node, [numbers.nudged(x, steps) if n == number else x for n, x in enumerate(operands)]
-    )
-
-
-def _nudged_runs(probe: Probe, chosen: Node, number: int) -> Iterator[Outputs]:
-    for steps in trials.NUDGES:
-
-        def change(node: Node, operands: Sequence[Array], steps: int = steps) -> Outputs | None:
-            return _nudged(probe, node, operands, number, steps) if node is chosen else None
-
-        yield probe.results(change)
+    return probe.results(change)

@@ -47,7 +47,7 @@ class Losses:
                     text = f"counts of {place} are lost: each wrong cell is short by some of its own updates"
                     yield trial("lost-atomic", text, self._lost_counts, number)
                 text = f"updates of {place} are lost: one in each wrong cell"
-                yield Trial("lost-atomic", text, functools.partial(self._lost_updates, number, own), "near")
+                yield Trial("lost-atomic", text, [functools.partial(self._lost_updates, number, own)], "near")
 
     def _lost_blocks(self, updates: Sequence[ir.Statement], place: str) -> Iterator[Trial]:
         if any(self.call.facts.used.intersection(ir.defined(each)) for each in updates):
@@ -61,14 +61,14 @@ class Losses:
 
         run, blocks = rewritten(self.function, self.call, skip, [parameter]), self.function.options.blocks
 
-        def without(block: int) -> list[Outputs]:
-            return [run(np.int32(block))[0]]
+        def without(block: int) -> Outputs:
+            return run(np.int32(block))[0]
 
         for block in range(min(blocks, MOST_PIECES) if blocks > 1 else 0):
             text = f"every update of {place} from block {block} is lost"
-            yield Trial("lost-atomic", text, functools.partial(without, block), "near")
+            yield Trial("lost-atomic", text, [functools.partial(without, block)], "near")
 
-    def _lost_updates(self, number: int, atomics: Sequence[ir.Atomic]) -> list[Outputs]:
+    def _lost_updates(self, number: int, atomics: Sequence[ir.Atomic]) -> Outputs:
         """Each wrong cell drops the first of its updates that equals what the device's value lacks."""
         output, base, actual = self.call.facts.outputs[number], self.base[number], self.actuals[number]
         dtype, wrong = output.dtype, numbers.differ(base, actual)
@@ -101,7 +101,7 @@ class Losses:
             lines.add(dataclasses.replace(statement, operands=(update,)))
 
         more = [ir.Parameter(each.name, each.dtype, each.at, each, each.shape) for each in tables]
-        return [rewritten(self.function, self.call, skip, more)(*arrays)[0]]
+        return rewritten(self.function, self.call, skip, more)(*arrays)[0]
 
     def _lost_counts(self, number: int) -> Outputs:
         """Where every update is 1, any shortfall down to the starting value is that many lost updates."""

@@ -34,14 +34,14 @@ def _along_rows(order: Callable[[Array], Array]) -> Callable[[Array, Sequence[in
     return total
 
 
+TREES = ("as one tree of neighbouring pairs", "as a tree within each 256 bytes, then left to right")
+
 # For each description, a function of the values and the axes to sum. It may return a wider type.
 ORDERS: dict[str, Callable[[Array, Sequence[int]], Array]] = {
     "as a running sum, first to last": _along_rows(_running),
     "in NumPy's pairwise order": lambda x, axes: np.add.reduce(x, tuple(axes)),
-    "as one tree of neighbouring pairs": _along_rows(_tree),
-    "as a tree within each 256 bytes, then left to right": _along_rows(
-        lambda x: _running(_tree(_grouped(x, _GROUP_BYTES // x.itemsize)))
-    ),
+    TREES[0]: _along_rows(_tree),
+    TREES[1]: _along_rows(lambda x: _running(_tree(_grouped(x, _GROUP_BYTES // x.itemsize)))),
     "as a running sum, last to first": _along_rows(lambda x: _running(x[..., ::-1])),
     "as a running sum in float32": _along_rows(lambda x: _running(x.astype(np.float32))),
     "in higher precision, rounding once": lambda x, axes: numbers.wide(x).sum(tuple(axes)),

@@ -6,14 +6,14 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from npujax.golden import numbers
+from npujax.golden.accumulators import NARROW_TYPES
 from npujax.golden.case import Input, Output
 from npujax.golden.numbers import Array
-from npujax.ops.prefill import unwritten
+from npujax.ops.dtypes import DType
 
 _SAMPLES, _MOST_MATCHES, _REACH = 8, 1 << 16, 1 << 23
 
@@ -23,25 +23,15 @@ class Guess:
     code: str
     text: str
     values_at: Callable[[Array], Array]  # given row-major positions
-
-
-def never_written(actual: Array, golden: Array, among: Array) -> Array:
-    """Which cells of a flat mask hold the prefill where the golden does not. A boolean has none."""
-    dtype = numbers.dtype_of(actual)
-
-    def is_blank(a: Array, g: Array, chosen: Array) -> Any:
-        if dtype.kind == "bool" or not chosen.any():
-            return False
-        mark = unwritten(dtype)
-        return chosen & ((a != a) & (g == g) if dtype.is_float else (a == mark) & (g != mark))
-
-    return numbers.piecewise(is_blank, actual, golden, among)
+    is_rough: bool = False  # the device may miss the values by a rounding error
 
 
 def misplaced(
     actual: Array, golden: Array, positions: Array, output: Output, inputs: Sequence[Input]
 ) -> Iterator[Guess]:
     """The wrong elements hold something that lay in memory, and no result of their own."""
+    if positions.size <= 2:
+        return
     flat = golden.reshape(-1)
     held = actual.reshape(-1)[positions]
     values, counts = np.unique(numbers.bits(held), return_counts=True)
@@ -90,6 +80,31 @@ def _offsets(flat: Array, held: Array, positions: Array, output: Output) -> Iter
                 if not rest and 0 < steps * size < tiles.shape[axis]:
                     words += f", {steps} tile{'s' * (steps > 1)} along axis {axis}"
         yield offset, words
+
+
+def held_narrow(actual: Array, golden: Array, positions: Array, output: Output) -> Iterator[Guess]:
+    """The wrong elements are near the golden, but have no more digits than a 16-bit type."""
+    if not numbers.dtype_of(actual).is_float or actual.itemsize < 4:
+        return
+    held, expected = actual.reshape(-1)[positions], golden.reshape(-1)[positions]
+    is_near = numbers.distance(held, expected) < np.abs(numbers.wide(expected)) / 2
+    if is_near.mean() < 0.5:
+        return
+    is_sum = output.label is not None and output.label.kind == "order-dependent"
+    for dtype in NARROW_TYPES[::-1]:  # most numbers of bfloat16 are also numbers of float16
+        if np.mean(_through(expected, dtype) == expected) < 0.5:
+            what = "its accumulator, or the result, was" if is_sum else "the result was"
+            text = f"the device's values all fit in {dtype.numpy.name}, so {what} held in that type"
+            values_at = functools.partial(_through_at, actual.reshape(-1), dtype)
+            yield Guess("accumulator" if is_sum else "narrow", text, values_at)
+
+
+def _through(x: Array, dtype: DType) -> Array:
+    return numbers.narrowed(x, dtype).astype(x.dtype)
+
+
+def _through_at(flat: Array, dtype: DType, positions: Array) -> Array:
+    return _through(flat[positions], dtype)
 
 
 def rewritten_values(

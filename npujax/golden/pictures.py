@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from npujax.golden.explanation import ULP_EDGES, Judged
+from npujax.golden.explanation import ULP_EDGES, Judged, Masks
 from npujax.golden.numbers import Array
 from npujax.golden.places import tile_of
 
@@ -66,9 +66,9 @@ def _png(pixels: Array) -> str:
     return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + b"".join(parts)).decode()
 
 
-def error_map(judged: Judged) -> tuple[Element, str]:
+def error_map(judged: Judged, masks: Masks) -> tuple[Element, str]:
     """The picture and its caption. A pixel shows the worst of its elements, so none is lost."""
-    masks, tiles, total = judged.masks, judged.output.tiles, judged.actual.size
+    tiles, total = judged.output.tiles, judged.actual.size
     shape = [size for size in (tiles.shape if tiles else judged.actual.shape) if size > 1]
     if len(shape) > 1:
         columns, caption = shape[-1], "Rows run down, and the last axis across."

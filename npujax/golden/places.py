@@ -134,6 +134,8 @@ def _best(grouping: _Grouping, tally: Array, total: int) -> tuple[float, Place]:
     savings = _bits(count, total) - _bits(wrong, size) - _bits(count - wrong, total - size) - naming
     # A place must stand out: ten times as dense as the rest, and not merely a large part of the whole.
     savings[(wrong * (total - size) < 10 * (count - wrong) * size) | (size == total)] = 0
+    if grouping.spare >= 0:  # all threads, or all blocks, are no place
+        savings[size == total - grouping.sizes[grouping.spare :].sum()] = 0
     return float(savings.max()), _place(grouping, tally, order[: savings.argmax() + 1])
 
 

@@ -63,12 +63,12 @@ def _badge(passed: bool) -> Element:
 
 
 def _output(judged: Judged, found: Explanation) -> Iterator[Element]:
-    yield tag("h2", _badge(judged.verdict.passed), summary.heading(judged))
+    yield tag("h2", _badge(judged.verdict.passed), summary.heading(judged, found))
     rows = summary.findings(judged, found)
     yield tag("table", *(tag("tr", tag("th", title), tag("td", text), class_=title) for title, text in rows))
     if not judged.actual.size:
         return
-    picture, caption = pictures.error_map(judged)
+    picture, caption = pictures.error_map(judged, found.masks)
     legend = (
         part for name, fill in pictures.KINDS.items() for part in (tag("i", style=f"background:{fill}"), name)
     )

@@ -1,94 +1,158 @@
 """Explains each output: locates its differences, and searches for their causes."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from npujax.diagnostics import Error
-from npujax.golden import numbers, patterns
+from npujax.golden import numbers, patterns, uncleared
 from npujax.golden.case import Case
 from npujax.golden.causes import Inquiry, run_causes, run_magnifiers
 from npujax.golden.explanation import Explanation, Judged, located
 from npujax.golden.numbers import Array
-from npujax.golden.subject import Subject
+from npujax.golden.subject import GraphSubject, KernelSubject, Subject
+
+_LARGE = 1 << 20  # elements, from which on a run for each cause takes long
 
 
 def explanations(
-    judged: Sequence[Judged], case: Case, subject: Callable[[], Subject | None], explain: bool | None
+    judged: Sequence[Judged], case: Case, open_subject: Callable[[], Subject | None], explain: bool | None
 ) -> list[Explanation]:
-    found = [located(each) for each in judged]
-    is_wanted = any(not each.verdict.passed for each in judged) if explain is None else explain
-    return with_causes(judged, found, case, subject) if is_wanted else found
+    """Try causes for the outputs that fail or, as `explain` says, for all or none."""
+    found = [located(each, case) for each in judged]
+    chosen = [
+        key
+        for key, each in enumerate(judged)
+        if (not each.verdict.passed if explain is None else explain) and found[key].differing
+    ]
+    inquiries = {key: _inquiry(judged[key], found[key]) for key in chosen}
+    subject = functools.cache(open_subject)
+    sums = _summed_outputs(case, subject) if inquiries else set()
 
-
-def with_causes(
-    judged: Sequence[Judged], found: Sequence[Explanation], case: Case, subject: Callable[[], Subject | None]
-) -> list[Explanation]:
-    inquiries: dict[int, Inquiry] = {}
-    wrong: dict[int, Array] = {}
-    for key, (each, explanation) in enumerate(zip(judged, found, strict=True)):
-        if explanation.differing > explanation.never_written:
-            blank, differing, wrong[key] = each.masks.never_written, each.masks.differing, each.masks.wrong
-            if explanation.hidden and not explanation.wrong:
-                wrong[key] = each.spoiled
-            written = (
-                numbers.piecewise(lambda a, b: a & ~b, differing, blank)
-                if explanation.never_written
-                else differing
-            )
-            inquiries[key] = inquiry = Inquiry(each.actual, each.golden, written, blank)
-            if numbers.dtype_of(each.actual).is_float:
-                inquiry.try_zeros()
+    for key, inquiry in inquiries.items():
+        _guess_first(inquiry, judged[key], found[key], case, judged[key].number in sums)
     runnable = {
-        number: inquiry for key, inquiry in inquiries.items() if (number := judged[key].number) is not None
+        number: inquiry
+        for key, inquiry in inquiries.items()
+        if (number := judged[key].number) is not None and _is_worth_runs(inquiry, explain)
     }
+    obstacles = _run_trials(runnable, case, subject) if runnable else []
     for key, inquiry in inquiries.items():
-        if found[key].places or found[key].hidden:  # arithmetic seldom goes wrong in one place alone
-            inquiry.try_guesses(wrong[key], judged[key].output, case.inputs)
-    notes = _run_trials(runnable, case, subject) if any(each.open.any() for each in runnable.values()) else []
-    explained = list(found)
-    for key, inquiry in inquiries.items():
-        output = judged[key].output
-        for code, text, change, values in (
-            patterns.rewritten_values(judged[key].golden, output.reference) if inquiry.open.any() else ()
-        ):
-            inquiry.try_whole(code, text, values, change=change)
-        inquiry.try_guesses(wrong[key], output, case.inputs)
-        left = int(np.count_nonzero(inquiry.open))
-        tried = list(dict.fromkeys(code for codes in inquiry.tried for code in codes.split("+")))
-        explained[key] = dataclasses.replace(
-            found[key], causes=inquiry.causes, tried=tried, unexplained=left, notes=notes if left else ()
+        is_sum = judged[key].number in sums
+        _guess_last(inquiry, judged[key], case, is_sum)
+        notes = list(obstacles) if inquiry.open.any() and judged[key].number in runnable else []
+        is_all_lost = inquiry.open_wrong + found[key].never_written > 0.9 * inquiry.actual.size
+        if is_sum and is_all_lost:
+            notes.append(
+                "the kernel adds into this output; if the device's was not cleared first, that is why"
+            )
+        found[key] = dataclasses.replace(
+            found[key],
+            causes=inquiry.causes,
+            tried=list(dict.fromkeys(code for codes in inquiry.tried for code in codes.split("+"))),
+            unexplained=int(np.count_nonzero(inquiry.open)),
+            unexplained_wrong=numbers.count_both(inquiry.open, found[key].masks.wrong),
+            notes=notes,
         )
-    return explained
+    return found
+
+
+def _inquiry(judged: Judged, found: Explanation) -> Inquiry:
+    masks = found.masks
+    written = masks.differing ^ masks.never_written if found.never_written else masks.differing
+    wrong = judged.spoiled if found.hidden and not found.wrong else masks.wrong
+    return Inquiry(judged.actual, judged.golden, written, wrong, masks.never_written)
+
+
+def _summed_outputs(case: Case, open_subject: Callable[[], Subject | None]) -> set[int]:
+    """Return the numbers of the outputs that a device builds up by adding into them."""
+    from npujax.golden import graph_faults, kernel_faults
+
+    sums = {number for number in range(len(case.outputs)) if uncleared.starts_from_zero(case, number)}
+    try:
+        subject = open_subject()
+        if isinstance(subject, GraphSubject):
+            sums |= graph_faults.summed_outputs(subject.program._planner.graph)
+        elif isinstance(subject, KernelSubject):
+            arrays = [each.array for each in case.inputs]
+            sums |= kernel_faults.summed_outputs(subject.program.describe(arrays).facts)
+    except Error:  # `_run_trials` meets it again, and reports it
+        pass
+    return sums
+
+
+def _misplaced(judged: Judged, case: Case) -> Callable[[Array, Array, Array], Iterable[patterns.Guess]]:
+    return functools.partial(patterns.misplaced, output=judged.output, inputs=case.inputs)
+
+
+def _guess_first(inquiry: Inquiry, judged: Judged, found: Explanation, case: Case, is_sum: bool) -> None:
+    """Try the causes that need no run and are hard to mistake."""
+    if numbers.dtype_of(judged.actual).is_float:
+        inquiry.try_zeros()
+    if is_sum:
+        inquiry.try_guesses(functools.partial(uncleared.leftovers, is_known_sum=True))
+    if found.places or found.hidden:  # arithmetic seldom goes wrong in one place alone
+        inquiry.try_guesses(_misplaced(judged, case))
+
+
+def _guess_last(inquiry: Inquiry, judged: Judged, case: Case, is_sum: bool) -> None:
+    """Try the causes that need no run, and say less than one that a run has found."""
+    if not inquiry.open.any():
+        return
+    for code, text, change, values in patterns.rewritten_values(judged.golden, judged.output.reference):
+        inquiry.try_values(code, text, values, change=change)
+    inquiry.try_guesses(_misplaced(judged, case))
+    inquiry.try_guesses(functools.partial(patterns.held_narrow, output=judged.output))
+    if is_sum:
+        inquiry.try_guesses(uncleared.other_start)
+    elif "kernel" not in case.origin:
+        inquiry.try_guesses(functools.partial(uncleared.leftovers, is_known_sum=False))
+
+
+def _is_worth_runs(inquiry: Inquiry, explain: bool | None) -> bool:
+    """A large output is not run again for differences that the standard allows, unless that is asked for."""
+    if explain or inquiry.actual.size < _LARGE:
+        return bool(inquiry.open.any())
+    return inquiry.open_wrong > 0
 
 
 def _run_trials(
     inquiries: dict[int, Inquiry], case: Case, open_subject: Callable[[], Subject | None]
 ) -> list[str]:
     """Return what kept causes from being tried."""
+    from npujax.golden.excerpt import excerpt_of
+
     try:
-        if (subject := open_subject()) is None:
+        subject = open_subject()
+        if subject is None:
             return ["no causes were run: give the kernel, with --kernel or program="]
         if subject.options["mode"] == "float64":
             return ["no causes were run: a golden in float64 mode has no device order"]
         arrays = subject.bound([each.array for each in case.inputs])
         base = subject.run(arrays)
         for number, inquiry in inquiries.items():
-            if number >= len(base) or (base[number].dtype, base[number].shape) != (
-                inquiry.base.dtype,
-                inquiry.base.shape,
-            ):
+            if number >= len(base) or not _is_like(base[number], inquiry.base):
                 return ["no causes were run: the kernel's outputs are not those of the golden"]
-            inquiry.try_whole(
+            inquiry.try_values(
                 "golden", "the golden is not what this kernel gives, and the device is", base[number]
             )
             inquiry.base = base[number]
-        actuals = [inquiries[number].actual if number in inquiries else x for number, x in enumerate(base)]
-        causes, magnifiers = subject.trials(arrays, base, actuals)
-        run_causes(causes, inquiries)
-        run_magnifiers(magnifiers, inquiries)
+        excerpt = excerpt_of(subject, arrays, base, inquiries) if isinstance(subject, GraphSubject) else None
+        if excerpt:
+            excerpt.search(inquiries)
+        else:
+            actuals = [inquiries[n].actual if n in inquiries else x for n, x in enumerate(base)]
+            causes, magnifiers = subject.trials(arrays, base, actuals)
+            run_causes(causes, inquiries)
+            run_magnifiers(magnifiers, inquiries)
     except Error as refusal:
         first = refusal.diagnostics[0]
-        return [f"not all causes were run: {first.message}" + f"; {first.help}" * bool(first.help)]
+        advice = f"; {first.help}" if first.help else ""
+        return [f"not all causes were run: {first.message}{advice}"]
     return []
+
+
+def _is_like(a: Array, b: Array) -> bool:
+    return a.dtype == b.dtype and a.shape == b.shape

@@ -213,13 +213,13 @@ class GraphSubject(Subject):
     def trials(
         self, arrays: Arguments, base: Outputs, actuals: Outputs
     ) -> tuple[Iterator[Trial], Iterator[Trial]]:
-        from npujax.golden import graph_trials
+        from npujax.golden import graph_magnifiers, graph_trials
         from npujax.runtime.probe import Probe
 
         probe = Probe(self.program, arrays)
         return graph_trials.causes(
             probe, lambda **options: self.run(arrays, **options)
-        ), graph_trials.magnifiers(probe)
+        ), graph_magnifiers.magnifiers(probe)
 
     def identity(self, arrays: Arguments) -> dict[str, Any]:
         module = self.program._module

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from npujax.golden import numbers
+from npujax.golden.causes import Cause
 from npujax.golden.explanation import Element, Explanation, Judged
 from npujax.golden.numbers import Array
 from npujax.golden.places import Place
+from npujax.golden.verdicts import Check, Verdict
 
 _SHOWN = 3  # of the worst elements
 _TRIED = {
@@ -19,6 +21,10 @@ _TRIED = {
     "lost-part": "parts left out of a sum",
     "compiled": "the compiler's rewrites",
     "source": "the ops as written",
+    "dropped-cast": "dropped casts",
+    "accumulator": "narrow accumulators",
+    "nan-cast": "a NaN cast to an integer",
+    "not-cleared": "an output that was not cleared",
     "magnified": "a magnified last bit",
 }
 
@@ -26,7 +32,7 @@ _TRIED = {
 def summary(judged: Sequence[Judged], explanations: Sequence[Explanation]) -> str:
     lines = []
     for each, explanation in zip(judged, explanations, strict=True):
-        lines.append(f"{'PASS' if each.verdict.passed else 'FAIL'}  {heading(each)}")
+        lines.append(f"{'PASS' if each.verdict.passed else 'FAIL'}  {heading(each, explanation)}")
         rows = [*findings(each, explanation)]
         if explanation.wrong:
             rows += [("worst", _element(element)) for element in explanation.worst[:_SHOWN]]
@@ -44,9 +50,9 @@ def type_of(array: Array) -> str:
     return f"{array.dtype.name}[{', '.join(map(str, array.shape))}]"
 
 
-def heading(judged: Judged) -> str:
-    label = judged.output.label
-    return f"{judged.output.name}: {type_of(judged.actual)}" + f", {label}" * bool(label)
+def heading(judged: Judged, found: Explanation) -> str:
+    text = f"{found.title}: {type_of(judged.actual)}"
+    return f"{text}, {judged.output.label}" if judged.output.label else text
 
 
 def _figures(limits: Mapping[str, float]) -> str:
@@ -58,17 +64,11 @@ def findings(judged: Judged, found: Explanation) -> Iterator[tuple[str, str]]:
     verdict, errors = judged.verdict, judged.verdict.errors
     against = "the golden" if judged.against is judged.output.array else "the float64 reference"
     yield "standard", f"{verdict.standard} ({_figures(verdict.thresholds)}), against {against}"
-    yield "checks", "; ".join(map(str, verdict.checks))
-    if found.differing or errors.outside:
-        counts = f"{found.wrong:,} wrong" + f", {found.never_written:,} never written" * bool(
-            found.never_written
-        )
-        yield (
-            "elements",
-            f"{counts}, of {errors.count:,}; {found.differing:,} differ in some bit",
-        )
-    else:
-        yield "elements", f"all {errors.count:,} equal the golden bit for bit"
+    yield "checks", "; ".join(_check(check, verdict) for check in verdict.checks)
+    yield "elements", _elements(found, errors.count)
+    if found.inherent:
+        misses = _count(found.inherent, "element")
+        yield "elements", f"in {misses} the golden itself misses the standard, and the device agrees with it"
     if errors.max_error:
         figures = {"largest": errors.max_error, "MERE": errors.mere, "MARE": errors.mare, "RMSE": errors.rmse}
         yield "errors", _figures(figures)
@@ -91,16 +91,50 @@ def findings(judged: Judged, found: Explanation) -> Iterator[tuple[str, str]]:
                 "where",
                 "everywhere" if found.wrong == errors.count else "scattered, with no place in common",
             )
-    for cause in found.causes:
-        share = f"{cause.explained:,} of {_count(cause.of, 'difference')} ({int(100 * cause.share)}%)"
-        yield "why", f"{cause.text}: reproduces {share}"
-    if found.unexplained:
-        what = f"the other {found.unexplained:,}" if found.causes else "the device's values"
-        tried = f" (tried {', '.join(_TRIED[code] for code in found.tried)})" if found.tried else ""
-        yield "why", f"nothing fits: no cause reproduces {what}{tried}"
+    yield from (("why", text) for text in _reasons(judged, found))
     if judged.output.nonfinite:
         yield "golden", judged.output.nonfinite
     yield from (("note", note) for note in (*judged.notes, *found.notes))
+
+
+def _check(check: Check, verdict: Verdict) -> str:
+    """The limit on the largest error is one of two thresholds, so say when it is not the floor."""
+    limits = verdict.thresholds
+    if check.name == "largest error" and check.limit > limits.get("floor", check.limit):
+        return f"{check} ({limits['ulps']:g} ULP of that element's golden, which is more than the floor)"
+    return str(check)
+
+
+def _elements(found: Explanation, total: int) -> str:
+    if not found.differing:
+        return f"all {total:,} equal the golden bit for bit"
+    blank = f", {found.never_written:,} never written" if found.never_written else ""
+    return f"{found.wrong:,} wrong{blank}, of {total:,}; {found.differing:,} differ in some bit"
+
+
+def _reasons(judged: Judged, found: Explanation) -> Iterator[str]:
+    yield from (_cause(cause, found) for cause in found.causes)
+    allowed = "are within rounding" if judged.is_by_rounding else "are within the standard"
+    is_clean_pass = judged.verdict.passed and not (found.wrong or found.never_written or found.hidden)
+    if found.unexplained_wrong and not judged.verdict.passed:
+        rest = f"the other {_count(found.unexplained_wrong, 'wrong element')}"
+        what = rest if found.unexplained_wrong < found.wrong else "the wrong values"
+        tried = f" (tried {', '.join(_TRIED[code] for code in found.tried)})" if found.tried else ""
+        yield f"nothing fits: no cause reproduces {what}{tried}"
+    elif found.causes and found.unexplained > found.unexplained_wrong:
+        yield f"the other differences {allowed}"
+    elif found.differing and is_clean_pass and not found.causes:
+        yield f"the differences {allowed}"
+
+
+def _cause(cause: Cause, found: Explanation) -> str:
+    share = f"{cause.explained:,} of {_count(cause.of, 'difference')} ({int(100 * cause.share)}%)"
+    text = f"{cause.text}: reproduces {share}"
+    if found.wrong and cause.explained < cause.of:
+        text += f", and {cause.wrong:,} of the {found.wrong:,} wrong"
+    if cause.tentative:
+        text += f"; this rests on only {_count(cause.explained, 'element')}, and may be chance"
+    return text
 
 
 def _count(count: int, noun: str) -> str:

@@ -1,6 +1,7 @@
 """A possible cause of a mismatch, as a run that would give the device's values if it were the true one."""
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +9,13 @@ from npujax.golden.numbers import Array
 from npujax.ops.modes import Rounding
 
 Outputs = Sequence[Array]
+Run = Callable[[], Outputs]
+# How the device must show the changes that a run predicts.
+#   bits: exactly. near: but for a rounding error. rough: either exactly, or but for a small part of each.
+#   places: by any other value in those elements.
+Match = Literal["bits", "near", "rough", "places"]
 
+MOST_SITES = 4  # casts, sums or magnifiers that are tried one by one
 MOST_PIECES = 128  # tiles, cores or blocks that are left out in turn
 NUDGES = (-1, 1, -2, 2, -4, 4)  # in ULP
 
@@ -23,20 +30,21 @@ ROUNDINGS = {
 FUSED = "a multiply is fused into the add that follows it, and they round once"
 RECIPROCAL = "a division is a multiplication by the rounded reciprocal"
 FLUSHED = "subnormals are flushed to zero"
+DROPPED = "{} is dropped: the value is used without being rounded to {}"
+NAN_CAST = "a NaN reaches {}; the integer that it becomes is not defined, and the golden assumes 0"
+NAN_STAND_IN = 100  # any number would do that every integer type holds, and that no rounding makes 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trial:
     code: str
     text: str
-    runs: Callable[[], Iterable[Outputs]]
-    # "bits": the one run must give the device's values. "near": it may miss them by a rounding error.
-    # "any": each element may come from any of the runs.
-    match: Literal["bits", "near", "any"] = "bits"
+    runs: Sequence[Run]  # only a magnifier has several, and each element may come from any of them
+    match: Match = "bits"
 
 
 def trial(code: str, text: str, run: Callable[..., Outputs], *arguments: object, **named: object) -> Trial:
-    return Trial(code, text, lambda: [run(*arguments, **named)])
+    return Trial(code, text, [functools.partial(run, *arguments, **named)])
 
 
 def contraction(rerun: Callable[..., Outputs], is_on: bool) -> Trial:

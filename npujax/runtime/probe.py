@@ -29,6 +29,7 @@ from npujax.lowering import contraction, formulas, whole
 from npujax.lowering.frame import Frame
 from npujax.lowering.loops import run_nest
 from npujax.lowering.whole.rule import all_lanes
+from npujax.ops.dtypes import BY_NUMPY
 from npujax.ops.numerics import Numerics
 from npujax.runtime.program import Program
 
@@ -53,11 +54,16 @@ class Probe:
         sized = program._sized(signature)
         self._plan, self._lowered = sized.plan, sized.lowered
         self.graph, self.options = self._lowered.graph, self._lowered.options
-        self._arguments = dict(zip(self.graph.args, map(np.asarray, arrays), strict=True))
+        self.load(arrays)
         self._numerics = Numerics.of(self.options)
         self._homes = {node: step for node, step in self._steps() if step}
         self.nodes = [node for node, _ in self._steps()]
         self._compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+    def load(self, arguments: Sequence[Any]) -> None:
+        """Go on with other arguments of the same shapes and types. What was compiled is kept."""
+        self.arguments = [np.asarray(each) for each in arguments]
+        vars(self).pop("values", None)
 
     @cached_property
     def values(self) -> Values:
@@ -69,17 +75,32 @@ class Probe:
                 f"holding every value takes {total:,} bytes, and the limit is {self.options.max_bytes:,}"
             )
             raise error("limit", message, self.graph.at, help="raise it with max_bytes or --max-bytes")
-        return self._run(None, self.options.contract, {})
+        return self._run(None, self.options.contract, {}, kept=None)
 
-    def results(self, change: Change | None = None, *, contract: bool = False) -> list[Array]:
+    def results(
+        self, change: Change | None = None, *, contract: bool = False, of: Sequence[Value] | None = None
+    ) -> list[Array]:
+        """Return the graph's results, or the values `of`. Known values that no change reaches are reused."""
         is_same = not contract or self.options.contract
-        values = self._run(change, contract or self.options.contract, self.values if is_same else {})
-        return [values[value] for value in self.graph.results]
+        known = vars(self).get("values", {}) if is_same else {}
+        wanted = self.graph.results if of is None else of
+        values = self._run(change, contract or self.options.contract, known, kept=wanted)
+        return [values[value] for value in wanted]
 
     def evaluate(
-        self, node: Node, operands: Sequence[Array], formula: Expr | None = None, *, unsplit: bool = False
+        self,
+        node: Node,
+        operands: Sequence[Array],
+        formula: Expr | None = None,
+        *,
+        unsplit: bool = False,
+        in_float64: bool = False,
     ) -> list[Array]:
-        """Run one node; an elementwise one may be given another formula."""
+        """Run one node; an elementwise one may be given another formula.
+
+        With `in_float64` its float operands may have any type, and its float results are not rounded.
+        """
+        unsplit = unsplit or in_float64
 
         def compute(frame: Frame, held: list[jax.Array]) -> Sequence[jax.Array]:
             if formula is not None:
@@ -90,7 +111,12 @@ class Probe:
                 return self._reduce(frame, node, fold, held)
             return whole.run_node(frame, node, held)
 
-        return self._call((node, formula, unsplit), node, node.operands, operands, compute)
+        numerics = dataclasses.replace(self._numerics, float64=True) if in_float64 else self._numerics
+        if in_float64:
+            operands = [x.astype(np.float64) if BY_NUMPY[x.dtype].is_float else x for x in operands]
+        return self._call(
+            (node, formula, unsplit, in_float64), node, node.operands, operands, compute, numerics
+        )
 
     def split(self, node: Node) -> Split | None:
         if not (fold := self._fold(node)):
@@ -117,8 +143,11 @@ class Probe:
             else:
                 yield from ((node, step) for node in step.planner.kernel.nodes)
 
-    def _run(self, change: Change | None, contract: bool, known: Values) -> Values:
-        values = dict(self._arguments)
+    def _run(
+        self, change: Change | None, contract: bool, known: Values, kept: Sequence[Value] | None
+    ) -> Values:
+        """Unless `kept` is None, every other value is let go after its last use."""
+        values = dict(zip(self.graph.args, self.arguments, strict=True))
         for node in self.nodes:
             operands = [values[value] for value in node.operands]
             results = change(node, operands) if change else None
@@ -130,7 +159,24 @@ class Probe:
                 dtype = self._numerics.computed_in(node.result.type.dtype).numpy
                 results = [np.zeros(self._plan.shape(node.result), dtype)]
             values.update(zip(node.results, results or self.evaluate(node, operands), strict=True))
+            if kept is not None:
+                for value in self._last_used[node].difference(kept):
+                    del values[value]
         return values
+
+    @cached_property
+    def _last_used(self) -> dict[Node, set[Value]]:
+        """For each node, the values that no later one reads. A fused multiply-add reads the factors too."""
+        last_user = {
+            value: node
+            for node in self.nodes
+            for reader in (node, *self.products(node).values())
+            for value in reader.operands
+        }
+        found: dict[Node, set[Value]] = {node: set() for node in self.nodes}
+        for value, node in last_user.items():
+            found[node].add(value)
+        return found
 
     def _call(
         self,
@@ -139,8 +185,9 @@ class Probe:
         given: Sequence[Value],
         arrays: Sequence[Array],
         compute: Callable[[Frame, list[jax.Array]], Sequence[jax.Array]],
+        numerics: Numerics,
     ) -> list[Array]:
-        lowered, numerics = self._lowered, self._numerics
+        lowered = self._lowered
 
         def function(*arrays: jax.Array) -> list[jax.Array]:
             frame = Frame(numerics, lowered.shapes, lowered.sizes, lowered.sizes, lowered.sites)
@@ -148,8 +195,10 @@ class Probe:
             pairs = zip(compute(frame, held), node.results, strict=True)
             return [numerics.release(jnp.asarray(x), value.type.dtype) for x, value in pairs]
 
+        if key not in self._compiled:
+            self._compiled[key] = jax.jit(function)
         with jax.enable_x64(True):
-            return list(map(np.asarray, self._compiled.setdefault(key, jax.jit(function))(*arrays)))
+            return list(map(np.asarray, self._compiled[key](*arrays)))
 
     def _contracted(self, node: Node, values: Values) -> list[Array]:
         products = self.products(node)
@@ -165,7 +214,9 @@ class Probe:
             assert fused is not None
             return [jnp.broadcast_to(fused, frame.shape(node.result))]
 
-        return self._call((node, "contracted"), node, given, [values[value] for value in given], compute)
+        return self._call(
+            (node, "contracted"), node, given, [values[value] for value in given], compute, self._numerics
+        )
 
     def _fold(self, node: Node) -> Fold | None:
         """A reduce that repeats another is not scheduled, and takes the loop of its twin."""

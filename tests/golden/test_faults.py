@@ -124,7 +124,7 @@ def test_a_tile_op_that_truncates():
     x = normal(16, 32, 64)
     scales = 127 / np.abs(x).max(1, keepdims=True)
     inputs, codes = [x, np.zeros(x.shape, np.int8), np.zeros_like(scales)], (x * scales).astype(np.int8)
-    facts = explained({"codes": codes}, quantiser[None, 2], inputs, "mixed")
+    facts = explained({"codes": codes}, quantiser[None, 2], inputs, "mixed", explain=True)
     assert facts["passed"] and "rounds towards zero" in only_cause(facts)
 
 
@@ -297,7 +297,7 @@ def test_field_case_10_ties():
     to_even = programs.cast("f32", "i32", 3)
     assert np.asarray(to_even(x)).tolist() == [0, 2, 2]
     assert np.asarray(programs.cast("f32", "i32", 3, "round")(x)).tolist() == away.tolist()
-    facts = explained(away, to_even, [x], "L1")
+    facts = explained(away, to_even, [x], "L1", explain=True)
     assert facts["passed"] and facts["thresholds"] == {"off_by": 1} and "ties away" in only_cause(facts)
     assert not npujax.compare(away, standard="exact", program=to_even, inputs=[x])
     assert not npujax.compare(away + 1, standard="L1", program=to_even, inputs=[x])

@@ -1,0 +1,131 @@
+"""Searches for the causes of a large graph's differences on a few of its rows.
+
+Each cause is a run that holds every value of the graph. So all are tried on the rows that differ, and only
+those that fit there are run on the rest, a few rows at a time.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from npujax.diagnostics import Error
+from npujax.golden import graph_magnifiers, graph_trials, numbers, rows
+from npujax.golden.causes import Inquiry, run_causes, run_magnifiers
+from npujax.golden.numbers import Array
+from npujax.golden.subject import GraphSubject
+from npujax.golden.trials import Outputs, Run, Trial
+from npujax.runtime.probe import Probe
+from npujax.runtime.program import Program
+
+_ELEMENTS = 1 << 17  # of the largest value in an excerpt
+_LEAST_ROWS = 16  # a fault in a row's sum shows once in each row
+_LEAST_SAVING = 4  # times as many rows as in the excerpt
+
+
+@dataclass
+class Excerpt:
+    subject: GraphSubject  # of the graph with fewer rows
+    arrays: Sequence[Array]  # the whole arguments
+    base: Outputs
+    argument_axes: Sequence[int | None]
+    result_axes: Sequence[int]
+    chosen: Array  # the numbers of the rows
+
+    def __post_init__(self) -> None:
+        self.probe = Probe(self.subject.program, self._arguments(self.chosen))
+        self._variants: dict[tuple[Any, ...], GraphSubject] = {}
+
+    @property
+    def is_faithful(self) -> bool:
+        """Whether these rows have the bits that they have in the whole. Another tiling could change them."""
+        triples = zip(self.probe.results(), self.base, self.result_axes, strict=True)
+        return not any(numbers.differ(own, x.take(self.chosen, axis)).any() for own, x, axis in triples)
+
+    def search(self, inquiries: dict[int, Inquiry]) -> None:
+        parts = {number: self._part_of(number, inquiry) for number, inquiry in inquiries.items()}
+        causes = run_causes(graph_trials.causes(self.probe, self._rerun), parts)
+        magnifiers = run_magnifiers(graph_magnifiers.magnifiers(self.probe), parts)
+        for number, part in parts.items():
+            inquiries[number].tried += part.tried
+        run_causes(map(self._on_all_rows, causes), inquiries)
+        run_magnifiers(map(self._on_all_rows, magnifiers), inquiries)
+
+    def _arguments(self, chosen: Array) -> list[Array]:
+        pairs = zip(self.arrays, self.argument_axes, strict=True)
+        return [x if axis is None else x.take(chosen, axis) for x, axis in pairs]
+
+    def _rerun(self, **options: Any) -> Outputs:
+        key = tuple(options.items())
+        if key not in self._variants:
+            self._variants[key] = GraphSubject(self.subject.program.with_options(**options))
+        return self._variants[key].run(self.probe.arguments)
+
+    def _part_of(self, number: int, inquiry: Inquiry) -> Inquiry:
+        def cut(x: Array) -> Array:
+            whole = np.moveaxis(x.reshape(inquiry.actual.shape), self.result_axes[number], 0)
+            return np.ascontiguousarray(np.moveaxis(whole[self.chosen], 0, self.result_axes[number]))
+
+        masks = (cut(mask).reshape(-1) for mask in (inquiry.open, inquiry.wrong, inquiry.blank))
+        return Inquiry(cut(inquiry.actual), cut(inquiry.base), *masks)
+
+    def _on_all_rows(self, trial: Trial) -> Trial:
+        return dataclasses.replace(trial, runs=[functools.partial(self._whole, run) for run in trial.runs])
+
+    def _whole(self, run: Run) -> Outputs:
+        results = [np.empty_like(x) for x in self.base]
+        total = self.base[0].shape[self.result_axes[0]]
+        size = len(self.chosen)
+        for start in range(0, total, size):
+            start = min(start, total - size)  # the last piece overlaps, so that all have one shape
+            self.probe.load(self._arguments(np.arange(start, start + size)))
+            for whole, part, axis in zip(results, run(), self.result_axes, strict=True):
+                np.moveaxis(whole, axis, 0)[start : start + size] = np.moveaxis(part, axis, 0)
+        return results
+
+
+def excerpt_of(
+    subject: GraphSubject, arrays: Sequence[Array], base: Outputs, inquiries: Mapping[int, Inquiry]
+) -> Excerpt | None:
+    """Return None if the graph is small, or has no axis along which it can be cut."""
+    module = subject.program._module
+    plan = subject._plan(arrays)
+    largest = max(math.prod(plan.shape(value)) for value in plan.planner.graph.values())
+    graph = module.entry
+    candidates = sorted(rows.independent_axes(graph), key=lambda each: -base[0].shape[each[graph.results[0]]])
+    for places in candidates:
+        result_axes = [places[value] for value in graph.results]
+        total = base[0].shape[result_axes[0]]
+        count = max(_ELEMENTS * total // max(largest, 1), _LEAST_ROWS)
+        if count * _LEAST_SAVING > total or largest < _LEAST_SAVING * _ELEMENTS:
+            return None
+        shorter = rows.with_rows(graph, places, count)
+        functions = {**module.functions, graph.name: shorter}
+        cut = dataclasses.replace(module, entry=shorter, functions=functions, origin=None, text=None)
+        chosen = _telling_rows(inquiries, result_axes, total, count)
+        try:
+            small = GraphSubject(Program(cut, subject.program._options))
+            excerpt = Excerpt(small, arrays, base, [places.get(x) for x in graph.args], result_axes, chosen)
+            if excerpt.is_faithful:
+                return excerpt
+        except Error:  # such as where a scalar argument gives the number of rows
+            continue
+    return None
+
+
+def _telling_rows(inquiries: Mapping[int, Inquiry], axes: Sequence[int], total: int, count: int) -> Array:
+    """Return `count` rows: first those with unexplained wrong elements, then those with any difference."""
+    rank = np.zeros(total, int)
+    for number, inquiry in inquiries.items():
+        shape = inquiry.actual.shape
+        others = tuple(axis for axis in range(len(shape)) if axis != axes[number])
+        rank += inquiry.open.reshape(shape).any(others)
+        rank += 2 * len(inquiries) * (inquiry.open & inquiry.wrong).reshape(shape).any(others)
+    shuffled = np.random.default_rng(0).permutation(total)  # a stride could keep step with the tiles
+    return np.sort(shuffled[np.argsort(-rank[shuffled], kind="stable")[:count]])

@@ -1,0 +1,146 @@
+"""Finds the statements of a PyPTO Pro kernel whose result jumps when an operand moves by its last bit."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from npujax.diagnostics import Error
+from npujax.golden import kernel_edits as edits
+from npujax.golden import numbers, trials
+from npujax.golden.kernel_facts import described, float_ops, is_atomic, is_tile_sum
+from npujax.golden.sensitivity import EXACT_OPS, WHOLE_NUMBER_OPS
+from npujax.golden.trials import Outputs, Run, Trial
+from npujax.runtime.kernel_call import Call
+from npujax.runtime.kernel_function import KernelFunction
+from npujax.runtime.rewritten import Lines, rewritten, scalar_parameter
+from npujax.simt import ir
+
+_STEPS = frozenset({*WHOLE_NUMBER_OPS, "lt", "le", "gt", "ge", "eq", "ne", "mod", "rem", "floordivf"})
+
+
+class _Doubt(IntEnum):
+    """Why a device could have other last bits in a value."""
+
+    NONE = 0
+    ROUNDED = 1  # it could keep more digits of a correctly rounded op
+    SUMMED = 2  # it could add in another order
+    APPROXIMATE = 3
+
+
+@dataclass(frozen=True)
+class Magnifiers:
+    function: KernelFunction
+    call: Call
+    base: Outputs
+
+    def trials(self) -> Iterator[Trial]:
+        statements = self.call.facts.statements
+        doubts = _doubts(statements)
+        sites = [
+            (each, number, doubts[_holder(operand)])
+            for each in statements
+            for number, operand in enumerate(_stepped_operands(each))
+            if doubts.get(_holder(operand))
+        ]
+        sites.sort(key=lambda site: float_ops(site[0]) == ["sub"])
+        for site, number, doubt in sites[: 2 * trials.MOST_SITES]:
+            runs = self._nudged_runs(site, number)
+            if doubt is _Doubt.ROUNDED or (doubt is _Doubt.SUMMED and self._has_whole_inputs):
+                runs = [functools.partial(self._where_inexact, run) for run in runs]
+            text = f"{described(site)} magnifies a last-bit difference in its operand"
+            yield Trial("magnified", text, runs)
+
+    @functools.cached_property
+    def _has_whole_inputs(self) -> bool:
+        """Whole numbers have one sum in any order."""
+        floats = [x for x in map(np.asarray, self.call.arrays) if numbers.dtype_of(x).is_float]
+        return not any(numbers.anywhere(lambda part: numbers.wide(part) % 1 > 0, x) for x in floats)
+
+    @functools.cached_property
+    def _inexact(self) -> list[numbers.Array] | None:
+        """For each output, where float64 arithmetic gives another result. None if it cannot be run."""
+        try:
+            wide = self.function.with_options(mode="float64").with_faults(*self.call.arrays)[0].values()
+        except Error:
+            return None
+        pairs = zip(wide, self.base, strict=True)
+        return [
+            numbers.differ(numbers.narrowed(np.asarray(x), numbers.dtype_of(own)), own) for x, own in pairs
+        ]
+
+    def _where_inexact(self, run: Run) -> Outputs:
+        """An operand that correctly rounded ops made can differ only if more digits would change it."""
+        if self._inexact is None:
+            return run()
+        if not any(mask.any() for mask in self._inexact):
+            return self.base
+        return [np.where(*parts) for parts in zip(self._inexact, run(), self.base, strict=True)]
+
+    def _nudged_runs(self, site: ir.Statement, number: int) -> list[Run]:
+        """The operand is scaled by the neighbours of 1."""
+        dtype = edits.dtype_of(_stepped_operands(site)[number])
+        factor, parameter = scalar_parameter(self.call, "<factor>", dtype)
+
+        def nudge(statement: ir.Statement, lines: Lines) -> None:
+            if statement is site and isinstance(site, ir.TileApply):
+                scaled = ir.Step("mul", (number, len(site.operands)))
+                settings = edits.in_formulas(site, lambda part: scaled if part == number else part).settings
+                lines.add(dataclasses.replace(site, operands=(*site.operands, factor), settings=settings))
+            elif statement is site and isinstance(site, ir.Cast):
+                lines.add(dataclasses.replace(site, value=lines.apply("mul", site.value, factor)))
+            elif statement is site and isinstance(site, ir.Apply):
+                given = list(site.operands)
+                given[number] = lines.apply("mul", given[number], factor)
+                lines.add(dataclasses.replace(site, operands=tuple(given)))
+
+        run = rewritten(self.function, self.call, nudge, [parameter])
+
+        def nudged(steps: int) -> Outputs:
+            outputs, faults = run(numbers.nudged(np.ones((), dtype.numpy), steps))
+            return self.base if faults else outputs
+
+        return [functools.partial(nudged, steps) for steps in trials.NUDGES]
+
+
+def _holder(operand: ir.Value | ir.Region) -> object:
+    return operand.view.allocation if isinstance(operand, ir.Region) else operand
+
+
+def _stepped_operands(statement: ir.Statement) -> Sequence[ir.Value | ir.Region]:
+    """Return the operands of a statement whose result has steps, or may cancel."""
+    if isinstance(statement, ir.Cast) and not statement.result.dtype.is_float:
+        return [statement.value]
+    if edits.is_map(statement):
+        has_steps = not statement.out.view.dtype.is_float or _STEPS & set(float_ops(statement))
+        return statement.operands[:1] if has_steps else ()
+    return statement.operands if isinstance(statement, ir.Apply) and statement.op in (*_STEPS, "sub") else ()
+
+
+def _doubts(statements: Sequence[ir.Statement]) -> dict[object, _Doubt]:
+    """Return the doubt about each float variable and tile."""
+    found: dict[object, _Doubt] = {}
+    for statement in (*statements, *statements):  # twice, for what a loop carries
+        sources = [*ir.used(statement), *(view.allocation for view in ir.views_read(statement))]
+        doubt = max([_own_doubt(statement), *(found.get(each, _Doubt.NONE) for each in sources)])
+        if getattr(statement, "op", None) in WHOLE_NUMBER_OPS and isinstance(statement, ir.Apply):
+            continue  # a whole number has no last bit to doubt
+        holders: list[object] = [each for each in ir.defined(statement) if each.dtype.is_float]
+        holders += [view.allocation for view in ir.views_written(statement) if view.dtype.is_float]
+        for holder in holders:
+            found[holder] = max(doubt, found.get(holder, _Doubt.NONE))
+    return found
+
+
+def _own_doubt(statement: ir.Statement) -> _Doubt:
+    ops = set(float_ops(statement))
+    if ops - EXACT_OPS:
+        return _Doubt.APPROXIMATE
+    if is_tile_sum(statement) or is_atomic(statement) or isinstance(statement, ir.WarpReduce):
+        return _Doubt.SUMMED
+    return _Doubt.ROUNDED if ops - set(WHOLE_NUMBER_OPS) else _Doubt.NONE

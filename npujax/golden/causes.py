@@ -158,7 +158,7 @@ class Inquiry:
         at = at[:: max(at.size // _GLANCE, 1)]
         predicted, right = _outcome(match, values.flat[at], self.base.flat[at], self.actual.flat[at])
         misses = np.count_nonzero(predicted & ~right)
-        return bool(at.size) and misses <= max(np.count_nonzero(right), _FEW)
+        return bool(at.size) and int(misses) <= max(int(np.count_nonzero(right)), _FEW)
 
     def try_zeros(self) -> None:
         zeros = numbers.piecewise(lambda a, g: (a == 0) & (g == 0), self.actual, self.base)

@@ -72,8 +72,8 @@ class Excerpt:
             whole = np.moveaxis(x.reshape(inquiry.actual.shape), self.result_axes[number], 0)
             return np.ascontiguousarray(np.moveaxis(whole[self.chosen], 0, self.result_axes[number]))
 
-        masks = (cut(mask).reshape(-1) for mask in (inquiry.open, inquiry.wrong, inquiry.blank))
-        return Inquiry(cut(inquiry.actual), cut(inquiry.base), *masks)
+        left, wrong, blank = (cut(mask).reshape(-1) for mask in (inquiry.open, inquiry.wrong, inquiry.blank))
+        return Inquiry(cut(inquiry.actual), cut(inquiry.base), left, wrong, blank)
 
     def _on_all_rows(self, trial: Trial) -> Trial:
         return dataclasses.replace(trial, runs=[functools.partial(self._whole, run) for run in trial.runs])

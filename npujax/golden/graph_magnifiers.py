@@ -41,13 +41,12 @@ def _jumping_share(probe: Probe, node: Node, number: int) -> float:
     operands = [probe.values[each] for each in node.operands]
     base = probe.values[node.results[0]]
     least = 4 * _JUMP if node.results[0].type.dtype.is_float else 0
-    count = 0
-    for steps in (-4, 4):
-        moved = _nudged(probe, node, operands, number, steps)[0]
-        count += np.count_nonzero(
-            numbers.piecewise(lambda a, b: numbers.ulps_apart(a, b) > least, moved, base)
-        )
-    return int(count) / max(base.size, 1)
+
+    def jumps(moved: Array, unmoved: Array) -> Array:
+        return numbers.ulps_apart(moved, unmoved) > least
+
+    results = (_nudged(probe, node, operands, number, steps)[0] for steps in (-4, 4))
+    return sum(int(np.count_nonzero(numbers.piecewise(jumps, x, base))) for x in results) / max(base.size, 1)
 
 
 def _is_computed(probe: Probe, node: Node | None) -> bool:

@@ -56,6 +56,11 @@ def explanations(
             unexplained_wrong=numbers.count_both(inquiry.open, found[key].masks.wrong),
             notes=notes,
         )
+    for key, each in enumerate(judged):
+        if explain is None and found[key].hidden:  # a warning says what fills its place, with no run
+            inquiry = _inquiry(each, found[key])
+            inquiry.try_guesses(_misplaced(each, case))
+            found[key] = dataclasses.replace(found[key], causes=inquiry.causes)
     return found
 
 

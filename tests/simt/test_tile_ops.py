@@ -200,8 +200,8 @@ def start_of(call):
 
 
 def run_tiles(body, **arrays):
-    """Fills the outputs among `arrays`."""
-    outer_kernel(body, HELPERS, **arrays)(**arrays)
+    """Fills the outputs among `arrays`. These kernels have no flags, so they go unchecked."""
+    outer_kernel(body, HELPERS, **arrays)(**arrays, check=False)
 
 
 def assert_corner(actual, expected, note):

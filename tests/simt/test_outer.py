@@ -43,7 +43,7 @@ def test_views_orders_strides_and_atomic_stores():
         pl.setval(out, 7 * 64, column[2, 0] + pl.getval(turned, 9))
     """
     out, expected = floats(8, 8, 8), floats(8, 8, 8)
-    outer_kernel(body, HELPERS, x=X, n=np.int32(0), out=out)[3](X, 3, out)
+    outer_kernel(body, HELPERS, x=X, n=np.int32(0), out=out)[3](X, 3, out, check=False)
     expected[0, :4] = 3 + 15 * np.arange(4)[:, None] + 2 * np.arange(8)
     expected[1, :2], expected[2, :, :4], expected[3, 0] = X[:, 5, 3:11], X[1, 2:6, 8:].T, X[1, :, 5]
     expected[4, 4:6], expected[6, :2] = X[0, 1:5:2, :8], 3 * X[0, 1:5:2, :8]
@@ -69,7 +69,7 @@ def test_sub_views_and_tiles_that_are_chosen_at_run_time():
         pl.store(out, big[:4, :8], [2, 0])
     """
     out = floats(7, 8)
-    outer_kernel(body, HELPERS, x=X, n=np.int32(0), out=out)(X, 3, out)
+    outer_kernel(body, HELPERS, x=X, n=np.int32(0), out=out)(X, 3, out, check=False)
     corner = X[0, :2, :8] + np.pad(X[0, :2, 8:11], ((0, 0), (0, 5)))
     assert_same_bits(
         out,

@@ -67,13 +67,15 @@ def test_overlapping_tiles_share_bytes_within_a_block_only(size):
         pl.store(out, halves, [pl.get_block_idx(), 0])
     """
     x, out = ordinary(np.random.default_rng(0), (3, 16), np.float32), np.zeros((3, 16), np.uint16)
-    outer_kernel(body, x=x, out=out)[3](x, out)
+    outer_kernel(body, x=x, out=out)[3](x, out, check=False)
     assert_same_bits(out, x.view(np.uint16)[:, 16:])
 
 
 def test_ub_that_nothing_wrote_shows_as_nan():
     out = floats(8)
-    outer_kernel("pl.store(out, pl.make_tile(pl.TileType([1, 8], pl.DT_FP32), addr=0), [0])", out=out)(out)
+    outer_kernel("pl.store(out, pl.make_tile(pl.TileType([1, 8], pl.DT_FP32), addr=0), [0])", out=out)(
+        out, check=False
+    )
     assert np.isnan(out).all()
 
 

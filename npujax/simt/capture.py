@@ -7,6 +7,7 @@ import dis
 import enum
 import functools
 import sys
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -14,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
-_LIBRARIES = {"npujax", "numpy", "ml_dtypes", "jax", "torch", "pypto_pro", *sys.stdlib_module_names}
+_LIBRARIES = {"npujax", "pypto_pro", *sys.stdlib_module_names}  # besides the installed packages
 _NAMESPACES = ("SimpleNamespace", "Namespace")  # the library's classes in which users keep settings
 _UNSET = object()
+_COMPLETING = threading.RLock()  # a sweep reads one kernel in several threads
 
 
 class Decorated(ABC):
@@ -33,7 +35,9 @@ class Capture:
     A name that is not defined yet, such as a helper further down the file, waits for `complete`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, module: str | None = None) -> None:
+        """`module` is that of the decorated function. Its package is the user's, even if it is installed."""
+        self._home = _package(module)
         # By the original's id. Holding the original keeps that id its own.
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._objects: dict[int, tuple[Any, Any, set[str]]] = {}  # the same, with the attributes copied
@@ -47,12 +51,13 @@ class Capture:
 
     def complete(self) -> None:
         """Look up the names that were undefined, and note the objects that have changed."""
-        while self._late:
-            self._late.pop()()
-        self.changed += [name for name, has_changed in self._watched if has_changed()]
-        self._watched.clear()
-        self._copies.clear()
-        self._objects.clear()
+        with _COMPLETING:
+            while self._late:
+                self._late.pop()()
+            self.changed += [name for name, has_changed in self._watched if has_changed()]
+            self._watched.clear()
+            self._copies.clear()
+            self._objects.clear()
 
     def include(self, other: Capture) -> None:
         """Complete `other` together with this one."""
@@ -75,7 +80,7 @@ class Capture:
         cells = {name: CellType() for name in code.co_freevars}
         copied = FunctionType(code, names, live.__name__, None, tuple(cells.values()))
         functools.update_wrapper(copied, live)
-        del copied.__wrapped__  # type: ignore[attr-defined]
+        copied.__dict__ = dict(vars(live))  # which does not say that it wraps `live`
         if earlier is None:
             self.remember(live, copied)
         attributes = frozenset(name for inner in _nested(code) for name in inner.co_names)
@@ -106,7 +111,7 @@ class Capture:
         if isinstance(value, Decorated):
             return value.within(self)
         if isinstance(value, FunctionType):
-            return value if _is_library(value.__module__) else self.function(value)
+            return value if self._is_library(value.__module__) else self.function(value)
         if isinstance(value, tuple):
             items = [self._value(item, name, attributes) for item in value]
             is_same = all(item is old for item, old in zip(items, value, strict=True))
@@ -124,12 +129,16 @@ class Capture:
         copied = copy.copy(live)
         self.remember(live, copied)
         for key in live if isinstance(live, dict) else range(len(live)):
-            copied[key] = self._value(live[key], name, attributes)
+            item = self._value(live[key], name, attributes)
+            if item is not live[key]:
+                copied[key] = item
         self._watched.append((name, lambda: not _is_same(live, before)))
         return copied
 
     def _object(self, live: Any, name: str, attributes: frozenset[str]) -> Any:
         """Copy a module, a class or an instance of the user's, if the code reads attributes of it."""
+        if not self._is_users(live):
+            return live
         before = {key: value for key, value in _attributes_of(live).items() if key in attributes}
         if not before:
             return live
@@ -144,6 +153,21 @@ class Capture:
             vars(copied)[key] = self._value(value, f"{name}.{key}", attributes)
             self._watched.append((f"{name}.{key}", functools.partial(_has_changed, live, key, value)))
         return copied
+
+    def _is_users(self, value: Any) -> bool:
+        if isinstance(value, ModuleType):
+            return not self._is_library(value.__name__)
+        kind = value if isinstance(value, type) else type(value)
+        if issubclass(kind, enum.Enum) or not hasattr(value, "__dict__"):
+            return False
+        return kind.__name__ in _NAMESPACES or not self._is_library(kind.__module__)
+
+    def _is_library(self, module: str | None) -> bool:
+        package = _package(module)
+        if package == self._home:
+            return False
+        file = getattr(sys.modules.get(package), "__file__", None) or ""
+        return package in _LIBRARIES or "site-packages" in file or "dist-packages" in file
 
 
 class _Attributes:
@@ -161,6 +185,11 @@ class _Attributes:
         return self._live(*arguments, **keywords)
 
 
+def original(value: Any) -> Any:
+    """Return the class or module for which a captured value stands, or else the value."""
+    return value._live if isinstance(value, _Attributes) else value
+
+
 def variables_of(function: Any) -> dict[str, Any]:
     """Return a function's globals and closure values, without those that are not set."""
     names = dict(function.__globals__)
@@ -175,19 +204,15 @@ def variables_of(function: Any) -> dict[str, Any]:
 def _attributes_of(value: Any) -> Mapping[str, Any]:
     """Return the attributes that a user could set, leaving out methods and properties."""
     if isinstance(value, ModuleType):
-        return {} if _is_library(value.__name__) else vars(value)
+        return vars(value)
     kind = value if isinstance(value, type) else type(value)
-    if issubclass(kind, enum.Enum) or (_is_library(kind.__module__) and kind.__name__ not in _NAMESPACES):
-        return {}
-    if not hasattr(value, "__dict__"):
-        return {}
     inherited = {key: item for base in reversed(kind.__mro__) for key, item in vars(base).items()}
     data = {key: item for key, item in inherited.items() if not hasattr(item, "__get__")}
     return data if value is kind else data | vars(value)
 
 
-def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+def _package(module: str | None) -> str:
+    return (module or "").partition(".")[0]
 
 
 def _has_changed(owner: Any, attribute: str, before: Any) -> bool:

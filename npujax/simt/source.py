@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any
 
 from npujax.diagnostics import Location, error
-from npujax.simt.capture import Capture, Decorated, variables_of
+from npujax.simt.capture import Capture, Decorated, original, variables_of
 
 
 class Source:
@@ -24,7 +24,7 @@ class Source:
             raise error("usage", f"only a function can be a kernel, not {function!r}")
         self._function = function
         self._original = function
-        self._capture = Capture()
+        self._capture = Capture(function.__module__)
         self.signature = inspect.signature(function)
         self._factory_names = _enclosing_variables(function.__code__)
         self.name: str = function.__name__
@@ -102,7 +102,7 @@ class Source:
         for _ in range(2):
             if isinstance(annotation, str):
                 annotation = eval(annotation, {**self.annotation_names, **constants})
-        return annotation
+        return original(annotation)
 
     def is_elif(self, node: ast.stmt) -> bool:
         return self._lines[node.lineno - 1].lstrip().startswith("elif") and isinstance(node, ast.If)

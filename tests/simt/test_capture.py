@@ -1,5 +1,6 @@
 """A kernel keeps the values that its names had when it was decorated."""
 
+import dataclasses
 import types
 import warnings
 
@@ -149,6 +150,23 @@ def test_a_name_defined_further_down_is_read_at_the_first_launch():
     assert written(names["kernel"]) == [4]
     names["LAST"] = 5
     assert written(names["kernel"], 2) == [4, 0]
+
+
+def test_a_tiling_struct_may_have_constants_and_a_postponed_annotation():
+    text = """
+    @dataclasses.dataclass
+    class Tiling:
+        rows: int
+        STEP = 3
+
+    @pl.jit
+    def kernel(out: Out, tiling: "Tiling"):
+        out[0] = tiling.rows * Tiling.STEP
+    """
+    names = cell(text, Out=Out, dataclasses=dataclasses, __name__=__name__)
+    out = np.zeros(1, np.int64)
+    names["kernel"](out, names["Tiling"](rows=2))
+    assert out[0] == 6
 
 
 def test_jit_leaves_host_code_to_python():

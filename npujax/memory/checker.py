@@ -21,7 +21,7 @@ from npujax.memory.unset import Unset
 
 class Verdict(NamedTuple):
     findings: list[Diagnostic]
-    contested: set[Memory]  # those in which two stores race; their values say whether that does harm
+    contested: set[Memory]  # those with a race that the values of the stores may excuse
 
 
 class _Rules:

@@ -71,6 +71,7 @@ class Site:
     stores: bool = False  # a write whose values a run can record
     is_awaited: bool = False  # a read that is over before its core issues any write to this memory
     guards_atomic: bool = False  # a read that decides whether to try an atomic on this memory
+    guards_store: bool = False  # a read that decides whether to store to its very element
     polls: bool = False  # a read with which scalar code waits for another core
 
 

@@ -16,6 +16,7 @@ class Excuse(Enum):
     """Why a race does no harm, which makes it a warning."""
 
     EQUAL_VALUES = "both store the same value here, so the order does not matter on these inputs"
+    SET_ONCE = "the read only decides whether to store there, and all that do store the same value"
     RETESTED = "the read only leads to an atomic, so an old value does no harm if the atomic tests it again"
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from npujax.memory.cells import Pieces
 from npujax.memory.constants import Constants
-from npujax.memory.events import BLOCK_SHIFT, Access, Array, Findings, Site, block_of, spread, thread_of
+from npujax.memory.events import BLOCK_SHIFT, Access, Array, Findings, Site, V, block_of, spread, thread_of
 from npujax.memory.order import Order
 from npujax.memory.race_reports import Excuse, Race, describe
 from npujax.memory.tickets import Heard, pipe_key
@@ -42,7 +42,6 @@ class _History:
         self.stamps = np.zeros(pieces.count, np.int64)
         self.last_ticks = np.zeros(blocks, np.int64)
         self.recent: list[tuple[Access, int]] = []
-        self.has_values = has_values
         self._pieces = pieces
         self._table = np.zeros((4 if has_values else 3, 0), np.int64)
 
@@ -52,7 +51,8 @@ class _History:
             parts = [self._rows(access, tick) for access, tick in self.recent if tick > epoch]
             table = np.concatenate([self._table, *parts], axis=1)
             table = table[:, table[2] > epoch]
-            self._table = table[:, np.argsort(table[0], kind="stable")]
+            has_values = len(table) > 3
+            self._table = _latest(table) if has_values else table[:, np.argsort(table[0], kind="stable")]
             self.recent = []
         return self._table
 
@@ -60,6 +60,21 @@ class _History:
         pieces, who = self._pieces.touched(access)
         rows = [pieces, who, np.full(who.size, tick)]
         return np.stack(rows if access.values is None else [*rows, access.values])
+
+
+def _latest(table: Array) -> Array:
+    """Sort stores by piece, and keep of each lane's only the last one and the last with another value.
+
+    Whatever races with an earlier one races with these too, and a loop of stores is searched at every turn.
+    """
+    table = table[:, np.lexsort((-table[2], table[1], table[0]))]
+    pieces, who, _, values = table
+    is_last = (np.diff(pieces, prepend=-1) != 0) | (np.diff(who, prepend=-1) != 0)
+    groups = np.cumsum(is_last) - 1
+    others = np.flatnonzero(values != values[is_last][groups])
+    is_kept = is_last.copy()
+    is_kept[others[np.diff(groups[others], prepend=-1) != 0]] = True
+    return table[:, is_kept]
 
 
 def _conflict(a: Site, b: Site) -> bool:
@@ -70,6 +85,11 @@ def _is_retested(a: Site, b: Site) -> bool:
     return "atomic" in (a.kind, b.kind) and (a.guards_atomic or b.guards_atomic)
 
 
+def _values_decide(a: Site, b: Site) -> bool:
+    """Whether a race of these two does no harm if all stores to the place have one value."""
+    return (a.stores and (b.stores or b.guards_store)) or (b.stores and a.guards_store)
+
+
 class Races:
     """Of one memory."""
 
@@ -78,6 +98,8 @@ class Races:
         self._pieces, self._order, self._findings, self._constants = pieces, order, findings, constants
         self._histories: dict[Site, _History] = {}
         self._reported: dict[tuple[Site, Site, Excuse | None], Hashable] = {}
+        # For each piece, the stamp of the last atomic if its old value is used, and otherwise 0.
+        self._last_tickets = np.zeros(pieces.count, np.int64)
 
     @property
     def has_any(self) -> bool:
@@ -85,8 +107,8 @@ class Races:
 
     @property
     def has_rival_stores(self) -> bool:
-        """Whether two stores race, so that their values decide between an error and a warning."""
-        return any(a.stores and b.stores for a, b, _ in self._reported)
+        """Whether the values of the stores decide between an error and a warning for some race."""
+        return any(_values_decide(a, b) for a, b, _ in self._reported)
 
     def access(self, access: Access, pieces: Array, who: Array) -> None:
         site, order = access.site, self._order
@@ -107,6 +129,8 @@ class Races:
         history.stamps[pieces] = stamps = who + np.int64(order.tick << 32)
         history.last_ticks[block_of(access.who)] = order.tick
         history.recent.append((access, order.tick))
+        if site.kind == "atomic":
+            self._last_tickets[pieces] = stamps if site.observes else 0
         beaten = np.flatnonzero(history.stamps[pieces] != stamps)  # by another lane in this very statement
         if beaten.size and site.kind == "write":
             self._report_rivals(touch, beaten, history.stamps)
@@ -152,17 +176,28 @@ class Races:
         is_open = ~is_over & ((earlier != later) | (thread_of(later) < 0))
         return places[is_open], earlier[is_open]
 
+    def _holds_last_ticket(self, touch: _Touch) -> Array:
+        """Whether each lane knows what the last atomic there returned, so that all before it are over."""
+        stamps, later = self._last_tickets[touch.pieces], touch.who
+        holders = stamps & _WHO
+        is_shared = stamps >> 32 <= self._order.known[block_of(later), touch.site.pipe, V]
+        holds: Array = (holders == later) | (is_shared & (block_of(holders) == block_of(later)))
+        return holds & (stamps > 0)
+
     def _check(self, other: Site, touch: _Touch, places: Array) -> None:
+        if places.size and other.kind == "atomic":
+            places = places[~self._holds_last_ticket(touch.at(places))]
         if not places.size:
             return
-        touch = touch.at(places)
-        if not self._constants or touch.values is None or not self._histories[other].has_values:
-            excuse = Excuse.RETESTED if _is_retested(other, touch.site) else None
-            self._find(other, touch._replace(values=None), excuse)
+        site, touch = touch.site, touch.at(places)
+        unvalued = touch._replace(values=None)
+        if not self._constants or not _values_decide(other, site):
+            self._find(other, unvalued, Excuse.RETESTED if _is_retested(other, site) else None)
             return
-        varying = touch.at(~self._constants.is_constant[touch.pieces])
+        are_stores = other.stores and site.stores
+        varying = (touch if are_stores else unvalued).at(~self._constants.is_constant[touch.pieces])
         if not (varying.pieces.size and self._find(other, varying, None)):
-            self._find(other, touch._replace(values=None), Excuse.EQUAL_VALUES)
+            self._find(other, unvalued, Excuse.EQUAL_VALUES if are_stores else Excuse.SET_ONCE)
 
     def _find(self, other: Site, touch: _Touch, excuse: Excuse | None) -> bool:
         """Report a race of this access with one at `other`. If it has values, only with one that differs."""

@@ -72,21 +72,31 @@ def polling_reads(facts: Facts) -> set[ir.Statement]:
     }
 
 
-def guarding_reads(facts: Facts) -> set[ir.Statement]:
+def reads_guarding_atomics(facts: Facts) -> set[ir.Statement]:
     """The reads that decide whether to try an atomic on their own tensor, or give its first guess."""
-    inputs = _scalar_inputs(facts)
-    loads = [statement for statement in facts.statements if isinstance(statement, ir.Load)]
     found: set[ir.Statement] = set()
-    if not any(isinstance(s, ir.Atomic) and s.op in _RETESTING for s in facts.statements):
-        return found
+    inputs = _scalar_inputs(facts)
     for atomic, controls in with_controls(facts.program.body):
         if isinstance(atomic, ir.Atomic) and atomic.op in _RETESTING:
             guess = atomic.operands[:1] if atomic.op == "cas" else ()
-            behind = reached([*controls, *guess], inputs)
-            found.update(
-                x for x in loads if x.result in behind and x.view.allocation is atomic.view.allocation
-            )
+            reads = _reads_of(facts, reached([*controls, *guess], inputs))
+            found.update(read for read in reads if read.view.allocation is atomic.view.allocation)
     return found
+
+
+def reads_guarding_stores(facts: Facts) -> set[ir.Statement]:
+    """The reads as in `if not seen[k]: seen[k] = 1`."""
+    found: set[ir.Statement] = set()
+    inputs = _scalar_inputs(facts)
+    for store, controls in with_controls(facts.program.body):
+        if isinstance(store, ir.Store) and controls:
+            reads = _reads_of(facts, reached(controls, inputs))
+            found.update(read for read in reads if (read.view, read.index) == (store.view, store.index))
+    return found
+
+
+def _reads_of(facts: Facts, values: set[ir.Value]) -> list[ir.Load]:
+    return [s for s in facts.statements if isinstance(s, ir.Load) and s.result in values]
 
 
 def _scalar_inputs(facts: Facts) -> dict[ir.Value, list[ir.Value]]:

@@ -94,7 +94,8 @@ class Recording:
         self._launches: dict[ir.Statement, ir.Statement] = {s: x for x in launches for s in ir.walk(x.body)}
         self._lanes: dict[tuple[int, int], Array] = {}
         self._awaited = idioms.awaited_reads(facts)
-        self._guarding = idioms.guarding_reads(facts)
+        self._guarding_atomics = idioms.reads_guarding_atomics(facts)
+        self._guarding_stores = idioms.reads_guarding_stores(facts)
         self._polling = idioms.polling_reads(facts)
 
     @property
@@ -177,7 +178,8 @@ class Recording:
                 observes=isinstance(statement, ir.Atomic) and statement.result in self._facts.used,
                 stores=is_store(statement, view, kind),
                 is_awaited=statement in self._awaited,
-                guards_atomic=statement in self._guarding,
+                guards_atomic=statement in self._guarding_atomics,
+                guards_store=statement in self._guarding_stores,
                 polls=statement in self._polling,
             )
         return self._sites[key]

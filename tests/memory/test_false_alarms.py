@@ -1,10 +1,12 @@
 """Right kernels get no error, and idioms that work in place get no finding at all."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import npujax
-from tests.memory.twins import ALL_CORES, BEFORE, TILES, kinds, outer_twins
+from tests.memory.twins import ALL_CORES, BEFORE, TILES, kinds, outer_twins, twins
 from tests.simt.build import floats, ints, outer_kernel, simt_kernel
 
 # With `bad` false all rivals store the same value, and with `bad` true they do not.
@@ -85,6 +87,28 @@ def test_a_read_that_only_leads_to_an_atomic_which_tests_again_gets_a_warning(bo
     assert kinds(found) == [("data-race", severity)]
 
 
+def test_a_test_before_an_equal_store_gets_a_warning():
+    body = "for k in pl.range(8):\n    if t == k and seen[0] == 0: seen[0] = 1 + bad * b"
+    kernel = simt_kernel(body, 8, seen=ints(1), bad=np.int32(0))
+    assert set(kinds(npujax.check(kernel[2], ints(1), 0))) == {("data-race", "warning")}
+    assert set(kinds(npujax.check(kernel[2], ints(1), 1))) == {("data-race", "error")}
+    neighbours = simt_kernel("if m[7 - t] == 0: m[t] = 1", 8, m=ints(8))
+    assert kinds(npujax.check(neighbours, ints(8))) == [("data-race", "error")]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if simt.atomic_add(m[0], 1) == 15 - bad: m[0] = 0 #!",
+        "if t == 0: ub[0, 0] = simt.atomic_add(m[0], 1)\nsimt.syncthreads()\n"
+        "if t == 1 and ub[0, 0] == 1 - bad: m[0] = 0 #!",
+    ],
+)
+def test_only_the_last_ticket_may_reset_the_counter(body):
+    kernel = simt_kernel(body, 8, ub=(8, np.int32), m=ints(1), bad=np.bool_(0))
+    assert kinds(twins(kernel, 2, ints(1))) == [("data-race", "error")]
+
+
 def test_one_array_may_be_input_and_output():
     x = np.ones((2, 16), np.float32)
     threads = simt_kernel("out[b, t] = x[b, t] * 2.0\nout[b, t] += x[b, t]", 16, x=x, out=x)
@@ -159,3 +183,30 @@ else:
         "error",
         "pl.load(a, x, [0, 0])",
     )
+
+
+def test_a_race_of_stores_is_an_error_exactly_where_two_unordered_values_differ():
+    """Thread t stores values[phase, turn, t] in cell places[phase, turn, t]; barriers part the phases."""
+    body = """
+for phase in pl.range(2):
+    for turn in pl.range(3):
+        place = places[phase, turn, t]
+        if place < 2: m[place] = values[phase, turn, t]
+    simt.syncthreads()
+"""
+    kernel = simt_kernel(body, 3, m=ints(2), places=ints(2, 3, 3), values=ints(2, 3, 3))
+    rng = np.random.default_rng(0)
+    seen = set()
+    for _ in range(150):
+        places = rng.integers(0, 7, (2, 3, 3), np.int32)
+        values = (rng.random((2, 3, 3)) < 0.25).astype(np.int32)
+        stores = [index for index in np.ndindex(places.shape) if places[index] < 2]
+        rivals = [
+            values[a] != values[b]
+            for a, b in itertools.combinations(stores, 2)
+            if a[0] == b[0] and a[2] != b[2] and places[a] == places[b]
+        ]
+        expected = [("data-race", "error" if any(rivals) else "warning")] if rivals else []
+        assert kinds(npujax.check(kernel, ints(2), places, values)) == expected
+        seen.add(tuple(expected))
+    assert len(seen) == 3

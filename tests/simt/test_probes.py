@@ -122,6 +122,17 @@ def test_a_division_is_reported_only_for_the_lanes_that_make_it():
     assert (found.code, found.thread, found.count) == ("negative-division", 1, 3)
 
 
+def test_releases_agree_on_floats_and_on_the_divisions_that_npujax_adds():
+    body = """
+group = pl.make_tile_group(type=ROW, addrs=0, mutex_ids=[0, 1, 2])
+for i in pl.range(p):
+    pl.expands(group.next(), x[0] % 2.0 + x[0] // 2.0)
+    pl.expands(group.previous(), pl.ceildiv(q, 4))
+"""
+    x = np.float32([-3])
+    assert npujax.check(outer_kernel(body, BEFORE, x=x, **SCALARS), x, 4, -3) == []
+
+
 def test_a_dynamic_size_is_divided_at_run_time_and_a_constant_is_not():
     def check(extent):
         source = f"@pl.jit\ndef k(x: pl.Tensor[[{extent}], pl.DT_INT32]):\n    x[0] = (x.shape[0] - 4) // 2"

@@ -12,9 +12,13 @@ from npujax.simt.frontend.builder import Builder
 
 @contextlib.contextmanager
 def marking_divisions(build: Builder) -> Iterator[None]:
-    """Set `is_operator` on the divisions that are emitted inside this block."""
+    """Set `is_operator` on the divisions of integers that are emitted inside this block."""
     first = len(build.statements)
     yield
     for place, statement in enumerate(build.statements[first:], start=first):
-        if isinstance(statement, ir.Apply) and statement.op in ("floordiv", "mod"):
+        if isinstance(statement, ir.Apply) and _divides_integers(statement):
             build.statements[place] = dataclasses.replace(statement, is_operator=True)
+
+
+def _divides_integers(statement: ir.Apply) -> bool:
+    return statement.op in ("floordiv", "mod") and not statement.result.dtype.is_float

@@ -1,4 +1,4 @@
-"""The orders in which the vendor's libraries reduce one tile. docs/numerics.md and docs/pypto.md state them."""
+"""The orders in which the vendor reduces one tile. docs/numerics.md and docs/pypto.md state them."""
 
 import functools
 from collections.abc import Callable, Sequence

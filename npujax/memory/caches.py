@@ -47,6 +47,9 @@ class _Writes:
         self.sites[places] = site
         self.copies[places] = copies
 
+    def last(self, place: int) -> tuple[Site, int]:
+        return self.sites[place], int(self.who[place])
+
 
 class Caches:
     """Of one tensor that scalar code touches. A *copy* is one line in one core's cache."""
@@ -128,7 +131,7 @@ class Caches:
         if site.pipe == S:
             is_hidden &= block_of(writes.who[places]) != block_of(who)
         for first in np.flatnonzero(is_hidden)[:1]:
-            store, writer = writes.sites[places[first]], writes.who[places[first]]
+            store, writer = writes.last(places[first])
             place, details = self._pieces.spelled(store, pieces[first : first + 1])
             message = (
                 f"this store to {place} may still lie in the data cache of block {block_of(writer)} when "
@@ -142,7 +145,7 @@ class Caches:
         writes = self._to_pieces
         is_stale = self._is_missed(writes, places, who, copies)
         for first in np.flatnonzero(is_stale)[:1]:
-            store, writer = writes.sites[places[first]], writes.who[places[first]]
+            store, writer = writes.last(places[first])
             place, details = self._pieces.spelled(site, pieces[first : first + 1])
             message = (
                 f"this may read an old value of {place}: block {block_of(who[first])} has had its line in "
@@ -184,7 +187,7 @@ class Caches:
     ) -> None:
         is_shared = where & (block_of(writes.who[lines]) != block_of(who))
         for first in np.flatnonzero(is_shared)[:1]:
-            pair = [(site, who[first]), (writes.sites[lines[first]], writes.who[lines[first]])]
+            pair = [(site, who[first]), writes.last(lines[first])]
             (store, writer), (other, rival) = pair if site.pipe == S else pair[::-1]
             start = int(self._lines[lines[first]]) * CACHE_LINE_BYTES
             memory = self._pieces.memory

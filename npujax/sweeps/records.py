@@ -41,7 +41,7 @@ class Record:
 
 
 def met_a_limit(record: Record) -> bool:
-    """Even a pass may have: a check that was cut short is a warning, and an endless loop a refusal."""
+    """Whether a higher limit could change the record: a check was cut short, or a loop did not end."""
     return "[limit]" in record.diagnostics or "[no-progress]" in record.diagnostics
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import shlex
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -59,6 +60,9 @@ def sweep(
     outputs: Annotated[Path | None, _JUDGE("Judge the device's outputs: FOLDER/CASE/output_0.bin.")] = None,
     goldens: Annotated[str | None, _JUDGE("Write each case's golden, as npy, bin, pt or ttk.")] = None,
     strict: Annotated[bool, _JUDGE("Treat warnings as faults.", "--strict")] = False,
+    allow_skipped: Annotated[
+        bool, _JUDGE("Pass though cases of other types or formats were skipped.", "--allow-skipped")
+    ] = False,
     workers: Annotated[int | None, _RUN("By default, one for each core or GPU.", min=1)] = None,
     ray: Annotated[str | None, _RUN("The address of a Ray cluster.")] = None,
     failed: Annotated[bool, _RUN("Rerun only the cases that went wrong.", "--failed")] = False,
@@ -88,7 +92,7 @@ def sweep(
     options |= {"tiling_key": tiling_key, "datatype": datatype}
     settings = judge_of(standard, threshold_values(threshold), outputs, goldens, out, strict=strict)
     source = _Source(kernel, entry, options, reference, settings)
-    engine = source()
+    engine = source.engine()
     parameters = engine.subject.parameters
     dynamic = [p.name for p in parameters if not all(isinstance(size, int) for size in p.shape or ())]
     selected = select(
@@ -132,10 +136,12 @@ def sweep(
             else runners.Processes(source, workers)
         )
 
-    request = Request(runner, command, out, only or (), failed, force, shrink, True, source.python_texts())
+    request = Request(runner, command, out, only or (), failed, force, shrink, True, allow_skipped)
     report = run_sweep(engine, selected, request)
     print(report)
-    raise typer.Exit(FINE if report.passed else FAULT if report.failures else WRONG)
+    if report.counts["skipped"] == len(report.results):
+        raise typer.Exit(WRONG)
+    raise typer.Exit(FINE if report.passed else FAULT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,6 +157,13 @@ class _Source:
     folder: str | None = None  # from which the paths count
 
     def __call__(self) -> Any:
+        """Return a worker's engine. The reference may import its neighbours as late as when it is called."""
+        if self.reference:
+            file = Path(self.folder or "", self.reference.rpartition(":")[0])
+            sys.path.insert(0, str(file.resolve().parent))
+        return self.engine()
+
+    def engine(self) -> Any:
         from npujax.cli.sources import open_program, python_object
         from npujax.compat.script import as_on_a_card
         from npujax.runtime.program import Program
@@ -176,12 +189,6 @@ class _Source:
         return dataclasses.replace(
             self, parts=parts, folder=str(Path.cwd()) if self.reference or not parts else None
         )
-
-    def python_texts(self) -> str:
-        files = (
-            Path(name.rpartition(":")[0]) for name in (self.reference, self.options.get("scheduler")) if name
-        )
-        return repr([file.read_bytes() for file in files if file.is_file()])
 
 
 def _named(flag: str, texts: Sequence[str] | None, takers: Sequence[str]) -> dict[str, str]:

@@ -27,7 +27,6 @@ PathLike = str | os.PathLike[str]
 def sweep(
     program: Any,
     cases: int | PathLike | Sequence[Any],
-    /,
     *,
     out: PathLike | None = None,
     seed: int = 0,
@@ -41,6 +40,7 @@ def sweep(
     outputs: PathLike | None = None,
     goldens: str | None = None,
     strict: bool = False,
+    allow_skipped: bool = False,
     only: str | Sequence[str] = (),
     failed: bool = False,
     force: bool = False,
@@ -81,9 +81,8 @@ def sweep(
         return f"npujax.sweep(..., {', '.join(words)})"
 
     names = [only] if isinstance(only, str) else list(only)
-    return run_sweep(
-        engine, selected, Request(runner, command, folder, names, failed, force, shrink, progress)
-    )
+    request = Request(runner, command, folder, names, failed, force, shrink, progress, allow_skipped)
+    return run_sweep(engine, selected, request)
 
 
 def _packed(source: Source) -> tuple[Any, ...]:

@@ -61,8 +61,9 @@ def _of_any_kernel(space: Space) -> Iterator[tuple[str, Point]]:
         rows = (shape[-1] * each.dtype.itemsize for each, shape in pairs if each.shape and shape)
         return all(size % UB_ALIGNMENT == 0 for size in rows)
 
+    least = (0, 1) if isinstance(space.subject, GraphSubject) else (1,)  # PyPTO refuses empty tensors
     for name, along in dict(_lines(space)).items():
-        yield from ((f"{name} is {size}", along(size)) for size in (0, 1) if is_accepted(along(size)))
+        yield from ((f"{name} is {size}", along(size)) for size in least if is_accepted(along(size)))
         for point in filter(is_accepted, map(along, (37, 63, 64, 65, 129))):
             yield f"{'aligned' if rows_are_aligned(point) else 'unaligned'} rows", point
     if len(space.free) > 1 and is_accepted(ones := (1,) * len(space.free)):
@@ -136,8 +137,10 @@ def _of_tilings(space: Space, subject: GraphSubject) -> Iterator[tuple[str, Poin
 
 
 def _of_launches(space: Space, subject: KernelSubject) -> Iterator[tuple[str, Point]]:
+    usual = (64,) * len(space.free)
+    accepted = space.accepted(usual) or space.accepted((1,) * len(usual))
     try:
-        facts = subject.facts(space.sizes((64,) * len(space.free)))
+        facts = subject.facts(space.sizes(accepted[0] if accepted else usual))
     except Error:  # each case will report it
         return
     blocks, widths = subject.program.options.blocks, dict[int, str]()

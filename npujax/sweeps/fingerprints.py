@@ -1,72 +1,291 @@
-"""Tells one version of a user's function from another, so that a sweep does not resume across a change."""
+"""Tells one version of the user's code from another, so that a sweep keeps no result across a change.
+
+A difference that does not matter only costs a rerun, so whatever is in doubt counts as one.
+"""
+
+from __future__ import annotations
 
 import contextlib
-import enum
+import dataclasses
 import functools
 import hashlib
 import inspect
-import numbers
-from collections.abc import Iterator
-from types import CodeType, FunctionType
+import itertools
+import os
+import sys
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from npujax.diagnostics import Location
+from npujax.golden.manifest import checksum
 from npujax.ops.dtypes import DType
+from npujax.runtime.kernel_function import KernelFunction
+from npujax.runtime.program import Program
+from npujax.simt import ir
 from npujax.simt.source import Source
+from npujax.sweeps.user_files import is_library, with_imports
 
-_CONSTANTS = (numbers.Number, str, bytes, np.generic, np.dtype, enum.Enum, DType, type(None))
-
-
-def code_of(function: Any) -> str:
-    """Its code, the constants and arrays that it names, and the same of functions that it names or wraps.
-
-    A list or dict is left out, since it may be a log or a cache.
-    """
-    return repr(list(_parts(function, set())))
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), type(...))
+_MOST_VALUES = 5_000_000  # beyond these the code counts as changed every time
+_LONGEST_NAME = 1024
+_HEAP_TYPE = 1 << 9  # the flag of every class that Python code defines
+_BOOKKEEPING = ("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl")
 
 
-def _parts(value: Any, seen: set[Any]) -> Iterator[object]:
-    if isinstance(value, _CONSTANTS):
-        yield value
-    elif isinstance(value, np.ndarray):
-        yield value.shape, value.dtype, hashlib.blake2b(value.tobytes()).digest()
-    elif isinstance(value, CodeType):
-        yield value.co_code, value.co_names
-        yield from _parts(value.co_consts, seen)
-    elif isinstance(value, tuple):
-        yield [list(_parts(each, seen)) for each in value]
-    elif isinstance(value, functools.partial):
-        yield from _parts((value.func, value.args, *value.keywords.items()), seen)
-    elif isinstance(value, FunctionType):
-        if value not in seen:
-            seen.add(value)
-            yield from _parts((value.__code__, value.__defaults__, *_named(value)), seen)
-    elif isinstance(source := inspect.getattr_static(value, "source", None), Source):
-        yield from _parts(source._function, seen)
-    elif inspect.ismethod(value):
-        yield from _parts((value.__func__, *getattr(value.__self__, "__dict__", {}).items()), seen)
-    elif callable(value):
-        kind = value if isinstance(value, type) else type(value)
-        yield getattr(value, "__name__", kind.__qualname__)
-        with contextlib.suppress(OSError, TypeError):
-            yield inspect.getsource(kind)
-        if wrapped := getattr(value, "__wrapped__", None):
-            yield from _parts(wrapped, seen)
+@dataclass(frozen=True)
+class Fingerprint:
+    sources: str  # of the user's Python files
+    state: str  # of the code as it is loaded, and the values, data files and environment that it names
 
 
-def _named(function: FunctionType) -> Iterator[Any]:
-    yield from (function.__kwdefaults__ or {}).items()
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it was never set
-            yield cell.cell_contents
-    for name in _names(function.__code__):
-        value = function.__globals__.get(name)
-        if not isinstance(value, FunctionType) or value.__globals__ is function.__globals__:
-            yield value
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(errors="backslashreplace"), digest_size=8).hexdigest()
+
+
+def file_digest(path: Path) -> str | None:
+    """Return None if the file cannot be read."""
+    try:
+        return checksum(path)
+    except OSError:
+        return None
+
+
+def fingerprint(*roots: Any) -> Fingerprint:
+    """Return the fingerprint of functions or other objects, and of all that they lead to."""
+    walk = _Walk(roots)
+    state = walk.run()
+    # The running script also holds the call of the sweep, which may be edited to ask for more cases.
+    # What the roots use of it is in `state`.
+    script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "").absolute()
+    files = with_imports(walk.files) - {script}
+    sources = sorted((path.name, file_digest(path) or "") for path in files)
+    variables = [(text, os.environ[text]) for text in sorted(walk.texts & os.environ.keys())]
+    return Fingerprint(digest(sources), digest(state, variables, _data_files(walk)))
+
+
+def _data_files(walk: _Walk) -> list[tuple[str, str | None]]:
+    """Return the contents of the files that the code names, such as a table of weights that it loads."""
+    folders = {"", *map(os.path.dirname, walk.files), *filter(os.path.isdir, walk.texts - {".", "..", "/"})}
+    names = [text for text in walk.texts if os.path.splitext(text)[1] not in ("", ".", ".log")]
+    paths = {os.path.abspath(os.path.join(*pair)) for pair in itertools.product(folders, names)}
+    found = (Path(path) for path in sorted(paths) if os.path.isfile(path) and os.path.getsize(path))
+    return [(path.name, file_digest(path)) for path in found]
+
+
+class _Walk:
+    """Hashes a graph of Python objects. It enters the user's code, and takes a library's by its version."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.files: set[str] = set()  # that define the user's functions and modules
+        self.texts: set[str] = set()  # strings that may name a file, a variable or an attribute
+        self._roots = list(roots)
+        self._names: set[str] = set()  # of the globals and attributes that the code uses
+        self._modules: list[tuple[ModuleType, set[str]]] = []  # each with the attributes that were visited
+        self._seen: dict[int, tuple[int, Any]] = {}  # holding each value keeps its id its own
+
+    def run(self) -> str:
+        hashed = hashlib.blake2b()
+        pending = list(self._roots)
+        for _ in range(_MOST_VALUES):
+            pending = pending or self._module_attributes()
+            if not pending:
+                return hashed.hexdigest()
+            label, parts = self._described(pending.pop())
+            hashed.update(repr((label, len(parts))).encode(errors="backslashreplace"))
+            pending += parts
+        return uuid.uuid4().hex
+
+    def _module_attributes(self) -> list[Any]:
+        """Return the attributes of the user's modules that the code names, and that were not yet visited."""
+        found = []
+        for module, visited in self._modules:
+            for name in sorted(vars(module).keys() - visited):
+                if (name in self._names or name in self.texts) and not name.startswith("__"):
+                    visited.add(name)
+                    found.append((name, vars(module)[name]))
+        return found
+
+    def _described(self, value: Any) -> tuple[object, list[Any]]:
+        """Return what tells the value itself from others, and the values that it holds."""
+        kind = type(value)
+        if kind is str and len(value) <= _LONGEST_NAME:
+            self.texts.add(value)
+        if kind is int:
+            return ("int", hex(value)), []  # `repr` refuses a long one
+        if kind in _PLAIN:
+            return value, []
+        if kind is tuple:
+            return "tuple", list(value)
+        if kind in (set, frozenset):
+            return "set", sorted(value, key=repr)
+        if kind is CodeType:
+            self._names.update(value.co_names)
+            code = (value.co_code, value.co_exceptiontable, value.co_names, value.co_varnames)
+            return code, list(value.co_consts)
+        if id(value) in self._seen:
+            return ("again", self._seen[id(value)][0]), []
+        self._seen[id(value)] = (len(self._seen), value)
+        try:
+            return self._described_object(value)
+        except (
+            Exception
+        ):  # a lock or an open file has no state to give, and a user's class may raise anything
+            return kind.__qualname__, [kind, _attributes(value)]
+
+    def _described_object(self, value: Any) -> tuple[object, list[Any]]:
+        kind = type(value)
+        match value:
+            case list() if kind is list:
+                return "list", list(value)
+            case dict() if kind is dict:
+                return "dict", list(value.items())
+            case FunctionType():
+                return self._function(value)
+            case ModuleType():
+                return self._module(value)
+            case type():
+                return _class(value)
+            case staticmethod() | classmethod():
+                return kind.__name__, [value.__func__]
+            case property():
+                return "property", [value.fget]
+            case functools.cached_property():
+                return "property", [value.func]
+            case os.PathLike():
+                return "path", [os.fspath(value)]
+            case np.ndarray() | np.generic() if not value.dtype.hasobject:
+                return _array(np.asarray(value)), []
+            case DType() | np.dtype():
+                return repr(value), []
+            case Source():
+                return "kernel", [value._original]
+            case Program():
+                return value.to_mlir(), [value._options]
+            case KernelFunction():
+                return "kernel", [value.variant, value.options]
+            case Iterator():
+                return kind.__qualname__, [_attributes(value)]
+        if inspect.ismethod(value):
+            return "method", [value.__func__, value.__self__]
+        if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+            raw = value.detach().cpu().contiguous().flatten().view(sys.modules["torch"].uint8)
+            return (str(value.dtype), tuple(value.shape), _array(raw.numpy())), []
+        if "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array):
+            return _array(np.asarray(value)), []
+        if _is_from_library(kind) and hasattr(value, "__wrapped__"):  # such as `jax.jit`'s or `lru_cache`'s
+            return kind.__qualname__, [value.__wrapped__]
+        return _pickled(value)
+
+    def _function(self, function: FunctionType) -> tuple[object, list[Any]]:
+        code = function.__code__
+        cells = []
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # it was never set
+                cells.append(cell.cell_contents)
+        if is_library(code.co_filename) and not any(function is root for root in self._roots):
+            # A decorator's closure holds the function that it wraps, and a factory's its settings.
+            label = (code.co_qualname, _version(function.__globals__.get("__name__")), code.co_code)
+            return label, [each for each in cells if callable(each) or type(each) in _PLAIN]
+        self.files.add(code.co_filename)
+        named = [(name, function.__globals__[name]) for name in _names(code) if name in function.__globals__]
+        return "function", [
+            code,
+            function.__defaults__,
+            function.__kwdefaults__,
+            vars(function),
+            cells,
+            named,
+        ]
+
+    def _module(self, module: ModuleType) -> tuple[object, list[Any]]:
+        file = vars(module).get("__file__")
+        if _is_library_module(module):
+            return (module.__name__, _version(module.__name__)), []
+        if file:
+            self.files.add(file)
+        self._modules.append((module, set()))
+        return module.__name__, []
 
 
 def _names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
-        yield from _names(inner) if isinstance(inner, CodeType) else ()
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
+
+
+def _is_library_module(module: ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    return is_library(file) if file else module.__name__.partition(".")[0] in sys.stdlib_module_names
+
+
+def _is_from_library(kind: type) -> bool:
+    """A class that `exec` or a factory made may claim a library's module, which then does not hold it."""
+    module = sys.modules.get(kind.__module__)
+    if module is None or not _is_library_module(module):
+        return False
+    is_made_at_run_time = (
+        kind.__module__ in ("builtins", "types", "abc", "enum") and kind.__flags__ & _HEAP_TYPE
+    )
+    return not is_made_at_run_time or kind.__name__ in vars(module)
+
+
+def _version(module_name: str | None) -> str:
+    package = sys.modules.get(str(module_name).partition(".")[0])
+    return str(getattr(package, "__dict__", {}).get("__version__"))
+
+
+def _class(kind: type) -> tuple[object, list[Any]]:
+    if _is_from_library(kind):
+        return (kind.__module__, kind.__qualname__, _version(kind.__module__)), []
+    attributes = [(name, value) for name, value in vars(kind).items() if name not in _BOOKKEEPING]
+    return kind.__qualname__, [kind.__bases__, *attributes]
+
+
+def _array(array: np.ndarray[Any, Any]) -> object:
+    return array.shape, str(array.dtype), hashlib.sha256(array.tobytes()).digest()
+
+
+def _attributes(value: Any) -> Any:
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return None
+
+
+def _pickled(value: Any) -> tuple[object, list[Any]]:
+    """Describe any other object as `pickle` would: by its class, its state and its items."""
+    reduced = value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return reduced, [type(value), _attributes(value)]
+    parts = [list(part) if isinstance(part, Iterator) else part for part in reduced]
+    return "object", [type(value), *parts]
+
+
+def program_digest(program: ir.Program) -> str:
+    """Return a digest of a kernel's IR that is the same in every process and in every folder."""
+    numbers: dict[Any, int] = {}
+
+    def plain(part: Any) -> Any:
+        if isinstance(part, Location):
+            return part.line
+        if isinstance(part, ir.Var | ir.Label | ir.Allocation):  # these compare by identity
+            if part in numbers:
+                return numbers[part]
+            numbers[part] = len(numbers)
+        if isinstance(part, DType):
+            return part.name
+        if dataclasses.is_dataclass(part):
+            fields = (each.name for each in dataclasses.fields(part) if each.name != "file")
+            return type(part).__name__, [plain(getattr(part, name)) for name in fields]
+        if isinstance(part, tuple | list):
+            return [plain(each) for each in part]
+        return part if type(part) in _PLAIN else _Walk([part]).run()
+
+    return digest(plain(program))

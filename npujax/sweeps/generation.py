@@ -6,7 +6,7 @@ A case depends on its number and not on how many there are, so a longer sweep co
 import dataclasses
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from npujax.diagnostics import Error
@@ -35,12 +35,21 @@ class Generated:
 
 
 def generate(space: Space, count: int, seed: int, data: Mapping[int, Recipe], max_elements: int) -> Generated:
-    least = _least(space)
     check_counts(space, space.patterns, [data.get(number) for number in range(len(space.parameters))])
-    limit, edges = max(max_elements, least[1]), find_edges(space)
+    accepted = space.accepted((1,) * len(space.free))
+    # If no sizes are accepted, the kernel itself is wrong. Then each case says how.
+    fit = space.accepted if accepted else space.fitted
+    least = accepted or _least(space)
+    limit = max(max_elements, least[1])
+    edges = find_edges(space)
     labels: dict[Point, dict[str, None]] = {}
+    reasons: dict[Point, str] = {}
     for edge in edges:
-        if edge.elements <= limit:
+        if edge.elements > limit:
+            reasons[edge.point] = f"needs {edge.elements:,} elements"
+        elif accepted and (refusal := space.refusal(edge.point)):
+            reasons[edge.point] = f"a launch refuses it: {refusal.message}"
+        else:
             labels.setdefault(edge.point, {})[edge.label] = None
     # Where each shape costs a compilation, a random shape too meets every distribution.
     is_cheap = isinstance(space.subject, GraphSubject) and space.subject.buckets.can_pad
@@ -52,7 +61,7 @@ def generate(space: Space, count: int, seed: int, data: Mapping[int, Recipe], ma
             point, kind, own = points[slot], turn, tuple(labels[points[slot]])
         else:
             rng = random.Random(f"{seed} {number if is_cheap else (slot, turn // _KINDS)}")
-            point, kind, own = _random_point(space, rng, least, limit), turn + slot, ()
+            point, kind, own = _random_point(space, fit, rng, least, limit), turn + slot, ()
         name, recipe = f"case_{number:05}", _recipe(kind % _KINDS, number)
         recipes = tuple(
             data.get(
@@ -63,9 +72,7 @@ def generate(space: Space, count: int, seed: int, data: Mapping[int, Recipe], ma
         cases.append(Case(name, case_seed(seed, name), space.sizes(point), recipes, edges=own))
     covered = {label for case in cases[:length] for label in case.edges}
     missed = {
-        edge.label: f"needs {len(points)} cases"
-        if edge.elements <= limit
-        else f"needs {edge.elements:,} elements"
+        edge.label: reasons.get(edge.point, f"needs {len(points)} cases")
         for edge in sorted(edges, key=lambda edge: -edge.elements)
         if edge.label not in covered
     }
@@ -85,7 +92,13 @@ def _recipe(kind: int, number: int) -> Recipe:
     return [*_ORDINARY, _SPRINKLED, _FILLED[number % len(_FILLED)]][kind]
 
 
-def _random_point(space: Space, rng: random.Random, least: tuple[Point, int], limit: int) -> Point:
+def _random_point(
+    space: Space,
+    fit: Callable[[Point], tuple[Point, int] | None],
+    rng: random.Random,
+    least: tuple[Point, int],
+    limit: int,
+) -> Point:
     """Share a log-uniform total among the sizes. Only `random()` is promised to stay the same in Python."""
     usual = min(max(_USUAL_ELEMENTS, limit // _USUAL_SHARE, 16 * least[1]), limit)
     bits = math.log2(max((limit if rng.random() * _ONE_LARGE_IN < 1 else usual) / max(least[1], 1), 1))
@@ -97,7 +110,7 @@ def _random_point(space: Space, rng: random.Random, least: tuple[Point, int], li
             max(2 ** int(power) - (form < 0.1), 1) if (form := rng.random()) < 0.2 else round(2**power)
             for power in powers
         )
-        if (fitted := space.fitted(point)) and fitted[1] <= limit:
+        if (fitted := fit(point)) and fitted[1] <= limit:
             return fitted[0]
         bits *= 0.8
     return least[0]

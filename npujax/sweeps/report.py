@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from npujax.sweeps.records import STATUSES, Record
+from npujax.sweeps.tables.rows import DISABLED
 
 _CAUSES_SHOWN = 10
 
@@ -21,6 +22,8 @@ class Report:
     folder: Path | None = None
     missed_edges: Mapping[str, str] = field(default_factory=dict, repr=False)  # each with the reason
     notes: tuple[str, ...] = field(default=(), repr=False)
+    allow_skipped: bool = field(default=False, repr=False)
+    scope: tuple[str, ...] = field(default=(), repr=False)  # what was and was not checked
 
     @property
     def counts(self) -> dict[str, int]:
@@ -29,8 +32,15 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """No case went wrong, and not all were skipped."""
-        return not self.failures and self.counts["pass"] > 0
+        """No case went wrong, some passed, and any that were skipped were disabled or are allowed."""
+        return not self.failures and not self._unexcused and self.counts["pass"] > 0
+
+    @property
+    def _unexcused(self) -> int:
+        """The number of skipped cases that fail the sweep."""
+        if self.allow_skipped:
+            return 0
+        return sum(each.status == "skipped" and each.cause != DISABLED for each in self.results)
 
     @property
     def failures(self) -> list[Record]:
@@ -51,6 +61,7 @@ class Report:
     def _lines(self) -> Iterator[str]:
         yield from (f"note: {note}" for note in self.notes)
         yield f"judged {self.rule}"
+        yield from self.scope
         if self.tiling_keys:
             yield "tiling keys: " + ", ".join(f"{key} ({_cases(n)})" for key, n in self.tiling_keys.items())
         if self.edges:
@@ -72,6 +83,11 @@ class Report:
                 yield from _example(next((each for each in members if each.shrunk), members[0]))
         if len(ordered) > _CAUSES_SHOWN:
             yield f"and {len(ordered) - _CAUSES_SHOWN} more causes"
+        if self._unexcused:
+            yield (
+                f"the sweep fails, since it skipped {_cases(self._unexcused)} that the table leaves enabled; "
+                "--allow-skipped, or allow_skipped=True, accepts that"
+            )
         totals = ", ".join(f"{count:,} {status}" for status, count in self.counts.items() if count)
         yield f"{_cases(len(self.results))}: {totals}" + f"; see {self.folder}/results.csv" * bool(
             self.folder

@@ -19,7 +19,7 @@ from typing import Any, Protocol
 
 from npujax.diagnostics import error, optional_module
 from npujax.runtime.buckets import Bucket
-from npujax.runtime.cache import keep_compilations
+from npujax.runtime.cache import keep_compilations, trim_now_and_then
 from npujax.sweeps.engine import Engine, Task
 from npujax.sweeps.records import Record, refused
 
@@ -195,4 +195,5 @@ def _work(sweep: str, opener: Opener, slot: int, task: Task) -> list[Record]:
         keep_compilations()
         _engines.clear()
         _engines[sweep] = opener()
+    trim_now_and_then()
     return _on_device(_engines[sweep], slot, task)

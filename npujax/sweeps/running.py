@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import fnmatch
 import functools
-import hashlib
 import itertools
 import sys
 from collections import Counter
@@ -19,20 +18,21 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from npujax.diagnostics import Error, did_you_mean, error
-from npujax.golden.folder import writing_in
-from npujax.golden.writer import versions
+from npujax.golden.folder import write_whole, writing_in
 from npujax.runtime.buckets import Bucket
-from npujax.sweeps import judging
 from npujax.sweeps.cases import Case
 from npujax.sweeps.engine import Engine, Task
-from npujax.sweeps.fingerprints import code_of
+from npujax.sweeps.fingerprints import digest
+from npujax.sweeps.goldens import GoldenFolder
 from npujax.sweeps.records import Record, described, findings_text, refused
 from npujax.sweeps.report import Report
+from npujax.sweeps.resuming import check_same_sweep, resumption
 from npujax.sweeps.runners import Runner, run_tasks
 from npujax.sweeps.selection import Selected
 from npujax.sweeps.shrinking import shrunk
-from npujax.sweeps.store import Store
-from npujax.sweeps.subjects import limits_of
+from npujax.sweeps.stamps import code_of, limits_of, setup_of, stamps_of
+from npujax.sweeps.store import GOLDENS, SUMMARY, Earlier, Store
+from npujax.sweeps.subjects import GraphSubject
 
 _TASK_CASES, _TASK_ELEMENTS = 128, 1 << 23  # about a second of work, which is the most that a kill loses
 _CAUSES_SHRUNK = 5
@@ -48,57 +48,120 @@ class Request:
     force: bool = False
     shrink: bool = True
     progress: bool = False
-    sources: str = ""  # the text of the user's files, beyond what the engine can see
+    allow_skipped: bool = False
 
 
 def run_sweep(engine: Engine, selected: Selected, request: Request) -> Report:
-    rule, asked = _rule(engine), _asked(selected.cases, request.only)
-    identity = (
-        engine.subject.identity,
-        engine.settings.standard,
-        engine.reference and code_of(engine.reference),
-    )
+    rule = _rule(engine)
+    asked = _asked(selected.cases, request.only)
     settings = engine.settings
-    setup = _digest(
-        *identity,
-        request.sources,
-        selected.choices,
-        settings.strict,
-        bool(settings.outputs),
-        settings.goldens and settings.golden_format,
+    setup = setup_of(engine, selected.choices)
+    names = [case.name for case in selected.cases]
+    goldens = GoldenFolder(
+        request.out and request.out / GOLDENS, settings.golden_format if settings.goldens else None
     )
-    stamps = {case.name: _stamp(case, settings.outputs) for case in selected.cases}
     with contextlib.ExitStack() as stack:
-        store = stack.enter_context(
-            contextlib.closing(Store(request.out, _digest(limits_of(engine.subject))))
+        store = stack.enter_context(contextlib.closing(Store(request.out, limits_of(engine.subject))))
+        earlier = _earlier(store, names, setup, request)
+        if request.out:
+            stamps = stamps_of(engine, asked, stack.enter_context(_code_digest(engine, store)))
+        else:  # nothing will be resumed
+            stamps = {case.name: "" for case in asked}
+        plan = resumption(
+            asked, earlier, stamps, setup, goldens, failed=request.failed, only=bool(request.only)
         )
-        due, notes = _due(store, asked, stamps, setup, request)
-        store.write_results(store.records(stamps))
-        stack.callback(lambda: store.write_results(store.records(stamps)))
-        settled, homes = placed(engine, due)
+        by_name = {case.name: case for case in plan.due}
+        if not request.failed:  # or a kill would lose the list of failures
+            store.forget(by_name)
+        _remove_summary(request.out)
+        store.write_results(store.records(names))
+        stack.callback(lambda: store.write_results(store.records(names)))
+        inputs = {each.resolve() for case in selected.cases for each in case.given if isinstance(each, Path)}
+        goldens.keep_only(earlier.keys() - by_name.keys(), inputs)
+        settled, homes = placed(engine, plan.due)
         runner = functools.cache(lambda: stack.enter_context(contextlib.closing(request.runner())))
-        by_name = {case.name: case for case in due}
-        with _progress(request.progress, len(asked), len(asked) - len(due)) as advance:
-            ran = run_tasks(runner(), _tasks(due, homes), engine) if homes else ()
+        with _progress(request.progress, len(asked), len(asked) - len(plan.due)) as advance:
+            ran = run_tasks(runner(), _tasks(plan.due, homes), engine) if homes else ()
             for records in itertools.chain([settled], ran):
                 records = [
                     dataclasses.replace(r, command=request.command(by_name[r.case], False)) for r in records
                 ]
-                store.add(records, stamps, setup)
+                store.add(records, stamps, setup, {each.case: goldens.checksum(each) for each in records})
                 store.append_results(records)
                 advance(records)
         if request.shrink and selected.is_generated and selected.space.free and not settings.outputs:
-            failures = [each for each in store.records(case.name for case in asked) if each.status == "fail"]
+            failures = [each for each in store.records(stamps) if each.status == "fail"]
             for record in _shrunk(engine, runner, selected, failures, request):
-                store.add([record], stamps, setup)
-        results = tuple(store.records(case.name for case in asked))
-        notes += filter(None, (findings_text([found]) for found in engine.subject.warnings()))
-        missed = {} if request.only else selected.missed_edges
-        report = Report(results, rule, request.out, missed, (*selected.notes, *notes))
+                store.add([record], stamps, setup, {})
+        warnings = (findings_text([found]) for found in engine.subject.warnings())
+        report = Report(
+            tuple(store.records(stamps)),
+            rule,
+            request.out,
+            {} if request.only else selected.missed_edges,
+            (*selected.notes, *plan.notes, *warnings),
+            allow_skipped=request.allow_skipped,
+            scope=_scope(engine),
+        )
         if request.out:
-            with writing_in(request.out):
-                (request.out / "summary.txt").write_text(f"{report}\n", encoding="utf-8", errors="replace")
+            write_whole(request.out / SUMMARY, f"{report}\n".encode(errors="replace").decode())
     return report
+
+
+def _earlier(store: Store, names: Sequence[str], setup: str, request: Request) -> dict[str, Earlier]:
+    """Return what the folder holds of an earlier run that this one may build on."""
+    earlier = store.earlier()
+    if request.force and request.failed:
+        raise error("usage", "--force would discard the failures that --failed reruns", help="give only one")
+    if request.force:
+        store.forget(earlier)
+        store.forget_aliases()
+        return {}
+    if request.failed and not earlier:
+        folder = str(request.out) if request.out else None
+        raise error("usage", "there is no earlier sweep here whose failures could be rerun", file=folder)
+    is_partial = request.failed or bool(request.only)
+    check_same_sweep(earlier, names, None if is_partial else setup, str(request.out))
+    return earlier
+
+
+@contextlib.contextmanager
+def _code_digest(engine: Engine, store: Store) -> Iterator[str]:
+    """Give a digest of the user's code, which stays the same across what the run itself does to it.
+
+    A reference may keep a log or a cache. So the state that it is left in counts as the one that it began in.
+    """
+    before = code_of(engine)
+    original = store.original(digest(before))
+    try:
+        yield original
+    finally:
+        after = dataclasses.replace(before, state=code_of(engine).state)
+        if after != before:
+            store.add_alias(digest(after), original)
+
+
+def _remove_summary(folder: Path | None) -> None:
+    """A run that is killed must not leave the summary of the one before."""
+    if folder:
+        with writing_in(folder):
+            (folder / SUMMARY).unlink(missing_ok=True)
+
+
+def _scope(engine: Engine) -> tuple[str, ...]:
+    """Return what a pass does and does not show, if the kernel is compared with nothing but itself."""
+    if engine.reference or engine.settings.outputs:
+        return ()
+    if isinstance(engine.subject, GraphSubject):
+        checks = (
+            "the tiling fits UB, no op faults, and the tiled result agrees with the same graph in float64"
+        )
+    else:
+        checks = "UB capacity, bounds, alignment, races, and agreement with the same kernel in float64"
+    return (
+        f"checked: {checks}",
+        "not checked: that it computes what you intend (give --reference), or a device's results (--outputs)",
+    )
 
 
 def _rule(engine: Engine) -> str:
@@ -125,57 +188,6 @@ def _asked(cases: list[Case], only: Sequence[str]) -> list[Case]:
             raise error("usage", f"there is no case {pattern!r}", help=did_you_mean(pattern, names))
         chosen.update(found)
     return [case for case in cases if case.name in chosen] if only else cases
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode(errors="replace"), digest_size=8).hexdigest()
-
-
-def _stamp(case: Case, outputs: Path | None) -> str:
-    """A case is run again if its row, a file that it reads, or npujax has changed."""
-    files = [each for each in case.given if isinstance(each, Path) and each.is_file()]
-    files += judging.output_files(outputs, case.name) if outputs else []
-    arrays = [hashlib.blake2b(each.tobytes()).digest() for each in case.given if isinstance(each, np.ndarray)]
-    seen = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    return _digest(case, arrays, seen, versions()["npujax"])
-
-
-def _due(
-    store: Store, asked: Sequence[Case], stamps: Mapping[str, str], setup: str, request: Request
-) -> tuple[list[Case], list[str]]:
-    """The cases to run, and what the user should know of the others."""
-    earlier = store.earlier()
-    if request.force and request.failed:
-        raise error("usage", "--force would discard the failures that --failed reruns", help="give only one")
-    if request.force:
-        store.forget(earlier)
-        earlier = {}
-    if request.failed and not earlier:
-        folder = str(request.out) if request.out else None
-        raise error("usage", "there is no earlier sweep here whose failures could be rerun", file=folder)
-    is_partial = request.failed or bool(request.only)
-    is_another = all(old != setup for _, old, _ in earlier.values()) and not is_partial
-    if earlier and (is_another or not earlier.keys() <= stamps.keys()):
-        what = "another kernel, reference, seed or options" if is_another else "other cases"
-        hint = "choose a new folder; --force starts afresh, and --failed reruns only the failures"
-        raise error("file", f"the folder holds a sweep of {what}", file=str(request.out), help=hint)
-    if request.failed:
-        due = [case for case in asked if case.name in earlier and earlier[case.name][2]]
-    else:
-        due = [
-            case
-            for case in asked
-            if request.only or earlier.get(case.name, ())[:2] != (stamps[case.name], setup)
-        ]
-    store.forget(case.name for case in due if not request.failed)
-    kept = [name for name in {case.name for case in asked} - {case.name for case in due} if name in earlier]
-    stale = sum(earlier[name][:2] != (stamps[name], setup) for name in kept)
-    notes = [f"kept {len(kept):,} results of an earlier run"] * bool(kept)
-    notes += [
-        f"{stale:,} of them are of another kernel, reference or options; a plain run redoes those"
-    ] * bool(stale)
-    unrun = len(asked) - len(due) - len(kept)
-    return due, notes + [f"{unrun:,} cases have not run yet; a plain run does those"] * bool(unrun)
 
 
 def placed(

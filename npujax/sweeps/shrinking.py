@@ -23,7 +23,7 @@ def shrunk(space: Space, case: Case, cause: str, run: Callable[[Task], Record]) 
 
     def improves(axis: int, size: int) -> bool:
         nonlocal best, home
-        fitted = space.fitted((*best[:axis], size, *best[axis + 1 :]))
+        fitted = space.accepted((*best[:axis], size, *best[axis + 1 :]))
         if not fitted or fitted[0] in tried or len(tried) >= most or sum(fitted[0]) >= sum(best):
             return False
         tried.add(point := fitted[0])

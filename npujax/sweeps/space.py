@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import re
@@ -10,7 +11,7 @@ from typing import Any
 
 import sympy
 
-from npujax.diagnostics import Error, did_you_mean, error
+from npujax.diagnostics import WRONG_CALL, Diagnostic, Error, did_you_mean, error
 from npujax.graph import dims
 from npujax.graph.dims import Dim
 from npujax.runtime.arrays import scalar_argument
@@ -40,6 +41,7 @@ class Space:
         self.patterns = [given.get(n, _mapped(pattern, renamed)) for n, pattern in enumerate(own)]
         sizes = (size for each in self.patterns for size in _parts(each) if isinstance(size, sympy.Expr))
         self.free = list(dict.fromkeys(name for size in sizes for name in sorted(size.free_symbols, key=str)))
+        self.refusal = functools.lru_cache(4096)(self._refusal)
 
     def number(self, name: str, *, tensor: bool | None = None) -> int:
         names = [each.name for each in self.parameters]
@@ -91,6 +93,42 @@ class Space:
             except Error:
                 continue
         return None
+
+    def _refusal(self, point: Point) -> Diagnostic | None:
+        """Return why these sizes are no valid call. A fault of the kernel is none: sweeps look for those."""
+        sizes = self.sizes(point)
+        is_kernel = not isinstance(self.subject, GraphSubject)
+        try:
+            found = self.subject.check(sizes).findings
+            for each, size in zip(self.parameters, sizes, strict=True):
+                if each.shape is None and size is not None and not each.dtype.is_float and is_kernel:
+                    _check_count(each, size)
+        except Error as refusal:
+            found = refusal.diagnostics
+        errors = (each for each in found if each.severity == "error")
+        return next((each for each in errors if each.code in WRONG_CALL), None)
+
+    def accepted(self, point: Point) -> tuple[Point, int] | None:
+        """Return the point, or one just above it, at which a launch is accepted, with its elements."""
+        for candidate in dict.fromkeys(_nearby(point)):
+            try:
+                elements = self.elements(candidate)
+            except Error:
+                continue
+            refusal = self.refusal(candidate)
+            if refusal is None:
+                return candidate, elements
+            if refusal.code == "limit":  # which larger sizes would pass too
+                break
+        return None
+
+
+def _check_count(parameter: Parameter, count: int) -> None:
+    low, high = parameter.dtype.limits
+    if not low <= count <= high and not isinstance(count, bool):
+        raise error(
+            "type", f"{parameter.name} is {count}, which does not fit in {parameter.dtype.numpy.name}"
+        )
 
 
 def _nearby(point: Point) -> Any:

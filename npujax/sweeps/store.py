@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import dataclasses
 import json
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,10 @@ from npujax.diagnostics import error
 from npujax.golden.folder import writing_in
 from npujax.sweeps.records import Record, met_a_limit
 
-RESULTS, PROGRESS = "results.csv", "progress.sqlite"
+RESULTS = "results.csv"
+PROGRESS = "progress.sqlite"
+SUMMARY = "summary.txt"
+GOLDENS = "goldens"
 VERSION = 1  # of PROGRESS, whose records list their values in the order of COLUMNS
 COLUMNS = tuple(field.name for field in dataclasses.fields(Record))
 
@@ -27,8 +31,18 @@ _NOT_TEXT = re.compile(
 )
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Earlier:
+    """What the store knows of a case, beside its record."""
+
+    stamp: str
+    setup: str
+    went_wrong: bool
+    golden: str | None  # the checksum of its golden's manifest; None if it is to have no golden
+
+
 class Store:
-    """A record's stamp tells its case, and its `setup` the kernel and judge that it came from.
+    """A record's stamp and setup tell what it came from: see stamps.py.
 
     A record that met a limit has `limits` at the end of its stamp, so it is stale under any others.
     """
@@ -53,6 +67,8 @@ class Store:
                 self._db.execute(
                     "create table if not exists records (name primary key, stamp, setup, wrong, record)"
                 )
+                self._db.execute("create table if not exists goldens (name primary key, checksum)")
+                self._db.execute("create table if not exists aliases (code primary key, original)")
         except sqlite3.DatabaseError as problem:
             message = (
                 "another sweep is running in it" if "locked" in str(problem) else f"{PROGRESS}: {problem}"
@@ -62,31 +78,50 @@ class Store:
     def close(self) -> None:
         self._db.close()
 
-    def earlier(self) -> dict[str, tuple[str, str, bool]]:
-        """By name: the stamp, the setup, and whether the case went wrong."""
-        rows = self._db.execute("select name, stamp, setup, wrong from records")
+    def earlier(self) -> dict[str, Earlier]:
+        query = "select name, stamp, setup, wrong, checksum from records left join goldens using (name)"
         return {
-            name: (stamp.removesuffix(self._limits), setup, bool(wrong)) for name, stamp, setup, wrong in rows
+            name: Earlier(stamp.removesuffix(self._limits), setup, bool(wrong), golden)
+            for name, stamp, setup, wrong, golden in self._db.execute(query)
         }
 
-    def forget(self, names: Iterable[str]) -> None:
-        with self._db:
-            self._db.executemany("delete from records where name = ?", ((name,) for name in names))
+    def forget(self, names: Collection[str]) -> None:
+        with self._changing():
+            for table in ("records", "goldens"):
+                self._db.executemany(f"delete from {table} where name = ?", ((name,) for name in names))
 
-    def add(self, records: Sequence[Record], stamps: Mapping[str, str], setup: str) -> None:
-        rows = (
-            (
-                r.case,
-                stamps[r.case] + self._limits * met_a_limit(r),
-                setup,
-                r.went_wrong,
-                json.dumps(_values(r)),
-            )
-            for r in records
-        )
+    def add(
+        self,
+        records: Sequence[Record],
+        stamps: Mapping[str, str],
+        setup: str,
+        goldens: Mapping[str, str | None],
+    ) -> None:
+        with self._changing():
+            for record in records:
+                stamp = stamps[record.case] + (self._limits if met_a_limit(record) else "")
+                row = (record.case, stamp, setup, record.went_wrong, json.dumps(_values(record)))
+                self._db.execute("insert or replace into records values (?, ?, ?, ?, ?)", row)
+            self._db.executemany("insert or replace into goldens values (?, ?)", goldens.items())
+
+    def original(self, code: str) -> str:
+        """Return the digest that the user's code had before a run brought it to the digest `code`."""
+        found = self._db.execute("select original from aliases where code = ?", (code,)).fetchone()
+        return found[0] if found else code
+
+    def add_alias(self, code: str, original: str) -> None:
+        with self._changing():
+            self._db.execute("insert or replace into aliases values (?, ?)", (code, original))
+
+    def forget_aliases(self) -> None:
+        with self._changing():
+            self._db.execute("delete from aliases")
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
         try:
             with self._db:
-                self._db.executemany("insert or replace into records values (?, ?, ?, ?, ?)", rows)
+                yield
         except sqlite3.DatabaseError as problem:
             raise error("file", f"cannot write here: {problem}", file=str(self.folder)) from None
 
@@ -114,7 +149,7 @@ class Store:
 
 
 def _taken(folder: Path) -> str | None:
-    return next((name for name in (RESULTS, "summary.txt", "goldens") if (folder / name).exists()), None)
+    return next((name for name in (RESULTS, SUMMARY, GOLDENS) if (folder / name).exists()), None)
 
 
 def _values(record: Record) -> list[Any]:

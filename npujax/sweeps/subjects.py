@@ -16,21 +16,17 @@ import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, error
 from npujax.golden.numbers import Array, dtype_of, wide
-from npujax.golden.subject import plain_options
 from npujax.golden.subject import subject_of as golden_subject
 from npujax.graph import dims
 from npujax.graph.bodies import nodes_within
 from npujax.ops.chip import chip_of
 from npujax.ops.dtypes import DType
-from npujax.options import Options
 from npujax.runtime.buckets import Bucket, Buckets, tolerates_padding
-from npujax.runtime.graph_options import GraphOptions
 from npujax.runtime.graph_plan import GraphPlan
-from npujax.runtime.kernel_function import KernelFunction, KernelOptions
+from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.program import Program, Signature
 from npujax.simt.resources import require_addressable
-from npujax.sweeps.fingerprints import code_of
 
 if TYPE_CHECKING:
     from npujax.sweeps.batches import Batched, Ran
@@ -38,15 +34,7 @@ if TYPE_CHECKING:
 Sizes = tuple[Any, ...]  # for each parameter a shape, a scalar's value, or None for one that is drawn
 
 _COMPILATIONS_KEPT = 24
-_LIMITS = (  # these decide whether a case runs to its end, and never what it computes
-    "max_bytes",
-    "max_file_bytes",
-    "max_constant_bytes",
-    "max_ops",
-    "max_nesting",
-    "max_steps",
-    "max_gradient_steps",
-)
+_TRIAL_SIZES = (64, 1, 8, 256, 768, 4096)
 
 
 @dataclass(frozen=True)
@@ -69,12 +57,6 @@ class GraphSubject:
         self.parameters = program._parameters()
         self.golden = golden_subject(self.program)
         self._batched = _kept(self._compile)
-
-    @property
-    def identity(self) -> str:
-        scheduler = self.program._options.scheduler
-        code = scheduler and code_of(type(scheduler))
-        return f"{self.program.to_mlir()}\n{code} {_chosen(self.golden.options, GraphOptions())}"
 
     def warnings(self) -> list[Diagnostic]:
         """Those that hold at every size."""
@@ -206,21 +188,16 @@ class KernelSubject:
         self.program = function
         self.parameters = function._parameters()
         # How a tensor is used shows only once the kernel is specialised, so try some sizes.
-        shapes = (
-            each.shape and tuple(n if isinstance(n, int) else 64 for n in each.shape)
-            for each in self.parameters
-        )
-        with contextlib.suppress(Error):
-            self.parameters = function._parameters(*self._shapes(tuple(shapes)))
+        for size in _TRIAL_SIZES:
+            shapes = tuple(
+                each.shape and tuple(n if isinstance(n, int) else size for n in each.shape)
+                for each in self.parameters
+            )
+            with contextlib.suppress(Error):
+                self.parameters = function._parameters(*self._shapes(shapes))
+                break
         self.golden = golden_subject(self.program)
         self._batched = _kept(self._compile)
-
-    @property
-    def identity(self) -> str:
-        variant = self.program.variant
-        source = variant.definition.source
-        code = "".join([*source._lines, code_of(source._function)])  # a factory makes many from one text
-        return f"{code}\n{source.name} {variant.constants} {_chosen(self.golden.options, KernelOptions())}"
 
     def warnings(self) -> list[Diagnostic]:
         return []
@@ -303,18 +280,6 @@ Subject = GraphSubject | KernelSubject
 def subject_of(program: Any, options: Mapping[str, Any]) -> Subject:
     chosen = golden_subject(program, **options).program
     return GraphSubject(chosen) if isinstance(chosen, Program) else KernelSubject(chosen)
-
-
-def _chosen(options: Mapping[str, Any], defaults: Options) -> list[tuple[str, Any]]:
-    """Leaving defaults out keeps a sweep's identity when a later release adds an option."""
-    usual = plain_options(defaults)
-    deciding = options.keys() - {*_LIMITS, "tiles_per_step"}
-    return sorted((name, options[name]) for name in deciding if options[name] != usual[name])
-
-
-def limits_of(subject: Subject) -> list[int | None]:
-    """They are no part of its identity, so that a sweep can go on under higher ones."""
-    return list(map(subject.golden.options.get, _LIMITS))
 
 
 def _kept(make: Callable[[str, Bucket], Batched]) -> Callable[[str, Bucket], Batched]:

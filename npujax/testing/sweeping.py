@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _SELECTING = ("seed", "shapes", "scalars", "data", "max_elements")
-_JUDGING = ("standard", "thresholds", "reference", "outputs", "strict")
+_JUDGING = ("standard", "thresholds", "reference", "outputs", "strict", "allow_skipped")
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class SweepCase:
             raise AssertionError(f"{record.case} {record.shapes}: {record.cause}\n{record.diagnostics}")
 
 
-def sweep_cases(program: Any, cases: Any, /, **keywords: Any) -> list[Any]:
+def sweep_cases(program: Any, cases: Any, **keywords: Any) -> list[Any]:
     """Parameters for `pytest.mark.parametrize`, given what `npujax.sweep` takes to make and judge cases.
 
     Each has `name`, `arguments()` and `check()`. Only `check` runs, and the cases share compilations.
@@ -35,6 +35,7 @@ def sweep_cases(program: Any, cases: Any, /, **keywords: Any) -> list[Any]:
     from npujax.sweeps.running import placed
     from npujax.sweeps.selection import select
     from npujax.sweeps.subjects import subject_of
+    from npujax.sweeps.tables.rows import DISABLED
 
     selecting, judging = (
         {k: keywords.pop(k) for k in names if k in keywords} for names in (_SELECTING, _JUDGING)
@@ -54,11 +55,14 @@ def sweep_cases(program: Any, cases: Any, /, **keywords: Any) -> list[Any]:
         settled, homes = places()
         return settled.get(case.name) or engine(Task(homes[case.name], (case,)))[0]
 
+    def is_excused(case: Any) -> bool:
+        return case.skipped == DISABLED or bool(case.skipped and get("allow_skipped"))
+
     return [
         pytest.param(
             SweepCase(case.name, functools.partial(engine.arguments, case), functools.partial(run, case)),
             id=case.name,
-            marks=[pytest.mark.skip(reason=case.skipped)] if case.skipped else [],
+            marks=[pytest.mark.skip(reason=str(case.skipped))] if is_excused(case) else [],
         )
         for case in chosen
     ]

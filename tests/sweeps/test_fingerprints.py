@@ -1,15 +1,18 @@
-"""A sweep does not resume across a change of its kernel or reference."""
+"""A change of the user's code, or of what it leads to, is seen; and the same code looks the same."""
 
 import functools
+import importlib
+import os
 import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-import npujax
-import npujax.language as pl
-from npujax.sweeps.fingerprints import code_of
-from npujax.sweeps.subjects import subject_of
+from npujax.sweeps.fingerprints import fingerprint
 from tests.sweeps import kernels
 
 
@@ -22,53 +25,123 @@ def closed_over(value):
     return lambda x: x * value
 
 
-def scaling(factor):
-    @pl.vector_function(mode="simt", max_threads=8)
-    def each(x, out):
-        out[pl.simt.thread_idx().x] = x[pl.simt.thread_idx().x] * factor
+PROGRAMS = {
+    "constant": "def f(x): return x + N",
+    "helper": "EPS = N\ndef g(x): return x + EPS\ndef f(x): return g(f(x))",
+    "default": "def f(x, *, by=[N]): return x * by[0]",
+    "list": "BY = [1, [N]]\ndef f(x): return x * BY[1][0]",
+    "set": "BY = {'a', 'b', N}\ndef f(x): return x in BY",
+    "dict of functions": "BY = {'a': lambda x: x * N}\ndef f(x): return BY['a'](x)",
+    "cycle": "BY = [N]\nBY.append(BY)\ndef f(x): return x * BY[0]",
+    "class attribute": "class A: by = N\nclass B(A): pass\ndef f(x): return x * B.by",
+    "property": "class A:\n @property\n def by(self): return N\na = A()\ndef f(x): return x * a.by",
+    "slots": "import dataclasses as d\nA = d.make_dataclass('A', ['by'], slots=True)\nf = A(N)",
+    "enum": "import enum\nclass A(enum.Enum): BY = N\ndef f(x): return x * A.BY.value",
+    "namespace": "from types import SimpleNamespace as S\ns = S(by=N)\ndef f(x): return x * s.by",
+    "method": "class A:\n def f(self, x): return x * self.by\na = A()\na.by = N\nf = a.f",
+    "beside a lock": "import threading\nclass A: pass\nf = A()\nf.lock, f.by = threading.Lock(), N",
+    "function attribute": "def f(x): return x * f.by\nf.by = N",
+    "cached": "import functools\n@functools.cache\ndef g(): return N\ndef f(x): return x * g()",
+    "jitted": "import jax\nf = jax.jit(lambda x: x * N)",
+    "vectorised": "import numpy as np\nf = np.vectorize(lambda x: x * N)",
+    "long array": "import numpy as np\nw = np.zeros(5000)\nw[2500] = N\ndef f(x): return x * w",
+    "jax array": "import jax\nw = jax.device_put(N)\ndef f(x): return x * w",
+}
 
-    @pl.jit
-    def kernel(x: pl.Tensor[[8], pl.DT_FP32], out: pl.Tensor[[8], pl.DT_FP32]):
-        with pl.section_vector():
-            each[8](x, out)
 
-    return kernel
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_change_of_a_value_is_seen(name):
+    def version(number):
+        return fingerprint(typed(re.sub(r"\bN\b", number, PROGRAMS[name])))
+
+    assert version("2.0") == version("2.0") != version("3.0")
 
 
 @pytest.mark.parametrize(
-    "version",
+    "make",
     [
-        lambda n: code_of(functools.partial(kernels.add, out=n)),
-        lambda n: code_of(closed_over(np.full(3, n))),
-        lambda n: code_of(closed_over(closed_over(n))),
-        lambda n: code_of(typed(f"def f(x): return x + {n}")),
-        lambda n: code_of(typed(f"EPS = {n}\ndef g(x): return x + EPS\ndef f(x): return g(f(x))")),
-        lambda n: subject_of(scaling(n), {}).identity,
+        lambda n: functools.partial(kernels.add, out=n),
+        lambda n: closed_over(np.full(3, n)),
+        lambda n: closed_over(closed_over(n)),
     ],
 )
-def test_a_change_is_seen(version):
+def test_a_change_of_a_closure_is_seen(make):
+    assert fingerprint(make(2.0)) == fingerprint(make(2.0)) != fingerprint(make(3.0))
+
+
+def test_a_change_of_a_torch_modules_weights_is_seen():
+    torch = pytest.importorskip("torch")
+
+    def version(number):
+        layer = torch.nn.Linear(2, 2, bias=False, dtype=torch.bfloat16)
+        torch.nn.init.constant_(layer.weight, number)
+        return fingerprint(torch.no_grad()(closed_over(layer)))
+
     assert version(2.0) == version(2.0) != version(3.0)
-    assert not re.search(" at 0x[0-9a-f]{6}", version(2.0))  # the next process must agree
 
 
-def test_force_with_failed_discards_nothing(tmp_path):
-    program, cases = npujax.parse(kernels.binary("add")), [((3,), (4,))]
-    npujax.sweep(program, cases, out=tmp_path)
-    with pytest.raises(npujax.Error, match="would discard"):
-        npujax.sweep(program, cases, out=tmp_path, force=True, failed=True)
-    assert "kept 1 results" in str(npujax.sweep(program, cases, out=tmp_path))
+@pytest.mark.parametrize(
+    ("body", "edited"),
+    [
+        ("import sw_first", "sw_first.py"),
+        ("import sw_first", "sw_second.py"),
+        ("from sw_package import inner", "sw_package/inner.py"),
+        ("import sw_package.inner", "sw_package/__init__.py"),
+        ("import sw_package.inner", "sw_package/relative.py"),
+        ("__import__('sw_second')", "sw_second.py"),
+        ("open('weights.txt')", "weights.txt"),
+    ],
+)
+def test_an_edit_of_a_file_that_is_only_reached_in_a_call_is_seen(tmp_path, body, edited):
+    (tmp_path / "sw_package").mkdir()
+    texts = {
+        "main.py": f"def f(x):\n    {body}\n",
+        "sw_first.py": "def g():\n    import sw_second, sw_first, numpy\n",
+        "sw_package/inner.py": "from .relative import BY\n",
+    }
+    others = ("sw_second.py", "sw_package/__init__.py", "sw_package/relative.py", "weights.txt", "unused.py")
+    for name, text in (texts | dict.fromkeys(others, "BY = 2\n")).items():
+        (tmp_path / name).write_text(text)
+    function = runpy.run_path(str(tmp_path / "main.py"))["f"]
+    before = fingerprint(function)
+    (tmp_path / "unused.py").write_text("BY = 3\n")
+    assert fingerprint(function) == before
+    (tmp_path / edited).write_text("BY = 3\n")
+    assert fingerprint(function) != before
 
 
-def test_under_higher_limits_only_the_cases_that_met_one_are_redone(tmp_path):
-    program, cases = npujax.parse(kernels.binary("add")), [((3,), (3,)), ((300,), (300,))]
+def test_a_setting_of_a_module_or_of_the_environment_is_seen(tmp_path, monkeypatch):
+    (tmp_path / "sw_settings.py").write_text("BY = 2\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = importlib.import_module("sw_settings")
+    del sys.modules["sw_settings"]
 
-    def swept(**options):
-        report = npujax.sweep(program, cases, out=tmp_path, workers=1, **options)
-        return [record.cause.split(" ")[0] for record in report.results], report.notes
+    def function(x):
+        return x * settings.BY * float(os.environ.get("SW_BY", 1))
 
-    assert swept(max_bytes=1000) == (["", "limit"], ())
-    assert swept(max_bytes=1000, tiles_per_step=1) == (["", "limit"], ("kept 2 results of an earlier run",))
-    causes, notes = swept(max_ops=99)
-    assert "limit" not in causes and notes == ("kept 1 results of an earlier run",)
-    with pytest.raises(npujax.Error, match="another kernel"):
-        swept(saturate=True)
+    first = fingerprint(function)
+    settings.BY = 3
+    second = fingerprint(function)
+    monkeypatch.setenv("SW_BY", "2")
+    assert len({first, second, fingerprint(function)}) == 3
+
+
+def test_another_process_agrees():
+    script = """
+import npujax
+from npujax.sweeps.fingerprints import fingerprint, program_digest
+from npujax.sweeps.subjects import subject_of
+from tests.sweeps import kernels
+WORDS = {"a", "b", "c", "d"}
+program = subject_of(kernels.scatter, {}).facts([(8,)] * 3).program
+print(fingerprint(kernels.scatter, kernels.add_and_die, lambda x: x in WORDS), program_digest(program))
+"""
+    printed = {
+        subprocess.check_output(
+            [sys.executable, "-c", script],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"PYTHONHASHSEED": seed},
+        )
+        for seed in "12"
+    }
+    assert len(printed) == 1

@@ -4,8 +4,10 @@ import itertools
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import npujax
+import npujax.language as pl
 from npujax.sweeps.selection import select
 from npujax.sweeps.subjects import subject_of
 from tests.sweeps import kernels
@@ -80,3 +82,51 @@ def test_shrinking_finds_the_least_failing_size():
     assert [record.shrunk.partition(":")[0] for record in report.failures if record.shrunk] == [
         "a=42 b=42 out=42"
     ]
+
+
+Vector = pl.Tensor[[pl.STATIC], pl.DT_FP32]
+
+
+@pl.jit
+def counted(x: Vector, out: Vector, count: pl.DT_INT8):
+    out[0] = x[count - 1]
+
+
+@pl.jit
+def in_sixteens(x: Vector, out: Vector):
+    rows = pl.make_tensor(x, [1 - x.shape[0] % 16, 16])
+    out[0] = rows[0, 0]
+
+
+@pl.jit
+def first_element(x: Vector, out: Vector):
+    out[0] = x[0]
+
+
+@pytest.mark.parametrize(
+    ("program", "keywords", "is_valid"),
+    [
+        (first_element, {}, lambda n: n > 0),
+        (counted, {"shapes": {"x": "N"}, "scalars": {"count": "N"}}, lambda n: 0 < n < 128),
+        (in_sixteens, {}, lambda n: n > 0 and n % 16 == 0),
+        (npujax.parse(kernels.binary("add"), max_bytes=1600), {}, lambda n: n <= 100),
+    ],
+    ids=["empty", "a count's type", "the kernel's own rule", "max_bytes"],
+)
+def test_no_case_is_generated_that_a_launch_must_refuse(program, keywords, is_valid):
+    lengths = {case.sizes[0][0] for case in generated(program, 200, **keywords).cases}
+    assert len(lengths) > 4 and all(map(is_valid, lengths))
+
+
+def test_shrinking_keeps_to_sizes_that_a_launch_accepts():
+    def reference(x, out):
+        return np.ones_like(x)
+
+    report = npujax.sweep(in_sixteens, 1, reference=reference, max_elements=64)
+    assert report.results[0].shrunk.startswith("x=16 out=16:")
+    assert "a launch refuses it" in report.missed_edges["x.0 is 1"]
+
+
+def test_a_kernel_that_no_size_suits_still_gets_cases_that_say_why():
+    report = npujax.sweep(first_element, 2, target="Ascend910B4")
+    assert report.counts["error"] == 2 and "need an Ascend 950" in report.results[0].diagnostics

@@ -11,6 +11,8 @@ from npujax.diagnostics import Error, error
 from npujax.golden.inputs import Recipe
 from npujax.ops.dtypes import DType
 
+DISABLED = "the table disables it"  # the one reason to skip a case that does not fail a sweep
+
 
 @dataclass(frozen=True)
 class Place:

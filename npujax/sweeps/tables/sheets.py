@@ -16,7 +16,7 @@ from npujax.golden.inputs import Recipe
 from npujax.golden.numbers import least_normal
 from npujax.ops.dtypes import DType
 from npujax.sweeps.tables import cells
-from npujax.sweeps.tables.rows import Attribute, Operand, Place, Row, beside
+from npujax.sweeps.tables.rows import DISABLED, Attribute, Operand, Place, Row, beside
 
 Grid = Sequence[Sequence[str]]
 
@@ -166,7 +166,7 @@ class _Line:
         self._check_width()
         name = self.text("name") or unnamed
         if self.text("enabled") and not cells.switch(self.text("enabled"), self.at("enabled")):
-            return Row(name, (), (), self.place, skipped="the table disables it")
+            return Row(name, (), (), self.place, skipped=DISABLED)
         if self.value("input_shape") is None:
             raise self.at("input_shape").wrong("the cell is empty")
         if any(_depth(self.value(key)) > 2 for key in ("input_shape", "output_shape")):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -18,8 +19,8 @@ _RIGHT = 0.9  # of the changes that a cause predicts, the device must show this 
 _CLOSE, _ROUGH = 1 / 256, 1 / 16  # of a predicted change, by which the device may miss it
 _CONVINCING_BITS = 10
 _FEW = 10  # a cause that reproduces fewer elements is tentative
-_SAMPLE = 1 << 16  # positions on which a guess is first tried
-_GLANCE = 512  # predictions on which a run is first tried
+_SAMPLE = 1 << 16  # positions on which a guess or a run is first tried
+_GLANCE = 512  # of a run's predictions among those, the most that are looked at
 # These change last bits only, so a later op may still have magnified what they explain.
 _LAST_BITS = ("contract", "order", "reciprocal", "compiled", "source", "precision", "golden", "zero-sign")
 
@@ -89,6 +90,11 @@ class Inquiry:
         self.magnifiable = self.differing.copy()
         self.count = int(np.count_nonzero(self.differing))
 
+    @cached_property
+    def _sample(self) -> Array:
+        size = self.actual.size
+        return np.arange(size) if size <= _SAMPLE else np.random.default_rng(0).integers(size, size=_SAMPLE)
+
     @property
     def open_wrong(self) -> int:
         return numbers.count_both(self.open, self.wrong)
@@ -132,7 +138,7 @@ class Inquiry:
             return False
         if match == "rough" and self.try_values(code, text, values, "bits", change):
             return True
-        if not change and not self._is_promising(values, match):
+        if not self._is_promising(values, match, change):
             return False
         predictions = 0
         hits = 0
@@ -150,15 +156,18 @@ class Inquiry:
         explained = numbers.piecewise(is_explained, values, self.base, self.actual, self.blank)
         return hits > 0 and hits >= _RIGHT * predictions and self.accept(code, text, explained)
 
-    def _is_promising(self, values: Array, match: Match) -> bool:
+    def _is_promising(self, values: Array, match: Match, change: Callable[[Array], Array] | None) -> bool:
         """Refute most runs cheaply, on a sample of the elements that they change."""
-        changed = numbers.bits(values).reshape(-1) != numbers.bits(self.base).reshape(-1)
-        changed &= ~self.blank
-        at = np.flatnonzero(changed)
-        at = at[:: max(at.size // _GLANCE, 1)]
-        predicted, right = _outcome(match, values.flat[at], self.base.flat[at], self.actual.flat[at])
-        misses = np.count_nonzero(predicted & ~right)
-        return bool(at.size) and int(misses) <= max(int(np.count_nonzero(right)), _FEW)
+        at = self._sample
+        arrays = (values, self.base, self.actual, self.blank)
+        x, base, actual, blank = (each.reshape(-1)[at] for each in arrays)
+        x = change(x) if change else x
+        changed = np.flatnonzero((numbers.bits(x) != numbers.bits(base)) & ~blank)
+        if not changed.size:
+            return values.size > _SAMPLE
+        changed = changed[:: max(changed.size // _GLANCE, 1)]
+        predicted, right = _outcome(match, x[changed], base[changed], actual[changed])
+        return int(np.count_nonzero(predicted & ~right)) <= max(int(np.count_nonzero(right)), _FEW)
 
     def try_zeros(self) -> None:
         zeros = numbers.piecewise(lambda a, g: (a == 0) & (g == 0), self.actual, self.base)

@@ -98,12 +98,15 @@ def excerpt_of(
     plan = subject._plan(arrays)
     largest = max(math.prod(plan.shape(value)) for value in plan.planner.graph.values())
     graph = module.entry
+    results = [(value.type.dtype.numpy, plan.shape(value)) for value in plan.planner.graph.results]
+    if largest < _LEAST_SAVING * _ELEMENTS or results != [(x.dtype, x.shape) for x in base]:
+        return None
     candidates = sorted(rows.independent_axes(graph), key=lambda each: -base[0].shape[each[graph.results[0]]])
     for places in candidates:
         result_axes = [places[value] for value in graph.results]
         total = base[0].shape[result_axes[0]]
-        count = max(_ELEMENTS * total // max(largest, 1), _LEAST_ROWS)
-        if count * _LEAST_SAVING > total or largest < _LEAST_SAVING * _ELEMENTS:
+        count = max(_ELEMENTS * total // largest, _LEAST_ROWS)
+        if count * _LEAST_SAVING > total:
             return None
         shorter = rows.with_rows(graph, places, count)
         functions = {**module.functions, graph.name: shorter}

@@ -127,6 +127,9 @@ def _best(grouping: _Grouping, tally: Array, total: int) -> tuple[float, Place]:
     order = np.argsort(-density, kind="stable")[: np.count_nonzero(tally)]
     if not (order := order[order != grouping.spare]).size:
         return 0, _place(grouping, tally, np.zeros(1, int))
+    if 0 <= grouping.spare < len(tally):  # or every thread together would stand out from the cells of none
+        count -= int(tally[grouping.spare])
+        total -= int(grouping.sizes[grouping.spare])
     naming = _bits(np.arange(1, len(order) + 1), len(tally)) + np.log2(np.arange(2, len(order) + 2))
     if grouping.only is not None:
         order, naming = np.array([grouping.only]), np.zeros(1)
@@ -134,8 +137,6 @@ def _best(grouping: _Grouping, tally: Array, total: int) -> tuple[float, Place]:
     savings = _bits(count, total) - _bits(wrong, size) - _bits(count - wrong, total - size) - naming
     # A place must stand out: ten times as dense as the rest, and not merely a large part of the whole.
     savings[(wrong * (total - size) < 10 * (count - wrong) * size) | (size == total)] = 0
-    if grouping.spare >= 0:  # all threads, or all blocks, are no place
-        savings[size == total - grouping.sizes[grouping.spare :].sum()] = 0
     return float(savings.max()), _place(grouping, tally, order[: savings.argmax() + 1])
 
 

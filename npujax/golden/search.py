@@ -15,6 +15,7 @@ from npujax.golden.numbers import Array
 from npujax.golden.subject import GraphSubject, KernelSubject, Subject
 
 _LARGE = 1 << 20  # elements, from which on a run for each cause takes long
+_NEARLY_ALL = 0.9
 
 
 def explanations(
@@ -22,46 +23,49 @@ def explanations(
 ) -> list[Explanation]:
     """Try causes for the outputs that fail or, as `explain` says, for all or none."""
     found = [located(each, case) for each in judged]
-    chosen = [
-        key
-        for key, each in enumerate(judged)
-        if (not each.verdict.passed if explain is None else explain) and found[key].differing
-    ]
-    inquiries = {key: _inquiry(judged[key], found[key]) for key in chosen}
-    subject = functools.cache(open_subject)
-    sums = _summed_outputs(case, subject) if inquiries else set()
-
-    for key, inquiry in inquiries.items():
-        _guess_first(inquiry, judged[key], found[key], case, judged[key].number in sums)
-    runnable = {
-        number: inquiry
-        for key, inquiry in inquiries.items()
-        if (number := judged[key].number) is not None and _is_worth_runs(inquiry, explain)
-    }
-    obstacles = _run_trials(runnable, case, subject) if runnable else []
-    for key, inquiry in inquiries.items():
-        is_sum = judged[key].number in sums
-        _guess_last(inquiry, judged[key], case, is_sum)
-        notes = list(obstacles) if inquiry.open.any() and judged[key].number in runnable else []
-        is_all_lost = inquiry.open_wrong + found[key].never_written > 0.9 * inquiry.actual.size
-        if is_sum and is_all_lost:
-            notes.append(
-                "the kernel adds into this output; if the device's was not cleared first, that is why"
-            )
-        found[key] = dataclasses.replace(
-            found[key],
-            causes=inquiry.causes,
-            tried=list(dict.fromkeys(code for codes in inquiry.tried for code in codes.split("+"))),
-            unexplained=int(np.count_nonzero(inquiry.open)),
-            unexplained_wrong=numbers.count_both(inquiry.open, found[key].masks.wrong),
-            notes=notes,
-        )
+    inquiries: dict[int, Inquiry] = {}
     for key, each in enumerate(judged):
-        if explain is None and found[key].hidden:  # a warning says what fills its place, with no run
+        is_asked = not each.verdict.passed if explain is None else explain
+        if is_asked and found[key].differing:
+            inquiries[key] = _inquiry(each, found[key])
+        elif explain is None and found[key].hidden:  # a warning says what fills its place, with no run
             inquiry = _inquiry(each, found[key])
             inquiry.try_guesses(_misplaced(each, case))
             found[key] = dataclasses.replace(found[key], causes=inquiry.causes)
+    if not inquiries:
+        return found
+
+    subject = functools.cache(open_subject)
+    sums = _summed_outputs(case, subject)
+    runnable: dict[int, Inquiry] = {}
+    for key, inquiry in inquiries.items():
+        number = judged[key].number
+        _guess_first(inquiry, judged[key], found[key], case, number in sums)
+        if number is not None and _is_worth_runs(inquiry, explain):
+            runnable[number] = inquiry
+    obstacles = _run_trials(runnable, case, subject) if runnable else []
+    for key, inquiry in inquiries.items():
+        number = judged[key].number
+        _guess_last(inquiry, judged[key], case, number in sums)
+        found[key] = _concluded(found[key], inquiry, obstacles if number in runnable else [], number in sums)
     return found
+
+
+def _concluded(found: Explanation, inquiry: Inquiry, obstacles: Sequence[str], is_sum: bool) -> Explanation:
+    unexplained_wrong = numbers.count_both(inquiry.open, found.masks.wrong)
+    notes = list(obstacles) if inquiry.open.any() else []
+    if is_sum and unexplained_wrong + found.never_written > _NEARLY_ALL * inquiry.actual.size:
+        notes.append(
+            "this output is a sum, and would be wrong all over if the device's was not cleared first"
+        )
+    return dataclasses.replace(
+        found,
+        causes=inquiry.causes,
+        tried=list(dict.fromkeys(code for codes in inquiry.tried for code in codes.split("+"))),
+        unexplained=int(np.count_nonzero(inquiry.open)),
+        unexplained_wrong=unexplained_wrong,
+        notes=notes,
+    )
 
 
 def _inquiry(judged: Judged, found: Explanation) -> Inquiry:
@@ -127,8 +131,6 @@ def _run_trials(
     inquiries: dict[int, Inquiry], case: Case, open_subject: Callable[[], Subject | None]
 ) -> list[str]:
     """Return what kept causes from being tried."""
-    from npujax.golden.excerpt import excerpt_of
-
     try:
         subject = open_subject()
         if subject is None:
@@ -136,18 +138,16 @@ def _run_trials(
         if subject.options["mode"] == "float64":
             return ["no causes were run: a golden in float64 mode has no device order"]
         arrays = subject.bound([each.array for each in case.inputs])
+        if _searched_by_rows(subject, arrays, [each.array for each in case.outputs], inquiries):
+            return []
         base = subject.run(arrays)
         for number, inquiry in inquiries.items():
             if number >= len(base) or not _is_like(base[number], inquiry.base):
                 return ["no causes were run: the kernel's outputs are not those of the golden"]
-            inquiry.try_values(
-                "golden", "the golden is not what this kernel gives, and the device is", base[number]
-            )
+            text = "the golden is not what this kernel gives, and the device is"
+            inquiry.try_values("golden", text, base[number])
             inquiry.base = base[number]
-        excerpt = excerpt_of(subject, arrays, base, inquiries) if isinstance(subject, GraphSubject) else None
-        if excerpt:
-            excerpt.search(inquiries)
-        else:
+        if not _searched_by_rows(subject, arrays, base, inquiries):
             actuals = [inquiries[n].actual if n in inquiries else x for n, x in enumerate(base)]
             causes, magnifiers = subject.trials(arrays, base, actuals)
             run_causes(causes, inquiries)
@@ -157,6 +157,18 @@ def _run_trials(
         advice = f"; {first.help}" if first.help else ""
         return [f"not all causes were run: {first.message}{advice}"]
     return []
+
+
+def _searched_by_rows(
+    subject: Subject, arrays: Sequence[Array], base: Sequence[Array], inquiries: dict[int, Inquiry]
+) -> bool:
+    """Search a large graph on some of its rows, if those give the values that `base` has there."""
+    from npujax.golden.excerpt import excerpt_of
+
+    excerpt = excerpt_of(subject, arrays, base, inquiries) if isinstance(subject, GraphSubject) else None
+    if excerpt:
+        excerpt.search(inquiries)
+    return excerpt is not None
 
 
 def _is_like(a: Array, b: Array) -> bool:

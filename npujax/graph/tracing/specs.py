@@ -35,6 +35,8 @@ def _size(size: Any) -> int | str:
 
 
 def _element_type(dtype: Any) -> DType:
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
     try:  # MLIR's names first: to NumPy, "i8" has 64 bits
         return BY_NAME[dtype] if isinstance(dtype, str) and dtype in BY_NAME else BY_NUMPY[np.dtype(dtype)]
     except (TypeError, KeyError):

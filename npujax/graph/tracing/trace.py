@@ -4,6 +4,7 @@ import inspect
 import linecache
 import os
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -96,7 +97,8 @@ def _located(frames: Iterable[tuple[str, int | None]]) -> Location | None:
     for file, line in frames:
         if file == __file__:  # what lies beyond is the caller of `trace`
             break
-        if line and not file.startswith(calls.LIBRARIES) and os.path.basename(file) != "contextlib.py":
+        is_library = file.startswith(calls.LIBRARIES + _torch_folder())
+        if line and not is_library and os.path.basename(file) != "contextlib.py":
             text = linecache.getline(file, line).rstrip()
             return Location(file, line, len(text) - len(text.lstrip()) + 1, text)
     return None
@@ -116,8 +118,35 @@ def _recorded(fn: Callable[..., Any], specs: Sequence[Spec], at: Location | None
     except Exception as problem:
         frames = reversed(traceback.extract_tb(problem.__traceback__))
         where = _located((frame.filename, frame.lineno) for frame in frames) or at
+        if _is_for_torch(fn, problem):
+            hint = "write it with jax.numpy; the PyTorch function can stay as a reference to compare with"
+            message = "this is a PyTorch function; trace takes one that uses jax.numpy"
+            raise error("usage", message, where, help=hint) from problem
         cause = f"{type(problem).__name__}: {problem}".splitlines()[0]
         raise error("usage", f"JAX cannot trace the function: {cause}", where) from problem
+
+
+def _is_for_torch(fn: Callable[..., Any], problem: Exception) -> bool:
+    """Whether tracing failed inside PyTorch, or on a method or an argument that only its tensors have."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    if isinstance(fn, torch.nn.Module) or str(getattr(fn, "__module__", "")).partition(".")[0] == "torch":
+        return True
+    if any(
+        frame.filename.startswith(_torch_folder()) for frame in traceback.extract_tb(problem.__traceback__)
+    ):
+        return True
+    lacking = re.search(r"Tracer'? (?:object )?has no attribute '?(\w+)", str(problem))
+    if lacking:
+        return hasattr(torch.Tensor, lacking[1])
+    words = r"must be Tensor|expected Tensor|invalid combination of arguments|argument '(?:dim|keepdim)'"
+    return isinstance(problem, TypeError) and bool(re.search(words, str(problem)))
+
+
+def _torch_folder() -> tuple[str, ...]:
+    """Return the folder of PyTorch's source, if it is loaded, in the form that `startswith` takes."""
+    return tuple(path + os.sep for path in getattr(sys.modules.get("torch"), "__path__", ()))
 
 
 def _translated(emit: Emitter, recorded: Any, inputs: Sequence[Array], *, is_users: bool) -> list[Array]:

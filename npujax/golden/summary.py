@@ -87,10 +87,7 @@ def findings(judged: Judged, found: Explanation) -> Iterator[tuple[str, str]]:
     if found.wrong:
         yield from (("where", _place(place, found.wrong)) for place in found.places)
         if not found.places and found.wrong > _SHOWN:
-            yield (
-                "where",
-                "everywhere" if found.wrong == errors.count else "scattered, with no place in common",
-            )
+            yield "where", _no_place(found.wrong, errors.count)
     yield from (("why", text) for text in _reasons(judged, found))
     if judged.output.nonfinite:
         yield "golden", judged.output.nonfinite
@@ -110,6 +107,12 @@ def _elements(found: Explanation, total: int) -> str:
         return f"all {total:,} equal the golden bit for bit"
     blank = f", {found.never_written:,} never written" if found.never_written else ""
     return f"{found.wrong:,} wrong{blank}, of {total:,}; {found.differing:,} differ in some bit"
+
+
+def _no_place(wrong: int, total: int) -> str:
+    if wrong == total:
+        return "everywhere"
+    return "nearly everywhere" if wrong > 0.9 * total else "scattered, with no place in common"
 
 
 def _reasons(judged: Judged, found: Explanation) -> Iterator[str]:

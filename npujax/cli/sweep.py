@@ -42,6 +42,9 @@ def sweep(
         Path | None, typer.Option(help="The folder of results.csv. A sweep there is resumed.")
     ] = None,
     cases: Annotated[int | None, _CASES("Generate so many cases.", min=1)] = None,
+    encoding: Annotated[
+        str | None, _CASES("Of the table, if not UTF-8: gbk for Chinese Excel's CSV.")
+    ] = None,
     seed: Annotated[int, _CASES("The seed of the shapes and the inputs.", min=0)] = 0,
     max_elements: Annotated[int | None, _CASES("Of a generated tensor; 2,097,152 by default.", min=1)] = None,
     shape: Annotated[Repeated, _CASES("Fix or tie sizes: x=Nx4096. Names in capitals vary.")] = None,
@@ -103,15 +106,23 @@ def sweep(
         scalars=_named("--scalar", scalar, [each.name for each in parameters if each.shape is None]),
         data=_named("--data", data, [""]),
         max_elements=max_elements,
+        encoding=encoding,
     )
     if write_cases:
-        write_table(write_cases, as_rows(engine.subject, selected.cases), engine.subject.golden.name, dialect)
+        rows = as_rows(engine.subject, selected.cases)
+        quoted = write_table(write_cases, rows, engine.subject.golden.name, dialect)
         print(f"wrote the cases to {write_cases}")
+        if quoted:
+            print(
+                f"note: names such as {quoted[0]!r} got an apostrophe, to stay text in a spreadsheet. "
+                "A card's tools take it for a part of the name, so rename those cases to use their goldens"
+            )
         if out is None:
             return
     flags = {"entry": entry, "cases": cases, "seed": seed or None, "max_elements": max_elements, **options}
     flags |= {"standard": standard, "threshold": threshold, "reference": reference, "outputs": outputs}
     flags["strict"] = strict or None
+    flags["encoding"] = encoding
 
     def repeating(chosen: Mapping[str, Any]) -> str:
         return shlex.join(

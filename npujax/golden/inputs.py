@@ -1,21 +1,19 @@
-"""Makes the inputs that the user does not bring.
-
-NumPy promises the same stream only of its bit generators, and `log` and `cos` differ between machines.
-So values come from raw bits through nothing but correctly rounded arithmetic.
-"""
+"""Makes the inputs that the user does not bring."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from npujax.diagnostics import did_you_mean, error
+from npujax.golden import distributions
 from npujax.golden.numbers import Array, chunks, largest, least_normal, narrowed, ulp
 from npujax.ops.dtypes import BOOL, DType
 from npujax.ops.prefill import unwritten
@@ -23,7 +21,12 @@ from npujax.runtime.parameters import Parameter
 
 FLOAT_RANGE = (-5.0, 5.0)  # as in the vendor's precision standard
 INTEGER_RANGE = (1, 100)  # without zero, so that divisions are defined
-_MEANS, _SIGMAS = (-100.0, 100.0), (1.0, 25.0)  # the standard's, for its normal inputs
+_MEANS_AND_SIGMAS = (-100.0, 100.0, 1.0, 25.0)  # the standard's, for its normal inputs
+_PARAMETER_COUNTS = {
+    "uniform": (0, 2),
+    "normal": (0, 2, 4),
+    **dict.fromkeys(("laplace", "beta", "triangular", *distributions.ACTIVATIONS), (2,)),
+}
 
 Number = int | float
 
@@ -32,14 +35,22 @@ Number = int | float
 class Recipe:
     """How to draw a tensor. `str(recipe)` gives the text that `parse_recipe` reads."""
 
-    distribution: Literal["uniform", "normal"] = "uniform"
-    # The least and greatest value, or the mean and sigma. None takes the default, or draws them.
+    distribution: str = "uniform"  # one of `_PARAMETER_COUNTS`
+    # The least and greatest value, or the distribution's own parameters. None takes the default.
+    # A normal's four are the ranges from which its mean and its sigma are drawn.
     # A range is cut to the type's; a range of one value, even NaN or an infinity, is a constant.
-    parameters: tuple[Number, Number] | None = None
+    parameters: tuple[Number, ...] | None = None
     outliers: bool = False  # one element in a thousand, and at least one, is a thousand times as large
     specials: bool = False  # zeros, subnormals, limits, infinities and NaN appear
     including: tuple[Number, ...] = ()  # these appear, as far as there is room
     ascending: bool = False
+
+    def __post_init__(self) -> None:
+        numbers = self.parameters or ()
+        if self.distribution not in ("uniform", "normal") and not all(map(math.isfinite, numbers)):
+            raise error("usage", f"the parameters of {self.distribution} must be finite")
+        if self.distribution == "beta" and min(numbers) <= 0:
+            raise error("usage", "the parameters of beta must be positive")
 
     def __str__(self) -> str:
         words = [self.distribution + (f":{_listed(self.parameters)}" if self.parameters else "")]
@@ -49,14 +60,18 @@ class Recipe:
     def make(self, shape: Sequence[int], dtype: DType, seed: int, stream: int = 0) -> Array:
         """Give each argument a `stream` of its own, so that bringing one leaves the others as they were."""
         source, values = np.random.PCG64([seed, stream]), np.empty(math.prod(shape), dtype.numpy)
-        if self.distribution == "normal":
-            mean, sigma = self.parameters or (_uniform(source, 1, *span)[0] for span in (_MEANS, _SIGMAS))
+        default = FLOAT_RANGE if dtype.is_float else (0, 1) if dtype == BOOL else INTEGER_RANGE
+        low, high = (self.parameters or default)[:2]
+        if self.distribution == "uniform":
             for _, (part,) in chunks(values):
-                part[:] = _fitted(mean + sigma * _normal(source, part.size), dtype)
+                part[:] = _in_range(source, part.size, low, high, dtype)
+        elif self.distribution in distributions.ACTIVATIONS:
+            drawn = distributions.uniform(source, values.size, low, high)
+            values[:] = _fitted(distributions.ACTIVATIONS[self.distribution](drawn), dtype)
         else:
-            default = FLOAT_RANGE if dtype.is_float else (0, 1) if dtype == BOOL else INTEGER_RANGE
+            sample = self._sampler(source)
             for _, (part,) in chunks(values):
-                part[:] = _in_range(source, part.size, *(self.parameters or default), dtype)
+                part[:] = _fitted(sample(part.size), dtype)
         if self.outliers and values.size:
             places = _places(source, max(1, values.size // 1000), values.size)
             values[places] = _fitted(values[places].astype(np.float64) * 1000, dtype)
@@ -68,6 +83,20 @@ class Recipe:
                 np.argsort(values.astype(np.float64) if dtype.is_float else values, kind="stable")
             ]
         return values.reshape(shape)
+
+    def _sampler(self, source: np.random.PCG64) -> Callable[..., Array]:
+        """Return a function of a count, having drawn the parameters that hold for the whole tensor."""
+        match self.distribution, self.parameters or _MEANS_AND_SIGMAS:
+            case "normal", (least_mean, most_mean, least_sigma, most_sigma):
+                mean = distributions.uniform(source, 1, least_mean, most_mean)[0]
+                sigma = distributions.uniform(source, 1, least_sigma, most_sigma)[0]
+                return functools.partial(distributions.normal, source, mean=mean, sigma=sigma)
+            case "triangular", (low, high):
+                peak = distributions.uniform(source, 1, low, high)[0]
+                return functools.partial(distributions.triangular, source, low=low, peak=peak, high=high)
+            case name, (first, second):
+                return lambda count: getattr(distributions, name)(source, count, first, second)
+        raise AssertionError(self)
 
 
 # The value distributions of the vendor's dual-benchmark standard.
@@ -96,7 +125,7 @@ def parse_recipe(text: str) -> Recipe:
         numbers = tuple(_number(each, text) for each in rest.strip("[]()").split(",")) if rest else ()
         changes: dict[str, Any]
         match word, numbers:
-            case ("uniform" | "normal", () | (_, _)) if part:
+            case _ if part and len(numbers) in _PARAMETER_COUNTS.get(word, ()):
                 changes = {"distribution": word, "parameters": numbers or None}
             case ("uniform" | "constant", (value,)):
                 changes = {"parameters": (value, value)}
@@ -172,30 +201,10 @@ def _in_range(source: np.random.PCG64, count: int, low: Number, high: Number, dt
     if not start <= stop:
         raise error("usage", f"the range {low} to {high} holds no value of {dtype.numpy.name}")
     if dtype.is_float:
-        return _fitted(_uniform(source, count, start, stop), dtype)
+        return _fitted(distributions.uniform(source, count, start, stop), dtype)
     raw, span = source.random_raw(count), int(stop - start + 1)
     offsets = raw % np.uint64(span) if span < 2**64 else raw
     return (offsets + np.uint64(int(start) % 2**64)).astype(dtype.numpy)
-
-
-def _unit(raw: Array) -> Array:
-    return (raw >> np.uint64(11)).view(np.int64) * 2.0**-53
-
-
-def _uniform(source: np.random.PCG64, count: int, low: float, high: float) -> Array:
-    share = _unit(source.random_raw(count))
-    return low * (1 - share) + high * share  # high - low may overflow
-
-
-def _normal(source: np.random.PCG64, count: int) -> Array:
-    """Box and Muller's transform, with series for the logarithm and the sine."""
-    u, v = _unit(source.random_raw(2 * count)).reshape(count, 2).T
-    fraction, exponent = np.frexp(1 - u)
-    z = (fraction - 1) / (fraction + 1)
-    logarithm = exponent * 0.6931471805599453 + z * np.polyval([2 / n for n in range(17, 0, -2)], z * z)
-    angle = (v - 0.5) * math.pi
-    sine = angle * np.polyval([1 / math.factorial(n) for n in range(13, 0, -2)], -(angle * angle))
-    return np.sqrt(np.abs(2 * logarithm)) * sine
 
 
 def _places(source: np.random.PCG64, count: int, size: int) -> list[int]:

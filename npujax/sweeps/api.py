@@ -34,6 +34,7 @@ def sweep(
     scalars: Mapping[str, Any] | None = None,
     data: Mapping[str, str] | str | None = None,
     max_elements: int | None = None,
+    encoding: str | None = None,
     standard: str | None = None,
     thresholds: Mapping[str, float] | None = None,
     reference: Callable[..., Any] | None = None,
@@ -62,7 +63,14 @@ def sweep(
     settings = judge_of(standard, thresholds or {}, outputs, goldens, folder, strict=strict)
     engine = Engine(subject, settings, reference)
     selected = select(
-        subject, cases, seed=seed, shapes=shapes, scalars=scalars, data=data, max_elements=max_elements
+        subject,
+        cases,
+        seed=seed,
+        shapes=shapes,
+        scalars=scalars,
+        data=data,
+        max_elements=max_elements,
+        encoding=encoding,
     )
     count = None if workers is None else whole_number("workers", workers, 1)
 

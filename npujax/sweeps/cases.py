@@ -23,7 +23,7 @@ from npujax.runtime.parameters import Parameter
 from npujax.sweeps.space import Space
 from npujax.sweeps.subjects import KernelSubject, Sizes
 from npujax.sweeps.tables import cells
-from npujax.sweeps.tables.rows import Operand, Row
+from npujax.sweeps.tables.rows import Operand, Place, Row
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,12 +65,24 @@ class Case:
 
 
 def _inline(values: Any, shape: tuple[int, ...], parameter: Parameter) -> Array:
+    if isinstance(values, tuple) and len(values) == 1 and not isinstance(values[0], tuple):
+        return np.full(shape, scalar_argument(values[0], parameter.dtype, parameter.name, None))
     try:
         flat = np.array(values, object).reshape(shape).ravel()
     except ValueError:
         raise error("shape", f"the values of {parameter.name} do not fill the shape {shape}") from None
     elements = [scalar_argument(value, parameter.dtype, parameter.name, None) for value in flat]
     return np.array(elements, parameter.dtype.numpy).reshape(shape)
+
+
+def _flattened(value: Any) -> list[Any]:
+    return [item for part in value for item in _flattened(part)] if isinstance(value, tuple) else [value]
+
+
+def _number(given: Any, parameter: Parameter, place: Place) -> int | float:
+    value = cells.number(given, place)
+    is_whole = isinstance(value, float) and value.is_integer()
+    return int(value) if is_whole and not parameter.dtype.is_float else value
 
 
 def case_seed(seed: int, name: str) -> int:
@@ -104,8 +116,9 @@ class Binder:
         if row.skipped:
             return dataclasses.replace(case, skipped=row.skipped)
         scalars = self._named_scalars(row)
+        filled = self._named_tensors(row)
         try:
-            operands = self._operands(row, scalars)
+            operands = self._operands(row, scalars, filled)
         except Error as refusal:
             return dataclasses.replace(case, refusal=refusal)
         case = self._bound(dataclasses.replace(case, expected=row.outputs), operands, scalars)
@@ -127,30 +140,49 @@ class Binder:
             attribute = row.attributes.get(key)
             if attribute and (attribute.value != "" or self._space.patterns[number] is None):
                 self.applied.add(key)
-                value = cells.number(attribute.value, attribute.place)
-                is_whole = isinstance(value, float) and value.is_integer()
-                scalars[number] = (
-                    int(value) if is_whole and not self._space.parameters[number].dtype.is_float else value
-                )
+                scalars[number] = _number(attribute.value, self._space.parameters[number], attribute.place)
         return scalars
 
-    def _operands(self, row: Row, named: Mapping[int, Any]) -> dict[int, Operand]:
+    def _named_tensors(self, row: Row) -> dict[int, tuple[Any, ...]]:
+        """Return the values that attributes give to the inputs of their names."""
+        filled = {}
+        for number in self._read:
+            parameter = self._space.parameters[number]
+            key = cells.key_of(parameter.name)
+            attribute = row.attributes.get(key)
+            if attribute and attribute.fills_input and attribute.value is not None:
+                self.applied.add(key)
+                values = _flattened(attribute.value)
+                filled[number] = tuple(_number(value, parameter, attribute.place) for value in values)
+        return filled
+
+    def _operands(
+        self, row: Row, named: Mapping[int, Any], filled: Mapping[int, tuple[Any, ...]]
+    ) -> dict[int, Operand]:
         tensors = [each for each in row.inputs if each.shape is not None]
         written = [n for n in self._tensors if n not in self._read]
         if len(tensors) == len(self._read):
             takers = [*self._read, *(written if len(written) == len(row.outputs) else ())]
         elif len(self._tensors) in (len(tensors), len(tensors) + len(row.outputs)):
             takers = self._tensors
+        elif len(tensors) == len(self._read) - len(filled):
+            takers = [n for n in self._read if n not in filled]
+            takers += written if len(written) == len(row.outputs) else ()
         else:
             names = ", ".join(self._space.parameters[n].name for n in self._read) or "none"
             raise error("shape", f"the case has {len(tensors)} input tensors, but the kernel reads: {names}")
-        free = [n for n in self._scalars if n not in named and not self._space.parameters[n].size]
         scalars = [each for each in row.inputs if each.shape is None]
+        free = [n for n in self._scalars if not self._space.parameters[n].size]
+        if len(scalars) != len(free):  # then the case lists only those that no attribute gives
+            free = [n for n in free if n not in named]
         if len(scalars) > len(free):
             raise error("shape", f"the case has {len(scalars)} scalars, but the kernel takes {len(free)}")
-        return dict(zip(takers, (*tensors, *row.outputs), strict=False)) | dict(
-            zip(free, scalars, strict=False)
-        )
+        operands = dict(zip(takers, (*tensors, *row.outputs), strict=False))
+        operands |= {n: each for n, each in zip(free, scalars, strict=False) if n not in named}
+        for number, values in filled.items():
+            stated = operands.get(number, Operand((len(values),)))
+            operands[number] = dataclasses.replace(stated, recipe=None, given=stated.given or values)
+        return operands
 
     def from_item(self, item: Any, serial: int) -> Case:
         """One member of a Python list: a shape, a sequence of arguments, or a dict of them by name."""

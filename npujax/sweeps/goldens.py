@@ -137,4 +137,6 @@ def as_rows(subject: Subject, cases: Sequence[Case]) -> Iterator[Row]:
                 scalars[each.name] = Attribute(np.asarray(case.argument(number, each)).item(), nowhere)
             elif each.use == "read":
                 inputs.append(Operand(case.sizes[number], each.dtype, case.recipes[number]))
+                if case.given and isinstance(case.given[number], tuple):
+                    scalars[each.name] = Attribute(case.given[number], nowhere, fills_input=True)
         yield Row(case.name, tuple(inputs), tuple(Operand(*each) for each in outputs), nowhere, scalars)

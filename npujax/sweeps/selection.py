@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from npujax.sweeps.generation import MAX_ELEMENTS, generate
 from npujax.sweeps.space import Space
 from npujax.sweeps.subjects import KernelSubject, Subject
 from npujax.sweeps.tables import read_table
+from npujax.sweeps.tables.rows import Row
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ def select(
     scalars: Mapping[str, Any] | None = None,
     data: Mapping[str, str] | str | None = None,
     max_elements: int | None = None,
+    encoding: str | None = None,
 ) -> Selected:
     """`cases` is a count to generate, the path of a table, or a list."""
     space, seed = Space(subject, shapes or {}, scalars or {}), whole_number("seed", seed, 0)
@@ -49,11 +51,9 @@ def select(
         return Selected(space, made.cases, choices, True, made.missed, _guesses(space))
     binder = Binder(space, recipes, seed)
     if isinstance(cases, str | os.PathLike):
-        rows = read_table(Path(cases))
-        bound, unused = list(map(binder.from_row, rows)), unused_attributes(rows, binder)
-        return Selected(
-            space, bound, choices, notes=(f"not taken from the table: {', '.join(unused)}",) * bool(unused)
-        )
+        rows = read_table(Path(cases), encoding)
+        bound = list(map(binder.from_row, rows))
+        return Selected(space, bound, choices, notes=tuple(_table_notes(rows, binder)))
     if not isinstance(cases, Iterable) or isinstance(cases, Mapping):
         raise error(
             "usage", f"cases must be a count, the path of a table, or a list, not {type(cases).__name__}"
@@ -65,6 +65,17 @@ def select(
         if count > 1:
             raise error("usage", f"{count} cases are called {name!r}")
     return Selected(space, bound, choices)
+
+
+def _table_notes(rows: Sequence[Row], binder: Binder) -> Iterator[str]:
+    if unused := unused_attributes(rows, binder):
+        yield f"not taken from the table: {', '.join(unused)}"
+    if renamed := [row for row in rows if row.repeats]:
+        first = renamed[0]
+        yield (
+            f"numbered {len(renamed):,} cases that repeat a name: "
+            f"{first.repeats} in {first.place.where} is called {first.name}"
+        )
 
 
 def whole_number(name: str, value: object, least: int) -> int:

@@ -6,7 +6,6 @@ import contextlib
 import csv
 import dataclasses
 import json
-import re
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 from npujax.diagnostics import error
 from npujax.golden.folder import writing_in
 from npujax.sweeps.records import Record, met_a_limit
+from npujax.sweeps.tables.quoting import quoted
 
 RESULTS = "results.csv"
 PROGRESS = "progress.sqlite"
@@ -22,13 +22,6 @@ SUMMARY = "summary.txt"
 GOLDENS = "goldens"
 VERSION = 1  # of PROGRESS, whose records list their values in the order of COLUMNS
 COLUMNS = tuple(field.name for field in dataclasses.fields(Record))
-
-# What a spreadsheet would take for a formula, a number, a date or a truth value.
-_NOT_TEXT = re.compile(
-    r"\s*[-=+@'\t\r]|[\d\s.,:/%$()eE+-]*\d[\d\s.,:/%$()+-]*$|(true|false)$"
-    r"|(\d+[ -]?)?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[ -]?\d*$",
-    re.IGNORECASE,
-)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -162,4 +155,4 @@ def _cells(record: Record) -> Iterator[Any]:
             yield f"{value:.6g}"
         else:
             is_text = isinstance(value, str) and name != "tiling_key"
-            yield f"'{value}" if is_text and _NOT_TEXT.match(value) else value
+            yield quoted(value) if is_text else value

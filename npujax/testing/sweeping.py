@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-_SELECTING = ("seed", "shapes", "scalars", "data", "max_elements")
+_SELECTING = ("seed", "shapes", "scalars", "data", "max_elements", "encoding")
 _JUDGING = ("standard", "thresholds", "reference", "outputs", "strict", "allow_skipped")
 
 

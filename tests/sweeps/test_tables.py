@@ -166,7 +166,14 @@ def test_json_saved_again(tmp_path, document):
         (PYPTO, 2, "fp33, fp32", "not an element type"),
         (PYPTO, 2, "fp32, fp32, fp32", "3 entries for 2 shapes"),
         (PYPTO, 4, "[10, -10]", "not a range"),
-        (PYPTO, 4, "[0,5, 1,5]", "not a range"),
+        (PYPTO, 4, "[0,5, 1,5]", "ambiguous"),
+        (PYPTO, 4, "[0, 1, 2]", "not a range"),
+        (PYPTO, 1, "[1, 1,000], [8]", "1,000 may be one number"),
+        (PYPTO, 1, "[2,1,024],[8]", "1,024 may be one number"),
+        (TTK, 5, "[1, 1,000]", "ambiguous"),
+        (TTK, 5, "((-1,500, 2,500),)", "ambiguous"),
+        (TTK, 5, "((5, None),)", "not a range"),
+        (TTK, 4, "{'y': [1,000,000]}", "1,000,000 may be one number"),
         (TTK, 2, "((128), (64))", "one shape, but there are 2 types"),
         (TTK, 2, "((16, 128), (128))", "not a shape"),
         (TTK, 4, "__import__('os').getpid()", "never evaluated"),
@@ -183,7 +190,6 @@ def test_a_wrong_cell_is_named(tmp_path, grid, column, cell, words):
 @pytest.mark.parametrize(
     ("text", "suffix", "words"),
     [
-        (as_csv([*PYPTO, PYPTO[1]]), ".csv", "row 5: the name 'one' is taken by row 2"),
         (as_csv(PYPTO[:1]), ".csv", "holds no case"),
         ("a,b\n1,2\n", ".csv", "header"),
         ("input_shape,input_dtype\n[1, 2],fp32\n", ".csv", "row 2, column C: 'fp32' is under no heading"),
@@ -275,8 +281,9 @@ def test_a_blocked_format_of_atk_is_skipped(tmp_path):
     assert "FRACTAL_NZ" in read_table(saved(tmp_path, json.dumps([case]), ".json"))[0].skipped
 
 
-def test_no_formula_is_written_into_a_table(tmp_path):
-    rows = read_table(saved(tmp_path, as_csv([PYPTO[0], ["=1+1", *PYPTO[1][1:5]]])))
+@pytest.mark.parametrize("name", ["=1+1", "\uff1d1+1"])
+def test_no_formula_is_written_into_a_table(tmp_path, name):
+    rows = read_table(saved(tmp_path, as_csv([PYPTO[0], [name, *PYPTO[1][1:5]]])))
     for dialect in ("ttk", "pypto"):
         with pytest.raises(npujax.Error, match="formula"):
             write_table(tmp_path / "new.csv", rows, "rms", dialect)

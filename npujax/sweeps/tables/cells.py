@@ -10,12 +10,14 @@ from typing import Any
 
 from npujax.diagnostics import did_you_mean, ignoring_warnings
 from npujax.golden.inputs import Recipe
-from npujax.golden.numbers import BY_WORD
+from npujax.golden.numbers import BY_WORD, largest
 from npujax.ops.dtypes import BOOL, F8E4M3FN, F8E5M2, F16, F32, F64, I32, I64, DType
 from npujax.sweeps.tables.rows import Place
 
 _WORDS = {"nan": math.nan, "inf": math.inf, "infinity": math.inf, "true": True, "false": False}
 _WORDS_OF_NOTHING = ("none", "null")
+_GROUPED_DIGITS = re.compile(r"\d+(,\d{3})*,0\d\d(,\d{3})*(?!\d)")  # Python would read 1,000 as 1 and 0
+_COMMA_HELP = "write a number without commas, as 1000 or 0.5, and put a space after each comma between two"
 _TYPED_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\u3010\u3011\u3001", "''\"\"--[],")
 
 _DTYPES = {word.replace("_", ""): dtype for word, dtype in BY_WORD.items()}
@@ -34,6 +36,9 @@ def key_of(name: object) -> str:
 
 def literal(text: str, place: Place) -> Any:
     """Numbers, words, lists, tuples and dicts. A sequence comes back as a tuple, and a word as a string."""
+    if grouped := _GROUPED_DIGITS.search(re.sub(r"'[^']*'|\"[^\"]*\"", "''", _plain(text))):
+        message = f"{text[:80]!r} is ambiguous: {grouped[0]} may be one number or several"
+        raise place.wrong(message, _COMMA_HELP)
     try:
         return _parsed(text)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
@@ -41,11 +46,23 @@ def literal(text: str, place: Place) -> Any:
         raise place.wrong(f"cannot read {text[:80]!r}", hint) from None
 
 
+def check_commas(text: str, place: Place) -> None:
+    """Refuse a range such as [1, 1,500] or [0,5, 1,5]. It would pass for one with values that must appear."""
+    for inner in re.findall(r"[^()\[\]]+", _plain(text)):
+        tight = re.search(r"\d+,\d+", inner)
+        if tight and re.search(r"[^\s,] ?, [^\s,]", inner):
+            raise place.wrong(f"{text[:80]!r} is ambiguous: {tight[0]} may be one number or two", _COMMA_HELP)
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).translate(_TYPED_MARKS).split())
+
+
 @functools.lru_cache(1024)
 def _parsed(text: str) -> Any:
     if any(unicodedata.category(mark) == "No" for mark in text):  # NFKC would turn 2 squared into 22
         raise ValueError
-    plain = " ".join(unicodedata.normalize("NFKC", text).translate(_TYPED_MARKS).split())
+    plain = re.sub(r"\( ?, ?\)", "()", _plain(text))  # aclnn tables write rank 0 as (,)
     with ignoring_warnings("<unknown>"):  # Python warns of backslashes in a path
         return _value(ast.parse(plain, mode="eval").body) if plain else None
 
@@ -99,11 +116,26 @@ def number(value: Any, place: Place) -> int | float:
     return int(parsed) if isinstance(parsed, bool) else parsed
 
 
-def recipe(values: Sequence[Any], place: Place) -> Recipe:
+def _end(value: Any, dtype: DType | str | None, place: Place) -> int | float:
+    """Return a number, or the limit of the element type that `min` or `max` stands for."""
+    word = value.strip().lower() if isinstance(value, str) else None
+    if word not in ("min", "max") or dtype is None:
+        return number(value, place)
+    if isinstance(dtype, str):  # no kernel has such a type, so the case will be skipped
+        return 0
+    least, greatest = (-largest(dtype), largest(dtype)) if dtype.is_float else dtype.limits
+    return least if word == "min" else greatest
+
+
+def recipe(values: Sequence[Any], dtype: DType | str | None, place: Place) -> Recipe:
     """The least value, the greatest, and any that must appear. One value alone is a constant."""
     if not values:
         raise place.wrong("the range is empty")
-    low, high, *including = [number(value, place) for value in values] * (2 if len(values) == 1 else 1)
+    if len(values) == 1:
+        values = [values[0], values[0]]
+    low, high, *including = (_end(value, dtype, place) for value in values)
+    if (low, high) == (1, 0) and (dtype == BOOL or values[0] is True):
+        low, high = 0, 1
     if not (low <= high or (low != low and high != high)):
         raise place.wrong(f"{shown(values)} is not a range", "write the least value and then the greatest")
     return Recipe(parameters=(low, high), including=tuple(including))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,14 @@ from typing import Any
 
 from npujax.diagnostics import error
 from npujax.golden.inputs import Recipe
+from npujax.ops.dtypes import BOOL, DType
 from npujax.sweeps.tables import cells
-from npujax.sweeps.tables.rows import Attribute, Operand, Place, Row, beside
+from npujax.sweeps.tables.rows import LIST_OF_TENSORS, Attribute, Operand, Place, Row, beside
 
 _MSOPST_RANGE = (0.1, 1.0)
+_OF_A_RANGE = ("uniform", "triangular", "relu", "sigmoid", "softmax", "tanh")
+_OF_PARAMETERS = ("normal", "laplace", "beta")
+_LEAST_PARAMETER = 1e-4  # msOpST keeps a width from being zero
 _NOT_APPLIED = ("standard", "error_threshold", "calc_expect_func_file")
 
 
@@ -81,21 +86,22 @@ def _not_applied(case: _Object) -> dict[str, Attribute]:
 
 def _atk_row(case: _Object, number: int) -> Row:
     name = f"{case.word('name') or 'case'}_{case.word('id') or number}"
-    if any(type(each) is list for each in case.items("inputs")):
-        return Row(
-            name, (), (), case.place, skipped="a list of tensors or attributes is no argument of a kernel"
-        )
-    inputs, attributes = [], _not_applied(case)
-    for position, each in enumerate(case.objects("inputs")):
-        kind, values, place = (
-            each.word("type").lower(),
-            each.items("range_values"),
-            each.place.at("range_values"),
-        )
+    inputs, attributes, formats = [], _not_applied(case), []
+    for position, item in enumerate(case.items("inputs")):
+        at = case.place.at(f"inputs[{position}]")
+        members = [_Object.of(member, at) for member in (item if type(item) is list else [item])]
+        if not members:
+            continue
+        each = members[0]
+        kind = each.word("type").lower()
+        values = [value for member in members for value in member.items("range_values")]
+        place = each.place.at("range_values")
         if kind.startswith("attr"):
             key = cells.key_of(each.word("name") or f"inputs[{position}]")  # so that the summary can list it
             attributes[key] = Attribute(values[0] if len(values) == 1 else values, place)
             continue
+        if type(item) is list:
+            return Row(name, (), (), case.place, skipped=LIST_OF_TENSORS)
         if kind not in ("tensor", "scalar"):
             raise each.place.at("type").wrong(f"{kind!r} is none of tensor, scalar and attr")
         if values == ["null"]:  # an optional input that is absent
@@ -106,9 +112,29 @@ def _atk_row(case: _Object, number: int) -> Row:
             raise each.place.wrong("the tensor has no shape")
         shape = cells.shape(each.get("shape") or (), each.place.at("shape")) if kind == "tensor" else None
         dtype = cells.dtype(each.get("dtype"), each.place.at("dtype"))
-        inputs.append(Operand(shape, dtype, cells.recipe(values, place) if values else None))
-    formats = (layout for each in case.objects("inputs") for layout in each.items("format"))
+        inputs.append(Operand(shape, dtype, _atk_recipe(values, dtype, place)))
+        formats += each.items("format")
     return Row(name, tuple(inputs), (), case.place, attributes, cells.layout_refusal(formats))
+
+
+def _atk_recipe(values: Sequence[Any], dtype: DType | str | None, place: Place) -> Recipe | None:
+    if not values:
+        return None
+    if not isinstance(values[0], _Pairs):
+        return cells.recipe([0, 1] if values == [1, 0] else values, dtype, place)
+    normal = _Object.of(values[0], place)
+    if normal.word("name").lower() != "nd" or len(values) > 1:
+        raise place.wrong("the one distribution that is read has the name nd, a mean and a std")
+    if dtype == BOOL:
+        return Recipe()
+    ends: list[int | float] = []
+    for key in ("mean", "std"):
+        if len(normal.items(key)) not in (1, 2):
+            raise place.at(key).wrong("expected one number or a pair")
+        ends += cells.recipe(normal.items(key), None, place.at(key)).parameters or ()
+    if not all(map(math.isfinite, ends)) or ends[2] < 0:
+        raise place.wrong("the mean and the std must be finite, and the std not negative")
+    return Recipe("normal", tuple(ends))
 
 
 def _msopst_rows(case: _Object, number: int, path: Path) -> Iterator[Row]:
@@ -171,26 +197,27 @@ def _msopst_operand(operand: _Object, chosen: dict[str, Any], path: Path) -> Ope
     span = chosen["value_range"] or _MSOPST_RANGE
     if not isinstance(span, list | tuple) or len(span) != 2:
         raise at("value_range").wrong(f"{cells.shown(span)} is not a range", "write [least, greatest]")
-    return Operand(shape, dtype, _distributed(span, chosen["data_distribute"], operand.place))
+    return Operand(shape, dtype, _distributed(span, chosen["data_distribute"], dtype, operand.place))
 
 
-def _distributed(span: Sequence[Any], distribution: Any, place: Place) -> Recipe:
-    recipe, word = cells.recipe(span, place.at("value_range")), str(distribution or "uniform").strip().lower()
-    low, high = recipe.parameters or _MSOPST_RANGE
-    if word not in (
-        "uniform",
-        "normal",
-        "beta",
-        "laplace",
-        "triangular",
-        "relu",
-        "sigmoid",
-        "softmax",
-        "tanh",
-    ):
+def _distributed(span: Sequence[Any], distribution: Any, dtype: DType | str | None, place: Place) -> Recipe:
+    """msOpST's `value_range` is a range for some distributions, and the two parameters of the others."""
+    word = str(distribution or "uniform").strip().lower()
+    at = place.at("value_range")
+    if word not in (*_OF_A_RANGE, *_OF_PARAMETERS):
         raise place.at("data_distribute").wrong(f"{word!r} is not one of msOpST's distributions")
-    # Six sigmas keep a normal within the range, but for two draws in a thousand million.
-    return Recipe("normal", ((low + high) / 2, (high - low) / 12)) if word == "normal" else recipe
+    if dtype == BOOL:  # msOpST pays the range no heed
+        return Recipe()
+    if word == "uniform":
+        return cells.recipe(span, dtype, at)
+    first, second = (cells.number(value, at) for value in span)
+    if not (math.isfinite(first) and math.isfinite(second)):
+        raise at.wrong(f"{word} needs two finite numbers, not {cells.shown(span)}")
+    if word in _OF_A_RANGE:
+        return Recipe(word, cells.recipe(span, dtype, at).parameters)
+    if word == "beta":
+        first = abs(first) or _LEAST_PARAMETER
+    return Recipe(word, (first, abs(second) or _LEAST_PARAMETER))
 
 
 def _numbers(value: Any, place: Place) -> Any:

@@ -12,6 +12,7 @@ from npujax.golden.inputs import Recipe
 from npujax.ops.dtypes import DType
 
 DISABLED = "the table disables it"  # the one reason to skip a case that does not fail a sweep
+LIST_OF_TENSORS = "a list of tensors is no argument of a kernel"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Operand:
 class Attribute:
     value: Any
     place: Place = field(compare=False)
+    fills_input: bool = False  # it gives the values of an input of its name, as TTK's attributes do
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Row:
     attributes: Mapping[str, Attribute] = field(default_factory=dict)  # by name in lower case
     skipped: str | None = None  # why it is not to run
     must_be_refused: bool = False
+    repeats: str | None = None  # the name that the table gives it, if an earlier case has that
 
 
 def beside(table: Path, name: str) -> Path:

@@ -11,28 +11,38 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from npujax.diagnostics import Error, error, ignoring_warnings, optional_module
 from npujax.golden.inputs import Recipe
 from npujax.golden.numbers import least_normal
 from npujax.ops.dtypes import DType
 from npujax.sweeps.tables import cells
-from npujax.sweeps.tables.rows import DISABLED, Attribute, Operand, Place, Row, beside
+from npujax.sweeps.tables.quoting import unquoted
+from npujax.sweeps.tables.rows import DISABLED, LIST_OF_TENSORS, Attribute, Operand, Place, Row, beside
 
 Grid = Sequence[Sequence[str]]
 
 _TTK_RANGE = (-2, 2)
-_COLUMNS = {  # ours: PyPTO's, TTK's
+_COLUMNS = {  # ours: PyPTO's, TTK's, and those of TTK's older tables and of its tables of aclnn calls
     "name": ("case_name", "testcase_name"),
-    **{
-        f"{side}_{what}": (f"{side}_{what}", f"{side}_{what}s")
-        for side in ("input", "output")
-        for what in ("shape", "dtype", "format")
-    },
+    "input_shape": ("input_shape", "input_shapes", "stc_inputs", "tensor_view_shapes"),
+    "input_dtype": ("input_dtype", "input_dtypes", "stc_input_dtypes", "tensor_dtypes"),
+    "input_format": ("input_format", "input_formats", "stc_input_formats", "tensor_formats"),
+    "output_shape": ("output_shape", "output_shapes", "stc_outputs"),
+    "output_dtype": ("output_dtype", "output_dtypes"),
+    "output_format": ("output_format", "output_formats"),
     "range": ("input_datarange", "input_data_ranges"),
-    "attributes": ("attributes",),
     "enabled": ("is_enabled",),
-    "files": ("manual_input_binaries",),
-    **{name: (name,) for name in ("enable_nan", "enable_inf", "enable_subnormal")},
+    "files": ("manual_input_binaries", "manual_input_data_binaries"),
+    **{
+        name: (name,)
+        for name in (
+            *("attributes", "enable_nan", "enable_inf", "enable_subnormal", "const_input_indexes"),
+            *("api_name", "output_tensor_indexes", "tensor_list_distribution"),
+            *("scalar_dtypes", "scalar_data_ranges"),
+        )
+    },
 }
 _OURS = {theirs.replace("_", ""): ours for ours, names in _COLUMNS.items() for theirs in names}
 _DESCRIPTIVE = (
@@ -104,7 +114,8 @@ def _header_row(grid: Grid) -> int | None:
 
 
 def _no_header(path: Path) -> Error:
-    hint = "PyPTO's tables have a column input_shape, and TTK's input_shapes; ATK's and msOpST's end in .json"
+    hint = "PyPTO's tables have a column input_shape, "
+    hint += "and TTK's input_shapes or tensor_view_shapes; ATK's and msOpST's end in .json"
     return error("file", "no row of this file is the header of a case table", file=str(path), help=hint)
 
 
@@ -164,23 +175,75 @@ class _Line:
 
     def row(self, unnamed: str, path: Path) -> Row:
         self._check_width()
-        name = self.text("name") or unnamed
+        name = unquoted(self.text("name")) or unnamed
         if self.text("enabled") and not cells.switch(self.text("enabled"), self.at("enabled")):
             return Row(name, (), (), self.place, skipped=DISABLED)
         if self.value("input_shape") is None:
             raise self.at("input_shape").wrong("the cell is empty")
-        if any(_depth(self.value(key)) > 2 for key in ("input_shape", "output_shape")):
-            return Row(name, (), (), self.place, skipped="a list of tensors is no argument of a kernel")
-        inputs, outputs = self._operands("input"), self._operands("output")
-        ranges, files = self._ranges(len(inputs)), self._for_each("files", len(inputs), self._files())
+        is_nested = any(_depth(self.value(key)) > 2 for key in ("input_shape", "output_shape"))
+        if is_nested or any(_listed(self.value("tensor_list_distribution"))):
+            return Row(name, (), (), self.place, skipped=LIST_OF_TENSORS)
+        match self.value("range"):
+            case ((str(word),),) if self._shape_title == "tensorviewshapes":
+                return Row(name, (), (), self.place, skipped=f"npujax cannot draw {word!r} data")
+        inputs, outputs = self._tensors()
+        ranges = self._ranges("range", len(inputs))
+        files = self._for_each("files", len(inputs), self._files())
         drawn = (
             dataclasses.replace(each, recipe=self._recipe(span, each), given=file and beside(path, str(file)))
             for each, span, file in zip(inputs, ranges, files, strict=True)
             if each is not None
         )
         formats = (name for side in ("input", "output") for name in _listed(self.value(f"{side}_format")))
-        present = tuple(filter(None, outputs))
-        return Row(name, tuple(drawn), present, self.place, self._attributes(), cells.layout_refusal(formats))
+        return Row(
+            name,
+            (*drawn, *self._scalars()),
+            tuple(filter(None, outputs)),
+            self.place,
+            self._attributes(),
+            cells.layout_refusal(formats),
+        )
+
+    @property
+    def _shape_title(self) -> str:
+        return cells.key_of(self.header[self.columns["input_shape"]]).replace("_", "")
+
+    @property
+    def _is_ttk(self) -> bool:
+        return self._shape_title != "inputshape"
+
+    def _tensors(self) -> tuple[list[Operand | None], list[Operand | None]]:
+        """Return the inputs and the outputs."""
+        inputs = self._operands("input")
+        if self._shape_title == "tensorviewshapes":
+            return self._split_call(inputs)
+        if self.text("output_shape").strip("'\"").upper() != "ELEWISE":
+            return inputs, self._operands("output")
+        try:
+            shape = np.broadcast_shapes(*(each.shape or () for each in inputs if each))
+        except ValueError:
+            return inputs, []  # the kernel will refuse them
+        words = _listed(self.value("output_dtype"))
+        return inputs, [Operand(shape, cells.dtype(word, self.at("output_dtype"))) for word in words]
+
+    def _split_call(self, tensors: list[Operand | None]) -> tuple[list[Operand | None], list[Operand | None]]:
+        """An aclnn call lists its outputs among its tensors. In the inputs, None keeps their places."""
+        is_in_place = "inplace" in self.text("api_name").lower()
+        usual = [0] if is_in_place else [-1]
+        indices = _listed(self.value("output_tensor_indexes")) or (usual if tensors else [])
+        for index in indices:
+            if type(index) is not int or not -len(tensors) <= index < len(tensors):
+                raise self.at("output_tensor_indexes").wrong(f"there is no tensor {cells.shown(index)}")
+        only_written = set() if is_in_place else {index % len(tensors) for index in indices}
+        inputs = [None if number in only_written else each for number, each in enumerate(tensors)]
+        return inputs, [tensors[index] for index in indices]
+
+    def _scalars(self) -> Iterator[Operand]:
+        words = _listed(self.value("scalar_dtypes"))
+        for word, span in zip(words, self._ranges("scalar_data_ranges", len(words)), strict=True):
+            if word is not None:
+                dtype = cells.dtype(word, self.at("scalar_dtypes"))
+                yield Operand(None, dtype, cells.recipe(_closed(span), dtype, self.at("scalar_data_ranges")))
 
     def _check_width(self) -> None:
         last = max(self.columns.values())
@@ -193,7 +256,10 @@ class _Line:
         """None stands for an optional operand that is absent."""
         value, place = self.value(f"{side}_shape"), self.at(f"{side}_shape")
         words = _listed(self.value(f"{side}_dtype"))
-        if value is None:
+        is_typeless = side == "input" and self.value("input_dtype") == ()
+        if value is None or (is_typeless and isinstance(value, tuple) and not any(value)):
+            return []  # an op with no tensors, whose constants are attributes
+        if value == () and self.value(f"{side}_dtype") == ():
             return []
         is_one = not isinstance(value, tuple) or not any(isinstance(n, tuple | None) for n in value)
         if is_one and len(words) > 1:
@@ -218,24 +284,31 @@ class _Line:
     def _files(self) -> Sequence[Any]:
         return _listed(cells.literal(self.text("files").replace("\\", "/"), self.at("files")))
 
-    def _ranges(self, count: int) -> list[Any]:
-        value = self.value("range")
+    def _ranges(self, key: str, count: int) -> list[Any]:
+        cells.check_commas(self.text(key), self.at(key))
+        value = self.value(key)
         if value is None or value == ():
             return [None] * count
-        spans = value if _depth(value) > 1 else [value]
+        spans = list(value) if _depth(value) > 1 else [value]
         for span in spans:
             if span is not None and (not isinstance(span, tuple) or len(span) < 2):
-                raise self.at("range").wrong(f"{cells.shown(span)} is not a range", "write [least, greatest]")
-        return self._for_each("range", count, spans)
+                raise self.at(key).wrong(f"{cells.shown(span)} is not a range", "write [least, greatest]")
+        if key == "range" and len(spans) > max(count, 1):  # older tables give a constant input no shape
+            constants = _listed(self.value("const_input_indexes"))
+            spans = [span for number, span in enumerate(spans) if number not in constants]
+        if self._is_ttk and 1 < len(spans) < count:
+            spans += [None] * (count - len(spans))
+        return self._for_each(key, count, spans)
 
     def _recipe(self, span: Any, operand: Operand) -> Recipe | None:
-        is_ttk = cells.key_of(self.header[self.columns["input_shape"]]).endswith("s")
-        if span is not None and None in span and (not is_ttk or set(span) != {None}):
+        if self._is_ttk:
+            span = _closed(span)
+        elif span and None in span:
             raise self.at("range").wrong(f"{cells.shown(span)} leaves one end open", "write both ends")
-        span = (_TTK_RANGE if is_ttk else None) if span is None or None in span else span
-        if span and len(span) > 2 and not is_ttk:
+        elif span and len(span) > 2:
             raise self.at("range").wrong(f"{cells.shown(span)} is not a range", "write [least, greatest]")
-        recipe, dtype = span and cells.recipe(span, self.at("range")), operand.dtype
+        dtype = operand.dtype
+        recipe = span and cells.recipe(span, dtype, self.at("range"))
         if isinstance(dtype, DType) and dtype.is_float:
             tiny = least_normal(dtype) / 2
             extras = {"nan": [math.nan], "inf": [math.inf, -math.inf], "subnormal": [tiny, -tiny]}
@@ -251,13 +324,29 @@ class _Line:
         if not isinstance(listed, dict):
             raise self.at("attributes").wrong(f"{cells.shown(listed)} is not a dict, such as {{'dim': -1}}")
         return dict(self._other_columns()) | {
-            cells.key_of(name): Attribute(value, self.at("attributes")) for name, value in listed.items()
+            cells.key_of(name): Attribute(value, self.at("attributes"), fills_input=True)
+            for name, value in listed.items()
         }
 
     def _other_columns(self) -> Iterator[tuple[str, Attribute]]:
         for key in self.columns:
-            if key not in _COLUMNS and key not in _DESCRIPTIVE and "_ori_" not in key:
+            if (
+                key not in _COLUMNS
+                and key not in _DESCRIPTIVE
+                and "_ori_" not in key
+                and not key.startswith("dyn_")
+            ):
                 yield key, Attribute(self.text(key), self.at(key))
+
+
+def _closed(span: Sequence[Any] | None) -> tuple[Any, ...]:
+    """Return a range of TTK's with its default in the place of each end that is None."""
+    low, high, *including = span or (None, None)
+    return (
+        _TTK_RANGE[0] if low is None else low,
+        _TTK_RANGE[1] if high is None else high,
+        *(value for value in including if value is not None),
+    )
 
 
 def _listed(value: Any) -> Sequence[Any]:

@@ -2,14 +2,19 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from npujax.diagnostics import error
+from npujax.golden.distributions import ACTIVATIONS
 from npujax.golden.folder import write_whole
 from npujax.golden.inputs import FLOAT_RANGE, INTEGER_RANGE, Recipe
 from npujax.ops.dtypes import BOOL, DType
+from npujax.sweeps.tables.quoting import is_formula, quoted
 from npujax.sweeps.tables.rows import Operand, Row
 
 _SIGMAS = 3  # neither table can state a normal distribution, so it becomes a range of so many sigmas
@@ -17,18 +22,26 @@ _NAMES = ("case_name", "testcase_name", "op_name")
 _ANY_NORMAL = (-100.0, 100.0)
 
 
-def write_table(path: Path, rows: Iterable[Row], operator: str, dialect: str) -> None:
+def write_table(path: Path, rows: Iterable[Row], operator: str, dialect: str) -> list[str]:
+    """Write the table, and return the names that got an apostrophe to keep them text in a spreadsheet."""
     records = [_ttk(row, operator) if dialect == "ttk" else _pypto(row) for row in rows]
-    # The card's tools would take a protecting apostrophe for a part of the name.
-    for name in (record.get(key, "") for record in records for key in _NAMES):
-        if name.lstrip().startswith(tuple("=+-@")):
-            message = f"a spreadsheet would take the name {name!r} for a formula"
-            raise error("usage", message, file=str(path), help="rename it")
+    changed = []
+    for record in records:
+        for key in (key for key in _NAMES if key in record):
+            name = record[key]
+            if is_formula(name):
+                message = f"a spreadsheet would take the name {name!r} for a formula"
+                raise error("usage", message, file=str(path), help="rename it")
+            # The card's tools take an apostrophe for a part of the name, so a plain number gets none.
+            if quoted(name) != name and not re.fullmatch(r"0|[1-9][0-9]{0,10}", name):
+                record[key] = quoted(name)
+                changed.append(name)
     columns = list(dict.fromkeys(key for record in records for key in record))
     writer = csv.DictWriter(text := io.StringIO(), columns)
     writer.writeheader()
     writer.writerows(records)
     write_whole(path, text.getvalue())
+    return changed
 
 
 def _dtype(operand: Operand) -> DType:
@@ -38,9 +51,17 @@ def _dtype(operand: Operand) -> DType:
 
 def _span(operand: Operand) -> tuple[Any, ...]:
     recipe, dtype = operand.recipe or Recipe(), _dtype(operand)
-    if recipe.distribution == "normal":
-        mean, sigma = recipe.parameters or (0, _ANY_NORMAL[1] / _SIGMAS)
-        return mean - _SIGMAS * sigma, mean + _SIGMAS * sigma
+    match recipe.distribution, recipe.parameters:
+        case "normal", None:
+            return _ANY_NORMAL
+        case "normal", (least_mean, most_mean, _, most_sigma):
+            return least_mean - _SIGMAS * most_sigma, most_mean + _SIGMAS * most_sigma
+        case "normal" | "laplace", (mean, sigma):
+            return mean - _SIGMAS * sigma, mean + _SIGMAS * sigma
+        case "beta" | "softmax", _:
+            return 0, 1
+        case name, ends if name in ACTIVATIONS:
+            return tuple(ACTIVATIONS[name](np.array(ends, float)).tolist())
     return recipe.parameters or (
         FLOAT_RANGE if dtype.is_float else (0, 1) if dtype == BOOL else INTEGER_RANGE
     )
@@ -91,4 +112,4 @@ def _pypto(row: Row) -> dict[str, str]:
     record["tile_shape"] = lists([[*[1] * (len(largest) - 1), 32][: len(largest)]])
     included = {str(value).lstrip("-") for each in row.inputs for value in _including(each)}
     record |= {f"enable_{word}": str(word in included) for word in ("inf", "nan")}
-    return record | {name: str(each.value) for name, each in row.attributes.items()}
+    return record | {name: str(each.value) for name, each in row.attributes.items() if not each.fills_input}

@@ -50,7 +50,7 @@ class Kernel:
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         if self.definition.is_host_code:
             return self._plain(*arguments, **named)
-        return self[1](*arguments, **named)
+        return self[1]._start(arguments, named)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """Host code may be a method, as a test in a class is."""

@@ -49,6 +49,10 @@ class Launch:
     passed: set[tuple[Argument, ...]]  # the shapes that have passed a check; the kernel keeps this set
 
     def __call__(self, /, *arguments: Any, **named: Any) -> None:
+        self._start(arguments, named)
+
+    def _start(self, arguments: Sequence[Any], named: dict[str, Any]) -> None:
+        """Warnings name the caller of this method's caller, which is the user's line."""
         with as_upstream_raises():
             check = self._chosen_check(named)
             if not named and self._repeated(arguments, check):
@@ -102,7 +106,7 @@ class Launch:
             host.check_writable(output.name, window.cells if window else call.given[output.name], output.at)
             if window and window not in before:
                 before[window] = np.copy(window.cells)
-        return _Run(call, self.function.finish(call, stacklevel=4), before)
+        return _Run(call, self.function.finish(call, stacklevel=5), before)
 
     def _check(self, call: Call, *, is_asked_for: bool) -> None:
         """Raise the checker's errors, or announce its warnings."""
@@ -115,7 +119,7 @@ class Launch:
         if any(finding.severity == "error" for finding in found):
             raise Error(*found)
         for finding in found:
-            announce(finding, stacklevel=3)
+            announce(finding, stacklevel=4)
 
 
 def _as_notice(unfinished: Diagnostic) -> Diagnostic:

@@ -71,9 +71,10 @@ def test_a_warning_comes_once_and_counts_as_a_failure_where_it_is_raised():
         kernel[1](out)
     assert not out.any()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        kernel[1](out)
-        kernel[1](out)
-    assert [each.filename for each in caught] == [__file__]
+        kernel(out)
+        kernel(out)
+        kernel[1](out, check=True)
+    assert [each.filename for each in caught] == [__file__] * 2
     assert out.tolist() == [1, 0]
 
 

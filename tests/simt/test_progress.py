@@ -57,9 +57,8 @@ def test_a_barrier_across_blocks_in_an_outer_loop():
                 simt.atomic_add(arrived[0], 1)
     """
     arrived, x = ints(1), np.arange(4, dtype=np.int32)
-    outer_kernel("for k in pl.range(3):\n    step[4](arrived, x, k)", before, arrived=arrived, x=x)[2](
-        arrived, x
-    )
+    kernel = outer_kernel("for k in pl.range(3):\n    step[4](arrived, x, k)", before, arrived=arrived, x=x)
+    kernel[2](arrived, x, check=False)  # it spins on a plain read, which is a race
     np.testing.assert_array_equal(x, np.arange(4) * 8 + 14)
 
 
@@ -180,7 +179,7 @@ def test_blocks_may_meet_at_different_calls_of_sync_all():
     meet = "pl.system.sync_all(core_type=pl.SyncCoreType.AIV_ONLY)"
     body = f"if pl.get_block_idx() == 0:\n    {meet}; m[1] = m[0]\nelif n > 0:\n    m[0] = 7; {meet}"
     kernel, m = outer_kernel(body, m=ints(2), n=ints())[2], ints(2)
-    kernel(m, 1)
+    kernel(m, 1, check=False)
     assert m.tolist() == [7, 7]
-    assert npujax.check(kernel, m, 1) == []
+    assert {found.code for found in npujax.check(kernel, m, 1)} == {"missing-dcci", "shared-cache-line"}
     assert refusal(kernel, m, 0).code == "barrier-divergence"

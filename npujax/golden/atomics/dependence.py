@@ -1,0 +1,302 @@
+"""Works out, without running a kernel, what can depend on the order in which its atomics land.
+
+A *counter* is a buffer on which that order matters: an old value is used, or the updates do not commute.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+from enum import Enum, auto
+
+from npujax.ops.dtypes import I32, I64, U32, U64
+from npujax.simt import ir
+from npujax.simt.facts import Facts
+from npujax.simt.layout import Buffer
+
+
+class Role(Enum):
+    """How something depends on the order at a counter."""
+
+    LINEAR = auto()  # it is one old value, times and plus what does not depend on that order
+    OTHER = auto()  # it is computed from old values in any other way
+    PLACE = auto()  # it was stored at an address that depends on them
+    GUARD = auto()  # it was set in a branch or a loop that depends on them
+    FINAL = auto()  # it is the counter itself, after updates that do not commute
+
+
+Influences = frozenset[tuple[Buffer, Role]]
+Clause = tuple[ir.Var, ...]  # variables that together decide whether a lane reaches a statement
+
+_NONE: Influences = frozenset()
+_LINEAR_OPS = ("add", "sub", "neg", "mul", "shl")
+_WIDE = (I32, U32, I64, U64)
+
+
+def order_dependent(facts: Facts) -> list[bool]:
+    """Return, for each of `facts.outputs`, whether its contents can depend on the order of atomics."""
+    dependence = dependence_of(facts)
+    return [bool(dependence.of_buffer(buffer)) for buffer in output_buffers(facts)]
+
+
+def output_buffers(facts: Facts) -> list[Buffer]:
+    return [facts.layout[output.holds] for output in facts.outputs if isinstance(output.holds, ir.Allocation)]
+
+
+@functools.lru_cache(maxsize=64)
+def dependence_of(facts: Facts) -> Dependence:
+    return Dependence(facts)
+
+
+def roles(influences: Influences, counter: Buffer) -> set[Role]:
+    return {role for source, role in influences if source is counter}
+
+
+def sources(influences: Influences) -> set[Buffer]:
+    return {source for source, _ in influences}
+
+
+def _as_role(influences: Influences, role: Role) -> Influences:
+    return frozenset((source, role) for source, _ in influences)
+
+
+def _nonlinear(influences: Influences) -> Influences:
+    return frozenset((source, Role.OTHER if role is Role.LINEAR else role) for source, role in influences)
+
+
+class Dependence:
+    """The influences on each variable and buffer. They may be too many, but never too few."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.atomics: dict[Buffer, list[ir.Atomic]] = defaultdict(list)
+        self.writers: dict[Buffer, list[ir.Statement]] = defaultdict(list)
+        self.readers: dict[Buffer, list[ir.Statement]] = defaultdict(list)  # other than atomics
+        self.clauses: dict[ir.Statement, tuple[Clause, ...]] = {}
+        self._influences: dict[ir.Var | Buffer, Influences] = {}
+        self._note_accesses()
+        self._note_clauses(facts.program.body, ())
+        unordered = [buffer for buffer in self.atomics if not self.commutes(buffer)]
+        self._influences |= {buffer: frozenset({(buffer, Role.FINAL)}) for buffer in unordered}
+        counters = [
+            buffer
+            for buffer, atomics in self.atomics.items()
+            if buffer in unordered or any(atomic.result in facts.used for atomic in atomics)
+        ]
+        # A block's base in GM must be known before its threads' places in UB can be.
+        self.counters = sorted(counters, key=lambda buffer: buffer.per_block)
+        if counters:
+            self._spread()
+
+    def buffer(self, view: ir.View) -> Buffer:
+        return self.facts.layout[view.allocation]
+
+    def of(self, *values: ir.Value) -> Influences:
+        return _NONE.union(*(self._influences.get(v, _NONE) for v in values if isinstance(v, ir.Var)))
+
+    def of_buffer(self, buffer: Buffer) -> Influences:
+        return self._influences.get(buffer, _NONE)
+
+    def of_address(self, access: ir.Load | ir.Store | ir.Atomic) -> Influences:
+        return self._of_sum((access.view.offset, *access.index))
+
+    def of_guards(self, statement: ir.Statement) -> Influences:
+        return _as_role(self.of(*itertools.chain(*self.clauses[statement])), Role.GUARD)
+
+    def has_fixed_updates(self, counter: Buffer) -> bool:
+        """Whether every order has the same atomics on the counter, with the same operands."""
+        return not any(self.of(*ir.used(each)) or self.of_guards(each) for each in self.atomics[counter])
+
+    def is_steady(self, counter: Buffer) -> bool:
+        """Whether every order has the same atomics on the counter, and the same other writes to it."""
+        return self.of_buffer(counter) <= {(counter, Role.FINAL)}
+
+    def is_copy(self, value: ir.Value) -> bool:
+        """Whether a value is a constant or an element of an input, so that no rounding can change it."""
+        if isinstance(value, ir.Const):
+            return True
+        definitions = [each for each in self.facts.statements if value in ir.defined(each)]
+        return all(
+            self.is_copy(each.value)
+            if isinstance(each, ir.Let)
+            else isinstance(each, ir.Load) and self.buffer(each.view) not in self.writers
+            for each in definitions
+        )
+
+    def of_write(self, statement: ir.Statement) -> tuple[Influences, Influences]:
+        """Return the influences on the address, and on the value, of a plain write."""
+        if isinstance(statement, ir.Store):
+            return self.of_address(statement), self.of(statement.value)
+        used = _nonlinear(self.of(*ir.used(statement)))
+        return used, _NONE.union(*map(self._of_read, ir.views_read(statement)))
+
+    def commutes(self, buffer: Buffer) -> bool:
+        pairs = itertools.combinations_with_replacement(self.atomics[buffer], 2)
+        return all(_commute(first, second) for first, second in pairs)
+
+    @functools.cached_property
+    def watched(self) -> frozenset[Buffer]:
+        """The buffers in which the order may change what is written, or what a read finds."""
+        found = {buffer for buffer in self.writers if self.of_buffer(buffer)}
+        for buffer, readers in self.readers.items():
+            if buffer in self.writers and any(
+                self.of(*ir.used(reader)) or self.of_guards(reader) or self._of_waiting(buffer)
+                for reader in readers
+            ):
+                found.add(buffer)
+        return frozenset((*found, *self.counters))
+
+    def _note_accesses(self) -> None:
+        for statement in self.facts.statements:
+            for view in ir.views_written(statement):
+                self.writers[self.buffer(view)].append(statement)
+            if isinstance(statement, ir.Atomic):
+                self.atomics[self.buffer(statement.view)].append(statement)
+            elif not isinstance(statement, ir.Dump):
+                for view in ir.views_read(statement):
+                    self.readers[self.buffer(view)].append(statement)
+
+    def _note_clauses(self, body: ir.Body, clauses: tuple[Clause, ...]) -> None:
+        for statement in body:
+            self.clauses[statement] = clauses
+            inner = (*clauses, tuple(ir.used(statement)))
+            if isinstance(statement, ir.While | ir.For):  # leaving a loop skips all of its later iterations
+                inner += tuple(_exit_clauses(statement.body, ()))
+            for part in ir.bodies(statement).values():
+                self._note_clauses(part, inner)
+            clauses += tuple(_exit_clauses((statement,), ()))
+
+    def _spread(self) -> None:
+        before = None
+        while before != self._influences:
+            before = dict(self._influences)
+            for statement in self.facts.statements:
+                self._follow(statement)
+
+    def _add(self, targets: Iterable[ir.Var | Buffer], influences: Influences) -> None:
+        for target in targets:
+            self._influences[target] = self._influences.get(target, _NONE) | influences
+
+    def _follow(self, statement: ir.Statement) -> None:
+        results = ir.defined(statement)
+        written = [self.buffer(view) for view in ir.views_written(statement)]
+        used = self.of(*ir.used(statement))
+        guards = self.of_guards(statement)
+        match statement:
+            case ir.Let():
+                self._add(results, used)
+            case ir.Assign():
+                deciders = itertools.chain(*self.clauses_since_definition(statement))
+                self._add(results, used | _as_role(self.of(*deciders), Role.GUARD))
+            case ir.Cast() if statement.value.dtype in _WIDE and statement.result.dtype in _WIDE:
+                self._add(results, used)
+            case ir.Apply() if self._is_linear(statement):
+                self._add(results, self._of_sum(statement.operands))
+            case ir.Shuffle():
+                self._add(results, self.of(statement.value) | _nonlinear(self.of(statement.source)))
+            case ir.Vote() | ir.WarpReduce():
+                self._add(results, _nonlinear(used) | guards)
+            case ir.Load():
+                self._add(
+                    results, self._of_read(statement.view) | self._of_race(statement) | _nonlinear(used)
+                )
+            case ir.Store():
+                place = _as_role(self.of_address(statement), Role.PLACE)
+                self._add(written, self.of(statement.value) | place | guards)
+            case ir.Atomic():
+                self._add(written, _nonlinear(used) | guards)
+                if written[0] in self.counters:
+                    self._add(results, frozenset({(written[0], Role.LINEAR)}))
+            case ir.Transfer(direction="load" | "store"):
+                read = _NONE.union(*map(self._of_read, ir.views_read(statement)))
+                self._add(written, read | _as_role(used, Role.PLACE) | guards)
+            case _:
+                read = _NONE.union(*map(self._of_read, ir.views_read(statement)))
+                self._add(results, _nonlinear(used))
+                self._add(written, _nonlinear(used | read) | guards)
+
+    def _is_linear(self, statement: ir.Apply) -> bool:
+        shifts_by_order = statement.op == "shl" and self.of(statement.operands[1])
+        return statement.op in _LINEAR_OPS and not shifts_by_order
+
+    def _of_sum(self, terms: Iterable[ir.Value]) -> Influences:
+        """Two old values of one counter do not add up to something linear in either."""
+        total = _NONE
+        for term in map(self.of, terms):
+            total |= term | {(source, Role.OTHER) for source in sources(total) & sources(term)}
+        return total
+
+    def _of_read(self, view: ir.View) -> Influences:
+        buffer = self.buffer(view)
+        held = self.of_buffer(buffer) | self._of_waiting(buffer)
+        return held if view.dtype == buffer.cell else _nonlinear(held)
+
+    def _of_race(self, load: ir.Load) -> Influences:
+        """A plain read of a counter may come before or after the atomics from which no barrier parts it."""
+        buffer = self.buffer(load.view)
+        for atomic in self.atomics[buffer] if buffer in self.counters else ():
+            first, last = sorted(self.facts.numbers[each] for each in (load, atomic))
+            between = self.facts.statements[first:last]
+            launches = (each for each in self.facts.statements if isinstance(each, ir.Launch))
+            is_together = any({load, atomic} <= set(ir.walk(launch.body)) for launch in launches)
+            if is_together and not any(isinstance(each, ir.Barrier) for each in between):
+                return frozenset({(buffer, Role.OTHER)})
+        return _NONE
+
+    def _of_waiting(self, buffer: Buffer) -> Influences:
+        """What a lane reads after it has waited on a counter, as for a lock, depends on who came before."""
+        if buffer not in self.writers:
+            return _NONE
+        polling = (loop for loop, watch in self.facts.watches.items() if watch.polls)
+        return _as_role(_NONE.union(*(self.of_guards(loop.body[0]) for loop in polling)), Role.OTHER)
+
+    def clauses_since_definition(self, assign: ir.Assign) -> list[Clause]:
+        around = self.clauses[self.definitions[assign.result]]
+        return [clause for clause in self.clauses[assign] if clause not in around]
+
+    @functools.cached_property
+    def definitions(self) -> dict[ir.Var, ir.Statement]:
+        return {v: statement for statement in reversed(self.facts.statements) for v in ir.defined(statement)}
+
+
+def _exit_clauses(body: ir.Body, around: Clause) -> list[Clause]:
+    """Return the variables that decide each jump out of `body`."""
+    ways_out = ir.escapes(body)
+    return [clause for label, clause in _exits(body, around) if label in ways_out]
+
+
+def _exits(body: ir.Body, around: Clause) -> list[tuple[ir.Label, Clause]]:
+    found: list[tuple[ir.Label, Clause]] = []
+    for statement in body:
+        if isinstance(statement, ir.Exit):
+            found.append((statement.label, around))
+        parts = ir.bodies(statement).values()
+        inner = [each for part in parts for each in _exits(part, (*around, *ir.used(statement)))]
+        found += inner
+        # A lane gets to a later jump only if it has not taken this one.
+        ways_out = ir.escapes((statement,)) if inner else []
+        passed = (variable for label, clause in inner if label in ways_out for variable in clause)
+        around = tuple(dict.fromkeys((*around, *passed)))
+    return found
+
+
+def _commute(first: ir.Atomic, second: ir.Atomic) -> bool:
+    """Whether two atomics on one buffer leave the same value in either order, apart from rounding."""
+    if first.view.dtype != second.view.dtype:
+        return False
+    if {first.op, second.op} <= {"add", "sub"}:
+        return True
+    if first.op == second.op:
+        are_constant = all(isinstance(operand, ir.Const) for operand in first.operands)
+        if first.op in ("max", "min", "and", "or", "xor") or (
+            are_constant and first.operands == second.operands
+        ):
+            return True
+    indices = zip(first.index, second.index, strict=False)
+    differ = any(
+        isinstance(a, ir.Const) and isinstance(b, ir.Const) and a.value != b.value for a, b in indices
+    )
+    is_plain_view = first.view.strides == ir.row_major(first.view.shape)
+    return differ and first.view == second.view and is_plain_view and isinstance(first.view.offset, ir.Const)

@@ -1,0 +1,215 @@
+"""Sets what a kernel writes, under several old values, beside what the device holds."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from npujax.golden.atomics.chains import Chains
+from npujax.golden.atomics.dependence import Influences, output_buffers, sources
+from npujax.golden.atomics.groups import occurrence
+from npujax.golden.atomics.logged import Kind
+from npujax.golden.atomics.results import NoOrder
+from npujax.golden.atomics.runs import Run
+from npujax.golden.atomics.tables import from_bits
+from npujax.golden.atomics.trace import Trace
+from npujax.golden.numbers import Array
+from npujax.ops.dtypes import DType
+from npujax.simt import ir
+from npujax.simt.layout import Buffer
+
+_CLOSE = 16  # units in the last place, of an element or of a typical one
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A statement that writes an output, under the influence of the counter."""
+
+    tag: int
+    statement: ir.Statement
+    buffer: Buffer
+    dtype: DType
+    output: int
+    device: Array  # that output, flat
+    address: Influences
+    value: Influences
+    guards: Influences
+
+
+@dataclass(frozen=True, eq=False)
+class Marks:
+    """The writes of one site in one run."""
+
+    row: Array
+    event: Array  # the atomic that it depends on
+    old: Array  # what that atomic gave
+    element: Array
+    value: Array
+
+    def __len__(self) -> int:
+        return self.row.size
+
+    def taken(self, which: Array) -> Marks:
+        return Marks(*(getattr(self, field.name)[which] for field in dataclasses.fields(self)))
+
+    def paired(self, other: Marks) -> tuple[Array, Array]:
+        """Return the positions, here and in another run, of the writes that both have."""
+        stride = max(len(self), len(other))
+        names = [marks.event * stride + occurrence(marks.event) for marks in (self, other)]
+        _, own, others = np.intersect1d(names[0], names[1], assume_unique=True, return_indices=True)
+        return own, others
+
+
+class Evidence:
+    """About one counter, from a legal run and from two *probes*.
+
+    In one probe every atomic gets the first old value of its chain, and in the other the last. Those are no
+    legal orders, but they show how each write depends on the old value, even a write that the run skips.
+    """
+
+    def __init__(
+        self, run: Run, counter: Buffer, actuals: Sequence[Array | None], later: Sequence[Buffer]
+    ) -> None:
+        self.run = run
+        self.counter = counter
+        self.chains: Chains = run.chains[counter]
+        self.dependence = run.trace.dependence
+        self.actuals = actuals
+        self.later = later  # the counters whose order is still to be found
+        self._marks: dict[tuple[Site, Trace], Marks] = {}
+
+    @functools.cached_property
+    def sites(self) -> list[Site]:
+        buffers = output_buffers(self.dependence.facts)
+        found = []
+        for tag, topic in enumerate(self.run.trace.topics):
+            if topic.kind is not Kind.WRITE or topic.view is None:
+                continue
+            buffer = self.dependence.buffer(topic.view)
+            address, value = self.dependence.of_write(topic.statement)
+            guards = self.dependence.of_guards(topic.statement)
+            if buffer in buffers and self.counter in sources(address | value | guards):
+                output = buffers.index(buffer)
+                device = self.actuals[output]
+                dtype = topic.view.dtype
+                if device is not None and device.dtype == dtype.numpy:
+                    found.append(
+                        Site(tag, topic.statement, buffer, dtype, output, device, address, value, guards)
+                    )
+        return found
+
+    @functools.cached_property
+    def first_probe(self) -> Trace:
+        return self.run.probed(self.counter, self.chains.start[self.chains.chain])
+
+    @functools.cached_property
+    def last_probe(self) -> Trace:
+        chains = self.chains
+        old = self.run.finals[self.counter]
+        counts = chains.direction[chains.chain] != 0
+        if counts.any():
+            old = np.where(counts, chains.old_for(chains.total[chains.chain] - chains.size), old)
+        return self.run.probed(self.counter, old)
+
+    def marks(self, site: Site, probe: Trace | None = None) -> Marks:
+        trace = self.run.trace if probe is None else probe
+        if (site, trace) not in self._marks:
+            rows = np.flatnonzero(trace.tag == site.tag)
+            origins = trace.origins(self.counter)[rows]
+            events = self.events(self.counter, trace, origins)
+            elements = trace.cell[rows]
+            old = from_bits(trace.columns["old"][origins], self.chains.dtype)
+            marks = Marks(rows, events, old, elements, from_bits(trace.columns["value"][rows], site.dtype))
+            self._marks[site, trace] = marks.taken(
+                (events >= 0) & (elements >= 0) & (elements < site.device.size)
+            )
+        return self._marks[site, trace]
+
+    def events(self, counter: Buffer, trace: Trace, origins: Array) -> Array:
+        """Return the run's event for each origin in a trace of the run or of a probe; -1 if it has none."""
+        if trace is not self.run.trace:
+            origins = self.run.guided_rows(np.where(origins >= 0, trace.guided_by[origins], -1))
+        return self.run.chains[counter].events_of(origins)
+
+    def partner_tickets(self, partner: Buffer, trace: Trace, marks: Marks) -> tuple[Array, Array]:
+        """Return the event on a second counter that each write depends on, and its ticket, or -1 and 0."""
+        chains = self.run.chains[partner]
+        events = self.events(partner, trace, trace.origins(partner)[marks.row])
+        return events, np.append(chains.ticket(chains.old), 0)[events]
+
+    def partner(self, influences: Influences) -> Buffer | None:
+        """Return a later counter whose tickets may add to this one's, as a thread's do to its block's."""
+        later = (each for each in self.later if not self.run.chains[each].dtype.is_float)
+        return next((each for each in later if each in sources(influences)), None)
+
+    def stays(self, site: Site, marks: Marks, probe: Trace | None = None) -> Array:
+        """Return whether each write is the last access that changes its element."""
+        trace = self.run.trace if probe is None else probe
+        rows = trace.rows_on(site.buffer)
+        rows = rows[
+            (trace.kind[rows] != Kind.READ) & (trace.cell[rows] >= 0) & (trace.cell[rows] < site.device.size)
+        ]
+        last = np.full(site.device.size, -1)
+        np.maximum.at(last, trace.cell[rows], rows)
+        return last[marks.element] == marks.row
+
+    def written(self, site: Site) -> Array:
+        """Return every value that the run wrote to the site's output."""
+        trace = self.run.trace
+        rows = trace.rows_on(site.buffer)
+        return from_bits(trace.columns["value"][rows[trace.kind[rows] == Kind.WRITE]], site.dtype)
+
+    def initial(self, output: int) -> Array:
+        """Return an output as it was given to the kernel, flat."""
+        facts = self.dependence.facts
+        return np.asarray(
+            self.run.tracer.arrays[facts.program.parameters.index(facts.outputs[output])]
+        ).ravel()
+
+    def no_order(self, why: str, output: int, elements: Array) -> NoOrder:
+        name = self.dependence.facts.outputs[output].name
+        reason = f"No order of the atomics at line {self.chains.line} gives these values of {name}: {why}."
+        return NoOrder(reason, int(output), np.unique(elements))
+
+
+def widened(values: Array) -> Array:
+    return values.astype(np.int64 if values.dtype.kind in "iub" else np.float64)
+
+
+def slope(old: tuple[Array, Array], result: tuple[Array, Array]) -> float:
+    """Return how a result changes with the old value, judged by the smallest changes; 0 if it does not."""
+    with np.errstate(all="ignore"):
+        change = widened(old[0]) - widened(old[1])
+        ratios = (widened(result[0]) - widened(result[1])) / change
+    usable = np.isfinite(ratios) & np.isfinite(change)
+    if not usable.any():
+        return 0.0
+    distance = np.abs(change[usable])
+    nearest = np.sort(ratios[usable][distance == distance.min()])
+    return float(nearest[nearest.size // 2])
+
+
+def typical(values: Array) -> float:
+    """Return the mean magnitude of the floats that are finite and not zero."""
+    magnitudes = np.abs(values[np.isfinite(values) & (values != 0)])
+    return float(magnitudes.mean()) if magnitudes.size else 0.0
+
+
+def same(ours: Array, device: Array) -> Array:
+    return (ours == device) | ((ours != ours) & (device != device))
+
+
+def close(ours: Array, device: Array, dtype: DType) -> Array:
+    """Return where integers are equal, and floats are no more than a few roundings apart."""
+    if not dtype.is_float:
+        return same(ours, device)
+    ours = widened(ours)
+    device = widened(device)
+    with np.errstate(all="ignore"):
+        scale = np.maximum(np.abs(ours), typical(ours))
+        is_near = np.abs(ours - device) <= _CLOSE * 2.0**-dtype.fraction_bits * scale
+    return same(ours, device) | (is_near & np.isfinite(ours))

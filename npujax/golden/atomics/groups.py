@@ -1,0 +1,79 @@
+"""NumPy operations on rows that fall into groups."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from npujax.golden.numbers import Array
+
+
+def starts_run(*keys: Array) -> Array:
+    """Return whether each row is the first, or differs from the one before it in some key."""
+    starts = np.zeros(keys[0].size, bool)
+    starts[:1] = True
+    for key in keys:
+        starts[1:] |= key[1:] != key[:-1]
+    return starts
+
+
+def sorted_by(*keys: Array) -> Array:
+    """Return the stable order of the rows by the first key, then the second, and so on."""
+    return np.lexsort(keys[::-1])
+
+
+def numbered(*keys: Array) -> Array:
+    """Return a number for each row, from 0, that is equal for equal keys and rises with them."""
+    order = sorted_by(*keys)
+    numbers = np.empty(order.size, np.int64)
+    numbers[order] = np.cumsum(starts_run(*(key[order] for key in keys))) - 1
+    return numbers
+
+
+def place_in_run(starts: Array) -> Array:
+    positions = np.arange(starts.size)
+    return positions - np.maximum.accumulate(np.where(starts, positions, 0))
+
+
+def occurrence(*keys: Array) -> Array:
+    """Return how many earlier rows have the same keys as each row."""
+    order = sorted_by(*keys)
+    counts = np.empty(order.size, np.int64)
+    counts[order] = place_in_run(starts_run(*(key[order] for key in keys)))
+    return counts
+
+
+def least(groups: Array, values: Array, count: int) -> Array:
+    """Return the least int64 in each of `count` groups; the largest possible one for an empty group."""
+    result = np.full(count, np.iinfo(np.int64).max)
+    np.minimum.at(result, groups, values)
+    return result
+
+
+def greatest(groups: Array, values: Array, count: int) -> Array:
+    return -least(groups, -values, count)
+
+
+def first_of(groups: Array, count: int) -> Array:
+    """Return the first row of each group. None may be empty."""
+    return least(groups, np.arange(groups.size), count)
+
+
+def any_in(groups: Array, flags: Array, count: int) -> Array:
+    return np.bincount(groups[flags], minlength=count) > 0
+
+
+def ranges(starts: Array, lengths: Array) -> tuple[Array, Array]:
+    """Return, for all members of some ranges, the range that each belongs to and the member itself."""
+    owners = np.repeat(np.arange(starts.size), lengths)
+    offsets = starts - (np.cumsum(lengths) - lengths)
+    return owners, np.arange(owners.size) + offsets[owners]
+
+
+def mixed(*columns: Array) -> Array:
+    """Return a 64-bit hash of each row. Hashes are meant to be summed, to stand for a set of rows."""
+    state = np.zeros(columns[0].shape, np.uint64)
+    for column in columns:
+        state = (state + column.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> np.uint64(31))) * np.uint64(0xD6E8FEB86659FD93)
+        state ^= state >> np.uint64(29)
+    return state

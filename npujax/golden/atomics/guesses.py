@@ -1,0 +1,171 @@
+"""What is believed about the atomics on a counter, and the orders of their chains that fit it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from npujax.golden.atomics.chains import Chains
+from npujax.golden.atomics.groups import any_in, occurrence, ranges, sorted_by, starts_run
+from npujax.golden.atomics.precedence import Stages
+from npujax.golden.atomics.tables import to_bits
+from npujax.golden.numbers import Array
+
+_LAST = np.iinfo(np.int64).max
+
+
+class Trust(IntEnum):
+    NONE = 0
+    READ = 1  # from a stored value that may also be a default, or a mark for "no room"
+    MATCHED = 2
+    CERTAIN = 3  # any order that gives the device's outputs has this old value
+
+
+@dataclass(frozen=True, eq=False)
+class Guess:
+    """Arrays with one element for each event."""
+
+    old: Array
+    trust: Array
+    lateness: Array  # orders the events of unknown old value
+    output: Array  # with `element`, where the device shows the old value
+    element: Array
+
+    @classmethod
+    def blank(cls, chains: Chains) -> Guess:
+        return cls(chains.old.copy(), *np.zeros((4, len(chains)), np.int64))
+
+    def learn(
+        self, events: Array, old: Array, trust: Array | int, output: Array | int, element: Array
+    ) -> None:
+        """Take in old values, except where a more trusted one is known."""
+        better = trust > self.trust[events]
+        for column, news in (
+            (self.old, old),
+            (self.trust, trust),
+            (self.output, output),
+            (self.element, element),
+        ):
+            column[events[better]] = np.broadcast_to(news, events.shape)[better]
+
+    def carried(self, events: Array) -> Guess:
+        """Return the guess for another run, given the event that each of its own was here, or -1."""
+        columns = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return Guess(*(np.append(column, np.zeros(1, column.dtype))[events] for column in columns))
+
+    def certain(self) -> Guess:
+        trust = np.where(self.trust == Trust.CERTAIN, self.trust, Trust.NONE)
+        return dataclasses.replace(self, trust=trust, lateness=np.zeros_like(self.lateness))
+
+
+@dataclass(frozen=True, eq=False)
+class Placing:
+    """Where the events of known old value lie in their chains."""
+
+    is_known: Array
+    position: Array  # rises along a chain
+    changes: Array  # whether it changes the cell; those that do not come first at their position
+    is_forced: Array  # no other position fits the old values
+
+
+def placing(chains: Chains, guess: Guess) -> Placing:
+    counts = (chains.direction != 0)[chains.chain]
+    is_known = guess.trust > Trust.NONE
+    position = chains.ticket(guess.old) if counts.any() else np.zeros(len(chains), np.int64)
+    changes = chains.size > 0
+    is_forced = np.ones(len(chains), bool)
+    takers = np.flatnonzero(is_known & changes)
+    takers = takers[np.argsort(-guess.trust[takers], kind="stable")]
+    is_known[takers[occurrence(chains.chain[takers], position[takers]) > 0]] = False
+    if counts.all():
+        return Placing(is_known, position, changes, is_forced)
+
+    new = chains.updated(guess.old)
+    heights = np.unique(np.concatenate([guess.old, new]), return_inverse=True)[1].reshape(2, -1)
+    rises = any_in(chains.chain, is_known & (heights[1] > heights[0]), chains.count)[chains.chain]
+    falls = any_in(chains.chain, is_known & (heights[1] < heights[0]), chains.count)[chains.chain]
+    position = np.where(counts, position, np.where(falls, -heights[0], heights[0]))
+    changes = np.where(counts, changes, heights[0] != heights[1])
+    winding = np.flatnonzero(rises & falls & ~counts)
+    is_known[winding] = chains.all_in_chain(is_known)[chains.chain[winding]]
+    winding = winding[is_known[winding]]
+    trail = _trails(chains, winding, to_bits(guess.old), to_bits(new))
+    position[trail] = np.arange(trail.size)
+    repeats = occurrence(chains.chain[winding], heights[0][winding]) > 0
+    is_forced[winding] = ~any_in(chains.chain[winding], repeats, chains.count)[chains.chain[winding]]
+    return Placing(is_known, position, changes, is_forced)
+
+
+def _trails(chains: Chains, events: Array, old: Array, new: Array) -> Array:
+    """Return the events in an order in which each finds what the one before left, if there is one.
+
+    That is an Euler trail through the values of each chain, found by Hierholzer's method.
+    """
+    leaving: dict[tuple[int, int], list[int]] = defaultdict(list)
+    backwards = events[::-1]
+    for event, chain, value in zip(
+        *(x.tolist() for x in (backwards, chains.chain[backwards], old[backwards])), strict=True
+    ):
+        leaving[chain, value].append(event)
+    leads_to = new.tolist()
+    starts = to_bits(chains.start).tolist()
+    trail: list[int] = []
+    for chain in np.unique(chains.chain[events]).tolist():
+        path: list[int] = []
+        while True:
+            onward = leaving.get((chain, leads_to[path[-1]] if path else starts[chain]))
+            if onward:
+                path.append(onward.pop())
+            elif path:
+                trail.append(path.pop())
+            else:
+                break
+    unreached = [event for rest in leaving.values() for event in rest]
+    return np.array(trail[::-1] + unreached, np.int64)
+
+
+def known_stages(chains: Chains, placed: Placing, wanted: Array) -> Stages:
+    """Return the order among the wanted events alone."""
+    events = np.flatnonzero(placed.is_known & wanted)
+    stage = 2 * placed.position[events] + placed.changes[events]
+    return Stages(chains.rows[events], chains.chain[events], stage)
+
+
+def all_stages(chains: Chains, guess: Guess, placed: Placing, ranks: Array) -> Stages:
+    """Return an order in which the other events fill the gaps, by lateness and then by their rows' ranks."""
+    takes_none = (chains.direction != 0)[chains.chain] & ~placed.changes
+    free = np.flatnonzero(~placed.is_known & ~takes_none)
+    free = free[sorted_by(chains.chain[free], guess.lateness[free], ranks[chains.rows[free]])]
+    position = np.where(placed.is_known, placed.position, _LAST)
+    fillers = free[(chains.are_alike & (chains.direction != 0))[chains.chain[free]]]
+    position[fillers] = _gaps(chains, placed, fillers)
+
+    events = np.concatenate([np.flatnonzero(placed.is_known), free])
+    minor = np.where(placed.is_known, placed.changes, guess.lateness)
+    events = events[sorted_by(chains.chain[events], position[events], minor[events])]
+    known_position = np.where(placed.is_known, position, _LAST)
+    stage = np.cumsum(starts_run(known_position[events], minor[events]))
+    return Stages(chains.rows[events], chains.chain[events], stage)
+
+
+def _gaps(chains: Chains, placed: Placing, fillers: Array) -> Array:
+    """Return the first tickets that no known event holds, one for each filler. Those are sorted by chain."""
+    lengths = np.bincount(chains.chain, minlength=chains.count)
+    chain, turn = ranges(np.zeros_like(lengths), lengths)
+    is_open = any_in(chains.chain[fillers], np.ones(fillers.size, bool), chains.count)[chain]
+    firsts = np.cumsum(lengths) - lengths
+    holders = np.flatnonzero(placed.is_known & is_open[firsts[chains.chain]])
+    is_open[firsts[chains.chain[holders]] + placed.position[holders] // chains.size[holders]] = False
+    return turn[is_open] * chains.size[fillers]
+
+
+def can_hold(chains: Chains, events: Array, ticket: Array) -> Array:
+    """Return whether each event of a chain that hands out tickets can get this one in some order."""
+    chain = chains.chain[events]
+    size = chains.size[events]
+    is_aligned = ~chains.are_alike[chain] | (ticket % np.maximum(size, 1) == 0)
+    return (ticket >= 0) & (ticket + size <= chains.total[chain]) & is_aligned

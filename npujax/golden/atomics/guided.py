@@ -1,0 +1,131 @@
+"""Rewrites a kernel so that the atomics on its counters take their old values from tables.
+
+Each lane reads the tables in turn, through one cursor for each atomic statement. A lane that has used up its
+entries gets what the real atomic gives.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from npujax.golden.atomics.dependence import Dependence
+from npujax.golden.atomics.tables import Code, Tables, number
+from npujax.golden.numbers import Array
+from npujax.simt import ir
+from npujax.simt.facts import Facts, analyse
+
+
+@dataclass(frozen=True, eq=False)
+class Guide:
+    """Old values for some atomics, listed in an order that keeps each lane's own."""
+
+    site: Array  # the statement's number
+    lane: Array
+    old: Array  # as bits
+    final: Array  # the bits that the cell holds after all the atomics of this one's chain
+
+    @classmethod
+    def empty(cls) -> Guide:
+        nothing = np.zeros(0, np.int64)
+        return cls(nothing, nothing, nothing, nothing)
+
+
+def lanes_per_block(facts: Facts) -> int:
+    """The last lane of a block stands for its scalar code."""
+    return 1 + max(each.threads for each in facts.statements if isinstance(each, ir.Launch))
+
+
+class GuidedKernel:
+    def __init__(self, dependence: Dependence, blocks: int, entries: int) -> None:
+        self.dependence = dependence
+        self.blocks = blocks
+        self.entries = entries
+        self.width = lanes_per_block(dependence.facts)
+        self.tables = Tables(dependence.facts.program.at)
+        self._guided = [atomic for counter in dependence.counters for atomic in dependence.atomics[counter]]
+        self._cursors: dict[ir.Statement, tuple[ir.Var, ir.Var]] = {}
+        self.lane: ir.Value = number(0)
+        self.in_launch = False
+
+    def build(self) -> Facts:
+        program = self.dependence.facts.program
+        code = Code(program.at)
+        self.lane = code.plus_product(number(self.width - 1), code.position("block"), number(self.width))
+        self.begin(code)
+        body = (*code.statements, *self.body(program.body))
+        parameters = (*program.parameters, *self.tables.parameters.values())
+        return analyse(dataclasses.replace(program, body=body, parameters=parameters))
+
+    def contents(self, guide: Guide) -> tuple[dict[str, Array], Array]:
+        """Return the tables that hold a guide, and which of its atomics each entry is for."""
+        lanes = self.blocks * self.width
+        order = np.lexsort((guide.lane, guide.site))
+        tables = {"old": guide.old[order], "final": guide.final[order]}
+        keys = (guide.site * lanes + guide.lane)[order]
+        for atomic in self._guided:
+            site = self.dependence.facts.numbers[atomic]
+            bounds = np.searchsorted(keys, site * lanes + np.arange(lanes + 1))
+            tables[f"cursor {site}"] = bounds[:-1]
+            tables[f"end {site}"] = bounds[1:]
+        return tables, order
+
+    def begin(self, code: Code) -> None:
+        """Add what comes first in a block, and in a thread."""
+
+    def body(self, body: ir.Body) -> ir.Body:
+        statements: list[ir.Statement] = []
+        for statement in body:
+            code = Code(statement.at)
+            self.statement(code, statement)
+            statements += code.statements
+        return tuple(statements)
+
+    def statement(self, code: Code, statement: ir.Statement) -> None:
+        if isinstance(statement, ir.Launch):
+            self._launch(code, statement)
+        elif isinstance(statement, ir.Atomic) and statement in self._cursors:
+            self.atomic(code, statement, statement.operands)
+        elif not isinstance(statement, ir.Print | ir.Dump):
+            parts = {name: self.body(part) for name, part in ir.bodies(statement).items()}
+            code.add(dataclasses.replace(statement, **parts))  # type: ignore[arg-type]
+
+    def atomic(self, code: Code, atomic: ir.Atomic, operands: tuple[ir.Value, ...]) -> tuple[ir.Var, ir.Var]:
+        """Add the atomic with these operands. Return what it really found, and its entry or -1."""
+        dtype = atomic.result.dtype
+        cursor, end = self._cursors[atomic]
+        found = ir.Var(dtype)
+        code.add(dataclasses.replace(atomic, result=found, operands=operands))
+        code.add(ir.Let(code.at, atomic.result, found))
+        entry = code.copy(number(-1))
+        with code.when(code.test("lt", cursor, end)):
+            old = code.load(self.tables.view("old", self.entries), [cursor])
+            code.add(ir.Assign(code.at, atomic.result, code.value_of(old, dtype)))
+            if dtype.is_float or not self.dependence.commutes(self.dependence.buffer(atomic.view)):
+                final = code.load(self.tables.view("final", self.entries), [cursor])
+                code.add(ir.Store(code.at, atomic.view, atomic.index, code.value_of(final, dtype)))
+            code.add(ir.Assign(code.at, entry, cursor))
+            code.add(ir.Assign(code.at, cursor, code.apply("add", cursor, number(1))))
+        return found, entry
+
+    def _launch(self, code: Code, launch: ir.Launch) -> None:
+        block_lane = self.lane
+        inner = Code(launch.at)
+        self.lane = inner.plus_product(inner.position("thread"), inner.position("block"), number(self.width))
+        self.in_launch = True
+        self.begin(inner)
+        atomics = [statement for statement in ir.walk(launch.body) if statement in self._guided]
+        for atomic in atomics:
+            cursor = inner.copy(inner.load(self._lane_table("cursor", atomic), [self.lane]))
+            self._cursors[atomic] = cursor, inner.load(self._lane_table("end", atomic), [self.lane])
+        inner.add(*self.body(launch.body))
+        for atomic in atomics:  # a loop may start the launch again
+            inner.store(self._lane_table("cursor", atomic), self.lane, self._cursors[atomic][0])
+        code.add(dataclasses.replace(launch, body=tuple(inner.statements)))
+        self.lane = block_lane
+        self.in_launch = False
+
+    def _lane_table(self, name: str, atomic: ir.Statement) -> ir.View:
+        return self.tables.view(f"{name} {self.dependence.facts.numbers[atomic]}", self.blocks * self.width)

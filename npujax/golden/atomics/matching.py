@@ -1,0 +1,108 @@
+"""Chooses which kind of record lies at each ticket, where the device's values fit several."""
+
+from __future__ import annotations
+
+import collections
+
+import numpy as np
+
+from npujax.golden.atomics.groups import mixed, sorted_by, starts_run
+from npujax.golden.atomics.records import Records
+from npujax.golden.numbers import Array
+
+_STEPS = 2**18  # that a search may spend on dead ends
+_MISSES = 4096  # slots in a row that start no group, after which the rest are taken to start none
+
+
+def chosen(records: Records, kinds: Array, tickets: Array) -> Array:
+    """Return candidates that do not overlap, and that use no kind more often than there are records of it."""
+    example = records.example[kinds]
+    order = sorted_by(records.chain[example], tickets)
+    ends = (tickets + records.size[example])[order]
+    overlaps = ~starts_run(records.chain[example][order])[1:] & (tickets[order][1:] < ends[:-1])
+    is_enough = np.bincount(kinds, minlength=records.example.size) <= records.multiplicity
+    if is_enough.all() and not overlaps.any():
+        return order
+    return _by_value(records, kinds, tickets) if records.are_even else _tiled(records, kinds, tickets)
+
+
+def _by_value(records: Records, kinds: Array, tickets: Array) -> Array:
+    """Pair the smallest values first. If floats are a little off, that still leaves none without a slot."""
+    example = records.example[kinds]
+    field = records.first[example]
+    order = sorted_by(-records.length[example], records.fields.key[field], records.device_key(field, tickets))
+    slots = records.slot(example, tickets)
+    remaining = records.multiplicity.tolist()
+    taken: dict[int, int] = {}
+    for candidate, kind, slot in zip(
+        order.tolist(), kinds[order].tolist(), slots[order].tolist(), strict=True
+    ):
+        if remaining[kind] and slot not in taken:
+            remaining[kind] -= 1
+            taken[slot] = candidate
+    return np.array(list(taken.values()), np.int64)
+
+
+def _tiled(records: Records, kinds: Array, tickets: Array) -> Array:
+    """Lay records of different sizes end to end along each chain, and step back from dead ends."""
+    example = records.example[kinds]
+    size = records.size[example]
+    starting: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
+    order = np.argsort(-size, kind="stable")  # a long record is the least likely to match by chance
+    for candidate, chain, ticket in zip(
+        *(x.tolist() for x in (order, records.chain[example][order], tickets[order])), strict=True
+    ):
+        starting[chain, ticket].append(candidate)
+    goals = records.filled - (records.largest - 1 if records.is_guarded else 0)
+    kind_of = kinds.tolist()
+    end_of = (tickets + size).tolist()
+    remaining = records.multiplicity.tolist()
+    steps = _STEPS
+    found: list[int] = []
+    for chain in np.unique(records.chain[example]).tolist():
+        path: list[int] = []
+        untried = [iter(starting[chain, 0])]
+        while untried:
+            candidate = next((each for each in untried[-1] if remaining[kind_of[each]]), None)
+            if candidate is not None:
+                remaining[kind_of[candidate]] -= 1
+                path.append(candidate)
+                untried.append(iter(starting[chain, end_of[candidate]]))
+            elif not path or not steps or end_of[path[-1]] >= goals[chain]:
+                break
+            else:
+                steps -= 1
+                remaining[kind_of[path.pop()]] += 1
+                untried.pop()
+        found += path
+    return np.array(found, np.int64)
+
+
+def group_starts(records: Records, group: Array, kinds: Array, tickets: Array) -> Array:
+    """Return the first ticket of each group of records that fill neighbouring slots, in any order; else -1.
+
+    A group is known by the sum of the hashes of its records' kinds. The records must be even.
+    """
+    slots = records.slot(records.example[kinds], tickets)
+    order = np.argsort(slots)
+    running = np.append(np.uint64(0), np.cumsum(mixed(kinds[order])))
+    lengths = np.bincount(group)
+    sums = np.zeros(lengths.size, np.uint64)
+    np.add.at(sums, group, mixed(records.kind))
+    waiting: dict[int, list[int]] = {}
+    for number in np.flatnonzero(lengths)[::-1].tolist():
+        waiting.setdefault(int(sums[number]), []).append(number)
+    widths = np.unique(lengths[lengths > 0])[::-1]
+    starts = np.full(lengths.size, -1)
+    place = 0
+    misses = 0
+    while place < order.size and misses < _MISSES:
+        windows = running[place + widths[place + widths <= order.size]] - running[place]
+        fitting = next(filter(None, map(waiting.get, windows.tolist())), None)
+        if fitting:
+            starts[fitting[-1]] = tickets[order[place]]
+            place += lengths[fitting.pop()]
+        else:
+            place += 1
+        misses = 0 if fitting else misses + 1
+    return starts

@@ -1,0 +1,173 @@
+"""What must come before what in a run, and an order of its rows that respects that.
+
+A run is legal if such an order exists in which each cell's atomics follow their chain. Every read then
+follows the write that it saw in the emulator, so threads that took turns in that order would do the same.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from npujax.golden.atomics.groups import first_of, numbered, occurrence, sorted_by, starts_run
+from npujax.golden.atomics.logged import Kind
+from npujax.golden.atomics.trace import Trace
+from npujax.golden.numbers import Array
+from npujax.simt.ir import WARP_SIZE
+from npujax.simt.layout import Buffer
+
+Edges = tuple[Array, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Stages:
+    """Within a group, each row comes after all the rows of a lower stage."""
+
+    rows: Array
+    group: Array
+    stage: Array
+
+
+def phases(trace: Trace, buffer: Buffer) -> Stages:
+    """Split each cell's accesses into runs whose members may swap: reads, equal writes, or atomics."""
+    rows = trace.rows_on(buffer)
+    rows = rows[np.argsort(trace.cell[rows], kind="stable")]
+    kind = trace.kind[rows]
+    keys = [trace.cell[rows], kind, np.where(kind == Kind.WRITE, trace.columns["value"][rows], 0)]
+    if buffer.per_block:  # tile operations, which are not logged, may change UB between two launches
+        block = trace.lane // trace.width
+        by_block = np.argsort(block, kind="stable")
+        launch = np.empty(len(trace), np.int64)
+        launch[by_block] = np.cumsum(trace.lane[by_block] % trace.width == trace.width - 1)
+        keys.append(launch[rows])
+    return Stages(rows, keys[0], np.cumsum(starts_run(*keys)))
+
+
+class Precedence:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._conflicts = [_contested(phases(trace, buffer)) for buffer in trace.dependence.watched]
+        # A row that meets no other lane's can be left out.
+        matters = trace.kind >= Kind.WARP_SYNC
+        for conflicts in self._conflicts:
+            matters[conflicts.rows] = True
+        for counter in trace.dependence.counters:
+            matters[trace.atomics_on(counter)] = True
+        self._rows = np.flatnonzero(matters)
+
+    def ranks(self, chains: Sequence[Stages]) -> Array:
+        """Return each row's place in a legal order that has these chains, or -1 where a cycle leaves none."""
+        return self._sorted([*chains, *self._conflicts], [*self._promised, *self._in_warps])
+
+    def promised_ranks(self, chains: Sequence[Stages]) -> Array:
+        """The same, but held only to what every order respects: program order and barriers."""
+        return self._sorted(chains, self._promised)
+
+    @functools.cached_property
+    def _promised(self) -> list[Edges]:
+        trace = self._trace
+        rows = self._rows[trace.kind[self._rows] != Kind.WARP_SYNC]
+        lane = trace.lane[rows]
+        by_lane = rows[np.argsort(lane, kind="stable")]
+        follows = ~starts_run(trace.lane[by_lane])[1:]
+        is_barrier = (trace.kind[rows] >= Kind.BLOCK_SYNC) | (lane % trace.width == trace.width - 1)
+        return [
+            (by_lane[:-1][follows], by_lane[1:][follows]),
+            *_around(rows, lane // trace.width, is_barrier),
+        ]
+
+    @functools.cached_property
+    def _in_warps(self) -> list[Edges]:
+        trace = self._trace
+        is_sync = trace.kind[self._rows] == Kind.WARP_SYNC
+        if not is_sync.any():
+            return []
+        block, thread = np.divmod(trace.lane[self._rows], trace.width)
+        warp = block * trace.width + thread // WARP_SIZE
+        in_thread = thread != trace.width - 1
+        return _around(self._rows[in_thread], warp[in_thread], is_sync[in_thread])
+
+    @functools.cached_property
+    def _grid_barriers(self) -> Stages:
+        """Each block's nth `sync_all` is left only when all blocks have arrived at theirs."""
+        trace = self._trace
+        rows = np.flatnonzero(trace.kind >= Kind.GRID_ARRIVE)
+        return Stages(rows, occurrence(trace.lane[rows], trace.kind[rows]), trace.kind[rows])
+
+    def _sorted(self, staged: Sequence[Stages], fixed: Sequence[Edges]) -> Array:
+        nodes = np.full(len(self._trace), -1)
+        nodes[self._rows] = np.arange(self._rows.size)
+        edges = [(nodes[before], nodes[after]) for before, after in fixed]
+        count = self._rows.size
+        for stages in (*staged, self._grid_barriers):
+            more, count = _between(nodes[stages.rows], stages, count)
+            edges += more
+        before, after = (np.concatenate(part) for part in zip(*edges, strict=True))
+        ranks = np.zeros(len(self._trace), np.int64)
+        ranks[self._rows] = _topological_ranks(before, after, count, self._rows.size)[: self._rows.size]
+        return ranks
+
+
+def _contested(stages: Stages) -> Stages:
+    """Return the part of sorted stages whose groups have more than one stage."""
+    group = np.cumsum(starts_run(stages.group)) - 1
+    kept = np.bincount(group[starts_run(stages.stage)])[group] > 1
+    return Stages(stages.rows[kept], stages.group[kept], stages.stage[kept])
+
+
+def _around(rows: Array, group: Array, is_barrier: Array) -> list[Edges]:
+    """Put each row after the last barrier of its group, and before the next."""
+    order = np.argsort(group, kind="stable")
+    barriers = np.flatnonzero(is_barrier[order])
+    rows = rows[order]
+    group = group[order]
+    edges = []
+    for side, shift in (("left", -1), ("right", 0)):
+        nearest = np.searchsorted(barriers, np.arange(rows.size), side) + shift  # type: ignore[call-overload]
+        members = np.flatnonzero((nearest >= 0) & (nearest < barriers.size))
+        members = members[group[barriers[nearest[members]]] == group[members]]
+        pair = (rows[barriers[nearest[members]]], rows[members])
+        edges.append(pair if side == "left" else pair[::-1])
+    return edges
+
+
+def _between(nodes: Array, stages: Stages, count: int) -> tuple[list[Edges], int]:
+    """Return edges from each stage to the next, and the number of nodes with those that they need."""
+    if not nodes.size:
+        return [], count
+    stage = numbered(stages.group, stages.stage)
+    sizes = np.bincount(stage)
+    first = first_of(stage, sizes.size)
+    # A stage of several rows ends in a node of its own, so that the edges stay few.
+    is_shared = sizes > 1
+    ends = np.where(is_shared, count + np.cumsum(is_shared) - 1, nodes[first])
+    shares = is_shared[stage]
+    follows = ~starts_run(stages.group[first])[stage]
+    edges = [(nodes[shares], ends[stage[shares]]), (ends[stage[follows] - 1], nodes[follows])]
+    return edges, count + int(is_shared.sum())
+
+
+def _topological_ranks(before: Array, after: Array, count: int, rows: int) -> Array:
+    """Return ranks that keep the first `rows` nodes in order where the edges allow; -1 after a cycle."""
+    order = sorted_by(before)
+    bounds = np.searchsorted(before[order], np.arange(count + 1)).tolist()
+    successors = after[order].tolist()
+    waits = np.bincount(after, minlength=count)
+    waits[:rows] += 1  # for its own turn
+    waiting = waits.tolist()
+    done = []
+    for turn in range(rows):
+        waiting[turn] -= 1
+        ready = [] if waiting[turn] else [turn]
+        for node in ready:  # it grows on the way
+            for successor in successors[bounds[node] : bounds[node + 1]]:
+                waiting[successor] -= 1
+                if not waiting[successor]:
+                    ready.append(successor)
+        done += ready
+    ranks = np.full(count, -1)
+    ranks[done] = np.arange(len(done))
+    return ranks

@@ -1,0 +1,245 @@
+"""Gathers the writes whose addresses come from tickets, and finds where the device has them.
+
+A *record* is all that is written under one ticket. Records that write the same values are of one *kind*.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from npujax.golden.atomics.dependence import Role, sources
+from npujax.golden.atomics.evidence import Evidence, Site, slope, typical, widened
+from npujax.golden.atomics.groups import first_of, greatest, least, mixed, numbered, ranges
+from npujax.golden.atomics.guesses import can_hold
+from npujax.golden.numbers import Array
+from npujax.simt import ir
+
+MAX_PAIRS = 2**25  # of a kind and a ticket, before they are checked
+
+
+@dataclass(frozen=True, eq=False)
+class Fields:
+    """The writes of all records. Each goes to `base + stride * ticket` in its site's output."""
+
+    site: Array
+    event: Array
+    partner: Array  # the event on a second counter whose ticket is part of `ticket`, or -1
+    ticket: Array  # in the run or the probe
+    base: Array
+    stride: Array
+    key: Array  # of the value
+    in_run: Array
+
+    def taken(self, which: Array) -> Fields:
+        return Fields(*(getattr(self, field.name)[which] for field in dataclasses.fields(self)))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Fields]) -> Fields:
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
+
+
+def keys_of(values: Array) -> Array:
+    """Return int64s that are equal, and ordered, as the values are."""
+    values = widened(values)
+    if values.dtype == np.int64:
+        return values
+    bits = np.where(np.isnan(values), np.nan, np.abs(values)).view(np.int64)
+    return np.where(values < 0, -bits, bits)
+
+
+def is_exact(evidence: Evidence, site: Site) -> bool:
+    """Whether rounding cannot change what the site writes."""
+    statement = site.statement
+    is_copy = isinstance(statement, ir.Store) and evidence.dependence.is_copy(statement.value)
+    return is_copy or not site.dtype.is_float
+
+
+def moving_sites(evidence: Evidence) -> list[Site]:
+    """Return the sites at which a ticket says where a value goes, but not what it is."""
+    unknown = {evidence.counter, *evidence.later}
+    sites = [
+        site
+        for site in evidence.sites
+        if evidence.counter in sources(site.address) or (evidence.counter, Role.PLACE) in site.value
+        if not any(source in unknown and role in (Role.LINEAR, Role.OTHER) for source, role in site.value)
+    ]
+    return [site for site in sites if evidence.partner(site.address | site.value)] or sites
+
+
+def fields_of(evidence: Evidence, site: Site, position: int) -> Fields:
+    chains = evidence.chains
+    probe = evidence.first_probe
+    base = evidence.marks(site)
+    first = evidence.marks(site, probe)
+    in_base, in_first = base.paired(first)
+    rate = slope((base.old[in_base], first.old[in_first]), (base.element[in_base], first.element[in_first]))
+    skipped = np.full(len(first), evidence.counter in sources(site.guards))
+    skipped[in_first] = False
+    partner = evidence.partner(site.address | site.value)
+    parts = []
+    for trace, marks in ((evidence.run.trace, base), (probe, first.taken(skipped))):
+        ticket = chains.ticket(marks.old, marks.event)
+        others = np.full(len(marks), -1)
+        if partner:
+            others, offsets = evidence.partner_tickets(partner, trace, marks)
+            ticket += offsets
+        stride = (round(rate) or 1) * chains.direction[chains.chain[marks.event]]
+        sites = np.full(len(marks), position)
+        in_run = np.full(len(marks), trace is not probe)
+        start = marks.element - stride * ticket
+        fields = Fields(sites, marks.event, others, ticket, start, stride, keys_of(marks.value), in_run)
+        parts.append(fields.taken((chains.size[marks.event] > 0) & ((others >= 0) | (partner is None))))
+    return Fields.joined(parts)
+
+
+class Records:
+    def __init__(self, evidence: Evidence, sites: Sequence[Site], fields: Fields) -> None:
+        chains = evidence.chains
+        self.chains = chains
+        self.sites = sites
+        record = numbered(fields.event, fields.partner)
+        order = np.argsort(record, kind="stable")
+        self.fields = fields.taken(order)
+        self.record = record[order]  # of each field
+        self.output = np.array([site.output for site in sites])[self.fields.site]
+        self.length = np.bincount(record)
+        self.count = self.length.size
+        self.first = np.cumsum(self.length) - self.length
+        self.event = self.fields.event[self.first]
+        self.chain = chains.chain[self.event]
+        self.has_partner = bool((fields.partner >= 0).any())
+        self.size = np.ones(self.count, np.int64) if self.has_partner else chains.size[self.event]
+        self.are_even = self.has_partner or bool(chains.are_alike[self.chain].all())
+        self.is_guarded = any(evidence.counter in sources(site.guards) for site in sites)
+        # A hash stands for each record's fields. Two that differ are as good as never given the same one.
+        hashes = mixed(self.fields.site, self.fields.base, self.fields.key)
+        signature = np.add.reduceat(hashes, self.first) + mixed(self.chain, self.size)
+        self.kind = np.unique(signature, return_inverse=True)[1]
+        self.multiplicity = np.bincount(self.kind)
+        self.example = first_of(self.kind, self.multiplicity.size)  # a record of each kind
+        self._is_exact = np.array([is_exact(evidence, site) for site in sites])
+        sizes = np.array([site.device.size for site in sites])
+        self._ends = np.cumsum(sizes)
+        self._starts = self._ends - sizes
+        self._device = np.concatenate([keys_of(site.device) for site in sites])
+
+    @functools.cached_property
+    def in_run(self) -> Array:
+        """The records that the run has written."""
+        return np.flatnonzero(self.fields.in_run[self.first])
+
+    @functools.cached_property
+    def filled(self) -> Array:
+        """For each chain, how many of its tickets lead to a write."""
+        if not self.is_guarded:
+            return self.chains.total
+        ends = self.fields.ticket[self.first] + self.size
+        return np.maximum(greatest(self.chain[self.in_run], ends[self.in_run], self.chains.count), 0)
+
+    @functools.cached_property
+    def largest(self) -> Array:
+        """For each chain, the most tickets that one record takes."""
+        return np.maximum(greatest(self.chain, self.size, self.chains.count), 0)
+
+    def element(self, fields: Array, tickets: Array) -> Array:
+        return self.fields.base[fields] + self.fields.stride[fields] * tickets
+
+    def slot(self, records: Array, tickets: Array) -> Array:
+        """Return one number for each of the tickets of all chains."""
+        return (np.cumsum(self.chains.total) - self.chains.total)[self.chain[records]] + tickets
+
+    def device_key(self, fields: Array, tickets: Array) -> Array:
+        places = self._starts[self.fields.site[fields]] + self.element(fields, tickets)
+        return self._device.take(places, mode="clip")
+
+    def candidates(self, roundings: int, is_absolute: bool) -> tuple[Array, Array] | None:
+        """Return each kind and ticket at which the device has such a record; None if there are too many.
+
+        Floats may be off by some units in the last place: their own, or if `is_absolute` a typical value's.
+        """
+        low, high = self._bounds(roundings, is_absolute)
+        kinds, fields = ranges(self.first[self.example], self.length[self.example])
+        begin, end = self._matches(fields, low[fields], high[fields])
+        # Start from each kind's rarest value, or its first if a capacity may cut the record short.
+        rarity = np.zeros_like(begin) if self._may_be_cut else end - begin
+        anchors = least(kinds, rarity * fields.size + np.arange(fields.size), self.example.size) % fields.size
+        if (end - begin)[anchors].sum() > MAX_PAIRS:
+            return None
+        kinds, hits = ranges(begin[anchors], (end - begin)[anchors])
+        fields = fields[anchors][kinds]
+        element = self._by_key[hits] - self._starts[self.fields.site[fields]]
+        tickets, rest = np.divmod(element - self.fields.base[fields], self.fields.stride[fields])
+        possible = (rest == 0) & self._can_hold(self.example[kinds], tickets)
+        kinds = kinds[possible]
+        tickets = tickets[possible]
+        passed = np.ones(kinds.size, bool)
+        pending = np.arange(kinds.size)
+        for place in range(self.length.max()):
+            pending = pending[passed[pending] & (self.length[self.example[kinds[pending]]] > place)]
+            fields = self.first[self.example[kinds[pending]]] + place
+            key = self.device_key(fields, tickets[pending])
+            passed[pending] = (low[fields] <= key) & (key <= high[fields])
+            if self._may_be_cut:
+                passed[pending] |= self._is_cut(fields, tickets[pending])
+        return kinds[passed], tickets[passed]
+
+    @property
+    def _may_be_cut(self) -> bool:
+        return self.is_guarded and not self.are_even
+
+    def _is_cut(self, fields: Array, tickets: Array) -> Array:
+        """Return whether each field would lie beyond all that its site wrote for its chain in the run."""
+        reach = np.sign(self.fields.stride[fields]) * self.element(fields, tickets)
+        return reach > self._reach[fields]
+
+    @functools.cached_property
+    def _reach(self) -> Array:
+        fields = self.fields
+        group = fields.site * self.chains.count + self.chain[self.record]
+        reach = np.sign(fields.stride) * (fields.base + fields.stride * fields.ticket)
+        return greatest(group[fields.in_run], reach[fields.in_run], len(self.sites) * self.chains.count)[
+            group
+        ]
+
+    def _can_hold(self, records: Array, tickets: Array) -> Array:
+        chain = self.chain[records]
+        limit = self.filled[chain] + (self.largest[chain] if self._may_be_cut else 0)
+        is_open = (tickets >= 0) & (tickets < limit)
+        return is_open if self.has_partner else is_open & can_hold(self.chains, self.event[records], tickets)
+
+    def _bounds(self, roundings: int, is_absolute: bool) -> tuple[Array, Array]:
+        low = self.fields.key.copy()
+        high = low.copy()
+        for position in np.flatnonzero(~self._is_exact).tolist():
+            own = self.fields.site == position
+            values = np.copysign(np.abs(low[own]).view(np.float64), low[own])
+            scale = np.maximum(np.abs(values), typical(values) if is_absolute else 0)
+            unit = 2.0 ** -self.sites[position].dtype.fraction_bits
+            margin = roundings * unit * np.where(np.isfinite(values), scale, 0)
+            low[own] = keys_of(values - margin)
+            high[own] = keys_of(values + margin)
+        return low, high
+
+    @functools.cached_property
+    def _by_key(self) -> Array:
+        """The places in `_device`, sorted by key within each site's output."""
+        spans = zip(self._starts, self._ends, strict=True)
+        return np.concatenate([start + np.argsort(self._device[start:end]) for start, end in spans])
+
+    def _matches(self, fields: Array, low: Array, high: Array) -> tuple[Array, Array]:
+        """Return the range of `_by_key` in which the device has each field's value."""
+        begin = np.zeros(fields.size, np.int64)
+        end = np.zeros(fields.size, np.int64)
+        for position, (start, stop) in enumerate(zip(self._starts, self._ends, strict=True)):
+            keys = self._device[self._by_key[start:stop]]
+            own = np.flatnonzero(self.fields.site[fields] == position)
+            own = own[np.argsort(low[own])]  # a search for sorted keys stays in the cache
+            begin[own] = start + np.searchsorted(keys, low[own], "left")
+            end[own] = start + np.searchsorted(keys, high[own], "right")
+        return begin, end

@@ -1,0 +1,112 @@
+"""A run in some order of atomics, the check that it is legal, and the step from one order to another."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from npujax.golden.atomics.chains import Chains
+from npujax.golden.atomics.guesses import Guess, all_stages, known_stages, placing
+from npujax.golden.atomics.guided import Guide
+from npujax.golden.atomics.precedence import Precedence, Stages
+from npujax.golden.atomics.tables import to_bits
+from npujax.golden.atomics.trace import Trace, Tracer
+from npujax.golden.numbers import Array
+from npujax.simt.layout import Buffer
+
+Guesses = Mapping[Buffer, Guess]
+
+_ATTEMPTS = 4  # new old values can change which atomics there are, and then the order is made again
+
+
+class Run:
+    """A trace, and a rank for each of its rows that says in which order the atomics land."""
+
+    def __init__(self, tracer: Tracer, trace: Trace, ranks: Array) -> None:
+        self.tracer = tracer
+        self.trace = trace
+        self.ranks = ranks
+        self.chains = {counter: Chains(trace, counter) for counter in trace.dependence.counters}
+        self._rows = np.concatenate(
+            [chains.rows for chains in self.chains.values()]
+        )  # of any guide from here
+
+    @classmethod
+    def unguided(cls, tracer: Tracer, settings: dict[str, Array] | None = None) -> Run:
+        trace = tracer.run(Guide.empty(), settings)
+        return cls(tracer, trace, np.arange(len(trace)))
+
+    @functools.cached_property
+    def precedence(self) -> Precedence:
+        return Precedence(self.trace)
+
+    @functools.cached_property
+    def _played(self) -> dict[Buffer, tuple[Array, Array]]:
+        return {counter: chains.played(self.ranks[chains.rows]) for counter, chains in self.chains.items()}
+
+    @property
+    def finals(self) -> dict[Buffer, Array]:
+        return {counter: final for counter, (_, final) in self._played.items()}
+
+    def guided_rows(self, positions: Array) -> Array:
+        """Return the row for each position in a guide that was made from this run; -1 stays."""
+        return np.append(self._rows, -1)[positions]
+
+    def probed(self, counter: Buffer, old: Array) -> Trace:
+        """Run with these old values on one counter, whether or not any order gives them."""
+        olds = {each: chains.old for each, chains in self.chains.items()} | {counter: old}
+        guide = self._guide([(olds[each], final) for each, final in self.finals.items()])
+        return self.tracer.run(guide, {"lenient": np.ones(1, np.int64)})
+
+    def _guide(self, values: list[tuple[Array, Array]]) -> Guide:
+        old, final = (np.concatenate(list(map(to_bits, part))) for part in zip(*values, strict=True))
+        return self.trace.guide_for(self._rows, old, final)
+
+    def reordered(self, guesses: Guesses) -> tuple[Run, Guesses] | None:
+        """Return a legal run that follows the guesses as far as they fit, and the guesses for its events."""
+        run = self
+        for _ in range(_ATTEMPTS):
+            ranks = run._arranged(guesses)
+            if ranks is None:
+                return None
+            guide = run._guide([chains.played(ranks[chains.rows]) for chains in run.chains.values()])
+            trace = self.tracer.run(guide)
+            earlier = run.guided_rows(trace.guided_by)
+            after = Run(self.tracer, trace, ranks[earlier])
+            guesses = {
+                counter: guess.carried(run.chains[counter].events_of(earlier[after.chains[counter].rows]))
+                for counter, guess in guesses.items()
+            }
+            if after.is_legal():
+                return after, guesses
+            run = after
+        return None
+
+    def _arranged(self, guesses: Guesses) -> Array | None:
+        parts = [(self.chains[c], guess, placing(self.chains[c], guess)) for c, guess in guesses.items()]
+        ranks = self.precedence.ranks([all_stages(*part, np.arange(len(self.trace))) for part in parts])
+        if (ranks < 0).any():
+            # The events that fill gaps may have to follow known ones elsewhere.
+            known = [known_stages(chains, placed, placed.is_known) for chains, _, placed in parts]
+            ranks = self.precedence.ranks(known)
+            if (ranks >= 0).all():
+                ranks = self.precedence.ranks([all_stages(*part, ranks) for part in parts])
+        return None if (ranks < 0).any() else ranks
+
+    def is_legal(self) -> bool:
+        """Whether threads that took turns in some way would do all that this guided run did."""
+        trace = self.trace
+        entries = trace.guided_by[self._rows]
+        if trace.has_fault or (entries < 0).any():
+            return False
+        olds, finals = (
+            np.concatenate(list(map(to_bits, part))) for part in zip(*self._played.values(), strict=True)
+        )
+        if (olds != trace.columns["old"][self._rows]).any() or (finals != trace.guide.final[entries]).any():
+            return False
+        stages = [
+            Stages(chains.rows, chains.chain, self.ranks[chains.rows]) for chains in self.chains.values()
+        ]
+        return bool((self.precedence.ranks(stages) >= 0).all())

@@ -1,0 +1,176 @@
+"""Looks for a legal order of atomics that gives a device's outputs, one counter after another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from npujax.golden.atomics.claims import claimed
+from npujax.golden.atomics.contradictions import broken_chain, broken_order
+from npujax.golden.atomics.dependence import Dependence, dependence_of, output_buffers
+from npujax.golden.atomics.evidence import Evidence, close, same
+from npujax.golden.atomics.guesses import Guess, Trust
+from npujax.golden.atomics.results import NoOrder, Replay, Undecided
+from npujax.golden.atomics.runs import Guesses, Run
+from npujax.golden.atomics.slots import read_slots
+from npujax.golden.atomics.symmetry import broken_count, fixed_elements
+from npujax.golden.atomics.trace import TooLongError, Tracer
+from npujax.golden.atomics.values import read_values
+from npujax.golden.numbers import Array
+from npujax.ops.dtypes import BY_NUMPY
+from npujax.runtime.kernel_function import KernelFunction
+from npujax.simt import ir
+from npujax.simt.layout import Buffer
+
+
+def find_order(
+    function: KernelFunction, arrays: Sequence[Any], actuals: Sequence[Array | None]
+) -> Replay | NoOrder | Undecided:
+    """Return a legal order that gives the device's outputs, or that there is none, or that neither was shown.
+
+    `actuals` has an array of the same size for each of the kernel's outputs, or None where it is not known.
+    A `Replay` may still differ from them: in floats by rounding, and wherever no other order would do better.
+    """
+    call = function.bind(arrays, {})
+    dependence = dependence_of(call.facts)
+    if not dependence.counters:
+        return Replay(call.facts, tuple(call.arrays), tuple(map(np.asarray, function.finish(call).values())))
+    if _has_mixed_sizes(dependence):
+        return _undecided(dependence, "memory that depends on it is seen as types of different sizes")
+    flat = [None if actual is None else np.asarray(actual).ravel() for actual in actuals]
+    try:
+        return _Search(Tracer(dependence, function.options, call.arrays), flat).result()
+    except TooLongError:
+        return _undecided(dependence, "the kernel makes too many accesses that depend on it")
+
+
+def _has_mixed_sizes(dependence: Dependence) -> bool:
+    sizes: dict[Buffer, set[int]] = {buffer: set() for buffer in dependence.watched}
+    for statement in dependence.facts.statements:
+        if not isinstance(statement, ir.TileApply | ir.Dump):
+            for view in (*ir.views_read(statement), *ir.views_written(statement)):
+                sizes.get(dependence.buffer(view), set()).add(view.dtype.itemsize)
+    for output, buffer in zip(dependence.facts.outputs, output_buffers(dependence.facts), strict=True):
+        sizes.get(buffer, set()).add(output.dtype.itemsize)
+    return any(len(seen) > 1 for seen in sizes.values())
+
+
+def _undecided(dependence: Dependence, why: str) -> Undecided:
+    lines = sorted(
+        {atomic.at.line for counter in dependence.counters for atomic in dependence.atomics[counter]}
+    )
+    where = (
+        f"line {lines[0]}" if len(lines) == 1 else f"lines {', '.join(map(str, lines[:-1]))} and {lines[-1]}"
+    )
+    return Undecided(
+        f"It was not decided whether some order of the atomics at {where} gives these values: {why}."
+    )
+
+
+class _Search:
+    def __init__(self, tracer: Tracer, actuals: Sequence[Array | None]) -> None:
+        self._tracer = tracer
+        self._dependence = tracer.dependence
+        self._buffers = output_buffers(self._dependence.facts)
+        self._actuals = actuals
+        self._run = Run.unguided(tracer)  # always a legal one
+        self._guesses: Guesses = {}
+        self._regular: set[Buffer] = set()  # outputs that have the same slots in every order
+        self._is_forced = False  # no other order that fits the device could give other outputs
+
+    def result(self) -> Replay | NoOrder | Undecided:
+        if self._run.trace.has_fault:
+            return _undecided(self._dependence, "the kernel has a fault in the emulator's own order")
+        if not any(
+            differs.any() for differs in _differences(self._run, self._actuals, exactly=True).values()
+        ):
+            return self._tracer.replay(self._run.trace)
+        first = self._run
+        counters = self._dependence.counters
+        # What one counter's old values show may depend on a later one's, so each gets a second turn.
+        turns = [(counter, counters[position + 1 :]) for position, counter in enumerate(counters)]
+        turns += [(counter, []) for counter in counters if len(counters) > 1]
+        for counter, later in turns:
+            refusal = self._solve(counter, later)
+            if refusal:
+                return refusal
+            if not later and (self._is_forced or self._is_explained(self._run, self._in_regular_outputs())):
+                return self._tracer.replay(self._run.trace)
+        for counter in counters:
+            evidence = Evidence(first, counter, self._actuals, [])
+            refusal = broken_count(evidence) if len(evidence.chains) else None
+            if refusal:
+                return refusal
+            if self._is_explained(self._run, fixed_elements(evidence)):
+                return self._tracer.replay(self._run.trace)
+        if self._is_explained(first, {}):  # only floats differ, and the search has made them no better
+            return self._tracer.replay(first.trace)
+        return _undecided(self._dependence, "none was found, but the search does not cover every order")
+
+    def _solve(self, counter: Buffer, later: Sequence[Buffer]) -> NoOrder | None:
+        """Move on to a legal run in which this counter too fits the device, as far as one is found."""
+        if not len(self._run.chains[counter]):
+            return None
+        claims = None if self._guesses else claimed(self._tracer, counter, self._actuals)
+        evidence = Evidence(claims.run if claims else self._run, counter, self._actuals, later)
+        regular: set[Buffer] | NoOrder = set()
+        if claims:
+            guess = claims.guess
+            differs = _differences(claims.run, self._actuals, exactly=True)[claims.output]
+            if claims.is_decisive and differs.any():
+                why = "threads that find these cells taken, or free, would leave other values in them"
+                return evidence.no_order(why, claims.output, np.flatnonzero(differs))
+        else:
+            guess = Guess.blank(evidence.chains)
+            regular = read_values(evidence, guess) or read_slots(evidence, guess)
+        if isinstance(regular, NoOrder):
+            return regular
+        refusal = broken_chain(evidence, guess)
+        if refusal:
+            return refusal
+        guesses = {**self._guesses, counter: guess}
+        reordered = evidence.run.reordered(guesses)
+        if reordered is None:
+            return broken_order(evidence, guesses)
+        self._run, self._guesses = reordered
+        self._regular |= regular
+        self._is_forced = bool(claims and claims.is_decisive) or self._is_all_certain()
+        return None
+
+    def _is_all_certain(self) -> bool:
+        """Whether all old values are certain, and this run has them."""
+        for counter, chains in self._run.chains.items():
+            guess = self._guesses.get(counter)
+            if guess is None or not ((guess.trust == Trust.CERTAIN) & (guess.old == chains.old)).all():
+                return False
+        return True
+
+    def _is_explained(self, run: Run, fixed: dict[int, Array]) -> bool:
+        """Whether the run is near the device, apart from the elements that no other order would mend."""
+        differences = _differences(run, self._actuals, exactly=False)
+        return not any(
+            (differs & ~fixed.get(output, np.False_)).any() for output, differs in differences.items()
+        )
+
+    def _in_regular_outputs(self) -> dict[int, Array]:
+        """Return, where the best slots have been found, the floats and the elements outside every slot."""
+        trace = self._run.trace
+        fixed = {}
+        for output, buffer in enumerate(self._buffers):
+            if buffer in self._regular:
+                fixed[output] = np.ones(trace.outputs[output].size, bool)
+                fixed[output][trace.cell[trace.rows_on(buffer)]] = buffer.cell.is_float
+        return fixed
+
+
+def _differences(run: Run, actuals: Sequence[Array | None], exactly: bool) -> dict[int, Array]:
+    """Return where each output that depends on the order differs from the device's."""
+    dependence = run.trace.dependence
+    found = {}
+    for output, (buffer, actual) in enumerate(zip(output_buffers(dependence.facts), actuals, strict=True)):
+        if actual is not None and dependence.of_buffer(buffer):
+            ours = run.trace.outputs[output].ravel()
+            found[output] = ~(same(ours, actual) if exactly else close(ours, actual, BY_NUMPY[ours.dtype]))
+    return found

@@ -1,0 +1,258 @@
+"""Infers tickets from where the device has what each thread wrote, as in a compaction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from npujax.golden.atomics.dependence import Role
+from npujax.golden.atomics.evidence import Evidence, Site
+from npujax.golden.atomics.formulas import Formulas
+from npujax.golden.atomics.groups import first_of, least, mixed, sorted_by, starts_run
+from npujax.golden.atomics.guesses import Guess, Trust
+from npujax.golden.atomics.holders import holders
+from npujax.golden.atomics.matching import chosen, group_starts
+from npujax.golden.atomics.peers import Peers
+from npujax.golden.atomics.records import Fields, Records, fields_of, is_exact, moving_sites
+from npujax.golden.atomics.results import NoOrder
+from npujax.golden.numbers import Array
+from npujax.simt import ir
+from npujax.simt.layout import Buffer
+
+# Tried in turn, until every slot has a record: units in the last place, and whether of a typical value.
+_MARGINS = ((0, False), (1, False), (4, False), (4, True), (32, True), (512, True))
+
+
+def read_slots(evidence: Evidence, guess: Guess) -> NoOrder | set[Buffer]:
+    """Add to the guess what the writes to slots show.
+
+    Return the outputs for which that is the best that any order can do: they have the same slots in all.
+    """
+    sites = moving_sites(evidence)
+    if not sites or not evidence.chains.direction.any():
+        return set()
+    fields = Fields.joined([fields_of(evidence, site, position) for position, site in enumerate(sites)])
+    if not fields.event.size:
+        return set()
+    records = Records(evidence, sites, fields)
+    is_regular = _is_regular(evidence, records)
+    exact = np.array([is_exact(evidence, site) for site in sites])[fields.site]
+    if exact.any():
+        keyed = records if exact.all() else Records(evidence, sites, fields.taken(exact))
+        candidates = keyed.candidates(0, False)
+        if candidates:
+            refusal = _missing(evidence, keyed, *candidates) if is_regular else None
+            if refusal:
+                return refusal
+            is_unique = keyed.count == records.count and keyed.multiplicity.max() == 1
+            if exact.all() or is_unique:
+                _learn(keyed, *candidates, guess, is_regular)
+                return {site.buffer for site in sites if is_regular}
+    if exact.all():
+        return set()
+    best = _nearest(records)
+    if best is None:
+        return set()
+    _learn(records, *best, guess, False)
+    lacks_a_kind = np.unique(best[0]).size < records.example.size
+    is_best = is_regular and (records.are_even or lacks_a_kind or best[0].size >= records.count)
+    return {site.buffer for site in sites if is_best}
+
+
+def _nearest(records: Records) -> tuple[Array, Array] | None:
+    """Return the kinds and tickets that fill the most slots, with floats off by as little as possible."""
+    best = None
+    for margin in _MARGINS:
+        candidates = records.candidates(*margin)
+        if candidates is None:
+            break
+        kinds, tickets = (part[chosen(records, *candidates)] for part in candidates)
+        if best is None or kinds.size > best[0].size:
+            best = kinds, tickets
+        if _is_full(records, kinds):
+            break
+    return best
+
+
+def _is_full(records: Records, kinds: Array) -> bool:
+    if not records.is_guarded:
+        return kinds.size == records.count
+    example = records.example[kinds]
+    covered = np.bincount(records.chain[example], records.size[example], records.chains.count)
+    return bool((covered > records.filled - np.maximum(records.largest, 1)).all())
+
+
+def _learn(records: Records, kinds: Array, tickets: Array, guess: Guess, is_regular: bool) -> None:
+    chains = records.chains
+    is_single = (np.bincount(kinds, minlength=records.example.size) == 1) & (records.multiplicity == 1)
+    if records.has_partner:
+        _order_groups(records, kinds, tickets, is_single, guess)
+        return
+    is_sole = _is_sole(records, kinds, tickets)
+    # Under a capacity a record may be in no slot, so only a slot that no other kind fits must be its own.
+    is_certain = is_regular & is_single[kinds] & (is_sole | (not records.is_guarded))
+    picks = np.union1d(chosen(records, kinds, tickets), np.flatnonzero(is_certain))
+    held = holders(records, kinds[picks], tickets[picks])
+    events = records.event[held]
+    fields = records.first[held]
+    outputs = records.output[fields]
+    trust = np.where(is_certain[picks], Trust.CERTAIN, Trust.MATCHED)
+    guess.learn(
+        events,
+        chains.old_for(tickets[picks], events),
+        trust,
+        outputs,
+        records.element(fields, tickets[picks]),
+    )
+    if records.is_guarded and not records.are_even:
+        # The record after the last in a slot did not fit, and so the largest one would not.
+        free = np.flatnonzero(guess.trust == Trust.NONE)
+        free = free[sorted_by(chains.chain[free], -chains.size[free])]
+        guess.lateness[free[starts_run(chains.chain[free])]] -= 1
+
+
+def _is_sole(records: Records, kinds: Array, tickets: Array) -> Array:
+    slots = records.slot(records.example[kinds], tickets)
+    _, inverse, counts = np.unique(slots, return_inverse=True, return_counts=True)
+    return counts[inverse] == 1
+
+
+def _order_groups(records: Records, kinds: Array, tickets: Array, is_single: Array, guess: Guess) -> None:
+    """Order the events that each reserve the slots of many records, as one does for its block."""
+    single = is_single[kinds]
+    sighted = least(records.event[records.example[kinds[single]]], tickets[single], len(records.chains))
+    guess.lateness[:] = np.minimum(sighted, 2**60)
+    if (sighted[records.event] < 2**60).all():
+        return
+    picks = chosen(records, kinds, tickets)
+    starts = group_starts(records, records.event, kinds[picks], tickets[picks])
+    found = np.flatnonzero(starts >= 0)
+    guess.lateness[found] = starts[found]
+
+
+def _missing(evidence: Evidence, records: Records, kinds: Array, tickets: Array) -> NoOrder | None:
+    """Return why no order gives the device's slots, if counting the kinds shows that."""
+    in_run = records.in_run
+    own_tickets = records.fields.ticket[records.first[in_run]]
+    if records.are_even:
+        slots = records.slot(records.example[kinds], tickets)
+        is_foreign = ~np.isin(records.slot(in_run, own_tickets), slots)
+        if is_foreign.any():
+            why = "these slots hold what no thread writes to them"
+            return _refusal(evidence, records, why, in_run[is_foreign], own_tickets[is_foreign])
+        is_sole = _is_sole(records, kinds, tickets) & np.isin(slots, records.slot(in_run, own_tickets))
+        is_repeated = (
+            is_sole
+            & (np.bincount(kinds[is_sole], minlength=records.example.size) > records.multiplicity)[kinds]
+        )
+        if is_repeated.any():
+            why = "more slots hold these values than there are threads that write them"
+            return _refusal(evidence, records, why, records.example[kinds[is_repeated]], tickets[is_repeated])
+    is_lost = np.bincount(kinds, minlength=records.example.size) < records.multiplicity
+    if records.is_guarded or not is_lost.any():
+        return None
+    # What is lost belongs in the slots that nothing else explains.
+    picks = chosen(records, kinds, tickets) if records.are_even else np.arange(kinds.size)
+    starts = records.slot(records.example[kinds[picks]], tickets[picks])
+    ends = np.sort(starts + records.size[records.example[kinds[picks]]])
+    slots = records.slot(in_run, own_tickets)
+    is_open = np.searchsorted(np.sort(starts), slots + records.size[in_run]) == np.searchsorted(
+        ends, slots, "right"
+    )
+    shown = is_open if is_open.any() else is_lost[records.kind[in_run]]
+    return _refusal(
+        evidence, records, "what a thread writes is in no slot", in_run[shown], own_tickets[shown]
+    )
+
+
+def _refusal(evidence: Evidence, records: Records, why: str, which: Array, tickets: Array) -> NoOrder:
+    fields = records.first[which]
+    outputs = records.output[fields]
+    return evidence.no_order(why, outputs[0], records.element(fields, tickets)[outputs == outputs[0]])
+
+
+def _is_regular(evidence: Evidence, records: Records) -> bool:
+    """Whether in every order the same tickets lead to writes, and no record overwrites another."""
+    if records.has_partner or not _is_plain(evidence, records.sites):
+        return False
+    fields = records.fields
+    for position, site in enumerate(records.sites):
+        own = fields.site == position
+        probes = [evidence.first_probe] if records.is_guarded else [evidence.first_probe, evidence.last_probe]
+        for probe in probes:  # each must have the same fields, on the same lines
+            marks = evidence.marks(site, probe)
+            stride = fields.stride[own][:1] * records.chains.direction[records.chain[records.record[own][:1]]]
+            if probe.has_fault or len(marks) != own.sum() or not stride.size:
+                return False
+            rate = stride * records.chains.direction[records.chains.chain[marks.event]]
+            base = marks.element - rate * records.chains.ticket(marks.old, marks.event)
+            if mixed(marks.event, base).sum() != mixed(fields.event[own], fields.base[own]).sum():
+                return False
+    if records.are_even and _have_one_shape(records):
+        return _run_has_no_collision(evidence, records)
+    return not records.is_guarded and _stay_in_their_slots(records)
+
+
+def _is_plain(evidence: Evidence, sites: Sequence[Site]) -> bool:
+    """Whether only these sites write their outputs, at addresses linear in a ticket, under one test of it."""
+    dependence = evidence.dependence
+    formulas = Formulas(dependence)
+    threads = Peers(dependence, are_blocks=False)
+    statements = {site.statement for site in sites}
+    tests = set()
+    for site in sites:
+        store = site.statement
+        if not isinstance(store, ir.Store) or not statements.issuperset(dependence.writers[site.buffer]):
+            return False
+        if site.address != {(evidence.counter, Role.LINEAR)} or site.value:
+            return False
+        is_one_ticket = formulas.roots(formulas.tests(store)) <= formulas.roots(
+            (store.view.offset, *store.index)
+        )
+        if not is_one_ticket or not threads.has_fair_guards(store):
+            return False
+        tests.add(frozenset(map(formulas.number, formulas.tests(store))))
+    return len(tests) == 1 and dependence.is_steady(evidence.counter)
+
+
+def _have_one_shape(records: Records) -> bool:
+    """Whether all the events of a chain have records, which go to the same addresses for one ticket."""
+    chains = records.chains
+    shapes = np.add.reduceat(mixed(records.output, records.fields.base, records.fields.stride), records.first)
+    chain = np.unique(records.chain, return_inverse=True)[1]
+    counts = np.bincount(records.chain, minlength=chains.count)[records.chain]
+    if (shapes != shapes[first_of(chain, chain.max() + 1)][chain]).any():
+        return False
+    # A capacity must keep the first records of each chain, and keep them whole.
+    kept = np.bincount(records.chain[records.in_run], records.size[records.in_run], chains.count)
+    if (kept != records.filled)[records.chain].any():
+        return False
+    is_whole = (records.fields.in_run == records.fields.in_run[records.first][records.record]).all()
+    return bool(is_whole and (counts == np.bincount(chains.chain)[records.chain]).all())
+
+
+def _run_has_no_collision(evidence: Evidence, records: Records) -> bool:
+    return all(evidence.stays(site, evidence.marks(site)).all() for site in records.sites)
+
+
+def _stay_in_their_slots(records: Records) -> bool:
+    """Whether each record writes only within the tickets that it took, and the chains keep apart."""
+    fields = records.fields
+    output = records.output
+    chain = records.chain[records.record]
+    group = np.unique(output * records.chains.count + chain, return_inverse=True)[1]
+    first = first_of(group, group.max() + 1)
+    sign = np.sign(fields.stride)
+    origin = least(group, sign * fields.base, first.size)
+    offset = sign * fields.base - origin[group]
+    if (fields.stride != fields.stride[first][group]).any():
+        return False
+    if (offset >= np.abs(fields.stride) * records.size[records.record]).any():
+        return False
+    if np.unique(mixed(records.record, output, offset)).size < offset.size:
+        return False
+    span = np.abs(fields.stride[first]) * records.chains.total[chain[first]]
+    low = np.where(sign[first] > 0, origin, 1 - origin - span)
+    order = sorted_by(output[first], low)
+    return bool((starts_run(output[first][order])[1:] | (low[order][1:] >= (low + span)[order][:-1])).all())

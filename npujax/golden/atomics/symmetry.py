@@ -1,0 +1,161 @@
+"""Proves that no order gives an output, by what is the same in every order."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from npujax.golden.atomics.dependence import Role
+from npujax.golden.atomics.evidence import Evidence, Site, same
+from npujax.golden.atomics.formulas import Formulas
+from npujax.golden.atomics.groups import any_in, greatest, least, numbered, occurrence
+from npujax.golden.atomics.logged import Kind
+from npujax.golden.atomics.peers import Peers
+from npujax.golden.atomics.records import is_exact, keys_of
+from npujax.golden.atomics.results import NoOrder
+from npujax.golden.numbers import Array
+from npujax.simt import ir
+
+
+def broken_count(evidence: Evidence) -> NoOrder | None:
+    """Return that an output has some value more often than any order can give it, if one has."""
+    for output in dict.fromkeys(site.output for site in evidence.sites):
+        sites = [site for site in evidence.sites if site.output == output]
+        stores = [site.statement for site in sites if isinstance(site.statement, ir.Store)]
+        if stores == evidence.dependence.writers[sites[0].buffer]:
+            refusal = _moved_values(evidence, sites) or _shared_values(evidence, sites, stores)
+            if refusal:
+                return refusal
+    return None
+
+
+def _surplus(given: tuple[Array, ...], possible: tuple[Array, ...]) -> Array:
+    """Return whether each given row occurs more often than it does among the possible ones."""
+    numbers = numbered(*(np.concatenate(pair) for pair in zip(given, possible, strict=True)))
+    own, others = np.split(numbers, [given[0].size])
+    return (np.bincount(own, minlength=numbers.size) > np.bincount(others, minlength=numbers.size))[own]
+
+
+def _moved_values(evidence: Evidence, sites: list[Site]) -> NoOrder | None:
+    """If the order decides only where values go, then each changed element needs a write of its own."""
+    if any(site.value or site.guards or not is_exact(evidence, site) for site in sites):
+        return None
+    site = sites[0]
+    written = evidence.written(site)
+    changed = np.flatnonzero(~same(evidence.initial(site.output), site.device))
+    is_surplus = _surplus((keys_of(site.device[changed]),), (keys_of(written),))
+    if not is_surplus.any():
+        return None
+    why = "more elements hold these values than there are threads that write them"
+    return evidence.no_order(why, site.output, changed[is_surplus])
+
+
+def _shared_values(evidence: Evidence, sites: list[Site], stores: list[ir.Store]) -> NoOrder | None:
+    """If each event sets its own element to one function of its old value, an order only shuffles those."""
+    chains = evidence.chains
+    if not chains.are_alike.all() or not _are_impersonal(evidence, sites, stores):
+        return None
+    probes = (None, evidence.first_probe, evidence.last_probe)
+    marks = [evidence.marks(site, probe) for site in sites for probe in probes]
+    events = np.concatenate([each.event for each in marks])
+    elements = np.concatenate([each.element for each in marks])
+    element = least(events, elements, len(chains))
+    if (element != greatest(events, elements, len(chains))).any() or occurrence(element).any():
+        return None
+    site = sites[0]
+    in_run = np.concatenate([evidence.marks(each).event for each in sites])
+    is_left = np.bincount(in_run, minlength=len(chains)) == 0
+    initial = keys_of(evidence.initial(site.output)[element])
+    if (initial != initial[chains.first][chains.chain])[
+        any_in(chains.chain, is_left, chains.count)[chains.chain]
+    ].any():
+        return None
+    ours = keys_of(evidence.run.trace.outputs[site.output].ravel()[element])
+    is_surplus = _surplus((chains.chain, keys_of(site.device[element])), (chains.chain, ours))
+    if not is_surplus.any():
+        return None
+    why = "more threads have these values than the old values allow"
+    return evidence.no_order(why, site.output, element[is_surplus])
+
+
+def _are_impersonal(evidence: Evidence, sites: list[Site], stores: list[ir.Store]) -> bool:
+    """Whether one old value, and nothing about the thread, says what these stores leave at one address."""
+    dependence = evidence.dependence
+    formulas = Formulas(dependence)
+    threads = Peers(dependence, are_blocks=False)
+    manners = set()
+    for site, store in zip(sites, stores, strict=True):
+        if site.address or site.dtype.is_float or threads.is_personal(store.value):
+            return False
+        if not threads.has_fair_guards(store):
+            return False
+        personal = frozenset(clause for clause in dependence.clauses[store] if threads.is_personal(*clause))
+        manners.add((personal, *map(formulas.number, (store.view.offset, *store.index)), store.view.strides))
+    atomics = dependence.atomics[evidence.counter]
+    is_alone = dependence.counters == [evidence.counter] and len(atomics) == 1
+    # A guard that is the atomic's too cannot tell its events apart.
+    is_even = len(manners) == 1 and all(
+        clause in dependence.clauses[atomics[0]] for clause in manners.pop()[0]
+    )
+    return (
+        is_alone
+        and is_even
+        and dependence.is_steady(evidence.counter)
+        and dependence.watched.isdisjoint(dependence.readers)
+    )
+
+
+def fixed_elements(evidence: Evidence) -> dict[int, Array]:
+    """Return, by output, the elements that are the same whichever event comes last.
+
+    This is for kernels in which each block takes a ticket, and only the one with the last goes on.
+    """
+    chains = evidence.chains
+    if not _only_the_last_acts(evidence):
+        return {}
+    probe = evidence.last_probe
+    fixed = {}
+    for output in dict.fromkeys(site.output for site in evidence.sites):
+        sites = [site for site in evidence.sites if site.output == output]
+        if any(site.address or site.value - {(evidence.counter, Role.GUARD)} for site in sites):
+            continue
+        is_fixed = np.ones(sites[0].device.size, bool)
+        for site in sites:
+            # Each element must get the same values, in the same order, from every event.
+            marks = evidence.marks(site, probe)
+            if np.unique(marks.event).size < len(
+                chains
+            ):  # then the run cannot show for which tickets it acts
+                return {}
+            write = numbered(marks.element, occurrence(marks.event, marks.element), keys_of(marks.value))
+            is_fixed[marks.element[np.bincount(write)[write] != len(chains)]] = False
+        fixed[output] = is_fixed
+    return {} if probe.has_fault else fixed
+
+
+def _only_the_last_acts(evidence: Evidence) -> bool:
+    dependence = evidence.dependence
+    chains = evidence.chains
+    counter = evidence.counter
+    if dependence.counters != [counter] or not dependence.has_fixed_updates(counter):
+        return False
+    if chains.count != 1 or not chains.are_alike.all() or not chains.direction.all():
+        return False
+    trace = evidence.run.trace
+    blocks = Peers(dependence, are_blocks=True)
+    if occurrence(chains.lane // trace.width).any() or any(
+        map(blocks.has_personal_guards, dependence.atomics[counter])
+    ):
+        return False
+    guarded = [bool(dependence.of_guards(topic.statement)) for topic in trace.topics]
+    for topic, is_guarded in zip(trace.topics, guarded, strict=True):
+        if topic.view is None:
+            continue
+        buffer = dependence.buffer(topic.view)
+        if is_guarded and (topic.kind is Kind.ATOMIC or not blocks.has_fair_guards(topic.statement)):
+            return False
+        # In the probe all blocks go on at once, so none may read what another writes then.
+        if topic.kind is Kind.READ and not buffer.per_block and dependence.of_buffer(buffer):
+            return False
+    origins = trace.origins(counter)[trace.by_topic(guarded) & (trace.kind == Kind.WRITE)]
+    last = chains.rows[np.argmax(chains.ticket(chains.old))]
+    return bool((origins == last).all())

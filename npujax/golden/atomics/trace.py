@@ -1,0 +1,179 @@
+"""Runs a logged kernel, and holds what it logged."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from npujax.golden.atomics.dependence import Dependence
+from npujax.golden.atomics.guided import Guide, GuidedKernel, lanes_per_block
+from npujax.golden.atomics.logged import Kind, LoggedKernel, Topic
+from npujax.golden.atomics.results import Replay
+from npujax.golden.numbers import Array
+from npujax.runtime.executable import Executable
+from npujax.runtime.kernel_function import KernelOptions, _settings
+from npujax.simt import ir
+from npujax.simt.grid.lower import run_grid
+from npujax.simt.layout import Buffer
+from npujax.simt.widening import static_trips
+
+MAX_ROWS = 2**24  # each takes about 80 bytes
+_FIRST_ROWS = 2**22  # the most that a log gets before a run has shown that it needs more
+_UNKNOWN_TRIPS = 8
+_GROWTH = 64
+
+
+class TooLongError(Exception):
+    """The log would have too many rows."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """The rows of a log, in the order in which the emulator ran them."""
+
+    dependence: Dependence
+    topics: Sequence[Topic]
+    columns: dict[str, Array]
+    outputs: tuple[Array, ...]
+    guide: Guide
+    guided_by: Array  # for each atomic on a counter, its position in the guide, or -1
+    has_fault: bool
+
+    def __len__(self) -> int:
+        return self.tag.size
+
+    @property
+    def tag(self) -> Array:
+        """The position of each row's topic."""
+        return self.columns["tag"]
+
+    @property
+    def lane(self) -> Array:
+        return self.columns["lane"]
+
+    @property
+    def cell(self) -> Array:
+        return self.columns["cell"]
+
+    @functools.cached_property
+    def kind(self) -> Array:
+        return self.by_topic([topic.kind for topic in self.topics])
+
+    @functools.cached_property
+    def width(self) -> int:
+        return lanes_per_block(self.dependence.facts)
+
+    def by_topic(self, values: Sequence[Any]) -> Array:
+        """Return, for each row, the value that is listed for its topic."""
+        return np.asarray(values)[self.tag]
+
+    def rows_on(self, buffer: Buffer) -> Array:
+        buffers = [topic.view and self.dependence.buffer(topic.view) for topic in self.topics]
+        return np.flatnonzero(self.by_topic([each is buffer for each in buffers]))
+
+    def atomics_on(self, counter: Buffer) -> Array:
+        rows = self.rows_on(counter)
+        return rows[self.kind[rows] == Kind.ATOMIC]
+
+    def origins(self, counter: Buffer) -> Array:
+        """Return, for each write, the row of the atomic on `counter` that it depends on, or else -1."""
+        column = self.columns.get(f"origin {self.dependence.counters.index(counter)}", -1)
+        return np.where(self.kind == Kind.WRITE, column, -1)
+
+    def guide_for(self, rows: Array, old: Array, final: Array) -> Guide:
+        numbers = self.dependence.facts.numbers
+        sites = np.array([numbers[topic.statement] for topic in self.topics])
+        return Guide(sites[self.tag[rows]], self.lane[rows], old, final)
+
+
+class Tracer:
+    """Runs one launch as often as needed. It compiles again only if the log has to grow."""
+
+    def __init__(self, dependence: Dependence, options: KernelOptions, arrays: Sequence[Any]) -> None:
+        self.dependence = dependence
+        self.arrays = arrays
+        self._options = dataclasses.replace(options, order_seed=None)
+        expected = options.blocks * _rows_of(dependence, dependence.facts.program.body)
+        self._rows = _power_of_two(min(expected, _FIRST_ROWS))
+        self._limit = MAX_ROWS
+
+    def run(self, guide: Guide, settings: dict[str, Array] | None = None) -> Trace:
+        """Run with a guide, and with the other tables that `LoggedKernel` describes."""
+        while True:
+            kernel, names, executable = _compiled(self.dependence, self._options, self._rows)
+            tables, order = kernel.contents(guide)
+            tables["limit"] = np.array([self._limit])
+            outcome = executable(*self.arrays, *kernel.tables.filled(tables | (settings or {})))
+            results = dict(zip(names, map(np.asarray, outcome.results), strict=True))
+            count = int(results["order rows"][0])
+            if count > self._limit:
+                raise TooLongError
+            if count <= self._rows:
+                break
+            self._rows = min(_power_of_two(count + count // 4), MAX_ROWS)
+        # Wrong old values can keep a loop from ending, so later runs may not be far longer than this one.
+        if not guide.old.size and not settings:
+            self._limit = min(MAX_ROWS, _GROWTH * count + 2**16)
+        prefix = "order log "
+        columns = {
+            name.removeprefix(prefix): x[:count] for name, x in results.items() if name.startswith(prefix)
+        }
+        outputs = tuple(results[output.name] for output in self.dependence.facts.outputs)
+        guided_by = np.append(order, -1)[columns["entry"]]
+        has_fault = outcome.faults is not None and bool(outcome.faults.diagnostics)
+        return Trace(self.dependence, kernel.topics, columns, outputs, guide, guided_by, has_fault)
+
+    def replay(self, trace: Trace) -> Replay:
+        """Return the same run without its log."""
+        if not trace.guide.old.size:
+            return Replay(self.dependence.facts, tuple(self.arrays), trace.outputs)
+        kernel = GuidedKernel(self.dependence, self._options.blocks, trace.guide.old.size)
+        facts = kernel.build()
+        tables = kernel.tables.filled(kernel.contents(trace.guide)[0])
+        return Replay(facts, (*self.arrays, *tables), trace.outputs)
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(
+    dependence: Dependence, options: KernelOptions, rows: int
+) -> tuple[LoggedKernel, list[str], Executable]:
+    kernel = LoggedKernel(dependence, options.blocks, rows)
+    run = _settings(kernel.build(), options)
+    executable = Executable(
+        lambda numerics, arrays: run_grid(dataclasses.replace(run, numerics=numerics), arrays),
+        run.numerics,
+        try_fast=False,
+    )
+    return kernel, [output.name for output in run.facts.outputs], executable
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 1).bit_length()
+
+
+def _rows_of(dependence: Dependence, body: ir.Body) -> int:
+    """Return an estimate of how many rows one lane logs in `body`."""
+    total = 0
+    for statement in body:
+        views = (*ir.views_read(statement), *ir.views_written(statement))
+        is_logged = not dependence.watched.isdisjoint(map(dependence.buffer, views))
+        inner = sum(_rows_of(dependence, part) for part in ir.bodies(statement).values())
+        match statement:
+            case ir.Launch():
+                total += 2 + statement.threads * inner
+            case ir.For():
+                total += inner * (static_trips(statement) or _UNKNOWN_TRIPS)
+            case ir.While():
+                total += inner * _UNKNOWN_TRIPS
+            case ir.Transfer() if is_logged:
+                total += 2 * statement.tile.view.shape[0] * statement.tile.view.shape[1]
+            case ir.Fill() if is_logged:
+                total += statement.view.shape[0]
+            case _:
+                total += inner + int(is_logged or isinstance(statement, ir.Barrier))
+    return total

@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from npujax.cli.flags import AsJson, StandardName, Thresholds, sizes, threshold_values, with_option_flags
+from npujax.cli.flags import (
+    AsJson,
+    StandardName,
+    Thresholds,
+    Unordered,
+    sizes,
+    threshold_values,
+    with_option_flags,
+)
 from npujax.cli.reporting import FAULT, FINE, print_json, working
 from npujax.diagnostics import error
 from npujax.options import Options
@@ -30,8 +38,13 @@ def compare(
         typer.Argument(help="The device's outputs in order, NAME=FILE for some, or their folder."),
     ] = None,
     *,
-    standard: StandardName = "mixed",
+    standard: StandardName = None,
     threshold: Thresholds = None,
+    unordered: Unordered = False,
+    rule: Annotated[
+        list[str] | None,
+        typer.Option(help="file.py:function, or NAME=file.py:function: judges an output, given its golden."),
+    ] = None,
     against: Annotated[
         str | None, typer.Option(help="golden or float64; by default the standard's choice.")
     ] = None,
@@ -39,7 +52,7 @@ def compare(
         list[str] | None, typer.Option(help="A second implementation's output, for L0 to L2.")
     ] = None,
     kernel: Annotated[
-        str | None, typer.Option(help="file.py:name, to try causes on a PyPTO Pro kernel.")
+        str | None, typer.Option(help="file.py:name, to try causes and orders on a PyPTO Pro kernel.")
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="The type in a raw golden that has no manifest.")] = None,
     shape: Annotated[str | None, typer.Option(help="Its shape, such as 8x4096.")] = None,
@@ -50,7 +63,7 @@ def compare(
     html: Annotated[Path | None, typer.Option(help="Write a report to this file.")] = None,
     as_json: AsJson = False,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Fail if mismatches fill a tile or a tail.")
+        bool, typer.Option("--strict", help="Under a standard, fail if mismatches fill a tile or a tail.")
     ] = False,
     options: dict[str, Any],
 ) -> None:
@@ -61,10 +74,12 @@ def compare(
     from npujax.golden import reader
     from npujax.golden.api import compare_case
     from npujax.golden.folder import write_whole
-    from npujax.golden.standards import find_standard
+    from npujax.golden.rules import rules_of
+    from npujax.golden.standards import chosen_standard
 
     Options().updated(**options)  # makes the stack for a golden that was written with a high max_nesting
-    chosen = find_standard(standard, **threshold_values(threshold))
+    chosen = chosen_standard(standard, threshold_values(threshold), has_reference=bool(against or second))
+    rules = rules_of(unordered, _functions(rule or ()))
     if html and html.exists() and html.suffix.lower() not in (".html", ".htm"):
         raise error("usage", "the report would replace a file that is no HTML page", file=str(html))
     golden, actual = _sides(golden, actual or [])
@@ -82,7 +97,9 @@ def compare(
             print(f"note: {path} is itself a golden, and not a device's output", file=sys.stderr)
     subject = _subject(kernel, case) if kernel else None
     with working("comparing"):
-        comparison = compare_case(case, actuals, chosen, subject, against, seconds, explain=explain)
+        comparison = compare_case(
+            case, actuals, chosen, subject, against, seconds, explain=explain, rules=rules
+        )
     facts = comparison.to_dict()
     if as_json:
         print_json(facts)
@@ -92,6 +109,19 @@ def compare(
         write_whole(html, comparison.to_html())
     is_hidden = any(output["hidden"] for output in facts["outputs"])
     raise typer.Exit(FINE if comparison.passed and not (strict and is_hidden) else FAULT)
+
+
+def _functions(texts: Sequence[str]) -> Any:
+    """Return the one function for every output, or the functions by the name of their output."""
+    from npujax.cli.sources import python_object
+
+    named = {}
+    for text in texts:
+        name, _, reference = text.rpartition("=")
+        if name.strip() in named or (not name and len(texts) > 1):
+            raise error("usage", "several rules would judge one output", help="write NAME=file.py:function")
+        named[name.strip()] = python_object(reference)
+    return named.get("") or named
 
 
 def _sides(golden: Path, actual: list[str]) -> tuple[Path, list[str]]:

@@ -26,7 +26,14 @@ Data = Annotated[
     Repeated, typer.Option(help="How to draw all inputs, or NAME=HOW: 0,99 or normal:0,1+outliers.")
 ]
 StandardName = Annotated[
-    str, typer.Option("--standard", help="exact, mixed, mixed-v1, mere, L0, L1, L2, ulp or tolerance.")
+    str | None,
+    typer.Option(
+        "--standard",
+        help="In place of the default, rounding: exact, mixed, mixed-v1, mere, L0, L1, L2, ulp or tolerance.",
+    ),
+]
+Unordered = Annotated[
+    bool, typer.Option("--unordered", help="Let the elements that atomics place stand in any order.")
 ]
 Thresholds = Annotated[
     Repeated, typer.Option("--threshold", help="Override one of the standard's, such as rtol=1e-3.")

@@ -55,14 +55,15 @@ def sweep(
     only: Annotated[Repeated, _CASES("Run just this case, or those that match a pattern with *.")] = None,
     write_cases: Annotated[Path | None, _CASES("Write the cases to this CSV file, to run on a card.")] = None,
     dialect: Annotated[Literal["ttk", "pypto"], _CASES("Of the table that is written.")] = "ttk",
-    standard: Annotated[
-        str | None, _JUDGE("By default: mixed for every element, or else a rounding bound.")
-    ] = None,
+    standard: Annotated[str | None, _JUDGE("One of the vendor's, in place of the default, rounding.")] = None,
     threshold: Annotated[Repeated, _JUDGE("Override one of the standard's: rtol=1e-3.")] = None,
     reference: Annotated[str | None, _JUDGE("file.py:function, which takes the kernel's arguments.")] = None,
     outputs: Annotated[Path | None, _JUDGE("Judge the device's outputs: FOLDER/CASE/output_0.bin.")] = None,
     goldens: Annotated[str | None, _JUDGE("Write each case's golden, as npy, bin, pt or ttk.")] = None,
     strict: Annotated[bool, _JUDGE("Treat warnings as faults.", "--strict")] = False,
+    unordered: Annotated[
+        bool, _JUDGE("Let the elements that atomics place stand in any order.", "--unordered")
+    ] = False,
     allow_skipped: Annotated[
         bool, _JUDGE("Pass though cases of other types or formats were skipped.", "--allow-skipped")
     ] = False,
@@ -93,7 +94,9 @@ def sweep(
     if write_cases and write_cases.exists() and (not force or (table and write_cases.samefile(table))):
         raise error("file", "it is already there", file=str(write_cases), help="choose another name")
     options |= {"tiling_key": tiling_key, "datatype": datatype}
-    settings = judge_of(standard, threshold_values(threshold), outputs, goldens, out, strict=strict)
+    settings = judge_of(
+        standard, threshold_values(threshold), outputs, goldens, out, strict=strict, unordered=unordered
+    )
     source = _Source(kernel, entry, options, reference, settings)
     engine = source.engine()
     parameters = engine.subject.parameters
@@ -123,6 +126,7 @@ def sweep(
     flags |= {"standard": standard, "threshold": threshold, "reference": reference, "outputs": outputs}
     flags["strict"] = strict or None
     flags["encoding"] = encoding
+    flags["unordered"] = unordered or None
 
     def repeating(chosen: Mapping[str, Any]) -> str:
         return shlex.join(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,13 @@ import numpy as np
 from npujax.diagnostics import Diagnostic, Error, announce, did_you_mean, error
 from npujax.golden import files, making, numbers, traced
 from npujax.golden.case import Case, Output
-from npujax.golden.comparison import Comparison, judged
+from npujax.golden.comparison import Comparison, judged, judged_by_default
+from npujax.golden.evidence import Evidence
 from npujax.golden.formats import Format
 from npujax.golden.numbers import Array
 from npujax.golden.reader import read_case
-from npujax.golden.standards import Standard, find_standard
+from npujax.golden.rules import Rules, UserFunction, check_rules, rules_of
+from npujax.golden.standards import Standard, chosen_standard
 from npujax.golden.subject import Subject, recorded_subject, subject_of
 from npujax.golden.writer import check_free, write_case
 from npujax.ops.dtypes import DType
@@ -30,6 +32,7 @@ class Golden:
 
     def __init__(self, case: Case) -> None:
         self._case = case
+        self._evidence = Evidence(case, None)  # it keeps the bounds from one comparison to the next
         self.inputs: tuple[Array, ...] = tuple(each.array for each in case.inputs)
         self.outputs: tuple[Array, ...] = tuple(each.array for each in case.outputs)
         self.references: tuple[Array | None, ...] = tuple(each.reference for each in case.outputs)
@@ -112,22 +115,28 @@ def load_golden(folder: str | os.PathLike[str]) -> Golden:
 def compare(
     actual: Any,
     golden: Any = None,
-    standard: str = "mixed",
+    standard: str | None = None,
     *,
     program: Any = None,
     inputs: Sequence[Any] | None = None,
     against: str | None = None,
     second: Any = None,
     explain: bool | None = None,
+    unordered: bool | str | Collection[str] = False,
+    rule: UserFunction | Mapping[str, UserFunction] | None = None,
     **thresholds: float,
 ) -> Comparison:
     """Judge a device's outputs: one array or file, a sequence of them, or a dict by name.
+
+    By default every element must lie within what rounding can explain; `standard` names one of the vendor's.
+    `unordered` and `rule` judge the outputs whose order is the device's own, or those that they name.
 
     `golden` is a loaded golden or its folder, arrays like `actual`, or None to run `program` on `inputs`.
     Given a program, or a graph's golden, the result can say why the outputs differ. It tries causes for the
     outputs that fail; `explain=True` tries them for all, and `explain=False` for none.
     """
-    chosen = find_standard(standard, **thresholds)
+    chosen = chosen_standard(standard, thresholds, has_reference=against is not None or second is not None)
+    rules = rules_of(unordered, rule)
     if isinstance(actual, Golden):
         raise error("usage", "the golden is the second argument", help="write compare(actual, golden)")
     if isinstance(golden, str | os.PathLike):
@@ -137,8 +146,10 @@ def compare(
             raise error("usage", "a loaded golden has its own inputs")
         case = golden._case
         subject = None if program is None else recorded_subject(case.origin, program)
+        evidence = golden._evidence if program is None else None
     else:
-        case, subject = _case_from(actual, golden, program, inputs, chosen)
+        case, subject, emulated = _case_from(actual, golden, program, inputs, chosen)
+        evidence = Evidence(case, subject, emulated)
     return compare_case(
         case,
         _by_position(actual, case),
@@ -147,29 +158,47 @@ def compare(
         against,
         _by_position(second, case),
         explain=explain,
+        rules=rules,
+        evidence=evidence,
     )
 
 
 def compare_case(
     case: Case,
     actuals: Mapping[int | str, Any],
-    standard: Standard,
+    standard: Standard | None,
     subject: Subject | None = None,
     against: str | None = None,
     seconds: Mapping[int | str, Any] | None = None,
     *,
     explain: bool | None = None,
+    rules: Rules | None = None,
+    evidence: Evidence | None = None,
 ) -> Comparison:
     """`actuals` has arrays or paths: outputs by number, intermediate values by name."""
     if not actuals:
         raise error("usage", "there is no output to compare")
+    rules = rules or Rules()
+    check_rules(rules, standard)
+    outputs = {
+        key: case.outputs[key] if isinstance(key, int) else Output(f"%{key}", case.values[key])
+        for key in actuals
+    }
+
+    def loaded(key: int | str, given: Any) -> Array:
+        return _loaded(given, _device_type(case, key, outputs[key]), outputs[key].array.shape)
+
+    arrays = {key: loaded(key, given) for key, given in actuals.items()}
+    evidence = evidence or Evidence(case, subject)
+    answers = {} if standard else evidence.answers(arrays, rules)
     found = []
-    for key, given in actuals.items():
-        output = case.outputs[key] if isinstance(key, int) else Output(f"%{key}", case.values[key])
-        dtype, shape = _device_type(case, key, output), output.array.shape
-        actual = _loaded(given, dtype, shape)
-        second = None if not seconds or key not in seconds else _loaded(seconds[key], dtype, shape)
-        found.append(judged(key if isinstance(key, int) else None, output, actual, standard, against, second))
+    for key, actual in arrays.items():
+        number = key if isinstance(key, int) else None
+        if standard is None:
+            found.append(judged_by_default(number, outputs[key], actual, answers[key]))
+        else:
+            second = loaded(key, seconds[key]) if seconds and key in seconds else None
+            found.append(judged(number, outputs[key], actual, standard, against, second))
     open_subject = (lambda: subject) if subject else functools.partial(recorded_subject, case.origin)
     return Comparison(found, case, open_subject, explain)
 
@@ -233,8 +262,9 @@ def _by_position(given: Any, case: Case) -> dict[int | str, Any]:
 
 
 def _case_from(
-    actual: Any, golden: Any, program: Any, inputs: Sequence[Any] | None, standard: Standard
-) -> tuple[Case, Subject | None]:
+    actual: Any, golden: Any, program: Any, inputs: Sequence[Any] | None, standard: Standard | None
+) -> tuple[Case, Subject | None, list[Array] | None]:
+    """Return the case, its program, and that program's own results."""
     if (program is None) != (inputs is None) or (golden is None and program is None):
         raise error("usage", "compare needs a golden; program= and inputs= go together, and can stand for it")
     if program is None:
@@ -255,13 +285,13 @@ def _case_from(
             dtypes[key] = (
                 own if own.is_float and dtypes[key].is_float and own.bits < dtypes[key].bits else dtypes[key]
             )
-        return dataclasses.replace(
-            case, origin={"device_dtypes": [dtype.numpy.name for dtype in dtypes]}
-        ), None
+        origin = {"device_dtypes": [dtype.numpy.name for dtype in dtypes]}
+        return dataclasses.replace(case, origin=origin), None, None
     subject = recorded_subject({}, program)
     assert subject is not None
     arrays = subject.bound(inputs if isinstance(inputs, list | tuple) else [inputs])
-    wants_float64 = standard.wants_float64 if golden is None else standard.rule == "dual"
+    is_dual = standard is not None and standard.rule == "dual"
+    wants_float64 = (standard is None or standard.wants_float64) if golden is None else is_dual
     references = None if wants_float64 else [None] * len(subject.outputs(arrays))
     case = making.with_writers(subject, making.case_of(subject, arrays, references=references))
     outputs = list(case.outputs)
@@ -271,10 +301,10 @@ def _case_from(
         dtype, own = numbers.dtype_of(theirs), numbers.dtype_of(output.array)
         is_wider = dtype.is_float and own.is_float and dtype.bits > own.bits
         theirs = files.conforming(theirs, dtype if is_wider else own, output.array.shape)
-        is_reference = is_wider and standard.rule == "dual"
+        is_reference = is_wider and is_dual
         outputs[key] = (
             dataclasses.replace(output, reference=theirs)
             if is_reference
             else dataclasses.replace(output, array=theirs)
         )
-    return dataclasses.replace(case, outputs=tuple(outputs)), subject
+    return dataclasses.replace(case, outputs=tuple(outputs)), subject, [each.array for each in case.outputs]

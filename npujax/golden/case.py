@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from npujax.golden.bounds.bound import Bound
 from npujax.golden.numbers import Array
 
 
@@ -17,6 +18,7 @@ class Label:
     because: str = ""  # the op that makes it so
     quantised: bool = False  # integers that were rounded from floats
     moved: bool = False  # nothing but moves and casts made it
+    reordered: bool = False  # which element holds what depends on the order of atomics
 
     def __str__(self) -> str:
         return f"{self.kind} through {self.because}" if self.because else self.kind
@@ -53,6 +55,7 @@ class Output:
     tiles: TileMap | None = None
     writers: Array | None = None  # the block and the thread of each element, stacked; -1 for none
     nonfinite: str | None = None  # where its first NaN or infinity comes from
+    bound: Bound | None = None  # what rounding can explain, if that is stored
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -10,6 +12,7 @@ from typing import Any
 from npujax.diagnostics import error
 from npujax.golden import numbers
 from npujax.golden.case import Case, Output
+from npujax.golden.deciding import Answer
 from npujax.golden.explanation import Explanation, Judged
 from npujax.golden.numbers import Array
 from npujax.golden.search import explanations
@@ -52,20 +55,7 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """What `npujax compare --json` prints. A NaN or an infinity is a string in it."""
-        outputs = [
-            {
-                "name": each.output.name,
-                "dtype": each.actual.dtype.name,
-                "shape": each.actual.shape,
-                "label": each.output.label and each.output.label.kind,
-                "against": "golden" if each.against is each.output.array else "float64",
-                **each.verdict.to_dict(),
-                **explanation.to_dict(),
-                "nonfinite": each.output.nonfinite,
-                "notes": [*each.notes, *explanation.notes],
-            }
-            for each, explanation in zip(self._judged, self._explanations, strict=True)
-        ]
+        outputs = list(map(_facts, self._judged, self._explanations))
         return _as_json({"passed": self.passed, "outputs": outputs})
 
     def to_html(self) -> str:
@@ -79,6 +69,26 @@ class Comparison:
         return explanations(self._judged, self._case, self._subject, self._explain)
 
 
+def _facts(each: Judged, explanation: Explanation) -> dict[str, Any]:
+    mixed = each.beside and each.beside()
+    facts = {
+        "name": each.output.name,
+        "dtype": each.actual.dtype.name,
+        "shape": each.actual.shape,
+        "label": each.output.label and each.output.label.kind,
+        "against": "float64" if each.against is each.output.reference else "golden",
+        **each.verdict.to_dict(),
+        **explanation.to_dict(),
+        "nonfinite": each.output.nonfinite,
+        "notes": [*each.notes, *explanation.notes],
+        "undecided": each.verdict.undecided,
+        "mixed": mixed and mixed.to_dict(),
+    }
+    if mixed:  # readers count on these keys, and the default verdict has no thresholds of its own
+        facts["thresholds"] = dict(mixed.thresholds)
+    return facts
+
+
 def _as_json(facts: Any) -> Any:
     if isinstance(facts, dict):
         return {key: _as_json(value) for key, value in facts.items()}
@@ -89,6 +99,13 @@ def _as_json(facts: Any) -> Any:
 
 def _sets_ratios(standard: Standard) -> bool:
     return any(name.endswith("_ratio") for name in standard.overrides)
+
+
+def judged_by_default(number: int | None, output: Output, actual: Array, answer: Answer) -> Judged:
+    """Add the verdict of `mixed`, the vendor's default, which is worked out only if it is shown."""
+    beside = functools.cache(lambda: judged(number, output, actual, Standard(), None, None).verdict)
+    shown = dataclasses.replace(output, array=answer.golden)
+    return Judged(number, shown, actual, answer.golden, answer.verdict, answer.notes, beside)
 
 
 def judged(

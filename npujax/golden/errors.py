@@ -22,6 +22,9 @@ class ElementRule:
     outside: Callable[[Array, Array], Array]  # given |a - g| and |g| of finite pairs, in float64
 
 
+ANYTHING = ElementRule(math.inf, 0, lambda apart, size: apart > math.inf)
+
+
 @dataclass(frozen=True)
 class Errors:
     """The largest and mean errors are over the pairs in which both values are finite."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -34,6 +34,7 @@ class Judged:
     against: Array  # the golden or the float64 reference
     verdict: Verdict
     notes: tuple[str, ...] = ()
+    beside: Callable[[], Verdict] | None = None  # the verdict of `mixed`, shown beside the default one
 
     @cached_property
     def golden(self) -> Array:
@@ -47,7 +48,7 @@ class Judged:
     @property
     def is_by_rounding(self) -> bool:
         """Whether each element was held to what rounding can explain, and not to a vendor's standard."""
-        return self.verdict.standard == "rounding"
+        return self.beside is not None
 
     @cached_property
     def spoiled(self) -> Array:

@@ -73,6 +73,8 @@ class Format:
                 names["reference", number] = self.extra(f"{beside}float64_{number}{self.suffix}")
             if output.writers is not None:
                 names["writers", number] = self.extra(f"writers_{number}.npz")
+            if output.bound is not None:
+                names["bounds", number] = self.extra(f"{beside}bounds_{number}.npz")
         for number, word in enumerate(_words(case.values)):
             names["value", number] = self.extra(f"{beside}value_{word}{self.suffix}")
         return self._with_new_names(names)

@@ -20,6 +20,8 @@ from npujax.runtime.parameters import Parameter
 
 Report = Callable[[Diagnostic], None]
 
+_LARGE = 2**20  # elements of input and output
+
 
 def draw(
     subject: Subject, known: Sequence[Any], seed: int, data: Mapping[str | None, Recipe | str]
@@ -108,6 +110,19 @@ def with_writers(subject: Subject, case: Case) -> Case:
     return dataclasses.replace(case, outputs=tuple(dataclasses.replace(x, writers=w) for x, w in pairs))
 
 
+def with_bounds(subject: Subject, case: Case) -> Case:
+    """Add the bounds, unless `compare` can quickly work them out from the graph that the manifest holds."""
+    arrays = [each.array for each in case.inputs]
+    elements = sum(each.size for each in (*arrays, *(output.array for output in case.outputs)))
+    if "text" in case.origin["kernel"] and elements < _LARGE:
+        return case
+    bounds = subject.bounds(arrays)
+    if bounds is None:
+        return case
+    pairs = zip(case.outputs, bounds, strict=True)
+    return dataclasses.replace(case, outputs=tuple(dataclasses.replace(x, bound=b) for x, b in pairs))
+
+
 def with_nonfinite_traced(subject: Subject, case: Case) -> Case:
     """The prefill in cells that a kernel never writes is no op's doing."""
     written = {
@@ -144,7 +159,8 @@ def full_case(
     shown = subject.values(arrays, values, results) if values else {}
     references = float64_references(subject, arrays, report) if float64 else [None] * len(results)
     case = case_of(subject, arrays, results=results, references=references, seed=seed, recipes=recipes)
-    return dataclasses.replace(with_nonfinite_traced(subject, with_writers(subject, case)), values=shown)
+    case = with_nonfinite_traced(subject, with_writers(subject, case))
+    return dataclasses.replace(with_bounds(subject, case) if float64 else case, values=shown)
 
 
 def _role(parameter: Parameter) -> Any:

@@ -55,7 +55,9 @@ def entries(manifest: Manifest) -> Iterator[dict[str, Any]]:
     """One for each file of data."""
     for group in ("inputs", "outputs", "values"):
         for entry in manifest.get(group, ()):
-            yield from filter(None, (entry, entry.get("reference"), entry.get("writers")))
+            yield from filter(
+                None, (entry, entry.get("reference"), entry.get("writers"), entry.get("bounds"))
+            )
 
 
 def _digest(manifest: Manifest) -> str:

@@ -10,11 +10,13 @@ import numpy as np
 
 from npujax.diagnostics import announce, error, warning
 from npujax.golden import files
+from npujax.golden.bounds.bound import Bound
 from npujax.golden.case import Case, Input, Label, Output, TileMap
 from npujax.golden.folder import kept_copy
 from npujax.golden.formats import BESIDE, MANIFEST, ttk_folder
 from npujax.golden.manifest import Manifest, checksum, is_ours, read_manifest
 from npujax.golden.numbers import Array, dtype_named
+from npujax.ops.dtypes import DType
 
 _PLAIN_NAME = re.compile(r"(?P<role>input|golden)_(?P<index>\d+)\.(?:npy|pt)")
 
@@ -92,19 +94,30 @@ def _by_manifest(root: Path, name: str) -> Case:
 
 
 def _listed_case(root: Path, manifest: Manifest) -> Case:
-    def load(entry: dict[str, Any] | None) -> Any:
-        if entry is None:
-            return None
+    def verified(entry: dict[str, Any]) -> Path:
         path = root / entry["file"]
-        if path.suffix != ".npz":
-            array = files.read_exactly(path, dtype_named(entry["dtype"]), entry["shape"])
         if (found := checksum(path)) != entry["sha256"]:
             message = f"it was altered: expected SHA-256 {entry['sha256']}, but found {found}"
             raise error("file", message, file=str(path))
-        if path.suffix == ".npz":
-            with np.load(path) as archive:
-                array = archive["writers"]
+        return path
+
+    def load(entry: dict[str, Any] | None) -> Any:
+        if entry is None:
+            return None
+        # A wrong size or type says more than a wrong checksum, so it is looked for first.
+        array = files.read_exactly(root / entry["file"], dtype_named(entry["dtype"]), entry["shape"])
+        verified(entry)
         return array
+
+    def writers(entry: dict[str, Any]) -> Array:
+        with np.load(verified(entry)) as archive:
+            return archive["writers"]
+
+    def bound(entry: dict[str, Any]) -> Bound:
+        dtype = dtype_named(entry["dtype"]).numpy
+        with np.load(verified(entry)) as archive:
+            low, high = (archive[end].view(dtype).reshape(entry["shape"]) for end in ("low", "high"))
+            return Bound(low, high, archive["others"])
 
     def output(entry: dict[str, Any]) -> Output:
         label, tiles = entry["label"], entry["tiles"]
@@ -112,11 +125,12 @@ def _listed_case(root: Path, manifest: Manifest) -> Case:
             entry["name"],
             load(entry),
             load(entry["reference"]),
-            label and Label(**label),
+            label and _label(label, dtype_named(entry["dtype"])),
             tiles
             and TileMap(tuple(tiles["shape"]), tuple(tiles["axes"]), tuple(tiles["sizes"]), tiles["cores"]),
-            load(entry["writers"]),
+            entry["writers"] and writers(entry["writers"]),
             entry["nonfinite"],
+            bound(entry["bounds"]) if entry.get("bounds") else None,
         )
 
     return Case(
@@ -125,6 +139,13 @@ def _listed_case(root: Path, manifest: Manifest) -> Case:
         {each["name"]: load(each) for each in manifest["values"]},
         manifest,
     )
+
+
+def _label(fields: dict[str, Any], dtype: DType) -> Label:
+    """Release 0.1 did not store `reordered`. Its labels name the atomic, and a float one is mostly a sum."""
+    because = fields.get("because", "")
+    is_sum = dtype.is_float and because.startswith(("atomic_add", "atomic_sub"))
+    return Label(**{"reordered": because.startswith("atomic_") and not is_sum, **fields})
 
 
 def numbered_files(folder: Path, role: str) -> list[Path]:

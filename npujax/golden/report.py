@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element, tostring
 from npujax.golden import pictures, summary
 from npujax.golden.explanation import Explanation, Judged
 from npujax.golden.pictures import tag
+from npujax.golden.verdicts import Verdict
 
 _STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1140px;
@@ -48,7 +49,7 @@ def page(judged: Sequence[Judged], explanations: Sequence[Explanation], origin: 
     )
     body = tag(
         "body",
-        tag("h1", _badge(all(each.verdict.passed for each in judged)), name),
+        tag("h1", _badge([each.verdict for each in judged]), name),
         tag("p", ", ".join(f"{word} {value}" for word, value in facts.items() if value is not None)),
         *(part for pair in zip(judged, explanations, strict=True) for part in _output(*pair)),
         *_ub_maps(origin.get("plan", ())),
@@ -58,12 +59,13 @@ def page(judged: Sequence[Judged], explanations: Sequence[Explanation], origin: 
     )
 
 
-def _badge(passed: bool) -> Element:
-    return tag("span", "PASS" if passed else "FAIL", class_="pass" if passed else "fail")
+def _badge(verdicts: Sequence[Verdict]) -> Element:
+    word = min((each.word for each in verdicts), key=("FAIL", "UNDECIDED", "PASS").index)
+    return tag("span", word, class_="pass" if word == "PASS" else "fail")
 
 
 def _output(judged: Judged, found: Explanation) -> Iterator[Element]:
-    yield tag("h2", _badge(judged.verdict.passed), summary.heading(judged, found))
+    yield tag("h2", _badge([judged.verdict]), summary.heading(judged, found))
     rows = summary.findings(judged, found)
     yield tag("table", *(tag("tr", tag("th", title), tag("td", text), class_=title) for title, text in rows))
     if not judged.actual.size:

@@ -12,6 +12,7 @@ from npujax.ops.dtypes import BF16, F8E4M3FN, F8E5M2, F16, F32, DType
 
 Thresholds = Mapping[str, float]
 
+ROUNDING = "rounding"  # npujax's own verdict, which has no thresholds: see `rounding.py`
 GUARD = 1e-7  # keeps relative errors, and ratios of errors, finite
 
 
@@ -51,7 +52,15 @@ def _dual(mare: float, mere: float, rmse: float) -> Callable[[DType], dict[str, 
         "small_ratio": 2,
         "skip_small": 0,
         "nonfinite": 0,
+        "least_divisor": GUARD,
     }
+
+
+def _as_in_ttk(published: Callable[[DType], dict[str, float]]) -> Callable[[DType], dict[str, float]]:
+    """TTK floors the divisor of each ratio at the small value, and leaves small goldens out."""
+    return lambda dtype: (
+        published(dtype) | {"skip_small": 1, "least_divisor": published(dtype)["small_value"]}
+    )
 
 
 def _ulp(dtype: DType) -> dict[str, float]:
@@ -76,6 +85,7 @@ _STANDARDS: dict[str, tuple[str, Callable[[DType], dict[str, float]]]] = {
     "ulp": ("ulp", _ulp),
     "tolerance": ("tolerance", _tolerance),
 }
+_STANDARDS |= {f"{name}-ttk": ("dual", _as_in_ttk(_STANDARDS[name][1])) for name in ("L0", "L1", "L2")}
 _OTHER_NAMES = {"mare": "mere", "mere-mare": "mere", "close": "tolerance"} | {
     f"dual-l{level}": f"L{level}" for level in range(3)
 }
@@ -106,13 +116,31 @@ class Standard:
         return {name: self.overrides.get(name, value) for name, value in own.items()}
 
 
+def chosen_standard(
+    name: str | None, thresholds: Thresholds, *, has_reference: bool = False
+) -> Standard | None:
+    """Return the vendor's standard that the user asks for, or None for the default verdict.
+
+    Only the vendor's standards have thresholds and a choice of reference, so these alone select `mixed`.
+    """
+    needs_standard = bool(thresholds) or has_reference
+    if name is None:
+        return find_standard("mixed", **thresholds) if needs_standard else None
+    if str(name).lower() != ROUNDING:
+        return find_standard(name, **thresholds)
+    if needs_standard:
+        message = f"{ROUNDING} has no thresholds, no choice of reference and no second implementation"
+        raise error("usage", message, help="name one of the vendor's standards, such as mixed")
+    return None
+
+
 def find_standard(name: str | Standard = "mixed", **overrides: float) -> Standard:
     """Any letter case will do. A threshold that the standard lacks is refused."""
     if isinstance(name, Standard):
         return find_standard(name.name, **{**name.overrides, **overrides})
     names = {each.lower(): each for each in NAMES} | _OTHER_NAMES
     if (key := str(name).lower().replace("_", "-").replace("/", "-")) not in names:
-        hint = did_you_mean(key, names) or f"the standards are {', '.join(NAMES)}"
+        hint = did_you_mean(key, [ROUNDING, *names]) or f"the standards are {', '.join((ROUNDING, *NAMES))}"
         raise error("usage", f"there is no standard {name!r}", help=hint)
     known = [*_STANDARDS[names[key]][1](F32), "off_by"]
     for threshold, value in overrides.items():

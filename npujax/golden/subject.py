@@ -15,11 +15,13 @@ import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, did_you_mean, error, unannounced
 from npujax.golden import graph_facts, kernel_facts, numbers, traced
+from npujax.golden.bounds.bound import Bound, spanning
 from npujax.golden.case import Label, TileMap
 from npujax.golden.inputs import Recipe
 from npujax.golden.numbers import Array
 from npujax.golden.trials import Outputs, Trial
 from npujax.graph.calls import inline_calls
+from npujax.graph.ir import Value
 from npujax.ops.dtypes import DType
 from npujax.options import FUSION_OPTIONS, Options, affordable_nesting
 from npujax.runtime import api
@@ -29,7 +31,7 @@ from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.launch import Launch
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.program import Program
-from npujax.simt.facts import MAX_TENSOR_BYTES
+from npujax.simt.facts import MAX_TENSOR_BYTES, Facts
 
 Arguments = Sequence[Any]
 
@@ -63,6 +65,13 @@ class Subject(ABC):
     def can_only_check(self, parameter: Parameter, shape: Sequence[int]) -> bool:
         """Whether a tensor of this shape can be checked, but is too large to compute results with."""
         return False
+
+    @abstractmethod
+    def bounds(self, arrays: Arguments) -> list[Bound] | None:
+        """What rounding can explain of each output, or None if a run on intervals faults."""
+
+    def value_bounds(self, arrays: Arguments, names: Sequence[str]) -> dict[str, Bound]:
+        return {}
 
     @abstractmethod
     def findings(self, arrays: Arguments) -> list[Diagnostic]:
@@ -177,6 +186,25 @@ class GraphSubject(Subject):
     def findings(self, arrays: Arguments) -> list[Diagnostic]:
         return self.program.plan(*arrays).diagnostics
 
+    def bounds(self, arrays: Arguments) -> list[Bound] | None:
+        """In `compiled` mode, a device may follow the graph as written or as the compiler rewrote it."""
+        own = self._bounds_of(arrays, self.program._planner.graph.results)
+        if self.program._options.mode != "compiled" or own is None:
+            return own
+        options = dataclasses.replace(self.program._options, mode="source", scheduler=None, tile_sizes=None)
+        written = GraphSubject(Program(self.program._module, options)).bounds(arrays)
+        return own if written is None else list(map(spanning, own, written))
+
+    def value_bounds(self, arrays: Arguments, names: Sequence[str]) -> dict[str, Bound]:
+        known = {value.name.removeprefix("%"): value for value in self.program._planner.graph.values()}
+        names = [name for name in names if name in known]
+        return dict(zip(names, self._bounds_of(arrays, [known[name] for name in names]) or (), strict=False))
+
+    def _bounds_of(self, arrays: Arguments, wanted: Sequence[Value]) -> list[Bound] | None:
+        from npujax.golden.bounds.graphs import graph_bounds
+
+        return graph_bounds(self._plan(arrays), arrays, wanted)
+
     def tiles(self, arrays: Arguments) -> Sequence[TileMap | None]:
         return graph_facts.tile_maps(self._plan(arrays))
 
@@ -254,7 +282,20 @@ class KernelSubject(Subject):
         return [(output.name, output.dtype) for output in self.program.describe(arrays).facts.outputs]
 
     def labels(self, arrays: Arguments) -> list[Label]:
-        return kernel_facts.labels(self.program.describe(arrays).facts)
+        from npujax.golden.atomics import order_dependent
+
+        facts = self.program.describe(arrays).facts
+        pairs = zip(kernel_facts.labels(facts), order_dependent(facts), strict=True)
+        return [dataclasses.replace(label, reordered=reordered) for label, reordered in pairs]
+
+    def bounds(self, arrays: Arguments) -> list[Bound] | None:
+        return self.bounds_of(self.program.describe(arrays).facts, arrays)
+
+    def bounds_of(self, facts: Facts, arrays: Arguments) -> list[Bound] | None:
+        """Return the bounds of this kernel, or of a rewritten form of it."""
+        from npujax.golden.bounds.kernels import kernel_bounds
+
+        return kernel_bounds(facts, self.program.options, arrays)
 
     def can_only_check(self, parameter: Parameter, shape: Sequence[int]) -> bool:
         return math.prod(shape) * parameter.dtype.itemsize > MAX_TENSOR_BYTES
@@ -318,9 +359,16 @@ def recorded_options(origin: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def recorded_subject(origin: Mapping[str, Any], program: Any = None) -> Subject | None:
-    """What a manifest describes. Python code is never stored: a kernel or a scheduler must be given."""
+def recorded_subject(
+    origin: Mapping[str, Any], program: Any = None, *, scheduled: bool = True
+) -> Subject | None:
+    """What a manifest describes. Python code is never stored: a kernel or a scheduler must be given.
+
+    Unless it is to be `scheduled` as it was, a graph does without its scheduler.
+    """
     kernel, options = origin.get("kernel", {}), recorded_options(origin)
+    if not scheduled and options.get("scheduler"):
+        options |= {"scheduler": None, "tile_sizes": None}
     if isinstance(program, Kernel):
         if kernel.get("kind") != "pypto":
             hint = "pass kernel[None, block_dim], or npujax.as_function(kernel, block_dim)"

@@ -32,7 +32,7 @@ _TRIED = {
 def summary(judged: Sequence[Judged], explanations: Sequence[Explanation]) -> str:
     lines = []
     for each, explanation in zip(judged, explanations, strict=True):
-        lines.append(f"{'PASS' if each.verdict.passed else 'FAIL'}  {heading(each, explanation)}")
+        lines.append(f"{each.verdict.word}  {heading(each, explanation)}")
         rows = [*findings(each, explanation)]
         if explanation.wrong:
             rows += [("worst", _element(element)) for element in explanation.worst[:_SHOWN]]
@@ -63,8 +63,14 @@ def findings(judged: Judged, found: Explanation) -> Iterator[tuple[str, str]]:
     """A title and a sentence each."""
     verdict, errors = judged.verdict, judged.verdict.errors
     against = "the golden" if judged.against is judged.output.array else "the float64 reference"
-    yield "standard", f"{verdict.standard} ({_figures(verdict.thresholds)}), against {against}"
-    yield "checks", "; ".join(_check(check, verdict) for check in verdict.checks)
+    thresholds = f" ({_figures(verdict.thresholds)})" if verdict.thresholds else ""
+    yield "standard", f"{verdict.standard}{thresholds}, against {against}"
+    yield "checks", _checks(verdict)
+    if verdict.undecided:
+        yield "undecided", f"it was not decided: {verdict.undecided}"
+    if judged.beside:
+        mixed = judged.beside()
+        yield "mixed", f"the vendor's default {'passes' if mixed.passed else 'fails'} it: {_checks(mixed)}"
     yield "elements", _elements(found, errors.count)
     if found.inherent:
         misses = _count(found.inherent, "element")
@@ -92,6 +98,10 @@ def findings(judged: Judged, found: Explanation) -> Iterator[tuple[str, str]]:
     if judged.output.nonfinite:
         yield "golden", judged.output.nonfinite
     yield from (("note", note) for note in (*judged.notes, *found.notes))
+
+
+def _checks(verdict: Verdict) -> str:
+    return "; ".join(_check(check, verdict) for check in verdict.checks)
 
 
 def _check(check: Check, verdict: Verdict) -> str:

@@ -1,9 +1,8 @@
-"""Judges one output under a standard."""
+"""Judges one output under one of the vendor's standards."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,7 +12,7 @@ import numpy as np
 
 from npujax.diagnostics import error
 from npujax.golden import numbers
-from npujax.golden.errors import ElementRule, Errors, measure
+from npujax.golden.errors import ANYTHING, ElementRule, Errors, measure
 from npujax.golden.numbers import Array
 from npujax.golden.standards import GUARD, Standard, Thresholds, find_standard
 
@@ -42,10 +41,15 @@ class Verdict:
     errors: Errors
     checks: tuple[Check, ...]
     _mark: Callable[[Array], Any] = field(repr=False)
+    undecided: str | None = None  # why an output that does not pass cannot be called wrong either
 
     @property
     def passed(self) -> bool:
         return all(check.passed for check in self.checks)
+
+    @property
+    def word(self) -> str:
+        return "PASS" if self.passed else "UNDECIDED" if self.undecided else "FAIL"
 
     @cached_property
     def outside(self) -> Array:
@@ -80,7 +84,7 @@ def judge(
     """
     standard, dtype = find_standard(standard), numbers.dtype_of(actual)
     for other in (golden,) if second is None else (golden, second):
-        _check_pair(actual, other)
+        check_pair(actual, other)
     limits = standard.thresholds(dtype, quantised=quantised)
     rule = _RULES[standard.rule if dtype.is_float else "integer"]
     errors, checks, mark = rule(actual, golden, second, limits)
@@ -89,7 +93,7 @@ def judge(
     return Verdict(standard.name, limits, errors, tuple(checks), mark)
 
 
-def _check_pair(actual: Array, golden: Array) -> None:
+def check_pair(actual: Array, golden: Array) -> None:
     found, expected = numbers.dtype_of(actual), numbers.dtype_of(golden)
     if found != expected and not (found.is_float and expected.is_float and expected.bits > found.bits):
         raise error("type", f"expected an output of {expected.numpy.name}, but found {found.numpy.name}")
@@ -106,9 +110,6 @@ def _measured(a: Array, g: Array, rule: ElementRule, **more: Any) -> tuple[Error
 
 def _within(atol: float, rtol: float) -> ElementRule:
     return ElementRule(atol, rtol, lambda apart, size: apart > atol + rtol * size)
-
-
-_ANYTHING = _within(math.inf, 0)
 
 
 def _share(errors: Errors) -> float:
@@ -138,7 +139,7 @@ def _exact(a: Array, g: Array, second: Array | None, limits: Thresholds) -> _Jud
         return total
 
     if outside := count(None):
-        errors = dataclasses.replace(measure(a, g, _ANYTHING), outside=outside)
+        errors = dataclasses.replace(measure(a, g, ANYTHING), outside=outside)
     else:
         errors = Errors(a.size, 0, 0, 0.0, 0, 0.0, 0.0, 0.0)
     return errors, [Check("elements with other bits", outside, 0)], count
@@ -189,14 +190,15 @@ def _dual(a: Array, g: Array, second: Array | None, limits: Thresholds) -> _Judg
         raise error("usage", message, help="compare with a saved golden, or give program= and inputs=")
     small, slack = limits["small_value"], limits["small_error"]
     least = small if limits["skip_small"] else 0
-    theirs = measure(second, g, _ANYTHING, least=least)
-    mare = limits["mare_ratio"] * max(theirs.mare, GUARD)
+    theirs = measure(second, g, ANYTHING, least=least)
+    floor = limits["least_divisor"]
+    mare = limits["mare_ratio"] * max(theirs.mare, floor)
     rule = ElementRule(0, mare, lambda apart, size: (size >= least) & (apart / (size + GUARD) > mare))
     errors, mark = _measured(a, g, rule, second=second, least=least)
     checks = [
         Check(
             f"{name.upper()} ratio",
-            getattr(errors, name) / max(getattr(theirs, name), GUARD),
+            getattr(errors, name) / max(getattr(theirs, name), floor),
             limits[f"{name}_ratio"],
         )
         for name in ("mare", "mere", "rmse")

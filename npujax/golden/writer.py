@@ -15,13 +15,14 @@ import numpy as np
 
 from npujax.diagnostics import Error, error
 from npujax.golden import files
+from npujax.golden.bounds.bound import Bound
 from npujax.golden.case import Case
 from npujax.golden.folder import SCRATCH, kept_copy, staged, writing_in
 from npujax.golden.formats import BESIDE, MANIFEST, Format, is_inside
 from npujax.golden.manifest import checksum, entries, is_ours, read_manifest, write_manifest
-from npujax.golden.numbers import Array
+from npujax.golden.numbers import Array, bits
 
-_USUAL = re.compile(r"((input|golden|float64|writers)_\d+|value_.+)\.(npy|npz|pt)")
+_USUAL = re.compile(r"((input|golden|float64|writers|bounds)_\d+|value_.+)\.(npy|npz|pt)")
 
 
 def write_case(folder: Path, case: Case, form: Format, *, force: bool = False) -> list[str]:
@@ -100,11 +101,13 @@ def _listed(folder: Path, manifest: str, *, force: bool) -> set[str]:
 
 
 def _written(place: Path, case: Case, form: Format, names: dict[tuple[str, int], str]) -> dict[str, Any]:
-    def entry(kind: str, number: int, array: Array | None) -> Any:
+    def entry(kind: str, number: int, array: Array | None, bound: Bound | None = None) -> Any:
         if array is None:
             return None
         (path := place / names[kind, number]).parent.mkdir(parents=True, exist_ok=True)
-        if kind == "writers":
+        if bound is not None:  # as bits, since NumPy's files lack bfloat16
+            np.savez(path, low=bits(bound.low), high=bits(bound.high), others=bound.others)
+        elif kind == "writers":
             np.savez_compressed(path, writers=array)
         else:
             files.write_array(path, array.reshape(form.stored_shape(names[kind, number], array.shape)))
@@ -124,6 +127,7 @@ def _written(place: Path, case: Case, form: Format, names: dict[tuple[str, int],
             "tiles": each.tiles and dataclasses.asdict(each.tiles),
             "reference": entry("reference", number, each.reference),
             "writers": entry("writers", number, each.writers),
+            "bounds": each.bound and entry("bounds", number, each.bound.low, each.bound),
         }
         for number, each in enumerate(case.outputs)
     ]

@@ -41,6 +41,7 @@ def sweep(
     outputs: PathLike | None = None,
     goldens: str | None = None,
     strict: bool = False,
+    unordered: bool = False,
     allow_skipped: bool = False,
     only: str | Sequence[str] = (),
     failed: bool = False,
@@ -60,7 +61,9 @@ def sweep(
     subject, folder = subject_of(program, options), None if out is None else Path(out)
     if reference is not None and not callable(reference):
         raise error("usage", f"reference must be a function, not {type(reference).__name__}")
-    settings = judge_of(standard, thresholds or {}, outputs, goldens, folder, strict=strict)
+    settings = judge_of(
+        standard, thresholds or {}, outputs, goldens, folder, strict=strict, unordered=unordered
+    )
     engine = Engine(subject, settings, reference)
     selected = select(
         subject,

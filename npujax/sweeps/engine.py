@@ -11,10 +11,15 @@ from typing import Any
 
 from npujax.diagnostics import Diagnostic, Error, error
 from npujax.golden import numbers
+from npujax.golden.allowances import Expected
+from npujax.golden.bounds.bound import Bound
+from npujax.golden.deciding import Question
 from npujax.golden.files import need_torch
 from npujax.golden.formats import Format
 from npujax.golden.numbers import Array
-from npujax.golden.standards import Standard, find_standard
+from npujax.golden.rules import check_rules, rules_of
+from npujax.golden.standards import Standard, chosen_standard
+from npujax.golden.subject import KernelSubject
 from npujax.golden.verdicts import judge
 from npujax.runtime.buckets import Bucket
 from npujax.sweeps import judging
@@ -26,11 +31,12 @@ from npujax.sweeps.subjects import Checked, Job, Subject, refusal_of
 
 @dataclass(frozen=True)
 class Judge:
-    standard: Standard | None = None  # None is `mixed` for every element, or else the rounding bound
+    standard: Standard | None = None  # None is the default verdict, by what rounding can explain
     outputs: Path | None = None  # the device's, which are then judged in place of the emulation
     goldens: Path | None = None
     golden_format: str = "npy"
     strict: bool = False  # a warning fails a case
+    unordered: bool = False  # the elements that atomics place may stand in any order
 
 
 def judge_of(
@@ -41,7 +47,10 @@ def judge_of(
     out: Path | None,
     *,
     strict: bool = False,
+    unordered: bool = False,
 ) -> Judge:
+    chosen = chosen_standard(standard, thresholds)
+    check_rules(rules_of(bool(unordered)), chosen)
     if goldens is not None and out is None:
         raise error(
             "usage", "goldens are written into the sweep's folder, so it needs one", help="give --out"
@@ -49,11 +58,12 @@ def judge_of(
     if goldens is not None and Format(goldens).suffix == ".pt":
         need_torch()
     return Judge(
-        find_standard(standard or "mixed", **thresholds) if standard or thresholds else None,
+        chosen,
         Path(outputs).absolute() if outputs else None,
         (out / "goldens").absolute() if out and goldens else None,
         goldens or "npy",
         strict,
+        bool(unordered),
     )
 
 
@@ -148,33 +158,28 @@ class Engine:
             write_golden(
                 self.subject, self.settings.goldens, self.settings.golden_format, case, job, results, float64
             )
-        actuals, goldens, seconds = self._sides(case, job, results, float64)
-        bound = judging.lazily(lambda: self.subject.bounds(task.bucket, job, results))
-        judged = [
-            judging.by_default(actual, golden, functools.partial(bound, number))
-            if standard is None
-            else judging.Judged(
-                judge(
-                    actual,
-                    golden,
-                    standard,
-                    second=second,
-                    quantised=self._is_quantised(arrays, actual, number),
-                )
-            )
-            for number, (actual, golden, second) in enumerate(zip(actuals, goldens, seconds, strict=True))
-        ]
+        folder = self.settings.outputs
+        actuals = judging.of_device(folder, case.name, checked.outputs, results) if folder else results
+        theirs = self.reference and judging.of_function(self.reference, arrays, checked.outputs, results)
+        if standard is None:
+            judged = self._by_default(task, job, actuals, results, theirs, float64)
+        else:
+            judged = self._by_standard(standard, arrays, actuals, results, theirs, float64)
         misses = {
-            name: each.miss(actual, golden)
-            for name, each, actual, golden in zip(checked.outputs, judged, actuals, goldens, strict=True)
+            name: each.miss(actual)
+            for name, each, actual in zip(checked.outputs, judged, actuals, strict=True)
             if not each.verdict.passed
         }
-        cause = f"wrong {', '.join(misses)}" + f" under tiling key {_keys(checked)}" * bool(checked.keys)
+        is_undecided = bool(misses) and all(each.verdict.word != "FAIL" for each in judged)
+        cause = (
+            f"{'undecided' if is_undecided else 'wrong'} {', '.join(misses)}"
+            + f" under tiling key {_keys(checked)}" * bool(checked.keys)
+        )
         cause = "it ran, and the table expects a refusal" if case.must_be_refused else cause * bool(misses)
         notes = [*(f"{name}: {miss}" for name, miss in misses.items()), findings_text(checked.findings)]
         errors = [each.verdict.errors for each in judged]
         return Record(
-            status="fail" if cause else "pass",
+            status="error" if is_undecided else "fail" if cause else "pass",
             cause=cause,
             tiling_key=_keys(checked),
             max_error=max((float(each.max_error) for each in errors), default=None),
@@ -186,26 +191,74 @@ class Engine:
             **described(case, checked.parameters),
         )
 
-    def _is_quantised(self, arrays: Sequence[Array], actual: Array, number: int) -> bool:
-        return not numbers.dtype_of(actual).is_float and self.subject.golden.labels(arrays)[number].quantised
+    def _by_default(
+        self,
+        task: Task,
+        job: Job,
+        actuals: Sequence[Array],
+        results: Sequence[Array],
+        theirs: Sequence[Array] | None,
+        float64: Callable[[], Sequence[Array]],
+    ) -> list[judging.Judged]:
+        checked, arrays = job
+        bounds = functools.cache(lambda: self.subject.bounds(task.bucket, job))
+
+        def bound(number: int) -> Bound | None:
+            found = bounds()
+            return found[number] if found else None
+
+        def precise(number: int) -> Array:
+            return float64()[number]
+
+        if theirs is None and not self.settings.outputs:
+            return [
+                judging.against_float64(actual, precise(number), functools.partial(bound, number))
+                for number, actual in enumerate(actuals)
+            ]
+        golden = self.subject.golden
+        kernel = (golden, arrays) if isinstance(golden, KernelSubject) else None
+        labels = golden.labels(arrays) if kernel else [None] * len(results)
+        questions = []
+        for number, name in enumerate(checked.outputs):
+            lazy = (functools.partial(function, number) for function in (bound, precise))
+            expected = Expected(results[number], labels[number], *lazy)
+            questions.append(Question(name, actuals[number], expected, theirs[number] if theirs else None))
+        return judging.by_default(questions, float64, rules_of(self.settings.unordered), lambda: kernel)
+
+    def _by_standard(
+        self,
+        standard: Standard,
+        arrays: Sequence[Array],
+        actuals: Sequence[Array],
+        results: Sequence[Array],
+        theirs: Sequence[Array] | None,
+        float64: Callable[[], Sequence[Array]],
+    ) -> list[judging.Judged]:
+        goldens, seconds = self._sides(standard, results, theirs, float64)
+        judged = []
+        for number, (actual, golden, second) in enumerate(zip(actuals, goldens, seconds, strict=True)):
+            is_integer = not numbers.dtype_of(actual).is_float
+            quantised = is_integer and self.subject.golden.labels(arrays)[number].quantised
+            verdict = judge(actual, golden, standard, second=second, quantised=quantised)
+            judged.append(judging.Judged(verdict, golden))
+        return judged
 
     def _sides(
-        self, case: Case, job: Job, results: Sequence[Array], float64: Callable[[], Sequence[Array]]
-    ) -> tuple[Sequence[Array], Sequence[Array], Sequence[Array | None]]:
-        """What is judged, its golden, and the second implementation that some standards use."""
-        (checked, arrays), standard, folder = job, self.settings.standard, self.settings.outputs
-        actuals = judging.of_device(folder, case.name, checked.outputs, results) if folder else results
-        theirs = self.reference and judging.of_function(self.reference, arrays, checked.outputs, results)
-        if standard and standard.rule == "dual":
-            narrowed = (
-                numbers.narrowed(x, numbers.dtype_of(y))
-                for x, y in zip(theirs or results, results, strict=True)
-            )
-            return actuals, float64(), list(narrowed)
+        self,
+        standard: Standard,
+        results: Sequence[Array],
+        theirs: Sequence[Array] | None,
+        float64: Callable[[], Sequence[Array]],
+    ) -> tuple[Sequence[Array], Sequence[Array | None]]:
+        """Return the goldens that a standard asks for, and the second implementation that some use."""
+        if standard.rule == "dual":
+            pairs = zip(theirs or results, results, strict=True)
+            return float64(), [numbers.narrowed(x, numbers.dtype_of(like)) for x, like in pairs]
         if theirs is not None:
-            return actuals, theirs, [None] * len(results)
-        is_plain = folder and standard and not standard.wants_float64
-        return actuals, results if is_plain else float64(), results if folder else [None] * len(results)
+            return theirs, [None] * len(results)
+        if not self.settings.outputs:
+            return float64(), [None] * len(results)
+        return float64() if standard.wants_float64 else results, results
 
 
 def _has_error(found: Sequence[Diagnostic]) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from npujax.diagnostics import Error
 from npujax.golden.folder import SCRATCH, kept_copy, remove, writing_in
 from npujax.golden.formats import BESIDE, MANIFEST, Format, ttk_folder
-from npujax.golden.making import case_of
+from npujax.golden.making import case_of, with_bounds
 from npujax.golden.manifest import entries, read_manifest
 from npujax.golden.numbers import Array
 from npujax.golden.writer import write_case
@@ -25,7 +25,7 @@ from npujax.sweeps.subjects import Job, Subject
 from npujax.sweeps.tables.rows import Attribute, Operand, Place, Row
 
 _OF_A_GOLDEN = re.compile(
-    r"manifest\.json|(golden|(input|scalar|golden|float64|writers)_.+)\.(bin|npy|npz|pt)"
+    r"manifest\.json|(golden|(input|scalar|golden|float64|writers|bounds)_.+)\.(bin|npy|npz|pt)"
 )
 
 
@@ -47,7 +47,7 @@ def write_golden(
         subject.golden, job[1], results=results, references=references, seed=case.seed, recipes=recipes
     )
     folder, form = _place(root, format_name, case.name)
-    write_case(folder, stored, form, force=True)
+    write_case(folder, with_bounds(subject.golden, stored), form, force=True)
 
 
 def _place(root: Path, format_name: str, case: str) -> tuple[Path, Format]:

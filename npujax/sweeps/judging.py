@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -14,10 +13,15 @@ from urllib.parse import quote
 
 import numpy as np
 
-from npujax.diagnostics import Error, error
+from npujax.diagnostics import error
 from npujax.golden import numbers
+from npujax.golden.allowances import Expected
+from npujax.golden.bounds.bound import Bound
+from npujax.golden.deciding import OpenKernel, Question, decide
 from npujax.golden.files import read_exactly
 from npujax.golden.numbers import Array
+from npujax.golden.rounding import by_rounding, verdict_of
+from npujax.golden.rules import Rules
 from npujax.golden.standards import Standard
 from npujax.golden.verdicts import Verdict, judge
 from npujax.runtime.host import as_numpy
@@ -29,27 +33,55 @@ _ONE_AT_A_TIME = threading.Lock()  # a user's function need not be safe for thre
 @dataclass(frozen=True)
 class Judged:
     verdict: Verdict
-    within_bound: int = 0  # elements that only the rounding bound lets pass
+    golden: Array
+    within_bound: int = 0  # elements that pass, though they lie outside the tolerance of `mixed`
+    notes: tuple[str, ...] = ()
 
-    def miss(self, actual: Array, golden: Array) -> str:
+    def miss(self, actual: Array) -> str:
         checks = "; ".join(str(check) for check in self.verdict.checks if not check.passed)
         errors = self.verdict.errors
         first = int(np.argmax(self.verdict.outside)) if errors.outside else errors.worst
         index = [int(n) for n in np.unravel_index(first, actual.shape)]
-        found = f"element {index} is {actual.flat[first]!s} and should be {golden.flat[first]!s}"
-        return f"{checks}; {found}"
+        found = f"element {index} is {actual.flat[first]!s} and should be {self.golden.flat[first]!s}"
+        return "; ".join(filter(None, [checks, found, self.verdict.undecided, *self.notes]))
 
 
-def by_default(actual: Array, golden: Array, bound: Callable[[], Array | None]) -> Judged:
-    """Every element passes under `mixed`, or else lies within its rounding bound, which is costly to get."""
-    verdict = judge(actual, golden, _EVERY_ELEMENT)
-    if verdict.passed or (limit := bound()) is None:
-        return Judged(verdict)
-    excused = numbers.distance(actual, golden) <= limit
-    mended = np.where(excused, numbers.narrowed(golden, numbers.dtype_of(actual)), actual)
-    rest = judge(mended, golden, _EVERY_ELEMENT)
-    errors = dataclasses.replace(verdict.errors, outside=rest.errors.outside, worst=rest.errors.worst)
-    return Judged(dataclasses.replace(rest, errors=errors), verdict.errors.outside - rest.errors.outside)
+def against_float64(actual: Array, precise: Array, bound: Callable[[], Bound | None]) -> Judged:
+    """Judge the emulation by itself: it fails where it overflows, or loses more than rounding can explain.
+
+    It is a faultless device by construction, so the bound, which is costly, is spared where `mixed` will do.
+    """
+    screened = judge(actual, precise, _EVERY_ELEMENT)
+    if screened.passed or bound() is None:
+        return Judged(screened, precise)
+    own = by_rounding(actual, Expected(precise, bound=bound, float64=lambda: actual))
+    outside = np.zeros(actual.size, bool) if own.undecided else own.outside & screened.outside
+    return _with_figures(verdict_of(actual, precise, outside), actual, precise, precise)
+
+
+def by_default(
+    questions: Sequence[Question], precise: Callable[[], Sequence[Array]], rules: Rules, kernel: OpenKernel
+) -> list[Judged]:
+    """Judge the device, or the emulation by a reference. The figures are against that, or else float64."""
+    judged = []
+    for number, (question, answer) in enumerate(
+        zip(questions, decide(questions, rules, kernel), strict=True)
+    ):
+        assert answer is not None and question.actual is not None
+        if question.another is not None:
+            against = question.another
+        else:
+            against = answer.golden if question.is_reordered else precise()[number]
+        found = _with_figures(answer.verdict, question.actual, answer.golden, against)
+        judged.append(dataclasses.replace(found, notes=answer.notes))
+    return judged
+
+
+def _with_figures(verdict: Verdict, actual: Array, golden: Array, against: Array) -> Judged:
+    mixed = judge(actual, against, _EVERY_ELEMENT)
+    errors = dataclasses.replace(mixed.errors, outside=verdict.errors.outside)
+    within_bound = int(np.count_nonzero(mixed.outside & ~verdict.outside))
+    return Judged(dataclasses.replace(verdict, errors=errors), golden, within_bound)
 
 
 def of_function(
@@ -111,14 +143,3 @@ def of_device(folder: Path, case: str, names: Sequence[str], like: Sequence[Arra
             raise error("file", f"{message} can be this output (.npy, .bin or .pt)", file=str(wanted))
         results.append(np.array(read_exactly(found[0], numbers.dtype_of(array), array.shape)))
     return results
-
-
-def lazily(bounds: Callable[[], Sequence[Array]]) -> Callable[[int], Array | None]:
-    @functools.cache
-    def computed() -> Sequence[Array] | None:
-        try:
-            return bounds()
-        except Error:  # float64 mode refuses the kernel, as for a bitcast
-            return None
-
-    return lambda number: None if (found := computed()) is None else found[number]

@@ -173,9 +173,9 @@ def _rule(engine: Engine) -> str:
         hint = "give the device's outputs, or a reference at the device's precision"
         raise error("usage", "L0, L1 and L2 compare two implementations", help=hint)
     golden = "the reference function" if engine.reference and not is_dual else "float64"
-    if outputs and standard and not standard.wants_float64 and not engine.reference:
+    if outputs and not (standard and standard.wants_float64) and not engine.reference:
         golden = "the emulation"
-    how = "mixed for every element, or else the rounding bound"
+    how = "what rounding can explain of each element"
     if standard:
         how = ", ".join([standard.name, *(f"{name} {value:g}" for name, value in standard.overrides.items())])
     return f"the {'device' if outputs else 'emulation'} against {golden}, by {how}"

@@ -44,6 +44,7 @@ def setup_of(engine: Engine, choices: str) -> str:
         choices,
         settings.standard and (settings.standard.name, sorted(settings.standard.overrides.items())),
         settings.strict,
+        settings.unordered,
         bool(settings.outputs),
         settings.goldens and settings.golden_format,
     )

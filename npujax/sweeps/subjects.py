@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, error
+from npujax.golden.bounds.bound import Bound, Ends, spanning, united
 from npujax.golden.numbers import Array, dtype_of, wide
 from npujax.golden.subject import subject_of as golden_subject
 from npujax.graph import dims
@@ -101,8 +102,25 @@ class GraphSubject:
         """The graph as written, on whole tensors: it shares no schedule with what it judges."""
         return self._as_written._run_whole("whole", bucket, jobs)
 
-    def bounds(self, bucket: Bucket, job: Job, results: Sequence[Array]) -> Sequence[Array]:
-        return self._as_written._run_whole("bounds", dataclasses.replace(bucket, members=1), [job])[0].results
+    def bounds(self, bucket: Bucket, job: Job) -> Sequence[Bound] | None:
+        """As the golden's, but the cases of one bucket share a compilation."""
+        own = self._own_bounds(bucket, job)
+        if self._as_written is self or own is None:
+            return own
+        written = self._as_written._own_bounds(bucket, job)
+        return own if written is None else list(map(spanning, own, written))
+
+    def _own_bounds(self, bucket: Bucket, job: Job) -> list[Bound] | None:
+        from npujax.golden.bounds.graphs import are_quantised
+
+        graph = self.program._planner.graph
+        count = len(graph.results)
+
+        def run(number: int) -> Ends:
+            (ran,) = self._run_whole("bounds", dataclasses.replace(bucket, members=1), [job], number)
+            return Ends(ran.results[:count], ran.results[count:-2], *ran.results[-2:])
+
+        return united(run, job[1], lambda: are_quantised(graph, graph.results))
 
     @cached_property
     def _as_written(self) -> GraphSubject:
@@ -116,7 +134,7 @@ class GraphSubject:
         planner = self.program._planner
         return tolerates_padding(planner.graph, planner.shapes, set(planner.graph.nodes))
 
-    def _run_whole(self, kind: str, bucket: Bucket, jobs: Sequence[Job]) -> list[Ran]:
+    def _run_whole(self, kind: str, bucket: Bucket, jobs: Sequence[Job], choice: int = 0) -> list[Ran]:
         """`bucket` and the jobs' plans may be those of the compiled graph, which has the same arguments."""
         theirs = jobs[0][0].plan
         are_alike = theirs is not None and set(theirs.sizes or ()) == set(self.buckets.symbols)
@@ -130,15 +148,16 @@ class GraphSubject:
             (dataclasses.replace(job[0], plan=plan), job[1]) for job, plan in zip(jobs, plans, strict=True)
         ]
         if not bucket.rooms:
-            return self._run(kind, dataclasses.replace(bucket, keys=()), jobs)
+            return self._run(kind, dataclasses.replace(bucket, keys=()), jobs, choice)
         if self._whole_can_pad and are_alike:
             rooms = bucket.rooms[: len(self.buckets.symbols)]
-            return self._run(kind, dataclasses.replace(bucket, keys=(), rooms=rooms), jobs)
+            return self._run(kind, dataclasses.replace(bucket, keys=(), rooms=rooms), jobs, choice)
         signatures = (self._signature(_sizes_of(self.parameters, arrays)) for _, arrays in jobs)
         alone = (Bucket((), (), signature, example=signature) for signature in signatures)
-        return [self._run(kind, own, [job])[0] for own, job in zip(alone, jobs, strict=True)]
+        return [self._run(kind, own, [job], choice)[0] for own, job in zip(alone, jobs, strict=True)]
 
-    def _run(self, kind: str, bucket: Bucket, jobs: Sequence[Job]) -> list[Ran]:
+    def _run(self, kind: str, bucket: Bucket, jobs: Sequence[Job], choice: int = 0) -> list[Ran]:
+        """For the kind "bounds", `choice` is the number of the run on intervals."""
         from npujax.sweeps.batches import Member
 
         members, results = [], self.program._planner.graph.results
@@ -150,35 +169,46 @@ class GraphSubject:
                 self.buckets.numbers(plan) if kind == "scheduled" else map(sizes.get, self.buckets.symbols)
             )
             shapes, is_empty = list(map(plan.shape, results)), self.buckets.has_nothing(sizes)
-            members.append(Member(arrays, list(numbers)[: len(bucket.rooms)], shapes, is_empty))  # type: ignore[arg-type]
+            extents: list[Any] = list(numbers)[: len(bucket.rooms)]
+            if kind == "bounds":
+                members.append(Member(arrays, [*extents, choice], [*shapes, *shapes, (), ()], is_empty))
+            else:
+                members.append(Member(arrays, extents, shapes, is_empty))
         return list(self._batched(kind, bucket)(members))
 
     def _compile(self, kind: str, bucket: Bucket) -> Batched:
+        from npujax.golden.bounds.graphs import graph_ends
         from npujax.lowering.frame import Frame, Sites
         from npujax.lowering.program import Lowered
         from npujax.ops.faults import Outcome
+        from npujax.ops.intervals.choices import Choice
         from npujax.ops.numerics import Numerics
         from npujax.sweeps.batches import Batched
-        from npujax.sweeps.rounding import graph_bounds
 
         planner = self.program._planner
         graph, shapes, options = planner.graph, planner.shapes, planner.options
         rooms = self.buckets.sizes(bucket.rooms) or self.buckets.plan(bucket.example).sizes or {}
         padded = [tuple(dims.evaluate(size, rooms) for size in shapes.shape(arg)) for arg in graph.args]
+        chip = chip_of(options.chip, options)
         if kind == "scheduled":
-            chip = chip_of(options.chip, options)
             numerics = Numerics(float64=options.mode == "float64", chip=chip)
             return Batched(functools.partial(self.buckets.run, bucket), numerics, padded, bucket.members)
         sites = Sites(tuple(nodes_within(graph)))
 
         def on_whole_tensors(numerics: Numerics, arrays: Sequence[Any], numbers: Sequence[Any]) -> Outcome:
             true = self.buckets.sizes(numbers) or rooms
-            if kind == "bounds":
-                return Outcome(graph_bounds(Frame(numerics, shapes, rooms, true, sites), graph, arrays), None)
             lowered = Lowered(graph, shapes, graph.nodes, rooms, options, sites)
             return Outcome(lowered(numerics, arrays, {None: true}).results, None)
 
-        return Batched(on_whole_tensors, Numerics(float64=True), padded, bucket.members)
+        def on_intervals(numerics: Numerics, arrays: Sequence[Any], numbers: Sequence[Any]) -> Outcome:
+            *extents, choice = numbers
+            numerics = Numerics.on_intervals(chip, Choice(choice))
+            frame = Frame(numerics, shapes, rooms, self.buckets.sizes(extents) or rooms, sites)
+            ends = graph_ends(frame, graph, arrays)
+            return Outcome((*ends.lows, *ends.highs, ends.runs_needed, ends.selects), None)
+
+        computation = on_intervals if kind == "bounds" else on_whole_tensors
+        return Batched(computation, Numerics(float64=True), padded, bucket.members)
 
 
 class KernelSubject:
@@ -238,13 +268,8 @@ class KernelSubject:
     def float64(self, bucket: Bucket, jobs: Sequence[Job]) -> list[Ran]:
         return self._run("float64", bucket, [_widened(arrays) for _, arrays in jobs])
 
-    def bounds(self, bucket: Bucket, job: Job, results: Sequence[Array]) -> Sequence[Array]:
-        from npujax.sweeps.rounding import kernel_bounds
-
-        def run(cases: list[list[Array]]) -> list[Sequence[Array]]:
-            return [ran.results for ran in self._run("float64", bucket, cases)]
-
-        return kernel_bounds(run, _widened(job[1]), list(map(dtype_of, results)))
+    def bounds(self, bucket: Bucket, job: Job) -> Sequence[Bound] | None:
+        return self.golden.bounds(job[1])
 
     def _run(self, mode: str, bucket: Bucket, cases: Sequence[Sequence[Array]]) -> list[Ran]:
         from npujax.sweeps.batches import Member, Ran

@@ -5,7 +5,7 @@ from typing import Any
 from npujax.golden.api import compare
 
 
-def assert_matches(actual: Any, golden: Any = None, standard: str = "mixed", **keywords: Any) -> None:
+def assert_matches(actual: Any, golden: Any = None, standard: str | None = None, **keywords: Any) -> None:
     """Raise AssertionError unless `npujax.compare`, given the same arguments, passes."""
     __tracebackhide__ = True  # for pytest
     if not (comparison := compare(actual, golden, standard, **keywords)).passed:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _SELECTING = ("seed", "shapes", "scalars", "data", "max_elements", "encoding")
-_JUDGING = ("standard", "thresholds", "reference", "outputs", "strict", "allow_skipped")
+_JUDGING = ("standard", "thresholds", "reference", "outputs", "strict", "unordered", "allow_skipped")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,13 @@ def sweep_cases(program: Any, cases: Any, **keywords: Any) -> list[Any]:
     )
     subject, get = subject_of(program, keywords), judging.get
     settings = judge_of(
-        get("standard"), get("thresholds") or {}, get("outputs"), None, None, strict=get("strict", False)
+        get("standard"),
+        get("thresholds") or {},
+        get("outputs"),
+        None,
+        None,
+        strict=get("strict", False),
+        unordered=get("unordered", False),
     )
     engine, chosen = Engine(subject, settings, get("reference")), select(subject, cases, **selecting).cases
 

@@ -25,7 +25,7 @@ def test_a_sum_that_cancels_passes_and_one_that_drops_an_element_fails(tmp_path)
     assert record.max_error > 2**-12  # so mixed alone refuses it
     exact = x.astype(np.float64).sum(1)
     bound = 4 * 2.0**-24 * np.abs(x.astype(np.float64)).sum(1)
-    device = {"inside": exact + 0.95 * bound, "outside": exact + 1.05 * bound, "dropped": exact - x[:, -1]}
+    device = {"inside": exact + bound, "outside": exact + 8 * bound, "dropped": exact - x[:, -1]}
     for name, sums in device.items():
         np.save(tmp_path / f"{name}.npy", sums.astype(np.float32))
     report = npujax.sweep(program, [{"name": name, "x": x} for name in (*device, "absent")], outputs=tmp_path)

@@ -1,12 +1,12 @@
 """The rounding bound lets right results pass, and no more."""
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 
 import npujax
-from npujax.ops.dtypes import F16
-from npujax.sweeps.rounding import kernel_bounds
+from tests.golden.programs import launched
 from tests.sweeps import kernels
 
 
@@ -34,20 +34,32 @@ def test_an_exact_step_excuses_nothing():
     assert (record.status, record.outside) == ("fail", 2)
 
 
-def bound_of(function, x):
-    return kernel_bounds(lambda cases: [[function(*each)] for each in cases], [x], [F16])[0]
+def test_zeros_fail_for_a_softmax_of_small_values(tmp_path):
+    program = npujax.trace(
+        lambda x: jax.nn.softmax(x.astype("float32")).astype("float16"),
+        npujax.spec("N", "V", dtype="float16"),
+    )
+    x = np.random.default_rng(0).uniform(-5, 5, (3, 9000)).astype(np.float16)
+    powers = np.exp(x.astype(np.float64))
+    right = (powers / powers.sum(1, keepdims=True)).astype(np.float16)
+    for name, output in {"right": right, "zeros": 0 * right}.items():
+        np.save(tmp_path / f"{name}.npy", output)
+    report = npujax.sweep(program, [{"name": name, "x": x} for name in ("right", "zeros")], outputs=tmp_path)
+    assert [record.status for record in report.results] == ["pass", "fail"]
 
 
-def test_a_kernels_narrow_sum_has_a_bound_below_its_large_elements():
-    x = np.random.default_rng(0).uniform(-5, 5, (32, 4096)).astype(np.float16)
-    bound, total = bound_of(lambda x: x.sum(1), x.astype(np.float64)), x
-    while total.shape[1] > 1:
-        total = total[:, ::2] + total[:, 1::2]
-    assert (np.abs(total[:, 0] - x.astype(np.float64).sum(1)) < bound).all() and bound.max() < 4
+def test_a_kernels_cast_through_a_narrow_type_is_no_fault():
+    x = np.random.default_rng(0).uniform(-2000, 2000, 256).astype(np.float32)
+    body = "out[i] = simt.cast(simt.cast(x[i], pl.DT_FP16), pl.DT_INT32)"
+    function, arguments = launched(body, 1, 256, x=x, out=np.zeros(256, np.int32))
+    (record,) = npujax.sweep(function, [arguments]).results
+    assert record.status == "pass" and record.within_bound > 0
 
 
-def test_a_kernels_step_is_no_slope():
-    assert not bound_of(lambda x: np.ceil(x) + 0.5, np.array([3.0, -2.0])).any()
+def test_an_overflow_on_the_way_fails():
+    program = npujax.trace(lambda x: x * x / x, npujax.spec("N", dtype="float16"))
+    report = npujax.sweep(program, [np.float16([3, 200]), np.float16([3, 300])])
+    assert [record.status for record in report.results] == ["pass", "fail"]
 
 
 def test_a_narrow_dot_product_that_drops_an_element_fails():

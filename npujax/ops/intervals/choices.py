@@ -26,6 +26,7 @@ class Choice:
     number: jax.Array
     runs_needed: int = 1  # if these all agree, no decision was uncertain
     selects: bool = False  # whether it picks among values, so that results between two outcomes are wrong
+    ops_traced: int = 0
 
     def _needs(self, runs: int, *, selects: bool = False) -> None:
         self.runs_needed = max(self.runs_needed, runs)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from npujax.ops import floats
 from npujax.ops.chip import Chip
@@ -15,6 +16,10 @@ from npujax.ops.intervals import values
 from npujax.ops.intervals.choices import Choice
 from npujax.ops.intervals.values import Interval, hull
 from npujax.ops.op import Function, Op
+
+# XLA cuts a fusion of thousands of instructions into functions that recompute their operands, which takes
+# exponential time. One op on intervals is some fifty instructions.
+_MOST_FUSED = 24
 
 _UNROUNDED = frozenset(
     {"neg", "abs", "copysign", "logb", "rint", "round", "floor", "ceil", "trunc", "round_odd"}
@@ -25,6 +30,7 @@ _SPECIAL_AT_ZERO = frozenset(
     {"abs", "square", "cosh", "copysign", "logb", "pow", "sqrt", "rsqrt", "log", "log2", "log10"}
 )
 _CURVATURES = {"sin": 1.0, "cos": 1.0, "sinpi": math.pi**2, "cospi": math.pi**2}
+_ERF_ERROR = 2.0**-21  # the usual approximation, as in torch's GELU, is accurate only in absolute terms
 _POLE_OPERANDS = {"div": 1, "floordivf": 1, "reciprocal": 0, "rcbrt": 0}
 
 
@@ -36,7 +42,14 @@ def apply(op: Op, dtype: DType, chip: Chip, choice: Choice, operands: Sequence[j
         return op.real(*choice.compared(op.name, *intervals))
     if op.result:
         return op.real(choice.end(intervals[0]))
-    return _float_result(op, dtype, chip, *intervals).held
+    result = _float_result(op, dtype, chip, *intervals).held
+    choice.ops_traced += 1
+    return _materialised(result) if choice.ops_traced > _MOST_FUSED else result
+
+
+def _materialised(x: jax.Array) -> jax.Array:
+    """Pass `x` through a branch that is always taken. XLA fuses nothing across a branch."""
+    return lax.cond(lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, x)
 
 
 def library_function(function: Function, dtype: DType, held: jax.Array) -> jax.Array:
@@ -64,6 +77,8 @@ def _rounded(name: str, exact: Interval, dtype: DType, chip: Chip) -> Interval:
         result = values.after_arithmetic(exact, dtype)
     else:
         result = values.after_library_function(exact, dtype)
+    if name == "erf":
+        result = Interval(result.low - _ERF_ERROR, result.high + _ERF_ERROR)
     if dtype not in chip.saturating_arithmetic:
         return result
     largest = floats.largest_finite(dtype)

@@ -33,7 +33,7 @@ Product = Callable[[jax.Array, jax.Array], jax.Array]
 class Terms(NamedTuple):
     """What the rounding error of a sum depends on."""
 
-    count: jax.Array | int
+    length: jax.Array | int
     magnitude: jax.Array  # the sum of their absolute values
     squares: jax.Array
     peak: jax.Array  # the largest partial sum, as far as it is known
@@ -45,7 +45,7 @@ class Terms(NamedTuple):
 def rounding_error(terms: Terms, dtype: DType) -> jax.Array:
     """Return how far adding the terms in `dtype` may move their sum."""
     unit = values.unit_roundoff(dtype)
-    roundings = jnp.maximum(jnp.asarray(terms.count, jnp.float64) - 1, 0)
+    roundings = jnp.maximum(jnp.asarray(terms.length, jnp.float64) - 1, 0)
     scatter = jnp.sqrt(roundings * (1 + terms.repeats))
     peak = jnp.minimum(terms.peak + _ROOTS * jnp.sqrt(terms.squares), terms.magnitude)
     running = _RUNNING * scatter * unit * peak + terms.absorbed
@@ -95,7 +95,7 @@ def summed(held: jax.Array, dtype: DType, axes: Sequence[int]) -> jax.Array:
     peak = _largest_partial_sum(middle)
     is_absorbed = size < values.unit_roundoff(dtype) * peak[..., None]
     terms = Terms(
-        count=((x.low != 0) | (x.high != 0)).sum(-1),
+        length=((x.low != 0) | (x.high != 0)).sum(-1),
         magnitude=size.sum(-1),
         squares=(size * size).sum(-1),
         peak=peak,
@@ -111,7 +111,7 @@ def prefix_sums(held: jax.Array, dtype: DType, axis: int) -> jax.Array:
     x = Interval.of(jnp.moveaxis(held, axis, -1))
     middle = x.middle
     terms = Terms(
-        count=jnp.arange(1, middle.shape[-1] + 1),
+        length=jnp.arange(1, middle.shape[-1] + 1),
         magnitude=jnp.abs(middle).cumsum(-1),
         squares=(middle * middle).cumsum(-1),
         peak=lax.cummax(jnp.abs(middle.cumsum(-1)), middle.ndim - 1),
@@ -133,7 +133,7 @@ def scattered_sums(cells: jax.Array, addresses: jax.Array, held: jax.Array, dtyp
     updates = added(zeros, jnp.ones(addresses.shape))
     magnitude = added(jnp.abs(old.middle), jnp.abs(x.middle))
     terms = Terms(
-        count=updates + 1,
+        length=updates + 1,
         magnitude=magnitude,
         squares=zeros,
         peak=magnitude,  # any order may happen
@@ -158,7 +158,7 @@ def summed_products(
     squares = product(a.middle**2, b.middle**2)
     are_alike = magnitude**2 > 0.999 * count * squares
     terms = Terms(
-        count=count + len(addends) + 1,  # the products round too
+        length=count + len(addends) + 1,  # the products round too
         magnitude=magnitude + sum(jnp.abs(x.middle) for x in others),
         squares=squares,
         peak=jnp.abs(total) + sum(jnp.abs(x.middle) for x in others),

@@ -1,0 +1,166 @@
+"""Which values an element may take: those inside its bound or, with no bound, those near the golden.
+
+Each test has a quick pass that picks out the positions worth a closer look, and an exact one for those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from npujax.golden import magnitudes, numbers
+from npujax.golden.bounds.bound import Bound
+from npujax.golden.case import Label
+from npujax.golden.magnitudes import Magnitudes
+from npujax.golden.numbers import Array
+
+_PIECE = 1 << 17  # elements at a time
+_NEAR = 1 / 8  # a golden this near its bound got there by rounding; one further off overflowed or stalled
+_OVERGROWN_SHARE = 1 / 8
+_FEWEST_OVERGROWN = 8
+_ACCURATE = 1 / 32  # of the typical size, for the golden's own error
+_OWN_ERRORS = 16  # times the golden's own error, for an element whose bound is overgrown
+
+
+@dataclass(frozen=True, eq=False)
+class Expected:
+    """What is known of an output. The functions are costly, and are called only if some bit differs."""
+
+    golden: Array  # in the device's order and precision, or wider
+    label: Label | None = None
+    bound: Callable[[], Bound | None] = lambda: None
+    float64: Callable[[], Array | None] = lambda: None
+
+
+def far_positions(actual: Array, golden: Array, relative: float) -> Iterator[Array]:
+    """Yield the row-major positions whose error may exceed a share of their own golden."""
+    is_float = numbers.dtype_of(actual).is_float
+    working_type = np.float32 if max(actual.itemsize, golden.itemsize) <= 4 else np.float64
+    for start, (a, g) in numbers.chunks(actual, golden):
+        if is_float:
+            with np.errstate(all="ignore"):
+                a, g = (x.astype(working_type, copy=False) for x in (a, g))
+                is_far = ~(np.abs(a - g) - relative * np.abs(g) <= 0)
+        else:
+            is_far = a != g
+        yield start + np.flatnonzero(is_far)
+
+
+def are_within(values: Array, golden: Array, tolerance: Array | float) -> Array:
+    """NaN and infinities must agree. A golden too large for the type counts as what it overflows to."""
+    is_same = ~numbers.differ(values, numbers.narrowed(golden, numbers.dtype_of(values)))
+    return is_same | (np.isfinite(numbers.wide(golden)) & (numbers.distance(values, golden) <= tolerance))
+
+
+def are_near(positions: Array, values: Array, golden: Array) -> Array:
+    """Return which floats lie within the tolerance that the golden's own magnitudes give."""
+    dtype = numbers.dtype_of(values)
+    tolerance = Magnitudes(golden).tolerance(positions, dtype, magnitudes.relative_tolerance(dtype))
+    return are_within(values, golden.reshape(-1)[positions], tolerance)
+
+
+def _in_order(x: Array) -> Array:
+    """Return integers that compare as the floats do, which is much quicker than widening 16-bit ones."""
+    if not numbers.dtype_of(x).is_float:
+        return x
+    signed = x.view(f"i{x.itemsize}")
+    return signed ^ ((signed >> (8 * x.itemsize - 1)) & np.iinfo(signed.dtype).max)
+
+
+class Allowance:
+    """An output's bound, with its golden, which is legal whatever the bound says."""
+
+    def __init__(self, expected: Expected, bound: Bound) -> None:
+        self._expected = expected
+        self._bound = bound
+        self._dtype = numbers.dtype_of(bound.low)
+        self._golden = expected.golden.reshape(-1)
+        self._typical = magnitudes.typical_size(expected.golden) if self._dtype.is_float else 0.0
+        self._own_error = self._error_under_overgrown_bounds() if self._typical else None
+
+    def suspects(self, actual: Array) -> Iterator[Array]:
+        """Yield the positions that are not plainly inside a finite bound."""
+        for start, parts in numbers.chunks(actual, self._bound.low, self._bound.high, size=_PIECE):
+            values, low, high = map(_in_order, parts)
+            is_suspect = (values < low) | (values > high) | (self._own_error is not None)
+            if self._dtype.is_float:
+                largest = _in_order(np.array([numbers.largest(self._dtype)], actual.dtype))
+                is_suspect |= (high > largest) | (low < ~largest)
+            yield start + np.flatnonzero(is_suspect)
+
+    def admits(self, positions: Array, values: Array, slack: Array | float = 0.0) -> Array:
+        """Return which values are legal results, give or take `slack`."""
+        if not self._dtype.is_float:
+            return self._admits_integers(positions, values)
+        values = numbers.wide(values)
+        golden = numbers.wide(self._golden[positions])
+        with np.errstate(invalid="ignore"):
+            admitted = self._admits_floats(positions, values, golden, slack)
+            is_unbounded = self.is_unbounded(positions)
+            if is_unbounded.any():
+                relative = magnitudes.relative_tolerance(self._dtype)
+                tolerance = Magnitudes(self._expected.golden).tolerance(positions, self._dtype, relative)
+                tolerance += _OWN_ERRORS * (self._own_error or 0.0)
+                admitted = np.where(is_unbounded, np.abs(values - golden) - tolerance <= 0, admitted)
+        return admitted | ~numbers.differ(values, golden)
+
+    def is_unbounded(self, positions: Array) -> Array:
+        """Return where the bound would excuse anything, so that only nearness to the golden tells."""
+        if not self._dtype.is_float:
+            return np.zeros(positions.shape, bool)
+        low, high = map(numbers.wide, self._ends(positions))
+        is_finite = np.isfinite(numbers.wide(self._golden[positions]))
+        is_unbounded = ((low == -np.inf) & (high == np.inf)) | (np.isnan(low) & np.isnan(high) & is_finite)
+        return is_unbounded if self._own_error is None else is_unbounded | self._is_overgrown(positions)
+
+    def _ends(self, positions: Array) -> tuple[Array, Array]:
+        return self._bound.low.reshape(-1)[positions], self._bound.high.reshape(-1)[positions]
+
+    def _admits_floats(self, positions: Array, values: Array, golden: Array, slack: Array | float) -> Array:
+        low, high = map(numbers.wide, self._ends(positions))
+        # An end is NaN where it overflows a type that has no infinity.
+        low = np.where(np.isnan(low), high, low)
+        high = np.where(np.isnan(high), low, high)
+        is_inside = (values >= low - slack) & (values <= high + slack)
+        # The golden's own order of adding may lose more than the bound allows. Then its like is allowed too.
+        gap = np.maximum(low - golden, golden - high)
+        width = np.where((gap > 0) & np.isfinite(high - low), high - low, 0.0)
+        is_like_golden = np.abs(values - golden) - (width + slack) <= 0
+        is_between = (values >= np.minimum(low, golden)) & (values <= np.maximum(high, golden))
+        return is_inside | is_like_golden | (is_between & (gap - _NEAR * np.abs(golden) <= 0))
+
+    def _admits_integers(self, positions: Array, values: Array) -> Array:
+        low, high = self._ends(positions)
+        admitted = ((values >= low) & (values <= high)) | (values == self._golden[positions])
+        if self._bound.others.size:
+            pairs = np.stack([positions, values.astype(np.int64)])
+            admitted |= np.isin(_as_records(pairs), _as_records(self._bound.others))
+        return admitted
+
+    def _is_overgrown(self, positions: Array) -> Array:
+        low, high = map(numbers.wide, self._ends(positions))
+        with np.errstate(invalid="ignore"):
+            return high - low > np.maximum(np.abs(numbers.wide(self._golden[positions])), self._typical)
+
+    def _error_under_overgrown_bounds(self) -> float | None:
+        """Return the golden's own error, if that is small though many bounds are wider than their values.
+
+        Intervals forget that errors cancel, so a long iteration can inflate them until they excuse anything.
+        """
+        sample = magnitudes.sample_positions(self._golden.size)
+        overgrown = sample[self._is_overgrown(sample)]
+        if overgrown.size < max(_OVERGROWN_SHARE * sample.size, _FEWEST_OVERGROWN):
+            return None
+        precise = self._expected.float64()
+        if precise is None:
+            return 0.0
+        errors = numbers.distance(self._golden[overgrown], precise.reshape(-1)[overgrown])
+        error = float(np.sqrt(np.mean(np.where(np.isfinite(errors), errors, 0.0) ** 2)))
+        return error if error < _ACCURATE * self._typical else None
+
+
+def _as_records(pairs: Array) -> Array:
+    """Return each column of two integers as one item."""
+    return np.ascontiguousarray(pairs.T, np.int64).view("V16").ravel()

@@ -1,0 +1,1 @@
+"""Works out, for each element of an output, the values that rounding can explain."""

@@ -1,0 +1,45 @@
+"""Runs a PyPTO Pro kernel on intervals, on the grid."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from npujax.golden.bounds.bound import Bound, Ends, united
+from npujax.golden.bounds.ends import ends_of
+from npujax.golden.kernel_facts import labels
+from npujax.golden.numbers import Array
+from npujax.ops.faults import NO_FAULT
+from npujax.ops.intervals.choices import Choice
+from npujax.ops.numerics import Numerics
+from npujax.runtime.kernel_function import KernelOptions, _settings
+from npujax.simt.facts import Facts
+from npujax.simt.grid.lanes import Run
+from npujax.simt.grid.lower import run_grid
+
+
+def kernel_bounds(facts: Facts, options: KernelOptions, arrays: Sequence[Array]) -> list[Bound] | None:
+    """Return a bound for each output, or None if the kernel faults on intervals."""
+    launch = _settings(facts, dataclasses.replace(options, contract=False))
+
+    def run(number: int) -> Ends | None:
+        with jax.enable_x64(True), jax.core.eval_context():
+            ends, site = _compiled(launch)(np.int32(number), list(arrays))
+        return ends if site == NO_FAULT else None
+
+    return united(run, arrays, lambda: [label.quantised for label in labels(facts)])
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(launch: Run) -> Callable[..., tuple[Ends, jax.Array]]:
+    @jax.jit
+    def compiled(number: jax.Array, arrays: Sequence[jax.Array]) -> tuple[Ends, jax.Array]:
+        choice = Choice(number)
+        numerics = Numerics.on_intervals(launch.numerics.chip, choice)
+        results, faults, _ = run_grid(dataclasses.replace(launch, numerics=numerics), arrays)
+        assert faults is not None
+        return ends_of(results, [output.dtype for output in launch.facts.outputs], choice), faults.site
+
+    return compiled

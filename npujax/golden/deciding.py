@@ -1,0 +1,159 @@
+"""Gives the default verdict on all the outputs of a case. One order of the atomics must explain them all."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from npujax.diagnostics import Error
+from npujax.golden import numbers
+from npujax.golden.allowances import Expected
+from npujax.golden.bounds.bound import Bound
+from npujax.golden.numbers import Array
+from npujax.golden.rounding import against_another, by_rounding, verdict_of
+from npujax.golden.rules import Rules
+from npujax.golden.subject import KernelSubject
+from npujax.golden.verdicts import Verdict
+
+if TYPE_CHECKING:
+    from npujax.golden.atomics import NoOrder
+
+_STATE_THE_RULE = "state the rule with --unordered, or a function of your own with --rule"
+_NO_KERNEL = "it depends on the order of atomics, and only the kernel can tell which are legal: give --kernel"
+
+# Gives the kernel and its arguments, or None if they are not at hand.
+OpenKernel = Callable[[], tuple[KernelSubject, Sequence[Array]] | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """One output of the case."""
+
+    name: str
+    actual: Array | None  # None if it is not to be judged
+    expected: Expected
+    another: Array | None = None  # the result of another implementation, which stands for the golden
+
+    @property
+    def is_reordered(self) -> bool:
+        return self.expected.label is not None and self.expected.label.reordered
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    verdict: Verdict
+    golden: Array  # what the output was held against
+    notes: tuple[str, ...] = ()
+
+
+def decide(questions: Sequence[Question], rules: Rules, open_kernel: OpenKernel) -> list[Answer | None]:
+    stated = rules.for_outputs([each.name for each in questions], [each.is_reordered for each in questions])
+    answers: list[Answer | None] = []
+    for question, rule in zip(questions, stated, strict=True):
+        if question.actual is None:
+            answers.append(None)
+        elif rule is None:
+            answers.append(_by_default(question))
+        else:
+            expected = question.expected if question.another is None else Expected(question.another)
+            answers.append(Answer(rule(question.actual, expected), expected.golden))
+    reordered = {
+        number: answer
+        for number, answer in enumerate(answers)
+        if answer and questions[number].is_reordered and not stated[number]
+    }
+    if any(not answer.verdict.passed for answer in reordered.values()):
+        for number, answer in _in_another_order(questions, reordered, open_kernel).items():
+            answers[number] = answer
+    return answers
+
+
+def _by_default(question: Question) -> Answer:
+    assert question.actual is not None
+    if question.another is None:
+        return Answer(by_rounding(question.actual, question.expected), question.expected.golden)
+    return Answer(against_another(question.actual, question.another, question.expected), question.another)
+
+
+def _in_another_order(
+    questions: Sequence[Question], answers: dict[int, Answer], open_kernel: OpenKernel
+) -> dict[int, Answer]:
+    """Judge again, if the atomics can land in an order that gives these outputs."""
+    opened = open_kernel()
+    if opened is None:
+        return _undecided(questions, answers, _NO_KERNEL)
+    found = _under_their_order(questions, answers, *opened)
+    is_legal = all(answer.verdict.passed for answer in found.values())
+    if not is_legal or all(questions[number].another is None for number in answers):
+        return found
+    # The other implementation has an order of its own too, and its results must be legal in that.
+    theirs = [_as_output(question) for question in questions]
+    return _under_their_order(theirs, answers, *opened)
+
+
+def _as_output(question: Question) -> Question:
+    if question.actual is None or question.another is None:
+        return question
+    another = numbers.narrowed(question.another, numbers.dtype_of(question.actual))
+    return Question(question.name, another, question.expected)
+
+
+def _under_their_order(
+    questions: Sequence[Question], answers: dict[int, Answer], kernel: KernelSubject, arrays: Sequence[Array]
+) -> dict[int, Answer]:
+    from npujax.golden.atomics import NoOrder, Undecided, find_order
+
+    try:
+        order = find_order(kernel.program, arrays, [question.actual for question in questions])
+    except Error as refusal:
+        return _undecided(questions, answers, refusal.diagnostics[0].message)
+    if isinstance(order, Undecided):
+        return _undecided(questions, answers, order.reason)
+    if isinstance(order, NoOrder):
+        return _illegal(questions, answers, order)
+    bounds = functools.cache(lambda: kernel.bounds_of(order.facts, order.arrays))
+
+    def bound(number: int) -> Bound | None:
+        found = bounds()
+        return found and found[number]
+
+    again = {}
+    for number in answers:
+        question = questions[number]
+        assert question.actual is not None
+        expected = Expected(order.outputs[number], question.expected.label, functools.partial(bound, number))
+        note = "the atomics landed in another legal order, and the output was judged in that order"
+        again[number] = Answer(by_rounding(question.actual, expected), expected.golden, (note,))
+    return again
+
+
+def _illegal(questions: Sequence[Question], answers: dict[int, Answer], proof: NoOrder) -> dict[int, Answer]:
+    """Blame the elements that rule every order out, and not all that differ from the golden's order."""
+    note = f"no order of the atomics gives this: {proof.reason}"
+    failed = {
+        number: answer if answer.verdict.passed else dataclasses.replace(answer, notes=(note,))
+        for number, answer in answers.items()
+    }
+    actual = questions[proof.output].actual
+    if proof.output in answers and actual is not None and proof.elements.size:
+        golden = answers[proof.output].golden
+        outside = np.zeros(actual.size, bool)
+        outside[proof.elements] = True
+        failed[proof.output] = Answer(verdict_of(actual, golden, outside), golden, (note,))
+    return failed
+
+
+def _undecided(questions: Sequence[Question], answers: dict[int, Answer], reason: str) -> dict[int, Answer]:
+    doubted = dict(answers)
+    for number, answer in answers.items():
+        actual = questions[number].actual
+        if actual is not None and not answer.verdict.passed:
+            why = f"{reason}; or {_STATE_THE_RULE}"
+            verdict = verdict_of(actual, answer.golden, answer.verdict.outside, undecided=why)
+            doubted[number] = Answer(verdict, answer.golden)
+    return doubted

@@ -1,0 +1,102 @@
+"""Gathers what the default verdict needs to know of a case, from its files or by running its program."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from npujax.diagnostics import Error
+from npujax.golden import making, numbers
+from npujax.golden.allowances import Expected
+from npujax.golden.bounds.bound import Bound
+from npujax.golden.case import Case
+from npujax.golden.deciding import Answer, Question, decide
+from npujax.golden.numbers import Array
+from npujax.golden.rounding import by_rounding
+from npujax.golden.rules import Rules
+from npujax.golden.subject import KernelSubject, Subject, recorded_subject
+
+
+class Evidence:
+    """`given` is the program that the user named. `emulated` are its results, if they are known already."""
+
+    def __init__(self, case: Case, given: Subject | None, emulated: Sequence[Array] | None = None) -> None:
+        self._case = case
+        self._given = given
+        self._known_results = emulated
+
+    def answers(self, actuals: Mapping[int | str, Array], rules: Rules) -> dict[int | str, Answer]:
+        """Judge outputs, which `actuals` has by number, and intermediate values, which it has by name."""
+        questions = [self._question(number, actuals.get(number)) for number in range(len(self._case.outputs))]
+        decided = decide(questions, rules, self._kernel)
+        found: dict[int | str, Answer] = {n: answer for n, answer in enumerate(decided) if answer}
+        names = [key for key in actuals if isinstance(key, str)]
+        bounds = functools.cache(lambda: self._bounds_of_values(names))
+        for name in names:
+            expected = Expected(self._case.values[name], bound=lambda name=name: bounds().get(name))  # type: ignore[misc]
+            found[name] = Answer(by_rounding(actuals[name], expected), expected.golden)
+        return found
+
+    def _question(self, number: int, actual: Array | None) -> Question:
+        output = self._case.outputs[number]
+        bound = functools.partial(self._bound, number)
+        float64 = functools.partial(self._float64, number)
+        if self._emulated is None or self._opened is None:
+            return Question(output.name, actual, Expected(output.array, output.label, bound, float64))
+        subject, arrays = self._opened
+        own = self._emulated[number]
+        expected = Expected(own, subject.labels(arrays)[number], bound, float64)
+        is_same = own is output.array or (
+            own.dtype == output.array.dtype and not numbers.piecewise(numbers.differ, own, output.array).any()
+        )
+        return Question(output.name, actual, expected, None if is_same else output.array)
+
+    @cached_property
+    def _opened(self) -> tuple[Subject, list[Array]] | None:
+        """The program and its arguments. Another tool's files need not hold all the arguments."""
+        try:
+            subject = self._given or recorded_subject(self._case.origin, scheduled=False)
+            return subject and (subject, subject.bound([each.array for each in self._case.inputs]))
+        except Error:
+            return None
+
+    def _kernel(self) -> tuple[KernelSubject, list[Array]] | None:
+        subject, arrays = self._opened or (None, [])
+        return (subject, arrays) if isinstance(subject, KernelSubject) else None
+
+    @cached_property
+    def _emulated(self) -> Sequence[Array] | None:
+        """The results of a program that the user named, which need not be the one that made the golden."""
+        has_own_bounds = all(output.bound for output in self._case.outputs)
+        if self._known_results or self._given is None or has_own_bounds or self._opened is None:
+            return self._known_results
+        subject, arrays = self._opened
+        try:
+            results = subject.run(arrays)
+        except Error:
+            return None
+        shapes = [output.array.shape for output in self._case.outputs]
+        return results if [x.shape for x in results] == shapes else None
+
+    @cached_property
+    def _bounds(self) -> Sequence[Bound] | None:
+        if self._opened is None or (self._given and self._emulated is None):
+            return None
+        subject, arrays = self._opened
+        return subject.bounds(arrays)
+
+    def _bound(self, number: int) -> Bound | None:
+        return self._case.outputs[number].bound or (self._bounds[number] if self._bounds else None)
+
+    def _float64(self, number: int) -> Array | None:
+        stored = self._case.outputs[number].reference
+        if stored is not None or self._opened is None:
+            return stored
+        return making.float64_references(*self._opened)[number]
+
+    def _bounds_of_values(self, names: Sequence[str]) -> Mapping[str, Bound]:
+        if self._opened is None:
+            return {}
+        subject, arrays = self._opened
+        return subject.value_bounds(arrays, names)

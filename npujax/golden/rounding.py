@@ -1,0 +1,124 @@
+"""The default verdict: every element must lie within what rounding can explain for that element."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from npujax.golden import magnitudes, numbers
+from npujax.golden.allowances import Allowance, Expected, are_near, are_within, far_positions
+from npujax.golden.errors import ANYTHING, measure
+from npujax.golden.magnitudes import Magnitudes
+from npujax.golden.numbers import Array
+from npujax.golden.standards import ROUNDING
+from npujax.golden.verdicts import Check, Verdict, check_pair
+
+_MOST_TIES = 1 / 20  # of a quantiser's integers
+# Another implementation has errors of its own: so many ULP of the output's type, by its width in bits.
+_ULPS_OF_ANOTHER = {8: 1, 16: 2, 32: 16, 64: 16}
+
+_NO_TIES_KNOWN = (
+    "they are one off, and only the kernel can tell whether the floats behind them lie at a tie: "
+    "give --kernel, or program="
+)
+_NO_BOUND = "rounding has no useful bound for them, as after a long iteration or a division by nearly zero"
+
+
+def by_rounding(actual: Array, expected: Expected) -> Verdict:
+    """Judge a device's output."""
+    golden = expected.golden
+    check_pair(actual, golden)
+    if not _differ_anywhere(actual, golden):
+        return verdict_of(actual, golden, np.zeros(actual.size, bool))
+    allowance = _allowance(actual, expected)
+    if allowance is not None:
+        outside = _refused(actual, allowance.suspects(actual), allowance.admits)
+        is_undecided = outside.any() and all(
+            allowance.is_unbounded(start + np.flatnonzero(part)).all()
+            for start, (part,) in numbers.chunks(outside)
+        )
+        return verdict_of(actual, golden, outside, undecided=_NO_BOUND if is_undecided else None)
+    dtype = numbers.dtype_of(actual)
+    if not dtype.is_float or (expected.label and expected.label.moved):
+        return _without_rounding(actual, expected)
+    relative = magnitudes.relative_tolerance(dtype)
+    suspects = far_positions(actual, golden, relative)
+    outside = _refused(actual, suspects, lambda positions, values: are_near(positions, values, golden))
+    return dataclasses.replace(verdict_of(actual, golden, outside), thresholds={"rtol": relative})
+
+
+def against_another(actual: Array, another: Array, expected: Expected) -> Verdict:
+    """Judge an output when the golden comes from another implementation of the program.
+
+    Where that gives a legal result, the output must be legal too. Elsewhere it must be near that result.
+    """
+    check_pair(actual, another)
+    dtype = numbers.dtype_of(actual)
+    own = by_rounding(actual, expected)
+    relative = _ULPS_OF_ANOTHER[dtype.bits] * 2.0**-dtype.fraction_bits if dtype.is_float else 0.0
+
+    def admits(positions: Array, values: Array) -> Array:
+        theirs = another.reshape(-1)[positions]
+        slack = Magnitudes(another).tolerance(positions, dtype, relative) if dtype.is_float else 0.0
+        is_near = are_within(values, theirs, slack)
+        is_legal = ~own.outside[positions]
+        if (is_near & is_legal).all():
+            return is_near
+        allowance = _allowance(actual, expected)
+        if allowance is not None:
+            return np.where(allowance.admits(positions, theirs, slack), is_legal, is_near)
+        return are_near(positions, values, another) if dtype.is_float else is_near
+
+    not_legal = (start + np.flatnonzero(part) for start, (part,) in numbers.chunks(own.outside))
+    outside = _refused(actual, itertools.chain(far_positions(actual, another, relative), not_legal), admits)
+    is_undecided = outside.any() and not (outside & ~own.outside).any()
+    return verdict_of(actual, another, outside, undecided=own.undecided if is_undecided else None)
+
+
+def verdict_of(actual: Array, golden: Array, outside: Array, *, undecided: str | None = None) -> Verdict:
+    """Return the verdict for a flat mask of the elements that do not pass."""
+    count = int(np.count_nonzero(outside))
+    errors = dataclasses.replace(measure(actual, golden, ANYTHING), outside=count)
+    check = Check("elements not decided" if undecided else "elements that rounding cannot explain", count, 0)
+    return Verdict(ROUNDING, {}, errors, (check,), lambda mask: np.copyto(mask, outside), undecided)
+
+
+def _allowance(actual: Array, expected: Expected) -> Allowance | None:
+    """In float64 mode, a sweep's outputs are wider than the types that the bounds are for."""
+    bound = expected.bound()
+    return Allowance(expected, bound) if bound is not None and bound.low.dtype == actual.dtype else None
+
+
+def _differ_anywhere(actual: Array, golden: Array) -> bool:
+    for _, (values, expected) in numbers.chunks(actual, golden):
+        expected = numbers.narrowed(expected, numbers.dtype_of(actual))
+        are_same_bits = np.array_equal(numbers.bits(values), numbers.bits(expected))
+        if not are_same_bits and numbers.differ(values, expected).any():
+            return True
+    return False
+
+
+def _refused(actual: Array, suspects: Iterable[Array], admits: Callable[[Array, Array], Array]) -> Array:
+    """Return a flat mask of the suspect positions whose values are not admitted."""
+    flat = actual.reshape(-1)
+    outside = np.zeros(actual.size, bool)
+    for positions in suspects:
+        if positions.size:
+            outside[positions] = ~admits(positions, flat[positions])
+    return outside
+
+
+def _without_rounding(actual: Array, expected: Expected) -> Verdict:
+    """Integers and moved floats must equal the golden, though a few of a quantiser's may lie at ties."""
+    golden = expected.golden.reshape(-1)
+    suspects = far_positions(actual, golden, 0.0)
+    outside = _refused(actual, suspects, lambda positions, values: are_within(values, golden[positions], 0.0))
+    is_quantised = expected.label is not None and expected.label.quantised
+    are_few = 0 < np.count_nonzero(outside) <= max(_MOST_TIES * actual.size, 1)
+    may_be_ties = (
+        is_quantised and are_few and numbers.distance(actual.reshape(-1)[outside], golden[outside]).max() <= 1
+    )
+    return verdict_of(actual, expected.golden, outside, undecided=_NO_TIES_KNOWN if may_be_ties else None)

@@ -1,0 +1,277 @@
+"""The default verdict: what rounding explains passes, and nothing else does."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import npujax
+from npujax.golden.bounds import pieces
+from npujax.golden.subject import subject_of
+from npujax.testing import assert_matches
+from tests.golden.programs import launched, normal
+from tests.numerics.kernels import one_op_kernel, reduce_kernel
+from tests.support import BF16
+
+STORED = Path(__file__).parents[1] / "release" / "stored"
+
+
+def judge(program, *inputs):
+    """Return a function that gives the first word of the summary for a device's output."""
+
+    def word(actual):
+        return str(npujax.compare(actual, program=program, inputs=inputs, explain=False)).split()[0]
+
+    return word
+
+
+def stepped(x, steps):
+    return (x.view(f"i{x.itemsize}") + np.asarray(steps, f"i{x.itemsize}")).view(x.dtype)
+
+
+def test_one_operation_has_one_right_result():
+    a, b = normal(0, 2, 300)
+    word = judge(npujax.trace(jnp.add, a, b), a, b)
+    assert (word(a + b), word(stepped(a + b, np.arange(300) == 7))) == ("PASS", "FAIL")
+
+
+@pytest.mark.parametrize(("dtype", "far"), [(np.float32, 12), (np.float16, 6), (BF16, 6)])
+def test_a_library_function_may_be_a_few_ulp_off(dtype, far):
+    x = normal(1, 300, dtype=dtype)
+    right = np.exp(x.astype(np.float64)).astype(dtype)
+    word = judge(npujax.trace(jnp.exp, x), x)
+    assert [word(stepped(right, n)) for n in (-2, 2, -far, far)] == ["PASS", "PASS", "FAIL", "FAIL"]
+
+
+def test_a_cast_that_the_author_wrote_must_round():
+    x = normal(2, 300)
+    program = npujax.trace(lambda x: x.astype("bfloat16").astype("float32") * 3, x)
+    word = judge(program, x)
+    assert (word(x.astype(BF16).astype(np.float32) * 3), word(x * 3)) == ("PASS", "FAIL")
+
+
+def test_the_cast_inside_a_mean_need_not():
+    x = normal(3, 8, 100, dtype=np.float16) + np.float16(3)
+    wide = x.astype(np.float64)
+    word = judge(npujax.trace(lambda x: x - x.mean(-1, keepdims=True), x), x)
+    assert word((wide - wide.mean(-1, keepdims=True)).astype(np.float16)) == "PASS"
+    assert word((wide - wide[:, :90].mean(-1, keepdims=True)).astype(np.float16)) == "FAIL"
+
+
+def test_a_constant_may_keep_its_digits():
+    x = normal(4, 300, dtype=BF16)
+    word = judge(npujax.trace(lambda x: x * 0.1, x), x)
+    assert [word((x.astype(np.float64) * c).astype(BF16)) for c in (0.1, 0.102)] == ["PASS", "FAIL"]
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng, shape: rng.uniform(-5, 5, shape),
+        lambda rng, shape: rng.uniform(0, 1, shape),
+        lambda rng, shape: np.broadcast_to(rng.uniform(1, 2, (shape[0], 1)), shape),
+        lambda rng, shape: rng.choice([0.1, 0.7, 1.3], shape),
+        lambda rng, shape: np.exp(rng.normal(0, 5, shape)),
+        lambda rng, shape: np.sin(np.linspace(0, 6.28, shape[1])) + rng.normal(0, 0.01, shape),
+    ],
+)
+def test_a_sum_may_take_any_order_and_may_not_lose_a_term(draw):
+    x = draw(np.random.default_rng(5), (32, 3000)).astype(np.float32)
+    word = judge(npujax.parse(reduce_kernel(x.shape, [1])), x)
+    for ordered in (x, x[:, ::-1], np.sort(x)):
+        assert word(np.cumsum(ordered, 1, dtype=np.float32)[:, -1]) == "PASS"
+    assert word(x.reshape(32, -1, 8).cumsum(1, dtype=np.float32)[:, -1].sum(1)) == "PASS"
+    assert word(x.sum(1) - np.abs(x).mean(1)) == "FAIL"
+
+
+def test_a_count_in_floats_is_exact():
+    x = (normal(6, 4, 3000) > 0).astype(np.float32)
+    word = judge(npujax.parse(reduce_kernel(x.shape, [1])), x)
+    assert word(stepped(x.sum(1), 1)) == "FAIL"
+
+
+def test_an_integer_is_one_off_only_at_a_tie():
+    x = np.float32([0.25, 0.31, 0.65, -0.77])
+    scale = np.full(4, 0.1, np.float32)
+    word = judge(npujax.trace(lambda x, scale: jnp.round(x / scale).astype("int8"), x, scale), x, scale)
+    verdicts = [
+        word(np.int8(codes)) for codes in ([2, 3, 6, -8], [3, 3, 7, -8], [2, 4, 6, -8], [4, 3, 6, -8])
+    ]
+    assert verdicts == ["PASS", "PASS", "FAIL", "FAIL"]
+
+
+def tied_rows():
+    """Experts 1, 4 and 6 add the same numbers in other orders."""
+    rng = np.random.default_rng(7)
+    x = rng.uniform(0, 1, (5, 8, 200)).astype(np.float32)
+    x[:, 1] += 1
+    x[:, 4], x[:, 6] = (rng.permuted(x[:, 1], axis=1) for _ in range(2))
+    return x
+
+
+def test_an_argmax_may_take_any_tied_position_and_none_between():
+    x = tied_rows()
+    word = judge(npujax.trace(lambda x: x.sum(-1).argmax(-1), x), x)
+    assert word(np.int32([1, 4, 6, 4, 1])) == word(np.int32([6, 6, 1, 1, 4])) == "PASS"
+    assert word(np.int32([1, 4, 5, 4, 1])) == "FAIL"
+
+
+def test_a_kernels_search_may_take_either_tied_position(tmp_path):
+    body = """
+        best = -1.0
+        for n in pl.range(8):
+            total = 0.0
+            for k in pl.range(200):
+                total = total + x[i, n, k]
+            if total > best:
+                best = total
+                out[i] = simt.cast(n, pl.DT_INT32)
+    """
+    function, arguments = launched(body, 1, 5, x=tied_rows(), out=np.zeros(5, np.int32))
+    golden = npujax.save_golden(tmp_path / "golden", function, *arguments)
+    assert npujax.compare(np.int32([1, 4, 6, 4, 1]), golden).passed
+    assert not npujax.compare(np.int32([1, 4, 5, 4, 1]), golden).passed
+
+
+def test_a_kernels_golden_holds_its_bounds(tmp_path):
+    x = normal(8, 64)
+    body = "out[i] = simt.cast(simt.cast(x[i] * 3.0, pl.DT_FP16), pl.DT_FP32) + x[i]"
+    function, arguments = launched(body, 1, 64, x=x, out=np.zeros_like(x))
+    npujax.save_golden(tmp_path / "golden", function, *arguments)
+    right = (x * 3).astype(np.float16) + x
+    verdicts = [npujax.compare(y, tmp_path / "golden").passed for y in (right, x * 3 + x, stepped(right, 1))]
+    assert verdicts == [True, False, False]
+
+
+def test_atomic_sums_may_land_in_any_order_and_may_not_get_lost():
+    rng = np.random.default_rng(9)
+    cells, x = rng.integers(0, 4, 512, np.int32), normal(9, 512)
+    arrays = {"cells": cells, "x": x, "out": np.zeros(4, np.float32)}
+    function, arguments = launched("simt.atomic_add(out[cells[i]], x[i])", 8, 64, **arrays)
+
+    def landed(order):
+        np.add.at(total := np.zeros(4, np.float32), cells[order], x[order])
+        return total
+
+    word = judge(function, *arguments)
+    assert [word(landed(order)) for order in (rng.permutation(512), np.arange(511))] == ["PASS", "FAIL"]
+
+
+def test_a_bound_that_an_iteration_inflates_excuses_nothing():
+    def newton(x):
+        root = x
+        for _ in range(30):
+            root = root - (root * root - x) * 0.3
+        return root
+
+    x = np.random.default_rng(10).uniform(1, 2, 64).astype(np.float32)
+    word = judge(npujax.trace(newton, x), x)
+    assert (word(np.sqrt(x)), word(np.sqrt(x) * np.float32(1.05))) == ("PASS", "UNDECIDED")
+
+
+def test_nan_and_infinity_must_agree():
+    x = np.float32([1, 0, -1, np.inf])
+    word = judge(npujax.trace(jnp.log, x), x)
+    right = np.float32([0, -np.inf, np.nan, np.inf])
+    assert word(right) == "PASS"
+    for position, value in ((0, np.nan), (1, np.inf), (1, -3e38), (2, 0), (3, np.nan)):
+        assert word(np.where(np.arange(4) == position, np.float32(value), right)) == "FAIL"
+
+
+def test_pieces_give_the_bounds_of_the_whole(monkeypatch):
+    def function(x, w):
+        h = jax.nn.softmax(x.reshape(-1, 16))
+        joined = jnp.concatenate([h[:, 8:], h[:, :8]], -1) @ w
+        return joined.cumsum(-1), joined.argmax(-1)
+
+    inputs = [normal(11, 7, 3, 16), normal(12, 16, 5)]
+    whole = subject_of(npujax.trace(function, *inputs)).bounds(inputs)
+    monkeypatch.setattr(pieces, "_ELEMENTS", 120)
+    subject = subject_of(npujax.trace(function, *inputs))
+    plan = subject._plan(inputs)
+    assert list(pieces.pieces_of(plan.planner.graph, plan.planner.graph.results, plan.shape).starts()) == [
+        0,
+        3,
+        4,
+    ]
+    for cut, uncut in zip(subject.bounds(inputs), whole, strict=True):
+        np.testing.assert_allclose([cut.low, cut.high], [uncut.low, uncut.high], rtol=2e-7)
+
+
+def test_a_golden_of_another_implementation_may_differ_by_rounding():
+    x = normal(13, 8, 500, dtype=np.float16)
+    program = npujax.trace(lambda x: (x.astype("float32") ** 2).sum(-1), x)
+    theirs = (x.astype(np.float64) ** 2).sum(-1)
+    device = np.cumsum(x.astype(np.float32) ** 2, -1)[:, -1]
+    assert npujax.compare(device, theirs, program=program, inputs=[x]).passed
+    assert not npujax.compare(device, theirs * 1.0001, program=program, inputs=[x]).passed
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BF16])
+@pytest.mark.parametrize("scale", [1e-3, 1, 100])
+def test_bare_arrays_are_judged_by_their_own_magnitudes(dtype, scale):
+    a, b = normal(14, 2, 64, 64).astype(np.float64)
+    golden = (a @ b * scale).astype(dtype)
+    assert_matches((a.astype(np.float32) @ b.astype(np.float32) * np.float32(scale)).astype(dtype), golden)
+    one_lost = golden.copy()
+    one_lost.flat[np.argsort(np.abs(a @ b), None)[1000]] = 0
+    for wrong in (np.zeros_like(golden), (a @ b * scale * 1.05).astype(dtype), one_lost):
+        with pytest.raises(AssertionError, match="rounding cannot explain"):
+            assert_matches(wrong, golden)
+
+
+def test_bare_integers_must_be_equal():
+    golden = np.arange(1000, dtype=np.int32)
+    assert not npujax.compare(golden + (golden == 5), golden).passed
+
+
+def test_the_summary_has_the_vendors_verdict_beside_ours():
+    golden = np.full((4, 100), 1e-4, np.float16)
+    comparison = npujax.compare(np.zeros_like(golden), golden)
+    (output,) = comparison.to_dict()["outputs"]
+    assert (output["standard"], output["passed"], output["mixed"]["passed"]) == ("rounding", False, True)
+    assert "the vendor's default passes it" in str(comparison)
+
+
+def test_thresholds_alone_select_mixed():
+    golden = np.ones(4, np.float32)
+    (output,) = npujax.compare(golden * 1.001, golden, rtol=0.01).to_dict()["outputs"]
+    assert (output["standard"], output["passed"]) == ("mixed", True)
+    with pytest.raises(npujax.Error, match="rounding has no thresholds"):
+        npujax.compare(golden, golden, "rounding", rtol=0.01)
+
+
+def test_a_stored_value_is_judged_by_its_own_bound(tmp_path):
+    text = one_op_kernel("linalg.elemwise_unary {fun = #linalg.unary_fn<exp>}", (64,), ["f32"], "f32")
+    golden = npujax.save_golden(tmp_path / "golden", npujax.parse(text), values="all")
+    name, value = list(golden.values.items())[-1]
+    assert [npujax.compare({f"%{name}": stepped(value, n)}, golden).passed for n in (2, 40)] == [True, False]
+
+
+def test_goldens_of_the_first_release_are_judged_by_rounding(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    graph = npujax.load_golden(tmp_path / "bin")
+    x = graph.inputs[0].astype(np.float64)
+    assert npujax.compare((x * x + x).astype(BF16), graph).passed
+    assert not npujax.compare(stepped(graph.outputs[0], 3), graph).passed
+    kernel = npujax.load_golden(tmp_path / "ttk")
+    assert npujax.compare(kernel.inputs[0] * 2, kernel).passed
+    assert not npujax.compare(kernel.inputs[0] * np.float32(2.001), kernel).passed
+
+
+def test_a_quantiser_without_its_bounds_is_undecided_where_it_is_one_off(command):
+    x = normal(15, 64)
+    function, arguments = launched(
+        "out[i] = simt.cast(x[i] * 9.0, pl.DT_INT32)", 1, 64, x=x, out=np.zeros(64, np.int32)
+    )
+    (codes,) = npujax.save_golden("golden", function, *arguments, float64=False).outputs
+    np.save("one.npy", codes + (np.arange(64) == 3).astype(np.int32))
+    np.save("all.npy", codes + 1)
+    status, printed, _ = command("compare golden one.npy --json")
+    assert status == 1 and "--kernel" in json.loads(printed)["outputs"][0]["undecided"]
+    assert command("compare golden all.npy")[1].startswith("FAIL")
+    assert str(npujax.compare("one.npy", "golden", program=function)).startswith("FAIL")

@@ -45,7 +45,7 @@ def measure(path: Path, check: bool | None) -> tuple[float, float]:
 
 def main(repeats: int) -> None:
     print(f"{'example':<16}{'unchecked ms':>13}{'checked ms':>12}{'ratio':>7}{'second ms':>11}")
-    paths = [path for path in sorted(EXAMPLES.glob("*.py")) if "@pl.jit" in path.read_text()]
+    paths = [path for path in sorted(EXAMPLES.glob("*.py")) if "[None, " in path.read_text()]  # it launches
     ratios = []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for path in paths:

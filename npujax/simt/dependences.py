@@ -44,11 +44,13 @@ def with_controls(
             )
 
 
-def needed_by_trace(facts: Facts, valued: Iterable[Buffer]) -> frozenset[Holder]:
+def needed_by_trace(facts: Facts, valued: Iterable[Buffer], can_fault: bool) -> frozenset[Holder]:
     """What can change a traced run: its branches, addresses and faults, or the values stored in `valued`."""
     inputs: dict[Holder, list[Holder]] = {}
     roots: list[Holder] = []
     for statement in facts.statements:
+        if isinstance(statement, ir.Require) and not can_fault:
+            continue
         read = [facts.layout[view.allocation] for view in ir.views_read(statement)]
         written = [facts.layout[view.allocation] for view in ir.views_written(statement)]
         data, steering = _operands(statement)

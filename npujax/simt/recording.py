@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,19 +53,30 @@ class Signal:
 
 Topic = Elements | Box | Signal
 
+
+class Note(NamedTuple):
+    """Describes some of the numbers that a traced run sends."""
+
+    topic: Topic
+    checks: int  # how many checks came before it, since the last delivery
+    shape: tuple[int, int, int]  # lanes, rows, and numbers in a lane's row
+
+
 # Compiled code can hold a number, but no Python object. An entry lasts only while its kernel runs.
 _open: dict[int, Recording] = {}
 _numbers = itertools.count()
 
 
-def receive(topics: Sequence[tuple[Topic, int, int]], dtype: type, words: Any) -> Any:
-    """The recording's number comes first. Each topic then has some rows of some length, all of `dtype`."""
+def receive(notes: Sequence[Note], dtype: type, words: Any) -> Any:
+    """The numbers start with that of the recording, and with how many checks passed before any fault."""
     flat: Array = np.asarray(words).view(dtype)
-    start = 1
+    passed, start = flat[1], 2
     if recording := _open.get(int(flat[0])):  # it is gone if the caller was interrupted
-        for topic, rows, length in topics:
-            recording.take(topic, flat[start : start + rows * length].reshape(rows, length))
-            start += rows * length
+        for topic, checks, shape in notes:
+            numbers = flat[start : start + math.prod(shape)].reshape(shape)
+            start += numbers.size
+            if checks <= passed:  # nothing counts after a fault
+                recording.take(topic, numbers.swapaxes(0, 1).reshape(shape[1], -1))
     return np.int32(flat[0])
 
 

@@ -28,7 +28,7 @@ from npujax.simt.grid import host_memory
 from npujax.simt.grid.fences import Reads
 from npujax.simt.grid.memory import NOWHERE, Access, any_of, differs, take
 from npujax.simt.layout import Buffer
-from npujax.simt.recording import Elements, Topic, is_store, receive
+from npujax.simt.recording import Elements, Note, Topic, is_store, receive
 
 BLOCK, THREAD, ITERATION = "npujax_block", "npujax_thread", "npujax_iteration"
 
@@ -49,7 +49,7 @@ class Run:
 
     @functools.cached_property
     def _needed(self) -> frozenset[Holder]:
-        return needed_by_trace(self.facts, self.valued)
+        return needed_by_trace(self.facts, self.valued, self.can_fault)
 
     def needs(self, holder: Holder) -> bool:
         """Whether the contents of a variable or buffer matter. A traced run gives no results."""
@@ -117,8 +117,9 @@ class Lane:
     doubts: list[jax.Array] = field(default_factory=list)
     # For each check since the last time: the lowest lane that fails it, its site, and its details.
     checks: list[tuple[jax.Array, int, jax.Array]] = field(default_factory=list)
-    notes: list[tuple[Topic, int, list[jax.Array]]] = field(default_factory=list)  # after so many `checks`
-    probes: list[tuple[int, int, jax.Array]] = field(default_factory=list)  # the same, by statement number
+    notes: list[tuple[Note, jax.Array]] = field(default_factory=list)
+    # For each probe since the last time: its number, how many `checks` precede it, and its record.
+    probes: list[tuple[int, int, jax.Array]] = field(default_factory=list)
     reads: Reads = field(default_factory=Reads)
     in_while: bool = False
     iterations: int = 0  # how many run side by side, inside a loop that runs all at once
@@ -221,20 +222,19 @@ class Lane:
             self.update(probes=self.status.probes | {number: jnp.where(passed >= checks, merged, known)})
         self.probes = []
         if self.notes:
-            topics = [(topic, len(parts), parts[0].size) for topic, _, parts in self.notes]
-            sent = [self.status.recording[None].astype(self.run.note_type)]
-            for _, checks, (first, *others) in self.notes:  # nothing counts after a fault
-                sent += [jnp.where(passed >= checks, first, -1), *others]
-            numbers = host_memory.as_words(jnp.concatenate(sent))
+            header = jnp.stack([self.status.recording, passed]).astype(self.run.note_type)
+            numbers = host_memory.as_words(lax.concatenate([header, *(flat for _, flat in self.notes)], 0))
+            delivery = functools.partial(receive, [note for note, _ in self.notes], self.run.note_type)
             self.notes = []
-            delivery = functools.partial(receive, topics, self.run.note_type)
             self.update(recording=io_callback(delivery, jax.ShapeDtypeStruct((), np.int32), numbers))
 
     def note(self, topic: Topic, active: jax.Array, first: Any, *others: Any) -> None:
         """Keep a note for the checker. Its first number is negative in the lanes that take no part."""
         numbers = [jnp.where(active, first, -1), *others]
-        parts = [self.across(jnp.asarray(number).astype(self.run.note_type)) for number in numbers]
-        self.notes.append((topic, len(self.checks), parts))
+        rows = jnp.stack(numbers, dtype=self.run.note_type)
+        flat = self.across(rows)
+        shape = (flat.size // rows.size, len(numbers), rows.size // len(numbers))
+        self.notes.append((Note(topic, len(self.checks), shape), flat))
 
     def probe(self, statement: ir.Probe) -> None:
         """Count the active lanes, and keep the values of the lowest."""

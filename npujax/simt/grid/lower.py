@@ -80,7 +80,7 @@ def execute(lane: Lane, body: ir.Body) -> None:
     for statement in body:
         if isinstance(statement, ir.Apply | ir.Cast) and not lane.run.needs(statement.result):
             held_type = lane.run.numerics.held_type(statement.result.dtype)
-            lane.define(statement.result, jnp.zeros((), held_type))
+            lane.define(statement.result, np.zeros((), held_type))  # type: ignore[arg-type]
         else:
             _HANDLERS[type(statement)](lane, statement)
 
@@ -157,8 +157,9 @@ def _position(lane: Lane, statement: ir.Position) -> None:
 
 
 def _require(lane: Lane, statement: ir.Require) -> None:
-    failing = lane.active & ~lane.get(statement.condition)
-    lane.fault(statement, Fault.OWN, failing, *map(lane.get, statement.values))
+    if lane.run.can_fault:
+        failing = lane.active & ~lane.get(statement.condition)
+        lane.fault(statement, Fault.OWN, failing, *map(lane.get, statement.values))
 
 
 def _load(lane: Lane, statement: ir.Load) -> None:

@@ -22,7 +22,10 @@ _RUNNING = _DEVIATIONS * 0.27
 _SORTED = _DEVIATIONS * 0.15  # the same, for terms of mixed signs in the worst order, by their magnitudes
 _TREE = 4.0  # roundings of the summed magnitudes, for pairwise and blocked orders
 _ROOTS = 4.0  # in a random order, a partial sum strays by at most so many roots of the summed squares
-_MOST_LOST = 2.0**-6  # an order that loses more of a 16-bit sum than this is a fault, and no rounding
+# In 16 bits, a long running sum loses whole terms, which is a fault. These allow what one of about 500 loses.
+_NARROW_OF_PEAK = 7.0
+_NARROW_OF_DRIFT = 32.0  # roundings of the part of a sum that does not cancel
+_MOST_LOST = 2.0**-6
 _OF_A_TERM = (
     1 / 8
 )  # no order is excused for more than this share of an average term, unless it is a plain one
@@ -47,10 +50,13 @@ def rounding_error(terms: Terms, dtype: DType) -> jax.Array:
     unit = values.unit_roundoff(dtype)
     roundings = jnp.maximum(jnp.asarray(terms.length, jnp.float64) - 1, 0)
     scatter = jnp.sqrt(roundings * (1 + terms.repeats))
-    peak = jnp.minimum(terms.peak + _ROOTS * jnp.sqrt(terms.squares), terms.magnitude)
+    straying = _ROOTS * jnp.sqrt(terms.squares)
+    peak = jnp.minimum(terms.peak + straying, terms.magnitude)
     running = _RUNNING * scatter * unit * peak + terms.absorbed
     if dtype.bits < 32:
-        error = jnp.minimum(jnp.maximum(running, _TREE * unit * peak), _MOST_LOST * peak)
+        drift = jnp.maximum(terms.peak - straying, 0.0)
+        most = jnp.minimum(unit * (_NARROW_OF_PEAK * peak + _NARROW_OF_DRIFT * drift), _MOST_LOST * peak)
+        error = jnp.minimum(jnp.maximum(running, _TREE * unit * peak), most)
     else:
         any_order = jnp.minimum(_SORTED * scatter * unit, _OF_A_TERM / (roundings + 1))
         error = jnp.maximum(running, jnp.maximum(any_order, _TREE * unit) * terms.magnitude)

@@ -19,7 +19,6 @@ from npujax.simt import ir
 from npujax.simt.dense.lower import run_plan
 from npujax.simt.dense.planner import Plan, plan, steering_scalars
 from npujax.simt.dense.state import Setting
-from npujax.simt.facts import Facts
 from npujax.simt.grid.lanes import Run
 from npujax.simt.grid.loops import ITERATIONS_PER_STEP
 from npujax.simt.grid.lower import run_grid
@@ -30,10 +29,6 @@ MAX_PLANS = 4  # each is compiled for its own scalars; launches with yet others 
 CACHED_LANES = 2**16
 _TAME = {"add", "sub", "mul", "square", "fma", "neg", "abs", "relu"}  # ops with finite slopes at zero
 _TAME |= {name for name, op in OPS.items() if op.chooses}
-
-
-def is_large(facts: Facts) -> bool:
-    return sum(math.prod(parameter.shape) for parameter in facts.program.parameters) >= LARGE
 
 
 class _Choice(NamedTuple):
@@ -55,7 +50,7 @@ class Executables:
             faultless=run.faultless,
         )
         self._grid = _Choice(grid, frozenset())
-        self._is_large = is_large(run.facts)
+        self._is_large = sum(math.prod(parameter.shape) for parameter in parameters) >= LARGE
         steering = steering_scalars(run.facts) if self._is_large else []
         self._steering = {
             n: p.holds

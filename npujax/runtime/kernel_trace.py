@@ -13,7 +13,6 @@ import numpy as np
 from npujax.diagnostics import Diagnostic
 from npujax.memory.events import repeated
 from npujax.ops.faults import Outcome
-from npujax.runtime.kernel_executables import is_large
 from npujax.runtime.quick_compilation import quickly_compiled
 from npujax.simt import ir
 from npujax.simt.facts import Facts
@@ -58,8 +57,8 @@ def record(
 @functools.lru_cache(maxsize=256)
 def _compiled(run: Run, valued: frozenset[Buffer]) -> tuple[Run, Callable[[Sequence[Any], Any], Outcome]]:
     traced = dataclasses.replace(run, traces=True, valued=valued)
-    jit = jax.jit if is_large(run.facts) else quickly_compiled
-    return traced, jit(functools.partial(run_grid, traced))
+    # Most of its time goes to sending notes, so optimising it gains nothing even for a large launch.
+    return traced, quickly_compiled(functools.partial(run_grid, traced))
 
 
 def _probed(facts: Facts, records: Sequence[jax.Array]) -> list[Diagnostic]:

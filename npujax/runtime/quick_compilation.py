@@ -1,4 +1,4 @@
-"""Compiles a function that runs once or twice, where compiling takes far longer than running."""
+"""Compiles a function whose compilation takes far longer than its runs."""
 
 from collections.abc import Callable
 from typing import Any

@@ -89,6 +89,8 @@ class Tiles:
             return lane.for_memory(operand)
         notes.region(lane, self.statement, operand, "read")
         view, access = operand.view, lane.access(operand.view, self.statement)
+        if not lane.run.needs(access.buffer):
+            return jnp.zeros(view.shape, self.exact.held_type(view.dtype))
         if not _is_one_run(operand):
             return access.read(lane.memory[access.buffer], self._addresses(view))
         shape = view.shape + (access.cells_per_element,) * (access.cells_per_element > 1)
@@ -108,10 +110,12 @@ class Tiles:
 
     def write(self, region: ir.Region, values: jax.Array, where: jax.Array | None = None) -> None:
         lane, view = self.lane, region.view
-        writing = self.valid(region) if where is None else self.valid(region) & where
         notes.result(
             lane, self.statement, region, "outdate" if isinstance(self.statement, ir.Transfer) else "spoil"
         )
+        if not lane.run.needs(lane.run.facts.layout[view.allocation]):
+            return
+        writing = self.valid(region) if where is None else self.valid(region) & where
         access, values = lane.access(view, self.statement), jnp.broadcast_to(values, view.shape)
         if not _is_one_run(region) or access.buffer in lane.run.facts.awaited:
             lane.write(self.statement, view, writing, self._addresses(view), values)

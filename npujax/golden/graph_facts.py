@@ -130,6 +130,20 @@ def index_recipes(plan: GraphPlan) -> dict[int, Recipe]:
     }
 
 
+def indexes_an_empty_axis(plan: GraphPlan) -> bool:
+    """Whether the graph looks an element up where there is none, so that no index could be valid."""
+    lookups = (pair for node in plan.planner.graph.nodes for pair in _indices_of(node, plan, {}))
+    return any(size == 0 and 0 not in plan.shape(index) for index, size in lookups)
+
+
+def _wraps_an_index(node: Node, graph: Graph) -> bool:
+    """Whether this is `where(i < 0, i + n, i)`, with which JAX lets an index count from the end."""
+    if node.op != "hfusion.select":
+        return False
+    _, shifted, index = node.inputs
+    return any(shifted in user.results for user in graph.users.get(index, ()))
+
+
 def _index_bounds(
     graph: Graph, plan: GraphPlan, outside: Mapping[Value, Value] | None = None
 ) -> dict[Value, int]:
@@ -141,6 +155,8 @@ def _index_bounds(
         if node.results[0] in bounds and (is_move or (expr is None and any(w in node.op for w in _MOVES))):
             sources = node.inputs if node.op == "tensor.concat" else node.inputs[:1]
             found += [(value, bounds[node.results[0]]) for value in sources]
+        elif node.results[0] in bounds and _wraps_an_index(node, graph):
+            found.append((node.inputs[2], bounds[node.results[0]]))
         for value, size in found:
             if not value.type.dtype.is_float:
                 bounds[value] = min(bounds.get(value, size), size)

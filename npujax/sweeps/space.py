@@ -12,6 +12,7 @@ from typing import Any
 import sympy
 
 from npujax.diagnostics import WRONG_CALL, Diagnostic, Error, did_you_mean, error
+from npujax.golden.graph_facts import indexes_an_empty_axis
 from npujax.graph import dims
 from npujax.graph.dims import Dim
 from npujax.runtime.arrays import scalar_argument
@@ -99,7 +100,10 @@ class Space:
         sizes = self.sizes(point)
         is_kernel = not isinstance(self.subject, GraphSubject)
         try:
-            found = self.subject.check(sizes).findings
+            checked = self.subject.check(sizes)
+            found = checked.findings
+            if checked.plan and indexes_an_empty_axis(checked.plan):
+                raise error("shape", "no index is valid for an empty axis")
             for each, size in zip(self.parameters, sizes, strict=True):
                 if each.shape is None and size is not None and not each.dtype.is_float and is_kernel:
                     _check_count(each, size)

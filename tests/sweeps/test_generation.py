@@ -130,3 +130,18 @@ def test_shrinking_keeps_to_sizes_that_a_launch_accepts():
 def test_a_kernel_that_no_size_suits_still_gets_cases_that_say_why():
     report = npujax.sweep(first_element, 2, target="Ascend910B4")
     assert report.counts["error"] == 2 and "need an Ascend 950" in report.results[0].diagnostics
+
+
+def test_a_lookup_gets_valid_indices_and_no_empty_table():
+    specs = npujax.spec("N", 4, dtype="float32"), npujax.spec("K", dtype="int32")
+    report = npujax.sweep(npujax.trace(lambda x, i: x[i], *specs), 12, max_elements=32, workers=1)
+    assert report.passed, report
+    assert "no index is valid" in report.missed_edges["x.0 is 0"]
+    assert "i.0 is 0" in report.edges
+    one = npujax.parse(
+        """func.func @f(%x: tensor<?xf32>, %i: index) -> f32 {
+          %y = tensor.extract %x[%i] : tensor<?xf32>
+          return %y : f32
+        }"""
+    )
+    assert all(case.sizes[0] != (0,) for case in generated(one, 30, max_elements=32).cases)

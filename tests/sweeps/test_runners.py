@@ -125,3 +125,28 @@ def test_ray_gives_the_local_runners_results(folder):
     assert "status 1" in finished.stdout, finished.stdout + finished.stderr
     assert run(*words, "--out", "local", "--workers", "1").exit_code == 1
     assert rows("ray") == rows("local") and len(rows("ray")) == 200
+
+
+def test_a_skipped_case_gives_status_1_and_a_reference_may_import_late(folder):
+    table = 'case_name,input_shape,input_dtype\n单精度,"[2], [2]",fp32\n半精度,"[2], [2]",fp16\n'
+    Path("cases.csv").write_text(table, "gbk")
+    Path("own").mkdir()
+    Path("own/neighbour.py").write_text("from operator import add\n")
+    Path("own/late.py").write_text(
+        "def add(a, b, out):\n    import neighbour\n    return neighbour.add(a, b)\n"
+    )
+    words = [
+        "cases.csv",
+        "--encoding",
+        "gbk",
+        "--reference",
+        "own/late.py:add",
+        "--out",
+        "out",
+        "--workers",
+        "1",
+    ]
+    assert run(*words).exit_code == 1
+    allowed = run(*words, "--allow-skipped")
+    assert allowed.exit_code == 0 and "kept 2 results" in allowed.stdout
+    assert "--encoding gbk" in rows("out")[0]["command"]

@@ -82,12 +82,13 @@ class Inquiry:
     differing: Array  # a flat mask
     wrong: Array  # a flat mask of those that most need a cause
     blank: Array  # a flat mask of the elements that the device never wrote
+    only_wrong: bool = False  # whether the other differences may go without a cause
     causes: list[Cause] = field(default_factory=list)
     tried: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.open = self.differing.copy()  # not yet explained
-        self.magnifiable = self.differing.copy()
+        self.magnifiable = (self.wrong if self.only_wrong else self.differing).copy()
         self.count = int(np.count_nonzero(self.differing))
 
     @cached_property
@@ -96,8 +97,9 @@ class Inquiry:
         return np.arange(size) if size <= _SAMPLE else np.random.default_rng(0).integers(size, size=_SAMPLE)
 
     @property
-    def open_wrong(self) -> int:
-        return numbers.count_both(self.open, self.wrong)
+    def is_open(self) -> bool:
+        """Whether anything still needs a cause."""
+        return numbers.count_both(self.open, self.wrong) > 0 if self.only_wrong else bool(self.open.any())
 
     def accept(
         self, code: str, text: str, explained: Array, *, of: Array | None = None, is_certain: bool = False
@@ -105,12 +107,12 @@ class Inquiry:
         """Keep a cause that gives the mask `explained`, unless that is too little of what is left."""
         left = self.open if of is None else of
         gained = numbers.count_both(explained, left)
-        if not gained:
+        wrong = numbers.count_both(explained, self.wrong)
+        if not gained or (self.only_wrong and not wrong):
             return False
         sample = numbers.first_shared(explained, left, _CONVINCING_BITS * 4)
         apart = numbers.ulps_apart(self.actual.flat[sample], self.base.flat[sample])
         evidence = np.inf if is_certain else float(np.log2(1 + np.clip(2 * apart, 1, 2.0**12)).sum())
-        wrong = numbers.count_both(explained, self.wrong)
         is_weak = evidence < _CONVINCING_BITS
         # A few elements will do only if they are most of those that are left, or all the wrong ones.
         if not wrong or wrong < np.count_nonzero(self.wrong):
@@ -207,8 +209,8 @@ class Inquiry:
 def run_causes(trials: Iterable[Trial], inquiries: dict[int, Inquiry]) -> list[Trial]:
     """Return the trials that fit some output. Stop as soon as nothing is left to explain."""
     fitting = []
-    for trial in _while_open(trials, lambda: any(each.open.any() for each in inquiries.values())):
-        waiting = {number: each for number, each in inquiries.items() if each.open.any()}
+    for trial in _while_open(trials, lambda: any(each.is_open for each in inquiries.values())):
+        waiting = {number: each for number, each in inquiries.items() if each.is_open}
         for outputs in _runs(trial):
             for number, inquiry in waiting.items():
                 inquiry.tried.append(trial.code)

@@ -73,7 +73,7 @@ class Excerpt:
             return np.ascontiguousarray(np.moveaxis(whole[self.chosen], 0, self.result_axes[number]))
 
         left, wrong, blank = (cut(mask).reshape(-1) for mask in (inquiry.open, inquiry.wrong, inquiry.blank))
-        return Inquiry(cut(inquiry.actual), cut(inquiry.base), left, wrong, blank)
+        return Inquiry(cut(inquiry.actual), cut(inquiry.base), left, wrong, blank, inquiry.only_wrong)
 
     def _on_all_rows(self, trial: Trial) -> Trial:
         return dataclasses.replace(trial, runs=[functools.partial(self._whole, run) for run in trial.runs])

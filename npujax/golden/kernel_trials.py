@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from npujax.golden import numbers, trials
+from npujax.golden.causes import is_far
 from npujax.golden.kernel_edits import add_running_sum, in_formulas, is_map
 from npujax.golden.kernel_facts import described, float_ops, is_atomic, is_tile_sum
 from npujax.golden.kernel_faults import KernelFaults
@@ -26,6 +27,8 @@ from npujax.runtime.kernel_call import Call
 from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.rewritten import Lines, Rewrite, rewritten, with_flushing
 from npujax.simt import ir
+
+_STRAY = 0.002  # of an output's elements
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,20 @@ class KernelTrials:
         for seed in range(3) if any(map(is_atomic, statements)) else ():
             text = f"atomics apply in another order (--order-seed {seed})"
             yield trial("order", text, rerun, order_seed=seed)
-        yield from faults.narrow_accumulators()
+        if self._is_widely_off:
+            yield from faults.narrow_accumulators()
 
     def magnifiers(self) -> Iterator[Trial]:
         return Magnifiers(self.function, self.call, self.base).trials()
+
+    @property
+    def _is_widely_off(self) -> bool:
+        """Whether more than a stray element is off. Each way to accumulate takes a compilation to try."""
+        for actual, base in zip(self.actuals, self.base, strict=True):
+            is_off = numbers.piecewise(is_far if actual.itemsize >= 4 else numbers.differ, actual, base)
+            if np.count_nonzero(is_off) > _STRAY * is_off.size:
+                return True
+        return False
 
     @property
     def _arrays(self) -> list[Array]:

@@ -27,9 +27,11 @@ def explanations(
     for key, each in enumerate(judged):
         is_asked = not each.verdict.passed if explain is None else explain
         if is_asked and found[key].differing:
-            inquiries[key] = _inquiry(each, found[key])
+            # What rounding explains needs no cause, and a large output is not run again for what is allowed.
+            only_wrong = not explain and (each.is_by_rounding or each.actual.size >= _LARGE)
+            inquiries[key] = _inquiry(each, found[key], only_wrong)
         elif explain is None and found[key].hidden:  # a warning says what fills its place, with no run
-            inquiry = _inquiry(each, found[key])
+            inquiry = _inquiry(each, found[key], only_wrong=True)
             inquiry.try_guesses(_misplaced(each, case))
             found[key] = dataclasses.replace(found[key], causes=inquiry.causes)
     if not inquiries:
@@ -41,7 +43,7 @@ def explanations(
     for key, inquiry in inquiries.items():
         number = judged[key].number
         _guess_first(inquiry, judged[key], found[key], case, number in sums)
-        if number is not None and _is_worth_runs(inquiry, explain):
+        if number is not None and inquiry.is_open:
             runnable[number] = inquiry
     obstacles = _run_trials(runnable, case, subject) if runnable else []
     for key, inquiry in inquiries.items():
@@ -53,7 +55,7 @@ def explanations(
 
 def _concluded(found: Explanation, inquiry: Inquiry, obstacles: Sequence[str], is_sum: bool) -> Explanation:
     unexplained_wrong = numbers.count_both(inquiry.open, found.masks.wrong)
-    notes = list(obstacles) if inquiry.open.any() else []
+    notes = list(obstacles) if inquiry.is_open else []
     if is_sum and unexplained_wrong + found.never_written > _NEARLY_ALL * inquiry.actual.size:
         notes.append(
             "this output is a sum, and would be wrong all over if the device's was not cleared first"
@@ -68,11 +70,11 @@ def _concluded(found: Explanation, inquiry: Inquiry, obstacles: Sequence[str], i
     )
 
 
-def _inquiry(judged: Judged, found: Explanation) -> Inquiry:
+def _inquiry(judged: Judged, found: Explanation, only_wrong: bool) -> Inquiry:
     masks = found.masks
     written = masks.differing ^ masks.never_written if found.never_written else masks.differing
     wrong = judged.spoiled if found.hidden and not found.wrong else masks.wrong
-    return Inquiry(judged.actual, judged.golden, written, wrong, masks.never_written)
+    return Inquiry(judged.actual, judged.golden, written, wrong, masks.never_written, only_wrong)
 
 
 def _summed_outputs(case: Case, open_subject: Callable[[], Subject | None]) -> set[int]:
@@ -108,7 +110,7 @@ def _guess_first(inquiry: Inquiry, judged: Judged, found: Explanation, case: Cas
 
 def _guess_last(inquiry: Inquiry, judged: Judged, case: Case, is_sum: bool) -> None:
     """Try the causes that need no run, and say less than one that a run has found."""
-    if not inquiry.open.any():
+    if not inquiry.is_open:
         return
     for code, text, change, values in patterns.rewritten_values(judged.golden, judged.output.reference):
         inquiry.try_values(code, text, values, change=change)
@@ -118,13 +120,6 @@ def _guess_last(inquiry: Inquiry, judged: Judged, case: Case, is_sum: bool) -> N
         inquiry.try_guesses(uncleared.other_start)
     elif "kernel" not in case.origin:
         inquiry.try_guesses(functools.partial(uncleared.leftovers, is_known_sum=False))
-
-
-def _is_worth_runs(inquiry: Inquiry, explain: bool | None) -> bool:
-    """A large output is not run again for differences that the standard allows, unless that is asked for."""
-    if explain or inquiry.actual.size < _LARGE:
-        return bool(inquiry.open.any())
-    return inquiry.open_wrong > 0
 
 
 def _run_trials(

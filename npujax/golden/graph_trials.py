@@ -17,7 +17,7 @@ from npujax.golden.sensitivity import WHOLE_NUMBER_OPS
 from npujax.golden.trials import MOST_SITES, Outputs, Trial, trial
 from npujax.graph.formula import Apply, Cast, Expr
 from npujax.graph.ir import Node
-from npujax.graph.ops import formula_of, role
+from npujax.graph.ops import formula_of, read_operands, role
 from npujax.graph.ops.row import Role
 from npujax.ops.chip import chip_of
 from npujax.ops.dtypes import BOOL
@@ -34,13 +34,14 @@ def causes(probe: Probe, rerun: Rerun) -> Iterator[Trial]:
     can_fuse = not options.contract and any(map(probe.products, probe.nodes))
     if can_fuse or options.contract:
         yield trials.contraction(rerun, options.contract)
-    floats = [x for x in probe.values.values() if numbers.dtype_of(x).is_float]
+    floats = [value for value in probe.values if value.type.dtype.is_float]
     yield from graph_faults.nan_casts(probe)
-    narrow = (x for x in floats if x.itemsize <= 2)
+    narrow = (probe.values[value] for value in floats if value.type.dtype.bits <= 16)
     if options.saturate or any(numbers.anywhere(lambda part: ~np.isfinite(part), x) for x in narrow):
         yield trials.saturation(rerun, options.saturate)
+    has_subnormals = any(numbers.anywhere(numbers.is_subnormal, probe.values[value]) for value in floats)
     changes = [
-        *(_flushes(probe) if any(numbers.anywhere(numbers.is_subnormal, x) for x in floats) else ()),
+        *(_flushes(probe) if has_subnormals else ()),
         *_roundings(probe),
         *_reciprocals(probe),
         *_orders(probe),
@@ -68,8 +69,10 @@ def causes(probe: Probe, rerun: Rerun) -> Iterator[Trial]:
     yield from graph_faults.narrow_accumulators(probe)
 
 
-def _floats(arrays: Sequence[Array], change: Callable[[Array], Array]) -> list[Array]:
-    return [change(x) if numbers.dtype_of(x).is_float else x for x in arrays]
+def _flushed(x: Array) -> Array:
+    if not numbers.dtype_of(x).is_float or not numbers.anywhere(numbers.is_subnormal, x):
+        return x
+    return numbers.piecewise(numbers.flushed, x, dtype=x.dtype).reshape(x.shape)
 
 
 def _flushes(probe: Probe) -> Iterator[tuple[str, str, Change]]:
@@ -79,8 +82,11 @@ def _flushes(probe: Probe) -> Iterator[tuple[str, str, Change]]:
         computes = ops_of(node) or role(node) is Role.REDUCE or _cast_in(formula_of(node))
         if not computes or (only and only.isdisjoint(ops_of(node))):
             return None
-        results = probe.evaluate(node, _floats(operands, numbers.flushed) if inputs else operands)
-        return _floats(results, numbers.flushed)
+        read = read_operands(node)
+        results = probe.evaluate(
+            node, [_flushed(x) if inputs and n in read else x for n, x in enumerate(operands)]
+        )
+        return list(map(_flushed, results))
 
     for where, inputs, only in (
         ("as operands and results of every op", True, frozenset[str]()),

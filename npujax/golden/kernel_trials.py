@@ -28,6 +28,7 @@ from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.rewritten import Lines, Rewrite, rewritten, with_flushing
 from npujax.simt import ir
 
+_SAMPLE = 1 << 18
 _STRAY = 0.002  # of an output's elements
 
 
@@ -62,11 +63,8 @@ class KernelTrials:
         yield from Losses(self.function, self.call, self.base, self.actuals).trials()
         yield from faults.dropped_casts()
         sites = [each for each in statements if any(_other_roundings(each))][-trials.MOST_SITES :]
-        for rounding, words in trials.ROUNDINGS.items():
-            for site in sites:
-                if other := dict(_other_roundings(site)).get(rounding):
-                    text = f"{described(site)} rounds {words}"
-                    yield trial("rounding", text, self._run, functools.partial(_swap, site, other))
+        for site in sites:
+            yield from self._roundings(site)
         if "div" in ops:
             yield trial("reciprocal", trials.RECIPROCAL, self._run, _by_reciprocal)
         if sums := [each for each in statements if is_tile_sum(each)]:
@@ -80,6 +78,22 @@ class KernelTrials:
 
     def magnifiers(self) -> Iterator[Trial]:
         return Magnifiers(self.function, self.call, self.base).trials()
+
+    def _roundings(self, site: ir.Statement) -> Iterator[Trial]:
+        """Each mode takes a compilation. The first shows how far any of them can move a result."""
+        others = dict(_other_roundings(site))
+        runs = {
+            mode: functools.partial(self._run, functools.partial(_swap, site, x))
+            for mode, x in others.items()
+        }
+        first = Rounding.TRUNC if Rounding.TRUNC in runs else Rounding.CEIL
+        if first in runs:
+            moved = runs[first]()
+            runs[first] = lambda: moved
+            if all(map(_is_out_of_reach, moved, self.base, self.actuals)):
+                runs = {first: runs[first]}
+        for mode, run in runs.items():
+            yield Trial("rounding", f"{described(site)} rounds {trials.ROUNDINGS[mode]}", [run])
 
     @property
     def _is_widely_off(self) -> bool:
@@ -101,6 +115,15 @@ class KernelTrials:
 
 def _swap(old: ir.Statement, new: ir.Statement, statement: ir.Statement, lines: Lines) -> None:
     lines.add(new if statement is old else statement)
+
+
+def _is_out_of_reach(moved: Array, base: Array, actual: Array) -> bool:
+    """Whether nearly all of the device's differences are much larger than any that a run makes."""
+    step = max(base.size // _SAMPLE, 1) | 1
+    moved, base, actual = (x.reshape(-1)[::step] for x in (moved, base, actual))
+    reach = numbers.ulps_apart(moved, base).max(initial=0)
+    apart = numbers.ulps_apart(actual, base)
+    return bool(reach and apart.any() and np.mean(apart[apart > 0] > 2 * reach) > 0.9)
 
 
 def _is_near_zero(x: Array) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from npujax.golden import numbers
 from npujax.golden.numbers import Array
 
 _GROUP_BYTES = 256
@@ -44,5 +43,5 @@ ORDERS: dict[str, Callable[[Array, Sequence[int]], Array]] = {
     TREES[1]: _along_rows(lambda x: _running(_tree(_grouped(x, _GROUP_BYTES // x.itemsize)))),
     "as a running sum, last to first": _along_rows(lambda x: _running(x[..., ::-1])),
     "as a running sum in float32": _along_rows(lambda x: _running(x.astype(np.float32))),
-    "in higher precision, rounding once": lambda x, axes: numbers.wide(x).sum(tuple(axes)),
+    "in higher precision, rounding once": lambda x, axes: x.sum(tuple(axes), dtype=np.float64),
 }

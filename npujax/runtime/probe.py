@@ -32,6 +32,7 @@ from npujax.lowering.whole.rule import all_lanes
 from npujax.ops.dtypes import BY_NUMPY
 from npujax.ops.numerics import Numerics
 from npujax.runtime.program import Program
+from npujax.runtime.spill import Spill
 
 Array = np.ndarray[Any, Any]
 Values = Mapping[Value, Array]
@@ -75,7 +76,11 @@ class Probe:
                 f"holding every value takes {total:,} bytes, and the limit is {self.options.max_bytes:,}"
             )
             raise error("limit", message, self.graph.at, help="raise it with max_bytes or --max-bytes")
-        return self._run(None, self.options.contract, {}, kept=None)
+        store = Spill(dict(zip(self.graph.args, self.arguments, strict=True)))
+        for node, results in self._run(None, self.options.contract, {}):
+            for value, array in zip(node.results, results, strict=True):
+                store.add(value, array, is_blank=role(node) is Role.EMPTY)
+        return store
 
     def results(
         self, change: Change | None = None, *, contract: bool = False, of: Sequence[Value] | None = None
@@ -84,8 +89,10 @@ class Probe:
         is_same = not contract or self.options.contract
         known = vars(self).get("values", {}) if is_same else {}
         wanted = self.graph.results if of is None else of
-        values = self._run(change, contract or self.options.contract, known, kept=wanted)
-        return [values[value] for value in wanted]
+        found = dict(zip(self.graph.args, self.arguments, strict=True))
+        for node, results in self._run(change, contract or self.options.contract, known):
+            found.update(pair for pair in zip(node.results, results, strict=True) if pair[0] in wanted)
+        return [found[value] for value in wanted]
 
     def evaluate(
         self,
@@ -144,25 +151,29 @@ class Probe:
                 yield from ((node, step) for node in step.planner.kernel.nodes)
 
     def _run(
-        self, change: Change | None, contract: bool, known: Values, kept: Sequence[Value] | None
-    ) -> Values:
-        """Unless `kept` is None, every other value is let go after its last use."""
+        self, change: Change | None, contract: bool, known: Values
+    ) -> Iterator[tuple[Node, Sequence[Array]]]:
+        """Yield each node with its results. A value is let go after its last use."""
         values = dict(zip(self.graph.args, self.arguments, strict=True))
+        changed: set[Value] = set()
         for node in self.nodes:
             operands = [values[value] for value in node.operands]
             results = change(node, operands) if change else None
             if results is None and contract and self.products(node):
                 results = self._contracted(node, values)
-            if results is None and known and all(values[value] is known[value] for value in node.operands):
+            if results is None and known and changed.isdisjoint(node.operands):
                 results = [known[value] for value in node.results]
+            else:
+                changed.update(node.results)
             if results is None and role(node) is Role.EMPTY:
                 dtype = self._numerics.computed_in(node.result.type.dtype).numpy
                 results = [np.zeros(self._plan.shape(node.result), dtype)]
-            values.update(zip(node.results, results or self.evaluate(node, operands), strict=True))
-            if kept is not None:
-                for value in self._last_used[node].difference(kept):
-                    del values[value]
-        return values
+            results = results or self.evaluate(node, operands)
+            values.update(zip(node.results, results, strict=True))
+            del operands
+            for value in self._last_used[node]:
+                del values[value]
+            yield node, results
 
     @cached_property
     def _last_used(self) -> dict[Node, set[Value]]:

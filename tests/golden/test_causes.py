@@ -249,6 +249,13 @@ def test_a_cause_that_rests_on_few_elements_says_so(count, is_tentative):
     assert cause["tentative"] == is_tentative == ("rests on only 2 elements" in facts["text"])
 
 
+def test_values_that_wait_in_a_file_give_the_same_cause(monkeypatch):
+    monkeypatch.setattr("npujax.runtime.spill._LARGE", 100)
+    x = normal(17, 500)
+    program, inputs = traced(lambda x: (x / x.max()).astype("bfloat16").astype("float32"), x)
+    assert cause_of(x / x.max(), program, inputs).startswith("dropped-cast")
+
+
 def test_a_large_graph_is_explained_from_some_of_its_rows():
     def norm(x, gain, xp, narrow):
         h = x / xp.sqrt((x * x).mean(1, keepdims=True))

@@ -68,7 +68,7 @@ class Subject(ABC):
 
     @abstractmethod
     def bounds(self, arrays: Arguments) -> list[Bound] | None:
-        """What rounding can explain of each output, or None if a run on intervals faults."""
+        """What rounding can explain of each output, or None if nothing rounds or no bound can be had."""
 
     def value_bounds(self, arrays: Arguments, names: Sequence[str]) -> dict[str, Bound]:
         return {}

@@ -50,7 +50,7 @@ def test_zeros_fail_for_a_softmax_of_small_values(tmp_path):
 
 def test_a_kernels_cast_through_a_narrow_type_is_no_fault():
     x = np.random.default_rng(0).uniform(-2000, 2000, 256).astype(np.float32)
-    body = "out[i] = simt.cast(simt.cast(x[i], pl.DT_FP16), pl.DT_INT32)"
+    body = "out[i] = simt.cast(simt.cast(simt.cast(x[i], pl.DT_FP16), pl.DT_FP32), pl.DT_INT32)"
     function, arguments = launched(body, 1, 256, x=x, out=np.zeros(256, np.int32))
     (record,) = npujax.sweep(function, [{"x": x, "out": arguments[1]}]).results
     assert record.status == "pass" and record.within_bound > 0, record.diagnostics

@@ -15,13 +15,16 @@ from npujax.ops.faults import NO_FAULT
 from npujax.ops.intervals.choices import Choice
 from npujax.ops.numerics import Numerics
 from npujax.runtime.kernel_function import KernelOptions, _settings
+from npujax.simt import ir
 from npujax.simt.facts import Facts
 from npujax.simt.grid.lanes import Run
 from npujax.simt.grid.lower import run_grid
 
 
 def kernel_bounds(facts: Facts, options: KernelOptions, arrays: Sequence[Array]) -> list[Bound] | None:
-    """Return a bound for each output, or None if the kernel faults on intervals."""
+    """Return a bound for each output, or None if the kernel has no floats or faults on intervals."""
+    if not _has_floats(facts):
+        return None
     launch = _settings(facts, dataclasses.replace(options, contract=False))
 
     def run(number: int) -> Ends | None:
@@ -30,6 +33,14 @@ def kernel_bounds(facts: Facts, options: KernelOptions, arrays: Sequence[Array])
         return ends if site == NO_FAULT else None
 
     return united(run, arrays, lambda: [label.quantised for label in labels(facts)])
+
+
+def _has_floats(facts: Facts) -> bool:
+    return any(
+        each.dtype.is_float
+        for statement in facts.statements
+        for each in (*ir.defined(statement), *ir.views_read(statement), *ir.views_written(statement))
+    )
 
 
 @functools.lru_cache(maxsize=32)

@@ -4,7 +4,17 @@ import subprocess
 import sys
 
 SCALED = ("graphs", "graphs 10", "kernels", "kernels 10")
-BENCHMARKS = (*SCALED, "uses", "planning", "checker", "first_launch", "compare", "sweeps", "startup")
+BENCHMARKS = (
+    *SCALED,
+    "uses",
+    "planning",
+    "checker",
+    "first_launch",
+    "compare",
+    "verdicts",
+    "sweeps",
+    "startup",
+)
 
 for benchmark in BENCHMARKS:
     print(f"\n== {benchmark}", flush=True)

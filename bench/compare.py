@@ -40,7 +40,7 @@ def main(size: int = ELEMENTS) -> None:
     with tempfile.TemporaryDirectory() as folder:
         actual, golden = mapped_pair(Path(folder), size)
         calls = {"numpy.isclose": lambda: np.isclose(actual, golden).all()}
-        for name in ("mixed", "exact", "mere", "ulp", "tolerance"):
+        for name in ("rounding", "mixed", "exact", "mere", "ulp", "tolerance"):
             calls[f"verdict, {name}"] = lambda name=name: npujax.compare(actual, golden, name).passed
         calls["verdict and explanation"] = lambda: str(npujax.compare(actual, golden))
         times = median_milliseconds(*calls.values(), repeats=3)

@@ -37,11 +37,12 @@ class Expected:
 def far_positions(actual: Array, golden: Array, relative: float) -> Iterator[Array]:
     """Yield the row-major positions whose error may exceed a share of their own golden."""
     is_float = numbers.dtype_of(actual).is_float
-    working_type = np.float32 if max(actual.itemsize, golden.itemsize) <= 4 else np.float64
+    working_type: type = np.float32 if max(actual.itemsize, golden.itemsize) <= 4 else np.float64
     for start, (a, g) in numbers.chunks(actual, golden):
         if is_float:
             with np.errstate(all="ignore"):
-                a, g = (x.astype(working_type, copy=False) for x in (a, g))
+                a = np.asarray(a, working_type)
+                g = np.asarray(g, working_type)
                 is_far = ~(np.abs(a - g) - relative * np.abs(g) <= 0)
         else:
             is_far = a != g

@@ -120,7 +120,7 @@ def _under_their_order(
 
     def bound(number: int) -> Bound | None:
         found = bounds()
-        return found and found[number]
+        return found[number] if found else None
 
     again = {}
     for number in answers:

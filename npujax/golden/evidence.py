@@ -33,8 +33,12 @@ class Evidence:
         found: dict[int | str, Answer] = {n: answer for n, answer in enumerate(decided) if answer}
         names = [key for key in actuals if isinstance(key, str)]
         bounds = functools.cache(lambda: self._bounds_of_values(names))
+
+        def bound(name: str) -> Bound | None:
+            return bounds().get(name)
+
         for name in names:
-            expected = Expected(self._case.values[name], bound=lambda name=name: bounds().get(name))  # type: ignore[misc]
+            expected = Expected(self._case.values[name], bound=functools.partial(bound, name))
             found[name] = Answer(by_rounding(actuals[name], expected), expected.golden)
         return found
 
@@ -57,7 +61,9 @@ class Evidence:
         """The program and its arguments. Another tool's files need not hold all the arguments."""
         try:
             subject = self._given or recorded_subject(self._case.origin, scheduled=False)
-            return subject and (subject, subject.bound([each.array for each in self._case.inputs]))
+            if subject is None:
+                return None
+            return subject, subject.bound([each.array for each in self._case.inputs])
         except Error:
             return None
 

@@ -220,8 +220,12 @@ class Engine:
         labels = golden.labels(arrays) if kernel else [None] * len(results)
         questions = []
         for number, name in enumerate(checked.outputs):
-            lazy = (functools.partial(function, number) for function in (bound, precise))
-            expected = Expected(results[number], labels[number], *lazy)
+            expected = Expected(
+                results[number],
+                labels[number],
+                functools.partial(bound, number),
+                functools.partial(precise, number),
+            )
             questions.append(Question(name, actuals[number], expected, theirs[number] if theirs else None))
         return judging.by_default(questions, float64, rules_of(self.settings.unordered), lambda: kernel)
 

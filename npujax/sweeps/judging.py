@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,7 @@ from npujax.golden.allowances import Expected
 from npujax.golden.bounds.bound import Bound
 from npujax.golden.deciding import OpenKernel, Question, decide
 from npujax.golden.files import read_exactly
+from npujax.golden.formats import ttk_folder
 from npujax.golden.numbers import Array
 from npujax.golden.rounding import by_rounding, verdict_of
 from npujax.golden.rules import Rules
@@ -124,7 +126,8 @@ def folder_name(case: str) -> str:
 
 def output_files(folder: Path, case: str) -> list[Path]:
     name = folder_name(case)
-    files = [*(folder / name).glob("output*"), *(folder / name / "output").glob("output*")]
+    own = folder / name if os.path.isdir(folder / name) else folder / ttk_folder(case)
+    files = [*own.glob("output*"), *(own / "output").glob("output*")]
     files += (folder / f"{name}{suffix}" for suffix in (".npy", ".bin", ".pt"))
     return sorted(path for path in files if path.is_file())
 

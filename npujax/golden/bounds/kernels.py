@@ -36,11 +36,12 @@ def kernel_bounds(facts: Facts, options: KernelOptions, arrays: Sequence[Array])
 
 
 def _has_floats(facts: Facts) -> bool:
-    return any(
-        each.dtype.is_float
-        for statement in facts.statements
-        for each in (*ir.defined(statement), *ir.views_read(statement), *ir.views_written(statement))
-    )
+    for statement in facts.statements:
+        views = ir.views_read(statement) + ir.views_written(statement)
+        dtypes = [view.dtype for view in views] + [variable.dtype for variable in ir.defined(statement)]
+        if any(dtype.is_float for dtype in dtypes):
+            return True
+    return False
 
 
 @functools.lru_cache(maxsize=32)

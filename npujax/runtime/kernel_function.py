@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -168,9 +170,25 @@ class KernelFunction:
     def check_faultless(self, call: Call, max_bytes: int) -> list[Diagnostic]:
         """Return what the checker adds about a call that has just run without a fault."""
         chip = self.options.chip
-        run = dataclasses.replace(_checked_settings(call.facts, self.options), can_fault=False)
         found = static_findings(call.facts, chip, self.options.blocks)
-        return found + Trace(run, call.arrays, chip, max_bytes).findings()
+        return found + Trace(self._faultless_run(call), call.arrays, chip, max_bytes).findings()
+
+    @contextlib.contextmanager
+    def compiling_check(self, call: Call) -> Iterator[None]:
+        """Compile what `check_faultless` will run, in another thread, while this block runs the call.
+
+        XLA frees the interpreter as it compiles, so the two overlap. A failure shows in the check itself.
+        """
+        # Imported here, since two threads that import at once can deadlock.
+        from npujax.runtime import kernel_executables, kernel_trace  # noqa: F401
+
+        with ThreadPoolExecutor(1) as pool:
+            if all(finding.severity == "warning" for finding in self.findings(call.facts)):
+                pool.submit(lambda: kernel_trace.compile_ahead(self._faultless_run(call), call.arrays))
+            yield
+
+    def _faultless_run(self, call: Call) -> Run:
+        return dataclasses.replace(_checked_settings(call.facts, self.options), can_fault=False)
 
     def _writers(self, *arguments: Any) -> dict[str, tuple[Any, Any]]:
         """For each output, the block and the thread that last wrote each element; -1 where there is none."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,7 @@ import numpy as np
 
 from npujax.diagnostics import Diagnostic
 from npujax.memory.events import repeated
-from npujax.ops.faults import Outcome
-from npujax.runtime.quick_compilation import quickly_compiled
+from npujax.runtime.quick_compilation import QuicklyCompiled
 from npujax.simt import ir
 from npujax.simt.facts import Facts
 from npujax.simt.grid.lanes import Run
@@ -37,6 +36,24 @@ def record(
     """Run the kernel with a trace, which has the values that are stored in `valued` too."""
     traced, compiled = _compiled(run, valued)
     facts = run.facts
+    arguments, on_host = _arguments(traced, arrays)
+    recording = Recording(facts, run.blocks, max_bytes, on_host)
+    with recording.opened() as number, jax.enable_x64(True), jax.core.eval_context():
+        (_, *probes), faults, _ = jax.block_until_ready(compiled(arguments, np.int32(number)))
+        assert faults is not None
+        return Recorded(recording, faults.diagnostics, _probed(facts, probes))
+
+
+def compile_ahead(run: Run, arrays: Sequence[Any]) -> None:
+    """Compile what `record` will run, and run nothing."""
+    traced, compiled = _compiled(run, frozenset())
+    with jax.enable_x64(True), jax.core.eval_context():
+        compiled.compiled_for(_arguments(traced, arrays)[0], np.int32(0))
+
+
+def _arguments(traced: Run, arrays: Sequence[Any]) -> tuple[list[Any], dict[Buffer, HostTensor]]:
+    """Return the arrays that the compiled code takes, and the tensors that stay on the host."""
+    facts = traced.facts
     arguments = list(arrays)
     on_host: dict[Buffer, HostTensor] = {}
     for number, parameter in enumerate(facts.program.parameters):
@@ -47,18 +64,14 @@ def record(
                 on_host[buffer] = HostTensor(np.asarray(arrays[number], parameter.dtype.numpy))
             if not is_needed or buffer in on_host:
                 arguments[number] = np.zeros(_PLACEHOLDER, parameter.dtype.numpy)
-    recording = Recording(facts, run.blocks, max_bytes, on_host)
-    with recording.opened() as number, jax.enable_x64(True), jax.core.eval_context():
-        (_, *probes), faults, _ = jax.block_until_ready(compiled(arguments, np.int32(number)))
-        assert faults is not None
-        return Recorded(recording, faults.diagnostics, _probed(facts, probes))
+    return arguments, on_host
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(run: Run, valued: frozenset[Buffer]) -> tuple[Run, Callable[[Sequence[Any], Any], Outcome]]:
+def _compiled(run: Run, valued: frozenset[Buffer]) -> tuple[Run, QuicklyCompiled]:
     traced = dataclasses.replace(run, traces=True, valued=valued)
     # Most of its time goes to sending notes, so optimising it gains nothing even for a large launch.
-    return traced, quickly_compiled(functools.partial(run_grid, traced))
+    return traced, QuicklyCompiled(functools.partial(run_grid, traced))
 
 
 def _probed(facts: Facts, records: Sequence[jax.Array]) -> list[Diagnostic]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -60,13 +61,14 @@ class Launch:
             values = self.function.bind(arguments, named)
             call = by_address(values)
             shapes = call.described
+            is_due = self._is_due(shapes, check)
             try:
-                run = self._run(call)
+                run = self._run(call, is_due)
             except Error as fault:
                 if not needs_whole_storage(values, fault.diagnostics):
                     raise
-                run = self._run(by_address(values, whole_storage=True))
-            if self._is_due(shapes, check):
+                run = self._run(by_address(values, whole_storage=True), is_due)
+            if is_due:
                 self._check(run.call, is_asked_for=bool(check))
                 self.passed.add(shapes)
             _write(run)
@@ -99,14 +101,15 @@ class Launch:
             host.write_back(arguments[repeat.outputs[name]], result)
         return results is not None
 
-    def _run(self, call: Call) -> _Run:
+    def _run(self, call: Call, will_be_checked: bool) -> _Run:
         before = {}
         for output in call.facts.outputs:
             window = call.windows.get(output.name)
             host.check_writable(output.name, window.cells if window else call.given[output.name], output.at)
             if window and window not in before:
                 before[window] = np.copy(window.cells)
-        return _Run(call, self.function.finish(call, stacklevel=5), before)
+        with self.function.compiling_check(call) if will_be_checked else contextlib.nullcontext():
+            return _Run(call, self.function.finish(call, stacklevel=5), before)
 
     def _check(self, call: Call, *, is_asked_for: bool) -> None:
         """Raise the checker's errors, or announce its warnings."""

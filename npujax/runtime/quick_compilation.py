@@ -14,17 +14,28 @@ _LEAST_EFFORT = {
 }
 
 
-def quickly_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `jax.jit(function)`, with as little optimisation as XLA allows."""
-    quick = jax.jit(function, compiler_options=_LEAST_EFFORT)
-    usual = jax.jit(function)
+class QuicklyCompiled:
+    """Like `jax.jit(function)`, with as little optimisation as XLA allows."""
 
-    def call(*arguments: Any) -> Any:
-        try:
-            return quick(*arguments)
-        except jax.errors.JaxRuntimeError as problem:
-            if "No such compile option" not in str(problem):  # XLA retires its options in time
-                raise
-            return usual(*arguments)
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._jitted = jax.jit(function)
+        self._by_types: dict[tuple[Any, ...], jax.stages.Compiled] = {}
 
-    return call
+    def __call__(self, *arguments: Any) -> Any:
+        return self.compiled_for(*arguments)(*arguments)
+
+    def compiled_for(self, *arguments: Any) -> jax.stages.Compiled:
+        """Return the executable for such arguments, without running it."""
+        types = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arguments))
+        if types not in self._by_types:
+            self._by_types[types] = _compile(self._jitted.lower(*arguments))
+        return self._by_types[types]
+
+
+def _compile(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    try:
+        return lowered.compile(_LEAST_EFFORT)
+    except jax.errors.JaxRuntimeError as problem:
+        if "No such compile option" not in str(problem):  # XLA retires its options in time
+            raise
+        return lowered.compile()

@@ -112,4 +112,4 @@ def test_equal_stores_do_not_stop_a_long_launch(monkeypatch):
 
 def test_a_compiler_that_lacks_an_option_still_compiles(monkeypatch):
     monkeypatch.setitem(quick_compilation._LEAST_EFFORT, "xla_retired_option", True)
-    assert quick_compilation.quickly_compiled(jax.numpy.negative)(np.int32(3)) == -3
+    assert quick_compilation.QuicklyCompiled(jax.numpy.negative)(np.int32(3)) == -3

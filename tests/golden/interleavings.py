@@ -564,3 +564,67 @@ def hash_table_twin(me, x, table, counts):
         yield
     table[slot] = key
     counts[slot] += 1
+
+
+@simt
+def first_with_each_key(x, counter, out):
+    key = x[own_index()]
+    if pl.simt.atomic_cas(counter[key], -1, key) == -1:
+        out[key] = own_index()
+
+
+@case(on_three(first_with_each_key), lambda rng: [drawn(rng, 0, 30), ints(30, -1), ints(30, -1)])
+def first_with_each_key_twin(me, x, table, out):
+    key = x[me.index]
+    yield
+    if table[key] == -1:
+        table[key] = key
+        out[key] = me.index
+
+
+@simt
+def ring(x, counter, out):
+    out[pl.simt.atomic_add(counter[0], 1) % SLOTS] = x[own_index()]
+
+
+@case(on_three(ring), lambda rng: [drawn(rng, 1, 1000), ints(1, 200), ints(SLOTS)])
+def ring_twin(me, x, counter, out):
+    yield
+    out[add(counter, 0) % SLOTS] = x[me.index]
+
+
+@simt
+def free_list(x, counter, out):
+    out[own_index()] = x[pl.simt.atomic_sub(counter[0], 1) - 1]
+
+
+@case(on_three(free_list), lambda rng: [drawn(rng, 1, 10**5), ints(1, N), ints(N)])
+def free_list_twin(me, x, counter, out):
+    yield
+    out[me.index] = x[add(counter, 0, -1) - 1]
+
+
+@simt
+def until_full(x, counter, out):
+    for i in pl.range(own_index(), ROUNDS * N, N):
+        slot = pl.simt.atomic_add(counter[0], 1)
+        if slot >= SLOTS:
+            return
+        out[slot] = x[i]
+
+
+@case(on_three(until_full), lambda rng: [drawn(rng, 1, 2**30, ROUNDS * N), ints(1), ints(SLOTS)])
+def until_full_twin(me, x, counter, out):
+    for i in range(me.index, ROUNDS * N, N):
+        yield
+        slot = add(counter, 0)
+        if slot >= SLOTS:
+            return
+        out[slot] = x[i]
+
+
+# Many of these products are neighbouring floats, so a rounding can make one look like another.
+CASES["crowded_floats"] = dataclasses.replace(
+    CASES["capped_floats"],
+    inputs=lambda rng: [1 + floats(rng, ROUNDS * N) / 1000, ints(1), np.zeros(N, np.float32)],
+)

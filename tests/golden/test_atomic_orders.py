@@ -17,6 +17,7 @@ from tests.golden.interleavings import (
     BLOCKS,
     CAPACITY,
     CASES,
+    ROUNDS,
     THREADS,
     Floats,
     Ints,
@@ -179,6 +180,18 @@ def test_an_element_that_is_wrong_in_every_order_is_left_to_the_caller(name, ele
     replay = find_order(function, inputs, outputs)
     wrong = np.flatnonzero(~np.isclose(replay.outputs[-1], outputs[-1]))
     assert wrong.tolist() == [element % outputs[-1].size]
+
+
+def test_a_few_values_repeated_in_long_loops_are_found_warp_by_warp():
+    function = function_of(CASES["compact"].kernel)
+    rng = np.random.default_rng(0)
+    x = rng.integers(-5, 40, ROUNDS * N).astype(np.int32)
+    warps = x.reshape(-1, 32)
+    times = np.cumsum(rng.random((ROUNDS, N // 32)) * rng.lognormal(0, 2, N // 32), axis=0)
+    stream = rng.permuted(warps, axis=1)[np.argsort(times.ravel())].ravel()
+    out = np.append(stream[stream > 0], ints(np.count_nonzero(x <= 0)))
+    outputs = [np.int32([np.count_nonzero(x > 0)]), out]
+    assert gives(find_order(function, [x, ints(1), ints(x.size)], outputs), outputs)
 
 
 def test_an_output_that_was_not_given_is_not_needed():

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from npujax.golden.atomics.dependence import Dependence, output_buffers
-from npujax.golden.atomics.groups import mixed
+from npujax.golden.atomics.evidence import Evidence, close
+from npujax.golden.atomics.groups import mixed, sorted_by, starts_run
 from npujax.golden.atomics.guesses import Guess, Trust
 from npujax.golden.atomics.logged import Kind
 from npujax.golden.atomics.runs import Run
@@ -54,8 +55,26 @@ def claimed(tracer: Tracer, counter: Buffer, actuals: Sequence[Array | None]) ->
     has_rival = owns & (np.bincount(chains.chain[owns], minlength=chains.count) > 1)[chains.chain]
     is_plain = _is_plain(dependence, counter) and not (chains.value == chains.compare).any()
     trust = Trust.CERTAIN if is_plain and not has_rival.any() else Trust.MATCHED
-    guess.learn(np.arange(len(chains)), chains.old, trust, output, chains.cell)
+    old = _with_winners(Evidence(run, counter, actuals, []), has_rival) if has_rival.any() else chains.old
+    guess.learn(np.arange(len(chains)), old, trust, output, chains.cell)
     return Claims(run, guess, output, is_plain and _winner_is_moot(run, counter, has_rival))
+
+
+def _with_winners(evidence: Evidence, has_rival: Array) -> Array:
+    """Return old values in which, of equal offers, the one wins whose writes as a winner the device has."""
+    chains = evidence.chains
+    if not evidence.sites:
+        return chains.old
+    probe = evidence.run.probed(evidence.counter, np.where(has_rival, chains.compare, chains.old))
+    lacking = np.zeros(len(chains), np.int64)
+    for site in evidence.sites:
+        marks = evidence.marks(site, probe)
+        np.add.at(lacking, marks.event, ~close(marks.value, site.device[marks.element], site.dtype))
+    rivals = np.flatnonzero(has_rival)
+    rivals = rivals[sorted_by(chains.chain[rivals], lacking[rivals])]
+    old = chains.old.copy()
+    old[rivals] = np.where(starts_run(chains.chain[rivals]), chains.compare[rivals], chains.value[rivals])
+    return old
 
 
 def _is_plain(dependence: Dependence, counter: Buffer) -> bool:

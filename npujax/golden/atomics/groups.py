@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from npujax.golden.numbers import Array
@@ -18,7 +20,17 @@ def starts_run(*keys: Array) -> Array:
 
 def sorted_by(*keys: Array) -> Array:
     """Return the stable order of the rows by the first key, then the second, and so on."""
-    return np.lexsort(keys[::-1])
+    count = keys[0].size
+    if not count or any(key.dtype.kind not in "ib" for key in keys):
+        return np.lexsort(keys[::-1])
+    spans = [int(key.max()) - int(key.min()) + 1 for key in keys]
+    if math.prod(spans) * count >= 2**63:
+        return np.lexsort(keys[::-1])
+    # One sort of plain numbers is several times quicker.
+    packed = np.zeros(count, np.int64)
+    for key, span in zip(keys, spans, strict=True):
+        packed = packed * span + (key.astype(np.int64) - int(key.min()))
+    return np.sort(packed * count + np.arange(count)) % count
 
 
 def numbered(*keys: Array) -> Array:

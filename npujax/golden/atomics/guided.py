@@ -32,6 +32,10 @@ class Guide:
         nothing = np.zeros(0, np.int64)
         return cls(nothing, nothing, nothing, nothing)
 
+    def followed_by(self, other: Guide) -> Guide:
+        names = [field.name for field in dataclasses.fields(self)]
+        return Guide(*(np.concatenate([getattr(self, name), getattr(other, name)]) for name in names))
+
 
 def lanes_per_block(facts: Facts) -> int:
     """The last lane of a block stands for its scalar code."""

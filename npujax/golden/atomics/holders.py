@@ -17,29 +17,78 @@ from npujax.golden.atomics.matching import group_starts
 from npujax.golden.atomics.records import Records
 from npujax.golden.numbers import Array
 
-_STEPS = 2**16  # swaps that the search may try
-_PEERS = 16  # records of its kind that are tried for a swap with one
+_STEPS = 2**15  # swaps that the search may try, besides two for each pair that falls at first
+_WANDERING = 0.05  # the share of swaps that are made at random
+_PEERS = 16  # records that are tried for a swap with one
 
 
-def holders(records: Records, kinds: Array, tickets: Array) -> Array:
-    """Return a record for each chosen kind and ticket."""
+def holders(records: Records, kinds: Array, tickets: Array, picks: Array) -> tuple[Array, Array]:
+    """Return the records that get a slot, and their tickets. `picks` are the chosen candidates."""
     lane = records.chains.lane[records.event]
     order = sorted_by(records.chain, lane)
     depth = place_in_run(starts_run(records.chain[order], lane[order]))
     earlier = order[:-1][depth[1:] > 0]
     later = order[1:][depth[1:] > 0]
     tried = []
-    for precedence in _precedences(records, kinds, tickets, order, depth):
-        held = _dealt(records, kinds, tickets, precedence)
+    for precedence in _precedences(records, kinds[picks], tickets[picks], order, depth):
+        held = _dealt(records, kinds[picks], tickets[picks], precedence)
         tried.append((np.count_nonzero(held[earlier] > held[later]), held))
-        if not tried[-1][0] or records.multiplicity.max() == 1:
+        if not tried[-1][0]:
             break
     else:
-        held = _untangled(records, min(tried, key=lambda each: each[0])[1], earlier, later)
+        best = min(tried, key=lambda each: each[0])[1]
+        held = _untangled(records, best, earlier, later, _Partners(records, kinds, tickets, best))
     placed = np.flatnonzero(held < _beyond(records))
-    found = np.empty_like(kinds)
-    found[sorted_by(kinds, tickets)] = placed[sorted_by(records.kind[placed], held[placed])]
-    return found
+    return placed, held[placed]
+
+
+class _Lists:
+    """Lists of numbers, one for each key from 0."""
+
+    def __init__(self, keys: Array, items: Array, count: int) -> None:
+        order = sorted_by(keys)
+        self._items = items[order]
+        self._bounds = np.searchsorted(keys[order], np.arange(count + 1))
+
+    def __getitem__(self, key: int) -> Array:
+        return self._items[self._bounds[key] : self._bounds[key + 1]]
+
+
+class _Partners:
+    """Finds the records with which one may swap: those of its kind, and those whose floats are as near."""
+
+    def __init__(self, records: Records, kinds: Array, tickets: Array, held: Array) -> None:
+        self._records = records
+        self._random = random.Random(0)
+        self._beyond = _beyond(records)
+        slots = int(records.chains.total.sum())
+        self._members = _Lists(records.kind, np.arange(records.count), records.example.size)
+        self._offers = _Lists(kinds, tickets, records.example.size)
+        self._fitting = _Lists(records.slot(records.example[kinds], tickets), kinds, slots)
+        self._first_slot = records.slot(np.arange(records.count), np.zeros(1, np.int64))
+        self._holder = np.full(slots, -1)
+        placed = np.flatnonzero(held < self._beyond)
+        self._holder[records.slot(placed, held[placed])] = placed
+
+    def of(self, record: int, held: list[int]) -> list[int]:
+        offers = self._offers[self._records.kind[record]]
+        if held[record] == self._beyond:
+            found = self._holder[self._first_slot[record] + self._some(offers)].tolist()
+        else:
+            kinds = self._fitting[self._first_slot[record] + held[record]]
+            rivals = self._some(np.concatenate([self._members[kind] for kind in kinds]))
+            found = [
+                other for other in rivals.tolist() if held[other] == self._beyond or held[other] in offers
+            ]
+        size = self._records.size
+        return [other for other in found if other >= 0 and size[other] == size[record]]
+
+    def move(self, record: int, ticket: int) -> None:
+        if ticket < self._beyond:
+            self._holder[self._first_slot[record] + ticket] = record
+
+    def _some(self, items: Array) -> Array:
+        return items if items.size <= _PEERS else items[self._random.sample(range(items.size), _PEERS)]
 
 
 def _beyond(records: Records) -> int:
@@ -51,6 +100,8 @@ def _precedences(
     records: Records, kinds: Array, tickets: Array, order: Array, depth: Array
 ) -> Iterator[Array]:
     yield np.arange(records.count)  # as in the emulator
+    if records.multiplicity.max() == 1:
+        return
     if records.are_even:
         # The threads of a warp take their tickets together.
         group = numbered(records.chains.warp_turn[records.event], records.chain)
@@ -98,11 +149,11 @@ def _levels(depth: Array) -> list[Array]:
     return np.split(np.argsort(depth, kind="stable"), np.cumsum(np.bincount(depth))[:-1])
 
 
-def _untangled(records: Records, tickets: Array, earlier: Array, later: Array) -> Array:
-    """Swap tickets between records of one kind, until no lane's tickets fall or the steps are spent.
+def _untangled(records: Records, tickets: Array, earlier: Array, later: Array, partners: _Partners) -> Array:
+    """Swap tickets between records, until no lane's tickets fall or the steps are spent.
 
     Each step takes a falling pair, and makes the swap that mends the most. A pair's weight grows while it
-    stays wrong, which gets the search out of a dead end.
+    stays wrong; that, and a few random swaps, get the search out of dead ends.
     """
     held = [*tickets.tolist(), _beyond(records), -1]  # the last two stand after a lane, and before it
     following = np.full(records.count, records.count)
@@ -112,8 +163,6 @@ def _untangled(records: Records, tickets: Array, earlier: Array, later: Array) -
     after = following.tolist()
     before = preceding.tolist()
     weight = [1] * len(held)  # of the pair that each record starts
-    peers = [group.tolist() for group in _levels(records.kind)]
-    kind_of = records.kind.tolist()
     fine = _beyond(records) // 20  # for any fall, besides its height
     generator = random.Random(0)
 
@@ -125,26 +174,28 @@ def _untangled(records: Records, tickets: Array, earlier: Array, later: Array) -
 
     def swaps(record: int, sign: int) -> Iterator[tuple[int, float, int, int]]:
         """Yield the gain of each swap that moves the record in this direction, with a lot to break ties."""
-        group = peers[kind_of[record]]
-        for other in group if len(group) <= _PEERS else generator.choices(group, k=_PEERS):
+        for other in partners.of(record, held):
             if sign * (held[other] - held[record]) > 0:
                 now = cost(record, held[record]) + cost(other, held[other])
                 gain = now - cost(record, held[other]) - cost(other, held[record])
                 yield gain, generator.random(), record, other
 
     falling = collections.deque(earlier[tickets[earlier] > tickets[later]].tolist())
-    steps = min(_STEPS, 32 * records.count)
+    steps = min(_STEPS, 16 * records.count) + 2 * min(len(falling), 4 * _STEPS)
     while falling and steps:
         record = falling.popleft()
         if record >= records.count or held[record] <= held[after[record]]:
             continue
         steps -= 1
-        best = max((*swaps(record, -1), *swaps(after[record], 1)), default=None)
-        if best is None or best[0] <= 0:
+        choices = [*swaps(record, -1), *swaps(after[record], 1)]
+        wanders = bool(choices) and generator.random() < _WANDERING
+        gain, _, one, other = generator.choice(choices) if wanders else max(choices, default=(-1, 0.0, 0, 0))
+        if gain <= 0:
             weight[record] += 1
-        if best is not None and best[0] >= 0:
-            one, other = best[2:]
+        if gain >= 0 or wanders:
             held[one], held[other] = held[other], held[one]
+            partners.move(one, held[one])
+            partners.move(other, held[other])
             falling.extend({one, before[one], other, before[other]} - {record})
         falling.append(record)
     return np.array(held[:-2])

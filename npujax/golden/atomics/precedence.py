@@ -34,12 +34,12 @@ class Stages:
 def phases(trace: Trace, buffer: Buffer) -> Stages:
     """Split each cell's accesses into runs whose members may swap: reads, equal writes, or atomics."""
     rows = trace.rows_on(buffer)
-    rows = rows[np.argsort(trace.cell[rows], kind="stable")]
+    rows = rows[sorted_by(trace.cell[rows])]
     kind = trace.kind[rows]
     keys = [trace.cell[rows], kind, np.where(kind == Kind.WRITE, trace.columns["value"][rows], 0)]
     if buffer.per_block:  # tile operations, which are not logged, may change UB between two launches
         block = trace.lane // trace.width
-        by_block = np.argsort(block, kind="stable")
+        by_block = sorted_by(block)
         launch = np.empty(len(trace), np.int64)
         launch[by_block] = np.cumsum(trace.lane[by_block] % trace.width == trace.width - 1)
         keys.append(launch[rows])
@@ -62,8 +62,22 @@ class Precedence:
         """Return each row's place in a legal order that has these chains, or -1 where a cycle leaves none."""
         return self._sorted([*chains, *self._conflicts], [*self._promised, *self._in_warps])
 
+    def planned_ranks(self, chains: Sequence[Stages]) -> Array:
+        """The same for a run still to be made, whose plain accesses may go elsewhere."""
+        return self._sorted(chains, [*self._promised, *self._in_warps])
+
+    def allows(self, ranks: Array, chains: Sequence[Stages]) -> bool:
+        """Whether these ranks of the rows are a legal order that has these chains."""
+        if any((ranks[before] >= ranks[after]).any() for before, after in (*self._promised, *self._in_warps)):
+            return False
+        for stages in (*chains, *self._conflicts, self._grid_barriers):
+            order = sorted_by(stages.group, ranks[stages.rows], -stages.stage.astype(np.int64))
+            if ((np.diff(stages.stage[order]) < 0) & ~starts_run(stages.group[order])[1:]).any():
+                return False
+        return True
+
     def promised_ranks(self, chains: Sequence[Stages]) -> Array:
-        """The same, but held only to what every order respects: program order and barriers."""
+        """Return ranks that are held only to what every order respects: program order and barriers."""
         return self._sorted(chains, self._promised)
 
     @functools.cached_property
@@ -71,7 +85,7 @@ class Precedence:
         trace = self._trace
         rows = self._rows[trace.kind[self._rows] != Kind.WARP_SYNC]
         lane = trace.lane[rows]
-        by_lane = rows[np.argsort(lane, kind="stable")]
+        by_lane = rows[sorted_by(lane)]
         follows = ~starts_run(trace.lane[by_lane])[1:]
         is_barrier = (trace.kind[rows] >= Kind.BLOCK_SYNC) | (lane % trace.width == trace.width - 1)
         return [
@@ -120,7 +134,7 @@ def _contested(stages: Stages) -> Stages:
 
 def _around(rows: Array, group: Array, is_barrier: Array) -> list[Edges]:
     """Put each row after the last barrier of its group, and before the next."""
-    order = np.argsort(group, kind="stable")
+    order = sorted_by(group)
     barriers = np.flatnonzero(is_barrier[order])
     rows = rows[order]
     group = group[order]

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from npujax.golden.atomics.chains import Chains
 from npujax.golden.atomics.dependence import Role, sources
-from npujax.golden.atomics.evidence import Evidence, Site, slope, typical, widened
-from npujax.golden.atomics.groups import first_of, greatest, least, mixed, numbered, ranges
+from npujax.golden.atomics.evidence import Evidence, Marks, Site, slope, typical, widened
+from npujax.golden.atomics.groups import first_of, greatest, least, mixed, numbered, occurrence, ranges
 from npujax.golden.atomics.guesses import can_hold
 from npujax.golden.numbers import Array
 from npujax.simt import ir
@@ -72,16 +73,20 @@ def moving_sites(evidence: Evidence) -> list[Site]:
     return [site for site in sites if evidence.partner(site.address | site.value)] or sites
 
 
-def fields_of(evidence: Evidence, site: Site, position: int) -> Fields:
+def fields_of(evidence: Evidence, site: Site, position: int) -> tuple[Site, Fields]:
+    """Return a site's fields, and the site with the output that they refer to."""
     chains = evidence.chains
     probe = evidence.first_probe
     base = evidence.marks(site)
     first = evidence.marks(site, probe)
+    partner = evidence.partner(site.address | site.value)
+    is_even = chains.are_alike.all() and chains.direction.all() and not partner
+    if is_even and len(base) and (evidence.counter, Role.OTHER) in site.address:
+        site, base, first = _straightened(chains, site, base, first)
     in_base, in_first = base.paired(first)
     rate = slope((base.old[in_base], first.old[in_first]), (base.element[in_base], first.element[in_first]))
     skipped = np.full(len(first), evidence.counter in sources(site.guards))
     skipped[in_first] = False
-    partner = evidence.partner(site.address | site.value)
     parts = []
     for trace, marks in ((evidence.run.trace, base), (probe, first.taken(skipped))):
         ticket = chains.ticket(marks.old, marks.event)
@@ -95,7 +100,26 @@ def fields_of(evidence: Evidence, site: Site, position: int) -> Fields:
         start = marks.element - stride * ticket
         fields = Fields(sites, marks.event, others, ticket, start, stride, keys_of(marks.value), in_run)
         parts.append(fields.taken((chains.size[marks.event] > 0) & ((others >= 0) | (partner is None))))
-    return Fields.joined(parts)
+    return site, Fields.joined(parts)
+
+
+def _straightened(chains: Chains, site: Site, base: Marks, first: Marks) -> tuple[Site, Marks, Marks]:
+    """Lay the slots out by their old values, if an address is not linear in those, as in a ring.
+
+    All orders hand out the same tickets, so the run shows where each slot lies.
+    """
+    width = 1 + max(int(occurrence(marks.event).max(initial=0)) for marks in (base, first))
+    ends = np.cumsum(chains.total)
+    zero = np.where(chains.direction > 0, ends - chains.total, ends - 1)
+
+    def laid_out(marks: Marks) -> Marks:
+        chain = chains.chain[marks.event]
+        slot = zero[chain] + chains.direction[chain] * chains.ticket(marks.old, marks.event)
+        return dataclasses.replace(marks, element=slot * width + occurrence(marks.event))
+
+    device = np.zeros(ends[-1] * width, site.device.dtype)
+    device[laid_out(base).element] = site.device[base.element]
+    return dataclasses.replace(site, device=device), laid_out(base), laid_out(first)
 
 
 class Records:

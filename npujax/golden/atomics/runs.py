@@ -18,6 +18,8 @@ from npujax.simt.layout import Buffer
 
 Guesses = Mapping[Buffer, Guess]
 
+_LENIENT = {"lenient": np.ones(1, np.int64)}
+_FAVOUR = 15  # how many times the usual number of atomics a lane may make on top
 _ATTEMPTS = 4  # new old values can change which atomics there are, and then the order is made again
 
 
@@ -58,7 +60,25 @@ class Run:
         """Run with these old values on one counter, whether or not any order gives them."""
         olds = {each: chains.old for each, chains in self.chains.items()} | {counter: old}
         guide = self._guide([(olds[each], final) for each, final in self.finals.items()])
-        return self.tracer.run(guide, {"lenient": np.ones(1, np.int64)})
+        return self.tracer.run(guide, _LENIENT)
+
+    def prolonged(self, counter: Buffer, is_stop: Array) -> Run:
+        """Return a run, not a legal one, in which lanes that a late ticket stopped draw first ones and go on.
+
+        It has the atomics that they would make in an order that favours them, up to some number.
+        """
+        own = self.chains[counter]
+        start = own.start[own.chain]
+        olds = {each: chains.old for each, chains in self.chains.items()}
+        olds[counter] = np.where(is_stop, start, own.old)
+        guide = self._guide([(olds[each], final) for each, final in self.finals.items()])
+        stops = np.flatnonzero(is_stop)
+        extra = np.repeat(stops, _FAVOUR * len(own) // stops.size)
+        more = self.trace.guide_for(
+            own.rows[extra], to_bits(start[extra]), to_bits(self.finals[counter][extra])
+        )
+        trace = self.tracer.run(guide.followed_by(more), _LENIENT)
+        return Run(self.tracer, trace, np.arange(len(trace)))
 
     def _guide(self, values: list[tuple[Array, Array]]) -> Guide:
         old, final = (np.concatenate(list(map(to_bits, part))) for part in zip(*values, strict=True))
@@ -79,24 +99,29 @@ class Run:
                 counter: guess.carried(run.chains[counter].events_of(earlier[after.chains[counter].rows]))
                 for counter, guess in guesses.items()
             }
-            if after.is_legal():
+            if after.is_legal(ranks):
                 return after, guesses
             run = after
         return None
 
     def _arranged(self, guesses: Guesses) -> Array | None:
         parts = [(self.chains[c], guess, placing(self.chains[c], guess)) for c, guess in guesses.items()]
-        ranks = self.precedence.ranks([all_stages(*part, np.arange(len(self.trace))) for part in parts])
+        ranks = self.precedence.planned_ranks(
+            [all_stages(*part, np.arange(len(self.trace))) for part in parts]
+        )
         if (ranks < 0).any():
             # The events that fill gaps may have to follow known ones elsewhere.
             known = [known_stages(chains, placed, placed.is_known) for chains, _, placed in parts]
-            ranks = self.precedence.ranks(known)
+            ranks = self.precedence.planned_ranks(known)
             if (ranks >= 0).all():
-                ranks = self.precedence.ranks([all_stages(*part, ranks) for part in parts])
+                ranks = self.precedence.planned_ranks([all_stages(*part, ranks) for part in parts])
         return None if (ranks < 0).any() else ranks
 
-    def is_legal(self) -> bool:
-        """Whether threads that took turns in some way would do all that this guided run did."""
+    def is_legal(self, planned: Array) -> bool:
+        """Whether threads that took turns in some way would do all that this guided run did.
+
+        `planned` has the ranks from which its guide was made. If the rows are the same, they spare a search.
+        """
         trace = self.trace
         entries = trace.guided_by[self._rows]
         if trace.has_fault or (entries < 0).any():
@@ -109,4 +134,6 @@ class Run:
         stages = [
             Stages(chains.rows, chains.chain, self.ranks[chains.rows]) for chains in self.chains.values()
         ]
+        if planned.size == len(trace) and self.precedence.allows(planned, stages):
+            return True
         return bool((self.precedence.ranks(stages) >= 0).all())

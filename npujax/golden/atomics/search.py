@@ -9,7 +9,7 @@ import numpy as np
 
 from npujax.golden.atomics.claims import claimed
 from npujax.golden.atomics.contradictions import broken_chain, broken_order
-from npujax.golden.atomics.dependence import Dependence, dependence_of, output_buffers
+from npujax.golden.atomics.dependence import Dependence, dependence_of, output_buffers, sources
 from npujax.golden.atomics.evidence import Evidence, close, same
 from npujax.golden.atomics.guesses import Guess, Trust
 from npujax.golden.atomics.results import NoOrder, Replay, Undecided
@@ -115,6 +115,8 @@ class _Search:
             return None
         claims = None if self._guesses else claimed(self._tracer, counter, self._actuals)
         evidence = Evidence(claims.run if claims else self._run, counter, self._actuals, later)
+        if not self._guesses:
+            evidence = _with_stopped_lanes(evidence)
         regular: set[Buffer] | NoOrder = set()
         if claims:
             guess = claims.guess
@@ -163,6 +165,24 @@ class _Search:
                 fixed[output] = np.ones(trace.outputs[output].size, bool)
                 fixed[output][trace.cell[trace.rows_on(buffer)]] = buffer.cell.is_float
         return fixed
+
+
+def _with_stopped_lanes(evidence: Evidence) -> Evidence:
+    """Return evidence about more atomics, if a lane leaves a loop when its ticket leads to no write."""
+    counter = evidence.counter
+    chains = evidence.chains
+    dependence = evidence.dependence
+    ends_loop = any(
+        counter in sources(dependence.of_guards(atomic)) for atomic in dependence.atomics[counter]
+    )
+    if not ends_loop or not chains.direction.all() or not evidence.sites:
+        return evidence
+    is_stop = chains.size > 0
+    for site in evidence.sites:
+        is_stop[evidence.marks(site).event] = False
+    if not is_stop.any():
+        return evidence
+    return Evidence(evidence.run.prolonged(counter, is_stop), counter, evidence.actuals, evidence.later)
 
 
 def _differences(run: Run, actuals: Sequence[Array | None], exactly: bool) -> dict[int, Array]:

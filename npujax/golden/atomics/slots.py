@@ -32,7 +32,9 @@ def read_slots(evidence: Evidence, guess: Guess) -> NoOrder | set[Buffer]:
     sites = moving_sites(evidence)
     if not sites or not evidence.chains.direction.any():
         return set()
-    fields = Fields.joined([fields_of(evidence, site, position) for position, site in enumerate(sites)])
+    parts = [fields_of(evidence, site, position) for position, site in enumerate(sites)]
+    sites = [site for site, _ in parts]
+    fields = Fields.joined([part for _, part in parts])
     if not fields.event.size:
         return set()
     records = Records(evidence, sites, fields)
@@ -47,30 +49,31 @@ def read_slots(evidence: Evidence, guess: Guess) -> NoOrder | set[Buffer]:
                 return refusal
             is_unique = keyed.count == records.count and keyed.multiplicity.max() == 1
             if exact.all() or is_unique:
-                _learn(keyed, *candidates, guess, is_regular)
+                _learn(keyed, *candidates, chosen(keyed, *candidates), guess, is_regular)
                 return {site.buffer for site in sites if is_regular}
     if exact.all():
         return set()
-    best = _nearest(records)
-    if best is None:
+    nearest = _nearest(records)
+    if nearest is None:
         return set()
-    _learn(records, *best, guess, False)
-    lacks_a_kind = np.unique(best[0]).size < records.example.size
-    is_best = is_regular and (records.are_even or lacks_a_kind or best[0].size >= records.count)
+    kinds, tickets, picks = nearest
+    _learn(records, kinds, tickets, picks, guess, False)
+    lacks_a_kind = not np.bincount(kinds, minlength=records.example.size).all()
+    is_best = is_regular and (records.are_even or lacks_a_kind or picks.size >= records.count)
     return {site.buffer for site in sites if is_best}
 
 
-def _nearest(records: Records) -> tuple[Array, Array] | None:
-    """Return the kinds and tickets that fill the most slots, with floats off by as little as possible."""
+def _nearest(records: Records) -> tuple[Array, Array, Array] | None:
+    """Return the candidates that fill the most slots with floats off by the least, and those chosen."""
     best = None
     for margin in _MARGINS:
         candidates = records.candidates(*margin)
         if candidates is None:
             break
-        kinds, tickets = (part[chosen(records, *candidates)] for part in candidates)
-        if best is None or kinds.size > best[0].size:
-            best = kinds, tickets
-        if _is_full(records, kinds):
+        picks = chosen(records, *candidates)
+        if best is None or picks.size > best[2].size:
+            best = (*candidates, picks)
+        if _is_full(records, candidates[0][picks]):
             break
     return best
 
@@ -83,28 +86,27 @@ def _is_full(records: Records, kinds: Array) -> bool:
     return bool((covered > records.filled - np.maximum(records.largest, 1)).all())
 
 
-def _learn(records: Records, kinds: Array, tickets: Array, guess: Guess, is_regular: bool) -> None:
+def _learn(
+    records: Records, kinds: Array, tickets: Array, picks: Array, guess: Guess, is_regular: bool
+) -> None:
     chains = records.chains
     is_single = (np.bincount(kinds, minlength=records.example.size) == 1) & (records.multiplicity == 1)
     if records.has_partner:
-        _order_groups(records, kinds, tickets, is_single, guess)
+        _order_groups(records, kinds, tickets, picks, is_single, guess)
         return
-    is_sole = _is_sole(records, kinds, tickets)
-    # Under a capacity a record may be in no slot, so only a slot that no other kind fits must be its own.
-    is_certain = is_regular & is_single[kinds] & (is_sole | (not records.is_guarded))
-    picks = np.union1d(chosen(records, kinds, tickets), np.flatnonzero(is_certain))
-    held = holders(records, kinds[picks], tickets[picks])
-    events = records.event[held]
-    fields = records.first[held]
-    outputs = records.output[fields]
-    trust = np.where(is_certain[picks], Trust.CERTAIN, Trust.MATCHED)
-    guess.learn(
-        events,
-        chains.old_for(tickets[picks], events),
-        trust,
-        outputs,
-        records.element(fields, tickets[picks]),
-    )
+
+    def learn(which: Array, held: Array, trust: Trust) -> None:
+        events = records.event[which]
+        fields = records.first[which]
+        guess.learn(
+            events, chains.old_for(held, events), trust, records.output[fields], records.element(fields, held)
+        )
+
+    learn(*holders(records, kinds, tickets, picks), Trust.MATCHED)
+    if is_regular:
+        # Under a capacity a record may be in no slot, so only a slot that no other kind fits must be its own.
+        is_certain = is_single[kinds] & (_is_sole(records, kinds, tickets) if records.is_guarded else True)
+        learn(records.example[kinds[is_certain]], tickets[is_certain], Trust.CERTAIN)
     if records.is_guarded and not records.are_even:
         # The record after the last in a slot did not fit, and so the largest one would not.
         free = np.flatnonzero(guess.trust == Trust.NONE)
@@ -118,14 +120,15 @@ def _is_sole(records: Records, kinds: Array, tickets: Array) -> Array:
     return counts[inverse] == 1
 
 
-def _order_groups(records: Records, kinds: Array, tickets: Array, is_single: Array, guess: Guess) -> None:
+def _order_groups(
+    records: Records, kinds: Array, tickets: Array, picks: Array, is_single: Array, guess: Guess
+) -> None:
     """Order the events that each reserve the slots of many records, as one does for its block."""
     single = is_single[kinds]
     sighted = least(records.event[records.example[kinds[single]]], tickets[single], len(records.chains))
     guess.lateness[:] = np.minimum(sighted, 2**60)
     if (sighted[records.event] < 2**60).all():
         return
-    picks = chosen(records, kinds, tickets)
     starts = group_starts(records, records.event, kinds[picks], tickets[picks])
     found = np.flatnonzero(starts >= 0)
     guess.lateness[found] = starts[found]

@@ -82,26 +82,20 @@ def _are_impersonal(evidence: Evidence, sites: list[Site], stores: list[ir.Store
     dependence = evidence.dependence
     formulas = Formulas(dependence)
     threads = Peers(dependence, are_blocks=False)
-    manners = set()
+    atomic, *others = dependence.atomics[evidence.counter]
+    if others or dependence.counters != [evidence.counter] or not dependence.is_steady(evidence.counter):
+        return False
     for site, store in zip(sites, stores, strict=True):
         if site.address or site.dtype.is_float or threads.is_personal(store.value):
             return False
-        if not threads.has_fair_guards(store):
+        # A guard that is the atomic's too cannot tell its events apart.
+        own = set(dependence.clauses[store]) - set(dependence.clauses[atomic])
+        if any(threads.is_personal(*clause) for clause in own):
             return False
-        personal = frozenset(clause for clause in dependence.clauses[store] if threads.is_personal(*clause))
-        manners.add((personal, *map(formulas.number, (store.view.offset, *store.index)), store.view.strides))
-    atomics = dependence.atomics[evidence.counter]
-    is_alone = dependence.counters == [evidence.counter] and len(atomics) == 1
-    # A guard that is the atomic's too cannot tell its events apart.
-    is_even = len(manners) == 1 and all(
-        clause in dependence.clauses[atomics[0]] for clause in manners.pop()[0]
-    )
-    return (
-        is_alone
-        and is_even
-        and dependence.is_steady(evidence.counter)
-        and dependence.watched.isdisjoint(dependence.readers)
-    )
+    addresses = {
+        (*map(formulas.number, (each.view.offset, *each.index)), each.view.strides) for each in stores
+    }
+    return len(addresses) == 1 and dependence.watched.isdisjoint(dependence.readers)
 
 
 def fixed_elements(evidence: Evidence) -> dict[int, Array]:

@@ -46,10 +46,13 @@ class Tables:
         return ir.View(holder, I64, (size,), (1,), number(0))
 
     def filled(self, given: dict[str, Array]) -> list[Array]:
-        """Return an argument for each table: the values given for it, and zeros after them."""
+        """Return an argument for each table: the values given for it, and zeros after them.
+
+        The log's columns get only a placeholder.
+        """
         arrays = []
         for name, parameter in self.parameters.items():
-            array = np.zeros(math.prod(parameter.shape), np.int64)
+            array = np.zeros(1 if name.startswith("log ") else math.prod(parameter.shape), np.int64)
             if name in given:
                 array[: given[name].size] = given[name]
             arrays.append(array)

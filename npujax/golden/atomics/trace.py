@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from npujax.golden.atomics.dependence import Dependence
@@ -15,6 +16,8 @@ from npujax.golden.atomics.guided import Guide, GuidedKernel, lanes_per_block
 from npujax.golden.atomics.logged import Kind, LoggedKernel, Topic
 from npujax.golden.atomics.results import Replay
 from npujax.golden.numbers import Array
+from npujax.ops.faults import Outcome
+from npujax.ops.numerics import Numerics
 from npujax.runtime.executable import Executable
 from npujax.runtime.kernel_function import KernelOptions, _settings
 from npujax.simt import ir
@@ -24,6 +27,7 @@ from npujax.simt.widening import static_trips
 
 MAX_ROWS = 2**24  # each takes about 80 bytes
 _FIRST_ROWS = 2**22  # the most that a log gets before a run has shown that it needs more
+_LOG = "order log "  # the start of the name of each column
 _UNKNOWN_TRIPS = 8
 _GROWTH = 64
 
@@ -99,30 +103,28 @@ class Tracer:
         self.arrays = arrays
         self._options = dataclasses.replace(options, order_seed=None)
         expected = options.blocks * _rows_of(dependence, dependence.facts.program.body)
-        self._rows = _power_of_two(min(expected, _FIRST_ROWS))
+        self._rows = _rounded_up(min(expected, _FIRST_ROWS))
         self._limit = MAX_ROWS
 
     def run(self, guide: Guide, settings: dict[str, Array] | None = None) -> Trace:
         """Run with a guide, and with the other tables that `LoggedKernel` describes."""
+        self._rows = max(self._rows, _rounded_up(guide.old.size))
         while True:
             kernel, names, executable = _compiled(self.dependence, self._options, self._rows)
             tables, order = kernel.contents(guide)
-            tables["limit"] = np.array([self._limit])
-            outcome = executable(*self.arrays, *kernel.tables.filled(tables | (settings or {})))
+            tables |= {"limit": np.array([self._limit]), **(settings or {})}
+            outcome = executable(*self.arrays, *kernel.tables.filled(tables))
             results = dict(zip(names, map(np.asarray, outcome.results), strict=True))
             count = int(results["order rows"][0])
             if count > self._limit:
                 raise TooLongError
             if count <= self._rows:
                 break
-            self._rows = min(_power_of_two(count + count // 4), MAX_ROWS)
+            self._rows = min(_rounded_up(count + count // 4), MAX_ROWS)
         # Wrong old values can keep a loop from ending, so later runs may not be far longer than this one.
         if not guide.old.size and not settings:
             self._limit = min(MAX_ROWS, _GROWTH * count + 2**16)
-        prefix = "order log "
-        columns = {
-            name.removeprefix(prefix): x[:count] for name, x in results.items() if name.startswith(prefix)
-        }
+        columns = {name.removeprefix(_LOG): x[:count] for name, x in results.items() if name.startswith(_LOG)}
         outputs = tuple(results[output.name] for output in self.dependence.facts.outputs)
         guided_by = np.append(order, -1)[columns["entry"]]
         has_fault = outcome.faults is not None and bool(outcome.faults.diagnostics)
@@ -144,16 +146,21 @@ def _compiled(
 ) -> tuple[LoggedKernel, list[str], Executable]:
     kernel = LoggedKernel(dependence, options.blocks, rows)
     run = _settings(kernel.build(), options)
-    executable = Executable(
-        lambda numerics, arrays: run_grid(dataclasses.replace(run, numerics=numerics), arrays),
-        run.numerics,
-        try_fast=False,
-    )
+
+    def computation(numerics: Numerics, arrays: Sequence[Any]) -> Outcome:
+        # The log starts as zeros, which need not be copied in.
+        pairs = zip(arrays, run.facts.program.parameters, strict=True)
+        arrays = [jnp.zeros(p.shape, p.dtype.numpy) if p.name.startswith(_LOG) else x for x, p in pairs]
+        return run_grid(dataclasses.replace(run, numerics=numerics), arrays)
+
+    executable = Executable(computation, run.numerics, try_fast=False)
     return kernel, [output.name for output in run.facts.outputs], executable
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << max(count - 1, 1).bit_length()
+def _rounded_up(count: int) -> int:
+    """Keep three bits of a size, so that similar runs share a compilation."""
+    unit = 1 << max(count.bit_length() - 3, 0)
+    return -(-count // unit) * unit
 
 
 def _rows_of(dependence: Dependence, body: ir.Body) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 
 from npujax.golden.atomics.dependence import Role, output_buffers, roles, sources
 from npujax.golden.atomics.evidence import Evidence, Marks, Site, close, same, slope, widened
-from npujax.golden.atomics.groups import greatest, least, numbered
+from npujax.golden.atomics.groups import any_in, greatest, least, numbered, occurrence, sorted_by
 from npujax.golden.atomics.guesses import Guess, Trust, can_hold
 from npujax.golden.atomics.logged import Kind
 from npujax.golden.atomics.results import NoOrder
@@ -20,7 +20,12 @@ def read_values(evidence: Evidence, guess: Guess) -> NoOrder | None:
     for site in evidence.sites:
         if evidence.counter in sources(site.address) or (evidence.counter, Role.PLACE) in site.value:
             continue
+        if sources(site.address).intersection(evidence.later):
+            _weigh_presence(evidence, site, guess)
+            continue
         rate = _rate(evidence, site)
+        if Role.OTHER in roles(site.value, evidence.counter):
+            _trade_values(evidence, site, guess)
         refusal = _read_site(evidence, site, rate, guess) if rate else None
         if refusal:
             return refusal
@@ -123,6 +128,31 @@ def _is_certain(evidence: Evidence, site: Site, rate: float) -> bool:
     return bool(is_bare or ((chains.direction != 0) | is_constant).all())
 
 
+def _trade_values(evidence: Evidence, site: Site, guess: Guess) -> None:
+    """Give each event the old value under which the run wrote, for any event, what the device has for it.
+
+    That inverts any function that is the same for all events, such as a look into a list of free pages.
+    """
+    chains = evidence.chains
+    marks = evidence.marks(site)
+    marks = marks.taken(chains.are_alike[chains.chain[marks.event]] & (occurrence(marks.event) == 0))
+    if np.unique(marks.value).size <= 2:  # a test, which leaves the order within each outcome open
+        return
+    chain = chains.chain[marks.event]
+    givers = sorted_by(chain, widened(marks.value), evidence.run.ranks[chains.rows[marks.event]])
+    takers = sorted_by(chain, widened(site.device[marks.element]))
+    fits = close(marks.value[givers], site.device[marks.element[takers]], site.dtype)
+    if fits.all():
+        guess.learn(marks.event[takers], marks.old[givers], Trust.READ, site.output, marks.element[takers])
+
+
+def _weigh_presence(evidence: Evidence, site: Site, guess: Guess) -> None:
+    """Make an event late if the device has nowhere what it would append to a list when first."""
+    if roles(site.guards, evidence.counter) and not site.dtype.is_float:
+        marks = evidence.marks(site, evidence.first_probe)
+        guess.lateness[any_in(marks.event, ~np.isin(marks.value, site.device), len(evidence.chains))] += 1
+
+
 def _weigh_tests(evidence: Evidence, site: Site, guess: Guess) -> None:
     """Make an event late if the device lacks what it would write when first, and early for the reverse."""
     if evidence.partner(site.value):
@@ -130,7 +160,7 @@ def _weigh_tests(evidence: Evidence, site: Site, guess: Guess) -> None:
     for probe, sign in ((evidence.first_probe, 1), (evidence.last_probe, -1)):
         marks = evidence.marks(site, probe)
         lacking = ~close(marks.value, site.device[marks.element], site.dtype)
-        guess.lateness[np.unique(marks.event[lacking])] += sign
+        guess.lateness[any_in(marks.event, lacking, len(evidence.chains))] += sign
 
 
 def _order_records(evidence: Evidence, guess: Guess) -> None:

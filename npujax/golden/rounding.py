@@ -16,7 +16,7 @@ from npujax.golden.numbers import Array
 from npujax.golden.standards import ROUNDING
 from npujax.golden.verdicts import Check, Verdict, check_pair
 
-_MOST_TIES = 1 / 20  # of a quantiser's integers
+_MOST_TIES = 1 / 20  # of the elements that a quantiser gives
 # Another implementation has errors of its own: so many ULP of the output's type, by its width in bits.
 _ULPS_OF_ANOTHER = {8: 1, 16: 2, 32: 16, 64: 16}
 
@@ -47,6 +47,10 @@ def by_rounding(actual: Array, expected: Expected) -> Verdict:
     relative = magnitudes.relative_tolerance(dtype)
     suspects = far_positions(actual, golden, relative)
     outside = _refused(actual, suspects, lambda positions, values: are_near(positions, values, golden))
+    if dtype.bits == 8:
+        # One step is an eighth of the value here. Ties explain it in a few elements, but not in many.
+        steps = _unequal(actual, golden)
+        outside = steps if np.count_nonzero(steps) > max(_MOST_TIES * actual.size, 1) else outside
     return dataclasses.replace(verdict_of(actual, golden, outside), thresholds={"rtol": relative})
 
 
@@ -111,11 +115,17 @@ def _refused(actual: Array, suspects: Iterable[Array], admits: Callable[[Array, 
     return outside
 
 
+def _unequal(actual: Array, golden: Array) -> Array:
+    """Return a flat mask of the elements that have another value than the golden. The two zeros are equal."""
+    flat = golden.reshape(-1)
+    suspects = far_positions(actual, golden, 0.0)
+    return _refused(actual, suspects, lambda positions, values: are_within(values, flat[positions], 0.0))
+
+
 def _without_rounding(actual: Array, expected: Expected) -> Verdict:
     """Integers and moved floats must equal the golden, though a few of a quantiser's may lie at ties."""
     golden = expected.golden.reshape(-1)
-    suspects = far_positions(actual, golden, 0.0)
-    outside = _refused(actual, suspects, lambda positions, values: are_within(values, golden[positions], 0.0))
+    outside = _unequal(actual, golden)
     is_quantised = expected.label is not None and expected.label.quantised
     are_few = 0 < np.count_nonzero(outside) <= max(_MOST_TIES * actual.size, 1)
     may_be_ties = (

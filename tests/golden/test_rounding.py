@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -222,6 +223,13 @@ def test_bare_arrays_are_judged_by_their_own_magnitudes(dtype, scale):
     for wrong in (np.zeros_like(golden), (a @ b * scale * 1.05).astype(dtype), one_lost):
         with pytest.raises(AssertionError, match="rounding cannot explain"):
             assert_matches(wrong, golden)
+
+
+def test_bare_fp8_may_be_a_step_off_only_in_a_few_elements():
+    x = normal(16, 1000)
+    golden = x.astype(ml_dtypes.float8_e4m3fn)
+    assert npujax.compare(stepped(golden, np.arange(1000) < 5), golden).passed
+    assert not npujax.compare((x * 1.05).astype(golden.dtype), golden).passed
 
 
 def test_bare_integers_must_be_equal():

@@ -21,16 +21,16 @@ TILES = """
 """
 
 
-def failure(actual, program, inputs, standard="exact"):
+def failure(actual, program, inputs, standard="rounding"):
     comparison = npujax.compare(actual, standard=standard, program=program, inputs=inputs)
     (facts,) = comparison.to_dict()["outputs"]
     assert not facts["passed"]
     return facts | {"text": str(comparison)}
 
 
-def cause_of(actual, program, inputs):
+def cause_of(actual, program, inputs, standard="rounding"):
     """Return the code and the text of the one cause, which must give nearly all the differences."""
-    facts = failure(actual, program, inputs)
+    facts = failure(actual, program, inputs, standard)
     assert len(facts["causes"]) == 1 and facts["causes"][0]["share"] > 0.9, facts["text"]
     return "{code}: {text}".format(**facts["causes"][0])
 
@@ -238,13 +238,13 @@ def test_a_rounded_operand_is_magnified():
     graph = traced(lambda x, y: jnp.floor(x * y), x, y)
     kernel = programs.launched("out[i] = simt.floor(x[i] * y[i])", 1, 256, x=x, y=y, out=x * 0)
     for program, inputs in (graph, kernel):
-        assert cause_of(actual, program, inputs).startswith("magnified: floor")
+        assert cause_of(actual, program, inputs, "exact").startswith("magnified: floor")
 
 
 @pytest.mark.parametrize(("count", "is_tentative"), [(2, True), (200, False)])
 def test_a_cause_that_rests_on_few_elements_says_so(count, is_tentative):
     x = np.random.default_rng(0).integers(1, 10**4, 256).astype(np.float32) * 3
-    facts = failure(x / 3 - (np.arange(256) < count), *traced(lambda x: jnp.floor(x / 3), x))
+    facts = failure(x / 3 - (np.arange(256) < count), *traced(lambda x: jnp.floor(x / 3), x), "exact")
     (cause,) = facts["causes"]
     assert cause["tentative"] == is_tentative == ("rests on only 2 elements" in facts["text"])
 

@@ -28,9 +28,11 @@ def test_the_page_goes_from_kernel_to_verdict(command):
                 assert status == line.endswith("# exit status 1"), errors
     assert [language for language, _ in BLOCKS].count("text") == 2 and Path("report.html").exists()
 
-    status, printed, _ = command("compare output/output.bin output/golden.bin --no-explain --strict")
+    status, printed, _ = command("compare output/output.bin output/golden.bin")
+    assert status == 1 and printed.startswith("FAIL") and "all lie in tile 7" in printed
+    status, printed, _ = command("compare output/output.bin output/golden.bin --standard mixed --strict")
     assert status == 1 and printed.startswith("PASS") and "the mismatches fill tile 7" in printed
-    assert command("compare . output --no-explain")[:2] == (0, printed)
+    assert command("compare . output --standard mixed")[:2] == (0, printed)
     Path("manifest.json").unlink()
     assert "--dtype" in command("compare output/golden.bin output/output.bin")[2]
     assert (

@@ -194,6 +194,19 @@ def test_a_few_values_repeated_in_long_loops_are_found_warp_by_warp():
     assert gives(find_order(function, [x, ints(1), ints(x.size)], outputs), outputs)
 
 
+def test_outputs_that_were_saved_in_a_wider_type_are_read():
+    function, inputs, outputs = sample("compact")
+    assert gives(find_order(function, inputs, [output.astype(np.int64) for output in outputs]), outputs)
+
+
+def test_there_is_one_order_if_no_two_threads_meet():
+    function, (x, counter, out), outputs = sample("compact")
+    x[1:] = 0
+    x[0] = 7
+    replay = find_order(function, [x, counter, out], outputs)
+    assert replay.outputs[1].tolist() == [7] + [0] * (out.size - 1)
+
+
 def test_an_output_that_was_not_given_is_not_needed():
     function, inputs, (_, tokens, rows) = sample("route")
     np.testing.assert_array_equal(find_order(function, inputs, [None, None, rows]).outputs[1], tokens)

@@ -11,6 +11,7 @@ from npujax.golden.atomics.claims import claimed
 from npujax.golden.atomics.contradictions import broken_chain, broken_order
 from npujax.golden.atomics.dependence import Dependence, dependence_of, output_buffers, sources
 from npujax.golden.atomics.evidence import Evidence, close, same
+from npujax.golden.atomics.groups import sorted_by, starts_run
 from npujax.golden.atomics.guesses import Guess, Trust
 from npujax.golden.atomics.results import NoOrder, Replay, Undecided
 from npujax.golden.atomics.runs import Guesses, Run
@@ -19,7 +20,7 @@ from npujax.golden.atomics.symmetry import broken_count, fixed_elements
 from npujax.golden.atomics.trace import TooLongError, Tracer
 from npujax.golden.atomics.values import read_values
 from npujax.golden.numbers import Array
-from npujax.ops.dtypes import BY_NUMPY
+from npujax.ops.dtypes import BY_NUMPY, DType
 from npujax.runtime.kernel_function import KernelFunction
 from npujax.simt import ir
 from npujax.simt.layout import Buffer
@@ -39,11 +40,20 @@ def find_order(
         return Replay(call.facts, tuple(call.arrays), tuple(map(np.asarray, function.finish(call).values())))
     if _has_mixed_sizes(dependence):
         return _undecided(dependence, "memory that depends on it is seen as types of different sizes")
-    flat = [None if actual is None else np.asarray(actual).ravel() for actual in actuals]
+    pairs = zip(actuals, call.facts.outputs, strict=True)
+    flat = [None if actual is None else _flat(actual, output.dtype) for actual, output in pairs]
     try:
         return _Search(Tracer(dependence, function.options, call.arrays), flat).result()
     except TooLongError:
         return _undecided(dependence, "the kernel makes too many accesses that depend on it")
+
+
+def _flat(actual: Array, dtype: DType) -> Array:
+    """Return the values flat, and in the output's own type if that holds them all."""
+    given = np.asarray(actual).ravel()
+    with np.errstate(all="ignore"):
+        own = given.astype(dtype.numpy, copy=False)
+    return own if same(own.astype(given.dtype, copy=False), given).all() else given
 
 
 def _has_mixed_sizes(dependence: Dependence) -> bool:
@@ -86,6 +96,8 @@ class _Search:
         if not any(
             differs.any() for differs in _differences(self._run, self._actuals, exactly=True).values()
         ):
+            return self._tracer.replay(self._run.trace)
+        if not _has_rivals(self._run):
             return self._tracer.replay(self._run.trace)
         first = self._run
         counters = self._dependence.counters
@@ -165,6 +177,17 @@ class _Search:
                 fixed[output] = np.ones(trace.outputs[output].size, bool)
                 fixed[output][trace.cell[trace.rows_on(buffer)]] = buffer.cell.is_float
         return fixed
+
+
+def _has_rivals(run: Run) -> bool:
+    """Whether two lanes meet at some cell of a counter. If none do, all orders give the same."""
+    for counter in run.chains:
+        rows = run.trace.rows_on(counter)
+        rows = rows[sorted_by(run.trace.cell[rows])]
+        cells = run.trace.cell[rows]
+        if (starts_run(cells, run.trace.lane[rows]) != starts_run(cells)).any():
+            return True
+    return False
 
 
 def _with_stopped_lanes(evidence: Evidence) -> Evidence:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 # Together these take about a third of the usual time on a CPU.
-_LEAST_EFFORT = {
+_LEAST_EFFORT: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_use_fusion_emitters": False,

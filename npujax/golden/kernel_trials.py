@@ -20,7 +20,7 @@ from npujax.golden.kernel_losses import Losses
 from npujax.golden.kernel_magnifiers import Magnifiers
 from npujax.golden.numbers import Array
 from npujax.golden.sensitivity import WHOLE_NUMBER_OPS
-from npujax.golden.trials import Outputs, Trial, trial
+from npujax.golden.trials import Outputs, Run, Trial, trial
 from npujax.ops.dtypes import BOOL
 from npujax.ops.modes import Rounding
 from npujax.runtime.kernel_call import Call
@@ -82,7 +82,7 @@ class KernelTrials:
     def _roundings(self, site: ir.Statement) -> Iterator[Trial]:
         """Each mode takes a compilation. The first shows how far any of them can move a result."""
         others = dict(_other_roundings(site))
-        runs = {
+        runs: dict[Rounding, Run] = {
             mode: functools.partial(self._run, functools.partial(_swap, site, x))
             for mode, x in others.items()
         }

@@ -71,7 +71,7 @@ def save_golden(
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
         raise error("usage", f"seed must be a whole number from 0 up, not {seed!r}")
     check_free(Path(folder), form, force=force)
-    known = arguments or [_declared_shape(each) for each in subject.parameters()]
+    known = subject.one_by_one(arguments) or [_declared_shape(each) for each in subject.parameters()]
     _admit(subject.program.plan(*(0 if given is None else given for given in known)).diagnostics, warn=False)
     recipes: dict[Any, str] = {None: data} if isinstance(data, str) else dict(data or {})
     arrays, drawn = making.draw(subject, known, int(seed), recipes)

@@ -71,7 +71,7 @@ class Comparison:
 
 def _facts(each: Judged, explanation: Explanation) -> dict[str, Any]:
     mixed = each.beside and each.beside()
-    facts = {
+    facts: dict[str, Any] = {
         "name": each.output.name,
         "dtype": each.actual.dtype.name,
         "shape": each.actual.shape,
@@ -84,8 +84,12 @@ def _facts(each: Judged, explanation: Explanation) -> dict[str, Any]:
         "undecided": each.verdict.undecided,
         "mixed": mixed and mixed.to_dict(),
     }
-    if mixed:  # readers count on these keys, and the default verdict has no thresholds of its own
+    if mixed:  # readers count on the keys and types that `mixed` gave when it was the default
         facts["thresholds"] = dict(mixed.thresholds)
+        facts["checks"] = [
+            check | {"value": float(check["value"]), "limit": float(check["limit"])}
+            for check in facts["checks"]
+        ]
     return facts
 
 

@@ -26,6 +26,7 @@ from npujax.ops.dtypes import DType
 from npujax.options import FUSION_OPTIONS, Options, affordable_nesting
 from npujax.runtime import api
 from npujax.runtime.graph_plan import GraphPlan
+from npujax.runtime.host import without_struct
 from npujax.runtime.kernel import Kernel, as_function
 from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.launch import Launch
@@ -72,6 +73,10 @@ class Subject(ABC):
 
     def value_bounds(self, arrays: Arguments, names: Sequence[str]) -> dict[str, Bound]:
         return {}
+
+    def one_by_one(self, arguments: Arguments) -> Arguments:
+        """Return one argument for each parameter."""
+        return arguments
 
     @abstractmethod
     def findings(self, arrays: Arguments) -> list[Diagnostic]:
@@ -290,6 +295,11 @@ class KernelSubject(Subject):
 
     def bounds(self, arrays: Arguments) -> list[Bound] | None:
         return self.bounds_of(self.program.describe(arrays).facts, arrays)
+
+    def one_by_one(self, arguments: Arguments) -> Arguments:
+        """A tiling struct stands for a parameter for each of its fields."""
+        others, fields = without_struct(arguments, {}, self.program.variant.declarations)
+        return [*others, *fields.values()]
 
     def bounds_of(self, facts: Facts, arrays: Arguments) -> list[Bound] | None:
         """Return the bounds of this kernel, or of a rewritten form of it."""

@@ -1,5 +1,6 @@
 """Drawn inputs: their distributions, their ranges, and that they are the same everywhere."""
 
+import dataclasses
 import hashlib
 import math
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import npujax
+import npujax.language as pl
 from examples.embedding_bag import embedding_bag
 from npujax.golden.inputs import STANDARD_RECIPES, parse_recipe
 from npujax.ops.dtypes import BY_NAME, DTYPES
@@ -89,3 +91,20 @@ def test_a_kernels_indices_and_offsets_are_in_range(tmp_path):
     _, words, _, starts, _ = golden.inputs
     assert 400 < words.max() < 500 and (np.diff(starts) >= 0).all() and 100 < starts[-1] <= 150
     assert np.isfinite(golden.outputs[0]).all()
+
+
+@dataclasses.dataclass
+class Tiling:
+    count: int
+    scale: float
+
+
+@pl.jit
+def scaled_count(out: pl.Tensor[[1], pl.DT_INT64], tiling: Tiling):
+    with pl.section_vector():
+        out[0] = tiling.count * 2
+
+
+def test_a_tiling_struct_may_be_given_whole(tmp_path):
+    golden = npujax.save_golden(tmp_path / "golden", scaled_count, (1,), Tiling(21, 0.5))
+    assert golden.outputs[0].tolist() == [42] and [x.item() for x in golden.inputs[1:]] == [21, 0.5]

@@ -69,7 +69,9 @@ def sweep(
     ] = False,
     workers: Annotated[int | None, _RUN("By default, one for each core or GPU.", min=1)] = None,
     ray: Annotated[str | None, _RUN("The address of a Ray cluster.")] = None,
-    failed: Annotated[bool, _RUN("Rerun only the cases that went wrong.", "--failed")] = False,
+    failed: Annotated[
+        bool, _RUN("Rerun the cases that went wrong, and any that are out of date.", "--failed")
+    ] = False,
     force: Annotated[bool, _RUN("Discard the results that are in the folder.", "--force")] = False,
     shrink: Annotated[bool, _RUN("Shrink failing generated cases.")] = True,
     entry: Entry = None,

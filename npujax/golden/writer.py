@@ -25,17 +25,22 @@ from npujax.golden.numbers import Array, bits
 _USUAL = re.compile(r"((input|golden|float64|writers|bounds)_\d+|value_.+)\.(npy|npz|pt)")
 
 
-def write_case(folder: Path, case: Case, form: Format, *, force: bool = False) -> list[str]:
-    """Return the names of the files of data. Several processes may write TTK cases into one folder."""
+def write_case(
+    folder: Path, case: Case, form: Format, *, force: bool = False, among_others: bool = False
+) -> list[str]:
+    """Return the names of the files of data. Several processes may write TTK cases into one folder.
+
+    With `among_others`, the folder may hold other files, which stay.
+    """
     names = form.files(case)
-    earlier = functools.partial(check_free, folder, form, force=force)
+    earlier = functools.partial(check_free, folder, form, force=force, among_others=among_others)
     with writing_in(folder):
         ours = earlier()
         was_unhashed = bool(_unhashed_files(folder, form, force=force))
         taken = [name for name in names.values() if name not in ours and (folder / name).exists()]
         if taken and not force:
             raise error("file", f"{taken[0]} is already there", file=str(folder), help=_FORCE)
-        with staged(folder, form.manifest, earlier, shared=form.shares_folder) as place:
+        with staged(folder, form.manifest, earlier, shared=form.shares_folder or among_others) as place:
             (place / form.manifest).parent.mkdir(exist_ok=True)
             write_manifest(place / form.manifest, _written(place, case, form, names))
         if was_unhashed:
@@ -48,7 +53,7 @@ def write_case(folder: Path, case: Case, form: Format, *, force: bool = False) -
 _FORCE = "--force, or force=True, replaces it"
 
 
-def check_free(folder: Path, form: Format, *, force: bool) -> set[str]:
+def check_free(folder: Path, form: Format, *, force: bool, among_others: bool = False) -> set[str]:
     """Return the files of the golden that is there. Even on request, no other file is given up."""
     if form.suffix == ".pt":
         files.need_torch()
@@ -58,7 +63,7 @@ def check_free(folder: Path, form: Format, *, force: bool) -> set[str]:
         listed = _listed(folder, form.manifest, force=force)
         earlier = whole | listed
         own = folder / form.case_folder if form.is_ttk else folder
-        if own.exists() and form.name != "bin":
+        if own.exists() and form.name != "bin" and not among_others:
             usual = files.TTK_NAME if form.is_ttk else _USUAL
             for path in _files_in(own, kept):
                 name = path.relative_to(folder).as_posix()

@@ -72,6 +72,7 @@ class Task:
     bucket: Bucket
     cases: tuple[Case, ...]
     is_trial: bool = False  # a step of shrinking, which writes nothing
+    notes_files: bool = False  # those that the reference opens, which a resumed sweep must know
 
 
 class Engine:

@@ -179,7 +179,7 @@ class _Walk:
         if "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array):
             return _array(np.asarray(value)), []
         if _is_from_library(kind) and hasattr(value, "__wrapped__"):  # such as `jax.jit`'s or `lru_cache`'s
-            return kind.__qualname__, [value.__wrapped__]
+            return (kind.__qualname__, _holds_results(value)), [value.__wrapped__]
         return _pickled(value)
 
     def _function(self, function: FunctionType) -> tuple[object, list[Any]]:
@@ -211,6 +211,13 @@ class _Walk:
             self.files.add(file)
         self._modules.append((module, set()))
         return module.__name__, []
+
+
+def _holds_results(wrapper: Any) -> bool:
+    """Whether it is a user's cached function that has run. It may then hold what a file used to say."""
+    code = getattr(wrapper.__wrapped__, "__code__", None)
+    is_cached = code and not is_library(code.co_filename) and hasattr(wrapper, "cache_info")
+    return bool(is_cached and wrapper.cache_info().currsize)
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -14,13 +14,14 @@ from npujax.diagnostics import Error
 from npujax.golden.folder import SCRATCH, kept_copy, remove, writing_in
 from npujax.golden.formats import BESIDE, MANIFEST, Format, ttk_folder
 from npujax.golden.making import case_of, with_bounds
-from npujax.golden.manifest import entries, read_manifest
+from npujax.golden.manifest import entries, is_ours, read_manifest
 from npujax.golden.numbers import Array
 from npujax.golden.writer import write_case
 from npujax.sweeps.cases import Case
 from npujax.sweeps.fingerprints import file_digest
 from npujax.sweeps.judging import folder_name
 from npujax.sweeps.records import Record
+from npujax.sweeps.store import UNWRITTEN
 from npujax.sweeps.subjects import Job, Subject
 from npujax.sweeps.tables.rows import Attribute, Operand, Place, Row
 
@@ -47,7 +48,7 @@ def write_golden(
         subject.golden, job[1], results=results, references=references, seed=case.seed, recipes=recipes
     )
     folder, form = _place(root, format_name, case.name)
-    write_case(folder, with_bounds(subject.golden, stored), form, force=True)
+    write_case(folder, with_bounds(subject.golden, stored), form, force=True, among_others=True)
 
 
 def _place(root: Path, format_name: str, case: str) -> tuple[Path, Format]:
@@ -71,8 +72,8 @@ class GoldenFolder:
         with contextlib.suppress(Error):  # no format takes the name
             folder, form = _place(self.root, self.format_name, record.case)
             found = file_digest(folder / form.manifest)
-        if not found and "error[file]: cannot write here" in record.diagnostics:
-            return "unwritten"  # no file matches this, so the next run tries again
+        if not found and "error[file]" in record.diagnostics:
+            return UNWRITTEN  # so the next run tries again
         return found
 
     def is_intact(self, case: str, checksum: str | None) -> bool:
@@ -84,41 +85,66 @@ class GoldenFolder:
         listed = entries(read_manifest(folder / form.manifest))
         return all(file_digest(folder / entry["file"]) == entry["sha256"] for entry in listed)
 
-    def keep_only(self, cases: Collection[str], spared: Collection[Path]) -> None:
-        """Remove the goldens of all other cases, and the leftovers of killed writes.
+    def has_any(self, cases: Collection[str]) -> bool:
+        return any(is_ours(each.start / each.manifest) for homes in self._homes(cases) for each in homes)
 
-        Files that no golden would hold stay, such as a device's outputs, and so do those in `spared`.
+    def remove(self, cases: Collection[str], spared: Collection[Path]) -> None:
+        """Remove the goldens of these cases, and the leftovers of killed writes.
+
+        All other files stay, such as a device's outputs or a copy of a golden, and so do those in `spared`.
         """
         if not (self.root and self.root.is_dir()):
             return
-        kept = {spell(case) for case in cases for spell in (folder_name, ttk_folder)}
         with writing_in(self.root):
-            for path in list(self.root.iterdir()):
-                if path.name in kept or path.name.removesuffix(BESIDE) in kept:
-                    continue
-                if path.is_dir():
-                    _remove_golden(path, spared, _listed_in(path))
+            for homes in self._homes(cases):
+                for path in _files_of_golden(homes):
+                    if path.resolve() not in spared:
+                        remove(path)
+                for folder in (folder for home in homes for folder in home.folders):
+                    with contextlib.suppress(OSError):  # it holds files of the user's
+                        folder.rmdir()
+            for leftover in list(self.root.glob(f"{SCRATCH}*")):
+                remove(leftover)
+
+    def _homes(self, cases: Collection[str]) -> Iterator[list[_Home]]:
+        """Yield, for each case, the places in which some format may have put its golden."""
+        if not (self.root and self.root.is_dir()):
+            return
+        present = {path.name for path in self.root.iterdir()}
+        for case in cases:
+            homes = []
+            if folder_name(case) in present:
+                own = self.root / folder_name(case)
+                homes.append(_Home(own, MANIFEST, (own / "input", own / "output", own)))
+            for name in {ttk_folder(case), case}:  # the first release did not hash TTK's names
+                manifest = f"{name}{BESIDE}/{MANIFEST}"
+                if present & {name, name + BESIDE, kept_copy(self.root, manifest).name}:
+                    homes.append(_Home(self.root, manifest, (self.root / name, self.root / (name + BESIDE))))
+            yield homes
 
 
-def _listed_in(folder: Path) -> set[Path]:
-    start = folder.parent if folder.name.endswith(BESIDE) else folder
-    try:
-        return {start / entry["file"] for entry in entries(read_manifest(folder / MANIFEST))}
-    except Error:
-        return set()
+@dataclass(frozen=True)
+class _Home:
+    start: Path  # of the manifest's path, and of the paths that it lists
+    manifest: str
+    folders: tuple[Path, ...]  # the inner ones first
 
 
-def _remove_golden(path: Path, spared: Collection[Path], listed: Collection[Path]) -> None:
-    """The usual names of files serve where the manifest is lost."""
-    if path.name.startswith((SCRATCH, ".earlier-")):
-        remove(path)
-    elif path.is_dir() and not path.is_symlink():
-        for inner in list(path.iterdir()):
-            _remove_golden(inner, spared, listed)
-        if not any(path.iterdir()):
-            path.rmdir()
-    elif (path in listed or _OF_A_GOLDEN.fullmatch(path.name)) and path.resolve() not in spared:
-        path.unlink()
+def _files_of_golden(homes: Sequence[_Home]) -> list[Path]:
+    """Return the files of a golden and of its killed writes; by their names if its manifest is lost."""
+    folders = (folder for home in homes for folder in home.folders if folder.is_dir())
+    inside = [path for folder in folders for path in folder.iterdir()]
+    leftovers = [path for path in inside if path.name.startswith(SCRATCH)]
+    listed = []
+    for home in homes:
+        if kept_copy(home.start, home.manifest).exists():
+            leftovers.append(kept_copy(home.start, home.manifest))
+        with contextlib.suppress(Error):
+            manifest = read_manifest(home.start / home.manifest)
+            listed += [home.start / entry["file"] for entry in entries(manifest)]
+            listed.append(home.start / home.manifest)
+    usual = [path for path in inside if _OF_A_GOLDEN.fullmatch(path.name) and path.is_file()]
+    return [*leftovers, *(listed or usual)]
 
 
 def as_rows(subject: Subject, cases: Sequence[Case]) -> Iterator[Row]:

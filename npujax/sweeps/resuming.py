@@ -28,7 +28,7 @@ def check_same_sweep(
         what = "other cases"
     else:
         return
-    hint = "choose a new folder; --force starts afresh, and --failed reruns only the failures"
+    hint = "choose a new folder; --force starts afresh"
     raise error("file", f"the folder holds a sweep of {what}", file=folder, help=hint)
 
 
@@ -46,20 +46,16 @@ def resumption(
     stale = {name for name, each in known.items() if (each.stamp, each.setup) != (stamps[name], setup)}
     damaged = {name for name in known.keys() - stale if not goldens.is_intact(name, known[name].golden)}
     if failed:
-        chosen = damaged | {name for name, each in known.items() if each.went_wrong}
+        chosen = stale | damaged | {name for name, each in known.items() if each.went_wrong}
     elif only:
         chosen = set(stamps)
     else:
         chosen = stale | damaged | (stamps.keys() - known.keys())
     kept = known.keys() - chosen
-    unasked = failed or only
     counts = {
         "kept {:,} results of an earlier run": len(kept),
-        "{:,} of them are of another kernel, reference or options; a plain run redoes those": len(
-            kept & stale
-        ),
         "{:,} cases have not run yet; a plain run does those": len(asked) - len(chosen) - len(kept),
-        "redid {:,} cases, since their code, row, files or limits had changed": 0 if unasked else len(stale),
+        "redid {:,} cases, since their code, row, files or limits had changed": 0 if only else len(stale),
         "redid {:,} cases whose goldens were missing or altered": 0 if only else len(damaged),
     }
     notes = [text.format(count) for text, count in counts.items() if count]

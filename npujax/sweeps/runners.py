@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.util
 import multiprocessing
 import multiprocessing.connection
@@ -21,10 +22,20 @@ from npujax.diagnostics import error, optional_module
 from npujax.runtime.buckets import Bucket
 from npujax.runtime.cache import keep_compilations, trim_now_and_then
 from npujax.sweeps.engine import Engine, Task
+from npujax.sweeps.opened_files import Opened, noting_files
 from npujax.sweeps.records import Record, refused
 
+
+@dataclasses.dataclass(frozen=True)
+class Done:
+    """What comes back from a task."""
+
+    records: list[Record]
+    opened: Opened = dataclasses.field(default_factory=dict)
+
+
 Opener = Callable[[], Engine]  # it is pickled, and makes a worker's own engine
-Pending = futures.Future[list[Record]]
+Pending = futures.Future[Done]
 
 _MOST_DEATHS = 32  # with no task done in between, beyond one for each worker
 _MOST_THREADS = 8  # more would only wait for Python's lock
@@ -39,7 +50,7 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-def run_tasks(runner: Runner, tasks: Iterable[Task], engine: Engine) -> Iterator[list[Record]]:
+def run_tasks(runner: Runner, tasks: Iterable[Task], engine: Engine) -> Iterator[Done]:
     """Yield each case's record exactly once. A case that kills its worker twice, run alone, is an error."""
     queues: dict[Bucket, deque[tuple[Task, int]]] = {}
     for task in tasks:
@@ -68,11 +79,11 @@ def run_tasks(runner: Runner, tasks: Iterable[Task], engine: Engine) -> Iterator
                 raise error("limit", f"{deaths_in_a_row} workers died, one after another", help=hint)
             elif len(task.cases) == 1 and deaths:
                 found = error("internal", "its worker died twice; it may have run out of memory").diagnostics
-                yield [refused(task.cases[0], engine.subject.parameters, found)]
+                yield Done([refused(task.cases[0], engine.subject.parameters, found)])
             else:
                 middle = len(task.cases) // 2
                 halves = filter(None, (task.cases[:middle], task.cases[middle:]))
-                again = ((Task(task.bucket, half, task.is_trial), int(not middle)) for half in halves)
+                again = ((dataclasses.replace(task, cases=half), int(not middle)) for half in halves)
                 queues.setdefault(task.bucket, deque()).extend(again)
 
 
@@ -80,12 +91,15 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _on_device(engine: Engine, slot: int, task: Task) -> list[Record]:
+def _on_device(engine: Engine, slot: int, task: Task) -> Done:
     import jax
 
+    opened: Opened = {}
+    if task.notes_files and engine.reference:
+        engine = Engine(engine.subject, engine.settings, noting_files(engine.reference, opened))
     devices = jax.local_devices()
     with jax.default_device(devices[slot % len(devices)]):
-        return engine(task)
+        return Done(engine(task), opened)
 
 
 def _gpu_count() -> int:
@@ -190,7 +204,7 @@ class Ray:
 _engines: dict[str, Engine] = {}  # of a worker: that of the sweep which it last served
 
 
-def _work(sweep: str, opener: Opener, slot: int, task: Task) -> list[Record]:
+def _work(sweep: str, opener: Opener, slot: int, task: Task) -> Done:
     if sweep not in _engines:
         keep_compilations()
         _engines.clear()

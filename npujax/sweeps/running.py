@@ -9,7 +9,7 @@ import functools
 import itertools
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,14 +24,15 @@ from npujax.sweeps.cases import Case
 from npujax.sweeps.engine import Engine, Task
 from npujax.sweeps.fingerprints import digest
 from npujax.sweeps.goldens import GoldenFolder
+from npujax.sweeps.opened_files import have_changed
 from npujax.sweeps.records import Record, described, findings_text, refused
 from npujax.sweeps.report import Report
 from npujax.sweeps.resuming import check_same_sweep, resumption
-from npujax.sweeps.runners import Runner, run_tasks
+from npujax.sweeps.runners import Done, Runner, run_tasks
 from npujax.sweeps.selection import Selected
 from npujax.sweeps.shrinking import shrunk
 from npujax.sweeps.stamps import code_of, limits_of, setup_of, stamps_of
-from npujax.sweeps.store import GOLDENS, SUMMARY, Earlier, Store
+from npujax.sweeps.store import GOLDENS, SUMMARY, UNWRITTEN, Earlier, Store
 from npujax.sweeps.subjects import GraphSubject
 
 _TASK_CASES, _TASK_ELEMENTS = 128, 1 << 23  # about a second of work, which is the most that a kill loses
@@ -71,21 +72,20 @@ def run_sweep(engine: Engine, selected: Selected, request: Request) -> Report:
             asked, earlier, stamps, setup, goldens, failed=request.failed, only=bool(request.only)
         )
         by_name = {case.name: case for case in plan.due}
-        if not request.failed:  # or a kill would lose the list of failures
-            store.forget(by_name)
-        _remove_summary(request.out)
+        _clear(store, goldens, earlier, by_name.keys(), selected, request)
         store.write_results(store.records(names))
         stack.callback(lambda: store.write_results(store.records(names)))
-        inputs = {each.resolve() for case in selected.cases for each in case.given if isinstance(each, Path)}
-        goldens.keep_only(earlier.keys() - by_name.keys(), inputs)
         settled, homes = placed(engine, plan.due)
         runner = functools.cache(lambda: stack.enter_context(contextlib.closing(request.runner())))
         with _progress(request.progress, len(asked), len(asked) - len(plan.due)) as advance:
-            ran = run_tasks(runner(), _tasks(plan.due, homes), engine) if homes else ()
-            for records in itertools.chain([settled], ran):
+            tasks = _tasks(plan.due, homes, notes_files=bool(request.out))
+            ran = run_tasks(runner(), tasks, engine) if homes else ()
+            for done in itertools.chain([Done(settled)], ran):
                 records = [
-                    dataclasses.replace(r, command=request.command(by_name[r.case], False)) for r in records
+                    dataclasses.replace(each, command=request.command(by_name[each.case], False))
+                    for each in done.records
                 ]
+                store.add_opened(done.opened)
                 store.add(records, stamps, setup, {each.case: goldens.checksum(each) for each in records})
                 store.append_results(records)
                 advance(records)
@@ -110,19 +110,47 @@ def run_sweep(engine: Engine, selected: Selected, request: Request) -> Report:
 
 def _earlier(store: Store, names: Sequence[str], setup: str, request: Request) -> dict[str, Earlier]:
     """Return what the folder holds of an earlier run that this one may build on."""
-    earlier = store.earlier()
     if request.force and request.failed:
         raise error("usage", "--force would discard the failures that --failed reruns", help="give only one")
+    if request.force or have_changed(store.opened()):
+        store.outdate_all()
     if request.force:
-        store.forget(earlier)
-        store.forget_aliases()
         return {}
+    earlier = store.earlier()
     if request.failed and not earlier:
         folder = str(request.out) if request.out else None
         raise error("usage", "there is no earlier sweep here whose failures could be rerun", file=folder)
     is_partial = request.failed or bool(request.only)
     check_same_sweep(earlier, names, None if is_partial else setup, str(request.out))
     return earlier
+
+
+def _clear(
+    store: Store,
+    goldens: GoldenFolder,
+    earlier: Mapping[str, Earlier],
+    due: Set[str],
+    selected: Selected,
+    request: Request,
+) -> None:
+    """Remove the summary, and the goldens and records that this run does not keep."""
+    kept = earlier.keys() - due
+    outdated = store.with_goldens() - kept
+    if not (goldens.format_name or request.force) and goldens.has_any(outdated):
+        message = "this run would remove goldens, and write none in their place"
+        raise error("file", message, file=str(goldens.root), help="give --goldens as before, or --force")
+    if request.out:
+        with writing_in(request.out):
+            (request.out / SUMMARY).unlink(missing_ok=True)
+    # A kill must not lose the list of failures that --failed works from.
+    failures = {name for name, each in earlier.items() if each.went_wrong and request.failed}
+    store.set_goldens(outdated, UNWRITTEN)
+    store.forget(store.earlier().keys() - kept - failures)
+    inputs = {each.resolve() for case in selected.cases for each in case.given if isinstance(each, Path)}
+    goldens.remove(outdated, inputs)
+    store.set_goldens(outdated, None)
+    if goldens.format_name:  # a worker may write one whose record never arrives
+        store.set_goldens(due, UNWRITTEN)
 
 
 @contextlib.contextmanager
@@ -139,13 +167,6 @@ def _code_digest(engine: Engine, store: Store) -> Iterator[str]:
         after = dataclasses.replace(before, state=code_of(engine).state)
         if after != before:
             store.add_alias(digest(after), original)
-
-
-def _remove_summary(folder: Path | None) -> None:
-    """A run that is killed must not leave the summary of the one before."""
-    if folder:
-        with writing_in(folder):
-            (folder / SUMMARY).unlink(missing_ok=True)
 
 
 def _scope(engine: Engine) -> tuple[str, ...]:
@@ -213,7 +234,7 @@ def placed(
     return settled, {name: homes[bucket] for name, bucket in tightest.items()}
 
 
-def _tasks(cases: Sequence[Case], homes: Mapping[str, Bucket]) -> Iterator[Task]:
+def _tasks(cases: Sequence[Case], homes: Mapping[str, Bucket], *, notes_files: bool) -> Iterator[Task]:
     members: dict[Bucket, list[Case]] = {}
     for case in cases:
         if case.name in homes:
@@ -222,7 +243,8 @@ def _tasks(cases: Sequence[Case], homes: Mapping[str, Bucket]) -> Iterator[Task]
         own.sort(key=_needs_care)  # one such case sends its whole batch down the careful path
         batches = min(_TASK_CASES, _TASK_ELEMENTS // max(bucket.elements, 1)) // bucket.members
         step = max(batches, 1) * bucket.members
-        yield from (Task(bucket, tuple(own[start : start + step])) for start in range(0, len(own), step))
+        for start in range(0, len(own), step):
+            yield Task(bucket, tuple(own[start : start + step]), notes_files=notes_files)
 
 
 def _needs_care(case: Case) -> bool:
@@ -248,7 +270,7 @@ def _shrunk(
         groups.setdefault(record.cause, []).append(record)
 
     def run(task: Task) -> Record:
-        return next(run_tasks(runner(), [task], engine))[0]
+        return next(run_tasks(runner(), [task], engine)).records[0]
 
     def elements(record: Record) -> int:
         return space.elements(space.point(cases[record.case].sizes))

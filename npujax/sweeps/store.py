@@ -6,6 +6,7 @@ import contextlib
 import csv
 import dataclasses
 import json
+import os
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 from npujax.diagnostics import error
 from npujax.golden.folder import writing_in
+from npujax.sweeps.opened_files import WRITTEN
 from npujax.sweeps.records import Record, met_a_limit
 from npujax.sweeps.tables.quoting import quoted
 
@@ -20,6 +22,7 @@ RESULTS = "results.csv"
 PROGRESS = "progress.sqlite"
 SUMMARY = "summary.txt"
 GOLDENS = "goldens"
+UNWRITTEN = "unwritten"  # the checksum of a golden that is still to be written; no file has it
 VERSION = 1  # of PROGRESS, whose records list their values in the order of COLUMNS
 COLUMNS = tuple(field.name for field in dataclasses.fields(Record))
 
@@ -62,6 +65,7 @@ class Store:
                 )
                 self._db.execute("create table if not exists goldens (name primary key, checksum)")
                 self._db.execute("create table if not exists aliases (code primary key, original)")
+                self._db.execute("create table if not exists opened (path primary key, contents)")
         except sqlite3.DatabaseError as problem:
             message = (
                 "another sweep is running in it" if "locked" in str(problem) else f"{PROGRESS}: {problem}"
@@ -80,8 +84,44 @@ class Store:
 
     def forget(self, names: Collection[str]) -> None:
         with self._changing():
-            for table in ("records", "goldens"):
-                self._db.executemany(f"delete from {table} where name = ?", ((name,) for name in names))
+            self._db.executemany("delete from records where name = ?", ((name,) for name in names))
+
+    def with_goldens(self) -> set[str]:
+        """Return the cases for which a run here may have written a golden. The first release kept no list."""
+        query = (
+            "select name from goldens where checksum is not null "
+            "union select name from records where name not in (select name from goldens)"
+        )
+        return {name for (name,) in self._db.execute(query)}
+
+    def set_goldens(self, names: Iterable[str], checksum: str | None) -> None:
+        with self._changing():
+            rows = ((name, checksum) for name in names)
+            self._db.executemany("insert or replace into goldens values (?, ?)", rows)
+
+    def opened(self) -> dict[str, str]:
+        """Return the files that the reference has opened, each with its contents at that time."""
+        return {os.fsdecode(path): contents for path, contents in self._db.execute("select * from opened")}
+
+    def add_opened(self, opened: Mapping[str, str]) -> None:
+        """A file that was read with two contents is stored with neither, so it counts as changed."""
+        statement = (
+            "insert into opened values (:path, :contents) on conflict (path) do update set contents = "
+            "case when :written in (contents, :contents) then :written else 'changed' end "
+            "where contents != :contents"
+        )
+        with self._changing():
+            for path, contents in opened.items():
+                self._db.execute(
+                    statement, {"path": _portable(path), "contents": contents, "written": WRITTEN}
+                )
+
+    def outdate_all(self) -> None:
+        """Make every record stale, and forget the files that they rest on."""
+        with self._changing():
+            self._db.execute("update records set stamp = ''")
+            self._db.execute("delete from opened")
+            self._db.execute("delete from aliases")
 
     def add(
         self,
@@ -105,10 +145,6 @@ class Store:
     def add_alias(self, code: str, original: str) -> None:
         with self._changing():
             self._db.execute("insert or replace into aliases values (?, ?)", (code, original))
-
-    def forget_aliases(self) -> None:
-        with self._changing():
-            self._db.execute("delete from aliases")
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
@@ -139,6 +175,11 @@ class Store:
                 (self.folder / RESULTS).open("a", newline="", encoding="utf-8") as file,
             ):
                 csv.writer(file).writerows(map(_cells, records))
+
+
+def _portable(path: str) -> bytes:
+    """Return the path from the current folder if it lies there, so that a copied project checks its own."""
+    return os.fsencode(os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path)
 
 
 def _taken(folder: Path) -> str | None:

@@ -69,6 +69,13 @@ def test_a_change_of_a_closure_is_seen(make):
     assert fingerprint(make(2.0)) == fingerprint(make(2.0)) != fingerprint(make(3.0))
 
 
+def test_a_cache_that_holds_results_differs_from_an_empty_one():
+    function = typed(PROGRAMS["cached"].replace("N", "2"))
+    empty = fingerprint(function)
+    function(1)
+    assert fingerprint(function) != empty
+
+
 def test_a_change_of_a_torch_modules_weights_is_seen():
     torch = pytest.importorskip("torch")
 

@@ -1,7 +1,9 @@
 """A resumed sweep keeps nothing stale, and its goldens match its results."""
 
 import os
+import py_compile
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -82,6 +84,80 @@ def test_the_contents_of_inputs_and_of_a_devices_outputs_count(tmp_path):
     assert swept().passed
 
 
+def test_failed_reruns_the_failures_and_keeps_no_pass_of_another_kernel(tmp_path):
+    seen = []
+
+    def reference(a, b, out):
+        seen.append(len(a))
+        return a + b if len(a) == 3 else a - b
+
+    def swept(program, **keywords):
+        return statuses(npujax.sweep(program, [(3,), (4,)], out=tmp_path, reference=reference, **keywords))
+
+    assert swept(ADD) == swept(ADD, failed=True) == ["pass", "fail"]
+    assert seen[2:] == [4]
+    assert swept(npujax.parse(kernels.binary("sub")), failed=True) == ["fail", "pass"]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda stem: np.load(f"{stem}.npy"),
+        lambda stem: np.memmap(f"{stem}.bin", np.float32),
+        lambda stem: np.fromfile(f"{stem}.bin", np.float32),
+    ],
+)
+def test_a_file_whose_name_the_reference_computes_is_watched(tmp_path, read):
+    def save(value):
+        np.save(tmp_path / "by_3.npy", np.float32([value]))
+        np.float32([value]).tofile(tmp_path / "by_3.bin")
+
+    def reference(a, b, out):
+        with open(tmp_path / f"calls_{len(a)}", "a") as log:
+            log.write("called\n")
+        return a + b * np.array(read(tmp_path / f"by_{len(a)}"))
+
+    def swept(**keywords):
+        return npujax.sweep(ADD, [(3,), (3,)], out=tmp_path / "out", reference=reference, **keywords)
+
+    assert statuses(swept()) == ["error", "error"]
+    save(1)
+    assert swept().passed
+    assert swept().notes == ("kept 2 results of an earlier run",)
+    save(2)
+    assert statuses(swept(only="case_0")) == ["fail"]
+    assert statuses(swept()) == ["fail", "fail"]
+
+
+def test_a_file_that_is_edited_during_a_sweep_is_not_taken_for_the_references_cache(tmp_path):
+    factor = tmp_path / "factor.txt"
+    factor.write_text("1")
+
+    def reference(a, b, out):
+        by = float(factor.read_text())
+        editor = threading.Thread(target=factor.write_text, args=["2"])
+        editor.start()
+        editor.join()
+        return a + b * by
+
+    assert npujax.sweep(ADD, [(3,)], out=tmp_path / "out", reference=reference).passed
+    assert not npujax.sweep(ADD, [(3,)], out=tmp_path / "out", reference=reference).passed
+
+
+def test_a_module_whose_name_the_reference_computes_is_watched(command, tmp_path):
+    (tmp_path / "add.mlir").write_text(kernels.binary("add"))
+    (tmp_path / "reference.py").write_text(
+        "from importlib import import_module\nf = lambda a, b, out: a + b * import_module(f'by_{a.dtype}').BY"
+    )
+    line = "sweep add.mlir --cases 1 --reference reference.py:f --workers 1 --no-shrink --out out --shape 3"
+    (tmp_path / "by_float32.py").write_text("BY = 1\n")
+    py_compile.compile(tmp_path / "by_float32.py")  # so that the worker opens only the compiled file
+    assert command(*line.split())[0] == 0
+    assert "kept 1" in command(*line.split())[1]
+    (tmp_path / "by_float32.py").write_text("BY = 30\n")
+    assert command(*line.split())[0] == 1
+
+
 def test_force_with_failed_discards_nothing(tmp_path):
     cases = [((3,), (4,))]
     npujax.sweep(ADD, cases, out=tmp_path)
@@ -147,6 +223,40 @@ def test_goldens_match_the_results(tmp_path, sum_and_quotient, form):
     (folder / "output_0.bin").write_text("a device's")
     npujax.sweep(old, cases, out=tmp_path, force=True)
     assert list((tmp_path / "goldens").rglob("*")) == [folder, folder / "output_0.bin"]
+
+
+@pytest.mark.parametrize("form", ["npy", "bin", "ttk"])
+def test_what_the_sweep_did_not_write_stays_among_its_goldens(tmp_path, sum_and_quotient, form):
+    old, new = sum_and_quotient
+    cases = [case("kept", 2), case("zero", 0)]
+    goldens = tmp_path / "goldens"
+    npujax.sweep(old, cases, out=tmp_path, goldens=form)
+    before = set(goldens.rglob("*"))
+    shutil.copytree(goldens / "kept", goldens / "kept.copy")
+    shutil.copytree(goldens / "kept", goldens / "zero" / "earlier")
+    npujax.save_golden(goldens / "mine", old, (4,), (4,))
+    for name in ("kept/output_0.bin", "kept/golden_of_a_card.npy", "zero/input_of_mine.bin"):
+        (goldens / name).write_text("mine")
+    mine = set(goldens.rglob("*")) - before
+    assert statuses(npujax.sweep(new, cases, out=tmp_path, goldens=form)) == ["pass", "fail"]
+    assert npujax.load_golden(goldens / "kept").outputs[0][0] == 4
+    with pytest.raises(npujax.Error, match="would remove goldens"):
+        npujax.sweep(new, cases, out=tmp_path, failed=True)
+    assert npujax.sweep(new, cases, out=tmp_path, goldens=form).notes[0].startswith("kept 2")
+    npujax.sweep(new, cases, out=tmp_path, force=True)
+    assert set(goldens.rglob("*")) == mine | {goldens / "kept", goldens / "zero"}
+
+
+def test_a_golden_whose_record_never_arrived_is_removed_too(tmp_path, sum_and_quotient):
+    def interrupted(x, y):
+        raise KeyboardInterrupt
+
+    old, new = sum_and_quotient
+    with pytest.raises(KeyboardInterrupt):
+        npujax.sweep(old, [case("lost", 2)], out=tmp_path, goldens="npy", reference=interrupted)
+    assert goldens_in(tmp_path) == {"lost": 10}
+    npujax.sweep(new, [case("kept", 2)], out=tmp_path, goldens="npy")
+    assert goldens_in(tmp_path) == {"kept": 4}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,82 @@
+"""Notes the files that a reference opens as it runs, since its code need not spell their names out."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from npujax.sweeps.fingerprints import file_digest
+from npujax.sweeps.user_files import is_library
+
+# By absolute path: the checksum of a file as it was first read, or one of the words below.
+Opened = dict[str, str]
+
+ABSENT = "absent"
+WRITTEN = "written"  # by the reference itself, as a log or a cache is
+
+_OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/")
+_noting: contextvars.ContextVar[Opened | None] = contextvars.ContextVar("noting", default=None)
+
+
+def noting_files(function: Callable[..., Any], opened: Opened) -> Callable[..., Any]:
+    """Return a function that does the same, and adds the files that it opens to `opened`."""
+    _listen()
+
+    def noting(*arguments: Any) -> Any:
+        token = _noting.set(opened)
+        try:
+            return function(*arguments)
+        finally:
+            _noting.reset(token)
+
+    return noting
+
+
+def have_changed(opened: Mapping[str, str]) -> bool:
+    return any(found != WRITTEN and found != _contents(path) for path, found in opened.items())
+
+
+def _contents(path: str) -> str:
+    return file_digest(Path(path)) or ABSENT
+
+
+@functools.cache
+def _listen() -> None:
+    """Python cannot remove a hook, so it is added once, and only when it is needed."""
+    sys.addaudithook(_on_event)
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event != "open":
+        return
+    opened = _noting.get()
+    file, _, flags = arguments
+    if opened is None or isinstance(file, int):
+        return
+    token = _noting.set(None)  # taking the checksum opens the file too
+    try:
+        _note(opened, os.path.abspath(os.fsdecode(file)), flags)
+    except ValueError:  # it is no path, or a file in __pycache__ that belongs to no module
+        pass
+    finally:
+        _noting.reset(token)
+
+
+def _note(opened: Opened, path: str, flags: int) -> None:
+    if Path(path).parent.name == "__pycache__":
+        path = importlib.util.source_from_cache(path)
+    if path.startswith(_OF_THE_SYSTEM) or is_library(path):
+        return
+    if os.path.exists(path) and not os.path.isfile(path):  # reading a pipe would empty it
+        return
+    # `np.memmap` opens a file for update unless it is told otherwise, so that alone is no write.
+    if flags & (os.O_WRONLY | os.O_CREAT):
+        opened[path] = WRITTEN
+    elif path not in opened:
+        opened[path] = _contents(path)

@@ -78,8 +78,9 @@ def test_no_order_gives_a_foreign_value(name):
 def test_an_order_is_found_for_a_shuffled_run(name):
     function, inputs, _ = sample(name)
     outputs = list(map(np.asarray, function.with_options(order_seed=5)(*inputs).values()))
-    assert not np.array_equal(outputs[-1], function(*inputs)["out"])
-    assert gives(find_order(function, inputs, outputs), outputs)
+    found = find_order(function, inputs, outputs)
+    assert gives(found, outputs)
+    assert len(found.arrays) > len(inputs)  # it took another order than the emulator's own
 
 
 @pytest.mark.parametrize("name", ["route", "linked_lists", "staged_in_ub"])
@@ -271,6 +272,61 @@ def test_the_holders_of_a_lock_are_not_decided():
         found = find_order(function, inputs, [np.int32([max(out) + 1]), ints(1), np.int32(out)])
         assert isinstance(found, Undecided)
         assert "not decided" in found.reason
+
+
+@simt
+def handed_on(x, counter, out):
+    first = pl.simt.cast(0, pl.DT_INT32)
+    if own_index() == 0:
+        first = pl.simt.atomic_add(counter[0], 1)
+        out[0] = first
+    shared = pl.simt.warp_shfl(first, 0)
+    if own_index() == 1 and shared >= 0:
+        out[1] = pl.simt.atomic_add(counter[0], 1)
+
+
+@simt
+def two_tickets(counter, out):
+    out[2 * pl.simt.block_idx().x + pl.simt.thread_idx().x] = pl.simt.atomic_add(counter[0], 1)
+
+
+@pl.jit
+def in_turns(turn: Ints, counter: Ints, out: Ints):
+    with pl.section_vector():
+        while turn[0] != pl.get_block_idx():
+            pass
+        two_tickets[2](counter, out)
+        turn[0] = turn[0] + 1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "legal", "illegal"),
+    [(on_three(handed_on), [0, 1], [1, 0]), (in_turns, [1, 0, 2, 3, 5, 4], [2, 3, 0, 1, 4, 5])],
+)
+def test_tickets_may_not_cross_a_shuffle_or_a_polled_flag(kernel, legal, illegal):
+    function = function_of(kernel)
+    inputs = [ints(1), ints(1), ints(len(legal))]
+    unknown = [None] * (len(outputs_among(function, inputs)) - 1)
+    assert find_order(function, inputs, [*unknown, np.int32(legal)]).outputs[-1].tolist() == legal
+    found = find_order(function, inputs, [*unknown, np.int32(illegal)])
+    assert not isinstance(found, Replay) or found.outputs[-1].tolist() == legal
+
+
+@simt
+def scaled_tickets(counter, out, by):
+    out[own_index()] = pl.simt.atomic_add(counter[0], 1) * by
+
+
+@pl.jit
+def scaled_kernel(counter: Ints, out: Ints, by: pl.DT_INT32):
+    with pl.section_vector():
+        scaled_tickets[THREADS](counter, out, by)
+
+
+@pytest.mark.parametrize("counters", [1, 20_000])
+def test_a_scalar_argument_and_a_large_tensor(counters):
+    outputs = [np.append(np.int32(N), ints(counters - 1)), 3 * np.arange(N, dtype=np.int32)[::-1]]
+    assert gives(find_order(function_of(scaled_kernel), [ints(counters), ints(N), 3], outputs), outputs)
 
 
 @simt

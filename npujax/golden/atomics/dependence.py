@@ -138,7 +138,7 @@ class Dependence:
 
     @functools.cached_property
     def watched(self) -> frozenset[Buffer]:
-        """The buffers in which the order may change what is written, or what a read finds."""
+        """The buffers in which the order may change what is written or read, and those that lanes wait on."""
         found = {buffer for buffer in self.writers if self.of_buffer(buffer)}
         for buffer, readers in self.readers.items():
             if buffer in self.writers and any(
@@ -146,6 +146,9 @@ class Dependence:
                 for reader in readers
             ):
                 found.add(buffer)
+        for watch in self.facts.watches.values():
+            if watch.polls:
+                found |= watch.buffers
         return frozenset((*found, *self.counters))
 
     def _note_accesses(self) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,9 +18,9 @@ from npujax.golden.atomics.logged import Kind, LoggedKernel, Topic
 from npujax.golden.atomics.results import Replay
 from npujax.golden.numbers import Array
 from npujax.ops.faults import Outcome
-from npujax.ops.numerics import Numerics
-from npujax.runtime.executable import Executable
+from npujax.ops.numerics import Path
 from npujax.runtime.kernel_function import KernelOptions, _settings
+from npujax.runtime.quick_compilation import QuicklyCompiled
 from npujax.simt import ir
 from npujax.simt.grid.lower import run_grid
 from npujax.simt.layout import Buffer
@@ -27,6 +28,8 @@ from npujax.simt.widening import static_trips
 
 MAX_ROWS = 2**24  # each takes about 80 bytes
 _FIRST_ROWS = 2**22  # the most that a log gets before a run has shown that it needs more
+_LEAST_ROWS = 2**13  # a few rows too many cost less than a second compilation
+_SMALL = 2**14  # rows, or elements of a tensor, up to which compiling takes far longer than all runs
 _LOG = "order log "  # the start of the name of each column
 _UNKNOWN_TRIPS = 8
 _GROWTH = 64
@@ -103,17 +106,19 @@ class Tracer:
         self.arrays = arrays
         self._options = dataclasses.replace(options, order_seed=None)
         expected = options.blocks * _rows_of(dependence, dependence.facts.program.body)
-        self._rows = _rounded_up(min(expected, _FIRST_ROWS))
+        self._rows = _rounded_up(min(max(expected, _LEAST_ROWS), _FIRST_ROWS))
         self._limit = MAX_ROWS
 
     def run(self, guide: Guide, settings: dict[str, Array] | None = None) -> Trace:
         """Run with a guide, and with the other tables that `LoggedKernel` describes."""
         self._rows = max(self._rows, _rounded_up(guide.old.size))
         while True:
-            kernel, names, executable = _compiled(self.dependence, self._options, self._rows)
+            is_small = max(self._rows, *map(np.size, self.arrays)) <= _SMALL
+            kernel, names, compiled = _compiled(self.dependence, self._options, self._rows, is_small)
             tables, order = kernel.contents(guide)
             tables |= {"limit": np.array([self._limit]), **(settings or {})}
-            outcome = executable(*self.arrays, *kernel.tables.filled(tables))
+            with jax.enable_x64(True), jax.debug_nans(False), jax.core.eval_context():
+                outcome = compiled([*self.arrays, *kernel.tables.filled(tables)])
             results = dict(zip(names, map(np.asarray, outcome.results), strict=True))
             count = int(results["order rows"][0])
             if count > self._limit:
@@ -142,19 +147,20 @@ class Tracer:
 
 @functools.lru_cache(maxsize=32)
 def _compiled(
-    dependence: Dependence, options: KernelOptions, rows: int
-) -> tuple[LoggedKernel, list[str], Executable]:
+    dependence: Dependence, options: KernelOptions, rows: int, is_small: bool
+) -> tuple[LoggedKernel, list[str], Callable[[Sequence[Any]], Outcome]]:
     kernel = LoggedKernel(dependence, options.blocks, rows)
     run = _settings(kernel.build(), options)
+    careful = dataclasses.replace(run.numerics, path=Path.CAREFUL, always_careful=True)
 
-    def computation(numerics: Numerics, arrays: Sequence[Any]) -> Outcome:
+    def computation(arrays: Sequence[Any]) -> Outcome:
         # The log starts as zeros, which need not be copied in.
         pairs = zip(arrays, run.facts.program.parameters, strict=True)
         arrays = [jnp.zeros(p.shape, p.dtype.numpy) if p.name.startswith(_LOG) else x for x, p in pairs]
-        return run_grid(dataclasses.replace(run, numerics=numerics), arrays)
+        return run_grid(dataclasses.replace(run, numerics=careful), arrays)
 
-    executable = Executable(computation, run.numerics, try_fast=False)
-    return kernel, [output.name for output in run.facts.outputs], executable
+    compiled = QuicklyCompiled(computation) if is_small else jax.jit(computation)
+    return kernel, [output.name for output in run.facts.outputs], compiled
 
 
 def _rounded_up(count: int) -> int:

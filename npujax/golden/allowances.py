@@ -18,20 +18,16 @@ from npujax.golden.numbers import Array
 
 _PIECE = 1 << 17  # elements at a time
 _NEAR = 1 / 8  # a golden this near its bound got there by rounding; one further off overflowed or stalled
-_OVERGROWN_SHARE = 1 / 8
-_FEWEST_OVERGROWN = 8
-_ACCURATE = 1 / 32  # of the typical size, for the golden's own error
-_OWN_ERRORS = 16  # times the golden's own error, for an element whose bound is overgrown
 
 
 @dataclass(frozen=True, eq=False)
 class Expected:
-    """What is known of an output. The functions are costly, and are called only if some bit differs."""
+    """What is known of an output. The bound is costly, and is asked for only if some bit differs."""
 
     golden: Array  # in the device's order and precision, or wider
     label: Label | None = None
     bound: Callable[[], Bound | None] = lambda: None
-    float64: Callable[[], Array | None] = lambda: None
+    float64: Array | None = None  # the reference of a stored golden
 
 
 def far_positions(actual: Array, golden: Array, relative: float) -> Iterator[Array]:
@@ -55,11 +51,11 @@ def are_within(values: Array, golden: Array, tolerance: Array | float) -> Array:
     return is_same | (np.isfinite(numbers.wide(golden)) & (numbers.distance(values, golden) <= tolerance))
 
 
-def are_near(positions: Array, values: Array, golden: Array) -> Array:
-    """Return which floats lie within the tolerance that the golden's own magnitudes give."""
+def are_near(positions: Array, values: Array, golden: Array, more: float = 0.0) -> Array:
+    """Return which floats lie within the tolerance that the golden's own magnitudes give, plus `more`."""
     dtype = numbers.dtype_of(values)
     tolerance = Magnitudes(golden).tolerance(positions, dtype, magnitudes.relative_tolerance(dtype))
-    return are_within(values, golden.reshape(-1)[positions], tolerance)
+    return are_within(values, golden.reshape(-1)[positions], tolerance + more)
 
 
 def _in_order(x: Array) -> Array:
@@ -78,14 +74,12 @@ class Allowance:
         self._bound = bound
         self._dtype = numbers.dtype_of(bound.low)
         self._golden = expected.golden.reshape(-1)
-        self._typical = magnitudes.typical_size(expected.golden) if self._dtype.is_float else 0.0
-        self._own_error = self._error_under_overgrown_bounds() if self._typical else None
 
     def suspects(self, actual: Array) -> Iterator[Array]:
         """Yield the positions that are not plainly inside a finite bound."""
         for start, parts in numbers.chunks(actual, self._bound.low, self._bound.high, size=_PIECE):
             values, low, high = map(_in_order, parts)
-            is_suspect = (values < low) | (values > high) | (self._own_error is not None)
+            is_suspect = (values < low) | (values > high)
             if self._dtype.is_float:
                 largest = _in_order(np.array([numbers.largest(self._dtype)], actual.dtype))
                 is_suspect |= (high > largest) | (low < ~largest)
@@ -97,13 +91,14 @@ class Allowance:
             return self._admits_integers(positions, values)
         values = numbers.wide(values)
         golden = numbers.wide(self._golden[positions])
+        low, high = self._finite_ends(positions)
         with np.errstate(invalid="ignore"):
-            admitted = self._admits_floats(positions, values, golden, slack)
+            is_inside = (values >= low - slack) & (values <= high + slack)
+            admitted = is_inside | _are_like_golden(values, golden, low, high, slack)
             is_unbounded = self.is_unbounded(positions)
             if is_unbounded.any():
                 relative = magnitudes.relative_tolerance(self._dtype)
                 tolerance = Magnitudes(self._expected.golden).tolerance(positions, self._dtype, relative)
-                tolerance += _OWN_ERRORS * (self._own_error or 0.0)
                 admitted = np.where(is_unbounded, np.abs(values - golden) - tolerance <= 0, admitted)
         return admitted | ~numbers.differ(values, golden)
 
@@ -113,24 +108,15 @@ class Allowance:
             return np.zeros(positions.shape, bool)
         low, high = map(numbers.wide, self._ends(positions))
         is_finite = np.isfinite(numbers.wide(self._golden[positions]))
-        is_unbounded = ((low == -np.inf) & (high == np.inf)) | (np.isnan(low) & np.isnan(high) & is_finite)
-        return is_unbounded if self._own_error is None else is_unbounded | self._is_overgrown(positions)
+        return ((low == -np.inf) & (high == np.inf)) | (np.isnan(low) & np.isnan(high) & is_finite)
 
     def _ends(self, positions: Array) -> tuple[Array, Array]:
         return self._bound.low.reshape(-1)[positions], self._bound.high.reshape(-1)[positions]
 
-    def _admits_floats(self, positions: Array, values: Array, golden: Array, slack: Array | float) -> Array:
+    def _finite_ends(self, positions: Array) -> tuple[Array, Array]:
+        """Return the ends in float64, less one that is NaN because it overflows a type with no infinity."""
         low, high = map(numbers.wide, self._ends(positions))
-        # An end is NaN where it overflows a type that has no infinity.
-        low = np.where(np.isnan(low), high, low)
-        high = np.where(np.isnan(high), low, high)
-        is_inside = (values >= low - slack) & (values <= high + slack)
-        # The golden's own order of adding may lose more than the bound allows. Then its like is allowed too.
-        gap = np.maximum(low - golden, golden - high)
-        width = np.where((gap > 0) & np.isfinite(high - low), high - low, 0.0)
-        is_like_golden = np.abs(values - golden) - (width + slack) <= 0
-        is_between = (values >= np.minimum(low, golden)) & (values <= np.maximum(high, golden))
-        return is_inside | is_like_golden | (is_between & (gap - _NEAR * np.abs(golden) <= 0))
+        return np.where(np.isnan(low), high, low), np.where(np.isnan(high), low, high)
 
     def _admits_integers(self, positions: Array, values: Array) -> Array:
         low, high = self._ends(positions)
@@ -140,26 +126,18 @@ class Allowance:
             admitted |= np.isin(_as_records(pairs), _as_records(self._bound.others))
         return admitted
 
-    def _is_overgrown(self, positions: Array) -> Array:
-        low, high = map(numbers.wide, self._ends(positions))
-        with np.errstate(invalid="ignore"):
-            return high - low > np.maximum(np.abs(numbers.wide(self._golden[positions])), self._typical)
 
-    def _error_under_overgrown_bounds(self) -> float | None:
-        """Return the golden's own error, if that is small though many bounds are wider than their values.
+def _are_like_golden(values: Array, golden: Array, low: Array, high: Array, slack: Array | float) -> Array:
+    """Return which values are legal because the golden is, though it lies outside its bound.
 
-        Intervals forget that errors cancel, so a long iteration can inflate them until they excuse anything.
-        """
-        sample = magnitudes.sample_positions(self._golden.size)
-        overgrown = sample[self._is_overgrown(sample)]
-        if overgrown.size < max(_OVERGROWN_SHARE * sample.size, _FEWEST_OVERGROWN):
-            return None
-        precise = self._expected.float64()
-        if precise is None:
-            return 0.0
-        errors = numbers.distance(self._golden[overgrown], precise.reshape(-1)[overgrown])
-        error = float(np.sqrt(np.mean(np.where(np.isfinite(errors), errors, 0.0) ** 2)))
-        return error if error < _ACCURATE * self._typical else None
+    Its own order of adding may lose more than the bound allows. Then values as near to it as the bound is
+    wide are legal, and so are those between it and the bound, unless it overflowed or stalled.
+    """
+    gap = np.maximum(low - golden, golden - high)
+    width = np.where((gap > 0) & np.isfinite(high - low), high - low, 0.0)
+    is_near = np.abs(values - golden) - (width + slack) <= 0
+    is_between = (values >= np.minimum(low, golden)) & (values <= np.maximum(high, golden))
+    return is_near | (is_between & (gap - _NEAR * np.abs(golden) <= 0))
 
 
 def _as_records(pairs: Array) -> Array:

@@ -178,6 +178,8 @@ def compare_case(
     """`actuals` has arrays or paths: outputs by number, intermediate values by name."""
     if not actuals:
         raise error("usage", "there is no output to compare")
+    if subject and "kernel" not in case.origin:
+        case = making.with_destinations(subject, case)
     rules = rules or Rules()
     check_rules(rules, standard)
     outputs = {

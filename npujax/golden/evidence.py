@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from npujax.diagnostics import Error
-from npujax.golden import making, numbers
+from npujax.golden import numbers
 from npujax.golden.allowances import Expected
 from npujax.golden.bounds.bound import Bound
 from npujax.golden.case import Case
@@ -25,6 +26,7 @@ class Evidence:
         self._case = case
         self._given = given
         self._known_results = emulated
+        self._notes: tuple[str, ...] = ()
 
     def answers(self, actuals: Mapping[int | str, Array], rules: Rules) -> dict[int | str, Answer]:
         """Judge outputs, which `actuals` has by number, and intermediate values, which it has by name."""
@@ -40,17 +42,18 @@ class Evidence:
         for name in names:
             expected = Expected(self._case.values[name], bound=functools.partial(bound, name))
             found[name] = Answer(by_rounding(actuals[name], expected), expected.golden)
-        return found
+        return {key: dataclasses.replace(each, notes=each.notes + self._notes) for key, each in found.items()}
 
     def _question(self, number: int, actual: Array | None) -> Question:
         output = self._case.outputs[number]
         bound = functools.partial(self._bound, number)
-        float64 = functools.partial(self._float64, number)
         if self._emulated is None or self._opened is None:
-            return Question(output.name, actual, Expected(output.array, output.label, bound, float64))
+            return Question(
+                output.name, actual, Expected(output.array, output.label, bound, output.reference)
+            )
         subject, arrays = self._opened
         own = self._emulated[number]
-        expected = Expected(own, subject.labels(arrays)[number], bound, float64)
+        expected = Expected(own, subject.labels(arrays)[number], bound, output.reference)
         is_same = own is output.array or (
             own.dtype == output.array.dtype and not numbers.piecewise(numbers.differ, own, output.array).any()
         )
@@ -64,8 +67,12 @@ class Evidence:
             if subject is None:
                 return None
             return subject, subject.bound([each.array for each in self._case.inputs])
-        except Error:
+        except Error as refusal:
+            self._note_unused(refusal.diagnostics[0].message)
             return None
+
+    def _note_unused(self, reason: str) -> None:
+        self._notes += (f"the verdict is not based on the program, which does not fit the golden: {reason}",)
 
     def _kernel(self) -> tuple[KernelSubject, list[Array]] | None:
         subject, arrays = self._opened or (None, [])
@@ -74,16 +81,20 @@ class Evidence:
     @cached_property
     def _emulated(self) -> Sequence[Array] | None:
         """The results of a program that the user named, which need not be the one that made the golden."""
-        has_own_bounds = all(output.bound for output in self._case.outputs)
-        if self._known_results or self._given is None or has_own_bounds or self._opened is None:
+        if self._known_results is not None:
             return self._known_results
+        if self._given is None or all(output.bound for output in self._case.outputs) or not self._opened:
+            return None
         subject, arrays = self._opened
         try:
             results = subject.run(arrays)
-        except Error:
+        except Error as refusal:
+            self._note_unused(refusal.diagnostics[0].message)
             return None
-        shapes = [output.array.shape for output in self._case.outputs]
-        return results if [x.shape for x in results] == shapes else None
+        if [x.shape for x in results] != [output.array.shape for output in self._case.outputs]:
+            self._note_unused("its outputs have other shapes")
+            return None
+        return results
 
     @cached_property
     def _bounds(self) -> Sequence[Bound] | None:
@@ -94,12 +105,6 @@ class Evidence:
 
     def _bound(self, number: int) -> Bound | None:
         return self._case.outputs[number].bound or (self._bounds[number] if self._bounds else None)
-
-    def _float64(self, number: int) -> Array | None:
-        stored = self._case.outputs[number].reference
-        if stored is not None or self._opened is None:
-            return stored
-        return making.float64_references(*self._opened)[number]
 
     def _bounds_of_values(self, names: Sequence[str]) -> Mapping[str, Bound]:
         if self._opened is None:

@@ -1,5 +1,8 @@
 """Tolerances that follow from a golden's own magnitudes, for when no program gives a bound."""
 
+import functools
+import math
+
 import numpy as np
 
 from npujax.golden import numbers
@@ -7,7 +10,10 @@ from npujax.golden.numbers import Array
 from npujax.ops.dtypes import DType
 
 _SHORTEST_ROW = 16  # shorter rows say too little about their scale, and take that of the whole
+_SHORTEST_TELLING_ROW = 4  # but no cancellation makes all of so many elements small
 _SAMPLES_A_ROW = 64
+_OF_THE_SMALL = 16  # the typical size is at most so many times the smallest tenth
+_COLUMN_MARGIN = 4  # a column counts only where it is much smaller than the row
 _SAMPLES = 4096
 # Values of one sign seldom come from cancellation, so a small one among them is still accurate.
 _WITHOUT_CANCELLATION = 1 / 64
@@ -20,6 +26,7 @@ def relative_tolerance(dtype: DType) -> float:
     return (4 if dtype.bits == 16 else 1) * 2.0**-dtype.fraction_bits
 
 
+@functools.lru_cache(maxsize=64)
 def sample_positions(size: int, count: int = _SAMPLES) -> Array:
     """Return positions all over an array. They are irregular, so that no stride of the data biases them."""
     if size <= count:
@@ -27,42 +34,65 @@ def sample_positions(size: int, count: int = _SAMPLES) -> Array:
     return np.sort(np.random.default_rng(0).choice(size, count, replace=False))
 
 
+def row_length(shape: tuple[int, ...]) -> int:
+    """Return the length of the last axis, or the size of the whole if rows are too short for statistics."""
+    return shape[-1] if len(shape) > 1 and shape[-1] >= _SHORTEST_ROW else math.prod(shape)
+
+
 def typical_size(golden: Array) -> float:
     """Return the median magnitude of the finite elements that are not zero."""
-    return float(_medians(numbers.wide(golden.reshape(-1)[sample_positions(golden.size)])[None])[0])
+    return float(_typical_sizes(numbers.wide(golden.reshape(-1)[sample_positions(golden.size)])[None])[0])
 
 
-def _medians(rows: Array) -> Array:
-    sizes = np.abs(rows)
-    counted = np.isfinite(sizes) & (sizes > 0)
-    ordered = np.sort(np.where(counted, sizes, np.inf), axis=1)
-    medians = ordered[np.arange(len(rows)), np.maximum(counted.sum(1) - 1, 0) // 2]
-    return np.where(np.isfinite(medians), medians, 0.0)
+def _typical_sizes(lines: Array) -> Array:
+    """Return each line's median magnitude, such that a mask's large values do not pass for typical ones."""
+    sizes = np.abs(lines)
+    sizes = np.sort(np.where(np.isfinite(sizes) & (sizes > 0), sizes, np.inf), axis=1)
+    sizes[:, 1:][sizes[:, 1:] == sizes[:, :-1]] = np.inf  # a fill value counts once
+    sizes.sort(axis=1)
+    last = np.maximum(np.isfinite(sizes).sum(1) - 1, 0)
+    each = np.arange(len(lines))
+    typical = np.minimum(sizes[each, last // 2], _OF_THE_SMALL * sizes[each, last // 10])
+    return np.where(np.isfinite(typical), typical, 0.0)
 
 
-def _scales(rows: Array) -> Array:
-    has_one_sign = (rows > 0).all(1) | (rows < 0).all(1)
-    return _medians(rows) * np.where(has_one_sign, _WITHOUT_CANCELLATION, 1.0)
+def _scales(lines: Array) -> Array:
+    has_one_sign = (lines > 0).all(1) | (lines < 0).all(1)
+    return _typical_sizes(lines) * np.where(has_one_sign, _WITHOUT_CANCELLATION, 1.0)
 
 
 class Magnitudes:
-    """The size by which each element's error is measured: its own, or that which is typical of its row.
+    """The size by which each element's error is measured: its own, or that typical of its row and column.
 
     An element that cancellation made small still has the error of the larger values that it came from.
     """
 
     def __init__(self, golden: Array) -> None:
-        self._flat = golden.reshape(-1)
-        has_rows = golden.ndim > 1 and golden.shape[-1] >= _SHORTEST_ROW
-        self._width = golden.shape[-1] if has_rows else golden.size
-        self._columns = sample_positions(self._width, _SAMPLES_A_ROW if has_rows else _SAMPLES)
+        self._matrix = golden.reshape(-1, golden.shape[-1] if golden.ndim else 1)
 
     def at(self, positions: Array) -> Array:
-        rows, row_of_each = np.unique(positions // self._width, return_inverse=True)
-        scales = _scales(numbers.wide(self._flat[rows[:, None] * self._width + self._columns]))
-        return np.maximum(np.abs(numbers.wide(self._flat[positions])), scales[row_of_each])
+        height, width = self._matrix.shape
+        rows, columns = np.divmod(positions, width)
+        if width >= _SHORTEST_ROW:
+            scales = _line_scales(self._matrix, rows)
+        else:
+            flat = self._matrix.reshape(1, -1)
+            scales = _line_scales(flat, np.zeros_like(rows))
+            if width >= _SHORTEST_TELLING_ROW:
+                scales = np.fmin(scales, np.abs(numbers.wide(self._matrix[rows])).max(1))
+        if height >= _SHORTEST_ROW and width > 1:
+            scales = np.minimum(scales, _COLUMN_MARGIN * _line_scales(self._matrix.T, columns, signed=False))
+        return np.maximum(np.abs(numbers.wide(self._matrix[rows, columns])), scales)
 
     def tolerance(self, positions: Array, dtype: DType, relative: float) -> Array:
         """Return the error allowed to an output of `dtype`, which is never less than its least gaps."""
         least = max(relative * 2.0**dtype.fraction_bits / 2, 1.0) if dtype.bits < 32 else 4.0
         return np.maximum(relative * self.at(positions), least * numbers.ulp(np.zeros(()), dtype))
+
+
+def _line_scales(matrix: Array, rows: Array, *, signed: bool = True) -> Array:
+    """Return the scale of each of these rows, from a sample of its elements."""
+    distinct, place_of_each = np.unique(rows, return_inverse=True)
+    count = _SAMPLES if len(matrix) == 1 else _SAMPLES_A_ROW
+    lines = numbers.wide(matrix[distinct[:, None], sample_positions(matrix.shape[1], count)])
+    return (_scales(lines) if signed else _typical_sizes(lines))[place_of_each]

@@ -105,6 +105,20 @@ def float64_references(
     return [None] * len(declared)
 
 
+def with_destinations(subject: Subject, case: Case) -> Case:
+    """Add the arguments that are only written, which another tool's files leave out, if they come last."""
+    parameters = subject.parameters()
+    tensors = [each for each in case.inputs if each.role != "scalar"]
+    scalars = [each for each in case.inputs if each.role == "scalar"]
+    missing = [each for each in parameters if each.shape is not None][len(tensors) :]
+    if not 0 < len(missing) <= len(case.outputs) or len(case.inputs) + len(missing) != len(parameters):
+        return case
+    for each, output in zip(missing, case.outputs[-len(missing) :], strict=True):
+        tensors.append(Input(each.name, np.zeros(output.array.shape, each.dtype.numpy), "destination"))
+    inputs = [(scalars if each.shape is None else tensors).pop(0) for each in parameters]
+    return dataclasses.replace(case, inputs=tuple(inputs))
+
+
 def with_writers(subject: Subject, case: Case) -> Case:
     pairs = zip(case.outputs, subject.writers([each.array for each in case.inputs]), strict=True)
     return dataclasses.replace(case, outputs=tuple(dataclasses.replace(x, writers=w) for x, w in pairs))

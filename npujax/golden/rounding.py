@@ -17,6 +17,7 @@ from npujax.golden.standards import ROUNDING
 from npujax.golden.verdicts import Check, Verdict, check_pair
 
 _MOST_TIES = 1 / 20  # of the elements that a quantiser gives
+_OWN_ERRORS = 8  # times the error of a golden that has no bounds
 # Another implementation has errors of its own: so many ULP of the output's type, by its width in bits.
 _ULPS_OF_ANOTHER = {8: 1, 16: 2, 32: 16, 64: 16}
 
@@ -24,7 +25,11 @@ _NO_TIES_KNOWN = (
     "they are one off, and only the kernel can tell whether the floats behind them lie at a tie: "
     "give --kernel, or program="
 )
-_NO_BOUND = "rounding has no useful bound for them, as after a long iteration or a division by nearly zero"
+_NO_CASTS_KNOWN = (
+    "they are as far off as the golden is from float64, and only the kernel can tell whether that is legal: "
+    "give --kernel, or program="
+)
+_NO_BOUND = "rounding has no finite bound for them, as after a division by a sum that cancels"
 
 
 def by_rounding(actual: Array, expected: Expected) -> Verdict:
@@ -44,14 +49,7 @@ def by_rounding(actual: Array, expected: Expected) -> Verdict:
     dtype = numbers.dtype_of(actual)
     if not dtype.is_float or (expected.label and expected.label.moved):
         return _without_rounding(actual, expected)
-    relative = magnitudes.relative_tolerance(dtype)
-    suspects = far_positions(actual, golden, relative)
-    outside = _refused(actual, suspects, lambda positions, values: are_near(positions, values, golden))
-    if dtype.bits == 8:
-        # One step is an eighth of the value here. Ties explain it in a few elements, but not in many.
-        steps = _unequal(actual, golden)
-        outside = steps if np.count_nonzero(steps) > max(_MOST_TIES * actual.size, 1) else outside
-    return dataclasses.replace(verdict_of(actual, golden, outside), thresholds={"rtol": relative})
+    return _by_magnitudes(actual, expected)
 
 
 def against_another(actual: Array, another: Array, expected: Expected) -> Verdict:
@@ -113,6 +111,39 @@ def _refused(actual: Array, suspects: Iterable[Array], admits: Callable[[Array, 
         if positions.size:
             outside[positions] = ~admits(positions, flat[positions])
     return outside
+
+
+def _by_magnitudes(actual: Array, expected: Expected) -> Verdict:
+    golden = expected.golden
+    dtype = numbers.dtype_of(actual)
+    relative = magnitudes.relative_tolerance(dtype)
+
+    def refused(more: float) -> Array:
+        suspects = far_positions(actual, golden, relative)
+        return _refused(actual, suspects, lambda positions, values: are_near(positions, values, golden, more))
+
+    outside = refused(0.0)
+    undecided = None
+    if dtype.bits == 8:
+        # One step is an eighth of the value here. Ties explain it in a few elements, but not in many.
+        steps = _unequal(actual, golden)
+        outside = steps if np.count_nonzero(steps) > max(_MOST_TIES * actual.size, 1) else outside
+    elif outside.any() and expected.float64 is not None:
+        # A kernel that adds in 16 bits has errors of its own, and another order has as large ones.
+        beyond_own_errors = refused(_OWN_ERRORS * _own_error(golden, expected.float64))
+        if dtype.bits == 16:
+            outside = beyond_own_errors
+        elif not beyond_own_errors.any():  # or the device skips a cast, as the float64 reference does
+            undecided = _NO_CASTS_KNOWN
+    verdict = verdict_of(actual, golden, outside, undecided=undecided)
+    return dataclasses.replace(verdict, thresholds={"rtol": relative})
+
+
+def _own_error(golden: Array, float64: Array) -> float:
+    """Return the root mean square of the golden's error, over a sample of its finite elements."""
+    sample = magnitudes.sample_positions(golden.size)
+    errors = numbers.distance(golden.reshape(-1)[sample], float64.reshape(-1)[sample])
+    return float(np.sqrt(np.mean(np.where(np.isfinite(errors), errors, 0.0) ** 2)))
 
 
 def _unequal(actual: Array, golden: Array) -> Array:

@@ -95,7 +95,7 @@ def bitcast(
     if source == target:
         return x
     if numerics.path is Path.INTERVAL:
-        x = numerics.decisions.bits_of(Interval.of(x)) if source.is_float else x
+        x = numerics.decisions.bits_of(Interval.of(x), source) if source.is_float else x
         exact = bitcast(numerics.exact, x, source, target)
         return point(exact) if target.is_float else exact
     if numerics.path is Path.SMOOTH:

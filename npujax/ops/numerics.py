@@ -120,7 +120,7 @@ class Numerics:
         """Hold a number that `dtype` can represent."""
         array = np.asarray(value, dtype.numpy)
         if self.path is Path.INTERVAL and dtype.is_float and not array.ndim:
-            return intervals.constant(array, dtype)
+            return self.decisions.settled(intervals.constant(array, dtype))
         return self.hold(array, dtype)
 
     def release(self, held: jax.Array, dtype: DType) -> jax.Array:

@@ -67,7 +67,7 @@ def reduce_tile(
     if numerics.path is Path.INTERVAL and dtype.is_float and name in _ON_INTERVALS:
         for axis, count in zip(axes, counts or (), strict=False):
             x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis) < count, x, padding)
-        return _ON_INTERVALS[name](x, dtype, tuple(axes))
+        return numerics.decisions.settled(_ON_INTERVALS[name](x, dtype, tuple(axes)))
 
     def combine(a: jax.Array, b: jax.Array) -> jax.Array:
         return apply(numerics, name, dtype, a, b)

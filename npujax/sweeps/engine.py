@@ -208,12 +208,9 @@ class Engine:
             found = bounds()
             return found[number] if found else None
 
-        def precise(number: int) -> Array:
-            return float64()[number]
-
         if theirs is None and not self.settings.outputs:
             return [
-                judging.against_float64(actual, precise(number), functools.partial(bound, number))
+                judging.against_float64(actual, float64()[number], functools.partial(bound, number))
                 for number, actual in enumerate(actuals)
             ]
         golden = self.subject.golden
@@ -221,12 +218,7 @@ class Engine:
         labels = golden.labels(arrays) if kernel else [None] * len(results)
         questions = []
         for number, name in enumerate(checked.outputs):
-            expected = Expected(
-                results[number],
-                labels[number],
-                functools.partial(bound, number),
-                functools.partial(precise, number),
-            )
+            expected = Expected(results[number], labels[number], functools.partial(bound, number))
             questions.append(Question(name, actuals[number], expected, theirs[number] if theirs else None))
         return judging.by_default(questions, float64, rules_of(self.settings.unordered), lambda: kernel)
 

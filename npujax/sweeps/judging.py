@@ -56,7 +56,7 @@ def against_float64(actual: Array, precise: Array, bound: Callable[[], Bound | N
     screened = judge(actual, precise, _EVERY_ELEMENT)
     if screened.passed or bound() is None:
         return Judged(screened, precise)
-    own = by_rounding(actual, Expected(precise, bound=bound, float64=lambda: actual))
+    own = by_rounding(actual, Expected(precise, bound=bound))
     outside = np.zeros(actual.size, bool) if own.undecided else own.outside & screened.outside
     return _with_figures(verdict_of(actual, precise, outside), actual, precise, precise)
 

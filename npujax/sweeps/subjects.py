@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, error
-from npujax.golden.bounds.bound import Bound, Ends, spanning, united
+from npujax.golden.bounds.bound import Bound, Ends, spanning
 from npujax.golden.numbers import Array, dtype_of, wide
 from npujax.golden.subject import subject_of as golden_subject
 from npujax.graph import dims
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 Sizes = tuple[Any, ...]  # for each parameter a shape, a scalar's value, or None for one that is drawn
 
 _COMPILATIONS_KEPT = 24
+_ON_INTERVALS = ("bounds", "samples")  # kinds of run
 _TRIAL_SIZES = (64, 1, 8, 256, 768, 4096)
 
 
@@ -112,15 +113,17 @@ class GraphSubject:
 
     def _own_bounds(self, bucket: Bucket, job: Job) -> list[Bound] | None:
         from npujax.golden.bounds.graphs import are_quantised
+        from npujax.golden.bounds.runs import bounds_of
 
         graph = self.program._planner.graph
         count = len(graph.results)
 
-        def run(number: int) -> Ends:
-            (ran,) = self._run_whole("bounds", dataclasses.replace(bucket, members=1), [job], number)
+        def run(number: int, is_sample: bool) -> Ends:
+            kind = "samples" if is_sample else "bounds"
+            (ran,) = self._run_whole(kind, dataclasses.replace(bucket, members=1), [job], number)
             return Ends(ran.results[:count], ran.results[count:-2], *ran.results[-2:])
 
-        return united(run, job[1], lambda: are_quantised(graph, graph.results))
+        return bounds_of(run, job[1], lambda: are_quantised(graph, graph.results))
 
     @cached_property
     def _as_written(self) -> GraphSubject:
@@ -157,7 +160,7 @@ class GraphSubject:
         return [self._run(kind, own, [job], choice)[0] for own, job in zip(alone, jobs, strict=True)]
 
     def _run(self, kind: str, bucket: Bucket, jobs: Sequence[Job], choice: int = 0) -> list[Ran]:
-        """For the kind "bounds", `choice` is the number of the run on intervals."""
+        """For a run on intervals, `choice` is its number."""
         from npujax.sweeps.batches import Member
 
         members, results = [], self.program._planner.graph.results
@@ -170,7 +173,7 @@ class GraphSubject:
             )
             shapes, is_empty = list(map(plan.shape, results)), self.buckets.has_nothing(sizes)
             extents: list[Any] = list(numbers)[: len(bucket.rooms)]
-            if kind == "bounds":
+            if kind in _ON_INTERVALS:
                 members.append(Member(arrays, [*extents, choice], [*shapes, *shapes, (), ()], is_empty))
             else:
                 members.append(Member(arrays, extents, shapes, is_empty))
@@ -202,12 +205,12 @@ class GraphSubject:
 
         def on_intervals(numerics: Numerics, arrays: Sequence[Any], numbers: Sequence[Any]) -> Outcome:
             *extents, choice = numbers
-            numerics = Numerics.on_intervals(chip, Choice(choice))
+            numerics = Numerics.on_intervals(chip, Choice(choice, is_sample=kind == "samples"))
             frame = Frame(numerics, shapes, rooms, self.buckets.sizes(extents) or rooms, sites)
             ends = graph_ends(frame, graph, arrays)
             return Outcome((*ends.lows, *ends.highs, ends.runs_needed, ends.selects), None)
 
-        computation = on_intervals if kind == "bounds" else on_whole_tensors
+        computation = on_intervals if kind in _ON_INTERVALS else on_whole_tensors
         return Batched(computation, Numerics(float64=True), padded, bucket.members)
 
 

@@ -1,5 +1,6 @@
 """The default verdict: what rounding explains passes, and nothing else does."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -171,7 +172,74 @@ def test_a_bound_that_an_iteration_inflates_excuses_nothing():
 
     x = np.random.default_rng(10).uniform(1, 2, 64).astype(np.float32)
     word = judge(npujax.trace(newton, x), x)
-    assert (word(np.sqrt(x)), word(np.sqrt(x) * np.float32(1.05))) == ("PASS", "UNDECIDED")
+    assert (word(np.sqrt(x)), word(np.sqrt(x) * np.float32(1.05))) == ("PASS", "FAIL")
+
+
+def test_layers_of_a_network_do_not_inflate_the_bound():
+    x, *weights = normal(17, 6, 64, 64) / np.float32(8)
+    word = judge(npujax.trace(lambda x, *w: functools.reduce(jnp.matmul, w, x), x, *weights), x, *weights)
+    right = functools.reduce(np.matmul, weights, x)
+    assert (word(right), word(right * np.float32(1.001))) == ("PASS", "FAIL")
+
+
+def test_attention_in_bfloat16_throughout():
+    q, k, v = normal(18, 16, 64, dtype=BF16), *normal(19, 2, 256, 64, dtype=BF16)
+    word = judge(npujax.trace(lambda q, k, v: jax.nn.softmax(q @ k.T * 0.125) @ v, q, k, v), q, k, v)
+    scores = q.astype(np.float64) @ k.astype(np.float64).T * 0.125
+    right = np.exp(scores) / np.exp(scores).sum(1, keepdims=True) @ v.astype(np.float64)
+    steps = np.random.default_rng(20).choice([-2, 2], scores.shape)
+    powers = stepped(np.exp(scores - scores.max(1, keepdims=True)).astype(BF16), steps).astype(np.float64)
+    rough = stepped((powers / powers.sum(1, keepdims=True)).astype(BF16), 2).astype(np.float64) @ v.astype(
+        float
+    )
+    assert [word(y.astype(BF16)) for y in (right, rough, right * 1.1)] == ["PASS", "PASS", "FAIL"]
+
+
+def test_a_kernels_long_loop_may_not_lose_a_term():
+    x = np.random.default_rng(21).uniform(1, 2, (32, 8192)).astype(np.float32)
+    body = """
+        total = 0.0
+        for k in pl.range(8192):
+            total = total + x[i, k]
+        out[i] = total
+    """
+    function, arguments = launched(body, 1, 32, x=x, out=np.zeros(32, np.float32))
+    word = judge(function, *arguments)
+    forms = (x.sum(1), x[:, ::-1].cumsum(1)[:, -1], x[:, :-1].sum(1))
+    assert [word(y) for y in forms] == ["PASS", "PASS", "FAIL"]
+
+
+def test_many_ties_of_a_quantiser_may_mix_in_an_integer_product():
+    x, w = normal(22, 32, 256, dtype=np.float16), (normal(23, 256, 32) * 30).astype(np.int8)
+    scale = np.full((32, 1), 0.037, np.float16)
+
+    def product(x, scale, w):
+        return jnp.matmul(jnp.round(x / scale).astype("int8"), w, preferred_element_type="int32")
+
+    word = judge(npujax.trace(product, x, scale, w), x, scale, w)
+    forms = (np.round(x * (1 / scale)), np.round(x.astype(np.float32) / scale), np.floor(x / scale))
+    assert [word(y.astype(np.int8).astype(np.int32) @ w) for y in forms] == ["PASS", "PASS", "FAIL"]
+
+
+def test_another_tools_files_are_judged_by_the_kernel_that_is_given(tmp_path):
+    x = normal(24, 64)
+    function, _ = launched("out[i] = x[i] * 3.0", 1, 64, x=x, out=np.zeros_like(x))
+    np.save(tmp_path / "input_0.npy", x)
+    np.save(tmp_path / "golden_0.npy", x * 3)
+    assert npujax.compare(stepped(x * 3, 40), tmp_path).passed
+    assert not npujax.compare(stepped(x * 3, 40), tmp_path, program=function).passed
+    np.save(tmp_path / "input_0.npy", x[:9])
+    assert "not based on the program" in str(npujax.compare(x * 3, tmp_path, program=function))
+
+
+@pytest.mark.parametrize("jitter", [0, 1])
+def test_a_masks_large_values_excuse_nothing(jitter):
+    scores = normal(25, 64, 64)
+    is_kept = np.tri(64, dtype=bool)
+    golden = np.where(is_kept, scores, jitter * scores - np.float32(1e4))
+    for row in (2, 20):
+        lost = np.where(is_kept & (np.arange(64) == row)[:, None], np.float32(0.9) * golden, golden)
+        assert not npujax.compare(lost, golden).passed
 
 
 def test_nan_and_infinity_must_agree():

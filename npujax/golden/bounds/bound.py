@@ -1,4 +1,4 @@
-"""The values that each element of an output may take, united over the runs of a program on intervals."""
+"""The values that each element of an output may take."""
 
 from __future__ import annotations
 
@@ -10,13 +10,6 @@ import numpy as np
 
 from npujax.golden import numbers
 from npujax.golden.numbers import Array
-
-# Runs are counted in elements of input and output, so that a large case takes few of them.
-_ELEMENTS_IN_VAIN = 2**24
-_ELEMENTS_IN_ALL = 2**27
-_MOST_RUNS_IN_VAIN = 32
-_MOST_RUNS = 256
-_FEWEST_RUNS = 8
 
 
 def _nothing() -> Array:
@@ -43,49 +36,10 @@ class Ends(NamedTuple):
     runs_needed: Any  # to see whether any decision is uncertain
     selects: Any  # whether a comparison, a sort or a maximum's position is among the decisions
 
-
-def united(
-    run: Callable[[int], Ends | None], inputs: Sequence[Array], quantised: Callable[[], Sequence[bool]]
-) -> list[Bound] | None:
-    """Return a bound for each output, or None if the first run faults.
-
-    `run` takes the number of a run. `quantised` says which outputs are integers rounded from floats.
-    """
-    first = run(0)
-    if first is None:
-        return None
-    bounds = [Bound(*map(np.asarray, pair)) for pair in zip(first.lows, first.highs, strict=True)]
-    needed = int(first.runs_needed)
-    if needed == 1:
-        return bounds
-    are_ranges = quantised() if first.selects else [True] * len(bounds)
-    elements = sum(np.size(x) for x in (*inputs, *first.lows))
-    patience = int(np.clip(_ELEMENTS_IN_VAIN // max(elements, 1), 1, _MOST_RUNS_IN_VAIN))
-    most = int(np.clip(_ELEMENTS_IN_ALL // max(elements, 1), _FEWEST_RUNS, _MOST_RUNS))
-    last_news = 0
-    for number in range(1, most):
-        ends = run(number)
-        if ends is None:  # a device that decides so faults too, and a loop that never ends is slow to tell
-            break
-        for position, (low, high) in enumerate(zip(ends.lows, ends.highs, strict=True)):
-            wider = _with_run(bounds[position], np.asarray(low), np.asarray(high), are_ranges[position])
-            if wider is not bounds[position]:
-                bounds[position] = wider
-                last_news = number
-        is_certain = not last_news and number + 1 >= needed
-        if is_certain or number - last_news >= patience:
-            break
-    return bounds
-
-
-def _with_run(bound: Bound, low: Array, high: Array, is_range: bool) -> Bound:
-    """Return the same object if the run shows nothing new."""
-    if is_range or numbers.dtype_of(low).is_float:
-        return spanning(bound, Bound(low, high))
-    positions = np.flatnonzero(low != bound.low)
-    found = np.stack([positions, low.ravel()[positions].astype(np.int64)])
-    others = np.unique(np.concatenate([bound.others, found], axis=1), axis=1)
-    return bound if others.size == bound.others.size else Bound(bound.low, bound.high, others)
+    def bounds(self) -> list[Bound]:
+        return [
+            Bound(np.asarray(low), np.asarray(high)) for low, high in zip(self.lows, self.highs, strict=True)
+        ]
 
 
 def spanning(first: Bound, second: Bound) -> Bound:

@@ -44,4 +44,4 @@ def dot_product(
     errors = rounded.middle - exact.middle
     squares = jnp.where(jnp.isfinite(errors), errors * errors, 0.0)
     scatter = _ROOTS * jnp.sqrt(squares.sum(tuple(node.attrs["dimensions"])))
-    return Interval(totals.low - scatter, totals.high + scatter).held
+    return numerics.decisions.settled(Interval(totals.low - scatter, totals.high + scatter).held)

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from npujax.golden.bounds.bound import Bound, Ends, united
+from npujax.golden.bounds.bound import Bound, Ends
 from npujax.golden.bounds.dot_products import dot_product, narrow_product_in
 from npujax.golden.bounds.ends import ends_of
 from npujax.golden.bounds.implied_casts import implied_casts
 from npujax.golden.bounds.pieces import WHOLE, Pieces, pieces_of
+from npujax.golden.bounds.runs import bounds_of
 from npujax.golden.graph_facts import labels
 from npujax.golden.numbers import Array
 from npujax.graph.bodies import nodes_within
@@ -32,7 +33,9 @@ def graph_ends(frame: Frame, graph: Graph, arrays: Sequence[jax.Array]) -> Ends:
     implied = implied_casts(graph)
     for node in graph.nodes:
         if node in implied:
-            held[node.result] = maybe_rounded(Interval.of(held[node.inputs[0]]), node.result.type.dtype).held
+            dtype = node.result.type.dtype
+            rounded = maybe_rounded(Interval.of(held[node.inputs[0]]), dtype)
+            held[node.result] = numerics.decisions.after_rounding(rounded, dtype).held
         elif product := narrow_product_in(graph, node):
             add_up = functools.partial(_with_terms, frame, node, held[node.outs[0]])
             held[node.result] = dot_product(numerics, node, product, held, add_up)
@@ -52,18 +55,18 @@ def graph_bounds(plan: GraphPlan, arrays: Sequence[Array], wanted: Sequence[Valu
     graph = plan.planner.graph
     pieces, compiled = _compiled(plan, tuple(wanted))
 
-    def run(number: int) -> Ends:
+    def run(number: int, is_sample: bool) -> Ends:
         lows = [np.empty(plan.shape(value), value.type.dtype.numpy) for value in wanted]
         highs = list(map(np.empty_like, lows))
         for start in pieces.starts():
             parts = [x[pieces.window(arg, x.shape, start)] for arg, x in zip(graph.args, arrays, strict=True)]
             with jax.enable_x64(True), jax.core.eval_context():
-                ends = compiled(np.int32(number), parts)
+                ends = compiled(np.int32(number), is_sample, parts)
             for value, end, part in zip([*wanted] * 2, lows + highs, [*ends.lows, *ends.highs], strict=True):
                 end[pieces.window(value, end.shape, start)] = np.asarray(part)
         return ends._replace(lows=lows, highs=highs)
 
-    return united(run, arrays, lambda: are_quantised(graph, wanted))
+    return bounds_of(run, arrays, lambda: are_quantised(graph, wanted))
 
 
 @dataclasses.dataclass
@@ -82,9 +85,11 @@ def _compiled(plan: GraphPlan, wanted: tuple[Value, ...]) -> tuple[Pieces, Calla
     graph = graph.replace(nodes=tuple(pieces.node(node, plan.shape) for node in graph.nodes))
     sites = Sites(tuple(nodes_within(graph)))
 
-    @jax.jit
-    def compiled(number: jax.Array, arrays: Sequence[jax.Array]) -> Ends:
-        numerics = Numerics.on_intervals(chip_of(planner.options.chip, planner.options), Choice(number))
+    @functools.partial(jax.jit, static_argnums=1)
+    def compiled(number: jax.Array, is_sample: bool, arrays: Sequence[jax.Array]) -> Ends:
+        numerics = Numerics.on_intervals(
+            chip_of(planner.options.chip, planner.options), Choice(number, is_sample)
+        )
         return graph_ends(
             _PieceFrame(numerics, planner.shapes, sizes, sizes, sites, pieces=pieces), graph, arrays
         )

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from npujax.golden.bounds.bound import Bound, Ends, united
+from npujax.golden.bounds.bound import Bound, Ends
 from npujax.golden.bounds.ends import ends_of
+from npujax.golden.bounds.runs import bounds_of
 from npujax.golden.kernel_facts import labels
 from npujax.golden.numbers import Array
 from npujax.ops.faults import NO_FAULT
@@ -27,12 +28,12 @@ def kernel_bounds(facts: Facts, options: KernelOptions, arrays: Sequence[Array])
         return None
     launch = _settings(facts, dataclasses.replace(options, contract=False))
 
-    def run(number: int) -> Ends | None:
+    def run(number: int, is_sample: bool) -> Ends | None:
         with jax.enable_x64(True), jax.core.eval_context():
-            ends, site = _compiled(launch)(np.int32(number), list(arrays))
+            ends, site = _compiled(launch)(np.int32(number), is_sample, list(arrays))
         return ends if site == NO_FAULT else None
 
-    return united(run, arrays, lambda: [label.quantised for label in labels(facts)])
+    return bounds_of(run, arrays, lambda: [label.quantised for label in labels(facts)])
 
 
 def _has_floats(facts: Facts) -> bool:
@@ -46,9 +47,9 @@ def _has_floats(facts: Facts) -> bool:
 
 @functools.lru_cache(maxsize=32)
 def _compiled(launch: Run) -> Callable[..., tuple[Ends, jax.Array]]:
-    @jax.jit
-    def compiled(number: jax.Array, arrays: Sequence[jax.Array]) -> tuple[Ends, jax.Array]:
-        choice = Choice(number)
+    @functools.partial(jax.jit, static_argnums=1)
+    def compiled(number: jax.Array, is_sample: bool, arrays: Sequence[jax.Array]) -> tuple[Ends, jax.Array]:
+        choice = Choice(number, is_sample)
         numerics = Numerics.on_intervals(launch.numerics.chip, choice)
         results, faults, _ = run_grid(dataclasses.replace(launch, numerics=numerics), arrays)
         assert faults is not None

@@ -70,7 +70,9 @@ def _summed(
     if not dtype.is_float:
         return [in_order(_Accumulator(numerics, dtype, False), *operands)]
     if numerics.path is Path.INTERVAL:
-        return [summed_products(product, count, operands[:2], operands[2:], dtype)]
+        return [
+            numerics.decisions.settled(summed_products(product, count, operands[:2], operands[2:], dtype))
+        ]
     if numerics.float64:
         return [in_any_order(*operands)]
     wide = F64 if dtype == F64 else F32

@@ -29,7 +29,9 @@ def _scan(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     if x.shape[axis] < 2:
         return [x]
     if frame.numerics.path is Path.INTERVAL and dtype.is_float and SCANS[node.op] == "add":
-        totals = prefix_sums(jnp.flip(x, axis) if reverse else x, dtype, axis)
+        totals = frame.numerics.decisions.settled(
+            prefix_sums(jnp.flip(x, axis) if reverse else x, dtype, axis)
+        )
         return [jnp.flip(totals, axis) if reverse else totals]
 
     def step(total: jax.Array, element: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -61,7 +63,7 @@ def _sort(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     x, axis = operands[0], node.attrs["sort_axis"] % operands[0].ndim
     dtype = node.inputs[0].type.dtype
     is_uncertain = frame.numerics.path is Path.INTERVAL and dtype.is_float
-    keys, _ = _keys(frame, frame.numerics.decisions.sample(Interval.of(x)) if is_uncertain else x, dtype)
+    keys, _ = _keys(frame, frame.numerics.decisions.any_value(Interval.of(x)) if is_uncertain else x, dtype)
     positions = lax.broadcasted_iota(jnp.int32, x.shape, axis)
     order = lax.sort((~keys if node.attrs["descending"] else keys, positions), axis, is_stable=True)[1]
     numbered = (converted(frame, node, order, I32, result.type.dtype) for result in node.results[1:])

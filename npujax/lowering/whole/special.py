@@ -22,7 +22,7 @@ _FUNCTIONS = {"hfusion.erfinv": lax.erf_inv, "hfusion.cyl_bessel_i0": _bessel_i0
 def _special(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     numerics, function, (x,) = frame.numerics, _FUNCTIONS[node.op], operands
     if numerics.path is Path.INTERVAL:
-        return [library_function(function, node.result.type.dtype, x)]
+        return [library_function(function, node.result.type.dtype, numerics.decisions, x)]
     dtype = numerics.computed_in(node.result.type.dtype)
     exact = floats.narrow(function(floats.widen(stored(numerics, x, dtype), dtype)), dtype)
     if numerics.path is Path.SMOOTH:

@@ -24,7 +24,7 @@ _MOST_FUSED = 24
 _UNROUNDED = frozenset(
     {"neg", "abs", "copysign", "logb", "rint", "round", "floor", "ceil", "trunc", "round_odd"}
 )
-_CORRECTLY_ROUNDED = frozenset({"add", "sub", "mul", "square", "ldexp"})
+_CORRECTLY_ROUNDED = frozenset({"add", "sub", "mul", "fma", "square", "ldexp"})
 # These turn round, or their domain ends, where the first operand is zero.
 _SPECIAL_AT_ZERO = frozenset(
     {"abs", "square", "cosh", "copysign", "logb", "pow", "sqrt", "rsqrt", "log", "log2", "log10"}
@@ -42,9 +42,13 @@ def apply(op: Op, dtype: DType, chip: Chip, choice: Choice, operands: Sequence[j
         return op.real(*choice.compared(op.name, *intervals))
     if op.result:
         return op.real(choice.end(intervals[0]))
-    result = _float_result(op, dtype, chip, *intervals).held
+    result = _float_result(op, dtype, chip, *intervals)
+    if op.name in _CORRECTLY_ROUNDED:
+        result = choice.after_rounding(result, dtype)
+    elif not (op.chooses or op.name in _UNROUNDED):
+        result = choice.after_function(result)
     choice.ops_traced += 1
-    return _materialised(result) if choice.ops_traced > _MOST_FUSED else result
+    return _materialised(result.held) if choice.ops_traced > _MOST_FUSED else result.held
 
 
 def _materialised(x: jax.Array) -> jax.Array:
@@ -52,11 +56,11 @@ def _materialised(x: jax.Array) -> jax.Array:
     return lax.cond(lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, x)
 
 
-def library_function(function: Function, dtype: DType, held: jax.Array) -> jax.Array:
+def library_function(function: Function, dtype: DType, choice: Choice, held: jax.Array) -> jax.Array:
     """Apply a function that is monotonic on each side of zero."""
     x = Interval.of(held)
     exact = hull(function(x.low), function(x.high), function(jnp.clip(0.0, x.low, x.high)))
-    return values.after_library_function(exact, dtype).held
+    return choice.after_function(values.after_library_function(exact, dtype)).held
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # so that each recipe is traced once

@@ -22,7 +22,8 @@ _RUNNING = _DEVIATIONS * 0.27
 _SORTED = _DEVIATIONS * 0.15  # the same, for terms of mixed signs in the worst order, by their magnitudes
 _TREE = 4.0  # roundings of the summed magnitudes, for pairwise and blocked orders
 _ROOTS = 4.0  # in a random order, a partial sum strays by at most so many roots of the summed squares
-# In 16 bits, a long running sum loses whole terms, which is a fault. These allow what one of about 500 loses.
+# In 16 bits, a long running sum loses whole terms, which is a fault. These allow what a short one loses.
+_NARROW_RUN = 500
 _NARROW_OF_PEAK = 7.0
 _NARROW_OF_DRIFT = 32.0  # roundings of the part of a sum that does not cancel
 _MOST_LOST = 2.0**-6
@@ -54,7 +55,8 @@ def rounding_error(terms: Terms, dtype: DType) -> jax.Array:
     peak = jnp.minimum(terms.peak + straying, terms.magnitude)
     running = _RUNNING * scatter * unit * peak + terms.absorbed
     if dtype.bits < 32:
-        drift = jnp.maximum(terms.peak - straying, 0.0)
+        # A longer sum goes in blocks, whose errors cancel in part.
+        drift = jnp.maximum(terms.peak - straying, 0.0) / jnp.maximum(roundings / _NARROW_RUN, 1.0)
         most = jnp.minimum(unit * (_NARROW_OF_PEAK * peak + _NARROW_OF_DRIFT * drift), _MOST_LOST * peak)
         error = jnp.minimum(jnp.maximum(running, _TREE * unit * peak), most)
     else:

@@ -126,7 +126,7 @@ def after_arithmetic(exact: Interval, dtype: DType) -> Interval:
 
 
 def after_library_function(exact: Interval, dtype: DType) -> Interval:
-    """Widen the exact result of an approximated function by a few ULP. Signs and exact zeros stay."""
+    """Widen the exact result of an approximated function by a few ULP. Signs and zeros stay."""
     if dtype.bits >= 32:
         wide = grown(exact, 8 * unit_roundoff(dtype))
     else:

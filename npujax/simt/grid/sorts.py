@@ -22,7 +22,7 @@ def real_values(tiles: Tiles, held: jax.Array, dtype: DType) -> jax.Array:
     """As float64, for comparing."""
     numerics = tiles.exact
     if numerics.path is Path.INTERVAL and dtype.is_float:
-        return numerics.decisions.sample(Interval.of(held))
+        return numerics.decisions.any_value(Interval.of(held))
     stored = numerics.unsmooth(held, dtype) if numerics.path is Path.SMOOTH else held
     return floats.widen(stored, numerics.computed_in(dtype)) if dtype.is_float else stored.astype(np.float64)
 

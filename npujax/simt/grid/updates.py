@@ -61,7 +61,7 @@ def updated(
     if numerics.path is Path.INTERVAL and is_float and is_plain and op in ("add", "sub") and not is_used:
         (terms,) = operands
         terms = elementwise.apply(numerics, "neg", access.dtype, terms) if op == "sub" else terms
-        return scattered_sums(cells, addresses, terms, access.dtype), None
+        return numerics.decisions.settled(scattered_sums(cells, addresses, terms, access.dtype)), None
     if numerics.path is Path.SMOOTH and is_float:
         if not is_plain or is_used or op not in ("add", "sub"):
             return _sorted(access, op, cells, addresses, operands, _by_scan)

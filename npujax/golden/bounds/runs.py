@@ -1,0 +1,95 @@
+"""Unites the runs of a program on intervals into one bound for each output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from npujax.golden import numbers
+from npujax.golden.bounds.bound import Bound, Ends, spanning
+from npujax.golden.bounds.tightening import tightened
+from npujax.golden.numbers import Array
+from npujax.ops.intervals.choices import ENDS
+
+# Runs are counted in elements of input and output, so that a large case takes few of them.
+_ELEMENTS_IN_VAIN = 2**24
+_ELEMENTS_IN_ALL = 2**27
+_MOST_RUNS_IN_VAIN = 32
+_MOST_RUNS = 256
+_FEWEST_RUNS = 8
+# Where many outcomes mix, the runs show about three standard deviations. This share of the range on each
+# side makes it six, and adds nothing to a range of one step.
+_UNSEEN = 0.49
+
+# Takes the number of a run, and whether it is a sample run. Gives None if that run faults.
+Run = Callable[[int, bool], Ends | None]
+
+
+def bounds_of(
+    run: Run, inputs: Sequence[Array], quantised: Callable[[], Sequence[bool]]
+) -> list[Bound] | None:
+    """Return a bound for each output, or None if the first run faults.
+
+    `quantised` says which outputs are integers rounded from floats.
+    """
+    first = run(0, False)
+    if first is None:
+        return None
+    bounds = first.bounds()
+    if int(first.runs_needed) > 1:
+        are_ranges = quantised() if first.selects else [True] * len(bounds)
+        elements = max(sum(np.size(x) for x in (*inputs, *first.lows)), 1)
+        bounds = _with_other_outcomes(bounds, run, int(first.runs_needed), elements, are_ranges)
+    return tightened(bounds, lambda number: run(number, True))
+
+
+def _with_other_outcomes(
+    first: Sequence[Bound], run: Run, needed: int, elements: int, are_ranges: Sequence[bool]
+) -> list[Bound]:
+    """Run again with other outcomes of the uncertain decisions, until those show nothing new."""
+    patience = int(np.clip(_ELEMENTS_IN_VAIN // elements, 1, _MOST_RUNS_IN_VAIN))
+    most = int(np.clip(_ELEMENTS_IN_ALL // elements, _FEWEST_RUNS, _MOST_RUNS))
+    bounds = list(first)
+    last_news = [0] * len(bounds)
+    for number in range(1, most):
+        ends = run(number, False)
+        if ends is None:  # a device that decides so faults too, and a loop that never ends is slow to tell
+            break
+        for position, found in enumerate(ends.bounds()):
+            wider = _with_outcome(bounds[position], found, are_ranges[position])
+            if wider is not bounds[position]:
+                bounds[position] = wider
+                last_news[position] = number
+        is_certain = not any(last_news) and number + 1 >= needed
+        if is_certain or number - max(last_news) >= patience:
+            break
+    return [
+        _with_unseen(bound) if news >= ENDS else bound for bound, news in zip(bounds, last_news, strict=True)
+    ]
+
+
+def _with_outcome(bound: Bound, found: Bound, is_range: bool) -> Bound:
+    """Return the same object if the run shows nothing new."""
+    if is_range or numbers.dtype_of(bound.low).is_float:
+        return spanning(bound, found)
+    positions = np.flatnonzero(found.low != bound.low)
+    pairs = np.stack([positions, found.low.ravel()[positions].astype(np.int64)])
+    others = np.unique(np.concatenate([bound.others, pairs], axis=1), axis=1)
+    return bound if others.size == bound.others.size else Bound(bound.low, bound.high, others)
+
+
+def _with_unseen(bound: Bound) -> Bound:
+    dtype = numbers.dtype_of(bound.low)
+    if dtype.kind == "bool":
+        return bound
+    with np.errstate(all="ignore"):
+        unseen = _UNSEEN * numbers.distance(bound.high, bound.low)
+        unseen = np.where(np.isfinite(unseen), unseen, 0.0)
+        if dtype.is_float:
+            low = numbers.narrowed(numbers.wide(bound.low) - unseen, dtype)
+            high = numbers.narrowed(numbers.wide(bound.high) + unseen, dtype)
+        else:  # an end that wraps moves inwards, and `spanning` drops it
+            low = bound.low - unseen.astype(dtype.numpy)
+            high = bound.high + unseen.astype(dtype.numpy)
+    return spanning(bound, Bound(np.asarray(low), np.asarray(high)))

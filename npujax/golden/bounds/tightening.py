@@ -1,0 +1,108 @@
+"""Tightens bounds that long chains of ops have inflated, by running faultless devices of the worst kind.
+
+Intervals forget that errors cancel, so a loop or a few layers of a network widen them until they excuse real
+faults. A sample run keeps one value for each float instead, as far off as each op allows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from npujax.golden import magnitudes, numbers
+from npujax.golden.bounds.bound import Bound, Ends, spanning
+from npujax.golden.numbers import Array
+from npujax.ops.intervals.choices import COHERENT_SAMPLES
+
+_SCATTERED_SAMPLES = 8
+_INFLATED_SHARE = 1 / 8
+_INFLATED_INTEGERS = 4  # the width of a range of integers that no single tie explains
+_LEAST_ULPS = 2  # no bound is tightened to less, since the samples are rounded to the output's type
+_OF_THE_ROW = 4  # times the largest scatter in its row, for an element whose interval says nothing
+_PIECE = 1 << 18
+
+
+def tightened(bounds: Sequence[Bound], sample: Callable[[int], Ends | None]) -> list[Bound]:
+    """`sample` takes the number of a sample run, and gives None if that faults."""
+    are_inflated = list(map(_is_inflated, bounds))
+    if not any(are_inflated):
+        return list(bounds)
+    coherent = _spanned(map(sample, range(COHERENT_SAMPLES)))
+    scattered = _spanned(map(sample, range(COHERENT_SAMPLES, COHERENT_SAMPLES + _SCATTERED_SAMPLES)))
+    if coherent is None or scattered is None:
+        return list(bounds)
+    return [
+        _tightened(bound, *samples) if is_inflated else bound
+        for bound, is_inflated, *samples in zip(bounds, are_inflated, coherent, scattered, strict=True)
+    ]
+
+
+def _is_inflated(bound: Bound) -> bool:
+    """Whether many elements may be further off than they could be with no program at all."""
+    dtype = numbers.dtype_of(bound.low)
+    positions = magnitudes.sample_positions(bound.low.size)
+    low, high = (numbers.wide(end.reshape(-1)[positions]) for end in (bound.low, bound.high))
+    with np.errstate(invalid="ignore"):
+        if dtype.is_float:
+            sizes = np.minimum(np.abs(low), np.abs(high))
+            allowed = (
+                2 * magnitudes.relative_tolerance(dtype) * np.maximum(sizes, magnitudes.typical_size(sizes))
+            )
+            is_wide = (high - low > allowed) | ((low < high) & np.isinf(allowed))
+        else:
+            is_wide = (high - low > _INFLATED_INTEGERS) & (np.maximum(-low, high) < 2**53)
+    return np.count_nonzero(is_wide) > _INFLATED_SHARE * positions.size
+
+
+def _spanned(runs: Iterable[Ends | None]) -> list[Bound] | None:
+    spans: list[Bound] = []
+    for ends in runs:
+        if ends is None:
+            return None
+        spans = list(map(spanning, spans, ends.bounds())) if spans else ends.bounds()
+    return spans
+
+
+def _tightened(bound: Bound, coherent: Bound, scattered: Bound) -> Bound:
+    width = magnitudes.row_length(bound.low.shape)
+    ends = [end.reshape(-1, width) for each in (bound, coherent, scattered) for end in (each.low, each.high)]
+    step = max(_PIECE // width, 1)
+    pieces = [slice(start, start + step) for start in range(0, len(ends[0]), step)]
+    shares = np.concatenate([_shares(*(numbers.wide(end[rows]) for end in ends)) for rows in pieces])
+    shares = np.maximum(shares, np.median(shares))  # one row alone may scatter little by chance
+    # The range of a few samples shows about two standard deviations, and less where a row has few elements.
+    margin = 2 + 8 / width**0.75
+    low, high = ends[0].copy(), ends[1].copy()
+    for rows in pieces:
+        low[rows], high[rows] = _narrowed([end[rows] for end in ends], margin * shares[rows], margin)
+    return Bound(low.reshape(bound.low.shape), high.reshape(bound.high.shape), bound.others)
+
+
+def _finite(x: Array) -> Array:
+    return np.where(np.isfinite(x), x, 0.0)
+
+
+def _shares(low: Array, high: Array, *samples: Array) -> Array:
+    """Return for each row the largest share of an interval that the scattered samples fill."""
+    *_, least, most = samples
+    with np.errstate(all="ignore"):
+        return _finite((most - least) / (high - low)).max(1, keepdims=True)
+
+
+def _narrowed(ends: Sequence[Array], shares: Array, margin: float) -> tuple[Array, Array]:
+    dtype = numbers.dtype_of(ends[0])
+    low, high, coherent_low, coherent_high, least, most = map(numbers.wide, ends)
+    with np.errstate(all="ignore"):
+        middle = (least + most) / 2
+        of_the_row = _OF_THE_ROW * margin * _finite(most - least).max(1, keepdims=True) / 2
+        radius = np.fmin(shares * (high - low) / 2, of_the_row)
+        radius = np.maximum(radius, margin * (most - least) / 2)
+        radius = np.maximum(radius, _LEAST_ULPS * numbers.ulp(middle, dtype))
+        new_low = np.minimum(coherent_low, middle) - radius
+        new_high = np.maximum(coherent_high, middle) + radius
+        # A NaN among the samples compares false, and leaves its bound as it was.
+        return (
+            np.where(new_low > low, numbers.narrowed(new_low, dtype), ends[0]),
+            np.where(new_high < high, numbers.narrowed(new_high, dtype), ends[1]),
+        )

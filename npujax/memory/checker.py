@@ -11,7 +11,7 @@ from npujax.diagnostics import Diagnostic
 from npujax.memory.caches import Caches
 from npujax.memory.cells import Pieces
 from npujax.memory.constants import Constants
-from npujax.memory.events import Access, Array, Call, Event, Findings, Memory, S, V, block_of, thread_of
+from npujax.memory.events import Access, Array, Call, Event, Findings, Memory, S, Site, V, block_of, thread_of
 from npujax.memory.order import Order
 from npujax.memory.polling import Polling
 from npujax.memory.races import Races
@@ -110,6 +110,18 @@ class Replay:
                 touched, who = pieces.touched(access)
                 writers[touched] = who
         return pieces, writers
+
+    def touched(self, memory: Memory) -> Array:
+        """Whether anything read or wrote each cell."""
+        pieces = self._pieces.get(memory) or Pieces(memory, ())
+        is_touched = np.zeros(pieces.count, bool)
+        for _, access in self._accesses.get(memory, ()):
+            is_touched[pieces.touched(access)[0]] = True
+        return pieces.per_cell(is_touched)
+
+    def first_site(self, memory: Memory) -> Site:
+        _, access = self._accesses[memory][0]
+        return access.site
 
     def writers(self, memory: Memory) -> Array:
         """Who last wrote each cell, or 0."""

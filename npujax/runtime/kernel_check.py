@@ -14,8 +14,10 @@ from npujax.memory.checker import Replay
 from npujax.memory.events import Array, Call, Findings, Memory, block_of, thread_of
 from npujax.runtime.kernel_plan import uses
 from npujax.runtime.kernel_static import barrier_deadlock, certain_barrier, overlapping_tiles
+from npujax.runtime.kernel_views import bytes_of, taken_for_dense
 from npujax.simt import idioms, ir
 from npujax.simt.facts import Facts
+from npujax.simt.frontend.strided import MAKE_IT_CONTIGUOUS, mistaken_for_dense
 from npujax.targets import Target
 
 if TYPE_CHECKING:
@@ -49,15 +51,20 @@ class Trace:
         self._recording, self._faults, self._probed = self._record()
         self._replay = Replay(self._recording.events)
 
+    @property
+    def _is_whole(self) -> bool:
+        """Whether the record covers the kernel to its end."""
+        return not self._faults and not self._recording.is_full
+
     def findings(self) -> list[Diagnostic]:
-        is_whole = not self._faults and not self._recording.is_full
-        replayed, is_cut_short = self._replayed(is_whole)
+        """Return all findings but those of `unwritten_outputs`."""
+        replayed, is_cut_short = self._replayed(self._is_whole)
         found = [*self._probed, *self._faults, *self._deadlocks(), *replayed]
         found += self._assertions()
         if is_cut_short:
             message = f"{_UNFINISHED}: its record outgrew max_bytes, so only the start of the run was checked"
             found.append(diagnostic("limit", message, self._facts.program.at, help=_FOR_A_LONG_TRACE))
-        return [*found, *(self._unwritten_outputs() if is_whole else ())]
+        return [*found, *self._mistaken_views()]
 
     def _replayed(self, is_whole: bool) -> tuple[list[Diagnostic], bool]:
         """Return the findings of the rules, and whether they cover only the start of the run.
@@ -89,14 +96,29 @@ class Trace:
             found.add(statement.at, blocks.size, lambda: failure)  # noqa: B023
         return found.merged()
 
+    def _mistaken_views(self) -> Iterator[Diagnostic]:
+        if not self._is_whole:
+            return
+        for allocation, buffer in self._facts.layout.items():
+            # Without gaps, as in a transpose, a dense walk touches the same bytes as a right one.
+            if not allocation.has_gaps or buffer in self._facts.oversized:
+                continue
+            memory = self._recording.memories[buffer]
+            is_touched = np.repeat(self._replay.touched(memory), memory.cell_bytes)
+            for view in taken_for_dense(is_touched, allocation.placements):
+                at = self._replay.first_site(memory).at
+                yield diagnostic("shape", mistaken_for_dense(view), at, help=MAKE_IT_CONTIGUOUS)
+
     def _memory(self, output: ir.Parameter) -> tuple[Memory, int]:
         """With the number of its cells to an element."""
         assert isinstance(output.holds, ir.Allocation)
         memory = self._recording.memories[self._facts.layout[output.holds]]
         return memory, output.dtype.itemsize // memory.cell_bytes
 
-    def _unwritten_outputs(self) -> Iterator[Diagnostic]:
+    def unwritten_outputs(self) -> Iterator[Diagnostic]:
         """A tensor that the kernel also reads, adds to or updates has contents of its own to keep."""
+        if not self._is_whole:
+            return
         used = uses(self._facts)
         updated = idioms.updated_in_place(self._facts)
         for output in self._facts.outputs:
@@ -137,7 +159,7 @@ class Trace:
 def _unwritten_in_view(writers: Array, memory: Memory, view: ir.Placement) -> tuple[int, int]:
     """Return how many of the view's own elements nothing wrote, and the first. Its gaps do not count."""
     is_unwritten = np.repeat(writers == 0, memory.cell_bytes)  # for each byte
-    own = np.ndarray(view.shape, bool, is_unwritten, view.offset, view.strides)
+    own = bytes_of(view, is_unwritten)[..., 0]
     return int(np.count_nonzero(own)), int(own.argmax())
 
 

@@ -165,17 +165,16 @@ class KernelFunction:
             faults = self._run(call)[1].diagnostics  # an endless loop shows much sooner without a trace
             if faults and faults[0].code == "no-progress":
                 return found + faults
-        return found + self._trace(call).findings()
+        trace = self._trace(call)
+        return [*found, *trace.findings(), *trace.unwritten_outputs()]
 
-    def check_faultless(self, call: Call, max_bytes: int) -> list[Diagnostic]:
-        """Return what the checker adds about a call that has just run without a fault."""
-        chip = self.options.chip
-        found = static_findings(call.facts, chip, self.options.blocks)
-        return found + Trace(self._faultless_run(call), call.arrays, chip, max_bytes).findings()
+    def trace_faultless(self, call: Call, max_bytes: int) -> Trace:
+        """Trace a call that has just run without a fault."""
+        return Trace(self._faultless_run(call), call.arrays, self.options.chip, max_bytes)
 
     @contextlib.contextmanager
     def compiling_check(self, call: Call) -> Iterator[None]:
-        """Compile what `check_faultless` will run, in another thread, while this block runs the call.
+        """Compile what `trace_faultless` will run, in another thread, while this block runs the call.
 
         XLA frees the interpreter as it compiles, so the two overlap. A failure shows in the check itself.
         """

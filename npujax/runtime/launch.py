@@ -14,7 +14,7 @@ from npujax.diagnostics import Diagnostic, Error, announce, error
 from npujax.options import Options
 from npujax.runtime import host
 from npujax.runtime.kernel_call import Call, by_address, needs_whole_storage
-from npujax.runtime.kernel_check import is_unfinished
+from npujax.runtime.kernel_check import is_unfinished, static_findings
 from npujax.runtime.kernel_errors import as_upstream_raises
 from npujax.runtime.kernel_function import KernelFunction, finish_repeat
 from npujax.runtime.storage import Window
@@ -113,11 +113,16 @@ class Launch:
 
     def _check(self, call: Call, *, is_asked_for: bool) -> None:
         """Raise the checker's errors, or announce its warnings."""
-        max_bytes = self.function.options.max_bytes
+        options = self.function.options
+        max_bytes = options.max_bytes
         if not is_asked_for and max_bytes == Options.max_bytes:
             max_bytes = FIRST_CHECK_BYTES
-        found = self.function.check_faultless(call, max_bytes)
-        if not is_asked_for:
+        trace = self.function.trace_faultless(call, max_bytes)
+        found = static_findings(call.facts, options.chip, options.blocks) + trace.findings()
+        if is_asked_for:
+            # Right kernels leave padding alone, and a dropped tail shows in the values as it does on a card.
+            found += trace.unwritten_outputs()
+        else:
             found = [_as_notice(finding) if is_unfinished(finding) else finding for finding in found]
         if any(finding.severity == "error" for finding in found):
             raise Error(*found)
@@ -128,7 +133,7 @@ class Launch:
 def _as_notice(unfinished: Diagnostic) -> Diagnostic:
     message = (
         "this launch is too long for the check of a first launch: only its start was checked, and the rest "
-        "may have races, missing flags or unwritten outputs"
+        "may have races or missing flags"
     )
     hint = "launch a smaller case too, or check all of it with --check or check=True, within max_bytes"
     return dataclasses.replace(unfinished, severity="warning", message=message, help=hint)

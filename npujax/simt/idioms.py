@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from enum import IntEnum
 
 from npujax.simt import ir
@@ -78,21 +78,60 @@ def reads_guarding_atomics(facts: Facts) -> set[ir.Statement]:
     inputs = _scalar_inputs(facts)
     for atomic, controls in with_controls(facts.program.body):
         if isinstance(atomic, ir.Atomic) and atomic.op in _RETESTING:
-            guess = atomic.operands[:1] if atomic.op == "cas" else ()
-            reads = _reads_of(facts, reached([*controls, *guess], inputs))
+            deciding = reached(controls, inputs)
+            if atomic.op == "cas":
+                deciding |= reached(atomic.operands[:1], inputs)
+            else:  # only a `cas` notices that its new value was computed from an old one
+                deciding -= reached(atomic.operands, inputs)
+            reads = _reads_of(facts, deciding)
             found.update(read for read in reads if read.view.allocation is atomic.view.allocation)
     return found
 
 
 def reads_guarding_stores(facts: Facts) -> set[ir.Statement]:
-    """The reads as in `if not seen[k]: seen[k] = 1`."""
+    """The reads as in `if not seen[k]: seen[k] = 1`.
+
+    An old value does harm if the new one is computed from it, or if it lets a thread count something again.
+    """
     found: set[ir.Statement] = set()
+    counting: set[ir.Statement] = set()
     inputs = _scalar_inputs(facts)
-    for store, controls in with_controls(facts.program.body):
-        if isinstance(store, ir.Store) and controls:
-            reads = _reads_of(facts, reached(controls, inputs))
-            found.update(read for read in reads if (read.view, read.index) == (store.view, store.index))
-    return found
+    originals = _originals(facts)
+
+    def place(access: ir.Load | ir.Store) -> tuple[ir.View, list[ir.Value]]:
+        return access.view, [originals.get(part, part) for part in access.index]
+
+    for statement, controls in with_controls(facts.program.body):
+        if isinstance(statement, ir.Store) and controls:
+            deciding = reached(controls, inputs) - reached([statement.value], inputs)
+            found.update(read for read in _reads_of(facts, deciding) if place(read) == place(statement))
+        elif isinstance(statement, ir.Atomic) and statement.op not in _RETESTING:
+            counting.update(_reads_of(facts, reached(controls, inputs)))
+    return found - counting
+
+
+def _originals(facts: Facts) -> dict[ir.Value, ir.Value]:
+    """For each value, the first that is computed in the same way, as when an index is spelt out twice."""
+    assigned = {statement.result for statement in facts.statements if isinstance(statement, ir.Assign)}
+    originals: dict[ir.Value, ir.Value] = {}
+    by_recipe: dict[Hashable, ir.Value] = {}
+    for statement in facts.statements:
+        how: Hashable
+        match statement:
+            case ir.Apply():
+                how, operands = statement.op, statement.operands
+            case ir.Cast():
+                how, operands = (statement.rounding, statement.overflow), (statement.value,)
+            case ir.Position():
+                how, operands = statement.of, ()
+            case ir.Load() if facts.layout[statement.view.allocation] not in facts.written:
+                how, operands = statement.view, statement.index
+            case _:
+                continue
+        if statement.result not in assigned:
+            recipe = (how, statement.result.dtype, *(originals.get(each, each) for each in operands))
+            originals[statement.result] = by_recipe.setdefault(recipe, statement.result)
+    return originals
 
 
 def _reads_of(facts: Facts, values: set[ir.Value]) -> list[ir.Load]:

@@ -86,6 +86,11 @@ class Allocation:
     addresses: tuple[int, ...] = (0,)  # of each slot
     placements: tuple[Placement, ...] = ()  # the arguments in it, if it is the flat storage behind views
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether the elements of some argument in it are no unbroken run, in any order."""
+        return not all(placement.is_permuted for placement in self.placements)
+
 
 @dataclass(frozen=True)
 class View:

@@ -22,7 +22,7 @@ from npujax.simt.ranges import Ranges, is_integer
 
 _OVERFLOWING = {"add": "sum", "sub": "difference", "mul": "product", "shl": "shift", "neg": "negation"}
 _CARRYING = {*_OVERFLOWING, "floordiv", "shr", "minnum", "maxnum"}
-_LEAST_HASH_FACTOR = 2**24  # an odd constant factor from here up mixes bits; no pitch looks like that
+_LEAST_HASH_FACTOR = 2**24  # an odd constant factor from here up may be there to mix bits
 _NOBODY = ir.Const(0, I32)
 
 Source = ir.Apply | ir.Cast
@@ -48,7 +48,10 @@ def probe_overflows(program: ir.Program, ranges: Ranges, build: Builder) -> ir.B
             users.setdefault(operand, []).append(value)
     arithmetic = [s for s in statements if isinstance(s, ir.Apply) and s.op in _OVERFLOWING]
     computed = reached((statement.result for statement in arithmetic), users)
-    hashes = reached((statement.result for statement in arithmetic if _mixes_bits(statement)), users)
+    # A hash must be brought into range. A product that goes to an index as it is has a pitch for its factor.
+    dividends = (s.operands[0] for s in statements if isinstance(s, ir.Apply) and s.op in ("shr", "floordiv"))
+    scaled_down = reached(dividends, inputs)
+    hashes = reached((s.result for s in arithmetic if _mixes_bits(s) and s.result in scaled_down), users)
     candidates = on_the_way - hashes
     sources = [
         statement

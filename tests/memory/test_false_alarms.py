@@ -87,6 +87,25 @@ def test_a_read_that_only_leads_to_an_atomic_which_tests_again_gets_a_warning(bo
     assert kinds(found) == [("data-race", severity)]
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "count = m[0]\nif count < 9: m[0] = count + 1",
+        "old = m[0]\nif old < 9: simt.atomic_exch(m[0], old + old)",
+        "if m[0] == 0:\n    m[0] = 1\n    simt.atomic_add(m[1], 1)",
+    ],
+)
+def test_a_lost_or_doubled_update_is_an_error_though_all_threads_store_one_value(body):
+    assert ("data-race", "error") in kinds(npujax.check(simt_kernel(body, 8, m=ints(2)), ints(2)))
+
+
+def test_the_index_of_a_test_before_an_equal_store_may_be_spelt_out_twice():
+    body = "if seen[edges[t] + 1] == 0: seen[edges[simt.linear_thread_idx() + 0] + 1] = 1"
+    arrays = {"seen": ints(4), "edges": np.int32([0, 1, 1, 2])}
+    found = npujax.check(simt_kernel(body, 4, **arrays), *arrays.values())
+    assert set(kinds(found)) == {("data-race", "warning")}
+
+
 def test_a_test_before_an_equal_store_gets_a_warning():
     body = "for k in pl.range(8):\n    if t == k and seen[0] == 0: seen[0] = 1 + bad * b"
     kernel = simt_kernel(body, 8, seen=ints(1), bad=np.int32(0))

@@ -66,8 +66,8 @@ def test_a_parameter_may_be_named_check():
 
 
 def test_a_warning_comes_once_and_counts_as_a_failure_where_it_is_raised():
-    kernel, out = outer_kernel("out[0] = 1", out=ints(2)), ints(2)
-    with pytest.raises(npujax.KernelWarning, match="unwritten-output"):
+    kernel, out = outer_kernel("out[0] = (out[1] - 1) % 2", out=ints(2)), ints(2)
+    with pytest.raises(npujax.KernelWarning, match="negative-division"):
         kernel[1](out)
     assert not out.any()
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -76,6 +76,13 @@ def test_a_warning_comes_once_and_counts_as_a_failure_where_it_is_raised():
         kernel[1](out, check=True)
     assert [each.filename for each in caught] == [__file__] * 2
     assert out.tolist() == [1, 0]
+
+
+def test_only_a_check_that_was_asked_for_reports_what_an_output_keeps():
+    kernel, out = outer_kernel("out[0] = 1", out=ints(2)), ints(2)
+    kernel(out)
+    with pytest.warns(npujax.KernelWarning, match="unwritten-output"):
+        kernel(out, check=True)
 
 
 def test_a_checked_launch_prints_once_even_if_it_faults(capsys):

@@ -10,8 +10,6 @@ import npujax.language as pl
 from npujax.compat.stand_ins import Stream
 from tests.simt.build import cell, ints, refusal, run
 
-PARTIAL_OUTPUTS = pytest.mark.filterwarnings("ignore:.*unwritten-output:npujax.KernelWarning")
-
 
 def test_the_thread_context_of_a_three_dimensional_block():
     names = [
@@ -25,7 +23,6 @@ def test_the_thread_context_of_a_three_dimensional_block():
     assert run(body, (5, 3, 2), 2, out=ints(60, 13))["out"].tolist() == expected
 
 
-@PARTIAL_OUTPUTS
 def test_the_older_spelling_and_every_plain_launch():
     kernel = cell("""
         @pl.simt.function
@@ -75,7 +72,6 @@ SPECIALISED = """
 """
 
 
-@PARTIAL_OUTPUTS
 def test_tiling_keys_and_dtypes_are_constants_in_every_function():
     kernel, narrow, wide = cell(SPECIALISED)["kernel"], np.zeros(4, np.int8), ints(4)
     kernel[None, 1, {"Negate": 0, "Threads": 4}, {"x": pl.DT_INT8}](narrow)
@@ -128,7 +124,6 @@ def test_factories_capture_their_constants_however_the_file_was_saved(tmp_path):
     assert (found.file, found.line, found.source[found.column - 1 :][:5]) == (str(path), 13, "x[位置 ")
 
 
-@PARTIAL_OUTPUTS
 def test_a_tensor_whose_dimension_is_static_takes_any_size():
     kernel = cell(
         "@pl.jit\ndef k(x: pl.Tensor[[pl.STATIC], pl.DT_INT32]):\n    x[x.shape[0] - 1] = x.shape[0]"

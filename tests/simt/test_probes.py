@@ -21,6 +21,8 @@ OVERFLOWS = {
     "a sum": ("k = p + p + q #!\nsimt.atomic_add(x[k], 1)", (2, 3), (2**31 - 1, 3)),
     "a shift": ("v = x[p << q] #!", (1, 2), (4, 30)),
     "a narrowing cast": ("k = cast(p * 65536 + q, I32) #!\nv = x[k]", (0, 3), (2**16, 3)),
+    "a product that is widened": ("k = p * q #!\nv = x[cast(k, I64) * 4 + t]", (1, 3), (2**16, 2**16)),
+    "a large odd pitch": ("k = p * cast(2**24 + 1, I32) #!\nv = x[k - q]", (0, 0), (256, 256)),
     "a quotient": ("k = p * q #!\nv = x[k // 1024]", (2, 3), (2**16, 2**16)),
     "a clamp": ("k = p * q #!\nv = x[simt.min(cast(k, I64), 15)]", (2, 300), (2**16, 2**16)),
     "a running sum": (

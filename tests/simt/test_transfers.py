@@ -184,6 +184,24 @@ def test_blocks_with_no_rows_left_keep_a_plan_out_of_ub(blocks, plans):
     assert not any(isinstance(node, nodes.Check) for node in nodes.walk(plans[0].body))
 
 
+def test_an_idle_block_may_make_an_empty_view_past_the_end(engine):
+    body = """
+        rows = pl.max(0, pl.min(2, 3 - 2 * b))
+        a = tile(0, F32, [2, 8], [rows, 8])
+        pl.load(a, pl.make_tensor(pl.addptr(x, 16 * b), [rows, 8]), [0, 0])
+        pl.store(pl.make_tensor(pl.addptr(out, 16 * b), [rows, 8]), a, [0, 0])
+    """
+    x = np.arange(24, dtype=np.float32)
+    assert_same_bits(run_on_tiles(body, 4, x=x, out=floats(24))["out"], x)
+
+
+@pytest.mark.parametrize("offsets", ["[2, 0, 0]", "[0, -1, 0]"])
+def test_a_constant_offset_outside_the_tensor_faults_only_if_something_is_valid(offsets):
+    body = f"pl.load(tile(0, F32, [2, 8], [rows, 8]), x, {offsets})"
+    assert findings(body, 1, x=floats(2, 2, 8), rows=np.int64(0)) == []
+    assert len(findings(body, 1, x=floats(2, 2, 8), rows=np.int64(1))) == 1
+
+
 def test_sizes_of_0_that_come_from_memory(engine):
     body = """
         a, total = tile(0, F32, [8, 16], [n[b, 0], n[b, 1]]), tile(1, F32, [8, 1])

@@ -143,6 +143,59 @@ def test_every_kind_of_dense_access_is_refused(body):
     assert ".contiguous()" in npujax.check(kernel, VIEWS["columns"](), ints(4, 8))[-1].message
 
 
+@pl.jit
+def copy_row_by_row(x: Words, out: Words, x_pitch: Size, out_pitch: Size):
+    tile = pl.make_tile(pl.TileType([1, 8], pl.DT_INT32), addr=0)
+    row = pl.get_block_idx()
+    with pl.section_vector():
+        pl.load(tile, pl.make_tensor(pl.addptr(x, row * x_pitch), [1, 8]), [0, 0])
+        pl.system.bar_all()
+        pl.store(pl.make_tensor(pl.addptr(out, row * out_pitch), [1, 8]), tile, [0, 0])
+
+
+def test_a_view_that_is_walked_as_if_dense_a_row_at_a_time_is_refused():
+    whole, plain = counted(4, 24), ints(4, 8)
+    view, kernel = whole[:, 8:16], copy_row_by_row[4]
+    for arguments, name in (((view, plain), "x"), ((plain, view), "out")):
+        found = refusal(kernel, *arguments, 8, 8)
+        assert found.message.startswith(f"{name} has shape [4, 8]") and ".contiguous()" in found.message
+    np.testing.assert_array_equal(whole, counted(4, 24))
+    kernel(view, plain, 24, 8)
+    np.testing.assert_array_equal(plain, view)
+    kernel(view, whole[:, 16:], 24, 24)
+    np.testing.assert_array_equal(whole[:, 16:], plain)
+
+
+WHOLE_PITCH = {
+    "threads": "entry[8](pl.make_tensor(x, [4, 24]), out, first)",
+    "a load": TILE + "pl.load(tile, pl.make_tensor(x, [4, 24]), [0, first])\npl.system.bar_all()\n"
+    "pl.store(out, tile, [0, 0])",
+    "a flat tensor": "flat = pl.make_tensor(x, [96])\n"
+    "for k in pl.range(32):\n    out[k // 8, k % 8] = flat[k // 8 * 24 + k % 8 + first]",
+}
+
+
+@pytest.mark.parametrize("is_planned", [False, True])
+@pytest.mark.parametrize("kind", WHOLE_PITCH)
+def test_rows_of_the_whole_pitch_may_end_past_the_storage_but_no_access_may(kind, is_planned, request):
+    plans = request.getfixturevalue("plans") if is_planned else None
+    entry = """
+    @pl.vector_function(mode="simt", max_threads=8)
+    def entry(x, out, first):
+        t = simt.thread_idx().x
+        for row in pl.range(4):
+            out[row, t] = x[row, first + t]
+    """
+    kernel = outer_kernel(WHOLE_PITCH[kind], entry, x=ints(4, 8), out=ints(4, 8), first=np.int64(0))
+    whole, out = counted(4, 24), ints(4, 8)
+    kernel(whole[:, 8:16], out, 0)
+    np.testing.assert_array_equal(out, whole[:, 8:16])
+    assert not is_planned or plans[0] is not None
+    kernel(whole[:, 8:16], out, 8)
+    np.testing.assert_array_equal(out, whole[:, 16:])
+    assert refusal(kernel, whole[:, 8:16], out, 9).code == "out-of-bounds"
+
+
 def test_a_tensor_parameter_may_take_the_strides_of_its_view():
     body = "if pitch != 8:\n    pl.set_stride(x, [pitch, 1])\n" + COPY
     kernel = outer_kernel(body, x=ints(4, 8), out=ints(4, 8), pitch=np.int64(0))
@@ -163,8 +216,7 @@ def test_a_matrix_beside_its_own_transpose():
 def test_unit_axes_may_have_any_stride():
     kernel = outer_kernel("out[0, 2] = x[0, 1]", x=ints(1, 3), out=ints(1, 3))
     target = ints(4, 3)
-    with pytest.warns(npujax.KernelWarning, match="unwritten-output"):
-        kernel(counted(3, 1).T, target[1::5])
+    kernel(counted(3, 1).T, target[1::5])
     assert target.tolist() == [[0, 0, 0], [0, 0, 1], [0, 0, 0], [0, 0, 0]]
 
 

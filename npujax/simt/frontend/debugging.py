@@ -12,6 +12,8 @@ from npujax.simt import ir
 from npujax.simt.frontend import scalars, tiles
 from npujax.simt.frontend.builder import FALSE, TRUE, Builder
 from npujax.simt.frontend.objects import ZERO, Pointer, TensorValue, TileValue, integers
+from npujax.simt.frontend.strided import overhang
+from npujax.simt.frontend.tensors import require_inside
 from npujax.simt.frontend.terms import Term, dot, values
 
 _CONVERSION = re.compile(r"(%[-+ #0]*\d*(?:\.\d*)?)(.?)", re.DOTALL)
@@ -96,6 +98,8 @@ def dump_data(
             message = f"{{}} elements from {{}} leave an axis of {data.name} that has {{}}"
             build.require(fits, "out-of-bounds", message, (size, start, full))
     view = dataclasses.replace(data.view, offset=(dot(build, starts, strides) + data.view.offset).value)
+    if isinstance(data, TensorValue) and overhang(data.argument):
+        require_inside(build, view, sizes, strides, "the dump")
     with build.holding("V", tiles.mutex_ids(build, data)):
         build.emit(ir.Dump, _place(build, loc) + (flag or data.name), view, sizes, strides)
 

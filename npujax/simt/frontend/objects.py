@@ -9,7 +9,7 @@ from npujax.ops.dtypes import BY_NAME, I64, U8, DType
 from npujax.simt import ir, types
 from npujax.simt.frontend import scalars
 from npujax.simt.frontend.builder import Builder
-from npujax.simt.frontend.strided import require_not_dense
+from npujax.simt.frontend.strided import require_in_storage, require_not_dense
 from npujax.simt.frontend.terms import Term, dot
 
 ZERO, ONE = ir.Const(0, I64), ir.Const(1, I64)
@@ -124,11 +124,12 @@ def index_into(build: Builder, memory: TensorValue | TileValue, given: Any) -> t
     message = f"{memory.name}[{', '.join(['{}'] * len(sizes))}] is outside its shape {shape}"
     hint = "guard the access with an `if`; the device does not check, and negative indices do not wrap"
     build.require(conditions, "out-of-bounds", message, index + unknown, hint, len(index))
-    if isinstance(memory, TensorValue):
-        require_not_dense(build, memory, memory.strides)
-    if isinstance(memory, TensorValue) and memory.is_flat:
-        return (dot(build, index, memory.strides).value,)
-    return index
+    if isinstance(memory, TileValue):
+        return index
+    require_not_dense(build, memory, memory.strides)
+    place = (dot(build, index, memory.strides).value,) if memory.is_flat else index
+    require_in_storage(build, memory, place)
+    return place
 
 
 def spelled(sizes: tuple[ir.Value, ...]) -> tuple[str, tuple[ir.Value, ...]]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +14,10 @@ from npujax.simt import ir, types
 from npujax.simt.frontend import scalars
 from npujax.simt.frontend.builder import Builder
 from npujax.simt.frontend.objects import ONE, Pointer, TensorValue, integers, spelled, stored_type
-from npujax.simt.frontend.strided import MAKE_IT_CONTIGUOUS
+from npujax.simt.frontend.strided import STAY_INSIDE, how_to_stay_inside, overhang
 from npujax.simt.frontend.terms import Term, dot, values
 
 LARGEST = 2**31 - 1  # of a size or stride, unless the argument is larger; products of two fit in 64 bits
-_STAY_INSIDE = "compare the offset, the shape and the strides with the argument"
 
 
 def tensor_of(build: Builder, given: Any) -> TensorValue:
@@ -54,7 +55,9 @@ def make_tensor(build: Builder, ptr: Any, shape: Any, stride: Any = None, dtype:
         raise build.refuse("shape", "the shape must be a list of integers")
     sizes = integers(build, shape, len(shape), "the shape")
     largest = _largest(pointer.allocation)
-    _require_between(build, sizes, 1, largest, "sizes")
+    # A block that has no work left may find at run time that its view is empty.
+    least = 1 if all(isinstance(size, ir.Const) for size in sizes) else 0
+    _require_between(build, sizes, least, largest, "sizes")
     if stride is None:
         strides: tuple[ir.Value, ...] = (ONE,)
         for size in reversed(sizes[1:]):  # capped, so that the check below cannot wrap around
@@ -66,7 +69,11 @@ def make_tensor(build: Builder, ptr: Any, shape: Any, stride: Any = None, dtype:
     message = f"a view of {pointer.dtype} starts at byte {{}}, which is not a multiple of {itemsize}"
     build.require(values((start % itemsize).equals(0)), "misaligned", message, (start.value,))
     view = ir.View(pointer.allocation, pointer.dtype, (1,), (1,), (start // itemsize).value)
-    require_inside(build, view, sizes, strides, "a view")
+    first_statement = len(build.statements)
+    require_inside(build, view, sizes, strides, "a view", overhang(pointer.argument))
+    if least == 0:
+        is_filled = functools.reduce(operator.and_, (Term(build, size) > 0 for size in sizes))
+        build.check_only_if(is_filled.value, first_statement)
     numbers = [int(n.value) for n in sizes + strides if isinstance(n, ir.Const)]
     if len(numbers) == 2 * len(sizes):
         static = dataclasses.replace(
@@ -110,9 +117,14 @@ def _require_between(build: Builder, numbers: tuple[ir.Value, ...], least: int, 
 
 
 def require_inside(
-    build: Builder, view: ir.View, sizes: tuple[ir.Value, ...], strides: tuple[ir.Value, ...], what: str
+    build: Builder,
+    view: ir.View,
+    sizes: tuple[ir.Value, ...],
+    strides: tuple[ir.Value, ...],
+    what: str,
+    slack: int = 0,
 ) -> None:
-    """The elements at these strides from the view's offset lie within the argument."""
+    """Fault unless the elements at these strides end at most `slack` bytes past the argument."""
     source, itemsize = view.allocation, view.dtype.itemsize
     reaches = [
         _capped_product(Term(build, n) - 1, step, _largest(source))
@@ -122,15 +134,14 @@ def require_inside(
     end = (dot(build, reaches, [1] * len(sizes)) + 1) * itemsize + start
     shape, unknown = spelled(sizes)
     message = f"{what} {shape} at byte {{}} needs {{}} bytes, but {source.name} has {source.slot_bytes}"
-    inside = values(start >= 0, start < source.slot_bytes, end <= source.slot_bytes)
-    is_dense = all(placement.is_contiguous for placement in source.placements)
-    hint = _STAY_INSIDE if is_dense else f"{_STAY_INSIDE}; {MAKE_IT_CONTIGUOUS}"
+    inside = values(start >= 0, start < source.slot_bytes, end <= source.slot_bytes + slack)
+    hint = how_to_stay_inside(source)
     build.require(inside, "out-of-bounds", message, (*unknown, start.value, end.value), hint)
 
 
 def leaves_argument(finding: Diagnostic) -> bool:
-    """Whether this is the fault of `require_inside`, which more storage behind the argument could cure."""
-    return (finding.help or "").startswith(_STAY_INSIDE)
+    """Whether this is a fault that more storage behind the argument could cure."""
+    return (finding.help or "").startswith(STAY_INSIDE)
 
 
 HANDLERS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (make_ptr, addptr, make_tensor, set_stride)}

@@ -10,7 +10,7 @@ from typing import Any
 from npujax.ops.dtypes import BOOL, I64, U64
 from npujax.simt import ir
 from npujax.simt.frontend import scalars, tiles
-from npujax.simt.frontend.builder import Builder
+from npujax.simt.frontend.builder import TRUE, Builder
 from npujax.simt.frontend.objects import (
     ONE,
     ZERO,
@@ -23,7 +23,7 @@ from npujax.simt.frontend.objects import (
     spelled,
 )
 from npujax.simt.frontend.operation import bounded
-from npujax.simt.frontend.strided import require_not_dense
+from npujax.simt.frontend.strided import overhang, require_not_dense
 from npujax.simt.frontend.tensors import require_inside, tensor_of
 from npujax.simt.frontend.terms import Term, dot, values
 from npujax.simt.types import AtomicType, TLoadL2Hint, TStoreL2Hint
@@ -80,9 +80,12 @@ def _transfer(
         message = f"the {verb} starts at byte {{}} in {tile.name}, which is no multiple of {UB_ALIGNMENT}"
         build.require(values((first % UB_ALIGNMENT).equals(0)), "misaligned", message, (first.value,))
     build.check_only_if(has_work, first_statement)
+    may_overhang = overhang(tensor.argument) > 0
     with build.into([]) as check:
-        require_inside(build, view, window.valid, strides, f"with its new strides, the {verb}")
-    build.emit(ir.If, is_restrided, (ir.If(build.at, has_work, tuple(check)),))
+        what = f"the {verb}" if may_overhang else f"with its new strides, the {verb}"
+        require_inside(build, view, window.valid, strides, what)
+    may_leave = TRUE if may_overhang else is_restrided
+    build.emit(ir.If, may_leave, (ir.If(build.at, has_work, tuple(check)),))
     tail = (_in_whole_blocks(build, window), tiles.padding(tile)) if verb == "load" else ()
     with build.holding("MTE2" if verb == "load" else "MTE3", tiles.mutex_ids(build, tile)):
         build.emit(ir.Transfer, direction, window, view, strides, *tail)
@@ -107,7 +110,9 @@ def _require_within_shape(
         else:
             extents[axis] = size
     for start, extent, full in zip(starts, extents, tensor.sizes, strict=True):
-        conditions += values(start >= 0, start <= Term(build, full) - extent)
+        # As a variable, so that the fault waits until the valid shape is known.
+        first = Term(build, build.copy(start.value))
+        conditions += values(first >= 0, first <= Term(build, full) - extent)
     shape, unknown = spelled(tensor.sizes)
     where = f"{tensor.name}[{', '.join(['{}'] * rank)}]"
     message = f"the {verb} at {where} of {{}} x {{}} elements leaves its shape {shape}"

@@ -16,11 +16,14 @@ from npujax.simt.recording import Box, Elements, Signal, is_store
 
 
 def _matters(lane: Lane, statement: ir.Statement, view: ir.View, kind: Kind) -> bool:
-    """Reading a tensor that nothing writes is always safe. `Lane.write` notes a store with its values."""
+    """Whether the checker needs this access. `Lane.write` notes a store with its values.
+
+    Reading a tensor that nothing writes is always safe, unless it is a view whose gaps the kernel may miss.
+    """
     run, buffer = lane.run, lane.run.facts.layout[view.allocation]
     if not run.traces or (buffer in run.valued and is_store(statement, view, kind)):
         return False
-    return buffer.per_block or buffer in run.facts.written
+    return buffer.per_block or buffer in run.facts.written or view.allocation.has_gaps
 
 
 def elements(

@@ -29,6 +29,19 @@ def drawn(tmp_path, text, suffix=".csv", seed=0):
     return operand.recipe.make(operand.shape, operand.dtype, seed)
 
 
+def test_a_size_with_a_comma_for_thousands_is_not_taken_for_two(tmp_path):
+    def shape(cell):
+        table = saved(tmp_path, f'input_shape,input_dtype\n"{cell}",fp32\n', ".csv")
+        return read_table(table)[0].inputs[0].shape
+
+    for cell in ("[2, 1,536]", "[12,288, 4]", "[1, 1,234,567]"):
+        with pytest.raises(npujax.Error, match="ambiguous"):
+            shape(cell)
+    assert shape("[2,1,536]") == (2, 1, 536)
+    assert shape("[2, 64,128]") == (2, 64, 128)
+    assert shape("[2, 3,4096]") == (2, 3, 4096)
+
+
 def atk(dtype, values, *others):
     tensor = {"type": "tensor", "dtype": dtype, "shape": [COUNT], "range_values": values}
     return json.dumps([{"inputs": [tensor, *others]}])

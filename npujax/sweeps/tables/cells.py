@@ -17,6 +17,8 @@ from npujax.sweeps.tables.rows import Place
 _WORDS = {"nan": math.nan, "inf": math.inf, "infinity": math.inf, "true": True, "false": False}
 _WORDS_OF_NOTHING = ("none", "null")
 _GROUPED_DIGITS = re.compile(r"\d+(,\d{3})*,0\d\d(,\d{3})*(?!\d)")  # Python would read 1,000 as 1 and 0
+# A shape such as [2, 64,128] just lacks a space: 128, 256 and 512 are sizes far more often than ends of one.
+_SIZE_IN_THOUSANDS = r"(?<![\d,])\d{1,3}(,(?!128|256|512)\d{3})+(?!\d|,\d)"
 _COMMA_HELP = "write a number without commas, as 1000 or 0.5, and put a space after each comma between two"
 _TYPED_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\u3010\u3011\u3001", "''\"\"--[],")
 
@@ -46,10 +48,10 @@ def literal(text: str, place: Place) -> Any:
         raise place.wrong(f"cannot read {text[:80]!r}", hint) from None
 
 
-def check_commas(text: str, place: Place) -> None:
-    """Refuse a range such as [1, 1,500] or [0,5, 1,5]. It would pass for one with values that must appear."""
+def check_commas(text: str, place: Place, *, are_sizes: bool = False) -> None:
+    """Refuse a list such as [1, 1,500] or [0,5, 1,5], which has a space after only some of its commas."""
     for inner in re.findall(r"[^()\[\]]+", _plain(text)):
-        tight = re.search(r"\d+,\d+", inner)
+        tight = re.search(_SIZE_IN_THOUSANDS if are_sizes else r"\d+,\d+", inner)
         if tight and re.search(r"[^\s,] ?, [^\s,]", inner):
             raise place.wrong(f"{text[:80]!r} is ambiguous: {tight[0]} may be one number or two", _COMMA_HELP)
 

@@ -255,6 +255,7 @@ class _Line:
     def _operands(self, side: str) -> list[Operand | None]:
         """None stands for an optional operand that is absent."""
         value, place = self.value(f"{side}_shape"), self.at(f"{side}_shape")
+        cells.check_commas(self.text(f"{side}_shape"), place, are_sizes=True)
         words = _listed(self.value(f"{side}_dtype"))
         is_typeless = side == "input" and self.value("input_dtype") == ()
         if value is None or (is_typeless and isinstance(value, tuple) and not any(value)):

@@ -179,7 +179,7 @@ def compare_case(
     if not actuals:
         raise error("usage", "there is no output to compare")
     if subject and "kernel" not in case.origin:
-        case = making.with_destinations(subject, case)
+        case = making.as_arguments(subject, case)
     rules = rules or Rules()
     check_rules(rules, standard)
     outputs = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -105,18 +106,29 @@ def float64_references(
     return [None] * len(declared)
 
 
-def with_destinations(subject: Subject, case: Case) -> Case:
-    """Add the arguments that are only written, which another tool's files leave out, if they come last."""
+def as_arguments(subject: Subject, case: Case) -> Case:
+    """Add what another tool's files leave out: shapes, and last arguments that are only written."""
     parameters = subject.parameters()
     tensors = [each for each in case.inputs if each.role != "scalar"]
     scalars = [each for each in case.inputs if each.role == "scalar"]
     missing = [each for each in parameters if each.shape is not None][len(tensors) :]
-    if not 0 < len(missing) <= len(case.outputs) or len(case.inputs) + len(missing) != len(parameters):
+    if len(missing) > len(case.outputs) or len(case.inputs) + len(missing) != len(parameters):
         return case
-    for each, output in zip(missing, case.outputs[-len(missing) :], strict=True):
+    for each, output in zip(missing, case.outputs[len(case.outputs) - len(missing) :], strict=True):
         tensors.append(Input(each.name, np.zeros(output.array.shape, each.dtype.numpy), "destination"))
-    inputs = [(scalars if each.shape is None else tensors).pop(0) for each in parameters]
+    if len(scalars) != sum(each.shape is None for each in parameters):
+        return case
+    inputs = [scalars.pop(0) if each.shape is None else _shaped(tensors.pop(0), each) for each in parameters]
     return dataclasses.replace(case, inputs=tuple(inputs))
+
+
+def _shaped(given: Input, parameter: Parameter) -> Input:
+    """Give a raw file's elements the parameter's shape, if that leaves at most one size open."""
+    shape = [size if isinstance(size, int) else -1 for size in parameter.shape or ()]
+    if given.array.ndim == 1:
+        with contextlib.suppress(ValueError):  # binding the arguments says what does not fit
+            return dataclasses.replace(given, array=given.array.reshape(shape))
+    return given
 
 
 def with_writers(subject: Subject, case: Case) -> Case:

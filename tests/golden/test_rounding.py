@@ -122,6 +122,22 @@ def test_an_argmax_may_take_any_tied_position_and_none_between():
     assert word(np.int32([1, 4, 5, 4, 1])) == "FAIL"
 
 
+def test_a_sort_may_swap_tied_elements_and_no_others():
+    text = """
+    !t = tensor<16x8xf32>
+    func.func @ranks(%a: !t, %b: !t) -> tensor<16x8xi32> {
+      %ratio = arith.divf %a, %b : !t
+      %sorted:2 = hfusion.sort ins(%ratio : !t) descending = false sort_axis = 1 -> !t, tensor<16x8xi32>
+      return %sorted#1 : tensor<16x8xi32>
+    }"""
+    a, b = np.random.default_rng(26).integers(100, 10000, (2, 16, 8)).astype(np.float32)
+    a[:, 2], b[:, 2] = 3 * a[:, 5], 3 * b[:, 5]
+    ranks = np.argsort(a / b, kind="stable").astype(np.int32)
+    word = judge(npujax.parse(text), a, b)
+    assert word(np.int32([0, 1, 5, 3, 4, 2, 6, 7])[ranks]) == "PASS"
+    assert word(np.int32([0, 1, 2, 4, 3, 5, 6, 7])[ranks]) == "FAIL"
+
+
 def test_a_kernels_search_may_take_either_tied_position(tmp_path):
     body = """
         best = -1.0
@@ -222,13 +238,14 @@ def test_many_ties_of_a_quantiser_may_mix_in_an_integer_product():
 
 
 def test_another_tools_files_are_judged_by_the_kernel_that_is_given(tmp_path):
-    x = normal(24, 64)
-    function, _ = launched("out[i] = x[i] * 3.0", 1, 64, x=x, out=np.zeros_like(x))
-    np.save(tmp_path / "input_0.npy", x)
-    np.save(tmp_path / "golden_0.npy", x * 3)
+    x = normal(24, 64, 1)
+    function, _ = launched("out[i, 0] = x[i, 0] * 3.0", 1, 64, x=x, out=np.zeros_like(x))
+    x.tofile(tmp_path / "input_0_float32.bin")
+    (x * 3).tofile(tmp_path / "golden_0_float32__shape_64x1.bin")
     assert npujax.compare(stepped(x * 3, 40), tmp_path).passed
     assert not npujax.compare(stepped(x * 3, 40), tmp_path, program=function).passed
-    np.save(tmp_path / "input_0.npy", x[:9])
+    x.tofile(tmp_path / "input_1_float32.bin")
+    x.tofile(tmp_path / "input_2_float32.bin")
     assert "not based on the program" in str(npujax.compare(x * 3, tmp_path, program=function))
 
 

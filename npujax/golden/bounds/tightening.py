@@ -52,7 +52,7 @@ def _is_inflated(bound: Bound) -> bool:
             is_wide = (high - low > allowed) | ((low < high) & np.isinf(allowed))
         else:
             is_wide = (high - low > _INFLATED_INTEGERS) & (np.maximum(-low, high) < 2**53)
-    return np.count_nonzero(is_wide) > _INFLATED_SHARE * positions.size
+    return int(np.count_nonzero(is_wide)) > _INFLATED_SHARE * positions.size
 
 
 def _spanned(runs: Iterable[Ends | None]) -> list[Bound] | None:

@@ -66,7 +66,7 @@ class Choice:
         if not self.is_sample:
             return x
         noise = (self._share(x) - 0.5) * ulp(x.middle, dtype)
-        value = jnp.where(x.is_point, x.low, x.middle + noise)
+        value = jnp.where(x.is_point, x.low, x.middle + noise * (self.number >= COHERENT_SAMPLES))
         return Interval(value, value)
 
     def after_function(self, x: Interval) -> Interval:
@@ -100,8 +100,12 @@ class Choice:
     def any_value(self, x: Interval) -> jax.Array:
         """Return a value, for a decision among many operands, such as a sort. Two runs prove nothing."""
         self._needs(MANY, selects=True)
-        inside = x.low + 2 * x.radius * self._share(x)
-        return jnp.where((self.number % 4 == 3) & jnp.isfinite(inside), inside, self.end(x))
+        # Equal intervals may hold different values, so each element's position takes part in its choice.
+        places = jnp.arange(x.low.size, dtype=jnp.float64).reshape(x.low.shape)
+        salted = Interval(x.low, places)
+        inside = x.low + 2 * x.radius * self._share(salted)
+        end = jnp.where(self._takes_high(salted), x.high, x.low)
+        return jnp.where((self.number % 4 == 3) & jnp.isfinite(inside), inside, end)
 
     def compared(self, name: str, a: Interval, b: Interval) -> tuple[jax.Array, jax.Array]:
         """Return the operands of a comparison, each at the end that this run's outcome needs."""

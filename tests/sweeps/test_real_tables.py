@@ -198,6 +198,13 @@ def test_another_encoding_is_read_only_if_it_is_named(tmp_path, encoding):
             npujax.sweep(ADD.program, table, encoding=named)
 
 
+def test_a_table_that_is_marked_as_utf_8_is_not_read_as_gbk(tmp_path):
+    table = tmp_path / "cases.csv"
+    table.write_text('case_name,input_shape,input_dtype\none,"[2], [2]",fp32\n', "utf-8-sig")
+    with pytest.raises(npujax.Error, match="not gbk text"):
+        select(ADD, table, encoding="gbk")
+
+
 CONVERTED = [
     *(
         "1月2日",

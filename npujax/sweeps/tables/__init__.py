@@ -1,6 +1,7 @@
 """Reads case tables as teams save them. Each dialect becomes the same plain rows."""
 
 import dataclasses
+import codecs
 import itertools
 import unicodedata
 from collections.abc import Sequence
@@ -38,6 +39,8 @@ def _text(path: Path, encoding: str | None) -> str:
     if encoding is None:
         return path.read_text(encoding="utf-8")
     try:
+        if path.read_bytes().startswith(codecs.BOM_UTF8) and "utf-8" not in codecs.lookup(encoding).name:
+            raise UnicodeError  # the mark would be read as letters, and spoil the name of the first column
         return path.read_text(encoding=encoding)
     except UnicodeError:
         raise error("file", f"this is not {encoding} text", file=str(path), help="check --encoding") from None

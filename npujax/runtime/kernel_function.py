@@ -240,7 +240,7 @@ def finish_repeat(repeat: Repeat, arguments: Sequence[Any]) -> dict[str, Any] | 
     return dict(zip(repeat.outputs, outcome.results, strict=True))
 
 
-def _settings(facts: Facts, options: KernelOptions) -> Run:
+def run_settings(facts: Facts, options: KernelOptions) -> Run:
     from npujax.ops.numerics import Numerics
     from npujax.simt.grid.lanes import Run
 
@@ -256,9 +256,9 @@ def _executables(facts: Facts, options: KernelOptions) -> Executables:
     from npujax.runtime.kernel_executables import Executables
 
     require_addressable(facts)
-    return Executables(_settings(facts, options))
+    return Executables(run_settings(facts, options))
 
 
 @functools.lru_cache(maxsize=256)
 def _checked_settings(facts: Facts, options: KernelOptions) -> Run:
-    return _settings(with_probes(facts, options.blocks), options)
+    return run_settings(with_probes(facts, options.blocks), options)

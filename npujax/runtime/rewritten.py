@@ -13,7 +13,7 @@ import numpy as np
 from npujax.diagnostics import Diagnostic, Location
 from npujax.ops.dtypes import DType
 from npujax.runtime.kernel_call import Call
-from npujax.runtime.kernel_function import KernelFunction, _settings
+from npujax.runtime.kernel_function import KernelFunction, run_settings
 from npujax.simt import ir
 from npujax.simt.definition import Variant
 from npujax.simt.facts import Facts, analyse
@@ -96,7 +96,7 @@ def with_flushing(function: KernelFunction, call: Call, ops: Iterable[str]) -> l
     from npujax.runtime.executable import Executable
     from npujax.simt.grid.lower import run_grid
 
-    run = _settings(call.facts, function.options)
+    run = run_settings(call.facts, function.options)
     chip = dataclasses.replace(run.numerics.chip, flushing_ops=frozenset(ops))
     executable = Executable(
         lambda numerics, arrays: run_grid(dataclasses.replace(run, numerics=numerics), arrays),

@@ -49,6 +49,6 @@ def test_an_unexpected_exception_is_the_error_of_its_case(monkeypatch):
         raise MemoryError
 
     program = npujax.trace(lambda x: x + x, npujax.spec("N", dtype="float32"))
-    monkeypatch.setattr("npujax.sweeps.judging.by_default", run_out_of_memory)
+    monkeypatch.setattr("npujax.sweeps.judging.against_float64", run_out_of_memory)
     (result,) = npujax.sweep(program, [(8,)]).results
     assert (result.status, result.cause) == ("error", "internal")

@@ -11,7 +11,7 @@ import npujax
 import npujax.language as pl
 from examples import hash_table, histogram
 from npujax.golden.atomics import NoOrder, Replay, Undecided, find_order, order_dependent
-from npujax.runtime.kernel_function import _settings
+from npujax.runtime.kernel_function import run_settings
 from npujax.simt.grid.lower import run_grid
 from tests.golden.interleavings import (
     BLOCKS,
@@ -88,7 +88,7 @@ def test_the_replay_is_a_kernel_that_gives_its_outputs(name):
     function, inputs, outputs = sample(name)
     replay = find_order(function, inputs, outputs)
     with jax.enable_x64(True):
-        outcome = jax.jit(functools.partial(run_grid, _settings(replay.facts, function.options)))(
+        outcome = jax.jit(functools.partial(run_grid, run_settings(replay.facts, function.options)))(
             replay.arrays
         )
     assert not outcome.faults.diagnostics

@@ -211,6 +211,18 @@ def test_attention_in_bfloat16_throughout():
     assert [word(y.astype(BF16)) for y in (right, rough, right * 1.1)] == ["PASS", "PASS", "FAIL"]
 
 
+def test_a_row_that_hangs_on_one_sum_keeps_its_bound():
+    """Of so many rows, some have all their samples on one side of the sum."""
+    x = normal(27, 6000, 32)
+    x[:, 0] -= x.sum(1) - 0.01
+    word = judge(npujax.trace(lambda x: x / (x * jnp.exp(x * 0)).sum(-1, keepdims=True), x), x)
+    assert (
+        word(x / x.cumsum(1)[:, -1:])
+        == word((x / x.sum(1, keepdims=True, dtype=float)).astype("f4"))
+        == "PASS"
+    )
+
+
 def test_a_kernels_long_loop_may_not_lose_a_term():
     x = np.random.default_rng(21).uniform(1, 2, (32, 8192)).astype(np.float32)
     body = """

@@ -119,7 +119,7 @@ def test_the_reference_that_judges(tmp_path):
         and npujax.compare(faithful, golden)
         and npujax.compare(faithful, golden, "L2")
     )
-    assert "own arithmetic misses mixed" in str(npujax.compare(faithful, golden))
+    assert "own arithmetic misses mixed" in str(npujax.compare(faithful, golden, "mixed"))
     assert not npujax.compare(faithful, golden, against="float64") and not npujax.compare(
         better, golden, against="golden"
     )

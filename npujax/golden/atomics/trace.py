@@ -19,7 +19,7 @@ from npujax.golden.atomics.results import Replay
 from npujax.golden.numbers import Array
 from npujax.ops.faults import Outcome
 from npujax.ops.numerics import Path
-from npujax.runtime.kernel_function import KernelOptions, _settings
+from npujax.runtime.kernel_function import KernelOptions, run_settings
 from npujax.runtime.quick_compilation import QuicklyCompiled
 from npujax.simt import ir
 from npujax.simt.grid.lower import run_grid
@@ -150,7 +150,7 @@ def _compiled(
     dependence: Dependence, options: KernelOptions, rows: int, is_small: bool
 ) -> tuple[LoggedKernel, list[str], Callable[[Sequence[Any]], Outcome]]:
     kernel = LoggedKernel(dependence, options.blocks, rows)
-    run = _settings(kernel.build(), options)
+    run = run_settings(kernel.build(), options)
     careful = dataclasses.replace(run.numerics, path=Path.CAREFUL, always_careful=True)
 
     def computation(arrays: Sequence[Any]) -> Outcome:

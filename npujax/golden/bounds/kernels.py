@@ -15,7 +15,7 @@ from npujax.golden.numbers import Array
 from npujax.ops.faults import NO_FAULT
 from npujax.ops.intervals.choices import Choice
 from npujax.ops.numerics import Numerics
-from npujax.runtime.kernel_function import KernelOptions, _settings
+from npujax.runtime.kernel_function import KernelOptions, run_settings
 from npujax.simt import ir
 from npujax.simt.facts import Facts
 from npujax.simt.grid.lanes import Run
@@ -26,7 +26,7 @@ def kernel_bounds(facts: Facts, options: KernelOptions, arrays: Sequence[Array])
     """Return a bound for each output, or None if the kernel has no floats or faults on intervals."""
     if not _has_floats(facts):
         return None
-    launch = _settings(facts, dataclasses.replace(options, contract=False))
+    launch = run_settings(facts, dataclasses.replace(options, contract=False))
 
     def run(number: int, is_sample: bool) -> Ends | None:
         with jax.enable_x64(True), jax.core.eval_context():

@@ -17,6 +17,9 @@ from npujax.ops.intervals.choices import COHERENT_SAMPLES
 
 _SCATTERED_SAMPLES = 8
 _INFLATED_SHARE = 1 / 8
+# Widths, in tolerances with no program. One long sum in float32 rightly comes to more than two.
+_INFLATED_NARROW = 2
+_INFLATED_WIDE = 3
 _INFLATED_INTEGERS = 4  # the width of a range of integers that no single tie explains
 _LEAST_ULPS = 2  # no bound is tightened to less, since the samples are rounded to the output's type
 _OF_THE_ROW = 4  # times the largest scatter in its row, for an element whose interval says nothing
@@ -46,9 +49,10 @@ def _is_inflated(bound: Bound) -> bool:
     with np.errstate(invalid="ignore"):
         if dtype.is_float:
             sizes = np.minimum(np.abs(low), np.abs(high))
-            allowed = (
-                2 * magnitudes.relative_tolerance(dtype) * np.maximum(sizes, magnitudes.typical_size(sizes))
-            )
+            relative = (
+                _INFLATED_WIDE if dtype.bits >= 32 else _INFLATED_NARROW
+            ) * magnitudes.relative_tolerance(dtype)
+            allowed = relative * np.maximum(sizes, magnitudes.typical_size(sizes))
             is_wide = (high - low > allowed) | ((low < high) & np.isinf(allowed))
         else:
             is_wide = (high - low > _INFLATED_INTEGERS) & (np.maximum(-low, high) < 2**53)
@@ -69,35 +73,38 @@ def _tightened(bound: Bound, coherent: Bound, scattered: Bound) -> Bound:
     ends = [end.reshape(-1, width) for each in (bound, coherent, scattered) for end in (each.low, each.high)]
     step = max(_PIECE // width, 1)
     pieces = [slice(start, start + step) for start in range(0, len(ends[0]), step)]
-    shares = np.concatenate([_shares(*(numbers.wide(end[rows]) for end in ends)) for rows in pieces])
-    shares = np.maximum(shares, np.median(shares))  # one row alone may scatter little by chance
+    shares = np.concatenate([_shares([end[rows] for end in ends]) for rows in pieces])
+    # A row may hang on one sum, whose samples all fell to one side by chance. Then the other rows tell.
+    shares = np.maximum(shares, np.median(shares, axis=0))
     # The range of a few samples shows about two standard deviations, and less where a row has few elements.
     margin = 2 + 8 / width**0.75
     low, high = ends[0].copy(), ends[1].copy()
     for rows in pieces:
-        low[rows], high[rows] = _narrowed([end[rows] for end in ends], margin * shares[rows], margin)
+        low[rows], high[rows] = _narrowed([end[rows] for end in ends], shares[rows], margin)
     return Bound(low.reshape(bound.low.shape), high.reshape(bound.high.shape), bound.others)
 
 
-def _finite(x: Array) -> Array:
-    return np.where(np.isfinite(x), x, 0.0)
+def _largest_in_row(x: Array) -> Array:
+    return np.where(np.isfinite(x), np.abs(x), 0.0).max(1, keepdims=True)
 
 
-def _shares(low: Array, high: Array, *samples: Array) -> Array:
-    """Return for each row the largest share of an interval that the scattered samples fill."""
-    *_, least, most = samples
+def _shares(ends: Sequence[Array]) -> Array:
+    """Return two columns: each row's largest scatter as a share of its interval, and of its largest value."""
+    low, high, _, _, least, most = map(numbers.wide, ends)
     with np.errstate(all="ignore"):
-        return _finite((most - least) / (high - low)).max(1, keepdims=True)
+        of_interval = _largest_in_row((most - least) / (high - low))
+        of_value = _largest_in_row(most - least) / _largest_in_row((least + most) / 2)
+    return np.concatenate([of_interval, np.where(np.isfinite(of_value), of_value, 0.0)], axis=1)
 
 
 def _narrowed(ends: Sequence[Array], shares: Array, margin: float) -> tuple[Array, Array]:
     dtype = numbers.dtype_of(ends[0])
     low, high, coherent_low, coherent_high, least, most = map(numbers.wide, ends)
+    of_interval, of_value = np.split(shares, 2, axis=1)
     with np.errstate(all="ignore"):
         middle = (least + most) / 2
-        of_the_row = _OF_THE_ROW * margin * _finite(most - least).max(1, keepdims=True) / 2
-        radius = np.fmin(shares * (high - low) / 2, of_the_row)
-        radius = np.maximum(radius, margin * (most - least) / 2)
+        scatter = np.fmin(of_interval * (high - low), _OF_THE_ROW * of_value * _largest_in_row(middle))
+        radius = margin * np.maximum(scatter, most - least) / 2
         radius = np.maximum(radius, _LEAST_ULPS * numbers.ulp(middle, dtype))
         new_low = np.minimum(coherent_low, middle) - radius
         new_high = np.maximum(coherent_high, middle) + radius

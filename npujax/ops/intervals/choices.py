@@ -59,7 +59,8 @@ class Choice:
         if not self.is_sample:
             return held
         x = Interval.of(held)
-        return point(jnp.where(self._hash(x) & 1 == 1, x.high, x.low))
+        is_high = jnp.where(self.number < ENDS, self.number == 1, self._hash(x) & 1 == 1)
+        return point(jnp.where(is_high, x.high, x.low))
 
     def after_rounding(self, x: Interval, dtype: DType) -> Interval:
         """In a sample run, replace a rounding by an error of up to half an ULP to either side."""

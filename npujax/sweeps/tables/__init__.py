@@ -1,7 +1,7 @@
 """Reads case tables as teams save them. Each dialect becomes the same plain rows."""
 
-import dataclasses
 import codecs
+import dataclasses
 import itertools
 import unicodedata
 from collections.abc import Sequence

@@ -37,8 +37,8 @@ def far_positions(actual: Array, golden: Array, relative: float) -> Iterator[Arr
     for start, (a, g) in numbers.chunks(actual, golden):
         if is_float:
             with np.errstate(all="ignore"):
-                a = np.asarray(a, working_type)
-                g = np.asarray(g, working_type)
+                a = numbers.converted(a, working_type)
+                g = numbers.converted(g, working_type)
                 is_far = ~(np.abs(a - g) - relative * np.abs(g) <= 0)
         else:
             is_far = a != g

@@ -59,11 +59,12 @@ def measure(
     with np.errstate(all="ignore"):
         for start, (a, g, other) in numbers.chunks(actual, golden, golden if second is None else second):
             error, size, spare = scratch[:, : a.size]
-            np.abs(g.astype(size.dtype, copy=False), out=size)
+            expected = numbers.converted(g, size.dtype)
+            np.abs(expected, out=size)
             if a.dtype.kind in "iu":
                 error[:] = numbers.distance(a, g)
             else:
-                np.subtract(a.astype(size.dtype, copy=False), g.astype(size.dtype, copy=False), out=error)
+                np.subtract(numbers.converted(a, size.dtype), expected, out=error)
                 np.abs(error, out=error)
             top, wrong, left_out = int(error.argmax()), _NOWHERE, None
             if not error[top] < 1e15:  # NaN, or so large that float32 could not square it

@@ -1,5 +1,6 @@
 """NumPy arithmetic on the last bits of every element type."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -75,6 +76,18 @@ def bits(x: Array) -> Array:
 def wide(x: Array) -> Array:
     with np.errstate(invalid="ignore"):  # a signalling NaN
         return np.asarray(x, np.float64)
+
+
+def converted(x: Array, dtype: Any) -> Array:
+    """Convert to a wider type. For float16 a table is quicker than NumPy, most of all on subnormals."""
+    if x.dtype == np.float16:
+        x = _float16_values().take(bits(x))
+    return x.astype(dtype, copy=False)
+
+
+@functools.cache
+def _float16_values() -> Array:
+    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 def differ(a: Array, b: Array) -> Array:

@@ -216,11 +216,8 @@ def test_a_row_that_hangs_on_one_sum_keeps_its_bound():
     x = normal(27, 6000, 32)
     x[:, 0] -= x.sum(1) - 0.01
     word = judge(npujax.trace(lambda x: x / (x * jnp.exp(x * 0)).sum(-1, keepdims=True), x), x)
-    assert (
-        word(x / x.cumsum(1)[:, -1:])
-        == word((x / x.sum(1, keepdims=True, dtype=float)).astype("f4"))
-        == "PASS"
-    )
+    for total in (x.cumsum(1)[:, -1:], x.sum(1, keepdims=True, dtype=float)):
+        assert word((x / total).astype(np.float32)) == "PASS"
 
 
 def test_a_kernels_long_loop_may_not_lose_a_term():

@@ -49,9 +49,8 @@ def _is_inflated(bound: Bound) -> bool:
     with np.errstate(invalid="ignore"):
         if dtype.is_float:
             sizes = np.minimum(np.abs(low), np.abs(high))
-            relative = (
-                _INFLATED_WIDE if dtype.bits >= 32 else _INFLATED_NARROW
-            ) * magnitudes.relative_tolerance(dtype)
+            tolerances = _INFLATED_WIDE if dtype.bits >= 32 else _INFLATED_NARROW
+            relative = tolerances * magnitudes.relative_tolerance(dtype)
             allowed = relative * np.maximum(sizes, magnitudes.typical_size(sizes))
             is_wide = (high - low > allowed) | ((low < high) & np.isinf(allowed))
         else:

@@ -16,7 +16,6 @@ from npujax.golden.case import Label
 from npujax.golden.magnitudes import Magnitudes
 from npujax.golden.numbers import Array
 
-_PIECE = 1 << 17  # elements at a time
 _NEAR = 1 / 8  # a golden this near its bound got there by rounding; one further off overflowed or stalled
 
 
@@ -39,10 +38,12 @@ def far_positions(actual: Array, golden: Array, relative: float) -> Iterator[Arr
             with np.errstate(all="ignore"):
                 a = numbers.converted(a, working_type)
                 g = numbers.converted(g, working_type)
-                is_far = ~(np.abs(a - g) - relative * np.abs(g) <= 0)
+                # An infinite error must not pass for a share of an infinite golden.
+                is_near = (np.abs(a - g) < relative * np.abs(g)) | (a == g)
         else:
-            is_far = a != g
-        yield start + np.flatnonzero(is_far)
+            is_near = a == g
+        if not is_near.all():
+            yield start + np.flatnonzero(~is_near)
 
 
 def are_within(values: Array, golden: Array, tolerance: Array | float) -> Array:
@@ -58,14 +59,6 @@ def are_near(positions: Array, values: Array, golden: Array, more: float = 0.0) 
     return are_within(values, golden.reshape(-1)[positions], tolerance + more)
 
 
-def _in_order(x: Array) -> Array:
-    """Return integers that compare as the floats do, which is much quicker than widening 16-bit ones."""
-    if not numbers.dtype_of(x).is_float:
-        return x
-    signed = x.view(f"i{x.itemsize}")
-    return signed ^ ((signed >> (8 * x.itemsize - 1)) & np.iinfo(signed.dtype).max)
-
-
 class Allowance:
     """An output's bound, with its golden, which is legal whatever the bound says."""
 
@@ -77,13 +70,14 @@ class Allowance:
 
     def suspects(self, actual: Array) -> Iterator[Array]:
         """Yield the positions that are not plainly inside a finite bound."""
-        for start, parts in numbers.chunks(actual, self._bound.low, self._bound.high, size=_PIECE):
-            values, low, high = map(_in_order, parts)
-            is_suspect = (values < low) | (values > high)
+        is_narrow = self._dtype.is_float and self._dtype.bits < 32
+        for start, parts in numbers.chunks(actual, self._bound.low, self._bound.high):
+            values, low, high = (numbers.converted(x, np.float32) if is_narrow else x for x in parts)
+            is_inside = (values >= low) & (values <= high)
             if self._dtype.is_float:
-                largest = _in_order(np.array([numbers.largest(self._dtype)], actual.dtype))
-                is_suspect |= (high > largest) | (low < ~largest)
-            yield start + np.flatnonzero(is_suspect)
+                is_inside &= low != -np.inf
+            if not is_inside.all():
+                yield start + np.flatnonzero(~is_inside)
 
     def admits(self, positions: Array, values: Array, slack: Array | float = 0.0) -> Array:
         """Return which values are legal results, give or take `slack`."""

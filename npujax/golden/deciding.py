@@ -13,7 +13,7 @@ import numpy as np
 from npujax.diagnostics import Error
 from npujax.golden import numbers
 from npujax.golden.allowances import Expected
-from npujax.golden.bounds.bound import Bound
+from npujax.golden.bounds.bound import on_demand
 from npujax.golden.numbers import Array
 from npujax.golden.rounding import against_another, by_rounding, verdict_of
 from npujax.golden.rules import Rules
@@ -116,12 +116,7 @@ def _under_their_order(
         return _undecided(questions, answers, order.reason)
     if isinstance(order, NoOrder):
         return _illegal(questions, answers, order)
-    bounds = functools.cache(lambda: kernel.bounds_of(order.facts, order.arrays))
-
-    def bound(number: int) -> Bound | None:
-        found = bounds()
-        return found[number] if found else None
-
+    bound = on_demand(lambda: kernel.bounds_of(order.facts, order.arrays))
     again = {}
     for number in answers:
         question = questions[number]

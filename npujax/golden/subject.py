@@ -196,8 +196,7 @@ class GraphSubject(Subject):
         own = self._bounds_of(arrays, self.program._planner.graph.results)
         if self.program._options.mode != "compiled" or own is None:
             return own
-        options = dataclasses.replace(self.program._options, mode="source", scheduler=None, tile_sizes=None)
-        written = GraphSubject(Program(self.program._module, options)).bounds(arrays)
+        written = GraphSubject(self.program._as_written()).bounds(arrays)
         return own if written is None else list(map(spanning, own, written))
 
     def value_bounds(self, arrays: Arguments, names: Sequence[str]) -> dict[str, Bound]:

@@ -18,6 +18,7 @@ from npujax.runtime.kernel_views import bytes_of, taken_for_dense
 from npujax.simt import idioms, ir
 from npujax.simt.facts import Facts
 from npujax.simt.frontend.strided import MAKE_IT_CONTIGUOUS, mistaken_for_dense
+from npujax.simt.placement import Placement
 from npujax.targets import Target
 
 if TYPE_CHECKING:
@@ -156,7 +157,7 @@ class Trace:
         return found
 
 
-def _unwritten_in_view(writers: Array, memory: Memory, view: ir.Placement) -> tuple[int, int]:
+def _unwritten_in_view(writers: Array, memory: Memory, view: Placement) -> tuple[int, int]:
     """Return how many of the view's own elements nothing wrote, and the first. Its gaps do not count."""
     is_unwritten = np.repeat(writers == 0, memory.cell_bytes)  # for each byte
     own = bytes_of(view, is_unwritten)[..., 0]

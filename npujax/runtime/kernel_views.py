@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from npujax.memory.events import Array
-from npujax.simt.ir import Placement
+from npujax.simt.placement import Placement
 
 
 def taken_for_dense(is_touched: Array, views: Sequence[Placement]) -> list[Placement]:

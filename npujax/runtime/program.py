@@ -250,10 +250,12 @@ class Program:
         shapes.check(sizes)
         if origin or self._options.mode != "compiled":
             return Sized(GraphPlan(self._planner, sizes), origin=origin)
+        return Sized(GraphPlan(self._planner, sizes), lambda: self._as_written()._sized(signature))
+
+    def _as_written(self) -> Program:
+        """The same module in `source` mode. A schedule belongs to the compiled graph, so none is kept."""
         options = dataclasses.replace(self._options, mode="source", scheduler=None, tile_sizes=None)
-        return Sized(
-            GraphPlan(self._planner, sizes), lambda: Program(self._module, options)._sized(signature)
-        )
+        return Program(self._module, options)
 
 
 def _is_number(arg: Value, given: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from npujax.diagnostics import Diagnostic, Error, error
 from npujax.golden import numbers
 from npujax.golden.allowances import Expected
-from npujax.golden.bounds.bound import Bound
+from npujax.golden.bounds.bound import on_demand
 from npujax.golden.deciding import Question
 from npujax.golden.files import need_torch
 from npujax.golden.formats import Format
@@ -202,12 +202,7 @@ class Engine:
         float64: Callable[[], Sequence[Array]],
     ) -> list[judging.Judged]:
         checked, arrays = job
-        bounds = functools.cache(lambda: self.subject.bounds(task.bucket, job))
-
-        def bound(number: int) -> Bound | None:
-            found = bounds()
-            return found[number] if found else None
-
+        bound = on_demand(lambda: self.subject.bounds(task.bucket, job))
         if theirs is None and not self.settings.outputs:
             return [
                 judging.against_float64(actual, float64()[number], functools.partial(bound, number))

@@ -129,8 +129,7 @@ class GraphSubject:
     def _as_written(self) -> GraphSubject:
         if self.program._options.mode != "compiled":
             return self
-        options = dataclasses.replace(self.program._options, mode="source", scheduler=None, tile_sizes=None)
-        return GraphSubject(Program(self.program._module, options))
+        return GraphSubject(self.program._as_written())
 
     @cached_property
     def _whole_can_pad(self) -> bool:

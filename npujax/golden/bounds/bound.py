@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -40,6 +41,17 @@ class Ends(NamedTuple):
         return [
             Bound(np.asarray(low), np.asarray(high)) for low, high in zip(self.lows, self.highs, strict=True)
         ]
+
+
+def on_demand(work_out: Callable[[], Sequence[Bound] | None]) -> Callable[[int], Bound | None]:
+    """Return a look-up by output. Bounds are costly, so all are worked out at the first call, and once."""
+    bounds = functools.cache(work_out)
+
+    def bound(number: int) -> Bound | None:
+        found = bounds()
+        return found[number] if found else None
+
+    return bound
 
 
 def spanning(first: Bound, second: Bound) -> Bound:

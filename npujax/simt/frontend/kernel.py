@@ -24,6 +24,7 @@ from npujax.simt.frontend.objects import (
 )
 from npujax.simt.frontend.statements import FunctionReader
 from npujax.simt.frontend.tensors import static_tensor
+from npujax.simt.placement import Placement
 from npujax.simt.source import Source
 
 MAX_BYTES = 2**46  # of one tensor, so that sums of offsets stay within 64 bits
@@ -56,7 +57,7 @@ class Argument:
     dtype: DType
     shape: tuple[int, ...]
     same_as: int | None = None  # an earlier argument that is the same memory
-    placement: ir.Placement | None = None  # then `dtype` and `shape` are those of the storage around it
+    placement: Placement | None = None  # then `dtype` and `shape` are those of the storage around it
 
     @property
     def bytes(self) -> int:

@@ -11,6 +11,7 @@ from npujax.simt.frontend import scalars
 from npujax.simt.frontend.builder import Builder
 from npujax.simt.frontend.strided import require_in_storage, require_not_dense
 from npujax.simt.frontend.terms import Term, dot
+from npujax.simt.placement import Placement
 
 ZERO, ONE = ir.Const(0, I64), ir.Const(1, I64)
 
@@ -47,7 +48,7 @@ class Pointer:
     allocation: ir.Allocation
     dtype: DType
     offset: ir.Value = ZERO  # in bytes
-    argument: ir.Placement | None = None  # the view from which it comes
+    argument: Placement | None = None  # the view from which it comes
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class TensorValue:
     pitches: tuple[ir.Var, ...]  # the strides of loads and stores, which `set_stride` changes
     is_flat: bool = False
     is_packed: bool = False  # of FP4 pairs; all of the above counts bytes
-    argument: ir.Placement | None = None  # the view from which it comes
+    argument: Placement | None = None  # the view from which it comes
 
 
 @dataclass(frozen=True, eq=False)

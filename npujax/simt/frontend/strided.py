@@ -9,6 +9,7 @@ from npujax.ops.dtypes import I64
 from npujax.simt import ir
 from npujax.simt.frontend.builder import FALSE, Builder
 from npujax.simt.frontend.terms import Term, dot
+from npujax.simt.placement import Placement
 
 if TYPE_CHECKING:
     from npujax.simt.frontend.objects import TensorValue
@@ -25,7 +26,7 @@ def how_to_stay_inside(source: ir.Allocation) -> str:
     return STAY_INSIDE if is_dense else f"{STAY_INSIDE}; {MAKE_IT_CONTIGUOUS}"
 
 
-def overhang(argument: ir.Placement | None) -> int:
+def overhang(argument: Placement | None) -> int:
     """Return the bytes by which a tensor that is made from this argument may end past the storage.
 
     Kernels see a slice of columns as `[rows, pitch]`, and never touch the rest of the last row.
@@ -66,7 +67,7 @@ def require_not_dense(build: Builder, tensor: TensorValue, strides: tuple[ir.Val
     build.emit(ir.Require, is_right.value, "shape", mistaken_for_dense(argument), (), MAKE_IT_CONTIGUOUS)
 
 
-def mistaken_for_dense(argument: ir.Placement) -> str:
+def mistaken_for_dense(argument: Placement) -> str:
     steps = [stride // argument.itemsize for stride in argument.strides]
     return (
         f"{argument.name} has shape {list(argument.shape)} and strides {steps}, but is indexed here "

@@ -44,7 +44,7 @@ def select(
     """`cases` is a count to generate, the path of a table, or a list."""
     space, seed = Space(subject, shapes or {}, scalars or {}), whole_number("seed", seed, 0)
     recipes = _recipes(space, {"": data} if isinstance(data, str) else data or {})
-    choices = repr((seed, space.patterns, recipes, max_elements))
+    choices = _choices_text(seed, space, recipes, max_elements)
     if isinstance(cases, numbers.Integral):
         limit = whole_number("max_elements", MAX_ELEMENTS if max_elements is None else max_elements, 1)
         made = generate(space, whole_number("cases", cases, 1), seed, recipes, limit)
@@ -65,6 +65,17 @@ def select(
         if count > 1:
             raise error("usage", f"{count} cases are called {name!r}")
     return Selected(space, bound, choices)
+
+
+def _choices_text(seed: int, space: Space, recipes: Mapping[int, Recipe], max_elements: int | None) -> str:
+    """Return the text whose digest stored sweeps hold. It must not change with a class or field name."""
+    spelled = ", ".join(
+        f"{number}: Recipe(distribution={recipe.distribution!r}, parameters={recipe.parameters!r}, "
+        f"outliers={recipe.outliers}, specials={recipe.specials}, including={recipe.including!r}, "
+        f"ascending={recipe.ascending})"
+        for number, recipe in recipes.items()
+    )
+    return f"({seed}, {space.patterns!r}, {{{spelled}}}, {max_elements!r})"
 
 
 def _table_notes(rows: Sequence[Row], binder: Binder) -> Iterator[str]:

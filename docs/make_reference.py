@@ -8,9 +8,9 @@ from pathlib import Path
 from npujax.graph.ops import OPS as GRAPH_OPS
 from npujax.graph.ops import arith, elementwise
 from npujax.graph.ops.attributes import REQUIRED
+from npujax.kernel import ir
 from npujax.ops.elementwise import OPS as ROWS
-from npujax.simt import ir
-from npujax.simt.frontend import functions, intrinsics, threads, tile_arithmetic, tile_moves
+from npujax.pypto import functions, intrinsics, threads, tile_arithmetic, tile_moves
 
 PAGE = Path(__file__).with_name("reference.md")
 

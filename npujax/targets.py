@@ -1,6 +1,7 @@
 """The chips: their on-chip buffer (UB) and core counts, under the vendor's names."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal
 
 from npujax.diagnostics import did_you_mean, error
@@ -9,6 +10,36 @@ UB_ALIGNMENT = 32  # bytes, on every target
 CACHE_LINE_BYTES = 64  # of the data cache through which scalar code reaches GM
 
 Family = Literal["910B", "310B", "950"]
+
+
+class Pipe(Enum):
+    """A queue of instructions that a core works through in order, side by side with its other pipes."""
+
+    S = auto()  # scalar code
+    MTE2 = auto()  # transfers from GM
+    V = auto()  # vector instructions and SIMT code
+    MTE3 = auto()  # transfers from UB
+
+
+class Owner(Enum):
+    """Who has a copy of a memory."""
+
+    DEVICE = auto()
+    BLOCK = auto()
+    CORE = auto()
+
+
+@dataclass(frozen=True)
+class Space:
+    """A kind of memory."""
+
+    name: str
+    owner: Owner
+    alignment: int  # bytes
+
+
+GM = Space("GM", Owner.DEVICE, 1)
+UB = Space("UB", Owner.CORE, UB_ALIGNMENT)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from npujax.autoschedule.alignment import BLOCK_BITS
 from npujax.autoschedule.buffers import tile_shape
 from npujax.autoschedule.builtin import AnyPBRScheduler
 from npujax.autoschedule.nest import Compute, walk
-from npujax.autoschedule.plan import KernelPlan, KernelPlanner
+from npujax.autoschedule.plan import KernelPlanner, ScheduledKernel
 from npujax.diagnostics import Diagnostic, Error, diagnostic
 from npujax.graph import dims
 from npujax.graph.ops import role
@@ -19,7 +19,7 @@ from npujax.ops.dtypes import BY_NAME
 from npujax.targets import UB_ALIGNMENT
 
 
-def memory_faults(plan: KernelPlan) -> list[Diagnostic]:
+def memory_faults(plan: ScheduledKernel) -> list[Diagnostic]:
     if plan.planner.compiler_layout:
         return compiler_overflow(plan.planner)
     overflows = plan.layout.peak > plan.layout.capacity
@@ -50,7 +50,7 @@ def compiler_overflow(planner: KernelPlanner) -> list[Diagnostic]:
     ]
 
 
-def _is_the_compilers(plan: KernelPlan) -> bool:
+def _is_the_compilers(plan: ScheduledKernel) -> bool:
     planner = plan.planner
     if type(planner.scheduler) is not AnyPBRScheduler:
         return False
@@ -58,7 +58,7 @@ def _is_the_compilers(plan: KernelPlan) -> bool:
     return own.evaluated(plan.sizes).tile_sizes == plan.tiling.tile_sizes
 
 
-def _overflow(plan: KernelPlan) -> Diagnostic:
+def _overflow(plan: ScheduledKernel) -> Diagnostic:
     layout, kernel = plan.layout, plan.planner.kernel
     lines = [f"@{kernel.name} needs {layout.peak:,} of {layout.capacity:,} bytes of UB. Live at the peak:"]
     lines += [f"  {_described(buffer)}" for buffer in layout.busiest()]
@@ -72,7 +72,7 @@ def _described(buffer: Buffer) -> str:
     return f"{buffer.name}: {shape}, {buffer.padded_bytes:,} bytes{padding}"
 
 
-def _what_fits(plan: KernelPlan) -> str:
+def _what_fits(plan: ScheduledKernel) -> str:
     """Shrink the tile from the outermost axis inwards, as far as it has to."""
     tiles = list(plan.tiling.tile_sizes)
 
@@ -97,7 +97,7 @@ def _what_fits(plan: KernelPlan) -> str:
     return f"split axis {axis} of {largest.name}, or keep fewer values live at once"
 
 
-def _oversized(plan: KernelPlan) -> Iterator[Diagnostic]:
+def _oversized(plan: ScheduledKernel) -> Iterator[Diagnostic]:
     size = plan.schedule.buffer_bytes
     for buffer in plan.layout.buffers if size else ():
         allowed = (size or 0) * max(BY_NAME[buffer.dtype].bits // plan.info.smallest_bits, 1)
@@ -108,7 +108,7 @@ def _oversized(plan: KernelPlan) -> Iterator[Diagnostic]:
             )
 
 
-def _misaligned(plan: KernelPlan) -> Iterator[Diagnostic]:
+def _misaligned(plan: ScheduledKernel) -> Iterator[Diagnostic]:
     info = plan.info
     for statement in walk(plan.nest.body):
         if not isinstance(statement, Compute) or role(statement.node) not in (Role.LOAD, Role.STORE):

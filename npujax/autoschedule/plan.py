@@ -30,7 +30,7 @@ Returned = TypeVar("Returned")
 
 
 @dataclass(frozen=True, eq=False)
-class KernelPlan:
+class ScheduledKernel:
     """A kernel's schedule at given sizes."""
 
     planner: KernelPlanner
@@ -97,7 +97,7 @@ class KernelPlanner:
             return forced_tiling(self.info, tile_sizes)
         return dataclasses.replace(tiling, tile_sizes=tile_sizes, buffer_bytes=None)
 
-    def at(self, sizes: Sizes, other: Tiling | None = None) -> KernelPlan:
+    def at(self, sizes: Sizes, other: Tiling | None = None) -> ScheduledKernel:
         """Plan with the kernel's tiling, or try `other` in its place."""
         symbolic, cases = (other, {}) if other else (self.tiling, self._cases)
         tiling = symbolic.evaluated(sizes)
@@ -109,7 +109,7 @@ class KernelPlanner:
             schedule = run_step(self.scheduler.schedule, Schedule, self.info, parameters, self._start)
             schedule = run_step(self.scheduler.post, Schedule, self.info, parameters, schedule)
             cases[tiling.key] = schedule, interpret(schedule)
-        plan = KernelPlan(self, tiling, *cases[tiling.key], {**sizes, **values})
+        plan = ScheduledKernel(self, tiling, *cases[tiling.key], {**sizes, **values})
         self._check_loops(plan.nest.body, plan.sizes, 1)
         return plan
 

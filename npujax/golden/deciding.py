@@ -116,7 +116,7 @@ def _under_their_order(
         return _undecided(questions, answers, order.reason)
     if isinstance(order, NoOrder):
         return _illegal(questions, answers, order)
-    bound = on_demand(lambda: kernel.bounds_of(order.facts, order.arrays))
+    bound = on_demand(lambda: kernel.bounds_of(order.analysis, order.arrays))
     again = {}
     for number in answers:
         question = questions[number]

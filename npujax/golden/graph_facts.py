@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from npujax.autoschedule.nest import Compute, For, op_name
-from npujax.autoschedule.plan import KernelPlan
+from npujax.autoschedule.plan import ScheduledKernel
 from npujax.golden import sensitivity
 from npujax.golden.case import Label, TileMap
 from npujax.golden.inputs import Recipe
@@ -99,7 +99,7 @@ def tile_maps(plan: GraphPlan) -> list[TileMap | None]:
     return [maps.get(value) or maps.get(behind_reshapes(graph, value)) for value in graph.results]
 
 
-def _tile_map(plan: KernelPlan, number: int) -> TileMap | None:
+def _tile_map(plan: ScheduledKernel, number: int) -> TileMap | None:
     makers = {tile: statement for statement in plan.nest.body for tile in statement.results}
     tile = plan.nest.results[number]
     while isinstance(maker := makers.get(tile), Compute) and role(maker.node) is Role.RESHAPE:

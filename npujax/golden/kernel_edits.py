@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import TypeGuard
 
 from npujax.golden.kernel_facts import is_tile_sum
+from npujax.kernel import ir
 from npujax.ops.dtypes import DType
 from npujax.ops.modes import Overflow, Rounding
 from npujax.runtime.rewritten import Lines
-from npujax.simt import ir
 
 _APART = 1 << 24  # bytes between the tiles that are added, far more than UB has
 
@@ -26,8 +26,8 @@ def dtype_of(operand: ir.Value | ir.Region) -> DType:
 
 def formula_dtype(call: ir.TileApply, part: ir.Formula) -> DType:
     if isinstance(part, ir.Step):
-        return formula_dtype(call, part.operands[0])
-    return part.dtype if isinstance(part, ir.Convert) else dtype_of(call.operands[part])
+        return formula_dtype(call, part.inputs[0])
+    return part.dtype if isinstance(part, ir.Convert) else dtype_of(call.inputs[part])
 
 
 def conversions(call: ir.TileApply) -> Iterator[tuple[DType, DType]]:
@@ -38,7 +38,7 @@ def conversions(call: ir.TileApply) -> Iterator[tuple[DType, DType]]:
             yield formula_dtype(call, part.operand), part.dtype
             parts.append(part.operand)
         elif isinstance(part, ir.Step):
-            parts += part.operands
+            parts += part.inputs
 
 
 def in_formulas(call: ir.TileApply, change: Callable[[ir.Formula], ir.Formula]) -> ir.TileApply:
@@ -46,7 +46,7 @@ def in_formulas(call: ir.TileApply, change: Callable[[ir.Formula], ir.Formula]) 
 
     def visit(part: ir.Formula) -> ir.Formula:
         if isinstance(part, ir.Step):
-            part = dataclasses.replace(part, operands=tuple(map(visit, part.operands)))
+            part = dataclasses.replace(part, inputs=tuple(map(visit, part.inputs)))
         elif isinstance(part, ir.Convert):
             part = dataclasses.replace(part, operand=visit(part.operand))
         return change(part)
@@ -77,7 +77,7 @@ def add_running_sum(
     """Stand for a tile's sum by loops that add its elements in turn, perhaps rounding to narrow types."""
     if not is_tile_sum(statement):
         return
-    source, out = statement.operands[0], statement.out.view
+    source, out = statement.inputs[0], statement.out.view
     assert isinstance(source, ir.Region)
     order = 1 if statement.settings[1] else -1
     kept, summed = source.valid[::order]

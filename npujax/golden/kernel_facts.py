@@ -8,9 +8,9 @@ from npujax.golden import sensitivity
 from npujax.golden.case import Label
 from npujax.golden.inputs import Recipe
 from npujax.golden.reaching import Writers, last_writers
+from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis
 from npujax.ops.dtypes import BOOL
-from npujax.simt import ir
-from npujax.simt.facts import Facts
 
 Holder = ir.Var | ir.Allocation
 
@@ -55,7 +55,7 @@ def _tile_ops(call: ir.TileApply) -> list[str]:
     parts = list(call.settings) if call.rule == "map" else []
     for part in parts:
         parts += (
-            part.operands
+            part.inputs
             if isinstance(part, ir.Step)
             else [part.operand]
             if isinstance(part, ir.Convert)
@@ -64,22 +64,22 @@ def _tile_ops(call: ir.TileApply) -> list[str]:
     return [part.op for part in parts if isinstance(part, ir.Step)]
 
 
-def labels(facts: Facts) -> list[Label]:
+def labels(analysis: Analysis) -> list[Label]:
     found: dict[Holder | ir.Statement, Label] = {}
-    writers = last_writers(facts)
-    statements = list(_under_conditions(facts.program.body, ()))
+    writers = last_writers(analysis)
+    statements = list(_under_conditions(analysis.module.body, ()))
     before = None
     while before != (before := {holder: (x.kind, x.quantised, x.moved) for holder, x in found.items()}):
         for statement, conditions in statements:
-            label = _label(statement, facts, found, writers)
+            label = _label(statement, analysis, found, writers)
             steering = sensitivity.joined(found.get(each, sensitivity.UNTOUCHED) for each in conditions)
             label = sensitivity.joined([label, Label(steering.kind, steering.because, moved=True)])
-            views = ir.views_written(statement)
-            aliases = [each for view in views for each in facts.layout[view.allocation].allocations]
-            holders: list[Holder | ir.Statement] = [*ir.defined(statement), *aliases, statement]
+            views = statement.views_written()
+            aliases = [each for view in views for each in analysis.layout[view.allocation].allocations]
+            holders: list[Holder | ir.Statement] = [*statement.results(), *aliases, statement]
             for holder in holders:
                 found[holder] = sensitivity.joined([found.get(holder, sensitivity.UNTOUCHED), label])
-    return [found.get(output.holds, sensitivity.UNTOUCHED) for output in facts.outputs]
+    return [found.get(output.holds, sensitivity.UNTOUCHED) for output in analysis.outputs]
 
 
 def _under_conditions(
@@ -87,13 +87,13 @@ def _under_conditions(
 ) -> Iterator[tuple[ir.Statement, tuple[ir.Var, ...]]]:
     for statement in body:
         yield statement, conditions
-        own = tuple(ir.used(statement)) if isinstance(statement, ir.If | ir.For) else ()
-        for inner in ir.bodies(statement).values():
+        own = tuple(statement.uses()) if isinstance(statement, ir.If | ir.For) else ()
+        for inner in statement.bodies():
             yield from _under_conditions(inner, conditions + own)
 
 
 def _label(
-    statement: ir.Statement, facts: Facts, found: dict[Holder | ir.Statement, Label], writers: Writers
+    statement: ir.Statement, analysis: Analysis, found: dict[Holder | ir.Statement, Label], writers: Writers
 ) -> Label:
     def of(holder: Holder | ir.Statement) -> Label:
         return found.get(holder, sensitivity.UNTOUCHED)
@@ -103,12 +103,12 @@ def _label(
     is_move = isinstance(statement, ir.Load | ir.Store | ir.Transfer)
     label = sensitivity.joined(
         [
-            *(of(writers.get((statement, view), view.allocation)) for view in ir.views_read(statement)),
+            *(of(writers.get((statement, view), view.allocation)) for view in statement.views_read()),
             *(
                 Label(of(each).kind, of(each).because, moved=True)
                 if is_move and each not in stored
                 else of(each)
-                for each in ir.used(statement)
+                for each in statement.uses()
             ),
         ]
     )
@@ -122,7 +122,7 @@ def _label(
             return sensitivity.after_cast(label, from_float=value.dtype.is_float, to_integer=to_integer)
         case ir.Atomic(op=op, result=result) | ir.WarpReduce(op=op, result=result):
             rounds = result.dtype.is_float and op in ("add", "sub")
-            if rounds or op in ("exch", "cas") or (is_atomic(statement) and result in facts.used):
+            if rounds or op in ("exch", "cas") or (is_atomic(statement) and result in analysis.used):
                 return sensitivity.unordered(label, described(statement))
             return Label(label.kind, label.because)
         case ir.Transfer(direction="atomic_store"):
@@ -141,13 +141,13 @@ def _after_tile_op(label: Label, call: ir.TileApply) -> Label:
         return sensitivity.unordered(label, described(call))
     for op in _tile_ops(call):
         label = sensitivity.after_op(label, op, described(call), gives_float=is_float)
-    from_float = call.rule == "map" and any(view.dtype.is_float for view in ir.views_read(call))
+    from_float = call.rule == "map" and any(view.dtype.is_float for view in call.views_read())
     return sensitivity.after_cast(
         label, from_float=from_float, to_integer=not is_float and call.rule != "reduce"
     )
 
 
-def index_recipes(facts: Facts) -> dict[int, Recipe]:
+def index_recipes(analysis: Analysis) -> dict[int, Recipe]:
     """A range for each integer argument that becomes an index unchanged, or bounds a loop that does."""
     bounds: dict[Holder, int] = {}
     offsets: set[Holder] = set()  # starts and stops of such loops
@@ -159,12 +159,12 @@ def index_recipes(facts: Facts) -> dict[int, Recipe]:
 
     before = None
     while before != (before := (dict(bounds), len(offsets))):
-        for statement in reversed(facts.statements):
+        for statement in reversed(analysis.statements):
             if isinstance(statement, ir.Load | ir.Store | ir.Atomic):
                 for index, size in zip(statement.index, statement.view.shape, strict=False):
                     bound(index, size)
             if isinstance(statement, ir.TileApply) and (statement.rule, *statement.settings) in _BY_INDEX:
-                table, places = ir.views_read(statement)
+                table, places = statement.views_read()
                 bound(
                     places.allocation,
                     math.prod((table if statement.rule == "gather" else statement.out.view).shape),
@@ -177,7 +177,7 @@ def index_recipes(facts: Facts) -> dict[int, Recipe]:
                     bound(source, bounds[target], is_offset=target in offsets)
     return {
         number: Recipe(parameters=(0, max(bounds[each.holds] - 1, 0)), ascending=each.holds in offsets)
-        for number, each in enumerate(facts.program.parameters)
+        for number, each in enumerate(analysis.module.parameters)
         if each.holds in bounds
     }
 
@@ -191,4 +191,4 @@ def _copies(statement: ir.Statement) -> Iterator[tuple[Holder | ir.Const, Holder
         case ir.Store():
             yield statement.value, statement.view.allocation
         case ir.Transfer():
-            yield ir.views_read(statement)[0].allocation, ir.views_written(statement)[0].allocation
+            yield statement.views_read()[0].allocation, statement.views_written()[0].allocation

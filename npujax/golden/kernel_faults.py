@@ -15,20 +15,20 @@ from npujax.golden.accumulators import NARROW_TYPES
 from npujax.golden.kernel_facts import described, is_atomic, is_tile_sum
 from npujax.golden.reaching import Writers, last_writers
 from npujax.golden.trials import MOST_SITES, Outputs, Trial
+from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis
 from npujax.ops.dtypes import BOOL, F32, DType
 from npujax.ops.prefill import unwritten
 from npujax.runtime.kernel_call import Call
 from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.rewritten import Lines, Rewrite, rewritten, scalar_parameter
-from npujax.simt import ir
-from npujax.simt.facts import Facts
 
 
-def summed_outputs(facts: Facts) -> set[int]:
+def summed_outputs(analysis: Analysis) -> set[int]:
     """Return the numbers of the outputs that atomics add into."""
-    adders = [each for each in facts.statements if is_atomic(each) and getattr(each, "op", "add") == "add"]
-    summed = {ir.views_written(each)[0].allocation for each in adders}
-    return {number for number, output in enumerate(facts.outputs) if output.holds in summed}
+    adders = [each for each in analysis.statements if is_atomic(each) and getattr(each, "op", "add") == "add"]
+    summed = {each.views_written()[0].allocation for each in adders}
+    return {number for number, output in enumerate(analysis.outputs) if output.holds in summed}
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class KernelFaults:
 
     def stale_starts(self) -> Iterator[Trial]:
         """Yield trials in which the tensors that atomics update start from something else."""
-        facts = self.call.facts
-        updated = {ir.views_written(each)[0].allocation for each in facts.statements if is_atomic(each)}
-        chosen = {number: output for number, output in enumerate(facts.outputs) if output.holds in updated}
+        analysis = self.call.analysis
+        updated = {each.views_written()[0].allocation for each in analysis.statements if is_atomic(each)}
+        chosen = {number: output for number, output in enumerate(analysis.outputs) if output.holds in updated}
         if not chosen:
             return
         names = ", ".join(output.name for output in chosen.values())
@@ -53,14 +53,14 @@ class KernelFaults:
             yield Trial(uncleared.CODE, text, [functools.partial(self._started_from, starts)], "rough")
 
     def _started_from(self, starts: dict[ir.Parameter, numbers.Array]) -> Outputs:
-        pairs = zip(self.call.facts.program.parameters, self.call.arrays, strict=True)
+        pairs = zip(self.call.analysis.module.parameters, self.call.arrays, strict=True)
         arrays = [starts.get(parameter, array) for parameter, array in pairs]
         results, faults = self.function._run(dataclasses.replace(self.call, arrays=arrays))
         return self.base if faults.diagnostics else [np.asarray(x) for x in results.values()]
 
     def nan_casts(self) -> Iterator[Trial]:
         """Yield a trial for each cast to an integer. One that meets no NaN predicts nothing."""
-        sites = [each for each in self.call.facts.statements if any(map(_makes_integer, _casts_in(each)))]
+        sites = [each for each in self.call.analysis.statements if any(map(_makes_integer, _casts_in(each)))]
         stand_ins = {
             site: scalar_parameter(self.call, f"<nan {n}>", F32) for n, site in enumerate(sites[-MOST_SITES:])
         }
@@ -82,9 +82,9 @@ class KernelFaults:
             yield Trial("nan-cast", text, [functools.partial(changing, site)], "places")
 
     def dropped_casts(self) -> Iterator[Trial]:
-        facts = self.call.facts
-        writers = last_writers(facts)
-        casts = [each for each in facts.statements if _can_be_dropped(each, facts, writers)]
+        analysis = self.call.analysis
+        writers = last_writers(analysis)
+        casts = [each for each in analysis.statements if _can_be_dropped(each, analysis, writers)]
         groups = [[each] for each in casts[-MOST_SITES:]]
         if len(casts) > 1:
             groups.append(casts)
@@ -95,12 +95,12 @@ class KernelFaults:
             yield Trial("dropped-cast", text, [functools.partial(self.run, rewrite)], "rough")
 
     def narrow_accumulators(self) -> Iterator[Trial]:
-        facts = self.call.facts
-        sums = _sums(facts)
+        analysis = self.call.analysis
+        sums = _sums(analysis)
         groups = [sums] if sums else []
         if len(sums) > 1:
             groups += [[each] for each in sums[-MOST_SITES:]]
-        used = {dtype for each in facts.statements for pair in _casts_in(each) for dtype in pair}
+        used = {dtype for each in analysis.statements for pair in _casts_in(each) for dtype in pair}
         for dtype in [each for each in NARROW_TYPES if each in used] or NARROW_TYPES:
             for group in groups:
                 who = described(group[0]) if len(group) == 1 else "each sum"
@@ -129,7 +129,7 @@ def _add_without_nans(statement: ir.Statement, stand_in: ir.Var, lines: Lines) -
         lines.add(dataclasses.replace(statement, value=lines.apply("minnum", larger, x)))
         return
     assert isinstance(statement, ir.TileApply)
-    call = dataclasses.replace(statement, operands=(*statement.operands, stand_in))
+    call = dataclasses.replace(statement, inputs=(*statement.inputs, stand_in))
 
     def replaced(part: ir.Formula) -> ir.Formula:
         if not isinstance(part, ir.Convert):
@@ -137,20 +137,20 @@ def _add_without_nans(statement: ir.Statement, stand_in: ir.Var, lines: Lines) -
         source = edits.formula_dtype(call, part.operand)
         if not _makes_integer((source, part.dtype)):
             return part
-        larger = ir.Step("maxnum", (part.operand, edits.converted(len(call.operands) - 1, source)))
+        larger = ir.Step("maxnum", (part.operand, edits.converted(len(call.inputs) - 1, source)))
         return dataclasses.replace(part, operand=ir.Step("minnum", (larger, part.operand)))
 
     lines.add(edits.in_formulas(call, replaced))
 
 
-def _can_be_dropped(statement: ir.Statement, facts: Facts, writers: Writers) -> bool:
+def _can_be_dropped(statement: ir.Statement, analysis: Analysis, writers: Writers) -> bool:
     """Whether the statement narrows a float32, and something computes with the result."""
     source, target = next(iter(_casts_in(statement)), (BOOL, BOOL))
     if source != F32 or not target.is_float or target.bits >= 32:
         return False
     if isinstance(statement, ir.Cast):
-        users = (each for each in facts.statements if not isinstance(each, ir.Store))
-        return any(statement.result in ir.used(each) for each in users)
+        users = (each for each in analysis.statements if not isinstance(each, ir.Store))
+        return any(statement.result in each.uses() for each in users)
     assert isinstance(statement, ir.TileApply)
     readers = [reader for (reader, _), writer in writers.items() if writer is statement]
     return isinstance(statement.settings[-1], ir.Convert) and any(map(edits.is_map, readers))
@@ -169,7 +169,7 @@ class _Dropping:
     def __call__(self, statement: ir.Statement, lines: Lines) -> None:
         if edits.is_map(statement):
             self._add_map(statement, lines)
-        elif not ir.bodies(statement):
+        elif not statement.bodies():
             self._add_scalar(statement, lines)
 
     def _wide(self, value: ir.Value, lines: Lines) -> ir.Value:
@@ -189,11 +189,11 @@ class _Dropping:
             else:
                 lines.add(dataclasses.replace(statement, value=self._variables[statement.value]))
         elif isinstance(statement, ir.Apply) and self._is_narrow_arithmetic(statement):
-            wide = lines.apply(statement.op, *(self._wide(each, lines) for each in statement.operands))
+            wide = lines.apply(statement.op, *(self._wide(each, lines) for each in statement.inputs))
             lines.add(ir.Let(statement.at, statement.result, edits.cast(lines, wide, statement.result.dtype)))
         else:
             lines.add(statement)
-        for variable in ir.defined(statement):
+        for variable in statement.results():
             if variable.dtype in self._types:
                 twin = twin or edits.cast(lines, variable, F32)
                 if variable in self._variables:
@@ -203,13 +203,13 @@ class _Dropping:
 
     def _is_narrow_arithmetic(self, statement: ir.Apply) -> bool:
         dtype = statement.result.dtype
-        return dtype in self._types and all(each.dtype == dtype for each in statement.operands)
+        return dtype in self._types and all(each.dtype == dtype for each in statement.inputs)
 
     def _add_map(self, call: ir.TileApply, lines: Lines) -> None:
         is_dropped = call in self._casts
         numbers_of_unrounded = {
             number
-            for number, operand in enumerate(call.operands)
+            for number, operand in enumerate(call.inputs)
             if isinstance(operand, ir.Region) and self._writers.get((call, operand.view)) in self._casts
         }
         if numbers_of_unrounded:
@@ -224,9 +224,9 @@ class _Dropping:
         """Return the map in float32, reading the twins of the chosen operands."""
         operands = [
             self._tiles.of(each, F32) if number in chosen and isinstance(each, ir.Region) else each
-            for number, each in enumerate(call.operands)
+            for number, each in enumerate(call.inputs)
         ]
-        call = dataclasses.replace(call, operands=tuple(operands))
+        call = dataclasses.replace(call, inputs=tuple(operands))
 
         def as_type(part: ir.Formula, dtype: DType) -> ir.Formula:
             return part if edits.formula_dtype(call, part) == dtype else edits.converted(part, dtype)
@@ -234,37 +234,33 @@ class _Dropping:
         def widened(part: ir.Formula) -> ir.Formula:
             if isinstance(part, ir.Convert) and edits.formula_dtype(call, part.operand) == part.dtype:
                 return part.operand
-            if isinstance(part, ir.Step) and F32 in (edits.formula_dtype(call, x) for x in part.operands):
-                return ir.Step(part.op, tuple(as_type(each, F32) for each in part.operands))
+            if isinstance(part, ir.Step) and F32 in (edits.formula_dtype(call, x) for x in part.inputs):
+                return ir.Step(part.op, tuple(as_type(each, F32) for each in part.inputs))
             return part
 
         pairs = zip(edits.in_formulas(call, widened).settings, call.outs, strict=True)
         return dataclasses.replace(call, settings=tuple(as_type(part, out.view.dtype) for part, out in pairs))
 
 
-def _sums(facts: Facts) -> list[ir.Statement]:
+def _sums(analysis: Analysis) -> list[ir.Statement]:
     """Return the float32 sums of tiles, and the additions onto a variable or a tile that a loop carries."""
-    writers = last_writers(facts)
-    copied = {each.result: each.value for each in facts.statements if isinstance(each, ir.Let)}
-    makers = {each.result: each for each in facts.statements if isinstance(each, ir.Apply)}
+    writers = last_writers(analysis)
+    copied = {each.result: each.value for each in analysis.statements if isinstance(each, ir.Let)}
+    makers = {each.result: each for each in analysis.statements if isinstance(each, ir.Apply)}
 
     def sources(value: ir.Value) -> list[ir.Value]:
         return [value, *sources(copied[value])] if value in copied else [value]
 
     found: list[ir.Statement] = []
-    for each in facts.statements:
+    for each in analysis.statements:
         if isinstance(each, ir.Assign) and each.result.dtype == F32:
             maker = next((makers[x] for x in sources(each.value) if x in makers), None)
-            if (
-                maker
-                and maker.op in ("add", "fma")
-                and any(each.result in sources(x) for x in maker.operands)
-            ):
+            if maker and maker.op in ("add", "fma") and any(each.result in sources(x) for x in maker.inputs):
                 found.append(maker)
         elif is_tile_sum(each) and each.out.view.dtype == F32:
             found.append(each)
         elif edits.is_map(each) and each.op in ("add", "fma") and each.out.view.dtype == F32:
-            own = [view for view in ir.views_read(each) if view.allocation is each.out.view.allocation]
+            own = [view for view in each.views_read() if view.allocation is each.out.view.allocation]
             if own and (each, own[0]) not in writers:
                 found.append(each)
     return found
@@ -291,7 +287,7 @@ def _add_narrowed(
     if statement not in sums:
         return
     if isinstance(statement, ir.Apply):
-        operands = [edits.rounded(lines, each, terms_in) for each in statement.operands]
+        operands = [edits.rounded(lines, each, terms_in) for each in statement.inputs]
         total = edits.rounded(lines, lines.apply(statement.op, *operands), dtype)
         lines.add(ir.Let(statement.at, statement.result, total))
     elif edits.is_map(statement):
@@ -300,17 +296,17 @@ def _add_narrowed(
             return edits.converted(edits.converted(part, narrow), F32) if narrow else part
 
         step = statement.settings[-1]
-        added = ir.Step(step.op, tuple(rounded(each, terms_in) for each in step.operands))
+        added = ir.Step(step.op, tuple(rounded(each, terms_in) for each in step.inputs))
         lines.add(dataclasses.replace(statement, settings=(*statement.settings[:-1], rounded(added, dtype))))
     elif twins is None:
         edits.add_running_sum(statement, lines, dtype, terms_in)
     else:
         assert isinstance(statement, ir.TileApply)
-        source, out = statement.operands[0], statement.out
+        source, out = statement.inputs[0], statement.out
         assert isinstance(source, ir.Region)
         terms, totals = twins.of(source, dtype), twins.of(out, dtype)
         lines.add(
             ir.TileApply(statement.at, "cast", "map", (terms,), (source,), (edits.converted(0, dtype),))
         )
-        lines.add(dataclasses.replace(statement, outs=(totals,), operands=(terms,), scratch=()))
+        lines.add(dataclasses.replace(statement, outs=(totals,), inputs=(terms,), scratch=()))
         lines.add(ir.TileApply(statement.at, "cast", "map", (out,), (totals,), (edits.converted(0, F32),)))

@@ -12,11 +12,12 @@ import numpy as np
 from npujax.golden import numbers
 from npujax.golden.kernel_facts import described, is_atomic
 from npujax.golden.trials import MOST_PIECES, Outputs, Trial, trial
+from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL, I32
 from npujax.runtime.kernel_call import Call
 from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.rewritten import Lines, rewritten, scalar_parameter
-from npujax.simt import ir
+from npujax.targets import GM
 
 _SLACK = 64  # ULP of a float sum by which a lost update may differ from what the sum lacks
 
@@ -29,13 +30,13 @@ class Losses:
     actuals: Outputs
 
     def trials(self) -> Iterator[Trial]:
-        facts = self.call.facts
-        sums = [each for each in facts.statements if isinstance(each, ir.Atomic) and each.op == "add"]
-        for number, output in enumerate(facts.outputs):
+        analysis = self.call.analysis
+        sums = [each for each in analysis.statements if isinstance(each, ir.Atomic) and each.op == "add"]
+        for number, output in enumerate(analysis.outputs):
             updates = [
                 each
-                for each in filter(is_atomic, facts.statements)
-                if (ir.views_written(each)[0].allocation, ir.views_written(each)[0].dtype)
+                for each in filter(is_atomic, analysis.statements)
+                if (each.views_written()[0].allocation, each.views_written()[0].dtype)
                 == (output.holds, output.dtype)
             ]
             if not updates or not numbers.differ(self.base[number], self.actuals[number]).any():
@@ -43,20 +44,20 @@ class Losses:
             place = described(updates[0])
             yield from self._lost_blocks(updates, place)
             if own := [each for each in sums if each in updates]:
-                if not output.dtype.is_float and _only_counts(own, sums, facts.statements):
+                if not output.dtype.is_float and _only_counts(own, sums, analysis.statements):
                     text = f"counts of {place} are lost: each wrong cell is short by some of its own updates"
                     yield trial("lost-atomic", text, self._lost_counts, number)
                 text = f"updates of {place} are lost: one in each wrong cell"
                 yield Trial("lost-atomic", text, [functools.partial(self._lost_updates, number, own)], "near")
 
     def _lost_blocks(self, updates: Sequence[ir.Statement], place: str) -> Iterator[Trial]:
-        if any(self.call.facts.used.intersection(ir.defined(each)) for each in updates):
+        if any(self.call.analysis.used.intersection(each.results()) for each in updates):
             return
         dead, parameter = scalar_parameter(self.call, "<dead>", I32)
 
         def skip(statement: ir.Statement, lines: Lines) -> None:
             if statement in updates:
-                lines.add(ir.Position(statement.at, block := ir.Var(I32), "block"))
+                lines.add(ir.Position(statement.at, block := ir.Var(I32), ir.Coordinate.BLOCK))
                 lines.add(ir.If(statement.at, lines.apply("ne", block, dead, giving=BOOL), (statement,)))
 
         run, blocks = rewritten(self.function, self.call, skip, [parameter]), self.function.options.blocks
@@ -70,7 +71,7 @@ class Losses:
 
     def _lost_updates(self, number: int, atomics: Sequence[ir.Atomic]) -> Outputs:
         """Each wrong cell drops the first of its updates that equals what the device's value lacks."""
-        output, base, actual = self.call.facts.outputs[number], self.base[number], self.actuals[number]
+        output, base, actual = self.call.analysis.outputs[number], self.base[number], self.actuals[number]
         dtype, wrong = output.dtype, numbers.differ(base, actual)
         with np.errstate(all="ignore"):
             lacking = np.asarray(base - actual)
@@ -78,7 +79,7 @@ class Losses:
             slack = np.minimum(_SLACK * numbers.ulp(size, dtype), np.abs(numbers.wide(lacking)) / 256)
             arrays = (lacking, (slack * dtype.is_float).astype(dtype.numpy), wrong.astype(np.int32))
         tables = [
-            ir.Allocation(f"<{n}>", "GM", numbers.dtype_of(x), x.nbytes, output.at, output.shape)
+            ir.Allocation(f"<{n}>", GM, numbers.dtype_of(x), x.nbytes, output.at, output.shape)
             for n, x in enumerate(arrays)
         ]
 
@@ -90,15 +91,15 @@ class Losses:
                 dataclasses.replace(statement.view, allocation=each, dtype=each.dtype) for each in tables
             ]
             wanted, most = (lines.load(view, index) for view in views[:2])
-            apart = lines.apply("sub", statement.operands[0], wanted)
+            apart = lines.apply("sub", statement.inputs[0], wanted)
             fits = lines.apply(
                 "le", lines.apply("abs", apart) if dtype.kind != "uint" else apart, most, giving=BOOL
             )
             lines.assign_if(fits, mask := lines.copy(ir.Const(1, I32)), ir.Const(0, I32))
             lines.add(ir.Atomic(at, was_open := ir.Var(I32), "min", views[2], index, (mask,)))
-            update = lines.copy(statement.operands[0])
+            update = lines.copy(statement.inputs[0])
             lines.assign_if(lines.apply("gt", was_open, mask, giving=BOOL), update, ir.Const(0, dtype))
-            lines.add(dataclasses.replace(statement, operands=(update,)))
+            lines.add(dataclasses.replace(statement, inputs=(update,)))
 
         more = [ir.Parameter(each.name, each.dtype, each.at, each, each.shape) for each in tables]
         return rewritten(self.function, self.call, skip, more)(*arrays)[0]
@@ -106,8 +107,8 @@ class Losses:
     def _lost_counts(self, number: int) -> Outputs:
         """Where every update is 1, any shortfall down to the starting value is that many lost updates."""
         base, actual = self.base[number], self.actuals[number]
-        facts = self.call.facts
-        start = np.asarray(self.call.arrays[facts.program.parameters.index(facts.outputs[number])])
+        analysis = self.call.analysis
+        start = np.asarray(self.call.arrays[analysis.module.parameters.index(analysis.outputs[number])])
         counted = np.where((start <= actual) & (actual <= base), actual, base)
         return [counted if n == number else x for n, x in enumerate(self.base)]
 
@@ -116,9 +117,9 @@ def _only_counts(
     own: Sequence[ir.Atomic], sums: Sequence[ir.Atomic], statements: Sequence[ir.Statement]
 ) -> bool:
     """Whether each update is 1, or a count that was gathered so in UB."""
-    ones = {each for each in sums if isinstance(each.operands[0], ir.Const) and each.operands[0].value == 1}
+    ones = {each for each in sums if isinstance(each.inputs[0], ir.Const) and each.inputs[0].value == 1}
     counters = {each.view.allocation for each in ones} - {each.view.allocation for each in set(sums) - ones}
     counts = {
         each.result for each in statements if isinstance(each, ir.Load) and each.view.allocation in counters
     }
-    return all(each in ones or each.operands[0] in counts for each in own)
+    return all(each in ones or each.inputs[0] in counts for each in own)

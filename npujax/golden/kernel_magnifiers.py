@@ -16,10 +16,10 @@ from npujax.golden import numbers, trials
 from npujax.golden.kernel_facts import described, float_ops, is_atomic, is_tile_sum
 from npujax.golden.sensitivity import EXACT_OPS, WHOLE_NUMBER_OPS
 from npujax.golden.trials import Outputs, Run, Trial
+from npujax.kernel import ir
 from npujax.runtime.kernel_call import Call
 from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.rewritten import Lines, rewritten, scalar_parameter
-from npujax.simt import ir
 
 _STEPS = frozenset({*WHOLE_NUMBER_OPS, "lt", "le", "gt", "ge", "eq", "ne", "mod", "rem", "floordivf"})
 
@@ -40,7 +40,7 @@ class Magnifiers:
     base: Outputs
 
     def trials(self) -> Iterator[Trial]:
-        statements = self.call.facts.statements
+        statements = self.call.analysis.statements
         doubts = _doubts(statements)
         sites = [
             (each, number, doubts[_holder(operand)])
@@ -89,15 +89,15 @@ class Magnifiers:
 
         def nudge(statement: ir.Statement, lines: Lines) -> None:
             if statement is site and isinstance(site, ir.TileApply):
-                scaled = ir.Step("mul", (number, len(site.operands)))
+                scaled = ir.Step("mul", (number, len(site.inputs)))
                 settings = edits.in_formulas(site, lambda part: scaled if part == number else part).settings
-                lines.add(dataclasses.replace(site, operands=(*site.operands, factor), settings=settings))
+                lines.add(dataclasses.replace(site, inputs=(*site.inputs, factor), settings=settings))
             elif statement is site and isinstance(site, ir.Cast):
                 lines.add(dataclasses.replace(site, value=lines.apply("mul", site.value, factor)))
             elif statement is site and isinstance(site, ir.Apply):
-                given = list(site.operands)
+                given = list(site.inputs)
                 given[number] = lines.apply("mul", given[number], factor)
-                lines.add(dataclasses.replace(site, operands=tuple(given)))
+                lines.add(dataclasses.replace(site, inputs=tuple(given)))
 
         run = rewritten(self.function, self.call, nudge, [parameter])
 
@@ -118,20 +118,20 @@ def _stepped_operands(statement: ir.Statement) -> Sequence[ir.Value | ir.Region]
         return [statement.value]
     if edits.is_map(statement):
         has_steps = not statement.out.view.dtype.is_float or _STEPS & set(float_ops(statement))
-        return statement.operands[:1] if has_steps else ()
-    return statement.operands if isinstance(statement, ir.Apply) and statement.op in (*_STEPS, "sub") else ()
+        return statement.inputs[:1] if has_steps else ()
+    return statement.inputs if isinstance(statement, ir.Apply) and statement.op in (*_STEPS, "sub") else ()
 
 
 def _doubts(statements: Sequence[ir.Statement]) -> dict[object, _Doubt]:
     """Return the doubt about each float variable and tile."""
     found: dict[object, _Doubt] = {}
     for statement in (*statements, *statements):  # twice, for what a loop carries
-        sources = [*ir.used(statement), *(view.allocation for view in ir.views_read(statement))]
+        sources = [*statement.uses(), *(view.allocation for view in statement.views_read())]
         doubt = max([_own_doubt(statement), *(found.get(each, _Doubt.NONE) for each in sources)])
         if getattr(statement, "op", None) in WHOLE_NUMBER_OPS and isinstance(statement, ir.Apply):
             continue  # a whole number has no last bit to doubt
-        holders: list[object] = [each for each in ir.defined(statement) if each.dtype.is_float]
-        holders += [view.allocation for view in ir.views_written(statement) if view.dtype.is_float]
+        holders: list[object] = [each for each in statement.results() if each.dtype.is_float]
+        holders += [view.allocation for view in statement.views_written() if view.dtype.is_float]
         for holder in holders:
             found[holder] = max(doubt, found.get(holder, _Doubt.NONE))
     return found

@@ -21,12 +21,12 @@ from npujax.golden.kernel_magnifiers import Magnifiers
 from npujax.golden.numbers import Array
 from npujax.golden.sensitivity import WHOLE_NUMBER_OPS
 from npujax.golden.trials import Outputs, Run, Trial, trial
+from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL
 from npujax.ops.modes import Rounding
 from npujax.runtime.kernel_call import Call
 from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.rewritten import Lines, Rewrite, rewritten, with_flushing
-from npujax.simt import ir
 
 _SAMPLE = 1 << 18
 _STRAY = 0.002  # of an output's elements
@@ -40,7 +40,7 @@ class KernelTrials:
     actuals: Outputs
 
     def causes(self, rerun: Callable[..., Outputs]) -> Iterator[Trial]:
-        statements, options = self.call.facts.statements, self.function.options
+        statements, options = self.call.analysis.statements, self.function.options
         ops = {op for each in statements for op in float_ops(each)}
         faults = KernelFaults(self.function, self.call, self.base, self._run)
         yield from faults.stale_starts()
@@ -155,26 +155,26 @@ def _other_roundings(statement: ir.Statement) -> Iterator[tuple[Rounding, ir.Sta
 
 
 def _narrows(call: ir.TileApply) -> bool:
-    sources = (each.view.dtype for each in call.operands if isinstance(each, ir.Region))
+    sources = (each.view.dtype for each in call.inputs if isinstance(each, ir.Region))
     return any(numbers.loses_digits(source, call.out.view.dtype) for source in sources)
 
 
 def _by_reciprocal(statement: ir.Statement, lines: Lines) -> None:
     def multiplied(part: ir.Formula) -> ir.Formula:
         if isinstance(part, ir.Step) and part.op == "div":
-            return ir.Step("mul", (part.operands[0], ir.Step("reciprocal", part.operands[1:])))
+            return ir.Step("mul", (part.inputs[0], ir.Step("reciprocal", part.inputs[1:])))
         return part
 
     if "div" in float_ops(statement) and isinstance(statement, ir.Apply):
-        operands = (statement.operands[0], lines.apply("reciprocal", statement.operands[1]))
-        lines.add(dataclasses.replace(statement, op="mul", operands=operands))
+        operands = (statement.inputs[0], lines.apply("reciprocal", statement.inputs[1]))
+        lines.add(dataclasses.replace(statement, op="mul", inputs=operands))
     elif "div" in float_ops(statement) and is_map(statement):
         lines.add(in_formulas(statement, multiplied))
 
 
 def _flushing(statement: ir.Statement, lines: Lines) -> None:
     if isinstance(statement, ir.Apply) and (dtype := statement.result.dtype).is_float:
-        result = lines.copy(lines.apply(statement.op, *statement.operands, giving=dtype))
+        result = lines.copy(lines.apply(statement.op, *statement.inputs, giving=dtype))
         least = ir.Const(numbers.least_normal(dtype), dtype)
         is_tiny = lines.apply("lt", lines.apply("abs", result), least, giving=BOOL)
         lines.assign_if(is_tiny, result, lines.apply("copysign", ir.Const(0.0, dtype), result))

@@ -10,12 +10,12 @@ from npujax.golden.numbers import Array
 from npujax.graph.ir import Node, Value
 from npujax.graph.ops import read_operands, role
 from npujax.graph.ops.row import Role
+from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL
 from npujax.runtime.kernel_call import Call
 from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.probe import Probe
 from npujax.runtime.rewritten import Lines, rewritten
-from npujax.simt import ir
 
 _Test = Callable[[Array], Array]
 
@@ -82,10 +82,10 @@ def in_kernel(function: KernelFunction, call: Call, output: Array) -> str:
         if np.isnan(numbers.wide(output)).any()
         else ("infinity", "isinf", np.isinf)
     )
-    written = {each.name for each in call.facts.outputs}
+    written = {each.name for each in call.analysis.outputs}
     given = [
         f"{word} is in the input {parameter.name}{_at(_first(mask))}"
-        for parameter, array in zip(call.facts.program.parameters, call.arrays, strict=True)
+        for parameter, array in zip(call.analysis.module.parameters, call.arrays, strict=True)
         if parameter.name not in written and (mask := np.asarray(test(numbers.wide(array)))).any()
     ]
 
@@ -101,7 +101,7 @@ def in_kernel(function: KernelFunction, call: Call, output: Array) -> str:
     def watch(statement: ir.Statement, lines: Lines) -> None:
         if isinstance(statement, ir.Apply | ir.Cast) and statement.result.dtype.is_float:
             lines.add(statement)
-            operands = [statement.value] if isinstance(statement, ir.Cast) else statement.operands
+            operands = [statement.value] if isinstance(statement, ir.Cast) else statement.inputs
             require(lines, statement, statement.result, operands)
         elif (
             isinstance(statement, ir.TileApply)
@@ -109,7 +109,7 @@ def in_kernel(function: KernelFunction, call: Call, output: Array) -> str:
             and not given
         ):
             out = statement.out
-            if out.view.dtype.is_float and ir.views_read(statement):
+            if out.view.dtype.is_float and statement.views_read():
                 lines.add(statement)
                 with lines.loop(out.valid[0]) as row, lines.loop(out.valid[1]) as column:
                     require(lines, statement, lines.load(out.view, (row, column)), ())

@@ -9,30 +9,30 @@ import dataclasses
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from npujax.simt import ir
-from npujax.simt.facts import Facts
-from npujax.simt.layout import Buffer
+from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis
+from npujax.kernel.analysis.buffers import Buffer
 
 Writers = Mapping[tuple[ir.Statement, ir.View], ir.Statement]
 
 
-def last_writers(facts: Facts) -> Writers:
+def last_writers(analysis: Analysis) -> Writers:
     """Return, by reader and view, the statement that wrote all that is read. Unclear cases are left out."""
     found: dict[tuple[ir.Statement, ir.View], ir.Statement] = {}
 
     def visit(body: ir.Body, known: _Known) -> None:
         for statement in body:
             if isinstance(statement, ir.For | ir.While):  # a later turn sees what the body itself wrote
-                known.forget(statement, facts)
-            for inner in ir.bodies(statement).values():
+                known.forget(statement, analysis)
+            for inner in statement.bodies():
                 visit(inner, known.copy())
             for region in _regions_read(statement):
-                extent, writer = known.writers.get(facts.layout[region.view.allocation], (None, None))
+                extent, writer = known.writers.get(analysis.layout[region.view.allocation], (None, None))
                 if writer and extent == known.extent(region):
                     found[statement, region.view] = writer
-            known.learn(statement, facts)
+            known.learn(statement, analysis)
 
-    visit(facts.program.body, _Known())
+    visit(analysis.module.body, _Known())
     return found
 
 
@@ -55,27 +55,27 @@ class _Known:
         unplaced = dataclasses.replace(region.view, offset=ir.Const(0, region.view.offset.dtype))
         return unplaced, *map(self.token, (region.view.offset, *region.valid))
 
-    def forget(self, statement: ir.Statement, facts: Facts) -> None:
+    def forget(self, statement: ir.Statement, analysis: Analysis) -> None:
         for inner in ir.walk((statement,)):
-            for variable in ir.defined(inner):
+            for variable in inner.results():
                 self.tokens.pop(variable, None)
-            for view in ir.views_written(inner):
-                self.writers.pop(facts.layout[view.allocation], None)
+            for view in inner.views_written():
+                self.writers.pop(analysis.layout[view.allocation], None)
 
-    def learn(self, statement: ir.Statement, facts: Facts) -> None:
+    def learn(self, statement: ir.Statement, analysis: Analysis) -> None:
         token = self._result_token(statement)
-        self.forget(statement, facts)
+        self.forget(statement, analysis)
         if token is not None:
-            self.tokens[ir.defined(statement)[0]] = token
+            self.tokens[statement.results()[0]] = token
         for region in _regions_filled(statement):
-            self.writers[facts.layout[region.view.allocation]] = (self.extent(region), statement)
+            self.writers[analysis.layout[region.view.allocation]] = (self.extent(region), statement)
 
     def _result_token(self, statement: ir.Statement) -> Hashable | None:
         if isinstance(statement, ir.Let | ir.Assign):
             return self.token(statement.value)
         if not isinstance(statement, ir.Apply):
             return None
-        operands = tuple(map(self.token, statement.operands))
+        operands = tuple(map(self.token, statement.inputs))
         if statement.op == "minnum" and operands[0] == operands[1]:
             return operands[0]
         return self.formulas.setdefault((statement.op, statement.result.dtype, operands), object())
@@ -83,7 +83,7 @@ class _Known:
 
 def _regions_read(statement: ir.Statement) -> list[ir.Region]:
     if isinstance(statement, ir.TileApply):
-        return [operand for operand in statement.operands if isinstance(operand, ir.Region)]
+        return [operand for operand in statement.inputs if isinstance(operand, ir.Region)]
     if isinstance(statement, ir.Transfer) and statement.direction != "load":
         return [statement.tile]
     return []

@@ -88,7 +88,7 @@ def _summed_outputs(case: Case, open_subject: Callable[[], Subject | None]) -> s
             sums |= graph_faults.summed_outputs(subject.program._planner.graph)
         elif isinstance(subject, KernelSubject):
             arrays = [each.array for each in case.inputs]
-            sums |= kernel_faults.summed_outputs(subject.program.describe(arrays).facts)
+            sums |= kernel_faults.summed_outputs(subject.program.describe(arrays).analysis)
     except Error:  # `_run_trials` meets it again, and reports it
         pass
     return sums

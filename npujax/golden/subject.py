@@ -22,6 +22,7 @@ from npujax.golden.numbers import Array
 from npujax.golden.trials import Outputs, Trial
 from npujax.graph.calls import inline_calls
 from npujax.graph.ir import Value
+from npujax.kernel.analysis import MAX_TENSOR_BYTES, Analysis
 from npujax.ops.dtypes import DType
 from npujax.options import FUSION_OPTIONS, Options, affordable_nesting
 from npujax.runtime import api
@@ -32,7 +33,6 @@ from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.launch import Launch
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.program import Program
-from npujax.simt.facts import MAX_TENSOR_BYTES, Facts
 
 Arguments = Sequence[Any]
 
@@ -277,30 +277,30 @@ class KernelSubject(Subject):
         return self.program._parameters(*described)
 
     def index_recipes(self, described: Arguments) -> dict[int, Recipe]:
-        return kernel_facts.index_recipes(self.program.describe(described).facts)
+        return kernel_facts.index_recipes(self.program.describe(described).analysis)
 
     def bound(self, arguments: Arguments) -> list[Array]:
         return [np.asarray(array) for array in self.program.bind(arguments, {}).arrays]
 
     def outputs(self, arrays: Arguments) -> list[tuple[str, DType]]:
-        return [(output.name, output.dtype) for output in self.program.describe(arrays).facts.outputs]
+        return [(output.name, output.dtype) for output in self.program.describe(arrays).analysis.outputs]
 
     def labels(self, arrays: Arguments) -> list[Label]:
         from npujax.golden.atomics import order_dependent
 
-        facts = self.program.describe(arrays).facts
+        facts = self.program.describe(arrays).analysis
         pairs = zip(kernel_facts.labels(facts), order_dependent(facts), strict=True)
         return [dataclasses.replace(label, reordered=reordered) for label, reordered in pairs]
 
     def bounds(self, arrays: Arguments) -> list[Bound] | None:
-        return self.bounds_of(self.program.describe(arrays).facts, arrays)
+        return self.bounds_of(self.program.describe(arrays).analysis, arrays)
 
     def one_by_one(self, arguments: Arguments) -> Arguments:
         """A tiling struct stands for a parameter for each of its fields."""
         others, fields = without_struct(arguments, {}, self.program.variant.declarations)
         return [*others, *fields.values()]
 
-    def bounds_of(self, facts: Facts, arrays: Arguments) -> list[Bound] | None:
+    def bounds_of(self, facts: Analysis, arrays: Arguments) -> list[Bound] | None:
         """Return the bounds of this kernel, or of a rewritten form of it."""
         from npujax.golden.bounds.kernels import kernel_bounds
 
@@ -332,13 +332,13 @@ class KernelSubject(Subject):
         return trials.causes(lambda **options: self.run(arrays, **options)), trials.magnifiers()
 
     def identity(self, arrays: Arguments) -> dict[str, Any]:
-        variant, facts = self.program.variant, self.program.describe(arrays).facts
-        files = dict.fromkeys(at.file for at in (facts.program.at, *(each.at for each in facts.statements)))
+        variant, facts = self.program.variant, self.program.describe(arrays).analysis
+        files = dict.fromkeys(at.file for at in (facts.module.at, *(each.at for each in facts.statements)))
         types = variant.definition.datatype
         return {
             "kind": "pypto",
             "name": self.name,
-            "file": Path(facts.program.at.file).name,
+            "file": Path(facts.module.at.file).name,
             "sha256": _digest("".join(line for file in files for line in linecache.getlines(file))),
             "tiling_key": {
                 name: int(x) for name, x in variant.constants.items() if name not in types.values()

@@ -4,12 +4,11 @@ from types import SimpleNamespace as _Namespace
 from typing import Any as _Any
 
 from npujax.ops import dtypes as _dtypes
-from npujax.runtime.kernel import jit
-from npujax.simt import types as _types
-from npujax.simt.frontend import intrinsics as _intrinsics
-from npujax.simt.source import simt_function as _simt_function
-from npujax.simt.source import vector_function
-from npujax.simt.types import (
+from npujax.pypto import intrinsics as _intrinsics
+from npujax.pypto import types as _types
+from npujax.pypto.source import simt_function as _simt_function
+from npujax.pypto.source import vector_function
+from npujax.pypto.types import (
     AtomicType,
     CacheLine,
     DcciDst,
@@ -31,6 +30,7 @@ from npujax.simt.types import (
     TLoadL2Hint,
     TStoreL2Hint,
 )
+from npujax.runtime.kernel import jit
 
 _of = _types.DataType.of
 DT_BOOL = _of(_dtypes.BOOL)

@@ -19,7 +19,7 @@ from npujax.graph.shapes import Shapes
 from npujax.ops.dtypes import DType
 from npujax.ops.faults import NO_FAULT, Faults
 from npujax.ops.numerics import Numerics, Path
-from npujax.ops.steering import any_nan
+from npujax.ops.xla import any_nan
 
 _DIVISION, _BOUNDS = 0, 1
 _INT32_MAX = 2**31 - 1

@@ -26,7 +26,7 @@ from npujax.lowering import contraction, mending, pointwise, reducing, whole
 from npujax.lowering.frame import Frame
 from npujax.lowering.steps import LONG_SUM, SUM_STEP_ELEMENTS, SUM_STEPS_A_PASS, step_budget, step_sizes
 from npujax.ops.numerics import Path
-from npujax.ops.steering import LARGE, computed_once
+from npujax.ops.xla import LARGE, computed_once
 from npujax.options import Options
 
 Arrays = list[jax.Array]
@@ -137,7 +137,7 @@ class _Body:
         return x
 
     def _unread(self, value: Value) -> jax.Array:
-        return jnp.zeros(self.frame.shape(value), self.frame.numerics.held_type(value.type.dtype))
+        return jnp.zeros(self.frame.shape(value), self.frame.numerics.encoded_type(value.type.dtype))
 
     def _compute(self, statement: Compute) -> Sequence[jax.Array]:
         node, result = statement.node, statement.results[0]
@@ -189,7 +189,7 @@ class _Body:
 
     def _steps(self, statement: For | Reduction, tiles: Mapping[Cut, int]) -> dict[Cut, int]:
         most, budget = self.options.tiles_per_step, None
-        if self.frame.numerics.path is Path.SMOOTH:
+        if self.frame.numerics.path is Path.TANGENT:
             most = None  # the gradient of each step's slice would be as large as the whole tensor
         elif most is None:
             count = math.prod(dims.ceil_div(self._size(cut.extent), tile) for cut, tile in tiles.items())
@@ -217,7 +217,7 @@ class _Body:
         return at(self.frame, count, state, rest) if rest else state
 
     def _for(self, statement: For) -> Arrays:
-        cuts, held_type = statement.loop.cuts, self.frame.numerics.held_type
+        cuts, encoded_type = statement.loop.cuts, self.frame.numerics.encoded_type
 
         def step(body: _Body, results: Arrays) -> Arrays:
             if pieces := body._pieces(statement):
@@ -227,12 +227,14 @@ class _Body:
             return [body._inserted(*pair, cuts) for pair in zip(statement.yields, results, strict=True)]
 
         steps = self._steps(statement, {cut: self._size(cut.tile) for cut in cuts})
-        blank = [jnp.zeros(self._shape(tile), held_type(tile.value.type.dtype)) for tile in statement.results]
+        blank = [
+            jnp.zeros(self._shape(tile), encoded_type(tile.value.type.dtype)) for tile in statement.results
+        ]
         return self._walk(list(steps.items()), step, blank)
 
     def _pieces(self, statement: For) -> mending.Pieces | None:
         numerics, cut = self.frame.numerics, max(statement.loop.cuts, key=lambda cut: self.spans[cut].size)
-        if numerics.path is not Path.CAREFUL or numerics.native or not numerics.has_fast_path:
+        if numerics.path is not Path.EXACT or numerics.native or not numerics.has_fast_path:
             return None
         if self.spans[cut].is_cut_out or all(tile.value in self.unscreened for tile in statement.yields):
             return None

@@ -1,4 +1,4 @@
-"""Redoes, on the CAREFUL path, only those pieces of a large step that the FAST path left in doubt.
+"""Redoes, on the exact path, only those pieces of a large step that the fast path left in doubt.
 
 The pieces lie along an axis of a parallel loop, so they are independent.
 """
@@ -18,7 +18,7 @@ from npujax.autoschedule.nest import Compute, Fold, For, Reduction, Tile, Window
 from npujax.lowering.frame import Frame
 from npujax.ops.batching import in_any_member
 from npujax.ops.dtypes import BF16, F32, DType
-from npujax.ops.steering import any_nan, from_memory, nans_along_middle
+from npujax.ops.xla import any_nan, from_memory, nans_along_middle
 
 Arrays = list[jax.Array]
 
@@ -57,7 +57,7 @@ def pieces_of(
 ) -> Pieces | None:
     """None if the step is too small, reads a tile in several ways, or has a result that is not cut.
 
-    None also without float32 or bfloat16, as other types are no quicker on the FAST path.
+    None also without float32 or bfloat16, as other types are no quicker on the fast path.
     """
     inner = list(walk(statement.body))
     made = {tile for each in inner for tile in each.results}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from npujax.autoschedule.plan import KernelPlan
+from npujax.autoschedule.plan import ScheduledKernel
 from npujax.graph.dims import Sizes
 from npujax.graph.ir import Graph, Node
 from npujax.graph.moves import moved_from
@@ -17,10 +17,10 @@ from npujax.lowering.loops import run_nest
 from npujax.ops.dtypes import BF16, F16
 from npujax.ops.faults import Outcome
 from npujax.ops.numerics import Numerics, Path
-from npujax.ops.steering import has_nan
+from npujax.ops.xla import has_nan
 from npujax.options import Options
 
-Step = Node | KernelPlan
+Step = Node | ScheduledKernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Lowered:
         self,
         numerics: Numerics,
         arrays: Sequence[jax.Array],
-        true_sizes: Mapping[KernelPlan | None, Sizes] | None = None,
+        true_sizes: Mapping[ScheduledKernel | None, Sizes] | None = None,
     ) -> Outcome:
         """With `true_sizes`, for the program under None and for each kernel, the arrays are padded."""
         frame = Frame(
@@ -73,7 +73,7 @@ class Lowered:
             unscreened.update(
                 v for v, own in zip(kernel.results, scheduled.results, strict=True) if own in moved
             )
-        outputs = tuple(numerics.release(jnp.asarray(values[v]), v.type.dtype) for v in self.graph.results)
+        outputs = tuple(numerics.decode(jnp.asarray(values[v]), v.type.dtype) for v in self.graph.results)
         for value, output in zip(self.graph.results, outputs, strict=True):
             if numerics.path is Path.FAST and value.type.dtype.is_float and value not in unscreened:
                 frame.doubts.append(has_nan(output))

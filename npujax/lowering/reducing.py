@@ -58,7 +58,7 @@ class Combiner:
         name, reading = function.name, dtype.unsigned if function.unsigned and dtype != BOOL else dtype
         if dtype == BOOL and not function.unsigned:  # read as signed, true is -1
             name = {"maximum": "minimum", "minimum": "maximum"}.get(name, name)
-        numerics = frame.numerics.exact if frame.numerics.path is Path.SMOOTH else frame.numerics
+        numerics = frame.numerics.exact if frame.numerics.path is Path.TANGENT else frame.numerics
         return Combiner(numerics, name, dtype, reading, tuple(sorted(node.attrs["dimensions"])))
 
     def _read(self, x: jax.Array) -> jax.Array:
@@ -129,7 +129,7 @@ def combiners(frame: Frame, node: Node) -> list[Combiner]:
 
 
 def exact(frame: Frame, x: jax.Array, combiner: Combiner) -> jax.Array:
-    return frame.numerics.unsmooth(x, combiner.dtype) if frame.numerics.path is Path.SMOOTH else x
+    return frame.numerics.without_tangent(x, combiner.dtype) if frame.numerics.path is Path.TANGENT else x
 
 
 def finished(
@@ -138,14 +138,14 @@ def finished(
     """Combine the init, or the identity for none, with each of `parts`. Derivatives need all the `terms`."""
     start = combiner.identity() if init is None else exact(frame, init, combiner)
     result = combiner.accumulate(jnp.broadcast_to(start, parts.shape[1:]), parts)
-    if frame.numerics.path is not Path.SMOOTH or not combiner.dtype.is_float:
+    if frame.numerics.path is not Path.TANGENT or not combiner.dtype.is_float:
         return result
     if terms is None:  # an axis of size 0 has no steps
-        return frame.numerics.smooth(result, jnp.zeros(()) if init is None else init, combiner.dtype)
+        return frame.numerics.with_tangent(result, jnp.zeros(()) if init is None else init, combiner.dtype)
     real = _PLAIN[combiner.name](terms, combiner.axes)
     combine = OPS[combiner.name].real
     assert combine is not None
-    return frame.numerics.smooth(result, real if init is None else combine(init, real), combiner.dtype)
+    return frame.numerics.with_tangent(result, real if init is None else combine(init, real), combiner.dtype)
 
 
 def init_of(node: Node, number: int, operands: Mapping[int, jax.Array]) -> jax.Array | None:

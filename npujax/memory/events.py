@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from typing import Any, Literal
 
 import numpy as np
@@ -26,6 +27,23 @@ CORE, FIRST_THREAD = 1, 8  # the other low numbers are for those who need a name
 # "peek" reads without minding unset bytes, and "borrow" may have read, which only later writes must respect.
 # "spoil" makes bytes undefined; "outdate" does so unless they were laid as padding.
 Kind = Literal["read", "peek", "borrow", "write", "atomic", "spoil", "outdate"]
+
+
+class SyncKind(StrEnum):
+    """The calls that order work. Their values are the names that a plan shows."""
+
+    SYNC_SRC = auto()  # sets a flag between two pipes
+    SYNC_DST = auto()  # waits for it
+    MUTEX_LOCK = auto()
+    MUTEX_UNLOCK = auto()
+    AUTO_LOCK = auto()
+    AUTO_UNLOCK = auto()
+    BAR_ALL = auto()
+    BAR_MTE2 = auto()
+    BAR_MTE3 = auto()
+    THREADFENCE = auto()
+    THREADFENCE_BLOCK = auto()
+    DCCI = auto()  # writes the data cache back
 
 
 def block_of(who: Any) -> Any:

@@ -59,11 +59,11 @@ def _cast_interval(
 def _cast(
     numerics: Numerics, x: jax.Array, source: DType, target: DType, rounding: Rounding, overflow: Overflow
 ) -> jax.Array:
-    if numerics.path is Path.SMOOTH:
-        exact = cast(numerics.exact, numerics.unsmooth(x, source), source, target, rounding, overflow)
+    if numerics.path is Path.TANGENT:
+        exact = cast(numerics.exact, numerics.without_tangent(x, source), source, target, rounding, overflow)
         if overflow == Overflow.FINITE:
             x = jnp.where(jnp.abs(x) <= floats.largest_finite(target), x, 0)  # a clamped value has no slope
-        return numerics.smooth(exact, x, target) if target.is_float else exact
+        return numerics.with_tangent(exact, x, target) if target.is_float else exact
     if overflow == Overflow.FINITE:
         x, source = _within_range(numerics, x, source, target), F32
     source, target = numerics.computed_in(source), numerics.computed_in(target)
@@ -98,10 +98,10 @@ def bitcast(
         x = numerics.decisions.bits_of(Interval.of(x), source) if source.is_float else x
         exact = bitcast(numerics.exact, x, source, target)
         return point(exact) if target.is_float else exact
-    if numerics.path is Path.SMOOTH:
+    if numerics.path is Path.TANGENT:
         x = _refuse_tangent(at, x) if source.is_float else x
-        exact = bitcast(numerics.exact, numerics.unsmooth(x, source), source, target)
-        return numerics.smooth(exact, jnp.zeros((), jnp.float32), target) if target.is_float else exact
+        exact = bitcast(numerics.exact, numerics.without_tangent(x, source), source, target)
+        return numerics.with_tangent(exact, jnp.zeros((), jnp.float32), target) if target.is_float else exact
     if numerics.computed_in(source) != source:
         x = floats.narrow(x, source)
     bits = floats.to_bits(_opaque(x) if target.is_float else x)

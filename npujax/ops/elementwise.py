@@ -18,7 +18,7 @@ OPS = {op.name: op for table in (arithmetic, comparisons, integers, library) for
 def apply(numerics: Numerics, name: str, dtype: DType, *operands: jax.Array) -> jax.Array:
     """Apply op `name` to held operands of type `dtype`, which broadcast against each other.
 
-    The caller reports the lanes of `divides_by_zero`, and on the FAST path those of `Numerics.doubts`.
+    The caller reports the lanes of `divides_by_zero`, and on the fast path those of `Numerics.doubts`.
     """
     if numerics.path is not Path.INTERVAL:
         return _apply(numerics, name, dtype, *operands)
@@ -38,9 +38,9 @@ def _apply(numerics: Numerics, name: str, dtype: DType, *operands: jax.Array) ->
             return result if op.result else (result & 1).astype(bool)
         return op.integer(*operands)
     assert op.real is not None, f"{name} takes no floats"
-    if numerics.path is Path.SMOOTH:
-        exact = apply(numerics.exact, name, dtype, *(numerics.unsmooth(x, dtype) for x in operands))
-        return exact if op.result else numerics.smooth(exact, op.real(*operands), dtype)
+    if numerics.path is Path.TANGENT:
+        exact = apply(numerics.exact, name, dtype, *(numerics.without_tangent(x, dtype) for x in operands))
+        return exact if op.result else numerics.with_tangent(exact, op.real(*operands), dtype)
     flushes = name in numerics.chip.flushing_ops
     operands = tuple(floats.flushed(x, dtype) for x in operands) if flushes else operands
     result = _apply_to_floats(numerics, op, numerics.computed_in(dtype), operands)

@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
 
     results: tuple[jax.Array, ...]
     faults: Faults | None  # None for a kernel that cannot fault
-    doubt: ArrayLike | None = None  # FAST path only: whether to run again, carefully
+    doubt: ArrayLike | None = None  # fast path only: whether to run again, carefully
 
 
 def first_of(earlier: Faults, later: Faults) -> Faults:

@@ -31,23 +31,23 @@ TINY = 2.0**-103
 
 class Path(Enum):
     # Native float32. A non-zero value below TINY, which the CPU might flush, turns into NaN, and NaN
-    # spreads through every float op. A run that shows no NaN equals CAREFUL; any other must be redone.
+    # spreads through every float op. A run that shows no NaN equals exact; any other must be redone.
     FAST = auto()
     # Through float64 and bit patterns: right for every input, at several times the cost.
-    CAREFUL = auto()
-    # CAREFUL's values, held as real floats that carry the tangents of the real-valued program.
-    SMOOTH = auto()
+    EXACT = auto()
+    # exact's values, held as real floats that carry the tangents of the real-valued program.
+    TANGENT = auto()
     # Not one value, but the range of those that a faultless device may compute: see `intervals`.
     INTERVAL = auto()
 
 
 @dataclass(frozen=True)
 class Numerics:
-    path: Path = Path.CAREFUL
+    path: Path = Path.EXACT
     float64: bool = False  # hold every float in float64
     chip: Chip = dataclasses.field(default_factory=Chip)
-    native: bool = False  # off the FAST path: float32 instructions will do, as no subnormal would be flushed
-    always_careful: bool = False  # not even a piece of the run may take the FAST path
+    native: bool = False  # off the fast path: float32 instructions will do, as no subnormal would be flushed
+    always_exact: bool = False  # not even a piece of the run may take the fast path
     choice: Choice | None = None  # on the INTERVAL path
 
     @staticmethod
@@ -68,11 +68,11 @@ class Numerics:
 
     @property
     def exact(self) -> Numerics:
-        return self.on(Path.CAREFUL)
+        return self.on(Path.EXACT)
 
     @property
     def has_fast_path(self) -> bool:
-        return not (self.float64 or self.chip.saturates or self.always_careful)
+        return not (self.float64 or self.chip.saturates or self.always_exact)
 
     @property
     def in_float32(self) -> bool:
@@ -83,23 +83,23 @@ class Numerics:
         """The type that results declared as `dtype` are rounded to."""
         return F64 if self.float64 and dtype.is_float else dtype
 
-    def held_type(self, dtype: DType) -> np.dtype[Any]:
+    def encoded_type(self, dtype: DType) -> np.dtype[Any]:
         dtype = self.computed_in(dtype)
-        if self.path is Path.SMOOTH and dtype.is_float:
+        if self.path is Path.TANGENT and dtype.is_float:
             return _real_type(dtype)
         if self.path is Path.INTERVAL and dtype.is_float:
             return intervals.HELD_TYPE
         return floats.storage_type(dtype)
 
-    def hold(self, array: ArrayLike, dtype: DType) -> jax.Array:
+    def encode(self, array: ArrayLike, dtype: DType) -> jax.Array:
         """Take in an array of `dtype`'s NumPy type or, in float64 mode, of any float type."""
         x = jnp.asarray(array)
         if not dtype.is_float:
             return lax.optimization_barrier(x)
-        if self.path is Path.SMOOTH:
-            return self.smooth(self.exact.hold(lax.stop_gradient(x), dtype), x, dtype)
+        if self.path is Path.TANGENT:
+            return self.with_tangent(self.exact.encode(lax.stop_gradient(x), dtype), x, dtype)
         if self.path is Path.INTERVAL:
-            return intervals.point(self.exact.hold(x, dtype))
+            return intervals.point(self.exact.encode(x, dtype))
         given = F64 if x.dtype == jnp.float64 else dtype
         # XLA drops `+ 0.0` and regroups `a + c1 + c2` if it can see that an operand is constant.
         stored = lax.optimization_barrier(lax.bitcast_convert_type(x, floats.storage_type(given)))
@@ -109,7 +109,7 @@ class Numerics:
         """As `hold`, but the result may only be moved until it has been through `screen`."""
         if self.path is Path.FAST and dtype.is_float:
             return lax.bitcast_convert_type(array, floats.storage_type(dtype))
-        return self.hold(array, dtype)
+        return self.encode(array, dtype)
 
     def screen(self, taken: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
         if self.path is Path.FAST and dtype.is_float:
@@ -121,18 +121,18 @@ class Numerics:
         array = np.asarray(value, dtype.numpy)
         if self.path is Path.INTERVAL and dtype.is_float and not array.ndim:
             return self.decisions.settled(intervals.constant(array, dtype))
-        return self.hold(array, dtype)
+        return self.encode(array, dtype)
 
-    def release(self, held: jax.Array, dtype: DType) -> jax.Array:
+    def decode(self, held: jax.Array, dtype: DType) -> jax.Array:
         """Give out an array of the NumPy type of `computed_in(dtype)`. Intervals stay as they are held."""
         numpy_type = self.computed_in(dtype).numpy
         if self.path is Path.INTERVAL:
             return held
-        if self.path is Path.SMOOTH:
+        if self.path is Path.TANGENT:
             return held.astype(numpy_type)
         if held.dtype == numpy_type:
             return held
-        if self.path is Path.CAREFUL:
+        if self.path is Path.EXACT:
             # XLA would convert first and broadcast after, as floats, which changes a NaN. Zeros stop it.
             held ^= (lax.iota(jnp.int32, held.size) >> 31).astype(held.dtype).reshape(held.shape)
         return lax.bitcast_convert_type(held, numpy_type)
@@ -148,20 +148,20 @@ class Numerics:
         )
 
     def doubts(self, held: jax.Array, dtype: DType) -> jax.Array | None:
-        """The lanes that call for a CAREFUL run, or None where there can be none.
+        """The lanes that call for a exact run, or None where there can be none.
 
         Ask this of every result, and of every float from which an integer or a boolean is computed.
         """
         return floats.is_nan(held, dtype) if self.path is Path.FAST and dtype.is_float else None
 
-    def smooth(self, exact: jax.Array, real: jax.Array, dtype: DType) -> jax.Array:
-        """Hold, on the SMOOTH path, the value of `exact` with the tangent of `real`."""
+    def with_tangent(self, exact: jax.Array, real: jax.Array, dtype: DType) -> jax.Array:
+        """Hold, on the tangent path, the value of `exact` with the tangent of `real`."""
         dtype = self.computed_in(dtype)
         value = exact if dtype == F64 else floats.to_float32(exact, dtype)
         return _with_tangent(value, jnp.broadcast_to(real.astype(value.dtype), value.shape))
 
-    def unsmooth(self, held: jax.Array, dtype: DType) -> jax.Array:
-        """The CAREFUL form of a value that is held on the SMOOTH path."""
+    def without_tangent(self, held: jax.Array, dtype: DType) -> jax.Array:
+        """The exact form of a value that is held on the tangent path."""
         dtype = self.computed_in(dtype)
         value = lax.stop_gradient(held)
         return floats.from_float32(value, dtype) if dtype.is_float and dtype != F64 else value

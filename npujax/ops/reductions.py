@@ -13,7 +13,7 @@ from npujax.ops.identities import identity_value
 from npujax.ops.intervals import sums
 from npujax.ops.intervals.values import Interval
 from npujax.ops.numerics import Numerics, Path
-from npujax.ops.steering import LARGE, computed_once
+from npujax.ops.xla import LARGE, computed_once
 
 GROUP_BYTES = 256  # what one cross-lane instruction reduces
 _MOST_UNROLLED = 16  # additions in a row; a longer chain is quicker to compile as a loop

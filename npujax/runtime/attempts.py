@@ -54,16 +54,16 @@ class Attempts:
             jitted = jax.jit(lambda *arguments: computation(chosen, *arguments))
 
             def call(*arguments: Any) -> Outcome:
-                with jax.debug_nans(False):  # the FAST path marks tiny values with NaN
+                with jax.debug_nans(False):  # the fast path marks tiny values with NaN
                     results, faults, doubt = jitted(*arguments)
                 return Outcome(results, faults or faultless, doubt)
 
             return call
 
         may_repeat = may_repeat and numerics.has_fast_path
-        self._careful = compiled(path=Path.CAREFUL, always_careful=not may_repeat)
+        self._careful = compiled(path=Path.EXACT, always_exact=not may_repeat)
         self._first = compiled(path=Path.FAST) if may_repeat else self._careful
-        self._native = compiled(path=Path.CAREFUL, native=True) if may_repeat and _has_native_gpu() else None
+        self._native = compiled(path=Path.EXACT, native=True) if may_repeat and _has_native_gpu() else None
 
     def now(self, *arguments: Any) -> Outcome:
         if self._native:

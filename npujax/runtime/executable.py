@@ -25,7 +25,7 @@ _WORTH_TWO_FORMS = 1 << 18  # elements: below this, a caller's `jit` compiles on
 
 
 class Executable:
-    """Runs a computation in the cheapest exact form, and takes its derivatives from the SMOOTH path.
+    """Runs a computation in the cheapest exact form, and takes its derivatives from the tangent path.
 
     The computation is always traced with 64-bit types enabled.
     """
@@ -47,7 +47,7 @@ class Executable:
         """
 
         def smooth_form(native: bool) -> Callable[..., Smoothed]:
-            form = dataclasses.replace(numerics, path=Path.SMOOTH, native=native)
+            form = dataclasses.replace(numerics, path=Path.TANGENT, native=native)
             return jax.jit(lambda *arrays: (smooth or computation)(form, arrays)[:2])
 
         self._attempts = Attempts(
@@ -120,7 +120,7 @@ class Executable:
             outcome = self._differentiable(*arrays)
             primals = [jnp.asarray(arrays[i]) for i in varied]
             _, slopes, faults = jax.jvp(smooth, primals, [tangents[i] for i in varied], has_aux=True)
-            if outcome.faults is not None and faults is not None:  # the SMOOTH path has limits of its own
+            if outcome.faults is not None and faults is not None:  # the tangent path has limits of its own
                 outcome = outcome._replace(faults=first_of(outcome.faults, faults))
         no_slopes = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.dtypes.float0), outcome[1:])
         return outcome, Outcome(slopes, *no_slopes)

@@ -11,7 +11,7 @@ from typing import Any
 
 from npujax.autoschedule.limits import memory_faults
 from npujax.autoschedule.nest import Compute, Fold, For, Reduction, op_name, walk
-from npujax.autoschedule.plan import KernelPlan
+from npujax.autoschedule.plan import ScheduledKernel
 from npujax.diagnostics import Diagnostic, diagnostic
 from npujax.graph import dims
 from npujax.graph.dims import Sizes
@@ -30,7 +30,7 @@ class GraphPlan:
     sizes: Sizes | None  # None if the sizes are dynamic and none were given
 
     @cached_property
-    def scheduled(self) -> Mapping[Kernel, KernelPlan]:
+    def scheduled(self) -> Mapping[Kernel, ScheduledKernel]:
         if self.sizes is None:
             return {}
         return {kernel: kernel.planner.at(self.sizes) for kernel in self.planner.kernels if kernel.planner}
@@ -129,7 +129,7 @@ class GraphPlan:
         }
 
 
-def _reductions(plan: KernelPlan) -> Iterator[dict[str, Any]]:
+def _reductions(plan: ScheduledKernel) -> Iterator[dict[str, Any]]:
     seen: set[Node] = set()
     for statement in walk(plan.nest.body):
         if (
@@ -150,12 +150,12 @@ def _reductions(plan: KernelPlan) -> Iterator[dict[str, Any]]:
         }
 
 
-def _cut_axes(plan: KernelPlan, reduction: Reduction) -> dict[str, int]:
+def _cut_axes(plan: ScheduledKernel, reduction: Reduction) -> dict[str, int]:
     window = reduction.results[0].window
     return {str(window.index(cut)): dims.evaluate(cut.tile, plan.sizes) for cut in reduction.loop.cuts}
 
 
-def _cores(plan: KernelPlan, statement: For) -> dict[str, Any]:
+def _cores(plan: ScheduledKernel, statement: For) -> dict[str, Any]:
     """Tile t of the grid, counted row by row, runs on core t mod `cores`."""
     loop = statement.loop
     return {

@@ -9,8 +9,8 @@ import numpy as np
 
 from npujax.diagnostics import Location, error
 from npujax.ops.dtypes import DTYPES
+from npujax.pypto.kernel import Declaration
 from npujax.runtime.arrays import scalar_argument
-from npujax.simt.frontend.kernel import Declaration
 
 _BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES}
 _ALIGNMENT, _HUGE_PAGES_FROM = 64, 4 << 20  # bytes

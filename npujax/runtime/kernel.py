@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from npujax.diagnostics import Diagnostic, Error, did_you_mean, error
+from npujax.pypto.definition import Definition, Variant
+from npujax.pypto.kernel import Argument
+from npujax.pypto.source import Source
+from npujax.pypto.types import is_integer
 from npujax.runtime.kernel_call import by_address, needs_whole_storage
 from npujax.runtime.kernel_errors import as_upstream_raises
 from npujax.runtime.kernel_function import KernelFunction, KernelOptions
 from npujax.runtime.launch import Launch, check_choice
-from npujax.simt.definition import Definition, Variant
-from npujax.simt.frontend.kernel import Argument
-from npujax.simt.source import Source
-from npujax.simt.types import is_integer
 
 _WITHOUT_EFFECT = ("name", "compile_timeout", "sanitizer", "sk_cap", "schedmode")
 

@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, error
+from npujax.kernel.analysis import Analysis
 from npujax.ops.dtypes import BY_NUMPY, I64, U8, U32, U64
 from npujax.options import Options
+from npujax.pypto.definition import Variant
+from npujax.pypto.kernel import Argument, Declaration, check_argument
+from npujax.pypto.tensors import leaves_argument
+from npujax.pypto.types import is_integer
 from npujax.runtime import host
 from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
 from npujax.runtime.storage import Window, has_more_storage, windows_of
-from npujax.simt.definition import Variant
-from npujax.simt.facts import Facts
-from npujax.simt.frontend.kernel import Argument, Declaration, check_argument
-from npujax.simt.frontend.tensors import leaves_argument
-from npujax.simt.types import is_integer
 
 
 class Shaped(NamedTuple):
@@ -33,7 +33,7 @@ class Shaped(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """Arguments that fit the kernel's parameters. Its body is read when `facts` is first asked for."""
+    """Arguments that fit the kernel's parameters. Its body is read when `analysis` is first asked for."""
 
     variant: Variant
     described: tuple[Argument, ...]
@@ -44,7 +44,7 @@ class Call:
     windows: dict[str, Window] = dataclasses.field(default_factory=dict)  # these stand in `arrays`
 
     @functools.cached_property
-    def facts(self) -> Facts:
+    def analysis(self) -> Analysis:
         return self.variant.specialise(self.described, self.limits)
 
     @property

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, diagnostic, error, warning
+from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis, idioms
+from npujax.kernel.placement import Placement
 from npujax.memory.checker import Replay
 from npujax.memory.events import Array, Call, Findings, Memory, block_of, thread_of
+from npujax.pypto.strided import MAKE_IT_CONTIGUOUS, mistaken_for_dense
 from npujax.runtime.kernel_plan import uses
 from npujax.runtime.kernel_static import barrier_deadlock, certain_barrier, overlapping_tiles
 from npujax.runtime.kernel_views import bytes_of, taken_for_dense
-from npujax.simt import idioms, ir
-from npujax.simt.facts import Facts
-from npujax.simt.frontend.strided import MAKE_IT_CONTIGUOUS, mistaken_for_dense
-from npujax.simt.placement import Placement
 from npujax.targets import Target
 
 if TYPE_CHECKING:
@@ -33,10 +33,10 @@ def is_unfinished(finding: Diagnostic) -> bool:
     return finding.code == "limit" and finding.message.startswith(_UNFINISHED)
 
 
-def static_findings(facts: Facts, chip: Target, blocks: int) -> list[Diagnostic]:
+def static_findings(analysis: Analysis, chip: Target, blocks: int) -> list[Diagnostic]:
     """What the checker finds without running the kernel."""
-    found = overlapping_tiles(facts)
-    if blocks > chip.vector_cores and (barrier := certain_barrier(facts)):
+    found = overlapping_tiles(analysis)
+    if blocks > chip.vector_cores and (barrier := certain_barrier(analysis)):
         found.append(barrier_deadlock(barrier.at, chip, blocks))
     return found
 
@@ -47,7 +47,7 @@ class Trace:
     def __init__(self, run: Run, arrays: Sequence[Any], chip: Target, max_bytes: int) -> None:
         from npujax.runtime.kernel_trace import record
 
-        self._facts, self._blocks, self._chip = run.facts, run.blocks, chip
+        self._analysis, self._blocks, self._chip = run.analysis, run.blocks, chip
         self._record = functools.partial(record, run, arrays, max_bytes)
         self._recording, self._faults, self._probed = self._record()
         self._replay = Replay(self._recording.events)
@@ -64,7 +64,7 @@ class Trace:
         found += self._assertions()
         if is_cut_short:
             message = f"{_UNFINISHED}: its record outgrew max_bytes, so only the start of the run was checked"
-            found.append(diagnostic("limit", message, self._facts.program.at, help=_FOR_A_LONG_TRACE))
+            found.append(diagnostic("limit", message, self._analysis.module.at, help=_FOR_A_LONG_TRACE))
         return [*found, *self._mistaken_views()]
 
     def _replayed(self, is_whole: bool) -> tuple[list[Diagnostic], bool]:
@@ -72,7 +72,7 @@ class Trace:
 
         Values are costly to compute and to record, so only a race of two stores gets a run with them.
         """
-        ids = _automatic_ids(self._facts.program)
+        ids = _automatic_ids(self._analysis.module)
         found, contested = self._replay.verdict(self._blocks, ids, is_whole)
         if not contested:
             return found, self._recording.is_full
@@ -85,7 +85,7 @@ class Trace:
 
     def _deadlocks(self) -> list[Diagnostic]:
         """`static_findings` has the barrier that every run reaches."""
-        if self._blocks <= self._chip.vector_cores or certain_barrier(self._facts):
+        if self._blocks <= self._chip.vector_cores or certain_barrier(self._analysis):
             return []
         barriers = [x for x in self._recording.events if isinstance(x, Call) and x.name == "sync_all"]
         return [barrier_deadlock(barrier.at, self._chip, self._blocks) for barrier in barriers[:1]]
@@ -100,9 +100,9 @@ class Trace:
     def _mistaken_views(self) -> Iterator[Diagnostic]:
         if not self._is_whole:
             return
-        for allocation, buffer in self._facts.layout.items():
+        for allocation, buffer in self._analysis.layout.items():
             # Without gaps, as in a transpose, a dense walk touches the same bytes as a right one.
-            if not allocation.has_gaps or buffer in self._facts.oversized:
+            if not allocation.has_gaps or buffer in self._analysis.oversized:
                 continue
             memory = self._recording.memories[buffer]
             is_touched = np.repeat(self._replay.touched(memory), memory.cell_bytes)
@@ -113,16 +113,16 @@ class Trace:
     def _memory(self, output: ir.Parameter) -> tuple[Memory, int]:
         """With the number of its cells to an element."""
         assert isinstance(output.holds, ir.Allocation)
-        memory = self._recording.memories[self._facts.layout[output.holds]]
+        memory = self._recording.memories[self._analysis.layout[output.holds]]
         return memory, output.dtype.itemsize // memory.cell_bytes
 
     def unwritten_outputs(self) -> Iterator[Diagnostic]:
         """A tensor that the kernel also reads, adds to or updates has contents of its own to keep."""
         if not self._is_whole:
             return
-        used = uses(self._facts)
-        updated = idioms.updated_in_place(self._facts)
-        for output in self._facts.outputs:
+        used = uses(self._analysis)
+        updated = idioms.updated_in_place(self._analysis)
+        for output in self._analysis.outputs:
             if output.holds in updated:
                 continue
             memory, width = self._memory(output)
@@ -147,10 +147,10 @@ class Trace:
     def writers(self) -> dict[str, tuple[Array, Array]]:
         if self._recording.is_full:
             raise error(
-                "limit", "the trace outgrew max_bytes", self._facts.program.at, help=_FOR_A_LONG_TRACE
+                "limit", "the trace outgrew max_bytes", self._analysis.module.at, help=_FOR_A_LONG_TRACE
             )
         found = {}
-        for output in self._facts.outputs:
+        for output in self._analysis.outputs:
             memory, width = self._memory(output)
             who = self._replay.writers(memory).reshape(*output.shape, width).max(-1)
             found[output.name] = (np.where(who > 0, block_of(who), -1), np.maximum(thread_of(who), -1))
@@ -164,7 +164,7 @@ def _unwritten_in_view(writers: Array, memory: Memory, view: Placement) -> tuple
     return int(np.count_nonzero(own)), int(own.argmax())
 
 
-def _automatic_ids(program: ir.Program) -> dict[int, Sequence[int]]:
+def _automatic_ids(program: ir.Module) -> dict[int, Sequence[int]]:
     """A tile holds the mutex of each tile inside it, and so its own."""
     ranges = dict(enumerate(program.auto_ranges, start=ir.MUTEX_IDS))
     return {

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from npujax.kernel import ir
 from npujax.ops.elementwise import OPS
 from npujax.ops.faults import Outcome
 from npujax.ops.numerics import Numerics, Path
 from npujax.runtime.arrays import is_traced
 from npujax.runtime.executable import Executable
-from npujax.simt import ir
 from npujax.simt.dense.lower import run_plan
 from npujax.simt.dense.planner import Plan, plan, steering_scalars
 from npujax.simt.dense.state import Setting
@@ -40,18 +40,18 @@ class Executables:
     """Those of one kernel, with its shapes and options settled. All give the same bits."""
 
     def __init__(self, run: Run) -> None:
-        self._run, parameters = run, run.facts.program.parameters
-        self._is_tame = all(map(_has_finite_slopes, run.facts.statements))  # a guard may drop any value
+        self._run, parameters = run, run.analysis.module.parameters
+        self._is_tame = all(map(_has_finite_slopes, run.analysis.statements))  # a guard may drop any value
         grid = Executable(
             lambda numerics, arrays: run_grid(dataclasses.replace(run, numerics=numerics), arrays),
             run.numerics,
-            try_fast=not run.facts.prints,  # a second try would print again
+            try_fast=not run.analysis.prints,  # a second try would print again
             native_slopes=self._is_tame,
             faultless=run.faultless,
         )
         self._grid = _Choice(grid, frozenset())
         self._is_large = sum(math.prod(parameter.shape) for parameter in parameters) >= LARGE
-        steering = steering_scalars(run.facts) if self._is_large else []
+        steering = steering_scalars(run.analysis) if self._is_large else []
         self._steering = {
             n: p.holds
             for n, p in enumerate(parameters)
@@ -80,18 +80,18 @@ class Executables:
         run, scalars = self._run, tuple(zip(self._steering.values(), numbers, strict=True))
         step = CACHED_LANES if scatters_in_order() else None
         setting = Setting(run.blocks, scalars, ITERATIONS_PER_STEP * run.max_steps, step)
-        if (usual := plan(run.facts, setting)) is None:
+        if (usual := plan(run.analysis, setting)) is None:
             return None
 
         def computation(numerics: Numerics, arrays: Sequence[Any]) -> Outcome:
-            pairs = zip(arrays, run.facts.program.parameters, strict=True)
+            pairs = zip(arrays, run.analysis.module.parameters, strict=True)
             arrays = [x if x.shape == p.shape else jnp.zeros(p.shape, p.dtype.numpy) for x, p in pairs]
             chosen: Plan | None = usual
-            if numerics.path is Path.SMOOTH:  # each step of a loop would have a cotangent for a whole tensor
-                chosen = plan(run.facts, dataclasses.replace(setting, step=None))
+            if numerics.path is Path.TANGENT:  # each step of a loop would have a cotangent for a whole tensor
+                chosen = plan(run.analysis, dataclasses.replace(setting, step=None))
             return run_plan(dataclasses.replace(run, numerics=numerics), chosen or usual, arrays)
 
-        buffers = [run.facts.layout.get(p.holds) for p in run.facts.program.parameters]  # type: ignore[arg-type]
+        buffers = [run.analysis.layout.get(p.holds) for p in run.analysis.module.parameters]  # type: ignore[arg-type]
         unread = frozenset(number for number, buffer in enumerate(buffers) if buffer in usual.overwritten)
         executable = Executable(
             computation, run.numerics, native_slopes=self._is_tame, faultless=run.faultless
@@ -107,7 +107,7 @@ def _has_finite_slopes(part: ir.Statement | ir.Formula) -> bool:
         case ir.TileApply(rule="map"):
             return all(map(_has_finite_slopes, part.settings))
         case ir.Step():
-            return part.op in _TAME and all(map(_has_finite_slopes, part.operands))
+            return part.op in _TAME and all(map(_has_finite_slopes, part.inputs))
         case ir.Convert():
             return _has_finite_slopes(part.operand)
     return True

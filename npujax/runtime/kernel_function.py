@@ -11,7 +11,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from npujax.diagnostics import Diagnostic, Error, announce, error
+from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis, analyse
+from npujax.kernel.analysis.resources import launch_findings, require_addressable
+from npujax.kernel.passes.contraction import contract_products
+from npujax.kernel.passes.probes import with_probes
 from npujax.options import FOR_GRAPHS, FOR_KERNELS, Options
+from npujax.pypto.definition import Variant
+from npujax.pypto.types import is_integer
 from npujax.runtime.arrays import is_traced
 from npujax.runtime.kernel_call import Call, Shaped, by_value
 from npujax.runtime.kernel_check import Trace, static_findings
@@ -19,13 +26,6 @@ from npujax.runtime.kernel_plan import parameters, plan_facts
 from npujax.runtime.kernel_repeats import Repeat, likeness
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.plan import Plan
-from npujax.simt import ir
-from npujax.simt.contraction import contract_products
-from npujax.simt.definition import Variant
-from npujax.simt.facts import Facts, analyse
-from npujax.simt.probes import with_probes
-from npujax.simt.resources import launch_findings, require_addressable
-from npujax.simt.types import is_integer
 from npujax.targets import KERNEL_TARGET, Target
 
 if TYPE_CHECKING:
@@ -108,27 +108,29 @@ class KernelFunction:
             n in numbers or (x is call.arrays[n] and not is_traced(x)) for n, x in enumerate(arguments)
         ):
             return
-        if call.facts.prints or self.options.mode == "float64" or self.findings(call.facts):
+        if call.analysis.prints or self.options.mode == "float64" or self.findings(call.analysis):
             return
         if len(self._repeats) >= _REMEMBERED:
             self._repeats.clear()
-        outputs = {output.name: call.facts.program.parameters.index(output) for output in call.facts.outputs}
-        run = _executables(call.facts, self.options)
+        outputs = {
+            output.name: call.analysis.module.parameters.index(output) for output in call.analysis.outputs
+        }
+        run = _executables(call.analysis, self.options)
         self._repeats[likeness(arguments)] = Repeat(run, call.described, tuple(numbers.items()), outputs)
 
     def plan(self, *arguments: Any) -> Plan:
         """Give each argument's shape, an array, or a scalar; none is needed if all shapes are static."""
-        facts, options = self.describe(arguments).facts, self.options
+        analysis, options = self.describe(arguments).analysis, self.options
         return Plan(
-            lambda: plan_facts(facts, options.chip, options.mode, options.blocks),
-            lambda: self.findings(facts),
+            lambda: plan_facts(analysis, options.chip, options.mode, options.blocks),
+            lambda: self.findings(analysis),
         )
 
     def with_options(self, **options: Any) -> KernelFunction:
         return KernelFunction(self.variant, self.options.updated(**options))
 
     def _parameters(self, *arguments: Any) -> list[Parameter]:
-        return parameters(self.variant, self.describe(arguments).facts if arguments else None)
+        return parameters(self.variant, self.describe(arguments).analysis if arguments else None)
 
     def describe(self, arguments: Sequence[Any]) -> Call:
         """Bind arguments of which some may be shapes or, if there are none, the shapes that are declared."""
@@ -144,23 +146,23 @@ class KernelFunction:
     def bind(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> Call:
         return by_value(self.variant, arguments, named, self.options)
 
-    def findings(self, facts: Facts) -> list[Diagnostic]:
+    def findings(self, analysis: Analysis) -> list[Diagnostic]:
         """What is known without running."""
-        return launch_findings(facts, self.options.chip, self.options.blocks, self.options.max_bytes)
+        return launch_findings(analysis, self.options.chip, self.options.blocks, self.options.max_bytes)
 
     def check(self, call: Call) -> list[Diagnostic]:
         try:
-            found = self.findings(call.facts)
+            found = self.findings(call.analysis)
         except Error as refusal:
             return refusal.diagnostics
         can_run = call.can_run and all(finding.severity == "warning" for finding in found)
-        found += static_findings(call.facts, self.options.chip, self.options.blocks)
+        found += static_findings(call.analysis, self.options.chip, self.options.blocks)
         if not can_run:
             return found
         if (
-            any(isinstance(statement, ir.While) for statement in call.facts.statements)
-            and not call.facts.prints
-            and not call.facts.oversized
+            any(isinstance(statement, ir.While) for statement in call.analysis.statements)
+            and not call.analysis.prints
+            and not call.analysis.oversized
         ):
             faults = self._run(call)[1].diagnostics  # an endless loop shows much sooner without a trace
             if faults and faults[0].code == "no-progress":
@@ -182,12 +184,12 @@ class KernelFunction:
         from npujax.runtime import kernel_executables, kernel_trace  # noqa: F401
 
         with ThreadPoolExecutor(1) as pool:
-            if all(finding.severity == "warning" for finding in self.findings(call.facts)):
+            if all(finding.severity == "warning" for finding in self.findings(call.analysis)):
                 pool.submit(lambda: kernel_trace.compile_ahead(self._faultless_run(call), call.arrays))
             yield
 
     def _faultless_run(self, call: Call) -> Run:
-        return dataclasses.replace(_checked_settings(call.facts, self.options), can_fault=False)
+        return dataclasses.replace(_checked_settings(call.analysis, self.options), can_fault=False)
 
     def _writers(self, *arguments: Any) -> dict[str, tuple[Any, Any]]:
         """For each output, the block and the thread that last wrote each element; -1 where there is none."""
@@ -196,7 +198,7 @@ class KernelFunction:
     def _trace(self, call: Call) -> Trace:
         if any(map(is_traced, call.arrays)):
             raise error("usage", "a check needs concrete arrays; call it outside jit, vmap and grad")
-        run = _checked_settings(call.facts, self.options)
+        run = _checked_settings(call.analysis, self.options)
         return Trace(run, call.arrays, self.options.chip, self.options.max_bytes)
 
     def with_faults(self, /, *arguments: Any, **named: Any) -> tuple[dict[str, Any], Faults]:
@@ -213,20 +215,20 @@ class KernelFunction:
         return results
 
     def _admit(self, call: Call, stacklevel: int) -> None:
-        found = self.findings(call.facts)
+        found = self.findings(call.analysis)
         if errors := [finding for finding in found if finding.severity == "error"]:
             raise Error(*errors)
         for finding in found:
             announce(finding, stacklevel=stacklevel)
 
     def _run(self, call: Call) -> tuple[dict[str, Any], Faults]:
-        results, faults, _ = _executables(call.facts, self.options)(call.arrays)
+        results, faults, _ = _executables(call.analysis, self.options)(call.arrays)
         assert faults is not None
-        if call.facts.prints and not is_traced(faults.site):
+        if call.analysis.prints and not is_traced(faults.site):
             import jax
 
             jax.effects_barrier()
-        return dict(zip((output.name for output in call.facts.outputs), results, strict=True)), faults
+        return dict(zip((output.name for output in call.analysis.outputs), results, strict=True)), faults
 
 
 def finish_repeat(repeat: Repeat, arguments: Sequence[Any]) -> dict[str, Any] | None:
@@ -240,25 +242,27 @@ def finish_repeat(repeat: Repeat, arguments: Sequence[Any]) -> dict[str, Any] | 
     return dict(zip(repeat.outputs, outcome.results, strict=True))
 
 
-def run_settings(facts: Facts, options: KernelOptions) -> Run:
+def run_settings(analysis: Analysis, options: KernelOptions) -> Run:
     from npujax.ops.numerics import Numerics
     from npujax.simt.grid.lanes import Run
 
-    facts = analyse(contract_products(facts.program)) if options.contract else facts
-    lanes = options.blocks * max((s.threads for s in facts.statements if isinstance(s, ir.Launch)), default=1)
+    analysis = analyse(contract_products(analysis.module)) if options.contract else analysis
+    lanes = options.blocks * max(
+        (s.threads for s in analysis.statements if isinstance(s, ir.Launch)), default=1
+    )
     max_steps = options.max_steps or min(max(2**32 // lanes, 2**15), 2**22)  # well under a minute of work
     numerics = Numerics.of(options)
-    return Run(facts, numerics, options.blocks, options.order_seed, max_steps, options.max_gradient_steps)
+    return Run(analysis, numerics, options.blocks, options.order_seed, max_steps, options.max_gradient_steps)
 
 
 @functools.lru_cache(maxsize=256)
-def _executables(facts: Facts, options: KernelOptions) -> Executables:
+def _executables(analysis: Analysis, options: KernelOptions) -> Executables:
     from npujax.runtime.kernel_executables import Executables
 
-    require_addressable(facts)
-    return Executables(run_settings(facts, options))
+    require_addressable(analysis)
+    return Executables(run_settings(analysis, options))
 
 
 @functools.lru_cache(maxsize=256)
-def _checked_settings(facts: Facts, options: KernelOptions) -> Run:
-    return run_settings(with_probes(facts, options.blocks), options)
+def _checked_settings(analysis: Analysis, options: KernelOptions) -> Run:
+    return run_settings(with_probes(analysis, options.blocks), options)

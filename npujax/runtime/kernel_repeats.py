@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npujax.ops.dtypes import F32, DType
-from npujax.simt.frontend.kernel import Argument
+from npujax.pypto.kernel import Argument
 
 if TYPE_CHECKING:
     from npujax.ops.faults import Outcome

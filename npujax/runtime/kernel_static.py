@@ -5,27 +5,27 @@ from __future__ import annotations
 import itertools
 
 from npujax.diagnostics import Diagnostic, Location, diagnostic, warning
+from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis, idioms
+from npujax.kernel.analysis.dependences import with_controls
+from npujax.kernel.analysis.loops import static_trips
 from npujax.memory.events import Findings, line_of
-from npujax.simt import idioms, ir
-from npujax.simt.dependences import with_controls
-from npujax.simt.facts import Facts
-from npujax.simt.widening import static_trips
 from npujax.targets import Target
 
 
-def overlapping_tiles(facts: Facts) -> list[Diagnostic]:
+def overlapping_tiles(analysis: Analysis) -> list[Diagnostic]:
     """One call of `make_tile` that is read twice, as in a helper, makes one tile."""
-    choices = [tile for tile in facts.layout if tile.space == "UB" and tile not in facts.program.tiles]
+    choices = [tile for tile in analysis.layout if tile.is_on_chip and tile not in analysis.module.tiles]
     chosen = {address for tile in choices for address in tile.addresses}  # at run time
     slots = {
         (tile.at, start, start + tile.slot_bytes, tile.name): f"{tile.name}[{number}]"
         if len(tile.addresses) > 1
         else tile.name
-        for tile in facts.program.tiles
-        if tile in facts.layout or not chosen.isdisjoint(tile.addresses)
+        for tile in analysis.module.tiles
+        if tile in analysis.layout or not chosen.isdisjoint(tile.addresses)
         for number, start in enumerate(tile.addresses)
     }
-    aliases = {frozenset((tile.at, tile.name) for tile in pair) for pair in idioms.aliases(facts)}
+    aliases = {frozenset((tile.at, tile.name) for tile in pair) for pair in idioms.aliases(analysis)}
     found = Findings()
     for (first, name), (second, other) in itertools.combinations(slots.items(), 2):
         span = (max(first[1], second[1]), min(first[2], second[2]))
@@ -39,12 +39,12 @@ def overlapping_tiles(facts: Facts) -> list[Diagnostic]:
     return found.merged()
 
 
-def certain_barrier(facts: Facts) -> ir.Statement | None:
+def certain_barrier(analysis: Analysis) -> ir.Statement | None:
     """The first `sync_all` that the blocks reach whatever the inputs are."""
-    empty_loops = [s for s in facts.statements if isinstance(s, ir.For) and static_trips(s) == 0]
+    empty_loops = [s for s in analysis.statements if isinstance(s, ir.For) and static_trips(s) == 0]
     skipped = set(ir.walk(tuple(empty_loops)))
-    for statement, controls in with_controls(facts.program.body):
-        if statement in facts.block_barriers and not controls and statement not in skipped:
+    for statement, controls in with_controls(analysis.module.body):
+        if statement in analysis.block_barriers and not controls and statement not in skipped:
             return statement
     return None
 

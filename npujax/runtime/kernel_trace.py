@@ -11,14 +11,14 @@ import jax
 import numpy as np
 
 from npujax.diagnostics import Diagnostic
+from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.memory.events import repeated
 from npujax.runtime.quick_compilation import QuicklyCompiled
-from npujax.simt import ir
-from npujax.simt.facts import Facts
 from npujax.simt.grid.lanes import Run
 from npujax.simt.grid.lower import run_grid
 from npujax.simt.host_tensor import HostTensor
-from npujax.simt.layout import Buffer
 from npujax.simt.recording import Recording
 
 _PLACEHOLDER = 8  # elements, in place of a tensor that the compiled code does not hold
@@ -35,13 +35,13 @@ def record(
 ) -> Recorded:
     """Run the kernel with a trace, which has the values that are stored in `valued` too."""
     traced, compiled = _compiled(run, valued)
-    facts = run.facts
+    analysis = run.analysis
     arguments, on_host = _arguments(traced, arrays)
-    recording = Recording(facts, run.blocks, max_bytes, on_host)
+    recording = Recording(analysis, run.blocks, max_bytes, on_host)
     with recording.opened() as number, jax.enable_x64(True), jax.core.eval_context():
         (_, *probes), faults, _ = jax.block_until_ready(compiled(arguments, np.int32(number)))
         assert faults is not None
-        return Recorded(recording, faults.diagnostics, _probed(facts, probes))
+        return Recorded(recording, faults.diagnostics, _probed(analysis, probes))
 
 
 def compile_ahead(run: Run, arrays: Sequence[Any]) -> None:
@@ -53,14 +53,14 @@ def compile_ahead(run: Run, arrays: Sequence[Any]) -> None:
 
 def _arguments(traced: Run, arrays: Sequence[Any]) -> tuple[list[Any], dict[Buffer, HostTensor]]:
     """Return the arrays that the compiled code takes, and the tensors that stay on the host."""
-    facts = traced.facts
+    analysis = traced.analysis
     arguments = list(arrays)
     on_host: dict[Buffer, HostTensor] = {}
-    for number, parameter in enumerate(facts.program.parameters):
+    for number, parameter in enumerate(analysis.module.parameters):
         if isinstance(parameter.holds, ir.Allocation):
-            buffer = facts.layout.get(parameter.holds)
+            buffer = analysis.layout.get(parameter.holds)
             is_needed = buffer is not None and traced.needs(buffer)
-            if buffer and is_needed and buffer in facts.oversized:
+            if buffer and is_needed and buffer in analysis.oversized:
                 on_host[buffer] = HostTensor(np.asarray(arrays[number], parameter.dtype.numpy))
             if not is_needed or buffer in on_host:
                 arguments[number] = np.zeros(_PLACEHOLDER, parameter.dtype.numpy)
@@ -74,10 +74,10 @@ def _compiled(run: Run, valued: frozenset[Buffer]) -> tuple[Run, QuicklyCompiled
     return traced, QuicklyCompiled(functools.partial(run_grid, traced))
 
 
-def _probed(facts: Facts, records: Sequence[jax.Array]) -> list[Diagnostic]:
+def _probed(analysis: Analysis, records: Sequence[jax.Array]) -> list[Diagnostic]:
     """One fault may set off several probes in a row, so only the first for each line counts."""
     found: dict[tuple[Any, ...], Diagnostic] = {}
-    for probe, numbers in zip(facts.probes.values(), records, strict=True):
+    for probe, numbers in zip(analysis.probes.values(), records, strict=True):
         count, block, thread, *values = np.asarray(numbers).tolist()
         if count:
             finding = probe.describe(*values)

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from npujax.kernel.placement import Placement
 from npujax.memory.events import Array
-from npujax.simt.placement import Placement
 
 
 def taken_for_dense(is_touched: Array, views: Sequence[Placement]) -> list[Placement]:

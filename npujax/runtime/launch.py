@@ -12,14 +12,14 @@ import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, announce, error
 from npujax.options import Options
+from npujax.pypto.kernel import Argument
+from npujax.pypto.tensors import leaves_argument
 from npujax.runtime import host
 from npujax.runtime.kernel_call import Call, by_address, needs_whole_storage
 from npujax.runtime.kernel_check import is_unfinished, static_findings
 from npujax.runtime.kernel_errors import as_upstream_raises
 from npujax.runtime.kernel_function import KernelFunction, finish_repeat
 from npujax.runtime.storage import Window
-from npujax.simt.frontend.kernel import Argument
-from npujax.simt.frontend.tensors import leaves_argument
 
 # The record of a check that nobody asked for. Searching it for races takes several times as much memory.
 FIRST_CHECK_BYTES = 512 << 20
@@ -103,7 +103,7 @@ class Launch:
 
     def _run(self, call: Call, will_be_checked: bool) -> _Run:
         before = {}
-        for output in call.facts.outputs:
+        for output in call.analysis.outputs:
             window = call.windows.get(output.name)
             host.check_writable(output.name, window.cells if window else call.given[output.name], output.at)
             if window and window not in before:
@@ -118,7 +118,7 @@ class Launch:
         if not is_asked_for and max_bytes == Options.max_bytes:
             max_bytes = FIRST_CHECK_BYTES
         trace = self.function.trace_faultless(call, max_bytes)
-        found = static_findings(call.facts, options.chip, options.blocks) + trace.findings()
+        found = static_findings(call.analysis, options.chip, options.blocks) + trace.findings()
         if is_asked_for:
             # Right kernels leave padding alone, and a dropped tail shows in the values as it does on a card.
             found += trace.unwritten_outputs()

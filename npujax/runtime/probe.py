@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax.autoschedule.nest import Fold, Nest, Part, Tile, walk
-from npujax.autoschedule.plan import KernelPlan
+from npujax.autoschedule.plan import ScheduledKernel
 from npujax.diagnostics import error
 from npujax.graph import dims
 from npujax.graph.formula import Expr
@@ -143,7 +143,7 @@ class Probe:
             if contraction.plain_operands(maker, "mul")
         }
 
-    def _steps(self) -> Iterator[tuple[Node, KernelPlan | None]]:
+    def _steps(self) -> Iterator[tuple[Node, ScheduledKernel | None]]:
         for step in self._lowered.steps:
             if isinstance(step, Node):
                 yield step, None
@@ -202,9 +202,9 @@ class Probe:
 
         def function(*arrays: jax.Array) -> list[jax.Array]:
             frame = Frame(numerics, lowered.shapes, lowered.sizes, lowered.sizes, lowered.sites)
-            held = [numerics.hold(x, value.type.dtype) for x, value in zip(arrays, given, strict=True)]
+            held = [numerics.encode(x, value.type.dtype) for x, value in zip(arrays, given, strict=True)]
             pairs = zip(compute(frame, held), node.results, strict=True)
-            return [numerics.release(jnp.asarray(x), value.type.dtype) for x, value in pairs]
+            return [numerics.decode(jnp.asarray(x), value.type.dtype) for x, value in pairs]
 
         if key not in self._compiled:
             self._compiled[key] = jax.jit(function)

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, Location
+from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis, analyse
 from npujax.ops.dtypes import DType
+from npujax.pypto.definition import Variant
 from npujax.runtime.kernel_call import Call
 from npujax.runtime.kernel_function import KernelFunction, run_settings
-from npujax.simt import ir
-from npujax.simt.definition import Variant
-from npujax.simt.facts import Facts, analyse
 
 # Adds what is to stand for a statement to the `Lines`. If it adds nothing, the statement stays.
 Rewrite = Callable[[ir.Statement, "Lines"], None]
@@ -53,42 +53,42 @@ class Lines:
         yield (counter := ir.Var(stop.dtype))
         start, step = ir.Const(0, stop.dtype), ir.Const(1, stop.dtype)
         body, self.statements = tuple(self.statements), outer
-        self.add(ir.For(self.at, ir.Label(), counter, ir.Var(stop.dtype), start, stop, step, body))
+        self.add(ir.For(self.at, body, ir.Label(), counter, ir.Var(stop.dtype), start, stop, step))
 
 
 @dataclass(frozen=True, eq=False)
 class _Fixed(Variant):
-    facts: Facts
+    analysis: Analysis
 
-    def specialise(self, *_: Any, **__: Any) -> Facts:
-        return self.facts
+    def specialise(self, *_: Any, **__: Any) -> Analysis:
+        return self.analysis
 
 
 def rewritten(
     function: KernelFunction, call: Call, rewrite: Rewrite, more: Sequence[ir.Parameter] = ()
 ) -> Callable[..., tuple[list[np.ndarray[Any, Any]], list[Diagnostic]]]:
     """Return a function of the parameters in `more`, which gives the kernel's outputs and its fault."""
-    program, variant = call.facts.program, call.variant
+    program, variant = call.analysis.module, call.variant
 
     def replaced(statement: ir.Statement) -> ir.Body:
         rewrite(statement, lines := Lines(statement.at))
         return tuple(lines.statements or [statement])
 
     body, parameters = ir.rewritten(program.body, replaced), (*program.parameters, *more)
-    facts = analyse(dataclasses.replace(program, body=body, parameters=parameters))
-    fixed = _Fixed(*(getattr(variant, each.name) for each in dataclasses.fields(Variant)), facts)  # type: ignore[call-arg]
+    analysis = analyse(dataclasses.replace(program, body=body, parameters=parameters))
+    fixed = _Fixed(*(getattr(variant, each.name) for each in dataclasses.fields(Variant)), analysis)  # type: ignore[call-arg]
 
     def run(*arrays: Any) -> tuple[list[np.ndarray[Any, Any]], list[Diagnostic]]:
         results, faults = function._run(
             dataclasses.replace(call, variant=fixed, arrays=[*call.arrays, *arrays])
         )
-        return [np.asarray(results[output.name]) for output in call.facts.outputs], faults.diagnostics
+        return [np.asarray(results[output.name]) for output in call.analysis.outputs], faults.diagnostics
 
     return run
 
 
 def scalar_parameter(call: Call, name: str, dtype: DType) -> tuple[ir.Var, ir.Parameter]:
-    return (holder := ir.Var(dtype)), ir.Parameter(name, dtype, call.facts.program.at, holder)
+    return (holder := ir.Var(dtype)), ir.Parameter(name, dtype, call.analysis.module.at, holder)
 
 
 def with_flushing(function: KernelFunction, call: Call, ops: Iterable[str]) -> list[np.ndarray[Any, Any]]:
@@ -96,7 +96,7 @@ def with_flushing(function: KernelFunction, call: Call, ops: Iterable[str]) -> l
     from npujax.runtime.executable import Executable
     from npujax.simt.grid.lower import run_grid
 
-    run = run_settings(call.facts, function.options)
+    run = run_settings(call.analysis, function.options)
     chip = dataclasses.replace(run.numerics.chip, flushing_ops=frozenset(ops))
     executable = Executable(
         lambda numerics, arrays: run_grid(dataclasses.replace(run, numerics=numerics), arrays),

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from npujax.diagnostics import Location, error
-from npujax.simt.placement import Placement
+from npujax.kernel.placement import Placement
 
 Array = np.ndarray[Any, Any]
 

@@ -1,1 +1,1 @@
-"""PyPTO Pro kernels: Python source, to a typed IR, to a vmapped grid of threads."""
+"""The two engines that turn the kernel IR into JAX: `grid` runs any kernel, and `dense` runs most faster."""

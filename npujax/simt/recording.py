@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis, idioms
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.memory import events
 from npujax.memory.events import BLOCK_SHIFT, CORE, FIRST_THREAD, Access, Array, Call, Kind, Memory, Site
-from npujax.simt import idioms, ir
-from npujax.simt.facts import Facts
 from npujax.simt.host_tensor import HostTensor
-from npujax.simt.layout import Buffer
 
 _EVENT_BYTES = 512  # besides its arrays
 
@@ -95,20 +95,22 @@ def write_tensor(buffer: Buffer, width: int, number: Any, words: Any, raw: Any) 
 
 
 class Recording:
-    def __init__(self, facts: Facts, blocks: int, max_bytes: int, tensors: dict[Buffer, HostTensor]) -> None:
+    def __init__(
+        self, analysis: Analysis, blocks: int, max_bytes: int, tensors: dict[Buffer, HostTensor]
+    ) -> None:
         self.events: list[events.Event] = []
         self.failed_assertions: list[tuple[ir.Statement, Array]] = []
-        self.memories = {buffer: _memory(buffer, blocks) for buffer in facts.layout.values()}
+        self.memories = {buffer: _memory(buffer, blocks) for buffer in analysis.layout.values()}
         self.tensors = tensors  # those that stay on the host
-        self._facts, self._blocks, self._room = facts, blocks, max_bytes
+        self._analysis, self._blocks, self._room = analysis, blocks, max_bytes
         self._sites: dict[tuple[ir.Statement, ir.View, Kind], Site] = {}
-        launches = (statement for statement in facts.statements if isinstance(statement, ir.Launch))
+        launches = (statement for statement in analysis.statements if isinstance(statement, ir.Launch))
         self._launches: dict[ir.Statement, ir.Statement] = {s: x for x in launches for s in ir.walk(x.body)}
         self._lanes: dict[tuple[int, int], Array] = {}
-        self._awaited = idioms.awaited_reads(facts)
-        self._guarding_atomics = idioms.reads_guarding_atomics(facts)
-        self._guarding_stores = idioms.reads_guarding_stores(facts)
-        self._polling = idioms.polling_reads(facts)
+        self._awaited = idioms.awaited_reads(analysis)
+        self._guarding_atomics = idioms.reads_guarding_atomics(analysis)
+        self._guarding_stores = idioms.reads_guarding_stores(analysis)
+        self._polling = idioms.polling_reads(analysis)
 
     @property
     def is_full(self) -> bool:
@@ -163,10 +165,10 @@ class Recording:
     def _signal(self, topic: Signal, who: Array, ids: Array) -> None:
         match statement := topic.statement:
             case ir.Sync():
-                pipes = tuple(map(events.PIPES.index, statement.pipes))
-                buffer = self._facts.layout.get(statement.tensor) if statement.tensor else None
+                pipes = tuple(events.PIPES.index(pipe.name) for pipe in statement.pipes)
+                buffer = self._analysis.layout.get(statement.tensor) if statement.tensor else None
                 memory = self.memories[buffer] if buffer else None
-                self.events.append(Call(statement.at, statement.name, who, pipes, tuple(ids), memory))
+                self.events.append(Call(statement.at, statement.kind, who, pipes, tuple(ids), memory))
             case ir.Launch():
                 self.events.append(Call(statement.at, "launch", who))
             case ir.Barrier():
@@ -184,10 +186,10 @@ class Recording:
                 action,
                 kind,
                 pipe,
-                self.memories[self._facts.layout[view.allocation]],
+                self.memories[self._analysis.layout[view.allocation]],
                 functools.partial(_locate, view),
                 pads=isinstance(statement, ir.Store) or action in ("pl.expands", "pl.fillpad"),
-                observes=isinstance(statement, ir.Atomic) and statement.result in self._facts.used,
+                observes=isinstance(statement, ir.Atomic) and statement.result in self._analysis.used,
                 stores=is_store(statement, view, kind),
                 is_awaited=statement in self._awaited,
                 guards_atomic=statement in self._guarding_atomics,
@@ -199,7 +201,7 @@ class Recording:
 
 def is_store(statement: ir.Statement, view: ir.View, kind: Kind) -> bool:
     """Whether an access writes a tensor, or one element of a tile. A run can record the values of those."""
-    return kind == "write" and (isinstance(statement, ir.Store) or view.allocation.space == "GM")
+    return kind == "write" and (isinstance(statement, ir.Store) or not view.allocation.is_on_chip)
 
 
 def _with_values(site: Site, who: Array, addresses: Array, bits: Array, width: int) -> Access:
@@ -236,7 +238,7 @@ def _action(statement: ir.Statement, by_threads: bool) -> tuple[str, int]:
 
 def _locate(view: ir.View, byte: int) -> tuple[str, tuple[int, ...]]:
     owner = view.allocation
-    if owner.space == "GM":
+    if not owner.is_on_chip:
         return owner.name, tuple(map(int, np.unravel_index(byte // owner.dtype.itemsize, owner.shape)))
     start = max((address for address in owner.addresses if address <= byte), default=min(owner.addresses))
     element, is_by_columns = (byte - start) // owner.dtype.itemsize, view.strides[0] == 1 < owner.shape[0]

@@ -9,10 +9,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from npujax.autoschedule.plan import KernelPlan
+from npujax.autoschedule.plan import ScheduledKernel
 from npujax.diagnostics import Error
 from npujax.graph import dims
-from npujax.simt import ir
+from npujax.kernel import ir
 from npujax.sweeps.space import Point, Space
 from npujax.sweeps.subjects import GraphSubject, KernelSubject
 from npujax.targets import UB_ALIGNMENT
@@ -70,13 +70,13 @@ def _of_any_kernel(space: Space) -> Iterator[tuple[str, Point]]:
         yield "every size is 1", ones
 
 
-def _tile_counts(plan: KernelPlan) -> dict[int, tuple[int, int]]:
+def _tile_counts(plan: ScheduledKernel) -> dict[int, tuple[int, int]]:
     """The extent and the tile of each anchor axis."""
     extents = [dims.evaluate(size, plan.sizes) for size in plan.info.extents]
     return dict(enumerate(zip(extents, plan.tiling.tile_sizes, strict=False)))
 
 
-def _traits(plan: KernelPlan) -> dict[str, str]:
+def _traits(plan: ScheduledKernel) -> dict[str, str]:
     """What changes in steps as sizes grow: for each trait, its state in words."""
     axes, cores = _tile_counts(plan), plan.info.block_dim
     counts = {axis: dims.ceil_div(extent, tile) for axis, (extent, tile) in axes.items()}
@@ -95,14 +95,14 @@ def _traits(plan: KernelPlan) -> dict[str, str]:
 
 def _of_tilings(space: Space, subject: GraphSubject) -> Iterator[tuple[str, Point]]:
     @functools.cache
-    def plans(point: Point) -> list[KernelPlan]:
+    def plans(point: Point) -> list[ScheduledKernel]:
         fitted = space.fitted(point)
         try:
             return list(subject.plan(space.sizes(fitted[0])).scheduled.values()) if fitted else []
         except Error:  # a scheduler refuses these sizes
             return []
 
-    def prefix(plan: KernelPlan) -> str:
+    def prefix(plan: ScheduledKernel) -> str:
         return f"{plan.planner.kernel.name}: " if len(subject.program._planner.kernels) > 1 else ""
 
     @functools.cache

@@ -24,11 +24,11 @@ import numpy as np
 
 from npujax.diagnostics import Location
 from npujax.golden.manifest import checksum
+from npujax.kernel import ir
 from npujax.ops.dtypes import DType
+from npujax.pypto.source import Source
 from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.program import Program
-from npujax.simt import ir
-from npujax.simt.source import Source
 from npujax.sweeps.user_files import is_library, with_imports
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), type(...))
@@ -275,7 +275,7 @@ def _pickled(value: Any) -> tuple[object, list[Any]]:
     return "object", [type(value), *parts]
 
 
-def program_digest(program: ir.Program) -> str:
+def program_digest(program: ir.Module) -> str:
     """Return a digest of a kernel's IR that is the same in every process and in every folder."""
     numbers: dict[Any, int] = {}
 

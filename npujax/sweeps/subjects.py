@@ -20,6 +20,7 @@ from npujax.golden.numbers import Array, dtype_of, wide
 from npujax.golden.subject import subject_of as golden_subject
 from npujax.graph import dims
 from npujax.graph.bodies import nodes_within
+from npujax.kernel.analysis.resources import require_addressable
 from npujax.ops.chip import chip_of
 from npujax.ops.dtypes import DType
 from npujax.runtime.buckets import Bucket, Buckets, tolerates_padding
@@ -27,7 +28,6 @@ from npujax.runtime.graph_plan import GraphPlan
 from npujax.runtime.kernel_function import KernelFunction
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.program import Program, Signature
-from npujax.simt.resources import require_addressable
 
 if TYPE_CHECKING:
     from npujax.sweeps.batches import Batched, Ran
@@ -249,7 +249,7 @@ class KernelSubject:
         return bucket
 
     def facts(self, sizes: Sizes) -> Any:
-        return self.program.describe(self._shapes(sizes)).facts
+        return self.program.describe(self._shapes(sizes)).analysis
 
     def check(self, sizes: Sizes) -> Checked:
         facts = self.facts(sizes)

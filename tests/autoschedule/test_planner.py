@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from npujax.autoschedule.planner import MemoryPlan
+from npujax.autoschedule.planner import UbAllocation
 from npujax.autoschedule.planner.allocation import place
 from npujax.autoschedule.planner.program import Block, Buffer, Step, Unit
 from tests import corpus, vendor
@@ -22,7 +22,7 @@ func.func @f(%a: tensor<99999xf32>, %b: tensor<99999xf32>) -> tensor<99999xf32>
 
 
 def needed(*steps, capacity=0):
-    return MemoryPlan(0, tuple(place(Block(list(steps)), capacity))).required_bytes
+    return UbAllocation(0, tuple(place(Block(list(steps)), capacity))).required_bytes
 
 
 def load(buffer):

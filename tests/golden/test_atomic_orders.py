@@ -38,8 +38,8 @@ def function_of(kernel):
 
 
 def outputs_among(function, arrays):
-    facts = function.bind(arrays, {}).facts
-    return [arrays[facts.program.parameters.index(output)] for output in facts.outputs]
+    facts = function.bind(arrays, {}).analysis
+    return [arrays[facts.module.parameters.index(output)] for output in facts.outputs]
 
 
 def sample(name, seed=0):
@@ -88,7 +88,7 @@ def test_the_replay_is_a_kernel_that_gives_its_outputs(name):
     function, inputs, outputs = sample(name)
     replay = find_order(function, inputs, outputs)
     with jax.enable_x64(True):
-        outcome = jax.jit(functools.partial(run_grid, run_settings(replay.facts, function.options)))(
+        outcome = jax.jit(functools.partial(run_grid, run_settings(replay.analysis, function.options)))(
             replay.arrays
         )
     assert not outcome.faults.diagnostics
@@ -124,7 +124,9 @@ def test_the_refutation_names_the_line_and_the_elements():
     function, inputs, (counter, out) = sample("two_phases")
     out[7] = out[150]
     found = find_order(function, inputs, [counter, out])
-    atomic = next(each for each in function.bind(inputs, {}).facts.statements if "atomic_add" in each.at.text)
+    atomic = next(
+        each for each in function.bind(inputs, {}).analysis.statements if "atomic_add" in each.at.text
+    )
     assert f"line {atomic.at.line} " in found.reason
     assert found.elements.tolist() == [7, 150]
 
@@ -358,4 +360,4 @@ def statistics_kernel(x: Floats, sums: Floats, extremes: Floats, copy: Ints):
     ],
 )
 def test_which_outputs_depend_on_the_order(kernel, shapes, expected):
-    assert order_dependent(function_of(kernel).describe(shapes).facts) == expected
+    assert order_dependent(function_of(kernel).describe(shapes).analysis) == expected

@@ -14,8 +14,8 @@ def on_path(path, function, result_type, *arrays, native=False):
     numerics = Numerics(path, native=native)
 
     def held_call(*arrays):
-        held = [numerics.hold(array, BY_NUMPY[array.dtype]) for array in arrays]
-        return numerics.release(function(numerics, *held), result_type)
+        held = [numerics.encode(array, BY_NUMPY[array.dtype]) for array in arrays]
+        return numerics.decode(function(numerics, *held), result_type)
 
     with jax.enable_x64(True):
         return np.asarray(jax.jit(held_call)(*arrays))
@@ -23,7 +23,7 @@ def on_path(path, function, result_type, *arrays, native=False):
 
 def on_both_paths(function, result_type, *arrays):
     """Return the careful result, having checked the others against it wherever they may be used."""
-    careful = on_path(Path.CAREFUL, function, result_type, *arrays)
+    careful = on_path(Path.EXACT, function, result_type, *arrays)
     fast = on_path(Path.FAST, function, result_type, *arrays)
     if result_type.is_float:
         with np.errstate(invalid="ignore"):
@@ -34,7 +34,7 @@ def on_both_paths(function, result_type, *arrays):
             trusted &= on_path(Path.FAST, lambda _, x: x, BY_NUMPY[array.dtype], array) == array
     assert trusted.any()
     assert_same_bits(fast[trusted], careful[trusted])
-    native = on_path(Path.CAREFUL, function, result_type, *arrays, native=True)
+    native = on_path(Path.EXACT, function, result_type, *arrays, native=True)
     trusted |= jax.default_backend() == "gpu"  # which keeps subnormals
     assert native[trusted].tobytes() == careful[trusted].tobytes()
     return careful

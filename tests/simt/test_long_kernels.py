@@ -36,7 +36,7 @@ def test_the_compiled_program_grows_no_faster_than_the_kernel(tmp_path):
             tmp_path, ["a = x[i]", *(f"a = a + x[index[i] + {n}]" for n in range(count)), "out[i] = a"]
         )
         call = own.bind((X, np.zeros(8, np.int32), X[:8]), {})
-        run = run_settings(call.facts, own.options)
+        run = run_settings(call.analysis, own.options)
         with jax.enable_x64(True):
             lowered = jax.jit(lambda arrays: run_grid(run, arrays).faults.details).lower(call.arrays)
             return lowered.compile().as_text().count(" = ")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import npujax
-from npujax.simt.probes import with_probes
+from npujax.kernel.passes.probes import with_probes
 from tests.memory.twins import BEFORE, TILES, kinds
 from tests.simt.build import cell, floats, ints, outer_kernel, simt_kernel
 
@@ -147,5 +147,5 @@ def test_a_dynamic_size_is_divided_at_run_time_and_a_constant_is_not():
 def test_a_kernel_that_cannot_fail_them_gets_no_probes():
     body = "k = simt.block_idx().x * simt.block_dim().x + simt.thread_idx().x\nx[k // 4, k % 4] = p * q"
     function = npujax.as_function(simt_kernel(body, 8, x=ints(4, 4), **SCALARS), 2)
-    facts = function.describe([ints(4, 4), 1, 1]).facts
+    facts = function.describe([ints(4, 4), 1, 1]).analysis
     assert with_probes(facts, 2) is facts

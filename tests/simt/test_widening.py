@@ -26,7 +26,7 @@ def test_only_independent_iterations_run_at_once(statement, is_independent):
     body = f"total = 0\nfor k in pl.range(1, 8, 1):\n    {statement}"
     arrays = {"x": np.arange(8), "out": np.zeros((8, 8), np.int64)}
     function = npujax.as_function(simt_kernel(body, 4, **arrays), 2)
-    assert bool(function.bind((), arrays).facts.independent) == is_independent
+    assert bool(function.bind((), arrays).analysis.independent) == is_independent
     got = np.asarray(function(**arrays)["out"])
     Interpreter(arrays).run(body, 2, 4)
     np.testing.assert_array_equal(got, arrays["out"])

@@ -140,7 +140,7 @@ from npujax.sweeps.fingerprints import fingerprint, program_digest
 from npujax.sweeps.subjects import subject_of
 from tests.sweeps import kernels
 WORDS = {"a", "b", "c", "d"}
-program = subject_of(kernels.scatter, {}).facts([(8,)] * 3).program
+program = subject_of(kernels.scatter, {}).facts([(8,)] * 3).module
 print(fingerprint(kernels.scatter, kernels.add_and_die, lambda x: x in WORDS), program_digest(program))
 """
     printed = {

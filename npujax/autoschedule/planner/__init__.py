@@ -13,7 +13,7 @@ from npujax.options import Options
 
 
 @dataclass(frozen=True)
-class MemoryPlan:
+class UbAllocation:
     key: int
     placements: tuple[Placement, ...]
 
@@ -22,12 +22,12 @@ class MemoryPlan:
         return max((placement.offset + placement.size for placement in self.placements), default=0)
 
 
-def memory_plans(info: KernelInfo, tiling: Tiling, options: Options) -> list[MemoryPlan]:
+def memory_plans(info: KernelInfo, tiling: Tiling, options: Options) -> list[UbAllocation]:
     """A plan for each variant that the compiler builds: one for each key that `tiling` allows."""
     elements = 8 * (tiling.buffer_bytes or buffer_bytes(info)) // info.smallest_bits
     capacity, plans = options.chip.ub_bytes, []
     for key in [tiling.key] if isinstance(tiling.key, int) else range(info.rank):
         tasks = find_tasks(info, tiling.tile_sizes, key)
         program = instructions(tasks, info.counted, elements, options.multi_buffer)
-        plans.append(MemoryPlan(key, tuple(place(program, capacity))))
+        plans.append(UbAllocation(key, tuple(place(program, capacity))))
     return plans

@@ -16,8 +16,8 @@ from npujax.golden.atomics.precedence import phases
 from npujax.golden.atomics.tables import from_bits, to_bits
 from npujax.golden.atomics.trace import Trace
 from npujax.golden.numbers import Array
-from npujax.simt import ir
-from npujax.simt.layout import Buffer
+from npujax.kernel import ir
+from npujax.kernel.analysis.buffers import Buffer
 
 _Update = Callable[[Array, Array, Array], Array]
 

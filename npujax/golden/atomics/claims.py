@@ -20,8 +20,8 @@ from npujax.golden.atomics.runs import Run
 from npujax.golden.atomics.tables import to_bits
 from npujax.golden.atomics.trace import Trace, Tracer
 from npujax.golden.numbers import Array
-from npujax.simt import ir
-from npujax.simt.layout import Buffer
+from npujax.kernel import ir
+from npujax.kernel.analysis.buffers import Buffer
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +36,8 @@ def claimed(tracer: Tracer, counter: Buffer, actuals: Sequence[Array | None]) ->
     """Return the claiming run, if the counter is such a table and the device's is known."""
     dependence = tracer.dependence
     atomics = dependence.atomics[counter]
-    buffers = output_buffers(dependence.facts)
-    compares = {atomic.operands[0] for atomic in atomics}
+    buffers = output_buffers(dependence.analysis)
+    compares = {atomic.inputs[0] for atomic in atomics}
     if counter not in buffers or len(compares) > 1 or any(atomic.op != "cas" for atomic in atomics):
         return None
     output = buffers.index(counter)
@@ -79,7 +79,7 @@ def _with_winners(evidence: Evidence, has_rival: Array) -> Array:
 
 def _is_plain(dependence: Dependence, counter: Buffer) -> bool:
     """Whether threads learn of each other only through these atomics, which all expect one integer."""
-    compare = dependence.atomics[counter][0].operands[0]
+    compare = dependence.atomics[counter][0].inputs[0]
     return (
         dependence.counters == [counter]
         and isinstance(compare, ir.Const)

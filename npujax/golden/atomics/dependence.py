@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from enum import Enum, auto
 
+from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.dtypes import I32, I64, U32, U64
-from npujax.simt import ir
-from npujax.simt.facts import Facts
-from npujax.simt.layout import Buffer
 
 
 class Role(Enum):
@@ -35,19 +35,23 @@ _LINEAR_OPS = ("add", "sub", "neg", "mul", "shl")
 _WIDE = (I32, U32, I64, U64)
 
 
-def order_dependent(facts: Facts) -> list[bool]:
-    """Return, for each of `facts.outputs`, whether its contents can depend on the order of atomics."""
-    dependence = dependence_of(facts)
-    return [bool(dependence.of_buffer(buffer)) for buffer in output_buffers(facts)]
+def order_dependent(analysis: Analysis) -> list[bool]:
+    """Return, for each of `analysis.outputs`, whether its contents can depend on the order of atomics."""
+    dependence = dependence_of(analysis)
+    return [bool(dependence.of_buffer(buffer)) for buffer in output_buffers(analysis)]
 
 
-def output_buffers(facts: Facts) -> list[Buffer]:
-    return [facts.layout[output.holds] for output in facts.outputs if isinstance(output.holds, ir.Allocation)]
+def output_buffers(analysis: Analysis) -> list[Buffer]:
+    return [
+        analysis.layout[output.holds]
+        for output in analysis.outputs
+        if isinstance(output.holds, ir.Allocation)
+    ]
 
 
 @functools.lru_cache(maxsize=64)
-def dependence_of(facts: Facts) -> Dependence:
-    return Dependence(facts)
+def dependence_of(analysis: Analysis) -> Dependence:
+    return Dependence(analysis)
 
 
 def roles(influences: Influences, counter: Buffer) -> set[Role]:
@@ -69,21 +73,21 @@ def _nonlinear(influences: Influences) -> Influences:
 class Dependence:
     """The influences on each variable and buffer. They may be too many, but never too few."""
 
-    def __init__(self, facts: Facts) -> None:
-        self.facts = facts
+    def __init__(self, analysis: Analysis) -> None:
+        self.analysis = analysis
         self.atomics: dict[Buffer, list[ir.Atomic]] = defaultdict(list)
         self.writers: dict[Buffer, list[ir.Statement]] = defaultdict(list)
         self.readers: dict[Buffer, list[ir.Statement]] = defaultdict(list)  # other than atomics
         self.clauses: dict[ir.Statement, tuple[Clause, ...]] = {}
         self._influences: dict[ir.Var | Buffer, Influences] = {}
         self._note_accesses()
-        self._note_clauses(facts.program.body, ())
+        self._note_clauses(analysis.module.body, ())
         unordered = [buffer for buffer in self.atomics if not self.commutes(buffer)]
         self._influences |= {buffer: frozenset({(buffer, Role.FINAL)}) for buffer in unordered}
         counters = [
             buffer
             for buffer, atomics in self.atomics.items()
-            if buffer in unordered or any(atomic.result in facts.used for atomic in atomics)
+            if buffer in unordered or any(atomic.result in analysis.used for atomic in atomics)
         ]
         # A block's base in GM must be known before its threads' places in UB can be.
         self.counters = sorted(counters, key=lambda buffer: buffer.per_block)
@@ -91,7 +95,7 @@ class Dependence:
             self._spread()
 
     def buffer(self, view: ir.View) -> Buffer:
-        return self.facts.layout[view.allocation]
+        return self.analysis.layout[view.allocation]
 
     def of(self, *values: ir.Value) -> Influences:
         return _NONE.union(*(self._influences.get(v, _NONE) for v in values if isinstance(v, ir.Var)))
@@ -107,7 +111,7 @@ class Dependence:
 
     def has_fixed_updates(self, counter: Buffer) -> bool:
         """Whether every order has the same atomics on the counter, with the same operands."""
-        return not any(self.of(*ir.used(each)) or self.of_guards(each) for each in self.atomics[counter])
+        return not any(self.of(*each.uses()) or self.of_guards(each) for each in self.atomics[counter])
 
     def is_steady(self, counter: Buffer) -> bool:
         """Whether every order has the same atomics on the counter, and the same other writes to it."""
@@ -117,7 +121,7 @@ class Dependence:
         """Whether a value is a constant or an element of an input, so that no rounding can change it."""
         if isinstance(value, ir.Const):
             return True
-        definitions = [each for each in self.facts.statements if value in ir.defined(each)]
+        definitions = [each for each in self.analysis.statements if value in each.results()]
         return all(
             self.is_copy(each.value)
             if isinstance(each, ir.Let)
@@ -129,8 +133,8 @@ class Dependence:
         """Return the influences on the address, and on the value, of a plain write."""
         if isinstance(statement, ir.Store):
             return self.of_address(statement), self.of(statement.value)
-        used = _nonlinear(self.of(*ir.used(statement)))
-        return used, _NONE.union(*map(self._of_read, ir.views_read(statement)))
+        used = _nonlinear(self.of(*statement.uses()))
+        return used, _NONE.union(*map(self._of_read, statement.views_read()))
 
     def commutes(self, buffer: Buffer) -> bool:
         pairs = itertools.combinations_with_replacement(self.atomics[buffer], 2)
@@ -142,32 +146,32 @@ class Dependence:
         found = {buffer for buffer in self.writers if self.of_buffer(buffer)}
         for buffer, readers in self.readers.items():
             if buffer in self.writers and any(
-                self.of(*ir.used(reader)) or self.of_guards(reader) or self._of_waiting(buffer)
+                self.of(*reader.uses()) or self.of_guards(reader) or self._of_waiting(buffer)
                 for reader in readers
             ):
                 found.add(buffer)
-        for watch in self.facts.watches.values():
+        for watch in self.analysis.watches.values():
             if watch.polls:
                 found |= watch.buffers
         return frozenset((*found, *self.counters))
 
     def _note_accesses(self) -> None:
-        for statement in self.facts.statements:
-            for view in ir.views_written(statement):
+        for statement in self.analysis.statements:
+            for view in statement.views_written():
                 self.writers[self.buffer(view)].append(statement)
             if isinstance(statement, ir.Atomic):
                 self.atomics[self.buffer(statement.view)].append(statement)
             elif not isinstance(statement, ir.Dump):
-                for view in ir.views_read(statement):
+                for view in statement.views_read():
                     self.readers[self.buffer(view)].append(statement)
 
     def _note_clauses(self, body: ir.Body, clauses: tuple[Clause, ...]) -> None:
         for statement in body:
             self.clauses[statement] = clauses
-            inner = (*clauses, tuple(ir.used(statement)))
+            inner = (*clauses, tuple(statement.uses()))
             if isinstance(statement, ir.While | ir.For):  # leaving a loop skips all of its later iterations
                 inner += tuple(_exit_clauses(statement.body, ()))
-            for part in ir.bodies(statement).values():
+            for part in statement.bodies():
                 self._note_clauses(part, inner)
             clauses += tuple(_exit_clauses((statement,), ()))
 
@@ -175,7 +179,7 @@ class Dependence:
         before = None
         while before != self._influences:
             before = dict(self._influences)
-            for statement in self.facts.statements:
+            for statement in self.analysis.statements:
                 self._follow(statement)
 
     def _add(self, targets: Iterable[ir.Var | Buffer], influences: Influences) -> None:
@@ -183,9 +187,9 @@ class Dependence:
             self._influences[target] = self._influences.get(target, _NONE) | influences
 
     def _follow(self, statement: ir.Statement) -> None:
-        results = ir.defined(statement)
-        written = [self.buffer(view) for view in ir.views_written(statement)]
-        used = self.of(*ir.used(statement))
+        results = statement.results()
+        written = [self.buffer(view) for view in statement.views_written()]
+        used = self.of(*statement.uses())
         guards = self.of_guards(statement)
         match statement:
             case ir.Let():
@@ -196,7 +200,7 @@ class Dependence:
             case ir.Cast() if statement.value.dtype in _WIDE and statement.result.dtype in _WIDE:
                 self._add(results, used)
             case ir.Apply() if self._is_linear(statement):
-                self._add(results, self._of_sum(statement.operands))
+                self._add(results, self._of_sum(statement.inputs))
             case ir.Shuffle():
                 self._add(results, self.of(statement.value) | _nonlinear(self.of(statement.source)))
             case ir.Vote() | ir.WarpReduce():
@@ -213,15 +217,15 @@ class Dependence:
                 if written[0] in self.counters:
                     self._add(results, frozenset({(written[0], Role.LINEAR)}))
             case ir.Transfer(direction="load" | "store"):
-                read = _NONE.union(*map(self._of_read, ir.views_read(statement)))
+                read = _NONE.union(*map(self._of_read, statement.views_read()))
                 self._add(written, read | _as_role(used, Role.PLACE) | guards)
             case _:
-                read = _NONE.union(*map(self._of_read, ir.views_read(statement)))
+                read = _NONE.union(*map(self._of_read, statement.views_read()))
                 self._add(results, _nonlinear(used))
                 self._add(written, _nonlinear(used | read) | guards)
 
     def _is_linear(self, statement: ir.Apply) -> bool:
-        shifts_by_order = statement.op == "shl" and self.of(statement.operands[1])
+        shifts_by_order = statement.op == "shl" and self.of(statement.inputs[1])
         return statement.op in _LINEAR_OPS and not shifts_by_order
 
     def _of_sum(self, terms: Iterable[ir.Value]) -> Influences:
@@ -240,9 +244,9 @@ class Dependence:
         """A plain read of a counter may come before or after the atomics from which no barrier parts it."""
         buffer = self.buffer(load.view)
         for atomic in self.atomics[buffer] if buffer in self.counters else ():
-            first, last = sorted(self.facts.numbers[each] for each in (load, atomic))
-            between = self.facts.statements[first:last]
-            launches = (each for each in self.facts.statements if isinstance(each, ir.Launch))
+            first, last = sorted(self.analysis.numbers[each] for each in (load, atomic))
+            between = self.analysis.statements[first:last]
+            launches = (each for each in self.analysis.statements if isinstance(each, ir.Launch))
             is_together = any({load, atomic} <= set(ir.walk(launch.body)) for launch in launches)
             if is_together and not any(isinstance(each, ir.Barrier) for each in between):
                 return frozenset({(buffer, Role.OTHER)})
@@ -252,7 +256,7 @@ class Dependence:
         """What a lane reads after it has waited on a counter, as for a lock, depends on who came before."""
         if buffer not in self.writers:
             return _NONE
-        polling = (loop for loop, watch in self.facts.watches.items() if watch.polls)
+        polling = (loop for loop, watch in self.analysis.watches.items() if watch.polls)
         return _as_role(_NONE.union(*(self.of_guards(loop.body[0]) for loop in polling)), Role.OTHER)
 
     def clauses_since_definition(self, assign: ir.Assign) -> list[Clause]:
@@ -261,7 +265,7 @@ class Dependence:
 
     @functools.cached_property
     def definitions(self) -> dict[ir.Var, ir.Statement]:
-        return {v: statement for statement in reversed(self.facts.statements) for v in ir.defined(statement)}
+        return {v: statement for statement in reversed(self.analysis.statements) for v in statement.results()}
 
 
 def _exit_clauses(body: ir.Body, around: Clause) -> list[Clause]:
@@ -275,8 +279,8 @@ def _exits(body: ir.Body, around: Clause) -> list[tuple[ir.Label, Clause]]:
     for statement in body:
         if isinstance(statement, ir.Exit):
             found.append((statement.label, around))
-        parts = ir.bodies(statement).values()
-        inner = [each for part in parts for each in _exits(part, (*around, *ir.used(statement)))]
+        parts = statement.bodies()
+        inner = [each for part in parts for each in _exits(part, (*around, *statement.uses()))]
         found += inner
         # A lane gets to a later jump only if it has not taken this one.
         ways_out = ir.escapes((statement,)) if inner else []
@@ -292,10 +296,8 @@ def _commute(first: ir.Atomic, second: ir.Atomic) -> bool:
     if {first.op, second.op} <= {"add", "sub"}:
         return True
     if first.op == second.op:
-        are_constant = all(isinstance(operand, ir.Const) for operand in first.operands)
-        if first.op in ("max", "min", "and", "or", "xor") or (
-            are_constant and first.operands == second.operands
-        ):
+        are_constant = all(isinstance(operand, ir.Const) for operand in first.inputs)
+        if first.op in ("max", "min", "and", "or", "xor") or (are_constant and first.inputs == second.inputs):
             return True
     indices = zip(first.index, second.index, strict=False)
     differ = any(

@@ -18,9 +18,9 @@ from npujax.golden.atomics.runs import Run
 from npujax.golden.atomics.tables import from_bits
 from npujax.golden.atomics.trace import Trace
 from npujax.golden.numbers import Array
+from npujax.kernel import ir
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.dtypes import DType
-from npujax.simt import ir
-from npujax.simt.layout import Buffer
 
 _CLOSE = 16  # units in the last place, of an element or of a typical one
 
@@ -84,7 +84,7 @@ class Evidence:
 
     @functools.cached_property
     def sites(self) -> list[Site]:
-        buffers = output_buffers(self.dependence.facts)
+        buffers = output_buffers(self.dependence.analysis)
         found = []
         for tag, topic in enumerate(self.run.trace.topics):
             if topic.kind is not Kind.WRITE or topic.view is None:
@@ -165,13 +165,13 @@ class Evidence:
 
     def initial(self, output: int) -> Array:
         """Return an output as it was given to the kernel, flat."""
-        facts = self.dependence.facts
+        analysis = self.dependence.analysis
         return np.asarray(
-            self.run.tracer.arrays[facts.program.parameters.index(facts.outputs[output])]
+            self.run.tracer.arrays[analysis.module.parameters.index(analysis.outputs[output])]
         ).ravel()
 
     def no_order(self, why: str, output: int, elements: Array) -> NoOrder:
-        name = self.dependence.facts.outputs[output].name
+        name = self.dependence.analysis.outputs[output].name
         reason = f"No order of the atomics at line {self.chains.line} gives these values of {name}: {why}."
         return NoOrder(reason, int(output), np.unique(elements))
 

@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Hashable, Iterable
 
 from npujax.golden.atomics.dependence import Dependence
-from npujax.simt import ir
+from npujax.kernel import ir
 
 
 class Formulas:
     def __init__(self, dependence: Dependence) -> None:
         self._dependence = dependence
-        statements = dependence.facts.statements
+        statements = dependence.analysis.statements
         changed = {statement.result for statement in statements if isinstance(statement, ir.Assign)}
-        self._definitions = {v: each for each in statements for v in ir.defined(each) if v not in changed}
+        self._definitions = {v: each for each in statements for v in each.results() if v not in changed}
         self._numbers: dict[Hashable, int] = {}
         self._known: dict[ir.Value, int] = {}
 
@@ -34,7 +34,7 @@ class Formulas:
                 return self._formula(source)
             case ir.Cast(value=source):
                 return value.dtype, self.number(source)
-            case ir.Apply(op=op, operands=operands):
+            case ir.Apply(op=op, inputs=operands):
                 return op, *map(self.number, operands)
         return value
 
@@ -49,7 +49,7 @@ class Formulas:
             if isinstance(value, ir.Var) and self._dependence.of(value):
                 definition = self._definitions.get(value)
                 if isinstance(definition, ir.Let | ir.Cast | ir.Apply):
-                    pending |= set(ir.used(definition)) - seen
+                    pending |= set(definition.uses()) - seen
                 else:
                     found.add(value)
         return found

@@ -14,8 +14,8 @@ import numpy as np
 from npujax.golden.atomics.dependence import Dependence
 from npujax.golden.atomics.tables import Code, Tables, number
 from npujax.golden.numbers import Array
-from npujax.simt import ir
-from npujax.simt.facts import Facts, analyse
+from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis, analyse
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +37,9 @@ class Guide:
         return Guide(*(np.concatenate([getattr(self, name), getattr(other, name)]) for name in names))
 
 
-def lanes_per_block(facts: Facts) -> int:
+def lanes_per_block(analysis: Analysis) -> int:
     """The last lane of a block stands for its scalar code."""
-    return 1 + max(each.threads for each in facts.statements if isinstance(each, ir.Launch))
+    return 1 + max(each.threads for each in analysis.statements if isinstance(each, ir.Launch))
 
 
 class GuidedKernel:
@@ -47,15 +47,15 @@ class GuidedKernel:
         self.dependence = dependence
         self.blocks = blocks
         self.entries = entries
-        self.width = lanes_per_block(dependence.facts)
-        self.tables = Tables(dependence.facts.program.at)
+        self.width = lanes_per_block(dependence.analysis)
+        self.tables = Tables(dependence.analysis.module.at)
         self._guided = [atomic for counter in dependence.counters for atomic in dependence.atomics[counter]]
         self._cursors: dict[ir.Statement, tuple[ir.Var, ir.Var]] = {}
         self.lane: ir.Value = number(0)
         self.in_launch = False
 
-    def build(self) -> Facts:
-        program = self.dependence.facts.program
+    def build(self) -> Analysis:
+        program = self.dependence.analysis.module
         code = Code(program.at)
         self.lane = code.plus_product(number(self.width - 1), code.position("block"), number(self.width))
         self.begin(code)
@@ -70,7 +70,7 @@ class GuidedKernel:
         tables = {"old": guide.old[order], "final": guide.final[order]}
         keys = (guide.site * lanes + guide.lane)[order]
         for atomic in self._guided:
-            site = self.dependence.facts.numbers[atomic]
+            site = self.dependence.analysis.numbers[atomic]
             bounds = np.searchsorted(keys, site * lanes + np.arange(lanes + 1))
             tables[f"cursor {site}"] = bounds[:-1]
             tables[f"end {site}"] = bounds[1:]
@@ -91,17 +91,16 @@ class GuidedKernel:
         if isinstance(statement, ir.Launch):
             self._launch(code, statement)
         elif isinstance(statement, ir.Atomic) and statement in self._cursors:
-            self.atomic(code, statement, statement.operands)
+            self.atomic(code, statement, statement.inputs)
         elif not isinstance(statement, ir.Print | ir.Dump):
-            parts = {name: self.body(part) for name, part in ir.bodies(statement).items()}
-            code.add(dataclasses.replace(statement, **parts))  # type: ignore[arg-type]
+            code.add(statement.map_bodies(self.body))
 
     def atomic(self, code: Code, atomic: ir.Atomic, operands: tuple[ir.Value, ...]) -> tuple[ir.Var, ir.Var]:
         """Add the atomic with these operands. Return what it really found, and its entry or -1."""
         dtype = atomic.result.dtype
         cursor, end = self._cursors[atomic]
         found = ir.Var(dtype)
-        code.add(dataclasses.replace(atomic, result=found, operands=operands))
+        code.add(dataclasses.replace(atomic, result=found, inputs=operands))
         code.add(ir.Let(code.at, atomic.result, found))
         entry = code.copy(number(-1))
         with code.when(code.test("lt", cursor, end)):
@@ -132,4 +131,6 @@ class GuidedKernel:
         self.in_launch = False
 
     def _lane_table(self, name: str, atomic: ir.Statement) -> ir.View:
-        return self.tables.view(f"{name} {self.dependence.facts.numbers[atomic]}", self.blocks * self.width)
+        return self.tables.view(
+            f"{name} {self.dependence.analysis.numbers[atomic]}", self.blocks * self.width
+        )

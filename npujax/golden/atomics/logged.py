@@ -13,9 +13,9 @@ from enum import IntEnum
 from npujax.golden.atomics.dependence import Dependence, sources
 from npujax.golden.atomics.guided import GuidedKernel
 from npujax.golden.atomics.tables import Code, number
+from npujax.kernel import ir
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.dtypes import BOOL, I64, U32
-from npujax.simt import ir
-from npujax.simt.layout import Buffer
 
 _NO_ORIGIN = number(-1)
 _WINDOW_THREADS = 256  # these share the work of logging a transfer
@@ -139,9 +139,9 @@ class LoggedKernel(GuidedKernel):
         return (counter for counter in self.dependence.counters if counter in influencing)
 
     def _compute(self, code: Code, statement: ir.Statement) -> None:
-        for result in ir.defined(statement):
+        for result in statement.results():
             for counter in self._counters_of(result):
-                origin = self._origin(code, counter, ir.used(statement))
+                origin = self._origin(code, counter, statement.uses())
                 held = self._origins.get((counter, result))
                 if isinstance(statement, ir.Assign) and isinstance(held, ir.Var):
                     code.add(ir.Assign(code.at, held, origin))
@@ -153,7 +153,7 @@ class LoggedKernel(GuidedKernel):
                     self._set_origin(code, counter, result, origin)
 
     def _branch(self, code: Code, statement: ir.If | ir.For) -> None:
-        deciders = ir.used(statement)
+        deciders = statement.uses()
         for counter in self.dependence.counters:
             if counter in sources(self.dependence.of(*deciders)):
                 origin = self._origin(code, counter, deciders)
@@ -201,7 +201,7 @@ class LoggedKernel(GuidedKernel):
             return
         statement = topic.statement
         columns = {"cell": cell, "value": code.bits_of(value)}
-        used = ir.used(statement)
+        used = statement.uses()
         is_branched = sources(self.dependence.of_guards(statement) | self.dependence.of(*used))
         for position, counter in enumerate(self.dependence.counters):
             origin = code.apply("maximum", self._origin(code, counter, used), read.get(counter, _NO_ORIGIN))
@@ -224,7 +224,7 @@ class LoggedKernel(GuidedKernel):
             code.add(access)
             held = self._read(code, Topic(access, Kind.READ, access.view), cell)
             for counter in self._counters_of(access.result):
-                by_address = self._origin(code, counter, ir.used(access))
+                by_address = self._origin(code, counter, access.uses())
                 origin = code.apply("maximum", by_address, held.get(counter, _NO_ORIGIN))
                 self._set_origin(code, counter, access.result, origin)
         elif buffer in self.dependence.counters:
@@ -232,15 +232,15 @@ class LoggedKernel(GuidedKernel):
         else:
             code.add(access)
             if buffer in self.dependence.watched:
-                columns = {"cell": cell, "value": code.bits_of(access.operands[-1])}
+                columns = {"cell": cell, "value": code.bits_of(access.inputs[-1])}
                 self._log(code, Topic(access, Kind.ATOMIC, access.view), columns)
 
     def _counted(self, code: Code, atomic: ir.Atomic, cell: ir.Value) -> None:
-        operands = {"value": code.bits_of(atomic.operands[-1]), "compare": code.bits_of(atomic.operands[0])}
+        operands = {"value": code.bits_of(atomic.inputs[-1]), "compare": code.bits_of(atomic.inputs[0])}
         if atomic.op == "cas":
             found, entry = self._claim(code, atomic, cell)
         else:
-            found, entry = self.atomic(code, atomic, atomic.operands)
+            found, entry = self.atomic(code, atomic, atomic.inputs)
         columns = {
             "cell": cell,
             "old": code.bits_of(atomic.result),
@@ -254,14 +254,14 @@ class LoggedKernel(GuidedKernel):
         """Add a compare-and-swap that, when claiming, loses to the cell's known owner."""
         counter = self.dependence.buffer(atomic.view)
         if counter.per_block:
-            return self.atomic(code, atomic, atomic.operands)
+            return self.atomic(code, atomic, atomic.inputs)
         position = self.dependence.counters.index(counter)
-        compare, value = atomic.operands
+        compare, value = atomic.inputs
         owners = self.tables.view(f"owners {position}", counter.bytes // value.dtype.itemsize)
         owner = code.load(owners, [cell])
         claiming = code.load(self.tables.view("claiming", len(self.dependence.counters)), [number(position)])
         loses = code.test("ne", claiming, number(0))
-        for operand in atomic.operands:
+        for operand in atomic.inputs:
             loses = code.apply("and", loses, code.test("ne", owner, code.bits_of(operand)))
         offered = code.copy(value)
         code.assign_if(loses, offered, compare)
@@ -271,7 +271,7 @@ class LoggedKernel(GuidedKernel):
 
     def _window(self, code: Code, statement: ir.Transfer | ir.Fill) -> None:
         """Log each element of a transfer or a fill, as an access by the block's scalar code."""
-        views = (*ir.views_read(statement), *ir.views_written(statement))
+        views = (*statement.views_read(), *statement.views_written())
         if self.dependence.watched.isdisjoint(map(self.dependence.buffer, views)):
             return
         if isinstance(statement, ir.Fill):
@@ -284,7 +284,7 @@ class LoggedKernel(GuidedKernel):
             element = inner.plus_product(inner.position("thread"), count, number(_WINDOW_THREADS))
             with inner.when(inner.test("lt", element, size)):
                 self._element(inner, statement, element)
-        code.add(ir.Launch(code.at, "log", _WINDOW_THREADS, tuple(inner.statements)))
+        code.add(ir.Launch(code.at, tuple(inner.statements), "log", _WINDOW_THREADS))
 
     def _element(self, code: Code, statement: ir.Transfer | ir.Fill, element: ir.Value) -> None:
         if isinstance(statement, ir.Fill):

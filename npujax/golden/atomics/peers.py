@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 
 from npujax.golden.atomics.dependence import Dependence
-from npujax.simt import ir
-from npujax.simt.layout import Buffer
+from npujax.kernel import ir
+from npujax.kernel.analysis.buffers import Buffer
 
 
 class Peers:
@@ -22,11 +22,11 @@ class Peers:
         count = -1
         while count != len(self._personal):
             count = len(self._personal)
-            for statement in dependence.facts.statements:
+            for statement in dependence.analysis.statements:
                 if self._gives_personal(statement):
-                    self._personal.update(map(dependence.buffer, ir.views_written(statement)))
+                    self._personal.update(map(dependence.buffer, statement.views_written()))
                     if not isinstance(statement, ir.Atomic):
-                        self._personal.update(ir.defined(statement))
+                        self._personal.update(statement.results())
 
     def is_personal(self, *values: ir.Value) -> bool:
         return not self._personal.isdisjoint(values)
@@ -41,7 +41,7 @@ class Peers:
 
     def _gives_personal(self, statement: ir.Statement) -> bool:
         dependence = self._dependence
-        uses_personal = self.is_personal(*ir.used(statement))
+        uses_personal = self.is_personal(*statement.uses())
         match statement:
             case ir.Position():
                 return statement.of == "block" or (statement.of == "thread" and not self._are_blocks)
@@ -62,7 +62,7 @@ class Peers:
 
     def _is_carried(self, assign: ir.Assign) -> bool:
         """Whether it is in a loop, and its variable is from outside that."""
-        loops = (each for each in self._dependence.facts.statements if isinstance(each, ir.While | ir.For))
+        loops = (each for each in self._dependence.analysis.statements if isinstance(each, ir.While | ir.For))
         bodies = (set(ir.walk(loop.body)) for loop in loops)
         return any(
             assign in body and self._dependence.definitions[assign.result] not in body for body in bodies

@@ -16,8 +16,8 @@ from npujax.golden.atomics.groups import first_of, numbered, occurrence, sorted_
 from npujax.golden.atomics.logged import Kind
 from npujax.golden.atomics.trace import Trace
 from npujax.golden.numbers import Array
-from npujax.simt.ir import WARP_SIZE
-from npujax.simt.layout import Buffer
+from npujax.kernel.analysis.buffers import Buffer
+from npujax.kernel.ir import WARP_SIZE
 
 Edges = tuple[Array, Array]
 

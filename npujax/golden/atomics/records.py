@@ -18,7 +18,7 @@ from npujax.golden.atomics.evidence import Evidence, Marks, Site, slope, typical
 from npujax.golden.atomics.groups import first_of, greatest, least, mixed, numbered, occurrence, ranges
 from npujax.golden.atomics.guesses import can_hold
 from npujax.golden.numbers import Array
-from npujax.simt import ir
+from npujax.kernel import ir
 
 MAX_PAIRS = 2**25  # of a kind and a ticket, before they are checked
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from npujax.golden.numbers import Array
-from npujax.simt.facts import Facts
+from npujax.kernel.analysis import Analysis
 
 
 @dataclass(frozen=True, eq=False)
 class Replay:
     """A legal order, as a kernel whose atomics give what they give in that order."""
 
-    facts: Facts  # its outputs start with those of the original kernel
+    analysis: Analysis  # its outputs start with those of the original kernel
     arrays: tuple[Any, ...]  # the original arguments, and then the tables that hold the order
     outputs: tuple[Array, ...]  # one for each output of the original kernel
 
@@ -23,7 +23,7 @@ class NoOrder:
     """No legal order gives the device's values."""
 
     reason: str
-    output: int  # a position in `facts.outputs`
+    output: int  # a position in `analysis.outputs`
     elements: Array  # flat indices into that output, of the elements that show it
 
 

@@ -14,7 +14,7 @@ from npujax.golden.atomics.precedence import Precedence, Stages
 from npujax.golden.atomics.tables import to_bits
 from npujax.golden.atomics.trace import Trace, Tracer
 from npujax.golden.numbers import Array
-from npujax.simt.layout import Buffer
+from npujax.kernel.analysis.buffers import Buffer
 
 Guesses = Mapping[Buffer, Guess]
 

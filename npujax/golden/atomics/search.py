@@ -20,10 +20,10 @@ from npujax.golden.atomics.symmetry import broken_count, fixed_elements
 from npujax.golden.atomics.trace import TooLongError, Tracer
 from npujax.golden.atomics.values import read_values
 from npujax.golden.numbers import Array
+from npujax.kernel import ir
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.dtypes import BY_NUMPY, DType
 from npujax.runtime.kernel_function import KernelFunction
-from npujax.simt import ir
-from npujax.simt.layout import Buffer
 
 
 def find_order(
@@ -35,12 +35,14 @@ def find_order(
     A `Replay` may still differ from them: in floats by rounding, and wherever no other order would do better.
     """
     call = function.bind(arrays, {})
-    dependence = dependence_of(call.facts)
+    dependence = dependence_of(call.analysis)
     if not dependence.counters:
-        return Replay(call.facts, tuple(call.arrays), tuple(map(np.asarray, function.finish(call).values())))
+        return Replay(
+            call.analysis, tuple(call.arrays), tuple(map(np.asarray, function.finish(call).values()))
+        )
     if _has_mixed_sizes(dependence):
         return _undecided(dependence, "memory that depends on it is seen as types of different sizes")
-    pairs = zip(actuals, call.facts.outputs, strict=True)
+    pairs = zip(actuals, call.analysis.outputs, strict=True)
     flat = [None if actual is None else _flat(actual, output.dtype) for actual, output in pairs]
     try:
         return _Search(Tracer(dependence, function.options, call.arrays), flat).result()
@@ -58,11 +60,11 @@ def _flat(actual: Array, dtype: DType) -> Array:
 
 def _has_mixed_sizes(dependence: Dependence) -> bool:
     sizes: dict[Buffer, set[int]] = {buffer: set() for buffer in dependence.watched}
-    for statement in dependence.facts.statements:
+    for statement in dependence.analysis.statements:
         if not isinstance(statement, ir.TileApply | ir.Dump):
-            for view in (*ir.views_read(statement), *ir.views_written(statement)):
+            for view in (*statement.views_read(), *statement.views_written()):
                 sizes.get(dependence.buffer(view), set()).add(view.dtype.itemsize)
-    for output, buffer in zip(dependence.facts.outputs, output_buffers(dependence.facts), strict=True):
+    for output, buffer in zip(dependence.analysis.outputs, output_buffers(dependence.analysis), strict=True):
         sizes.get(buffer, set()).add(output.dtype.itemsize)
     return any(len(seen) > 1 for seen in sizes.values())
 
@@ -83,7 +85,7 @@ class _Search:
     def __init__(self, tracer: Tracer, actuals: Sequence[Array | None]) -> None:
         self._tracer = tracer
         self._dependence = tracer.dependence
-        self._buffers = output_buffers(self._dependence.facts)
+        self._buffers = output_buffers(self._dependence.analysis)
         self._actuals = actuals
         self._run = Run.unguided(tracer)  # always a legal one
         self._guesses: Guesses = {}
@@ -212,7 +214,7 @@ def _differences(run: Run, actuals: Sequence[Array | None], exactly: bool) -> di
     """Return where each output that depends on the order differs from the device's."""
     dependence = run.trace.dependence
     found = {}
-    for output, (buffer, actual) in enumerate(zip(output_buffers(dependence.facts), actuals, strict=True)):
+    for output, (buffer, actual) in enumerate(zip(output_buffers(dependence.analysis), actuals, strict=True)):
         if actual is not None and dependence.of_buffer(buffer):
             ours = run.trace.outputs[output].ravel()
             found[output] = ~(same(ours, actual) if exactly else close(ours, actual, BY_NUMPY[ours.dtype]))

@@ -17,8 +17,8 @@ from npujax.golden.atomics.peers import Peers
 from npujax.golden.atomics.records import Fields, Records, fields_of, is_exact, moving_sites
 from npujax.golden.atomics.results import NoOrder
 from npujax.golden.numbers import Array
-from npujax.simt import ir
-from npujax.simt.layout import Buffer
+from npujax.kernel import ir
+from npujax.kernel.analysis.buffers import Buffer
 
 # Tried in turn, until every slot has a record: units in the last place, and whether of a typical value.
 _MARGINS = ((0, False), (1, False), (4, False), (4, True), (32, True), (512, True))

@@ -13,7 +13,7 @@ from npujax.golden.atomics.peers import Peers
 from npujax.golden.atomics.records import is_exact, keys_of
 from npujax.golden.atomics.results import NoOrder
 from npujax.golden.numbers import Array
-from npujax.simt import ir
+from npujax.kernel import ir
 
 
 def broken_count(evidence: Evidence) -> NoOrder | None:

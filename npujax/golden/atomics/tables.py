@@ -10,10 +10,11 @@ import numpy as np
 
 from npujax.diagnostics import Location
 from npujax.golden.numbers import Array
+from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL, I64, DType
 from npujax.ops.modes import Overflow, Rounding
 from npujax.runtime.rewritten import Lines
-from npujax.simt import ir
+from npujax.targets import GM
 
 
 def number(value: int) -> ir.Const:
@@ -39,7 +40,7 @@ class Tables:
     def view(self, name: str, size: int) -> ir.View:
         if name not in self.parameters:
             # The space keeps the name apart from those of the kernel's own parameters.
-            allocation = ir.Allocation(f"order {name}", "GM", I64, size * I64.itemsize, self._at, (size,))
+            allocation = ir.Allocation(f"order {name}", GM, I64, size * I64.itemsize, self._at, (size,))
             self.parameters[name] = ir.Parameter(allocation.name, I64, self._at, allocation, (size,))
         holder = self.parameters[name].holds
         assert isinstance(holder, ir.Allocation)
@@ -64,7 +65,7 @@ class Code(Lines):
 
     def position(self, of: str) -> ir.Value:
         result = ir.Var(I64)
-        self.add(ir.Position(self.at, result, of))  # type: ignore[arg-type]
+        self.add(ir.Position(self.at, result, ir.Coordinate(of)))
         return result
 
     def cast(self, value: ir.Value, dtype: DType) -> ir.Value:

@@ -17,14 +17,14 @@ from npujax.golden.atomics.guided import Guide, GuidedKernel, lanes_per_block
 from npujax.golden.atomics.logged import Kind, LoggedKernel, Topic
 from npujax.golden.atomics.results import Replay
 from npujax.golden.numbers import Array
+from npujax.kernel import ir
+from npujax.kernel.analysis.buffers import Buffer
+from npujax.kernel.analysis.loops import static_trips
 from npujax.ops.faults import Outcome
 from npujax.ops.numerics import Path
 from npujax.runtime.kernel_function import KernelOptions, run_settings
 from npujax.runtime.quick_compilation import QuicklyCompiled
-from npujax.simt import ir
 from npujax.simt.grid.lower import run_grid
-from npujax.simt.layout import Buffer
-from npujax.simt.widening import static_trips
 
 MAX_ROWS = 2**24  # each takes about 80 bytes
 _FIRST_ROWS = 2**22  # the most that a log gets before a run has shown that it needs more
@@ -73,7 +73,7 @@ class Trace:
 
     @functools.cached_property
     def width(self) -> int:
-        return lanes_per_block(self.dependence.facts)
+        return lanes_per_block(self.dependence.analysis)
 
     def by_topic(self, values: Sequence[Any]) -> Array:
         """Return, for each row, the value that is listed for its topic."""
@@ -93,7 +93,7 @@ class Trace:
         return np.where(self.kind == Kind.WRITE, column, -1)
 
     def guide_for(self, rows: Array, old: Array, final: Array) -> Guide:
-        numbers = self.dependence.facts.numbers
+        numbers = self.dependence.analysis.numbers
         sites = np.array([numbers[topic.statement] for topic in self.topics])
         return Guide(sites[self.tag[rows]], self.lane[rows], old, final)
 
@@ -105,7 +105,7 @@ class Tracer:
         self.dependence = dependence
         self.arrays = arrays
         self._options = dataclasses.replace(options, order_seed=None)
-        expected = options.blocks * _rows_of(dependence, dependence.facts.program.body)
+        expected = options.blocks * _rows_of(dependence, dependence.analysis.module.body)
         self._rows = _rounded_up(min(max(expected, _LEAST_ROWS), _FIRST_ROWS))
         self._limit = MAX_ROWS
 
@@ -130,7 +130,7 @@ class Tracer:
         if not guide.old.size and not settings:
             self._limit = min(MAX_ROWS, _GROWTH * count + 2**16)
         columns = {name.removeprefix(_LOG): x[:count] for name, x in results.items() if name.startswith(_LOG)}
-        outputs = tuple(results[output.name] for output in self.dependence.facts.outputs)
+        outputs = tuple(results[output.name] for output in self.dependence.analysis.outputs)
         guided_by = np.append(order, -1)[columns["entry"]]
         has_fault = outcome.faults is not None and bool(outcome.faults.diagnostics)
         return Trace(self.dependence, kernel.topics, columns, outputs, guide, guided_by, has_fault)
@@ -138,11 +138,11 @@ class Tracer:
     def replay(self, trace: Trace) -> Replay:
         """Return the same run without its log."""
         if not trace.guide.old.size:
-            return Replay(self.dependence.facts, tuple(self.arrays), trace.outputs)
+            return Replay(self.dependence.analysis, tuple(self.arrays), trace.outputs)
         kernel = GuidedKernel(self.dependence, self._options.blocks, trace.guide.old.size)
-        facts = kernel.build()
+        analysis = kernel.build()
         tables = kernel.tables.filled(kernel.contents(trace.guide)[0])
-        return Replay(facts, (*self.arrays, *tables), trace.outputs)
+        return Replay(analysis, (*self.arrays, *tables), trace.outputs)
 
 
 @functools.lru_cache(maxsize=32)
@@ -151,16 +151,16 @@ def _compiled(
 ) -> tuple[LoggedKernel, list[str], Callable[[Sequence[Any]], Outcome]]:
     kernel = LoggedKernel(dependence, options.blocks, rows)
     run = run_settings(kernel.build(), options)
-    careful = dataclasses.replace(run.numerics, path=Path.CAREFUL, always_careful=True)
+    careful = dataclasses.replace(run.numerics, path=Path.EXACT, always_exact=True)
 
     def computation(arrays: Sequence[Any]) -> Outcome:
         # The log starts as zeros, which need not be copied in.
-        pairs = zip(arrays, run.facts.program.parameters, strict=True)
+        pairs = zip(arrays, run.analysis.module.parameters, strict=True)
         arrays = [jnp.zeros(p.shape, p.dtype.numpy) if p.name.startswith(_LOG) else x for x, p in pairs]
         return run_grid(dataclasses.replace(run, numerics=careful), arrays)
 
     compiled = QuicklyCompiled(computation) if is_small else jax.jit(computation)
-    return kernel, [output.name for output in run.facts.outputs], compiled
+    return kernel, [output.name for output in run.analysis.outputs], compiled
 
 
 def _rounded_up(count: int) -> int:
@@ -173,9 +173,9 @@ def _rows_of(dependence: Dependence, body: ir.Body) -> int:
     """Return an estimate of how many rows one lane logs in `body`."""
     total = 0
     for statement in body:
-        views = (*ir.views_read(statement), *ir.views_written(statement))
+        views = (*statement.views_read(), *statement.views_written())
         is_logged = not dependence.watched.isdisjoint(map(dependence.buffer, views))
-        inner = sum(_rows_of(dependence, part) for part in ir.bodies(statement).values())
+        inner = sum(_rows_of(dependence, part) for part in statement.bodies())
         match statement:
             case ir.Launch():
                 total += 2 + statement.threads * inner

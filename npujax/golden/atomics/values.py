@@ -11,7 +11,7 @@ from npujax.golden.atomics.guesses import Guess, Trust, can_hold
 from npujax.golden.atomics.logged import Kind
 from npujax.golden.atomics.results import NoOrder
 from npujax.golden.numbers import Array
-from npujax.simt import ir
+from npujax.kernel import ir
 
 
 def read_values(evidence: Evidence, guess: Guess) -> NoOrder | None:
@@ -177,7 +177,7 @@ def _order_records(evidence: Evidence, guess: Guess) -> None:
 def _read_finals(evidence: Evidence, guess: Guess) -> NoOrder | None:
     """Make the `exch` whose operand the device's counter holds the last of its chain."""
     chains = evidence.chains
-    buffers = output_buffers(evidence.dependence.facts)
+    buffers = output_buffers(evidence.dependence.analysis)
     output = buffers.index(evidence.counter) if evidence.counter in buffers else None
     device = None if output is None else evidence.actuals[output]
     if output is None or device is None or device.dtype != chains.dtype.numpy:

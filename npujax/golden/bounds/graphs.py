@@ -29,7 +29,7 @@ from npujax.runtime.graph_plan import GraphPlan
 def graph_ends(frame: Frame, graph: Graph, arrays: Sequence[jax.Array]) -> Ends:
     """Trace one run. The frame's numerics are on the INTERVAL path."""
     numerics = frame.numerics
-    held = {arg: numerics.hold(x, arg.type.dtype) for arg, x in zip(graph.args, arrays, strict=True)}
+    held = {arg: numerics.encode(x, arg.type.dtype) for arg, x in zip(graph.args, arrays, strict=True)}
     implied = implied_casts(graph)
     for node in graph.nodes:
         if node in implied:

@@ -12,34 +12,33 @@ from npujax.golden.bounds.ends import ends_of
 from npujax.golden.bounds.runs import bounds_of
 from npujax.golden.kernel_facts import labels
 from npujax.golden.numbers import Array
+from npujax.kernel.analysis import Analysis
 from npujax.ops.faults import NO_FAULT
 from npujax.ops.intervals.choices import Choice
 from npujax.ops.numerics import Numerics
 from npujax.runtime.kernel_function import KernelOptions, run_settings
-from npujax.simt import ir
-from npujax.simt.facts import Facts
 from npujax.simt.grid.lanes import Run
 from npujax.simt.grid.lower import run_grid
 
 
-def kernel_bounds(facts: Facts, options: KernelOptions, arrays: Sequence[Array]) -> list[Bound] | None:
+def kernel_bounds(analysis: Analysis, options: KernelOptions, arrays: Sequence[Array]) -> list[Bound] | None:
     """Return a bound for each output, or None if the kernel has no floats or faults on intervals."""
-    if not _has_floats(facts):
+    if not _has_floats(analysis):
         return None
-    launch = run_settings(facts, dataclasses.replace(options, contract=False))
+    launch = run_settings(analysis, dataclasses.replace(options, contract=False))
 
     def run(number: int, is_sample: bool) -> Ends | None:
         with jax.enable_x64(True), jax.core.eval_context():
             ends, site = _compiled(launch)(np.int32(number), is_sample, list(arrays))
         return ends if site == NO_FAULT else None
 
-    return bounds_of(run, arrays, lambda: [label.quantised for label in labels(facts)])
+    return bounds_of(run, arrays, lambda: [label.quantised for label in labels(analysis)])
 
 
-def _has_floats(facts: Facts) -> bool:
-    for statement in facts.statements:
-        views = ir.views_read(statement) + ir.views_written(statement)
-        dtypes = [view.dtype for view in views] + [variable.dtype for variable in ir.defined(statement)]
+def _has_floats(analysis: Analysis) -> bool:
+    for statement in analysis.statements:
+        views = statement.views_read() + statement.views_written()
+        dtypes = [view.dtype for view in views] + [variable.dtype for variable in statement.results()]
         if any(dtype.is_float for dtype in dtypes):
             return True
     return False
@@ -53,6 +52,6 @@ def _compiled(launch: Run) -> Callable[..., tuple[Ends, jax.Array]]:
         numerics = Numerics.on_intervals(launch.numerics.chip, choice)
         results, faults, _ = run_grid(dataclasses.replace(launch, numerics=numerics), arrays)
         assert faults is not None
-        return ends_of(results, [output.dtype for output in launch.facts.outputs], choice), faults.site
+        return ends_of(results, [output.dtype for output in launch.analysis.outputs], choice), faults.site
 
     return compiled

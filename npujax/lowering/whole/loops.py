@@ -21,7 +21,7 @@ _MOST_STEPS = 2**31 - 1
 def run_loop(run_node: Rule, frame: Frame, node: Node, operands: Arrays) -> Arrays:
     body, shapes, count = body_of(node), frame.shapes.inside(node), _trip_count(frame, node, operands)
     operands = [filled(frame, node, operands, number) for number in range(len(operands))]
-    if frame.numerics.path is Path.SMOOTH and not isinstance(count, int):
+    if frame.numerics.path is Path.TANGENT and not isinstance(count, int):
         operands = [
             _refuse_tangent(node.at, x) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in operands
         ]

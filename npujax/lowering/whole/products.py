@@ -87,12 +87,12 @@ def _summed(
     # The careful sum costs ten times the fast one, so it runs only if this op's own operands need it.
     exact = [stored(numerics, x, wide) for x in operands]
     if numerics.native:
-        total = on(Path.CAREFUL, exact)
+        total = on(Path.EXACT, exact)
     else:
         fast = on(Path.FAST, [numerics.on(Path.FAST).admit(x, wide) for x in exact])
-        total = lax.cond(anywhere(jnp.isnan(fast)), lambda: on(Path.CAREFUL, exact), lambda: fast)
-    if numerics.path is Path.SMOOTH:
-        total = numerics.smooth(total, in_any_order(*operands), wide)
+        total = lax.cond(anywhere(jnp.isnan(fast)), lambda: on(Path.EXACT, exact), lambda: fast)
+    if numerics.path is Path.TANGENT:
+        total = numerics.with_tangent(total, in_any_order(*operands), wide)
     return [converted(frame, node, total, wide, dtype)]
 
 

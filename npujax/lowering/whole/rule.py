@@ -46,4 +46,4 @@ def converted(
 
 def stored(numerics: Numerics, held: jax.Array, dtype: DType) -> jax.Array:
     """A held value in the form that `npujax.ops.floats` works on, without its tangent."""
-    return numerics.unsmooth(held, dtype) if numerics.path is Path.SMOOTH else held
+    return numerics.without_tangent(held, dtype) if numerics.path is Path.TANGENT else held

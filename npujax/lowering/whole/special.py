@@ -25,8 +25,8 @@ def _special(frame: Frame, node: Node, operands: Arrays) -> Arrays:
         return [library_function(function, node.result.type.dtype, numerics.decisions, x)]
     dtype = numerics.computed_in(node.result.type.dtype)
     exact = floats.narrow(function(floats.widen(stored(numerics, x, dtype), dtype)), dtype)
-    if numerics.path is Path.SMOOTH:
-        return [numerics.smooth(exact, function(x), dtype)]
+    if numerics.path is Path.TANGENT:
+        return [numerics.with_tangent(exact, function(x), dtype)]
     return [numerics.admit(exact, dtype)]
 
 

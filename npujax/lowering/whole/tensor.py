@@ -18,7 +18,7 @@ def _constant(frame: Frame, node: Node, operands: Arrays) -> Arrays:
 
 def _empty(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     dtype = node.result.type.dtype
-    return [jnp.broadcast_to(frame.numerics.hold(unwritten(dtype), dtype), frame.shape(node.result))]
+    return [jnp.broadcast_to(frame.numerics.encode(unwritten(dtype), dtype), frame.shape(node.result))]
 
 
 def _dim(frame: Frame, node: Node, operands: Arrays) -> Arrays:

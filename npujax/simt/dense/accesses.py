@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from npujax.kernel import ir
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.dtypes import I32
 from npujax.ops.modes import Overflow, Rounding
-from npujax.simt import ir
 from npujax.simt.dense import nodes
 from npujax.simt.dense.conditions import Array, Condition
 from npujax.simt.dense.known import LARGEST, Axes, Axis, Known, along, highest, union
@@ -18,7 +19,6 @@ from npujax.simt.dense.nodes import Scattered
 from npujax.simt.dense.state import State, Unsuitable
 from npujax.simt.dense.values import Value
 from npujax.simt.dense.windows import Window, window_of
-from npujax.simt.layout import Buffer
 
 SHORTEST_RUN = 8  # cells that are worth gathering as one slice
 SPARSEST = 4  # in a loop, a store may rewrite this many cells for each of its own
@@ -44,7 +44,7 @@ class Address:
 
 def address_of(state: State, view: ir.View, index: Iterable[tuple[Value, int]]) -> Address:
     """`index` has each position with its stride."""
-    buffer, itemsize = state.facts.layout[view.allocation], view.dtype.itemsize
+    buffer, itemsize = state.analysis.layout[view.allocation], view.dtype.itemsize
     if view.dtype != buffer.cell:
         raise Unsuitable
     known, others = Known((min(view.allocation.addresses) - buffer.start) // itemsize), []

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax.simt import ir
+from npujax.kernel import ir
 from npujax.simt.dense import nodes, state
 from npujax.simt.dense.frame import Frame, any_among
 from npujax.simt.dense.known import Axes, shape_of
@@ -53,12 +53,12 @@ def borrowed(frame: Frame, node: nodes.Borrowed) -> None:
     def one_lane(thread: Any, active: jax.Array, *inputs: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         given: dict[Any, jax.Array] = dict(zip(keys, inputs, strict=True))
         zero = jnp.int32(0)
-        lane = Lane(run, zero, thread, threads, active, given, {}, initial_status(run.facts, 0), zero)
+        lane = Lane(run, zero, thread, threads, active, given, {}, initial_status(run.analysis, 0), zero)
         if isinstance(statement, ir.TileApply):
             tile_rules.RULES[statement.rule](_Registers(lane, statement, given, results := []), statement)
         else:
             _IN_WARP[type(statement)](lane, statement)
-            results = [given[variable] for variable in ir.defined(statement)]
+            results = [given[variable] for variable in statement.results()]
         return results, any_among([jnp.bool_(False), *lane.doubts])
 
     inputs = [frame.full(frame.mask(node.mask, node.lanes), node.lanes)]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.dtypes import F32
 from npujax.simt.dense import nodes
 from npujax.simt.dense.known import Known, points
 from npujax.simt.dense.windows import separates
-from npujax.simt.layout import Buffer
 
 
 def overwritten(body: nodes.Body, cells: Callable[[Buffer], int]) -> frozenset[Buffer]:

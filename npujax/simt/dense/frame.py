@@ -34,7 +34,7 @@ class Frame:
     indices: dict[Axis, jax.Array] = field(default_factory=dict)  # of the serial axes
     pieces: dict[Axis, tuple[jax.Array, int]] = field(default_factory=dict)  # start and size, if not whole
     reads: Reads = field(default_factory=Reads)
-    alarms: list[jax.Array] = field(default_factory=list)  # a fault or, on the FAST path, a doubt
+    alarms: list[jax.Array] = field(default_factory=list)  # a fault or, on the fast path, a doubt
 
     def nested(self) -> Frame:
         return dataclasses.replace(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from npujax.simt import ir
+from npujax.kernel import ir
 from npujax.simt.dense.known import TABLE, Axes, Known, points, shape_of, tabled, union
 from npujax.simt.dense.state import State
 
@@ -67,12 +67,12 @@ def _deciding(body: ir.Body, variables: set[ir.Var]) -> ir.Body:
             return (
                 (statement,) if statement.result in variables and not statement.result.dtype.is_float else ()
             )
-        is_control = isinstance(statement, ir.Exit) or any(ir.bodies(statement).values())
+        is_control = isinstance(statement, ir.Exit) or any(statement.bodies())
         return (statement,) if is_control and not isinstance(statement, ir.Launch) else ()
 
     while True:
         result = ir.rewritten(body, kept)
-        needed = {variable for statement in ir.walk(result) for variable in ir.used(statement)}
+        needed = {variable for statement in ir.walk(result) for variable in statement.uses()}
         if needed <= variables:
             return result
         variables = variables | needed

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
+from npujax.kernel import ir
+from npujax.kernel.analysis.buffers import written_by
 from npujax.ops.dtypes import BOOL
-from npujax.simt import ir
 from npujax.simt.dense import grouping, induction, nodes
 from npujax.simt.dense.conditions import ALWAYS, Array, Condition
 from npujax.simt.dense.independence import is_independent
@@ -14,7 +15,6 @@ from npujax.simt.dense.known import Axes, Axis, Known, along, highest, points
 from npujax.simt.dense.nodes import Scattered
 from npujax.simt.dense.state import INNER, OUTER, SERIAL, State, Unsuitable
 from npujax.simt.dense.values import Value, of_array
-from npujax.simt.layout import written_by
 
 MAX_TRIPS = 2**20  # of a loop whose positions are tabled
 MAX_RAGGED_TRIPS = 4  # that some lanes make and others do not, if their carried integers are to stay known
@@ -43,7 +43,7 @@ def for_loop(state: State, loop: ir.For) -> None:
         raise Unsuitable
     assigned = dict.fromkeys(s.result for s in ir.walk(loop.body) if isinstance(s, ir.Assign))
     carried = [variable for variable in assigned if variable in state.variables]
-    for buffer in written_by(loop.body, state.facts.layout):
+    for buffer in written_by(loop.body, state.analysis.layout):
         state.registers.pop(buffer, None)
     start, stop, step = map(state.get, (loop.start, loop.stop, loop.step))
     if not (isinstance(start, Known) and isinstance(stop, Known) and isinstance(step, Known)) or step.terms:
@@ -97,7 +97,7 @@ def _width(state: State, body: nodes.Body, axis: Axis) -> int:
     """How many iterations to run at once."""
     everything = list(nodes.walk(body))
     widest = max(map(nodes.lanes_of, everything), default=1)
-    room = max([SMALL, *(state.cells(buffer) for buffer in state.facts.layout.values())]) * 2
+    room = max([SMALL, *(state.cells(buffer) for buffer in state.analysis.layout.values())]) * 2
     if state.setting.step and axis.place < INNER and any(map(_keeps_temporaries, everything)):
         room = state.setting.step
     width = axis.size if widest <= room else max(1, room * axis.size // widest)

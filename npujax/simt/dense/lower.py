@@ -11,17 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax.ops import casts, steering
+from npujax.kernel import ir
+from npujax.kernel.analysis import UNLOCATED
+from npujax.ops import casts, xla
 from npujax.ops.batching import anywhere
 from npujax.ops.dtypes import F32
 from npujax.ops.faults import NO_FAULT, Faults, Outcome
 from npujax.ops.numerics import Path
-from npujax.simt import ir
 from npujax.simt.dense import borrowing, grouping, moves, nodes
 from npujax.simt.dense.frame import Frame, any_among
 from npujax.simt.dense.known import Known
 from npujax.simt.dense.planner import Plan
-from npujax.simt.facts import UNLOCATED
 from npujax.simt.grid.arithmetic import compute
 from npujax.simt.grid.buffers import initial_memory, output_cells, released
 from npujax.simt.grid.fences import Reads
@@ -36,10 +36,10 @@ BETWEEN_CHECKS = 256  # iterations of a data-dependent loop, after which it stop
 
 
 def run_plan(run: Run, plan: Plan, arguments: Sequence[jax.Array]) -> Outcome:
-    facts = run.facts
+    analysis = run.analysis
     arrays = {
-        plan.scalars[parameter.holds]: run.stored.hold(argument, parameter.dtype)
-        for parameter, argument in zip(facts.program.parameters, arguments, strict=True)
+        plan.scalars[parameter.holds]: run.stored.encode(argument, parameter.dtype)
+        for parameter, argument in zip(analysis.module.parameters, arguments, strict=True)
         if parameter.holds in plan.scalars
     }
     memory = initial_memory(run, arguments)
@@ -52,22 +52,22 @@ def run_plan(run: Run, plan: Plan, arguments: Sequence[jax.Array]) -> Outcome:
     if run.is_fast:
         writes = (node for node in nodes.walk(plan.body) if isinstance(node, nodes.Write))
         computed = {node.buffer for node in writes if node.value.dtype.is_float and not node.value.is_stored}
-        for output, result in zip(facts.outputs, results, strict=True):
-            if facts.layout[output.holds] in computed & plan.overwritten:  # type: ignore[index]
-                frame.alarms.append(steering.has_nan(result))
+        for output, result in zip(analysis.outputs, results, strict=True):
+            if analysis.layout[output.holds] in computed & plan.overwritten:  # type: ignore[index]
+                frame.alarms.append(xla.has_nan(result))
     is_alarmed = frame.is_alarmed()
     if run.is_fast:
         return Outcome(results, None, is_alarmed)
     kinds = {type(node) for node in nodes.walk(plan.body)}
-    # The SMOOTH path runs beside an exact one, and has no faults of its own but a loop that is too long.
-    if nodes.Repeat not in kinds and (run.numerics.path is Path.SMOOTH or not kinds & _MAY_FAULT):
+    # The tangent path runs beside an exact one, and has no faults of its own but a loop that is too long.
+    if nodes.Repeat not in kinds and (run.numerics.path is Path.TANGENT or not kinds & _MAY_FAULT):
         return Outcome(results, None)  # so that an eager caller need not wait for a GPU
 
     def locate() -> Faults:
         faults = run_grid(run, [lax.stop_gradient(argument) for argument in arguments]).faults
         assert faults is not None
         site = jnp.where(is_alarmed & ~faults.failed, np.int32(UNLOCATED), faults.site)
-        return Faults(jnp.where(is_alarmed, site, NO_FAULT), faults.details, facts.describe)
+        return Faults(jnp.where(is_alarmed, site, NO_FAULT), faults.details, analysis.describe)
 
     return Outcome(results, lax.cond(anywhere(is_alarmed), locate, lambda: run.faultless))
 
@@ -88,13 +88,11 @@ def _constant(frame: Frame, node: nodes.Constant) -> None:
 
 
 def _compute(frame: Frame, node: nodes.Compute) -> None:
-    statement, first, target = node.statement, node.operands[0], node.result.dtype
+    statement, first, target = node.statement, node.inputs[0], node.result.dtype
     axes = node.result.axes
     where, numerics = frame.counts(node.mask, axes), frame.run.numerics
     if isinstance(statement, ir.Apply):
-        result = compute(
-            frame, statement.op, first.dtype, where, *(frame.get(x, axes) for x in node.operands)
-        )
+        result = compute(frame, statement.op, first.dtype, where, *(frame.get(x, axes) for x in node.inputs))
     elif isinstance(statement, ir.Cast):
         value = frame.get(first, axes)
         if not target.is_float:
@@ -170,7 +168,7 @@ def _steps(frame: Frame, loop: nodes.Steps) -> None:
     start = (_carried(frame, loop.carries, "initial"), [frame.memory[b] for b in buffers], jnp.bool_(False))
     state, left = (jnp.int32(0), *start), loop.axis.size
     side = math.isqrt(left)
-    if frame.run.numerics.path is Path.SMOOTH and _is_worth_recomputing(frame, loop, side):
+    if frame.run.numerics.path is Path.TANGENT and _is_worth_recomputing(frame, loop, side):
         stretch = jax.checkpoint(lambda state, _: lax.scan(step, state, length=side), prevent_cse=False)
         state, left = lax.scan(stretch, state, length=left // side)[0], left % side
     _leave(frame, loop, *(lax.scan(step, state, length=left)[0] if left else state)[1:])
@@ -188,7 +186,7 @@ def _is_worth_recomputing(frame: Frame, loop: nodes.Steps, stretches: int) -> bo
 
 def _repeat(frame: Frame, loop: nodes.Repeat) -> None:
     is_alarmed = frame.is_alarmed()  # then the bounds may be anything
-    may_split = scatters_in_order() and not frame.pieces and frame.run.numerics.path is not Path.SMOOTH
+    may_split = scatters_in_order() and not frame.pieces and frame.run.numerics.path is not Path.TANGENT
     sizes = grouping.group_shape(loop) if may_split else frame.shape(loop.lanes)
     counts = [whole // size for whole, size in zip(frame.shape(loop.lanes), sizes, strict=True)]
     if math.prod(counts) == 1:
@@ -240,7 +238,7 @@ def _until_done(frame: Frame, loop: nodes.Repeat, is_alarmed: jax.Array) -> tupl
 
     values, cells = _carried(frame, loop.carries, "initial"), [frame.memory[buffer] for buffer in buffers]
     state = (jnp.int64(0), values, cells, jnp.zeros(shape, bool))
-    if run.numerics.path is Path.SMOOTH:
+    if run.numerics.path is Path.TANGENT:
         side = math.isqrt(run.max_gradient_steps - 1) + 1
         state = at_most(side, is_going, at_most(side, is_going, iteration))(state)
         is_alarmed |= most > side * side

@@ -66,15 +66,15 @@ def update(frame: Frame, node: nodes.Update) -> None:
     cells, mask, is_used = frame.memory[node.buffer], frame.mask(node.mask, axes), node.result is not None
     addresses = jnp.where(mask, frame.stored(node.place.addresses, axes), NOWHERE)
     if is_native_sum(numerics, access, node.op, is_used):
-        frame.doubt(summand(numerics, frame.stored(node.operands[0], axes)), F32, mask)
+        frame.doubt(summand(numerics, frame.stored(node.inputs[0], axes)), F32, mask)
         if node.buffer not in frame.plan.summed:
             frame.doubt(
                 numerics.admit(frame.reads.taken(node.buffer, take(cells, addresses)), F32), F32, mask
             )
     else:
-        for operand in (operand for operand in node.operands if not operand.is_stored):
+        for operand in (operand for operand in node.inputs if not operand.is_stored):
             frame.doubt(frame.get(operand, axes), operand.dtype, mask)
-    operands = [_in_order(frame, node.order, frame.stored(operand, axes)) for operand in node.operands]
+    operands = [_in_order(frame, node.order, frame.stored(operand, axes)) for operand in node.inputs]
     addresses = _in_order(frame, node.order, frame.reads.after(node.buffer, addresses))
     frame.memory[node.buffer], old = updated(numerics, access, node.op, cells, addresses, operands, is_used)
     if node.result:

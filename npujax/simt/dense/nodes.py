@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from npujax.simt import ir
+from npujax.kernel import ir
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.simt.dense.conditions import Array, Condition
 from npujax.simt.dense.known import Axes, Axis, Known, points
 from npujax.simt.dense.windows import Window
-from npujax.simt.layout import Buffer
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,7 @@ class Constant(Node):
 class Compute(Node):
     result: Array
     statement: ir.Apply | ir.Cast | ir.Bitcast  # only for what it does; `operands` stand for its own
-    operands: tuple[Array, ...]
+    inputs: tuple[Array, ...]
     mask: Array | None
 
 
@@ -103,7 +103,7 @@ class Write(Touch):
 @dataclass(frozen=True, eq=False)
 class Update(Touch):
     op: str
-    operands: tuple[Array, ...]
+    inputs: tuple[Array, ...]
     mask: Array | None
     order: Axes
     result: Array | None  # the old values, if they are used

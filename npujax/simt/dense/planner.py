@@ -6,8 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.dtypes import BOOL
-from npujax.simt import ir
 from npujax.simt.dense import accesses, loops, nodes, tiles
 from npujax.simt.dense.conditions import NEVER, Array
 from npujax.simt.dense.coverage import overwritten, summed
@@ -17,8 +19,6 @@ from npujax.simt.dense.shaping import shaped
 from npujax.simt.dense.state import BLOCK, THREAD, NeedsMemory, Setting, State, Unsuitable
 from npujax.simt.dense.straightening import straightened
 from npujax.simt.dense.values import of_array
-from npujax.simt.facts import Facts
-from npujax.simt.layout import Buffer
 
 MAX_STATEMENTS = 100_000  # that are followed, over all tries; a second or two
 
@@ -32,46 +32,52 @@ class Plan:
     shaped: frozenset[Array]
 
 
-def plan(facts: Facts, setting: Setting) -> Plan | None:
+def plan(analysis: Analysis, setting: Setting) -> Plan | None:
     """None for a kernel that waits, prints, leaves a loop early, aliases types, or surely faults."""
-    if facts.takes_turns or not all(type(statement) in _HANDLERS for statement in facts.statements):
+    if analysis.takes_turns or not all(type(statement) in _HANDLERS for statement in analysis.statements):
         return None
     fuel = iter(range(MAX_STATEMENTS))
-    elements = (s for s in facts.statements if isinstance(s, ir.Load | ir.Store | ir.Atomic))
-    in_memory = frozenset(facts.layout[statement.view.allocation] for statement in elements)
+    elements = (s for s in analysis.statements if isinstance(s, ir.Load | ir.Store | ir.Atomic))
+    in_memory = frozenset(analysis.layout[statement.view.allocation] for statement in elements)
     while True:
         try:
-            return _attempt(facts, setting, in_memory, fuel)
+            return _attempt(analysis, setting, in_memory, fuel)
         except NeedsMemory as need:
             in_memory |= {need.buffer}
         except Unsuitable:
             return None
 
 
-def steering_scalars(facts: Facts) -> list[ir.Var]:
+def steering_scalars(analysis: Analysis) -> list[ir.Var]:
     """The integer arguments that an address, a branch, a check or a loop's bounds depend on."""
     sources: dict[ir.Var, list[ir.Var]] = {}
     pending: list[ir.Var] = []
-    for statement in facts.statements:
+    for statement in analysis.statements:
         if isinstance(statement, ir.Let | ir.Assign | ir.Apply | ir.Cast):
             is_exact = not statement.result.dtype.is_float
-            sources.setdefault(statement.result, []).extend(ir.used(statement) if is_exact else ())
+            sources.setdefault(statement.result, []).extend(statement.uses() if is_exact else ())
         elif isinstance(statement, ir.Store | ir.Atomic):
             pending += [x for x in (statement.view.offset, *statement.index) if isinstance(x, ir.Var)]
         else:
-            pending += ir.used(statement)
+            pending += statement.uses()
     steering: set[ir.Var] = set()
     while pending:
         steering.add(variable := pending.pop())
         pending += sources.pop(variable, ())
-    scalars = (parameter.holds for parameter in facts.program.parameters)
+    scalars = (parameter.holds for parameter in analysis.module.parameters)
     return [x for x in scalars if isinstance(x, ir.Var) and x in steering and x.dtype.kind in ("int", "uint")]
 
 
-def _attempt(facts: Facts, setting: Setting, in_memory: frozenset[Buffer], fuel: Any) -> Plan:
-    program, grid = facts.program, (Axis(BLOCK, setting.blocks),)
+def _attempt(analysis: Analysis, setting: Setting, in_memory: frozenset[Buffer], fuel: Any) -> Plan:
+    program, grid = analysis.module, (Axis(BLOCK, setting.blocks),)
     state = State(
-        program.at, facts=facts, setting=setting, plan=_follow, fuel=fuel, in_memory=in_memory, grid=grid
+        program.at,
+        analysis=analysis,
+        setting=setting,
+        plan=_follow,
+        fuel=fuel,
+        in_memory=in_memory,
+        grid=grid,
     )
     constants = {variable: number for variable, number in setting.scalars if abs(number) < LARGEST}
     variables = [parameter.holds for parameter in program.parameters if isinstance(parameter.holds, ir.Var)]
@@ -96,7 +102,7 @@ def _follow(state: State, body: ir.Body) -> None:
 
 
 def _apply(state: State, statement: ir.Apply) -> None:
-    operands, dtype = map(state.get, statement.operands), statement.operands[0].dtype
+    operands, dtype = map(state.get, statement.inputs), statement.inputs[0].dtype
     state.define(statement.result, state.apply(statement.op, dtype, *operands, result=statement.result.dtype))
 
 
@@ -128,8 +134,8 @@ def _store(state: State, statement: ir.Store) -> None:
 
 
 def _atomic(state: State, statement: ir.Atomic) -> None:
-    address, operands = accesses.element(state, statement), tuple(map(state.operand, statement.operands))
-    is_used = statement.result in state.facts.used
+    address, operands = accesses.element(state, statement), tuple(map(state.operand, statement.inputs))
+    is_used = statement.result in state.analysis.used
     if old := accesses.update(state, statement, address, statement.op, operands, is_used=is_used):
         state.define(statement.result, of_array(old))
 

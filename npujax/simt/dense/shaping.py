@@ -27,7 +27,7 @@ def _minds_shape(node: nodes.Node, found: set[Array]) -> bool:
             return addresses in found
         case nodes.Compute() | nodes.Select():
             parts = (
-                node.operands
+                node.inputs
                 if isinstance(node, nodes.Compute)
                 else (node.condition, node.chosen, node.otherwise)
             )

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from npujax.simt import ir
+from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.simt.dense.conditions import Array, Condition
 from npujax.simt.dense.known import Axes, Axis, Known, union
 from npujax.simt.dense.values import Value, Values, of_array
-from npujax.simt.facts import Facts
-from npujax.simt.layout import Buffer
 
 # The places of axes. A loop adds its depth to `SERIAL`, and to `OUTER` or `INNER`.
 SERIAL, OUTER, BLOCK, THREAD, INNER, ROW, COLUMN = -2000, -1000, 0, 1, 1000, 2000, 2001
@@ -58,7 +58,7 @@ class Register(NamedTuple):
 
 @dataclass(kw_only=True)
 class State(Values):
-    facts: Facts
+    analysis: Analysis
     setting: Setting
     plan: Callable[[State, ir.Body], None]
     fuel: Iterator[int]  # an item for each statement that may yet be planned

@@ -13,14 +13,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from npujax.simt import ir
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.simt.dense import accesses, nodes
 from npujax.simt.dense.conditions import ALWAYS, Array, Condition
 from npujax.simt.dense.known import Axis, Known, Table, points, shape_of, tabled, union
 from npujax.simt.dense.liveness import arrays_of
 from npujax.simt.dense.state import ROW, State
 from npujax.simt.dense.windows import Term, Window
-from npujax.simt.layout import Buffer
 
 LONGEST = 2**20  # entries of a table
 
@@ -140,7 +139,7 @@ class _Copy:
             address = accesses.Address(node.buffer, self.convert(node.address), ())
             return accesses.read(state, node.statement, address, is_checked=False)
         if isinstance(node, nodes.Compute):
-            operands = tuple(map(self.of, node.operands))
+            operands = tuple(map(self.of, node.inputs))
             result = dataclasses.replace(array, axes=union(*(operand.axes for operand in operands)))
             mask = self._mask(node.mask) if operands[0].dtype.is_float else None
             state.body.append(nodes.Compute(result, node.statement, operands, mask))
@@ -175,7 +174,7 @@ def _straightened(
 ) -> list[nodes.Node]:
     window, active = write.place, write.active
     assert isinstance(window, Window) and write.address is not None
-    dimensions = _dimensions(window, ir.views_written(write.statement)[0].strides)
+    dimensions = _dimensions(window, write.statement.views_written()[0].strides)
     coordinates = _Coordinates(window, dimensions, [slice(None)] * len(dimensions))
     whole = [*map(coordinates.of, active.bounds), *coordinates.overruns()]
     coordinates.ranges = [_active_range(whole, ROW + place) for place in range(len(dimensions))]

@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL, I64, DType
-from npujax.simt import ir
 from npujax.simt.dense import accesses, nodes
 from npujax.simt.dense.accesses import Address
 from npujax.simt.dense.conditions import Array, Condition
@@ -140,7 +140,7 @@ def _write_loaded(state: State, statement: ir.Transfer, value: Array) -> None:
     inner = tile.inner_axis
     loaded_axis = _valid_axes(state, tile)[inner]
     axes = _valid_axes(state, filled)
-    if state.facts.layout[tile.view.allocation] not in state.in_memory:
+    if state.analysis.layout[tile.view.allocation] not in state.in_memory:
         _write(state, statement, tile, value, tail=axes[inner].size - loaded_axis.size)
         return
     length, rounded = state.get(tile.valid[inner]), state.get(filled.valid[inner])
@@ -183,12 +183,12 @@ def tile_apply(state: State, statement: ir.TileApply) -> None:
 def _formulas(state: State, statement: ir.TileApply) -> list[Array]:
     found: dict[ir.Formula, Array] = {
         number: _read(state, statement, x) if isinstance(x, ir.Region) else state.operand(x)
-        for number, x in enumerate(statement.operands)
+        for number, x in enumerate(statement.inputs)
     }
 
     def evaluate(formula: ir.Formula) -> Array:
         if formula not in found and isinstance(formula, ir.Step):
-            operands = [*map(evaluate, formula.operands)]
+            operands = [*map(evaluate, formula.inputs)]
             dtype = operands[0].dtype
             found[formula] = state.array(state.apply(formula.op, dtype, *operands), dtype)
         elif formula not in found and isinstance(formula, ir.Convert):
@@ -205,15 +205,15 @@ def _formulas(state: State, statement: ir.TileApply) -> list[Array]:
 
 
 def _by_rule(state: State, statement: ir.TileApply) -> tuple[Array, ...]:
-    constants = {
+    constants: dict[ir.Value, ir.Value] = {
         variable: ir.Const(value.base, variable.dtype)
-        for variable in ir.used(statement)
+        for variable in statement.uses()
         if isinstance(value := state.get(variable), Known) and not value.terms
     }
-    call: Any = ir.substituted(statement, constants)
+    call: Any = statement.map_operands(lambda x: constants.get(x, x))
     tiles = {
         x: _resized(state, _read(state, statement, x), axes_of(x.view))
-        for x in call.operands
+        for x in call.inputs
         if isinstance(x, ir.Region)
     }
     kinds = [(out.view.dtype, axes_of(out.view)) for out in call.outs]
@@ -223,7 +223,7 @@ def _by_rule(state: State, statement: ir.TileApply) -> tuple[Array, ...]:
 def borrow(
     state: State, statement: ir.Statement, tiles: dict[ir.Region, Array], results: list[tuple[DType, Axes]]
 ) -> tuple[Array, ...]:
-    inputs: dict[ir.Var | ir.Region, Array] = {v: state.operand(v) for v in ir.used(statement)}
+    inputs: dict[ir.Var | ir.Region, Array] = {v: state.operand(v) for v in statement.uses()}
     valid: dict[ir.Var | ir.Region, Array | None] = {}
     for region, contents in tiles.items():
         with _inside(state, axes_of(region.view), region.valid):

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from npujax.diagnostics import Location
+from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL, I32, I64, DType
 from npujax.ops.modes import Overflow
-from npujax.simt import ir
 from npujax.simt.dense import nodes
 from npujax.simt.dense.conditions import ALWAYS, NEVER, Array, Condition
 from npujax.simt.dense.known import LARGEST, Known, divided, mapped, union

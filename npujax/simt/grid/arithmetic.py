@@ -7,10 +7,10 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
+from npujax.kernel import ir
 from npujax.ops import casts, elementwise
 from npujax.ops.dtypes import DType
 from npujax.ops.numerics import Path
-from npujax.simt import ir
 from npujax.simt.grid.lanes import Lane, Run
 
 
@@ -23,7 +23,7 @@ class Doubting(Protocol):
 
 def compute(lane: Doubting, op: str, dtype: DType, where: jax.Array, *operands: jax.Array) -> jax.Array:
     numerics = lane.run.numerics
-    if numerics.path is Path.SMOOTH and dtype.is_float:
+    if numerics.path is Path.TANGENT and dtype.is_float:
         # An inactive lane's zero cotangent, times the infinite slope of its garbage, would be NaN.
         operands = tuple(jnp.where(where, operand, 1) for operand in operands)
     if elementwise.OPS[op].result:
@@ -34,9 +34,9 @@ def compute(lane: Doubting, op: str, dtype: DType, where: jax.Array, *operands: 
 
 
 def apply(lane: Lane, statement: ir.Apply) -> None:
-    operands = map(lane.get, statement.operands)
+    operands = map(lane.get, statement.inputs)
     lane.define(
-        statement.result, compute(lane, statement.op, statement.operands[0].dtype, lane.active, *operands)
+        statement.result, compute(lane, statement.op, statement.inputs[0].dtype, lane.active, *operands)
     )
 
 

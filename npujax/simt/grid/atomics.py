@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from npujax.kernel import ir
 from npujax.ops.dtypes import F32
-from npujax.simt import ir
 from npujax.simt.grid import host_memory, notes
 from npujax.simt.grid.lanes import Lane
 from npujax.simt.grid.memory import NOWHERE, Access
@@ -18,8 +18,8 @@ def atomic(lane: Lane, statement: ir.Atomic) -> None:
     view = statement.view
     address = lane.address(view, statement.index)
     notes.elements(lane, statement, view, "atomic", address)
-    operands = [lane.for_memory(operand) for operand in statement.operands]
-    is_used = statement.result in lane.run.facts.used
+    operands = [lane.for_memory(operand) for operand in statement.inputs]
+    is_used = statement.result in lane.run.analysis.used
     old = _update(lane, statement, view, statement.op, lane.active, address, operands, is_used)
     if old is not None:
         order = lane.order(statement)
@@ -49,7 +49,7 @@ def _update(
     access, order = lane.access(view, statement), lane.order(statement, address.size)
     if not lane.run.needs(access.buffer):
         return jnp.zeros_like(lane.across(own[0])) if is_used else None
-    if access.buffer in lane.run.facts.oversized:
+    if access.buffer in lane.run.analysis.oversized:
         addresses = lane.across(jnp.where(where, address, -1))[order]
         return _update_on_host(lane, access, op, addresses, [lane.across(x)[order] for x in own], is_used)
     address = jnp.where(where, address, NOWHERE)

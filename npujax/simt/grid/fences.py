@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.simt.grid.memory import scatters_in_order
-from npujax.simt.layout import Buffer
 
 
 class Reads:

@@ -34,13 +34,13 @@ def read(lane: Lane, access: Access, addresses: jax.Array) -> jax.Array:
     number, raw = io_callback(callback, (_NUMBER, shape), lane.status.recording, as_words(addresses))
     lane.update(recording=number)
     elements = raw != 0 if dtype == BOOL else lax.bitcast_convert_type(raw, dtype.numpy)
-    return access.numerics.hold(elements.ravel(), dtype)
+    return access.numerics.encode(elements.ravel(), dtype)
 
 
 def write(lane: Lane, access: Access, addresses: jax.Array, values: jax.Array) -> None:
     """Store the values of all lanes, leaving out those at negative addresses."""
     dtype = access.dtype
-    elements = access.numerics.release(values, dtype).astype(np.uint8 if dtype == BOOL else dtype.numpy)
+    elements = access.numerics.decode(values, dtype).astype(np.uint8 if dtype == BOOL else dtype.numpy)
     raw = jnp.ravel(lax.bitcast_convert_type(elements, np.uint8))
     callback = functools.partial(write_tensor, access.buffer, dtype.itemsize)
     lane.update(recording=io_callback(callback, _NUMBER, lane.status.recording, as_words(addresses), raw))

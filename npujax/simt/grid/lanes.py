@@ -16,18 +16,18 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 
+from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis, Fault
+from npujax.kernel.analysis.buffers import Buffer
+from npujax.kernel.analysis.dependences import Holder, needed_by_trace
+from npujax.kernel.folding import wrapped
 from npujax.ops import floats
 from npujax.ops.dtypes import I32, I64, DType
 from npujax.ops.faults import NO_FAULT, Faults
 from npujax.ops.numerics import Numerics, Path
-from npujax.simt import ir
-from npujax.simt.dependences import Holder, needed_by_trace
-from npujax.simt.facts import Facts, Fault
-from npujax.simt.frontend.builder import wrapped
 from npujax.simt.grid import host_memory
 from npujax.simt.grid.fences import Reads
 from npujax.simt.grid.memory import NOWHERE, Access, any_of, differs, take
-from npujax.simt.layout import Buffer
 from npujax.simt.recording import Elements, Note, Topic, is_store, receive
 
 BLOCK, THREAD, ITERATION = "npujax_block", "npujax_thread", "npujax_iteration"
@@ -37,7 +37,7 @@ BLOCK, THREAD, ITERATION = "npujax_block", "npujax_thread", "npujax_iteration"
 class Run:
     """What is fixed for one launch of a kernel."""
 
-    facts: Facts
+    analysis: Analysis
     numerics: Numerics
     blocks: int
     order_seed: int | None
@@ -49,7 +49,7 @@ class Run:
 
     @functools.cached_property
     def _needed(self) -> frozenset[Holder]:
-        return needed_by_trace(self.facts, self.valued, self.can_fault)
+        return needed_by_trace(self.analysis, self.valued, self.can_fault)
 
     def needs(self, holder: Holder) -> bool:
         """Whether the contents of a variable or buffer matter. A traced run gives no results."""
@@ -57,11 +57,11 @@ class Run:
 
     @property
     def note_type(self) -> type:
-        return np.int64 if self.valued or self.facts.oversized else np.int32
+        return np.int64 if self.valued or self.analysis.oversized else np.int32
 
     @property
     def is_fast(self) -> bool:
-        """The FAST path only notes that something is amiss, and leaves the rest to the CAREFUL one."""
+        """The fast path only notes that something is amiss, and leaves the rest to the exact one."""
         return self.numerics.path is Path.FAST
 
     @property
@@ -71,12 +71,12 @@ class Run:
     @property
     def faultless(self) -> Faults:
         """On the host, so that a run without doubts has nothing more to fetch."""
-        site, details = np.array(NO_FAULT, np.int32), np.zeros(self.facts.detail_count, np.int32)
-        return Faults(site, details, self.facts.describe)  # type: ignore[arg-type]
+        site, details = np.array(NO_FAULT, np.int32), np.zeros(self.analysis.detail_count, np.int32)
+        return Faults(site, details, self.analysis.describe)  # type: ignore[arg-type]
 
     @property
     def takes_turns(self) -> bool:
-        return self.facts.takes_turns and not self.is_fast
+        return self.analysis.takes_turns and not self.is_fast
 
 
 class Status(NamedTuple):
@@ -93,11 +93,11 @@ class Status(NamedTuple):
     probes: Any  # for each `Probe`: how many lanes met it, and the block, thread and values of the first
 
 
-def initial_status(facts: Facts, recording: Any) -> Status:
-    details = jnp.zeros(facts.detail_count, np.int32)
+def initial_status(analysis: Analysis, recording: Any) -> Status:
+    details = jnp.zeros(analysis.detail_count, np.int32)
     zero, no = jnp.int32(0), jnp.bool_(False)
     number = jnp.asarray(recording, np.int32)
-    probes = {n: jnp.zeros(3 + len(probe.values), np.int64) for n, probe in facts.probes.items()}
+    probes = {n: jnp.zeros(3 + len(probe.values), np.int64) for n, probe in analysis.probes.items()}
     return Status(jnp.int32(NO_FAULT), details, zero, no, jnp.bool_(True), zero, no, number, probes)
 
 
@@ -163,7 +163,7 @@ class Lane:
         return self.stored(value)
 
     def _is_unchecked(self, value: ir.Value) -> bool:
-        return isinstance(value, ir.Const) or value in self.run.facts.loaded
+        return isinstance(value, ir.Const) or value in self.run.analysis.loaded
 
     def define(self, variable: ir.Var, value: jax.Array) -> None:
         # An inactive lane never reads this definition, unless it is waiting to go on with an earlier one.
@@ -244,7 +244,7 @@ class Lane:
         values = [take(self.across(self.get(value)), first) for value in statement.values]
         numbers = [everyones.sum(), first // self.threads, thread, *values]
         found = jnp.stack([number.astype(np.int64) for number in numbers])
-        self.probes.append((self.run.facts.numbers[statement], len(self.checks), found))
+        self.probes.append((self.run.analysis.numbers[statement], len(self.checks), found))
 
     def fault(self, statement: ir.Statement, fault: Fault, failing: jax.Array, *values: Any) -> None:
         """Record the lowest failing lane, unless an earlier statement has failed."""
@@ -261,18 +261,18 @@ class Lane:
             # Taken once for each word: XLA fails to compile one element that goes to two places of a stack.
             twice = take(self.across(jnp.asarray(value)), jnp.full(2, first)).astype(np.int64)
             words.append((twice >> np.array([0, 32])).astype(np.int32))
-        words.append(jnp.zeros(self.run.facts.detail_count - 2 * len(words), np.int32))
-        self.checks.append((first, self.run.facts.site(statement, fault), jnp.concatenate(words)))
+        words.append(jnp.zeros(self.run.analysis.detail_count - 2 * len(words), np.int32))
+        self.checks.append((first, self.run.analysis.site(statement, fault), jnp.concatenate(words)))
 
     def access(self, view: ir.View, statement: ir.Statement) -> Access:
-        return Access(self.run.stored, self.run.facts.layout[view.allocation], view.dtype, statement.at)
+        return Access(self.run.stored, self.run.analysis.layout[view.allocation], view.dtype, statement.at)
 
     def address_type(self, view: ir.View) -> DType:
-        return I64 if self.run.facts.layout[view.allocation] in self.run.facts.oversized else I32
+        return I64 if self.run.analysis.layout[view.allocation] in self.run.analysis.oversized else I32
 
     def address(self, view: ir.View, index: tuple[ir.Value, ...]) -> jax.Array:
         """Where an element lies in its buffer. Axes that `index` leaves out are at 0."""
-        buffer, itemsize = self.run.facts.layout[view.allocation], view.dtype.itemsize
+        buffer, itemsize = self.run.analysis.layout[view.allocation], view.dtype.itemsize
         dtype = self.address_type(view)
         start = (min(view.allocation.addresses) - buffer.start) // itemsize
         terms = [self.block * (buffer.bytes // itemsize)] if buffer.per_block else []
@@ -293,14 +293,14 @@ class Lane:
         """An index that puts the lanes' writes, `each` from every lane, in the order in which they land."""
         if self.run.order_seed is None:
             return slice(None)
-        generator = np.random.default_rng([self.run.order_seed % 2**64, self.run.facts.numbers[statement]])
+        generator = np.random.default_rng([self.run.order_seed % 2**64, self.run.analysis.numbers[statement]])
         lanes = generator.permutation(self.run.blocks * self.threads)
         return (lanes[:, None] * each + np.arange(each)).ravel().astype(np.int32)
 
     def read(self, access: Access, address: jax.Array) -> jax.Array:
         if not self.run.needs(access.buffer):
-            return jnp.zeros(address.shape, self.run.stored.held_type(access.dtype))
-        if access.buffer in self.run.facts.oversized:
+            return jnp.zeros(address.shape, self.run.stored.encoded_type(access.dtype))
+        if access.buffer in self.run.analysis.oversized:
             everyones = host_memory.read(self, access, self.across(address))
             return self.own(everyones.reshape(-1, *address.shape))
         return self.reads.taken(access.buffer, access.read(self.memory[access.buffer], address), self.across)
@@ -320,7 +320,7 @@ class Lane:
             self.note(topic, where, address, jnp.broadcast_to(bits, address.shape))
         if not self.run.needs(access.buffer):
             return
-        if access.buffer in self.run.facts.oversized:
+        if access.buffer in self.run.analysis.oversized:
             stored = self.across(jnp.broadcast_to(value, address.shape))[order]
             self.write_on_host(access, self.across(jnp.where(where, address, -1))[order], stored)
             return
@@ -331,14 +331,14 @@ class Lane:
 
     def write_on_host(self, access: Access, addresses: jax.Array, values: jax.Array) -> None:
         """Write the values of all lanes into an oversized buffer, leaving out negative addresses."""
-        if self.in_while and access.buffer in self.run.facts.awaited:
+        if self.in_while and access.buffer in self.run.analysis.awaited:
             is_new = differs(host_memory.read(self, access, addresses), values) & (addresses >= 0)
             self.update(stirred=self.status.stirred | is_new.any())
         host_memory.write(self, access, addresses, values)
 
     def commit(self, access: Access, addresses: jax.Array, cells: jax.Array) -> None:
         """Replace a buffer that has been written at `addresses`."""
-        if self.in_while and access.buffer in self.run.facts.awaited:
+        if self.in_while and access.buffer in self.run.analysis.awaited:
             before, after = (access.read(array, addresses) for array in (self.memory[access.buffer], cells))
             self.update(stirred=self.status.stirred | (differs(before, after) & (addresses != NOWHERE)).any())
         self.memory[access.buffer] = cells

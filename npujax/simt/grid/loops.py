@@ -12,17 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from npujax.kernel import ir
+from npujax.kernel.analysis import Fault
+from npujax.kernel.analysis.buffers import written_by
+from npujax.kernel.analysis.loops import static_trips
 from npujax.ops.batching import anywhere
 from npujax.ops.faults import NO_FAULT
 from npujax.ops.numerics import Path
-from npujax.simt import ir
-from npujax.simt.facts import Fault
 from npujax.simt.grid import turns
 from npujax.simt.grid.fences import Reads
 from npujax.simt.grid.lanes import ITERATION, Lane
 from npujax.simt.grid.memory import differs
-from npujax.simt.layout import written_by
-from npujax.simt.widening import static_trips
 
 Execute = Callable[[Lane, ir.Body], None]
 
@@ -38,13 +38,13 @@ MAX_WIDENED_LANES = 2**22  # threads times iterations; it bounds the memory that
 def state_of(body: ir.Body) -> list[ir.Var | ir.Launch]:
     """The keys of `Lane.values` that `body` may set."""
     statements = list(ir.walk(body))
-    variables = dict.fromkeys(variable for statement in statements for variable in ir.defined(statement))
+    variables = dict.fromkeys(variable for statement in statements for variable in statement.results())
     return [*variables, *(statement for statement in statements if isinstance(statement, ir.Launch))]
 
 
 def for_loop(lane: Lane, loop: ir.For, execute: Execute) -> None:
     run, trips = lane.run, static_trips(loop)
-    is_independent = run.is_fast and loop in run.facts.independent
+    is_independent = run.is_fast and loop in run.analysis.independent
     if trips and is_independent and run.blocks * lane.threads * trips <= MAX_WIDENED_LANES:
         _all_at_once(lane, loop, trips, execute)
     elif run.takes_turns or ir.escapes(loop.body):
@@ -89,7 +89,7 @@ def _until_all_leave(lane: Lane, loop: ir.For, execute: Execute) -> None:
         _yield(lane, loop, lane.active & (quiet >= POLL_SLICE))
         return quiet
 
-    polls = loop in lane.run.facts.watches
+    polls = loop in lane.run.analysis.watches
     lane.define(loop.count, jnp.int64(0))
     lane.leave(loop.label, lane.active & (own == 0))
     if polls and lane.run.takes_turns:
@@ -137,7 +137,7 @@ def _counted(lane: Lane, loop: ir.For, execute: Execute) -> None:
 
 def _all_at_once(lane: Lane, loop: ir.For, trips: int, execute: Execute) -> None:
     """Make the iterations a third axis of the grid. Which of them faults first is lost."""
-    buffers = written_by(loop.body, lane.run.facts.layout)
+    buffers = written_by(loop.body, lane.run.analysis.layout)
     lane.settle_doubts()
 
     def iteration(count: jax.Array) -> Any:
@@ -155,7 +155,7 @@ def _all_at_once(lane: Lane, loop: ir.For, trips: int, execute: Execute) -> None
 
 
 def while_loop(lane: Lane, loop: ir.While, execute: Execute) -> None:
-    run, watch = lane.run, lane.run.facts.watches[loop]
+    run, watch = lane.run, lane.run.analysis.watches[loop]
 
     def iteration(quiet: jax.Array) -> jax.Array:
         before, entered = lane.status, lane.active
@@ -222,7 +222,7 @@ def _repeat(
     """
     lane.settle()
     keys = [key for key in state_of(body) if key in lane.values]
-    buffers = written_by(body, lane.run.facts.layout)
+    buffers = written_by(body, lane.run.analysis.layout)
     values, memory, exits = lane.values, lane.memory, dict.fromkeys(labels, jnp.bool_(False)) | lane.exits
     lane.exits, reads = exits, lane.reads
     costly = [buffer for buffer in buffers if memory[buffer].size >= COSTLY_COPY]
@@ -255,7 +255,7 @@ def _repeat(
     def going(carry: Any) -> jax.Array:
         return anywhere(carry[0])
 
-    if lane.run.numerics.path is not Path.SMOOTH:
+    if lane.run.numerics.path is not Path.TANGENT:
         unpack(lax.while_loop(going, step, pack(extra)))
     elif trips is not None:
         unpack(lax.scan(lambda carry, _: (step(carry), None), pack(extra), length=trips)[0])

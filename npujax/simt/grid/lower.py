@@ -12,22 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from npujax.kernel import ir
+from npujax.kernel.analysis import Fault
+from npujax.kernel.analysis.buffers import written_by
 from npujax.ops.faults import NO_FAULT, Faults, Outcome
-from npujax.simt import ir
-from npujax.simt.facts import Fault
 from npujax.simt.grid import arithmetic, atomics, loops, notes, printing, tile_rules, tiles, turns, warps
 from npujax.simt.grid.buffers import initial_memory, output_cells, released
 from npujax.simt.grid.fences import Reads
 from npujax.simt.grid.lanes import BLOCK, THREAD, Lane, Run, initial_status
-from npujax.simt.layout import written_by
 
 
 def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Outcome:
-    """Give the final value of each of `facts.outputs` or, if traced, `recording` and each probe's record."""
-    facts, program = run.facts, run.facts.program
+    """Return the final value of each output or, if traced, `recording` and each probe's record."""
+    analysis, program = run.analysis, run.analysis.module
     memory = initial_memory(run, arguments)
     values: dict[Any, jax.Array] = {
-        parameter.holds: run.numerics.hold(argument, parameter.dtype)
+        parameter.holds: run.numerics.encode(argument, parameter.dtype)
         for parameter, argument in zip(program.parameters, arguments, strict=True)
         if isinstance(parameter.holds, ir.Var)
     }
@@ -41,7 +41,7 @@ def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Ou
             jnp.bool_(True),
             values,
             memory,
-            initial_status(facts, recording),
+            initial_status(analysis, recording),
             jnp.int32(0),
         )
         if run.takes_turns:
@@ -55,23 +55,24 @@ def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Ou
     final, status = jax.vmap(block_program, out_axes=None, axis_name=BLOCK)(lax.iota(np.int32, run.blocks))
     if run.traces:
         return Outcome(
-            (status.recording, *status.probes.values()), Faults(status.site, status.details, facts.describe)
+            (status.recording, *status.probes.values()),
+            Faults(status.site, status.details, analysis.describe),
         )
     results = released(run, final)
     if run.is_fast:
         return Outcome(results, None, status.site != NO_FAULT)
-    return Outcome(results, Faults(status.site, status.details, facts.describe))
+    return Outcome(results, Faults(status.site, status.details, analysis.describe))
 
 
 def _blank_state(run: Run, body: ir.Body, shape: tuple[int, ...]) -> dict[Any, jax.Array]:
     """Room for every variable, since a parked lane must keep them all."""
     state: dict[Any, jax.Array] = {}
     for statement in body:
-        state |= {v: jnp.zeros(shape, run.numerics.held_type(v.dtype)) for v in ir.defined(statement)}
+        state |= {v: jnp.zeros(shape, run.numerics.encoded_type(v.dtype)) for v in statement.results()}
         inner_shape = (statement.threads,) if isinstance(statement, ir.Launch) else shape
         if isinstance(statement, ir.Launch):
             state[statement] = jnp.zeros(inner_shape, np.int32)
-        for inner in ir.bodies(statement).values():
+        for inner in statement.bodies():
             state |= _blank_state(run, inner, inner_shape)
     return state
 
@@ -79,8 +80,8 @@ def _blank_state(run: Run, body: ir.Body, shape: tuple[int, ...]) -> dict[Any, j
 def execute(lane: Lane, body: ir.Body) -> None:
     for statement in body:
         if isinstance(statement, ir.Apply | ir.Cast) and not lane.run.needs(statement.result):
-            held_type = lane.run.numerics.held_type(statement.result.dtype)
-            lane.define(statement.result, np.zeros((), held_type))  # type: ignore[arg-type]
+            encoded_type = lane.run.numerics.encoded_type(statement.result.dtype)
+            lane.define(statement.result, np.zeros((), encoded_type))  # type: ignore[arg-type]
         else:
             _HANDLERS[type(statement)](lane, statement)
 
@@ -88,7 +89,7 @@ def execute(lane: Lane, body: ir.Body) -> None:
 def _launch(lane: Lane, launch: ir.Launch) -> None:
     run, starting = lane.run, lane.active
     notes.signal(lane, launch)
-    buffers = written_by(launch.body, run.facts.layout)
+    buffers = written_by(launch.body, run.analysis.layout)
     kept = loops.state_of(launch.body) if run.takes_turns else []
     waiting = (
         jnp.where(turns.wake(lane, launch), jnp.abs(lane.values[launch]), 0) if run.takes_turns else None

@@ -12,11 +12,11 @@ import numpy as np
 from jax import lax
 
 from npujax.diagnostics import Location, error
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops import casts, floats
 from npujax.ops.batching import anywhere
 from npujax.ops.dtypes import BOOL, DType
 from npujax.ops.numerics import Numerics, Path
-from npujax.simt.layout import Buffer
 
 NOWHERE = np.int32(2**31 - 1)  # the address of a lane that does not write
 MANY_LANES = 8192  # from here on, a quicker recipe repays the time that it takes to compile
@@ -85,7 +85,7 @@ class Access:
 
     def write(self, cells: jax.Array, addresses: jax.Array, values: jax.Array) -> jax.Array:
         """Of several values for one address, the last stays."""
-        if not scatters_in_order() or self.numerics.path is Path.SMOOTH:
+        if not scatters_in_order() or self.numerics.path is Path.TANGENT:
             ordered, lanes = sort_addresses(addresses)
             return self.write_last(cells, ordered, take(values, lanes))
         count = addresses.size
@@ -132,7 +132,7 @@ class Access:
             return values
         if self.dtype == BOOL:
             return values.astype(np.uint8)
-        if self.numerics.path is Path.SMOOTH and self.dtype.is_float:
+        if self.numerics.path is Path.TANGENT and self.dtype.is_float:
             names = " and ".join(dict.fromkeys(allocation.name for allocation in self.buffer.allocations))
             reason = f"the bytes of {names} are seen as several types, so no derivative can pass through them"
             values = without_derivative(reason, self.at, values)

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
+from npujax.kernel import ir
 from npujax.memory.events import Kind
-from npujax.simt import ir
 from npujax.simt.grid.lanes import Lane
 from npujax.simt.recording import Box, Elements, Signal, is_store
 
@@ -20,10 +20,10 @@ def _matters(lane: Lane, statement: ir.Statement, view: ir.View, kind: Kind) -> 
 
     Reading a tensor that nothing writes is always safe, unless it is a view whose gaps the kernel may miss.
     """
-    run, buffer = lane.run, lane.run.facts.layout[view.allocation]
+    run, buffer = lane.run, lane.run.analysis.layout[view.allocation]
     if not run.traces or (buffer in run.valued and is_store(statement, view, kind)):
         return False
-    return buffer.per_block or buffer in run.facts.written or view.allocation.has_gaps
+    return buffer.per_block or buffer in run.analysis.written or view.allocation.has_gaps
 
 
 def elements(

@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from npujax.kernel import ir
 from npujax.ops.faults import NO_FAULT
 from npujax.ops.numerics import Path
-from npujax.simt import ir
 from npujax.simt.grid import notes
 from npujax.simt.grid.lanes import Lane
 
 
 def _on_host(lane: Lane, show: Callable[..., None], *arrays: jax.Array) -> None:
     """The callback gets each block's flag first. Floats travel as bytes: they may be of 64 bits."""
-    if lane.run.traces or lane.run.numerics.path in (Path.SMOOTH, Path.INTERVAL):
+    if lane.run.traces or lane.run.numerics.path in (Path.TANGENT, Path.INTERVAL):
         return
     dtypes = [array.dtype for array in arrays]
 
@@ -61,7 +61,7 @@ def dump(lane: Lane, statement: ir.Dump) -> None:
     _on_host(
         lane,
         functools.partial(_show_window, statement),
-        lane.run.stored.release(elements, view.dtype),
+        lane.run.stored.decode(elements, view.dtype),
         window,
     )
 

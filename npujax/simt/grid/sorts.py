@@ -14,8 +14,10 @@ from npujax.ops import casts, floats
 from npujax.ops.dtypes import DType
 from npujax.ops.intervals.values import Interval
 from npujax.ops.numerics import Path
-from npujax.simt.frontend.tile_moves import RECORD_BYTES, RUN
 from npujax.simt.grid.tiles import Tiles
+
+RECORD_BYTES = 8
+RUN = 32
 
 
 def real_values(tiles: Tiles, held: jax.Array, dtype: DType) -> jax.Array:
@@ -23,7 +25,7 @@ def real_values(tiles: Tiles, held: jax.Array, dtype: DType) -> jax.Array:
     numerics = tiles.exact
     if numerics.path is Path.INTERVAL and dtype.is_float:
         return numerics.decisions.any_value(Interval.of(held))
-    stored = numerics.unsmooth(held, dtype) if numerics.path is Path.SMOOTH else held
+    stored = numerics.without_tangent(held, dtype) if numerics.path is Path.TANGENT else held
     return floats.widen(stored, numerics.computed_in(dtype)) if dtype.is_float else stored.astype(np.float64)
 
 
@@ -40,7 +42,7 @@ def _order(*keys: jax.Array) -> jax.Array:
 
 
 def _sort(tiles: Tiles, call: Any) -> None:
-    (out,), (source, numbers) = call.outs, call.operands
+    (out,), (source, numbers) = call.outs, call.inputs
     dtype, (rows, columns), inside = source.view.dtype, source.view.shape, tiles.inside(source)
     values, indices = tiles.read(source), jnp.broadcast_to(tiles.read(numbers), source.view.shape)
 
@@ -63,7 +65,7 @@ def _merge_keys(tiles: Tiles, records: jax.Array, dtype: DType) -> jax.Array:
 
 
 def _merge_blocks(tiles: Tiles, call: Any) -> None:
-    (source,), (length,) = call.operands, call.settings
+    (source,), (length,) = call.inputs, call.settings
     each = RECORD_BYTES // source.view.dtype.itemsize
     records = tiles.read(source).reshape(-1, 4, length, each)
     order = _order(_merge_keys(tiles, records, source.view.dtype).reshape(-1, 4 * length))
@@ -75,11 +77,11 @@ def _merge_lists(tiles: Tiles, call: Any) -> None:
     (out,), (stops,) = call.outs, call.settings
     dtype = out.view.dtype
     each = RECORD_BYTES // dtype.itemsize
-    lists = [tiles.read(source).reshape(-1, each) for source in call.operands]
+    lists = [tiles.read(source).reshape(-1, each) for source in call.inputs]
     left = jnp.concatenate(  # how many records of its list each record is from the end
         [
             tiles.size(s, 1) // each - lax.iota(np.int32, len(x))
-            for s, x in zip(call.operands, lists, strict=True)
+            for s, x in zip(call.inputs, lists, strict=True)
         ]
     )
     order = _order(left <= 0, jnp.concatenate([_merge_keys(tiles, records, dtype) for records in lists]))

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from npujax.kernel import ir
 from npujax.ops import casts, fp4, reductions
 from npujax.ops.dtypes import DType
 from npujax.ops.intervals.values import Interval
 from npujax.ops.modes import Rounding
 from npujax.ops.numerics import Path
-from npujax.simt import ir
 from npujax.simt.grid import notes, sorts
 from npujax.simt.grid.arithmetic import compute
 from npujax.simt.grid.lanes import Lane
@@ -45,12 +45,12 @@ def _give(tiles: Tiles, out: ir.Region, result: jax.Array) -> None:
 def _map(tiles: Tiles, call: ir.TileApply) -> None:
     lane, valid = tiles.lane, tiles.valid(call.outs[-1])
     known: dict[ir.Formula, tuple[jax.Array, DType]] = {
-        number: (_number(tiles, operand), _dtype(operand)) for number, operand in enumerate(call.operands)
+        number: (_number(tiles, operand), _dtype(operand)) for number, operand in enumerate(call.inputs)
     }
 
     def evaluate(formula: ir.Formula) -> tuple[jax.Array, DType]:
         if formula not in known and isinstance(formula, ir.Step):
-            values, dtypes = zip(*map(evaluate, formula.operands), strict=True)
+            values, dtypes = zip(*map(evaluate, formula.inputs), strict=True)
             known[formula] = compute(lane, formula.op, dtypes[0], valid, *values), dtypes[0]
         elif formula not in known and isinstance(formula, ir.Convert):
             value, source = evaluate(formula.operand)
@@ -67,7 +67,7 @@ def _map(tiles: Tiles, call: ir.TileApply) -> None:
 
 def _in_result_type(tiles: Tiles, call: Any) -> jax.Array:
     """The bits of the only operand, as the type of the result."""
-    (source,) = call.operands
+    (source,) = call.inputs
     values = tiles.read(source)
     if not call.out.view.dtype.is_float:
         values = lax.stop_gradient(values)  # as for the indices of sort records
@@ -81,7 +81,7 @@ def _copy(tiles: Tiles, call: Any) -> None:
 def _pack(tiles: Tiles, call: Any) -> None:
     """Write the valid elements of each row right after those of the row before."""
     values = _in_result_type(tiles, call)
-    width = tiles.size(call.operands[0], 1)
+    width = tiles.size(call.inputs[0], 1)
     length = call.out.view.shape[1]
     if isinstance(width, int):
         run = values[:, :width].ravel()[:length]
@@ -93,13 +93,13 @@ def _pack(tiles: Tiles, call: Any) -> None:
 
 
 def _pad(tiles: Tiles, call: Any) -> None:
-    source, padding = call.operands
+    source, padding = call.inputs
     tiles.write(call.outs[0], jnp.where(tiles.inside(source), tiles.read(source), tiles.lane.stored(padding)))
 
 
 def _partial(tiles: Tiles, call: Any) -> None:
     (out,), (op,) = call.outs, call.settings
-    (left, right), (has_left, has_right) = ([f(x) for x in call.operands] for f in (tiles.read, tiles.valid))
+    (left, right), (has_left, has_right) = ([f(x) for x in call.inputs] for f in (tiles.read, tiles.valid))
     dtype, both = out.view.dtype, has_left & has_right
     numbers = (tiles.lane.run.numerics.admit(x, dtype) for x in (left, right))
     combined = compute(tiles.lane, op, dtype, both, *numbers)
@@ -108,7 +108,7 @@ def _partial(tiles: Tiles, call: Any) -> None:
 
 
 def _reduce(tiles: Tiles, call: Any) -> None:
-    (out,), (source,), (op, axis) = call.outs, call.operands, call.settings
+    (out,), (source,), (op, axis) = call.outs, call.inputs, call.settings
     numerics, dtype = tiles.lane.run.numerics, source.view.dtype
     values = jnp.where(tiles.valid(source), _number(tiles, source), reductions.neutral(numerics, op, dtype))
     has_order = op == "add" and dtype.is_float and numerics.path is not Path.INTERVAL
@@ -136,7 +136,7 @@ def _sum_of_rows(tiles: Tiles, values: jax.Array, dtype: DType) -> jax.Array:
 
 def _find(tiles: Tiles, call: Any) -> None:
     """The first of equal extremes. Only a better value replaces the best so far, and NaN is never better."""
-    (source,) = call.operands
+    (source,) = call.inputs
     op, axis = call.settings
     dtype = source.view.dtype
     keys = _search_keys(tiles, source, axis, largest=op == "argmax")
@@ -173,25 +173,25 @@ def _anywhere_in_group(flags: jax.Array, group: int) -> jax.Array:
 
 def _compare(tiles: Tiles, call: Any) -> None:
     """Bit k of a byte stands for the k-th of its eight elements."""
-    (out,), first = call.outs, call.operands[0]
-    valid, operands = tiles.valid(first), [_number(tiles, operand) for operand in call.operands]
+    (out,), first = call.outs, call.inputs[0]
+    valid, operands = tiles.valid(first), [_number(tiles, operand) for operand in call.inputs]
     bits = compute(tiles.lane, call.settings[0], first.view.dtype, valid, *operands) & valid
     tiles.write(out, jnp.packbits(bits, axis=1, bitorder="little"))
 
 
 def _select(tiles: Tiles, call: Any) -> None:
-    mask, chosen, otherwise = map(tiles.read, call.operands)
+    mask, chosen, otherwise = map(tiles.read, call.inputs)
     bits = jnp.unpackbits(mask, axis=1, count=call.outs[0].view.shape[1], bitorder="little")
     tiles.write(call.outs[0], jnp.where(bits != 0, chosen, otherwise))
 
 
 def _count(tiles: Tiles, call: Any) -> None:
-    tiles.write(call.outs[0], tiles.read(call.operands[0]) + grid(call.outs[0].view.shape, (0, 1)))
+    tiles.write(call.outs[0], tiles.read(call.inputs[0]) + grid(call.outs[0].view.shape, (0, 1)))
 
 
 def _gather(tiles: Tiles, call: Any) -> None:
     """An index fetches one element or, as a byte offset, a block of `each`."""
-    (out,), (source, places), (each,) = call.outs, call.operands, call.settings
+    (out,), (source, places), (each,) = call.outs, call.inputs, call.settings
     given, unit = tiles.read(places).astype(np.int64), out.view.dtype.itemsize if each > 1 else 1
     fits = (given >= 0) & (given % unit == 0) & (given // unit + each <= math.prod(source.view.shape))
     tiles.fail(tiles.valid(places) & ~fits, given)
@@ -202,7 +202,7 @@ def _gather(tiles: Tiles, call: Any) -> None:
 
 def _scatter(tiles: Tiles, call: Any) -> None:
     """The whole tile is cleared first. Of equal indices, the last wins."""
-    source, places = call.operands
+    source, places = call.inputs
     view = call.out.view
     size = math.prod(view.shape)
     values = tiles.read(source).ravel()
@@ -216,7 +216,7 @@ def _scatter(tiles: Tiles, call: Any) -> None:
 
 
 def _matches(tiles: Tiles, call: Any) -> None:
-    (out, counts), (source, keys, offset) = call.outs, call.operands
+    (out, counts), (source, keys, offset) = call.outs, call.inputs
     values = sorts.real_values(tiles, tiles.read(source), source.view.dtype)
     values, wanted = (
         jnp.rint(values) if source.view.dtype.name == "f32" else values,
@@ -236,7 +236,7 @@ def _matches(tiles: Tiles, call: Any) -> None:
 
 
 def _histogram(tiles: Tiles, call: Any) -> None:
-    source, *filters = call.operands
+    source, *filters = call.inputs
     values, counted = tiles.read(source).astype(np.uint32), tiles.inside(source)
     top = source.view.dtype.bits - 8
     for wanted in map(tiles.read, filters):
@@ -249,9 +249,9 @@ def _histogram(tiles: Tiles, call: Any) -> None:
 
 
 def _to_fp4(tiles: Tiles, call: Any) -> None:
-    (source,), rounding = call.operands, Rounding(call.settings[0])
+    (source,), rounding = call.inputs, Rounding(call.settings[0])
     values = tiles.read(source)
-    if tiles.exact.path is Path.SMOOTH:
+    if tiles.exact.path is Path.TANGENT:
         values = without_derivative("a cast to FP4 has no derivative", call.at, values)
     codes = fp4.encode(sorts.real_values(tiles, values, source.view.dtype), rounding)
     codes = jnp.where(tiles.inside(source), codes, 0)
@@ -259,7 +259,7 @@ def _to_fp4(tiles: Tiles, call: Any) -> None:
 
 
 def _from_fp4(tiles: Tiles, call: Any) -> None:
-    (out,), pairs = call.outs, tiles.read(call.operands[0])
+    (out,), pairs = call.outs, tiles.read(call.inputs[0])
     codes = jnp.stack([pairs & 15, pairs >> 4], axis=2).reshape(len(pairs), -1)
     tiles.write(out, tiles.exact.constant(fp4.VALUES, out.view.dtype)[codes.astype(np.int32)])
 
@@ -272,7 +272,7 @@ RULES: dict[str, Callable[[Tiles, Any], None]] = {
             *(_gather, _scatter, _matches, _histogram, _to_fp4, _from_fp4),
         )
     },
-    "transpose": lambda tiles, call: tiles.write(call.outs[0], tiles.read(call.operands[0]).T),
+    "transpose": lambda tiles, call: tiles.write(call.outs[0], tiles.read(call.inputs[0]).T),
     **sorts.RULES,
 }
 

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from npujax.kernel import ir
+from npujax.kernel.analysis import Fault
+from npujax.kernel.folding import wrapped
 from npujax.memory.events import Kind
 from npujax.ops.dtypes import I32, DType
 from npujax.ops.numerics import Numerics
-from npujax.simt import ir
-from npujax.simt.facts import Fault
-from npujax.simt.frontend.builder import wrapped
 from npujax.simt.grid import atomics, notes
 from npujax.simt.grid.lanes import Lane
 from npujax.simt.grid.memory import NOWHERE, take
@@ -90,7 +90,7 @@ class Tiles:
         notes.region(lane, self.statement, operand, "read")
         view, access = operand.view, lane.access(operand.view, self.statement)
         if not lane.run.needs(access.buffer):
-            return jnp.zeros(view.shape, self.exact.held_type(view.dtype))
+            return jnp.zeros(view.shape, self.exact.encoded_type(view.dtype))
         if not _is_one_run(operand):
             return access.read(lane.memory[access.buffer], self._addresses(view))
         shape = view.shape + (access.cells_per_element,) * (access.cells_per_element > 1)
@@ -113,11 +113,11 @@ class Tiles:
         notes.result(
             lane, self.statement, region, "outdate" if isinstance(self.statement, ir.Transfer) else "spoil"
         )
-        if not lane.run.needs(lane.run.facts.layout[view.allocation]):
+        if not lane.run.needs(lane.run.analysis.layout[view.allocation]):
             return
         writing = self.valid(region) if where is None else self.valid(region) & where
         access, values = lane.access(view, self.statement), jnp.broadcast_to(values, view.shape)
-        if not _is_one_run(region) or access.buffer in lane.run.facts.awaited:
+        if not _is_one_run(region) or access.buffer in lane.run.analysis.awaited:
             lane.write(self.statement, view, writing, self._addresses(view), values)
             return
         count = access.cells_per_element
@@ -200,8 +200,8 @@ def _store(tiles: Tiles, statement: ir.Transfer) -> None:
 def fill(lane: Lane, statement: ir.Fill) -> None:
     view, size = statement.view, lane.get(statement.size)
     notes.box(lane, statement, view, "write", (1, size), (0, 1))
-    for tile in lane.run.facts.program.tiles:  # it borrows UB, and nothing says which bytes
-        if tile in lane.run.facts.layout:
+    for tile in lane.run.analysis.module.tiles:  # it borrows UB, and nothing says which bytes
+        if tile in lane.run.analysis.layout:
             for address in tile.addresses:
                 start = ir.Const((address - min(tile.addresses)) // tile.dtype.itemsize, statement.size.dtype)
                 whole = dataclasses.replace(view, allocation=tile, dtype=tile.dtype, offset=start)

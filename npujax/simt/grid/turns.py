@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax.simt import ir
-from npujax.simt.facts import Fault
+from npujax.kernel import ir
+from npujax.kernel.analysis import Fault
 from npujax.simt.grid import notes
 from npujax.simt.grid.lanes import Lane
 
@@ -26,12 +26,12 @@ HOPELESS = 2  # whatever still waits is a fault
 
 
 def park(lane: Lane, statement: ir.Statement, parking: jax.Array) -> None:
-    lane.waiting = jnp.where(parking, np.int32(-lane.run.facts.numbers[statement]), lane.waiting)
+    lane.waiting = jnp.where(parking, np.int32(-lane.run.analysis.numbers[statement]), lane.waiting)
     lane.active &= ~parking
 
 
 def wake(lane: Lane, statement: ir.Statement) -> jax.Array:
-    waking = lane.waiting == lane.run.facts.numbers[statement]
+    waking = lane.waiting == lane.run.analysis.numbers[statement]
     lane.waiting = jnp.where(waking, np.int32(0), lane.waiting)
     lane.active |= waking
     return waking
@@ -39,7 +39,7 @@ def wake(lane: Lane, statement: ir.Statement) -> jax.Array:
 
 def waits_inside(lane: Lane, statement: ir.Statement) -> jax.Array:
     """Whether the lane is yet to be woken, in this round, inside a compound statement."""
-    numbers = [lane.run.facts.numbers[inner] for inner in ir.walk((statement,))]
+    numbers = [lane.run.analysis.numbers[inner] for inner in ir.walk((statement,))]
     return (lane.waiting >= numbers[0]) & (lane.waiting <= numbers[-1])
 
 
@@ -51,7 +51,7 @@ def meet(
         woken = wake(lane, statement)
         may_come = lane.waiting != 0
         if not isinstance(statement, ir.Barrier):  # each arm of a branch has its own active lanes
-            for first, last in lane.run.facts.other_arms(statement):
+            for first, last in lane.run.analysis.other_arms(statement):
                 may_come &= (jnp.abs(lane.waiting) < first) | (jnp.abs(lane.waiting) > last)
         absent = companions(may_come).any() & (lane.status.idle_rounds < patience)
         park(lane, statement, lane.active & absent)
@@ -72,7 +72,9 @@ def barrier(lane: Lane, statement: ir.Barrier) -> None:
 
 
 def all_at_barriers(lane: Lane) -> jax.Array:
-    numbers = np.array([lane.run.facts.numbers[each] for each in lane.run.facts.block_barriers], np.int32)
+    numbers = np.array(
+        [lane.run.analysis.numbers[each] for each in lane.run.analysis.block_barriers], np.int32
+    )
     return ~lane.anyone(~(lane.waiting == numbers).any())
 
 

@@ -62,13 +62,13 @@ def updated(
         (terms,) = operands
         terms = elementwise.apply(numerics, "neg", access.dtype, terms) if op == "sub" else terms
         return numerics.decisions.settled(scattered_sums(cells, addresses, terms, access.dtype)), None
-    if numerics.path is Path.SMOOTH and is_float:
+    if numerics.path is Path.TANGENT and is_float:
         if not is_plain or is_used or op not in ("add", "sub"):
             return _sorted(access, op, cells, addresses, operands, _by_scan)
         exact = dataclasses.replace(access, numerics=numerics.exact)
-        start, summands = (numerics.unsmooth(x, access.dtype) for x in (cells, *operands))
+        start, summands = (numerics.without_tangent(x, access.dtype) for x in (cells, *operands))
         sums, _ = updated(numerics.exact, exact, op, start, addresses, [summands], is_used)
-        return numerics.smooth(sums, _scattered(op, cells, addresses, *operands), access.dtype), None
+        return numerics.with_tangent(sums, _scattered(op, cells, addresses, *operands), access.dtype), None
     is_usual = not numerics.float64 and not numerics.chip.saturates
     is_large = addresses.size >= max(MANY_LANES, cells.size // 4)
     if is_usual and is_large and is_native_sum(numerics.on(Path.FAST), access, op, is_used):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax.simt import ir
+from npujax.kernel import ir
 from npujax.simt.grid import turns
 from npujax.simt.grid.arithmetic import compute
 from npujax.simt.grid.lanes import THREAD, Lane

@@ -1,0 +1,128 @@
+"""Collects statements for a front end or a pass, and makes a variable for each result."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from npujax.diagnostics import Location
+from npujax.kernel import ir
+from npujax.kernel.folding import wrapped
+from npujax.ops.dtypes import BOOL, DType, nearest_float
+from npujax.ops.modes import Overflow, Rounding
+
+TRUE = ir.Const(True, BOOL)
+FALSE = ir.Const(False, BOOL)
+
+
+def broadcast_shape(*values: ir.Value) -> ir.Shape:
+    shapes = [value.shape for value in values if value.shape]
+    return np.broadcast_shapes(*shapes) if shapes else ()
+
+
+class Builder:
+    """Appends to `statements`. Each new statement is located `at` the line that is being read."""
+
+    def __init__(self, at: Location) -> None:
+        self.at = at
+        self.statements: list[ir.Statement] = []
+
+    def add(self, *statements: ir.Statement) -> None:
+        self.statements += statements
+
+    def emit(self, kind: type[ir.Statement], *fields: Any) -> None:
+        self.add(kind(self.at, *fields))
+
+    def define(self, kind: type[ir.Statement], dtype: DType, *fields: Any, shape: ir.Shape = ()) -> ir.Var:
+        """Emit a statement whose first field is its result, and return that."""
+        result = ir.Var(dtype, shape)
+        self.emit(kind, result, *fields)
+        return result
+
+    @contextlib.contextmanager
+    def into(self, statements: list[ir.Statement]) -> Iterator[list[ir.Statement]]:
+        """Collect in another list what is emitted inside the block."""
+        outer = self.statements
+        self.statements = statements
+        yield statements
+        self.statements = outer
+
+    @contextlib.contextmanager
+    def located(self, at: Location) -> Iterator[None]:
+        outer = self.at
+        self.at = at
+        yield
+        self.at = outer
+
+    @contextlib.contextmanager
+    def when(self, condition: ir.Value) -> Iterator[None]:
+        """Run what is emitted inside the block only where a scalar condition holds."""
+        with self.into([]) as body:
+            yield
+        self.emit(ir.If, condition, tuple(body))
+
+    @contextlib.contextmanager
+    def loop(self, stop: ir.Value, step: int = 1) -> Iterator[ir.Var]:
+        """Repeat what is emitted inside the block, and yield the counter, which starts from 0."""
+        dtype = stop.dtype
+        counter = ir.Var(dtype)
+        with self.into([]) as body:
+            yield counter
+        bounds = (ir.Const(0, dtype), stop, ir.Const(step, dtype))
+        self.emit(ir.For, tuple(body), ir.Label(), counter, ir.Var(dtype), *bounds)
+
+    def copy(self, value: ir.Value) -> ir.Var:
+        return self.define(ir.Let, value.dtype, value, shape=value.shape)
+
+    def apply(self, op: str, *operands: ir.Value | int, result: DType | None = None) -> ir.Var:
+        """Emit an op on operands of one type, which a bare integer takes on."""
+        dtype = next(operand.dtype for operand in operands if not isinstance(operand, int))
+        inputs = tuple(ir.Const(x, dtype) if isinstance(x, int) else x for x in operands)
+        return self.define(ir.Apply, result or dtype, op, inputs, shape=broadcast_shape(*inputs))
+
+    def test(self, op: str, *operands: ir.Value | int) -> ir.Var:
+        """Emit an op that gives a boolean."""
+        return self.apply(op, *operands, result=BOOL)
+
+    def select(self, condition: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> ir.Var:
+        result = self.copy(otherwise)
+        self.emit(ir.If, condition, (ir.Assign(self.at, result, chosen),))
+        return result
+
+    def cast(
+        self,
+        value: ir.Value,
+        dtype: DType,
+        rounding: Rounding = Rounding.RINT,
+        overflow: Overflow = Overflow.WRAP,
+    ) -> ir.Value:
+        if value.dtype == dtype:
+            return value
+        return self.define(ir.Cast, dtype, value, rounding, overflow, shape=value.shape)
+
+    def bitcast(self, value: ir.Value, dtype: DType) -> ir.Value:
+        if value.dtype == dtype:
+            return value
+        return self.define(ir.Bitcast, dtype, value, shape=value.shape)
+
+    def load(self, view: ir.View, *index: ir.Value) -> ir.Var:
+        return self.define(ir.Load, view.dtype, view, index, shape=broadcast_shape(*index))
+
+    def convert(self, value: ir.Value, dtype: DType) -> ir.Value:
+        """Convert as C does: integers wrap, and floats round to nearest or, to an integer, truncate."""
+        if value.dtype == dtype:
+            return value
+        to_integer = value.dtype.is_float and not dtype.is_float
+        if isinstance(value, ir.Const):
+            if dtype == BOOL:
+                return ir.Const(value.value != 0, BOOL)
+            if dtype.is_float and (value.dtype.is_float or abs(value.value) <= 2**53):
+                return ir.Const(float(nearest_float(float(value.value), dtype)), dtype)
+            if not dtype.is_float and not to_integer:
+                return ir.Const(wrapped(int(value.value), dtype), dtype)
+        if to_integer:
+            return self.cast(value, dtype, Rounding.TRUNC, Overflow.SATURATE)
+        return self.cast(value, dtype)

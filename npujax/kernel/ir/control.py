@@ -1,0 +1,141 @@
+"""Structured control flow: the statements that have bodies, and the jump out of one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from npujax.kernel.ir.statement import Body, BodyMap, Effect, Leaf, Statement, walk
+from npujax.kernel.ir.values import Value, ValueMap, Var
+
+
+@dataclass(frozen=True, eq=False)
+class Label:
+    """Names the end of a `Scope` or of a loop."""
+
+
+@dataclass(frozen=True, eq=False)
+class If(Statement):
+    """Runs `then` in the lanes where a scalar condition holds, and `otherwise` in the rest."""
+
+    condition: Value
+    then: Body
+    otherwise: Body = ()
+
+    def results(self) -> tuple[Var, ...]:
+        return ()
+
+    def operands(self) -> tuple[Value, ...]:
+        return (self.condition,)
+
+    def effects(self) -> tuple[Effect, ...]:
+        return ()
+
+    def bodies(self) -> tuple[Body, ...]:
+        return (self.then, self.otherwise)
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return replace(self, condition=change(self.condition))
+
+    def map_bodies(self, change: BodyMap) -> Self:
+        return replace(self, then=change(self.then), otherwise=change(self.otherwise))
+
+
+@dataclass(frozen=True, eq=False)
+class _Nesting(Statement):
+    """A statement that does all its work through one body."""
+
+    body: Body
+
+    def effects(self) -> tuple[Effect, ...]:
+        return ()
+
+    def bodies(self) -> tuple[Body, ...]:
+        return (self.body,)
+
+    def map_bodies(self, change: BodyMap) -> Self:
+        return replace(self, body=change(self.body))
+
+
+@dataclass(frozen=True, eq=False)
+class _Block(_Nesting):
+    """One that has neither operands nor results."""
+
+    def results(self) -> tuple[Var, ...]:
+        return ()
+
+    def operands(self) -> tuple[Value, ...]:
+        return ()
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Scope(_Block):
+    """Runs its body once. An `Exit` to its label skips the rest."""
+
+    label: Label
+
+
+@dataclass(frozen=True, eq=False)
+class While(_Block):
+    """Repeats its body until an `Exit`."""
+
+    label: Label
+
+
+@dataclass(frozen=True, eq=False)
+class Launch(_Block):
+    """Runs its body once in each of so many threads."""
+
+    name: str
+    threads: int
+
+
+@dataclass(frozen=True, eq=False)
+class For(_Nesting):
+    """Runs its body for each `result` in `range(start, stop, step)`. The step is positive."""
+
+    label: Label
+    result: Var
+    count: Var  # of finished iterations
+    start: Value
+    stop: Value
+    step: Value
+
+    def results(self) -> tuple[Var, ...]:
+        return (self.result, self.count)
+
+    def operands(self) -> tuple[Value, ...]:
+        return (self.start, self.stop, self.step)
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return replace(self, start=change(self.start), stop=change(self.stop), step=change(self.step))
+
+
+@dataclass(frozen=True, eq=False)
+class Exit(Leaf):
+    """Jumps to the end of an enclosing scope or loop: `break`, `continue` and `return`."""
+
+    label: Label
+
+    def results(self) -> tuple[Var, ...]:
+        return ()
+
+    def operands(self) -> tuple[Value, ...]:
+        return ()
+
+    def effects(self) -> tuple[Effect, ...]:
+        return ()
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return self
+
+
+def escapes(body: Body) -> list[Label]:
+    """Return the labels outside `body` that it jumps to."""
+    statements = list(walk(body))
+    inside = {each.label for each in statements if isinstance(each, Scope | While | For)}
+    targets = (each.label for each in statements if isinstance(each, Exit))
+    return [label for label in dict.fromkeys(targets) if label not in inside]

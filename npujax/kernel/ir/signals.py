@@ -1,0 +1,102 @@
+"""The statements that change no variable and no memory: checks, printing and synchronisation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from npujax.diagnostics import Diagnostic
+from npujax.kernel.ir.statement import Effect, Leaf
+from npujax.kernel.ir.values import Allocation, Value, ValueMap, Var
+from npujax.memory.events import SyncKind
+from npujax.targets import Pipe
+
+MUTEX_IDS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class _Signal(Leaf):
+    def results(self) -> tuple[Var, ...]:
+        return ()
+
+    def effects(self) -> tuple[Effect, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Require(_Signal):
+    """Faults where `condition` is false. Of an array, the first such element gives the values."""
+
+    condition: Value
+    code: str
+    message: str  # a format string over `values`
+    values: tuple[Value, ...] = ()
+    help: str | None = None
+    index_rank: int = 0  # how many of the leading values are an index
+
+    def operands(self) -> tuple[Value, ...]:
+        return (self.condition, *self.values)
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return replace(self, condition=change(self.condition), values=tuple(map(change, self.values)))
+
+
+@dataclass(frozen=True, eq=False)
+class Probe(_Signal):
+    """Reports the lanes that get here, and the run goes on. Only a kernel under check has these."""
+
+    values: tuple[Value, ...]
+    describe: Callable[..., Diagnostic]  # takes the values of the first such lane
+
+    def operands(self) -> tuple[Value, ...]:
+        return self.values
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return replace(self, values=tuple(map(change, self.values)))
+
+
+@dataclass(frozen=True, eq=False)
+class Print(_Signal):
+    """Prints scalars, once for each block."""
+
+    format: str  # for Python's % operator
+    values: tuple[Value, ...]
+    is_assertion: bool = False
+
+    def operands(self) -> tuple[Value, ...]:
+        return self.values
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return replace(self, values=tuple(map(change, self.values)))
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(_Signal):
+    """Waits for all threads of the block or, outside a launch, for all blocks."""
+
+    def operands(self) -> tuple[Value, ...]:
+        return ()
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Sync(_Signal):
+    """A fence, flag, pipe barrier or mutex call. Running in program order satisfies all within one core.
+
+    Auto Mutex puts an `AUTO_LOCK` and an `AUTO_UNLOCK` around an operation. Their ids may repeat, a negative
+    one stands for none, and those from `MUTEX_IDS` on number `Module.auto_ranges`.
+    """
+
+    kind: SyncKind
+    pipes: tuple[Pipe, ...] = ()
+    ids: tuple[Value, ...] = ()
+    tensor: Allocation | None = None  # for a `DCCI` of one cache line, whose number is the id
+
+    def operands(self) -> tuple[Value, ...]:
+        return self.ids
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return replace(self, ids=tuple(map(change, self.ids)))

@@ -1,0 +1,108 @@
+"""What statements work on: constants, variables, and views of memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from npujax.diagnostics import Location
+from npujax.kernel.placement import Placement
+from npujax.ops.dtypes import DType
+from npujax.targets import Owner, Space
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Const:
+    """A scalar constant."""
+
+    value: int | float  # one that `dtype` can represent
+    dtype: DType
+    is_literal: bool = dataclasses.field(default=False, compare=False)  # written without a type
+    # Of a float that constant expressions may go on with: its value as a double, before `dtype` rounded it.
+    unrounded: float | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def shape(self) -> Shape:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Var:
+    """A scalar or an array that each lane holds. One statement defines it, and only `Assign` changes it."""
+
+    dtype: DType
+    shape: Shape = ()
+    name: str | None = None  # for the printer
+
+
+Value = Const | Var
+ValueMap = Callable[[Value], Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Allocation:
+    """The bytes of a tensor argument, or of a tile or tile group in an on-chip memory."""
+
+    name: str
+    space: Space
+    dtype: DType
+    slot_bytes: int
+    at: Location
+    shape: Shape  # of each slot
+    addresses: tuple[int, ...] = (0,)  # of each slot
+    placements: tuple[Placement, ...] = ()  # the arguments in it, if it is the flat storage behind views
+
+    @property
+    def is_on_chip(self) -> bool:
+        """Whether each block or core has its own copy, at addresses that the kernel chose."""
+        return self.space.owner is not Owner.DEVICE
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some argument in it skips elements of the storage."""
+        return not all(placement.is_permuted for placement in self.placements)
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor or tile. `offset` and `strides` count elements, from the allocation's lowest address."""
+
+    allocation: Allocation
+    dtype: DType
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: Value
+
+    def map_operands(self, change: ValueMap) -> View:
+        return dataclasses.replace(self, offset=change(self.offset))
+
+
+@dataclass(frozen=True)
+class Region:
+    """The rows and columns of a tile that a statement touches. The view's shape bounds them."""
+
+    view: View
+    valid: tuple[Value, Value]
+    name: str
+    whole: Shape | None  # the tile's physical shape; None for a part of one
+
+    @property
+    def inner_axis(self) -> int:
+        """The axis along which neighbours lie side by side in memory: 1 for ND, and 0 for DN."""
+        return 1 if self.view.strides[1] == 1 else 0
+
+    def operands(self) -> tuple[Value, ...]:
+        return (self.view.offset, *self.valid)
+
+    def map_operands(self, change: ValueMap) -> Region:
+        rows, columns = map(change, self.valid)
+        return dataclasses.replace(self, view=self.view.map_operands(change), valid=(rows, columns))
+
+
+def row_major(shape: Shape) -> tuple[int, ...]:
+    """Return the strides of a dense array of this shape."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

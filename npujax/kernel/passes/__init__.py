@@ -1,0 +1,1 @@
+"""Pure functions from one kernel module to another."""

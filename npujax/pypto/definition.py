@@ -1,0 +1,151 @@
+"""An outer kernel as it was decorated, and its specialisation for one launch's constants and shapes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from npujax.diagnostics import Error, Location, error
+from npujax.kernel.analysis import Analysis, analyse
+from npujax.kernel.passes.constants import fold_constants
+from npujax.kernel.passes.shuffles import guard_shuffles
+from npujax.ops.dtypes import BY_NAME, DType
+from npujax.options import Options
+from npujax.pypto.kernel import Argument, Declaration, declarations, read_kernel
+from npujax.pypto.source import Source
+from npujax.pypto.types import DataType, NpuArch, Ptr, StorageType, Tensor, TilingKeyField, is_integer
+
+Choices = tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    source: Source
+    arch: Any
+    auto_mutex: bool
+    tiling_key: type | None
+    datatype: Mapping[str, str]  # parameter: the name by which the body knows its dtype
+    unsupported: tuple[str, ...]  # options of `pl.jit` that it was given
+
+    @property
+    def at(self) -> Location:
+        return self.source.locate(self.source.tree)
+
+    @functools.cached_property
+    def is_host_code(self) -> bool:
+        """Whether a call runs it as plain Python: it has neither a kernel's parameter nor a section."""
+        if not {"section_vector", "section_cube"}.isdisjoint(self.source.names_used):
+            return False
+        annotations = [each.annotation for each in self.source.signature.parameters.values()]
+        return not any(map(self._is_kernel_type, annotations))
+
+    def _is_kernel_type(self, annotation: Any) -> bool:
+        try:
+            annotation = self.source.evaluated(annotation, {})
+        except Exception:  # it may need the launch's constants, or be for a type checker alone
+            return re.search(r"(Tensor|Ptr)\[|\bDT_", str(annotation)) is not None
+        return isinstance(annotation, Tensor | Ptr | DType | StorageType) or annotation in (Tensor, Ptr)
+
+    def check_options(self) -> None:
+        if self.unsupported:
+            hint = "launch a @pl.vector_function entry from a plain @pl.jit kernel"
+            raise error(
+                "unsupported", f"pl.jit with {self.unsupported[0]} is not supported", self.at, help=hint
+            )
+        if self.arch not in (None, "a5", "3510", NpuArch.DAV_3510):
+            message = f'only Ascend 950 kernels are supported (arch "a5" or "3510"), not {self.arch!r}'
+            raise error("unsupported", message, self.at)
+
+    def variant(self, key: Choices, dtypes: Choices) -> Variant:
+        self.check_options()
+        self._check_key(dict(key))
+        chosen = dict(dtypes)
+        if chosen.keys() != self.datatype.keys() or not all(isinstance(t, DType) for t in chosen.values()):
+            raise self._refuse(f"takes a pl.DT_* type for each of {list(self.datatype)}, but got {chosen}")
+        constants = dict(key) | {self.datatype[parameter]: DataType.of(dtype) for parameter, dtype in dtypes}
+        declared = tuple(
+            dataclasses.replace(d, dtype=BY_NAME[chosen[d.name].name])
+            if d.name in chosen and d.kind != "pointer"
+            else d
+            for d in declarations(self.source, constants)
+        )
+        return Variant(self, constants, declared)
+
+    def _check_key(self, key: dict[str, Any]) -> None:
+        attributes = vars(self.tiling_key) if self.tiling_key else {}
+        fields = {name: field for name, field in attributes.items() if isinstance(field, TilingKeyField)}
+        if sum(field.bits for field in fields.values()) > 64:
+            raise self._refuse("has a tiling key of more than 64 bits")
+        if key.keys() != fields.keys():
+            raise self._refuse(f"takes a tiling key with the fields {list(fields)}, but got {list(key)}")
+        for name, field in fields.items():
+            if not len(set(field.values)) == len(field.values) <= 2**field.bits:
+                raise self._refuse(
+                    f"needs at most {2**field.bits} distinct values in tiling key field {name}"
+                )
+            if key[name] not in field.values or not isinstance(key[name], bool) | is_integer(key[name]):
+                raise self._refuse(f"takes {name} from {list(field.values)}, not {key[name]!r}")
+        if self.tiling_key and "is_valid" in attributes:
+            is_valid = self.tiling_key().is_valid
+            if not is_valid(_Key({name: key[name] for name in fields})):
+                raise self._refuse(f"does not accept the tiling key {key}: is_valid refuses it")
+
+    def _refuse(self, what: str) -> Error:
+        return error("usage", f"{self.source.name} {what}", self.at)
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """A kernel with its tiling key and dtypes chosen."""
+
+    definition: Definition
+    constants: dict[str, Any]
+    declarations: tuple[Declaration, ...]
+
+    @property
+    def signature(self) -> str:
+        names = ", ".join(declaration.name for declaration in self.declarations)
+        return f"{self.definition.source.name}({names})"
+
+    def element_type(self, declaration: Declaration) -> DType:
+        """For a pointer to bytes, that is the type which the launch names for it."""
+        variable = self.definition.datatype.get(declaration.name)
+        return (
+            BY_NAME[self.constants[variable].name]
+            if variable and declaration.is_untyped
+            else declaration.dtype
+        )
+
+    def specialise(self, arguments: tuple[Argument, ...], limits: Options) -> Analysis:
+        return _specialise(self, arguments, limits)
+
+
+@functools.lru_cache(maxsize=256)
+def _specialise(variant: Variant, arguments: tuple[Argument, ...], limits: Options) -> Analysis:
+    kernel = variant.definition
+    try:
+        program = read_kernel(
+            kernel.source, variant.constants, variant.declarations, arguments, kernel.auto_mutex, limits
+        )
+        guarded = guard_shuffles(program)
+        return analyse(fold_constants(guarded), unfolded=guarded)
+    except RecursionError:
+        message = f"the expressions, branches or calls of {kernel.source.name} are nested too deep to read"
+        hint = "split long expressions into statements, or raise it with max_nesting or --max-nesting"
+        raise error("limit", message, kernel.at, help=hint) from None
+
+
+class _Key(tuple[int, ...]):
+    """What `is_valid` is given: the values in field order, which also answer to their names."""
+
+    def __new__(cls, fields: dict[str, int]) -> _Key:
+        key = super().__new__(cls, fields.values())
+        vars(key).update(fields)
+        return key
+
+    def __getitem__(self, index: Any) -> Any:
+        return vars(self)[index] if isinstance(index, str) else super().__getitem__(index)

@@ -1,0 +1,147 @@
+"""The scalar functions of `pl.simt`: which types each takes, and its row of the op tables."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from npujax.kernel import ir
+from npujax.ops.dtypes import BF16, BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64, DType
+from npujax.ops.modes import Overflow, Rounding
+from npujax.pypto import scalars
+from npujax.pypto.builder import Builder
+from npujax.pypto.objects import element_type
+from npujax.pypto.types import RoundMode
+
+HALVES = (F16, BF16)
+FLOATS = (F16, BF16, F32)
+WORDS = (I32, U32, I64, U64)
+INTEGERS = (I8, U8, I16, U16, *WORDS)
+_PAIR = ("lhs", "rhs")
+
+NEWEST = """
+    brev clz ffs byte_perm sad mul24 mul_i32_to_i64 hadd rhadd fma_relu saturate equ leu geu ltu gtu pow
+    hypot rhypot fdim remainder ldexp scalbn norm3d rnorm3d norm4d rnorm4d erf erfc erfinv erfcinv erfcx
+    tgamma lgamma normcdf normcdfinv cyl_bessel_i0 cyl_bessel_i1 j0 j1 y0 y1 jn yn this_thread_block
+    tiled_partition coalesced_threads binary_partition this_grid
+    """.split()  # noqa: SIM905
+
+
+def check_type(build: Builder, name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
+    if dtype not in allowed:
+        names = ", ".join(allowed_type.name for allowed_type in allowed)
+        raise build.refuse("type", f"pl.simt.{name} takes {names}, not {'bool' if dtype == BOOL else dtype}")
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    dtypes: tuple[DType, ...]
+    op: str = ""  # where it is not the name
+    parameters: tuple[str, ...] = ("value",)
+    gives: DType | None = None  # the op's result, where it is not the operands' type
+    then: Callable[[Builder, ir.Value], ir.Value] | None = None
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return inspect.Signature([inspect.Parameter(name, kind) for name in ("build", *self.parameters)])
+
+    def __call__(self, build: Builder, *given: Any) -> ir.Value:
+        values = [scalars.scalar(build, value, f"an operand of pl.simt.{self.name}") for value in given]
+        dtype = min(values, key=lambda value: (scalars.is_literal(value), not value.dtype.is_float)).dtype
+        check_type(build, self.name, dtype, self.dtypes)
+        operands = [scalars.adopt(build, x, dtype, f"each operand of pl.simt.{self.name}") for x in values]
+        result = build.apply(self.op or self.name, *operands, result=self.gives)
+        return self.then(build, result) if self.then else result
+
+
+def _as_i32(build: Builder, value: ir.Value) -> ir.Value:
+    return build.convert(value, I32)
+
+
+def _exponent_as_i32(build: Builder, exponent: ir.Value) -> ir.Value:
+    return build.select(build.test("isnan", exponent), ir.Const(I32.limits[0], I32), _as_i32(build, exponent))
+
+
+def _each(names: str, dtypes: tuple[DType, ...], **fields: Any) -> list[Function]:
+    return [Function(name, dtypes, **fields) for name in names.split()]
+
+
+FUNCTIONS = (
+    Function("abs", (*FLOATS, I32, I64)),
+    Function("min", FLOATS + INTEGERS, "minnum", _PAIR),
+    Function("max", FLOATS + INTEGERS, "maxnum", _PAIR),
+    Function("fma", FLOATS, parameters=(*_PAIR, "addend")),
+    *_each("sqrt rsqrt exp exp2 exp10 log log2 log10 sin cos rint round floor ceil trunc", FLOATS),
+    Function("log1p", (F32,), "log1p_plus_zero"),
+    Function("tanh", FLOATS, "tanh_plus_zero"),
+    *_each("isnan isinf", FLOATS, gives=BOOL),
+    Function("isfinite", (F16, F32), gives=BOOL),
+    Function("popcount", (U32, U64), then=_as_i32),
+    Function("mul_hi", WORDS, parameters=_PAIR),
+    Function("fmod", (F32,), "rem", _PAIR),
+    Function("max_nan", HALVES, "maximum", _PAIR),
+    Function("min_nan", HALVES, "minimum", _PAIR),
+    Function("rcp", HALVES, "reciprocal"),
+    *_each("expm1 cbrt rcbrt tan atan asin acos sinpi cospi tanpi sinh cosh asinh acosh atanh logb", (F32,)),
+    Function("atan2", (F32,), parameters=("y", "x")),
+    Function("ilogb", (F32,), "logb", then=_exponent_as_i32),
+    Function("signbit", (F32,), gives=BOOL, then=_as_i32),
+    Function("copysign", (F32,), parameters=("magnitude", "sign")),
+    Function("nextafter", (F32,), parameters=("value", "direction")),
+)
+
+_FOUR, _FIVE = "RINT FLOOR CEIL TRUNC", "RINT ROUND FLOOR CEIL TRUNC"
+_CAST_MODES = {
+    (source, target): modes.split()
+    for sources, targets, modes in (
+        (HALVES, HALVES, _FIVE),
+        ((F16,), (F16,), "NONE"),
+        ((BF16,), (BF16,), "NONE"),
+        (FLOATS, (F32,), "NONE"),
+        (HALVES, (I8, U8), "TRUNC"),
+        (HALVES, (I16, U16), _FOUR),
+        (HALVES, WORDS, _FIVE),
+        ((F32,), (F16,), f"NONE {_FIVE} ODD"),
+        ((F32,), (BF16, *WORDS), f"NONE {_FIVE}"),
+        (INTEGERS, INTEGERS, "NONE"),
+        ((I16, U16), HALVES, _FOUR),
+        (WORDS, HALVES, _FIVE),
+        (WORDS, (F32,), f"NONE {_FIVE}"),
+    )
+    for source in sources
+    for target in targets
+}
+
+
+def cast(build: Builder, value: Any, dtype: Any, *, mode: Any = RoundMode.CAST_NONE) -> ir.Value:
+    source, target = scalars.scalar(build, value).dtype, element_type(build, dtype)
+    if not isinstance(mode, RoundMode):
+        raise build.refuse("type", "mode must be a member of pl.RoundMode")
+    modes = _CAST_MODES.get((source, target))
+    if modes is None:
+        raise build.refuse("type", f"pl.simt.cast does not convert {scalars.kind_of(value)} to {target}")
+    chosen = mode.name.removeprefix("CAST_")
+    if chosen not in modes:
+        hint = f"pass one of mode=pl.RoundMode.CAST_{', CAST_'.join(modes)}"
+        raise build.refuse("type", f"pl.simt.cast from {source} to {target} has no {mode.name}", help=hint)
+    if chosen == "NONE":
+        return scalars.typed(build, value, target)
+    if source in (I64, U64) and target in HALVES:  # it goes through f32, and so rounds twice
+        first = Rounding.RINT if source == U64 else Rounding[chosen]
+        value = build.define(ir.Cast, F32, value, first, Overflow.SATURATE)
+    return build.define(ir.Cast, target, value, Rounding[chosen], Overflow.SATURATE)
+
+
+def bitcast(build: Builder, value: Any, dtype: Any) -> ir.Value:
+    source, target = scalars.scalar(build, value).dtype, element_type(build, dtype)
+    if source.is_float == target.is_float or source.bits != target.bits:
+        hint = "it pairs f16 or bf16 with i16 or u16, and f32 with i32 or u32"
+        raise build.refuse("type", f"pl.simt.bitcast does not read {source} as {target}", help=hint)
+    return build.define(ir.Bitcast, target, value)
+
+
+HANDLERS: dict[str, Callable[..., Any]] = {f.name: f for f in FUNCTIONS} | {"cast": cast, "bitcast": bitcast}

@@ -1,0 +1,190 @@
+"""Reads an outer kernel for one choice of shapes and compile-time constants."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from npujax.diagnostics import Diagnostic, Location, warning
+from npujax.kernel import ir
+from npujax.kernel.placement import Placement
+from npujax.ops.dtypes import BOOL, F32, I64, DType
+from npujax.options import Options
+from npujax.pypto import types
+from npujax.pypto.aggregates import Tiling
+from npujax.pypto.builder import Builder
+from npujax.pypto.objects import (
+    Pointer,
+    TensorValue,
+    check_shape,
+    dims_and_dtype,
+    element_type,
+    stored_type,
+)
+from npujax.pypto.source import Source
+from npujax.pypto.statements import FunctionReader
+from npujax.pypto.tensors import static_tensor
+from npujax.targets import GM
+
+MAX_BYTES = 2**46  # of one tensor, so that sums of offsets stay within 64 bits
+MAX_FIELD_LENGTH = 2048
+
+_FIELD_TYPES = {"int": I64, "float": F32, "bool": BOOL}
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """A parameter of an outer kernel, as annotated, or a `struct.field` of its tiling struct."""
+
+    name: str
+    kind: Literal["scalar", "tensor", "pointer"]
+    dtype: DType
+    at: Location
+    dims: tuple[Any, ...] = ()
+    is_packed: bool = False  # FP4 pairs, as bytes
+
+    @property
+    def is_untyped(self) -> bool:
+        """A pointer to bytes takes a tensor of any type."""
+        return self.kind == "pointer" and self.dtype.itemsize == 1
+
+
+@dataclass(frozen=True)
+class Argument:
+    """What a specialisation depends on in one argument."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    same_as: int | None = None  # an earlier argument that is the same memory
+    placement: Placement | None = None  # then `dtype` and `shape` are those of the storage around it
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def declarations(source: Source, constants: dict[str, Any]) -> tuple[Declaration, ...]:
+    found = []
+    for parameter in source.parameters:
+        name, build = parameter.arg, Builder(source.locate(parameter))
+        annotation = source.annotation(name, parameter.annotation, constants)
+        if isinstance(annotation, types.Tensor):
+            dims, dtype = dims_and_dtype(build, annotation)
+            found.append(
+                Declaration(name, "tensor", dtype, build.at, tuple(dims), annotation.items[1] == types.FP4)
+            )
+        elif isinstance(annotation, types.Ptr) and len(annotation.items) == 1:
+            found.append(Declaration(name, "pointer", stored_type(build, annotation.items[0]), build.at))
+        elif isinstance(annotation, DType | types.StorageType):
+            found.append(Declaration(name, "scalar", element_type(build, annotation), build.at))
+        elif isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
+            if parameter is not source.parameters[-1]:
+                raise build.refuse("type", f"the tiling struct {name} must be the last parameter")
+            found += [
+                _field(build, f"{name}.{each.name}", each.type) for each in dataclasses.fields(annotation)
+            ]
+        else:
+            raise build.refuse("type", f"annotate {name} with pl.Tensor[...], pl.Ptr[...] or a pl.DT_* type")
+    return tuple(found)
+
+
+def _field(build: Builder, name: str, annotation: Any) -> Declaration:
+    spelling = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
+    found = re.fullmatch(r"(int|float|bool)(?:\[(\d+)\])?", spelling.strip("'\""))
+    if not found or not 1 <= int(found[2] or 1) <= MAX_FIELD_LENGTH:
+        allowed = f"int, float, bool, or one of them with a literal length of 1 to {MAX_FIELD_LENGTH}"
+        raise build.refuse("type", f"{name} must be {allowed}, not {annotation}")
+    if found[2]:
+        return Declaration(name, "tensor", _FIELD_TYPES[found[1]], build.at, (int(found[2]),))
+    return Declaration(name, "scalar", _FIELD_TYPES[found[1]], build.at)
+
+
+def check_argument(declaration: Declaration, argument: Argument) -> None:
+    name, build = declaration.name, Builder(declaration.at)
+    if argument.bytes > MAX_BYTES:
+        message = f"{name} has {argument.bytes:,} bytes; a tensor may have 64 TiB at most"
+        raise build.refuse("limit", message, help="this limit cannot be raised")
+    if not argument.bytes:
+        raise build.refuse("shape", f"{name} is empty; every dimension must be positive")
+    if declaration.kind == "tensor":
+        check_shape(build, name, list(declaration.dims), argument.shape)
+        if not argument.shape:
+            raise build.refuse("shape", f"{name} must have at least one axis")
+
+
+def read_kernel(
+    source: Source,
+    constants: dict[str, Any],
+    declared: tuple[Declaration, ...],
+    arguments: tuple[Argument, ...],
+    auto_mutex: bool,
+    limits: Options,
+) -> ir.Module:
+    build = Builder(source.locate(source.tree), auto_mutex, limits)
+    reader = FunctionReader(build, source, constants)
+    parameters: list[ir.Parameter] = []
+    for number, (declaration, argument) in enumerate(zip(declared, arguments, strict=True)):
+        name, at = declaration.name, declaration.at
+        holds: ir.Var | ir.Allocation
+        if declaration.kind == "scalar":
+            holds = reader.names[name] = ir.Var(declaration.dtype)
+        else:
+            shared = None if argument.same_as is None else parameters[argument.same_as].holds
+            holds = (
+                shared if isinstance(shared, ir.Allocation) else _allocation(declaration, number, arguments)
+            )
+            reader.names[name] = _memory(build, declaration, holds, argument)
+        parameters.append(ir.Parameter(name, argument.dtype, at, holds, argument.shape))
+        owner, _, field = name.rpartition(".")
+        if owner:
+            reader.names.setdefault(owner, Tiling({})).fields[field] = reader.names.pop(name)
+            build.read_only.add(name)
+    reader.read()
+    body = (*build.prologue, *build.statements)
+    found = (*dict.fromkeys(build.warnings), *_changed_constants(source))
+    return ir.Module(
+        source.name, build.at, tuple(parameters), tuple(build.tiles), body, tuple(build.auto_ranges), found
+    )
+
+
+def _changed_constants(source: Source) -> list[Diagnostic]:
+    """PyPTO copies the variables but not what they refer to, so a card may see the newer contents."""
+    at = source.locate(source.tree)
+    hint = "a card may use the new contents; give it its final value before the definition"
+    messages = (
+        f"{name} changed between the definition of {source.name} and its first use; the old contents are used"
+        for name in source.changed_names
+    )
+    return [warning("changed-constant", message, at, help=hint) for message in messages]
+
+
+def _allocation(declaration: Declaration, number: int, arguments: tuple[Argument, ...]) -> ir.Allocation:
+    """Return the memory of the argument `number`, and of the later ones that share it."""
+    argument = arguments[number]
+    sharing = [argument, *(other for other in arguments if other.same_as == number)]
+    placements = tuple(each.placement for each in sharing if each.placement)
+    name = declaration.name
+    if placements:
+        name = f"storage({', '.join(each.name for each in placements)})"
+    return ir.Allocation(
+        name, GM, argument.dtype, argument.bytes, declaration.at, argument.shape, placements=placements
+    )
+
+
+def _memory(
+    build: Builder, declaration: Declaration, allocation: ir.Allocation, argument: Argument
+) -> Pointer | TensorValue:
+    placement = argument.placement
+    first_byte = placement.offset if placement else 0
+    if declaration.kind == "pointer":
+        return Pointer(allocation, declaration.dtype, ir.Const(first_byte, I64), placement)
+    shape = placement.shape if placement else argument.shape
+    offset = ir.Const(first_byte // declaration.dtype.itemsize, I64)
+    dynamic = tuple(axis for axis, dim in enumerate(declaration.dims) if dim is types.Extent.DYNAMIC)
+    view = ir.View(allocation, declaration.dtype, shape, ir.row_major(shape), offset)
+    tensor = static_tensor(build, declaration.name, view, declaration.is_packed)
+    sizes = tuple(build.copy(size) if axis in dynamic else size for axis, size in enumerate(tensor.sizes))
+    return dataclasses.replace(tensor, sizes=sizes, argument=placement)

@@ -1,0 +1,271 @@
+"""PyPTO's scalar rules: the types of literals, promotion, operators and constant folding."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from npujax.kernel import ir
+from npujax.kernel.folding import FOLDS, fits, wrapped
+from npujax.ops.dtypes import BOOL, BY_NAME, F32, I32, I64, U64, DType, nearest_float
+from npujax.pypto.builder import Builder
+
+# The row of the op tables for each operator.
+OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "powi",
+    ast.LShift: "shl",
+    ast.RShift: "shr",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+}
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+_BITWISE = frozenset({"shl", "shr", "and", "or", "xor"})
+_ON_FLOATS = {"floordiv": "floordivf", "powi": "pow"}
+
+
+def literal(build: Builder, value: Any) -> Any:
+    """Type a Python value: numbers become constants, and lists become tuples."""
+    if isinstance(value, bool | np.bool_):
+        return ir.Const(bool(value), BOOL)
+    if isinstance(value, numbers.Integral):
+        number = int(value)
+        if not I64.limits[0] <= number <= U64.limits[1]:
+            raise build.refuse("type", "this constant does not fit in 64 bits")
+        return ir.Const(number, I64 if fits(number, I64) else U64, True)
+    if isinstance(value, numbers.Real):
+        return _float_constant(float(value), F32, is_literal=True)
+    if isinstance(value, list | tuple):
+        items = [literal(build, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return value
+
+
+def _float_constant(number: float, dtype: DType, is_literal: bool) -> ir.Const:
+    return ir.Const(float(nearest_float(number, dtype)), dtype, is_literal, unrounded=number)
+
+
+def exact_value(constant: ir.Const) -> int | float:
+    """The number that a constant expression goes on with."""
+    return constant.value if constant.unrounded is None else constant.unrounded
+
+
+def scalar(build: Builder, value: Any, role: str = "this operand") -> ir.Value:
+    if not isinstance(value, ir.Value):
+        raise build.refuse("type", f"{role} must be a scalar, not {kind_of(value)}")
+    return value
+
+
+def integer(build: Builder, value: Any, role: str) -> ir.Value:
+    if scalar(build, value, role).dtype.kind not in ("int", "uint"):
+        raise build.refuse("type", f"{role} must be an integer, not {kind_of(value)}")
+    return build.unwrapped.get(value, value)
+
+
+def constant(build: Builder, value: Any, role: str) -> int:
+    if not isinstance(integer(build, value, role), ir.Const):
+        raise build.refuse("type", f"{role} must be a compile-time constant")
+    return int(value.value)
+
+
+def kind_of(value: Any) -> str:
+    if isinstance(value, ir.Value):
+        return "bool" if value.dtype == BOOL else value.dtype.name
+    return "None" if value is None else getattr(value, "KIND", f"a {type(value).__name__}")
+
+
+def truth(build: Builder, value: Any) -> ir.Value:
+    if value is None or isinstance(value, str):
+        return ir.Const(bool(value), BOOL)
+    condition = scalar(build, value, "a condition")
+    if isinstance(condition, ir.Const) or condition.dtype == BOOL:
+        return build.convert(condition, BOOL)
+    return build.test("ne", build.unwrapped.get(condition, condition), 0)
+
+
+def promoted(left: DType, right: DType) -> DType:
+    if left.is_float != right.is_float:
+        return F32
+    left, right = (I64 if dtype == BOOL else dtype for dtype in (left, right))
+    return right if right.bits > left.bits else left
+
+
+def covering(left: DType, right: DType) -> DType | None:
+    """The type of a name after an `if`: the narrowest that holds every value of both arms."""
+    if left == right:
+        return left
+    if {left.kind, right.kind} - {"int", "uint"}:
+        return None
+    candidates = (left, right, *(BY_NAME[f"i{bits}"] for bits in (16, 32, 64)))
+    return next((c for c in candidates if all(fits(n, c) for n in left.limits + right.limits)), None)
+
+
+def adopt(build: Builder, value: Any, dtype: DType, role: str) -> ir.Value:
+    """An operand that must have exactly `dtype`, unless it is a literal that can take it on."""
+    operand = scalar(build, value, role)
+    if operand.dtype == dtype:
+        return operand
+    if is_literal(operand):
+        if dtype.is_float or (not operand.dtype.is_float and fits(value.value, dtype)):
+            return build.convert(operand, dtype)
+        raise build.refuse("type", f"{role} is {value.value}, which {dtype} cannot hold")
+    hint = "convert it with pl.simt.cast; literals are i64 or f32, so `x + 1` is i64"
+    raise build.refuse("type", f"{role} must be {dtype}, but is {kind_of(operand)}", help=hint)
+
+
+def typed(build: Builder, value: ir.Value, dtype: DType) -> ir.Value:
+    """Convert on request. From then on a literal has its type for good."""
+    converted = build.convert(value, dtype)
+    return ir.Const(converted.value, dtype) if isinstance(converted, ir.Const) else fitted(build, converted)
+
+
+def typed_constant(build: Builder, value: ir.Const, dtype: DType) -> ir.Value:
+    """As `typed`, but a float stays a double inside constant expressions."""
+    constant = typed(build, value, dtype)
+    if isinstance(constant, ir.Const) and dtype.is_float:
+        return dataclasses.replace(constant, unrounded=float(exact_value(value)))
+    return constant
+
+
+def fitted(build: Builder, value: ir.Value) -> ir.Value:
+    """The value as a variable of its type would hold it: wrapped around, or rounded."""
+    if isinstance(value, ir.Const):
+        return dataclasses.replace(value, unrounded=None)
+    return build.copy(value) if value in build.unwrapped else value
+
+
+def _is_narrow(dtype: DType) -> bool:
+    return dtype.kind in ("int", "uint") and dtype.bits < 32
+
+
+def in_int(build: Builder, operate: Callable[..., ir.Value], dtype: DType, *operands: ir.Value) -> ir.Value:
+    """Compute on integers of 8 or 16 bits as C++ does, in i32.
+
+    To PyPTO the result still has `dtype`. So it wraps where it meets that type, and nowhere else.
+    """
+    wide = operate(*(build.convert(operand, I32) for operand in operands))
+    if wide.dtype == BOOL:
+        return wide
+    result = build.convert(wide, dtype)
+    if isinstance(result, ir.Const):
+        if fits(wide.value, dtype):  # type: ignore[union-attr]
+            return result
+        result = build.copy(result)
+    build.unwrapped[result] = wide
+    return result
+
+
+def is_literal(value: ir.Value) -> bool:
+    return isinstance(value, ir.Const) and value.is_literal
+
+
+def binary(build: Builder, op: str, left: Any, right: Any) -> ir.Value:
+    dtype = promoted(scalar(build, left).dtype, scalar(build, right).dtype)
+    if op in _BITWISE and dtype.is_float:
+        raise build.refuse("type", f"bitwise operators take integers, not {left.dtype} and {right.dtype}")
+    if op in ("div", "floordiv", "mod"):
+        if isinstance(right, ir.Const) and exact_value(right) == 0:
+            raise build.refuse("divide-by-zero", "division by the constant zero")
+        if op == "div" and not dtype.is_float:
+            dtype = F32
+    if _is_narrow(dtype):
+        return in_int(build, partial(binary, build, op), dtype, left, right)
+    if op == "powi" and not dtype.is_float and isinstance(right, ir.Const) and right.value < 0:
+        raise build.refuse("type", "an integer to a negative power is no integer", help="write a float base")
+    if isinstance(left, ir.Const) and isinstance(right, ir.Const):
+        folded = _fold(build, op, left, right, dtype)
+        if folded is not None:
+            return folded
+    left, right = build.convert(left, dtype), build.convert(right, dtype)
+    if dtype.is_float:
+        op = _ON_FLOATS.get(op, op)
+    elif op in ("floordiv", "mod") and isinstance(right, ir.Var):
+        build.require([build.test("ne", right, 0)], "divide-by-zero", "division of {} by zero", (left,))
+    return build.apply(op, left, right, result=BOOL if op in _COMPARISONS else None)
+
+
+def _fold(build: Builder, op: str, left: ir.Const, right: ir.Const, dtype: DType) -> ir.Const | None:
+    """The result, or None to leave it to the op tables."""
+    if dtype.is_float and all(x.unrounded is not None or not x.dtype.is_float for x in (left, right)):
+        return _fold_doubles(op, left, right, dtype)
+    a, b = build.convert(left, dtype), build.convert(right, dtype)
+    if not isinstance(a, ir.Const) or not isinstance(b, ir.Const):
+        return None
+    if op in _COMPARISONS:
+        return ir.Const(FOLDS[op](a.value, b.value), BOOL)
+    are_literals = left.is_literal and right.is_literal
+    if dtype.is_float:
+        if op not in ("add", "sub", "mul", "div") or (op == "div" and not b.value):
+            return None
+        return ir.Const(
+            float(nearest_float(FOLDS[op](float(a.value), float(b.value)), dtype)), dtype, are_literals
+        )
+    if op in ("shl", "shr", "powi") and not 0 <= b.value <= 1024:
+        return None
+    if are_literals:  # it keeps its type, unless it is too large or too small for that
+        number = FOLDS[op](left.value, right.value)
+        return ir.Const(number, dtype, True) if fits(number, dtype) else literal(build, number)
+    return ir.Const(wrapped(int(FOLDS[op](a.value, b.value)), dtype), dtype)
+
+
+def _fold_doubles(op: str, left: ir.Const, right: ir.Const, dtype: DType) -> ir.Const | None:
+    """A constant float expression is worked out in double, and rounded once where it is used."""
+    a = float(exact_value(left))
+    b = float(exact_value(right))
+    if op in _COMPARISONS:
+        return ir.Const(FOLDS[op](a, b), BOOL)
+    if op in ("minnum", "maxnum") and (a == b == 0 or math.isnan(a) or math.isnan(b)):
+        return None  # Python's answer would depend on the order of the operands
+    try:
+        number = math.pow(a, b) if op == "powi" else FOLDS[op](a, b)
+    except (OverflowError, ValueError):  # the op tables give the infinity or the NaN
+        return None
+    return _float_constant(number, dtype, left.is_literal and right.is_literal)
+
+
+def unary(build: Builder, op: ast.unaryop, value: Any) -> ir.Value:
+    if isinstance(op, ast.Not):
+        condition = truth(build, value)
+        if isinstance(condition, ir.Const):
+            return ir.Const(not condition.value, BOOL)
+        return build.apply("not", condition)
+    operand = scalar(build, value)
+    if isinstance(op, ast.UAdd):
+        return operand
+    if isinstance(op, ast.Invert) and operand.dtype.is_float:
+        raise build.refuse("type", f"~ takes an integer, not {operand.dtype}")
+    operand = build.convert(operand, I64) if operand.dtype == BOOL else operand
+    if _is_narrow(operand.dtype):
+        return in_int(build, partial(unary, build, op), operand.dtype, operand)
+    if isinstance(operand, ir.Var):
+        return build.apply("neg" if isinstance(op, ast.USub) else "not", operand)
+    if operand.dtype.is_float:
+        unrounded = None if operand.unrounded is None else -operand.unrounded
+        return dataclasses.replace(operand, value=-operand.value, unrounded=unrounded)
+    if isinstance(op, ast.Invert):
+        return ir.Const(wrapped(~int(operand.value), operand.dtype), operand.dtype, operand.is_literal)
+    negated = -int(operand.value)
+    return (
+        literal(build, negated)
+        if is_literal(operand)
+        else ir.Const(wrapped(negated, operand.dtype), operand.dtype)
+    )

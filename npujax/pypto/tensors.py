@@ -1,0 +1,147 @@
+"""Pointers and tensor views in the outer kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from npujax.diagnostics import Diagnostic
+from npujax.kernel import ir
+from npujax.ops.dtypes import I64
+from npujax.pypto import scalars, types
+from npujax.pypto.builder import Builder
+from npujax.pypto.objects import ONE, Pointer, TensorValue, integers, spelled, stored_type
+from npujax.pypto.strided import STAY_INSIDE, how_to_stay_inside, overhang
+from npujax.pypto.terms import Term, dot, values
+
+LARGEST = 2**31 - 1  # of a size or stride, unless the argument is larger; products of two fit in 64 bits
+
+
+def tensor_of(build: Builder, given: Any) -> TensorValue:
+    if not isinstance(given, TensorValue):
+        raise build.refuse("type", f"expected a tensor, not {scalars.kind_of(given)}")
+    return given
+
+
+def static_tensor(build: Builder, name: str, view: ir.View, is_packed: bool = False) -> TensorValue:
+    sizes, strides = (tuple(ir.Const(n, I64) for n in numbers) for numbers in (view.shape, view.strides))
+    return TensorValue(name, view, sizes, strides, tuple(map(build.state, strides)), is_packed=is_packed)
+
+
+def make_ptr(build: Builder, ptr: Any, dtype: Any = None) -> Pointer:
+    if isinstance(ptr, TensorValue):
+        view = ptr.view
+        first_byte = Term(build, view.offset) * view.dtype.itemsize
+        ptr = Pointer(view.allocation, view.dtype, first_byte.value, ptr.argument)
+    if not isinstance(ptr, Pointer):
+        raise build.refuse("type", f"expected a pointer or a tensor, not {scalars.kind_of(ptr)}")
+    return ptr if dtype is None else dataclasses.replace(ptr, dtype=stored_type(build, dtype))
+
+
+def addptr(build: Builder, ptr: Any, offset: Any) -> Pointer:
+    pointer = make_ptr(build, ptr)
+    step = Term(build, scalars.integer(build, offset, "the offset")) * pointer.dtype.itemsize
+    return dataclasses.replace(pointer, offset=(step + pointer.offset).value)
+
+
+def make_tensor(build: Builder, ptr: Any, shape: Any, stride: Any = None, dtype: Any = None) -> TensorValue:
+    if dtype == types.FP4:
+        raise build.refuse("unsupported", "an FP4 view is not supported", help="view the pairs as DT_UINT8")
+    pointer = make_ptr(build, ptr, dtype)
+    if not isinstance(shape, tuple) or not shape:
+        raise build.refuse("shape", "the shape must be a list of integers")
+    sizes = integers(build, shape, len(shape), "the shape")
+    largest = _largest(pointer.allocation)
+    # A block that has no work left may find at run time that its view is empty.
+    least = 1 if all(isinstance(size, ir.Const) for size in sizes) else 0
+    _require_between(build, sizes, least, largest, "sizes")
+    if stride is None:
+        strides: tuple[ir.Value, ...] = (ONE,)
+        for size in reversed(sizes[1:]):  # capped, so that the check below cannot wrap around
+            strides = (_capped_product(Term(build, size), strides[0], largest).value, *strides)
+    else:
+        strides = integers(build, stride, len(sizes), "stride")
+        _require_between(build, strides, 0, largest, "strides")
+    itemsize, start = pointer.dtype.itemsize, Term(build, pointer.offset)
+    message = f"a view of {pointer.dtype} starts at byte {{}}, which is not a multiple of {itemsize}"
+    build.require(values((start % itemsize).equals(0)), "misaligned", message, (start.value,))
+    view = ir.View(pointer.allocation, pointer.dtype, (1,), (1,), (start // itemsize).value)
+    first_statement = len(build.statements)
+    require_inside(build, view, sizes, strides, "a view", overhang(pointer.argument))
+    if least == 0:
+        is_filled = functools.reduce(operator.and_, (Term(build, size) > 0 for size in sizes))
+        build.check_only_if(is_filled.value, first_statement)
+    numbers = [int(n.value) for n in sizes + strides if isinstance(n, ir.Const)]
+    if len(numbers) == 2 * len(sizes):
+        static = dataclasses.replace(
+            view, shape=tuple(numbers[: len(sizes)]), strides=tuple(numbers[len(sizes) :])
+        )
+        return dataclasses.replace(static_tensor(build, build.target_name, static), argument=pointer.argument)
+    pitches = tuple(map(build.state, strides))
+    return TensorValue(
+        build.target_name, view, sizes, strides, pitches, is_flat=True, argument=pointer.argument
+    )
+
+
+def set_stride(build: Builder, tensor: Any, stride: Any) -> None:
+    pitches = tensor_of(build, tensor).pitches
+    count = (
+        len(pitches) if isinstance(stride, tuple) and len(stride) == len(pitches) else min(2, len(pitches))
+    )
+    strides = integers(build, stride, count, "stride")
+    _require_between(build, strides, 0, _largest(tensor.view.allocation), "strides")
+    for pitch, value in zip(pitches[-count:], strides, strict=True):
+        build.emit(ir.Assign, pitch, value)
+
+
+def _largest(source: ir.Allocation) -> int:
+    return max(LARGEST, source.slot_bytes)
+
+
+def _capped_product(count: Term, step: ir.Value, largest: int) -> Term:
+    """Return the product, or `largest` if it is more. Neither factor may exceed `largest`."""
+    build = count.build
+    if largest > LARGEST:  # the product might not fit in 64 bits
+        count = count.at_most(Term(build, largest) // Term(build, step).at_least(1) + 1)
+    return (count * step).at_most(largest)
+
+
+def _require_between(build: Builder, numbers: tuple[ir.Value, ...], least: int, most: int, role: str) -> None:
+    shown, unknown = spelled(numbers)
+    conditions = [condition for number in numbers for condition in build.within(number, least, most)]
+    message = f"{role} must lie in {least}..{most}, but are {shown}"
+    build.require(conditions, "out-of-bounds" if unknown else "shape", message, unknown)
+
+
+def require_inside(
+    build: Builder,
+    view: ir.View,
+    sizes: tuple[ir.Value, ...],
+    strides: tuple[ir.Value, ...],
+    what: str,
+    slack: int = 0,
+) -> None:
+    """Fault unless the elements at these strides end at most `slack` bytes past the argument."""
+    source, itemsize = view.allocation, view.dtype.itemsize
+    reaches = [
+        _capped_product(Term(build, n) - 1, step, _largest(source))
+        for n, step in zip(sizes, strides, strict=True)
+    ]
+    start = Term(build, view.offset) * itemsize
+    end = (dot(build, reaches, [1] * len(sizes)) + 1) * itemsize + start
+    shape, unknown = spelled(sizes)
+    message = f"{what} {shape} at byte {{}} needs {{}} bytes, but {source.name} has {source.slot_bytes}"
+    inside = values(start >= 0, start < source.slot_bytes, end <= source.slot_bytes + slack)
+    hint = how_to_stay_inside(source)
+    build.require(inside, "out-of-bounds", message, (*unknown, start.value, end.value), hint)
+
+
+def leaves_argument(finding: Diagnostic) -> bool:
+    """Whether this is a fault that more storage behind the argument could cure."""
+    return (finding.help or "").startswith(STAY_INSIDE)
+
+
+HANDLERS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (make_ptr, addptr, make_tensor, set_stride)}

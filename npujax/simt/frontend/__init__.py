@@ -1,1 +1,0 @@
-"""Reads the outer kernel and its SIMT functions into the IR, by PyPTO's rules. Never imports JAX."""

@@ -13,9 +13,9 @@ from npujax.diagnostics import error
 from npujax.golden import numbers
 from npujax.golden.case import Case, Output
 from npujax.golden.deciding import Answer
-from npujax.golden.explanation import Explanation, Judged
+from npujax.golden.explain.explanation import Explanation, Judged
+from npujax.golden.explain.search import explanations
 from npujax.golden.numbers import Array
-from npujax.golden.search import explanations
 from npujax.golden.standards import Standard
 from npujax.golden.subject import Subject
 from npujax.golden.summary import summary

@@ -12,11 +12,11 @@ import numpy as np
 from npujax.diagnostics import Diagnostic, Error, did_you_mean, error, warning
 from npujax.golden import numbers
 from npujax.golden.case import Case, Input, Output
+from npujax.golden.explain.hypotheses import Outputs
 from npujax.golden.inputs import Recipe, make_input, parse_recipe
 from npujax.golden.large_inputs import make_start
 from npujax.golden.numbers import Array
 from npujax.golden.subject import Subject
-from npujax.golden.trials import Outputs
 from npujax.runtime.parameters import Parameter
 
 Report = Callable[[Diagnostic], None]

@@ -10,9 +10,9 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from npujax.golden.explanation import ULP_EDGES, Judged, Masks
+from npujax.golden.explain.explanation import ULP_EDGES, Judged, Masks
+from npujax.golden.explain.places import tile_of
 from npujax.golden.numbers import Array
-from npujax.golden.places import tile_of
 
 # In the order in which they win a pixel that several elements share.
 KINDS = {

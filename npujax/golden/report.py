@@ -5,7 +5,7 @@ from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
 from npujax.golden import pictures, summary
-from npujax.golden.explanation import Explanation, Judged
+from npujax.golden.explain.explanation import Explanation, Judged
 from npujax.golden.pictures import tag
 from npujax.golden.verdicts import Verdict
 

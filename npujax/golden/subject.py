@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, did_you_mean, error, unannounced
-from npujax.golden import graph_facts, kernel_facts, numbers, traced
+from npujax.golden import graph_labels, kernel_labels, numbers, traced
 from npujax.golden.bounds.bound import Bound, spanning
 from npujax.golden.case import Label, TileMap
+from npujax.golden.explain.hypotheses import Hypothesis, Outputs
 from npujax.golden.inputs import Recipe
 from npujax.golden.numbers import Array
-from npujax.golden.trials import Outputs, Trial
 from npujax.graph.calls import inline_calls
 from npujax.graph.ir import Value
 from npujax.kernel.analysis import MAX_TENSOR_BYTES, Analysis
@@ -87,9 +87,9 @@ class Subject(ABC):
         """Where the first NaN or infinity of each of these outputs comes from."""
 
     @abstractmethod
-    def trials(
+    def hypotheses(
         self, arrays: Arguments, base: Outputs, actuals: Outputs
-    ) -> tuple[Iterator[Trial], Iterator[Trial]]:
+    ) -> tuple[Iterator[Hypothesis], Iterator[Hypothesis]]:
         """The causes to try, and the ops that may magnify."""
 
     @abstractmethod
@@ -169,7 +169,7 @@ class GraphSubject(Subject):
         return self.program._parameters()
 
     def index_recipes(self, described: Arguments) -> dict[int, Recipe]:
-        return graph_facts.index_recipes(self._plan(described))
+        return graph_labels.index_recipes(self._plan(described))
 
     def bound(self, arguments: Arguments) -> list[Array]:
         return [np.asarray(array) for array in self.program._bind(arguments)[1]]
@@ -179,10 +179,10 @@ class GraphSubject(Subject):
 
     def labels(self, arrays: Arguments) -> list[Label]:
         """The compiler takes some integer ops through floats; a standard still asks that they be exact."""
-        labels = graph_facts.labels(self.program._planner.graph)
+        labels = graph_labels.labels(self.program._planner.graph)
         if self.program._options.mode != "compiled":
             return labels
-        written = graph_facts.labels(inline_calls(self.program._module)[0])
+        written = graph_labels.labels(inline_calls(self.program._module)[0])
         return [
             dataclasses.replace(label, quantised=own.quantised, moved=own.moved)
             for label, own in zip(labels, written, strict=True)
@@ -210,14 +210,14 @@ class GraphSubject(Subject):
         return graph_bounds(self._plan(arrays), arrays, wanted)
 
     def tiles(self, arrays: Arguments) -> Sequence[TileMap | None]:
-        return graph_facts.tile_maps(self._plan(arrays))
+        return graph_labels.tile_maps(self._plan(arrays))
 
     def references(self, arrays: Arguments) -> list[Array]:
         options = dataclasses.replace(self.program._options, mode="float64", tile_sizes=None, contract=False)
         return _called(Program(self.program._module, options), arrays)
 
     def nonfinite(self, arrays: Arguments, outputs: Mapping[int, Array]) -> list[str]:
-        from npujax.golden.nonfinite import in_graph
+        from npujax.golden.explain.nonfinite import in_graph
         from npujax.runtime.probe import Probe
 
         probe = Probe(self.program, arrays)
@@ -227,7 +227,7 @@ class GraphSubject(Subject):
         from npujax.runtime.probe import Probe
 
         probe, graph = Probe(self.program, arrays), self.program._planner.graph
-        known = {value.name.removeprefix("%"): value for value in graph_facts.filled_values(graph)}
+        known = {value.name.removeprefix("%"): value for value in graph_labels.filled_values(graph)}
         wanted = (
             list(known) if "all" in names and "all" not in known else [n.removeprefix("%") for n in names]
         )
@@ -242,14 +242,14 @@ class GraphSubject(Subject):
             raise error("unsupported", "this schedule has no intermediate values that can be shown", graph.at)
         return {name: probe.values[known[name]] for name in wanted}
 
-    def trials(
+    def hypotheses(
         self, arrays: Arguments, base: Outputs, actuals: Outputs
-    ) -> tuple[Iterator[Trial], Iterator[Trial]]:
-        from npujax.golden import graph_magnifiers, graph_trials
+    ) -> tuple[Iterator[Hypothesis], Iterator[Hypothesis]]:
+        from npujax.golden.explain import graph_hypotheses, graph_magnifiers
         from npujax.runtime.probe import Probe
 
         probe = Probe(self.program, arrays)
-        return graph_trials.causes(
+        return graph_hypotheses.causes(
             probe, lambda **options: self.run(arrays, **options)
         ), graph_magnifiers.magnifiers(probe)
 
@@ -277,7 +277,7 @@ class KernelSubject(Subject):
         return self.program._parameters(*described)
 
     def index_recipes(self, described: Arguments) -> dict[int, Recipe]:
-        return kernel_facts.index_recipes(self.program.describe(described).analysis)
+        return kernel_labels.index_recipes(self.program.describe(described).analysis)
 
     def bound(self, arguments: Arguments) -> list[Array]:
         return [np.asarray(array) for array in self.program.bind(arguments, {}).arrays]
@@ -289,7 +289,7 @@ class KernelSubject(Subject):
         from npujax.golden.atomics import order_dependent
 
         facts = self.program.describe(arrays).analysis
-        pairs = zip(kernel_facts.labels(facts), order_dependent(facts), strict=True)
+        pairs = zip(kernel_labels.labels(facts), order_dependent(facts), strict=True)
         return [dataclasses.replace(label, reordered=reordered) for label, reordered in pairs]
 
     def bounds(self, arrays: Arguments) -> list[Bound] | None:
@@ -319,17 +319,17 @@ class KernelSubject(Subject):
             return super().writers(arrays)
 
     def nonfinite(self, arrays: Arguments, outputs: Mapping[int, Array]) -> list[str]:
-        from npujax.golden.nonfinite import in_kernel
+        from npujax.golden.explain.nonfinite import in_kernel
 
         return [in_kernel(self.program, self.program.bind(arrays, {}), x) for x in outputs.values()]
 
-    def trials(
+    def hypotheses(
         self, arrays: Arguments, base: Outputs, actuals: Outputs
-    ) -> tuple[Iterator[Trial], Iterator[Trial]]:
-        from npujax.golden.kernel_trials import KernelTrials
+    ) -> tuple[Iterator[Hypothesis], Iterator[Hypothesis]]:
+        from npujax.golden.explain.kernel_hypotheses import KernelHypotheses
 
-        trials = KernelTrials(self.program, self.program.bind(arrays, {}), base, actuals)
-        return trials.causes(lambda **options: self.run(arrays, **options)), trials.magnifiers()
+        hypotheses = KernelHypotheses(self.program, self.program.bind(arrays, {}), base, actuals)
+        return hypotheses.causes(lambda **options: self.run(arrays, **options)), hypotheses.magnifiers()
 
     def identity(self, arrays: Arguments) -> dict[str, Any]:
         variant, facts = self.program.variant, self.program.describe(arrays).analysis

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from npujax.golden import numbers
-from npujax.golden.causes import Cause
-from npujax.golden.explanation import Element, Explanation, Judged
+from npujax.golden.explain.causes import Cause
+from npujax.golden.explain.explanation import Element, Explanation, Judged
+from npujax.golden.explain.places import Place
 from npujax.golden.numbers import Array
-from npujax.golden.places import Place
 from npujax.golden.verdicts import Check, Verdict
 
 _SHOWN = 3  # of the worst elements

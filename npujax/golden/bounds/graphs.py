@@ -13,7 +13,7 @@ from npujax.golden.bounds.ends import ends_of
 from npujax.golden.bounds.implied_casts import implied_casts
 from npujax.golden.bounds.pieces import WHOLE, Pieces, pieces_of
 from npujax.golden.bounds.runs import bounds_of
-from npujax.golden.graph_facts import labels
+from npujax.golden.graph_labels import labels
 from npujax.golden.numbers import Array
 from npujax.graph.bodies import nodes_within
 from npujax.graph.ir import Graph, Node, Value

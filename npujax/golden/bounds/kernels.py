@@ -10,7 +10,7 @@ import numpy as np
 from npujax.golden.bounds.bound import Bound, Ends
 from npujax.golden.bounds.ends import ends_of
 from npujax.golden.bounds.runs import bounds_of
-from npujax.golden.kernel_facts import labels
+from npujax.golden.kernel_labels import labels
 from npujax.golden.numbers import Array
 from npujax.kernel.analysis import Analysis
 from npujax.ops.faults import NO_FAULT

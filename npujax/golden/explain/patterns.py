@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from npujax.golden import numbers
-from npujax.golden.accumulators import NARROW_TYPES
 from npujax.golden.case import Input, Output
+from npujax.golden.explain.accumulators import NARROW_TYPES
 from npujax.golden.numbers import Array
 from npujax.ops.dtypes import DType
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from npujax.golden import numbers, traced, uncleared
+from npujax.golden import numbers, traced
 from npujax.golden.case import Case, Output
-from npujax.golden.causes import Cause, is_far
+from npujax.golden.explain import uncleared
+from npujax.golden.explain.causes import Cause, is_far
+from npujax.golden.explain.places import Place, filled_places, find_places, index_of, maker_of
 from npujax.golden.numbers import Array
-from npujax.golden.places import Place, filled_places, find_places, index_of, maker_of
 from npujax.golden.unwritten import never_written
 from npujax.golden.verdicts import Verdict
 

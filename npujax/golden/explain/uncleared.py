@@ -9,8 +9,8 @@ import numpy as np
 
 from npujax.golden import numbers
 from npujax.golden.case import Case
+from npujax.golden.explain.patterns import Guess
 from npujax.golden.numbers import Array
-from npujax.golden.patterns import Guess
 from npujax.ops.prefill import unwritten
 
 CODE = "not-cleared"

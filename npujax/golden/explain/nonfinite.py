@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from npujax.golden import kernel_facts, numbers
-from npujax.golden.graph_facts import described
+from npujax.golden import kernel_labels, numbers
+from npujax.golden.graph_labels import described
 from npujax.golden.numbers import Array
 from npujax.graph.ir import Node, Value
 from npujax.graph.ops import read_operands, role
@@ -95,7 +95,7 @@ def in_kernel(function: KernelFunction, call: Call, output: Array) -> str:
         fine = lines.apply("not", lines.apply(op, result, giving=BOOL))
         for operand in (each for each in operands if each.dtype.is_float):
             fine = lines.apply("or", fine, lines.apply(op, operand, giving=BOOL))
-        message = f"{word} is first made by {kernel_facts.described(statement)}"
+        message = f"{word} is first made by {kernel_labels.described(statement)}"
         lines.add(ir.Require(statement.at, fine, "nonfinite", message))
 
     def watch(statement: ir.Statement, lines: Lines) -> None:

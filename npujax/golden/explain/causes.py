@@ -10,9 +10,9 @@ import numpy as np
 
 from npujax.diagnostics import Error
 from npujax.golden import numbers
+from npujax.golden.explain.hypotheses import Hypothesis, Match, Outputs
+from npujax.golden.explain.patterns import Guess
 from npujax.golden.numbers import Array
-from npujax.golden.patterns import Guess
-from npujax.golden.trials import Match, Outputs, Trial
 
 _FAR = 8  # ULP: beyond this, a difference is no mere rounding
 _RIGHT = 0.9  # of the changes that a cause predicts, the device must show this share
@@ -206,51 +206,51 @@ class Inquiry:
         return ~_unequal(guessed, held)
 
 
-def run_causes(trials: Iterable[Trial], inquiries: dict[int, Inquiry]) -> list[Trial]:
-    """Return the trials that fit some output. Stop as soon as nothing is left to explain."""
+def run_causes(hypotheses: Iterable[Hypothesis], inquiries: dict[int, Inquiry]) -> list[Hypothesis]:
+    """Return the hypotheses that fit some output. Stop as soon as nothing is left to explain."""
     fitting = []
-    for trial in _while_open(trials, lambda: any(each.is_open for each in inquiries.values())):
+    for hypothesis in _while_open(hypotheses, lambda: any(each.is_open for each in inquiries.values())):
         waiting = {number: each for number, each in inquiries.items() if each.is_open}
-        for outputs in _runs(trial):
+        for outputs in _runs(hypothesis):
             for number, inquiry in waiting.items():
-                inquiry.tried.append(trial.code)
-                if inquiry.try_values(trial.code, trial.text, outputs[number], trial.match):
-                    fitting.append(trial)
+                inquiry.tried.append(hypothesis.code)
+                if inquiry.try_values(hypothesis.code, hypothesis.text, outputs[number], hypothesis.match):
+                    fitting.append(hypothesis)
     return list(dict.fromkeys(fitting))
 
 
-def run_magnifiers(trials: Iterable[Trial], inquiries: dict[int, Inquiry]) -> list[Trial]:
-    """Return the trials that fit: half of an output's large differences must each come out of some run."""
+def run_magnifiers(hypotheses: Iterable[Hypothesis], inquiries: dict[int, Inquiry]) -> list[Hypothesis]:
+    """Return the hypotheses that fit: half of an output's large differences must each come out of some run."""
     fitting = []
     large = {number: each.large() for number, each in inquiries.items()}
-    for trial in _while_open(trials, lambda: any(mask.any() for mask in large.values())):
+    for hypothesis in _while_open(hypotheses, lambda: any(mask.any() for mask in large.values())):
         reached = {number: np.zeros_like(mask) for number, mask in large.items() if mask.any()}
-        for outputs in _runs(trial):
+        for outputs in _runs(hypothesis):
             for number, mask in reached.items():
                 mask |= inquiries[number].reached_by(outputs[number]) & large[number]
         for number, mask in reached.items():
             inquiry = inquiries[number]
-            inquiry.tried.append(trial.code)
+            inquiry.tried.append(hypothesis.code)
             is_most = 2 * np.count_nonzero(mask) >= np.count_nonzero(large[number])
-            if is_most and inquiry.accept(trial.code, trial.text, mask, of=large[number]):
+            if is_most and inquiry.accept(hypothesis.code, hypothesis.text, mask, of=large[number]):
                 large[number][:] = False
-                fitting.append(trial)
+                fitting.append(hypothesis)
     return list(dict.fromkeys(fitting))
 
 
-def _while_open(trials: Iterable[Trial], is_open: Callable[[], bool]) -> Iterator[Trial]:
-    """Making the next trial can be costly, so ask first whether one is needed."""
-    remaining = iter(trials)
+def _while_open(hypotheses: Iterable[Hypothesis], is_open: Callable[[], bool]) -> Iterator[Hypothesis]:
+    """Making the next hypothesis can be costly, so ask first whether one is needed."""
+    remaining = iter(hypotheses)
     while is_open():
-        trial = next(remaining, None)
-        if trial is None:
+        hypothesis = next(remaining, None)
+        if hypothesis is None:
             return
-        yield trial
+        yield hypothesis
 
 
-def _runs(trial: Trial) -> Iterator[Outputs]:
+def _runs(hypothesis: Hypothesis) -> Iterator[Outputs]:
     try:
-        for run in trial.runs:
+        for run in hypothesis.runs:
             yield run()
     except Error:  # the kernel cannot run so, and then the device did not either
         return

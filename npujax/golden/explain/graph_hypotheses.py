@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from npujax.golden import graph_faults, numbers, trials
-from npujax.golden.graph_facts import described, is_float_sum, ops_of
+from npujax.golden import numbers
+from npujax.golden.explain import graph_faults, hypotheses
+from npujax.golden.explain.hypotheses import MOST_SITES, Hypothesis, Outputs, hypothesis
+from npujax.golden.explain.orders import ORDERS
+from npujax.golden.graph_labels import described, is_float_sum, ops_of
 from npujax.golden.numbers import Array
-from npujax.golden.orders import ORDERS
 from npujax.golden.sensitivity import WHOLE_NUMBER_OPS
-from npujax.golden.trials import MOST_SITES, Outputs, Trial, trial
 from npujax.graph.formula import Apply, Cast, Expr
 from npujax.graph.ir import Node
 from npujax.graph.ops import formula_of, read_operands, role
@@ -29,16 +30,16 @@ from npujax.targets import KERNEL_TARGET, UB_ALIGNMENT
 Rerun = Callable[..., Outputs]  # the whole program, with other options
 
 
-def causes(probe: Probe, rerun: Rerun) -> Iterator[Trial]:
+def causes(probe: Probe, rerun: Rerun) -> Iterator[Hypothesis]:
     options = probe.options
     can_fuse = not options.contract and any(map(probe.products, probe.nodes))
     if can_fuse or options.contract:
-        yield trials.contraction(rerun, options.contract)
+        yield hypotheses.contraction(rerun, options.contract)
     floats = [value for value in probe.values if value.type.dtype.is_float]
     yield from graph_faults.nan_casts(probe)
     narrow = (probe.values[value] for value in floats if value.type.dtype.bits <= 16)
     if options.saturate or any(numbers.anywhere(lambda part: ~np.isfinite(part), x) for x in narrow):
-        yield trials.saturation(rerun, options.saturate)
+        yield hypotheses.saturation(rerun, options.saturate)
     has_subnormals = any(numbers.anywhere(numbers.is_subnormal, probe.values[value]) for value in floats)
     changes = [
         *(_flushes(probe) if has_subnormals else ()),
@@ -47,25 +48,29 @@ def causes(probe: Probe, rerun: Rerun) -> Iterator[Trial]:
         *_orders(probe),
     ]
     for code, text, change in changes:
-        yield trial(code, text, probe.results, change)
+        yield hypothesis(code, text, probe.results, change)
     yield from graph_faults.dropped_casts(probe)
     yield from _losses(probe)
     if sums := [node for node in probe.nodes if is_float_sum(node)]:
         if options.deterministic:
             text = "cores share a reduce, and add into its result (--no-deterministic)"
-            yield trial("order", text, rerun, deterministic=False)
+            yield hypothesis("order", text, rerun, deterministic=False)
         elif any((split := probe.split(node)) and split.cores > 1 for node in sums):
-            yield trial("order", "one core does each reduce (--deterministic)", rerun, deterministic=True)
+            yield hypothesis(
+                "order", "one core does each reduce (--deterministic)", rerun, deterministic=True
+            )
             for seed in range(4):
-                yield trial(
+                yield hypothesis(
                     "order", f"cores add in another order (--order-seed {seed})", rerun, order_seed=seed
                 )
     if options.mode == "compiled":
-        yield trial("source", "the ops run as written (--mode source)", rerun, mode="source")
+        yield hypothesis("source", "the ops run as written (--mode source)", rerun, mode="source")
     else:
-        yield trial("compiled", "the compiler's rewrites (--mode compiled)", rerun, mode="compiled")
+        yield hypothesis("compiled", "the compiler's rewrites (--mode compiled)", rerun, mode="compiled")
     for code, text, change in changes if can_fuse else ():
-        yield trial(f"contract+{code}", f"{trials.FUSED}; and {text}", probe.results, change, contract=True)
+        yield hypothesis(
+            f"contract+{code}", f"{hypotheses.FUSED}; and {text}", probe.results, change, contract=True
+        )
     yield from graph_faults.narrow_accumulators(probe)
 
 
@@ -93,7 +98,7 @@ def _flushes(probe: Probe) -> Iterator[tuple[str, str, Change]]:
         ("as results of every op", False, frozenset[str]()),
         (f"in {', '.join(sorted(on_950))}, as on a 950", True, on_950),
     ):
-        yield "flush", f"{trials.FLUSHED} {where}", functools.partial(flush, inputs=inputs, only=only)
+        yield "flush", f"{hypotheses.FLUSHED} {where}", functools.partial(flush, inputs=inputs, only=only)
 
 
 def _cast_in(expr: Expr | None) -> Cast | Apply | None:
@@ -127,7 +132,7 @@ def _roundings(probe: Probe) -> Iterator[tuple[str, str, Change]]:
         return _with_formulas(probe, {n: _replaced(expr, casts[n], others[n]) for n, expr in wholes.items()})
 
     groups = [[node] for node in list(casts)[-MOST_SITES:]] + [list(casts)] * (len(casts) > 1)
-    for rounding, words in trials.ROUNDINGS.items():
+    for rounding, words in hypotheses.ROUNDINGS.items():
         for group in groups:
             others = {
                 node: other for node in group if (other := _rounded(casts[node], rounding)) != casts[node]
@@ -163,10 +168,10 @@ def _reciprocals(probe: Probe) -> Iterator[tuple[str, str, Change]]:
             )
     by_scalar = [node for node in products if not node.inputs[-1].type.rank]
     if 0 < len(by_scalar) < len(products):
-        text = trials.RECIPROCAL.replace("a division", "a division by a scalar")
+        text = hypotheses.RECIPROCAL.replace("a division", "a division by a scalar")
         yield "reciprocal", text, _with_formulas(probe, {node: products[node] for node in by_scalar})
     if products:
-        yield "reciprocal", trials.RECIPROCAL, _with_formulas(probe, products)
+        yield "reciprocal", hypotheses.RECIPROCAL, _with_formulas(probe, products)
 
 
 def _with_formulas(probe: Probe, formulas: dict[Node, Expr]) -> Change:
@@ -193,7 +198,7 @@ def _orders(probe: Probe) -> Iterator[tuple[str, str, Change]]:
             yield "order", f"{who} {words}", functools.partial(add_up, order=order)
 
 
-def _losses(probe: Probe) -> Iterator[Trial]:
+def _losses(probe: Probe) -> Iterator[Hypothesis]:
     """A sum that lacks one core's part, one tile or the end of its axis."""
     sums = [
         node for node in probe.nodes if is_float_sum(node) or node.attrs.get("combiners") == ("arith.addi",)
@@ -206,15 +211,17 @@ def _losses(probe: Probe) -> Iterator[Trial]:
         ):
             text = f"{described(node)} leaves out {words} of axis {axis}"
             run = functools.partial(_without, probe, node, axis, lost)
-            yield Trial(code, text, [run], "near")
+            yield Hypothesis(code, text, [run], "near")
 
 
 def _pieces(size: int, itemsize: int, tile: int = 0, cores: int = 1) -> Iterator[tuple[str, str, Array]]:
     places = np.arange(size)
-    for core in range(min(cores, trials.MOST_PIECES) if cores > 1 else 0):
+    for core in range(min(cores, hypotheses.MOST_PIECES) if cores > 1 else 0):
         yield "lost-atomic", f"core {core}'s part", places // tile % cores == core
     count = -(-size // tile) if tile else 0
-    for number in list(dict.fromkeys([count - 1, *range(count)]))[: trials.MOST_PIECES if count > 1 else 0]:
+    for number in list(dict.fromkeys([count - 1, *range(count)]))[
+        : hypotheses.MOST_PIECES if count > 1 else 0
+    ]:
         yield "lost-part", f"tile {number}", places // tile == number
     for length in dict.fromkeys((size % (UB_ALIGNMENT // itemsize), size % (256 // itemsize), 1)):
         if 0 < length < size:

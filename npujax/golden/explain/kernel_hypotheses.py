@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from npujax.golden import numbers, trials
-from npujax.golden.causes import is_far
-from npujax.golden.kernel_edits import add_running_sum, in_formulas, is_map
-from npujax.golden.kernel_facts import described, float_ops, is_atomic, is_tile_sum
-from npujax.golden.kernel_faults import KernelFaults
-from npujax.golden.kernel_losses import Losses
-from npujax.golden.kernel_magnifiers import Magnifiers
+from npujax.golden import numbers
+from npujax.golden.explain import hypotheses
+from npujax.golden.explain.causes import is_far
+from npujax.golden.explain.hypotheses import Hypothesis, Outputs, Run, hypothesis
+from npujax.golden.explain.kernel_edits import add_running_sum, in_formulas, is_map
+from npujax.golden.explain.kernel_faults import KernelFaults
+from npujax.golden.explain.kernel_losses import Losses
+from npujax.golden.explain.kernel_magnifiers import Magnifiers
+from npujax.golden.kernel_labels import described, float_ops, is_atomic, is_tile_sum
 from npujax.golden.numbers import Array
 from npujax.golden.sensitivity import WHOLE_NUMBER_OPS
-from npujax.golden.trials import Outputs, Run, Trial, trial
 from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL
 from npujax.ops.modes import Rounding
@@ -33,53 +34,53 @@ _STRAY = 0.002  # of an output's elements
 
 
 @dataclass(frozen=True)
-class KernelTrials:
+class KernelHypotheses:
     function: KernelFunction
     call: Call
     base: Outputs
     actuals: Outputs
 
-    def causes(self, rerun: Callable[..., Outputs]) -> Iterator[Trial]:
+    def causes(self, rerun: Callable[..., Outputs]) -> Iterator[Hypothesis]:
         statements, options = self.call.analysis.statements, self.function.options
         ops = {op for each in statements for op in float_ops(each)}
         faults = KernelFaults(self.function, self.call, self.base, self._run)
         yield from faults.stale_starts()
         yield from faults.nan_casts()
         if "mul" in ops and ops & {"add", "sub"}:
-            yield trials.contraction(rerun, options.contract)
+            yield hypotheses.contraction(rerun, options.contract)
         if ops and any(_is_near_zero(x) for x in self._arrays):
-            text = f"{trials.FLUSHED} as operands and results"
-            yield trial("flush", text, with_flushing, self.function, self.call, ops)
-            yield trial("flush", f"{trials.FLUSHED} as results", self._run, _flushing)
+            text = f"{hypotheses.FLUSHED} as operands and results"
+            yield hypothesis("flush", text, with_flushing, self.function, self.call, ops)
+            yield hypothesis("flush", f"{hypotheses.FLUSHED} as results", self._run, _flushing)
             if options.mode != "compiled":
-                yield trial(
+                yield hypothesis(
                     "flush",
-                    f"{trials.FLUSHED} as the 950 documents (--mode compiled)",
+                    f"{hypotheses.FLUSHED} as the 950 documents (--mode compiled)",
                     rerun,
                     mode="compiled",
                 )
         if options.saturate or any(numbers.dtype_of(x).is_float and x.itemsize <= 2 for x in self._arrays):
-            yield trials.saturation(rerun, options.saturate)
-        yield from Losses(self.function, self.call, self.base, self.actuals).trials()
+            yield hypotheses.saturation(rerun, options.saturate)
+        yield from Losses(self.function, self.call, self.base, self.actuals).hypotheses()
         yield from faults.dropped_casts()
-        sites = [each for each in statements if any(_other_roundings(each))][-trials.MOST_SITES :]
+        sites = [each for each in statements if any(_other_roundings(each))][-hypotheses.MOST_SITES :]
         for site in sites:
             yield from self._roundings(site)
         if "div" in ops:
-            yield trial("reciprocal", trials.RECIPROCAL, self._run, _by_reciprocal)
+            yield hypothesis("reciprocal", hypotheses.RECIPROCAL, self._run, _by_reciprocal)
         if sums := [each for each in statements if is_tile_sum(each)]:
             text = f"{described(sums[0])} adds as a running sum, first to last"
-            yield trial("order", text, self._run, add_running_sum)
+            yield hypothesis("order", text, self._run, add_running_sum)
         for seed in range(3) if any(map(is_atomic, statements)) else ():
             text = f"atomics apply in another order (--order-seed {seed})"
-            yield trial("order", text, rerun, order_seed=seed)
+            yield hypothesis("order", text, rerun, order_seed=seed)
         if self._is_widely_off:
             yield from faults.narrow_accumulators()
 
-    def magnifiers(self) -> Iterator[Trial]:
-        return Magnifiers(self.function, self.call, self.base).trials()
+    def magnifiers(self) -> Iterator[Hypothesis]:
+        return Magnifiers(self.function, self.call, self.base).hypotheses()
 
-    def _roundings(self, site: ir.Statement) -> Iterator[Trial]:
+    def _roundings(self, site: ir.Statement) -> Iterator[Hypothesis]:
         """Each mode takes a compilation. The first shows how far any of them can move a result."""
         others = dict(_other_roundings(site))
         runs: dict[Rounding, Run] = {
@@ -93,7 +94,7 @@ class KernelTrials:
             if all(map(_is_out_of_reach, moved, self.base, self.actuals)):
                 runs = {first: runs[first]}
         for mode, run in runs.items():
-            yield Trial("rounding", f"{described(site)} rounds {trials.ROUNDINGS[mode]}", [run])
+            yield Hypothesis("rounding", f"{described(site)} rounds {hypotheses.ROUNDINGS[mode]}", [run])
 
     @property
     def _is_widely_off(self) -> bool:
@@ -135,7 +136,7 @@ def _is_near_zero(x: Array) -> bool:
 
 
 def _other_roundings(statement: ir.Statement) -> Iterator[tuple[Rounding, ir.Statement]]:
-    for rounding in trials.ROUNDINGS:
+    for rounding in hypotheses.ROUNDINGS:
 
         def rounded(part: Any, rounding: Rounding = rounding) -> Any:
             if isinstance(part, ir.Step | ir.Apply) and part.op in WHOLE_NUMBER_OPS:

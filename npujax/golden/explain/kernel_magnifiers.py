@@ -11,11 +11,12 @@ from enum import IntEnum
 import numpy as np
 
 from npujax.diagnostics import Error
-from npujax.golden import kernel_edits as edits
-from npujax.golden import numbers, trials
-from npujax.golden.kernel_facts import described, float_ops, is_atomic, is_tile_sum
+from npujax.golden import numbers
+from npujax.golden.explain import hypotheses
+from npujax.golden.explain import kernel_edits as edits
+from npujax.golden.explain.hypotheses import Hypothesis, Outputs, Run
+from npujax.golden.kernel_labels import described, float_ops, is_atomic, is_tile_sum
 from npujax.golden.sensitivity import EXACT_OPS, WHOLE_NUMBER_OPS
-from npujax.golden.trials import Outputs, Run, Trial
 from npujax.kernel import ir
 from npujax.runtime.kernel_call import Call
 from npujax.runtime.kernel_function import KernelFunction
@@ -39,7 +40,7 @@ class Magnifiers:
     call: Call
     base: Outputs
 
-    def trials(self) -> Iterator[Trial]:
+    def hypotheses(self) -> Iterator[Hypothesis]:
         statements = self.call.analysis.statements
         doubts = _doubts(statements)
         sites = [
@@ -49,12 +50,12 @@ class Magnifiers:
             if doubts.get(_holder(operand))
         ]
         sites.sort(key=lambda site: float_ops(site[0]) == ["sub"])
-        for site, number, doubt in sites[: 2 * trials.MOST_SITES]:
+        for site, number, doubt in sites[: 2 * hypotheses.MOST_SITES]:
             runs = self._nudged_runs(site, number)
             if doubt is _Doubt.ROUNDED or (doubt is _Doubt.SUMMED and self._has_whole_inputs):
                 runs = [functools.partial(self._where_inexact, run) for run in runs]
             text = f"{described(site)} magnifies a last-bit difference in its operand"
-            yield Trial("magnified", text, runs)
+            yield Hypothesis("magnified", text, runs)
 
     @functools.cached_property
     def _has_whole_inputs(self) -> bool:
@@ -105,7 +106,7 @@ class Magnifiers:
             outputs, faults = run(numbers.nudged(np.ones((), dtype.numpy), steps))
             return self.base if faults else outputs
 
-        return [functools.partial(nudged, steps) for steps in trials.NUDGES]
+        return [functools.partial(nudged, steps) for steps in hypotheses.NUDGES]
 
 
 def _holder(operand: ir.Value | ir.Region) -> object:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from npujax.golden import numbers, trials
-from npujax.golden.accumulators import NARROW_TYPES, Accumulator, accumulators
-from npujax.golden.graph_facts import described, is_float_sum, ops_of
+from npujax.golden import numbers
+from npujax.golden.explain import hypotheses
+from npujax.golden.explain.accumulators import NARROW_TYPES, Accumulator, accumulators
+from npujax.golden.explain.hypotheses import Hypothesis, Outputs
+from npujax.golden.explain.orders import ORDERS, TREES
+from npujax.golden.graph_labels import described, is_float_sum, ops_of
 from npujax.golden.numbers import Array
-from npujax.golden.orders import ORDERS, TREES
-from npujax.golden.trials import Outputs, Trial
 from npujax.graph import formula
 from npujax.graph.formula import Cast, Operand
 from npujax.graph.ir import Graph, Node, Value
@@ -53,13 +54,13 @@ def _is_plain_store(node: Node) -> bool:
     return role(node) is Role.STORE and read_operands(node) == (0,)
 
 
-def nan_casts(probe: Probe) -> Iterator[Trial]:
-    """Yield a trial for each cast that turns a NaN into an integer."""
+def nan_casts(probe: Probe) -> Iterator[Hypothesis]:
+    """Yield a hypothesis for each cast that turns a NaN into an integer."""
     for node in probe.nodes:
         number = _operand_cast_to_integer(node)
         if number is not None and numbers.anywhere(np.isnan, probe.values[node.operands[number]]):
-            text = trials.NAN_CAST.format(described(node))
-            yield Trial(
+            text = hypotheses.NAN_CAST.format(described(node))
+            yield Hypothesis(
                 "nan-cast", text, [functools.partial(_with_other_nans, probe, node, number)], "places"
             )
 
@@ -80,21 +81,21 @@ def _with_other_nans(probe: Probe, cast: Node, number: int) -> Outputs:
             return None
         given = list(operands)
         x = given[number]
-        given[number] = np.where(np.isnan(x), np.asarray(trials.NAN_STAND_IN, x.dtype), x)
+        given[number] = np.where(np.isnan(x), np.asarray(hypotheses.NAN_STAND_IN, x.dtype), x)
         return probe.evaluate(node, given)
 
     return probe.results(change)
 
 
-def dropped_casts(probe: Probe) -> Iterator[Trial]:
-    """Yield trials in which a value that should have been narrowed is used as it was."""
+def dropped_casts(probe: Probe) -> Iterator[Hypothesis]:
+    """Yield hypotheses in which a value that should have been narrowed is used as it was."""
     casts = [node for node in probe.nodes if _can_be_dropped(probe.graph, node)]
-    for cast in casts[-trials.MOST_SITES :]:
-        text = trials.DROPPED.format(described(cast), cast.result.type.dtype.numpy.name)
-        yield Trial("dropped-cast", text, [functools.partial(_without, probe, [cast], False)], "rough")
+    for cast in casts[-hypotheses.MOST_SITES :]:
+        text = hypotheses.DROPPED.format(described(cast), cast.result.type.dtype.numpy.name)
+        yield Hypothesis("dropped-cast", text, [functools.partial(_without, probe, [cast], False)], "rough")
     if casts:
         text = "every narrowing cast is dropped, and only the outputs are rounded"
-        yield Trial("dropped-cast", text, [functools.partial(_without, probe, casts, True)], "rough")
+        yield Hypothesis("dropped-cast", text, [functools.partial(_without, probe, casts, True)], "rough")
 
 
 def _can_be_dropped(graph: Graph, node: Node) -> bool:
@@ -131,10 +132,10 @@ def _as_declared(x: Array, value: Value) -> Array:
     return numbers.narrowed(x, value.type.dtype) if value.type.dtype.is_float else x
 
 
-def narrow_accumulators(probe: Probe) -> Iterator[Trial]:
-    """Yield trials in which all sums, or one, keep their totals in 16 bits."""
+def narrow_accumulators(probe: Probe) -> Iterator[Hypothesis]:
+    """Yield hypotheses in which all sums, or one, keep their totals in 16 bits."""
     sums = [node for node in probe.nodes if _is_wide_sum(node) and probe.values[node.inputs[0]].size]
-    groups = [[node] for node in sums[-trials.MOST_SITES :]]
+    groups = [[node] for node in sums[-hypotheses.MOST_SITES :]]
     if len(sums) > 1:
         groups.insert(0, sums)
     for dtype in _likely_types(probe.graph):
@@ -142,7 +143,7 @@ def narrow_accumulators(probe: Probe) -> Iterator[Trial]:
             who = described(group[0]) if len(group) == 1 else "each sum"
             for words, adder in _adders(probe, group, dtype):
                 run = functools.partial(_summed_by, probe, dict.fromkeys(group, adder))
-                yield Trial("accumulator", f"{who} {words}", [run], "rough")
+                yield Hypothesis("accumulator", f"{who} {words}", [run], "rough")
 
 
 def _is_wide_sum(node: Node) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeGuard
 
-from npujax.golden.kernel_facts import is_tile_sum
+from npujax.golden.kernel_labels import is_tile_sum
 from npujax.kernel import ir
 from npujax.ops.dtypes import DType
 from npujax.ops.modes import Overflow, Rounding

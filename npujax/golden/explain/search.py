@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from npujax.diagnostics import Error
-from npujax.golden import numbers, patterns, uncleared
+from npujax.golden import numbers
 from npujax.golden.case import Case
-from npujax.golden.causes import Inquiry, run_causes, run_magnifiers
-from npujax.golden.explanation import Explanation, Judged, located
+from npujax.golden.explain import patterns, uncleared
+from npujax.golden.explain.causes import Inquiry, run_causes, run_magnifiers
+from npujax.golden.explain.explanation import Explanation, Judged, located
 from npujax.golden.numbers import Array
 from npujax.golden.subject import GraphSubject, KernelSubject, Subject
 
@@ -45,7 +46,7 @@ def explanations(
         _guess_first(inquiry, judged[key], found[key], case, number in sums)
         if number is not None and inquiry.is_open:
             runnable[number] = inquiry
-    obstacles = _run_trials(runnable, case, subject) if runnable else []
+    obstacles = _run_hypotheses(runnable, case, subject) if runnable else []
     for key, inquiry in inquiries.items():
         number = judged[key].number
         _guess_last(inquiry, judged[key], case, number in sums)
@@ -79,7 +80,7 @@ def _inquiry(judged: Judged, found: Explanation, only_wrong: bool) -> Inquiry:
 
 def _summed_outputs(case: Case, open_subject: Callable[[], Subject | None]) -> set[int]:
     """Return the numbers of the outputs that a device builds up by adding into them."""
-    from npujax.golden import graph_faults, kernel_faults
+    from npujax.golden.explain import graph_faults, kernel_faults
 
     sums = {number for number in range(len(case.outputs)) if uncleared.starts_from_zero(case, number)}
     try:
@@ -89,7 +90,7 @@ def _summed_outputs(case: Case, open_subject: Callable[[], Subject | None]) -> s
         elif isinstance(subject, KernelSubject):
             arrays = [each.array for each in case.inputs]
             sums |= kernel_faults.summed_outputs(subject.program.describe(arrays).analysis)
-    except Error:  # `_run_trials` meets it again, and reports it
+    except Error:  # `_run_hypotheses` meets it again, and reports it
         pass
     return sums
 
@@ -122,7 +123,7 @@ def _guess_last(inquiry: Inquiry, judged: Judged, case: Case, is_sum: bool) -> N
         inquiry.try_guesses(functools.partial(uncleared.leftovers, is_known_sum=False))
 
 
-def _run_trials(
+def _run_hypotheses(
     inquiries: dict[int, Inquiry], case: Case, open_subject: Callable[[], Subject | None]
 ) -> list[str]:
     """Return what kept causes from being tried."""
@@ -144,7 +145,7 @@ def _run_trials(
             inquiry.base = base[number]
         if not _searched_by_rows(subject, arrays, base, inquiries):
             actuals = [inquiries[n].actual if n in inquiries else x for n, x in enumerate(base)]
-            causes, magnifiers = subject.trials(arrays, base, actuals)
+            causes, magnifiers = subject.hypotheses(arrays, base, actuals)
             run_causes(causes, inquiries)
             run_magnifiers(magnifiers, inquiries)
     except Error as refusal:
@@ -158,7 +159,7 @@ def _searched_by_rows(
     subject: Subject, arrays: Sequence[Array], base: Sequence[Array], inquiries: dict[int, Inquiry]
 ) -> bool:
     """Search a large graph on some of its rows, if those give the values that `base` has there."""
-    from npujax.golden.excerpt import excerpt_of
+    from npujax.golden.explain.excerpt import excerpt_of
 
     excerpt = excerpt_of(subject, arrays, base, inquiries) if isinstance(subject, GraphSubject) else None
     if excerpt:

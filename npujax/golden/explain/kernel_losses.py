@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from npujax.golden import numbers
-from npujax.golden.kernel_facts import described, is_atomic
-from npujax.golden.trials import MOST_PIECES, Outputs, Trial, trial
+from npujax.golden.explain.hypotheses import MOST_PIECES, Hypothesis, Outputs, hypothesis
+from npujax.golden.kernel_labels import described, is_atomic
 from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL, I32
 from npujax.runtime.kernel_call import Call
@@ -29,7 +29,7 @@ class Losses:
     base: Outputs
     actuals: Outputs
 
-    def trials(self) -> Iterator[Trial]:
+    def hypotheses(self) -> Iterator[Hypothesis]:
         analysis = self.call.analysis
         sums = [each for each in analysis.statements if isinstance(each, ir.Atomic) and each.op == "add"]
         for number, output in enumerate(analysis.outputs):
@@ -46,11 +46,13 @@ class Losses:
             if own := [each for each in sums if each in updates]:
                 if not output.dtype.is_float and _only_counts(own, sums, analysis.statements):
                     text = f"counts of {place} are lost: each wrong cell is short by some of its own updates"
-                    yield trial("lost-atomic", text, self._lost_counts, number)
+                    yield hypothesis("lost-atomic", text, self._lost_counts, number)
                 text = f"updates of {place} are lost: one in each wrong cell"
-                yield Trial("lost-atomic", text, [functools.partial(self._lost_updates, number, own)], "near")
+                yield Hypothesis(
+                    "lost-atomic", text, [functools.partial(self._lost_updates, number, own)], "near"
+                )
 
-    def _lost_blocks(self, updates: Sequence[ir.Statement], place: str) -> Iterator[Trial]:
+    def _lost_blocks(self, updates: Sequence[ir.Statement], place: str) -> Iterator[Hypothesis]:
         if any(self.call.analysis.used.intersection(each.results()) for each in updates):
             return
         dead, parameter = scalar_parameter(self.call, "<dead>", I32)
@@ -67,7 +69,7 @@ class Losses:
 
         for block in range(min(blocks, MOST_PIECES) if blocks > 1 else 0):
             text = f"every update of {place} from block {block} is lost"
-            yield Trial("lost-atomic", text, [functools.partial(without, block)], "near")
+            yield Hypothesis("lost-atomic", text, [functools.partial(without, block)], "near")
 
     def _lost_updates(self, number: int, atomics: Sequence[ir.Atomic]) -> Outputs:
         """Each wrong cell drops the first of its updates that equals what the device's value lacks."""

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npujax.golden import kernel_edits as edits
-from npujax.golden import numbers, trials, uncleared
-from npujax.golden.accumulators import NARROW_TYPES
-from npujax.golden.kernel_facts import described, is_atomic, is_tile_sum
+from npujax.golden import numbers
+from npujax.golden.explain import hypotheses, uncleared
+from npujax.golden.explain import kernel_edits as edits
+from npujax.golden.explain.accumulators import NARROW_TYPES
+from npujax.golden.explain.hypotheses import MOST_SITES, Hypothesis, Outputs
+from npujax.golden.kernel_labels import described, is_atomic, is_tile_sum
 from npujax.golden.reaching import Writers, last_writers
-from npujax.golden.trials import MOST_SITES, Outputs, Trial
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
 from npujax.ops.dtypes import BOOL, F32, DType
@@ -38,8 +39,8 @@ class KernelFaults:
     base: Outputs
     run: Callable[[Rewrite], Outputs]
 
-    def stale_starts(self) -> Iterator[Trial]:
-        """Yield trials in which the tensors that atomics update start from something else."""
+    def stale_starts(self) -> Iterator[Hypothesis]:
+        """Yield hypotheses in which the tensors that atomics update start from something else."""
         analysis = self.call.analysis
         updated = {each.views_written()[0].allocation for each in analysis.statements if is_atomic(each)}
         chosen = {number: output for number, output in enumerate(analysis.outputs) if output.holds in updated}
@@ -50,7 +51,7 @@ class KernelFaults:
         results = {x: self.base[n] for n, x in chosen.items()}
         for words, starts in (("the results of an earlier run", results), ("the prefill", prefills)):
             text = f"{uncleared.OPENING}: the atomics on {names} started from {words}"
-            yield Trial(uncleared.CODE, text, [functools.partial(self._started_from, starts)], "rough")
+            yield Hypothesis(uncleared.CODE, text, [functools.partial(self._started_from, starts)], "rough")
 
     def _started_from(self, starts: dict[ir.Parameter, numbers.Array]) -> Outputs:
         pairs = zip(self.call.analysis.module.parameters, self.call.arrays, strict=True)
@@ -58,8 +59,8 @@ class KernelFaults:
         results, faults = self.function._run(dataclasses.replace(self.call, arrays=arrays))
         return self.base if faults.diagnostics else [np.asarray(x) for x in results.values()]
 
-    def nan_casts(self) -> Iterator[Trial]:
-        """Yield a trial for each cast to an integer. One that meets no NaN predicts nothing."""
+    def nan_casts(self) -> Iterator[Hypothesis]:
+        """Yield a hypothesis for each cast to an integer. One that meets no NaN predicts nothing."""
         sites = [each for each in self.call.analysis.statements if any(map(_makes_integer, _casts_in(each)))]
         stand_ins = {
             site: scalar_parameter(self.call, f"<nan {n}>", F32) for n, site in enumerate(sites[-MOST_SITES:])
@@ -74,14 +75,16 @@ class KernelFaults:
         run = rewritten(self.function, self.call, replace_nans, [pair[1] for pair in stand_ins.values()])
 
         def changing(site: ir.Statement) -> Outputs:
-            outputs, faults = run(*(np.float32(trials.NAN_STAND_IN * (each is site)) for each in stand_ins))
+            outputs, faults = run(
+                *(np.float32(hypotheses.NAN_STAND_IN * (each is site)) for each in stand_ins)
+            )
             return self.base if faults else outputs
 
         for site in stand_ins:
-            text = trials.NAN_CAST.format(described(site))
-            yield Trial("nan-cast", text, [functools.partial(changing, site)], "places")
+            text = hypotheses.NAN_CAST.format(described(site))
+            yield Hypothesis("nan-cast", text, [functools.partial(changing, site)], "places")
 
-    def dropped_casts(self) -> Iterator[Trial]:
+    def dropped_casts(self) -> Iterator[Hypothesis]:
         analysis = self.call.analysis
         writers = last_writers(analysis)
         casts = [each for each in analysis.statements if _can_be_dropped(each, analysis, writers)]
@@ -89,12 +92,12 @@ class KernelFaults:
         if len(casts) > 1:
             groups.append(casts)
         for group in groups:
-            text = trials.DROPPED.format(described(group[0]), _casts_in(group[0])[0][1].numpy.name)
+            text = hypotheses.DROPPED.format(described(group[0]), _casts_in(group[0])[0][1].numpy.name)
             text = text if len(group) == 1 else "every narrowing cast whose result is used further is dropped"
             rewrite = _Dropping(group, writers)
-            yield Trial("dropped-cast", text, [functools.partial(self.run, rewrite)], "rough")
+            yield Hypothesis("dropped-cast", text, [functools.partial(self.run, rewrite)], "rough")
 
-    def narrow_accumulators(self) -> Iterator[Trial]:
+    def narrow_accumulators(self) -> Iterator[Hypothesis]:
         analysis = self.call.analysis
         sums = _sums(analysis)
         groups = [sums] if sums else []
@@ -106,7 +109,7 @@ class KernelFaults:
                 who = described(group[0]) if len(group) == 1 else "each sum"
                 for words, rewrite in _narrowings(group, dtype):
                     text = f"{who} accumulates in {dtype.numpy.name}{words}"
-                    yield Trial("accumulator", text, [functools.partial(self.run, rewrite)], "rough")
+                    yield Hypothesis("accumulator", text, [functools.partial(self.run, rewrite)], "rough")
 
 
 def _casts_in(statement: ir.Statement) -> list[tuple[DType, DType]]:

@@ -16,11 +16,12 @@ from typing import Any
 import numpy as np
 
 from npujax.diagnostics import Error
-from npujax.golden import graph_magnifiers, graph_trials, numbers, rows
-from npujax.golden.causes import Inquiry, run_causes, run_magnifiers
+from npujax.golden import numbers
+from npujax.golden.explain import graph_hypotheses, graph_magnifiers, rows
+from npujax.golden.explain.causes import Inquiry, run_causes, run_magnifiers
+from npujax.golden.explain.hypotheses import Hypothesis, Outputs, Run
 from npujax.golden.numbers import Array
 from npujax.golden.subject import GraphSubject
-from npujax.golden.trials import Outputs, Run, Trial
 from npujax.runtime.probe import Probe
 from npujax.runtime.program import Program
 
@@ -50,7 +51,7 @@ class Excerpt:
 
     def search(self, inquiries: dict[int, Inquiry]) -> None:
         parts = {number: self._part_of(number, inquiry) for number, inquiry in inquiries.items()}
-        causes = run_causes(graph_trials.causes(self.probe, self._rerun), parts)
+        causes = run_causes(graph_hypotheses.causes(self.probe, self._rerun), parts)
         magnifiers = run_magnifiers(graph_magnifiers.magnifiers(self.probe), parts)
         for number, part in parts.items():
             inquiries[number].tried += part.tried
@@ -75,8 +76,10 @@ class Excerpt:
         left, wrong, blank = (cut(mask).reshape(-1) for mask in (inquiry.open, inquiry.wrong, inquiry.blank))
         return Inquiry(cut(inquiry.actual), cut(inquiry.base), left, wrong, blank, inquiry.only_wrong)
 
-    def _on_all_rows(self, trial: Trial) -> Trial:
-        return dataclasses.replace(trial, runs=[functools.partial(self._whole, run) for run in trial.runs])
+    def _on_all_rows(self, hypothesis: Hypothesis) -> Hypothesis:
+        return dataclasses.replace(
+            hypothesis, runs=[functools.partial(self._whole, run) for run in hypothesis.runs]
+        )
 
     def _whole(self, run: Run) -> Outputs:
         results = [np.empty_like(x) for x in self.base]

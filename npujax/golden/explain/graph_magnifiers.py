@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from npujax.golden import numbers, trials
-from npujax.golden.graph_facts import described, ops_of
-from npujax.golden.graph_faults import is_plain_cast
+from npujax.golden import numbers
+from npujax.golden.explain import hypotheses
+from npujax.golden.explain.graph_faults import is_plain_cast
+from npujax.golden.explain.hypotheses import Hypothesis, Outputs
+from npujax.golden.graph_labels import described, ops_of
 from npujax.golden.numbers import Array
 from npujax.golden.sensitivity import EXACT_OPS, WHOLE_NUMBER_OPS
-from npujax.golden.trials import Outputs, Trial
 from npujax.graph.bodies import nodes_within
 from npujax.graph.ir import Node, Value
 from npujax.graph.ops import formula_of, read_operands, role
@@ -22,7 +23,7 @@ from npujax.runtime.probe import Probe
 _JUMP = 16  # ULP of a result for one ULP of an operand
 
 
-def magnifiers(probe: Probe) -> Iterator[Trial]:
+def magnifiers(probe: Probe) -> Iterator[Hypothesis]:
     jumps: dict[tuple[Node, int], float] = {}
     for node in probe.nodes:
         for number in read_operands(node) if role(node) is Role.ELEMENTWISE else ():
@@ -31,10 +32,10 @@ def magnifiers(probe: Probe) -> Iterator[Trial]:
                 share = _jumping_share(probe, node, number)
                 if share:  # an op with steps comes before one that merely cancels
                     jumps[node, number] = share + 2 * set(ops_of(node)).isdisjoint(("add", "sub"))
-    for node, number in sorted(jumps, key=lambda site: -jumps[site])[: 2 * trials.MOST_SITES]:
+    for node, number in sorted(jumps, key=lambda site: -jumps[site])[: 2 * hypotheses.MOST_SITES]:
         text = f"{described(node)} magnifies a last-bit difference in {node.operands[number].name}"
-        runs = [functools.partial(_nudged_run, probe, node, number, steps) for steps in trials.NUDGES]
-        yield Trial("magnified", text, runs)
+        runs = [functools.partial(_nudged_run, probe, node, number, steps) for steps in hypotheses.NUDGES]
+        yield Hypothesis("magnified", text, runs)
 
 
 def _jumping_share(probe: Probe, node: Node, number: int) -> float:

@@ -36,24 +36,26 @@ NAN_STAND_IN = 100  # any number would do that every integer type holds, and tha
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class Hypothesis:
     code: str
     text: str
     runs: Sequence[Run]  # only a magnifier has several, and each element may come from any of them
     match: Match = "bits"
 
 
-def trial(code: str, text: str, run: Callable[..., Outputs], *arguments: object, **named: object) -> Trial:
-    return Trial(code, text, [functools.partial(run, *arguments, **named)])
+def hypothesis(
+    code: str, text: str, run: Callable[..., Outputs], *arguments: object, **named: object
+) -> Hypothesis:
+    return Hypothesis(code, text, [functools.partial(run, *arguments, **named)])
 
 
-def contraction(rerun: Callable[..., Outputs], is_on: bool) -> Trial:
+def contraction(rerun: Callable[..., Outputs], is_on: bool) -> Hypothesis:
     text = "multiplies and adds round apart (--no-contract)" if is_on else f"{FUSED} (--contract)"
-    return trial("contract", text, rerun, contract=not is_on)
+    return hypothesis("contract", text, rerun, contract=not is_on)
 
 
-def saturation(rerun: Callable[..., Outputs], is_on: bool) -> Trial:
+def saturation(rerun: Callable[..., Outputs], is_on: bool) -> Hypothesis:
     text = (
         "overflow to infinity (--no-saturate)" if is_on else "saturate in place of overflowing (--saturate)"
     )
-    return trial("saturate", f"floats {text}", rerun, saturate=not is_on)
+    return hypothesis("saturate", f"floats {text}", rerun, saturate=not is_on)

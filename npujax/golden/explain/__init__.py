@@ -1,0 +1,1 @@
+"""Explains a mismatch: where the wrong elements lie, and which hypothesis reproduces their values."""

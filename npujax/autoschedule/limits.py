@@ -1,4 +1,4 @@
-"""Holds a kernel's plan against UB's capacity and alignment."""
+"""Holds a kernel's scheduled against UB's capacity and alignment."""
 
 import bisect
 import functools
@@ -9,7 +9,7 @@ from npujax.autoschedule.alignment import BLOCK_BITS
 from npujax.autoschedule.buffers import tile_shape
 from npujax.autoschedule.builtin import AnyPBRScheduler
 from npujax.autoschedule.nest import Compute, walk
-from npujax.autoschedule.plan import KernelPlanner, ScheduledKernel
+from npujax.autoschedule.scheduled import ScheduledKernel, SymbolicKernel
 from npujax.diagnostics import Diagnostic, Error, diagnostic
 from npujax.graph import dims
 from npujax.graph.ops import role
@@ -19,17 +19,19 @@ from npujax.ops.dtypes import BY_NAME
 from npujax.targets import UB_ALIGNMENT
 
 
-def memory_faults(plan: ScheduledKernel) -> list[Diagnostic]:
-    if plan.planner.compiler_layout:
-        return compiler_overflow(plan.planner)
-    overflows = plan.layout.peak > plan.layout.capacity
-    if _is_the_compilers(plan):  # its tiles follow its own rules of size and alignment
-        return [_overflow(plan)] if overflows else []
-    return ([_overflow(plan)] if overflows else list(_oversized(plan))[:1]) + list(_misaligned(plan))[:1]
+def memory_faults(scheduled: ScheduledKernel) -> list[Diagnostic]:
+    if scheduled.symbolic.compiler_layout:
+        return compiler_overflow(scheduled.symbolic)
+    overflows = scheduled.layout.peak > scheduled.layout.capacity
+    if _is_the_compilers(scheduled):  # its tiles follow its own rules of size and alignment
+        return [_overflow(scheduled)] if overflows else []
+    return ([_overflow(scheduled)] if overflows else list(_oversized(scheduled))[:1]) + list(
+        _misaligned(scheduled)
+    )[:1]
 
 
-def compiler_overflow(planner: KernelPlanner) -> list[Diagnostic]:
-    layout, kernel = planner.compiler_layout, planner.kernel
+def compiler_overflow(symbolic: SymbolicKernel) -> list[Diagnostic]:
+    layout, kernel = symbolic.compiler_layout, symbolic.kernel
     if layout is None or layout.peak <= layout.capacity:
         return []
     largest = sorted(layout.buffers, key=lambda buffer: -buffer.padded_bytes)
@@ -38,7 +40,7 @@ def compiler_overflow(planner: KernelPlanner) -> list[Diagnostic]:
         "in a model of its memory planner, so the compiler would most likely reject it. Its buffers:",
         *(f"  {buffer.name}: {buffer.padded_bytes:,} bytes" for buffer in largest),
     ]
-    count, tuning = planner.info.buffer_count, planner.options.max_buffer_count_tuning
+    count, tuning = symbolic.info.buffer_count, symbolic.options.max_buffer_count_tuning
     more = dims.ceil_div(count * layout.peak, layout.capacity) - count
     hint = f"shrink its tiles: try max_buffer_count_tuning={tuning + more}"
     if largest[0].padded_bytes > layout.capacity:
@@ -50,20 +52,22 @@ def compiler_overflow(planner: KernelPlanner) -> list[Diagnostic]:
     ]
 
 
-def _is_the_compilers(plan: ScheduledKernel) -> bool:
-    planner = plan.planner
-    if type(planner.scheduler) is not AnyPBRScheduler:
+def _is_the_compilers(scheduled: ScheduledKernel) -> bool:
+    symbolic = scheduled.symbolic
+    if type(symbolic.scheduler) is not AnyPBRScheduler:
         return False
-    own = planner.scheduler.tiling(plan.info) if planner.is_forced else planner.tiling
-    return own.evaluated(plan.sizes).tile_sizes == plan.tiling.tile_sizes
+    own = symbolic.scheduler.tiling(scheduled.info) if symbolic.is_forced else symbolic.tiling
+    return own.evaluated(scheduled.sizes).tile_sizes == scheduled.tiling.tile_sizes
 
 
-def _overflow(plan: ScheduledKernel) -> Diagnostic:
-    layout, kernel = plan.layout, plan.planner.kernel
+def _overflow(scheduled: ScheduledKernel) -> Diagnostic:
+    layout, kernel = scheduled.layout, scheduled.symbolic.kernel
     lines = [f"@{kernel.name} needs {layout.peak:,} of {layout.capacity:,} bytes of UB. Live at the peak:"]
     lines += [f"  {_described(buffer)}" for buffer in layout.busiest()]
     beyond = (layout.capacity, layout.peak)
-    return diagnostic("ub-overflow", "\n".join(lines), kernel.at, help=_what_fits(plan), byte_range=beyond)
+    return diagnostic(
+        "ub-overflow", "\n".join(lines), kernel.at, help=_what_fits(scheduled), byte_range=beyond
+    )
 
 
 def _described(buffer: Buffer) -> str:
@@ -72,55 +76,58 @@ def _described(buffer: Buffer) -> str:
     return f"{buffer.name}: {shape}, {buffer.padded_bytes:,} bytes{padding}"
 
 
-def _what_fits(plan: ScheduledKernel) -> str:
+def _what_fits(scheduled: ScheduledKernel) -> str:
     """Shrink the tile from the outermost axis inwards, as far as it has to."""
-    tiles = list(plan.tiling.tile_sizes)
+    tiles = list(scheduled.tiling.tile_sizes)
 
     def overflows(axis: int, size: int) -> bool:
-        tried = plan.planner.with_tiles(plan.tiling, (*tiles[:axis], size, *tiles[axis + 1 :]))
+        tried = scheduled.symbolic.with_tiles(scheduled.tiling, (*tiles[:axis], size, *tiles[axis + 1 :]))
         try:
-            layout = plan.planner.at(plan.sizes, tried).layout
+            layout = scheduled.symbolic.at(scheduled.sizes, tried).layout
         except Error:
             return True
         return layout.peak > layout.capacity
 
     for axis, tile in enumerate(tiles):
-        unit = plan.info.size_alignments.get(axis, 1)
-        unit = math.lcm(unit, BLOCK_BITS // plan.info.smallest_bits) if axis == len(tiles) - 1 else unit
+        unit = scheduled.info.size_alignments.get(axis, 1)
+        unit = math.lcm(unit, BLOCK_BITS // scheduled.info.smallest_bits) if axis == len(tiles) - 1 else unit
         sizes = range(unit, tile, unit)
         if fitting := bisect.bisect(sizes, False, key=functools.partial(overflows, axis)):
             tiles[axis] = sizes[fitting - 1]
             return f"split axis {axis}: the largest tile that fits is {'x'.join(map(str, tiles))}"
         tiles[axis] = min(tile, unit)
-    largest = max(plan.layout.busiest(), key=lambda buffer: buffer.padded_bytes)
+    largest = max(scheduled.layout.busiest(), key=lambda buffer: buffer.padded_bytes)
     axis = next((axis for axis, size in enumerate(largest.shape) if size > 1), 0)
     return f"split axis {axis} of {largest.name}, or keep fewer values live at once"
 
 
-def _oversized(plan: ScheduledKernel) -> Iterator[Diagnostic]:
-    size = plan.schedule.buffer_bytes
-    for buffer in plan.layout.buffers if size else ():
-        allowed = (size or 0) * max(BY_NAME[buffer.dtype].bits // plan.info.smallest_bits, 1)
+def _oversized(scheduled: ScheduledKernel) -> Iterator[Diagnostic]:
+    size = scheduled.schedule.buffer_bytes
+    for buffer in scheduled.layout.buffers if size else ():
+        allowed = (size or 0) * max(BY_NAME[buffer.dtype].bits // scheduled.info.smallest_bits, 1)
         if buffer.logical_bytes > allowed and not buffer.name.endswith(".scratch"):
             message = f"set_buffer_size allows {allowed:,} bytes for {_described(buffer)}"
             yield diagnostic(
-                "ub-overflow", message, plan.planner.kernel.at, byte_range=(allowed, buffer.logical_bytes)
+                "ub-overflow",
+                message,
+                scheduled.symbolic.kernel.at,
+                byte_range=(allowed, buffer.logical_bytes),
             )
 
 
-def _misaligned(plan: ScheduledKernel) -> Iterator[Diagnostic]:
-    info = plan.info
-    for statement in walk(plan.nest.body):
+def _misaligned(scheduled: ScheduledKernel) -> Iterator[Diagnostic]:
+    info = scheduled.info
+    for statement in walk(scheduled.nest.body):
         if not isinstance(statement, Compute) or role(statement.node) not in (Role.LOAD, Role.STORE):
             continue
         (tile,) = statement.results
-        value, shape = plan.schedule.origin(tile.value), tile_shape(tile, plan.sizes)
+        value, shape = scheduled.schedule.origin(tile.value), tile_shape(tile, scheduled.sizes)
         for axis, place in enumerate(info.interchange(value)):
             unit, reason = info.size_alignments.get(-1 if place is None else place, 1), "its ops need"
             if place == info.rank - 1 and axis == len(shape) - 1 and shape[axis] % unit == 0:
                 bits = max(value.type.dtype.bits, 8)
                 unit, reason = BLOCK_BITS // bits, f"{UB_ALIGNMENT}-byte alignment needs"
-            if shape[axis] % unit and shape[axis] < dims.evaluate(tile.shape[axis], plan.sizes):
+            if shape[axis] % unit and shape[axis] < dims.evaluate(tile.shape[axis], scheduled.sizes):
                 size = shape[axis] * value.type.dtype.itemsize  # in GM, where an i1 takes a byte
                 message = (
                     f"tiles of {value} are {shape[axis]} elements ({size} bytes) long on axis {axis}, "

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from npujax.autoschedule.nest import Compute, For, op_name
-from npujax.autoschedule.plan import ScheduledKernel
+from npujax.autoschedule.scheduled import ScheduledKernel
 from npujax.golden import sensitivity
 from npujax.golden.case import Label, TileMap
 from npujax.golden.inputs import Recipe
@@ -94,7 +94,7 @@ def tile_maps(plan: GraphPlan) -> list[TileMap | None]:
     maps = {
         value: _tile_map(scheduled, number)
         for scheduled in plan.scheduled.values()
-        for number, value in enumerate(scheduled.planner.kernel.results)
+        for number, value in enumerate(scheduled.symbolic.kernel.results)
     }
     return [maps.get(value) or maps.get(behind_reshapes(graph, value)) for value in graph.results]
 

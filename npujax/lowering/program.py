@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from npujax.autoschedule.plan import ScheduledKernel
+from npujax.autoschedule.scheduled import ScheduledKernel
 from npujax.graph.dims import Sizes
 from npujax.graph.ir import Graph, Node
 from npujax.graph.moves import moved_from
@@ -63,7 +63,7 @@ class Lowered:
                 ]
                 values.update(zip(step.results, whole.run_node(frame, step, operands), strict=True))
                 continue
-            kernel, scheduled = step.planner.kernel, step.schedule.kernel
+            kernel, scheduled = step.symbolic.kernel, step.schedule.kernel
             moved = moved_from(unscreened.intersection(kernel.args), scheduled.nodes)
             true = true_sizes[step] if true_sizes else step.sizes
             inner = dataclasses.replace(frame, shapes=step.schedule.shapes, sizes=step.sizes, true_sizes=true)

@@ -11,7 +11,7 @@ from typing import Any
 
 from npujax.autoschedule.limits import memory_faults
 from npujax.autoschedule.nest import Compute, Fold, For, Reduction, op_name, walk
-from npujax.autoschedule.plan import ScheduledKernel
+from npujax.autoschedule.scheduled import ScheduledKernel
 from npujax.diagnostics import Diagnostic, diagnostic
 from npujax.graph import dims
 from npujax.graph.dims import Sizes
@@ -51,10 +51,10 @@ class GraphPlan:
     def _limits(self) -> Iterator[Diagnostic]:
         graph, options = self.planner.graph, self.planner.options
         in_loops = {
-            node for plan in self.scheduled.values() for node in plan.planner.kernel.nodes if is_tiled(node)
+            node for plan in self.scheduled.values() for node in plan.symbolic.kernel.nodes if is_tiled(node)
         }
         whole = {*graph.args, *graph.results}
-        whole.update(v for plan in self.scheduled.values() for v in plan.planner.kernel.results)
+        whole.update(v for plan in self.scheduled.values() for v in plan.symbolic.kernel.results)
         for node in graph.nodes:
             if node not in in_loops and role(node) not in (Role.EMPTY, Role.RESHAPE):
                 whole.update(node.results)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from npujax.autoschedule.limits import compiler_overflow
 from npujax.autoschedule.lost_inits import without_returned_inits
-from npujax.autoschedule.plan import KernelPlanner, run_step
+from npujax.autoschedule.scheduled import SymbolicKernel, run_step
 from npujax.diagnostics import Diagnostic, error, warning
 from npujax.fusion.kernels import into_kernels
 from npujax.fusion.kinds import infer_kind
@@ -27,7 +27,7 @@ _CUBE_OPS = {*(name for name in MATMULS if "matmul" in name), *CONVOLUTIONS}
 @dataclass(frozen=True, eq=False)
 class Kernel:
     graph: Graph
-    planner: KernelPlanner | None  # None for a cube kernel, which runs whole
+    planner: SymbolicKernel | None  # None for a cube kernel, which runs whole
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def plan_graph(module: Module, options: GraphOptions) -> GraphPlanner:
         if options.mode == "compiled":
             running, lost = without_returned_inits(kernel, graph, deterministic=options.deterministic)
             found += lost
-        kernels.append(Kernel(kernel, KernelPlanner(running, shapes, own, scheduler)))
+        kernels.append(Kernel(kernel, SymbolicKernel(running, shapes, own, scheduler)))
     planners = [kernel.planner for kernel in kernels if kernel.planner]
     _check_choices(graph, planners, options)
     found += (finding for planner in planners for finding in _multi_core_warnings(planner))
@@ -141,7 +141,7 @@ def _offered_whole(module: Module, options: GraphOptions) -> Module:
     return dataclasses.replace(module, entry=entry, functions={entry.name: entry})
 
 
-def _check_choices(graph: Graph, planners: list[KernelPlanner], options: GraphOptions) -> None:
+def _check_choices(graph: Graph, planners: list[SymbolicKernel], options: GraphOptions) -> None:
     """An option that no kernel takes up would otherwise be ignored in silence."""
     if options.scheduler and not any(planner.scheduler is options.scheduler for planner in planners):
         message = f"{type(options.scheduler).__name__} recognises no kernel of @{graph.name}"
@@ -156,7 +156,7 @@ def _check_choices(graph: Graph, planners: list[KernelPlanner], options: GraphOp
         )
 
 
-def _multi_core_warnings(planner: KernelPlanner) -> Iterator[Diagnostic]:
+def _multi_core_warnings(planner: SymbolicKernel) -> Iterator[Diagnostic]:
     reduces = planner.info.reduces
     if not planner.options.deterministic and len(reduces) > 1:
         message = (

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax.autoschedule.nest import Fold, Nest, Part, Tile, walk
-from npujax.autoschedule.plan import ScheduledKernel
+from npujax.autoschedule.scheduled import ScheduledKernel
 from npujax.diagnostics import error
 from npujax.graph import dims
 from npujax.graph.formula import Expr
@@ -148,7 +148,7 @@ class Probe:
             if isinstance(step, Node):
                 yield step, None
             else:
-                yield from ((node, step) for node in step.planner.kernel.nodes)
+                yield from ((node, step) for node in step.symbolic.kernel.nodes)
 
     def _run(
         self, change: Change | None, contract: bool, known: Values

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from npujax.autoschedule.plan import ScheduledKernel
+from npujax.autoschedule.scheduled import ScheduledKernel
 from npujax.diagnostics import Error
 from npujax.graph import dims
 from npujax.kernel import ir
@@ -103,7 +103,7 @@ def _of_tilings(space: Space, subject: GraphSubject) -> Iterator[tuple[str, Poin
             return []
 
     def prefix(plan: ScheduledKernel) -> str:
-        return f"{plan.planner.kernel.name}: " if len(subject.program._planner.kernels) > 1 else ""
+        return f"{plan.symbolic.kernel.name}: " if len(subject.program._planner.kernels) > 1 else ""
 
     @functools.cache
     def traits(point: Point) -> dict[tuple[str, str], str]:

@@ -3,7 +3,7 @@
 import re
 import tempfile
 
-from npujax.autoschedule.planner import memory_plans
+from npujax.autoschedule.allocation import ub_allocations
 from npujax.graph.mlir.reader import read_module
 from npujax.runtime.graph_options import GraphOptions
 from npujax.runtime.graph_planner import plan_graph
@@ -25,7 +25,7 @@ def ours(text, entries=(None,), **given):
     options = GraphOptions().updated(mode="compiled", block_dim=20, **given)
     planned = (plan_graph(read_module(text, "test.mlir", entry), options) for entry in entries)
     planners = (kernel.planner for graph in planned for kernel in graph.kernels if kernel.planner)
-    plans = (plan for each in planners for plan in memory_plans(each.info, each.tiling, each.options))
+    plans = (plan for each in planners for plan in ub_allocations(each.info, each.tiling, each.options))
     most = max((plan.required_bytes for plan in plans), default=0)
     return most if most > UB_BYTES else None
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from npujax.autoschedule.allocation.tiles import Loop, Size, Tile, innermost, whole
 from npujax.autoschedule.info import KernelInfo
-from npujax.autoschedule.planner.tiles import Loop, Size, Tile, innermost, whole
 from npujax.graph.dims import Dim
 from npujax.graph.ir import Node, Value
 from npujax.graph.ops import behind_reshapes, indexing, role

@@ -1,7 +1,7 @@
 """The scratch memory that the compiler's vector library asks for, in elements of the op's type."""
 
 from npujax.autoschedule.alignment import BLOCK_BITS
-from npujax.autoschedule.planner.tiles import Size, Tile, is_static
+from npujax.autoschedule.allocation.tiles import Size, Tile, is_static
 from npujax.graph.dims import align_up
 from npujax.ops.dtypes import DType
 

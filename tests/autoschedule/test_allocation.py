@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from npujax.autoschedule.planner import UbAllocation
-from npujax.autoschedule.planner.allocation import place
-from npujax.autoschedule.planner.program import Block, Buffer, Step, Unit
+from npujax.autoschedule.allocation import UbAllocation
+from npujax.autoschedule.allocation.placement import place
+from npujax.autoschedule.allocation.program import Block, Buffer, Step, Unit
 from tests import corpus, vendor
 from tests.autoschedule import verdicts
 from tests.random_graphs import LARGE, random_kernel

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from npujax.autoschedule.planner.tasks import Task
-from npujax.autoschedule.planner.tiles import Loop
+from npujax.autoschedule.allocation.tasks import Task
+from npujax.autoschedule.allocation.tiles import Loop
 from npujax.graph.ops import role
 from npujax.graph.ops.row import Role
 

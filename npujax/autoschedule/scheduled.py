@@ -33,7 +33,7 @@ Returned = TypeVar("Returned")
 class ScheduledKernel:
     """A kernel's schedule at given sizes."""
 
-    planner: KernelPlanner
+    symbolic: SymbolicKernel
     tiling: Tiling  # of integers
     schedule: Schedule
     nest: Nest
@@ -41,18 +41,18 @@ class ScheduledKernel:
 
     @property
     def info(self) -> KernelInfo:
-        return self.planner.info
+        return self.symbolic.info
 
     @cached_property
     def layout(self) -> Layout:
-        options = self.planner.options
-        if self.planner.compiler_layout:
-            return self.planner.compiler_layout
+        options = self.symbolic.options
+        if self.symbolic.compiler_layout:
+            return self.symbolic.compiler_layout
         buffers = buffers_of(self.nest, self.info, self.sizes, multi_buffer=options.multi_buffer)
         return lay_out(buffers, options.chip.ub_bytes)
 
 
-class KernelPlanner:
+class SymbolicKernel:
     """Holds what does not depend on sizes: the analysis, the symbolic tiling, and a schedule for each key."""
 
     def __init__(self, kernel: Graph, shapes: Shapes, options: Options, scheduler: Scheduler | None) -> None:
@@ -81,9 +81,9 @@ class KernelPlanner:
             or not self.info.rank
         ):
             return None
-        from npujax.autoschedule.planner import memory_plans
+        from npujax.autoschedule.allocation import ub_allocations
 
-        worst = max(memory_plans(self.info, self.tiling, options), key=lambda plan: plan.required_bytes)
+        worst = max(ub_allocations(self.info, self.tiling, options), key=lambda plan: plan.required_bytes)
         buffers = (
             Buffer(names[0], "u8", (place.size,), place.size, place.size, 0, 0, reused_by=tuple(names[1:]))
             for place in worst.placements

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from npujax.autoschedule.alignment import BLOCK_BITS
-from npujax.autoschedule.planner.tasks import Task
-from npujax.autoschedule.planner.tiles import Size, Tile, is_static, real_axes
+from npujax.autoschedule.allocation.tasks import Task
+from npujax.autoschedule.allocation.tiles import Size, Tile, is_static, real_axes
 from npujax.graph.dims import align_up
 from npujax.graph.ops import indexing, role
 from npujax.graph.ops.row import Role

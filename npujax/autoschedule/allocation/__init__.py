@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from npujax.autoschedule.allocation.instructions import instructions
+from npujax.autoschedule.allocation.placement import Placement, place
+from npujax.autoschedule.allocation.tasks import find_tasks
 from npujax.autoschedule.info import KernelInfo
-from npujax.autoschedule.planner.allocation import Placement, place
-from npujax.autoschedule.planner.instructions import instructions
-from npujax.autoschedule.planner.tasks import find_tasks
 from npujax.autoschedule.tiling import Tiling, buffer_bytes
 from npujax.options import Options
 
@@ -22,7 +22,7 @@ class UbAllocation:
         return max((placement.offset + placement.size for placement in self.placements), default=0)
 
 
-def memory_plans(info: KernelInfo, tiling: Tiling, options: Options) -> list[UbAllocation]:
+def ub_allocations(info: KernelInfo, tiling: Tiling, options: Options) -> list[UbAllocation]:
     """A plan for each variant that the compiler builds: one for each key that `tiling` allows."""
     elements = 8 * (tiling.buffer_bytes or buffer_bytes(info)) // info.smallest_bits
     capacity, plans = options.chip.ub_bytes, []

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from npujax.autoschedule.planner.program import Block, Buffer, Step, Unit
+from npujax.autoschedule.allocation.program import Block, Buffer, Step, Unit
 from npujax.memory.layout import aligned
 
 _ATTEMPTS = 20

@@ -7,12 +7,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from npujax.autoschedule.alignment import BLOCK_BITS
-from npujax.autoschedule.planner import scratch
-from npujax.autoschedule.planner.ordering import Phase, in_loops
-from npujax.autoschedule.planner.program import Block, Buffer, Step, Unit
-from npujax.autoschedule.planner.sizes import BufferSizes, narrows_to_bytes
-from npujax.autoschedule.planner.tasks import Part, Task
-from npujax.autoschedule.planner.tiles import ONE, Loop, Size, Tile, flattened, is_point, is_static, real_axes
+from npujax.autoschedule.allocation import scratch
+from npujax.autoschedule.allocation.ordering import Phase, in_loops
+from npujax.autoschedule.allocation.program import Block, Buffer, Step, Unit
+from npujax.autoschedule.allocation.sizes import BufferSizes, narrows_to_bytes
+from npujax.autoschedule.allocation.tasks import Part, Task
+from npujax.autoschedule.allocation.tiles import (
+    ONE,
+    Loop,
+    Size,
+    Tile,
+    flattened,
+    is_point,
+    is_static,
+    real_axes,
+)
 from npujax.graph.ir import Graph, Node
 from npujax.graph.ops import is_view, role
 from npujax.graph.ops.arith import constant_elements

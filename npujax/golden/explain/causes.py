@@ -220,7 +220,7 @@ def run_causes(hypotheses: Iterable[Hypothesis], inquiries: dict[int, Inquiry]) 
 
 
 def run_magnifiers(hypotheses: Iterable[Hypothesis], inquiries: dict[int, Inquiry]) -> list[Hypothesis]:
-    """Return the hypotheses that fit: half of an output's large differences must each come out of some run."""
+    """Return the hypotheses that fit: some run must give each of half of an output's large differences."""
     fitting = []
     large = {number: each.large() for number, each in inquiries.items()}
     for hypothesis in _while_open(hypotheses, lambda: any(mask.any() for mask in large.values())):

@@ -17,8 +17,8 @@ from unittest import mock
 import jax
 import numpy as np
 
-from npujax.runtime.kernel import launching_with
-from npujax.runtime.launch import Launch
+from npujax.runtime.kernels.jit import launching_with
+from npujax.runtime.kernels.launch import Launch
 
 MOST_TIMES = 2
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -27,7 +27,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def measure(path: Path, check: bool | None) -> tuple[float, float]:
     """Return the milliseconds that the example's launches take the first time, and the second."""
     jax.config.update("jax_enable_compilation_cache", False)
-    importlib.import_module("npujax.runtime.kernel_executables")
+    importlib.import_module("npujax.runtime.kernels.executables")
     jax.jit(lambda x: x + 1)(np.zeros(1)).block_until_ready()
     launch = Launch.__call__
     taken = [0.0, 0.0]

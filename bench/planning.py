@@ -10,7 +10,7 @@ import npujax
 from bench.plain import as_plain_function, is_plain
 from bench.timing import median_milliseconds
 from npujax.graph.mlir.reader import read_module
-from npujax.runtime.graph_options import GraphOptions
+from npujax.runtime.graphs.options import GraphOptions
 from tests import corpus
 
 

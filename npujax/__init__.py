@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from npujax.golden.comparison import Comparison
     from npujax.graph.tracing import spec
     from npujax.runtime.api import check, load, parse, trace, with_faults
-    from npujax.runtime.kernel import as_function
+    from npujax.runtime.graphs.program import Program
+    from npujax.runtime.kernels.jit import as_function
     from npujax.runtime.plan import Plan
-    from npujax.runtime.program import Program
     from npujax.sweeps.api import sweep
 
 __all__ = [
@@ -43,8 +43,8 @@ _HOMES = {
     "load_golden": "golden.api",
     "save_golden": "golden.api",
     "Plan": "runtime.plan",
-    "Program": "runtime.program",
-    "as_function": "runtime.kernel",
+    "Program": "runtime.graphs.program",
+    "as_function": "runtime.kernels.jit",
     "sweep": "sweeps.api",
     "spec": "graph.tracing",
 }

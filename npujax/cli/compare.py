@@ -220,7 +220,7 @@ def _subject(reference: str, case: Case) -> Subject | None:
     from npujax.cli.sources import kernel_object, names_python
     from npujax.golden.subject import recorded_options, recorded_subject
     from npujax.runtime.api import load
-    from npujax.runtime.kernel import Kernel
+    from npujax.runtime.kernels.jit import Kernel
 
     reference += ":" * reference.lower().endswith(".py")  # which lists its kernels
     found = kernel_object(reference, None) if names_python(reference) else None

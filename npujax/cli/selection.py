@@ -38,7 +38,7 @@ class Selection:
         """The program or the kernel's function, and its `Arguments`."""
         from npujax.cli.arguments import match_arguments
         from npujax.cli.sources import open_program
-        from npujax.runtime.kernel_function import KernelFunction
+        from npujax.runtime.kernels.function import KernelFunction
 
         own = {"tiling_key": self.tiling_key, "datatype": self.datatype}
         program = open_program(self.kernel, self.entry, options | own)

@@ -15,9 +15,9 @@ from npujax.diagnostics import Error, did_you_mean, error, install_hint
 from npujax.ops.dtypes import DType
 from npujax.options import Options, check_file_size
 from npujax.runtime.api import load
-from npujax.runtime.kernel import Kernel, as_function
-from npujax.runtime.kernel_function import KernelFunction
-from npujax.runtime.program import Program
+from npujax.runtime.graphs.program import Program
+from npujax.runtime.kernels.function import KernelFunction
+from npujax.runtime.kernels.jit import Kernel, as_function
 
 _SCHEDULERS = {"anypbr": autoschedule.AnyPBRScheduler, "pureelemwise": autoschedule.PureElemwiseScheduler}
 

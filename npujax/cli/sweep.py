@@ -183,7 +183,7 @@ class _Source:
     def engine(self) -> Any:
         from npujax.cli.sources import open_program, python_object
         from npujax.compat.script import as_on_a_card
-        from npujax.runtime.program import Program
+        from npujax.runtime.graphs.program import Program
         from npujax.sweeps.engine import Engine
         from npujax.sweeps.subjects import subject_of
 

@@ -14,8 +14,8 @@ from typing import Any
 import npujax.language
 from npujax.compat.importing import once_imported
 from npujax.pypto.types import NpuArch, TilingKeyField
-from npujax.runtime.kernel import launching_with
-from npujax.runtime.kernel_errors import CLASSES
+from npujax.runtime.kernels.errors import CLASSES
+from npujax.runtime.kernels.jit import launching_with
 from npujax.targets import Target
 
 SOC_VERSION = 260  # what torch_npu reports for an Ascend 950

@@ -15,7 +15,7 @@ from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops import accumulates, behind_reshapes, formula_of, is_unfilled, read_operands, role
 from npujax.graph.ops.row import Role
 from npujax.ops.dtypes import BOOL
-from npujax.runtime.graph_plan import GraphPlan
+from npujax.runtime.graphs.sized import SizedGraph
 
 _APPROXIMATE = ("erfinv", "bessel")
 _MOVES = ("tensor.", "arith.constant", "hfusion.flip", "hfusion.gather", "interleave")
@@ -89,8 +89,8 @@ def _of_formula(expr: Expr, operands: list[Label], place: str) -> Label:
     return label
 
 
-def tile_maps(plan: GraphPlan) -> list[TileMap | None]:
-    graph = plan.planner.graph
+def tile_maps(plan: SizedGraph) -> list[TileMap | None]:
+    graph = plan.fused.graph
     maps = {
         value: _tile_map(scheduled, number)
         for scheduled in plan.scheduled.values()
@@ -119,9 +119,9 @@ def _tile_map(plan: ScheduledKernel, number: int) -> TileMap | None:
     return TileMap(extents, tuple(axes), tuple(sizes), dims.evaluate(maker.loop.cores, plan.sizes))
 
 
-def index_recipes(plan: GraphPlan) -> dict[int, Recipe]:
+def index_recipes(plan: SizedGraph) -> dict[int, Recipe]:
     """A range for each integer argument that reaches an index through nothing but moves and casts."""
-    graph = plan.planner.graph
+    graph = plan.fused.graph
     bounds = _index_bounds(graph, plan)
     return {
         n: Recipe(parameters=(0, max(bounds[arg] - 1, 0)))
@@ -130,9 +130,9 @@ def index_recipes(plan: GraphPlan) -> dict[int, Recipe]:
     }
 
 
-def indexes_an_empty_axis(plan: GraphPlan) -> bool:
+def indexes_an_empty_axis(plan: SizedGraph) -> bool:
     """Whether the graph looks an element up where there is none, so that no index could be valid."""
-    lookups = (pair for node in plan.planner.graph.nodes for pair in _indices_of(node, plan, {}))
+    lookups = (pair for node in plan.fused.graph.nodes for pair in _indices_of(node, plan, {}))
     return any(size == 0 and 0 not in plan.shape(index) for index, size in lookups)
 
 
@@ -145,7 +145,7 @@ def _wraps_an_index(node: Node, graph: Graph) -> bool:
 
 
 def _index_bounds(
-    graph: Graph, plan: GraphPlan, outside: Mapping[Value, Value] | None = None
+    graph: Graph, plan: SizedGraph, outside: Mapping[Value, Value] | None = None
 ) -> dict[Value, int]:
     bounds: dict[Value, int] = {}
     for node in reversed(graph.nodes):
@@ -163,11 +163,11 @@ def _index_bounds(
     return bounds
 
 
-def _indices_of(node: Node, plan: GraphPlan, outside: Mapping[Value, Value]) -> Iterator[tuple[Value, int]]:
+def _indices_of(node: Node, plan: SizedGraph, outside: Mapping[Value, Value]) -> Iterator[tuple[Value, int]]:
     def shape(value: Value) -> tuple[int, ...]:
         value = outside.get(value, value)
         static = tuple(size for size in value.type.shape if size is not None)
-        is_known = value in plan.planner.graph.users
+        is_known = value in plan.fused.graph.users
         return static if len(static) == value.type.rank else plan.shape(value) if is_known else ()
 
     if node.op == "hfusion.gather" and shape(node.inputs[0]):

@@ -26,13 +26,13 @@ from npujax.kernel.analysis import MAX_TENSOR_BYTES, Analysis
 from npujax.ops.dtypes import DType
 from npujax.options import FUSION_OPTIONS, Options, affordable_nesting
 from npujax.runtime import api
-from npujax.runtime.graph_plan import GraphPlan
+from npujax.runtime.graphs.program import Program
+from npujax.runtime.graphs.sized import SizedGraph
 from npujax.runtime.host import without_struct
-from npujax.runtime.kernel import Kernel, as_function
-from npujax.runtime.kernel_function import KernelFunction
-from npujax.runtime.launch import Launch
+from npujax.runtime.kernels.function import KernelFunction
+from npujax.runtime.kernels.jit import Kernel, as_function
+from npujax.runtime.kernels.launch import Launch
 from npujax.runtime.parameters import Parameter
-from npujax.runtime.program import Program
 
 Arguments = Sequence[Any]
 
@@ -160,7 +160,7 @@ class GraphSubject(Subject):
     def options(self) -> dict[str, Any]:
         return plain_options(self.program._options)
 
-    def _plan(self, described: Arguments) -> GraphPlan:
+    def _plan(self, described: Arguments) -> SizedGraph:
         program = self.program
         program._check_count(described)
         return program._sized(tuple(map(program._described, program._planner.graph.args, described))).plan
@@ -218,13 +218,13 @@ class GraphSubject(Subject):
 
     def nonfinite(self, arrays: Arguments, outputs: Mapping[int, Array]) -> list[str]:
         from npujax.golden.explain.nonfinite import in_graph
-        from npujax.runtime.probe import Probe
+        from npujax.runtime.graphs.probe import Probe
 
         probe = Probe(self.program, arrays)
         return [in_graph(probe, number) for number in outputs]
 
     def values(self, arrays: Arguments, names: Sequence[str], results: Outputs) -> dict[str, Array]:
-        from npujax.runtime.probe import Probe
+        from npujax.runtime.graphs.probe import Probe
 
         probe, graph = Probe(self.program, arrays), self.program._planner.graph
         known = {value.name.removeprefix("%"): value for value in graph_labels.filled_values(graph)}
@@ -246,7 +246,7 @@ class GraphSubject(Subject):
         self, arrays: Arguments, base: Outputs, actuals: Outputs
     ) -> tuple[Iterator[Hypothesis], Iterator[Hypothesis]]:
         from npujax.golden.explain import graph_hypotheses, graph_magnifiers
-        from npujax.runtime.probe import Probe
+        from npujax.runtime.graphs.probe import Probe
 
         probe = Probe(self.program, arrays)
         return graph_hypotheses.causes(

@@ -9,7 +9,7 @@ from typing import Any
 from npujax.diagnostics import Location
 from npujax.golden.case import Case
 from npujax.graph.ir import Graph, Module, Node
-from npujax.runtime.program import Program
+from npujax.runtime.graphs.program import Program
 
 # Tracing numbers its ops. Op 5 gives %5, or %5#0 and %5#1, which MLIR text spells %v5_0 and %v5_1.
 _NUMBERED = re.compile(r"%?v?(\d+)(?:[#_]\d+)?")

@@ -30,7 +30,7 @@ from npujax.pypto.types import (
     TLoadL2Hint,
     TStoreL2Hint,
 )
-from npujax.runtime.kernel import jit
+from npujax.runtime.kernels.jit import jit
 
 _of = _types.DataType.of
 DT_BOOL = _of(_dtypes.BOOL)

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from npujax.diagnostics import Diagnostic, error, reading
 from npujax.graph.mlir.reader import read_module
 from npujax.options import check_file_size
-from npujax.runtime.graph_options import GraphOptions
-from npujax.runtime.kernel import Kernel, check_kernel
-from npujax.runtime.kernel_function import KernelFunction
-from npujax.runtime.launch import Launch
-from npujax.runtime.program import Program
+from npujax.runtime.graphs.options import GraphOptions
+from npujax.runtime.graphs.program import Program
+from npujax.runtime.kernels.function import KernelFunction
+from npujax.runtime.kernels.jit import Kernel, check_kernel
+from npujax.runtime.kernels.launch import Launch
 
 if TYPE_CHECKING:
     from npujax.graph.tracing import Spec

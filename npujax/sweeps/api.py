@@ -12,7 +12,7 @@ from typing import Any
 
 from npujax.diagnostics import error
 from npujax.pypto.source import Source
-from npujax.runtime.program import Program
+from npujax.runtime.graphs.program import Program
 from npujax.sweeps import runners
 from npujax.sweeps.cases import Case
 from npujax.sweeps.engine import Engine, Judge, judge_of

@@ -147,7 +147,7 @@ def _of_launches(space: Space, subject: KernelSubject) -> Iterator[tuple[str, Po
     for launch in facts.statements:
         if isinstance(launch, ir.Launch):
             widths |= {_WARP: "a warp", launch.threads * blocks: "the grid", launch.threads: "a block"}
-    for tile in facts.program.tiles:
+    for tile in facts.module.tiles:
         for size in tile.shape:
             widths.setdefault(size, f"a tile of {size}")
     for name, along in dict(reversed(list(_lines(space)))).items():

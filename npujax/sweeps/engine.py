@@ -21,7 +21,7 @@ from npujax.golden.rules import check_rules, rules_of
 from npujax.golden.standards import Standard, chosen_standard
 from npujax.golden.subject import KernelSubject
 from npujax.golden.verdicts import judge
-from npujax.runtime.buckets import Bucket
+from npujax.runtime.graphs.buckets import Bucket
 from npujax.sweeps import judging
 from npujax.sweeps.cases import Case, is_alike, type_name
 from npujax.sweeps.goldens import write_golden

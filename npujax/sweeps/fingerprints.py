@@ -27,8 +27,8 @@ from npujax.golden.manifest import checksum
 from npujax.kernel import ir
 from npujax.ops.dtypes import DType
 from npujax.pypto.source import Source
-from npujax.runtime.kernel_function import KernelFunction
-from npujax.runtime.program import Program
+from npujax.runtime.graphs.program import Program
+from npujax.runtime.kernels.function import KernelFunction
 from npujax.sweeps.user_files import is_library, with_imports
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), type(...))

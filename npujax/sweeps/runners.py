@@ -19,8 +19,8 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Protocol
 
 from npujax.diagnostics import error, optional_module
-from npujax.runtime.buckets import Bucket
 from npujax.runtime.cache import keep_compilations, trim_now_and_then
+from npujax.runtime.graphs.buckets import Bucket
 from npujax.sweeps.engine import Engine, Task
 from npujax.sweeps.opened_files import Opened, noting_files
 from npujax.sweeps.records import Record, refused

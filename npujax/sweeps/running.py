@@ -19,7 +19,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from npujax.diagnostics import Error, did_you_mean, error
 from npujax.golden.folder import write_whole, writing_in
-from npujax.runtime.buckets import Bucket
+from npujax.runtime.graphs.buckets import Bucket
 from npujax.sweeps.cases import Case
 from npujax.sweeps.engine import Engine, Task
 from npujax.sweeps.fingerprints import digest

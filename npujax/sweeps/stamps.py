@@ -13,8 +13,8 @@ import numpy as np
 from npujax.diagnostics import Error
 from npujax.golden.subject import plain_options
 from npujax.golden.writer import versions
-from npujax.runtime.graph_options import GraphOptions
-from npujax.runtime.kernel_function import KernelOptions
+from npujax.runtime.graphs.options import GraphOptions
+from npujax.runtime.kernels.function import KernelOptions
 from npujax.sweeps import judging
 from npujax.sweeps.cases import Case
 from npujax.sweeps.engine import Engine
@@ -88,7 +88,7 @@ def stamps_of(engine: Engine, cases: Sequence[Case], code: str) -> Mapping[str, 
     def kernel_ir(shapes: tuple[Any, ...]) -> str | None:
         assert isinstance(subject, KernelSubject)
         try:
-            return program_digest(subject.facts(shapes).program)
+            return program_digest(subject.facts(shapes).module)
         except Error as refusal:
             return refusal.diagnostics[0].code
 

@@ -23,11 +23,11 @@ from npujax.graph.bodies import nodes_within
 from npujax.kernel.analysis.resources import require_addressable
 from npujax.ops.chip import chip_of
 from npujax.ops.dtypes import DType
-from npujax.runtime.buckets import Bucket, Buckets, tolerates_padding
-from npujax.runtime.graph_plan import GraphPlan
-from npujax.runtime.kernel_function import KernelFunction
+from npujax.runtime.graphs.buckets import Bucket, Buckets, tolerates_padding
+from npujax.runtime.graphs.program import Program, Signature
+from npujax.runtime.graphs.sized import SizedGraph
+from npujax.runtime.kernels.function import KernelFunction
 from npujax.runtime.parameters import Parameter
-from npujax.runtime.program import Program, Signature
 
 if TYPE_CHECKING:
     from npujax.sweeps.batches import Batched, Ran
@@ -47,7 +47,7 @@ class Checked:
     outputs: Sequence[str]
     keys: tuple[int, ...]
     findings: Sequence[Diagnostic]
-    plan: GraphPlan | None = None
+    plan: SizedGraph | None = None
 
 
 Job = tuple[Checked, Sequence[Array]]
@@ -79,7 +79,7 @@ class GraphSubject:
     def widened(self, bucket: Bucket, other: Bucket) -> Bucket:
         return self.buckets.widened(bucket, other)
 
-    def plan(self, sizes: Sizes) -> GraphPlan:
+    def plan(self, sizes: Sizes) -> SizedGraph:
         return self.buckets.plan(self._signature(sizes))
 
     def check(self, sizes: Sizes) -> Checked:
@@ -90,7 +90,7 @@ class GraphSubject:
 
     def output_types(self, sizes: Sizes) -> list[tuple[tuple[int, ...], DType]]:
         plan = self.plan(sizes)
-        return [(plan.shape(value), value.type.dtype) for value in plan.planner.graph.results]
+        return [(plan.shape(value), value.type.dtype) for value in plan.fused.graph.results]
 
     def watched(self, job: Job) -> Sequence[Diagnostic]:
         """What only a run under the checker shows. A graph has no threads that could race."""
@@ -142,7 +142,7 @@ class GraphSubject:
         are_alike = theirs is not None and set(theirs.sizes or ()) == set(self.buckets.symbols)
         plans = [
             checked.plan
-            if checked.plan and checked.plan.planner is self.program._planner
+            if checked.plan and checked.plan.fused is self.program._planner
             else self.plan(_sizes_of(self.parameters, arrays))
             for checked, arrays in jobs
         ]

@@ -5,8 +5,8 @@ import tempfile
 
 from npujax.autoschedule.allocation import ub_allocations
 from npujax.graph.mlir.reader import read_module
-from npujax.runtime.graph_options import GraphOptions
-from npujax.runtime.graph_planner import plan_graph
+from npujax.runtime.graphs.fused import fuse_graph
+from npujax.runtime.graphs.options import GraphOptions
 from tests import corpus, vendor
 
 UB_BYTES = 196608
@@ -23,7 +23,7 @@ class NoVerdictError(Exception):
 
 def ours(text, entries=(None,), **given):
     options = GraphOptions().updated(mode="compiled", block_dim=20, **given)
-    planned = (plan_graph(read_module(text, "test.mlir", entry), options) for entry in entries)
+    planned = (fuse_graph(read_module(text, "test.mlir", entry), options) for entry in entries)
     planners = (kernel.planner for graph in planned for kernel in graph.kernels if kernel.planner)
     plans = (plan for each in planners for plan in ub_allocations(each.info, each.tiling, each.options))
     most = max((plan.required_bytes for plan in plans), default=0)

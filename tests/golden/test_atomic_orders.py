@@ -11,7 +11,7 @@ import npujax
 import npujax.language as pl
 from examples import hash_table, histogram
 from npujax.golden.atomics import NoOrder, Replay, Undecided, find_order, order_dependent
-from npujax.runtime.kernel_function import run_settings
+from npujax.runtime.kernels.function import run_settings
 from npujax.simt.grid.lower import run_grid
 from tests.golden.interleavings import (
     BLOCKS,

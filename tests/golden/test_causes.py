@@ -250,7 +250,7 @@ def test_a_cause_that_rests_on_few_elements_says_so(count, is_tentative):
 
 
 def test_values_that_wait_in_a_file_give_the_same_cause(monkeypatch):
-    monkeypatch.setattr("npujax.runtime.spill._LARGE", 100)
+    monkeypatch.setattr("npujax.runtime.graphs.spill._LARGE", 100)
     x = normal(17, 500)
     program, inputs = traced(lambda x: (x / x.max()).astype("bfloat16").astype("float32"), x)
     assert cause_of(x / x.max(), program, inputs).startswith("dropped-cast")

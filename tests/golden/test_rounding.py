@@ -288,7 +288,7 @@ def test_pieces_give_the_bounds_of_the_whole(monkeypatch):
     monkeypatch.setattr(pieces, "_ELEMENTS", 120)
     subject = subject_of(npujax.trace(function, *inputs))
     plan = subject._plan(inputs)
-    assert list(pieces.pieces_of(plan.planner.graph, plan.planner.graph.results, plan.shape).starts()) == [
+    assert list(pieces.pieces_of(plan.fused.graph, plan.fused.graph.results, plan.shape).starts()) == [
         0,
         3,
         4,

@@ -9,8 +9,8 @@ from jax import lax
 
 import npujax
 from npujax.graph.tracing import spec, trace_module
-from npujax.runtime.graph_options import GraphOptions
-from npujax.runtime.program import Program
+from npujax.runtime.graphs.options import GraphOptions
+from npujax.runtime.graphs.program import Program
 from tests import vendor
 from tests.graph.equality import reads_back
 from tests.graph.programs import as_tuple, refusal

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import npujax
-from npujax.runtime.kernel_check import is_unfinished
+from npujax.runtime.kernels.check import is_unfinished
 from npujax.simt import recording
 from tests.memory.twins import ALL_CORES, BEFORE, TILES, outer_twins, twins
 from tests.simt.build import floats, ints, outer_kernel, simt_kernel

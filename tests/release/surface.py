@@ -12,8 +12,8 @@ import typer
 from npujax.cli.commands import app
 from npujax.compat import pytest_plugin
 from npujax.fusion.options import FusionOptions
-from npujax.runtime.graph_options import GraphOptions
-from npujax.runtime.kernel_function import KernelFunction, KernelOptions
+from npujax.runtime.graphs.options import GraphOptions
+from npujax.runtime.kernels.function import KernelFunction, KernelOptions
 from npujax.sweeps.records import Record
 from npujax.sweeps.report import Report
 from npujax.testing.sweeping import SweepCase

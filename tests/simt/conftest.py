@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from npujax.runtime import kernel_executables
+from npujax.runtime.kernels import executables as kernel_executables
 
 # XLA's optimiser is what could change a float's bits, so the tests of rounding keep it.
 ABOUT_ROUNDING = ("test_scalars", "test_random_programs", "test_atomics")

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import npujax
-from npujax.runtime import launch, quick_compilation
-from npujax.runtime.kernel import launching_with
+from npujax.runtime import quick_compilation
+from npujax.runtime.kernels import launch
+from npujax.runtime.kernels.jit import launching_with
 from tests.simt.build import cell, ints, outer_kernel, refusal, simt_kernel
 
 pytestmark = pytest.mark.filterwarnings("error::npujax.KernelWarning")

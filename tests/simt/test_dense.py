@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import npujax
-from npujax.runtime.kernel_executables import MAX_PLANS
+from npujax.runtime.kernels.executables import MAX_PLANS
 from npujax.simt.dense import nodes
 from npujax.simt.dense.windows import Window
 from npujax.simt.grid import memory

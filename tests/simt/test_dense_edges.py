@@ -9,7 +9,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import npujax
-from npujax.runtime import kernel_executables
+from npujax.runtime.kernels import executables as kernel_executables
 from npujax.simt.dense import grouping, loops, lower, nodes
 from npujax.simt.dense.known import points
 from tests.simt.build import floats, ints, outer_kernel, run, simt_kernel

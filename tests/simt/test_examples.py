@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import npujax
-from npujax.runtime.launch import Launch
+from npujax.runtime.kernels.launch import Launch
 from tests.simt.build import cell
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import npujax
-from npujax.runtime.kernel_function import run_settings
+from npujax.runtime.kernels.function import run_settings
 from npujax.simt.grid.lower import run_grid
 
 KERNEL = """import npujax.language as pl

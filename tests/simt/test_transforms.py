@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import npujax
-from npujax.runtime import kernel_executables
+from npujax.runtime.kernels import executables as kernel_executables
 from tests.simt.build import floats, ints, outer_kernel, refusal, simt_kernel
 from tests.support import BF16, assert_same_bits
 

@@ -23,7 +23,7 @@ from npujax.golden.numbers import Array
 from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.dtypes import BY_NUMPY, DType
-from npujax.runtime.kernel_function import KernelFunction
+from npujax.runtime.kernels.function import KernelFunction
 
 
 def find_order(

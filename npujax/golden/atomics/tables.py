@@ -13,7 +13,7 @@ from npujax.golden.numbers import Array
 from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL, I64, DType
 from npujax.ops.modes import Overflow, Rounding
-from npujax.runtime.rewritten import Lines
+from npujax.runtime.kernels.rewritten import Lines
 from npujax.targets import GM
 
 

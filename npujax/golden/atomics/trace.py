@@ -22,7 +22,7 @@ from npujax.kernel.analysis.buffers import Buffer
 from npujax.kernel.analysis.loops import static_trips
 from npujax.ops.faults import Outcome
 from npujax.ops.numerics import Path
-from npujax.runtime.kernel_function import KernelOptions, run_settings
+from npujax.runtime.kernels.function import KernelOptions, run_settings
 from npujax.runtime.quick_compilation import QuicklyCompiled
 from npujax.simt.grid.lower import run_grid
 

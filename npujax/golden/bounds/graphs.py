@@ -23,7 +23,7 @@ from npujax.ops.chip import chip_of
 from npujax.ops.intervals.choices import Choice
 from npujax.ops.intervals.values import Interval, maybe_rounded
 from npujax.ops.numerics import Numerics
-from npujax.runtime.graph_plan import GraphPlan
+from npujax.runtime.graphs.sized import SizedGraph
 
 
 def graph_ends(frame: Frame, graph: Graph, arrays: Sequence[jax.Array]) -> Ends:
@@ -50,9 +50,9 @@ def _with_terms(frame: Frame, reduce: Node, init: jax.Array, terms: jax.Array) -
     return whole.run_node(frame, reduce, [terms, init])[0]
 
 
-def graph_bounds(plan: GraphPlan, arrays: Sequence[Array], wanted: Sequence[Value]) -> list[Bound] | None:
+def graph_bounds(plan: SizedGraph, arrays: Sequence[Array], wanted: Sequence[Value]) -> list[Bound] | None:
     """Return a bound for each of the wanted values."""
-    graph = plan.planner.graph
+    graph = plan.fused.graph
     pieces, compiled = _compiled(plan, tuple(wanted))
 
     def run(number: int, is_sample: bool) -> Ends:
@@ -78,8 +78,8 @@ class _PieceFrame(Frame):
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(plan: GraphPlan, wanted: tuple[Value, ...]) -> tuple[Pieces, Callable[..., Ends]]:
-    planner, sizes = plan.planner, plan.sizes or {}
+def _compiled(plan: SizedGraph, wanted: tuple[Value, ...]) -> tuple[Pieces, Callable[..., Ends]]:
+    planner, sizes = plan.fused, plan.sizes or {}
     graph = _needed_for(planner.graph, wanted)
     pieces = pieces_of(graph, wanted, plan.shape)
     graph = graph.replace(nodes=tuple(pieces.node(node, plan.shape) for node in graph.nodes))

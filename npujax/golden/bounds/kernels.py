@@ -16,7 +16,7 @@ from npujax.kernel.analysis import Analysis
 from npujax.ops.faults import NO_FAULT
 from npujax.ops.intervals.choices import Choice
 from npujax.ops.numerics import Numerics
-from npujax.runtime.kernel_function import KernelOptions, run_settings
+from npujax.runtime.kernels.function import KernelOptions, run_settings
 from npujax.simt.grid.lanes import Run
 from npujax.simt.grid.lower import run_grid
 

@@ -22,8 +22,8 @@ from npujax.golden.explain.causes import Inquiry, run_causes, run_magnifiers
 from npujax.golden.explain.hypotheses import Hypothesis, Outputs, Run
 from npujax.golden.numbers import Array
 from npujax.golden.subject import GraphSubject
-from npujax.runtime.probe import Probe
-from npujax.runtime.program import Program
+from npujax.runtime.graphs.probe import Probe
+from npujax.runtime.graphs.program import Program
 
 _ELEMENTS = 1 << 17  # of the largest value in an excerpt
 _LEAST_ROWS = 16  # a fault in a row's sum shows once in each row
@@ -99,9 +99,9 @@ def excerpt_of(
     """Return None if the graph is small, or has no axis along which it can be cut."""
     module = subject.program._module
     plan = subject._plan(arrays)
-    largest = max(math.prod(plan.shape(value)) for value in plan.planner.graph.values())
+    largest = max(math.prod(plan.shape(value)) for value in plan.fused.graph.values())
     graph = module.entry
-    results = [(value.type.dtype.numpy, plan.shape(value)) for value in plan.planner.graph.results]
+    results = [(value.type.dtype.numpy, plan.shape(value)) for value in plan.fused.graph.results]
     if largest < _LEAST_SAVING * _ELEMENTS or results != [(x.dtype, x.shape) for x in base]:
         return None
     candidates = sorted(rows.independent_axes(graph), key=lambda each: -base[0].shape[each[graph.results[0]]])

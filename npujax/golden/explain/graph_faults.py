@@ -21,7 +21,7 @@ from npujax.graph.ops import behind_reshapes, formula_of, read_operands, role
 from npujax.graph.ops.products import MATMULS
 from npujax.graph.ops.row import Role
 from npujax.ops.dtypes import BOOL, DType
-from npujax.runtime.probe import Probe
+from npujax.runtime.graphs.probe import Probe
 
 _Adder = Callable[[Node, Sequence[Array]], Array]  # gives a sum's result from its operands
 

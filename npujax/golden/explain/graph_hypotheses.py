@@ -24,7 +24,7 @@ from npujax.ops.chip import chip_of
 from npujax.ops.dtypes import BOOL
 from npujax.ops.modes import Overflow, Rounding
 from npujax.options import Options
-from npujax.runtime.probe import Change, Probe
+from npujax.runtime.graphs.probe import Change, Probe
 from npujax.targets import KERNEL_TARGET, UB_ALIGNMENT
 
 Rerun = Callable[..., Outputs]  # the whole program, with other options

@@ -18,7 +18,7 @@ from npujax.graph.bodies import nodes_within
 from npujax.graph.ir import Node, Value
 from npujax.graph.ops import formula_of, read_operands, role
 from npujax.graph.ops.row import Role
-from npujax.runtime.probe import Probe
+from npujax.runtime.graphs.probe import Probe
 
 _JUMP = 16  # ULP of a result for one ULP of an operand
 

@@ -11,7 +11,7 @@ from npujax.golden.kernel_labels import is_tile_sum
 from npujax.kernel import ir
 from npujax.ops.dtypes import DType
 from npujax.ops.modes import Overflow, Rounding
-from npujax.runtime.rewritten import Lines
+from npujax.runtime.kernels.rewritten import Lines
 
 _APART = 1 << 24  # bytes between the tiles that are added, far more than UB has
 

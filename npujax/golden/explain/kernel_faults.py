@@ -20,9 +20,9 @@ from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
 from npujax.ops.dtypes import BOOL, F32, DType
 from npujax.ops.prefill import unwritten
-from npujax.runtime.kernel_call import Call
-from npujax.runtime.kernel_function import KernelFunction
-from npujax.runtime.rewritten import Lines, Rewrite, rewritten, scalar_parameter
+from npujax.runtime.kernels.call import Call
+from npujax.runtime.kernels.function import KernelFunction
+from npujax.runtime.kernels.rewritten import Lines, Rewrite, rewritten, scalar_parameter
 
 
 def summed_outputs(analysis: Analysis) -> set[int]:

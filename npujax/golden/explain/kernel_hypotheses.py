@@ -25,9 +25,9 @@ from npujax.golden.sensitivity import WHOLE_NUMBER_OPS
 from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL
 from npujax.ops.modes import Rounding
-from npujax.runtime.kernel_call import Call
-from npujax.runtime.kernel_function import KernelFunction
-from npujax.runtime.rewritten import Lines, Rewrite, rewritten, with_flushing
+from npujax.runtime.kernels.call import Call
+from npujax.runtime.kernels.function import KernelFunction
+from npujax.runtime.kernels.rewritten import Lines, Rewrite, rewritten, with_flushing
 
 _SAMPLE = 1 << 18
 _STRAY = 0.002  # of an output's elements

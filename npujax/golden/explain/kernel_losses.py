@@ -14,9 +14,9 @@ from npujax.golden.explain.hypotheses import MOST_PIECES, Hypothesis, Outputs, h
 from npujax.golden.kernel_labels import described, is_atomic
 from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL, I32
-from npujax.runtime.kernel_call import Call
-from npujax.runtime.kernel_function import KernelFunction
-from npujax.runtime.rewritten import Lines, rewritten, scalar_parameter
+from npujax.runtime.kernels.call import Call
+from npujax.runtime.kernels.function import KernelFunction
+from npujax.runtime.kernels.rewritten import Lines, rewritten, scalar_parameter
 from npujax.targets import GM
 
 _SLACK = 64  # ULP of a float sum by which a lost update may differ from what the sum lacks

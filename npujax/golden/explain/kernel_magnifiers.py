@@ -18,9 +18,9 @@ from npujax.golden.explain.hypotheses import Hypothesis, Outputs, Run
 from npujax.golden.kernel_labels import described, float_ops, is_atomic, is_tile_sum
 from npujax.golden.sensitivity import EXACT_OPS, WHOLE_NUMBER_OPS
 from npujax.kernel import ir
-from npujax.runtime.kernel_call import Call
-from npujax.runtime.kernel_function import KernelFunction
-from npujax.runtime.rewritten import Lines, rewritten, scalar_parameter
+from npujax.runtime.kernels.call import Call
+from npujax.runtime.kernels.function import KernelFunction
+from npujax.runtime.kernels.rewritten import Lines, rewritten, scalar_parameter
 
 _STEPS = frozenset({*WHOLE_NUMBER_OPS, "lt", "le", "gt", "ge", "eq", "ne", "mod", "rem", "floordivf"})
 

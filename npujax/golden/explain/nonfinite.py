@@ -12,10 +12,10 @@ from npujax.graph.ops import read_operands, role
 from npujax.graph.ops.row import Role
 from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL
-from npujax.runtime.kernel_call import Call
-from npujax.runtime.kernel_function import KernelFunction
-from npujax.runtime.probe import Probe
-from npujax.runtime.rewritten import Lines, rewritten
+from npujax.runtime.graphs.probe import Probe
+from npujax.runtime.kernels.call import Call
+from npujax.runtime.kernels.function import KernelFunction
+from npujax.runtime.kernels.rewritten import Lines, rewritten
 
 _Test = Callable[[Array], Array]
 

@@ -15,11 +15,11 @@ from npujax.options import Options
 from npujax.pypto.kernel import Argument
 from npujax.pypto.tensors import leaves_argument
 from npujax.runtime import host
-from npujax.runtime.kernel_call import Call, by_address, needs_whole_storage
-from npujax.runtime.kernel_check import is_unfinished, static_findings
-from npujax.runtime.kernel_errors import as_upstream_raises
-from npujax.runtime.kernel_function import KernelFunction, finish_repeat
-from npujax.runtime.storage import Window
+from npujax.runtime.kernels.call import Call, by_address, needs_whole_storage
+from npujax.runtime.kernels.check import is_unfinished, static_findings
+from npujax.runtime.kernels.errors import as_upstream_raises
+from npujax.runtime.kernels.function import KernelFunction, finish_repeat
+from npujax.runtime.kernels.storage import Window
 
 # The record of a check that nobody asked for. Searching it for races takes several times as much memory.
 FIRST_CHECK_BYTES = 512 << 20

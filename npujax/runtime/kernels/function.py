@@ -20,17 +20,17 @@ from npujax.options import FOR_GRAPHS, FOR_KERNELS, Options
 from npujax.pypto.definition import Variant
 from npujax.pypto.types import is_integer
 from npujax.runtime.arrays import is_traced
-from npujax.runtime.kernel_call import Call, Shaped, by_value
-from npujax.runtime.kernel_check import Trace, static_findings
-from npujax.runtime.kernel_plan import parameters, plan_facts
-from npujax.runtime.kernel_repeats import Repeat, likeness
+from npujax.runtime.kernels.call import Call, Shaped, by_value
+from npujax.runtime.kernels.check import Trace, static_findings
+from npujax.runtime.kernels.plan import parameters, plan_facts
+from npujax.runtime.kernels.repeats import Repeat, likeness
 from npujax.runtime.parameters import Parameter
 from npujax.runtime.plan import Plan
 from npujax.targets import KERNEL_TARGET, Target
 
 if TYPE_CHECKING:
     from npujax.ops.faults import Faults
-    from npujax.runtime.kernel_executables import Executables
+    from npujax.runtime.kernels.executables import Executables
     from npujax.simt.grid.lanes import Run
 
 _REMEMBERED = 16  # kinds of call, by each function
@@ -181,11 +181,11 @@ class KernelFunction:
         XLA frees the interpreter as it compiles, so the two overlap. A failure shows in the check itself.
         """
         # Imported here, since two threads that import at once can deadlock.
-        from npujax.runtime import kernel_executables, kernel_trace  # noqa: F401
+        from npujax.runtime.kernels import executables, trace  # noqa: F401
 
         with ThreadPoolExecutor(1) as pool:
             if all(finding.severity == "warning" for finding in self.findings(call.analysis)):
-                pool.submit(lambda: kernel_trace.compile_ahead(self._faultless_run(call), call.arrays))
+                pool.submit(lambda: trace.compile_ahead(self._faultless_run(call), call.arrays))
             yield
 
     def _faultless_run(self, call: Call) -> Run:
@@ -257,7 +257,7 @@ def run_settings(analysis: Analysis, options: KernelOptions) -> Run:
 
 @functools.lru_cache(maxsize=256)
 def _executables(analysis: Analysis, options: KernelOptions) -> Executables:
-    from npujax.runtime.kernel_executables import Executables
+    from npujax.runtime.kernels.executables import Executables
 
     require_addressable(analysis)
     return Executables(run_settings(analysis, options))

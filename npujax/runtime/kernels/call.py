@@ -21,7 +21,7 @@ from npujax.pypto.tensors import leaves_argument
 from npujax.pypto.types import is_integer
 from npujax.runtime import host
 from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
-from npujax.runtime.storage import Window, has_more_storage, windows_of
+from npujax.runtime.kernels.storage import Window, has_more_storage, windows_of
 
 
 class Shaped(NamedTuple):

@@ -18,8 +18,8 @@ from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops import is_tiled, role
 from npujax.graph.ops.row import Role
 from npujax.graph.shapes import Shapes
-from npujax.runtime.graph_plan import GraphPlan
-from npujax.runtime.program import Program, Signature
+from npujax.runtime.graphs.program import Program, Signature
+from npujax.runtime.graphs.sized import SizedGraph
 
 if TYPE_CHECKING:
     import jax
@@ -64,10 +64,10 @@ class Buckets:
         self.can_pad = may_pad and tolerates_padding(graph, shapes, scheduled)
         self._keys_can_pad: dict[tuple[int, ...], bool] = {}
 
-    def plan(self, signature: Signature) -> GraphPlan:
+    def plan(self, signature: Signature) -> SizedGraph:
         return self._program._at(signature).plan
 
-    def numbers(self, plan: GraphPlan) -> list[int]:
+    def numbers(self, plan: SizedGraph) -> list[int]:
         """The program's sizes, and then each kernel's tile sizes and core counts."""
         sizes = plan.sizes or {}
         own = (

@@ -13,10 +13,10 @@ from npujax.pypto.definition import Definition, Variant
 from npujax.pypto.kernel import Argument
 from npujax.pypto.source import Source
 from npujax.pypto.types import is_integer
-from npujax.runtime.kernel_call import by_address, needs_whole_storage
-from npujax.runtime.kernel_errors import as_upstream_raises
-from npujax.runtime.kernel_function import KernelFunction, KernelOptions
-from npujax.runtime.launch import Launch, check_choice
+from npujax.runtime.kernels.call import by_address, needs_whole_storage
+from npujax.runtime.kernels.errors import as_upstream_raises
+from npujax.runtime.kernels.function import KernelFunction, KernelOptions
+from npujax.runtime.kernels.launch import Launch, check_choice
 
 _WITHOUT_EFFECT = ("name", "compile_timeout", "sanitizer", "sk_cap", "schedmode")
 

@@ -19,22 +19,22 @@ from npujax.graph.ir import Graph, Module, Node, Value
 from npujax.graph.ops.products import CONVOLUTIONS, MATMULS
 from npujax.graph.shapes import Shapes, infer_shapes
 from npujax.graph.unfilled import with_unfilled_resolved
-from npujax.runtime.graph_options import GraphOptions
+from npujax.runtime.graphs.options import GraphOptions
 
 _CUBE_OPS = {*(name for name in MATMULS if "matmul" in name), *CONVOLUTIONS}
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class FusedKernel:
     graph: Graph
     planner: SymbolicKernel | None  # None for a cube kernel, which runs whole
 
 
 @dataclass(frozen=True)
-class GraphPlanner:
+class FusedGraph:
     graph: Graph  # the entry, with its calls inlined
     shapes: Shapes
-    kernels: tuple[Kernel, ...]
+    kernels: tuple[FusedKernel, ...]
     options: GraphOptions
     warnings: tuple[Diagnostic, ...]
 
@@ -44,7 +44,7 @@ class GraphPlanner:
             found for kernel in self.kernels if kernel.planner for found in compiler_overflow(kernel.planner)
         ]
 
-    def in_order(self) -> Iterator[Node | Kernel]:
+    def in_order(self) -> Iterator[Node | FusedKernel]:
         """The scheduled kernels, and the nodes that run whole between them."""
         scheduled = [kernel for kernel in self.kernels if kernel.planner and kernel.graph.nodes]
         starts = {kernel.graph.nodes[0]: kernel for kernel in scheduled}
@@ -52,7 +52,7 @@ class GraphPlanner:
         return (starts.get(node, node) for node in self.graph.nodes if node in starts or node not in inside)
 
 
-def plan_graph(module: Module, options: GraphOptions) -> GraphPlanner:
+def fuse_graph(module: Module, options: GraphOptions) -> FusedGraph:
     split = _in_kernels(module, options)
     graph, kernel_graphs = inline_calls(split)
     graph, unfilled = with_unfilled_resolved(_with_declared_types(graph, module.entry))
@@ -66,7 +66,7 @@ def plan_graph(module: Module, options: GraphOptions) -> GraphPlanner:
     for kernel in kernel_graphs:
         kernel = kernel.replace(nodes=tuple(graph.producers[node.results[0]] for node in kernel.nodes))
         if _uses_the_cube(kernel):
-            kernels.append(Kernel(kernel, None))
+            kernels.append(FusedKernel(kernel, None))
             continue
         scheduler = (
             options.scheduler
@@ -77,11 +77,11 @@ def plan_graph(module: Module, options: GraphOptions) -> GraphPlanner:
         if options.mode == "compiled":
             running, lost = without_returned_inits(kernel, graph, deterministic=options.deterministic)
             found += lost
-        kernels.append(Kernel(kernel, SymbolicKernel(running, shapes, own, scheduler)))
+        kernels.append(FusedKernel(kernel, SymbolicKernel(running, shapes, own, scheduler)))
     planners = [kernel.planner for kernel in kernels if kernel.planner]
     _check_choices(graph, planners, options)
     found += (finding for planner in planners for finding in _multi_core_warnings(planner))
-    return GraphPlanner(graph, shapes, tuple(kernels), options, tuple(dict.fromkeys(found)))
+    return FusedGraph(graph, shapes, tuple(kernels), options, tuple(dict.fromkeys(found)))
 
 
 def _uses_the_cube(graph: Graph) -> bool:

@@ -31,8 +31,8 @@ from npujax.lowering.loops import run_nest
 from npujax.lowering.whole.rule import all_lanes
 from npujax.ops.dtypes import BY_NUMPY
 from npujax.ops.numerics import Numerics
-from npujax.runtime.program import Program
-from npujax.runtime.spill import Spill
+from npujax.runtime.graphs.program import Program
+from npujax.runtime.graphs.spill import Spill
 
 Array = np.ndarray[Any, Any]
 Values = Mapping[Value, Array]

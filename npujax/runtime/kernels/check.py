@@ -16,9 +16,9 @@ from npujax.kernel.placement import Placement
 from npujax.memory.checker import Replay
 from npujax.memory.events import Array, Call, Findings, Memory, block_of, thread_of
 from npujax.pypto.strided import MAKE_IT_CONTIGUOUS, mistaken_for_dense
-from npujax.runtime.kernel_plan import uses
-from npujax.runtime.kernel_static import barrier_deadlock, certain_barrier, overlapping_tiles
-from npujax.runtime.kernel_views import bytes_of, taken_for_dense
+from npujax.runtime.kernels.plan import uses
+from npujax.runtime.kernels.static import barrier_deadlock, certain_barrier, overlapping_tiles
+from npujax.runtime.kernels.views import bytes_of, taken_for_dense
 from npujax.targets import Target
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Trace:
     """One traced run."""
 
     def __init__(self, run: Run, arrays: Sequence[Any], chip: Target, max_bytes: int) -> None:
-        from npujax.runtime.kernel_trace import record
+        from npujax.runtime.kernels.trace import record
 
         self._analysis, self._blocks, self._chip = run.analysis, run.blocks, chip
         self._record = functools.partial(record, run, arrays, max_bytes)

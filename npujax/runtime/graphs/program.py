@@ -17,10 +17,10 @@ from npujax.graph.bodies import nodes_within
 from npujax.graph.ir import Module, Node, Origin, Value
 from npujax.graph.moves import may_drop_floats
 from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
-from npujax.runtime.dropped_casts import dropped_casts
-from npujax.runtime.graph_options import GraphOptions
-from npujax.runtime.graph_plan import GraphPlan
-from npujax.runtime.graph_planner import GraphPlanner, plan_graph
+from npujax.runtime.graphs.dropped_casts import dropped_casts
+from npujax.runtime.graphs.fused import FusedGraph, fuse_graph
+from npujax.runtime.graphs.options import GraphOptions
+from npujax.runtime.graphs.sized import SizedGraph
 from npujax.runtime.host import as_numpy
 from npujax.runtime.parameters import Parameter, uses
 from npujax.runtime.plan import Plan
@@ -43,7 +43,7 @@ _PLANS_KEPT = 256
 class Sized:
     """A program at one set of sizes."""
 
-    plan: GraphPlan
+    plan: SizedGraph
     as_written: Callable[[], Sized] | None = None  # of a program that the compiler's passes have rewritten
     origin: Origin | None = None
 
@@ -52,7 +52,7 @@ class Sized:
         from npujax.lowering.frame import Sites
         from npujax.lowering.program import Lowered
 
-        plan, planner = self.plan, self.plan.planner
+        plan, planner = self.plan, self.plan.fused
         steps = [step if isinstance(step, Node) else plan.scheduled[step] for step in planner.in_order()]
         scheduled = (node for kernel in plan.scheduled.values() for node in kernel.schedule.kernel.nodes)
         sites = Sites(tuple(dict.fromkeys((*nodes_within(planner.graph), *scheduled))))
@@ -66,10 +66,10 @@ class Sized:
         if self.plan.faults:
             raise Error(*self.plan.faults)
         # The fast path starts a NaN-ignoring reduce from an infinity, which only a reduce of nothing shows.
-        has_nothing = any(0 in self.plan.shape(value) for value in self.plan.planner.graph.values())
-        numerics = Numerics.of(self.plan.planner.options)
+        has_nothing = any(0 in self.plan.shape(value) for value in self.plan.fused.graph.values())
+        numerics = Numerics.of(self.plan.fused.options)
         smooth = self._as_traced if self.origin else self._smooth if self.as_written else None
-        drops = any(map(may_drop_floats, nodes_within(self.plan.planner.graph)))
+        drops = any(map(may_drop_floats, nodes_within(self.plan.fused.graph)))
         return Executable(
             self.lowered, numerics, try_fast=not has_nothing, smooth=smooth, native_slopes=not drops
         )
@@ -95,7 +95,7 @@ class Program:
         self._options = options
         if options.target is None and module.target:
             options = options.updated(target=find_target(module.target))
-        self._planner: GraphPlanner = plan_graph(module, options)
+        self._planner: FusedGraph = fuse_graph(module, options)
         self._sized = functools.lru_cache(_PLANS_KEPT)(self._at)
         self._ready: dict[Any, Executable] = {}  # the last call, if one like it needs no checking
 
@@ -123,7 +123,7 @@ class Program:
             self._check_count(arguments)
             signature = tuple(map(self._described, graph.args, arguments))
         elif self._planner.shapes.size_arguments or any(None in arg.type.shape for arg in graph.args):
-            return Plan(GraphPlan(self._planner, None).to_dict, lambda: list(self._of_any_size))
+            return Plan(SizedGraph(self._planner, None).to_dict, lambda: list(self._of_any_size))
         else:
             signature = tuple(self._described(arg, arg.type.shape) for arg in graph.args)
         return Plan(self._sized(signature).plan.to_dict, functools.partial(self._findings, signature))
@@ -173,7 +173,7 @@ class Program:
         if self._options.mode == "compiled" and not (self._options.scheduler or self._options.tile_sizes):
             return [*planner.compiler_overflows, *planner.warnings]
         options = dataclasses.replace(planner.options, mode="compiled", scheduler=None, tile_sizes=None)
-        compiled = plan_graph(self._module, options)
+        compiled = fuse_graph(self._module, options)
         overflows = [dataclasses.replace(found, severity="warning") for found in compiled.compiler_overflows]
         is_as_written = self._options.mode != "compiled"
         dropped = dropped_casts(self._module, compiled.warnings) if is_as_written else []
@@ -249,8 +249,8 @@ class Program:
             origin.check(signature)
         shapes.check(sizes)
         if origin or self._options.mode != "compiled":
-            return Sized(GraphPlan(self._planner, sizes), origin=origin)
-        return Sized(GraphPlan(self._planner, sizes), lambda: self._as_written()._sized(signature))
+            return Sized(SizedGraph(self._planner, sizes), origin=origin)
+        return Sized(SizedGraph(self._planner, sizes), lambda: self._as_written()._sized(signature))
 
     def _as_written(self) -> Program:
         """The same module in `source` mode. A schedule belongs to the compiled graph, so none is kept."""

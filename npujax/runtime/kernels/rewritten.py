@@ -15,8 +15,8 @@ from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, analyse
 from npujax.ops.dtypes import DType
 from npujax.pypto.definition import Variant
-from npujax.runtime.kernel_call import Call
-from npujax.runtime.kernel_function import KernelFunction, run_settings
+from npujax.runtime.kernels.call import Call
+from npujax.runtime.kernels.function import KernelFunction, run_settings
 
 # Adds what is to stand for a statement to the `Lines`. If it adds nothing, the statement stays.
 Rewrite = Callable[[ir.Statement, "Lines"], None]

@@ -18,22 +18,22 @@ from npujax.graph.dims import Sizes
 from npujax.graph.ir import Node, Value
 from npujax.graph.ops import is_tiled, role
 from npujax.graph.ops.row import Role
-from npujax.runtime.graph_planner import GraphPlanner, Kernel
+from npujax.runtime.graphs.fused import FusedGraph, FusedKernel
 
 _UNCOUNTED = ("tensor.empty", "tensor.dim", "arith.constant")
 _MOST_ELEMENTS = 2**31 - 1  # addresses are 32-bit
 
 
 @dataclass(frozen=True, eq=False)
-class GraphPlan:
-    planner: GraphPlanner
+class SizedGraph:
+    fused: FusedGraph
     sizes: Sizes | None  # None if the sizes are dynamic and none were given
 
     @cached_property
-    def scheduled(self) -> Mapping[Kernel, ScheduledKernel]:
+    def scheduled(self) -> Mapping[FusedKernel, ScheduledKernel]:
         if self.sizes is None:
             return {}
-        return {kernel: kernel.planner.at(self.sizes) for kernel in self.planner.kernels if kernel.planner}
+        return {kernel: kernel.planner.at(self.sizes) for kernel in self.fused.kernels if kernel.planner}
 
     @cached_property
     def faults(self) -> list[Diagnostic]:
@@ -46,10 +46,10 @@ class GraphPlan:
         ]
 
     def shape(self, value: Value) -> tuple[int, ...]:
-        return tuple(dims.evaluate(size, self.sizes or {}) for size in self.planner.shapes.shape(value))
+        return tuple(dims.evaluate(size, self.sizes or {}) for size in self.fused.shapes.shape(value))
 
     def _limits(self) -> Iterator[Diagnostic]:
-        graph, options = self.planner.graph, self.planner.options
+        graph, options = self.fused.graph, self.fused.options
         in_loops = {
             node for plan in self.scheduled.values() for node in plan.symbolic.kernel.nodes if is_tiled(node)
         }
@@ -75,17 +75,17 @@ class GraphPlan:
             yield diagnostic("limit", message, graph.at, help="this limit cannot be raised; run it in parts")
 
     def to_dict(self) -> dict[str, Any]:
-        options = self.planner.options
+        options = self.fused.options
         return {
-            "entry": self.planner.graph.name,
+            "entry": self.fused.graph.name,
             "target": options.chip.name,
             "mode": options.mode,
-            "kernels": [self._kernel_dict(kernel) for kernel in self.planner.kernels],
+            "kernels": [self._kernel_dict(kernel) for kernel in self.fused.kernels],
         }
 
-    def _kernel_dict(self, kernel: Kernel) -> dict[str, Any]:
+    def _kernel_dict(self, kernel: FusedKernel) -> dict[str, Any]:
         graph, planner = kernel.graph, kernel.planner
-        capacity = self.planner.options.chip.ub_bytes
+        capacity = self.fused.options.chip.ub_bytes
         facts: dict[str, Any] = {
             "name": graph.name,
             "kind": graph.kind,

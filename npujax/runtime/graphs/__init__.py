@@ -1,0 +1,1 @@
+"""Fuses, schedules and runs HFusion graphs. `program.Program` is their `Runnable`."""

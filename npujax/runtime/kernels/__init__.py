@@ -1,0 +1,1 @@
+"""Binds, launches and checks PyPTO Pro kernels. `function.KernelFunction` is their `Runnable`."""

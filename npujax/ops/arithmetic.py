@@ -8,8 +8,8 @@ from jax import lax
 
 from npujax.ops import floats
 from npujax.ops.dtypes import DType
+from npujax.ops.guard import TINY
 from npujax.ops.modes import Rounding
-from npujax.ops.numerics import TINY
 from npujax.ops.op import Function, Op
 
 
@@ -137,6 +137,7 @@ OPS = (
         real=jnp.negative,
         bitwise=lambda dtype, bits: bits ^ floats.sign_bit(dtype),
         integer=jnp.negative,
+        keeps_magnitude=True,
     ),
     Op(
         "abs",
@@ -144,8 +145,16 @@ OPS = (
         real=jnp.abs,
         bitwise=lambda dtype, bits: bits & ~floats.sign_bit(dtype),
         integer=_integer_magnitude,
+        keeps_magnitude=True,
     ),
-    Op("copysign", "a's magnitude with b's sign.", real=jnp.copysign, bitwise=_copy_sign, absorbs_nan=True),
+    Op(
+        "copysign",
+        "a's magnitude with b's sign.",
+        real=jnp.copysign,
+        bitwise=_copy_sign,
+        absorbs_nan=True,
+        keeps_magnitude=True,
+    ),
     Op(
         "maximum",
         "The larger; NaN wins; +0 > -0.",

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from npujax.ops import arithmetic, comparisons, floats, integers, library
 from npujax.ops.dtypes import BF16, BOOL, F32, F64, DType
+from npujax.ops.guard import TINY
 from npujax.ops.intervals import functions as on_intervals
-from npujax.ops.numerics import TINY, Numerics, Path
+from npujax.ops.numerics import Numerics, Path
 from npujax.ops.op import Op
 
 OPS = {op.name: op for table in (arithmetic, comparisons, integers, library) for op in table.OPS}

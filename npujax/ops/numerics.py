@@ -18,15 +18,12 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from npujax.ops import floats
+from npujax.ops import floats, guard
 from npujax.ops.chip import Chip, chip_of
 from npujax.ops.dtypes import F32, F64, DType
 from npujax.ops.intervals import values as intervals
 from npujax.ops.intervals.choices import Choice
 from npujax.options import Options
-
-# From here up, every float32 is a multiple of the least normal number, so sums of them cannot underflow.
-TINY = 2.0**-103
 
 
 class Path(Enum):
@@ -69,6 +66,11 @@ class Numerics:
     @property
     def exact(self) -> Numerics:
         return self.on(Path.EXACT)
+
+    @property
+    def for_memory(self) -> Numerics:
+        """The numerics of a kernel's memory, which keeps every bit even in a fast run."""
+        return self.exact if self.path is Path.FAST else self
 
     @property
     def has_fast_path(self) -> bool:
@@ -139,13 +141,7 @@ class Numerics:
 
     def admit(self, stored: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
         """Hold a stored value that may be tiny."""
-        if self.path is not Path.FAST or not dtype.is_float or dtype.bias != F32.bias:
-            return stored
-        tiny_bits = int(np.array(TINY, dtype.numpy).view(dtype.unsigned.numpy))
-        # Zero wraps around to the largest integer, so one comparison leaves it out.
-        return floats.nan_where(
-            floats.magnitude_bits(stored, dtype) - 1 < tiny_bits - 1, stored, dtype, payload
-        )
+        return guard.guarded(stored, dtype, payload) if self.path is Path.FAST else stored
 
     def doubts(self, held: jax.Array, dtype: DType) -> jax.Array | None:
         """The lanes that call for a exact run, or None where there can be none.

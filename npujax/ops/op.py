@@ -24,6 +24,7 @@ class Op:
     fast: Function | None = None  # in place of `single`, giving NaN for a non-zero result below TINY
     bitwise: Function | None = None  # on (dtype, *bit patterns) of floats, keeping NaN payloads
     result: DType | None = None  # where it is not the operands' type
+    keeps_magnitude: bool = False  # `bitwise` changes only a sign, so it cannot underflow
     absorbs_nan: bool = False  # a NaN operand may give a number
     chooses: bool = False  # it gives one of its operands, so the chip never saturates it
     divides: bool = False  # an integer zero as the last operand is a fault

@@ -55,7 +55,8 @@ class Evidence:
         own = self._emulated[number]
         expected = Expected(own, subject.labels(arrays)[number], bound, output.reference)
         is_same = own is output.array or (
-            own.dtype == output.array.dtype and not numbers.piecewise(numbers.differ, own, output.array).any()
+            own.dtype == output.array.dtype
+            and not numbers.map_chunks(numbers.differ, own, output.array).any()
         )
         return Question(output.name, actual, expected, None if is_same else output.array)
 

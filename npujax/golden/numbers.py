@@ -41,7 +41,7 @@ def chunks(*arrays: Array, size: int = CHUNK) -> Iterator[tuple[int, list[Array]
         yield start, [array[start : start + size] for array in flat]
 
 
-def piecewise(function: Callable[..., Array], *arrays: Array, dtype: Any = bool) -> Array:
+def map_chunks(function: Callable[..., Array], *arrays: Array, dtype: Any = bool) -> Array:
     """An elementwise function's flat result, with no temporary of full size."""
     result = np.empty(arrays[0].size, dtype)
     with np.errstate(invalid="ignore"):

@@ -133,7 +133,7 @@ def _by_function(function: UserFunction) -> Rule:
             check = Check("elements that the rule refuses", int(np.count_nonzero(outside)), 0)
         else:
             golden = numbers.narrowed(expected.golden, numbers.dtype_of(actual))
-            outside = numbers.piecewise(numbers.differ, actual, golden)
+            outside = numbers.map_chunks(numbers.differ, actual, golden)
             check = Check("refusals by the rule", 1, 0)
         found = verdict_of(actual, expected.golden, outside)
         return dataclasses.replace(found, standard="your rule", checks=(check,))

@@ -14,7 +14,15 @@ from typing import Any
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, did_you_mean, error, unannounced
-from npujax.golden import graph_labels, kernel_labels, numbers, traced
+from npujax.golden import (
+    graph_indices,
+    graph_labels,
+    graph_nodes,
+    graph_tiles,
+    kernel_labels,
+    numbers,
+    traced,
+)
 from npujax.golden.bounds.bound import Bound, spanning
 from npujax.golden.case import Label, TileMap
 from npujax.golden.explain.hypotheses import Hypothesis, Outputs
@@ -169,7 +177,7 @@ class GraphSubject(Subject):
         return self.program._parameters()
 
     def index_recipes(self, described: Arguments) -> dict[int, Recipe]:
-        return graph_labels.index_recipes(self._plan(described))
+        return graph_indices.index_recipes(self._plan(described))
 
     def bound(self, arguments: Arguments) -> list[Array]:
         return [np.asarray(array) for array in self.program._bind(arguments)[1]]
@@ -210,7 +218,7 @@ class GraphSubject(Subject):
         return graph_bounds(self._plan(arrays), arrays, wanted)
 
     def tiles(self, arrays: Arguments) -> Sequence[TileMap | None]:
-        return graph_labels.tile_maps(self._plan(arrays))
+        return graph_tiles.tile_maps(self._plan(arrays))
 
     def references(self, arrays: Arguments) -> list[Array]:
         options = dataclasses.replace(self.program._options, mode="float64", tile_sizes=None, contract=False)
@@ -227,7 +235,7 @@ class GraphSubject(Subject):
         from npujax.runtime.graphs.probe import Probe
 
         probe, graph = Probe(self.program, arrays), self.program._planner.graph
-        known = {value.name.removeprefix("%"): value for value in graph_labels.filled_values(graph)}
+        known = {value.name.removeprefix("%"): value for value in graph_nodes.filled_values(graph)}
         wanted = (
             list(known) if "all" in names and "all" not in known else [n.removeprefix("%") for n in names]
         )

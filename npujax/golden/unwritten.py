@@ -36,7 +36,7 @@ def _holding_nan(actual: Array, golden: Array, missed: Array) -> Array:
             return chosen
         return chosen & ((numbers.bits(a) == plain) | (numbers.bits(a) == all_ones)) & (g == g)
 
-    blank = numbers.piecewise(is_blank, actual, golden, missed)
+    blank = numbers.map_chunks(is_blank, actual, golden, missed)
     for _, (g, chosen) in numbers.chunks(golden, blank):
         if (np.abs(numbers.wide(g[chosen])) < numbers.largest(dtype)).any():
             return blank
@@ -55,7 +55,7 @@ def _holding_mark(actual: Array, missed: Array) -> Array:
         return chosen & (a != mark) & (np.abs(a.astype(np.int32) - int(mark)) <= _NEIGHBOURS)
 
     total = int(np.count_nonzero(missed))
-    neighbours = np.count_nonzero(numbers.piecewise(is_neighbour, actual, missed))
+    neighbours = np.count_nonzero(numbers.map_chunks(is_neighbour, actual, missed))
     chance = max(2.0 ** (-8 * actual.itemsize), neighbours / (2 * _NEIGHBOURS * total))
     surprise = -math.log2(chance)  # of one marked cell, in bits
     is_common = 2 * count >= total and count >= 4 * neighbours

@@ -12,7 +12,7 @@ from typing import Any
 import sympy
 
 from npujax.diagnostics import WRONG_CALL, Diagnostic, Error, did_you_mean, error
-from npujax.golden.graph_labels import indexes_an_empty_axis
+from npujax.golden.graph_indices import indexes_an_empty_axis
 from npujax.graph import dims
 from npujax.graph.dims import Dim
 from npujax.runtime.arrays import scalar_argument

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from npujax.golden.atomics.dependence import Dependence, output_buffers
-from npujax.golden.atomics.evidence import Evidence, close
-from npujax.golden.atomics.groups import mixed, sorted_by, starts_run
+from npujax.golden.atomics.groups import hashed, sorted_by, starts_run
 from npujax.golden.atomics.guesses import Guess, Trust
 from npujax.golden.atomics.logged import Kind
+from npujax.golden.atomics.observations import Observations, close
 from npujax.golden.atomics.runs import Run
 from npujax.golden.atomics.tables import to_bits
 from npujax.golden.atomics.trace import Trace, Tracer
@@ -55,21 +55,21 @@ def claimed(tracer: Tracer, counter: Buffer, actuals: Sequence[Array | None]) ->
     has_rival = owns & (np.bincount(chains.chain[owns], minlength=chains.count) > 1)[chains.chain]
     is_plain = _is_plain(dependence, counter) and not (chains.value == chains.compare).any()
     trust = Trust.CERTAIN if is_plain and not has_rival.any() else Trust.MATCHED
-    old = _with_winners(Evidence(run, counter, actuals, []), has_rival) if has_rival.any() else chains.old
+    old = _with_winners(Observations(run, counter, actuals, []), has_rival) if has_rival.any() else chains.old
     guess.learn(np.arange(len(chains)), old, trust, output, chains.cell)
     return Claims(run, guess, output, is_plain and _winner_is_moot(run, counter, has_rival))
 
 
-def _with_winners(evidence: Evidence, has_rival: Array) -> Array:
+def _with_winners(observed: Observations, has_rival: Array) -> Array:
     """Return old values in which, of equal offers, the one wins whose writes as a winner the device has."""
-    chains = evidence.chains
-    if not evidence.sites:
+    chains = observed.chains
+    if not observed.sites:
         return chains.old
-    probe = evidence.run.probed(evidence.counter, np.where(has_rival, chains.compare, chains.old))
+    probe = observed.run.probed(observed.counter, np.where(has_rival, chains.compare, chains.old))
     lacking = np.zeros(len(chains), np.int64)
-    for site in evidence.sites:
-        marks = evidence.marks(site, probe)
-        np.add.at(lacking, marks.event, ~close(marks.value, site.device[marks.element], site.dtype))
+    for site in observed.sites:
+        writes = observed.writes(site, probe)
+        np.add.at(lacking, writes.event, ~close(writes.value, site.device[writes.element], site.dtype))
     rivals = np.flatnonzero(has_rival)
     rivals = rivals[sorted_by(chains.chain[rivals], lacking[rivals])]
     old = chains.old.copy()
@@ -106,4 +106,4 @@ def _winner_is_moot(run: Run, counter: Buffer, has_rival: Array) -> bool:
 
 def _digest(trace: Trace) -> int:
     rows = np.flatnonzero(trace.kind <= Kind.ATOMIC)
-    return int(mixed(*(trace.columns[name][rows] for name in ("tag", "lane", "cell", "value"))).sum())
+    return int(hashed(*(trace.columns[name][rows] for name in ("tag", "lane", "cell", "value"))).sum())

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from npujax.golden.atomics.evidence import Evidence
 from npujax.golden.atomics.groups import greatest, sorted_by, starts_run
 from npujax.golden.atomics.guesses import Guess, Trust, known_stages, placing
+from npujax.golden.atomics.observations import Observations
 from npujax.golden.atomics.precedence import Stages
 from npujax.golden.atomics.results import NoOrder
 from npujax.golden.atomics.runs import Guesses
 from npujax.golden.numbers import Array
 
 
-def broken_chain(evidence: Evidence, guess: Guess) -> NoOrder | None:
+def broken_chain(observed: Observations, guess: Guess) -> NoOrder | None:
     """Return why the old values cannot follow each other in their cells, if they cannot."""
-    chains = evidence.chains
+    chains = observed.chains
     guess = guess.certain()
     is_certain = guess.trust == Trust.CERTAIN
     counts = chains.direction[chains.chain] != 0
@@ -27,7 +27,7 @@ def broken_chain(evidence: Evidence, guess: Guess) -> NoOrder | None:
         overlaps = ~starts_run(chains.chain[events])[1:] & (ticket[events[1:]] < ends[:-1])
         if overlaps.any():
             sharing = np.union1d(events[:-1][overlaps], events[1:][overlaps])
-            return _refusal(evidence, guess, "they need a ticket to be given out twice", sharing)
+            return _refusal(observed, guess, "they need a ticket to be given out twice", sharing)
     is_complete = chains.all_in_chain(is_certain)[chains.chain] & ~counts
     if is_complete.any():
         placed = placing(chains, guess)
@@ -37,41 +37,41 @@ def broken_chain(evidence: Evidence, guess: Guess) -> NoOrder | None:
             # One break shifts all that follows it, so show only the first in each chain.
             is_first = -ranks == greatest(chains.chain[differs], -ranks[differs], chains.count)[chains.chain]
             why = "they need an atomic to find a value that the one before it did not leave"
-            return _refusal(evidence, guess, why, np.flatnonzero(differs & is_first))
+            return _refusal(observed, guess, why, np.flatnonzero(differs & is_first))
     return None
 
 
-def broken_order(evidence: Evidence, guesses: Guesses) -> NoOrder | None:
+def broken_order(observed: Observations, guesses: Guesses) -> NoOrder | None:
     """Return that the old values go against program order or a barrier, if they do."""
-    run = evidence.run
+    run = observed.run
     stages: list[Stages] = []
     for counter, guess in guesses.items():
         placed = placing(run.chains[counter], guess.certain())
         stages.append(known_stages(run.chains[counter], placed, placed.is_forced))
-    chains = evidence.chains
-    guess = guesses[evidence.counter]
+    chains = observed.chains
+    guess = guesses[observed.counter]
     is_stuck = (run.precedence.promised_ranks(stages)[chains.rows] < 0) & (guess.trust == Trust.CERTAIN)
     if not is_stuck.any():
         return None
     # All that follows a cycle is stuck too. Show a lane whose tickets fall, or else where each chain sticks.
-    own = stages[list(guesses).index(evidence.counter)]
+    own = stages[list(guesses).index(observed.counter)]
     events = chains.events_of(own.rows)
     order = sorted_by(own.group, chains.lane[events])
     falls = ~starts_run(own.group[order], chains.lane[events[order]])[1:] & (np.diff(own.stage[order]) < 0)
     if falls.any():
         why = "they need a thread's later atomic to land before its earlier one"
-        return _refusal(evidence, guess, why, events[np.union1d(order[:-1][falls], order[1:][falls])])
+        return _refusal(observed, guess, why, events[np.union1d(order[:-1][falls], order[1:][falls])])
     order = sorted_by(own.group, own.stage)
     stuck = events[order][is_stuck[events[order]]]
     why = "they need an atomic to land before one that a barrier, or its thread's own order, puts first"
     return _refusal(
-        evidence,
+        observed,
         guess,
         why,
         stuck[starts_run(chains.chain[stuck])] if stuck.size else np.flatnonzero(is_stuck),
     )
 
 
-def _refusal(evidence: Evidence, guess: Guess, why: str, events: Array) -> NoOrder:
+def _refusal(observed: Observations, guess: Guess, why: str, events: Array) -> NoOrder:
     output = guess.output[events[0]]
-    return evidence.no_order(why, output, guess.element[events[guess.output[events] == output]])
+    return observed.no_order(why, output, guess.element[events[guess.output[events] == output]])

@@ -81,7 +81,7 @@ def ranges(starts: Array, lengths: Array) -> tuple[Array, Array]:
     return owners, np.arange(owners.size) + offsets[owners]
 
 
-def mixed(*columns: Array) -> Array:
+def hashed(*columns: Array) -> Array:
     """Return a 64-bit hash of each row. Hashes are meant to be summed, to stand for a set of rows."""
     state = np.zeros(columns[0].shape, np.uint64)
     for column in columns:

@@ -6,7 +6,7 @@ import collections
 
 import numpy as np
 
-from npujax.golden.atomics.groups import mixed, sorted_by, starts_run
+from npujax.golden.atomics.groups import hashed, sorted_by, starts_run
 from npujax.golden.atomics.records import Records
 from npujax.golden.numbers import Array
 
@@ -85,10 +85,10 @@ def group_starts(records: Records, group: Array, kinds: Array, tickets: Array) -
     """
     slots = records.slot(records.example[kinds], tickets)
     order = np.argsort(slots)
-    running = np.append(np.uint64(0), np.cumsum(mixed(kinds[order])))
+    running = np.append(np.uint64(0), np.cumsum(hashed(kinds[order])))
     lengths = np.bincount(group)
     sums = np.zeros(lengths.size, np.uint64)
-    np.add.at(sums, group, mixed(records.kind))
+    np.add.at(sums, group, hashed(records.kind))
     waiting: dict[int, list[int]] = {}
     for number in np.flatnonzero(lengths)[::-1].tolist():
         waiting.setdefault(int(sums[number]), []).append(number)

@@ -62,7 +62,7 @@ class Precedence:
         """Return each row's place in a legal order that has these chains, or -1 where a cycle leaves none."""
         return self._sorted([*chains, *self._conflicts], [*self._promised, *self._in_warps])
 
-    def planned_ranks(self, chains: Sequence[Stages]) -> Array:
+    def proposed_ranks(self, chains: Sequence[Stages]) -> Array:
         """The same for a run still to be made, whose plain accesses may go elsewhere."""
         return self._sorted(chains, [*self._promised, *self._in_warps])
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from npujax.golden.atomics.chains import Chains
 from npujax.golden.atomics.dependence import Role, sources
-from npujax.golden.atomics.evidence import Evidence, Marks, Site, slope, typical, widened
-from npujax.golden.atomics.groups import first_of, greatest, least, mixed, numbered, occurrence, ranges
+from npujax.golden.atomics.groups import first_of, greatest, hashed, least, numbered, occurrence, ranges
 from npujax.golden.atomics.guesses import can_hold
+from npujax.golden.atomics.observations import Observations, Site, Writes, slope, typical, widened
 from npujax.golden.numbers import Array
 from npujax.kernel import ir
 
@@ -54,68 +54,68 @@ def keys_of(values: Array) -> Array:
     return np.where(values < 0, -bits, bits)
 
 
-def is_exact(evidence: Evidence, site: Site) -> bool:
+def is_exact(observed: Observations, site: Site) -> bool:
     """Whether rounding cannot change what the site writes."""
     statement = site.statement
-    is_copy = isinstance(statement, ir.Store) and evidence.dependence.is_copy(statement.value)
+    is_copy = isinstance(statement, ir.Store) and observed.dependence.is_copy(statement.value)
     return is_copy or not site.dtype.is_float
 
 
-def moving_sites(evidence: Evidence) -> list[Site]:
+def moving_sites(observed: Observations) -> list[Site]:
     """Return the sites at which a ticket says where a value goes, but not what it is."""
-    unknown = {evidence.counter, *evidence.later}
+    unknown = {observed.counter, *observed.later}
     sites = [
         site
-        for site in evidence.sites
-        if evidence.counter in sources(site.address) or (evidence.counter, Role.PLACE) in site.value
+        for site in observed.sites
+        if observed.counter in sources(site.address) or (observed.counter, Role.PLACE) in site.value
         if not any(source in unknown and role in (Role.LINEAR, Role.OTHER) for source, role in site.value)
     ]
-    return [site for site in sites if evidence.partner(site.address | site.value)] or sites
+    return [site for site in sites if observed.partner(site.address | site.value)] or sites
 
 
-def fields_of(evidence: Evidence, site: Site, position: int) -> tuple[Site, Fields]:
+def fields_of(observed: Observations, site: Site, position: int) -> tuple[Site, Fields]:
     """Return a site's fields, and the site with the output that they refer to."""
-    chains = evidence.chains
-    probe = evidence.first_probe
-    base = evidence.marks(site)
-    first = evidence.marks(site, probe)
-    partner = evidence.partner(site.address | site.value)
+    chains = observed.chains
+    probe = observed.first_probe
+    base = observed.writes(site)
+    first = observed.writes(site, probe)
+    partner = observed.partner(site.address | site.value)
     is_even = chains.are_alike.all() and chains.direction.all() and not partner
-    if is_even and len(base) and (evidence.counter, Role.OTHER) in site.address:
-        site, base, first = _straightened(chains, site, base, first)
+    if is_even and len(base) and (observed.counter, Role.OTHER) in site.address:
+        site, base, first = _linearised(chains, site, base, first)
     in_base, in_first = base.paired(first)
     rate = slope((base.old[in_base], first.old[in_first]), (base.element[in_base], first.element[in_first]))
-    skipped = np.full(len(first), evidence.counter in sources(site.guards))
+    skipped = np.full(len(first), observed.counter in sources(site.guards))
     skipped[in_first] = False
     parts = []
-    for trace, marks in ((evidence.run.trace, base), (probe, first.taken(skipped))):
-        ticket = chains.ticket(marks.old, marks.event)
-        others = np.full(len(marks), -1)
+    for trace, writes in ((observed.run.trace, base), (probe, first.taken(skipped))):
+        ticket = chains.ticket(writes.old, writes.event)
+        others = np.full(len(writes), -1)
         if partner:
-            others, offsets = evidence.partner_tickets(partner, trace, marks)
+            others, offsets = observed.partner_tickets(partner, trace, writes)
             ticket += offsets
-        stride = (round(rate) or 1) * chains.direction[chains.chain[marks.event]]
-        sites = np.full(len(marks), position)
-        in_run = np.full(len(marks), trace is not probe)
-        start = marks.element - stride * ticket
-        fields = Fields(sites, marks.event, others, ticket, start, stride, keys_of(marks.value), in_run)
-        parts.append(fields.taken((chains.size[marks.event] > 0) & ((others >= 0) | (partner is None))))
+        stride = (round(rate) or 1) * chains.direction[chains.chain[writes.event]]
+        sites = np.full(len(writes), position)
+        in_run = np.full(len(writes), trace is not probe)
+        start = writes.element - stride * ticket
+        fields = Fields(sites, writes.event, others, ticket, start, stride, keys_of(writes.value), in_run)
+        parts.append(fields.taken((chains.size[writes.event] > 0) & ((others >= 0) | (partner is None))))
     return site, Fields.joined(parts)
 
 
-def _straightened(chains: Chains, site: Site, base: Marks, first: Marks) -> tuple[Site, Marks, Marks]:
+def _linearised(chains: Chains, site: Site, base: Writes, first: Writes) -> tuple[Site, Writes, Writes]:
     """Lay the slots out by their old values, if an address is not linear in those, as in a ring.
 
     All orders hand out the same tickets, so the run shows where each slot lies.
     """
-    width = 1 + max(int(occurrence(marks.event).max(initial=0)) for marks in (base, first))
+    width = 1 + max(int(occurrence(writes.event).max(initial=0)) for writes in (base, first))
     ends = np.cumsum(chains.total)
     zero = np.where(chains.direction > 0, ends - chains.total, ends - 1)
 
-    def laid_out(marks: Marks) -> Marks:
-        chain = chains.chain[marks.event]
-        slot = zero[chain] + chains.direction[chain] * chains.ticket(marks.old, marks.event)
-        return dataclasses.replace(marks, element=slot * width + occurrence(marks.event))
+    def laid_out(writes: Writes) -> Writes:
+        chain = chains.chain[writes.event]
+        slot = zero[chain] + chains.direction[chain] * chains.ticket(writes.old, writes.event)
+        return dataclasses.replace(writes, element=slot * width + occurrence(writes.event))
 
     device = np.zeros(ends[-1] * width, site.device.dtype)
     device[laid_out(base).element] = site.device[base.element]
@@ -123,8 +123,8 @@ def _straightened(chains: Chains, site: Site, base: Marks, first: Marks) -> tupl
 
 
 class Records:
-    def __init__(self, evidence: Evidence, sites: Sequence[Site], fields: Fields) -> None:
-        chains = evidence.chains
+    def __init__(self, observed: Observations, sites: Sequence[Site], fields: Fields) -> None:
+        chains = observed.chains
         self.chains = chains
         self.sites = sites
         record = numbered(fields.event, fields.partner)
@@ -140,14 +140,14 @@ class Records:
         self.has_partner = bool((fields.partner >= 0).any())
         self.size = np.ones(self.count, np.int64) if self.has_partner else chains.size[self.event]
         self.are_even = self.has_partner or bool(chains.are_alike[self.chain].all())
-        self.is_guarded = any(evidence.counter in sources(site.guards) for site in sites)
+        self.is_guarded = any(observed.counter in sources(site.guards) for site in sites)
         # A hash stands for each record's fields. Two that differ are as good as never given the same one.
-        hashes = mixed(self.fields.site, self.fields.base, self.fields.key)
-        signature = np.add.reduceat(hashes, self.first) + mixed(self.chain, self.size)
+        hashes = hashed(self.fields.site, self.fields.base, self.fields.key)
+        signature = np.add.reduceat(hashes, self.first) + hashed(self.chain, self.size)
         self.kind = np.unique(signature, return_inverse=True)[1]
         self.multiplicity = np.bincount(self.kind)
         self.example = first_of(self.kind, self.multiplicity.size)  # a record of each kind
-        self._is_exact = np.array([is_exact(evidence, site) for site in sites])
+        self._is_exact = np.array([is_exact(observed, site) for site in sites])
         sizes = np.array([site.device.size for site in sites])
         self._ends = np.cumsum(sizes)
         self._starts = self._ends - sizes

@@ -106,21 +106,21 @@ class Run:
 
     def _arranged(self, guesses: Guesses) -> Array | None:
         parts = [(self.chains[c], guess, placing(self.chains[c], guess)) for c, guess in guesses.items()]
-        ranks = self.precedence.planned_ranks(
+        ranks = self.precedence.proposed_ranks(
             [all_stages(*part, np.arange(len(self.trace))) for part in parts]
         )
         if (ranks < 0).any():
             # The events that fill gaps may have to follow known ones elsewhere.
             known = [known_stages(chains, placed, placed.is_known) for chains, _, placed in parts]
-            ranks = self.precedence.planned_ranks(known)
+            ranks = self.precedence.proposed_ranks(known)
             if (ranks >= 0).all():
-                ranks = self.precedence.planned_ranks([all_stages(*part, ranks) for part in parts])
+                ranks = self.precedence.proposed_ranks([all_stages(*part, ranks) for part in parts])
         return None if (ranks < 0).any() else ranks
 
-    def is_legal(self, planned: Array) -> bool:
+    def is_legal(self, proposed: Array) -> bool:
         """Whether threads that took turns in some way would do all that this guided run did.
 
-        `planned` has the ranks from which its guide was made. If the rows are the same, they spare a search.
+        `proposed` has the ranks from which its guide was made. If the rows are the same, they spare a search.
         """
         trace = self.trace
         entries = trace.guided_by[self._rows]
@@ -134,6 +134,6 @@ class Run:
         stages = [
             Stages(chains.rows, chains.chain, self.ranks[chains.rows]) for chains in self.chains.values()
         ]
-        if planned.size == len(trace) and self.precedence.allows(planned, stages):
+        if proposed.size == len(trace) and self.precedence.allows(proposed, stages):
             return True
         return bool((self.precedence.ranks(stages) >= 0).all())

@@ -10,9 +10,9 @@ import numpy as np
 from npujax.golden.atomics.claims import claimed
 from npujax.golden.atomics.contradictions import broken_chain, broken_order
 from npujax.golden.atomics.dependence import Dependence, dependence_of, output_buffers, sources
-from npujax.golden.atomics.evidence import Evidence, close, same
 from npujax.golden.atomics.groups import sorted_by, starts_run
 from npujax.golden.atomics.guesses import Guess, Trust
+from npujax.golden.atomics.observations import Observations, close, same
 from npujax.golden.atomics.results import NoOrder, Replay, Undecided
 from npujax.golden.atomics.runs import Guesses, Run
 from npujax.golden.atomics.slots import read_slots
@@ -113,11 +113,11 @@ class _Search:
             if not later and (self._is_forced or self._is_explained(self._run, self._in_regular_outputs())):
                 return self._tracer.replay(self._run.trace)
         for counter in counters:
-            evidence = Evidence(first, counter, self._actuals, [])
-            refusal = broken_count(evidence) if len(evidence.chains) else None
+            observed = Observations(first, counter, self._actuals, [])
+            refusal = broken_count(observed) if len(observed.chains) else None
             if refusal:
                 return refusal
-            if self._is_explained(self._run, fixed_elements(evidence)):
+            if self._is_explained(self._run, fixed_elements(observed)):
                 return self._tracer.replay(self._run.trace)
         if self._is_explained(first, {}):  # only floats differ, and the search has made them no better
             return self._tracer.replay(first.trace)
@@ -128,28 +128,28 @@ class _Search:
         if not len(self._run.chains[counter]):
             return None
         claims = None if self._guesses else claimed(self._tracer, counter, self._actuals)
-        evidence = Evidence(claims.run if claims else self._run, counter, self._actuals, later)
+        observed = Observations(claims.run if claims else self._run, counter, self._actuals, later)
         if not self._guesses:
-            evidence = _with_stopped_lanes(evidence)
+            observed = _with_stopped_lanes(observed)
         regular: set[Buffer] | NoOrder = set()
         if claims:
             guess = claims.guess
             differs = _differences(claims.run, self._actuals, exactly=True)[claims.output]
             if claims.is_decisive and differs.any():
                 why = "threads that find these cells taken, or free, would leave other values in them"
-                return evidence.no_order(why, claims.output, np.flatnonzero(differs))
+                return observed.no_order(why, claims.output, np.flatnonzero(differs))
         else:
-            guess = Guess.blank(evidence.chains)
-            regular = read_values(evidence, guess) or read_slots(evidence, guess)
+            guess = Guess.blank(observed.chains)
+            regular = read_values(observed, guess) or read_slots(observed, guess)
         if isinstance(regular, NoOrder):
             return regular
-        refusal = broken_chain(evidence, guess)
+        refusal = broken_chain(observed, guess)
         if refusal:
             return refusal
         guesses = {**self._guesses, counter: guess}
-        reordered = evidence.run.reordered(guesses)
+        reordered = observed.run.reordered(guesses)
         if reordered is None:
-            return broken_order(evidence, guesses)
+            return broken_order(observed, guesses)
         self._run, self._guesses = reordered
         self._regular |= regular
         self._is_forced = bool(claims and claims.is_decisive) or self._is_all_certain()
@@ -192,22 +192,22 @@ def _has_rivals(run: Run) -> bool:
     return False
 
 
-def _with_stopped_lanes(evidence: Evidence) -> Evidence:
-    """Return evidence about more atomics, if a lane leaves a loop when its ticket leads to no write."""
-    counter = evidence.counter
-    chains = evidence.chains
-    dependence = evidence.dependence
+def _with_stopped_lanes(observed: Observations) -> Observations:
+    """Return observations of more atomics, if a lane leaves a loop when its ticket leads to no write."""
+    counter = observed.counter
+    chains = observed.chains
+    dependence = observed.dependence
     ends_loop = any(
         counter in sources(dependence.of_guards(atomic)) for atomic in dependence.atomics[counter]
     )
-    if not ends_loop or not chains.direction.all() or not evidence.sites:
-        return evidence
+    if not ends_loop or not chains.direction.all() or not observed.sites:
+        return observed
     is_stop = chains.size > 0
-    for site in evidence.sites:
-        is_stop[evidence.marks(site).event] = False
+    for site in observed.sites:
+        is_stop[observed.writes(site).event] = False
     if not is_stop.any():
-        return evidence
-    return Evidence(evidence.run.prolonged(counter, is_stop), counter, evidence.actuals, evidence.later)
+        return observed
+    return Observations(observed.run.prolonged(counter, is_stop), counter, observed.actuals, observed.later)
 
 
 def _differences(run: Run, actuals: Sequence[Array | None], exactly: bool) -> dict[int, Array]:

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from npujax.golden.atomics.dependence import Role
-from npujax.golden.atomics.evidence import Evidence, Site
 from npujax.golden.atomics.formulas import Formulas
-from npujax.golden.atomics.groups import first_of, least, mixed, sorted_by, starts_run
+from npujax.golden.atomics.groups import first_of, hashed, least, sorted_by, starts_run
 from npujax.golden.atomics.guesses import Guess, Trust
 from npujax.golden.atomics.holders import holders
 from npujax.golden.atomics.matching import chosen, group_starts
+from npujax.golden.atomics.observations import Observations, Site
 from npujax.golden.atomics.peers import Peers
 from npujax.golden.atomics.records import Fields, Records, fields_of, is_exact, moving_sites
 from npujax.golden.atomics.results import NoOrder
@@ -24,27 +24,27 @@ from npujax.kernel.analysis.buffers import Buffer
 _MARGINS = ((0, False), (1, False), (4, False), (4, True), (32, True), (512, True))
 
 
-def read_slots(evidence: Evidence, guess: Guess) -> NoOrder | set[Buffer]:
+def read_slots(observed: Observations, guess: Guess) -> NoOrder | set[Buffer]:
     """Add to the guess what the writes to slots show.
 
     Return the outputs for which that is the best that any order can do: they have the same slots in all.
     """
-    sites = moving_sites(evidence)
-    if not sites or not evidence.chains.direction.any():
+    sites = moving_sites(observed)
+    if not sites or not observed.chains.direction.any():
         return set()
-    parts = [fields_of(evidence, site, position) for position, site in enumerate(sites)]
+    parts = [fields_of(observed, site, position) for position, site in enumerate(sites)]
     sites = [site for site, _ in parts]
     fields = Fields.joined([part for _, part in parts])
     if not fields.event.size:
         return set()
-    records = Records(evidence, sites, fields)
-    is_regular = _is_regular(evidence, records)
-    exact = np.array([is_exact(evidence, site) for site in sites])[fields.site]
+    records = Records(observed, sites, fields)
+    is_regular = _is_regular(observed, records)
+    exact = np.array([is_exact(observed, site) for site in sites])[fields.site]
     if exact.any():
-        keyed = records if exact.all() else Records(evidence, sites, fields.taken(exact))
+        keyed = records if exact.all() else Records(observed, sites, fields.taken(exact))
         candidates = keyed.candidates(0, False)
         if candidates:
-            refusal = _missing(evidence, keyed, *candidates) if is_regular else None
+            refusal = _missing(observed, keyed, *candidates) if is_regular else None
             if refusal:
                 return refusal
             is_unique = keyed.count == records.count and keyed.multiplicity.max() == 1
@@ -134,7 +134,7 @@ def _order_groups(
     guess.lateness[found] = starts[found]
 
 
-def _missing(evidence: Evidence, records: Records, kinds: Array, tickets: Array) -> NoOrder | None:
+def _missing(observed: Observations, records: Records, kinds: Array, tickets: Array) -> NoOrder | None:
     """Return why no order gives the device's slots, if counting the kinds shows that."""
     in_run = records.in_run
     own_tickets = records.fields.ticket[records.first[in_run]]
@@ -143,7 +143,7 @@ def _missing(evidence: Evidence, records: Records, kinds: Array, tickets: Array)
         is_foreign = ~np.isin(records.slot(in_run, own_tickets), slots)
         if is_foreign.any():
             why = "these slots hold what no thread writes to them"
-            return _refusal(evidence, records, why, in_run[is_foreign], own_tickets[is_foreign])
+            return _refusal(observed, records, why, in_run[is_foreign], own_tickets[is_foreign])
         is_sole = _is_sole(records, kinds, tickets) & np.isin(slots, records.slot(in_run, own_tickets))
         is_repeated = (
             is_sole
@@ -151,7 +151,7 @@ def _missing(evidence: Evidence, records: Records, kinds: Array, tickets: Array)
         )
         if is_repeated.any():
             why = "more slots hold these values than there are threads that write them"
-            return _refusal(evidence, records, why, records.example[kinds[is_repeated]], tickets[is_repeated])
+            return _refusal(observed, records, why, records.example[kinds[is_repeated]], tickets[is_repeated])
     is_lost = np.bincount(kinds, minlength=records.example.size) < records.multiplicity
     if records.is_guarded or not is_lost.any():
         return None
@@ -165,41 +165,41 @@ def _missing(evidence: Evidence, records: Records, kinds: Array, tickets: Array)
     )
     shown = is_open if is_open.any() else is_lost[records.kind[in_run]]
     return _refusal(
-        evidence, records, "what a thread writes is in no slot", in_run[shown], own_tickets[shown]
+        observed, records, "what a thread writes is in no slot", in_run[shown], own_tickets[shown]
     )
 
 
-def _refusal(evidence: Evidence, records: Records, why: str, which: Array, tickets: Array) -> NoOrder:
+def _refusal(observed: Observations, records: Records, why: str, which: Array, tickets: Array) -> NoOrder:
     fields = records.first[which]
     outputs = records.output[fields]
-    return evidence.no_order(why, outputs[0], records.element(fields, tickets)[outputs == outputs[0]])
+    return observed.no_order(why, outputs[0], records.element(fields, tickets)[outputs == outputs[0]])
 
 
-def _is_regular(evidence: Evidence, records: Records) -> bool:
+def _is_regular(observed: Observations, records: Records) -> bool:
     """Whether in every order the same tickets lead to writes, and no record overwrites another."""
-    if records.has_partner or not _is_plain(evidence, records.sites):
+    if records.has_partner or not _is_plain(observed, records.sites):
         return False
     fields = records.fields
     for position, site in enumerate(records.sites):
         own = fields.site == position
-        probes = [evidence.first_probe] if records.is_guarded else [evidence.first_probe, evidence.last_probe]
+        probes = [observed.first_probe] if records.is_guarded else [observed.first_probe, observed.last_probe]
         for probe in probes:  # each must have the same fields, on the same lines
-            marks = evidence.marks(site, probe)
+            writes = observed.writes(site, probe)
             stride = fields.stride[own][:1] * records.chains.direction[records.chain[records.record[own][:1]]]
-            if probe.has_fault or len(marks) != own.sum() or not stride.size:
+            if probe.has_fault or len(writes) != own.sum() or not stride.size:
                 return False
-            rate = stride * records.chains.direction[records.chains.chain[marks.event]]
-            base = marks.element - rate * records.chains.ticket(marks.old, marks.event)
-            if mixed(marks.event, base).sum() != mixed(fields.event[own], fields.base[own]).sum():
+            rate = stride * records.chains.direction[records.chains.chain[writes.event]]
+            base = writes.element - rate * records.chains.ticket(writes.old, writes.event)
+            if hashed(writes.event, base).sum() != hashed(fields.event[own], fields.base[own]).sum():
                 return False
     if records.are_even and _have_one_shape(records):
-        return _run_has_no_collision(evidence, records)
+        return _run_has_no_collision(observed, records)
     return not records.is_guarded and _stay_in_their_slots(records)
 
 
-def _is_plain(evidence: Evidence, sites: Sequence[Site]) -> bool:
+def _is_plain(observed: Observations, sites: Sequence[Site]) -> bool:
     """Whether only these sites write their outputs, at addresses linear in a ticket, under one test of it."""
-    dependence = evidence.dependence
+    dependence = observed.dependence
     formulas = Formulas(dependence)
     threads = Peers(dependence, are_blocks=False)
     statements = {site.statement for site in sites}
@@ -208,7 +208,7 @@ def _is_plain(evidence: Evidence, sites: Sequence[Site]) -> bool:
         store = site.statement
         if not isinstance(store, ir.Store) or not statements.issuperset(dependence.writers[site.buffer]):
             return False
-        if site.address != {(evidence.counter, Role.LINEAR)} or site.value:
+        if site.address != {(observed.counter, Role.LINEAR)} or site.value:
             return False
         is_one_ticket = formulas.roots(formulas.tests(store)) <= formulas.roots(
             (store.view.offset, *store.index)
@@ -216,13 +216,15 @@ def _is_plain(evidence: Evidence, sites: Sequence[Site]) -> bool:
         if not is_one_ticket or not threads.has_fair_guards(store):
             return False
         tests.add(frozenset(map(formulas.number, formulas.tests(store))))
-    return len(tests) == 1 and dependence.is_steady(evidence.counter)
+    return len(tests) == 1 and dependence.is_steady(observed.counter)
 
 
 def _have_one_shape(records: Records) -> bool:
     """Whether all the events of a chain have records, which go to the same addresses for one ticket."""
     chains = records.chains
-    shapes = np.add.reduceat(mixed(records.output, records.fields.base, records.fields.stride), records.first)
+    shapes = np.add.reduceat(
+        hashed(records.output, records.fields.base, records.fields.stride), records.first
+    )
     chain = np.unique(records.chain, return_inverse=True)[1]
     counts = np.bincount(records.chain, minlength=chains.count)[records.chain]
     if (shapes != shapes[first_of(chain, chain.max() + 1)][chain]).any():
@@ -235,8 +237,8 @@ def _have_one_shape(records: Records) -> bool:
     return bool(is_whole and (counts == np.bincount(chains.chain)[records.chain]).all())
 
 
-def _run_has_no_collision(evidence: Evidence, records: Records) -> bool:
-    return all(evidence.stays(site, evidence.marks(site)).all() for site in records.sites)
+def _run_has_no_collision(observed: Observations, records: Records) -> bool:
+    return all(observed.stays(site, observed.writes(site)).all() for site in records.sites)
 
 
 def _stay_in_their_slots(records: Records) -> bool:
@@ -253,7 +255,7 @@ def _stay_in_their_slots(records: Records) -> bool:
         return False
     if (offset >= np.abs(fields.stride) * records.size[records.record]).any():
         return False
-    if np.unique(mixed(records.record, output, offset)).size < offset.size:
+    if np.unique(hashed(records.record, output, offset)).size < offset.size:
         return False
     span = np.abs(fields.stride[first]) * records.chains.total[chain[first]]
     low = np.where(sign[first] > 0, origin, 1 - origin - span)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from npujax.golden.atomics.dependence import Role
-from npujax.golden.atomics.evidence import Evidence, Site, same
 from npujax.golden.atomics.formulas import Formulas
 from npujax.golden.atomics.groups import any_in, greatest, least, numbered, occurrence
 from npujax.golden.atomics.logged import Kind
+from npujax.golden.atomics.observations import Observations, Site, same
 from npujax.golden.atomics.peers import Peers
 from npujax.golden.atomics.records import is_exact, keys_of
 from npujax.golden.atomics.results import NoOrder
@@ -16,13 +16,13 @@ from npujax.golden.numbers import Array
 from npujax.kernel import ir
 
 
-def broken_count(evidence: Evidence) -> NoOrder | None:
+def broken_count(observed: Observations) -> NoOrder | None:
     """Return that an output has some value more often than any order can give it, if one has."""
-    for output in dict.fromkeys(site.output for site in evidence.sites):
-        sites = [site for site in evidence.sites if site.output == output]
+    for output in dict.fromkeys(site.output for site in observed.sites):
+        sites = [site for site in observed.sites if site.output == output]
         stores = [site.statement for site in sites if isinstance(site.statement, ir.Store)]
-        if stores == evidence.dependence.writers[sites[0].buffer]:
-            refusal = _moved_values(evidence, sites) or _shared_values(evidence, sites, stores)
+        if stores == observed.dependence.writers[sites[0].buffer]:
+            refusal = _moved_values(observed, sites) or _shared_values(observed, sites, stores)
             if refusal:
                 return refusal
     return None
@@ -35,55 +35,55 @@ def _surplus(given: tuple[Array, ...], possible: tuple[Array, ...]) -> Array:
     return (np.bincount(own, minlength=numbers.size) > np.bincount(others, minlength=numbers.size))[own]
 
 
-def _moved_values(evidence: Evidence, sites: list[Site]) -> NoOrder | None:
+def _moved_values(observed: Observations, sites: list[Site]) -> NoOrder | None:
     """If the order decides only where values go, then each changed element needs a write of its own."""
-    if any(site.value or site.guards or not is_exact(evidence, site) for site in sites):
+    if any(site.value or site.guards or not is_exact(observed, site) for site in sites):
         return None
     site = sites[0]
-    written = evidence.written(site)
-    changed = np.flatnonzero(~same(evidence.initial(site.output), site.device))
+    written = observed.written(site)
+    changed = np.flatnonzero(~same(observed.initial(site.output), site.device))
     is_surplus = _surplus((keys_of(site.device[changed]),), (keys_of(written),))
     if not is_surplus.any():
         return None
     why = "more elements hold these values than there are threads that write them"
-    return evidence.no_order(why, site.output, changed[is_surplus])
+    return observed.no_order(why, site.output, changed[is_surplus])
 
 
-def _shared_values(evidence: Evidence, sites: list[Site], stores: list[ir.Store]) -> NoOrder | None:
+def _shared_values(observed: Observations, sites: list[Site], stores: list[ir.Store]) -> NoOrder | None:
     """If each event sets its own element to one function of its old value, an order only shuffles those."""
-    chains = evidence.chains
-    if not chains.are_alike.all() or not _are_impersonal(evidence, sites, stores):
+    chains = observed.chains
+    if not chains.are_alike.all() or not _are_impersonal(observed, sites, stores):
         return None
-    probes = (None, evidence.first_probe, evidence.last_probe)
-    marks = [evidence.marks(site, probe) for site in sites for probe in probes]
-    events = np.concatenate([each.event for each in marks])
-    elements = np.concatenate([each.element for each in marks])
+    probes = (None, observed.first_probe, observed.last_probe)
+    writes = [observed.writes(site, probe) for site in sites for probe in probes]
+    events = np.concatenate([each.event for each in writes])
+    elements = np.concatenate([each.element for each in writes])
     element = least(events, elements, len(chains))
     if (element != greatest(events, elements, len(chains))).any() or occurrence(element).any():
         return None
     site = sites[0]
-    in_run = np.concatenate([evidence.marks(each).event for each in sites])
+    in_run = np.concatenate([observed.writes(each).event for each in sites])
     is_left = np.bincount(in_run, minlength=len(chains)) == 0
-    initial = keys_of(evidence.initial(site.output)[element])
+    initial = keys_of(observed.initial(site.output)[element])
     if (initial != initial[chains.first][chains.chain])[
         any_in(chains.chain, is_left, chains.count)[chains.chain]
     ].any():
         return None
-    ours = keys_of(evidence.run.trace.outputs[site.output].ravel()[element])
+    ours = keys_of(observed.run.trace.outputs[site.output].ravel()[element])
     is_surplus = _surplus((chains.chain, keys_of(site.device[element])), (chains.chain, ours))
     if not is_surplus.any():
         return None
     why = "more threads have these values than the old values allow"
-    return evidence.no_order(why, site.output, element[is_surplus])
+    return observed.no_order(why, site.output, element[is_surplus])
 
 
-def _are_impersonal(evidence: Evidence, sites: list[Site], stores: list[ir.Store]) -> bool:
+def _are_impersonal(observed: Observations, sites: list[Site], stores: list[ir.Store]) -> bool:
     """Whether one old value, and nothing about the thread, says what these stores leave at one address."""
-    dependence = evidence.dependence
+    dependence = observed.dependence
     formulas = Formulas(dependence)
     threads = Peers(dependence, are_blocks=False)
-    atomic, *others = dependence.atomics[evidence.counter]
-    if others or dependence.counters != [evidence.counter] or not dependence.is_steady(evidence.counter):
+    atomic, *others = dependence.atomics[observed.counter]
+    if others or dependence.counters != [observed.counter] or not dependence.is_steady(observed.counter):
         return False
     for site, store in zip(sites, stores, strict=True):
         if site.address or site.dtype.is_float or threads.is_personal(store.value):
@@ -98,43 +98,43 @@ def _are_impersonal(evidence: Evidence, sites: list[Site], stores: list[ir.Store
     return len(addresses) == 1 and dependence.watched.isdisjoint(dependence.readers)
 
 
-def fixed_elements(evidence: Evidence) -> dict[int, Array]:
+def fixed_elements(observed: Observations) -> dict[int, Array]:
     """Return, by output, the elements that are the same whichever event comes last.
 
     This is for kernels in which each block takes a ticket, and only the one with the last goes on.
     """
-    chains = evidence.chains
-    if not _only_the_last_acts(evidence):
+    chains = observed.chains
+    if not _only_the_last_acts(observed):
         return {}
-    probe = evidence.last_probe
+    probe = observed.last_probe
     fixed = {}
-    for output in dict.fromkeys(site.output for site in evidence.sites):
-        sites = [site for site in evidence.sites if site.output == output]
-        if any(site.address or site.value - {(evidence.counter, Role.GUARD)} for site in sites):
+    for output in dict.fromkeys(site.output for site in observed.sites):
+        sites = [site for site in observed.sites if site.output == output]
+        if any(site.address or site.value - {(observed.counter, Role.GUARD)} for site in sites):
             continue
         is_fixed = np.ones(sites[0].device.size, bool)
         for site in sites:
             # Each element must get the same values, in the same order, from every event.
-            marks = evidence.marks(site, probe)
-            if np.unique(marks.event).size < len(
+            writes = observed.writes(site, probe)
+            if np.unique(writes.event).size < len(
                 chains
             ):  # then the run cannot show for which tickets it acts
                 return {}
-            write = numbered(marks.element, occurrence(marks.event, marks.element), keys_of(marks.value))
-            is_fixed[marks.element[np.bincount(write)[write] != len(chains)]] = False
+            write = numbered(writes.element, occurrence(writes.event, writes.element), keys_of(writes.value))
+            is_fixed[writes.element[np.bincount(write)[write] != len(chains)]] = False
         fixed[output] = is_fixed
     return {} if probe.has_fault else fixed
 
 
-def _only_the_last_acts(evidence: Evidence) -> bool:
-    dependence = evidence.dependence
-    chains = evidence.chains
-    counter = evidence.counter
+def _only_the_last_acts(observed: Observations) -> bool:
+    dependence = observed.dependence
+    chains = observed.chains
+    counter = observed.counter
     if dependence.counters != [counter] or not dependence.has_fixed_updates(counter):
         return False
     if chains.count != 1 or not chains.are_alike.all() or not chains.direction.all():
         return False
-    trace = evidence.run.trace
+    trace = observed.run.trace
     blocks = Peers(dependence, are_blocks=True)
     if occurrence(chains.lane // trace.width).any() or any(
         map(blocks.has_personal_guards, dependence.atomics[counter])

@@ -5,91 +5,93 @@ from __future__ import annotations
 import numpy as np
 
 from npujax.golden.atomics.dependence import Role, output_buffers, roles, sources
-from npujax.golden.atomics.evidence import Evidence, Marks, Site, close, same, slope, widened
 from npujax.golden.atomics.groups import any_in, greatest, least, numbered, occurrence, sorted_by
 from npujax.golden.atomics.guesses import Guess, Trust, can_hold
 from npujax.golden.atomics.logged import Kind
+from npujax.golden.atomics.observations import Observations, Site, Writes, close, same, slope, widened
 from npujax.golden.atomics.results import NoOrder
 from npujax.golden.numbers import Array
 from npujax.kernel import ir
 
 
-def read_values(evidence: Evidence, guess: Guess) -> NoOrder | None:
+def read_values(observed: Observations, guess: Guess) -> NoOrder | None:
     """Add to the guess what the writes to fixed addresses show."""
     has_tests = False
-    for site in evidence.sites:
-        if evidence.counter in sources(site.address) or (evidence.counter, Role.PLACE) in site.value:
+    for site in observed.sites:
+        if observed.counter in sources(site.address) or (observed.counter, Role.PLACE) in site.value:
             continue
-        if sources(site.address).intersection(evidence.later):
-            _weigh_presence(evidence, site, guess)
+        if sources(site.address).intersection(observed.later):
+            _weigh_presence(observed, site, guess)
             continue
-        rate = _rate(evidence, site)
-        if Role.OTHER in roles(site.value, evidence.counter):
-            _trade_values(evidence, site, guess)
-        refusal = _read_site(evidence, site, rate, guess) if rate else None
+        rate = _rate(observed, site)
+        if Role.OTHER in roles(site.value, observed.counter):
+            _trade_values(observed, site, guess)
+        refusal = _read_site(observed, site, rate, guess) if rate else None
         if refusal:
             return refusal
-        if site.guards or roles(site.value, evidence.counter) != {Role.LINEAR}:
-            _weigh_tests(evidence, site, guess)
+        if site.guards or roles(site.value, observed.counter) != {Role.LINEAR}:
+            _weigh_tests(observed, site, guess)
             has_tests = True
     if has_tests:
-        _order_records(evidence, guess)
-    return _read_finals(evidence, guess)
+        _order_records(observed, guess)
+    return _read_finals(observed, guess)
 
 
-def _rate(evidence: Evidence, site: Site) -> float:
+def _rate(observed: Observations, site: Site) -> float:
     """Return how much the stored value grows with the old one; 0 if it does not seem linear in it."""
-    base = evidence.marks(site)
-    first = evidence.marks(site, evidence.first_probe)
+    base = observed.writes(site)
+    first = observed.writes(site, observed.first_probe)
     in_base, in_first = base.paired(first)
     base = base.taken(in_base)
     first = first.taken(in_first)
     rate = slope((base.old, first.old), (base.value, first.value))
-    if Role.LINEAR in roles(site.value, evidence.counter):
+    if Role.LINEAR in roles(site.value, observed.counter):
         return rate or 1.0
     fitting = _lies_on_line(first, base, rate)
     return rate if np.unique(widened(base.old[fitting]) - widened(first.old[fitting])).size > 2 else 0.0
 
 
-def _lies_on_line(first: Marks, other: Marks, rate: float) -> Array:
+def _lies_on_line(first: Writes, other: Writes, rate: float) -> Array:
     with np.errstate(all="ignore"):
         return widened(other.value) - widened(first.value) == rate * (widened(other.old) - widened(first.old))
 
 
-def _read_site(evidence: Evidence, site: Site, rate: float, guess: Guess) -> NoOrder | None:
-    chains = evidence.chains
+def _read_site(observed: Observations, site: Site, rate: float, guess: Guess) -> NoOrder | None:
+    chains = observed.chains
     # The probe has the writes that a capacity keeps from the run, and no mark for "no room".
-    marks = evidence.marks(site, evidence.first_probe)
-    marks = marks.taken(evidence.stays(site, marks, evidence.first_probe))
-    old, is_whole = _decoded(marks, site.device[marks.element], rate)
-    counts = chains.direction[chains.chain[marks.event]] != 0
-    ticket = chains.ticket(old, marks.event) if counts.any() else np.zeros(len(marks), np.int64)
-    partner = evidence.partner(site.value)
+    writes = observed.writes(site, observed.first_probe)
+    writes = writes.taken(observed.stays(site, writes, observed.first_probe))
+    old, is_whole = _decoded(writes, site.device[writes.element], rate)
+    counts = chains.direction[chains.chain[writes.event]] != 0
+    ticket = chains.ticket(old, writes.event) if counts.any() else np.zeros(len(writes), np.int64)
+    partner = observed.partner(site.value)
     if partner:
-        ticket += evidence.partner_tickets(partner, evidence.first_probe, marks)[1]
-        fits = is_whole & (ticket >= 0) & (ticket < chains.total[chains.chain[marks.event]])
-        guess.lateness[:] = np.minimum(least(marks.event[fits], ticket[fits], len(chains)), 2**60)
+        ticket += observed.partner_tickets(partner, observed.first_probe, writes)[1]
+        fits = is_whole & (ticket >= 0) & (ticket < chains.total[chains.chain[writes.event]])
+        guess.lateness[:] = np.minimum(least(writes.event[fits], ticket[fits], len(chains)), 2**60)
         return None
-    fits = is_whole & (~counts | can_hold(chains, marks.event, ticket))
-    is_certain = _is_certain(evidence, site, rate)
+    fits = is_whole & (~counts | can_hold(chains, writes.event, ticket))
+    is_certain = _is_certain(observed, site, rate)
     if is_certain and not fits.all():
-        return evidence.no_order("no old value leads to them", site.output, marks.element[~fits])
+        return observed.no_order("no old value leads to them", site.output, writes.element[~fits])
     trust = Trust.CERTAIN if is_certain else Trust.READ
-    guess.learn(marks.event[fits], old[fits], trust, site.output, marks.element[fits])
-    differs = old != guess.old[marks.event]
+    guess.learn(writes.event[fits], old[fits], trust, site.output, writes.element[fits])
+    differs = old != guess.old[writes.event]
     if is_certain and differs.any():
         why = "they come from one atomic, but show different old values"
-        return evidence.no_order(why, site.output, marks.element[np.isin(marks.event, marks.event[differs])])
+        return observed.no_order(
+            why, site.output, writes.element[np.isin(writes.event, writes.event[differs])]
+        )
     return None
 
 
-def _decoded(marks: Marks, device: Array, rate: float) -> tuple[Array, Array]:
+def _decoded(writes: Writes, device: Array, rate: float) -> tuple[Array, Array]:
     """Return the old value that gives each of the device's values, and whether there is one."""
-    value = widened(marks.value)
+    value = widened(writes.value)
     with np.errstate(all="ignore"):
-        if widened(marks.old).dtype == np.float64:
-            offset = np.where(same(value, widened(marks.old)), 0, value - rate * widened(marks.old))
-            return ((widened(device) - offset) / rate).astype(marks.old.dtype), np.ones(len(marks), bool)
+        if widened(writes.old).dtype == np.float64:
+            offset = np.where(same(value, widened(writes.old)), 0, value - rate * widened(writes.old))
+            return ((widened(device) - offset) / rate).astype(writes.old.dtype), np.ones(len(writes), bool)
         change = widened(device) - value
         if value.dtype == np.int64 and rate.is_integer() and abs(rate) < 2**62:
             steps, rest = np.divmod(change, int(rate))
@@ -97,24 +99,24 @@ def _decoded(marks: Marks, device: Array, rate: float) -> tuple[Array, Array]:
         else:
             steps = np.rint(change / rate).astype(np.int64)
             is_whole = np.isfinite(change)
-    return (widened(marks.old) + steps).astype(marks.old.dtype), is_whole
+    return (widened(writes.old) + steps).astype(writes.old.dtype), is_whole
 
 
-def _is_certain(evidence: Evidence, site: Site, rate: float) -> bool:
+def _is_certain(observed: Observations, site: Site, rate: float) -> bool:
     """Whether in every order each of the site's elements ends as one linear function of an old value."""
-    dependence = evidence.dependence
-    chains = evidence.chains
-    if site.value != {(evidence.counter, Role.LINEAR)} or not dependence.is_steady(evidence.counter):
+    dependence = observed.dependence
+    chains = observed.chains
+    if site.value != {(observed.counter, Role.LINEAR)} or not dependence.is_steady(observed.counter):
         return False
     if chains.dtype.is_float or site.dtype.is_float:
         return False
     for writer in dependence.writers[site.buffer]:
         if isinstance(writer, ir.Atomic) or dependence.of_guards(writer) or dependence.of_write(writer)[0]:
             return False
-    base = evidence.marks(site)
-    first = evidence.marks(site, evidence.first_probe)
-    last = evidence.marks(site, evidence.last_probe)
-    if evidence.first_probe.has_fault or evidence.last_probe.has_fault:
+    base = observed.writes(site)
+    first = observed.writes(site, observed.first_probe)
+    last = observed.writes(site, observed.last_probe)
+    if observed.first_probe.has_fault or observed.last_probe.has_fault:
         return False
     if not np.array_equal(base.event, first.event) or not np.array_equal(base.event, last.event):
         return False
@@ -128,44 +130,44 @@ def _is_certain(evidence: Evidence, site: Site, rate: float) -> bool:
     return bool(is_bare or ((chains.direction != 0) | is_constant).all())
 
 
-def _trade_values(evidence: Evidence, site: Site, guess: Guess) -> None:
+def _trade_values(observed: Observations, site: Site, guess: Guess) -> None:
     """Give each event the old value under which the run wrote, for any event, what the device has for it.
 
     That inverts any function that is the same for all events, such as a look into a list of free pages.
     """
-    chains = evidence.chains
-    marks = evidence.marks(site)
-    marks = marks.taken(chains.are_alike[chains.chain[marks.event]] & (occurrence(marks.event) == 0))
-    if np.unique(marks.value).size <= 2:  # a test, which leaves the order within each outcome open
+    chains = observed.chains
+    writes = observed.writes(site)
+    writes = writes.taken(chains.are_alike[chains.chain[writes.event]] & (occurrence(writes.event) == 0))
+    if np.unique(writes.value).size <= 2:  # a test, which leaves the order within each outcome open
         return
-    chain = chains.chain[marks.event]
-    givers = sorted_by(chain, widened(marks.value), evidence.run.ranks[chains.rows[marks.event]])
-    takers = sorted_by(chain, widened(site.device[marks.element]))
-    fits = close(marks.value[givers], site.device[marks.element[takers]], site.dtype)
+    chain = chains.chain[writes.event]
+    givers = sorted_by(chain, widened(writes.value), observed.run.ranks[chains.rows[writes.event]])
+    takers = sorted_by(chain, widened(site.device[writes.element]))
+    fits = close(writes.value[givers], site.device[writes.element[takers]], site.dtype)
     if fits.all():
-        guess.learn(marks.event[takers], marks.old[givers], Trust.READ, site.output, marks.element[takers])
+        guess.learn(writes.event[takers], writes.old[givers], Trust.READ, site.output, writes.element[takers])
 
 
-def _weigh_presence(evidence: Evidence, site: Site, guess: Guess) -> None:
+def _weigh_presence(observed: Observations, site: Site, guess: Guess) -> None:
     """Make an event late if the device has nowhere what it would append to a list when first."""
-    if roles(site.guards, evidence.counter) and not site.dtype.is_float:
-        marks = evidence.marks(site, evidence.first_probe)
-        guess.lateness[any_in(marks.event, ~np.isin(marks.value, site.device), len(evidence.chains))] += 1
+    if roles(site.guards, observed.counter) and not site.dtype.is_float:
+        writes = observed.writes(site, observed.first_probe)
+        guess.lateness[any_in(writes.event, ~np.isin(writes.value, site.device), len(observed.chains))] += 1
 
 
-def _weigh_tests(evidence: Evidence, site: Site, guess: Guess) -> None:
+def _weigh_tests(observed: Observations, site: Site, guess: Guess) -> None:
     """Make an event late if the device lacks what it would write when first, and early for the reverse."""
-    if evidence.partner(site.value):
+    if observed.partner(site.value):
         return
-    for probe, sign in ((evidence.first_probe, 1), (evidence.last_probe, -1)):
-        marks = evidence.marks(site, probe)
-        lacking = ~close(marks.value, site.device[marks.element], site.dtype)
-        guess.lateness[any_in(marks.event, lacking, len(evidence.chains))] += sign
+    for probe, sign in ((observed.first_probe, 1), (observed.last_probe, -1)):
+        writes = observed.writes(site, probe)
+        lacking = ~close(writes.value, site.device[writes.element], site.dtype)
+        guess.lateness[any_in(writes.event, lacking, len(observed.chains))] += sign
 
 
-def _order_records(evidence: Evidence, guess: Guess) -> None:
+def _order_records(observed: Observations, guess: Guess) -> None:
     """An early `max` or `min` is one that set a record, and records come in the order of their operands."""
-    chains = evidence.chains
+    chains = observed.chains
     is_early = guess.lateness == least(chains.chain, guess.lateness, chains.count)[chains.chain]
     is_record = chains.has_op("max", "min") & is_early
     if is_record.any():
@@ -174,16 +176,16 @@ def _order_records(evidence: Evidence, guess: Guess) -> None:
         guess.lateness[:] = numbered(guess.lateness, height * is_record)
 
 
-def _read_finals(evidence: Evidence, guess: Guess) -> NoOrder | None:
+def _read_finals(observed: Observations, guess: Guess) -> NoOrder | None:
     """Make the `exch` whose operand the device's counter holds the last of its chain."""
-    chains = evidence.chains
-    buffers = output_buffers(evidence.dependence.analysis)
-    output = buffers.index(evidence.counter) if evidence.counter in buffers else None
-    device = None if output is None else evidence.actuals[output]
+    chains = observed.chains
+    buffers = output_buffers(observed.dependence.analysis)
+    output = buffers.index(observed.counter) if observed.counter in buffers else None
+    device = None if output is None else observed.actuals[output]
     if output is None or device is None or device.dtype != chains.dtype.numpy:
         return None
-    trace = evidence.run.trace
-    rows = trace.rows_on(evidence.counter)
+    trace = observed.run.trace
+    rows = trace.rows_on(observed.counter)
     rows = rows[trace.kind[rows] != Kind.READ]
     cell = chains.cell[chains.first]
     is_final = greatest(trace.cell[rows], rows, device.size)[cell] == greatest(
@@ -196,6 +198,6 @@ def _read_finals(evidence: Evidence, guess: Guess) -> NoOrder | None:
     best = greatest(chains.chain[writers], merit, chains.count)
     guess.lateness[best[best >= 0] % len(chains)] = guess.lateness.max() + 1
     lacking = exchanges & (best < 0)
-    if lacking.any() and not chains.dtype.is_float and evidence.dependence.is_steady(evidence.counter):
-        return evidence.no_order("no thread writes them", output, cell[lacking])
+    if lacking.any() and not chains.dtype.is_float and observed.dependence.is_steady(observed.counter):
+        return observed.no_order("no thread writes them", output, cell[lacking])
     return None

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from npujax.golden.bounds.implied_casts import cast_source
-from npujax.golden.graph_labels import is_float_sum, ops_of
+from npujax.golden.graph_nodes import is_float_sum, ops_of
 from npujax.graph.ir import Graph, Node, Value
 from npujax.ops.dtypes import F32
 from npujax.ops.elementwise import apply

@@ -4,7 +4,7 @@
 own rounding, which a device with higher precision inside leaves out, as torch's softmax does.
 """
 
-from npujax.golden.graph_labels import is_float_sum, ops_of
+from npujax.golden.graph_nodes import is_float_sum, ops_of
 from npujax.graph.formula import Cast, Operand
 from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops import behind_reshapes, formula_of

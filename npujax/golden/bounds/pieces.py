@@ -17,7 +17,7 @@ from npujax.graph.ops.sequences import SCANS
 from npujax.graph.ops.slices import WINDOW, mixed
 
 _ELEMENTS = 2**20  # of the largest value, in one piece
-_MOST_PIECES = 64  # each piece works through the operands that are not cut once more
+_MOST_PARTS = 64  # each piece works through the operands that are not cut once more
 
 Shape = tuple[int, ...]
 ShapeOf = Callable[[Value], Shape]
@@ -66,7 +66,7 @@ WHOLE = Pieces({}, 1, 1)
 def pieces_of(graph: Graph, wanted: Sequence[Value], shape_of: ShapeOf) -> Pieces:
     """Cut along the first axis of the wanted values that allows enough pieces, or else the most."""
     largest = max((math.prod(shape_of(value)) for value in graph.values()), default=0)
-    count = min(math.ceil(largest / _ELEMENTS), _MOST_PIECES)
+    count = min(math.ceil(largest / _ELEMENTS), _MOST_PARTS)
     best = WHOLE
     for axis in range(min((value.type.rank for value in wanted), default=0) if count > 1 else 0):
         axes = _cut_axes(graph, dict.fromkeys(wanted, axis), shape_of)

@@ -11,7 +11,7 @@ import numpy as np
 from npujax.diagnostics import Error
 from npujax.golden import numbers
 from npujax.golden.explain.hypotheses import Hypothesis, Match, Outputs
-from npujax.golden.explain.patterns import Guess
+from npujax.golden.explain.patterns import Pattern
 from npujax.golden.numbers import Array
 
 _FAR = 8  # ULP: beyond this, a difference is no mere rounding
@@ -19,7 +19,7 @@ _RIGHT = 0.9  # of the changes that a cause predicts, the device must show this 
 _CLOSE, _ROUGH = 1 / 256, 1 / 16  # of a predicted change, by which the device may miss it
 _CONVINCING_BITS = 10
 _FEW = 10  # a cause that reproduces fewer elements is tentative
-_SAMPLE = 1 << 16  # positions on which a guess or a run is first tried
+_SAMPLE = 1 << 16  # positions on which a pattern or a run is first tried
 _GLANCE = 512  # of a run's predictions among those, the most that are looked at
 # These change last bits only, so a later op may still have magnified what they explain.
 _LAST_BITS = ("contract", "order", "reciprocal", "compiled", "source", "precision", "golden", "zero-sign")
@@ -155,7 +155,7 @@ class Inquiry:
                 right = right | (_unequal(x, base) & ~is_far(actual, x))
             return np.asarray(right & ~blank)
 
-        explained = numbers.piecewise(is_explained, values, self.base, self.actual, self.blank)
+        explained = numbers.map_chunks(is_explained, values, self.base, self.actual, self.blank)
         return hits > 0 and hits >= _RIGHT * predictions and self.accept(code, text, explained)
 
     def _is_promising(self, values: Array, match: Match, change: Callable[[Array], Array] | None) -> bool:
@@ -172,35 +172,35 @@ class Inquiry:
         return int(np.count_nonzero(predicted & ~right)) <= max(int(np.count_nonzero(right)), _FEW)
 
     def try_zeros(self) -> None:
-        zeros = numbers.piecewise(lambda a, g: (a == 0) & (g == 0), self.actual, self.base)
+        zeros = numbers.map_chunks(lambda a, g: (a == 0) & (g == 0), self.actual, self.base)
         self.accept("zero-sign", "zeros have the other sign", zeros, is_certain=True)
 
     def large(self) -> Array:
         """Return the differences that a magnified last bit could still explain."""
-        return numbers.piecewise(is_far, self.actual, self.base) & self.magnifiable
+        return numbers.map_chunks(is_far, self.actual, self.base) & self.magnifiable
 
     def reached_by(self, values: Array) -> Array:
-        return numbers.piecewise(lambda *parts: _outcome("near", *parts)[1], values, self.base, self.actual)
+        return numbers.map_chunks(lambda *parts: _outcome("near", *parts)[1], values, self.base, self.actual)
 
-    def try_guesses(self, guesses: Callable[[Array, Array, Array], Iterable[Guess]]) -> None:
+    def try_patterns(self, patterns: Callable[[Array, Array, Array], Iterable[Pattern]]) -> None:
         """These causes predict no place, so they must give nearly all of the wrong elements.
 
-        `guesses` takes the device's values, the golden's, and the positions of some wrong elements.
+        `patterns` takes the device's values, the golden's, and the positions of some wrong elements.
         """
         sample = numbers.first_shared(self.wrong, self.open, _SAMPLE)
-        for guess in guesses(self.actual, self.base, sample) if sample.size else ():
-            if np.mean(self._fits(guess, sample)) < _RIGHT:
+        for pattern in patterns(self.actual, self.base, sample) if sample.size else ():
+            if np.mean(self._fits(pattern, sample)) < _RIGHT:
                 continue
             explained = np.zeros(self.open.size, bool)
             for start, (part,) in numbers.chunks(self.open):
                 positions = start + np.flatnonzero(part)
-                explained[positions] = self._fits(guess, positions)
-            if self.accept(guess.code, guess.text, explained):
+                explained[positions] = self._fits(pattern, positions)
+            if self.accept(pattern.code, pattern.text, explained):
                 return
 
-    def _fits(self, guess: Guess, positions: Array) -> Array:
-        held, guessed = self.actual.reshape(-1)[positions], guess.values_at(positions)
-        if guess.is_rough:
+    def _fits(self, pattern: Pattern, positions: Array) -> Array:
+        held, guessed = self.actual.reshape(-1)[positions], pattern.values_at(positions)
+        if pattern.is_rough:
             base = self.base.reshape(-1)[positions]
             return is_far(guessed, base) & _is_near(guessed, base, held, _ROUGH)
         return ~_unequal(guessed, held)

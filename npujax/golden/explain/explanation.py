@@ -43,7 +43,7 @@ class Judged:
         golden, dtype = self.output.array, numbers.dtype_of(self.actual)
         if golden.dtype == dtype.numpy:
             return golden
-        narrow = numbers.piecewise(lambda x: numbers.narrowed(x, dtype), golden, dtype=dtype.numpy)
+        narrow = numbers.map_chunks(lambda x: numbers.narrowed(x, dtype), golden, dtype=dtype.numpy)
         return narrow.reshape(golden.shape)
 
     @property
@@ -60,7 +60,7 @@ class Judged:
                 outside = (outside & numbers.differ(actual, golden)) | is_far(actual, golden)
             return np.asarray(outside | (_is_lost(actual, golden) & _is_lost(actual, against)))
 
-        return numbers.piecewise(is_spoiled, self.actual, self.golden, self.against, self.verdict.outside)
+        return numbers.map_chunks(is_spoiled, self.actual, self.golden, self.against, self.verdict.outside)
 
 
 def _is_lost(actual: Array, golden: Array) -> Array:
@@ -147,7 +147,7 @@ def located(judged: Judged, case: Case) -> Explanation:
 def _masks(judged: Judged, has_prefill: bool) -> tuple[Masks, int]:
     """Return the masks, and the count of elements whose miss is the kernel's own."""
     verdict = judged.verdict
-    differing = numbers.piecewise(numbers.differ, judged.actual, judged.golden)
+    differing = numbers.map_chunks(numbers.differ, judged.actual, judged.golden)
     inherent = 0
     if verdict.errors.outside:
         missed = _misses_of_the_device(judged, differing)
@@ -179,7 +179,7 @@ def _misses_of_the_device(judged: Judged, differing: Array) -> Array:
 def _hidden_places(judged: Judged) -> list[Place]:
     if not judged.verdict.passed or judged.is_by_rounding or not judged.spoiled.any():
         return []
-    mute = numbers.piecewise(_is_mute, judged.spoiled, judged.golden, judged.against)
+    mute = numbers.map_chunks(_is_mute, judged.spoiled, judged.golden, judged.against)
     return filled_places(judged.spoiled, mute, judged.output, judged.actual.itemsize)
 
 

@@ -12,7 +12,7 @@ from npujax.golden.explain import hypotheses
 from npujax.golden.explain.accumulators import NARROW_TYPES, Accumulator, accumulators
 from npujax.golden.explain.hypotheses import Hypothesis, Outputs
 from npujax.golden.explain.orders import ORDERS, TREES
-from npujax.golden.graph_labels import described, is_float_sum, ops_of
+from npujax.golden.graph_nodes import described, is_float_sum, is_plain_cast, ops_of
 from npujax.golden.numbers import Array
 from npujax.graph import formula
 from npujax.graph.formula import Cast, Operand
@@ -24,11 +24,6 @@ from npujax.ops.dtypes import BOOL, DType
 from npujax.runtime.graphs.probe import Probe
 
 _Adder = Callable[[Node, Sequence[Array]], Array]  # gives a sum's result from its operands
-
-
-def is_plain_cast(node: Node) -> bool:
-    expr = formula_of(node) if role(node) is Role.ELEMENTWISE and not node.body else None
-    return isinstance(expr, Cast) and isinstance(expr.args[0], Operand)
 
 
 def summed_outputs(graph: Graph) -> set[int]:

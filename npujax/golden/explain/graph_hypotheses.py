@@ -13,7 +13,7 @@ from npujax.golden import numbers
 from npujax.golden.explain import graph_faults, hypotheses
 from npujax.golden.explain.hypotheses import MOST_SITES, Hypothesis, Outputs, hypothesis
 from npujax.golden.explain.orders import ORDERS
-from npujax.golden.graph_labels import described, is_float_sum, ops_of
+from npujax.golden.graph_nodes import described, is_float_sum, ops_of
 from npujax.golden.numbers import Array
 from npujax.golden.sensitivity import WHOLE_NUMBER_OPS
 from npujax.graph.formula import Apply, Cast, Expr
@@ -77,7 +77,7 @@ def causes(probe: Probe, rerun: Rerun) -> Iterator[Hypothesis]:
 def _flushed(x: Array) -> Array:
     if not numbers.dtype_of(x).is_float or not numbers.anywhere(numbers.is_subnormal, x):
         return x
-    return numbers.piecewise(numbers.flushed, x, dtype=x.dtype).reshape(x.shape)
+    return numbers.map_chunks(numbers.flushed, x, dtype=x.dtype).reshape(x.shape)
 
 
 def _flushes(probe: Probe) -> Iterator[tuple[str, str, Change]]:
@@ -216,11 +216,11 @@ def _losses(probe: Probe) -> Iterator[Hypothesis]:
 
 def _pieces(size: int, itemsize: int, tile: int = 0, cores: int = 1) -> Iterator[tuple[str, str, Array]]:
     places = np.arange(size)
-    for core in range(min(cores, hypotheses.MOST_PIECES) if cores > 1 else 0):
+    for core in range(min(cores, hypotheses.MOST_PARTS) if cores > 1 else 0):
         yield "lost-atomic", f"core {core}'s part", places // tile % cores == core
     count = -(-size // tile) if tile else 0
     for number in list(dict.fromkeys([count - 1, *range(count)]))[
-        : hypotheses.MOST_PIECES if count > 1 else 0
+        : hypotheses.MOST_PARTS if count > 1 else 0
     ]:
         yield "lost-part", f"tile {number}", places // tile == number
     for length in dict.fromkeys((size % (UB_ALIGNMENT // itemsize), size % (256 // itemsize), 1)):

@@ -9,9 +9,8 @@ import numpy as np
 
 from npujax.golden import numbers
 from npujax.golden.explain import hypotheses
-from npujax.golden.explain.graph_faults import is_plain_cast
 from npujax.golden.explain.hypotheses import Hypothesis, Outputs
-from npujax.golden.graph_labels import described, ops_of
+from npujax.golden.graph_nodes import described, is_plain_cast, ops_of
 from npujax.golden.numbers import Array
 from npujax.golden.sensitivity import EXACT_OPS, WHOLE_NUMBER_OPS
 from npujax.graph.bodies import nodes_within
@@ -47,7 +46,7 @@ def _jumping_share(probe: Probe, node: Node, number: int) -> float:
         return numbers.ulps_apart(moved, unmoved) > least
 
     results = (_nudged(probe, node, operands, number, steps)[0] for steps in (-4, 4))
-    return sum(int(np.count_nonzero(numbers.piecewise(jumps, x, base))) for x in results) / max(base.size, 1)
+    return sum(int(np.count_nonzero(numbers.map_chunks(jumps, x, base))) for x in results) / max(base.size, 1)
 
 
 def _is_computed(probe: Probe, node: Node | None) -> bool:
@@ -88,7 +87,7 @@ def _unrounded(probe: Probe, value: Value) -> Array:
 def _nudged(probe: Probe, node: Node, operands: Sequence[Array], number: int, steps: int) -> Outputs:
     given = list(operands)
     x = given[number]
-    given[number] = numbers.piecewise(lambda part: numbers.nudged(part, steps), x, dtype=x.dtype).reshape(
+    given[number] = numbers.map_chunks(lambda part: numbers.nudged(part, steps), x, dtype=x.dtype).reshape(
         x.shape
     )
     return probe.evaluate(node, given)

@@ -16,7 +16,7 @@ Run = Callable[[], Outputs]
 Match = Literal["bits", "near", "rough", "places"]
 
 MOST_SITES = 4  # casts, sums or magnifiers that are tried one by one
-MOST_PIECES = 128  # tiles, cores or blocks that are left out in turn
+MOST_PARTS = 128  # tiles, cores or blocks that are left out in turn
 NUDGES = (-1, 1, -2, 2, -4, 4)  # in ULP
 
 ROUNDINGS = {

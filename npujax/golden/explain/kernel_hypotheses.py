@@ -100,7 +100,7 @@ class KernelHypotheses:
     def _is_widely_off(self) -> bool:
         """Whether more than a stray element is off. Each way to accumulate takes a compilation to try."""
         for actual, base in zip(self.actuals, self.base, strict=True):
-            is_off = numbers.piecewise(is_far if actual.itemsize >= 4 else numbers.differ, actual, base)
+            is_off = numbers.map_chunks(is_far if actual.itemsize >= 4 else numbers.differ, actual, base)
             if np.count_nonzero(is_off) > _STRAY * is_off.size:
                 return True
         return False

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from npujax.golden import numbers
-from npujax.golden.explain.hypotheses import MOST_PIECES, Hypothesis, Outputs, hypothesis
+from npujax.golden.explain.hypotheses import MOST_PARTS, Hypothesis, Outputs, hypothesis
 from npujax.golden.kernel_labels import described, is_atomic
 from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL, I32
@@ -67,7 +67,7 @@ class Losses:
         def without(block: int) -> Outputs:
             return run(np.int32(block))[0]
 
-        for block in range(min(blocks, MOST_PIECES) if blocks > 1 else 0):
+        for block in range(min(blocks, MOST_PARTS) if blocks > 1 else 0):
             text = f"every update of {place} from block {block} is lost"
             yield Hypothesis("lost-atomic", text, [functools.partial(without, block)], "near")
 

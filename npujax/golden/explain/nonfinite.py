@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from npujax.golden import kernel_labels, numbers
-from npujax.golden.graph_labels import described
+from npujax.golden.graph_nodes import described
 from npujax.golden.numbers import Array
 from npujax.graph.ir import Node, Value
 from npujax.graph.ops import read_operands, role

@@ -19,7 +19,7 @@ _SAMPLES, _MOST_MATCHES, _REACH = 8, 1 << 16, 1 << 23
 
 
 @dataclass(frozen=True)
-class Guess:
+class Pattern:
     code: str
     text: str
     values_at: Callable[[Array], Array]  # given row-major positions
@@ -28,7 +28,7 @@ class Guess:
 
 def misplaced(
     actual: Array, golden: Array, positions: Array, output: Output, inputs: Sequence[Input]
-) -> Iterator[Guess]:
+) -> Iterator[Pattern]:
     """The wrong elements hold something that lay in memory, and no result of their own."""
     if positions.size <= 2:
         return
@@ -43,21 +43,21 @@ def misplaced(
             and not numbers.anywhere(numbers.is_subnormal, actual)
         )
         if not is_flushed and np.isfinite(numbers.wide(flat[positions])).any():
-            yield Guess(
+            yield Pattern(
                 "constant", f"the device holds {value[0]} there, whatever the golden", lambda at: value
             )
     if len(values) < 3:  # so few would match almost anything
         return
     for each in inputs:
         if (each.array.dtype, each.array.size) == (actual.dtype, actual.size):
-            yield Guess(
+            yield Pattern(
                 "unchanged", f"the device holds the input {each.name}, unchanged", each.array.reshape(-1).take
             )
     if golden.ndim >= 2:
-        yield Guess("transposed", "the last two axes are swapped", golden.swapaxes(-1, -2).flat.__getitem__)
+        yield Pattern("transposed", "the last two axes are swapped", golden.swapaxes(-1, -2).flat.__getitem__)
     for offset, words in _offsets(flat, held, positions, output):
         text = f"stale data: the device holds the golden's values from {words}"
-        yield Guess("stale", text, functools.partial(_shifted, flat, offset))
+        yield Pattern("stale", text, functools.partial(_shifted, flat, offset))
 
 
 def _shifted(flat: Array, offset: int, positions: Array) -> Array:
@@ -82,7 +82,7 @@ def _offsets(flat: Array, held: Array, positions: Array, output: Output) -> Iter
         yield offset, words
 
 
-def held_narrow(actual: Array, golden: Array, positions: Array, output: Output) -> Iterator[Guess]:
+def narrow_result(actual: Array, golden: Array, positions: Array, output: Output) -> Iterator[Pattern]:
     """The wrong elements are near the golden, but have no more digits than a 16-bit type."""
     if not numbers.dtype_of(actual).is_float or actual.itemsize < 4:
         return
@@ -96,7 +96,7 @@ def held_narrow(actual: Array, golden: Array, positions: Array, output: Output) 
             what = "its accumulator, or the result, was" if is_sum else "the result was"
             text = f"the device's values all fit in {dtype.numpy.name}, so {what} held in that type"
             values_at = functools.partial(_through_at, actual.reshape(-1), dtype)
-            yield Guess("accumulator" if is_sum else "narrow", text, values_at)
+            yield Pattern("accumulator" if is_sum else "narrow", text, values_at)
 
 
 def _through(x: Array, dtype: DType) -> Array:

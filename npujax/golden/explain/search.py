@@ -33,7 +33,7 @@ def explanations(
             inquiries[key] = _inquiry(each, found[key], only_wrong)
         elif explain is None and found[key].hidden:  # a warning says what fills its place, with no run
             inquiry = _inquiry(each, found[key], only_wrong=True)
-            inquiry.try_guesses(_misplaced(each, case))
+            inquiry.try_patterns(_misplaced(each, case))
             found[key] = dataclasses.replace(found[key], causes=inquiry.causes)
     if not inquiries:
         return found
@@ -95,7 +95,7 @@ def _summed_outputs(case: Case, open_subject: Callable[[], Subject | None]) -> s
     return sums
 
 
-def _misplaced(judged: Judged, case: Case) -> Callable[[Array, Array, Array], Iterable[patterns.Guess]]:
+def _misplaced(judged: Judged, case: Case) -> Callable[[Array, Array, Array], Iterable[patterns.Pattern]]:
     return functools.partial(patterns.misplaced, output=judged.output, inputs=case.inputs)
 
 
@@ -104,9 +104,9 @@ def _guess_first(inquiry: Inquiry, judged: Judged, found: Explanation, case: Cas
     if numbers.dtype_of(judged.actual).is_float:
         inquiry.try_zeros()
     if is_sum:
-        inquiry.try_guesses(functools.partial(uncleared.leftovers, is_known_sum=True))
+        inquiry.try_patterns(functools.partial(uncleared.leftovers, is_known_sum=True))
     if found.places or found.hidden:  # arithmetic seldom goes wrong in one place alone
-        inquiry.try_guesses(_misplaced(judged, case))
+        inquiry.try_patterns(_misplaced(judged, case))
 
 
 def _guess_last(inquiry: Inquiry, judged: Judged, case: Case, is_sum: bool) -> None:
@@ -115,12 +115,12 @@ def _guess_last(inquiry: Inquiry, judged: Judged, case: Case, is_sum: bool) -> N
         return
     for code, text, change, values in patterns.rewritten_values(judged.golden, judged.output.reference):
         inquiry.try_values(code, text, values, change=change)
-    inquiry.try_guesses(_misplaced(judged, case))
-    inquiry.try_guesses(functools.partial(patterns.held_narrow, output=judged.output))
+    inquiry.try_patterns(_misplaced(judged, case))
+    inquiry.try_patterns(functools.partial(patterns.narrow_result, output=judged.output))
     if is_sum:
-        inquiry.try_guesses(uncleared.other_start)
+        inquiry.try_patterns(uncleared.other_start)
     elif "kernel" not in case.origin:
-        inquiry.try_guesses(functools.partial(uncleared.leftovers, is_known_sum=False))
+        inquiry.try_patterns(functools.partial(uncleared.leftovers, is_known_sum=False))
 
 
 def _run_hypotheses(

@@ -9,7 +9,7 @@ import numpy as np
 
 from npujax.golden import numbers
 from npujax.golden.case import Case
-from npujax.golden.explain.patterns import Guess
+from npujax.golden.explain.patterns import Pattern
 from npujax.golden.numbers import Array
 from npujax.ops.prefill import unwritten
 
@@ -31,8 +31,8 @@ def starts_from_zero(case: Case, number: int) -> bool:
     return start is not None and not numbers.anywhere(lambda x: x != 0, start)
 
 
-def leftovers(actual: Array, golden: Array, positions: Array, *, is_known_sum: bool) -> Iterator[Guess]:
-    """Guess that the wrong elements were added onto the prefill, or onto the results of earlier runs.
+def leftovers(actual: Array, golden: Array, positions: Array, *, is_known_sum: bool) -> Iterator[Pattern]:
+    """Pattern that the wrong elements were added onto the prefill, or onto the results of earlier runs.
 
     Without `is_known_sum`, nothing is known of the kernel, and the text says so.
     """
@@ -44,7 +44,7 @@ def leftovers(actual: Array, golden: Array, positions: Array, *, is_known_sum: b
     mark = unwritten(dtype)
     if is_known_sum or not dtype.is_float:
         text = f"{opening}: the results were added onto the prefill ({'NaN' if dtype.is_float else '0xA5'})"
-        yield Guess(CODE, text, functools.partial(_plus, flat, mark))
+        yield Pattern(CODE, text, functools.partial(_plus, flat, mark))
     with np.errstate(all="ignore"):
         ratios = numbers.wide(actual.reshape(-1)[positions]) / numbers.wide(flat[positions])
     ratios = ratios[np.isfinite(ratios)]
@@ -52,11 +52,11 @@ def leftovers(actual: Array, golden: Array, positions: Array, *, is_known_sum: b
     if 2 <= runs <= _MOST_RUNS:
         earlier = "an earlier run" if runs == 2 else f"{runs - 1:,} earlier runs"
         text = f"{opening}: it holds {runs:,} times the golden, as after {earlier}"
-        yield Guess(CODE, text, functools.partial(_times, flat, runs), is_rough=True)
+        yield Pattern(CODE, text, functools.partial(_times, flat, runs), is_rough=True)
 
 
-def other_start(actual: Array, golden: Array, positions: Array) -> Iterator[Guess]:
-    """Guess that every wrong sum started from one value, which is not the golden's."""
+def other_start(actual: Array, golden: Array, positions: Array) -> Iterator[Pattern]:
+    """Pattern that every wrong sum started from one value, which is not the golden's."""
     if numbers.dtype_of(golden).kind == "bool" or positions.size <= 2:
         return
     flat = golden.reshape(-1)
@@ -65,7 +65,7 @@ def other_start(actual: Array, golden: Array, positions: Array) -> Iterator[Gues
     typical = excess[np.argsort(numbers.wide(excess))[excess.size // 2]]
     if np.isfinite(numbers.wide(typical)):
         text = f"{OPENING}: the results were added onto {typical!s}"
-        yield Guess(CODE, text, functools.partial(_plus, flat, typical), is_rough=True)
+        yield Pattern(CODE, text, functools.partial(_plus, flat, typical), is_rough=True)
 
 
 def _plus(flat: Array, start: Array, positions: Array) -> Array:

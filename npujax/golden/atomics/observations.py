@@ -41,7 +41,7 @@ class Site:
 
 
 @dataclass(frozen=True, eq=False)
-class Marks:
+class Writes:
     """The writes of one site in one run."""
 
     row: Array
@@ -53,18 +53,18 @@ class Marks:
     def __len__(self) -> int:
         return self.row.size
 
-    def taken(self, which: Array) -> Marks:
-        return Marks(*(getattr(self, field.name)[which] for field in dataclasses.fields(self)))
+    def taken(self, which: Array) -> Writes:
+        return Writes(*(getattr(self, field.name)[which] for field in dataclasses.fields(self)))
 
-    def paired(self, other: Marks) -> tuple[Array, Array]:
+    def paired(self, other: Writes) -> tuple[Array, Array]:
         """Return the positions, here and in another run, of the writes that both have."""
         stride = max(len(self), len(other))
-        names = [marks.event * stride + occurrence(marks.event) for marks in (self, other)]
+        names = [writes.event * stride + occurrence(writes.event) for writes in (self, other)]
         _, own, others = np.intersect1d(names[0], names[1], assume_unique=True, return_indices=True)
         return own, others
 
 
-class Evidence:
+class Observations:
     """About one counter, from a legal run and from two *probes*.
 
     In one probe every atomic gets the first old value of its chain, and in the other the last. Those are no
@@ -80,7 +80,7 @@ class Evidence:
         self.dependence = run.trace.dependence
         self.actuals = actuals
         self.later = later  # the counters whose order is still to be found
-        self._marks: dict[tuple[Site, Trace], Marks] = {}
+        self._writes: dict[tuple[Site, Trace], Writes] = {}
 
     @functools.cached_property
     def sites(self) -> list[Site]:
@@ -115,19 +115,19 @@ class Evidence:
             old = np.where(counts, chains.old_for(chains.total[chains.chain] - chains.size), old)
         return self.run.probed(self.counter, old)
 
-    def marks(self, site: Site, probe: Trace | None = None) -> Marks:
+    def writes(self, site: Site, probe: Trace | None = None) -> Writes:
         trace = self.run.trace if probe is None else probe
-        if (site, trace) not in self._marks:
+        if (site, trace) not in self._writes:
             rows = np.flatnonzero(trace.tag == site.tag)
             origins = trace.origins(self.counter)[rows]
             events = self.events(self.counter, trace, origins)
             elements = trace.cell[rows]
             old = from_bits(trace.columns["old"][origins], self.chains.dtype)
-            marks = Marks(rows, events, old, elements, from_bits(trace.columns["value"][rows], site.dtype))
-            self._marks[site, trace] = marks.taken(
+            writes = Writes(rows, events, old, elements, from_bits(trace.columns["value"][rows], site.dtype))
+            self._writes[site, trace] = writes.taken(
                 (events >= 0) & (elements >= 0) & (elements < site.device.size)
             )
-        return self._marks[site, trace]
+        return self._writes[site, trace]
 
     def events(self, counter: Buffer, trace: Trace, origins: Array) -> Array:
         """Return the run's event for each origin in a trace of the run or of a probe; -1 if it has none."""
@@ -135,10 +135,10 @@ class Evidence:
             origins = self.run.guided_rows(np.where(origins >= 0, trace.guided_by[origins], -1))
         return self.run.chains[counter].events_of(origins)
 
-    def partner_tickets(self, partner: Buffer, trace: Trace, marks: Marks) -> tuple[Array, Array]:
+    def partner_tickets(self, partner: Buffer, trace: Trace, writes: Writes) -> tuple[Array, Array]:
         """Return the event on a second counter that each write depends on, and its ticket, or -1 and 0."""
         chains = self.run.chains[partner]
-        events = self.events(partner, trace, trace.origins(partner)[marks.row])
+        events = self.events(partner, trace, trace.origins(partner)[writes.row])
         return events, np.append(chains.ticket(chains.old), 0)[events]
 
     def partner(self, influences: Influences) -> Buffer | None:
@@ -146,7 +146,7 @@ class Evidence:
         later = (each for each in self.later if not self.run.chains[each].dtype.is_float)
         return next((each for each in later if each in sources(influences)), None)
 
-    def stays(self, site: Site, marks: Marks, probe: Trace | None = None) -> Array:
+    def stays(self, site: Site, writes: Writes, probe: Trace | None = None) -> Array:
         """Return whether each write is the last access that changes its element."""
         trace = self.run.trace if probe is None else probe
         rows = trace.rows_on(site.buffer)
@@ -155,7 +155,7 @@ class Evidence:
         ]
         last = np.full(site.device.size, -1)
         np.maximum.at(last, trace.cell[rows], rows)
-        return last[marks.element] == marks.row
+        return last[writes.element] == writes.row
 
     def written(self, site: Site) -> Array:
         """Return every value that the run wrote to the site's output."""

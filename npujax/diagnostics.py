@@ -15,6 +15,8 @@ from typing import Any, Literal
 from unicodedata import east_asian_width
 
 Severity = Literal["error", "warning"]
+# Tells apart the findings of one code that npujax itself acts on. Users see only the code.
+Subcode = Literal["past-argument", "unfinished-check", "dropped-casts", "undefined-name"]
 
 # These say that the call or its input was wrong. Every other code is a finding about the kernel.
 WRONG_CALL = frozenset({"syntax", "unsupported", "type", "shape", "limit", "usage", "file", "schedule"})
@@ -49,9 +51,12 @@ class Diagnostic:
     index: tuple[int, ...] | None = None
     byte_range: tuple[int, int] | None = None  # start, and one past the end
     count: int = 1  # how often it was found at this line
+    subcode: Subcode | None = dataclasses.field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        fields = dataclasses.asdict(self)
+        del fields["subcode"]
+        return fields
 
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line, self.column) if part is not None)

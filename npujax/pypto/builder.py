@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from npujax.diagnostics import Diagnostic, Error, Location, error, warning
+from npujax.diagnostics import Diagnostic, Error, Location, Subcode, error, warning
 from npujax.kernel import builder, ir
 from npujax.kernel.builder import FALSE, TRUE
 from npujax.memory.events import SyncKind
@@ -90,17 +90,18 @@ class Builder(builder.Builder):
         values: tuple[ir.Value, ...] = (),
         help: str | None = None,
         index_rank: int = 0,
+        subcode: Subcode | None = None,
     ) -> None:
         """Fault unless all conditions hold: now if constants settle it, otherwise when the kernel runs."""
         if FALSE in conditions:
             known = [value.value if isinstance(value, ir.Const) else "_" for value in values]
             index = tuple(known[:index_rank]) if index_rank and "_" not in known else None
-            raise self.refuse(code, message.format(*known), help=help, index=index)
+            raise self.refuse(code, message.format(*known), help=help, index=index, subcode=subcode)
         if unsettled := [condition for condition in conditions if condition != TRUE]:
             combined = unsettled[0]
             for condition in unsettled[1:]:
                 combined = self.apply("and", combined, condition)
-            self.emit(ir.Require, combined, code, message, values, help, index_rank)
+            self.emit(ir.Require, combined, code, message, values, help, index_rank, subcode)
 
     def check_only_if(self, condition: ir.Value, first: int) -> None:
         """Move the run-time checks among the statements from number `first` on under a condition."""

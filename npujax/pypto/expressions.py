@@ -144,7 +144,8 @@ class ExpressionReader(ABC):
         for outside in (self.constants, self.captured):
             if name in outside:
                 return scalars.literal(self.build, outside[name])
-        raise self.build.refuse("syntax", f"{name} is not defined", help=did_you_mean(name, self.names))
+        hint = did_you_mean(name, self.names)
+        raise self.build.refuse("syntax", f"{name} is not defined", help=hint, subcode="undefined-name")
 
     def _attribute(self, owner: Any, name: str, spelled: str) -> Any:
         build = self.build

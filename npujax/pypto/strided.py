@@ -43,7 +43,8 @@ def require_in_storage(build: Builder, tensor: TensorValue, index: tuple[ir.Valu
     start = (dot(build, index, view.strides) + view.offset) * view.dtype.itemsize
     is_inside = start + view.dtype.itemsize <= source.slot_bytes
     message = f"this element of {tensor.name} is at byte {{}}, but {source.name} has {source.slot_bytes}"
-    build.require([is_inside.value], "out-of-bounds", message, (start.value,), how_to_stay_inside(source))
+    hint = how_to_stay_inside(source)
+    build.require([is_inside.value], "out-of-bounds", message, (start.value,), hint, subcode="past-argument")
 
 
 def require_not_dense(build: Builder, tensor: TensorValue, strides: tuple[ir.Value, ...]) -> None:

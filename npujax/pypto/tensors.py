@@ -14,7 +14,7 @@ from npujax.ops.dtypes import I64
 from npujax.pypto import scalars, types
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import ONE, Pointer, TensorValue, integers, spelled, stored_type
-from npujax.pypto.strided import STAY_INSIDE, how_to_stay_inside, overhang
+from npujax.pypto.strided import how_to_stay_inside, overhang
 from npujax.pypto.terms import Term, dot, values
 
 LARGEST = 2**31 - 1  # of a size or stride, unless the argument is larger; products of two fit in 64 bits
@@ -136,12 +136,14 @@ def require_inside(
     message = f"{what} {shape} at byte {{}} needs {{}} bytes, but {source.name} has {source.slot_bytes}"
     inside = values(start >= 0, start < source.slot_bytes, end <= source.slot_bytes + slack)
     hint = how_to_stay_inside(source)
-    build.require(inside, "out-of-bounds", message, (*unknown, start.value, end.value), hint)
+    build.require(
+        inside, "out-of-bounds", message, (*unknown, start.value, end.value), hint, subcode="past-argument"
+    )
 
 
 def leaves_argument(finding: Diagnostic) -> bool:
     """Whether this is a fault that more storage behind the argument could cure."""
-    return (finding.help or "").startswith(STAY_INSIDE)
+    return finding.subcode == "past-argument"
 
 
 HANDLERS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (make_ptr, addptr, make_tensor, set_stride)}

@@ -71,8 +71,11 @@ class Rules:
                     added = _replace(editor, step, site, results)
                     inner_steps.update(new for new, is_copy in added if not (is_written and is_copy))
                     if warnings is not None:
-                        messages = [message for message, always in site.cautions if always or is_written]
-                        warnings.extend(warning("rewrite", message, step.at) for message in messages)
+                        warnings.extend(
+                            warning("rewrite", message, step.at, subcode=subcode)
+                            for message, always, subcode in site.cautions
+                            if always or is_written
+                        )
                     return True
             return False
 

@@ -14,8 +14,6 @@ from npujax.fusion.normalize.terms import Site, Term
 from npujax.graph.ir import Graph
 from npujax.ops.dtypes import BF16, F16, F32, F64, DType
 
-DROPPED = "are dropped, with their rounding and wrapping"  # how the warning about a round trip ends
-
 # The compiler ranks no other type, so it sees no loss in a step to FP8 or to an integer.
 _PRECISION = {BF16: 0, F16: 1, F32: 2, F64: 3}
 # For each function, its neutral operand and the sides on which that may stand.
@@ -48,7 +46,9 @@ def _may_drop(site: Site, chain: list[Step]) -> bool:
         return all(map(is_removable, lossy))
     if not all(_holds(dtype, site.dtype) for dtype in dtypes):
         route = " to ".join(dtype.name for dtype in dtypes)
-        site.warn(f"the casts from {route} {DROPPED}")
+        site.warn(
+            f"the casts from {route} are dropped, with their rounding and wrapping", subcode="dropped-casts"
+        )
     return True
 
 

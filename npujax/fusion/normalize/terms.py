@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from npujax.diagnostics import Subcode
 from npujax.fusion.layout.editor import Editor, Step
 from npujax.graph.builder import Builder
 from npujax.graph.ir import Graph, Node, Type, Value
@@ -23,7 +24,7 @@ class Site(Builder):
         super().__init__(node.at, node.results[0].name if node.results else "%")
         self.editor = editor
         self.node = node
-        self.cautions: list[tuple[str, bool]] = []
+        self.cautions: list[tuple[str, bool, Subcode | None]] = []
         self.copies: set[Value] = set()  # the results of the nodes that still are the user's op
         self.rewirings: list[tuple[Step, int, Value]] = []  # a user, an operand's number, its new value
         self.spent_marks: list[Step] = []
@@ -46,9 +47,9 @@ class Site(Builder):
     def dtype(self) -> DType:
         return self.node.results[0].type.dtype
 
-    def warn(self, message: str, *, always: bool = False) -> None:
+    def warn(self, message: str, *, always: bool = False, subcode: Subcode | None = None) -> None:
         """Only of an op that the user wrote, unless `always`: an expansion knows what its own steps do."""
-        self.cautions.append((message, always))
+        self.cautions.append((message, always, subcode))
 
     def scalar(self, number: float, dtype: DType) -> Term:
         return Term(self, self.constant(number, Type(dtype, is_tensor=False)))

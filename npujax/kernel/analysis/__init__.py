@@ -143,7 +143,12 @@ def _describe(statement: ir.Statement, fault: Fault, values: list[int], in_launc
         shown = [number % 2**64 if value.dtype.kind == "uint" else number for number, value in pairs]
         index = tuple(shown[: statement.index_rank]) or None
         return diagnostic(
-            statement.code, statement.message.format(*shown), at, help=statement.help, index=index
+            statement.code,
+            statement.message.format(*shown),
+            at,
+            help=statement.help,
+            index=index,
+            subcode=statement.subcode,
         )
     if isinstance(statement, ir.TileApply) and statement.fault:
         code, message = statement.fault

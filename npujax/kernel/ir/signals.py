@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from npujax.diagnostics import Diagnostic
+from npujax.diagnostics import Diagnostic, Subcode
 from npujax.kernel.ir.statement import Effect, Leaf
 from npujax.kernel.ir.values import Allocation, Value, ValueMap, Var
 from npujax.memory.events import SyncKind
@@ -34,6 +34,7 @@ class Require(_Signal):
     values: tuple[Value, ...] = ()
     help: str | None = None
     index_rank: int = 0  # how many of the leading values are an index
+    subcode: Subcode | None = None
 
     def operands(self) -> tuple[Value, ...]:
         return (self.condition, *self.values)

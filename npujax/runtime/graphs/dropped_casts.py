@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from npujax.diagnostics import Diagnostic, Location, warning
-from npujax.fusion.normalize.simplifying import DROPPED
 from npujax.graph.bodies import nodes_within
 from npujax.graph.ir import Module
 
@@ -30,5 +29,5 @@ def dropped_casts(module: Module, rewrites: Iterable[Diagnostic]) -> list[Diagno
             help=f"{hint} and widen it in the next",
         )
         for found in rewrites
-        if found.message.endswith(DROPPED) and (found.file, found.line) in places
+        if found.subcode == "dropped-casts" and (found.file, found.line) in places
     ]

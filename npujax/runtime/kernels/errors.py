@@ -54,11 +54,12 @@ CLASSES = {"PyptoProError": Error} | {kind.__name__: kind for kind in (*_BY_CODE
 
 @contextlib.contextmanager
 def as_upstream_raises() -> Iterator[None]:
+    """Raise each refusal of the block as the class that PyPTO raises for it."""
     try:
         yield
     except Error as refusal:
         first = refusal.diagnostics[0]
-        kind = NameNotFound if first.message.endswith(" is not defined") else _BY_CODE.get(first.code, Error)
+        kind = NameNotFound if first.subcode == "undefined-name" else _BY_CODE.get(first.code, Error)
         if isinstance(refusal, kind):
             raise
         raise kind(*refusal.diagnostics).with_traceback(refusal.__traceback__) from None

@@ -16,7 +16,7 @@ _Outside = Mapping[Value, Value]  # for each argument of a body, the graph's val
 
 def index_recipes(sized: SizedGraph) -> dict[int, Recipe]:
     """Return a range for each integer argument that becomes an index through nothing but moves and casts."""
-    graph = sized.planner.graph
+    graph = sized.fused.graph
     limits = _index_limits(graph, sized, {})
     return {
         number: Recipe(parameters=(0, max(limits[arg] - 1, 0)))
@@ -27,7 +27,7 @@ def index_recipes(sized: SizedGraph) -> dict[int, Recipe]:
 
 def indexes_an_empty_axis(sized: SizedGraph) -> bool:
     """Whether the graph looks an element up where there is none, so that no index could be valid."""
-    lookups = (pair for node in sized.planner.graph.nodes for pair in _indices_of(node, sized, {}))
+    lookups = (pair for node in sized.fused.graph.nodes for pair in _indices_of(node, sized, {}))
     return any(size == 0 and 0 not in sized.shape(index) for index, size in lookups)
 
 
@@ -73,7 +73,7 @@ def _indices_of(node: Node, sized: SizedGraph, outside: _Outside) -> Iterator[tu
         static = tuple(size for size in value.type.shape if size is not None)
         if len(static) == value.type.rank:
             return static
-        return sized.shape(value) if value in sized.planner.graph.users else ()
+        return sized.shape(value) if value in sized.fused.graph.users else ()
 
     if node.op == "hfusion.gather" and shape(node.inputs[0]):
         yield node.inputs[1], shape(node.inputs[0])[node.attrs["axis"]]

@@ -11,11 +11,11 @@ from npujax.runtime.graphs.sized import SizedGraph
 
 def tile_maps(sized: SizedGraph) -> list[TileMap | None]:
     """Return each output's tiles, or None for an output whose elements have no single tile each."""
-    graph = sized.planner.graph
+    graph = sized.fused.graph
     maps = {
         value: _tile_map(scheduled, number)
         for scheduled in sized.scheduled.values()
-        for number, value in enumerate(scheduled.planner.kernel.results)
+        for number, value in enumerate(scheduled.symbolic.kernel.results)
     }
     return [maps.get(value) or maps.get(behind_reshapes(graph, value)) for value in graph.results]
 

@@ -135,7 +135,7 @@ def simt_functions():
 
 def simt_casts():
     targets = grouped(
-        ((source, ", ".join(modes)), target) for (source, target), modes in functions._CAST_MODES.items()
+        ((source, ", ".join(modes)), target) for (source, target), modes in functions.CAST_MODES.items()
     )
     sources = grouped(((type_names(to), modes), source) for (source, modes), to in targets.items())
     rows = sorted([type_names(alike), to, modes] for (to, modes), alike in sources.items())

@@ -34,37 +34,51 @@ from npujax.runtime.kernels.jit import jit
 
 _of = _types.DataType.of
 DT_BOOL = _of(_dtypes.BOOL)
-DT_INT8, DT_INT16, DT_INT32, DT_INT64 = map(_of, (_dtypes.I8, _dtypes.I16, _dtypes.I32, _dtypes.I64))
-DT_UINT8, DT_UINT16, DT_UINT32, DT_UINT64 = map(_of, (_dtypes.U8, _dtypes.U16, _dtypes.U32, _dtypes.U64))
-DT_FP16, DT_BF16, DT_FP32 = map(_of, (_dtypes.F16, _dtypes.BF16, _dtypes.F32))
-DT_FP8E4M3FN, DT_FP8E5M2 = map(_of, (_dtypes.F8E4M3FN, _dtypes.F8E5M2))
-ND, DN, NZ = TensorLayout.ND, TensorLayout.DN, TensorLayout.NZ
-STATIC, DYNAMIC = _types.Extent.STATIC, _types.Extent.DYNAMIC
-Input, Output = _types.Direction.Input, _types.Direction.Output
+DT_INT8 = _of(_dtypes.I8)
+DT_INT16 = _of(_dtypes.I16)
+DT_INT32 = _of(_dtypes.I32)
+DT_INT64 = _of(_dtypes.I64)
+DT_UINT8 = _of(_dtypes.U8)
+DT_UINT16 = _of(_dtypes.U16)
+DT_UINT32 = _of(_dtypes.U32)
+DT_UINT64 = _of(_dtypes.U64)
+DT_FP16 = _of(_dtypes.F16)
+DT_BF16 = _of(_dtypes.BF16)
+DT_FP32 = _of(_dtypes.F32)
+DT_FP8E4M3FN = _of(_dtypes.F8E4M3FN)
+DT_FP8E5M2 = _of(_dtypes.F8E5M2)
+
+ND = TensorLayout.ND
+DN = TensorLayout.DN
+NZ = TensorLayout.NZ
+STATIC = _types.Extent.STATIC
+DYNAMIC = _types.Extent.DYNAMIC
+Input = _types.Direction.Input
+Output = _types.Direction.Output
 
 _STORAGE_ONLY = ("INT4", "UINT4", "FP4", "FP4E2M1", "FP4E1M2", "HF4", "HF8", "FP8E8M0")
 
 
 def inline(function: _Any) -> _Any:
-    """Plain functions are inlined with or without it."""
+    """Return the function as it is: plain functions are inlined with or without this decorator."""
     return function
 
 
 def _functions(prefix: str) -> dict[str, _types.Intrinsic]:
-    names = [
-        name
-        for name in (*_intrinsics.HANDLERS, *_intrinsics.UNSUPPORTED)
-        if name.rpartition(".")[0] == prefix
-    ]
-    return {name.rpartition(".")[2]: _types.Intrinsic(name, name in _intrinsics.HANDLERS) for name in names}
+    """Return the functions of `pl.<prefix>` by name, or those of `pl` itself if the prefix is empty."""
+    found = {}
+    for full_name in (*_intrinsics.HANDLERS, *_intrinsics.UNSUPPORTED):
+        namespace, _, name = full_name.rpartition(".")
+        if namespace == prefix:
+            found[name] = _types.Intrinsic(full_name, supported=full_name in _intrinsics.HANDLERS)
+    return found
 
 
 simt = _Namespace(**_functions("simt"), function=_simt_function, launch=_types.Intrinsic("simt.launch"))
 system = _Namespace(**_functions("system"))
 
-_FROM_TABLES: dict[str, _Any] = _functions("") | {
-    f"DT_{n}": _types.StorageType(f"DT_{n}") for n in _STORAGE_ONLY
-}
+_STORAGE_TYPES = {f"DT_{name}": _types.StorageType(f"DT_{name}") for name in _STORAGE_ONLY}
+_FROM_TABLES: dict[str, _Any] = _functions("") | _STORAGE_TYPES
 del _FROM_TABLES["TileType"]  # a class, so that host code can make one too
 
 

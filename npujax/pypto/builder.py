@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,34 +17,55 @@ from npujax.options import Options, past_limit, too_deep
 from npujax.pypto.source import Source
 from npujax.targets import Pipe
 
+UNNAMED = "tile"  # what messages call a tile that is assigned to no name
+
 
 class Builder(builder.Builder):
+    """Collects the statements of one kernel. All its readers and handlers share one builder."""
+
     def __init__(self, at: Location, auto_mutex: bool = False, limits: Options | None = None) -> None:
         super().__init__(at)
         self.auto_mutex = auto_mutex
-        self._limits, self._ops, self._depth = limits or Options(), 0, 0
+        self._limits = limits or Options()
+        self._op_count = 0
+        self._depth = 0
         self.source_of = functools.cache(Source)  # finding a function's source takes a walk of its file
-        self.prologue: list[ir.Statement] = []
-        self.read_only: set[str] = set()  # the lists of a tiling struct
-        self.auto_ranges: list[tuple[int, int]] = []
+        self.prologue: list[ir.Statement] = []  # defines the variables of `persistent_copy`
+        self.read_only: set[str] = set()  # the names of the list fields of a tiling struct
+        self.auto_ranges: list[tuple[int, int]] = []  # the bytes of each tile with mutex_ids="auto"
         self.tiles: list[ir.Allocation] = []
         self.warnings: list[Diagnostic] = []
         self.threads: tuple[int, ...] | None = None  # the block's extents, inside SIMT code
-        # Arithmetic on 8- and 16-bit integers is done in i32. This has that i32 for each such result.
-        self.unwrapped: dict[ir.Value, ir.Value] = {}
+        # Arithmetic on 8- and 16-bit integers is done in i32. This maps each narrow result to that i32.
+        self.wide_results: dict[ir.Value, ir.Value] = {}
         self.in_vector_section = False
-        self.target_name = "tile"  # what the statement being read assigns to
+        self.target_name = UNNAMED  # what the statement being read assigns to
+
+    @property
+    def in_simt(self) -> bool:
+        """Whether a SIMT function is being read, and not the outer kernel."""
+        return self.threads is not None
 
     def refuse(self, code: str, message: str, **details: Any) -> Error:
+        """Return an error at the current line, for the caller to raise."""
         return error(code, message, self.at, **details)
 
     def warn(self, code: str, message: str) -> None:
         self.warnings.append(warning(code, message, self.at))
 
+    def bind(
+        self, name: str, signature: inspect.Signature, arguments: list[Any], keywords: dict[str, Any]
+    ) -> inspect.BoundArguments:
+        """Match the arguments of a call of `name` to its parameters, or refuse the call."""
+        try:
+            return signature.bind(*arguments, **keywords)
+        except TypeError as problem:
+            raise self.refuse("type", f"{name}: {problem}") from None
+
     def count(self, ops: int) -> None:
-        """Those of a loop's earlier readings stay counted, as they multiply in a nest of loops."""
-        self._ops += ops
-        if self._ops > self._limits.max_ops:
+        """Count ops against `max_ops`. Discarded readings of a loop count too, as a nest multiplies them."""
+        self._op_count += ops
+        if self._op_count > self._limits.max_ops:
             what = "with its calls inlined, the kernel has more ops"
             raise past_limit("max_ops", self._limits, what, self.at)
 
@@ -53,15 +75,15 @@ class Builder(builder.Builder):
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:
-        """Around the body of a function, a branch or a loop."""
+        """Count the body of a function, a branch or a loop against `max_nesting`."""
         self._depth += 1
         if self._depth > self._limits.max_nesting:
             raise too_deep("calls, branches and loops", self._limits, self.at)
         yield
         self._depth -= 1
 
-    def state(self, value: ir.Value) -> ir.Var:
-        """A variable that outlives the loops around this statement, as its tile or struct may."""
+    def persistent_copy(self, value: ir.Value) -> ir.Var:
+        """Return a copy that is defined in the prologue, so that it outlives the loops around it."""
         result = ir.Var(value.dtype)
         self.prologue.append(ir.Let(self.at, result, ir.Const(0, value.dtype)))
         self.emit(ir.Assign, result, value)
@@ -69,17 +91,17 @@ class Builder(builder.Builder):
 
     @contextlib.contextmanager
     def holding(self, pipe: Pipe, ids: tuple[ir.Value, ...]) -> Iterator[None]:
-        """Auto Mutex, around one operation."""
-        is_guarded = bool(ids) and self.auto_mutex
-        if is_guarded:
+        """Lock these mutexes around what the block emits, if the kernel has Auto Mutex."""
+        locks = bool(ids) and self.auto_mutex
+        if locks:
             self.emit(ir.Sync, SyncKind.AUTO_LOCK, (pipe,), ids)
         yield
-        if is_guarded:
+        if locks:
             self.emit(ir.Sync, SyncKind.AUTO_UNLOCK, (pipe,), ids)
 
     def convert(self, value: ir.Value, dtype: DType) -> ir.Value:
-        if value.dtype != dtype and value in self.unwrapped:
-            return self.convert(self.unwrapped[value], dtype)
+        if value.dtype != dtype and value in self.wide_results:
+            return self.convert(self.wide_results[value], dtype)
         return super().convert(value, dtype)
 
     def require(
@@ -92,14 +114,18 @@ class Builder(builder.Builder):
         index_rank: int = 0,
         subcode: Subcode | None = None,
     ) -> None:
-        """Fault unless all conditions hold: now if constants settle it, otherwise when the kernel runs."""
+        """Fault unless all conditions hold: now if one is constant false, or else when the kernel runs.
+
+        `values` fill the `{}` of `message`. The first `index_rank` of them are the index that is reported.
+        """
         if FALSE in conditions:
             known = [value.value if isinstance(value, ir.Const) else "_" for value in values]
             index = tuple(known[:index_rank]) if index_rank and "_" not in known else None
             raise self.refuse(code, message.format(*known), help=help, index=index, subcode=subcode)
-        if unsettled := [condition for condition in conditions if condition != TRUE]:
-            combined = unsettled[0]
-            for condition in unsettled[1:]:
+        at_run_time = [condition for condition in conditions if condition != TRUE]
+        if at_run_time:
+            combined = at_run_time[0]
+            for condition in at_run_time[1:]:
                 combined = self.apply("and", combined, condition)
             self.emit(ir.Require, combined, code, message, values, help, index_rank, subcode)
 
@@ -112,11 +138,15 @@ class Builder(builder.Builder):
             self.emit(ir.If, condition, checks)
 
     def within(self, value: ir.Value, low: int, high: int) -> list[ir.Value]:
-        """The conditions for an integer to lie in low..high."""
+        """Return the conditions for an integer to lie in low..high, less those that its type ensures."""
         if isinstance(value, ir.Const):
             return [ir.Const(low <= value.value <= high, BOOL)]
         least, greatest = value.dtype.limits
         if low > high:
             return [FALSE]
-        limits = [("ge", low)] * (low > least) + [("le", high)] * (high < greatest)
-        return [self.test(op, value, limit) for op, limit in limits]
+        conditions: list[ir.Value] = []
+        if low > least:
+            conditions.append(self.test("ge", value, low))
+        if high < greatest:
+            conditions.append(self.test("le", value, high))
+        return conditions

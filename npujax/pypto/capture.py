@@ -25,28 +25,28 @@ class Decorated(ABC):
     """A function that captured its names when it was decorated, and that other kernel code may name."""
 
     @abstractmethod
-    def within(self, capture: Capture) -> Any:
-        """Return a copy whose names that were undefined then are looked up by `capture`."""
+    def recaptured(self, capture: Capture) -> Any:
+        """Return a copy in which `capture` has looked up the names that were undefined at decoration."""
 
 
 class Capture:
-    """The copies that one decorator makes: of its function, and of all that this leads to.
+    """Copies a decorated function, and every value that it can reach and that could change later.
 
-    A name that is not defined yet, such as a helper further down the file, waits for `complete`.
+    A name that is not defined yet, such as a helper further down the file, is looked up by `complete`.
     """
 
     def __init__(self, module: str | None = None) -> None:
-        """`module` is that of the decorated function. Its package is the user's, even if it is installed."""
+        # The package of the decorated function's `module` counts as the user's, even if it is installed.
         self._home = _package(module)
-        # By the original's id. Holding the original keeps that id its own.
+        # The original and its copy, by the original's id. Keeping the original stops that id being reused.
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._objects: dict[int, tuple[Any, Any, set[str]]] = {}  # the same, with the attributes copied
-        self._late: list[Callable[[], None]] = []
-        self._watched: list[tuple[str, Callable[[], bool]]] = []
+        self._late: list[Callable[[], None]] = []  # what `complete` has to run
+        self._watched: list[tuple[str, Callable[[], bool]]] = []  # a name, and a test for a change
         self.changed: list[str] = []  # the names whose contents changed before `complete`
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process needs only the copies, which the function itself holds."""
+        """Pickle as an empty capture. Another process needs only the copies, which the function has."""
         return Capture, ()
 
     def complete(self) -> None:
@@ -69,30 +69,33 @@ class Capture:
         self._late.append(complete_other)
 
     def remember(self, original: Any, copied: Any) -> None:
-        """Call this before copying its parts, which may lead back to it."""
+        """Record a copy. Do so before copying its parts, which may lead back to it."""
         self._copies[id(original)] = (original, copied)
 
     def function(self, live: Any, earlier: Any = None) -> FunctionType:
         """Return a copy of a function with variables of its own. Those of an `earlier` copy stay."""
         code = live.__code__
-        settled = {} if earlier is None else variables_of(earlier)
-        names = {**live.__globals__, **({} if earlier is None else earlier.__globals__)}
+        names = dict(live.__globals__)
+        kept: dict[str, Any] = {}
+        if earlier is not None:
+            names |= earlier.__globals__
+            kept = variables_of(earlier)
         cells = {name: CellType() for name in code.co_freevars}
         copied = FunctionType(code, names, live.__name__, None, tuple(cells.values()))
         functools.update_wrapper(copied, live)
-        copied.__dict__ = dict(vars(live))  # which does not say that it wraps `live`
+        copied.__dict__ = dict(vars(live))  # drops the `__wrapped__` that `update_wrapper` added
         if earlier is None:
             self.remember(live, copied)
-        attributes = frozenset(name for inner in _nested(code) for name in inner.co_names)
+        attributes = frozenset(name for inner in _code_objects(code) for name in inner.co_names)
         copied.__defaults__ = self._value(live.__defaults__, live.__name__, attributes)
         copied.__kwdefaults__ = self._value(live.__kwdefaults__, live.__name__, attributes)
         undefined = {*_global_names(code), *cells}
 
         def look_up() -> None:
             current = variables_of(live)
-            for name in sorted(undefined & (current.keys() | settled.keys())):
+            for name in sorted(undefined & (current.keys() | kept.keys())):
                 undefined.remove(name)
-                value = settled[name] if name in settled else self._value(current[name], name, attributes)
+                value = kept[name] if name in kept else self._value(current[name], name, attributes)
                 if name in cells:
                     cells[name].cell_contents = value
                 else:
@@ -109,7 +112,7 @@ class Capture:
         if id(value) in self._copies:
             return self._copies[id(value)][1]
         if isinstance(value, Decorated):
-            return value.within(self)
+            return value.recaptured(self)
         if isinstance(value, FunctionType):
             return value if self._is_library(value.__module__) else self.function(value)
         if isinstance(value, tuple):
@@ -143,18 +146,19 @@ class Capture:
         if not before:
             return live
         if id(live) not in self._objects:
-            stand_in = _Attributes(live) if isinstance(live, ModuleType | type) else copy.copy(live)
+            stand_in = _Snapshot(live) if isinstance(live, ModuleType | type) else copy.copy(live)
             self._objects[id(live)] = (live, stand_in, set())
-        _, copied, taken = self._objects[id(live)]
+        _, copied, copied_keys = self._objects[id(live)]
         for key, value in before.items():
-            if key in taken:
+            if key in copied_keys:
                 continue
-            taken.add(key)
+            copied_keys.add(key)
             vars(copied)[key] = self._value(value, f"{name}.{key}", attributes)
             self._watched.append((f"{name}.{key}", functools.partial(_has_changed, live, key, value)))
         return copied
 
     def _is_users(self, value: Any) -> bool:
+        """Whether it is a module, class or instance that the user wrote, and whose attributes can be set."""
         if isinstance(value, ModuleType):
             return not self._is_library(value.__name__)
         kind = value if isinstance(value, type) else type(value)
@@ -170,7 +174,7 @@ class Capture:
         return package in _LIBRARIES or "site-packages" in file or "dist-packages" in file
 
 
-class _Attributes:
+class _Snapshot:
     """Stands for a module or a class, with the attributes that it had when this was made."""
 
     def __init__(self, live: Any) -> None:
@@ -187,7 +191,7 @@ class _Attributes:
 
 def original(value: Any) -> Any:
     """Return the class or module for which a captured value stands, or else the value."""
-    return value._live if isinstance(value, _Attributes) else value
+    return value._live if isinstance(value, _Snapshot) else value
 
 
 def variables_of(function: Any) -> dict[str, Any]:
@@ -220,8 +224,11 @@ def _has_changed(owner: Any, attribute: str, before: Any) -> bool:
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    if a is b or type(a) is not type(b):
-        return a is b
+    """Whether two values have the same type and contents. Other objects are compared by identity."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
     if isinstance(a, np.ndarray):
         return a.shape == b.shape and a.tobytes() == b.tobytes()
     if isinstance(a, dict):
@@ -231,13 +238,14 @@ def _is_same(a: Any, b: Any) -> bool:
     return isinstance(a, int | float | str | set) and a == b
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
+    """Yield `code` and that of each function, lambda or comprehension in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from _code_objects(constant)
 
 
 def _global_names(code: CodeType) -> set[str]:
-    instructions = (each for inner in _nested(code) for each in dis.get_instructions(inner))
+    instructions = (each for inner in _code_objects(code) for each in dis.get_instructions(inner))
     return {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}

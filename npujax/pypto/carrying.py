@@ -1,4 +1,4 @@
-"""The names that a loop carries from one iteration to the next."""
+"""Loop-carried names: those that a loop assigns, and that keep their value into the next iteration."""
 
 from __future__ import annotations
 
@@ -13,42 +13,47 @@ from npujax.pypto.objects import TileValue, Unusable
 
 
 class Loop:
-    """One reading of a loop.
+    """The labels and carried variables of a loop, during one attempt to read its body.
 
-    A name that holds a handle may be given others, as when two tiles swap. `revised` then has a model that
-    covers them too, or None if there is none, and the loop must be read again with these `models`.
+    The body may give a name another handle, as when two tiles swap, which its variables cannot yet hold.
+    `widened` then has a handle that covers both, or None if the name cannot be carried. The reader passes
+    these as `handles` to a new attempt, until nothing more is widened.
     """
 
     def __init__(
         self,
         build: Builder,
         before: dict[str, Any],
-        changed: list[str],
+        assigned: list[str],
         counter: str | None,
-        models: dict[str, Any],
+        handles: dict[str, joins.Handle | None],
     ) -> None:
-        self.build, self.end, self.next_iteration = build, ir.Label(), ir.Label()
-        self.revised: dict[str, Any] = {}
-        self._older = {statement.result for statement in build.prologue if isinstance(statement, ir.Let)}
+        self.build = build
+        self.end = ir.Label()
+        self.next_iteration = ir.Label()
+        self.widened: dict[str, joins.Handle | None] = {}
+        self._made_before = {each.result for each in build.prologue if isinstance(each, ir.Let)}
         self._carried: dict[str, Any] = {}
-        for name in changed:
-            value = before.get(name)
+        for name in assigned:
+            value: Any = before.get(name)
             if name == counter:
-                is_integer = isinstance(value, ir.Value) and value.dtype.kind in ("int", "uint")
-                value = build.convert(value, I64) if is_integer else None  # type: ignore[arg-type]
-            if (_is_scalars(value) or isinstance(value, joins.Handle)) and joins.can_copy(
-                models.get(name, value)
-            ):
-                self._carried[name] = joins.copied(build, value, models.get(name))
+                is_integer = isinstance(value, ir.Value) and scalars.is_integer_type(value.dtype)
+                value = build.convert(value, I64) if is_integer else None
+            has_carried_type = _is_scalars(value) or isinstance(value, joins.Handle)
+            if has_carried_type and joins.can_copy(handles.get(name, value)):
+                self._carried[name] = joins.copied(build, value, name, like=handles.get(name))
         lost = Unusable(
             f"the loop at line {build.at.line} sets it, and before that it held nothing of that type to carry"
         )
-        self.names_after = before | dict.fromkeys(changed, lost) | self._carried
+        self.names_after = before | dict.fromkeys(assigned, lost) | self._carried
 
     def names_inside(self) -> dict[str, Any]:
-        return self.names_after | {name: joins.copied(self.build, x) for name, x in self._carried.items()}
+        """Return the names at the top of the body. They are copies, so that `carry` can swap two."""
+        copies = {name: joins.copied(self.build, value, name) for name, value in self._carried.items()}
+        return self.names_after | copies
 
     def carry(self, names: dict[str, Any]) -> None:
+        """Assign the carried variables from `names`, where an iteration ends."""
         for name, variable in self._carried.items():
             if isinstance(variable, joins.Handle):
                 self._carry_handle(name, variable, names[name])
@@ -56,47 +61,45 @@ class Loop:
                 self._carry_scalars(name, variable, names[name])
 
     def _carry_handle(self, name: str, variable: joins.Handle, value: Any) -> None:
-        both = joins.common_handle([self.revised.get(name, variable), value])
-        if both is None or not self._older.issuperset(_state_of(both)):
-            self.revised[name] = None
+        both = joins.joined_handle([self.widened.get(name, variable), value])
+        if both is None or not self._was_made_before(both):
+            self.widened[name] = None
         elif joins.members_of(both) != joins.members_of(variable):
-            self.revised[name] = both
+            self.widened[name] = both
         else:
             joins.assign(self.build, variable, value)
+
+    def _was_made_before(self, handle: joins.Handle) -> bool:
+        """Whether each member is older than the loop, which shows in any one of its variables."""
+        if isinstance(handle, TileValue):
+            return all(slot.valid[0] in self._made_before for slot in handle.slots)
+        if isinstance(handle, Struct):
+            first_fields = (next(iter(record.fields.values())) for record in handle.records)
+            return all(scalars.as_tuple(field)[0] in self._made_before for field in first_fields)
+        return True
 
     def _carry_scalars(self, name: str, variable: Any, value: Any) -> None:
         if isinstance(variable, tuple) and type(value) is type(variable) and len(value) == len(variable):
-            for pair in zip(variable, value, strict=True):
-                self._carry_scalars(name, *pair)
-        elif (
-            isinstance(variable, ir.Var)
-            and isinstance(value, ir.Value)
-            and _widens(value.dtype, variable.dtype)
-        ):
-            joins.assign(self.build, variable, value)
-        elif isinstance(value, Unusable):
+            for variable_item, item in zip(variable, value, strict=True):
+                self._carry_scalars(name, variable_item, item)
+            return
+        if isinstance(value, Unusable):
             raise self.build.refuse("type", f"the loop cannot carry {name}: {value.reason}")
-        else:
-            message = (
-                f"{name} enters the loop as {scalars.kind_of(variable)}, but becomes {scalars.kind_of(value)}"
-            )
-            raise self.build.refuse(
-                "type", message, help="cast it back; literals are i64 or f32, so `x + 1` is i64"
-            )
-
-
-def _state_of(handle: joins.Handle) -> list[ir.Var]:
-    """A variable of each tile or struct that the handle may be, which tells when that was made."""
-    if isinstance(handle, Struct):
-        fields = (next(iter(record.fields.values())) for record in handle.records)
-        return [field[0] if isinstance(field, tuple) else field for field in fields]
-    return [slot.valid[0] for slot in handle.slots] if isinstance(handle, TileValue) else []
+        are_scalars = isinstance(variable, ir.Var) and isinstance(value, ir.Value)
+        if not are_scalars or not _widens(value.dtype, variable.dtype):
+            before = scalars.kind_of(variable)
+            message = f"{name} enters the loop as {before}, but becomes {scalars.kind_of(value)}"
+            hint = "cast it back; literals are i64 or f32, so `x + 1` is i64"
+            raise self.build.refuse("type", message, help=hint)
+        joins.assign(self.build, variable, value)
 
 
 def _widens(source: DType, target: DType) -> bool:
-    both_integers = {source.kind, target.kind} <= {"int", "uint"}
-    return source == target or (both_integers and source.bits < target.bits)
+    """Whether `target` is the same type as `source`, or a wider integer."""
+    are_integers = scalars.is_integer_type(source) and scalars.is_integer_type(target)
+    return source == target or (are_integers and source.bits < target.bits)
 
 
 def _is_scalars(value: Any) -> bool:
+    """Whether it is a scalar, or a tuple of nothing else."""
     return all(map(_is_scalars, value)) if isinstance(value, tuple) else isinstance(value, ir.Value)

@@ -1,4 +1,4 @@
-"""`printf`, `pto_assert`, `trap` and `dump_data`."""
+"""The calls that show values or stop the outer kernel: `printf`, `pto_assert`, `trap` and `dump_data`."""
 
 from __future__ import annotations
 
@@ -19,22 +19,25 @@ from npujax.pypto.terms import Term, dot, values
 from npujax.targets import Pipe
 
 _CONVERSION = re.compile(r"(%[-+ #0]*\d*(?:\.\d*)?)(.?)", re.DOTALL)
+# The kinds of type that each letter prints.
 _KINDS = {"d": ("int", "bool"), "i": ("int", "bool"), "u": ("uint", "bool"), "x": ("uint",)}
 
 
 def _formatted(build: Builder, text: Any, arguments: tuple[Any, ...]) -> tuple[str, tuple[ir.Value, ...]]:
+    """Check a format against its arguments, and return both as Python's `%` operator takes them."""
     if not isinstance(text, str):
         raise build.refuse("type", f"the format must be a constant string, not {scalars.kind_of(text)}")
     letters = [letter for _, letter in _CONVERSION.findall(text)]
-    if unknown := [letter for letter in letters if letter not in (*_KINDS, "f", "p")]:
+    unknown = [letter for letter in letters if letter not in (*_KINDS, "f", "p")]
+    if unknown:
         raise build.refuse("type", f"a format has only %d, %i, %u, %x, %f and %p, not %{unknown[0]}")
     if len(letters) != len(arguments):
         raise build.refuse("type", f"the format takes {len(letters)} values, but got {len(arguments)}")
-    shown = tuple(_shown(build, *pair) for pair in zip(letters, arguments, strict=True))
+    shown = tuple(_printed_value(build, *pair) for pair in zip(letters, arguments, strict=True))
     return _CONVERSION.sub(lambda found: "%#x" if found[2] == "p" else found[0], text), shown
 
 
-def _shown(build: Builder, letter: str, value: Any) -> ir.Value:
+def _printed_value(build: Builder, letter: str, value: Any) -> ir.Value:
     if letter == "p" and isinstance(value, Pointer):
         return value.offset
     if isinstance(value, ir.Value):
@@ -45,7 +48,7 @@ def _shown(build: Builder, letter: str, value: Any) -> ir.Value:
     raise build.refuse("type", f"%{letter} cannot print {scalars.kind_of(value)}")
 
 
-def _place(build: Builder, loc: Any) -> str:
+def _location_prefix(build: Builder, loc: Any) -> str:
     if loc not in (TRUE, FALSE):
         raise build.refuse("type", "loc must be True or False")
     return f"{build.at.file}:{build.at.line}: " if loc == TRUE else ""
@@ -53,19 +56,21 @@ def _place(build: Builder, loc: Any) -> str:
 
 def printf(build: Builder, format_str: Any, *arguments: Any, loc: Any = FALSE) -> None:
     text, shown = _formatted(build, format_str, arguments)
-    build.emit(ir.Print, _place(build, loc).replace("%", "%%") + text, shown)
+    build.emit(ir.Print, _location_prefix(build, loc).replace("%", "%%") + text, shown)
 
 
 def pto_assert(
     build: Builder, source: str, condition: Any, format_str: Any = None, *arguments: Any, loc: Any = FALSE
 ) -> None:
-    """`source` is the text of the condition, which the reader supplies."""
+    """Print a message where the condition is false. The reader supplies its text as `source`."""
     if scalars.scalar(build, condition, "the condition").dtype != BOOL:
         raise build.refuse("type", f"the condition of pl.pto_assert must be a bool, not {condition.dtype}")
     text, shown = _formatted(build, "" if format_str is None else format_str, arguments)
-    heading = f"{_place(build, loc)}Assertion failed: {source}\n".replace("%", "%%")
-    message = heading + text + "\n" * (text[-1:] not in ("", "\n"))
-    build.emit(ir.If, condition, (), (ir.Print(build.at, message, shown, True),))
+    heading = f"{_location_prefix(build, loc)}Assertion failed: {source}\n".replace("%", "%%")
+    if text and not text.endswith("\n"):
+        text += "\n"
+    failure = ir.Print(build.at, heading + text, shown, is_assertion=True)
+    build.emit(ir.If, condition, (), (failure,))
 
 
 def trap(build: Builder) -> None:
@@ -82,28 +87,33 @@ def dump_data(
     loc: Any = FALSE,
     flag: Any = None,
 ) -> None:
-    """`workspace` is for the Cube core's tiles."""
+    """Print a tensor, a tile's valid shape, or a window of either. `workspace` is ignored."""
     if not isinstance(data, TensorValue | TileValue):
         raise build.refuse("type", f"pl.dump_data prints a tensor or a tile, not {scalars.kind_of(data)}")
     if (offsets is None) != (shapes is None) or not isinstance(flag, str | None):
         raise build.refuse("type", "pl.dump_data takes offsets and shapes together, and a string as flag")
-    rank, is_tile = len(data.sizes), isinstance(data, TileValue)
-    strides = (
-        data.strides if isinstance(data, TensorValue) else tuple(ir.Const(n, I64) for n in data.view.strides)
-    )
+    rank = len(data.sizes)
     starts: tuple[ir.Value, ...] = (ZERO,) * rank
-    sizes = tiles.region(build, data).valid if is_tile and not data.is_packed else data.sizes
+    sizes = data.sizes
+    if isinstance(data, TensorValue):
+        strides = data.strides
+    else:
+        strides = scalars.constants(data.view.strides)
+        if not data.is_packed:
+            sizes = tiles.region(build, data).valid
     if offsets is not None:
-        starts, sizes = integers(build, offsets, rank, "offsets"), integers(build, shapes, rank, "shapes")
+        starts = integers(build, offsets, rank, "offsets")
+        sizes = integers(build, shapes, rank, "shapes")
         for start, size, full in zip(starts, sizes, data.sizes, strict=True):
             fits = values(Term(build, start) >= 0, Term(build, size) >= 1, Term(build, full) - size >= start)
             message = f"{{}} elements from {{}} leave an axis of {data.name} that has {{}}"
             build.require(fits, "out-of-bounds", message, (size, start, full))
-    view = dataclasses.replace(data.view, offset=(dot(build, starts, strides) + data.view.offset).value)
+    offset = dot(build, starts, strides) + data.view.offset
+    view = dataclasses.replace(data.view, offset=offset.value)
     if isinstance(data, TensorValue) and overhang(data.argument):
         require_inside(build, view, sizes, strides, "the dump")
     with build.holding(Pipe.V, tiles.mutex_ids(build, data)):
-        build.emit(ir.Dump, _place(build, loc) + (flag or data.name), view, sizes, strides)
+        build.emit(ir.Dump, _location_prefix(build, loc) + (flag or data.name), view, sizes, strides)
 
 
 HANDLERS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (printf, pto_assert, trap, dump_data)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import numbers
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,13 +18,15 @@ from npujax.ops.dtypes import BY_NAME, DType
 from npujax.options import Options
 from npujax.pypto.kernel import Argument, Declaration, declarations, read_kernel
 from npujax.pypto.source import Source
-from npujax.pypto.types import DataType, NpuArch, Ptr, StorageType, Tensor, TilingKeyField, is_integer
+from npujax.pypto.types import DataType, NpuArch, Ptr, StorageType, Tensor, TilingKeyField
 
-Choices = tuple[tuple[str, Any], ...]
+Choices = tuple[tuple[str, Any], ...]  # the items of a dict, so that they can be hashed
 
 
 @dataclass(frozen=True, eq=False)
 class Definition:
+    """A function with the options of its `@pl.jit`."""
+
     source: Source
     arch: Any
     auto_mutex: bool
@@ -33,7 +36,7 @@ class Definition:
 
     @property
     def at(self) -> Location:
-        return self.source.locate(self.source.tree)
+        return self.source.at
 
     @functools.cached_property
     def is_host_code(self) -> bool:
@@ -53,27 +56,26 @@ class Definition:
     def check_options(self) -> None:
         if self.unsupported:
             hint = "launch a @pl.vector_function entry from a plain @pl.jit kernel"
-            raise error(
-                "unsupported", f"pl.jit with {self.unsupported[0]} is not supported", self.at, help=hint
-            )
+            message = f"pl.jit with {self.unsupported[0]} is not supported"
+            raise error("unsupported", message, self.at, help=hint)
         if self.arch not in (None, "a5", "3510", NpuArch.DAV_3510):
             message = f'only Ascend 950 kernels are supported (arch "a5" or "3510"), not {self.arch!r}'
             raise error("unsupported", message, self.at)
 
     def variant(self, key: Choices, dtypes: Choices) -> Variant:
+        """Check a launch's tiling key and dtypes, and return the kernel with those constants."""
         self.check_options()
         self._check_key(dict(key))
         chosen = dict(dtypes)
         if chosen.keys() != self.datatype.keys() or not all(isinstance(t, DType) for t in chosen.values()):
             raise self._refuse(f"takes a pl.DT_* type for each of {list(self.datatype)}, but got {chosen}")
         constants = dict(key) | {self.datatype[parameter]: DataType.of(dtype) for parameter, dtype in dtypes}
-        declared = tuple(
-            dataclasses.replace(d, dtype=BY_NAME[chosen[d.name].name])
-            if d.name in chosen and d.kind != "pointer"
-            else d
-            for d in declarations(self.source, constants)
-        )
-        return Variant(self, constants, declared)
+        declared = []
+        for declaration in declarations(self.source, constants):
+            if declaration.name in chosen and declaration.kind != "pointer":
+                declaration = dataclasses.replace(declaration, dtype=BY_NAME[chosen[declaration.name].name])
+            declared.append(declaration)
+        return Variant(self, constants, tuple(declared))
 
     def _check_key(self, key: dict[str, Any]) -> None:
         attributes = vars(self.tiling_key) if self.tiling_key else {}
@@ -83,11 +85,10 @@ class Definition:
         if key.keys() != fields.keys():
             raise self._refuse(f"takes a tiling key with the fields {list(fields)}, but got {list(key)}")
         for name, field in fields.items():
-            if not len(set(field.values)) == len(field.values) <= 2**field.bits:
-                raise self._refuse(
-                    f"needs at most {2**field.bits} distinct values in tiling key field {name}"
-                )
-            if key[name] not in field.values or not isinstance(key[name], bool) | is_integer(key[name]):
+            most = 2**field.bits
+            if len(set(field.values)) < len(field.values) or len(field.values) > most:
+                raise self._refuse(f"needs at most {most} distinct values in tiling key field {name}")
+            if key[name] not in field.values or not isinstance(key[name], numbers.Integral):
                 raise self._refuse(f"takes {name} from {list(field.values)}, not {key[name]!r}")
         if self.tiling_key and "is_valid" in attributes:
             is_valid = self.tiling_key().is_valid
@@ -112,15 +113,14 @@ class Variant:
         return f"{self.definition.source.name}({names})"
 
     def element_type(self, declaration: Declaration) -> DType:
-        """For a pointer to bytes, that is the type which the launch names for it."""
+        """Return a parameter's element type. For a pointer to bytes, the launch may name another."""
         variable = self.definition.datatype.get(declaration.name)
-        return (
-            BY_NAME[self.constants[variable].name]
-            if variable and declaration.is_untyped
-            else declaration.dtype
-        )
+        if variable and declaration.is_untyped:
+            return BY_NAME[self.constants[variable].name]
+        return declaration.dtype
 
     def specialise(self, arguments: tuple[Argument, ...], limits: Options) -> Analysis:
+        """Read the kernel for arguments of these shapes, and return its analysed IR. This is cached."""
         return _specialise(self, arguments, limits)
 
 
@@ -128,10 +128,10 @@ class Variant:
 def _specialise(variant: Variant, arguments: tuple[Argument, ...], limits: Options) -> Analysis:
     kernel = variant.definition
     try:
-        program = read_kernel(
+        module = read_kernel(
             kernel.source, variant.constants, variant.declarations, arguments, kernel.auto_mutex, limits
         )
-        guarded = guard_shuffles(program)
+        guarded = guard_shuffles(module)
         return analyse(fold_constants(guarded), unfolded=guarded)
     except RecursionError:
         message = f"the expressions, branches or calls of {kernel.source.name} are nested too deep to read"
@@ -140,7 +140,7 @@ def _specialise(variant: Variant, arguments: tuple[Argument, ...], limits: Optio
 
 
 class _Key(tuple[int, ...]):
-    """What `is_valid` is given: the values in field order, which also answer to their names."""
+    """The argument of a tiling key's `is_valid`: a tuple that also has each value under its field's name."""
 
     def __new__(cls, fields: dict[str, int]) -> _Key:
         key = super().__new__(cls, fields.values())

@@ -21,7 +21,8 @@ WORDS = (I32, U32, I64, U64)
 INTEGERS = (I8, U8, I16, U16, *WORDS)
 _PAIR = ("lhs", "rhs")
 
-NEWEST = """
+# Upstream has these too, and they are refused as unsupported.
+UNSUPPORTED = """
     brev clz ffs byte_perm sad mul24 mul_i32_to_i64 hadd rhadd fma_relu saturate equ leu geu ltu gtu pow
     hypot rhypot fdim remainder ldexp scalbn norm3d rnorm3d norm4d rnorm4d erf erfc erfinv erfcinv erfcx
     tgamma lgamma normcdf normcdfinv cyl_bessel_i0 cyl_bessel_i1 j0 j1 y0 y1 jn yn this_thread_block
@@ -37,12 +38,14 @@ def check_type(build: Builder, name: str, dtype: DType, allowed: tuple[DType, ..
 
 @dataclass(frozen=True)
 class Function:
+    """The handler of one scalar function."""
+
     name: str
-    dtypes: tuple[DType, ...]
-    op: str = ""  # where it is not the name
+    dtypes: tuple[DType, ...]  # those that its operands may have
+    op: str = ""  # the row of the op tables, if that is not `name`
     parameters: tuple[str, ...] = ("value",)
     gives: DType | None = None  # the op's result, where it is not the operands' type
-    then: Callable[[Builder, ir.Value], ir.Value] | None = None
+    then: Callable[[Builder, ir.Value], ir.Value] | None = None  # converts the op's result
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -51,11 +54,18 @@ class Function:
 
     def __call__(self, build: Builder, *given: Any) -> ir.Value:
         values = [scalars.scalar(build, value, f"an operand of pl.simt.{self.name}") for value in given]
-        dtype = min(values, key=lambda value: (scalars.is_literal(value), not value.dtype.is_float)).dtype
+        dtype = _operand_type(values)
         check_type(build, self.name, dtype, self.dtypes)
         operands = [scalars.adopt(build, x, dtype, f"each operand of pl.simt.{self.name}") for x in values]
         result = build.apply(self.op or self.name, *operands, result=self.gives)
         return self.then(build, result) if self.then else result
+
+
+def _operand_type(values: list[ir.Value]) -> DType:
+    """Return the type that all operands must have. Literals yield to typed values, and integers to floats."""
+    typed = [value for value in values if not scalars.is_literal(value)] or values
+    floats = [value for value in typed if value.dtype.is_float]
+    return (floats or typed)[0].dtype
 
 
 def _as_i32(build: Builder, value: ir.Value) -> ir.Value:
@@ -63,7 +73,8 @@ def _as_i32(build: Builder, value: ir.Value) -> ir.Value:
 
 
 def _exponent_as_i32(build: Builder, exponent: ir.Value) -> ir.Value:
-    return build.select(build.test("isnan", exponent), ir.Const(I32.limits[0], I32), _as_i32(build, exponent))
+    is_nan = build.test("isnan", exponent)
+    return build.select(is_nan, ir.Const(I32.limits[0], I32), _as_i32(build, exponent))
 
 
 def _each(names: str, dtypes: tuple[DType, ...], **fields: Any) -> list[Function]:
@@ -94,23 +105,25 @@ FUNCTIONS = (
     Function("nextafter", (F32,), parameters=("value", "direction")),
 )
 
-_FOUR, _FIVE = "RINT FLOOR CEIL TRUNC", "RINT ROUND FLOOR CEIL TRUNC"
-_CAST_MODES = {
+_FOUR_MODES = "RINT FLOOR CEIL TRUNC"
+_FIVE_MODES = "RINT ROUND FLOOR CEIL TRUNC"
+# The rounding modes of `pl.simt.cast`, for each pair of types. A later row overrides an earlier one.
+CAST_MODES = {
     (source, target): modes.split()
     for sources, targets, modes in (
-        (HALVES, HALVES, _FIVE),
+        (HALVES, HALVES, _FIVE_MODES),
         ((F16,), (F16,), "NONE"),
         ((BF16,), (BF16,), "NONE"),
         (FLOATS, (F32,), "NONE"),
         (HALVES, (I8, U8), "TRUNC"),
-        (HALVES, (I16, U16), _FOUR),
-        (HALVES, WORDS, _FIVE),
-        ((F32,), (F16,), f"NONE {_FIVE} ODD"),
-        ((F32,), (BF16, *WORDS), f"NONE {_FIVE}"),
+        (HALVES, (I16, U16), _FOUR_MODES),
+        (HALVES, WORDS, _FIVE_MODES),
+        ((F32,), (F16,), f"NONE {_FIVE_MODES} ODD"),
+        ((F32,), (BF16, *WORDS), f"NONE {_FIVE_MODES}"),
         (INTEGERS, INTEGERS, "NONE"),
-        ((I16, U16), HALVES, _FOUR),
-        (WORDS, HALVES, _FIVE),
-        (WORDS, (F32,), f"NONE {_FIVE}"),
+        ((I16, U16), HALVES, _FOUR_MODES),
+        (WORDS, HALVES, _FIVE_MODES),
+        (WORDS, (F32,), f"NONE {_FIVE_MODES}"),
     )
     for source in sources
     for target in targets
@@ -118,10 +131,11 @@ _CAST_MODES = {
 
 
 def cast(build: Builder, value: Any, dtype: Any, *, mode: Any = RoundMode.CAST_NONE) -> ir.Value:
-    source, target = scalars.scalar(build, value).dtype, element_type(build, dtype)
+    source = scalars.scalar(build, value).dtype
+    target = element_type(build, dtype)
     if not isinstance(mode, RoundMode):
         raise build.refuse("type", "mode must be a member of pl.RoundMode")
-    modes = _CAST_MODES.get((source, target))
+    modes = CAST_MODES.get((source, target))
     if modes is None:
         raise build.refuse("type", f"pl.simt.cast does not convert {scalars.kind_of(value)} to {target}")
     chosen = mode.name.removeprefix("CAST_")
@@ -137,7 +151,8 @@ def cast(build: Builder, value: Any, dtype: Any, *, mode: Any = RoundMode.CAST_N
 
 
 def bitcast(build: Builder, value: Any, dtype: Any) -> ir.Value:
-    source, target = scalars.scalar(build, value).dtype, element_type(build, dtype)
+    source = scalars.scalar(build, value).dtype
+    target = element_type(build, dtype)
     if source.is_float == target.is_float or source.bits != target.bits:
         hint = "it pairs f16 or bf16 with i16 or u16, and f32 with i32 or u32"
         raise build.refuse("type", f"pl.simt.bitcast does not read {source} as {target}", help=hint)

@@ -1,4 +1,4 @@
-"""Calls that Python itself can make while a kernel is read, such as one that works out an address."""
+"""Evaluates calls of Python functions on constants while a kernel is read, such as one for an address."""
 
 from __future__ import annotations
 
@@ -17,24 +17,25 @@ _PURE_BUILTINS = (int, float, bool, sum, round, divmod, pow)
 
 
 def constant_result(function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-    """The result, if all arguments are constants and the call needs nothing of a kernel. Otherwise None.
+    """Return the result of the call, or None if it has run-time arguments or must be read as kernel code.
 
-    A plain function counts only if it gives integers or types: on floats, PyPTO's rules are not Python's.
+    A user's function must not give floats, as PyPTO's rules for those are not Python's.
     """
-    is_plain = inspect.isfunction(function)
-    is_known = (
+    is_users = inspect.isfunction(function)
+    is_pure = (
         any(function is known for known in _PURE_BUILTINS)
         or getattr(function, "__self__", None) is math
         or isinstance(getattr(function, "__self__", None), DataType)
         or (callable(function) and isinstance(function, int))  # `bits` and `is_float` of a dtype
     )
-    if not (is_plain or is_known) or not _is_constant((*arguments, *keywords.values())):
+    if not (is_users or is_pure) or not _is_constant((*arguments, *keywords.values())):
         return None
+    python_keywords = {name: _python_value(value) for name, value in keywords.items()}
     try:
-        result = function(*map(_plain, arguments), **{name: _plain(x) for name, x in keywords.items()})
+        result = function(*map(_python_value, arguments), **python_keywords)
     except Exception:  # reading it as kernel code will name the line
         return None
-    return result if is_known or _is_exact(result) else None
+    return result if is_pure or _has_no_floats(result) else None
 
 
 def _is_constant(value: Any) -> bool:
@@ -45,13 +46,13 @@ def _is_constant(value: Any) -> bool:
     return isinstance(value, str | Enum | DType | TileType | None)
 
 
-def _plain(value: Any) -> Any:
+def _python_value(value: Any) -> Any:
     if isinstance(value, tuple):
-        return tuple(map(_plain, value))
+        return tuple(map(_python_value, value))
     return exact_value(value) if isinstance(value, ir.Const) else value
 
 
-def _is_exact(value: Any) -> bool:
+def _has_no_floats(value: Any) -> bool:
     if isinstance(value, tuple | list):
-        return all(map(_is_exact, value))
+        return all(map(_has_no_floats, value))
     return isinstance(value, numbers.Integral | str | Enum | DType | TileType)

@@ -1,6 +1,7 @@
-"""One value for the several that meet after a branch, around a loop, or at the end of a call.
+"""Merges the values that meet after a branch, around a loop, or at the end of a call.
 
-Scalars get a variable. A tile, pointer or struct is a *handle*: it gets variables that say which one it is.
+The IR has no phi nodes. A merged scalar gets a new variable, which each path assigns. A tile, pointer or
+struct is a *handle*: a merged one lists its *members*, and gets variables that say which of them it is.
 """
 
 from __future__ import annotations
@@ -15,57 +16,74 @@ from npujax.pypto import scalars, tiles
 from npujax.pypto.aggregates import Struct
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import Pointer, TileValue, Unusable, pick
+from npujax.pypto.scalars import tuple_like
 
 Handle = TileValue | Pointer | Struct
-Common = Callable[[DType, DType], DType | None]
+CommonType = Callable[[DType, DType], DType | None]  # None if the two types cannot be merged
 
 
-def like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
-    return type(model)(*items) if hasattr(model, "_fields") else tuple(items)
+def same_type(a: DType, b: DType) -> DType | None:
+    return a if a == b else None
 
 
 def arithmetic_type(a: DType, b: DType) -> DType:
     return a if a == b else scalars.promoted(a, b)
 
 
-def joined(options: Sequence[Any], common: Common, what: str) -> Any:
-    """A value that can stand for each option, once `assign` has set its variables; or an `Unusable`."""
+def joined(options: Sequence[Any], common_type: CommonType, what: str, name: str | None = None) -> Any:
+    """Return a value that `assign` can set to any of the options, or an `Unusable` if they do not agree.
+
+    `what` describes the options for the message, and `name` is the variable's name in the source.
+    """
     first = options[0]
     if all(option is first for option in options):
         return first
     if isinstance(first, tuple) and all(type(x) is type(first) and len(x) == len(first) for x in options):
-        items = [joined(group, common, what) for group in zip(*options, strict=True)]
-        return next((item for item in items if isinstance(item, Unusable)), like(first, items))
+        items = [joined(group, common_type, what, name) for group in zip(*options, strict=True)]
+        return _first_unusable(items) or tuple_like(first, items)
     if all(isinstance(option, ir.Value) for option in options):
-        dtype = first.dtype
-        for option in options:
-            dtype = dtype and common(dtype, option.dtype)
-        if dtype:
-            return ir.Var(dtype)
-    elif handle := common_handle(options):
-        return handle
-    mismatch = Unusable(f"{what} give {' and '.join(map(scalars.kind_of, options))}, which do not agree")
-    return next((option for option in options if isinstance(option, Unusable)), mismatch)
+        result: Any = _joined_scalar(options, common_type, name)
+    else:
+        result = joined_handle(options)
+    if result is not None:
+        return result
+    kinds = " and ".join(map(scalars.kind_of, options))
+    return _first_unusable(options) or Unusable(f"{what} give {kinds}, which do not agree")
 
 
-def common_handle(options: Sequence[Any]) -> Handle | None:
+def _first_unusable(values: Sequence[Any]) -> Unusable | None:
+    return next((value for value in values if isinstance(value, Unusable)), None)
+
+
+def _joined_scalar(options: Sequence[ir.Value], common_type: CommonType, name: str | None) -> ir.Var | None:
+    dtype = options[0].dtype
+    for option in options:
+        common = common_type(dtype, option.dtype)
+        if common is None:
+            return None
+        dtype = common
+    return ir.Var(dtype, name=name)
+
+
+def joined_handle(options: Sequence[Any]) -> Handle | None:
+    """Return a handle with new variables that can be any of the options, or None if there is none."""
     first = options[0]
-    if not isinstance(first, Handle) or any(_form(option) != _form(first) for option in options):
+    if not isinstance(first, Handle) or any(_type_of(option) != _type_of(first) for option in options):
         return None
     if isinstance(first, Pointer):
         return dataclasses.replace(first, offset=ir.Var(I64))
-    members = tuple(dict.fromkeys(each for option in options for each in members_of(option)))
+    members = tuple(dict.fromkeys(member for option in options for member in members_of(option)))
     if isinstance(first, Struct):
         return Struct(first.name, members, ir.Var(I64))
     if any(option.part for option in options):
         return None
-    tile = tiles.among(first, members)
-    return dataclasses.replace(
-        tile, view=dataclasses.replace(tile.view, offset=ir.Var(I64)), choice=ir.Var(I64)
-    )
+    tile = tiles.with_slots(first, members)
+    view = dataclasses.replace(tile.view, offset=ir.Var(I64))
+    return dataclasses.replace(tile, view=view, choice=ir.Var(I64))
 
 
-def _form(value: Any) -> Any:
+def _type_of(value: Any) -> Any:
+    """Return what two handles must have in common to be merged."""
     match value:
         case Pointer():
             return value.allocation, value.dtype
@@ -78,68 +96,87 @@ def _form(value: Any) -> Any:
 
 
 def members_of(handle: Handle) -> tuple[Any, ...]:
-    return (
-        () if isinstance(handle, Pointer) else handle.records if isinstance(handle, Struct) else handle.slots
-    )
+    """Return the slots that a tile may be, or the records that a struct may be."""
+    if isinstance(handle, TileValue):
+        return handle.slots
+    if isinstance(handle, Struct):
+        return handle.records
+    return ()
 
 
 def _variables(handle: Handle) -> tuple[ir.Value, ...]:
+    """Return the values that say, at run time, what the handle refers to."""
     if isinstance(handle, TileValue):
-        return handle.choice, handle.view.offset
-    return (handle.offset if isinstance(handle, Pointer) else handle.choice,)
+        return (handle.choice, handle.view.offset)
+    if isinstance(handle, Struct):
+        return (handle.choice,)
+    return (handle.offset,)
 
 
 def assign(build: Builder, target: Any, value: Any, kind: type[ir.Statement] = ir.Assign) -> None:
+    """Emit a statement of this kind for each variable of `target`, so that it stands for `value`."""
     if target is value or isinstance(target, Unusable):
         return
     if isinstance(target, tuple):
-        for pair in zip(target, value, strict=True):
-            assign(build, *pair, kind=kind)
+        for target_item, item in zip(target, value, strict=True):
+            assign(build, target_item, item, kind)
     elif isinstance(target, ir.Var):
         build.emit(kind, target, build.convert(value, target.dtype))
     else:
-        if not isinstance(target, Pointer):
-            numbers = [members_of(target).index(each) for each in members_of(value)]
-            choice = pick(build, value.choice, [ir.Const(number, I64) for number in numbers])
-            is_tile = isinstance(target, TileValue)
-            value = (
-                tiles.chosen(build, target, choice) if is_tile else dataclasses.replace(target, choice=choice)
-            )
-        assign(build, _variables(target), _variables(value), kind)
+        assign(build, _variables(target), _variables(_renumbered(build, target, value)), kind)
 
 
-def declare(build: Builder, target: Any, model: Any) -> None:
-    """Define the variables that `joined` made, of which `model` was one option, before any loop sets them."""
-    if isinstance(target, tuple) and target is not model:
-        for pair in zip(target, model, strict=True):
-            declare(build, *pair)
-    elif target is not model:
-        for variable in (target,) if isinstance(target, ir.Var) else _variables(target):
-            build.emit(ir.Let, variable, ir.Const(0, variable.dtype))
+def _renumbered(build: Builder, target: Handle, value: Any) -> Handle:
+    """Return the handle `value` as a choice among the members of `target`."""
+    if isinstance(target, Pointer):
+        return value
+    numbers = [members_of(target).index(member) for member in members_of(value)]
+    choice = pick(build, value.choice, [ir.Const(number, I64) for number in numbers])
+    if isinstance(target, TileValue):
+        return tiles.with_choice(build, target, choice)
+    return dataclasses.replace(target, choice=choice)
+
+
+def declare(build: Builder, target: Any, option: Any) -> None:
+    """Define as zero the variables of `target` that it does not share with `option`, one of its values."""
+    if target is option:
+        return
+    if isinstance(target, tuple):
+        for target_item, item in zip(target, option, strict=True):
+            declare(build, target_item, item)
+        return
+    variables = (target,) if isinstance(target, ir.Var) else _variables(target)
+    for variable in variables:
+        build.emit(ir.Let, variable, ir.Const(0, variable.dtype))
 
 
 def can_copy(value: Any) -> bool:
+    """Whether variables can hold the value."""
     if isinstance(value, tuple):
         return all(map(can_copy, value))
-    return isinstance(value, ir.Value) or common_handle([value]) is not None
+    return isinstance(value, ir.Value) or joined_handle([value]) is not None
 
 
-def blank(value: Any) -> Any:
-    """Like `joined`, for one option, but with new variables throughout."""
+def _unset_like(value: Any, name: str | None = None) -> Any:
+    """Return a value of the same type, whose variables are all new and not yet set."""
     if isinstance(value, tuple):
-        return like(value, [blank(item) for item in value])
-    return ir.Var(value.dtype) if isinstance(value, ir.Value) else common_handle([value])
+        return tuple_like(value, [_unset_like(item, name) for item in value])
+    if isinstance(value, ir.Value):
+        return ir.Var(value.dtype, name=name)
+    return joined_handle([value])
 
 
-def renewed(value: Any) -> Any:
-    """`blank` for the parts that vary at run time and can be copied."""
+def with_new_variables(value: Any) -> Any:
+    """Return the value with new, unset variables in each part that is not a constant and can be copied."""
     if isinstance(value, tuple):
-        return like(value, [renewed(item) for item in value])
-    return blank(value) if can_copy(value) and not isinstance(value, ir.Const) else value
+        return tuple_like(value, [with_new_variables(item) for item in value])
+    if can_copy(value) and not isinstance(value, ir.Const):
+        return _unset_like(value)
+    return value
 
 
-def copied(build: Builder, value: Any, model: Any = None) -> Any:
-    """The same scalars or handle in new variables, which can also hold all that `model` can."""
-    result = blank(value if model is None else model)
+def copied(build: Builder, value: Any, name: str, like: Any = None) -> Any:
+    """Return a copy in new variables. Given the handle `like`, the copy can be any of its members."""
+    result = _unset_like(value if like is None else like, name)
     assign(build, result, value, ir.Let)
     return result

@@ -15,17 +15,11 @@ from npujax.ops.dtypes import BOOL, F32, I64, DType
 from npujax.options import Options
 from npujax.pypto import types
 from npujax.pypto.aggregates import Tiling
+from npujax.pypto.annotations import check_shape, dims_and_dtype
 from npujax.pypto.builder import Builder
-from npujax.pypto.objects import (
-    Pointer,
-    TensorValue,
-    check_shape,
-    dims_and_dtype,
-    element_type,
-    stored_type,
-)
+from npujax.pypto.inlining import FunctionReader
+from npujax.pypto.objects import Pointer, TensorValue, element_type, stored_type
 from npujax.pypto.source import Source
-from npujax.pypto.statements import FunctionReader
 from npujax.pypto.tensors import static_tensor
 from npujax.targets import GM
 
@@ -48,7 +42,7 @@ class Declaration:
 
     @property
     def is_untyped(self) -> bool:
-        """A pointer to bytes takes a tensor of any type."""
+        """Whether it is a pointer to bytes, which takes a tensor of any type."""
         return self.kind == "pointer" and self.dtype.itemsize == 1
 
 
@@ -67,15 +61,16 @@ class Argument:
 
 
 def declarations(source: Source, constants: dict[str, Any]) -> tuple[Declaration, ...]:
+    """Return the kernel's parameters as annotated. A tiling struct gives one for each of its fields."""
     found = []
     for parameter in source.parameters:
-        name, build = parameter.arg, Builder(source.locate(parameter))
+        name = parameter.arg
+        build = Builder(source.locate(parameter))
         annotation = source.annotation(name, parameter.annotation, constants)
         if isinstance(annotation, types.Tensor):
             dims, dtype = dims_and_dtype(build, annotation)
-            found.append(
-                Declaration(name, "tensor", dtype, build.at, tuple(dims), annotation.items[1] == types.FP4)
-            )
+            is_packed = annotation.items[1] == types.FP4
+            found.append(Declaration(name, "tensor", dtype, build.at, tuple(dims), is_packed))
         elif isinstance(annotation, types.Ptr) and len(annotation.items) == 1:
             found.append(Declaration(name, "pointer", stored_type(build, annotation.items[0]), build.at))
         elif isinstance(annotation, DType | types.StorageType):
@@ -83,27 +78,29 @@ def declarations(source: Source, constants: dict[str, Any]) -> tuple[Declaration
         elif isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
             if parameter is not source.parameters[-1]:
                 raise build.refuse("type", f"the tiling struct {name} must be the last parameter")
-            found += [
-                _field(build, f"{name}.{each.name}", each.type) for each in dataclasses.fields(annotation)
-            ]
+            for field in dataclasses.fields(annotation):
+                found.append(_tiling_field(build, f"{name}.{field.name}", field.type))
         else:
             raise build.refuse("type", f"annotate {name} with pl.Tensor[...], pl.Ptr[...] or a pl.DT_* type")
     return tuple(found)
 
 
-def _field(build: Builder, name: str, annotation: Any) -> Declaration:
+def _tiling_field(build: Builder, name: str, annotation: Any) -> Declaration:
     spelling = annotation if isinstance(annotation, str) else getattr(annotation, "__name__", "")
-    found = re.fullmatch(r"(int|float|bool)(?:\[(\d+)\])?", spelling.strip("'\""))
-    if not found or not 1 <= int(found[2] or 1) <= MAX_FIELD_LENGTH:
+    found = re.fullmatch(r"(?P<type>int|float|bool)(?:\[(?P<length>\d+)\])?", spelling.strip("'\""))
+    if not found or not 1 <= int(found["length"] or 1) <= MAX_FIELD_LENGTH:
         allowed = f"int, float, bool, or one of them with a literal length of 1 to {MAX_FIELD_LENGTH}"
         raise build.refuse("type", f"{name} must be {allowed}, not {annotation}")
-    if found[2]:
-        return Declaration(name, "tensor", _FIELD_TYPES[found[1]], build.at, (int(found[2]),))
-    return Declaration(name, "scalar", _FIELD_TYPES[found[1]], build.at)
+    dtype = _FIELD_TYPES[found["type"]]
+    if found["length"]:
+        return Declaration(name, "tensor", dtype, build.at, (int(found["length"]),))
+    return Declaration(name, "scalar", dtype, build.at)
 
 
 def check_argument(declaration: Declaration, argument: Argument) -> None:
-    name, build = declaration.name, Builder(declaration.at)
+    """Refuse an argument that is empty, too large, or not of the annotated shape."""
+    name = declaration.name
+    build = Builder(declaration.at)
     if argument.bytes > MAX_BYTES:
         message = f"{name} has {argument.bytes:,} bytes; a tensor may have 64 TiB at most"
         raise build.refuse("limit", message, help="this limit cannot be raised")
@@ -123,25 +120,31 @@ def read_kernel(
     auto_mutex: bool,
     limits: Options,
 ) -> ir.Module:
-    build = Builder(source.locate(source.tree), auto_mutex, limits)
+    """Return the IR of an outer kernel for these constants and arguments."""
+    build = Builder(source.at, auto_mutex, limits)
     reader = FunctionReader(build, source, constants)
     parameters: list[ir.Parameter] = []
     for number, (declaration, argument) in enumerate(zip(declared, arguments, strict=True)):
-        name, at = declaration.name, declaration.at
+        name = declaration.name
         holds: ir.Var | ir.Allocation
+        value: ir.Var | Pointer | TensorValue
         if declaration.kind == "scalar":
-            holds = reader.names[name] = ir.Var(declaration.dtype)
+            holds = ir.Var(declaration.dtype, name=name)
+            value = holds
         else:
             shared = None if argument.same_as is None else parameters[argument.same_as].holds
-            holds = (
-                shared if isinstance(shared, ir.Allocation) else _allocation(declaration, number, arguments)
-            )
-            reader.names[name] = _memory(build, declaration, holds, argument)
-        parameters.append(ir.Parameter(name, argument.dtype, at, holds, argument.shape))
-        owner, _, field = name.rpartition(".")
-        if owner:
-            reader.names.setdefault(owner, Tiling({})).fields[field] = reader.names.pop(name)
+            if isinstance(shared, ir.Allocation):
+                holds = shared
+            else:
+                holds = _allocation(declaration, number, arguments)
+            value = _pointer_or_tensor(build, declaration, holds, argument)
+        parameters.append(ir.Parameter(name, argument.dtype, declaration.at, holds, argument.shape))
+        struct, _, field = name.rpartition(".")
+        if struct:
+            reader.names.setdefault(struct, Tiling({})).fields[field] = value
             build.read_only.add(name)
+        else:
+            reader.names[name] = value
     reader.read()
     body = (*build.prologue, *build.statements)
     found = (*dict.fromkeys(build.warnings), *_changed_constants(source))
@@ -151,14 +154,16 @@ def read_kernel(
 
 
 def _changed_constants(source: Source) -> list[Diagnostic]:
-    """PyPTO copies the variables but not what they refer to, so a card may see the newer contents."""
-    at = source.locate(source.tree)
+    """Return a warning for each captured object that changed after the kernel was defined.
+
+    PyPTO copies the variables but not what they refer to, so a card may see the newer contents.
+    """
     hint = "a card may use the new contents; give it its final value before the definition"
     messages = (
         f"{name} changed between the definition of {source.name} and its first use; the old contents are used"
         for name in source.changed_names
     )
-    return [warning("changed-constant", message, at, help=hint) for message in messages]
+    return [warning("changed-constant", message, source.at, help=hint) for message in messages]
 
 
 def _allocation(declaration: Declaration, number: int, arguments: tuple[Argument, ...]) -> ir.Allocation:
@@ -174,9 +179,10 @@ def _allocation(declaration: Declaration, number: int, arguments: tuple[Argument
     )
 
 
-def _memory(
+def _pointer_or_tensor(
     build: Builder, declaration: Declaration, allocation: ir.Allocation, argument: Argument
 ) -> Pointer | TensorValue:
+    """Return the value that a parameter's name has in the kernel. A DYNAMIC size becomes a variable."""
     placement = argument.placement
     first_byte = placement.offset if placement else 0
     if declaration.kind == "pointer":

@@ -17,7 +17,7 @@ from npujax.pypto.capture import Capture, Decorated, original, variables_of
 
 
 class Source:
-    """Made while the function is being decorated, when its file and its factory's variables are at hand."""
+    """A function's source and names. Make it during decoration, while its factory's variables exist."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not inspect.isfunction(function):
@@ -62,6 +62,11 @@ class Source:
         hint = "define it with `def`, in a file or a notebook cell"
         raise error("unsupported", f"the source of {self.name} cannot be found", at, help=hint)
 
+    @property
+    def at(self) -> Location:
+        """The location of the `def`."""
+        return self.locate(self.tree)
+
     @functools.cached_property
     def captured(self) -> dict[str, Any]:
         """The names that the body can use. All specialisations see the same values."""
@@ -76,7 +81,7 @@ class Source:
 
     @functools.cached_property
     def annotation_names(self) -> dict[str, Any]:
-        """Python keeps no closure for a name that only annotations use."""
+        """The names that annotations can use. These include a factory's variables that no closure keeps."""
         return {**self.captured, **self._factory_names}
 
     @property
@@ -84,11 +89,11 @@ class Source:
         given = self.tree.args
         if given.vararg or given.kwarg or given.kwonlyargs or given.defaults:
             message = f"{self.name} may have only required positional parameters"
-            raise error("syntax", message, self.locate(self.tree))
+            raise error("syntax", message, self.at)
         return [*given.posonlyargs, *given.args]
 
     def annotation(self, name: str, node: ast.expr | None, constants: dict[str, Any]) -> Any:
-        """The annotation of a parameter or of "return", or None."""
+        """Return the value of the annotation of a parameter or of "return", or None if it has none."""
         if node is None:
             return None
         try:
@@ -109,12 +114,13 @@ class Source:
 
     def locate(self, node: ast.stmt | ast.expr | ast.arg) -> Location:
         text = self._lines[node.lineno - 1].rstrip()
-        return Location(self.file, node.lineno, len(text.encode()[: node.col_offset].decode()) + 1, text)
+        before = text.encode()[: node.col_offset].decode()  # `ast` counts bytes, and we count characters
+        return Location(self.file, node.lineno, len(before) + 1, text)
 
 
 @dataclass(frozen=True, eq=False)
 class SimtFunction(Decorated):
-    """An entry, which an outer kernel launches; or, without `max_threads`, a callee."""
+    """A `@pl.vector_function`: an *entry* to launch if it has `max_threads`, and otherwise a *callee*."""
 
     source: Source
     max_threads: Any
@@ -126,7 +132,7 @@ class SimtFunction(Decorated):
     def __getitem__(self, threads: Any) -> Any:
         return self
 
-    def within(self, capture: Capture) -> SimtFunction:
+    def recaptured(self, capture: Capture) -> SimtFunction:
         copied = SimtFunction(copy.copy(self.source), self.max_threads, self.is_simt)
         capture.remember(self, copied)
         copied.source.capture_again(capture)
@@ -136,7 +142,7 @@ class SimtFunction(Decorated):
 def vector_function(
     function: Callable[..., Any] | None = None, *, mode: str | None = None, max_threads: int | None = None
 ) -> Any:
-    """With `mode="simt"`, define a SIMT entry (given `max_threads`) or a callee."""
+    """Make a SIMT function, given `mode="simt"`: an entry if it has `max_threads`, or else a callee."""
     if mode not in (None, "simd", "simt"):
         raise error("usage", f'mode must be "simt" or "simd", not {mode!r}')
 
@@ -147,7 +153,7 @@ def vector_function(
 
 
 def simt_function(function: Callable[..., Any] | None = None, *, max_threads: int | None = None) -> Any:
-    """The older spelling of `vector_function(mode="simt")`."""
+    """Do as `vector_function(mode="simt")`. Older PyPTO releases spell it `pl.simt.function`."""
     if function is None and max_threads is None:
         raise error("usage", "write @pl.simt.function or @pl.simt.function(max_threads=N)")
     return vector_function(function, mode="simt", max_threads=max_threads)
@@ -159,7 +165,7 @@ def _parse(text: str) -> ast.Module:
 
 
 def _enclosing_variables(code: CodeType) -> dict[str, Any]:
-    """The variables of the running functions inside which `code` is written."""
+    """Return the variables of the running functions inside which `code` is written."""
     names: dict[str, Any] = {}
     frame = inspect.currentframe()
     while frame is not None:

@@ -10,6 +10,7 @@ from npujax.kernel.builder import FALSE
 from npujax.kernel.placement import Placement
 from npujax.ops.dtypes import I64
 from npujax.pypto.builder import Builder
+from npujax.pypto.scalars import constants
 from npujax.pypto.terms import Term, dot
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ MAKE_IT_CONTIGUOUS = (
 
 
 def how_to_stay_inside(source: ir.Allocation) -> str:
+    """Return the hint for an access that leaves this argument's memory."""
     is_dense = all(placement.is_contiguous for placement in source.placements)
     return STAY_INSIDE if is_dense else f"{STAY_INSIDE}; {MAKE_IT_CONTIGUOUS}"
 
@@ -39,7 +41,8 @@ def require_in_storage(build: Builder, tensor: TensorValue, index: tuple[ir.Valu
     """Fault if the element at this index of `tensor.view` lies in the overhang."""
     if not overhang(tensor.argument):
         return
-    view, source = tensor.view, tensor.view.allocation
+    view = tensor.view
+    source = view.allocation
     start = (dot(build, index, view.strides) + view.offset) * view.dtype.itemsize
     is_inside = start + view.dtype.itemsize <= source.slot_bytes
     message = f"this element of {tensor.name} is at byte {{}}, but {source.name} has {source.slot_bytes}"
@@ -52,8 +55,8 @@ def require_not_dense(build: Builder, tensor: TensorValue, strides: tuple[ir.Val
     argument = tensor.argument
     if argument is None or argument.is_contiguous or argument.itemsize != tensor.view.dtype.itemsize:
         return
-    if build.threads:  # SIMT code ignores those that the view was given
-        strides = tuple(ir.Const(stride, I64) for stride in tensor.view.strides)
+    if build.in_simt:  # SIMT code ignores the strides that the tensor was given
+        strides = constants(tensor.view.strides)
     is_mistaken = Term(build, tensor.view.offset).equals(argument.offset // argument.itemsize)
     count = Term(build, 1)
     for size, stride in zip(reversed(tensor.sizes), reversed(strides), strict=True):
@@ -64,12 +67,13 @@ def require_not_dense(build: Builder, tensor: TensorValue, strides: tuple[ir.Val
         is_mistaken &= _has_shape(build, tensor.sizes, argument.shape)
     if is_mistaken.value == FALSE:
         return
-    # Not settled while reading: a kernel may have another branch for views.
+    # Always a check at run time, as a kernel may have another branch for views.
     is_right = Term(build, build.convert(is_mistaken.value, I64)).equals(0)
     build.emit(ir.Require, is_right.value, "shape", mistaken_for_dense(argument), (), MAKE_IT_CONTIGUOUS)
 
 
 def mistaken_for_dense(argument: Placement) -> str:
+    """Return the message for a non-contiguous argument that is indexed as a dense one."""
     steps = [stride // argument.itemsize for stride in argument.strides]
     return (
         f"{argument.name} has shape {list(argument.shape)} and strides {steps}, but is indexed here "
@@ -78,7 +82,7 @@ def mistaken_for_dense(argument: Placement) -> str:
 
 
 def _has_shape(build: Builder, sizes: tuple[ir.Value, ...], shape: tuple[int, ...]) -> Term:
-    """Axes of one element do not count."""
+    """Return the condition that `sizes` are `shape`. If their ranks differ, axes of size 1 are ignored."""
     if len(sizes) != len(shape):
         sizes = tuple(size for size in sizes if size != ir.Const(1, I64))
         shape = tuple(size for size in shape if size != 1)

@@ -10,7 +10,6 @@ from typing import Any
 
 from npujax.diagnostics import Diagnostic
 from npujax.kernel import ir
-from npujax.ops.dtypes import I64
 from npujax.pypto import scalars, types
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import ONE, Pointer, TensorValue, integers, spelled, stored_type
@@ -27,8 +26,10 @@ def tensor_of(build: Builder, given: Any) -> TensorValue:
 
 
 def static_tensor(build: Builder, name: str, view: ir.View, is_packed: bool = False) -> TensorValue:
-    sizes, strides = (tuple(ir.Const(n, I64) for n in numbers) for numbers in (view.shape, view.strides))
-    return TensorValue(name, view, sizes, strides, tuple(map(build.state, strides)), is_packed=is_packed)
+    """Return a tensor whose sizes and strides are the constants in `view`."""
+    strides = scalars.constants(view.strides)
+    pitches = tuple(map(build.persistent_copy, strides))
+    return TensorValue(name, view, scalars.constants(view.shape), strides, pitches, is_packed=is_packed)
 
 
 def make_ptr(build: Builder, ptr: Any, dtype: Any = None) -> Pointer:
@@ -56,8 +57,8 @@ def make_tensor(build: Builder, ptr: Any, shape: Any, stride: Any = None, dtype:
     sizes = integers(build, shape, len(shape), "the shape")
     largest = _largest(pointer.allocation)
     # A block that has no work left may find at run time that its view is empty.
-    least = 1 if all(isinstance(size, ir.Const) for size in sizes) else 0
-    _require_between(build, sizes, least, largest, "sizes")
+    may_be_empty = any(isinstance(size, ir.Var) for size in sizes)
+    _require_between(build, sizes, 0 if may_be_empty else 1, largest, "sizes")
     if stride is None:
         strides: tuple[ir.Value, ...] = (ONE,)
         for size in reversed(sizes[1:]):  # capped, so that the check below cannot wrap around
@@ -65,35 +66,42 @@ def make_tensor(build: Builder, ptr: Any, shape: Any, stride: Any = None, dtype:
     else:
         strides = integers(build, stride, len(sizes), "stride")
         _require_between(build, strides, 0, largest, "strides")
-    itemsize, start = pointer.dtype.itemsize, Term(build, pointer.offset)
-    message = f"a view of {pointer.dtype} starts at byte {{}}, which is not a multiple of {itemsize}"
-    build.require(values((start % itemsize).equals(0)), "misaligned", message, (start.value,))
-    view = ir.View(pointer.allocation, pointer.dtype, (1,), (1,), (start // itemsize).value)
+    view = _flat_view(build, pointer)
     first_statement = len(build.statements)
     require_inside(build, view, sizes, strides, "a view", overhang(pointer.argument))
-    if least == 0:
-        is_filled = functools.reduce(operator.and_, (Term(build, size) > 0 for size in sizes))
-        build.check_only_if(is_filled.value, first_statement)
-    numbers = [int(n.value) for n in sizes + strides if isinstance(n, ir.Const)]
-    if len(numbers) == 2 * len(sizes):
-        static = dataclasses.replace(
-            view, shape=tuple(numbers[: len(sizes)]), strides=tuple(numbers[len(sizes) :])
-        )
-        return dataclasses.replace(static_tensor(build, build.target_name, static), argument=pointer.argument)
-    pitches = tuple(map(build.state, strides))
-    return TensorValue(
-        build.target_name, view, sizes, strides, pitches, is_flat=True, argument=pointer.argument
-    )
+    if may_be_empty:
+        has_elements = functools.reduce(operator.and_, (Term(build, size) > 0 for size in sizes))
+        build.check_only_if(has_elements.value, first_statement)
+    name = build.target_name
+    if any(isinstance(number, ir.Var) for number in sizes + strides):
+        pitches = tuple(map(build.persistent_copy, strides))
+        return TensorValue(name, view, sizes, strides, pitches, is_flat=True, argument=pointer.argument)
+    view = dataclasses.replace(view, shape=_numbers(sizes), strides=_numbers(strides))
+    return dataclasses.replace(static_tensor(build, name, view), argument=pointer.argument)
+
+
+def _numbers(constants: tuple[Any, ...]) -> tuple[int, ...]:
+    return tuple(int(constant.value) for constant in constants)
+
+
+def _flat_view(build: Builder, pointer: Pointer) -> ir.View:
+    """Return a view with one axis that starts at the pointer, and require that to be aligned."""
+    itemsize = pointer.dtype.itemsize
+    start = Term(build, pointer.offset)
+    message = f"a view of {pointer.dtype} starts at byte {{}}, which is not a multiple of {itemsize}"
+    build.require(values((start % itemsize).equals(0)), "misaligned", message, (start.value,))
+    return ir.View(pointer.allocation, pointer.dtype, (1,), (1,), (start // itemsize).value)
 
 
 def set_stride(build: Builder, tensor: Any, stride: Any) -> None:
+    """Set the strides of later loads and stores, for all axes or for the last two."""
     pitches = tensor_of(build, tensor).pitches
-    count = (
-        len(pitches) if isinstance(stride, tuple) and len(stride) == len(pitches) else min(2, len(pitches))
-    )
-    strides = integers(build, stride, count, "stride")
+    is_for_all_axes = isinstance(stride, tuple) and len(stride) == len(pitches)
+    if not is_for_all_axes:
+        pitches = pitches[-2:]
+    strides = integers(build, stride, len(pitches), "stride")
     _require_between(build, strides, 0, _largest(tensor.view.allocation), "strides")
-    for pitch, value in zip(pitches[-count:], strides, strict=True):
+    for pitch, value in zip(pitches, strides, strict=True):
         build.emit(ir.Assign, pitch, value)
 
 
@@ -125,7 +133,8 @@ def require_inside(
     slack: int = 0,
 ) -> None:
     """Fault unless the elements at these strides end at most `slack` bytes past the argument."""
-    source, itemsize = view.allocation, view.dtype.itemsize
+    source = view.allocation
+    itemsize = view.dtype.itemsize
     reaches = [
         _capped_product(Term(build, n) - 1, step, _largest(source))
         for n, step in zip(sizes, strides, strict=True)

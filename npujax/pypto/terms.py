@@ -1,4 +1,4 @@
-"""Arithmetic on offsets and sizes, written with operators. Constants fold; the rest is emitted."""
+"""Arithmetic on offsets and sizes, written with Python's operators. Constants fold; the rest is emitted."""
 
 from __future__ import annotations
 
@@ -9,37 +9,61 @@ from npujax.ops.dtypes import BOOL, I64
 from npujax.pypto import scalars
 from npujax.pypto.builder import Builder
 
+# The right operand with which an op gives its left operand.
+_IDENTITIES = {
+    "add": ir.Const(0, I64),
+    "sub": ir.Const(0, I64),
+    "mul": ir.Const(1, I64),
+    "floordiv": ir.Const(1, I64),
+}
+
 
 def _operator(op: str) -> Callable[[Term, Term | ir.Value | int], Term]:
     def apply(self: Term, other: Term | ir.Value | int) -> Term:
-        build, left, right = self.build, self.value, Term(self.build, other).value
-        if left.dtype == BOOL and ir.Var in (type(left), type(right)):  # PyPTO's own `&` would give an i64
-            return Term(build, build.apply(op, left, right))
-        if right == ir.Const(int(op in ("mul", "floordiv")), I64) and op in ("add", "sub", "mul", "floordiv"):
+        build = self.build
+        left = self.value
+        right = Term(build, other).value
+        if right == _IDENTITIES.get(op):
             return self
-        result = scalars.binary(build, op, left, right)
-        return Term(build, build.convert(result, BOOL) if left.dtype == BOOL else result)
+        if left.dtype != BOOL:
+            return Term(build, scalars.binary(build, op, left, right))
+        if isinstance(left, ir.Var) or isinstance(right, ir.Var):
+            return Term(build, build.apply(op, left, right))
+        folded = scalars.binary(build, op, left, right)  # an i64, by PyPTO's rule for `&` and `|`
+        return Term(build, build.convert(folded, BOOL))
 
     return apply
 
 
 class Term:
-    """An i64 or a condition."""
+    """An i64 or a boolean value, whose operators emit statements into `build`."""
 
     def __init__(self, build: Builder, value: Term | ir.Value | int) -> None:
-        given = value.value if isinstance(value, Term) else value
-        given = ir.Const(given, I64) if isinstance(given, int) else given
+        if isinstance(value, Term):
+            value = value.value
+        elif isinstance(value, int):
+            value = ir.Const(value, I64)
         self.build = build
-        self.value: ir.Value = given if given.dtype == BOOL else build.convert(given, I64)
+        self.value: ir.Value = value if value.dtype == BOOL else build.convert(value, I64)
 
-    __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
-    __floordiv__, __mod__ = _operator("floordiv"), _operator("mod")
-    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
-    __and__, __or__ = _operator("and"), _operator("or")
-    equals, at_most, at_least = _operator("eq"), _operator("minnum"), _operator("maxnum")
+    __add__ = _operator("add")
+    __sub__ = _operator("sub")
+    __mul__ = _operator("mul")
+    __floordiv__ = _operator("floordiv")
+    __mod__ = _operator("mod")
+    __lt__ = _operator("lt")
+    __le__ = _operator("le")
+    __gt__ = _operator("gt")
+    __ge__ = _operator("ge")
+    __and__ = _operator("and")
+    __or__ = _operator("or")
+    equals = _operator("eq")
+    at_most = _operator("minnum")
+    at_least = _operator("maxnum")
 
 
 def dot(build: Builder, left: Sequence[Term | ir.Value | int], right: Sequence[ir.Value | int]) -> Term:
+    """Return the sum of the products of the pairs, such as the offset of an index with these strides."""
     total = Term(build, 0)
     for a, b in zip(left, right, strict=True):
         total = Term(build, a) * b + total

@@ -16,7 +16,8 @@ from npujax.pypto.builder import Builder
 from npujax.pypto.functions import FLOATS, HALVES, WORDS, check_type
 from npujax.pypto.objects import TensorValue, TileValue, Xyz, index_into
 
-_ZERO, _ONE = ir.Const(0, U32), ir.Const(1, U32)
+_ZERO = ir.Const(0, U32)
+_ONE = ir.Const(1, U32)
 _WHOLE_WARP = ir.Const(ir.WARP_SIZE, I32)
 
 # The types that each atomic takes in GM. UB takes the same, less the 64-bit ones.
@@ -34,11 +35,16 @@ def linear_thread_idx(build: Builder) -> ir.Value:
 
 def thread_idx(build: Builder) -> Xyz:
     assert build.threads
-    linear, coordinates = linear_thread_idx(build), []
+    linear = linear_thread_idx(build)
+    coordinates = []
     for axis, extent in enumerate(build.threads):
-        below, above = math.prod(build.threads[:axis]), math.prod(build.threads[axis + 1 :])
-        coordinate = build.apply("floordiv", linear, below) if below > 1 else linear
-        coordinates.append(build.apply("mod", coordinate, extent) if above > 1 else coordinate)
+        coordinate = linear
+        stride = math.prod(build.threads[:axis])
+        if stride > 1:
+            coordinate = build.apply("floordiv", coordinate, stride)
+        if math.prod(build.threads[axis + 1 :]) > 1:
+            coordinate = build.apply("mod", coordinate, extent)
+        coordinates.append(coordinate)
     return Xyz(*coordinates)
 
 
@@ -61,6 +67,7 @@ def atomic(op: str, build: Builder, target: Any, offset: Any, *operands: Any) ->
 
 
 def _atomic_handler(op: str) -> Callable[..., Any]:
+    """Return the handler of an atomic, with PyPTO's names for its operands."""
     if op == "cas":
         return lambda build, target, offset, compare, value: atomic(op, build, target, offset, compare, value)
     if op in ("inc", "dec"):
@@ -73,17 +80,16 @@ def lane_id(build: Builder) -> ir.Value:
 
 
 def _lanemask(pattern: int, inverted: bool, build: Builder) -> ir.Value:
+    """Return `pattern` shifted left by the lane id, or the complement of that."""
     mask = build.apply("shl", pattern, lane_id(build))
     return build.apply("not", mask) if inverted else mask
 
 
 def _predicate(build: Builder, predicate: Any) -> ir.Value:
     value = scalars.scalar(build, predicate, "the predicate")
-    return (
-        value
-        if value.dtype == BOOL
-        else scalars.truth(build, scalars.adopt(build, value, I32, "the predicate"))
-    )
+    if value.dtype == BOOL:
+        return value
+    return scalars.truth(build, scalars.adopt(build, value, I32, "the predicate"))
 
 
 def warp_ballot(build: Builder, predicate: Any) -> ir.Value:
@@ -100,12 +106,13 @@ def warp_all(build: Builder, predicate: Any) -> ir.Value:
 
 
 def _shuffle(build: Builder, name: str, value: Any, control: Any, width: Any) -> ir.Value:
+    """Emit a shuffle within groups of `width` lanes. A source outside the group means the lane itself."""
     check_type(build, name, scalars.scalar(build, value).dtype, WORDS + FLOATS)
     dtype = U32 if name.endswith(("up", "down")) else I32
     control = scalars.adopt(build, control, dtype, f"the second operand of pl.simt.{name}")
     width = scalars.adopt(build, width, I32, "width")
-    below_width = scalars.binary(build, "sub", width, ir.Const(1, I32))
-    is_power = scalars.binary(build, "eq", scalars.binary(build, "and", width, below_width), _ZERO)
+    group_mask = scalars.binary(build, "sub", width, ir.Const(1, I32))
+    is_power = scalars.binary(build, "eq", scalars.binary(build, "and", width, group_mask), _ZERO)
     message = "width is {}, but must be 1, 2, 4, 8, 16 or 32"
     build.require([is_power, *build.within(width, 1, ir.WARP_SIZE)], "out-of-bounds", message, (width,))
     limit = width if name == "warp_shfl_xor" else _WHOLE_WARP
@@ -113,15 +120,17 @@ def _shuffle(build: Builder, name: str, value: Any, control: Any, width: Any) ->
     message = f"the second operand of pl.simt.{name} is {{}}, but must be at least 0 and below {{}}"
     build.require(in_range, "out-of-bounds", message, (control, limit))
 
-    lane, control = lane_id(build), build.convert(control, I32)
-    position = build.apply("and", lane, below_width)
+    lane = lane_id(build)
+    control = build.convert(control, I32)
+    position = build.apply("and", lane, group_mask)  # in its group
     if name == "warp_shfl":
-        wanted = build.apply("and", control, below_width)
+        wanted = build.apply("and", control, group_mask)
     else:
         op = {"warp_shfl_up": "sub", "warp_shfl_down": "add", "warp_shfl_xor": "xor"}[name]
         wanted = build.apply(op, position, control)
     in_group = build.apply("and", build.test("ge", wanted, 0), build.test("lt", wanted, width))
-    source = build.select(in_group, build.apply("add", build.apply("sub", lane, position), wanted), lane)
+    group_start = build.apply("sub", lane, position)
+    source = build.select(in_group, build.apply("add", group_start, wanted), lane)
     return build.define(ir.Shuffle, value.dtype, value, source)
 
 

@@ -45,25 +45,26 @@ class StorageType:
     name: str
 
 
-FP4 = StorageType("DT_FP4E2M1")  # held as bytes, the even element in the low half
+FP4 = StorageType("DT_FP4E2M1")  # two to a byte, the even element in the low half
 
 
-class _Answer(int):
-    """An attribute of `DType` that PyPTO has as a method."""
+class _CallableInt(int):
+    """An integer that can also be called: `DType` has as attributes what PyPTO has as methods."""
 
     def __call__(self) -> int:
         return int(self)
 
 
 class DataType(DType):
-    """A `pl.DT_*`: equal to its row of the op tables, and with PyPTO's methods."""
+    """A `pl.DT_*`. It equals the `DType` of the same name, and adds PyPTO's methods."""
 
     @classmethod
     def of(cls, dtype: DType) -> DataType:
+        """Return the `pl.DT_*` for a type of the op tables."""
         fields: dict[str, Any] = {
             field.name: getattr(dtype, field.name) for field in dataclasses.fields(dtype)
         }
-        fields["bits"] = _Answer(8 * dtype.itemsize)
+        fields["bits"] = _CallableInt(8 * dtype.itemsize)
         return cls(**fields)
 
     def __eq__(self, other: object) -> bool:
@@ -73,7 +74,7 @@ class DataType(DType):
 
     @property
     def is_float(self) -> Any:
-        return _Answer(self.kind == "float")
+        return _CallableInt(self.kind == "float")
 
     def get_bit(self) -> int:
         return int(self.bits)
@@ -87,7 +88,8 @@ class DataType(DType):
     def is_unsigned_int(self) -> bool:
         return self.kind == "uint"
 
-    is_signed, is_unsigned = is_signed_int, is_unsigned_int
+    is_signed = is_signed_int
+    is_unsigned = is_unsigned_int
 
     def to_string(self) -> str:
         return self.numpy.name.replace("float8_", "fp8").replace("bfloat", "bf").replace("float", "fp")
@@ -101,7 +103,7 @@ def is_integer(value: object) -> bool:
 
 
 class _Subscripted:
-    """`Tensor[a, b]` means `Tensor(a, b)`. The items are checked where the kernel is read, with its line."""
+    """An annotation that keeps its subscripts. They are checked later, when an error can name the line."""
 
     def __init__(self, *items: Any) -> None:
         self.items = items

@@ -1,0 +1,69 @@
+"""Reads `pl.Tensor[...]`, `pl.Tile[...]` and `pl.DT_*` annotations, and checks values against them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from npujax.kernel import ir
+from npujax.ops.dtypes import DType
+from npujax.pypto import scalars, types
+from npujax.pypto.builder import Builder
+from npujax.pypto.objects import TensorValue, TileValue, stored_type
+
+
+def dims_and_dtype(build: Builder, annotation: types.Tensor | types.Tile) -> tuple[list[Any], DType]:
+    """Return the dimensions and the element type in an annotation. FP4 pairs are counted as bytes."""
+    if len(annotation.items) < 2 or not isinstance(annotation.items[0], list | tuple):
+        raise build.refuse("type", "write the annotation as pl.Tensor[[dimensions], dtype]")
+    dims, dtype, *extras = annotation.items
+    for extra in extras:
+        if extra is not types.TensorLayout.ND and not isinstance(extra, types.Direction):
+            raise build.refuse("unsupported", f"only the ND layout is supported, not {extra}")
+    for axis, dim in enumerate(dims):
+        is_final_ellipsis = dim is ... and axis == len(dims) - 1
+        is_size = types.is_integer(dim) and dim > 0
+        if not (is_size or isinstance(dim, types.Extent) or is_final_ellipsis):
+            raise build.refuse("shape", f"a dimension is a positive integer, STATIC or DYNAMIC, not {dim!r}")
+    if dtype == types.FP4 and dims and types.is_integer(dims[-1]):
+        if dims[-1] % 2:
+            raise build.refuse("shape", "the last dimension of an FP4 tensor must be even")
+        dims = [*dims[:-1], dims[-1] // 2]
+    return list(dims), stored_type(build, dtype)
+
+
+def check_shape(build: Builder, name: str, dims: list[Any], shape: tuple[int, ...]) -> None:
+    """Refuse a shape that does not match the annotated `dims`. A final `...` matches any further axes."""
+    if ... in dims:
+        wanted = dims[:-1]
+        has_rank = len(shape) >= len(wanted)
+    else:
+        wanted = dims
+        has_rank = len(shape) == len(wanted)
+    pairs = zip(wanted, shape, strict=False)
+    if not has_rank or any(types.is_integer(dim) and dim != size for dim, size in pairs):
+        spelled = ", ".join("..." if dim is ... else str(getattr(dim, "name", dim)) for dim in dims)
+        raise build.refuse("shape", f"{name} must have shape [{spelled}], but has {list(shape)}")
+
+
+def check_annotation(build: Builder, name: str, annotation: Any, value: Any) -> None:
+    """Refuse a value that does not match its annotation. An annotation never converts a value."""
+    if isinstance(annotation, types.Tensor | types.Tile):
+        _check_memory(build, name, annotation, value)
+    elif isinstance(annotation, DType):
+        if not isinstance(value, ir.Value) or value.dtype.is_float != annotation.is_float:
+            raise build.refuse("type", f"{name} is annotated {annotation}, but is {scalars.kind_of(value)}")
+    elif annotation is not None:
+        raise build.refuse("type", f"the annotation of {name} must be a pl.Tensor or a pl.DT_* type")
+
+
+def _check_memory(build: Builder, name: str, annotation: types.Tensor | types.Tile, value: Any) -> None:
+    dims, dtype = dims_and_dtype(build, annotation)
+    kind = TensorValue if isinstance(annotation, types.Tensor) else TileValue
+    if not isinstance(value, kind) or value.view.dtype != dtype:
+        given = scalars.kind_of(value)
+        if isinstance(value, TensorValue | TileValue):
+            given += f" of {value.view.dtype}"
+        raise build.refuse("type", f"{name} must be {kind.KIND} of {dtype}, but is {given}")
+    is_sized_at_run_time = isinstance(value, TensorValue) and value.is_flat
+    if not is_sized_at_run_time:
+        check_shape(build, name, dims, value.view.shape)

@@ -64,14 +64,17 @@ class Options:
         """Return these options with a user's keywords applied; a None changes nothing."""
         for name in given:
             if name not in _CHECKS:
-                hint = did_you_mean(name, self._names()) or f"the options are {', '.join(self._names())}"
+                hint = (
+                    did_you_mean(name, self.suggested_names())
+                    or f"the options are {', '.join(self.suggested_names())}"
+                )
                 raise error("usage", f"unknown option {name!r}", help=hint)
         checked: dict[str, Any] = {
             name: _CHECKS[name](name, value) for name, value in given.items() if value is not None
         }
         return dataclasses.replace(self, **checked)
 
-    def _names(self) -> list[str]:
+    def suggested_names(self) -> list[str]:
         """Those that are worth suggesting."""
         return list(_CHECKS)
 

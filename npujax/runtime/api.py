@@ -45,7 +45,7 @@ def load(path: str | os.PathLike[str], entry: str | None = None, **options: Any)
 
 def trace(function: Callable[..., Any], /, *specs: Spec, **options: Any) -> Program:
     """Build a graph from a function that uses `jax.numpy`, given an `npujax.spec` for each argument."""
-    from npujax.graph.tracing import trace_module
+    from npujax.graph.tracing.jax import trace_module
 
     checked = GraphOptions().updated(**options)
     return Program(trace_module(function, specs, checked), checked)

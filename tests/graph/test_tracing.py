@@ -8,7 +8,8 @@ import pytest
 from jax import lax
 
 import npujax
-from npujax.graph.tracing import spec, trace_module
+from npujax.graph.tracing import spec
+from npujax.graph.tracing.jax import trace_module
 from npujax.runtime.graphs.options import GraphOptions
 from npujax.runtime.graphs.program import Program
 from tests import vendor

@@ -1,6 +1,9 @@
-"""JAX's elementwise primitives as the named ops that the vendor's front ends give."""
+"""Emits the graph ops for elementwise array operations, spelled as the vendor's front ends spell them.
 
-import functools
+The spelling matters: the compiler fuses `linalg.elemwise_binary`, but not `linalg.add`. Operations on scalars
+become `arith` ops, and those on constants are folded.
+"""
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,14 +12,13 @@ import numpy as np
 from npujax.graph.ir import Type, Value
 from npujax.graph.ops import OPS
 from npujax.graph.tracing.emitter import Array, Emitter, tensor_type
-from npujax.graph.tracing.equation import Equation, Rule
 from npujax.ops.dtypes import BOOL, DType
 
 _SHARED = (
     "sqrt rsqrt tanh sin cos tan asin acos atan sinh asinh acosh atanh erf exp2 expm1 log1p lgamma atan2"
 )
 
-# By primitive: the op and its `fun`.
+# For each function, the dialect of its `elemwise_*` op and that op's `fun`.
 _NAMED = {
     **{name: ("linalg", name) for name in ("exp", "log", "floor", "ceil", "abs", "add", "sub", "mul", "div")},
     **{name: ("hfusion", name) for name in _SHARED.split()},
@@ -33,11 +35,12 @@ _NAMED = {
     "shift_right_logical": ("hfusion", "shrui"),
 }
 _OWN_OPS = {"cosh": "math.cosh", "erf_inv": "hfusion.erfinv", "nextafter": "hfusion.nextafter"}
+FUNCTIONS = (*_NAMED, *_OWN_OPS)
 _ON_BOOLEANS = {"max": "or", "add": "or", "min": "and", "mul": "and"}
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
-# By primitive: the op on float scalars, and on integer ones.
+# For each function, the op on float scalars, and on integer ones.
 _ON_SCALARS = {
     **{name: (f"arith.{name}f", f"arith.{name}i") for name in ("add", "sub", "mul")},
     "div": ("arith.divf", "arith.divsi"),
@@ -60,14 +63,14 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 
 
 def _aligned(emit: Emitter, inputs: Sequence[Array]) -> list[Array]:
-    """JAX lets an operand be of rank 0, or have axes of size 1."""
+    """Broadcast the inputs to one shape. Each has that shape's rank, or rank 0."""
     shapes = [x.shape for x in inputs if x.shape]
     shape = tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*shapes, strict=True))
     return [emit.broadcast(x, shape, range(len(x.shape))) for x in inputs]
 
 
 def _mapped(emit: Emitter, op: str, inputs: Sequence[Array], dtype: DType, **attrs: Any) -> Array:
-    """Apply an op along just the axes that some operand really has."""
+    """Apply an op along only those axes that some operand has in memory. The others stay broadcast."""
     inputs = _aligned(emit, inputs)
     axes = sorted({axis for x in inputs for axis in x.axes})
     shape = tuple(inputs[0].shape[axis] for axis in axes)
@@ -90,6 +93,7 @@ def _on_scalars(emit: Emitter, op: str, inputs: Sequence[Array], dtype: DType, *
 
 
 def _spread(emit: Emitter, scalar: Value, inputs: Sequence[Array]) -> Array:
+    """Return a scalar, broadcast to the common shape of `inputs`."""
     return Array(scalar, _aligned(emit, inputs)[0].shape, ())
 
 
@@ -98,17 +102,18 @@ def _are_plain_scalars(inputs: Sequence[Array]) -> bool:
 
 
 def applied(emit: Emitter, name: str, *operands: Array | float) -> Array:
-    """Apply the primitive `name`. A number takes the type of the other operand."""
+    """Apply one of FUNCTIONS or COMPARISONS. A Python number takes the type of the other operand."""
     dtype = next(x.dtype for x in operands if isinstance(x, Array))
     inputs = [x if isinstance(x, Array) else emit.number(x, dtype) for x in operands]
     if name in _FOLDS and all(x.base in emit.numbers for x in inputs):
         with np.errstate(all="ignore"):
             number = _FOLDS[name](*(emit.numbers[x.base] for x in inputs))
-        return _spread(emit, emit.number(number, BOOL if name in _COMPARISONS else dtype).base, inputs)
-    if name in _COMPARISONS:
+        return _spread(emit, emit.number(number, BOOL if name in COMPARISONS else dtype).base, inputs)
+    if name in COMPARISONS:
         return _compared(emit, name, inputs)
     if name in _ON_SCALARS and _are_plain_scalars(inputs):
-        return _on_scalars(emit, _ON_SCALARS[name][not dtype.is_float], inputs, dtype)
+        on_floats, on_integers = _ON_SCALARS[name]
+        return _on_scalars(emit, on_floats if dtype.is_float else on_integers, inputs, dtype)
     if name in _OWN_OPS:
         return _mapped(emit, _OWN_OPS[name], inputs, dtype)
     if name == "shift_right_arithmetic" and dtype.kind == "uint":
@@ -123,17 +128,21 @@ def _compared(emit: Emitter, name: str, inputs: Sequence[Array]) -> Array:
     if inputs[0].dtype == BOOL and any(x.is_scalar for x in inputs):
         return _compared_by_logic(emit, name, *inputs)
     if not _are_plain_scalars(inputs):
-        unsigned = "u" * (is_ordering and inputs[0].dtype == BOOL)
-        return _mapped(emit, "hfusion.compare", inputs, BOOL, compare_fn=f"v{unsigned}{name}")
+        prefix = "vu" if is_ordering and inputs[0].dtype == BOOL else "v"
+        return _mapped(emit, "hfusion.compare", inputs, BOOL, compare_fn=prefix + name)
     if inputs[0].dtype.is_float:
         return _on_scalars(emit, "arith.cmpf", inputs, BOOL, predicate="une" if name == "ne" else f"o{name}")
-    return _on_scalars(emit, "arith.cmpi", inputs, BOOL, predicate="s" * is_ordering + name)
+    return _on_scalars(emit, "arith.cmpi", inputs, BOOL, predicate=f"s{name}" if is_ordering else name)
 
 
 def _compared_by_logic(emit: Emitter, name: str, a: Array, b: Array) -> Array:
-    """The compiler's comparison would read a true scalar as -1, and a true element as 1."""
+    """Compare booleans of which one is a scalar, without a comparison op.
+
+    The compiler's comparison would read a true scalar as -1, and a true element as 1.
+    """
     if a.base in emit.numbers or not b.is_scalar:
-        a, b, name = b, a, _MIRRORED.get(name, name)
+        a, b = b, a
+        name = _MIRRORED.get(name, name)
 
     def against(known: bool) -> Array:
         if_false, if_true = _FOLDS[name]([False, True], known)
@@ -147,7 +156,7 @@ def _compared_by_logic(emit: Emitter, name: str, a: Array, b: Array) -> Array:
 
 
 def selected(emit: Emitter, *inputs: Array) -> Array:
-    """The operands are the mask, what it picks where true, and what where false."""
+    """Choose elements by a mask. The inputs are the mask, the values where it is true, and the others."""
     if inputs[0].base in emit.numbers:
         return _aligned(emit, inputs)[1 if emit.numbers[inputs[0].base] else 2]
     if all(x.is_scalar for x in inputs):
@@ -156,6 +165,7 @@ def selected(emit: Emitter, *inputs: Array) -> Array:
 
 
 def converted(emit: Emitter, x: Array, dtype: DType) -> Array:
+    """Cast `x` as NumPy would, except that a float outside an integer type's range saturates."""
     if x.dtype == dtype:
         return x
     if dtype == BOOL:
@@ -168,33 +178,24 @@ def converted(emit: Emitter, x: Array, dtype: DType) -> Array:
         return selected(emit, x, emit.number(1, dtype), emit.number(0, dtype))
     if x.is_scalar and x.dtype.kind == "int" and dtype.is_float:
         return _on_scalars(emit, "arith.sitofp", [x], dtype)
-    if truncates:  # JAX clamps to the integer's range
+    if truncates:
         return _mapped(emit, "hfusion.cast", [x], dtype, round_mode="trunc", enable_overflow=False)
     wraps = not dtype.is_float and dtype.bits < x.dtype.bits
     return _mapped(emit, "hfusion.cast", [x], dtype, round_mode="truncwithoverflow" if wraps else "rint")
 
 
-def _select_n(emit: Emitter, equation: Equation) -> Array:
-    which, chosen, *others = equation.inputs
-    for number, case in enumerate(others, start=1):
-        chosen = selected(
-            emit, which if which.dtype == BOOL else applied(emit, "eq", which, number), case, chosen
-        )
-    return chosen
-
-
-def _bitcast(emit: Emitter, equation: Equation) -> Array:
-    if equation.inputs[0].dtype.bits != equation.dtype.bits:
+def bitcast(emit: Emitter, x: Array, dtype: DType) -> Array:
+    if x.dtype.bits != dtype.bits:
         raise emit.refusal("a bitcast between types of different widths")
-    return _mapped(emit, "hfusion.bitcast", equation.inputs, equation.dtype)
+    return _mapped(emit, "hfusion.bitcast", [x], dtype)
 
 
-def _integer_power(emit: Emitter, x: Array, exponent: int) -> Array:
+def integer_power(emit: Emitter, x: Array, exponent: int) -> Array:
     if exponent < 0:
-        return applied(emit, "div", 1, _integer_power(emit, x, -exponent))
+        return applied(emit, "div", 1, integer_power(emit, x, -exponent))
     if exponent < 2:
         return x if exponent else _spread(emit, emit.number(1, x.dtype).base, [x])
-    even = _integer_power(emit, applied(emit, "mul", x, x), exponent // 2)
+    even = integer_power(emit, applied(emit, "mul", x, x), exponent // 2)
     return applied(emit, "mul", x, even) if exponent % 2 else even
 
 
@@ -203,7 +204,7 @@ def _negated(emit: Emitter, x: Array) -> Array:
 
 
 def _sign(emit: Emitter, x: Array) -> Array:
-    """Zeros and NaN stay as they are."""
+    """Return 1 or -1 by the sign of `x`. Zeros and NaN stay as they are."""
     x = selected(emit, applied(emit, "gt", x, 0), emit.number(1, x.dtype), x)
     return selected(emit, applied(emit, "lt", x, 0), emit.number(-1, x.dtype), x)
 
@@ -216,26 +217,15 @@ def _power(emit: Emitter, x: Array, exponent: Array) -> Array:
     return applied(emit, "pow" if x.dtype.is_float else "powi", x, converted(emit, exponent, x.dtype))
 
 
-def _round(emit: Emitter, equation: Equation) -> Array:
-    mode = "rint" if equation.params["rounding_method"].name == "TO_NEAREST_EVEN" else "round"
-    return _mapped(emit, "hfusion.cast", equation.inputs, equation.dtype, round_mode=mode)
+def rounded(emit: Emitter, x: Array, mode: str) -> Array:
+    """Round floats to whole numbers, with a `round_mode` of `hfusion.cast`."""
+    return _mapped(emit, "hfusion.cast", [x], x.dtype, round_mode=mode)
 
 
-def _direct(emit: Emitter, equation: Equation) -> Array:
-    if equation.name not in _COMPARISONS:  # a product may ask for a wider result
-        return applied(emit, equation.name, *(converted(emit, x, equation.dtype) for x in equation.inputs))
-    return applied(emit, equation.name, *equation.inputs)
-
-
-def _of_inputs(function: Callable[..., Array], emit: Emitter, equation: Equation) -> Array:
-    return function(emit, *equation.inputs)
-
-
-_COMPOSED: dict[str, Callable[..., Array]] = {
-    **dict.fromkeys(("copy", "copy_p", "stop_gradient"), lambda emit, x: x),
+# The functions that take several ops, or whose op depends on the element type.
+COMPOSED: dict[str, Callable[..., Array]] = {
     "neg": _negated,
     "abs": lambda emit, x: applied(emit, "abs" if x.dtype.is_float else "absi", x),
-    "add_any": lambda emit, a, b: applied(emit, "add", a, b),
     "square": lambda emit, x: applied(emit, "mul", x, x),
     "sign": _sign,
     "pow": _power,
@@ -243,14 +233,4 @@ _COMPOSED: dict[str, Callable[..., Array]] = {
     "erfc": lambda emit, x: applied(emit, "sub", 1, applied(emit, "erf", x)),
     "is_finite": lambda emit, x: _mapped(emit, "hfusion.isfinite", [x], BOOL),
     "clamp": lambda emit, low, x, high: applied(emit, "min", applied(emit, "max", x, low), high),
-}
-
-RULES: dict[str, Rule] = {
-    **dict.fromkeys((*_NAMED, *_OWN_OPS, *_COMPARISONS), _direct),
-    **{name: functools.partial(_of_inputs, function) for name, function in _COMPOSED.items()},
-    "select_n": _select_n,
-    "round": _round,
-    "integer_pow": lambda emit, equation: _integer_power(emit, equation.inputs[0], equation.params["y"]),
-    "convert_element_type": lambda emit, equation: converted(emit, equation.inputs[0], equation.dtype),
-    "bitcast_convert_type": _bitcast,
 }

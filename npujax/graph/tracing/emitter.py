@@ -1,4 +1,8 @@
-"""The arrays of a traced function, and the nodes that give them sizes and shapes."""
+"""The arrays of a traced function, and the builder that gives them their constants, sizes and shapes.
+
+Broadcasts stay implicit for as long as possible, so that an op on a broadcast row is computed once for the
+row.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from npujax.graph.tracing.sizes import Minimum, parsed
 from npujax.ops.dtypes import BY_NUMPY, F32, F64, DType
 from npujax.options import Options, past_limit
 
-Shape = tuple[Any, ...]  # ints, and JAX's symbolic sizes
+Shape = tuple[Any, ...]  # ints, and the framework's symbolic sizes: see `sizes`
 
 _SIZE_OPS = {"Add": "addi", "Sub": "subi", "Mult": "muli", "min": "minsi", "max": "maxsi"}
 
@@ -50,6 +54,8 @@ def tensor_type(dtype: DType, shape: Iterable[Any]) -> Type:
 
 
 class Emitter(Builder):
+    """Collects the nodes of one trace. Equal constants, sizes and broadcasts are emitted once."""
+
     def __init__(self, args: Sequence[Value], options: Options, *, keeps_f64: bool) -> None:
         super().__init__()
         self._options, self._keeps_f64 = options, keeps_f64
@@ -69,12 +75,14 @@ class Emitter(Builder):
             raise past_limit("max_ops", self._options, "the traced function has more ops", self.at)
 
     def element_type(self, dtype: Any) -> DType:
+        """Return the graph's type for a NumPy type. Without `keeps_f64`, float64 becomes float32."""
         if dtype not in BY_NUMPY:
             raise self.refusal(f"the type {dtype}")
-        # JAX has one switch for 64-bit types, so an int64 spec alone would make new floats float64.
+
         return F32 if BY_NUMPY[dtype] == F64 and not self._keeps_f64 else BY_NUMPY[dtype]
 
     def require(self, size: Any, least: int, what: str) -> None:
+        """Record that `what` needs a symbolic size to be at least `least`, for a check at each call."""
         if not isinstance(size, int):
             self.minimums.append(Minimum(str(size), least, what, self.at))
 
@@ -89,6 +97,7 @@ class Emitter(Builder):
         return Array.of(self.scalar(number, Type(dtype, is_tensor=False)))
 
     def elements(self, array: np.ndarray[Any, Any]) -> Array:
+        """Return a constant array. One whose elements are all equal is a broadcast scalar."""
         dtype, first = self.element_type(array.dtype), array.ravel()[:1]
         if array.size and array.tobytes() == first.tobytes() * array.size:
             return Array(self.number(first[0], dtype).base, array.shape, ())
@@ -96,7 +105,7 @@ class Emitter(Builder):
         return Array.of(self.add("arith.constant", [], [declared], value=array.tobytes())[0], array.shape)
 
     def size(self, size: Any) -> Value:
-        """A size as an index."""
+        """Return an int or a symbolic size as a value of type `index`."""
         return self._size(parsed(size))
 
     def _size(self, term: ast.expr) -> Value:
@@ -127,7 +136,7 @@ class Emitter(Builder):
         return self.add("affine.apply", list(map(self._size, parts)), [INDEX], map=division)[0]
 
     def mixed(self, **lists: Sequence[Any]) -> tuple[list[Value], dict[str, Any]]:
-        """The operands and attributes for lists of ints, symbolic sizes and index values."""
+        """Split lists of ints, symbolic sizes and index values into an op's operands and attributes."""
         dynamic = [item for items in lists.values() for item in items if not isinstance(item, int)]
         attrs = {name: tuple(n if isinstance(n, int) else None for n in lists[name]) for name in lists}
         return [item if isinstance(item, Value) else self.size(item) for item in dynamic], attrs
@@ -143,6 +152,7 @@ class Emitter(Builder):
         return Array.of(self.add(op, inputs, [tensor_type(dtype, shape)], **attrs)[0], shape)
 
     def tensor(self, x: Array) -> Value:
+        """Return `x` as a tensor of its whole shape, with its broadcast written out."""
         if x not in self._tensors:
             own = tuple(x.shape[axis] for axis in x.axes)
             added = tuple(axis for axis in range(len(x.shape)) if axis not in x.axes)
@@ -158,7 +168,7 @@ class Emitter(Builder):
         return self._tensors[x]
 
     def element(self, x: Array) -> Value:
-        """An array of one element, as a scalar."""
+        """Return an array of one element as a scalar."""
         if x.is_scalar:
             return x.base
         first = [self.scalar(0, INDEX)] * x.base.type.rank
@@ -179,7 +189,7 @@ class Emitter(Builder):
         return Array(base, shape, tuple(map(order.index, own)))
 
     def reshaped(self, value: Value, old: Shape, new: Shape) -> Value:
-        """Collapse and expand no more axes together than the two shapes need."""
+        """Reshape with a collapse and then an expansion, each of which groups as few axes as it can."""
         if old == new:
             return value
         cuts = [(0, 0)]

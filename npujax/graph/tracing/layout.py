@@ -1,28 +1,23 @@
-"""JAX's primitives that move elements: reshapes, slices and joins."""
+"""Emits the graph ops for array operations that only move elements: reshapes, slices, joins and pads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from npujax.graph.ir import INDEX, Type
 from npujax.graph.tracing.elementwise import converted
 from npujax.graph.tracing.emitter import Array, Emitter, Shape
-from npujax.graph.tracing.equation import Equation, Rule
 from npujax.ops.dtypes import I32, DType
 
 
 def reshaped(emit: Emitter, x: Array, shape: Shape) -> Array:
-    old, new = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (x.shape, shape))
     if x.is_scalar:
         return Array(x.base, shape, ())
-    places = dict(zip(old, new, strict=False))
+    old = [axis for axis, size in enumerate(x.shape) if size != 1]
+    new = [axis for axis, size in enumerate(shape) if size != 1]
     if [x.shape[axis] for axis in old] == [shape[axis] for axis in new] and set(x.axes) <= set(old):
-        return Array(x.base, shape, tuple(places[axis] for axis in x.axes))  # only axes of size 1 come or go
+        # Only axes of size 1 come or go, so the broadcast can stay implicit.
+        return Array(x.base, shape, tuple(new[old.index(axis)] for axis in x.axes))
     return Array.of(emit.reshaped(emit.tensor(x), x.shape, shape), shape)
-
-
-def _reshape(emit: Emitter, equation: Equation) -> Array:
-    x, order = equation.inputs[0], equation.params["dimensions"] if equation.name == "reshape" else None
-    return reshaped(emit, emit.transposed(x, order) if order else x, equation.shape)
 
 
 def spread(emit: Emitter, x: Array, shape: Shape, places: Sequence[int]) -> Array:
@@ -31,10 +26,12 @@ def spread(emit: Emitter, x: Array, shape: Shape, places: Sequence[int]) -> Arra
     return emit.broadcast(emit.transposed(x, order), shape, sorted(places))
 
 
-def _tile(emit: Emitter, equation: Equation) -> Array:
-    x = equation.inputs[0]
-    repeated = tuple(size for pair in zip(equation.params["reps"], x.shape, strict=True) for size in pair)
-    return reshaped(emit, emit.broadcast(x, repeated, range(1, len(repeated), 2)), equation.shape)
+def tiled(emit: Emitter, x: Array, repeats: Sequence[Any]) -> Array:
+    """Repeat `x` along each axis, as `numpy.tile` does."""
+    pairs = list(zip(repeats, x.shape, strict=True))
+    repeated = tuple(size for pair in pairs for size in pair)
+    shape = tuple(count * size for count, size in pairs)
+    return reshaped(emit, emit.broadcast(x, repeated, range(1, len(repeated), 2)), shape)
 
 
 def _window(emit: Emitter, offsets: Sequence[Any], shape: Shape, strides: Sequence[Any] | None = None) -> Any:
@@ -55,7 +52,7 @@ def inserted(emit: Emitter, part: Array, whole: Array, offsets: Sequence[Any], s
 
 
 def offsets_of(emit: Emitter, starts: Sequence[Array]) -> list[Any]:
-    """JAX would clamp a start that is out of range; in the graph it is a fault."""
+    """Return scalar arrays as the offsets of a slice. One that is out of range is a fault, not clamped."""
     return [
         int(emit.numbers[x.base])
         if x.base in emit.numbers
@@ -64,41 +61,24 @@ def offsets_of(emit: Emitter, starts: Sequence[Array]) -> list[Any]:
     ]
 
 
-def _slice(emit: Emitter, equation: Equation) -> Array:
-    params = equation.params
-    return sliced(emit, equation.inputs[0], params["start_indices"], equation.shape, params["strides"])
-
-
-def _split(emit: Emitter, equation: Equation) -> list[Array]:
-    x, axis, parts = equation.inputs[0], equation.params["axis"], []
+def split(emit: Emitter, x: Array, axis: int, sizes: Sequence[Any]) -> Iterator[Array]:
+    """Yield consecutive slices of these sizes along an axis."""
     offsets: list[Any] = [0] * len(x.shape)
-    for shape, size in zip(
-        equation.shapes, equation.params.get("sizes") or [1] * len(equation.shapes), strict=True
-    ):
-        part = sliced(emit, x, offsets, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
-        parts.append(reshaped(emit, part, shape))
+    for size in sizes:
+        yield sliced(emit, x, offsets, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
         offsets[axis] += size
-    return parts
 
 
-def _joined(emit: Emitter, equation: Equation) -> Array:
-    parts, axis = equation.inputs, equation.params["axis" if equation.name == "stack" else "dimension"]
-    if equation.name == "stack":
-        parts = [reshaped(emit, x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts]
-    inputs = list(map(emit.tensor, parts))
-    whole = emit.computed("tensor.concat", inputs, equation.dtype, equation.shape, dim=axis)
-    if axis == len(whole.shape) - 1:
+def joined(emit: Emitter, parts: Sequence[Array], axis: int, shape: Shape) -> Array:
+    """Concatenate `parts` along an axis, into a result of `shape`."""
+    whole = emit.computed("tensor.concat", list(map(emit.tensor, parts)), parts[0].dtype, shape, dim=axis)
+    if axis == len(shape) - 1:
         emit.joined[whole] = parts
     return whole
 
 
-def _pad(emit: Emitter, equation: Equation) -> Array:
-    x, border = equation.inputs
-    return padded(emit, x, border, equation.params["padding_config"], equation.shape)
-
-
 def padded(emit: Emitter, x: Array, border: Array, widths: Sequence[Sequence[Any]], shape: Shape) -> Array:
-    """For each axis, `widths` has the elements to add before, after and between those of `x`."""
+    """Pad `x` with `border`. For each axis, `widths` says how many go before, after and between elements."""
     if not widths:
         return x
     low, high, gaps = zip(*widths, strict=True)
@@ -111,44 +91,20 @@ def padded(emit: Emitter, x: Array, border: Array, widths: Sequence[Sequence[Any
     return emit.computed("tensor.pad", inputs, x.dtype, shape, **attrs)
 
 
-def _reverse(emit: Emitter, equation: Equation) -> Array:
-    x = equation.inputs[0]
-    for axis in equation.params["dimensions"]:
+def flipped(emit: Emitter, x: Array, axes: Sequence[int]) -> Array:
+    for axis in axes:
         x = emit.computed("hfusion.flip", [emit.tensor(x)], x.dtype, x.shape, flip_axis=axis)
     return x
 
 
-def _iota(emit: Emitter, equation: Equation) -> Array:
-    axis, dtype = equation.params["dimension"], equation.dtype if equation.dtype.kind == "int" else I32
-    out = emit.empty(dtype, (equation.shape[axis],))
-    counted = Array(emit.into("hfusion.arange", [emit.size(1)], out), equation.shape, (axis,))
-    return converted(emit, counted, equation.dtype)
+def iota(emit: Emitter, shape: Shape, axis: int, dtype: DType) -> Array:
+    """Return an array in which each element is its own index along `axis`."""
+    out = emit.empty(dtype if dtype.kind == "int" else I32, (shape[axis],))
+    indices = Array(emit.into("hfusion.arange", [emit.size(1)], out), shape, (axis,))
+    return converted(emit, indices, dtype)
 
 
 def size_as_array(emit: Emitter, size: Any, dtype: DType) -> Array:
     if isinstance(size, int):
         return emit.number(size, dtype)
     return Array.of(emit.add("arith.index_cast", [emit.size(size)], [Type(dtype, is_tensor=False)])[0])
-
-
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(("reshape", "squeeze"), _reshape),
-    **dict.fromkeys(("split", "unstack"), _split),
-    **dict.fromkeys(("concatenate", "stack"), _joined),
-    "broadcast_in_dim": lambda emit, step: spread(
-        emit, step.inputs[0], step.shape, step.params["broadcast_dimensions"]
-    ),
-    "tile": _tile,
-    "transpose": lambda emit, step: emit.transposed(step.inputs[0], step.params["permutation"]),
-    "slice": _slice,
-    "dynamic_slice": lambda emit, step: sliced(
-        emit, step.inputs[0], offsets_of(emit, step.inputs[1:]), step.shape
-    ),
-    "dynamic_update_slice": lambda emit, step: inserted(
-        emit, step.inputs[1], step.inputs[0], offsets_of(emit, step.inputs[2:])
-    ),
-    "pad": _pad,
-    "rev": _reverse,
-    "iota": _iota,
-    "dim_as_value": lambda emit, step: size_as_array(emit, step.params["dim"], step.dtype),
-}

@@ -1,4 +1,7 @@
-"""JAX's symbolic sizes, which show their structure only in their text."""
+"""Symbolic sizes, such as `floordiv(N, 2) + 1`, which are read from their text.
+
+A framework's own objects show their structure in no other way, and text can be pickled.
+"""
 
 import ast
 import operator
@@ -6,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from npujax.diagnostics import Location, error
+from npujax.diagnostics import Location
 
 _OPERATIONS: dict[str, Callable[..., int]] = {
     "Add": operator.add,
@@ -25,6 +28,7 @@ def parsed(size: Any) -> ast.expr:
 
 
 def evaluated(term: ast.expr, lengths: Mapping[str, int]) -> int:
+    """Return the value of a parsed size, given the length of each named axis."""
     match term:
         case ast.Name(name):
             return lengths[name]
@@ -39,20 +43,9 @@ def evaluated(term: ast.expr, lengths: Mapping[str, int]) -> int:
 
 @dataclass(frozen=True)
 class Minimum:
-    """What JAX took for granted of a size."""
+    """A lower bound on a symbolic size, which the trace assumed and each call must meet."""
 
     size: str
     least: int
     what: str
     at: Location | None
-
-    def check(self, lengths: Mapping[str, int]) -> None:
-        try:
-            if evaluated(parsed(self.size), lengths) >= self.least:
-                return
-        except ZeroDivisionError:
-            raise error("divide-by-zero", "a size is divided by zero", self.at) from None
-        given = ", ".join(f"{name} is {length}" for name, length in lengths.items())
-        hint = "JAX traces a named axis as if it were never empty; trace this case with a number in its spec"
-        message = f"{self.what} needs {self.size} >= {self.least}, but {given}"
-        raise error("shape", message, self.at, help=hint)

@@ -33,5 +33,5 @@ class GraphOptions(Options):
         assert isinstance(shared, GraphOptions)
         return dataclasses.replace(shared, fusion=dataclasses.replace(self.fusion, **fusion))
 
-    def _names(self) -> list[str]:
-        return [*super()._names(), *FUSION_OPTIONS]
+    def suggested_names(self) -> list[str]:
+        return [*super().suggested_names(), *FUSION_OPTIONS]

@@ -65,8 +65,8 @@ class KernelOptions(Options):
         limits: dict[str, Any] = {name: int(value) for name, value in own.items() if value}
         return dataclasses.replace(shared, **limits)
 
-    def _names(self) -> list[str]:
-        return [name for name in (*super()._names(), *FOR_KERNELS) if name not in _NOT_TAKEN]
+    def suggested_names(self) -> list[str]:
+        return [name for name in (*super().suggested_names(), *FOR_KERNELS) if name not in _NOT_TAKEN]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""Runs what JAX recorded again, at given sizes, so that JAX can differentiate it by its own rules."""
+"""Evaluates a recorded jaxpr at concrete sizes, so that JAX can differentiate it.
+
+The graph has lost the function's `custom_jvp`, `custom_vjp` and `stop_gradient`. Derivatives of a traced
+program therefore come from the jaxpr, which still has them.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +19,15 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from npujax.diagnostics import Error, Location, error
-from npujax.graph.tracing import calls, sizes
+from npujax.graph.tracing import sizes
+from npujax.graph.tracing.jax import calls
 from npujax.ops.transposing import transposed_early
 
 
 @dataclass(frozen=True)
 class Setting:
+    """The sizes and float types with which a jaxpr is evaluated."""
+
     lengths: Mapping[str, int]  # of the named axes
     float64: bool  # every float is widened
     keeps_f64: bool  # otherwise float32 stands for it, as in the graph
@@ -32,6 +39,7 @@ class Setting:
         return np.dtype(np.float64) if self.float64 else self.declared(recorded)
 
     def declared(self, recorded: Any) -> Any:
+        """Return the type that the graph has for a recorded type."""
         return np.dtype(np.float32) if recorded == np.float64 and not self.keeps_f64 else recorded
 
     def constant(self, value: np.ndarray[Any, Any]) -> Any:
@@ -39,6 +47,7 @@ class Setting:
             return value.astype(self.declared(value.dtype)).astype(self.dtype(value.dtype))
 
     def parameter(self, value: Any) -> Any:
+        """Return a primitive's parameter with its symbolic sizes and its types made concrete."""
         if jax.export.is_symbolic_dim(value):
             return sizes.evaluated(sizes.parsed(value), self.lengths)
         if type(value) in (tuple, list):
@@ -78,6 +87,7 @@ class Replay:
         return [jnp.asarray(known[id(atom)]) for atom in self._jaxpr.outvars]
 
     def _action(self, step: Any) -> Action:
+        """Return the function that evaluates one equation."""
         name = step.primitive.name
         if name not in calls.CALLS:
             return functools.partial(_applied, step)
@@ -115,17 +125,18 @@ def _is_float(dtype: Any) -> bool:
 
 
 def _floats(items: Sequence[Any], like: Sequence[Any] | None = None) -> list[Any]:
+    """Return the items that have a float type, or whose counterpart in `like` has."""
     return [item for item, x in zip(items, like or items, strict=True) if _is_float(x.dtype)]
 
 
 def _with_floats(items: Sequence[Any], floats: Sequence[Any], other: Callable[[Any], Any]) -> list[Any]:
-    """Undoes `_floats`."""
+    """Return `items` with each float replaced by the next of `floats`, and `other` applied to the rest."""
     given = iter(floats)
     return [next(given) if _is_float(x.dtype) else other(x) for x in items]
 
 
 class _Call:
-    """A step with a derivative rule of its own, as a function of the recorded, symbolic shapes."""
+    """An equation with a custom derivative, as a function of arrays of the recorded, symbolic shapes."""
 
     def __init__(self, step: Any) -> None:
         self.inputs, self.outputs = (
@@ -214,7 +225,7 @@ def _bitcast(step: Any, setting: Setting, inputs: Sequence[Any]) -> Sequence[Any
 
 
 def _scatter(step: Any, setting: Setting, inputs: Sequence[Any]) -> Sequence[Any]:
-    """The step holds its combining function for one element type only."""
+    """Scatter through `lax`, because the recorded combining function fits only the recorded element type."""
     names = ("dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
     scatter = getattr(lax, step.primitive.name.replace("-", "_"))
     return [scatter(*inputs, **{name: step.params[name] for name in names})]

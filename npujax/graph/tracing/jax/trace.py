@@ -1,10 +1,9 @@
-"""Runs a function on abstract arrays, and turns the steps that JAX records into nodes."""
+"""Traces a function with JAX, and translates the resulting jaxpr into a graph, equation by equation."""
 
 import inspect
 import linecache
 import os
 import re
-import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,16 +15,16 @@ from jax.extend.core import Literal
 from npujax.diagnostics import Location, error
 from npujax.graph.ir import Graph, Module, Value
 from npujax.graph.passes import without_dead_nodes
-from npujax.graph.tracing import axes, calls, elementwise, gathers, layout
 from npujax.graph.tracing.emitter import Array, Emitter, tensor_type
-from npujax.graph.tracing.equation import Equation
-from npujax.graph.tracing.recording import Recording
-from npujax.graph.tracing.replay import Replay
-from npujax.graph.tracing.specs import Spec, spec
+from npujax.graph.tracing.jax import calls, pytorch
+from npujax.graph.tracing.jax.equation import Equation
+from npujax.graph.tracing.jax.primitives import RULES
+from npujax.graph.tracing.jax.recording import Recording
+from npujax.graph.tracing.jax.replay import Replay
+from npujax.graph.tracing.specs import Spec, as_spec, parameter_names
 from npujax.ops.dtypes import F64
 from npujax.options import Options
 
-_RULES = {**elementwise.RULES, **layout.RULES, **gathers.RULES, **axes.RULES}
 _LOOPS = ("while", "scan", "cond")
 
 
@@ -33,13 +32,15 @@ def trace_module(fn: Callable[..., Any], specs: Sequence[Any], options: Options 
     """Trace `fn` into a HOST function. Each spec comes from `spec`, or has a `shape` and a `dtype`."""
     if not callable(fn):
         raise error("usage", f"only a function can be traced, not {type(fn).__name__}")
-    given, at = [_as_spec(one) for one in specs], _definition(fn)
+    given, at = [as_spec(one) for one in specs], _definition(fn)
     args = tuple(
-        Value(f"%{name}", tensor_type(one.dtype, one.shape), _axis_names(one))
-        for name, one in zip(_parameter_names(fn, len(given)), given, strict=True)
+        Value(f"%{name}", tensor_type(one.dtype, one.shape), one.axis_names)
+        for name, one in zip(parameter_names(fn, len(given)), given, strict=True)
     )
-    # Not the caller's setting, under which one function would give two graphs.
-    x64, keeps_f64 = any(one.dtype.bits == 64 for one in given), any(one.dtype == F64 for one in given)
+    # The specs decide on 64-bit types. Under the caller's setting, one function could give two graphs.
+    x64 = any(one.dtype.bits == 64 for one in given)
+    # JAX has one switch for them all, so an int64 spec alone would make new floats float64.
+    keeps_f64 = any(one.dtype == F64 for one in given)
     with jax.enable_x64(x64):
         recorded, returned = _recorded(fn, given, at)
     emit = Emitter(args, options or Options(), keeps_f64=keeps_f64)
@@ -56,10 +57,10 @@ def trace_module(fn: Callable[..., Any], specs: Sequence[Any], options: Options 
 
 
 def _structure(returned: Any, at: Location | None) -> Any:
-    """Other results become one flat tuple, in which those of a dict would lose their names."""
-    parts = (
-        returned.values() if isinstance(returned, dict) else returned if hasattr(returned, "_fields") else ()
-    )
+    """Return the tree of a dict or named tuple of arrays; None for results that become a flat tuple."""
+    parts = returned if hasattr(returned, "_fields") else ()
+    if isinstance(returned, dict):
+        parts = returned.values()
     if parts and all(isinstance(part, jax.ShapeDtypeStruct) for part in parts):
         return jax.tree.structure(returned)
     if any(isinstance(part, dict) for part in jax.tree.leaves(returned, lambda x: isinstance(x, dict))):
@@ -68,36 +69,12 @@ def _structure(returned: Any, at: Location | None) -> Any:
     return None
 
 
-def _as_spec(given: Any) -> Spec:
-    if isinstance(given, Spec):
-        return given
-    if hasattr(given, "shape") and hasattr(given, "dtype"):
-        return spec(*given.shape, dtype=given.dtype)
-    raise error(
-        "usage", f"{given!r} does not describe an argument", help='write spec("N", 4096, dtype="float16")'
-    )
-
-
-def _axis_names(given: Spec) -> tuple[str, ...]:
-    names = tuple(size if isinstance(size, str) else "" for size in given.shape)
-    return names if any(names) else ()
-
-
-def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(fn).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    names = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
-    return names[:count] if len(names) >= count else [f"arg{number}" for number in range(count)]
-
-
 def _located(frames: Iterable[tuple[str, int | None]]) -> Location | None:
-    """The first of these places that lies in the user's code."""
+    """Return the first of these (file, line) pairs that lies in the user's code."""
     for file, line in frames:
         if file == __file__:  # what lies beyond is the caller of `trace`
             break
-        is_library = file.startswith(calls.LIBRARIES + _torch_folder())
+        is_library = file.startswith(calls.LIBRARIES + pytorch.source_folders())
         if line and not is_library and os.path.basename(file) != "contextlib.py":
             text = linecache.getline(file, line).rstrip()
             return Location(file, line, len(text) - len(text.lstrip()) + 1, text)
@@ -110,6 +87,7 @@ def _definition(fn: Callable[..., Any]) -> Location | None:
 
 
 def _recorded(fn: Callable[..., Any], specs: Sequence[Spec], at: Location | None) -> Any:
+    """Return the jaxpr of `fn` and the shapes of its results, or say why JAX cannot trace it."""
     names = sorted({size for one in specs for size in one.shape if isinstance(size, str)})
     sizes: dict[int | str, Any] = dict(zip(names, jax.export.symbolic_shape(", ".join(names)), strict=True))
     abstract = [jax.ShapeDtypeStruct([sizes.get(n, n) for n in one.shape], one.dtype.numpy) for one in specs]
@@ -118,38 +96,16 @@ def _recorded(fn: Callable[..., Any], specs: Sequence[Spec], at: Location | None
     except Exception as problem:
         frames = reversed(traceback.extract_tb(problem.__traceback__))
         where = _located((frame.filename, frame.lineno) for frame in frames) or at
-        if _is_for_torch(fn, problem):
+        cause = f"{type(problem).__name__}: {problem}".splitlines()[0]
+        if pytorch.is_cause(fn, problem, where.text if where else ""):
             hint = "write it with jax.numpy; the PyTorch function can stay as a reference to compare with"
             message = "this is a PyTorch function; trace takes one that uses jax.numpy"
             raise error("usage", message, where, help=hint) from problem
-        cause = f"{type(problem).__name__}: {problem}".splitlines()[0]
         raise error("usage", f"JAX cannot trace the function: {cause}", where) from problem
 
 
-def _is_for_torch(fn: Callable[..., Any], problem: Exception) -> bool:
-    """Whether tracing failed inside PyTorch, or on a method or an argument that only its tensors have."""
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return False
-    if isinstance(fn, torch.nn.Module) or str(getattr(fn, "__module__", "")).partition(".")[0] == "torch":
-        return True
-    if any(
-        frame.filename.startswith(_torch_folder()) for frame in traceback.extract_tb(problem.__traceback__)
-    ):
-        return True
-    lacking = re.search(r"Tracer'? (?:object )?has no attribute '?(\w+)", str(problem))
-    if lacking:
-        return hasattr(torch.Tensor, lacking[1])
-    words = r"must be Tensor|expected Tensor|invalid combination of arguments|argument '(?:dim|keepdim)'"
-    return isinstance(problem, TypeError) and bool(re.search(words, str(problem)))
-
-
-def _torch_folder() -> tuple[str, ...]:
-    """Return the folder of PyTorch's source, if it is loaded, in the form that `startswith` takes."""
-    return tuple(path + os.sep for path in getattr(sys.modules.get("torch"), "__path__", ()))
-
-
 def _translated(emit: Emitter, recorded: Any, inputs: Sequence[Array], *, is_users: bool) -> list[Array]:
+    """Emit the nodes for a jaxpr, and return its results."""
     jaxpr, constants = calls.opened(recorded)
     known = dict(zip(jaxpr.invars, inputs, strict=True))
     known.update((var, _constant(emit, x, var)) for var, x in zip(jaxpr.constvars, constants, strict=True))
@@ -183,10 +139,10 @@ def _step(emit: Emitter, step: Any, inputs: list[Array]) -> Sequence[Array]:
     name = step.primitive.name
     if name in calls.CALLS:
         return _translated(emit, calls.called(step), inputs, is_users=calls.is_users(step))
-    if name not in _RULES:
+    if name not in RULES:
         hint = "use a Python loop, or jnp.where" if name in _LOOPS else None
         raise emit.refusal(f"the JAX primitive {name}", hint)
     emit.check_count()
     shapes, dtype = [var.aval.shape for var in step.outvars], emit.element_type(step.outvars[0].aval.dtype)
-    results = _RULES[name](emit, Equation(name, inputs, step.params, shapes, dtype))
+    results = RULES[name](emit, Equation(name, inputs, step.params, shapes, dtype))
     return [results] if isinstance(results, Array) else results

@@ -1,4 +1,4 @@
-"""One step of a traced function, as a rule sees it."""
+"""One equation of a jaxpr, with its operands already translated, as the rule for its primitive sees it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""JAX's `gather` and `scatter`, which stand for indexing with arrays or symbolic sizes."""
+"""Translates JAX's `gather` and `scatter`, which it records for indexing with arrays or symbolic sizes.
+
+The graph has no op as general. A gather becomes a slice and at most one `hfusion.gather`, and a scatter
+becomes an `insert_slice`. Other forms are refused.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,12 +10,13 @@ from typing import Any
 
 from npujax.graph.tracing.elementwise import applied, converted, selected
 from npujax.graph.tracing.emitter import Array, Emitter
-from npujax.graph.tracing.equation import Equation, Rule
+from npujax.graph.tracing.jax.equation import Equation, Rule
 from npujax.graph.tracing.layout import inserted, offsets_of, reshaped, size_as_array, sliced, spread
 from npujax.ops.dtypes import I32
 
 
 def _gather(emit: Emitter, equation: Equation) -> Array:
+    """Slice the axes that have one index for the whole result, and look up along the others."""
     (x, starts), layout = equation.inputs, equation.params["dimension_numbers"]
     sizes, batch = equation.params["slice_sizes"], starts.shape[:-1]
     indices = dict(zip(layout.start_index_map, _components(emit, starts), strict=True))
@@ -34,7 +39,10 @@ def _gather(emit: Emitter, equation: Equation) -> Array:
 def _clipped(
     emit: Emitter, equation: Equation, indices: dict[int, Array], window: Sequence[Any]
 ) -> dict[int, Array]:
-    """Only `mode="clip"` is surely the user's wish: the other modes are JAX's defaults."""
+    """Clamp the indices under `mode="clip"`.
+
+    The other modes are JAX's defaults rather than the user's wish, so there a bad index stays a fault.
+    """
     if equation.params["mode"].name != "CLIP":
         return indices
 
@@ -47,7 +55,7 @@ def _clipped(
 
 
 def _components(emit: Emitter, starts: Array) -> list[Array]:
-    """The index along each axis. They lie side by side in the last axis of `starts`."""
+    """Return the index array for each indexed axis. They lie side by side in the last axis of `starts`."""
     *batch, count = starts.shape
     parts = emit.joined.get(starts, [starts])
     if len(parts) != count:
@@ -56,7 +64,7 @@ def _components(emit: Emitter, starts: Array) -> list[Array]:
 
 
 def _linear(emit: Emitter, x: Array, indices: Mapping[int, Array]) -> Array:
-    """One index into the merged axes. It is -1, and so a fault, where any of its parts is out of range."""
+    """Combine the indices of several axes into one. It is -1, and so a fault, where any is out of range."""
     (_, total), *others = indices.items()
     for axis, index in others:
         dtype = max(I32, index.dtype, key=lambda dtype: dtype.bits)
@@ -69,7 +77,11 @@ def _linear(emit: Emitter, x: Array, indices: Mapping[int, Array]) -> Array:
 
 
 def _looked_up(emit: Emitter, equation: Equation, x: Array, indices: Mapping[int, Array]) -> Array:
-    """`hfusion.gather` looks along one axis, and takes an index for each element of its result."""
+    """Index `x` with an array for each of some axes.
+
+    `hfusion.gather` works along one axis and takes an index for each element of its result. So the indexed
+    axes are merged, the index is broadcast, and the result is transposed into JAX's order.
+    """
     layout, index = equation.params["dimension_numbers"], _linear(emit, x, indices)
     batched = dict(zip(layout.start_indices_batching_dims, layout.operand_batching_dims, strict=True))
     free = [number for number in range(len(index.shape)) if number not in batched]
@@ -104,7 +116,7 @@ def _looked_up(emit: Emitter, equation: Equation, x: Array, indices: Mapping[int
 
 
 def _scatter(emit: Emitter, equation: Equation) -> Array:
-    """`x.at[...]` with integers and plain slices, which changes one block."""
+    """Translate `x.at[...]` with integers and plain slices, which changes one block of `x`."""
     (x, starts, update), layout = equation.inputs, equation.params["dimension_numbers"]
     if len(starts.shape) != 1:
         raise emit.refusal(f"a {equation.name} with an index array or a stride", "use jnp.where")
@@ -117,7 +129,7 @@ def _scatter(emit: Emitter, equation: Equation) -> Array:
     if equation.name == "scatter" and equation.params["update_jaxpr"] is not None:
         raise emit.refusal("`.at[...].apply`")
     if equation.name != "scatter":
-        part = applied(emit, equation.name[-3:], sliced(emit, x, offsets, shape), part)
+        part = applied(emit, equation.name.removeprefix("scatter-"), sliced(emit, x, offsets, shape), part)
     return inserted(emit, part, x, offsets)
 
 

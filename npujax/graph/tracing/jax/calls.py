@@ -1,4 +1,8 @@
-"""The steps of a jaxpr that hold another jaxpr, and whose code they come from."""
+"""Helpers for the equations of a jaxpr that call another jaxpr, such as `jit` and `custom_jvp_call`.
+
+Both the tracer and the replay inline such calls. They must also know whether the callee is the user's code,
+because only that has lines to report and derivative rules that may change later.
+"""
 
 import os
 from typing import Any
@@ -15,10 +19,11 @@ def called(step: Any) -> Any:
 
 
 def opened(recorded: Any) -> tuple[Any, Any]:
-    """A jaxpr and its constants, whether or not it is closed."""
+    """Return a jaxpr and its constants, whether or not it is closed."""
     return getattr(recorded, "jaxpr", recorded), getattr(recorded, "consts", ())
 
 
 def is_users(call: Any) -> bool:
+    """Whether the user wrote the called function, as opposed to JAX, NumPy or this tracer."""
     source = opened(called(call))[0].debug_info.func_src_info
     return not any(path in source for path in LIBRARIES)

@@ -1,4 +1,4 @@
-"""What a traced function has that its graph cannot hold."""
+"""What a traced JAX function keeps beside its graph: assumed sizes, result names and derivative rules."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ import jax.numpy as jnp
 
 from npujax.diagnostics import Location, error
 from npujax.graph.ir import Value
-from npujax.graph.tracing.replay import Replay, Setting
-from npujax.graph.tracing.sizes import Minimum
+from npujax.graph.tracing.jax.replay import Replay, Setting
+from npujax.graph.tracing.sizes import Minimum, evaluated, parsed
 
 
 @dataclass(frozen=True, eq=False)
 class Recording:
+    """The `Origin` of a module that was traced from JAX."""
+
     args: tuple[Value, ...]
     structure: Any  # the JAX tree of results that have names, or None
     minimums: tuple[Minimum, ...]
@@ -27,7 +29,7 @@ class Recording:
     def check(self, shapes: Sequence[Any]) -> None:
         lengths = self._lengths(shapes)
         for minimum in self.minimums:
-            minimum.check(lengths)
+            _check_minimum(minimum, lengths)
 
     def packed(self, results: Sequence[Any]) -> Any:
         return self.structure and self.structure.unflatten(results)
@@ -44,5 +46,17 @@ class Recording:
         return {name: shape[axis] for arg, shape in pairs for axis, name in enumerate(arg.axis_names) if name}
 
     def __getstate__(self) -> dict[str, Any]:
-        """A sweep sends programs to other processes, and a jaxpr cannot be pickled."""
+        """Leave out the jaxpr, which cannot be pickled: a sweep sends programs to other processes."""
         return vars(dataclasses.replace(self, replay=None))
+
+
+def _check_minimum(minimum: Minimum, lengths: dict[str, int]) -> None:
+    try:
+        size = evaluated(parsed(minimum.size), lengths)
+    except ZeroDivisionError:
+        raise error("divide-by-zero", "a size is divided by zero", minimum.at) from None
+    if size < minimum.least:
+        given = ", ".join(f"{name} is {length}" for name, length in lengths.items())
+        hint = "JAX traces a named axis as if it were never empty; trace this case with a number in its spec"
+        message = f"{minimum.what} needs {minimum.size} >= {minimum.least}, but {given}"
+        raise error("shape", message, minimum.at, help=hint)

@@ -1,7 +1,8 @@
-"""The chips: their on-chip buffer (UB) and core counts, under the vendor's names."""
+"""The chips, under the vendor's names: their cores, the pipes of each core, and their memories."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from typing import Literal
 
 from npujax.diagnostics import did_you_mean, error
@@ -12,13 +13,43 @@ CACHE_LINE_BYTES = 64  # of the data cache through which scalar code reaches GM
 Family = Literal["910B", "310B", "950"]
 
 
-class Pipe(Enum):
-    """A queue of instructions that a core works through in order, side by side with its other pipes."""
+class Pipe(StrEnum):
+    """A queue of instructions that a core works through side by side with its other pipes."""
 
-    S = auto()  # scalar code
-    MTE2 = auto()  # transfers from GM
-    V = auto()  # vector instructions and SIMT code
-    MTE3 = auto()  # transfers from UB
+    S = "S"  # scalar code
+    MTE2 = "MTE2"  # transfers from GM
+    V = "V"  # vector instructions and SIMT code
+    MTE3 = "MTE3"  # transfers from UB
+    MTE1 = "MTE1"  # transfers from L1
+    M = "M"  # matrix products
+    FIX = "FIX"  # transfers from L0C
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether each instruction ends before the next starts. Transfers may end in any order."""
+        return self in _IN_ORDER
+
+
+_IN_ORDER = frozenset({Pipe.S, Pipe.V, Pipe.M})
+
+
+class CoreKind(Enum):
+    """A kind of core. The values are the names that messages use."""
+
+    VECTOR = "vector"
+    CUBE = "Cube"
+
+    @property
+    def pipes(self) -> tuple[Pipe, ...]:
+        return _PIPES[self]
+
+
+_PIPES = {
+    CoreKind.VECTOR: (Pipe.S, Pipe.MTE2, Pipe.V, Pipe.MTE3),
+    CoreKind.CUBE: (Pipe.S, Pipe.MTE2, Pipe.MTE1, Pipe.M, Pipe.FIX),
+}
+
+ONE_VECTOR_CORE = (CoreKind.VECTOR,)  # the cores of a block, in a kernel that does not use the Cube
 
 
 class Owner(Enum):
@@ -31,26 +62,70 @@ class Owner(Enum):
 
 @dataclass(frozen=True)
 class Space:
-    """A kind of memory."""
+    """A kind of memory. Its size differs between chips: see `Target.sizes`."""
 
     name: str
     owner: Owner
-    alignment: int  # bytes
+    alignment: int  # bytes; 1 where none is documented
 
 
 GM = Space("GM", Owner.DEVICE, 1)
 UB = Space("UB", Owner.CORE, UB_ALIGNMENT)
+L1 = Space("L1", Owner.BLOCK, 32)
+L0A = Space("L0A", Owner.CORE, 512)
+L0B = Space("L0B", Owner.CORE, 512)
+L0C = Space("L0C", Owner.CORE, 64)
+BIAS = Space("Bias", Owner.CORE, 1)
+SCALING = Space("Scaling", Owner.CORE, 1)
+SCALE_LEFT = Space("ScaleLeft", Owner.CORE, 32)
+SCALE_RIGHT = Space("ScaleRight", Owner.CORE, 32)
+
+_KB = 1024
+_SIZES: dict[Family, dict[Space, int]] = {
+    "910B": {UB: 192 * _KB},
+    "310B": {UB: 256 * _KB},
+    "950": {
+        UB: 248 * _KB,
+        L1: 512 * _KB,
+        L0A: 64 * _KB,
+        L0B: 64 * _KB,
+        L0C: 256 * _KB,
+        BIAS: 4 * _KB,
+        SCALING: 4 * _KB,
+        SCALE_LEFT: 4 * _KB,
+        SCALE_RIGHT: 4 * _KB,
+    },
+}
+
+_BLOCK_CORES: dict[Family, tuple[CoreKind, ...]] = {
+    "910B": (CoreKind.CUBE, CoreKind.VECTOR, CoreKind.VECTOR),
+    "310B": (CoreKind.CUBE, CoreKind.VECTOR),
+    "950": (CoreKind.CUBE, CoreKind.VECTOR, CoreKind.VECTOR),
+}
 
 
 @dataclass(frozen=True)
 class Target:
+    """One part number of a chip."""
+
     name: str
     family: Family
-    ub_bytes: int
     vector_cores: int
 
+    @property
+    def sizes(self) -> Mapping[Space, int]:
+        """The bytes in one copy of each on-chip memory, as far as they are documented."""
+        return _SIZES[self.family]
 
-_UB_BYTES: dict[Family, int] = {"910B": 192 * 1024, "310B": 256 * 1024, "950": 248 * 1024}
+    @property
+    def ub_bytes(self) -> int:
+        return self.sizes[UB]
+
+    @property
+    def block_cores(self) -> tuple[CoreKind, ...]:
+        """The cores of one block, in a kernel that uses both kinds."""
+        return _BLOCK_CORES[self.family]
+
 
 # Family, vector cores, name prefix, name endings.
 _PARTS: tuple[tuple[Family, int, str, str], ...] = (
@@ -74,7 +149,7 @@ _PARTS: tuple[tuple[Family, int, str, str], ...] = (
 )
 
 TARGETS = tuple(
-    Target(f"Ascend{prefix}{ending}", family, _UB_BYTES[family], cores)
+    Target(f"Ascend{prefix}{ending}", family, cores)
     for family, cores, prefix, endings in _PARTS
     for ending in endings.split()
 )
@@ -90,13 +165,16 @@ _BY_NAME = {_folded(target.name): target for target in TARGETS}
 
 def find_target(name: str) -> Target:
     """Look a target up in any letter case, with or without the `Ascend` prefix."""
-    if _folded(name) not in _BY_NAME:
-        names = [target.name for target in TARGETS]
-        hint = did_you_mean(f"Ascend{_folded(name).upper()}", names) or f"the targets are {', '.join(names)}"
-        if _folded(name) and (parts := [each for each in names if _folded(each).startswith(_folded(name))]):
-            hint = f"name one part: {', '.join(parts)}"
-        raise error("usage", f"unknown target {name!r}", help=hint)
-    return _BY_NAME[_folded(name)]
+    folded = _folded(name)
+    if folded in _BY_NAME:
+        return _BY_NAME[folded]
+    names = [target.name for target in TARGETS]
+    completions = [each for each in names if _folded(each).startswith(folded)]
+    if folded and completions:
+        hint = f"name one part: {', '.join(completions)}"
+    else:
+        hint = did_you_mean(f"Ascend{folded.upper()}", names) or f"the targets are {', '.join(names)}"
+    raise error("usage", f"unknown target {name!r}", help=hint)
 
 
 GRAPH_TARGET = find_target("Ascend910B1")

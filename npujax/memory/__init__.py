@@ -1,1 +1,1 @@
-"""UB: its layout, capacity and alignment."""
+"""The memories of a chip: the allocation of UB for graphs, and the checker of a kernel's accesses."""

@@ -1,8 +1,8 @@
 """Finds what each core's data cache does to the outer kernel's reads and writes of single tensor elements.
 
-Such an access works on the core's own copy of a 64-byte line. A store reaches memory, and a copy is dropped,
-only at a `dcci` or at the end of the kernel, and then the whole line is written back. Transfers and SIMT code
-go past this cache. Every tensor is taken to start a line.
+Such an access works on the core's own *copy* of a 64-byte line. A store reaches memory, and a copy is
+dropped, only at a `dcci` or at the end of the kernel, and then the whole line is written back. Transfers and
+SIMT code bypass this cache. Every tensor is taken to start a line.
 """
 
 from __future__ import annotations
@@ -12,202 +12,228 @@ from collections.abc import Sequence
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, warning
-from npujax.memory.cells import Pieces
-from npujax.memory.events import (
-    Access,
-    Array,
-    Call,
-    Findings,
-    S,
-    Site,
-    block_of,
-    lane_details,
-    line_of,
-    spread,
-)
+from npujax.memory.events import WRITES, Access, Site, SyncCall, SyncKind, expand
+from npujax.memory.findings import Findings, Spellings, line_of
+from npujax.memory.lanes import Array, core_of
 from npujax.memory.order import Order
 from npujax.memory.race_reports import actor, verb
-from npujax.targets import CACHE_LINE_BYTES
+from npujax.memory.segments import Segments, look_up
+from npujax.targets import CACHE_LINE_BYTES, Pipe
 
-_PAST_THE_CACHE = -1  # in place of a copy's number
+_UNCACHED = -1  # in place of a copy's number, for a write that bypasses the cache
 
 
-class _Writes:
-    """The last write to each of some places: when, by whom, at which site, and into which copy of a line."""
+class _LastWrites:
+    """The last write to each of some segments or lines: its tick, lane and site, and the copy it went to."""
 
     def __init__(self, count: int) -> None:
         self.ticks = np.zeros(count, np.int64)
-        self.who = np.zeros(count, np.int32)
+        self.lanes = np.zeros(count, np.int32)
         self.sites = np.empty(count, object)
-        self.copies = np.full(count, _PAST_THE_CACHE)
+        self.copies = np.full(count, _UNCACHED)
 
-    def note(self, places: Array, tick: int, who: Array, site: Site, copies: Array | int) -> None:
-        self.ticks[places] = tick
-        self.who[places] = who
-        self.sites[places] = site
-        self.copies[places] = copies
+    def record(self, slots: Array, tick: int, lanes: Array, site: Site, copies: Array | int) -> None:
+        self.ticks[slots] = tick
+        self.lanes[slots] = lanes
+        self.sites[slots] = site
+        self.copies[slots] = copies
 
-    def last(self, place: int) -> tuple[Site, int]:
-        return self.sites[place], int(self.who[place])
+    def last(self, slot: int) -> tuple[Site, int]:
+        return self.sites[slot], int(self.lanes[slot])
+
+    def is_by_other_core(self, slots: Array, lanes: Array) -> Array:
+        is_other: Array = core_of(self.lanes[slots]) != core_of(lanes)
+        return is_other
 
 
 class Caches:
-    """Of one tensor that scalar code touches. A *copy* is one line in one core's cache."""
+    """The copies of one tensor's lines in all cores' caches.
 
-    def __init__(self, pieces: Pieces, accesses: Sequence[Access], order: Order) -> None:
+    Only the segments and lines that scalar code touches are watched. A *slot* is the position of one among
+    those. A copy is numbered by the position of its key, which combines its line and its core.
+    """
+
+    def __init__(
+        self, segments: Segments, accesses: Sequence[Access], order: Order, spellings: Spellings
+    ) -> None:
         self.findings = Findings()
-        self._pieces, self._order, self._blocks = pieces, order, len(order.known)
-        self._cells_per_line = CACHE_LINE_BYTES // pieces.memory.cell_bytes
-        scalar = [pieces.touched(access) for access in accesses if access.site.pipe == S]
+        self._segments = segments
+        self._order = order
+        self._topology = order.topology
+        self._spellings = spellings
+        self._core_count = order.topology.core_count
+        self._cells_per_line = CACHE_LINE_BYTES // segments.memory.cell_bytes
+        scalar = [segments.touched(access) for access in accesses if access.site.pipe is Pipe.S]
         self._watched = np.unique(np.concatenate([touched for touched, _ in scalar]))
-        self._keys = np.unique(np.concatenate([self._key(*touched) for touched in scalar]))
-        self._lines = np.unique(self._keys // self._blocks)
-        self._to_pieces = _Writes(self._watched.size)
-        self._scalar_to_lines = _Writes(self._lines.size)
-        self._direct_to_lines = _Writes(self._lines.size)
-        # Ticks: of each core's last dcci on the whole cache, and of each copy's last dcci on its line alone.
-        self._core_flushed = np.zeros(self._blocks, np.int64)
-        self._line_flushed = np.zeros(self._keys.size, np.int64)
-        self._flushed_by_epoch = np.zeros(self._keys.size, np.int64)  # before the last `sync_all`
+        keys = [self._key(self._line_of(touched), lanes) for touched, lanes in scalar]
+        self._keys = np.unique(np.concatenate(keys))
+        self._lines = np.unique(self._keys // self._core_count)
+        self._segment_writes = _LastWrites(self._watched.size)
+        self._cached_line_writes = _LastWrites(self._lines.size)
+        self._uncached_line_writes = _LastWrites(self._lines.size)
+        # The rest are ticks: the first for each core, and the others for each copy.
+        self._cache_flushed = np.zeros(self._core_count, np.int64)  # the last dcci of the whole cache
+        self._line_flushed = np.zeros(self._keys.size, np.int64)  # the last dcci of its line alone
+        self._flushed_before_epoch = np.zeros(self._keys.size, np.int64)
         self._fetched = np.full(self._keys.size, -1)
         self._epoch_of_fetch = np.zeros(self._keys.size, np.int64)
 
-    def _key(self, pieces: Array, who: Array) -> Array:
-        return self._pieces.first_cells(pieces) // self._cells_per_line * self._blocks + block_of(who)
+    def _line_of(self, segments: Array) -> Array:
+        lines: Array = self._segments.first_cell(segments) // self._cells_per_line
+        return lines
+
+    def _key(self, lines: Array, lanes: Array) -> Array:
+        keys: Array = lines.astype(np.int64) * self._core_count + core_of(lanes)
+        return keys
 
     def _flushed(self, copies: Array) -> Array:
-        return np.maximum(self._line_flushed[copies], self._core_flushed[self._keys[copies] % self._blocks])
+        """Return the tick at which each copy was last written back."""
+        cores = self._keys[copies] % self._core_count
+        return np.maximum(self._line_flushed[copies], self._cache_flushed[cores])
 
-    def call(self, call: Call) -> None:
-        """Take a call that `Order` has just taken."""
-        order, blocks = self._order, block_of(call.who)
-        if order.epoch == order.tick:
-            self._flushed_by_epoch = self._flushed(np.arange(self._keys.size))
-        elif call.name == "dcci" and not call.ids:
-            self._core_flushed[blocks] = order.tick
-        elif call.name == "dcci" and call.memory is self._pieces.memory:
-            _, copies = _look_up(self._keys, call.ids[0].astype(np.int64) * self._blocks + blocks)
-            self._line_flushed[copies] = order.tick
-
-    def access(self, access: Access, pieces: Array, who: Array) -> None:
-        site, tick = access.site, self._order.tick
-        is_watched, places = _look_up(self._watched, pieces)
-        pieces, who = pieces[is_watched], who[is_watched]
-        writes = site.kind in ("write", "atomic")
-        if site.pipe != S:
-            self._find_unflushed(site, pieces, places, who)
-            if writes:
-                self._to_pieces.note(places, tick, who, site, _PAST_THE_CACHE)
-                self._write_past_the_cache(access)
+    def call(self, call: SyncCall) -> None:
+        """Take a sync call, after the clocks have taken it."""
+        tick = self._order.tick
+        if self._order.epoch == tick:
+            self._flushed_before_epoch = self._flushed(np.arange(self._keys.size))
+        if call.kind is not SyncKind.DCCI:
             return
-        copies = np.searchsorted(self._keys, self._key(pieces, who))
-        missed = copies[self._fetched[copies] < self._flushed(copies)]
-        self._fetched[missed] = tick
-        self._epoch_of_fetch[missed] = self._order.epoch
-        if writes:
-            self._to_pieces.note(places, tick, who, site, copies)
-            self._write_into_copies(site, who, copies)
+        if not call.ids:
+            self._cache_flushed[core_of(call.lanes)] = tick
+        elif call.memory is self._segments.memory:
+            has_copy, copies = look_up(self._keys, self._key(call.ids[0], call.lanes))
+            self._line_flushed[copies[has_copy]] = tick
+
+    def access(self, access: Access, segments: Array, lanes: Array) -> None:
+        site = access.site
+        tick = self._order.tick
+        is_watched, positions = look_up(self._watched, segments)
+        slots = positions[is_watched]
+        lanes = lanes[is_watched]
+        if site.pipe is not Pipe.S:
+            self._find_unflushed(site, slots, lanes)
+            if site.kind in WRITES:
+                self._segment_writes.record(slots, tick, lanes, site, _UNCACHED)
+                self._write_uncached(access)
+            return
+        copies = np.searchsorted(self._keys, self._key(self._line_of(self._watched[slots]), lanes))
+        misses = copies[self._fetched[copies] < self._flushed(copies)]
+        self._fetched[misses] = tick
+        self._epoch_of_fetch[misses] = self._order.epoch
+        if site.kind in WRITES:
+            self._segment_writes.record(slots, tick, lanes, site, copies)
+            self._write_cached(site, lanes, copies)
         else:
-            self._find_unflushed(site, pieces, places, who)
-            self._find_stale(site, pieces, places, who, copies)
+            self._find_unflushed(site, slots, lanes)
+            self._find_stale(site, slots, lanes, copies)
 
-    def _is_held_back(self, writes: _Writes, places: Array, who: Array) -> Array:
-        """Whether each of these writes may still lie in its core's cache, as far as `who` can tell."""
-        ticks, copies = writes.ticks[places], writes.copies[places]
-        is_across_barrier = (block_of(writes.who[places]) != block_of(who)) & (ticks < self._order.epoch)
-        flushed = np.where(is_across_barrier, self._flushed_by_epoch[copies], self._flushed(copies))
-        return (copies != _PAST_THE_CACHE) & (flushed < ticks)
+    def _is_across_barrier(self, writes: _LastWrites, slots: Array, lanes: Array) -> Array:
+        """Whether each write was made by another core than the lane's, before the last barrier."""
+        return writes.is_by_other_core(slots, lanes) & (writes.ticks[slots] < self._order.epoch)
 
-    def _is_missed(self, writes: _Writes, places: Array, who: Array, copies: Array) -> Array:
-        """Whether each copy may have been fetched before that write."""
-        ticks = writes.ticks[places]
-        is_across_barrier = (block_of(writes.who[places]) != block_of(who)) & (ticks < self._order.epoch)
+    def _is_unflushed(self, writes: _LastWrites, slots: Array, lanes: Array) -> Array:
+        """Whether each write may still lie in its core's cache, as far as the lane can tell."""
+        copies = writes.copies[slots]
+        is_across_barrier = self._is_across_barrier(writes, slots, lanes)
+        flushed = np.where(is_across_barrier, self._flushed_before_epoch[copies], self._flushed(copies))
+        return (copies != _UNCACHED) & (flushed < writes.ticks[slots])
+
+    def _find_unflushed(self, site: Site, slots: Array, lanes: Array) -> None:
+        """Report a scalar store that this access may not see, because it has not been written back."""
+        writes = self._segment_writes
+        is_hidden = self._is_unflushed(writes, slots, lanes)
+        if site.pipe is Pipe.S:
+            is_hidden &= writes.is_by_other_core(slots, lanes)
+        if not is_hidden.any():
+            return
+        first = is_hidden.argmax()
+        store, writer = writes.last(slots[first])
+        place, details = self._segments.describe(store, self._watched[[slots[first]]])
+        details |= self._topology.details(writer)
+        message = (
+            f"this store to {place} may still lie in the data cache of {self._core_name(writer)} when "
+            f"{actor(site, lanes[first], self._topology)} {verb(site)} it at {line_of(site.at, store.at)}"
+        )
+        flush = self._spellings.flush_cache
+        hint = f"call {flush} on the tensor after the store, and before the barrier or the flag"
+        self._add(warning("missing-dcci", message, store.at, help=hint, **details), is_hidden)
+
+    def _find_stale(self, site: Site, slots: Array, lanes: Array, copies: Array) -> None:
+        """Report a scalar read from a copy that may have been fetched before the last write."""
+        writes = self._segment_writes
+        is_across_barrier = self._is_across_barrier(writes, slots, lanes)
         fetched = np.where(is_across_barrier, self._epoch_of_fetch[copies], self._fetched[copies])
-        return (writes.copies[places] != copies) & (fetched < ticks)
+        is_stale = (writes.copies[slots] != copies) & (fetched < writes.ticks[slots])
+        if not is_stale.any():
+            return
+        first = is_stale.argmax()
+        store, writer = writes.last(slots[first])
+        place, details = self._segments.describe(site, self._watched[[slots[first]]])
+        details |= self._topology.details(lanes[first])
+        message = (
+            f"this may read an old value of {place}: {self._core_name(lanes[first])} has had its line in "
+            f"the data cache since before {actor(store, writer, self._topology)} wrote it at "
+            f"{line_of(store.at, site.at)}"
+        )
+        flush = self._spellings.flush_cache
+        hint = f"call {flush} on the tensor before this read, and after the barrier or the flag"
+        self._add(warning("missing-dcci", message, site.at, help=hint, **details), is_stale)
 
-    def _find_unflushed(self, site: Site, pieces: Array, places: Array, who: Array) -> None:
-        writes = self._to_pieces
-        is_hidden = self._is_held_back(writes, places, who)
-        if site.pipe == S:
-            is_hidden &= block_of(writes.who[places]) != block_of(who)
-        for first in np.flatnonzero(is_hidden)[:1]:
-            store, writer = writes.last(places[first])
-            place, details = self._pieces.spelled(store, pieces[first : first + 1])
-            message = (
-                f"this store to {place} may still lie in the data cache of block {block_of(writer)} when "
-                f"{actor(site, who[first])} {verb(site)} it at {line_of(site.at, store.at)}"
-            )
-            hint = "call pl.system.dcci on the tensor after the store, and before the barrier or the flag"
-            found = warning("missing-dcci", message, store.at, help=hint, **details, **lane_details(writer))
-            self._add(found, is_hidden)
+    def _write_cached(self, site: Site, lanes: Array, copies: Array) -> None:
+        slots = np.searchsorted(self._lines, self._keys[copies] // self._core_count)
+        cached = self._cached_line_writes
+        for writes in (cached, self._uncached_line_writes):
+            is_recent = writes.ticks[slots] > self._epoch_of_fetch[copies]
+            may_clash = is_recent | self._is_unflushed(writes, slots, lanes)
+            self._find_shared_line(writes, site, slots, lanes, may_clash)
+        cached.record(slots, self._order.tick, lanes, site, copies)
+        self._find_shared_line(cached, site, slots, lanes, True)  # with another core in this very access
 
-    def _find_stale(self, site: Site, pieces: Array, places: Array, who: Array, copies: Array) -> None:
-        writes = self._to_pieces
-        is_stale = self._is_missed(writes, places, who, copies)
-        for first in np.flatnonzero(is_stale)[:1]:
-            store, writer = writes.last(places[first])
-            place, details = self._pieces.spelled(site, pieces[first : first + 1])
-            message = (
-                f"this may read an old value of {place}: block {block_of(who[first])} has had its line in "
-                f"the data cache since before {actor(store, writer)} wrote it at {line_of(store.at, site.at)}"
-            )
-            hint = "call pl.system.dcci on the tensor before this read, and after the barrier or the flag"
-            found = warning(
-                "missing-dcci", message, site.at, help=hint, **details, **lane_details(who[first])
-            )
-            self._add(found, is_stale)
-
-    def _write_into_copies(self, site: Site, who: Array, copies: Array) -> None:
-        lines = np.searchsorted(self._lines, self._keys[copies] // self._blocks)
-        scalar, direct = self._scalar_to_lines, self._direct_to_lines
-        for writes in (scalar, direct):
-            is_recent = writes.ticks[lines] > self._epoch_of_fetch[copies]
-            self._find_shared(writes, site, lines, who, is_recent | self._is_held_back(writes, lines, who))
-        scalar.note(lines, self._order.tick, who, site, copies)
-        self._find_shared(scalar, site, lines, who, True)  # with another block in this very statement
-
-    def _write_past_the_cache(self, access: Access) -> None:
-        stops = access.starts + 1 if access.stops is None else access.stops
-        low = np.searchsorted(self._lines, access.starts // self._cells_per_line)
-        high = np.searchsorted(self._lines, (stops - 1) // self._cells_per_line, "right")
-        runs, steps = spread(high - low)
-        lines, who = low[runs] + steps, access.who[runs]
-        scalar = self._scalar_to_lines
-        is_open = (scalar.ticks[lines] > self._order.epoch) | self._is_held_back(scalar, lines, who)
-        self._find_shared(scalar, access.site, lines, who, is_open)
-        # Of several blocks at one line, keep one that has no copy of it: that is the one that can lose.
-        has_copy, _ = _look_up(self._keys, self._lines[lines] * self._blocks + block_of(who))
+    def _write_uncached(self, access: Access) -> None:
+        starts = np.searchsorted(self._lines, access.starts // self._cells_per_line)
+        stops = np.searchsorted(self._lines, (access.run_stops() - 1) // self._cells_per_line, "right")
+        runs, steps = expand(stops - starts)
+        slots = starts[runs] + steps
+        lanes = access.lanes[runs]
+        cached = self._cached_line_writes
+        may_clash = (cached.ticks[slots] > self._order.epoch) | self._is_unflushed(cached, slots, lanes)
+        self._find_shared_line(cached, access.site, slots, lanes, may_clash)
+        # Of several cores at one line, keep one that has no copy of it: that is the one that can lose.
+        has_copy, _ = look_up(self._keys, self._key(self._lines[slots], lanes))
+        tick = self._order.tick
         for chosen in (has_copy, ~has_copy):
-            self._direct_to_lines.note(
-                lines[chosen], self._order.tick, who[chosen], access.site, _PAST_THE_CACHE
-            )
+            self._uncached_line_writes.record(slots[chosen], tick, lanes[chosen], access.site, _UNCACHED)
 
-    def _find_shared(
-        self, writes: _Writes, site: Site, lines: Array, who: Array, where: Array | bool
+    def _find_shared_line(
+        self, writes: _LastWrites, site: Site, slots: Array, lanes: Array, may_clash: Array | bool
     ) -> None:
-        is_shared = where & (block_of(writes.who[lines]) != block_of(who))
-        for first in np.flatnonzero(is_shared)[:1]:
-            pair = [(site, who[first]), writes.last(lines[first])]
-            (store, writer), (other, rival) = pair if site.pipe == S else pair[::-1]
-            start = int(self._lines[lines[first]]) * CACHE_LINE_BYTES
-            memory = self._pieces.memory
-            span = (start, min(start + CACHE_LINE_BYTES, memory.cells * memory.cell_bytes))
-            name, index = store.locate(start)
-            message = (
-                f"block {block_of(writer)} stores into the cache line at {name}{list(index)}, and so does "
-                f"{actor(other, rival)} at {line_of(other.at, store.at)}; a core writes a line back whole, "
-                "so the device may lose a store"
-            )
-            hint = f"give each core {CACHE_LINE_BYTES} bytes of its own, or store from a tile with pl.store"
-            details = {"index": index, "byte_range": span, **lane_details(writer)}
-            self._add(warning("shared-cache-line", message, store.at, help=hint, **details), is_shared)
+        """Report a line that two cores write, at least one of them through its cache."""
+        is_shared = may_clash & writes.is_by_other_core(slots, lanes)
+        if not is_shared.any():
+            return
+        first = is_shared.argmax()
+        if site.pipe is Pipe.S:
+            store, writer = site, lanes[first]
+            other, other_lane = writes.last(slots[first])
+        else:
+            store, writer = writes.last(slots[first])
+            other, other_lane = site, lanes[first]
+        memory = self._segments.memory
+        start = int(self._lines[slots[first]]) * CACHE_LINE_BYTES
+        stop = min(start + CACHE_LINE_BYTES, memory.cells * memory.cell_bytes)
+        name, index = store.locate(start)
+        message = (
+            f"{self._core_name(writer)} stores into the cache line at {name}{list(index)}, and so does "
+            f"{actor(other, other_lane, self._topology)} at {line_of(other.at, store.at)}; "
+            "a core writes a line back whole, so the device may lose a store"
+        )
+        store_tile = self._spellings.store_tile
+        hint = f"give each core {CACHE_LINE_BYTES} bytes of its own, or store from a tile with {store_tile}"
+        details = {"index": index, "byte_range": (start, stop), **self._topology.details(writer)}
+        self._add(warning("shared-cache-line", message, store.at, help=hint, **details), is_shared)
 
-    def _add(self, found: Diagnostic, where: Array) -> None:
-        self.findings.add((found.help, found.file, found.line), int(np.count_nonzero(where)), lambda: found)
+    def _core_name(self, lane: int) -> str:
+        return self._topology.name(core_of(lane))
 
-
-def _look_up(known: Array, keys: Array) -> tuple[Array, Array]:
-    """Whether the sorted array `known` has each key, and the places of those that it has."""
-    places = np.searchsorted(known, keys).clip(max=known.size - 1)
-    is_there = known[places] == keys
-    return is_there, places[is_there]
+    def _add(self, finding: Diagnostic, is_met: Array) -> None:
+        self.findings.add((finding.help, finding.file, finding.line), int(np.count_nonzero(is_met)), finding)

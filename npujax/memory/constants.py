@@ -1,63 +1,72 @@
-"""Finds the pieces of a memory to which every write of a run stores the same value."""
+"""Finds the segments of a memory to which every write of a run stores the same value."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
-from npujax.memory.cells import Pieces
-from npujax.memory.events import BLOCK_SHIFT, CORE, Access, Array, block_of, thread_of
+from npujax.memory.events import WRITES, Access
+from npujax.memory.lanes import Array, core_of, is_thread
 from npujax.memory.order import Order
+from npujax.memory.segments import Segments, look_up
+from npujax.targets import Pipe
+
+
+class _FirstWrites:
+    """Finds the first write to a segment by a lane, or by a core, in a list of writes."""
+
+    def __init__(self, segments: Array, writers: Array) -> None:
+        self._keys, self._firsts = np.unique(_keys(segments, writers), return_index=True)
+
+    def find(self, segments: Array, writers: Array) -> tuple[Array, Array]:
+        """Return whether each writer writes its segment, and the number of its first write if so."""
+        is_found, positions = look_up(self._keys, _keys(segments, writers))
+        return is_found, self._firsts[positions]
+
+
+def _keys(segments: Array, writers: Array) -> Array:
+    return (segments.astype(np.int64) << 32) + writers
 
 
 class Constants:
-    """Of one memory, whose writes were recorded with their values."""
+    """The constant segments of one memory whose writes were recorded with their values."""
 
-    def __init__(self, pieces: Pieces, accesses: Sequence[tuple[int, Access]]) -> None:
-        """Each access comes with its tick."""
-        writes = [(tick, access) for tick, access in accesses if access.values is not None]
-        touched = np.concatenate([pieces.touched(access)[0] for _, access in writes])
-        values = np.concatenate([access.values for _, access in writes if access.values is not None])
-        some_value = np.zeros(pieces.count, np.int64)
-        some_value[touched] = values
-        self.is_constant = np.zeros(pieces.count, bool)
-        self.is_constant[touched] = True
-        self.is_constant[touched[values != some_value[touched]]] = False
-        for _, access in accesses:
-            if access.values is None and access.site.kind in ("write", "atomic"):
-                self.is_constant[pieces.touched(access)[0]] = False
+    def __init__(self, segments: Segments, accesses: Mapping[int, Access]) -> None:
+        """`accesses` are keyed by their ticks."""
+        writes = {tick: access for tick, access in accesses.items() if access.values is not None}
+        written = np.concatenate([segments.touched(access)[0] for access in writes.values()])
+        values = np.concatenate([access.values for access in writes.values() if access.values is not None])
+        some_value = np.zeros(segments.count, np.int64)
+        some_value[written] = values
+        self.is_constant = np.zeros(segments.count, bool)
+        self.is_constant[written] = True
+        self.is_constant[written[values != some_value[written]]] = False
+        for access in accesses.values():
+            if access.values is None and access.site.kind in WRITES:
+                self.is_constant[segments.touched(access)[0]] = False
 
-        chosen = self.is_constant[touched]
-        sizes = [access.who.size for _, access in writes]
-        self._pieces = touched[chosen]
-        self._who = np.concatenate([access.who for _, access in writes])[chosen]
-        self._ticks = np.repeat([tick for tick, _ in writes], sizes)[chosen]
-        self._pipes = np.repeat([access.site.pipe for _, access in writes], sizes)[chosen]
-        self._by_lane = np.unique(_keys(self._pieces, self._who), return_index=True)
-        self._by_core = np.unique(_keys(self._pieces, _core_of(self._who)), return_index=True)
+        # From here on, only the writes to constant segments count.
+        is_kept = self.is_constant[written]
+        sizes = [access.lanes.size for access in writes.values()]
+        lanes = np.concatenate([access.lanes for access in writes.values()])[is_kept]
+        self._pipes = list(dict.fromkeys(access.site.pipe for access in writes.values()))
+        pipe_numbers = [self._pipes.index(access.site.pipe) for access in writes.values()]
+        self._pipe_numbers = np.repeat(pipe_numbers, sizes)[is_kept]
+        self._ticks = np.repeat(list(writes), sizes)[is_kept]
+        self._by_lane = _FirstWrites(written[is_kept], lanes)
+        self._by_core = _FirstWrites(written[is_kept], core_of(lanes))
 
-    def is_settled(self, pieces: Array, who: Array, pipe: int, order: Order) -> Array:
+    def is_read_back(self, segments: Array, lanes: Array, pipe: Pipe, order: Order) -> Array:
         """Whether each reader is sure to see the one value, because it or its core has stored it before."""
-        if not self._pieces.size:
-            return np.zeros(pieces.size, bool)
-        has_own, own = _first_write(self._by_lane, _keys(pieces, who))
-        has_cores, cores = _first_write(self._by_core, _keys(pieces, _core_of(who)))
-        done = np.maximum(order.known[block_of(who), pipe, self._pipes[cores]], order.epoch)
-        follows_own: Array = has_own & (thread_of(who) >= 0) & (self._ticks[own] < order.tick)
-        return follows_own | (has_cores & (self._ticks[cores] <= done))
-
-
-def _core_of(who: Array) -> Array:
-    return (block_of(who) << BLOCK_SHIFT) + CORE
-
-
-def _keys(pieces: Array, who: Array) -> Array:
-    return (pieces.astype(np.int64) << 32) + who
-
-
-def _first_write(table: tuple[Array, Array], keys: Array) -> tuple[Array, Array]:
-    """Whether the table has each key, and the number of its first write."""
-    known, firsts = table
-    places = np.searchsorted(known, keys).clip(max=known.size - 1)
-    return known[places] == keys, firsts[places]
+        if not self._ticks.size:
+            return np.zeros(segments.size, bool)
+        has_own_write, own_write = self._by_lane.find(segments, lanes)
+        is_sure: Array = has_own_write & is_thread(lanes) & (self._ticks[own_write] < order.tick)
+        cores = core_of(lanes)
+        has_core_write, core_write = self._by_core.find(segments, cores)
+        for number, write_pipe in enumerate(self._pipes):
+            finished = np.maximum(order.finished(cores, write_pipe, cores, pipe), order.epoch)
+            is_on_pipe = self._pipe_numbers[core_write] == number
+            is_sure |= has_core_write & is_on_pipe & (self._ticks[core_write] <= finished)
+        return is_sure

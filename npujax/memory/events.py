@@ -1,76 +1,78 @@
 """What a kernel did in one run, as the checker takes it: accesses and sync calls, in the order of issue.
 
-One event holds a statement's work in all lanes. A lane is named by a single number, its *who*: the block in
-the high bits, and in the low ones the thread, or `CORE` outside SIMT code.
+One event holds the work of one statement in all the lanes that ran it. `lanes.py` defines lane ids.
 """
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum, auto
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from npujax.diagnostics import Diagnostic, Location
+from npujax.diagnostics import Location
+from npujax.memory.lanes import Array
+from npujax.targets import Owner, Pipe, Space
 
-Array = np.ndarray[Any, Any]
-
-PIPES = ("S", "MTE2", "V", "MTE3")
-S, MTE2, V, MTE3 = range(len(PIPES))
-
-BLOCK_SHIFT = 12
-CORE, FIRST_THREAD = 1, 8  # the other low numbers are for those who need a name for several lanes, or a pipe
-
-# "peek" reads without minding unset bytes, and "borrow" may have read, which only later writes must respect.
-# "spoil" makes bytes undefined; "outdate" does so unless they were laid as padding.
-Kind = Literal["read", "peek", "borrow", "write", "atomic", "spoil", "outdate"]
+Kind = Literal[
+    "read",
+    "peek",  # a read that does not mind undefined bytes
+    "borrow",  # may have read, which only later writes must respect
+    "write",
+    "atomic",
+    "invalidate",  # makes bytes undefined
+    "invalidate_data",  # the same, but bytes that were written as padding stay defined
+]
+WRITES: tuple[Kind, ...] = ("write", "atomic")
+INVALIDATIONS: tuple[Kind, ...] = ("invalidate", "invalidate_data")
 
 
 class SyncKind(StrEnum):
     """The calls that order work. Their values are the names that a plan shows."""
 
-    SYNC_SRC = auto()  # sets a flag between two pipes
+    SYNC_SRC = auto()  # sets a flag between two pipes of a core
     SYNC_DST = auto()  # waits for it
+    CROSS_CORE_SET = auto()  # adds 1 to a counter of each core of the other kind in the block
+    CROSS_CORE_WAIT = auto()  # waits for a set from each core of the other kind, and takes it
     MUTEX_LOCK = auto()
     MUTEX_UNLOCK = auto()
-    AUTO_LOCK = auto()
+    AUTO_LOCK = auto()  # the compiler puts these two around an operation
     AUTO_UNLOCK = auto()
-    BAR_ALL = auto()
+    BAR_ALL = auto()  # a barrier for all pipes of a core
     BAR_MTE2 = auto()
     BAR_MTE3 = auto()
+    SYNC_ALL = auto()  # a barrier for all cores of all blocks
+    LAUNCH = auto()  # the start or the end of SIMT code
+    SYNCTHREADS = auto()
     THREADFENCE = auto()
     THREADFENCE_BLOCK = auto()
     DCCI = auto()  # writes the data cache back
 
 
-def block_of(who: Any) -> Any:
-    return who >> BLOCK_SHIFT
-
-
-def thread_of(who: Any) -> Any:
-    """Negative outside SIMT code."""
-    return (who & (1 << BLOCK_SHIFT) - 1) - FIRST_THREAD
-
-
-def lane_details(who: int) -> dict[str, Any]:
-    return {"block": int(block_of(who)), "thread": int(thread_of(who)) if thread_of(who) >= 0 else None}
-
-
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """A tensor or, block after block, a stretch of UB. Addresses count its cells."""
+    """A tensor, or all the copies of a stretch of on-chip memory in a row. Addresses count its cells."""
 
-    space: Literal["GM", "UB"]
+    space: Space
     cells: int
     cell_bytes: int
-    start: int = 0  # in UB, the first byte of the stretch
-    block_cells: int = 0
+    copies: int = 1
+    start: int = 0  # the address of the stretch in its space, in bytes
+
+    @property
+    def is_on_chip(self) -> bool:
+        return self.space.owner is not Owner.DEVICE
+
+    @property
+    def cells_per_copy(self) -> int:
+        return self.cells // self.copies
 
     def byte(self, cell: int) -> int:
-        return self.start + (cell % self.block_cells if self.block_cells else cell) * self.cell_bytes
+        """Return the address of a cell as the kernel sees it: within the tensor, or within the space."""
+        within_copy = cell % self.cells_per_copy if self.is_on_chip else cell
+        return self.start + within_copy * self.cell_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,9 +81,9 @@ class Site:
 
     at: Location
     issued_at: Location  # in the outer kernel, where a sync call can go
-    action: str  # such as "pl.load"
+    action: str  # what messages call the statement
     kind: Kind
-    pipe: int
+    pipe: Pipe
     memory: Memory
     locate: Callable[[int], tuple[str, tuple[int, ...]]]  # the tensor or tile, and the index, at a byte
     pads: bool = False  # what it writes may be meant to lie around a narrower load
@@ -95,58 +97,36 @@ class Site:
 
 @dataclass(frozen=True)
 class Access:
+    """The runs of cells that one execution of a site touches. Atomics are in the order in which they land."""
+
     site: Site
-    who: Array  # for each run of cells; atomics are listed in the order in which they land
+    lanes: Array  # the lane id for each run
     starts: Array
     stops: Array | None = None  # None: each run is one cell
     values: Array | None = None  # the bits that it stores in each cell, if they were recorded
 
+    def run_stops(self) -> Array:
+        """Return the cell after the last of each run."""
+        return self.starts + 1 if self.stops is None else self.stops
+
 
 @dataclass(frozen=True)
-class Call:
+class SyncCall:
+    """One execution of a statement that orders work."""
+
     at: Location
-    name: str
-    who: Array
-    pipes: tuple[int, ...] = ()
+    kind: SyncKind
+    lanes: Array
+    pipes: tuple[Pipe, ...] = ()
     ids: tuple[Array, ...] = ()  # each has an id for every lane
-    memory: Memory | None = None  # for a "dcci" of one line
+    memory: Memory | None = None  # for a `DCCI` of one line
 
 
-Event = Access | Call
+Event = Access | SyncCall
 
 
-def spread(counts: Array) -> tuple[Array, Array]:
-    """Number `counts[i]` things for each i: give each one's i, and its place among them."""
-    owners = np.repeat(np.arange(counts.size), counts)
-    return owners, np.arange(owners.size) - np.repeat(np.cumsum(counts) - counts, counts)
-
-
-def line_of(other: Location, here: Location) -> str:
-    return f"line {other.line}" if other.file == here.file else f"{other.file}:{other.line}"
-
-
-class Findings:
-    """Keeps the first of each finding, and counts its repeats. An error takes the place of a warning."""
-
-    def __init__(self) -> None:
-        self._first: dict[Hashable, Diagnostic] = {}
-        self._counts: dict[Hashable, int] = {}
-
-    def add(
-        self, key: Hashable, count: int, describe: Callable[[], Diagnostic], is_error: bool = False
-    ) -> None:
-        if key not in self._first or (is_error and self._first[key].severity == "warning"):
-            self._first[key] = describe()
-        self.repeat(key, count)
-
-    def repeat(self, key: Hashable, count: int) -> None:
-        self._counts[key] = self._counts.get(key, 0) + count
-
-    def merged(self) -> list[Diagnostic]:
-        return [repeated(first, self._counts[key]) for key, first in self._first.items()]
-
-
-def repeated(finding: Diagnostic, count: int) -> Diagnostic:
-    if count == 1:
-        return finding
-    return dataclasses.replace(finding, message=f"{finding.message} ({count:,} times)", count=count)
+def expand(counts: Array) -> tuple[Array, Array]:
+    """Return the pairs `(i, j)` with `j < counts[i]`, as an array of each `i` and an array of each `j`."""
+    groups = np.repeat(np.arange(counts.size), counts)
+    firsts = np.cumsum(counts) - counts
+    return groups, np.arange(groups.size) - np.repeat(firsts, counts)

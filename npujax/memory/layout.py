@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from npujax.ops.sizes import round_up
 from npujax.targets import UB_ALIGNMENT
 
 
 @dataclass(frozen=True)
 class Buffer:
+    """A value that needs bytes of UB during some steps of a kernel."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -25,6 +28,8 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Layout:
+    """The address of each buffer in UB."""
+
     capacity: int
     buffers: tuple[Buffer, ...]
     offsets: tuple[int, ...]
@@ -34,7 +39,7 @@ class Layout:
         return _height(self.buffers, self.offsets)
 
     def busiest(self) -> list[Buffer]:
-        """The buffers that are live at the step where they take the most."""
+        """Return the buffers that are live at the step where they take the most."""
         totals = _live_bytes(self.buffers)
         step = totals.index(max(totals))
         return [buffer for buffer in self.buffers if buffer.first <= step <= buffer.last]
@@ -57,17 +62,27 @@ class Layout:
         return {"capacity": self.capacity, "peak": self.peak, "buffers": buffers}
 
 
+_OTHER_ORDERS: tuple[Callable[[Buffer], int], ...] = (
+    lambda buffer: -buffer.padded_bytes,  # the largest first
+    lambda buffer: buffer.first - buffer.last,  # the longest lived first
+    lambda buffer: -buffer.last,  # the last to die first
+)
+
+
 def aligned(size: int) -> int:
-    return -(-size // UB_ALIGNMENT) * UB_ALIGNMENT
+    """Return a size in bytes, rounded up to the alignment of UB."""
+    return round_up(size, UB_ALIGNMENT)
 
 
 def lay_out(buffers: Sequence[Buffer], capacity: int) -> Layout:
-    """Take the lowest address that is free, in order of time. If gaps then cost the fit, try other orders."""
+    """Give each buffer the lowest free address, in order of time.
+
+    If gaps then make the buffers overflow, try other orders and keep the best.
+    """
     buffers = sorted(buffers, key=lambda buffer: buffer.first)
     offsets = _in_order_of_time(buffers)
     if _height(buffers, offsets) > max(capacity, *_live_bytes(buffers)):
-        orders = (lambda b: -b.padded_bytes, lambda b: b.first - b.last, lambda b: -b.last)
-        tries = [offsets, *(_in_order(buffers, order) for order in orders)]
+        tries = [offsets, *(_in_order(buffers, order) for order in _OTHER_ORDERS)]
         offsets = min(tries, key=lambda offsets: _height(buffers, offsets))
     return Layout(capacity, tuple(buffers), tuple(offsets))
 
@@ -77,6 +92,7 @@ def _height(buffers: Sequence[Buffer], offsets: Sequence[int]) -> int:
 
 
 def _live_bytes(buffers: Sequence[Buffer]) -> list[int]:
+    """Return the bytes that are live at each step."""
     changes = [0] * (max((buffer.last for buffer in buffers), default=0) + 2)
     for buffer in buffers:
         changes[buffer.first] += buffer.padded_bytes
@@ -85,6 +101,7 @@ def _live_bytes(buffers: Sequence[Buffer]) -> list[int]:
 
 
 def _lowest_gap(size: int, neighbours: Iterable[tuple[int, Buffer]]) -> int:
+    """Return the lowest address at which `size` bytes overlap none of the placed buffers."""
     offset = 0
     for start, buffer in sorted(neighbours, key=lambda placed: placed[0]):
         if offset + size <= start:
@@ -103,12 +120,13 @@ def _in_order_of_time(buffers: Sequence[Buffer]) -> list[int]:
     return offsets
 
 
-def _in_order(buffers: Sequence[Buffer], key: Any) -> list[int]:
+def _in_order(buffers: Sequence[Buffer], key: Callable[[Buffer], int]) -> list[int]:
     offsets: dict[int, int] = {}
     for number, buffer in sorted(enumerate(buffers), key=lambda item: key(item[1])):
-        placed = ((offset, buffers[other]) for other, offset in offsets.items())
         neighbours = (
-            item for item in placed if item[1].first <= buffer.last and buffer.first <= item[1].last
+            (offset, buffers[other])
+            for other, offset in offsets.items()
+            if buffers[other].first <= buffer.last and buffer.first <= buffers[other].last
         )
         offsets[number] = _lowest_gap(buffer.padded_bytes, neighbours)
     return [offsets[number] for number in range(len(buffers))]

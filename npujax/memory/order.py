@@ -1,178 +1,109 @@
-"""Happens-before on each core: flags, pipe barriers, mutexes and thread barriers, and their misuse.
+"""Happens-before between the pipes of a block, kept as vector clocks.
 
-Events are numbered by *ticks*. Pipes work through their instructions on their own, so each has a clock: for
-every pipe of its core, the tick up to which that pipe's work is over before any later work of its own starts.
+Events are numbered by *ticks*, from 1. Pipes work through their instructions on their own, so each pipe of
+each core has a clock. For every (core, pipe) pair of the block, the clock has the tick up to which the work
+of that pair is over before any later work of its own pipe starts.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from npujax.diagnostics import Location, diagnostic
-from npujax.memory.events import BLOCK_SHIFT, MTE2, MTE3, PIPES, Array, Call, Findings, V, block_of, line_of
-from npujax.memory.tickets import Heard, Tickets
-
-_FREE = -1
+from npujax.memory.lanes import Array, Topology
+from npujax.memory.release_acquire import Progress, ReleaseAcquire, SparseClock
+from npujax.targets import CoreKind, Pipe
 
 
-class _Channel:
-    """One flag or mutex, on every core."""
+@dataclass(frozen=True)
+class Snapshot:
+    """What a flag or mutex carries to the pipe that waits for it: the clock of the sender, on each core."""
 
-    def __init__(self, name: str, blocks: int) -> None:
-        self.name = name
-        self.taken_at = np.full(blocks, None, object)  # the call that has set or locked it
-        self.pipe = np.full(blocks, _FREE)  # of that call or, once it is free, of the last one
-        self.is_taken = np.zeros(blocks, bool)
-        self.clock = np.zeros((blocks, len(PIPES)), np.int64)
-        self.heard: dict[int, Heard | None] = {}
+    clocks: Array
+    sparse_clocks: dict[int, SparseClock | None] = field(default_factory=dict)
 
 
 class Order:
-    def __init__(
-        self, blocks: int, auto_ids: dict[int, Sequence[int]], tickets: Tickets | None, findings: Findings
-    ) -> None:
-        """`auto_ids` gives the mutexes that each automatic id stands for."""
-        self.known = np.zeros((blocks, len(PIPES), len(PIPES)), np.int64)  # block, pipe, other pipe
-        self.epoch = 0  # the tick of the last `sync_all`: all before it is over, on every core
+    """The clocks of all pipes, at one tick of a replay."""
+
+    def __init__(self, topology: Topology, release_acquire: ReleaseAcquire | None) -> None:
+        """`release_acquire` is None for a kernel that orders nothing by fences or by polling."""
+        self.topology = topology
+        self.release_acquire = release_acquire
         self.tick = 0
-        self.tickets, self._auto_ids, self._findings = tickets, auto_ids, findings
-        self._flags: dict[tuple[int, ...], _Channel] = {}
-        self._mutexes: dict[int, _Channel] = {}
-        self._barriers_passed = np.zeros(blocks, np.int64)
+        self.epoch = 0  # the tick of the last barrier of all cores: everything before it is over
+        # The rules on atomics ask for the clock of V, so a vector core's pipes always have a place.
+        pipes = dict.fromkeys(pipe for kind in (CoreKind.VECTOR, *topology.cores) for pipe in kind.pipes)
+        self._pipes = {pipe: number for number, pipe in enumerate(pipes)}
+        per_block = len(topology.cores)
+        self._places = np.arange(topology.core_count) % per_block  # of each core within its block
+        # By pipe and core, and then by the other core's place and the other pipe.
+        self._clocks = np.zeros((len(pipes), topology.core_count, per_block, len(pipes)), np.int64)
+        self._barriers_passed = np.zeros(topology.core_count, np.int64)
 
-    def take_turn(self, blocks: Array, pipe: int) -> None:
-        """All earlier work on this pipe is over."""
-        self.known[blocks, pipe, pipe] = self.tick
+    def entries(self, pipe: Pipe, other_pipe: Pipe) -> Array:
+        """Return the entries for `other_pipe` in the clocks of `pipe`, by core and the other core's place."""
+        return self._clocks[self._pipes[pipe], :, :, self._pipes[other_pipe]]
 
-    def call(self, call: Call) -> None:
-        blocks = block_of(call.who)
-        match call.name:
-            case "sync_src" | "sync_dst":
-                for number in np.unique(call.ids[0]).tolist():
-                    self._flag(call, number, blocks[call.ids[0] == number])
-            case "mutex_lock" | "mutex_unlock" | "auto_lock" | "auto_unlock":
-                for number, takers in self._by_mutex(call).items():
-                    self._mutex(call, number, blocks[takers])
-            case "bar_mte2" | "bar_mte3":
-                self.take_turn(blocks, MTE2 if call.name == "bar_mte2" else MTE3)
-            case "bar_all":
-                self.known[blocks] = self.tick
-                self._tell_all_pipes(blocks)
-            case "sync_all":
-                most = self._barriers_passed.max()
-                self._barriers_passed[blocks] += 1
-                self.epoch = self.tick if self._barriers_passed.max() > most else self.epoch
-            case "launch" | "syncthreads":
-                self.take_turn(blocks, V)
-                for block in np.unique(blocks).tolist() if self.tickets else ():
-                    self.tickets.share(block)  # type: ignore[union-attr]
-            case "threadfence" | "threadfence_block" if self.tickets:
-                self.tickets.fence(call.who, call.name == "threadfence", self.tick, self.known[:, V])
+    def finished(self, other_cores: Array, other_pipe: Pipe, cores: Any, pipe: Pipe) -> Array:
+        """Return the ticks up to which the work of the other pipe is over before later work of `pipe`.
 
-    def _tell_all_pipes(self, blocks: Array) -> None:
-        if tickets := self.tickets:
-            for block in blocks.tolist():
-                for news in [tickets.of(block << BLOCK_SHIFT, pipe) for pipe in range(len(PIPES))]:
-                    for pipe in range(len(PIPES)):
-                        tickets.tell(block, pipe, news)
+        Clocks do not reach into other blocks, so there the answer is 0.
+        """
+        entries = self.entries(pipe, other_pipe)
+        per_block = len(self.topology.cores)
+        if per_block == 1:  # the same as below, without dividing arrays as large as a tensor
+            return np.where(other_cores == cores, entries[:, 0][cores], 0)
+        in_one_block = other_cores // per_block == cores // per_block
+        return np.where(in_one_block, entries[cores, other_cores % per_block], 0)
 
-    def _send(self, channel: _Channel, blocks: Array, pipe: int) -> None:
-        channel.clock[blocks] = self.known[blocks, pipe]
-        channel.clock[blocks, pipe] = self.tick
-        if self.tickets:
-            channel.heard |= {b: self.tickets.of(b << BLOCK_SHIFT, pipe) for b in blocks.tolist()}
-
-    def _receive(self, channel: _Channel, blocks: Array, pipe: int) -> None:
-        self.known[blocks, pipe] = np.maximum(self.known[blocks, pipe], channel.clock[blocks])
-        if self.tickets:
-            for block in blocks.tolist():
-                self.tickets.tell(block, pipe, channel.heard.get(block))
-
-    def _flag(self, call: Call, number: int, blocks: Array) -> None:
-        source, target = call.pipes
-        if (flag := self._flags.get((source, target, number))) is None:
-            name = f"flag {number} from {PIPES[source]} to {PIPES[target]}"
-            flag = self._flags[source, target, number] = _Channel(name, len(self.known))
-        is_set = flag.is_taken[blocks]
-        if call.name == "sync_src":
-            self._unpaired(
-                call.at,
-                blocks[is_set],
-                lambda b: (
-                    f"{flag.name} is set again, but nothing has waited for it since "
-                    f"{line_of(flag.taken_at[b], call.at)}; a flag is one bit, so one of the two is lost"
-                ),
-                "wait for it with pl.system.sync_dst first, or use another event_id",
-            )
-            self._send(flag, blocks, source)
-            flag.taken_at[blocks] = call.at
-        else:
-            self._unpaired(
-                call.at,
-                blocks[~is_set],
-                lambda b: f"deadlock: {PIPES[target]} waits for {flag.name}, which is not set",
-                "a pl.system.sync_src with the same pipes and event_id must come first, once for each wait",
-            )
-            self._receive(flag, blocks[is_set], target)
-        flag.is_taken[blocks] = call.name == "sync_src"
-
-    def _by_mutex(self, call: Call) -> dict[int, Array]:
-        """For each mutex, which lanes name it. Naming it twice counts once."""
-        found: dict[int, Array] = {}
-        for ids in call.ids:
-            for given in np.unique(ids[ids >= 0]).tolist():
-                for number in self._auto_ids.get(given, (given,)):
-                    found[number] = found.get(number, False) | (ids == given)
-        return found
-
-    def _mutex(self, call: Call, number: int, blocks: Array) -> None:
-        if (mutex := self._mutexes.get(number)) is None:
-            mutex = self._mutexes[number] = _Channel(f"mutex {number}", len(self.known))
-        (pipe,), is_held, is_automatic = call.pipes, mutex.is_taken[blocks], call.name.startswith("auto")
-        if call.name.endswith("_lock"):
-            self._unpaired(
-                call.at,
-                blocks[is_held],
-                lambda b: (
-                    f"deadlock: {'Auto Mutex on ' * is_automatic}{PIPES[pipe]} waits for {mutex.name}, "
-                    f"which {PIPES[mutex.pipe[b]]} has held since {line_of(mutex.taken_at[b], call.at)}"
-                ),
-                "release it with pl.system.mutex_unlock first; one id cannot nest",
-            )
-            self._receive(mutex, blocks[mutex.pipe[blocks] != pipe], pipe)
-            blocks = blocks[~is_held]
-            mutex.is_taken[blocks], mutex.pipe[blocks], mutex.taken_at[blocks] = True, pipe, call.at
-            return
-        if is_automatic:  # after a deadlock, the hold is still its first owner's
-            blocks = blocks[mutex.taken_at[blocks] == call.at]
-        else:
-            self._unpaired(
-                call.at,
-                blocks[~is_held | (mutex.pipe[blocks] != pipe)],
-                lambda b: f"{PIPES[pipe]} unlocks {mutex.name}, which it does not hold",
-                "a pl.system.mutex_lock with the same pipe and mutex_id must come first",
-            )
-        self._send(mutex, blocks, pipe)
-        mutex.is_taken[blocks] = False
-
-    def finish(self) -> None:
-        """Report what is still set or held as the kernel ends."""
-        ends = (
-            (self._flags, "is set, and nothing waits for it", "pl.system.sync_dst"),
-            (self._mutexes, "is locked, and never unlocked", "pl.system.mutex_unlock"),
+    def progress(self, core: int, pipe: Pipe) -> Progress:
+        """Return the clock of one pipe, as the entries of a sparse clock."""
+        clock = self._clocks[self._pipes[pipe], core].tolist()
+        return tuple(
+            ((other_core, other_pipe), tick)
+            for other_core, ticks in zip(self.topology.block_cores(core), clock, strict=True)
+            for other_pipe, tick in zip(self._pipes, ticks, strict=True)
         )
-        for channels, what, cure in ends:
-            for channel in channels.values():
-                for at in dict.fromkeys(channel.taken_at[channel.is_taken]):
-                    blocks = np.flatnonzero(channel.is_taken & (channel.taken_at == at))
-                    hint = f"add the matching {cure}; otherwise the next kernel on this core finds it so"
-                    self._unpaired(at, blocks, f"{channel.name} {what}", hint)
 
-    def _unpaired(self, at: Location, blocks: Array, what: str | Callable[[int], str], hint: str) -> None:
-        if blocks.size:
-            block = int(blocks[0])
-            message = what if isinstance(what, str) else what(block)
-            found = diagnostic("unpaired-sync", message, at, help=hint, block=block)
-            self._findings.add((at.file, at.line, hint), blocks.size, lambda: found)
+    def pipe_barrier(self, cores: Array, pipe: Pipe) -> None:
+        """Put all earlier work of a pipe before its later work."""
+        self.entries(pipe, pipe)[cores, self._places[cores]] = self.tick
+
+    def core_barrier(self, cores: Array) -> None:
+        """Put the earlier work of all pipes of each core, and all they waited for, before its later work."""
+        if len(self.topology.cores) > 1:
+            self._clocks[:, cores] = self._clocks[:, cores].max(axis=0)
+        self._clocks[:, cores, self._places[cores]] = self.tick
+        if self.release_acquire:
+            for core in cores.tolist():
+                self.release_acquire.join_pipes(core, self.topology.kind_of(core).pipes)
+
+    def device_barrier(self, cores: Array) -> None:
+        """Start a new epoch, unless these cores are passing a barrier that others have passed already."""
+        most = self._barriers_passed.max()
+        self._barriers_passed[cores] += 1
+        if self._barriers_passed.max() > most:
+            self.epoch = self.tick
+
+    def empty_snapshot(self) -> Snapshot:
+        return Snapshot(np.zeros_like(self._clocks[0]))
+
+    def send(self, snapshot: Snapshot, cores: Array, pipe: Pipe) -> None:
+        """Store in the snapshot what is over once the pipe has done all its work so far."""
+        number = self._pipes[pipe]
+        snapshot.clocks[cores] = self._clocks[number].take(cores, axis=0)
+        snapshot.clocks[cores, self._places[cores], number] = self.tick
+        if self.release_acquire:
+            for core in cores.tolist():
+                snapshot.sparse_clocks[core] = self.release_acquire.pipe_clock(core, pipe)
+
+    def receive(self, snapshot: Snapshot, senders: Array, cores: Array, pipe: Pipe) -> None:
+        """Put what each sender stored before the later work of the pipe, on a core of the same block."""
+        clocks = self._clocks[self._pipes[pipe]]
+        clocks[cores] = np.maximum(clocks.take(cores, axis=0), snapshot.clocks.take(senders, axis=0))
+        if self.release_acquire:
+            for sender, core in zip(senders.tolist(), cores.tolist(), strict=True):
+                self.release_acquire.acquire(core, pipe, snapshot.sparse_clocks.get(sender))

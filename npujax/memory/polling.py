@@ -6,37 +6,40 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npujax.memory.cells import Pieces
-from npujax.memory.events import PIPES, Access, Array, S, Site, block_of, thread_of
+from npujax.memory.events import WRITES, Access, Site
+from npujax.memory.lanes import Array, core_of, is_thread
 from npujax.memory.order import Order
-from npujax.memory.tickets import Heard, Tickets, both, pipe_key
+from npujax.memory.release_acquire import SparseClock, joined
+from npujax.memory.segments import Segments
+from npujax.targets import Pipe
 
 
 class Polling:
-    """Of one tensor. Its flags are the elements that scalar code polls."""
+    """The flags of one tensor, which are the elements that scalar code polls."""
 
-    def __init__(self, pieces: Pieces, accesses: Sequence[Access], order: Order, tickets: Tickets) -> None:
-        self._order, self._tickets = order, tickets
-        self._flags = np.unique(np.concatenate([pieces.touched(x)[0] for x in accesses if x.site.polls]))
-        self._published: dict[int, Heard | None] = {}
+    def __init__(self, segments: Segments, accesses: Sequence[Access], order: Order) -> None:
+        assert order.release_acquire
+        self._order = order
+        self._release_acquire = order.release_acquire
+        polled = [segments.touched(access)[0] for access in accesses if access.site.polls]
+        self._flags = np.unique(np.concatenate(polled))
+        self._released: dict[int, SparseClock | None] = {}  # by segment
 
-    def access(self, site: Site, pieces: Array, who: Array) -> Array:
-        """Pass order on through the flags. Return which places read a flag, and so are in no race."""
-        is_flag = np.isin(pieces, self._flags) & (thread_of(who) < 0)
-        pairs = zip(pieces[is_flag].tolist(), who[is_flag].tolist(), strict=True)
-        if site.kind in ("write", "atomic"):
-            for flag, lane in pairs:
-                self._published[flag] = both(self._published.get(flag), self._done(lane, site.pipe))
-        elif site.pipe == S:
-            for flag, lane in pairs:
-                for pipe in range(len(PIPES)):  # nothing is issued until the loop ends
-                    self._tickets.tell(block_of(lane), pipe, self._published.get(flag))
+    def access(self, site: Site, segments: Array, lanes: Array) -> Array:
+        """Pass order on through the flags. Return which entries read a flag, and so are in no race."""
+        is_flag: Array = np.isin(segments, self._flags) & ~is_thread(lanes)
+        pairs = zip(segments[is_flag].tolist(), core_of(lanes[is_flag]).tolist(), strict=True)
+        if site.kind in WRITES:
+            for flag, core in pairs:
+                self._released[flag] = joined(self._released.get(flag), self._clock(core, site.pipe))
+        elif site.pipe is Pipe.S:
+            for flag, core in pairs:
+                for pipe in self._order.topology.kind_of(core).pipes:  # nothing is issued until the loop ends
+                    self._release_acquire.acquire(core, pipe, self._released.get(flag))
             return is_flag
         return np.zeros_like(is_flag)
 
-    def _done(self, who: int, pipe: int) -> Heard:
-        """What is over before this write."""
-        block = block_of(who)
-        ticks = enumerate(self._order.known[block, pipe].tolist())
-        sources = filter(None, [self._tickets.of(who, pipe)])
-        return Heard(tuple(sources), tuple((pipe_key(block, other), tick) for other, tick in ticks))
+    def _clock(self, core: int, pipe: Pipe) -> SparseClock:
+        """Return all that is over before the present work of a pipe."""
+        acquired = self._release_acquire.pipe_clock(core, pipe)
+        return SparseClock((acquired,) if acquired else (), self._order.progress(core, pipe))

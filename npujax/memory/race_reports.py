@@ -6,13 +6,15 @@ from enum import Enum
 from typing import NamedTuple
 
 from npujax.diagnostics import Diagnostic, Severity, diagnostic
-from npujax.memory.cells import Pieces
-from npujax.memory.events import PIPES, Array, Site, block_of, lane_details, line_of, thread_of
+from npujax.memory.events import Site
+from npujax.memory.findings import Spellings, line_of
+from npujax.memory.lanes import Array, Topology, core_of, is_thread, thread_of
+from npujax.memory.segments import Segments
 
 _VERBS = {"write": "writes", "atomic": "atomically updates", "borrow": "uses"}
 
 
-class Excuse(Enum):
+class Benign(Enum):
     """Why a race does no harm, which makes it a warning."""
 
     EQUAL_VALUES = "both store the same value here, so the order does not matter on these inputs"
@@ -21,66 +23,101 @@ class Excuse(Enum):
 
 
 class Race(NamedTuple):
-    first: Site
-    second: Site
-    earlier: int  # who
-    later: int
-    pieces: Array
+    """Two accesses that nothing orders, and the segments that both touch."""
+
+    earlier: Site
+    later: Site
+    earlier_lane: int
+    later_lane: int
+    segments: Array
 
     @property
-    def is_between_pipes(self) -> bool:
-        in_one_block = block_of(self.earlier) == block_of(self.later)
-        return bool(in_one_block and min(thread_of(self.earlier), thread_of(self.later)) < 0)
+    def cores(self) -> tuple[int, int]:
+        return core_of(self.earlier_lane), core_of(self.later_lane)
+
+    def needs_flag(self, topology: Topology) -> bool:
+        """Whether the cure is a flag or a pipe barrier: within a core, or between a core and its peer."""
+        earlier_core, later_core = self.cores
+        if earlier_core == later_core:
+            return not (is_thread(self.earlier_lane) and is_thread(self.later_lane))
+        return earlier_core in topology.peers(later_core)
 
 
-def describe(race: Race, pieces: Pieces, excuse: Excuse | None) -> Diagnostic:
-    place, details = pieces.spelled(race.second, race.pieces)
-    details |= lane_details(race.later)
-    message, hint = _missing_sync(race, place) if race.is_between_pipes else _data_race(race, place)
-    if excuse:
-        message += f"; {excuse.value}"
-    code = "missing-sync" if race.is_between_pipes else "data-race"
-    severity: Severity = "warning" if excuse else "error"
-    return diagnostic(code, message, race.second.at, severity=severity, help=hint, **details)
+def describe(
+    race: Race, benign: Benign | None, segments: Segments, topology: Topology, spellings: Spellings
+) -> Diagnostic:
+    """Return the finding for a race, at the later of its accesses."""
+    place, details = segments.describe(race.later, race.segments)
+    details |= topology.details(race.later_lane)
+    if race.needs_flag(topology):
+        code = "missing-sync"
+        message = _missing_sync(race, place, topology)
+        hint = _flag_hint(race, spellings)
+    else:
+        code = "data-race"
+        message = _data_race(race, place, topology)
+        hint = _data_race_hint(race, topology, spellings)
+    if benign:
+        message += f"; {benign.value}"
+    severity: Severity = "warning" if benign else "error"
+    return diagnostic(code, message, race.later.at, severity=severity, help=hint, **details)
 
 
 def verb(site: Site) -> str:
     return _VERBS.get(site.kind, "reads")
 
 
-def actor(site: Site, who: int) -> str:
-    name = f"thread {thread_of(who)}" if thread_of(who) >= 0 else site.action
-    return f"{name} in block {block_of(who)}"
+def actor(site: Site, lane: int, topology: Topology) -> str:
+    """Return who makes an access, such as "thread 5 in block 3"."""
+    name = f"thread {thread_of(lane)}" if is_thread(lane) else site.action
+    return f"{name} in {topology.name(core_of(lane))}"
 
 
-def _missing_sync(race: Race, place: str) -> tuple[str, str]:
-    other, site = race.first, race.second
-    source, target = PIPES[other.pipe], PIPES[site.pipe]
-    message = (
-        f"nothing orders {source} to {target}: {site.action} on {target} {verb(site)} {place} at line "
-        f"{site.at.line}, which {other.action} on {source} {verb(other)} at {line_of(other.at, site.at)}"
+def _missing_sync(race: Race, place: str, topology: Topology) -> str:
+    earlier, later = race.earlier, race.later
+    earlier_core, later_core = race.cores
+    source = topology.on_core(earlier.pipe, earlier_core)
+    target = topology.on_core(later.pipe, later_core)
+    return (
+        f"nothing orders {source} to {target}: "
+        f"{later.action} on {later.pipe} {verb(later)} {place} at line {later.at.line}, which "
+        f"{earlier.action} on {earlier.pipe} {verb(earlier)} at {line_of(earlier.at, later.at)}"
     )
-    flag = f"(set_pipe=pl.PipeType.{source}, wait_pipe=pl.PipeType.{target}, event_id=0)"
-    first, second = other.issued_at, site.issued_at
-    cure = (
-        f"pl.system.sync_src{flag} after {line_of(first, site.at)}, "
-        f"and pl.system.sync_dst{flag} before {line_of(second, site.at)}"
-    )
-    if source == target:
-        cure = (
-            f"pl.system.bar_{source.lower()}() between them: {source} may finish its transfers in any order"
-        )
-    elif first.file == second.file and first.line > second.line:
-        cure += "; in a loop, both can go at the end of its body"
-    return message, f"call {cure}"
 
 
-def _data_race(race: Race, place: str) -> tuple[str, str]:
-    other, site = race.first, race.second
-    message = (
-        f"{actor(site, race.later)} {verb(site)} {place} at line {site.at.line}, and "
-        f"{actor(other, race.earlier)} {verb(other)} it at {line_of(other.at, site.at)}, in no set order"
+def _flag_hint(race: Race, spellings: Spellings) -> str:
+    source, target = race.earlier.pipe, race.later.pipe
+    first, second = race.earlier.issued_at, race.later.issued_at
+    after = f"after {line_of(first, race.later.at)}"
+    before = f"before {line_of(second, race.later.at)}"
+    earlier_core, later_core = race.cores
+    if earlier_core != later_core:
+        set_call = spellings.set_cross_core + spellings.cross_core_arguments(source)
+        wait_call = spellings.wait_cross_core + spellings.cross_core_arguments(target)
+        return f"call {set_call} {after}, and {wait_call} {before}"
+    if source is target:
+        barrier = spellings.pipe_barrier(source)
+        return f"call {barrier} between them: {source} may finish its transfers in any order"
+    arguments = spellings.flag_arguments(source, target)
+    hint = f"call {spellings.set_flag}{arguments} {after}, and {spellings.wait_flag}{arguments} {before}"
+    if first.file == second.file and first.line > second.line:
+        hint += "; in a loop, both can go at the end of its body"
+    return hint
+
+
+def _data_race(race: Race, place: str, topology: Topology) -> str:
+    earlier, later = race.earlier, race.later
+    return (
+        f"{actor(later, race.later_lane, topology)} {verb(later)} {place} at line {later.at.line}, and "
+        f"{actor(earlier, race.earlier_lane, topology)} {verb(earlier)} it at "
+        f"{line_of(earlier.at, later.at)}, in no set order"
     )
-    if block_of(race.earlier) == block_of(race.later):
-        return message, "put pl.simt.syncthreads() between them, or make both atomic"
-    return message, "make both atomic, or order the blocks: by pl.system.sync_all, or by a fence and a ticket"
+
+
+def _data_race_hint(race: Race, topology: Topology, spellings: Spellings) -> str:
+    earlier_core, later_core = race.cores
+    if earlier_core == later_core:
+        return f"put {spellings.thread_barrier} between them, or make both atomic"
+    parties = "cores" if earlier_core in topology.block_cores(later_core) else "blocks"
+    barrier = spellings.device_barrier
+    return f"make both atomic, or order the {parties}: by {barrier}, or by a fence and a ticket"

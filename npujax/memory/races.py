@@ -1,87 +1,49 @@
 """Finds two accesses to the same bytes, one of them a write, that nothing orders.
 
-Each site keeps a *stamp* for every piece of memory: the tick of its last access, and who made it. Where
-earlier accesses may still be under way, the stamp names their whole block, or several blocks. That says
-exactly whether flags and barriers order a new access. Only if they do not is the site's history searched, for
-an access that no ticket orders either.
+Each access is first compared with the shadow words of every site that it conflicts with (see `history.py`).
+Only where flags and barriers do not order it after those is the site's log searched, for an access that no
+release-acquire order covers either.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from npujax.memory.cells import Pieces
 from npujax.memory.constants import Constants
-from npujax.memory.events import BLOCK_SHIFT, Access, Array, Findings, Site, V, block_of, spread, thread_of
+from npujax.memory.events import Access, Site, expand
+from npujax.memory.findings import Findings, Spellings
+from npujax.memory.history import History, lane_in, shadow_word, tick_in
+from npujax.memory.lanes import Array, core_of, count_lanes, is_thread
 from npujax.memory.order import Order
-from npujax.memory.race_reports import Excuse, Race, describe
-from npujax.memory.tickets import Heard, pipe_key
+from npujax.memory.race_reports import Benign, Race, describe
+from npujax.memory.release_acquire import SparseClock
+from npujax.memory.segments import Segments
+from npujax.targets import Pipe
 
-_SEVERAL_BLOCKS = 2**31 - 1
-_WHO = 2**32 - 1  # the low half of a stamp
 
-
-class _Touch(NamedTuple):
-    """An access, piece by piece."""
+class _Entries(NamedTuple):
+    """An access, or part of one, with an entry for each segment that a lane touches."""
 
     site: Site
-    pieces: Array
-    who: Array
+    segments: Array
+    lanes: Array
     values: Array | None
 
-    def at(self, places: Array) -> _Touch:
-        values = None if self.values is None else self.values[places]
-        return _Touch(self.site, self.pieces[places], self.who[places], values)
-
-
-class _History:
-    def __init__(self, pieces: Pieces, blocks: int, has_values: bool) -> None:
-        self.stamps = np.zeros(pieces.count, np.int64)
-        self.last_ticks = np.zeros(blocks, np.int64)
-        self.recent: list[tuple[Access, int]] = []
-        self._pieces = pieces
-        self._table = np.zeros((4 if has_values else 3, 0), np.int64)
-
-    def table(self, epoch: int) -> Array:
-        """The pieces, lanes, ticks and any values of the accesses since `epoch`, sorted by piece."""
-        if self.recent:
-            parts = [self._rows(access, tick) for access, tick in self.recent if tick > epoch]
-            table = np.concatenate([self._table, *parts], axis=1)
-            table = table[:, table[2] > epoch]
-            has_values = len(table) > 3
-            self._table = _latest(table) if has_values else table[:, np.argsort(table[0], kind="stable")]
-            self.recent = []
-        return self._table
-
-    def _rows(self, access: Access, tick: int) -> Array:
-        pieces, who = self._pieces.touched(access)
-        rows = [pieces, who, np.full(who.size, tick)]
-        return np.stack(rows if access.values is None else [*rows, access.values])
-
-
-def _latest(table: Array) -> Array:
-    """Sort stores by piece, and keep of each lane's only the last one and the last with another value.
-
-    Whatever races with an earlier one races with these too, and a loop of stores is searched at every turn.
-    """
-    table = table[:, np.lexsort((-table[2], table[1], table[0]))]
-    pieces, who, _, values = table
-    is_last = (np.diff(pieces, prepend=-1) != 0) | (np.diff(who, prepend=-1) != 0)
-    groups = np.cumsum(is_last) - 1
-    others = np.flatnonzero(values != values[is_last][groups])
-    is_kept = is_last.copy()
-    is_kept[others[np.diff(groups[others], prepend=-1) != 0]] = True
-    return table[:, is_kept]
+    def select(self, positions: Array) -> _Entries:
+        values = None if self.values is None else self.values[positions]
+        return _Entries(self.site, self.segments[positions], self.lanes[positions], values)
 
 
 def _conflict(a: Site, b: Site) -> bool:
+    """Whether one of two sites writes, or just one is atomic."""
     return "write" in (a.kind, b.kind) or (a.kind == "atomic") != (b.kind == "atomic")
 
 
 def _is_retested(a: Site, b: Site) -> bool:
+    """Whether one site is an atomic, and the other a read that only decides whether to try an atomic."""
     return "atomic" in (a.kind, b.kind) and (a.guards_atomic or b.guards_atomic)
 
 
@@ -91,168 +53,229 @@ def _values_decide(a: Site, b: Site) -> bool:
 
 
 class Races:
-    """Of one memory."""
+    """The race detector for one memory."""
 
-    def __init__(self, pieces: Pieces, order: Order, findings: Findings, constants: Constants | None) -> None:
-        """`constants` is there if the writes have their values."""
-        self._pieces, self._order, self._findings, self._constants = pieces, order, findings, constants
-        self._histories: dict[Site, _History] = {}
-        self._reported: dict[tuple[Site, Site, Excuse | None], Hashable] = {}
-        # For each piece, the stamp of the last atomic if its old value is used, and otherwise 0.
-        self._last_tickets = np.zeros(pieces.count, np.int64)
+    def __init__(
+        self,
+        segments: Segments,
+        order: Order,
+        constants: Constants | None,
+        findings: Findings,
+        spellings: Spellings,
+    ) -> None:
+        """`constants` is None unless the writes were recorded with their values."""
+        self._segments = segments
+        self._order = order
+        self._constants = constants
+        self._findings = findings
+        self._spellings = spellings
+        self._histories: dict[Site, History] = {}
+        self._reported: dict[tuple[Site, Site, Benign | None], Hashable] = {}  # the keys of the findings
+        # For each segment, the shadow word of the last atomic if its old value is used, and otherwise 0.
+        self._last_atomics = np.zeros(segments.count, np.int64)
+        topology = order.topology
+        has_one_core_a_block = len(topology.cores) == 1
+        self._is_private = has_one_core_a_block and (segments.memory.is_on_chip or topology.blocks == 1)
+        self._is_shadow_exact = has_one_core_a_block and order.release_acquire is None
 
     @property
     def has_any(self) -> bool:
         return bool(self._reported)
 
     @property
-    def has_rival_stores(self) -> bool:
+    def needs_values(self) -> bool:
         """Whether the values of the stores decide between an error and a warning for some race."""
         return any(_values_decide(a, b) for a, b, _ in self._reported)
 
-    def access(self, access: Access, pieces: Array, who: Array) -> None:
-        site, order = access.site, self._order
+    def access(self, access: Access, segments: Array, lanes: Array) -> None:
+        """Check an access against all earlier ones, and remember it."""
+        site = access.site
         if self._constants and site.kind == "read":
-            is_open = ~self._constants.is_settled(pieces, who, site.pipe, order)
-            pieces, who = pieces[is_open], who[is_open]
-            access = self._pieces.access_to(site, pieces, who)
-        touch = _Touch(site, pieces, who, access.values)
+            may_race = ~self._constants.is_read_back(segments, lanes, site.pipe, self._order)
+            segments = segments[may_race]
+            lanes = lanes[may_race]
+            access = self._segments.access_to(site, segments, lanes)
+        entries = _Entries(site, segments, lanes, access.values)
         if site not in self._histories:
-            self._histories[site] = _History(self._pieces, len(order.known), access.values is not None)
+            core_count = self._order.topology.core_count
+            self._histories[site] = History(self._segments, core_count, access.values is not None)
         for other in self._histories:
             if other is not site and site.kind != "borrow" and _conflict(site, other):
-                self._check(other, touch, self._unordered(other, touch)[0])
+                suspects, _ = self._unordered(other, entries)
+                self._check(other, entries, suspects)
+        self._check_own_site(access, entries)
+
+    def _check_own_site(self, access: Access, entries: _Entries) -> None:
+        """Check an access against the earlier ones of its site and against itself, and remember it."""
+        site, segments, lanes, _ = entries
         history = self._histories[site]
-        places, earlier = self._unordered(site, touch)
+        tick = self._order.tick
+        suspects, earlier_lanes = self._unordered(site, entries)
         if site.kind == "write":
-            self._check(site, touch, places)
-        history.stamps[pieces] = stamps = who + np.int64(order.tick << 32)
-        history.last_ticks[block_of(access.who)] = order.tick
-        history.recent.append((access, order.tick))
+            self._check(site, entries, suspects)
+        words = shadow_word(tick, lanes)
+        history.record(access, tick, segments, words)
         if site.kind == "atomic":
-            self._last_tickets[pieces] = stamps if site.observes else 0
-        beaten = np.flatnonzero(history.stamps[pieces] != stamps)  # by another lane in this very statement
-        if beaten.size and site.kind == "write":
-            self._report_rivals(touch, beaten, history.stamps)
-        if beaten.size or places.size:
-            self._crowd(
-                history, pieces[np.concatenate([places, beaten])], np.concatenate([earlier, who[beaten]])
-            )
+            self._last_atomics[segments] = words if site.observes else 0
+        overwritten = np.flatnonzero(history.shadow[segments] != words)  # by another lane of this access
+        if overwritten.size and site.kind == "write":
+            self._report_collision(entries, overwritten)
+        if overwritten.size or suspects.size:
+            shared = segments[np.concatenate([suspects, overwritten])]
+            history.widen(shared, np.concatenate([earlier_lanes, lanes[overwritten]]), tick)
 
-    def _report_rivals(self, touch: _Touch, beaten: Array, stamps: Array) -> None:
-        """Report the lanes of one statement that write where another of its lanes does."""
-        site, pieces, who, values = touch
-        count, excuse = beaten.size, None
+    def _report_collision(self, entries: _Entries, overwritten: Array) -> None:
+        """Report the lanes of one access that write where another of its lanes does."""
+        site, segments, lanes, values = entries
+        example = overwritten[0]
+        benign = None
         if values is not None:
-            distinct, numbers = np.unique(pieces, return_inverse=True)
+            distinct, numbers = np.unique(segments, return_inverse=True)
             kept = np.empty(distinct.size, np.int64)
-            kept[numbers] = values  # as with the stamps, the last stays
-            differing = beaten[values[beaten] != kept[numbers[beaten]]]
-            beaten, excuse = (differing, None) if differing.size else (beaten, Excuse.EQUAL_VALUES)
-        winner = stamps[pieces[beaten[0]]] & _WHO
-        self._report(Race(site, site, who[beaten[0]], winner, pieces[beaten[:1]]), excuse, count)
+            kept[numbers] = values  # as in the shadow words, the last stays
+            differing = overwritten[values[overwritten] != kept[numbers[overwritten]]]
+            if differing.size:
+                example = differing[0]
+            else:
+                benign = Benign.EQUAL_VALUES
+        last_lane = lane_in(self._histories[site].shadow[segments[example]])
+        race = Race(site, site, lanes[example], last_lane, segments[[example]])
+        self._report(race, benign, overwritten.size)
 
-    def _crowd(self, history: _History, pieces: Array, others: Array) -> None:
-        blocks, now = block_of(history.stamps[pieces] & _WHO), self._order.tick << 32
-        history.stamps[pieces] = now + (blocks << BLOCK_SHIFT)
-        history.stamps[pieces[block_of(others) != blocks]] = now + _SEVERAL_BLOCKS
+    def _is_ordered(self, other: Site, earlier: Array, ticks: Array, site: Site, later: Any) -> Array:
+        """Whether each access at `other` is over before one at `site`, by the clocks or within a thread.
 
-    def _known(self, other: Site, site: Site) -> Array:
-        """For each block, the tick up to which its accesses at `other` are over before one at `site`."""
-        known = self._order.known[:, site.pipe, other.pipe]
-        return np.full_like(known, self._order.tick) if other.is_awaited else known
+        `earlier` and `later` are lane ids, and `ticks` are those of the earlier accesses.
+        """
+        earlier_cores, later_cores = core_of(earlier), core_of(later)
+        is_over: Array = ticks <= self._order.finished(earlier_cores, other.pipe, later_cores, site.pipe)
+        if other.is_awaited:
+            is_over |= earlier_cores == later_cores
+        is_over |= (earlier == later) & is_thread(later)
+        return is_over
 
-    def _unordered(self, other: Site, touch: _Touch) -> tuple[Array, Array]:
-        """The places of this access that no flag or barrier puts after `other`, and who was there."""
-        history, order = self._histories[other], self._order
-        known = self._known(other, touch.site)
-        is_private = self._pieces.memory.space == "UB" or len(known) == 1
-        if (history.last_ticks <= (np.maximum(known, order.epoch) if is_private else order.epoch)).all():
-            return touch.pieces[:0], touch.who[:0]
-        stamps = history.stamps[touch.pieces]
-        places = np.flatnonzero(stamps >= (order.epoch + 1) << 32)
-        ticks, earlier, later = stamps[places] >> 32, stamps[places] & _WHO, touch.who[places]
-        is_over = (block_of(earlier) == block_of(later)) & (ticks <= known[block_of(later)])
-        is_open = ~is_over & ((earlier != later) | (thread_of(later) < 0))
-        return places[is_open], earlier[is_open]
+    def _is_all_over(self, other: Site, site: Site) -> bool:
+        """Whether the last ticks alone show that every access at `other` is over before one at `site`."""
+        finished: Any = self._order.epoch
+        if self._is_private:  # no two cores touch one cell, so each core's own clock tells
+            if other.is_awaited:
+                return True
+            finished = np.maximum(self._order.entries(site.pipe, other.pipe)[:, 0], finished)
+        return bool((self._histories[other].last_ticks <= finished).all())
 
-    def _holds_last_ticket(self, touch: _Touch) -> Array:
+    def _unordered(self, other: Site, entries: _Entries) -> tuple[Array, Array]:
+        """Return the positions of the entries that may race with `other`, and the lane ids in its shadow."""
+        if self._is_all_over(other, entries.site):
+            return entries.segments[:0], entries.lanes[:0]
+        words = self._histories[other].shadow[entries.segments]
+        positions = np.flatnonzero(words >= shadow_word(self._order.epoch + 1, 0))
+        words = words[positions]
+        earlier = lane_in(words)
+        may_race = ~self._is_ordered(other, earlier, tick_in(words), entries.site, entries.lanes[positions])
+        return positions[may_race], earlier[may_race]
+
+    def _follows_last_atomic(self, entries: _Entries) -> Array:
         """Whether each lane knows what the last atomic there returned, so that all before it are over."""
-        stamps, later = self._last_tickets[touch.pieces], touch.who
-        holders = stamps & _WHO
-        is_shared = stamps >> 32 <= self._order.known[block_of(later), touch.site.pipe, V]
-        holds: Array = (holders == later) | (is_shared & (block_of(holders) == block_of(later)))
-        return holds & (stamps > 0)
+        words = self._last_atomics[entries.segments]
+        observers = lane_in(words)
+        finished = self._order.finished(core_of(observers), Pipe.V, core_of(entries.lanes), entries.site.pipe)
+        follows: Array = (observers == entries.lanes) | (tick_in(words) <= finished)
+        return follows & (words > 0)
 
-    def _check(self, other: Site, touch: _Touch, places: Array) -> None:
-        if places.size and other.kind == "atomic":
-            places = places[~self._holds_last_ticket(touch.at(places))]
-        if not places.size:
+    def _check(self, other: Site, entries: _Entries, suspects: Array) -> None:
+        """Report a race with `other` at one of the suspect positions: a harmful one, if there is any."""
+        if suspects.size and other.kind == "atomic":
+            suspects = suspects[~self._follows_last_atomic(entries.select(suspects))]
+        if not suspects.size:
             return
-        site, touch = touch.site, touch.at(places)
-        unvalued = touch._replace(values=None)
+        site = entries.site
+        entries = entries.select(suspects)
+        without_values = entries._replace(values=None)
         if not self._constants or not _values_decide(other, site):
-            self._find(other, unvalued, Excuse.RETESTED if _is_retested(other, site) else None)
+            self._find(other, without_values, Benign.RETESTED if _is_retested(other, site) else None)
             return
         are_stores = other.stores and site.stores
-        varying = (touch if are_stores else unvalued).at(~self._constants.is_constant[touch.pieces])
-        if not (varying.pieces.size and self._find(other, varying, None)):
-            self._find(other, unvalued, Excuse.EQUAL_VALUES if are_stores else Excuse.SET_ONCE)
+        compared = entries if are_stores else without_values
+        varying = compared.select(~self._constants.is_constant[entries.segments])
+        if varying.segments.size and self._find(other, varying, None):
+            return
+        self._find(other, without_values, Benign.EQUAL_VALUES if are_stores else Benign.SET_ONCE)
 
-    def _find(self, other: Site, touch: _Touch, excuse: Excuse | None) -> bool:
-        """Report a race of this access with one at `other`. If it has values, only with one that differs."""
-        count = 1 + int(np.count_nonzero(touch.who[1:] != touch.who[:-1]))
-        key = self._reported.get((other, touch.site, excuse))
-        if key and not self._order.tickets:
+    def _find(self, other: Site, entries: _Entries, benign: Benign | None) -> bool:
+        """Report a race with `other`, and return whether there is one. Equal values, if given, are none."""
+        count = count_lanes(entries.lanes)
+        key = self._reported.get((other, entries.site, benign))
+        if key and self._is_shadow_exact:
             self._findings.repeat(key, count)
             return True
-        table = self._histories[other].table(self._order.epoch)
-        for heard, members in self._groups(touch.site, touch.who):
-            if race := self._search(other, table, heard, touch.at(members)):
-                self._report(race, excuse, count)
+        for clock, members in self._groups(entries):
+            race = self._search(other, clock, entries.select(members))
+            if race:
+                self._report(race, benign, count)
                 return True
         return False
 
-    def _groups(self, site: Site, who: Array) -> Iterator[tuple[Heard | None, Array]]:
-        """The places of lanes that are in one block and have heard the same, lowest first."""
-        tickets = self._order.tickets
-        lanes, inverse = np.unique(who, return_inverse=True)
-        numbers: dict[tuple[int, Heard | None], int] = {}
-        keys = [(block_of(lane), tickets.of(lane, site.pipe) if tickets else None) for lane in lanes.tolist()]
-        groups = np.array([numbers.setdefault(key, len(numbers)) for key in keys])[inverse]
-        parts = np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
-        return zip((heard for _, heard in numbers), parts, strict=True)
+    def _groups(self, entries: _Entries) -> Iterator[tuple[SparseClock | None, Array]]:
+        """Group the entries by core and by sparse clock. Yield each group's clock and positions."""
+        release_acquire = self._order.release_acquire
+        lanes, lane_numbers = np.unique(entries.lanes, return_inverse=True)
+        numbers: dict[tuple[int, SparseClock | None], int] = {}
+        lane_groups = []
+        for lane in lanes.tolist():
+            clock = release_acquire.lane_clock(lane, entries.site.pipe) if release_acquire else None
+            lane_groups.append(numbers.setdefault((core_of(lane), clock), len(numbers)))
+        groups = np.array(lane_groups)[lane_numbers]
+        ends = np.cumsum(np.bincount(groups))
+        members = np.split(np.argsort(groups, kind="stable"), ends[:-1])
+        return zip((clock for _, clock in numbers), members, strict=True)
 
-    def _search(self, other: Site, table: Array, heard: Heard | None, touch: _Touch) -> Race | None:
-        site, pieces, who, values = touch.at(np.lexsort((touch.who, touch.pieces)))
-        order, block = self._order, block_of(int(who[0]))
-        # Of the lanes at one piece, the lowest and the highest will do: one of them is not the earlier lane.
-        distinct, first, counts = np.unique(pieces, return_index=True, return_counts=True)
-        lowest, highest = who[first], who[first + counts - 1]
-        low, high = np.searchsorted(table[0], distinct), np.searchsorted(table[0], distinct, "right")
-        owners, places = spread(high - low)
-        found, earlier, ticks, *stored = table[:, low[owners] + places]
-        later = np.where(lowest[owners] == earlier, highest[owners], lowest[owners])
-        is_over = (block_of(earlier) == block) & (ticks <= self._known(other, site)[block])
-        is_open = ~is_over & (ticks > order.epoch) & ((earlier != later) | (thread_of(later) < 0))
+    def _search(self, other: Site, clock: SparseClock | None, entries: _Entries) -> Race | None:
+        """Return a race of these entries, which share a core and a clock, with the log of `other`."""
+        site, segments, lanes, values = entries.select(np.lexsort((entries.lanes, entries.segments)))
+        distinct, firsts, counts = np.unique(segments, return_index=True, return_counts=True)
+        log = self._histories[other].log(self._order.epoch)
+        starts = np.searchsorted(log[0], distinct)
+        stops = np.searchsorted(log[0], distinct, "right")
+        groups, steps = expand(stops - starts)
+        logged_segments, earlier, ticks, *logged_values = log[:, starts[groups] + steps]
+
+        # Of the lanes at one segment, the lowest and the highest will do: one is not the earlier lane.
+        lowest = lanes[firsts][groups]
+        highest = lanes[firsts + counts - 1][groups]
+        later = np.where(lowest == earlier, highest, lowest)
+        is_race = (ticks > self._order.epoch) & ~self._is_ordered(other, earlier, ticks, site, later)
         if values is not None:
-            least, greatest = np.minimum.reduceat(values, first), np.maximum.reduceat(values, first)
-            is_open &= (stored[0] != least[owners]) | (stored[0] != greatest[owners])
-        if heard and order.tickets:
-            done = order.tickets.unfold(heard)
-            lanes, inverse = np.unique(earlier, return_inverse=True)
-            limits = [
-                max(done.get(x, 0), done.get(pipe_key(block_of(x), other.pipe), 0)) for x in lanes.tolist()
-            ]
-            is_open &= ticks > np.array(limits, np.int64)[inverse]
-        if not is_open.any():
+            least = np.minimum.reduceat(values, firsts)[groups]
+            greatest = np.maximum.reduceat(values, firsts)[groups]
+            is_race &= (logged_values[0] != least) | (logged_values[0] != greatest)
+        if clock:
+            is_race &= ticks > self._acquired_ticks(clock, earlier, other.pipe)
+        if not is_race.any():
             return None
-        chosen = np.flatnonzero(is_open)[later[is_open].argmin()]
-        is_same = is_open & (earlier == earlier[chosen]) & (later == later[chosen]) & (ticks == ticks[chosen])
-        return Race(other, site, earlier[chosen], later[chosen], found[is_same])
 
-    def _report(self, race: Race, excuse: Excuse | None, count: int) -> None:
-        lines = [(x.at.file, x.at.line, x.issued_at.line, x.pipe) for x in (race.first, race.second)]
-        key = (race.is_between_pipes, *(lines if race.is_between_pipes else sorted(lines)))
-        self._reported[race.first, race.second, excuse] = key
-        self._findings.add(key, count, lambda: describe(race, self._pieces, excuse), is_error=excuse is None)
+        chosen = np.flatnonzero(is_race)[later[is_race].argmin()]
+        is_same = is_race & (earlier == earlier[chosen]) & (later == later[chosen]) & (ticks == ticks[chosen])
+        return Race(other, site, earlier[chosen], later[chosen], logged_segments[is_same])
+
+    def _acquired_ticks(self, clock: SparseClock, lanes: Array, pipe: Pipe) -> Array:
+        """Return the tick up to which a sparse clock covers the work of each lane on a pipe."""
+        assert self._order.release_acquire
+        finished = self._order.release_acquire.flatten(clock)
+        distinct, numbers = np.unique(lanes, return_inverse=True)
+        ticks = [
+            max(finished.get(lane, 0), finished.get((core_of(lane), pipe), 0)) for lane in distinct.tolist()
+        ]
+        return np.array(ticks, np.int64)[numbers]
+
+    def _report(self, race: Race, benign: Benign | None, count: int) -> None:
+        topology = self._order.topology
+        ends = [(x.at.file, x.at.line, x.issued_at.line, x.pipe) for x in (race.earlier, race.later)]
+        # A missing flag has a direction, and a data race has none.
+        key = ("missing-sync", *ends) if race.needs_flag(topology) else ("data-race", *sorted(ends))
+        self._reported[race.earlier, race.later, benign] = key
+        self._findings.add_lazily(
+            key,
+            count,
+            lambda: describe(race, benign, self._segments, topology, self._spellings),
+            is_error=benign is None,
+        )

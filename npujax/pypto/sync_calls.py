@@ -17,9 +17,9 @@ from npujax.pypto.objects import ZERO, TensorValue, TileValue, integers, member
 from npujax.pypto.tensors import make_ptr
 from npujax.pypto.terms import Term, dot
 from npujax.pypto.types import CacheLine, DcciDst, MemDsb, PipeType, SyncAllMode, SyncCoreType
-from npujax.targets import CACHE_LINE_BYTES, Pipe
+from npujax.targets import CACHE_LINE_BYTES, CoreKind, Pipe
 
-_VECTOR_PIPES = (PipeType.MTE2, PipeType.V, PipeType.MTE3, PipeType.S)
+_VECTOR_PIPES = tuple(PipeType[pipe.name] for pipe in CoreKind.VECTOR.pipes)
 
 
 def _pipe(build: Builder, pipe: Any) -> Pipe:

@@ -1,4 +1,9 @@
-"""Takes the notes of a traced run on the host, and turns them into the checker's events."""
+"""Receives the trace records of a run on the host, and turns them into the checker's events.
+
+A trace record is some rows of numbers, with a column for each lane or for each element that a lane touches.
+Its kind, which is known when the kernel is compiled, says what they mean. The first row is negative in the
+lanes that take no part.
+"""
 
 from __future__ import annotations
 
@@ -15,16 +20,17 @@ import numpy as np
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, idioms
 from npujax.kernel.analysis.buffers import Buffer
-from npujax.memory import events
-from npujax.memory.events import BLOCK_SHIFT, CORE, FIRST_THREAD, Access, Array, Call, Kind, Memory, Site
+from npujax.memory.events import Access, Event, Kind, Memory, Site, SyncCall, SyncKind, expand
+from npujax.memory.lanes import Array, Topology, outer_lane, thread_lane
 from npujax.simt.host_tensor import HostTensor
+from npujax.targets import ONE_VECTOR_CORE, CoreKind, Pipe
 
 _EVENT_BYTES = 512  # besides its arrays
 
 
 @dataclass(frozen=True, eq=False)
 class Elements:
-    """A note with an address for each element that a lane touches."""
+    """The kind of record that has an address for each element that a lane touches."""
 
     statement: ir.Statement
     view: ir.View
@@ -36,7 +42,7 @@ class Elements:
 
 @dataclass(frozen=True, eq=False)
 class Box:
-    """A note with each block's first address, its rows and columns, and their two strides."""
+    """The kind of record that has each core's first address, its rows and columns, and their two strides."""
 
     statement: ir.Statement
     view: ir.View
@@ -45,19 +51,19 @@ class Box:
 
 @dataclass(frozen=True, eq=False)
 class Signal:
-    """A note that lanes have come to a statement, with its ids."""
+    """The kind of record that says which lanes have come to a statement. Further rows have its ids."""
 
     statement: ir.Statement
-    threads: int
+    threads: int  # 0 outside a launch
 
 
-Topic = Elements | Box | Signal
+RecordKind = Elements | Box | Signal
 
 
-class Note(NamedTuple):
-    """Describes some of the numbers that a traced run sends."""
+class TraceRecord(NamedTuple):
+    """Describes one record among the numbers that a traced run sends."""
 
-    topic: Topic
+    kind: RecordKind
     checks: int  # how many checks came before it, since the last delivery
     shape: tuple[int, int, int]  # lanes, rows, and numbers in a lane's row
 
@@ -67,46 +73,68 @@ _open: dict[int, Recording] = {}
 _numbers = itertools.count()
 
 
-def receive(notes: Sequence[Note], dtype: type, words: Any) -> Any:
-    """The numbers start with that of the recording, and with how many checks passed before any fault."""
+def receive(records: Sequence[TraceRecord], dtype: type, words: Any) -> Any:
+    """Hand a delivery of records to their recording, and return its number.
+
+    The numbers start with that of the recording, and with how many checks passed before any fault.
+    """
     flat: Array = np.asarray(words).view(dtype)
-    passed, start = flat[1], 2
-    if recording := _open.get(int(flat[0])):  # it is gone if the caller was interrupted
-        for topic, checks, shape in notes:
-            numbers = flat[start : start + math.prod(shape)].reshape(shape)
-            start += numbers.size
-            if checks <= passed:  # nothing counts after a fault
-                recording.take(topic, numbers.swapaxes(0, 1).reshape(shape[1], -1))
-    return np.int32(flat[0])
+    number, checks_passed = flat[:2]
+    recording = _open.get(int(number))
+    if recording:  # it is gone if the caller was interrupted
+        start = 2
+        for kind, checks, shape in records:
+            by_lane = flat[start : start + math.prod(shape)].reshape(shape)
+            start += by_lane.size
+            if checks <= checks_passed:  # nothing counts after a fault
+                recording.take(kind, by_lane.swapaxes(0, 1).reshape(shape[1], -1))
+    return np.int32(number)
 
 
 def read_tensor(buffer: Buffer, width: int, number: Any, words: Any) -> tuple[Any, Array]:
-    """Return the recording's number, and the bytes of the elements at some 64-bit addresses."""
+    """Return the recording's number, and the bytes of a host tensor's elements at some 64-bit addresses."""
     addresses = np.asarray(words).view(np.int64)
-    if recording := _open.get(int(number)):
+    recording = _open.get(int(number))
+    if recording:
         return number, recording.tensors[buffer].read(addresses, width)
     return number, np.zeros((addresses.size, width), np.uint8)
 
 
 def write_tensor(buffer: Buffer, width: int, number: Any, words: Any, raw: Any) -> Any:
-    if recording := _open.get(int(number)):
+    """Write the bytes of a host tensor's elements at some 64-bit addresses. Return the recording's number."""
+    recording = _open.get(int(number))
+    if recording:
         recording.tensors[buffer].write(np.asarray(words).view(np.int64), width, np.asarray(raw))
     return number
 
 
 class Recording:
+    """The events of one traced run, as far as they fit in `max_bytes`."""
+
     def __init__(
-        self, analysis: Analysis, blocks: int, max_bytes: int, tensors: dict[Buffer, HostTensor]
+        self,
+        analysis: Analysis,
+        blocks: int,
+        max_bytes: int,
+        tensors: dict[Buffer, HostTensor],
+        cores: tuple[CoreKind, ...] = ONE_VECTOR_CORE,
     ) -> None:
-        self.events: list[events.Event] = []
-        self.failed_assertions: list[tuple[ir.Statement, Array]] = []
-        self.memories = {buffer: _memory(buffer, blocks) for buffer in analysis.layout.values()}
+        """`cores` are those of one block. Every record has columns for all cores of all blocks."""
+        self.topology = Topology(blocks, cores)
+        self.events: list[Event] = []
+        self.failed_assertions: list[tuple[ir.Statement, Array]] = []  # with the ids of the lanes
+        self.memories = {buffer: _memory(buffer, self.topology) for buffer in analysis.layout.values()}
         self.tensors = tensors  # those that stay on the host
-        self._analysis, self._blocks, self._room = analysis, blocks, max_bytes
+        self._analysis = analysis
+        self._bytes_left = max_bytes
         self._sites: dict[tuple[ir.Statement, ir.View, Kind], Site] = {}
-        launches = (statement for statement in analysis.statements if isinstance(statement, ir.Launch))
-        self._launches: dict[ir.Statement, ir.Statement] = {s: x for x in launches for s in ir.walk(x.body)}
-        self._lanes: dict[tuple[int, int], Array] = {}
+        self._lane_ids: dict[tuple[int, int], Array] = {}
+        self._enclosing_launches: dict[ir.Statement, ir.Statement] = {
+            statement: launch
+            for launch in analysis.statements
+            if isinstance(launch, ir.Launch)
+            for statement in ir.walk(launch.body)
+        }
         self._awaited = idioms.awaited_reads(analysis)
         self._guarding_atomics = idioms.reads_guarding_atomics(analysis)
         self._guarding_stores = idioms.reads_guarding_stores(analysis)
@@ -114,10 +142,11 @@ class Recording:
 
     @property
     def is_full(self) -> bool:
-        return self._room < 0
+        return self._bytes_left < 0
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[int]:
+        """Yield the number under which compiled code can reach this recording."""
         number = next(_numbers) % 2**31
         _open[number] = self
         try:
@@ -125,72 +154,85 @@ class Recording:
         finally:
             del _open[number]
 
-    def take(self, topic: Topic, rows: Array) -> None:
-        who = self._who(0 if isinstance(topic, Box) else topic.threads, rows.shape[1])
-        if isinstance(topic, Elements):
-            rows, who = rows[:, topic.order], who[topic.order]
+    def take(self, record: RecordKind, rows: Array) -> None:
+        """Add the event for one trace record, given its kind and its rows."""
+        threads = 0 if isinstance(record, Box) else record.threads
+        lanes = self._lanes(threads, rows.shape[1])
+        if isinstance(record, Elements):
+            rows = rows[:, record.order]
+            lanes = lanes[record.order]
         is_active = rows[0] >= 0
         if self.is_full or not is_active.any():
             return
         if not is_active.all():
-            rows, who = rows[:, is_active], who[is_active]
-            self._room -= who.nbytes
-        self._room -= rows.nbytes + _EVENT_BYTES
-        if isinstance(topic, Signal):
-            self._signal(topic, who, rows[1:].copy())
+            rows = rows[:, is_active]
+            lanes = lanes[is_active]
+            self._bytes_left -= lanes.nbytes
+        self._bytes_left -= rows.nbytes + _EVENT_BYTES
+        if isinstance(record, Signal):
+            self._signal(record, lanes, rows[1:].copy())
             return
-        site = self._site(topic)
-        width = topic.view.dtype.itemsize // site.memory.cell_bytes
-        if isinstance(topic, Box):
-            boxes, starts, lengths = _runs(*rows.astype(np.int64))
-            access = Access(site, who[boxes], starts * width, (starts + lengths) * width)
-            self._room -= 3 * starts.nbytes
-        elif topic.has_values:
-            access = _with_values(site, who, rows[0], rows[1], width)
-        elif width == 1 and (topic.threads or site.pipe != events.S):
-            access = Access(site, who, rows[0].copy())
-        else:
-            access = Access(site, who, rows[0] * width, (rows[0] + 1) * width)
-        if access.who.size:
+        access = self._access(record, lanes, rows)
+        if access.lanes.size:
             self.events.append(access)
 
-    def _who(self, threads: int, count: int) -> Array:
-        """For `count` numbers, of which each lane sends equally many."""
-        if (threads, count) not in self._lanes:
-            within = np.arange(threads) + FIRST_THREAD if threads else CORE
-            lanes = ((np.arange(self._blocks)[:, None] << BLOCK_SHIFT) + within).astype(np.int32)
-            self._lanes[threads, count] = np.repeat(lanes, count // lanes.size)
-        return self._lanes[threads, count]
+    def _lanes(self, threads: int, columns: int) -> Array:
+        """Return the lane id for each column of a record. Each lane sends equally many."""
+        if (threads, columns) not in self._lane_ids:
+            cores = np.arange(self.topology.core_count)
+            lanes = thread_lane(cores[:, None], np.arange(threads)) if threads else outer_lane(cores)
+            self._lane_ids[threads, columns] = np.repeat(lanes.astype(np.int32), columns // lanes.size)
+        return self._lane_ids[threads, columns]
 
-    def _signal(self, topic: Signal, who: Array, ids: Array) -> None:
-        match statement := topic.statement:
+    def _signal(self, record: Signal, lanes: Array, ids: Array) -> None:
+        statement = record.statement
+        match statement:
             case ir.Sync():
-                pipes = tuple(events.PIPES.index(pipe.name) for pipe in statement.pipes)
                 buffer = self._analysis.layout.get(statement.tensor) if statement.tensor else None
                 memory = self.memories[buffer] if buffer else None
-                self.events.append(Call(statement.at, statement.kind, who, pipes, tuple(ids), memory))
+                call = SyncCall(statement.at, statement.kind, lanes, statement.pipes, tuple(ids), memory)
+                self.events.append(call)
             case ir.Launch():
-                self.events.append(Call(statement.at, "launch", who))
+                self.events.append(SyncCall(statement.at, SyncKind.LAUNCH, lanes))
             case ir.Barrier():
-                self.events.append(Call(statement.at, "syncthreads" if topic.threads else "sync_all", who))
+                kind = SyncKind.SYNCTHREADS if record.threads else SyncKind.SYNC_ALL
+                self.events.append(SyncCall(statement.at, kind, lanes))
+            case ir.Print(is_assertion=True):
+                self.failed_assertions.append((statement, lanes))
             case _:
-                self.failed_assertions.append((statement, events.block_of(who)))
+                raise TypeError(f"a {type(statement).__name__} sends no signal")
 
-    def _site(self, topic: Elements | Box) -> Site:
-        statement, view, kind = key = topic.statement, topic.view, topic.kind
+    def _access(self, record: Elements | Box, lanes: Array, rows: Array) -> Access:
+        """Return the access of a record, whose addresses count elements, with addresses that count cells."""
+        site = self._site(record)
+        width = record.view.dtype.itemsize // site.memory.cell_bytes
+        if isinstance(record, Box):
+            boxes, starts, lengths = _runs(*rows.astype(np.int64))
+            self._bytes_left -= 3 * starts.nbytes
+            return Access(site, lanes[boxes], starts * width, (starts + lengths) * width)
+        addresses = rows[0]
+        if record.has_values:
+            return _with_values(site, lanes, addresses, rows[1], width)
+        if width == 1 and (record.threads or site.pipe is not Pipe.S):
+            return Access(site, lanes, addresses.copy())
+        return Access(site, lanes, addresses * width, (addresses + 1) * width)
+
+    def _site(self, record: Elements | Box) -> Site:
+        statement = record.statement
+        key = (statement, record.view, record.kind)
         if key not in self._sites:
-            action, pipe = _action(statement, isinstance(topic, Elements) and topic.threads > 0)
+            action, pipe = _action(statement, isinstance(record, Elements) and record.threads > 0)
             self._sites[key] = Site(
                 statement.at,
-                self._launches.get(statement, statement).at,
+                self._enclosing_launches.get(statement, statement).at,
                 action,
-                kind,
+                record.kind,
                 pipe,
-                self.memories[self._analysis.layout[view.allocation]],
-                functools.partial(_locate, view),
+                self.memories[self._analysis.layout[record.view.allocation]],
+                functools.partial(_locate, record.view),
                 pads=isinstance(statement, ir.Store) or action in ("pl.expands", "pl.fillpad"),
                 observes=isinstance(statement, ir.Atomic) and statement.result in self._analysis.used,
-                stores=is_store(statement, view, kind),
+                stores=is_store(statement, record.view, record.kind),
                 is_awaited=statement in self._awaited,
                 guards_atomic=statement in self._guarding_atomics,
                 guards_store=statement in self._guarding_stores,
@@ -204,67 +246,76 @@ def is_store(statement: ir.Statement, view: ir.View, kind: Kind) -> bool:
     return kind == "write" and (isinstance(statement, ir.Store) or not view.allocation.is_on_chip)
 
 
-def _with_values(site: Site, who: Array, addresses: Array, bits: Array, width: int) -> Access:
-    """An element of `width` cells gives each its share of the bits."""
+def _with_values(site: Site, lanes: Array, addresses: Array, bits: Array, width: int) -> Access:
+    """Return a write in which each of an element's `width` cells has its share of the bits."""
     if width == 1:
-        return Access(site, who, addresses.copy(), values=bits.copy())
+        return Access(site, lanes, addresses.copy(), values=bits.copy())
     cell_bits = 8 * site.memory.cell_bytes
-    values = (bits[:, None] >> cell_bits * np.arange(width)) & ((1 << cell_bits) - 1)
+    shifts = cell_bits * np.arange(width)
+    values = (bits[:, None] >> shifts) & ((1 << cell_bits) - 1)
     cells = addresses[:, None] * width + np.arange(width)
-    return Access(site, np.repeat(who, width), cells.ravel(), values=values.ravel())
+    return Access(site, np.repeat(lanes, width), cells.ravel(), values=values.ravel())
 
 
-def _memory(buffer: Buffer, blocks: int) -> Memory:
-    itemsize = buffer.cell.itemsize
-    if not buffer.per_block:
-        return Memory("GM", buffer.allocations[0].slot_bytes // itemsize, itemsize)
-    return Memory("UB", blocks * buffer.bytes // itemsize, itemsize, buffer.start, buffer.bytes // itemsize)
+def _memory(buffer: Buffer, topology: Topology) -> Memory:
+    allocation = buffer.allocations[0]
+    cell_bytes = buffer.cell.itemsize
+    if not allocation.is_on_chip:
+        return Memory(allocation.space, allocation.slot_bytes // cell_bytes, cell_bytes)
+    copies = topology.copies(allocation.space)
+    return Memory(allocation.space, copies * buffer.bytes // cell_bytes, cell_bytes, copies, buffer.start)
 
 
-def _action(statement: ir.Statement, by_threads: bool) -> tuple[str, int]:
+def _action(statement: ir.Statement, by_threads: bool) -> tuple[str, Pipe]:
     match statement:
         case ir.Transfer(direction="load"):
-            return "pl.load", events.MTE2
+            return "pl.load", Pipe.MTE2
         case ir.Transfer():
-            return "pl.store", events.MTE3
+            return "pl.store", Pipe.MTE3
         case ir.Fill():
-            return "pl.init_output", events.MTE3
+            return "pl.init_output", Pipe.MTE3
         case ir.TileApply():
-            return f"pl.{statement.name}", events.V
+            return f"pl.{statement.name}", Pipe.V
         case ir.Dump():
-            return "pl.dump_data", events.V
-    return ("SIMT code", events.V) if by_threads else ("scalar code", events.S)
+            return "pl.dump_data", Pipe.V
+    return ("SIMT code", Pipe.V) if by_threads else ("scalar code", Pipe.S)
 
 
 def _locate(view: ir.View, byte: int) -> tuple[str, tuple[int, ...]]:
-    owner = view.allocation
-    if not owner.is_on_chip:
-        return owner.name, tuple(map(int, np.unravel_index(byte // owner.dtype.itemsize, owner.shape)))
-    start = max((address for address in owner.addresses if address <= byte), default=min(owner.addresses))
-    element, is_by_columns = (byte - start) // owner.dtype.itemsize, view.strides[0] == 1 < owner.shape[0]
-    row, column = divmod(element, owner.shape[0])[::-1] if is_by_columns else divmod(element, owner.shape[1])
-    return f"{owner.name}[{owner.addresses.index(start)}]" if len(owner.addresses) > 1 else owner.name, (
-        row,
-        column,
-    )
+    """Return the name of the tensor or tile at a byte, and the index of the element there."""
+    allocation = view.allocation
+    itemsize = allocation.dtype.itemsize
+    if not allocation.is_on_chip:
+        return allocation.name, tuple(map(int, np.unravel_index(byte // itemsize, allocation.shape)))
+    slots = allocation.addresses
+    start = max((address for address in slots if address <= byte), default=min(slots))
+    element = (byte - start) // itemsize
+    rows, columns = allocation.shape
+    if view.strides[0] == 1 and rows > 1:  # stored by columns
+        column, row = divmod(element, rows)
+    else:
+        row, column = divmod(element, columns)
+    name = f"{allocation.name}[{slots.index(start)}]" if len(slots) > 1 else allocation.name
+    return name, (row, column)
 
 
 def _runs(
-    start: Array, rows: Array, columns: Array, down: Array, across: Array
+    start: Array, rows: Array, columns: Array, row_stride: Array, column_stride: Array
 ) -> tuple[Array, Array, Array]:
-    """The unbroken runs of elements in each box: its number, and their starts and lengths."""
-    turned = (across != 1) & ((down == 1) | (columns == 1))
-    rows, columns, down, across = np.where(
-        turned, [columns, rows, across, down], [rows, columns, down, across]
+    """Cut boxes into contiguous runs of elements. Return each run's box, its start and its length."""
+    # Transpose the boxes whose columns are contiguous, and whose rows are not.
+    is_transposed = (column_stride != 1) & ((row_stride == 1) | (columns == 1))
+    rows, columns, row_stride, column_stride = np.where(
+        is_transposed, [columns, rows, column_stride, row_stride], [rows, columns, row_stride, column_stride]
     )
-    is_unbroken = across == 1
-    is_dense = is_unbroken & (down == columns)
-    rows, columns = np.where(is_dense, 1, rows), np.where(is_dense, rows * columns, columns)
-    per_row = np.where(is_unbroken, np.minimum(columns, 1), columns)
-    boxes, places = events.spread(rows * per_row)
-    row, column = np.divmod(places, per_row[boxes])
-    return (
-        boxes,
-        start[boxes] + row * down[boxes] + column * across[boxes],
-        np.where(is_unbroken, columns, 1)[boxes],
-    )
+    has_contiguous_rows = column_stride == 1
+    # A box without gaps becomes one long row.
+    is_dense = has_contiguous_rows & (row_stride == columns)
+    columns = np.where(is_dense, rows * columns, columns)
+    rows = np.where(is_dense, 1, rows)
+    runs_per_row = np.where(has_contiguous_rows, np.minimum(columns, 1), columns)
+    lengths = np.where(has_contiguous_rows, columns, 1)
+    boxes, numbers = expand(rows * runs_per_row)
+    row, column = np.divmod(numbers, runs_per_row[boxes])
+    starts = start[boxes] + row * row_stride[boxes] + column * column_stride[boxes]
+    return boxes, starts, lengths[boxes]

@@ -18,7 +18,7 @@ from npujax.kernel.analysis.dependences import reached
 from npujax.kernel.analysis.ranges import Ranges, is_integer
 from npujax.kernel.builder import Builder
 from npujax.kernel.folding import wrapped
-from npujax.memory.events import line_of
+from npujax.memory.findings import line_of
 from npujax.ops.dtypes import I16, I32, I64
 
 _OVERFLOWING = {"add": "sum", "sub": "difference", "mul": "product", "shl": "shift", "neg": "negation"}

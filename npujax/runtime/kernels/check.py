@@ -1,4 +1,4 @@
-"""Checks a kernel: runs it with a trace, and holds what it did against the rules of `npujax.memory`."""
+"""Checks a kernel: runs it with a trace, and tests what it did against the rules of `npujax.memory`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, idioms
 from npujax.kernel.placement import Placement
 from npujax.memory.checker import Replay
-from npujax.memory.events import Array, Call, Findings, Memory, block_of, thread_of
+from npujax.memory.events import Memory, SyncCall, SyncKind
+from npujax.memory.findings import Findings
+from npujax.memory.lanes import Array, core_of, thread_of
+from npujax.ops.sizes import ceil_div
+from npujax.pypto.hints import SPELLINGS
 from npujax.pypto.strided import MAKE_IT_CONTIGUOUS, mistaken_for_dense
 from npujax.runtime.kernels.plan import uses
 from npujax.runtime.kernels.static import barrier_deadlock, certain_barrier, overlapping_tiles
@@ -34,23 +38,27 @@ def is_unfinished(finding: Diagnostic) -> bool:
 
 
 def static_findings(analysis: Analysis, chip: Target, blocks: int) -> list[Diagnostic]:
-    """What the checker finds without running the kernel."""
-    found = overlapping_tiles(analysis)
-    if blocks > chip.vector_cores and (barrier := certain_barrier(analysis)):
-        found.append(barrier_deadlock(barrier.at, chip, blocks))
+    """Return what the checker finds without running the kernel."""
+    found = overlapping_tiles(analysis, SPELLINGS)
+    if blocks > chip.vector_cores:
+        barrier = certain_barrier(analysis)
+        if barrier:
+            found.append(barrier_deadlock(barrier.at, chip, blocks))
     return found
 
 
 class Trace:
-    """One traced run."""
+    """One traced run of a kernel, and what the checker finds in it."""
 
     def __init__(self, run: Run, arrays: Sequence[Any], chip: Target, max_bytes: int) -> None:
         from npujax.runtime.kernels.trace import record
 
-        self._analysis, self._blocks, self._chip = run.analysis, run.blocks, chip
+        self._analysis = run.analysis
+        self._chip = chip
         self._record = functools.partial(record, run, arrays, max_bytes)
         self._recording, self._faults, self._probed = self._record()
-        self._replay = Replay(self._recording.events)
+        self._topology = self._recording.topology
+        self._replay = Replay(self._recording.events, self._topology)
 
     @property
     def _is_whole(self) -> bool:
@@ -59,45 +67,49 @@ class Trace:
 
     def findings(self) -> list[Diagnostic]:
         """Return all findings but those of `unwritten_outputs`."""
-        replayed, is_cut_short = self._replayed(self._is_whole)
-        found = [*self._probed, *self._faults, *self._deadlocks(), *replayed]
-        found += self._assertions()
+        replayed, is_cut_short = self._replayed()
+        found = [*self._probed, *self._faults, *self._deadlocks(), *replayed, *self._assertions()]
         if is_cut_short:
             message = f"{_UNFINISHED}: its record outgrew max_bytes, so only the start of the run was checked"
             found.append(diagnostic("limit", message, self._analysis.module.at, help=_FOR_A_LONG_TRACE))
         return [*found, *self._mistaken_views()]
 
-    def _replayed(self, is_whole: bool) -> tuple[list[Diagnostic], bool]:
+    def _replayed(self) -> tuple[list[Diagnostic], bool]:
         """Return the findings of the rules, and whether they cover only the start of the run.
 
         Values are costly to compute and to record, so only a race of two stores gets a run with them.
         """
-        ids = _automatic_ids(self._analysis.module)
-        found, contested = self._replay.verdict(self._blocks, ids, is_whole)
-        if not contested:
-            return found, self._recording.is_full
-        valued = frozenset(
-            buffer for buffer, memory in self._recording.memories.items() if memory in contested
-        )
+        auto_ids = _automatic_ids(self._analysis.module)
+        verdict = self._replay.verdict(SPELLINGS, auto_ids, self._is_whole)
+        if not verdict.needs_values:
+            return verdict.findings, self._recording.is_full
+        memories = self._recording.memories
+        valued = frozenset(buffer for buffer, memory in memories.items() if memory in verdict.needs_values)
         recording = self._record(valued).recording
-        verdict = Replay(recording.events).verdict(self._blocks, ids, is_whole and not recording.is_full)
+        is_whole = self._is_whole and not recording.is_full
+        verdict = Replay(recording.events, self._topology).verdict(SPELLINGS, auto_ids, is_whole)
         return verdict.findings, recording.is_full
 
     def _deadlocks(self) -> list[Diagnostic]:
-        """`static_findings` has the barrier that every run reaches."""
-        if self._blocks <= self._chip.vector_cores or certain_barrier(self._analysis):
+        """Return the error for a barrier of too many blocks, unless `static_findings` has it already."""
+        blocks = self._topology.blocks
+        if blocks <= self._chip.vector_cores or certain_barrier(self._analysis):
             return []
-        barriers = [x for x in self._recording.events if isinstance(x, Call) and x.name == "sync_all"]
-        return [barrier_deadlock(barrier.at, self._chip, self._blocks) for barrier in barriers[:1]]
+        for event in self._recording.events:
+            if isinstance(event, SyncCall) and event.kind is SyncKind.SYNC_ALL:
+                return [barrier_deadlock(event.at, self._chip, blocks)]
+        return []
 
     def _assertions(self) -> list[Diagnostic]:
         found = Findings()
-        for statement, blocks in self._recording.failed_assertions:
-            failure = warning("assertion", "this assertion fails", statement.at, block=int(blocks[0]))
-            found.add(statement.at, blocks.size, lambda: failure)  # noqa: B023
+        for statement, lanes in self._recording.failed_assertions:
+            message = self._topology.on_core("this assertion fails", core_of(lanes[0]))
+            failure = warning("assertion", message, statement.at, **self._topology.details(lanes[0]))
+            found.add(statement.at, lanes.size, failure)
         return found.merged()
 
     def _mistaken_views(self) -> Iterator[Diagnostic]:
+        """Yield an error for each argument with gaps that the kernel walks as if it had none."""
         if not self._is_whole:
             return
         for allocation, buffer in self._analysis.layout.items():
@@ -111,40 +123,45 @@ class Trace:
                 yield diagnostic("shape", mistaken_for_dense(view), at, help=MAKE_IT_CONTIGUOUS)
 
     def _memory(self, output: ir.Parameter) -> tuple[Memory, int]:
-        """With the number of its cells to an element."""
+        """Return the memory of an output, and how many of its cells make an element."""
         assert isinstance(output.holds, ir.Allocation)
         memory = self._recording.memories[self._analysis.layout[output.holds]]
         return memory, output.dtype.itemsize // memory.cell_bytes
 
     def unwritten_outputs(self) -> Iterator[Diagnostic]:
-        """A tensor that the kernel also reads, adds to or updates has contents of its own to keep."""
+        """Yield a warning for each output that the kernel writes only in part.
+
+        A tensor that the kernel also reads, adds to or updates has contents to keep, and gets none.
+        """
         if not self._is_whole:
             return
         used = uses(self._analysis)
         updated = idioms.updated_in_place(self._analysis)
         for output in self._analysis.outputs:
-            if output.holds in updated:
+            allocation = output.holds
+            assert isinstance(allocation, ir.Allocation)
+            name = allocation.name if len(allocation.placements) == 1 else output.name
+            if allocation in updated or used.get(name) != "written":
                 continue
-            memory, width = self._memory(output)
-            assert isinstance(output.holds, ir.Allocation)
-            placements = output.holds.placements
-            name = output.holds.name if len(placements) == 1 else output.name
-            if used.get(name) != "written":
-                continue
-            if placements:
-                shape, width = placements[0].shape, 1
-                count, first = _unwritten_in_view(self._replay.writers(memory), memory, placements[0])
-            else:
-                shape = output.shape
-                count, first = self._replay.unwritten(memory)
+            shape, count, first = self._unwritten(output, allocation.placements)
             if count:
-                index = tuple(map(int, np.unravel_index(first // width, shape)))
-                share = f"{-(-count // width):,} of the {math.prod(shape):,} elements of {output.name}"
+                index = tuple(map(int, np.unravel_index(first, shape)))
+                share = f"{count:,} of the {math.prod(shape):,} elements of {output.name}"
                 message = f"nothing writes {share}, the first being {output.name}{list(index)}"
                 hint = "they keep what the tensor held before; look at the tails and at block_dim"
                 yield warning("unwritten-output", message, output.at, help=hint, index=index)
 
+    def _unwritten(self, output: ir.Parameter, views: Sequence[Placement]) -> tuple[ir.Shape, int, int]:
+        """Return the shape of an output, how many of its elements nothing wrote, and the first of those."""
+        memory, width = self._memory(output)
+        if views:
+            count, first = _unwritten_in_view(self._replay.writers(memory), memory, views[0])
+            return views[0].shape, count, first
+        cells, first_cell = self._replay.unwritten(memory)
+        return output.shape, ceil_div(cells, width), first_cell // width
+
     def writers(self) -> dict[str, tuple[Array, Array]]:
+        """Return for each output the block and the thread that last wrote each element, or -1 for none."""
         if self._recording.is_full:
             raise error(
                 "limit", "the trace outgrew max_bytes", self._analysis.module.at, help=_FOR_A_LONG_TRACE
@@ -152,8 +169,9 @@ class Trace:
         found = {}
         for output in self._analysis.outputs:
             memory, width = self._memory(output)
-            who = self._replay.writers(memory).reshape(*output.shape, width).max(-1)
-            found[output.name] = (np.where(who > 0, block_of(who), -1), np.maximum(thread_of(who), -1))
+            lanes = self._replay.writers(memory).reshape(*output.shape, width).max(-1)
+            blocks = np.where(lanes > 0, self._topology.block_of(core_of(lanes)), -1)
+            found[output.name] = (blocks, np.maximum(thread_of(lanes), -1))
         return found
 
 
@@ -165,7 +183,7 @@ def _unwritten_in_view(writers: Array, memory: Memory, view: Placement) -> tuple
 
 
 def _automatic_ids(program: ir.Module) -> dict[int, Sequence[int]]:
-    """A tile holds the mutex of each tile inside it, and so its own."""
+    """Return the mutexes that each automatic id stands for: its tile's, and those of the tiles within."""
     ranges = dict(enumerate(program.auto_ranges, start=ir.MUTEX_IDS))
     return {
         number: [inner for inner, (low, high) in ranges.items() if start <= low and high <= end]

@@ -3,44 +3,69 @@
 from __future__ import annotations
 
 import itertools
+from typing import NamedTuple
 
 from npujax.diagnostics import Diagnostic, Location, diagnostic, warning
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, idioms
 from npujax.kernel.analysis.dependences import with_controls
 from npujax.kernel.analysis.loops import static_trips
-from npujax.memory.events import Findings, line_of
-from npujax.targets import Target
+from npujax.memory.findings import Findings, Spellings, line_of
+from npujax.targets import Space, Target
 
 
-def overlapping_tiles(analysis: Analysis) -> list[Diagnostic]:
-    """One call of `make_tile` that is read twice, as in a helper, makes one tile."""
-    choices = [tile for tile in analysis.layout if tile.is_on_chip and tile not in analysis.module.tiles]
-    chosen = {address for tile in choices for address in tile.addresses}  # at run time
-    slots = {
-        (tile.at, start, start + tile.slot_bytes, tile.name): f"{tile.name}[{number}]"
-        if len(tile.addresses) > 1
-        else tile.name
-        for tile in analysis.module.tiles
-        if tile in analysis.layout or not chosen.isdisjoint(tile.addresses)
-        for number, start in enumerate(tile.addresses)
-    }
+class _Slot(NamedTuple):
+    """The bytes of one tile, or of one member of a tile group."""
+
+    at: Location
+    tile_name: str
+    space: Space
+    start: int
+    stop: int
+
+
+def overlapping_tiles(analysis: Analysis, spellings: Spellings) -> list[Diagnostic]:
+    """Return a warning for each two tiles that share bytes, unless the kernel plainly means them to."""
     aliases = {frozenset((tile.at, tile.name) for tile in pair) for pair in idioms.aliases(analysis)}
+    hint = (
+        f"if that is meant, {spellings.reinterpret_tile} says so; "
+        f"{spellings.auto_mutex} goes by id, and not by address"
+    )
     found = Findings()
-    for (first, name), (second, other) in itertools.combinations(slots.items(), 2):
-        span = (max(first[1], second[1]), min(first[2], second[2]))
-        is_meant = first[1] == second[1] and {(first[0], first[3]), (second[0], second[3])} in aliases
-        if span[0] < span[1] and not is_meant:
-            there = line_of(first[0], second[0])
-            message = f"tile {other} shares bytes {span[0]} to {span[1]} with {name} of {there}"
-            hint = "if that is meant, pl.reinterpret says so; Auto Mutex goes by id, and not by address"
-            overlap = warning("tile-overlap", message, second[0], help=hint, byte_range=span)
-            found.add((first[0], second[0]), 1, lambda: overlap)  # noqa: B023
+    for (first, first_name), (second, second_name) in itertools.combinations(_slots(analysis).items(), 2):
+        start = max(first.start, second.start)
+        stop = min(first.stop, second.stop)
+        if start >= stop or first.space != second.space:
+            continue
+        pair = {(first.at, first.tile_name), (second.at, second.tile_name)}
+        if first.start == second.start and pair in aliases:
+            continue
+        there = line_of(first.at, second.at)
+        message = f"tile {second_name} shares bytes {start} to {stop} with {first_name} of {there}"
+        overlap = warning("tile-overlap", message, second.at, help=hint, byte_range=(start, stop))
+        found.add((first.at, second.at), 1, overlap)
     return found.merged()
 
 
+def _slots(analysis: Analysis) -> dict[_Slot, str]:
+    """Return the slots of the tiles in use, with their names.
+
+    A declaration that is compiled twice, as in a helper, gives equal slots, which count once.
+    """
+    declared = analysis.module.tiles
+    chosen_at_run_time = [tile for tile in analysis.layout if tile.is_on_chip and tile not in declared]
+    choices = {address for tile in chosen_at_run_time for address in tile.addresses}
+    slots = {}
+    for tile in declared:
+        if tile in analysis.layout or not choices.isdisjoint(tile.addresses):
+            for number, start in enumerate(tile.addresses):
+                slot = _Slot(tile.at, tile.name, tile.space, start, start + tile.slot_bytes)
+                slots[slot] = f"{tile.name}[{number}]" if len(tile.addresses) > 1 else tile.name
+    return slots
+
+
 def certain_barrier(analysis: Analysis) -> ir.Statement | None:
-    """The first `sync_all` that the blocks reach whatever the inputs are."""
+    """Return the first `sync_all` that the blocks reach whatever the inputs are."""
     empty_loops = [s for s in analysis.statements if isinstance(s, ir.For) and static_trips(s) == 0]
     skipped = set(ir.walk(tuple(empty_loops)))
     for statement, controls in with_controls(analysis.module.body):
@@ -50,6 +75,7 @@ def certain_barrier(analysis: Analysis) -> ir.Statement | None:
 
 
 def barrier_deadlock(at: Location, chip: Target, blocks: int) -> Diagnostic:
+    """Return the error for a barrier among more blocks than the chip can run at once."""
     message = (
         f"{blocks:,} blocks must meet here, but {chip.name} has {chip.vector_cores} vector cores: "
         "the blocks that hold them wait for ever for the rest"

@@ -14,7 +14,7 @@ from npujax.diagnostics import Diagnostic
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.buffers import Buffer
-from npujax.memory.events import repeated
+from npujax.memory.findings import repeated
 from npujax.runtime.quick_compilation import QuicklyCompiled
 from npujax.simt.grid.lanes import Run
 from npujax.simt.grid.lower import run_grid

@@ -28,7 +28,7 @@ from npujax.ops.numerics import Numerics, Path
 from npujax.simt.grid import host_memory
 from npujax.simt.grid.fences import Reads
 from npujax.simt.grid.memory import NOWHERE, Access, any_of, differs, take
-from npujax.simt.recording import Elements, Note, Topic, is_store, receive
+from npujax.simt.recording import Elements, RecordKind, TraceRecord, is_store, receive
 
 BLOCK, THREAD, ITERATION = "npujax_block", "npujax_thread", "npujax_iteration"
 
@@ -117,7 +117,7 @@ class Lane:
     doubts: list[jax.Array] = field(default_factory=list)
     # For each check since the last time: the lowest lane that fails it, its site, and its details.
     checks: list[tuple[jax.Array, int, jax.Array]] = field(default_factory=list)
-    notes: list[tuple[Note, jax.Array]] = field(default_factory=list)
+    notes: list[tuple[TraceRecord, jax.Array]] = field(default_factory=list)
     # For each probe since the last time: its number, how many `checks` precede it, and its record.
     probes: list[tuple[int, int, jax.Array]] = field(default_factory=list)
     reads: Reads = field(default_factory=Reads)
@@ -228,13 +228,13 @@ class Lane:
             self.notes = []
             self.update(recording=io_callback(delivery, jax.ShapeDtypeStruct((), np.int32), numbers))
 
-    def note(self, topic: Topic, active: jax.Array, first: Any, *others: Any) -> None:
+    def note(self, topic: RecordKind, active: jax.Array, first: Any, *others: Any) -> None:
         """Keep a note for the checker. Its first number is negative in the lanes that take no part."""
         numbers = [jnp.where(active, first, -1), *others]
         rows = jnp.stack(numbers, dtype=self.run.note_type)
         flat = self.across(rows)
         shape = (flat.size // rows.size, len(numbers), rows.size // len(numbers))
-        self.notes.append((Note(topic, len(self.checks), shape), flat))
+        self.notes.append((TraceRecord(topic, len(self.checks), shape), flat))
 
     def probe(self, statement: ir.Probe) -> None:
         """Count the active lanes, and keep the values of the lowest."""

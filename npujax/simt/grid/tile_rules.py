@@ -283,4 +283,4 @@ def tile_apply(lane: Lane, statement: ir.TileApply) -> None:
         RULES[statement.rule](tiles, statement)
         for region in statement.scratch:
             notes.region(lane, statement, region, "write")
-            notes.region(lane, statement, region, "spoil")
+            notes.region(lane, statement, region, "invalidate")

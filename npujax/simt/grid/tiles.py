@@ -111,7 +111,10 @@ class Tiles:
     def write(self, region: ir.Region, values: jax.Array, where: jax.Array | None = None) -> None:
         lane, view = self.lane, region.view
         notes.result(
-            lane, self.statement, region, "outdate" if isinstance(self.statement, ir.Transfer) else "spoil"
+            lane,
+            self.statement,
+            region,
+            "invalidate_data" if isinstance(self.statement, ir.Transfer) else "invalidate",
         )
         if not lane.run.needs(lane.run.analysis.layout[view.allocation]):
             return
@@ -183,7 +186,7 @@ def _load(tiles: Tiles, statement: ir.Transfer) -> None:
     if statement.padding is None:  # no kernel means to read those copies
         sizes = [tiles.size(filled, 0), tiles.size(filled, 1)]
         sizes[axis] -= length
-        notes.box(lane, statement, tile.view, "spoil", sizes, tile.view.strides, sizes[axis] > 0, length)
+        notes.box(lane, statement, tile.view, "invalidate", sizes, tile.view.strides, sizes[axis] > 0, length)
 
 
 def _store(tiles: Tiles, statement: ir.Transfer) -> None:

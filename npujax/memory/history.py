@@ -1,0 +1,103 @@
+"""Remembers the accesses of one site, for the race detector.
+
+A site has a *shadow word* for each segment of its memory: the tick of its last access there, and the lane
+id. If earlier accesses may still be under way, the word names their whole core, or several cores. Shadow
+words clear most accesses at once. For the rest, the site has a log of every access.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from npujax.memory.events import Access
+from npujax.memory.lanes import Array, core_of, outer_lane
+from npujax.memory.segments import Segments
+
+_TICK_SHIFT = 32
+_LANE_MASK = (1 << _TICK_SHIFT) - 1
+_SEVERAL_CORES = 2**31 - 1  # the id of no lane, on a core that no clock covers
+_SEGMENT, _LANE, _TICK, _VALUE = range(4)  # the rows of a log
+
+
+def shadow_word(tick: int, lanes: Any) -> Any:
+    return lanes + np.int64(tick << _TICK_SHIFT)
+
+
+def tick_in(words: Any) -> Any:
+    return words >> _TICK_SHIFT
+
+
+def lane_in(words: Any) -> Any:
+    return words & _LANE_MASK
+
+
+class History:
+    """The shadow words and the log of one site."""
+
+    def __init__(self, segments: Segments, core_count: int, has_values: bool) -> None:
+        self.shadow = np.zeros(segments.count, np.int64)
+        self.last_ticks = np.zeros(core_count, np.int64)  # of each core's last access
+        self._segments = segments
+        self._has_values = has_values
+        self._log = np.zeros((4 if has_values else 3, 0), np.int64)
+        self._unlogged: list[tuple[Access, int]] = []  # with their ticks; most runs never need the log
+
+    def record(self, access: Access, tick: int, segments: Array, words: Array) -> None:
+        """Add an access, given its segments and their new shadow words."""
+        self.shadow[segments] = words
+        self.last_ticks[core_of(access.lanes)] = tick
+        self._unlogged.append((access, tick))
+
+    def widen(self, segments: Array, other_lanes: Array, tick: int) -> None:
+        """Make the shadow word of each segment stand for one more lane, whose access may not be over."""
+        cores = core_of(lane_in(self.shadow[segments]))
+        # No thread takes the outer lane's access for its own, so that lane can stand for the whole core.
+        self.shadow[segments] = shadow_word(tick, outer_lane(cores))
+        self.shadow[segments[core_of(other_lanes) != cores]] = shadow_word(tick, _SEVERAL_CORES)
+
+    def log(self, epoch: int) -> Array:
+        """Return rows with the segments, lane ids, ticks and any values of the accesses, sorted by segment.
+
+        Accesses up to `epoch` may be left out.
+        """
+        if self._unlogged:
+            additions = [self._rows(access, tick) for access, tick in self._unlogged if tick > epoch]
+            log = np.concatenate([self._log, *additions], axis=1)
+            log = log[:, log[_TICK] > epoch]
+            if self._has_values:
+                self._log = _latest_stores(log)
+            else:
+                self._log = log[:, np.argsort(log[_SEGMENT], kind="stable")]
+            self._unlogged = []
+        return self._log
+
+    def _rows(self, access: Access, tick: int) -> Array:
+        segments, lanes = self._segments.touched(access)
+        rows = [segments, lanes, np.full(lanes.size, tick)]
+        if access.values is not None:
+            rows.append(access.values)
+        return np.stack(rows)
+
+
+def _latest_stores(log: Array) -> Array:
+    """Sort stores by segment, and keep of each lane's only the last one and the last with another value.
+
+    Whatever races with an earlier store races with these too. Without this, a loop of stores would search
+    an ever longer log at every trip.
+    """
+    log = log[:, np.lexsort((-log[_TICK], log[_LANE], log[_SEGMENT]))]
+    is_last = _starts_group(log[_SEGMENT]) | _starts_group(log[_LANE])
+    groups = np.cumsum(is_last) - 1
+    last_values = log[_VALUE][is_last]
+    differing = np.flatnonzero(log[_VALUE] != last_values[groups])
+    is_kept = is_last.copy()
+    is_kept[differing[_starts_group(groups[differing])]] = True
+    return log[:, is_kept]
+
+
+def _starts_group(numbers: Array) -> Array:
+    """Whether each number differs from the one before it. None may be negative."""
+    is_new: Array = np.diff(numbers, prepend=-1) != 0
+    return is_new

@@ -1,0 +1,80 @@
+"""Cuts a memory into segments: ranges of cells that no access splits.
+
+The rules keep their state for each segment, so a tile costs them no more than a single cell.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from npujax.memory.events import Access, Memory, Site, expand
+from npujax.memory.lanes import Array
+
+_SPARSE = 16  # cells for each access; from here on, sorting the accesses is cheaper than a table of all cells
+
+
+class Segments:
+    """The segments of one memory, numbered by address."""
+
+    def __init__(self, memory: Memory, accesses: Sequence[Access]) -> None:
+        self.memory = memory
+        self._edges: Array | None = None  # None: each cell is a segment
+        single_cells = sum(access.starts.size for access in accesses if access.stops is None)
+        if single_cells * _SPARSE < memory.cells:
+            starts = [access.starts for access in accesses]
+            stops = [access.run_stops() for access in accesses]
+            self._edges = np.unique(np.concatenate([[0, memory.cells], *starts, *stops]))
+        self.count = memory.cells if self._edges is None else self._edges.size - 1
+
+    def touched(self, access: Access) -> tuple[Array, Array]:
+        """Return the segments of an access, and the id of the lane that touches each."""
+        starts = self._starting_at(access.starts)
+        if access.stops is None:
+            return starts, access.lanes
+        runs, steps = expand(self._starting_at(access.stops) - starts)
+        return starts[runs] + steps, access.lanes[runs]
+
+    def _starting_at(self, cells: Array) -> Array:
+        return cells.astype(np.intp) if self._edges is None else np.searchsorted(self._edges, cells)
+
+    def access_to(self, site: Site, segments: Array, lanes: Array) -> Access:
+        """Return the access that touches just these segments."""
+        return Access(site, lanes, self.first_cell(segments), self.first_cell(segments + 1))
+
+    def first_cell(self, segments: Any) -> Any:
+        """Return the first cell of a segment, or of each in an array."""
+        return segments if self._edges is None else self._edges[segments]
+
+    def per_cell(self, values: Array) -> Array:
+        """Return a value for each cell, given one for each segment."""
+        return values if self._edges is None else np.repeat(values, np.diff(self._edges))
+
+    def count_cells(self, is_chosen: Array) -> int:
+        """Return how many cells the chosen segments have."""
+        if self._edges is None:
+            return int(np.count_nonzero(is_chosen))
+        return int(np.diff(self._edges)[is_chosen].sum())
+
+    def describe(self, site: Site, segments: Array) -> tuple[str, dict[str, Any]]:
+        """Return the bytes that these segments span, in words and as the fields of a diagnostic."""
+        memory = self.memory
+        if memory.is_on_chip:  # addresses start anew in each copy, so tell of the first copy alone
+            copies = self.first_cell(segments) // memory.cells_per_copy
+            segments = segments[copies == copies.min()]
+        first_cell = int(self.first_cell(segments.min()))
+        last_cell = int(self.first_cell(segments.max() + 1)) - 1
+        start = memory.byte(first_cell)
+        stop = memory.byte(last_cell) + memory.cell_bytes
+        name, index = site.locate(start)
+        whole = memory.space.name if memory.is_on_chip else name
+        words = f"{name}{list(index)} (bytes {start} to {stop} of {whole})"
+        return words, {"index": index, "byte_range": (start, stop)}
+
+
+def look_up(known: Array, keys: Array) -> tuple[Array, Array]:
+    """Return whether the sorted array `known` has each key, and its position there if it does."""
+    positions = np.searchsorted(known, keys).clip(max=known.size - 1)
+    return known[positions] == keys, positions

@@ -1,0 +1,280 @@
+"""Applies each sync call to the clocks, and reports flags and mutexes whose calls do not pair up."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, assert_never
+
+import numpy as np
+
+from npujax.diagnostics import Location, diagnostic
+from npujax.memory.events import SyncCall, SyncKind
+from npujax.memory.findings import Findings, Spellings, line_of
+from npujax.memory.lanes import Array, core_of
+from npujax.memory.order import Order, Snapshot
+from npujax.targets import Pipe
+
+_PIPES = tuple(Pipe)  # arrays hold positions in this
+_NEVER_AWAITED = "is set, and nothing waits for it"
+
+
+class _Channel:
+    """The state of one flag or mutex on every core. It is *taken* while it is set or locked."""
+
+    def __init__(self, name: str, order: Order) -> None:
+        cores = order.topology.core_count
+        self.name = name
+        self.is_taken = np.zeros(cores, bool)
+        self.taken_at = np.full(cores, None, object)  # the location of the last call that took it
+        self.holder = np.full(cores, -1)  # the pipe that last locked it
+        self.snapshot = order.empty_snapshot()
+
+
+class _Counter(NamedTuple):
+    """Names the counter of a cross-core flag. Each pair of cores has one in each direction."""
+
+    flag_id: int
+    sender: int
+    receiver: int
+
+
+class _PendingSet(NamedTuple):
+    """A set of a cross-core flag that no wait has taken yet."""
+
+    at: Location
+    snapshot: Snapshot
+
+
+class Syncs:
+    """The flags and mutexes of all cores."""
+
+    def __init__(
+        self, order: Order, auto_ids: Mapping[int, Sequence[int]], findings: Findings, spellings: Spellings
+    ) -> None:
+        """`auto_ids` gives the mutexes that each automatic id stands for."""
+        self._order = order
+        self._topology = order.topology
+        self._auto_ids = auto_ids
+        self._findings = findings
+        self._spellings = spellings
+        self._flags: dict[tuple[Pipe, Pipe, int], _Channel] = {}
+        self._mutexes: dict[int, _Channel] = {}
+        self._counters: dict[_Counter, deque[_PendingSet]] = defaultdict(deque)
+
+    def call(self, call: SyncCall) -> None:
+        order = self._order
+        cores = core_of(call.lanes).astype(np.intp)  # or NumPy converts them at each use as an index
+        match call.kind:
+            case SyncKind.SYNC_SRC:
+                for flag, is_named in self._named_flags(call):
+                    self._set_flag(call, flag, cores[is_named])
+            case SyncKind.SYNC_DST:
+                for flag, is_named in self._named_flags(call):
+                    self._wait_for_flag(call, flag, cores[is_named])
+            case SyncKind.CROSS_CORE_SET:
+                self._set_cross_core(call, cores)
+            case SyncKind.CROSS_CORE_WAIT:
+                for core, flag_id in zip(cores.tolist(), call.ids[0].tolist(), strict=True):
+                    self._wait_cross_core(call, core, flag_id)
+            case SyncKind.MUTEX_LOCK | SyncKind.AUTO_LOCK:
+                for mutex, is_named in self._named_mutexes(call):
+                    self._lock(call, mutex, cores[is_named])
+            case SyncKind.MUTEX_UNLOCK | SyncKind.AUTO_UNLOCK:
+                for mutex, is_named in self._named_mutexes(call):
+                    self._unlock(call, mutex, cores[is_named])
+            case SyncKind.BAR_MTE2:
+                order.pipe_barrier(cores, Pipe.MTE2)
+            case SyncKind.BAR_MTE3:
+                order.pipe_barrier(cores, Pipe.MTE3)
+            case SyncKind.BAR_ALL:
+                order.core_barrier(cores)
+            case SyncKind.SYNC_ALL:
+                order.device_barrier(cores)
+            case SyncKind.LAUNCH | SyncKind.SYNCTHREADS:
+                self._thread_barrier(cores)
+            case SyncKind.THREADFENCE | SyncKind.THREADFENCE_BLOCK:
+                self._fence(call, cores)
+            case SyncKind.DCCI:
+                pass  # it orders nothing; `Caches` takes it
+            case _:
+                assert_never(call.kind)
+
+    def finish(self) -> None:
+        """Report what is still set or locked as the kernel ends."""
+        for flag in self._flags.values():
+            self._report_if_taken(flag, _NEVER_AWAITED, self._spellings.wait_flag)
+        for mutex in self._mutexes.values():
+            self._report_if_taken(mutex, "is locked, and never unlocked", self._spellings.unlock)
+        # A set that reaches two cores counts once, also if neither waits for it.
+        untaken: Counter[tuple[Location, int, int]] = Counter()
+        for (flag_id, sender, _), pending in self._counters.items():
+            untaken |= Counter((each.at, flag_id, sender) for each in pending)
+        for at, flag_id, sender in untaken.elements():
+            self._report_untaken_set(at, flag_id, sender)
+
+    def _thread_barrier(self, cores: Array) -> None:
+        is_present = np.zeros(self._topology.core_count, bool)  # `cores` may have an entry for each thread
+        is_present[cores] = True
+        distinct = np.flatnonzero(is_present)
+        self._order.pipe_barrier(distinct, Pipe.V)
+        if self._order.release_acquire:
+            for core in distinct.tolist():
+                self._order.release_acquire.join_threads(core)
+
+    def _fence(self, call: SyncCall, cores: Array) -> None:
+        order = self._order
+        if order.release_acquire:
+            progress = {core: order.progress(core, Pipe.V) for core in np.unique(cores).tolist()}
+            order.release_acquire.fence(call.lanes, call.kind is SyncKind.THREADFENCE, order.tick, progress)
+
+    def _named_flags(self, call: SyncCall) -> list[tuple[_Channel, Array]]:
+        """Return each flag that the call names, and whether each lane names it."""
+        source, target = call.pipes
+        (ids,) = call.ids
+        named = []
+        for flag_id in np.unique(ids).tolist():
+            key = (source, target, flag_id)
+            if key not in self._flags:
+                self._flags[key] = _Channel(f"flag {flag_id} from {source} to {target}", self._order)
+            named.append((self._flags[key], ids == flag_id))
+        return named
+
+    def _set_flag(self, call: SyncCall, flag: _Channel, cores: Array) -> None:
+        source, _ = call.pipes
+        set_twice = cores[flag.is_taken[cores]]
+        if set_twice.size:
+            core = set_twice[0]
+            message = (
+                f"{self._topology.on_core(flag.name, core)} is set again, but nothing has waited for it "
+                f"since {line_of(flag.taken_at[core], call.at)}; a flag is one bit, so one of the two is lost"
+            )
+            spell = self._spellings
+            hint = f"wait for it with {spell.wait_flag} first, or use another {spell.flag_id}"
+            self._report(call.at, set_twice, message, hint)
+        self._order.send(flag.snapshot, cores, source)
+        flag.is_taken[cores] = True
+        flag.taken_at[cores] = call.at
+
+    def _wait_for_flag(self, call: SyncCall, flag: _Channel, cores: Array) -> None:
+        _, target = call.pipes
+        is_set = flag.is_taken[cores]
+        stuck = cores[~is_set]
+        if stuck.size:
+            waiter = self._topology.on_core(target, stuck[0])
+            message = f"deadlock: {waiter} waits for {flag.name}, which is not set"
+            spell = self._spellings
+            hint = (
+                f"a {spell.set_flag} with the same pipes and {spell.flag_id} must come first, "
+                "once for each wait"
+            )
+            self._report(call.at, stuck, message, hint)
+        served = cores[is_set]
+        self._order.receive(flag.snapshot, served, served, target)
+        flag.is_taken[cores] = False
+
+    def _set_cross_core(self, call: SyncCall, cores: Array) -> None:
+        (pipe,) = call.pipes
+        pending = _PendingSet(call.at, self._order.empty_snapshot())
+        self._order.send(pending.snapshot, cores, pipe)
+        for core, flag_id in zip(cores.tolist(), call.ids[0].tolist(), strict=True):
+            peers = self._topology.peers(core)
+            if not peers:
+                self._report_untaken_set(call.at, flag_id, core)
+            for peer in peers:
+                self._counters[_Counter(flag_id, sender=core, receiver=peer)].append(pending)
+
+    def _wait_cross_core(self, call: SyncCall, core: int, flag_id: int) -> None:
+        """Take the oldest set of each peer. This assumes that a core's sets of one flag land in order."""
+        (pipe,) = call.pipes
+        peers = self._topology.peers(core)
+        missing = []
+        for peer in peers:
+            pending = self._counters[_Counter(flag_id, sender=peer, receiver=core)]
+            if pending:
+                self._order.receive(pending.popleft().snapshot, np.array([peer]), np.array([core]), pipe)
+            else:
+                missing.append(peer)
+        if peers and not missing:
+            return
+        why = f"{self._topology.name_in_block(missing[0])} has not set" if missing else "no core can set"
+        waiter = self._topology.on_core(pipe, core)
+        message = f"deadlock: {waiter} waits for cross-core flag {flag_id}, which {why}"
+        spell = self._spellings
+        hint = (
+            f"each core of the other kind must call {spell.set_cross_core} with the same {spell.flag_id}, "
+            "once for each wait"
+        )
+        self._report(call.at, [core], message, hint)
+
+    def _named_mutexes(self, call: SyncCall) -> list[tuple[_Channel, Array]]:
+        """Return each mutex that the call names, and whether each lane names it, once or more."""
+        is_named: dict[int, Array] = {}
+        for ids in call.ids:
+            for given in np.unique(ids[ids >= 0]).tolist():
+                for mutex_id in self._auto_ids.get(given, (given,)):
+                    is_named[mutex_id] = is_named.get(mutex_id, False) | (ids == given)
+        for mutex_id in is_named:
+            if mutex_id not in self._mutexes:
+                self._mutexes[mutex_id] = _Channel(f"mutex {mutex_id}", self._order)
+        return [(self._mutexes[mutex_id], lanes) for mutex_id, lanes in is_named.items()]
+
+    def _lock(self, call: SyncCall, mutex: _Channel, cores: Array) -> None:
+        (pipe,) = call.pipes
+        is_held = mutex.is_taken[cores]
+        stuck = cores[is_held]
+        if stuck.size:
+            core = stuck[0]
+            waiter = self._topology.on_core(pipe, core)
+            holder = _PIPES[mutex.holder[core]]
+            if call.kind is SyncKind.AUTO_LOCK:
+                waiter = f"{self._spellings.auto_mutex} on {waiter}"
+            message = (
+                f"deadlock: {waiter} waits for {mutex.name}, "
+                f"which {holder} has held since {line_of(mutex.taken_at[core], call.at)}"
+            )
+            hint = f"release it with {self._spellings.unlock} first; one id cannot nest"
+            self._report(call.at, stuck, message, hint)
+        # A mutex does not order two holds of one pipe.
+        handed_over = cores[mutex.holder[cores] != _PIPES.index(pipe)]
+        self._order.receive(mutex.snapshot, handed_over, handed_over, pipe)
+        takers = cores[~is_held]
+        mutex.is_taken[takers] = True
+        mutex.taken_at[takers] = call.at
+        mutex.holder[takers] = _PIPES.index(pipe)
+
+    def _unlock(self, call: SyncCall, mutex: _Channel, cores: Array) -> None:
+        (pipe,) = call.pipes
+        if call.kind is SyncKind.AUTO_UNLOCK:
+            # If its lock was a deadlock, the mutex still belongs to the first holder.
+            cores = cores[mutex.taken_at[cores] == call.at]
+        else:
+            strangers = cores[~mutex.is_taken[cores] | (mutex.holder[cores] != _PIPES.index(pipe))]
+            if strangers.size:
+                unlocker = self._topology.on_core(pipe, strangers[0])
+                message = f"{unlocker} unlocks {mutex.name}, which it does not hold"
+                spell = self._spellings
+                hint = f"a {spell.lock} with the same pipe and {spell.mutex_id} must come first"
+                self._report(call.at, strangers, message, hint)
+        self._order.send(mutex.snapshot, cores, pipe)
+        mutex.is_taken[cores] = False
+
+    def _report_if_taken(self, channel: _Channel, fault: str, missing_call: str) -> None:
+        for at in dict.fromkeys(channel.taken_at[channel.is_taken]):
+            cores = np.flatnonzero(channel.is_taken & (channel.taken_at == at))
+            message = f"{self._topology.on_core(channel.name, cores[0])} {fault}"
+            self._report(at, cores, message, _add_matching(missing_call))
+
+    def _report_untaken_set(self, at: Location, flag_id: int, sender: int) -> None:
+        flag = self._topology.on_core(f"cross-core flag {flag_id}", sender)
+        self._report(at, [sender], f"{flag} {_NEVER_AWAITED}", _add_matching(self._spellings.wait_cross_core))
+
+    def _report(self, at: Location, cores: Array | list[int], message: str, hint: str) -> None:
+        """Report a fault of some cores. The message is about the first."""
+        block = int(self._topology.block_of(cores[0]))
+        finding = diagnostic("unpaired-sync", message, at, help=hint, block=block)
+        self._findings.add((at.file, at.line, hint), len(cores), finding)
+
+
+def _add_matching(call: str) -> str:
+    return f"add the matching {call}; otherwise the next kernel on this core finds it so"

@@ -1,0 +1,30 @@
+"""How PyPTO spells the calls that the checker's hints advise."""
+
+from npujax.memory.findings import Spellings
+from npujax.targets import Pipe
+
+
+def _flag_arguments(source: Pipe, target: Pipe) -> str:
+    return f"(set_pipe=pl.PipeType.{source}, wait_pipe=pl.PipeType.{target}, event_id=0)"
+
+
+SPELLINGS = Spellings(
+    set_flag="pl.system.sync_src",
+    wait_flag="pl.system.sync_dst",
+    flag_id="event_id",
+    flag_arguments=_flag_arguments,
+    set_cross_core="pl.system.set_cross_core",
+    wait_cross_core="pl.system.wait_cross_core",
+    cross_core_arguments=lambda pipe: f"(pipe=pl.PipeType.{pipe}, event_id=0)",
+    lock="pl.system.mutex_lock",
+    unlock="pl.system.mutex_unlock",
+    mutex_id="mutex_id",
+    auto_mutex="Auto Mutex",
+    pipe_barrier=lambda pipe: f"pl.system.bar_{pipe.lower()}()",
+    thread_barrier="pl.simt.syncthreads()",
+    device_barrier="pl.system.sync_all",
+    flush_cache="pl.system.dcci",
+    store_tile="pl.store",
+    pad_tile="pl.fillpad",
+    reinterpret_tile="pl.reinterpret",
+)

@@ -1,4 +1,8 @@
-"""Findings as plain data, and the one exception that carries them."""
+"""Errors and warnings as plain data, and the one exception that carries them.
+
+Every part of npujax reports a problem as a `Diagnostic`, so that the library, the command and its JSON output
+all show the same code, place and advice.
+"""
 
 from __future__ import annotations
 
@@ -60,23 +64,37 @@ class Diagnostic:
 
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line, self.column) if part is not None)
-        lines = [f"{place}{': ' if place else ''}{self.severity}[{self.code}]: {self.message}"]
-        who = [f"{name} {n}" for name, n in (("block", self.block), ("thread", self.thread)) if n is not None]
+        heading = f"{self.severity}[{self.code}]: {self.message}"
+        lines = [f"{place}: {heading}" if place else heading]
+        ids = {"block": self.block, "thread": self.thread}
+        lane = ", ".join(f"{name} {number}" for name, number in ids.items() if number is not None)
         if self.source:
-            before, after = self.source[: (self.column or 1) - 1], self.source[(self.column or 1) - 1 :]
-            before = before if len(before) <= _SHOWN else f"...{before[-_SHOWN:]}"
-            after = after if len(after) <= _SHOWN else f"{after[:_SHOWN]}..."
-            indent = "".join(c if c == "\t" else " " * (1 + (east_asian_width(c) in "WF")) for c in before)
-            lines += [f"{self.line:>5} | {before}{after}", f"      | {indent}^ {', '.join(who)}".rstrip()]
-        elif who:
-            lines.append(f"in {', '.join(who)}")
+            excerpt, indent = _excerpt(self.source, self.column or 1)
+            lines += [f"{self.line:>5} | {excerpt}", f"      | {indent}^ {lane}".rstrip()]
+        elif lane:
+            lines.append(f"in {lane}")
         if self.help:
             lines.append(f"help: {self.help}")
         return "\n".join(lines)
 
 
+def _excerpt(line: str, column: int) -> tuple[str, str]:
+    """Return the part of a line around a column, and the white space that puts a caret under that column."""
+    before = line[: column - 1]
+    after = line[column - 1 :]
+    if len(before) > _SHOWN:
+        before = f"...{before[-_SHOWN:]}"
+    if len(after) > _SHOWN:
+        after = f"{after[:_SHOWN]}..."
+    blanks = ("  " if east_asian_width(character) in "WF" else " " for character in before)
+    indent = "".join(
+        "\t" if character == "\t" else blank for character, blank in zip(before, blanks, strict=True)
+    )
+    return before + after, indent
+
+
 class Error(Exception):
-    """Every refusal. `diagnostics` holds the findings; `str(error)` renders them."""
+    """The exception that npujax raises. `diagnostics` holds the findings, and `str(error)` renders them."""
 
     def __init__(self, *diagnostics: Diagnostic) -> None:
         super().__init__(*diagnostics)
@@ -102,7 +120,7 @@ def announce(finding: Diagnostic, stacklevel: int) -> None:
 
 @contextlib.contextmanager
 def unannounced() -> Iterator[None]:
-    """Keep this thread's findings quiet. A warnings filter would silence every thread's."""
+    """Suppress KernelWarnings in this thread only. A warnings filter would silence every thread."""
     token = _are_announced.set(False)
     try:
         yield
@@ -112,7 +130,10 @@ def unannounced() -> Iterator[None]:
 
 @contextlib.contextmanager
 def ignoring_warnings(module: str) -> Iterator[None]:
-    """One thread at a time: two that overlap in `catch_warnings` leave their filter behind."""
+    """Ignore the Python warnings that a module issues.
+
+    Threads take turns, because two that overlap in `catch_warnings` would leave their filter behind.
+    """
     with _FILTERS, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=module)
         yield
@@ -139,12 +160,13 @@ _EXTRAS = {"torch": "torch", "ray": "ray", "openpyxl": "xlsx"}
 
 
 def install_hint(problem: BaseException) -> str | None:
-    """The command, if the problem is that one of the optional packages is missing."""
+    """Return the pip command that helps, if the problem is that an optional package is missing."""
     extra = _EXTRAS.get(problem.name or "") if isinstance(problem, ModuleNotFoundError) else None
     return extra and f"pip install 'npujax[{extra}]'"
 
 
 def optional_module(name: str, purpose: str) -> Any:
+    """Import an optional package, or raise an error that says how to install it."""
     try:
         return importlib.import_module(name)
     except ImportError as problem:

@@ -1,4 +1,7 @@
-"""The options that graphs and kernels share, checked once."""
+"""The options that graphs and kernels share, with their defaults and their validation.
+
+A user's keywords are checked once, in `Options.updated`, so all later code can trust the fields.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ _DEEPEST = 1000  # much more would overflow the C stack
 
 @dataclass(frozen=True)
 class Options:
-    """None leaves the choice to the kind of kernel. docs/options.md explains each field."""
+    """The options of one program, which docs/options.md explains. None selects its kind's default."""
 
     target: Target | None = None
     mode: str = "source"
@@ -75,12 +78,12 @@ class Options:
         return dataclasses.replace(self, **checked)
 
     def suggested_names(self) -> list[str]:
-        """Those that are worth suggesting."""
+        """Return the options to list when a user gives an unknown one."""
         return list(_CHECKS)
 
 
 def past_limit(name: str, options: Options, what: str, at: Location | None = None, **details: Any) -> Error:
-    """`what` is a comparison that lacks its "than", such as "the file has more bytes"."""
+    """Return the error for exceeding the option `name`. `what` reads like "the file has more bytes"."""
     hint = f"raise it with {name} or --{name.replace('_', '-')}"
     return error("limit", f"{what} than the limit of {getattr(options, name):,}", at, help=hint, **details)
 
@@ -124,7 +127,7 @@ def _positive(name: str, value: object) -> int:
 
 
 def _depth(name: str, value: object) -> int:
-    """Whoever asks for more than the default also gets the stack that it takes."""
+    """Check a nesting limit. One above the default also raises Python's recursion limit to match."""
     depth = _positive(name, value)
     if depth > _DEEPEST:
         raise error("usage", f"{name} can be at most {_DEEPEST:,}, not {depth:,}")
@@ -134,7 +137,7 @@ def _depth(name: str, value: object) -> int:
 
 
 def affordable_nesting() -> int:
-    """The largest `max_nesting` that leaves Python's recursion limit as it is."""
+    """Return the largest `max_nesting` that leaves Python's recursion limit as it is."""
     return max(Options.max_nesting, sys.getrecursionlimit() // _FRAMES_PER_LEVEL)
 
 

@@ -1,4 +1,7 @@
-"""MLIR's affine maps, such as `(d0)[s0] -> (d0 * 2 + s0 floordiv 4)`."""
+"""Parses, evaluates and prints MLIR's affine maps, such as `(d0)[s0] -> (d0 * 2 + s0 floordiv 4)`.
+
+They index the operands of `linalg.generic`, and compute sizes in `affine.apply`, `min` and `max`.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +61,7 @@ class AffineMap:
         return picked if len(set(picked)) == len(self.results) else None
 
     def __call__(self, values: Sequence[Any], apply: Callable[[str, Any, Any], Any] = _on_sizes) -> list[Any]:
-        """Evaluate the results on sizes or, given the operators' meanings, on anything."""
+        """Evaluate the results. `apply` computes one operator; the default works on sizes."""
 
         def value(term: Term) -> Any:
             if isinstance(term, Binary):
@@ -76,18 +79,21 @@ class AffineMap:
 
 
 def parse_map(text: str) -> AffineMap:
-    """Read what stands between the angle brackets. Raises ValueError."""
+    """Parse the text between the angle brackets of `affine_map<...>`. Raise ValueError if it is bad."""
     match = re.fullmatch(r"\s*\(([^()]*)\)\s*(?:\[([^\]]*)\])?\s*->\s*\((.*)\)\s*", text, re.DOTALL)
     if match is None:
         raise ValueError(text)
     loops, symbols = (re.findall(r"[\w$]+", part or "") for part in match.group(1, 2))
-    results = [_Terms(part, loops + symbols).whole() for part in match[3].split(",") if match[3].strip()]
+    results = [_TermParser(part, loops + symbols).whole() for part in match[3].split(",") if match[3].strip()]
     return AffineMap(len(loops), len(symbols), tuple(results))
 
 
-class _Terms:
+class _TermParser:
+    """A recursive-descent parser for one result of a map."""
+
     def __init__(self, text: str, names: list[str]) -> None:
-        self._left, self._names = ["", *reversed(re.findall(r"[\w$]+|\S", text))], names
+        self._left = ["", *reversed(re.findall(r"[\w$]+|\S", text))]  # a stack of tokens; "" is the end
+        self._names = names
 
     def whole(self) -> Term:
         if len(self._left) > _LONGEST:

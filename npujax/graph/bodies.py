@@ -1,7 +1,8 @@
-"""A node's body is closed: it reads nothing but its own arguments.
+"""Helpers for nodes that have a body, such as `scf.for` and `linalg.generic`.
 
-What the written region takes from outside stands last among the node's inputs and last among the body's
-arguments, and the attribute `captures` counts it. So passes need not look inside.
+An MLIR region may read values from outside, but a body here reads only its own arguments. Each such captured
+value is appended to the node's inputs and to the body's arguments, and the attribute `captures` counts them.
+A pass thus sees all that a node depends on without looking inside.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,7 +27,7 @@ def closed(body: Graph) -> tuple[Graph, tuple[Value, ...]]:
 
 
 def split_captures(node: Node, items: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
-    """Split what stands for the node's inputs, or for its body's arguments: its own, and the captured."""
+    """Split a list that parallels the node's inputs or its body's arguments into (own, captured)."""
     own = len(items) - node.attrs.get("captures", 0)
     return items[:own], items[own:]
 
@@ -37,7 +38,7 @@ def body_of(node: Node) -> Graph:
 
 
 def nodes_within(graph: Graph) -> Iterator[Node]:
-    """Every node in program order, those in bodies too."""
+    """Yield every node in program order, including those in bodies."""
     for node in graph.nodes:
         yield node
         if node.body:

@@ -1,4 +1,4 @@
-"""Makes checked nodes, for passes and for tracing."""
+"""Builds graph nodes for passes and for tracing. It fills in default attributes and verifies each node."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Builder:
         return self.add(op, inputs, [out.type], [out], **attrs)[0]
 
     def constant(self, number: float, declared: Type) -> Value:
-        """A scalar, or a tensor of one repeated element. A float is rounded to the type."""
+        """Add a scalar, or a tensor of one repeated element. A float is rounded to the type."""
         dtype = declared.dtype
         element = nearest_float(number, dtype) if dtype.is_float else np.asarray(number).astype(dtype.numpy)
         return self.add("arith.constant", [], [declared], value=element.tobytes())[0]
@@ -55,7 +55,7 @@ class Builder:
     def empty_like(
         self, tensor: Value, dtype: DType | None = None, axes: Sequence[int] | None = None
     ) -> Value:
-        """An unfilled tensor with the sizes of `tensor`, or of the given axes of it."""
+        """Add an unfilled tensor with the sizes of `tensor`, or of the given axes of it."""
         axes = range(tensor.type.rank) if axes is None else axes
         shape = tuple(tensor.type.shape[axis] for axis in axes)
         sizes = [self.dim(tensor, axis) for axis, size in zip(axes, shape, strict=True) if size is None]

@@ -1,4 +1,7 @@
-"""Flattens a module into one graph, remembering which nodes came from which kernel."""
+"""Inlines a module's calls into one graph, and records which nodes came from which kernel.
+
+Shape inference and execution work on the single graph, while each kernel is scheduled on its own.
+"""
 
 from collections import Counter
 
@@ -22,7 +25,7 @@ def inline_calls(module: Module) -> tuple[Graph, tuple[Graph, ...]]:
         repeat = f".{visits[function.name]}" if visits[function.name] > 1 else ""
 
         def copy(value: Value) -> Value:
-            """A value keeps its name, unless another function has used it."""
+            """Return a new value of the same name, with a prefix if another function has used that name."""
             is_free = function is module.entry or value.name not in names
             names.add(value.name)
             return Value(value.name if is_free else f"%{function.name}{repeat}.{value.name[1:]}", value.type)
@@ -48,7 +51,7 @@ def inline_calls(module: Module) -> tuple[Graph, tuple[Graph, ...]]:
 
 
 def _distinct(args: tuple[Value, ...], nodes: list[Node]) -> tuple[Value, ...]:
-    """Rename a tensor that is passed twice: the kernel was compiled for two, and loads it twice."""
+    """Alias a tensor that is passed twice, because the kernel was compiled for two and loads both."""
     distinct: list[Value] = []
     for value in args:
         if value in distinct and value.type.is_tensor:

@@ -1,4 +1,8 @@
-"""Sizes that may be symbolic. Plain integers stay plain, so static shapes never import sympy."""
+"""Arithmetic on sizes that are either ints or symbolic expressions.
+
+Shapes and tilings are computed once for a graph with dynamic axes, and evaluated when the sizes are known.
+Plain integers stay plain, so a static graph never imports sympy, which is slow to load.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +13,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from npujax.diagnostics import error
+from npujax.ops import sizes as integers
 
 Dim: TypeAlias = Any  # an int, or a sympy expression that stands for one
 Shape: TypeAlias = tuple[Dim, ...]
 Sizes: TypeAlias = Mapping[Dim, Any]  # by symbol
 
-_ONE_CLASS_EACH = threading.Lock()  # expressions of two classes would never compare equal
+_ONE_CLASS_EACH = threading.Lock()  # two threads must not each make a class: those would compare unequal
 
 
 def symbol(name: str) -> Dim:
@@ -36,6 +41,8 @@ def _symbolic(name: str, meaning: Callable[..., Any]) -> type:
 
 
 def _function(name: str, meaning: Callable[..., Any]) -> Callable[..., Dim]:
+    """Return a function that computes `meaning` on ints, and builds an expression on anything else."""
+
     def build(*args: Dim) -> Dim:
         if all(isinstance(arg, int) for arg in args):
             return meaning(*args)
@@ -46,13 +53,13 @@ def _function(name: str, meaning: Callable[..., Any]) -> Callable[..., Dim]:
     return build
 
 
-# The meanings use operators alone, so that they also serve sizes that are JAX arrays.
+# These multiply by comparisons instead of branching, so that they also work on sizes that are JAX arrays.
 floor_div = _function("floordiv", operator.floordiv)
-ceil_div = _function("ceildiv", lambda a, b: -(-a // b))
+ceil_div = _function("ceildiv", integers.ceil_div)
 truncating_div = _function("truncdiv", lambda a, b: a // b + (a % b != 0) * ((a < 0) != (b < 0)))
 minimum = _function("min", lambda a, b: b + (a - b) * (a < b))
 maximum = _function("max", lambda a, b: b + (a - b) * (a > b))
-align_up = _function("align_up", lambda a, unit: -(-a // unit) * unit)
+align_up = _function("align_up", integers.round_up)
 align_down = _function("align_down", lambda a, unit: a // unit * unit)
 at_most = _function("le", lambda a, b: (a <= b) * 1)
 equal = _function("eq", lambda a, b: (a == b) * 1)
@@ -79,12 +86,17 @@ def evaluate(dim: Dim, sizes: Sizes) -> Any:
     if not _is_plain(dim):
         return _by_sympy(dim, sizes)
     args = [evaluate(arg, sizes) for arg in dim.args]
-    if dim.is_Add or dim.is_Mul or dim.is_Pow:
-        return functools.reduce(operator.add if dim.is_Add else operator.mul if dim.is_Mul else pow, args)
+    if dim.is_Add:
+        return functools.reduce(operator.add, args)
+    if dim.is_Mul:
+        return functools.reduce(operator.mul, args)
+    if dim.is_Pow:
+        return pow(*args)
     return dim.meaning(*args)
 
 
 def _is_plain(dim: Dim) -> bool:
+    """Whether the outermost operation keeps integers whole, so that it can be evaluated without sympy."""
     if dim.is_Add or dim.is_Mul or dim.is_Pow:
         return not any(
             arg.is_Number and not (arg.is_Integer and (arg > 0 or not dim.is_Pow)) for arg in dim.args
@@ -93,7 +105,7 @@ def _is_plain(dim: Dim) -> bool:
 
 
 def _by_sympy(dim: Dim, sizes: Sizes) -> int:
-    """A scheduler may also write `//`, `%`, comparisons and sympy's own functions."""
+    """Evaluate any other expression. A user's scheduler may write `//`, `%` or sympy's own functions."""
     import sympy
 
     value = dim.xreplace({symbol: sympy.Integer(int(sizes[symbol])) for symbol in dim.free_symbols})

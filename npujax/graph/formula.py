@@ -1,4 +1,8 @@
-"""What an op computes for one element, as a tree over the op tables of `npujax.ops`."""
+"""Formulas: what an elementwise op computes for one element, as a tree of scalar operations.
+
+The scalar operations are those of `npujax.ops`. Each graph op states its meaning once, as a formula, and type
+checking, constant folding and execution all read it from there.
+"""
 
 from __future__ import annotations
 
@@ -85,7 +89,7 @@ def low_bits(x: Expr, dtype: DType) -> Expr:
 
 
 def convert(x: Expr, dtype: DType, *, unsigned: bool = False) -> Expr:
-    """MLIR's plain conversion: to nearest into a float, towards zero and wrapping into an integer."""
+    """Convert as MLIR does: to nearest into a float, towards zero and wrapping into an integer."""
     if x.dtype == dtype:
         return x
     if dtype.is_float:
@@ -98,7 +102,7 @@ def convert(x: Expr, dtype: DType, *, unsigned: bool = False) -> Expr:
 
 @dataclass(frozen=True)
 class Function:
-    """The signature under which an MLIR spelling calls a row of the op tables."""
+    """A scalar operation with the operand types that an MLIR op allows. Calling it gives a formula."""
 
     name: str
     floats: bool = True

@@ -1,4 +1,8 @@
-"""Turns a `linalg.generic` that reduces in the plain way into a `linalg.reduce`."""
+"""Rewrites a reducing `linalg.generic` as an elementwise generic and a `linalg.reduce`.
+
+The scheduler can tile those two, so the sum gets a real tiling and order. This applies where each result is
+`init op term` and some operand spans all loops. Other generics run on whole tensors.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +18,14 @@ from npujax.graph.passes import without_dead_nodes
 
 
 def with_generics_expanded(graph: Graph) -> Graph:
-    """Replace each such generic by an op that computes its terms, where needed, and one reduce.
-
-    The generic's results stay the same values. Other generics stay as they are.
-    """
+    """Return the graph with every such generic rewritten. Its results stay the same values."""
     nodes: list[Node] = []
     for node in graph.nodes:
         if node.op == "scf.for":
             nodes.append(node.replace(body=with_generics_expanded(body_of(node))))
         else:
-            nodes += _expanded(node) if node.op == "linalg.generic" and reduced_loops(node) else [node]
+            reduces = node.op == "linalg.generic" and reduced_loops(node)
+            nodes += _expanded(node) if reduces else [node]
     return graph.replace(nodes=tuple(nodes))
 
 
@@ -63,7 +65,7 @@ def _permuted(build: Builder, value: Value, loops: Sequence[int], wanted: Sequen
 
 
 def _terms(build: Builder, node: Node, term: Value, model: Value, layout: tuple[int, ...]) -> Value:
-    """The value of `term` at every point of the loops."""
+    """Return a tensor shaped like `model` that holds the value of `term` at every point of the loops."""
     body, own = body_of(node), split_captures(node, node.inputs)[0]
     maps, whole = node.attrs["indexing_maps"][: len(own)], AffineMap.of_loops(len(layout), layout)
     if term in body.args[: len(own)] and maps[body.args.index(term)] == whole:

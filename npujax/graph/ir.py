@@ -1,4 +1,7 @@
-"""The graph as plain frozen data. Values and nodes are equal only to themselves."""
+"""The graph IR: types, values, nodes, functions and modules, in SSA form as in MLIR.
+
+All of it is frozen, so a pass returns a new graph. Values and nodes are compared by identity.
+"""
 
 from __future__ import annotations
 
@@ -114,16 +117,16 @@ class Graph:
 
 
 class Origin(Protocol):
-    """The function from which a module was traced."""
+    """What a traced module keeps of the Python function that it came from."""
 
     def check(self, shapes: Sequence[Any]) -> None:
         """Refuse arguments of sizes for which the trace does not hold."""
 
     def packed(self, results: Sequence[Any]) -> Any:
-        """The results as the function's dict or named tuple; None if it returned neither."""
+        """Return the results as the function's dict or named tuple; None if it returned neither."""
 
     def differentiable(self, arrays: Sequence[Any], *, float64: bool) -> tuple[Any, ...]:
-        """The results as JAX computes them, with the function's own derivatives."""
+        """Compute the results in JAX, with the function's own derivative rules."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Follows elements through a graph: which ops only move them, and which may drop them."""
+"""Tells which ops only move elements, and which may drop them.
+
+Callers use this to trace a value back to an input, and to know whether a NaN is sure to reach a result.
+"""
 
 from collections.abc import Iterable
 
@@ -30,6 +33,7 @@ def may_drop_floats(node: Node) -> bool:
 
 
 def moved_from(sources: Iterable[Value], nodes: Iterable[Node]) -> set[Value]:
+    """Return `sources` and all values that the nodes make of them by only moving elements."""
     moved = set(sources)
     for node in nodes:
         if node.inputs and node.inputs[0] in moved and only_moves(node):

@@ -1,4 +1,4 @@
-"""Passes that change no result."""
+"""General graph passes that change no result: dead code, common subexpressions, marks and op order."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,7 +22,7 @@ def with_nodes(graph: Graph, nodes: Iterable[Node], replacements: Mapping[Value,
 
 
 def without_repeats(graph: Graph) -> Graph:
-    """Common subexpression elimination."""
+    """Eliminate common subexpressions."""
     first: dict[Any, Node] = {}
     replacements: dict[Value, Value] = {}
     for node in graph.nodes:
@@ -62,9 +62,14 @@ def is_structured(node: Node) -> bool:
 
 
 def in_breadth_first_order(graph: Graph) -> Graph:
-    """The compiler's order: structured ops level by level, and every other op as soon as it can stand."""
+    """Reorder nodes as the compiler's pass `hfusion-reorder-ops` does.
+
+    Structured ops go level by level, and every other op goes as soon as its operands exist. The order decides
+    which tensors are live together, and so how large the tiles may be.
+    """
     # The compiler never sees a pad's value arrive, so a pad and all that follows from it stay last.
-    waiting = {node: len(set(node.operands)) + (node.op == "tensor.pad") for node in graph.nodes}
+    waiting = {node: len(set(node.operands)) for node in graph.nodes}
+    waiting.update((node, count + 1) for node, count in list(waiting.items()) if node.op == "tensor.pad")
     placed: list[Node] = []
     levels: deque[Node] = deque()
 

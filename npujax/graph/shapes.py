@@ -1,8 +1,12 @@
-"""The shape of every value in terms of the arguments, and what the arguments must satisfy."""
+"""Shape inference: the shape of every value in terms of the arguments' sizes.
+
+A condition on static sizes is checked at once. One on dynamic sizes is kept as a `Requirement`, and checked
+when the arguments are known.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from npujax.diagnostics import Error, error
@@ -16,6 +20,8 @@ from npujax.graph.ops.row import Indexing
 
 @dataclass(frozen=True)
 class Requirement:
+    """A condition that `node` puts on two sizes. `what` words it for the error message."""
+
     left: Dim
     right: Dim
     is_equality: bool  # else left <= right
@@ -33,10 +39,10 @@ class Requirement:
 
 
 class Shapes:
-    """Filled once, by `infer_shapes`. A dynamic size is a symbol such as `x.0`, for axis 0 of `%x`."""
+    """The result of `infer_shapes`. A dynamic size is a symbol, such as `x.0` for axis 0 of `%x`."""
 
-    def __init__(self) -> None:
-        self._shapes: dict[Value, Shape] = {}
+    def __init__(self, given: Mapping[Value, Shape]) -> None:
+        self._shapes = dict(given)
         self._producers: dict[Value, Node] = {}
         self._integers: dict[Value, Dim] = {}
         self._same_as: dict[Dim, Dim] = {}
@@ -47,6 +53,7 @@ class Shapes:
         return self._shapes[value]
 
     def integer(self, value: Value, user: Node) -> Dim:
+        """Return the value of an integer scalar as a size, or raise an error at `user`."""
         if value.type.is_tensor or value.type.dtype.is_float:
             raise error("type", f"{value} must be an index, but is {value.type}", user.at)
         if value not in self._integers:
@@ -63,10 +70,10 @@ class Shapes:
         return self._integers[value]
 
     def known_integer(self, value: Value, user: Node) -> Dim | None:
-        """The value of an integer scalar, if constants and sizes give it."""
+        """Return the value of an integer scalar, if constants and sizes alone determine it."""
         pending, seen = [value], set()
         while pending:
-            if (item := pending.pop()) in seen or self._is_size(item, user):
+            if (item := pending.pop()) in seen or self.is_size(item, user):
                 continue
             node = self._producers.get(item)
             if node is None or not OPS[node.op].integer:
@@ -75,11 +82,11 @@ class Shapes:
             pending += node.inputs
         return self.integer(value, user)
 
-    def _is_size(self, value: Value, user: Node) -> bool:
+    def is_size(self, value: Value, user: Node) -> bool:
         return value in self._integers
 
     def inside(self, loop: Node) -> Shapes:
-        """The shapes in the body of an `scf.for`. Its requirements become part of these."""
+        """Return the shapes in the body of an `scf.for`, and adopt the body's requirements."""
         inner = _LoopShapes(self, loop)
         self.requirements += [new for new in inner.requirements if new not in self.requirements]
         return inner
@@ -89,7 +96,8 @@ class Shapes:
             self._require(Requirement(a, b, True, node, what))
             a, b = self.canonical(a), self.canonical(b)
             if a != b and not (isinstance(a, int) and isinstance(b, int)):
-                self._same_as[a if isinstance(b, int) else b] = b if isinstance(b, int) else a
+                alias, representative = (a, b) if isinstance(b, int) else (b, a)
+                self._same_as[alias] = representative
 
     def require_at_most(self, a: Dim, b: Dim, node: Node, what: str) -> None:
         self._require(Requirement(a, b, False, node, what))
@@ -101,7 +109,7 @@ class Shapes:
             self.requirements.append(requirement)
 
     def canonical(self, dim: Dim) -> Dim:
-        """One representative for all the sizes that the requirements make equal."""
+        """Return one representative for all the sizes that the requirements make equal."""
         while dim in self._same_as:
             dim = self._same_as[dim]
         return dim
@@ -116,15 +124,20 @@ class Shapes:
 
     def extended(self, graph: Graph) -> Shapes:
         """Return these shapes, and those of the values that a pass has added in `graph`."""
-        shapes = Shapes()
+        shapes = Shapes({})
         vars(shapes).update({name: known.copy() for name, known in vars(self).items()})
-        shapes._infer(node for node in graph.nodes if node.results and node.results[0] not in self._shapes)
+        shapes.infer(node for node in graph.nodes if node.results and node.results[0] not in self._shapes)
         return shapes
 
-    def _infer(self, nodes: Iterable[Node]) -> None:
+    def infer(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            op, maps = OPS[node.op], loops(node)
-            found = self._by_loops(node, maps) if maps else op.shapes(node, self) if op.shapes else ()
+            rule = OPS[node.op].shapes
+            maps = loops(node)
+            found: Sequence[Shape] = ()
+            if maps:
+                found = self._by_loops(node, maps)
+            elif rule:
+                found = rule(node, self)
             for value, shape in zip(node.results, found, strict=True):
                 self._producers[value] = node
                 self._shapes[value] = self._as_declared(node, value, shape)
@@ -132,6 +145,7 @@ class Shapes:
                 self.integer(node.result, node)
 
     def _by_loops(self, node: Node, maps: Indexing) -> list[Shape]:
+        """Return the result shapes of an op whose operands must agree on the length of each loop."""
         first: dict[int, tuple[Dim, Value, int]] = {}
         for value, along in zip(node.operands, maps.operands, strict=True):
             for axis, (loop, size) in enumerate(zip(along, self._shapes[value], strict=True)):
@@ -159,17 +173,17 @@ class _LoopShapes(Shapes):
     """The shapes in the body of an `scf.for`. Sizes may come from outside, but not from the loop's state."""
 
     def __init__(self, outer: Shapes, loop: Node) -> None:
-        super().__init__()
-        body, self._outer = body_of(loop), outer
-        self._shapes.update(zip(body.args, map(outer.shape, loop.inputs[2:]), strict=True))
+        body = body_of(loop)
+        super().__init__(dict(zip(body.args, map(outer.shape, loop.inputs[2:]), strict=True)))
+        self._outer = outer
         captures = (split_captures(loop, values)[1] for values in (body.args, loop.inputs))
         self._captured = dict(zip(*captures, strict=True))
-        self._infer(body.nodes)
+        self.infer(body.nodes)
 
-    def _is_size(self, value: Value, user: Node) -> bool:
+    def is_size(self, value: Value, user: Node) -> bool:
         if value in self._captured:
             return self._outer.known_integer(self._captured[value], user) is not None
-        return super()._is_size(value, user)
+        return super().is_size(value, user)
 
     def integer(self, value: Value, user: Node) -> Dim:
         if value in self._captured:
@@ -203,8 +217,7 @@ def _tie_named_axes(graph: Graph, shapes: Shapes) -> None:
 
 def infer_shapes(graph: Graph) -> Shapes:
     """Infer the shapes of a graph without calls. What can be checked without arguments is checked now."""
-    shapes = Shapes()
-    shapes._shapes.update(argument_shapes(graph))
+    shapes = Shapes(argument_shapes(graph))
     _tie_named_axes(graph, shapes)
-    shapes._infer(graph.nodes)
+    shapes.infer(graph.nodes)
     return shapes

@@ -1,4 +1,8 @@
-"""Finds the reads of tensors that nothing has filled."""
+"""Finds reads of a `tensor.empty` that nothing has filled, and warns of them.
+
+On the chip such a read gives whatever the memory held. Real kernels often leave the start value (the init) of
+a reduce or a matmul unfilled, so that case gets a defined value and a milder warning.
+"""
 
 from collections.abc import Iterable
 
@@ -12,9 +16,10 @@ _FILL_IT = "write it first, for example with linalg.fill"
 
 
 def with_unfilled_resolved(graph: Graph) -> tuple[Graph, tuple[Diagnostic, ...]]:
-    """Give each node that starts from an unfilled init the attribute `unfilled`: those operands' numbers.
+    """Return the graph and the warnings.
 
-    Its lowering then takes the natural start value. Values, and the order of nodes, stay as they are.
+    A node with unfilled inits gets their operand numbers as the attribute `unfilled`, and then runs from zero
+    or from its reduction's identity. Values and the order of nodes do not change.
     """
     found: list[Diagnostic] = []
     graph, unfilled = _resolved(graph, (), found)
@@ -30,6 +35,7 @@ def _only_moves(node: Node) -> bool:
 
 
 def _resolved(graph: Graph, given: Iterable[Value], found: list[Diagnostic]) -> tuple[Graph, set[Value]]:
+    """Return the marked graph and its unfilled values, `given` among them. Warnings go into `found`."""
     unfilled, nodes = set(given), []
     for node in graph.nodes:
         if role(node) is Role.EMPTY or (_only_moves(node) and node.inputs[0] in unfilled):
@@ -60,7 +66,7 @@ def _resolved_reads(node: Node, unfilled: set[Value], found: list[Diagnostic]) -
 
 
 def _resolved_loop(node: Node, unfilled: set[Value], found: list[Diagnostic]) -> Node:
-    """A captured tensor is unfilled in every step; a carried one in the first alone, so it starts as zero."""
+    """Mark a loop. A captured tensor is unfilled in every iteration, a carried one only in the first."""
     body, first, end = body_of(node), 3, 3 + len(node.results)
     parameters = dict(enumerate(body.args[1:], start=first))
     captured = [
@@ -85,7 +91,7 @@ def _resolved_loop(node: Node, unfilled: set[Value], found: list[Diagnostic]) ->
 
 
 def _starts_as_zero(body: Graph, carried: Value) -> bool:
-    """Whether the body takes `carried` for nothing but a destination that would count as zero."""
+    """Whether the body uses `carried` only as an init that would count as zero."""
     found: list[Diagnostic] = []
     before: list[Diagnostic] = []
     _resolved(body, (), before)

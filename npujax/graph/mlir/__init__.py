@@ -1,1 +1,5 @@
-"""MLIR text: `syntax` parses it, `forms` brings each op to the generic form, `reader` builds the graph."""
+"""Reads and prints graphs as MLIR text, without MLIR itself.
+
+`syntax` parses the text into a tree, `forms` and `templates` read each op's own syntax, and `reader` builds
+the graph. `printer` and `op_printer` go the other way.
+"""

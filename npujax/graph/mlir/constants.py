@@ -1,4 +1,7 @@
-"""The bytes that a number or a `dense<...>` attribute stands for."""
+"""Converts between the text of an MLIR constant, a number or `dense<...>`, and its raw bytes.
+
+A graph keeps constants as bytes, so that NaN payloads and negative zeros survive reading and printing.
+"""
 
 import math
 import re
@@ -26,18 +29,20 @@ def constant_bytes(text: str, declared: Type, at: Location | None) -> bytes:
     except ValueError as problem:
         raise error("type", f"this is no constant of type {declared}: {problem}", at) from None
     count = len(data) / dtype.itemsize
-    if text.startswith("["):
-        fits = count == 0 == math.prod(shape) or re.sub(r"[^\s\[\],]+", "x", "".join(text.split())) == (
-            _outline(shape) if count == math.prod(shape) else None
-        )
-    else:
+    if not text.startswith("["):
         fits = count in (1, math.prod(shape))
+    elif count != math.prod(shape):
+        fits = False
+    else:
+        outline = re.sub(r"[^\s\[\],]+", "x", "".join(text.split()))
+        fits = count == 0 or outline == _outline(shape)
     if not fits:
         raise error("shape", f"the constant's {count:g} elements do not have the shape of {declared}", at)
     return data
 
 
 def _outline(shape: tuple[int, ...]) -> str:
+    """Return the nested list of this shape with an x for each element, such as `[[x,x],[x,x]]`."""
     return f"[{','.join([_outline(shape[1:])] * shape[0])}]" if shape else "x"
 
 
@@ -63,9 +68,10 @@ def _element(word: str, dtype: DType) -> bytes:
 
 
 def constant_text(elements: np.ndarray[Any, Any], declared: Type) -> str:
-    """The attribute for these elements, which have the declared shape, or rank 0 if one stands for all."""
+    """Return the attribute for elements of the declared shape, or of rank 0 if one stands for all."""
     if not declared.is_tensor:
-        return _word(elements, declared.dtype) + f" : {declared}" * (declared.dtype != BOOL)
+        word = _word(elements, declared.dtype)
+        return word if declared.dtype == BOOL else f"{word} : {declared}"
     if elements.size > _LONGEST_LIST and declared.dtype != BOOL:
         return f'dense<"0x{elements.tobytes().hex().upper()}"> : {declared}'
     return f"dense<{_nested(elements, declared.dtype) if elements.size else ''}> : {declared}"
@@ -78,6 +84,7 @@ def _nested(elements: np.ndarray[Any, Any], dtype: DType) -> str:
 
 
 def _word(element: np.ndarray[Any, Any], dtype: DType) -> str:
+    """Return the shortest text that reads back as the same bits."""
     if not dtype.is_float:
         return str(element.item()).lower()
     with np.errstate(invalid="ignore"):  # a signalling NaN
@@ -86,6 +93,6 @@ def _word(element: np.ndarray[Any, Any], dtype: DType) -> str:
         return f"0x{int(element.view(dtype.unsigned.numpy)):0{dtype.bits // 4}X}"
     rounded = (float(f"{number:.{digits}e}") for digits in range(17))
     shortest = next(x for x in rounded if nearest_float(x, dtype).tobytes() == element.tobytes())
-    return re.sub(
-        r"^(-?\d+)e", r"\1.0e", repr(number if abs(number) < 2**24 and number.is_integer() else shortest)
-    )
+    is_small_integer = abs(number) < 2**24 and number.is_integer()
+    text = repr(number if is_small_integer else shortest)
+    return re.sub(r"^(-?\d+)e", r"\1.0e", text)  # MLIR wants a point before an exponent

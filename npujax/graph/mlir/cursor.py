@@ -1,4 +1,8 @@
-"""Reads values, types and attributes from an op's clauses, left to right."""
+"""A cursor that reads values, types and attributes from the clauses of one op, left to right.
+
+The grammar only groups an op's text into clauses, because each op has a syntax of its own. That syntax is
+read with this cursor, which also expands aliases and words the syntax errors.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +50,7 @@ class Tagged:
 
 @dataclass(frozen=True)
 class Context:
-    """What holds throughout a file."""
+    """The aliases and options of the file that is being read."""
 
     aliases: Mapping[str, Sequence[Clause]]
     options: Options
@@ -54,7 +58,7 @@ class Context:
 
 class Cursor:
     def __init__(self, clauses: Sequence[Clause], at: Location, context: Context, depth: int = 0) -> None:
-        if depth > context.options.max_nesting:  # as an alias that names itself soon is
+        if depth > context.options.max_nesting:  # this also stops an alias that refers to itself
             raise too_deep("aliases", context.options, at)
         self._left, self._at, self._context, self._depth = list(reversed(clauses)), at, context, depth
 
@@ -70,6 +74,7 @@ class Cursor:
         return clause.kind in wanted or (clause.kind in ("WORD", "MARK", "SIGIL") and clause.text in wanted)
 
     def accept(self, *wanted: str) -> Clause | None:
+        """Take the next clause if it is one of those wanted; otherwise return None."""
         if not self.sees(*wanted):
             return None
         self._at = self._left[-1].at
@@ -93,6 +98,7 @@ class Cursor:
         return Cursor(group.items, group.at, self._context, self._depth + 1)
 
     def whole(self, read: Callable[[Cursor], T]) -> T:
+        """Read with `read`, and refuse anything that is left over."""
         result = read(self)
         self.finish()
         return result
@@ -151,7 +157,7 @@ class Cursor:
         return Cursor(self._context.aliases[name.text], name.at, self._context, self._depth + 1)
 
     def dictionary(self, kind: str = "dictionary") -> dict[str, Cursor]:
-        """Read `{...}`, if it comes next. Values stay unread, as most are discardable and of any syntax."""
+        """Read `{...}`, if it comes next. Its values stay unread, because unknown ones may have any syntax."""
         group = self.accept(kind)
         entries = group.items[::2] if group else ()  # commas stand between them
         found: dict[str, Cursor] = {}

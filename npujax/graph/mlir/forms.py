@@ -1,4 +1,8 @@
-"""Each op's own syntax, read into what the generic form `"op"(...) {...} : (...) -> ...` would say."""
+"""Parsers for the custom syntax of MLIR ops.
+
+Each parser, called a form, returns a `Draft` with what the generic form `"op"(...) {...} : (...) -> ...`
+would say, so the reader treats both alike. A form's docstring shows the syntax that it reads.
+"""
 
 from __future__ import annotations
 
@@ -88,7 +92,7 @@ def operand_group(cursor: Cursor, keyword: str) -> tuple[list[Use], list[Type]]:
 
 
 def _named_values(cursor: Cursor) -> dict[str, Any]:
-    """Read `dimensions = [1]` and its like."""
+    """Read attributes of the form `dimensions = [1]`."""
     values = {}
     while name := cursor.accept("WORD"):
         cursor.expect("=")

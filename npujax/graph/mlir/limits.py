@@ -1,4 +1,4 @@
-"""Refuses text that is too large or too deep, before time or Python's stack is spent on it."""
+"""Refuses MLIR text that is too large or too deeply nested, before the parser spends time or stack on it."""
 
 import itertools
 import re
@@ -15,7 +15,7 @@ def check_text(text: str, file: str, options: Options) -> None:
         if found.end(1) - found.start(1) > options.max_constant_bytes:
             at = Location(file, text.count("\n", 0, found.start()) + 1)
             raise past_limit("max_constant_bytes", options, "this constant's text has more bytes", at)
-    code = _STRINGS_AND_COMMENTS.sub(lambda found: '""' * found[0].startswith('"'), text)
+    code = _STRINGS_AND_COMMENTS.sub(lambda found: '""' if found[0].startswith('"') else "", text)
 
     def line_of(found: re.Match[str]) -> Location:
         return Location(file, code.count("\n", 0, found.start()) + 1)

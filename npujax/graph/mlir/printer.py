@@ -1,4 +1,7 @@
-"""Graphs as MLIR text, which the vendor's compiler accepts and `read_module` reads back."""
+"""Prints a module as MLIR text that the vendor's compiler accepts and `read_module` reads back.
+
+This file prints functions and blocks, and names the values. `op_printer` prints each op.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from npujax.graph.bodies import nodes_within, split_captures
 from npujax.graph.builder import Builder
 from npujax.graph.ir import INDEX, Graph, Module, Node, Value
 from npujax.graph.mlir.forms import AXIS_NAMES
-from npujax.graph.mlir.written import Writing, symbol, types_of, written
+from npujax.graph.mlir.op_printer import NamedNode, op_text, symbol, types_of
 from npujax.graph.ops.products import CONVOLUTIONS, per_axis
 
 _INDENT = "  "
@@ -35,7 +38,7 @@ def to_mlir(module: Module) -> str:
 
 
 def rejections(module: Module) -> list[Diagnostic]:
-    """A warning for each line with an op that npujax runs, but that the compiler does not read."""
+    """Return a warning for each line with an op that npujax runs but the compiler rejects."""
     causes = {
         node.at: cause
         for graph in _called(module)
@@ -57,7 +60,7 @@ def _rejected(node: Node) -> str | None:
 
 
 def _called(module: Module) -> list[Graph]:
-    """The entry comes last."""
+    """Return the functions that the entry reaches, with the entry last."""
     found = [module.entry]
     for graph in found:
         callees = dict.fromkeys(node.attrs["callee"] for node in graph.nodes if node.op == "func.call")
@@ -71,17 +74,22 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 def _function(graph: Graph, is_entry: bool) -> str:
     printer = _Printer()
-    attrs = ["hacc.entry"] * is_entry
-    attrs += [f"hacc.function_kind = #hacc.function_kind<{graph.place}>"] * bool(graph.place)
-    attrs += [f"hfusion.fusion_kind = #hfusion.fusion_kind<{graph.kind}>"] * bool(graph.kind)
-    results = types_of(graph.results) if len(graph.results) == 1 else f"({types_of(graph.results)})"
+    attrs = ["hacc.entry"] if is_entry else []
+    if graph.place:
+        attrs.append(f"hacc.function_kind = #hacc.function_kind<{graph.place}>")
+    if graph.kind:
+        attrs.append(f"hfusion.fusion_kind = #hfusion.fusion_kind<{graph.kind}>")
     header = f"func.func {symbol(graph.name)}({printer.parameters(graph.args)})"
-    header += f" -> {results}" * bool(graph.results) + f" attributes {{{', '.join(attrs)}}}" * bool(attrs)
+    if graph.results:
+        results = types_of(graph.results)
+        header += f" -> {results}" if len(graph.results) == 1 else f" -> ({results})"
+    if attrs:
+        header += f" attributes {{{', '.join(attrs)}}}"
     return "\n".join([f"{header} {{", *printer.block(graph, "return"), "}"])
 
 
 def _axis_names(arg: Value) -> str:
-    return f" {{{AXIS_NAMES} = {json.dumps(arg.axis_names)}}}" * bool(arg.axis_names)
+    return f" {{{AXIS_NAMES} = {json.dumps(arg.axis_names)}}}" if arg.axis_names else ""
 
 
 class _Printer:
@@ -91,11 +99,13 @@ class _Printer:
         self._repeats: Counter[str] = Counter()
 
     def _define(self, value: Value) -> str:
+        """Give a value a name that is legal in MLIR and not yet taken."""
         name = stem = re.sub(r"[^\w$.-]", "_", value.name.removeprefix("%"), flags=re.ASCII)
         while name in self._taken or not re.fullmatch(r"\d+|\D.*", name):
             self._repeats[stem] += 1
             name = stem if stem[:1] not in "0123456789" else f"v{stem}"
-            name += f"_{self._repeats[stem]}" * (name in self._taken)
+            if name in self._taken:
+                name += f"_{self._repeats[stem]}"
         self._taken.add(name)
         self._names[value] = f"%{name}"
         return self._names[value]
@@ -108,8 +118,9 @@ class _Printer:
 
     def block(self, graph: Graph, terminator: str) -> list[str]:
         lines = [line for node in graph.nodes for part in _spelled_out(node) for line in self._node(part)]
-        returned = f" {', '.join(map(self._name, graph.results))} : {types_of(graph.results)}"
-        return _indented([*lines, terminator + returned * bool(graph.results)])
+        if graph.results:
+            terminator += f" {', '.join(map(self._name, graph.results))} : {types_of(graph.results)}"
+        return _indented([*lines, terminator])
 
     def _node(self, node: Node) -> list[str]:
         results, operands = [*map(self._define, node.results)], [*map(self._name, node.operands)]
@@ -122,12 +133,12 @@ class _Printer:
                 zip(captured, map(self._name, split_captures(node, node.inputs)[1]), strict=True)
             )
             lines = self.block(node.body, _YIELDS.get(node.op, "linalg.yield"))
-        text = written(Writing(node, operands, parameters, lines))
+        text = op_text(NamedNode(node, operands, parameters, lines))
         return (f"{', '.join(results)} = {text}" if results else text).split("\n")
 
 
 def _spelled_out(node: Node) -> Sequence[Node]:
-    """Put back what the reader folds away, and what older files leave out."""
+    """Restore what MLIR needs but the graph omits: the regions of pads and reduces, and `output_shape`."""
     if node.op == "tensor.pad" and node.body is None:
         place = (Value(f"%i{axis}", INDEX) for axis in range(node.result.type.rank))
         border = Value("%border", node.inputs[-1].type)

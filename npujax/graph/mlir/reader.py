@@ -1,4 +1,8 @@
-"""Builds checked graphs from MLIR text."""
+"""Builds verified graphs from parsed MLIR.
+
+It chooses the entry function, resolves names, checks types, and follows calls. Only the functions that the
+entry reaches are read, so a file may also hold functions with ops that npujax does not know.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from npujax.graph.mlir import forms
 from npujax.graph.mlir.cursor import LEVEL, Context, Cursor, Tagged, Use
 from npujax.graph.mlir.forms import Draft
 from npujax.graph.mlir.limits import check_text
-from npujax.graph.mlir.pieces import chosen_piece
+from npujax.graph.mlir.split_input import chosen_piece
 from npujax.graph.mlir.syntax import Clause, Operation, parse_document
 from npujax.graph.ops import OPS, verify
 from npujax.graph.ops.attributes import read_attributes
@@ -24,7 +28,7 @@ from npujax.options import Options, check_file_size, past_limit, too_deep
 Scope = MutableMapping[str, Value]
 
 _LOWER_DIALECTS = ("hivm", "memref", "bufferization", "llvm", "vector", "gpu")
-# Real ops, for which the nearest spelling would be bad advice.
+# Advice for real MLIR ops that npujax lacks, where "did you mean" would mislead.
 _INSTEAD = {
     "scf.if": "compute both sides, and choose with arith.select or hfusion.select",
     **dict.fromkeys(
@@ -35,7 +39,7 @@ _TERMINATORS = ("func.return", "linalg.yield", "scf.yield", "tensor.yield")
 
 
 @dataclass(frozen=True)
-class _Function:
+class _UnreadFunction:
     """A function whose body is still unread."""
 
     operation: Operation
@@ -71,8 +75,8 @@ class _Reader:
     def __init__(self, aliases: Mapping[str, Sequence[Clause]], options: Options) -> None:
         self._context, self._options = Context(aliases, options), options
         self._depth = 0  # of the regions and calls around what is being read
-        self._extents: dict[str, tuple[int, int]] = {}  # of each function that has been read
-        self._functions: dict[str, _Function] = {}
+        self._inlined_sizes: dict[str, tuple[int, int]] = {}  # of each function that has been read
+        self._functions: dict[str, _UnreadFunction] = {}
         self._reading: set[str] = set()
         self.graphs: dict[str, Graph] = {}
         self.target: str | None = None
@@ -124,7 +128,7 @@ class _Reader:
             hint = "rename one, or divide the file into pieces with `// -----` lines"
             raise error("syntax", f"@{name} is already defined at line {first}", operation.at, help=hint)
         if region is not None:
-            self._functions[name] = _Function(operation, attrs, region, parameters, results)
+            self._functions[name] = _UnreadFunction(operation, attrs, region, parameters, results)
 
     def choose_entry(self, entry: str | None, file: str) -> str:
         names = ", ".join(self._functions)
@@ -169,7 +173,7 @@ class _Reader:
         if function.results is not None:
             declared = function.results.whole(_result_types)
             _same_types(f"@{name} returns", graph.results, declared, function.region.items[-1].at)
-        self._extents[name] = self._extent(graph)
+        self._inlined_sizes[name] = self._inlined_size(graph)
         self.graphs[name] = graph.replace(
             place=_tag_text(function.attrs, "hacc.function_kind"),
             kind=_tag_text(function.attrs, "hfusion.fusion_kind"),
@@ -177,13 +181,13 @@ class _Reader:
         )
         return self.graphs[name]
 
-    def _extent(self, graph: Graph) -> tuple[int, int]:
-        """The op count and the depth once calls are inlined, which can multiply both."""
+    def _inlined_size(self, graph: Graph) -> tuple[int, int]:
+        """Return the op count and the depth after inlining calls, and refuse either past its limit."""
         count = depth = 0
         for node in graph.nodes:
             is_call = node.op == "func.call"
-            inner = self._extent(node.body) if node.body else (0, 0)
-            ops, below = self._extents[node.attrs["callee"]] if is_call else inner
+            inner = self._inlined_size(node.body) if node.body else (0, 0)
+            ops, below = self._inlined_sizes[node.attrs["callee"]] if is_call else inner
             count, depth = count + 1 + ops, max(depth, below)
             if count > self._options.max_ops:
                 what = f"with its calls inlined, {graph.name} has more ops"
@@ -193,7 +197,7 @@ class _Reader:
         return count, depth + 1
 
     def _refuse_unknown_ops(self, region: Clause) -> None:
-        """Name the op first: the types around an op of another level are unknown too, but say less."""
+        """Refuse unknown ops before reading types, because an unknown op makes the clearer message."""
         operations = list(_nested_operations([region]))
         for operation in operations:
             if operation.name.partition(".")[0] in _LOWER_DIALECTS or _mentions_memref(operation):
@@ -234,8 +238,8 @@ class _Reader:
 
     def _draft(self, operation: Operation) -> Draft:
         op = OPS.get(forms.OLD_NAMES.get(operation.name, operation.name))
-        form = forms.generic if operation.is_generic else op.form if op else forms.no_result
-        return self._cursor(operation).whole(form)
+        form = op.form if op else forms.no_result
+        return self._cursor(operation).whole(forms.generic if operation.is_generic else form)
 
     def _node(self, operation: Operation, scope: Scope) -> Node:
         op, at = OPS.get(forms.OLD_NAMES.get(operation.name, operation.name)), operation.at
@@ -255,10 +259,10 @@ class _Reader:
         if draft.region and op.has_body:  # in the generic form, a named op also spells out what it means
             body, captured = closed(self._block(op.name, draft.region, draft.parameters, scope))
             if any(inner.op in ("func.call", "annotation.mark") for inner in body.nodes):
-                self._extent(body)
+                self._inlined_size(body)
                 body = inline_calls(Module(body, self.graphs))[0]
         results = tuple(_define(scope, *named, at) for named in zip(names, draft.result_types, strict=True))
-        input_count = max(len(operands) - len(results) * op.has_outs, 0)
+        input_count = max(len(operands) - len(results), 0) if op.has_outs else len(operands)
         attrs = read_attributes(op.attrs, draft.attrs, op.name, at, self.warnings)
         attrs |= {"captures": len(captured)} if captured else {}
         node = Node(

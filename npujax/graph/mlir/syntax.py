@@ -1,4 +1,7 @@
-"""Text to a tree of ops, in any dialect and with no meaning attached."""
+"""Parses MLIR text into a tree of ops and clauses, with the grammar in `mlir.lark`.
+
+It knows no dialect and attaches no meaning, so any op parses and can later be refused by name.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,7 @@ class Document:
 
 
 def parse_document(text: str, file: str, nesting: int) -> Document:
-    builder = _Builder(text, file)
+    builder = _TreeBuilder(text, file)
     try:
         items = builder.transform(_parser(nesting).parse(text))
     except lark.UnexpectedInput as problem:
@@ -61,7 +64,7 @@ def _spelling(clauses: tuple[Clause, ...]) -> list[Any]:
 @functools.cache
 def _parser(nesting: int) -> lark.Lark:
     def nest_locations(terminal: lark.lexer.TerminalDef) -> None:
-        """A location nests once for each inlined call, and a regular expression must spell out each level."""
+        """Let `loc(...)` nest `nesting` deep. A regular expression must spell out each level."""
         if terminal.name == "LOCATION":
             text = r'"(?:[^"\\\n]|\\.)*+"|[^()"]++'
             terminal.pattern = lark.lexer.PatternRE(
@@ -73,7 +76,7 @@ def _parser(nesting: int) -> lark.Lark:
     )
 
 
-class _Builder(lark.visitors.Transformer_NonRecursive[lark.Token, Any]):
+class _TreeBuilder(lark.visitors.Transformer_NonRecursive[lark.Token, Any]):
     def __init__(self, text: str, file: str) -> None:
         super().__init__()
         self._lines, self._file = [line.rstrip() for line in text.split("\n")], file

@@ -1,4 +1,6 @@
-"""An op's own syntax as one line, from which it is both read and printed.
+"""Describes an op's custom syntax in one line, from which it is both parsed and printed.
+
+A template is a list of directives, like MLIR's assembly format:
 
 %  %*  ,%?       one operand; several; one more, if it is there
 [%]              index operands
@@ -33,46 +35,46 @@ class Template:
 
     def __call__(self, cursor: Cursor) -> Draft:
         draft = Draft()
-        for piece in self.text.split():
-            if not (_read_operands(piece, cursor, draft) or _read_attribute(piece, cursor, draft)):
-                _read_other(piece, cursor, draft)
+        for directive in self.text.split():
+            if not (_read_operands(directive, cursor, draft) or _read_attribute(directive, cursor, draft)):
+                _read_other(directive, cursor, draft)
         if self.results:
             draft.result_types = self.results(draft.operand_types)
         return draft
 
 
-def _read_operands(piece: str, cursor: Cursor, draft: Draft) -> bool:
-    if piece in ("%", "%*"):
-        uses = [cursor.use()] if piece == "%" else cursor.separated(Cursor.use)
+def _read_operands(directive: str, cursor: Cursor, draft: Draft) -> bool:
+    if directive in ("%", "%*"):
+        uses = [cursor.use()] if directive == "%" else cursor.separated(Cursor.use)
         draft.add(uses, [None] * len(uses))
-    elif piece == ",%?":
+    elif directive == ",%?":
         if cursor.accept("COMMA"):
             draft.add([cursor.use()], [None])
-    elif piece == "[%]":
+    elif directive == "[%]":
         uses = cursor.group("brackets", Cursor.use)
         draft.add(uses, [INDEX] * len(uses))
-    elif piece == "ins":
+    elif directive == "ins":
         draft.add(*forms.operand_group(cursor, "ins"))
-    elif piece.startswith("["):
-        forms.mixed_sizes(cursor, draft, piece[1:-1])
+    elif directive.startswith("["):
+        forms.mixed_sizes(cursor, draft, directive[1:-1])
     else:
         return False
     return True
 
 
-def _read_attribute(piece: str, cursor: Cursor, draft: Draft) -> bool:
-    name = piece.strip("#()<>=")
-    if piece == "{}":
+def _read_attribute(directive: str, cursor: Cursor, draft: Draft) -> bool:
+    name = directive.strip("#()<>=")
+    if directive == "{}":
         draft.attrs |= cursor.dictionary()
-    elif piece.endswith("="):
+    elif directive.endswith("="):
         cursor.expect(name)
         cursor.expect("=")
         draft.attrs[name] = cursor.take_value()
-    elif piece.startswith("#"):
+    elif directive.startswith("#"):
         draft.attrs[name] = cursor.integer()
-    elif piece.startswith("(") and name != "types":
+    elif directive.startswith("(") and name != "types":
         draft.attrs[name] = cursor.inside(cursor.expect("parens", "'('")).whole(Cursor.integer)
-    elif piece.startswith("<"):
+    elif directive.startswith("<"):
         text = cursor.expect("ANGLE", "'<'").text[1:-1].strip()
         draft.attrs[name] = {"all": -1, "0": 0, "1": 1}.get(text, text)
     else:
@@ -80,16 +82,16 @@ def _read_attribute(piece: str, cursor: Cursor, draft: Draft) -> bool:
     return True
 
 
-def _read_other(piece: str, cursor: Cursor, draft: Draft) -> None:
-    if piece == "region":
+def _read_other(directive: str, cursor: Cursor, draft: Draft) -> None:
+    if directive == "region":
         draft.region = cursor.expect("region", "a region")
-    elif piece == "results":
+    elif directive == "results":
         draft.result_types = cursor.types()
-    elif piece in ("types", "(types)"):
+    elif directive in ("types", "(types)"):
         draft.operand_types = list(cursor.types())
-    elif piece.startswith("type"):
-        draft.operand_types[int(piece[4:])] = cursor.type()
-    elif piece.endswith("?"):
-        cursor.accept(piece[:-1])
+    elif directive.startswith("type"):
+        draft.operand_types[int(directive[4:])] = cursor.type()
+    elif directive.endswith("?"):
+        cursor.accept(directive[:-1])
     else:
-        cursor.expect(_MARKS.get(piece, piece), repr(piece))
+        cursor.expect(_MARKS.get(directive, directive), repr(directive))

@@ -1,4 +1,8 @@
-"""Every op that a graph may hold, and the questions that passes ask of a node."""
+"""The table of all graph ops, and the queries that passes make of a node.
+
+Each op is one `Op` row (see `row`) in the module of its family. Parsing, printing, verification, shape
+inference and scheduling all read that row.
+"""
 
 import functools
 from collections.abc import Callable
@@ -40,8 +44,8 @@ OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.OPS}
 OPS |= {op.name: op for op in (_CALL, _MARK)}
 
 
-def _kept_on_node(question: Callable[[Node], Answer]) -> Callable[[Node], Answer]:
-    """A node never changes, and passes ask the same of it many times."""
+def _cached_on_node(question: Callable[[Node], Answer]) -> Callable[[Node], Answer]:
+    """Cache a query's answer on the node, which never changes and is asked many times."""
     key = f"_{question.__name__}"
 
     @functools.wraps(question)
@@ -57,15 +61,15 @@ def role(node: Node | None) -> Role | None:
     return OPS[node.op].role if node else None
 
 
-@_kept_on_node
+@_cached_on_node
 def indexing(node: Node) -> Indexing | None:
-    """The loops of a node that can be computed tile by tile."""
+    """Return the loops of a node that can be computed tile by tile; None for any other."""
     rule = OPS[node.op].indexing
     return rule(node) if rule else None
 
 
 def loops(node: Node) -> Indexing | None:
-    """The loops of any node that has them: also of a matmul, or of a reduce that runs on whole tensors."""
+    """Return the loops of any node that has them, such as a matmul that runs on whole tensors."""
     rule = OPS[node.op].loops
     return rule(node) if rule else indexing(node)
 
@@ -75,9 +79,9 @@ def is_tiled(node: Node | None) -> bool:
     return node is not None and indexing(node) is not None and node.results[0].type.is_tensor
 
 
-@_kept_on_node
+@_cached_on_node
 def read_operands(node: Node) -> tuple[int, ...]:
-    """The numbers of the operands whose elements the node reads, not just their shapes."""
+    """Return the numbers of the operands whose elements the node reads, not just their shapes."""
     op = OPS[node.op]
     if op.reads:
         return op.reads(node)
@@ -91,7 +95,7 @@ def read_operands(node: Node) -> tuple[int, ...]:
 
 
 def formula_of(node: Node) -> formula.Expr | None:
-    """None for a body that is too much for one formula: it reduces, looks up elements, or is long."""
+    """Return the node's formula; None if it has none, or if its body reduces, indexes or is too long."""
     rule = OPS[node.op].formula
     return rule(node) if rule and not (node.body and indexing(node) is None) else None
 
@@ -102,11 +106,12 @@ def is_view(node: Node) -> bool:
 
 
 def accumulates(node: Node) -> bool:
-    """Whether a named op adds or multiplies along an axis, in an order that is the device's own."""
+    """Whether the op is a matmul, a convolution or a scan, whose order of summation the device chooses."""
     return node.op in products.MATMULS or node.op in products.CONVOLUTIONS or node.op in sequences.SCANS
 
 
 def behind_reshapes(graph: Graph, value: Value) -> Value:
+    """Return the value of which `value` is a reshape, through any number of them."""
     while role(graph.producers.get(value)) is Role.RESHAPE:
         value = graph.producers[value].inputs[0]
     return value

@@ -1,4 +1,4 @@
-"""The `arith` and `math` dialects, on scalars and on tensors."""
+"""Defines the ops of MLIR's `arith` and `math` dialects, which work on scalars and on tensors."""
 
 import operator
 from collections.abc import Callable
@@ -51,6 +51,7 @@ _COMBINING = ("add", "mul", "maximum", "minimum", "maxnum", "minnum", "and", "or
 COMBINERS: dict[str, Function] = {
     name: function for name, function in BINARY.items() if function.name in _COMBINING
 }
+# The ops that shape inference can evaluate on symbolic sizes.
 _AS_SIZES: dict[str, Callable[..., Dim]] = {
     "arith.addi": operator.add,
     "arith.subi": operator.sub,
@@ -65,7 +66,7 @@ _AS_SIZES: dict[str, Callable[..., Dim]] = {
     **{f"arith.{name}": operator.pos for name in ("index_cast", "index_castui", "extsi", "extui", "trunci")},
 }
 
-# Predicates stand in the order of their numbers.
+# In MLIR's order, because the generic form gives a predicate by its number.
 _INTEGER_PREDICATES = {
     name: on_integers(name[-2:], unsigned=name.startswith("u"), gives_bool=True)
     for name in ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
@@ -88,7 +89,7 @@ _ROUNDINGS = {
 
 
 def _wrapped(size: Dim, dtype: DType, *, unsigned: bool) -> Dim:
-    """What an integer of this width holds. No size comes near the range of 64 bits."""
+    """Wrap a size into an integer type. No size comes near the range of 64 bits."""
     if dtype.bits == 64:
         return size
     span = 1 << dtype.bits
@@ -133,11 +134,9 @@ def _comparison(name: str, predicates: dict[str, Any]) -> Op:
 def _conversion(name: str, from_float: bool, to_float: bool, **attrs: Any) -> Op:
     def meaning(node: Node) -> Expr:
         (x,), target = formula.operands_of(node), node.result.type.dtype
-        is_backwards = (
-            target.bits <= x.dtype.bits
-            if ".ext" in name
-            else ".trunc" in name and target.bits >= x.dtype.bits
-        )
+        fails_to_widen = ".ext" in name and target.bits <= x.dtype.bits
+        fails_to_narrow = ".trunc" in name and target.bits >= x.dtype.bits
+        is_backwards = fails_to_widen or fails_to_narrow
         if is_backwards or (x.dtype.is_float, target.is_float) != (from_float, to_float):
             raise error("type", f"{name} does not convert {x.dtype} to {target}", node.at)
         if "roundingmode" in attrs:
@@ -156,7 +155,7 @@ def _complete_constant(node: Node, draft: forms.Draft) -> Node:
 
 
 def constant_elements(node: Node) -> np.ndarray[Any, Any]:
-    """A constant's elements: in its shape, or of rank 0 if one stands for all."""
+    """Return a constant's elements in its shape, or with rank 0 if one stands for all."""
     declared = node.result.type
     elements = np.frombuffer(node.attrs["value"], declared.dtype.numpy)
     return elements.reshape(() if elements.size == 1 else [size or 0 for size in declared.shape])

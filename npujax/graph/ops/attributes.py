@@ -1,4 +1,7 @@
-"""The attributes that an op takes, and their checking. Like the compiler, npujax ignores all others."""
+"""The kinds of attribute that ops take, each with how it is read, checked and printed.
+
+Like the compiler, npujax ignores an attribute that the op does not declare.
+"""
 
 from __future__ import annotations
 

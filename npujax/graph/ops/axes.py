@@ -1,4 +1,4 @@
-"""The `linalg` ops that add, permute or remove axes."""
+"""Defines the ops that add, permute or remove axes: broadcast, transpose and the reduces."""
 
 from typing import Any
 
@@ -51,7 +51,10 @@ def _moved(node: Node) -> Expr:
 
 
 def _complete_reduce(node: Node, draft: forms.Draft) -> Node:
-    """Name one combining op for each result. A region that is more than that stays, with no `combiners`."""
+    """Replace a region that applies one op to each result by the attribute `combiners`.
+
+    Only such a reduce can be tiled. Any other region stays as the body, and `combiners` is empty.
+    """
     if not node.outs or len(split_captures(node, node.inputs)[0]) != len(node.outs):
         raise error("syntax", "linalg.reduce needs as many inputs as destinations", node.at)
     if node.body:
@@ -78,7 +81,7 @@ def _complete_reduce(node: Node, draft: forms.Draft) -> Node:
 
 
 def _plain_combiners(body: Graph) -> tuple[str, ...]:
-    """For each result, the op that combines its element with its init; nothing if the body does more."""
+    """Return for each result the op that combines element and init; () if the body does more."""
     steps = [body.producers.get(value) for value in body.results]
     for number, step in enumerate(steps):
         if not step or step.op not in COMBINERS or set(step.inputs) != set(body.args[number :: len(steps)]):

@@ -1,4 +1,4 @@
-"""Demands that many ops make of their operands."""
+"""Checks of operand counts, types, ranks and sizes that many ops share. Each raises an error at the node."""
 
 from collections.abc import Iterable
 
@@ -39,7 +39,7 @@ def one_element_type(node: Node, values: Iterable[Value]) -> None:
 
 
 def alike(node: Node, *values: Value) -> None:
-    """Tensors of one element type and one rank."""
+    """Require tensors of one element type and one rank."""
     tensors(node, values)
     one_element_type(node, values)
     one_rank(node, values)

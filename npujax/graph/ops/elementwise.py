@@ -1,4 +1,8 @@
-"""The `linalg` and `hfusion` ops that work element by element into a destination."""
+"""Defines the elementwise `linalg` and `hfusion` ops, such as `elemwise_binary`, `cast` and `store`.
+
+These are the ops that the compiler fuses. Most take their function as the attribute `fun`, which the tables
+here map to scalar operations.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -82,14 +86,14 @@ _TO_WHOLE_NUMBER = {
 
 
 def pointwise(node: Node) -> Indexing:
-    """Every operand has the result's shape, or is one element for all."""
+    """Return the loops of an op whose operands each have the result's shape or are a single element."""
     loops = tuple(range(node.results[0].type.rank))
     operands = [loops if value.type.rank else () for value in node.inputs] + [loops] * len(node.outs)
     return Indexing(len(loops), tuple(operands), (loops,) * len(node.results))
 
 
 def converted_inputs(node: Node) -> list[Expr]:
-    """The inputs, cast to the destination's type as a named op casts them."""
+    """Return the inputs cast to the destination's type, as a named `linalg` op casts them."""
     inputs, dtype = formula.operands_of(node)[: len(node.inputs)], node.result.type.dtype
     if node.attrs.get("cast") == "bitcast":
         return [bitcast(node, x, dtype) for x in inputs]
@@ -210,9 +214,8 @@ OPS = (
         enable_overflow=attributes.boolean(True),
         enable_saturate=attributes.boolean(False),
         cast=_HFUSION_CAST,
-        **{
-            "arith.fastmath": attributes.enum("arith.fastmath", (), None)
-        },  # it lets the compiler drop the cast
+        # This attribute lets the compiler drop the cast.
+        **{"arith.fastmath": attributes.enum("arith.fastmath", (), None)},
         unsigned_mode=attributes.enum("hfusion.unsigned_mode", ("si2si", "si2ui", "ui2si", "ui2ui"), "si2si"),
     ),
     named_op("hfusion.load", 1, _copy, Role.LOAD),

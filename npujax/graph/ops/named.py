@@ -1,4 +1,7 @@
-"""Elementwise ops with a name of their own, such as `linalg.add` and `hfusion.hypot`. None of them fuses."""
+"""Defines the elementwise ops that have a name of their own, such as `linalg.add` and `hfusion.hypot`.
+
+They are apart from those of `elementwise` because the compiler fuses none of them.
+"""
 
 import functools
 import math

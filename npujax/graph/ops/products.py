@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Defines the matrix products and convolutions. They run on the cube, so npujax does not tile them."""
 
 from npujax.diagnostics import error
 from npujax.graph import dims
@@ -47,7 +47,7 @@ def _matmul(name: str, axes: str) -> Op:
 
 
 def per_axis(node: Node, name: str) -> tuple[int, ...]:
-    """A convolution's stride, padding or dilation along each axis of its window."""
+    """Return a convolution's stride, padding or dilation along each axis of its window."""
     written = node.attrs[name]
     return (written,) * CONVOLUTIONS[node.op] if isinstance(written, int) else written
 

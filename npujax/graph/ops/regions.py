@@ -1,4 +1,4 @@
-"""Ops that carry a program of their own: `linalg.generic`, `scf.for` and the affine ops."""
+"""Defines the ops that carry a program of their own: `linalg.generic`, `scf.for` and the affine ops."""
 
 import dataclasses
 import functools
@@ -45,12 +45,12 @@ def _check_signature(node: Node, parameters: Sequence[Type], results: Sequence[T
 
 
 def mapped_operands(node: Node) -> tuple[Value, ...]:
-    """The operands whose elements are the body's arguments."""
+    """Return the operands whose elements are the body's arguments."""
     return (*split_captures(node, node.inputs)[0], *node.outs)
 
 
 def operand_numbers(node: Node) -> dict[Value, int]:
-    """For each argument of the body, the operand that it stands for."""
+    """Return for each argument of the body the number of the operand that it stands for."""
     own, captured = split_captures(node, range(len(node.inputs)))
     numbers = (*own, *destinations(node), *captured)
     return dict(zip(body_of(node).args, numbers, strict=True))
@@ -98,7 +98,7 @@ def _generic_loops(node: Node) -> Indexing | None:
 
 
 def _generic_indexing(node: Node) -> Indexing | None:
-    """Tiled if it is like a named elementwise op, a broadcast or a transpose."""
+    """Return the loops if the generic acts like an elementwise op, a broadcast or a transpose."""
     maps, body = _generic_loops(node), body_of(node)
     if maps is None or maps.results != (tuple(range(maps.rank)),):
         return None
@@ -129,7 +129,7 @@ def _generic_formula(node: Node) -> Expr:
 
 
 def loop_extents(node: Node, shape_of: Callable[[Value], Shape]) -> list[Dim]:
-    """The length of each loop of a generic, from the first axis along which it runs alone."""
+    """Return the length of each loop of a generic, from the first axis that it alone indexes."""
     extents: dict[int, Dim] = {}
     for value, affine in zip(mapped_operands(node), node.attrs["indexing_maps"], strict=True):
         for term, size in zip(affine.results, shape_of(value), strict=True):
@@ -151,7 +151,7 @@ def _generic_shapes(node: Node, known: Inference) -> list[Shape]:
 
 
 def combined_terms(node: Node) -> list[tuple[str, Value] | None]:
-    """For each result of a generic that is `init op term`, the op and the term, which depends on no init."""
+    """Return (op, term) for each result of the form `init op term`, where term reads no init; else None."""
     body = body_of(node)
     inits = split_captures(node, body.args)[0][-len(node.outs) :]
     carried = set(inits)

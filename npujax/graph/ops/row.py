@@ -1,4 +1,7 @@
-"""The row that defines one graph op: its syntax, its checks, its shapes and its meaning."""
+"""`Op`, the row of the op table that defines one graph op: its syntax, checks, shapes and meaning.
+
+To add an op, add a row to the module of its family. It also needs a lowering if it has no formula.
+"""
 
 from __future__ import annotations
 
@@ -40,15 +43,15 @@ class Indexing:
 
 
 class Inference(Protocol):
-    """What a shape rule may ask and demand."""
+    """The part of shape inference that an op's shape rule may call."""
 
     def shape(self, value: Value) -> Shape: ...
 
     def integer(self, value: Value, user: Node) -> Dim:
-        """The value of an integer scalar, in terms of the function's arguments."""
+        """Return the value of an integer scalar, in terms of the function's arguments."""
 
     def inside(self, loop: Node) -> Inference:
-        """What is known in the body of an `scf.for`."""
+        """Return the inference for the body of an `scf.for`."""
 
     def require_equal(self, a: Dim, b: Dim, node: Node, what: str) -> None: ...
 
@@ -57,7 +60,7 @@ class Inference(Protocol):
 
 @dataclass(frozen=True)
 class Op:
-    """A node with `indexing` is computed tile by tile, from its `formula`; any other, on whole tensors."""
+    """One op. With `indexing` it is computed tile by tile, and otherwise on whole tensors."""
 
     name: str
     role: Role
@@ -75,7 +78,7 @@ class Op:
     shapes: Callable[[Node, Inference], Sequence[Shape]] | None = None  # for a node without loops
     integer: Callable[[Node, Inference], Dim] | None = None  # a scalar result, as a size
     reads: Callable[[Node], tuple[int, ...]] | None = None  # the operands whose elements matter, if not all
-    inits: Callable[[Node], tuple[int, ...]] | None = None  # those that have a natural value when unfilled
+    inits: Callable[[Node], tuple[int, ...]] | None = None  # the start values, which may be left unfilled
 
 
 def only_inputs(node: Node) -> tuple[int, ...]:

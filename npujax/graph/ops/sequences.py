@@ -1,4 +1,4 @@
-"""Ops that run along an axis, or look elements up: scans, sort, gather, histogram and arange."""
+"""Defines the ops that run along an axis or look up elements: scans, sort, gather, histogram and arange."""
 
 from npujax.diagnostics import error
 from npujax.graph.dims import Shape
@@ -20,7 +20,7 @@ def _check_scan(node: Node) -> None:
 
 
 def _scanned(node: Node, known: Inference) -> list[Shape]:
-    # The compiler lets a scan declare other sizes than its input has. That can be planned, but not run.
+    # The compiler lets a scan declare other sizes than its input has. Such a graph is read, but cannot run.
     pairs = zip(node.result.type.shape, node.inputs[0].type.shape, known.shape(node.inputs[0]), strict=True)
     return [tuple(size if None in (declared, given) else declared for declared, given, size in pairs)]
 

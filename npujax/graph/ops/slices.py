@@ -1,4 +1,4 @@
-"""Ops that cut tensors apart and put them together, without computing on their elements."""
+"""Defines the ops that cut tensors apart or join them: slices, single elements, concat, pad and interleave."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,9 +24,9 @@ MARGINS = ("static_low", "static_high")
 
 
 def mixed(node: Node, names: Sequence[str], operands: Sequence[T]) -> list[list[int | T]]:
-    """The named lists of sizes, with each None replaced by the next index operand.
+    """Return the named lists of sizes, with each None replaced by the next index operand.
 
-    `operands` stand for the node's inputs: its values, or their arrays.
+    `operands` parallels the node's inputs: it holds their values, or their arrays.
     """
     dynamic: Iterator[T] = iter(operands[2 if node.op == "tensor.insert_slice" else 1 :])
     return [[next(dynamic) if size is None else size for size in node.attrs[name]] for name in names]
@@ -52,7 +52,7 @@ def _part_and_whole(node: Node) -> tuple[Value, Value]:
 
 
 def kept_axes(node: Node) -> tuple[int, ...]:
-    """The axes of the whole tensor that the slice has: it may leave out some of size 1."""
+    """Return the axes of the whole tensor that the slice keeps. It may drop some of size 1."""
     part = _part_and_whole(node)[0].type
     kept: list[int] = []
     for axis, size in enumerate(node.attrs["static_sizes"]):
@@ -75,14 +75,15 @@ def _check_slice(node: Node) -> None:
 
 
 def _window(node: Node, known: Inference) -> Shape:
-    """The slice's shape. An offset or a stride that an operand gives is checked at run time."""
+    """Return the slice's shape. An offset or a stride that an operand gives is checked at run time."""
     whole, (offsets, written, strides) = _part_and_whole(node)[1], mixed(node, WINDOW, node.inputs)
     sizes = _as_sizes(node, written, known)
     for axis, (first, size, stride) in enumerate(zip(offsets, sizes, strides, strict=True)):
         known.require_at_most(0, size, node, "a size cannot be negative")
         if isinstance(first, int) and isinstance(stride, int):
             what, extent = f"the slice must lie within axis {axis} of {whole}", known.shape(whole)[axis]
-            low, high = (first, first + (size - 1) * stride)[:: 1 if stride >= 0 else -1]
+            last = first + (size - 1) * stride
+            low, high = (first, last) if stride >= 0 else (last, first)
             known.require_at_most(0, dims.select(size, low, 0), node, what)
             known.require_at_most(dims.select(size, high + 1, 0), extent, node, what)
     return tuple(sizes[axis] for axis in kept_axes(node))
@@ -136,7 +137,7 @@ def _joined(node: Node, known: Inference) -> list[Shape]:
 
 
 def _complete_pad(node: Node, draft: forms.Draft) -> Node:
-    """Where the region only yields a value from outside, keep just that, as the last input."""
+    """Drop a region that only yields a value from outside. That value stays as the last input."""
     body = node.body
     if body is None:
         raise error("syntax", "tensor.pad needs a region", node.at)
@@ -147,7 +148,8 @@ def _complete_pad(node: Node, draft: forms.Draft) -> Node:
 
 def _check_pad(node: Node) -> None:
     own = split_captures(node, node.inputs)[0] if node.body else node.inputs[:-1]
-    checks.count(node, len(node.inputs) + (not own))
+    if not own:
+        checks.count(node, len(node.inputs) + 1)
     checks.alike(node, own[0], node.result)
     _check_lists(node, MARGINS, own[0], own[1:])
     if node.body:

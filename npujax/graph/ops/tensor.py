@@ -1,4 +1,4 @@
-"""Ops that make, measure and reshape tensors without computing on their elements."""
+"""Defines the ops that create, measure and reshape tensors: `empty`, `dim`, `collapse_shape`, `expand_shape`."""
 
 import math
 from collections.abc import Iterable, Sequence

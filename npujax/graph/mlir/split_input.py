@@ -1,4 +1,7 @@
-"""Picks one piece of a file that holds several: a compiler's test, or its dump after each pass."""
+"""Picks one piece of an MLIR file that `// -----` lines divide into several.
+
+MLIR's tests (`--split-input-file`) and the compiler's dumps after each pass have this form.
+"""
 
 import re
 
@@ -13,9 +16,10 @@ _MOST_LISTED = 12
 
 
 def chosen_piece(text: str, file: str, entry: str | None) -> tuple[str, str | None]:
-    """Return the piece, on its own line numbers, and the entry in it. `entry` is NAME, NUMBER or NUMBER:NAME.
+    """Return the piece that `entry` selects, and the function's name. `entry` is NAME, NUMBER or both.
 
-    Pieces share nothing: each may define `#map` or `@main` in its own way.
+    Blank lines before the piece keep its line numbers. Pieces share nothing: each may define its own `#map`
+    or `@main`.
     """
     pieces = _pieces(text)
     if len(pieces) < 2:
@@ -37,13 +41,15 @@ def chosen_piece(text: str, file: str, entry: str | None) -> tuple[str, str | No
     ]
     message = f"there are {len(pieces)} pieces between `// -----` lines"
     message += f", and {len(matching) or 'none'} of them match {entry!r}" if entry else ""
-    shown = "\n  ".join(listed[:_MOST_LISTED] + ["..."] * (len(listed) > _MOST_LISTED))
+    if len(listed) > _MOST_LISTED:
+        listed = [*listed[:_MOST_LISTED], "..."]
+    shown = "\n  ".join(listed)
     hint = f"choose with --entry or entry=, as NAME, NUMBER or NUMBER:NAME\n  {shown}"
     raise error("usage", message, file=file, help=hint)
 
 
 def _pieces(text: str) -> list[tuple[int, str, list[str]]]:
-    """The first line, the text and the functions of each piece that has any."""
+    """Return the first line number, the text and the function names of each piece that has functions."""
     found, line, parts = [], 1, _DIVIDER.split(text)
     for part in parts if len(parts) > 1 else ():
         if names := [quoted or bare for quoted, bare in _FUNCTION.findall(part)]:

@@ -1,4 +1,9 @@
-"""The AutoSchedule framework: write a scheduler, and pass it as `scheduler=`. See docs/schedulers.md."""
+"""Tiles a kernel and gives it loops, in the manner of the compiler's AutoSchedule framework.
+
+These names are public: a user writes a `Scheduler` and passes it as `scheduler=` (docs/schedulers.md).
+Inside, `scheduled` takes a kernel through the steps: analysis (`info`), tiling (`tiling`), schedule
+primitives (`schedule`), the loop nest (`interpreter`), and its memory (`buffers`, `allocation`, `limits`).
+"""
 
 from npujax.autoschedule.builtin import AnyPBRScheduler, PureElemwiseScheduler
 from npujax.autoschedule.info import KernelInfo

@@ -1,4 +1,8 @@
-"""The alignments that the compiler demands of a kernel's tiles, as {anchor axis: elements}."""
+"""The alignments that the compiler's scheduler imposes on tiles, each as {anchor axis: elements}.
+
+A stride alignment pads rows so that each starts on a 32-byte block. A size alignment makes the tile's length
+a multiple of some unit. Both enter the tile sizes, so the compiler's rules are kept even where they are odd.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +17,7 @@ BLOCK_BITS = 8 * UB_ALIGNMENT
 
 
 def stride_alignments(graph: Graph, anchor: Anchor, smallest_bits: int) -> dict[int, int]:
-    """Each op family proposes an axis whose rows must start 32-byte aligned. Only the innermost applies."""
+    """Return the one axis whose rows are padded: the innermost that any family of ops asks for."""
     proposals = [
         (axis, _unit(shape, axis, BLOCK_BITS // smallest_bits))
         for axis, shape in (*_of_broadcasts(graph), *_of_reduces(graph), *_in_anchor(graph, anchor))
@@ -23,12 +27,15 @@ def stride_alignments(graph: Graph, anchor: Anchor, smallest_bits: int) -> dict[
 
 
 def _unit(shape: Sequence[int | None], axis: int, block: int) -> int:
-    """A whole block of elements, even where the later axes would let fewer do."""
+    """Return a whole block of elements, unless the axes from `axis` on already fill whole blocks."""
     return block if math.prod(size for size in shape[axis:] if size is not None) % block else 1
 
 
 def _of_reduces(graph: Graph) -> Iterator[tuple[int, Sequence[int | None]]]:
-    """The compiler uses the op's own axis number as an anchor position, here and for broadcasts."""
+    """Yield the axis after the first reduce's last reduced one, with the shape of its input.
+
+    Here and for broadcasts, the compiler takes the op's own axis number for a position in the anchor.
+    """
     for node in [node for node in graph.nodes if node.op == "linalg.reduce"][:1]:
         shape = node.inputs[0].type.shape
         if len(shape) > 1 and node.attrs["dimensions"]:
@@ -43,6 +50,8 @@ def _of_broadcasts(graph: Graph) -> Iterator[tuple[int, Sequence[int | None]]]:
 
 
 def _in_anchor(graph: Graph, anchor: Anchor) -> Iterator[tuple[int, Sequence[int | None]]]:
+    """Yield the anchor axis that slices, concats and transposes each ask for."""
+
     def nth(value: Value, number: int) -> int:
         places = sorted(place for place in anchor.positions[value] if place is not None)
         return places[min(number, len(places) - 1)] if places else -1
@@ -77,6 +86,7 @@ def size_alignments(graph: Graph, anchor: Anchor, smallest_bits: int) -> dict[in
 
 
 def _size_demands(node: Node, smallest_bits: int) -> Iterator[tuple[Value, int, int]]:
+    """Yield (tensor, axis, unit) for each axis whose tile must be a multiple of the unit."""
     result = node.results[0]
     last, dtype = result.type.rank - 1, result.type.dtype
     if node.op == "tensor.concat" and node.attrs["dim"] == last:

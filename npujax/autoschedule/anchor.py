@@ -1,4 +1,9 @@
-"""Axis analysis: ties the axes of all tensors into classes, and lists the classes as the anchor."""
+"""The compiler's axis analysis, which finds the axes along which a whole kernel is tiled.
+
+Ops tie the axes of their tensors into classes. The anchor, in the compiler's word, is an imaginary tensor
+with one axis for each class. A tiling gives one tile size for each anchor axis, and each real tensor takes
+its tile from where its axes lie in the anchor.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,9 @@ Tie = tuple[Axis, Axis, bool]  # with whether the two have one size
 _ANCHORING = (*RESIZING, "tensor.extract_slice", "tensor.insert_slice")
 
 
-class _Classes:
+class _AxisClasses:
+    """A union-find over axes."""
+
     def __init__(self) -> None:
         self._parent: dict[Axis, Axis] = {}
 
@@ -32,7 +39,9 @@ class _Classes:
         return root
 
     def join(self, a: Axis, b: Axis) -> None:
-        if (a := self.find(a)) != (b := self.find(b)):
+        a = self.find(a)
+        b = self.find(b)
+        if a != b:
             self._parent[b] = a
 
 
@@ -48,7 +57,7 @@ class Anchor:
 
 
 def find_anchor(graph: Graph, more_ties: Iterator[Tie]) -> Anchor:
-    tied, equal = _Classes(), _Classes()
+    tied, equal = _AxisClasses(), _AxisClasses()
     for a, b, same_size in (*(tie for node in graph.nodes for tie in _ties(graph, node)), *more_ties):
         tied.join(a, b)
         if same_size:
@@ -56,10 +65,11 @@ def find_anchor(graph: Graph, more_ties: Iterator[Tie]) -> Anchor:
     static = {equal.find(axis): size for v in graph.values() for axis, size in _axes(v) if size is not None}
 
     def slots(value: Value) -> Iterator[tuple[Axis, int]]:
-        """A class that occurs twice in one tensor takes two places in the anchor."""
+        """Yield (class, occurrence) for each axis. A class that a tensor has twice gets two anchor axes."""
         seen: Counter[Axis] = Counter()
         for axis, _ in _axes(value):
-            seen[root := tied.find(axis)] += 1
+            root = tied.find(axis)
+            seen[root] += 1
             yield root, seen[root]
 
     places: dict[tuple[Axis, int], int] = {}
@@ -80,7 +90,11 @@ def find_anchor(graph: Graph, more_ties: Iterator[Tie]) -> Anchor:
 
 
 def positions_in(kernel: Graph, counted: Graph, anchor: Anchor) -> dict[Value, tuple[int | None, ...]]:
-    """Add the values that the compiler's folds replaced, which get their axes from their neighbours."""
+    """Return the anchor positions of the values of `kernel`.
+
+    The anchor was found on `counted`, whose folds replaced some values. Those get their positions from their
+    neighbours.
+    """
     positions = dict(anchor.positions)
     missing = [v for v in kernel.values() if v.type.rank and None in positions.get(v, (None,))]
     if all(role(kernel.producers.get(value)) is Role.EMPTY or value in kernel.args for value in missing):
@@ -90,9 +104,10 @@ def positions_in(kernel: Graph, counted: Graph, anchor: Anchor) -> dict[Value, t
     }
     twins = list(zip(kernel.results, counted.results, strict=True))
     for node in kernel.nodes:
-        if role(node) is Role.REDUCE and (twin := reduces.get((node.at, node.inputs[0].type.rank))):
+        twin = reduces.get((node.at, node.inputs[0].type.rank)) if role(node) is Role.REDUCE else None
+        if twin:
             twins.append((node.inputs[0], twin.inputs[0]))
-    tied = _Classes()
+    tied = _AxisClasses()
     for a, b, _ in (
         *(tie for node in kernel.nodes for tie in _ties(kernel, node)),
         *(tie for pair in twins for tie in _by_position(*pair)),
@@ -115,7 +130,7 @@ def _axes(value: Value) -> Iterator[tuple[Axis, int | None]]:
 
 
 def _candidates(graph: Graph) -> Iterator[Value]:
-    """The input of the first reduce, then the stores, then all other results."""
+    """Yield tensors in the order that numbers the anchor: the first reduce's input, stores, the rest."""
     yield from [node.inputs[0] for node in graph.nodes if node.op == "linalg.reduce"][:1]
     nodes = [node for node in graph.nodes if is_structured(node) or node.op in _ANCHORING]
     for node in sorted(nodes, key=lambda node: role(node) is not Role.STORE):
@@ -123,6 +138,7 @@ def _candidates(graph: Graph) -> Iterator[Value]:
 
 
 def _ties(graph: Graph, node: Node) -> Iterator[Tie]:
+    """Yield the pairs of axes that one op ties together."""
     values = (*node.operands, *node.results)
     if maps := loops(node):
         yield from _along_loops(values, [*maps.operands, *maps.results])
@@ -140,12 +156,13 @@ def _ties(graph: Graph, node: Node) -> Iterator[Tie]:
 
 
 def _measured_ties(graph: Graph, empty: Node) -> Iterator[Tie]:
-    """Leading axes whose sizes are each a `tensor.dim` are tied to the axes that those measure."""
+    """Tie each leading axis of an empty tensor whose size is a `tensor.dim` to the axis measured."""
     for axis, (size, given) in enumerate(zip(empty.result.type.shape, empty.inputs, strict=False)):
         measure = graph.producers.get(given)
         if size is not None or measure is None or measure.op != "tensor.dim":
             return
-        if (number := graph.producers.get(measure.inputs[1])) and role(number) is Role.CONSTANT:
+        number = graph.producers.get(measure.inputs[1])
+        if number and role(number) is Role.CONSTANT:
             yield (measure.inputs[0], int(constant_elements(number))), (empty.result, axis), True
 
 

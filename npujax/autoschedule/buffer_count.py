@@ -1,4 +1,8 @@
-"""The compiler's maxBufferCnt: the peak of the live tensors, each weighed by its element width."""
+"""The compiler's estimate of how many buffers a kernel needs at once, which it calls maxBufferCnt.
+
+It is the peak number of live tensors, each weighted by its element width. The scheduler divides UB by this
+count to get the tile size, so the count must be the compiler's even where it is too low.
+"""
 
 import itertools
 from collections.abc import Iterable
@@ -8,6 +12,7 @@ from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops import role
 from npujax.graph.ops.row import Role
 from npujax.graph.passes import is_structured
+from npujax.ops.sizes import ceil_div
 from npujax.options import Options
 
 _IN_PLACE = tuple(f"{dialect}.elemwise_{n}" for dialect in ("linalg", "hfusion") for n in ("unary", "binary"))
@@ -20,10 +25,10 @@ def structured_tensors(graph: Graph) -> Iterable[Value]:
 
 
 def buffer_count(graph: Graph, options: Options) -> int:
-    """`graph` is in counted form."""
+    """Return the count in buffers of the narrowest type. `graph` comes from `counted_form`."""
     weighed = [*structured_tensors(graph), *(arg for arg in graph.args if arg.type.is_tensor)]
     smallest = min((value.type.dtype.bits for value in weighed), default=1)
-    weights = {value: -(-value.type.dtype.bits // smallest) for value in weighed}
+    weights = {value: ceil_div(value.type.dtype.bits, smallest) for value in weighed}
     doubled = _double_buffered(graph) if options.multi_buffer else set()
     end = len(graph.nodes)
     last_uses = _last_uses(graph)
@@ -48,7 +53,7 @@ def buffer_count(graph: Graph, options: Options) -> int:
 
 
 def _last_uses(graph: Graph) -> dict[Value, int]:
-    """A use of a reshape or slice is a use of its source."""
+    """Return the last step that uses each value. A use of a reshape or slice counts for its source."""
     source: dict[Value, Value] = {}
     last: dict[Value, int] = {}
     for step, node in enumerate(graph.nodes):
@@ -70,6 +75,7 @@ def _double_buffered(graph: Graph) -> set[Value]:
 
 
 def _scratch(node: Node, weights: dict[Value, int]) -> int:
+    """Return the temporary buffers that the compiler counts for one op."""
     if node.op == "linalg.reduce":
         return weights[node.inputs[0]] * len(node.results)
     if node.op == "hfusion.reduce_with_index":

@@ -1,4 +1,8 @@
-"""The UB buffers that a loop nest needs, each with the steps at which it is live."""
+"""Lists the UB buffers that a loop nest needs, with their sizes and lifetimes.
+
+This is npujax's own account, close to the least that the nest needs. It serves source mode, forced tiles and
+users' schedulers. For the compiler's own allocation, see `allocation`.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from npujax.targets import UB_ALIGNMENT
 
 
 def tile_shape(tile: Tile | Part, sizes: Sizes) -> tuple[int, ...]:
-    """The shape of the first tile, which is the largest."""
+    """Return the shape of the first tile, which is the largest."""
     whole = tile.shape if isinstance(tile, Tile) else tile.tile.shape
     extents = (dims.evaluate(size, sizes) for size in whole)
     return tuple(
@@ -28,12 +32,14 @@ def tile_shape(tile: Tile | Part, sizes: Sizes) -> tuple[int, ...]:
 
 
 def buffers_of(nest: Nest, info: KernelInfo, sizes: Sizes, *, multi_buffer: bool) -> list[Buffer]:
-    timeline = _Timeline(nest, info, sizes, multi_buffer)
-    timeline.visit(nest.body)
-    return timeline.finish()
+    liveness = _Liveness(nest, info, sizes, multi_buffer)
+    liveness.visit(nest.body)
+    return liveness.finish()
 
 
-class _Timeline:
+class _Liveness:
+    """Walks the nest, numbers its steps, and records where each buffer is defined and last used."""
+
     def __init__(self, nest: Nest, info: KernelInfo, sizes: Sizes, multi_buffer: bool) -> None:
         self._nest, self._info, self._sizes, self._multi_buffer = nest, info, sizes, multi_buffer
         self._step = 0
@@ -71,7 +77,8 @@ class _Timeline:
         if role(node) is Role.REDUCE and result.in_ub:
             self._reduce(statement, [statement.operands[n] for n in range(len(statement.results))], node)
         elif role(node) is Role.BROADCAST and result.value.type.rank - 1 in node.attrs["dimensions"]:
-            rows = math.prod(shape := tile_shape(result, self._sizes)[:-1])
+            shape = tile_shape(result, self._sizes)[:-1]
+            rows = math.prod(shape)
             if rows > 1:  # each source element is first spread over one block
                 block = dataclasses.replace(
                     self._buffers[result], name=f"{result.value}.scratch", shape=shape
@@ -92,7 +99,7 @@ class _Timeline:
         self._reduce(statement, lanes, node)
 
     def _reduce(self, statement: Compute | Fold, inputs: Sequence[Tile | Part], node: Node) -> None:
-        """The result may overwrite its init. The first fold leaves half of the input in a scratch buffer."""
+        """Add a reduce's buffers: its result, which may overwrite the init, and scratch of half its input."""
         self._define(statement.results, node)
         for number, (tile, result) in enumerate(zip(inputs, statement.results, strict=True), len(inputs)):
             init = statement.operands.get(number)
@@ -136,6 +143,7 @@ class _Timeline:
         ]
 
     def finish(self) -> list[Buffer]:
+        """Return the buffers, after merging each in-place result with a dying operand of its size."""
         buffers = {
             tile: dataclasses.replace(buffer, last=self._last_use.get(tile, buffer.first))
             for tile, buffer in self._buffers.items()

@@ -1,4 +1,7 @@
-"""The guide's two schedulers, written with the public interface alone."""
+"""The two built-in schedulers. They use only the public interface, so they also serve as examples.
+
+`AnyPBRScheduler` is the default, and builds the loops that the compiler's pass `hfusion-auto-schedule` does.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -46,7 +49,7 @@ class AnyPBRScheduler(Scheduler):
 
 
 def _split_axes(info: KernelInfo, tiling: Tiling, reduce: Node) -> dict[int, int]:
-    """The reduced axes at or before the key, each with its anchor axis. One tile may cover them."""
+    """Return {axis: anchor axis} for the reduced axes that get a loop: those at or before the key."""
     places = {axis: info.interchange(reduce.inputs[0])[axis] for axis in sorted(reduce.attrs["dimensions"])}
     return {axis: place for axis, place in places.items() if place is not None and place <= tiling.key}
 
@@ -58,15 +61,17 @@ def _tile_outputs(
     anchor_axes: Sequence[int | None],
     names: Iterator[str],
 ) -> tuple[Schedule, list[str]]:
-    """Tile the stores along these axes, in one loop for all that have the same ranges. Return the loops.
+    """Tile the stores along these anchor axes. Return the schedule and its new outer loops.
 
-    None stands for an axis that only the kernel as written has, and the compiler folds away.
+    Stores with the same ranges share a loop. An anchor axis of None stands for an axis that the kernel has as
+    written, but that the compiler folds away.
     """
     groups: dict[Any, list[list[str]]] = {}
     for store, stage in schedule.stages().items() if anchor_axes else ():
         places = info.interchange(schedule.origin(store.result))
         axes = [axis for wanted in anchor_axes for axis, place in enumerate(places) if place == wanted]
-        tiles = {axis: 1 if (place := places[axis]) is None else tiling.tile_sizes[place] for axis in axes}
+        chosen = {axis: places[axis] for axis in axes}
+        tiles = {axis: 1 if place is None else tiling.tile_sizes[place] for axis, place in chosen.items()}
         if tiles:
             ranges = [(places[axis], schedule.shape(store)[axis]) for axis in tiles]
             loops = [next(names) for _ in tiles]

@@ -1,4 +1,9 @@
-"""The form of a kernel that the compiler's scheduler analyses. It is only counted, never run."""
+"""Builds the "counted form" of a kernel: the graph that the compiler's scheduler analyses.
+
+Before it tiles, the compiler adds a load for each input and a store for each result, folds, and reorders the
+ops. Its buffer count and its anchor come from that graph, so npujax needs it to get the same tiling. The
+counted form is never run.
+"""
 
 from collections import deque
 
@@ -35,7 +40,7 @@ _FOLDS = joined(
 
 
 def counted_form(kernel: Graph) -> Graph:
-    """A load for each input and a store for each result, tidied and put in the compiler's order."""
+    """Return the kernel with its loads and stores, folded and in the compiler's order."""
     # The compiler knows nothing of this attribute, which would keep equal ops from merging.
     nodes = (
         node.replace(attrs={k: v for k, v in node.attrs.items() if k != "unfilled"})
@@ -50,7 +55,7 @@ def counted_form(kernel: Graph) -> Graph:
 
 
 def counts_as_view(node: Node | None) -> bool:
-    """What the compiler's count takes for a view: an insertion too, but no `tensor.cast`."""
+    """Whether the compiler's count takes the op for a view: a reshape or a slice, but no `tensor.cast`."""
     return node is not None and (role(node) is Role.RESHAPE or node.op in SLICES)
 
 
@@ -62,6 +67,7 @@ def last_view(graph: Graph, value: Value) -> Value:
 
 
 def _is_destination(graph: Graph, arg: Value) -> bool:
+    """Whether the argument is the destination of an op whose result is returned, and so is not loaded."""
     value = last_view(graph, arg)
     return any(
         out is value and last_view(graph, result) in graph.results
@@ -72,7 +78,7 @@ def _is_destination(graph: Graph, arg: Value) -> bool:
 
 
 def _first_used_shape(graph: Graph, arg: Value, position: dict[Value, int]) -> Value:
-    """The argument, or the earliest reshape of it, that an op computes on."""
+    """Return the argument, or the earliest reshape of it, that an op computes on."""
     used, pending = [], deque([arg])
     while pending:
         value = pending.popleft()
@@ -103,7 +109,7 @@ def _with_loads(graph: Graph) -> Graph:
 
 
 def _with_stores(graph: Graph) -> Graph:
-    """The store takes over its producer's destination: this is how a returned reduce loses its init."""
+    """Add a store for each result. It takes its producer's destination, so a returned reduce loses its init."""
     returned: dict[Value, list[int]] = {}
     for number, result in enumerate(graph.results):
         returned.setdefault(behind_reshapes(graph, result), []).append(number)
@@ -130,7 +136,7 @@ def _own_store(number: int) -> dict[str, int]:
 
 
 def _fresh_destination(builder: Builder, node: Node, number: int) -> Value:
-    """An empty tensor whose dynamic sizes come from the first operands that have them."""
+    """Add an empty tensor whose dynamic sizes come from the first operands that have them."""
     out, maps = node.outs[number], loops(node)
     if maps is None:
         return builder.empty_like(out)
@@ -144,16 +150,18 @@ def _fresh_destination(builder: Builder, node: Node, number: int) -> Value:
 
 
 def _reshaped_like(builder: Builder, graph: Graph, result: Value, stored: Value) -> Value:
+    """Apply to `stored` the reshapes that lead to `result`."""
     reshapes = []
-    while role(node := graph.producers.get(result)) is Role.RESHAPE and node:
-        reshapes.append(node)
-        result = node.inputs[0]
+    while role(graph.producers.get(result)) is Role.RESHAPE:
+        reshapes.append(graph.producers[result])
+        result = reshapes[-1].inputs[0]
     for node in reversed(reshapes):
         (stored,) = builder.add(node.op, [stored, *node.inputs[1:]], [node.result.type], **node.attrs)
     return stored
 
 
 def _with_output_arguments(graph: Graph) -> Graph:
+    """Make each returned store write into a new argument, unless it already writes into one."""
     outputs: dict[Node, Value] = {}
     for result in graph.results:
         node = graph.producers.get(behind_reshapes(graph, result))
@@ -168,7 +176,7 @@ def _with_output_arguments(graph: Graph) -> Graph:
 
 
 def _splat_as_scalar(editor: Editor, step: Step) -> bool:
-    splats = [v for v in step.inputs if (c := editor.made_by(v, "arith.constant")) and _is_splat(c.node())]
+    splats = [value for value in step.inputs if _is_splat(editor, value)]
     if not splats or not all(value.type.is_tensor for value in step.inputs):
         return False
     editor.visit(step)
@@ -181,8 +189,9 @@ def _splat_as_scalar(editor: Editor, step: Step) -> bool:
     return True
 
 
-def _is_splat(constant: Node) -> bool:
-    return constant_elements(constant).size == 1
+def _is_splat(editor: Editor, value: Value) -> bool:
+    constant = editor.made_by(value, "arith.constant")
+    return constant is not None and constant_elements(constant.node()).size == 1
 
 
 def _tidy(editor: Editor) -> None:

@@ -1,4 +1,7 @@
-"""Views an elementwise kernel along one axis."""
+"""Rewrites an elementwise kernel to work on tensors of one axis, for the primitive `Schedule.flatten`.
+
+The compiler's own, more general flattening is modelled in `fusion.layout.flattening`.
+"""
 
 import math
 from typing import Any
@@ -19,6 +22,7 @@ def is_flattenable(kernel: Graph) -> bool:
 
 
 def flattened(kernel: Graph) -> Graph | None:
+    """Return the kernel with each op between a collapse and an expansion; None if it is not elementwise."""
     if not is_flattenable(kernel):
         return None
     builder, flat = Builder(), {}

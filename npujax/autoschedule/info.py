@@ -1,4 +1,8 @@
-"""What the compiler knows of a kernel before it tiles it."""
+"""`KernelInfo`, the analysis of a kernel that a scheduler receives before it chooses a tiling.
+
+It gathers what the compiler works out at that point: the axes (see `anchor`), the buffer count and the
+alignments.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,7 @@ _ATOMICS = {
 
 @dataclass(frozen=True)
 class KernelInfo:
-    """Axes are counted in the anchor, which lists every axis of the kernel once."""
+    """The analysis of one kernel. Axes are numbered as in the anchor, which has each of its axes once."""
 
     kernel: Graph
     counted: Graph  # with the compiler's own loads and stores, in its order
@@ -60,7 +64,7 @@ class KernelInfo:
         return [node for node in self.kernel.nodes if role(node) is Role.REDUCE and is_tiled(node)]
 
     def interchange(self, value: Value) -> tuple[int | None, ...]:
-        """The anchor axis of each axis of a tensor, or None for an axis that the anchor lacks."""
+        """Return the anchor axis of each axis of a tensor, or None for an axis that the anchor lacks."""
         if not isinstance(value, Value):
             raise error(
                 "schedule", f"interchange: it takes a Value, not {value!r}", help="see Schedule.value"
@@ -68,7 +72,7 @@ class KernelInfo:
         return self.positions.get(value, (None,) * value.type.rank)
 
     def common_axes(self, value: Value) -> tuple[bool, ...]:
-        """For each anchor axis, whether the tensor has it."""
+        """Return for each anchor axis whether the tensor has it."""
         return tuple(axis in self.interchange(value) for axis in range(self.rank))
 
     def extended(self, subclass: type[Info], **more: Any) -> Info:
@@ -103,7 +107,7 @@ def collect_info(kernel: Graph, shapes: Shapes, options: Options) -> KernelInfo:
 
 
 def _measurable(kernel: Graph, counted: Graph) -> Graph:
-    """`counted` without the output arguments that it gained, whose shapes nothing states."""
+    """Return `counted` without its uses of the added output arguments, whose shapes are unknown."""
     added = set(counted.args[len(kernel.args) :])
     nodes = (node if added.isdisjoint(node.outs) else node.replace(outs=()) for node in counted.nodes)
     return counted.replace(nodes=tuple(nodes))
@@ -118,7 +122,7 @@ def _extents(anchor: Anchor, shapes: Shapes, counted: Graph) -> Shape:
 
 
 def _equal_empties(graph: Graph, shapes: Shapes) -> Iterator[Tie]:
-    """Symbol analysis shows more empty tensors to be equal. Merging them ties their axes."""
+    """Tie the axes of empty tensors that have equal symbolic sizes, as `symbol_analysis` does."""
     first: dict[Any, Value] = {}
     for value in (node.result for node in graph.nodes if role(node) is Role.EMPTY):
         if None in value.type.shape:
@@ -127,7 +131,10 @@ def _equal_empties(graph: Graph, shapes: Shapes) -> Iterator[Tie]:
 
 
 def atomic_store(graph: Graph) -> str | None:
-    """How cores would combine their parts of the one reduce. `graph` is in counted form."""
+    """Return "add", "max" or "min" if cores could combine their parts of the only reduce in its store.
+
+    `graph` comes from `counted_form`.
+    """
     reduces = [node for node in graph.nodes if node.op == "linalg.reduce"]
     if len(reduces) != 1 or len(reduces[0].results) != 1:
         return None

@@ -1,4 +1,8 @@
-"""Applies a schedule: works back from the kernel's results, asking each op for the tile that is needed."""
+"""Turns a `Schedule` into the loop nest that runs.
+
+It works back from the kernel's results. Each op asks the producers of its operands for the tiles that it
+needs, and each producer is computed in the innermost loop that it is fused into.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +20,17 @@ from npujax.graph.ops import is_tiled, role
 from npujax.graph.ops.row import Role
 
 Result = TypeVar("Result")
-# A step that yields the steps it waits for. Plain recursion would be as deep as the graph is long.
-Task = Generator[Any, Any, Result]
+# A call that yields the calls it makes, for `_run`. Plain recursion would be as deep as the graph is long.
+Resumable = Generator[Any, Any, Result]
 Cuts = Mapping[int, Cut]  # an op's axes that are cut at this point of the nest
 
 
 @dataclass
-class _Block:
+class _Body:
     """The body of a loop, or of the kernel, while it is being written."""
 
     loop: Loop | None
-    outer: _Block | None
+    outer: _Body | None
     statements: list[Statement] = field(default_factory=list)
     tiles: dict[tuple[Value, Window], Tile] = field(default_factory=dict)
 
@@ -56,8 +60,9 @@ def interpret(schedule: Schedule) -> Nest:
     return Nest(args, tuple(interpreter.top.statements), tuple(results), origins)
 
 
-def _run(task: Task[Result]) -> Result:
-    stack, answer = [task], None
+def _run(call: Resumable[Result]) -> Result:
+    """Run a generator as a recursive function, on a stack of its own."""
+    stack, answer = [call], None
     while True:
         try:
             stack.append(stack[-1].send(answer))
@@ -76,7 +81,7 @@ def _whole(value: Value) -> Window:
 class _Interpreter:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        self.top = _Block(None, None)
+        self.top = _Body(None, None)
 
     def tile(self, value: Value, window: Window) -> Tile:
         return Tile(value, window, self.schedule.shape(value), self.schedule.in_ub(value))
@@ -87,7 +92,8 @@ class _Interpreter:
             message = f"{primitive}: {value} is needed in {place}, and nothing brings it there"
             raise error("schedule", message, user.at if user else self.schedule.kernel.at)
 
-    def need(self, value: Value, window: Window, block: _Block) -> Task[Part]:
+    def need(self, value: Value, window: Window, block: _Body) -> Resumable[Part]:
+        """Return a window of `value` for use in `block`, after computing it if no enclosing loop has."""
         node = self.schedule.op(value)
         block = self._home(node, window, block)
         own = tuple(cut if block.has(cut) else None for cut in window)
@@ -101,8 +107,10 @@ class _Interpreter:
                 yield self._compute(node, {}, block)
         return Part(block.tiles[value, own], window)
 
-    def _home(self, node: Node | None, window: Window, block: _Block) -> _Block:
-        """The innermost loop that the op is fused into; for a reduce, that also cuts its result."""
+    def _home(self, node: Node | None, window: Window, block: _Body) -> _Body:
+        """Return the innermost loop that the op is fused into. For a reduce, the loop must also cut its
+        result.
+        """
         while block.loop and block.outer:
             is_invariant = role(node) is Role.REDUCE and set(block.loop.cuts).isdisjoint(window)
             if node in self.schedule.fused.get(block.loop.name, ()) and not is_invariant:
@@ -116,7 +124,7 @@ class _Interpreter:
         outermost = self.schedule.tiled[node][0].loop
         return [other for other, nest in self.schedule.tiled.items() if nest[0].loop == outermost]
 
-    def _tiled(self, ops: Sequence[tuple[Node, Cuts]], block: _Block, depth: int) -> Task[None]:
+    def _tiled(self, ops: Sequence[tuple[Node, Cuts]], block: _Body, depth: int) -> Resumable[None]:
         """Compute ops inside the rest of their loops. They share the first `depth`, which are open."""
 
         def next_loop(op: tuple[Node, Cuts]) -> str:
@@ -133,7 +141,7 @@ class _Interpreter:
                 (node, {**cuts, **dict(zip(self.schedule.tiled[node][depth].axes, loop.cuts, strict=True))})
                 for node, cuts in group
             ]
-            body = _Block(loop, block)
+            body = _Body(loop, block)
             if loop.kind == "reduction":
                 yield self._reduce(*inner[0], body)
                 continue
@@ -142,7 +150,7 @@ class _Interpreter:
             results = tuple(self.tile(*key) for op in group for key in _result_windows(*op))
             block.add(For(loop, tuple(body.statements), yields, results))
 
-    def _operands(self, node: Node, cuts: Cuts, block: _Block, numbers: range) -> Task[dict[int, Part]]:
+    def _operands(self, node: Node, cuts: Cuts, block: _Body, numbers: range) -> Resumable[dict[int, Part]]:
         operands, tiled = {}, is_tiled(node)
         for number, value in self.schedule.operands(node).items():
             if number in numbers:
@@ -152,11 +160,11 @@ class _Interpreter:
                 operands[number] = yield self.need(value, window, block)
         return operands
 
-    def _compute(self, node: Node, cuts: Cuts, block: _Block) -> Task[None]:
+    def _compute(self, node: Node, cuts: Cuts, block: _Body) -> Resumable[None]:
         operands = yield self._operands(node, cuts, block, range(len(node.operands)))
         block.add(Compute(node, operands, tuple(self.tile(*key) for key in _result_windows(node, cuts))))
 
-    def _reduce(self, node: Node, cuts: Cuts, body: _Block) -> Task[None]:
+    def _reduce(self, node: Node, cuts: Cuts, body: _Body) -> Resumable[None]:
         assert body.loop and body.outer
         count = len(node.results)
         inputs = yield self._operands(node, cuts, body, range(count))

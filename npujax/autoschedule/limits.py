@@ -1,4 +1,4 @@
-"""Holds a kernel's scheduled against UB's capacity and alignment."""
+"""Checks a scheduled kernel against the capacity and alignment of UB, and suggests tiles that would fit."""
 
 import bisect
 import functools
@@ -20,17 +20,18 @@ from npujax.targets import UB_ALIGNMENT
 
 
 def memory_faults(scheduled: ScheduledKernel) -> list[Diagnostic]:
+    """Return the kernel's first fault of size and its first fault of alignment, if it has any."""
     if scheduled.symbolic.compiler_layout:
         return compiler_overflow(scheduled.symbolic)
-    overflows = scheduled.layout.peak > scheduled.layout.capacity
-    if _is_the_compilers(scheduled):  # its tiles follow its own rules of size and alignment
-        return [_overflow(scheduled)] if overflows else []
-    return ([_overflow(scheduled)] if overflows else list(_oversized(scheduled))[:1]) + list(
-        _misaligned(scheduled)
-    )[:1]
+    overflows = [_overflow(scheduled)] if scheduled.layout.peak > scheduled.layout.capacity else []
+    if _has_the_compilers_tiles(scheduled):  # they follow its own rules of size and alignment
+        return overflows
+    too_large = overflows or list(_oversized(scheduled))
+    return too_large[:1] + list(_misaligned(scheduled))[:1]
 
 
 def compiler_overflow(symbolic: SymbolicKernel) -> list[Diagnostic]:
+    """Return an error if the modelled allocation of the compiler does not fit in UB."""
     layout, kernel = symbolic.compiler_layout, symbolic.kernel
     if layout is None or layout.peak <= layout.capacity:
         return []
@@ -52,7 +53,7 @@ def compiler_overflow(symbolic: SymbolicKernel) -> list[Diagnostic]:
     ]
 
 
-def _is_the_compilers(scheduled: ScheduledKernel) -> bool:
+def _has_the_compilers_tiles(scheduled: ScheduledKernel) -> bool:
     symbolic = scheduled.symbolic
     if type(symbolic.scheduler) is not AnyPBRScheduler:
         return False
@@ -72,12 +73,14 @@ def _overflow(scheduled: ScheduledKernel) -> Diagnostic:
 
 def _described(buffer: Buffer) -> str:
     shape = "x".join(map(str, (*buffer.shape, buffer.dtype)))
-    padding = f" ({buffer.logical_bytes:,} before padding)" * (buffer.logical_bytes != buffer.padded_bytes)
-    return f"{buffer.name}: {shape}, {buffer.padded_bytes:,} bytes{padding}"
+    text = f"{buffer.name}: {shape}, {buffer.padded_bytes:,} bytes"
+    if buffer.logical_bytes != buffer.padded_bytes:
+        text += f" ({buffer.logical_bytes:,} before padding)"
+    return text
 
 
 def _what_fits(scheduled: ScheduledKernel) -> str:
-    """Shrink the tile from the outermost axis inwards, as far as it has to."""
+    """Return advice on a tile that fits, found by shrinking the axes from the outermost inwards."""
     tiles = list(scheduled.tiling.tile_sizes)
 
     def overflows(axis: int, size: int) -> bool:
@@ -102,6 +105,7 @@ def _what_fits(scheduled: ScheduledKernel) -> str:
 
 
 def _oversized(scheduled: ScheduledKernel) -> Iterator[Diagnostic]:
+    """Yield an error for each buffer that is larger than `set_buffer_size` allows."""
     size = scheduled.schedule.buffer_bytes
     for buffer in scheduled.layout.buffers if size else ():
         allowed = (size or 0) * max(BY_NAME[buffer.dtype].bits // scheduled.info.smallest_bits, 1)
@@ -116,6 +120,7 @@ def _oversized(scheduled: ScheduledKernel) -> Iterator[Diagnostic]:
 
 
 def _misaligned(scheduled: ScheduledKernel) -> Iterator[Diagnostic]:
+    """Yield an error for each load or store whose tiles cut an axis at an unaligned place."""
     info = scheduled.info
     for statement in walk(scheduled.nest.body):
         if not isinstance(statement, Compute) or role(statement.node) not in (Role.LOAD, Role.STORE):

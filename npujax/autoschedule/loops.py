@@ -1,4 +1,4 @@
-"""The loops of a schedule, as plain data."""
+"""The loops that schedule primitives create, as plain data. A `Cut` is one axis divided into tiles."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Kind = Literal["for", "forall", "reduction"]
 
 
 def as_size(given: object, primitive: str) -> Dim:
-    """Any integer becomes an int. What is neither that nor an expression of sizes is refused."""
+    """Return a size from a user's scheduler as an int or a symbolic expression, and refuse anything else."""
     if isinstance(given, numbers.Integral):
         return int(given)
     if getattr(given, "free_symbols", None):

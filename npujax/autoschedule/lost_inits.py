@@ -1,4 +1,8 @@
-"""The compiler drops the init of a reduce that a kernel returns directly. Compiled mode does the same."""
+"""Models a flaw of the compiler: it drops the start value (the init) of a reduce that is returned directly.
+
+The store that it adds takes over the reduce's destination, so a sum from 5.0 starts from zero. Compiled mode
+does the same, and warns.
+"""
 
 import numpy as np
 
@@ -16,7 +20,10 @@ from npujax.ops.identities import identity_value
 def without_returned_inits(
     kernel: Graph, program: Graph, *, deterministic: bool
 ) -> tuple[Graph, list[Diagnostic]]:
-    """An atomic store adds into the destination argument, so there an init that is one still counts."""
+    """Return the kernel with those inits marked as unfilled, and a warning for each that mattered.
+
+    An init that is an argument still counts if an atomic store adds into it.
+    """
     returned, found = {behind_reshapes(kernel, value) for value in kernel.results}, []
 
     def is_added_to(init: Value) -> bool:
@@ -43,6 +50,7 @@ def without_returned_inits(
 
 
 def _is_identity(program: Graph, init: Value, combiner: str) -> bool:
+    """Whether the init is a constant that leaves the reduce's result unchanged."""
     source = program.producers.get(behind_reshapes(program, init))
     if source and source.op == "linalg.fill":
         source = program.producers.get(source.inputs[0])

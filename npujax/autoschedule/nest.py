@@ -1,4 +1,8 @@
-"""The loop nest that runs: which tile of which value is computed where."""
+"""The loop nest of a scheduled kernel: which tile of which value is computed in which loop.
+
+`interpreter` builds it from a schedule. Lowering turns it into JAX code, `buffers` derives its memory from
+it, and `npujax plan` prints it.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,8 @@ Window: TypeAlias = tuple[Cut | None, ...]  # for each axis, the cut whose curre
 
 @dataclass(frozen=True, eq=False)
 class Tile:
+    """The part of a value that one statement computes, in UB or in GM."""
+
     value: Value
     window: Window
     shape: Shape  # of the whole value
@@ -37,6 +43,8 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Compute:
+    """One op on one tile."""
+
     node: Node
     operands: Mapping[int, Part]  # those that it reads
     results: tuple[Tile, ...]
@@ -94,7 +102,7 @@ def walk(body: Sequence[Statement]) -> Iterator[Statement]:
 
 
 def op_name(node: Node) -> str:
-    """The op with its function or combiner, as in `linalg.elemwise_binary:add`."""
+    """Return the op with its function or combiner, as in `linalg.elemwise_binary:add`."""
     combiners = "+".join(name.partition(".")[2] for name in node.attrs.get("combiners", ()))
     detail = node.attrs.get("fun") or node.attrs.get("compare_fn") or combiners
     return f"{node.op}:{detail}" if detail else node.op

@@ -1,4 +1,9 @@
-"""The compiler loads some slices of an input on their own, in place of slicing its load."""
+"""Loads some slices of an input directly, instead of slicing the loaded input, as the compiler's scheduler
+does.
+
+It does so for slices that are unaligned or disjoint. Each then has a buffer of its own, which changes the
+buffer count. This is the last step of `counted_form`.
+"""
 
 import itertools
 
@@ -18,7 +23,9 @@ def _reload(editor: Editor, load: Step) -> bool:
     slices = [user for user in editor.users(load.result) if user.op == "tensor.extract_slice"]
     if editor.use_count(load.result) < 2:
         return False
-    chosen = [step for step in slices if not starts_on_a_block(step)] or slices * _are_disjoint(slices)
+    chosen = [step for step in slices if not starts_on_a_block(step)]
+    if not chosen and _are_disjoint(slices):
+        chosen = slices
     for step in chosen:
         editor.visit(step)
         part = editor.add(step.op, (load.source, *step.inputs[1:]), step.result.type, **step.attrs)

@@ -1,4 +1,8 @@
-"""The schedule primitives. Each checks that it is legal, and returns a new schedule."""
+"""`Schedule` and its primitives, with which a scheduler says how a kernel is tiled and looped.
+
+They mirror the primitives of the compiler's AutoSchedule. Each checks that it is legal and returns a new
+schedule. A schedule only records these decisions; `interpreter` builds the loops from it.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ _NAMES_SHOWN = 8
 
 @dataclass(frozen=True)
 class Schedule:
-    """An op that is neither tiled nor fused into a loop is computed once, whole.
+    """The decisions made so far for one kernel. An op that is in no loop is computed once, whole.
 
     Tensors start and end in GM, and ops compute in UB: `cache_read` and `cache_write` carry them across.
     """
@@ -46,7 +50,7 @@ class Schedule:
     # Queries
 
     def op(self, handle: Handle) -> Node | None:
-        """The op that makes a value; None for an argument."""
+        """Return the op that makes a value; None for an argument."""
         value = self.value(handle)
         return self._copies.get(value) or self.kernel.producers.get(value)
 
@@ -65,7 +69,7 @@ class Schedule:
         return named[handle]
 
     def origin(self, value: Value) -> Value:
-        """The kernel's own value that `value` is a cached copy of, or `value` itself."""
+        """Return the kernel's own value of which `value` is a cached copy, or else `value` itself."""
         while value in self._copies:
             value = self._copies[value].inputs[0]
         return value
@@ -78,7 +82,7 @@ class Schedule:
         return is_tiled(node) and role(node) is not Role.STORE
 
     def operands(self, node: Node) -> dict[int, Value]:
-        """What an op reads, by operand number, with cached copies in place of their originals."""
+        """Return what an op reads, by operand number, with cached copies in place of their originals."""
         unfilled = node.attrs.get("unfilled", ()) if is_tiled(node) else ()
         read = {number: node.operands[number] for number in read_operands(node) if number not in unfilled}
         if node.results[0] in self._copies:
@@ -95,7 +99,7 @@ class Schedule:
         return [*(node for node in self.kernel.nodes if role(node) is Role.STORE), *self.stores.values()]
 
     def stages(self) -> dict[Node, int]:
-        """For each output, the longest chain of stores that it waits for. Equal ones can share loops."""
+        """Return for each output how many stores in a row it waits for. Outputs of one stage can share loops."""
         depth: dict[Value, int] = {}
         for node in self.kernel.nodes:
             before = max((depth.get(value, 0) for value in self.operands(node).values()), default=0)
@@ -105,7 +109,7 @@ class Schedule:
         return {node: depth[node.result] - 1 for node in self.outputs}
 
     def producers(self, loop: str) -> list[Node]:
-        """Every op that can be fused into a loop: all that its ops need, back to the loads."""
+        """Return every op that can be fused into a loop: all that its ops need, back to the loads."""
         self._loop("producers", loop)
         return self._upstream(self._members(loop), self._can_fuse)
 
@@ -153,7 +157,10 @@ class Schedule:
         return self._with_one_loop("tile_using_forall", "forall", handle, tiles, names)
 
     def tile_reduction(self, handle: Handle, tiles: Mapping[int, Dim], names: Sequence[str]) -> Schedule:
-        """Cut reduced axes. Tiles combine lane by lane and the lanes fold last: this sets a sum's bits."""
+        """Cut reduced axes into tiles. This fixes the order of a sum.
+
+        Tiles are accumulated element by element, and the accumulator is reduced after the loop.
+        """
         return self._with_one_loop("tile_reduction", "reduction", handle, tiles, names)
 
     def fuse_loops(self, first: str, *others: str) -> Schedule:
@@ -230,7 +237,7 @@ class Schedule:
         return self._after(f"set_buffer_size({size})", buffer_bytes=int(size))
 
     def bind_to_cores(self, loop: str, cores: Dim) -> Schedule:
-        """Deal a loop's steps out to cores in turn; of a reduction, the tiles of its first axis."""
+        """Give a loop's steps to the cores in turn. For a reduction, these are the tiles of its first axis."""
         bound = self._loop("bind_to_cores", loop)
         cores, made = self._size("bind_to_cores", cores), self._members(loop)[0].results
         if bound.kind == "reduction" and any(
@@ -245,7 +252,7 @@ class Schedule:
         loops = {**self.loops, loop: dataclasses.replace(bound, cores=cores)}
         return self._after(f"bind_to_cores({loop}, {cores})", loops=loops)
 
-    # Their shared parts
+    # Helpers of the primitives
 
     def _after(self, step: str, **changes: Any) -> Schedule:
         return dataclasses.replace(self, steps=(*self.steps, step.replace("$", "")), **changes)
@@ -298,7 +305,8 @@ class Schedule:
         pending = list(nodes)
         while pending:
             for value in self.operands(pending.pop()).values():
-                if (node := self.op(value)) and node not in found and passes(node):
+                node = self.op(value)
+                if node and node not in found and passes(node):
                     found[node] = None
                     pending.append(node)
         return list(found)
@@ -308,7 +316,8 @@ class Schedule:
         return {name: own for name, own in self.fused.items() if name not in merged} | {kept: nodes}
 
     def _size(self, primitive: str, given: object) -> Dim:
-        if isinstance(size := as_size(given, primitive), int) and size < 1:
+        size = as_size(given, primitive)
+        if isinstance(size, int) and size < 1:
             raise self._illegal(primitive, f"a size must be a positive integer, not {size}")
         return size
 
@@ -366,7 +375,7 @@ def loops_of_op(node: Node) -> Indexing:
 
 
 def reads_gm(node: Node, number: int) -> bool:
-    """A load takes its input from GM, and an atomic store its destination."""
+    """Whether this operand is read from GM: the input of a load, or the destination of an atomic store."""
     return role(node) is Role.LOAD or (role(node) is Role.STORE and number == 1)
 
 

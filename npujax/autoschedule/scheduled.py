@@ -1,4 +1,8 @@
-"""Takes one kernel through a scheduler's steps, for its symbolic sizes and then for given ones."""
+"""Takes one kernel through a scheduler's steps.
+
+`SymbolicKernel` does the work that is the same for all sizes of the arguments, once. Its method `at` then
+gives a `ScheduledKernel` for concrete sizes, which is what gets lowered, checked and reported.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,7 @@ Returned = TypeVar("Returned")
 
 @dataclass(frozen=True, eq=False)
 class ScheduledKernel:
-    """A kernel's schedule at given sizes."""
+    """A kernel with its tiling and its loop nest, at concrete sizes."""
 
     symbolic: SymbolicKernel
     tiling: Tiling  # of integers
@@ -53,7 +57,7 @@ class ScheduledKernel:
 
 
 class SymbolicKernel:
-    """Holds what does not depend on sizes: the analysis, the symbolic tiling, and a schedule for each key."""
+    """A kernel with its analysis, its symbolic tiling, and the schedule of each key met so far."""
 
     def __init__(self, kernel: Graph, shapes: Shapes, options: Options, scheduler: Scheduler | None) -> None:
         self.kernel = kernel
@@ -72,7 +76,7 @@ class SymbolicKernel:
 
     @cached_property
     def compiler_layout(self) -> Layout | None:
-        """Where the compiler's memory planner puts the buffers, if it would build this very kernel."""
+        """The modelled UB allocation of the compiler; None unless it would build this very kernel."""
         options = self.options
         if (
             options.mode != "compiled"
@@ -83,12 +87,13 @@ class SymbolicKernel:
             return None
         from npujax.autoschedule.allocation import ub_allocations
 
-        worst = max(ub_allocations(self.info, self.tiling, options), key=lambda plan: plan.required_bytes)
-        buffers = (
-            Buffer(names[0], "u8", (place.size,), place.size, place.size, 0, 0, reused_by=tuple(names[1:]))
-            for place in worst.placements
-            for names in [[buffer.name for buffer in place.buffers]]
-        )
+        worst = max(ub_allocations(self.info, self.tiling, options), key=lambda one: one.required_bytes)
+        buffers = []
+        for place in worst.placements:
+            name, *later = (buffer.name for buffer in place.buffers)
+            buffers.append(
+                Buffer(name, "u8", (place.size,), place.size, place.size, 0, 0, reused_by=tuple(later))
+            )
         offsets = (place.offset for place in worst.placements)
         return Layout(options.chip.ub_bytes, tuple(buffers), tuple(offsets))
 
@@ -98,7 +103,7 @@ class SymbolicKernel:
         return dataclasses.replace(tiling, tile_sizes=tile_sizes, buffer_bytes=None)
 
     def at(self, sizes: Sizes, other: Tiling | None = None) -> ScheduledKernel:
-        """Plan with the kernel's tiling, or try `other` in its place."""
+        """Schedule the kernel at these sizes, with its own tiling or with `other`."""
         symbolic, cases = (other, {}) if other else (self.tiling, self._cases)
         tiling = symbolic.evaluated(sizes)
         if min((*tiling.tile_sizes, tiling.parallel_cores, tiling.reduce_cores)) < 1:
@@ -109,12 +114,12 @@ class SymbolicKernel:
             schedule = run_step(self.scheduler.schedule, Schedule, self.info, parameters, self._start)
             schedule = run_step(self.scheduler.post, Schedule, self.info, parameters, schedule)
             cases[tiling.key] = schedule, interpret(schedule)
-        plan = ScheduledKernel(self, tiling, *cases[tiling.key], {**sizes, **values})
-        self._check_loops(plan.nest.body, plan.sizes, 1)
-        return plan
+        scheduled = ScheduledKernel(self, tiling, *cases[tiling.key], {**sizes, **values})
+        self._check_loops(scheduled.nest.body, scheduled.sizes, 1)
+        return scheduled
 
     def _check_loops(self, body: Sequence[Statement], sizes: Sizes, outer_cores: int) -> None:
-        """What the primitives could not check while sizes were symbolic."""
+        """Check tile sizes and core counts, which the primitives saw only as symbols."""
         for statement in body:
             if not isinstance(statement, For | Reduction):
                 continue
@@ -131,13 +136,14 @@ class SymbolicKernel:
 
 
 def _parameters(symbolic: Tiling, tiling: Tiling) -> tuple[Tiling, dict[Dim, int]]:
-    """One case's tiling, with a symbol for each field that varies, and the values of those symbols."""
+    """Return the tiling for one key, with a symbol in each field that varies, and the symbols' values."""
     values: dict[Dim, int] = {}
 
     def parameter(name: str, expression: Dim, value: int) -> Dim:
         if isinstance(expression, int):
             return value
-        values[symbol := dims.symbol(f"${name}")] = value
+        symbol = dims.symbol(f"${name}")
+        values[symbol] = value
         return symbol
 
     pairs = enumerate(zip(symbolic.tile_sizes, tiling.tile_sizes, strict=True))
@@ -152,7 +158,7 @@ def _parameters(symbolic: Tiling, tiling: Tiling) -> tuple[Tiling, dict[Dim, int
 
 
 def run_step(step: Callable[..., Any], expected: type[Returned], *arguments: Any) -> Returned:
-    """A mistake in a user's scheduler is wrong input, not a fault of the kernel."""
+    """Call a method of a scheduler, and report an exception or a wrong return type as the user's error."""
     try:
         value = step(*arguments)
     except Error:

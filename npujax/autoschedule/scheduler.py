@@ -1,4 +1,4 @@
-"""The steps of scheduling. A scheduler overrides `tiling` and `schedule`, and any other that it needs."""
+"""`Scheduler`, the base class of all schedulers. Its methods are the steps of the compiler's AutoSchedule."""
 
 from abc import ABC, abstractmethod
 
@@ -9,18 +9,21 @@ from npujax.graph.ir import Graph
 
 
 class Scheduler(ABC):
-    """The methods stand in the order in which they are called. None may keep state between calls."""
+    """Override `tiling` and `schedule`, and any other step that you need.
+
+    The methods are listed in the order in which they are called. None may keep state between calls.
+    """
 
     def recognises(self, graph: Graph) -> bool:
         """Whether to take this graph. The whole program is offered first, then each fused kernel."""
         return True
 
     def pre(self, schedule: Schedule) -> Schedule:
-        """The primitives that every tiling case shares."""
+        """Apply the primitives that every tiling case shares."""
         return schedule.cache_read().cache_write()
 
     def analyse(self, info: KernelInfo) -> KernelInfo:
-        """Verify the kernel, raising to refuse it. `info.extended` adds facts for the later steps."""
+        """Verify the kernel, and raise to refuse it. `info.extended` adds fields for the later steps."""
         return info
 
     @abstractmethod

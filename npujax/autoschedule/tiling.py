@@ -1,4 +1,8 @@
-"""Tilings as expressions of a kernel's sizes. For static shapes they fold to integers."""
+"""`Tiling`, a kernel's tile sizes and core counts, and the formula by which the compiler chooses them.
+
+The fields are expressions of the kernel's dynamic sizes, like the tiling function that the compiler
+generates. For static shapes they are integers. The compiler's tiling key is the anchor axis that it cuts.
+"""
 
 from __future__ import annotations
 
@@ -75,14 +79,13 @@ class Definitions:
     def let(self, name: str, expression: Dim) -> Dim:
         if isinstance(dims.plain(expression), int):
             return dims.plain(expression)
-        self.items.append(
-            (dims.symbol(f"${self._prefix}{name}"), expression)
-        )  # no MLIR argument starts with $
-        return self.items[-1][0]
+        symbol = dims.symbol(f"${self._prefix}{name}")  # no MLIR argument starts with $
+        self.items.append((symbol, expression))
+        return symbol
 
 
 def buffer_bytes(info: KernelInfo) -> int:
-    """The size of each buffer of the smallest element type, if UB is shared out evenly."""
+    """Return the size of each buffer of the smallest element type, if UB is shared out evenly."""
     elements = 8 * SCHEDULER_UB_BYTES // info.smallest_bits // info.buffer_count
     return dims.align_down(elements * info.smallest_bits, BLOCK_BITS) // 8
 
@@ -97,11 +100,11 @@ def _compiler_tiling(info: KernelInfo, names: Definitions) -> Tiling:
     for axis, extent in enumerate(info.extents):
         unit = info.stride_alignments.get(axis)
         extents.append(names.let(f"size{axis}", dims.align_up(extent, unit) if unit else extent))
-    room = 8 * buffer_bytes(info) // info.smallest_bits // math.prod(info.size_alignments.values())
+    capacity = 8 * buffer_bytes(info) // info.smallest_bits // math.prod(info.size_alignments.values())
     key = 0
     for axis in range(1, info.rank):
-        key = dims.select(dims.at_most(room, math.prod(extents[axis:])), axis, key)
-    key, left, tiles = names.let("key", key), max(room, 1), {}
+        key = dims.select(dims.at_most(capacity, math.prod(extents[axis:])), axis, key)
+    key, left, tiles = names.let("key", key), max(capacity, 1), {}
     for axis in reversed(range(info.rank)):
         tile = dims.select(dims.equal(key, axis), dims.minimum(left, extents[axis]), extents[axis])
         tile = dims.select(dims.at_most(key, axis), tile, 1)
@@ -115,7 +118,10 @@ def _compiler_tiling(info: KernelInfo, names: Definitions) -> Tiling:
 
 
 def forced_tiling(info: KernelInfo, tile_sizes: Sequence[int]) -> Tiling:
-    """The key names the innermost axis that is cut; the compiler's own tiles keep the compiler's key."""
+    """Return the tiling for the option `tile_sizes`.
+
+    Its key is the innermost axis that is cut. Tiles that equal the compiler's own keep the compiler's key.
+    """
     own, names = _compiler_tiling(info, Definitions("own_")), Definitions()
     key, is_own = 0, 1
     for axis, (tile, extent) in enumerate(zip(tile_sizes, info.extents, strict=True)):
@@ -133,7 +139,7 @@ def forced_tiling(info: KernelInfo, tile_sizes: Sequence[int]) -> Tiling:
 def _with_cores(
     info: KernelInfo, tiles: list[Dim], key: Dim, extents: Sequence[Dim], names: Definitions
 ) -> Tiling:
-    """Parallel axes take cores outermost first, then reduce axes innermost first."""
+    """Share out the cores: to parallel axes outermost first, then to reduced axes innermost first."""
     parallel = [axis for axis in range(info.rank) if axis not in info.reduce_axes]
     left, cores = info.block_dim, {}
     for axis in (*parallel, *reversed(info.reduce_axes)):

@@ -1,4 +1,8 @@
-"""A function under the knife: replacing a group by a call costs the group's size, not the function's."""
+"""A mutable copy of a function, in which outlining replaces groups of ops by calls.
+
+Each replacement costs the size of its group, not that of the function. The editor keeps ops and uses in
+MLIR's order, since that order decides the order of each kernel's arguments and results.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +19,10 @@ from npujax.graph.passes import with_marks_applied
 
 @dataclass(eq=False)
 class Slot:
-    """One op, which stays itself while its operands and its place change."""
+    """An op that keeps its identity while its operands and its position change."""
 
     node: Node
-    place: tuple[int, ...]  # a longer tuple fits between any two places
+    place: tuple[int, ...]  # its sort key; a longer tuple can be put between any two
     is_erased: bool = False
 
 
@@ -30,7 +34,7 @@ def in_order(slots: Iterable[Slot]) -> list[Slot]:
 
 
 def closure(start: Iterable[Slot], step: Callable[[Slot], Iterable[Slot]]) -> dict[Slot, None]:
-    """`start` and all that `step` leads to, breadth first."""
+    """Return `start` and all slots that `step` leads to, breadth first."""
     found = dict.fromkeys(start)
     queue = list(found)
     for slot in queue:
@@ -41,7 +45,7 @@ def closure(start: Iterable[Slot], step: Callable[[Slot], Iterable[Slot]]) -> di
     return found
 
 
-class Editor:
+class OutlineEditor:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._clock = itertools.count()
@@ -63,11 +67,11 @@ class Editor:
         return self._producers.get(value)
 
     def users(self, slot: Slot) -> Iterator[Slot]:
-        """Latest use first."""
+        """Yield the users of the slot's results, the latest use first."""
         return (user for value in slot.node.results for user, _ in reversed(self.uses[value]))
 
-    def as_they_come(self, nodes: Iterable[Node]) -> Iterator[Slot]:
-        """The slots of `nodes` in program order, even if edits move some back meanwhile."""
+    def in_current_order(self, nodes: Iterable[Node]) -> Iterator[Slot]:
+        """Yield the slots of `nodes` in program order, allowing for edits that move some meanwhile."""
         pending = sorted((self.slot_of[node].place, self.slot_of[node]) for node in nodes)
         while pending:
             place, slot = heapq.heappop(pending)
@@ -94,7 +98,11 @@ class Editor:
                 del self.uses[value][slot, number]
 
     def restore_order(self, added: Slot) -> None:
-        """Sweep as MLIR does: an op that comes before an operand waits a sweep, and so do its users."""
+        """Make every op follow its operands again after `added` was inserted.
+
+        MLIR's topological sort sweeps over the ops repeatedly, and an op that precedes one of its operands
+        waits for the next sweep. This gives the same order.
+        """
         early = [user for user in self.users(added) if user.place < added.place and user is not self._return]
         if any(producer.place > added.place for producer in self.producers(added)):
             early.append(added)

@@ -1,4 +1,9 @@
-"""Decides which ops of a function share a kernel: first along edges, then side by side."""
+"""Decides which ops of a function share a kernel, as the compiler's pass `hfusion-fuse-ops` does.
+
+Each op starts as a cluster of its own. Producers then merge with their consumers, where the fusion kind
+allows it and no cycle results. Last, independent clusters merge (horizontal fusion). The outcome depends on
+the order of the merges, so they are tried in the compiler's order.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ from dataclasses import dataclass, field
 
 from npujax.fusion.introsort import introsorted
 from npujax.fusion.patterns import ELEMENTWISE, IMPORTANT, REDUCES, Pattern, has_dynamic_operand, pattern_of
-from npujax.fusion.rules import RULES, Rules
+from npujax.fusion.rules import RULES, KindRules
 from npujax.graph.ir import Graph, Node
 
 Group = tuple[Node, ...]  # in program order
@@ -16,7 +21,7 @@ Group = tuple[Node, ...]  # in program order
 
 @dataclass(eq=False)
 class _Cluster:
-    """A group while it grows. Ops go by their numbers; the first member is the one that stands for all."""
+    """A growing group of ops, given by their numbers. The first member represents the cluster."""
 
     members: list[int]
     patterns: set[Pattern]
@@ -31,7 +36,7 @@ class _Cluster:
 
 
 def find_groups(graph: Graph, kind: str, max_horizontal_merges: int = -1) -> list[Group]:
-    """The groups of two or more important ops, in the order that the compiler numbers their kernels."""
+    """Return the groups of two or more important ops, in the order of the compiler's kernel numbers."""
     rules, nodes = RULES[kind], graph.nodes
     if not rules.members:
         return []
@@ -47,7 +52,7 @@ def find_groups(graph: Graph, kind: str, max_horizontal_merges: int = -1) -> lis
     ]
 
 
-def _singleton(number: int, node: Node, pattern: Pattern, rules: Rules) -> _Cluster:
+def _singleton(number: int, node: Node, pattern: Pattern, rules: KindRules) -> _Cluster:
     traits: dict[str, Hashable] = {}
     if rules.reduces_must_agree and pattern in REDUCES and len(node.attrs["dimensions"]) == 1:
         traits["axis"] = node.attrs["dimensions"]  # which, for a last-axis reduce, also fixes the rank
@@ -55,7 +60,7 @@ def _singleton(number: int, node: Node, pattern: Pattern, rules: Rules) -> _Clus
 
 
 def _edges(graph: Graph) -> list[tuple[int, int]]:
-    """(producer, consumer) for each use, latest use first. The return counts as one more op."""
+    """Return (producer, consumer) for each use, latest use first. The return counts as one more op."""
     consumers: dict[object, list[int]] = {value: [] for value in graph.values()}
     for number, operands in enumerate((*(node.operands for node in graph.nodes), graph.results)):
         for value in operands:
@@ -68,7 +73,7 @@ def _edges(graph: Graph) -> list[tuple[int, int]]:
     ]
 
 
-def _merged_along_edges(graph: Graph, patterns: Sequence[Pattern], rules: Rules) -> list[_Cluster]:
+def _merged_along_edges(graph: Graph, patterns: Sequence[Pattern], rules: KindRules) -> list[_Cluster]:
     nodes, edges = graph.nodes, _edges(graph)
     home = [_singleton(number, node, patterns[number], rules) for number, node in enumerate(nodes)]
     depths = [0] * (len(nodes) + 1)
@@ -89,7 +94,8 @@ def _merged_along_edges(graph: Graph, patterns: Sequence[Pattern], rules: Rules)
     return list(dict.fromkeys(home))
 
 
-def _may_append(producer: _Cluster, consumer: _Cluster, rules: Rules) -> bool:
+def _may_append(producer: _Cluster, consumer: _Cluster, rules: KindRules) -> bool:
+    """Whether the rules let the two clusters merge, and merging them makes no cycle."""
     if not producer.consumers.get(consumer) or not producer.agrees_with(consumer):
         return False
     if rules.elementwise_tail_only and not (
@@ -102,7 +108,7 @@ def _may_append(producer: _Cluster, consumer: _Cluster, rules: Rules) -> bool:
 
 
 def _detours(start: _Cluster, goal: _Cluster, forward: bool) -> Iterator[bool]:
-    """For each edge that a search from `start` meets, whether it ends a path to `goal` through a third."""
+    """Search from `start`, and yield for each edge whether it reaches `goal` through a third cluster."""
     pending, seen = [start], {start, goal}
     while pending:
         cluster = pending.pop()
@@ -115,7 +121,7 @@ def _detours(start: _Cluster, goal: _Cluster, forward: bool) -> Iterator[bool]:
 
 
 def _merge(first: _Cluster, second: _Cluster) -> tuple[_Cluster, _Cluster]:
-    """Pour the smaller cluster into the larger, and return (kept, absorbed)."""
+    """Merge the smaller cluster into the larger, and return (kept, absorbed)."""
     kept, absorbed = (second, first) if len(second.members) > len(first.members) else (first, second)
     kept.members += absorbed.members
     kept.patterns |= absorbed.patterns
@@ -139,9 +145,13 @@ def _take_over_edges(kept: _Cluster, absorbed: _Cluster) -> None:
 
 
 def _merged_side_by_side(
-    clusters: list[_Cluster], nodes: Sequence[Node], rules: Rules, merges_left: int
+    clusters: list[_Cluster], nodes: Sequence[Node], rules: KindRules, merges_left: int
 ) -> list[_Cluster]:
-    """Let each cluster, shallowest first, take in every later one that it is independent of."""
+    """Merge each cluster, shallowest first, with every later one that is independent of it.
+
+    Sets of clusters are bit masks over `ready`: `free` are those not yet merged, and `above` and `below` hold
+    each one's ancestors and descendants.
+    """
     ready = [
         cluster
         for cluster in sorted(clusters, key=lambda cluster: cluster.members[0])
@@ -163,12 +173,13 @@ def _merged_side_by_side(
         for number in set_bits(free & ~(up | down)):
             other = ready[number]
             same_pivot = not cluster.pivot or not other.pivot or cluster.pivot == other.pivot
-            if merges_left and same_pivot and cluster.agrees_with(other) and not (up | down) >> number & 1:
+            is_independent = not (up | down) >> number & 1
+            if merges_left and same_pivot and cluster.agrees_with(other) and is_independent:
                 cluster, absorbed = _merge(cluster, other)
                 gone.add(absorbed)
                 free ^= 1 << number
                 up, down, merges_left = up | above[number], down | below[number], merges_left - 1
-        if free != before:  # what led to any part now leads to all that follows any part
+        if free != before:  # the ancestors of any merged part now reach the descendants of every part
             for number in set_bits(up & free):
                 below[number] |= down
             for number in set_bits(down & free):
@@ -177,7 +188,7 @@ def _merged_side_by_side(
 
 
 def _reachable(chosen: list[_Cluster], steps: Iterable[tuple[_Cluster, Iterable[_Cluster]]]) -> list[int]:
-    """For each of `chosen`, a bit set of those that it reaches. `steps` lists neighbours first."""
+    """Return for each of `chosen` a bit mask of those that it reaches. `steps` lists neighbours first."""
     reach = {cluster: 1 << number for number, cluster in enumerate(chosen)}
     for cluster, neighbours in steps:
         bits = reach.get(cluster, 0)

@@ -25,10 +25,12 @@ def introsorted(items: Iterable[T], key: Callable[[T], int]) -> list[T]:
 def _partition(pairs: list[tuple[int, T]], start: int, end: int) -> int:
     first, middle, last = start + 1, (start + end) // 2, end - 1
     a, b, c = pairs[first][0], pairs[middle][0], pairs[last][0]
-    if a < b:
-        median = middle if b < c else last if a < c else first
+    if a < b < c or c <= b <= a:
+        median = middle
+    elif b <= a < c or c <= a < b:
+        median = first
     else:
-        median = first if a < c else last if b < c else middle
+        median = last
     pairs[start], pairs[median] = pairs[median], pairs[start]
     pivot, left, right = pairs[start][0], first, last
     while True:

@@ -1,4 +1,9 @@
-"""Splits a module into kernels: the compiler's passes, and the two ways in which npujax chains them."""
+"""Splits a module into kernels.
+
+`fuse_ops` and `outline_single_ops` each model one pass of the compiler. `as_the_pipeline_outlines` chains
+them as the compiler's pipeline does, for compiled mode. `into_kernels` is npujax's own driver for every mode:
+it never refuses a function, and leaves no tensor computation outside a kernel.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +22,14 @@ from npujax.graph.ops import role
 from npujax.graph.ops.row import Role
 from npujax.graph.passes import with_marks_applied, without_dead_nodes, without_repeats
 
+# With `multi_kernel`, the compiler fuses by each of these kinds in turn. One such pass is a round.
 _ROUNDS = ("SHALLOW_CV", "SHALLOW_VV", "MIX_CV", "MIX_C2", "LAST_AXIS_PBR", "ANY_PB")
 _ON_THE_HOST = ("func.call", "tensor.dim", "tensor.cast", "tensor.extract", "tensor.extract_slice")
 _DEFAULTS = FusionOptions()
 
 
 def fuse_ops(module: Module, options: FusionOptions = _DEFAULTS) -> Module:
-    """`-hfusion-fuse-ops`: outline groups from each HOST function, by its declared kind or the forced one."""
+    """Outline groups from each HOST function by its declared or forced kind, as `hfusion-fuse-ops` does."""
     splitter = _Splitter(with_kinds(module, options.fusion_kind) if options.fusion_kind else module)
 
     def fuse(function: Graph) -> Graph:
@@ -35,7 +41,7 @@ def fuse_ops(module: Module, options: FusionOptions = _DEFAULTS) -> Module:
 
 
 def outline_single_ops(module: Module, options: FusionOptions = _DEFAULTS) -> Module:
-    """`-hfusion-outline-single-op`: a kernel for each important op that is still in a HOST function."""
+    """Make a kernel of each important op left in a HOST function, as `hfusion-outline-single-op` does."""
     splitter = _Splitter(module)
 
     def outline(function: Graph) -> Graph:
@@ -82,8 +88,8 @@ def into_kernels(module: Module, options: FusionOptions = _DEFAULTS) -> Module:
     splitter = _Splitter(module)
 
     def split(function: Graph) -> Graph:
-        is_settled = function.place == "DEVICE" and function.kind and function.name != module.entry.name
-        kind = function.kind if is_settled else options.fusion_kind or function.kind
+        keeps_its_kind = function.place == "DEVICE" and function.kind and function.name != module.entry.name
+        kind = function.kind if keeps_its_kind else options.fusion_kind or function.kind
         if function.place == "DEVICE":
             kind = kind or infer_kind(function)
             if kind not in SHALLOW:
@@ -111,6 +117,7 @@ def into_kernels(module: Module, options: FusionOptions = _DEFAULTS) -> Module:
 
 
 def _refusal(function: Graph, options: FusionOptions) -> str | None:
+    """Return why the compiler would stop at this function, if it would."""
     if function.place == "DEVICE" and options.multi_kernel:
         return f"@{function.name} is a DEVICE function, which multi_kernel cannot split"
     if function.place == "HOST" and function.kind == UNKNOWN and not options.multi_kernel:
@@ -151,7 +158,7 @@ class _Splitter:
         self.warnings: list[Diagnostic] = list(module.warnings)
 
     def each(self, change: Callable[[Graph], Graph]) -> Module:
-        """The module with `change` applied to each function. New kernels come before their caller."""
+        """Return the module with `change` applied to each function. New kernels come before their caller."""
         for name, function in self._module.functions.items():
             self._functions[name] = change(function)
         entry = self._functions[self._module.entry.name]

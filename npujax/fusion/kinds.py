@@ -1,7 +1,11 @@
-"""Infers a function's fusion kind: the narrowest one that makes a single kernel of it."""
+"""Infers a function's fusion kind, as the compiler's pass `hfusion-infer-func-fusion-kind` does.
 
-from npujax.fusion.editing import Editor
-from npujax.fusion.extent import extent_of
+The kind is the first one in `rules.RULES` under which the whole function becomes one kernel. It then decides
+how the function is split.
+"""
+
+from npujax.fusion.editing import OutlineEditor
+from npujax.fusion.contents import contents_of
 from npujax.fusion.grouping import find_groups
 from npujax.fusion.patterns import Pattern, is_important, pattern_of
 from npujax.fusion.rules import RULES, UNKNOWN
@@ -19,12 +23,12 @@ _ALONE = {
 
 
 def kind_alone(node: Node) -> str:
-    """The kind of a kernel that holds just this op."""
+    """Return the kind of a kernel that holds just this op."""
     return _ALONE.get(pattern_of(node), "ANY_PB")
 
 
 def infer_kind(graph: Graph) -> str:
-    """The graph's declared kind plays no part."""
+    """Return the inferred kind, whatever kind the graph declares; UNKNOWN if none makes one kernel."""
     important = [node for node in nodes_within(graph) if is_important(node)]
     if len(important) < 2:
         return kind_alone(important[0]) if important else "ANY_PB"
@@ -47,8 +51,8 @@ def _is_one_kernel(graph: Graph, kind: str, important: list[Node]) -> bool:
         return False
     if kind != "MIX_CV" and set(groups[0]).issuperset(important):
         return True
-    editor = Editor(graph)
-    extent = extent_of(editor, [editor.slot_of[node] for node in groups[0]], move_out_to_param=False)
-    if kind == "MIX_CV" and len(extent.outputs) != 1:
+    editor = OutlineEditor(graph)
+    contents = contents_of(editor, [editor.slot_of[node] for node in groups[0]], move_out_to_param=False)
+    if kind == "MIX_CV" and len(contents.outputs) != 1:
         return False
-    return all(editor.slot_of[node] in extent.slots for node in important)
+    return all(editor.slot_of[node] in contents.slots for node in important)

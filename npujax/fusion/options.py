@@ -1,4 +1,4 @@
-"""The options of fusion, checked once."""
+"""The options that steer fusion, with their validation. They mirror those of the pass `hfusion-fuse-ops`."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,7 @@
-"""Sorts ops into the classes that the fusion rules speak of."""
+"""Sorts ops into the classes, called patterns, in which the compiler states its fusion rules.
+
+An op is "important", in the compiler's word, if it is reason enough to make a kernel.
+"""
 
 from enum import Enum, auto
 

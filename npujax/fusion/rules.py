@@ -1,4 +1,8 @@
-"""What each fusion kind lets into one kernel, one row a kind."""
+"""The compiler's fusion kinds as a table: for each kind, which patterns of op may share a kernel.
+
+In a kind's name, P, B and R stand for pointwise, broadcast and reduce, and C and V for cube and vector.
+`grouping` applies the table, and docs/fusion.md describes it for users.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -11,11 +15,11 @@ SHALLOW = ("SHALLOW_CV", "SHALLOW_VV")  # wrappers, whose parts become the real 
 
 
 @dataclass(frozen=True)
-class Rules:
-    members: frozenset[Pattern] = frozenset()
-    barred: frozenset[tuple[Pattern, Pattern]] = frozenset()  # (producer, consumer)
+class KindRules:
+    members: frozenset[Pattern] = frozenset()  # the patterns that a kernel may hold
+    barred: frozenset[tuple[Pattern, Pattern]] = frozenset()  # (producer, consumer) pairs that stay apart
     alone: frozenset[Pattern] = frozenset()  # ops that merge horizontally even when they fused with nothing
-    pivot: Callable[[Node], Hashable] = lambda node: None  # horizontal neighbours must agree on it
+    pivot: Callable[[Node], Hashable] = lambda node: None  # must be equal for horizontal fusion
     reduces_must_agree: bool = False
     static_only: bool = False
     needs_matmul: bool = False
@@ -54,22 +58,22 @@ _CUBE = frozenset({Pattern.MATMUL})
 
 # In the order that inference tries them.
 RULES = {
-    "PURE_ELEMWISE": Rules(ELEMENTWISE | _GLUE, alone=ELEMENTWISE, pivot=_elementwise_pivot),
-    "ANY_PB": Rules(_PB | _GLUE, alone=_PB, pivot=_broadcast_pivot),
-    "LAST_AXIS_PBR": Rules(
+    "PURE_ELEMWISE": KindRules(ELEMENTWISE | _GLUE, alone=ELEMENTWISE, pivot=_elementwise_pivot),
+    "ANY_PB": KindRules(_PB | _GLUE, alone=_PB, pivot=_broadcast_pivot),
+    "LAST_AXIS_PBR": KindRules(
         _LAST_PBR | _GLUE,
         frozenset((producer, Pattern.LAST_AXIS_REDUCE) for producer in _LAST_PBR - ELEMENTWISE),
         alone=_LAST_PBR,
         pivot=_broadcast_pivot,
         reduces_must_agree=True,
     ),
-    "ANY_PBR": Rules(_PBR | _GLUE, alone=_PBR, pivot=_broadcast_pivot, reduces_must_agree=True),
-    "SINGLE_CUBE": Rules(),
-    "SHALLOW_CV": Rules(
+    "ANY_PBR": KindRules(_PBR | _GLUE, alone=_PBR, pivot=_broadcast_pivot, reduces_must_agree=True),
+    "SINGLE_CUBE": KindRules(),
+    "SHALLOW_CV": KindRules(
         _LAST_PBR | _CUBE | _GLUE, alone=_LAST_PBR | _CUBE, static_only=True, needs_matmul=True
     ),
-    "SHALLOW_VV": Rules(_PBR | _GLUE, alone=IMPORTANT - _CUBE, static_only=True),
-    "MIX_CV": Rules(
+    "SHALLOW_VV": KindRules(_PBR | _GLUE, alone=IMPORTANT - _CUBE, static_only=True),
+    "MIX_CV": KindRules(
         ELEMENTWISE | _CUBE | _GLUE,
         frozenset((other, Pattern.MATMUL) for other in Pattern)
         | frozenset((Pattern.MATMUL, other) for other in _GLUE),
@@ -78,6 +82,6 @@ RULES = {
         needs_matmul=True,
         elementwise_tail_only=True,
     ),
-    "MIX_C2": Rules(),  # joins matmuls with collectives across cards, which no graph here holds
+    "MIX_C2": KindRules(),  # joins matmuls with collectives across cards, which no graph here holds
 }
 KINDS = (*RULES, UNKNOWN)

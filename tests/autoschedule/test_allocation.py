@@ -6,7 +6,7 @@ import pytest
 
 from npujax.autoschedule.allocation import UbAllocation
 from npujax.autoschedule.allocation.placement import place
-from npujax.autoschedule.allocation.program import Block, Buffer, Step, Unit
+from npujax.autoschedule.allocation.program import Block, Buffer, Instruction, Unit
 from tests import corpus, vendor
 from tests.autoschedule import verdicts
 from tests.random_graphs import LARGE, random_kernel
@@ -26,11 +26,11 @@ def needed(*steps, capacity=0):
 
 
 def load(buffer):
-    return Step(Unit.DMA, (), (buffer,))
+    return Instruction(Unit.DMA, (), (buffer,))
 
 
 def compute(result, *inputs, in_place=False):
-    return Step(Unit.VECTOR, inputs, (result,), may_overwrite=inputs if in_place else ())
+    return Instruction(Unit.VECTOR, inputs, (result,), may_overwrite=inputs if in_place else ())
 
 
 def test_a_result_overwrites_only_a_dying_input_that_is_large_enough():
@@ -38,7 +38,7 @@ def test_a_result_overwrites_only_a_dying_input_that_is_large_enough():
     assert needed(load(a), compute(same, a, in_place=True)) == 64
     assert needed(load(a), compute(same, a)) == 128
     assert needed(load(a), compute(wide, a, in_place=True)) == 192
-    assert needed(load(a), compute(same, a, in_place=True), Step(Unit.DMA, (a,), ())) == 128
+    assert needed(load(a), compute(same, a, in_place=True), Instruction(Unit.DMA, (a,), ())) == 128
 
 
 def test_a_buffer_from_before_a_loop_lives_through_it():
@@ -51,7 +51,10 @@ def test_a_buffer_from_before_a_loop_lives_through_it():
 def test_a_search_finds_room_that_first_fit_misses():
     tile, dot, first, second, extra = (Buffer("", size) for size in (320, 32, 320, 320, 320))
     steps = [compute(first), compute(second), load(tile), compute(second, tile)]
-    steps += [Step(Unit.VECTOR, (first, second), (dot,), scratch=(extra,)), Step(Unit.DMA, (dot,), ())]
+    steps += [
+        Instruction(Unit.VECTOR, (first, second), (dot,), scratch=(extra,)),
+        Instruction(Unit.DMA, (dot,), ()),
+    ]
     assert needed(*steps) == 4 * 320
     assert needed(*steps, capacity=1000) == 3 * 320 + 32
 
@@ -61,7 +64,7 @@ def test_buffers_that_are_live_together_never_overlap(seed):
     rng = random.Random(seed)
     buffers = [Buffer("", rng.choice((1, 32, 100, 640))) for _ in range(12)]
     steps = [
-        Step(rng.choice(list(Unit)), tuple(rng.sample(buffers[:n], min(n, 2))), (buffer,))
+        Instruction(rng.choice(list(Unit)), tuple(rng.sample(buffers[:n], min(n, 2))), (buffer,))
         for n, buffer in enumerate(buffers)
     ]
     last = {buffer: now for now, step in enumerate(steps) for buffer in (*step.reads, *step.writes)}

@@ -1,4 +1,9 @@
-"""A model of the compiler's memory planner, which rejects some of its own scheduler's tilings."""
+"""A model of how the compiler allocates UB, which ends in its pass PlanMemory (`hivm-plan-memory`).
+
+That pass runs long after tiling and finds more buffers than the scheduler counted, so the compiler rejects
+some of its own tilings. The model predicts this in three steps: `tasks` finds the tiles that each loop
+computes, `instructions` gives them buffers, and `placement` gives the buffers addresses.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +19,8 @@ from npujax.options import Options
 
 @dataclass(frozen=True)
 class UbAllocation:
+    """The places of all buffers in the variant of a kernel that has this tiling key."""
+
     key: int
     placements: tuple[Placement, ...]
 
@@ -23,11 +30,11 @@ class UbAllocation:
 
 
 def ub_allocations(info: KernelInfo, tiling: Tiling, options: Options) -> list[UbAllocation]:
-    """A plan for each variant that the compiler builds: one for each key that `tiling` allows."""
+    """Return an allocation for each variant that the compiler builds: one for each possible key."""
     elements = 8 * (tiling.buffer_bytes or buffer_bytes(info)) // info.smallest_bits
-    capacity, plans = options.chip.ub_bytes, []
+    capacity, allocations = options.chip.ub_bytes, []
     for key in [tiling.key] if isinstance(tiling.key, int) else range(info.rank):
         tasks = find_tasks(info, tiling.tile_sizes, key)
         program = instructions(tasks, info.counted, elements, options.multi_buffer)
-        plans.append(UbAllocation(key, tuple(place(program, capacity))))
-    return plans
+        allocations.append(UbAllocation(key, tuple(place(program, capacity))))
+    return allocations

@@ -1,4 +1,7 @@
-"""The order of work in each loop, which decides what is live together."""
+"""Orders the work in each loop as the compiler's pass `hfusion-reorder-ops` does after tiling.
+
+The order decides which buffers are live together, and so how much UB the kernel needs.
+"""
 
 from __future__ import annotations
 
@@ -7,41 +10,46 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from npujax.autoschedule.allocation.tasks import Task
-from npujax.autoschedule.allocation.tiles import Loop
+from npujax.autoschedule.allocation.tiles import TaskLoop
 from npujax.graph.ops import role
 from npujax.graph.ops.row import Role
 
 
 @dataclass(frozen=True)
 class Phase:
-    """A split reduce and a store in a loop are several ops to the compiler."""
+    """One of the ops that the compiler makes of a task. A split reduce, or a store in a loop, has several."""
 
     task: Task
     name: str  # start, accumulate, main or write back
 
 
-Work = Phase | Loop
+Work = Phase | TaskLoop
 
 
-def in_loops(tasks: Sequence[Task]) -> dict[Loop | None, list[Work]]:
-    """`tasks` come depth first from the stores, as tiling leaves them."""
-    needs: dict[Loop | None, dict[Work, dict[Work, None]]] = defaultdict(dict)
-    homes: dict[Work, Loop | None] = {}
+def in_loops(tasks: Sequence[Task]) -> dict[TaskLoop | None, list[Work]]:
+    """Return the ordered work of each loop; None is the top level. `tasks` are depth first from the stores."""
+    needs: dict[TaskLoop | None, dict[Work, dict[Work, None]]] = defaultdict(dict)
+    homes: dict[Work, TaskLoop | None] = {}
     for task in tasks:
         for phase, loop, earlier in _phases(task):
             homes[phase] = loop
             work: Work = phase
             while True:  # a loop needs whatever its contents need from outside
-                own = needs[loop][work] = needs[loop].pop(work, {})  # and stands where its last op would
-                own.update((found, None) for other in earlier if (found := _within(other, loop, homes)))
+                # Popping and inserting again moves a loop to where its last op would stand.
+                own = needs[loop].pop(work, {})
+                needs[loop][work] = own
+                own.update(dict.fromkeys(filter(None, (_within(other, loop, homes) for other in earlier))))
                 own.pop(work, None)
                 if loop is None:
                     break
-                homes[loop], work, loop = loop.parent, loop, loop.parent
+                homes[loop] = loop.parent
+                work = loop
+                loop = loop.parent
     return {loop: _breadth_first(block) for loop, block in needs.items()}
 
 
-def _phases(task: Task) -> Iterator[tuple[Phase, Loop | None, list[Work]]]:
+def _phases(task: Task) -> Iterator[tuple[Phase, TaskLoop | None, list[Work]]]:
+    """Yield each phase of a task, with its loop and the phases that it needs."""
     operands: list[Work] = [Phase(producer, "main") for producer, _ in filter(None, task.operands)]
     if task.reduction:
         start, accumulate = Phase(task, "start"), Phase(task, "accumulate")
@@ -53,8 +61,8 @@ def _phases(task: Task) -> Iterator[tuple[Phase, Loop | None, list[Work]]]:
         yield Phase(task, "write back"), task.loop, [Phase(task, "main")]
 
 
-def _within(work: Work, loop: Loop | None, homes: dict[Work, Loop | None]) -> Work | None:
-    """`work`, or the loop around it, that lies directly in `loop`."""
+def _within(work: Work, loop: TaskLoop | None, homes: dict[Work, TaskLoop | None]) -> Work | None:
+    """Return `work`, or the loop around it, that lies directly in `loop`; None if it is outside."""
     while homes[work] is not loop:
         if (outer := homes[work]) is None:
             return None
@@ -63,12 +71,14 @@ def _within(work: Work, loop: Loop | None, homes: dict[Work, Loop | None]) -> Wo
 
 
 def _breadth_first(needs: dict[Work, dict[Work, None]]) -> list[Work]:
-    """The compiler's reordering never moves a loop, so loops and what follows from them stay, at the end."""
+    """Order work breadth first. The compiler never moves a loop, so loops and their users stay last."""
     users: dict[Work, list[Work]] = {work: [] for work in needs}
     for work, earlier in needs.items():
         for other in earlier:
             users[other].append(work)
-    waiting = {work: len(earlier) + isinstance(work, Loop) for work, earlier in needs.items()}
+    waiting = {
+        work: len(earlier) + (1 if isinstance(work, TaskLoop) else 0) for work, earlier in needs.items()
+    }
     queue = [work for work in needs if not waiting[work]]
     for work in queue:
         for user in users[work]:

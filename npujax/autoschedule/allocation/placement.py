@@ -1,4 +1,9 @@
-"""Places buffers as the compiler does: results over dying inputs, then first fit, transfers first."""
+"""Gives each buffer an address in UB, as the compiler's pass PlanMemory does.
+
+A result first takes over the storage of an input that dies at its instruction. The storages are then placed
+by first fit, those of transfers first. If that overflows, a search with backtracking tries again. Whether the
+kernel fits depends on these details, so the model follows them.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +16,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from npujax.autoschedule.allocation.program import Block, Buffer, Step, Unit
+from npujax.autoschedule.allocation.program import Block, Buffer, Instruction, Unit
 from npujax.memory.layout import aligned
 
 _ATTEMPTS = 20
@@ -27,8 +32,10 @@ class Placement:
 
 @dataclass(eq=False)
 class _Storage:
+    """Buffers that follow each other in one place."""
+
     buffers: list[Buffer]
-    life: int  # a bit for each moment
+    life: int  # a bit mask of the moments at which it is live
     units: set[Unit] = field(default_factory=set)  # other than the vector unit
 
     @property
@@ -37,18 +44,18 @@ class _Storage:
 
 
 class _Stretch(NamedTuple):
-    """A part of UB, up to where the next begins."""
+    """A range of UB up to the start of the next stretch, with the moments at which it is in use."""
 
     start: int
     life: int = 0
     has_transfers: bool = False
 
 
-class _Lives:
-    """A buffer that a loop inherits lives until that loop ends."""
+class _Lifetimes:
+    """The first and last moment of each buffer. One from outside a loop lives until the loop ends."""
 
     def __init__(self, program: Block) -> None:
-        self.steps: list[tuple[int, Step]] = []
+        self.steps: list[tuple[int, Instruction]] = []
         self.first: dict[Buffer, int] = {}
         self.last: dict[Buffer, int] = {}
         self._now = 0
@@ -62,12 +69,15 @@ class _Lives:
                 self.units[buffer].add(step.unit)
 
     def least_needed(self) -> int:
-        """What is live at once, whichever inputs are overwritten."""
-        spans = ((first + (b in self.in_place), self.last[b], b) for b, first in self.first.items())
-        return _peak((first, last, aligned(buffer.size) * buffer.copies) for first, last, buffer in spans)
+        """Return a lower bound on the bytes needed, whichever inputs are overwritten."""
+        spans = []
+        for buffer, first in self.first.items():
+            start = first + 1 if buffer in self.in_place else first
+            spans.append((start, self.last[buffer], aligned(buffer.size) * buffer.copies))
+        return _peak(spans)
 
-    def _overwritable(self, now: int, step: Step) -> list[Buffer]:
-        """The inputs that a new result may take the place of, oldest first."""
+    def _overwritable(self, now: int, step: Instruction) -> list[Buffer]:
+        """Return the inputs whose storage a new result may take over, oldest first."""
         if not step.may_overwrite or self.first[step.writes[0]] != now:
             return []
         dying = (old for old in dict.fromkeys(step.may_overwrite) if self.last[old] == now)
@@ -92,19 +102,19 @@ class _Lives:
 
 
 def place(program: Block, capacity: int) -> list[Placement]:
-    """A placement within `capacity` if the compiler finds one; else the one whose size it reports.
+    """Return a placement within `capacity` if the compiler finds one; else the one whose size it reports.
 
-    Where a result could overwrite either of two inputs, the compiler draws lots, and on failure draws again.
-    This takes the older input throughout, then the younger, and then draws lots of its own.
+    Where a result could overwrite either of two inputs, the compiler chooses at random and retries on
+    failure. This tries the older input throughout, then the younger, and then random choices of its own.
     """
-    lives = _Lives(program)
-    plain: list[list[Placement]] = []
+    lifetimes = _Lifetimes(program)
+    overflowing: list[list[Placement]] = []
     choosers: list[_Chooser] = [operator.itemgetter(0), operator.itemgetter(-1)]
     choosers += [random.Random(0).choice] * (_ATTEMPTS - 2)
-    has_choice = any(len(dying) > 1 for dying in lives.in_place.values())
-    for choose in choosers if has_choice and lives.least_needed() <= capacity else choosers[:1]:
-        storages = _in_turn(_shared_in_place(lives, choose), lives)
-        if plain and _most_live(storages) > capacity:
+    has_choice = any(len(dying) > 1 for dying in lifetimes.in_place.values())
+    for choose in choosers if has_choice and lifetimes.least_needed() <= capacity else choosers[:1]:
+        storages = _in_turn(_shared_in_place(lifetimes, choose), lifetimes)
+        if overflowing and _most_live(storages) > capacity:
             continue
         offsets, stretches = [], [_Stretch(0)]
         for storage in storages:
@@ -112,32 +122,37 @@ def place(program: Block, capacity: int) -> list[Placement]:
             stretches = _with(stretches, storage, offsets[-1])
         if stretches[-1].start <= capacity:
             return _placements(storages, offsets)
-        if _most_live(storages) <= capacity and (
-            found := _search(storages, capacity, True) or _search(storages, capacity, False)
-        ):
-            return _placements(storages, found)
-        plain.append(_placements(storages, offsets))
-    return plain[0]
+        if _most_live(storages) <= capacity:
+            found = _search(storages, capacity, is_coarse=True) or _search(
+                storages, capacity, is_coarse=False
+            )
+            if found:
+                return _placements(storages, found)
+        overflowing.append(_placements(storages, offsets))
+    return overflowing[0]
 
 
 def _placements(storages: list[_Storage], offsets: list[int]) -> list[Placement]:
     return [Placement(tuple(s.buffers), offset, s.size) for s, offset in zip(storages, offsets, strict=True)]
 
 
-def _in_turn(storages: list[_Storage], lives: _Lives) -> list[_Storage]:
+def _in_turn(storages: list[_Storage], lifetimes: _Lifetimes) -> list[_Storage]:
+    """Return the storages in the order of placement, each once for every copy that it needs."""
     for storage in storages:
-        found = (lives.units[buffer] for buffer in reversed(storage.buffers))
+        found = (lifetimes.units[buffer] for buffer in reversed(storage.buffers))
         storage.units = next(filter(None, found), set())
     storages = sorted(storages, key=lambda storage: min(storage.units, default=Unit.VECTOR))
     return [s for s in storages if s.size for _ in range(max(buffer.copies for buffer in s.buffers))]
 
 
-def _shared_in_place(lives: _Lives, choose: _Chooser) -> list[_Storage]:
-    home = {b: _Storage([b], (2 << lives.last[b]) - (1 << first)) for b, first in lives.first.items()}
-    for new, dying in lives.in_place.items():
+def _shared_in_place(lifetimes: _Lifetimes, choose: _Chooser) -> list[_Storage]:
+    """Return the storages, after each in-place result has joined that of one dying input."""
+    home = {b: _Storage([b], (2 << lifetimes.last[b]) - (1 << first)) for b, first in lifetimes.first.items()}
+    for new, dying in lifetimes.in_place.items():
         if new.copies > 1:  # doubling lets a load and a store overlap in time, unless they share a buffer
-            dying = [old for old in dying if home[old].buffers[0] not in lives.loaded] or dying
-        home[new], life = home[choose(dying)], home[new].life
+            dying = [old for old in dying if home[old].buffers[0] not in lifetimes.loaded] or dying
+        life = home[new].life
+        home[new] = home[choose(dying)]
         home[new].buffers.append(new)
         home[new].life |= life
     return list(dict.fromkeys(home.values()))
@@ -148,18 +163,22 @@ def _most_live(storages: list[_Storage]) -> int:
 
 
 def _peak(spans: Iterable[tuple[int, int, int]]) -> int:
-    """Of (first moment, last moment, size)."""
+    """Return the largest total size at any moment, given (first moment, last moment, size) for each item."""
     changes = sorted(change for first, last, size in spans for change in ((first, size), (last + 1, -size)))
     return max(itertools.accumulate(change for _, change in changes), default=0)
 
 
 def _search(storages: list[_Storage], capacity: int, is_coarse: bool) -> list[int] | None:
-    """Keep transfers apart from other buffers while there is room; when stuck, take that back for some."""
+    """Return offsets that fit, or None.
+
+    Buffers of transfers get addresses of their own while there is space. When a buffer does not fit, the
+    search backtracks and lets some of them share.
+    """
     history: list[tuple[int, bool, list[_Stretch]]] = []  # offset, whether apart, and the state before
     stretches, relaxed_until, barred = [_Stretch(0)], -1, (-1, -1)
     while (number := len(history)) < len(storages):
         storage = storages[number]
-        for apart in (True, False)[number <= relaxed_until :]:
+        for apart in (False,) if number <= relaxed_until else (True, False):
             offset = _first_fit(stretches, storage, apart, barred[1] if barred[0] == number else -1)
             if offset + storage.size <= capacity:
                 history.append((offset, apart, stretches))
@@ -176,6 +195,7 @@ def _search(storages: list[_Storage], capacity: int, is_coarse: bool) -> list[in
 
 
 def _first_fit(stretches: list[_Stretch], storage: _Storage, apart: bool, barred: int = -1) -> int:
+    """Return the lowest offset, other than `barred`, that is free for the storage's whole life."""
     offset = None
     for stretch in stretches:
         if offset is not None and stretch.start - offset >= storage.size:
@@ -192,7 +212,10 @@ def _first_fit(stretches: list[_Stretch], storage: _Storage, apart: bool, barred
 def _with(
     stretches: list[_Stretch], storage: _Storage, offset: int, is_coarse: bool = False
 ) -> list[_Stretch]:
-    """In its first search the compiler keeps coarse books: it merges the stretches that a buffer covers."""
+    """Return the stretches with `storage` placed at `offset`.
+
+    With `is_coarse` the stretches that it covers merge into one, as they do in the compiler's first search.
+    """
     end = offset + storage.size
     first, last = (bisect.bisect_left(stretches, (place,)) for place in (offset, end))
     taken = [
@@ -202,7 +225,6 @@ def _with(
     if is_coarse:
         life = functools.reduce(operator.or_, (stretch.life for stretch in taken))
         taken = [_Stretch(offset, life, any(stretch.has_transfers for stretch in taken))]
-    ends_inside = last == len(stretches) or stretches[last].start > end
-    return (
-        stretches[:first] + taken + [stretches[last - 1]._replace(start=end)] * ends_inside + stretches[last:]
-    )
+    if last == len(stretches) or stretches[last].start > end:  # the storage ends inside a stretch
+        taken.append(stretches[last - 1]._replace(start=end))
+    return stretches[:first] + taken + stretches[last:]

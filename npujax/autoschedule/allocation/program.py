@@ -1,4 +1,7 @@
-"""A kernel as the compiler's memory planner sees it: instructions on buffers, in loops."""
+"""A kernel as the compiler's pass PlanMemory sees it: instructions on buffers, in loops.
+
+`instructions` builds this form and `placement` reads it.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from enum import IntEnum
 
 
 class Unit(IntEnum):
-    """Who works on a buffer. The planner places buffers in this order."""
+    """The hardware unit that runs an instruction. Buffers are placed in this order of their units."""
 
     DMA = 0
     VECTOR = 1
@@ -22,7 +25,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Step:
+class Instruction:
     unit: Unit
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
@@ -34,4 +37,4 @@ class Step:
 class Block:
     """A function's body, or a loop's."""
 
-    steps: list[Step | Block] = field(default_factory=list)
+    steps: list[Instruction | Block] = field(default_factory=list)

@@ -1,4 +1,8 @@
-"""How large the compiler makes the buffer for a tile."""
+"""The size in bytes that the compiler gives the buffer of a tile.
+
+A static tile gets its own size, with rows padded for alignment. A dynamic one mostly gets all that the
+scheduler allowed. This models `hivm-align-alloc-size`, `hivm-mark-stride-align` and `hivm-set-buffer-size`.
+"""
 
 from __future__ import annotations
 
@@ -8,45 +12,47 @@ from collections.abc import Iterator, Sequence
 
 from npujax.autoschedule.alignment import BLOCK_BITS
 from npujax.autoschedule.allocation.tasks import Task
-from npujax.autoschedule.allocation.tiles import Size, Tile, is_static, real_axes
+from npujax.autoschedule.allocation.tiles import Size, TileShape, is_static, real_axes
 from npujax.graph.dims import align_up
 from npujax.graph.ops import indexing, role
 from npujax.graph.ops.row import Role
 from npujax.ops.dtypes import DType
+from npujax.ops.sizes import ceil_div
 
 _Axis = tuple[Task, int]
 
 
 class BufferSizes:
     def __init__(self, tasks: Sequence[Task], elements: int) -> None:
-        """The scheduler lets each buffer hold `elements`."""
+        """`elements` is how many the scheduler lets one buffer hold."""
         self._elements = elements
         self._padded = _spread([axis for task in tasks for axis in _rows_to_align(task)], tasks)
         self._units: dict[_Axis, int] = {}
         for task in tasks:
             self._units.update(_size_units(task))
 
-    def is_strided(self, task: Task, tile: Tile, dtype: DType) -> bool:
+    def is_strided(self, task: Task, tile: TileShape, dtype: DType) -> bool:
         """Whether rows have gaps between them, or may have, so that the tile is no flat vector."""
         axes = real_axes(tile)
         if len(axes) < 2 or (task, axes[-1]) not in self._padded:
             return False
         return not tile[axes[-1]].is_static or (tile[axes[-1]].bound or 0) * dtype.bits % BLOCK_BITS != 0
 
-    def of(self, task: Task, tile: Tile, dtype: DType) -> int:
-        """In bytes. `tile` is the task's own, or has the axes of its own."""
+    def of(self, task: Task, tile: TileShape, dtype: DType) -> int:
+        """Return the bytes of a buffer for `tile`, which has the axes of the task's own tile."""
         units = [self._units.get((task, axis), 1) for axis in range(len(tile))]
         slack = 1
         if self.is_strided(task, tile, dtype):
             last = real_axes(tile)[-1]
-            slack += units[last] > 1 and not tile[last].is_static  # rounding twice doubles the bound it finds
+            if units[last] > 1 and not tile[last].is_static:
+                slack = 2  # rounding twice doubles the bound that the compiler finds
             units[last] = math.lcm(units[last], BLOCK_BITS // dtype.bits)
         allowed = self._elements * dtype.bits // 8
         if any(size.bound is None for size in tile):
             return allowed
         bits = math.prod(map(_rounded_up, tile, units)) * dtype.bits * slack
         # The compiler compares a bound in bits with the allowance in bytes, so only small tiles shrink.
-        return -(-bits // 8) if is_static(tile) or bits <= allowed else allowed
+        return ceil_div(bits, 8) if is_static(tile) or bits <= allowed else allowed
 
 
 def _rounded_up(size: Size, unit: int) -> int:
@@ -54,6 +60,7 @@ def _rounded_up(size: Size, unit: int) -> int:
 
 
 def _size_units(task: Task) -> Iterator[tuple[_Axis, int]]:
+    """Yield each axis whose length a transpose or a narrowing cast rounds up, with the unit."""
     node, source = task.node, task.operands[0] if task.operands else None
     if source is None:
         return
@@ -78,7 +85,7 @@ def narrows_to_bytes(task: Task) -> bool:
 
 
 def _rows_to_align(task: Task) -> Iterator[_Axis]:
-    """The last axis of each tile that an op cannot treat as one flat vector."""
+    """Yield the last axis of each tile that the op cannot treat as one flat vector."""
     node, source = task.node, task.operands[0] if task.operands else None
     axes = real_axes(task.tile)
     if role(node) in (Role.LOAD, Role.STORE):
@@ -89,12 +96,13 @@ def _rows_to_align(task: Task) -> Iterator[_Axis]:
         is_flat = role(node) not in (Role.TRANSPOSE, Role.OTHER) or len(axes) < 2
     if axes and not is_flat:
         yield task, axes[-1]
-    if source and role(node) in (Role.REDUCE, Role.TRANSPOSE) and len(axes := real_axes(source[0].tile)) > 1:
-        yield source[0], axes[-1]
+    source_axes = real_axes(source[0].tile) if source else []
+    if source and role(node) in (Role.REDUCE, Role.TRANSPOSE) and len(source_axes) > 1:
+        yield source[0], source_axes[-1]
 
 
 def _spread(marked: list[_Axis], tasks: Sequence[Task]) -> set[_Axis]:
-    """Tiles that meet in an op must have the same padding."""
+    """Return all axes to which the padding of `marked` spreads: tiles that meet in an op are padded alike."""
     neighbours: dict[_Axis, list[_Axis]] = defaultdict(list)
     for task in tasks:
         maps = indexing(task.node)

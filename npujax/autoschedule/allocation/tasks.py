@@ -1,7 +1,10 @@
-"""Which tiles of which ops the compiler's loops compute, and in which loop.
+"""Finds which tile of which op each of the compiler's loops computes. One such tile is a `Task`.
 
-Tiles are asked for from the stores upwards. Each op then lands in the innermost loop that changes it, so
-what two loops need is computed twice, and what no loop changes is computed once, before them.
+This is the first step of the model of UB allocation. It does not reuse npujax's own loop nest, because the
+compiler's has other buffers: it merges equal tiles and hoists ops out of loops.
+
+Tiles are requested from the stores upwards. Each op lands in the innermost loop that changes it, so what two
+loops need is computed twice, and what no loop changes is computed once, before them.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from npujax.autoschedule.allocation.tiles import Loop, Size, Tile, innermost, whole
+from npujax.autoschedule.allocation.tiles import TaskLoop, Size, TileShape, innermost, whole
 from npujax.autoschedule.info import KernelInfo
 from npujax.graph.dims import Dim
 from npujax.graph.ir import Node, Value
@@ -27,31 +30,31 @@ class Task:
     """One op on one tile."""
 
     node: Node
-    tile: Tile
-    operands: list[Part | None]  # None for what is not in UB
-    loop: Loop | None
-    reduction: Loop | None = None  # the loop that feeds a split reduce
-    reduced_tile: Tile = ()  # a reduce's input, or the accumulator of a split one
+    tile: TileShape
+    operands: list[TaskResult | None]  # None for what is not in UB
+    loop: TaskLoop | None
+    reduction: TaskLoop | None = None  # the loop that feeds a split reduce
+    reduced_tile: TileShape = ()  # a reduce's input, or the accumulator of a split one
     users: list[Task] = field(default_factory=list)
 
     @property
-    def accumulates_in(self) -> Loop | None:
-        """A split reduce's own loop, unless one trip is enough."""
+    def accumulates_in(self) -> TaskLoop | None:
+        """The loop in which a split reduce accumulates: its own, unless that has only one iteration."""
         return self.reduction if any(size.loop is self.reduction for size in self.reduced_tile) else self.loop
 
     @property
-    def accumulator_loop(self) -> Loop | None:
-        """Where a split reduce fills its accumulator: outside every loop that leaves its shape alone."""
+    def accumulator_loop(self) -> TaskLoop | None:
+        """The loop in which a split reduce fills its accumulator: the innermost that changes its shape."""
         return innermost([size.loop for size in self.tile if not size.is_static])
 
 
-Part = tuple[Task, int]  # with the result's number
+TaskResult = tuple[Task, int]  # with the result's number
 
 
 def find_tasks(info: KernelInfo, tile_sizes: Sequence[Dim], key: int) -> list[Task]:
-    """Depth first from the stores. A tile size that is no integer is only known at run time."""
+    """Return the tasks, depth first from the stores. A symbolic tile size is known only at run time."""
     cuts, graph = _Cuts(info, tile_sizes, key), info.counted
-    wanted: dict[Node, dict[Tile, Any]] = defaultdict(dict)
+    wanted: dict[Node, dict[TileShape, Any]] = defaultdict(dict)
     for node in reversed(graph.nodes):
         if role(node) is Role.STORE:
             wanted[node].setdefault(cuts.of_store(node))
@@ -63,7 +66,7 @@ def find_tasks(info: KernelInfo, tile_sizes: Sequence[Dim], key: int) -> list[Ta
                 if part is not None and value in graph.producers:
                     wanted[graph.producers[value]].setdefault(part)
     tasks: dict[Any, Task] = {}
-    made: dict[tuple[Value, Tile | None], Part] = {}
+    made: dict[tuple[Value, TileShape | None], TaskResult] = {}
     for node in graph.nodes:
         for tile, (tiles, reduction) in wanted[node].items():
             operands = [made.get(pair) for pair in zip(node.operands, tiles, strict=True)]
@@ -96,7 +99,11 @@ def _depth_first(roots: list[Task]) -> list[Task]:
 
 
 def _task(
-    node: Node, tile: Tile, operands: list[Part | None], tiles: list[Tile | None], reduction: Loop | None
+    node: Node,
+    tile: TileShape,
+    operands: list[TaskResult | None],
+    tiles: list[TileShape | None],
+    reduction: TaskLoop | None,
 ) -> Task | None:
     moves = role(node) in (Role.LOAD, Role.STORE) or node.op in ("hfusion.arange", "tensor.pad")
     makes = role(node) is Role.ELEMENTWISE and node.results[0].type.is_tensor
@@ -110,7 +117,10 @@ def _task(
 
 
 def _identity(task: Task) -> Any:
-    """Equal for tasks that the compiler merges: where a static tile lies matters only to a transfer."""
+    """Return a key that is equal for tasks that the compiler merges.
+
+    A static tile's position matters only to transfers and to ops that slice or join.
+    """
     node = task.node
     placed = role(node) in (Role.LOAD, Role.STORE) or node.op in (*RESIZING, "tensor.extract_slice")
     sizes = tuple(size if placed or not size.is_static else size.bound for size in task.tile)
@@ -119,35 +129,37 @@ def _identity(task: Task) -> Any:
 
 
 class _Cuts:
+    """Decides how the loops for one tiling key cut each op's tensors into tiles."""
+
     def __init__(self, info: KernelInfo, tile_sizes: Sequence[Dim], key: int) -> None:
         self._info = info
         self._key = key
-        self._tile_sizes = [
-            1 if axis < key and axis not in info.size_alignments else size if isinstance(size, int) else None
-            for axis, size in enumerate(tile_sizes)
-        ]
+        self._tile_sizes = [size if isinstance(size, int) else None for size in tile_sizes]
+        for axis in range(min(key, len(tile_sizes))):
+            if axis not in info.size_alignments:
+                self._tile_sizes[axis] = 1
         self._reduced = _with_same_class(info, set(info.reduce_axes))
         reduces = [node for node in info.counted.nodes if node.op == "linalg.reduce"]
         self._is_split = any(self._split_axes(node) for node in reduces)
-        self._parallel = Loop(None)
-        self.output_loops = {parent: Loop(parent) for parent in (None, self._parallel)}
+        self._parallel = TaskLoop(None)
+        self.output_loops = {parent: TaskLoop(parent) for parent in (None, self._parallel)}
 
-    def of_store(self, node: Node) -> Tile:
+    def of_store(self, node: Node) -> TileShape:
         places, tile = self._info.interchange(node.result), whole(node.result)
         parallel = {a: p for a, p in enumerate(places) if p is not None and p not in self._reduced}
         tile = self._cut(tile, parallel, self._parallel, on_cores=True)
         rest = {a: p for a, p in enumerate(places) if p in self._reduced and self._is_split}
         return self._cut(tile, rest, self.output_loops[self._parallel if parallel else None])
 
-    def of_operands(self, node: Node, tile: Tile) -> tuple[list[Tile | None], Loop | None]:
-        """The tile of each operand that the op needs for `tile`, and the loop of a split reduce."""
+    def of_operands(self, node: Node, tile: TileShape) -> tuple[list[TileShape | None], TaskLoop | None]:
+        """Return the tile of each operand that the op needs for `tile`, and the loop of a split reduce."""
         if node.op in _REDUCES:
             return self._of_reduce(node, tile)
         if node.op == "tensor.dim" or role(node) is Role.EMPTY:
             return [None] * len(node.operands), None
         if maps := indexing(node):
             sizes = dict(zip(maps.results[0], tile, strict=True))
-            tiles: list[Tile | None] = [
+            tiles: list[TileShape | None] = [
                 tuple(sizes.get(loop, size) for loop, size in zip(loops, whole(value), strict=True))
                 for value, loops in zip(node.operands, maps.operands, strict=True)
             ]
@@ -162,8 +174,11 @@ class _Cuts:
             return [tuple(_resized(tile, node, value)) for value in node.operands], None
         return [whole(value) for value in node.operands], None
 
-    def as_made(self, value: Value, tile: Tile | None) -> Tile | None:
-        """A reduce, and what only serves as a destination, enter no loop but the parallel one."""
+    def as_made(self, value: Value, tile: TileShape | None) -> TileShape | None:
+        """Return the tile in which `value` is computed, given the one that is needed.
+
+        A reduce, or a tensor that is only a destination, is cut by the parallel loop alone.
+        """
         graph = self._info.counted
         node = graph.producers.get(value)
         if tile is None or node is None:
@@ -173,25 +188,29 @@ class _Cuts:
         pairs = zip(tile, whole(value), strict=True)
         return tuple(size if size.loop is self._parallel else full for size, full in pairs)
 
-    def _of_reduce(self, node: Node, tile: Tile) -> tuple[list[Tile | None], Loop | None]:
+    def _of_reduce(self, node: Node, tile: TileShape) -> tuple[list[TileShape | None], TaskLoop | None]:
         kept = iter(tile)
         axes = node.attrs["dimensions"]
         source = tuple(size if a in axes else next(kept) for a, size in enumerate(whole(node.inputs[0])))
         split, loop = self._split_axes(node), None
         if split:
-            loop = Loop(innermost([size.loop for size in tile]))
+            loop = TaskLoop(innermost([size.loop for size in tile]))
             source = self._cut(source, split, loop)
         return [*[source] * len(node.inputs), *[tile] * len(node.outs)], loop
 
     def _split_axes(self, node: Node) -> dict[int, int]:
         places = self._info.interchange(node.inputs[0])
         axes = node.attrs["dimensions"] if node.op == "linalg.reduce" else ()
-        return {a: place for a in axes if (place := places[a]) is not None and place <= self._key}
+        reduced = {axis: places[axis] for axis in axes}
+        return {axis: place for axis, place in reduced.items() if place is not None and place <= self._key}
 
-    def _cut(self, tile: Tile, places: dict[int, int], loop: Loop, on_cores: bool = False) -> Tile:
-        """A size is static if all tiles have it and the compiler knows the loop's range.
+    def _cut(
+        self, tile: TileShape, places: dict[int, int], loop: TaskLoop, on_cores: bool = False
+    ) -> TileShape:
+        """Return `tile` with the axes in `places` cut by `loop`.
 
-        Loops of one trip vanish. The outermost that stays is dealt out to the cores, which hides its range.
+        A size is static if all tiles have it and the compiler knows the loop's range. Loops of one iteration
+        vanish. The outermost that stays is spread over the cores, which hides its range from the compiler.
         """
         sizes, steps = list(tile), {axis: self._tile_sizes[place] for axis, place in places.items()}
         single = {a for a, step in steps.items() if step and step >= (tile[a].bound or step + 1)}
@@ -207,20 +226,18 @@ class _Cuts:
         return tuple(sizes)
 
 
-def _resized(tile: Tile, node: Node, operand: Value) -> Iterator[Size]:
+def _resized(tile: TileShape, node: Node, operand: Value) -> Iterator[Size]:
     for size, before, after in zip(tile, whole(operand), whole(node.results[0]), strict=False):
         if before == after and before.is_static:
             yield size
+        elif size.loop is None:
+            yield before
         else:
-            yield (
-                before
-                if size.loop is None
-                else Size(size.bound if node.op == "tensor.pad" else None, False, size.loop)
-            )
+            yield Size(size.bound if node.op == "tensor.pad" else None, False, size.loop)
 
 
 def _with_same_class(info: KernelInfo, axes: set[int]) -> set[int]:
-    """An axis that occurs twice in one tensor has two places in the anchor. If one is reduced, both count."""
+    """Add to `axes` the other anchor axes of their classes: a class that a tensor has twice has two."""
     pairs: set[frozenset[int | None]] = set()
     for node in info.counted.nodes:
         if maps := indexing(node):

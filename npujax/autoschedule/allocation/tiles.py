@@ -1,4 +1,8 @@
-"""What the compiler knows of a tile's sizes when it plans memory."""
+"""The shape of a tile as the compiler knows it when it allocates UB.
+
+For each axis it knows an exact size, an upper bound or nothing. The sizes of buffers and of scratch memory
+depend on which.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,10 @@ from npujax.graph.ir import Value
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
-    parent: Loop | None
+class TaskLoop:
+    """A loop of the compiler's nest. Only its place in the nest matters here."""
+
+    parent: TaskLoop | None
 
     @property
     def depth(self) -> int:
@@ -23,39 +29,39 @@ class Size:
 
     bound: int | None  # None if the compiler finds none
     is_static: bool  # always `bound`
-    loop: Loop | None = None  # the loop that moves the tile along this axis; None if it is not cut
+    loop: TaskLoop | None = None  # the loop that moves the tile along this axis; None if it is not cut
 
     @property
     def is_one(self) -> bool:
         return self.is_static and self.bound == 1
 
 
-Tile = tuple[Size, ...]
+TileShape = tuple[Size, ...]
 ONE = Size(1, is_static=True)
 
 
-def whole(value: Value) -> Tile:
+def whole(value: Value) -> TileShape:
     return tuple(Size(size, size is not None) for size in value.type.shape)
 
 
-def innermost(loops: Sequence[Loop | None]) -> Loop | None:
+def innermost(loops: Sequence[TaskLoop | None]) -> TaskLoop | None:
     return max(filter(None, loops), key=lambda loop: loop.depth, default=None)
 
 
-def is_static(tile: Tile) -> bool:
+def is_static(tile: TileShape) -> bool:
     return all(size.is_static for size in tile)
 
 
-def is_point(tile: Tile) -> bool:
+def is_point(tile: TileShape) -> bool:
     return all(size.is_one for size in tile)
 
 
-def real_axes(tile: Tile) -> list[int]:
-    """The axes that are left when the compiler drops those of size 1."""
+def real_axes(tile: TileShape) -> list[int]:
+    """Return the axes that are left when the compiler drops those of size 1."""
     return [axis for axis, size in enumerate(tile) if not size.is_one]
 
 
-def flattened(tile: Tile, special: Sequence[int], is_strided: bool) -> tuple[Tile, list[int]]:
+def flattened(tile: TileShape, special: Sequence[int], is_strided: bool) -> tuple[TileShape, list[int]]:
     """Merge neighbouring axes that are both `special` or both not. Return the tile and its special axes."""
     axes = real_axes(tile)
     sizes: list[Size] = []

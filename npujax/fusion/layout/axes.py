@@ -1,4 +1,8 @@
-"""How the axes of an op's tensors correspond, and the op's attributes once those axes are renumbered."""
+"""Describes which axes of an op's tensors correspond, and updates the op when its axes are renumbered.
+
+Flattening, splitting and dropping unit axes all change an op's rank. With these helpers each of them is
+written once for all ops.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,13 +31,18 @@ ELEMENTWISE = (
 LISTS = {EXTRACT_SLICE: WINDOW, INSERT_SLICE: WINDOW, PAD: MARGINS}
 UNCHANGED = {"static_offsets": 0, "static_strides": 1, "static_low": 0, "static_high": 0}
 
-_NESTS = {name for name, op in OPS.items() if op.role not in (Role.OTHER, Role.RESHAPE) and op.indexing}
-_NESTS.add(WITH_INDEX)
+_WITH_PLAIN_LOOPS = {
+    name for name, op in OPS.items() if op.role not in (Role.OTHER, Role.RESHAPE) and op.indexing
+}
+_WITH_PLAIN_LOOPS.add(WITH_INDEX)
 
 
 @dataclass(frozen=True)
-class Nest:
-    """For each operand and then each result, the loop along each of its axes; None for a scalar."""
+class OpLoops:
+    """An op as `rank` loops. `tensors` has the loop along each axis of each operand, then of each result.
+
+    A scalar operand has None there.
+    """
 
     rank: int
     tensors: tuple[tuple[int, ...] | None, ...]
@@ -44,20 +53,20 @@ def values_of(step: Step) -> tuple[Value, ...]:
     return step.operands + step.results
 
 
-def nest_of(step: Step) -> Nest | None:
-    """None for an op whose axes cannot be renumbered."""
+def loops_of(step: Step) -> OpLoops | None:
+    """Return the op's loops; None if its axes cannot be renumbered."""
     if not step.results or not step.result.type.is_tensor:
         return None
     if step.op in (BROADCAST, TRANSPOSE, REDUCE, WITH_INDEX):
         maps = loops(step.node())
-        return Nest(maps.rank, maps.operands + maps.results) if maps and not reads_indices(step) else None
-    changed = () if step.op in _NESTS else _changed_axes(step)
+        return OpLoops(maps.rank, maps.operands + maps.results) if maps and not reads_indices(step) else None
+    changed = () if step.op in _WITH_PLAIN_LOOPS else _changed_axes(step)
     if changed is None or step.body:
         return None
     rank = step.result.type.rank
     along = tuple(range(rank))
     types = [value.type for value in values_of(step)]
-    return Nest(
+    return OpLoops(
         rank, tuple(along if t.is_tensor and t.rank == rank else None for t in types), frozenset(changed)
     )
 
@@ -67,6 +76,7 @@ def reads_indices(step: Step) -> bool:
 
 
 def _changed_axes(step: Step) -> Sequence[int] | None:
+    """Return the axes along which the op moves elements or changes sizes; None for an unknown op."""
     if step.op in (INTERLEAVE, DEINTERLEAVE):
         return ()  # pairs stay pairs when the last axis takes in those before it
     if step.op in (CONCAT, GATHER):
@@ -93,7 +103,7 @@ def _changed_axes(step: Step) -> Sequence[int] | None:
 
 
 def lists_of(step: Step) -> list[list[Size]]:
-    """The offsets, sizes and strides of a slice, or the two margins of a pad."""
+    """Return the offsets, sizes and strides of a slice, or the two margins of a pad."""
     names, rank = LISTS[step.op], len(step.attrs[LISTS[step.op][0]])
     written = [size for name in names for size in step.attrs[name]]
     items = mixed(written, step.inputs[2 if step.op == INSERT_SLICE else 1 :])
@@ -103,21 +113,21 @@ def lists_of(step: Step) -> list[list[Size]]:
 def with_lists(
     op: str, tensors_and_more: Sequence[Value], lists: Sequence[Sequence[Size]]
 ) -> tuple[list[Value], dict[str, Any]]:
-    """The inputs and attributes of a slice or a pad. Undoes `lists_of`."""
+    """Return the inputs and attributes of a slice or a pad that has these lists. It undoes `lists_of`."""
     head = list(tensors_and_more[: 2 if op == INSERT_SLICE else 1])
     inputs = head + [value for items in lists for value in dynamic(items)]
     padding = [tensors_and_more[-1]] if op == PAD else []
     return inputs + padding, dict(zip(LISTS[op], map(static, lists), strict=True))
 
 
-def renumbered(step: Step, nest: Nest, new_loops: Sequence[Sequence[int]]) -> Mapping[str, Any]:
-    """The attributes of an op without lists, once each loop has become its entry of `new_loops`."""
+def renumbered(step: Step, op_loops: OpLoops, new_loops: Sequence[Sequence[int]]) -> Mapping[str, Any]:
+    """Return the op's attributes once each loop has become its entry of `new_loops`. Not for slices or pads."""
 
     def renumber(old: Sequence[int]) -> tuple[int, ...]:
         return tuple(dict.fromkeys(new for loop in old for new in new_loops[loop]))
 
     if step.op == TRANSPOSE:
-        source = renumber(nest.tensors[0] or ())
+        source = renumber(op_loops.tensors[0] or ())
         return {"permutation": tuple(source.index(loop) for loop in sorted(source))}
     for name in ("dimensions", "cum_dims"):
         if name in step.attrs:

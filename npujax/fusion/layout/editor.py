@@ -1,6 +1,7 @@
-"""A scratch copy of a graph that rules edit in place, so that one rewrite costs no walk over the graph.
+"""A mutable copy of a graph, and a greedy rewrite driver like MLIR's.
 
-Rules do not commute, so the order in which `apply` visits steps and their users is the compiler's.
+Rules edit the copy in place, so one rewrite costs no walk over the graph. The result depends on the order in
+which rules fire, so `apply` visits ops and their users in the order that the compiler does.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ _FREE_REWRITES, _REWRITES_PER_STEP = 3000, 20
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """A node that can change. Only its editor changes its operands and results."""
+    """A mutable node. Only its editor may change its operands and results."""
 
     op: str
     inputs: tuple[Value, ...]
@@ -54,12 +55,16 @@ Rules: TypeAlias = Mapping[str, Sequence[Rule]]  # by op, in the order in which 
 
 
 def joined(*tables: Rules) -> Rules:
+    """Merge tables of rules. For each op, the rules of earlier tables are tried first."""
     ops = dict.fromkeys(op for table in tables for op in table)
     return {op: [rule for table in tables for rule in table.get(op, ())] for op in ops}
 
 
 class Editor:
-    """New steps go before `cursor`, and take their location and name from the step being rewritten."""
+    """A graph's steps in a linked list, with the uses of each value.
+
+    New steps go before `cursor`, and take their location and name from the step being rewritten.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -79,13 +84,13 @@ class Editor:
         self._edits_at_start = self.edits
 
     def graph(self) -> Graph:
-        """The graph that was given, if nothing has changed."""
+        """Return the edited graph; the very graph that was given, if nothing has changed."""
         if self.edits == self._edits_at_start:
             return self._graph
         return self._graph.replace(nodes=tuple(step.node() for step in self), results=self.end.inputs)
 
     def __iter__(self) -> Iterator[Step]:
-        """The steps as they stand now; editing does not disturb the iteration."""
+        """Iterate over the steps as they stand now. Editing does not disturb the iteration."""
         steps, step = [], self._next[self.end]
         while step is not self.end:
             steps.append(step)
@@ -103,16 +108,18 @@ class Editor:
         return step if step and step.op in ops else None
 
     def users(self, value: Value) -> Iterator[Step]:
-        """One for each use, the latest use first."""
+        """Yield the user of each use, the latest use first."""
         return (step for step, _ in reversed(self._uses[value]))
 
     def use_count(self, value: Value) -> int:
         return len(self._uses[value])
 
     def visit(self, step: Step) -> None:
+        """Put new steps before `step`, and give them its location and name."""
         self.cursor = self._origin = step
 
     def go_after(self, value: Value) -> None:
+        """Put new steps just after the producer of `value`; for an argument, at the top."""
         self.cursor = self._next[self._producers.get(value, self.end)]
 
     def add(
@@ -206,6 +213,7 @@ class Editor:
                 return
 
     def merge_repeats(self) -> None:
+        """Eliminate common subexpressions and unused steps."""
         first: dict[Any, Step] = {}
         for step in self:
             types = tuple(value.type for value in step.results)

@@ -1,7 +1,9 @@
-"""Merges adjacent axes that no op tells apart.
+"""Merges adjacent axes that no op tells apart, as the compiler's pass `hfusion-flatten-ops` does.
+
+The scheduler tiles the merged axes, so this changes tile sizes and the order of sums.
 
 Axes that ops tie together form a class. Two classes merge if they are neighbours in every tensor that has
-either. Arguments, constants, empties and reshapes stay as they are, with reshapes to and from the rest.
+either. Arguments, constants, empty tensors and reshapes keep their shapes, and are reshaped for their users.
 """
 
 import itertools
@@ -9,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from npujax.fusion.layout import axes, groups, reshapes, sizes
-from npujax.fusion.layout.axes import Nest
+from npujax.fusion.layout.axes import OpLoops
 from npujax.fusion.layout.editor import RETURN, Editor, Step
 from npujax.fusion.layout.groups import Groups
 from npujax.fusion.layout.sizes import CONSTANT, DIM, EMPTY, Size
@@ -20,7 +22,7 @@ EXTRACT = "tensor.extract"
 _BOUNDARIES = (EMPTY, CONSTANT, DIM, RETURN, *reshapes.RESHAPES)
 
 
-class _Classes:
+class _AxisClasses:
     """The axes of all tensors, numbered, in a union-find."""
 
     def __init__(self) -> None:
@@ -42,22 +44,24 @@ class _Classes:
             axis = parents[axis]
         return axis
 
-    def tie(self, step: Step, nest: Nest) -> None:
+    def tie(self, step: Step, op_loops: OpLoops) -> None:
         first: dict[int, int] = {}
         tensors = [
-            (value, along) for value, along in zip(axes.values_of(step), nest.tensors, strict=True) if along
+            (value, along)
+            for value, along in zip(axes.values_of(step), op_loops.tensors, strict=True)
+            if along
         ]
         for value, along in tensors:
             for axis, loop in zip(self.of(value), along, strict=True):
                 self._parents[self.find(axis)] = self.find(first.setdefault(loop, axis))
-        self.changed += [first[loop] for loop in nest.changed]
+        self.changed += [first[loop] for loop in op_loops.changed]
         # Needed only where one class occurs twice in a tensor, and so hides that loops part company.
         follower = _sole_neighbours({along for _, along in tensors})
         self.cut_after += [axis for loop, axis in first.items() if loop not in follower]
 
 
 def _sole_neighbours(rows: Iterable[tuple[int, ...]]) -> dict[int, int]:
-    """For each item that has it, the item that always follows it and never follows another."""
+    """Map each item to the one that always follows it and never follows another, if there is one."""
     pairs = {pair for row in rows for pair in itertools.pairwise((-1, *row, -1))}
     after: dict[int, int] = {}
     before: dict[int, int] = {}
@@ -68,18 +72,20 @@ def _sole_neighbours(rows: Iterable[tuple[int, ...]]) -> dict[int, int]:
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Merges:
+    """Which axes of which tensors are merged."""
+
     groups: dict[Value, Groups]  # of each tensor that loses axes
     rows: dict[Value, tuple[int, ...]]  # the class of each axis
     measures: dict[int, tuple[Value, int]]  # for a class of equal sizes, its first axis in an argument
 
 
-def _planned(editor: Editor, nests: dict[Step, Nest | None]) -> _Plan:
-    classes = _Classes()
-    for step, nest in nests.items():
-        if nest:
-            classes.tie(step, nest)
-        for value in () if nest else axes.values_of(step):
+def _find_merges(editor: Editor, loops_by_step: dict[Step, OpLoops | None]) -> _Merges:
+    classes = _AxisClasses()
+    for step, op_loops in loops_by_step.items():
+        if op_loops:
+            classes.tie(step, op_loops)
+        for value in () if op_loops else axes.values_of(step):
             numbers = classes.of(value)
             if step.op not in (*_BOUNDARIES, EXTRACT):
                 classes.cut_after += numbers
@@ -100,16 +106,21 @@ def _planned(editor: Editor, nests: dict[Step, Nest | None]) -> _Plan:
         )
 
     merged = {row: grouped(row) for row in set(rows.values()) if not follower.keys().isdisjoint(row)}
-    paired = {rows[step.result][-1] for step in nests if step.op in (axes.INTERLEAVE, axes.DEINTERLEAVE)}
+    paired = {
+        rows[step.result][-1] for step in loops_by_step if step.op in (axes.INTERLEAVE, axes.DEINTERLEAVE)
+    }
     places = {axis: (arg, n) for arg in reversed(editor.args) for n, axis in enumerate(rows[arg])}
     measures = {axis: places[axis] for axis in places.keys() - changed - paired}
-    return _Plan({value: merged[row] for value, row in rows.items() if row in merged}, rows, measures)
+    return _Merges({value: merged[row] for value, row in rows.items() if row in merged}, rows, measures)
 
 
 def _cut_chain(
     follower: dict[int, int], start: int, changed: set[int], wide: set[int], unknown: set[int]
 ) -> None:
-    """Leave a changed axis only unit axes for company, and any group at most one dynamic size."""
+    """Break a chain of classes that could merge, by removing links from `follower`.
+
+    A changed axis may merge only with axes of size 1, and a merged axis may have at most one dynamic size.
+    """
     chain = [start]
     while chain[-1] in follower:
         chain.append(follower[chain[-1]])
@@ -128,24 +139,27 @@ def _cut_chain(
         has_dynamic |= axis in unknown
 
 
-def _forgotten(nests: dict[Step, Nest | None], plan: _Plan) -> Iterator[Step]:
-    """The compiler notes a tensor's changed axes in one place, which each slice of it overwrites."""
-    homes: dict[Value, Value] = {}  # an elementwise op's result shares the notes of its first tensor
-    notes: dict[Value, set[int]] = {}
+def _at_risk_in_the_compiler(loops_by_step: dict[Step, OpLoops | None], merges: _Merges) -> Iterator[Step]:
+    """Yield the slices and concats that the compiler's own flattening may get wrong.
+
+    It keeps one record of a tensor's changed axes, and each slice of the tensor overwrites that record.
+    """
+    homes: dict[Value, Value] = {}  # an elementwise op's result shares the records of its first tensor
+    records: dict[Value, set[int]] = {}
     changing: dict[Step, frozenset[int]] = {}
-    for step, nest in nests.items():
-        if nest and step.op in axes.ELEMENTWISE:
-            first = next(value for value in step.operands if value.type.rank == nest.rank)
+    for step, op_loops in loops_by_step.items():
+        if op_loops and step.op in axes.ELEMENTWISE:
+            first = next(value for value in step.operands if value.type.rank == op_loops.rank)
             homes[step.result] = homes.get(first, first)
-        elif nest and nest.changed:
+        elif op_loops and op_loops.changed:
             whole = step.source if step.op == sizes.EXTRACT_SLICE else step.result
-            notes[homes.get(whole, whole)] = {plan.rows[whole][axis] for axis in nest.changed}
-            changing[step] = nest.changed
-    noted = set().union(*notes.values())
+            records[homes.get(whole, whole)] = {merges.rows[whole][axis] for axis in op_loops.changed}
+            changing[step] = op_loops.changed
+    recorded = set().union(*records.values())
     for step, changed in changing.items():
-        row = plan.rows[step.result]
-        for axis in (axis for axis in changed if row[axis] not in noted):
-            is_merged = step.op == axes.CONCAT and axis > 0 and row[axis - 1] not in noted
+        row = merges.rows[step.result]
+        for axis in (axis for axis in changed if row[axis] not in recorded):
+            is_merged = step.op == axes.CONCAT and axis > 0 and row[axis - 1] not in recorded
             if is_merged or ("static_offsets" in step.attrs and step.attrs["static_offsets"][axis] != 0):
                 yield step
 
@@ -153,83 +167,88 @@ def _forgotten(nests: dict[Step, Nest | None], plan: _Plan) -> Iterator[Step]:
 def flatten(editor: Editor) -> None:
     if editor.has("func.call"):
         return
-    nests = {step: axes.nest_of(step) for step in (*editor, editor.end)}
-    plan = _planned(editor, nests)
-    for step in _forgotten(nests, plan):
+    loops_by_step = {step: axes.loops_of(step) for step in (*editor, editor.end)}
+    merges = _find_merges(editor, loops_by_step)
+    for step in _at_risk_in_the_compiler(loops_by_step, merges):
         editor.cautions[step.at] = (
             "a later slice changes another axis of this tensor, and the compiler's flattening "
             f"may then lose the {'axis' if step.op == axes.CONCAT else 'offset'} of this {step.op}"
         )
     flat: dict[Value, Value] = {}
-    for value, grouped in plan.groups.items():
+    for value, grouped in merges.groups.items():
         producer = editor.producer(value)
-        if producer is None or nests[producer] is None:
+        if producer is None or loops_by_step[producer] is None:
             editor.visit(producer or editor.end)
             editor.go_after(value)
             flat[value] = reshapes.collapse(editor, value, grouped)
     originals: dict[Value, Value] = {}
-    for step, nest in nests.items():
-        if plan.groups.keys().isdisjoint(axes.values_of(step)):
+    for step, op_loops in loops_by_step.items():
+        if merges.groups.keys().isdisjoint(axes.values_of(step)):
             continue
         editor.visit(step)
-        if nest:
-            _flatten_operands(editor, step, nest, plan, flat)
-            originals |= _flatten_results(editor, step, plan)
+        if op_loops:
+            _flatten_operands(editor, step, op_loops, merges, flat)
+            originals |= _flatten_results(editor, step, merges)
             continue
         source = step.source if step.op == EXTRACT else None
-        restored = {v: _restored(editor, v, originals[v], plan) for v in step.operands if v in originals}
+        restored = {v: _restored(editor, v, originals[v], merges) for v in step.operands if v in originals}
         editor.set_operands(step, [restored.get(value, value) for value in step.operands])
         if source:
             editor.set_operands(
-                step, [flat.get(source, source), *_flat_indices(editor, step, plan.groups[source])]
+                step, [flat.get(source, source), *_flat_indices(editor, step, merges.groups[source])]
             )
 
 
-def _flatten_operands(editor: Editor, step: Step, nest: Nest, plan: _Plan, flat: dict[Value, Value]) -> None:
+def _flatten_operands(
+    editor: Editor, step: Step, op_loops: OpLoops, merges: _Merges, flat: dict[Value, Value]
+) -> None:
     joined = {
         along[axis]
-        for value, along in zip(axes.values_of(step), nest.tensors, strict=True)
-        for group in plan.groups.get(value, ())
+        for value, along in zip(axes.values_of(step), op_loops.tensors, strict=True)
+        for group in merges.groups.get(value, ())
         for axis in group[1:]
         if along
     }
     operands = [flat.get(value, value) for value in step.operands]
-    grouped = groups.around([loop for loop in range(nest.rank) if loop not in joined], nest.rank)
+    grouped = groups.around([loop for loop in range(op_loops.rank) if loop not in joined], op_loops.rank)
     if step.op in axes.LISTS:
-        operands, step.attrs = axes.with_lists(step.op, operands, _flat_lists(editor, step, nest, grouped))
+        operands, step.attrs = axes.with_lists(
+            step.op, operands, _flat_lists(editor, step, op_loops, grouped)
+        )
     elif step.op not in axes.ELEMENTWISE:
-        step.attrs = axes.renumbered(step, nest, [[n] for n, group in enumerate(grouped) for _ in group])
+        step.attrs = axes.renumbered(step, op_loops, [[n] for n, group in enumerate(grouped) for _ in group])
     editor.set_operands(step, operands)
 
 
-def _flatten_results(editor: Editor, step: Step, plan: _Plan) -> dict[Value, Value]:
-    """Returns the old result for each new one."""
-    if (grouped := plan.groups.get(step.result)) is None:
+def _flatten_results(editor: Editor, step: Step, merges: _Merges) -> dict[Value, Value]:
+    """Give the step flattened results, and return the old result for each new one."""
+    if (grouped := merges.groups.get(step.result)) is None:
         return {}
     shape = groups.coarse(step.result.type.shape, grouped)
     old = editor.retype(step, [sizes.with_shape(value.type, shape) for value in step.results])
     for before, after in zip(old, step.results, strict=True):
         editor.substitute(before, after)
-        plan.groups[after] = grouped
+        merges.groups[after] = grouped
     return dict(zip(step.results, old, strict=True))
 
 
-def _restored(editor: Editor, value: Value, original: Value, plan: _Plan) -> Value:
+def _restored(editor: Editor, value: Value, original: Value, merges: _Merges) -> Value:
+    """Expand a flattened value to its original shape, for a user that is not flattened."""
     shape, user = original.type.shape, editor.cursor
     places = [
-        plan.measures.get(axis) for axis, size in zip(plan.rows[original], shape, strict=True) if not size
+        merges.measures.get(axis) for axis, size in zip(merges.rows[original], shape, strict=True) if not size
     ]
     known = []
     for argument, axis in filter(None, places) if all(places) else ():
         editor.go_after(argument)
         known.append(sizes.as_value(editor, sizes.size_of(editor, argument, axis)))
     editor.cursor = user
-    return reshapes.expand(editor, value, plan.groups[original], shape, known)
+    return reshapes.expand(editor, value, merges.groups[original], shape, known)
 
 
-def _flat_lists(editor: Editor, step: Step, nest: Nest, grouped: Groups) -> list[list[Size]]:
+def _flat_lists(editor: Editor, step: Step, op_loops: OpLoops, grouped: Groups) -> list[list[Size]]:
     def merged(name: str, items: list[Size], group: tuple[int, ...]) -> Size:
-        if changed := nest.changed.intersection(group):
+        if changed := op_loops.changed.intersection(group):
             return items[min(changed)]
         if name in axes.UNCHANGED:
             return axes.UNCHANGED[name]
@@ -240,6 +259,7 @@ def _flat_lists(editor: Editor, step: Step, nest: Nest, grouped: Groups) -> list
 
 
 def _flat_indices(editor: Editor, step: Step, grouped: Groups) -> list[Value]:
+    """Return the indices of a `tensor.extract` into its flattened source."""
     indices = []
     for first, *others in grouped:
         index = step.inputs[1 + first]

@@ -1,4 +1,8 @@
-"""Arithmetic on the axis groups of reshapes. A shape here is static sizes, with None for a dynamic one."""
+"""Arithmetic on the axis groups of reshapes, which MLIR calls a reassociation.
+
+A reshape links a fine shape to a coarse one, and has a group of fine axes for each coarse axis. A shape here
+holds static sizes, with None for a dynamic one.
+"""
 
 import itertools
 import math
@@ -11,6 +15,7 @@ Groups: TypeAlias = tuple[tuple[int, ...], ...]  # for each axis of the coarse s
 
 
 def of_lengths(lengths: Iterable[int]) -> Groups:
+    """Return consecutive groups with these numbers of axes."""
     ends = [0, *itertools.accumulate(lengths)]
     return tuple(tuple(range(start, end)) for start, end in itertools.pairwise(ends))
 
@@ -30,22 +35,22 @@ def coarse(shape: Extents, groups: Groups) -> Extents:
 
 def is_inferable(shape: Extents, groups: Groups) -> bool:
     """Whether the coarse sizes determine the fine ones."""
-    return all(part.count(None) <= (0 not in part) for part in parts(shape, groups))
+    return all(part.count(None) <= (0 if 0 in part else 1) for part in parts(shape, groups))
 
 
 def around(axes: Sequence[int], rank: int) -> Groups:
-    """One group for each of `axes`. Any other axis joins the one before it, or else the first."""
+    """Return one group for each of `axes`. Any other axis joins the one before it, or else the first."""
     starts = [0, *axes[1:], rank] if axes else []
     return of_lengths(end - start for start, end in itertools.pairwise(starts))
 
 
 def nested(outer: Groups, inner: Groups) -> Groups:
-    """The groups of two reshapes in one direction; `outer` groups the groups of `inner`."""
+    """Compose two reshapes in one direction, where `outer` groups the groups of `inner`."""
     return of_lengths(sum(len(inner[axis]) for axis in group) for group in outer)
 
 
 def between(wide: Groups, narrow: Groups) -> Groups | None:
-    """How `wide` groups the groups of `narrow`, unless one of those straddles two."""
+    """Return how `wide` groups the groups of `narrow`; None if one of those straddles two."""
     ends = {group[-1]: number + 1 for number, group in enumerate(narrow)}
     if any(group[-1] not in ends for group in wide):
         return None
@@ -62,29 +67,32 @@ class Refinement:
 
 
 def common_refinement(first: Extents, second: Extents) -> Refinement | None:
-    """Cut two shapes from the left into equal pieces. Dynamic sizes pair up in order, and are never cut."""
+    """Return a shape that both expand to, found by cutting them from the left; None if there is none.
+
+    Dynamic sizes pair up in order, and are never cut.
+    """
     if not first or not second:
         return None
     rests, places = [list(first), list(second)], [0, 0]
     lengths: list[list[int]] = [[0] * len(first), [0] * len(second)]
-    pieces: list[int | None] = []
+    factors: list[int | None] = []
     while places[0] < len(first) and places[1] < len(second):
         heads = [rest[place] for rest, place in zip(rests, places, strict=True)]
-        piece = min(heads, key=lambda size: math.inf if size is None else size)
+        factor = min(heads, key=lambda size: math.inf if size is None else size)
         for side, head in enumerate(heads):
             lengths[side][places[side]] += 1
-            if head == piece:
+            if head == factor:
                 places[side] += 1
-            elif head and piece and head % piece == 0:
-                rests[side][places[side]] = head // piece
-            elif piece != 1:
+            elif head and factor and head % factor == 0:
+                rests[side][places[side]] = head // factor
+            elif factor != 1:
                 return None
-        pieces.append(piece)
+        factors.append(factor)
     for side in (0, 1):
         for place in range(places[side], len(rests[side])):
             if rests[side][place] != 1:
                 return None
-            pieces.append(1)
+            factors.append(1)
             lengths[side][place] += 1
             lengths[1 - side][-1] += 1
-    return Refinement(tuple(pieces), of_lengths(lengths[0]), of_lengths(lengths[1]))
+    return Refinement(tuple(factors), of_lengths(lengths[0]), of_lengths(lengths[1]))

@@ -1,4 +1,8 @@
-"""What a kernel cannot take or give as it stands: f64 constants, and arguments that it only passes on."""
+"""Two small passes of the compiler, for what a kernel cannot take or return as written.
+
+`hfusion-downgrade-fp64` narrows f64 constants, which can change a result's last bit.
+`hfusion-cache-io-for-return-arg` copies an argument that is returned unchanged, which takes buffers in UB.
+"""
 
 import numpy as np
 
@@ -14,7 +18,7 @@ _SCALAR_F64 = Type(F64, is_tensor=False)
 
 
 def narrow_f64_constants(editor: Editor) -> None:
-    """Whatever converts an f64 constant starts from the nearest f32, and so may round twice."""
+    """Make each op that converts an f64 constant start from the nearest f32. It may then round twice."""
     for step in editor:
         if step.op != CONSTANT or step.result.type != _SCALAR_F64:
             continue

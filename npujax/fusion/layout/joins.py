@@ -1,4 +1,9 @@
-"""The compiler's preferred forms of concats and pads."""
+"""The compiler's rewrites of concats and pads. They add, remove and move ops, and so change a kernel's
+buffers.
+
+The tables at the end follow its passes: NORMAL_FORM_RULES `normalize-tensor-ops`, SINKING_RULES
+`trickle-concat-down` and `bubble-pad-up`, and ALIGNING_RULES `normalize-last-dim-unaligned-tensor-op`.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +21,7 @@ _MARKED = "is_marked"
 
 
 def without_marks(graph: Graph) -> Graph:
-    """A concat remembers its mark, which the compiler counts as one more user."""
+    """Drop `annotation.mark` ops, but flag a marked concat: to the compiler a mark is one more user."""
     marked = {node.inputs[0] for node in graph.nodes if node.op == "annotation.mark" and node.inputs}
     nodes = [
         node.replace(attrs={**node.attrs, _MARKED: True})
@@ -50,9 +55,11 @@ def _replace_by_pad(
 def _without_effect(editor: Editor, step: Step) -> bool:
     if step.source.type != step.result.type:
         return False
-    is_identity = (
-        len(step.inputs) == 1 if step.op == CONCAT else not any(map(any, _static_lists(step) or [(1,)]))
-    )
+    if step.op == CONCAT:
+        is_identity = len(step.inputs) == 1
+    else:
+        margins = _static_lists(step)
+        is_identity = margins is not None and not any(map(any, margins))
     return is_identity and editor.replace(step, step.source)
 
 
@@ -65,9 +72,11 @@ def _pad_of_fill(editor: Editor, pad: Step) -> bool:
 
 
 def _pad_of_padding(editor: Editor, pad: Step) -> bool:
-    """Pad once, where the source is itself a tensor surrounded by the same value."""
-    inner, margins = editor.made_by(pad.source, PAD, INSERT_SLICE), _static_lists(pad)
-    if inner is None or margins is None or (lists := _static_lists(inner)) is None:
+    """Merge a pad with a pad or an insertion before it that surrounds a tensor with the same value."""
+    inner = editor.made_by(pad.source, PAD, INSERT_SLICE)
+    margins = _static_lists(pad)
+    lists = _static_lists(inner) if inner else None
+    if inner is None or margins is None or lists is None:
         return False
     if inner.op == PAD:
         around, (low, high) = inner.inputs[-1], lists
@@ -87,6 +96,7 @@ def _pad_of_padding(editor: Editor, pad: Step) -> bool:
 
 
 def _pad_that_cuts(editor: Editor, pad: Step) -> bool:
+    """Turn a pad with only negative high margins into a slice."""
     margins, shape = _static_lists(pad), pad.result.type.shape
     if margins is None or None in shape or any(margins[0]) or not any(margins[1]) or max(margins[1]) > 0:
         return False
@@ -110,6 +120,7 @@ def _only_user(editor: Editor, step: Step, *ops: str) -> Step | None:
 
 
 def _concat_below_unary(editor: Editor, concat: Step) -> bool:
+    """Apply a unary op to each input of an unaligned concat, and concatenate afterwards."""
     user = _only_user(editor, concat, *axes.UNARY)
     if (
         user is None
@@ -127,6 +138,7 @@ def _concat_below_unary(editor: Editor, concat: Step) -> bool:
 
 
 def _concat_below_slice(editor: Editor, concat: Step) -> bool:
+    """Slice each input of a concat, and concatenate afterwards."""
     user, axis = _only_user(editor, concat, EXTRACT_SLICE), concat.attrs["dim"]
     lengths = [value.type.shape[axis] for value in concat.inputs]
     if user is None or None in lengths or user.result.type.rank != concat.result.type.rank:

@@ -1,4 +1,8 @@
-"""What `-lower-hfusion-pipeline` does to a module before it schedules the kernels."""
+"""Runs the compiler's passes in the order of `-lower-hfusion-pipeline`, up to its scheduler.
+
+`lowered` is the entry point of compiled mode. Where a pass of the compiler would change values by mistake,
+npujax keeps the values as written and warns.
+"""
 
 import dataclasses
 
@@ -30,12 +34,12 @@ _UNIT_AXES = joined(units.RULES, reshapes.FILL_RULES, _FILLS, reshapes.COMPOSING
 
 
 def lowered(module: Module, options: FusionOptions) -> Module:
-    """The kernels that the compiler's scheduler receives, and the functions that call them."""
+    """Return the kernels that the compiler's scheduler receives, and the functions that call them."""
     return into_kernels(laid_out(normalized(module), options), options)
 
 
 def laid_out(module: Module, options: FusionOptions) -> Module:
-    """The compiler's passes between normalisation and scheduling."""
+    """Run the compiler's passes between normalisation and scheduling."""
     passes, module = _Passes(), module.with_each(joins.without_marks)
     if not options.multi_kernel:
         module = module.with_each(passes.flattened)
@@ -60,17 +64,19 @@ def _with_joins_aligned(graph: Graph) -> Graph:
 
 
 class _Passes:
-    """The passes that may have to warn."""
+    """The passes that may warn. It also remembers which graphs are already folded, to save time."""
 
     def __init__(self) -> None:
         self.warnings: list[Diagnostic] = []
         self._late_folds = joined(VALUE_RULES.for_editor(self.warnings), TENSOR_RULES)
         self._early_folds = joined(VALUE_RULES.for_editor(self.warnings), reshapes.FILL_RULES, TENSOR_RULES)
-        self._settled: tuple[Editor, int] | None = None  # an editor's state, in which nothing folds
+        self._folded_at: tuple[Editor, int] | None = (
+            None  # an editor and an edit count at which nothing folds
+        )
         self._tidy_nodes: set[tuple[Node, ...]] = set()
 
     def flattened(self, graph: Graph, *, merges_axes: bool = True) -> Graph:
-        """The same function, on as few axes as its ops allow."""
+        """Return the same function on as few axes as its ops allow."""
         if any(0 in value.type.shape for value in graph.values()):
             return graph  # nothing can be inferred from a product that is zero
         editor = Editor(graph)
@@ -121,18 +127,19 @@ class _Passes:
         return editor.graph()
 
     def _tidy(self, editor: Editor, folds: Rules) -> None:
-        if self._settled == (editor, editor.edits):
+        """Merge repeated ops and fold, as the compiler does between passes."""
+        if self._folded_at == (editor, editor.edits):
             return
         editor.merge_repeats()
         merged = editor.edits
         editor.apply(folds, top_down=True)
         _rewrite(editor, joins.NORMAL_FORM_RULES)
-        self._settled = (editor, merged)
+        self._folded_at = (editor, merged)
 
     def _finished(self, editor: Editor) -> Graph:
         for at, cause in editor.cautions.items():
             self.warnings.append(warning("rewrite", f"{cause}; npujax keeps the values as written", at))
         graph = editor.graph()
-        if self._settled == (editor, editor.edits):
+        if self._folded_at == (editor, editor.edits):
             self._tidy_nodes.add(graph.nodes)
         return graph

@@ -1,4 +1,8 @@
-"""Moves expansions up to the arguments and collapses down to the results, so all ops see the finest axes."""
+"""Moves reshapes to the edges of a function, as the compiler's pass `propagate-reshape` does.
+
+Expansions move up to the arguments and collapses down to the results. All ops between then have the same fine
+axes, so they can be flattened and tiled together.
+"""
 
 from npujax.fusion.layout import axes, groups, reshapes, sizes, splitting
 from npujax.fusion.layout.editor import RETURN, Editor, Rules, Step, joined
@@ -22,6 +26,7 @@ def _split_like(editor: Editor, step: Step, number: int, reshape: Step) -> bool:
 
 
 def _expand_up(editor: Editor, expand: Step) -> bool:
+    """Move an expansion above the op that makes its source."""
     step = _computed_by(editor, expand.source)
     if step is None or step.op == axes.FILL or _is_at_the_end(editor, expand):
         return False
@@ -31,7 +36,7 @@ def _expand_up(editor: Editor, expand: Step) -> bool:
 
 
 def _collapse_down(editor: Editor, collapse: Step) -> bool:
-    """Only the latest user of a known kind is tried."""
+    """Move a collapse below its user. Like the compiler, this tries only the latest user of a known kind."""
     if _computed_by(editor, collapse.source) is None:
         return False
     value = collapse.result
@@ -53,7 +58,9 @@ def _collapse_down(editor: Editor, collapse: Step) -> bool:
 
 
 def _hoist(editor: Editor, step: Step, source: Value) -> None:
-    """Put a step right behind its input, and its collapses behind it. A transpose gets a new destination."""
+    """Move a step to just after its input, with the collapses of its results. A transpose gets a new
+    destination.
+    """
     editor.go_after(source)
     outs = [sizes.permuted_empty(editor, source, step.attrs["permutation"]) for _ in step.outs]
     editor.set_operands(step, [source, *outs])
@@ -65,6 +72,7 @@ def _hoist(editor: Editor, step: Step, source: Value) -> None:
 
 
 def _extract_from_source(editor: Editor, extract: Step, collapse: Step) -> bool:
+    """Make a `tensor.extract` read the tensor before the collapse."""
     editor.visit(extract)
     source, indices = collapse.source, []
     for index, group in zip(extract.inputs[1:], reshapes.groups_of(collapse), strict=True):
@@ -80,7 +88,7 @@ def _extract_from_source(editor: Editor, extract: Step, collapse: Step) -> bool:
 
 
 def _swap(editor: Editor, expand: Step) -> bool:
-    """Expand first and collapse afterwards, so that both can move on."""
+    """Turn a collapse and then an expansion into the opposite order, so that both can move on."""
     collapse = editor.made_by(expand.source, COLLAPSE)
     if collapse is None or _computed_by(editor, collapse.source) is None or _is_at_the_end(editor, expand):
         return False
@@ -93,7 +101,7 @@ def _swap(editor: Editor, expand: Step) -> bool:
 
 
 def _side_by_side(collapse: Step, expand: Step) -> groups.Refinement | None:
-    """The refinement of two reshapes that never touch the same axis."""
+    """Return the common refinement of two reshapes, if they never touch the same axis."""
     before, after = (groups.parts(reshapes.fine_shape(s), reshapes.groups_of(s)) for s in (collapse, expand))
     shape: groups.Extents = ()
     first: list[int] = []
@@ -108,7 +116,7 @@ def _side_by_side(collapse: Step, expand: Step) -> groups.Refinement | None:
 
 
 def _expand_down_at_the_end(editor: Editor, expand: Step) -> bool:
-    """Let an expansion pass a last unary op, rather than travel up through the whole graph."""
+    """Move an expansion below a final unary op, instead of up through the whole graph."""
 
     def is_last_unary(step: Step) -> bool:
         if step.op not in axes.ELEMENTWISE or step.inputs != (expand.result,):

@@ -1,4 +1,8 @@
-"""Merges independent reduces of one shape into one with several inputs, and removes those over no axis."""
+"""Merges independent reduces of one shape, as the compiler's pass `hfusion-compose-multi-reduce` does.
+
+The merged reduce has several inputs that are live at once, which changes the buffer count and the tiling. A
+reduce over no axis, left when unit axes are dropped, becomes an elementwise op.
+"""
 
 from collections import Counter
 
@@ -14,11 +18,11 @@ from npujax.graph.ir import Value
 from npujax.graph.ops.elementwise import HFUSION_BINARY
 
 _UNFILLED = "unfilled_init"  # marks an op from `_as_elementwise` until `supply_starts`
-_STARTS = {"add": 0, "vxor": 0, "mul": 1}  # any other combiner gives x for two x
+_STARTS = {"add": 0, "vxor": 0, "mul": 1}  # the other combiners are idempotent, so x is its own start
 
 
 def _as_elementwise(editor: Editor, step: Step) -> bool:
-    """A reduce over no axis combines each element with its init."""
+    """Replace a reduce over no axis by an op that combines each element with its init."""
     if step.attrs["dimensions"] or step.body:
         return False
     results = []
@@ -38,7 +42,10 @@ def _is_unfilled(editor: Editor, value: Value) -> bool:
 
 
 def supply_starts(editor: Editor) -> None:
-    """An unfilled init is the identity. Supplied any earlier, it would fold away an op that must count."""
+    """Replace each unfilled init from `_as_elementwise` by the identity.
+
+    This runs last. Any earlier, the op would fold away, whereas the compiler keeps and counts it.
+    """
     for step in editor:
         if _UNFILLED in step.attrs:
             editor.visit(step)
@@ -59,10 +66,13 @@ def merge_siblings(editor: Editor) -> None:
 
 
 def _families(editor: Editor) -> list[list[Step]]:
-    """Each reduce joins the first family that it fits and does not wait for. A set of families is a mask."""
+    """Return the sets of reduces to merge. Each joins the first family that it fits and does not depend on.
+
+    A set of families is a bit mask.
+    """
     families: list[list[Step]] = []
     finest: list[Step] = []
-    awaited: list[int] = []  # by each family, directly or not
+    awaited: list[int] = []  # the families that each family depends on
     behind: dict[Value, int] = {}  # the families that a value is computed from
     for step in editor:
         mask = 0
@@ -95,6 +105,7 @@ def _rank(reduce: Step) -> int:
 
 
 def _closed(mask: int, awaited: list[int]) -> int:
+    """Return the families in `mask` and all that they depend on."""
     closed = 0
     while rest := mask & ~closed:
         latest = rest.bit_length() - 1
@@ -103,7 +114,7 @@ def _closed(mask: int, awaited: list[int]) -> int:
 
 
 def _expansion(step: Step, first: Step) -> Groups | None:
-    """How the input of `step` expands to that of `first`, if they then reduce the same axes."""
+    """Return how the input of `step` expands to that of `first`, if they then reduce the same axes."""
     common = groups.common_refinement(step.source.type.shape, first.source.type.shape)
     if common is None or len(common.second) != len(common.shape):
         return None
@@ -130,7 +141,7 @@ def _merge(editor: Editor, family: list[Step]) -> None:
 
 
 def _restore_order(editor: Editor) -> None:
-    """As if sweeping over the steps again and again, taking each one whose operands are ready."""
+    """Sort the steps as MLIR does: in repeated sweeps that take each step whose operands are ready."""
     places = {step: place for place, step in enumerate(editor)}
     waiting = Counter({step: sum(editor.producer(v) is not None for v in step.operands) for step in places})
     sweeps = dict.fromkeys(places, 0)

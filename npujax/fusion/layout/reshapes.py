@@ -1,4 +1,8 @@
-"""Makes reshapes, and folds them into their neighbours."""
+"""Creates reshapes, and folds them with each other, with constants and with fills.
+
+The folds are those of MLIR's canonicalisation and of the compiler's pass `canonicalize-tensor-reshape`. A
+reshape that stays between two ops keeps their axes from being tiled together.
+"""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +25,7 @@ def collapse(editor: Editor, source: Value, groups: Groups, shape: Extents | Non
 def expand(
     editor: Editor, source: Value, groups: Groups, shape: Extents, known: Sequence[Value] = ()
 ) -> Value:
-    """Unless the dynamic sizes are `known`, no group may have more than one."""
+    """Add an expansion. Unless the dynamic sizes are given as `known`, a group may have only one."""
     unknown = known or [
         sizes.as_value(editor, sizes.expanded_size(editor, source, axis, part))
         for axis, part in enumerate(grouping.parts(shape, groups))
@@ -92,6 +96,7 @@ def _without_effect(editor: Editor, step: Step) -> bool:
 
 
 def _same_direction(editor: Editor, step: Step) -> bool:
+    """Merge two expansions, or two collapses."""
     first = editor.made_by(step.source, step.op)
     if first is None:
         return False
@@ -108,6 +113,7 @@ def _collapse_of_expand(editor: Editor, step: Step) -> bool:
 
 
 def _by_shapes(editor: Editor, step: Step) -> bool:
+    """Merge two opposite reshapes if one end's shape is an expansion of the other's."""
     first = _opposite(editor, step)
     if first is None or (common := refinement_across(first, step)) is None:
         return False
@@ -119,7 +125,7 @@ def _by_shapes(editor: Editor, step: Step) -> bool:
 
 
 def _expand_of_collapse(editor: Editor, step: Step) -> bool:
-    """Join the two where each group is either restored, or changed by the same one of them."""
+    """Merge the two if each group is either restored, or changed only by the same one of them."""
     first = _opposite(editor, step)
     if first is None or not groups_of(step):
         return False

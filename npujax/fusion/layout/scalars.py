@@ -1,4 +1,7 @@
-"""Lets a scalar stand for a tensor that `x * 1` or `x + 0` has made of it."""
+"""Replaces `x * 1` or `x + 0` of a scalar x by x itself, where all users accept a scalar.
+
+Such an op only spreads the scalar over a tensor. The compiler removes it, so it must not count as a buffer.
+"""
 
 from npujax.fusion.layout.editor import Editor, Rules, Step
 from npujax.fusion.layout.sizes import CONSTANT

@@ -1,4 +1,9 @@
-"""Sizes as constants or index values, traced back so that equal sizes end up as one value."""
+"""Computes tensor sizes for the rewrites, as constants or as index values.
+
+A dynamic size is traced back through the ops that made the tensor, as MLIR's folds of `tensor.dim` do. Equal
+sizes then end up as one value, which lets equal ops merge as they do in the compiler. The rules at the end
+are those folds and the pass `fold-tensor-empty`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -50,12 +55,12 @@ def as_constant(editor: Editor, value: Value) -> int | None:
 
 
 def product(editor: Editor, sizes: Sequence[Size], divisor: int = 1) -> Size:
-    """The product of `sizes` over a `divisor` that divides it. Constant factors cancel."""
+    """Return the product of `sizes` divided by `divisor`, which must divide it. Constant factors cancel."""
     scale = Fraction(math.prod(size for size in sizes if isinstance(size, int)), divisor)
     factors: list[Value] = []
     for value in dynamic(sizes):
         step = editor.producer(value)
-        if step and "scale" in step.attrs:  # made below, so exactly that fraction of its inputs' product
+        if step and "scale" in step.attrs:  # an earlier product: its inputs times its scale
             factors += step.inputs
             scale *= step.attrs["scale"]
         else:
@@ -84,11 +89,12 @@ def sizes_of(editor: Editor, tensor: Value) -> list[Size]:
 
 
 def expanded_size(editor: Editor, source: Value, axis: int, part: Extents, depth: int = _DEPTH) -> Size:
-    """The one dynamic size in `part`, which is what `axis` of `source` expands to."""
+    """Return the one dynamic size in `part`, which is what `axis` of `source` expands to."""
     return product(editor, [size_of(editor, source, axis, depth)], math.prod(size or 1 for size in part))
 
 
 def _traced(editor: Editor, step: Step, tensor: Value, axis: int, depth: int) -> Size | None:
+    """Return the size of an axis of a step's result in terms of its operands, if that is known."""
     shape = tensor.type.shape
     if step.op == EMPTY:
         return mixed(shape, step.inputs)[axis]
@@ -111,7 +117,7 @@ def _traced(editor: Editor, step: Step, tensor: Value, axis: int, depth: int) ->
 
 
 def empty(editor: Editor, declared: Type, sizes: Sequence[Size]) -> Value:
-    """An unfilled tensor; `sizes` has an entry for every axis."""
+    """Add an unfilled tensor. `sizes` has an entry for every axis."""
     unknown = [size for size, known in zip(sizes, declared.shape, strict=True) if known is None]
     return editor.add(EMPTY, [as_value(editor, size) for size in unknown], declared)
 

@@ -1,4 +1,7 @@
-"""Moves slices up through the ops that make their source, and folds slices."""
+"""Moves slices above the ops that make their source, as the compiler's pass `bubble-up-extract-slice` does.
+
+Those ops then compute only the slice, so their tiles and buffers shrink. MLIR's folds of slices are here too.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -17,14 +20,14 @@ from npujax.targets import UB_ALIGNMENT
 def extract(
     editor: Editor, source: Value, window: Sequence[Sequence[Size]], declared: Type | None = None
 ) -> Value:
-    """`window` is the offsets, the sizes and the strides."""
+    """Add a slice of `source`. `window` holds the offsets, the sizes and the strides."""
     inputs, attrs = axes.with_lists(EXTRACT_SLICE, [source], window)
     shape = declared.shape if declared else sizes.static(window[1])
     return editor.add(EXTRACT_SLICE, inputs, sizes.with_shape(source.type, shape), **attrs)
 
 
 def with_entry(window: Sequence[Sequence[Size]], axis: int, *entries: Size) -> list[list[Size]]:
-    """Give one axis of a window another offset, size and stride, or just the first of those."""
+    """Return a window with another offset on one axis, and if given, another size and stride."""
     lists = [list(items) for items in window]
     for items, entry in zip(lists, entries, strict=False):
         items[axis] = entry
@@ -32,7 +35,7 @@ def with_entry(window: Sequence[Sequence[Size]], axis: int, *entries: Size) -> l
 
 
 def starts_on_a_block(step: Step) -> bool:
-    """Whether the slice's first element does so within each trailing part of the source."""
+    """Whether the slice starts on a 32-byte boundary, counting over any trailing axes of the source."""
     source, stride, start = step.source.type, 1, 0
     for offset, size in zip(reversed(step.attrs["static_offsets"]), reversed(source.shape), strict=True):
         if offset is None or size is None:
@@ -48,6 +51,7 @@ def _is_plain(step: Step) -> bool:
 
 
 def _move_up(editor: Editor, step: Step, *, copies: bool) -> bool:
+    """Compute the slice's producer on slices of its operands. With `copies`, even if it has other users."""
     producer = editor.producer(step.source)
     if producer is None or len(producer.outs) != 1 or not _is_plain(step):
         return False
@@ -84,7 +88,7 @@ def _replace_by_copy(editor: Editor, step: Step, producer: Step, inputs: Sequenc
 
 
 def _move_above_cheap_op(editor: Editor, step: Step) -> bool:
-    """Any kind of slice passes a fill or a unary op of which only slices are used."""
+    """Move a slice above a fill or a unary op whose users are all slices."""
     producer = editor.made_by(step.source, FILL, *axes.UNARY)
     if producer is None or any(user.op != EXTRACT_SLICE for user in editor.users(step.source)):
         return False
@@ -126,7 +130,7 @@ def _without_effect(editor: Editor, step: Step) -> bool:
 
 
 def _from_one_input(editor: Editor, step: Step) -> bool:
-    """A slice that lies within one input of a concat reads that input."""
+    """Make a slice that lies within one input of a concat read that input."""
     concat = editor.made_by(step.source, CONCAT)
     if concat is None or not _is_plain(step):
         return False
@@ -155,7 +159,7 @@ _COPYING_RULES = joined(
 
 
 def with_slices_moved_up(graph: Graph) -> Graph:
-    """The scheduler's form of the pass, which also copies an op with other users for an unaligned slice."""
+    """Run the pass as the scheduler does: for an unaligned slice it also copies a shared producer."""
     if not any(node.op in _FOLDS for node in graph.nodes):
         return graph
     editor = Editor(graph)

@@ -1,11 +1,15 @@
-"""Rewrites one op to work on tensors with more axes, given the finer shape of one of its tensors."""
+"""Rewrites one op to work on tensors with more axes, given the finer shape of one of its tensors.
+
+This is the step by which the compiler's pass `propagate-reshape` moves a reshape across an op. `propagation`
+and `reduces` decide where to take it.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from npujax.fusion.layout import axes, groups, reshapes, sizes
-from npujax.fusion.layout.axes import CONCAT, DEINTERLEAVE, INTERLEAVE, PAD, REDUCE, WITH_INDEX, Nest
+from npujax.fusion.layout.axes import CONCAT, DEINTERLEAVE, INTERLEAVE, PAD, REDUCE, WITH_INDEX, OpLoops
 from npujax.fusion.layout.editor import Editor, Step
 from npujax.fusion.layout.groups import Extents, Groups
 from npujax.fusion.layout.sizes import EXTRACT_SLICE, INSERT_SLICE, Size
@@ -21,13 +25,14 @@ _HIGHEST_RANK = 16
 
 @dataclass(frozen=True)
 class _Split:
-    """What one loop becomes."""
+    """The axes into which one loop is split."""
 
     part: Extents
     varying: int = 0  # the axis of `part` that takes up any difference between the tensors' sizes
     box: tuple[tuple[int, int], ...] | None = None  # for a slice: the offset and size on each axis of `part`
 
     def of(self, size: int | None) -> Extents | None:
+        """Return the split sizes of a tensor that has `size` along this loop; None if it cannot be split."""
         if size == groups.product(self.part):
             return self.part
         if self.box:
@@ -44,21 +49,23 @@ def split(editor: Editor, step: Step, number: int, grouped: Groups, fine: Extent
 
     The operands are expanded, and the results collapsed for their users.
     """
-    nest = axes.nest_of(step) if step.op in SPLITTABLE and groups.is_inferable(fine, grouped) else None
-    if nest is None or (along := nest.tensors[number]) is None:
+    op_loops = axes.loops_of(step) if step.op in SPLITTABLE and groups.is_inferable(fine, grouped) else None
+    if op_loops is None or (along := op_loops.tensors[number]) is None:
         return False
     splits: dict[int, _Split] = {}
     for loop, part in zip(along, groups.parts(fine, grouped), strict=True):
         if len(part) > 1:
-            if (found := _split_of(editor, step, nest, loop, part, number)) is None:
+            if (found := _split_of(editor, step, op_loops, loop, part, number)) is None:
                 return False
             splits[loop] = found
     leading = () if along else fine  # a rank-0 tensor gains unit axes, which every tensor then starts with
-    if nest.rank + len(fine) - len(along) > _HIGHEST_RANK:
+    if op_loops.rank + len(fine) - len(along) > _HIGHEST_RANK:
         return False
     values = axes.values_of(step)
-    targets = [_target(v, loops, splits, leading) for v, loops in zip(values, nest.tensors, strict=True)]
-    if any(target is None and loops is not None for target, loops in zip(targets, nest.tensors, strict=True)):
+    targets = [_target(v, loops, splits, leading) for v, loops in zip(values, op_loops.tensors, strict=True)]
+    if any(
+        target is None and loops is not None for target, loops in zip(targets, op_loops.tensors, strict=True)
+    ):
         return False
 
     operands = list(step.operands)
@@ -69,7 +76,7 @@ def split(editor: Editor, step: Step, number: int, grouped: Groups, fine: Extent
     if step.op in axes.LISTS:
         operands, step.attrs = axes.with_lists(step.op, operands, _split_lists(step, splits, leading))
     else:
-        _renumber(step, nest, splits, len(leading))
+        _renumber(step, op_loops, splits, len(leading))
     editor.set_operands(step, operands)
     result_groups, shape = targets[-1] or ((), ())
     old = editor.retype(step, [sizes.with_shape(value.type, shape) for value in step.results])
@@ -82,6 +89,7 @@ def split(editor: Editor, step: Step, number: int, grouped: Groups, fine: Extent
 def _target(
     value: Value, along: tuple[int, ...] | None, splits: dict[int, _Split], leading: Extents
 ) -> tuple[Groups, Extents] | None:
+    """Return the groups and the shape to which a tensor expands; None for a scalar, or if it cannot."""
     if along is None:
         return None
     lengths: list[int] = []
@@ -95,8 +103,8 @@ def _target(
     return groups.of_lengths(lengths), shape
 
 
-def _renumber(step: Step, nest: Nest, splits: dict[int, _Split], leading: int) -> None:
-    lengths = [len(splits[loop].part) if loop in splits else 1 for loop in range(nest.rank)]
+def _renumber(step: Step, op_loops: OpLoops, splits: dict[int, _Split], leading: int) -> None:
+    lengths = [len(splits[loop].part) if loop in splits else 1 for loop in range(op_loops.rank)]
     units, *new_loops = groups.of_lengths([leading, *lengths])
     if step.op == axes.TRANSPOSE and leading:
         step.attrs = {"permutation": units}
@@ -104,18 +112,21 @@ def _renumber(step: Step, nest: Nest, splits: dict[int, _Split], leading: int) -
         axis = step.attrs["dim"]
         step.attrs = {**step.attrs, "dim": new_loops[axis][splits[axis].varying if axis in splits else 0]}
     else:
-        step.attrs = axes.renumbered(step, nest, new_loops)
+        step.attrs = axes.renumbered(step, op_loops, new_loops)
 
 
-def _split_of(editor: Editor, step: Step, nest: Nest, loop: int, part: Extents, number: int) -> _Split | None:
+def _split_of(
+    editor: Editor, step: Step, op_loops: OpLoops, loop: int, part: Extents, number: int
+) -> _Split | None:
+    """Return how one loop of the op is split to match `part`; None if the op does not allow it."""
     wide = [place for place, size in enumerate(part) if size != 1]
     last = len(part) - 1
-    if step.op in (INTERLEAVE, DEINTERLEAVE) and loop == nest.rank - 1:
+    if step.op in (INTERLEAVE, DEINTERLEAVE) and loop == op_loops.rank - 1:
         is_paired = (number >= len(step.operands)) == (step.op == INTERLEAVE)
         return _Split(part, last) if None not in part and not (is_paired and (part[-1] or 0) % 2) else None
     if step.op == WITH_INDEX and loop in step.attrs["dimensions"]:
         return None
-    if loop not in nest.changed:
+    if loop not in op_loops.changed:
         return _Split(part, (wide or [last])[0])
     if step.op == CONCAT and len(wide) != 1:
         return _joining_axis(editor, step, loop, part, first_wide=(wide or [0])[0])
@@ -125,6 +136,7 @@ def _split_of(editor: Editor, step: Step, nest: Nest, loop: int, part: Extents, 
 
 
 def _joining_axis(editor: Editor, concat: Step, loop: int, part: Extents, first_wide: int) -> _Split | None:
+    """Choose which of the axes in `part` a concat joins along."""
     options = [_Split(part, place) for place in range(len(part)) if None not in part]
     found = next((o for o in options if all(o.of(value.type.shape[loop]) for value in concat.inputs)), None)
     if found and found.varying > first_wide:
@@ -137,7 +149,7 @@ def _joining_axis(editor: Editor, concat: Step, loop: int, part: Extents, first_
 
 
 def _as_box(step: Step, loop: int, part: Extents, number: int) -> _Split | None:
-    """Split the whole tensor's axis so that the slice is a box, if it is one."""
+    """Split the whole tensor's axis so that the slice is a range on each new axis, if that is possible."""
     offset, size, stride = (items[loop] for items in axes.lists_of(step))
     is_of_slice = number == (0 if step.op == INSERT_SLICE else len(step.operands))
     total = (step.source if step.op == EXTRACT_SLICE else step.result).type.shape[loop]
@@ -159,7 +171,7 @@ def _as_box(step: Step, loop: int, part: Extents, number: int) -> _Split | None:
 
 
 def _around_slice(part: Sequence[int], total: int) -> list[int] | None:
-    """A shape of `total` elements that keeps the inner sizes of `part`."""
+    """Return a shape of `total` elements that keeps the inner sizes of `part`."""
     whole = list(part)
     for place in reversed(range(len(part))):
         if total % part[place]:
@@ -174,7 +186,7 @@ def _split_lists(step: Step, splits: dict[int, _Split], leading: Extents) -> lis
         if (found := splits.get(loop)) is None:
             return [item]
         if found.box and name != "static_strides":
-            return [pair[name == "static_sizes"] for pair in found.box]
+            return [size if name == "static_sizes" else offset for offset, size in found.box]
         items: list[Size] = [axes.UNCHANGED.get(name, size or 0) for size in found.part]
         if not found.box and (name in axes.UNCHANGED or sum(size != 1 for size in found.part) <= 1):
             items[found.varying] = item

@@ -1,4 +1,8 @@
-"""Folds transposes and broadcasts, and splits a transpose into swaps of two axes."""
+"""The compiler's folds of transposes and broadcasts, and its splitting of a transpose into swaps of two axes.
+
+The folds belong to its canonicalisation, and the splitting to `hfusion-decompose`. Each transpose that is
+left takes a buffer and constrains the alignment of tiles.
+"""
 
 from collections.abc import Sequence
 
@@ -14,6 +18,7 @@ def transpose(editor: Editor, source: Value, permutation: Sequence[int]) -> Valu
 
 
 def swapping(rank: int, first: int, second: int) -> list[int]:
+    """Return the permutation that exchanges two axes."""
     return [{first: second, second: first}.get(axis, axis) for axis in range(rank)]
 
 
@@ -44,7 +49,7 @@ def _of_transpose(editor: Editor, step: Step) -> bool:
 
 
 def _of_broadcast(editor: Editor, step: Step) -> bool:
-    """Transpose the smaller tensor."""
+    """Transpose before the broadcast, where the tensor is smaller."""
     broadcast = editor.made_by(step.source, BROADCAST)
     if broadcast is None or editor.use_count(step.source) > 1:
         return False
@@ -56,7 +61,7 @@ def _of_broadcast(editor: Editor, step: Step) -> bool:
 
 
 def _of_new_unit_axis(editor: Editor, step: Step) -> bool:
-    """A transpose that only moves a unit axis that was just added: add that axis in its final place."""
+    """Replace a transpose that only moves a newly added unit axis by adding it in its final place."""
     expand, shape = editor.made_by(step.source, sizes.EXPAND), step.source.type.shape
     if (
         expand is None

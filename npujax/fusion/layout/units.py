@@ -1,4 +1,7 @@
-"""Drops axes of size 1 from broadcasts, reduces, transposes and pads, by reshaping around them."""
+"""Drops axes of size 1 from broadcasts, reduces, transposes and pads, by reshaping around them.
+
+This models the compiler's pass `linalg-fold-unit-extent-dims`. It changes the rank that the scheduler sees.
+"""
 
 from npujax.fusion.layout import axes, groups, reshapes, sizes
 from npujax.fusion.layout.axes import BROADCAST, PAD, REDUCE, TRANSPOSE
@@ -8,12 +11,12 @@ from npujax.graph.ir import Value
 
 def _drop_unit_axes(editor: Editor, step: Step) -> bool:
     values = axes.values_of(step)
-    if not any(1 in value.type.shape for value in values) or (nest := axes.nest_of(step)) is None:
+    if not any(1 in value.type.shape for value in values) or (op_loops := axes.loops_of(step)) is None:
         return False
-    kept = set(nest.changed)
-    for value, along in zip(values, nest.tensors, strict=True):
+    kept = set(op_loops.changed)
+    for value, along in zip(values, op_loops.tensors, strict=True):
         kept.update(loop for loop, size in zip(along or (), value.type.shape, strict=False) if size != 1)
-    if len(kept) == nest.rank:
+    if len(kept) == op_loops.rank:
         return False
     order = sorted(kept)
 
@@ -23,7 +26,7 @@ def _drop_unit_axes(editor: Editor, step: Step) -> bool:
     def narrowed(value: Value, along: tuple[int, ...] | None) -> Value:
         return reshapes.collapse(editor, value, grouped(along)) if along and set(along) - kept else value
 
-    operands = [narrowed(value, along) for value, along in zip(step.operands, nest.tensors, strict=False)]
+    operands = [narrowed(value, along) for value, along in zip(step.operands, op_loops.tensors, strict=False)]
     inputs, outs = operands[: len(step.inputs)], operands[len(step.inputs) :]
     if step.op == PAD:
         inputs, lists = axes.with_lists(
@@ -31,9 +34,9 @@ def _drop_unit_axes(editor: Editor, step: Step) -> bool:
         )
         attrs = lists
     else:
-        new_loops = [[order.index(loop)] if loop in kept else [] for loop in range(nest.rank)]
-        attrs = dict(axes.renumbered(step, nest, new_loops))
-    result_groups, shape = grouped(nest.tensors[-1] or ()), step.result.type.shape
+        new_loops = [[order.index(loop)] if loop in kept else [] for loop in range(op_loops.rank)]
+        attrs = dict(axes.renumbered(step, op_loops, new_loops))
+    result_groups, shape = grouped(op_loops.tensors[-1] or ()), step.result.type.shape
     narrow = groups.coarse(shape, result_groups)
     results = tuple(Value(value.name, sizes.with_shape(value.type, narrow)) for value in step.results)
     editor.insert(Step(step.op, tuple(inputs), tuple(outs), results, attrs, step.at, step.body))

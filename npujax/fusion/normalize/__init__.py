@@ -1,4 +1,8 @@
-"""The compiler's rewrites that can change a result, as pure passes."""
+"""A model of the compiler's early passes, which rewrite ops into those that the vector unit has.
+
+They can change results: `tanh` becomes a formula of `exp`, and i32 division is done in f32. Compiled mode
+runs the rewritten graph to show those values, and warns where a rewrite loses more than rounding.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,7 @@ __all__ = [
 
 
 def normalized(module: Module) -> Module:
-    """The module as it stands before the compiler changes any layout, with a warning for each risky rewrite.
+    """Return the module as it is before the compiler changes any layout, with its rewrite warnings.
 
     Where a DEVICE function, or a caller of one, declared an i1 argument or result, it now has an i8.
     """

@@ -1,11 +1,15 @@
-"""legalize-bf16: the vector unit computes in f32, and only moves bf16."""
+"""Computes bf16 ops in f32, between casts, as the compiler's pass `hfusion-legalize-bf16` does.
+
+The vector unit can only move bf16. The casts added here are marked as removable, so after `simplifying` a
+chain of bf16 ops stays in f32 and rounds once, which gives other bits than the source.
+"""
 
 from __future__ import annotations
 
 from npujax.fusion.layout.editor import Step
 from npujax.fusion.normalize import scalars
 from npujax.fusion.normalize.retyping import computed_in, mentions
-from npujax.fusion.normalize.rewriting import Rules, rewritten
+from npujax.fusion.normalize.rewriting import RuleSet, rewritten
 from npujax.fusion.normalize.terms import Site, Term
 from npujax.graph.bodies import nodes_within
 from npujax.graph.ir import Graph, Node
@@ -46,7 +50,7 @@ def _in_f32(site: Site) -> list[Term] | None:
     )
 
 
-_RULES = Rules(*scalars.ROWS, (" ".join(_COMPUTING), _in_f32))
+_RULES = RuleSet(*scalars.ROWS, (" ".join(_COMPUTING), _in_f32))
 
 
 def legalize_bf16(graph: Graph) -> Graph:

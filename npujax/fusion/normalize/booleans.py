@@ -1,4 +1,7 @@
-"""legalize-bool: a kernel's i1 arguments and results travel as i8."""
+"""Passes a kernel's i1 arguments and results as i8, as the compiler's pass `hfusion-legalize-bool` does.
+
+The casts that this adds at the kernel's edges take buffers in UB, and so change its tiling.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,14 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from npujax.fusion.normalize import scalars
-from npujax.fusion.normalize.rewriting import Rules, rewritten
+from npujax.fusion.normalize.rewriting import RuleSet, rewritten
 from npujax.graph.builder import Builder
 from npujax.graph.ir import Graph, Module, Node, Value
 from npujax.graph.ops import role
 from npujax.graph.ops.row import Role
 from npujax.ops.dtypes import BOOL, I8
 
-_FOLDS = Rules(*scalars.ROWS)
+_FOLDS = RuleSet(*scalars.ROWS)
 
 
 def legalize_bool(module: Module) -> Module:
@@ -22,11 +25,14 @@ def legalize_bool(module: Module) -> Module:
     A caller passes 0 or 1, and reads any nonzero result as true.
     """
     changed = {name for name, function in module.functions.items() if function.place == "DEVICE"}
-    while callers := {
-        name
-        for name, function in module.functions.items()
-        if name not in changed and any(_calls(node, changed) for node in function.nodes)
-    }:
+    while True:
+        callers = {
+            name
+            for name, function in module.functions.items()
+            if any(_calls(node, changed) for node in function.nodes)
+        }
+        if callers <= changed:
+            break
         changed |= callers
     return module.with_each(lambda graph: _with_bytes(graph, changed) if graph.name in changed else graph)
 
@@ -36,7 +42,7 @@ def _calls(node: Node, callees: Collection[str]) -> bool:
 
 
 def _leaving(graph: Graph, callees: Collection[str]) -> set[Value]:
-    """The masks that leave the function, and those of which they are reshapes."""
+    """Return the i1 values that are returned or passed to a callee, and those of which they are reshapes."""
     leaving = set(graph.results)
     for node in reversed(graph.nodes):
         if _calls(node, callees) or (role(node) is Role.RESHAPE and node.result in leaving):
@@ -45,7 +51,7 @@ def _leaving(graph: Graph, callees: Collection[str]) -> set[Value]:
 
 
 class _Boundary(Builder):
-    """Casts stand on the inner side of any reshapes, so that those move bytes."""
+    """Adds the casts between i1 and i8. They go inside any reshapes, so that those work on bytes."""
 
     def __init__(self) -> None:
         super().__init__()

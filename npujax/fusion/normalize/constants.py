@@ -1,4 +1,7 @@
-"""Evaluates an op on constants with NumPy, where that is exact."""
+"""Evaluates an op's formula on constants with NumPy, for constant folding.
+
+It declines wherever NumPy might not give the exact result, and the op is then left to run time.
+"""
 
 from __future__ import annotations
 
@@ -57,7 +60,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluated(expr: Expr, operands: Sequence[Elements], *, may_round: bool = True) -> Elements | None:
-    """None if the result is left to run time. `may_round` is about casts between floats."""
+    """Return the formula's value, or None to decline. Without `may_round`, a cast between floats must be
+    exact.
+    """
     try:
         with np.errstate(all="ignore"):
             return _evaluate(expr, operands, may_round)

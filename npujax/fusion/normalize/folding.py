@@ -1,4 +1,8 @@
-"""What the compiler does between its passes: merge repeated ops, and fold."""
+"""The clean-up that the compiler runs between its passes: it merges repeated ops and folds.
+
+This models `cse`, `canonicalize-ext` and `normalize-tensor-ops`. Later rules match only what these leave, and
+a few of the folds change values, for which they warn.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from npujax.fusion.layout import joins, reshapes, slices, transposes
 from npujax.fusion.layout.editor import Editor, joined
 from npujax.fusion.normalize import scalars, static_sizes
 from npujax.fusion.normalize.constants import Elements, evaluated
-from npujax.fusion.normalize.rewriting import TRIVIAL_RULES, Rules, Warnings, edited
+from npujax.fusion.normalize.rewriting import TRIVIAL_RULES, RuleSet, Warnings, edited
 from npujax.fusion.normalize.terms import Site, Term
 from npujax.graph.ir import Graph
 from npujax.graph.ops import OPS
@@ -32,7 +36,7 @@ def _cast_of_constant(site: Site) -> Term | None:
 
 
 def _from_unsigned(site: Site, elements: Elements) -> Elements:
-    """The compiler folds the cast of an integer constant as if it were unsigned."""
+    """Cast an integer constant as the compiler's fold does, which reads it as unsigned."""
     source, target = site.inputs[0].dtype, site.dtype
     magnitudes = elements.view(source.unsigned.numpy)
     shows_sign = site.node.attrs["cast"] == "cast_signed" and (target.is_float or target.bits > source.bits)
@@ -61,6 +65,7 @@ def _element_of_constant(site: Site) -> Term | None:
 
 
 def _consecutive_reduces(site: Site) -> list[Term] | None:
+    """Merge a reduce of a reduce into one. The first one's init is lost."""
     x, combiners = site.inputs[0], site.node.attrs["combiners"]
     first = x.made_by("linalg.reduce")
     if first is None or len(combiners) != 1 or first.attrs["combiners"] != combiners:
@@ -71,7 +76,7 @@ def _consecutive_reduces(site: Site) -> list[Term] | None:
     axes = sorted([*first.attrs["dimensions"], *(kept[axis] for axis in site.node.attrs["dimensions"])])
     if not _leaves_unchanged(site.term(first.outs[0]), combiners[0]):
         site.warn("this reduce is merged with the one that it reads, whose init is dropped")
-    return site.again([site.term(first.source)], dimensions=tuple(axes))
+    return site.clone([site.term(first.source)], dimensions=tuple(axes))
 
 
 def _leaves_unchanged(init: Term, combiner: str) -> bool:
@@ -82,6 +87,7 @@ def _leaves_unchanged(init: Term, combiner: str) -> bool:
 
 
 def _unused_index(site: Site) -> list[Term] | None:
+    """Turn a `reduce_with_index` whose index nothing reads into a plain reduce."""
     node, kind = site.node, site.node.attrs["reduce_kind"]
     if site.editor.use_count(node.results[1]):
         return None
@@ -90,7 +96,7 @@ def _unused_index(site: Site) -> list[Term] | None:
     return [site.emit("linalg.reduce", site.inputs[:1], site.out, **attrs), site.term(node.outs[1])]
 
 
-VALUE_RULES = Rules(
+VALUE_RULES = RuleSet(
     *scalars.ROWS,
     *static_sizes.ROWS,
     ("hfusion.cast", _cast_of_empty),
@@ -111,7 +117,7 @@ _NORMAL_FORMS = joined(TRIVIAL_RULES, joins.NORMAL_FORM_RULES)
 
 
 def folded(graph: Graph, warnings: Warnings = None) -> Graph:
-    """cse, canonicalize-ext and normalize-tensor-ops."""
+    """Merge repeated ops, and apply every fold until none matches."""
 
     def tidy(editor: Editor) -> None:
         editor.merge_repeats()

@@ -1,4 +1,7 @@
-"""inline-brc: a tensor that repeats one number becomes a scalar operand."""
+"""Replaces a tensor that repeats one number by a scalar operand, as the pass `hfusion-inline-brc` does.
+
+The tensor then needs no buffer. Casts on the way become one scalar conversion, which may round differently.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from collections.abc import Iterator
 from npujax.fusion.layout.editor import Step
 from npujax.fusion.normalize import scalars
 from npujax.fusion.normalize.expansions import ELEMENTWISE
-from npujax.fusion.normalize.rewriting import Rules, Warnings, rewritten
+from npujax.fusion.normalize.rewriting import RuleSet, Warnings, rewritten
 from npujax.fusion.normalize.terms import Site, Term, default_rounding
 from npujax.graph.ir import INDEX, Graph, Value
 from npujax.ops.dtypes import BOOL
@@ -16,7 +19,7 @@ _TAKING_SCALARS = (*ELEMENTWISE.split(), "hfusion.select", "linalg.select")
 
 
 def _uses_for_a_scalar(site: Site, is_scalar: bool) -> Iterator[tuple[Step, int, list[Step]]]:
-    """The inputs of elementwise ops that the result reaches, each with the casts on the way to it."""
+    """Yield (user, input number, casts on the way) for each use that could take a scalar."""
     pending: list[tuple[Value, list[Step]]] = [(site.node.result, [])]
     while pending:
         value, casts = pending.pop()
@@ -30,6 +33,7 @@ def _uses_for_a_scalar(site: Site, is_scalar: bool) -> Iterator[tuple[Step, int,
 
 
 def _is_like_arith(cast: Step) -> bool:
+    """Whether a scalar `arith` conversion gives the same value as this cast."""
     source, target = cast.source.type.dtype, cast.result.type.dtype
     is_plain = source != target and BOOL not in (source, target) and cast.attrs["cast"] == "cast_signed"
     return is_plain and cast.attrs["round_mode"] == default_rounding(source, target)
@@ -55,7 +59,7 @@ def _as_scalar_operand(site: Site) -> Term | None:
     return site.term(site.node.result)
 
 
-_INLINING = Rules(*scalars.ROWS, ("linalg.fill linalg.broadcast", _as_scalar_operand))
+_INLINING = RuleSet(*scalars.ROWS, ("linalg.fill linalg.broadcast", _as_scalar_operand))
 
 
 def inline_broadcasts(graph: Graph, warnings: Warnings = None) -> Graph:

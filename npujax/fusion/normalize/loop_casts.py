@@ -1,4 +1,8 @@
-"""Moves a pair of casts from the two ends of a loop's body to the two sides of the loop."""
+"""Moves a pair of casts out of a loop, as the compiler's pass `hfusion-simplify-ops` does.
+
+If each iteration casts a carried value on entry and casts it back on exit, the loop carries the cast value
+instead. It is then rounded once and not in every iteration, which changes the result.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from npujax.graph.ir import Graph, Node, Value
 
 
 def with_casts_around_loops(graph: Graph, warnings: Warnings) -> Graph:
-    """A value that each turn of a loop casts on entry and casts back on exit is carried as it is computed."""
+    """Move at most one pair out of each loop. Return the same graph if there is none."""
     nodes = []
     for node in graph.nodes:
         if node.op == "scf.for":

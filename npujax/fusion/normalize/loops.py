@@ -1,4 +1,8 @@
-"""Opens loops for the time of a pass, so that rules see from a body to the values outside it."""
+"""Inlines the bodies of `scf.for` loops for the length of a pass, and restores them afterwards.
+
+In MLIR a rule inside a loop sees the ops outside it. A body here is a closed graph, so without this step the
+rules would miss matches that the compiler finds.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ _BEGIN, _END = "scf.for.begin", "scf.for.end"
 
 
 def opened(graph: Graph) -> Graph:
-    """Each body stands in line, between a node that makes its arguments and one that takes its results."""
+    """Put each body in line, between a node that makes its arguments and one that takes its results."""
     if all(node.op != "scf.for" for node in graph.nodes):
         return graph
     nodes: list[Node] = []
@@ -32,7 +36,8 @@ def closed_again(graph: Graph) -> Graph:
     """Undo `opened`. A node of a body that has come to be read after the loop moves in front of it."""
     if all(node.op != _END for node in graph.nodes):
         return graph
-    levels: list[tuple[list[Node], set[Value]]] = [([], set(graph.results))]  # backwards; what they read
+    # For each open level, its nodes from last to first and the values that they read.
+    levels: list[tuple[list[Node], set[Value]]] = [([], set(graph.results))]
     for node in reversed(graph.nodes):
         if node.op == _END:
             levels.append(([node], set(node.inputs)))
@@ -48,7 +53,7 @@ def closed_again(graph: Graph) -> Graph:
 
 
 def _loop(begin: Node, steps: list[Node], end: Node, read_later: set[Value]) -> list[Node]:
-    """The loop and then the nodes that leave it; these and `steps` run from the last to the first."""
+    """Return the rebuilt loop, then the nodes hoisted out of it. Like `steps`, these are in reverse order."""
     inside, hoisted = [], []
     for step in steps:
         if read_later.isdisjoint(step.results):

@@ -1,4 +1,8 @@
-"""Turns `arith`, `math` and `tensor` ops on tensors, and simple generics, into named ops."""
+"""Turns `arith`, `math` and `tensor` ops on tensors, and simple generics, into named HFusion ops.
+
+This models the compiler's `convert-*-to-hfusion` passes and `hfusion-convert-generic-to-named`. Only named
+ops fuse. Some conversions change the meaning, as when `fma` rounds twice, and those warn.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ from collections.abc import Iterator
 from npujax.diagnostics import Diagnostic, warning
 from npujax.fusion.layout.editor import Editor
 from npujax.fusion.normalize import scalars
-from npujax.fusion.normalize.rewriting import Rule, Rules, Warnings, edited, rewritten
+from npujax.fusion.normalize.rewriting import Rule, RuleSet, Warnings, edited, rewritten
 from npujax.fusion.normalize.terms import Site, Term
 from npujax.graph.bodies import body_of, nodes_within
 from npujax.graph.ir import INDEX, Graph, Node
@@ -60,9 +64,10 @@ def _multiply_add(site: Site) -> Term:
 
 def _cast(site: Site) -> Term:
     (x,), op, target = site.inputs, site.node.op, site.dtype
-    wraps = (
-        target != BOOL if op == "arith.trunci" else (x.dtype, target) in ((F32, I16), (F32, I8), (F16, I8))
-    )
+    if op == "arith.trunci":
+        wraps = target != BOOL
+    else:
+        wraps = (x.dtype, target) in ((F32, I16), (F32, I8), (F16, I8))
     unsigned = "ui" in op and (op != "arith.extui" or x.dtype == I8)
     if op == "arith.extui" and x.dtype not in (I8, BOOL):
         site.warn(f"extui from {x.dtype} becomes a signed cast")
@@ -117,7 +122,7 @@ def _generic_as_arange(site: Site) -> Term | None:
     return site.emit("hfusion.arange", [offset, stride], site.out)
 
 
-_ELEMENTWISE_RULES = Rules(
+_ELEMENTWISE_RULES = RuleSet(
     *scalars.ROWS,
     (" ".join(FUNCTIONS), _on_tensors(_function)),
     ("math.fma", _on_tensors(_multiply_add)),
@@ -129,17 +134,16 @@ _ELEMENTWISE_RULES = Rules(
     ("tensor.splat", _splat_of_scalar),
     ("linalg.generic", _generic_as_arange),
 )
-_SPLAT_RULES = Rules(("arith.constant", _splat))
+_SPLAT_RULES = RuleSet(("arith.constant", _splat))
 
 
 def name_elementwise_ops(graph: Graph, warnings: Warnings = None) -> Graph:
-    """convert-arith-to-hfusion, and its like for `math`, `linalg` and `tensor`."""
+    """Convert the `arith`, `math` and `tensor` ops that work on tensors."""
 
     def name(editor: Editor) -> None:
         editor.apply(_ELEMENTWISE_RULES.for_editor(warnings, {}), top_down=True)
-        editor.apply(
-            _SPLAT_RULES.for_editor(None, {})
-        )  # last, so that the ops which read a splat can still fold
+        # Splats go last, so that the ops which read one can still fold.
+        editor.apply(_SPLAT_RULES.for_editor(None, {}))
 
     return edited(graph, name) if any(map(_is_unnamed, nodes_within(graph))) else graph
 
@@ -167,7 +171,10 @@ def _is_elementwise(site: Site) -> bool:
 
 
 def _generic_as_function(site: Site) -> Term | None:
-    """The compiler looks at the last op of the body alone. A body that does more is left as written."""
+    """Name a generic whose result is one op on its operands and on constants.
+
+    The compiler looks only at the last op of the body. A body that does more is left as written here.
+    """
     node, body = site.node, body_of(site.node)
     step = body.producers.get(body.results[0])
     fun = FUNCTIONS.get(step.op) if step and step.op != "arith.divsi" else None
@@ -190,7 +197,7 @@ def _generic_as_function(site: Site) -> Term | None:
     return site.call(fun, *operands, out=site.out)
 
 
-_GENERIC_RULES = Rules(("linalg.generic", _generic_as_function))
+_GENERIC_RULES = RuleSet(("linalg.generic", _generic_as_function))
 
 
 def name_generics(graph: Graph) -> Graph:

@@ -1,4 +1,4 @@
-"""Runs an op in another element type, between casts."""
+"""Helpers for the rules that compute an op in a wider element type, with casts before and after it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ def computed_in(
     narrow_again: Conversion | None = None,
     **attrs: Any,
 ) -> list[Term]:
-    """The node with every `narrow` operand and result in `wide`, and with `attrs` changed."""
+    """Clone the node with each `narrow` operand and result in `wide`, and return the results cast back.
+
+    `widen` and `narrow_again` replace the plain casts, and `attrs` change the node's attributes.
+    """
     node, widen = site.node, widen or (lambda x: x.to(wide))
     # An operand that is read twice is cast once, at its last place.
     distinct = list(dict.fromkeys(reversed(node.operands)))[::-1]
@@ -46,7 +49,7 @@ def computed_in(
     inputs, outs = ([widened[value] for value in part] for part in (node.inputs, node.outs))
     types = [_retyped(value.type, narrow, wide) for value in node.results]
     body = _body_in(node.body, narrow, wide) if node.body else None
-    results = site.again(inputs, outs, types, body, **attrs)
+    results = site.clone(inputs, outs, types, body, **attrs)
     back = narrow_again or (lambda x: x.to(narrow))
     return [back(x) if old.type.dtype == narrow else x for x, old in zip(results, node.results, strict=True)]
 

@@ -1,4 +1,8 @@
-"""Applies rules until none matches, visiting nodes in the compiler's order, on which the outcome depends."""
+"""Runs the rules of the normalising passes on the rewrite driver of `layout.editor`.
+
+A rule here does not edit the graph. It builds its replacement at a `Site`, and this module inserts that and
+reports the rule's warnings. A rule that gives up halfway thus leaves nothing behind.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,7 @@ from typing import TypeAlias
 
 from npujax.diagnostics import Diagnostic, Error, warning
 from npujax.fusion.layout import joins, reshapes, sizes, slices, transposes
-from npujax.fusion.layout.editor import Editor, Step, joined
-from npujax.fusion.layout.editor import Rules as EditorRules
+from npujax.fusion.layout.editor import Editor, Rules, Step, joined
 from npujax.fusion.normalize import loops
 from npujax.fusion.normalize.terms import Site, Term, kind_of
 from npujax.graph.bodies import nodes_within
@@ -23,7 +26,7 @@ Row: TypeAlias = tuple[str, Rule]
 Warnings: TypeAlias = list[Diagnostic] | None
 
 
-# What every pass of the compiler folds on its way.
+# The folds that MLIR's driver applies during every pass.
 _IN_PASSING = joined(
     reshapes.TRIVIAL_RULES, slices.TRIVIAL_RULES, joins.TRIVIAL_RULES, transposes.TRIVIAL_RULES
 )
@@ -45,8 +48,8 @@ def _kinds_by_name() -> dict[str, list[tuple[str, str]]]:
 _KINDS = _kinds_by_name()
 
 
-class Rules:
-    """Of the rules for one node, the first that matches is applied."""
+class RuleSet:
+    """The rules of one pass. For each node, the first rule that matches is applied."""
 
     def __init__(self, *rows: Row) -> None:
         self._by_kind: dict[str, list[Rule]] = {}
@@ -57,15 +60,18 @@ class Rules:
                 self._ops.add(op)
 
     def concern(self, graph: Graph) -> bool:
+        """Whether any node of the graph is of a kind that has rules."""
         return any(kind_of(node) in self._by_kind for node in nodes_within(graph))
 
-    def for_editor(self, warnings: Warnings = None, folds: EditorRules = TRIVIAL_RULES) -> EditorRules:
-        inner_steps: set[Step] = set()  # of expansions, as opposed to ops that the user wrote
+    def for_editor(self, warnings: Warnings = None, folds: Rules = TRIVIAL_RULES) -> Rules:
+        """Return these rules, followed by `folds`, as a table for `Editor.apply`."""
+        inner_steps: set[Step] = set()  # those that rules made, and the user did not write
 
         def visit(editor: Editor, step: Step) -> bool:
             site = None
             for rule in self._by_kind.get(kind_of(step), ()):
-                site = site if site and not (site.nodes or site.cautions) else Site(editor, step.node())
+                if site is None or site.nodes or site.cautions:  # a failed rule may have left these
+                    site = Site(editor, step.node())
                 if (results := _attempt(rule, site)) is not None:
                     is_written = step not in inner_steps
                     added = _replace(editor, step, site, results)
@@ -82,7 +88,7 @@ class Rules:
         return {**folds, **{op: (visit, *folds.get(op, ())) for op in self._ops}}
 
 
-def rewritten(graph: Graph, rules: Rules, warnings: Warnings = None) -> Graph:
+def rewritten(graph: Graph, rules: RuleSet, warnings: Warnings = None) -> Graph:
     return edited(graph, lambda editor: editor.apply(rules.for_editor(warnings, _IN_PASSING)))
 
 
@@ -96,7 +102,7 @@ def edited(graph: Graph, edit: Callable[[Editor], None]) -> Graph:
 
 
 def _attempt(rule: Rule, site: Site) -> list[Value] | None:
-    """An op whose replacement would be ill-typed stays as written: the compiler gives no answer for it."""
+    """Return the rule's replacement for the results; None if it does not match or would be ill-typed."""
     try:
         answer = rule(site)
     except Error:
@@ -110,7 +116,7 @@ def _attempt(rule: Rule, site: Site) -> list[Value] | None:
 
 
 def _replace(editor: Editor, step: Step, site: Site, results: Sequence[Value]) -> list[tuple[Step, bool]]:
-    """Returns the new steps, and for each whether it is a copy of the old one."""
+    """Insert what the rule built. Return each new step, and whether it is a clone of the old one."""
     made = {value for node in site.nodes for value in node.results}
     pairs = zip(results, step.results, strict=True)
     named = {new: Value(old.name, new.type) for new, old in pairs if new in made}
@@ -134,7 +140,7 @@ def _replace(editor: Editor, step: Step, site: Site, results: Sequence[Value]) -
 
 
 def _with_constants_first(graph: Graph) -> Graph:
-    """Merge equal constants. Those that are not yet at the top go there, each before all the others."""
+    """Merge equal constants and move them to the top, the last one first, as MLIR does."""
     first: dict[object, Node] = {}
     replacements: dict[Value, Value] = {}
     leading: list[Node] = []

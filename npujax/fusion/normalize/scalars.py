@@ -1,4 +1,7 @@
-"""The folding of `arith` and `math` ops, which every pass of the compiler does on its way."""
+"""MLIR's folds of `arith` and `math` ops, such as `x + 0` and ops on constants.
+
+The compiler applies them during every pass, so most rule sets here start with ROWS.
+"""
 
 from __future__ import annotations
 
@@ -70,7 +73,7 @@ def _same_operands(site: Site) -> Term | None:
 
 def _constant_to_the_right(site: Site) -> list[Term] | None:
     x, y = site.inputs
-    return site.again([y, x]) if x.elements is not None and y.elements is None else None
+    return site.clone([y, x]) if x.elements is not None and y.elements is None else None
 
 
 def _undone(site: Site) -> Term | None:
@@ -100,7 +103,7 @@ ROWS: tuple[Row, ...] = (
 
 
 def identity(combiner: str, dtype: DType) -> float:
-    """The start that leaves a reduce's result as it is."""
+    """Return the start value that leaves the result of a reduce as it is."""
     low, high = (0, 0) if dtype.is_float else dtype.limits
     extremes = {"arith.maxsi": low, "arith.minsi": high, "arith.maxui": 0, "arith.minui": -1}
     return (_NEUTRAL | extremes)[combiner]

@@ -1,4 +1,7 @@
-"""simplify-ops: removes casts and transposes that cancel, and neutral operands."""
+"""Removes casts and transposes that cancel, and `x + 0` and `x * 1`, as the pass `hfusion-simplify-ops` does.
+
+Dropping a pair of casts also drops their rounding or wrapping, so it can change results.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from npujax.fusion.normalize import scalars
 from npujax.fusion.normalize.bfloat import is_removable
 from npujax.fusion.normalize.expansions.arithmetic import constant_behind, xor_as_not
 from npujax.fusion.normalize.loop_casts import with_casts_around_loops
-from npujax.fusion.normalize.rewriting import Rules, Warnings, rewritten
+from npujax.fusion.normalize.rewriting import RuleSet, Warnings, rewritten
 from npujax.fusion.normalize.terms import Site, Term
 from npujax.graph.ir import Graph
 from npujax.ops.dtypes import BF16, F16, F32, F64, DType
@@ -21,7 +24,7 @@ _NEUTRAL = {"add": (0, (0, 1)), "mul": (1, (0, 1)), "sub": (0, (1,)), "div": (1,
 
 
 def _round_trip(site: Site) -> Term | None:
-    """A chain of casts that ends in the type that it began with."""
+    """Remove a chain of casts that ends in the type that it began with."""
     if site.inputs[0].dtype.is_float != site.dtype.is_float:
         return None
     x, chain = site.term(site.node.result), []
@@ -34,7 +37,7 @@ def _round_trip(site: Site) -> Term | None:
 
 
 def _may_drop(site: Site, chain: list[Step]) -> bool:
-    """Only a narrowing between floats that the user wrote, and that is widened again, has to stay."""
+    """Whether the compiler drops the chain. It keeps only a float that the user narrowed and widened again."""
     dtypes = [site.dtype, *(cast.result.type.dtype for cast in chain)]
     gains = [
         _PRECISION[new] - _PRECISION[old] if new in _PRECISION and old in _PRECISION else None
@@ -44,7 +47,7 @@ def _may_drop(site: Site, chain: list[Step]) -> bool:
     if any(gain and gain > 0 for gain in gains[first_loss:]):
         lossy = [cast for cast, gain in zip(chain, gains, strict=True) if gain is None or gain < 0]
         return all(map(is_removable, lossy))
-    if not all(_holds(dtype, site.dtype) for dtype in dtypes):
+    if not all(_can_represent(dtype, site.dtype) for dtype in dtypes):
         route = " to ".join(dtype.name for dtype in dtypes)
         site.warn(
             f"the casts from {route} are dropped, with their rounding and wrapping", subcode="dropped-casts"
@@ -52,7 +55,7 @@ def _may_drop(site: Site, chain: list[Step]) -> bool:
     return True
 
 
-def _holds(wide: DType, narrow: DType) -> bool:
+def _can_represent(wide: DType, narrow: DType) -> bool:
     """Whether every value of `narrow` is one of `wide`."""
     if wide.is_float and not narrow.is_float:
         return wide.fraction_bits + 1 >= narrow.bits
@@ -76,7 +79,7 @@ def _neutral_operand(site: Site) -> Term | None:
     return None
 
 
-_SIMPLIFYING = Rules(
+_SIMPLIFYING = RuleSet(
     *scalars.ROWS,
     ("hfusion.cast", _round_trip),
     ("linalg.transpose", _transposes_that_cancel),

@@ -1,4 +1,8 @@
-"""decompose and normalize-slice-ops: slices become the ops that the vector unit has for them."""
+"""Models the compiler's passes `hfusion-decompose` and `hfusion-normalize-slice-ops`.
+
+The first splits `isfinite` and narrows the indices of gathers. The second turns slices of stride 2 into
+(de)interleaves and insertions into concats. The new ops fuse and take buffers differently.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from npujax.fusion.layout.editor import Step
-from npujax.fusion.normalize.rewriting import Rules, rewritten
+from npujax.fusion.normalize.rewriting import RuleSet, rewritten
 from npujax.fusion.normalize.terms import Site, Term
 from npujax.graph.ir import INDEX, Graph, Node, Type, Value
 from npujax.graph.ops.slices import WINDOW, kept_axes, mixed
@@ -22,19 +26,19 @@ def _finite(site: Site) -> Term:
 
 def _gather_by_narrow_indices(site: Site) -> list[Term] | None:
     source, indices = site.inputs
-    return site.again([source, indices.to(I32)]) if indices.dtype == I64 else None
+    return site.clone([source, indices.to(I32)]) if indices.dtype == I64 else None
 
 
-_DECOMPOSING = Rules(("hfusion.isfinite", _finite), ("hfusion.gather", _gather_by_narrow_indices))
+_DECOMPOSING = RuleSet(("hfusion.isfinite", _finite), ("hfusion.gather", _gather_by_narrow_indices))
 
 
 def decompose(graph: Graph) -> Graph:
-    """Histograms and some gathers become scalar loops in the compiler. They stay, and give the same."""
+    """Run `hfusion-decompose`, except for its scalar loops for histograms and gathers, which change no value."""
     return rewritten(graph, _DECOMPOSING) if _DECOMPOSING.concern(graph) else graph
 
 
 def _channel(node: Node, part: Type, whole: Type) -> int | None:
-    """0 or 1, if the slice is every second element of the last axis, from that one on."""
+    """Return 0 or 1 if the slice takes every second element of the last axis from there on; else None."""
     offsets, sizes, strides = (node.attrs[name] for name in WINDOW)
     if not whole.rank or kept_axes(node)[: whole.rank - 1] != tuple(range(whole.rank - 1)):
         return None
@@ -49,7 +53,7 @@ def _channel(node: Node, part: Type, whole: Type) -> int | None:
 
 
 def _with_unit_axis(part: Type) -> tuple[Type, tuple[tuple[int, ...], ...]]:
-    """`part` with a last axis of size 1, and the groups of the reshape between the two."""
+    """Return `part` with a last axis of size 1, and the groups of the reshape between the two."""
     groups = tuple((axis,) if axis < part.rank - 1 else (axis, axis + 1) for axis in range(part.rank))
     return replace(part, shape=(*part.shape, 1)), groups
 
@@ -84,7 +88,7 @@ def _interleave(site: Site) -> Term | None:
 
 
 def _concat(site: Site) -> Term | None:
-    """An insertion along one axis joins what is before it, itself, and what is after it."""
+    """Turn an insertion along one axis into a concat of what is before it, itself, and what is after it."""
     node, (part, whole) = site.node, site.inputs[:2]
     offsets, sizes, strides = mixed(node, WINDOW, node.inputs)
     if set(strides) != {1} or set(sizes) == {1} or part.type.rank != whole.type.rank:
@@ -97,14 +101,14 @@ def _concat(site: Site) -> Term | None:
     extent = whole.type.shape[axis]
     rest = _combined(site, "sub", site.dim(whole.value, axis) if extent is None else extent, end)
 
-    def piece(offset: Size, size: Size) -> list[Term]:
+    def kept_part(offset: Size, size: Size) -> list[Term]:
         window = [
             [*items[:axis], item, *items[axis + 1 :]] for items, item in ((offsets, offset), (sizes, size))
         ]
         return [_slice(whole, [*window, strides])] if size != 0 else []
 
-    pieces = [*piece(0, offsets[axis]), part, *piece(end, rest)]
-    joined = site.plain("tensor.concat", pieces, whole.type, dim=axis)
+    parts = [*kept_part(0, offsets[axis]), part, *kept_part(end, rest)]
+    joined = site.plain("tensor.concat", parts, whole.type, dim=axis)
     site.add("annotation.mark", [joined.value], [])
     return joined
 
@@ -126,7 +130,7 @@ def _slice(whole: Term, window: Sequence[Sequence[Size]]) -> Term:
     )
 
 
-_SLICING = Rules(
+_SLICING = RuleSet(
     ("tensor.extract_slice", _deinterleave),
     ("tensor.insert_slice", _interleave),
     ("tensor.insert_slice", _concat),

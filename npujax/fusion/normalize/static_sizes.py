@@ -1,4 +1,8 @@
-"""Spreads static sizes to the tensors that must share them, which leaves `tensor.cast` only at the edges."""
+"""Gives a dynamic axis a static size where another tensor of the same op has one.
+
+MLIR's canonicalisation does this, and leaves `tensor.cast` only at the edges. The compiler then tiles and
+allocates such an axis as a static one.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,7 @@ def _refines(sharp: Type, vague: Type) -> bool:
 
 
 def _as_before(site: Site, results: Sequence[Term]) -> list[Term]:
+    """Cast new results back to the types of the node's old ones."""
     return [_cast(x, old.type) for x, old in zip(results, site.node.results, strict=True)]
 
 
@@ -62,7 +67,7 @@ def _cast_of_empty(site: Site) -> Term | None:
 
 def _size_behind_cast(site: Site) -> list[Term] | None:
     source = site.inputs[0].source(_CAST)
-    return site.again([source, site.inputs[1]]) if source else None
+    return site.clone([source, site.inputs[1]]) if source else None
 
 
 def _operands_behind_casts(site: Site) -> list[Term] | None:
@@ -73,7 +78,7 @@ def _operands_behind_casts(site: Site) -> list[Term] | None:
     operands, count = [sharpest(site.term(value)) for value in site.node.operands], len(site.node.inputs)
     if tuple(x.value for x in operands) == site.node.operands:
         return None
-    return _as_before(site, site.again(operands[:count], operands[count:]))
+    return _as_before(site, site.clone(operands[:count], operands[count:]))
 
 
 def _sizes_of_other_operands(site: Site) -> list[Term] | None:
@@ -92,7 +97,7 @@ def _sizes_of_other_operands(site: Site) -> list[Term] | None:
         return _cast(x, replace(x.type, shape=tuple(extents.get(i) if n is None else n for i, n in pairs)))
 
     operands, count = list(map(sharpened, operands, maps.operands)), len(site.node.inputs)
-    return _as_before(site, site.again(operands[:count], operands[count:])) if site.nodes else None
+    return _as_before(site, site.clone(operands[:count], operands[count:])) if site.nodes else None
 
 
 ROWS: tuple[Row, ...] = (

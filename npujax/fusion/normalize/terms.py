@@ -1,4 +1,9 @@
-"""Lets a rule write its replacement as a formula. Each operator adds one op, in Python's order."""
+"""The small language in which normalising rules are written.
+
+A rule gets a `Site`, which is the op to replace, and computes with `Term`s, whose Python operators each add
+one op. Ops are added in Python's order of evaluation. Reordering a rule's statements therefore reorders the
+ops, which can change the kernel's count of buffers.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +23,14 @@ from npujax.ops.dtypes import BOOL, DType
 
 
 class Site(Builder):
-    """The node that a rule may replace, what lies around it, and the nodes that go before it."""
+    """A node that a rule may replace, and a builder for the nodes that replace it."""
 
     def __init__(self, editor: Editor, node: Node) -> None:
         super().__init__(node.at, node.results[0].name if node.results else "%")
         self.editor = editor
         self.node = node
         self.cautions: list[tuple[str, bool, Subcode | None]] = []
-        self.copies: set[Value] = set()  # the results of the nodes that still are the user's op
+        self.copies: set[Value] = set()  # the results of `clone`, which still count as the user's op
         self.rewirings: list[tuple[Step, int, Value]] = []  # a user, an operand's number, its new value
         self.spent_marks: list[Step] = []
         self.sizes_from: Value | None = None  # if set, every new destination takes its sizes from this
@@ -48,13 +53,14 @@ class Site(Builder):
         return self.node.results[0].type.dtype
 
     def warn(self, message: str, *, always: bool = False, subcode: Subcode | None = None) -> None:
-        """Only of an op that the user wrote, unless `always`: an expansion knows what its own steps do."""
+        """Warn if the user wrote this op. With `always`, warn even if an earlier rule made it."""
         self.cautions.append((message, always, subcode))
 
     def scalar(self, number: float, dtype: DType) -> Term:
         return Term(self, self.constant(number, Type(dtype, is_tensor=False)))
 
     def empty(self, like: Term, dtype: DType | None = None) -> Term:
+        """Return an unfilled destination with the sizes of `like`. Equal requests share one."""
         source = self.sizes_from or self._size_sources.get(like.value, like.value)
         key = (source, dtype or like.dtype)
         if key not in self._empties:
@@ -63,6 +69,7 @@ class Site(Builder):
         return Term(self, self._empties[key])
 
     def emit(self, op: str, inputs: Sequence[Term], out: Term, **attrs: Any) -> Term:
+        """Add an op that writes into the destination `out`."""
         result = self.into(op, [x.value for x in inputs], out.value, **attrs)
         self._size_sources[result] = self._size_sources.get(out.value, out.value)
         return Term(self, result)
@@ -71,7 +78,7 @@ class Site(Builder):
         """Add an op that has no destination."""
         return Term(self, self.add(op, [x.value for x in inputs], [declared], **attrs)[0])
 
-    def again(
+    def clone(
         self,
         inputs: Sequence[Term] | None = None,
         outs: Sequence[Term] | None = None,
@@ -79,7 +86,7 @@ class Site(Builder):
         body: Graph | None = None,
         **attrs: Any,
     ) -> list[Term]:
-        """Add the node itself, with other operands or attributes."""
+        """Add a copy of the node, with other operands or attributes."""
         node = self.node
         read = node.inputs if inputs is None else [x.value for x in inputs]
         written = node.outs if outs is None else [x.value for x in outs]
@@ -93,15 +100,15 @@ class Site(Builder):
         inputs = self._terms(args)
         dialect = "hfusion" if fun in HFUSION_UNARY or fun in HFUSION_BINARY else "linalg"
         op = f"{dialect}.elemwise_{'unary' if len(args) == 1 else 'binary'}"
-        return self.emit(op, inputs, out or self._destination(inputs, inputs[0].dtype), fun=fun)
+        return self.emit(op, inputs, out or self.destination(inputs, inputs[0].dtype), fun=fun)
 
     def compare(self, fun: str, a: Operand, b: Operand, out: Term | None = None) -> Term:
         inputs = self._terms((a, b))
-        return self.emit("hfusion.compare", inputs, out or self._destination(inputs, BOOL), compare_fn=fun)
+        return self.emit("hfusion.compare", inputs, out or self.destination(inputs, BOOL), compare_fn=fun)
 
     def select(self, mask: Term, a: Operand, b: Operand, out: Term | None = None) -> Term:
         choices = self._terms((a, b))
-        out = out or self._destination([*choices, mask], choices[0].dtype)
+        out = out or self.destination([*choices, mask], choices[0].dtype)
         return self.emit("hfusion.select", [mask, *choices], out)
 
     def fill(self, scalar: Operand, out: Term) -> Term:
@@ -111,7 +118,8 @@ class Site(Builder):
         dtype = next(arg.dtype for arg in args if isinstance(arg, Term))
         return [arg if isinstance(arg, Term) else self.scalar(arg, dtype) for arg in args]
 
-    def _destination(self, inputs: Sequence[Term], dtype: DType) -> Term:
+    def destination(self, inputs: Sequence[Term], dtype: DType) -> Term:
+        """Return an unfilled tensor as large as the input or destination of the highest rank."""
         tensors = [x for x in (*inputs, *map(self.term, self.node.outs)) if x.is_tensor]
         return self.empty(max(tensors, key=lambda x: x.type.rank), dtype)
 
@@ -122,6 +130,8 @@ def default_rounding(source: DType, target: DType) -> str:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Term:
+    """A value at a site. Its methods and operators add ops there."""
+
     site: Site
     value: Value
 
@@ -138,12 +148,12 @@ class Term:
         return self.value.type.is_tensor
 
     def made_by(self, *kinds: str) -> Step | None:
-        """The node that made this value, if it is of one of the kinds (see `kind_of`)."""
+        """Return the step that made this value, if it is of one of the kinds (see `kind_of`)."""
         node = self.site.editor.producer(self.value)
         return node if node and (node.op in kinds or kind_of(node) in kinds) else None
 
     def source(self, *kinds: str) -> Term | None:
-        """The first input of that node."""
+        """Return the first input of the step that made this value, if that is of one of the kinds."""
         node = self.made_by(*kinds)
         return Term(self.site, node.inputs[0]) if node else None
 
@@ -162,12 +172,12 @@ class Term:
         return first.item() if elements.tobytes() == first.tobytes() * elements.size else None
 
     def first_element(self) -> Term:
-        """Of a constant, as a scalar."""
+        """Return the first element of a constant, as a scalar."""
         assert self.elements is not None
         return self.site.plain("arith.constant", [], self.type.element, value=self.elements.flat[0].tobytes())
 
     def mark(self, name: str) -> Step | None:
-        """The annotation that gives this value the attribute."""
+        """Return the `annotation.mark` that gives this value the attribute, if there is one."""
         users = self.site.editor.users(self.value)
         return next((user for user in users if user.op == "annotation.mark" and user.attrs.get(name)), None)
 
@@ -175,14 +185,15 @@ class Term:
         return self.site.call(fun, self, *others, out=out)
 
     def choose(self, a: Operand, b: Operand, out: Term | None = None) -> Term:
+        """Select `a` where this mask is true, and `b` elsewhere."""
         return self.site.select(self, a, b, out)
 
     def filled(self, scalar: Operand) -> Term:
-        """A tensor like this one, full of `scalar`."""
+        """Return a tensor like this one, full of `scalar`."""
         return self.site.fill(scalar, self.site.empty(self))
 
     def bits_as(self, dtype: DType) -> Term:
-        return self.site.emit("hfusion.bitcast", [self], self.site._destination([self], dtype))
+        return self.site.emit("hfusion.bitcast", [self], self.site.destination([self], dtype))
 
     def to(
         self,
@@ -283,6 +294,6 @@ Operand: TypeAlias = Term | float
 
 
 def kind_of(node: Node | Step) -> str:
-    """`hfusion:sin` for an elementwise op with that function; for any other op, its name."""
+    """Return `hfusion:sin` or the like for an op with a `fun`; for any other op, its name."""
     fun = node.attrs.get("fun")
     return f"{node.op.partition('.')[0]}:{fun}" if fun else node.op

@@ -1,4 +1,9 @@
-"""normalize-ops: the table of ops that the compiler replaces by simpler ones."""
+"""The rule table of the compiler's pass `hfusion-normalize-ops`, which expands ops that the vector unit
+lacks.
+
+An expansion has its own rounding errors and its own temporaries, so it changes both results and tiling. The
+rules are in the modules of this package. For one op they are tried in the order given here.
+"""
 
 from npujax.fusion.normalize import scalars
 from npujax.fusion.normalize.expansions import (
@@ -12,7 +17,7 @@ from npujax.fusion.normalize.expansions import (
     widening,
 )
 from npujax.fusion.normalize.expansions.series import in_f32
-from npujax.fusion.normalize.rewriting import Row, Rules, Warnings, rewritten
+from npujax.fusion.normalize.rewriting import Row, RuleSet, Warnings, rewritten
 from npujax.graph.ir import Graph
 
 ELEMENTWISE = "linalg.elemwise_unary linalg.elemwise_binary hfusion.elemwise_unary hfusion.elemwise_binary"
@@ -122,7 +127,7 @@ _INDICES: tuple[Row, ...] = tuple(
     )
 )
 
-_RULES = Rules(
+_RULES = RuleSet(
     *scalars.ROWS,
     *_HALF_PRECISION,
     *_LIBRARY,

@@ -1,4 +1,8 @@
-"""Arithmetic, logic and comparisons that the vector unit lacks."""
+"""The rules of `hfusion-normalize-ops` for arithmetic, logic, shifts and comparisons.
+
+The vector unit lacks many of these for some types, so the compiler builds them from others. Several are
+inexact: integer division, for example, is done in f32. A rule returns None where it does not apply.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from npujax.ops.dtypes import BF16, BOOL, F16, F32, I8, I16, I32, I64, DType
 
 
 def constant_behind(x: Term) -> Term:
-    """Look through fills and casts, whatever they do to the value."""
+    """Return the value behind any fills and casts. Like the compiler, this ignores what the casts do."""
     while source := x.source("linalg.fill", "hfusion.cast"):
         x = source
     return x
@@ -18,7 +22,7 @@ def constant_behind(x: Term) -> Term:
 def with_scalar_constants(site: Site) -> list[Term] | None:
     if not any(map(is_one_constant_element, site.inputs)):
         return None
-    return site.again([x.first_element() if is_one_constant_element(x) else x for x in site.inputs])
+    return site.clone([x.first_element() if is_one_constant_element(x) else x for x in site.inputs])
 
 
 def broadcast_as_fill(site: Site) -> Term | None:
@@ -42,7 +46,7 @@ def _is_scalar_one(x: Term) -> bool:
 
 
 def _denominator(x: Term) -> Term | None:
-    """y, if `x` is 1 / y."""
+    """Return y if `x` is 1 / y."""
     division = x.made_by("linalg:div")
     if division and _is_scalar_one(x.site.term(division.inputs[0])):
         return x.site.term(division.inputs[1])
@@ -91,6 +95,7 @@ def extremum_of_numbers(site: Site) -> Term:
 
 
 def _quotient(x: Term, y: Term, dtype: DType, rounding: str, *, unsigned: bool = False) -> Term:
+    """Divide in f32, and round the quotient to `dtype`."""
     site = x.site
     if x.dtype != F32:
         x, y = x.to(F32, unsigned=unsigned), y.to(F32, unsigned=unsigned)
@@ -142,7 +147,7 @@ def remainder(site: Site) -> Term | None:
     if not constant_behind(y).number:
         site.warn(f"an integer mod by zero gives {substitute}")
     if dtype.bits >= 32:
-        return _unless_zero(y, site.again(already_handle_mod_zero=True)[0], substitute)
+        return _unless_zero(y, site.clone(already_handle_mod_zero=True)[0], substitute)
     x, y = x.to(F32, "trunc", unsigned=unsigned), y.to(F32, "trunc", unsigned=unsigned)
     product = y.apply("mul", _quotient(x, y, F32, "trunc"), out=site.empty(site.out, F32))
     result = _unless_zero(y, x.apply("sub", product, out=site.empty(site.out, F32)), substitute)
@@ -150,7 +155,7 @@ def remainder(site: Site) -> Term | None:
 
 
 def wrapped(x: Term, dtype: DType) -> Term:
-    """The compiler's wrapping of a float into an integer type's range. It leaves low values unwrapped."""
+    """Wrap a float into an integer type's range as the compiler does, which misses values below the range."""
     half = 2 ** (dtype.bits - 1)
     return (x + half).apply("mod", 2 * half) + -half
 
@@ -170,8 +175,10 @@ def wide_product(site: Site) -> list[Term] | None:
     if x.dtype != I8:
         return None
     product = x.to(I16) * y.to(I16)
-    halves = product.apply("shrsi", 8), product.apply("shli", 8).apply("shrsi", 8)
-    return [half.to(I8, "truncwithoverflow") for half in halves][::-1]
+    high = product.apply("shrsi", 8)
+    low = product.apply("shli", 8).apply("shrsi", 8)
+    high, low = (half.to(I8, "truncwithoverflow") for half in (high, low))
+    return [low, high]
 
 
 def product_of_masks(site: Site) -> Term | None:
@@ -199,7 +206,7 @@ def _is_emulated_shift(site: Site) -> bool:
 
 
 def shift_by_arithmetic(site: Site) -> Term | None:
-    """For a shift marked `soft_simd_mode`: multiply or divide by a power of two."""
+    """Multiply or divide by a power of two, for a shift that is marked `soft_simd_mode`."""
     (x, count), dtype, is_left = site.inputs, site.dtype, site.node.attrs["fun"] == "shli"
     if not _is_emulated_shift(site) or x.type != count.type or dtype.bits > (32 if is_left else 16):
         return None

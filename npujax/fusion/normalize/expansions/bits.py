@@ -1,4 +1,8 @@
-"""Tests of a float's bits, and steps between floats."""
+"""The rules of `hfusion-normalize-ops` for `signbit`, `isinf`, `isnan` and `nextafter`.
+
+The compiler builds these from integer ops on a float's bits. The values stay the same, but the extra ops take
+buffers.
+"""
 
 from __future__ import annotations
 

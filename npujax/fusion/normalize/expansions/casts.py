@@ -1,4 +1,9 @@
-"""Casts that the vector unit does in several steps, and casts of fills and broadcasts."""
+"""The rules of `hfusion-normalize-ops` for casts.
+
+The vector unit converts only between some pairs of types, so the compiler routes other casts through a third
+type. It also moves a cast before a fill or a broadcast. Both can round twice, or lose the cast's rounding,
+sign or saturation; the rules do the same, and warn.
+"""
 
 from __future__ import annotations
 
@@ -80,7 +85,7 @@ def before_fill(site: Site) -> Term | None:
 
 
 def _warn_of_scalar_cast(scalar: Term, dtype: DType, *, is_rounded: bool) -> None:
-    """Say where the `arith` cast of a scalar is not the `hfusion.cast` that it stands for."""
+    """Warn where the scalar `arith` cast differs from the `hfusion.cast` that it replaces."""
     site, number = scalar.site, scalar.number
     if is_rounded and dtype.is_float and (number is None or number % 1):
         site.warn("the rounding of a filled tensor to whole numbers is dropped", always=True)
@@ -93,6 +98,7 @@ def _warn_of_scalar_cast(scalar: Term, dtype: DType, *, is_rounded: bool) -> Non
 
 
 def in_steps(site: Site) -> Term | None:
+    """Route a cast through the types between which the vector unit can convert."""
     (x,), target = site.inputs, site.dtype
     if target == BOOL:
         wide = _TESTED_AS.get(x.dtype)

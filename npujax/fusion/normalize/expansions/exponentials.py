@@ -1,4 +1,8 @@
-"""Exponentials, logarithms, powers and the hyperbolic functions."""
+"""The rules of `hfusion-normalize-ops` for exponentials, logarithms, powers and hyperbolic functions.
+
+The compiler builds them all from `exp`, `log` and `sqrt`. These are its formulas, op for op and with their
+flaws, so that compiled mode loses the same digits.
+"""
 
 from __future__ import annotations
 
@@ -67,7 +71,7 @@ def tanh(x: Term) -> Term:
 
 
 def sinh(x: Term) -> Term:
-    """The compiler writes the masks in `arith`, which only a later pass turns into named ops."""
+    """Expand sinh. Its masks are `arith` ops, as in the compiler, and only a later pass names them."""
     site, mask_type = x.site, Type(BOOL, x.type.shape)
 
     def beyond(predicate: str, bound: float) -> Term:
@@ -111,14 +115,19 @@ def power(site: Site) -> Term | None:
     if known == 0.5:
         site.warn("a power of 0.5 becomes sqrt, which gives NaN for -inf and keeps the sign of -0")
         return base.apply("sqrt")
-    if known in (1, 2, 3):
-        return base if known == 1 else base * (base if known == 2 else base * base)
+    if known == 1:
+        return base
+    if known in (2, 3):
+        return base * (base if known == 2 else base * base)
     site.warn("powf becomes exp(y * log|x|): the error grows with y * log|x|, and 1 ** inf gives NaN")
     return _any_power(base, exponent)
 
 
 def _known_exponent(exponent: Term) -> Any:
-    """The compiler reads through one cast, and takes the first element of a constant for all of them."""
+    """Return the exponent if the compiler takes it for a constant.
+
+    The compiler reads through one cast, and takes the first element of a constant for all of them.
+    """
     if scalar := (exponent.source("hfusion.cast") or exponent).source("linalg.fill"):
         return scalar.number
     elements = exponent.elements

@@ -1,4 +1,8 @@
-"""The rewrites of `hfusion.reduce_with_index`."""
+"""The rules of `hfusion-normalize-ops` for `hfusion.reduce_with_index`, which is argmin and argmax.
+
+The compiler moves the reduced axis last, widens narrow values, adds a search for NaN, and computes indices in
+i32. Each step adds ops and buffers.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from npujax.ops.dtypes import BOOL, F16, I8, I32, I64
 
 
 def along_last_axis(site: Site) -> list[Term] | None:
-    """Transpose first, where the sizes suit the transposing instruction."""
+    """Transpose the reduced axis to the end, if the sizes suit the transposing instruction."""
     (axis,), shape, dtype = site.node.attrs["dimensions"], site.inputs[0].type.shape, site.dtype
     if axis == len(shape) - 1 or not dtype.is_float or None in shape:
         return None
@@ -24,7 +28,7 @@ def along_last_axis(site: Site) -> list[Term] | None:
         site.emit("linalg.transpose", [x], site.term(site.empty_like(x.value, axes=order)), permutation=order)
         for x in site.inputs
     ]
-    return site.again(inputs, dimensions=(len(shape) - 1,))
+    return site.clone(inputs, dimensions=(len(shape) - 1,))
 
 
 def of_narrow_values(site: Site) -> list[Term] | None:
@@ -45,14 +49,14 @@ def of_narrow_values(site: Site) -> list[Term] | None:
 
 
 def with_nan_first(site: Site) -> list[Term] | None:
-    """A second reduce finds the NaN, whose index then wins."""
+    """Add a second reduce that finds a NaN, whose index then wins."""
     if not site.dtype.is_float or site.node.attrs.get("already_denaned"):
         return None
     x, *indices = site.inputs
-    value, index = site.again(already_denaned=True)
+    value, index = site.clone(already_denaned=True)
     winner = -math.inf if site.node.attrs["reduce_kind"] == "min" else math.inf
     flags = is_nan(x).choose(site.scalar(winner, x.dtype), 0, out=site.empty(x))
-    found, where = site.again([flags, *indices], [site.empty(value), site.empty(index)], already_denaned=True)
+    found, where = site.clone([flags, *indices], [site.empty(value), site.empty(index)], already_denaned=True)
     has_nan = site.plain("hfusion.isinf", [found], Type(BOOL, found.type.shape))
     return [value, has_nan.choose(where, index, out=site.empty(where))]
 
@@ -63,5 +67,5 @@ def with_narrow_indices(site: Site) -> list[Term] | None:
         return None
     inputs = [x, *(given.to(I32) for given in indices)]
     # The compiler forgets here that it has dealt with NaN, and deals with it again.
-    value, index = site.again(inputs, [start, first_index.to(I32)], already_denaned=False)
+    value, index = site.clone(inputs, [start, first_index.to(I32)], already_denaned=False)
     return [value, index.to(I64)]

@@ -1,4 +1,4 @@
-"""What the expansions of library functions share."""
+"""Helpers for the expansions of maths functions: computing in f32, clamping and polynomials."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from npujax.ops.dtypes import F16, F32
 
 
 def in_f32(function: Callable[..., Term], caution: str | None = None, *, in_f16_too: bool = False) -> Rule:
-    """The rule that computes `function` of the inputs in f32. From f16, ties round away from zero.
+    """Return a rule that computes `function` of the inputs in f32. Back to f16, ties round away from zero.
 
-    `caution` says where the function is off by more than rounding; most such flaws do not show in f16.
+    `caution` says where the function is off by more than rounding. Most such flaws do not show in f16.
     """
 
     def rule(site: Site) -> Term | None:

@@ -1,4 +1,7 @@
-"""The error function and its inverse, log-gamma, the Bessel function I0, and hypot."""
+"""The rules of `hfusion-normalize-ops` for erf, erfinv, lgamma, the Bessel function I0, and hypot.
+
+These are the compiler's approximations, op for op, so that compiled mode has the same errors.
+"""
 
 from __future__ import annotations
 
@@ -84,7 +87,7 @@ def lgamma(x: Term) -> Term:
 
 
 def _chebyshev(x: Term, coefficients: Sequence[float]) -> Term:
-    """Clenshaw's recurrence."""
+    """Sum a Chebyshev series by Clenshaw's recurrence."""
     newest = x * coefficients[0] + coefficients[1]
     previous: Operand = coefficients[0]
     for coefficient in coefficients[2:]:

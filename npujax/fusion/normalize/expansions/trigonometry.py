@@ -1,4 +1,8 @@
-"""The circular functions and their inverses, in f32."""
+"""The rules of `hfusion-normalize-ops` for sin, cos, tan and their inverses.
+
+The compiler reduces the argument and evaluates a polynomial, all in f32. These are its formulas, op for op,
+so that compiled mode has the same errors.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ _TAN_EIGHTH_PI = math.tan(np.float32(math.pi / 8))
 
 
 def _half_turns(turns: Term, coarse: Term) -> tuple[Term, Term, Term]:
-    """The nearest whole number of half turns, then the same as a multiple of 2048 and the rest."""
+    """Round `turns` to a whole number. Return that, and its split into a multiple of 2048 and the rest."""
     whole, high = turns.to(F32, "round"), coarse.to(F32, "round") * 2048
     return whole, high, whole - high
 
@@ -55,7 +59,7 @@ def cos(x: Term) -> Term:
 
 
 def tan(x: Term) -> Term:
-    """A rational function whose poles are kept as factors, since their distances need every bit."""
+    """Expand tan as a rational function. The distances to its poles are reduced apart, to keep every bit."""
     whole = (x * (1 / math.pi)).to(F32, "round")
 
     def reduced(angle: Term, parts: Sequence[float]) -> Term:
@@ -77,7 +81,7 @@ def tan(x: Term) -> Term:
 
 
 def _folded_arcsine(x: Term) -> tuple[Term, Term]:
-    """Whether |x| < 1/2, and the arcsine of |x| if so, otherwise that of sqrt((1 - |x|) / 2)."""
+    """Return whether |x| < 1/2, and the arcsine of |x| if so, otherwise that of sqrt((1 - |x|) / 2)."""
     size = abs(x)
     root = ((1 - size) * 0.5).apply("sqrt")
     is_small = size < 0.5
@@ -106,7 +110,7 @@ def _arctangent_series(x: Term) -> Term:
 
 
 def _arctangent_below_one(x: Term) -> Term:
-    """Each series overestimates away from its centre, 0 or pi/8, so the smaller one is the better."""
+    """Take the smaller of the series around 0 and around pi/8: each is too large far from its centre."""
     around_zero = _arctangent_series(x)
     centre = x.filled(_TAN_EIGHTH_PI)
     denominator = x * centre + 1

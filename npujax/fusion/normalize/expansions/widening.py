@@ -1,4 +1,8 @@
-"""Ops that the vector unit has only for wider types than f16, i8 or i1."""
+"""The rules of `hfusion-normalize-ops` for ops that the vector unit lacks on f16, i8 or i1.
+
+The compiler runs them in a wider type, between casts. That needs wider buffers, and changes some results: an
+f16 sum is rounded only at its end.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,7 @@ def half_sum(site: Site) -> list[Term] | None:
 
 
 def half_product(site: Site) -> Term | None:
-    return site.again(outs=[site.out.to(F32)])[0].to(F16) if site.dtype == F16 else None
+    return site.clone(outs=[site.out.to(F32)])[0].to(F16) if site.dtype == F16 else None
 
 
 def byte_function(site: Site) -> Term | None:
@@ -52,7 +56,7 @@ def byte_scan(site: Site) -> list[Term] | None:
 def byte_reduce(site: Site) -> list[Term] | None:
     node, ops = site.node, _combining_ops(site.node)
     last = node.body.producers.get(node.body.results[0]) if node.body else None
-    deciding = last.op if last else ops[0] if ops else None
+    deciding = last.op if last else next(iter(ops), None)
     if not mentions(site, I8) or deciding not in (*FLOAT_TWINS, "arith.select"):
         return None
     wide, unsigned = F32 if "arith.addi" in ops else F16, deciding in ("arith.maxui", "arith.minui")
@@ -80,7 +84,7 @@ def mask_reduce(site: Site) -> list[Term] | None:
     logical = _MASK_COMBINERS[combiners[0]]
     if combiners[0] in ("arith.addi", "arith.maxsi", "arith.minsi"):
         site.warn(f"a reduce of i1 with {combiners[0]} becomes one with {logical}")
-    return site.again(combiners=(logical, *combiners[1:]))
+    return site.clone(combiners=(logical, *combiners[1:]))
 
 
 def _moved_in_f16(site: Site, *dtypes: DType) -> list[Term] | None:
@@ -108,13 +112,13 @@ def byte_gather(site: Site) -> Term | None:
     if site.dtype != I8:
         return None
     source, indices = site.inputs
-    return site.again([source.to(F16), indices], [site.out.to(F16)])[0].to(I8, wraps=False)
+    return site.clone([source.to(F16), indices], [site.out.to(F16)])[0].to(I8, wraps=False)
 
 
 def narrow_broadcast(site: Site) -> Term | None:
     if site.dtype not in (BOOL, I8):
         return None
-    (wide,) = site.again([site.inputs[0].to(F16, "trunc")], [site.empty(site.out, F16)])
+    (wide,) = site.clone([site.inputs[0].to(F16, "trunc")], [site.empty(site.out, F16)])
     return wide.to(site.dtype, wraps=False, out=site.out)
 
 

@@ -1,24 +1,28 @@
-"""What a group takes along into its kernel, and what that kernel reads and returns."""
+"""Works out the full contents of the kernel for a group of ops: its ops, its inputs and its outputs.
+
+Besides the group, the compiler's pass `hfusion-fuse-ops` copies cheap producers into the kernel, such as
+scalars and empty tensors. That changes the kernel's signature and its count of buffers.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from npujax.fusion.editing import Editor, Slot, closure, in_order
+from npujax.fusion.editing import OutlineEditor, Slot, closure, in_order
 from npujax.fusion.patterns import Pattern, is_important, pattern_of
 from npujax.graph.ir import Node, Value
 
 
 @dataclass(frozen=True)
-class Extent:
+class KernelContents:
     slots: dict[Slot, None]  # in program order
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
 
 
-def extent_of(
-    editor: Editor, group: Sequence[Slot], move_out_to_param: bool, roots: Sequence[Slot] = ()
-) -> Extent:
-    """Outputs are looked for from `roots` downwards; by default, from the whole group."""
+def contents_of(
+    editor: OutlineEditor, group: Sequence[Slot], move_out_to_param: bool, roots: Sequence[Slot] = ()
+) -> KernelContents:
+    """Return the contents of a group's kernel. Outputs are sought from `roots`, or else from all its ops."""
     members = dict.fromkeys(group)
     helpers = _helpers(editor, members, move_out_to_param)
     slots = dict.fromkeys(in_order(helpers | _rank_0_followers(editor, members)))
@@ -30,18 +34,23 @@ def extent_of(
         for value in slot.node.results
         if any(user not in slots for user, _ in editor.uses[value])
     )
-    return Extent(slots, tuple(inputs), tuple(outputs))
+    return KernelContents(slots, tuple(inputs), tuple(outputs))
 
 
 def _is_cheap(node: Node) -> bool:
-    """Whether each kernel that needs the result makes its own."""
+    """Whether the op is copied into each kernel that needs its result."""
     is_scalar = len(node.results) == 1 and not node.result.type.is_tensor and node.op != "func.call"
     return is_scalar or pattern_of(node) in (Pattern.EMPTY, Pattern.RANK_0)
 
 
-def _helpers(editor: Editor, members: Collection[Slot], move_out_to_param: bool) -> dict[Slot, None]:
-    def upwards(start: Collection[Slot], admits: Callable[[Slot], bool]) -> dict[Slot, None]:
-        return closure(start, lambda slot: filter(admits, editor.producers(slot)))
+def _helpers(editor: OutlineEditor, members: Collection[Slot], move_out_to_param: bool) -> dict[Slot, None]:
+    """Return the members and the cheap producers that are copied in with them.
+
+    With `move_out_to_param`, the empty destinations of outputs stay outside and become arguments.
+    """
+
+    def upwards(start: Collection[Slot], accepts: Callable[[Slot], bool]) -> dict[Slot, None]:
+        return closure(start, lambda slot: filter(accepts, editor.producers(slot)))
 
     def is_helper(slot: Slot) -> bool:
         return slot not in members and _is_cheap(slot.node)
@@ -60,7 +69,8 @@ def _helpers(editor: Editor, members: Collection[Slot], move_out_to_param: bool)
     )
 
 
-def _rank_0_followers(editor: Editor, members: Collection[Slot]) -> dict[Slot, None]:
+def _rank_0_followers(editor: OutlineEditor, members: Collection[Slot]) -> dict[Slot, None]:
+    """Return the members and the rank-0 ops after them that need nothing from outside."""
     found = dict.fromkeys(members)
     queue = list(found)
     for slot in queue:
@@ -74,19 +84,23 @@ def _rank_0_followers(editor: Editor, members: Collection[Slot]) -> dict[Slot, N
 
 
 def feeding(
-    editor: Editor, root: Slot, group: Collection[Slot], others: Collection[Slot] | None
+    editor: OutlineEditor, root: Slot, group: Collection[Slot], others: Collection[Slot] | None
 ) -> list[Slot]:
-    """The part of `group` that computes `root`.
+    """Return the ops of `group` that make up the kernel for the output `root`.
 
-    Given the `others` that compute outputs, it runs back to them and repeats shared work. Without, it
-    holds only what serves `root` alone.
+    Without `others`, these are the ops that serve only `root`. Given the ops that compute the other outputs,
+    they are all ops back to those, so shared work is repeated.
     """
     found, pending = {root}, [root]
     while pending:
         for producer in editor.producers(pending.pop()):
             if producer not in group or producer in found:
                 continue
-            if found.issuperset(editor.users(producer)) if others is None else producer not in others:
+            if others is None:
+                belongs = found.issuperset(editor.users(producer))
+            else:
+                belongs = producer not in others
+            if belongs:
                 found.add(producer)
                 pending.append(producer)
     return in_order(found)

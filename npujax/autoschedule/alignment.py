@@ -45,7 +45,8 @@ def _of_reduces(graph: Graph) -> Iterator[tuple[int, Sequence[int | None]]]:
 def _of_broadcasts(graph: Graph) -> Iterator[tuple[int, Sequence[int | None]]]:
     nodes = [node for node in graph.nodes if role(node) is Role.BROADCAST]
     shape = max((node.result.type.shape for node in nodes), key=len, default=())
-    if added := {axis for node in nodes for axis in node.attrs["dimensions"]} - {len(shape) - 1}:
+    added = {axis for node in nodes for axis in node.attrs["dimensions"]} - {len(shape) - 1}
+    if added:
         yield max(added) + 1, shape
 
 
@@ -80,7 +81,8 @@ def size_alignments(graph: Graph, anchor: Anchor, smallest_bits: int) -> dict[in
     units: dict[int, int] = {}
     for node in graph.nodes:
         for value, axis, unit in _size_demands(node, smallest_bits):
-            if (place := anchor.positions[value][axis]) is not None:
+            place = anchor.positions[value][axis]
+            if place is not None:
                 units[place] = math.lcm(units.get(place, 1), unit)
     return units
 
@@ -88,7 +90,8 @@ def size_alignments(graph: Graph, anchor: Anchor, smallest_bits: int) -> dict[in
 def _size_demands(node: Node, smallest_bits: int) -> Iterator[tuple[Value, int, int]]:
     """Yield (tensor, axis, unit) for each axis whose tile must be a multiple of the unit."""
     result = node.results[0]
-    last, dtype = result.type.rank - 1, result.type.dtype
+    last = result.type.rank - 1
+    dtype = result.type.dtype
     if node.op == "tensor.concat" and node.attrs["dim"] == last:
         yield result, last, BLOCK_BITS // dtype.bits
     elif node.op == "linalg.transpose" and last in _swapped(node):

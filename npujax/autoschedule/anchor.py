@@ -35,7 +35,9 @@ class _AxisClasses:
         while root in self._parent:
             root = self._parent[root]
         while axis in self._parent:
-            self._parent[axis], axis = root, self._parent[axis]
+            parent = self._parent[axis]
+            self._parent[axis] = root
+            axis = parent
         return root
 
     def join(self, a: Axis, b: Axis) -> None:
@@ -140,7 +142,8 @@ def _candidates(graph: Graph) -> Iterator[Value]:
 def _ties(graph: Graph, node: Node) -> Iterator[Tie]:
     """Yield the pairs of axes that one op ties together."""
     values = (*node.operands, *node.results)
-    if maps := loops(node):
+    maps = loops(node)
+    if maps:
         yield from _along_loops(values, [*maps.operands, *maps.results])
     elif node.op == "tensor.extract_slice":
         yield from _slice_ties(node, node.inputs[0], node.result)

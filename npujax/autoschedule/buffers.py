@@ -41,7 +41,10 @@ class _Liveness:
     """Walks the nest, numbers its steps, and records where each buffer is defined and last used."""
 
     def __init__(self, nest: Nest, info: KernelInfo, sizes: Sizes, multi_buffer: bool) -> None:
-        self._nest, self._info, self._sizes, self._multi_buffer = nest, info, sizes, multi_buffer
+        self._nest = nest
+        self._info = info
+        self._sizes = sizes
+        self._multi_buffer = multi_buffer
         self._step = 0
         self._buffers: dict[Tile, Buffer] = {}
         self._last_use: dict[Tile, int] = {}
@@ -70,7 +73,8 @@ class _Liveness:
         self._use([*self._open_loops.pop()[1], *statement.results])
 
     def _compute(self, statement: Compute) -> None:
-        node, parts = statement.node, list(statement.operands.values())
+        node = statement.node
+        parts = list(statement.operands.values())
         self._use(part.tile for part in parts)
         self._define(statement.results, node)
         result = statement.results[0]
@@ -94,7 +98,8 @@ class _Liveness:
             self._scratch.append(self._buffer(moved, node, f"{result.value}.second"))
 
     def _fold(self, statement: Fold) -> None:
-        lanes, node = statement.reduction.results, statement.reduction.node
+        lanes = statement.reduction.results
+        node = statement.reduction.node
         self._use([*lanes, *(part.tile for part in statement.operands.values())])
         self._reduce(statement, lanes, node)
 
@@ -106,7 +111,8 @@ class _Liveness:
             self._in_place.append((result, [init.tile] if init and init.tile.window == result.window else []))
             whole = self._buffer(tile, node, f"{result.value}.scratch")
             if whole.logical_bytes > self._buffers[result].logical_bytes:
-                logical, padded = whole.logical_bytes // 2, aligned(whole.padded_bytes // 2)
+                logical = whole.logical_bytes // 2
+                padded = aligned(whole.padded_bytes // 2)
                 self._scratch.append(dataclasses.replace(whole, logical_bytes=logical, padded_bytes=padded))
 
     def _define(self, tiles: Iterable[Tile], node: Node | None) -> None:
@@ -123,7 +129,8 @@ class _Liveness:
 
     def _buffer(self, tile: Tile | Part, node: Node | None, name: str) -> Buffer:
         value = tile.value if isinstance(tile, Tile) else tile.tile.value
-        shape, bits = tile_shape(tile, self._sizes), value.type.dtype.bits
+        shape = tile_shape(tile, self._sizes)
+        bits = value.type.dtype.bits
         places = self._info.interchange(self._nest.origins.get(value, value))
         units = (self._info.stride_alignments.get(-1 if place is None else place, 1) for place in places)
         # The outermost axis has no rows to align, and one element that stands for a whole axis is no row.

@@ -37,7 +37,8 @@ class AnyPBRScheduler(Scheduler):
         # Outputs that span a split axis come from a second loop, which loads and computes afresh.
         schedule, inner = _tile_outputs(info, tiling, schedule, sorted(split), names)
         for node in info.reduces:
-            if axes := _split_axes(info, tiling, node):
+            axes = _split_axes(info, tiling, node)
+            if axes:
                 loops = [next(names) for _ in axes]
                 schedule = schedule.tile_reduction(node, {a: tiling.tile_sizes[axes[a]] for a in axes}, loops)
                 if info.atomic_store:

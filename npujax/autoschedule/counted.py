@@ -61,9 +61,11 @@ def counts_as_view(node: Node | None) -> bool:
 
 def last_view(graph: Graph, value: Value) -> Value:
     """Follow reshapes and slices for as long as there is only one to follow."""
-    while len(views := [user for user in graph.users[value] if counts_as_view(user)]) == 1:
+    while True:
+        views = [user for user in graph.users[value] if counts_as_view(user)]
+        if len(views) != 1:
+            return value
         value = views[0].result
-    return value
 
 
 def _is_destination(graph: Graph, arg: Value) -> bool:
@@ -79,7 +81,8 @@ def _is_destination(graph: Graph, arg: Value) -> bool:
 
 def _first_used_shape(graph: Graph, arg: Value, position: dict[Value, int]) -> Value:
     """Return the argument, or the earliest reshape of it, that an op computes on."""
-    used, pending = [], deque([arg])
+    used = []
+    pending = deque([arg])
     while pending:
         value = pending.popleft()
         for user in graph.users[value]:
@@ -94,7 +97,8 @@ def _with_loads(graph: Graph) -> Graph:
     position = {value: number for number, value in enumerate(graph.values())}
     inputs = [arg for arg in graph.args if arg.type.is_tensor and not _is_destination(graph, arg)]
     sources = {_first_used_shape(graph, arg, position) for arg in inputs}
-    builder, loaded = Builder(graph.at, "%load"), {}
+    builder = Builder(graph.at, "%load")
+    loaded = {}
 
     def load(values: tuple[Value, ...]) -> None:
         for value in values:
@@ -109,19 +113,22 @@ def _with_loads(graph: Graph) -> Graph:
 
 
 def _with_stores(graph: Graph) -> Graph:
-    """Add a store for each result. It takes its producer's destination, so a returned reduce loses its init."""
+    """Add a store for each result. It takes its producer's destination, so a reduce loses its init."""
     returned: dict[Value, list[int]] = {}
     for number, result in enumerate(graph.results):
         returned.setdefault(behind_reshapes(graph, result), []).append(number)
-    builder, results = Builder(graph.at, "%store"), list(graph.results)
+    builder = Builder(graph.at, "%store")
+    results = list(graph.results)
     stored: dict[int, Value] = {}
     for node in graph.nodes:
         wanted = [(k, number) for k, value in enumerate(node.results) for number in returned.get(value, ())]
         if role(node) is Role.STORE or not (is_structured(node) or node.op in _STORABLE):
             wanted = []
-        outs, destinations = list(node.outs), {}
+        outs = list(node.outs)
+        destinations = {}
         for k, number in wanted if is_structured(node) else ():
-            destinations[number], outs[k] = outs[k], _fresh_destination(builder, node, k)
+            destinations[number] = outs[k]
+            outs[k] = _fresh_destination(builder, node, k)
         builder.nodes.append(node.replace(outs=tuple(outs)) if destinations else node)
         for k, number in reversed(wanted):
             out = destinations.get(number) or builder.empty_like(node.results[k])
@@ -137,7 +144,8 @@ def _own_store(number: int) -> dict[str, int]:
 
 def _fresh_destination(builder: Builder, node: Node, number: int) -> Value:
     """Add an empty tensor whose dynamic sizes come from the first operands that have them."""
-    out, maps = node.outs[number], loops(node)
+    out = node.outs[number]
+    maps = loops(node)
     if maps is None:
         return builder.empty_like(out)
     owners: dict[int, tuple[Value, int]] = {}

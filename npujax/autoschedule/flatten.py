@@ -25,7 +25,8 @@ def flattened(kernel: Graph) -> Graph | None:
     """Return the kernel with each op between a collapse and an expansion; None if it is not elementwise."""
     if not is_flattenable(kernel):
         return None
-    builder, flat = Builder(), {}
+    builder = Builder()
+    flat = {}
 
     def groups(value: Value) -> tuple[tuple[int, ...]]:
         return (tuple(range(value.type.rank)),)

@@ -47,7 +47,8 @@ class _Body:
 
 
 def interpret(schedule: Schedule) -> Nest:
-    interpreter, kernel = _Interpreter(schedule), schedule.kernel
+    interpreter = _Interpreter(schedule)
+    kernel = schedule.kernel
     args = tuple(interpreter.tile(arg, _whole(arg)) for arg in kernel.args)
     interpreter.top.tiles.update(((tile.value, tile.window), tile) for tile in args)
     results = []
@@ -62,7 +63,8 @@ def interpret(schedule: Schedule) -> Nest:
 
 def _run(call: Resumable[Result]) -> Result:
     """Run a generator as a recursive function, on a stack of its own."""
-    stack, answer = [call], None
+    stack = [call]
+    answer = None
     while True:
         try:
             stack.append(stack[-1].send(answer))
@@ -108,9 +110,7 @@ class _Interpreter:
         return Part(block.tiles[value, own], window)
 
     def _home(self, node: Node | None, window: Window, block: _Body) -> _Body:
-        """Return the innermost loop that the op is fused into. For a reduce, the loop must also cut its
-        result.
-        """
+        """Return the innermost loop that the op is fused into and, for a reduce, that cuts its result."""
         while block.loop and block.outer:
             is_invariant = role(node) is Role.REDUCE and set(block.loop.cuts).isdisjoint(window)
             if node in self.schedule.fused.get(block.loop.name, ()) and not is_invariant:
@@ -151,7 +151,8 @@ class _Interpreter:
             block.add(For(loop, tuple(body.statements), yields, results))
 
     def _operands(self, node: Node, cuts: Cuts, block: _Body, numbers: range) -> Resumable[dict[int, Part]]:
-        operands, tiled = {}, is_tiled(node)
+        operands = {}
+        tiled = is_tiled(node)
         for number, value in self.schedule.operands(node).items():
             if number in numbers:
                 if not reads_gm(node, number):

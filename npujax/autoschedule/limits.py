@@ -32,7 +32,8 @@ def memory_faults(scheduled: ScheduledKernel) -> list[Diagnostic]:
 
 def compiler_overflow(symbolic: SymbolicKernel) -> list[Diagnostic]:
     """Return an error if the modelled allocation of the compiler does not fit in UB."""
-    layout, kernel = symbolic.compiler_layout, symbolic.kernel
+    layout = symbolic.compiler_layout
+    kernel = symbolic.kernel
     if layout is None or layout.peak <= layout.capacity:
         return []
     largest = sorted(layout.buffers, key=lambda buffer: -buffer.padded_bytes)
@@ -41,7 +42,8 @@ def compiler_overflow(symbolic: SymbolicKernel) -> list[Diagnostic]:
         "in a model of its memory planner, so the compiler would most likely reject it. Its buffers:",
         *(f"  {buffer.name}: {buffer.padded_bytes:,} bytes" for buffer in largest),
     ]
-    count, tuning = symbolic.info.buffer_count, symbolic.options.max_buffer_count_tuning
+    count = symbolic.info.buffer_count
+    tuning = symbolic.options.max_buffer_count_tuning
     more = dims.ceil_div(count * layout.peak, layout.capacity) - count
     hint = f"shrink its tiles: try max_buffer_count_tuning={tuning + more}"
     if largest[0].padded_bytes > layout.capacity:
@@ -62,7 +64,8 @@ def _has_the_compilers_tiles(scheduled: ScheduledKernel) -> bool:
 
 
 def _overflow(scheduled: ScheduledKernel) -> Diagnostic:
-    layout, kernel = scheduled.layout, scheduled.symbolic.kernel
+    layout = scheduled.layout
+    kernel = scheduled.symbolic.kernel
     lines = [f"@{kernel.name} needs {layout.peak:,} of {layout.capacity:,} bytes of UB. Live at the peak:"]
     lines += [f"  {_described(buffer)}" for buffer in layout.busiest()]
     beyond = (layout.capacity, layout.peak)
@@ -95,7 +98,8 @@ def _what_fits(scheduled: ScheduledKernel) -> str:
         unit = scheduled.info.size_alignments.get(axis, 1)
         unit = math.lcm(unit, BLOCK_BITS // scheduled.info.smallest_bits) if axis == len(tiles) - 1 else unit
         sizes = range(unit, tile, unit)
-        if fitting := bisect.bisect(sizes, False, key=functools.partial(overflows, axis)):
+        fitting = bisect.bisect(sizes, False, key=functools.partial(overflows, axis))
+        if fitting:
             tiles[axis] = sizes[fitting - 1]
             return f"split axis {axis}: the largest tile that fits is {'x'.join(map(str, tiles))}"
         tiles[axis] = min(tile, unit)
@@ -126,12 +130,15 @@ def _misaligned(scheduled: ScheduledKernel) -> Iterator[Diagnostic]:
         if not isinstance(statement, Compute) or role(statement.node) not in (Role.LOAD, Role.STORE):
             continue
         (tile,) = statement.results
-        value, shape = scheduled.schedule.origin(tile.value), tile_shape(tile, scheduled.sizes)
+        value = scheduled.schedule.origin(tile.value)
+        shape = tile_shape(tile, scheduled.sizes)
         for axis, place in enumerate(info.interchange(value)):
-            unit, reason = info.size_alignments.get(-1 if place is None else place, 1), "its ops need"
+            unit = info.size_alignments.get(-1 if place is None else place, 1)
+            reason = "its ops need"
             if place == info.rank - 1 and axis == len(shape) - 1 and shape[axis] % unit == 0:
                 bits = max(value.type.dtype.bits, 8)
-                unit, reason = BLOCK_BITS // bits, f"{UB_ALIGNMENT}-byte alignment needs"
+                unit = BLOCK_BITS // bits
+                reason = f"{UB_ALIGNMENT}-byte alignment needs"
             if shape[axis] % unit and shape[axis] < dims.evaluate(tile.shape[axis], scheduled.sizes):
                 size = shape[axis] * value.type.dtype.itemsize  # in GM, where an i1 takes a byte
                 message = (

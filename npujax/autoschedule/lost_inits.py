@@ -24,7 +24,8 @@ def without_returned_inits(
 
     An init that is an argument still counts if an atomic store adds into it.
     """
-    returned, found = {behind_reshapes(kernel, value) for value in kernel.results}, []
+    returned = {behind_reshapes(kernel, value) for value in kernel.results}
+    found = []
 
     def is_added_to(init: Value) -> bool:
         is_argument = behind_reshapes(kernel, init) in kernel.args
@@ -56,7 +57,8 @@ def _is_identity(program: Graph, init: Value, combiner: str) -> bool:
         source = program.producers.get(source.inputs[0])
     if source is None or role(source) is not Role.CONSTANT:
         return False
-    function, dtype = COMBINERS[combiner], init.type.dtype
+    function = COMBINERS[combiner]
+    dtype = init.type.dtype
     reading = dtype.unsigned if function.unsigned else dtype
     elements = constant_elements(source).astype(reading.numpy)
     # Only data that is all NaN tells the start of maxnum from that of maximum.

@@ -1,5 +1,4 @@
-"""Loads some slices of an input directly, instead of slicing the loaded input, as the compiler's scheduler
-does.
+"""Loads some slices of an input directly instead of slicing its load, as the compiler's scheduler does.
 
 It does so for slices that are unaligned or disjoint. Each then has a buffer of its own, which changes the
 buffer count. This is the last step of `counted_form`.

@@ -99,11 +99,11 @@ class Schedule:
         return [*(node for node in self.kernel.nodes if role(node) is Role.STORE), *self.stores.values()]
 
     def stages(self) -> dict[Node, int]:
-        """Return for each output how many stores in a row it waits for. Outputs of one stage can share loops."""
+        """Return for each output how many stores in a row it waits for. Equal stages can share loops."""
         depth: dict[Value, int] = {}
         for node in self.kernel.nodes:
             before = max((depth.get(value, 0) for value in self.operands(node).values()), default=0)
-            depth.update(dict.fromkeys(node.results, before + (role(node) is Role.STORE)))
+            depth.update(dict.fromkeys(node.results, before + 1 if role(node) is Role.STORE else before))
             depth.update((self.stores[v].result, before + 1) for v in node.results if v in self.stores)
             depth.update((self.loads[v].result, depth[v]) for v in node.results if v in self.loads)
         return {node: depth[node.result] - 1 for node in self.outputs}
@@ -165,7 +165,8 @@ class Schedule:
 
     def fuse_loops(self, first: str, *others: str) -> Schedule:
         """Make sibling loops over equal ranges into one, under the first name."""
-        primitive, kept = "fuse_loops", self._loop("fuse_loops", first)
+        primitive = "fuse_loops"
+        kept = self._loop("fuse_loops", first)
         for name in others:
             loop = self._loop(primitive, name)
             if "reduction" in (kept.kind, loop.kind) or name == first:
@@ -177,7 +178,8 @@ class Schedule:
                     primitive, f"{first} and {name} are not siblings; fuse their outer loops first"
                 )
         members = [node for name in (first, *others) for node in self._members(name)]
-        if needed := set(members) & set(self._upstream(members, lambda node: True)):
+        needed = set(members) & set(self._upstream(members, lambda node: True))
+        if needed:
             whole = min(node.results[0].name for node in needed)
             raise self._illegal(primitive, f"one of the loops needs all of {whole}, which another makes")
         return self._after(
@@ -192,13 +194,15 @@ class Schedule:
 
     def coalesce_loops(self, outer: str, *inner: str) -> Schedule:
         """Make perfectly nested loops into one, under the outer name."""
-        primitive, names = "coalesce_loops", [outer, *inner]
+        primitive = "coalesce_loops"
+        names = [outer, *inner]
         loops = [self._loop(primitive, name) for name in names]
         if any(loop.kind == "reduction" or loop.cores != 1 for loop in loops):
             raise self._illegal(primitive, "the loops must be parallel, and not yet bound to cores")
         tiled = dict(self.tiled)
         for node in self._members(outer):
-            start, nest = self.loops_of(node).index(outer), tiled[node]
+            start = self.loops_of(node).index(outer)
+            nest = tiled[node]
             chosen = nest[start : start + len(names)]
             if [own.loop for own in chosen] != names or any(self.fused.get(name) for name in names[:-1]):
                 raise self._illegal(primitive, f"{', '.join(names)} are not perfectly nested")
@@ -220,7 +224,8 @@ class Schedule:
         possible = self.producers(loop)
         chosen = [ops] if isinstance(ops, Handle) else ops
         nodes = possible if chosen is None else [self._tiled_op("fuse_into_containing", op) for op in chosen]
-        if strangers := set(nodes) - set(possible):
+        strangers = set(nodes) - set(possible)
+        if strangers:
             name = min(node.results[0].name for node in strangers)
             raise self._illegal(
                 "fuse_into_containing", f"{name} is no untiled producer of what {loop} computes"
@@ -237,9 +242,10 @@ class Schedule:
         return self._after(f"set_buffer_size({size})", buffer_bytes=int(size))
 
     def bind_to_cores(self, loop: str, cores: Dim) -> Schedule:
-        """Give a loop's steps to the cores in turn. For a reduction, these are the tiles of its first axis."""
+        """Give a loop's steps to the cores in turn; for a reduction, the tiles of its first axis."""
         bound = self._loop("bind_to_cores", loop)
-        cores, made = self._size("bind_to_cores", cores), self._members(loop)[0].results
+        cores = self._size("bind_to_cores", cores)
+        made = self._members(loop)[0].results
         if bound.kind == "reduction" and any(
             is_tiled(user) and role(user) is not Role.STORE for v in made for user in self.kernel.users[v]
         ):
@@ -268,7 +274,8 @@ class Schedule:
             raise self._illegal(primitive, f"{value} is already cached, or {reason}", self.op(value))
 
         def copy(value: Value) -> Node:
-            producer, result = self.op(value), Value(f"{value.name}.{op.partition('.')[2]}", value.type)
+            producer = self.op(value)
+            result = Value(f"{value.name}.{op.partition('.')[2]}", value.type)
             at = (producer and producer.at) or self.kernel.at
             return Node(op, (value,), (), (result,), {"atomic_kind": "none"}, at)
 
@@ -327,7 +334,9 @@ class Schedule:
         node = self._tiled_op(primitive, handle)
         if not isinstance(tiles, Mapping) or isinstance(names, str):
             raise self._illegal(primitive, "it takes {axis: tile size} and a list of loop names", node)
-        maps, own, value = loops_of_op(node), self.tiled.get(node, ()), node.results[0]
+        maps = loops_of_op(node)
+        own = self.tiled.get(node, ())
+        value = node.results[0]
         taken = {cut.name for loop in self.loops.values() for cut in loop.cuts}
         if not tiles or len(set(names) - taken) != len(tiles) or len(names) != len(tiles):
             raise self._illegal(primitive, f"it needs axes, and a new name for each; got {list(names)}", node)

@@ -123,9 +123,11 @@ class SymbolicKernel:
         for statement in body:
             if not isinstance(statement, For | Reduction):
                 continue
-            loop, at = statement.loop, self.kernel.at
+            loop = statement.loop
+            at = self.kernel.at
             for cut in loop.cuts:
-                if (tile := dims.evaluate(cut.tile, sizes)) < 1:
+                tile = dims.evaluate(cut.tile, sizes)
+                if tile < 1:
                     primitive = "tile_reduction" if loop.kind == "reduction" else f"tile_using_{loop.kind}"
                     raise error("schedule", f"{primitive}: the tile size of {cut.name} is {tile} here", at)
             cores = outer_cores * dims.evaluate(loop.cores, sizes)

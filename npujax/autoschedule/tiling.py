@@ -104,7 +104,9 @@ def _compiler_tiling(info: KernelInfo, names: Definitions) -> Tiling:
     key = 0
     for axis in range(1, info.rank):
         key = dims.select(dims.at_most(capacity, math.prod(extents[axis:])), axis, key)
-    key, left, tiles = names.let("key", key), max(capacity, 1), {}
+    key = names.let("key", key)
+    left = max(capacity, 1)
+    tiles = {}
     for axis in reversed(range(info.rank)):
         tile = dims.select(dims.equal(key, axis), dims.minimum(left, extents[axis]), extents[axis])
         tile = dims.select(dims.at_most(key, axis), tile, 1)
@@ -122,8 +124,10 @@ def forced_tiling(info: KernelInfo, tile_sizes: Sequence[int]) -> Tiling:
 
     Its key is the innermost axis that is cut. Tiles that equal the compiler's own keep the compiler's key.
     """
-    own, names = _compiler_tiling(info, Definitions("own_")), Definitions()
-    key, is_own = 0, 1
+    own = _compiler_tiling(info, Definitions("own_"))
+    names = Definitions()
+    key = 0
+    is_own = 1
     for axis, (tile, extent) in enumerate(zip(tile_sizes, info.extents, strict=True)):
         key = dims.select(dims.at_most(extent, tile), key, axis)
         is_own = dims.select(dims.equal(own.tile_sizes[axis], tile), is_own, 0)
@@ -141,7 +145,8 @@ def _with_cores(
 ) -> Tiling:
     """Share out the cores: to parallel axes outermost first, then to reduced axes innermost first."""
     parallel = [axis for axis in range(info.rank) if axis not in info.reduce_axes]
-    left, cores = info.block_dim, {}
+    left = info.block_dim
+    cores = {}
     for axis in (*parallel, *reversed(info.reduce_axes)):
         wanted = dims.maximum(dims.floor_div(extents[axis], tiles[axis]), 1)
         cores[axis] = names.let(f"cores{axis}", dims.minimum(left, wanted))

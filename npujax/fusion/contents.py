@@ -91,15 +91,13 @@ def feeding(
     Without `others`, these are the ops that serve only `root`. Given the ops that compute the other outputs,
     they are all ops back to those, so shared work is repeated.
     """
-    found, pending = {root}, [root]
+    found = {root}
+    pending = [root]
     while pending:
         for producer in editor.producers(pending.pop()):
             if producer not in group or producer in found:
                 continue
-            if others is None:
-                belongs = found.issuperset(editor.users(producer))
-            else:
-                belongs = producer not in others
+            belongs = found.issuperset(editor.users(producer)) if others is None else producer not in others
             if belongs:
                 found.add(producer)
                 pending.append(producer)

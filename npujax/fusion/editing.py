@@ -85,7 +85,8 @@ class OutlineEditor:
 
     def redirect(self, use: Use, value: Value) -> None:
         slot, number = use
-        operands, count = list(slot.node.operands), len(slot.node.inputs)
+        operands = list(slot.node.operands)
+        count = len(slot.node.inputs)
         del self.uses[operands[number]][use]
         self.uses[value][use] = None
         operands[number] = value
@@ -112,7 +113,8 @@ class OutlineEditor:
         sweeps: dict[Slot, int] = {}
         needs = {slot: list(self.producers(slot)) for slot in late}
         for slot in graphlib.TopologicalSorter(needs).static_order():
-            sweeps[slot] = max((sweeps[p] + (p.place > slot.place) for p in needs.get(slot, ())), default=0)
+            earliest = (sweeps[p] + 1 if p.place > slot.place else sweeps[p] for p in needs.get(slot, ()))
+            sweeps[slot] = max(earliest, default=0)
         for slot in sorted(late, key=lambda slot: (sweeps[slot], slot.place)):
             slot.place = (next(self._clock),)
 

@@ -37,7 +37,8 @@ class _Cluster:
 
 def find_groups(graph: Graph, kind: str, max_horizontal_merges: int = -1) -> list[Group]:
     """Return the groups of two or more important ops, in the order of the compiler's kernel numbers."""
-    rules, nodes = RULES[kind], graph.nodes
+    rules = RULES[kind]
+    nodes = graph.nodes
     if not rules.members:
         return []
     patterns = [pattern_of(node) for node in nodes]
@@ -74,7 +75,8 @@ def _edges(graph: Graph) -> list[tuple[int, int]]:
 
 
 def _merged_along_edges(graph: Graph, patterns: Sequence[Pattern], rules: KindRules) -> list[_Cluster]:
-    nodes, edges = graph.nodes, _edges(graph)
+    nodes = graph.nodes
+    edges = _edges(graph)
     home = [_singleton(number, node, patterns[number], rules) for number, node in enumerate(nodes)]
     depths = [0] * (len(nodes) + 1)
     for source, target in edges:
@@ -109,7 +111,8 @@ def _may_append(producer: _Cluster, consumer: _Cluster, rules: KindRules) -> boo
 
 def _detours(start: _Cluster, goal: _Cluster, forward: bool) -> Iterator[bool]:
     """Search from `start`, and yield for each edge whether it reaches `goal` through a third cluster."""
-    pending, seen = [start], {start, goal}
+    pending = [start]
+    seen = {start, goal}
     while pending:
         cluster = pending.pop()
         for neighbour in cluster.consumers if forward else cluster.producers:
@@ -164,11 +167,14 @@ def _merged_side_by_side(
     order = list(graphlib.TopologicalSorter({c: c.producers for c in clusters}).static_order())
     above = _reachable(ready, ((cluster, cluster.producers) for cluster in order))
     below = _reachable(ready, ((cluster, cluster.consumers) for cluster in reversed(order)))
-    free, gone = (1 << len(ready)) - 1, set()
+    free = (1 << len(ready)) - 1
+    gone = set()
     while free and merges_left:
         leader = next(set_bits(free))
         free ^= 1 << leader
-        cluster, up, down = ready[leader], above[leader], below[leader]
+        cluster = ready[leader]
+        up = above[leader]
+        down = below[leader]
         before = free
         for number in set_bits(free & ~(up | down)):
             other = ready[number]
@@ -178,7 +184,9 @@ def _merged_side_by_side(
                 cluster, absorbed = _merge(cluster, other)
                 gone.add(absorbed)
                 free ^= 1 << number
-                up, down, merges_left = up | above[number], down | below[number], merges_left - 1
+                up = up | above[number]
+                down = down | below[number]
+                merges_left = merges_left - 1
         if free != before:  # the ancestors of any merged part now reach the descendants of every part
             for number in set_bits(up & free):
                 below[number] |= down

@@ -23,8 +23,12 @@ def introsorted(items: Iterable[T], key: Callable[[T], int]) -> list[T]:
 
 
 def _partition(pairs: list[tuple[int, T]], start: int, end: int) -> int:
-    first, middle, last = start + 1, (start + end) // 2, end - 1
-    a, b, c = pairs[first][0], pairs[middle][0], pairs[last][0]
+    first = start + 1
+    middle = (start + end) // 2
+    last = end - 1
+    a = pairs[first][0]
+    b = pairs[middle][0]
+    c = pairs[last][0]
     if a < b < c or c <= b <= a:
         median = middle
     elif b <= a < c or c <= a < b:
@@ -32,7 +36,9 @@ def _partition(pairs: list[tuple[int, T]], start: int, end: int) -> int:
     else:
         median = last
     pairs[start], pairs[median] = pairs[median], pairs[start]
-    pivot, left, right = pairs[start][0], first, last
+    pivot = pairs[start][0]
+    left = first
+    right = last
     while True:
         while pairs[left][0] < pivot:
             left += 1
@@ -41,4 +47,5 @@ def _partition(pairs: list[tuple[int, T]], start: int, end: int) -> int:
         if left >= right:
             return left
         pairs[left], pairs[right] = pairs[right], pairs[left]
-        left, right = left + 1, right - 1
+        left = left + 1
+        right = right - 1

@@ -33,7 +33,8 @@ def fuse_ops(module: Module, options: FusionOptions = _DEFAULTS) -> Module:
     splitter = _Splitter(with_kinds(module, options.fusion_kind) if options.fusion_kind else module)
 
     def fuse(function: Graph) -> Graph:
-        if problem := _refusal(function, options):
+        problem = _refusal(function, options)
+        if problem:
             raise error("not-fusible", problem, function.at, help=_help(options))
         return splitter.fuse(function, options)
 
@@ -70,7 +71,8 @@ def as_the_pipeline_outlines(
     splitter = _Splitter(with_kinds(module, options.fusion_kind))
 
     def fuse(function: Graph) -> Graph:
-        if problem := _refusal(function, options):
+        problem = _refusal(function, options)
+        if problem:
             message = f"the compiler would stop here: {problem}"
             splitter.warnings.append(warning("not-fusible", message, function.at, help=_help(options)))
         return splitter.fuse(function, options)

@@ -4,8 +4,8 @@ The kind is the first one in `rules.RULES` under which the whole function become
 how the function is split.
 """
 
-from npujax.fusion.editing import OutlineEditor
 from npujax.fusion.contents import contents_of
+from npujax.fusion.editing import OutlineEditor
 from npujax.fusion.grouping import find_groups
 from npujax.fusion.patterns import Pattern, is_important, pattern_of
 from npujax.fusion.rules import RULES, UNKNOWN

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from npujax.fusion.editing import OutlineEditor, Slot
 from npujax.fusion.contents import KernelContents, contents_of, feeding
+from npujax.fusion.editing import OutlineEditor, Slot
 from npujax.fusion.grouping import Group
 from npujax.fusion.kinds import kind_alone
 from npujax.fusion.options import FusionOptions
@@ -84,7 +84,8 @@ class _Outliner:
 
     def by_output(self, group: list[Slot]) -> list[tuple[list[Slot], list[Slot]]]:
         """Return (ops, [output op]) for each output of the group that takes more than one op."""
-        roots, members = self._output_ops(self._contents(group)), set(group)
+        roots = self._output_ops(self._contents(group))
+        members = set(group)
         others = set(roots) if self._options.output_mode == "single-aggr" else None
         parts = [(feeding(self.editor, root, members, others), [root]) for root in roots]
         return [(part, root) for part, root in parts if len(part) > 1]
@@ -112,7 +113,8 @@ class _Outliner:
             ]
         else:
             uses = [(value, list(editor.uses[value])) for value in contents.outputs]
-        outputs, at = [value for value, _ in uses], group[-1].node.at
+        outputs = [value for value, _ in uses]
+        at = group[-1].node.at
         kernel = _function(self._name(wanted_name), contents, outputs).replace(kind=kind, at=at)
         self.kernels.append(kernel)
         call = Node("func.call", contents.inputs, (), _copies(outputs), {"callee": kernel.name}, at)
@@ -135,7 +137,8 @@ class _Outliner:
 
 
 def _function(name: str, contents: KernelContents, outputs: Sequence[Value]) -> Graph:
-    args, nodes = _copies(contents.inputs), []
+    args = _copies(contents.inputs)
+    nodes = []
     inner = dict(zip(contents.inputs, args, strict=True))
     for slot in contents.slots:
         nodes.append(slot.node.substituted(inner).replace(results=_copies(slot.node.results)))

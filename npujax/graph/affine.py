@@ -71,7 +71,8 @@ class AffineMap:
         return [value(term) for term in self.results]
 
     def __str__(self) -> str:
-        loops, symbols = [f"d{n}" for n in range(self.dimensions)], [f"s{n}" for n in range(self.symbols)]
+        loops = [f"d{n}" for n in range(self.dimensions)]
+        symbols = [f"s{n}" for n in range(self.symbols)]
         terms = self(loops + symbols, lambda name, a, b: f"({a} {name} {b})")
         results = ", ".join(text[1:-1] if text[0] == "(" else text for text in map(str, terms))
         brackets = f"[{', '.join(symbols)}]" if symbols else ""

@@ -32,7 +32,8 @@ def inline_calls(module: Module) -> tuple[Graph, tuple[Graph, ...]]:
 
         is_kernel = function.place == "DEVICE" and not in_kernel
         args = _distinct(args, nodes) if is_kernel else args
-        values, start = dict(zip(function.args, args, strict=True)), len(nodes)
+        values = dict(zip(function.args, args, strict=True))
+        start = len(nodes)
         for node in without_dead_nodes(with_marks_applied(function)).nodes:
             node = node.substituted(values)
             if node.op == "func.call":

@@ -30,7 +30,8 @@ def with_generics_expanded(graph: Graph) -> Graph:
 
 
 def _expanded(node: Node) -> Sequence[Node]:
-    maps, rank = node.attrs["indexing_maps"], len(node.attrs["iterator_types"])
+    maps = node.attrs["indexing_maps"]
+    rank = len(node.attrs["iterator_types"])
     spanning = [
         (value, affine.loops)
         for value, affine in zip(mapped_operands(node), maps, strict=True)
@@ -40,7 +41,8 @@ def _expanded(node: Node) -> Sequence[Node]:
     if not spanning or len(combined) != len(node.results):  # the terms of a matmul would not fit in memory
         return [node]
     # The terms are laid out like an input, so that the reduce has the axes that the data has.
-    (model, layout), build = spanning[0], Builder(node.at, node.results[0].name.replace("#", "_"))
+    model, layout = spanning[0]
+    build = Builder(node.at, node.results[0].name.replace("#", "_"))
     terms = [_terms(build, node, term, model, layout) for _, term in combined]
     axes = tuple(axis for axis, loop in enumerate(layout) if loop in reduced_loops(node))
     kept = [loop for loop in layout if loop not in reduced_loops(node)]
@@ -66,8 +68,10 @@ def _permuted(build: Builder, value: Value, loops: Sequence[int], wanted: Sequen
 
 def _terms(build: Builder, node: Node, term: Value, model: Value, layout: tuple[int, ...]) -> Value:
     """Return a tensor shaped like `model` that holds the value of `term` at every point of the loops."""
-    body, own = body_of(node), split_captures(node, node.inputs)[0]
-    maps, whole = node.attrs["indexing_maps"][: len(own)], AffineMap.of_loops(len(layout), layout)
+    body = body_of(node)
+    own = split_captures(node, node.inputs)[0]
+    maps = node.attrs["indexing_maps"][: len(own)]
+    whole = AffineMap.of_loops(len(layout), layout)
     if term in body.args[: len(own)] and maps[body.args.index(term)] == whole:
         return own[body.args.index(term)]
     out = build.empty_like(model, term.type.dtype)

@@ -1,6 +1,7 @@
 """Tells which ops only move elements, and which may drop them.
 
-Callers use this to trace a value back to an input, and to know whether a NaN is sure to reach a result.
+The fast path needs both: a value that is only moved needs no guard, and a NaN that marks an inexact value
+is sure to reach a result only if no op may drop it.
 """
 
 from collections.abc import Iterable
@@ -19,14 +20,16 @@ def only_moves(node: Node) -> bool:
     rule = OPS[node.op].formula if role(node) in (Role.LOAD, Role.STORE, Role.ELEMENTWISE) else None
     if rule is None or node.body or not node.inputs[0].type.rank:
         return False
-    source, formula = Operand(0, node.inputs[0].type.dtype), rule(node)
+    source = Operand(0, node.inputs[0].type.dtype)
+    formula = rule(node)
     is_widened = isinstance(formula, Cast) and formula.args == (source,) and formula.dtype == F32
     return formula == source or (is_widened and source.dtype in (F16, BF16))
 
 
 def may_drop_floats(node: Node) -> bool:
     """Whether an element of a float tensor may have no part in the result, as in a slice or a select."""
-    if formula := formula_of(node):
+    formula = formula_of(node)
+    if formula:
         return any(isinstance(expr, Select) and expr.dtype.is_float for expr in walk(formula))
     reads_floats = any(value.type.dtype.is_float for value in node.operands)
     return reads_floats and (bool(node.body) or (role(node) is Role.OTHER and loops(node) is None))

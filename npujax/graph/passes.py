@@ -8,7 +8,8 @@ from npujax.graph.ir import Graph, Node, Value
 
 
 def without_dead_nodes(graph: Graph) -> Graph:
-    needed, kept = set(graph.results), []
+    needed = set(graph.results)
+    kept = []
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.results):
             needed.update(node.operands)
@@ -49,7 +50,8 @@ def with_marks_applied(graph: Graph) -> Graph:
     def marked(node: Node) -> Node:
         if node.op != "hfusion.cast" or node.result not in modes:
             return node
-        wraps, rounding = modes[node.result] == "trunc", node.attrs["round_mode"]
+        wraps = modes[node.result] == "trunc"
+        rounding = node.attrs["round_mode"]
         rounding = "trunc" if rounding == "truncwithoverflow" and not wraps else rounding
         return node.replace(attrs={**node.attrs, "enable_overflow": wraps, "round_mode": rounding})
 
@@ -83,7 +85,8 @@ def in_breadth_first_order(graph: Graph) -> Graph:
     def place(nodes: Iterator[Node]) -> None:
         pending = [nodes]
         while pending:
-            if (node := next(pending[-1], None)) is None:
+            node = next(pending[-1], None)
+            if node is None:
                 pending.pop()
                 continue
             placed.append(node)

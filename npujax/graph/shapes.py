@@ -29,7 +29,8 @@ class Requirement:
     what: str
 
     def check(self, sizes: Sizes) -> None:
-        left, right = dims.evaluate(self.left, sizes), dims.evaluate(self.right, sizes)
+        left = dims.evaluate(self.left, sizes)
+        right = dims.evaluate(self.right, sizes)
         if left > right or (self.is_equality and left < right):
             if self.left == 0 and not self.is_equality:
                 which = "it" if isinstance(self.right, int) else self.right
@@ -58,9 +59,10 @@ class Shapes:
             raise error("type", f"{value} must be an index, but is {value.type}", user.at)
         if value not in self._integers:
             node = self._producers.get(value)
+            rule = OPS[node.op].integer if node else None
             if node is None:
                 self.size_arguments[value] = self._integers[value] = dims.symbol(value.name[1:])
-            elif rule := OPS[node.op].integer:
+            elif rule:
                 try:
                     self._integers[value] = dims.plain(rule(node, self))
                 except ZeroDivisionError:
@@ -71,9 +73,11 @@ class Shapes:
 
     def known_integer(self, value: Value, user: Node) -> Dim | None:
         """Return the value of an integer scalar, if constants and sizes alone determine it."""
-        pending, seen = [value], set()
+        pending = [value]
+        seen = set()
         while pending:
-            if (item := pending.pop()) in seen or self.is_size(item, user):
+            item = pending.pop()
+            if item in seen or self.is_size(item, user):
                 continue
             node = self._producers.get(item)
             if node is None or not OPS[node.op].integer:

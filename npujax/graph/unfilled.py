@@ -36,7 +36,8 @@ def _only_moves(node: Node) -> bool:
 
 def _resolved(graph: Graph, given: Iterable[Value], found: list[Diagnostic]) -> tuple[Graph, set[Value]]:
     """Return the marked graph and its unfilled values, `given` among them. Warnings go into `found`."""
-    unfilled, nodes = set(given), []
+    unfilled = set(given)
+    nodes = []
     for node in graph.nodes:
         if role(node) is Role.EMPTY or (_only_moves(node) and node.inputs[0] in unfilled):
             unfilled.add(node.result)
@@ -67,7 +68,9 @@ def _resolved_reads(node: Node, unfilled: set[Value], found: list[Diagnostic]) -
 
 def _resolved_loop(node: Node, unfilled: set[Value], found: list[Diagnostic]) -> Node:
     """Mark a loop. A captured tensor is unfilled in every iteration, a carried one only in the first."""
-    body, first, end = body_of(node), 3, 3 + len(node.results)
+    body = body_of(node)
+    first = 3
+    end = 3 + len(node.results)
     parameters = dict(enumerate(body.args[1:], start=first))
     captured = [
         arg for number, arg in parameters.items() if number >= end and node.inputs[number] in unfilled
@@ -79,7 +82,8 @@ def _resolved_loop(node: Node, unfilled: set[Value], found: list[Diagnostic]) ->
             found.append(warning("uninitialized", message, node.at, help=_FILL_IT))
     inits = []
     for number in range(first, end):
-        if (value := node.inputs[number]) in unfilled:
+        value = node.inputs[number]
+        if value in unfilled:
             if _starts_as_zero(body, parameters[number]):
                 inits.append(number)
                 message = f"scf.for starts from {value}, which nothing has filled; it counts as zero"

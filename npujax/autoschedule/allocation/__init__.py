@@ -32,7 +32,8 @@ class UbAllocation:
 def ub_allocations(info: KernelInfo, tiling: Tiling, options: Options) -> list[UbAllocation]:
     """Return an allocation for each variant that the compiler builds: one for each possible key."""
     elements = 8 * (tiling.buffer_bytes or buffer_bytes(info)) // info.smallest_bits
-    capacity, allocations = options.chip.ub_bytes, []
+    capacity = options.chip.ub_bytes
+    allocations = []
     for key in [tiling.key] if isinstance(tiling.key, int) else range(info.rank):
         tasks = find_tasks(info, tiling.tile_sizes, key)
         program = instructions(tasks, info.counted, elements, options.multi_buffer)

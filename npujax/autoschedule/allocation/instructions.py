@@ -15,11 +15,11 @@ from npujax.autoschedule.allocation import scratch
 from npujax.autoschedule.allocation.ordering import Phase, in_loops
 from npujax.autoschedule.allocation.program import Block, Buffer, Instruction, Unit
 from npujax.autoschedule.allocation.sizes import BufferSizes, narrows_to_bytes
-from npujax.autoschedule.allocation.tasks import TaskResult, Task
+from npujax.autoschedule.allocation.tasks import Task, TaskResult
 from npujax.autoschedule.allocation.tiles import (
     ONE,
-    TaskLoop,
     Size,
+    TaskLoop,
     TileShape,
     flattened,
     is_point,
@@ -114,7 +114,8 @@ class _Writer:
         self._steps: list[Instruction | Block] = []
 
     def block(self, loop: TaskLoop | None) -> Block:
-        outer, self._steps = self._steps, []
+        outer = self._steps
+        self._steps = []
         for work in self._work.get(loop, ()):
             if isinstance(work, TaskLoop):
                 if work in self._reductions:
@@ -123,11 +124,13 @@ class _Writer:
                 self._steps.append(inner)
             else:
                 self._phase(work)
-        block, self._steps = Block(self._steps), outer
+        block = Block(self._steps)
+        self._steps = outer
         return block
 
     def _phase(self, phase: Phase) -> None:
-        task, node = phase.task, phase.task.node
+        task = phase.task
+        node = phase.task.node
         if phase.name == "start":
             self._fill_accumulators(task)
         elif phase.name == "accumulate":
@@ -214,7 +217,8 @@ class _Writer:
             self._emit(Unit.SCALAR if is_point(task.tile) else Unit.VECTOR, [], [self._result(task)])
 
     def _elementwise(self, task: Task) -> None:
-        function, inputs = _function(task.node), task.operands[: len(task.node.inputs)]
+        function = _function(task.node)
+        inputs = task.operands[: len(task.node.inputs)]
         vectors = [part for part in inputs if part and self._is_vector(task, part)]
         spread = [part[0] for part in vectors if _inlines_broadcast(task, part[0]) and _added_axes(part[0])]
         full = self._buffers_of([part for part in vectors if part[0] not in spread])
@@ -244,7 +248,8 @@ class _Writer:
     def _scratch_of_elementwise(
         self, task: Task, spread: list[Task], scalars: int, full: list[Buffer], result: Buffer
     ) -> tuple[Buffer, ...]:
-        node, dtype = task.node, task.node.results[0].type.dtype
+        node = task.node
+        dtype = task.node.results[0].type.dtype
         if narrows_to_bytes(task):
             return (self._new(task, "scratch for", 2 * sum(buffer.size for buffer in full)),)
         if node.op == "hfusion.cast" and node.inputs[0].type.dtype.bits == 1:
@@ -268,7 +273,8 @@ class _Writer:
             return True
         if has_scratch or node.attrs.get("round_mode") == "truncwithoverflow":
             return False
-        source, target = node.inputs[0].type.dtype, node.results[0].type.dtype
+        source = node.inputs[0].type.dtype
+        target = node.results[0].type.dtype
         if node.op != "hfusion.cast" or source.bits == target.bits:
             return True
         tiles = ((task, target), *((part[0], source) for part in task.operands[:1] if part))
@@ -276,11 +282,9 @@ class _Writer:
         return source.bits > target.bits and is_flat
 
     def _broadcast(self, task: Task) -> None:
-        sources, dtype, added = (
-            self._buffers_of(task.operands[:1]),
-            task.node.result.type.dtype,
-            _added_axes(task),
-        )
+        sources = self._buffers_of(task.operands[:1])
+        dtype = task.node.result.type.dtype
+        added = _added_axes(task)
         if not added:
             self._buffers.update(((task, 0), buffer) for buffer in sources)
             return
@@ -307,7 +311,8 @@ class _Writer:
 
     def _move(self, task: Task) -> None:
         """Emit an op that only rearranges elements, such as a transpose or a pad."""
-        node, dtype = task.node, task.node.results[0].type.dtype
+        node = task.node
+        dtype = task.node.results[0].type.dtype
         extra: tuple[Buffer, ...] = ()
         if node.op == "hfusion.interleave":
             extra = self._scratch(task, scratch.for_interleave(task.tile[-1], dtype), dtype)
@@ -362,7 +367,8 @@ class _Writer:
         return copy
 
     def _reduce(self, task: Task) -> None:
-        node, tile = task.node, self._accumulator_tile(task) if task.reduction else task.reduced_tile
+        node = task.node
+        tile = self._accumulator_tile(task) if task.reduction else task.reduced_tile
         sources = self._buffers_of(task.operands[: len(node.inputs)])
         if task.reduction:
             sources = [final for final, _ in self._accumulators[task]]
@@ -376,7 +382,8 @@ class _Writer:
             self._reduce_one(task, number, source, tile)
 
     def _reduce_one(self, task: Task, number: int, source: Buffer, tile: TileShape) -> None:
-        node, dtype = task.node, task.node.results[number].type.dtype
+        node = task.node
+        dtype = task.node.results[number].type.dtype
         axes = [axis for axis in sorted(node.attrs["dimensions"]) if not tile[axis].is_one]
         combiner = (node.attrs.get("combiners") or ("",) * len(node.results))[number]
         part = task.operands[number]
@@ -389,5 +396,6 @@ class _Writer:
             flat, (place,) = flattened(tile, [axis], is_strided)
             elements = scratch.for_reduce(flat, place, dtype, combiner, 8 * source.size // dtype.bits)
             self._emit(Unit.VECTOR, [source], [target], scratch=self._scratch(task, elements, dtype))
-            source, tile = target, (*tile[:axis], ONE, *tile[axis + 1 :])
+            source = target
+            tile = (*tile[:axis], ONE, *tile[axis + 1 :])
         self._buffers[task, number] = source

@@ -27,7 +27,7 @@ Work = Phase | TaskLoop
 
 
 def in_loops(tasks: Sequence[Task]) -> dict[TaskLoop | None, list[Work]]:
-    """Return the ordered work of each loop; None is the top level. `tasks` are depth first from the stores."""
+    """Return the work of each loop in order; None is the top level. `tasks` come from `find_tasks`."""
     needs: dict[TaskLoop | None, dict[Work, dict[Work, None]]] = defaultdict(dict)
     homes: dict[Work, TaskLoop | None] = {}
     for task in tasks:
@@ -64,7 +64,8 @@ def _phases(task: Task) -> Iterator[tuple[Phase, TaskLoop | None, list[Work]]]:
 def _within(work: Work, loop: TaskLoop | None, homes: dict[Work, TaskLoop | None]) -> Work | None:
     """Return `work`, or the loop around it, that lies directly in `loop`; None if it is outside."""
     while homes[work] is not loop:
-        if (outer := homes[work]) is None:
+        outer = homes[work]
+        if outer is None:
             return None
         work = outer
     return work

@@ -84,7 +84,8 @@ class _Lifetimes:
         return sorted((old for old in dying if old.size >= step.writes[0].size), key=self.first.__getitem__)
 
     def _visit(self, block: Block) -> set[Buffer]:
-        start, touched = self._now, set()
+        start = self._now
+        touched = set()
         for step in block.steps:
             self._now += 1
             if isinstance(step, Block):
@@ -116,7 +117,8 @@ def place(program: Block, capacity: int) -> list[Placement]:
         storages = _in_turn(_shared_in_place(lifetimes, choose), lifetimes)
         if overflowing and _most_live(storages) > capacity:
             continue
-        offsets, stretches = [], [_Stretch(0)]
+        offsets = []
+        stretches = [_Stretch(0)]
         for storage in storages:
             offsets.append(_first_fit(stretches, storage, apart=False))
             stretches = _with(stretches, storage, offsets[-1])
@@ -175,8 +177,11 @@ def _search(storages: list[_Storage], capacity: int, is_coarse: bool) -> list[in
     search backtracks and lets some of them share.
     """
     history: list[tuple[int, bool, list[_Stretch]]] = []  # offset, whether apart, and the state before
-    stretches, relaxed_until, barred = [_Stretch(0)], -1, (-1, -1)
-    while (number := len(history)) < len(storages):
+    stretches = [_Stretch(0)]
+    relaxed_until = -1
+    barred = (-1, -1)
+    while len(history) < len(storages):
+        number = len(history)
         storage = storages[number]
         for apart in (False,) if number <= relaxed_until else (True, False):
             offset = _first_fit(stretches, storage, apart, barred[1] if barred[0] == number else -1)
@@ -190,7 +195,8 @@ def _search(storages: list[_Storage], capacity: int, is_coarse: bool) -> list[in
             if not history:
                 return None
             offset, _, stretches = history.pop()
-            relaxed_until, barred = max(relaxed_until, number), (len(history), offset)
+            relaxed_until = max(relaxed_until, number)
+            barred = (len(history), offset)
     return [offset for offset, _, _ in history]
 
 

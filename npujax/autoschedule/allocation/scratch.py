@@ -48,7 +48,8 @@ def for_broadcast(
         if is_aligned:
             return max(2 * capacity, _ROWS * block)
         return int(align_up(source_capacity, _ROWS) * align_up(capacity // max(source_capacity, 1), block))
-    rows, length = result[-2].bound or 0, result[-1].bound or 0
+    rows = result[-2].bound or 0
+    length = result[-1].bound or 0
     if axis == 0:
         return capacity
     if is_aligned:

@@ -61,12 +61,15 @@ def _rounded_up(size: Size, unit: int) -> int:
 
 def _size_units(task: Task) -> Iterator[tuple[_Axis, int]]:
     """Yield each axis whose length a transpose or a narrowing cast rounds up, with the unit."""
-    node, source = task.node, task.operands[0] if task.operands else None
+    node = task.node
+    source = task.operands[0] if task.operands else None
     if source is None:
         return
-    dtype, last = node.inputs[0].type.dtype, len(task.tile) - 1
+    dtype = node.inputs[0].type.dtype
+    last = len(task.tile) - 1
     if node.op == "linalg.transpose" and node.attrs["permutation"][last] != last:
-        other, unit = node.attrs["permutation"][last], BLOCK_BITS // dtype.bits
+        other = node.attrs["permutation"][last]
+        unit = BLOCK_BITS // dtype.bits
         lengths = (task.tile[axis] for axis in (other, last))
         has_pair = any(size.is_static and align_up(size.bound, unit) % (2 * unit) == 0 for size in lengths)
         double = unit if dtype.bits != 32 or has_pair else 2 * unit
@@ -80,13 +83,15 @@ def _size_units(task: Task) -> Iterator[tuple[_Axis, int]]:
 def narrows_to_bytes(task: Task) -> bool:
     if task.node.op != "hfusion.cast":
         return False
-    source, target = task.node.inputs[0].type.dtype, task.node.result.type.dtype
+    source = task.node.inputs[0].type.dtype
+    target = task.node.result.type.dtype
     return not (source.is_float or target.is_float) and target.bits == 8 and source.bits in (16, 32)
 
 
 def _rows_to_align(task: Task) -> Iterator[_Axis]:
     """Yield the last axis of each tile that the op cannot treat as one flat vector."""
-    node, source = task.node, task.operands[0] if task.operands else None
+    node = task.node
+    source = task.operands[0] if task.operands else None
     axes = real_axes(task.tile)
     if role(node) in (Role.LOAD, Role.STORE):
         is_flat = all(task.tile[axis].loop is None for axis in axes[1:])

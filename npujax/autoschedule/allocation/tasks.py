@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from npujax.autoschedule.allocation.tiles import TaskLoop, Size, TileShape, innermost, whole
+from npujax.autoschedule.allocation.tiles import Size, TaskLoop, TileShape, innermost, whole
 from npujax.autoschedule.info import KernelInfo
 from npujax.graph.dims import Dim
 from npujax.graph.ir import Node, Value
@@ -53,7 +53,8 @@ TaskResult = tuple[Task, int]  # with the result's number
 
 def find_tasks(info: KernelInfo, tile_sizes: Sequence[Dim], key: int) -> list[Task]:
     """Return the tasks, depth first from the stores. A symbolic tile size is known only at run time."""
-    cuts, graph = _Cuts(info, tile_sizes, key), info.counted
+    cuts = _Cuts(info, tile_sizes, key)
+    graph = info.counted
     wanted: dict[Node, dict[TileShape, Any]] = defaultdict(dict)
     for node in reversed(graph.nodes):
         if role(node) is Role.STORE:
@@ -70,7 +71,8 @@ def find_tasks(info: KernelInfo, tile_sizes: Sequence[Dim], key: int) -> list[Ta
     for node in graph.nodes:
         for tile, (tiles, reduction) in wanted[node].items():
             operands = [made.get(pair) for pair in zip(node.operands, tiles, strict=True)]
-            if task := _task(node, tile, operands, tiles, reduction):
+            task = _task(node, tile, operands, tiles, reduction)
+            if task:
                 task = tasks.setdefault(_identity(task), task)
                 made.update(((value, tile), (task, number)) for number, value in enumerate(node.results))
     returned = (graph.producers.get(behind_reshapes(graph, value)) for value in graph.results)
@@ -91,7 +93,8 @@ def _depth_first(roots: list[Task]) -> list[Task]:
     pending = roots[::-1]
     while pending:
         task = pending[-1]
-        if missing := [part[0] for part in task.operands if part and part[0] not in done]:
+        missing = [part[0] for part in task.operands if part and part[0] not in done]
+        if missing:
             pending += reversed(missing)
         else:
             done.setdefault(pending.pop())
@@ -145,7 +148,8 @@ class _Cuts:
         self.output_loops = {parent: TaskLoop(parent) for parent in (None, self._parallel)}
 
     def of_store(self, node: Node) -> TileShape:
-        places, tile = self._info.interchange(node.result), whole(node.result)
+        places = self._info.interchange(node.result)
+        tile = whole(node.result)
         parallel = {a: p for a, p in enumerate(places) if p is not None and p not in self._reduced}
         tile = self._cut(tile, parallel, self._parallel, on_cores=True)
         rest = {a: p for a, p in enumerate(places) if p in self._reduced and self._is_split}
@@ -157,7 +161,8 @@ class _Cuts:
             return self._of_reduce(node, tile)
         if node.op == "tensor.dim" or role(node) is Role.EMPTY:
             return [None] * len(node.operands), None
-        if maps := indexing(node):
+        maps = indexing(node)
+        if maps:
             sizes = dict(zip(maps.results[0], tile, strict=True))
             tiles: list[TileShape | None] = [
                 tuple(sizes.get(loop, size) for loop, size in zip(loops, whole(value), strict=True))
@@ -192,7 +197,8 @@ class _Cuts:
         kept = iter(tile)
         axes = node.attrs["dimensions"]
         source = tuple(size if a in axes else next(kept) for a, size in enumerate(whole(node.inputs[0])))
-        split, loop = self._split_axes(node), None
+        split = self._split_axes(node)
+        loop = None
         if split:
             loop = TaskLoop(innermost([size.loop for size in tile]))
             source = self._cut(source, split, loop)
@@ -212,7 +218,8 @@ class _Cuts:
         A size is static if all tiles have it and the compiler knows the loop's range. Loops of one iteration
         vanish. The outermost that stays is spread over the cores, which hides its range from the compiler.
         """
-        sizes, steps = list(tile), {axis: self._tile_sizes[place] for axis, place in places.items()}
+        sizes = list(tile)
+        steps = {axis: self._tile_sizes[place] for axis, place in places.items()}
         single = {a for a, step in steps.items() if step and step >= (tile[a].bound or step + 1)}
         hidden = (
             min(places.keys() - single or places, key=places.__getitem__, default=None) if on_cores else None
@@ -240,7 +247,8 @@ def _with_same_class(info: KernelInfo, axes: set[int]) -> set[int]:
     """Add to `axes` the other anchor axes of their classes: a class that a tensor has twice has two."""
     pairs: set[frozenset[int | None]] = set()
     for node in info.counted.nodes:
-        if maps := indexing(node):
+        maps = indexing(node)
+        if maps:
             places: dict[int, set[int | None]] = defaultdict(set)
             for value, loops in zip(node.operands, maps.operands, strict=True):
                 for loop, place in zip(loops, info.interchange(value), strict=True):

@@ -16,10 +16,16 @@ from npujax.graph.ops.row import Role
 from npujax.graph.ops.sequences import SCANS
 from npujax.graph.ops.slices import MARGINS, WINDOW
 
-BROADCAST, TRANSPOSE, REDUCE, FILL = "linalg.broadcast", "linalg.transpose", "linalg.reduce", "linalg.fill"
-WITH_INDEX, GATHER = "hfusion.reduce_with_index", "hfusion.gather"
-CONCAT, PAD = "tensor.concat", "tensor.pad"
-INTERLEAVE, DEINTERLEAVE = "hfusion.interleave", "hfusion.deinterleave"
+BROADCAST = "linalg.broadcast"
+TRANSPOSE = "linalg.transpose"
+REDUCE = "linalg.reduce"
+FILL = "linalg.fill"
+WITH_INDEX = "hfusion.reduce_with_index"
+GATHER = "hfusion.gather"
+CONCAT = "tensor.concat"
+PAD = "tensor.pad"
+INTERLEAVE = "hfusion.interleave"
+DEINTERLEAVE = "hfusion.deinterleave"
 
 UNARY = ("linalg.elemwise_unary", "hfusion.cast")  # the compiler's list, which lacks hfusion.elemwise_unary
 ELEMENTWISE = (
@@ -104,7 +110,8 @@ def _changed_axes(step: Step) -> Sequence[int] | None:
 
 def lists_of(step: Step) -> list[list[Size]]:
     """Return the offsets, sizes and strides of a slice, or the two margins of a pad."""
-    names, rank = LISTS[step.op], len(step.attrs[LISTS[step.op][0]])
+    names = LISTS[step.op]
+    rank = len(step.attrs[LISTS[step.op][0]])
     written = [size for name in names for size in step.attrs[name]]
     items = mixed(written, step.inputs[2 if step.op == INSERT_SLICE else 1 :])
     return [items[number * rank : (number + 1) * rank] for number in range(len(names))]
@@ -121,7 +128,7 @@ def with_lists(
 
 
 def renumbered(step: Step, op_loops: OpLoops, new_loops: Sequence[Sequence[int]]) -> Mapping[str, Any]:
-    """Return the op's attributes once each loop has become its entry of `new_loops`. Not for slices or pads."""
+    """Return the attributes of an op, other than a slice or pad, once loop i has become `new_loops[i]`."""
 
     def renumber(old: Sequence[int]) -> tuple[int, ...]:
         return tuple(dict.fromkeys(new for loop in old for new in new_loops[loop]))

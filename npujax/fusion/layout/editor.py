@@ -19,7 +19,8 @@ RETURN = "func.return"
 _SWEEPS = 10
 # Rules can undo each other for ever, or copy a graph at each fork. Every rewrite leaves a
 # valid graph, so `apply` may stop after this many.
-_FREE_REWRITES, _REWRITES_PER_STEP = 3000, 20
+_FREE_REWRITES = 3000
+_REWRITES_PER_STEP = 20
 
 
 @dataclass(eq=False, slots=True)
@@ -91,7 +92,8 @@ class Editor:
 
     def __iter__(self) -> Iterator[Step]:
         """Iterate over the steps as they stand now. Editing does not disturb the iteration."""
-        steps, step = [], self._next[self.end]
+        steps = []
+        step = self._next[self.end]
         while step is not self.end:
             steps.append(step)
             step = self._next[step]
@@ -136,7 +138,8 @@ class Editor:
     def insert(self, step: Step) -> None:
         self._link(step)
         for value in step.results:
-            self._producers[value], self._uses[value] = step, {}
+            self._producers[value] = step
+            self._uses[value] = {}
         self._record_uses(step)
         self._counts[step.op] += 1
         self._touch(step)
@@ -151,7 +154,8 @@ class Editor:
         """Give a step as many destinations as it had, and the rest of `operands` as inputs."""
         self._forget_uses(step)
         count = len(operands) - len(step.outs)
-        step.inputs, step.outs = tuple(operands[:count]), tuple(operands[count:])
+        step.inputs = tuple(operands[:count])
+        step.outs = tuple(operands[count:])
         self._record_uses(step)
         self._touch(step)
 
@@ -161,16 +165,20 @@ class Editor:
         step.results = tuple(Value(value.name, declared) for value, declared in zip(old, types, strict=True))
         for before, after in zip(old, step.results, strict=True):
             del self._producers[before]
-            self._producers[after], self._uses[after] = step, {}
+            self._producers[after] = step
+            self._uses[after] = {}
         return old
 
     def substitute(self, old: Value, new: Value) -> None:
         """Make every user of `old` read `new`."""
-        uses, self._uses[old] = self._uses[old], {}
+        uses = self._uses[old]
+        self._uses[old] = {}
         for step, number in reversed(uses):
-            operands, count = list(step.operands), len(step.inputs)
+            operands = list(step.operands)
+            count = len(step.inputs)
             operands[number] = new
-            step.inputs, step.outs = tuple(operands[:count]), tuple(operands[count:])
+            step.inputs = tuple(operands[:count])
+            step.outs = tuple(operands[count:])
             self._uses[new][step, number] = None
             self._touch(step)
 
@@ -197,7 +205,8 @@ class Editor:
         """Rewrite, and erase unused steps, until no rule applies."""
         budget = _FREE_REWRITES + _REWRITES_PER_STEP * len(self._next)
         for _ in range(_SWEEPS):
-            steps, budget_before = list(self), budget
+            steps = list(self)
+            budget_before = budget
             pending = self._pending = dict.fromkeys(reversed(steps) if top_down else steps)
             while pending:
                 step, _ = pending.popitem()
@@ -216,11 +225,13 @@ class Editor:
         """Eliminate common subexpressions and unused steps."""
         first: dict[Any, Step] = {}
         for step in self:
-            types = tuple(value.type for value in step.results)
-            key = step.op, step.operands, types, frozenset(step.attrs.items()), step.body
             if self._is_unused(step):
                 self.erase(step)
-            elif (earlier := first.setdefault(key, step)) is not step:
+                continue
+            types = tuple(value.type for value in step.results)
+            key = step.op, step.operands, types, frozenset(step.attrs.items()), step.body
+            earlier = first.setdefault(key, step)
+            if earlier is not step:
                 self.replace(step, *earlier.results)
 
     def _is_unused(self, step: Step) -> bool:
@@ -240,9 +251,12 @@ class Editor:
 
     def _link(self, step: Step) -> None:
         before = self._previous[self.cursor]
-        self._previous[step], self._next[step] = before, self.cursor
+        self._previous[step] = before
+        self._next[step] = self.cursor
         self._next[before] = self._previous[self.cursor] = step
 
     def _unlink(self, step: Step) -> None:
-        before, after = self._previous.pop(step), self._next.pop(step)
-        self._next[before], self._previous[after] = after, before
+        before = self._previous.pop(step)
+        after = self._next.pop(step)
+        self._next[before] = after
+        self._previous[after] = before

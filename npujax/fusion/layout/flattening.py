@@ -22,7 +22,7 @@ EXTRACT = "tensor.extract"
 _BOUNDARIES = (EMPTY, CONSTANT, DIM, RETURN, *reshapes.RESHAPES)
 
 
-class _AxisClasses:
+class _TiedAxes:
     """The axes of all tensors, numbered, in a union-find."""
 
     def __init__(self) -> None:
@@ -81,7 +81,7 @@ class _Merges:
 
 
 def _find_merges(editor: Editor, loops_by_step: dict[Step, OpLoops | None]) -> _Merges:
-    classes = _AxisClasses()
+    classes = _TiedAxes()
     for step, op_loops in loops_by_step.items():
         if op_loops:
             classes.tie(step, op_loops)
@@ -222,7 +222,8 @@ def _flatten_operands(
 
 def _flatten_results(editor: Editor, step: Step, merges: _Merges) -> dict[Value, Value]:
     """Give the step flattened results, and return the old result for each new one."""
-    if (grouped := merges.groups.get(step.result)) is None:
+    grouped = merges.groups.get(step.result)
+    if grouped is None:
         return {}
     shape = groups.coarse(step.result.type.shape, grouped)
     old = editor.retype(step, [sizes.with_shape(value.type, shape) for value in step.results])
@@ -234,7 +235,8 @@ def _flatten_results(editor: Editor, step: Step, merges: _Merges) -> dict[Value,
 
 def _restored(editor: Editor, value: Value, original: Value, merges: _Merges) -> Value:
     """Expand a flattened value to its original shape, for a user that is not flattened."""
-    shape, user = original.type.shape, editor.cursor
+    shape = original.type.shape
+    user = editor.cursor
     places = [
         merges.measures.get(axis) for axis, size in zip(merges.rows[original], shape, strict=True) if not size
     ]
@@ -248,7 +250,8 @@ def _restored(editor: Editor, value: Value, original: Value, merges: _Merges) ->
 
 def _flat_lists(editor: Editor, step: Step, op_loops: OpLoops, grouped: Groups) -> list[list[Size]]:
     def merged(name: str, items: list[Size], group: tuple[int, ...]) -> Size:
-        if changed := op_loops.changed.intersection(group):
+        changed = op_loops.changed.intersection(group)
+        if changed:
             return items[min(changed)]
         if name in axes.UNCHANGED:
             return axes.UNCHANGED[name]

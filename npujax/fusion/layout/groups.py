@@ -73,7 +73,8 @@ def common_refinement(first: Extents, second: Extents) -> Refinement | None:
     """
     if not first or not second:
         return None
-    rests, places = [list(first), list(second)], [0, 0]
+    rests = [list(first), list(second)]
+    places = [0, 0]
     lengths: list[list[int]] = [[0] * len(first), [0] * len(second)]
     factors: list[int | None] = []
     while places[0] < len(first) and places[1] < len(second):

@@ -53,7 +53,8 @@ def _copy(editor: Editor, value: Value) -> Value:
     path: list[Step] = []
     while not any(user is not editor.end and is_important(user.node()) for user in editor.users(value)):
         onward = (u for u in editor.users(value) if u.op in (EXPAND, COLLAPSE) and reshapes.is_inferable(u))
-        if (reshape := next(onward, None)) is None:
+        reshape = next(onward, None)
+        if reshape is None:
             break
         path.append(reshape)
         value = reshape.result

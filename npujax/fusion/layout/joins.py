@@ -1,5 +1,4 @@
-"""The compiler's rewrites of concats and pads. They add, remove and move ops, and so change a kernel's
-buffers.
+"""The compiler's rewrites of concats and pads, which add and move ops and so change a kernel's buffers.
 
 The tables at the end follow its passes: NORMAL_FORM_RULES `normalize-tensor-ops`, SINKING_RULES
 `trickle-concat-down` and `bubble-pad-up`, and ALIGNING_RULES `normalize-last-dim-unaligned-tensor-op`.
@@ -79,16 +78,16 @@ def _pad_of_padding(editor: Editor, pad: Step) -> bool:
     if inner is None or margins is None or lists is None:
         return False
     if inner.op == PAD:
-        around, (low, high) = inner.inputs[-1], lists
+        around = inner.inputs[-1]
+        low, high = lists
     else:
-        fill, (low, lengths, strides) = editor.made_by(inner.inputs[1], FILL), lists
+        fill = editor.made_by(inner.inputs[1], FILL)
+        low, lengths, strides = lists
         shape = inner.result.type.shape
         if fill is None or set(strides) != {1} or None in shape or inner.source.type.shape != lengths:
             return False
-        around, high = (
-            fill.source,
-            tuple((s or 0) - a - b for s, a, b in zip(shape, low, lengths, strict=True)),
-        )
+        around = fill.source
+        high = tuple((s or 0) - a - b for s, a, b in zip(shape, low, lengths, strict=True))
     if around is not pad.inputs[-1] or min((*low, *high), default=0) < 0:
         return False
     totals = ([a + b for a, b in zip(*pair, strict=True)] for pair in zip(margins, (low, high), strict=True))
@@ -97,7 +96,8 @@ def _pad_of_padding(editor: Editor, pad: Step) -> bool:
 
 def _pad_that_cuts(editor: Editor, pad: Step) -> bool:
     """Turn a pad with only negative high margins into a slice."""
-    margins, shape = _static_lists(pad), pad.result.type.shape
+    margins = _static_lists(pad)
+    shape = pad.result.type.shape
     if margins is None or None in shape or any(margins[0]) or not any(margins[1]) or max(margins[1]) > 0:
         return False
     window = ((0,) * len(shape), sizes.mixed(shape, ()), (1,) * len(shape))
@@ -139,7 +139,8 @@ def _concat_below_unary(editor: Editor, concat: Step) -> bool:
 
 def _concat_below_slice(editor: Editor, concat: Step) -> bool:
     """Slice each input of a concat, and concatenate afterwards."""
-    user, axis = _only_user(editor, concat, EXTRACT_SLICE), concat.attrs["dim"]
+    user = _only_user(editor, concat, EXTRACT_SLICE)
+    axis = concat.attrs["dim"]
     lengths = [value.type.shape[axis] for value in concat.inputs]
     if user is None or None in lengths or user.result.type.rank != concat.result.type.rank:
         return False
@@ -154,15 +155,18 @@ def _concat_below_slice(editor: Editor, concat: Step) -> bool:
         editor.cursor = user
     inputs = []
     for value, length in zip(concat.inputs, lengths, strict=True):
-        if taken := min(count, len(range(offset, length or 0, stride))):
+        taken = min(count, len(range(offset, length or 0, stride)))
+        if taken:
             inputs.append(slices.extract(editor, value, slices.with_entry(window, axis, offset, taken)))
-        offset, count = offset + taken * stride - (length or 0), count - taken
+        offset = offset + taken * stride - (length or 0)
+        count = count - taken
     return editor.replace(user, editor.add(CONCAT, inputs, user.result.type, dim=axis))
 
 
 def _along_first_axis(editor: Editor, step: Step) -> bool:
     """Transpose around a concat or pad that would put data at an unaligned place in the last axis."""
-    declared, margins = step.result.type, _static_lists(step) if step.op == PAD else None
+    declared = step.result.type
+    margins = _static_lists(step) if step.op == PAD else None
     if step.op == CONCAT:
         if not _is_along_last_axis(step) or _are_aligned(value.type.shape[-1] for value in step.inputs[:-1]):
             return False
@@ -171,7 +175,8 @@ def _along_first_axis(editor: Editor, step: Step) -> bool:
     tensors = list(step.inputs[:1] if margins else step.inputs)
     shape = declared.shape
     if declared.rank == 1:
-        tensors, shape = [_as_row(editor, value) for value in tensors], (1, *shape)
+        tensors = [_as_row(editor, value) for value in tensors]
+        shape = (1, *shape)
         margins = margins and [(0, *items) for items in margins]
     order = swapping(len(shape), 0, len(shape) - 1)
     inputs = [transpose(editor, value, order) for value in tensors]

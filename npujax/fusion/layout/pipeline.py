@@ -40,7 +40,8 @@ def lowered(module: Module, options: FusionOptions) -> Module:
 
 def laid_out(module: Module, options: FusionOptions) -> Module:
     """Run the compiler's passes between normalisation and scheduling."""
-    passes, module = _Passes(), module.with_each(joins.without_marks)
+    passes = _Passes()
+    module = module.with_each(joins.without_marks)
     if not options.multi_kernel:
         module = module.with_each(passes.flattened)
     module = as_the_pipeline_outlines(module, options, passes.tidied).with_each(passes.with_joins_sunk)
@@ -90,7 +91,8 @@ class _Passes:
         _rewrite(editor, scalars.RULES)
 
         graph = self._finished(editor)
-        if (simplified := simplify_ops(graph, self.warnings)) is not graph:
+        simplified = simplify_ops(graph, self.warnings)
+        if simplified is not graph:
             editor = Editor(simplified)
         self._tidy(editor, self._early_folds)
         _rewrite(editor, sizes.EMPTY_RULES)

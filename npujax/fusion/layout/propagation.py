@@ -58,9 +58,7 @@ def _collapse_down(editor: Editor, collapse: Step) -> bool:
 
 
 def _hoist(editor: Editor, step: Step, source: Value) -> None:
-    """Move a step to just after its input, with the collapses of its results. A transpose gets a new
-    destination.
-    """
+    """Move a step and the collapses of its results to just after `source`, with a new destination."""
     editor.go_after(source)
     outs = [sizes.permuted_empty(editor, source, step.attrs["permutation"]) for _ in step.outs]
     editor.set_operands(step, [source, *outs])
@@ -74,7 +72,8 @@ def _hoist(editor: Editor, step: Step, source: Value) -> None:
 def _extract_from_source(editor: Editor, extract: Step, collapse: Step) -> bool:
     """Make a `tensor.extract` read the tensor before the collapse."""
     editor.visit(extract)
-    source, indices = collapse.source, []
+    source = collapse.source
+    indices = []
     for index, group in zip(extract.inputs[1:], reshapes.groups_of(collapse), strict=True):
         inner: list[Value] = []
         rest = index

@@ -107,8 +107,8 @@ def _rank(reduce: Step) -> int:
 def _closed(mask: int, awaited: list[int]) -> int:
     """Return the families in `mask` and all that they depend on."""
     closed = 0
-    while rest := mask & ~closed:
-        latest = rest.bit_length() - 1
+    while mask & ~closed:
+        latest = (mask & ~closed).bit_length() - 1
         closed |= 1 << latest | awaited[latest]
     return closed
 
@@ -126,7 +126,8 @@ def _merge(editor: Editor, family: list[Step]) -> None:
     first = max(family, key=_rank)
     shape = first.source.type.shape
     for step in family:
-        if step.source.type.shape != shape and (grouped := _expansion(step, first)):
+        grouped = _expansion(step, first) if step.source.type.shape != shape else None
+        if grouped:
             editor.visit(step)
             splitting.split(editor, step, 0, grouped, shape)
     family = [step for step in family if step.source.type.shape == shape]
@@ -148,7 +149,8 @@ def _restore_order(editor: Editor) -> None:
     ready = [step for step in places if not waiting[step]]
     for step in ready:
         for user in (user for value in step.results for user in editor.users(value) if user in places):
-            sweeps[user] = max(sweeps[user], sweeps[step] + (places[user] < places[step]))
+            delay = 1 if places[user] < places[step] else 0
+            sweeps[user] = max(sweeps[user], sweeps[step] + delay)
             waiting[user] -= 1
             if not waiting[user]:
                 ready.append(user)

@@ -82,7 +82,8 @@ def _reshape_directly(editor: Editor, step: Step, source: Value, groups: Groups)
 def _without_effect(editor: Editor, step: Step) -> bool:
     if step.source.type == step.result.type:
         return editor.replace(step, step.source)
-    if constant := editor.made_by(step.source, CONSTANT):
+    constant = editor.made_by(step.source, CONSTANT)
+    if constant:
         if None not in step.result.type.shape:
             return editor.replace(step, editor.add(CONSTANT, (), step.result.type, **constant.attrs))
         return False
@@ -115,7 +116,8 @@ def _collapse_of_expand(editor: Editor, step: Step) -> bool:
 def _by_shapes(editor: Editor, step: Step) -> bool:
     """Merge two opposite reshapes if one end's shape is an expansion of the other's."""
     first = _opposite(editor, step)
-    if first is None or (common := refinement_across(first, step)) is None:
+    common = refinement_across(first, step) if first else None
+    if first is None or common is None:
         return False
     if len(common.second) == len(common.shape):
         return _reshape_directly(editor, step, first.source, common.first)

@@ -12,7 +12,8 @@ _NEUTRAL_OPERANDS = {"add": 0, "mul": 1}
 
 
 def _as_scalar(editor: Editor, step: Step) -> bool:
-    result, neutral = step.result, _NEUTRAL_OPERANDS.get(step.attrs["fun"])
+    result = step.result
+    neutral = _NEUTRAL_OPERANDS.get(step.attrs["fun"])
     if neutral is None or any(value.type != result.type.element for value in step.inputs):
         return False
     if any(user.op not in _BINARY or result in user.outs for user in editor.users(result)):

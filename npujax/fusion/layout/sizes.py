@@ -20,9 +20,13 @@ from npujax.graph.ops.arith import constant_elements
 
 Size: TypeAlias = int | Value
 
-EMPTY, CONSTANT, DIM = "tensor.empty", "arith.constant", "tensor.dim"
-EXPAND, COLLAPSE = "tensor.expand_shape", "tensor.collapse_shape"
-EXTRACT_SLICE, INSERT_SLICE = "tensor.extract_slice", "tensor.insert_slice"
+EMPTY = "tensor.empty"
+CONSTANT = "arith.constant"
+DIM = "tensor.dim"
+EXPAND = "tensor.expand_shape"
+COLLAPSE = "tensor.collapse_shape"
+EXTRACT_SLICE = "tensor.extract_slice"
+INSERT_SLICE = "tensor.insert_slice"
 
 _DEPTH = 16  # what lies further back is left as a tensor.dim, which a later visit traces on
 
@@ -76,10 +80,12 @@ def product(editor: Editor, sizes: Sequence[Size], divisor: int = 1) -> Size:
 
 
 def size_of(editor: Editor, tensor: Value, axis: int, depth: int = _DEPTH) -> Size:
-    if (size := tensor.type.shape[axis]) is not None:
+    size = tensor.type.shape[axis]
+    if size is not None:
         return size
     step = editor.producer(tensor)
-    if step and depth and (traced := _traced(editor, step, tensor, axis, depth - 1)) is not None:
+    traced = _traced(editor, step, tensor, axis, depth - 1) if step and depth else None
+    if traced is not None:
         return traced
     return editor.add(DIM, (tensor, as_value(editor, axis)), INDEX)
 
@@ -128,11 +134,13 @@ def permuted_empty(editor: Editor, like: Value, axes: Sequence[int]) -> Value:
 
 
 def _trace_dim(editor: Editor, step: Step) -> bool:
-    tensor, axis = step.source, as_constant(editor, step.inputs[1])
+    tensor = step.source
+    axis = as_constant(editor, step.inputs[1])
     if axis is None or not 0 <= axis < tensor.type.rank:
         return False
     size: Size | None = tensor.type.shape[axis]
-    if size is None and (producer := editor.producer(tensor)):
+    producer = editor.producer(tensor)
+    if size is None and producer:
         size = _traced(editor, producer, tensor, axis, _DEPTH)
     return size is not None and editor.replace(step, as_value(editor, size))
 

@@ -36,11 +36,14 @@ def with_entry(window: Sequence[Sequence[Size]], axis: int, *entries: Size) -> l
 
 def starts_on_a_block(step: Step) -> bool:
     """Whether the slice starts on a 32-byte boundary, counting over any trailing axes of the source."""
-    source, stride, start = step.source.type, 1, 0
+    source = step.source.type
+    stride = 1
+    start = 0
     for offset, size in zip(reversed(step.attrs["static_offsets"]), reversed(source.shape), strict=True):
         if offset is None or size is None:
             return False
-        start, stride = start + offset * stride, stride * size
+        start = start + offset * stride
+        stride = stride * size
         if start * (source.dtype.bits // 8) % UB_ALIGNMENT:
             return False
     return True
@@ -92,7 +95,8 @@ def _move_above_cheap_op(editor: Editor, step: Step) -> bool:
     producer = editor.made_by(step.source, FILL, *axes.UNARY)
     if producer is None or any(user.op != EXTRACT_SLICE for user in editor.users(step.source)):
         return False
-    is_fill, declared = producer.op == FILL, step.result.type
+    is_fill = producer.op == FILL
+    declared = step.result.type
     fits = (
         set(step.attrs["static_strides"]) <= {1}
         if is_fill
@@ -134,7 +138,8 @@ def _from_one_input(editor: Editor, step: Step) -> bool:
     concat = editor.made_by(step.source, CONCAT)
     if concat is None or not _is_plain(step):
         return False
-    window, axis = axes.lists_of(step), concat.attrs["dim"]
+    window = axes.lists_of(step)
+    axis = concat.attrs["dim"]
     offset, size = window[0][axis], window[1][axis]
     lengths = [value.type.shape[axis] for value in concat.inputs]
     if not isinstance(offset, int) or not isinstance(size, int) or None in lengths:

@@ -37,7 +37,8 @@ class _Split:
             return self.part
         if self.box:
             return tuple(length for _, length in self.box)
-        before, after = self.part[: self.varying], self.part[self.varying + 1 :]
+        before = self.part[: self.varying]
+        after = self.part[self.varying + 1 :]
         rest = groups.product(before + after)
         if rest == 1:
             return (*before, size, *after)
@@ -50,12 +51,14 @@ def split(editor: Editor, step: Step, number: int, grouped: Groups, fine: Extent
     The operands are expanded, and the results collapsed for their users.
     """
     op_loops = axes.loops_of(step) if step.op in SPLITTABLE and groups.is_inferable(fine, grouped) else None
-    if op_loops is None or (along := op_loops.tensors[number]) is None:
+    along = op_loops.tensors[number] if op_loops else None
+    if op_loops is None or along is None:
         return False
     splits: dict[int, _Split] = {}
     for loop, part in zip(along, groups.parts(fine, grouped), strict=True):
         if len(part) > 1:
-            if (found := _split_of(editor, step, op_loops, loop, part, number)) is None:
+            found = _split_of(editor, step, op_loops, loop, part, number)
+            if found is None:
                 return False
             splits[loop] = found
     leading = () if along else fine  # a rank-0 tensor gains unit axes, which every tensor then starts with
@@ -130,7 +133,8 @@ def _split_of(
         return _Split(part, (wide or [last])[0])
     if step.op == CONCAT and len(wide) != 1:
         return _joining_axis(editor, step, loop, part, first_wide=(wide or [0])[0])
-    if step.op in (EXTRACT_SLICE, INSERT_SLICE) and (boxed := _as_box(step, loop, part, number)):
+    boxed = _as_box(step, loop, part, number) if step.op in (EXTRACT_SLICE, INSERT_SLICE) else None
+    if boxed:
         return boxed
     return _Split(part, (wide or [last])[0]) if len(wide) <= 1 else None
 
@@ -162,7 +166,8 @@ def _as_box(step: Step, loop: int, part: Extents, number: int) -> _Split | None:
     box = []
     for place, length in enumerate(whole):
         inner = math.prod(whole[place + 1 :])
-        first, last = offset // inner % length, (offset + size - 1) // inner % length
+        first = offset // inner % length
+        last = (offset + size - 1) // inner % length
         box.append((first, last - first + 1))
     lengths = [length for _, length in box]
     start = next((place for place, length in enumerate(lengths) if length != 1), len(box))
@@ -183,7 +188,8 @@ def _around_slice(part: Sequence[int], total: int) -> list[int] | None:
 
 def _split_lists(step: Step, splits: dict[int, _Split], leading: Extents) -> list[list[Size]]:
     def entries(name: str, loop: int, item: Size) -> list[Size]:
-        if (found := splits.get(loop)) is None:
+        found = splits.get(loop)
+        if found is None:
             return [item]
         if found.box and name != "static_strides":
             return [size if name == "static_sizes" else offset for offset, size in found.box]

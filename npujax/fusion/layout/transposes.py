@@ -62,7 +62,8 @@ def _of_broadcast(editor: Editor, step: Step) -> bool:
 
 def _of_new_unit_axis(editor: Editor, step: Step) -> bool:
     """Replace a transpose that only moves a newly added unit axis by adding it in its final place."""
-    expand, shape = editor.made_by(step.source, sizes.EXPAND), step.source.type.shape
+    expand = editor.made_by(step.source, sizes.EXPAND)
+    shape = step.source.type.shape
     if (
         expand is None
         or None in shape + step.result.type.shape
@@ -84,11 +85,14 @@ def _into_swaps(editor: Editor, step: Step) -> bool:
     order = step.attrs["permutation"]
     if sum(place != axis for place, axis in enumerate(order)) <= 2:
         return False
-    value, homes = step.source, [order.index(axis) for axis in range(len(order))]
+    value = step.source
+    homes = [order.index(axis) for axis in range(len(order))]
     for place in range(len(homes)):
-        while (home := homes[place]) != place:
+        while homes[place] != place:
+            home = homes[place]
             value = transpose(editor, value, swapping(len(homes), place, home))
-            homes[place], homes[home] = homes[home], home
+            homes[place] = homes[home]
+            homes[home] = home
     if value.type != step.result.type:
         value = editor.add("tensor.cast", (value,), step.result.type)
     return editor.replace(step, value)

@@ -11,7 +11,8 @@ from npujax.graph.ir import Value
 
 def _drop_unit_axes(editor: Editor, step: Step) -> bool:
     values = axes.values_of(step)
-    if not any(1 in value.type.shape for value in values) or (op_loops := axes.loops_of(step)) is None:
+    op_loops = axes.loops_of(step) if any(1 in value.type.shape for value in values) else None
+    if op_loops is None:
         return False
     kept = set(op_loops.changed)
     for value, along in zip(values, op_loops.tensors, strict=True):
@@ -36,7 +37,8 @@ def _drop_unit_axes(editor: Editor, step: Step) -> bool:
     else:
         new_loops = [[order.index(loop)] if loop in kept else [] for loop in range(op_loops.rank)]
         attrs = dict(axes.renumbered(step, op_loops, new_loops))
-    result_groups, shape = grouped(op_loops.tensors[-1] or ()), step.result.type.shape
+    result_groups = grouped(op_loops.tensors[-1] or ())
+    shape = step.result.type.shape
     narrow = groups.coarse(shape, result_groups)
     results = tuple(Value(value.name, sizes.with_shape(value.type, narrow)) for value in step.results)
     editor.insert(Step(step.op, tuple(inputs), tuple(outs), results, attrs, step.at, step.body))

@@ -91,10 +91,12 @@ def _with_bytes(graph: Graph, callees: Collection[str]) -> Graph:
     if not leaving and all(value.type.dtype != BOOL for value in arriving):
         return graph
     boundary = _Boundary()
-    boundary.at, args = graph.at, boundary.as_bytes(graph.args)
+    boundary.at = graph.at
+    args = boundary.as_bytes(graph.args)
     boundary.receive(graph.args)
     for node in graph.nodes:
-        boundary.at, is_reshape = node.at, role(node) is Role.RESHAPE
+        boundary.at = node.at
+        is_reshape = role(node) is Role.RESHAPE
         reads_bytes = bool(node.inputs) and node.inputs[0] in boundary.arrived
         if _calls(node, callees) or (is_reshape and reads_bytes):
             boundary.add_on_bytes(node)

@@ -60,9 +60,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluated(expr: Expr, operands: Sequence[Elements], *, may_round: bool = True) -> Elements | None:
-    """Return the formula's value, or None to decline. Without `may_round`, a cast between floats must be
-    exact.
-    """
+    """Return the formula's value, or None. Without `may_round`, a cast between floats must be exact."""
     try:
         with np.errstate(all="ignore"):
             return _evaluate(expr, operands, may_round)
@@ -89,7 +87,8 @@ def _evaluate(expr: Expr, operands: Sequence[Elements], may_round: bool) -> Elem
 
 
 def _cast(expr: Cast, x: Elements, may_round: bool) -> Elements:
-    source, target = expr.args[0].dtype, expr.dtype
+    source = expr.args[0].dtype
+    target = expr.dtype
     if target == BOOL or not (source.is_float or target.is_float):
         return np.asarray(x != 0) if target == BOOL else x.astype(target.numpy)
     wide = x.astype(np.float64)
@@ -102,7 +101,8 @@ def _cast(expr: Cast, x: Elements, may_round: bool) -> Elements:
         if is_exact or may_round:
             return result
     elif str(expr.rounding) in _FUNCTIONS:
-        whole, (low, high) = _FUNCTIONS[str(expr.rounding)](wide), target.limits
+        whole = _FUNCTIONS[str(expr.rounding)](wide)
+        low, high = target.limits
         if np.all((whole >= low) & (whole < high + 1)):
             return np.asarray(whole).astype(target.numpy)
     raise _LeftToRunTimeError

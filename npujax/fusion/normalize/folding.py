@@ -26,7 +26,9 @@ def _cast_of_empty(site: Site) -> Term | None:
 
 
 def _cast_of_constant(site: Site) -> Term | None:
-    (x,), elements, formula = site.inputs, site.inputs[0].elements, OPS[site.node.op].formula
+    (x,) = site.inputs
+    elements = site.inputs[0].elements
+    formula = OPS[site.node.op].formula
     if elements is None or formula is None or not x.is_tensor or not site.out.made_by("tensor.empty"):
         return None
     if x.type.shape != site.out.type.shape or x.dtype == BF16:
@@ -37,7 +39,8 @@ def _cast_of_constant(site: Site) -> Term | None:
 
 def _from_unsigned(site: Site, elements: Elements) -> Elements:
     """Cast an integer constant as the compiler's fold does, which reads it as unsigned."""
-    source, target = site.inputs[0].dtype, site.dtype
+    source = site.inputs[0].dtype
+    target = site.dtype
     magnitudes = elements.view(source.unsigned.numpy)
     shows_sign = site.node.attrs["cast"] == "cast_signed" and (target.is_float or target.bits > source.bits)
     if shows_sign and (elements < 0).any():
@@ -56,7 +59,8 @@ def _element_of_constant(site: Site) -> Term | None:
     tensor, *indices = site.inputs
     if tensor.number is not None:
         return tensor.first_element()
-    elements, place = tensor.elements, tuple(index.number for index in indices)
+    elements = tensor.elements
+    place = tuple(index.number for index in indices)
     if elements is None or not all(
         i is not None and 0 <= i < n for i, n in zip(place, elements.shape, strict=True)
     ):
@@ -66,7 +70,8 @@ def _element_of_constant(site: Site) -> Term | None:
 
 def _consecutive_reduces(site: Site) -> list[Term] | None:
     """Merge a reduce of a reduce into one. The first one's init is lost."""
-    x, combiners = site.inputs[0], site.node.attrs["combiners"]
+    x = site.inputs[0]
+    combiners = site.node.attrs["combiners"]
     first = x.made_by("linalg.reduce")
     if first is None or len(combiners) != 1 or first.attrs["combiners"] != combiners:
         return None
@@ -88,7 +93,8 @@ def _leaves_unchanged(init: Term, combiner: str) -> bool:
 
 def _unused_index(site: Site) -> list[Term] | None:
     """Turn a `reduce_with_index` whose index nothing reads into a plain reduce."""
-    node, kind = site.node, site.node.attrs["reduce_kind"]
+    node = site.node
+    kind = site.node.attrs["reduce_kind"]
     if site.editor.use_count(node.results[1]):
         return None
     combiner = f"{kind}imumf" if site.dtype.is_float else _INDEXED_COMBINERS[kind]

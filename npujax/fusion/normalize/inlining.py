@@ -34,7 +34,8 @@ def _uses_for_a_scalar(site: Site, is_scalar: bool) -> Iterator[tuple[Step, int,
 
 def _is_like_arith(cast: Step) -> bool:
     """Whether a scalar `arith` conversion gives the same value as this cast."""
-    source, target = cast.source.type.dtype, cast.result.type.dtype
+    source = cast.source.type.dtype
+    target = cast.result.type.dtype
     is_plain = source != target and BOOL not in (source, target) and cast.attrs["cast"] == "cast_signed"
     return is_plain and cast.attrs["round_mode"] == default_rounding(source, target)
 

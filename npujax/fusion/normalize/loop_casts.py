@@ -29,10 +29,12 @@ def with_casts_around_loops(graph: Graph, warnings: Warnings) -> Graph:
 def _uncast_loop(loop: Node, warnings: Warnings) -> list[Node]:
     body = body_of(loop)
     for number, (carried, yielded) in enumerate(zip(body.args[1:], body.results, strict=False)):
-        users, leaving = body.users[carried], body.producers.get(yielded)
+        users = body.users[carried]
+        leaving = body.producers.get(yielded)
         if len(users) != 1 or leaving is None or carried in body.results or leaving is users[0]:
             continue
-        entering, computed = users[0], leaving.operands[:1]
+        entering = users[0]
+        computed = leaving.operands[:1]
         if {entering.op, leaving.op} != {"hfusion.cast"} or carried in entering.outs:
             continue
         wide = entering.result.type
@@ -40,15 +42,18 @@ def _uncast_loop(loop: Node, warnings: Warnings) -> list[Node]:
             continue
         if warnings is not None and not is_removable(leaving):
             warnings.append(warning("rewrite", "this cast is done once, after the loop", leaving.at))
-        init, result = loop.inputs[3 + number], loop.results[number]
-        builder, total = Builder(entering.at, result.name), Value(result.name, wide)
+        init = loop.inputs[3 + number]
+        result = loop.results[number]
+        builder = Builder(entering.at, result.name)
+        total = Value(result.name, wide)
         start = builder.into(entering.op, [init], builder.empty_like(init, wide.dtype), **entering.attrs)
         body = body.replace(
             args=_with_item(body.args, 1 + number, entering.result),
             nodes=tuple(node for node in body.nodes if node is not entering),
             results=_with_item(body.results, number, computed[0]),
         )
-        inputs, results = _with_item(loop.inputs, 3 + number, start), _with_item(loop.results, number, total)
+        inputs = _with_item(loop.inputs, 3 + number, start)
+        results = _with_item(loop.results, number, total)
         builder.nodes.append(loop.replace(inputs=inputs, results=results, body=body))
         out = builder.empty_like(init)
         return [*builder.nodes, leaving.replace(inputs=(total,), outs=(out,), results=(result,))]

@@ -9,7 +9,8 @@ from __future__ import annotations
 from npujax.graph.bodies import body_of, closed, split_captures
 from npujax.graph.ir import INDEX, Graph, Node, Value
 
-_BEGIN, _END = "scf.for.begin", "scf.for.end"
+_BEGIN = "scf.for.begin"
+_END = "scf.for.end"
 
 
 def opened(graph: Graph) -> Graph:
@@ -21,7 +22,8 @@ def opened(graph: Graph) -> Graph:
         if node.op != "scf.for":
             nodes.append(node)
             continue
-        body, link = opened(body_of(node)), Value("%loop", INDEX)
+        body = opened(body_of(node))
+        link = Value("%loop", INDEX)
         (inputs, captured), (args, parameters) = (split_captures(node, v) for v in (node.inputs, body.args))
         outside = dict(zip(parameters, captured, strict=True))
         yielded = (outside.get(value, value) for value in body.results)
@@ -54,7 +56,8 @@ def closed_again(graph: Graph) -> Graph:
 
 def _loop(begin: Node, steps: list[Node], end: Node, read_later: set[Value]) -> list[Node]:
     """Return the rebuilt loop, then the nodes hoisted out of it. Like `steps`, these are in reverse order."""
-    inside, hoisted = [], []
+    inside = []
+    hoisted = []
     for step in steps:
         if read_later.isdisjoint(step.results):
             inside.append(step)

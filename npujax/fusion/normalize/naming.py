@@ -63,7 +63,9 @@ def _multiply_add(site: Site) -> Term:
 
 
 def _cast(site: Site) -> Term:
-    (x,), op, target = site.inputs, site.node.op, site.dtype
+    (x,) = site.inputs
+    op = site.node.op
+    target = site.dtype
     if op == "arith.trunci":
         wraps = target != BOOL
     else:
@@ -165,7 +167,8 @@ def refusals(graph: Graph) -> Iterator[Diagnostic]:
 
 
 def _is_elementwise(site: Site) -> bool:
-    node, loops = site.node, tuple(range(site.node.results[0].type.rank))
+    node = site.node
+    loops = tuple(range(site.node.results[0].type.rank))
     maps = node.attrs["indexing_maps"]
     return len(node.results) == 1 and all(affine.loops == loops or not affine.results for affine in maps)
 
@@ -175,7 +178,8 @@ def _generic_as_function(site: Site) -> Term | None:
 
     The compiler looks only at the last op of the body. A body that does more is left as written here.
     """
-    node, body = site.node, body_of(site.node)
+    node = site.node
+    body = body_of(site.node)
     step = body.producers.get(body.results[0])
     fun = FUNCTIONS.get(step.op) if step and step.op != "arith.divsi" else None
     if step is None or fun is None or fun not in _IN_GENERICS.split() or not _is_elementwise(site):

@@ -42,7 +42,8 @@ def computed_in(
 
     `widen` and `narrow_again` replace the plain casts, and `attrs` change the node's attributes.
     """
-    node, widen = site.node, widen or (lambda x: x.to(wide))
+    node = site.node
+    widen = widen or (lambda x: x.to(wide))
     # An operand that is read twice is cast once, at its last place.
     distinct = list(dict.fromkeys(reversed(node.operands)))[::-1]
     widened = dict(zip(distinct, converted([*map(site.term, distinct)], narrow, widen), strict=True))

@@ -72,7 +72,8 @@ class RuleSet:
             for rule in self._by_kind.get(kind_of(step), ()):
                 if site is None or site.nodes or site.cautions:  # a failed rule may have left these
                     site = Site(editor, step.node())
-                if (results := _attempt(rule, site)) is not None:
+                results = _attempt(rule, site)
+                if results is not None:
                     is_written = step not in inner_steps
                     added = _replace(editor, step, site, results)
                     inner_steps.update(new for new, is_copy in added if not (is_written and is_copy))
@@ -149,10 +150,14 @@ def _with_constants_first(graph: Graph) -> Graph:
     for node in graph.nodes:
         if node.op != "arith.constant":
             others.append(node.substituted(replacements) if replacements else node)
-        elif (earlier := first.setdefault((node.result.type, node.attrs["value"]), node)) is not node:
+            continue
+        earlier = first.setdefault((node.result.type, node.attrs["value"]), node)
+        if earlier is not node:
             replacements[node.result] = earlier.result
+        elif others:
+            moved.append(node)
         else:
-            (moved if others else leading).append(node)
+            leading.append(node)
     if not moved and not replacements:
         return graph
     return with_nodes(graph, (*reversed(moved), *leading, *others), replacements)

@@ -44,7 +44,7 @@ def constant_like_result(site: Site, elements: Elements) -> Term:
 
 
 def _on_constants(site: Site) -> Term | None:
-    operands = [elements for x in site.inputs if (elements := x.elements) is not None]
+    operands = [elements for elements in (x.elements for x in site.inputs) if elements is not None]
     formula = OPS[site.node.op].formula
     if formula is None or len(operands) < len(site.node.inputs):
         return None
@@ -53,7 +53,8 @@ def _on_constants(site: Site) -> Term | None:
 
 
 def _neutral_operand(site: Site) -> Term | None:
-    (x, y), neutral = site.inputs, _NEUTRAL[site.node.op]
+    x, y = site.inputs
+    neutral = _NEUTRAL[site.node.op]
     number = -1 if y.number is True and neutral == -1 else y.number
     return x if number == neutral and math.copysign(1, number) == math.copysign(1, neutral) else None
 

@@ -27,7 +27,8 @@ def _round_trip(site: Site) -> Term | None:
     """Remove a chain of casts that ends in the type that it began with."""
     if site.inputs[0].dtype.is_float != site.dtype.is_float:
         return None
-    x, chain = site.term(site.node.result), []
+    x = site.term(site.node.result)
+    chain = []
     while (cast := x.made_by("hfusion.cast")) and cast.source.type != cast.result.type:
         chain.append(cast)
         x = site.term(cast.source)
@@ -37,7 +38,7 @@ def _round_trip(site: Site) -> Term | None:
 
 
 def _may_drop(site: Site, chain: list[Step]) -> bool:
-    """Whether the compiler drops the chain. It keeps only a float that the user narrowed and widened again."""
+    """Whether the compiler drops the chain. It stays only if the user narrowed and widened a float."""
     dtypes = [site.dtype, *(cast.result.type.dtype for cast in chain)]
     gains = [
         _PRECISION[new] - _PRECISION[old] if new in _PRECISION and old in _PRECISION else None
@@ -63,9 +64,11 @@ def _can_represent(wide: DType, narrow: DType) -> bool:
 
 
 def _transposes_that_cancel(site: Site) -> Term | None:
-    x, order = site.term(site.node.result), list(range(site.out.type.rank))
+    x = site.term(site.node.result)
+    order = list(range(site.out.type.rank))
     while transpose := x.made_by("linalg.transpose"):
-        x, order = site.term(transpose.source), [transpose.attrs["permutation"][axis] for axis in order]
+        x = site.term(transpose.source)
+        order = [transpose.attrs["permutation"][axis] for axis in order]
         if order == sorted(order):
             return x
     return None

@@ -33,7 +33,7 @@ _DECOMPOSING = RuleSet(("hfusion.isfinite", _finite), ("hfusion.gather", _gather
 
 
 def decompose(graph: Graph) -> Graph:
-    """Run `hfusion-decompose`, except for its scalar loops for histograms and gathers, which change no value."""
+    """Run `hfusion-decompose`, without its scalar loops for histograms and gathers: they change no value."""
     return rewritten(graph, _DECOMPOSING) if _DECOMPOSING.concern(graph) else graph
 
 
@@ -59,8 +59,10 @@ def _with_unit_axis(part: Type) -> tuple[Type, tuple[tuple[int, ...], ...]]:
 
 
 def _deinterleave(site: Site) -> Term | None:
-    whole, part = site.inputs[0], site.node.result.type
-    if (channel := _channel(site.node, part, whole.type)) is None:
+    whole = site.inputs[0]
+    part = site.node.result.type
+    channel = _channel(site.node, part, whole.type)
+    if channel is None:
         return None
     if part.rank == whole.type.rank:
         return site.plain("hfusion.deinterleave", [whole], part, channelIndex=channel)
@@ -89,7 +91,8 @@ def _interleave(site: Site) -> Term | None:
 
 def _concat(site: Site) -> Term | None:
     """Turn an insertion along one axis into a concat of what is before it, itself, and what is after it."""
-    node, (part, whole) = site.node, site.inputs[:2]
+    node = site.node
+    part, whole = site.inputs[:2]
     offsets, sizes, strides = mixed(node, WINDOW, node.inputs)
     if set(strides) != {1} or set(sizes) == {1} or part.type.rank != whole.type.rank:
         return None

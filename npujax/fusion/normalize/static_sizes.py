@@ -33,7 +33,8 @@ def _as_before(site: Site, results: Sequence[Term]) -> list[Term]:
 
 
 def _empty_of_constant_sizes(site: Site) -> Term | None:
-    declared, sizes = site.node.result.type, site.inputs
+    declared = site.node.result.type
+    sizes = site.inputs
     known = [size.number if size.number is not None and size.number >= 0 else None for size in sizes]
     if all(size is None for size in known):
         return None
@@ -44,7 +45,8 @@ def _empty_of_constant_sizes(site: Site) -> Term | None:
 
 
 def _needless_cast(site: Site) -> Term | None:
-    (x,), declared = site.inputs, site.node.result.type
+    (x,) = site.inputs
+    declared = site.node.result.type
     if x.type == declared:
         return x
     first = x.source(_CAST)
@@ -56,7 +58,8 @@ def _needless_cast(site: Site) -> Term | None:
 
 
 def _cast_of_empty(site: Site) -> Term | None:
-    (x,), declared = site.inputs, site.node.result.type
+    (x,) = site.inputs
+    declared = site.node.result.type
     empty = x.made_by("tensor.empty")
     if empty is None or not _refines(declared, x.type):
         return None
@@ -75,7 +78,8 @@ def _operands_behind_casts(site: Site) -> list[Term] | None:
         source = x.source(_CAST)
         return source if source and _refines(source.type, x.type) else x
 
-    operands, count = [sharpest(site.term(value)) for value in site.node.operands], len(site.node.inputs)
+    operands = [sharpest(site.term(value)) for value in site.node.operands]
+    count = len(site.node.inputs)
     if tuple(x.value for x in operands) == site.node.operands:
         return None
     return _as_before(site, site.clone(operands[:count], operands[count:]))
@@ -83,7 +87,8 @@ def _operands_behind_casts(site: Site) -> list[Term] | None:
 
 def _sizes_of_other_operands(site: Site) -> list[Term] | None:
     operands = [site.term(value) for value in site.node.operands]
-    if all(None not in x.type.shape for x in operands) or (maps := loops(site.node)) is None:
+    maps = loops(site.node) if any(None in x.type.shape for x in operands) else None
+    if maps is None:
         return None
     extents: dict[int, int] = {}
     for x, along in zip(operands, maps.operands, strict=True):
@@ -96,7 +101,8 @@ def _sizes_of_other_operands(site: Site) -> list[Term] | None:
         pairs = zip(along, x.type.shape, strict=True)
         return _cast(x, replace(x.type, shape=tuple(extents.get(i) if n is None else n for i, n in pairs)))
 
-    operands, count = list(map(sharpened, operands, maps.operands)), len(site.node.inputs)
+    operands = list(map(sharpened, operands, maps.operands))
+    count = len(site.node.inputs)
     return _as_before(site, site.clone(operands[:count], operands[count:])) if site.nodes else None
 
 

@@ -18,7 +18,8 @@ _LONGEST_LIST = 256  # elements; more are printed as one hex string
 
 def constant_bytes(text: str, declared: Type, at: Location | None) -> bytes:
     """Return the elements in row-major order, or just one if the text gives one for all."""
-    dtype, shape = declared.dtype, tuple(size for size in declared.shape if size is not None)
+    dtype = declared.dtype
+    shape = tuple(size for size in declared.shape if size is not None)
     if len(shape) != declared.rank:
         raise error("shape", f"a constant needs a static shape, not {declared}", at)
     try:

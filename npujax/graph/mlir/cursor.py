@@ -60,7 +60,10 @@ class Cursor:
     def __init__(self, clauses: Sequence[Clause], at: Location, context: Context, depth: int = 0) -> None:
         if depth > context.options.max_nesting:  # this also stops an alias that refers to itself
             raise too_deep("aliases", context.options, at)
-        self._left, self._at, self._context, self._depth = list(reversed(clauses)), at, context, depth
+        self._left = list(reversed(clauses))
+        self._at = at
+        self._context = context
+        self._depth = depth
 
     @property
     def done(self) -> bool:
@@ -81,7 +84,8 @@ class Cursor:
         return self._left.pop()
 
     def expect(self, wanted: str, description: str | None = None) -> Clause:
-        if clause := self.accept(wanted):
+        clause = self.accept(wanted)
+        if clause:
             return clause
         raise self.unexpected(description or repr(wanted))
 
@@ -157,12 +161,13 @@ class Cursor:
         return Cursor(self._context.aliases[name.text], name.at, self._context, self._depth + 1)
 
     def dictionary(self, kind: str = "dictionary") -> dict[str, Cursor]:
-        """Read `{...}`, if it comes next. Its values stay unread, because unknown ones may have any syntax."""
+        """Read `{...}`, if it comes next. Its values stay unread, as unknown ones may have any syntax."""
         group = self.accept(kind)
         entries = group.items[::2] if group else ()  # commas stand between them
         found: dict[str, Cursor] = {}
         for entry in entries:
-            if (name := entry.text.strip('"')) in found:
+            name = entry.text.strip('"')
+            if name in found:
                 raise error("syntax", f"the attribute {name} is given twice", entry.at)
             found[name] = self.inside(entry)
         return found
@@ -187,11 +192,14 @@ class Cursor:
             return True
         if self.sees("brackets"):
             return tuple(self.group("brackets", Cursor.attribute))
-        if text := self.accept("STRING", "SYMBOL"):
+        text = self.accept("STRING", "SYMBOL")
+        if text:
             return text.text.removeprefix("@").strip('"')
-        if number := self.accept("NUMBER"):
+        number = self.accept("NUMBER")
+        if number:
             return Literal(number.text, self.type()) if self.accept(":") else _integer(number)
-        if truth := self.accept("true", "false"):
+        truth = self.accept("true", "false")
+        if truth:
             if self.accept(":"):
                 self.type()
             return truth.text == "true"

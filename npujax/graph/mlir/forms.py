@@ -103,9 +103,11 @@ def _named_values(cursor: Cursor) -> dict[str, Any]:
 def structured(cursor: Cursor) -> Draft:
     """`{attrs} ins(...) outs(...) name = value {attrs} (parameters) {region} -> types`"""
     draft = Draft(attrs=cursor.dictionary())
-    if short_form := cursor.accept("region"):  # `{ arith.addf {fastmath = ...} }`
+    short_form = cursor.accept("region")
+    if short_form:  # `{ arith.addf {fastmath = ...} }`
         draft.attrs[getattr(short_form.items[0], "name", "")] = True
-    if kind := cursor.accept("ANGLE"):  # `<max>`
+    kind = cursor.accept("ANGLE")
+    if kind:  # `<max>`
         draft.attrs["reduce_kind"] = Tagged("#hfusion.reduce_with_index_kind", kind.text[1:-1].strip())
     if cursor.sees("ins"):
         draft.add(*operand_group(cursor, "ins"))
@@ -134,7 +136,8 @@ def _operands_and_type(cursor: Cursor) -> tuple[Draft, Type]:
 def same_type(cursor: Cursor) -> Draft:
     """`%a, %b : type`"""
     draft, shared = _operands_and_type(cursor)
-    draft.operand_types, draft.result_types = [shared] * len(draft.operands), [shared]
+    draft.operand_types = [shared] * len(draft.operands)
+    draft.result_types = [shared]
     return draft
 
 
@@ -142,7 +145,8 @@ def conversion(cursor: Cursor) -> Draft:
     """`%a : type to type`"""
     draft, source = _operands_and_type(cursor)
     cursor.expect("to")
-    draft.operand_types, draft.result_types = [source], [cursor.type()]
+    draft.operand_types = [source]
+    draft.result_types = [cursor.type()]
     return draft
 
 
@@ -152,7 +156,8 @@ def comparison(cursor: Cursor) -> Draft:
     cursor.expect("COMMA", "','")
     draft = same_type(cursor)
     compared = draft.result_types[0]
-    draft.attrs["predicate"], draft.result_types = predicate, [Type(BOOL, compared.shape, compared.is_tensor)]
+    draft.attrs["predicate"] = predicate
+    draft.result_types = [Type(BOOL, compared.shape, compared.is_tensor)]
     return draft
 
 
@@ -160,7 +165,8 @@ def selection(cursor: Cursor) -> Draft:
     """`%condition, %a, %b : condition type, type`, where the condition's type may be left out."""
     draft, first = _operands_and_type(cursor)
     condition, chosen = (first, cursor.type()) if cursor.accept("COMMA") else (None, first)
-    draft.operand_types, draft.result_types = [condition, chosen, chosen], [chosen]
+    draft.operand_types = [condition, chosen, chosen]
+    draft.result_types = [chosen]
     return draft
 
 
@@ -189,7 +195,8 @@ def dim(cursor: Cursor) -> Draft:
     """`%tensor, %axis : type`"""
     cursor.dictionary()
     draft, source = _operands_and_type(cursor)
-    draft.operand_types, draft.result_types = [source, INDEX], [INDEX]
+    draft.operand_types = [source, INDEX]
+    draft.result_types = [INDEX]
     return draft
 
 
@@ -250,7 +257,8 @@ def arange(cursor: Cursor) -> Draft:
     cursor.expect("strides")
     uses += cursor.group("brackets", Cursor.use)
     draft = structured(cursor)
-    draft.operands[:0], draft.operand_types[:0] = uses, [INDEX] * len(uses)
+    draft.operands[:0] = uses
+    draft.operand_types[:0] = [INDEX] * len(uses)
     return draft
 
 

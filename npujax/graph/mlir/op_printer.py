@@ -79,7 +79,8 @@ class NamedNode:
 
 
 def op_text(named: NamedNode) -> str:
-    node, form = named.node, OPS[named.node.op].form
+    node = named.node
+    form = OPS[named.node.op].form
     if form is forms.generic:
         return f'"{node.op}"({named.uses}) : ({types_of(node.inputs)}) -> {types_of(node.results)}'
     if form is forms.empty:
@@ -135,7 +136,8 @@ def _structured(named: NamedNode) -> list[str]:
         words.append(f"{{ {node.attrs['combiners'][0]} }}")
     words += [named.ins, named.outs]
     words += [f"{name} = {named.value(name)}" for name in _AFTER_OUTS if name in node.attrs]
-    is_generic, results = node.op == "linalg.generic", types_of(node.results)
+    is_generic = node.op == "linalg.generic"
+    results = types_of(node.results)
     if node.body:
         words += ["" if is_generic else named.signature, named.region(labelled=is_generic)]
     if node.op not in _WITHOUT_RESULT_TYPES:
@@ -161,7 +163,8 @@ def _selection(named: NamedNode) -> list[str]:
 
 
 def _reshape(named: NamedNode) -> list[str]:
-    node, (source, *sizes) = named.node, named.inputs
+    node = named.node
+    source, *sizes = named.inputs
     words = [source, named.value("reassociation")]
     if "static_output_shape" in node.attrs:
         words += ["output_shape", named.sizes("static_output_shape", sizes)]
@@ -169,7 +172,8 @@ def _reshape(named: NamedNode) -> list[str]:
 
 
 def _call(named: NamedNode) -> list[str]:
-    node, results = named.node, types_of(named.node.results)
+    node = named.node
+    results = types_of(named.node.results)
     call = f"{symbol(node.attrs['callee'])}({named.uses})"
     return [call, f": ({types_of(node.inputs)}) ->", results if len(node.results) == 1 else f"({results})"]
 
@@ -179,19 +183,22 @@ def _mark(named: NamedNode) -> list[str]:
 
 
 def _affine(named: NamedNode) -> list[str]:
-    affine, inputs = named.node.attrs["map"], named.inputs
+    affine = named.node.attrs["map"]
+    inputs = named.inputs
     symbols = f"[{', '.join(inputs[affine.dimensions :])}]" if affine.symbols else ""
     return [f"{affine}({', '.join(inputs[: affine.dimensions])}){symbols}"]
 
 
 def _arange(named: NamedNode) -> list[str]:
-    declared, strides = named.node.result.type, named.inputs
+    declared = named.node.result.type
+    strides = named.inputs
     offset = f"offset[{strides.pop(0)}]" if len(strides) > declared.rank else ""
     return [offset, f"strides[{', '.join(strides)}]", named.outs, f"-> {declared}"]
 
 
 def _loop(named: NamedNode) -> list[str]:
-    (low, high, step, *inits), ((name, counter), *carried) = named.inputs, named.parameters
+    low, high, step, *inits = named.inputs
+    (name, counter), *carried = named.parameters
     assignments = ", ".join(f"{name} = {init}" for (name, _), init in zip(carried, inits, strict=True))
     return [
         f"{name} = {low} to {high} step {step}",

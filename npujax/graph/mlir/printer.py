@@ -39,13 +39,13 @@ def to_mlir(module: Module) -> str:
 
 def rejections(module: Module) -> list[Diagnostic]:
     """Return a warning for each line with an op that npujax runs but the compiler rejects."""
-    causes = {
-        node.at: cause
-        for graph in _called(module)
-        for node in nodes_within(graph)
-        if (cause := _rejected(node))
-    }
-    return [warning("compiler-rejects", f"the vendor's compiler rejects {causes[at]}", at) for at in causes]
+    causes = {}
+    for graph in _called(module):
+        for node in nodes_within(graph):
+            cause = _rejected(node)
+            if cause:
+                causes[node.at] = f"the vendor's compiler rejects {cause}"
+    return [warning("compiler-rejects", message, at) for at, message in causes.items()]
 
 
 def _rejected(node: Node) -> str | None:
@@ -123,7 +123,8 @@ class _Printer:
         return _indented([*lines, terminator])
 
     def _node(self, node: Node) -> list[str]:
-        results, operands = [*map(self._define, node.results)], [*map(self._name, node.operands)]
+        results = [*map(self._define, node.results)]
+        operands = [*map(self._name, node.operands)]
         parameters: list[tuple[str, Value]] = []
         lines: list[str] = []
         if node.body:
@@ -162,7 +163,8 @@ def _combining_body(node: Node) -> Graph:
 
 
 def _with_output_shape(node: Node) -> list[Node]:
-    build, shape = Builder(node.at, "%size"), node.result.type.shape
+    build = Builder(node.at, "%size")
+    shape = node.result.type.shape
     sizes: list[Value] = []
     for axis, group in enumerate(node.attrs["reassociation"]):
         if any(shape[part] is None for part in group):

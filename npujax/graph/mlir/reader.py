@@ -73,7 +73,8 @@ def _nested_operations(clauses: Iterable[Any]) -> Iterator[Operation]:
 
 class _Reader:
     def __init__(self, aliases: Mapping[str, Sequence[Clause]], options: Options) -> None:
-        self._context, self._options = Context(aliases, options), options
+        self._context = Context(aliases, options)
+        self._options = options
         self._depth = 0  # of the regions and calls around what is being read
         self._inlined_sizes: dict[str, tuple[int, int]] = {}  # of each function that has been read
         self._functions: dict[str, _UnreadFunction] = {}
@@ -109,12 +110,16 @@ class _Reader:
         self.collect(draft.region.items if draft.region else ())
 
     def _collect_function(self, operation: Operation) -> None:
-        cursor, parameters, results = self._cursor(operation), None, None
+        cursor = self._cursor(operation)
+        parameters = None
+        results = None
         if operation.is_generic:
             draft = cursor.whole(forms.generic)
             if "sym_name" not in draft.attrs:
                 raise error("syntax", "the function has no sym_name", operation.at)
-            name, attrs, region = str(draft.attrs["sym_name"].attribute()), draft.attrs, draft.region
+            name = str(draft.attrs["sym_name"].attribute())
+            attrs = draft.attrs
+            region = draft.region
         else:
             cursor.accept("private", "public", "nested")
             name = cursor.expect("SYMBOL", "a name such as @f").text[1:].strip('"')
@@ -188,7 +193,8 @@ class _Reader:
             is_call = node.op == "func.call"
             inner = self._inlined_size(node.body) if node.body else (0, 0)
             ops, below = self._inlined_sizes[node.attrs["callee"]] if is_call else inner
-            count, depth = count + 1 + ops, max(depth, below)
+            count = count + 1 + ops
+            depth = max(depth, below)
             if count > self._options.max_ops:
                 what = f"with its calls inlined, {graph.name} has more ops"
                 raise past_limit("max_ops", self._options, what, node.at)
@@ -242,7 +248,8 @@ class _Reader:
         return self._cursor(operation).whole(forms.generic if operation.is_generic else form)
 
     def _node(self, operation: Operation, scope: Scope) -> Node:
-        op, at = OPS.get(forms.OLD_NAMES.get(operation.name, operation.name)), operation.at
+        op = OPS.get(forms.OLD_NAMES.get(operation.name, operation.name))
+        at = operation.at
         if op is None:
             raise error("syntax", f"{operation.name} cannot stand here", at)
         draft = self._draft(operation)

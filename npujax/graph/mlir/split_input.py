@@ -50,9 +50,12 @@ def chosen_piece(text: str, file: str, entry: str | None) -> tuple[str, str | No
 
 def _pieces(text: str) -> list[tuple[int, str, list[str]]]:
     """Return the first line number, the text and the function names of each piece that has functions."""
-    found, line, parts = [], 1, _DIVIDER.split(text)
+    found = []
+    line = 1
+    parts = _DIVIDER.split(text)
     for part in parts if len(parts) > 1 else ():
-        if names := [quoted or bare for quoted, bare in _FUNCTION.findall(part)]:
+        names = [quoted or bare for quoted, bare in _FUNCTION.findall(part)]
+        if names:
             found.append((line, part, names))
         line += part.count("\n")
     return found

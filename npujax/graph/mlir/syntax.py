@@ -79,7 +79,8 @@ def _parser(nesting: int) -> lark.Lark:
 class _TreeBuilder(lark.visitors.Transformer_NonRecursive[lark.Token, Any]):
     def __init__(self, text: str, file: str) -> None:
         super().__init__()
-        self._lines, self._file = [line.rstrip() for line in text.split("\n")], file
+        self._lines = [line.rstrip() for line in text.split("\n")]
+        self._file = file
 
     def _at(self, line: Any, column: Any) -> Location:
         return Location(self._file, line, column, self._lines[line - 1])
@@ -95,7 +96,8 @@ class _TreeBuilder(lark.visitors.Transformer_NonRecursive[lark.Token, Any]):
         return children
 
     def operation(self, children: list[Clause]) -> Operation:
-        at, results = children[0].at, []
+        at = children[0].at
+        results = []
         if children[0].kind == "RESULTS":
             for result in children.pop(0).text.removesuffix("=").split(","):
                 name, _, count = (part.strip() for part in result.partition(":"))

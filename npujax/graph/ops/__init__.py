@@ -138,11 +138,15 @@ def verify(node: Node) -> None:
             )
     if op.check:
         op.check(node)
-    if maps := loops(node):
+    maps = loops(node)
+    if maps:
         for value, along in zip(node.operands, maps.operands, strict=True):
             if value.type.rank != len(along):
                 raise error(
                     "shape", f"{op.name} needs rank {len(along)} here, but {value} is {value.type}", node.at
                 )
-    if op.formula and not node.body and (computed := op.formula(node).dtype) != node.result.type.dtype:
-        raise error("type", f"{op.name} gives {computed} here, but its result is {node.result.type}", node.at)
+    if op.formula and not node.body:
+        computed = op.formula(node).dtype
+        if computed != node.result.type.dtype:
+            message = f"{op.name} gives {computed} here, but its result is {node.result.type}"
+            raise error("type", message, node.at)

@@ -133,7 +133,8 @@ def _comparison(name: str, predicates: dict[str, Any]) -> Op:
 
 def _conversion(name: str, from_float: bool, to_float: bool, **attrs: Any) -> Op:
     def meaning(node: Node) -> Expr:
-        (x,), target = formula.operands_of(node), node.result.type.dtype
+        (x,) = formula.operands_of(node)
+        target = node.result.type.dtype
         fails_to_widen = ".ext" in name and target.bits <= x.dtype.bits
         fails_to_narrow = ".trunc" in name and target.bits >= x.dtype.bits
         is_backwards = fails_to_widen or fails_to_narrow
@@ -147,7 +148,8 @@ def _conversion(name: str, from_float: bool, to_float: bool, **attrs: Any) -> Op
 
 
 def _complete_constant(node: Node, draft: forms.Draft) -> Node:
-    value, declared = node.attrs["value"], node.result.type
+    value = node.attrs["value"]
+    declared = node.result.type
     written = value if isinstance(value, Literal) else Literal(str(value).lower(), declared)
     if written.type != declared:
         raise error("type", f"the value is {written.type}, but the result is {declared}", node.at)

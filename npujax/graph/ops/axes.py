@@ -31,14 +31,16 @@ def _broadcast_indexing(node: Node) -> Indexing:
 
 
 def _transpose_indexing(node: Node) -> Indexing:
-    permutation, loops = node.attrs["permutation"], tuple(range(node.result.type.rank))
+    permutation = node.attrs["permutation"]
+    loops = tuple(range(node.result.type.rank))
     if tuple(sorted(permutation)) != loops:
         raise error("shape", f"{list(permutation)} is no permutation of {len(loops)} axes", node.at)
     return Indexing(len(loops), (tuple(permutation.index(axis) for axis in loops), loops), (loops,))
 
 
 def _reduce_loops(node: Node) -> Indexing:
-    count, loops = len(node.results), tuple(range(node.inputs[0].type.rank))
+    count = len(node.results)
+    loops = tuple(range(node.inputs[0].type.rank))
     kept = _other_axes(node, len(loops))
     reduced = tuple(sorted(node.attrs["dimensions"]))
     own, captured = split_captures(node, node.inputs)

@@ -94,7 +94,8 @@ def pointwise(node: Node) -> Indexing:
 
 def converted_inputs(node: Node) -> list[Expr]:
     """Return the inputs cast to the destination's type, as a named `linalg` op casts them."""
-    inputs, dtype = formula.operands_of(node)[: len(node.inputs)], node.result.type.dtype
+    inputs = formula.operands_of(node)[: len(node.inputs)]
+    dtype = node.result.type.dtype
     if node.attrs.get("cast") == "bitcast":
         return [bitcast(node, x, dtype) for x in inputs]
     return [formula.convert(x, dtype, unsigned=node.attrs.get("cast") == "cast_unsigned") for x in inputs]
@@ -146,7 +147,9 @@ def select(node: Node) -> Expr:
 
 
 def _cast(node: Node) -> Expr:
-    x, target, attrs = formula.operands_of(node)[0], node.result.type.dtype, node.attrs
+    x = formula.operands_of(node)[0]
+    target = node.result.type.dtype
+    attrs = node.attrs
     if attrs["cast"] == "bitcast":
         return bitcast(node, x, target)
     wraps = attrs["round_mode"] == "truncwithoverflow"

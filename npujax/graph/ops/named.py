@@ -52,7 +52,8 @@ def _test(name: str) -> Callable[[Node], Expr]:
 def _hypot(node: Node) -> Expr:
     checks.count(node, 2, 3)
     _check_floats(node)
-    dtype, sides = node.result.type.dtype, formula.operands_of(node)
+    dtype = node.result.type.dtype
+    sides = formula.operands_of(node)
     squares: list[Expr] = [Apply("square", F64, (Cast(F64, (x,)),)) for x in sides]
     total = functools.reduce(lambda a, b: Apply("add", F64, (a, b)), squares)
     length: Expr = Cast(dtype, (Apply("sqrt", F64, (total,)),))

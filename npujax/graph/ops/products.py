@@ -56,7 +56,8 @@ def _check_convolution(node: Node) -> None:
     checks.count(node, 2, 3)
     checks.tensors(node, node.inputs)
     checks.one_element_type(node, node.operands)
-    rank, ranks = CONVOLUTIONS[node.op], [value.type.rank for value in node.inputs]
+    rank = CONVOLUTIONS[node.op]
+    ranks = [value.type.rank for value in node.inputs]
     if ranks[0] not in (rank + 1, rank + 2) or ranks[1:] not in ([rank + 2], [rank + 2, 1]):
         wanted = f"an input of rank {rank + 1} or {rank + 2}, weights of rank {rank + 2} and a bias of rank 1"
         raise error("shape", f"{node.op} needs {wanted}", node.at)
@@ -67,8 +68,10 @@ def _check_convolution(node: Node) -> None:
 
 
 def _convolved(node: Node, known: Inference) -> list[Shape]:
-    rank, groups = CONVOLUTIONS[node.op], node.attrs["groups"]
-    source, (filters, depth, *window) = known.shape(node.inputs[0]), known.shape(node.inputs[1])
+    rank = CONVOLUTIONS[node.op]
+    groups = node.attrs["groups"]
+    source = known.shape(node.inputs[0])
+    filters, depth, *window = known.shape(node.inputs[1])
     known.require_equal(source[-rank - 1], depth * groups, node, "the channels must be those of the weights")
     whole_groups = groups * dims.floor_div(filters, groups)
     known.require_equal(filters, whole_groups, node, "the groups must divide the filters")

@@ -68,11 +68,9 @@ def reduced_loops(node: Node) -> tuple[int, ...]:
 
 
 def _check_generic(node: Node) -> None:
-    maps, operands, rank = (
-        node.attrs["indexing_maps"],
-        mapped_operands(node),
-        len(node.attrs["iterator_types"]),
-    )
+    maps = node.attrs["indexing_maps"]
+    operands = mapped_operands(node)
+    rank = len(node.attrs["iterator_types"])
     if len(maps) != len(operands) or not node.outs:
         counts = f"{len(maps)} indexing maps for {len(operands)} operands"
         raise error("syntax", f"linalg.generic has {counts}, of which {len(node.outs)} are outs", node.at)
@@ -99,7 +97,8 @@ def _generic_loops(node: Node) -> Indexing | None:
 
 def _generic_indexing(node: Node) -> Indexing | None:
     """Return the loops if the generic acts like an elementwise op, a broadcast or a transpose."""
-    maps, body = _generic_loops(node), body_of(node)
+    maps = _generic_loops(node)
+    body = body_of(node)
     if maps is None or maps.results != (tuple(range(maps.rank)),):
         return None
     sizes = dict.fromkeys(body.args, 1)
@@ -118,7 +117,8 @@ def _with_operands(expr: Expr, operands: Sequence[Expr]) -> Expr:
 
 
 def _generic_formula(node: Node) -> Expr:
-    body, operands = body_of(node), formula.operands_of(node)
+    body = body_of(node)
+    operands = formula.operands_of(node)
     known = {arg: operands[number] for arg, number in operand_numbers(node).items()}
     for step in body.nodes:
         if step.op == "arith.constant":
@@ -175,7 +175,8 @@ def _generic_inits(node: Node) -> tuple[int, ...]:
 
 
 def _check_for(node: Node) -> None:
-    own, carried = split_captures(node, node.inputs)[0], [value.type for value in node.results]
+    own = split_captures(node, node.inputs)[0]
+    carried = [value.type for value in node.results]
     if node.body is None or len(own) != 3 + len(carried):
         raise error(
             "syntax", "scf.for needs two bounds, a step, an init for each result and a region", node.at
@@ -191,7 +192,8 @@ def _check_for(node: Node) -> None:
 
 
 def _carried(node: Node, known: Inference) -> list[Shape]:
-    inside, inits = known.inside(node), node.inputs[3 : 3 + len(node.results)]
+    inside = known.inside(node)
+    inits = node.inputs[3 : 3 + len(node.results)]
     for init, yielded in zip(inits, body_of(node).results, strict=True):
         for axis, sizes in enumerate(zip(inside.shape(yielded), known.shape(init), strict=True)):
             known.require_equal(*sizes, node, f"the loop must keep the size of axis {axis} of {init}")

@@ -1,4 +1,4 @@
-"""Defines the ops that cut tensors apart or join them: slices, single elements, concat, pad and interleave."""
+"""Defines the ops that cut tensors apart or join them: slices, elements, concat, pad and interleave."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -76,12 +76,14 @@ def _check_slice(node: Node) -> None:
 
 def _window(node: Node, known: Inference) -> Shape:
     """Return the slice's shape. An offset or a stride that an operand gives is checked at run time."""
-    whole, (offsets, written, strides) = _part_and_whole(node)[1], mixed(node, WINDOW, node.inputs)
+    whole = _part_and_whole(node)[1]
+    offsets, written, strides = mixed(node, WINDOW, node.inputs)
     sizes = _as_sizes(node, written, known)
     for axis, (first, size, stride) in enumerate(zip(offsets, sizes, strides, strict=True)):
         known.require_at_most(0, size, node, "a size cannot be negative")
         if isinstance(first, int) and isinstance(stride, int):
-            what, extent = f"the slice must lie within axis {axis} of {whole}", known.shape(whole)[axis]
+            what = f"the slice must lie within axis {axis} of {whole}"
+            extent = known.shape(whole)[axis]
             last = first + (size - 1) * stride
             low, high = (first, last) if stride >= 0 else (last, first)
             known.require_at_most(0, dims.select(size, low, 0), node, what)
@@ -99,7 +101,8 @@ def _inserted(node: Node, known: Inference) -> list[Shape]:
 def _check_element(node: Node) -> None:
     first = 1 if node.op == "tensor.extract" else 2
     checks.count(node, max(first, len(node.inputs)))
-    whole, element = node.inputs[first - 1], node.result if first == 1 else node.inputs[0]
+    whole = node.inputs[first - 1]
+    element = node.result if first == 1 else node.inputs[0]
     checks.tensors(node, [whole])
     checks.count(node, first + whole.type.rank)
     checks.indices(node, node.inputs[first:])
@@ -174,7 +177,8 @@ def _interleaved(node: Node, known: Inference) -> list[Shape]:
 
 def _deinterleaved(node: Node, known: Inference) -> list[Shape]:
     checks.axis(node, 0)
-    channel, (*leading, last) = node.attrs["channelIndex"], known.shape(node.inputs[0])
+    channel = node.attrs["channelIndex"]
+    *leading, last = known.shape(node.inputs[0])
     if len(node.results) != {0: 1, 1: 1, -1: 2}.get(channel):
         raise error("syntax", "channel<0> and channel<1> have one result, and channel<all> has two", node.at)
     half = dims.floor_div(last, 2)

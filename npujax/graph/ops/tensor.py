@@ -1,4 +1,4 @@
-"""Defines the ops that create, measure and reshape tensors: `empty`, `dim`, `collapse_shape`, `expand_shape`."""
+"""Defines the ops that create, measure and reshape tensors: `tensor.empty`, `dim` and the two reshapes."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -27,7 +27,8 @@ def given_sizes(
 
 
 def _dim(node: Node, known: Inference) -> Dim:
-    shape, axis = known.shape(node.inputs[0]), known.integer(node.inputs[1], node)
+    shape = known.shape(node.inputs[0])
+    axis = known.integer(node.inputs[1], node)
     if not isinstance(axis, int):
         raise error("unsupported", "tensor.dim of an axis that is not a constant", node.at)
     if not 0 <= axis < len(shape):
@@ -48,14 +49,17 @@ def _check_groups(node: Node, few: Type, many: Type) -> None:
 
 def _collapsed(node: Node, known: Inference) -> list[Shape]:
     _check_groups(node, node.result.type, node.inputs[0].type)
-    shape, groups = known.shape(node.inputs[0]), node.attrs["reassociation"]
+    shape = known.shape(node.inputs[0])
+    groups = node.attrs["reassociation"]
     if not groups:
         known.require_equal(math.prod(shape), 1, node, "only one element collapses to rank 0")
     return [tuple(math.prod(shape[axis] for axis in group) for group in groups)]
 
 
 def _expanded(node: Node, known: Inference) -> list[Shape]:
-    declared, source, groups = node.result.type, known.shape(node.inputs[0]), node.attrs["reassociation"]
+    declared = node.result.type
+    source = known.shape(node.inputs[0])
+    groups = node.attrs["reassociation"]
     _check_groups(node, node.inputs[0].type, declared)
     written = node.attrs["static_output_shape"]
     shape: list[Dim] = list(

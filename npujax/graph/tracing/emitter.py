@@ -58,7 +58,8 @@ class Emitter(Builder):
 
     def __init__(self, args: Sequence[Value], options: Options, *, keeps_f64: bool) -> None:
         super().__init__()
-        self._options, self._keeps_f64 = options, keeps_f64
+        self._options = options
+        self._keeps_f64 = keeps_f64
         self.minimums: list[Minimum] = []
         self.numbers: dict[Value, np.ndarray[Any, Any]] = {}  # the scalars that are constants
         self.joined: dict[Array, Sequence[Array]] = {}  # the parts of what was joined along its last axis
@@ -88,7 +89,8 @@ class Emitter(Builder):
 
     def scalar(self, number: Any, declared: Type) -> Value:
         element = np.asarray(number).astype(declared.dtype.numpy)
-        if (key := (declared, element.tobytes())) not in self._scalars:
+        key = (declared, element.tobytes())
+        if key not in self._scalars:
             (self._scalars[key],) = self.add("arith.constant", [], [declared], value=key[1])
             self.numbers[self._scalars[key]] = element
         return self._scalars[key]
@@ -98,7 +100,8 @@ class Emitter(Builder):
 
     def elements(self, array: np.ndarray[Any, Any]) -> Array:
         """Return a constant array. One whose elements are all equal is a broadcast scalar."""
-        dtype, first = self.element_type(array.dtype), array.ravel()[:1]
+        dtype = self.element_type(array.dtype)
+        first = array.ravel()[:1]
         if array.size and array.tobytes() == first.tobytes() * array.size:
             return Array(self.number(first[0], dtype).base, array.shape, ())
         declared = Type(dtype, array.shape)
@@ -109,7 +112,8 @@ class Emitter(Builder):
         return self._size(parsed(size))
 
     def _size(self, term: ast.expr) -> Value:
-        if (text := ast.unparse(term)) not in self._sizes:
+        text = ast.unparse(term)
+        if text not in self._sizes:
             self._sizes[text] = self._computed_size(term)
         return self._sizes[text]
 
@@ -125,7 +129,8 @@ class Emitter(Builder):
             case ast.BinOp(base, ast.Pow(), ast.Constant(int(power))):
                 return self.size("*".join([f"({ast.unparse(base)})"] * power))
             case ast.BinOp(left, operator, right):
-                name, parts = type(operator).__name__, [left, right]
+                name = type(operator).__name__
+                parts = [left, right]
             case ast.Call(ast.Name(name), parts):
                 pass
             case _:
@@ -181,7 +186,8 @@ class Emitter(Builder):
         return Array(base, tuple(shape), tuple(places[axis] for axis in kept))
 
     def transposed(self, x: Array, order: Sequence[int]) -> Array:
-        shape, own = tuple(x.shape[axis] for axis in order), [axis for axis in order if axis in x.axes]
+        shape = tuple(x.shape[axis] for axis in order)
+        own = [axis for axis in order if axis in x.axes]
         base = x.base
         if own != sorted(own):
             out = self.empty(x.dtype, tuple(x.shape[axis] for axis in own))

@@ -1,5 +1,4 @@
-"""The rule table of the compiler's pass `hfusion-normalize-ops`, which expands ops that the vector unit
-lacks.
+"""The rules of the compiler's pass `hfusion-normalize-ops`, which expands ops that the vector unit lacks.
 
 An expansion has its own rounding errors and its own temporaries, so it changes both results and tiling. The
 rules are in the modules of this package. For one op they are tried in the order given here.

@@ -55,7 +55,8 @@ def _denominator(x: Term) -> Term | None:
 
 def times_reciprocal(site: Site) -> Term | None:
     for factor, other in (site.inputs, site.inputs[::-1]):
-        if denominator := _denominator(factor):
+        denominator = _denominator(factor)
+        if denominator:
             if not site.dtype.is_float:
                 site.warn("x * (1 / y) becomes x / y, although the integer 1 / y is 0 for |y| > 1")
             return other.apply("div", denominator, out=site.empty(site.out))
@@ -78,7 +79,8 @@ def rsqrt(site: Site) -> Term:
 
 
 def floor_or_ceil(site: Site) -> Term | None:
-    (x,), rounding = site.inputs, site.node.attrs["fun"]
+    (x,) = site.inputs
+    rounding = site.node.attrs["fun"]
     if not x.is_tensor:
         return None
     if x.dtype == site.dtype and x.dtype in (F16, BF16):
@@ -119,7 +121,8 @@ def integer_division(site: Site) -> Term | None:
 
 
 def rounding_division(site: Site) -> Term:
-    (x, y), fun = site.inputs, site.node.attrs["fun"]
+    x, y = site.inputs
+    fun = site.node.attrs["fun"]
     if fun != "ceildivui":
         _warn_of_float_division(site)
         return _quotient(x, y, site.dtype, fun.removesuffix("divsi"))
@@ -135,7 +138,9 @@ def _unless_zero(divisor: Term, remainder: Term, substitute: int) -> Term:
 
 
 def remainder(site: Site) -> Term | None:
-    (x, y), dtype, unsigned = site.inputs, site.dtype, site.node.attrs["fun"] == "modui"
+    x, y = site.inputs
+    dtype = site.dtype
+    unsigned = site.node.attrs["fun"] == "modui"
     if site.node.attrs.get("already_handle_mod_zero"):
         return None
     if dtype.is_float:
@@ -187,7 +192,8 @@ def product_of_masks(site: Site) -> Term | None:
 
 
 def xor_as_not(site: Site) -> Term | None:
-    x, ones = site.inputs[0], constant_behind(site.inputs[1])
+    x = site.inputs[0]
+    ones = constant_behind(site.inputs[1])
     is_all_ones = not ones.dtype.is_float and (ones.number is True or ones.number == -1)
     return x.apply("vnot", out=x) if is_all_ones and x.is_tensor else None
 
@@ -195,7 +201,8 @@ def xor_as_not(site: Site) -> Term | None:
 def xor(site: Site) -> Term:
     x, y = site.inputs
     site.sizes_from = site.out.value
-    either, both = x | y, x & y
+    either = x | y
+    both = x & y
     return both.apply("vnot", out=both) & either
 
 
@@ -207,7 +214,9 @@ def _is_emulated_shift(site: Site) -> bool:
 
 def shift_by_arithmetic(site: Site) -> Term | None:
     """Multiply or divide by a power of two, for a shift that is marked `soft_simd_mode`."""
-    (x, count), dtype, is_left = site.inputs, site.dtype, site.node.attrs["fun"] == "shli"
+    x, count = site.inputs
+    dtype = site.dtype
+    is_left = site.node.attrs["fun"] == "shli"
     if not _is_emulated_shift(site) or x.type != count.type or dtype.bits > (32 if is_left else 16):
         return None
     if dtype != I32:
@@ -231,7 +240,8 @@ def shift_of_bytes(site: Site) -> Term | None:
 
 
 def integer_comparison(site: Site) -> Term | None:
-    (x, y), fun = site.inputs, site.node.attrs["compare_fn"]
+    x, y = site.inputs
+    fun = site.node.attrs["compare_fn"]
     unsigned = fun.startswith("vu")
     if x.dtype == I8 or (x.dtype == I32 and unsigned):
         x, y = (operand.to(F16 if x.dtype == I8 else I64, unsigned=unsigned) for operand in (x, y))

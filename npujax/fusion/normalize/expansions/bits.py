@@ -19,14 +19,16 @@ def _float_input(site: Site) -> Term | None:
 
 
 def signbit(site: Site) -> Term | None:
-    if not (x := _float_input(site)):
+    x = _float_input(site)
+    if not x:
         return None
     integer = x.dtype.signed
     return (x.bits_as(integer) & integer.limits[0]).differs(0)
 
 
 def isinf(site: Site) -> Term | None:
-    if not (x := _float_input(site)):
+    x = _float_input(site)
+    if not x:
         return None
     integer = x.dtype.signed
     magnitude_mask = site.fill(integer.limits[1], site.empty(x, integer))
@@ -45,15 +47,20 @@ def nextafter(site: Site) -> Term | None:
     if site.dtype not in (F16, F32):
         return None
     x, y = site.inputs
-    site.sizes_from, integer = x.value, x.dtype.signed
+    site.sizes_from = x.value
+    integer = x.dtype.signed
     sign_mask, size_mask = integer.limits
     x_bits, y_bits = x.bits_as(integer), y.bits_as(integer)
     x_is_nan = ~x.equals(x)
-    any_nan, the_nan = x_is_nan | ~y.equals(y), x_is_nan.choose(x_bits, y_bits)
-    x_size, y_size, are_equal = x_bits & size_mask, y_bits & size_mask, x.equals(y)
+    any_nan = x_is_nan | ~y.equals(y)
+    the_nan = x_is_nan.choose(x_bits, y_bits)
+    x_size = x_bits & size_mask
+    y_size = y_bits & size_mask
+    are_equal = x.equals(y)
     x_is_zero, y_is_zero = x_size.equals(0), y_size.equals(0)
     x_sign, y_sign = x_bits & sign_mask, y_bits & sign_mask
-    least, signs_differ = y_sign | 1, ~x_sign.equals(y_sign)
+    least = y_sign | 1
+    signs_differ = ~x_sign.equals(y_sign)
     stepped = x_bits + ((x_size > y_size) | signs_differ).choose(site.scalar(-1, integer), 1)
     bits = x_is_zero.choose(y_is_zero.choose(y_bits, least), stepped)
     return any_nan.choose(the_nan, are_equal.choose(y_bits, bits)).bits_as(x.dtype)

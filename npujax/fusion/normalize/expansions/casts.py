@@ -35,7 +35,9 @@ def _is_unsigned(site: Site) -> bool:
 
 
 def _warn_of_lost_modes(site: Site, *, keeps_rounding: bool, keeps_sign: bool) -> None:
-    source, target, rounding = site.inputs[0].dtype, site.dtype, site.node.attrs["round_mode"]
+    source = site.inputs[0].dtype
+    target = site.dtype
+    rounding = site.node.attrs["round_mode"]
     used = default_rounding(source, target)
     if not keeps_rounding and rounding.removesuffix("withoverflow") != used:
         site.warn(f"the cast from {source} to {target} rounds with {used}, not with {rounding}")
@@ -58,7 +60,9 @@ def _warn_of_moving(site: Site, *, keeps_sign: bool = False) -> None:
 
 
 def before_broadcast(site: Site) -> Term | None:
-    (x,), dtype, rounding = site.inputs, site.dtype, site.node.attrs["round_mode"]
+    (x,) = site.inputs
+    dtype = site.dtype
+    rounding = site.node.attrs["round_mode"]
     broadcast = x.made_by("linalg.broadcast")
     if broadcast is None or (x.dtype == F16 and dtype in (BOOL, I8)):
         return None
@@ -68,7 +72,9 @@ def before_broadcast(site: Site) -> Term | None:
 
 
 def before_fill(site: Site) -> Term | None:
-    (x,), dtype, rounding = site.inputs, site.dtype, site.node.attrs["round_mode"]
+    (x,) = site.inputs
+    dtype = site.dtype
+    rounding = site.node.attrs["round_mode"]
     scalar = x.source("linalg.fill")
     if scalar is None:
         return None
@@ -86,7 +92,8 @@ def before_fill(site: Site) -> Term | None:
 
 def _warn_of_scalar_cast(scalar: Term, dtype: DType, *, is_rounded: bool) -> None:
     """Warn where the scalar `arith` cast differs from the `hfusion.cast` that it replaces."""
-    site, number = scalar.site, scalar.number
+    site = scalar.site
+    number = scalar.number
     if is_rounded and dtype.is_float and (number is None or number % 1):
         site.warn("the rounding of a filled tensor to whole numbers is dropped", always=True)
     if scalar.dtype == BOOL != dtype and number is not False:
@@ -99,12 +106,14 @@ def _warn_of_scalar_cast(scalar: Term, dtype: DType, *, is_rounded: bool) -> Non
 
 def in_steps(site: Site) -> Term | None:
     """Route a cast through the types between which the vector unit can convert."""
-    (x,), target = site.inputs, site.dtype
+    (x,) = site.inputs
+    target = site.dtype
     if target == BOOL:
         wide = _TESTED_AS.get(x.dtype)
         return (x if wide == x.dtype else x.to(wide)).differs(0) if wide else None
     if x.dtype.bits > target.bits and not target.is_float:
-        if mark := _saturation_mark(site):
+        mark = _saturation_mark(site)
+        if mark:
             return _saturating(site, mark) if (x.dtype, target) in _SATURATING_ROUTES else None
         return _wrapping(site)
     keeps_sign = (x.dtype, target) in _SIGN_KEEPING_ROUTES
@@ -119,8 +128,10 @@ def in_steps(site: Site) -> Term | None:
 
 
 def _saturating(site: Site, mark: Step) -> Term:
-    (x,), target = site.inputs, site.dtype
-    route, from_float = _SATURATING_ROUTES[x.dtype, target], x.dtype.is_float
+    (x,) = site.inputs
+    target = site.dtype
+    route = _SATURATING_ROUTES[x.dtype, target]
+    from_float = x.dtype.is_float
     _warn_of_lost_modes(site, keeps_rounding=not from_float, keeps_sign=from_float)
     for dtype in route:
         x = x.to(dtype, "trunc", wraps=False)
@@ -131,8 +142,12 @@ def _saturating(site: Site, mark: Step) -> Term:
 
 
 def _wrapping(site: Site) -> Term | None:
-    (x,), target, attrs = site.inputs, site.dtype, site.node.attrs
-    pair, wraps, unsigned = (x.dtype, target), attrs["enable_overflow"], _is_unsigned(site)
+    (x,) = site.inputs
+    target = site.dtype
+    attrs = site.node.attrs
+    pair = (x.dtype, target)
+    wraps = attrs["enable_overflow"]
+    unsigned = _is_unsigned(site)
     if pair == (F32, I8) or (pair == (F32, I16) and wraps):
         x = x.to(I32, unsigned=unsigned and target == I16)
     elif pair == (F16, I8) and wraps:

@@ -32,7 +32,8 @@ def log1p(site: Site) -> Term:
 
 
 def log_to_base(site: Site) -> Term:
-    x, out = site.inputs[0], site.out
+    x = site.inputs[0]
+    out = site.out
     is_half = x.dtype == F16
     x, like = (x.to(F32), out.to(F32)) if is_half else (x, out)
     natural = x.apply("log")
@@ -72,14 +73,19 @@ def tanh(x: Term) -> Term:
 
 def sinh(x: Term) -> Term:
     """Expand sinh. Its masks are `arith` ops, as in the compiler, and only a later pass names them."""
-    site, mask_type = x.site, Type(BOOL, x.type.shape)
+    site = x.site
+    mask_type = Type(BOOL, x.type.shape)
 
     def beyond(predicate: str, bound: float) -> Term:
         return site.plain("arith.cmpf", [x, x.filled(bound)], mask_type, predicate=predicate)
 
-    rising, falling = x.apply("exp"), (x * -1).apply("exp")
-    result, if_large, if_negative = (rising - falling) * 0.5, rising * 0.5, falling * -0.5
-    is_large, is_negative = beyond("ogt", 5), beyond("olt", -5)
+    rising = x.apply("exp")
+    falling = (x * -1).apply("exp")
+    result = (rising - falling) * 0.5
+    if_large = rising * 0.5
+    if_negative = falling * -0.5
+    is_large = beyond("ogt", 5)
+    is_negative = beyond("olt", -5)
     is_small = site.plain("arith.andi", [beyond("ogt", -0.1), beyond("olt", 0.1)], mask_type)
     for mask, choice in ((is_small, x), (is_large, if_large), (is_negative, if_negative)):
         result = site.plain("arith.select", [mask, choice, result], x.type)
@@ -99,7 +105,8 @@ def acosh(x: Term) -> Term:
 
 def atanh(x: Term) -> Term:
     size = abs(x)
-    gap, twice = 1 - size, 2 * size
+    gap = 1 - size
+    twice = 2 * size
     if_small = 0.5 * (twice + twice * size / gap).apply("log1p")
     if_large = 0.5 * (twice / gap).apply("log1p")
     return with_sign_of(x, (size < 0.5).choose(if_small, if_large))
@@ -128,7 +135,8 @@ def _known_exponent(exponent: Term) -> Any:
 
     The compiler reads through one cast, and takes the first element of a constant for all of them.
     """
-    if scalar := (exponent.source("hfusion.cast") or exponent).source("linalg.fill"):
+    scalar = (exponent.source("hfusion.cast") or exponent).source("linalg.fill")
+    if scalar:
         return scalar.number
     elements = exponent.elements
     if elements is None or not elements.size:

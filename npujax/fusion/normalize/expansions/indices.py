@@ -17,7 +17,9 @@ from npujax.ops.dtypes import BOOL, F16, I8, I32, I64
 
 def along_last_axis(site: Site) -> list[Term] | None:
     """Transpose the reduced axis to the end, if the sizes suit the transposing instruction."""
-    (axis,), shape, dtype = site.node.attrs["dimensions"], site.inputs[0].type.shape, site.dtype
+    (axis,) = site.node.attrs["dimensions"]
+    shape = site.inputs[0].type.shape
+    dtype = site.dtype
     if axis == len(shape) - 1 or not dtype.is_float or None in shape:
         return None
     sizes = shape[axis] or 0, math.prod(size or 0 for size in shape[axis + 1 :])
@@ -32,7 +34,8 @@ def along_last_axis(site: Site) -> list[Term] | None:
 
 
 def of_narrow_values(site: Site) -> list[Term] | None:
-    dtype, kind = site.dtype, site.node.attrs["reduce_kind"]
+    dtype = site.dtype
+    kind = site.node.attrs["reduce_kind"]
     if dtype not in (BOOL, I8):
         return None
     unsigned = kind.endswith("ui") and dtype == I8
@@ -62,7 +65,8 @@ def with_nan_first(site: Site) -> list[Term] | None:
 
 
 def with_narrow_indices(site: Site) -> list[Term] | None:
-    (x, *indices), (start, first_index) = site.inputs, map(site.term, site.node.outs)
+    x, *indices = site.inputs
+    start, first_index = map(site.term, site.node.outs)
     if first_index.dtype != I64:
         return None
     inputs = [x, *(given.to(I32) for given in indices)]

@@ -16,7 +16,8 @@ def in_f32(function: Callable[..., Term], caution: str | None = None, *, in_f16_
     """
 
     def rule(site: Site) -> Term | None:
-        inputs, dtype = site.inputs, site.inputs[0].dtype
+        inputs = site.inputs
+        dtype = site.inputs[0].dtype
         if dtype not in (F16, F32) or any(x.dtype != dtype for x in inputs):
             return None
         if caution and (dtype == F32 or in_f16_too):

@@ -70,12 +70,15 @@ def erfinv(x: Term) -> Term:
 
 def lgamma(x: Term) -> Term:
     is_reflected = x < 0.5
-    z, size = is_reflected.choose(-x, x - 1), abs(x)
+    z = is_reflected.choose(-x, x - 1)
+    size = abs(x)
     series = x.site.scalar(1, F32)
     for k, coefficient in enumerate(_LANCZOS, 1):
         series = series + coefficient / (z + k)
-    t, log_t = 7.5 + z, math.log(7.5) + (z / 7.5).apply("log1p")
-    stirling, log_series = (z + 0.5 - t / log_t) * log_t, series.apply("log")
+    t = 7.5 + z
+    log_t = math.log(7.5) + (z / 7.5).apply("log1p")
+    stirling = (z + 0.5 - t / log_t) * log_t
+    log_series = series.apply("log")
     direct = math.log(2 * math.pi) / 2 + stirling + log_series
 
     fraction = size - size.apply("floor")
@@ -105,7 +108,8 @@ def bessel_i0(x: Term) -> Term:
 
 
 def hypot(site: Site) -> Term | None:
-    sides, dtype = site.inputs, site.dtype
+    sides = site.inputs
+    dtype = site.dtype
     if dtype not in (F32, F16, BF16) or (dtype == BF16 and len(sides) > 2):
         return None
     sides = sides if dtype == F32 else [side.to(F32, "round") for side in sides]
@@ -114,7 +118,8 @@ def hypot(site: Site) -> Term | None:
     any_infinite = sizes[0].equals(math.inf) | sizes[1].equals(math.inf)
     any_nan = ~sides[0].equals(sides[0]) | ~sides[1].equals(sides[1])
     for side, size in zip(sides[2:], sizes[2:], strict=True):
-        any_infinite, any_nan = any_infinite | size.equals(math.inf), any_nan | ~side.equals(side)
+        any_infinite = any_infinite | size.equals(math.inf)
+        any_nan = any_nan | ~side.equals(side)
     length = _plain_length(sizes) if dtype == F16 else _scaled_length(sizes, is_bf16=dtype == BF16)
     length = any_infinite.choose(math.inf, any_nan.choose(math.nan, length))
     if dtype == BF16:
@@ -137,14 +142,16 @@ def _scaled_length(sizes: Sequence[Term], *, is_bf16: bool) -> Term:
     divisor = is_zero.choose(1, longest)
 
     def share(size: Term) -> Term:
-        is_longest, ratio = size.equals(longest), size / divisor
+        is_longest = size.equals(longest)
+        ratio = size / divisor
         return is_zero.choose(0, is_longest.choose(1, ratio * ratio))
 
     total = _sum_of(share, sizes)
     root = total.apply("sqrt")
     if not is_bf16:
         return longest * root
-    plain, limits = _plain_length(sizes), np.finfo(np.float32)
+    plain = _plain_length(sizes)
+    limits = np.finfo(np.float32)
     squares_fit = (longest >= math.sqrt(limits.tiny)) & (longest <= math.sqrt(float(limits.max) / len(sizes)))
     root = (is_zero | root.equals(0)).choose(root, (root + total / root) * 0.5)
     return squares_fit.choose(plain, longest * root)

@@ -30,7 +30,8 @@ _TAN_EIGHTH_PI = math.tan(np.float32(math.pi / 8))
 
 def _half_turns(turns: Term, coarse: Term) -> tuple[Term, Term, Term]:
     """Round `turns` to a whole number. Return that, and its split into a multiple of 2048 and the rest."""
-    whole, high = turns.to(F32, "round"), coarse.to(F32, "round") * 2048
+    whole = turns.to(F32, "round")
+    high = coarse.to(F32, "round") * 2048
     return whole, high, whole - high
 
 
@@ -67,11 +68,14 @@ def tan(x: Term) -> Term:
             angle = angle - whole * part
         return angle
 
-    middle, small = _PI_PARTS_FOR_TAN[2:3], (_PI_PARTS_FOR_TAN[3], _PI_TAIL_FOR_TAN)
+    middle = _PI_PARTS_FOR_TAN[2:3]
+    small = (_PI_PARTS_FOR_TAN[3], _PI_TAIL_FOR_TAN)
     rough = reduced(x, _PI_PARTS_FOR_TAN[:2])
-    above, below = rough + _HALF_PI_PARTS[0], rough + -_HALF_PI_PARTS[0]
+    above = rough + _HALF_PI_PARTS[0]
+    below = rough + -_HALF_PI_PARTS[0]
     above, below = reduced(above, middle), reduced(below, middle)
-    above, below = above + _HALF_PI_PARTS[1], below + -_HALF_PI_PARTS[1]
+    above = above + _HALF_PI_PARTS[1]
+    below = below + -_HALF_PI_PARTS[1]
     above, below = reduced(above, small), reduced(below, small)
     angle = reduced(rough, middle + small)
     square = angle * angle
@@ -98,8 +102,11 @@ def asin(x: Term) -> Term:
 
 def acos(x: Term) -> Term:
     is_small, angle = _folded_arcsine(x)
-    below_right_angle, above_right_angle, near_zero = math.pi / 2 - angle, math.pi / 2 + angle, angle * 2
-    near_pi, is_negative = math.pi - near_zero, x < 0
+    below_right_angle = math.pi / 2 - angle
+    above_right_angle = math.pi / 2 + angle
+    near_zero = angle * 2
+    near_pi = math.pi - near_zero
+    is_negative = x < 0
     if_small = is_negative.choose(above_right_angle, below_right_angle)
     return is_small.choose(if_small, is_negative.choose(near_pi, near_zero))
 
@@ -138,10 +145,16 @@ def atan2(y: Term, x: Term) -> Term:
     flat = ratio * horner(_ARCTANGENT_OF_RATIO[0] * square, square, _ARCTANGENT_OF_RATIO[1:])
     acute = is_steep.choose(flat.filled(math.pi / 2) - flat, flat)
 
-    origin, no_angle, half_turn = width.filled(0), acute.filled(0), acute.filled(math.pi)
-    is_left, is_down, is_up = x < origin, y < origin, y >= origin
+    origin = width.filled(0)
+    no_angle = acute.filled(0)
+    half_turn = acute.filled(math.pi)
+    is_left = x < origin
+    is_down = y < origin
+    is_up = y >= origin
     second, third = (is_left.apply("vand", half, out=site.empty(half)) for half in (is_up, is_down))
-    in_fourth, in_second, in_third = acute * -1, half_turn - acute, acute - half_turn
+    in_fourth = acute * -1
+    in_second = half_turn - acute
+    in_third = acute - half_turn
     angle = third.choose(in_third, second.choose(in_second, is_down.choose(in_fourth, acute)))
     angle = acute.differs(acute).choose(no_angle, angle)
     origin, no_angle = width.filled(0), angle.filled(0)

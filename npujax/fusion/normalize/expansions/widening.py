@@ -44,7 +44,8 @@ def half_product(site: Site) -> Term | None:
 def byte_function(site: Site) -> Term | None:
     if site.node.attrs["fun"] not in _ON_BYTES or site.dtype != I8:
         return None
-    (fun, wide), unsigned = _ON_BYTES[site.node.attrs["fun"]], site.node.attrs["fun"].endswith("unsigned")
+    fun, wide = _ON_BYTES[site.node.attrs["fun"]]
+    unsigned = site.node.attrs["fun"].endswith("unsigned")
     *inputs, out = converted([*site.inputs, site.out], I8, lambda x: x.to(wide, unsigned=unsigned))
     return site.call(fun, *inputs, out=out).to(I8, wraps=not unsigned, unsigned=unsigned)
 
@@ -54,12 +55,14 @@ def byte_scan(site: Site) -> list[Term] | None:
 
 
 def byte_reduce(site: Site) -> list[Term] | None:
-    node, ops = site.node, _combining_ops(site.node)
+    node = site.node
+    ops = _combining_ops(site.node)
     last = node.body.producers.get(node.body.results[0]) if node.body else None
     deciding = last.op if last else next(iter(ops), None)
     if not mentions(site, I8) or deciding not in (*FLOAT_TWINS, "arith.select"):
         return None
-    wide, unsigned = F32 if "arith.addi" in ops else F16, deciding in ("arith.maxui", "arith.minui")
+    wide = F32 if "arith.addi" in ops else F16
+    unsigned = deciding in ("arith.maxui", "arith.minui")
     if node.body or "arith.muli" in ops:
         site.warn(f"this reduce of i8 is done in {wide}, where no step wraps")
     combiners = tuple(
@@ -103,7 +106,8 @@ def masks_in_f16(site: Site) -> list[Term] | None:
 
 
 def unaligned_insert(site: Site) -> list[Term] | None:
-    shape, strides = site.inputs[0].type.shape, site.node.attrs["static_strides"]
+    shape = site.inputs[0].type.shape
+    strides = site.node.attrs["static_strides"]
     is_aligned = len(shape) == 1 and strides[0] == 1 and (shape[0] or 0) * site.dtype.bits % 256 == 0
     return None if is_aligned else _moved_in_f16(site, BOOL, I8)
 

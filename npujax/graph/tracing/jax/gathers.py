@@ -17,8 +17,10 @@ from npujax.ops.dtypes import I32
 
 def _gather(emit: Emitter, equation: Equation) -> Array:
     """Slice the axes that have one index for the whole result, and look up along the others."""
-    (x, starts), layout = equation.inputs, equation.params["dimension_numbers"]
-    sizes, batch = equation.params["slice_sizes"], starts.shape[:-1]
+    x, starts = equation.inputs
+    layout = equation.params["dimension_numbers"]
+    sizes = equation.params["slice_sizes"]
+    batch = starts.shape[:-1]
     indices = dict(zip(layout.start_index_map, _components(emit, starts), strict=True))
     indices = _clipped(emit, equation, indices, sizes)
     varying = {axis: index for axis, index in indices.items() if any(batch[n] != 1 for n in index.axes)}
@@ -82,10 +84,12 @@ def _looked_up(emit: Emitter, equation: Equation, x: Array, indices: Mapping[int
     `hfusion.gather` works along one axis and takes an index for each element of its result. So the indexed
     axes are merged, the index is broadcast, and the result is transposed into JAX's order.
     """
-    layout, index = equation.params["dimension_numbers"], _linear(emit, x, indices)
+    layout = equation.params["dimension_numbers"]
+    index = _linear(emit, x, indices)
     batched = dict(zip(layout.start_indices_batching_dims, layout.operand_batching_dims, strict=True))
     free = [number for number in range(len(index.shape)) if number not in batched]
-    rest, axis = [own for own in range(len(x.shape)) if own not in indices], min(indices)
+    rest = [own for own in range(len(x.shape)) if own not in indices]
+    axis = min(indices)
 
     def around(middle: Sequence[Any]) -> tuple[Any, ...]:
         return (*x.shape[:axis], *middle, *(x.shape[own] for own in rest[axis:]))
@@ -109,7 +113,9 @@ def _looked_up(emit: Emitter, equation: Equation, x: Array, indices: Mapping[int
     for number in range(len(equation.shape)):
         if number not in layout.offset_dims:
             wanted.append(places.pop(0))
-        elif (own := windows.pop(0)) in rest:
+            continue
+        own = windows.pop(0)
+        if own in rest:
             wanted.append(place(own))
     found = reshaped(emit, found, around(middle))
     return emit.transposed(found, wanted + [n for n in range(len(found.shape)) if n not in wanted])
@@ -117,7 +123,8 @@ def _looked_up(emit: Emitter, equation: Equation, x: Array, indices: Mapping[int
 
 def _scatter(emit: Emitter, equation: Equation) -> Array:
     """Translate `x.at[...]` with integers and plain slices, which changes one block of `x`."""
-    (x, starts, update), layout = equation.inputs, equation.params["dimension_numbers"]
+    x, starts, update = equation.inputs
+    layout = equation.params["dimension_numbers"]
     if len(starts.shape) != 1:
         raise emit.refusal(f"a {equation.name} with an index array or a stride", "use jnp.where")
     sizes = iter(update.shape)

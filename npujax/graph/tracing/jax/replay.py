@@ -67,7 +67,8 @@ class Replay:
 
     def __init__(self, recorded: Any, *, x64: bool, is_rule: bool = False) -> None:
         self._jaxpr, constants = calls.opened(recorded)
-        self._x64, self._is_rule = x64, is_rule
+        self._x64 = x64
+        self._is_rule = is_rule
         self._constants = dict(zip(map(id, self._jaxpr.constvars), map(np.array, constants), strict=True))
         atoms = (*(atom for step in self._jaxpr.eqns for atom in step.invars), *self._jaxpr.outvars)
         self._constants |= {id(x): _copied(x) for x in atoms if isinstance(x, Literal)}
@@ -220,7 +221,8 @@ def _size(step: Any, setting: Setting, inputs: Sequence[Any]) -> Sequence[Any]:
 
 
 def _bitcast(step: Any, setting: Setting, inputs: Sequence[Any]) -> Sequence[Any]:
-    source, target = step.invars[0].aval.dtype, step.outvars[0].aval.dtype
+    source = step.invars[0].aval.dtype
+    target = step.outvars[0].aval.dtype
     return [lax.bitcast_convert_type(inputs[0].astype(source), target).astype(setting.dtype(target))]
 
 

@@ -32,7 +32,8 @@ def trace_module(fn: Callable[..., Any], specs: Sequence[Any], options: Options 
     """Trace `fn` into a HOST function. Each spec comes from `spec`, or has a `shape` and a `dtype`."""
     if not callable(fn):
         raise error("usage", f"only a function can be traced, not {type(fn).__name__}")
-    given, at = [as_spec(one) for one in specs], _definition(fn)
+    given = [as_spec(one) for one in specs]
+    at = _definition(fn)
     args = tuple(
         Value(f"%{name}", tensor_type(one.dtype, one.shape), one.axis_names)
         for name, one in zip(parameter_names(fn, len(given)), given, strict=True)
@@ -51,7 +52,8 @@ def trace_module(fn: Callable[..., Any], specs: Sequence[Any], options: Options 
         raise error("usage", "the traced function returns no array", at)
     name = re.sub(r"\W", "", getattr(fn, "__name__", ""), flags=re.ASCII) or "traced"
     graph = without_dead_nodes(Graph(name, args, tuple(emit.nodes), results, "HOST", at=at))
-    minimums, replay = tuple(dict.fromkeys(emit.minimums)), Replay(recorded, x64=x64)
+    minimums = tuple(dict.fromkeys(emit.minimums))
+    replay = Replay(recorded, x64=x64)
     origin = Recording(args, _structure(returned, at), minimums, replay, keeps_f64, at)
     return Module(graph, {name: graph}, origin=origin)
 
@@ -143,6 +145,7 @@ def _step(emit: Emitter, step: Any, inputs: list[Array]) -> Sequence[Array]:
         hint = "use a Python loop, or jnp.where" if name in _LOOPS else None
         raise emit.refusal(f"the JAX primitive {name}", hint)
     emit.check_count()
-    shapes, dtype = [var.aval.shape for var in step.outvars], emit.element_type(step.outvars[0].aval.dtype)
+    shapes = [var.aval.shape for var in step.outvars]
+    dtype = emit.element_type(step.outvars[0].aval.dtype)
     results = RULES[name](emit, Equation(name, inputs, step.params, shapes, dtype))
     return [results] if isinstance(results, Array) else results

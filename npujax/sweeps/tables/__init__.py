@@ -1,4 +1,7 @@
-"""Reads case tables as teams save them. Each dialect becomes the same plain rows."""
+"""Reads case tables as teams save them: PyPTO's and TTK's sheets, and ATK's and msOpST's JSON.
+
+Each of these dialects becomes the same plain `Row`s.
+"""
 
 import codecs
 import dataclasses
@@ -18,6 +21,7 @@ _ENCODING_HELP = (
 
 
 def read_table(path: Path, encoding: str | None = None) -> list[Row]:
+    """Return the cases of a table, each with a name of its own. The file's suffix tells its format."""
     suffix = path.suffix.lower()
     if suffix in (".xls", ".ods", ".numbers"):
         raise error("file", f"{suffix} files are not read", file=str(path), help="save it as .xlsx or CSV")
@@ -40,7 +44,7 @@ def _text(path: Path, encoding: str | None) -> str:
         return path.read_text(encoding="utf-8")
     try:
         if path.read_bytes().startswith(codecs.BOM_UTF8) and "utf-8" not in codecs.lookup(encoding).name:
-            raise UnicodeError  # the mark would be read as letters, and spoil the name of the first column
+            raise UnicodeError  # the mark would be read as letters, and change the name of the first column
         return path.read_text(encoding=encoding)
     except UnicodeError:
         raise error("file", f"this is not {encoding} text", file=str(path), help="check --encoding") from None
@@ -54,7 +58,8 @@ def _with_distinct_names(table: Sequence[Row]) -> list[Row]:
     taken: set[str] = set()
     rows = list(table)
     numbers: dict[str, itertools.count[int]] = {}
-    for position, row in sorted(enumerate(table), key=lambda pair: pair[1].skipped == DISABLED):
+    enabled_first = sorted(enumerate(table), key=lambda pair: pair[1].skipped == DISABLED)
+    for position, row in enabled_first:
         key = row.name.casefold()
         if key in taken:
             names = (f"{row.name}_{number}" for number in numbers.setdefault(key, itertools.count(2)))

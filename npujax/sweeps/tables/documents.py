@@ -1,4 +1,4 @@
-"""ATK's and msOpST's lists of cases, in JSON."""
+"""Reads ATK's and msOpST's lists of cases, which are JSON."""
 
 from __future__ import annotations
 
@@ -17,9 +17,11 @@ from npujax.sweeps.tables import cells
 from npujax.sweeps.tables.rows import LIST_OF_TENSORS, Attribute, Operand, Place, Row, beside
 
 _MSOPST_RANGE = (0.1, 1.0)
+# msOpST's `value_range` is a range for these distributions, and two parameters for the next.
 _OF_A_RANGE = ("uniform", "triangular", "relu", "sigmoid", "softmax", "tanh")
 _OF_PARAMETERS = ("normal", "laplace", "beta")
 _LEAST_PARAMETER = 1e-4  # msOpST keeps a width from being zero
+# These keys have no effect. They become attributes, so that the summary lists them as unused.
 _NOT_APPLIED = ("standard", "error_threshold", "calc_expect_func_file")
 
 
@@ -29,6 +31,8 @@ class _Pairs(list[tuple[str, Any]]):
 
 @dataclass(frozen=True)
 class _Object:
+    """A JSON object whose keys are distinct and normalised, with its place for messages."""
+
     fields: dict[str, Any]
     place: Place
 
@@ -47,15 +51,19 @@ class _Object:
         return self.fields.get(key)
 
     def items(self, key: str) -> list[Any]:
-        """A single value counts as a list of one."""
+        """Return the value as a list: empty if the key is absent, and of one item if the value is no list."""
         value = self.get(key)
-        return [] if value is None else value if type(value) is list else [value]
+        return [] if value is None else _as_list(value)
 
     def objects(self, key: str) -> list[_Object]:
         return [_Object.of(each, self.place.at(f"{key}[{n}]")) for n, each in enumerate(self.items(key))]
 
     def word(self, key: str) -> str:
         return "" if self.get(key) is None else str(self.get(key)).strip()
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if type(value) is list else [value]  # `isinstance` would take `_Pairs` for a list
 
 
 def read_json(text: str, path: Path) -> list[Row]:
@@ -65,11 +73,10 @@ def read_json(text: str, path: Path) -> list[Row]:
         message = f"this is not JSON: {problem.msg}"
         raise error("syntax", message, file=str(path), line=problem.lineno, column=problem.colno) from None
     except (RecursionError, ValueError):
-        raise error(
-            "syntax", "this JSON is nested too deeply, or a number is too long", file=str(path)
-        ) from None
+        message = "this JSON is nested too deeply, or a number is too long"
+        raise error("syntax", message, file=str(path)) from None
     rows: list[Row] = []
-    for number, item in enumerate(document if type(document) is list else [document]):
+    for number, item in enumerate(_as_list(document)):
         case = _Object.of(item, Place(str(path), f"case {number + 1}"))
         if "inputs" in case.fields:
             rows.append(_atk_row(case, number))
@@ -86,10 +93,12 @@ def _not_applied(case: _Object) -> dict[str, Attribute]:
 
 def _atk_row(case: _Object, number: int) -> Row:
     name = f"{case.word('name') or 'case'}_{case.word('id') or number}"
-    inputs, attributes, formats = [], _not_applied(case), []
+    inputs = []
+    formats = []
+    attributes = _not_applied(case)
     for position, item in enumerate(case.items("inputs")):
         at = case.place.at(f"inputs[{position}]")
-        members = [_Object.of(member, at) for member in (item if type(item) is list else [item])]
+        members = [_Object.of(member, at) for member in _as_list(item)]
         if not members:
             continue
         each = members[0]
@@ -110,7 +119,9 @@ def _atk_row(case: _Object, number: int) -> Row:
             raise place.wrong(f"{cells.shown(values)} is neither one number nor a pair")
         if "shape" not in each.fields and kind == "tensor":
             raise each.place.wrong("the tensor has no shape")
-        shape = cells.shape(each.get("shape") or (), each.place.at("shape")) if kind == "tensor" else None
+        shape = None
+        if kind == "tensor":
+            shape = cells.shape(each.get("shape") or (), each.place.at("shape"))
         dtype = cells.dtype(each.get("dtype"), each.place.at("dtype"))
         inputs.append(Operand(shape, dtype, _atk_recipe(values, dtype, place)))
         formats += each.items("format")
@@ -118,6 +129,7 @@ def _atk_row(case: _Object, number: int) -> Row:
 
 
 def _atk_recipe(values: Sequence[Any], dtype: DType | str | None, place: Place) -> Recipe | None:
+    """Return the recipe for `range_values`: a range, or a normal distribution."""
     if not values:
         return None
     if not isinstance(values[0], _Pairs):
@@ -132,19 +144,25 @@ def _atk_recipe(values: Sequence[Any], dtype: DType | str | None, place: Place) 
         if len(normal.items(key)) not in (1, 2):
             raise place.at(key).wrong("expected one number or a pair")
         ends += cells.recipe(normal.items(key), None, place.at(key)).parameters or ()
-    if not all(map(math.isfinite, ends)) or ends[2] < 0:
+    _, _, least_std, _ = ends
+    if not all(map(math.isfinite, ends)) or least_std < 0:
         raise place.wrong("the mean and the std must be finite, and the std not negative")
     return Recipe("normal", tuple(ends))
 
 
 def _msopst_rows(case: _Object, number: int, path: Path) -> Iterator[Row]:
-    """Lists of formats, types, distributions and ranges are crossed; the nth of each operand go together."""
-    inputs, outputs = case.objects("input_desc"), case.objects("output_desc")
+    """Yield a row for each combination of format, type, distribution and range.
+
+    Each operand lists its choices for these. The nth choices of all operands go together.
+    """
+    inputs = case.objects("input_desc")
+    outputs = case.objects("output_desc")
     attributes = _not_applied(case) | {
         cells.key_of(each.word("name")): Attribute(each.get("value"), each.place.at("value"))
         for each in case.objects("attr")
     }
-    if (expect := case.word("expect").lower()) not in ("", "success", "failed"):
+    expect = case.word("expect").lower()
+    if expect not in ("", "success", "failed"):
         raise case.place.at("expect").wrong(f"{expect!r} is neither success nor failed")
     keys = ("format", "type", "data_distribute", "value_range")
     counts = {key: max((len(_choices(each, key)) for each in inputs), default=1) for key in keys}
@@ -155,25 +173,29 @@ def _msopst_rows(case: _Object, number: int, path: Path) -> Iterator[Row]:
             for each in (*inputs, *outputs)
         ]
         operands = [_msopst_operand(*pair, path) for pair in zip((*inputs, *outputs), chosen, strict=True)]
-        skipped = cells.layout_refusal(
-            own["format"] for own, each in zip(chosen, operands, strict=True) if each
-        )
-        ending = f"_{serial + 1}" if len(crossed) > 1 else ""
+        formats = (own["format"] for own, operand in zip(chosen, operands, strict=True) if operand)
+        name = case.word("case_name") or f"case_{number}"
+        place = case.place
+        if len(crossed) > 1:
+            name += f"_{serial + 1}"
+            place = place.at(f"combination {serial + 1}")
         yield Row(
-            (case.word("case_name") or f"case_{number}") + ending,
-            tuple(filter(None, operands[: len(inputs)])),
-            tuple(Operand(each.shape, each.dtype) for each in operands[len(inputs) :] if each),
-            case.place.at(f"combination {serial + 1}") if ending else case.place,
-            attributes,
-            skipped,
-            expect == "failed",
+            name,
+            inputs=tuple(each for each in operands[: len(inputs)] if each),
+            outputs=tuple(Operand(each.shape, each.dtype) for each in operands[len(inputs) :] if each),
+            place=place,
+            attributes=attributes,
+            skipped=cells.layout_refusal(formats),
+            must_be_refused=expect == "failed",
         )
 
 
 def _choices(operand: _Object, key: str) -> Sequence[Any]:
     items = operand.items(key)
     is_one_range = key == "value_range" and items and type(items[0]) is not list
-    return [items] if is_one_range else items or [None]
+    if is_one_range:
+        return [items]
+    return items or [None]
 
 
 def _chosen(operand: _Object, key: str, pick: int, count: int) -> Any:
@@ -186,27 +208,30 @@ def _chosen(operand: _Object, key: str, pick: int, count: int) -> Any:
 def _msopst_operand(operand: _Object, chosen: dict[str, Any], path: Path) -> Operand | None:
     if str(chosen["type"]).upper() == "UNDEFINED":  # an optional operand that is absent
         return None
-    at, key = operand.place.at, "shape"
-    is_dynamic = any(size in (-1, -2) for size in operand.items(key))
-    if is_dynamic and operand.get(key := "typical_shape") is None:
+    at = operand.place.at
+    is_dynamic = any(size in (-1, -2) for size in operand.items("shape"))
+    shape_key = "typical_shape" if is_dynamic else "shape"
+    if is_dynamic and operand.get(shape_key) is None:
         raise at("shape").wrong("a dynamic size needs a typical_shape")
-    shape, dtype = cells.shape(operand.get(key), at(key)), cells.dtype(chosen["type"], at("type"))
-    if (value := operand.get("value")) is not None:
+    shape = cells.shape(operand.get(shape_key), at(shape_key))
+    dtype = cells.dtype(chosen["type"], at("type"))
+    value = operand.get("value")
+    if value is not None:
         given = beside(path, value) if isinstance(value, str) else _numbers(value, at("value"))
         return Operand(shape, dtype, given=given)
     span = chosen["value_range"] or _MSOPST_RANGE
     if not isinstance(span, list | tuple) or len(span) != 2:
         raise at("value_range").wrong(f"{cells.shown(span)} is not a range", "write [least, greatest]")
-    return Operand(shape, dtype, _distributed(span, chosen["data_distribute"], dtype, operand.place))
+    return Operand(shape, dtype, _msopst_recipe(span, chosen["data_distribute"], dtype, operand.place))
 
 
-def _distributed(span: Sequence[Any], distribution: Any, dtype: DType | str | None, place: Place) -> Recipe:
-    """msOpST's `value_range` is a range for some distributions, and the two parameters of the others."""
+def _msopst_recipe(span: Sequence[Any], distribution: Any, dtype: DType | str | None, place: Place) -> Recipe:
+    """Return the recipe for a `value_range` and a `data_distribute`."""
     word = str(distribution or "uniform").strip().lower()
     at = place.at("value_range")
     if word not in (*_OF_A_RANGE, *_OF_PARAMETERS):
         raise place.at("data_distribute").wrong(f"{word!r} is not one of msOpST's distributions")
-    if dtype == BOOL:  # msOpST pays the range no heed
+    if dtype == BOOL:  # msOpST ignores the range
         return Recipe()
     if word == "uniform":
         return cells.recipe(span, dtype, at)
@@ -221,6 +246,6 @@ def _distributed(span: Sequence[Any], distribution: Any, dtype: DType | str | No
 
 
 def _numbers(value: Any, place: Place) -> Any:
-    return (
-        tuple(_numbers(each, place) for each in value) if type(value) is list else cells.number(value, place)
-    )
+    if type(value) is list:
+        return tuple(_numbers(each, place) for each in value)
+    return cells.number(value, place)

@@ -22,7 +22,7 @@ _CHINESE_DATE = re.compile(rf"(?:(?:{_CHINESE_NUMERAL}|\d)++(?:{_UNIT}))++")
 
 
 def _as_parsed(text: str) -> str:
-    """Spreadsheets take full-width marks and digits for the usual ones, and pass over leading space."""
+    """Return the text as a spreadsheet parses it: with ASCII for full-width marks, and no outer space."""
     visible = "".join(mark for mark in text if unicodedata.category(mark) != "Cf")
     return unicodedata.normalize("NFKC", visible).replace("\N{MINUS SIGN}", "-").strip()
 

@@ -17,6 +17,8 @@ LIST_OF_TENSORS = "a list of tensors is no argument of a kernel"
 
 @dataclass(frozen=True)
 class Place:
+    """Where in a table a value stands."""
+
     file: str
     where: str  # such as "row 7, column C (input_shape)"
     line: int | None = None
@@ -25,6 +27,7 @@ class Place:
         return Place(self.file, f"{self.where}, {part}", self.line)
 
     def wrong(self, what: str, help: str | None = None) -> Error:
+        """Return an error at this place, for the caller to raise."""
         return error("syntax", f"{self.where}: {what}", file=self.file, line=self.line, help=help)
 
 
@@ -33,7 +36,7 @@ class Operand:
     shape: tuple[int, ...] | None  # None for a scalar
     dtype: DType | str | None = None  # a string names a type that npujax lacks
     recipe: Recipe | None = None
-    given: Any = None  # a Path, or nested tuples of numbers
+    given: Any = None  # its values, if they are not drawn: a Path, or nested tuples of numbers
 
 
 @dataclass(frozen=True)
@@ -56,4 +59,5 @@ class Row:
 
 
 def beside(table: Path, name: str) -> Path:
+    """Return the path of a file that a table names, which is relative to the table's folder."""
     return (table.parent / name.replace("\\", "/")).absolute()

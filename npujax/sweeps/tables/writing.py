@@ -27,7 +27,9 @@ def write_table(path: Path, rows: Iterable[Row], operator: str, dialect: str) ->
     records = [_ttk(row, operator) if dialect == "ttk" else _pypto(row) for row in rows]
     changed = []
     for record in records:
-        for key in (key for key in _NAMES if key in record):
+        for key in _NAMES:
+            if key not in record:
+                continue
             name = record[key]
             if is_formula(name):
                 message = f"a spreadsheet would take the name {name!r} for a formula"
@@ -37,7 +39,8 @@ def write_table(path: Path, rows: Iterable[Row], operator: str, dialect: str) ->
                 record[key] = quoted(name)
                 changed.append(name)
     columns = list(dict.fromkeys(key for record in records for key in record))
-    writer = csv.DictWriter(text := io.StringIO(), columns)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns)
     writer.writeheader()
     writer.writerows(records)
     write_whole(path, text.getvalue())
@@ -50,7 +53,9 @@ def _dtype(operand: Operand) -> DType:
 
 
 def _span(operand: Operand) -> tuple[Any, ...]:
-    recipe, dtype = operand.recipe or Recipe(), _dtype(operand)
+    """Return the least and greatest value of the range that comes closest to the operand's recipe."""
+    recipe = operand.recipe or Recipe()
+    dtype = _dtype(operand)
     match recipe.distribution, recipe.parameters:
         case "normal", None:
             return _ANY_NORMAL
@@ -62,19 +67,26 @@ def _span(operand: Operand) -> tuple[Any, ...]:
             return 0, 1
         case name, ends if name in ACTIVATIONS:
             return tuple(ACTIVATIONS[name](np.array(ends, float)).tolist())
-    return recipe.parameters or (
-        FLOAT_RANGE if dtype.is_float else (0, 1) if dtype == BOOL else INTEGER_RANGE
-    )
+    if recipe.parameters:
+        return recipe.parameters
+    if dtype == BOOL:
+        return 0, 1
+    return FLOAT_RANGE if dtype.is_float else INTEGER_RANGE
 
 
 def _including(operand: Operand) -> tuple[Any, ...]:
+    """Return the values that must appear in the operand's data."""
     recipe = operand.recipe or Recipe()
-    return (*recipe.including, *[1000 * _span(operand)[1]] * recipe.outliers)
+    if recipe.outliers:
+        return (*recipe.including, 1000 * _span(operand)[1])
+    return recipe.including
 
 
 def _python(value: Any) -> str:
+    """Return the value as the Python expression that TTK evaluates."""
     if isinstance(value, tuple):
-        return f"({', '.join(map(_python, value))}{',' * (len(value) == 1)})"
+        items = ", ".join(map(_python, value))
+        return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{name!r}: {_python(item)}" for name, item in value.items()) + "}"
     return f"float('{value}')" if str(value) in ("nan", "inf", "-inf") else repr(value)
@@ -109,7 +121,10 @@ def _pypto(row: Row) -> dict[str, str]:
     # PyPTO's own tiling needs these two; one view of everything always fits the shape.
     largest = max((each.shape or () for each in row.inputs), key=len, default=())
     record["view_shape"] = lists([[max(size, 1) for size in largest]])
-    record["tile_shape"] = lists([[*[1] * (len(largest) - 1), 32][: len(largest)]])
+    tile = [1 for _ in largest]
+    if tile:
+        tile[-1] = 32
+    record["tile_shape"] = lists([tile])
     included = {str(value).lstrip("-") for each in row.inputs for value in _including(each)}
     record |= {f"enable_{word}": str(word in included) for word in ("inf", "nan")}
     return record | {name: str(each.value) for name, each in row.attributes.items() if not each.fills_input}

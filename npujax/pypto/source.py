@@ -23,7 +23,7 @@ class Source:
         if not inspect.isfunction(function):
             raise error("usage", f"only a function can be a kernel, not {function!r}")
         self._function = function
-        self._original = function
+        self.original = function  # without the copies of what it captures
         self._capture = Capture(function.__module__)
         self.signature = inspect.signature(function)
         self._factory_names = _enclosing_variables(function.__code__)
@@ -46,7 +46,7 @@ class Source:
         """Let `capture` look up the names that were not defined when this function was decorated."""
         capture.include(self._capture)
         self._capture = Capture()
-        self._function = capture.function(self._original, earlier=self._function)
+        self._function = capture.function(self.original, earlier=self._function)
         for cached in ("captured", "annotation_names"):
             vars(self).pop(cached, None)
 

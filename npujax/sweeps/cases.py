@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from npujax.golden.files import read_exactly
 from npujax.golden.inputs import Recipe, make_input
 from npujax.golden.numbers import Array
 from npujax.ops.dtypes import DType
+from npujax.pypto.types import is_integer
 from npujax.runtime.arrays import scalar_argument, tensor_argument
 from npujax.runtime.host import as_numpy
 from npujax.runtime.parameters import Parameter
@@ -28,6 +28,8 @@ from npujax.sweeps.tables.rows import Operand, Place, Row
 
 @dataclass(frozen=True, slots=True)
 class Case:
+    """One run of a sweep. `sizes`, `recipes` and `given` have an entry for each parameter."""
+
     name: str
     seed: int
     sizes: Sizes = ()
@@ -43,7 +45,7 @@ class Case:
         return [self.argument(number, each) for number, each in enumerate(parameters)]
 
     def pinned(self, parameters: Sequence[Parameter]) -> dict[str, dict[str, Any]]:
-        """The `shapes`, `scalars` and `data` under which a generated case of this name is this one."""
+        """Return the `shapes`, `scalars` and `data` with which a sweep generates this very case again."""
         known = [(each, size) for each, size in zip(parameters, self.sizes, strict=True) if size is not None]
         return {
             "shapes": {each.name: size for each, size in known if each.shape is not None},
@@ -52,19 +54,23 @@ class Case:
         }
 
     def argument(self, number: int, parameter: Parameter) -> Array:
-        size, dtype, given = self.sizes[number], parameter.dtype, self.given[number] if self.given else None
+        """Return the data for one parameter: as given, or else drawn from its recipe."""
+        size = self.sizes[number]
+        dtype = parameter.dtype
+        given = self.given[number] if self.given else None
         if isinstance(given, Path):
             return np.array(read_exactly(given, dtype, size))
         if isinstance(given, np.ndarray):
             return given
         if given is not None:
-            return _inline(given, size, parameter)
+            return _array_of(given, size, parameter)
         if parameter.shape is None and size is not None:
             return np.asarray(scalar_argument(size, dtype, parameter.name, None))
         return make_input(parameter, size or (), self.seed, number, self.recipes[number])
 
 
-def _inline(values: Any, shape: tuple[int, ...], parameter: Parameter) -> Array:
+def _array_of(values: Any, shape: tuple[int, ...], parameter: Parameter) -> Array:
+    """Return an array of the values that a table lists. A single value fills it."""
     if isinstance(values, tuple) and len(values) == 1 and not isinstance(values[0], tuple):
         return np.full(shape, scalar_argument(values[0], parameter.dtype, parameter.name, None))
     try:
@@ -86,12 +92,12 @@ def _number(given: Any, parameter: Parameter, place: Place) -> int | float:
 
 
 def case_seed(seed: int, name: str) -> int:
-    """By name, so that a case keeps its data when others are added, dropped or moved."""
+    """Return a case's seed. It depends on the name, so the data stay when other cases come or go."""
     return seed << 32 | zlib.crc32(name.encode(errors="replace"))
 
 
 def check_counts(space: Space, sizes: Sequence[Any], recipes: Sequence[Recipe | None]) -> None:
-    """A kernel's integer scalar is nearly always a count, for which a random value makes no sense."""
+    """Refuse a kernel's integer scalar that has no value. It is nearly always a count, so none is drawn."""
     if isinstance(space.subject, KernelSubject):
         for each, size, recipe in zip(space.parameters, sizes, recipes, strict=True):
             if each.shape is None and not each.dtype.is_float and size is None and recipe is None:
@@ -103,15 +109,20 @@ class Binder:
     """Matches what a case states to the parameters. `data` overrides the case's own ranges."""
 
     def __init__(self, space: Space, data: Mapping[int, Recipe], seed: int) -> None:
-        self._space, self._data, self._seed = space, data, seed
+        self._space = space
+        self._data = data
+        self._seed = seed
+        # Each list below holds the numbers of parameters.
         numbered = list(enumerate(space.parameters))
         self._tensors = [n for n, each in numbered if each.shape is not None]
         self._scalars = [n for n, each in numbered if each.shape is None]
         self._read = [n for n in self._tensors if space.parameters[n].use == "read"]
+        self._written = [n for n in self._tensors if n not in self._read]
         self._dynamic = [n for n in self._read if not all(isinstance(s, int) for s in space.patterns[n])]
         self.applied: set[str] = set()  # the attributes that some parameter took
 
     def from_row(self, row: Row) -> Case:
+        """Return the case for a row of a table. One that does not fit the kernel is refused or skipped."""
         case = Case(row.name, case_seed(self._seed, row.name), must_be_refused=row.must_be_refused)
         if row.skipped:
             return dataclasses.replace(case, skipped=row.skipped)
@@ -121,7 +132,7 @@ class Binder:
             operands = self._operands(row, scalars, filled)
         except Error as refusal:
             return dataclasses.replace(case, refusal=refusal)
-        case = self._bound(dataclasses.replace(case, expected=row.outputs), operands, scalars)
+        case = self._completed(dataclasses.replace(case, expected=row.outputs), operands, scalars)
         for number, operand in operands.items():
             each = self._space.parameters[number]
             if each.shape is not None and not is_alike(operand.dtype, each.dtype):
@@ -130,11 +141,13 @@ class Binder:
         return case
 
     def _named_scalars(self, row: Row) -> dict[int, Any]:
+        """Return the values that attributes give to the scalars of their names."""
         keys = {number: cells.key_of(self._space.parameters[number].name) for number in self._scalars}
         unnamed = [
             n for n, key in keys.items() if key not in row.attributes and self._space.patterns[n] is None
         ]
-        keys |= {unnamed[0]: "scalar"} if len(unnamed) == 1 else {}  # PyPTO's column for an op's one scalar
+        if len(unnamed) == 1:
+            keys[unnamed[0]] = "scalar"  # PyPTO's column for an op's one scalar
         scalars = {}
         for number, key in keys.items():
             attribute = row.attributes.get(key)
@@ -159,15 +172,15 @@ class Binder:
     def _operands(
         self, row: Row, named: Mapping[int, Any], filled: Mapping[int, tuple[Any, ...]]
     ) -> dict[int, Operand]:
+        """Return the row's operands by parameter. The number of its tensors tells which ones it lists."""
         tensors = [each for each in row.inputs if each.shape is not None]
-        written = [n for n in self._tensors if n not in self._read]
+        outputs = self._written if len(self._written) == len(row.outputs) else []
         if len(tensors) == len(self._read):
-            takers = [*self._read, *(written if len(written) == len(row.outputs) else ())]
+            receivers = self._read + outputs
         elif len(self._tensors) in (len(tensors), len(tensors) + len(row.outputs)):
-            takers = self._tensors
+            receivers = self._tensors
         elif len(tensors) == len(self._read) - len(filled):
-            takers = [n for n in self._read if n not in filled]
-            takers += written if len(written) == len(row.outputs) else ()
+            receivers = [n for n in self._read if n not in filled] + outputs
         else:
             names = ", ".join(self._space.parameters[n].name for n in self._read) or "none"
             raise error("shape", f"the case has {len(tensors)} input tensors, but the kernel reads: {names}")
@@ -177,7 +190,7 @@ class Binder:
             free = [n for n in free if n not in named]
         if len(scalars) > len(free):
             raise error("shape", f"the case has {len(scalars)} scalars, but the kernel takes {len(free)}")
-        operands = dict(zip(takers, (*tensors, *row.outputs), strict=False))
+        operands = dict(zip(receivers, (*tensors, *row.outputs), strict=False))
         operands |= {n: each for n, each in zip(free, scalars, strict=False) if n not in named}
         for number, values in filled.items():
             stated = operands.get(number, Operand((len(values),)))
@@ -185,38 +198,42 @@ class Binder:
         return operands
 
     def from_item(self, item: Any, serial: int) -> Case:
-        """One member of a Python list: a shape, a sequence of arguments, or a dict of them by name."""
-        name, by_number = f"case_{serial}", {}
+        """Return the case for an item of a Python list: a shape, or arguments in a sequence or a dict."""
+        name = f"case_{serial}"
         if isinstance(item, Mapping):
             item = dict(item)
             if all(each.name != "name" for each in self._space.parameters):
                 name = str(item.pop("name", name))
             by_number = {self._space.number(str(key)): value for key, value in item.items()}
         else:
-            values = list(item) if isinstance(item, tuple | list) else [item]
-            is_shape = self._tensors and isinstance(item, tuple | list) and all(map(_is_integer, values))
-            values = [item] if is_shape else values
-            groups = (range(len(self._space.parameters)), self._tensors, self._read)
-            takers = next(
-                (group for group in groups if len(group) == len(values)), self._dynamic or self._read
-            )
-            if len(values) > len(takers):
-                raise error(
-                    "usage", f"case {serial} has {len(values)} arguments, and the kernel {len(groups[0])}"
-                )
-            by_number = dict(zip(takers, values, strict=False))
+            by_number = self._positional(item, serial)
         operands = {n: self._operand(n, value, name) for n, value in by_number.items() if n in self._tensors}
         scalars = {n: value for n, value in by_number.items() if n in self._scalars}
         for number, value in scalars.items():
             each = self._space.parameters[number]
-            scalars[number] = np.asarray(
-                scalar_argument(value, each.dtype, f"{each.name} of {name}", None)
-            ).item()
-        return self._bound(Case(name, case_seed(self._seed, name)), operands, scalars)
+            scalar = scalar_argument(value, each.dtype, f"{each.name} of {name}", None)
+            scalars[number] = np.asarray(scalar).item()
+        return self._completed(Case(name, case_seed(self._seed, name)), operands, scalars)
+
+    def _positional(self, item: Any, serial: int) -> dict[int, Any]:
+        """Return the values by parameter. They are for all parameters, all tensors, or the inputs."""
+        values = [item]
+        if isinstance(item, tuple | list):
+            is_one_shape = self._tensors and all(map(is_integer, item))
+            if not is_one_shape:
+                values = list(item)
+        count = len(self._space.parameters)
+        for group in (range(count), self._tensors, self._read):
+            if len(group) == len(values):
+                return dict(zip(group, values, strict=True))
+        receivers = self._dynamic or self._read
+        if len(values) > len(receivers):
+            raise error("usage", f"case {serial} has {len(values)} arguments, and the kernel {count}")
+        return dict(zip(receivers, values, strict=False))
 
     def _operand(self, number: int, value: Any, case: str) -> Operand:
         each = self._space.parameters[number]
-        if isinstance(value, tuple | list) and all(_is_integer(size) and size >= 0 for size in value):
+        if isinstance(value, tuple | list) and all(is_integer(size) and size >= 0 for size in value):
             return Operand(tuple(map(int, value)))
         if not hasattr(value, "shape"):
             raise error("usage", f"{each.name} of {case} needs a shape or an array, not {value!r}")
@@ -224,14 +241,14 @@ class Binder:
         array = np.asarray(tensor_argument(as_numpy(value, name, None), each.dtype, name, None))
         return Operand(array.shape, given=array)
 
-    def _bound(self, case: Case, operands: Mapping[int, Operand], scalars: Mapping[int, Any]) -> Case:
+    def _completed(self, case: Case, operands: Mapping[int, Operand], scalars: Mapping[int, Any]) -> Case:
+        """Return the case with its recipes, and with the sizes that follow from the stated ones."""
         own = [operands.get(number, Operand(None)) for number in range(len(self._space.parameters))]
         recipes = tuple(self._data.get(number, each.recipe) for number, each in enumerate(own))
         given = tuple(each.given for each in own) if any(each.given is not None for each in own) else ()
+        stated = [scalars.get(number, each.shape) for number, each in enumerate(own)]
         try:
-            sizes = self._space.completed(
-                [scalars.get(number, each.shape) for number, each in enumerate(own)]
-            )
+            sizes = self._space.completed(stated)
         except Error as refusal:
             return dataclasses.replace(case, refusal=refusal)
         check_counts(self._space, sizes, recipes)
@@ -239,12 +256,13 @@ class Binder:
 
 
 def unused_attributes(rows: Iterable[Row], binder: Binder) -> list[str]:
+    """Return the attributes that have a value in some row, and that no parameter took."""
     filled = dict.fromkeys(key for row in rows for key, each in row.attributes.items() if each.value != "")
     return [key for key in filled if key not in binder.applied]
 
 
 def is_alike(stated: DType | str | None, dtype: DType) -> bool:
-    """MLIR's integers have no sign."""
+    """Whether a table's element type fits `dtype`. Signs do not count, as MLIR's integers have none."""
     if isinstance(stated, DType) and {stated.kind, dtype.kind} == {"int", "uint"}:
         return stated.bits == dtype.bits
     return stated is None or stated == dtype
@@ -252,7 +270,3 @@ def is_alike(stated: DType | str | None, dtype: DType) -> bool:
 
 def type_name(dtype: DType | str | None) -> str:
     return dtype.numpy.name if isinstance(dtype, DType) else str(dtype)
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

@@ -1,4 +1,4 @@
-"""Solves a kernel's tiling for the sizes at which its behaviour changes."""
+"""Finds *edges*: the sizes at which a kernel's behaviour changes, such as where a second tile begins."""
 
 from __future__ import annotations
 
@@ -6,20 +6,22 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from npujax.autoschedule.scheduled import ScheduledKernel
 from npujax.diagnostics import Error
 from npujax.graph import dims
 from npujax.kernel import ir
+from npujax.ops.sizes import ceil_div
 from npujax.sweeps.space import Point, Space
 from npujax.sweeps.subjects import GraphSubject, KernelSubject
 from npujax.targets import UB_ALIGNMENT
 
 _LARGEST = 2**31 - 1
-_OTHERS = (1, 3)  # what the other sizes are held at while one varies
-_WARP = 32
+_OTHERS = (1, 3)  # the values of the other sizes while one varies
+
+_Line = Callable[[int], Point]  # the point at which one free size has this value
 
 
 @dataclass(frozen=True)
@@ -30,31 +32,37 @@ class Edge:
 
 
 def find_edges(space: Space) -> list[Edge]:
-    """Those of any size, the tiling keys' first. One label may have several points."""
+    """Return the edges, however large, with those of tiling keys first. A label may have several."""
     if not space.free:
         return []
     subject = space.subject
     own = _of_tilings(space, subject) if isinstance(subject, GraphSubject) else _of_launches(space, subject)
-    found = ((label, space.fitted(point)) for label, point in (*own, *_of_any_kernel(space)))
-    edges = dict.fromkeys(Edge(label, *fitted) for label, fitted in found if fitted)
+    edges: dict[Edge, None] = {}
+    for label, point in (*own, *_of_any_kernel(space)):
+        fitted = space.fitted(point)
+        if fitted:
+            edges[Edge(label, *fitted)] = None
     return sorted(edges, key=lambda edge: "tiling key" not in edge.label)
 
 
-def _lines(space: Space) -> Iterator[tuple[str, functools.partial[Point]]]:
-    """For each free size, the points along it."""
+def _lines(space: Space) -> Iterator[tuple[str, _Line]]:
+    """Yield the name of each free size, and a line along it for each value of the other sizes."""
 
     def point(axis: int, others: int, size: int) -> Point:
         return tuple(size if n == axis else others for n in range(len(space.free)))
 
-    for (axis, name), others in itertools.product(
-        enumerate(space.free), _OTHERS[: 1 + (len(space.free) > 1)]
-    ):
-        yield str(name), functools.partial(point, axis, others)
+    values_of_others = _OTHERS if len(space.free) > 1 else _OTHERS[:1]
+    for axis, name in enumerate(space.free):
+        for others in values_of_others:
+            yield str(name), functools.partial(point, axis, others)
 
 
 def _of_any_kernel(space: Space) -> Iterator[tuple[str, Point]]:
+    """Yield the edges that need no tiling: the least sizes, and aligned and unaligned rows."""
+
     def is_accepted(point: Point) -> bool:
-        return (space.fitted(point) or (None,))[0] == point
+        fitted = space.fitted(point)
+        return fitted is not None and fitted[0] == point
 
     def rows_are_aligned(point: Point) -> bool:
         pairs = zip(space.parameters, space.sizes(point), strict=True)
@@ -66,91 +74,128 @@ def _of_any_kernel(space: Space) -> Iterator[tuple[str, Point]]:
         yield from ((f"{name} is {size}", along(size)) for size in least if is_accepted(along(size)))
         for point in filter(is_accepted, map(along, (37, 63, 64, 65, 129))):
             yield f"{'aligned' if rows_are_aligned(point) else 'unaligned'} rows", point
-    if len(space.free) > 1 and is_accepted(ones := (1,) * len(space.free)):
+    ones = (1,) * len(space.free)
+    if len(space.free) > 1 and is_accepted(ones):
         yield "every size is 1", ones
 
 
-def _tile_counts(plan: ScheduledKernel) -> dict[int, tuple[int, int]]:
-    """The extent and the tile of each anchor axis."""
-    extents = [dims.evaluate(size, plan.sizes) for size in plan.info.extents]
-    return dict(enumerate(zip(extents, plan.tiling.tile_sizes, strict=False)))
+def _extents_and_tiles(kernel: ScheduledKernel) -> list[tuple[int, int]]:
+    """Return the extent and the tile size of each anchor axis."""
+    extents = [dims.evaluate(size, kernel.sizes) for size in kernel.info.extents]
+    return list(zip(extents, kernel.tiling.tile_sizes, strict=False))
 
 
-def _traits(plan: ScheduledKernel) -> dict[str, str]:
-    """What changes in steps as sizes grow: for each trait, its state in words."""
-    axes, cores = _tile_counts(plan), plan.info.block_dim
-    counts = {axis: dims.ceil_div(extent, tile) for axis, (extent, tile) in axes.items()}
-    spread = math.prod(
-        n for axis, n in counts.items() if plan.info.atomic_store or axis not in plan.info.reduce_axes
+def _traits(kernel: ScheduledKernel) -> dict[str, str]:
+    """Return, in words, the state of each *trait*: a property that changes in steps as sizes grow."""
+    info = kernel.info
+    counts = [ceil_div(extent, tile) for extent, tile in _extents_and_tiles(kernel)]
+    parallel = math.prod(
+        n for axis, n in enumerate(counts) if info.atomic_store or axis not in info.reduce_axes
     )
-    relation = (
-        "fewer tiles than" if spread < cores else "as many tiles as" if spread == cores else "more tiles than"
-    )
-    return {
-        "key": f"tiling key {plan.tiling.key}",
-        "cores": f"{relation} cores",
-        **{f"axis {a}": f"{'several tiles' if n > 1 else 'one tile'} on axis {a}" for a, n in counts.items()},
-    }
+    if parallel < info.block_dim:
+        cores = "fewer tiles than cores"
+    elif parallel == info.block_dim:
+        cores = "as many tiles as cores"
+    else:
+        cores = "more tiles than cores"
+    traits = {"key": f"tiling key {kernel.tiling.key}", "cores": cores}
+    for axis, count in enumerate(counts):
+        tiles = "several tiles" if count > 1 else "one tile"
+        traits[f"axis {axis}"] = f"{tiles} on axis {axis}"
+    return traits
 
 
 def _of_tilings(space: Space, subject: GraphSubject) -> Iterator[tuple[str, Point]]:
+    """Yield the edges of a graph: where a trait changes, and where the last tile is ragged."""
+
     @functools.cache
-    def plans(point: Point) -> list[ScheduledKernel]:
+    def scheduled(point: Point) -> list[ScheduledKernel]:
         fitted = space.fitted(point)
         try:
             return list(subject.plan(space.sizes(fitted[0])).scheduled.values()) if fitted else []
         except Error:  # a scheduler refuses these sizes
             return []
 
-    def prefix(plan: ScheduledKernel) -> str:
-        return f"{plan.symbolic.kernel.name}: " if len(subject.program._planner.kernels) > 1 else ""
+    def prefix(kernel: ScheduledKernel) -> str:
+        return f"{kernel.symbolic.kernel.name}: " if len(subject.program._planner.kernels) > 1 else ""
 
     @functools.cache
     def traits(point: Point) -> dict[tuple[str, str], str]:
-        return {(prefix(plan), name): state for plan in plans(point) for name, state in _traits(plan).items()}
+        return {
+            (prefix(kernel), name): state
+            for kernel in scheduled(point)
+            for name, state in _traits(kernel).items()
+        }
+
+    def changes(name: str, along: _Line, low: int, high: int) -> Iterator[tuple[str, Point]]:
+        """Yield the sizes on both sides of each change of a trait between `low` and `high`."""
+        for trait, state in traits(along(low)).items():
+            label_prefix, _ = trait
+            size = low
+            while traits(along(high)).get(trait, state) != state:
+                rest = range(size, high + 1)
+                size += bisect.bisect(rest, False, key=lambda n: traits(along(n)).get(trait) != state)
+                after = traits(along(size)).get(trait, state)
+                yield f"{label_prefix}largest {name} with {state}", along(size - 1)
+                yield f"{label_prefix}least {name} with {after}", along(size)
+                if after == state:
+                    break
+                state = after
+
+    def last_tiles(point: Point) -> Iterator[tuple[str, Point]]:
+        for kernel in scheduled(point):
+            for axis, (extent, tile) in enumerate(_extents_and_tiles(kernel)):
+                tails = {tile - 1: "one element short", 0: "that is whole", 1: "of one element"}
+                if extent > tile > 1 and extent % tile in tails:
+                    yield f"{prefix(kernel)}a last tile {tails[extent % tile]} on axis {axis}", point
 
     for name, along in _lines(space):
-        grid = [1 << power for power in range(31)]
-        grid = [size for size in grid if (fitted := space.fitted(along(size))) and fitted[1] <= _LARGEST]
-        for low, high in itertools.pairwise(grid):
-            for trait, state in traits(along(low)).items():
-                last = low
-                while traits(along(high)).get(trait, state) != state:
-                    rest = range(last, high + 1)
-                    last += bisect.bisect(rest, False, key=lambda n: traits(along(n)).get(trait) != state)
-                    after = traits(along(last)).get(trait, state)
-                    yield f"{trait[0]}largest {name} with {state}", along(last - 1)
-                    yield f"{trait[0]}least {name} with {after}", along(last)
-                    if after == state:
-                        break
-                    state = after
-        tiles = {tile for size in grid[-1:] for plan in plans(along(size)) for tile in plan.tiling.tile_sizes}
-        for size in (2 * tile + step for tile in sorted(tiles) if tile > 1 for step in (1, 0, -1)):
-            for plan in plans(along(size)):
-                for axis, (extent, tile) in _tile_counts(plan).items():
-                    tails = {tile - 1: "one element short", 0: "that is whole", 1: "of one element"}
-                    if extent > tile > 1 and extent % tile in tails:
-                        yield f"{prefix(plan)}a last tile {tails[extent % tile]} on axis {axis}", along(size)
-        if grid:
-            for trait, state in traits(along(grid[0])).items():
-                yield from [(trait[0] + state, along(grid[0]))] if trait[1] in ("key", "cores") else []
+        sizes = _powers_of_two(space, along)
+        if not sizes:
+            continue
+        for low, high in itertools.pairwise(sizes):
+            yield from changes(name, along, low, high)
+        tiles = {tile for kernel in scheduled(along(sizes[-1])) for tile in kernel.tiling.tile_sizes}
+        for tile in sorted(tiles):
+            if tile > 1:
+                for size in (2 * tile + 1, 2 * tile, 2 * tile - 1):
+                    yield from last_tiles(along(size))
+        least = along(sizes[0])
+        for (label_prefix, trait), state in traits(least).items():
+            if trait in ("key", "cores"):
+                yield label_prefix + state, least
+
+
+def _powers_of_two(space: Space, along: _Line) -> list[int]:
+    """Return the powers of two that are valid sizes on this line, and give at most `_LARGEST` elements."""
+    sizes = []
+    for power in range(31):
+        fitted = space.fitted(along(2**power))
+        if fitted and fitted[1] <= _LARGEST:
+            sizes.append(2**power)
+    return sizes
 
 
 def _of_launches(space: Space, subject: KernelSubject) -> Iterator[tuple[str, Point]]:
+    """Yield the edges of a PyPTO kernel: the sizes around a warp, a block, the grid and each tile."""
     usual = (64,) * len(space.free)
     accepted = space.accepted(usual) or space.accepted((1,) * len(usual))
     try:
-        facts = subject.facts(space.sizes(accepted[0] if accepted else usual))
+        analysis = subject.facts(space.sizes(accepted[0] if accepted else usual))
     except Error:  # each case will report it
         return
-    blocks, widths = subject.program.options.blocks, dict[int, str]()
-    for launch in facts.statements:
+    blocks = subject.program.options.blocks
+    widths: dict[int, str] = {}
+    for launch in analysis.statements:
         if isinstance(launch, ir.Launch):
-            widths |= {_WARP: "a warp", launch.threads * blocks: "the grid", launch.threads: "a block"}
-    for tile in facts.module.tiles:
+            widths |= {ir.WARP_SIZE: "a warp", launch.threads * blocks: "the grid", launch.threads: "a block"}
+    for tile in analysis.module.tiles:
         for size in tile.shape:
             widths.setdefault(size, f"a tile of {size}")
-    for name, along in dict(reversed(list(_lines(space)))).items():
+    first_lines = dict(reversed(list(_lines(space))))  # of each size, the one on which the others are 1
+    for name, along in first_lines.items():
         for width, what in widths.items():
-            for step, words in ((-1, "is one short of"), (0, "fills"), (1, "is one more than")):
-                yield from [(f"{name} {words} {what}", along(width + step))] if width > 2 else []
+            if width > 2:
+                yield f"{name} is one short of {what}", along(width - 1)
+                yield f"{name} fills {what}", along(width)
+                yield f"{name} is one more than {what}", along(width + 1)

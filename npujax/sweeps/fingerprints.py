@@ -1,6 +1,6 @@
 """Tells one version of the user's code from another, so that a sweep keeps no result across a change.
 
-A difference that does not matter only costs a rerun, so whatever is in doubt counts as one.
+A difference that does not matter only costs a rerun, so anything uncertain counts as a change.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-import itertools
 import os
 import sys
 import uuid
@@ -71,9 +70,10 @@ def fingerprint(*roots: Any) -> Fingerprint:
 
 def _data_files(walk: _Walk) -> list[tuple[str, str | None]]:
     """Return the contents of the files that the code names, such as a table of weights that it loads."""
-    folders = {"", *map(os.path.dirname, walk.files), *filter(os.path.isdir, walk.texts - {".", "..", "/"})}
+    named_folders = filter(os.path.isdir, walk.texts - {".", "..", "/"})
+    folders = {"", *map(os.path.dirname, walk.files), *named_folders}
     names = [text for text in walk.texts if os.path.splitext(text)[1] not in ("", ".", ".log")]
-    paths = {os.path.abspath(os.path.join(*pair)) for pair in itertools.product(folders, names)}
+    paths = {os.path.abspath(os.path.join(folder, name)) for folder in folders for name in names}
     found = (Path(path) for path in sorted(paths) if os.path.isfile(path) and os.path.getsize(path))
     return [(path.name, file_digest(path)) for path in found]
 
@@ -87,7 +87,7 @@ class _Walk:
         self._roots = list(roots)
         self._names: set[str] = set()  # of the globals and attributes that the code uses
         self._modules: list[tuple[ModuleType, set[str]]] = []  # each with the attributes that were visited
-        self._seen: dict[int, tuple[int, Any]] = {}  # holding each value keeps its id its own
+        self._seen: dict[int, tuple[int, Any]] = {}  # keeping each value stops its id being reused
 
     def run(self) -> str:
         hashed = hashlib.blake2b()
@@ -112,7 +112,7 @@ class _Walk:
         return found
 
     def _described(self, value: Any) -> tuple[object, list[Any]]:
-        """Return what tells the value itself from others, and the values that it holds."""
+        """Return a label that is hashed for the value itself, and the values in it, which are hashed next."""
         kind = type(value)
         if kind is str and len(value) <= _LONGEST_NAME:
             self.texts.add(value)
@@ -133,9 +133,7 @@ class _Walk:
         self._seen[id(value)] = (len(self._seen), value)
         try:
             return self._described_object(value)
-        except (
-            Exception
-        ):  # a lock or an open file has no state to give, and a user's class may raise anything
+        except Exception:  # a lock or an open file cannot be pickled, and a user's class may raise anything
             return kind.__qualname__, [kind, _attributes(value)]
 
     def _described_object(self, value: Any) -> tuple[object, list[Any]]:
@@ -164,7 +162,7 @@ class _Walk:
             case DType() | np.dtype():
                 return repr(value), []
             case Source():
-                return "kernel", [value._original]
+                return "kernel", [value.original]
             case Program():
                 return value.to_mlir(), [value._options]
             case KernelFunction():
@@ -194,14 +192,8 @@ class _Walk:
             return label, [each for each in cells if callable(each) or type(each) in _PLAIN]
         self.files.add(code.co_filename)
         named = [(name, function.__globals__[name]) for name in _names(code) if name in function.__globals__]
-        return "function", [
-            code,
-            function.__defaults__,
-            function.__kwdefaults__,
-            vars(function),
-            cells,
-            named,
-        ]
+        defaults = (function.__defaults__, function.__kwdefaults__)
+        return "function", [code, *defaults, vars(function), cells, named]
 
     def _module(self, module: ModuleType) -> tuple[object, list[Any]]:
         file = vars(module).get("__file__")
@@ -221,6 +213,7 @@ def _holds_results(wrapper: Any) -> bool:
 
 
 def _names(code: CodeType) -> Iterator[str]:
+    """Yield the globals and attributes that the code uses, also in the functions nested in it."""
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
@@ -233,7 +226,7 @@ def _is_library_module(module: ModuleType) -> bool:
 
 
 def _is_from_library(kind: type) -> bool:
-    """A class that `exec` or a factory made may claim a library's module, which then does not hold it."""
+    """Whether a library defines the class. One that `exec` or a factory made may only claim its module."""
     module = sys.modules.get(kind.__module__)
     if module is None or not _is_library_module(module):
         return False
@@ -288,6 +281,8 @@ def program_digest(program: ir.Module) -> str:
             numbers[part] = len(numbers)
         if isinstance(part, DType):
             return part.name
+        if isinstance(part, ir.Var):  # its name changes no result
+            return "Var", [part.dtype.name, part.shape]
         if dataclasses.is_dataclass(part):
             fields = (each.name for each in dataclasses.fields(part) if each.name != "file")
             return type(part).__name__, [plain(getattr(part, name)) for name in fields]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from npujax.diagnostics import Error
 from npujax.golden.inputs import STANDARD_RECIPES, Recipe
 from npujax.sweeps.cases import Case, case_seed, check_counts
-from npujax.sweeps.edges import find_edges
+from npujax.sweeps.edges import Edge, find_edges
 from npujax.sweeps.space import Point, Space
 from npujax.sweeps.subjects import GraphSubject
 
@@ -21,10 +21,11 @@ MAX_ELEMENTS = 1 << 21  # enough to give each core of a 910B more than one tile
 _ORDINARY = [
     STANDARD_RECIPES[name] for name in ("uniform", "normal", "small", "outliers", "uniform", "normal")
 ]
-_SPRINKLED = Recipe(including=(math.nan, math.inf, -math.inf))
-_FILLED = [STANDARD_RECIPES[name] for name in ("nan", "inf", "-inf")]
-_KINDS = len(_ORDINARY) + 2
-_USUAL_ELEMENTS, _USUAL_SHARE = 1 << 15, 64  # most random shapes stay below this, or this part of the limit
+_WITH_SPECIALS = Recipe(including=(math.nan, math.inf, -math.inf))
+_ALL_SPECIAL = [STANDARD_RECIPES[name] for name in ("nan", "inf", "-inf")]
+_RECIPE_COUNT = len(_ORDINARY) + 2
+_USUAL_ELEMENTS = 1 << 15  # most random shapes stay below this,
+_USUAL_SHARE = 64  # or below the limit divided by this
 _ONE_LARGE_IN = 100
 
 
@@ -35,6 +36,7 @@ class Generated:
 
 
 def generate(space: Space, count: int, seed: int, data: Mapping[int, Recipe], max_elements: int) -> Generated:
+    """Return `count` cases. They come in rounds: each edge, then random shapes, with the next recipe."""
     check_counts(space, space.patterns, [data.get(number) for number in range(len(space.parameters))])
     accepted = space.accepted((1,) * len(space.free))
     # If no sizes are accepted, the kernel itself is wrong. Then each case says how.
@@ -42,35 +44,28 @@ def generate(space: Space, count: int, seed: int, data: Mapping[int, Recipe], ma
     least = accepted or _least(space)
     limit = max(max_elements, least[1])
     edges = find_edges(space)
-    labels: dict[Point, dict[str, None]] = {}
-    reasons: dict[Point, str] = {}
-    for edge in edges:
-        if edge.elements > limit:
-            reasons[edge.point] = f"needs {edge.elements:,} elements"
-        elif accepted and (refusal := space.refusal(edge.point)):
-            reasons[edge.point] = f"a launch refuses it: {refusal.message}"
-        else:
-            labels.setdefault(edge.point, {})[edge.label] = None
+    labels, reasons = _usable_edges(space, edges, limit, check_launch=accepted is not None)
     # Where each shape costs a compilation, a random shape too meets every distribution.
     is_cheap = isinstance(space.subject, GraphSubject) and space.subject.buckets.can_pad
-    points, cases = list(labels), []
-    length = len(points) + max(len(points) if is_cheap else 0, _KINDS)
+    points = list(labels)
+    random_count = max(len(points), _RECIPE_COUNT) if is_cheap else _RECIPE_COUNT
+    round_length = len(points) + random_count
+    cases = []
     for number in range(count):
-        turn, slot = divmod(number, length)
-        if slot < len(points) and (turn < _KINDS or not is_cheap):
-            point, kind, own = points[slot], turn, tuple(labels[points[slot]])
+        round_number, slot = divmod(number, round_length)
+        if slot < len(points) and (round_number < _RECIPE_COUNT or not is_cheap):
+            point = points[slot]
+            case_edges = tuple(labels[point])
+            recipe = _recipe(round_number, number)
         else:
-            rng = random.Random(f"{seed} {number if is_cheap else (slot, turn // _KINDS)}")
-            point, kind, own = _random_point(space, fit, rng, least, limit), turn + slot, ()
-        name, recipe = f"case_{number:05}", _recipe(kind % _KINDS, number)
-        recipes = tuple(
-            data.get(
-                n, recipe if each.shape is not None and each.dtype.is_float and each.use == "read" else None
-            )
-            for n, each in enumerate(space.parameters)
-        )
-        cases.append(Case(name, case_seed(seed, name), space.sizes(point), recipes, edges=own))
-    covered = {label for case in cases[:length] for label in case.edges}
+            shape_key = number if is_cheap else (slot, round_number // _RECIPE_COUNT)
+            point = _random_point(space, fit, random.Random(f"{seed} {shape_key}"), least, limit)
+            case_edges = ()
+            recipe = _recipe(round_number + slot, number)
+        name = f"case_{number:05}"
+        recipes = _recipes(space, recipe, data)
+        cases.append(Case(name, case_seed(seed, name), space.sizes(point), recipes, edges=case_edges))
+    covered = {label for case in cases[:round_length] for label in case.edges}
     missed = {
         edge.label: reasons.get(edge.point, f"needs {len(points)} cases")
         for edge in sorted(edges, key=lambda edge: -edge.elements)
@@ -79,7 +74,26 @@ def generate(space: Space, count: int, seed: int, data: Mapping[int, Recipe], ma
     return Generated(cases, dict(reversed(missed.items())))
 
 
+def _usable_edges(
+    space: Space, edges: list[Edge], limit: int, check_launch: bool
+) -> tuple[dict[Point, dict[str, None]], dict[Point, str]]:
+    """Return the labels of each point that can be a case, and for each other point the reason why not."""
+    labels: dict[Point, dict[str, None]] = {}
+    reasons: dict[Point, str] = {}
+    for edge in edges:
+        if edge.elements > limit:
+            reasons[edge.point] = f"needs {edge.elements:,} elements"
+            continue
+        refusal = space.refusal(edge.point) if check_launch else None
+        if refusal:
+            reasons[edge.point] = f"a launch refuses it: {refusal.message}"
+        else:
+            labels.setdefault(edge.point, {})[edge.label] = None
+    return labels, reasons
+
+
 def _least(space: Space) -> tuple[Point, int]:
+    """Return the smallest point whose sizes fit together, and its number of elements."""
     ones = (1,) * len(space.free)
     try:
         return space.fitted(ones) or (ones, space.elements(ones))
@@ -88,8 +102,19 @@ def _least(space: Space) -> tuple[Point, int]:
         raise Error(dataclasses.replace(refusal.diagnostics[0], help=hint)) from None
 
 
-def _recipe(kind: int, number: int) -> Recipe:
-    return [*_ORDINARY, _SPRINKLED, _FILLED[number % len(_FILLED)]][kind]
+def _recipe(turn: int, number: int) -> Recipe:
+    """Return the recipe whose turn it is. The last one depends on the case's `number`."""
+    recipes = [*_ORDINARY, _WITH_SPECIALS, _ALL_SPECIAL[number % len(_ALL_SPECIAL)]]
+    return recipes[turn % _RECIPE_COUNT]
+
+
+def _recipes(space: Space, recipe: Recipe, data: Mapping[int, Recipe]) -> tuple[Recipe | None, ...]:
+    """Return each parameter's recipe: the user's, or else `recipe` for a float tensor that is only read."""
+    recipes = []
+    for number, each in enumerate(space.parameters):
+        is_float_input = each.shape is not None and each.dtype.is_float and each.use == "read"
+        recipes.append(data.get(number, recipe if is_float_input else None))
+    return tuple(recipes)
 
 
 def _random_point(
@@ -99,18 +124,32 @@ def _random_point(
     least: tuple[Point, int],
     limit: int,
 ) -> Point:
-    """Share a log-uniform total among the sizes. Only `random()` is promised to stay the same in Python."""
-    usual = min(max(_USUAL_ELEMENTS, limit // _USUAL_SHARE, 16 * least[1]), limit)
-    bits = math.log2(max((limit if rng.random() * _ONE_LARGE_IN < 1 else usual) / max(least[1], 1), 1))
-    for _ in range(20 if space.free else 0):
-        shares, total = [0.05 + rng.random() ** 2 for _ in space.free], bits * math.sqrt(rng.random())
-        powers = (total * share / sum(shares) for share in shares)
-        # The mixed standard asks for sizes 2^k and 2^k - 1.
-        point = tuple(
-            max(2 ** int(power) - (form < 0.1), 1) if (form := rng.random()) < 0.2 else round(2**power)
-            for power in powers
-        )
-        if (fitted := fit(point)) and fitted[1] <= limit:
+    """Return a point whose sizes share a random total of bits, or `least` if twenty tries find none.
+
+    It calls only `rng.random()`, as Python promises of no other method that its results stay the same.
+    """
+    least_point, least_elements = least
+    if not space.free:
+        return least_point
+    usual = min(max(_USUAL_ELEMENTS, limit // _USUAL_SHARE, 16 * least_elements), limit)
+    is_large = rng.random() * _ONE_LARGE_IN < 1
+    most = limit if is_large else usual
+    bits = math.log2(max(most / max(least_elements, 1), 1))
+    for _ in range(20):
+        shares = [0.05 + rng.random() ** 2 for _ in space.free]
+        total = bits * math.sqrt(rng.random())
+        fitted = fit(tuple(_random_size(rng, total * share / sum(shares)) for share in shares))
+        if fitted and fitted[1] <= limit:
             return fitted[0]
         bits *= 0.8
-    return least[0]
+    return least_point
+
+
+def _random_size(rng: random.Random, power: float) -> int:
+    """Return about `2 ** power`. Some sizes are 2^k or 2^k - 1, as the mixed standard asks."""
+    form = rng.random()
+    if form < 0.1:
+        return max(2 ** int(power) - 1, 1)
+    if form < 0.2:
+        return 2 ** int(power)
+    return round(2**power)

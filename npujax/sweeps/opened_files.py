@@ -1,4 +1,4 @@
-"""Notes the files that a reference opens as it runs, since its code need not spell their names out."""
+"""Records the files that a reference opens as it runs, since its code need not spell their names out."""
 
 from __future__ import annotations
 
@@ -21,24 +21,25 @@ ABSENT = "absent"
 WRITTEN = "written"  # by the reference itself, as a log or a cache is
 
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/")
-_noting: contextvars.ContextVar[Opened | None] = contextvars.ContextVar("noting", default=None)
+_recording: contextvars.ContextVar[Opened | None] = contextvars.ContextVar("recording", default=None)
 
 
-def noting_files(function: Callable[..., Any], opened: Opened) -> Callable[..., Any]:
+def recording_files(function: Callable[..., Any], opened: Opened) -> Callable[..., Any]:
     """Return a function that does the same, and adds the files that it opens to `opened`."""
-    _listen()
+    _add_hook()
 
-    def noting(*arguments: Any) -> Any:
-        token = _noting.set(opened)
+    def recording(*arguments: Any) -> Any:
+        token = _recording.set(opened)
         try:
             return function(*arguments)
         finally:
-            _noting.reset(token)
+            _recording.reset(token)
 
-    return noting
+    return recording
 
 
 def have_changed(opened: Mapping[str, str]) -> bool:
+    """Whether a file that was only read has other contents now."""
     return any(found != WRITTEN and found != _contents(path) for path, found in opened.items())
 
 
@@ -47,28 +48,28 @@ def _contents(path: str) -> str:
 
 
 @functools.cache
-def _listen() -> None:
-    """Python cannot remove a hook, so it is added once, and only when it is needed."""
+def _add_hook() -> None:
+    """Add the audit hook, once. Python cannot remove one, so this waits until it is needed."""
     sys.addaudithook(_on_event)
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event != "open":
         return
-    opened = _noting.get()
+    opened = _recording.get()
     file, _, flags = arguments
     if opened is None or isinstance(file, int):
         return
-    token = _noting.set(None)  # taking the checksum opens the file too
+    token = _recording.set(None)  # taking the checksum opens the file too
     try:
-        _note(opened, os.path.abspath(os.fsdecode(file)), flags)
+        _record(opened, os.path.abspath(os.fsdecode(file)), flags)
     except ValueError:  # it is no path, or a file in __pycache__ that belongs to no module
         pass
     finally:
-        _noting.reset(token)
+        _recording.reset(token)
 
 
-def _note(opened: Opened, path: str, flags: int) -> None:
+def _record(opened: Opened, path: str, flags: int) -> None:
     if Path(path).parent.name == "__pycache__":
         path = importlib.util.source_from_cache(path)
     if path.startswith(_OF_THE_SYSTEM) or is_library(path):

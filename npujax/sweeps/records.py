@@ -17,7 +17,7 @@ _NOT_THE_KERNELS = ("internal", "file", "usage", "limit", "unsupported")  # a ca
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """The fields are the columns of results.csv. A new one goes last, with a default: see docs/formats.md."""
+    """The result of one case, as a row of results.csv. A new field goes last, and has a default."""
 
     case: str
     status: Status
@@ -46,40 +46,48 @@ def met_a_limit(record: Record) -> bool:
 
 
 def shape_text(size: Any) -> str:
-    return "x".join(map(str, size)) or "scalar" if isinstance(size, tuple) else str(size)
+    """Return a shape as "8x64", or a scalar's value."""
+    if not isinstance(size, tuple):
+        return str(size)
+    return "x".join(map(str, size)) or "scalar"
 
 
 def described(case: Case, parameters: Sequence[Parameter]) -> dict[str, Any]:
-    """The columns that need no run."""
-    sizes, recipes = (zip(parameters, each, strict=False) for each in (case.sizes, case.recipes))
-    drawn = {each.name: str(recipe) for each, recipe in recipes if recipe}
+    """Return the columns of a case's record that need no run."""
+    sizes = zip(parameters, case.sizes, strict=False)
+    recipes = zip(parameters, case.recipes, strict=False)
     return {
         "case": case.name,
         "shapes": " ".join(f"{each.name}={shape_text(size)}" for each, size in sizes if size is not None),
-        "data": " ".join(f"{name}={recipe}" for name, recipe in drawn.items()),
+        "data": " ".join(f"{each.name}={recipe}" for each, recipe in recipes if recipe),
         "edges": "; ".join(case.edges),
     }
 
 
 def findings_text(found: Sequence[Diagnostic]) -> str:
-    def line(finding: Diagnostic) -> str:
-        place = (
-            f"{finding.file}:{finding.line}: " if finding.line else f"{finding.file}: " * bool(finding.file)
-        )
-        who = f" (block {finding.block}, thread {finding.thread})" * (finding.thread is not None)
-        return f"{place}{finding.severity}[{finding.code}]: {' '.join(finding.message.split())}{who}"
+    """Return the findings on one line."""
+    return " | ".join(map(_finding_text, found))
 
-    return " | ".join(map(line, found))
+
+def _finding_text(finding: Diagnostic) -> str:
+    message = " ".join(finding.message.split())
+    text = f"{finding.severity}[{finding.code}]: {message}"
+    if finding.thread is not None:
+        text += f" (block {finding.block}, thread {finding.thread})"
+    if finding.line:
+        return f"{finding.file}:{finding.line}: {text}"
+    return f"{finding.file}: {text}" if finding.file else text
 
 
 def refused(
     case: Case, parameters: Sequence[Parameter], found: Sequence[Diagnostic], keys: str = ""
 ) -> Record:
-    """A fault of the kernel fails a case. One that could not be run or judged is an error."""
+    """Return the record of a case with an error: "fail" for a fault of the kernel, or else "error"."""
     first = next(finding for finding in found if finding.severity == "error")
     status: Status = "error" if first.code in WRONG_CALL or first.code == "internal" else "fail"
-    cause = first.code + (f" at line {first.line}" if first.line else "")
+    cause = f"{first.code} at line {first.line}" if first.line else first.code
     if case.must_be_refused and first.code not in _NOT_THE_KERNELS:
-        status, cause = "pass", ""
+        status = "pass"
+        cause = ""
     columns = described(case, parameters)
     return Record(status=status, cause=cause, tiling_key=keys, diagnostics=findings_text(found), **columns)

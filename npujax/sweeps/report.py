@@ -32,11 +32,11 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """No case went wrong, some passed, and any that were skipped were disabled or are allowed."""
-        return not self.failures and not self._unexcused and self.counts["pass"] > 0
+        """Whether no case went wrong, some passed, and any that were skipped are disabled or allowed."""
+        return not self.failures and not self._failing_skips and self.counts["pass"] > 0
 
     @property
-    def _unexcused(self) -> int:
+    def _failing_skips(self) -> int:
         """The number of skipped cases that fail the sweep."""
         if self.allow_skipped:
             return 0
@@ -70,28 +70,34 @@ class Report:
         if self.missed_edges:
             yield "edges not covered (see --cases and --max-elements):"
             yield from (f"  {label}: {why}" for label, why in self.missed_edges.items())
-        if warned := [each for each in self.results if each.status == "pass" and each.diagnostics]:
+        warned = [each for each in self.results if each.status == "pass" and each.diagnostics]
+        if warned:
             yield f"{_cases(len(warned))} passed with warnings, as {warned[0].diagnostics}"
+        yield from self._causes()
+        if self._failing_skips:
+            skipped = _cases(self._failing_skips)
+            yield (
+                f"the sweep fails, since it skipped {skipped} that the table leaves enabled; "
+                "--allow-skipped, or allow_skipped=True, accepts that"
+            )
+        totals = ", ".join(f"{count:,} {status}" for status, count in self.counts.items() if count)
+        pointer = f"; see {self.folder}/results.csv" if self.folder else ""
+        yield f"{_cases(len(self.results))}: {totals}{pointer}"
+
+    def _causes(self) -> Iterator[str]:
+        """Yield the commonest causes of each status other than "pass", each with an example."""
         groups: dict[tuple[str, str], list[Record]] = {}
         for record in self.results:
             if record.status != "pass":
                 groups.setdefault((record.status, record.cause), []).append(record)
-        ordered = sorted(groups.items(), key=lambda item: (STATUSES.index(item[0][0]), -len(item[1])))
-        for (status, cause), members in ordered[:_CAUSES_SHOWN]:
-            yield f"{status}: {cause} ({_cases(len(members))})"
-            if status != "skipped":
-                yield from _example(next((each for each in members if each.shrunk), members[0]))
+        ordered = sorted(groups.values(), key=lambda group: (STATUSES.index(group[0].status), -len(group)))
+        for members in ordered[:_CAUSES_SHOWN]:
+            first = members[0]
+            yield f"{first.status}: {first.cause} ({_cases(len(members))})"
+            if first.status != "skipped":
+                yield from _example(next((each for each in members if each.shrunk), first))
         if len(ordered) > _CAUSES_SHOWN:
             yield f"and {len(ordered) - _CAUSES_SHOWN} more causes"
-        if self._unexcused:
-            yield (
-                f"the sweep fails, since it skipped {_cases(self._unexcused)} that the table leaves enabled; "
-                "--allow-skipped, or allow_skipped=True, accepts that"
-            )
-        totals = ", ".join(f"{count:,} {status}" for status, count in self.counts.items() if count)
-        yield f"{_cases(len(self.results))}: {totals}" + f"; see {self.folder}/results.csv" * bool(
-            self.folder
-        )
 
 
 def _example(record: Record) -> Iterator[str]:
@@ -103,4 +109,4 @@ def _example(record: Record) -> Iterator[str]:
 
 
 def _cases(count: int) -> str:
-    return f"{count:,} case{'s' * (count != 1)}"
+    return "1 case" if count == 1 else f"{count:,} cases"

@@ -16,13 +16,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from npujax.diagnostics import error, optional_module
 from npujax.runtime.cache import keep_compilations, trim_now_and_then
 from npujax.runtime.graphs.buckets import Bucket
 from npujax.sweeps.engine import Engine, Task
-from npujax.sweeps.opened_files import Opened, noting_files
+from npujax.sweeps.opened_files import Opened, recording_files
 from npujax.sweeps.records import Record, refused
 
 
@@ -50,41 +50,75 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
+class _Attempt(NamedTuple):
+    task: Task
+    is_last: bool = False  # its one case has already killed a worker
+
+
+class _Queues:
+    """The tasks that wait, by bucket. Each bucket costs a worker a compilation, so slots keep to theirs."""
+
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self.waiting: dict[Bucket, deque[_Attempt]] = {}
+        for task in tasks:
+            self.add(_Attempt(task))
+        self._unstarted = deque(self.waiting)
+        self._bucket_of: dict[int, Bucket] = {}  # by slot
+
+    def add(self, attempt: _Attempt) -> None:
+        self.waiting.setdefault(attempt.task.bucket, deque()).append(attempt)
+
+    def take(self, slot: int) -> _Attempt:
+        """Return a task of the slot's bucket, or else of one that no slot has had, or else of the fullest."""
+        if self._bucket_of.get(slot) in self.waiting:
+            bucket = self._bucket_of[slot]
+        elif self._unstarted:
+            bucket = self._unstarted.popleft()
+        else:
+            bucket = max(self.waiting, key=lambda each: len(self.waiting[each]))
+        self._bucket_of[slot] = bucket
+        attempt = self.waiting[bucket].popleft()
+        if not self.waiting[bucket]:
+            del self.waiting[bucket]
+        return attempt
+
+    def retry(self, task: Task) -> None:
+        """Queue a task whose worker died. It is halved, to find the case that is at fault."""
+        if len(task.cases) == 1:
+            self.add(_Attempt(task, is_last=True))
+            return
+        middle = len(task.cases) // 2
+        for half in (task.cases[:middle], task.cases[middle:]):
+            self.add(_Attempt(dataclasses.replace(task, cases=half)))
+
+
 def run_tasks(runner: Runner, tasks: Iterable[Task], engine: Engine) -> Iterator[Done]:
     """Yield each case's record exactly once. A case that kills its worker twice, run alone, is an error."""
-    queues: dict[Bucket, deque[tuple[Task, int]]] = {}
-    for task in tasks:
-        queues.setdefault(task.bucket, deque()).append((task, 0))
-    running: dict[Pending, tuple[int, Task, int]] = {}
-    free, last, unstarted = list(reversed(range(runner.slots))), dict[int, Bucket](), deque(queues)
+    queues = _Queues(tasks)
+    running: dict[Pending, tuple[int, _Attempt]] = {}
+    free_slots = list(reversed(range(runner.slots)))
     deaths_in_a_row = 0
-    while queues or running:
-        while free and queues:
-            # A slot stays with the bucket that it has compiled, and then takes one that no other has.
-            if (bucket := last.get(slot := free.pop())) not in queues:
-                bucket = unstarted.popleft() if unstarted else max(queues, key=lambda each: len(queues[each]))
-            assert bucket is not None
-            last[slot], (task, deaths) = bucket, queues[bucket].popleft()
-            running[runner.submit(slot, task)] = slot, task, deaths
-            if not queues[bucket]:
-                del queues[bucket]
+    while queues.waiting or running:
+        while free_slots and queues.waiting:
+            slot = free_slots.pop()
+            attempt = queues.take(slot)
+            running[runner.submit(slot, attempt.task)] = (slot, attempt)
         for done in futures.wait(running, return_when=futures.FIRST_COMPLETED).done:
-            slot, task, deaths = running.pop(done)
-            free.append(slot)
-            deaths_in_a_row = (deaths_in_a_row + 1) * isinstance(done.exception(), runner.deaths)
-            if not deaths_in_a_row:
+            slot, (task, is_last) = running.pop(done)
+            free_slots.append(slot)
+            if not isinstance(done.exception(), runner.deaths):
+                deaths_in_a_row = 0
                 yield done.result()
-            elif deaths_in_a_row > _MOST_DEATHS + runner.slots:
+                continue
+            deaths_in_a_row += 1
+            if deaths_in_a_row > _MOST_DEATHS + runner.slots:
                 hint = "they may lack memory: try fewer --workers. The sweep can be resumed"
                 raise error("limit", f"{deaths_in_a_row} workers died, one after another", help=hint)
-            elif len(task.cases) == 1 and deaths:
+            if is_last:
                 found = error("internal", "its worker died twice; it may have run out of memory").diagnostics
                 yield Done([refused(task.cases[0], engine.subject.parameters, found)])
             else:
-                middle = len(task.cases) // 2
-                halves = filter(None, (task.cases[:middle], task.cases[middle:]))
-                again = ((dataclasses.replace(task, cases=half), int(not middle)) for half in halves)
-                queues.setdefault(task.bucket, deque()).extend(again)
+                queues.retry(task)
 
 
 def _cores() -> int:
@@ -92,11 +126,12 @@ def _cores() -> int:
 
 
 def _on_device(engine: Engine, slot: int, task: Task) -> Done:
+    """Run a task on the slot's device."""
     import jax
 
     opened: Opened = {}
     if task.notes_files and engine.reference:
-        engine = Engine(engine.subject, engine.settings, noting_files(engine.reference, opened))
+        engine = Engine(engine.subject, engine.settings, recording_files(engine.reference, opened))
     devices = jax.local_devices()
     with jax.default_device(devices[slot % len(devices)]):
         return Done(engine(task), opened)
@@ -109,13 +144,14 @@ def _gpu_count() -> int:
 
 
 class Threads:
-    """For a caller in Python: nothing is pickled, and JAX's configuration stays as it is."""
+    """Runs tasks on threads, for a caller in Python: nothing is pickled, and JAX's settings stay."""
 
     deaths: tuple[type[BaseException], ...] = ()
 
     def __init__(self, engine: Engine, workers: int | None) -> None:
         self.slots = workers or _gpu_count() or min(_cores(), _MOST_THREADS)
-        self._engine, self._pool = engine, futures.ThreadPoolExecutor(self.slots)
+        self._engine = engine
+        self._pool = futures.ThreadPoolExecutor(self.slots)
 
     def submit(self, slot: int, task: Task) -> Pending:
         return self._pool.submit(_on_device, self._engine, slot, task)
@@ -125,41 +161,43 @@ class Threads:
 
 
 class Processes:
-    """A pool for each worker, so that the death of one costs no other's work, and names its task."""
+    """Runs tasks in processes. Each has its own pool, so that a death loses only one task, a known one."""
 
     deaths: tuple[type[BaseException], ...] = (BrokenProcessPool,)
 
     def __init__(self, opener: Opener, workers: int | None) -> None:
-        self._job = uuid.uuid4().hex, opener
+        self._sweep = uuid.uuid4().hex
+        self._opener = opener
         self._pools: dict[int, futures.ProcessPoolExecutor] = {}
-        self._alive, self._holder = multiprocessing.Pipe(duplex=False)
-        may_have_gpus = not workers and importlib.util.find_spec("jax_plugins")
-        self.slots = workers or (may_have_gpus and self._pool(0).submit(_gpu_count).result()) or _cores()
+        self._workers_end, self._our_end = multiprocessing.Pipe(duplex=False)
+        if not workers and importlib.util.find_spec("jax_plugins"):  # then there may be GPUs
+            workers = self._pool(0).submit(_gpu_count).result()
+        self.slots = workers or _cores()
 
     def _pool(self, slot: int) -> futures.ProcessPoolExecutor:
         if slot not in self._pools:
             spawn = multiprocessing.get_context("spawn")  # JAX does not survive a fork
-            self._pools[slot] = futures.ProcessPoolExecutor(1, spawn, _follow_parent, (self._alive,))
+            self._pools[slot] = futures.ProcessPoolExecutor(1, spawn, _follow_parent, (self._workers_end,))
         return self._pools[slot]
 
     def submit(self, slot: int, task: Task) -> Pending:
         try:
-            return self._pool(slot).submit(_work, *self._job, slot, task)
+            return self._pool(slot).submit(_work, self._sweep, self._opener, slot, task)
         except BrokenProcessPool:
             self._pools.pop(slot).shutdown()
             return self.submit(slot, task)
 
     def close(self) -> None:
-        self._holder.close()
+        self._our_end.close()
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
 
 
-def _follow_parent(alive: Any) -> None:
-    """A worker ends when the sweep closes its end of the pipe, as it also does by being killed."""
+def _follow_parent(pipe: Any) -> None:
+    """Make a worker end when the sweep closes its end of the pipe, as it also does by being killed."""
 
     def wait() -> None:
-        multiprocessing.connection.wait([alive])
+        multiprocessing.connection.wait([pipe])
         sys.stdout.flush()
         os._exit(0)
 
@@ -169,16 +207,20 @@ def _follow_parent(alive: Any) -> None:
 
 
 class Ray:
+    """Runs tasks on a Ray cluster."""
+
     def __init__(self, opener: Opener, address: str, workers: int | None) -> None:
         ray = optional_module("ray", "running on a cluster")
-        self._ray, self._is_ours = ray, not ray.is_initialized()
+        self._ray = ray
+        self._is_ours = not ray.is_initialized()
+        self._sweep = uuid.uuid4().hex
         try:
             if self._is_ours:
                 ray.init(address, logging_level="error")
         except (ConnectionError, ValueError, RuntimeError) as problem:
             raise error("usage", f"cannot join the Ray cluster at {address}: {problem}") from None
         try:
-            self._job = uuid.uuid4().hex, ray.put(opener)
+            self._opener = ray.put(opener)
         except (TypeError, pickle.PicklingError) as problem:
             self.close()
             raise error("usage", f"the kernel or the reference cannot be sent to Ray: {problem}") from None
@@ -194,7 +236,7 @@ class Ray:
         self._work = ray.remote(num_gpus=min(gpus, 1), max_calls=0, max_retries=0)(_work)
 
     def submit(self, slot: int, task: Task) -> Pending:
-        return self._work.remote(*self._job, 0, task).future()
+        return self._work.remote(self._sweep, self._opener, 0, task).future()
 
     def close(self) -> None:
         if self._is_ours:
@@ -205,6 +247,7 @@ _engines: dict[str, Engine] = {}  # of a worker: that of the sweep which it last
 
 
 def _work(sweep: str, opener: Opener, slot: int, task: Task) -> Done:
+    """Run a task in a worker, which makes its engine once for each sweep."""
     if sweep not in _engines:
         keep_compilations()
         _engines.clear()

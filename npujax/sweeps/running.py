@@ -113,7 +113,7 @@ def _earlier(store: Store, names: Sequence[str], setup: str, request: Request) -
     if request.force and request.failed:
         raise error("usage", "--force would discard the failures that --failed reruns", help="give only one")
     if request.force or have_changed(store.opened()):
-        store.outdate_all()
+        store.invalidate_all()
     if request.force:
         return {}
     earlier = store.earlier()

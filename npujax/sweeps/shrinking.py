@@ -9,43 +9,54 @@ from npujax.sweeps.engine import Task
 from npujax.sweeps.records import Record
 from npujax.sweeps.space import Point, Space
 
-_MOST_TRIALS, _MOST_COMPILED_TRIALS = 200, 24
+_MOST_RUNS = 200
+_MOST_COMPILED_RUNS = 24  # where each shape costs a compilation
 
 
 def shrunk(space: Space, case: Case, cause: str, run: Callable[[Task], Record]) -> Case:
-    """Try 1 for each size, and then bisect. The result fails, though a smaller failure may lie elsewhere."""
-    best, tried = space.point(case.sizes), set[Point]()
-    home = space.subject.place(case.sizes)  # its rooms serve every smaller shape
-    most = _MOST_TRIALS if home.rooms else _MOST_COMPILED_TRIALS
+    """Return the case with smaller sizes that still fail for `cause`, though perhaps not the smallest.
 
-    def at(point: Point) -> Case:
+    It tries 1 for each size, and then bisects.
+    """
+    best = space.point(case.sizes)
+    tried: set[Point] = set()
+    bucket = space.subject.place(case.sizes)  # its padded extents serve every smaller shape
+    most = _MOST_RUNS if bucket.rooms else _MOST_COMPILED_RUNS
+
+    def case_at(point: Point) -> Case:
         return dataclasses.replace(case, sizes=space.sizes(point), edges=())
 
     def improves(axis: int, size: int) -> bool:
-        nonlocal best, home
+        """Try `best` with this size on one axis, and keep the point if it still fails."""
+        nonlocal best, bucket
         fitted = space.accepted((*best[:axis], size, *best[axis + 1 :]))
-        if not fitted or fitted[0] in tried or len(tried) >= most or sum(fitted[0]) >= sum(best):
+        if not fitted:
             return False
-        tried.add(point := fitted[0])
+        point, _ = fitted
+        if point in tried or len(tried) >= most or sum(point) >= sum(best):
+            return False
+        tried.add(point)
         try:
-            own = space.subject.place(space.sizes(point))
+            own_bucket = space.subject.place(space.sizes(point))
         except Error:
             return False
-        if own.keys != home.keys:
+        if own_bucket.keys != bucket.keys:
             return False  # the key is part of the cause
-        if own.rooms and home.rooms:
-            own = home = space.subject.widened(home, own)
-        if run(Task(own, (at(point),), is_trial=True)).cause != cause:
+        if own_bucket.rooms and bucket.rooms:
+            bucket = space.subject.widened(bucket, own_bucket)
+            own_bucket = bucket
+        if run(Task(own_bucket, (case_at(point),), is_trial=True)).cause != cause:
             return False
         best = point
         return True
 
     for axis in range(len(best)):
         improves(axis, 1)
-    for _ in range(2):  # one size may have held another up
+    for _ in range(2):  # a size may shrink further once another has
         for axis in sorted(range(len(best)), key=lambda axis: -best[axis]):
             passing = 0
             while passing + 1 < best[axis]:
                 middle = (passing + best[axis]) // 2
-                passing = passing if improves(axis, middle) else middle
-    return at(best)
+                if not improves(axis, middle):
+                    passing = middle
+    return case_at(best)

@@ -25,6 +25,12 @@ GOLDENS = "goldens"
 UNWRITTEN = "unwritten"  # the checksum of a golden that is still to be written; no file has it
 VERSION = 1  # of PROGRESS, whose records list their values in the order of COLUMNS
 COLUMNS = tuple(field.name for field in dataclasses.fields(Record))
+_TABLES = (
+    "records (name primary key, stamp, setup, wrong, record)",
+    "goldens (name primary key, checksum)",
+    "aliases (code primary key, original)",
+    "opened (path primary key, contents)",
+)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -38,38 +44,33 @@ class Earlier:
 
 
 class Store:
-    """A record's stamp and setup tell what it came from: see stamps.py.
+    """The database of a sweep's folder, or a temporary one. A record's stamp and setup are in stamps.py.
 
     A record that met a limit has `limits` at the end of its stamp, so it is stale under any others.
     """
 
     def __init__(self, folder: Path | None, limits: str) -> None:
-        self.folder, self._limits = folder, limits
+        self.folder = folder
+        self._limits = limits
         if folder:
             with writing_in(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-            if not (folder / PROGRESS).exists() and (taken := _taken(folder)):
-                message = f"the folder holds {taken}, but no sweep of npujax's"
-                raise error("file", message, file=str(folder), help="choose a new folder")
+            _check_is_ours(folder)
         try:
             self._db = sqlite3.connect(folder / PROGRESS if folder else "", timeout=2)
             self._db.execute("pragma locking_mode = exclusive")
             self._db.execute("pragma synchronous = normal")
             with self._db:
                 self._db.execute("begin exclusive")
-                if (version := self._db.execute("pragma user_version").fetchone()[0]) not in (0, VERSION):
+                (version,) = self._db.execute("pragma user_version").fetchone()
+                if version not in (0, VERSION):
                     raise sqlite3.DatabaseError(f"expected format version {VERSION}, but found {version}")
                 self._db.execute(f"pragma user_version = {VERSION}")
-                self._db.execute(
-                    "create table if not exists records (name primary key, stamp, setup, wrong, record)"
-                )
-                self._db.execute("create table if not exists goldens (name primary key, checksum)")
-                self._db.execute("create table if not exists aliases (code primary key, original)")
-                self._db.execute("create table if not exists opened (path primary key, contents)")
+                for table in _TABLES:
+                    self._db.execute(f"create table if not exists {table}")
         except sqlite3.DatabaseError as problem:
-            message = (
-                "another sweep is running in it" if "locked" in str(problem) else f"{PROGRESS}: {problem}"
-            )
+            is_locked = "locked" in str(problem)
+            message = "another sweep is running in it" if is_locked else f"{PROGRESS}: {problem}"
             raise error("file", message, file=str(folder)) from None
 
     def close(self) -> None:
@@ -104,7 +105,7 @@ class Store:
         return {os.fsdecode(path): contents for path, contents in self._db.execute("select * from opened")}
 
     def add_opened(self, opened: Mapping[str, str]) -> None:
-        """A file that was read with two contents is stored with neither, so it counts as changed."""
+        """Record the files that the reference opened. One that had two contents counts as changed."""
         statement = (
             "insert into opened values (:path, :contents) on conflict (path) do update set contents = "
             "case when :written in (contents, :contents) then :written else 'changed' end "
@@ -112,11 +113,10 @@ class Store:
         )
         with self._changing():
             for path, contents in opened.items():
-                self._db.execute(
-                    statement, {"path": _portable(path), "contents": contents, "written": WRITTEN}
-                )
+                values = {"path": _portable(path), "contents": contents, "written": WRITTEN}
+                self._db.execute(statement, values)
 
-    def outdate_all(self) -> None:
+    def invalidate_all(self) -> None:
         """Make every record stale, and forget the files that they rest on."""
         with self._changing():
             self._db.execute("update records set stamp = ''")
@@ -132,7 +132,9 @@ class Store:
     ) -> None:
         with self._changing():
             for record in records:
-                stamp = stamps[record.case] + (self._limits if met_a_limit(record) else "")
+                stamp = stamps[record.case]
+                if met_a_limit(record):
+                    stamp += self._limits
                 row = (record.case, stamp, setup, record.went_wrong, json.dumps(_values(record)))
                 self._db.execute("insert or replace into records values (?, ?, ?, ?, ?)", row)
             self._db.executemany("insert or replace into goldens values (?, ?)", goldens.items())
@@ -160,20 +162,19 @@ class Store:
                 yield Record(*json.loads(text))
 
     def write_results(self, records: Iterable[Record]) -> None:
-        """The byte order mark makes Excel read UTF-8."""
+        """Replace results.csv in one step. Its byte order mark makes Excel read UTF-8."""
         if self.folder:
+            draft = self.folder / f".{RESULTS}"
             with writing_in(self.folder):
-                with (new := self.folder / f".{RESULTS}").open("w", newline="", encoding="utf-8-sig") as file:
+                with draft.open("w", newline="", encoding="utf-8-sig") as file:
                     csv.writer(file).writerow(COLUMNS)
                     csv.writer(file).writerows(map(_cells, records))
-                new.replace(self.folder / RESULTS)
+                draft.replace(self.folder / RESULTS)
 
     def append_results(self, records: Iterable[Record]) -> None:
         if self.folder:
-            with (
-                writing_in(self.folder),
-                (self.folder / RESULTS).open("a", newline="", encoding="utf-8") as file,
-            ):
+            results = self.folder / RESULTS
+            with writing_in(self.folder), results.open("a", newline="", encoding="utf-8") as file:
                 csv.writer(file).writerows(map(_cells, records))
 
 
@@ -182,8 +183,14 @@ def _portable(path: str) -> bytes:
     return os.fsencode(os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path)
 
 
-def _taken(folder: Path) -> str | None:
-    return next((name for name in (RESULTS, SUMMARY, GOLDENS) if (folder / name).exists()), None)
+def _check_is_ours(folder: Path) -> None:
+    """Refuse a folder in which a sweep would overwrite files that no sweep wrote."""
+    if (folder / PROGRESS).exists():
+        return
+    for name in (RESULTS, SUMMARY, GOLDENS):
+        if (folder / name).exists():
+            message = f"the folder holds {name}, but no sweep of npujax's"
+            raise error("file", message, file=str(folder), help="choose a new folder")
 
 
 def _values(record: Record) -> list[Any]:

@@ -42,7 +42,8 @@ def with_imports(files: Iterable[str]) -> set[Path]:
         found.add(path)
         for name, level in _imports(path):
             if level:
-                imported = list(_files_under([str(each) for each in path.parents[level - 1 : level]], name))
+                package = path.parents[level - 1 : level]  # none if the import climbs past the root
+                imported = list(_files_under([str(folder) for folder in package], name))
             elif name.partition(".")[0] == PACKAGE.name:
                 imported = []
             else:
@@ -79,7 +80,8 @@ def _imported_names(tree: ast.Module) -> Iterator[tuple[str, int]]:
                 func=ast.Name(id=called) | ast.Attribute(attr=called),
                 args=[ast.Constant(value=str(name)), *_],
             ) if called in _IMPORTERS:
-                yield name.lstrip("."), len(name) - len(name.lstrip("."))
+                bare = name.lstrip(".")
+                yield bare, len(name) - len(bare)
 
 
 def _files_under(folders: list[str], name: str) -> Iterator[str]:
@@ -100,7 +102,7 @@ def _files_under(folders: list[str], name: str) -> Iterator[str]:
 
 
 def _loaded_files(name: str) -> Iterator[str]:
-    """A module that is loaded may lie off the path, as one of an editable install does."""
+    """Yield the files of a module that is loaded. It may lie off the path, as in an editable install."""
     first, _, rest = name.partition(".")
     attributes = getattr(sys.modules.get(first), "__dict__", {})
     file = attributes.get("__file__")

@@ -28,14 +28,14 @@ def chain(count: int) -> str:
 
 def plan(text: str, mode: str = "source") -> npujax.Program:
     program = npujax.parse(text, mode=mode)
-    program.plan().facts()
+    program.plan()
     return program
 
 
 def plain_compilation(program: npujax.Program) -> None:
     """Trace and compile the kernel's ops on whole tensors, with no guard for exactness."""
 
-    graph = program._planner.graph
+    graph = program.fused.graph
     shapes = [jax.ShapeDtypeStruct(arg.type.shape, arg.type.dtype.numpy) for arg in graph.args]
     with jax.enable_x64(True):
         jax.jit(as_plain_function(graph)).lower(*shapes).compile()
@@ -63,10 +63,10 @@ def _corpus_rows():
             continue
         text = path.read_text(encoding="utf-8")
         program, module = plan(text), read_module(text, path.name)
-        if is_plain(program._planner.graph):
+        if is_plain(program.fused.graph):
             yield median_milliseconds(
                 functools.partial(read_module, text, path.name),
-                lambda module=module: npujax.Program(module, GraphOptions()).plan().facts(),
+                lambda module=module: npujax.Program(module, GraphOptions()).plan(),
                 lambda program=program: (jax.clear_caches(), plain_compilation(program)),
                 repeats=3,
             )

@@ -11,7 +11,7 @@ from npujax.cli.flags import sizes
 from npujax.diagnostics import did_you_mean, error
 from npujax.golden import files, reader
 from npujax.runtime.arrays import scalar_argument
-from npujax.runtime.parameters import Parameter
+from npujax.runtime.runnable import Parameter
 
 
 @dataclass(frozen=True)

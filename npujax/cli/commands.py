@@ -14,7 +14,7 @@ from npujax.cli.flags import AsJson, Data, Seed, Strict, with_option_flags
 from npujax.cli.golden import golden
 from npujax.cli.process import ending_clearly, prepare
 from npujax.cli.reporting import exit_status, print_findings, print_json, working
-from npujax.cli.selection import Selection, made_aloud, with_selection
+from npujax.cli.selection import Selection, draw_and_tell, with_selection
 from npujax.cli.sweep import sweep
 from npujax.compat import LAUNCH_OPTIONS
 from npujax.diagnostics import Error, did_you_mean, error
@@ -63,8 +63,8 @@ def plan(
 
     Example: npujax plan softmax.mlir --block-dim 20
     """
-    program, arguments = selection.open(options)
-    planned = program.plan(*(arguments.described() if selection.gives_arguments else ()))
+    runnable, arguments = selection.open(options)
+    planned = runnable.plan(*(arguments.described() if selection.gives_arguments else ()))
     if as_json:
         print_json(planned.to_dict())
     else:
@@ -89,15 +89,13 @@ def check(
 
     Example: npujax check softmax.mlir --shape 8x4096 --strict
     """
-    from npujax.golden.subject import subject_of
-    from npujax.runtime import api
-
     try:
-        program, arguments = selection.open(options)
-        found = program.plan(*arguments.described()).diagnostics
+        runnable, arguments = selection.open(options)
+        found = runnable.plan(*arguments.described()).diagnostics
         if not exit_status(found):
             with working("checking"):
-                found = api.check(program, *made_aloud(subject_of(program), arguments, seed, data)[0])
+                arrays, _ = draw_and_tell(runnable, arguments, seed, data)
+                found = runnable.check(*arrays)
     except Error as refusal:
         found = refusal.diagnostics
     if as_json:
@@ -109,13 +107,14 @@ def check(
 
 
 class _Run(TyperCommand):
-    """A script's flags must follow `--`, or a misspelt `--check` would go to it unseen."""
+    """Refuses unknown flags before `--`. Otherwise a misspelt `--check` would go to the script unseen."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         spellings = (flag for each in self.get_params(ctx) for flag in (*each.opts, *each.secondary_opts))
         known = [flag for flag in spellings if flag.startswith("-")]
         for word in itertools.takewhile("--".__ne__, args):
-            if re.match(r"--|-[^\d.]", word) and (flag := word.partition("=")[0]) not in known:
+            flag = word.partition("=")[0]
+            if re.match(r"--|-[^\d.]", word) and flag not in known:
                 hint = did_you_mean(flag, known) or f"its flags are {', '.join(known)}."
                 hint += f" A script's own flags follow `--`: npujax run SCRIPT -- {flag}"
                 raise error("usage", f"npujax run has no flag {flag}", help=hint)

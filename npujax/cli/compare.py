@@ -25,7 +25,7 @@ from npujax.options import Options
 
 if TYPE_CHECKING:
     from npujax.golden.case import Case
-    from npujax.golden.subject import Subject
+    from npujax.runtime.runnable import Runnable
 
 _ORDER = "write the golden and then the device's outputs, as in: npujax compare golden output.bin"
 
@@ -91,23 +91,24 @@ def compare(
     else:
         case = _bare_case(golden, dtype, shape)
     numbers = [listing[1]] if listing else range(len(case.outputs))
-    actuals, seconds = (_files(texts or (), case, numbers) for texts in (actual, second))
+    actuals = _files(actual, case, numbers)
+    seconds = _files(second or (), case, numbers)
     for path in actuals.values():
         if path.resolve() == golden.resolve() or reader.listing_of(path):
             print(f"note: {path} is itself a golden, and not a device's output", file=sys.stderr)
-    subject = _subject(kernel, case) if kernel else None
+    runnable = _runnable(kernel, case) if kernel else None
     with working("comparing"):
         comparison = compare_case(
-            case, actuals, chosen, subject, against, seconds, explain=explain, rules=rules
+            case, actuals, chosen, runnable, against, seconds, explain=explain, rules=rules
         )
-    facts = comparison.to_dict()
+    verdict = comparison.to_dict()
     if as_json:
-        print_json(facts)
+        print_json(verdict)
     else:
         print(comparison)
     if html:
         write_whole(html, comparison.to_html())
-    is_hidden = any(output["hidden"] for output in facts["outputs"])
+    is_hidden = any(output["hidden"] for output in verdict["outputs"])
     raise typer.Exit(FINE if comparison.passed and not (strict and is_hidden) else FAULT)
 
 
@@ -125,7 +126,7 @@ def _functions(texts: Sequence[str]) -> Any:
 
 
 def _sides(golden: Path, actual: list[str]) -> tuple[Path, list[str]]:
-    """The golden and the device's outputs, in whichever order they came."""
+    """Return the golden and the device's outputs, in whichever order they came."""
     from npujax.golden.formats import MANIFEST
     from npujax.golden.manifest import is_ours
 
@@ -141,7 +142,8 @@ def _sides(golden: Path, actual: list[str]) -> tuple[Path, list[str]]:
         )
         raise error("usage", f"{lacking} missing", help=_ORDER)
     if not _is_golden(golden) and _is_golden(Path(actual[-1])):  # verify_result.py takes the golden last
-        golden, actual = Path(actual[-1]), [str(golden), *actual[:-1]]
+        *actual, last = (str(golden), *actual)
+        golden = Path(last)
         print(f"note: took {golden} for the golden", file=sys.stderr)
     is_part = golden.name in (MANIFEST, "input", "output") and not _is_golden(golden)
     if is_part and is_ours(golden.parent / MANIFEST):
@@ -167,10 +169,8 @@ def _bare_case(path: Path, dtype: str | None, shape: str | None) -> Case:
         raise error(
             "file", "this was taken for the golden, and nothing says its type", file=str(path), help=hint
         )
-    wanted, extents = (
-        dtype_named(dtype) if dtype else None,
-        None if shape is None else sizes(shape, "--shape"),
-    )
+    wanted = dtype_named(dtype) if dtype else None
+    extents = None if shape is None else sizes(shape, "--shape")
     array = files.read_array(path, wanted, extents)
     array = files.conforming(
         array, wanted or dtype_of(array), array.shape if extents is None else extents, str(path)
@@ -187,26 +187,28 @@ def _files(texts: Sequence[str], case: Case, numbers: Sequence[int]) -> dict[int
         name, equals, file = text.partition("=")
         if not equals or Path(text).exists():
             bare += _outputs_in(Path(text)) if Path(text).is_dir() else [Path(text)]
-        elif (key := key_of(name.strip(), case)) in named:
+            continue
+        key = key_of(name.strip(), case)
+        if key in named:
             raise error("usage", f"{name} is given twice")
-        else:
-            named[key] = Path(file)
+        named[key] = Path(file)
     rest = [number for number in numbers if number not in named]
     if bare and len(bare) != len(rest):
         names = ", ".join(case.outputs[number].name for number in rest)
-        message = f"expected {len(rest)} output file{'s' * (len(rest) != 1)} ({names}), but found {len(bare)}"
+        files = "file" if len(rest) == 1 else "files"
+        message = f"expected {len(rest)} output {files} ({names}), but found {len(bare)}"
         hint = "to compare only some, write NAME=FILE" if len(bare) < len(rest) else _ORDER
         raise error("usage", message, help=hint)
     return {**dict(zip(rest, bare, strict=False)), **named}
 
 
 def _outputs_in(folder: Path) -> list[Path]:
-    """Only numbers give an order, and a file called golden is never taken for the device's."""
-    found = [
-        (int(named[1] or 0), path)
-        for path in folder.iterdir()
-        if (named := re.fullmatch(r"(?:output|actual)_?(\d*)(?:_.*)?\.(?:bin|npy|pt)", path.name))
-    ]
+    """Return a folder's outputs in the order of their numbers. A file called golden is never one."""
+    found = []
+    for path in folder.iterdir():
+        named = re.fullmatch(r"(?:output|actual)_?(\d*)(?:_.*)?\.(?:bin|npy|pt)", path.name)
+        if named:
+            found.append((int(named[1] or 0), path))
     if not found or sorted(number for number, _ in found) != list(range(len(found))):
         names = ", ".join(sorted(path.name for _, path in found)) or "none"
         message = f"expected output.bin, or output_0.bin, output_1.bin and so on, but found {names}"
@@ -215,26 +217,27 @@ def _outputs_in(folder: Path) -> list[Path]:
     return [path for _, path in sorted(found)]
 
 
-def _subject(reference: str, case: Case) -> Subject | None:
-    """A kernel is launched as the manifest says."""
+def _runnable(reference: str, case: Case) -> Runnable:
+    """Return the program that `--kernel` names. A kernel is launched as the manifest says."""
     from npujax.cli.sources import kernel_object, names_python
-    from npujax.golden.subject import recorded_options, recorded_subject
+    from npujax.golden.recorded import as_recorded, recorded_options
     from npujax.runtime.api import load
     from npujax.runtime.kernels.jit import Kernel
 
-    reference += ":" * reference.lower().endswith(".py")  # which lists its kernels
+    if reference.lower().endswith(".py"):
+        reference += ":"  # the refusal of an empty name lists the file's kernels
     found = kernel_object(reference, None) if names_python(reference) else None
     kind = case.origin.get("kernel", {}).get("kind")
     if kind == "graph" and isinstance(found, Kernel):
         message = f"this is the golden of a graph, and {reference} is a PyPTO Pro kernel"
         raise error("usage", message, help="leave --kernel out: the golden holds its graph")
     if found is not None:
-        return recorded_subject(case.origin, found)
+        return as_recorded(found, case.origin)
     if kind == "pypto":
         own = case.origin["kernel"]
         message = f"this is the golden of a PyPTO Pro kernel, and {reference} names none"
         raise error("usage", message, help=f"it was made from {own['file']}:{own['name']}")
-    is_graph = kind == "graph"
-    options = recorded_options(case.origin) | {"scheduler": None} if is_graph else {}
-    program = load(reference, case.origin["kernel"]["name"] if is_graph else None, **options)
-    return recorded_subject({}, program)
+    if kind != "graph":
+        return load(reference)
+    options = recorded_options(case.origin) | {"scheduler": None}
+    return load(reference, case.origin["kernel"]["name"], **options)

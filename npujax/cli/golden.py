@@ -1,7 +1,6 @@
 """`npujax golden`."""
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +8,7 @@ import typer
 
 from npujax.cli.flags import Data, Seed, Strict, assignments, with_option_flags
 from npujax.cli.reporting import exit_status, print_findings, working
-from npujax.cli.selection import Selection, made_aloud, with_selection
+from npujax.cli.selection import Selection, draw_and_tell, with_selection
 from npujax.diagnostics import Diagnostic
 
 
@@ -41,37 +40,38 @@ def golden(
     Example: npujax golden softmax.mlir --shape 8x4096 --out golden
     """
     from npujax.golden.formats import Format
+    from npujax.golden.kinds import inspector_of
     from npujax.golden.making import full_case
-    from npujax.golden.subject import subject_of
     from npujax.golden.summary import printable, type_of
     from npujax.golden.writer import check_free, write_case
 
     said: list[Diagnostic] = []
 
-    def admit(found: Sequence[Diagnostic]) -> None:
+    def report(*found: Diagnostic) -> None:
+        """Print the findings that are new, and end the command if any is a fault."""
         print_findings([finding for finding in found if finding not in said])
         said.extend(found)
-        if status := exit_status(found, strict=strict):
+        status = exit_status(found, strict=strict)
+        if status:
             raise typer.Exit(status)
 
-    program, arguments = selection.open(options)
-    subject = subject_of(program)
+    runnable, arguments = selection.open(options)
     form = Format(
-        file_format, subject.name if case is None else case, assignments("--rename", rename, "OLD=NEW")
+        file_format, runnable.name if case is None else case, assignments("--rename", rename, "OLD=NEW")
     )
     check_free(out, form, force=force)
-    admit(program.plan(*arguments.described()).diagnostics)
-    arrays, recipes = made_aloud(subject, arguments, seed, data)
+    report(*runnable.plan(*arguments.described()).diagnostics)
+    arrays, recipes = draw_and_tell(runnable, arguments, seed, data)
+    inspector = inspector_of(runnable, arrays)
     with working("checking"):
-        admit(subject.findings(arrays))
+        report(*inspector.findings())
     names = [name.strip() for text in values or () for name in text.split(",")]
     with working("running"):
-        made = full_case(
-            subject, arrays, recipes, seed=seed, values=names, float64=float64, report=lambda x: admit([x])
-        )
+        made = full_case(inspector, recipes, seed=seed, values=names, float64=float64, report=report)
     with working("writing"):
         write_case(out, made, form, force=force)
-    files, outputs = form.files(made), ", ".join(each.name for each in made.outputs)
+    files = form.files(made)
+    outputs = ", ".join(each.name for each in made.outputs)
     print(printable(f"wrote {len(arrays)} input and {len(made.outputs)} golden files ({outputs}) to {out}"))
     for number, each in enumerate(made.outputs):
         print(printable(f"  {files['golden', number]}: {type_of(each.array)}, {each.label}"))

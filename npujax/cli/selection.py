@@ -3,12 +3,16 @@
 import dataclasses
 import inspect
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from npujax.cli.flags import Datatype, Entry, KernelName, Repeated, TilingKey, data_recipes, gathering
 from npujax.diagnostics import error
+
+if TYPE_CHECKING:
+    from npujax.cli.arguments import Arguments
+    from npujax.runtime.runnable import Runnable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,23 +38,24 @@ class Selection:
     def gives_arguments(self) -> bool:
         return bool(self.inputs or self.shapes or self.scalars)
 
-    def open(self, options: dict[str, Any]) -> tuple[Any, Any]:
-        """The program or the kernel's function, and its `Arguments`."""
+    def open(self, options: dict[str, Any]) -> tuple["Runnable", "Arguments"]:
+        """Return the program that is named, and what the flags say of its arguments."""
         from npujax.cli.arguments import match_arguments
         from npujax.cli.sources import open_program
-        from npujax.runtime.kernels.function import KernelFunction
+        from npujax.runtime.graphs.program import Program
 
         own = {"tiling_key": self.tiling_key, "datatype": self.datatype}
-        program = open_program(self.kernel, self.entry, options | own)
-        flags = (flag or [] for flag in (self.inputs, self.shapes, self.scalars))
-        arguments = match_arguments(program._parameters(), *flags)
-        if isinstance(program, KernelFunction):  # its use of a tensor shows only once the shapes are known
-            arguments = dataclasses.replace(arguments, parameters=program._parameters(*arguments.described()))
+        runnable = open_program(self.kernel, self.entry, options | own)
+        arguments = match_arguments(
+            runnable.parameters(), self.inputs or [], self.shapes or [], self.scalars or []
+        )
+        if not isinstance(runnable, Program):  # a kernel's use of a tensor shows only at known shapes
+            arguments = dataclasses.replace(arguments, parameters=runnable.parameters(*arguments.described()))
         for each in arguments.parameters:
             if each.use == "written" and each.name in arguments.by_order:
                 message = f"in order, an input file would go to {each.name}, which is only written"
                 raise error("usage", message, help="give each file as --input NAME=FILE")
-        return program, arguments
+        return runnable, arguments
 
 
 with_selection = gathering(
@@ -58,13 +63,13 @@ with_selection = gathering(
 )
 
 
-def made_aloud(
-    subject: Any, arguments: Any, seed: int, data: list[str] | None
+def draw_and_tell(
+    runnable: "Runnable", arguments: "Arguments", seed: int, data: list[str] | None
 ) -> tuple[list[Any], list[Any]]:
-    """Every argument as an array, and the recipes. A scalar is often a count, so say which were drawn."""
+    """Return the arrays and their recipes. A scalar is often a count, so print each that is drawn."""
     from npujax.golden.making import draw
 
-    arrays, recipes = draw(subject, arguments.known, seed, data_recipes(data))
+    arrays, recipes = draw(runnable, arguments.known, seed, data_recipes(data))
     for each, known, array in zip(arguments.parameters, arguments.known, arrays, strict=True):
         if each.shape is None and known is None:
             print(

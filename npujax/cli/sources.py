@@ -1,6 +1,7 @@
 """Finds what the command line names: a program, and objects in Python files."""
 
 import contextlib
+import inspect
 import runpy
 import sys
 import traceback
@@ -14,19 +15,23 @@ from npujax.compat.script import as_on_a_card
 from npujax.diagnostics import Error, did_you_mean, error, install_hint
 from npujax.ops.dtypes import DType
 from npujax.options import Options, check_file_size
-from npujax.runtime.api import load
+from npujax.runtime.api import load, runnable_of
 from npujax.runtime.graphs.program import Program
 from npujax.runtime.kernels.function import KernelFunction
 from npujax.runtime.kernels.jit import Kernel, as_function
+from npujax.runtime.kernels.launch import Launch
+from npujax.runtime.mistakes import how_to_run
+from npujax.runtime.runnable import Runnable
 
 _SCHEDULERS = {"anypbr": autoschedule.AnyPBRScheduler, "pureelemwise": autoschedule.PureElemwiseScheduler}
 
 
-def open_program(kernel: str, entry: str | None, flags: Mapping[str, Any]) -> Program | KernelFunction:
+def open_program(kernel: str, entry: str | None, flags: Mapping[str, Any]) -> Runnable:
     options = {name: value for name, value in flags.items() if value is not None}
     if "tile_sizes" in options:
         options["tile_sizes"] = sizes(options["tile_sizes"], "--tile-sizes")
-    if name := options.get("scheduler"):
+    if options.get("scheduler"):
+        name = options["scheduler"]
         options["scheduler"] = _SCHEDULERS.get(name.lower().removesuffix("scheduler")) or python_object(name)
     if entry is not None and names_python(kernel):
         raise error("usage", f"{kernel} already names what to run", help="leave --entry out")
@@ -41,22 +46,26 @@ def names_python(reference: str) -> bool:
     return reference.rpartition(":")[0].lower().endswith(".py")
 
 
-def kernel_object(reference: str, target: str | None) -> Any:
+def kernel_object(reference: str, target: str | None) -> Kernel | Launch | Program | KernelFunction:
+    """Run `file.py` with the stand-ins in place, and return the kernel or program that it calls `name`."""
     # The command makes its own check, and a launch in the file must not keep it from that.
     with as_on_a_card(Path(reference.rpartition(":")[0]), target=target, torch_on_demand=True, check=False):
-        return python_object(reference)
+        found = python_object(reference)
+    if not isinstance(found, Kernel | Launch | Program | KernelFunction):
+        what = "a plain function, and not" if inspect.isfunction(found) else "not"
+        message = f"{reference} is {what} a @pl.jit kernel or a program"
+        raise error("usage", message, help=how_to_run(found))
+    return found
 
 
-def _open_python(reference: str, options: dict[str, Any]) -> Program | KernelFunction:
+def _open_python(reference: str, options: dict[str, Any]) -> Runnable:
     limits = Options().updated(max_file_bytes=options.pop("max_file_bytes", None))
-    if (path := Path(reference.rpartition(":")[0])).is_file():
+    path = Path(reference.rpartition(":")[0])
+    if path.is_file():
         check_file_size(path.stat().st_size, str(path), limits)
     found = kernel_object(reference, options.get("target"))
-    if isinstance(found, Program | KernelFunction):
-        return found.with_options(**options)
     if not isinstance(found, Kernel):
-        message = f"{reference} is neither a @pl.jit kernel nor a program"
-        raise error("usage", message, help="name the outer kernel, not a function that it launches")
+        return runnable_of(found, **options)
     key = {
         name: _key_value(name, text) for name, text in _pairs("--tiling-key", options.pop("tiling_key", ()))
     }
@@ -76,14 +85,15 @@ def _key_value(name: str, text: str) -> int:
 
 
 def _dtype(text: str) -> DType:
-    """By PyPTO's name, MLIR's or NumPy's."""
+    """Return a type by PyPTO's name for it, MLIR's or NumPy's."""
     names = {
         name.removeprefix("DT_").lower(): getattr(language, name)
         for name in language.__all__
         if name.startswith("DT_")
     }
     names |= {name: dtype for dtype in names.values() for name in (dtype.name, dtype.numpy.name)}
-    if (name := text.lower().removeprefix("pl.").removeprefix("dt_")) not in names:
+    name = text.lower().removeprefix("pl.").removeprefix("dt_")
+    if name not in names:
         raise error(
             "usage", f"--datatype takes a type such as FP16, not {text!r}", help=did_you_mean(name, names)
         )

@@ -28,7 +28,9 @@ def _flag(panel: str, text: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, **more)
 
 
-_CASES, _JUDGE, _RUN = (functools.partial(_flag, panel) for panel in ("Cases", "Judging", "Running"))
+_CASES = functools.partial(_flag, "Cases")
+_JUDGE = functools.partial(_flag, "Judging")
+_RUN = functools.partial(_flag, "Running")
 
 
 @with_option_flags()
@@ -101,10 +103,10 @@ def sweep(
     )
     source = _Source(kernel, entry, options, reference, settings)
     engine = source.engine()
-    parameters = engine.subject.parameters
-    dynamic = [p.name for p in parameters if not all(isinstance(size, int) for size in p.shape or ())]
+    parameters = engine.batcher.parameters
+    dynamic = [each.name for each in parameters if not each.has_static_shape]
     selected = select(
-        engine.subject,
+        engine.batcher,
         table or cases,
         seed=seed,
         shapes=_named("--shape", shape, dynamic),
@@ -114,8 +116,8 @@ def sweep(
         encoding=encoding,
     )
     if write_cases:
-        rows = as_rows(engine.subject, selected.cases)
-        quoted = write_table(write_cases, rows, engine.subject.golden.name, dialect)
+        rows = as_rows(engine.batcher, selected.cases)
+        quoted = write_table(write_cases, rows, engine.batcher.runnable.name, dialect)
         print(f"wrote the cases to {write_cases}")
         if quoted:
             print(
@@ -131,27 +133,26 @@ def sweep(
     flags["unordered"] = unordered or None
 
     def repeating(chosen: Mapping[str, Any]) -> str:
-        return shlex.join(
-            ["npujax", "sweep", kernel, *[str(table)] * bool(table), *_words(flags | dict(chosen))]
-        )
+        """Return the command line that runs this sweep again, with the `chosen` flags added."""
+        files = [kernel, str(table)] if table else [kernel]
+        return shlex.join(["npujax", "sweep", *files, *_words(flags | dict(chosen))])
 
     usual = repeating({"shape": shape, "scalar": scalar, "data": data})
 
     def command(case: Any, is_shrunk: bool) -> str:
         start = usual
         if is_shrunk:
-            pinned = case.pinned(parameters).items()
-            start = repeating(
-                {k.removesuffix("s"): [f"{n}={shape_text(x)}" for n, x in v.items()] for k, v in pinned}
-            )
+            pinned = {
+                keyword.removesuffix("s"): [f"{name}={shape_text(value)}" for name, value in by_name.items()]
+                for keyword, by_name in case.pinned(parameters).items()
+            }
+            start = repeating(pinned)
         return f"{start} {shlex.join(_words({'only': case.name}))}"
 
     def runner() -> runners.Runner:
-        return (
-            runners.Ray(source.portable(engine.subject.program), ray, workers)
-            if ray
-            else runners.Processes(source, workers)
-        )
+        if ray:
+            return runners.Ray(source.portable(engine.batcher.runnable), ray, workers)
+        return runners.Processes(source, workers)
 
     request = Request(runner, command, out, only or (), failed, force, shrink, True, allow_skipped)
     report = run_sweep(engine, selected, request)
@@ -170,7 +171,7 @@ class _Source:
     options: dict[str, Any]
     reference: str | None
     settings: Any
-    parts: tuple[Any, Any] | None = None  # a graph's module and options
+    graph: Any = None  # a `Program` that was sent along, so that its file need not be there
     folder: str | None = None  # from which the paths count
 
     def __call__(self) -> Any:
@@ -183,37 +184,33 @@ class _Source:
     def engine(self) -> Any:
         from npujax.cli.sources import open_program, python_object
         from npujax.compat.script import as_on_a_card
-        from npujax.runtime.graphs.program import Program
         from npujax.sweeps.engine import Engine
-        from npujax.sweeps.subjects import subject_of
+        from npujax.sweeps.kinds import batcher_of
 
         with contextlib.chdir(self.folder) if self.folder else contextlib.nullcontext():
-            program = (
-                Program(*self.parts) if self.parts else open_program(self.kernel, self.entry, self.options)
-            )
+            program = self.graph or open_program(self.kernel, self.entry, self.options)
             function = None
             if self.reference:
                 with as_on_a_card(Path(self.reference.rpartition(":")[0] or self.reference)):
                     function = python_object(self.reference)
                 if not callable(function):
                     raise error("usage", f"{self.reference} is not a function")
-        return Engine(subject_of(program, {}), self.settings, function)
+        return Engine(batcher_of(program), self.settings, function)
 
-    def portable(self, program: Any) -> "_Source":
-        """A graph travels to a cluster's workers. Python files must lie at the same paths there."""
-        is_plain = not self.options.get("scheduler") and hasattr(program, "_module")
-        parts = (program._module, program._options) if is_plain else None
-        return dataclasses.replace(
-            self, parts=parts, folder=str(Path.cwd()) if self.reference or not parts else None
-        )
+    def portable(self, runnable: Any) -> "_Source":
+        """Return the source for a cluster. A graph travels; Python files must lie at the same paths there."""
+        from npujax.runtime.graphs.program import Program
+
+        can_travel = isinstance(runnable, Program) and not self.options.get("scheduler")
+        folder = None if can_travel and not self.reference else str(Path.cwd())
+        return dataclasses.replace(self, graph=runnable if can_travel else None, folder=folder)
 
 
 def _named(flag: str, texts: Sequence[str] | None, takers: Sequence[str]) -> dict[str, str]:
-    """Each text is NAME=VALUE, or a bare value for the next of `takers`."""
+    """Return the values by name. Each text is NAME=VALUE, or a bare value for the next of `takers`."""
     pairs = [text.partition("=") for text in texts or ()]
-    free = iter(
-        [name for name in takers if name not in (name.strip() for name, equals, _ in pairs if equals)]
-    )
+    named = {name.strip() for name, equals, _ in pairs if equals}
+    free = (name for name in takers if name not in named)
     found: dict[str, str] = {}
     for first, equals, value in pairs:
         name = first.strip().removeprefix("%") if equals else next(free, None)
@@ -226,9 +223,11 @@ def _named(flag: str, texts: Sequence[str] | None, takers: Sequence[str]) -> dic
 
 
 def _words(flags: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the words of a command line that gives these values. A None is left out."""
     for name, value in flags.items():
         flag = name.replace("_", "-")
-        for each in value if isinstance(value, list) else [] if value is None else [value]:
-            yield from (
-                [f"--{'' if each else 'no-'}{flag}"] if isinstance(each, bool) else [f"--{flag}", str(each)]
-            )
+        for each in value if isinstance(value, list) else [value]:
+            if isinstance(each, bool):
+                yield f"--{flag}" if each else f"--no-{flag}"
+            elif each is not None:
+                yield from (f"--{flag}", str(each))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -17,14 +16,17 @@ from npujax.golden.case import Case, Output
 from npujax.golden.comparison import Comparison, judged, judged_by_default
 from npujax.golden.evidence import Evidence
 from npujax.golden.formats import Format
+from npujax.golden.kinds import inspector_of
 from npujax.golden.numbers import Array
 from npujax.golden.reader import read_case
+from npujax.golden.recorded import as_recorded, stored_graph
 from npujax.golden.rules import Rules, UserFunction, check_rules, rules_of
 from npujax.golden.standards import Standard, chosen_standard
-from npujax.golden.subject import Subject, recorded_subject, subject_of
 from npujax.golden.writer import check_free, write_case
 from npujax.ops.dtypes import DType
+from npujax.runtime.api import runnable_of
 from npujax.runtime.host import as_numpy
+from npujax.runtime.runnable import Parameter, Runnable, with_scalars
 
 
 class Golden:
@@ -41,16 +43,14 @@ class Golden:
         self.manifest: Mapping[str, Any] = case.origin
 
     def __repr__(self) -> str:
-        inputs, outputs = (
-            ", ".join(each.name for each in group) for group in (self._case.inputs, self._case.outputs)
-        )
+        inputs = ", ".join(each.name for each in self._case.inputs)
+        outputs = ", ".join(each.name for each in self._case.outputs)
         return f"<npujax.Golden ({inputs}) -> ({outputs})>"
 
 
 def save_golden(
     folder: str | os.PathLike[str],
     program: Any,
-    /,
     *arguments: Any,
     format: str = "npy",
     case: str | None = None,
@@ -66,44 +66,40 @@ def save_golden(
     Each argument is an array or a number, or a shape to draw one of; none is needed if all shapes are static.
     `data` says how to draw, for all or by name, as in `{"ids": "0,99"}`. `values` names intermediate values.
     """
-    subject = subject_of(program, **options)
-    form = Format(format, subject.name if case is None else case)
+    runnable = runnable_of(program, **options)
+    form = Format(format, runnable.name if case is None else case)
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
         raise error("usage", f"seed must be a whole number from 0 up, not {seed!r}")
     check_free(Path(folder), form, force=force)
-    known = subject.one_by_one(arguments) or [_declared_shape(each) for each in subject.parameters()]
-    _admit(subject.program.plan(*(0 if given is None else given for given in known)).diagnostics, warn=False)
+    known = runnable.flattened(*arguments) or [_declared_shape(each) for each in runnable.parameters()]
+    _raise_errors(runnable.plan(*with_scalars(known)).diagnostics)
     recipes: dict[Any, str] = {None: data} if isinstance(data, str) else dict(data or {})
-    arrays, drawn = making.draw(subject, known, int(seed), recipes)
-    _admit(subject.findings(arrays))
+    arrays, drawn = making.draw(runnable, known, int(seed), recipes)
+    inspector = inspector_of(runnable, arrays)
+    _report(*inspector.findings())
     names = [values] if isinstance(values, str) else values
-    made = making.full_case(
-        subject,
-        arrays,
-        drawn,
-        seed=int(seed),
-        values=names,
-        float64=float64,
-        report=lambda found: _admit([found]),
-    )
+    made = making.full_case(inspector, drawn, seed=int(seed), values=names, float64=float64, report=_report)
     write_case(Path(folder), made, form, force=force)
     return load_golden(Path(folder, form.case_folder) if form.is_ttk else folder)
 
 
-def _declared_shape(parameter: Any) -> tuple[int, ...] | None:
-    if parameter.size or not all(isinstance(size, int) for size in parameter.shape or ()):
-        raise error(
-            "usage",
-            f"the size of {parameter.name} is dynamic",
-            help="give an array or a shape for each argument",
-        )
+def _declared_shape(parameter: Parameter) -> tuple[int | str, ...] | None:
+    if parameter.size or not parameter.has_static_shape:
+        hint = "give an array or a shape for each argument"
+        raise error("usage", f"the size of {parameter.name} is dynamic", help=hint)
     return parameter.shape
 
 
-def _admit(found: Sequence[Diagnostic], *, warn: bool = True) -> None:
-    if errors := [finding for finding in found if finding.severity == "error"]:
+def _raise_errors(found: Sequence[Diagnostic]) -> None:
+    errors = [finding for finding in found if finding.severity == "error"]
+    if errors:
         raise Error(*errors)
-    for finding in found if warn else ():
+
+
+def _report(*found: Diagnostic) -> None:
+    """Raise the errors, or else announce the warnings."""
+    _raise_errors(found)
+    for finding in found:
         announce(finding, stacklevel=3)
 
 
@@ -145,16 +141,24 @@ def compare(
         if inputs is not None:
             raise error("usage", "a loaded golden has its own inputs")
         case = golden._case
-        subject = None if program is None else recorded_subject(case.origin, program)
+        runnable = None if program is None else as_recorded(program, case.origin)
         evidence = golden._evidence if program is None else None
+    elif (program is None) != (inputs is None) or (golden is None and program is None):
+        raise error("usage", "compare needs a golden; program= and inputs= go together, and can stand for it")
+    elif program is None:
+        case = _case_of_arrays(actual, golden)
+        runnable = None
+        evidence = None
     else:
-        case, subject, emulated = _case_from(actual, golden, program, inputs, chosen)
-        evidence = Evidence(case, subject, emulated)
+        runnable = as_recorded(program, {})
+        emulated = _case_of_run(runnable, inputs, chosen, has_golden=golden is not None)
+        case = _with_goldens(emulated, golden, chosen)
+        evidence = Evidence(case, runnable, [each.array for each in emulated.outputs])
     return compare_case(
         case,
         _by_position(actual, case),
         chosen,
-        subject,
+        runnable,
         against,
         _by_position(second, case),
         explain=explain,
@@ -167,7 +171,7 @@ def compare_case(
     case: Case,
     actuals: Mapping[int | str, Any],
     standard: Standard | None,
-    subject: Subject | None = None,
+    runnable: Runnable | None = None,
     against: str | None = None,
     seconds: Mapping[int | str, Any] | None = None,
     *,
@@ -175,11 +179,11 @@ def compare_case(
     rules: Rules | None = None,
     evidence: Evidence | None = None,
 ) -> Comparison:
-    """`actuals` has arrays or paths: outputs by number, intermediate values by name."""
+    """Judge `actuals`, which has arrays or paths: outputs by number, intermediate values by name."""
     if not actuals:
         raise error("usage", "there is no output to compare")
-    if subject and "kernel" not in case.origin:
-        case = making.as_arguments(subject, case)
+    if runnable and "kernel" not in case.origin:
+        case = making.as_arguments(runnable, case)
     rules = rules or Rules()
     check_rules(rules, standard)
     outputs = {
@@ -191,7 +195,7 @@ def compare_case(
         return _loaded(given, _device_type(case, key, outputs[key]), outputs[key].array.shape)
 
     arrays = {key: loaded(key, given) for key, given in actuals.items()}
-    evidence = evidence or Evidence(case, subject)
+    evidence = evidence or Evidence(case, runnable)
     answers = {} if standard else evidence.answers(arrays, rules)
     found = []
     for key, actual in arrays.items():
@@ -201,13 +205,13 @@ def compare_case(
         else:
             second = loaded(key, seconds[key]) if seconds and key in seconds else None
             found.append(judged(number, outputs[key], actual, standard, against, second))
-    open_subject = (lambda: subject) if subject else functools.partial(recorded_subject, case.origin)
-    return Comparison(found, case, open_subject, explain)
+    return Comparison(found, case, lambda: runnable or stored_graph(case.origin), explain)
 
 
 def key_of(name: str, case: Case) -> int | str:
-    """An output by its name or number, or a stored value. Where both have the name, `%` picks the value."""
-    names, bare = [each.name for each in case.outputs], name.removeprefix("%")
+    """Return an output's number, or a stored value's name. Where both have the name, `%` picks the value."""
+    names = [each.name for each in case.outputs]
+    bare = name.removeprefix("%")
     if bare in case.values and (name != bare or bare not in names):
         return bare
     if bare in names:
@@ -223,11 +227,9 @@ def key_of(name: str, case: Case) -> int | str:
 
 def _device_type(case: Case, key: int | str, output: Output) -> DType:
     declared = case.origin.get("device_dtypes")
-    return (
-        numbers.dtype_named(declared[key])
-        if declared and isinstance(key, int)
-        else numbers.dtype_of(output.array)
-    )
+    if declared and isinstance(key, int):
+        return numbers.dtype_named(declared[key])
+    return numbers.dtype_of(output.array)
 
 
 def _array(given: Any) -> Array:
@@ -242,7 +244,7 @@ def _loaded(given: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
 
 
 def _several(given: Any) -> list[Any]:
-    """A list of numbers is one array."""
+    """Return the arrays or files that were given together. A list of numbers is one array."""
     if isinstance(given, Mapping):
         return list(given.values())
     is_group = isinstance(given, list | tuple) and all(
@@ -256,57 +258,60 @@ def _by_position(given: Any, case: Case) -> dict[int | str, Any]:
         return {}
     if isinstance(given, Mapping):
         return {key_of(str(name), case): each for name, each in given.items()}
-    if len(several := _several(given)) != len(case.outputs):
+    several = _several(given)
+    if len(several) != len(case.outputs):
         names = ", ".join(each.name for each in case.outputs)
         message = f"expected {len(case.outputs)} outputs ({names}), but found {len(several)}"
         raise error("usage", message, help="to compare only some, give them by name")
     return dict(enumerate(several))
 
 
-def _case_from(
-    actual: Any, golden: Any, program: Any, inputs: Sequence[Any] | None, standard: Standard | None
-) -> tuple[Case, Subject | None, list[Array] | None]:
-    """Return the case, its program, and that program's own results."""
-    if (program is None) != (inputs is None) or (golden is None and program is None):
-        raise error("usage", "compare needs a golden; program= and inputs= go together, and can stand for it")
-    if program is None:
-        names = (
-            list(golden)
-            if isinstance(golden, Mapping)
-            else [f"output {n}" for n in range(len(_several(golden)))]
-        )
-        case = Case(
-            (), tuple(Output(str(name), _array(x)) for name, x in zip(names, _several(golden), strict=True))
-        )
-        dtypes = [numbers.dtype_of(output.array) for output in case.outputs]
-        for key, given in _by_position(
-            actual, case
-        ).items():  # a golden may be wider than the device's floats
-            assert isinstance(key, int)
-            own = dtypes[key] if isinstance(given, str | os.PathLike) else numbers.dtype_of(_array(given))
-            dtypes[key] = (
-                own if own.is_float and dtypes[key].is_float and own.bits < dtypes[key].bits else dtypes[key]
-            )
-        origin = {"device_dtypes": [dtype.numpy.name for dtype in dtypes]}
-        return dataclasses.replace(case, origin=origin), None, None
-    subject = recorded_subject({}, program)
-    assert subject is not None
-    arrays = subject.bound(inputs if isinstance(inputs, list | tuple) else [inputs])
-    is_dual = standard is not None and standard.rule == "dual"
-    wants_float64 = (standard is None or standard.wants_float64) if golden is None else is_dual
-    references = None if wants_float64 else [None] * len(subject.outputs(arrays))
-    case = making.with_writers(subject, making.case_of(subject, arrays, references=references))
+def _case_of_arrays(actual: Any, golden: Any) -> Case:
+    """Return the case of goldens that come with no program. They may be wider than the device's floats."""
+    arrays = _several(golden)
+    names = list(golden) if isinstance(golden, Mapping) else [f"output {n}" for n in range(len(arrays))]
+    case = Case((), tuple(Output(str(name), _array(x)) for name, x in zip(names, arrays, strict=True)))
+    dtypes = [numbers.dtype_of(output.array) for output in case.outputs]
+    for key, given in _by_position(actual, case).items():
+        assert isinstance(key, int)
+        if not isinstance(given, str | os.PathLike):
+            own = numbers.dtype_of(_array(given))
+            if _is_wider_float(dtypes[key], own):
+                dtypes[key] = own
+    return dataclasses.replace(case, origin={"device_dtypes": [dtype.numpy.name for dtype in dtypes]})
+
+
+def _case_of_run(runnable: Runnable, inputs: Any, standard: Standard | None, *, has_golden: bool) -> Case:
+    """Run the program on `inputs`, and in float64 too if the verdict will need that."""
+    given = inputs if isinstance(inputs, list | tuple) else [inputs]
+    inspector = inspector_of(runnable, runnable.arrays(*given))
+    wants_float64 = _is_dual(standard) if has_golden else standard is None or standard.wants_float64
+    results = inspector.run()
+    references = making.float64_references(inspector) if wants_float64 else None
+    return making.with_writers(inspector, making.case_of(inspector, results, references))
+
+
+def _with_goldens(case: Case, golden: Any, standard: Standard | None) -> Case:
+    """Put the user's goldens in place of the program's own results, or of its float64 references."""
     outputs = list(case.outputs)
     for key, given in _by_position(golden, case).items():
         assert isinstance(key, int)
-        output, theirs = outputs[key], _array(given)
-        dtype, own = numbers.dtype_of(theirs), numbers.dtype_of(output.array)
-        is_wider = dtype.is_float and own.is_float and dtype.bits > own.bits
-        theirs = files.conforming(theirs, dtype if is_wider else own, output.array.shape)
-        is_reference = is_wider and is_dual
-        outputs[key] = (
-            dataclasses.replace(output, reference=theirs)
-            if is_reference
-            else dataclasses.replace(output, array=theirs)
-        )
-    return dataclasses.replace(case, outputs=tuple(outputs)), subject, [each.array for each in case.outputs]
+        output = outputs[key]
+        theirs = _array(given)
+        their_type = numbers.dtype_of(theirs)
+        own_type = numbers.dtype_of(output.array)
+        is_wider = _is_wider_float(their_type, own_type)
+        theirs = files.conforming(theirs, their_type if is_wider else own_type, output.array.shape)
+        if is_wider and _is_dual(standard):
+            outputs[key] = dataclasses.replace(output, reference=theirs)
+        else:
+            outputs[key] = dataclasses.replace(output, array=theirs)
+    return dataclasses.replace(case, outputs=tuple(outputs))
+
+
+def _is_dual(standard: Standard | None) -> bool:
+    return standard is not None and standard.rule == "dual"
+
+
+def _is_wider_float(dtype: DType, other: DType) -> bool:
+    return dtype.is_float and other.is_float and dtype.bits > other.bits

@@ -17,9 +17,9 @@ from npujax.golden.explain.explanation import Explanation, Judged
 from npujax.golden.explain.search import explanations
 from npujax.golden.numbers import Array
 from npujax.golden.standards import Standard
-from npujax.golden.subject import Subject
 from npujax.golden.summary import summary
 from npujax.golden.verdicts import judge
+from npujax.runtime.runnable import Runnable
 
 AGAINST = ("golden", "float64")
 
@@ -34,10 +34,12 @@ class Comparison:
         self,
         judged: Sequence[Judged],
         case: Case,
-        subject: Callable[[], Subject | None],
+        open_runnable: Callable[[], Runnable | None],
         explain: bool | None,
     ) -> None:
-        self._judged, self._case, self._subject = judged, case, subject
+        self._judged = judged
+        self._case = case
+        self._open_runnable = open_runnable
         self._explain = explain
 
     @property
@@ -54,24 +56,24 @@ class Comparison:
         return summary(self._judged, self._explanations)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `npujax compare --json` prints. A NaN or an infinity is a string in it."""
-        outputs = list(map(_facts, self._judged, self._explanations))
+        """Return what `npujax compare --json` prints. A NaN or an infinity is a string in it."""
+        outputs = list(map(_output_dict, self._judged, self._explanations))
         return _as_json({"passed": self.passed, "outputs": outputs})
 
     def to_html(self) -> str:
-        """One page that needs no other file."""
+        """Return one page that needs no other file."""
         from npujax.golden.report import page
 
         return page(self._judged, self._explanations, self._case.origin)
 
     @cached_property
     def _explanations(self) -> list[Explanation]:
-        return explanations(self._judged, self._case, self._subject, self._explain)
+        return explanations(self._judged, self._case, self._open_runnable, self._explain)
 
 
-def _facts(each: Judged, explanation: Explanation) -> dict[str, Any]:
+def _output_dict(each: Judged, explanation: Explanation) -> dict[str, Any]:
     mixed = each.beside and each.beside()
-    facts: dict[str, Any] = {
+    fields: dict[str, Any] = {
         "name": each.output.name,
         "dtype": each.actual.dtype.name,
         "shape": each.actual.shape,
@@ -85,20 +87,20 @@ def _facts(each: Judged, explanation: Explanation) -> dict[str, Any]:
         "mixed": mixed and mixed.to_dict(),
     }
     if mixed:  # readers count on the keys and types that `mixed` gave when it was the default
-        facts["thresholds"] = dict(mixed.thresholds)
-        facts["checks"] = [
+        fields["thresholds"] = dict(mixed.thresholds)
+        fields["checks"] = [
             check | {"value": float(check["value"]), "limit": float(check["limit"])}
-            for check in facts["checks"]
+            for check in fields["checks"]
         ]
-    return facts
+    return fields
 
 
-def _as_json(facts: Any) -> Any:
-    if isinstance(facts, dict):
-        return {key: _as_json(value) for key, value in facts.items()}
-    if isinstance(facts, list | tuple):
-        return [_as_json(each) for each in facts]
-    return str(facts) if isinstance(facts, float) and not math.isfinite(facts) else facts
+def _as_json(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _as_json(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_as_json(each) for each in data]
+    return str(data) if isinstance(data, float) and not math.isfinite(data) else data
 
 
 def _sets_ratios(standard: Standard) -> bool:
@@ -121,7 +123,9 @@ def judged(
     second: Array | None,
 ) -> Judged:
     """Choose the reference that the standard asks for, and judge."""
-    golden, reference, label = output.array, output.reference, output.label
+    golden = output.array
+    reference = output.reference
+    label = output.label
     is_float = numbers.dtype_of(actual).is_float
     if against not in (None, *AGAINST):
         raise error("usage", f"against must be {' or '.join(AGAINST)}, not {against!r}")
@@ -138,12 +142,8 @@ def judged(
     if reference is None or against == "golden" or (against is None and not standard.wants_float64):
         return verdict(golden)
     first = verdict(reference)
-    if (
-        first.verdict.passed
-        or against
-        or standard.rule == "dual"
-        or judge(golden, reference, standard).passed
-    ):
+    is_final = first.verdict.passed or against or standard.rule == "dual"
+    if is_final or judge(golden, reference, standard).passed:
         return first
     note = (
         f"the kernel's own arithmetic misses {standard.name} against float64, so the device is held to the "

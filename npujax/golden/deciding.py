@@ -14,20 +14,19 @@ from npujax.diagnostics import Error
 from npujax.golden import numbers
 from npujax.golden.allowances import Expected
 from npujax.golden.bounds.bound import on_demand
+from npujax.golden.inspector import NO_KERNEL, Inspector
 from npujax.golden.numbers import Array
 from npujax.golden.rounding import against_another, by_rounding, verdict_of
 from npujax.golden.rules import Rules
-from npujax.golden.subject import KernelSubject
 from npujax.golden.verdicts import Verdict
 
 if TYPE_CHECKING:
     from npujax.golden.atomics import NoOrder
 
 _STATE_THE_RULE = "state the rule with --unordered, or a function of your own with --rule"
-_NO_KERNEL = "it depends on the order of atomics, and only the kernel can tell which are legal: give --kernel"
 
-# Gives the kernel and its arguments, or None if they are not at hand.
-OpenKernel = Callable[[], tuple[KernelSubject, Sequence[Array]] | None]
+# Gives the program and its arguments, or None if they are not at hand.
+OpenInspector = Callable[[], Inspector | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +46,12 @@ class Question:
 @dataclass(frozen=True, eq=False)
 class Answer:
     verdict: Verdict
-    golden: Array  # what the output was held against
+    golden: Array  # what the output was compared with
     notes: tuple[str, ...] = ()
 
 
-def decide(questions: Sequence[Question], rules: Rules, open_kernel: OpenKernel) -> list[Answer | None]:
+def decide(questions: Sequence[Question], rules: Rules, open_inspector: OpenInspector) -> list[Answer | None]:
+    """Return an answer for each output that is to be judged, by the user's rule for it or by rounding."""
     stated = rules.for_outputs([each.name for each in questions], [each.is_reordered for each in questions])
     answers: list[Answer | None] = []
     for question, rule in zip(questions, stated, strict=True):
@@ -68,7 +68,7 @@ def decide(questions: Sequence[Question], rules: Rules, open_kernel: OpenKernel)
         if answer and questions[number].is_reordered and not stated[number]
     }
     if any(not answer.verdict.passed for answer in reordered.values()):
-        for number, answer in _in_another_order(questions, reordered, open_kernel).items():
+        for number, answer in _in_another_order(questions, reordered, open_inspector).items():
             answers[number] = answer
     return answers
 
@@ -81,19 +81,19 @@ def _by_default(question: Question) -> Answer:
 
 
 def _in_another_order(
-    questions: Sequence[Question], answers: dict[int, Answer], open_kernel: OpenKernel
+    questions: Sequence[Question], answers: dict[int, Answer], open_inspector: OpenInspector
 ) -> dict[int, Answer]:
     """Judge again, if the atomics can land in an order that gives these outputs."""
-    opened = open_kernel()
-    if opened is None:
-        return _undecided(questions, answers, _NO_KERNEL)
-    found = _under_their_order(questions, answers, *opened)
+    inspector = open_inspector()
+    if inspector is None:
+        return _undecided(questions, answers, NO_KERNEL)
+    found = _under_their_order(questions, answers, inspector)
     is_legal = all(answer.verdict.passed for answer in found.values())
     if not is_legal or all(questions[number].another is None for number in answers):
         return found
     # The other implementation has an order of its own too, and its results must be legal in that.
     theirs = [_as_output(question) for question in questions]
-    return _under_their_order(theirs, answers, *opened)
+    return _under_their_order(theirs, answers, inspector)
 
 
 def _as_output(question: Question) -> Question:
@@ -104,19 +104,19 @@ def _as_output(question: Question) -> Question:
 
 
 def _under_their_order(
-    questions: Sequence[Question], answers: dict[int, Answer], kernel: KernelSubject, arrays: Sequence[Array]
+    questions: Sequence[Question], answers: dict[int, Answer], inspector: Inspector
 ) -> dict[int, Answer]:
-    from npujax.golden.atomics import NoOrder, Undecided, find_order
+    from npujax.golden.atomics import NoOrder, Undecided
 
     try:
-        order = find_order(kernel.program, arrays, [question.actual for question in questions])
+        order = inspector.find_order([question.actual for question in questions])
     except Error as refusal:
         return _undecided(questions, answers, refusal.diagnostics[0].message)
     if isinstance(order, Undecided):
         return _undecided(questions, answers, order.reason)
     if isinstance(order, NoOrder):
         return _illegal(questions, answers, order)
-    bound = on_demand(lambda: kernel.bounds_of(order.analysis, order.arrays))
+    bound = on_demand(lambda: inspector.bounds_in(order))
     again = {}
     for number in answers:
         question = questions[number]
@@ -144,11 +144,11 @@ def _illegal(questions: Sequence[Question], answers: dict[int, Answer], proof: N
 
 
 def _undecided(questions: Sequence[Question], answers: dict[int, Answer], reason: str) -> dict[int, Answer]:
-    doubted = dict(answers)
+    undecided = dict(answers)
     for number, answer in answers.items():
         actual = questions[number].actual
         if actual is not None and not answer.verdict.passed:
             why = f"{reason}; or {_STATE_THE_RULE}"
             verdict = verdict_of(actual, answer.golden, answer.verdict.outside, undecided=why)
-            doubted[number] = Answer(verdict, answer.golden)
-    return doubted
+            undecided[number] = Answer(verdict, answer.golden)
+    return undecided

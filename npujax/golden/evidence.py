@@ -11,18 +11,21 @@ from npujax.diagnostics import Error
 from npujax.golden import numbers
 from npujax.golden.allowances import Expected
 from npujax.golden.bounds.bound import Bound
-from npujax.golden.case import Case
+from npujax.golden.case import Case, Label
 from npujax.golden.deciding import Answer, Question, decide
+from npujax.golden.inspector import Inspector
+from npujax.golden.kinds import inspector_of
 from npujax.golden.numbers import Array
+from npujax.golden.recorded import stored_graph
 from npujax.golden.rounding import by_rounding
 from npujax.golden.rules import Rules
-from npujax.golden.subject import KernelSubject, Subject, recorded_subject
+from npujax.runtime.runnable import Runnable
 
 
 class Evidence:
     """`given` is the program that the user named. `emulated` are its results, if they are known already."""
 
-    def __init__(self, case: Case, given: Subject | None, emulated: Sequence[Array] | None = None) -> None:
+    def __init__(self, case: Case, given: Runnable | None, emulated: Sequence[Array] | None = None) -> None:
         self._case = case
         self._given = given
         self._known_results = emulated
@@ -31,10 +34,10 @@ class Evidence:
     def answers(self, actuals: Mapping[int | str, Array], rules: Rules) -> dict[int | str, Answer]:
         """Judge outputs, which `actuals` has by number, and intermediate values, which it has by name."""
         questions = [self._question(number, actuals.get(number)) for number in range(len(self._case.outputs))]
-        decided = decide(questions, rules, self._kernel)
+        decided = decide(questions, rules, lambda: self._inspector)
         found: dict[int | str, Answer] = {n: answer for n, answer in enumerate(decided) if answer}
         names = [key for key in actuals if isinstance(key, str)]
-        bounds = functools.cache(lambda: self._bounds_of_values(names))
+        bounds = functools.cache(lambda: self._inspector.value_bounds(names) if self._inspector else {})
 
         def bound(name: str) -> Bound | None:
             return bounds().get(name)
@@ -47,27 +50,21 @@ class Evidence:
     def _question(self, number: int, actual: Array | None) -> Question:
         output = self._case.outputs[number]
         bound = functools.partial(self._bound, number)
-        if self._emulated is None or self._opened is None:
-            return Question(
-                output.name, actual, Expected(output.array, output.label, bound, output.reference)
-            )
-        subject, arrays = self._opened
+        if self._emulated is None or self._labels is None:
+            expected = Expected(output.array, output.label, bound, output.reference)
+            return Question(output.name, actual, expected)
         own = self._emulated[number]
-        expected = Expected(own, subject.labels(arrays)[number], bound, output.reference)
-        is_same = own is output.array or (
-            own.dtype == output.array.dtype
-            and not numbers.map_chunks(numbers.differ, own, output.array).any()
-        )
-        return Question(output.name, actual, expected, None if is_same else output.array)
+        expected = Expected(own, self._labels[number], bound, output.reference)
+        return Question(output.name, actual, expected, None if _are_same(own, output.array) else output.array)
 
     @cached_property
-    def _opened(self) -> tuple[Subject, list[Array]] | None:
-        """The program and its arguments. Another tool's files need not hold all the arguments."""
+    def _inspector(self) -> Inspector | None:
+        """The program with its arguments, if both are at hand. Another tool's files may lack arguments."""
         try:
-            subject = self._given or recorded_subject(self._case.origin, scheduled=False)
-            if subject is None:
+            runnable = self._given or stored_graph(self._case.origin, scheduled=False)
+            if runnable is None:
                 return None
-            return subject, subject.bound([each.array for each in self._case.inputs])
+            return inspector_of(runnable, runnable.arrays(*(each.array for each in self._case.inputs)))
         except Error as refusal:
             self._note_unused(refusal.diagnostics[0].message)
             return None
@@ -75,20 +72,19 @@ class Evidence:
     def _note_unused(self, reason: str) -> None:
         self._notes += (f"the verdict is not based on the program, which does not fit the golden: {reason}",)
 
-    def _kernel(self) -> tuple[KernelSubject, list[Array]] | None:
-        subject, arrays = self._opened or (None, [])
-        return (subject, arrays) if isinstance(subject, KernelSubject) else None
+    @cached_property
+    def _labels(self) -> Sequence[Label] | None:
+        return self._inspector.labels() if self._inspector else None
 
     @cached_property
     def _emulated(self) -> Sequence[Array] | None:
         """The results of a program that the user named, which need not be the one that made the golden."""
         if self._known_results is not None:
             return self._known_results
-        if self._given is None or all(output.bound for output in self._case.outputs) or not self._opened:
+        if self._given is None or all(output.bound for output in self._case.outputs) or not self._inspector:
             return None
-        subject, arrays = self._opened
         try:
-            results = subject.run(arrays)
+            results = self._inspector.run()
         except Error as refusal:
             self._note_unused(refusal.diagnostics[0].message)
             return None
@@ -99,16 +95,18 @@ class Evidence:
 
     @cached_property
     def _bounds(self) -> Sequence[Bound] | None:
-        if self._opened is None or (self._given and self._emulated is None):
+        if self._inspector is None or (self._given and self._emulated is None):
             return None
-        subject, arrays = self._opened
-        return subject.bounds(arrays)
+        return self._inspector.bounds()
 
     def _bound(self, number: int) -> Bound | None:
-        return self._case.outputs[number].bound or (self._bounds[number] if self._bounds else None)
+        stored = self._case.outputs[number].bound
+        if stored:
+            return stored
+        return self._bounds[number] if self._bounds else None
 
-    def _bounds_of_values(self, names: Sequence[str]) -> Mapping[str, Bound]:
-        if self._opened is None:
-            return {}
-        subject, arrays = self._opened
-        return subject.value_bounds(arrays, names)
+
+def _are_same(first: Array, second: Array) -> bool:
+    if first is second:
+        return True
+    return first.dtype == second.dtype and not numbers.map_chunks(numbers.differ, first, second).any()

@@ -17,7 +17,7 @@ from npujax.golden import distributions
 from npujax.golden.numbers import Array, chunks, largest, least_normal, narrowed, ulp
 from npujax.ops.dtypes import BOOL, DType
 from npujax.ops.prefill import unwritten
-from npujax.runtime.parameters import Parameter
+from npujax.runtime.runnable import Parameter
 
 FLOAT_RANGE = (-5.0, 5.0)  # as in the vendor's precision standard
 INTEGER_RANGE = (1, 100)  # without zero, so that divisions are defined

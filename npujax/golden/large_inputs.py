@@ -8,7 +8,7 @@ import numpy as np
 
 from npujax.golden.inputs import Recipe, make_input
 from npujax.golden.numbers import Array
-from npujax.runtime.parameters import Parameter
+from npujax.runtime.runnable import Parameter
 
 _DRAWN = 2**20  # elements
 

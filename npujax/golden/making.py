@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, did_you_mean, error, warning
 from npujax.golden import numbers
+from npujax.golden.bounds.bound import Bound
 from npujax.golden.case import Case, Input, Output
 from npujax.golden.explain.hypotheses import Outputs
 from npujax.golden.inputs import Recipe, make_input, parse_recipe
+from npujax.golden.inspector import Inspector
+from npujax.golden.kinds import inspector_of
 from npujax.golden.large_inputs import make_start
 from npujax.golden.numbers import Array
-from npujax.golden.subject import Subject
-from npujax.runtime.parameters import Parameter
+from npujax.runtime.runnable import Parameter, Runnable, plain_options, with_scalars
 
 Report = Callable[[Diagnostic], None]
 
@@ -25,15 +28,15 @@ _LARGE = 2**20  # elements of input and output
 
 
 def draw(
-    subject: Subject, known: Sequence[Any], seed: int, data: Mapping[str | None, Recipe | str]
+    runnable: Runnable, known: Sequence[Any], seed: int, data: Mapping[str | None, Recipe | str]
 ) -> tuple[list[Array], list[str | None]]:
-    """Every argument as an array, and the recipe of each that was drawn.
+    """Return every argument as an array, and the recipe of each that was drawn.
 
     `known` has an array or a number, a shape, or None for a scalar to draw. The recipe under None in `data`
     is for each tensor that is read, is no index and has none of its own.
     """
-    described = [0 if given is None else given for given in known]
-    parameters = subject.parameters(described)
+    described = with_scalars(known)
+    parameters = runnable.parameters(*described)
     recipes = {name: parse_recipe(each) if isinstance(each, str) else each for name, each in data.items()}
     names = [each.name for each in parameters]
     for name in filter(None, recipes):
@@ -42,73 +45,108 @@ def draw(
             raise error("usage", f"there is no argument {name!r} to make data for", help=hint)
         if not _is_open(known[names.index(name)]):
             raise error("usage", f"{name} is given, so no data can be made for it")
-    indices = subject.index_recipes(described)
+    inspector = inspector_of(runnable, described)
+    indices = inspector.index_recipes()
     arrays = list(known)
     drawn: list[str | None] = [None] * len(known)
     for number, (each, given) in enumerate(zip(parameters, known, strict=True)):
-        if _is_open(given):
-            general = recipes.get(None) if each.shape is not None else None
-            usual = (indices.get(number) or general or Recipe()) if each.use == "read" else None
-            recipe = recipes.get(each.name, usual)
-            make = make_start if subject.can_only_check(each, given or ()) else make_input
-            arrays[number], drawn[number] = (
-                make(each, given or (), seed, number, recipe),
-                str(recipe) if recipe else None,
-            )
-    return subject.bound(arrays), drawn
+        if not _is_open(given):
+            continue
+        recipe = recipes.get(each.name)
+        if recipe is None and each.use == "read":
+            general = None if each.shape is None else recipes.get(None)
+            recipe = indices.get(number) or general or Recipe()
+        shape = given or ()
+        is_oversized = math.prod(shape) * each.dtype.itemsize > inspector.max_tensor_bytes
+        make = make_start if is_oversized else make_input
+        arrays[number] = make(each, shape, seed, number, recipe)
+        drawn[number] = str(recipe) if recipe else None
+    return runnable.arrays(*arrays), drawn
 
 
 def _is_open(given: Any) -> bool:
     return given is None or isinstance(given, tuple)
 
 
-def case_of(
-    subject: Subject,
-    arrays: Sequence[Array],
+def full_case(
+    inspector: Inspector,
+    recipes: Sequence[str | None],
     *,
-    results: Outputs | None = None,
-    references: Sequence[Array | None] | None = None,
+    seed: int,
+    values: Sequence[str],
+    float64: bool,
+    report: Report,
+) -> Case:
+    """Return all that `npujax golden` writes."""
+    results = inspector.run()
+    shown = inspector.values(values, results) if values else {}
+    references = float64_references(inspector, report) if float64 else None
+    case = case_of(inspector, results, references, seed=seed, recipes=recipes)
+    case = _with_nonfinite_traced(inspector, with_writers(inspector, case))
+    if float64:
+        case = with_bounds(case, inspector.bounds)
+    return dataclasses.replace(case, values=shown)
+
+
+def case_of(
+    inspector: Inspector,
+    results: Outputs,
+    references: Sequence[Array] | None,
+    *,
     seed: int | None = None,
     recipes: Sequence[str | None] = (),
 ) -> Case:
-    """This runs only what it is not given."""
-    results = subject.run(arrays) if results is None else results
-    references = float64_references(subject, arrays) if references is None else references
-    declared = subject.outputs(arrays)
-    inputs = (
-        Input(each.name, np.asarray(array), _role(each), recipe)
-        for each, array, recipe in zip(
-            subject.parameters(arrays), arrays, recipes or [None] * len(arrays), strict=True
+    """Return the case of a run that gave `results`, and `references` in float64. This runs nothing."""
+    runnable = inspector.runnable
+    arrays = inspector.arguments
+    inputs = [
+        Input(each.name, np.asarray(arrays[number]), _role(each), recipes[number] if recipes else None)
+        for number, each in enumerate(runnable.parameters(*arrays))
+    ]
+    declared = runnable.outputs(*arrays)
+    tiles = inspector.tiles()
+    outputs = []
+    for number, (each, result, label) in enumerate(zip(declared, results, inspector.labels(), strict=True)):
+        reference = references[number] if references and each.dtype.is_float else None
+        outputs.append(
+            Output(each.name, np.asarray(result), reference, label, tiles[number] if tiles else None)
         )
-    )
-    parts = zip(declared, results, references, subject.labels(arrays), subject.tiles(arrays), strict=True)
-    outputs = (
-        Output(name, np.asarray(result), reference if dtype.is_float else None, label, tiles)
-        for (name, dtype), result, reference, label, tiles in parts
-    )
-    origin = {"seed": seed, "device_dtypes": [dtype.numpy.name for _, dtype in declared]}
-    return Case(tuple(inputs), tuple(outputs), origin=origin | subject.origin(arrays))
+    plan = runnable.plan(*arrays)
+    entries = [kernel.to_dict() for kernel in plan.kernels]
+    origin = {
+        "seed": seed,
+        "device_dtypes": [each.dtype.numpy.name for each in declared],
+        "kernel": inspector.identity(),
+        "target": plan.target,
+        "options": plain_options(runnable.options),
+        "plan": [{key: entry[key] for key in ("name", "tiling", "ub")} for entry in entries],
+    }
+    return Case(tuple(inputs), tuple(outputs), origin=origin)
 
 
-def float64_references(
-    subject: Subject, arrays: Sequence[Array], report: Report | None = None
-) -> Sequence[Array | None]:
-    """A run in float64 may fault where the true one does not, or pass a limit. Then there is none."""
-    declared = subject.outputs(arrays)
-    if subject.options["mode"] != "float64" and any(dtype.is_float for _, dtype in declared):
-        try:
-            return subject.references(arrays)
-        except Error as refusal:
-            if report:
-                report(
-                    warning("no-float64", f"there is no float64 reference: {refusal.diagnostics[0].message}")
-                )
-    return [None] * len(declared)
+def _role(parameter: Parameter) -> Literal["tensor", "scalar", "destination"]:
+    if parameter.shape is None:
+        return "scalar"
+    return "destination" if parameter.use == "written" else "tensor"
 
 
-def as_arguments(subject: Subject, case: Case) -> Case:
+def float64_references(inspector: Inspector, report: Report | None = None) -> Sequence[Array] | None:
+    """Return the results in float64, or None if they add nothing, or that run faults or passes a limit."""
+    runnable = inspector.runnable
+    has_floats = any(each.dtype.is_float for each in runnable.outputs(*inspector.arguments))
+    if runnable.options.mode == "float64" or not has_floats:
+        return None
+    try:
+        return inspector.float64_results()
+    except Error as refusal:
+        if report:
+            report(warning("no-float64", f"there is no float64 reference: {refusal.diagnostics[0].message}"))
+        return None
+
+
+def as_arguments(runnable: Runnable, case: Case) -> Case:
     """Add what another tool's files leave out: shapes, and last arguments that are only written."""
-    parameters = subject.parameters()
+    parameters = runnable.parameters()
     tensors = [each for each in case.inputs if each.role != "scalar"]
     scalars = [each for each in case.inputs if each.role == "scalar"]
     missing = [each for each in parameters if each.shape is not None][len(tensors) :]
@@ -131,63 +169,44 @@ def _shaped(given: Input, parameter: Parameter) -> Input:
     return given
 
 
-def with_writers(subject: Subject, case: Case) -> Case:
-    pairs = zip(case.outputs, subject.writers([each.array for each in case.inputs]), strict=True)
-    return dataclasses.replace(case, outputs=tuple(dataclasses.replace(x, writers=w) for x, w in pairs))
+def with_writers(inspector: Inspector, case: Case) -> Case:
+    return _with_each(case, "writers", inspector.writers())
 
 
-def with_bounds(subject: Subject, case: Case) -> Case:
+def with_bounds(case: Case, bounds: Callable[[], Sequence[Bound] | None]) -> Case:
     """Add the bounds, unless `compare` can quickly work them out from the graph that the manifest holds."""
-    arrays = [each.array for each in case.inputs]
-    elements = sum(each.size for each in (*arrays, *(output.array for output in case.outputs)))
+    elements = sum(each.array.size for each in case.inputs) + sum(each.array.size for each in case.outputs)
     if "text" in case.origin["kernel"] and elements < _LARGE:
         return case
-    bounds = subject.bounds(arrays)
-    if bounds is None:
+    return _with_each(case, "bound", bounds())
+
+
+def _with_nonfinite_traced(inspector: Inspector, case: Case) -> Case:
+    """Add where each output's first NaN or infinity comes from. Elements that nothing wrote do not count."""
+    affected = {}
+    for number, output in enumerate(case.outputs):
+        written = output.array if output.writers is None else output.array[output.writers[0] >= 0]
+        if _has_nonfinite(written):
+            affected[number] = written
+    if not affected:
         return case
-    pairs = zip(case.outputs, bounds, strict=True)
-    return dataclasses.replace(case, outputs=tuple(dataclasses.replace(x, bound=b) for x, b in pairs))
-
-
-def with_nonfinite_traced(subject: Subject, case: Case) -> Case:
-    """The prefill in cells that a kernel never writes is no op's doing."""
-    written = {
-        n: x.array if x.writers is None else x.array[x.writers[0] >= 0] for n, x in enumerate(case.outputs)
-    }
-    affected = {number: x for number, x in written.items() if _has_nonfinite(x)}
     try:
-        found = subject.nonfinite([each.array for each in case.inputs], affected) if affected else []
+        texts = dict(zip(affected, inspector.nonfinite(affected), strict=True))
     except Error as refusal:
-        found = [f"it was not traced: {refusal.diagnostics[0].message}"] * len(affected)
-    texts = dict(zip(affected, found, strict=True))
-    outputs = (dataclasses.replace(output, nonfinite=texts.get(n)) for n, output in enumerate(case.outputs))
-    return dataclasses.replace(case, outputs=tuple(outputs))
+        texts = dict.fromkeys(affected, f"it was not traced: {refusal.diagnostics[0].message}")
+    return _with_each(case, "nonfinite", [texts.get(number) for number in range(len(case.outputs))])
 
 
 def _has_nonfinite(x: Array) -> bool:
-    return numbers.dtype_of(x).is_float and not all(
-        np.isfinite(part).all() for _, (part,) in numbers.chunks(x)
-    )
+    if not numbers.dtype_of(x).is_float:
+        return False
+    return not all(np.isfinite(part).all() for _, (part,) in numbers.chunks(x))
 
 
-def full_case(
-    subject: Subject,
-    arrays: Sequence[Array],
-    recipes: Sequence[str | None],
-    *,
-    seed: int,
-    values: Sequence[str],
-    float64: bool,
-    report: Report,
-) -> Case:
-    """All that `npujax golden` writes."""
-    results = subject.run(arrays)
-    shown = subject.values(arrays, values, results) if values else {}
-    references = float64_references(subject, arrays, report) if float64 else [None] * len(results)
-    case = case_of(subject, arrays, results=results, references=references, seed=seed, recipes=recipes)
-    case = with_nonfinite_traced(subject, with_writers(subject, case))
-    return dataclasses.replace(with_bounds(subject, case) if float64 else case, values=shown)
-
-
-def _role(parameter: Parameter) -> Any:
-    return "scalar" if parameter.shape is None else "destination" if parameter.use == "written" else "tensor"
+def _with_each(case: Case, field: str, values: Sequence[Any] | None) -> Case:
+    """Set one field of every output, if there are values for it."""
+    if values is None:
+        return case
+    pairs = zip(case.outputs, values, strict=True)
+    outputs = tuple(dataclasses.replace(output, **{field: value}) for output, value in pairs)
+    return dataclasses.replace(case, outputs=outputs)

@@ -20,19 +20,19 @@ def _number_of(node: Node) -> str | None:
     return numbered[1] if numbered else None
 
 
-def python_facts(module: Module) -> dict[str, Any]:
+def python_fields(module: Module) -> dict[str, Any]:
     """Return the fields that a traced module adds to a manifest's `kernel`. Any other module adds none."""
     if module.origin is None:
         return {}
     nodes = module.entry.nodes
-    facts: dict[str, Any] = {
+    fields: dict[str, Any] = {
         "lines": {_number_of(node): [Path(node.at.file).name, node.at.line] for node in nodes if node.at}
     }
     numbers = module.origin.packed(range(len(module.entry.results)))
     if numbers is not None:
         by_name = numbers if isinstance(numbers, dict) else numbers._asdict()
-        facts["results"] = [str(name) for name in sorted(by_name, key=by_name.__getitem__)]
-    return facts
+        fields["results"] = [str(name) for name in sorted(by_name, key=by_name.__getitem__)]
+    return fields
 
 
 def at_python_lines(program: Program, kernel: Mapping[str, Any]) -> Program:
@@ -51,7 +51,7 @@ def at_python_lines(program: Program, kernel: Mapping[str, Any]) -> Program:
     def relocated(graph: Graph) -> Graph:
         return dataclasses.replace(graph, nodes=tuple(map(located, graph.nodes)))
 
-    return Program(program._module.with_each(relocated), program._options)
+    return Program(program.module.with_each(relocated), program.options)
 
 
 def result_names(case: Case) -> list[str]:

@@ -1,1 +1,4 @@
-"""One way to plan, run and check a kernel."""
+"""Plans, checks and runs programs.
+
+`runnable` is the interface, and `graphs` and `kernels` implement it. The other files serve both.
+"""

@@ -15,8 +15,10 @@ from npujax.options import check_file_size
 from npujax.runtime.graphs.options import GraphOptions
 from npujax.runtime.graphs.program import Program
 from npujax.runtime.kernels.function import KernelFunction
-from npujax.runtime.kernels.jit import Kernel, check_kernel
+from npujax.runtime.kernels.jit import Kernel, as_function, check_launch
 from npujax.runtime.kernels.launch import Launch
+from npujax.runtime.mistakes import how_to_run
+from npujax.runtime.runnable import Runnable
 
 if TYPE_CHECKING:
     from npujax.graph.tracing import Spec
@@ -43,7 +45,7 @@ def load(path: str | os.PathLike[str], entry: str | None = None, **options: Any)
     return parse(text, entry, file=file, **options)
 
 
-def trace(function: Callable[..., Any], /, *specs: Spec, **options: Any) -> Program:
+def trace(function: Callable[..., Any], *specs: Spec, **options: Any) -> Program:
     """Build a graph from a function that uses `jax.numpy`, given an `npujax.spec` for each argument."""
     from npujax.graph.tracing.jax import trace_module
 
@@ -51,25 +53,32 @@ def trace(function: Callable[..., Any], /, *specs: Spec, **options: Any) -> Prog
     return Program(trace_module(function, specs, checked), checked)
 
 
+def runnable_of(program: Any, **options: Any) -> Runnable:
+    """Return the runnable of whatever users may pass as a program, with these options applied.
+
+    A kernel takes `block_dim`, `tiling_key` and `datatype` as options, or in its brackets.
+    """
+    if isinstance(program, Program | KernelFunction):
+        return program.with_options(**options)
+    if isinstance(program, Launch):
+        return program.function.with_options(**options)
+    if isinstance(program, Kernel):
+        return as_function(program, **options)
+    message = f"expected a program or a kernel, not {type(program).__name__}"
+    raise error("usage", message, help=how_to_run(program))
+
+
 def check(
-    program: Program | Kernel | Launch | KernelFunction, /, *arguments: Any, **options: Any
+    program: Program | Kernel | Launch | KernelFunction, *arguments: Any, **options: Any
 ) -> list[Diagnostic]:
     """Return every error and warning for these arguments. It raises only for a wrong call.
 
     Given shapes in place of arrays, or nothing, it reports what is known without running.
     A PyPTO Pro kernel takes `block_dim`, `tiling_key` and `datatype` as options, or in its brackets.
     """
-    if isinstance(program, Kernel | Launch | KernelFunction):
-        return check_kernel(program, arguments, **options)
-    if not isinstance(program, Program):
-        raise error("usage", f"check takes a program or a kernel, not {type(program).__name__}")
-    program = program.with_options(**options)
-    are_shapes = not arguments or any(isinstance(given, tuple) for given in arguments)
-    found = list(program.plan(*(arguments if are_shapes else program._bind(arguments)[1])).diagnostics)
-    if not are_shapes and all(finding.severity == "warning" for finding in found):
-        faults = program._outcome(arguments).faults
-        found += faults.diagnostics if faults else []
-    return found
+    if isinstance(program, Kernel | Launch):
+        return check_launch(program, arguments, **options)
+    return runnable_of(program, **options).check(*arguments)
 
 
 def with_faults(program: Program | KernelFunction) -> Callable[..., Any]:
@@ -77,16 +86,9 @@ def with_faults(program: Program | KernelFunction) -> Callable[..., Any]:
 
     Under `vmap`, `faults.failed` has a flag for each member, and `faults.diagnostics` the reports.
     """
-    if isinstance(program, KernelFunction):
-        return program.with_faults
-    if not isinstance(program, Program):
+    if not isinstance(program, Program | KernelFunction):
         message = f"with_faults takes a program or a kernel's function, not {type(program).__name__}"
-        raise error("usage", message, help="npujax.as_function makes a function of a kernel")
-
-    def call(*arguments: Any) -> Any:
-        from npujax.lowering.frame import NO_SITES, Findings
-
-        results, faults, _ = program._outcome(arguments)
-        return program._packed(results), faults or Findings.nothing().faults(NO_SITES)
-
-    return call
+        is_kernel = isinstance(program, Kernel | Launch)
+        hint = "npujax.as_function makes a function of a kernel" if is_kernel else how_to_run(program)
+        raise error("usage", message, help=hint)
+    return program.with_faults

@@ -66,6 +66,7 @@ def scalar_argument(
     if not isinstance(value, numbers.Integral | np.bool_):
         raise error("type", f"{name} must be an integer, but is {value!r}", at)
     number = int(value)
-    if not min(dtype.limits[0], dtype.signed.limits[0] * (dtype != BOOL)) <= number < 1 << dtype.bits:
+    least = 0 if dtype == BOOL else dtype.signed.limits[0]  # either signedness is read as its bits
+    if not least <= number < 1 << dtype.bits:
         raise error("type", f"{name} is {number}, which does not fit in {dtype.bits} bits", at)
     return np.asarray(number % (1 << dtype.bits), dtype.unsigned.numpy).view(dtype.numpy)

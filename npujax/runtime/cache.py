@@ -25,10 +25,11 @@ def keep_compilations() -> None:
     if folder is None:
         return
     settings = {"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0}
+    jax = sys.modules.get("jax")
     for name, value in settings.items():
         if name.upper() not in os.environ:
             os.environ[name.upper()] = str(value)
-            if jax := sys.modules.get("jax"):
+            if jax:
                 jax.config.update(name, value)
     atexit.register(_trim_after_use, folder, _changed_at(folder))
 
@@ -48,7 +49,7 @@ def _changed_at(folder: Path) -> int | None:
 
 
 def _trim_after_use(folder: Path, changed_at: int | None) -> None:
-    """A sweep's workers may have added entries, though this process never imported JAX."""
+    """Trim the cache if it may have grown: by this process, or by a sweep's workers."""
     if "jax" in sys.modules or _changed_at(folder) != changed_at:
         trim_compilations()
 

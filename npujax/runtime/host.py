@@ -13,11 +13,12 @@ from npujax.pypto.kernel import Declaration
 from npujax.runtime.arrays import scalar_argument
 
 _BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES}
-_ALIGNMENT, _HUGE_PAGES_FROM = 64, 4 << 20  # bytes
+_ALIGNMENT = 64  # bytes
+_HUGE_PAGES_FROM = 4 << 20  # bytes
 
 
 def as_numpy(value: Any, name: str, at: Location | None) -> Any:
-    """A NumPy view of a torch tensor's memory. Anything else is returned as it is."""
+    """Return a NumPy view of a torch tensor's memory. Anything else is returned as it is."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return value
@@ -35,7 +36,8 @@ def without_struct(
     fields = [declaration for declaration in declarations if "." in declaration.name]
     if not fields:
         return arguments, named
-    name, others = fields[0].name.partition(".")[0], dict(named)
+    name = fields[0].name.partition(".")[0]
+    others = dict(named)
     if name in named:
         struct = others.pop(name)
     elif arguments and dataclasses.is_dataclass(arguments[-1]):
@@ -63,7 +65,7 @@ def check_writable(name: str, array: Any, at: Location) -> None:
         raise error("usage", message, at, help=hint)
 
 
-def note_write(value: Any) -> None:
+def tell_autograd(value: Any) -> None:
     """Tell autograd that a torch tensor has changed, as torch's own in-place ops do."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
@@ -77,7 +79,7 @@ def write_back(array: np.ndarray[Any, Any], result: Any) -> None:
 
 
 def staged(array: Any) -> Any:
-    """A large NumPy array as JAX can read it in place: dense, and starting at a multiple of 64 bytes.
+    """Return a large NumPy array as JAX can read it in place: dense, and at a multiple of 64 bytes.
 
     JAX would make such a copy itself, but in small pages, which take much longer to touch than NumPy's.
     """
@@ -85,8 +87,9 @@ def staged(array: Any) -> Any:
         return array
     if array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
         return array
-    room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    copy = room[-room.ctypes.data % _ALIGNMENT :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    padded = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -padded.ctypes.data % _ALIGNMENT
+    copy = padded[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     np.copyto(copy, array)
     return copy
 

@@ -1,77 +1,92 @@
-"""What `plan` returns, for a graph or a kernel, and its text."""
+"""The report that `npujax plan` prints, for any kind of program. Each kind has its own class of entry."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from npujax.diagnostics import Diagnostic
+from npujax.memory.layout import Layout
 
 _BAR_WIDTH = 32
 
 
+@dataclass(frozen=True)
+class PlanEntry(ABC):
+    """What a plan says of one kernel."""
+
+    name: str
+    kind: str | None
+    ops: Mapping[str, int]  # how often each occurs
+    ub: Layout
+
+    @abstractmethod
+    def to_dict(self) -> dict[str, Any]:
+        """Return the entry as JSON. Every kind has the keys name, kind, ops, tiling and ub."""
+
+    @abstractmethod
+    def sections(self) -> dict[str, Sequence[str]]:
+        """Return the lines of its text above the UB map, by title. Empty lines are not printed."""
+
+    def ops_text(self) -> str:
+        return ", ".join(f"{name} x{count}" if count > 1 else name for name, count in self.ops.items())
+
+    def __str__(self) -> str:
+        lines = [f"kernel {self.name}: {self.kind}" if self.kind else f"kernel {self.name}"]
+        sections = self.sections() | {"UB": list(_ub_lines(self.ub))}
+        for title, section in sections.items():
+            for number, line in enumerate(filter(None, section)):
+                margin = title if number == 0 else ""
+                lines.append(f"  {margin:<9}{line}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, eq=False)
 class Plan:
     """The kernels of a program in execution order, each with its tiling and its UB map."""
 
-    def __init__(self, facts: Callable[[], dict[str, Any]], findings: Callable[[], list[Diagnostic]]) -> None:
-        self._facts = facts
-        self._findings = findings
+    entry: str
+    target: str
+    mode: str
+    kernels: tuple[PlanEntry, ...] = field(repr=False)
+    # Called on demand: for a graph's warnings, the compiler's form of it must be scheduled too.
+    find_diagnostics: Callable[[], list[Diagnostic]] = field(repr=False)
 
     @cached_property
     def diagnostics(self) -> list[Diagnostic]:
         """The errors and warnings that are known without running."""
-        return self._findings()
-
-    def facts(self) -> dict[str, Any]:
-        """`to_dict` without the diagnostics, which take longer: they plan the compiled form too."""
-        return self._facts()
+        return self.find_diagnostics()
 
     def to_dict(self) -> dict[str, Any]:
-        """What `npujax plan --json` prints."""
-        return self._facts() | {"diagnostics": [finding.to_dict() for finding in self.diagnostics]}
+        """Return what `npujax plan --json` prints."""
+        return {
+            "entry": self.entry,
+            "target": self.target,
+            "mode": self.mode,
+            "kernels": [kernel.to_dict() for kernel in self.kernels],
+            "diagnostics": [finding.to_dict() for finding in self.diagnostics],
+        }
 
     def __str__(self) -> str:
-        facts = self._facts()
-        heading = f"{facts['entry']} on {facts['target']}, in {facts['mode']} mode"
-        return "\n\n".join([heading, *("\n".join(_kernel_lines(kernel)) for kernel in facts["kernels"])])
+        heading = f"{self.entry} on {self.target}, in {self.mode} mode"
+        return "\n\n".join([heading, *map(str, self.kernels)])
 
 
-def _kernel_lines(kernel: Mapping[str, Any]) -> Iterator[str]:
-    yield f"kernel {kernel['name']}" + (f": {kernel['kind']}" if kernel.get("kind") else "")
-    ops = ", ".join(name + f" x{count}" * (count > 1) for name, count in dict(kernel["ops"]).items())
-    tiling = ", ".join(f"{name} {value}" for name, value in (kernel["tiling"] or {}).items())
-    alignments = [
-        f"{kind} of axis {axis} to {unit}"
-        for kind in ("stride", "size")
-        for axis, unit in kernel.get(f"{kind}_alignments", {}).items()
-    ]
-    sections = {
-        "note": [kernel.get("note")],
-        "ops": [ops],
-        "anchor": ["x".join(map(str, kernel.get("anchor", ())))],
-        "buffers": [kernel.get("buffer_count")],
-        "aligned": [", ".join(alignments)],
-        "tiling": [tiling, *kernel.get("expressions", ())],
-        "schedule": kernel.get("schedule", ()),
-        "loops": kernel.get("loops", ()),
-        "UB": _ub_lines(kernel["ub"]),
-    }
-    for title, lines in sections.items():
-        for number, line in enumerate(filter(None, lines)):
-            yield f"  {'' if number else title:<9}{line}"
-
-
-def _ub_lines(ub: Mapping[str, Any]) -> Iterator[str]:
-    if not ub["buffers"]:
+def _ub_lines(ub: Layout) -> Iterator[str]:
+    """Yield a line for each buffer, with a bar that shows where it lies in UB."""
+    if not ub.buffers:
         return
-    yield f"peak {ub['peak']:,} of {ub['capacity']:,} bytes"
+    yield f"peak {ub.peak:,} of {ub.capacity:,} bytes"
     yield f"{'':{_BAR_WIDTH + 2}} {'offset':>9} {'padded':>9} {'logical':>9}  buffer"
-    scale = _BAR_WIDTH / max(ub["peak"], ub["capacity"])
-    for buffer in ub["buffers"]:
-        start = min(int(buffer["offset"] * scale), _BAR_WIDTH - 1)
-        bar = " " * start + "#" * min(max(round(buffer["padded_bytes"] * scale), 1), _BAR_WIDTH - start)
-        numbers = " ".join(f"{buffer[name]:>9,}" for name in ("offset", "padded_bytes", "logical_bytes"))
-        shape = "x".join(map(str, (*buffer["shape"], buffer["dtype"])))
-        reused = f", then {', '.join(buffer['reused_by'])}" if buffer.get("reused_by") else ""
-        yield f"|{bar:<{_BAR_WIDTH}}| {numbers}  {buffer['name']}: {shape}{reused}"
+    scale = _BAR_WIDTH / max(ub.peak, ub.capacity)
+    for buffer, offset in zip(ub.buffers, ub.offsets, strict=True):
+        start = min(int(offset * scale), _BAR_WIDTH - 1)
+        length = min(max(round(buffer.padded_bytes * scale), 1), _BAR_WIDTH - start)
+        bar = " " * start + "#" * length
+        numbers = f"{offset:>9,} {buffer.padded_bytes:>9,} {buffer.logical_bytes:>9,}"
+        shape = "x".join(map(str, (*buffer.shape, buffer.dtype)))
+        reused = f", then {', '.join(buffer.reused_by)}" if buffer.reused_by else ""
+        yield f"|{bar:<{_BAR_WIDTH}}| {numbers}  {buffer.name}: {shape}{reused}"

@@ -12,21 +12,21 @@ from typing import Any
 
 from npujax.diagnostics import error
 from npujax.pypto.source import Source
-from npujax.runtime.graphs.program import Program
+from npujax.runtime.runnable import Runnable
 from npujax.sweeps import runners
 from npujax.sweeps.cases import Case
 from npujax.sweeps.engine import Engine, Judge, judge_of
+from npujax.sweeps.kinds import batcher_of
 from npujax.sweeps.report import Report
 from npujax.sweeps.running import Request, run_sweep
 from npujax.sweeps.selection import select, whole_number
-from npujax.sweeps.subjects import subject_of
 
 PathLike = str | os.PathLike[str]
 
 
 def sweep(
     program: Any,
-    cases: int | PathLike | Sequence[Any],
+    cases: int | PathLike | Sequence[Any] | None = None,
     *,
     out: PathLike | None = None,
     seed: int = 0,
@@ -58,15 +58,16 @@ def sweep(
     a sequence of arguments (shapes, arrays or scalars), or a dict of them by name.
     With `out`, the sweep writes results.csv there, and goes on from where it stood if it was stopped.
     """
-    subject, folder = subject_of(program, options), None if out is None else Path(out)
+    batcher = batcher_of(program, **options)
+    folder = None if out is None else Path(out)
     if reference is not None and not callable(reference):
         raise error("usage", f"reference must be a function, not {type(reference).__name__}")
     settings = judge_of(
         standard, thresholds or {}, outputs, goldens, folder, strict=strict, unordered=unordered
     )
-    engine = Engine(subject, settings, reference)
+    engine = Engine(batcher, settings, reference)
     selected = select(
-        subject,
+        batcher,
         cases,
         seed=seed,
         shapes=shapes,
@@ -81,14 +82,12 @@ def sweep(
         if ray is None:
             return runners.Threads(engine, count)
         copyreg.pickle(Source, _packed)
-        own = subject.program
-        parts = (own._module, own._options) if isinstance(own, Program) else (own,)
-        return runners.Ray(functools.partial(_reopened, parts, settings, reference), ray, count)
+        return runners.Ray(functools.partial(_reopened, batcher.runnable, settings, reference), ray, count)
 
     def command(case: Case, is_shrunk: bool) -> str:
         words = [f"only={case.name!r}"]
         if is_shrunk:
-            words += (f"{name}={value!r}" for name, value in case.pinned(subject.parameters).items() if value)
+            words += (f"{name}={value!r}" for name, value in case.pinned(batcher.parameters).items() if value)
         return f"npujax.sweep(..., {', '.join(words)})"
 
     names = [only] if isinstance(only, str) else list(only)
@@ -97,7 +96,7 @@ def sweep(
 
 
 def _packed(source: Source) -> tuple[Any, ...]:
-    """A kernel's source holds on to its whole module. A worker needs only what its annotations name."""
+    """Pickle a kernel's source without its whole module. A worker needs only what its annotations name."""
     annotations = filter(None, (getattr(node, "annotation", None) for node in ast.walk(source.tree)))
     parts = (
         part
@@ -113,5 +112,5 @@ def _packed(source: Source) -> tuple[Any, ...]:
     return object.__new__, (Source,), state
 
 
-def _reopened(parts: tuple[Any, ...], settings: Judge, reference: Callable[..., Any] | None) -> Engine:
-    return Engine(subject_of(Program(*parts) if len(parts) > 1 else parts[0], {}), settings, reference)
+def _reopened(runnable: Runnable, settings: Judge, reference: Callable[..., Any] | None) -> Engine:
+    return Engine(batcher_of(runnable), settings, reference)

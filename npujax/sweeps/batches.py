@@ -19,25 +19,28 @@ Computation = Callable[[Numerics, Sequence[jax.Array], Sequence[jax.Array]], Out
 
 
 class Member(NamedTuple):
+    """One case of a batch."""
+
     arrays: Sequence[Array]
-    numbers: Sequence[int] = ()
+    numbers: Sequence[int] = ()  # the run-time values of its sizes
     result_shapes: Sequence[Shape] | None = None  # None if the results are not padded
     is_empty: bool = False
 
 
 @dataclass(frozen=True)
-class Ran:
+class CaseOutcome:
     results: tuple[Array, ...]
     fault: Diagnostic | None
 
 
 class Batched:
-    """A computation under `vmap`. As in a single call, the careful path is compiled only if it is needed."""
+    """A computation under `vmap`. As in a single call, the exact path is compiled only if it is needed."""
 
     def __init__(
-        self, computation: Computation, numerics: Numerics, rooms: Sequence[Shape], size: int
+        self, computation: Computation, numerics: Numerics, padded_shapes: Sequence[Shape], size: int
     ) -> None:
-        self._rooms, self._size = rooms, size
+        self._padded_shapes = padded_shapes
+        self._size = size
 
         def batch(numerics: Numerics, *arguments: Any) -> Outcome:
             def one(arrays: Sequence[jax.Array], numbers: jax.Array) -> Outcome:
@@ -50,14 +53,14 @@ class Batched:
 
         self._attempts = {fast: Attempts(batch, numerics, may_repeat=fast) for fast in (False, True)}
 
-    def __call__(self, members: Sequence[Member]) -> Iterator[Ran]:
+    def __call__(self, members: Sequence[Member]) -> Iterator[CaseOutcome]:
         for start in range(0, len(members), self._size):
             yield from self._run(members[start : start + self._size])
 
-    def _run(self, members: Sequence[Member]) -> Iterator[Ran]:
+    def _run(self, members: Sequence[Member]) -> Iterator[CaseOutcome]:
         arrays = [
-            _stacked([member.arrays[n] for member in members], room, self._size)
-            for n, room in enumerate(self._rooms)
+            _stacked([member.arrays[n] for member in members], padded, self._size)
+            for n, padded in enumerate(self._padded_shapes)
         ]
         spare = [members[0]] * (self._size - len(members))
         numbers = np.array([member.numbers for member in (*members, *spare)], np.int32)
@@ -65,7 +68,9 @@ class Batched:
         may_be_fast = not any(member.is_empty for member in members)
         with jax.enable_x64(True):
             outcome = self._attempts[may_be_fast].now(arrays, numbers)
-        results, faults, _ = jax.tree.map(np.asarray, outcome)
+        outcome = jax.tree.map(np.asarray, outcome)
+        results = outcome.results
+        faults = outcome.faults
         for number, member in enumerate(members):
             shapes = member.result_shapes or [result.shape[1:] for result in results]
             own = (
@@ -74,20 +79,22 @@ class Batched:
             fault = None
             if faults is not None and faults.site[number] != NO_FAULT:
                 fault = faults.describe(int(faults.site[number]), faults.details[number].tolist())
-            yield Ran(tuple(np.array(result) for result in own), fault)
+            yield CaseOutcome(tuple(np.array(result) for result in own), fault)
 
 
-def _stacked(arrays: Sequence[Array], room: Shape, size: int) -> Array:
-    """Padding repeats the edge, so it raises no doubt that the true elements would not."""
-    batch = np.empty((size, *room), arrays[0].dtype)
+def _stacked(arrays: Sequence[Array], padded: Shape, size: int) -> Array:
+    """Pad and stack the arrays. Padding repeats the edge, so it needs the exact path only if they do."""
+    batch = np.empty((size, *padded), arrays[0].dtype)
     for number, array in enumerate(arrays):
-        place, true = batch[number, ...], list(map(slice, array.shape))
+        place = batch[number, ...]
+        true = list(map(slice, array.shape))
         if not array.size:
             place[...] = 1
             continue
         place[tuple(true)] = array
         for axis in reversed(range(array.ndim)):
-            if (extent := array.shape[axis]) < room[axis]:
+            extent = array.shape[axis]
+            if extent < padded[axis]:
                 place[(*true[:axis], slice(extent, None))] = place[(*true[:axis], slice(extent - 1, extent))]
     batch[len(arrays) :] = batch[0]
     return batch

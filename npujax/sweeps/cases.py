@@ -19,9 +19,9 @@ from npujax.ops.dtypes import DType
 from npujax.pypto.types import is_integer
 from npujax.runtime.arrays import scalar_argument, tensor_argument
 from npujax.runtime.host import as_numpy
-from npujax.runtime.parameters import Parameter
+from npujax.runtime.runnable import Parameter
+from npujax.sweeps.batcher import Sizes
 from npujax.sweeps.space import Space
-from npujax.sweeps.subjects import KernelSubject, Sizes
 from npujax.sweeps.tables import cells
 from npujax.sweeps.tables.rows import Operand, Place, Row
 
@@ -98,7 +98,7 @@ def case_seed(seed: int, name: str) -> int:
 
 def check_counts(space: Space, sizes: Sequence[Any], recipes: Sequence[Recipe | None]) -> None:
     """Refuse a kernel's integer scalar that has no value. It is nearly always a count, so none is drawn."""
-    if isinstance(space.subject, KernelSubject):
+    if not space.batcher.declares_sizes:
         for each, size, recipe in zip(space.parameters, sizes, recipes, strict=True):
             if each.shape is None and not each.dtype.is_float and size is None and recipe is None:
                 hint = f"give it a number or a size: --shape x=NxD --scalar {each.name}=N*D"

@@ -13,9 +13,11 @@ from npujax.autoschedule.scheduled import ScheduledKernel
 from npujax.diagnostics import Error
 from npujax.graph import dims
 from npujax.kernel import ir
+from npujax.kernel.analysis import Analysis
 from npujax.ops.sizes import ceil_div
+from npujax.runtime.graphs.sized import SizedGraph
+from npujax.sweeps.batcher import Sizes
 from npujax.sweeps.space import Point, Space
-from npujax.sweeps.subjects import GraphSubject, KernelSubject
 from npujax.targets import UB_ALIGNMENT
 
 _LARGEST = 2**31 - 1
@@ -35,10 +37,8 @@ def find_edges(space: Space) -> list[Edge]:
     """Return the edges, however large, with those of tiling keys first. A label may have several."""
     if not space.free:
         return []
-    subject = space.subject
-    own = _of_tilings(space, subject) if isinstance(subject, GraphSubject) else _of_launches(space, subject)
     edges: dict[Edge, None] = {}
-    for label, point in (*own, *_of_any_kernel(space)):
+    for label, point in (*space.batcher.edges(space), *_of_any_kernel(space)):
         fitted = space.fitted(point)
         if fitted:
             edges[Edge(label, *fitted)] = None
@@ -69,7 +69,7 @@ def _of_any_kernel(space: Space) -> Iterator[tuple[str, Point]]:
         rows = (shape[-1] * each.dtype.itemsize for each, shape in pairs if each.shape and shape)
         return all(size % UB_ALIGNMENT == 0 for size in rows)
 
-    least = (0, 1) if isinstance(space.subject, GraphSubject) else (1,)  # PyPTO refuses empty tensors
+    least = (0, 1) if space.batcher.allows_empty_tensors else (1,)
     for name, along in dict(_lines(space)).items():
         yield from ((f"{name} is {size}", along(size)) for size in least if is_accepted(along(size)))
         for point in filter(is_accepted, map(along, (37, 63, 64, 65, 129))):
@@ -105,19 +105,21 @@ def _traits(kernel: ScheduledKernel) -> dict[str, str]:
     return traits
 
 
-def _of_tilings(space: Space, subject: GraphSubject) -> Iterator[tuple[str, Point]]:
+def tiling_edges(
+    space: Space, sized: Callable[[Sizes], SizedGraph], *, has_several_kernels: bool
+) -> Iterator[tuple[str, Point]]:
     """Yield the edges of a graph: where a trait changes, and where the last tile is ragged."""
 
     @functools.cache
     def scheduled(point: Point) -> list[ScheduledKernel]:
         fitted = space.fitted(point)
         try:
-            return list(subject.plan(space.sizes(fitted[0])).scheduled.values()) if fitted else []
+            return list(sized(space.sizes(fitted[0])).scheduled.values()) if fitted else []
         except Error:  # a scheduler refuses these sizes
             return []
 
     def prefix(kernel: ScheduledKernel) -> str:
-        return f"{kernel.symbolic.kernel.name}: " if len(subject.program._planner.kernels) > 1 else ""
+        return f"{kernel.symbolic.kernel.name}: " if has_several_kernels else ""
 
     @functools.cache
     def traits(point: Point) -> dict[tuple[str, str], str]:
@@ -176,15 +178,16 @@ def _powers_of_two(space: Space, along: _Line) -> list[int]:
     return sizes
 
 
-def _of_launches(space: Space, subject: KernelSubject) -> Iterator[tuple[str, Point]]:
+def launch_edges(
+    space: Space, analysis_at: Callable[[Sizes], Analysis], blocks: int
+) -> Iterator[tuple[str, Point]]:
     """Yield the edges of a PyPTO kernel: the sizes around a warp, a block, the grid and each tile."""
     usual = (64,) * len(space.free)
     accepted = space.accepted(usual) or space.accepted((1,) * len(usual))
     try:
-        analysis = subject.facts(space.sizes(accepted[0] if accepted else usual))
+        analysis = analysis_at(space.sizes(accepted[0] if accepted else usual))
     except Error:  # each case will report it
         return
-    blocks = subject.program.options.blocks
     widths: dict[int, str] = {}
     for launch in analysis.statements:
         if isinstance(launch, ir.Launch):

@@ -1,4 +1,4 @@
-"""What a worker does with a case: plan, check, run and judge."""
+"""What a worker does with a case: check, run and judge."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from npujax.diagnostics import Diagnostic, Error, error
 from npujax.golden import numbers
@@ -16,21 +16,25 @@ from npujax.golden.bounds.bound import on_demand
 from npujax.golden.deciding import Question
 from npujax.golden.files import need_torch
 from npujax.golden.formats import Format
+from npujax.golden.inspector import Inspector
+from npujax.golden.kinds import inspector_of
 from npujax.golden.numbers import Array
 from npujax.golden.rules import check_rules, rules_of
 from npujax.golden.standards import Standard, chosen_standard
-from npujax.golden.subject import KernelSubject
 from npujax.golden.verdicts import judge
-from npujax.runtime.graphs.buckets import Bucket
+from npujax.runtime.runnable import with_scalars
 from npujax.sweeps import judging
+from npujax.sweeps.batcher import Batcher, Checked, FindBounds, Job
+from npujax.sweeps.buckets import Bucket
 from npujax.sweeps.cases import Case, is_alike, type_name
 from npujax.sweeps.goldens import write_golden
 from npujax.sweeps.records import Record, described, findings_text, refused
-from npujax.sweeps.subjects import Checked, Job, Subject, refusal_of
 
 
 @dataclass(frozen=True)
 class Judge:
+    """How a sweep judges its cases, and where it writes their goldens."""
+
     standard: Standard | None = None  # None is the default verdict, by what rounding can explain
     outputs: Path | None = None  # the device's, which are then judged in place of the emulation
     goldens: Path | None = None
@@ -71,79 +75,110 @@ def judge_of(
 class Task:
     bucket: Bucket
     cases: tuple[Case, ...]
-    is_trial: bool = False  # a step of shrinking, which writes nothing
-    notes_files: bool = False  # those that the reference opens, which a resumed sweep must know
+    is_shrinking: bool = False  # a step of shrinking, which writes nothing
+    records_files: bool = False  # those that the reference opens, which a resumed sweep must know
+
+
+@dataclass(frozen=True)
+class _Sides:
+    """The outputs of one case, from each source that a verdict may compare."""
+
+    actuals: Sequence[Array]  # those that are judged: the device's, or else the emulation's
+    results: Sequence[Array]  # the emulation's
+    theirs: Sequence[Array] | None  # those of the user's reference function
+    float64: Callable[[], Sequence[Array]]
 
 
 class Engine:
-    def __init__(self, subject: Subject, settings: Judge, reference: Callable[..., Any] | None) -> None:
-        self.subject, self.settings, self.reference = subject, settings, reference
+    """Turns a task into a record for each of its cases."""
+
+    def __init__(self, batcher: Batcher, settings: Judge, reference: Callable[..., Any] | None) -> None:
+        self.batcher = batcher
+        self.settings = settings
+        self.reference = reference
 
     def __call__(self, task: Task) -> list[Record]:
-        step, cases = task.bucket.members, task.cases
-        batches = (cases[start : start + step] for start in range(0, len(cases), step))
+        step = task.bucket.members
+        batches = (task.cases[start : start + step] for start in range(0, len(task.cases), step))
         return [record for batch in batches for record in self._isolated(task, batch)]
 
     def _isolated(self, task: Task, cases: Sequence[Case]) -> list[Record]:
-        """Whatever goes wrong with one case must not touch the others."""
+        """Run a batch. If that raises, run each case alone, so that one cannot fail the others."""
         try:
             return self._batch(task, cases)
         except Exception as problem:
             if len(cases) > 1:
                 return [record for case in cases for record in self._isolated(task, [case])]
-            return [refused(cases[0], self.subject.parameters, refusal_of(problem))]
+            refusal = problem if isinstance(problem, Error) else error("internal", repr(problem))
+            return [refused(cases[0], self.batcher.parameters, refusal.diagnostics)]
 
     def _batch(self, task: Task, cases: Sequence[Case]) -> list[Record]:
-        subject, records, jobs = self.subject, {}, {}
+        batcher = self.batcher
+        records: dict[int, Record] = {}
+        jobs: dict[int, Job] = {}
         for number, case in enumerate(cases):
-            checked = subject.check(case.sizes)
-            found = self._graded([*checked.findings, *subject.warnings() * self.settings.strict])
-            if not _has_error(found):
-                arrays = self._with_indices(case).arguments(checked.parameters)
-                found += self._graded(subject.watched((checked, arrays)))
-            if _has_error(found):
-                records[number] = refused(case, subject.parameters, found, _keys(checked))
+            job = self._job(case)
+            if _has_error(job.checked.findings):
+                records[number] = refused(case, batcher.parameters, job.checked.findings, _keys(job.checked))
             else:
-                jobs[number] = dataclasses.replace(checked, findings=found), arrays
-        ran = subject.run(task.bucket, list(jobs.values())) if jobs else []
+                jobs[number] = job
+        outcomes = batcher.run(task.bucket, list(jobs.values())) if jobs else []
 
         @functools.cache
-        def float64() -> dict[int, Sequence[Array]]:
-            precise = subject.float64(task.bucket, list(jobs.values()))
+        def all_in_float64() -> dict[int, Sequence[Array]]:
+            precise = batcher.run_in_float64(task.bucket, list(jobs.values()))
             return {number: each.results for number, each in zip(jobs, precise, strict=True)}
 
-        for (number, job), each in zip(jobs.items(), ran, strict=True):
-            case, found = cases[number], [*job[0].findings, *filter(None, [each.fault])]
-            try:
-                if not each.fault:
-                    precise = functools.partial(lambda number: float64()[number], number)
-                    records[number] = self._judged(task, case, job, each.results, precise)
+        def float64(number: int) -> Sequence[Array]:
+            return all_in_float64()[number]
+
+        for (number, job), outcome in zip(jobs.items(), outcomes, strict=True):
+            case = cases[number]
+            if outcome.fault:
+                errors = [outcome.fault]
+            else:
+                try:
+                    precise = functools.partial(float64, number)
+                    records[number] = self._judged(task, case, job, outcome.results, precise)
                     continue
-            except Error as refusal:
-                found += refusal.diagnostics
-                case = dataclasses.replace(case, must_be_refused=False)  # it ran, and only judging failed
-            records[number] = refused(case, subject.parameters, found, _keys(job[0]))
+                except Error as refusal:
+                    errors = refusal.diagnostics
+                    case = dataclasses.replace(case, must_be_refused=False)  # it ran, and only judging failed
+            found = [*job.checked.findings, *errors]
+            records[number] = refused(case, batcher.parameters, found, _keys(job.checked))
         return [records[number] for number in range(len(cases))]
+
+    def _job(self, case: Case) -> Job:
+        """Check a case and make its arguments. If its sizes already give an error, it gets none."""
+        checked = self.batcher.check(case.sizes)
+        found = self._graded(checked.findings)
+        if self.settings.strict:  # otherwise the report gives these once
+            found += self._graded(self.batcher.warnings())
+        arrays = []
+        if not _has_error(found):
+            arrays = self._with_indices(case).arguments(checked.parameters)
+            found += self._graded(self.batcher.run_findings(Job(checked, arrays)))
+        return Job(dataclasses.replace(checked, findings=found), arrays)
 
     def arguments(self, case: Case) -> list[Array]:
         if case.refusal:
             raise case.refusal
-        return self._with_indices(case).arguments(self.subject.check(case.sizes).parameters)
+        return self._with_indices(case).arguments(self.batcher.check(case.sizes).parameters)
 
     def _with_indices(self, case: Case) -> Case:
-        """An index tensor with no range of its own stays within the axis that it indexes."""
-        pairs = zip(self.subject.parameters, case.recipes, strict=True)
+        """Give each index tensor that has no range of its own the range of the axis that it indexes."""
+        pairs = zip(self.batcher.parameters, case.recipes, strict=True)
         if not any(each.shape is not None and not each.dtype.is_float and not own for each, own in pairs):
             return case
-        found = self.subject.golden.index_recipes([0 if size is None else size for size in case.sizes])
-        return dataclasses.replace(
-            case, recipes=tuple(own or found.get(n) for n, own in enumerate(case.recipes))
-        )
+        found = inspector_of(self.batcher.runnable, with_scalars(case.sizes)).index_recipes()
+        recipes = tuple(own or found.get(number) for number, own in enumerate(case.recipes))
+        return dataclasses.replace(case, recipes=recipes)
 
     def _graded(self, found: Sequence[Diagnostic]) -> list[Diagnostic]:
-        return [
-            dataclasses.replace(each, severity="error") if self.settings.strict else each for each in found
-        ]
+        """Return the findings, with each warning as an error if the sweep is strict."""
+        if self.settings.strict:
+            return [dataclasses.replace(each, severity="error") for each in found]
+        return list(found)
 
     def _judged(
         self,
@@ -153,104 +188,104 @@ class Engine:
         results: Sequence[Array],
         float64: Callable[[], Sequence[Array]],
     ) -> Record:
-        (checked, arrays), standard = job, self.settings.standard
-        _check_expected(case, checked, results)
-        if self.settings.goldens and not task.is_trial:
+        """Write the golden of a case that has run, if that is asked for, and judge the case."""
+        settings = self.settings
+        names = job.checked.outputs
+        _check_expected(case, job.checked, results)
+        inspector = inspector_of(self.batcher.runnable, job.arrays)
+        golden_bounds = functools.cache(inspector.bounds)
+        if settings.goldens and not task.is_shrinking:
             write_golden(
-                self.subject, self.settings.goldens, self.settings.golden_format, case, job, results, float64
+                inspector, settings.goldens, settings.golden_format, case, results, float64, golden_bounds
             )
-        folder = self.settings.outputs
-        actuals = judging.of_device(folder, case.name, checked.outputs, results) if folder else results
-        theirs = self.reference and judging.of_function(self.reference, arrays, checked.outputs, results)
-        if standard is None:
-            judged = self._by_default(task, job, actuals, results, theirs, float64)
+        actuals = (
+            judging.of_device(settings.outputs, case.name, names, results) if settings.outputs else results
+        )
+        theirs = self.reference and judging.of_function(self.reference, job.arrays, names, results)
+        sides = _Sides(actuals, results, theirs, float64)
+        if settings.standard:
+            judged = self._by_standard(settings.standard, inspector, sides)
         else:
-            judged = self._by_standard(standard, arrays, actuals, results, theirs, float64)
-        misses = {
-            name: each.miss(actual)
-            for name, each, actual in zip(checked.outputs, judged, actuals, strict=True)
-            if not each.verdict.passed
-        }
-        is_undecided = bool(misses) and all(each.verdict.word != "FAIL" for each in judged)
-        cause = (
-            f"{'undecided' if is_undecided else 'wrong'} {', '.join(misses)}"
-            + f" under tiling key {_keys(checked)}" * bool(checked.keys)
-        )
-        cause = "it ran, and the table expects a refusal" if case.must_be_refused else cause * bool(misses)
-        notes = [*(f"{name}: {miss}" for name, miss in misses.items()), findings_text(checked.findings)]
-        errors = [each.verdict.errors for each in judged]
-        return Record(
-            status="error" if is_undecided else "fail" if cause else "pass",
-            cause=cause,
-            tiling_key=_keys(checked),
-            max_error=max((float(each.max_error) for each in errors), default=None),
-            mere=max((float(each.mere) for each in errors), default=None),
-            mare=max((float(each.mare) for each in errors), default=None),
-            outside=sum(int(each.outside) for each in errors),
-            within_bound=sum(int(each.within_bound) for each in judged),
-            diagnostics=" | ".join(filter(None, notes)),
-            **described(case, checked.parameters),
-        )
+            bounds = functools.partial(self.batcher.bounds, task.bucket, job, golden_bounds)
+            judged = self._by_default(names, inspector, sides, bounds)
+        return _record(case, job.checked, judged, actuals)
 
     def _by_default(
-        self,
-        task: Task,
-        job: Job,
-        actuals: Sequence[Array],
-        results: Sequence[Array],
-        theirs: Sequence[Array] | None,
-        float64: Callable[[], Sequence[Array]],
+        self, names: Sequence[str], inspector: Inspector, sides: _Sides, bounds: FindBounds
     ) -> list[judging.Judged]:
-        checked, arrays = job
-        bound = on_demand(lambda: self.subject.bounds(task.bucket, job))
-        if theirs is None and not self.settings.outputs:
+        bound = on_demand(bounds)
+        if sides.theirs is None and not self.settings.outputs:
             return [
-                judging.against_float64(actual, float64()[number], functools.partial(bound, number))
-                for number, actual in enumerate(actuals)
+                judging.against_float64(actual, sides.float64()[number], functools.partial(bound, number))
+                for number, actual in enumerate(sides.actuals)
             ]
-        golden = self.subject.golden
-        kernel = (golden, arrays) if isinstance(golden, KernelSubject) else None
-        labels = golden.labels(arrays) if kernel else [None] * len(results)
+        labels = inspector.labels() if self.batcher.judges_with_labels else None
         questions = []
-        for number, name in enumerate(checked.outputs):
-            expected = Expected(results[number], labels[number], functools.partial(bound, number))
-            questions.append(Question(name, actuals[number], expected, theirs[number] if theirs else None))
-        return judging.by_default(questions, float64, rules_of(self.settings.unordered), lambda: kernel)
+        for number, name in enumerate(names):
+            label = labels[number] if labels else None
+            expected = Expected(sides.results[number], label, functools.partial(bound, number))
+            another = sides.theirs[number] if sides.theirs else None
+            questions.append(Question(name, sides.actuals[number], expected, another))
+        return judging.by_default(
+            questions, sides.float64, rules_of(self.settings.unordered), lambda: inspector
+        )
 
-    def _by_standard(
-        self,
-        standard: Standard,
-        arrays: Sequence[Array],
-        actuals: Sequence[Array],
-        results: Sequence[Array],
-        theirs: Sequence[Array] | None,
-        float64: Callable[[], Sequence[Array]],
-    ) -> list[judging.Judged]:
-        goldens, seconds = self._sides(standard, results, theirs, float64)
+    def _by_standard(self, standard: Standard, inspector: Inspector, sides: _Sides) -> list[judging.Judged]:
+        goldens, seconds = self._goldens_for(standard, sides)
+        labels = functools.cache(inspector.labels)
         judged = []
-        for number, (actual, golden, second) in enumerate(zip(actuals, goldens, seconds, strict=True)):
-            is_integer = not numbers.dtype_of(actual).is_float
-            quantised = is_integer and self.subject.golden.labels(arrays)[number].quantised
+        for number, (actual, golden, second) in enumerate(zip(sides.actuals, goldens, seconds, strict=True)):
+            quantised = not numbers.dtype_of(actual).is_float and labels()[number].quantised
             verdict = judge(actual, golden, standard, second=second, quantised=quantised)
             judged.append(judging.Judged(verdict, golden))
         return judged
 
-    def _sides(
-        self,
-        standard: Standard,
-        results: Sequence[Array],
-        theirs: Sequence[Array] | None,
-        float64: Callable[[], Sequence[Array]],
+    def _goldens_for(
+        self, standard: Standard, sides: _Sides
     ) -> tuple[Sequence[Array], Sequence[Array | None]]:
         """Return the goldens that a standard asks for, and the second implementation that some use."""
+        results = sides.results
         if standard.rule == "dual":
-            pairs = zip(theirs or results, results, strict=True)
-            return float64(), [numbers.narrowed(x, numbers.dtype_of(like)) for x, like in pairs]
-        if theirs is not None:
-            return theirs, [None] * len(results)
+            pairs = zip(sides.theirs or results, results, strict=True)
+            return sides.float64(), [numbers.narrowed(x, numbers.dtype_of(like)) for x, like in pairs]
+        if sides.theirs is not None:
+            return sides.theirs, [None] * len(results)
         if not self.settings.outputs:
-            return float64(), [None] * len(results)
-        return float64() if standard.wants_float64 else results, results
+            return sides.float64(), [None] * len(results)
+        return sides.float64() if standard.wants_float64 else results, results
+
+
+def _record(
+    case: Case, checked: Checked, judged: Sequence[judging.Judged], actuals: Sequence[Array]
+) -> Record:
+    misses = {
+        name: each.miss(actual)
+        for name, each, actual in zip(checked.outputs, judged, actuals, strict=True)
+        if not each.verdict.passed
+    }
+    is_undecided = bool(misses) and all(each.verdict.word != "FAIL" for each in judged)
+    cause = ""
+    if case.must_be_refused:
+        cause = "it ran, and the table expects a refusal"
+    elif misses:
+        cause = f"{'undecided' if is_undecided else 'wrong'} {', '.join(misses)}"
+        if checked.keys:
+            cause += f" under tiling key {_keys(checked)}"
+    status: Literal["fail", "pass"] = "fail" if cause else "pass"
+    notes = [*(f"{name}: {miss}" for name, miss in misses.items()), findings_text(checked.findings)]
+    errors = [each.verdict.errors for each in judged]
+    return Record(
+        status="error" if is_undecided else status,
+        cause=cause,
+        tiling_key=_keys(checked),
+        max_error=max((float(each.max_error) for each in errors), default=None),
+        mere=max((float(each.mere) for each in errors), default=None),
+        mare=max((float(each.mare) for each in errors), default=None),
+        outside=sum(int(each.outside) for each in errors),
+        within_bound=sum(int(each.within_bound) for each in judged),
+        diagnostics=" | ".join(filter(None, notes)),
+        **described(case, checked.parameters),
+    )
 
 
 def _has_error(found: Sequence[Diagnostic]) -> bool:
@@ -262,16 +297,19 @@ def _keys(checked: Checked) -> str:
 
 
 def _check_expected(case: Case, checked: Checked, results: Sequence[Array]) -> None:
-    """A row for another axis or type than the kernel's would otherwise pass as if it had been run."""
+    """Refuse a row whose outputs are not the kernel's. It would otherwise pass as if it had been run."""
     if len(case.expected) > len(results):
         raise error("shape", f"the table has {len(case.expected)} outputs, and the kernel {len(results)}")
     if len(case.expected) < len(results):
         return
     for name, stated, result in zip(checked.outputs, case.expected, results, strict=True):
-        sizes = ([size for size in shape or () if size != 1] for shape in (stated.shape, result.shape))
-        is_widened = result.dtype == "float64"
-        if next(sizes) != next(sizes) or not (is_widened or is_alike(stated.dtype, numbers.dtype_of(result))):
-            table = f"{type_name(stated.dtype or numbers.dtype_of(result))} of shape {stated.shape}"
-            raise error(
-                "shape", f"the table has {name} as {table}, and the kernel as {result.dtype} {result.shape}"
-            )
+        dtype = numbers.dtype_of(result)
+        has_type = result.dtype == "float64" or is_alike(stated.dtype, dtype)  # float64 mode widens any float
+        if not has_type or _squeezed(stated.shape or ()) != _squeezed(result.shape):
+            table = f"{type_name(stated.dtype or dtype)} of shape {stated.shape}"
+            message = f"the table has {name} as {table}, and the kernel as {result.dtype} {result.shape}"
+            raise error("shape", message)
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]

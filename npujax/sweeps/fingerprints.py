@@ -164,7 +164,7 @@ class _Walk:
             case Source():
                 return "kernel", [value.original]
             case Program():
-                return value.to_mlir(), [value._options]
+                return value.to_mlir(), [value.options]
             case KernelFunction():
                 return "kernel", [value.variant, value.options]
             case Iterator():

@@ -14,7 +14,6 @@ from npujax.golden.inputs import STANDARD_RECIPES, Recipe
 from npujax.sweeps.cases import Case, case_seed, check_counts
 from npujax.sweeps.edges import Edge, find_edges
 from npujax.sweeps.space import Point, Space
-from npujax.sweeps.subjects import GraphSubject
 
 MAX_ELEMENTS = 1 << 21  # enough to give each core of a 910B more than one tile
 
@@ -46,7 +45,7 @@ def generate(space: Space, count: int, seed: int, data: Mapping[int, Recipe], ma
     edges = find_edges(space)
     labels, reasons = _usable_edges(space, edges, limit, check_launch=accepted is not None)
     # Where each shape costs a compilation, a random shape too meets every distribution.
-    is_cheap = isinstance(space.subject, GraphSubject) and space.subject.buckets.can_pad
+    is_cheap = space.batcher.can_pad
     points = list(labels)
     random_count = max(len(points), _RECIPE_COUNT) if is_cheap else _RECIPE_COUNT
     round_length = len(points) + random_count

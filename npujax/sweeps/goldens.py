@@ -13,16 +13,18 @@ import numpy as np
 from npujax.diagnostics import Error
 from npujax.golden.folder import SCRATCH, kept_copy, remove, writing_in
 from npujax.golden.formats import BESIDE, MANIFEST, Format, ttk_folder
+from npujax.golden.inspector import Inspector
 from npujax.golden.making import case_of, with_bounds
 from npujax.golden.manifest import entries, is_ours, read_manifest
 from npujax.golden.numbers import Array
 from npujax.golden.writer import write_case
+from npujax.runtime.runnable import with_scalars
+from npujax.sweeps.batcher import Batcher, FindBounds
 from npujax.sweeps.cases import Case
 from npujax.sweeps.fingerprints import file_digest
 from npujax.sweeps.judging import folder_name
 from npujax.sweeps.records import Record
 from npujax.sweeps.store import UNWRITTEN
-from npujax.sweeps.subjects import Job, Subject
 from npujax.sweeps.tables.rows import Attribute, Operand, Place, Row
 
 _OF_A_GOLDEN = re.compile(
@@ -31,24 +33,22 @@ _OF_A_GOLDEN = re.compile(
 
 
 def write_golden(
-    subject: Subject,
+    inspector: Inspector,
     root: Path,
     format_name: str,
     case: Case,
-    job: Job,
     results: Sequence[Array],
     float64: Callable[[], Sequence[Array]],
+    bounds: FindBounds,
 ) -> None:
     recipes = [str(each) if each else None for each in case.recipes]
     try:
-        references: Sequence[Array | None] = float64()
+        references = float64()
     except Error:  # float64 mode refuses the kernel, as for a bitcast
-        references = [None] * len(results)
-    stored = case_of(
-        subject.golden, job[1], results=results, references=references, seed=case.seed, recipes=recipes
-    )
+        references = None
+    stored = case_of(inspector, results, references, seed=case.seed, recipes=recipes)
     folder, form = _place(root, format_name, case.name)
-    write_case(folder, with_bounds(subject.golden, stored), form, force=True, among_others=True)
+    write_case(folder, with_bounds(stored, bounds), form, force=True, among_others=True)
 
 
 def _place(root: Path, format_name: str, case: str) -> tuple[Path, Format]:
@@ -147,17 +147,19 @@ def _files_of_golden(homes: Sequence[_Home]) -> list[Path]:
     return [*leftovers, *(listed or usual)]
 
 
-def as_rows(subject: Subject, cases: Sequence[Case]) -> Iterator[Row]:
-    """Those of the cases that fit the kernel."""
+def as_rows(batcher: Batcher, cases: Sequence[Case]) -> Iterator[Row]:
+    """Yield a table's row for each case that fits the kernel."""
     nowhere = Place("", "")
     for case in cases:
         if case.skipped or case.refusal:
             continue
         try:
-            parameters, outputs = subject.check(case.sizes).parameters, subject.output_types(case.sizes)
+            parameters = batcher.check(case.sizes).parameters
+            types = batcher.runnable.outputs(*with_scalars(case.sizes))
         except Error:
             continue
-        inputs, scalars = [], {}
+        inputs = []
+        scalars = {}
         for number, each in enumerate(parameters):
             if each.shape is None:
                 scalars[each.name] = Attribute(np.asarray(case.argument(number, each)).item(), nowhere)
@@ -165,4 +167,5 @@ def as_rows(subject: Subject, cases: Sequence[Case]) -> Iterator[Row]:
                 inputs.append(Operand(case.sizes[number], each.dtype, case.recipes[number]))
                 if case.given and isinstance(case.given[number], tuple):
                     scalars[each.name] = Attribute(case.given[number], nowhere, fills_input=True)
-        yield Row(case.name, tuple(inputs), tuple(Operand(*each) for each in outputs), nowhere, scalars)
+        outputs = tuple(Operand(each.shape, each.dtype) for each in types)
+        yield Row(case.name, tuple(inputs), outputs, nowhere, scalars)

@@ -1,4 +1,4 @@
-"""Holds a case's outputs against what they should be."""
+"""Compares a case's outputs with what they should be."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from npujax.diagnostics import error
 from npujax.golden import numbers
 from npujax.golden.allowances import Expected
 from npujax.golden.bounds.bound import Bound
-from npujax.golden.deciding import OpenKernel, Question, decide
+from npujax.golden.deciding import OpenInspector, Question, decide
 from npujax.golden.files import read_exactly
 from npujax.golden.formats import ttk_folder
 from npujax.golden.numbers import Array
@@ -40,6 +40,7 @@ class Judged:
     notes: tuple[str, ...] = ()
 
     def miss(self, actual: Array) -> str:
+        """Return in words how an output that did not pass has missed."""
         checks = "; ".join(str(check) for check in self.verdict.checks if not check.passed)
         errors = self.verdict.errors
         first = int(np.argmax(self.verdict.outside)) if errors.outside else errors.worst
@@ -53,22 +54,24 @@ def against_float64(actual: Array, precise: Array, bound: Callable[[], Bound | N
 
     It is a faultless device by construction, so the bound, which is costly, is spared where `mixed` will do.
     """
-    screened = judge(actual, precise, _EVERY_ELEMENT)
-    if screened.passed or bound() is None:
-        return Judged(screened, precise)
+    mixed = judge(actual, precise, _EVERY_ELEMENT)
+    if mixed.passed or bound() is None:
+        return Judged(mixed, precise)
     own = by_rounding(actual, Expected(precise, bound=bound))
-    outside = np.zeros(actual.size, bool) if own.undecided else own.outside & screened.outside
+    outside = np.zeros(actual.size, bool) if own.undecided else own.outside & mixed.outside
     return _with_figures(verdict_of(actual, precise, outside), actual, precise, precise)
 
 
 def by_default(
-    questions: Sequence[Question], precise: Callable[[], Sequence[Array]], rules: Rules, kernel: OpenKernel
+    questions: Sequence[Question],
+    precise: Callable[[], Sequence[Array]],
+    rules: Rules,
+    open_inspector: OpenInspector,
 ) -> list[Judged]:
     """Judge the device, or the emulation by a reference. The figures are against that, or else float64."""
+    answers = decide(questions, rules, open_inspector)
     judged = []
-    for number, (question, answer) in enumerate(
-        zip(questions, decide(questions, rules, kernel), strict=True)
-    ):
+    for number, (question, answer) in enumerate(zip(questions, answers, strict=True)):
         assert answer is not None and question.actual is not None
         if question.another is not None:
             against = question.another
@@ -97,7 +100,9 @@ def of_function(
         raise error("usage", f"the reference raised {type(problem).__name__}: {problem}") from None
     if isinstance(given, Mapping):
         given = [given[name] for name in names if name in given]
-    results = given if isinstance(given, tuple | list) else [] if given is None else [given]
+    elif given is None:
+        given = []
+    results = given if isinstance(given, tuple | list) else [given]
     if len(results) != len(like):
         raise error("usage", f"the reference must return {', '.join(names)}, but gave {len(results)} of them")
     return [_comparable(*each) for each in zip(results, names, like, strict=True)]
@@ -120,7 +125,7 @@ def _comparable(result: Any, name: str, like: Array) -> Array:
 
 
 def folder_name(case: str) -> str:
-    """A name from a table must not lead out of the folder."""
+    """Return a case's name with the characters quoted that could lead out of a folder."""
     return re.sub(r'^\.|[/\\:*?"<>|%\x00-\x1f]', lambda found: quote(found[0], "").replace(".", "%2E"), case)
 
 
@@ -133,12 +138,14 @@ def output_files(folder: Path, case: str) -> list[Path]:
 
 
 def of_device(folder: Path, case: str, names: Sequence[str], like: Sequence[Array]) -> list[Array]:
-    files, results = output_files(folder, case), []
+    """Read the outputs that the device wrote for a case."""
+    files = output_files(folder, case)
+    results = []
     for number, (name, array) in enumerate(zip(names, like, strict=True)):
         alone = f"|output|{re.escape(folder_name(case))}" if len(like) == 1 else ""
-        pattern = re.compile(rf"output_?{number}(_.*)?|output_{re.escape(name)}{alone}")
         # A result that MLIR calls %1 need not be output 1.
-        pattern = re.compile(rf"output_?{number}(_.*)?{alone}") if name.isdecimal() else pattern
+        by_name = "" if name.isdecimal() else f"|output_{re.escape(name)}"
+        pattern = re.compile(rf"output_?{number}(_.*)?{by_name}{alone}")
         found = [path for path in files if pattern.fullmatch(path.stem)]
         if len(found) != 1:
             wanted = folder / folder_name(case) / f"output_{number}"

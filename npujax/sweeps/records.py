@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from npujax.diagnostics import WRONG_CALL, Diagnostic
-from npujax.runtime.parameters import Parameter
+from npujax.runtime.runnable import Parameter
 from npujax.sweeps.cases import Case
 
 Status = Literal["pass", "fail", "error", "skipped"]

@@ -42,6 +42,7 @@ def resumption(
     failed: bool,
     only: bool,
 ) -> Resumption:
+    """Return the cases that are to run now, and notes on those that are kept or redone."""
     known = {case.name: earlier[case.name] for case in asked if case.name in earlier}
     stale = {name for name, each in known.items() if (each.stamp, each.setup) != (stamps[name], setup)}
     damaged = {name for name in known.keys() - stale if not goldens.is_intact(name, known[name].golden)}

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, Protocol
 
 from npujax.diagnostics import error, optional_module
 from npujax.runtime.cache import keep_compilations, trim_now_and_then
-from npujax.runtime.graphs.buckets import Bucket
+from npujax.sweeps.buckets import Bucket
 from npujax.sweeps.engine import Engine, Task
 from npujax.sweeps.opened_files import Opened, recording_files
 from npujax.sweeps.records import Record, refused
@@ -116,7 +116,7 @@ def run_tasks(runner: Runner, tasks: Iterable[Task], engine: Engine) -> Iterator
                 raise error("limit", f"{deaths_in_a_row} workers died, one after another", help=hint)
             if is_last:
                 found = error("internal", "its worker died twice; it may have run out of memory").diagnostics
-                yield Done([refused(task.cases[0], engine.subject.parameters, found)])
+                yield Done([refused(task.cases[0], engine.batcher.parameters, found)])
             else:
                 queues.retry(task)
 
@@ -130,8 +130,8 @@ def _on_device(engine: Engine, slot: int, task: Task) -> Done:
     import jax
 
     opened: Opened = {}
-    if task.notes_files and engine.reference:
-        engine = Engine(engine.subject, engine.settings, recording_files(engine.reference, opened))
+    if task.records_files and engine.reference:
+        engine = Engine(engine.batcher, engine.settings, recording_files(engine.reference, opened))
     devices = jax.local_devices()
     with jax.default_device(devices[slot % len(devices)]):
         return Done(engine(task), opened)

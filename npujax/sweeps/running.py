@@ -19,7 +19,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from npujax.diagnostics import Error, did_you_mean, error
 from npujax.golden.folder import write_whole, writing_in
-from npujax.runtime.graphs.buckets import Bucket
+from npujax.sweeps.buckets import Bucket
 from npujax.sweeps.cases import Case
 from npujax.sweeps.engine import Engine, Task
 from npujax.sweeps.fingerprints import digest
@@ -33,14 +33,17 @@ from npujax.sweeps.selection import Selected
 from npujax.sweeps.shrinking import shrunk
 from npujax.sweeps.stamps import code_of, limits_of, setup_of, stamps_of
 from npujax.sweeps.store import GOLDENS, SUMMARY, UNWRITTEN, Earlier, Store
-from npujax.sweeps.subjects import GraphSubject
 
-_TASK_CASES, _TASK_ELEMENTS = 128, 1 << 23  # about a second of work, which is the most that a kill loses
+# A task is about a second of work, which is the most that a kill loses.
+_TASK_CASES = 128
+_TASK_ELEMENTS = 1 << 23
 _CAUSES_SHRUNK = 5
 
 
 @dataclass(frozen=True)
 class Request:
+    """What to run of the selected cases, by whom, and where to keep the results."""
+
     runner: Callable[[], Runner]
     command: Callable[[Case, bool], str]  # that repeats a case; the flag says that it was shrunk
     out: Path | None = None
@@ -62,23 +65,23 @@ def run_sweep(engine: Engine, selected: Selected, request: Request) -> Report:
         request.out and request.out / GOLDENS, settings.golden_format if settings.goldens else None
     )
     with contextlib.ExitStack() as stack:
-        store = stack.enter_context(contextlib.closing(Store(request.out, limits_of(engine.subject))))
+        store = stack.enter_context(contextlib.closing(Store(request.out, limits_of(engine.batcher))))
         earlier = _earlier(store, names, setup, request)
         if request.out:
             stamps = stamps_of(engine, asked, stack.enter_context(_code_digest(engine, store)))
         else:  # nothing will be resumed
             stamps = {case.name: "" for case in asked}
-        plan = resumption(
+        resumed = resumption(
             asked, earlier, stamps, setup, goldens, failed=request.failed, only=bool(request.only)
         )
-        by_name = {case.name: case for case in plan.due}
+        by_name = {case.name: case for case in resumed.due}
         _clear(store, goldens, earlier, by_name.keys(), selected, request)
         store.write_results(store.records(names))
         stack.callback(lambda: store.write_results(store.records(names)))
-        settled, homes = placed(engine, plan.due)
+        settled, homes = placed(engine, resumed.due)
         runner = functools.cache(lambda: stack.enter_context(contextlib.closing(request.runner())))
-        with _progress(request.progress, len(asked), len(asked) - len(plan.due)) as advance:
-            tasks = _tasks(plan.due, homes, notes_files=bool(request.out))
+        with _progress(request.progress, len(asked), len(asked) - len(resumed.due)) as advance:
+            tasks = _tasks(resumed.due, homes, records_files=bool(request.out))
             ran = run_tasks(runner(), tasks, engine) if homes else ()
             for done in itertools.chain([Done(settled)], ran):
                 records = [
@@ -93,13 +96,13 @@ def run_sweep(engine: Engine, selected: Selected, request: Request) -> Report:
             failures = [each for each in store.records(stamps) if each.status == "fail"]
             for record in _shrunk(engine, runner, selected, failures, request):
                 store.add([record], stamps, setup, {})
-        warnings = (findings_text([found]) for found in engine.subject.warnings())
+        warnings = (findings_text([found]) for found in engine.batcher.warnings())
         report = Report(
             tuple(store.records(stamps)),
             rule,
             request.out,
             {} if request.only else selected.missed_edges,
-            (*selected.notes, *plan.notes, *warnings),
+            (*selected.notes, *resumed.notes, *warnings),
             allow_skipped=request.allow_skipped,
             scope=_scope(engine),
         )
@@ -173,20 +176,16 @@ def _scope(engine: Engine) -> tuple[str, ...]:
     """Return what a pass does and does not show, if the kernel is compared with nothing but itself."""
     if engine.reference or engine.settings.outputs:
         return ()
-    if isinstance(engine.subject, GraphSubject):
-        checks = (
-            "the tiling fits UB, no op faults, and the tiled result agrees with the same graph in float64"
-        )
-    else:
-        checks = "UB capacity, bounds, alignment, races, and agreement with the same kernel in float64"
     return (
-        f"checked: {checks}",
+        f"checked: {engine.batcher.checks}",
         "not checked: that it computes what you intend (give --reference), or a device's results (--outputs)",
     )
 
 
 def _rule(engine: Engine) -> str:
-    standard, outputs = engine.settings.standard, engine.settings.outputs
+    """Return in words what is compared with what, and how. Settings that compare nothing are refused."""
+    standard = engine.settings.standard
+    outputs = engine.settings.outputs
     if outputs and not outputs.is_dir():
         raise error("file", "there is no such folder", file=str(outputs))
     is_dual = standard is not None and standard.rule == "dual"
@@ -203,9 +202,12 @@ def _rule(engine: Engine) -> str:
 
 
 def _asked(cases: list[Case], only: Sequence[str]) -> list[Case]:
-    names, chosen = dict.fromkeys(case.name for case in cases), set()
+    """Return the cases that `only` names or matches, or all if it is empty."""
+    names = dict.fromkeys(case.name for case in cases)
+    chosen = set()
     for pattern in only:
-        if not (found := [pattern] if pattern in names else fnmatch.filter(names, pattern)):
+        found = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+        if not found:
             raise error("usage", f"there is no case {pattern!r}", help=did_you_mean(pattern, names))
         chosen.update(found)
     return [case for case in cases if case.name in chosen] if only else cases
@@ -214,46 +216,49 @@ def _asked(cases: list[Case], only: Sequence[str]) -> list[Case]:
 def placed(
     engine: Engine, cases: Sequence[Case], *, is_batched: bool = True
 ) -> tuple[list[Record], dict[str, Bucket]]:
-    """The records of the cases that cannot run, and the bucket of each other."""
-    subject, settled, tightest, seen = engine.subject, [], {}, dict[Bucket, Bucket]()
+    """Return the records of the cases that cannot run, and the bucket of each other."""
+    batcher = engine.batcher
+    settled = []
+    tightest = {}
+    distinct: dict[Bucket, Bucket] = {}  # so that equal buckets are one object
     for case in cases:
         try:
             if case.skipped:
                 settled.append(
-                    Record(status="skipped", cause=case.skipped, **described(case, subject.parameters))
+                    Record(status="skipped", cause=case.skipped, **described(case, batcher.parameters))
                 )
             elif case.refusal:
-                settled.append(refused(case, subject.parameters, case.refusal.diagnostics))
+                settled.append(refused(case, batcher.parameters, case.refusal.diagnostics))
             else:
-                tightest[case.name] = seen.setdefault(bucket := subject.place(case.sizes), bucket)
+                bucket = batcher.place(case.sizes)
+                tightest[case.name] = distinct.setdefault(bucket, bucket)
         except Error as refusal:
-            settled.append(refused(case, subject.parameters, refusal.diagnostics))
-    homes = subject.merged(Counter(tightest.values()))
+            settled.append(refused(case, batcher.parameters, refusal.diagnostics))
+    homes = batcher.merged(Counter(tightest.values()))
     if not is_batched:
         homes = {bucket: dataclasses.replace(home, members=1) for bucket, home in homes.items()}
     return settled, {name: homes[bucket] for name, bucket in tightest.items()}
 
 
-def _tasks(cases: Sequence[Case], homes: Mapping[str, Bucket], *, notes_files: bool) -> Iterator[Task]:
+def _tasks(cases: Sequence[Case], homes: Mapping[str, Bucket], *, records_files: bool) -> Iterator[Task]:
     members: dict[Bucket, list[Case]] = {}
     for case in cases:
         if case.name in homes:
             members.setdefault(homes[case.name], []).append(case)
     for bucket, own in members.items():
-        own.sort(key=_needs_care)  # one such case sends its whole batch down the careful path
+        own.sort(key=_needs_exact)  # one such case sends its whole batch down the exact path
         batches = min(_TASK_CASES, _TASK_ELEMENTS // max(bucket.elements, 1)) // bucket.members
         step = max(batches, 1) * bucket.members
         for start in range(0, len(own), step):
-            yield Task(bucket, tuple(own[start : start + step]), notes_files=notes_files)
+            yield Task(bucket, tuple(own[start : start + step]), records_files=records_files)
 
 
-def _needs_care(case: Case) -> bool:
-    numbers = (
-        n for recipe in case.recipes if recipe for n in (*recipe.including, *(recipe.parameters or ()))
-    )
-    return not all(abs(n) < np.inf for n in numbers) or any(
-        isinstance(s, tuple) and 0 in s for s in case.sizes
-    )
+def _needs_exact(case: Case) -> bool:
+    """Whether the case is known to have a NaN, an infinity or an empty tensor."""
+    recipes = filter(None, case.recipes)
+    numbers = (n for recipe in recipes for n in (*recipe.including, *(recipe.parameters or ())))
+    has_empty_tensor = any(isinstance(size, tuple) and 0 in size for size in case.sizes)
+    return has_empty_tensor or not all(abs(n) < np.inf for n in numbers)
 
 
 def _shrunk(
@@ -264,7 +269,8 @@ def _shrunk(
     request: Request,
 ) -> Iterator[Record]:
     """Shrink the smallest case of each of the commonest causes."""
-    space, cases = selected.space, {case.name: case for case in selected.cases}
+    space = selected.space
+    cases = {case.name: case for case in selected.cases}
     groups: dict[str, list[Record]] = {}
     for record in failures:
         groups.setdefault(record.cause, []).append(record)
@@ -286,8 +292,11 @@ def _shrunk(
 
 @contextlib.contextmanager
 def _progress(wanted: bool, total: int, done: int) -> Iterator[Callable[[Sequence[Record]], None]]:
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), Progress.get_default_columns()[-1])
-    console, wrong = Console(file=sys.stderr), 0
+    """Show a progress bar, and give the function that advances it by some records."""
+    usual = Progress.get_default_columns()
+    columns = (*usual[:2], MofNCompleteColumn(), usual[-1])
+    console = Console(file=sys.stderr)
+    wrong = 0
     with Progress(
         *columns, console=console, disable=not wanted, redirect_stdout=False, redirect_stderr=False
     ) as bar:

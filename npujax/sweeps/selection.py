@@ -12,10 +12,10 @@ from typing import Any
 
 from npujax.diagnostics import error
 from npujax.golden.inputs import Recipe, parse_recipe
+from npujax.sweeps.batcher import Batcher
 from npujax.sweeps.cases import Binder, Case, unused_attributes
 from npujax.sweeps.generation import MAX_ELEMENTS, generate
 from npujax.sweeps.space import Space
-from npujax.sweeps.subjects import KernelSubject, Subject
 from npujax.sweeps.tables import read_table
 from npujax.sweeps.tables.rows import Row
 
@@ -31,7 +31,7 @@ class Selected:
 
 
 def select(
-    subject: Subject,
+    batcher: Batcher,
     cases: Any,
     *,
     seed: int = 0,
@@ -41,8 +41,9 @@ def select(
     max_elements: int | None = None,
     encoding: str | None = None,
 ) -> Selected:
-    """`cases` is a count to generate, the path of a table, or a list."""
-    space, seed = Space(subject, shapes or {}, scalars or {}), whole_number("seed", seed, 0)
+    """Return the cases for `cases`: a count to generate, the path of a table, or a list."""
+    space = Space(batcher, shapes or {}, scalars or {})
+    seed = whole_number("seed", seed, 0)
     recipes = _recipes(space, {"": data} if isinstance(data, str) else data or {})
     choices = _choices_text(seed, space, recipes, max_elements)
     if isinstance(cases, numbers.Integral):
@@ -55,9 +56,11 @@ def select(
         bound = list(map(binder.from_row, rows))
         return Selected(space, bound, choices, notes=tuple(_table_notes(rows, binder)))
     if not isinstance(cases, Iterable) or isinstance(cases, Mapping):
-        raise error(
-            "usage", f"cases must be a count, the path of a table, or a list, not {type(cases).__name__}"
-        )
+        message = f"cases must be a count, the path of a table, or a list, not {type(cases).__name__}"
+        if cases is None:
+            message = "nothing says which cases to run"
+        hint = 'write cases=100 to generate some, cases="table.csv", or cases=[(8, 300), (1, 7)]'
+        raise error("usage", message, help=hint)
     bound = [item if isinstance(item, Case) else binder.from_item(item, n) for n, item in enumerate(cases)]
     if not bound:
         raise error("usage", "the list holds no case")
@@ -79,9 +82,11 @@ def _choices_text(seed: int, space: Space, recipes: Mapping[int, Recipe], max_el
 
 
 def _table_notes(rows: Sequence[Row], binder: Binder) -> Iterator[str]:
-    if unused := unused_attributes(rows, binder):
+    unused = unused_attributes(rows, binder)
+    if unused:
         yield f"not taken from the table: {', '.join(unused)}"
-    if renamed := [row for row in rows if row.repeats]:
+    renamed = [row for row in rows if row.repeats]
+    if renamed:
         first = renamed[0]
         yield (
             f"numbered {len(renamed):,} cases that repeat a name: "
@@ -96,7 +101,7 @@ def whole_number(name: str, value: object, least: int) -> int:
 
 
 def _recipes(space: Space, data: Mapping[str, str]) -> dict[int, Recipe]:
-    """Under the empty name is the recipe of every float tensor that is read."""
+    """Return the recipes by argument. The one under the empty name is for every float tensor that is read."""
     floats = [
         n
         for n, p in enumerate(space.parameters)
@@ -107,7 +112,8 @@ def _recipes(space: Space, data: Mapping[str, str]) -> dict[int, Recipe]:
 
 
 def _guesses(space: Space) -> tuple[str, ...]:
-    if not isinstance(space.subject, KernelSubject) or not any("." in str(name) for name in space.free):
+    """Return a note on the shapes that were assumed, if the program does not tie its sizes."""
+    if space.batcher.declares_sizes or not any("." in str(name) for name in space.free):
         return ()
     pairs = zip(space.parameters, space.patterns, strict=True)
     shapes = ", ".join(f"{each.name} {list(shape)}" for each, shape in pairs if each.shape is not None)

@@ -20,8 +20,8 @@ def shrunk(space: Space, case: Case, cause: str, run: Callable[[Task], Record]) 
     """
     best = space.point(case.sizes)
     tried: set[Point] = set()
-    bucket = space.subject.place(case.sizes)  # its padded extents serve every smaller shape
-    most = _MOST_RUNS if bucket.rooms else _MOST_COMPILED_RUNS
+    bucket = space.batcher.place(case.sizes)  # its padded extents serve every smaller shape
+    most = _MOST_RUNS if bucket.padded else _MOST_COMPILED_RUNS
 
     def case_at(point: Point) -> Case:
         return dataclasses.replace(case, sizes=space.sizes(point), edges=())
@@ -37,15 +37,15 @@ def shrunk(space: Space, case: Case, cause: str, run: Callable[[Task], Record]) 
             return False
         tried.add(point)
         try:
-            own_bucket = space.subject.place(space.sizes(point))
+            own_bucket = space.batcher.place(space.sizes(point))
         except Error:
             return False
         if own_bucket.keys != bucket.keys:
             return False  # the key is part of the cause
-        if own_bucket.rooms and bucket.rooms:
-            bucket = space.subject.widened(bucket, own_bucket)
+        if own_bucket.padded and bucket.padded:
+            bucket = space.batcher.widened(bucket, own_bucket)
             own_bucket = bucket
-        if run(Task(own_bucket, (case_at(point),), is_trial=True)).cause != cause:
+        if run(Task(own_bucket, (case_at(point),), is_shrinking=True)).cause != cause:
             return False
         best = point
         return True

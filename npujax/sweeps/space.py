@@ -6,18 +6,17 @@ import functools
 import math
 import numbers
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 
 from npujax.diagnostics import WRONG_CALL, Diagnostic, Error, did_you_mean, error
-from npujax.golden.graph_indices import indexes_an_empty_axis
 from npujax.graph import dims
 from npujax.graph.dims import Dim
 from npujax.runtime.arrays import scalar_argument
-from npujax.runtime.parameters import Parameter
-from npujax.sweeps.subjects import GraphSubject, Sizes, Subject
+from npujax.runtime.runnable import Parameter
+from npujax.sweeps.batcher import Batcher, Sizes
 
 Point = tuple[int, ...]  # a value for each free size
 
@@ -27,9 +26,10 @@ _UNITS = (2, 4, 8, 16, 32, 64, 128, 256, 3, 6, 12, 5, 10, 7, 768, 1024, 4096)  #
 class Space:
     """`shapes` and `scalars` are the user's: each size is a number, a name, or a product of those."""
 
-    def __init__(self, subject: Subject, shapes: Mapping[str, Any], scalars: Mapping[str, Any]) -> None:
-        self.subject, self.parameters = subject, subject.parameters
-        own = _of_graph(subject) if isinstance(subject, GraphSubject) else _of_kernel(self.parameters)
+    def __init__(self, batcher: Batcher, shapes: Mapping[str, Any], scalars: Mapping[str, Any]) -> None:
+        self.batcher = batcher
+        self.parameters = batcher.parameters
+        own = batcher.patterns()
         given = {self.number(name, tensor=True): _shape(name, text) for name, text in shapes.items()}
         for name, text in scalars.items():
             number = self.number(name, tensor=False)
@@ -45,8 +45,10 @@ class Space:
         self.refusal = functools.lru_cache(4096)(self._refusal)
 
     def number(self, name: str, *, tensor: bool | None = None) -> int:
+        """Return the position of a parameter. If `tensor` is given, it must be a tensor, or must not."""
         names = [each.name for each in self.parameters]
-        if (name := name.strip().removeprefix("%")) not in names:
+        name = name.strip().removeprefix("%")
+        if name not in names:
             hint = did_you_mean(name, names) or f"the arguments are {', '.join(names)}"
             raise error("usage", f"there is no argument {name!r}", help=hint)
         if tensor is not None and tensor == (self.parameters[names.index(name)].shape is None):
@@ -71,7 +73,8 @@ class Space:
 
     def completed(self, known: Sequence[Any]) -> Sizes:
         """Fill in each None that follows from the others."""
-        values, sizes = self._values(known), []
+        values = self._values(known)
+        sizes = []
         for parameter, pattern, given in zip(self.parameters, self.patterns, known, strict=True):
             try:
                 sizes.append(_evaluated(pattern, values) if given is None else given)
@@ -80,14 +83,11 @@ class Space:
         return tuple(sizes)
 
     def elements(self, point: Point) -> int:
-        """Of the largest tensor. It raises if the sizes do not fit together."""
-        sizes = self.sizes(point)
-        if isinstance(self.subject, GraphSubject):
-            return self.subject.buckets.elements(self.subject.plan(sizes).sizes or {})
-        return max((math.prod(each) for each in sizes if isinstance(each, tuple)), default=1)
+        """Return the elements of the largest tensor. This raises if the sizes do not fit together."""
+        return self.batcher.elements(self.sizes(point))
 
     def fitted(self, point: Point) -> tuple[Point, int] | None:
-        """The point, or one just above it that the graph's reshapes and slices accept, with its elements."""
+        """Return the point, or one just above it that reshapes and slices accept, with its elements."""
         for candidate in _nearby(point):
             try:
                 return candidate, self.elements(candidate)
@@ -98,15 +98,10 @@ class Space:
     def _refusal(self, point: Point) -> Diagnostic | None:
         """Return why these sizes are no valid call. A fault of the kernel is none: sweeps look for those."""
         sizes = self.sizes(point)
-        is_kernel = not isinstance(self.subject, GraphSubject)
         try:
-            checked = self.subject.check(sizes)
+            checked = self.batcher.check(sizes)
+            self.batcher.require_valid_data(checked, sizes)
             found = checked.findings
-            if checked.plan and indexes_an_empty_axis(checked.plan):
-                raise error("shape", "no index is valid for an empty axis")
-            for each, size in zip(self.parameters, sizes, strict=True):
-                if each.shape is None and size is not None and not each.dtype.is_float and is_kernel:
-                    _check_count(each, size)
         except Error as refusal:
             found = refusal.diagnostics
         errors = (each for each in found if each.severity == "error")
@@ -127,15 +122,8 @@ class Space:
         return None
 
 
-def _check_count(parameter: Parameter, count: int) -> None:
-    low, high = parameter.dtype.limits
-    if not low <= count <= high and not isinstance(count, bool):
-        raise error(
-            "type", f"{parameter.name} is {count}, which does not fit in {parameter.dtype.numpy.name}"
-        )
-
-
-def _nearby(point: Point) -> Any:
+def _nearby(point: Point) -> Iterator[Point]:
+    """Yield the point, and then points with one size or all rounded up."""
     yield point
     for unit in _UNITS:
         raised = tuple(dims.align_up(size, unit) for size in point)
@@ -144,45 +132,11 @@ def _nearby(point: Point) -> Any:
     yield (max(point, default=0),) * len(point)
 
 
-def _of_graph(subject: GraphSubject) -> list[Any]:
-    planner = subject.program._planner
-    shapes, symbols = planner.shapes, subject.buckets.symbols
-
-    def resolved(size: Dim, seen: frozenset[Dim] = frozenset()) -> Dim:
-        """A size in terms of the symbols that nothing else determines."""
-        same = size if isinstance(size, int) else shapes.canonical(size)
-        if isinstance(same, int) or same.is_Symbol:
-            return same
-        if same.free_symbols & (seen := seen | {size}) or not same.free_symbols <= set(symbols):
-            return size
-        return dims.plain(same.xreplace({name: sympy.S(resolved(name, seen)) for name in same.free_symbols}))
-
-    return [
-        tuple(map(resolved, shapes.shape(arg)))
-        if arg.type.is_tensor
-        else resolved(shapes.size_arguments[arg])
-        if arg in shapes.size_arguments
-        else None
-        for arg in planner.graph.args
-    ]
-
-
-def _of_kernel(parameters: Sequence[Parameter]) -> list[Any]:
-    """Nothing ties a kernel's dynamic axes, so they are matched from the right, as in broadcasting."""
-    names: dict[int, Dim] = {}
-    return [
-        None
-        if each.shape is None
-        else tuple(
-            size if isinstance(size, int) else names.setdefault(axis - len(each.shape), dims.symbol(size))
-            for axis, size in enumerate(each.shape)
-        )
-        for each in parameters
-    ]
-
-
 def _parts(pattern: Any) -> tuple[Any, ...]:
-    return () if pattern is None else pattern if isinstance(pattern, tuple) else (pattern,)
+    """Return the sizes in a parameter's pattern: those of its shape, its own value, or none."""
+    if pattern is None:
+        return ()
+    return pattern if isinstance(pattern, tuple) else (pattern,)
 
 
 def _mapped(pattern: Any, renamed: Mapping[Dim, Dim]) -> Any:

@@ -10,16 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from npujax.diagnostics import Error
-from npujax.golden.subject import plain_options
 from npujax.golden.writer import versions
-from npujax.runtime.graphs.options import GraphOptions
-from npujax.runtime.kernels.function import KernelOptions
+from npujax.runtime.runnable import plain_options
 from npujax.sweeps import judging
+from npujax.sweeps.batcher import Batcher
 from npujax.sweeps.cases import Case
 from npujax.sweeps.engine import Engine
-from npujax.sweeps.fingerprints import Fingerprint, digest, file_digest, fingerprint, program_digest
-from npujax.sweeps.subjects import GraphSubject, KernelSubject, Subject
+from npujax.sweeps.fingerprints import Fingerprint, digest, file_digest, fingerprint
 from npujax.sweeps.user_files import PACKAGE
 
 _LIMITS = (  # these decide whether a case runs to its end, and never what it computes
@@ -36,10 +33,11 @@ _SETUP = "of "  # marks a setup that leaves the code out; the first release hash
 
 def setup_of(engine: Engine, choices: str) -> str:
     """Return what tells this sweep from another: names and options, but no code, which may be edited."""
-    settings, reference = engine.settings, engine.reference
+    settings = engine.settings
+    reference = engine.reference
     return _SETUP + digest(
-        engine.subject.golden.name,
-        _chosen_options(engine.subject),
+        engine.batcher.runnable.name,
+        _chosen_options(engine.batcher),
         getattr(reference, "__name__", type(reference).__name__),
         choices,
         settings.standard and (settings.standard.name, sorted(settings.standard.overrides.items())),
@@ -54,55 +52,43 @@ def is_other_setup(stored: str, setup: str) -> bool:
     return stored.startswith(_SETUP) and stored != setup
 
 
-def _chosen_options(subject: Subject) -> list[tuple[str, Any]]:
-    """Leaving defaults out keeps a sweep's setup when a later release adds an option."""
-    options = subject.golden.options
-    usual = plain_options(GraphOptions() if isinstance(subject, GraphSubject) else KernelOptions())
+def _chosen_options(batcher: Batcher) -> list[tuple[str, Any]]:
+    """Return what the user chose. Leaving defaults out keeps a setup when a later release adds an option."""
+    given = batcher.runnable.options
+    options = plain_options(given)
+    defaults = plain_options(type(given)())
     deciding = options.keys() - {*_LIMITS, "tiles_per_step"}
-    chosen = sorted((name, options[name]) for name in deciding if options[name] != usual[name])
-    if isinstance(subject, KernelSubject):
-        chosen += sorted(subject.program.variant.constants.items())
-    return chosen
+    chosen = sorted((name, options[name]) for name in deciding if options[name] != defaults[name])
+    return chosen + sorted(batcher.constants().items())
 
 
-def limits_of(subject: Subject) -> str:
-    """The limits are no part of the setup, so that a sweep can go on under higher ones."""
-    return digest([subject.golden.options.get(name) for name in _LIMITS])
+def limits_of(batcher: Batcher) -> str:
+    """Return a digest of the limits. The setup leaves them out, so a sweep can go on under higher ones."""
+    options = plain_options(batcher.runnable.options)
+    return digest([options.get(name) for name in _LIMITS])
 
 
 def code_of(engine: Engine) -> Fingerprint:
     """Return the fingerprint of the kernel, its scheduler and the reference."""
-    if isinstance(engine.subject, GraphSubject):
-        program = engine.subject.program
-        text = digest(program.to_mlir(), program._module.text)
-        return fingerprint(text, program._options.scheduler, engine.reference)
-    return fingerprint(engine.subject.program.variant.definition.source, engine.reference)
+    return fingerprint(*engine.batcher.code(), engine.reference)
 
 
 def stamps_of(engine: Engine, cases: Sequence[Case], code: str) -> Mapping[str, str]:
     """Return by name a digest of each case's row and files, the kernel's IR at its shapes, and npujax."""
-    subject, outputs = engine.subject, engine.settings.outputs
+    outputs = engine.settings.outputs
     contents = functools.cache(file_digest)
-
-    @functools.cache
-    def kernel_ir(shapes: tuple[Any, ...]) -> str | None:
-        assert isinstance(subject, KernelSubject)
-        try:
-            return program_digest(subject.facts(shapes).module)
-        except Error as refusal:
-            return refusal.diagnostics[0].code
 
     def stamp(case: Case) -> str:
         files = [each for each in case.given if isinstance(each, Path)]
         if outputs:
             files += judging.output_files(outputs, case.name)
         arrays = (each for each in case.given if isinstance(each, np.ndarray))
-        is_read = isinstance(subject, KernelSubject) and case.sizes and not case.skipped
+        has_sizes = case.sizes and not case.skipped
         return digest(
             case,
             [hashlib.sha256(each.tobytes()).digest() for each in arrays],
             [(path.name, contents(path)) for path in files],
-            is_read and kernel_ir(tuple(size if isinstance(size, tuple) else 0 for size in case.sizes)),
+            engine.batcher.code_digest_at(case.sizes) if has_sizes else None,
             code,
             _release(),
         )
@@ -112,5 +98,5 @@ def stamps_of(engine: Engine, cases: Sequence[Case], code: str) -> Mapping[str, 
 
 @functools.cache
 def _release() -> str:
-    """A checkout's version number does not change with its code."""
+    """Return a digest of npujax itself. A checkout's version number does not change with its code."""
     return digest(versions(), [file_digest(path) for path in sorted(PACKAGE.rglob("*.py"))])

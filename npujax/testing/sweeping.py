@@ -20,37 +20,38 @@ class SweepCase:
     def check(self) -> None:
         """Run and judge the case as a sweep does. A miss is an `AssertionError` with the cause."""
         __tracebackhide__ = True
-        if (record := self._run()).status != "pass":
+        record = self._run()
+        if record.status != "pass":
             raise AssertionError(f"{record.case} {record.shapes}: {record.cause}\n{record.diagnostics}")
 
 
-def sweep_cases(program: Any, cases: Any, **keywords: Any) -> list[Any]:
-    """Parameters for `pytest.mark.parametrize`, given what `npujax.sweep` takes to make and judge cases.
+def sweep_cases(program: Any, cases: Any = None, **keywords: Any) -> list[Any]:
+    """Return parameters for `pytest.mark.parametrize`, given what `npujax.sweep` takes for its cases.
 
     Each has `name`, `arguments()` and `check()`. Only `check` runs, and the cases share compilations.
     """
     import pytest
 
     from npujax.sweeps.engine import Engine, Task, judge_of
+    from npujax.sweeps.kinds import batcher_of
     from npujax.sweeps.running import placed
     from npujax.sweeps.selection import select
-    from npujax.sweeps.subjects import subject_of
     from npujax.sweeps.tables.rows import DISABLED
 
-    selecting, judging = (
-        {k: keywords.pop(k) for k in names if k in keywords} for names in (_SELECTING, _JUDGING)
-    )
-    subject, get = subject_of(program, keywords), judging.get
+    selecting = {name: keywords.pop(name) for name in _SELECTING if name in keywords}
+    judging = {name: keywords.pop(name, None) for name in _JUDGING}
+    batcher = batcher_of(program, **keywords)
     settings = judge_of(
-        get("standard"),
-        get("thresholds") or {},
-        get("outputs"),
-        None,
-        None,
-        strict=get("strict", False),
-        unordered=get("unordered", False),
+        judging["standard"],
+        judging["thresholds"] or {},
+        judging["outputs"],
+        goldens=None,
+        out=None,
+        strict=bool(judging["strict"]),
+        unordered=bool(judging["unordered"]),
     )
-    engine, chosen = Engine(subject, settings, get("reference")), select(subject, cases, **selecting).cases
+    engine = Engine(batcher, settings, judging["reference"])
+    chosen = select(batcher, cases, **selecting).cases
 
     @functools.cache
     def places() -> Any:
@@ -62,7 +63,7 @@ def sweep_cases(program: Any, cases: Any, **keywords: Any) -> list[Any]:
         return settled.get(case.name) or engine(Task(homes[case.name], (case,)))[0]
 
     def is_excused(case: Any) -> bool:
-        return case.skipped == DISABLED or bool(case.skipped and get("allow_skipped"))
+        return case.skipped == DISABLED or bool(case.skipped and judging["allow_skipped"])
 
     return [
         pytest.param(

@@ -60,7 +60,7 @@ def _kernels(text, entry, arguments, options):
     try:
         program = npujax.parse(text, entry, **options)
         shapes = [tuple(given) if isinstance(given, list) else given or 0 for given in arguments]
-        return {kernel["name"]: kernel for kernel in program.plan(*shapes).facts()["kernels"]}
+        return {kernel.name: kernel.to_dict() for kernel in program.plan(*shapes).kernels}
     except npujax.Error as refusal:
         return {"": {"tiling": str(refusal).splitlines()[0]}}
 

@@ -11,7 +11,8 @@ SHARES = 4
 
 
 def tiling_of(text, *shapes, **options):
-    (planned,) = npujax.parse(text, **options).plan(*shapes).facts()["kernels"]
+    (entry,) = npujax.parse(text, **options).plan(*shapes).kernels
+    planned = entry.to_dict()
     return planned["tiling"]
 
 

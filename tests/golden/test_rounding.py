@@ -13,7 +13,7 @@ import pytest
 
 import npujax
 from npujax.golden.bounds import pieces
-from npujax.golden.subject import subject_of
+from npujax.golden.kinds import inspector_of
 from npujax.testing import assert_matches
 from tests.golden.programs import launched, normal
 from tests.numerics.kernels import one_op_kernel, reduce_kernel
@@ -284,16 +284,16 @@ def test_pieces_give_the_bounds_of_the_whole(monkeypatch):
         return joined.cumsum(-1), joined.argmax(-1)
 
     inputs = [normal(11, 7, 3, 16), normal(12, 16, 5)]
-    whole = subject_of(npujax.trace(function, *inputs)).bounds(inputs)
+    whole = inspector_of(npujax.trace(function, *inputs), inputs).bounds()
     monkeypatch.setattr(pieces, "_ELEMENTS", 120)
-    subject = subject_of(npujax.trace(function, *inputs))
-    plan = subject._plan(inputs)
+    program = npujax.trace(function, *inputs)
+    plan = program.sized(inputs)
     assert list(pieces.pieces_of(plan.fused.graph, plan.fused.graph.results, plan.shape).starts()) == [
         0,
         3,
         4,
     ]
-    for cut, uncut in zip(subject.bounds(inputs), whole, strict=True):
+    for cut, uncut in zip(inspector_of(program, inputs).bounds(), whole, strict=True):
         np.testing.assert_allclose([cut.low, cut.high], [uncut.low, uncut.high], rtol=2e-7)
 
 

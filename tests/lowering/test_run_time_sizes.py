@@ -24,7 +24,7 @@ CASES = {
 def test_one_compilation_for_many_shapes(name):
     text, shapes, options = CASES[name]
     program = npujax.parse(text, **options)
-    sized = [program._sized((shape,)) for shape in shapes]
+    sized = [program.sized([shape]) for shape in shapes]
     plans = [each.lowered.steps[-1] for each in sized]
     symbols = list(plans[0].sizes)
     rooms = {symbol: max(plan.sizes[symbol] for plan in plans) for symbol in symbols}

@@ -219,7 +219,7 @@ def test_unwritten_outputs_and_the_writers_of_the_rest():
     (found,) = npujax.check(function, *arguments)
     assert (found.code, found.severity, found.index) == ("unwritten-output", "warning", (2, 0))
     assert "16 of the 48 elements of out" in found.message
-    blocks, threads = function._writers(*arguments)["out"]
+    blocks, threads = function.writers(*arguments)["out"]
     assert blocks.tolist() == [[1] * 16, [0] * 16, [-1] * 16]
     assert threads.tolist() == [list(range(16)), [-1] * 16, [-1] * 16]
     assert not recording._open

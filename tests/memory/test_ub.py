@@ -101,7 +101,8 @@ def test_the_compilers_overflow_is_an_error_when_compiled_and_else_a_warning():
 @pytest.mark.parametrize("seed", range(40))
 def test_live_buffers_are_aligned_and_never_overlap(seed):
     drawn = random_kernel(seed, elements=LARGE)
-    for planned in npujax.parse(drawn.text, multi_buffer=seed % 2 == 0).plan().facts()["kernels"]:
+    for entry in npujax.parse(drawn.text, multi_buffer=seed % 2 == 0).plan().kernels:
+        planned = entry.to_dict()
         buffers = planned["ub"]["buffers"]
         assert all(b["offset"] % 32 == 0 and b["logical_bytes"] <= b["padded_bytes"] for b in buffers)
         assert planned["ub"]["peak"] == max(b["offset"] + b["padded_bytes"] for b in buffers)

@@ -70,7 +70,7 @@ def mutated_text(rng, text, donor):
 def _plan(program):
     shapes = [
         4 if each.shape is None else tuple(n if isinstance(n, int) else 64 for n in each.shape)
-        for each in program._parameters()
+        for each in program.parameters()
     ]
     plan = program.plan(*shapes)
     return str(plan), list(map(str, plan.diagnostics))

@@ -23,6 +23,8 @@ MANUAL = "".join(
     path.read_text(encoding="utf-8") for path in (Path(__file__).parents[2] / "docs").glob("*.md")
 )
 NAMED = set(re.findall(r"(?:[.`]|def )(\w+)", MANUAL))
+# Their other members serve `Runnable`, and the manual has words such as `check` and `mode` for other things.
+ONLY = {"npujax.Program": {"plan", "to_mlir", "with_options"}, "npujax.Plan": {"diagnostics", "to_dict"}}
 
 
 def _signature(function):
@@ -49,6 +51,7 @@ def _members(name, kind):
     if not fields and inspect.isfunction(kind.__init__) and "__init__" in own:
         own += re.findall(r"self\.(\w+)(?=:| =|, self)", inspect.getsource(kind.__init__))
     named = own + fields if name.startswith("npujax.language") else NAMED  # PyPTO's manual names these
+    named = ONLY.get(name, named)
     for member in sorted({key for key in (*fields, *own) if key in named and not key.startswith("_")}):
         value = getattr(kind, member, None)
         yield f"{name}.{member}{_signature(value) if inspect.isfunction(value) else ''}"

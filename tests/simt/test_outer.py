@@ -129,10 +129,7 @@ def test_tiling_structs_structs_tuples_and_plain_functions():
     out = floats(9)
     with_structs(out, Tiling(3, 3.0, True, [4, 6, 9]))
     assert out.tolist() == [19, 6, 4.5, 1, 6, -1, 1, 312, 169]
-    assert (
-        npujax.as_function(with_structs).plan((9,), 3, 3.0, True, (3,)).facts()["kernels"][0]["ub"]["peak"]
-        == 128
-    )
+    assert npujax.as_function(with_structs).plan((9,), 3, 3.0, True, (3,)).kernels[0].ub.peak == 128
     with pytest.raises(ValueError, match=r"tiling.steps must have shape \[3\]"):
         with_structs(out, Tiling(3, 3.0, True, [4, 6]))
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import npujax
+from npujax.sweeps.batcher import Job
+from npujax.sweeps.kinds import batcher_of
 from npujax.sweeps.space import Space
-from npujax.sweeps.subjects import subject_of
 from tests.numerics.kernels import reduce_kernel
 from tests.random_graphs import random_kernel
 from tests.support import assert_same_bits, ordinary, with_specials
@@ -19,20 +20,20 @@ pytestmark = pytest.mark.filterwarnings("ignore::npujax.KernelWarning")
 
 def assert_as_alone(program, cases, draw=ordinary):
     """Return the buckets that served the cases."""
-    subject, rng = subject_of(program, {}), np.random.default_rng(0)
-    tightest = [subject.place(sizes) for sizes in cases]
-    homes = subject.merged(Counter(tightest))
+    batcher, rng = batcher_of(program), np.random.default_rng(0)
+    tightest = [batcher.place(sizes) for sizes in cases]
+    homes = batcher.merged(Counter(tightest))
     for home in set(homes.values()):
         own = [sizes for sizes, bucket in zip(cases, tightest, strict=True) if homes[bucket] == home]
         jobs = [
-            (
-                subject.check(sizes),
-                [draw(rng, s or (), p.dtype.numpy) for s, p in zip(sizes, subject.parameters, strict=True)],
+            Job(
+                batcher.check(sizes),
+                [draw(rng, s or (), p.dtype.numpy) for s, p in zip(sizes, batcher.parameters, strict=True)],
             )
             for sizes in own
         ]
-        jobs = [job for job in jobs if not job[0].findings]
-        for (_, arrays), ran in zip(jobs, subject.run(home, jobs), strict=True):
+        jobs = [job for job in jobs if not job.checked.findings]
+        for (_, arrays), ran in zip(jobs, batcher.run(home, jobs), strict=True):
             alone = program(*arrays)
             for got, wanted in zip(ran.results, alone if isinstance(alone, tuple) else [alone], strict=True):
                 assert_same_bits(got, wanted)
@@ -40,7 +41,7 @@ def assert_as_alone(program, cases, draw=ordinary):
 
 
 def random_cases(program, seed, count, most):
-    space, rng = Space(subject_of(program, {}), {}, {}), random.Random(seed)
+    space, rng = Space(batcher_of(program), {}, {}), random.Random(seed)
     longest = max(round(most ** (1 / max(len(space.free), 1))), 2)
     fitted = (space.fitted(tuple(rng.randint(1, longest) for _ in space.free)) for _ in range(count))
     return [space.sizes(point) for point, _ in filter(None, fitted)]
@@ -55,7 +56,7 @@ def test_random_dynamic_kernels(seed):
 def test_a_split_reduce_over_cores():
     program = npujax.parse(reduce_kernel(("?", 3), [0]), deterministic=False)
     (bucket,) = assert_as_alone(program, [((n, 3),) for n in (5, 9000)])
-    assert bucket.rooms and bucket.members == 2
+    assert bucket.padded and bucket.members == 2
 
 
 def test_special_values_and_empty_tensors():
@@ -65,22 +66,22 @@ def test_special_values_and_empty_tensors():
 
 def test_a_large_reduce_of_nothing_that_ignores_nans():
     text = reduce_kernel((1 << 17, "?"), [1], combiner="maxnumf", start="%empty")
-    subject = subject_of(npujax.parse(text), {})
+    batcher = batcher_of(npujax.parse(text))
     sizes = ((1 << 17, 0),)
-    (ran,) = subject.run(subject.place(sizes), [(subject.check(sizes), [np.zeros(sizes[0], np.float32)])])
+    (ran,) = batcher.run(batcher.place(sizes), [Job(batcher.check(sizes), [np.zeros(sizes[0], np.float32)])])
     assert np.isnan(ran.results[0]).all()
 
 
 def test_a_graph_that_padding_would_spoil_is_compiled_for_each_shape():
     program = npujax.trace(lambda x: x[::-1] + x, npujax.spec("N", dtype="float32"))
     buckets = assert_as_alone(program, [((5,),), ((6,),), ((5,),)])
-    assert [bucket.rooms for bucket in buckets] == [(), ()]
+    assert [bucket.padded for bucket in buckets] == [(), ()]
 
 
 def test_many_small_shapes_share_a_compilation():
-    subject = subject_of(npujax.load(kernels.RMS_NORM), {})
-    counts = Counter(subject.place(((rows, n), (n,))) for rows in range(1, 60, 3) for n in range(1, 500, 11))
-    assert len(set(subject.merged(counts).values())) == 1
+    batcher = batcher_of(npujax.load(kernels.RMS_NORM))
+    counts = Counter(batcher.place(((rows, n), (n,))) for rows in range(1, 60, 3) for n in range(1, 500, 11))
+    assert len(set(batcher.merged(counts).values())) == 1
 
 
 def test_rows_shorter_than_a_group_are_not_padded_to_one():

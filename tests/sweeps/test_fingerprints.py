@@ -137,10 +137,10 @@ def test_another_process_agrees():
     script = """
 import npujax
 from npujax.sweeps.fingerprints import fingerprint, program_digest
-from npujax.sweeps.subjects import subject_of
+from npujax.sweeps.kinds import batcher_of
 from tests.sweeps import kernels
 WORDS = {"a", "b", "c", "d"}
-program = subject_of(kernels.scatter, {}).facts([(8,)] * 3).module
+program = batcher_of(kernels.scatter).analysis([(8,)] * 3).module
 print(fingerprint(kernels.scatter, kernels.add_and_die, lambda x: x in WORDS), program_digest(program))
 """
     printed = {

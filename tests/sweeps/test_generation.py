@@ -8,17 +8,17 @@ import pytest
 
 import npujax
 import npujax.language as pl
+from npujax.sweeps.kinds import batcher_of
 from npujax.sweeps.selection import select
-from npujax.sweeps.subjects import subject_of
 from tests.sweeps import kernels
 
 
 def generated(program, count, **keywords):
-    return select(subject_of(program, {}), count, **keywords)
+    return select(batcher_of(program), count, **keywords)
 
 
 def tiling(program, *shapes):
-    return program.plan(*shapes).facts()["kernels"][0]["tiling"]
+    return program.plan(*shapes).kernels[0].tiling
 
 
 def test_the_edges_are_what_their_labels_say():
@@ -58,7 +58,7 @@ def test_cases_are_seeded_bounded_and_continue_a_shorter_sweep():
 def test_sizes_fit_a_graphs_reshapes():
     program = npujax.trace(lambda x: jnp.exp(x.reshape(-1)), npujax.spec("N", 4, dtype="float32"))
     for case in generated(program, 30, max_elements=999).cases:
-        assert program.plan(*case.sizes).facts()["kernels"] is not None and case.sizes[0][1] == 4
+        assert program.plan(*case.sizes).kernels and case.sizes[0][1] == 4
 
 
 def test_a_bug_at_a_tiling_key_boundary_is_caught_and_shrunk():

@@ -11,15 +11,15 @@ import npujax
 from npujax.golden.inputs import parse_recipe
 from npujax.ops.dtypes import F64
 from npujax.sweeps.goldens import as_rows
+from npujax.sweeps.kinds import batcher_of
 from npujax.sweeps.selection import select
-from npujax.sweeps.subjects import subject_of
 from npujax.sweeps.tables import read_table
 from npujax.sweeps.tables.quoting import quoted, unquoted
 from npujax.sweeps.tables.writing import write_table
 from tests.sweeps import kernels
 from tests.sweeps.test_tables import as_csv, saved
 
-ADD = subject_of(npujax.parse(kernels.binary("add")), {})
+ADD = batcher_of(npujax.parse(kernels.binary("add")))
 COUNT = 20_000
 
 
@@ -115,11 +115,11 @@ def test_msopsts_distributions(tmp_path, name, pair, expected):
     assert parse_recipe(str(recipe)) == recipe and recipe.make([0], F64, 0).size == 0
 
 
-def arguments(tmp_path, grid, subject=ADD):
-    (case,) = select(subject, saved(tmp_path, as_csv(grid))).cases
+def arguments(tmp_path, grid, batcher=ADD):
+    (case,) = select(batcher, saved(tmp_path, as_csv(grid))).cases
     if case.refusal:
         raise case.refusal
-    return case.arguments(subject.parameters)
+    return case.arguments(batcher.parameters)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_a_table_of_aclnn_calls(tmp_path, shapes, outputs):
         "scalar_data_ranges": "((0.5, 0.5), (1, 2))",
         "attributes": "{'count': 7}",
     }
-    out, x, factor, count = arguments(tmp_path, [cells, cells.values()], subject_of(kernels.scale, {}))
+    out, x, factor, count = arguments(tmp_path, [cells, cells.values()], batcher_of(kernels.scale))
     assert (out.shape, x.tolist(), factor, count) == ((7,), [3] * 9, 0.5, 7)
 
 

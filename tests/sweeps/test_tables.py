@@ -11,13 +11,13 @@ import pytest
 import npujax
 from npujax.golden.inputs import Recipe
 from npujax.sweeps.goldens import as_rows
+from npujax.sweeps.kinds import batcher_of
 from npujax.sweeps.selection import select
-from npujax.sweeps.subjects import subject_of
 from npujax.sweeps.tables import read_table
 from npujax.sweeps.tables.writing import write_table
 from tests.sweeps import kernels
 
-RMS_NORM = subject_of(npujax.load(kernels.RMS_NORM), {})
+RMS_NORM = batcher_of(npujax.load(kernels.RMS_NORM))
 
 PYPTO = [
     [
@@ -224,20 +224,20 @@ def test_msopst_crosses_its_lists_and_reads_values(tmp_path):
 
 
 def test_scalars_and_destinations_find_their_parameters(tmp_path):
-    subject = subject_of(kernels.scale, {})
+    batcher = batcher_of(kernels.scale)
     pypto = "input_shape,input_dtype,output_shape,scalar,Count,mode\n[9],fp32,[7],2.5,7,x\n"
-    selected = select(subject, saved(tmp_path, pypto))
+    selected = select(batcher, saved(tmp_path, pypto))
     assert selected.cases[0].sizes == ((7,), (9,), 2.5, 7) and selected.notes[0].endswith(": mode")
     for cell in ("", '"2,5"'):
         with pytest.raises(npujax.Error, match=r"row 2, column D \(scalar\)"):
-            select(subject, saved(tmp_path, pypto.replace("2.5", cell)))
+            select(batcher, saved(tmp_path, pypto.replace("2.5", cell)))
     inputs = [
         {"type": "tensor", "dtype": "fp32", "shape": [4], "range_values": 1},
         {"type": "scalar", "dtype": "fp32", "shape": None, "range_values": 0.5},
         {"name": "count", "type": "attr", "range_values": 4},
     ]
-    (case,) = select(subject, saved(tmp_path, json.dumps([{"inputs": inputs}]), ".json")).cases
-    assert [x.tolist() for x in case.arguments(subject.parameters)[1:]] == [[1] * 4, 0.5, 4]
+    (case,) = select(batcher, saved(tmp_path, json.dumps([{"inputs": inputs}]), ".json")).cases
+    assert [x.tolist() for x in case.arguments(batcher.parameters)[1:]] == [[1] * 4, 0.5, 4]
 
 
 def test_a_row_for_another_output_is_an_error(tmp_path):

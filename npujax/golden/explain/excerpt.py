@@ -21,9 +21,9 @@ from npujax.golden.explain import graph_hypotheses, graph_magnifiers, rows
 from npujax.golden.explain.causes import Inquiry, run_causes, run_magnifiers
 from npujax.golden.explain.hypotheses import Hypothesis, Outputs, Run
 from npujax.golden.numbers import Array
-from npujax.golden.subject import GraphSubject
 from npujax.runtime.graphs.probe import Probe
 from npujax.runtime.graphs.program import Program
+from npujax.runtime.runnable import results_of
 
 _ELEMENTS = 1 << 17  # of the largest value in an excerpt
 _LEAST_ROWS = 16  # a fault in a row's sum shows once in each row
@@ -32,7 +32,7 @@ _LEAST_SAVING = 4  # times as many rows as in the excerpt
 
 @dataclass
 class Excerpt:
-    subject: GraphSubject  # of the graph with fewer rows
+    program: Program  # the graph with fewer rows
     arrays: Sequence[Array]  # the whole arguments
     base: Outputs
     argument_axes: Sequence[int | None]
@@ -40,8 +40,8 @@ class Excerpt:
     chosen: Array  # the numbers of the rows
 
     def __post_init__(self) -> None:
-        self.probe = Probe(self.subject.program, self._arguments(self.chosen))
-        self._variants: dict[tuple[Any, ...], GraphSubject] = {}
+        self.probe = Probe(self.program, self._arguments(self.chosen))
+        self._variants: dict[tuple[Any, ...], Program] = {}
 
     @property
     def is_faithful(self) -> bool:
@@ -65,8 +65,8 @@ class Excerpt:
     def _rerun(self, **options: Any) -> Outputs:
         key = tuple(options.items())
         if key not in self._variants:
-            self._variants[key] = GraphSubject(self.subject.program.with_options(**options))
-        return self._variants[key].run(self.probe.arguments)
+            self._variants[key] = self.program.with_options(**options)
+        return results_of(self._variants[key], self.probe.arguments)
 
     def _part_of(self, number: int, inquiry: Inquiry) -> Inquiry:
         def cut(x: Array) -> Array:
@@ -94,14 +94,14 @@ class Excerpt:
 
 
 def excerpt_of(
-    subject: GraphSubject, arrays: Sequence[Array], base: Outputs, inquiries: Mapping[int, Inquiry]
+    program: Program, arrays: Sequence[Array], base: Outputs, inquiries: Mapping[int, Inquiry]
 ) -> Excerpt | None:
     """Return None if the graph is small, or has no axis along which it can be cut."""
-    module = subject.program._module
-    plan = subject._plan(arrays)
-    largest = max(math.prod(plan.shape(value)) for value in plan.fused.graph.values())
+    module = program.module
+    sized = program.sized(arrays)
+    largest = max(math.prod(sized.shape(value)) for value in sized.fused.graph.values())
     graph = module.entry
-    results = [(value.type.dtype.numpy, plan.shape(value)) for value in plan.fused.graph.results]
+    results = [(value.type.dtype.numpy, sized.shape(value)) for value in sized.fused.graph.results]
     if largest < _LEAST_SAVING * _ELEMENTS or results != [(x.dtype, x.shape) for x in base]:
         return None
     candidates = sorted(rows.independent_axes(graph), key=lambda each: -base[0].shape[each[graph.results[0]]])
@@ -116,7 +116,7 @@ def excerpt_of(
         cut = dataclasses.replace(module, entry=shorter, functions=functions, origin=None, text=None)
         chosen = _telling_rows(inquiries, result_axes, total, count)
         try:
-            small = GraphSubject(Program(cut, subject.program._options))
+            small = Program(cut, program.options)
             excerpt = Excerpt(small, arrays, base, [places.get(x) for x in graph.args], result_axes, chosen)
             if excerpt.is_faithful:
                 return excerpt

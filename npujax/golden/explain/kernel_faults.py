@@ -56,7 +56,7 @@ class KernelFaults:
     def _started_from(self, starts: dict[ir.Parameter, numbers.Array]) -> Outputs:
         pairs = zip(self.call.analysis.module.parameters, self.call.arrays, strict=True)
         arrays = [starts.get(parameter, array) for parameter, array in pairs]
-        results, faults = self.function._run(dataclasses.replace(self.call, arrays=arrays))
+        results, faults = self.function.run_call(dataclasses.replace(self.call, arrays=arrays))
         return self.base if faults.diagnostics else [np.asarray(x) for x in results.values()]
 
     def nan_casts(self) -> Iterator[Hypothesis]:

@@ -12,15 +12,19 @@ from npujax.golden.case import Case
 from npujax.golden.explain import patterns, uncleared
 from npujax.golden.explain.causes import Inquiry, run_causes, run_magnifiers
 from npujax.golden.explain.explanation import Explanation, Judged, located
+from npujax.golden.kinds import inspector_of
 from npujax.golden.numbers import Array
-from npujax.golden.subject import GraphSubject, KernelSubject, Subject
+from npujax.runtime.runnable import Runnable
 
 _LARGE = 1 << 20  # elements, from which on a run for each cause takes long
 _NEARLY_ALL = 0.9
 
+# Gives the program that made the golden, or None if it is not at hand.
+OpenRunnable = Callable[[], Runnable | None]
+
 
 def explanations(
-    judged: Sequence[Judged], case: Case, open_subject: Callable[[], Subject | None], explain: bool | None
+    judged: Sequence[Judged], case: Case, open_runnable: OpenRunnable, explain: bool | None
 ) -> list[Explanation]:
     """Try causes for the outputs that fail or, as `explain` says, for all or none."""
     found = [located(each, case) for each in judged]
@@ -38,19 +42,19 @@ def explanations(
     if not inquiries:
         return found
 
-    subject = functools.cache(open_subject)
-    sums = _summed_outputs(case, subject)
-    runnable: dict[int, Inquiry] = {}
+    open_runnable = functools.cache(open_runnable)
+    sums = _summed_outputs(case, open_runnable)
+    to_run: dict[int, Inquiry] = {}
     for key, inquiry in inquiries.items():
         number = judged[key].number
         _guess_first(inquiry, judged[key], found[key], case, number in sums)
         if number is not None and inquiry.is_open:
-            runnable[number] = inquiry
-    obstacles = _run_hypotheses(runnable, case, subject) if runnable else []
+            to_run[number] = inquiry
+    obstacles = _run_hypotheses(to_run, case, open_runnable) if to_run else []
     for key, inquiry in inquiries.items():
         number = judged[key].number
         _guess_last(inquiry, judged[key], case, number in sums)
-        found[key] = _concluded(found[key], inquiry, obstacles if number in runnable else [], number in sums)
+        found[key] = _concluded(found[key], inquiry, obstacles if number in to_run else [], number in sums)
     return found
 
 
@@ -78,18 +82,13 @@ def _inquiry(judged: Judged, found: Explanation, only_wrong: bool) -> Inquiry:
     return Inquiry(judged.actual, judged.golden, written, wrong, masks.never_written, only_wrong)
 
 
-def _summed_outputs(case: Case, open_subject: Callable[[], Subject | None]) -> set[int]:
+def _summed_outputs(case: Case, open_runnable: OpenRunnable) -> set[int]:
     """Return the numbers of the outputs that a device builds up by adding into them."""
-    from npujax.golden.explain import graph_faults, kernel_faults
-
     sums = {number for number in range(len(case.outputs)) if uncleared.starts_from_zero(case, number)}
     try:
-        subject = open_subject()
-        if isinstance(subject, GraphSubject):
-            sums |= graph_faults.summed_outputs(subject.program._planner.graph)
-        elif isinstance(subject, KernelSubject):
-            arrays = [each.array for each in case.inputs]
-            sums |= kernel_faults.summed_outputs(subject.program.describe(arrays).analysis)
+        runnable = open_runnable()
+        if runnable:
+            sums |= inspector_of(runnable, [each.array for each in case.inputs]).summed_outputs()
     except Error:  # `_run_hypotheses` meets it again, and reports it
         pass
     return sums
@@ -123,29 +122,27 @@ def _guess_last(inquiry: Inquiry, judged: Judged, case: Case, is_sum: bool) -> N
         inquiry.try_patterns(functools.partial(uncleared.leftovers, is_known_sum=False))
 
 
-def _run_hypotheses(
-    inquiries: dict[int, Inquiry], case: Case, open_subject: Callable[[], Subject | None]
-) -> list[str]:
-    """Return what kept causes from being tried."""
+def _run_hypotheses(inquiries: dict[int, Inquiry], case: Case, open_runnable: OpenRunnable) -> list[str]:
+    """Try the causes that need a run, and return what kept any from being tried."""
     try:
-        subject = open_subject()
-        if subject is None:
+        runnable = open_runnable()
+        if runnable is None:
             return ["no causes were run: give the kernel, with --kernel or program="]
-        if subject.options["mode"] == "float64":
+        if runnable.options.mode == "float64":
             return ["no causes were run: a golden in float64 mode has no device order"]
-        arrays = subject.bound([each.array for each in case.inputs])
-        if _searched_by_rows(subject, arrays, [each.array for each in case.outputs], inquiries):
+        inspector = inspector_of(runnable, runnable.arrays(*(each.array for each in case.inputs)))
+        if inspector.search_excerpt([each.array for each in case.outputs], inquiries):
             return []
-        base = subject.run(arrays)
+        base = inspector.run()
         for number, inquiry in inquiries.items():
             if number >= len(base) or not _is_like(base[number], inquiry.base):
                 return ["no causes were run: the kernel's outputs are not those of the golden"]
             text = "the golden is not what this kernel gives, and the device is"
             inquiry.try_values("golden", text, base[number])
             inquiry.base = base[number]
-        if not _searched_by_rows(subject, arrays, base, inquiries):
+        if not inspector.search_excerpt(base, inquiries):
             actuals = [inquiries[n].actual if n in inquiries else x for n, x in enumerate(base)]
-            causes, magnifiers = subject.hypotheses(arrays, base, actuals)
+            causes, magnifiers = inspector.hypotheses(base, actuals)
             run_causes(causes, inquiries)
             run_magnifiers(magnifiers, inquiries)
     except Error as refusal:
@@ -153,18 +150,6 @@ def _run_hypotheses(
         advice = f"; {first.help}" if first.help else ""
         return [f"not all causes were run: {first.message}{advice}"]
     return []
-
-
-def _searched_by_rows(
-    subject: Subject, arrays: Sequence[Array], base: Sequence[Array], inquiries: dict[int, Inquiry]
-) -> bool:
-    """Search a large graph on some of its rows, if those give the values that `base` has there."""
-    from npujax.golden.explain.excerpt import excerpt_of
-
-    excerpt = excerpt_of(subject, arrays, base, inquiries) if isinstance(subject, GraphSubject) else None
-    if excerpt:
-        excerpt.search(inquiries)
-    return excerpt is not None
 
 
 def _is_like(a: Array, b: Array) -> bool:

@@ -12,7 +12,7 @@ _CASTS = frozenset({"hfusion.cast", "arith.truncf", "arith.trunci", "arith.fptos
 
 
 def dropped_casts(module: Module, rewrites: Iterable[Diagnostic]) -> list[Diagnostic]:
-    """Pick from the warnings of `compiled` mode. Casts that the compiler itself adds are left out."""
+    """Return a warning for each of the user's own casts that `compiled` mode reports as dropped."""
     places: dict[tuple[str | None, int | None], Location] = {}
     for graph in module.functions.values():
         nodes = list(nodes_within(graph))

@@ -1,4 +1,4 @@
-"""Takes a module to kernels with schedulers: all the planning that does not depend on sizes."""
+"""Fuses a module into kernels and gives each a scheduler: all the work that does not depend on sizes."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _CUBE_OPS = {*(name for name in MATMULS if "matmul" in name), *CONVOLUTIONS}
 @dataclass(frozen=True, eq=False)
 class FusedKernel:
     graph: Graph
-    planner: SymbolicKernel | None  # None for a cube kernel, which runs whole
+    symbolic: SymbolicKernel | None  # None for a cube kernel, which runs whole
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,12 @@ class FusedGraph:
 
     @property
     def compiler_overflows(self) -> list[Diagnostic]:
-        return [
-            found for kernel in self.kernels if kernel.planner for found in compiler_overflow(kernel.planner)
-        ]
+        symbolic = [kernel.symbolic for kernel in self.kernels if kernel.symbolic]
+        return [found for each in symbolic for found in compiler_overflow(each)]
 
     def in_order(self) -> Iterator[Node | FusedKernel]:
-        """The scheduled kernels, and the nodes that run whole between them."""
-        scheduled = [kernel for kernel in self.kernels if kernel.planner and kernel.graph.nodes]
+        """Yield the scheduled kernels, and the nodes that run whole between them."""
+        scheduled = [kernel for kernel in self.kernels if kernel.symbolic and kernel.graph.nodes]
         starts = {kernel.graph.nodes[0]: kernel for kernel in scheduled}
         inside = {node for kernel in scheduled for node in kernel.graph.nodes}
         return (starts.get(node, node) for node in self.graph.nodes if node in starts or node not in inside)
@@ -56,32 +55,43 @@ def fuse_graph(module: Module, options: GraphOptions) -> FusedGraph:
     split = _in_kernels(module, options)
     graph, kernel_graphs = inline_calls(split)
     graph, unfilled = with_unfilled_resolved(_with_declared_types(graph, module.entry))
-    found, shapes, kernels = [*split.warnings, *unfilled], infer_shapes(graph), []
-    mixed = [
-        graph for graph in split.functions.values() if graph.kind == "SHALLOW_CV" and graph.place != "HOST"
-    ]
-    callees = ((graph.name, node.attrs.get("callee", "")) for graph in mixed for node in graph.nodes)
-    # What the multi-kernel rounds split off is scheduled on its own.
-    beside_cubes = {callee for name, callee in callees if not callee.startswith(f"{name}_multi_")}
+    shapes = infer_shapes(graph)
+    beside_cubes = _beside_cubes(split)
+    found = [*split.warnings, *unfilled]
+    kernels = []
     for kernel in kernel_graphs:
         kernel = kernel.replace(nodes=tuple(graph.producers[node.results[0]] for node in kernel.nodes))
         if _uses_the_cube(kernel):
             kernels.append(FusedKernel(kernel, None))
             continue
-        scheduler = (
-            options.scheduler
-            if options.scheduler and run_step(options.scheduler.recognises, object, kernel)
-            else None
-        )
-        running, own = kernel, _with_halved_cores(options) if kernel.name in beside_cubes else options
+        scheduler = options.scheduler if _is_recognised(kernel, options) else None
+        own_options = _with_halved_cores(options) if kernel.name in beside_cubes else options
+        running = kernel
         if options.mode == "compiled":
             running, lost = without_returned_inits(kernel, graph, deterministic=options.deterministic)
             found += lost
-        kernels.append(FusedKernel(kernel, SymbolicKernel(running, shapes, own, scheduler)))
-    planners = [kernel.planner for kernel in kernels if kernel.planner]
-    _check_choices(graph, planners, options)
-    found += (finding for planner in planners for finding in _multi_core_warnings(planner))
+        kernels.append(FusedKernel(kernel, SymbolicKernel(running, shapes, own_options, scheduler)))
+    symbolic = [kernel.symbolic for kernel in kernels if kernel.symbolic]
+    _check_choices(graph, symbolic, options)
+    for each in symbolic:
+        found += _multi_core_warnings(each)
     return FusedGraph(graph, shapes, tuple(kernels), options, tuple(dict.fromkeys(found)))
+
+
+def _beside_cubes(module: Module) -> set[str]:
+    """Return the names of the vector kernels that are launched together with a cube kernel."""
+    names = set()
+    for graph in module.functions.values():
+        if graph.kind == "SHALLOW_CV" and graph.place != "HOST":
+            callees = (node.attrs.get("callee", "") for node in graph.nodes)
+            # What the multi-kernel rounds split off is scheduled on its own.
+            names |= {callee for callee in callees if not callee.startswith(f"{graph.name}_multi_")}
+    return names
+
+
+def _is_recognised(graph: Graph, options: GraphOptions) -> bool:
+    """Whether the user gave a scheduler, and it takes this graph."""
+    return bool(options.scheduler and run_step(options.scheduler.recognises, object, graph))
 
 
 def _uses_the_cube(graph: Graph) -> bool:
@@ -89,7 +99,7 @@ def _uses_the_cube(graph: Graph) -> bool:
 
 
 def _with_halved_cores(options: GraphOptions) -> GraphOptions:
-    """A kernel that also uses the cube is launched on the cube cores, one for two vector cores."""
+    """Return the options for a launch on the cube cores, of which there is one for two vector cores."""
     cores = options.block_dim or options.chip.vector_cores
     return options.updated(block_dim=max(cores // 2, 1))
 
@@ -113,9 +123,11 @@ def _in_kernels(module: Module, options: GraphOptions) -> Module:
 
 
 def _with_declared_types(graph: Graph, declared: Graph) -> Graph:
-    """The compiler passes i1 arguments and results as i8. Callers still give and get booleans."""
-    before, after = Builder(graph.at, "%argument"), Builder(graph.at, "%result")
-    args, results = list(graph.args), list(graph.results)
+    """Convert at the graph's ends: the compiler passes i1 as i8, but callers give and get booleans."""
+    before = Builder(graph.at, "%argument")
+    after = Builder(graph.at, "%result")
+    args = list(graph.args)
+    results = list(graph.results)
     for number, (arg, original) in enumerate(zip(graph.args, declared.args, strict=True)):
         if arg.type.dtype != original.type.dtype:
             args[number] = Value(original.name, original.type)
@@ -130,24 +142,24 @@ def _with_declared_types(graph: Graph, declared: Graph) -> Graph:
 
 
 def _offered_whole(module: Module, options: GraphOptions) -> Module:
-    """A user's scheduler that recognises the whole entry takes it as one kernel, unfused."""
+    """Make the entry one kernel, unfused, if the user's scheduler recognises all of it."""
     if options.scheduler is None or module.entry.place == "DEVICE":
         return module
     whole, kernels = inline_calls(module)
-    if kernels or _uses_the_cube(whole) or not run_step(options.scheduler.recognises, object, whole):
+    if kernels or _uses_the_cube(whole) or not _is_recognised(whole, options):
         return module
     kind = infer_kind(whole)
     entry = whole.replace(place="DEVICE", kind="UNKNOWN" if kind.startswith("SHALLOW") else kind)
     return dataclasses.replace(module, entry=entry, functions={entry.name: entry})
 
 
-def _check_choices(graph: Graph, planners: list[SymbolicKernel], options: GraphOptions) -> None:
-    """An option that no kernel takes up would otherwise be ignored in silence."""
-    if options.scheduler and not any(planner.scheduler is options.scheduler for planner in planners):
+def _check_choices(graph: Graph, kernels: list[SymbolicKernel], options: GraphOptions) -> None:
+    """Refuse an option that no kernel takes up, which would otherwise be ignored in silence."""
+    if options.scheduler and not any(kernel.scheduler is options.scheduler for kernel in kernels):
         message = f"{type(options.scheduler).__name__} recognises no kernel of @{graph.name}"
         raise error("usage", message, graph.at)
-    if options.tile_sizes is not None and not any(planner.is_forced for planner in planners):
-        ranks = " and ".join(sorted({str(len(planner.tiling.tile_sizes)) for planner in planners})) or "no"
+    if options.tile_sizes is not None and not any(kernel.is_forced for kernel in kernels):
+        ranks = " and ".join(sorted({str(len(kernel.tiling.tile_sizes)) for kernel in kernels})) or "no"
         message = (
             f"tile_sizes has {len(options.tile_sizes)} sizes, but @{graph.name} is tiled along {ranks} axes"
         )
@@ -156,9 +168,9 @@ def _check_choices(graph: Graph, planners: list[SymbolicKernel], options: GraphO
         )
 
 
-def _multi_core_warnings(planner: SymbolicKernel) -> Iterator[Diagnostic]:
-    reduces = planner.info.reduces
-    if not planner.options.deterministic and len(reduces) > 1:
+def _multi_core_warnings(kernel: SymbolicKernel) -> Iterator[Diagnostic]:
+    reduces = kernel.info.reduces
+    if not kernel.options.deterministic and len(reduces) > 1:
         message = (
             "the compiler spreads several reduces over cores without making their stores atomic, "
             "so the device may lose parts of them; npujax runs each on one core"

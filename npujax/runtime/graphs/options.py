@@ -20,7 +20,8 @@ class GraphOptions(Options):
         for name in (*FOR_KERNELS, "tiling_key", "datatype"):
             if given.pop(name, None) is not None:
                 raise error("usage", f"the option {name} is for PyPTO Pro kernels; graphs do not take it")
-        fusion = {name: value for name in FUSION_OPTIONS if (value := given.pop(name, None)) is not None}
+        for_fusion = {name: given.pop(name, None) for name in FUSION_OPTIONS}
+        fusion = {name: value for name, value in for_fusion.items() if value is not None}
         scheduler = given.get("scheduler")
         if isinstance(scheduler, type) and issubclass(scheduler, Scheduler):
             try:

@@ -1,6 +1,6 @@
-"""Runs a planned graph node by node, so that each value can be seen, and any node made to act otherwise.
+"""Runs a scheduled graph node by node, so that each value can be seen, and any node made to act otherwise.
 
-Only a split reduce depends on the tiling, and it runs its planned loop. So every value has the bits that
+Only a split reduce depends on the tiling, and it runs its scheduled loop. So every value has the bits that
 it has inside the fused kernels.
 """
 
@@ -50,14 +50,16 @@ class Split:
 
 
 class Probe:
+    """A graph and its arguments, with each node compiled on its own."""
+
     def __init__(self, program: Program, arguments: Sequence[Any]) -> None:
-        signature, arrays = program._bind(arguments)
-        sized = program._sized(signature)
-        self._plan, self._lowered = sized.plan, sized.lowered
-        self.graph, self.options = self._lowered.graph, self._lowered.options
-        self.load(arrays)
+        self.arguments = program.arrays(*arguments)
+        self._sized = program.sized(self.arguments)
+        self._lowered = self._sized.lowered
+        self.graph = self._lowered.graph
+        self.options = self._lowered.options
         self._numerics = Numerics.of(self.options)
-        self._homes = {node: step for node, step in self._steps() if step}
+        self._kernel_of = {node: step for node, step in self._steps() if step}
         self.nodes = [node for node, _ in self._steps()]
         self._compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
@@ -70,7 +72,7 @@ class Probe:
     def values(self) -> Values:
         """Every value of the unchanged run."""
         tensors = [v for node in self.nodes if role(node) is not Role.EMPTY for v in node.results]
-        total = sum(math.prod(self._plan.shape(value)) * value.type.dtype.itemsize for value in tensors)
+        total = sum(math.prod(self._sized.shape(value)) * value.type.dtype.itemsize for value in tensors)
         if total > self.options.max_bytes:
             message = (
                 f"holding every value takes {total:,} bytes, and the limit is {self.options.max_bytes:,}"
@@ -109,14 +111,15 @@ class Probe:
         """
         unsplit = unsplit or in_float64
 
-        def compute(frame: Frame, held: list[jax.Array]) -> Sequence[jax.Array]:
+        def compute(frame: Frame, encoded: list[jax.Array]) -> Sequence[jax.Array]:
             if formula is not None:
                 shape = frame.shape(node.result)
-                result = formulas.evaluate(frame, node, formula, dict(enumerate(held)), all_lanes(shape))
+                result = formulas.evaluate(frame, node, formula, dict(enumerate(encoded)), all_lanes(shape))
                 return [jnp.broadcast_to(result, shape)]
-            if not unsplit and (fold := self._fold(node)):
-                return self._reduce(frame, node, fold, held)
-            return whole.run_node(frame, node, held)
+            fold = None if unsplit else self._fold(node)
+            if fold:
+                return self._reduce(frame, node, fold, encoded)
+            return whole.run_node(frame, node, encoded)
 
         numerics = dataclasses.replace(self._numerics, float64=True) if in_float64 else self._numerics
         if in_float64:
@@ -126,20 +129,22 @@ class Probe:
         )
 
     def split(self, node: Node) -> Split | None:
-        if not (fold := self._fold(node)):
+        fold = self._fold(node)
+        if not fold:
             return None
-        loop, sizes = fold.reduction.loop, self._homes[node].sizes
+        loop = fold.reduction.loop
+        sizes = self._kernel_of[node].sizes
         axis = fold.reduction.results[0].window.index(loop.cuts[0])
         return Split(axis, dims.evaluate(loop.cuts[0].tile, sizes), dims.evaluate(loop.cores, sizes))
 
     def products(self, node: Node) -> dict[int, Node]:
-        """The multiplications that `contract` could fuse into this node, by operand."""
-        numbers = contraction.plain_operands(node, "add", "sub") if node in self._homes else []
+        """Return the multiplications that `contract` could fuse into this node, by operand."""
+        numbers = contraction.plain_operands(node, "add", "sub") if node in self._kernel_of else []
         makers = {number: self.graph.producers.get(node.operands[number]) for number in numbers}
         return {
             number: maker
             for number, maker in makers.items()
-            if maker and is_tiled(maker) and self._homes.get(maker) is self._homes[node]
+            if maker and is_tiled(maker) and self._kernel_of.get(maker) is self._kernel_of[node]
             if contraction.plain_operands(maker, "mul")
         }
 
@@ -167,7 +172,7 @@ class Probe:
                 changed.update(node.results)
             if results is None and role(node) is Role.EMPTY:
                 dtype = self._numerics.computed_in(node.result.type.dtype).numpy
-                results = [np.zeros(self._plan.shape(node.result), dtype)]
+                results = [np.zeros(self._sized.shape(node.result), dtype)]
             results = results or self.evaluate(node, operands)
             values.update(zip(node.results, results, strict=True))
             del operands
@@ -202,8 +207,8 @@ class Probe:
 
         def function(*arrays: jax.Array) -> list[jax.Array]:
             frame = Frame(numerics, lowered.shapes, lowered.sizes, lowered.sizes, lowered.sites)
-            held = [numerics.encode(x, value.type.dtype) for x, value in zip(arrays, given, strict=True)]
-            pairs = zip(compute(frame, held), node.results, strict=True)
+            encoded = [numerics.encode(x, value.type.dtype) for x, value in zip(arrays, given, strict=True)]
+            pairs = zip(compute(frame, encoded), node.results, strict=True)
             return [numerics.decode(jnp.asarray(x), value.type.dtype) for x, value in pairs]
 
         if key not in self._compiled:
@@ -219,9 +224,9 @@ class Probe:
         }
         given = [*node.operands, *(value for pair in factors.values() for value in pair)]
 
-        def compute(frame: Frame, held: list[jax.Array]) -> list[jax.Array]:
-            pairs = {n: (held[given.index(a)], held[given.index(b)]) for n, (a, b) in factors.items()}
-            fused = contraction.contracted(frame.numerics, node, dict(enumerate(held)), pairs)
+        def compute(frame: Frame, encoded: list[jax.Array]) -> list[jax.Array]:
+            pairs = {n: (encoded[given.index(a)], encoded[given.index(b)]) for n, (a, b) in factors.items()}
+            fused = contraction.contracted(frame.numerics, node, dict(enumerate(encoded)), pairs)
             assert fused is not None
             return [jnp.broadcast_to(fused, frame.shape(node.result))]
 
@@ -230,12 +235,12 @@ class Probe:
         )
 
     def _fold(self, node: Node) -> Fold | None:
-        """A reduce that repeats another is not scheduled, and takes the loop of its twin."""
-        if role(node) is not Role.REDUCE or node not in self._homes:
+        """Return the loop of a split reduce. One that repeats another has none, and takes that one's."""
+        if role(node) is not Role.REDUCE or node not in self._kernel_of:
             return None
-        plan = self._homes[node]
-        is_scheduled = any(node.results == other.results for other in plan.schedule.kernel.nodes)
-        for statement in walk(plan.nest.body):
+        kernel = self._kernel_of[node]
+        is_scheduled = any(node.results == other.results for other in kernel.schedule.kernel.nodes)
+        for statement in walk(kernel.nest.body):
             if isinstance(statement, Fold):
                 other = statement.reduction.node
                 is_twin = other.attrs == node.attrs and other.inputs[0].type == node.inputs[0].type
@@ -243,12 +248,13 @@ class Probe:
                     return statement
         return None
 
-    def _reduce(self, frame: Frame, node: Node, fold: Fold, held: list[jax.Array]) -> list[jax.Array]:
-        """The planned loop alone, on whole operands."""
-        plan, reduction = self._homes[node], fold.reduction
+    def _reduce(self, frame: Frame, node: Node, fold: Fold, encoded: list[jax.Array]) -> list[jax.Array]:
+        """Run the scheduled loop of a split reduce alone, on whole operands."""
+        kernel = self._kernel_of[node]
+        reduction = fold.reduction
         tiles = [
             Tile(value, (None,) * x.ndim, x.shape, False)
-            for value, x in zip(node.operands, held, strict=True)
+            for value, x in zip(node.operands, encoded, strict=True)
         ]
         window = tuple(cut if cut in reduction.loop.cuts else None for cut in reduction.results[0].window)
         inputs = tuple(Part(tile, window) for tile in tiles[: len(node.results)])
@@ -256,6 +262,6 @@ class Probe:
         inits = {n: Part(tiles[n], tiles[n].window) for n in fold.operands if n in read_operands(node)}
         nest = Nest(tuple(tiles), (alone, Fold(alone, inits, fold.results)), fold.results)
         frame = dataclasses.replace(
-            frame, shapes=plan.schedule.shapes, sizes=plan.sizes, true_sizes=plan.sizes
+            frame, shapes=kernel.schedule.shapes, sizes=kernel.sizes, true_sizes=kernel.sizes
         )
-        return run_nest(frame, nest, self.options, held, frozenset(), {})
+        return run_nest(frame, nest, self.options, encoded, frozenset(), {})

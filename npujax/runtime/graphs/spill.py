@@ -19,14 +19,14 @@ _LARGE = 1 << 24  # bytes
 class Spill(Mapping[Key, Array]):
     """A large array is mapped anew, and read-only, each time that it is looked up."""
 
-    def __init__(self, held: Mapping[Key, Array]) -> None:
-        self._held = dict(held)
+    def __init__(self, in_memory: Mapping[Key, Array]) -> None:
+        self._in_memory = dict(in_memory)
         self._mappers: dict[Key, Callable[[], Array]] = {}
 
     def add(self, key: Key, array: Array, *, is_blank: bool = False) -> None:
-        """A blank array has never been touched, and so has no memory yet."""
+        """Store an array. A blank one has never been touched, so it takes no memory and needs no file."""
         if is_blank or array.nbytes < _LARGE:
-            self._held[key] = array
+            self._in_memory[key] = array
             return
         try:
             offset = self._file.seek(0, 2)
@@ -44,10 +44,12 @@ class Spill(Mapping[Key, Array]):
         return file
 
     def __getitem__(self, key: Key) -> Array:
-        return self._held[key] if key in self._held else np.asarray(self._mappers[key]())
+        if key in self._in_memory:
+            return self._in_memory[key]
+        return np.asarray(self._mappers[key]())
 
     def __iter__(self) -> Iterator[Key]:
-        return iter((*self._held, *self._mappers))
+        return iter((*self._in_memory, *self._mappers))
 
     def __len__(self) -> int:
-        return len(self._held) + len(self._mappers)
+        return len(self._in_memory) + len(self._mappers)

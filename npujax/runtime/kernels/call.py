@@ -105,13 +105,13 @@ def needs_whole_storage(call: Call, found: Sequence[Diagnostic]) -> bool:
 
 def _in_host_memory(call: Call) -> dict[str, Any]:
     """Return the tensors that have an address. In float64 mode, a widened one stands for its values alone."""
-    return {
-        declaration.name: array
-        for declaration, argument in zip(call.variant.declarations, call.described, strict=True)
-        if declaration.kind != "scalar"
-        and isinstance(array := call.given[declaration.name], np.ndarray)
-        and array.itemsize == argument.dtype.itemsize
-    }
+    tensors = {}
+    for declaration, argument in zip(call.variant.declarations, call.described, strict=True):
+        array = call.given[declaration.name]
+        is_host_tensor = declaration.kind != "scalar" and isinstance(array, np.ndarray)
+        if is_host_tensor and array.itemsize == argument.dtype.itemsize:
+            tensors[declaration.name] = array
+    return tensors
 
 
 def _by_name(variant: Variant, arguments: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A kernel with its launch settled: checks arguments, compiles and runs."""
+"""The `Runnable` of a PyPTO Pro kernel: a pure function that binds arguments, compiles, checks and runs."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from npujax.diagnostics import Diagnostic, Error, announce, error
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, analyse
@@ -20,16 +22,17 @@ from npujax.options import FOR_GRAPHS, FOR_KERNELS, Options
 from npujax.pypto.definition import Variant
 from npujax.pypto.types import is_integer
 from npujax.runtime.arrays import is_traced
+from npujax.runtime.host import without_struct
 from npujax.runtime.kernels.call import Call, Shaped, by_value
 from npujax.runtime.kernels.check import Trace, static_findings
-from npujax.runtime.kernels.plan import parameters, plan_facts
+from npujax.runtime.kernels.plan import entry_of, parameters
 from npujax.runtime.kernels.repeats import Repeat, likeness
-from npujax.runtime.parameters import Parameter
 from npujax.runtime.plan import Plan
+from npujax.runtime.runnable import OutputType, Parameter
 from npujax.targets import KERNEL_TARGET, Target
 
 if TYPE_CHECKING:
-    from npujax.ops.faults import Faults
+    from npujax.ops.faults import Faults, Outcome
     from npujax.runtime.kernels.executables import Executables
     from npujax.simt.grid.lanes import Run
 
@@ -56,9 +59,8 @@ class KernelOptions(Options):
             if value is not None and not (is_integer(value) and 1 <= value < 2**31 - 1):
                 raise error("usage", f"{name} must be a positive integer below 2**31 - 1, not {value!r}")
         for name in _NOT_TAKEN:  # a manifest lists them, at their defaults
-            if (value := given.pop(name, None)) is not None and repr(value) != repr(
-                getattr(self, name, None)
-            ):
+            value = given.pop(name, None)
+            if value is not None and repr(value) != repr(getattr(self, name, None)):
                 raise error("usage", f"the option {name} is for graphs; PyPTO Pro kernels do not take it")
         shared = super().updated(**given)
         assert isinstance(shared, KernelOptions)
@@ -80,62 +82,74 @@ class KernelFunction:
         return f"<npujax function {self.variant.signature} on {self.options.blocks} blocks>"
 
     def __call__(self, /, *arguments: Any, **named: Any) -> dict[str, Any]:
-        repeat = None if named else self._repeat_of(arguments)
-        if repeat and (results := finish_repeat(repeat, arguments)) is not None:
+        repeat = None if named else self.repeat_of(arguments)
+        results = repeat.finish(arguments) if repeat else None
+        if results is not None:
             return results
         call = self.bind(arguments, named)
         results = self.finish(call)
-        self._remember(call, arguments)
+        self.remember(call, arguments)
         return results
 
-    @functools.cached_property
-    def _repeats(self) -> dict[tuple[Any, ...], Repeat]:
-        return {}
+    def with_faults(self, /, *arguments: Any, **named: Any) -> tuple[dict[str, Any], Faults]:
+        call = self.bind(arguments, named)
+        for finding in self._warnings(call):
+            announce(finding, stacklevel=2)
+        return self.run_call(call)
 
-    def _repeat_of(self, arguments: Sequence[Any]) -> Repeat | None:
-        try:
-            return self._repeats.get(likeness(arguments))
-        except TypeError:  # no array has a shape or a type that cannot be hashed
-            return None
+    # The methods of `Runnable`.
 
-    def _remember(self, call: Call, arguments: Sequence[Any]) -> None:
-        """Keep a call that has run, if its tensors needed no conversion and it drew no warning."""
-        declarations = self.variant.declarations
-        if len(arguments) != len(declarations) or any(each.same_as is not None for each in call.described):
-            return
-        numbers = {n: declarations[n].dtype for n, x in enumerate(arguments) if type(x) in (int, float)}
-        if not all(
-            n in numbers or (x is call.arrays[n] and not is_traced(x)) for n, x in enumerate(arguments)
-        ):
-            return
-        if call.analysis.prints or self.options.mode == "float64" or self.findings(call.analysis):
-            return
-        if len(self._repeats) >= _REMEMBERED:
-            self._repeats.clear()
-        outputs = {
-            output.name: call.analysis.module.parameters.index(output) for output in call.analysis.outputs
-        }
-        run = _executables(call.analysis, self.options)
-        self._repeats[likeness(arguments)] = Repeat(run, call.described, tuple(numbers.items()), outputs)
-
-    def plan(self, *arguments: Any) -> Plan:
-        """Give each argument's shape, an array, or a scalar; none is needed if all shapes are static."""
-        analysis, options = self.describe(arguments).analysis, self.options
-        return Plan(
-            lambda: plan_facts(analysis, options.chip, options.mode, options.blocks),
-            lambda: self.findings(analysis),
-        )
+    @property
+    def name(self) -> str:
+        return self.variant.definition.source.name
 
     def with_options(self, **options: Any) -> KernelFunction:
         return KernelFunction(self.variant, self.options.updated(**options))
 
-    def _parameters(self, *arguments: Any) -> list[Parameter]:
-        return parameters(self.variant, self.describe(arguments).analysis if arguments else None)
+    def parameters(self, *described: Any) -> list[Parameter]:
+        return parameters(self.variant, self.describe(described).analysis if described else None)
+
+    def outputs(self, *described: Any) -> list[OutputType]:
+        call = self.describe(described)
+        pairs = zip(self.variant.declarations, call.described, strict=True)
+        shapes = {declaration.name: argument.shape for declaration, argument in pairs}
+        return [OutputType(each.name, each.dtype, shapes[each.name]) for each in call.analysis.outputs]
+
+    def flattened(self, *described: Any) -> Sequence[Any]:
+        others, fields = without_struct(described, {}, self.variant.declarations)
+        return [*others, *fields.values()]
+
+    def arrays(self, *arguments: Any) -> list[np.ndarray[Any, Any]]:
+        return [np.asarray(array) for array in self.bind(arguments, {}).arrays]
+
+    def plan(self, *arguments: Any) -> Plan:
+        """Give each argument's shape, an array, or a scalar; none is needed if all shapes are static."""
+        analysis = self.describe(arguments).analysis
+        options = self.options
+        entry = entry_of(analysis, options.chip, options.blocks)
+        return Plan(entry.name, options.chip.name, options.mode, (entry,), lambda: self.findings(analysis))
+
+    def check(self, *described: Any) -> list[Diagnostic]:
+        return self.check_call(self.describe(described))
+
+    def run(self, *arguments: Any) -> Outcome:
+        from npujax.ops.faults import Outcome
+
+        call = self.bind(arguments, {})
+        self._warnings(call)  # for the errors that it raises
+        results, faults = self.run_call(call)
+        return Outcome(tuple(results.values()), faults)
+
+    # What only a kernel has. A `Call` may see its arguments by value, or by address as a launch does.
+
+    def bind(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> Call:
+        return by_value(self.variant, arguments, named, self.options)
 
     def describe(self, arguments: Sequence[Any]) -> Call:
         """Bind arguments of which some may be shapes or, if there are none, the shapes that are declared."""
-        shaped = list(arguments) or [each.shape or () for each in self._parameters()]
-        for number, (each, given) in enumerate(zip(self._parameters(), shaped, strict=False)):
+        declared = self.parameters()
+        shaped = list(arguments) or [each.shape or () for each in declared]
+        for number, (each, given) in enumerate(zip(declared, shaped, strict=False)):
             if isinstance(given, tuple):
                 if not all(is_integer(size) and size >= 0 for size in given):
                     message = f"{each.name} needs an array, or a shape of whole numbers"
@@ -143,30 +157,85 @@ class KernelFunction:
                 shaped[number] = Shaped(tuple(map(int, given)), each.dtype.numpy)
         return self.bind(shaped, {})
 
-    def bind(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> Call:
-        return by_value(self.variant, arguments, named, self.options)
-
     def findings(self, analysis: Analysis) -> list[Diagnostic]:
-        """What is known without running."""
+        """Return the errors and warnings that are known without running."""
         return launch_findings(analysis, self.options.chip, self.options.blocks, self.options.max_bytes)
 
-    def check(self, call: Call) -> list[Diagnostic]:
+    def finish(self, call: Call, stacklevel: int = 3) -> dict[str, Any]:
+        """Return the outputs by name, having announced the warnings; or raise the errors or the fault."""
+        from npujax.ops.faults import raise_faults
+
+        for finding in self._warnings(call):
+            announce(finding, stacklevel=stacklevel)
+        results, faults = self.run_call(call)
+        raise_faults(faults)
+        return results
+
+    def run_call(self, call: Call) -> tuple[dict[str, Any], Faults]:
+        """Return the outputs by name, and the faults. This does not look at `findings`."""
+        outcome = _executables(call.analysis, self.options)(call.arrays)
+        assert outcome.faults is not None
+        if call.analysis.prints and not is_traced(outcome.faults.site):
+            import jax
+
+            jax.effects_barrier()
+        names = [output.name for output in call.analysis.outputs]
+        return dict(zip(names, outcome.results, strict=True)), outcome.faults
+
+    def _warnings(self, call: Call) -> list[Diagnostic]:
+        """Return the warnings that are known without running, or raise the errors."""
+        found = self.findings(call.analysis)
+        errors = [finding for finding in found if finding.severity == "error"]
+        if errors:
+            raise Error(*errors)
+        return found
+
+    @functools.cached_property
+    def _repeats(self) -> dict[tuple[Any, ...], Repeat]:
+        return {}
+
+    def repeat_of(self, arguments: Sequence[Any]) -> Repeat | None:
+        """Return the remembered call whose arguments were like these."""
+        try:
+            return self._repeats.get(likeness(arguments))
+        except TypeError:  # no array has a shape or a type that cannot be hashed
+            return None
+
+    def remember(self, call: Call, arguments: Sequence[Any]) -> None:
+        """Keep a call that has run, if its tensors needed no conversion and it drew no warning."""
+        declarations = self.variant.declarations
+        if len(arguments) != len(declarations) or any(each.same_as is not None for each in call.described):
+            return
+        numbers = {}
+        for position, given in enumerate(arguments):
+            if type(given) in (int, float):
+                numbers[position] = declarations[position].dtype
+            elif given is not call.arrays[position] or is_traced(given):
+                return
+        analysis = call.analysis
+        if analysis.prints or self.options.mode == "float64" or self.findings(analysis):
+            return
+        if len(self._repeats) >= _REMEMBERED:
+            self._repeats.clear()
+        outputs = {output.name: analysis.module.parameters.index(output) for output in analysis.outputs}
+        run = _executables(analysis, self.options)
+        self._repeats[likeness(arguments)] = Repeat(run, call.described, tuple(numbers.items()), outputs)
+
+    def check_call(self, call: Call) -> list[Diagnostic]:
         try:
             found = self.findings(call.analysis)
         except Error as refusal:
             return refusal.diagnostics
+        analysis = call.analysis
         can_run = call.can_run and all(finding.severity == "warning" for finding in found)
-        found += static_findings(call.analysis, self.options.chip, self.options.blocks)
+        found += static_findings(analysis, self.options.chip, self.options.blocks)
         if not can_run:
             return found
-        if (
-            any(isinstance(statement, ir.While) for statement in call.analysis.statements)
-            and not call.analysis.prints
-            and not call.analysis.oversized
-        ):
-            faults = self._run(call)[1].diagnostics  # an endless loop shows much sooner without a trace
-            if faults and faults[0].code == "no-progress":
-                return found + faults
+        has_while = any(isinstance(statement, ir.While) for statement in analysis.statements)
+        if has_while and not analysis.prints and not analysis.oversized:
+            _, faults = self.run_call(call)  # an endless loop shows much sooner without a trace
+            if faults.diagnostics and faults.diagnostics[0].code == "no-progress":
+                return found + faults.diagnostics
         trace = self._trace(call)
         return [*found, *trace.findings(), *trace.unwritten_outputs()]
 
@@ -191,8 +260,8 @@ class KernelFunction:
     def _faultless_run(self, call: Call) -> Run:
         return dataclasses.replace(_checked_settings(call.analysis, self.options), can_fault=False)
 
-    def _writers(self, *arguments: Any) -> dict[str, tuple[Any, Any]]:
-        """For each output, the block and the thread that last wrote each element; -1 where there is none."""
+    def writers(self, *arguments: Any) -> dict[str, tuple[Any, Any]]:
+        """Return by output the block and the thread that last wrote each element; -1 where there is none."""
         return self._trace(self.bind(arguments, {})).writers()
 
     def _trace(self, call: Call) -> Trace:
@@ -201,55 +270,15 @@ class KernelFunction:
         run = _checked_settings(call.analysis, self.options)
         return Trace(run, call.arrays, self.options.chip, self.options.max_bytes)
 
-    def with_faults(self, /, *arguments: Any, **named: Any) -> tuple[dict[str, Any], Faults]:
-        call = self.bind(arguments, named)
-        self._admit(call, stacklevel=3)
-        return self._run(call)
-
-    def finish(self, call: Call, stacklevel: int = 3) -> dict[str, Any]:
-        from npujax.ops.faults import raise_faults
-
-        self._admit(call, stacklevel + 1)
-        results, faults = self._run(call)
-        raise_faults(faults)
-        return results
-
-    def _admit(self, call: Call, stacklevel: int) -> None:
-        found = self.findings(call.analysis)
-        if errors := [finding for finding in found if finding.severity == "error"]:
-            raise Error(*errors)
-        for finding in found:
-            announce(finding, stacklevel=stacklevel)
-
-    def _run(self, call: Call) -> tuple[dict[str, Any], Faults]:
-        results, faults, _ = _executables(call.analysis, self.options)(call.arrays)
-        assert faults is not None
-        if call.analysis.prints and not is_traced(faults.site):
-            import jax
-
-            jax.effects_barrier()
-        return dict(zip((output.name for output in call.analysis.outputs), results, strict=True)), faults
-
-
-def finish_repeat(repeat: Repeat, arguments: Sequence[Any]) -> dict[str, Any] | None:
-    from npujax.ops.faults import NO_FAULT, raise_faults
-
-    if (outcome := repeat(arguments)) is None:
-        return None
-    assert outcome.faults is not None
-    if outcome.faults.site.item() != NO_FAULT:
-        raise_faults(outcome.faults)
-    return dict(zip(repeat.outputs, outcome.results, strict=True))
-
 
 def run_settings(analysis: Analysis, options: KernelOptions) -> Run:
     from npujax.ops.numerics import Numerics
     from npujax.simt.grid.lanes import Run
 
-    analysis = analyse(contract_products(analysis.module)) if options.contract else analysis
-    lanes = options.blocks * max(
-        (s.threads for s in analysis.statements if isinstance(s, ir.Launch)), default=1
-    )
+    if options.contract:
+        analysis = analyse(contract_products(analysis.module))
+    threads = max((each.threads for each in analysis.statements if isinstance(each, ir.Launch)), default=1)
+    lanes = options.blocks * threads
     max_steps = options.max_steps or min(max(2**32 // lanes, 2**15), 2**22)  # well under a minute of work
     numerics = Numerics.of(options)
     return Run(analysis, numerics, options.blocks, options.order_seed, max_steps, options.max_gradient_steps)

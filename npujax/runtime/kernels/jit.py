@@ -17,8 +17,10 @@ from npujax.runtime.kernels.call import by_address, needs_whole_storage
 from npujax.runtime.kernels.errors import as_upstream_raises
 from npujax.runtime.kernels.function import KernelFunction, KernelOptions
 from npujax.runtime.kernels.launch import Launch, check_choice
+from npujax.runtime.mistakes import how_to_run
 
 _WITHOUT_EFFECT = ("name", "compile_timeout", "sanitizer", "sk_cap", "schedmode")
+_CHOICES = ("tiling_key", "datatype")  # these choose a variant of a kernel, in the order of its brackets
 
 # Launch syntax has no place for options, so `npujax run` and `pytest --npujax` put theirs here.
 _launch_options = [KernelOptions()]
@@ -50,10 +52,10 @@ class Kernel:
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         if self.definition.is_host_code:
             return self._plain(*arguments, **named)
-        return self[1]._start(arguments, named)
+        return self[1].start(arguments, named)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        """Host code may be a method, as a test in a class is."""
+        """Bind host code as a method, as a test in a class needs. A true kernel stays as it is."""
         is_method = instance is not None and self.definition.is_host_code
         return self._plain.__get__(instance, owner) if is_method else self
 
@@ -62,18 +64,16 @@ class Kernel:
             return self._launch(launch)
 
     def _launch(self, launch: Any) -> Launch:
-        stream, blocks, *choices = launch if isinstance(launch, tuple) and len(launch) > 1 else (None, launch)
+        if not isinstance(launch, tuple) or len(launch) < 2:
+            launch = (None, launch)
+        stream, blocks, *choices = launch
         definition = self.definition
         definition.check_options()
-        wanted = ["tiling_key"] * bool(definition.tiling_key) + ["datatype"] * bool(definition.datatype)
-        if (
-            not (stream is None or hasattr(stream, "synchronize"))
-            or blocks is None
-            or len(choices) != len(wanted)
-        ):
-            message = (
-                f"launch {definition.source.name} as [{', '.join(['stream', 'block_dim', *wanted])}](...)"
-            )
+        wanted = [name for name in _CHOICES if getattr(definition, name)]
+        is_stream = stream is None or hasattr(stream, "synchronize")
+        if not is_stream or blocks is None or len(choices) != len(wanted):
+            brackets = ", ".join(["stream", "block_dim", *wanted])
+            message = f"launch {definition.source.name} as [{brackets}](...)"
             raise error("launch", message, definition.at, help="the stream may be None")
         function = self._function(_launch_options[-1], blocks, **dict(zip(wanted, choices, strict=True)))
         check = self._check if _launch_checks[-1] is None else _launch_checks[-1]
@@ -97,7 +97,7 @@ class Kernel:
 
 @functools.lru_cache(maxsize=16)
 def _function(variant: Variant, options: KernelOptions, blocks: int) -> KernelFunction:
-    """A function remembers its calls, so each launch must find the same one."""
+    """Return the same function to each launch, since a function remembers its calls."""
     return KernelFunction(variant, dataclasses.replace(options, block_dim=blocks))
 
 
@@ -115,16 +115,15 @@ def as_function(
     kernel may write. Each argument is a memory of its own, even if one array is passed twice.
     """
     if not isinstance(kernel, Kernel):
-        raise error("usage", f"expected a kernel decorated with @pl.jit, not {type(kernel).__name__}")
+        message = f"expected a kernel decorated with @pl.jit, not {type(kernel).__name__}"
+        raise error("usage", message, help=how_to_run(kernel))
     return kernel._function(KernelOptions().updated(**options), block_dim, tiling_key, datatype)
 
 
-def check_kernel(
-    kernel: Kernel | Launch | KernelFunction, arguments: Sequence[Any], **options: Any
-) -> list[Diagnostic]:
-    """`npujax.check` for a kernel. Unless it is a pure function, it sees memory as a launch does."""
+def check_launch(kernel: Kernel | Launch, arguments: Sequence[Any], **options: Any) -> list[Diagnostic]:
+    """Return the findings of `npujax.check` for a kernel that sees memory as a launch does, by address."""
     if isinstance(kernel, Kernel):
-        choices = {name: options.pop(name, None) for name in ("tiling_key", "datatype")}
+        choices = {name: options.pop(name, None) for name in _CHOICES}
         checked = _launch_options[-1].updated(**options)
         try:
             function = kernel._function(checked, checked.blocks, **choices)
@@ -133,13 +132,11 @@ def check_kernel(
                 raise
             return refusal.diagnostics  # about the decorator or an annotation
     else:
-        function = (kernel.function if isinstance(kernel, Launch) else kernel).with_options(**options)
+        function = kernel.function.with_options(**options)
     values = function.describe(arguments)
-    if isinstance(kernel, KernelFunction):
-        return function.check(values)
-    found = function.check(by_address(values))
+    found = function.check_call(by_address(values))
     if needs_whole_storage(values, found):
-        return function.check(by_address(values, whole_storage=True))
+        return function.check_call(by_address(values, whole_storage=True))
     return found
 
 

@@ -18,7 +18,7 @@ from npujax.runtime import host
 from npujax.runtime.kernels.call import Call, by_address, needs_whole_storage
 from npujax.runtime.kernels.check import is_unfinished, static_findings
 from npujax.runtime.kernels.errors import as_upstream_raises
-from npujax.runtime.kernels.function import KernelFunction, finish_repeat
+from npujax.runtime.kernels.function import KernelFunction
 from npujax.runtime.kernels.storage import Window
 
 # The record of a check that nobody asked for. Searching it for races takes several times as much memory.
@@ -33,7 +33,7 @@ def check_choice(check: Any) -> bool | None:
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Finished:
     """A run that has ended without a fault, and whose results are not written yet."""
 
     call: Call
@@ -50,10 +50,10 @@ class Launch:
     passed: set[tuple[Argument, ...]]  # the shapes that have passed a check; the kernel keeps this set
 
     def __call__(self, /, *arguments: Any, **named: Any) -> None:
-        self._start(arguments, named)
+        self.start(arguments, named)
 
-    def _start(self, arguments: Sequence[Any], named: dict[str, Any]) -> None:
-        """Warnings name the caller of this method's caller, which is the user's line."""
+    def start(self, arguments: Sequence[Any], named: dict[str, Any]) -> None:
+        """Run the launch. Its warnings name the caller of this method's caller, which is the user's line."""
         with as_upstream_raises():
             check = self._chosen_check(named)
             if not named and self._repeated(arguments, check):
@@ -72,7 +72,7 @@ class Launch:
                 self._check(run.call, is_asked_for=bool(check))
                 self.passed.add(shapes)
             _write(run)
-            self.function._remember(run.call, arguments)
+            self.function.remember(run.call, arguments)
 
     def _chosen_check(self, named: dict[str, Any]) -> bool | None:
         """Take the keyword `check` out of `named`, unless it is a parameter of the kernel."""
@@ -85,23 +85,25 @@ class Launch:
         return shapes not in self.passed if check is None else check
 
     def _repeated(self, arguments: Sequence[Any], check: bool | None) -> bool:
-        """Run it as a call of the pure function, if an earlier call was alike and the memory is as plain."""
-        repeat = self.function._repeat_of(arguments)
+        """Run it as an earlier call ran, if that was alike and the memory is plain. Return whether it ran."""
+        repeat = self.function.repeat_of(arguments)
         if not repeat or self._is_due(repeat.described, check):
             return False
         if not host.are_plain(arguments, repeat.outputs.values()):
             return False
         try:
-            results = finish_repeat(repeat, arguments)
+            results = repeat.finish(arguments)
         except Error as fault:
             if any(map(leaves_argument, fault.diagnostics)):
                 return False
             raise
-        for name, result in (results or {}).items():
+        if results is None:
+            return False
+        for name, result in results.items():
             host.write_back(arguments[repeat.outputs[name]], result)
-        return results is not None
+        return True
 
-    def _run(self, call: Call, will_be_checked: bool) -> _Run:
+    def _run(self, call: Call, will_be_checked: bool) -> _Finished:
         before = {}
         for output in call.analysis.outputs:
             window = call.windows.get(output.name)
@@ -109,7 +111,7 @@ class Launch:
             if window and window not in before:
                 before[window] = np.copy(window.cells)
         with self.function.compiling_check(call) if will_be_checked else contextlib.nullcontext():
-            return _Run(call, self.function.finish(call, stacklevel=5), before)
+            return _Finished(call, self.function.finish(call, stacklevel=5), before)
 
     def _check(self, call: Call, *, is_asked_for: bool) -> None:
         """Raise the checker's errors, or announce its warnings."""
@@ -139,7 +141,7 @@ def _as_notice(unfinished: Diagnostic) -> Diagnostic:
     return dataclasses.replace(unfinished, severity="warning", message=message, help=hint)
 
 
-def _write(run: _Run) -> None:
+def _write(run: _Finished) -> None:
     call = run.call
     unwritten = dict(run.before)
     for name, result in run.results.items():
@@ -148,4 +150,4 @@ def _write(run: _Run) -> None:
             host.write_back(call.given[name], result)
         elif window in unwritten:  # each argument in a window has all of it as its result
             window.write_changes(unwritten.pop(window), result)
-        host.note_write(call.passed[name])
+        host.tell_autograd(call.passed[name])

@@ -1,9 +1,11 @@
-"""What is known of a PyPTO Pro kernel without running it: its plan, and what it does with each argument."""
+"""What a plan says of a PyPTO Pro kernel, and what the kernel does with each argument."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from npujax.kernel import ir
@@ -13,27 +15,54 @@ from npujax.memory import layout
 from npujax.pypto.definition import Variant
 from npujax.pypto.kernel import Declaration
 from npujax.pypto.types import is_integer
-from npujax.runtime.parameters import Parameter, Use
+from npujax.runtime.plan import PlanEntry
+from npujax.runtime.runnable import Parameter, Use
 from npujax.targets import Target
 
 
-def plan_facts(analysis: Analysis, target: Target, mode: str, blocks: int) -> dict[str, Any]:
-    program = analysis.module
-    launches = [
-        {"name": statement.name, "threads": statement.threads, "line": statement.at.line}
+@dataclass(frozen=True)
+class LaunchReport:
+    """One launch of a SIMT function."""
+
+    name: str
+    threads: int
+    line: int
+
+
+@dataclass(frozen=True)
+class KernelEntry(PlanEntry):
+    block_dim: int
+    launches: tuple[LaunchReport, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "kind": self.kind,
+            "ops": dict(self.ops),
+            "tiling": {"block_dim": self.block_dim},
+            "launches": [asdict(launch) for launch in self.launches],
+            "ub": self.ub.to_dict(),
+        }
+
+    def sections(self) -> dict[str, Sequence[str]]:
+        return {"ops": [self.ops_text()], "tiling": [f"block_dim {self.block_dim}"]}
+
+
+def entry_of(analysis: Analysis, target: Target, blocks: int) -> KernelEntry:
+    launches = tuple(
+        LaunchReport(statement.name, statement.threads, statement.at.line)
         for statement in analysis.statements
         if isinstance(statement, ir.Launch)
-    ]
+    )
     computes_on_tiles = any(isinstance(statement, ir.TileApply) for statement in analysis.statements)
-    kernel = {
-        "name": program.name,
-        "kind": ("SIMD+SIMT" if computes_on_tiles else "SIMT") if launches else "SIMD",
-        "ops": dict(Counter(filter(None, map(_op_name, analysis.statements)))),
-        "tiling": {"block_dim": blocks},
-        "launches": launches,
-        "ub": _ub_map(analysis, target).to_dict(),
-    }
-    return {"entry": program.name, "target": target.name, "mode": mode, "kernels": [kernel]}
+    if not launches:
+        kind = "SIMD"
+    elif computes_on_tiles:
+        kind = "SIMD+SIMT"
+    else:
+        kind = "SIMT"
+    ops = Counter(filter(None, map(_op_name, analysis.statements)))
+    return KernelEntry(analysis.module.name, kind, ops, _ub_map(analysis, target), blocks, launches)
 
 
 def _op_name(statement: ir.Statement) -> str | None:
@@ -55,9 +84,11 @@ def _op_name(statement: ir.Statement) -> str | None:
 
 
 def _ub_map(analysis: Analysis, target: Target) -> layout.Layout:
-    """The author has placed the tiles, and each is live throughout."""
-    buffers, offsets = [], []
-    for tile in {(each.at, each.name, each.addresses): each for each in analysis.module.tiles}.values():
+    """Return the tiles where the author has placed them. Each is live throughout."""
+    distinct = {(each.at, each.name, each.addresses): each for each in analysis.module.tiles}
+    buffers = []
+    offsets = []
+    for tile in distinct.values():
         logical = math.prod(tile.shape) * tile.dtype.itemsize
         for slot, address in enumerate(tile.addresses):
             name = f"{tile.name}[{slot}]" if len(tile.addresses) > 1 else tile.name
@@ -70,7 +101,7 @@ def _ub_map(analysis: Analysis, target: Target) -> layout.Layout:
 
 
 def parameters(variant: Variant, analysis: Analysis | None) -> list[Parameter]:
-    """Only a specialisation tells how a tensor is used; without one, all count as read."""
+    """Return the parameters. Only an analysis tells how a tensor is used; without one, all count as read."""
     used = uses(analysis) if analysis else {}
     return [
         Parameter(each.name, variant.element_type(each), _shape(each), used.get(each.name, "read"))

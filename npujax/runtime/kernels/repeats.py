@@ -18,7 +18,7 @@ _LARGEST_SINGLE = float(np.finfo(np.float32).max)
 
 
 def likeness(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """All that binding looks at, but for the values of scalars and where in memory the arrays lie."""
+    """Return all that binding looks at, but for the values of scalars and where in memory the arrays lie."""
     return tuple([(type(x), getattr(x, "shape", None), getattr(x, "dtype", None)) for x in arguments])
 
 
@@ -29,8 +29,10 @@ class Repeat:
     numbers: tuple[tuple[int, DType], ...]  # the arguments that are Python numbers; others pass as they are
     outputs: dict[str, int]  # each with the number of its argument
 
-    def __call__(self, arguments: Sequence[Any]) -> Outcome | None:
-        """None if a number needs more than the plainest conversion."""
+    def finish(self, arguments: Sequence[Any]) -> dict[str, Any] | None:
+        """Return the outputs by name, or raise the fault. Return None if a number needs a closer look."""
+        from npujax.ops.faults import NO_FAULT, raise_faults
+
         arrays = list(arguments)
         for position, dtype in self.numbers:
             number = arrays[position]
@@ -42,4 +44,8 @@ class Repeat:
                 arrays[position] = np.float32(number)
             else:
                 return None
-        return self.run(arrays)
+        outcome = self.run(arrays)
+        assert outcome.faults is not None
+        if outcome.faults.site.item() != NO_FAULT:
+            raise_faults(outcome.faults)
+        return dict(zip(self.outputs, outcome.results, strict=True))

@@ -79,7 +79,7 @@ def rewritten(
     fixed = _Fixed(*(getattr(variant, each.name) for each in dataclasses.fields(Variant)), analysis)  # type: ignore[call-arg]
 
     def run(*arrays: Any) -> tuple[list[np.ndarray[Any, Any]], list[Diagnostic]]:
-        results, faults = function._run(
+        results, faults = function.run_call(
             dataclasses.replace(call, variant=fixed, arrays=[*call.arrays, *arrays])
         )
         return [np.asarray(results[output.name]) for output in call.analysis.outputs], faults.diagnostics

@@ -25,6 +25,9 @@ class _Span(NamedTuple):
     start: int  # an address
     end: int  # one past the last byte
 
+    def joined(self, other: _Span) -> _Span:
+        return _Span(min(self.start, other.start), max(self.end, other.end))
+
 
 @dataclass(frozen=True, eq=False)
 class Window:
@@ -63,19 +66,16 @@ def _own_span(array: Array) -> _Span:
 def _storage(array: Array) -> _Span:
     """Return the span of the array or the torch storage of which this is a view."""
     torch = sys.modules.get("torch")
-    start, end = _own_span(array)
+    span = _own_span(array)
     owner = array.base
     while owner is not None:
         if isinstance(owner, np.ndarray):
-            low, high = _own_span(owner)
+            span = span.joined(_own_span(owner))
         elif torch is not None and isinstance(owner, torch.Tensor):
-            low = owner.untyped_storage().data_ptr()
-            high = low + owner.untyped_storage().nbytes()
-        else:
-            low, high = start, end
-        start, end = min(start, low), max(end, high)
+            storage = owner.untyped_storage()
+            span = span.joined(_Span(storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
         owner = getattr(owner, "base", None)
-    return _Span(start, end)
+    return span
 
 
 def _overlapping(spans: Mapping[str, _Span]) -> list[tuple[set[str], _Span]]:
@@ -85,7 +85,7 @@ def _overlapping(spans: Mapping[str, _Span]) -> list[tuple[set[str], _Span]]:
         span = spans[name]
         if groups and span.start < groups[-1][1].end:
             names, earlier = groups.pop()
-            groups.append((names | {name}, _Span(earlier.start, max(earlier.end, span.end))))
+            groups.append((names | {name}, earlier.joined(span)))
         else:
             groups.append(({name}, span))
     return groups

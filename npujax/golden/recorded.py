@@ -1,0 +1,50 @@
+"""Opens again the program that a golden's manifest describes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from npujax.diagnostics import error
+from npujax.golden import numbers, traced
+from npujax.options import affordable_nesting
+from npujax.runtime.api import parse, runnable_of
+from npujax.runtime.kernels.jit import Kernel
+from npujax.runtime.runnable import Runnable
+
+
+def recorded_options(origin: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a manifest's options. Only the user can ask for more stack than the process has, and no file."""
+    options = dict(origin.get("options", {}))
+    if isinstance(options.get("max_nesting"), int):
+        options["max_nesting"] = min(options["max_nesting"], affordable_nesting())
+    return options
+
+
+def as_recorded(program: Any, origin: Mapping[str, Any]) -> Runnable:
+    """Return the runnable of a program that the user gave. A bare kernel is launched as the manifest says."""
+    if not isinstance(program, Kernel):
+        return runnable_of(program)
+    kernel = origin.get("kernel", {})
+    if kernel.get("kind") != "pypto":
+        hint = "pass kernel[None, block_dim], or npujax.as_function(kernel, block_dim)"
+        raise error("usage", "nothing says how this kernel was launched", help=hint)
+    datatype = {name: numbers.dtype_named(word) for name, word in kernel["datatype"].items()}
+    return runnable_of(
+        program, tiling_key=kernel["tiling_key"], datatype=datatype, **recorded_options(origin)
+    )
+
+
+def stored_graph(origin: Mapping[str, Any], *, scheduled: bool = True) -> Runnable | None:
+    """Return the graph that a manifest holds, or None if it needs Python code, which is never stored.
+
+    Unless it is to be `scheduled` as it was, a graph does without the user's scheduler.
+    """
+    kernel = origin.get("kernel", {})
+    options = recorded_options(origin)
+    if "text" not in kernel:
+        return None
+    if options.get("scheduler"):
+        if scheduled:
+            return None
+        options |= {"scheduler": None, "tile_sizes": None}
+    parsed = parse(kernel["text"], kernel["name"], file=kernel["file"] or "<text>", **options)
+    return traced.at_python_lines(parsed, kernel)

@@ -1,0 +1,152 @@
+"""The `Batcher` of a PyPTO Pro kernel. It is specialised for its shapes, so a bucket holds only one set."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from npujax.diagnostics import Error, error
+from npujax.golden.numbers import Array, dtype_of, wide
+from npujax.graph import dims
+from npujax.graph.dims import Dim
+from npujax.kernel.analysis import Analysis
+from npujax.kernel.analysis.resources import require_addressable
+from npujax.runtime.kernels.function import KernelFunction
+from npujax.runtime.runnable import Parameter
+from npujax.sweeps.batcher import Batcher, Checked, Job, Sizes, kept_compilations
+from npujax.sweeps.buckets import Bucket
+from npujax.sweeps.edges import launch_edges
+from npujax.sweeps.fingerprints import program_digest
+from npujax.sweeps.space import Point, Space
+
+if TYPE_CHECKING:
+    from npujax.sweeps.batches import Batched, CaseOutcome
+
+_SAMPLE_SIZES = (64, 1, 8, 256, 768, 4096)
+_MOST_MEMBERS = 16
+
+
+class KernelBatcher(Batcher):
+    runnable: KernelFunction
+
+    checks = "UB capacity, bounds, alignment, races, and agreement with the same kernel in float64"
+
+    def __init__(self, function: KernelFunction) -> None:
+        self.runnable = function
+        self.parameters = _parameters_with_uses(function)
+        self._batched = kept_compilations(self._compile)
+        self._digest = functools.cache(self._digest_at)
+
+    def patterns(self) -> list[Any]:
+        """Match the dynamic axes from the right, as in broadcasting: nothing in a kernel ties them."""
+        symbols: dict[int, Dim] = {}
+
+        def pattern(shape: Sequence[int | str]) -> tuple[Dim, ...]:
+            return tuple(
+                size if isinstance(size, int) else symbols.setdefault(axis - len(shape), dims.symbol(size))
+                for axis, size in enumerate(shape)
+            )
+
+        return [None if each.shape is None else pattern(each.shape) for each in self.parameters]
+
+    def elements(self, sizes: Sizes) -> int:
+        return max((math.prod(shape) for shape in sizes if isinstance(shape, tuple)), default=1)
+
+    def edges(self, space: Space) -> Iterator[tuple[str, Point]]:
+        return launch_edges(space, self.analysis, self.runnable.options.blocks)
+
+    def analysis(self, sizes: Sizes) -> Analysis:
+        return self.runnable.describe(_shapes(sizes)).analysis
+
+    def check(self, sizes: Sizes) -> Checked:
+        analysis = self.analysis(sizes)
+        require_addressable(analysis)
+        parameters = self.runnable.parameters(*_shapes(sizes))
+        names = [each.name for each in analysis.outputs]
+        return Checked(parameters, names, (), self.runnable.findings(analysis))
+
+    def require_valid_data(self, checked: Checked, sizes: Sizes) -> None:
+        for each, count in zip(self.parameters, sizes, strict=True):
+            if each.shape is not None or each.dtype.is_float or count is None or isinstance(count, bool):
+                continue
+            low, high = each.dtype.limits
+            if not low <= count <= high:
+                raise error("type", f"{each.name} is {count}, which does not fit in {each.dtype.numpy.name}")
+
+    def place(self, sizes: Sizes) -> Bucket:
+        shapes = _shapes(sizes)
+        return Bucket.for_one(shapes, elements=self.elements(shapes))
+
+    def merged(self, counts: Mapping[Bucket, int]) -> dict[Bucket, Bucket]:
+        return {bucket: bucket.batched(min(count, _MOST_MEMBERS)) for bucket, count in counts.items()}
+
+    def run(self, bucket: Bucket, jobs: Sequence[Job]) -> list[CaseOutcome]:
+        return self._run(self.runnable.options.mode, bucket, [job.arrays for job in jobs])
+
+    def run_in_float64(self, bucket: Bucket, jobs: Sequence[Job]) -> list[CaseOutcome]:
+        widened = [[wide(x) if dtype_of(x).is_float else x for x in job.arrays] for job in jobs]
+        return self._run("float64", bucket, widened)
+
+    def _run(self, mode: str, bucket: Bucket, cases: Sequence[Sequence[Array]]) -> list[CaseOutcome]:
+        from npujax.sweeps.batches import CaseOutcome, Member
+
+        if bucket.members > 1:
+            return list(self._batched(mode, bucket)([Member(arrays) for arrays in cases]))
+        # An eager call compiles the exact path only if it needs it.
+        function = self.runnable.with_options(mode=mode)
+        outcomes = []
+        for arrays in cases:
+            outcome = function.run(*arrays)
+            faults = outcome.faults.diagnostics if outcome.faults else []
+            outcomes.append(
+                CaseOutcome(tuple(map(np.asarray, outcome.results)), faults[0] if faults else None)
+            )
+        return outcomes
+
+    def _compile(self, mode: str, bucket: Bucket) -> Batched:
+        from npujax.ops.numerics import Numerics
+        from npujax.sweeps.batches import Batched
+
+        function = self.runnable.with_options(mode=mode)
+        shapes = [shape if isinstance(shape, tuple) else () for shape in bucket.example]
+        # The function chooses its own path, so one trace serves: float64 numerics have no fast path.
+        numerics = Numerics(float64=True)
+        return Batched(lambda _, arrays, extents: function.run(*arrays), numerics, shapes, bucket.members)
+
+    def constants(self) -> Mapping[str, Any]:
+        return self.runnable.variant.constants
+
+    def code(self) -> Sequence[Any]:
+        return [self.runnable.variant.definition.source]
+
+    def code_digest_at(self, sizes: Sizes) -> str:
+        return self._digest(_shapes(sizes))
+
+    def _digest_at(self, shapes: Sizes) -> str:
+        try:
+            return program_digest(self.analysis(shapes).module)
+        except Error as refusal:
+            return refusal.diagnostics[0].code
+
+
+def _parameters_with_uses(function: KernelFunction) -> list[Parameter]:
+    """Return the parameters. Their uses show only once the kernel is specialised, so try some sizes."""
+    declared = function.parameters()
+
+    def sample(shape: Sequence[int | str] | None, size: int) -> Any:
+        return 0 if shape is None else tuple(n if isinstance(n, int) else size for n in shape)
+
+    for size in _SAMPLE_SIZES:
+        with contextlib.suppress(Error):
+            return function.parameters(*(sample(each.shape, size) for each in declared))
+    return declared
+
+
+def _shapes(sizes: Sizes) -> Sizes:
+    """Return the sizes with a zero for each scalar, since no specialisation depends on its value."""
+    return tuple(size if isinstance(size, tuple) else 0 for size in sizes)

@@ -212,12 +212,10 @@ class Caches:
         if not is_shared.any():
             return
         first = is_shared.argmax()
-        if site.pipe is Pipe.S:
-            store, writer = site, lanes[first]
-            other, other_lane = writes.last(slots[first])
-        else:
-            store, writer = writes.last(slots[first])
-            other, other_lane = site, lanes[first]
+        present = (site, lanes[first])
+        past = writes.last(slots[first])
+        store, writer = present if site.pipe is Pipe.S else past  # the one that went through the cache
+        other, other_lane = past if site.pipe is Pipe.S else present
         memory = self._segments.memory
         start = int(self._lines[slots[first]]) * CACHE_LINE_BYTES
         stop = min(start + CACHE_LINE_BYTES, memory.cells * memory.cell_bytes)

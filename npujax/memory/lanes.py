@@ -18,7 +18,8 @@ Array = np.ndarray[Any, Any]
 
 _CORE_SHIFT = 12
 _THREAD_MASK = (1 << _CORE_SHIFT) - 1
-_OUTER, _FIRST_THREAD = 1, 2  # values of the low bits
+_OUTER = 1  # the low bits outside SIMT code
+_FIRST_THREAD = 2  # the low bits of thread 0
 
 
 def outer_lane(core: Any) -> Any:

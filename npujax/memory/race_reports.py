@@ -74,7 +74,8 @@ def actor(site: Site, lane: int, topology: Topology) -> str:
 
 
 def _missing_sync(race: Race, place: str, topology: Topology) -> str:
-    earlier, later = race.earlier, race.later
+    earlier = race.earlier
+    later = race.later
     earlier_core, later_core = race.cores
     source = topology.on_core(earlier.pipe, earlier_core)
     target = topology.on_core(later.pipe, later_core)
@@ -86,8 +87,10 @@ def _missing_sync(race: Race, place: str, topology: Topology) -> str:
 
 
 def _flag_hint(race: Race, spellings: Spellings) -> str:
-    source, target = race.earlier.pipe, race.later.pipe
-    first, second = race.earlier.issued_at, race.later.issued_at
+    source = race.earlier.pipe
+    target = race.later.pipe
+    first = race.earlier.issued_at
+    second = race.later.issued_at
     after = f"after {line_of(first, race.later.at)}"
     before = f"before {line_of(second, race.later.at)}"
     earlier_core, later_core = race.cores
@@ -106,7 +109,8 @@ def _flag_hint(race: Race, spellings: Spellings) -> str:
 
 
 def _data_race(race: Race, place: str, topology: Topology) -> str:
-    earlier, later = race.earlier, race.later
+    earlier = race.earlier
+    later = race.later
     return (
         f"{actor(later, race.later_lane, topology)} {verb(later)} {place} at line {later.at.line}, and "
         f"{actor(earlier, race.earlier_lane, topology)} {verb(earlier)} it at "

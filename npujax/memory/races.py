@@ -147,7 +147,8 @@ class Races:
 
         `earlier` and `later` are lane ids, and `ticks` are those of the earlier accesses.
         """
-        earlier_cores, later_cores = core_of(earlier), core_of(later)
+        earlier_cores = core_of(earlier)
+        later_cores = core_of(later)
         is_over: Array = ticks <= self._order.finished(earlier_cores, other.pipe, later_cores, site.pipe)
         if other.is_awaited:
             is_over |= earlier_cores == later_cores
@@ -234,7 +235,7 @@ class Races:
         site, segments, lanes, values = entries.select(np.lexsort((entries.lanes, entries.segments)))
         distinct, firsts, counts = np.unique(segments, return_index=True, return_counts=True)
         log = self._histories[other].log(self._order.epoch)
-        starts = np.searchsorted(log[0], distinct)
+        starts = np.searchsorted(log[0], distinct)  # the first row has the segments
         stops = np.searchsorted(log[0], distinct, "right")
         groups, steps = expand(stops - starts)
         logged_segments, earlier, ticks, *logged_values = log[:, starts[groups] + steps]

@@ -112,7 +112,7 @@ class ReleaseAcquire:
         if not self._fenced:
             return
         memory = access.site.memory
-        threads_pipe = Pipe.V
+        threads_pipe = Pipe.V  # looked up once, since the loop runs for every thread
         for lane, cell in zip(access.lanes.tolist(), access.starts.tolist(), strict=True):
             core = core_of(lane)
             for scope in (_DEVICE, core):

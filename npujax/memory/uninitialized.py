@@ -10,7 +10,8 @@ from npujax.memory.findings import Findings, Spellings, line_of
 from npujax.memory.lanes import Array, Topology, core_of, count_lanes
 from npujax.memory.segments import Segments
 
-_NEVER_WRITTEN, _DATA, _PADDING = 0, 1, 2  # a negative state stands for the site that invalidated it
+# The states of a segment. A negative one stands for the site that invalidated it.
+_NEVER_WRITTEN, _DATA, _PADDING = range(3)
 
 
 class UninitializedReads:

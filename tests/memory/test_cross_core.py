@@ -1,6 +1,7 @@
 """The cores of one block feeding each other, on events that are made by hand."""
 
 import itertools
+import random
 import re
 
 import numpy as np
@@ -12,6 +13,7 @@ from npujax.memory.events import Access, Memory, Site, SyncCall, SyncKind
 from npujax.memory.lanes import Topology, outer_lane
 from npujax.pypto.hints import SPELLINGS
 from npujax.targets import GM, KERNEL_TARGET, L1, UB, CoreKind, Pipe
+from tests.model.cross_core import Block
 
 BLOCKS, CELLS = 2, 16
 CUBE, LEFT, RIGHT = range(3)  # the places of the cores in a block
@@ -229,3 +231,54 @@ def test_cross_core_flags_in_a_block_of_one_core_never_pair():
         "cross-core flag 0 is set, and nothing waits for it (2 times)",
         "deadlock: MTE2 waits for cross-core flag 0, which no core can set (2 times)",
     ]
+
+
+@pytest.mark.parametrize("space", [GM, L1, UB], ids=lambda space: space.name)
+def test_races_and_deadlocks_equal_the_models(space):
+    verdicts = set()
+    for seed in range(60):
+        script, model = random_run(random.Random(seed), space)
+        found = script.findings(is_whole=False)
+        races = {
+            frozenset(map(int, re.findall(r"at line (\d+)", each.message)))
+            for each in found
+            if each.code in ("missing-sync", "data-race")
+        }
+        assert races == model.races(), seed
+        assert {each.line for each in found if each.code == "unpaired-sync"} == model.deadlocks, seed
+        verdicts.add(bool(races))
+    assert verdicts == {True, False}
+
+
+def random_run(rng, space):
+    """Return the events and the model of a few accesses, which repeat among many sync calls."""
+    script = Script(space)
+    model = Block()
+    pipes = {CUBE: [Pipe.M, Pipe.FIX], VECTORS: [Pipe.V, Pipe.MTE3]}
+    sides = {CUBE: (CUBE,), VECTORS: VECTORS}
+    sites = [
+        (line, side, rng.choice(pipes[side]), rng.choice(["read", "write"]))
+        for line, side in enumerate([CUBE, VECTORS, rng.choice([CUBE, VECTORS])], start=1001)
+    ]
+    for _ in range(40):
+        line, side, pipe, kind = rng.choice(sites)
+        places = [place for place in sides[side] if rng.random() < 0.9] or [sides[side][0]]
+        step = rng.choices(["access", "flag", "set", "wait", "bar_all"], [3, 12, 1, 1, 3])[0]
+        if step == "access":
+            place = rng.choice(places)
+            half = rng.choice(VECTORS)
+            script.access(kind, pipe, script.cores([place]), script.cores([half]), line)
+            model.access(place, pipe.name, kind, half, line)
+        if step == "bar_all":
+            script.sync(SyncKind.BAR_ALL, places)
+            model.bar_all(places)
+        flag_id = rng.randrange(2)
+        if step in ("flag", "set"):
+            script.set(places, pipe, flag_id=flag_id)
+            model.set(places, pipe.name, flag_id)
+        if step in ("flag", "wait"):
+            other_side = VECTORS if side == CUBE else CUBE
+            pipe = rng.choice(pipes[other_side])
+            line = script.wait(sides[other_side], pipe, flag_id=flag_id)
+            model.wait(sides[other_side], pipe.name, flag_id, line)
+    return script, model

@@ -178,7 +178,7 @@ else:
 def test_a_cache_may_be_updated_in_part(body, is_reported):
     arguments = {"cache": ints(16), "slots": np.int32([3, 1, 9, 4]), "n": np.int32(2)}
     found = npujax.check(simt_kernel(body, 4, **arguments), *arguments.values())
-    assert kinds(found) == [("unwritten-output", "warning")] * is_reported
+    assert kinds(found) == ([("unwritten-output", "warning")] if is_reported else [])
 
 
 def test_a_polled_flag_orders_what_its_writer_had_finished():

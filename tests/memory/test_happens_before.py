@@ -13,7 +13,8 @@ from tests.simt.build import cell, ints
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "2"))))
 def test_races_and_sync_faults_equal_the_models(seed):
-    writer, rng = Writer(seed), np.random.default_rng(seed)
+    writer = Writer(seed)
+    rng = np.random.default_rng(seed)
     kernel = cell(writer.source())["kernel"]
     verdicts = set()
     for _ in range(40):

@@ -34,7 +34,8 @@ class Step:
 
 class Writer:
     def __init__(self, seed):
-        self.rng, self.switches = random.Random(seed), itertools.count()
+        self.rng = random.Random(seed)
+        self.switches = itertools.count()
         self.steps = [step for _ in range(14) for step in self._outer()]
         launches = (Step("launch", (self.rng.randrange(4),), switch=next(self.switches)) for _ in range(2))
         for launch in launches:
@@ -42,8 +43,11 @@ class Writer:
             self.steps.insert(self.rng.randrange(len(self.steps) + 1), launch)
 
     def _outer(self):
-        rng, switch = self.rng, next(self.switches)
-        tile, other, pipes = rng.randrange(4), rng.randrange(4), rng.sample(PIPES, 2)
+        rng = self.rng
+        switch = next(self.switches)
+        tile = rng.randrange(4)
+        other = rng.randrange(4)
+        pipes = rng.sample(PIPES, 2)
         window = (rng.choice((0, 8, 8)), rng.choice((0, 4, 16)))  # the factor of the block, and a constant
         kind = rng.choice(
             ["load", "store", "store", "add_to", "add", "get", "set", "bar", "flag", "flag", "mutex"]
@@ -53,10 +57,8 @@ class Writer:
             second = switch if rng.random() < 0.9 else next(self.switches)
             return [Step("sync_src", parts, switch=switch), Step("sync_dst", parts, switch=second)]
         if kind == "mutex":
-            parts, inside = (
-                (pipes[0], rng.randrange(3)),
-                Step("add", (tile, other), switch=next(self.switches)),
-            )
+            parts = (pipes[0], rng.randrange(3))
+            inside = Step("add", (tile, other), switch=next(self.switches))
             return [
                 Step("mutex_lock", parts, switch=switch),
                 inside,
@@ -137,10 +139,14 @@ class Model:
     """A node is a number, and `before[node]` has a bit for each node that happens before it."""
 
     def __init__(self, steps, on):
-        self.before, self.accesses, self.unpaired = [], [], set()
+        self.before = []
+        self.accesses = []
+        self.unpaired = set()  # the lines of faulty sync calls
         self.gate = defaultdict(list)  # by block and pipe: what all its later work waits for
         self.issued = defaultdict(list)  # by block and pipe: all its work so far
-        self.flags, self.held, self.released = {}, {}, {}
+        self.flags = {}  # those that are set
+        self.held = {}  # the mutexes that are locked
+        self.released = {}  # the last unlock of each mutex
         self.published = defaultdict(list)  # by ticket and scope
         self.fenced = defaultdict(list)  # by block and scope: fences that a barrier has made everyone's
         self.on = on
@@ -155,7 +161,7 @@ class Model:
         self.unpaired |= {line for _, line in [*self.flags.values(), *self.held.values()]}
 
     def races(self):
-        """Pairs of lines."""
+        """Return the pairs of lines that race."""
         return {
             frozenset((line, other_line))
             for (a, line, kind, cells), (b, other_line, other_kind, others) in itertools.combinations(
@@ -201,7 +207,7 @@ class Model:
         self.released[block, number] = (self._done(block, pipe), pipe)
 
     def _guarded(self, block, pipe, tiles, line):
-        """Auto Mutex: tiles 2 and 3 have the ids 0 and 1. Gives what undoes it."""
+        """Lock as Auto Mutex does, and return a function that unlocks. Tiles 2 and 3 have ids 0 and 1."""
         ids = {tile - 2 for tile in tiles if tile >= 2}
         free = [number for number in ids if (block, number) not in self.held]
         for number in ids:

@@ -54,7 +54,8 @@ def __getattr__(name: str) -> Any:
     """Load each name on first use, which keeps `import npujax` and `--help` quick."""
     if name not in __all__:
         raise AttributeError(f"module 'npujax' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"npujax.{_HOMES.get(name, 'runtime.api')}"), name)
+    home = importlib.import_module("npujax." + _HOMES.get(name, "runtime.api"))
+    globals()[name] = getattr(home, name)
     return globals()[name]
 
 

@@ -11,7 +11,7 @@ from npujax.cli.flags import sizes
 from npujax.diagnostics import did_you_mean, error
 from npujax.golden import files, reader
 from npujax.runtime.arrays import scalar_argument
-from npujax.runtime.runnable import Parameter
+from npujax.runtime.runnable import Parameter, with_scalars
 
 
 @dataclass(frozen=True)
@@ -24,59 +24,87 @@ class Arguments:
 
     @property
     def missing(self) -> list[Parameter]:
-        """Those whose sizes are open. A scalar that sets no size can be drawn."""
+        """The parameters whose sizes are open. A scalar that sets no size can be drawn."""
         pairs = zip(self.parameters, self.known, strict=True)
         return [each for each, known in pairs if known is None and (each.shape is not None or each.size)]
 
     def described(self) -> list[Any]:
-        """What `plan` takes."""
+        """Return the arguments as `Runnable.plan` takes them, or refuse if a size is open."""
         for each in self.missing:
             flag = (
                 f"--scalar {each.name}=N" if each.shape is None else f"--shape {each.name}={_pattern(each)}"
             )
             hint = f"give it with {flag}, where N stands for a number; or with --input"
             raise error("usage", f"the size of {each.name} is dynamic", help=hint)
-        return [0 if known is None else known for known in self.known]
+        return with_scalars(self.known)
 
 
 def match_arguments(
     parameters: Sequence[Parameter], inputs: Sequence[str], shapes: Sequence[str], scalars: Sequence[str]
 ) -> Arguments:
-    """Each flag is `NAME=VALUE`, or a bare value that goes to the next parameter in order."""
+    """Return what the flags say of each parameter. A flag is `NAME=VALUE`, or a value for the next one."""
+    given, by_order = _inputs(parameters, inputs, scalars)
+    known: dict[Parameter, Any] = {}
+    raw: dict[Parameter, Path] = {}  # these files may need a shape from the flags, or from another argument
+    for each, value in given.items():
+        if not isinstance(value, Path):
+            known[each] = value
+        elif each.shape is not None and files.lacks_shape(value):
+            raw[each] = value
+        else:
+            known[each] = _read(each, value, None)
+    known |= _scalars(parameters, scalars, known)
+    known |= _shapes(parameters, shapes, known)
+    # Those with the fewest open sizes come first, since each file that is read may settle a size.
+    for each in sorted(raw, key=lambda each: (each not in known, _pattern(each).count("N"))):
+        shape = _completed(parameters, known)[parameters.index(each)]
+        known[each] = _read(each, raw[each], shape)
+    return Arguments(parameters, _completed(parameters, known), by_order)
+
+
+def _inputs(
+    parameters: Sequence[Parameter], inputs: Sequence[str], scalars: Sequence[str]
+) -> tuple[dict[Parameter, Any], list[str]]:
+    """Return the path or the array that `--input` gives each parameter, and `Arguments.by_order`."""
     named, bare = _split("--input", inputs, parameters, {})
     paths = {each: Path(text) for each, text in named.items()}
-    by_order: list[str] = []
-    known: dict[Parameter, Any] = {}
     if len(bare) == 1 and Path(bare[0]).is_dir():
-        held, by_order = _in_folder(Path(bare[0]), parameters)
-        given = {
-            text.partition("=")[0].strip().removeprefix("%") for text in (*inputs, *scalars) if "=" in text
-        }
-        held = {each: value for each, value in held.items() if each.name not in given}
-        known = {each: value for each, value in held.items() if not isinstance(value, Path)}
-        paths |= {each: value for each, value in held.items() if isinstance(value, Path)}
-    else:
-        rest = [each for each in parameters if each not in named]
-        paths |= {each: Path(text) for each, text in _in_order("--input", bare, rest).items()}
-    # A raw file may need a shape from the flags, or from another argument.
-    raw = {each: path for each, path in paths.items() if files.lacks_shape(path) and each.shape is not None}
-    known |= {each: _read(each, path, None) for each, path in paths.items() if each not in raw}
-    named, bare = _split("--scalar", scalars, parameters, known)
+        in_folder, by_order = _in_folder(Path(bare[0]), parameters)
+        overridden = {_name_in(text) for text in (*inputs, *scalars) if "=" in text}
+        return paths | {each: x for each, x in in_folder.items() if each.name not in overridden}, by_order
+    rest = [each for each in parameters if each not in named]
+    return paths | {each: Path(text) for each, text in _in_order("--input", bare, rest).items()}, []
+
+
+def _scalars(
+    parameters: Sequence[Parameter], texts: Sequence[str], known: Mapping[Parameter, Any]
+) -> dict[Parameter, Any]:
+    named, bare = _split("--scalar", texts, parameters, known)
     free = [each for each in parameters if each.shape is None and each not in known and each not in named]
-    known |= {each: _scalar(each, text) for each, text in (named | _in_order("--scalar", bare, free)).items()}
-    named, bare = _split("--shape", shapes, parameters, known)
+    given = named | _in_order("--scalar", bare, free)
+    return {each: _scalar(each, text) for each, text in given.items()}
+
+
+def _shapes(
+    parameters: Sequence[Parameter], texts: Sequence[str], known: Mapping[Parameter, Any]
+) -> dict[Parameter, Any]:
+    """Return what `--shape` gives. Bare ones go to the first group of parameters that they fit."""
+    named, bare = _split("--shape", texts, parameters, known)
     rest = [each for each in parameters if each not in known and each not in named]
     tensors = [each for each in rest if each.shape is not None]
-    dynamic = [each for each in tensors if not all(isinstance(size, int) for size in each.shape or ())]
-    takers = next((group for group in (rest, tensors) if len(group) == len(bare)), dynamic or tensors)
+    if len(bare) == len(rest):
+        takers = rest
+    elif len(bare) == len(tensors):
+        takers = tensors
+    else:
+        takers = [each for each in tensors if not each.has_static_shape] or tensors
+    found: dict[Parameter, Any] = {}
     for each, text in (named | _in_order("--shape", bare, takers)).items():
         if each.shape is not None:
-            known[each] = sizes(text, "--shape")
+            found[each] = sizes(text, "--shape")
         elif text.strip().lower() not in ("", "scalar"):
-            known[each] = _scalar(each, text)
-    for each in sorted(raw, key=lambda each: (each not in known, _pattern(each).count("N"))):
-        known[each] = _read(each, raw[each], _completed(parameters, known)[parameters.index(each)])
-    return Arguments(parameters, _completed(parameters, known), by_order)
+            found[each] = _scalar(each, text)
+    return found
 
 
 def _read(parameter: Parameter, path: Path, shape: Sequence[int] | None) -> Any:
@@ -86,22 +114,21 @@ def _read(parameter: Parameter, path: Path, shape: Sequence[int] | None) -> Any:
 
 
 def _in_folder(folder: Path, parameters: Sequence[Parameter]) -> tuple[dict[Parameter, Any], list[str]]:
-    """The inputs of a golden, a sample or a TTK case, and the names that only their order matched."""
+    """Return the inputs of a golden, a sample or a TTK case, and the names that only their order matched."""
     if reader.find_manifest(folder):
-        if len(stored := reader.read_case(folder).inputs) != len(parameters):
+        stored = reader.read_case(folder).inputs
+        if len(stored) != len(parameters):
             message = f"expected {len(parameters)} inputs, but found {len(stored)}"
             raise error("usage", message, file=str(folder))
-        return {each: held.array for each, held in zip(parameters, stored, strict=True)}, []
-    found = {
-        each: path
-        for each in parameters
-        for place in (folder, folder / "input")
-        if (path := place / f"input_{each.name}.bin").is_file()
-    }
-    tensors, scalars = (
-        [path for path in reader.numbered_files(folder, role) if not reader.is_absent(path)]
-        for role in ("input", "scalar")
-    )
+        return {each: given.array for each, given in zip(parameters, stored, strict=True)}, []
+    found = {}
+    for each in parameters:
+        for place in (folder, folder / "input"):
+            path = place / f"input_{each.name}.bin"
+            if path.is_file():
+                found[each] = path
+    tensors = [path for path in reader.numbered_files(folder, "input") if not reader.is_absent(path)]
+    scalars = [path for path in reader.numbered_files(folder, "scalar") if not reader.is_absent(path)]
     if found or len(tensors) == len(parameters):
         return found or dict(zip(parameters, tensors, strict=True)), []
     takers = [each for each in parameters if each.shape is not None]
@@ -120,10 +147,13 @@ def _in_folder(folder: Path, parameters: Sequence[Parameter]) -> tuple[dict[Para
 def _split(
     flag: str, texts: Sequence[str], parameters: Sequence[Parameter], taken: Mapping[Parameter, Any]
 ) -> tuple[dict[Parameter, str], list[str]]:
-    by_name, named, bare = {each.name: each for each in parameters}, {}, []
+    """Return the values that name their parameter, and those that do not."""
+    by_name = {each.name: each for each in parameters}
+    named = {}
+    bare = []
     for text in texts:
-        name, equals, value = text.partition("=")
-        name = name.strip().removeprefix("%")
+        _, equals, value = text.partition("=")
+        name = _name_in(text)
         if not equals or (flag == "--input" and name not in by_name and Path(text).exists()):
             bare.append(text)
         elif name not in by_name:
@@ -134,6 +164,10 @@ def _split(
         else:
             named[by_name[name]] = value
     return named, bare
+
+
+def _name_in(text: str) -> str:
+    return text.partition("=")[0].strip().removeprefix("%")
 
 
 def _in_order(flag: str, texts: Sequence[str], takers: Sequence[Parameter]) -> dict[Parameter, str]:
@@ -174,4 +208,5 @@ def _completed(parameters: Sequence[Parameter], known: Mapping[Parameter, Any]) 
 
 
 def _pattern(parameter: Parameter) -> str:
+    """Return its shape as `--shape` takes it, with N for each dynamic size."""
     return "x".join(str(size) if isinstance(size, int) else "N" for size in parameter.shape or ())

@@ -142,8 +142,9 @@ def _sides(golden: Path, actual: list[str]) -> tuple[Path, list[str]]:
         )
         raise error("usage", f"{lacking} missing", help=_ORDER)
     if not _is_golden(golden) and _is_golden(Path(actual[-1])):  # verify_result.py takes the golden last
-        *actual, last = (str(golden), *actual)
-        golden = Path(last)
+        first = str(golden)
+        golden = Path(actual[-1])
+        actual = [first, *actual[:-1]]
         print(f"note: took {golden} for the golden", file=sys.stderr)
     is_part = golden.name in (MANIFEST, "input", "output") and not _is_golden(golden)
     if is_part and is_ours(golden.parent / MANIFEST):

@@ -89,7 +89,10 @@ def with_option_flags(*names: str) -> Callable[[Command], Command]:
 
 
 def _whose(option: str) -> str:
-    return "(Graphs) " if option in FOR_GRAPHS else "(PyPTO) " if option in FOR_KERNELS else ""
+    """Return the start of a flag's help, if only one kind of program takes it."""
+    if option in FOR_GRAPHS:
+        return "(Graphs) "
+    return "(PyPTO) " if option in FOR_KERNELS else ""
 
 
 def gathering(
@@ -126,7 +129,7 @@ def assignments(flag: str, texts: Sequence[str] | None, form: str = "NAME=VALUE"
 
 
 def data_recipes(texts: Sequence[str] | None) -> dict[str | None, str]:
-    """By argument; under None, the one for all."""
+    """Return the recipes of `--data` by argument, and under None the one for all."""
     named = assignments(
         "--data", [text if "=" in text else f"={text}" for text in texts or ()], "HOW or NAME=HOW"
     )

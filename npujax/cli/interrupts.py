@@ -1,4 +1,4 @@
-"""Ctrl-C. Python acts on it only between bytecodes, and a compiled loop can run for hours without one."""
+"""Ends the command on Ctrl-C, even inside a compiled loop. Python itself acts only between bytecodes."""
 
 import os
 import signal
@@ -15,6 +15,7 @@ noticed = threading.Event()  # by the main thread, which then unwinds as usual
 
 
 def watch() -> None:
+    """Start a thread that learns of each signal through a socket."""
     if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:  # as in a background job
         return
     listening, telling = socket.socketpair()
@@ -30,7 +31,7 @@ def _notice(*_: Any) -> NoReturn:
 
 
 def _end_if_unnoticed(listening: socket.socket, telling: socket.socket) -> None:
-    """Files are put in place in one step, so ending at any moment is safe."""
+    """Exit if the main thread does not react. That is safe, since files are put in place in one step."""
     with listening, telling:
         while True:
             is_ours = listening.recv(1)[0] == signal.SIGINT and signal.getsignal(signal.SIGINT) is _notice

@@ -28,6 +28,7 @@ def prepare() -> None:
 
 @contextlib.contextmanager
 def ending_clearly() -> Iterator[None]:
+    """Turn a refusal, an interrupt or a failure of the system into a message and an exit status."""
     try:
         try:
             yield

@@ -8,12 +8,18 @@ from typing import Any
 
 from npujax.diagnostics import WRONG_CALL, Diagnostic
 
-FINE, FAULT, WRONG, INTERRUPTED = 0, 1, 2, 130
+# The exit statuses.
+FINE = 0
+FAULT = 1  # of the kernel
+WRONG = 2  # the call or its input
+INTERRUPTED = 130
 
 
 def exit_status(found: Sequence[Diagnostic], *, strict: bool = False) -> int:
     errors = {finding.code for finding in found if finding.severity == "error"}
-    return WRONG if errors & WRONG_CALL else FAULT if errors or (strict and found) else FINE
+    if errors & WRONG_CALL:
+        return WRONG
+    return FAULT if errors or (strict and found) else FINE
 
 
 def print_findings(found: Sequence[Diagnostic]) -> None:
@@ -37,5 +43,5 @@ def working(what: str) -> Iterator[None]:
         yield
 
 
-def print_json(facts: Any) -> None:
-    print(json.dumps(facts, indent=2, ensure_ascii=False))
+def print_json(data: Any) -> None:
+    print(json.dumps(data, indent=2, ensure_ascii=False))

@@ -37,7 +37,8 @@ def script_status(path: Path, arguments: Sequence[str], options: dict[str, Any],
         print(finding, file=sys.stderr)
         return FAULT
     except Exception as problem:
-        if hint := install_hint(problem):
+        hint = install_hint(problem)
+        if hint:
             raise error("usage", str(problem), file=str(path), help=hint) from None
         frames = problem.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != str(path):
@@ -48,10 +49,13 @@ def script_status(path: Path, arguments: Sequence[str], options: dict[str, Any],
 
 
 def _print_calls(problem: Exception, path: Path) -> None:
-    """The way through the user's code to the launch, which the diagnostic itself cannot know."""
+    """Print the way through the user's code to the launch, which the diagnostic itself cannot know."""
     frames = traceback.extract_tb(problem.__traceback__)
     from_script = itertools.dropwhile(lambda frame: frame.filename != str(path), frames)
-    if theirs := list(
-        itertools.takewhile(lambda frame: _PACKAGE not in Path(frame.filename).parents, from_script)
-    ):
+    theirs = list(itertools.takewhile(_is_outside_npujax, from_script))
+    if theirs:
         print("Called from:\n", *traceback.format_list(theirs), sep="", end="", file=sys.stderr)
+
+
+def _is_outside_npujax(frame: traceback.FrameSummary) -> bool:
+    return _PACKAGE not in Path(frame.filename).parents

@@ -13,7 +13,9 @@ class _Watcher:
     """A finder that leaves the finding and the loading to the others."""
 
     def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name, self._action, self._is_asking = name, action, False
+        self._name = name
+        self._action = action
+        self._is_asking = False  # the other finders, through a call that comes back here
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self._name or self._is_asking:
@@ -40,7 +42,8 @@ def once_imported(name: str, action: Callable[[], None]) -> Iterator[None]:
     """Call `action` now if the module is loaded, or else as soon as the block loads it."""
     if sys.modules.get(name):
         action()
-    sys.meta_path.insert(0, watcher := _Watcher(name, action))
+    watcher = _Watcher(name, action)
+    sys.meta_path.insert(0, watcher)
     try:
         yield
     finally:

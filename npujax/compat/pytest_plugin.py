@@ -14,18 +14,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--npujax-check", action="store_true", help="as --npujax, and check every launch")
     group.addoption("--npujax-no-check", action="store_true", help="as --npujax, and check no launch")
     for name in LAUNCH_OPTIONS:
-        flag, kind = name.replace("_", "-"), str if name == "target" else int
+        flag = name.replace("_", "-")
+        kind = str if name == "target" else int
         group.addoption(f"--npujax-{flag}", type=kind, help=f"as --{flag} of `npujax run`")
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """This early, because a project's conftest.py may itself import torch_npu."""
+    """Put the stand-ins in place this early, because a project's conftest.py may itself import torch_npu."""
     given = early_config.known_args_namespace
     if not (given.npujax or given.npujax_check or given.npujax_no_check):
         return
     if given.npujax_check and given.npujax_no_check:
         raise pytest.UsageError("give --npujax-check or --npujax-no-check, not both")
-    check = True if given.npujax_check else False if given.npujax_no_check else None
+    check = given.npujax_check if given.npujax_check or given.npujax_no_check else None
     from npujax.compat.stand_ins import stand_ins
 
     undo = contextlib.ExitStack()

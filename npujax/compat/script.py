@@ -16,7 +16,7 @@ from npujax.diagnostics import error
 
 @contextlib.contextmanager
 def as_on_a_card(path: Path, arguments: Sequence[str] = (), **options: Any) -> Iterator[None]:
-    """What `python path arguments...` finds on a machine with a card. Launches take `options`."""
+    """Set up what `python path arguments...` finds on a machine with a card. Launches take `options`."""
     if not path.is_file():
         raise error("file", "there is no such file", file=str(path))
     with (

@@ -22,7 +22,7 @@ SOC_VERSION = 260  # what torch_npu reports for an Ascend 950
 
 
 class Stream:
-    """A launch has finished when it returns, so there is never anything to wait for."""
+    """A stream with nothing to wait for, since a launch has finished when it returns."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         pass
@@ -35,7 +35,7 @@ class Stream:
 
 
 class Event:
-    """It times the emulation, and not a card."""
+    """An event that times the emulation, and not a card."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         self.record()
@@ -63,7 +63,8 @@ def _module(name: str, **members: Any) -> ModuleType:
 
 
 def _device_module(target: Target) -> ModuleType:
-    default_stream, cores = Stream(), target.vector_cores
+    default_stream = Stream()
+    cores = target.vector_cores
     name = target.name.replace("Ascend910_", "Ascend950PR_")
     properties = SimpleNamespace(name=name, vector_core_num=cores, cube_core_num=cores // 2)
     return _module(
@@ -88,7 +89,8 @@ def _device_module(target: Target) -> ModuleType:
 
 
 def _modules(target: Target) -> dict[str, ModuleType]:
-    npu, cores = _device_module(target), target.vector_cores
+    npu = _device_module(target)
+    cores = target.vector_cores
     info = SimpleNamespace(soc_version=npu.get_device_name(), core_num=cores // 2, vector_core_num=cores)
     platform = _module("pypto_pro.runtime.platform", NpuArch=NpuArch, get_platform_info=lambda: info)
     tilingkey = _module("pypto_pro.runtime.tilingkey", TilingKeyField=TilingKeyField)
@@ -106,7 +108,7 @@ def _modules(target: Target) -> dict[str, ModuleType]:
 
 @contextlib.contextmanager
 def stand_ins(*, torch_on_demand: bool = False, **options: Any) -> Iterator[None]:
-    """Launches inside take `options`. Afterwards the process is as it was.
+    """Supply the vendor's modules, and give each launch `options`. Afterwards the process is as it was.
 
     torch takes seconds to import. On demand, it gets its device only if this thread imports it in the block.
     """

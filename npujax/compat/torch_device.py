@@ -20,16 +20,16 @@ _MARK = "npujax_on_device"
 
 
 def _names_npu(value: Any) -> bool:
-    """A bare number is the index of a card."""
+    """Whether this names the device "npu". A bare number does: it is the index of a card."""
     return type(value) is int or (isinstance(value, str) and value.partition(":")[0] == "npu")
 
 
 def _storages(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return [storage for item in value for storage in _storages(item)]
-    return (
-        [value.untyped_storage()] if isinstance(value, torch.Tensor) and value.layout == torch.strided else []
-    )
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return [value.untyped_storage()]
+    return []
 
 
 def _is_on_device(tensor: Any) -> bool:
@@ -62,45 +62,43 @@ _defaults: list[Any] = [None]  # where a tensor is made if its factory is not to
 
 
 class _NpuDevice(TorchFunctionMode):
+    """Runs each torch function on the CPU, and marks its new storage if that belongs on the device."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if function is torch.device:
-            return (
-                _DEVICE if _names_npu(args[0] if args else kwargs.get("type")) else function(*args, **kwargs)
-            )
+            name = args[0] if args else kwargs.get("type")
+            return _DEVICE if _names_npu(name) else function(*args, **kwargs)
         inputs = _storages([*args, *kwargs.values()])
         was_on_device = any(hasattr(storage, _MARK) for storage in inputs)
         if getattr(function, "__self__", None) is torch.Tensor.device and was_on_device:
             return _DEVICE
         destination = "cpu" if function is torch.Tensor.cpu else kwargs.get("device")
-        destination = _defaults[-1] if destination is None and not inputs else destination
-        if (
-            function is torch.Tensor.to
-            and len(args) > 1
-            and type(args[1]) in (str, int, _Device, torch.device)
-        ):
-            destination, args = args[1], (args[0], "cpu" if _names_npu(args[1]) else args[1], *args[2:])
-        elif (
-            function in (torch.Tensor.to, torch.Tensor.type_as)
-            and len(args) > 1
-            and isinstance(args[1], torch.Tensor)
-        ):
+        if destination is None and not inputs:
+            destination = _defaults[-1]
+        second = args[1] if len(args) > 1 else None
+        if function is torch.Tensor.to and type(second) in (str, int, _Device, torch.device):
+            destination = second
+            if _names_npu(second):
+                args = (args[0], "cpu", *args[2:])
+        elif function in (torch.Tensor.to, torch.Tensor.type_as) and isinstance(second, torch.Tensor):
             was_on_device = _is_on_device(args[0])
-            destination = "npu" if _is_on_device(args[1]) else "cpu"
+            destination = "npu" if _is_on_device(second) else "cpu"
         if _names_npu(kwargs.get("device")):
             kwargs["device"] = "cpu"
         on_device = was_on_device if destination is None else _names_npu(destination)
         result = function(*args, **kwargs)
         if on_device != was_on_device and any(new is old for new in _storages(result) for old in inputs):
             result = result.clone()
-        for storage in _storages(result) if on_device else ():
-            if not any(storage is old for old in inputs):
-                setattr(storage, _MARK, True)
+        if on_device:
+            for storage in _storages(result):
+                if not any(storage is old for old in inputs):
+                    setattr(storage, _MARK, True)
         return result
 
 
 def _seeing_npu(function: Any) -> Any:
-    """torch switches its modes off inside `backward`, and has none in a new thread."""
+    """Wrap a function in the mode. torch switches modes off in `backward`, and has none in a new thread."""
 
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
         with _NpuDevice():

@@ -32,6 +32,8 @@ _LEAST_SAVING = 4  # times as many rows as in the excerpt
 
 @dataclass
 class Excerpt:
+    """Some rows of a graph's case, chosen along an axis whose rows do not affect each other."""
+
     program: Program  # the graph with fewer rows
     arrays: Sequence[Array]  # the whole arguments
     base: Outputs
@@ -86,7 +88,7 @@ class Excerpt:
         total = self.base[0].shape[self.result_axes[0]]
         size = len(self.chosen)
         for start in range(0, total, size):
-            start = min(start, total - size)  # the last piece overlaps, so that all have one shape
+            start = min(start, total - size)  # the last chunk overlaps, so that all have one shape
             self.probe.load(self._arguments(np.arange(start, start + size)))
             for whole, part, axis in zip(results, run(), self.result_axes, strict=True):
                 np.moveaxis(whole, axis, 0)[start : start + size] = np.moveaxis(part, axis, 0)
@@ -96,7 +98,7 @@ class Excerpt:
 def excerpt_of(
     program: Program, arrays: Sequence[Array], base: Outputs, inquiries: Mapping[int, Inquiry]
 ) -> Excerpt | None:
-    """Return None if the graph is small, or has no axis along which it can be cut."""
+    """Return an excerpt of the graph, or None if it is small or has no axis along which it can be cut."""
     module = program.module
     sized = program.sized(arrays)
     largest = max(math.prod(sized.shape(value)) for value in sized.fused.graph.values())

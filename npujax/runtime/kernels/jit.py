@@ -164,7 +164,7 @@ def jit(
     if not isinstance(tiling_key, type | None) or not isinstance(datatype, Mapping | None):
         raise error("usage", "tiling_key must be a class of TilingKeyField attributes, and datatype a dict")
     # These are refused at the launch, so that the other kernels of the file still run.
-    asked = {f'mode="{mode}"': mode != "simd" and mode, "max_threads": max_threads, "pipeline": pipeline}
+    asked = {f'mode="{mode}"': mode and mode != "simd", "max_threads": max_threads, "pipeline": pipeline}
     unsupported = tuple(option for option, value in asked.items() if value)
     define = functools.partial(
         Kernel,

@@ -36,7 +36,8 @@ def _of_reduces(graph: Graph) -> Iterator[tuple[int, Sequence[int | None]]]:
 
     Here and for broadcasts, the compiler takes the op's own axis number for a position in the anchor.
     """
-    for node in [node for node in graph.nodes if node.op == "linalg.reduce"][:1]:
+    node = next((node for node in graph.nodes if node.op == "linalg.reduce"), None)
+    if node:
         shape = node.inputs[0].type.shape
         if len(shape) > 1 and node.attrs["dimensions"]:
             yield min(max(node.attrs["dimensions"]) + 1, len(shape) - 1), shape
@@ -54,6 +55,7 @@ def _in_anchor(graph: Graph, anchor: Anchor) -> Iterator[tuple[int, Sequence[int
     """Yield the anchor axis that slices, concats and transposes each ask for."""
 
     def nth(value: Value, number: int) -> int:
+        """Return the n-th lowest anchor position of the value's axes, or its highest; -1 if it has none."""
         places = sorted(place for place in anchor.positions[value] if place is not None)
         return places[min(number, len(places) - 1)] if places else -1
 

@@ -59,7 +59,9 @@ class Anchor:
 
 
 def find_anchor(graph: Graph, more_ties: Iterator[Tie]) -> Anchor:
-    tied, equal = _AxisClasses(), _AxisClasses()
+    """Return the anchor of a kernel in counted form. `more_ties` adds to the ties that its ops make."""
+    tied = _AxisClasses()  # axes that are tiled together
+    equal = _AxisClasses()  # those of them that also have one size, unlike a slice and its source
     for a, b, same_size in (*(tie for node in graph.nodes for tie in _ties(graph, node)), *more_ties):
         tied.join(a, b)
         if same_size:
@@ -104,6 +106,7 @@ def positions_in(kernel: Graph, counted: Graph, anchor: Anchor) -> dict[Value, t
     reduces = {
         (node.at, node.inputs[0].type.rank): node for node in counted.nodes if role(node) is Role.REDUCE
     }
+    # Pair the values that both graphs must have: the results, and the inputs of reduces.
     twins = list(zip(kernel.results, counted.results, strict=True))
     for node in kernel.nodes:
         twin = reduces.get((node.at, node.inputs[0].type.rank)) if role(node) is Role.REDUCE else None

@@ -73,6 +73,7 @@ class _Liveness:
         self._use([*self._open_loops.pop()[1], *statement.results])
 
     def _compute(self, statement: Compute) -> None:
+        """Add the buffers of one op: its results, its scratch, and a second copy under `multi_buffer`."""
         node = statement.node
         parts = list(statement.operands.values())
         self._use(part.tile for part in parts)

@@ -24,6 +24,7 @@ class AnyPBRScheduler(Scheduler):
         return compiler_tiling(info)
 
     def schedule(self, info: KernelInfo, tiling: Tiling, schedule: Schedule) -> Schedule:
+        """Spread the parallel axes over the cores, and give each split reduce a loop inside."""
         names = (f"i{number}" for number in itertools.count())
         cores = tiling.parallel_cores if info.atomic_store else info.block_dim
         split = {axis for node in info.reduces for axis in _split_axes(info, tiling, node).values()}
@@ -67,8 +68,10 @@ def _tile_outputs(
     Stores with the same ranges share a loop. An anchor axis of None stands for an axis that the kernel has as
     written, but that the compiler folds away.
     """
+    if not anchor_axes:
+        return schedule, []
     groups: dict[Any, list[list[str]]] = {}
-    for store, stage in schedule.stages().items() if anchor_axes else ():
+    for store, stage in schedule.stages().items():
         places = info.interchange(schedule.origin(store.result))
         axes = [axis for wanted in anchor_axes for axis, place in enumerate(places) if place == wanted]
         chosen = {axis: places[axis] for axis in axes}
@@ -79,9 +82,11 @@ def _tile_outputs(
             groups.setdefault((stage, *schedule.loops_of(store), *ranges), []).append(loops)
             schedule = schedule.tile_using_for(store, tiles, loops)
     for nests in groups.values():
-        for level in zip(*nests, strict=True) if len(nests) > 1 else ():
-            schedule = schedule.fuse_loops(*level)
-        schedule = schedule.coalesce_loops(*nests[0]) if len(nests[0]) > 1 else schedule
+        if len(nests) > 1:
+            for level in zip(*nests, strict=True):
+                schedule = schedule.fuse_loops(*level)
+        if len(nests[0]) > 1:
+            schedule = schedule.coalesce_loops(*nests[0])
     return schedule, [nests[0][0] for nests in groups.values()]
 
 

@@ -43,7 +43,7 @@ def counted_form(kernel: Graph) -> Graph:
     """Return the kernel with its loads and stores, folded and in the compiler's order."""
     # The compiler knows nothing of this attribute, which would keep equal ops from merging.
     nodes = (
-        node.replace(attrs={k: v for k, v in node.attrs.items() if k != "unfilled"})
+        node.replace(attrs={place: v for place, v in node.attrs.items() if place != "unfilled"})
         if "unfilled" in node.attrs
         else node
         for node in kernel.nodes
@@ -121,18 +121,21 @@ def _with_stores(graph: Graph) -> Graph:
     results = list(graph.results)
     stored: dict[int, Value] = {}
     for node in graph.nodes:
-        wanted = [(k, number) for k, value in enumerate(node.results) for number in returned.get(value, ())]
+        wanted = [
+            (place, number) for place, value in enumerate(node.results) for number in returned.get(value, ())
+        ]
         if role(node) is Role.STORE or not (is_structured(node) or node.op in _STORABLE):
             wanted = []
         outs = list(node.outs)
         destinations = {}
-        for k, number in wanted if is_structured(node) else ():
-            destinations[number] = outs[k]
-            outs[k] = _fresh_destination(builder, node, k)
+        if is_structured(node):
+            for place, number in wanted:
+                destinations[number] = outs[place]
+                outs[place] = _fresh_destination(builder, node, place)
         builder.nodes.append(node.replace(outs=tuple(outs)) if destinations else node)
-        for k, number in reversed(wanted):
-            out = destinations.get(number) or builder.empty_like(node.results[k])
-            stored[number] = builder.into("hfusion.store", [node.results[k]], out, **_own_store(number))
+        for place, number in reversed(wanted):
+            out = destinations.get(number) or builder.empty_like(node.results[place])
+            stored[number] = builder.into("hfusion.store", [node.results[place]], out, **_own_store(number))
     for number, value in stored.items():
         results[number] = _reshaped_like(builder, graph, graph.results[number], value)
     return graph.replace(nodes=tuple(builder.nodes), results=tuple(results))

@@ -111,8 +111,10 @@ def _what_fits(scheduled: ScheduledKernel) -> str:
 def _oversized(scheduled: ScheduledKernel) -> Iterator[Diagnostic]:
     """Yield an error for each buffer that is larger than `set_buffer_size` allows."""
     size = scheduled.schedule.buffer_bytes
-    for buffer in scheduled.layout.buffers if size else ():
-        allowed = (size or 0) * max(BY_NAME[buffer.dtype].bits // scheduled.info.smallest_bits, 1)
+    if not size:
+        return
+    for buffer in scheduled.layout.buffers:
+        allowed = size * max(BY_NAME[buffer.dtype].bits // scheduled.info.smallest_bits, 1)
         if buffer.logical_bytes > allowed and not buffer.name.endswith(".scratch"):
             message = f"set_buffer_size allows {allowed:,} bytes for {_described(buffer)}"
             yield diagnostic(

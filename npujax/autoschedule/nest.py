@@ -109,7 +109,8 @@ def op_name(node: Node) -> str:
 
 
 def _indexed(value: Value, window: Window) -> str:
-    return f"{value}[{', '.join(cut.name if cut else ':' for cut in window)}]" if window else str(value)
+    indices = ", ".join(cut.name if cut else ":" for cut in window)
+    return f"{value}[{indices}]" if window else str(value)
 
 
 def _lines(body: Sequence[Statement], indent: str = "") -> Iterator[str]:

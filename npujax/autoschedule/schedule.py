@@ -308,6 +308,7 @@ class Schedule:
         return self.in_ub(node.results[0]) and all(self.loops[each.loop].kind == "reduction" for each in own)
 
     def _upstream(self, nodes: Iterable[Node], passes: Callable[[Node], bool]) -> list[Node]:
+        """Return the producers of `nodes`, and theirs, for as long as `passes` accepts them."""
         found: dict[Node, None] = {}
         pending = list(nodes)
         while pending:
@@ -331,6 +332,7 @@ class Schedule:
     def _cuts(
         self, primitive: str, handle: Handle, tiles: Mapping[int, Dim], names: Sequence[str], *, reduced: bool
     ) -> tuple[Node, list[Cut]]:
+        """Check a request to tile an op, and return the op with a cut for each axis."""
         node = self._tiled_op(primitive, handle)
         if not isinstance(tiles, Mapping) or isinstance(names, str):
             raise self._illegal(primitive, "it takes {axis: tile size} and a list of loop names", node)

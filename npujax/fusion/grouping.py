@@ -75,25 +75,30 @@ def _edges(graph: Graph) -> list[tuple[int, int]]:
 
 
 def _merged_along_edges(graph: Graph, patterns: Sequence[Pattern], rules: KindRules) -> list[_Cluster]:
+    """Return the clusters after merging producers with consumers, the shallowest consumers first."""
     nodes = graph.nodes
     edges = _edges(graph)
-    home = [_singleton(number, node, patterns[number], rules) for number, node in enumerate(nodes)]
+    cluster_of = [_singleton(number, node, patterns[number], rules) for number, node in enumerate(nodes)]
     depths = [0] * (len(nodes) + 1)
     for source, target in edges:
         depths[target] = max(depths[target], depths[source] + 1)
         if target < len(nodes):
-            home[source].consumers[home[target]] = rules.fuses(patterns[source], patterns[target])
-            home[target].producers[home[source]] = None
-            home[target].depth = depths[target]
+            cluster_of[source].consumers[cluster_of[target]] = rules.fuses(patterns[source], patterns[target])
+            cluster_of[target].producers[cluster_of[source]] = None
+            cluster_of[target].depth = depths[target]
     barred = {n for n, node in enumerate(nodes) if rules.static_only and has_dynamic_operand(node)}
     edges = [edge for edge in edges if edge[0] not in barred]
     for source, target in introsorted(edges, lambda edge: depths[edge[1]] * len(depths) + depths[edge[0]]):
-        if target < len(nodes) and target not in barred and _may_append(home[source], home[target], rules):
-            kept, absorbed = _merge(home[source], home[target])
+        if (
+            target < len(nodes)
+            and target not in barred
+            and _may_append(cluster_of[source], cluster_of[target], rules)
+        ):
+            kept, absorbed = _merge(cluster_of[source], cluster_of[target])
             _take_over_edges(kept, absorbed)
             for number in absorbed.members:
-                home[number] = kept
-    return list(dict.fromkeys(home))
+                cluster_of[number] = kept
+    return list(dict.fromkeys(cluster_of))
 
 
 def _may_append(producer: _Cluster, consumer: _Cluster, rules: KindRules) -> bool:
@@ -115,7 +120,8 @@ def _detours(start: _Cluster, goal: _Cluster, forward: bool) -> Iterator[bool]:
     seen = {start, goal}
     while pending:
         cluster = pending.pop()
-        for neighbour in cluster.consumers if forward else cluster.producers:
+        neighbours = cluster.consumers if forward else cluster.producers
+        for neighbour in neighbours:
             yield neighbour is goal and cluster is not start
             # Edges are taken in order of depth, so nothing deeper than the goal has merged or leads to it.
             if neighbour not in seen and not (forward and neighbour.depth > goal.depth):

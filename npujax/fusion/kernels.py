@@ -90,6 +90,7 @@ def into_kernels(module: Module, options: FusionOptions = _DEFAULTS) -> Module:
     splitter = _Splitter(module)
 
     def split(function: Graph) -> Graph:
+        """Group the ops of a function into kernels, unless it is one kernel already."""
         keeps_its_kind = function.place == "DEVICE" and function.kind and function.name != module.entry.name
         kind = function.kind if keeps_its_kind else options.fusion_kind or function.kind
         if function.place == "DEVICE":
@@ -101,6 +102,7 @@ def into_kernels(module: Module, options: FusionOptions = _DEFAULTS) -> Module:
         return splitter.fuse(function, options)
 
     def finish(function: Graph) -> Graph:
+        """Split shallow kernels, and give a kernel of its own to each op that is left over."""
         if function.place == "DEVICE" and function.kind not in SHALLOW:
             return function
         if function.place == "DEVICE" and function.kind == "SHALLOW_VV":
@@ -177,6 +179,7 @@ class _Splitter:
         return outlined.caller
 
     def fuse(self, function: Graph, options: FusionOptions) -> Graph:
+        """Outline the function's groups by its kind, or in rounds if it has no usable kind."""
         if function.kind == "SHALLOW_VV":
             function = self._rounds(function, options)
         if function.place != "HOST":
@@ -199,6 +202,7 @@ class _Splitter:
         return self.keep(outline_each(function, nodes, options, self.free_name)) if nodes else function
 
     def _rounds(self, function: Graph, options: FusionOptions) -> Graph:
+        """Outline groups by each kind of _ROUNDS in turn."""
         one_output = dataclasses.replace(options, output_mode="single", max_horizontal_fusion_size=0)
         for kind in _ROUNDS:
             if kind in SHALLOW and function.kind in SHALLOW:

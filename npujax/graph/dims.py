@@ -53,17 +53,26 @@ def _function(name: str, meaning: Callable[..., Any]) -> Callable[..., Dim]:
     return build
 
 
-# These multiply by comparisons instead of branching, so that they also work on sizes that are JAX arrays.
+def _where(condition: Any, a: Any, b: Any) -> Any:
+    """Return `a if condition else b` without a branch, because sizes may also be traced JAX arrays."""
+    return b + (a - b) * condition
+
+
+def _truncating_div(a: Any, b: Any) -> Any:
+    rounded_away = (a % b != 0) & ((a < 0) != (b < 0))
+    return a // b + _where(rounded_away, 1, 0)
+
+
 floor_div = _function("floordiv", operator.floordiv)
 ceil_div = _function("ceildiv", integers.ceil_div)
-truncating_div = _function("truncdiv", lambda a, b: a // b + (a % b != 0) * ((a < 0) != (b < 0)))
-minimum = _function("min", lambda a, b: b + (a - b) * (a < b))
-maximum = _function("max", lambda a, b: b + (a - b) * (a > b))
+truncating_div = _function("truncdiv", _truncating_div)
+minimum = _function("min", lambda a, b: _where(a < b, a, b))
+maximum = _function("max", lambda a, b: _where(a > b, a, b))
 align_up = _function("align_up", integers.round_up)
 align_down = _function("align_down", lambda a, unit: a // unit * unit)
-at_most = _function("le", lambda a, b: (a <= b) * 1)
-equal = _function("eq", lambda a, b: (a == b) * 1)
-_select = _function("select", lambda condition, a, b: b + (a - b) * (condition != 0))
+at_most = _function("le", lambda a, b: _where(a <= b, 1, 0))
+equal = _function("eq", lambda a, b: _where(a == b, 1, 0))
+_select = _function("select", lambda condition, a, b: _where(condition != 0, a, b))
 
 
 def select(condition: Dim, a: Dim, b: Dim) -> Dim:

@@ -30,6 +30,7 @@ def with_generics_expanded(graph: Graph) -> Graph:
 
 
 def _expanded(node: Node) -> Sequence[Node]:
+    """Return the nodes that replace one reducing generic; the generic itself if it does not qualify."""
     maps = node.attrs["indexing_maps"]
     rank = len(node.attrs["iterator_types"])
     spanning = [

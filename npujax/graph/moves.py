@@ -1,7 +1,7 @@
 """Tells which ops only move elements, and which may drop them.
 
-The fast path needs both: a value that is only moved needs no guard, and a NaN that marks an inexact value
-is sure to reach a result only if no op may drop it.
+The fast path uses both answers. An argument that is only moved needs no guard against underflow. A float that
+is dropped could hide an underflow, so derivatives of such a graph are not taken on the fast path.
 """
 
 from collections.abc import Iterable

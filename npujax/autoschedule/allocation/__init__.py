@@ -34,7 +34,8 @@ def ub_allocations(info: KernelInfo, tiling: Tiling, options: Options) -> list[U
     elements = 8 * (tiling.buffer_bytes or buffer_bytes(info)) // info.smallest_bits
     capacity = options.chip.ub_bytes
     allocations = []
-    for key in [tiling.key] if isinstance(tiling.key, int) else range(info.rank):
+    keys = [tiling.key] if isinstance(tiling.key, int) else range(info.rank)
+    for key in keys:
         tasks = find_tasks(info, tiling.tile_sizes, key)
         program = instructions(tasks, info.counted, elements, options.multi_buffer)
         allocations.append(UbAllocation(key, tuple(place(program, capacity))))

@@ -129,6 +129,7 @@ class _Writer:
         return block
 
     def _phase(self, phase: Phase) -> None:
+        """Emit the instructions of one phase of a task."""
         task = phase.task
         node = phase.task.node
         if phase.name == "start":
@@ -208,6 +209,7 @@ class _Writer:
             self._emit(Unit.DMA, [], [self._reloads[task]])
 
     def _fill(self, task: Task) -> None:
+        """Emit a fill, unless all its users inline it or it is only the identity of reduces."""
         source = self._graph.producers.get(task.node.inputs[0])
         number = float(constant_elements(source)) if source and role(source) is Role.CONSTANT else None
         only_inits = all(user.reduced_tile and (task, 0) not in user.operands[:1] for user in task.users)
@@ -217,6 +219,7 @@ class _Writer:
             self._emit(Unit.SCALAR if is_point(task.tile) else Unit.VECTOR, [], [self._result(task)])
 
     def _elementwise(self, task: Task) -> None:
+        """Emit an elementwise op. `full` are its whole-tile inputs, and `spread` its inlined broadcasts."""
         function = _function(task.node)
         inputs = task.operands[: len(task.node.inputs)]
         vectors = [part for part in inputs if part and self._is_vector(task, part)]
@@ -282,6 +285,7 @@ class _Writer:
         return source.bits > target.bits and is_flat
 
     def _broadcast(self, task: Task) -> None:
+        """Emit a broadcast, one axis at a time from the innermost, unless all its users inline it."""
         sources = self._buffers_of(task.operands[:1])
         dtype = task.node.result.type.dtype
         added = _added_axes(task)

@@ -65,8 +65,9 @@ class _Lifetimes:
         self.loaded = {buffer for _, step in self.steps if step.unit is Unit.DMA for buffer in step.writes}
         self.units: dict[Buffer, set[Unit]] = {buffer: set() for buffer in self.first}
         for _, step in self.steps:
-            for buffer in (*step.reads, *step.writes) if step.unit is not Unit.VECTOR else ():
-                self.units[buffer].add(step.unit)
+            if step.unit is not Unit.VECTOR:
+                for buffer in (*step.reads, *step.writes):
+                    self.units[buffer].add(step.unit)
 
     def least_needed(self) -> int:
         """Return a lower bound on the bytes needed, whichever inputs are overwritten."""
@@ -113,7 +114,9 @@ def place(program: Block, capacity: int) -> list[Placement]:
     choosers: list[_Chooser] = [operator.itemgetter(0), operator.itemgetter(-1)]
     choosers += [random.Random(0).choice] * (_ATTEMPTS - 2)
     has_choice = any(len(dying) > 1 for dying in lifetimes.in_place.values())
-    for choose in choosers if has_choice and lifetimes.least_needed() <= capacity else choosers[:1]:
+    if not has_choice or lifetimes.least_needed() > capacity:
+        choosers = choosers[:1]
+    for choose in choosers:
         storages = _in_turn(_shared_in_place(lifetimes, choose), lifetimes)
         if overflowing and _most_live(storages) > capacity:
             continue
@@ -178,12 +181,13 @@ def _search(storages: list[_Storage], capacity: int, is_coarse: bool) -> list[in
     """
     history: list[tuple[int, bool, list[_Stretch]]] = []  # offset, whether apart, and the state before
     stretches = [_Stretch(0)]
-    relaxed_until = -1
-    barred = (-1, -1)
+    relaxed_until = -1  # storages up to this number no longer try to stay apart
+    barred = (-1, -1)  # the storage last taken back, and the offset that it must not get again
     while len(history) < len(storages):
         number = len(history)
         storage = storages[number]
-        for apart in (False,) if number <= relaxed_until else (True, False):
+        may_stay_apart = (False,) if number <= relaxed_until else (True, False)
+        for apart in may_stay_apart:
             offset = _first_fit(stretches, storage, apart, barred[1] if barred[0] == number else -1)
             if offset + storage.size <= capacity:
                 history.append((offset, apart, stretches))

@@ -37,6 +37,7 @@ def for_reduce(source: TileShape, axis: int, dtype: DType, combiner: str, capaci
 def for_broadcast(
     result: TileShape, axis: int, dtype: DType, source_capacity: int, capacity: int, is_aligned: bool
 ) -> int:
+    """Return the scratch of a broadcast along one axis. `is_aligned` says that its rows are aligned."""
     block = BLOCK_BITS // dtype.bits
     if len(result) == 1 or 0 < axis < len(result) - 1 or (axis == 0 and is_aligned):
         return 0

@@ -17,7 +17,7 @@ from typing import Any
 from npujax.autoschedule.allocation.tiles import Size, TaskLoop, TileShape, innermost, whole
 from npujax.autoschedule.info import KernelInfo
 from npujax.graph.dims import Dim
-from npujax.graph.ir import Node, Value
+from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops import behind_reshapes, indexing, role
 from npujax.graph.ops.row import Role
 from npujax.graph.ops.slices import RESIZING, kept_axes
@@ -55,6 +55,22 @@ def find_tasks(info: KernelInfo, tile_sizes: Sequence[Dim], key: int) -> list[Ta
     """Return the tasks, depth first from the stores. A symbolic tile size is known only at run time."""
     cuts = _Cuts(info, tile_sizes, key)
     graph = info.counted
+    tasks = _merged_tasks(graph, _requested_tiles(graph, cuts))
+    returned = (graph.producers.get(behind_reshapes(graph, value)) for value in graph.results)
+    stores = {task.node: task for task in tasks if role(task.node) is Role.STORE}
+    roots = [stores[node] for node in returned if node in stores]
+    # The compiler merges the loops along a split axis in reverse order of the results.
+    merged = [task for task in roots if task.loop in cuts.output_loops.values()]
+    roots = [merged.pop() if task.loop in cuts.output_loops.values() else task for task in roots]
+    ordered = _depth_first([*roots, *stores.values()])
+    for task in ordered:
+        for producer, _ in filter(None, task.operands):
+            producer.users.append(task)
+    return ordered
+
+
+def _requested_tiles(graph: Graph, cuts: _Cuts) -> dict[Node, dict[TileShape, Any]]:
+    """Map each op and each tile needed of it to (its operands' tiles, the loop of a split reduce)."""
     wanted: dict[Node, dict[TileShape, Any]] = defaultdict(dict)
     for node in reversed(graph.nodes):
         if role(node) is Role.STORE:
@@ -66,6 +82,11 @@ def find_tasks(info: KernelInfo, tile_sizes: Sequence[Dim], key: int) -> list[Ta
             for value, part in zip(node.operands, tiles, strict=True):
                 if part is not None and value in graph.producers:
                     wanted[graph.producers[value]].setdefault(part)
+    return wanted
+
+
+def _merged_tasks(graph: Graph, wanted: dict[Node, dict[TileShape, Any]]) -> list[Task]:
+    """Return a task for each requested tile, and only one for those that the compiler merges."""
     tasks: dict[Any, Task] = {}
     made: dict[tuple[Value, TileShape | None], TaskResult] = {}
     for node in graph.nodes:
@@ -75,17 +96,7 @@ def find_tasks(info: KernelInfo, tile_sizes: Sequence[Dim], key: int) -> list[Ta
             if task:
                 task = tasks.setdefault(_identity(task), task)
                 made.update(((value, tile), (task, number)) for number, value in enumerate(node.results))
-    returned = (graph.producers.get(behind_reshapes(graph, value)) for value in graph.results)
-    stores = {task.node: task for task in tasks.values() if role(task.node) is Role.STORE}
-    roots = [stores[node] for node in returned if node in stores]
-    # Loops along a split axis are merged with the last result's first.
-    merged = [task for task in roots if task.loop in cuts.output_loops.values()]
-    roots = [merged.pop() if task.loop in cuts.output_loops.values() else task for task in roots]
-    ordered = _depth_first([*roots, *stores.values()])
-    for task in ordered:
-        for producer, _ in filter(None, task.operands):
-            producer.users.append(task)
-    return ordered
+    return list(tasks.values())
 
 
 def _depth_first(roots: list[Task]) -> list[Task]:
@@ -108,6 +119,7 @@ def _task(
     tiles: list[TileShape | None],
     reduction: TaskLoop | None,
 ) -> Task | None:
+    """Return the task for one tile of an op, in its loop; None if the op touches nothing in UB."""
     moves = role(node) in (Role.LOAD, Role.STORE) or node.op in ("hfusion.arange", "tensor.pad")
     makes = role(node) is Role.ELEMENTWISE and node.results[0].type.is_tensor
     if not (any(operands) or moves or makes):

@@ -55,7 +55,7 @@ class _TiedAxes:
             for axis, loop in zip(self.of(value), along, strict=True):
                 self._parents[self.find(axis)] = self.find(first.setdefault(loop, axis))
         self.changed += [first[loop] for loop in op_loops.changed]
-        # Needed only where one class occurs twice in a tensor, and so hides that loops part company.
+        # Classes alone would not show that two loops are not always neighbours, if a tensor has one twice.
         follower = _sole_neighbours({along for _, along in tensors})
         self.cut_after += [axis for loop, axis in first.items() if loop not in follower]
 
@@ -85,12 +85,13 @@ def _find_merges(editor: Editor, loops_by_step: dict[Step, OpLoops | None]) -> _
     for step, op_loops in loops_by_step.items():
         if op_loops:
             classes.tie(step, op_loops)
-        for value in () if op_loops else axes.values_of(step):
+            continue
+        for value in axes.values_of(step):
             numbers = classes.of(value)
-            if step.op not in (*_BOUNDARIES, EXTRACT):
+            if step.op not in (*_BOUNDARIES, EXTRACT):  # an unknown op keeps all its axes apart
                 classes.cut_after += numbers
     rows = {value: tuple(map(classes.find, classes.of(value))) for value in (*editor.args, *classes.axes)}
-    follower = _sole_neighbours(set(rows.values()))
+    follower = _sole_neighbours(set(rows.values()))  # for each class, the next one if the two may merge
     for axis in classes.cut_after:
         follower.pop(classes.find(axis), None)
     extents = {pair for value, row in rows.items() for pair in zip(row, value.type.shape, strict=True)}
@@ -165,6 +166,7 @@ def _at_risk_in_the_compiler(loops_by_step: dict[Step, OpLoops | None], merges: 
 
 
 def flatten(editor: Editor) -> None:
+    """Collapse the tensors that enter, rewrite each op on the merged axes, and expand those that leave."""
     if editor.has("func.call"):
         return
     loops_by_step = {step: axes.loops_of(step) for step in (*editor, editor.end)}
@@ -241,9 +243,10 @@ def _restored(editor: Editor, value: Value, original: Value, merges: _Merges) ->
         merges.measures.get(axis) for axis, size in zip(merges.rows[original], shape, strict=True) if not size
     ]
     known = []
-    for argument, axis in filter(None, places) if all(places) else ():
-        editor.go_after(argument)
-        known.append(sizes.as_value(editor, sizes.size_of(editor, argument, axis)))
+    if all(places):
+        for argument, axis in filter(None, places):
+            editor.go_after(argument)
+            known.append(sizes.as_value(editor, sizes.size_of(editor, argument, axis)))
     editor.cursor = user
     return reshapes.expand(editor, value, merges.groups[original], shape, known)
 

@@ -73,9 +73,10 @@ def common_refinement(first: Extents, second: Extents) -> Refinement | None:
     """
     if not first or not second:
         return None
-    rests = [list(first), list(second)]
-    places = [0, 0]
-    lengths: list[list[int]] = [[0] * len(first), [0] * len(second)]
+    # Each of these has an entry for the first shape and one for the second.
+    rests = [list(first), list(second)]  # what is left of each axis
+    places = [0, 0]  # the axis that is being cut
+    lengths = [[0] * len(first), [0] * len(second)]  # the number of factors of each axis
     factors: list[int | None] = []
     while places[0] < len(first) and places[1] < len(second):
         heads = [rest[place] for rest, place in zip(rests, places, strict=True)]
@@ -89,7 +90,7 @@ def common_refinement(first: Extents, second: Extents) -> Refinement | None:
             elif factor != 1:
                 return None
         factors.append(factor)
-    for side in (0, 1):
+    for side in (0, 1):  # one shape may have axes left, which must be of size 1
         for place in range(places[side], len(rests[side])):
             if rests[side][place] != 1:
                 return None

@@ -174,7 +174,7 @@ def _along_first_axis(editor: Editor, step: Step) -> bool:
         return False
     tensors = list(step.inputs[:1] if margins else step.inputs)
     shape = declared.shape
-    if declared.rank == 1:
+    if declared.rank == 1:  # a vector has no other axis, so it becomes a row first
         tensors = [_as_row(editor, value) for value in tensors]
         shape = (1, *shape)
         margins = margins and [(0, *items) for items in margins]
@@ -198,6 +198,7 @@ def _warn_of_early_padding(editor: Editor, pad: Step) -> bool:
 
 
 def _as_row(editor: Editor, vector: Value) -> Value:
+    """Return a vector as a matrix of one row."""
     declared = with_shape(vector.type, (1, *vector.type.shape))
     out = sizes.empty(editor, declared, [1, *sizes.sizes_of(editor, vector)])
     return editor.add(BROADCAST, (vector,), declared, (out,), dimensions=(0,))

@@ -71,6 +71,7 @@ def split(editor: Editor, step: Step, number: int, grouped: Groups, fine: Extent
     ):
         return False
 
+    # The op can be split, so the graph changes from here on.
     operands = list(step.operands)
     for place, (value, target) in enumerate(zip(step.operands, targets, strict=False)):
         if target:
@@ -124,19 +125,23 @@ def _split_of(
     """Return how one loop of the op is split to match `part`; None if the op does not allow it."""
     wide = [place for place, size in enumerate(part) if size != 1]
     last = len(part) - 1
+    varying = wide[0] if wide else last
     if step.op in (INTERLEAVE, DEINTERLEAVE) and loop == op_loops.rank - 1:
-        is_paired = (number >= len(step.operands)) == (step.op == INTERLEAVE)
-        return _Split(part, last) if None not in part and not (is_paired and (part[-1] or 0) % 2) else None
+        is_result = number >= len(step.operands)
+        holds_pairs = is_result if step.op == INTERLEAVE else not is_result
+        if None in part or (holds_pairs and (part[-1] or 0) % 2):
+            return None
+        return _Split(part, last)
     if step.op == WITH_INDEX and loop in step.attrs["dimensions"]:
         return None
     if loop not in op_loops.changed:
-        return _Split(part, (wide or [last])[0])
+        return _Split(part, varying)
     if step.op == CONCAT and len(wide) != 1:
-        return _joining_axis(editor, step, loop, part, first_wide=(wide or [0])[0])
+        return _joining_axis(editor, step, loop, part, first_wide=min(wide, default=0))
     boxed = _as_box(step, loop, part, number) if step.op in (EXTRACT_SLICE, INSERT_SLICE) else None
     if boxed:
         return boxed
-    return _Split(part, (wide or [last])[0]) if len(wide) <= 1 else None
+    return _Split(part, varying) if len(wide) <= 1 else None
 
 
 def _joining_axis(editor: Editor, concat: Step, loop: int, part: Extents, first_wide: int) -> _Split | None:
@@ -187,6 +192,8 @@ def _around_slice(part: Sequence[int], total: int) -> list[int] | None:
 
 
 def _split_lists(step: Step, splits: dict[int, _Split], leading: Extents) -> list[list[Size]]:
+    """Return the offsets, sizes and strides of a slice, or the margins of a pad, on the split axes."""
+
     def entries(name: str, loop: int, item: Size) -> list[Size]:
         found = splits.get(loop)
         if found is None:

@@ -10,11 +10,12 @@ from npujax.graph.ir import Value
 
 
 def _drop_unit_axes(editor: Editor, step: Step) -> bool:
+    """Collapse the operands, apply the op without its loops of length 1, and expand the results."""
     values = axes.values_of(step)
     op_loops = axes.loops_of(step) if any(1 in value.type.shape for value in values) else None
     if op_loops is None:
         return False
-    kept = set(op_loops.changed)
+    kept = set(op_loops.changed)  # the loops that stay
     for value, along in zip(values, op_loops.tensors, strict=True):
         kept.update(loop for loop, size in zip(along or (), value.type.shape, strict=False) if size != 1)
     if len(kept) == op_loops.rank:
@@ -30,10 +31,8 @@ def _drop_unit_axes(editor: Editor, step: Step) -> bool:
     operands = [narrowed(value, along) for value, along in zip(step.operands, op_loops.tensors, strict=False)]
     inputs, outs = operands[: len(step.inputs)], operands[len(step.inputs) :]
     if step.op == PAD:
-        inputs, lists = axes.with_lists(
-            PAD, inputs, [[m[axis] for axis in order] for m in axes.lists_of(step)]
-        )
-        attrs = lists
+        margins = [[widths[axis] for axis in order] for widths in axes.lists_of(step)]
+        inputs, attrs = axes.with_lists(PAD, inputs, margins)
     else:
         new_loops = [[order.index(loop)] if loop in kept else [] for loop in range(op_loops.rank)]
         attrs = dict(axes.renumbered(step, op_loops, new_loops))

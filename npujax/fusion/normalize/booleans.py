@@ -56,9 +56,10 @@ class _Boundary(Builder):
     def __init__(self) -> None:
         super().__init__()
         self.bytes_of: dict[Value, Value] = {}
-        self.arrived: set[Value] = set()
+        self.arrived: set[Value] = set()  # the i1 values that came in as i8
 
     def as_bytes(self, values: tuple[Value, ...]) -> tuple[Value, ...]:
+        """Return the values with each i1 replaced by its i8 counterpart."""
         for mask in values:
             if mask.type.dtype == BOOL and mask not in self.bytes_of:
                 self.bytes_of[mask] = Value(mask.name, replace(mask.type, dtype=I8))
@@ -70,6 +71,7 @@ class _Boundary(Builder):
         )
 
     def receive(self, values: tuple[Value, ...]) -> None:
+        """Add the casts that make these i1 values from their i8 counterparts."""
         for mask in reversed(values):
             if mask in self.bytes_of:
                 self.arrived.add(mask)
@@ -85,6 +87,7 @@ class _Boundary(Builder):
 
 
 def _with_bytes(graph: Graph, callees: Collection[str]) -> Graph:
+    """Return the function with i8 for each i1 that it takes, returns, or exchanges with `callees`."""
     leaving = _leaving(graph, callees)
     calls = [node for node in graph.nodes if _calls(node, callees)]
     arriving = (*graph.args, *(value for call in calls for value in call.results))

@@ -37,7 +37,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "div": _dividing(lambda a, b: (a - np.fmod(a, b)) // b if b.dtype.kind in "iu" else a / b),
     "rem": _dividing(np.fmod),
     "floordiv": _dividing(np.floor_divide),
-    "ceildiv": _dividing(lambda a, b: a // b + (a % b != 0)),
+    "ceildiv": _dividing(lambda a, b: np.where(a % b != 0, a // b + 1, a // b)),
     "neg": np.negative,
     "abs": np.abs,
     "sqrt": np.sqrt,

@@ -27,6 +27,7 @@ def with_casts_around_loops(graph: Graph, warnings: Warnings) -> Graph:
 
 
 def _uncast_loop(loop: Node, warnings: Warnings) -> list[Node]:
+    """Return the loop with its first such pair of casts around it."""
     body = body_of(loop)
     for number, (carried, yielded) in enumerate(zip(body.args[1:], body.results, strict=False)):
         users = body.users[carried]
@@ -42,7 +43,7 @@ def _uncast_loop(loop: Node, warnings: Warnings) -> list[Node]:
             continue
         if warnings is not None and not is_removable(leaving):
             warnings.append(warning("rewrite", "this cast is done once, after the loop", leaving.at))
-        init = loop.inputs[3 + number]
+        init = loop.inputs[3 + number]  # after the two bounds and the step
         result = loop.results[number]
         builder = Builder(entering.at, result.name)
         total = Value(result.name, wide)

@@ -24,7 +24,8 @@ def opened(graph: Graph) -> Graph:
             continue
         body = opened(body_of(node))
         link = Value("%loop", INDEX)
-        (inputs, captured), (args, parameters) = (split_captures(node, v) for v in (node.inputs, body.args))
+        inputs, captured = split_captures(node, node.inputs)
+        args, parameters = split_captures(node, body.args)
         outside = dict(zip(parameters, captured, strict=True))
         yielded = (outside.get(value, value) for value in body.results)
         # The attribute keeps two loops over one range from being merged as repeats.
@@ -45,7 +46,7 @@ def closed_again(graph: Graph) -> Graph:
             levels.append(([node], set(node.inputs)))
             continue
         if node.op == _BEGIN:
-            (end, *steps), _ = levels.pop()
+            end, *steps = levels.pop()[0]
             pending = _loop(node, steps, end, set().union(*(read for _, read in levels)))
         else:
             pending = [node]

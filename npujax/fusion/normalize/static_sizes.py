@@ -74,6 +74,8 @@ def _size_behind_cast(site: Site) -> list[Term] | None:
 
 
 def _operands_behind_casts(site: Site) -> list[Term] | None:
+    """Make an op read past each `tensor.cast` that only forgets static sizes."""
+
     def sharpest(x: Term) -> Term:
         source = x.source(_CAST)
         return source if source and _refines(source.type, x.type) else x
@@ -86,6 +88,7 @@ def _operands_behind_casts(site: Site) -> list[Term] | None:
 
 
 def _sizes_of_other_operands(site: Site) -> list[Term] | None:
+    """Cast each dynamic axis to the static size that another operand has along the same loop."""
     operands = [site.term(value) for value in site.node.operands]
     maps = loops(site.node) if any(None in x.type.shape for x in operands) else None
     if maps is None:

@@ -90,8 +90,9 @@ def op_text(named: NamedNode) -> str:
 
 
 def _by_template(template: Template, named: NamedNode) -> list[str]:
+    """Return the words of an op's text, one for each directive of its template."""
     node = named.node
-    left = named.inputs
+    left = named.inputs  # the operands that are not yet printed
     directives = template.text.split()
     placed = [directive.strip("[]#()<>=") for directive in directives]
     fixed = {

@@ -136,6 +136,7 @@ class _Reader:
             self._functions[name] = _UnreadFunction(operation, attrs, region, parameters, results)
 
     def choose_entry(self, entry: str | None, file: str) -> str:
+        """Return `entry` if given. Otherwise choose among uncalled functions, by `hacc.entry`."""
         names = ", ".join(self._functions)
         if not self._functions:
             raise error("syntax", "there is no function with a body here", file=file, line=1)
@@ -248,6 +249,7 @@ class _Reader:
         return self._cursor(operation).whole(forms.generic if operation.is_generic else form)
 
     def _node(self, operation: Operation, scope: Scope) -> Node:
+        """Read one op into a verified node, and define its results in `scope`."""
         op = OPS.get(forms.OLD_NAMES.get(operation.name, operation.name))
         at = operation.at
         if op is None:

@@ -53,7 +53,9 @@ def _pieces(text: str) -> list[tuple[int, str, list[str]]]:
     found = []
     line = 1
     parts = _DIVIDER.split(text)
-    for part in parts if len(parts) > 1 else ():
+    if len(parts) == 1:
+        return []
+    for part in parts:
         names = [quoted or bare for quoted, bare in _FUNCTION.findall(part)]
         if names:
             found.append((line, part, names))

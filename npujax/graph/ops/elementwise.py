@@ -147,6 +147,7 @@ def select(node: Node) -> Expr:
 
 
 def _cast(node: Node) -> Expr:
+    """Return the formula of `hfusion.cast`. Between equal float types it rounds to a whole number."""
     x = formula.operands_of(node)[0]
     target = node.result.type.dtype
     attrs = node.attrs
@@ -158,11 +159,9 @@ def _cast(node: Node) -> Expr:
         return Apply(_TO_WHOLE_NUMBER[rounding], target, (x,))
     if target == BOOL:
         return Cast(BOOL, (x,))
-    signs = (
-        "ui2ui"
-        if attrs["cast"] == "cast_unsigned" and attrs["unsigned_mode"] == "si2si"
-        else attrs["unsigned_mode"]
-    )
+    signs = attrs["unsigned_mode"]  # of the source and of the target, such as "si2ui"
+    if signs == "si2si" and attrs["cast"] == "cast_unsigned":
+        signs = "ui2ui"
     x = formula.read_as(x, unsigned=signs.startswith("ui") or x.dtype == BOOL)
     if target.is_float:
         return Cast(target, (x,), rounding)

@@ -57,6 +57,7 @@ def _collapsed(node: Node, known: Inference) -> list[Shape]:
 
 
 def _expanded(node: Node, known: Inference) -> list[Shape]:
+    """Return the shape of an `expand_shape`, and require each group to multiply to its source axis."""
     declared = node.result.type
     source = known.shape(node.inputs[0])
     groups = node.attrs["reassociation"]

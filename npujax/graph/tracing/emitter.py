@@ -198,7 +198,7 @@ class Emitter(Builder):
         """Reshape with a collapse and then an expansion, each of which groups as few axes as it can."""
         if old == new:
             return value
-        cuts = [(0, 0)]
+        cuts = [(0, 0)]  # where both shapes can be cut, because the axes before hold equally many elements
         for i, j in itertools.product(range(1, len(old)), range(1, len(new))):
             if i > cuts[-1][0] and j > cuts[-1][1] and math.prod(old[:i]) == math.prod(new[:j]) != 0:
                 cuts.append((i, j))

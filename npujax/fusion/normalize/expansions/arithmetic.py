@@ -20,6 +20,7 @@ def constant_behind(x: Term) -> Term:
 
 
 def with_scalar_constants(site: Site) -> list[Term] | None:
+    """Replace each operand that is a constant tensor of one element by a scalar."""
     if not any(map(is_one_constant_element, site.inputs)):
         return None
     return site.clone([x.first_element() if is_one_constant_element(x) else x for x in site.inputs])
@@ -54,6 +55,7 @@ def _denominator(x: Term) -> Term | None:
 
 
 def times_reciprocal(site: Site) -> Term | None:
+    """Turn x * (1 / y) into x / y."""
     for factor, other in (site.inputs, site.inputs[::-1]):
         denominator = _denominator(factor)
         if denominator:
@@ -89,6 +91,7 @@ def floor_or_ceil(site: Site) -> Term | None:
 
 
 def extremum_of_numbers(site: Site) -> Term:
+    """Expand maxnum and minnum, which ignore a NaN operand, with selects."""
     x, y = site.inputs
     x_is_nan, y_is_nan = is_nan(x), is_nan(y)
     site.sizes_from = x.value if x.is_tensor else site.out.value
@@ -138,6 +141,7 @@ def _unless_zero(divisor: Term, remainder: Term, substitute: int) -> Term:
 
 
 def remainder(site: Site) -> Term | None:
+    """Expand mod to x - trunc(x / y) * y. Wide integers keep the op, with a test for zero."""
     x, y = site.inputs
     dtype = site.dtype
     unsigned = site.node.attrs["fun"] == "modui"
@@ -199,6 +203,7 @@ def xor_as_not(site: Site) -> Term | None:
 
 
 def xor(site: Site) -> Term:
+    """Expand xor to (x | y) & ~(x & y)."""
     x, y = site.inputs
     site.sizes_from = site.out.value
     either = x | y
@@ -240,6 +245,7 @@ def shift_of_bytes(site: Site) -> Term | None:
 
 
 def integer_comparison(site: Site) -> Term | None:
+    """Widen i8 and unsigned i32, and order signed i32 by testing which operand equals the maximum."""
     x, y = site.inputs
     fun = site.node.attrs["compare_fn"]
     unsigned = fun.startswith("vu")

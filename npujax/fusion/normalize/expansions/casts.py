@@ -110,7 +110,9 @@ def in_steps(site: Site) -> Term | None:
     target = site.dtype
     if target == BOOL:
         wide = _TESTED_AS.get(x.dtype)
-        return (x if wide == x.dtype else x.to(wide)).differs(0) if wide else None
+        if wide is None:
+            return None
+        return (x if wide == x.dtype else x.to(wide)).differs(0)
     if x.dtype.bits > target.bits and not target.is_float:
         mark = _saturation_mark(site)
         if mark:
@@ -128,6 +130,7 @@ def in_steps(site: Site) -> Term | None:
 
 
 def _saturating(site: Site, mark: Step) -> Term:
+    """Route a narrowing cast that is marked to saturate."""
     (x,) = site.inputs
     target = site.dtype
     route = _SATURATING_ROUTES[x.dtype, target]
@@ -142,6 +145,7 @@ def _saturating(site: Site, mark: Step) -> Term:
 
 
 def _wrapping(site: Site) -> Term | None:
+    """Route a narrowing cast to an integer that is not marked to saturate."""
     (x,) = site.inputs
     target = site.dtype
     attrs = site.node.attrs

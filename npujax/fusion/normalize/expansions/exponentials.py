@@ -156,6 +156,7 @@ def _is_finite(x: Term) -> Term:
 
 
 def _any_power(base: Term, given: Term) -> Term:
+    """Expand pow to exp(y * log|x|), with selects for a negative base and the special cases."""
     site = base.site
     base = base if base.is_tensor else site.out.filled(base)
     if given.is_tensor and not is_one_constant_element(given):

@@ -55,6 +55,7 @@ def byte_scan(site: Site) -> list[Term] | None:
 
 
 def byte_reduce(site: Site) -> list[Term] | None:
+    """Reduce i8 in f32 if it adds, and otherwise in f16."""
     node = site.node
     ops = _combining_ops(site.node)
     last = node.body.producers.get(node.body.results[0]) if node.body else None
@@ -91,6 +92,7 @@ def mask_reduce(site: Site) -> list[Term] | None:
 
 
 def _moved_in_f16(site: Site, *dtypes: DType) -> list[Term] | None:
+    """Run an op that only moves elements in f16, if its type is one of `dtypes`."""
     dtype = site.dtype
     if dtype not in dtypes:
         return None

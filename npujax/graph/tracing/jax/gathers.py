@@ -92,9 +92,11 @@ def _looked_up(emit: Emitter, equation: Equation, x: Array, indices: Mapping[int
     axis = min(indices)
 
     def around(middle: Sequence[Any]) -> tuple[Any, ...]:
+        """Return the shape of `x` with `middle` in place of the indexed axes."""
         return (*x.shape[:axis], *middle, *(x.shape[own] for own in rest[axis:]))
 
     def place(own: int) -> int:
+        """Return where an axis of `x` that is not indexed lies in the gathered array."""
         return own if own < axis else rest.index(own) + len(free)
 
     merged = emit.transposed(x, [*rest[:axis], *indices, *rest[axis:]])
@@ -106,6 +108,7 @@ def _looked_up(emit: Emitter, equation: Equation, x: Array, indices: Mapping[int
     found = Array.of(
         emit.into("hfusion.gather", inputs, emit.empty(x.dtype, index.shape), axis=axis), index.shape
     )
+    # JAX's result has the axes of the slice at `offset_dims`, and those of the index between them.
     windows = [
         own for own in range(len(x.shape)) if own not in (*layout.collapsed_slice_dims, *batched.values())
     ]

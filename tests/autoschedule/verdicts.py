@@ -23,10 +23,10 @@ class NoVerdictError(Exception):
 
 def ours(text, entries=(None,), **given):
     options = GraphOptions().updated(mode="compiled", block_dim=20, **given)
-    planned = (fuse_graph(read_module(text, "test.mlir", entry), options) for entry in entries)
-    planners = (kernel.symbolic for graph in planned for kernel in graph.kernels if kernel.symbolic)
-    plans = (plan for each in planners for plan in ub_allocations(each.info, each.tiling, each.options))
-    most = max((plan.required_bytes for plan in plans), default=0)
+    fused = (fuse_graph(read_module(text, "test.mlir", entry), options) for entry in entries)
+    kernels = (kernel.symbolic for graph in fused for kernel in graph.kernels if kernel.symbolic)
+    allocations = (one for each in kernels for one in ub_allocations(each.info, each.tiling, each.options))
+    most = max((one.required_bytes for one in allocations), default=0)
     return most if most > UB_BYTES else None
 
 

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench docs
 
 demo: .venv/runtime
 	$(BIN)/npujax plan examples/layer_norm.mlir
@@ -19,6 +19,10 @@ lint: .venv/dev
 bench: .venv/dev
 	$(BIN)/pip install --quiet -e '.[bench]'
 	$(BIN)/python -m bench
+
+docs: .venv/runtime
+	$(BIN)/pip install --quiet -e '.[docs]'
+	$(BIN)/mkdocs build
 
 .venv/runtime: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,10 +1,19 @@
-"""Writes docs/reference.md from the package's tables: `python docs/make_reference.py`."""
+"""Fills in the manual's tables and signatures from the package: `python docs/make_reference.py`.
+
+A page marks such a part with `<!-- generated: FUNCTION ARGUMENTS -->` and `<!-- end -->`.
+"""
 
 import enum
 import inspect
+import pkgutil
+import re
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 
+import typer
+
+from npujax.cli.commands import app
 from npujax.graph.ops import OPS as GRAPH_OPS
 from npujax.graph.ops import arith, elementwise
 from npujax.graph.ops.attributes import REQUIRED
@@ -12,61 +21,7 @@ from npujax.kernel import ir
 from npujax.ops.elementwise import OPS as ROWS
 from npujax.pypto import functions, intrinsics, threads, tile_arithmetic, tile_moves
 
-PAGE = Path(__file__).with_name("reference.md")
-
-TEMPLATE = """\
-# Op and function reference
-
-`python docs/make_reference.py` writes this page from the package's tables.
-A meaning calls the operands a, b and c.
-
-## Graph ops
-
-[ops.md](ops.md) has the element types, the orders of sums and the assumptions.
-
-### Elementwise functions
-
-The first two columns are the `fun` of `elemwise_unary` and `elemwise_binary`, or the `compare_fn` of
-`hfusion.compare`. The named ops, such as `linalg.add`, compute the same.
-
-{graph_functions}
-
-### Every other op
-
-Attributes come with their defaults, and with their choices in braces. Others are ignored, as the compiler
-ignores them.
-
-{graph_ops}
-
-## PyPTO Pro
-
-[pypto.md](pypto.md) has the language, the types that tile operations take, and the assumptions.
-
-### Scalar functions of `pl.simt`
-
-{simt_functions}
-
-### `pl.simt.cast`
-
-{simt_casts}
-
-### Atomics
-
-An atomic takes `(t[i], value)` or `(t, [i], value)`, and `atomic_cas` has the value to compare before that.
-It gives the old value, except for f16 and bf16. In UB there are no 64-bit atomics.
-
-{atomics}
-
-### Other calls
-
-Calls in one row take the same parameters.
-
-{calls}
-
-### Refused as `unsupported`
-
-{refused}
-"""
+PART = re.compile(r"(<!-- generated: ([^>]*) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def quoted(names):
@@ -78,7 +33,7 @@ def table(header, rows):
 
 
 def grouped(pairs):
-    """The values of each key, in the order of first appearance."""
+    """Return the values of each key, in the order of first appearance."""
     groups = defaultdict(list)
     for key, value in pairs:
         groups[key].append(value)
@@ -103,7 +58,9 @@ def graph_functions():
     rows = []
     for (name, unsigned), found in sorted(spellings.items()):
         by_dialect = grouped(found)
-        meaning = ROWS[name].doc + " Integers are read as unsigned." * unsigned
+        meaning = ROWS[name].doc
+        if unsigned:
+            meaning += " Integers are read as unsigned."
         rows.append([*(quoted(by_dialect[dialect]) for dialect in range(len(dialects))), meaning])
     return table(["`linalg`", "`hfusion`", "`arith`, `math`", "Meaning"], rows)
 
@@ -127,7 +84,9 @@ def graph_ops():
 
 def simt_functions():
     def row(function):
-        meaning = ROWS[function.op or function.name].doc + " Gives i32." * bool(function.then)
+        meaning = ROWS[function.op or function.name].doc
+        if function.then:
+            meaning += " Gives i32."
         return [f"`{function.name}({', '.join(function.parameters)})`", type_names(function.dtypes), meaning]
 
     return table(["Function", "Types", "Meaning"], sorted(map(row, functions.FUNCTIONS)))
@@ -158,31 +117,36 @@ def as_written(parameter):
     if isinstance(default, ir.Const):
         default = default.value
     elif isinstance(default, enum.Enum):
-        default = Spelled(f"pl.{default}")
+        default = Spelled(f"pl.{type(default).__name__}.{default.name}")
     return parameter.replace(default=default, annotation=parameter.empty)
 
 
-def parameters_text(handler):
+def parameters_text(parameters):
+    return str(inspect.Signature([as_written(parameter) for parameter in parameters]))
+
+
+def handler_parameters(handler):
     """The front end itself supplies a handler's first parameter, and `pto_assert`'s `source`."""
     _, *parameters = inspect.signature(handler).parameters.values()
-    return str(inspect.Signature([as_written(p) for p in parameters if p.name != "source"]))
+    return parameters_text(parameter for parameter in parameters if parameter.name != "source")
 
 
-def calls():
+def calls(group):
+    """Return the table of the calls in `pl`, `pl.simt` or `pl.system`, or of the operations on `tiles`."""
     on_tiles = tile_arithmetic.OPERATIONS | tile_moves.OPERATIONS
     listed = {f"simt.{function.name}" for function in functions.FUNCTIONS}
     listed |= {f"simt.atomic_{name}" for name in threads.ATOMICS}
 
-    def place(name):
-        return "Tiles" if name in on_tiles else f"`{f'pl.{name}'.rpartition('.')[0]}`"
+    def group_of(name):
+        return "tiles" if name in on_tiles else f"pl.{name}".rpartition(".")[0]
 
-    by_form = grouped(
-        ((place(name), parameters_text(handler)), name.rpartition(".")[2])
+    by_parameters = grouped(
+        (handler_parameters(handler), name.rpartition(".")[2])
         for name, handler in sorted((intrinsics.HANDLERS | on_tiles).items())
-        if name not in listed
+        if name not in listed and group_of(name) == group
     )
-    rows = sorted([where, quoted(names), f"`{form}`"] for (where, form), names in by_form.items())
-    return table(["Group", "Calls", "Parameters"], rows)
+    rows = [[quoted(names), f"`{parameters}`"] for parameters, names in by_parameters.items()]
+    return table(["Calls", "Parameters"], rows)
 
 
 def refused():
@@ -190,10 +154,54 @@ def refused():
     return table(["In", "Names"], [[f"`{key}`", quoted(names)] for key, names in sorted(by_prefix.items())])
 
 
-def reference():
-    parts = (graph_functions, graph_ops, simt_functions, simt_casts, atomics, calls, refused)
-    return TEMPLATE.format(**{part.__name__: part() for part in parts})
+def signatures(*names):
+    """Return a code block with the signatures of these functions, methods or classes."""
+    lines = []
+    for name in names:
+        parameters = inspect.signature(pkgutil.resolve_name(name)).parameters.values()
+        shown = name.replace("npujax.language.", "pl.").removeprefix("npujax.autoschedule.")
+        text = shown + parameters_text(parameter for parameter in parameters if parameter.name != "self")
+        lines += textwrap.wrap(text, width=90, subsequent_indent="    ")
+    # ruff would format a signature as if it were a call.
+    return "\n".join(["<!-- fmt:off -->", "", "```python", *lines, "```", "", "<!-- fmt:on -->"])
+
+
+def flags(name):
+    """Return the table of a command's own arguments and flags, and a sentence about its shared options."""
+    rows = []
+    options = []
+    for parameter in typer.main.get_command(app).commands[name].params:
+        if parameter.rich_help_panel == "Emulation":
+            options.append(parameter.opts[0])
+        elif parameter.param_type_name == "argument":
+            rows.append([quoted([parameter.name.upper()]), help_text(parameter)])
+        else:
+            rows.append([quoted([*parameter.opts, *parameter.secondary_opts]), help_text(parameter)])
+    own = table(["Argument or flag", "Meaning"], rows)
+    return f"{own}\n\nIt also takes these [options](options.md): {quoted(options)}."
+
+
+def help_text(parameter):
+    text = parameter.help.replace("*", r"\*")
+    if parameter.default is None or isinstance(parameter.default, bool):
+        return text
+    return f"{text} The default is `{parameter.default}`."
+
+
+WRITERS = (graph_functions, graph_ops, simt_functions, simt_casts, atomics, calls, refused, signatures, flags)
+
+
+def filled(text):
+    """Return the text of a page with its generated parts up to date."""
+    writers = {writer.__name__: writer for writer in WRITERS}
+
+    def part(found):
+        name, *arguments = found[2].split()
+        return f"{found[1]}\n{writers[name](*arguments)}\n\n{found[3]}"
+
+    return PART.sub(part, text)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(reference(), encoding="utf-8", newline="\n")
+    for page in Path(__file__).parent.glob("*.md"):
+        page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8", newline="\n")

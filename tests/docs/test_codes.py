@@ -35,7 +35,7 @@ def codes_in_source():
     A code goes to a parameter or a variable named `code`, or into an `ir.Require`.
     """
     nodes = [
-        (node, path.parent.name == "golden")  # whose causes, places and probes have codes of their own
+        (node, path.is_relative_to(ROOT / "npujax/golden"))  # its causes and places have their own codes
         for path in (ROOT / "npujax").rglob("*.py")
         for node in ast.walk(ast.parse(path.read_bytes()))
     ]

@@ -185,6 +185,11 @@ def reading(file: str, if_not_text: str | None = None) -> Iterator[None]:
         raise error("file", "this is not UTF-8 text", file=file, line=line, help=if_not_text) from None
 
 
+def plural(count: int, noun: str) -> str:
+    """Return a count with its noun, such as `1 tile` or `2,048 tiles`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str | None:
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
     return f"did you mean {close[0]}?" if close else None

@@ -1,4 +1,4 @@
-"""Which values an element may take: those inside its bound or, with no bound, those near the golden.
+"""Says which values an element may take: those inside its bound or, with no bound, those near the golden.
 
 Each test has a quick pass that picks out the positions worth a closer look, and an exact one for those.
 """
@@ -47,7 +47,10 @@ def far_positions(actual: Array, golden: Array, relative: float) -> Iterator[Arr
 
 
 def are_within(values: Array, golden: Array, tolerance: Array | float) -> Array:
-    """NaN and infinities must agree. A golden too large for the type counts as what it overflows to."""
+    """Return which values lie within `tolerance` of the golden.
+
+    NaN and infinities must agree. A golden too large for the type counts as what it overflows to.
+    """
     is_same = ~numbers.differ(values, numbers.narrowed(golden, numbers.dtype_of(values)))
     return is_same | (np.isfinite(numbers.wide(golden)) & (numbers.distance(values, golden) <= tolerance))
 
@@ -60,7 +63,7 @@ def are_near(positions: Array, values: Array, golden: Array, more: float = 0.0) 
 
 
 class Allowance:
-    """An output's bound, with its golden, which is legal whatever the bound says."""
+    """The legal values of an output: those inside its bound, and its golden whatever the bound says."""
 
     def __init__(self, expected: Expected, bound: Bound) -> None:
         self._expected = expected
@@ -79,22 +82,22 @@ class Allowance:
             if not is_inside.all():
                 yield start + np.flatnonzero(~is_inside)
 
-    def admits(self, positions: Array, values: Array, slack: Array | float = 0.0) -> Array:
+    def allows(self, positions: Array, values: Array, slack: Array | float = 0.0) -> Array:
         """Return which values are legal results, give or take `slack`."""
         if not self._dtype.is_float:
-            return self._admits_integers(positions, values)
+            return self._allows_integers(positions, values)
         values = numbers.wide(values)
         golden = numbers.wide(self._golden[positions])
         low, high = self._finite_ends(positions)
         with np.errstate(invalid="ignore"):
             is_inside = (values >= low - slack) & (values <= high + slack)
-            admitted = is_inside | _are_like_golden(values, golden, low, high, slack)
+            allowed = is_inside | _are_like_golden(values, golden, low, high, slack)
             is_unbounded = self.is_unbounded(positions)
             if is_unbounded.any():
                 relative = magnitudes.relative_tolerance(self._dtype)
                 tolerance = Magnitudes(self._expected.golden).tolerance(positions, self._dtype, relative)
-                admitted = np.where(is_unbounded, np.abs(values - golden) - tolerance <= 0, admitted)
-        return admitted | ~numbers.differ(values, golden)
+                allowed = np.where(is_unbounded, np.abs(values - golden) - tolerance <= 0, allowed)
+        return allowed | ~numbers.differ(values, golden)
 
     def is_unbounded(self, positions: Array) -> Array:
         """Return where the bound would excuse anything, so that only nearness to the golden tells."""
@@ -112,13 +115,13 @@ class Allowance:
         low, high = map(numbers.wide, self._ends(positions))
         return np.where(np.isnan(low), high, low), np.where(np.isnan(high), low, high)
 
-    def _admits_integers(self, positions: Array, values: Array) -> Array:
+    def _allows_integers(self, positions: Array, values: Array) -> Array:
         low, high = self._ends(positions)
-        admitted = ((values >= low) & (values <= high)) | (values == self._golden[positions])
+        allowed = ((values >= low) & (values <= high)) | (values == self._golden[positions])
         if self._bound.others.size:
             pairs = np.stack([positions, values.astype(np.int64)])
-            admitted |= np.isin(_as_records(pairs), _as_records(self._bound.others))
-        return admitted
+            allowed |= np.isin(_as_records(pairs), _as_records(self._bound.others))
+        return allowed
 
 
 def _are_like_golden(values: Array, golden: Array, low: Array, high: Array, slack: Array | float) -> Array:

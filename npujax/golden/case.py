@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from npujax.golden.bounds.bound import Bound
 from npujax.golden.numbers import Array
+from npujax.ops.sizes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,10 @@ class TileMap:
 
     @property
     def grid(self) -> tuple[int, ...]:
-        return tuple(-(-self.shape[axis] // size) for axis, size in zip(self.axes, self.sizes, strict=True))
+        """How many tiles there are along each of `axes`."""
+        return tuple(
+            ceil_div(self.shape[axis], size) for axis, size in zip(self.axes, self.sizes, strict=True)
+        )
 
 
 @dataclass(frozen=True, eq=False)

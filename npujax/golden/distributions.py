@@ -1,4 +1,4 @@
-"""Random numbers that are the same on every machine.
+"""Draws random numbers that are the same on every machine.
 
 NumPy promises the same stream only of its bit generators, and `log` and `cos` differ between machines.
 So values come from raw bits through nothing but correctly rounded arithmetic.
@@ -17,6 +17,7 @@ _LN2 = 0.6931471805599453
 
 
 def _unit(raw: Array) -> Array:
+    """Return floats from 0 to below 1, made of the top 53 of each 64 raw bits."""
     return (raw >> np.uint64(11)).view(np.int64) * 2.0**-53
 
 
@@ -27,7 +28,7 @@ def _log(x: Array) -> Array:
 
 
 def _exp(x: Array) -> Array:
-    """For x up to 0."""
+    """Return exp(x), for x up to 0."""
     x = np.maximum(x, -800)
     exponent = np.rint(x / _LN2)
     series = np.polyval([1 / math.factorial(n) for n in range(13, -1, -1)], x - exponent * _LN2)
@@ -40,7 +41,7 @@ def uniform(source: Source, count: int, low: float, high: float) -> Array:
 
 
 def normal(source: Source, count: int, mean: float = 0, sigma: float = 1) -> Array:
-    """Box and Muller's transform, with series for the logarithm and the sine."""
+    """Draw by Box and Muller's transform, with series for the logarithm and the sine."""
     u, v = _unit(source.random_raw(2 * count)).reshape(count, 2).T
     angle = (v - 0.5) * math.pi
     sine = angle * np.polyval([1 / math.factorial(n) for n in range(13, 0, -2)], -(angle * angle))
@@ -53,7 +54,7 @@ def laplace(source: Source, count: int, mean: float, scale: float) -> Array:
 
 
 def triangular(source: Source, count: int, low: float, peak: float, high: float) -> Array:
-    """A mix of the lesser and the greater of two uniform numbers, weighted by where the peak lies."""
+    """Draw a mix of the lesser and the greater of two uniform numbers, weighted by where the peak lies."""
     u, v = _unit(source.random_raw(2 * count)).reshape(count, 2).T
     lesser = np.minimum(u, v)
     greater = np.maximum(u, v)
@@ -65,7 +66,7 @@ def beta(source: Source, count: int, a: float, b: float) -> Array:
 
 
 def _log_of_gamma(source: Source, count: int, shape: float) -> Array:
-    """Marsaglia and Tsang's method. The logarithm does not underflow, as a draw of a small shape would."""
+    """Draw logarithms of gamma variates, by Marsaglia and Tsang's method. Small variates would underflow."""
     d = shape + 2 / 3
     logarithms = np.empty(count)
     missing = np.arange(count)
@@ -91,7 +92,7 @@ def _tanh(x: Array) -> Array:
 
 
 def _softmax(x: Array) -> Array:
-    """Over the whole tensor, as msOpST takes it."""
+    """Return the softmax over the whole tensor, as msOpST takes it."""
     powers = _exp(x - x.max(initial=-np.inf))
     return powers / math.fsum(powers)
 

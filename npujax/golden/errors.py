@@ -1,4 +1,4 @@
-"""Measures an output against a golden in one pass, a piece at a time."""
+"""Measures an output against a golden in one pass, a chunk at a time."""
 
 from __future__ import annotations
 
@@ -30,13 +30,13 @@ class Errors:
     """The largest and mean errors are over the pairs in which both values are finite."""
 
     count: int
-    outside: int  # elements that miss the rule, with the next
+    outside: int  # elements that miss the rule, the nonfinite ones included
     nonfinite: int  # NaNs and infinities that the other side lacks
     max_error: float
     worst: int  # the row-major position of that error
-    mere: float
-    mare: float
-    rmse: float
+    mere: float  # the mean relative error
+    mare: float  # the largest relative error
+    rmse: float  # the root mean square error
 
 
 def measure(
@@ -48,17 +48,18 @@ def measure(
     least: float = 0.0,
     mask: Array | None = None,
 ) -> Errors:
-    """Goldens below `least` stay out of the figures. A NaN or infinity that `second` shares is right.
+    """Return the errors of `actual`, and mark the elements that miss the rule in the flat `mask`.
 
-    The elements that miss the rule are marked in `mask`, which is flat.
+    Goldens below `least` stay out of the figures. A NaN or infinity that `second` shares is right.
     """
     is_single = all(x.itemsize <= 4 and numbers.dtype_of(x).is_float for x in (actual, golden))
     scratch = np.empty((3, min(actual.size, numbers.CHUNK)), np.float32 if is_single else np.float64)
     outside = nonfinite = counted = worst = 0
     max_error = mare = relative_sum = square_sum = 0.0
+    second = golden if second is None else second
     with np.errstate(all="ignore"):
-        for start, (a, g, other) in numbers.chunks(actual, golden, golden if second is None else second):
-            error, size, spare = scratch[:, : a.size]
+        for start, (a, g, other) in numbers.chunks(actual, golden, second):
+            error, size, spare = scratch[:, : a.size]  # |a - g|, |g|, and a temporary
             expected = numbers.converted(g, size.dtype)
             np.abs(expected, out=size)
             if a.dtype.kind in "iu":
@@ -66,13 +67,20 @@ def measure(
             else:
                 np.subtract(numbers.converted(a, size.dtype), expected, out=error)
                 np.abs(error, out=error)
-            top, wrong, left_out = int(error.argmax()), _NOWHERE, None
+            top = int(error.argmax())
+            wrong = np.zeros(0, np.intp)
+            left_out = None
             if not error[top] < 1e15:  # NaN, or so large that float32 could not square it
-                error, size, spare = numbers.distance(a, g), np.abs(numbers.wide(g)), np.empty(a.size)
+                error = numbers.distance(a, g)
+                size = np.abs(numbers.wide(g))
+                spare = np.empty(a.size)
                 left_out = ~(np.isfinite(numbers.wide(a)) & np.isfinite(size))
                 wrong = np.flatnonzero(left_out & _unlike(a, g) & _unlike(a, other))
-                error[left_out], size[left_out], nonfinite = 0, 0, nonfinite + wrong.size
+                nonfinite += wrong.size
+                error[left_out] = 0
+                size[left_out] = 0
                 top = int(error.argmax())
+            # Pick out the elements near the limit with a margin, then judge those in float64.
             if error[top] * 1.001 > rule.atol:
                 np.multiply(size, rule.rtol * 0.999, out=spare)
                 near = np.flatnonzero(error > np.add(spare, rule.atol * 0.999, out=spare))
@@ -89,19 +97,20 @@ def measure(
             counted += a.size - (0 if left_out is None else int(np.count_nonzero(left_out)))
             if not error[top]:
                 continue
-            if (found := float(numbers.distance(a[top : top + 1], g[top : top + 1])[0])) > max_error:
-                max_error, worst = found, start + top
+            found = float(numbers.distance(a[top : top + 1], g[top : top + 1])[0])
+            if found > max_error:
+                max_error = found
+                worst = start + top
             relative = np.divide(error, np.add(size, GUARD, out=spare), out=spare)
-            mare, relative_sum = max(mare, float(relative.max())), relative_sum + float(relative.sum())
+            mare = max(mare, float(relative.max()))
+            relative_sum += float(relative.sum())
             small = error if found > 1e-15 else numbers.wide(error)  # float32 squares would underflow
             square_sum += float(np.einsum("i,i", small, small))
-    mere, rmse = relative_sum / max(counted, 1), math.sqrt(square_sum / max(counted, 1))
+    mere = relative_sum / max(counted, 1)
+    rmse = math.sqrt(square_sum / max(counted, 1))
     return Errors(actual.size, outside, nonfinite, max_error, worst, mere, mare, rmse)
 
 
-_NOWHERE = np.zeros(0, np.intp)
-
-
 def _unlike(a: Array, g: Array) -> Array:
-    """A golden too large for the output's type counts as what it overflows to."""
+    """Return where the bits differ. A golden too large for the type counts as what it overflows to."""
     return numbers.differ(a, numbers.narrowed(g, numbers.dtype_of(a)))

@@ -28,12 +28,13 @@ _HEADERS = {b"\x93NUMPY": ".npy", b"PK\x03\x04\x00\x00": ".pt"}
 
 
 def read_array(path: Path, dtype: DType | None = None, shape: Shape | None = None) -> Array:
-    """`dtype` and `shape` tell what bare bytes hold. A file that says so itself is returned as it is.
+    """Return the array in a file, mapped and not read where it can be.
 
-    Where it can be, the file is mapped and not read.
+    `dtype` and `shape` tell what bare bytes hold. A file that says so itself is returned as it is.
     """
     named_dtype, named_shape = described_by_name(path)
-    dtype, shape = named_dtype or dtype, shape if named_shape is None else named_shape
+    dtype = named_dtype or dtype
+    shape = shape if named_shape is None else named_shape
     with reading(str(path)):
         if path.suffix.lower() in (".pt", ".pth"):
             return _as_rank(_read_torch(path), shape)
@@ -45,7 +46,7 @@ def read_array(path: Path, dtype: DType | None = None, shape: Shape | None = Non
 
 
 def _as_rank(array: Array, shape: Shape | None) -> Array:
-    """TTK stores rank 0 with the shape (1,), so either of the two stands for the other."""
+    """Return one element in the shape () or (1,), whichever is wanted. TTK stores rank 0 as (1,)."""
     if shape is not None and {array.shape, tuple(shape)} == {(), (1,)}:
         return array.reshape((1,) * len(shape))
     return array
@@ -60,7 +61,10 @@ def read_exactly(path: Path, dtype: DType, shape: Sequence[int]) -> Array:
 
 
 def conforming(array: Array, dtype: DType, shape: Sequence[int], file: str | None = None) -> Array:
-    """MLIR's integers have no sign, so one of the other signedness is read as its bits."""
+    """Return the array if it has this type and shape, or raise an error.
+
+    MLIR's integers have no sign, so one of the other signedness is read as its bits.
+    """
     array = _as_rank(array, shape)
     if {array.dtype.kind, dtype.numpy.kind} == {"i", "u"} and array.itemsize == dtype.itemsize:
         array = array.view(dtype.numpy)
@@ -74,15 +78,21 @@ def conforming(array: Array, dtype: DType, shape: Sequence[int], file: str | Non
 
 
 def described_by_name(path: Path) -> tuple[DType | None, tuple[int, ...] | None]:
-    if not (named := TTK_NAME.fullmatch(path.name)):
+    """Return the type and the shape that a TTK file's name states, each None if it does not."""
+    named = TTK_NAME.fullmatch(path.name)
+    if not named:
         return None, None
-    sizes = named["shape"] and named["shape"].replace("scalar", "").split("x")
-    return _BY_NUMPY_NAME.get(named["dtype"]), tuple(map(int, filter(None, sizes))) if sizes else None
+    dtype = _BY_NUMPY_NAME.get(named["dtype"])
+    if not named["shape"]:
+        return dtype, None
+    sizes = [] if named["shape"] == "scalar" else named["shape"].split("x")
+    return dtype, tuple(map(int, sizes))
 
 
 def write_array(path: Path, array: Array) -> None:
-    """The suffix picks the format."""
-    array, dtype = np.asarray(array, order="C"), dtype_of(array)
+    """Write the array in the format that the path's suffix names."""
+    dtype = dtype_of(array)
+    array = np.asarray(array, order="C")
     with path.open("wb") as file:
         if path.suffix == ".npy":  # NumPy has no name for bfloat16 and the 8-bit floats
             named = array.view(f"V{array.itemsize}") if _is_foreign(dtype) else array
@@ -90,7 +100,8 @@ def write_array(path: Path, array: Array) -> None:
         if path.suffix == ".pt":
             torch = need_torch()
             same_bits = torch.from_numpy(array.view(dtype.signed.numpy).copy())
-            torch.save(same_bits.view(getattr(torch, dtype.numpy.name)), packed := io.BytesIO())
+            packed = io.BytesIO()
+            torch.save(same_bits.view(getattr(torch, dtype.numpy.name)), packed)
             file.write(packed.getbuffer())  # torch would turn a full disk's OSError into a RuntimeError
         else:  # `tofile`, which `np.save` also uses, does not always report a full disk
             file.write(array.reshape(-1).view(np.uint8).data)
@@ -105,6 +116,7 @@ def _bad(path: Path, message: str, help: str | None = None) -> Error:
 
 
 def _is_foreign(dtype: DType) -> bool:
+    """Whether NumPy itself lacks the type, as it does bfloat16."""
     return dtype.is_float and dtype.numpy.name not in _NATIVE
 
 
@@ -113,7 +125,8 @@ def _read_npy(path: Path, dtype: DType | None) -> Array:
         with path.open("rb") as file:
             is_old = np.lib.format.read_magic(file) == (1, 0)
             read = np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0
-            (shape, is_fortran, stored), start = read(file), file.tell()
+            shape, is_fortran, stored = read(file)
+            start = file.tell()
     except OSError:
         raise
     except Exception as problem:  # NumPy passes on whatever parsing a damaged header raises
@@ -143,15 +156,16 @@ def _read_raw(path: Path, dtype: DType | None, shape: Shape | None) -> Array:
         if row and size % row:
             raise _bad(path, f"expected a multiple of {row:,} bytes, but found {size:,}")
     with path.open("rb") as file:
-        if (suffix := _HEADERS.get(file.read(6))) and (size != row or None in shape):
-            raise _bad(
-                path, f"expected bare bytes, but found a {suffix} file", f"rename it to end in {suffix}"
-            )
-    return _mapped(path, dtype.numpy, tuple(size // max(row, 1) if n is None else n for n in shape), 0)
+        suffix = _HEADERS.get(file.read(6))
+    if suffix and (size != row or None in shape):
+        raise _bad(path, f"expected bare bytes, but found a {suffix} file", f"rename it to end in {suffix}")
+    rows = size // max(row, 1)
+    return _mapped(path, dtype.numpy, tuple(rows if each is None else each for each in shape), 0)
 
 
 def _mapped(path: Path, stored: np.dtype[Any], shape: tuple[int, ...], start: int) -> Array:
-    expected, found = math.prod(shape) * stored.itemsize, path.stat().st_size - start
+    expected = math.prod(shape) * stored.itemsize
+    found = path.stat().st_size - start
     if found != expected:
         message = f"expected {expected:,} bytes for {stored.name} of shape {shape}, but found {found:,}"
         raise _bad(path, message)

@@ -14,7 +14,9 @@ from npujax.diagnostics import error
 
 SCRATCH = ".npujax-"  # starts the name of a folder in which files are written aside
 _MOST_WRITERS = 4  # of one golden at once, whose leftovers a rerun looks for
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+# Linux's constants for renameat2.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 def kept_copy(folder: Path, manifest: str) -> Path:
@@ -27,6 +29,7 @@ def kept_copy(folder: Path, manifest: str) -> Path:
 
 @contextlib.contextmanager
 def writing_in(folder: Path) -> Iterator[None]:
+    """Turn a failure to write into a `file` error."""
     try:
         yield
     except OSError as problem:
@@ -34,7 +37,7 @@ def writing_in(folder: Path) -> Iterator[None]:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A file that is already there stays until the new one is complete."""
+    """Write a text file. One that is already there stays until the new one is complete."""
     with writing_in(path):
         if path.exists() and not path.is_file():  # such as /dev/stdout
             path.write_text(text, encoding="utf-8", newline="")
@@ -71,7 +74,7 @@ def staged(
 
 
 def _scratch_paths(home: Path, target: str) -> Iterator[Path]:
-    """The names depend only on what is written, so a rerun finds leftovers without listing a large folder."""
+    """Yield names for scratch folders. They follow from `target`, so a rerun need not list a large folder."""
     digest = hashlib.sha256(os.fsencode(target)).hexdigest()[:16]
     return (home / f"{SCRATCH}{digest}-{number}" for number in itertools.count())
 
@@ -133,7 +136,7 @@ def remove(path: Path) -> None:
 
 
 def _moved(new: Path, folder: Path) -> bool:
-    """This fails if the folder holds anything, as when another process has just made it."""
+    """Rename `new`, and return whether that worked. It does not if `folder` already holds anything."""
     try:
         new.rename(folder)
     except OSError:
@@ -142,7 +145,7 @@ def _moved(new: Path, folder: Path) -> bool:
 
 
 def _exchanged(a: Path, b: Path) -> bool:
-    """Swap two folders in one step, where the system can."""
+    """Swap two folders in one step, and return whether the system could."""
     swap = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
     return bool(swap and not swap(_AT_FDCWD, os.fsencode(a), _AT_FDCWD, os.fsencode(b), _RENAME_EXCHANGE))
 
@@ -154,7 +157,8 @@ def _replace_files(new: Path, folder: Path, manifest: str, earlier: Collection[s
     """
     kept = kept_copy(folder, manifest)
     if not kept.exists():
-        _copy_files(folder, earlier if (folder / manifest).exists() else (), scratch / "kept")
+        has_earlier = (folder / manifest).exists()
+        _copy_files(folder, earlier if has_earlier else (), scratch / "kept")
         (scratch / "kept").rename(kept)
     names = {path.relative_to(new).as_posix() for path in new.rglob("*") if path.is_file()}
     for name in sorted({*earlier, *names} - {manifest}):
@@ -163,9 +167,12 @@ def _replace_files(new: Path, folder: Path, manifest: str, earlier: Collection[s
     (new / manifest).replace(folder / manifest)
     for name in sorted(names - {manifest}):
         top = name.partition("/")[0]
-        if (new / name).exists() and not (top != name and _moved(new / top, folder / top)):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (new / name).replace(folder / name)
+        if not (new / name).exists():  # it has moved with its subfolder
+            continue
+        if top != name and _moved(new / top, folder / top):
+            continue
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (new / name).replace(folder / name)
     kept.rename(scratch / "done")
 
 

@@ -41,7 +41,7 @@ class Format:
 
     @property
     def shares_folder(self) -> bool:
-        """A sample's folder also holds its build, and TTK's the other cases."""
+        """Whether other files lie in the folder: a sample's build, or TTK's other cases."""
         return self.is_ttk or self.name == "bin"
 
     @property
@@ -53,6 +53,7 @@ class Format:
         return self.extra(MANIFEST)
 
     def extra(self, name: str) -> str:
+        """Return the path of a file that only npujax reads."""
         return f"{self.case_folder}{BESIDE}/{name}" if self.is_ttk else name
 
     def stored_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -62,8 +63,12 @@ class Format:
         return shape
 
     def files(self, case: Case) -> dict[tuple[str, int], str]:
-        """By the kind of array and its number."""
-        names = self._ttk(case) if self.is_ttk else self._sample(case) if self.name == "bin" else {}
+        """Return the path of each file of the case, by the kind of array and its number."""
+        names: dict[tuple[str, int], str] = {}
+        if self.is_ttk:
+            names = self._ttk(case)
+        elif self.name == "bin":
+            names = self._sample(case)
         beside = "output/" if self.name == "bin" else ""
         for number in range(len(case.inputs)):
             names.setdefault(("input", number), self.extra(f"input_{number}{self.suffix}"))
@@ -80,14 +85,16 @@ class Format:
         return self._with_new_names(names)
 
     def _sample(self, case: Case) -> dict[tuple[str, int], str]:
-        inputs, outputs = (_words(each.name for each in group) for group in (case.inputs, case.outputs))
-        ends = [f"_{word}" for word in outputs] if len(outputs) > 1 else [""] * len(outputs)
-        return {("input", n): f"input/input_{word}.bin" for n, word in enumerate(inputs)} | {
-            ("golden", n): f"output/golden{end}.bin" for n, end in enumerate(ends)
-        }
+        """Return the names that the vendor's samples give to inputs and goldens."""
+        inputs = _words(each.name for each in case.inputs)
+        outputs = _words(each.name for each in case.outputs)
+        names = {("input", number): f"input/input_{word}.bin" for number, word in enumerate(inputs)}
+        for number, word in enumerate(outputs):
+            names["golden", number] = f"output/golden_{word}.bin" if len(outputs) > 1 else "output/golden.bin"
+        return names
 
     def _ttk(self, case: Case) -> dict[tuple[str, int], str]:
-        """TTK refuses a kernel's case that holds scalar files: it takes scalars from the table."""
+        """Return TTK's names. Scalars lie beside the case's folder, since TTK refuses them in it."""
         names = {}
         homes = (("tensor", f"{self.case_folder}/input"), ("scalar", self.extra("scalar")))
         for role, start in homes:
@@ -109,7 +116,8 @@ class Format:
             if not is_inside(new) or PurePosixPath(new).suffix != PurePosixPath(old).suffix:
                 raise error("usage", f"{new!r} must lie inside the folder, and end as {old} does")
         names = {key: PurePosixPath(self.renamed.get(name, name)).as_posix() for key, name in names.items()}
-        if twice := [name for name, count in Counter(map(str.lower, names.values())).items() if count > 1]:
+        twice = [name for name, count in Counter(map(str.lower, names.values())).items() if count > 1]
+        if twice:
             raise error("usage", f"two files would be called {twice[0]}")
         return names
 
@@ -124,6 +132,7 @@ def ttk_folder(case: str) -> str:
 
 
 def is_inside(name: str) -> bool:
+    """Whether a path stays inside the folder that it is relative to, on any system."""
     path = PurePosixPath(name)
     return (
         bool(path.parts)
@@ -134,7 +143,7 @@ def is_inside(name: str) -> bool:
 
 
 def _words(names: Iterable[str]) -> list[str]:
-    """Names that are safe in a file's name, and distinct even where letter case is ignored."""
+    """Return the names made safe for a file's name, and distinct even where letter case is ignored."""
     words = [re.sub(r"[^\w.-]", "_", name.removeprefix("%"))[:100] for name in names]
     counts = Counter(word.lower() for word in words)
     return [word if counts[word.lower()] == 1 else f"{word}.{n}" for n, word in enumerate(words)]

@@ -42,7 +42,7 @@ class Recipe:
     parameters: tuple[Number, ...] | None = None
     outliers: bool = False  # one element in a thousand, and at least one, is a thousand times as large
     specials: bool = False  # zeros, subnormals, limits, infinities and NaN appear
-    including: tuple[Number, ...] = ()  # these appear, as far as there is room
+    including: tuple[Number, ...] = ()  # these appear, as far as the tensor is large enough
     ascending: bool = False
 
     def __post_init__(self) -> None:
@@ -55,13 +55,15 @@ class Recipe:
     def __str__(self) -> str:
         words = [self.distribution + (f":{_listed(self.parameters)}" if self.parameters else "")]
         words += [name for name in ("outliers", "specials", "ascending") if getattr(self, name)]
-        return "+".join([*words, f"including:{_listed(self.including)}"] if self.including else words)
+        if self.including:
+            words.append(f"including:{_listed(self.including)}")
+        return "+".join(words)
 
     def make(self, shape: Sequence[int], dtype: DType, seed: int, stream: int = 0) -> Array:
-        """Give each argument a `stream` of its own, so that bringing one leaves the others as they were."""
-        source, values = np.random.PCG64([seed, stream]), np.empty(math.prod(shape), dtype.numpy)
-        default = FLOAT_RANGE if dtype.is_float else (0, 1) if dtype == BOOL else INTEGER_RANGE
-        low, high = (self.parameters or default)[:2]
+        """Draw a tensor. Each argument has its own `stream`, so bringing one leaves the others unchanged."""
+        source = np.random.PCG64([seed, stream])
+        values = np.empty(math.prod(shape), dtype.numpy)
+        low, high = (self.parameters or _default_range(dtype))[:2]
         if self.distribution == "uniform":
             for _, (part,) in chunks(values):
                 part[:] = _in_range(source, part.size, low, high, dtype)
@@ -79,9 +81,8 @@ class Recipe:
         for place, value in zip(_places(source, len(wanted), values.size), wanted, strict=False):
             values[place] = _constant(value, dtype)
         if self.ascending:
-            values = values[
-                np.argsort(values.astype(np.float64) if dtype.is_float else values, kind="stable")
-            ]
+            keys = values.astype(np.float64) if dtype.is_float else values
+            values = values[np.argsort(keys, kind="stable")]
         return values.reshape(shape)
 
     def _sampler(self, source: np.random.PCG64) -> Callable[..., Array]:
@@ -121,7 +122,8 @@ def parse_recipe(text: str) -> Recipe:
     for part in re.split(r"\+\s*(?=[a-z]{4})", text.strip().lower()):
         word, colon, rest = (piece.strip() for piece in part.partition(":"))
         if not colon and not re.fullmatch(r"[a-z]{4,}", word):
-            word, rest = "uniform", word
+            rest = word  # bare numbers are a range
+            word = "uniform"
         numbers = tuple(_number(each, text) for each in rest.strip("[]()").split(",")) if rest else ()
         changes: dict[str, Any]
         match word, numbers:
@@ -145,11 +147,20 @@ def parse_recipe(text: str) -> Recipe:
 def make_input(
     parameter: Parameter, shape: Sequence[int], seed: int, number: int, recipe: Recipe | None = None
 ) -> Array:
-    """With no recipe, a tensor that is only written holds the prefill, and one that atomics update zero."""
+    """Return an argument, drawn by its recipe.
+
+    With no recipe, a tensor that is only written holds the prefill, and one that atomics update holds zeros.
+    """
     dtype = parameter.dtype
     if recipe is None and parameter.use != "read":
         return np.full(shape, unwritten(dtype) if parameter.use == "written" else 0, dtype.numpy)
     return (recipe or Recipe()).make(shape, dtype, seed, number)
+
+
+def _default_range(dtype: DType) -> tuple[Number, Number]:
+    if dtype.is_float:
+        return FLOAT_RANGE
+    return (0, 1) if dtype == BOOL else INTEGER_RANGE
 
 
 def _listed(numbers: Sequence[Number]) -> str:
@@ -160,16 +171,16 @@ def _number(word: str, text: str) -> Number:
     try:
         return int(word) if re.fullmatch(r"\s*[-+]?\d+\s*", word) else float(word)
     except ValueError:
-        raise error(
-            "usage", f"{word.strip()!r} in {text!r} is not a number", help=f"write {_FORMS}"
-        ) from None
+        message = f"{word.strip()!r} in {text!r} is not a number"
+        raise error("usage", message, help=f"write {_FORMS}") from None
 
 
 def _special_values(dtype: DType) -> list[Number]:
     if not dtype.is_float:
         return [0, *dtype.limits, 1, max(-1, dtype.limits[0])]
     sizes = [0.0, float(ulp(np.zeros(()), dtype)), least_normal(dtype), largest(dtype)]
-    sizes = [math.inf] * dtype.has_infinity + sizes
+    if dtype.has_infinity:
+        sizes.insert(0, math.inf)
     return [math.nan, *(sign * size for size in sizes for sign in (1, -1))]
 
 
@@ -186,29 +197,32 @@ def _fitted(x: Array, dtype: DType) -> Array:
     if dtype.is_float:
         return narrowed(np.where(np.isfinite(x), np.clip(x, -largest(dtype), largest(dtype)), x), dtype)
     low, high = dtype.limits
-    return np.clip(np.rint(x), low, high if high < 2**53 else np.nextafter(float(high), 0)).astype(
-        dtype.numpy
-    )
+    most = high if high < 2**53 else np.nextafter(float(high), 0)  # as a float64, it would round up
+    return np.clip(np.rint(x), low, most).astype(dtype.numpy)
 
 
 def _in_range(source: np.random.PCG64, count: int, low: Number, high: Number, dtype: DType) -> Array:
+    """Return uniform values from the part of the range that `dtype` can hold."""
     if low == high or (low != low and high != high):
         return _constant(low, dtype)
     least, most = (-largest(dtype), largest(dtype)) if dtype.is_float else dtype.limits
-    start, stop = max(low, least), min(high, most)
+    start = max(low, least)
+    stop = min(high, most)
     if not dtype.is_float and start <= stop:
-        start, stop = math.ceil(start), math.floor(stop)
+        start = math.ceil(start)
+        stop = math.floor(stop)
     if not start <= stop:
         raise error("usage", f"the range {low} to {high} holds no value of {dtype.numpy.name}")
     if dtype.is_float:
         return _fitted(distributions.uniform(source, count, start, stop), dtype)
-    raw, span = source.random_raw(count), int(stop - start + 1)
+    raw = source.random_raw(count)
+    span = int(stop - start + 1)
     offsets = raw % np.uint64(span) if span < 2**64 else raw
     return (offsets + np.uint64(int(start) % 2**64)).astype(dtype.numpy)
 
 
 def _places(source: np.random.PCG64, count: int, size: int) -> list[int]:
-    """Distinct positions, as many as fit."""
+    """Return `count` distinct positions below `size`, or as many as there are."""
     chosen: dict[int, None] = {}
     while len(chosen) < min(count, size):
         chosen[int(source.random_raw()) % size] = None

@@ -20,10 +20,14 @@ _WITHOUT_CANCELLATION = 1 / 64
 
 
 def relative_tolerance(dtype: DType) -> float:
-    """Return 2^-13 for float32, which a running sum of 32,000 terms needs; 4 ULP in 16 bits, and 1 in 8."""
+    """Return the relative error that is allowed with no bound.
+
+    It is 2^-13 for float32, which a running sum of 32,000 terms needs; 4 ULP in 16 bits, and 1 ULP in 8.
+    """
     if dtype.bits >= 32:
         return 2.0**-13
-    return (4 if dtype.bits == 16 else 1) * 2.0**-dtype.fraction_bits
+    ulps = 4 if dtype.bits == 16 else 1
+    return ulps * 2.0**-dtype.fraction_bits
 
 
 @functools.lru_cache(maxsize=64)
@@ -57,6 +61,7 @@ def _typical_sizes(lines: Array) -> Array:
 
 
 def _scales(lines: Array) -> Array:
+    """Return each line's typical size, or a small share of that if all its values have one sign."""
     has_one_sign = (lines > 0).all(1) | (lines < 0).all(1)
     return _typical_sizes(lines) * np.where(has_one_sign, _WITHOUT_CANCELLATION, 1.0)
 
@@ -71,6 +76,7 @@ class Magnitudes:
         self._matrix = golden.reshape(-1, golden.shape[-1] if golden.ndim else 1)
 
     def at(self, positions: Array) -> Array:
+        """Return the size for each row-major position."""
         height, width = self._matrix.shape
         rows, columns = np.divmod(positions, width)
         if width >= _SHORTEST_ROW:

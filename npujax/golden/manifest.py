@@ -20,8 +20,8 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def write_manifest(path: Path, facts: Manifest) -> None:
-    manifest = {_MARK: VERSION, **facts}
+def write_manifest(path: Path, fields: Manifest) -> None:
+    manifest = {_MARK: VERSION, **fields}
     path.write_text(json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1) + "\n", encoding="utf-8")
 
 
@@ -43,7 +43,9 @@ def read_manifest(path: Path) -> Manifest:
     if manifest[_MARK] != VERSION:
         message = f"expected format version {VERSION}, but found {manifest[_MARK]!r}"
         raise error("file", message, file=file, help="a later npujax may read it")
-    if (expected := manifest.pop("sha256", None)) != (found := _digest(manifest)):
+    expected = manifest.pop("sha256", None)
+    found = _digest(manifest)
+    if found != expected:
         raise error("file", f"it was altered: expected SHA-256 {expected}, but found {found}", file=file)
     for entry in entries(manifest):
         if not isinstance(entry["file"], str) or not is_inside(entry["file"]):
@@ -52,14 +54,13 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def entries(manifest: Manifest) -> Iterator[dict[str, Any]]:
-    """One for each file of data."""
+    """Yield the entry of each file of data."""
     for group in ("inputs", "outputs", "values"):
         for entry in manifest.get(group, ()):
-            yield from filter(
-                None, (entry, entry.get("reference"), entry.get("writers"), entry.get("bounds"))
-            )
+            extras = (entry.get(key) for key in ("reference", "writers", "bounds"))
+            yield from filter(None, (entry, *extras))
 
 
 def _digest(manifest: Manifest) -> str:
-    """Of the content, so that other line ends or spacing do no harm."""
+    """Return the SHA-256 of the content, not of the text, so that other line ends or spacing do no harm."""
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

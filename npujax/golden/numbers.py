@@ -22,8 +22,9 @@ BY_WORD = {
 
 
 def dtype_named(word: str) -> DType:
-    """By NumPy's name, MLIR's, or a short one such as fp16."""
-    if (key := word.strip().lower()) not in BY_WORD:
+    """Return the type with this name: NumPy's, MLIR's, or a short one such as fp16."""
+    key = word.strip().lower()
+    if key not in BY_WORD:
         raise error("usage", f"there is no element type {word!r}", help=did_you_mean(key, BY_WORD))
     return BY_WORD[key]
 
@@ -35,14 +36,14 @@ def dtype_of(array: Array) -> DType:
 
 
 def chunks(*arrays: Array, size: int = CHUNK) -> Iterator[tuple[int, list[Array]]]:
-    """Equally long arrays, row by row, a piece at a time, each piece with its start."""
+    """Yield the start and the parts of each chunk of equally large arrays, in row-major order."""
     flat = [np.asarray(array).reshape(-1) for array in arrays]
     for start in range(0, flat[0].size, size):
         yield start, [array[start : start + size] for array in flat]
 
 
 def map_chunks(function: Callable[..., Array], *arrays: Array, dtype: Any = bool) -> Array:
-    """An elementwise function's flat result, with no temporary of full size."""
+    """Return an elementwise function's flat result, with no temporary of full size."""
     result = np.empty(arrays[0].size, dtype)
     with np.errstate(invalid="ignore"):
         for start, parts in chunks(*arrays):
@@ -51,16 +52,17 @@ def map_chunks(function: Callable[..., Array], *arrays: Array, dtype: Any = bool
 
 
 def anywhere(test: Callable[[Array], Array], x: Array) -> bool:
+    """Whether an elementwise test holds for some element."""
     return any(test(part).any() for _, (part,) in chunks(x))
 
 
 def count_both(a: Array, b: Array) -> int:
-    """Of the elements that two masks share."""
+    """Return how many elements two masks share."""
     return sum(int(np.count_nonzero(x & y)) for _, (x, y) in chunks(a, b))
 
 
 def first_shared(a: Array, b: Array, count: int) -> Array:
-    """The first positions that two masks share."""
+    """Return the first `count` positions that two masks share."""
     found: list[Array] = [np.zeros(0, np.intp)]
     for start, (x, y) in chunks(a, b, size=max(count, CHUNK)):
         found.append(start + np.flatnonzero(x & y))
@@ -74,6 +76,7 @@ def bits(x: Array) -> Array:
 
 
 def wide(x: Array) -> Array:
+    """Return `x` in float64."""
     with np.errstate(invalid="ignore"):  # a signalling NaN
         return np.asarray(x, np.float64)
 
@@ -91,7 +94,7 @@ def _float16_values() -> Array:
 
 
 def differ(a: Array, b: Array) -> Array:
-    """Where two arrays of one type have other bits, any NaN being equal to any other."""
+    """Return where two arrays of one type have other bits. Any NaN is equal to any other."""
     with np.errstate(invalid="ignore"):
         return np.asarray((bits(a) != bits(b)) & ((a == a) | (b == b)))
 
@@ -110,12 +113,13 @@ def is_subnormal(x: Array) -> Array:
 
 
 def flushed(x: Array) -> Array:
+    """Return `x` with each subnormal replaced by a zero of its sign."""
     sign = bits(x) & dtype_of(x).unsigned.numpy.type(1 << (8 * x.itemsize - 1))
     return np.where(is_subnormal(x), np.asarray(sign).view(x.dtype), x)
 
 
 def ulp(x: Array, dtype: DType) -> Array:
-    """The gap above the magnitude of each float64 in `dtype`; 1 for an integer type."""
+    """Return the gap in `dtype` above the magnitude of each float64; 1 for an integer type."""
     if not dtype.is_float:
         return np.ones_like(x)
     exponent = np.frexp(np.maximum(np.abs(x), least_normal(dtype)))[1]
@@ -123,9 +127,11 @@ def ulp(x: Array, dtype: DType) -> Array:
 
 
 def loses_digits(source: DType, target: DType) -> bool:
+    """Whether a cast between these types may have to round."""
     if not target.is_float:
         return source.is_float and target != BOOL
-    return (source.fraction_bits if source.is_float else source.bits) > target.fraction_bits
+    digits = source.fraction_bits if source.is_float else source.bits
+    return digits > target.fraction_bits
 
 
 def narrowed(x: Array, dtype: DType) -> Array:
@@ -138,7 +144,7 @@ def narrowed(x: Array, dtype: DType) -> Array:
 
 
 def distance(a: Array, g: Array) -> Array:
-    """|a - g| in float64. Integers of one type are subtracted first, since float64 cannot hold them all."""
+    """Return |a - g| in float64. Integers of one type are subtracted first, as float64 cannot hold all."""
     if a.dtype == g.dtype and a.dtype.kind in "iu":
         return wide(bits(np.asarray(np.maximum(a, g))) - bits(np.asarray(np.minimum(a, g))))
     with np.errstate(all="ignore"):
@@ -146,7 +152,10 @@ def distance(a: Array, g: Array) -> Array:
 
 
 def ulps_apart(a: Array, g: Array) -> Array:
-    """The distance in ULP of `g`, in the type of `a`: zero for like NaNs or infinities, else infinite."""
+    """Return the distance in ULP of `g`, in the type of `a`.
+
+    A NaN or an infinity is at distance zero from its like, and infinitely far from anything else.
+    """
     dtype = dtype_of(a)
     with np.errstate(all="ignore"):
         apart = distance(a, g) / ulp(wide(g), dtype)
@@ -154,9 +163,9 @@ def ulps_apart(a: Array, g: Array) -> Array:
 
 
 def nudged(x: Array, steps: int) -> Array:
-    """Each finite, non-zero float moved by so many ULP: away from zero if `steps` is positive."""
+    """Return each finite, non-zero float moved by so many ULP: away from zero if `steps` is positive."""
     size = np.abs(wide(x))
     dtype = dtype_of(x)
-    room = (size > abs(steps) * ulp(np.zeros(()), dtype)) & (size < largest(dtype) / 2)
+    can_move = (size > abs(steps) * ulp(np.zeros(()), dtype)) & (size < largest(dtype) / 2)
     moved = np.asarray(bits(x) + np.asarray(steps).astype(dtype.unsigned.numpy)).view(x.dtype)
-    return np.where(room, moved, x)
+    return np.where(can_move, moved, x)

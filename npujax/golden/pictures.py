@@ -1,4 +1,4 @@
-"""The report's pictures, as SVG. Pages are built as trees, so a user's text stays text."""
+"""Draws the report's pictures as SVG. Pages are built as trees, so a user's text stays text."""
 
 import base64
 import math
@@ -10,9 +10,11 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from npujax.golden.case import Output
 from npujax.golden.explain.explanation import ULP_EDGES, Judged, Masks
 from npujax.golden.explain.places import tile_of
 from npujax.golden.numbers import Array
+from npujax.ops.sizes import ceil_div
 
 # In the order in which they win a pixel that several elements share.
 KINDS = {
@@ -21,13 +23,15 @@ KINDS = {
     "never written": "#f0a030",
     "wrong": "#c8283c",
 }
-_WIDTH, _HEIGHT, _MOST_LINES = 640, 240, 160
+_WIDTH = 640  # of the error map, in pixels
+_HEIGHT = 240
+_MOST_LINES = 160  # between tiles or blocks, along each axis
 
 
 def tag(name: str, *children: Element | str, **attributes: Any) -> Element:
-    element = Element(
-        name, {key.strip("_").replace("_", "-"): str(value) for key, value in attributes.items()}
-    )
+    """Return an element. A keyword such as `class_` or `text_anchor` stands for `class` or `text-anchor`."""
+    named = {key.strip("_").replace("_", "-"): str(value) for key, value in attributes.items()}
+    element = Element(name, named)
     for child in children:
         if not isinstance(child, str):
             element.append(child)
@@ -47,13 +51,13 @@ def _text(text: str, x: float, y: float, anchor: str = "start") -> Element:
 
 
 def _box(x: float, y: float, width: float, height: float, fill: str, title: str) -> Element:
-    sizes = {"x": x, "y": y, "width": width, "height": height}
-    return tag(
-        "rect", tag("title", title), fill=fill, **{name: f"{size:.1f}" for name, size in sizes.items()}
-    )
+    sizes = {"x": f"{x:.1f}", "y": f"{y:.1f}", "width": f"{width:.1f}", "height": f"{height:.1f}"}
+    return tag("rect", tag("title", title), fill=fill, **sizes)
 
 
 def _png(pixels: Array) -> str:
+    """Return a data URL of a picture whose pixels are positions in KINDS. One past the last is white."""
+
     def chunk(kind: bytes, data: bytes) -> bytes:
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
@@ -67,34 +71,21 @@ def _png(pixels: Array) -> str:
 
 
 def error_map(judged: Judged, masks: Masks) -> tuple[Element, str]:
-    """The picture and its caption. A pixel shows the worst of its elements, so none is lost."""
-    tiles, total = judged.output.tiles, judged.actual.size
-    shape = [size for size in (tiles.shape if tiles else judged.actual.shape) if size > 1]
-    if len(shape) > 1:
-        columns, caption = shape[-1], "Rows run down, and the last axis across."
-    else:
-        is_cut = tiles is not None and math.prod(tiles.grid) > 1
-        columns = (
-            max(tiles.sizes) if tiles and is_cut else min(total, 1 << math.ceil(math.log2(2 * total) / 2))
-        )
-        caption = f"The elements run in lines of {columns:,}."
-    rows = -(-total // columns)
-    kinds = np.zeros(rows * columns, np.uint8)
-    for kind, mask in enumerate((masks.differing, masks.never_written, masks.wrong), 1):
-        kinds[:total][mask] = kind
-    tops, lefts = (
-        np.arange(min(n, most)) * n // min(n, most) for n, most in ((rows, _HEIGHT), (columns, _WIDTH))
-    )
-    pixels = np.maximum.reduceat(np.maximum.reduceat(kinds.reshape(rows, columns), lefts, 1), tops, 0)
-    if len(tops) == rows:
-        pixels[-1, (rows - 1) * columns + lefts >= total] = len(KINDS)
-    height, left, top = min(_HEIGHT, 24 * rows), 56, 18
+    """Return a picture of which elements are wrong, and its caption."""
+    tiles = judged.output.tiles
+    columns, caption = _columns(judged)
+    rows = ceil_div(judged.actual.size, columns)
+    left = 56
+    top = 18
+    height = min(_HEIGHT, 24 * rows)
     area = {"x": left, "y": top, "width": _WIDTH, "height": height}
+    image = _png(_pixels(masks, rows, columns))
     parts = [
-        tag("image", href=_png(pixels), preserveAspectRatio="none", **area),
+        tag("image", href=image, preserveAspectRatio="none", **area),
         tag("rect", class_="frame", **area),
     ]
-    down, across = _edges(judged, rows, columns)
+    down = _edges(judged.output, rows, columns)
+    across = _edges(judged.output, columns, 1)
     lines = [f"M{left} {top + height * row / rows:.1f}h{_WIDTH}" for row in down]
     lines += [f"M{left + _WIDTH * column / columns:.1f} {top}v{height}" for column in across]
     if lines:
@@ -105,50 +96,88 @@ def error_map(judged: Judged, masks: Masks) -> tuple[Element, str]:
         tile = "x".join(str(min(sizes.get(axis, size), size)) for axis, size in enumerate(tiles.shape))
         caption += f" Tiles: {math.prod(tiles.grid):,} of {tile or 1}. Cores: {tiles.cores}."
     parts += [_text("0", left, 12), _text(f"{columns - 1:,}", left + _WIDTH, 12, "end")]
-    parts += [_text("0", left - 6, top + 10, "end")] + [
-        _text(f"{rows - 1:,}", left - 6, top + height, "end")
-    ] * (rows > 1)
+    parts.append(_text("0", left - 6, top + 10, "end"))
+    if rows > 1:
+        parts.append(_text(f"{rows - 1:,}", left - 6, top + height, "end"))
     return _svg(left + _WIDTH + 2, top + height + 4, "Error map", *parts), caption
 
 
-def _edges(judged: Judged, rows: int, columns: int) -> list[Array]:
-    """Where the tile or block changes down the first column, and along the first row; none if too dense."""
-    output, edges = judged.output, []
-    for positions in (np.arange(min(rows, 1 << 22)) * columns, np.arange(min(columns, 1 << 22))):
-        if output.tiles:
-            owners = tile_of(output.tiles, positions)
-        else:
-            owners = positions * 0 if output.writers is None else output.writers[0].flat[positions]
-        changes = 1 + np.flatnonzero(np.diff(owners))
-        edges.append(changes if len(changes) <= _MOST_LINES else changes[:0])
-    return edges
+def _columns(judged: Judged) -> tuple[int, str]:
+    """Return how many elements the map has in a row, and a sentence that says how it lays them out."""
+    tiles = judged.output.tiles
+    shape = [size for size in (tiles.shape if tiles else judged.actual.shape) if size > 1]
+    if len(shape) > 1:
+        return shape[-1], "Rows run down, and the last axis across."
+    if tiles and math.prod(tiles.grid) > 1:
+        columns = max(tiles.sizes)
+    else:  # a power of two, for a map that is about twice as wide as high
+        columns = min(judged.actual.size, 1 << math.ceil(math.log2(2 * judged.actual.size) / 2))
+    return columns, f"The elements run in lines of {columns:,}."
+
+
+def _pixels(masks: Masks, rows: int, columns: int) -> Array:
+    """Return each pixel's position in KINDS. A pixel shows the worst of its elements, so none is lost."""
+    total = masks.differing.size
+    kinds = np.zeros(rows * columns, np.uint8)
+    for kind, mask in enumerate((masks.differing, masks.never_written, masks.wrong), 1):
+        kinds[:total][mask] = kind
+    height = min(rows, _HEIGHT)
+    width = min(columns, _WIDTH)
+    tops = np.arange(height) * rows // height
+    lefts = np.arange(width) * columns // width
+    pixels = np.maximum.reduceat(np.maximum.reduceat(kinds.reshape(rows, columns), lefts, 1), tops, 0)
+    if height == rows:  # blank out what lies past the last element
+        pixels[-1, (rows - 1) * columns + lefts >= total] = len(KINDS)
+    return pixels
+
+
+def _edges(output: Output, count: int, stride: int) -> list[int]:
+    """Return where the tile or block changes among `count` elements `stride` apart; nothing if too often."""
+    positions = np.arange(min(count, 1 << 22)) * stride
+    if output.tiles:
+        owners = tile_of(output.tiles, positions)
+    elif output.writers is not None:
+        owners = output.writers[0].flat[positions]
+    else:
+        return []
+    changes = 1 + np.flatnonzero(np.diff(owners))
+    return changes.tolist() if len(changes) <= _MOST_LINES else []
 
 
 def histogram(counts: Sequence[int]) -> Element:
-    names = [
-        "0",
-        *(f"≤{edge}" if edge < 1024 else f"≤{edge >> 10}K" for edge in ULP_EDGES[1:]),
-        "more",
-        "NaN",
-    ]
-    step, base, scale = 36, 170, 150 / math.log10(1 + max(*counts, 1))
+    """Return a bar for each bin of errors, on a logarithmic scale."""
+    limits = [f"≤{edge}" if edge < 1024 else f"≤{edge >> 10}K" for edge in ULP_EDGES[1:]]
+    names = ["0", *limits, "more", "NaN"]
+    step = 36
+    base = 170
+    scale = 150 / math.log10(1 + max(*counts, 1))
     parts = []
     for number, (name, count) in enumerate(zip(names, counts, strict=True)):
-        x, height = step * number, scale * math.log10(1 + count)
-        parts += [_box(x + 3, base - height, step - 6, height, "#4a7fb5", f"{name} ULP: {count:,}")]
-        parts += [_text(name, x + step / 2, base + 14, "middle")]
-        short = (
-            str(count) if count < 10**4 else f"{count // 10**3}K" if count < 10**7 else f"{count // 10**6}M"
-        )
-        parts += [_text(short, x + step / 2, base - height - 4, "middle")] * bool(count)
+        x = step * number
+        height = scale * math.log10(1 + count)
+        parts.append(_box(x + 3, base - height, step - 6, height, "#4a7fb5", f"{name} ULP: {count:,}"))
+        parts.append(_text(name, x + step / 2, base + 14, "middle"))
+        if count:
+            parts.append(_text(_abbreviated(count), x + step / 2, base - height - 4, "middle"))
     return _svg(step * len(names), base + 20, "ULP histogram", *parts)
 
 
+def _abbreviated(count: int) -> str:
+    if count < 10**4:
+        return str(count)
+    return f"{count // 10**3}K" if count < 10**7 else f"{count // 10**6}M"
+
+
 def ub_map(ub: Mapping[str, Any]) -> Element:
-    step, left, width = 16, 300, 800
-    scale, parts = width / max(ub["peak"], ub["capacity"]), []
+    """Return a bar for each buffer, at its address in UB."""
+    step = 16
+    left = 300
+    width = 800
+    scale = width / max(ub["peak"], ub["capacity"])
+    parts = []
     for number, buffer in enumerate(ub["buffers"]):
-        y, x = step * number, left + buffer["offset"] * scale
+        x = left + buffer["offset"] * scale
+        y = step * number
         name = f"{str(buffer['name'])[:24]}: {'x'.join(map(str, (*buffer['shape'], buffer['dtype'])))}"
         used = f"{buffer['logical_bytes']:,} of {buffer['padded_bytes']:,} bytes"
         title = f"{buffer['name']} at {buffer['offset']:,}: {used}"
@@ -156,7 +185,6 @@ def ub_map(ub: Mapping[str, Any]) -> Element:
         for size, fill in (("padded_bytes", "#c5d8ea"), ("logical_bytes", "#4a7fb5")):
             parts.append(_box(x, y + 2, max(buffer[size] * scale, 1), step - 4, fill, title))
     height = step * len(ub["buffers"])
-    parts.append(
-        tag("rect", class_="frame", x=left, y=0.5, width=f"{ub['capacity'] * scale:.1f}", height=height)
-    )
+    capacity = f"{ub['capacity'] * scale:.1f}"
+    parts.append(tag("rect", class_="frame", x=left, y=0.5, width=capacity, height=height))
     return _svg(left + width + 2, height + 2, "UB map", *parts)

@@ -22,7 +22,7 @@ _PLAIN_NAME = re.compile(r"(?P<role>input|golden)_(?P<index>\d+)\.(?:npy|pt)")
 
 
 def read_case(path: Path) -> Case:
-    """`path` is a golden's folder, a TTK case's, or a folder with just one TTK case."""
+    """Return the case in a golden's folder, a TTK case's folder, or a folder with just one TTK case."""
     try:
         found = find_manifest(path)
         if not found:
@@ -46,7 +46,7 @@ def _report_cut_short(path: Path, *, has_earlier: bool) -> None:
 
 
 def _case_folder(path: Path) -> Path:
-    """A TTK case may be called by its name, though its folder has a hashed one."""
+    """Return the folder that a path means. A TTK case may go by its name, though its folder's is hashed."""
     if os.path.exists(path):  # unlike Path.exists, this takes a name that is too long for a file
         return path
     hashed = path.parent / ttk_folder(path.name)
@@ -54,10 +54,11 @@ def _case_folder(path: Path) -> Path:
 
 
 def find_manifest(path: Path) -> tuple[Path, str] | None:
-    """The folder that the manifest's paths start from, and the manifest's own path in it."""
+    """Return the folder that the manifest's paths start from, and the manifest's own path in it."""
     path = _case_folder(path)
     for root, name in _manifest_places(path):
-        if (kept := kept_copy(root, name)).exists():  # a write was cut short
+        kept = kept_copy(root, name)
+        if kept.exists():  # a write was cut short
             return kept, name
         if (root / name).is_file():
             return root, name
@@ -69,7 +70,7 @@ def find_manifest(path: Path) -> tuple[Path, str] | None:
 
 
 def listing_of(file: Path) -> tuple[Path, int] | None:
-    """The golden whose manifest lists this file as an output, and that output's number."""
+    """Return the golden whose manifest lists this file as an output, and that output's number."""
     file = file.resolve()
     for folder in file.parents[:2]:
         for root, name in _manifest_places(folder):
@@ -96,7 +97,8 @@ def _by_manifest(root: Path, name: str) -> Case:
 def _listed_case(root: Path, manifest: Manifest) -> Case:
     def verified(entry: dict[str, Any]) -> Path:
         path = root / entry["file"]
-        if (found := checksum(path)) != entry["sha256"]:
+        found = checksum(path)
+        if found != entry["sha256"]:
             message = f"it was altered: expected SHA-256 {entry['sha256']}, but found {found}"
             raise error("file", message, file=str(path))
         return path
@@ -120,14 +122,14 @@ def _listed_case(root: Path, manifest: Manifest) -> Case:
             return Bound(low, high, archive["others"])
 
     def output(entry: dict[str, Any]) -> Output:
-        label, tiles = entry["label"], entry["tiles"]
+        label = entry["label"]
+        tiles = entry["tiles"]
         return Output(
             entry["name"],
             load(entry),
             load(entry["reference"]),
             label and _label(label, dtype_named(entry["dtype"])),
-            tiles
-            and TileMap(tuple(tiles["shape"]), tuple(tiles["axes"]), tuple(tiles["sizes"]), tiles["cores"]),
+            tiles and _tile_map(tiles),
             entry["writers"] and writers(entry["writers"]),
             entry["nonfinite"],
             bound(entry["bounds"]) if entry.get("bounds") else None,
@@ -141,15 +143,22 @@ def _listed_case(root: Path, manifest: Manifest) -> Case:
     )
 
 
+def _tile_map(fields: dict[str, Any]) -> TileMap:
+    return TileMap(tuple(fields["shape"]), tuple(fields["axes"]), tuple(fields["sizes"]), fields["cores"])
+
+
 def _label(fields: dict[str, Any], dtype: DType) -> Label:
-    """Release 0.1 did not store `reordered`. Its labels name the atomic, and a float one is mostly a sum."""
+    """Return a stored label.
+
+    Release 0.1 did not store `reordered`. Its labels name the atomic, and a float one is mostly a sum.
+    """
     because = fields.get("because", "")
     is_sum = dtype.is_float and because.startswith(("atomic_add", "atomic_sub"))
     return Label(**{"reordered": because.startswith("atomic_") and not is_sum, **fields})
 
 
 def numbered_files(folder: Path, role: str) -> list[Path]:
-    """The files of one role, in order. Their indices must run from 0 without gaps."""
+    """Return the files of one role, in order. Their indices must run from 0 without gaps."""
     found = []
     for path in folder.iterdir():
         named = files.TTK_NAME.fullmatch(path.name) or _PLAIN_NAME.fullmatch(path.name)
@@ -163,7 +172,7 @@ def numbered_files(folder: Path, role: str) -> list[Path]:
 
 
 def is_absent(path: Path) -> bool:
-    """TTK's mark for an optional input that is not given."""
+    """Whether the file is TTK's mark for an optional input that is not given."""
     return path.stem.endswith("_none")
 
 
@@ -172,7 +181,8 @@ def _by_names(folder: Path) -> Case:
         paths = (path for path in numbered_files(folder, role) if not is_absent(path))
         return [("_".join(path.stem.split("_")[:2]), _as_named(path)) for path in paths]
 
-    if not (goldens := arrays("golden")):
+    goldens = arrays("golden")
+    if not goldens:
         message = f"expected {MANIFEST} or files such as golden_0_float16__shape_2x8.bin, but found neither"
         raise error("file", message, file=str(folder), help="for a bare golden.bin, name the file itself")
     inputs = [Input(*pair) for pair in arrays("input")]
@@ -184,5 +194,6 @@ def _by_names(folder: Path) -> Case:
 
 
 def _as_named(path: Path) -> Array:
-    array, (dtype, _) = files.read_array(path), files.described_by_name(path)
+    array = files.read_array(path)
+    dtype, _ = files.described_by_name(path)
     return files.conforming(array, dtype, array.shape, str(path)) if dtype else array

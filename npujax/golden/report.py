@@ -1,4 +1,4 @@
-"""A comparison as one HTML page, with no script and no other file."""
+"""Writes a comparison as one HTML page, with no script and no other file."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -31,9 +31,10 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def page(judged: Sequence[Judged], explanations: Sequence[Explanation], origin: Mapping[str, Any]) -> str:
-    kernel, options = origin.get("kernel", {}), origin.get("options", {})
+    kernel = origin.get("kernel", {})
+    options = origin.get("options", {})
     name = str(kernel.get("name", "comparison"))
-    facts = {
+    details = {
         "file": kernel.get("file"),
         "target": origin.get("target"),
         "mode": options.get("mode"),
@@ -50,16 +51,16 @@ def page(judged: Sequence[Judged], explanations: Sequence[Explanation], origin: 
     body = tag(
         "body",
         tag("h1", _badge([each.verdict for each in judged]), name),
-        tag("p", ", ".join(f"{word} {value}" for word, value in facts.items() if value is not None)),
+        tag("p", ", ".join(f"{word} {value}" for word, value in details.items() if value is not None)),
         *(part for pair in zip(judged, explanations, strict=True) for part in _output(*pair)),
         *_ub_maps(origin.get("plan", ())),
     )
-    return (
-        "<!doctype html>\n" + tostring(tag("html", head, body, lang="en"), "us-ascii", method="html").decode()
-    )
+    html = tag("html", head, body, lang="en")
+    return "<!doctype html>\n" + tostring(html, "us-ascii", method="html").decode()
 
 
 def _badge(verdicts: Sequence[Verdict]) -> Element:
+    """Return the worst of the verdicts as a coloured word."""
     word = min((each.word for each in verdicts), key=("FAIL", "UNDECIDED", "PASS").index)
     return tag("span", word, class_="pass" if word == "PASS" else "fail")
 
@@ -71,14 +72,13 @@ def _output(judged: Judged, found: Explanation) -> Iterator[Element]:
     if not judged.actual.size:
         return
     picture, caption = pictures.error_map(judged, found.masks)
-    legend = (
-        part for name, fill in pictures.KINDS.items() for part in (tag("i", style=f"background:{fill}"), name)
-    )
+    legend: list[Element | str] = []
+    for name, fill in pictures.KINDS.items():
+        legend += [tag("i", style=f"background:{fill}"), name]
     where = tag("div", tag("h3", "Error map"), picture, tag("p", *legend), tag("p", caption), class_="map")
     note = tag("p", "Elements by their error in ULP, on a logarithmic scale.")
-    spread = tag(
-        "div", tag("h3", "ULP histogram"), pictures.histogram(found.histogram), note, class_="spread"
-    )
+    bars = pictures.histogram(found.histogram)
+    spread = tag("div", tag("h3", "ULP histogram"), bars, note, class_="spread")
     yield tag("div", where, spread, class_="pair")
     if found.worst:
         yield tag("h3", "Worst elements")
@@ -96,10 +96,9 @@ def _row(cell: str, texts: Iterable[str]) -> Element:
 
 def _ub_maps(kernels: Sequence[Mapping[str, Any]]) -> Iterator[Element]:
     for kernel in kernels:
-        if (ub := kernel["ub"])["buffers"]:
+        ub = kernel["ub"]
+        if ub["buffers"]:
             yield tag("h2", f"UB map of {kernel['name']}")
             yield pictures.ub_map(ub)
-            yield tag(
-                "p",
-                f"Peak {ub['peak']:,} of {ub['capacity']:,} bytes. The lighter part of a buffer is padding.",
-            )
+            peak = f"Peak {ub['peak']:,} of {ub['capacity']:,} bytes."
+            yield tag("p", f"{peak} The lighter part of a buffer is padding.")

@@ -33,14 +33,14 @@ _NO_BOUND = "rounding has no finite bound for them, as after a division by a sum
 
 
 def by_rounding(actual: Array, expected: Expected) -> Verdict:
-    """Judge a device's output."""
+    """Return the default verdict on an output: by its bound if there is one, or else by its magnitudes."""
     golden = expected.golden
     check_pair(actual, golden)
     if not _differ_anywhere(actual, golden):
         return verdict_of(actual, golden, np.zeros(actual.size, bool))
     allowance = _allowance(actual, expected)
     if allowance is not None:
-        outside = _refused(actual, allowance.suspects(actual), allowance.admits)
+        outside = _refused(actual, allowance.suspects(actual), allowance.allows)
         is_undecided = outside.any() and all(
             allowance.is_unbounded(start + np.flatnonzero(part)).all()
             for start, (part,) in numbers.chunks(outside)
@@ -62,7 +62,7 @@ def against_another(actual: Array, another: Array, expected: Expected) -> Verdic
     own = by_rounding(actual, expected)
     relative = _ULPS_OF_ANOTHER[dtype.bits] * 2.0**-dtype.fraction_bits if dtype.is_float else 0.0
 
-    def admits(positions: Array, values: Array) -> Array:
+    def allows(positions: Array, values: Array) -> Array:
         theirs = another.reshape(-1)[positions]
         slack = Magnitudes(another).tolerance(positions, dtype, relative) if dtype.is_float else 0.0
         is_near = are_within(values, theirs, slack)
@@ -71,11 +71,11 @@ def against_another(actual: Array, another: Array, expected: Expected) -> Verdic
             return is_near
         allowance = _allowance(actual, expected)
         if allowance is not None:
-            return np.where(allowance.admits(positions, theirs, slack), is_legal, is_near)
+            return np.where(allowance.allows(positions, theirs, slack), is_legal, is_near)
         return are_near(positions, values, another) if dtype.is_float else is_near
 
     not_legal = (start + np.flatnonzero(part) for start, (part,) in numbers.chunks(own.outside))
-    outside = _refused(actual, itertools.chain(far_positions(actual, another, relative), not_legal), admits)
+    outside = _refused(actual, itertools.chain(far_positions(actual, another, relative), not_legal), allows)
     is_undecided = outside.any() and not (outside & ~own.outside).any()
     return verdict_of(actual, another, outside, undecided=own.undecided if is_undecided else None)
 
@@ -89,7 +89,7 @@ def verdict_of(actual: Array, golden: Array, outside: Array, *, undecided: str |
 
 
 def _allowance(actual: Array, expected: Expected) -> Allowance | None:
-    """In float64 mode, a sweep's outputs are wider than the types that the bounds are for."""
+    """Return None if there is no bound for the output's type, as for a sweep's outputs in float64 mode."""
     bound = expected.bound()
     return Allowance(expected, bound) if bound is not None and bound.low.dtype == actual.dtype else None
 
@@ -103,17 +103,18 @@ def _differ_anywhere(actual: Array, golden: Array) -> bool:
     return False
 
 
-def _refused(actual: Array, suspects: Iterable[Array], admits: Callable[[Array, Array], Array]) -> Array:
-    """Return a flat mask of the suspect positions whose values are not admitted."""
+def _refused(actual: Array, suspects: Iterable[Array], allows: Callable[[Array, Array], Array]) -> Array:
+    """Return a flat mask of the suspect positions whose values are not allowed."""
     flat = actual.reshape(-1)
     outside = np.zeros(actual.size, bool)
     for positions in suspects:
         if positions.size:
-            outside[positions] = ~admits(positions, flat[positions])
+            outside[positions] = ~allows(positions, flat[positions])
     return outside
 
 
 def _by_magnitudes(actual: Array, expected: Expected) -> Verdict:
+    """Judge floats that have no bound, by a tolerance that follows from the golden's magnitudes."""
     golden = expected.golden
     dtype = numbers.dtype_of(actual)
     relative = magnitudes.relative_tolerance(dtype)
@@ -127,7 +128,8 @@ def _by_magnitudes(actual: Array, expected: Expected) -> Verdict:
     if dtype.bits == 8:
         # One step is an eighth of the value here. Ties explain it in a few elements, but not in many.
         steps = _unequal(actual, golden)
-        outside = steps if np.count_nonzero(steps) > max(_MOST_TIES * actual.size, 1) else outside
+        if np.count_nonzero(steps) > max(_MOST_TIES * actual.size, 1):
+            outside = steps
     elif outside.any() and expected.float64 is not None:
         # A kernel that adds in 16 bits has errors of its own, and another order has as large ones.
         beyond_own_errors = refused(_OWN_ERRORS * _own_error(golden, expected.float64))
@@ -154,12 +156,11 @@ def _unequal(actual: Array, golden: Array) -> Array:
 
 
 def _without_rounding(actual: Array, expected: Expected) -> Verdict:
-    """Integers and moved floats must equal the golden, though a few of a quantiser's may lie at ties."""
+    """Judge integers or moved floats. They must equal the golden, though a quantiser's may lie at ties."""
     golden = expected.golden.reshape(-1)
     outside = _unequal(actual, golden)
     is_quantised = expected.label is not None and expected.label.quantised
     are_few = 0 < np.count_nonzero(outside) <= max(_MOST_TIES * actual.size, 1)
-    may_be_ties = (
-        is_quantised and are_few and numbers.distance(actual.reshape(-1)[outside], golden[outside]).max() <= 1
-    )
-    return verdict_of(actual, expected.golden, outside, undecided=_NO_TIES_KNOWN if may_be_ties else None)
+    if is_quantised and are_few and numbers.distance(actual.reshape(-1)[outside], golden[outside]).max() <= 1:
+        return verdict_of(actual, expected.golden, outside, undecided=_NO_TIES_KNOWN)
+    return verdict_of(actual, expected.golden, outside)

@@ -33,6 +33,7 @@ class Rules:
         return bool(self.by_name or self.general)
 
     def for_outputs(self, names: Sequence[str], are_reordered: Sequence[bool]) -> list[Rule | None]:
+        """Return the rule for each output, or None for one that gets the default verdict."""
         for name in self.by_name:
             if name not in names:
                 hint = did_you_mean(name, names) or f"the outputs are {', '.join(names)}"
@@ -48,21 +49,21 @@ def rules_of(
     unordered: bool | str | Collection[str] = False,
     rule: UserFunction | Mapping[str, UserFunction] | None = None,
 ) -> Rules:
-    """Check the keywords of `compare`. Each either names outputs, or is general."""
+    """Return the rules that the keywords of `compare` state. Each either names outputs, or is general."""
     by_name: dict[str, Rule] = {}
     general: Rule | None = None
     if isinstance(unordered, bool | np.bool_):
         general = in_any_order if unordered else None
     elif isinstance(unordered, Collection):
-        by_name = dict.fromkeys([unordered] if isinstance(unordered, str) else unordered, in_any_order)
+        names = [unordered] if isinstance(unordered, str) else unordered
+        by_name = dict.fromkeys(names, in_any_order)
     else:
         raise error("usage", f"unordered must be True, False or names of outputs, not {unordered!r}")
     if isinstance(rule, Mapping):
         by_name |= {name: _by_function(function) for name, function in rule.items()}
     elif rule is not None and general is not None:
-        raise error(
-            "usage", "unordered and a rule would both judge the same outputs", help="name the outputs"
-        )
+        message = "unordered and a rule would both judge the same outputs"
+        raise error("usage", message, help="name the outputs")
     elif rule is not None:
         general = _by_function(rule)
     return Rules(by_name, general)
@@ -108,12 +109,14 @@ def _ascending(x: Array) -> Array:
 def _are_unmatched(values: Array, golden: Array) -> Array:
     """Of two sorted arrays, return which values the golden lacks, or has fewer times."""
     if numbers.dtype_of(values).is_float:
-        values, golden = numbers.wide(values), numbers.wide(golden)
+        values = numbers.wide(values)
+        golden = numbers.wide(golden)
     earlier_equals = np.arange(values.size) - np.searchsorted(values, values)
     return earlier_equals >= np.searchsorted(golden, values, "right") - np.searchsorted(golden, values)
 
 
 def _by_function(function: UserFunction) -> Rule:
+    """Return a rule that asks the user's function."""
     if not callable(function):
         raise error("usage", f"a rule must be a function of the output and its golden, not {function!r}")
 

@@ -1,19 +1,21 @@
-"""Which ops a faultless device may compute otherwise, and how that passes from a value to its users."""
+"""The rules by which a label passes from a value to its users, in graphs and in kernels alike.
+
+A label says how far a faultless device may differ from the golden. `ops/accuracy.py` says which ops it may
+compute otherwise.
+"""
 
 from collections.abc import Iterable
 
 from npujax.diagnostics import Location
 from npujax.golden.case import Label
+from npujax.ops import accuracy
 
-# Their float results are exact or correctly rounded on the chip. It approximates every other op.
-EXACT_OPS = frozenset(
-    """add sub mul fma square neg abs copysign maximum minimum maxnum minnum relu rint round floor ceil trunc
-    round_odd ldexp nextafter""".split()  # noqa: SIM905
-)
-WHOLE_NUMBER_OPS = {"rint": "rint", "round": "round", "floor": "floor", "ceil": "ceil", "trunc": "trunc"}
+EXACT_OPS = accuracy.REPRODUCIBLE
+# For each rounding mode that has one, the op that rounds to a whole number in it. They share their names.
+WHOLE_NUMBER_OPS = {name: name for name in accuracy.TO_WHOLE_NUMBER}
 # An integer that is off by one stays so through these.
 _KEEP_DISTANCE = frozenset({"add", "sub", "neg", "abs", "maximum", "minimum", "relu"})
-_KINDS = ("exact", "ulp-bounded", "order-dependent")
+_KINDS = ("exact", "ulp-bounded", "order-dependent")  # from the strictest to the loosest
 
 UNTOUCHED = Label("exact", moved=True)
 
@@ -23,13 +25,16 @@ def named(what: str, at: Location | None) -> str:
 
 
 def joined(labels: Iterable[Label]) -> Label:
+    """Return the label of a value that depends on values with these labels."""
     labels = list(labels) or [UNTOUCHED]
     loosest = max(labels, key=lambda label: _KINDS.index(label.kind))
-    quantised, moved = any(each.quantised for each in labels), all(each.moved for each in labels)
+    quantised = any(label.quantised for label in labels)
+    moved = all(label.moved for label in labels)
     return Label(loosest.kind, loosest.because, quantised, moved)
 
 
 def after_op(label: Label, op: str, place: str, *, gives_float: bool) -> Label:
+    """Return the label of an op's result, given the joined label of its operands. `place` names the op."""
     if gives_float and op not in EXACT_OPS:
         label = joined([label, Label("ulp-bounded", place)])
     return Label(label.kind, label.because, label.quantised and op in _KEEP_DISTANCE)
@@ -41,5 +46,6 @@ def after_cast(label: Label, *, from_float: bool, to_integer: bool) -> Label:
 
 
 def unordered(label: Label, place: str) -> Label:
+    """Return the label of a result whose terms the device combines in an order of its own."""
     label = joined([label, Label("order-dependent", place)])
     return Label(label.kind, label.because)

@@ -17,7 +17,7 @@ GUARD = 1e-7  # keeps relative errors, and ratios of errors, finite
 
 
 def _by_type(dtype: DType, f16: float, bf16: float, f32: float, e4m3: float, e5m2: float) -> float:
-    """No standard lists float64; it takes the figures of float32."""
+    """Return the figure for `dtype`. No standard lists float64, so it takes that of float32."""
     return {F16: f16, BF16: bf16, F8E4M3FN: e4m3, F8E5M2: e5m2}.get(dtype, f32)
 
 
@@ -26,7 +26,8 @@ def _precision(dtype: DType) -> float:
 
 
 def _mixed(dtype: DType) -> dict[str, float]:
-    tolerance, floor = _precision(dtype), _by_type(dtype, 0.1, 0.1, 0.01, 1, 1)
+    tolerance = _precision(dtype)
+    floor = _by_type(dtype, 0.1, 0.1, 0.01, 1, 1)
     return {"rtol": tolerance, "atol": tolerance, "share": 0.01, "floor": floor, "ulps": 32, "nonfinite": 0}
 
 
@@ -57,15 +58,19 @@ def _dual(mare: float, mere: float, rmse: float) -> Callable[[DType], dict[str, 
 
 
 def _as_in_ttk(published: Callable[[DType], dict[str, float]]) -> Callable[[DType], dict[str, float]]:
-    """TTK floors the divisor of each ratio at the small value, and leaves small goldens out."""
-    return lambda dtype: (
-        published(dtype) | {"skip_small": 1, "least_divisor": published(dtype)["small_value"]}
-    )
+    """Return TTK's variant, which floors each ratio's divisor at the small value, and skips small goldens."""
+
+    def thresholds(dtype: DType) -> dict[str, float]:
+        own = published(dtype)
+        return own | {"skip_small": 1, "least_divisor": own["small_value"]}
+
+    return thresholds
 
 
 def _ulp(dtype: DType) -> dict[str, float]:
-    ulps, share, mean = (32, 0.05, 64) if dtype.bits >= 32 else (1, 0.001, 0)
-    return {"ulps": ulps, "share": share, "mean_ulps": mean, "nonfinite": 0}
+    if dtype.bits >= 32:
+        return {"ulps": 32, "share": 0.05, "mean_ulps": 64, "nonfinite": 0}
+    return {"ulps": 1, "share": 0.001, "mean_ulps": 0, "nonfinite": 0}
 
 
 def _tolerance(dtype: DType) -> dict[str, float]:
@@ -107,12 +112,13 @@ class Standard:
         return self.rule not in ("exact", "tolerance")
 
     def thresholds(self, dtype: DType, *, quantised: bool = False) -> dict[str, float]:
-        """Integers must be equal, but those that were `quantised` from floats may be off by one."""
+        """Return the thresholds for a type. Integers that were `quantised` from floats may be off by one."""
         if dtype.is_float:
             own = _STANDARDS[self.name][1](dtype)
         else:
             own = {"off_by": int(quantised and self.wants_float64)}
-            own |= {"share": 0} if self.rule == "tolerance" else {}
+            if self.rule == "tolerance":
+                own["share"] = 0
         return {name: self.overrides.get(name, value) for name, value in own.items()}
 
 
@@ -135,11 +141,12 @@ def chosen_standard(
 
 
 def find_standard(name: str | Standard = "mixed", **overrides: float) -> Standard:
-    """Any letter case will do. A threshold that the standard lacks is refused."""
+    """Return the standard with this name, in any letter case. A threshold that it lacks is refused."""
     if isinstance(name, Standard):
         return find_standard(name.name, **{**name.overrides, **overrides})
     names = {each.lower(): each for each in NAMES} | _OTHER_NAMES
-    if (key := str(name).lower().replace("_", "-").replace("/", "-")) not in names:
+    key = str(name).lower().replace("_", "-").replace("/", "-")
+    if key not in names:
         hint = did_you_mean(key, [ROUNDING, *names]) or f"the standards are {', '.join((ROUNDING, *NAMES))}"
         raise error("usage", f"there is no standard {name!r}", help=hint)
     known = [*_STANDARDS[names[key]][1](F32), "off_by"]

@@ -1,13 +1,14 @@
-"""A comparison in a few lines."""
+"""Writes a comparison as a few lines of text. The HTML report shows the same findings."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from npujax.diagnostics import plural
 from npujax.golden import numbers
 from npujax.golden.explain.causes import Cause
 from npujax.golden.explain.explanation import Element, Explanation, Judged
 from npujax.golden.explain.places import Place
 from npujax.golden.numbers import Array
-from npujax.golden.verdicts import Check, Verdict
+from npujax.golden.verdicts import Verdict
 
 _SHOWN = 3  # of the worst elements
 _TRIED = {
@@ -36,13 +37,15 @@ def summary(judged: Sequence[Judged], explanations: Sequence[Explanation]) -> st
         rows = [*findings(each, explanation)]
         if explanation.wrong:
             rows += [("worst", _element(element)) for element in explanation.worst[:_SHOWN]]
-        for (title, text), (earlier, _) in zip(rows, [("", ""), *rows], strict=False):
+        earlier = ""
+        for title, text in rows:
             lines.append(f"  {'' if title == earlier else title:<11}{text}")
+            earlier = title
     return "\n".join(map(printable, lines))
 
 
 def printable(text: str) -> str:
-    """Names come from users' files, and must not steer a terminal."""
+    """Return the text with control characters escaped, so that a name from a file cannot steer a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -60,8 +63,9 @@ def _figures(limits: Mapping[str, float]) -> str:
 
 
 def findings(judged: Judged, found: Explanation) -> Iterator[tuple[str, str]]:
-    """A title and a sentence each."""
-    verdict, errors = judged.verdict, judged.verdict.errors
+    """Yield what there is to say about one output, as a title and a sentence each."""
+    verdict = judged.verdict
+    errors = verdict.errors
     against = "the golden" if judged.against is judged.output.array else "the float64 reference"
     thresholds = f" ({_figures(verdict.thresholds)})" if verdict.thresholds else ""
     yield "standard", f"{verdict.standard}{thresholds}, against {against}"
@@ -73,7 +77,7 @@ def findings(judged: Judged, found: Explanation) -> Iterator[tuple[str, str]]:
         yield "mixed", f"the vendor's default {'passes' if mixed.passed else 'fails'} it: {_checks(mixed)}"
     yield "elements", _elements(found, errors.count)
     if found.inherent:
-        misses = _count(found.inherent, "element")
+        misses = plural(found.inherent, "element")
         yield "elements", f"in {misses} the golden itself misses the standard, and the device agrees with it"
     if errors.max_error:
         figures = {"largest": errors.max_error, "MERE": errors.mere, "MARE": errors.mare, "RMSE": errors.rmse}
@@ -82,13 +86,11 @@ def findings(judged: Judged, found: Explanation) -> Iterator[tuple[str, str]]:
         if errors.outside:
             yield "warning", f"it passes only through the allowed share, but the mismatches fill {place.text}"
         else:
-            yield (
-                "warning",
-                f"it passes only because its values are small: zeros or far-off values fill {place.text}",
-            )
+            text = f"it passes only because its values are small: zeros or far-off values fill {place.text}"
+            yield "warning", text
     if found.never_written:
         mark = "NaN, unless the device computed one" if numbers.dtype_of(judged.actual).is_float else "0xA5"
-        yield "unwritten", f"{_count(found.never_written, 'cell')} never written: still the prefill ({mark})"
+        yield "unwritten", f"{plural(found.never_written, 'cell')} never written: still the prefill ({mark})"
         yield from (("unwritten", _place(place, found.never_written)) for place in found.never_written_places)
     if found.wrong:
         yield from (("where", _place(place, found.wrong)) for place in found.places)
@@ -101,15 +103,7 @@ def findings(judged: Judged, found: Explanation) -> Iterator[tuple[str, str]]:
 
 
 def _checks(verdict: Verdict) -> str:
-    return "; ".join(_check(check, verdict) for check in verdict.checks)
-
-
-def _check(check: Check, verdict: Verdict) -> str:
-    """The limit on the largest error is one of two thresholds, so say when it is not the floor."""
-    limits = verdict.thresholds
-    if check.name == "largest error" and check.limit > limits.get("floor", check.limit):
-        return f"{check} ({limits['ulps']:g} ULP of that element's golden, which is more than the floor)"
-    return str(check)
+    return "; ".join(map(str, verdict.checks))
 
 
 def _elements(found: Explanation, total: int) -> str:
@@ -126,11 +120,12 @@ def _no_place(wrong: int, total: int) -> str:
 
 
 def _reasons(judged: Judged, found: Explanation) -> Iterator[str]:
+    """Yield the causes that were found, and then what is to be said of the other differences."""
     yield from (_cause(cause, found) for cause in found.causes)
     allowed = "are within rounding" if judged.is_by_rounding else "are within the standard"
     is_clean_pass = judged.verdict.passed and not (found.wrong or found.never_written or found.hidden)
     if found.unexplained_wrong and not judged.verdict.passed:
-        rest = f"the other {_count(found.unexplained_wrong, 'wrong element')}"
+        rest = f"the other {plural(found.unexplained_wrong, 'wrong element')}"
         what = rest if found.unexplained_wrong < found.wrong else "the wrong values"
         tried = f" (tried {', '.join(_TRIED[code] for code in found.tried)})" if found.tried else ""
         yield f"nothing fits: no cause reproduces {what}{tried}"
@@ -141,22 +136,18 @@ def _reasons(judged: Judged, found: Explanation) -> Iterator[str]:
 
 
 def _cause(cause: Cause, found: Explanation) -> str:
-    share = f"{cause.explained:,} of {_count(cause.of, 'difference')} ({int(100 * cause.share)}%)"
+    share = f"{cause.explained:,} of {plural(cause.of, 'difference')} ({int(100 * cause.share)}%)"
     text = f"{cause.text}: reproduces {share}"
     if found.wrong and cause.explained < cause.of:
         text += f", and {cause.wrong:,} of the {found.wrong:,} wrong"
     if cause.tentative:
-        text += f"; this rests on only {_count(cause.explained, 'element')}, and may be chance"
+        text += f"; this rests on only {plural(cause.explained, 'element')}, and may be chance"
     return text
 
 
-def _count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _place(place: Place, count: int) -> str:
-    who = "all" if place.wrong == count else f"{int(100 * place.wrong / count)}%"
-    return f"{who} lie in {place.text} ({place.wrong:,} of {_count(place.size, 'element')} there)"
+    share = "all" if place.wrong == count else f"{int(100 * place.wrong / count)}%"
+    return f"{share} lie in {place.text} ({place.wrong:,} of {plural(place.size, 'element')} there)"
 
 
 def _element(element: Element) -> str:

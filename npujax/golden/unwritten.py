@@ -26,6 +26,7 @@ def never_written(actual: Array, golden: Array, missed: Array) -> Array:
 
 
 def _holding_nan(actual: Array, golden: Array, missed: Array) -> Array:
+    """Return the missed floats that hold the prefill's NaN, where the golden has a number."""
     dtype = numbers.dtype_of(actual)
     # Memory is filled with the plain NaN, or with bytes of 0xFF. Arithmetic often gives other NaNs.
     plain = numbers.bits(unwritten(dtype))
@@ -44,6 +45,7 @@ def _holding_nan(actual: Array, golden: Array, missed: Array) -> Array:
 
 
 def _holding_mark(actual: Array, missed: Array) -> Array:
+    """Return the missed integers that hold the prefill. In a narrow type they must be many, or in a run."""
     mark = unwritten(numbers.dtype_of(actual))
     is_marked = actual.reshape(-1) == mark
     blank = is_marked & missed

@@ -19,19 +19,26 @@ from npujax.golden.standards import GUARD, Standard, Thresholds, find_standard
 
 @dataclass(frozen=True)
 class Check:
+    """One figure of a verdict, and the limit that it must keep."""
+
     name: str
     value: float
     limit: float
     strict: bool = False  # the value must be below the limit, not merely at most it
+    basis: str = ""  # where the limit comes from, if it is none of the thresholds
 
     @property
     def passed(self) -> bool:
         return self.value < self.limit if self.strict else self.value <= self.limit
 
     def __str__(self) -> str:
-        relation = ("<" if self.strict else "<=") if self.passed else (">=" if self.strict else ">")
+        holds, fails = ("<", ">=") if self.strict else ("<=", ">")
         value, limit = (f"{x:,}" if isinstance(x, int) else f"{x:.4g}" for x in (self.value, self.limit))
-        return f"{self.name} {value} {relation} {limit}"
+        text = f"{self.name} {value} {holds if self.passed else fails} {limit}"
+        return f"{text} ({self.basis})" if self.basis else text
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("name", "value", "limit", "strict", "passed")}
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Verdict:
     thresholds: Thresholds
     errors: Errors
     checks: tuple[Check, ...]
-    _mark: Callable[[Array], Any] = field(repr=False)
+    _mark: Callable[[Array], Any] = field(repr=False)  # marks the elements that miss the standard in a mask
     undecided: str | None = None  # why an output that does not pass cannot be called wrong either
 
     @property
@@ -49,7 +56,9 @@ class Verdict:
 
     @property
     def word(self) -> str:
-        return "PASS" if self.passed else "UNDECIDED" if self.undecided else "FAIL"
+        if self.passed:
+            return "PASS"
+        return "UNDECIDED" if self.undecided else "FAIL"
 
     @cached_property
     def outside(self) -> Array:
@@ -65,7 +74,7 @@ class Verdict:
             "standard": self.standard,
             "thresholds": dict(self.thresholds),
             "errors": dataclasses.asdict(self.errors),
-            "checks": [dataclasses.asdict(check) | {"passed": check.passed} for check in self.checks],
+            "checks": [check.to_dict() for check in self.checks],
         }
 
 
@@ -77,14 +86,17 @@ def judge(
     second: Array | None = None,
     quantised: bool = False,
 ) -> Verdict:
-    """A float `golden` may be wider than `actual`, whose type picks the thresholds.
+    """Return the verdict of a vendor's standard on one output.
 
+    A float `golden` may be wider than `actual`, whose type picks the thresholds.
     `second` is another implementation at the device's precision: L0 to L2 need it, and `ulp` can use it.
     `quantised` says that an integer output was rounded from floats.
     """
-    standard, dtype = find_standard(standard), numbers.dtype_of(actual)
-    for other in (golden,) if second is None else (golden, second):
-        check_pair(actual, other)
+    standard = find_standard(standard)
+    dtype = numbers.dtype_of(actual)
+    check_pair(actual, golden)
+    if second is not None:
+        check_pair(actual, second)
     limits = standard.thresholds(dtype, quantised=quantised)
     rule = _RULES[standard.rule if dtype.is_float else "integer"]
     errors, checks, mark = rule(actual, golden, second, limits)
@@ -94,13 +106,18 @@ def judge(
 
 
 def check_pair(actual: Array, golden: Array) -> None:
-    found, expected = numbers.dtype_of(actual), numbers.dtype_of(golden)
-    if found != expected and not (found.is_float and expected.is_float and expected.bits > found.bits):
+    """Raise an error unless the output has the golden's shape, and its type or a narrower float."""
+    found = numbers.dtype_of(actual)
+    expected = numbers.dtype_of(golden)
+    is_narrower = found.is_float and expected.is_float and expected.bits > found.bits
+    if found != expected and not is_narrower:
         raise error("type", f"expected an output of {expected.numpy.name}, but found {found.numpy.name}")
     if actual.shape != golden.shape:
         raise error("shape", f"expected an output of shape {golden.shape}, but found {actual.shape}")
 
 
+# What each rule below returns: the errors, the checks, and a function that marks the misses in a mask.
+# A rule takes the device's array `a`, the golden `g`, a second implementation's array, and the thresholds.
 _Judged = tuple[Errors, list[Check], Callable[[Array], Any]]
 
 
@@ -138,7 +155,8 @@ def _exact(a: Array, g: Array, second: Array | None, limits: Thresholds) -> _Jud
                 mask[start : start + x.size] = wrong
         return total
 
-    if outside := count(None):
+    outside = count(None)
+    if outside:
         errors = dataclasses.replace(measure(a, g, ANYTHING), outside=outside)
     else:
         errors = Errors(a.size, 0, 0, 0.0, 0, 0.0, 0.0, 0.0)
@@ -152,24 +170,31 @@ def _tolerance(a: Array, g: Array, second: Array | None, limits: Thresholds) -> 
 
 def _mixed(a: Array, g: Array, second: Array | None, limits: Thresholds) -> _Judged:
     errors, checks, mark = _tolerance(a, g, second, limits)
-    cap, dtype = limits["floor"], numbers.dtype_of(a)
+    largest = Check("largest error", errors.max_error, limits["floor"])
     if errors.max_error:
+        dtype = numbers.dtype_of(a)
         at_worst = numbers.wide(numbers.narrowed(np.asarray(g.flat[errors.worst]), dtype))
         gap = numbers.ulp(np.fmin(np.abs(at_worst), numbers.largest(dtype)), dtype)
-        cap = max(cap, limits["ulps"] * float(gap))
-    return errors, [*checks, Check("largest error", errors.max_error, cap)], mark
+        in_ulps = limits["ulps"] * float(gap)
+        if in_ulps > limits["floor"]:
+            basis = f"{limits['ulps']:g} ULP of that element's golden, which is more than the floor"
+            largest = dataclasses.replace(largest, limit=in_ulps, basis=basis)
+    return errors, [*checks, largest], mark
 
 
 def _mere(a: Array, g: Array, second: Array | None, limits: Thresholds) -> _Judged:
     mare = limits["mare"]
     rule = ElementRule(mare * GUARD, mare, lambda apart, size: apart / (size + GUARD) >= mare)
     errors, mark = _measured(a, g, rule)
-    checks = [Check(name.upper(), getattr(errors, name), limits[name], True) for name in ("mere", "mare")]
+    checks = [
+        Check(name.upper(), getattr(errors, name), limits[name], strict=True) for name in ("mere", "mare")
+    ]
     return errors, checks, mark
 
 
 def _ulp(a: Array, g: Array, second: Array | None, limits: Thresholds) -> _Judged:
-    dtype, most = numbers.dtype_of(a), limits["ulps"]
+    dtype = numbers.dtype_of(a)
+    most = limits["ulps"]
     least_gap = most * 2.0 ** -(dtype.fraction_bits + 1)
     rule = ElementRule(0, least_gap, lambda apart, size: apart > most * numbers.ulp(size, dtype))
     errors, mark = _measured(a, g, rule)
@@ -177,10 +202,10 @@ def _ulp(a: Array, g: Array, second: Array | None, limits: Thresholds) -> _Judge
     if not ways[0].passed and limits["mean_ulps"]:
         parts = (numbers.ulps_apart(x, y) for _, (x, y) in numbers.chunks(a, g))
         total = sum(float(part[np.isfinite(part)].sum()) for part in parts)
-        ways.append(Check("mean ULP", total / errors.count, limits["mean_ulps"], True))
+        ways.append(Check("mean ULP", total / errors.count, limits["mean_ulps"], strict=True))
     if second is not None and not any(way.passed for way in ways):
         theirs = _share(measure(second, g, rule))
-        ways.append(Check("share outside, against the second's", _share(errors), theirs, True))
+        ways.append(Check("share outside, against the second's", _share(errors), theirs, strict=True))
     return errors, [way for way in ways if way.passed] or ways, mark  # any one way will do
 
 
@@ -188,26 +213,26 @@ def _dual(a: Array, g: Array, second: Array | None, limits: Thresholds) -> _Judg
     if second is None:
         message = "L0, L1 and L2 need a float64 golden and a second implementation at the device's precision"
         raise error("usage", message, help="compare with a saved golden, or give program= and inputs=")
-    small, slack = limits["small_value"], limits["small_error"]
+    small = limits["small_value"]
+    slack = limits["small_error"]
     least = small if limits["skip_small"] else 0
     theirs = measure(second, g, ANYTHING, least=least)
     floor = limits["least_divisor"]
     mare = limits["mare_ratio"] * max(theirs.mare, floor)
     rule = ElementRule(0, mare, lambda apart, size: (size >= least) & (apart / (size + GUARD) > mare))
     errors, mark = _measured(a, g, rule, second=second, least=least)
-    checks = [
-        Check(
-            f"{name.upper()} ratio",
-            getattr(errors, name) / max(getattr(theirs, name), floor),
-            limits[f"{name}_ratio"],
-        )
-        for name in ("mare", "mere", "rmse")
-    ]
+    checks = []
+    for name in ("mare", "mere", "rmse"):
+        ratio = getattr(errors, name) / max(getattr(theirs, name), floor)
+        checks.append(Check(f"{name.upper()} ratio", ratio, limits[f"{name}_ratio"]))
     of_small = ElementRule(slack, 0, lambda apart, size: (size < small) & (apart > slack))
-    ours, others = (
-        found.outside - found.nonfinite for found in (measure(x, g, of_small) for x in (a, second))
-    )
-    return errors, [*checks, Check("small-value ratio", ours / max(others, 1), limits["small_ratio"])], mark
+
+    def small_misses(x: Array) -> int:
+        found = measure(x, g, of_small)
+        return found.outside - found.nonfinite
+
+    ratio = small_misses(a) / max(small_misses(second), 1)
+    return errors, [*checks, Check("small-value ratio", ratio, limits["small_ratio"])], mark
 
 
 _RULES = {

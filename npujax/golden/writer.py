@@ -23,14 +23,16 @@ from npujax.golden.manifest import checksum, entries, is_ours, read_manifest, wr
 from npujax.golden.numbers import Array, bits
 
 _USUAL = re.compile(r"((input|golden|float64|writers|bounds)_\d+|value_.+)\.(npy|npz|pt)")
+_FORCE = "--force, or force=True, replaces it"
 
 
 def write_case(
     folder: Path, case: Case, form: Format, *, force: bool = False, among_others: bool = False
 ) -> list[str]:
-    """Return the names of the files of data. Several processes may write TTK cases into one folder.
+    """Write a case, and return the names of its files of data.
 
-    With `among_others`, the folder may hold other files, which stay.
+    With `among_others`, the folder may hold other files, which stay. Several processes may write TTK cases
+    into one folder.
     """
     names = form.files(case)
     earlier = functools.partial(check_free, folder, form, force=force, among_others=among_others)
@@ -50,11 +52,11 @@ def write_case(
     return list(names.values())
 
 
-_FORCE = "--force, or force=True, replaces it"
-
-
 def check_free(folder: Path, form: Format, *, force: bool, among_others: bool = False) -> set[str]:
-    """Return the files of the golden that is there. Even on request, no other file is given up."""
+    """Return the files of the golden that is there, or raise an error if the folder may not be written.
+
+    Even `force` gives up no other file.
+    """
     if form.suffix == ".pt":
         files.need_torch()
     with writing_in(folder):
@@ -88,14 +90,16 @@ def _unhashed_files(folder: Path, form: Format, *, force: bool) -> set[str]:
 
 def _files_in(folder: Path, kept: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if path.is_dir() and not path.is_symlink():
-            yield from () if path == kept or path.name.startswith(SCRATCH) else _files_in(path, kept)
-        else:
+        if not path.is_dir() or path.is_symlink():
             yield path
+        elif path != kept and not path.name.startswith(SCRATCH):
+            yield from _files_in(path, kept)
 
 
 def _listed(folder: Path, manifest: str, *, force: bool) -> set[str]:
-    if not (path := folder / manifest).is_file():
+    """Return the manifest and the files that it lists, or nothing if there is none."""
+    path = folder / manifest
+    if not path.is_file():
         return set()
     try:
         return {manifest, *(entry["file"] for entry in entries(read_manifest(path)))}
@@ -106,10 +110,13 @@ def _listed(folder: Path, manifest: str, *, force: bool) -> set[str]:
 
 
 def _written(place: Path, case: Case, form: Format, names: dict[tuple[str, int], str]) -> dict[str, Any]:
+    """Write the files of data, and return the fields of their manifest."""
+
     def entry(kind: str, number: int, array: Array | None, bound: Bound | None = None) -> Any:
         if array is None:
             return None
-        (path := place / names[kind, number]).parent.mkdir(parents=True, exist_ok=True)
+        path = place / names[kind, number]
+        path.parent.mkdir(parents=True, exist_ok=True)
         if bound is not None:  # as bits, since NumPy's files lack bfloat16
             np.savez(path, low=bits(bound.low), high=bits(bound.high), others=bound.others)
         elif kind == "writers":

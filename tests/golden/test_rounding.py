@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import npujax
-from npujax.golden.bounds import pieces
+from npujax.golden.bounds import chunks
 from npujax.golden.kinds import inspector_of
 from npujax.testing import assert_matches
 from tests.golden.programs import launched, normal
@@ -277,7 +277,7 @@ def test_nan_and_infinity_must_agree():
         assert word(np.where(np.arange(4) == position, np.float32(value), right)) == "FAIL"
 
 
-def test_pieces_give_the_bounds_of_the_whole(monkeypatch):
+def test_chunks_give_the_bounds_of_the_whole(monkeypatch):
     def function(x, w):
         h = jax.nn.softmax(x.reshape(-1, 16))
         joined = jnp.concatenate([h[:, 8:], h[:, :8]], -1) @ w
@@ -285,14 +285,10 @@ def test_pieces_give_the_bounds_of_the_whole(monkeypatch):
 
     inputs = [normal(11, 7, 3, 16), normal(12, 16, 5)]
     whole = inspector_of(npujax.trace(function, *inputs), inputs).bounds()
-    monkeypatch.setattr(pieces, "_ELEMENTS", 120)
+    monkeypatch.setattr(chunks, "_ELEMENTS", 120)
     program = npujax.trace(function, *inputs)
-    plan = program.sized(inputs)
-    assert list(pieces.pieces_of(plan.fused.graph, plan.fused.graph.results, plan.shape).starts()) == [
-        0,
-        3,
-        4,
-    ]
+    sized = program.sized(inputs)
+    assert list(chunks.chunks_of(sized.fused.graph, sized.shape).starts()) == [0, 3, 4]
     for cut, uncut in zip(inspector_of(program, inputs).bounds(), whole, strict=True):
         np.testing.assert_allclose([cut.low, cut.high], [uncut.low, uncut.high], rtol=2e-7)
 

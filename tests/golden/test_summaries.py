@@ -9,6 +9,9 @@ import pytest
 
 import npujax
 from npujax.golden.manifest import read_manifest, write_manifest
+from npujax.golden.verdicts import judge
+from npujax.ops import accuracy
+from npujax.ops.elementwise import OPS
 from tests.golden import programs
 from tests.golden.programs import normal
 from tests.simt.build import outer_kernel
@@ -122,12 +125,72 @@ def test_all_the_threads_are_no_place():
     assert "should write" not in facts_of(actual, program=function, inputs=inputs, explain=False)["text"]
 
 
+@pytest.mark.parametrize(
+    ("lost", "place"), [(512, "all that the kernel writes"), (128, "what blocks 0-1 should")]
+)
+def test_a_warning_lists_blocks_only_if_it_singles_some_out(lost, place):
+    x, out = normal(5, 512) * np.float32(1e-6), np.ones(4096, np.float32)
+    function, inputs = programs.launched("out[2 * i] = x[i]", 8, 64, x=x, out=out)
+    actual = out.copy()
+    actual[:1024:2] = np.where(np.arange(512) < lost, 0, x)
+    facts = facts_of(actual, standard="mixed", program=function, inputs=inputs, explain=False)
+    assert f"far-off values fill {place}" in facts["text"]
+
+
 def test_the_limit_on_the_largest_error_says_where_it_comes_from():
     golden = np.full(10, 300, np.float16)
     assert (
         "<= 8 (32 ULP of that element's golden"
         in facts_of(golden + np.float16(0.25), golden, "mixed")["text"]
     )
+    # A sweep prints the checks that fail, one by one.
+    failed = [str(check) for check in judge(golden + np.float16(9), golden).checks if not check.passed]
+    assert failed[-1].startswith("largest error 9 > 8 (32 ULP of that element's golden")
+    assert str(judge(golden / 1000 + np.float16(1), golden / 1000).checks[-1]).endswith("> 0.1")
+
+
+TWO_RESULTS = """func.func @f(%a: tensor<4x8xf32>, %b: tensor<4xf32>) -> (tensor<4xf32>, tensor<4xf32>) {{
+  {}
+  return %r#0, %r#1 : tensor<4xf32>, tensor<4xf32>
+}}"""
+LOOP = """%zero = arith.constant 0 : index
+  %one = arith.constant 1 : index
+  %three = arith.constant 3 : index
+  %r:2 = scf.for %i = %zero to %three step %one
+    iter_args(%x = %b, %y = %b) -> (tensor<4xf32>, tensor<4xf32>) {{
+    %sum = arith.addf %x, {} : tensor<4xf32>
+    %quotient = arith.divf %y, %x : tensor<4xf32>
+    scf.yield %sum, %quotient : tensor<4xf32>, tensor<4xf32>
+  }}"""
+REDUCE = """%r:2 = linalg.reduce ins(%a, %a : tensor<4x8xf32>, tensor<4x8xf32>)
+    outs(%b, %b : tensor<4xf32>, tensor<4xf32>) dimensions = [1]
+    (%x: f32, %y: f32, %most: f32, %total: f32) {{
+      %larger = arith.maximumf %x, %most : f32
+      %square = arith.mulf %y, %y : f32
+      %sum = arith.addf {}, %total : f32
+      linalg.yield %larger, %sum : f32, f32
+    }}"""
+
+
+@pytest.mark.parametrize(
+    ("ops", "labels"),
+    [
+        (LOOP.format("%b"), ("exact", "ulp-bounded")),
+        (LOOP.format("%y"), ("ulp-bounded", "ulp-bounded")),  # from the second trip on
+        (REDUCE.format("%y"), ("exact", "order-dependent")),
+        (REDUCE.format("%square"), ("exact", "order-dependent")),
+    ],
+    ids=["loop", "crossing loop", "plain reduce", "reduce with a body"],
+)
+def test_each_result_of_one_op_has_its_own_label(ops, labels, tmp_path):
+    program = npujax.parse(TWO_RESULTS.format(ops))
+    assert (
+        npujax.save_golden(tmp_path, program, normal(7, 4, 8), normal(8, 4), float64=False).labels == labels
+    )
+
+
+def test_no_op_that_picks_an_operand_counts_as_approximate():
+    assert {name for name, op in OPS.items() if op.chooses} <= accuracy.UNROUNDED <= set(OPS)
 
 
 @pytest.mark.parametrize("rows", [32, 30])

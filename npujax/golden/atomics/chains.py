@@ -1,4 +1,4 @@
-"""The atomics on a counter, and the old values that an order gives them.
+"""Groups the atomics on a counter into chains, and works out the old values that an order gives them.
 
 A *chain* is the atomics on one cell with no plain access between them. Any order of a chain is a candidate.
 """
@@ -39,7 +39,7 @@ _ASSOCIATIVE = ("max", "min", "and", "or", "xor", "exch", "cas")  # the last if 
 
 
 def _extreme(choose: np.ufunc, merge_signs: np.ufunc, old: Array, value: Array) -> Array:
-    """As on the chip, a number wins over NaN, and -0 is below +0."""
+    """Return the larger or the smaller value. As on the chip, a number wins over NaN, and -0 is below +0."""
     unsigned = f"u{old.dtype.itemsize}"
     merged = merge_signs(old.view(unsigned), value.view(unsigned)).view(old.dtype)
     return np.where(old == value, merged, choose(old, value))

@@ -14,7 +14,7 @@ from npujax.golden.numbers import Array
 
 
 def broken_chain(observed: Observations, guess: Guess) -> NoOrder | None:
-    """Return why the old values cannot follow each other in their cells, if they cannot."""
+    """Return a refusal if the old values cannot follow each other in their cells."""
     chains = observed.chains
     guess = guess.certain()
     is_certain = guess.trust == Trust.CERTAIN
@@ -42,7 +42,7 @@ def broken_chain(observed: Observations, guess: Guess) -> NoOrder | None:
 
 
 def broken_order(observed: Observations, guesses: Guesses) -> NoOrder | None:
-    """Return that the old values go against program order or a barrier, if they do."""
+    """Return a refusal if the old values go against program order or a barrier."""
     run = observed.run
     stages: list[Stages] = []
     for counter, guess in guesses.items():
@@ -64,12 +64,8 @@ def broken_order(observed: Observations, guesses: Guesses) -> NoOrder | None:
     order = sorted_by(own.group, own.stage)
     stuck = events[order][is_stuck[events[order]]]
     why = "they need an atomic to land before one that a barrier, or its thread's own order, puts first"
-    return _refusal(
-        observed,
-        guess,
-        why,
-        stuck[starts_run(chains.chain[stuck])] if stuck.size else np.flatnonzero(is_stuck),
-    )
+    shown = stuck[starts_run(chains.chain[stuck])] if stuck.size else np.flatnonzero(is_stuck)
+    return _refusal(observed, guess, why, shown)
 
 
 def _refusal(observed: Observations, guess: Guess, why: str, events: Array) -> NoOrder:

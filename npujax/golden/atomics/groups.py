@@ -42,6 +42,7 @@ def numbered(*keys: Array) -> Array:
 
 
 def place_in_run(starts: Array) -> Array:
+    """Return each row's distance from the start of its run. `starts` is a result of `starts_run`."""
     positions = np.arange(starts.size)
     return positions - np.maximum.accumulate(np.where(starts, positions, 0))
 
@@ -71,6 +72,7 @@ def first_of(groups: Array, count: int) -> Array:
 
 
 def any_in(groups: Array, flags: Array, count: int) -> Array:
+    """Return, for each of `count` groups, whether one of its rows has the flag."""
     return np.bincount(groups[flags], minlength=count) > 0
 
 

@@ -1,4 +1,4 @@
-"""What is believed about the atomics on a counter, and the orders of their chains that fit it."""
+"""Holds guesses at the old values of a counter's atomics, and orders each chain to fit them."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ _LAST = np.iinfo(np.int64).max
 class Trust(IntEnum):
     NONE = 0
     READ = 1  # from a stored value that may also be a default, or a mark for "no room"
-    MATCHED = 2
+    MATCHED = 2  # from a slot that fits this event, and perhaps others
     CERTAIN = 3  # any order that gives the device's outputs has this old value
 
 
 @dataclass(frozen=True, eq=False)
 class Guess:
-    """Arrays with one element for each event."""
+    """What the device's outputs suggest about one counter. Each array has an element for each event."""
 
     old: Array
     trust: Array
@@ -44,13 +44,9 @@ class Guess:
     ) -> None:
         """Take in old values, except where a more trusted one is known."""
         better = trust > self.trust[events]
-        for column, news in (
-            (self.old, old),
-            (self.trust, trust),
-            (self.output, output),
-            (self.element, element),
-        ):
-            column[events[better]] = np.broadcast_to(news, events.shape)[better]
+        columns = (self.old, self.trust, self.output, self.element)
+        for column, new in zip(columns, (old, trust, output, element), strict=True):
+            column[events[better]] = np.broadcast_to(new, events.shape)[better]
 
     def carried(self, events: Array) -> Guess:
         """Return the guess for another run, given the event that each of its own was here, or -1."""
@@ -58,6 +54,7 @@ class Guess:
         return Guess(*(np.append(column, np.zeros(1, column.dtype))[events] for column in columns))
 
     def certain(self) -> Guess:
+        """Return the guess without all that is not certain."""
         trust = np.where(self.trust == Trust.CERTAIN, self.trust, Trust.NONE)
         return dataclasses.replace(self, trust=trust, lateness=np.zeros_like(self.lateness))
 
@@ -73,29 +70,33 @@ class Placing:
 
 
 def placing(chains: Chains, guess: Guess) -> Placing:
+    """Return the position in its chain that each guessed old value implies."""
     counts = (chains.direction != 0)[chains.chain]
     is_known = guess.trust > Trust.NONE
     position = chains.ticket(guess.old) if counts.any() else np.zeros(len(chains), np.int64)
     changes = chains.size > 0
     is_forced = np.ones(len(chains), bool)
+    # Of the events that claim one ticket, only the most trusted keeps it.
     takers = np.flatnonzero(is_known & changes)
     takers = takers[np.argsort(-guess.trust[takers], kind="stable")]
     is_known[takers[occurrence(chains.chain[takers], position[takers]) > 0]] = False
     if counts.all():
         return Placing(is_known, position, changes, is_forced)
 
+    # A chain without tickets is ordered by its old values if those only rise or only fall.
     new = chains.updated(guess.old)
-    heights = np.unique(np.concatenate([guess.old, new]), return_inverse=True)[1].reshape(2, -1)
-    rises = any_in(chains.chain, is_known & (heights[1] > heights[0]), chains.count)[chains.chain]
-    falls = any_in(chains.chain, is_known & (heights[1] < heights[0]), chains.count)[chains.chain]
-    position = np.where(counts, position, np.where(falls, -heights[0], heights[0]))
-    changes = np.where(counts, changes, heights[0] != heights[1])
+    old_rank, new_rank = np.unique(np.concatenate([guess.old, new]), return_inverse=True)[1].reshape(2, -1)
+    rises = any_in(chains.chain, is_known & (new_rank > old_rank), chains.count)[chains.chain]
+    falls = any_in(chains.chain, is_known & (new_rank < old_rank), chains.count)[chains.chain]
+    position = np.where(counts, position, np.where(falls, -old_rank, old_rank))
+    changes = np.where(counts, changes, old_rank != new_rank)
+    # One that winds up and down can be ordered only if all its old values are known.
     winding = np.flatnonzero(rises & falls & ~counts)
     is_known[winding] = chains.all_in_chain(is_known)[chains.chain[winding]]
     winding = winding[is_known[winding]]
     trail = _trails(chains, winding, to_bits(guess.old), to_bits(new))
     position[trail] = np.arange(trail.size)
-    repeats = occurrence(chains.chain[winding], heights[0][winding]) > 0
+    repeats = occurrence(chains.chain[winding], old_rank[winding]) > 0
     is_forced[winding] = ~any_in(chains.chain[winding], repeats, chains.count)[chains.chain[winding]]
     return Placing(is_known, position, changes, is_forced)
 
@@ -107,9 +108,8 @@ def _trails(chains: Chains, events: Array, old: Array, new: Array) -> Array:
     """
     leaving: dict[tuple[int, int], list[int]] = defaultdict(list)
     backwards = events[::-1]
-    for event, chain, value in zip(
-        *(x.tolist() for x in (backwards, chains.chain[backwards], old[backwards])), strict=True
-    ):
+    steps = zip(backwards.tolist(), chains.chain[backwards].tolist(), old[backwards].tolist(), strict=True)
+    for event, chain, value in steps:
         leaving[chain, value].append(event)
     leads_to = new.tolist()
     starts = to_bits(chains.start).tolist()

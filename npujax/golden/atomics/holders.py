@@ -1,7 +1,7 @@
 """Shares out the tickets of each kind among its records, so that each lane's tickets rise.
 
 With many equal values that is a hard puzzle. The orders that machines really take are tried first, and what
-is left is mended by a bounded search.
+is left is repaired by a bounded search.
 """
 
 from __future__ import annotations
@@ -27,19 +27,21 @@ def holders(records: Records, kinds: Array, tickets: Array, picks: Array) -> tup
     lane = records.chains.lane[records.event]
     order = sorted_by(records.chain, lane)
     depth = place_in_run(starts_run(records.chain[order], lane[order]))
+    # Pairs of records that follow each other in one lane. A pair *falls* if the later has the lower ticket.
     earlier = order[:-1][depth[1:] > 0]
     later = order[1:][depth[1:] > 0]
     tried = []
     for precedence in _precedences(records, kinds[picks], tickets[picks], order, depth):
-        held = _dealt(records, kinds[picks], tickets[picks], precedence)
-        tried.append((np.count_nonzero(held[earlier] > held[later]), held))
-        if not tried[-1][0]:
+        assigned = _dealt(records, kinds[picks], tickets[picks], precedence)
+        falls = np.count_nonzero(assigned[earlier] > assigned[later])
+        tried.append((falls, assigned))
+        if not falls:
             break
     else:
         best = min(tried, key=lambda each: each[0])[1]
-        held = _untangled(records, best, earlier, later, _Partners(records, kinds, tickets, best))
-    placed = np.flatnonzero(held < _beyond(records))
-    return placed, held[placed]
+        assigned = _untangled(records, best, earlier, later, _Partners(records, kinds, tickets, best))
+    placed = np.flatnonzero(assigned < _beyond(records))
+    return placed, assigned[placed]
 
 
 class _Lists:
@@ -57,7 +59,7 @@ class _Lists:
 class _Partners:
     """Finds the records with which one may swap: those of its kind, and those whose floats are as near."""
 
-    def __init__(self, records: Records, kinds: Array, tickets: Array, held: Array) -> None:
+    def __init__(self, records: Records, kinds: Array, tickets: Array, assigned: Array) -> None:
         self._records = records
         self._random = random.Random(0)
         self._beyond = _beyond(records)
@@ -67,18 +69,20 @@ class _Partners:
         self._fitting = _Lists(records.slot(records.example[kinds], tickets), kinds, slots)
         self._first_slot = records.slot(np.arange(records.count), np.zeros(1, np.int64))
         self._holder = np.full(slots, -1)
-        placed = np.flatnonzero(held < self._beyond)
-        self._holder[records.slot(placed, held[placed])] = placed
+        placed = np.flatnonzero(assigned < self._beyond)
+        self._holder[records.slot(placed, assigned[placed])] = placed
 
-    def of(self, record: int, held: list[int]) -> list[int]:
+    def of(self, record: int, assigned: list[int]) -> list[int]:
         offers = self._offers[self._records.kind[record]]
-        if held[record] == self._beyond:
+        if assigned[record] == self._beyond:
             found = self._holder[self._first_slot[record] + self._some(offers)].tolist()
         else:
-            kinds = self._fitting[self._first_slot[record] + held[record]]
+            kinds = self._fitting[self._first_slot[record] + assigned[record]]
             rivals = self._some(np.concatenate([self._members[kind] for kind in kinds]))
             found = [
-                other for other in rivals.tolist() if held[other] == self._beyond or held[other] in offers
+                other
+                for other in rivals.tolist()
+                if assigned[other] == self._beyond or assigned[other] in offers
             ]
         size = self._records.size
         return [other for other in found if other >= 0 and size[other] == size[record]]
@@ -92,13 +96,14 @@ class _Partners:
 
 
 def _beyond(records: Records) -> int:
-    """The ticket that stands for "in no slot"."""
+    """Return the ticket that stands for "in no slot"."""
     return int(records.chains.total.max())
 
 
 def _precedences(
     records: Records, kinds: Array, tickets: Array, order: Array, depth: Array
 ) -> Iterator[Array]:
+    """Yield likely orders of the records, as a sort key for each record."""
     yield np.arange(records.count)  # as in the emulator
     if records.multiplicity.max() == 1:
         return
@@ -115,9 +120,9 @@ def _dealt(records: Records, kinds: Array, tickets: Array, precedence: Array) ->
     order = sorted_by(kinds, tickets)
     firsts = np.cumsum(records.multiplicity) - records.multiplicity
     turns = firsts[kinds[order]] + place_in_run(starts_run(kinds[order]))
-    held = np.full(records.count, _beyond(records))
-    held[sorted_by(records.kind, precedence)[turns]] = tickets[order]
-    return held
+    assigned = np.full(records.count, _beyond(records))
+    assigned[sorted_by(records.kind, precedence)[turns]] = tickets[order]
+    return assigned
 
 
 def _estimates(records: Records, kinds: Array, tickets: Array, order: Array, depth: Array) -> Array:
@@ -146,45 +151,50 @@ def _estimates(records: Records, kinds: Array, tickets: Array, order: Array, dep
 
 
 def _levels(depth: Array) -> list[Array]:
+    """Return the rows of each depth."""
     return np.split(np.argsort(depth, kind="stable"), np.cumsum(np.bincount(depth))[:-1])
 
 
 def _untangled(records: Records, tickets: Array, earlier: Array, later: Array, partners: _Partners) -> Array:
     """Swap tickets between records, until no lane's tickets fall or the steps are spent.
 
-    Each step takes a falling pair, and makes the swap that mends the most. A pair's weight grows while it
+    Each step takes a falling pair, and makes the swap that gains the most. A pair's weight grows while it
     stays wrong; that, and a few random swaps, get the search out of dead ends.
     """
-    held = [*tickets.tolist(), _beyond(records), -1]  # the last two stand after a lane, and before it
+    assigned = [*tickets.tolist(), _beyond(records), -1]  # the last two stand after a lane, and before it
     following = np.full(records.count, records.count)
     following[earlier] = later
     preceding = np.full(records.count, records.count + 1)
     preceding[later] = earlier
     after = following.tolist()
     before = preceding.tolist()
-    weight = [1] * len(held)  # of the pair that each record starts
+    weight = [1] * len(assigned)  # of the pair that each record starts
     fine = _beyond(records) // 20  # for any fall, besides its height
     generator = random.Random(0)
 
     def cost(record: int, ticket: int) -> int:
-        too_late = ticket - held[after[record]]
-        too_early = held[before[record]] - ticket
-        total = weight[record] * (too_late + fine) if too_late > 0 else 0
-        return total + (weight[before[record]] * (too_early + fine) if too_early > 0 else 0)
+        too_late = ticket - assigned[after[record]]
+        too_early = assigned[before[record]] - ticket
+        total = 0
+        if too_late > 0:
+            total += weight[record] * (too_late + fine)
+        if too_early > 0:
+            total += weight[before[record]] * (too_early + fine)
+        return total
 
     def swaps(record: int, sign: int) -> Iterator[tuple[int, float, int, int]]:
-        """Yield the gain of each swap that moves the record in this direction, with a lot to break ties."""
-        for other in partners.of(record, held):
-            if sign * (held[other] - held[record]) > 0:
-                now = cost(record, held[record]) + cost(other, held[other])
-                gain = now - cost(record, held[other]) - cost(other, held[record])
+        """Yield the gain of each swap that moves the record this way, and a random tie-breaker."""
+        for other in partners.of(record, assigned):
+            if sign * (assigned[other] - assigned[record]) > 0:
+                now = cost(record, assigned[record]) + cost(other, assigned[other])
+                gain = now - cost(record, assigned[other]) - cost(other, assigned[record])
                 yield gain, generator.random(), record, other
 
     falling = collections.deque(earlier[tickets[earlier] > tickets[later]].tolist())
     steps = min(_STEPS, 16 * records.count) + 2 * min(len(falling), 4 * _STEPS)
     while falling and steps:
         record = falling.popleft()
-        if record >= records.count or held[record] <= held[after[record]]:
+        if record >= records.count or assigned[record] <= assigned[after[record]]:
             continue
         steps -= 1
         choices = [*swaps(record, -1), *swaps(after[record], 1)]
@@ -193,9 +203,9 @@ def _untangled(records: Records, tickets: Array, earlier: Array, later: Array, p
         if gain <= 0:
             weight[record] += 1
         if gain >= 0 or wanders:
-            held[one], held[other] = held[other], held[one]
-            partners.move(one, held[one])
-            partners.move(other, held[other])
+            assigned[one], assigned[other] = assigned[other], assigned[one]
+            partners.move(one, assigned[one])
+            partners.move(other, assigned[other])
             falling.extend({one, before[one], other, before[other]} - {record})
         falling.append(record)
-    return np.array(held[:-2])
+    return np.array(assigned[:-2])

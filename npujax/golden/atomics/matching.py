@@ -15,7 +15,10 @@ _MISSES = 4096  # slots in a row that start no group, after which the rest are t
 
 
 def chosen(records: Records, kinds: Array, tickets: Array) -> Array:
-    """Return candidates that do not overlap, and that use no kind more often than there are records of it."""
+    """Return the positions of candidates that do not overlap, and use no kind more often than it occurs.
+
+    A *candidate* is a kind and a ticket at which the device has such a record.
+    """
     example = records.example[kinds]
     order = sorted_by(records.chain[example], tickets)
     ends = (tickets + records.size[example])[order]
@@ -34,9 +37,8 @@ def _by_value(records: Records, kinds: Array, tickets: Array) -> Array:
     slots = records.slot(example, tickets)
     remaining = records.multiplicity.tolist()
     taken: dict[int, int] = {}
-    for candidate, kind, slot in zip(
-        order.tolist(), kinds[order].tolist(), slots[order].tolist(), strict=True
-    ):
+    candidates = zip(order.tolist(), kinds[order].tolist(), slots[order].tolist(), strict=True)
+    for candidate, kind, slot in candidates:
         if remaining[kind] and slot not in taken:
             remaining[kind] -= 1
             taken[slot] = candidate
@@ -49,9 +51,9 @@ def _tiled(records: Records, kinds: Array, tickets: Array) -> Array:
     size = records.size[example]
     starting: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
     order = np.argsort(-size, kind="stable")  # a long record is the least likely to match by chance
-    for candidate, chain, ticket in zip(
-        *(x.tolist() for x in (order, records.chain[example][order], tickets[order])), strict=True
-    ):
+    chain_of = records.chain[example]
+    candidates = zip(order.tolist(), chain_of[order].tolist(), tickets[order].tolist(), strict=True)
+    for candidate, chain, ticket in candidates:
         starting[chain, ticket].append(candidate)
     goals = records.filled - (records.largest - 1 if records.is_guarded else 0)
     kind_of = kinds.tolist()
@@ -59,7 +61,7 @@ def _tiled(records: Records, kinds: Array, tickets: Array) -> Array:
     remaining = records.multiplicity.tolist()
     steps = _STEPS
     found: list[int] = []
-    for chain in np.unique(records.chain[example]).tolist():
+    for chain in np.unique(chain_of).tolist():
         path: list[int] = []
         untried = [iter(starting[chain, 0])]
         while untried:

@@ -29,12 +29,13 @@ _CLOSE = 16  # units in the last place, of an element or of a typical one
 class Site:
     """A statement that writes an output, under the influence of the counter."""
 
-    tag: int
+    tag: int  # of its rows in the trace
     statement: ir.Statement
     buffer: Buffer
     dtype: DType
     output: int
     device: Array  # that output, flat
+    # The counters that bear on where it writes, on what it writes, and on whether it runs.
     address: Influences
     value: Influences
     guards: Influences
@@ -44,7 +45,7 @@ class Site:
 class Writes:
     """The writes of one site in one run."""
 
-    row: Array
+    row: Array  # in the trace
     event: Array  # the atomic that it depends on
     old: Array  # what that atomic gave
     element: Array
@@ -65,7 +66,7 @@ class Writes:
 
 
 class Observations:
-    """About one counter, from a legal run and from two *probes*.
+    """The writes that depend on one counter, in a legal run and in two *probes*.
 
     In one probe every atomic gets the first old value of its chain, and in the other the last. Those are no
     legal orders, but they show how each write depends on the old value, even a write that the run skips.
@@ -97,9 +98,8 @@ class Observations:
                 device = self.actuals[output]
                 dtype = topic.view.dtype
                 if device is not None and device.dtype == dtype.numpy:
-                    found.append(
-                        Site(tag, topic.statement, buffer, dtype, output, device, address, value, guards)
-                    )
+                    site = Site(tag, topic.statement, buffer, dtype, output, device, address, value, guards)
+                    found.append(site)
         return found
 
     @functools.cached_property
@@ -116,6 +116,7 @@ class Observations:
         return self.run.probed(self.counter, old)
 
     def writes(self, site: Site, probe: Trace | None = None) -> Writes:
+        """Return the site's writes in the run, or in a probe, that depend on an event and hit the output."""
         trace = self.run.trace if probe is None else probe
         if (site, trace) not in self._writes:
             rows = np.flatnonzero(trace.tag == site.tag)
@@ -123,10 +124,9 @@ class Observations:
             events = self.events(self.counter, trace, origins)
             elements = trace.cell[rows]
             old = from_bits(trace.columns["old"][origins], self.chains.dtype)
-            writes = Writes(rows, events, old, elements, from_bits(trace.columns["value"][rows], site.dtype))
-            self._writes[site, trace] = writes.taken(
-                (events >= 0) & (elements >= 0) & (elements < site.device.size)
-            )
+            values = from_bits(trace.columns["value"][rows], site.dtype)
+            is_kept = (events >= 0) & (elements >= 0) & (elements < site.device.size)
+            self._writes[site, trace] = Writes(rows, events, old, elements, values).taken(is_kept)
         return self._writes[site, trace]
 
     def events(self, counter: Buffer, trace: Trace, origins: Array) -> Array:
@@ -150,9 +150,8 @@ class Observations:
         """Return whether each write is the last access that changes its element."""
         trace = self.run.trace if probe is None else probe
         rows = trace.rows_on(site.buffer)
-        rows = rows[
-            (trace.kind[rows] != Kind.READ) & (trace.cell[rows] >= 0) & (trace.cell[rows] < site.device.size)
-        ]
+        is_inside = (trace.cell[rows] >= 0) & (trace.cell[rows] < site.device.size)
+        rows = rows[is_inside & (trace.kind[rows] != Kind.READ)]
         last = np.full(site.device.size, -1)
         np.maximum.at(last, trace.cell[rows], rows)
         return last[writes.element] == writes.row
@@ -166,9 +165,8 @@ class Observations:
     def initial(self, output: int) -> Array:
         """Return an output as it was given to the kernel, flat."""
         analysis = self.dependence.analysis
-        return np.asarray(
-            self.run.tracer.arrays[analysis.module.parameters.index(analysis.outputs[output])]
-        ).ravel()
+        argument = analysis.module.parameters.index(analysis.outputs[output])
+        return np.asarray(self.run.tracer.arrays[argument]).ravel()
 
     def no_order(self, why: str, output: int, elements: Array) -> NoOrder:
         name = self.dependence.analysis.outputs[output].name
@@ -200,6 +198,7 @@ def typical(values: Array) -> float:
 
 
 def same(ours: Array, device: Array) -> Array:
+    """Return where the values are equal, or both NaN."""
     return (ours == device) | ((ours != ours) & (device != device))
 
 

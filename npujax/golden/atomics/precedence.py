@@ -1,4 +1,4 @@
-"""What must come before what in a run, and an order of its rows that respects that.
+"""Works out what must come before what in a run, and finds an order of its rows that respects that.
 
 A run is legal if such an order exists in which each cell's atomics follow their chain. Every read then
 follows the write that it saw in the emulator, so threads that took turns in that order would do the same.
@@ -47,6 +47,8 @@ def phases(trace: Trace, buffer: Buffer) -> Stages:
 
 
 class Precedence:
+    """The edges between a trace's rows: program order, barriers, and accesses that conflict."""
+
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._conflicts = [_contested(phases(trace, buffer)) for buffer in trace.dependence.watched]
@@ -63,7 +65,7 @@ class Precedence:
         return self._sorted([*chains, *self._conflicts], [*self._promised, *self._in_warps])
 
     def proposed_ranks(self, chains: Sequence[Stages]) -> Array:
-        """The same for a run still to be made, whose plain accesses may go elsewhere."""
+        """Return ranks for a run that is still to be made, whose plain accesses may go elsewhere."""
         return self._sorted(chains, [*self._promised, *self._in_warps])
 
     def allows(self, ranks: Array, chains: Sequence[Stages]) -> bool:
@@ -82,6 +84,7 @@ class Precedence:
 
     @functools.cached_property
     def _promised(self) -> list[Edges]:
+        """The edges of program order, and those of a block's barriers."""
         trace = self._trace
         rows = self._rows[trace.kind[self._rows] != Kind.WARP_SYNC]
         lane = trace.lane[rows]
@@ -95,6 +98,7 @@ class Precedence:
 
     @functools.cached_property
     def _in_warps(self) -> list[Edges]:
+        """The edges of the statements that a warp runs together."""
         trace = self._trace
         is_sync = trace.kind[self._rows] == Kind.WARP_SYNC
         if not is_sync.any():
@@ -112,6 +116,7 @@ class Precedence:
         return Stages(rows, occurrence(trace.lane[rows], trace.kind[rows]), trace.kind[rows])
 
     def _sorted(self, staged: Sequence[Stages], fixed: Sequence[Edges]) -> Array:
+        """Return each row's rank in a topological order of these stages and edges; -1 after a cycle."""
         nodes = np.full(len(self._trace), -1)
         nodes[self._rows] = np.arange(self._rows.size)
         edges = [(nodes[before], nodes[after]) for before, after in fixed]
@@ -133,7 +138,7 @@ def _contested(stages: Stages) -> Stages:
 
 
 def _around(rows: Array, group: Array, is_barrier: Array) -> list[Edges]:
-    """Put each row after the last barrier of its group, and before the next."""
+    """Return edges that put each row after the last barrier of its group, and before the next."""
     order = sorted_by(group)
     barriers = np.flatnonzero(is_barrier[order])
     rows = rows[order]

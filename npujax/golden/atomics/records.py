@@ -1,6 +1,7 @@
 """Gathers the writes whose addresses come from tickets, and finds where the device has them.
 
-A *record* is all that is written under one ticket. Records that write the same values are of one *kind*.
+A *record* is all that is written under one ticket, and a *field* is one of its writes. Records that write the
+same values are of one *kind*. A *slot* is where the record of one ticket goes.
 """
 
 from __future__ import annotations
@@ -123,6 +124,8 @@ def _linearised(chains: Chains, site: Site, base: Writes, first: Writes) -> tupl
 
 
 class Records:
+    """The records of one counter, sorted into kinds, and the device's outputs to look for them in."""
+
     def __init__(self, observed: Observations, sites: Sequence[Site], fields: Fields) -> None:
         chains = observed.chains
         self.chains = chains
@@ -132,20 +135,22 @@ class Records:
         self.fields = fields.taken(order)
         self.record = record[order]  # of each field
         self.output = np.array([site.output for site in sites])[self.fields.site]
-        self.length = np.bincount(record)
+        self.length = np.bincount(record)  # how many fields each record has
         self.count = self.length.size
-        self.first = np.cumsum(self.length) - self.length
+        self.first = np.cumsum(self.length) - self.length  # the first field of each
         self.event = self.fields.event[self.first]
         self.chain = chains.chain[self.event]
         self.has_partner = bool((fields.partner >= 0).any())
+        # How many tickets each record takes. Records are *even* if all of a chain take equally many.
         self.size = np.ones(self.count, np.int64) if self.has_partner else chains.size[self.event]
         self.are_even = self.has_partner or bool(chains.are_alike[self.chain].all())
+        # Whether a test of the ticket, such as against a capacity, decides if a record is written.
         self.is_guarded = any(observed.counter in sources(site.guards) for site in sites)
         # A hash stands for each record's fields. Two that differ are as good as never given the same one.
         hashes = hashed(self.fields.site, self.fields.base, self.fields.key)
         signature = np.add.reduceat(hashes, self.first) + hashed(self.chain, self.size)
         self.kind = np.unique(signature, return_inverse=True)[1]
-        self.multiplicity = np.bincount(self.kind)
+        self.multiplicity = np.bincount(self.kind)  # how many records each kind has
         self.example = first_of(self.kind, self.multiplicity.size)  # a record of each kind
         self._is_exact = np.array([is_exact(observed, site) for site in sites])
         sizes = np.array([site.device.size for site in sites])
@@ -227,9 +232,8 @@ class Records:
         fields = self.fields
         group = fields.site * self.chains.count + self.chain[self.record]
         reach = np.sign(fields.stride) * (fields.base + fields.stride * fields.ticket)
-        return greatest(group[fields.in_run], reach[fields.in_run], len(self.sites) * self.chains.count)[
-            group
-        ]
+        furthest = greatest(group[fields.in_run], reach[fields.in_run], len(self.sites) * self.chains.count)
+        return furthest[group]
 
     def _can_hold(self, records: Array, tickets: Array) -> Array:
         chain = self.chain[records]
@@ -238,6 +242,7 @@ class Records:
         return is_open if self.has_partner else is_open & can_hold(self.chains, self.event[records], tickets)
 
     def _bounds(self, roundings: int, is_absolute: bool) -> tuple[Array, Array]:
+        """Return the least and the greatest key that the device may have for each field."""
         low = self.fields.key.copy()
         high = low.copy()
         for position in np.flatnonzero(~self._is_exact).tolist():

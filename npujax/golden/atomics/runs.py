@@ -1,4 +1,4 @@
-"""A run in some order of atomics, the check that it is legal, and the step from one order to another."""
+"""Holds a run in some order of atomics, checks that it is legal, and moves on to another order."""
 
 from __future__ import annotations
 
@@ -23,6 +23,13 @@ _FAVOUR = 15  # how many times the usual number of atomics a lane may make on to
 _ATTEMPTS = 4  # new old values can change which atomics there are, and then the order is made again
 
 
+def _joined_bits(values: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Return the bits of the old values of all counters, and of their final values."""
+    olds = np.concatenate([to_bits(old) for old, _ in values])
+    finals = np.concatenate([to_bits(final) for _, final in values])
+    return olds, finals
+
+
 class Run:
     """A trace, and a rank for each of its rows that says in which order the atomics land."""
 
@@ -31,12 +38,12 @@ class Run:
         self.trace = trace
         self.ranks = ranks
         self.chains = {counter: Chains(trace, counter) for counter in trace.dependence.counters}
-        self._rows = np.concatenate(
-            [chains.rows for chains in self.chains.values()]
-        )  # of any guide from here
+        # The rows of all events, in the order of any guide that is made from this run.
+        self._rows = np.concatenate([chains.rows for chains in self.chains.values()])
 
     @classmethod
     def unguided(cls, tracer: Tracer, settings: dict[str, Array] | None = None) -> Run:
+        """Return the run in the emulator's own order."""
         trace = tracer.run(Guide.empty(), settings)
         return cls(tracer, trace, np.arange(len(trace)))
 
@@ -50,6 +57,7 @@ class Run:
 
     @property
     def finals(self) -> dict[Buffer, Array]:
+        """For each counter, the value that each event's chain ends with."""
         return {counter: final for counter, (_, final) in self._played.items()}
 
     def guided_rows(self, positions: Array) -> Array:
@@ -81,8 +89,7 @@ class Run:
         return Run(self.tracer, trace, np.arange(len(trace)))
 
     def _guide(self, values: list[tuple[Array, Array]]) -> Guide:
-        old, final = (np.concatenate(list(map(to_bits, part))) for part in zip(*values, strict=True))
-        return self.trace.guide_for(self._rows, old, final)
+        return self.trace.guide_for(self._rows, *_joined_bits(values))
 
     def reordered(self, guesses: Guesses) -> tuple[Run, Guesses] | None:
         """Return a legal run that follows the guesses as far as they fit, and the guesses for its events."""
@@ -105,10 +112,10 @@ class Run:
         return None
 
     def _arranged(self, guesses: Guesses) -> Array | None:
+        """Return ranks that follow the guesses, program order and barriers, or None if those conflict."""
         parts = [(self.chains[c], guess, placing(self.chains[c], guess)) for c, guess in guesses.items()]
-        ranks = self.precedence.proposed_ranks(
-            [all_stages(*part, np.arange(len(self.trace))) for part in parts]
-        )
+        as_emulated = np.arange(len(self.trace))
+        ranks = self.precedence.proposed_ranks([all_stages(*part, as_emulated) for part in parts])
         if (ranks < 0).any():
             # The events that fill gaps may have to follow known ones elsewhere.
             known = [known_stages(chains, placed, placed.is_known) for chains, _, placed in parts]
@@ -126,9 +133,7 @@ class Run:
         entries = trace.guided_by[self._rows]
         if trace.has_fault or (entries < 0).any():
             return False
-        olds, finals = (
-            np.concatenate(list(map(to_bits, part))) for part in zip(*self._played.values(), strict=True)
-        )
+        olds, finals = _joined_bits(list(self._played.values()))
         if (olds != trace.columns["old"][self._rows]).any() or (finals != trace.guide.final[entries]).any():
             return False
         stages = [

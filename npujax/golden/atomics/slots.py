@@ -42,7 +42,7 @@ def read_slots(observed: Observations, guess: Guess) -> NoOrder | set[Buffer]:
     exact = np.array([is_exact(observed, site) for site in sites])[fields.site]
     if exact.any():
         keyed = records if exact.all() else Records(observed, sites, fields.taken(exact))
-        candidates = keyed.candidates(0, False)
+        candidates = keyed.candidates(0, is_absolute=False)
         if candidates:
             refusal = _missing(observed, keyed, *candidates) if is_regular else None
             if refusal:
@@ -57,7 +57,7 @@ def read_slots(observed: Observations, guess: Guess) -> NoOrder | set[Buffer]:
     if nearest is None:
         return set()
     kinds, tickets, picks = nearest
-    _learn(records, kinds, tickets, picks, guess, False)
+    _learn(records, kinds, tickets, picks, guess, is_regular=False)
     lacks_a_kind = not np.bincount(kinds, minlength=records.example.size).all()
     is_best = is_regular and (records.are_even or lacks_a_kind or picks.size >= records.count)
     return {site.buffer for site in sites if is_best}
@@ -79,6 +79,7 @@ def _nearest(records: Records) -> tuple[Array, Array, Array] | None:
 
 
 def _is_full(records: Records, kinds: Array) -> bool:
+    """Whether records of these kinds leave no slot empty that the run has filled."""
     if not records.is_guarded:
         return kinds.size == records.count
     example = records.example[kinds]
@@ -89,23 +90,25 @@ def _is_full(records: Records, kinds: Array) -> bool:
 def _learn(
     records: Records, kinds: Array, tickets: Array, picks: Array, guess: Guess, is_regular: bool
 ) -> None:
+    """Add to the guess the tickets of the chosen candidates, `picks`."""
     chains = records.chains
     is_single = (np.bincount(kinds, minlength=records.example.size) == 1) & (records.multiplicity == 1)
     if records.has_partner:
         _order_groups(records, kinds, tickets, picks, is_single, guess)
         return
 
-    def learn(which: Array, held: Array, trust: Trust) -> None:
+    def learn(which: Array, assigned: Array, trust: Trust) -> None:
         events = records.event[which]
         fields = records.first[which]
-        guess.learn(
-            events, chains.old_for(held, events), trust, records.output[fields], records.element(fields, held)
-        )
+        old = chains.old_for(assigned, events)
+        guess.learn(events, old, trust, records.output[fields], records.element(fields, assigned))
 
     learn(*holders(records, kinds, tickets, picks), Trust.MATCHED)
     if is_regular:
         # Under a capacity a record may be in no slot, so only a slot that no other kind fits must be its own.
-        is_certain = is_single[kinds] & (_is_sole(records, kinds, tickets) if records.is_guarded else True)
+        is_certain = is_single[kinds]
+        if records.is_guarded:
+            is_certain &= _is_sole(records, kinds, tickets)
         learn(records.example[kinds[is_certain]], tickets[is_certain], Trust.CERTAIN)
     if records.is_guarded and not records.are_even:
         # The record after the last in a slot did not fit, and so the largest one would not.
@@ -115,6 +118,7 @@ def _learn(
 
 
 def _is_sole(records: Records, kinds: Array, tickets: Array) -> Array:
+    """Return whether each candidate is the only one for its slot."""
     slots = records.slot(records.example[kinds], tickets)
     _, inverse, counts = np.unique(slots, return_inverse=True, return_counts=True)
     return counts[inverse] == 1
@@ -145,10 +149,8 @@ def _missing(observed: Observations, records: Records, kinds: Array, tickets: Ar
             why = "these slots hold what no thread writes to them"
             return _refusal(observed, records, why, in_run[is_foreign], own_tickets[is_foreign])
         is_sole = _is_sole(records, kinds, tickets) & np.isin(slots, records.slot(in_run, own_tickets))
-        is_repeated = (
-            is_sole
-            & (np.bincount(kinds[is_sole], minlength=records.example.size) > records.multiplicity)[kinds]
-        )
+        is_too_common = np.bincount(kinds[is_sole], minlength=records.example.size) > records.multiplicity
+        is_repeated = is_sole & is_too_common[kinds]
         if is_repeated.any():
             why = "more slots hold these values than there are threads that write them"
             return _refusal(observed, records, why, records.example[kinds[is_repeated]], tickets[is_repeated])
@@ -160,13 +162,11 @@ def _missing(observed: Observations, records: Records, kinds: Array, tickets: Ar
     starts = records.slot(records.example[kinds[picks]], tickets[picks])
     ends = np.sort(starts + records.size[records.example[kinds[picks]]])
     slots = records.slot(in_run, own_tickets)
-    is_open = np.searchsorted(np.sort(starts), slots + records.size[in_run]) == np.searchsorted(
-        ends, slots, "right"
-    )
+    started = np.searchsorted(np.sort(starts), slots + records.size[in_run])
+    is_open = started == np.searchsorted(ends, slots, "right")  # all that start before its end have ended
     shown = is_open if is_open.any() else is_lost[records.kind[in_run]]
-    return _refusal(
-        observed, records, "what a thread writes is in no slot", in_run[shown], own_tickets[shown]
-    )
+    why = "what a thread writes is in no slot"
+    return _refusal(observed, records, why, in_run[shown], own_tickets[shown])
 
 
 def _refusal(observed: Observations, records: Records, why: str, which: Array, tickets: Array) -> NoOrder:
@@ -210,9 +210,8 @@ def _is_plain(observed: Observations, sites: Sequence[Site]) -> bool:
             return False
         if site.address != {(observed.counter, Role.LINEAR)} or site.value:
             return False
-        is_one_ticket = formulas.roots(formulas.tests(store)) <= formulas.roots(
-            (store.view.offset, *store.index)
-        )
+        address = (store.view.offset, *store.index)
+        is_one_ticket = formulas.roots(formulas.tests(store)) <= formulas.roots(address)
         if not is_one_ticket or not threads.has_fair_guards(store):
             return False
         tests.add(frozenset(map(formulas.number, formulas.tests(store))))
@@ -222,9 +221,8 @@ def _is_plain(observed: Observations, sites: Sequence[Site]) -> bool:
 def _have_one_shape(records: Records) -> bool:
     """Whether all the events of a chain have records, which go to the same addresses for one ticket."""
     chains = records.chains
-    shapes = np.add.reduceat(
-        hashed(records.output, records.fields.base, records.fields.stride), records.first
-    )
+    addresses = hashed(records.output, records.fields.base, records.fields.stride)
+    shapes = np.add.reduceat(addresses, records.first)
     chain = np.unique(records.chain, return_inverse=True)[1]
     counts = np.bincount(records.chain, minlength=chains.count)[records.chain]
     if (shapes != shapes[first_of(chain, chain.max() + 1)][chain]).any():

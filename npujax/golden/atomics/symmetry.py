@@ -17,7 +17,7 @@ from npujax.kernel import ir
 
 
 def broken_count(observed: Observations) -> NoOrder | None:
-    """Return that an output has some value more often than any order can give it, if one has."""
+    """Return a refusal if an output has some value more often than any order can give it."""
     for output in dict.fromkeys(site.output for site in observed.sites):
         sites = [site for site in observed.sites if site.output == output]
         stores = [site.statement for site in sites if isinstance(site.statement, ir.Store)]
@@ -36,7 +36,10 @@ def _surplus(given: tuple[Array, ...], possible: tuple[Array, ...]) -> Array:
 
 
 def _moved_values(observed: Observations, sites: list[Site]) -> NoOrder | None:
-    """If the order decides only where values go, then each changed element needs a write of its own."""
+    """Return a refusal if more elements have changed to a value than there are writes of it.
+
+    This holds where the order decides only where values go.
+    """
     if any(site.value or site.guards or not is_exact(observed, site) for site in sites):
         return None
     site = sites[0]
@@ -50,7 +53,10 @@ def _moved_values(observed: Observations, sites: list[Site]) -> NoOrder | None:
 
 
 def _shared_values(observed: Observations, sites: list[Site], stores: list[ir.Store]) -> NoOrder | None:
-    """If each event sets its own element to one function of its old value, an order only shuffles those."""
+    """Return a refusal if the device's values are no shuffle of the run's.
+
+    This holds where each event sets its own element to one function of its old value.
+    """
     chains = observed.chains
     if not chains.are_alike.all() or not _are_impersonal(observed, sites, stores):
         return None
@@ -65,9 +71,8 @@ def _shared_values(observed: Observations, sites: list[Site], stores: list[ir.St
     in_run = np.concatenate([observed.writes(each).event for each in sites])
     is_left = np.bincount(in_run, minlength=len(chains)) == 0
     initial = keys_of(observed.initial(site.output)[element])
-    if (initial != initial[chains.first][chains.chain])[
-        any_in(chains.chain, is_left, chains.count)[chains.chain]
-    ].any():
+    may_be_left = any_in(chains.chain, is_left, chains.count)[chains.chain]
+    if (may_be_left & (initial != initial[chains.first][chains.chain])).any():
         return None
     ours = keys_of(observed.run.trace.outputs[site.output].ravel()[element])
     is_surplus = _surplus((chains.chain, keys_of(site.device[element])), (chains.chain, ours))
@@ -116,10 +121,8 @@ def fixed_elements(observed: Observations) -> dict[int, Array]:
         for site in sites:
             # Each element must get the same values, in the same order, from every event.
             writes = observed.writes(site, probe)
-            if np.unique(writes.event).size < len(
-                chains
-            ):  # then the run cannot show for which tickets it acts
-                return {}
+            if np.unique(writes.event).size < len(chains):
+                return {}  # the run cannot show for which tickets it acts
             write = numbered(writes.element, occurrence(writes.event, writes.element), keys_of(writes.value))
             is_fixed[writes.element[np.bincount(write)[write] != len(chains)]] = False
         fixed[output] = is_fixed
@@ -127,6 +130,7 @@ def fixed_elements(observed: Observations) -> dict[int, Array]:
 
 
 def _only_the_last_acts(observed: Observations) -> bool:
+    """Whether each block takes one ticket, and only the block with the last one writes anything after it."""
     dependence = observed.dependence
     chains = observed.chains
     counter = observed.counter
@@ -136,9 +140,8 @@ def _only_the_last_acts(observed: Observations) -> bool:
         return False
     trace = observed.run.trace
     blocks = Peers(dependence, are_blocks=True)
-    if occurrence(chains.lane // trace.width).any() or any(
-        map(blocks.has_personal_guards, dependence.atomics[counter])
-    ):
+    has_repeated_block = occurrence(chains.lane // trace.width).any()
+    if has_repeated_block or any(map(blocks.has_personal_guards, dependence.atomics[counter])):
         return False
     guarded = [bool(dependence.of_guards(topic.statement)) for topic in trace.topics]
     for topic, is_guarded in zip(trace.topics, guarded, strict=True):

@@ -33,7 +33,7 @@ def read_values(observed: Observations, guess: Guess) -> NoOrder | None:
             _weigh_tests(observed, site, guess)
             has_tests = True
     if has_tests:
-        _order_records(observed, guess)
+        _order_extremes(observed, guess)
     return _read_finals(observed, guess)
 
 
@@ -57,6 +57,7 @@ def _lies_on_line(first: Writes, other: Writes, rate: float) -> Array:
 
 
 def _read_site(observed: Observations, site: Site, rate: float, guess: Guess) -> NoOrder | None:
+    """Add to the guess the old values that a site's stored values, which are linear in them, imply."""
     chains = observed.chains
     # The probe has the writes that a capacity keeps from the run, and no mark for "no room".
     writes = observed.writes(site, observed.first_probe)
@@ -79,9 +80,8 @@ def _read_site(observed: Observations, site: Site, rate: float, guess: Guess) ->
     differs = old != guess.old[writes.event]
     if is_certain and differs.any():
         why = "they come from one atomic, but show different old values"
-        return observed.no_order(
-            why, site.output, writes.element[np.isin(writes.event, writes.event[differs])]
-        )
+        is_affected = np.isin(writes.event, writes.event[differs])
+        return observed.no_order(why, site.output, writes.element[is_affected])
     return None
 
 
@@ -165,15 +165,15 @@ def _weigh_tests(observed: Observations, site: Site, guess: Guess) -> None:
         guess.lateness[any_in(writes.event, lacking, len(observed.chains))] += sign
 
 
-def _order_records(observed: Observations, guess: Guess) -> None:
-    """An early `max` or `min` is one that set a record, and records come in the order of their operands."""
+def _order_extremes(observed: Observations, guess: Guess) -> None:
+    """Order the early `max` and `min` events by operand, since each of those set a new extreme."""
     chains = observed.chains
     is_early = guess.lateness == least(chains.chain, guess.lateness, chains.count)[chains.chain]
-    is_record = chains.has_op("max", "min") & is_early
-    if is_record.any():
+    sets_extreme = chains.has_op("max", "min") & is_early
+    if sets_extreme.any():
         height = np.unique(chains.value, return_inverse=True)[1]
         height = np.where(chains.has_op("max"), height, -height)
-        guess.lateness[:] = numbered(guess.lateness, height * is_record)
+        guess.lateness[:] = numbered(guess.lateness, height * sets_extreme)
 
 
 def _read_finals(observed: Observations, guess: Guess) -> NoOrder | None:
@@ -188,9 +188,8 @@ def _read_finals(observed: Observations, guess: Guess) -> NoOrder | None:
     rows = trace.rows_on(observed.counter)
     rows = rows[trace.kind[rows] != Kind.READ]
     cell = chains.cell[chains.first]
-    is_final = greatest(trace.cell[rows], rows, device.size)[cell] == greatest(
-        chains.chain, chains.rows, chains.count
-    )
+    last_change = greatest(trace.cell[rows], rows, device.size)[cell]
+    is_final = last_change == greatest(chains.chain, chains.rows, chains.count)
     exchanges = is_final & chains.all_in_chain(chains.has_op("exch"))
     writers = np.flatnonzero(exchanges[chains.chain] & close(chains.value, device[chains.cell], chains.dtype))
     # Of several, take an exact one, then a late one, and then the one that the emulator ran last.

@@ -30,11 +30,11 @@ class Bound:
 
 
 class Ends(NamedTuple):
-    """What one run on intervals gives."""
+    """The low and high ends of each output, from one run on intervals."""
 
     lows: Sequence[Any]
     highs: Sequence[Any]
-    runs_needed: Any  # to see whether any decision is uncertain
+    runs_needed: Any  # how many runs it takes to see whether any decision is uncertain
     selects: Any  # whether a comparison, a sort or a maximum's position is among the decisions
 
     def bounds(self) -> list[Bound]:
@@ -44,7 +44,7 @@ class Ends(NamedTuple):
 
 
 def on_demand(work_out: Callable[[], Sequence[Bound] | None]) -> Callable[[int], Bound | None]:
-    """Return a look-up by output. Bounds are costly, so all are worked out at the first call, and once."""
+    """Return a function that gives an output's bound by number. All are worked out at its first call."""
     bounds = functools.cache(work_out)
 
     def bound(number: int) -> Bound | None:
@@ -64,8 +64,10 @@ def spanning(first: Bound, second: Bound) -> Bound:
 
 
 def _extended(end: Array, other: Array, is_beyond: Callable[[Array, Array], Array]) -> Array:
+    """Return `end`, moved out to `other` where that lies beyond it. A number also replaces a NaN."""
     positions = np.flatnonzero(numbers.bits(end) != numbers.bits(other))
-    old, new = end.ravel()[positions], other.ravel()[positions]
+    old = end.ravel()[positions]
+    new = other.ravel()[positions]
     with np.errstate(invalid="ignore"):
         moves = is_beyond(new, old) | ((old != old) & (new == new))
     if not moves.any():

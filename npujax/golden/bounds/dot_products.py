@@ -1,4 +1,7 @@
-"""Sums of 16-bit products, whose roundings would add up to more than a term if each took its worst sign."""
+"""Bounds a sum of 16-bit products tightly.
+
+Plain intervals would give each product's rounding its worst sign, and those add up to more than a whole term.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -34,11 +37,11 @@ def dot_product(
     numerics: Numerics,
     node: Node,
     product: Node,
-    held: Mapping[Value, jax.Array],
+    encoded: Mapping[Value, jax.Array],
     add_up: Callable[[jax.Array], jax.Array],
 ) -> jax.Array:
     """Return an interval that holds the sum of the products as they are, all rounded, or some rounded."""
-    exact = Interval.of(apply(numerics, "mul", F32, *(held[value] for value in product.inputs)))
+    exact = Interval.of(apply(numerics, "mul", F32, *(encoded[value] for value in product.inputs)))
     rounded = Interval(*(nearest(end, product.result.type.dtype) for end in exact))
     totals = hull(*Interval.of(add_up(exact.held)), *Interval.of(add_up(rounded.held)))
     errors = rounded.middle - exact.middle

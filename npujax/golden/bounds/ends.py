@@ -1,4 +1,4 @@
-"""Turns the held results of a run on intervals into the ends of its outputs."""
+"""Turns the encoded results of a run on intervals into the ends of its outputs."""
 
 from collections.abc import Sequence
 
@@ -14,13 +14,14 @@ from npujax.ops.intervals.values import Interval
 
 
 def ends_of(results: Sequence[jax.Array], dtypes: Sequence[DType], choice: Choice) -> Ends:
-    """However precisely a device computes, it rounds what it stores to the output's type."""
-    lows, highs = [], []
-    for held, dtype in zip(results, dtypes, strict=True):
+    """Return the ends in each output's type, to which even the most precise device rounds what it stores."""
+    lows = []
+    highs = []
+    for encoded, dtype in zip(results, dtypes, strict=True):
         if dtype.is_float:
-            low, high = (_stored(end, dtype) for end in Interval.of(held))
+            low, high = (_stored(end, dtype) for end in Interval.of(encoded))
         else:
-            low = high = held
+            low = high = encoded
         lows.append(low)
         highs.append(high)
     return Ends(lows, highs, jnp.int32(choice.runs_needed), jnp.bool_(choice.selects))

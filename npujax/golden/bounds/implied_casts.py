@@ -13,6 +13,7 @@ from npujax.ops.modes import Rounding
 
 
 def implied_casts(graph: Graph) -> set[Node]:
+    """Return the casts that end a statistic of a 16-bit array."""
     return {
         node
         for node in graph.nodes
@@ -31,20 +32,22 @@ def cast_source(node: Node | None) -> DType | None:
     return None
 
 
-def _maker(graph: Graph, value: Value) -> Node | None:
+def _producer(graph: Graph, value: Value) -> Node | None:
     return graph.producers.get(behind_reshapes(graph, value))
 
 
 def _is_statistic(graph: Graph, value: Value, narrow: DType) -> bool:
-    node = _maker(graph, value)
+    """Whether the value is a sum, mean, variance or deviation of an array that was widened from `narrow`."""
+    node = _producer(graph, value)
     for step in ("sqrt", "div"):  # of `std`, and of `mean` and `var`
         if node and ops_of(node) == [step] and all(not count.type.rank for count in node.inputs[1:]):
-            node = _maker(graph, node.inputs[0])
+            node = _producer(graph, node.inputs[0])
     if node is None or not is_float_sum(node):
         return False
-    terms = _maker(graph, node.inputs[0])
+    terms = _producer(graph, node.inputs[0])
     if terms and ops_of(terms) == ["mul"] and len(set(terms.inputs)) == 1:
-        deviations = _maker(graph, terms.inputs[0])
-        is_centred = deviations is not None and ops_of(deviations) == ["sub"]
-        terms = _maker(graph, deviations.inputs[0]) if deviations and is_centred else None
+        deviations = _producer(graph, terms.inputs[0])
+        if deviations is None or ops_of(deviations) != ["sub"]:
+            return False
+        terms = _producer(graph, deviations.inputs[0])
     return cast_source(terms) == narrow

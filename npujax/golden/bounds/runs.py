@@ -1,4 +1,7 @@
-"""Unites the runs of a program on intervals into one bound for each output."""
+"""Unites the runs of a program on intervals into one bound for each output.
+
+One run is enough unless a *decision*, such as a comparison or a cast to an integer, may go either way.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from npujax.golden.numbers import Array
 from npujax.ops.intervals.choices import ENDS
 
 # Runs are counted in elements of input and output, so that a large case takes few of them.
+# A run is in vain if it widens no bound.
 _ELEMENTS_IN_VAIN = 2**24
 _ELEMENTS_IN_ALL = 2**27
 _MOST_RUNS_IN_VAIN = 32
@@ -51,7 +55,7 @@ def _with_other_outcomes(
     patience = int(np.clip(_ELEMENTS_IN_VAIN // elements, 1, _MOST_RUNS_IN_VAIN))
     most = int(np.clip(_ELEMENTS_IN_ALL // elements, _FEWEST_RUNS, _MOST_RUNS))
     bounds = list(first)
-    last_news = [0] * len(bounds)
+    last_widened = [0] * len(bounds)  # for each bound, the number of the last run that widened it
     for number in range(1, most):
         ends = run(number, False)
         if ends is None:  # a device that decides so faults too, and a loop that never ends is slow to tell
@@ -60,17 +64,16 @@ def _with_other_outcomes(
             wider = _with_outcome(bounds[position], found, are_ranges[position])
             if wider is not bounds[position]:
                 bounds[position] = wider
-                last_news[position] = number
-        is_certain = not any(last_news) and number + 1 >= needed
-        if is_certain or number - max(last_news) >= patience:
+                last_widened[position] = number
+        is_certain = not any(last_widened) and number + 1 >= needed
+        if is_certain or number - max(last_widened) >= patience:
             break
-    return [
-        _with_unseen(bound) if news >= ENDS else bound for bound, news in zip(bounds, last_news, strict=True)
-    ]
+    pairs = zip(bounds, last_widened, strict=True)
+    return [_with_unseen(bound) if number >= ENDS else bound for bound, number in pairs]
 
 
 def _with_outcome(bound: Bound, found: Bound, is_range: bool) -> Bound:
-    """Return the same object if the run shows nothing new."""
+    """Return a bound that also allows what a run found, which is `bound` itself if it already does."""
     if is_range or numbers.dtype_of(bound.low).is_float:
         return spanning(bound, found)
     positions = np.flatnonzero(found.low != bound.low)
@@ -80,6 +83,7 @@ def _with_outcome(bound: Bound, found: Bound, is_range: bool) -> Bound:
 
 
 def _with_unseen(bound: Bound) -> Bound:
+    """Return the bound widened for the outcomes that the runs are likely to have missed."""
     dtype = numbers.dtype_of(bound.low)
     if dtype.kind == "bool":
         return bound

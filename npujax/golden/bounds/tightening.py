@@ -23,11 +23,15 @@ _INFLATED_WIDE = 3
 _INFLATED_INTEGERS = 4  # the width of a range of integers that no single tie explains
 _LEAST_ULPS = 2  # no bound is tightened to less, since the samples are rounded to the output's type
 _OF_THE_ROW = 4  # times the largest scatter in its row, for an element whose interval says nothing
-_PIECE = 1 << 18
+_CHUNK = 1 << 18  # elements at a time
 
 
 def tightened(bounds: Sequence[Bound], sample: Callable[[int], Ends | None]) -> list[Bound]:
-    """`sample` takes the number of a sample run, and gives None if that faults."""
+    """Return the bounds, with the inflated ones tightened.
+
+    `sample` takes the number of a sample run, and gives None if that faults. In a *coherent* sample an op
+    errs to one side in all its elements. In a *scattered* one each element errs in its own way.
+    """
     are_inflated = list(map(_is_inflated, bounds))
     if not any(are_inflated):
         return list(bounds)
@@ -59,6 +63,7 @@ def _is_inflated(bound: Bound) -> bool:
 
 
 def _spanned(runs: Iterable[Ends | None]) -> list[Bound] | None:
+    """Return for each output the range of its values over these runs, or None if one faults."""
     spans: list[Bound] = []
     for ends in runs:
         if ends is None:
@@ -70,15 +75,16 @@ def _spanned(runs: Iterable[Ends | None]) -> list[Bound] | None:
 def _tightened(bound: Bound, coherent: Bound, scattered: Bound) -> Bound:
     width = magnitudes.row_length(bound.low.shape)
     ends = [end.reshape(-1, width) for each in (bound, coherent, scattered) for end in (each.low, each.high)]
-    step = max(_PIECE // width, 1)
-    pieces = [slice(start, start + step) for start in range(0, len(ends[0]), step)]
-    shares = np.concatenate([_shares([end[rows] for end in ends]) for rows in pieces])
+    step = max(_CHUNK // width, 1)
+    chunks = [slice(start, start + step) for start in range(0, len(ends[0]), step)]
+    shares = np.concatenate([_shares([end[rows] for end in ends]) for rows in chunks])
     # A row may hang on one sum, whose samples all fell to one side by chance. Then the other rows tell.
     shares = np.maximum(shares, np.median(shares, axis=0))
     # The range of a few samples shows about two standard deviations, and less where a row has few elements.
     margin = 2 + 8 / width**0.75
-    low, high = ends[0].copy(), ends[1].copy()
-    for rows in pieces:
+    low = ends[0].copy()
+    high = ends[1].copy()
+    for rows in chunks:
         low[rows], high[rows] = _narrowed([end[rows] for end in ends], shares[rows], margin)
     return Bound(low.reshape(bound.low.shape), high.reshape(bound.high.shape), bound.others)
 
@@ -97,6 +103,7 @@ def _shares(ends: Sequence[Array]) -> Array:
 
 
 def _narrowed(ends: Sequence[Array], shares: Array, margin: float) -> tuple[Array, Array]:
+    """Return the new ends of some rows, given those of the bound, the coherent and the scattered runs."""
     dtype = numbers.dtype_of(ends[0])
     low, high, coherent_low, coherent_high, least, most = map(numbers.wide, ends)
     of_interval, of_value = np.split(shares, 2, axis=1)

@@ -1,4 +1,7 @@
-"""Tries causes, and keeps those that reproduce the device's values."""
+"""Tries hypotheses and patterns, and keeps as *causes* those that reproduce the device's values.
+
+A hypothesis needs a run of the program, and a pattern only the arrays.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,10 @@ from npujax.golden.numbers import Array
 
 _FAR = 8  # ULP: beyond this, a difference is no mere rounding
 _RIGHT = 0.9  # of the changes that a cause predicts, the device must show this share
-_CLOSE, _ROUGH = 1 / 256, 1 / 16  # of a predicted change, by which the device may miss it
-_CONVINCING_BITS = 10
+# The share of a predicted change by which the device may miss it, in a `near` and in a `rough` match.
+_CLOSE = 1 / 256
+_ROUGH = 1 / 16
+_CONVINCING_BITS = 10  # of agreement, which chance gives once in a thousand times
 _FEW = 10  # a cause that reproduces fewer elements is tentative
 _SAMPLE = 1 << 16  # positions on which a pattern or a run is first tried
 _GLANCE = 512  # of a run's predictions among those, the most that are looked at
@@ -40,12 +45,13 @@ class Cause:
 
 
 def _unequal(a: Array, b: Array) -> Array:
-    """As `differ`, but blind to the sign of zero."""
+    """Return where the arrays differ, but for the sign of zero."""
     with np.errstate(invalid="ignore"):
         return numbers.differ(a, b) & (a != b)
 
 
 def is_far(values: Array, base: Array) -> Array:
+    """Return where `values` differ from `base` by more than a rounding."""
     far = numbers.differ(values, base)
     if numbers.dtype_of(values).is_float and far.any():
         at = np.flatnonzero(far)
@@ -54,7 +60,7 @@ def is_far(values: Array, base: Array) -> Array:
 
 
 def _is_near(values: Array, base: Array, actual: Array, slack: float = _CLOSE) -> Array:
-    """Say where the device gives `values`, if the ops after the cause may round otherwise on it."""
+    """Return where the device gives `values`, allowing for other roundings in the ops after the cause."""
     if not numbers.dtype_of(values).is_float:
         return values == actual
     close = numbers.distance(values, actual) < slack * numbers.distance(values, base)
@@ -104,20 +110,24 @@ class Inquiry:
     def accept(
         self, code: str, text: str, explained: Array, *, of: Array | None = None, is_certain: bool = False
     ) -> bool:
-        """Keep a cause that gives the mask `explained`, unless that is too little of what is left."""
+        """Keep a cause that reproduces the mask `explained`, if it is convincing. Return whether it was kept.
+
+        `of` is the mask of what it has to explain, by default all that is still open.
+        """
         left = self.open if of is None else of
         gained = numbers.count_both(explained, left)
         wrong = numbers.count_both(explained, self.wrong)
         if not gained or (self.only_wrong and not wrong):
             return False
-        sample = numbers.first_shared(explained, left, _CONVINCING_BITS * 4)
-        apart = numbers.ulps_apart(self.actual.flat[sample], self.base.flat[sample])
-        evidence = np.inf if is_certain else float(np.log2(1 + np.clip(2 * apart, 1, 2.0**12)).sum())
-        is_weak = evidence < _CONVINCING_BITS
-        # A few elements will do only if they are most of those that are left, or all the wrong ones.
-        if not wrong or wrong < np.count_nonzero(self.wrong):
+        bits = np.inf if is_certain else self._bits_of_agreement(explained, left)
+        is_weak = bits < _CONVINCING_BITS
+        covers_all_wrong = wrong > 0 and wrong >= np.count_nonzero(self.wrong)
+        if not covers_all_wrong:
+            # Then a few elements will do only if they are all the differences, or most of those left.
+            if is_weak and gained < self.count:
+                return False
             is_minor = 2 * gained < np.count_nonzero(left)
-            if gained < self.count if is_weak else is_minor and evidence < 4 * _CONVINCING_BITS:
+            if not is_weak and is_minor and bits < 4 * _CONVINCING_BITS:
                 return False
         count = numbers.count_both(explained, self.differing)
         is_tentative = not is_certain and (is_weak or count < _FEW)
@@ -127,6 +137,12 @@ class Inquiry:
             self.magnifiable[explained] = False
         return True
 
+    def _bits_of_agreement(self, explained: Array, left: Array) -> float:
+        """Return how unlikely it is to hit the first of these elements by chance. A far one says more."""
+        sample = numbers.first_shared(explained, left, _CONVINCING_BITS * 4)
+        apart = numbers.ulps_apart(self.actual.flat[sample], self.base.flat[sample])
+        return float(np.log2(1 + np.clip(2 * apart, 1, 2.0**12)).sum())
+
     def try_values(
         self,
         code: str,
@@ -135,7 +151,10 @@ class Inquiry:
         match: Match = "bits",
         change: Callable[[Array], Array] | None = None,
     ) -> bool:
-        """Try a whole output. `change` is applied to it a piece at a time, which saves a large array."""
+        """Keep a cause if the whole output that it predicts fits the device's. Return whether it was kept.
+
+        `change` is applied to `values` a chunk at a time, which saves a large array.
+        """
         if values.shape != self.actual.shape or (not change and values.dtype != self.actual.dtype):
             return False
         if match == "rough" and self.try_values(code, text, values, "bits", change):
@@ -159,7 +178,7 @@ class Inquiry:
         return hits > 0 and hits >= _RIGHT * predictions and self.accept(code, text, explained)
 
     def _is_promising(self, values: Array, match: Match, change: Callable[[Array], Array] | None) -> bool:
-        """Refute most runs cheaply, on a sample of the elements that they change."""
+        """Whether a sample of the elements that a run changes fits the device. Few runs pass this."""
         at = self._sample
         arrays = (values, self.base, self.actual, self.blank)
         x, base, actual, blank = (each.reshape(-1)[at] for each in arrays)
@@ -172,6 +191,7 @@ class Inquiry:
         return int(np.count_nonzero(predicted & ~right)) <= max(int(np.count_nonzero(right)), _FEW)
 
     def try_zeros(self) -> None:
+        """Explain the differences that are only in the sign of a zero."""
         zeros = numbers.map_chunks(lambda a, g: (a == 0) & (g == 0), self.actual, self.base)
         self.accept("zero-sign", "zeros have the other sign", zeros, is_certain=True)
 
@@ -180,15 +200,18 @@ class Inquiry:
         return numbers.map_chunks(is_far, self.actual, self.base) & self.magnifiable
 
     def reached_by(self, values: Array) -> Array:
+        """Return where a run predicts a large change, and the device shows it."""
         return numbers.map_chunks(lambda *parts: _outcome("near", *parts)[1], values, self.base, self.actual)
 
     def try_patterns(self, patterns: Callable[[Array, Array, Array], Iterable[Pattern]]) -> None:
-        """These causes predict no place, so they must give nearly all of the wrong elements.
+        """Keep the first pattern that gives nearly all wrong elements. A pattern predicts no place.
 
         `patterns` takes the device's values, the golden's, and the positions of some wrong elements.
         """
         sample = numbers.first_shared(self.wrong, self.open, _SAMPLE)
-        for pattern in patterns(self.actual, self.base, sample) if sample.size else ():
+        if not sample.size:
+            return
+        for pattern in patterns(self.actual, self.base, sample):
             if np.mean(self._fits(pattern, sample)) < _RIGHT:
                 continue
             explained = np.zeros(self.open.size, bool)
@@ -199,11 +222,12 @@ class Inquiry:
                 return
 
     def _fits(self, pattern: Pattern, positions: Array) -> Array:
-        held, guessed = self.actual.reshape(-1)[positions], pattern.values_at(positions)
+        actual = self.actual.reshape(-1)[positions]
+        predicted = pattern.values_at(positions)
         if pattern.is_rough:
             base = self.base.reshape(-1)[positions]
-            return is_far(guessed, base) & _is_near(guessed, base, held, _ROUGH)
-        return ~_unequal(guessed, held)
+            return is_far(predicted, base) & _is_near(predicted, base, actual, _ROUGH)
+        return ~_unequal(predicted, actual)
 
 
 def run_causes(hypotheses: Iterable[Hypothesis], inquiries: dict[int, Inquiry]) -> list[Hypothesis]:
@@ -220,7 +244,7 @@ def run_causes(hypotheses: Iterable[Hypothesis], inquiries: dict[int, Inquiry]) 
 
 
 def run_magnifiers(hypotheses: Iterable[Hypothesis], inquiries: dict[int, Inquiry]) -> list[Hypothesis]:
-    """Return the hypotheses that fit: some run must give each of half of an output's large differences."""
+    """Return the magnifiers that fit: their runs together must give half of an output's large differences."""
     fitting = []
     large = {number: each.large() for number, each in inquiries.items()}
     for hypothesis in _while_open(hypotheses, lambda: any(mask.any() for mask in large.values())):
@@ -239,7 +263,7 @@ def run_magnifiers(hypotheses: Iterable[Hypothesis], inquiries: dict[int, Inquir
 
 
 def _while_open(hypotheses: Iterable[Hypothesis], is_open: Callable[[], bool]) -> Iterator[Hypothesis]:
-    """Making the next hypothesis can be costly, so ask first whether one is needed."""
+    """Yield hypotheses while one is needed. That is asked first, since making the next can be costly."""
     remaining = iter(hypotheses)
     while is_open():
         hypothesis = next(remaining, None)
@@ -249,6 +273,7 @@ def _while_open(hypotheses: Iterable[Hypothesis], is_open: Callable[[], bool]) -
 
 
 def _runs(hypothesis: Hypothesis) -> Iterator[Outputs]:
+    """Yield the outputs of each run, until one faults."""
     try:
         for run in hypothesis.runs:
             yield run()

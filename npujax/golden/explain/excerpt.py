@@ -106,7 +106,10 @@ def excerpt_of(
     results = [(value.type.dtype.numpy, sized.shape(value)) for value in sized.fused.graph.results]
     if largest < _LEAST_SAVING * _ELEMENTS or results != [(x.dtype, x.shape) for x in base]:
         return None
-    candidates = sorted(rows.independent_axes(graph), key=lambda each: -base[0].shape[each[graph.results[0]]])
+    shapes = {
+        value: x.shape for value, x in zip((*graph.args, *graph.results), (*arrays, *base), strict=True)
+    }
+    candidates = sorted(rows.row_axes(graph, shapes), key=lambda each: -base[0].shape[each[graph.results[0]]])
     for places in candidates:
         result_axes = [places[value] for value in graph.results]
         total = base[0].shape[result_axes[0]]

@@ -40,7 +40,8 @@ class Judged:
     @cached_property
     def golden(self) -> Array:
         """The golden in the device's type."""
-        golden, dtype = self.output.array, numbers.dtype_of(self.actual)
+        golden = self.output.array
+        dtype = numbers.dtype_of(self.actual)
         if golden.dtype == dtype.numpy:
             return golden
         narrow = numbers.map_chunks(lambda x: numbers.narrowed(x, dtype), golden, dtype=dtype.numpy)
@@ -52,19 +53,21 @@ class Judged:
         return self.beside is not None
 
     @cached_property
-    def spoiled(self) -> Array:
-        """What a pass may conceal. Small values stay within an absolute tolerance even if they are lost."""
+    def badly_wrong(self) -> Array:
+        """A flat mask of what a pass may conceal: a small value that is lost still meets a tolerance."""
 
-        def is_spoiled(actual: Array, golden: Array, against: Array, outside: Array) -> Array:
+        def is_badly_wrong(actual: Array, golden: Array, against: Array, outside: Array) -> Array:
             if self.verdict.errors.outside:
                 outside = (outside & numbers.differ(actual, golden)) | is_far(actual, golden)
             return np.asarray(outside | (_is_lost(actual, golden) & _is_lost(actual, against)))
 
-        return numbers.map_chunks(is_spoiled, self.actual, self.golden, self.against, self.verdict.outside)
+        return numbers.map_chunks(
+            is_badly_wrong, self.actual, self.golden, self.against, self.verdict.outside
+        )
 
 
 def _is_lost(actual: Array, golden: Array) -> Array:
-    """Zero in place of a value, or further from it than rounding takes even a long sum."""
+    """Return where a value has become zero, or is further off than rounding takes even a long sum."""
     if not numbers.dtype_of(actual).is_float:
         return np.zeros(actual.shape, bool)
     lost = numbers.distance(actual, golden) > _LOST * np.abs(numbers.wide(golden))
@@ -73,9 +76,9 @@ def _is_lost(actual: Array, golden: Array) -> Array:
     return lost
 
 
-def _is_mute(spoiled: Array, golden: Array, against: Array) -> Array:
-    """Where the golden is zero, or mere rounding noise, a lost value does not show."""
-    return np.asarray(~spoiled & ((golden == 0) | _is_lost(golden, against)))
+def _cannot_tell(badly_wrong: Array, golden: Array, against: Array) -> Array:
+    """Return where a lost value would not show, as the golden is zero or mere rounding noise."""
+    return np.asarray(~badly_wrong & ((golden == 0) | _is_lost(golden, against)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,15 +119,17 @@ class Explanation:
     notes: Sequence[str] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        facts = dataclasses.asdict(dataclasses.replace(self, masks=None))  # type: ignore[arg-type]
-        del facts["masks"]
-        facts["causes"] = [dataclasses.asdict(cause) | {"share": cause.share} for cause in self.causes]
-        return facts | {"histogram": {"at_most_ulps": ULP_EDGES, "counts": self.histogram}}
+        fields = dataclasses.asdict(dataclasses.replace(self, masks=None))  # type: ignore[arg-type]
+        del fields["masks"]
+        fields["causes"] = [dataclasses.asdict(cause) | {"share": cause.share} for cause in self.causes]
+        return fields | {"histogram": {"at_most_ulps": ULP_EDGES, "counts": self.histogram}}
 
 
 def located(judged: Judged, case: Case) -> Explanation:
-    """Return all of an explanation that needs no run."""
-    output, number, itemsize = judged.output, judged.number, judged.actual.itemsize
+    """Return the part of an explanation that needs no run: what is wrong, and where."""
+    output = judged.output
+    number = judged.number
+    itemsize = judged.actual.itemsize
     # A cell that the kernel reads before it writes does not start as the prefill.
     has_prefill = number is None or uncleared.start_of(case, number) is None
     masks, inherent = _masks(judged, has_prefill)
@@ -164,11 +169,11 @@ def _masks(judged: Judged, has_prefill: bool) -> tuple[Masks, int]:
 
 
 def _misses_of_the_device(judged: Judged, differing: Array) -> Array:
+    """Return the elements that miss the standard, less those whose error is the golden's own."""
     missed = judged.verdict.outside & differing
     if judged.against is not judged.output.array:
-        for _, (part, a, g, reference) in numbers.chunks(
-            missed, judged.actual, judged.golden, judged.against
-        ):
+        chunks = numbers.chunks(missed, judged.actual, judged.golden, judged.against)
+        for _, (part, a, g, reference) in chunks:
             at = np.flatnonzero(part)
             own_error = numbers.distance(g[at], reference[at])
             is_inherent = numbers.distance(a[at], g[at]) < _NEGLIGIBLE * own_error
@@ -177,15 +182,17 @@ def _misses_of_the_device(judged: Judged, differing: Array) -> Array:
 
 
 def _hidden_places(judged: Judged) -> list[Place]:
-    if not judged.verdict.passed or judged.is_by_rounding or not judged.spoiled.any():
+    """Return the places that are full of badly wrong values, though a vendor's standard passes them."""
+    if not judged.verdict.passed or judged.is_by_rounding or not judged.badly_wrong.any():
         return []
-    mute = numbers.map_chunks(_is_mute, judged.spoiled, judged.golden, judged.against)
-    return filled_places(judged.spoiled, mute, judged.output, judged.actual.itemsize)
+    ignored = numbers.map_chunks(_cannot_tell, judged.badly_wrong, judged.golden, judged.against)
+    return filled_places(judged.badly_wrong, ignored, judged.output, judged.actual.itemsize)
 
 
 def _spread(judged: Judged, masks: Masks) -> tuple[list[int], list[Element]]:
     """Return the histogram, and the worst elements: of the wrong ones if there are any."""
-    histogram, worst = np.zeros(len(ULP_EDGES) + 2, np.int64), np.zeros((2, 0))
+    histogram = np.zeros(len(ULP_EDGES) + 2, np.int64)
+    worst = np.zeros((2, 0))  # the errors in ULP, largest first, and below them their positions
     among = next((mask for mask in (masks.wrong, masks.never_written) if mask.any()), masks.differing)
     for start, (a, g, chosen) in numbers.chunks(judged.actual, judged.against, among):
         if a.dtype == g.dtype and np.array_equal(numbers.bits(a), numbers.bits(g)):
@@ -195,7 +202,8 @@ def _spread(judged: Judged, masks: Masks) -> tuple[list[int], list[Element]]:
         histogram += _binned(apart)
         if not chosen.any():
             continue
-        positions = np.flatnonzero(chosen & (apart > (worst[0, -1] if worst.shape[1] == _WORST else -1)))
+        to_beat = worst[0, -1] if worst.shape[1] == _WORST else -1
+        positions = np.flatnonzero(chosen & (apart > to_beat))
         worst = np.concatenate([worst, [apart[positions], start + positions]], axis=1)
         worst = worst[:, np.argsort(-worst[0], kind="stable")[:_WORST]]
 
@@ -209,7 +217,7 @@ def _spread(judged: Judged, masks: Masks) -> tuple[list[int], list[Element]]:
 
 
 def _binned(apart: Array) -> Array:
-    """Most errors are small, so a few comparisons settle it sooner than a search for each element."""
+    """Return the histogram of errors in ULP. Most are small, so a few comparisons beat a search for each."""
     beyond = np.zeros(len(ULP_EDGES) + 1, np.int64)
     for number, edge in enumerate((*ULP_EDGES, np.finfo(np.float64).max)):
         beyond[number] = np.count_nonzero(apart > edge)

@@ -1,4 +1,4 @@
-"""Faults of type that a device's version of a graph may have: in its casts, and in its accumulators."""
+"""Makes the hypotheses that a device's version of a graph has a wrong type, in a cast or an accumulator."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from npujax.golden.explain import hypotheses
 from npujax.golden.explain.accumulators import NARROW_TYPES, Accumulator, accumulators
 from npujax.golden.explain.hypotheses import Hypothesis, Outputs
 from npujax.golden.explain.orders import ORDERS, TREES
-from npujax.golden.graph_nodes import described, is_float_sum, is_plain_cast, ops_of
+from npujax.golden.graph_nodes import described, is_float_sum, is_plain_cast, is_sum, ops_of
 from npujax.golden.numbers import Array
 from npujax.graph import formula
 from npujax.graph.formula import Cast, Operand
@@ -29,16 +29,16 @@ _Adder = Callable[[Node, Sequence[Array]], Array]  # gives a sum's result from i
 def summed_outputs(graph: Graph) -> set[int]:
     """Return the numbers of the results that are sums, or sums that were only cast or scaled."""
 
-    def is_sum(value: Value) -> bool:
+    def is_summed(value: Value) -> bool:
         node = graph.producers.get(behind_reshapes(graph, value))
         while node and (is_plain_cast(node) or _only_scales(node) or _is_plain_store(node)):
             node = graph.producers.get(behind_reshapes(graph, node.inputs[0]))
         if node is None:
             return False
-        adds = node.attrs.get("combiners") in (("arith.addf",), ("arith.addi",))
-        return adds or node.op in (*MATMULS, "hfusion.histogram") or node.attrs.get("atomic_kind") == "add"
+        is_atomic_sum = node.attrs.get("atomic_kind") == "add"
+        return is_sum(node) or node.op in (*MATMULS, "hfusion.histogram") or is_atomic_sum
 
-    return {number for number, value in enumerate(graph.results) if is_sum(value)}
+    return {number for number, value in enumerate(graph.results) if is_summed(value)}
 
 
 def _only_scales(node: Node) -> bool:
@@ -55,12 +55,12 @@ def nan_casts(probe: Probe) -> Iterator[Hypothesis]:
         number = _operand_cast_to_integer(node)
         if number is not None and numbers.anywhere(np.isnan, probe.values[node.operands[number]]):
             text = hypotheses.NAN_CAST.format(described(node))
-            yield Hypothesis(
-                "nan-cast", text, [functools.partial(_with_other_nans, probe, node, number)], "places"
-            )
+            run = functools.partial(_with_other_nans, probe, node, number)
+            yield Hypothesis("nan-cast", text, [run], "places")
 
 
 def _operand_cast_to_integer(node: Node) -> int | None:
+    """Return the number of the float operand that the node casts to an integer, if it casts one."""
     expr = formula_of(node)
     for part in formula.walk(expr) if expr else ():
         if isinstance(part, Cast) and not part.dtype.is_float and part.dtype != BOOL:
@@ -71,6 +71,8 @@ def _operand_cast_to_integer(node: Node) -> int | None:
 
 
 def _with_other_nans(probe: Probe, cast: Node, number: int) -> Outputs:
+    """Run with a number in place of each NaN that reaches the cast, to show which outputs it changes."""
+
     def change(node: Node, operands: Sequence[Array]) -> Outputs | None:
         if node is not cast:
             return None
@@ -96,7 +98,8 @@ def dropped_casts(probe: Probe) -> Iterator[Hypothesis]:
 def _can_be_dropped(graph: Graph, node: Node) -> bool:
     if not is_plain_cast(node) or not graph.users[node.result]:
         return False
-    source, target = node.inputs[0].type.dtype, node.result.type.dtype
+    source = node.inputs[0].type.dtype
+    target = node.result.type.dtype
     if not source.is_float or not numbers.loses_digits(source, target):
         return False
     users = graph.users[node.result]
@@ -135,10 +138,10 @@ def narrow_accumulators(probe: Probe) -> Iterator[Hypothesis]:
         groups.insert(0, sums)
     for dtype in _likely_types(probe.graph):
         for group in groups:
-            who = described(group[0]) if len(group) == 1 else "each sum"
+            name = described(group[0]) if len(group) == 1 else "each sum"
             for words, adder in _adders(probe, group, dtype):
                 run = functools.partial(_summed_by, probe, dict.fromkeys(group, adder))
-                yield Hypothesis("accumulator", f"{who} {words}", [run], "rough")
+                yield Hypothesis("accumulator", f"{name} {words}", [run], "rough")
 
 
 def _is_wide_sum(node: Node) -> bool:
@@ -148,12 +151,13 @@ def _is_wide_sum(node: Node) -> bool:
 
 
 def _likely_types(graph: Graph) -> list[DType]:
-    """A graph that has one 16-bit type would hardly accumulate in the other."""
+    """Return the 16-bit types to try. A graph that has one of them would hardly accumulate in the other."""
     used = {value.type.dtype for value in graph.values()}
     return [dtype for dtype in NARROW_TYPES if dtype in used] or list(NARROW_TYPES)
 
 
 def _adders(probe: Probe, sums: Sequence[Node], dtype: DType) -> Iterator[tuple[str, _Adder]]:
+    """Yield each way to keep these sums in `dtype`, with its description."""
     terms = max(_terms(node, [probe.values[value] for value in node.operands])[1] for node in sums)
     results = max(probe.values[node.result].size for node in sums)
     split = probe.split(sums[0])
@@ -175,13 +179,17 @@ def _terms(node: Node, operands: Sequence[Array]) -> tuple[Callable[[slice], Arr
     left, right, result = MATMULS[node.op].split(" ")
     batch = "b" if "b" in result else ""
     # Bring both factors into the form of np.matmul. A vector becomes a matrix with one row or column.
-    a, b = (
-        np.einsum(f"{axes}->{''.join(axis for axis in order if axis in axes)}", x.astype(np.float32))
-        for x, axes, order in zip(operands, (left, right), (f"{batch}mk", f"{batch}kn"), strict=False)
-    )
+    a = _transposed(operands[0], left, f"{batch}mk")
+    b = _transposed(operands[1], right, f"{batch}kn")
     a = a if "m" in left else a[None]
     b = b if "n" in right else b[:, None]
     return (lambda part: (a[..., part] @ b[..., part, :]).reshape(operands[2].shape)), a.shape[-1]
+
+
+def _transposed(x: Array, axes: str, order: str) -> Array:
+    """Return `x` in float32, with its axes, which are named by letters, in the given order."""
+    wanted = "".join(axis for axis in order if axis in axes)
+    return np.einsum(f"{axes}->{wanted}", x.astype(np.float32))
 
 
 def _start(node: Node, operands: Sequence[Array]) -> Array:

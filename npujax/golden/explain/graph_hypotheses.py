@@ -1,19 +1,21 @@
-"""The causes to try on a graph, the most specific first. Those that cannot apply are left out."""
+"""Makes the hypotheses for a graph, the most specific first. Those that cannot apply are left out."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from npujax.diagnostics import plural
 from npujax.golden import numbers
 from npujax.golden.explain import graph_faults, hypotheses
 from npujax.golden.explain.hypotheses import MOST_SITES, Hypothesis, Outputs, hypothesis
 from npujax.golden.explain.orders import ORDERS
-from npujax.golden.graph_nodes import described, is_float_sum, ops_of
+from npujax.golden.graph_nodes import described, is_float_sum, is_sum, ops_of
 from npujax.golden.numbers import Array
 from npujax.golden.sensitivity import WHOLE_NUMBER_OPS
 from npujax.graph.formula import Apply, Cast, Expr
@@ -23,11 +25,13 @@ from npujax.graph.ops.row import Role
 from npujax.ops.chip import chip_of
 from npujax.ops.dtypes import BOOL
 from npujax.ops.modes import Overflow, Rounding
+from npujax.ops.sizes import ceil_div
 from npujax.options import Options
 from npujax.runtime.graphs.probe import Change, Probe
 from npujax.targets import KERNEL_TARGET, UB_ALIGNMENT
 
 Rerun = Callable[..., Outputs]  # the whole program, with other options
+_Variant = tuple[str, str, Change]  # a hypothesis's code and text, and how it evaluates the nodes
 
 
 def causes(probe: Probe, rerun: Rerun) -> Iterator[Hypothesis]:
@@ -41,37 +45,35 @@ def causes(probe: Probe, rerun: Rerun) -> Iterator[Hypothesis]:
     if options.saturate or any(numbers.anywhere(lambda part: ~np.isfinite(part), x) for x in narrow):
         yield hypotheses.saturation(rerun, options.saturate)
     has_subnormals = any(numbers.anywhere(numbers.is_subnormal, probe.values[value]) for value in floats)
-    changes = [
-        *(_flushes(probe) if has_subnormals else ()),
-        *_roundings(probe),
-        *_reciprocals(probe),
-        *_orders(probe),
-    ]
-    for code, text, change in changes:
+    flushes = _flushes(probe) if has_subnormals else ()
+    variants = [*flushes, *_roundings(probe), *_reciprocals(probe), *_orders(probe)]
+    for code, text, change in variants:
         yield hypothesis(code, text, probe.results, change)
     yield from graph_faults.dropped_casts(probe)
     yield from _losses(probe)
-    if sums := [node for node in probe.nodes if is_float_sum(node)]:
-        if options.deterministic:
-            text = "cores share a reduce, and add into its result (--no-deterministic)"
-            yield hypothesis("order", text, rerun, deterministic=False)
-        elif any((split := probe.split(node)) and split.cores > 1 for node in sums):
-            yield hypothesis(
-                "order", "one core does each reduce (--deterministic)", rerun, deterministic=True
-            )
-            for seed in range(4):
-                yield hypothesis(
-                    "order", f"cores add in another order (--order-seed {seed})", rerun, order_seed=seed
-                )
+    yield from _core_orders(probe, rerun)
     if options.mode == "compiled":
         yield hypothesis("source", "the ops run as written (--mode source)", rerun, mode="source")
     else:
         yield hypothesis("compiled", "the compiler's rewrites (--mode compiled)", rerun, mode="compiled")
-    for code, text, change in changes if can_fuse else ():
-        yield hypothesis(
-            f"contract+{code}", f"{hypotheses.FUSED}; and {text}", probe.results, change, contract=True
-        )
+    if can_fuse:
+        for code, text, change in variants:
+            both = f"{hypotheses.FUSED}; and {text}"
+            yield hypothesis(f"contract+{code}", both, probe.results, change, contract=True)
     yield from graph_faults.narrow_accumulators(probe)
+
+
+def _core_orders(probe: Probe, rerun: Rerun) -> Iterator[Hypothesis]:
+    """Yield hypotheses in which the cores share a sum in another way."""
+    sums = [node for node in probe.nodes if is_float_sum(node)]
+    if sums and probe.options.deterministic:
+        text = "cores share a reduce, and add into its result (--no-deterministic)"
+        yield hypothesis("order", text, rerun, deterministic=False)
+    elif any(split and split.cores > 1 for split in map(probe.split, sums)):
+        yield hypothesis("order", "one core does each reduce (--deterministic)", rerun, deterministic=True)
+        for seed in range(4):
+            text = f"cores add in another order (--order-seed {seed})"
+            yield hypothesis("order", text, rerun, order_seed=seed)
 
 
 def _flushed(x: Array) -> Array:
@@ -80,18 +82,17 @@ def _flushed(x: Array) -> Array:
     return numbers.map_chunks(numbers.flushed, x, dtype=x.dtype).reshape(x.shape)
 
 
-def _flushes(probe: Probe) -> Iterator[tuple[str, str, Change]]:
+def _flushes(probe: Probe) -> Iterator[_Variant]:
+    """Yield the variants in which subnormals are flushed to zero."""
     on_950 = chip_of(KERNEL_TARGET, Options(mode="compiled")).flushing_ops
 
     def flush(node: Node, operands: Sequence[Array], *, inputs: bool, only: frozenset[str]) -> Outputs | None:
         computes = ops_of(node) or role(node) is Role.REDUCE or _cast_in(formula_of(node))
         if not computes or (only and only.isdisjoint(ops_of(node))):
             return None
-        read = read_operands(node)
-        results = probe.evaluate(
-            node, [_flushed(x) if inputs and n in read else x for n, x in enumerate(operands)]
-        )
-        return list(map(_flushed, results))
+        flushed = read_operands(node) if inputs else ()
+        given = [_flushed(x) if number in flushed else x for number, x in enumerate(operands)]
+        return list(map(_flushed, probe.evaluate(node, given)))
 
     for where, inputs, only in (
         ("as operands and results of every op", True, frozenset[str]()),
@@ -102,44 +103,54 @@ def _flushes(probe: Probe) -> Iterator[tuple[str, str, Change]]:
 
 
 def _cast_in(expr: Expr | None) -> Cast | Apply | None:
-    """The outermost part that rounds in a mode of its own, or narrows an integer."""
+    """Return the outermost part that rounds a float in a mode of its own, or else that narrows an integer."""
+    if expr is None:
+        return None
     if isinstance(expr, Apply) and expr.name in WHOLE_NUMBER_OPS:
         return expr
     if isinstance(expr, Cast) and expr.dtype != BOOL:
         source = expr.args[0].dtype
-        if numbers.loses_digits(source, expr.dtype) or (
-            not expr.dtype.is_float and source.bits > expr.dtype.bits
-        ):
-            return _cast_in(expr.args[0]) or expr if not source.is_float else expr
-    return next(filter(None, map(_cast_in, expr.args)), None) if expr else None
+        is_narrower_integer = not expr.dtype.is_float and source.bits > expr.dtype.bits
+        if numbers.loses_digits(source, expr.dtype) or is_narrower_integer:
+            inner = None if source.is_float else _cast_in(expr.args[0])
+            return inner or expr
+    return next(filter(None, map(_cast_in, expr.args)), None)
 
 
 def _replaced(expr: Expr, old: Expr, new: Expr) -> Expr:
-    if expr == old or not expr.args:
-        return new if expr == old else expr
+    if expr == old:
+        return new
+    if not expr.args:
+        return expr
     args: Any = tuple(_replaced(arg, old, new) for arg in expr.args)
     return dataclasses.replace(expr, args=args)
 
 
-def _roundings(probe: Probe) -> Iterator[tuple[str, str, Change]]:
-    formulas = {
-        node: formula_of(node) for node in probe.nodes if role(node) in (Role.ELEMENTWISE, Role.STORE)
-    }
-    casts = {node: cast for node, expr in formulas.items() if (cast := _cast_in(expr)) and not node.body}
+def _roundings(probe: Probe) -> Iterator[_Variant]:
+    """Yield the variants in which one cast, or every cast, rounds or overflows in another mode."""
+    formulas: dict[Node, Expr] = {}
+    casts: dict[Node, Cast | Apply] = {}
+    for node in probe.nodes:
+        expr = formula_of(node) if role(node) in (Role.ELEMENTWISE, Role.STORE) and not node.body else None
+        cast = _cast_in(expr)
+        if expr and cast:
+            formulas[node] = expr
+            casts[node] = cast
 
     def change(others: dict[Node, Expr]) -> Change:
-        wholes = {node: expr for node in others if (expr := formulas[node])}
-        return _with_formulas(probe, {n: _replaced(expr, casts[n], others[n]) for n, expr in wholes.items()})
+        changed = {node: _replaced(formulas[node], casts[node], other) for node, other in others.items()}
+        return _with_formulas(probe, changed)
 
-    groups = [[node] for node in list(casts)[-MOST_SITES:]] + [list(casts)] * (len(casts) > 1)
+    groups = [[node] for node in list(casts)[-MOST_SITES:]]
+    if len(casts) > 1:
+        groups.append(list(casts))
     for rounding, words in hypotheses.ROUNDINGS.items():
         for group in groups:
-            others = {
-                node: other for node in group if (other := _rounded(casts[node], rounding)) != casts[node]
-            }
+            rounded = {node: _rounded(casts[node], rounding) for node in group}
+            others = {node: other for node, other in rounded.items() if other != casts[node]}
             if others:
-                who = described(group[0]) if len(group) == 1 else "every cast"
-                yield "rounding", f"{who} rounds {words}", change(others)
+                name = described(group[0]) if len(group) == 1 else "every cast"
+                yield "rounding", f"{name} rounds {words}", change(others)
     for node, cast in list(casts.items())[-MOST_SITES:]:
         if isinstance(cast, Cast) and not cast.dtype.is_float:
             wraps = cast.overflow == Overflow.WRAP
@@ -151,21 +162,19 @@ def _roundings(probe: Probe) -> Iterator[tuple[str, str, Change]]:
 def _rounded(cast: Cast | Apply, rounding: Rounding) -> Expr:
     if isinstance(cast, Apply):
         return dataclasses.replace(cast, name=WHOLE_NUMBER_OPS.get(rounding, cast.name))
-    return (
-        dataclasses.replace(cast, rounding=rounding)
-        if numbers.loses_digits(cast.args[0].dtype, cast.dtype)
-        else cast
-    )
+    if numbers.loses_digits(cast.args[0].dtype, cast.dtype):
+        return dataclasses.replace(cast, rounding=rounding)
+    return cast
 
 
-def _reciprocals(probe: Probe) -> Iterator[tuple[str, str, Change]]:
+def _reciprocals(probe: Probe) -> Iterator[_Variant]:
+    """Yield the variants in which a division is a multiplication by the reciprocal."""
     products: dict[Node, Expr] = {}
     for node in probe.nodes:
         expr = formula_of(node) if role(node) is Role.ELEMENTWISE and not node.body else None
         if isinstance(expr, Apply) and expr.name == "div" and expr.dtype.is_float:
-            products[node] = Apply(
-                "mul", expr.dtype, (expr.args[0], Apply("reciprocal", expr.dtype, expr.args[1:]))
-            )
+            dividend, divisor = expr.args
+            products[node] = Apply("mul", expr.dtype, (dividend, Apply("reciprocal", expr.dtype, (divisor,))))
     by_scalar = [node for node in products if not node.inputs[-1].type.rank]
     if 0 < len(by_scalar) < len(products):
         text = hypotheses.RECIPROCAL.replace("a division", "a division by a scalar")
@@ -178,7 +187,8 @@ def _with_formulas(probe: Probe, formulas: dict[Node, Expr]) -> Change:
     return lambda node, operands: probe.evaluate(node, operands, formulas[node]) if node in formulas else None
 
 
-def _orders(probe: Probe) -> Iterator[tuple[str, str, Change]]:
+def _orders(probe: Probe) -> Iterator[_Variant]:
+    """Yield the variants in which the sums add their terms in another order."""
     sums = [node for node in probe.nodes if is_float_sum(node) and probe.values[node.inputs[0]].size]
 
     def add_up(node: Node, operands: Sequence[Array], order: Callable[..., Array] | None) -> Outputs | None:
@@ -192,40 +202,44 @@ def _orders(probe: Probe) -> Iterator[tuple[str, str, Change]]:
         return [numbers.narrowed(np.asarray(total), node.result.type.dtype)]
 
     if sums:
-        who = f"{described(sums[0])} adds" if len(sums) == 1 else "the sums add"
+        name = f"{described(sums[0])} adds" if len(sums) == 1 else "the sums add"
         unsplit = {"the whole axis in one tile": None} if any(map(probe.split, sums)) else {}
         for words, order in {**ORDERS, **unsplit}.items():
-            yield "order", f"{who} {words}", functools.partial(add_up, order=order)
+            yield "order", f"{name} {words}", functools.partial(add_up, order=order)
 
 
 def _losses(probe: Probe) -> Iterator[Hypothesis]:
-    """A sum that lacks one core's part, one tile or the end of its axis."""
-    sums = [
-        node for node in probe.nodes if is_float_sum(node) or node.attrs.get("combiners") == ("arith.addi",)
-    ]
+    """Yield hypotheses in which a sum lacks one core's part, one tile or the end of its axis."""
+    sums = [node for node in probe.nodes if is_sum(node)]
     for node in sums[-MOST_SITES:]:
-        x, split = probe.values[node.inputs[0]], probe.split(node)
+        x = probe.values[node.inputs[0]]
+        split = probe.split(node)
         axis = split.axis if split else max(node.attrs["dimensions"])
-        for code, words, lost in _pieces(
-            x.shape[axis], x.itemsize, *((split.tile, split.cores) if split else ())
-        ):
+        scheduled_parts = _scheduled_parts(x.shape[axis], split.tile, split.cores) if split else ()
+        for code, words, lost in itertools.chain(scheduled_parts, _tails(x.shape[axis], x.itemsize)):
             text = f"{described(node)} leaves out {words} of axis {axis}"
-            run = functools.partial(_without, probe, node, axis, lost)
-            yield Hypothesis(code, text, [run], "near")
+            yield Hypothesis(code, text, [functools.partial(_without, probe, node, axis, lost)], "near")
 
 
-def _pieces(size: int, itemsize: int, tile: int = 0, cores: int = 1) -> Iterator[tuple[str, str, Array]]:
-    places = np.arange(size)
-    for core in range(min(cores, hypotheses.MOST_PARTS) if cores > 1 else 0):
-        yield "lost-atomic", f"core {core}'s part", places // tile % cores == core
-    count = -(-size // tile) if tile else 0
-    for number in list(dict.fromkeys([count - 1, *range(count)]))[
-        : hypotheses.MOST_PARTS if count > 1 else 0
-    ]:
-        yield "lost-part", f"tile {number}", places // tile == number
+def _scheduled_parts(size: int, tile: int, cores: int) -> Iterator[tuple[str, str, Array]]:
+    """Yield a code, a description and a mask for each core's part of an axis, and for each tile."""
+    if not tile:  # the axis is empty
+        return
+    tile_of = np.arange(size) // tile
+    if cores > 1:
+        for core in range(min(cores, hypotheses.MOST_PARTS)):
+            yield "lost-atomic", f"core {core}'s part", tile_of % cores == core
+    count = ceil_div(size, tile)
+    if count > 1:
+        for number in [count - 1, *range(count - 1)][: hypotheses.MOST_PARTS]:  # the last is the likeliest
+            yield "lost-part", f"tile {number}", tile_of == number
+
+
+def _tails(size: int, itemsize: int) -> Iterator[tuple[str, str, Array]]:
+    """Yield the same for the elements past the last whole 32 and 256 bytes, and for the last element."""
     for length in dict.fromkeys((size % (UB_ALIGNMENT // itemsize), size % (256 // itemsize), 1)):
         if 0 < length < size:
-            yield "lost-part", f"the last {length} element{'s' * (length > 1)}", places >= size - length
+            yield "lost-part", f"the last {plural(length, 'element')}", np.arange(size) >= size - length
 
 
 def _without(probe: Probe, reduce: Node, axis: int, lost: Array) -> Outputs:

@@ -1,4 +1,4 @@
-"""A possible cause of a mismatch, as a run that would give the device's values if it were the true one."""
+"""Defines a *hypothesis*: a possible cause of a mismatch, with a run that gives the values it leads to."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -37,8 +37,8 @@ NAN_STAND_IN = 100  # any number would do that every integer type holds, and tha
 
 @dataclass(frozen=True, eq=False)
 class Hypothesis:
-    code: str
-    text: str
+    code: str  # the kind of cause, as the JSON output names it
+    text: str  # the cause, as the summary states it
     runs: Sequence[Run]  # only a magnifier has several, and each element may come from any of them
     match: Match = "bits"
 
@@ -46,16 +46,19 @@ class Hypothesis:
 def hypothesis(
     code: str, text: str, run: Callable[..., Outputs], *arguments: object, **named: object
 ) -> Hypothesis:
+    """Return a hypothesis whose one run is `run` with these arguments, and which must match bit for bit."""
     return Hypothesis(code, text, [functools.partial(run, *arguments, **named)])
 
 
 def contraction(rerun: Callable[..., Outputs], is_on: bool) -> Hypothesis:
+    """Return the hypothesis that the device has the other setting of `contract`."""
     text = "multiplies and adds round apart (--no-contract)" if is_on else f"{FUSED} (--contract)"
     return hypothesis("contract", text, rerun, contract=not is_on)
 
 
 def saturation(rerun: Callable[..., Outputs], is_on: bool) -> Hypothesis:
-    text = (
-        "overflow to infinity (--no-saturate)" if is_on else "saturate in place of overflowing (--saturate)"
-    )
-    return hypothesis("saturate", f"floats {text}", rerun, saturate=not is_on)
+    """Return the hypothesis that the device has the other setting of `saturate`."""
+    text = "floats saturate in place of overflowing (--saturate)"
+    if is_on:
+        text = "floats overflow to infinity (--no-saturate)"
+    return hypothesis("saturate", text, rerun, saturate=not is_on)

@@ -14,6 +14,7 @@ def _running(x: Array) -> Array:
 
 
 def _grouped(x: Array, size: int) -> Array:
+    """Split the last axis into groups of `size`, padded with zeros."""
     padding = np.zeros((*x.shape[:-1], -x.shape[-1] % size), x.dtype)
     return np.concatenate([x, padding], -1).reshape(*x.shape[:-1], -1, size)
 
@@ -26,6 +27,8 @@ def _tree(x: Array) -> Array:
 
 
 def _along_rows(order: Callable[[Array], Array]) -> Callable[[Array, Sequence[int]], Array]:
+    """Return a function that sums any axes in an order that is defined for the last one."""
+
     def total(x: Array, axes: Sequence[int]) -> Array:
         kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
         return order(np.moveaxis(x, list(axes), range(-len(axes), 0)).reshape(*kept, -1))

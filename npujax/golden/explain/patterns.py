@@ -1,25 +1,31 @@
-"""Causes that show in the values alone, with no kernel to run. Each is a guess at the device's output."""
+"""Finds the causes that show in the device's values alone, with no kernel to run."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from npujax.diagnostics import plural
 from npujax.golden import numbers
-from npujax.golden.case import Input, Output
+from npujax.golden.case import Input, Output, TileMap
 from npujax.golden.explain.accumulators import NARROW_TYPES
 from npujax.golden.numbers import Array
 from npujax.ops.dtypes import DType
 
-_SAMPLES, _MOST_MATCHES, _REACH = 8, 1 << 16, 1 << 23
+_SAMPLES = 8  # wrong values that are looked for elsewhere in the golden
+_MOST_MATCHES = 1 << 16  # of each of those
+_REACH = 1 << 23  # elements to each side, within which they are looked for
 
 
 @dataclass(frozen=True)
 class Pattern:
+    """A possible cause, with the values that the wrong elements would then hold."""
+
     code: str
     text: str
     values_at: Callable[[Array], Array]  # given row-major positions
@@ -29,34 +35,33 @@ class Pattern:
 def misplaced(
     actual: Array, golden: Array, positions: Array, output: Output, inputs: Sequence[Input]
 ) -> Iterator[Pattern]:
-    """The wrong elements hold something that lay in memory, and no result of their own."""
+    """Yield the patterns in which the wrong elements hold something else that lay in memory."""
     if positions.size <= 2:
         return
     flat = golden.reshape(-1)
-    held = actual.reshape(-1)[positions]
-    values, counts = np.unique(numbers.bits(held), return_counts=True)
-    if len(np.unique(numbers.bits(flat)[positions])) > 2:
-        value = values[[counts.argmax()]].view(actual.dtype)
+    expected = flat[positions]
+    found = actual.reshape(-1)[positions]
+    distinct, counts = np.unique(numbers.bits(found), return_counts=True)
+    if len(np.unique(numbers.bits(expected))) > 2:
+        commonest = distinct[[counts.argmax()]].view(actual.dtype)
         is_flushed = (
             numbers.dtype_of(flat).is_float
-            and numbers.is_subnormal(flat[positions]).all()
+            and numbers.is_subnormal(expected).all()
             and not numbers.anywhere(numbers.is_subnormal, actual)
         )
-        if not is_flushed and np.isfinite(numbers.wide(flat[positions])).any():
-            yield Pattern(
-                "constant", f"the device holds {value[0]} there, whatever the golden", lambda at: value
-            )
-    if len(values) < 3:  # so few would match almost anything
+        if not is_flushed and np.isfinite(numbers.wide(expected)).any():
+            text = f"the device holds {commonest[0]} there, whatever the golden"
+            yield Pattern("constant", text, lambda positions: commonest)
+    if len(distinct) < 3:  # so few would match almost anything
         return
     for each in inputs:
-        if (each.array.dtype, each.array.size) == (actual.dtype, actual.size):
-            yield Pattern(
-                "unchanged", f"the device holds the input {each.name}, unchanged", each.array.reshape(-1).take
-            )
+        if each.array.dtype == actual.dtype and each.array.size == actual.size:
+            text = f"the device holds the input {each.name}, unchanged"
+            yield Pattern("unchanged", text, each.array.reshape(-1).take)
     if golden.ndim >= 2:
         yield Pattern("transposed", "the last two axes are swapped", golden.swapaxes(-1, -2).flat.__getitem__)
-    for offset, words in _offsets(flat, held, positions, output):
-        text = f"stale data: the device holds the golden's values from {words}"
+    for offset in _likely_offsets(flat, found, positions):
+        text = f"stale data: the device holds the golden's values from {_offset_text(offset, output.tiles)}"
         yield Pattern("stale", text, functools.partial(_shifted, flat, offset))
 
 
@@ -64,30 +69,36 @@ def _shifted(flat: Array, offset: int, positions: Array) -> Array:
     return flat.take(positions + offset, mode="clip")
 
 
-def _offsets(flat: Array, held: Array, positions: Array, output: Output) -> Iterator[tuple[int, str]]:
-    """The distances at which a few of the wrong values turn up in the golden."""
+def _likely_offsets(flat: Array, found: Array, positions: Array) -> list[int]:
+    """Return the two distances at which a sample of the wrong values turns up in the golden most often."""
     votes: Counter[int] = Counter()
-    for sample in np.unique(np.linspace(0, held.size - 1, _SAMPLES).astype(int)):
+    for sample in np.unique(np.linspace(0, found.size - 1, _SAMPLES).astype(int)):
         start = max(int(positions[sample]) - _REACH, 0)
         nearby = numbers.bits(flat)[start : positions[sample] + _REACH]
-        offsets = np.flatnonzero(nearby == numbers.bits(held)[sample]) + start - positions[sample]
+        offsets = np.flatnonzero(nearby == numbers.bits(found)[sample]) + start - positions[sample]
         votes.update(offsets[np.argsort(np.abs(offsets))[:_MOST_MATCHES]].tolist())
-    for offset in sorted(votes, key=lambda offset: (-votes[offset], abs(offset)))[:2]:
-        words = f"{abs(offset):,} elements {'earlier' if offset < 0 else 'later'}"
-        if tiles := output.tiles:
-            for axis, size in zip(tiles.axes, tiles.sizes, strict=True):
-                steps, rest = divmod(abs(offset), size * int(np.prod(tiles.shape[axis + 1 :])))
-                if not rest and 0 < steps * size < tiles.shape[axis]:
-                    words += f", {steps} tile{'s' * (steps > 1)} along axis {axis}"
-        yield offset, words
+    return sorted(votes, key=lambda offset: (-votes[offset], abs(offset)))[:2]
+
+
+def _offset_text(offset: int, tiles: TileMap | None) -> str:
+    """Return words such as `512 elements earlier, 1 tile along axis 0`."""
+    text = f"{abs(offset):,} elements {'earlier' if offset < 0 else 'later'}"
+    if tiles is None:
+        return text
+    for axis, size in zip(tiles.axes, tiles.sizes, strict=True):
+        steps, rest = divmod(abs(offset), size * math.prod(tiles.shape[axis + 1 :]))
+        if not rest and 0 < steps * size < tiles.shape[axis]:
+            text += f", {plural(steps, 'tile')} along axis {axis}"
+    return text
 
 
 def narrow_result(actual: Array, golden: Array, positions: Array, output: Output) -> Iterator[Pattern]:
-    """The wrong elements are near the golden, but have no more digits than a 16-bit type."""
+    """Yield the patterns in which the wrong elements are near the golden, but fit in a 16-bit type."""
     if not numbers.dtype_of(actual).is_float or actual.itemsize < 4:
         return
-    held, expected = actual.reshape(-1)[positions], golden.reshape(-1)[positions]
-    is_near = numbers.distance(held, expected) < np.abs(numbers.wide(expected)) / 2
+    found = actual.reshape(-1)[positions]
+    expected = golden.reshape(-1)[positions]
+    is_near = numbers.distance(found, expected) < np.abs(numbers.wide(expected)) / 2
     if is_near.mean() < 0.5:
         return
     is_sum = output.label is not None and output.label.kind == "order-dependent"
@@ -100,6 +111,7 @@ def narrow_result(actual: Array, golden: Array, positions: Array, output: Output
 
 
 def _through(x: Array, dtype: DType) -> Array:
+    """Return `x` rounded to `dtype`, and widened again."""
     return numbers.narrowed(x, dtype).astype(x.dtype)
 
 
@@ -110,7 +122,10 @@ def _through_at(flat: Array, dtype: DType, positions: Array) -> Array:
 def rewritten_values(
     golden: Array, reference: Array | None
 ) -> Iterator[tuple[str, str, Callable[[Array], Array], Array]]:
-    """How a device that differs in its last step alone would change each element, and of which array."""
+    """Yield the causes that change only a device's last step.
+
+    Each is a code, a text, an elementwise function, and the array that the function turns into the device's.
+    """
     dtype = numbers.dtype_of(golden)
     if not dtype.is_float:
         return

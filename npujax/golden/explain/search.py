@@ -78,7 +78,7 @@ def _concluded(found: Explanation, inquiry: Inquiry, obstacles: Sequence[str], i
 def _inquiry(judged: Judged, found: Explanation, only_wrong: bool) -> Inquiry:
     masks = found.masks
     written = masks.differing ^ masks.never_written if found.never_written else masks.differing
-    wrong = judged.spoiled if found.hidden and not found.wrong else masks.wrong
+    wrong = judged.badly_wrong if found.hidden and not found.wrong else masks.wrong
     return Inquiry(judged.actual, judged.golden, written, wrong, masks.never_written, only_wrong)
 
 

@@ -1,4 +1,4 @@
-"""The cause of an output that nobody cleared: the device added its results onto what was there."""
+"""Recognises an output that was not cleared, so that the device added its results onto what was there."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def starts_from_zero(case: Case, number: int) -> bool:
 
 
 def leftovers(actual: Array, golden: Array, positions: Array, *, is_known_sum: bool) -> Iterator[Pattern]:
-    """Pattern that the wrong elements were added onto the prefill, or onto the results of earlier runs.
+    """Yield the patterns of results that were added onto the prefill, or onto those of earlier runs.
 
     Without `is_known_sum`, nothing is known of the kernel, and the text says so.
     """
@@ -56,7 +56,7 @@ def leftovers(actual: Array, golden: Array, positions: Array, *, is_known_sum: b
 
 
 def other_start(actual: Array, golden: Array, positions: Array) -> Iterator[Pattern]:
-    """Pattern that every wrong sum started from one value, which is not the golden's."""
+    """Yield the pattern in which every wrong sum started from one value, which is not the golden's."""
     if numbers.dtype_of(golden).kind == "bool" or positions.size <= 2:
         return
     flat = golden.reshape(-1)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from npujax.ops import floats
+from npujax.ops.accuracy import CORRECTLY_ROUNDED, UNROUNDED
 from npujax.ops.chip import Chip
 from npujax.ops.dtypes import DType
 from npujax.ops.intervals import values
@@ -21,10 +22,6 @@ from npujax.ops.op import Function, Op
 # exponential time. One op on intervals is some fifty instructions.
 _MOST_FUSED = 24
 
-_UNROUNDED = frozenset(
-    {"neg", "abs", "copysign", "logb", "rint", "round", "floor", "ceil", "trunc", "round_odd"}
-)
-_CORRECTLY_ROUNDED = frozenset({"add", "sub", "mul", "fma", "square", "ldexp"})
 # These turn round, or their domain ends, where the first operand is zero.
 _SPECIAL_AT_ZERO = frozenset(
     {"abs", "square", "cosh", "copysign", "logb", "pow", "sqrt", "rsqrt", "log", "log2", "log10"}
@@ -43,9 +40,9 @@ def apply(op: Op, dtype: DType, chip: Chip, choice: Choice, operands: Sequence[j
     if op.result:
         return op.real(choice.end(intervals[0]))
     result = _float_result(op, dtype, chip, *intervals)
-    if op.name in _CORRECTLY_ROUNDED:
+    if op.name in CORRECTLY_ROUNDED:
         result = choice.after_rounding(result, dtype)
-    elif not (op.chooses or op.name in _UNROUNDED):
+    elif op.name not in UNROUNDED:
         result = choice.after_function(result)
     choice.ops_traced += 1
     return _materialised(result.held) if choice.ops_traced > _MOST_FUSED else result.held
@@ -71,13 +68,13 @@ def _float_result(op: Op, dtype: DType, chip: Chip, *operands: Interval) -> Inte
     if op.name == "nextafter":
         return _next_after(op, dtype, *operands)
     exact = _RULES[op.name](*operands) if op.name in _RULES else _by_corners(op, operands)
-    if op.chooses or op.name in _UNROUNDED:
+    if op.name in UNROUNDED:
         return exact
     return _rounded(op.name, exact, dtype, chip)
 
 
 def _rounded(name: str, exact: Interval, dtype: DType, chip: Chip) -> Interval:
-    if name in _CORRECTLY_ROUNDED:
+    if name in CORRECTLY_ROUNDED:
         result = values.after_arithmetic(exact, dtype)
     else:
         result = values.after_library_function(exact, dtype)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from npujax.graph.mlir.parser import parse_module
+from npujax.graph.mlir.reader import read_module
 
 import npujax
 from npujax.golden.explain.rows import row_axes
@@ -26,7 +26,7 @@ from npujax.golden.explain.rows import row_axes
 )
 def test_rows_run_along_an_axis_that_no_op_works_across(function, expected):
     """Each expected list has the axis of the rows in the argument, and then in each result."""
-    graph = parse_module(npujax.trace(function, np.ones((6, 6), np.float32)).to_mlir()).entry
+    graph = read_module(npujax.trace(function, np.ones((6, 6), np.float32)).to_mlir(), "f").entry
     outer = (*graph.args, *graph.results)
     found = row_axes(graph, {value: value.type.shape for value in outer})
     assert [[axes[value] for value in outer] for axes in found] == expected

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from npujax.graph.mlir.reader import read_module
 
 import npujax
 from npujax.golden.explain.rows import row_axes
+from npujax.graph.mlir.reader import read_module
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 
 import npujax
 from examples.quantiser import quantiser
+from npujax.golden.explain.excerpt import excerpt_of
 from tests.golden import programs
 from tests.golden.programs import normal
 from tests.simt.build import outer_kernel
@@ -267,3 +268,20 @@ def test_a_large_graph_is_explained_from_some_of_its_rows():
     facts = failure(norm(x, gain, np, "float32"), program, [x, gain])
     (cause,) = facts["causes"]
     assert cause["code"] == "dropped-cast" and cause["explained"] > 990_000, facts["text"]
+
+
+@pytest.mark.parametrize("rows", ["1000", "?"])
+def test_an_excerpt_passes_through_a_scan_and_by_an_unused_value(rows):
+    t = f"tensor<{rows}x1000xf32>"
+    text = f"""func.func @f(%a: {t}, %b: {t}) -> {t} {{
+      %sums = hfusion.cumsum %a : {t} cum_dims = [1] reverse = false -> {t}
+      %unused = linalg.add ins(%sums, %b : {t}, {t}) outs(%a : {t}) -> {t}
+      %result = linalg.div ins(%sums, %b : {t}, {t}) outs(%a : {t}) -> {t}
+      return %result : {t}
+    }}"""
+    a, b = np.rint(normal(17, 1000, 1000) * 9), normal(18, 1000, 1000)
+    program = npujax.parse(text)
+    golden = np.asarray(program(a, b))
+    assert len(excerpt_of(program, [a, b], [golden], {}).chosen) < 250
+    facts = npujax.compare(a.cumsum(1) * (1 / b), golden, "exact", program=program, inputs=[a, b]).to_dict()
+    assert [cause["code"] for cause in facts["outputs"][0]["causes"]] == ["reciprocal"]

@@ -1,7 +1,7 @@
 """Searches for the causes of a large graph's differences on a few of its rows.
 
-Each cause is a run that holds every value of the graph. So all are tried on the rows that differ, and only
-those that fit there are run on the rest, a few rows at a time.
+Each hypothesis is a run that keeps every value of the graph. So all are tried on rows that differ, and
+only those that fit there are run on the rest, a few rows at a time.
 """
 
 from __future__ import annotations
@@ -36,8 +36,8 @@ class Excerpt:
 
     program: Program  # the graph with fewer rows
     arrays: Sequence[Array]  # the whole arguments
-    base: Outputs
-    argument_axes: Sequence[int | None]
+    base: Outputs  # the whole results, with no cause applied
+    argument_axes: Sequence[int | None]  # of the rows; None for an argument that stays whole
     result_axes: Sequence[int]
     chosen: Array  # the numbers of the rows
 
@@ -52,6 +52,7 @@ class Excerpt:
         return not any(numbers.differ(own, x.take(self.chosen, axis)).any() for own, x, axis in triples)
 
     def search(self, inquiries: dict[int, Inquiry]) -> None:
+        """Try every hypothesis on the chosen rows, and then those that fit them on all the rows."""
         parts = {number: self._part_of(number, inquiry) for number, inquiry in inquiries.items()}
         causes = run_causes(graph_hypotheses.causes(self.probe, self._rerun), parts)
         magnifiers = run_magnifiers(graph_magnifiers.magnifiers(self.probe), parts)
@@ -71,6 +72,8 @@ class Excerpt:
         return results_of(self._variants[key], self.probe.arguments)
 
     def _part_of(self, number: int, inquiry: Inquiry) -> Inquiry:
+        """Return the inquiry about one output, cut down to the chosen rows."""
+
         def cut(x: Array) -> Array:
             whole = np.moveaxis(x.reshape(inquiry.actual.shape), self.result_axes[number], 0)
             return np.ascontiguousarray(np.moveaxis(whole[self.chosen], 0, self.result_axes[number]))
@@ -79,11 +82,11 @@ class Excerpt:
         return Inquiry(cut(inquiry.actual), cut(inquiry.base), left, wrong, blank, inquiry.only_wrong)
 
     def _on_all_rows(self, hypothesis: Hypothesis) -> Hypothesis:
-        return dataclasses.replace(
-            hypothesis, runs=[functools.partial(self._whole, run) for run in hypothesis.runs]
-        )
+        runs = [functools.partial(self._whole, run) for run in hypothesis.runs]
+        return dataclasses.replace(hypothesis, runs=runs)
 
     def _whole(self, run: Run) -> Outputs:
+        """Return the whole outputs of a run, made from one chunk of rows after another."""
         results = [np.empty_like(x) for x in self.base]
         total = self.base[0].shape[self.result_axes[0]]
         size = len(self.chosen)
@@ -106,23 +109,22 @@ def excerpt_of(
     results = [(value.type.dtype.numpy, sized.shape(value)) for value in sized.fused.graph.results]
     if largest < _LEAST_SAVING * _ELEMENTS or results != [(x.dtype, x.shape) for x in base]:
         return None
-    shapes = {
-        value: x.shape for value, x in zip((*graph.args, *graph.results), (*arrays, *base), strict=True)
-    }
-    candidates = sorted(rows.row_axes(graph, shapes), key=lambda each: -base[0].shape[each[graph.results[0]]])
-    for places in candidates:
-        result_axes = [places[value] for value in graph.results]
+    shapes = dict(zip((*graph.args, *graph.results), map(np.shape, (*arrays, *base)), strict=True))
+    first = graph.results[0]
+    longest_first = sorted(rows.row_axes(graph, shapes), key=lambda axes: -shapes[first][axes[first]])
+    for axes in longest_first:
+        result_axes = [axes[value] for value in graph.results]
         total = base[0].shape[result_axes[0]]
         count = max(_ELEMENTS * total // largest, _LEAST_ROWS)
         if count * _LEAST_SAVING > total:
             return None
-        shorter = rows.with_rows(graph, places, count)
+        shorter = rows.with_rows(graph, axes, count)
         functions = {**module.functions, graph.name: shorter}
         cut = dataclasses.replace(module, entry=shorter, functions=functions, origin=None, text=None)
         chosen = _telling_rows(inquiries, result_axes, total, count)
         try:
             small = Program(cut, program.options)
-            excerpt = Excerpt(small, arrays, base, [places.get(x) for x in graph.args], result_axes, chosen)
+            excerpt = Excerpt(small, arrays, base, [axes.get(x) for x in graph.args], result_axes, chosen)
             if excerpt.is_faithful:
                 return excerpt
         except Error:  # such as where a scalar argument gives the number of rows

@@ -18,6 +18,7 @@ from npujax.runtime.runnable import Runnable
 
 _LARGE = 1 << 20  # elements, from which on a run for each cause takes long
 _NEARLY_ALL = 0.9
+_NOT_CLEARED = "this output is a sum, and would be wrong all over if the device's was not cleared first"
 
 # Gives the program that made the golden, or None if it is not at hand.
 OpenRunnable = Callable[[], Runnable | None]
@@ -26,45 +27,50 @@ OpenRunnable = Callable[[], Runnable | None]
 def explanations(
     judged: Sequence[Judged], case: Case, open_runnable: OpenRunnable, explain: bool | None
 ) -> list[Explanation]:
-    """Try causes for the outputs that fail or, as `explain` says, for all or none."""
+    """Return an explanation of each output.
+
+    Causes are tried for all outputs if `explain` is true, for none if it is false, and by default for those
+    that fail. Patterns that are hard to mistake come first, then the hypotheses, then the other patterns.
+    """
     found = [located(each, case) for each in judged]
-    inquiries: dict[int, Inquiry] = {}
-    for key, each in enumerate(judged):
+    inquiries: dict[int, Inquiry] = {}  # by position in `judged`
+    for position, each in enumerate(judged):
         is_asked = not each.verdict.passed if explain is None else explain
-        if is_asked and found[key].differing:
+        if is_asked and found[position].differing:
             # What rounding explains needs no cause, and a large output is not run again for what is allowed.
             only_wrong = not explain and (each.is_by_rounding or each.actual.size >= _LARGE)
-            inquiries[key] = _inquiry(each, found[key], only_wrong)
-        elif explain is None and found[key].hidden:  # a warning says what fills its place, with no run
-            inquiry = _inquiry(each, found[key], only_wrong=True)
+            inquiries[position] = _inquiry(each, found[position], only_wrong)
+        elif explain is None and found[position].hidden:  # a warning says what fills its place, with no run
+            inquiry = _inquiry(each, found[position], only_wrong=True)
             inquiry.try_patterns(_misplaced(each, case))
-            found[key] = dataclasses.replace(found[key], causes=inquiry.causes)
+            found[position] = dataclasses.replace(found[position], causes=inquiry.causes)
     if not inquiries:
         return found
 
     open_runnable = functools.cache(open_runnable)
     sums = _summed_outputs(case, open_runnable)
-    to_run: dict[int, Inquiry] = {}
-    for key, inquiry in inquiries.items():
-        number = judged[key].number
-        _guess_first(inquiry, judged[key], found[key], case, number in sums)
+    to_run: dict[int, Inquiry] = {}  # by the number of the program's output
+    for position, inquiry in inquiries.items():
+        number = judged[position].number
+        _try_clear_patterns(inquiry, judged[position], found[position], case, number in sums)
         if number is not None and inquiry.is_open:
             to_run[number] = inquiry
     obstacles = _run_hypotheses(to_run, case, open_runnable) if to_run else []
-    for key, inquiry in inquiries.items():
-        number = judged[key].number
-        _guess_last(inquiry, judged[key], case, number in sums)
-        found[key] = _concluded(found[key], inquiry, obstacles if number in to_run else [], number in sums)
+    for position, inquiry in inquiries.items():
+        number = judged[position].number
+        _try_other_patterns(inquiry, judged[position], case, number in sums)
+        found[position] = _concluded(
+            found[position], inquiry, obstacles if number in to_run else [], number in sums
+        )
     return found
 
 
 def _concluded(found: Explanation, inquiry: Inquiry, obstacles: Sequence[str], is_sum: bool) -> Explanation:
+    """Return the explanation with what the inquiry found. `obstacles` say why some causes were not run."""
     unexplained_wrong = numbers.count_both(inquiry.open, found.masks.wrong)
     notes = list(obstacles) if inquiry.is_open else []
     if is_sum and unexplained_wrong + found.never_written > _NEARLY_ALL * inquiry.actual.size:
-        notes.append(
-            "this output is a sum, and would be wrong all over if the device's was not cleared first"
-        )
+        notes.append(_NOT_CLEARED)
     return dataclasses.replace(
         found,
         causes=inquiry.causes,
@@ -98,7 +104,9 @@ def _misplaced(judged: Judged, case: Case) -> Callable[[Array, Array, Array], It
     return functools.partial(patterns.misplaced, output=judged.output, inputs=case.inputs)
 
 
-def _guess_first(inquiry: Inquiry, judged: Judged, found: Explanation, case: Case, is_sum: bool) -> None:
+def _try_clear_patterns(
+    inquiry: Inquiry, judged: Judged, found: Explanation, case: Case, is_sum: bool
+) -> None:
     """Try the causes that need no run and are hard to mistake."""
     if numbers.dtype_of(judged.actual).is_float:
         inquiry.try_zeros()
@@ -108,7 +116,7 @@ def _guess_first(inquiry: Inquiry, judged: Judged, found: Explanation, case: Cas
         inquiry.try_patterns(_misplaced(judged, case))
 
 
-def _guess_last(inquiry: Inquiry, judged: Judged, case: Case, is_sum: bool) -> None:
+def _try_other_patterns(inquiry: Inquiry, judged: Judged, case: Case, is_sum: bool) -> None:
     """Try the causes that need no run, and say less than one that a run has found."""
     if not inquiry.is_open:
         return

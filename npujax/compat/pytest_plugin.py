@@ -26,7 +26,11 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         return
     if given.npujax_check and given.npujax_no_check:
         raise pytest.UsageError("give --npujax-check or --npujax-no-check, not both")
-    check = given.npujax_check if given.npujax_check or given.npujax_no_check else None
+    check = None
+    if given.npujax_check:
+        check = True
+    elif given.npujax_no_check:
+        check = False
     from npujax.compat.stand_ins import stand_ins
 
     undo = contextlib.ExitStack()

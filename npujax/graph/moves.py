@@ -4,10 +4,8 @@ The fast path uses both answers. An argument that is only moved needs no guard a
 is dropped could hide an underflow, so derivatives of such a graph are not taken on the fast path.
 """
 
-from collections.abc import Iterable
-
 from npujax.graph.formula import Cast, Operand, Select, walk
-from npujax.graph.ir import Node, Value
+from npujax.graph.ir import Node
 from npujax.graph.ops import OPS, formula_of, loops, role
 from npujax.graph.ops.row import Role
 from npujax.ops.dtypes import BF16, F16, F32
@@ -33,12 +31,3 @@ def may_drop_floats(node: Node) -> bool:
         return any(isinstance(expr, Select) and expr.dtype.is_float for expr in walk(formula))
     reads_floats = any(value.type.dtype.is_float for value in node.operands)
     return reads_floats and (bool(node.body) or (role(node) is Role.OTHER and loops(node) is None))
-
-
-def moved_from(sources: Iterable[Value], nodes: Iterable[Node]) -> set[Value]:
-    """Return `sources` and all values that the nodes make of them by only moving elements."""
-    moved = set(sources)
-    for node in nodes:
-        if node.inputs and node.inputs[0] in moved and only_moves(node):
-            moved.add(node.result)
-    return moved

@@ -8,16 +8,17 @@ from npujax.graph.formula import Apply, Operand
 from npujax.graph.ir import Node
 from npujax.graph.ops import OPS, role
 from npujax.graph.ops.row import Role
-from npujax.ops.elementwise import apply
-from npujax.ops.numerics import Numerics
+from npujax.ops.evaluate import Evaluator
 
 Factors = tuple[jax.Array, jax.Array]
 
 
 def plain_operands(node: Node, *names: str) -> list[int]:
-    """The numbers of the two operands, if the node does nothing but apply one of these ops to floats."""
-    rule = OPS[node.op].formula
-    formula = rule(node) if rule and role(node) is Role.ELEMENTWISE and node.op != "linalg.generic" else None
+    """Return the numbers of the two operands if the node only applies one of these ops to floats, else []."""
+    formula_of = OPS[node.op].formula
+    if not formula_of or role(node) is not Role.ELEMENTWISE or node.op == "linalg.generic":
+        return []
+    formula = formula_of(node)
     if not isinstance(formula, Apply) or formula.name not in names or not formula.dtype.is_float:
         return []
     numbers = [arg.number for arg in formula.args if isinstance(arg, Operand)]
@@ -25,15 +26,23 @@ def plain_operands(node: Node, *names: str) -> list[int]:
 
 
 def contracted(
-    numerics: Numerics, node: Node, operands: Mapping[int, jax.Array], products: Mapping[int, Factors]
+    math: Evaluator, node: Node, operands: Mapping[int, jax.Array], products: Mapping[int, Factors]
 ) -> jax.Array | None:
-    """Where both operands are products, the first is fused."""
-    numbers, dtype = plain_operands(node, "add", "sub"), node.results[0].type.dtype
-    side = next((side for side, number in enumerate(numbers) if number in products), None)
-    if side is None:
+    """Return an add or subtract as a fused multiply-add, or None if it is neither or reads no product.
+
+    `products` has the factors of those operands that are products. If both are, the first is fused.
+    """
+    numbers = plain_operands(node, "add", "sub")
+    if not any(number in products for number in numbers):
         return None
-    terms = [*products[numbers[side]], operands[numbers[1 - side]]]
-    if plain_operands(node, "sub"):
-        negated = 0 if side else 2
-        terms[negated] = apply(numerics, "neg", dtype, terms[negated])
-    return apply(numerics, "fma", dtype, *terms)
+    left, right = numbers
+    dtype = node.result.type.dtype
+    subtracts = bool(plain_operands(node, "sub"))
+    if left in products:
+        a, b = products[left]
+        addend = math.compute("neg", dtype, operands[right]) if subtracts else operands[right]
+    else:
+        a, b = products[right]
+        a = math.compute("neg", dtype, a) if subtracts else a
+        addend = operands[left]
+    return math.compute("fma", dtype, a, b, addend)

@@ -1,40 +1,44 @@
-"""Evaluates an op's formula on held arrays."""
+"""Evaluates the formula of an elementwise op."""
 
 from collections.abc import Callable, Mapping
 
 import jax
-import jax.numpy as jnp
 
-from npujax.graph.formula import Apply, Bitcast, Cast, Constant, Expr, Operand
+from npujax.graph.formula import Apply, Bitcast, Cast, Constant, Expr, Operand, Select
 from npujax.graph.ir import Node
 from npujax.lowering.frame import Frame
-from npujax.ops import casts, elementwise
+from npujax.ops.arrays import Encoded
+from npujax.ops.elementwise import divides_by_zero
 
-# Gives each lane's row-major position in the whole result, and whether the lane is more than padding.
+# Returns each lane's row-major position in the whole result, and whether the lane is more than padding.
+# It is a function because only an op that can fault needs them.
 Lanes = Callable[[], tuple[jax.Array, jax.Array]]
 
 
 def evaluate(
     frame: Frame, node: Node, expr: Expr, operands: Mapping[int, jax.Array], lanes: Lanes
 ) -> jax.Array:
-    """`operands` are held, by number, and broadcast against each other."""
-    numerics = frame.numerics
-    if isinstance(expr, Operand):
-        return operands[expr.number]
-    if isinstance(expr, Constant):
-        return numerics.constant(expr.value, expr.dtype)
-    args = [evaluate(frame, node, arg, operands, lanes) for arg in expr.args]
-    source = expr.args[-1].dtype
-    if source.is_float and (not expr.dtype.is_float or isinstance(expr, Bitcast)):
-        for arg in args:
-            frame.doubt(arg, source)
-    if isinstance(expr, Apply):
-        if (by_zero := elementwise.divides_by_zero(expr.name, source, *args)) is not None:
-            positions, present = lanes()
-            frame.division_by_zero(node, by_zero & present, positions)
-        return elementwise.apply(numerics, expr.name, source, *args)
-    if isinstance(expr, Cast):
-        return casts.cast(numerics, args[0], source, expr.dtype, expr.rounding, expr.overflow)
-    if isinstance(expr, Bitcast):
-        return casts.bitcast(numerics, args[0], source, expr.dtype, node.at)
-    return jnp.where(args[0], args[1], args[2])
+    """Return the value of `expr`. The `operands` are given by number, and broadcast against each other."""
+    math = frame.math
+
+    def value_of(expr: Expr) -> Encoded:
+        args = [value_of(arg) for arg in expr.args]
+        match expr:
+            case Operand():
+                return Encoded(operands[expr.number], expr.dtype)
+            case Constant():
+                return Encoded(frame.numerics.constant(expr.value, expr.dtype), expr.dtype)
+            case Apply():
+                by_zero = divides_by_zero(expr.name, args[-1].dtype, args[-1].array)
+                if by_zero is not None:
+                    positions, present = lanes()
+                    frame.check_division(node, by_zero & present, positions)
+                return math.apply(expr.name, *args)
+            case Cast():
+                return math.cast(args[0], expr.dtype, expr.rounding, expr.overflow)
+            case Bitcast():
+                return math.bitcast(args[0], expr.dtype, node.at)
+            case Select():
+                return math.select(args[0].array, args[1], args[2])
+
+    return math.for_arithmetic(value_of(expr)).array

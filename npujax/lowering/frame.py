@@ -1,4 +1,4 @@
-"""What the lowering of one node may ask, and where it reports doubts and faults."""
+"""The context in which a node is lowered: its evaluator, its sizes, and the faults found so far."""
 
 from __future__ import annotations
 
@@ -16,18 +16,20 @@ from npujax.graph import dims
 from npujax.graph.dims import Sizes
 from npujax.graph.ir import Node, Value
 from npujax.graph.shapes import Shapes
-from npujax.ops.dtypes import DType
+from npujax.ops.arrays import Encoded, RuleKind
+from npujax.ops.evaluate import Arrays, Evaluator
 from npujax.ops.faults import NO_FAULT, Faults
-from npujax.ops.numerics import Numerics, Path
-from npujax.ops.xla import any_nan
+from npujax.ops.numerics import Numerics
 
-_DIVISION, _BOUNDS = 0, 1
+_DIVISION = 0
+_BOUNDS = 1
 _INT32_MAX = 2**31 - 1
+_NO_SITE = _INT32_MAX  # it comes after every real site
 
 
 @dataclass(frozen=True, eq=False)
 class Sites:
-    """Numbers a program's nodes, those in bodies too, and turns a fault's numbers into words."""
+    """Numbers a program's nodes, those in bodies too, and turns a fault's numbers into a diagnostic."""
 
     nodes: tuple[Node, ...]
 
@@ -36,7 +38,8 @@ class Sites:
         return {value: number for number, node in enumerate(self.nodes) for value in node.results}
 
     def __call__(self, site: int, details: Sequence[int]) -> Diagnostic:
-        node, (kind, position, index, size) = self.nodes[site], details
+        node = self.nodes[site]
+        kind, position, index, size = details
         where = f"element {position} (counted row by row)"
         if kind == _DIVISION:
             message = f"{node.results[0]} divides an integer by zero at {where}"
@@ -49,38 +52,47 @@ NO_SITES = Sites(())
 
 
 class Findings(NamedTuple):
-    """What a stretch of the run found, in a form that a loop can carry."""
+    """Whether a part of the run needs the exact path, and its first fault. A loop can carry this."""
 
-    doubt: jax.Array
+    needs_exact: jax.Array
     site: jax.Array
-    details: jax.Array
+    details: jax.Array  # the kind of fault, the element's position, and an index with the size of its axis
 
     @staticmethod
     def nothing() -> Findings:
-        return Findings(jnp.zeros((), bool), jnp.int32(_INT32_MAX), jnp.zeros(4, jnp.int32))
+        return Findings(jnp.zeros((), bool), jnp.int32(_NO_SITE), jnp.zeros(4, jnp.int32))
+
+    @property
+    def position(self) -> jax.Array:
+        return self.details[1]
 
     def joined(self, other: Findings) -> Findings:
-        """Keep the fault of the first node and element, so that batching cannot change which is reported."""
-        first = (self.site < other.site) | ((self.site == other.site) & (self.details[1] <= other.details[1]))
-        site, details = (jnp.where(first, a, b) for a, b in zip(self[1:], other[1:], strict=True))
-        return Findings(self.doubt | other.doubt, site, details)
+        """Merge two. The first node and element win, so that tiling cannot change which fault is reported."""
+        is_first = (self.site < other.site) | ((self.site == other.site) & (self.position <= other.position))
+        return Findings(
+            self.needs_exact | other.needs_exact,
+            jnp.where(is_first, self.site, other.site),
+            jnp.where(is_first, self.details, other.details),
+        )
 
     def faults(self, sites: Sites) -> Faults:
-        return Faults(jnp.where(self.site == _INT32_MAX, NO_FAULT, self.site), self.details, sites)
+        return Faults(jnp.where(self.site == _NO_SITE, NO_FAULT, self.site), self.details, sites)
 
 
 @dataclass
 class Frame:
-    """One trace of a program or of a loop's body. A body gets `inner()`, and hands back its `findings()`."""
+    """One trace of a program or of a loop's body."""
 
-    numerics: Numerics
+    math: Evaluator
     shapes: Shapes
     sizes: Sizes  # of the arrays, as ints
     true_sizes: Sizes  # the same, unless the arrays are padded: then these are run-time values
     sites: Sites
-    doubts: list[jax.Array] = dataclasses.field(default_factory=list)
     faults: list[Findings] = dataclasses.field(default_factory=list)
-    find_nans: Callable[[jax.Array, DType], jax.Array] = any_nan  # it may give a flag for each of some pieces
+
+    @property
+    def numerics(self) -> Numerics:
+        return self.math.numerics
 
     def shape(self, value: Value) -> tuple[int, ...]:
         return tuple(dims.evaluate(size, self.sizes) for size in self.shapes.shape(value))
@@ -88,14 +100,21 @@ class Frame:
     def true_shape(self, value: Value) -> tuple[int | jax.Array, ...]:
         return tuple(dims.evaluate(size, self.true_sizes) for size in self.shapes.shape(value))
 
-    def doubt(self, held: jax.Array, dtype: DType) -> None:
-        """Report a float that is about to be dropped, or turned into something other than a float."""
-        if self.numerics.path is Path.FAST and dtype.is_float:
-            self.doubts.append(self.find_nans(held, dtype))
+    def call(
+        self, node: Node, rule: Callable[[Frame, Arrays], Arrays], kind: RuleKind, operands: Sequence[Encoded]
+    ) -> list[Encoded]:
+        """Return the node's results, which the evaluator gets from `rule(frame, arrays)`."""
 
-    def division_by_zero(self, node: Node, lanes: jax.Array, positions: jax.Array) -> None:
-        first = jnp.min(jnp.where(lanes, positions, _INT32_MAX), initial=_INT32_MAX)
-        self._fault(node, jnp.any(lanes), _DIVISION, first, 0, 0)
+        def in_frame(math: Evaluator, arrays: Arrays) -> Arrays:
+            return rule(dataclasses.replace(self, math=math), arrays)
+
+        result_types = [value.type.dtype for value in node.results]
+        return self.math.call_on_arrays(in_frame, kind, operands, result_types)
+
+    def check_division(self, node: Node, by_zero: jax.Array, positions: jax.Array) -> None:
+        """Report the first of the `positions` at which `by_zero` is true."""
+        first = jnp.min(jnp.where(by_zero, positions, _INT32_MAX), initial=_INT32_MAX)
+        self._fault(node, jnp.any(by_zero), _DIVISION, first, 0, 0)
 
     def check_bounds(self, node: Node, indices: jax.Array, size: int) -> jax.Array:
         """Report any index outside 0 to `size` - 1. Return them all as int32, clamped into that range."""
@@ -103,24 +122,22 @@ class Frame:
         if flat.size:
             outside = (flat < 0) | (flat >= size)
             first = jax.lax.argmax(outside, 0, jnp.int32)
-            self._fault(
-                node, jnp.any(outside), _BOUNDS, first, flat[first].clip(-_INT32_MAX, _INT32_MAX), size
-            )
+            index = flat[first].clip(-_INT32_MAX, _INT32_MAX)
+            self._fault(node, jnp.any(outside), _BOUNDS, first, index, size)
         return flat.clip(0, max(size - 1, 0)).astype(jnp.int32).reshape(jnp.shape(indices))
 
     def _fault(self, node: Node, failed: jax.Array, *details: Any) -> None:
-        site = jnp.where(failed, jnp.int32(self.sites.numbers[node.results[0]]), jnp.int32(_INT32_MAX))
+        site = jnp.where(failed, jnp.int32(self.sites.numbers[node.results[0]]), jnp.int32(_NO_SITE))
         numbers = jnp.stack([jnp.asarray(detail).astype(jnp.int32) for detail in details])
         self.faults.append(Findings(jnp.zeros((), bool), site, numbers))
 
-    def inner(self) -> Frame:
-        return dataclasses.replace(self, doubts=[], faults=[])
-
     def findings(self) -> Findings:
+        """Return all that this frame has found so far."""
         found = Findings.nothing()
         for fault in self.faults:
             found = found.joined(fault)
-        return found._replace(doubt=jnp.any(jnp.stack([found.doubt, *map(jnp.any, self.doubts)])))
+        flags = [found.needs_exact, *map(jnp.any, self.math.needs_exact)]
+        return found._replace(needs_exact=jnp.any(jnp.stack(flags)))
 
     def loop(
         self,
@@ -130,23 +147,22 @@ class Frame:
         unroll: int = 1,
     ) -> Any:
         """Run `state = body(frame, step, state)` for each int32 step below `count`, keeping what it finds."""
-        reported: list[Frame] = []
+        traced: list[Frame] = []
 
         def step(_: jax.Array, carry: tuple[Any, jax.Array, Findings]) -> tuple[Any, jax.Array, Findings]:
             state, number, found = carry
-            reported.append(frame := self.inner())
+            frame = dataclasses.replace(self, math=self.math.nested(), faults=[])
+            traced.append(frame)
             state = body(frame, number, state)
-            return (
-                state,
-                number + 1,
-                found.joined(frame.findings()) if frame.doubts or frame.faults else found,
-            )
+            if frame.math.needs_exact or frame.faults:
+                found = found.joined(frame.findings())
+            return state, number + 1, found
 
         # The loop's own counter is 64-bit, which a 32-bit caller's vmap cannot slice with.
         start = (state, jnp.int32(0), Findings.nothing())
         state, _, found = jax.lax.fori_loop(0, count, step, start, unroll=unroll if unroll > 1 else None)
-        if any(frame.doubts for frame in reported):
-            self.doubts.append(found.doubt)
-        if any(frame.faults for frame in reported):
+        if any(frame.math.needs_exact for frame in traced):
+            self.math.needs_exact.append(found.needs_exact)
+        if any(frame.faults for frame in traced):
             self.faults.append(found)
         return state

@@ -1,4 +1,4 @@
-"""Computes one block of an op that has loops: a step of several tiles, or the whole."""
+"""Computes one block of an op that can be tiled: a step of several tiles, or the whole tensor."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,8 +16,9 @@ from npujax.lowering.frame import Frame
 def positions(
     indices: Sequence[jax.Array], extents: Sequence[int | jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """From a block's indices along each axis: each lane's row-major position, and whether it exists."""
-    position, present = jnp.int32(0), jnp.ones((), bool)
+    """Return each lane's row-major position and whether it exists, given a block's indices on each axis."""
+    position = jnp.int32(0)
+    present = jnp.ones((), bool)
     for index, extent in zip(indices, extents, strict=True):
         position = position[..., None] * jnp.asarray(extent, jnp.int32) + index
         present = present[..., None] & (index < extent)
@@ -27,19 +28,15 @@ def positions(
 def compute(
     frame: Frame, node: Node, operands: Mapping[int, jax.Array], shape: Sequence[int], lanes: Lanes
 ) -> list[jax.Array]:
-    """`shape` is that of the results' block."""
-    maps, formula = indexing(node), OPS[node.op].formula
+    """Return a block of each result, of the given shape, from the blocks of the operands that are read."""
+    maps = indexing(node)
     assert maps is not None
-    if formula is None:
+    formula_of = OPS[node.op].formula
+    if formula_of is None:
         counts = [frame.true_shape(node.inputs[0])[axis] for axis in maps.reduced]
-        results = []
-        for number, combiner in enumerate(reducing.combiners(frame, node)):
-            total = combiner.fold(reducing.exact(frame, operands[number], combiner), counts)
-            init = reducing.init_of(node, number, operands)
-            results.append(reducing.finished(frame, combiner, total[None], init, operands[number]))
-        return results
+        return reducing.reduce_block(frame, node, operands, counts)
     aligned = {n: _along_loops(operands[n], maps.operands[n], maps.rank) for n in read_operands(node)}
-    return [jnp.broadcast_to(formulas.evaluate(frame, node, formula(node), aligned, lanes), shape)]
+    return [jnp.broadcast_to(formulas.evaluate(frame, node, formula_of(node), aligned, lanes), shape)]
 
 
 def _along_loops(x: jax.Array, loops: Sequence[int], rank: int) -> jax.Array:

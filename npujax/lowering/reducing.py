@@ -1,6 +1,7 @@
-"""One result of a `linalg.reduce`: its lane-wise accumulator, and the fold that ends it.
+"""The arithmetic of a `linalg.reduce`, in the vendor's order.
 
-A combiner works on exact values. A derivative does not depend on the order, so it comes from a plain reduce.
+Values are combined without their tangents. A derivative does not depend on the order, so it comes from a
+plain reduce.
 """
 
 from __future__ import annotations
@@ -21,11 +22,15 @@ from npujax.graph.ops.axes import COMBINERS
 from npujax.lowering.frame import Frame
 from npujax.ops import reductions
 from npujax.ops.dtypes import BOOL, DType
-from npujax.ops.elementwise import OPS, apply
-from npujax.ops.numerics import Numerics, Path
+from npujax.ops.elementwise import OPS
+from npujax.ops.evaluate import Evaluator
+from npujax.ops.numerics import Path
+from npujax.ops.sizes import round_up
 from npujax.ops.transposing import transposed_early
 
 UNROLLED_TILES = 8  # up to here, the tiles of a step are added in one fused pass
+
+Counts = Sequence[int | jax.Array]  # how many leading values take part, along each reduced axis
 
 
 def _product(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
@@ -34,7 +39,7 @@ def _product(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     return transposed_early(lambda given: [jnp.prod(given[0], axes)], [x])[0]
 
 
-_PLAIN: dict[str, Callable[[jax.Array, tuple[int, ...]], jax.Array]] = {
+_PLAIN_REDUCES: dict[str, Callable[[jax.Array, tuple[int, ...]], jax.Array]] = {
     "add": jnp.sum,
     "mul": _product,
     "maximum": functools.partial(jnp.max, initial=-math.inf),
@@ -46,108 +51,133 @@ _PLAIN: dict[str, Callable[[jax.Array, tuple[int, ...]], jax.Array]] = {
 
 @dataclass(frozen=True)
 class Combiner:
-    numerics: Numerics
+    """The op that makes one result of a reduce. It gives floats for floats, so it raises no flag."""
+
+    evaluator: Evaluator
     name: str
     dtype: DType
-    reading: DType  # the dtype, with the sign that the combining op gives it
+    op_type: DType  # the dtype, with the sign that the op gives it
     axes: tuple[int, ...]
 
     @staticmethod
-    def of(frame: Frame, node: Node, number: int) -> Combiner:
-        function, dtype = COMBINERS[node.attrs["combiners"][number]], node.results[number].type.dtype
-        name, reading = function.name, dtype.unsigned if function.unsigned and dtype != BOOL else dtype
+    def of(evaluator: Evaluator, combiner: str, dtype: DType, axes: Sequence[int] = ()) -> Combiner:
+        """Return the one that MLIR calls `combiner`, as in `arith.addf`."""
+        function = COMBINERS[combiner]
+        name = function.name
+        op_type = dtype.unsigned if function.unsigned and dtype != BOOL else dtype
         if dtype == BOOL and not function.unsigned:  # read as signed, true is -1
             name = {"maximum": "minimum", "minimum": "maximum"}.get(name, name)
-        numerics = frame.numerics.exact if frame.numerics.path is Path.TANGENT else frame.numerics
-        return Combiner(numerics, name, dtype, reading, tuple(sorted(node.attrs["dimensions"])))
+        return Combiner(evaluator, name, dtype, op_type, tuple(sorted(axes)))
 
-    def _read(self, x: jax.Array) -> jax.Array:
-        return x if self.reading == self.dtype else lax.bitcast_convert_type(x, self.reading.numpy)
+    def _to_op_type(self, x: jax.Array) -> jax.Array:
+        return x if self.op_type == self.dtype else lax.bitcast_convert_type(x, self.op_type.numpy)
 
-    def _stored(self, x: jax.Array) -> jax.Array:
-        return x if self.reading == self.dtype else lax.bitcast_convert_type(x, self.dtype.numpy)
+    def _from_op_type(self, x: jax.Array) -> jax.Array:
+        return x if self.op_type == self.dtype else lax.bitcast_convert_type(x, self.dtype.numpy)
 
     def identity(self) -> jax.Array:
-        return self._stored(reductions.identity(self.numerics, self.name, self.reading))
+        return self._from_op_type(reductions.identity(self.evaluator.numerics, self.name, self.op_type))
 
     def neutral(self) -> jax.Array:
-        return self._stored(reductions.neutral(self.numerics, self.name, self.reading))
+        return self._from_op_type(reductions.neutral(self.evaluator.numerics, self.name, self.op_type))
 
     def combine(self, a: jax.Array, b: jax.Array) -> jax.Array:
-        return self._stored(apply(self.numerics, self.name, self.reading, self._read(a), self._read(b)))
+        result = self.evaluator.compute(self.name, self.op_type, self._to_op_type(a), self._to_op_type(b))
+        return self._from_op_type(result)
 
-    def fold(self, x: jax.Array, counts: Sequence[int | jax.Array] | None = None) -> jax.Array:
-        return self._stored(
-            reductions.reduce_tile(self.numerics, self.name, self.reading, self._read(x), self.axes, counts)
+    def fold(self, x: jax.Array, counts: Counts) -> jax.Array:
+        """Reduce the axes of one tile."""
+        numerics = self.evaluator.numerics
+        total = reductions.reduce_tile(
+            numerics, self.name, self.op_type, self._to_op_type(x), self.axes, counts
         )
+        return self._from_op_type(total)
 
-    def fold_cores(
-        self, lanes: jax.Array, counts: Sequence[int | jax.Array], axis: int, cores: int
-    ) -> jax.Array:
-        """Fold an accumulator in which `axis` holds the lanes of one core after another. Cores come first."""
-        shape = (*lanes.shape[:axis], cores, lanes.shape[axis] // cores, *lanes.shape[axis + 1 :])
+    def fold_cores(self, accumulator: jax.Array, counts: Counts, axis: int, cores: int) -> jax.Array:
+        """Return the fold of each core's lanes, stacked. Along `axis`, one core's lanes follow another's."""
+        shape = accumulator.shape
+        by_core = accumulator.reshape(*shape[:axis], cores, shape[axis] // cores, *shape[axis + 1 :])
         shifted = dataclasses.replace(self, axes=tuple(axis + 1 for axis in self.axes))
-        return shifted.fold(jnp.moveaxis(lanes.reshape(shape), axis, 0), counts)
+        return shifted.fold(jnp.moveaxis(by_core, axis, 0), counts)
 
-    def as_tiles(self, x: jax.Array, lanes: Mapping[int, int]) -> jax.Array:
-        """Cut the given axes into tiles of that many lanes, and stack the tiles in loop order."""
-        widths = [(0, -size % lanes.get(axis, size or 1), 0) for axis, size in enumerate(x.shape)]
-        x = lax.pad(x, self.neutral(), widths) if any(high for _, high, _ in widths) else x
-        counts = [size // lanes[axis] if axis in lanes else 1 for axis, size in enumerate(x.shape)]
-        tile = [lanes.get(axis, size) for axis, size in enumerate(x.shape)]
-        split = x.reshape([size for pair in zip(counts, tile, strict=True) for size in pair])
-        order = [*lanes, *(axis for axis in range(x.ndim) if axis not in lanes)]
-        split = split.transpose([*(2 * axis for axis in order), *range(1, split.ndim, 2)])
-        return split.reshape(math.prod(counts), *tile)
-
-    def gather(self, total: jax.Array, x: jax.Array, lanes: Mapping[int, int]) -> jax.Array:
-        """Combine the tiles of `x` into `total`, lane by lane, in loop order."""
+    def combine_tiles(self, total: jax.Array, x: jax.Array, lanes: Mapping[int, int]) -> jax.Array:
+        """Combine the tiles of `x` into `total` in loop order. `lanes` has their size on each split axis."""
         starts = [range(0, x.shape[axis], width) for axis, width in lanes.items()]
         if math.prod(map(len, starts)) > UNROLLED_TILES:
-            return self.accumulate(total, self.as_tiles(x, lanes))
+            return self.combine_stacked(total, self._stacked_tiles(x, lanes))
         for corner in itertools.product(*starts):
             tile = x
             for (axis, width), start in zip(lanes.items(), corner, strict=True):
                 tile = lax.slice_in_dim(tile, start, min(start + width, x.shape[axis]), axis=axis)
-            missing = [(0, whole - size, 0) for whole, size in zip(total.shape, tile.shape, strict=True)]
-            total = self.combine(
-                total, tile if tile.shape == total.shape else lax.pad(tile, self.neutral(), missing)
-            )
+            total = self.combine(total, self._padded(tile, total.shape))
         return total
 
-    def accumulate(self, total: jax.Array, tiles: jax.Array) -> jax.Array:
+    def combine_stacked(self, total: jax.Array, tiles: jax.Array) -> jax.Array:
         """Combine stacked tiles into `total`, lane by lane, in order."""
         if len(tiles) > UNROLLED_TILES:
             return lax.scan(lambda total, tile: (self.combine(total, tile), None), total, tiles)[0]
-        for tile in jnp.unstack(tiles):
-            total = self.combine(total, tile)
-        return total
+        return functools.reduce(self.combine, jnp.unstack(tiles), total)
+
+    def _stacked_tiles(self, x: jax.Array, lanes: Mapping[int, int]) -> jax.Array:
+        """Cut `x` into tiles, and stack them in loop order."""
+        x = self._padded(x, [round_up(size, lanes.get(axis, 1)) for axis, size in enumerate(x.shape)])
+        counts = [size // lanes[axis] if axis in lanes else 1 for axis, size in enumerate(x.shape)]
+        tile_shape = [lanes.get(axis, size) for axis, size in enumerate(x.shape)]
+        # Each axis becomes two: the tile's number, and the position in the tile.
+        split = x.reshape([size for pair in zip(counts, tile_shape, strict=True) for size in pair])
+        loop_order = [*lanes, *(axis for axis in range(x.ndim) if axis not in lanes)]
+        number_axes = [2 * axis for axis in loop_order]
+        position_axes = range(1, split.ndim, 2)
+        return split.transpose([*number_axes, *position_axes]).reshape(math.prod(counts), *tile_shape)
+
+    def _padded(self, x: jax.Array, shape: Sequence[int]) -> jax.Array:
+        if x.shape == tuple(shape):
+            return x
+        widths = [(0, wanted - size, 0) for wanted, size in zip(shape, x.shape, strict=True)]
+        return lax.pad(x, self.neutral(), widths)
 
 
 def combiners(frame: Frame, node: Node) -> list[Combiner]:
-    return [Combiner.of(frame, node, number) for number in range(len(node.results))]
+    """Return a combiner for each result of a reduce."""
+    evaluator = Evaluator(frame.numerics.exact) if frame.numerics.path is Path.TANGENT else frame.math
+    return [
+        Combiner.of(evaluator, name, result.type.dtype, node.attrs["dimensions"])
+        for name, result in zip(node.attrs["combiners"], node.results, strict=True)
+    ]
 
 
-def exact(frame: Frame, x: jax.Array, combiner: Combiner) -> jax.Array:
-    return frame.numerics.without_tangent(x, combiner.dtype) if frame.numerics.path is Path.TANGENT else x
+def reduce_block(
+    frame: Frame, node: Node, operands: Mapping[int, jax.Array], counts: Counts
+) -> list[jax.Array]:
+    """Return the results of a reduce whose axes all lie whole in the operands."""
+    results = []
+    for number, combiner in enumerate(combiners(frame, node)):
+        terms = operands[number]
+        total = combiner.fold(frame.numerics.without_tangent(terms, combiner.dtype), counts)
+        results.append(finish(frame, combiner, total[None], init_of(node, number, operands), terms))
+    return results
 
 
-def finished(
+def finish(
     frame: Frame, combiner: Combiner, parts: jax.Array, init: jax.Array | None, terms: jax.Array | None
 ) -> jax.Array:
-    """Combine the init, or the identity for none, with each of `parts`. Derivatives need all the `terms`."""
-    start = combiner.identity() if init is None else exact(frame, init, combiner)
-    result = combiner.accumulate(jnp.broadcast_to(start, parts.shape[1:]), parts)
-    if frame.numerics.path is not Path.TANGENT or not combiner.dtype.is_float:
+    """Combine the init, or the identity for none, with each of `parts`. A derivative needs the `terms`."""
+    numerics = frame.numerics
+    start = combiner.identity() if init is None else numerics.without_tangent(init, combiner.dtype)
+    result = combiner.combine_stacked(jnp.broadcast_to(start, parts.shape[1:]), parts)
+    if numerics.path is not Path.TANGENT or not combiner.dtype.is_float:
         return result
     if terms is None:  # an axis of size 0 has no steps
-        return frame.numerics.with_tangent(result, jnp.zeros(()) if init is None else init, combiner.dtype)
-    real = _PLAIN[combiner.name](terms, combiner.axes)
-    combine = OPS[combiner.name].real
-    assert combine is not None
-    return frame.numerics.with_tangent(result, real if init is None else combine(init, real), combiner.dtype)
+        return numerics.with_tangent(result, jnp.zeros(()) if init is None else init, combiner.dtype)
+    real = _PLAIN_REDUCES[combiner.name](terms, combiner.axes)
+    if init is not None:
+        combine = OPS[combiner.name].real
+        assert combine is not None
+        real = combine(init, real)
+    return numerics.with_tangent(result, real, combiner.dtype)
 
 
 def init_of(node: Node, number: int, operands: Mapping[int, jax.Array]) -> jax.Array | None:
+    """Return what the result of this number starts from, or None if that was never filled."""
     operand = len(node.results) + number
     return None if operand in node.attrs.get("unfilled", ()) else operands[operand]

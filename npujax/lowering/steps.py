@@ -1,58 +1,102 @@
-"""Decides how many tiles a loop takes in one step. That changes time and memory, and never a bit."""
+"""Runs a loop in steps of one or more tiles. How many changes time and memory, and never a bit."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from npujax.autoschedule.loops import Cut
 from npujax.autoschedule.nest import Compute, For, Reduction, Tile, walk
-from npujax.graph import dims
 from npujax.graph.dims import Dim
+from npujax.lowering.frame import Frame
+from npujax.lowering.reducing import UNROLLED_TILES
+from npujax.lowering.scope import Scope, Span, Step
+from npujax.ops.numerics import Path
+from npujax.ops.sizes import ceil_div
 
 # In the largest value of a step. Several steps cost another pass over each result, which tells on a GPU.
-STEP_ELEMENTS, GPU_STEP_ELEMENTS = 1 << 26, 1 << 28
+STEP_ELEMENTS = 1 << 26
+GPU_STEP_ELEMENTS = 1 << 28
 # JAX 0.10 does not vectorise a loop that adds several tiles a step, so only small tiles are taken together.
 SUM_STEP_ELEMENTS = 1 << 8
-# It does vectorise several steps in one pass, which halves the time of a long sum, but compiles more.
-SUM_STEPS_A_PASS, LONG_SUM = 4, 1 << 20
 
 
-def step_budget() -> int:
-    return STEP_ELEMENTS if jax.default_backend() == "cpu" else GPU_STEP_ELEMENTS
-
-
-def step_sizes(
-    statement: For | Reduction,
-    tiles: Mapping[Cut, int],
-    outer: Mapping[Cut, int],
-    size_of: Callable[[Dim], int],
-    most_tiles: int | None,
-    budget: int | None,
-) -> dict[Cut, int]:
-    """Elements a step for each of the loop's cuts, given those of the enclosing loops in `outer`.
+def step_sizes(scope: Scope, statement: For | Reduction, tile_sizes: Mapping[Cut, int]) -> dict[Cut, int]:
+    """Return how many elements one step covers along each of the loop's cuts.
 
     An axis takes several tiles only if the later ones are whole, so a step's tiles are consecutive.
     """
-    inner = {each for each in walk(statement.body) if isinstance(each, Compute)}
-    values = {(tile.window, tile.shape): tile for each in inner for tile in each.results}.values()
-    steps = dict(tiles)
+    tile_counts = {cut: ceil_div(scope.size(cut.extent), size) for cut, size in tile_sizes.items()}
+    most_tiles, most_elements = _limits(scope, statement, math.prod(tile_counts.values()))
+    computed = [tile for each in walk(statement.body) if isinstance(each, Compute) for tile in each.results]
+    distinct = {(tile.window, tile.shape): tile for tile in computed}.values()
+    outer = {cut: span.size for cut, span in scope.spans.items()}
+    steps = dict(tile_sizes)
 
     def elements(tile: Tile) -> int:
-        known, extents = {**outer, **steps}, map(size_of, tile.shape)
-        return math.prod(
-            min(known.get(cut, n), n) if cut else n for cut, n in zip(tile.window, extents, strict=True)
-        )
+        covered = outer | steps
+        pairs = zip(tile.window, map(scope.size, tile.shape), strict=True)
+        return math.prod(min(covered.get(cut, extent), extent) if cut else extent for cut, extent in pairs)
 
-    taken = 1
+    tiles_taken = 1
     for cut in reversed(statement.loop.cuts):
-        count = wanted = max(dims.ceil_div(size_of(cut.extent), tiles[cut]), 1)
-        if budget is not None:
-            largest = max((elements(tile) for tile in values if cut in tile.window), default=0)
-            count = min(count, max(budget // max(largest, 1), 1))
+        count = max(tile_counts[cut], 1)
+        if most_elements is not None:
+            largest = max((elements(tile) for tile in distinct if cut in tile.window), default=0)
+            count = min(count, max(most_elements // max(largest, 1), 1))
         if most_tiles is not None:
-            count = min(count, most_tiles // taken)
-        steps[cut], taken = count * tiles[cut], taken * count
-        if count < wanted:
+            count = min(count, most_tiles // tiles_taken)
+        steps[cut] = count * tile_sizes[cut]
+        tiles_taken *= count
+        if count < tile_counts[cut]:
             break
     return steps
+
+
+def _limits(scope: Scope, statement: For | Reduction, tile_count: int) -> tuple[int | None, int | None]:
+    """Return the most tiles in a step, and the most elements in one of its values. None sets no limit."""
+    if scope.frame.numerics.path is Path.TANGENT:
+        return None, None  # the gradient of each step's slice would be as large as the whole tensor
+    if scope.options.tiles_per_step is not None:
+        return scope.options.tiles_per_step, None
+    if isinstance(statement, Reduction) and tile_count > UNROLLED_TILES:
+        return UNROLLED_TILES, SUM_STEP_ELEMENTS
+    return None, STEP_ELEMENTS if jax.default_backend() == "cpu" else GPU_STEP_ELEMENTS
+
+
+def run_steps(scope: Scope, sizes: Mapping[Cut, int], step: Step, state: Any, unroll: int = 1) -> Any:
+    """Call `step` in nested loops, one for each cut in `sizes`. A short last step is traced apart."""
+    if not sizes:
+        return step(scope, state)
+    (cut, size), *inner = sizes.items()
+    count, rest = divmod(scope.size(cut.extent), size)
+
+    def run_step(frame: Frame, number: int | jax.Array, state: Any, length: int = size) -> Any:
+        return run_steps(scope.inside(frame, cut, Span(number * size, length)), dict(inner), step, state)
+
+    if count == 1:
+        state = run_step(scope.frame, 0, state)
+    elif count > 1:
+        state = scope.frame.loop(count, run_step, state, unroll)
+    return run_step(scope.frame, count, state, rest) if rest else state
+
+
+def run_steps_of_run_time_size(scope: Scope, cuts: Sequence[Cut], cores: Dim, step: Step, state: Any) -> Any:
+    """Do as `run_steps` does, with one tile for each core a step. Lanes of padding point past the extent."""
+    if not cuts:
+        return step(scope, state)
+    cut = cuts[0]
+    extent = jnp.asarray(scope.true_size(cut.extent), jnp.int32)
+    tile_size = jnp.asarray(scope.true_size(cut.tile), jnp.int32)
+    cores_used = jnp.asarray(scope.true_size(cores), jnp.int32)
+    core, lane = (grid.ravel() for grid in jnp.indices((scope.size(cores), scope.size(cut.tile)), jnp.int32))
+
+    def run_step(frame: Frame, number: jax.Array, state: Any) -> Any:
+        present = (core < cores_used) & (lane < tile_size)
+        indices = jnp.where(present, (number * cores_used + core) * tile_size + lane, extent)
+        body = scope.inside(frame, cut, Span(0, len(indices), indices))
+        return run_steps_of_run_time_size(body, cuts[1:], 1, step, state)
+
+    return scope.frame.loop(ceil_div(extent, tile_size * cores_used), run_step, state)

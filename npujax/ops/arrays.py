@@ -43,6 +43,8 @@ class RuleKind(Enum):
     EXACT = auto()
     # Its operands are guarded. It promises that a NaN in a float that it drops could not change a result.
     FAST = auto()
+    # Its operands are guarded. It promises to do nothing with floats but move them and pass them to `math`.
+    COMPOSED = auto()
     # It promises to do nothing with floats but move them, so raw bits pass through.
     MOVES = auto()
 

@@ -7,22 +7,29 @@ guarded before arithmetic, and a NaN is flagged wherever it would otherwise be l
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
 
 from npujax.diagnostics import Location
 from npujax.ops import casts, elementwise, floats, guard
 from npujax.ops.arrays import ArrayOp, Encoded, RuleKind
+from npujax.ops.batching import anywhere
 from npujax.ops.dtypes import DType
 from npujax.ops.modes import Overflow, Rounding
 from npujax.ops.numerics import Numerics, Path
+from npujax.ops.xla import has_nan
 
 Mask = jax.Array | None  # the elements that matter; None stands for all
+Arrays = Sequence[jax.Array]
 
 
 @dataclass
@@ -37,6 +44,7 @@ class Evaluator:
     needs_exact: list[jax.Array] = field(default_factory=list)  # of any shapes; one true element is enough
     find_nans: Callable[[jax.Array, DType], jax.Array] = floats.is_nan  # it may reduce as it searches
     at: Location | None = None  # of the op whose rule is running, for its refusals
+    payloads: Iterator[int] = field(default_factory=itertools.count)  # numbers the NaNs that `read` makes
 
     @property
     def is_fast(self) -> bool:
@@ -128,7 +136,7 @@ class Evaluator:
         results = op.rule(math, *inputs, **attributes)
         for flags in math.needs_exact:
             self._flag(flags, active)
-        if not all(result.dtype.is_float for result in results):
+        if op.kind is RuleKind.FAST and not all(result.dtype.is_float for result in results):
             for x in inputs:
                 self._flag_nans(x, active)
         return [self.for_arithmetic(result) for result in results]
@@ -136,6 +144,79 @@ class Evaluator:
     def require_ordinary(self, x: Encoded, active: Mask = None) -> None:
         """Flag tiny, infinite and NaN elements. The back end's own sum of any others is exact."""
         self._flag(is_extraordinary(x), active)
+
+    # The rest serves graphs. Their values pass from op to op with no memory between, and their rules work on
+    # plain arrays, which are raw only in a rule that moves them.
+
+    def from_argument(self, array: ArrayLike, dtype: DType) -> Encoded:
+        """Return a caller's array as an operand. It stays raw for as long as it is only moved."""
+        if self.is_fast and dtype.is_float:
+            return self.from_memory(lax.bitcast_convert_type(array, floats.storage_type(dtype)), dtype)
+        return Encoded(self.numerics.encode(array, dtype), dtype)
+
+    def to_result(self, x: Encoded) -> jax.Array:
+        """Return an array for the caller, and flag any NaN in it that was computed."""
+        result = self.numerics.decode(jnp.asarray(x.array), x.dtype)
+        if self.is_fast and x.dtype.is_float and not x.is_raw:
+            self.needs_exact.append(has_nan(result))
+        return result
+
+    def read(self, x: Encoded) -> jax.Array:
+        """Return a plain array for one reader to compute with.
+
+        Each reader gets a guard of its own, with its own NaN: XLA would keep a shared one in memory.
+        """
+        if not x.is_raw:
+            return x.array
+        return guard.guarded(_hidden(x).array, x.dtype, next(self.payloads))
+
+    def compute(self, name: str, dtype: DType, *arrays: jax.Array) -> jax.Array:
+        """Do as `apply` does, on plain arrays of type `dtype`."""
+        return self.apply(name, *(Encoded(array, dtype) for array in arrays)).array
+
+    def call_on_arrays(
+        self,
+        rule: Callable[[Evaluator, Arrays], Arrays],
+        kind: RuleKind,
+        operands: Sequence[Encoded],
+        result_types: Sequence[DType],
+    ) -> list[Encoded]:
+        """Do as `call` does, for a `rule(math, arrays)` that takes and returns plain arrays."""
+
+        def prepared(x: Encoded) -> Encoded:
+            if kind is RuleKind.MOVES:
+                return x
+            return _hidden(x) if kind is RuleKind.EXACT else Encoded(self.read(x), x.dtype)
+
+        def typed_rule(math: Evaluator, *inputs: Encoded) -> list[Encoded]:
+            arrays = rule(math, [x.array for x in inputs])
+            moves_raw_bits = any(x.is_raw for x in inputs)
+            wrap = math.from_memory if moves_raw_bits else Encoded
+            return [wrap(array, dtype) for array, dtype in zip(arrays, result_types, strict=True)]
+
+        distinct = {id(x): x for x in operands}  # so that `x * x` has one guard
+        inputs = {key: prepared(x) for key, x in distinct.items()}
+        op = ArrayOp("rule", "A rule of a graph op.", typed_rule, kind)
+        return self.call(op, [inputs[id(x)] for x in operands], {})
+
+    def call_fast_first(
+        self, rule: Callable[[Evaluator, Arrays], jax.Array], arrays: Arrays, dtype: DType
+    ) -> jax.Array:
+        """Return `rule(math, arrays)` without a tangent, computed on the fast path if these arrays allow it.
+
+        This is for a costly rule that turns floats into floats of the same type, float32 or wider.
+        """
+        if self.is_fast:
+            return rule(self, arrays)
+        arrays = [self.numerics.without_tangent(x, dtype) for x in arrays]
+        exact = Evaluator(self.numerics.exact)
+        if self.numerics.native:
+            return rule(exact, arrays)
+        fast = Evaluator(self.numerics.on(Path.FAST))
+        result = rule(fast, [guard.guarded(x, dtype) for x in arrays])
+        flags = map(jnp.any, fast.needs_exact)
+        needs_exact = functools.reduce(jnp.logical_or, flags, jnp.isnan(result))
+        return lax.cond(anywhere(needs_exact), lambda: rule(exact, arrays), lambda: result)
 
     def _in_one_form(self, operands: Sequence[Encoded]) -> list[Encoded]:
         """Return operands whose floats may be mixed: all raw, or else all guarded."""
@@ -155,6 +236,11 @@ class Evaluator:
 
     def _flag(self, flags: jax.Array, active: Mask) -> None:
         self.needs_exact.append(flags if active is None else flags & active)
+
+
+def _hidden(x: Encoded) -> Encoded:
+    """Hide raw bits from XLA, which drops `+ 0.0` and regroups sums if an argument is constant."""
+    return x.moved(lax.optimization_barrier(x.array)) if x.is_raw else x
 
 
 def is_extraordinary(x: Encoded) -> jax.Array:

@@ -107,17 +107,6 @@ class Numerics:
         stored = lax.optimization_barrier(lax.bitcast_convert_type(x, floats.storage_type(given)))
         return floats.widen(stored, given) if self.float64 else self.admit(stored, dtype)
 
-    def take(self, array: ArrayLike, dtype: DType) -> jax.Array:
-        """As `hold`, but the result may only be moved until it has been through `screen`."""
-        if self.path is Path.FAST and dtype.is_float:
-            return lax.bitcast_convert_type(array, floats.storage_type(dtype))
-        return self.encode(array, dtype)
-
-    def screen(self, taken: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
-        if self.path is Path.FAST and dtype.is_float:
-            return self.admit(lax.optimization_barrier(taken), dtype, payload)
-        return taken
-
     def constant(self, value: Any, dtype: DType) -> jax.Array:
         """Hold a number that `dtype` can represent."""
         array = np.asarray(value, dtype.numpy)
@@ -157,7 +146,9 @@ class Numerics:
         return _with_tangent(value, jnp.broadcast_to(real.astype(value.dtype), value.shape))
 
     def without_tangent(self, held: jax.Array, dtype: DType) -> jax.Array:
-        """The exact form of a value that is held on the tangent path."""
+        """Return a value of the tangent path as the exact path encodes it, and any other as it is."""
+        if self.path is not Path.TANGENT:
+            return held
         dtype = self.computed_in(dtype)
         value = lax.stop_gradient(held)
         return floats.from_float32(value, dtype) if dtype.is_float and dtype != F64 else value

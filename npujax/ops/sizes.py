@@ -1,7 +1,11 @@
 """Arithmetic on sizes."""
 
+from typing import Any, TypeVar
 
-def ceil_div(dividend: int, divisor: int) -> int:
+Integers = TypeVar("Integers", bound=Any)  # an int, or an array of them
+
+
+def ceil_div(dividend: Integers, divisor: Integers | int) -> Integers:
     return -(-dividend // divisor)
 
 

@@ -37,10 +37,10 @@ def has_nan(result: jax.Array) -> jax.Array:
         return jnp.any(result != result)
     if dtype in (F32, BF16):  # XLA leaves this sum to a library, and so does not compute the array anew
         return jnp.isnan(jnp.sum(jnp.square(result.astype(jnp.float32))))
-    return from_memory(lambda x: any_nan(floats.from_bits(floats.to_bits(x), dtype), dtype), result)
+    return unfused(lambda x: any_nan(floats.from_bits(floats.to_bits(x), dtype), dtype), result)
 
 
-def from_memory(flags_of: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+def unfused(flags_of: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
     """Call `flags_of(x)` in a branch that is always taken. XLA fuses nothing into a branch."""
     shape = jax.eval_shape(flags_of, x).shape
     return jax.lax.cond(jax.lax.optimization_barrier(True), flags_of, lambda _: jnp.ones(shape, bool), x)

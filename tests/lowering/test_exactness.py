@@ -158,7 +158,7 @@ def test_a_long_sum_finds_a_bfloat16_subnormal():
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("dtype", [FLOATS["f32"], BF16], ids=str)
 def test_a_product_of_arguments_is_right_for_each_odd_pair_alone(dtype):
-    """In one call, the doubt of any lane would cover for all the others."""
+    """In one call, the flag of any lane would cover for all the others."""
     program = npujax.trace(lambda a, b: a * b, *[npujax.spec(67, dtype=dtype.name)] * 2)
     values = np.array([*special_values(dtype), 2.0**-104, 2.0**-103, 2.0**-64, 2.0**40], dtype)
     for place, pair in zip(itertools.cycle(range(67)), itertools.product(values, values)):

@@ -21,6 +21,7 @@ from npujax.graph.passes import without_dead_nodes
 from npujax.lowering import whole
 from npujax.lowering.frame import Frame, Sites
 from npujax.ops.chip import chip_of
+from npujax.ops.evaluate import Evaluator
 from npujax.ops.intervals.choices import Choice
 from npujax.ops.intervals.values import Interval, maybe_rounded
 from npujax.ops.numerics import Numerics
@@ -97,7 +98,7 @@ def _compiled(sized: SizedGraph, wanted: tuple[Value, ...]) -> tuple[Chunks, Cal
     @functools.partial(jax.jit, static_argnums=1)
     def compiled(number: jax.Array, is_sample: bool, arrays: Sequence[jax.Array]) -> Ends:
         numerics = Numerics.on_intervals(chip, Choice(number, is_sample))
-        frame = _ChunkFrame(numerics, fused.shapes, sizes, sizes, sites, chunks=chunks)
+        frame = _ChunkFrame(Evaluator(numerics), fused.shapes, sizes, sizes, sites, chunks=chunks)
         return graph_ends(frame, graph, arrays)
 
     return chunks, compiled

@@ -63,9 +63,7 @@ def _hypot(node: Node) -> Expr:
 
 
 def _next_after(node: Node) -> Expr:
-    stepped = on_floats("nextafter")(node, node.op, formula.operands_of(node))
-    # The round trip changes no value, but lets the fast path notice a step from zero to a subnormal.
-    return Cast(stepped.dtype, (Cast(F64, (stepped,)),))
+    return on_floats("nextafter")(node, node.op, formula.operands_of(node))
 
 
 def _check_floats(node: Node) -> None:

@@ -13,7 +13,7 @@ Move = Callable[..., jax.Array]
 
 
 def iotas(shape: Sequence[int]) -> list[jax.Array]:
-    """The index along each axis, as arrays that broadcast to `shape`."""
+    """Return the index along each axis, as arrays that broadcast to `shape`."""
     return [
         lax.broadcasted_iota(jnp.int32, [size if other == axis else 1 for other in range(len(shape))], axis)
         for axis, size in enumerate(shape)
@@ -25,7 +25,7 @@ def _addresses(place: Sequence[jax.Array]) -> jax.Array:
 
 
 def elements(x: jax.Array, place: Sequence[jax.Array]) -> jax.Array:
-    """`x[place]`, with one array of indices for each axis."""
+    """Return `x[place]`, with one array of indices for each axis."""
     if not place:
         return x
     if not x.size:  # every index is out of range, which the caller has reported
@@ -36,13 +36,14 @@ def elements(x: jax.Array, place: Sequence[jax.Array]) -> jax.Array:
 
 
 def with_elements(x: jax.Array, place: Sequence[jax.Array], new: jax.Array) -> jax.Array:
+    """Return `x` with `new` written to `x[place]`."""
     axes = tuple(range(x.ndim))
     layout = lax.ScatterDimensionNumbers((), axes, axes)
     return _moved(lambda at, x, new: lax.scatter(x, at, new, layout), _addresses(place), x, new)
 
 
 def along_axis(x: jax.Array, positions: jax.Array, axis: int) -> jax.Array:
-    """As `numpy.take_along_axis`."""
+    """Return what `numpy.take_along_axis` would."""
     place = iotas(positions.shape)
     place[axis] = positions
     return elements(x, place)
@@ -63,7 +64,7 @@ def padded(x: jax.Array, border: jax.Array, widths: Sequence[tuple[int, int]]) -
 
 
 def _moved(move: Move, at: Any, *arrays: jax.Array) -> jax.Array:
-    """Call `move(at, *arrays)`, which only moves or drops elements."""
+    """Call `move(at, *arrays)`, which only moves or drops elements, so that float64 keeps its gradient."""
     if arrays[0].dtype != jnp.float64:
         return move(at, *arrays)
     leaves, structure = jax.tree.flatten((at, *arrays))

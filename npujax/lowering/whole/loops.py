@@ -1,4 +1,4 @@
-"""`scf.for`."""
+"""Runs an `scf.for` as a JAX loop over the nodes of its body."""
 
 import dataclasses
 import functools
@@ -12,14 +12,17 @@ from npujax.graph import dims
 from npujax.graph.bodies import body_of, split_captures
 from npujax.graph.ir import Node
 from npujax.lowering.frame import Frame
-from npujax.lowering.whole.rule import Arrays, Rule, filled
+from npujax.lowering.whole.rule import Arrays, NodeFunction, filled
 from npujax.ops.numerics import Path
+from npujax.ops.sizes import ceil_div
 
 _MOST_STEPS = 2**31 - 1
 
 
-def run_loop(run_node: Rule, frame: Frame, node: Node, operands: Arrays) -> Arrays:
-    body, shapes, count = body_of(node), frame.shapes.inside(node), _trip_count(frame, node, operands)
+def run_loop(run_node: NodeFunction, frame: Frame, node: Node, operands: Arrays) -> Arrays:
+    body = body_of(node)
+    shapes = frame.shapes.inside(node)
+    count = _trip_count(frame, node, operands)
     operands = [filled(frame, node, operands, number) for number in range(len(operands))]
     if frame.numerics.path is Path.TANGENT and not isinstance(count, int):
         operands = [
@@ -29,17 +32,18 @@ def run_loop(run_node: Rule, frame: Frame, node: Node, operands: Arrays) -> Arra
 
     def advance(frame: Frame, step: jax.Array, state: Arrays) -> Arrays:
         frame = dataclasses.replace(frame, shapes=shapes)
-        held = dict(zip(body.args, (low + stride * step.astype(low.dtype), *state, *captured), strict=True))
+        index = low + stride * step.astype(low.dtype)
+        values = dict(zip(body.args, (index, *state, *captured), strict=True))
         for inner in body.nodes:
-            results = run_node(frame, inner, [held[value] for value in inner.operands])
-            held.update(zip(inner.results, results, strict=True))
-        return [held[value] for value in body.results]
+            results = run_node(frame, inner, [values[value] for value in inner.operands])
+            values.update(zip(inner.results, results, strict=True))
+        return [values[value] for value in body.results]
 
     return list(frame.loop(count, advance, inits))
 
 
 def _trip_count(frame: Frame, node: Node, operands: Arrays) -> int | jax.Array:
-    """An int, if constants and shapes give it."""
+    """Return the number of steps: an int if constants and shapes give it, and otherwise a checked array."""
     known = [frame.shapes.known_integer(value, node) for value in node.inputs[:3]]
     low, high, stride = (
         x.astype(jnp.int64) if size is None else dims.evaluate(size, frame.true_sizes)
@@ -52,9 +56,10 @@ def _trip_count(frame: Frame, node: Node, operands: Arrays) -> int | jax.Array:
                 "limit", message, node.at, help=f"the limit of {_MOST_STEPS:,} steps cannot be raised"
             )
         return len(range(low, high, stride)) if low < high else 0
-    frame.division_by_zero(node, jnp.asarray((stride <= 0) & (low < high)), jnp.int32(0))
-    count = jnp.where(stride > 0, -((low - high) // jnp.maximum(stride, 1)), 0)
-    return frame.check_bounds(node, jnp.maximum(count, 0), _MOST_STEPS) * (count < _MOST_STEPS)
+    frame.check_division(node, jnp.asarray((stride <= 0) & (low < high)), jnp.int32(0))
+    count = jnp.where(stride > 0, ceil_div(high - low, jnp.maximum(stride, 1)), 0)
+    checked = frame.check_bounds(node, jnp.maximum(count, 0), _MOST_STEPS)
+    return jnp.where(count < _MOST_STEPS, checked, 0)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

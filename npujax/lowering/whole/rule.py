@@ -1,6 +1,7 @@
-"""What the rules for whole tensors share."""
+"""What a rule for whole tensors is, and the helpers that the rules share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +11,28 @@ from npujax.graph.ir import Node, Value
 from npujax.lowering import formulas, pointwise
 from npujax.lowering.formulas import Lanes
 from npujax.lowering.frame import Frame
+from npujax.ops.arrays import RuleKind
 from npujax.ops.dtypes import DType
-from npujax.ops.numerics import Numerics, Path
 
 Arrays = Sequence[jax.Array]
+NodeFunction = Callable[[Frame, Node, Arrays], Arrays]
 
-# From a node's held operands to its held results. Addresses stay int32: a 32-bit caller's vmap and grad
-# rewrite indexing after 64-bit types are switched off again.
-Rule = Callable[[Frame, Node, Arrays], Arrays]
+
+@dataclass(frozen=True)
+class Rule:
+    """How to compute a node's results from its operands, all of them arrays that `frame.numerics` encodes.
+
+    Arithmetic on floats goes through `frame.math`. Addresses stay int32: a 32-bit caller's `vmap` and `grad`
+    rewrite indexing after 64-bit types are switched off again.
+    """
+
+    compute: NodeFunction
+    kind: RuleKind = RuleKind.EXACT
+
+
+def composed(functions: Mapping[str, NodeFunction]) -> dict[str, Rule]:
+    """Return rules for functions that do nothing with floats but move them and pass them to `frame.math`."""
+    return {name: Rule(function, RuleKind.COMPOSED) for name, function in functions.items()}
 
 
 def all_lanes(shape: Sequence[int]) -> Lanes:
@@ -33,17 +48,13 @@ def is_unfilled(node: Node, number: int) -> bool:
 
 
 def filled(frame: Frame, node: Node, operands: Arrays, number: int) -> jax.Array:
-    """An operand that counts as zero if it is unfilled."""
+    """Return an operand, or zeros if nothing has filled it."""
     return zeros(frame, node.operands[number]) if is_unfilled(node, number) else operands[number]
 
 
 def converted(
     frame: Frame, node: Node, x: jax.Array, source: DType, target: DType, *, unsigned: bool = False
 ) -> jax.Array:
+    """Return `x` after MLIR's plain conversion. `unsigned` says how to read and write integers."""
     conversion = formula.convert(formula.Operand(0, source), target, unsigned=unsigned)
     return formulas.evaluate(frame, node, conversion, {0: x}, all_lanes(x.shape))
-
-
-def stored(numerics: Numerics, held: jax.Array, dtype: DType) -> jax.Array:
-    """A held value in the form that `npujax.ops.floats` works on, without its tangent."""
-    return numerics.without_tangent(held, dtype) if numerics.path is Path.TANGENT else held

@@ -18,19 +18,21 @@ from npujax.graph.ops.named import WIDE_PRODUCTS
 from npujax.lowering import formulas
 from npujax.lowering.frame import Frame
 from npujax.lowering.whole import indices
-from npujax.lowering.whole.rule import Arrays, Rule, all_lanes
+from npujax.lowering.whole.rule import Arrays, all_lanes, composed
 from npujax.ops.dtypes import I64
-from npujax.ops.elementwise import apply
 
 _AFFINE_OPS = {"+": "add", "-": "sub", "*": "mul"}
 
 
 def affine_results(frame: Frame, node: Node, affine: Any, values: Arrays) -> list[jax.Array]:
+    """Return the results of an affine map as int64, and report any division by zero."""
+
     def step(name: str, a: Any, b: Any) -> jax.Array:
         a, b = jnp.broadcast_arrays(jnp.asarray(a, jnp.int64), jnp.asarray(b, jnp.int64))
         if name in DIVISIONS:
-            frame.division_by_zero(node, b == 0, all_lanes(b.shape)()[0])
-        return apply(frame.numerics, _AFFINE_OPS.get(name, name), I64, a, b)
+            positions, _ = all_lanes(b.shape)()
+            frame.check_division(node, b == 0, positions)
+        return frame.math.compute(_AFFINE_OPS.get(name, name), I64, a, b)
 
     return [jnp.asarray(result, jnp.int64) for result in affine(values, step)]
 
@@ -41,7 +43,12 @@ def _affine(frame: Frame, node: Node, operands: Arrays) -> Arrays:
 
 
 def checked_elements(frame: Frame, node: Node, x: jax.Array, place: Arrays) -> jax.Array:
+    """Return `x[place]`, and report any index that is out of range."""
     return indices.elements(x, [frame.check_bounds(node, *pair) for pair in zip(place, x.shape, strict=True)])
+
+
+def _extract(frame: Frame, node: Node, operands: Arrays) -> Arrays:
+    return [checked_elements(frame, node, operands[0], operands[1:])]
 
 
 def _wide_product(frame: Frame, node: Node, operands: Arrays) -> Arrays:
@@ -54,29 +61,31 @@ def _wide_product(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     return [half("mul"), half("mul_hi")]
 
 
-RULES: dict[str, Rule] = {
-    "tensor.extract": lambda frame, node, operands: [
-        checked_elements(frame, node, operands[0], operands[1:])
-    ],
-    **dict.fromkeys(("affine.apply", "affine.min", "affine.max"), _affine),
-    **dict.fromkeys(WIDE_PRODUCTS, _wide_product),
-}
+RULES = composed(
+    {
+        "tensor.extract": _extract,
+        **dict.fromkeys(("affine.apply", "affine.min", "affine.max"), _affine),
+        **dict.fromkeys(WIDE_PRODUCTS, _wide_product),
+    }
+)
 
 
 def run_body(
     frame: Frame, node: Node, args: Arrays, operands: Arrays, loops: Arrays, shape: Sequence[int]
 ) -> Arrays:
     """Run a scalar body on `args` and on what the node captures. `loops` are the loops' indices."""
-    body, captured = body_of(node), split_captures(node, operands[: len(node.inputs)])[1]
-    held = dict(zip(body.args, (*args, *captured), strict=True))
+    body = body_of(node)
+    _, captured = split_captures(node, operands[: len(node.inputs)])
+    values = dict(zip(body.args, (*args, *captured), strict=True))
     for step in body.nodes:
-        inputs = [held[value] for value in step.inputs]
-        held.update(zip(step.results, _run_step(frame, step, inputs, loops, shape), strict=True))
-    return [jnp.broadcast_to(held[value], shape) for value in body.results]
+        inputs = [values[value] for value in step.inputs]
+        values.update(zip(step.results, _run_step(frame, step, inputs, loops, shape), strict=True))
+    return [jnp.broadcast_to(values[value], shape) for value in body.results]
 
 
 def _run_step(frame: Frame, step: Node, inputs: Arrays, loops: Arrays, shape: Sequence[int]) -> Arrays:
-    if formula := OPS[step.op].formula:
+    formula = OPS[step.op].formula
+    if formula:
         return [formulas.evaluate(frame, step, formula(step), dict(enumerate(inputs)), all_lanes(shape))]
     if step.op == "arith.constant":
         return [frame.numerics.constant(constant_elements(step), step.result.type.dtype)]
@@ -84,4 +93,4 @@ def _run_step(frame: Frame, step: Node, inputs: Arrays, loops: Arrays, shape: Se
         return [lax.convert_element_type(loops[step.attrs["dim"]], jnp.int64)]
     if step.op == "tensor.dim":
         return [checked_elements(frame, step, jnp.array(inputs[0].shape, jnp.int64), inputs[1:])]
-    return RULES[step.op](frame, step, inputs)
+    return RULES[step.op].compute(frame, step, inputs)

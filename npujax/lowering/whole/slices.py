@@ -1,4 +1,4 @@
-"""Cutting tensors apart and putting them together. Elements are only moved, so doubt moves with them."""
+"""Cutting tensors apart and putting them together."""
 
 from collections.abc import Sequence
 
@@ -11,20 +11,22 @@ from npujax.graph.ir import Node, Value
 from npujax.graph.ops.slices import MARGINS, WINDOW, mixed
 from npujax.lowering.frame import Frame
 from npujax.lowering.whole import indices, scalars
-from npujax.lowering.whole.rule import Arrays, Rule, filled, zeros
+from npujax.lowering.whole.rule import Arrays, composed, filled, zeros
 
-Span = range | jax.Array  # the indices along one axis: known now, or checked at run time
+AxisIndices = range | jax.Array  # a window's indices along one axis: known now, or checked at run time
 
 
 def _numbers(frame: Frame, node: Node, items: Sequence[int | Value]) -> list[int]:
+    """Return the values of sizes, each of which is a literal or an operand that is known before the run."""
     sizes = (item if isinstance(item, int) else frame.shapes.integer(item, node) for item in items)
     return [dims.evaluate(size, frame.sizes) for size in sizes]
 
 
-def _spans(frame: Frame, node: Node, operands: Arrays, shape: Sequence[int]) -> list[Span]:
+def _spans(frame: Frame, node: Node, operands: Arrays, shape: Sequence[int]) -> list[AxisIndices]:
+    """Return the indices that the node's window covers along each axis of a tensor of this shape."""
     offsets, _, strides = mixed(node, WINDOW, operands)
     sizes = _numbers(frame, node, mixed(node, WINDOW, node.inputs)[1])
-    spans: list[Span] = []
+    spans: list[AxisIndices] = []
     for first, size, stride, extent in zip(offsets, sizes, strides, shape, strict=True):
         if 0 in sizes:
             spans.append(range(0))
@@ -35,14 +37,16 @@ def _spans(frame: Frame, node: Node, operands: Arrays, shape: Sequence[int]) -> 
     return spans
 
 
-def _corner(node: Node, spans: Sequence[Span], shape: Sequence[int]) -> list[jax.Array] | None:
-    """Where the window starts, if it is one solid block."""
-    if set(node.attrs["static_strides"]) - {1} or any(len(s) > n for s, n in zip(spans, shape, strict=True)):
+def _corner(node: Node, spans: Sequence[AxisIndices], shape: Sequence[int]) -> list[jax.Array] | None:
+    """Return where the window starts if it is one solid block that could fit, and otherwise None."""
+    is_strided = any(stride != 1 for stride in node.attrs["static_strides"])
+    is_too_large = any(len(span) > extent for span, extent in zip(spans, shape, strict=True))
+    if is_strided or is_too_large:
         return None
     return [jnp.asarray(span[0], jnp.int32) for span in spans]
 
 
-def _grid(spans: Sequence[Span]) -> list[jax.Array]:
+def _grid(spans: Sequence[AxisIndices]) -> list[jax.Array]:
     axes = [jnp.arange(s.start, s.stop, s.step, jnp.int32) if isinstance(s, range) else s for s in spans]
     return jnp.meshgrid(*axes, indexing="ij", sparse=True)
 
@@ -54,13 +58,14 @@ def _extract_slice(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     if not whole.size or not all(map(len, spans)):
         return [zeros(frame, node.result)]
     if len(ranges) == len(spans):
-        part = lax.slice(
-            whole, [r.start for r in ranges], [r[-1] + 1 for r in ranges], [r.step for r in ranges]
-        )
-    elif corner := _corner(node, spans, whole.shape):
-        part = indices.block(whole, corner, list(map(len, spans)))
+        ends = [span[-1] + 1 for span in ranges]
+        part = lax.slice(whole, [span.start for span in ranges], ends, [span.step for span in ranges])
     else:
-        part = indices.elements(whole, _grid(spans))
+        corner = _corner(node, spans, whole.shape)
+        if corner is None:
+            part = indices.elements(whole, _grid(spans))
+        else:
+            part = indices.block(whole, corner, list(map(len, spans)))
     return [part.reshape(frame.shape(node.result))]
 
 
@@ -70,7 +75,8 @@ def _insert_slice(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     if not whole.size or not operands[0].size:
         return [whole]
     part = operands[0].reshape(list(map(len, spans)))
-    if (corner := _corner(node, spans, whole.shape)) is not None:
+    corner = _corner(node, spans, whole.shape)
+    if corner is not None:
         return [indices.with_block(whole, corner, part)]
     return [indices.with_elements(whole, _grid(spans), part)]
 
@@ -105,16 +111,20 @@ def _stacked(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     return [jnp.stack(operands, axis=-1).reshape(frame.shape(node.result))]
 
 
-RULES: dict[str, Rule] = {
-    "tensor.extract_slice": _extract_slice,
-    "tensor.insert_slice": _insert_slice,
-    "tensor.insert": _insert,
-    "tensor.from_elements": _stacked,
-    "tensor.splat": lambda frame, node, operands: [jnp.broadcast_to(operands[0], frame.shape(node.result))],
-    "tensor.cast": lambda frame, node, operands: operands,
-    "tensor.concat": lambda frame, node, operands: [lax.concatenate(operands, node.attrs["dim"])],
-    "tensor.pad": _pad,
-    "hfusion.interleave": _stacked,
-    "hfusion.deinterleave": _deinterleave,
-    "hfusion.flip": lambda frame, node, operands: [jnp.flip(operands[0], node.attrs["flip_axis"])],
-}
+RULES = composed(
+    {
+        "tensor.extract_slice": _extract_slice,
+        "tensor.insert_slice": _insert_slice,
+        "tensor.insert": _insert,
+        "tensor.from_elements": _stacked,
+        "tensor.splat": lambda frame, node, operands: [
+            jnp.broadcast_to(operands[0], frame.shape(node.result))
+        ],
+        "tensor.cast": lambda frame, node, operands: operands,
+        "tensor.concat": lambda frame, node, operands: [lax.concatenate(operands, node.attrs["dim"])],
+        "tensor.pad": _pad,
+        "hfusion.interleave": _stacked,
+        "hfusion.deinterleave": _deinterleave,
+        "hfusion.flip": lambda frame, node, operands: [jnp.flip(operands[0], node.attrs["flip_axis"])],
+    }
+)

@@ -6,7 +6,7 @@ from jax import lax
 
 from npujax.graph.ir import Node
 from npujax.lowering.frame import Frame
-from npujax.lowering.whole.rule import Arrays, Rule, stored
+from npujax.lowering.whole.rule import Arrays, Rule
 from npujax.ops import floats
 from npujax.ops.intervals.functions import library_function
 from npujax.ops.numerics import Path
@@ -20,14 +20,17 @@ _FUNCTIONS = {"hfusion.erfinv": lax.erf_inv, "hfusion.cyl_bessel_i0": _bessel_i0
 
 
 def _special(frame: Frame, node: Node, operands: Arrays) -> Arrays:
-    numerics, function, (x,) = frame.numerics, _FUNCTIONS[node.op], operands
+    numerics = frame.numerics
+    function = _FUNCTIONS[node.op]
+    (x,) = operands
     if numerics.path is Path.INTERVAL:
         return [library_function(function, node.result.type.dtype, numerics.decisions, x)]
     dtype = numerics.computed_in(node.result.type.dtype)
-    exact = floats.narrow(function(floats.widen(stored(numerics, x, dtype), dtype)), dtype)
+    wide = floats.widen(numerics.without_tangent(x, dtype), dtype)
+    result = floats.narrow(function(wide), dtype)
     if numerics.path is Path.TANGENT:
-        return [numerics.with_tangent(exact, function(x), dtype)]
-    return [numerics.admit(exact, dtype)]
+        return [numerics.with_tangent(result, function(x), dtype)]
+    return [result]
 
 
-RULES: dict[str, Rule] = dict.fromkeys(_FUNCTIONS, _special)
+RULES: dict[str, Rule] = dict.fromkeys(_FUNCTIONS, Rule(_special))

@@ -6,14 +6,14 @@ from npujax.graph import dims
 from npujax.graph.ir import Node
 from npujax.graph.ops.arith import constant_elements
 from npujax.lowering.frame import Frame
-from npujax.lowering.whole.rule import Arrays, Rule
+from npujax.lowering.whole.rule import Arrays, composed
 from npujax.ops.dtypes import I64
 from npujax.ops.prefill import unwritten
 
 
 def _constant(frame: Frame, node: Node, operands: Arrays) -> Arrays:
-    held = frame.numerics.constant(constant_elements(node), node.result.type.dtype)
-    return [jnp.broadcast_to(held, frame.shape(node.result))]
+    elements = frame.numerics.constant(constant_elements(node), node.result.type.dtype)
+    return [jnp.broadcast_to(elements, frame.shape(node.result))]
 
 
 def _empty(frame: Frame, node: Node, operands: Arrays) -> Arrays:
@@ -22,17 +22,20 @@ def _empty(frame: Frame, node: Node, operands: Arrays) -> Arrays:
 
 
 def _dim(frame: Frame, node: Node, operands: Arrays) -> Arrays:
-    return [jnp.asarray(dims.evaluate(frame.shapes.integer(node.result, node), frame.true_sizes), I64.numpy)]
+    size = dims.evaluate(frame.shapes.integer(node.result, node), frame.true_sizes)
+    return [jnp.asarray(size, I64.numpy)]
 
 
 def _reshape(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     return [operands[0].reshape(frame.shape(node.result))]
 
 
-RULES: dict[str, Rule] = {
-    "arith.constant": _constant,
-    "tensor.empty": _empty,
-    "tensor.dim": _dim,
-    "tensor.collapse_shape": _reshape,
-    "tensor.expand_shape": _reshape,
-}
+RULES = composed(
+    {
+        "arith.constant": _constant,
+        "tensor.empty": _empty,
+        "tensor.dim": _dim,
+        "tensor.collapse_shape": _reshape,
+        "tensor.expand_shape": _reshape,
+    }
+)

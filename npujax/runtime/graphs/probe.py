@@ -29,7 +29,9 @@ from npujax.lowering import contraction, formulas, whole
 from npujax.lowering.frame import Frame
 from npujax.lowering.loops import run_nest
 from npujax.lowering.whole.rule import all_lanes
+from npujax.ops.arrays import Encoded
 from npujax.ops.dtypes import BY_NUMPY
+from npujax.ops.evaluate import Evaluator
 from npujax.ops.numerics import Numerics
 from npujax.runtime.graphs.program import Program
 from npujax.runtime.graphs.spill import Spill
@@ -206,7 +208,7 @@ class Probe:
         lowered = self._lowered
 
         def function(*arrays: jax.Array) -> list[jax.Array]:
-            frame = Frame(numerics, lowered.shapes, lowered.sizes, lowered.sizes, lowered.sites)
+            frame = Frame(Evaluator(numerics), lowered.shapes, lowered.sizes, lowered.sizes, lowered.sites)
             encoded = [numerics.encode(x, value.type.dtype) for x, value in zip(arrays, given, strict=True)]
             pairs = zip(compute(frame, encoded), node.results, strict=True)
             return [numerics.decode(jnp.asarray(x), value.type.dtype) for x, value in pairs]
@@ -226,7 +228,7 @@ class Probe:
 
         def compute(frame: Frame, encoded: list[jax.Array]) -> list[jax.Array]:
             pairs = {n: (encoded[given.index(a)], encoded[given.index(b)]) for n, (a, b) in factors.items()}
-            fused = contraction.contracted(frame.numerics, node, dict(enumerate(encoded)), pairs)
+            fused = contraction.contracted(frame.math, node, dict(enumerate(encoded)), pairs)
             assert fused is not None
             return [jnp.broadcast_to(fused, frame.shape(node.result))]
 
@@ -264,4 +266,5 @@ class Probe:
         frame = dataclasses.replace(
             frame, shapes=kernel.schedule.shapes, sizes=kernel.sizes, true_sizes=kernel.sizes
         )
-        return run_nest(frame, nest, self.options, encoded, frozenset(), {})
+        args = [Encoded(x, value.type.dtype) for x, value in zip(encoded, node.operands, strict=True)]
+        return [result.array for result in run_nest(frame, nest, self.options, args, {})]

@@ -220,6 +220,7 @@ class GraphBatcher(Batcher):
         from npujax.golden.bounds.graphs import graph_ends
         from npujax.lowering.frame import Frame, Sites
         from npujax.lowering.program import Lowered
+        from npujax.ops.evaluate import Evaluator
         from npujax.ops.faults import Outcome
         from npujax.ops.intervals.choices import Choice
         from npujax.ops.numerics import Numerics
@@ -247,7 +248,8 @@ class GraphBatcher(Batcher):
         def on_intervals(numerics: Numerics, arrays: Sequence[Any], numbers: Sequence[Any]) -> Outcome:
             *extents, choice = numbers
             numerics = Numerics.on_intervals(chip, Choice(choice, is_sample=form is _Form.SAMPLES))
-            frame = Frame(numerics, shapes, padded, self._padding.sizes(extents) or padded, sites)
+            true_sizes = self._padding.sizes(extents) or padded
+            frame = Frame(Evaluator(numerics), shapes, padded, true_sizes, sites)
             ends = graph_ends(frame, graph, arrays)
             return Outcome((*ends.lows, *ends.highs, ends.runs_needed, ends.selects), None)
 

@@ -1,4 +1,4 @@
-"""Large inputs with a few special values: only the pieces around those take the careful path."""
+"""Large inputs with a few special values: only the chunks around those take the exact path."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import npujax
-from npujax.lowering import mending
+from npujax.lowering import chunks, recomputation
 from npujax.runtime import executable
 from tests.numerics.checks import assert_same_results, modelled
 from tests.random_graphs import random_kernel
@@ -17,15 +17,21 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::npuja
 
 @pytest.fixture(autouse=True)
 def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):  # a GPU has nothing to mend
+    with jax.default_device(jax.devices("cpu")[0]):  # a GPU has nothing to recompute
         yield
 
 
 @pytest.fixture
-def mended(monkeypatch):
-    """Lists the pieces of each step that is mended."""
-    seen, original = [], mending.mended
-    monkeypatch.setattr(mending, "mended", lambda *given: seen.append(given[1]) or original(*given))
+def recomputed(monkeypatch):
+    """Lists the chunks of each step that runs on the fast path first."""
+    seen = []
+    original = recomputation._recompute
+
+    def recording(scope, loop, chunks, *others):
+        seen.append(chunks)
+        return original(scope, loop, chunks, *others)
+
+    monkeypatch.setattr(recomputation, "_recompute", recording)
     return seen
 
 
@@ -35,26 +41,26 @@ def scaled_where_positive(x, y):
 
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32), BF16], ids=str)
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_subnormals_in_the_first_a_middle_and_the_last_piece(transform, dtype, mended):
+def test_subnormals_in_the_first_a_middle_and_the_last_chunk(transform, dtype, recomputed):
     rng = np.random.default_rng(0)
     x, y = ordinary(rng, (1031, 256), dtype), ordinary(rng, 1031, dtype)
     x[0, 0], x[500, 255], x[-1, 7], y[77], y[78] = 1e-39, np.nan, -1e-39, 1e-38, 0
     specs = npujax.spec(*x.shape, dtype=dtype.name), npujax.spec(*y.shape, dtype=dtype.name)
     program = transform(npujax.trace(scaled_where_positive, *specs))
     assert_same_results(program(x, y), scaled_where_positive(x, y))
-    assert mended
-    assert all(pieces.extent % pieces.length for pieces in mended)
+    assert recomputed
+    assert all(each.extent % each.length for each in recomputed)
 
 
-def test_a_doubt_that_reaches_no_float_result(mended):
+def test_a_subnormal_that_reaches_no_float_result(recomputed):
     x = ordinary(np.random.default_rng(1), (2, 1 << 18), np.float32)
     x[0, 5], x[1, 200_000] = 1e-40, 3e-45
     program = npujax.trace(lambda x: x + x > 0, npujax.spec(1 << 18))
     assert_same_bits(jax.vmap(program)(x), x > 0)
-    assert mended
+    assert recomputed
 
 
-def test_only_true_faults_are_reported(mended):
+def test_only_true_faults_are_reported(recomputed):
     def divided(x, n):
         return jax.lax.div(n, (x > 0).astype(jnp.int32))
 
@@ -65,13 +71,13 @@ def test_only_true_faults_are_reported(mended):
     x[200_001] = -1
     with pytest.raises(npujax.Error, match="at element 200001 "):
         program(x, n)
-    assert mended
+    assert recomputed
 
 
 @pytest.mark.parametrize("seed", range(4000, 4004))
-def test_random_kernels_in_small_pieces(seed, monkeypatch):
-    for name, value in {"PIECE_ELEMENTS": 8, "FEWEST_PIECES": 2, "_SHORTEST_RUN": 1}.items():
-        monkeypatch.setattr(mending, name, value)
+def test_random_kernels_in_small_chunks(seed, monkeypatch):
+    for name, value in {"CHUNK_ELEMENTS": 8, "FEWEST_CHUNKS": 2, "SHORTEST_RUN": 1}.items():
+        monkeypatch.setattr(chunks, name, value)
     kernel = random_kernel(seed, floats=["f32", "bf16"], integers=[])
     program = npujax.parse(kernel.text)
     inputs = kernel.inputs(np.random.default_rng(seed), lambda *given: with_specials(*given, share=0.005))

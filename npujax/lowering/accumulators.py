@@ -1,0 +1,99 @@
+"""Runs a reduce whose axis is split into tiles: first into lane-wise accumulators, which are then folded.
+
+The cores that share the axis are treated as further lanes, so one step has one tile for each core.
+"""
+
+import math
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npujax.autoschedule.nest import Fold, Part, Reduction, Tile
+from npujax.lowering import reducing
+from npujax.lowering.reducing import Combiner
+from npujax.lowering.scope import RunStatements, Scope
+from npujax.lowering.steps import run_steps, run_steps_of_run_time_size, step_sizes
+from npujax.ops.arrays import Encoded
+from npujax.ops.evaluate import Arrays
+
+# JAX vectorises several steps in one pass, which halves the time of a long sum, but compiles more.
+_STEPS_A_PASS = 4
+_LONG_SUM = 1 << 20  # elements
+
+
+def accumulate(scope: Scope, statement: Reduction, run_statements: RunStatements) -> list[Encoded]:
+    """Return the accumulators after the loop's last step."""
+    loop = statement.loop
+    accumulator = statement.results[0]  # all have this shape
+    combiners = reducing.combiners(scope.frame, statement.node)
+    widths = {cut: scope.size(cut.tile) for cut in loop.cuts}
+    widths[loop.cuts[0]] *= scope.size(loop.cores)
+    lanes = {accumulator.window.index(cut): width for cut, width in widths.items()}
+
+    def step(body: Scope, totals: Arrays) -> Arrays:
+        run_statements(body, statement.body)
+        inputs = [_read(body, part) for part in statement.inputs]
+        scope.last_terms.update(zip(statement.results, inputs, strict=True))
+        updated = []
+        for combiner, total, terms in zip(combiners, totals, inputs, strict=True):
+            terms = body.frame.numerics.without_tangent(terms, combiner.dtype)
+            terms = _without_padding(body, terms, accumulator, lanes, combiner)
+            updated.append(combiner.combine_tiles(total, terms, lanes))
+        return updated
+
+    shape = [lanes.get(axis, size) for axis, size in enumerate(scope.shape(accumulator))]
+    totals: Arrays = [jnp.broadcast_to(combiner.identity(), shape) for combiner in combiners]
+    tiling = (loop.cores, *(cut.tile for cut in loop.cuts))
+    if all(isinstance(scope.true_size(dim), int) for dim in tiling):
+        is_long = math.prod(map(scope.size, accumulator.shape)) >= _LONG_SUM
+        unroll = _STEPS_A_PASS if is_long and scope.frame.numerics.in_float32 and len(loop.cuts) == 1 else 1
+        totals = run_steps(scope, step_sizes(scope, statement, widths), step, totals, unroll)
+    else:
+        totals = run_steps_of_run_time_size(scope, loop.cuts, loop.cores, step, totals)
+    return [Encoded(total, combiner.dtype) for total, combiner in zip(totals, combiners, strict=True)]
+
+
+def fold(scope: Scope, statement: Fold) -> list[Encoded]:
+    """Return the reduce's results: each core's lanes are folded, and then the cores are combined in turn."""
+    reduction = statement.reduction
+    window = reduction.results[0].window
+    cores = scope.size(reduction.loop.cores)
+    seed = scope.options.order_seed
+    combiners = reducing.combiners(scope.frame, reduction.node)
+    extents = [
+        cut.tile if cut else size for cut, size in zip(window, reduction.results[0].shape, strict=True)
+    ]
+    counts = [scope.true_size(extents[axis]) for axis in combiners[0].axes]
+    operands = {number: _read(scope, part) for number, part in statement.operands.items()}
+    core_axis = window.index(reduction.loop.cuts[0])
+    results = []
+    for number, (combiner, tile) in enumerate(zip(combiners, reduction.results, strict=True)):
+        by_core = combiner.fold_cores(scope.tiles[tile].array, counts, core_axis, cores)
+        if seed is not None:
+            by_core = by_core[np.random.default_rng(seed % 2**64).permutation(cores).astype(np.int32)]
+        init = reducing.init_of(reduction.node, number, operands)
+        terms = scope.last_terms.pop(tile, None)  # all of them on the tangent path, which takes one step
+        results.append(Encoded(reducing.finish(scope.frame, combiner, by_core, init, terms), combiner.dtype))
+    return results
+
+
+def _read(scope: Scope, part: Part) -> jax.Array:
+    return scope.frame.math.read(scope.fetch(part))
+
+
+def _without_padding(
+    body: Scope, terms: jax.Array, accumulator: Tile, axes: Iterable[int], combiner: Combiner
+) -> jax.Array:
+    """Return the terms with a neutral value wherever they lie beyond an extent that is a run-time value."""
+    for axis in axes:
+        cut = accumulator.window[axis]
+        assert cut is not None
+        extent = body.true_size(cut.extent)
+        span = body.spans[cut]
+        if not isinstance(extent, int) or span.scattered is not None:
+            present = lax.broadcast_in_dim(span.indices() < extent, terms.shape, [axis])
+            terms = jnp.where(present, terms, combiner.neutral())
+    return terms

@@ -16,7 +16,7 @@ hooks:
 theme:
   name: material
   font: false  # the theme would load its fonts from another host
-  features: [content.code.copy, navigation.footer, navigation.sections]
+  features: [navigation.footer, navigation.sections]
 extra_css: [site.css]
 
 markdown_extensions:

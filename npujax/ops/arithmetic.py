@@ -24,7 +24,7 @@ def _fast_multiply(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _through_float64_off_cpu(function: Function, *operands: jax.Array) -> jax.Array:
-    """A GPU's float32 division and square root are approximations; its float64 ones are not."""
+    """Apply a function, on a GPU in float64: its float32 division and square root are approximations."""
 
     def wide(*operands: jax.Array) -> jax.Array:
         result = function(*(x.astype(jnp.float64) for x in operands))
@@ -45,7 +45,7 @@ def _fast_divide(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _exact_divide(a: jax.Array, b: jax.Array) -> jax.Array:
-    return a / _nan_if(a != a, b)  # a divisor that depends on the dividend is no broadcast
+    return a / _nan_if(a != a, b)  # XLA would multiply by the reciprocal of a broadcast divisor
 
 
 def _sqrt(x: jax.Array) -> jax.Array:
@@ -69,7 +69,7 @@ def _relu(x: jax.Array) -> jax.Array:
 
 
 def _integer_magnitude(x: jax.Array) -> jax.Array:
-    """A GPU takes `abs` for never negative, and so misorders that of the most negative integer."""
+    """Return `abs(x)` by bit ops. A GPU assumes that `abs` is never negative, but the least integer's is."""
     if not jnp.issubdtype(x.dtype, jnp.signedinteger):
         return x
     sign = x >> lax.optimization_barrier(jnp.asarray(8 * x.dtype.itemsize - 1, x.dtype))
@@ -158,8 +158,8 @@ OPS = (
     Op(
         "maximum",
         "The larger; NaN wins; +0 > -0.",
-        jnp.maximum,
-        jnp.maximum,
+        real=jnp.maximum,
+        integer=jnp.maximum,
         exact=_maximum,
         single=_maximum,
         chooses=True,
@@ -167,8 +167,8 @@ OPS = (
     Op(
         "minimum",
         "The smaller; NaN wins; -0 < +0.",
-        jnp.minimum,
-        jnp.minimum,
+        real=jnp.minimum,
+        integer=jnp.minimum,
         exact=_minimum,
         single=_minimum,
         chooses=True,

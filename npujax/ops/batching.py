@@ -1,4 +1,4 @@
-"""Keeps branches and loops real under a caller's `vmap`."""
+"""Conditions that stay unbatched under a caller's `vmap`, so that branches and loops still skip work."""
 
 from typing import Any
 
@@ -23,4 +23,5 @@ def _across_batch(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array,
 
 
 def anywhere(flags: ArrayLike) -> jax.Array:
+    """Whether any flag is set, in any member of a vmapped batch."""
     return in_any_member(jnp.any(flags))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from npujax.diagnostics import Location, error
-from npujax.ops import floats
+from npujax.ops import floats, guard
 from npujax.ops.dtypes import BOOL, F32, F64, DType
 from npujax.ops.intervals.values import Interval, hull, point
 from npujax.ops.modes import Overflow, Rounding
@@ -23,7 +23,7 @@ def cast(
     rounding: Rounding = Rounding.RINT,
     overflow: Overflow = Overflow.WRAP,
 ) -> jax.Array:
-    """Convert a held value, rounding once.
+    """Convert an encoded value, rounding once.
 
     To an integer, NaN gives 0 and an infinity gives a limit. To a boolean, all but zero is true.
     """
@@ -34,7 +34,7 @@ def cast(
 def _cast_interval(
     numerics: Numerics, x: jax.Array, source: DType, target: DType, rounding: Rounding, overflow: Overflow
 ) -> jax.Array:
-    """A cast is part of the program's meaning, so it rounds even where higher precision is allowed."""
+    """Convert an interval. A cast is part of the program, so no device may skip its rounding."""
     as_written = Numerics(chip=numerics.chip)
     if not source.is_float:
         converted = _cast(as_written, x, source, target, rounding, overflow)
@@ -52,7 +52,7 @@ def _cast_interval(
             end = _within_range(numerics, end, source, target)
         return floats.widen(_cast(as_written, end, F64, target, rounding, Overflow.WRAP), target)
 
-    return hull(*map(narrowed, Interval.of(x))).held
+    return hull(*map(narrowed, Interval.of(x))).encoded
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3, 4, 5), inline=True)
@@ -65,8 +65,10 @@ def _cast(
             x = jnp.where(jnp.abs(x) <= floats.largest_finite(target), x, 0)  # a clamped value has no slope
         return numerics.with_tangent(exact, x, target) if target.is_float else exact
     if overflow == Overflow.FINITE:
-        x, source = _within_range(numerics, x, source, target), F32
-    source, target = numerics.computed_in(source), numerics.computed_in(target)
+        x = _within_range(numerics, x, source, target)
+        source = F32
+    source = numerics.computed_in(source)
+    target = numerics.computed_in(target)
     if source == target:
         return x
     if target == BOOL:
@@ -76,7 +78,9 @@ def _cast(
     if not target.is_float:
         if source.is_float:
             return _float_to_integer(floats.widen(x, source), target, rounding, overflow)
-        return (_clamp(x, source, target) if overflow == Overflow.SATURATE else x).astype(target.numpy)
+        if overflow == Overflow.SATURATE:
+            x = _clamp(x, source, target)
+        return x.astype(target.numpy)
     if target in numerics.chip.saturating_casts:
         wide = floats.widen(x, source) if source.is_float else _integer_to_float64(x, source, target)
         largest = floats.largest_finite(target)
@@ -85,13 +89,13 @@ def _cast(
         single = floats.to_float32(x, source)
         return floats.from_float32(single, target)
     wide = floats.widen(x, source) if source.is_float else _integer_to_float64(x, source, target)
-    return numerics.admit(floats.narrow(wide, target, rounding), target)
+    return _encoded(numerics, floats.narrow(wide, target, rounding), target)
 
 
 def bitcast(
     numerics: Numerics, x: jax.Array, source: DType, target: DType, at: Location | None = None
 ) -> jax.Array:
-    """Read a held value's bits as another type of the same width. `at` locates a refused derivative."""
+    """Read an encoded value's bits as another type of the same width. `at` locates a refused derivative."""
     if source == target:
         return x
     if numerics.path is Path.INTERVAL:
@@ -107,14 +111,19 @@ def bitcast(
     bits = floats.to_bits(_opaque(x) if target.is_float else x)
     if source.is_float and not target.is_float:
         bits = floats.disguised(bits)
-    stored = floats.from_bits(bits, target)
+    raw = floats.from_bits(bits, target)
     if numerics.computed_in(target) != target:
-        return floats.widen(stored, target)
-    return numerics.admit(stored, target)
+        return floats.widen(raw, target)
+    return _encoded(numerics, raw, target)
+
+
+def _encoded(numerics: Numerics, raw: jax.Array, dtype: DType) -> jax.Array:
+    """Return a result that may be tiny, guarded if this is the fast path."""
+    return guard.guarded(raw, dtype) if numerics.path is Path.FAST else raw
 
 
 def _within_range(numerics: Numerics, x: jax.Array, source: DType, target: DType) -> jax.Array:
-    """Clamp a held float to the finite numbers of `target`, and hold it as f32. NaN gives zero."""
+    """Clamp an encoded float to the finite numbers of `target`, and encode it as f32. NaN gives zero."""
     largest = floats.largest_finite(target)
     if numerics.float64:
         return jnp.where(x != x, 0, jnp.clip(x, -largest, largest))
@@ -122,14 +131,15 @@ def _within_range(numerics: Numerics, x: jax.Array, source: DType, target: DType
     # On bits, so that a subnormal stays.
     magnitude = jnp.minimum(floats.magnitude_bits(single, F32), np.float32(largest).view(np.uint32))
     clamped = floats.to_bits(single) & floats.sign_bit(F32) | magnitude
-    for_nan = floats.nan_bits(F32) if numerics.path is Path.FAST else 0  # there, a NaN asks for a second run
+    for_nan = floats.nan_bits(F32) if numerics.path is Path.FAST else 0  # there, NaN calls for the exact path
     return floats.from_bits(jnp.where(single != single, np.uint32(for_nan), clamped), F32)
 
 
 def _clamp(x: jax.Array, source: DType, target: DType) -> jax.Array:
     if source == BOOL:
         return x
-    low, high = max(source.limits[0], target.limits[0]), min(source.limits[1], target.limits[1])
+    low = max(source.limits[0], target.limits[0])
+    high = min(source.limits[1], target.limits[1])
     return jnp.clip(x, source.numpy.type(low), source.numpy.type(high))
 
 
@@ -146,11 +156,12 @@ def _float_to_integer(x: jax.Array, target: DType, rounding: Rounding, overflow:
 
 
 def _opaque(integers: jax.Array) -> jax.Array:
-    """XLA folds sizes and `i - i` to constants, and would then regroup the floats that are made of them."""
+    """Hide integers from XLA, which folds sizes and `i - i`, and then regroups the floats made of them."""
     return jax.lax.optimization_barrier(integers)
 
 
 def _integer_to_float64(x: jax.Array, source: DType, target: DType) -> jax.Array:
+    """Return a float64 that rounds to `target` as the integer itself would."""
     x = _opaque(x)
     if source.bits < 64 or target == F64:
         return x.astype(jnp.float64)

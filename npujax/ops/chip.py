@@ -29,5 +29,6 @@ def chip_of(target: Target, options: Options) -> Chip:
     flushing = _FLUSHING_ON_950 if is_950 and options.mode == "compiled" else frozenset()
     if not options.saturate:
         return Chip(flushing)
-    arithmetic, casts = ({F16}, {F16, BF16, F8E4M3FN, F8E5M2}) if is_950 else ({F16, BF16}, {F16, BF16})
-    return Chip(flushing, frozenset(arithmetic), frozenset(casts))
+    if is_950:
+        return Chip(flushing, frozenset({F16}), frozenset({F16, BF16, F8E4M3FN, F8E5M2}))
+    return Chip(flushing, frozenset({F16, BF16}), frozenset({F16, BF16}))

@@ -1,4 +1,4 @@
-"""Applies a row of the op tables to held values, on any path."""
+"""Applies a row of the op tables to encoded values, on any path."""
 
 import functools
 import operator
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from npujax.ops import arithmetic, comparisons, floats, integers, library
 from npujax.ops.dtypes import BF16, BOOL, F32, F64, DType
-from npujax.ops.guard import TINY
+from npujax.ops.guard import TINY, can_underflow
 from npujax.ops.intervals import functions as on_intervals
 from npujax.ops.numerics import Numerics, Path
 from npujax.ops.op import Op
@@ -17,9 +17,9 @@ OPS = {op.name: op for table in (arithmetic, comparisons, integers, library) for
 
 
 def apply(numerics: Numerics, name: str, dtype: DType, *operands: jax.Array) -> jax.Array:
-    """Apply op `name` to held operands of type `dtype`, which broadcast against each other.
+    """Apply op `name` to encoded operands of type `dtype`, which broadcast against each other.
 
-    The caller reports the lanes of `divides_by_zero`, and on the fast path those of `Numerics.doubts`.
+    Outside this package use `Evaluator.apply`, which adds the guard. The caller checks `divides_by_zero`.
     """
     if numerics.path is not Path.INTERVAL:
         return _apply(numerics, name, dtype, *operands)
@@ -43,9 +43,11 @@ def _apply(numerics: Numerics, name: str, dtype: DType, *operands: jax.Array) ->
         exact = apply(numerics.exact, name, dtype, *(numerics.without_tangent(x, dtype) for x in operands))
         return exact if op.result else numerics.with_tangent(exact, op.real(*operands), dtype)
     flushes = name in numerics.chip.flushing_ops
-    operands = tuple(floats.flushed(x, dtype) for x in operands) if flushes else operands
+    if flushes:
+        operands = tuple(floats.flushed(x, dtype) for x in operands)
     result = _apply_to_floats(numerics, op, numerics.computed_in(dtype), operands)
-    result = floats.flushed(result, dtype) if flushes else result
+    if flushes:
+        result = floats.flushed(result, dtype)
     if dtype in numerics.chip.saturating_arithmetic and not (op.result or op.bitwise or op.chooses):
         return floats.saturated(result, dtype)
     if numerics.path is Path.FAST and op.absorbs_nan:
@@ -55,29 +57,30 @@ def _apply(numerics: Numerics, name: str, dtype: DType, *operands: jax.Array) ->
 
 
 def divides_by_zero(name: str, dtype: DType, *operands: jax.Array) -> jax.Array | None:
-    """The lanes in which this op faults, or None for an op that cannot."""
+    """Return the lanes in which this op faults, or None for an op that cannot."""
     return operands[-1] == 0 if OPS[name].divides and not dtype.is_float else None
 
 
 def _apply_to_floats(numerics: Numerics, op: Op, dtype: DType, operands: tuple[jax.Array, ...]) -> jax.Array:
-    """Each wider type has over twice the precision of the next, so rounding arithmetic twice is harmless."""
+    """Compute in a wider type, and round to `dtype`.
+
+    Each wider type has over twice the precision of the next, so rounding arithmetic twice is harmless.
+    """
     if op.bitwise:
         return floats.from_bits(op.bitwise(dtype, *map(floats.to_bits, operands)), dtype)
-    in_float64 = (dtype != F64 and op.short) or op.exact or op.real
-    assert in_float64 is not None
     # Arithmetic on a type of smaller range than float32 stays among float32's normal numbers.
-    if dtype == F64 or not (numerics.in_float32 or dtype.bias < F32.bias):
-        result = in_float64(*(floats.widen(x, dtype) for x in operands))
-        if op.single and not op.result and dtype == BF16:
-            return floats.from_float32(floats.narrow(result, F32), dtype)
-        return result if op.result else floats.narrow(result, dtype)
-    singles, is_fast = [floats.to_float32(x, dtype) for x in operands], numerics.path is Path.FAST
+    needs_subnormals = not numerics.in_float32 and dtype.bias >= F32.bias
+    if dtype == F64 or needs_subnormals:
+        return _keeping_subnormals(op, dtype, operands)
+    singles = [floats.to_float32(x, dtype) for x in operands]
+    is_fast = numerics.path is Path.FAST
     if op.single:
-        result = (op.fast if op.fast and is_fast else op.single)(*singles)
+        function = op.fast if op.fast and is_fast else op.single
+        result = function(*singles)
     else:
-        wide = in_float64(*(x.astype(jnp.float64) for x in singles))
+        wide = op.on_float64(dtype)(*(x.astype(jnp.float64) for x in singles))
         result = wide.astype(jnp.float32) if dtype == F32 else wide
-        if is_fast and dtype.bias == F32.bias:
+        if is_fast and can_underflow(dtype):
             result = jnp.where(_is_tiny(wide), jnp.nan, result)
         if dtype != F32:
             return floats.narrow(result, dtype)
@@ -88,7 +91,18 @@ def _apply_to_floats(numerics: Numerics, op: Op, dtype: DType, operands: tuple[j
     return floats.from_float32(result, dtype)
 
 
+def _keeping_subnormals(op: Op, dtype: DType, operands: tuple[jax.Array, ...]) -> jax.Array:
+    """Compute in float64, with the conversions of `floats` in place of the hardware's."""
+    result = op.on_float64(dtype)(*(floats.widen(x, dtype) for x in operands))
+    if op.result:
+        return result
+    if op.single and dtype == BF16:  # rounded through float32, as on the fast path
+        return floats.from_float32(floats.narrow(result, F32), dtype)
+    return floats.narrow(result, dtype)
+
+
 def _is_tiny(x: jax.Array) -> jax.Array:
+    """Return where a float64 is below `TINY`, and would not be zero in float32."""
     magnitude = jnp.abs(x)
     rounds_to_zero = magnitude <= 2.0**-150
     return (magnitude < TINY) & ~rounds_to_zero

@@ -38,7 +38,8 @@ class Faults:
     @property
     def diagnostics(self) -> list[Diagnostic]:
         """One diagnostic for each run that faulted, in batch order. Not for use inside a transform."""
-        sites, details = np.asarray(self.site), np.asarray(self.details)
+        sites = np.asarray(self.site)
+        details = np.asarray(self.details)
         runs = [run for run in np.ndindex(sites.shape) if sites[run] != NO_FAULT]
         return [self.describe(int(sites[run]), details[run].tolist()) for run in runs]
 
@@ -52,6 +53,7 @@ class Outcome(NamedTuple):
 
 
 def first_of(earlier: Faults, later: Faults) -> Faults:
+    """Return the earlier fault if there is one, and otherwise the later."""
     return jax.tree.map(lambda a, b: jnp.where(earlier.failed, a, b), earlier, later)
 
 
@@ -69,5 +71,6 @@ def raise_faults(faults: Faults) -> None:
 
 
 def _raise_first(faults: Any) -> None:
-    if found := faults.diagnostics:
+    found = faults.diagnostics
+    if found:
         raise Error(found[0])

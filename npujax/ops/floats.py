@@ -3,8 +3,8 @@
 XLA's own conversions flush subnormals on the CPU, round twice on the way to 16 bits, and are dropped
 in pairs on the GPU. These work on the bit pattern, which no compiler may touch.
 
-Floats narrower than 32 bits are *stored* as unsigned integers, because XLA changes the bits of a bf16
-that it merely selects, scatters or concatenates.
+A *raw* float is an array of its `storage_type`. Below 32 bits that is an unsigned integer, because XLA
+changes the bits of a bf16 that it merely selects, scatters or concatenates.
 """
 
 from typing import Any
@@ -27,7 +27,7 @@ def to_bits(x: jax.Array) -> jax.Array:
 
 
 def disguised(bits: jax.Array) -> jax.Array:
-    """A float's bits, safe to test for zero.
+    """Return a float's bits in a form that is safe to test for zero.
 
     LLVM would compare the float itself, and a CPU would take a subnormal for zero. Barriers are gone by
     then, so this adds a zero that it cannot prove: no square leaves a remainder of 5 when divided by 8.
@@ -36,7 +36,7 @@ def disguised(bits: jax.Array) -> jax.Array:
 
 
 def from_bits(bits: jax.Array, dtype: DType) -> jax.Array:
-    """Return the stored form of `dtype` that has these bits."""
+    """Return the raw float of `dtype` that has these bits."""
     return lax.bitcast_convert_type(bits, storage_type(dtype))
 
 
@@ -49,7 +49,7 @@ def magnitude_bits(x: jax.Array, dtype: DType) -> jax.Array:
 
 
 def overflow_bits(dtype: DType) -> int:
-    """The pattern after the largest finite number: infinity, or NaN in a type without one."""
+    """Return the bits that follow the largest finite number's: infinity, or NaN in a type without one."""
     ones = (1 << (dtype.bits - 1)) - 1
     return ones >> dtype.fraction_bits << dtype.fraction_bits if dtype.has_infinity else ones
 
@@ -61,7 +61,8 @@ def nan_bits(dtype: DType) -> int:
 def is_nan(x: jax.Array, dtype: DType) -> jax.Array:
     if dtype.bits >= 32:
         return x != x
-    return magnitude_bits(x, dtype) >= overflow_bits(dtype) + dtype.has_infinity
+    least_nan = overflow_bits(dtype) + 1 if dtype.has_infinity else overflow_bits(dtype)
+    return magnitude_bits(x, dtype) >= least_nan
 
 
 def nan_where(condition: jax.Array, x: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
@@ -81,7 +82,7 @@ def exponent_of(x: jax.Array) -> jax.Array:
 
 
 def to_float32(x: jax.Array, dtype: DType) -> jax.Array:
-    """Convert a stored float of at most 32 bits, without loss."""
+    """Convert a raw float of at most 32 bits, without loss."""
     if dtype == F32:
         return x
     if dtype == BF16:
@@ -90,7 +91,7 @@ def to_float32(x: jax.Array, dtype: DType) -> jax.Array:
 
 
 def from_float32(x: jax.Array, dtype: DType) -> jax.Array:
-    """Round float32 to the nearest stored value, ties to even."""
+    """Round float32 to the nearest raw float of `dtype`, ties to even."""
     if dtype == F32:
         return x
     if dtype not in (BF16, F16):
@@ -104,7 +105,7 @@ def from_float32(x: jax.Array, dtype: DType) -> jax.Array:
 
 
 def widen(x: jax.Array, dtype: DType) -> jax.Array:
-    """Convert a stored float to float64, keeping subnormals."""
+    """Convert a raw float to float64, keeping subnormals."""
     if dtype == F64:
         return x
     single = to_float32(x, dtype)
@@ -142,7 +143,7 @@ def round_to_integer(x: jax.Array, rounding: Rounding) -> jax.Array:
 
 
 def narrow(x: jax.Array, dtype: DType, rounding: Rounding = Rounding.RINT) -> jax.Array:
-    """Round a float64 once to a stored float, keeping subnormals. Every NaN becomes the same NaN."""
+    """Round a float64 once to a raw float, keeping subnormals. Every NaN becomes the same NaN."""
     if dtype == F64:
         return nan_where(x != x, x, F64)
     if dtype == F32 and rounding == Rounding.RINT:
@@ -150,16 +151,18 @@ def narrow(x: jax.Array, dtype: DType, rounding: Rounding = Rounding.RINT) -> ja
     if dtype in (BF16, F16) and rounding == Rounding.RINT:
         return from_float32(_odd_float32(x), dtype)
     negative = jnp.signbit(x)
-    least_exponent, overflow = 1 - dtype.bias, overflow_bits(dtype)
-    magnitude = jnp.minimum(jnp.abs(x), 2.0 ** (dtype.bias + 1 + (not dtype.has_infinity)))
+    least_exponent = 1 - dtype.bias
+    # A type without an infinity uses its highest exponent for numbers too.
+    overflow_exponent = dtype.bias + 1 if dtype.has_infinity else dtype.bias + 2
+    magnitude = jnp.minimum(jnp.abs(x), 2.0**overflow_exponent)
     exponent = jnp.maximum(exponent_of(magnitude), least_exponent)
     in_last_places = magnitude * power_of_two(dtype.fraction_bits - exponent)
     significand = round_magnitude(in_last_places, negative, rounding).astype(jnp.int32)
     # The significand's leading one, and any carry from rounding, add into the exponent field.
     bits = ((exponent - least_exponent) << dtype.fraction_bits) + significand
-    limit = overflow - (_stays_finite(rounding, negative) & ~jnp.isinf(x)).astype(jnp.int32)
-    stored = jnp.minimum(bits, limit).astype(dtype.unsigned.numpy)
-    signed = from_bits(jnp.where(negative, stored | sign_bit(dtype), stored), dtype)
+    limit = overflow_bits(dtype) - (_stays_finite(rounding, negative) & ~jnp.isinf(x)).astype(jnp.int32)
+    unsigned = jnp.minimum(bits, limit).astype(dtype.unsigned.numpy)
+    signed = from_bits(jnp.where(negative, unsigned | sign_bit(dtype), unsigned), dtype)
     return nan_where(x != x, signed, dtype)
 
 
@@ -174,7 +177,8 @@ def _nearest_float32(x: jax.Array) -> jax.Array:
 def _odd_float32(x: jax.Array) -> jax.Array:
     """Round to odd, so that rounding again to fewer bits gives what rounding `x` would."""
     nearest = _nearest_float32(x)
-    size, rounded_size = jnp.abs(x), jnp.abs(widen(nearest, F32))
+    size = jnp.abs(x)
+    rounded_size = jnp.abs(widen(nearest, F32))
     towards_zero = to_bits(nearest) - (rounded_size > size).astype(jnp.uint32)
     return from_bits(towards_zero | (rounded_size != size).astype(jnp.uint32), F32)
 
@@ -197,13 +201,13 @@ def add_rounding_to_odd(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def flushed(x: jax.Array, dtype: DType) -> jax.Array:
-    """Turn each stored subnormal into a zero of its sign."""
+    """Turn each subnormal of a raw float into a zero of its sign."""
     is_subnormal = magnitude_bits(x, dtype) >> dtype.fraction_bits == 0
     return from_bits(jnp.where(is_subnormal, to_bits(x) & sign_bit(dtype), to_bits(x)), dtype)
 
 
 def saturated(x: jax.Array, dtype: DType) -> jax.Array:
-    """Turn each stored infinity into the largest number of its sign, and NaN into zero."""
+    """Turn each infinity of a raw float into the largest number of its sign, and NaN into zero."""
     largest = dtype.unsigned.numpy.type(overflow_bits(dtype) - 1)
     bits = to_bits(x) & sign_bit(dtype) | jnp.minimum(magnitude_bits(x, dtype), largest)
     return from_bits(jnp.where(is_nan(x, dtype), jnp.zeros_like(bits), bits), dtype)

@@ -12,8 +12,11 @@ VALUES = np.array([sign * float(size) for sign in (1, -1) for size in _MAGNITUDE
 
 
 def encode(x: jax.Array, rounding: Rounding) -> jax.Array:
-    """The codes of float64 numbers. What is too large saturates, and NaN gives zero."""
-    negative, size = jnp.signbit(x) & (x == x), jnp.where(x == x, jnp.minimum(jnp.abs(x), _MAGNITUDES[-1]), 0)
-    binade = (size >= 2).astype(np.int32) + (size >= 4)
+    """Return the codes of float64 numbers. What is too large saturates, and NaN gives zero."""
+    is_number = x == x
+    negative = jnp.signbit(x) & is_number
+    size = jnp.where(is_number, jnp.minimum(jnp.abs(x), _MAGNITUDES[-1]), 0)
+    binade = (size >= 2).astype(np.int32) + (size >= 4).astype(np.int32)
     steps = floats.round_magnitude(size * floats.power_of_two(1 - binade), negative, rounding)
-    return (steps.astype(np.int32) + 2 * binade + 8 * negative).astype(np.uint8)
+    magnitude_code = (steps.astype(np.int32) + 2 * binade).astype(np.uint8)
+    return jnp.where(negative, magnitude_code + len(_MAGNITUDES), magnitude_code)

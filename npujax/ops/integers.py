@@ -29,12 +29,17 @@ def _power(base: jax.Array, exponent: jax.Array) -> jax.Array:
 
 
 def _multiply_high(a: jax.Array, b: jax.Array) -> jax.Array:
-    """By long multiplication in halves, since no type is twice as wide as the widest."""
+    """Return the product's upper half, by long multiplication: no type is twice as wide as the widest."""
     half = 4 * a.dtype.itemsize
-    low = (1 << half) - 1
-    carry = lax.shift_right_logical((a & low) * (b & low), jnp.full_like(a, half))
-    middle = (a >> half) * (b & low) + carry
-    return (a >> half) * (b >> half) + (middle >> half) + (((a & low) * (b >> half) + (middle & low)) >> half)
+    mask = (1 << half) - 1
+    a_high = a >> half
+    a_low = a & mask
+    b_high = b >> half
+    b_low = b & mask
+    carry = lax.shift_right_logical(a_low * b_low, jnp.full_like(a, half))
+    middle = a_high * b_low + carry
+    other_middle = a_low * b_high + (middle & mask)
+    return a_high * b_high + (middle >> half) + (other_middle >> half)
 
 
 OPS = (

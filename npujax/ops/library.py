@@ -29,13 +29,14 @@ def _rsqrt(x: jax.Array) -> jax.Array:
 
 
 def _lgamma(x: jax.Array) -> jax.Array:
-    """XLA's lgamma has only absolute accuracy, so its zeros at 1 and 2 get Taylor series."""
-    euler, zeta = 0.5772156649015329, (math.pi**2 / 6, 1.2020569031595942, math.pi**4 / 90, 1.03692775514337)
+    """Return lgamma, from Taylor series near its zeros at 1 and 2: XLA's has only absolute accuracy."""
+    euler = 0.5772156649015329
+    zeta = (math.pi**2 / 6, 1.2020569031595942, math.pi**4 / 90, 1.03692775514337)  # of 2, 3, 4 and 5
     near_two = x > 1.5
     t = x - jnp.where(near_two, 2.0, 1.0)
     shift = near_two.astype(x.dtype)
-    series = sum((z - shift) * (-t) ** k / k for k, z in enumerate(zeta, start=2)) + (shift - euler) * t
-    return jnp.where(jnp.abs(t) < 2.0**-9, series, lax.lgamma(x))
+    taylor = sum((z - shift) * (-t) ** k / k for k, z in enumerate(zeta, start=2)) + (shift - euler) * t
+    return jnp.where(jnp.abs(t) < 2.0**-9, taylor, lax.lgamma(x))
 
 
 def _exponent(x: jax.Array) -> jax.Array:
@@ -49,19 +50,15 @@ def _plus_zero(function: Function, x: jax.Array) -> jax.Array:
 
 
 def _in_quarter_turns(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Sine and cosine of pi * abs(x). The reduction is exact, so zeros fall exactly where they should."""
+    """Return the sine and cosine of pi * abs(x). The reduction is exact, and so are the zeros."""
     quarters = jnp.round(2 * jnp.abs(x))
     angle = (jnp.abs(x) - quarters * 0.5) * math.pi
     quadrant = quarters - 4 * jnp.floor(quarters * 0.25)
     odd = (quadrant == 1) | (quadrant == 3)
-    sine, cosine = (
-        jnp.where(odd, jnp.cos(angle), jnp.sin(angle)),
-        jnp.where(odd, jnp.sin(angle), jnp.cos(angle)),
-    )
-    sine, cosine = (
-        jnp.where(quadrant >= 2, -sine, sine),
-        jnp.where((quadrant == 1) | (quadrant == 2), -cosine, cosine),
-    )
+    sine = jnp.where(odd, jnp.cos(angle), jnp.sin(angle))
+    cosine = jnp.where(odd, jnp.sin(angle), jnp.cos(angle))
+    sine = jnp.where(quadrant >= 2, -sine, sine)
+    cosine = jnp.where((quadrant == 1) | (quadrant == 2), -cosine, cosine)
     return jnp.where(sine == 0, 0.0, sine), jnp.where(cosine == 0, 0.0, cosine)
 
 
@@ -86,14 +83,20 @@ def _signed_floor_remainder(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _floor_quotient(a: jax.Array, b: jax.Array) -> jax.Array:
-    rest, quotient = lax.rem(a, b), a / jnp.where(a != a, jnp.nan, b)
-    whole = jnp.round((a - rest) / jnp.where(a != a, jnp.nan, b)) - ((rest != 0) & ((rest < 0) != (b < 0)))
+    rest = lax.rem(a, b)
+    divisor = jnp.where(a != a, jnp.nan, b)  # XLA would multiply by the reciprocal of a broadcast one
+    quotient = a / divisor
+    was_rounded_up = (rest != 0) & ((rest < 0) != (b < 0))
+    whole = jnp.round((a - rest) / divisor) - was_rounded_up
     return lax.stop_gradient(jnp.where(b == 0, quotient, jnp.copysign(whole, quotient)))
 
 
 def _next_after(dtype: DType, value: jax.Array, direction: jax.Array) -> jax.Array:
-    sign, value, direction = floats.sign_bit(dtype), floats.disguised(value), floats.disguised(direction)
-    size, other_size = value & ~sign, direction & ~sign
+    sign = floats.sign_bit(dtype)
+    value = floats.disguised(value)
+    direction = floats.disguised(direction)
+    size = value & ~sign
+    other_size = direction & ~sign
     outwards = (value & sign == direction & sign) & (other_size > size)
     stepped = jnp.where(size == 0, direction & sign | 1, jnp.where(outwards, value + 1, value - 1))
     result = jnp.where((value == direction) | (size | other_size == 0), value, stepped)

@@ -13,7 +13,7 @@ class Rounding(StrEnum):
 
 
 class Overflow(StrEnum):
-    """Under the first two, a float target overflows as IEEE 754 says for the rounding."""
+    """What becomes of a value beyond the target's range. With WRAP or SATURATE, floats follow IEEE 754."""
 
     WRAP = "wrap"
     SATURATE = "saturate"

@@ -1,8 +1,23 @@
-"""The four ways to evaluate floats, and how values are held under each.
+"""The four paths on which a program is traced, and how each encodes floats.
 
-Every array and constant enters through `Numerics.hold` and leaves through `Numerics.release`. In between
-it is *held*: safe to move (slice, select, scatter), and computed on only through `npujax.ops`.
-All of this must be traced with 64-bit types enabled.
+XLA cannot be trusted with floats: it flushes subnormals, fuses a product into a sum, and regroups. So one
+program is traced in up to four ways. Integers and booleans are the same in all of them.
+
+EXACT defines the result. A float is its raw bits (see `floats`), and each op goes through float64 and is
+rounded by hand. It is right for every input, and takes several times as long as plain JAX.
+
+FAST is tried first. It has the same encoding, but uses float32 instructions. A non-zero value so small that
+the CPU might flush it becomes NaN (see `guard`), and NaN spreads. A run that shows no NaN has the exact
+path's bits. Any other sets `needs_exact`, and `runtime.attempts` repeats it on the exact path.
+
+TANGENT gives derivatives. A float is a real float32 or float64, which has the exact path's value and carries
+the tangent of the same program over the real numbers.
+
+INTERVAL judges a device's results. A float is the range of all values that a faultless device may compute,
+packed into a complex number (see `intervals`).
+
+Arrays enter through `Numerics.encode` and leave through `Numerics.decode`. In between, anyone may move their
+elements (slice, select, scatter), but only this package computes with them. Trace with 64-bit types enabled.
 """
 
 from __future__ import annotations
@@ -27,25 +42,22 @@ from npujax.options import Options
 
 
 class Path(Enum):
-    # Native float32. A non-zero value below TINY, which the CPU might flush, turns into NaN, and NaN
-    # spreads through every float op. A run that shows no NaN equals exact; any other must be redone.
     FAST = auto()
-    # Through float64 and bit patterns: right for every input, at several times the cost.
     EXACT = auto()
-    # exact's values, held as real floats that carry the tangents of the real-valued program.
     TANGENT = auto()
-    # Not one value, but the range of those that a faultless device may compute: see `intervals`.
     INTERVAL = auto()
 
 
 @dataclass(frozen=True)
 class Numerics:
+    """A path, with everything else that decides how floats are computed on it."""
+
     path: Path = Path.EXACT
-    float64: bool = False  # hold every float in float64
+    float64: bool = False  # compute every float in float64, whatever its declared type
     chip: Chip = dataclasses.field(default_factory=Chip)
     native: bool = False  # off the fast path: float32 instructions will do, as no subnormal would be flushed
-    always_exact: bool = False  # not even a piece of the run may take the fast path
-    choice: Choice | None = None  # on the INTERVAL path
+    always_exact: bool = False  # not even a part of the run may take the fast path
+    choice: Choice | None = None  # on the interval path
 
     @staticmethod
     def of(options: Options) -> Numerics:
@@ -69,7 +81,7 @@ class Numerics:
 
     @property
     def for_memory(self) -> Numerics:
-        """The numerics of a kernel's memory, which keeps every bit even in a fast run."""
+        """The numerics in which every bit is kept, as in a kernel's memory: never those of the fast path."""
         return self.exact if self.path is Path.FAST else self
 
     @property
@@ -82,19 +94,20 @@ class Numerics:
         return self.native or self.path is Path.FAST
 
     def computed_in(self, dtype: DType) -> DType:
-        """The type that results declared as `dtype` are rounded to."""
+        """Return the type that results declared as `dtype` are rounded to."""
         return F64 if self.float64 and dtype.is_float else dtype
 
     def encoded_type(self, dtype: DType) -> np.dtype[Any]:
+        """Return the element type of the JAX array that encodes values of `dtype`."""
         dtype = self.computed_in(dtype)
         if self.path is Path.TANGENT and dtype.is_float:
             return _real_type(dtype)
         if self.path is Path.INTERVAL and dtype.is_float:
-            return intervals.HELD_TYPE
+            return intervals.ENCODED_TYPE
         return floats.storage_type(dtype)
 
     def encode(self, array: ArrayLike, dtype: DType) -> jax.Array:
-        """Take in an array of `dtype`'s NumPy type or, in float64 mode, of any float type."""
+        """Encode an array of `dtype`'s NumPy type or, in float64 mode, of any float type."""
         x = jnp.asarray(array)
         if not dtype.is_float:
             return lax.optimization_barrier(x)
@@ -104,53 +117,55 @@ class Numerics:
             return intervals.point(self.exact.encode(x, dtype))
         given = F64 if x.dtype == jnp.float64 else dtype
         # XLA drops `+ 0.0` and regroups `a + c1 + c2` if it can see that an operand is constant.
-        stored = lax.optimization_barrier(lax.bitcast_convert_type(x, floats.storage_type(given)))
-        return floats.widen(stored, given) if self.float64 else self.admit(stored, dtype)
+        raw = lax.optimization_barrier(lax.bitcast_convert_type(x, floats.storage_type(given)))
+        if self.float64:
+            return floats.widen(raw, given)
+        return guard.guarded(raw, dtype) if self.path is Path.FAST else raw
 
     def constant(self, value: Any, dtype: DType) -> jax.Array:
-        """Hold a number that `dtype` can represent."""
+        """Encode a number that `dtype` can represent."""
         array = np.asarray(value, dtype.numpy)
         if self.path is Path.INTERVAL and dtype.is_float and not array.ndim:
             return self.decisions.settled(intervals.constant(array, dtype))
         return self.encode(array, dtype)
 
-    def decode(self, held: jax.Array, dtype: DType) -> jax.Array:
-        """Give out an array of the NumPy type of `computed_in(dtype)`. Intervals stay as they are held."""
+    def decode(self, encoded: jax.Array, dtype: DType) -> jax.Array:
+        """Return an array of the NumPy type of `computed_in(dtype)`. Intervals stay encoded."""
         numpy_type = self.computed_in(dtype).numpy
         if self.path is Path.INTERVAL:
-            return held
+            return encoded
         if self.path is Path.TANGENT:
-            return held.astype(numpy_type)
-        if held.dtype == numpy_type:
-            return held
+            return encoded.astype(numpy_type)
+        if encoded.dtype == numpy_type:
+            return encoded
         if self.path is Path.EXACT:
             # XLA would convert first and broadcast after, as floats, which changes a NaN. Zeros stop it.
-            held ^= (lax.iota(jnp.int32, held.size) >> 31).astype(held.dtype).reshape(held.shape)
-        return lax.bitcast_convert_type(held, numpy_type)
+            encoded ^= (lax.iota(jnp.int32, encoded.size) >> 31).astype(encoded.dtype).reshape(encoded.shape)
+        return lax.bitcast_convert_type(encoded, numpy_type)
 
     def admit(self, stored: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
         """Hold a stored value that may be tiny."""
         return guard.guarded(stored, dtype, payload) if self.path is Path.FAST else stored
 
-    def doubts(self, held: jax.Array, dtype: DType) -> jax.Array | None:
+    def doubts(self, encoded: jax.Array, dtype: DType) -> jax.Array | None:
         """The lanes that call for a exact run, or None where there can be none.
 
         Ask this of every result, and of every float from which an integer or a boolean is computed.
         """
-        return floats.is_nan(held, dtype) if self.path is Path.FAST and dtype.is_float else None
+        return floats.is_nan(encoded, dtype) if self.path is Path.FAST and dtype.is_float else None
 
     def with_tangent(self, exact: jax.Array, real: jax.Array, dtype: DType) -> jax.Array:
-        """Hold, on the tangent path, the value of `exact` with the tangent of `real`."""
+        """Encode for the tangent path the value of `exact` with the tangent of `real`."""
         dtype = self.computed_in(dtype)
         value = exact if dtype == F64 else floats.to_float32(exact, dtype)
         return _with_tangent(value, jnp.broadcast_to(real.astype(value.dtype), value.shape))
 
-    def without_tangent(self, held: jax.Array, dtype: DType) -> jax.Array:
+    def without_tangent(self, encoded: jax.Array, dtype: DType) -> jax.Array:
         """Return a value of the tangent path as the exact path encodes it, and any other as it is."""
         if self.path is not Path.TANGENT:
-            return held
+            return encoded
         dtype = self.computed_in(dtype)
-        value = lax.stop_gradient(held)
+        value = lax.stop_gradient(encoded)
         return floats.from_float32(value, dtype) if dtype.is_float and dtype != F64 else value
 
 

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 
 import jax
 
-from npujax.ops.dtypes import DType
+from npujax.ops.dtypes import F64, DType
 
 Function = Callable[..., jax.Array]
 
 
 @dataclass(frozen=True)
 class Op:
-    """An op whose operands share one type. It takes floats if it has `real`, integers if it has `integer`."""
+    """An op whose operands share one type. It takes floats if it has `real`, integers if it has `integer`.
+
+    `real` is enough on every path. The other functions on floats replace it where it is rough or slow.
+    """
 
     name: str
     doc: str
@@ -23,8 +26,16 @@ class Op:
     single: Function | None = None  # on float32: exact, unless the back end flushes a subnormal
     fast: Function | None = None  # in place of `single`, giving NaN for a non-zero result below TINY
     bitwise: Function | None = None  # on (dtype, *bit patterns) of floats, keeping NaN payloads
-    result: DType | None = None  # where it is not the operands' type
+    result: DType | None = None  # the result's type, if it is not the operands'
     keeps_magnitude: bool = False  # `bitwise` changes only a sign, so it cannot underflow
     absorbs_nan: bool = False  # a NaN operand may give a number
     chooses: bool = False  # it gives one of its operands, so the chip never saturates it
     divides: bool = False  # an integer zero as the last operand is a fault
+
+    def on_float64(self, dtype: DType) -> Function:
+        """Return the function for operands of `dtype` that have been widened to float64."""
+        if self.short and dtype != F64:
+            return self.short
+        function = self.exact or self.real
+        assert function is not None, f"{self.name} takes no floats"
+        return function

@@ -13,6 +13,7 @@ from npujax.ops.identities import identity_value
 from npujax.ops.intervals import sums
 from npujax.ops.intervals.values import Interval
 from npujax.ops.numerics import Numerics, Path
+from npujax.ops.sizes import round_up
 from npujax.ops.xla import LARGE, computed_once
 
 GROUP_BYTES = 256  # what one cross-lane instruction reduces
@@ -21,31 +22,31 @@ _MOST_UNROLLED = 16  # additions in a row; a longer chain is quicker to compile 
 Combine = Callable[[jax.Array, jax.Array], jax.Array]
 
 
-def _extreme_of_intervals(largest: bool, x: jax.Array, dtype: DType, axes: tuple[int, ...]) -> jax.Array:
-    reduce = (
-        functools.partial(jnp.max, initial=-jnp.inf)
-        if largest
-        else functools.partial(jnp.min, initial=jnp.inf)
-    )
-    return Interval(*(reduce(end, axes) for end in Interval.of(x))).held
+def _largest_of_intervals(x: jax.Array, dtype: DType, axes: tuple[int, ...]) -> jax.Array:
+    return Interval(*(jnp.max(end, axes, initial=-jnp.inf) for end in Interval.of(x))).encoded
+
+
+def _least_of_intervals(x: jax.Array, dtype: DType, axes: tuple[int, ...]) -> jax.Array:
+    return Interval(*(jnp.min(end, axes, initial=jnp.inf) for end in Interval.of(x))).encoded
 
 
 _ON_INTERVALS: dict[str, Callable[[jax.Array, DType, tuple[int, ...]], jax.Array]] = {
     "add": sums.summed,
-    "maximum": functools.partial(_extreme_of_intervals, True),
-    "minimum": functools.partial(_extreme_of_intervals, False),
+    "maximum": _largest_of_intervals,
+    "minimum": _least_of_intervals,
 }
 
 
 def identity(numerics: Numerics, name: str, dtype: DType) -> jax.Array:
-    """The value that a reduction with op `name` starts from."""
-    if numerics.path is Path.FAST:  # NaN means doubt here, and only data that is all NaN could tell
+    """Return the value that a reduction with op `name` starts from."""
+    # On the fast path NaN would call for an exact run. An infinity differs only on data that is all NaN.
+    if numerics.path is Path.FAST:
         name = {"maxnum": "maximum", "minnum": "minimum"}.get(name, name)
     return numerics.constant(identity_value(name, dtype), dtype)
 
 
 def neutral(numerics: Numerics, name: str, dtype: DType) -> jax.Array:
-    """The value that changes no operand: unlike +0, it leaves a -0 as it is."""
+    """Return the value that changes no operand: unlike +0, it leaves a -0 as it is."""
     if dtype.is_float and name == "add":
         return numerics.constant(-0.0, dtype)
     return identity(numerics, name, dtype)
@@ -59,7 +60,7 @@ def reduce_tile(
     axes: Sequence[int],
     counts: Sequence[int | jax.Array] | None = None,
 ) -> jax.Array:
-    """Reduce `axes` of a held array with op `name`, one at a time, outermost first.
+    """Reduce `axes` of an encoded array with op `name`, one at a time, outermost first.
 
     `counts` says how many leading values along each of `axes` take part; these may be run-time values.
     """
@@ -76,15 +77,15 @@ def reduce_tile(
     for axis, count in zip(axes, counts or [x.shape[axis] for axis in axes], strict=True):
         group = GROUP_BYTES // dtype.itemsize if axis == x.ndim - 1 else 1
         if isinstance(count, int):
-            x = _gather_pieces(lax.slice_in_dim(x, 0, count, axis=axis), axis, group, combine, padding)
+            x = _combine_segments(lax.slice_in_dim(x, 0, count, axis=axis), axis, group, combine, padding)
         else:
-            x = _gather_pieces_at_run_time(x, axis, count, group, combine, padding)
+            x = _combine_segments_at_run_time(x, axis, count, group, combine, padding)
         x = _fold(x, axis, group, combine, is_large)
     return lax.squeeze(x, tuple(axes))
 
 
 def sum_by_groups(numerics: Numerics, dtype: DType, x: jax.Array) -> jax.Array:
-    """Sum the last axis of a held array as PyPTO does: each group as a tree, then the groups in turn from +0.
+    """Sum the last axis as PyPTO does: each group as a tree, then the groups in turn from +0.
 
     Zeros of either sign at the end of the axis leave the result as it is.
     """
@@ -95,7 +96,7 @@ def sum_by_groups(numerics: Numerics, dtype: DType, x: jax.Array) -> jax.Array:
     zero = identity(numerics, "add", dtype)
     *outer, count = x.shape
     group = min(GROUP_BYTES // dtype.itemsize, 1 << (count - 1).bit_length())
-    groups = _padded(x, x.ndim - 1, count + -count % group, zero).reshape(*outer, -1, group)
+    groups = _padded(x, x.ndim - 1, round_up(count, group), zero).reshape(*outer, -1, group)
     is_large = numerics.in_float32 and x.size >= LARGE
     totals = jnp.moveaxis(_fold(groups, x.ndim, group, add, is_large)[..., 0], -1, 0)
     start = jnp.broadcast_to(zero, outer)
@@ -104,8 +105,8 @@ def sum_by_groups(numerics: Numerics, dtype: DType, x: jax.Array) -> jax.Array:
     return lax.scan(lambda total, part: (add(total, part), None), start, totals)[0]
 
 
-def _piece_length(count: int, group: int) -> int:
-    """Half the largest power of two in `count`, but at least a group."""
+def _segment_length(count: int, group: int) -> int:
+    """Return half the largest power of two in `count`, but at least a group."""
     return max((1 << count.bit_length()) // 4, group)
 
 
@@ -114,44 +115,46 @@ def _padded(x: jax.Array, axis: int, length: int, padding: jax.Array) -> jax.Arr
     return x if length == x.shape[axis] else lax.pad(x, padding, widths)
 
 
-def _gather_pieces(x: jax.Array, axis: int, group: int, combine: Combine, padding: jax.Array) -> jax.Array:
-    """Cut the axis into pieces and combine them left to right, leaving a power of two of lanes."""
+def _combine_segments(x: jax.Array, axis: int, group: int, combine: Combine, padding: jax.Array) -> jax.Array:
+    """Cut the axis into segments and combine them left to right, leaving a power of two of lanes."""
     count = x.shape[axis]
     # Lanes beyond the next power of two would hold nothing but padding.
-    length = min(_piece_length(count, group), 1 << max(count - 1, 0).bit_length())
+    length = min(_segment_length(count, group), 1 << max(count - 1, 0).bit_length())
     total = _padded(lax.slice_in_dim(x, 0, min(length, count), axis=axis), axis, length, padding)
     for start in range(length, count, length):
-        piece = lax.slice_in_dim(x, start, min(start + length, count), axis=axis)
-        total = combine(total, _padded(piece, axis, length, padding))
+        segment = lax.slice_in_dim(x, start, min(start + length, count), axis=axis)
+        total = combine(total, _padded(segment, axis, length, padding))
     return total
 
 
-def _gather_pieces_at_run_time(
+def _combine_segments_at_run_time(
     x: jax.Array, axis: int, count: jax.Array, group: int, combine: Combine, padding: jax.Array
 ) -> jax.Array:
-    """As `_gather_pieces`. Lanes beyond the true piece length hold padding, which folding passes over."""
+    """Do as `_combine_segments` does, for a run-time count. Lanes beyond the true length get padding."""
     count = count.astype(jnp.int32)
-    if x.shape[axis] <= group:  # there is only one piece
-        x = _gather_pieces(x, axis, group, combine, padding)
+    if x.shape[axis] <= group:  # there is only one segment
+        x = _combine_segments(x, axis, group, combine, padding)
         return jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis) < count, x, padding)
-    room = _piece_length(x.shape[axis], group)
+    width = _segment_length(x.shape[axis], group)
     length = jnp.maximum(jnp.int32(1) << jnp.maximum(30 - lax.clz(count), 0), group)
-    x = _padded(x, axis, 4 * room, padding)  # there are never more than four pieces
-    lane = lax.broadcasted_iota(jnp.int32, [room if dim == axis else 1 for dim in range(x.ndim)], axis)
+    x = _padded(x, axis, 4 * width, padding)  # there are never more than four segments
+    lane = lax.broadcasted_iota(jnp.int32, [width if dim == axis else 1 for dim in range(x.ndim)], axis)
 
-    def piece(number: int) -> jax.Array:
+    def segment(number: int) -> jax.Array:
         present = (lane < length) & (number * length + lane < count)
-        return jnp.where(present, lax.dynamic_slice_in_dim(x, number * length, room, axis), padding)
+        return jnp.where(present, lax.dynamic_slice_in_dim(x, number * length, width, axis), padding)
 
-    return combine(combine(combine(piece(0), piece(1)), piece(2)), piece(3))
+    return combine(combine(combine(segment(0), segment(1)), segment(2)), segment(3))
 
 
 def _fold(x: jax.Array, axis: int, group: int, combine: Combine, is_large: bool) -> jax.Array:
+    """Reduce a power of two of lanes to one: half with half down to a group, then neighbours in pairs."""
     for level in range(x.shape[axis].bit_length() - 1):
         if x.shape[axis] > group:
             x = combine(*jnp.split(x, 2, axis))
         else:
             x = combine(lax.slice_in_dim(x, 0, None, 2, axis), lax.slice_in_dim(x, 1, None, 2, axis))
         # A pass reads eight values for each that it writes. Left alone, XLA cuts the tree at poor places.
-        x = computed_once(x) if is_large and (level % 3 == 0 or x.shape[axis] == 1) else x
+        if is_large and (level % 3 == 0 or x.shape[axis] == 1):
+            x = computed_once(x)
     return x

@@ -20,7 +20,7 @@ _WHOLES = 2.0**F64.fraction_bits  # added to this, a small whole number stands i
 
 
 def _polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
-    """Lowest power first. Even and odd powers form two chains, which the CPU runs side by side."""
+    """Evaluate a polynomial, lowest power first. Even and odd powers form two chains, which overlap."""
 
     def horner(terms: Sequence[float]) -> jax.Array | float:
         return terms[0] + square * horner(terms[1:]) if len(terms) > 1 else terms[0]
@@ -35,7 +35,7 @@ def _power_of_two(whole: jax.Array) -> jax.Array:
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:
-    """Of a number from 1.7 to 2.42, by Newton's steps. XLA would keep the result of a division in memory."""
+    """Return 1 / x for x from 1.7 to 2.42, by Newton's method. XLA would keep a quotient in memory."""
     estimate = 0.986 - 0.239 * x
     for _ in range(4):
         estimate += estimate * (1 - x * estimate)
@@ -57,7 +57,8 @@ def log(x: jax.Array) -> jax.Array:
     whole = floats.from_bits(biased | floats.to_bits(jnp.float64(_WHOLES)), F64) - (_WHOLES + F64.bias)
     rest = x * floats.from_bits((2 * F64.bias - biased) << F64.fraction_bits, F64) - 1
     # log(1 + rest) is 2 * atanh(ratio), arranged so that the large terms carry no rounding of the ratio.
-    ratio, half_square = rest * _reciprocal(2 + rest), 0.5 * rest * rest
+    ratio = rest * _reciprocal(2 + rest)
+    half_square = 0.5 * rest * rest
     tail = ratio * ratio * _polynomial([2 / n for n in range(3, 23, 2)], ratio * ratio)
     small = half_square - (ratio * (half_square + tail) + whole * _LN2_LOW)
     special = jnp.where(x == 0, -jnp.inf, jnp.where(x < 0, jnp.nan, x))

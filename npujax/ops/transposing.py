@@ -21,22 +21,23 @@ def transposed_early(function: Callable[[Sequence[Any]], Sequence[Any]], inputs:
 
     @call.defjvp
     def with_slopes(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-        given, results = primals[0], call(*primals)
+        (given,) = primals
+        results = call(given)
         varied = {n: tangent for n, tangent in enumerate(tangents[0]) if tangent.dtype == jnp.float64}
         _, linear = jax.linearize(
             lambda floats: list(function([floats.get(n, x) for n, x in enumerate(given)])),
             {n: given[n] for n in varied},
         )
         # `custom_linear_solve` is told its transpose, but only for a square map: here, of both sides joined.
-        both, parted = ravel_pytree((varied, jax.tree.map(jnp.zeros_like, results)))
+        both, unravel = ravel_pytree((varied, jax.tree.map(jnp.zeros_like, results)))
 
         def forward(joined: jax.Array) -> Any:
-            return ravel_pytree((jax.tree.map(jnp.zeros_like, varied), linear(parted(joined)[0])))[0]
+            return ravel_pytree((jax.tree.map(jnp.zeros_like, varied), linear(unravel(joined)[0])))[0]
 
         def backward(_: Any, joined: jax.Array) -> Any:
             return jax.linear_transpose(forward, joined)(joined)[0]
 
         solved = lax.custom_linear_solve(lambda x: x, both, lambda _, x: forward(x), backward)
-        return results, parted(solved)[1]
+        return results, unravel(solved)[1]
 
     return call(list(inputs))

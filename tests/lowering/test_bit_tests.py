@@ -23,10 +23,12 @@ def edges(dtype):
 
 def chosen(element, *lines):
     """`%a` where the lines set `%flag`, and 7 elsewhere."""
-    floats, flags = tensor([67], element), tensor([67], "i1")
+    floats = tensor([67], element)
+    flags = tensor([67], "i1")
     select = f"%result = arith.select %flag, %a, %seven : {flags}, {floats}"
     text = kernel([floats], floats, *lines, f"%seven = arith.constant dense<7.0> : {floats}", select)
-    program, x = npujax.parse(text), edges(TYPES[element])
+    program = npujax.parse(text)
+    x = edges(TYPES[element])
     with jax.enable_x64(element == "f64"):
         assert_same_bits(jax.jit(program)(x), program(x))
     return program(x)
@@ -34,7 +36,8 @@ def chosen(element, *lines):
 
 @pytest.mark.parametrize("element", ["f32", "bf16", "f16"])
 def test_a_subnormal_is_true(element):
-    x, flags = edges(TYPES[element]), tensor([67], "i1")
+    x = edges(TYPES[element])
+    flags = tensor([67], "i1")
     cast = f"%flag = hfusion.cast ins(%a : {tensor([67], element)}) outs(%none : {flags}) -> {flags}"
     found = chosen(element, f"%none = tensor.empty() : {flags}", cast)
     assert_same_bits(found, np.where(x != 0, x, x.dtype.type(7)))
@@ -45,7 +48,8 @@ def test_a_subnormal_is_true(element):
 def test_a_graph_tests_the_bits_of_a_subnormal(element, test):
     x = edges(TYPES[element])
     width = 8 * x.itemsize
-    words, sign = tensor([67], f"i{width}"), 1 << width - 1
+    words = tensor([67], f"i{width}")
+    sign = 1 << width - 1
     lines = [
         f"%bits = arith.bitcast %a : {tensor([67], element)} to {words}",
         f"%zero = arith.constant dense<0> : {words}",

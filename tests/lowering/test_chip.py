@@ -21,7 +21,8 @@ def binary(name, element, size, **options):
 
 
 def test_a_950_flushes_in_division_and_not_in_multiplication():
-    a, b = np.float32([1, 1e-39, 1e-30, -1e-39]), np.float32([-5.02e-39, 1e-39, 1e10, 1])
+    a = np.float32([1, 1e-39, 1e-30, -1e-39])
+    b = np.float32([-5.02e-39, 1e-39, 1e10, 1])
     with np.errstate(all="ignore"):
         assert_same_bits(
             binary("div", "f32", 4, mode="compiled", target=A5)(a, b), np.float32([-np.inf, np.nan, 0, -0.0])
@@ -32,7 +33,8 @@ def test_a_950_flushes_in_division_and_not_in_multiplication():
 
 
 def test_saturation_of_arithmetic():
-    a, b = np.float16([60000, -60000, np.inf, np.nan, 1]), np.float16([60000, -60000, -np.inf, 1, 2])
+    a = np.float16([60000, -60000, np.inf, np.nan, 1])
+    b = np.float16([60000, -60000, -np.inf, 1, 2])
     assert_same_bits(binary("add", "f16", 5, saturate=True)(a, b), np.float16([65504, -65504, 0, 0, 3]))
     assert np.isnan(binary("max_signed", "f16", 5, saturate=True)(a, b)[3])
     assert np.isinf(binary("add", "f32", 5, saturate=True)(np.full(5, np.inf, "f"), np.ones(5, "f"))).all()
@@ -74,7 +76,8 @@ def test_order_seed_shuffles_the_cores_reproducibly():
 
 @pytest.mark.parametrize(("start", "warns"), [("5.0", True), ("0.0", False)])
 def test_compiled_mode_drops_the_init_of_a_returned_reduce(start, warns):
-    program, x = npujax.parse(reduce_kernel((2, 8), [1], start=start)), np.ones((2, 8), np.float32)
+    program = npujax.parse(reduce_kernel((2, 8), [1], start=start))
+    x = np.ones((2, 8), np.float32)
     assert program(x).tolist() == [8 + float(start)] * 2
     assert program.with_options(mode="compiled")(x).tolist() == [8, 8]
     assert ["drops the init" in found.message for found in npujax.check(program, mode="compiled")] == [
@@ -91,7 +94,8 @@ def test_compiled_mode_says_whose_rewrites_a_950_gets():
     ("flag", "expected"), [("", 1), ("arith.fastmath = #arith.fastmath<contract>", 1 + 2**-10)]
 )
 def test_compiled_mode_drops_a_round_trip_that_is_marked_to_allow_it(flag, expected):
-    wide, narrow = "tensor<8xf32>", "tensor<8xbf16>"
+    wide = "tensor<8xf32>"
+    narrow = "tensor<8xbf16>"
     text = kernel(
         [wide],
         wide,
@@ -105,7 +109,8 @@ def test_compiled_mode_drops_a_round_trip_that_is_marked_to_allow_it(flag, expec
 
 def test_ldexp_scales_by_a_power_of_two():
     op = "hfusion.elemwise_binary {fun = #hfusion.binary_fn<ldexp>}"
-    x, powers = np.float32([3, 3, 0, 1.5, -1e-40, np.inf]), np.int32([4, -150, 9999, 9999, 200, -9999])
+    x = np.float32([3, 3, 0, 1.5, -1e-40, np.inf])
+    powers = np.int32([4, -150, 9999, 9999, 200, -9999])
     with np.errstate(all="ignore"):
         expected = np.ldexp(x, powers)
     assert_same_bits(

@@ -13,7 +13,8 @@ from tests.support import BF16, FLOATS, any_bits, assert_same_bits, ordinary, sp
 
 pytestmark = pytest.mark.filterwarnings("ignore::npujax.KernelWarning")
 
-T, INTEGERS = "tensor<131xf32>", "tensor<131xi32>"
+T = "tensor<131xf32>"
+INTEGERS = "tensor<131xi32>"
 SIZE = [
     "%c0 = arith.constant 0 : index",
     f"%size = tensor.dim %a, %c0 : {T}",
@@ -56,7 +57,8 @@ def test_atan_of_a_whole_vector():
 
 @pytest.mark.parametrize(("size", "axis"), [(4, 0), (200, 1)])
 def test_a_broadcast_keeps_the_bits_of_a_bfloat16_nan(size, axis):
-    source, result = tensor([size], "bf16"), tensor([size, size], "bf16")
+    source = tensor([size], "bf16")
+    result = tensor([size, size], "bf16")
     line = f"%result = linalg.broadcast ins(%a : {source}) outs(%empty : {result}) dimensions = [{axis}]"
     bits = np.resize(np.uint16([0x7F81, 0xFFC3, 1, 0x8001]), size)
     spread = np.asarray(npujax.parse(kernel([source], result, line))(bits.view(BF16)))
@@ -131,10 +133,8 @@ def test_the_gradient_of_a_reduce_for_a_32_bit_caller(mode, combiner, plain, opt
 
 def test_compiled_mode_has_the_gradients_of_the_ops_as_written():
     op = "hfusion.elemwise_unary {fun = #hfusion.unary_fn<atan>}"
-    program, x = (
-        npujax.parse(one_op_kernel(op, (3,), ["f32"], "f32"), mode="compiled"),
-        np.float32([0, 3, -0.5]),
-    )
+    program = npujax.parse(one_op_kernel(op, (3,), ["f32"], "f32"), mode="compiled")
+    x = np.float32([0, 3, -0.5])
     np.testing.assert_allclose(jax.grad(lambda x: program(x).sum())(x), 1 / (1 + x * x), rtol=1e-6)
 
 

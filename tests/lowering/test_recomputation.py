@@ -43,8 +43,13 @@ def scaled_where_positive(x, y):
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_subnormals_in_the_first_a_middle_and_the_last_chunk(transform, dtype, recomputed):
     rng = np.random.default_rng(0)
-    x, y = ordinary(rng, (1031, 256), dtype), ordinary(rng, 1031, dtype)
-    x[0, 0], x[500, 255], x[-1, 7], y[77], y[78] = 1e-39, np.nan, -1e-39, 1e-38, 0
+    x = ordinary(rng, (1031, 256), dtype)
+    y = ordinary(rng, 1031, dtype)
+    x[0, 0] = 1e-39
+    x[500, 255] = np.nan
+    x[-1, 7] = -1e-39
+    y[77] = 1e-38
+    y[78] = 0
     specs = npujax.spec(*x.shape, dtype=dtype.name), npujax.spec(*y.shape, dtype=dtype.name)
     program = transform(npujax.trace(scaled_where_positive, *specs))
     assert_same_results(program(x, y), scaled_where_positive(x, y))
@@ -54,7 +59,8 @@ def test_subnormals_in_the_first_a_middle_and_the_last_chunk(transform, dtype, r
 
 def test_a_subnormal_that_reaches_no_float_result(recomputed):
     x = ordinary(np.random.default_rng(1), (2, 1 << 18), np.float32)
-    x[0, 5], x[1, 200_000] = 1e-40, 3e-45
+    x[0, 5] = 1e-40
+    x[1, 200_000] = 3e-45
     program = npujax.trace(lambda x: x + x > 0, npujax.spec(1 << 18))
     assert_same_bits(jax.vmap(program)(x), x > 0)
     assert recomputed
@@ -64,7 +70,8 @@ def test_only_true_faults_are_reported(recomputed):
     def divided(x, n):
         return jax.lax.div(n, (x > 0).astype(jnp.int32))
 
-    x, n = np.ones(1 << 18, np.float32), np.arange(1 << 18, dtype=np.int32)
+    x = np.ones(1 << 18, np.float32)
+    n = np.arange(1 << 18, dtype=np.int32)
     program = npujax.trace(divided, npujax.spec(len(x)), npujax.spec(len(x), dtype="int32"))
     x[9] = 1e-40  # the fast path divides by zero here
     assert_same_bits(program(x, n), n)

@@ -15,8 +15,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 def run_cast(x, target, mode="rint", overflow="wrap"):
-    def convert(numerics, held):
-        return cast(numerics, held, BY_NUMPY[x.dtype], target, Rounding(mode), Overflow(overflow))
+    def convert(numerics, encoded):
+        return cast(numerics, encoded, BY_NUMPY[x.dtype], target, Rounding(mode), Overflow(overflow))
 
     return on_both_paths(convert, target, x)
 
@@ -70,7 +70,8 @@ def test_int64_just_above_a_tie_rounds_up():
 )
 def test_casts_to_integers(pair, mode, overflow):
     source, target = (BY_NAME[name] for name in pair.split())
-    x, info = samples(source.numpy), np.iinfo(target.numpy)
+    x = samples(source.numpy)
+    info = np.iinfo(target.numpy)
 
     def convert(value):
         if not math.isfinite(value):

@@ -164,6 +164,7 @@ INTEGER = {
 @pytest.mark.parametrize("name", INTEGER)
 def test_integers_wrap(name, dtype):
     a, b = operands(np.dtype(dtype), 2, 200)
-    a, b = a[b != 0], b[b != 0]
+    a = a[b != 0]
+    b = b[b != 0]
     expected = [INTEGER[name](x, y) % 2**64 for x, y in zip(a.tolist(), b.tolist(), strict=True)]
     assert_same_bits(run_op(name, a, b), np.array(expected, np.uint64).astype(dtype))

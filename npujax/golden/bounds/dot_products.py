@@ -43,8 +43,8 @@ def dot_product(
     """Return an interval that holds the sum of the products as they are, all rounded, or some rounded."""
     exact = Interval.of(apply(numerics, "mul", F32, *(encoded[value] for value in product.inputs)))
     rounded = Interval(*(nearest(end, product.result.type.dtype) for end in exact))
-    totals = hull(*Interval.of(add_up(exact.held)), *Interval.of(add_up(rounded.held)))
+    totals = hull(*Interval.of(add_up(exact.encoded)), *Interval.of(add_up(rounded.encoded)))
     errors = rounded.middle - exact.middle
     squares = jnp.where(jnp.isfinite(errors), errors * errors, 0.0)
     scatter = _ROOTS * jnp.sqrt(squares.sum(tuple(node.attrs["dimensions"])))
-    return numerics.decisions.settled(Interval(totals.low - scatter, totals.high + scatter).held)
+    return numerics.decisions.settled(Interval(totals.low - scatter, totals.high + scatter).encoded)

@@ -38,7 +38,7 @@ def graph_ends(frame: Frame, graph: Graph, arrays: Sequence[jax.Array]) -> Ends:
         if node in implied:
             dtype = node.result.type.dtype
             rounded = maybe_rounded(Interval.of(encoded[node.inputs[0]]), dtype)
-            encoded[node.result] = numerics.decisions.after_rounding(rounded, dtype).held
+            encoded[node.result] = numerics.decisions.after_rounding(rounded, dtype).encoded
         elif product:
             add_up = functools.partial(_with_terms, frame, node, encoded[node.outs[0]])
             encoded[node.result] = dot_product(numerics, node, product, encoded, add_up)

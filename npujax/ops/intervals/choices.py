@@ -1,8 +1,8 @@
 """Decisions that rest on an uncertain float: an integer, a comparison, the position of a maximum.
 
-Their results steer addresses and branches, so they cannot be intervals. Each run takes one outcome of every
+Their results decide addresses and branches, so they cannot be intervals. Each run takes one outcome of every
 such decision, and the caller unites the results of several runs.
-A sample run goes further, and settles every float.
+A sample run goes further, and narrows every float to one value.
 """
 
 from dataclasses import dataclass
@@ -54,11 +54,11 @@ class Choice:
         """Return a number from 0 to 1 that looks random."""
         return (self._hash(x) >> 1 & 1023).astype(jnp.float64) / 1023
 
-    def settled(self, held: jax.Array) -> jax.Array:
+    def settled(self, encoded: jax.Array) -> jax.Array:
         """In a sample run, return either end of a sum or a constant. Otherwise return the whole interval."""
         if not self.is_sample:
-            return held
-        x = Interval.of(held)
+            return encoded
+        x = Interval.of(encoded)
         is_high = jnp.where(self.number < ENDS, self.number == 1, self._hash(x) & 1 == 1)
         return point(jnp.where(is_high, x.high, x.low))
 

@@ -32,7 +32,7 @@ _POLE_OPERANDS = {"div": 1, "floordivf": 1, "reciprocal": 0, "rcbrt": 0}
 
 
 def apply(op: Op, dtype: DType, chip: Chip, choice: Choice, operands: Sequence[jax.Array]) -> jax.Array:
-    """Apply an op to held intervals of type `dtype`."""
+    """Apply an op to encoded intervals of type `dtype`."""
     intervals = [Interval.of(x) for x in jnp.broadcast_arrays(*operands)]
     assert op.real is not None, f"{op.name} takes no floats"
     if op.result and len(intervals) == 2:
@@ -45,7 +45,7 @@ def apply(op: Op, dtype: DType, chip: Chip, choice: Choice, operands: Sequence[j
     elif op.name not in UNROUNDED:
         result = choice.after_function(result)
     choice.ops_traced += 1
-    return _materialised(result.held) if choice.ops_traced > _MOST_FUSED else result.held
+    return _materialised(result.encoded) if choice.ops_traced > _MOST_FUSED else result.encoded
 
 
 def _materialised(x: jax.Array) -> jax.Array:
@@ -53,11 +53,11 @@ def _materialised(x: jax.Array) -> jax.Array:
     return lax.cond(lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, x)
 
 
-def library_function(function: Function, dtype: DType, choice: Choice, held: jax.Array) -> jax.Array:
+def library_function(function: Function, dtype: DType, choice: Choice, encoded: jax.Array) -> jax.Array:
     """Apply a function that is monotonic on each side of zero."""
-    x = Interval.of(held)
+    x = Interval.of(encoded)
     exact = hull(function(x.low), function(x.high), function(jnp.clip(0.0, x.low, x.high)))
-    return choice.after_function(values.after_library_function(exact, dtype)).held
+    return choice.after_function(values.after_library_function(exact, dtype)).encoded
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # so that each recipe is traced once
@@ -127,7 +127,7 @@ def _by_corners(op: Op, operands: Sequence[Interval]) -> Interval:
 
 
 def _across_a_wrap(corners: Interval, dividend: Interval, divisor: Interval) -> Interval:
-    """Where a remainder wraps, it comes nearer to zero and to the divisor than any corner shows."""
+    """Widen a remainder's range where it wraps: it then comes nearer to zero and to the divisor."""
     quotients = hull(*(a / b for a in dividend for b in divisor))
     wraps = jnp.floor(quotients.low) != jnp.floor(quotients.high)
     size = jnp.maximum(jnp.abs(divisor.low), jnp.abs(divisor.high))

@@ -27,9 +27,8 @@ _NARROW_RUN = 500
 _NARROW_OF_PEAK = 7.0
 _NARROW_OF_DRIFT = 32.0  # roundings of the part of a sum that does not cancel
 _MOST_LOST = 2.0**-6
-_OF_A_TERM = (
-    1 / 8
-)  # no order is excused for more than this share of an average term, unless it is a plain one
+# No order but a plain one is excused for more than this share of an average term.
+_OF_A_TERM = 1 / 8
 
 Product = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -83,21 +82,21 @@ def _repeats_along_last(x: jax.Array) -> jax.Array:
 
 
 def _largest_partial_sum(x: jax.Array) -> jax.Array:
-    """Estimate it along the last axis, from the ends of 16 pieces."""
-    pieces = min(16, x.shape[-1])
-    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % pieces)])
-    partial = padded.reshape(*x.shape[:-1], pieces, -1).sum(-1).cumsum(-1)
+    """Estimate the largest partial sum along the last axis, from the ends of 16 segments."""
+    segments = min(16, x.shape[-1])
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % segments)])
+    partial = padded.reshape(*x.shape[:-1], segments, -1).sum(-1).cumsum(-1)
     # A sum may also run from the far end.
     return jnp.maximum(jnp.abs(partial), jnp.abs(partial[..., -1:] - partial)).max(-1)
 
 
-def summed(held: jax.Array, dtype: DType, axes: Sequence[int]) -> jax.Array:
+def summed(encoded: jax.Array, dtype: DType, axes: Sequence[int]) -> jax.Array:
     """Add along `axes`. Zeros take no part, so they may pad the terms."""
-    kept = [size for axis, size in enumerate(held.shape) if axis not in axes]
-    count = math.prod(held.shape[axis] for axis in axes)
+    kept = [size for axis, size in enumerate(encoded.shape) if axis not in axes]
+    count = math.prod(encoded.shape[axis] for axis in axes)
     if not count * math.prod(kept):
-        return jnp.zeros(kept, held.dtype)
-    x = Interval.of(jnp.moveaxis(held, axes, range(-len(axes), 0)).reshape(*kept, count))
+        return jnp.zeros(kept, encoded.dtype)
+    x = Interval.of(jnp.moveaxis(encoded, axes, range(-len(axes), 0)).reshape(*kept, count))
     middle = x.middle
     size = jnp.abs(middle)
     peak = _largest_partial_sum(middle)
@@ -111,12 +110,12 @@ def summed(held: jax.Array, dtype: DType, axes: Sequence[int]) -> jax.Array:
         absorbed=jnp.where(is_absorbed, size, 0.0).sum(-1),
         are_whole=_are_whole(x).all(-1),
     )
-    return _widened(Interval(x.low.sum(-1), x.high.sum(-1)), rounding_error(terms, dtype), dtype).held
+    return _widened(Interval(x.low.sum(-1), x.high.sum(-1)), rounding_error(terms, dtype), dtype).encoded
 
 
-def prefix_sums(held: jax.Array, dtype: DType, axis: int) -> jax.Array:
+def prefix_sums(encoded: jax.Array, dtype: DType, axis: int) -> jax.Array:
     """Return the sum of each prefix along `axis`."""
-    x = Interval.of(jnp.moveaxis(held, axis, -1))
+    x = Interval.of(jnp.moveaxis(encoded, axis, -1))
     middle = x.middle
     terms = Terms(
         length=jnp.arange(1, middle.shape[-1] + 1),
@@ -127,16 +126,17 @@ def prefix_sums(held: jax.Array, dtype: DType, axis: int) -> jax.Array:
         are_whole=(~_are_whole(x)).cumsum(-1) == 0,
     )
     sums = _widened(Interval(x.low.cumsum(-1), x.high.cumsum(-1)), rounding_error(terms, dtype), dtype)
-    return jnp.moveaxis(sums.held, -1, axis)
+    return jnp.moveaxis(sums.encoded, -1, axis)
 
 
-def scattered_sums(cells: jax.Array, addresses: jax.Array, held: jax.Array, dtype: DType) -> jax.Array:
+def scattered_sums(cells: jax.Array, addresses: jax.Array, encoded: jax.Array, dtype: DType) -> jax.Array:
     """Add each term to the cell at its address, as atomics do. An address outside the cells is left out."""
 
     def added(start: jax.Array, each: jax.Array) -> jax.Array:
         return start.at[addresses].add(each.astype(start.dtype), mode="drop", wrap_negative_indices=False)
 
-    old, x = Interval.of(cells), Interval.of(held)
+    old = Interval.of(cells)
+    x = Interval.of(encoded)
     zeros = jnp.zeros(cells.shape)
     updates = added(zeros, jnp.ones(addresses.shape))
     magnitude = added(jnp.abs(old.middle), jnp.abs(x.middle))
@@ -149,7 +149,7 @@ def scattered_sums(cells: jax.Array, addresses: jax.Array, held: jax.Array, dtyp
         are_whole=_are_whole(old) & (added(zeros, ~_are_whole(x)) == 0),
     )
     exact = Interval(added(old.low, x.low), added(old.high, x.high))
-    return jnp.where(updates > 0, _widened(exact, rounding_error(terms, dtype), dtype).held, cells)
+    return jnp.where(updates > 0, _widened(exact, rounding_error(terms, dtype), dtype).encoded, cells)
 
 
 def summed_products(
@@ -179,11 +179,11 @@ def summed_products(
     exact = Interval.around(total, of_a + of_b + of_both + sum(x.radius for x in others))
     accumulator = F64 if dtype == F64 else F32
     accumulated = _widened(exact, rounding_error(terms, accumulator), accumulator)
-    return values.maybe_rounded(accumulated, dtype).held
+    return values.maybe_rounded(accumulated, dtype).encoded
 
 
 def _if_uncertain(x: Interval, compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
-    """Most factors are inputs, which are exact and need no more products."""
+    """Return `compute()`, or zeros if `x` is exact, as most factors are: they are inputs."""
     return lax.cond((x.radius > 0).any(), compute, lambda: jnp.zeros_like(like))
 
 

@@ -10,7 +10,7 @@ from jax import lax
 from npujax.ops import floats
 from npujax.ops.dtypes import F32, F64, DType
 
-HELD_TYPE = np.dtype(np.complex128)
+ENCODED_TYPE = np.dtype(np.complex128)
 
 _EXPONENT_BITS = np.uint64(0x7FF << F64.fraction_bits)
 _SHORT_CONSTANT_BITS = 4  # a constant of so few significant bits was written exactly, as 0.375 is
@@ -23,8 +23,8 @@ class Interval(NamedTuple):
     high: jax.Array
 
     @staticmethod
-    def of(held: jax.Array) -> "Interval":
-        return Interval(jnp.real(held), jnp.imag(held))
+    def of(encoded: jax.Array) -> "Interval":
+        return Interval(jnp.real(encoded), jnp.imag(encoded))
 
     @staticmethod
     def around(middle: jax.Array, radius: jax.Array) -> "Interval":
@@ -32,7 +32,7 @@ class Interval(NamedTuple):
         return Interval(middle - radius, middle + radius)
 
     @property
-    def held(self) -> jax.Array:
+    def encoded(self) -> jax.Array:
         return lax.complex(*jnp.broadcast_arrays(self.low, self.high))
 
     @property
@@ -53,7 +53,7 @@ class Interval(NamedTuple):
 
 
 def point(x: jax.Array) -> jax.Array:
-    """Hold a float64 that is known exactly."""
+    """Encode a float64 that is known exactly."""
     return lax.complex(x, x)
 
 
@@ -67,7 +67,7 @@ def hull(*candidates: jax.Array) -> Interval:
 
 
 def constant(value: np.ndarray[Any, Any], dtype: DType) -> jax.Array:
-    """Hold a scalar constant. One such as 0.1 stands for any number that rounds to it.
+    """Encode a scalar constant. One such as 0.1 stands for any number that rounds to it.
 
     A device that works in higher precision keeps more of its digits.
     """
@@ -77,7 +77,7 @@ def constant(value: np.ndarray[Any, Any], dtype: DType) -> jax.Array:
     if np.isfinite(number) and number % 1 and (significand * 2**_SHORT_CONSTANT_BITS) % 1:
         last_place = max(int(exponent) - 1, 1 - dtype.bias) - dtype.fraction_bits
         radius = 0.499 * 2.0**last_place
-    return lax.optimization_barrier(jnp.asarray(complex(number - radius, number + radius), HELD_TYPE))
+    return lax.optimization_barrier(jnp.asarray(complex(number - radius, number + radius), ENCODED_TYPE))
 
 
 def unit_roundoff(dtype: DType) -> float:

@@ -45,11 +45,11 @@ class Faults:
 
 
 class Outcome(NamedTuple):
-    """What one run of a kernel gives."""
+    """What one run of a graph or a kernel gives."""
 
     results: tuple[jax.Array, ...]
-    faults: Faults | None  # None for a kernel that cannot fault
-    doubt: ArrayLike | None = None  # fast path only: whether to run again, carefully
+    faults: Faults | None  # None for a program that cannot fault
+    needs_exact: ArrayLike | None = None  # whether a fast run must be repeated; None if it cannot need that
 
 
 def first_of(earlier: Faults, later: Faults) -> Faults:

@@ -26,13 +26,17 @@ def _has_native_gpu() -> bool:
 
 def _ran_on_gpu(outcome: Outcome) -> bool:
     computed = [x for x in jax.tree.leaves(outcome) if isinstance(x, jax.Array)]
-    return all(device.platform == "gpu" for x in computed[:1] for device in x.devices())
+    return not computed or all(device.platform == "gpu" for device in computed[0].devices())
 
 
 class Attempts:
-    """Each form is traced and compiled when it is first needed. Call this with 64-bit types enabled.
+    """Runs a computation on the fast path, and again on the exact path if that is needed.
 
-    An outcome is exact. Its `doubt` is false if float32 instructions sufficed, and None if none were tried.
+    A GPU that keeps subnormals needs neither: there it runs once in the *native* form, in plain float32.
+    Each form is traced and compiled when it is first needed. Call this with 64-bit types enabled.
+
+    Every outcome is exact. Its `needs_exact` is false if float32 instructions sufficed, and None if the
+    computation did not say.
     """
 
     def __init__(
@@ -43,58 +47,66 @@ class Attempts:
         may_repeat: bool,
         faultless: Faults | None = None,
     ) -> None:
-        """`computation` takes a `Numerics`, then the arguments. Unless it `may_repeat`, it is careful.
+        """`computation` takes a `Numerics`, then the arguments. Unless it `may_repeat`, it only runs exactly.
 
-        `faultless` stands in where a form gives no faults: it has none, or turns them into doubts.
+        `faultless` stands in for the faults of a form that returns none, as a fast one may: it then sets
+        `needs_exact` when it meets a fault.
         """
 
-        def compiled(**form: Any) -> Callable[..., Outcome]:
+        def compiled(**changes: Any) -> Callable[..., Outcome]:
             # Wider vectors (xla_cpu_prefer_vector_width) would be faster, but XLA then miscompiles atan.
-            chosen = dataclasses.replace(numerics, **form)
-            jitted = jax.jit(lambda *arguments: computation(chosen, *arguments))
+            form = dataclasses.replace(numerics, **changes)
+            jitted = jax.jit(lambda *arguments: computation(form, *arguments))
 
             def call(*arguments: Any) -> Outcome:
                 with jax.debug_nans(False):  # the fast path marks tiny values with NaN
-                    results, faults, doubt = jitted(*arguments)
-                return Outcome(results, faults or faultless, doubt)
+                    results, faults, needs_exact = jitted(*arguments)
+                return Outcome(results, faults or faultless, needs_exact)
 
             return call
 
         may_repeat = may_repeat and numerics.has_fast_path
-        self._careful = compiled(path=Path.EXACT, always_exact=not may_repeat)
-        self._first = compiled(path=Path.FAST) if may_repeat else self._careful
+        self._exact = compiled(path=Path.EXACT, always_exact=not may_repeat)
+        self._first = compiled(path=Path.FAST) if may_repeat else self._exact
         self._native = compiled(path=Path.EXACT, native=True) if may_repeat and _has_native_gpu() else None
 
     def now(self, *arguments: Any) -> Outcome:
+        """Run on concrete arrays, and decide in Python whether to run again."""
         if self._native:
             outcome = self._native(*arguments)
             if _ran_on_gpu(outcome):
-                return outcome._replace(doubt=np.False_)
+                return outcome._replace(needs_exact=np.False_)
             self._native = None  # the caller keeps its arrays on the CPU
-        results, faults, doubt = self._first(*arguments)
-        if doubt is not None and (doubt := np.bool_(np.count_nonzero(np.asarray(doubt)))):
-            results, faults, _ = self._careful(*arguments)
-        return Outcome(results, faults, doubt)
+        results, faults, needs_exact = self._first(*arguments)
+        if needs_exact is not None:
+            needs_exact = np.bool_(np.count_nonzero(np.asarray(needs_exact)))
+        if needs_exact:
+            results, faults, _ = self._exact(*arguments)
+        return Outcome(results, faults, needs_exact)
 
     def traced(self, *arguments: Any) -> Outcome:
-        if not (native := self._native):
+        """Run inside a caller's trace, where a `cond` decides whether to run again."""
+        native = self._native
+        if native is None:
             return self._on_any_device(*arguments)
+
+        def off_the_gpu() -> Outcome:
+            outcome = self._on_any_device(*arguments)
+            if outcome.needs_exact is None:  # both branches must return the same structure
+                return outcome._replace(needs_exact=np.True_)
+            return outcome
+
         # Where a caller's `jit` will run is not known yet.
         return lax.platform_dependent(
-            cuda=lambda: native(*arguments)._replace(doubt=np.False_),
-            default=lambda: _with_doubt(self._on_any_device(*arguments)),
+            cuda=lambda: native(*arguments)._replace(needs_exact=np.False_), default=off_the_gpu
         )
 
     def _on_any_device(self, *arguments: Any) -> Outcome:
         first = self._first(*arguments)
-        if first.doubt is None:
+        if first.needs_exact is None:
             return first
         return lax.cond(
-            anywhere(first.doubt),
-            lambda: self._careful(*arguments)._replace(doubt=first.doubt),
+            anywhere(first.needs_exact),
+            lambda: self._exact(*arguments)._replace(needs_exact=first.needs_exact),
             lambda: first,
         )
-
-
-def _with_doubt(outcome: Outcome) -> Outcome:
-    return outcome._replace(doubt=np.True_) if outcome.doubt is None else outcome

@@ -1,4 +1,4 @@
-"""Turns a kernel's computation into a JAX function that is exact, differentiable and never silent."""
+"""Turns the computation of a graph or a kernel into a JAX function that is exact and differentiable."""
 
 import dataclasses
 import itertools
@@ -19,9 +19,10 @@ from npujax.runtime.host import staged
 
 Arrays = tuple[jax.Array, ...]
 Computation = Callable[[Numerics, Sequence[jax.Array]], Outcome]
-Smoothed = tuple[Arrays, Faults | None]
+TangentOutcome = tuple[Arrays, Faults | None]  # of a run on the tangent path
 
-_WORTH_TWO_FORMS = 1 << 18  # elements: below this, a caller's `jit` compiles only the careful derivative
+# Below this many elements, a caller's `jit` does not compile the derivative a second time in native form.
+_WORTH_TWO_FORMS = 1 << 18
 
 
 class Executable:
@@ -36,19 +37,20 @@ class Executable:
         numerics: Numerics,
         *,
         try_fast: bool = True,
-        smooth: Computation | None = None,
+        differentiated: Computation | None = None,
         native_slopes: bool = True,
         faultless: Faults | None = None,
     ) -> None:
-        """`smooth` is differentiated in place of `computation`, if it is given. `Attempts` has the rest.
+        """Derivatives come from `differentiated`, if it is given. `Attempts` explains `faultless`.
 
-        Deny `native_slopes` if a float may be dropped together with its doubt. Flushed to zero, it could
-        have an infinite slope, which turns the zero cotangent into NaN.
+        `native_slopes` allows derivatives in plain float32 after a run that did not need the exact path. Deny
+        it if the computation may drop a float, and with it the guard's NaN. Flushed to zero, that float could
+        have an infinite slope, which would turn its zero cotangent into NaN.
         """
 
-        def smooth_form(native: bool) -> Callable[..., Smoothed]:
+        def tangent_form(*, native: bool) -> Callable[..., TangentOutcome]:
             form = dataclasses.replace(numerics, path=Path.TANGENT, native=native)
-            return jax.jit(lambda *arrays: (smooth or computation)(form, arrays)[:2])
+            return jax.jit(lambda *arrays: (differentiated or computation)(form, arrays)[:2])
 
         self._attempts = Attempts(
             lambda numerics, *arrays: computation(numerics, arrays),
@@ -56,20 +58,20 @@ class Executable:
             may_repeat=try_fast,
             faultless=faultless,
         )
-        self._smooth = smooth_form(False)
-        self._native_smooth = smooth_form(True) if native_slopes and not smooth else None
-        self._differentiable = jax.custom_jvp(self._exact)
+        self._tangent = tangent_form(native=False)
+        self._native_tangent = tangent_form(native=True) if native_slopes and not differentiated else None
+        self._differentiable = jax.custom_jvp(self._values)
         self._differentiable.defjvp(self._with_tangents, symbolic_zeros=True)
 
     def __call__(self, *arrays: Any) -> Outcome:
         if jax.debug_nans.value:
-            return self._minding_nans(arrays)
+            return self._under_debug_nans(arrays)
         if not _any_traced(arrays):
             return self._eagerly(arrays)
         with jax.enable_x64(True):
             return self._differentiable(*arrays)
 
-    def _minding_nans(self, arrays: Sequence[Any]) -> Outcome:
+    def _under_debug_nans(self, arrays: Sequence[Any]) -> Outcome:
         """Let `jax_debug_nans` see the results alone: the guards and unset UB make NaNs that mean nothing."""
         with jax.debug_nans(False):
             outcome = self(*arrays)
@@ -80,7 +82,7 @@ class Executable:
         return outcome
 
     def _eagerly(self, arrays: Sequence[Any]) -> Outcome:
-        """Runs at once, even inside a caller's trace."""
+        """Run at once, even inside a caller's trace."""
         on_host = any(map(isinstance, arrays, itertools.repeat(np.ndarray)))
         if on_host and jax.default_backend() == "cpu":
             arrays = list(map(staged, arrays))
@@ -91,38 +93,41 @@ class Executable:
                 result.block_until_ready()
         return outcome
 
-    def _exact(self, *arrays: Any) -> Outcome:
+    def _values(self, *arrays: Any) -> Outcome:
         if not _any_traced(arrays):
             return self._eagerly(arrays)
         with jax.enable_x64(True):
             return self._attempts.traced(*arrays)
 
-    def _smoothly(self, doubt: Any, arrays: Sequence[Any]) -> Smoothed:
-        """A run that left no doubt met no subnormal, so float32 instructions give its values again."""
-        if doubt is None or self._native_smooth is None:
-            return self._smooth(*arrays)
-        if not _any_traced([doubt]):
-            return (self._smooth if doubt else self._native_smooth)(*arrays)
+    def _on_tangent_path(self, needs_exact: Any, arrays: Sequence[Any]) -> TangentOutcome:
+        """Run on the tangent path, in plain float32 if the first run met no subnormal."""
+        if needs_exact is None or self._native_tangent is None:
+            return self._tangent(*arrays)
+        if not _any_traced([needs_exact]):
+            return self._tangent(*arrays) if needs_exact else self._native_tangent(*arrays)
         if sum(array.size for array in arrays) < _WORTH_TWO_FORMS:
-            return self._smooth(*arrays)
+            return self._tangent(*arrays)
         # Without the checkpoints, each branch would store zeros for all that the other one keeps.
-        forms = (jax.checkpoint(form, prevent_cse=False) for form in (self._smooth, self._native_smooth))
-        return lax.cond(anywhere(doubt), *forms, *arrays)
+        forms = (jax.checkpoint(form, prevent_cse=False) for form in (self._tangent, self._native_tangent))
+        return lax.cond(anywhere(needs_exact), *forms, *arrays)
 
     def _with_tangents(self, arrays: Arrays, tangents: Arrays) -> tuple[Outcome, Outcome]:
+        """Return the outcome and its tangent. This is the JVP rule."""
         varied = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
-        def smooth(*chosen: jax.Array) -> Smoothed:
+        def of_varied(*chosen: jax.Array) -> TangentOutcome:
             replaced = dict(zip(varied, chosen, strict=True))
-            return self._smoothly(outcome.doubt, [replaced.get(i, array) for i, array in enumerate(arrays)])
+            arguments = [replaced.get(i, array) for i, array in enumerate(arrays)]
+            return self._on_tangent_path(outcome.needs_exact, arguments)
 
         with jax.enable_x64(True):
             outcome = self._differentiable(*arrays)
             primals = [jnp.asarray(arrays[i]) for i in varied]
-            _, slopes, faults = jax.jvp(smooth, primals, [tangents[i] for i in varied], has_aux=True)
+            _, slopes, faults = jax.jvp(of_varied, primals, [tangents[i] for i in varied], has_aux=True)
             if outcome.faults is not None and faults is not None:  # the tangent path has limits of its own
                 outcome = outcome._replace(faults=first_of(outcome.faults, faults))
-        no_slopes = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.dtypes.float0), outcome[1:])
+        not_floats = (outcome.faults, outcome.needs_exact)
+        no_slopes = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.dtypes.float0), not_floats)
         return outcome, Outcome(slopes, *no_slopes)
 
 

@@ -213,7 +213,7 @@ class Program:
             sized.lowered,
             Numerics.of(self.fused.options),
             try_fast=not has_empty_tensor,
-            smooth=self._tangent_path(signature),
+            differentiated=self._tangent_path(signature),
             native_slopes=not any(map(may_drop_floats, nodes_within(graph))),
         )
 

@@ -19,7 +19,7 @@ from npujax.graph.ops import arith, elementwise
 from npujax.graph.ops.attributes import REQUIRED
 from npujax.kernel import ir
 from npujax.ops.elementwise import OPS as ROWS
-from npujax.pypto import functions, intrinsics, threads, tile_arithmetic, tile_moves
+from npujax.pypto import functions, intrinsics, threads, tile_operations
 
 PART = re.compile(r"(<!-- generated: ([^>]*) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -133,7 +133,7 @@ def handler_parameters(handler):
 
 def calls(group):
     """Return the table of the calls in `pl`, `pl.simt` or `pl.system`, or of the operations on `tiles`."""
-    on_tiles = tile_arithmetic.OPERATIONS | tile_moves.OPERATIONS
+    on_tiles = tile_operations.OPERATIONS
     listed = {f"simt.{function.name}" for function in functions.FUNCTIONS}
     listed |= {f"simt.atomic_{name}" for name in threads.ATOMICS}
 

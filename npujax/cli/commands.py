@@ -55,20 +55,25 @@ app.command()(compare)
 def plan(
     selection: Selection,
     *,
+    with_ir: Annotated[
+        bool, typer.Option("--ir", help="Print a kernel's IR too, or a graph's MLIR.")
+    ] = False,
     as_json: AsJson = False,
     strict: Strict = False,
     options: dict[str, Any],
 ) -> None:
-    """Show the fusion groups, tilings, schedules and UB maps.
+    """Show the fusion groups, tilings, schedules and UB maps, and a kernel's engine.
 
     Example: npujax plan softmax.mlir --block-dim 20
     """
     runnable, arguments = selection.open(options)
-    planned = runnable.plan(*(arguments.described() if selection.gives_arguments else ()))
+    described = arguments.described() if selection.gives_arguments else ()
+    planned = runnable.plan(*described)
+    listing = {"ir": runnable.ir_text(*described)} if with_ir else {}
     if as_json:
-        print_json(planned.to_dict())
+        print_json(planned.to_dict() | listing)
     else:
-        print(planned)
+        print(planned, *listing.values(), sep="\n\n")
     print_findings(planned.diagnostics)
     raise typer.Exit(exit_status(planned.diagnostics, strict=strict))
 

@@ -1,194 +1,127 @@
-"""What a PyPTO Pro kernel's statements say about its outputs and its indices, whatever their order."""
+"""Works out from a kernel's statements how closely a faultless device can match each output.
 
-import math
-from collections.abc import Iterator
-from typing import TypeGuard
+Labels spread through variables and memory to a fixed point. Only a tile whose last writer is known does not
+take the label of everything that is ever written to it.
+"""
 
 from npujax.golden import sensitivity
 from npujax.golden.case import Label
-from npujax.golden.inputs import Recipe
-from npujax.golden.reaching import Writers, last_writers
+from npujax.golden.kernel_ops import described, float_op, is_atomic, is_reduction
 from npujax.kernel import ir
-from npujax.kernel.analysis import Analysis
+from npujax.kernel.analysis import Analysis, tile_ops
+from npujax.kernel.analysis.controls import with_controls
+from npujax.kernel.analysis.reaching import last_writers
 from npujax.ops.dtypes import BOOL
 
-Holder = ir.Var | ir.Allocation
+Holder = ir.Var | ir.Allocation | ir.Statement  # a statement stands for what it wrote
 
-_BY_INDEX = (("gather", 1), ("scatter",))  # tile rules, with their settings
-
-
-def described(statement: ir.Statement) -> str:
-    match statement:
-        case ir.TileApply():
-            what = statement.name
-        case ir.Apply():
-            what = statement.op
-        case ir.Atomic() | ir.WarpReduce():
-            what = f"{'atomic' if is_atomic(statement) else 'warp'}_{statement.op}"
-        case _:
-            what = "the atomic store" if is_atomic(statement) else "the cast"
-    return sensitivity.named(what, statement.at)
-
-
-def is_atomic(statement: ir.Statement) -> bool:
-    return isinstance(statement, ir.Atomic) or getattr(statement, "direction", "") == "atomic_store"
-
-
-def is_tile_sum(statement: ir.Statement) -> TypeGuard[ir.TileApply]:
-    return getattr(statement, "rule", "") == "reduce" and float_ops(statement) == ["add"]
-
-
-def float_ops(statement: ir.Statement) -> list[str]:
-    """The rows of the op tables with which a statement computes floats."""
-    if isinstance(statement, ir.Apply | ir.WarpReduce):
-        return [statement.op] * statement.result.dtype.is_float
-    return (
-        _tile_ops(statement)
-        if isinstance(statement, ir.TileApply) and statement.out.view.dtype.is_float
-        else []
-    )
-
-
-def _tile_ops(call: ir.TileApply) -> list[str]:
-    if call.rule in ("reduce", "partial"):
-        return [call.op]
-    parts = list(call.settings) if call.rule == "map" else []
-    for part in parts:
-        parts += (
-            part.inputs
-            if isinstance(part, ir.Step)
-            else [part.operand]
-            if isinstance(part, ir.Convert)
-            else []
-        )
-    return [part.op for part in parts if isinstance(part, ir.Step)]
+_ACCESSES = ir.Load | ir.Store | ir.Transfer
+_NO_ARITHMETIC = ir.Let | ir.Assign | ir.Bitcast | ir.Position | ir.Shuffle | ir.Vote | ir.For | ir.Fill
+# The array ops whose float results are the same on every device.
+_EXACT_CALLS = frozenset(
+    """transpose pack_rows scatter reinterpret from_fp4 sort_runs merge_blocks merge_lists""".split()  # noqa: SIM905
+)
 
 
 def labels(analysis: Analysis) -> list[Label]:
-    found: dict[Holder | ir.Statement, Label] = {}
-    writers = last_writers(analysis)
-    statements = list(_under_conditions(analysis.module.body, ()))
-    before = None
-    while before != (before := {holder: (x.kind, x.quantised, x.moved) for holder, x in found.items()}):
-        for statement, conditions in statements:
-            label = _label(statement, analysis, found, writers)
-            steering = sensitivity.joined(found.get(each, sensitivity.UNTOUCHED) for each in conditions)
-            label = sensitivity.joined([label, Label(steering.kind, steering.because, moved=True)])
-            views = statement.views_written()
-            aliases = [each for view in views for each in analysis.layout[view.allocation].allocations]
-            holders: list[Holder | ir.Statement] = [*statement.results(), *aliases, statement]
-            for holder in holders:
-                found[holder] = sensitivity.joined([found.get(holder, sensitivity.UNTOUCHED), label])
-    return [found.get(output.holds, sensitivity.UNTOUCHED) for output in analysis.outputs]
+    """Return the label of each of `analysis.outputs`."""
+    spread = _Spread(analysis)
+    return [spread.of(output.holds) for output in analysis.outputs]
 
 
-def _under_conditions(
-    body: ir.Body, conditions: tuple[ir.Var, ...]
-) -> Iterator[tuple[ir.Statement, tuple[ir.Var, ...]]]:
-    for statement in body:
-        yield statement, conditions
-        own = tuple(statement.uses()) if isinstance(statement, ir.If | ir.For) else ()
-        for inner in statement.bodies():
-            yield from _under_conditions(inner, conditions + own)
+class _Spread:
+    """The label of each variable, allocation and statement."""
 
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis = analysis
+        self._writers = last_writers(analysis)
+        self._labels: dict[Holder, Label] = {}
+        controls = dict(with_controls(analysis.module.body, jumps=False))
+        steps = list(tile_ops.steps(analysis.module.body))
+        before = None
+        while before != self._labels:
+            before = dict(self._labels)
+            for step in steps:
+                deciding = sensitivity.joined(map(self.of, controls[step]))
+                self._add(step, sensitivity.joined([self._of_result(step), _as_choice(deciding)]))
 
-def _label(
-    statement: ir.Statement, analysis: Analysis, found: dict[Holder | ir.Statement, Label], writers: Writers
-) -> Label:
-    def of(holder: Holder | ir.Statement) -> Label:
-        return found.get(holder, sensitivity.UNTOUCHED)
+    def of(self, holder: Holder) -> Label:
+        return self._labels.get(holder, sensitivity.UNTOUCHED)
 
-    # An index can change which value is moved, but is no arithmetic on that value.
-    stored = [getattr(statement, "value", None)]
-    is_move = isinstance(statement, ir.Load | ir.Store | ir.Transfer)
-    label = sensitivity.joined(
-        [
-            *(of(writers.get((statement, view), view.allocation)) for view in statement.views_read()),
-            *(
-                Label(of(each).kind, of(each).because, moved=True)
-                if is_move and each not in stored
-                else of(each)
-                for each in statement.uses()
-            ),
+    def _add(self, step: ir.Statement, label: Label) -> None:
+        holders: list[Holder] = [*step.results(), *tile_ops.parts(step)]
+        for view in tile_ops.views_written(step):
+            holders += self._analysis.layout[view.allocation].allocations
+        for holder in holders:
+            self._labels[holder] = sensitivity.joined([self.of(holder), label])
+
+    def _of_inputs(self, step: ir.Statement) -> Label:
+        # Of equally loose labels, the first gives the reason. A gather's table goes before its indices.
+        readers = sorted(tile_ops.parts(step), key=lambda part: not isinstance(part, ir.Load))
+        found = [
+            self.of(self._writers.get((reader, view), view.allocation))
+            for reader in readers
+            for view in reader.views_read()
         ]
-    )
-    match statement:
-        case ir.Apply(op=op, result=result):
-            return sensitivity.after_op(label, op, described(statement), gives_float=result.dtype.is_float)
-        case ir.TileApply():
-            return _after_tile_op(label, statement)
-        case ir.Cast(result=result, value=value):
-            to_integer = not result.dtype.is_float and result.dtype != BOOL
-            return sensitivity.after_cast(label, from_float=value.dtype.is_float, to_integer=to_integer)
-        case ir.Atomic(op=op, result=result) | ir.WarpReduce(op=op, result=result):
-            rounds = result.dtype.is_float and op in ("add", "sub")
-            if rounds or op in ("exch", "cas") or (is_atomic(statement) and result in analysis.used):
-                return sensitivity.unordered(label, described(statement))
+        for variable in tile_ops.uses(step):
+            is_stored = isinstance(step, ir.Store) and variable is step.value
+            is_address = isinstance(step, _ACCESSES) and not is_stored
+            found.append(_as_choice(self.of(variable)) if is_address else self.of(variable))
+        return sensitivity.joined(found)
+
+    def _of_result(self, step: ir.Statement) -> Label:
+        label = self._of_inputs(step)
+        if isinstance(step, ir.Instruction):
+            return _after_tile_op(label, step)
+        place = described(step, self._analysis)
+        if isinstance(step, ir.Apply):
+            return sensitivity.after_op(label, step.op, place, gives_float=step.result.dtype.is_float)
+        if isinstance(step, ir.Cast):
+            to_integer = not step.result.dtype.is_float and step.result.dtype != BOOL
+            return sensitivity.after_cast(label, from_float=step.value.dtype.is_float, to_integer=to_integer)
+        if isinstance(step, _ACCESSES | _NO_ARITHMETIC) and not is_atomic(step):
+            return label
+        if self._is_exact_in_any_order(step):
             return Label(label.kind, label.because)
-        case ir.Transfer(direction="atomic_store"):
-            is_float = statement.tensor.dtype.is_float
-            return (
-                sensitivity.unordered(label, described(statement))
-                if is_float
-                else Label(label.kind, label.because)
-            )
-    return label
+        return sensitivity.unordered(label, place)
+
+    def _is_exact_in_any_order(self, step: ir.Statement) -> bool:
+        if isinstance(step, ir.Transfer):
+            return not step.tensor.dtype.is_float
+        if not isinstance(step, ir.Atomic | ir.WarpReduce):
+            return False
+        rounds = step.result.dtype.is_float and step.op in ("add", "sub")
+        shows_order = is_atomic(step) and step.result in self._analysis.used
+        return not (rounds or shows_order or step.op in ("exch", "cas"))
 
 
-def _after_tile_op(label: Label, call: ir.TileApply) -> Label:
-    is_float = call.out.view.dtype.is_float
-    if call.rule == "reduce" and is_float and call.op in ("add", "mul"):
-        return sensitivity.unordered(label, described(call))
-    for op in _tile_ops(call):
-        label = sensitivity.after_op(label, op, described(call), gives_float=is_float)
-    from_float = call.rule == "map" and any(view.dtype.is_float for view in call.views_read())
-    return sensitivity.after_cast(
-        label, from_float=from_float, to_integer=not is_float and call.rule != "reduce"
-    )
+def _as_choice(label: Label) -> Label:
+    """Return the label of an index or a condition, which chooses a value but is no arithmetic on it."""
+    return Label(label.kind, label.because, moved=True)
 
 
-def index_recipes(analysis: Analysis) -> dict[int, Recipe]:
-    """A range for each integer argument that becomes an index unchanged, or bounds a loop that does."""
-    bounds: dict[Holder, int] = {}
-    offsets: set[Holder] = set()  # starts and stops of such loops
-
-    def bound(holder: Holder | ir.Const, size: int, *, is_offset: bool = False) -> None:
-        if not isinstance(holder, ir.Const) and not holder.dtype.is_float:
-            bounds[holder] = min(bounds.get(holder, size), size)
-            offsets.update([holder] * is_offset)
-
-    before = None
-    while before != (before := (dict(bounds), len(offsets))):
-        for statement in reversed(analysis.statements):
-            if isinstance(statement, ir.Load | ir.Store | ir.Atomic):
-                for index, size in zip(statement.index, statement.view.shape, strict=False):
-                    bound(index, size)
-            if isinstance(statement, ir.TileApply) and (statement.rule, *statement.settings) in _BY_INDEX:
-                table, places = statement.views_read()
-                bound(
-                    places.allocation,
-                    math.prod((table if statement.rule == "gather" else statement.out.view).shape),
-                )
-            if isinstance(statement, ir.For) and statement.result in bounds:
-                for limit in (statement.start, statement.stop):
-                    bound(limit, bounds[statement.result] + 1, is_offset=True)
-            for source, target in _copies(statement):
-                if target in bounds:
-                    bound(source, bounds[target], is_offset=target in offsets)
-    return {
-        number: Recipe(parameters=(0, max(bounds[each.holds] - 1, 0)), ascending=each.holds in offsets)
-        for number, each in enumerate(analysis.module.parameters)
-        if each.holds in bounds
-    }
+def _after_tile_op(label: Label, instruction: ir.Instruction) -> Label:
+    place = sensitivity.named(instruction.short_name, instruction.at)
+    parts = tile_ops.parts(instruction)
+    if any(map(_may_round_otherwise, parts)):
+        return sensitivity.unordered(label, place)
+    writes = [part for part in parts if isinstance(part, ir.WriteRegion | ir.Store)]
+    gives_float = writes[-1].value.dtype.is_float
+    reductions = [part for part in parts if is_reduction(part)]
+    # Integers outside a mask, and booleans, are indices and checks.
+    masked = {inner for part in parts if isinstance(part, ir.Where) for inner in part.body}
+    ops = [str(reduction.attributes["op"]) for reduction in reductions]
+    for part in parts:
+        if isinstance(part, ir.Apply) and (float_op(part) or (part in masked and part.result.dtype != BOOL)):
+            ops.append(part.op)
+    for op in ops:
+        label = sensitivity.after_op(label, op, place, gives_float=gives_float)
+    from_float = any(isinstance(part, ir.Cast) and part.value.dtype.is_float for part in parts)
+    return sensitivity.after_cast(label, from_float=from_float, to_integer=not gives_float and not reductions)
 
 
-def _copies(statement: ir.Statement) -> Iterator[tuple[Holder | ir.Const, Holder]]:
-    match statement:
-        case ir.Let() | ir.Assign() | ir.Cast() | ir.Bitcast() | ir.Shuffle():
-            yield statement.value, statement.result
-        case ir.Load():
-            yield statement.view.allocation, statement.result
-        case ir.Store():
-            yield statement.value, statement.view.allocation
-        case ir.Transfer():
-            yield statement.views_read()[0].allocation, statement.views_written()[0].allocation
+def _may_round_otherwise(part: ir.Statement) -> bool:
+    """Whether it is an array op that may combine floats in an order of the device's own."""
+    if is_reduction(part):
+        return float_op(part) in ("add", "mul")
+    return isinstance(part, ir.Call) and part.outputs[0].dtype.is_float and part.op not in _EXACT_CALLS

@@ -112,14 +112,15 @@ def case_of(
             Output(each.name, np.asarray(result), reference, label, tiles[number] if tiles else None)
         )
     plan = runnable.plan(*arrays)
-    entries = [kernel.to_dict() for kernel in plan.kernels]
     origin = {
         "seed": seed,
         "device_dtypes": [each.dtype.numpy.name for each in declared],
         "kernel": inspector.identity(),
         "target": plan.target,
         "options": plain_options(runnable.options),
-        "plan": [{key: entry[key] for key in ("name", "tiling", "ub")} for entry in entries],
+        "plan": [
+            {"name": each.name, "tiling": each.tiling, "ub": each.ub.to_dict()} for each in plan.kernels
+        ],
     }
     return Case(tuple(inputs), tuple(outputs), origin=origin)
 

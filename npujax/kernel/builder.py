@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from npujax.kernel import ir
 from npujax.kernel.folding import wrapped
 from npujax.ops.dtypes import BOOL, DType, nearest_float
 from npujax.ops.modes import Overflow, Rounding
+from npujax.targets import Pipe
 
 TRUE = ir.Const(True, BOOL)
 FALSE = ir.Const(False, BOOL)
@@ -65,6 +66,20 @@ class Builder:
         self.emit(ir.If, condition, tuple(body))
 
     @contextlib.contextmanager
+    def where(self, mask: ir.Value) -> Iterator[None]:
+        """Run what is emitted inside the block only for the elements of a mask that are true."""
+        with self.into([]) as body:
+            yield
+        self.emit(ir.Where, tuple(body), mask)
+
+    @contextlib.contextmanager
+    def instruction(self, name: str, pipe: Pipe, extent: tuple[ir.Value, ...] = ()) -> Iterator[None]:
+        """Issue what is emitted inside the block as one instruction."""
+        with self.into([]) as body:
+            yield
+        self.emit(ir.Instruction, tuple(body), name, pipe, extent)
+
+    @contextlib.contextmanager
     def loop(self, stop: ir.Value, step: int = 1) -> Iterator[ir.Var]:
         """Repeat what is emitted inside the block, and yield the counter, which starts from 0."""
         dtype = stop.dtype
@@ -88,9 +103,16 @@ class Builder:
         return self.apply(op, *operands, result=BOOL)
 
     def select(self, condition: ir.Value, chosen: ir.Value, otherwise: ir.Value) -> ir.Var:
+        """Emit a choice: for arrays as a `Select`, and for scalars as the branch that analyses follow."""
+        shape = broadcast_shape(condition, chosen, otherwise)
+        if shape:
+            return self.define(ir.Select, chosen.dtype, condition, chosen, otherwise, shape=shape)
         result = self.copy(otherwise)
-        self.emit(ir.If, condition, (ir.Assign(self.at, result, chosen),))
+        self.assign_if(condition, result, chosen)
         return result
+
+    def assign_if(self, condition: ir.Value, target: ir.Var, value: ir.Value) -> None:
+        self.emit(ir.If, condition, (ir.Assign(self.at, target, value),))
 
     def cast(
         self,
@@ -110,6 +132,25 @@ class Builder:
 
     def load(self, view: ir.View, *index: ir.Value) -> ir.Var:
         return self.define(ir.Load, view.dtype, view, index, shape=broadcast_shape(*index))
+
+    def read(self, region: ir.Region) -> ir.Var:
+        return self.define(ir.ReadRegion, region.view.dtype, region, shape=region.view.shape)
+
+    def inside(self, region: ir.Region) -> ir.Var:
+        """Emit the mask of a region's valid elements."""
+        return self.define(ir.CreateMask, BOOL, region.valid, shape=region.view.shape)
+
+    def iota(self, dtype: DType, shape: ir.Shape, axis: int) -> ir.Var:
+        """Emit the indices along one axis of a shape, ready to broadcast against it."""
+        line = tuple(size if number == axis else 1 for number, size in enumerate(shape))
+        return self.define(ir.Iota, dtype, axis, shape=line)
+
+    def call(
+        self, op: str, inputs: Sequence[ir.Value], /, *outputs: ir.Var, **attributes: ir.Attribute
+    ) -> ir.Var:
+        """Emit an array op that defines `outputs`, and return the first."""
+        self.emit(ir.Call, outputs, op, tuple(inputs), attributes)
+        return outputs[0]
 
     def convert(self, value: ir.Value, dtype: DType) -> ir.Value:
         """Convert as C does: integers wrap, and floats round to nearest or, to an integer, truncate."""

@@ -26,6 +26,11 @@ class Encoded:
     dtype: DType = field(metadata={"static": True})
     is_raw: bool = field(default=False, metadata={"static": True})
 
+    @staticmethod
+    def static(size: float, dtype: DType) -> Encoded:
+        """Return an integer scalar whose value a rule can see."""
+        return Encoded(np.asarray(size, dtype.numpy), dtype)  # type: ignore[arg-type]
+
     def moved(self, array: jax.Array) -> Encoded:
         """Return a rearrangement of these elements: a slice, a transpose or a broadcast."""
         return replace(self, array=array)
@@ -61,3 +66,8 @@ class ArrayOp:
     doc: str
     rule: Callable[..., Sequence[Encoded]]
     kind: RuleKind = RuleKind.EXACT
+    is_piecewise_linear: bool = False  # then its derivative is finite at zero, and can be taken in float32
+
+    @property
+    def has_finite_slopes(self) -> bool:
+        return self.is_piecewise_linear or self.kind is RuleKind.MOVES

@@ -157,9 +157,14 @@ class Evaluator:
     def to_result(self, x: Encoded) -> jax.Array:
         """Return an array for the caller, and flag any NaN in it that was computed."""
         result = self.numerics.decode(jnp.asarray(x.array), x.dtype)
-        if self.is_fast and x.dtype.is_float and not x.is_raw:
-            self.needs_exact.append(has_nan(result))
+        if not x.is_raw:
+            self.check_result(result)
         return result
+
+    def check_result(self, result: jax.Array) -> None:
+        """Flag any NaN in a decoded array whose floats may have been computed."""
+        if self.is_fast and jnp.issubdtype(result.dtype, jnp.floating):
+            self.needs_exact.append(has_nan(result))
 
     def read(self, x: Encoded) -> jax.Array:
         """Return a plain array for one reader to compute with.

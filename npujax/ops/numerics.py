@@ -143,17 +143,6 @@ class Numerics:
             encoded ^= (lax.iota(jnp.int32, encoded.size) >> 31).astype(encoded.dtype).reshape(encoded.shape)
         return lax.bitcast_convert_type(encoded, numpy_type)
 
-    def admit(self, stored: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
-        """Hold a stored value that may be tiny."""
-        return guard.guarded(stored, dtype, payload) if self.path is Path.FAST else stored
-
-    def doubts(self, encoded: jax.Array, dtype: DType) -> jax.Array | None:
-        """The lanes that call for a exact run, or None where there can be none.
-
-        Ask this of every result, and of every float from which an integer or a boolean is computed.
-        """
-        return floats.is_nan(encoded, dtype) if self.path is Path.FAST and dtype.is_float else None
-
     def with_tangent(self, exact: jax.Array, real: jax.Array, dtype: DType) -> jax.Array:
         """Encode for the tangent path the value of `exact` with the tangent of `real`."""
         dtype = self.computed_in(dtype)

@@ -90,7 +90,7 @@ class Builder(builder.Builder):
         return result
 
     @contextlib.contextmanager
-    def holding(self, pipe: Pipe, ids: tuple[ir.Value, ...]) -> Iterator[None]:
+    def auto_locked(self, pipe: Pipe, ids: tuple[ir.Value, ...]) -> Iterator[None]:
         """Lock these mutexes around what the block emits, if the kernel has Auto Mutex."""
         locks = bool(ids) and self.auto_mutex
         if locks:

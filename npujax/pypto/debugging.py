@@ -112,7 +112,7 @@ def dump_data(
     view = dataclasses.replace(data.view, offset=offset.value)
     if isinstance(data, TensorValue) and overhang(data.argument):
         require_inside(build, view, sizes, strides, "the dump")
-    with build.holding(Pipe.V, tiles.mutex_ids(build, data)):
+    with build.auto_locked(Pipe.V, tiles.mutex_ids(build, data)), build.instruction("pl.dump_data", Pipe.V):
         build.emit(ir.Dump, _location_prefix(build, loc) + (flag or data.name), view, sizes, strides)
 
 

@@ -69,7 +69,7 @@ class _CallReader(StatementReader):
         with build.into([]) as body:
             entry.read()
         build.threads = None
-        with build.holding(Pipe.V, ids):
+        with build.auto_locked(Pipe.V, ids):
             build.emit(ir.Launch, tuple(body), function.source.name, math.prod(threads))
 
     def _simt_reader(self, source: Source, arguments: list[Any], keywords: dict[str, Any]) -> FunctionReader:

@@ -18,9 +18,8 @@ from npujax.pypto import (
     sync_calls,
     tensors,
     threads,
-    tile_arithmetic,
     tile_making,
-    tile_moves,
+    tile_operations,
     tiles,
     transfers,
 )
@@ -29,9 +28,8 @@ from npujax.pypto.objects import ONE, ZERO, Section
 from npujax.pypto.operation import Operation
 
 
-def _on_tiles(name: str) -> Callable[..., None]:
+def tile_handler(name: str, operation: Callable[..., None]) -> Callable[..., None]:
     """Return the handler of a tile operation, which takes an `Operation` in place of the builder."""
-    operation = _TILE_OPERATIONS[name]
 
     @functools.wraps(operation)
     def handler(build: Builder, *arguments: Any, **keywords: Any) -> None:
@@ -44,7 +42,9 @@ def _abs(build: Builder, *operands: Any, **keywords: Any) -> ir.Value | None:
     """Handle `pl.abs`, which takes either a scalar, or a tile to write and a tile to read."""
     if len(operands) == 1 and not keywords:
         return scalar_calls.absolute(build, operands[0])
-    return call(build, "pl.abs", _on_tiles("abs"), list(operands), keywords)
+    return call(
+        build, "pl.abs", tile_handler("abs", tile_operations.OPERATIONS["abs"]), list(operands), keywords
+    )
 
 
 def _set_mask_mode(build: Builder) -> None:
@@ -55,7 +55,6 @@ def _set_vec_mask(build: Builder, hi: Any, lo: Any) -> None:
     """Do nothing: each tile operation sets its own mask."""
 
 
-_TILE_OPERATIONS = tile_arithmetic.OPERATIONS | tile_moves.OPERATIONS
 _SIMT = {f"simt.{name}": handler for name, handler in (functions.HANDLERS | threads.HANDLERS).items()}
 _OUTER: dict[str, Callable[..., Any]] = {
     **tile_making.HANDLERS,
@@ -66,7 +65,7 @@ _OUTER: dict[str, Callable[..., Any]] = {
     **debugging.HANDLERS,
     **scalar_calls.OUTER_HANDLERS,
     **{f"system.{name}": handler for name, handler in sync_calls.HANDLERS.items()},
-    **{name: _on_tiles(name) for name in _TILE_OPERATIONS},
+    **{name: tile_handler(name, operation) for name, operation in tile_operations.OPERATIONS.items()},
     **dict.fromkeys(("set_mask_count", "set_mask_norm", "reset_mask"), _set_mask_mode),
     "set_vec_mask": _set_vec_mask,
     "abs": _abs,

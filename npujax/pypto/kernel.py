@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from npujax.diagnostics import Diagnostic, Location, warning
 from npujax.kernel import ir
+from npujax.kernel.passes.linking import link
 from npujax.kernel.placement import Placement
 from npujax.ops.dtypes import BOOL, F32, I64, DType
 from npujax.options import Options
@@ -21,7 +22,7 @@ from npujax.pypto.inlining import FunctionReader
 from npujax.pypto.objects import Pointer, TensorValue, element_type, stored_type
 from npujax.pypto.source import Source
 from npujax.pypto.tensors import static_tensor
-from npujax.targets import GM
+from npujax.targets import GM, ONE_VECTOR_CORE, CoreKind
 
 MAX_BYTES = 2**46  # of one tensor, so that sums of offsets stay within 64 bits
 MAX_FIELD_LENGTH = 2048
@@ -146,7 +147,7 @@ def read_kernel(
         else:
             reader.names[name] = value
     reader.read()
-    body = (*build.prologue, *build.statements)
+    body = link({CoreKind.VECTOR: (*build.prologue, *build.statements)}, ONE_VECTOR_CORE, build.at)
     found = (*dict.fromkeys(build.warnings), *_changed_constants(source))
     return ir.Module(
         source.name, build.at, tuple(parameters), tuple(build.tiles), body, tuple(build.auto_ranges), found

@@ -1,14 +1,15 @@
-"""What every vector tile operation checks of its operands: types, shapes, valid shapes and overlap."""
+"""What every vector tile operation shares: the checks of its operands, and its instruction."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import overlap
-from npujax.ops.dtypes import BF16, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64, DType
+from npujax.ops.dtypes import BF16, F8E4M3FN, F8E5M2, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from npujax.pypto import scalars, tiles
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import TileValue
@@ -16,154 +17,255 @@ from npujax.pypto.terms import Term, values
 from npujax.targets import Pipe
 
 FLOATS = (F16, F32)
+FP8 = (F8E4M3FN, F8E5M2)
 NARROW = (I8, U8, I16, U16, I32, U32)
 INTEGERS = (*NARROW, I64, U64)
 FROM_16_BITS = INTEGERS[2:]
 TO_32_BITS = (*NARROW, *FLOATS, BF16)
 ALL = (*INTEGERS, *FLOATS, BF16)
 
+DTypes = tuple[DType, ...]
 Size = Term | ir.Value | int
 
 
 class Operation:
-    """One call, while its operands are being read."""
+    """One call of a tile operation. Its handler checks the operands, and then opens an `instruction`."""
 
     def __init__(self, build: Builder, name: str) -> None:
-        self.build, self.name = build, name
-        self._tiles: list[TileValue] = []
+        self.build = build
+        self.name = name
         self._first_statement = len(build.statements)
+        self._tiles: list[TileValue] = []
+        self._inputs: list[ir.Region] = []
+        self._results: list[ir.Region] = []
+        self._scratch: list[ir.Region] = []
 
     def tile(self, given: Any, *dtypes: DType, packed: bool = False) -> ir.Region:
-        """An operand, which must have one of `dtypes` if there are any."""
+        """Return the region of an operand, which must have one of `dtypes` if there are any."""
         region = tiles.region(self.build, given)
         if (dtypes and region.view.dtype not in dtypes) or (given.is_packed and not packed):
             names = ", ".join(dtype.name for dtype in dtypes) or "other"
             actual = "FP4" if given.is_packed else region.view.dtype.numpy.name
-            raise self.build.refuse(
-                "type", f"pl.{self.name} takes {names} tiles as {given.name}, not {actual}"
-            )
+            message = f"pl.{self.name} takes {names} tiles as {given.name}, not {actual}"
+            raise self.build.refuse("type", message)
         self._tiles.append(given)
         return region
 
     def like(self, given: Any, model: ir.Region, *dtypes: DType) -> ir.Region:
-        """An operand of the model's shape and, unless `dtypes` are given, of its type."""
+        """Return the region of an operand of the model's shape and, unless `dtypes` are given, its type."""
         region = self.tile(given, *(dtypes or (model.view.dtype,)))
         if region.whole and model.whole and region.whole != model.whole:
             shapes = f"{list(region.whole)} and {list(model.whole)}"
-            raise self.build.refuse(
-                "shape", f"{region.name} and {model.name} must have one shape, not {shapes}"
-            )
+            message = f"{region.name} and {model.name} must have one shape, not {shapes}"
+            raise self.build.refuse("shape", message)
         self.require_one_layout(region, model)
         return region
 
+    def like_or_scalar(self, given: Any, model: ir.Region) -> ir.Region | ir.Value:
+        if isinstance(given, ir.Value):
+            return self.scalar(given, model.view.dtype)
+        return self.like(given, model)
+
     def require_one_layout(self, *regions: ir.Region) -> None:
-        """The chip pairs elements by address. In a single row or column, the two layouts agree."""
-        names = {x.view.strides[1] == 1: x.name for x in regions if min(x.view.shape) > 1}
+        """Refuse a mix of ND and DN tiles, since the chip pairs elements by address."""
+        matrices = [region for region in regions if min(region.view.shape) > 1]
+        names = {region.inner_axis: region.name for region in matrices}
         if len(names) > 1:
-            message = f"pl.{self.name} needs one layout, but {names[True]} is ND and {names[False]} is DN"
+            message = f"pl.{self.name} needs one layout, but {names[1]} is ND and {names[0]} is DN"
             hint = "pl.reinterpret reads a DN tile as the ND tile of its transpose; pl.transpose turns that"
+            raise self.build.refuse("shape", message, help=hint)
+
+    def require_line(self, line: ir.Region, tile: ir.Region, flat_axis: int) -> None:
+        """Refuse a row where a column is meant: `dim` is the reverse of NumPy's axis, and easily mistaken."""
+        long_axis = 1 - flat_axis
+        if not line.whole or line.whole[long_axis] != 1:
+            return
+        if line.whole[flat_axis] > 1 and tile.view.shape[long_axis] > 1:
+            wanted = "[rows, 1]" if flat_axis == 1 else "[1, columns]"
+            hint = "dim=0 has one value for each row, and dim=1 one for each column"
+            message = f"pl.{self.name} needs {line.name} as {wanted}, not {list(line.whole)}"
             raise self.build.refuse("shape", message, help=hint)
 
     def scalar(self, given: Any, dtype: DType) -> ir.Value:
         return self.build.convert(scalars.scalar(self.build, given, f"this operand of pl.{self.name}"), dtype)
 
     def choice(self, given: Any, role: str, allowed: Sequence[int]) -> int:
+        """Return the value of an argument that must be one of a few constants."""
         if not isinstance(given, ir.Const) or given.dtype.is_float or given.value not in allowed:
             raise self.build.refuse("type", f"{role} of pl.{self.name} must be a constant in {list(allowed)}")
         return int(given.value)
 
-    def covering(self, region: ir.Region, rows: Size, columns: Size) -> ir.Region:
-        """That much of a tile, all of which must be valid."""
-        return self._narrowed(region, region.valid, (rows, columns), "is valid in")
+    def valid_part(self, region: ir.Region, rows: Size, columns: Size) -> ir.Region:
+        """Return the first rows and columns of a tile, and require that they are valid."""
+        hint = "set the valid shape of every operand"
+        return self._part(region, region.valid, (rows, columns), "is valid in", hint)
 
-    def holding(self, region: ir.Region, rows: Size, columns: Size) -> ir.Region:
-        """That much of a tile, whatever its valid shape."""
-        room = tuple(ir.Const(size, I64) for size in region.whole) if region.whole else region.valid
-        return self._narrowed(region, room, (rows, columns), "has the shape")
+    def physical_part(self, region: ir.Region, rows: Size, columns: Size) -> ir.Region:
+        """Return the first rows and columns of a tile, valid or not, and require that it has them."""
+        if region.whole is None:
+            hint = "set the valid shape of every operand"
+            return self._part(region, region.valid, (rows, columns), "has the shape", hint)
+        limits = tuple(ir.Const(size, I64) for size in region.whole)
+        return self._part(region, limits, (rows, columns), "has the shape", None)
 
-    def _narrowed(
-        self, region: ir.Region, room: tuple[ir.Value, ...], sizes: tuple[Size, Size], has: str
+    def clipped(self, region: ir.Region, rows: ir.Value, columns: ir.Value) -> ir.Region:
+        """Return the region with a valid shape of at most so many rows and columns."""
+        own_rows, own_columns = (Term(self.build, size) for size in region.valid)
+        valid = (own_rows.at_most(rows).value, own_columns.at_most(columns).value)
+        return dataclasses.replace(region, valid=valid)
+
+    def _part(
+        self, region: ir.Region, limits: Sequence[ir.Value], sizes: Sequence[Size], has: str, hint: str | None
     ) -> ir.Region:
         rows, columns = (Term(self.build, size) for size in sizes)
-        message = (
-            f"{region.name} {has} [{{}}, {{}}], which is less than the [{{}}, {{}}] that pl.{self.name} needs"
-        )
-        hint = "set the valid shape of every operand" if room is region.valid else None
-        fits = values(rows <= room[0], columns <= room[1])
-        self.build.require(fits, "out-of-bounds", message, (*room, rows.value, columns.value), hint)
+        needs = f"the [{{}}, {{}}] that pl.{self.name} needs"
+        message = f"{region.name} {has} [{{}}, {{}}], which is less than {needs}"
+        fits = values(rows <= limits[0], columns <= limits[1])
+        self.build.require(fits, "out-of-bounds", message, (*limits, rows.value, columns.value), hint)
         return dataclasses.replace(region, valid=(rows.value, columns.value))
 
-    def emit(
-        self,
-        rule: str,
-        outs: Sequence[ir.Region],
-        operands: Sequence[ir.Region | ir.Value],
-        *settings: Any,
-        in_place: bool = False,
-        scratch: Sequence[ir.Region] = (),
-        fault: tuple[str, str] | None = None,
-        over: Sequence[ir.Region] = (),
-    ) -> None:
-        """Emit the operation. With `in_place`, a result may be the very tile that an operand is.
+    @contextlib.contextmanager
+    def instruction(self, *, in_place: bool = False, over: Sequence[ir.Region] = ()) -> Iterator[None]:
+        """Issue the reads, arithmetic and writes inside the block as one vector instruction.
 
-        It does and checks nothing if the last result is empty, or one of the regions that it runs `over`.
+        With `in_place`, a result may be the very tile that an operand is. The operation does and checks
+        nothing if its last result is empty, or one of the regions that it runs `over`.
         """
         build = self.build
-        written = [*outs, *scratch]
-        for number, result in enumerate(written):
-            for other in (*written[:number], *operands):
-                if isinstance(other, ir.Region) and other is not result:
-                    self._require_apart(result, other, in_place and number < len(outs))
-        has_work = tiles.has_elements(build, *(over or outs[-1:]))
+        with build.into([]) as body:
+            yield
+        self._require_no_overlap(in_place)
+        last = self._results[-1]
+        has_work = tiles.has_elements(build, *(over or [last]))
         build.check_only_if(has_work, self._first_statement)
-        with build.holding(Pipe.V, tiles.mutex_ids(build, *self._tiles)):
-            with build.into([]) as work:
-                fields = (tuple(outs), tuple(operands), settings, tuple(scratch), fault)
-                build.emit(ir.TileApply, self.name, rule, *fields)
-            build.statements += [ir.If(build.at, has_work, tuple(work))] if over else work
+        with (
+            build.auto_locked(Pipe.V, tiles.mutex_ids(build, *self._tiles)),
+            build.when(has_work) if over else contextlib.nullcontext(),
+        ):
+            build.emit(ir.Instruction, tuple(body), f"pl.{self.name}", Pipe.V, last.valid)
+
+    def read(self, operand: ir.Region | ir.Value) -> ir.Value:
+        """Return a tile's elements as an array, or a scalar as it is."""
+        if not isinstance(operand, ir.Region):
+            return operand
+        self._inputs.append(operand)
+        return self.build.read(operand)
+
+    def read_padded(self, region: ir.Region, padding: float = 0) -> ir.Value:
+        """Return a tile's elements as an array that has `padding` outside the valid region."""
+        elements = self.read(region)
+        return self.build.select(self.build.inside(region), elements, ir.Const(padding, elements.dtype))
+
+    def read_at(self, region: ir.Region, offsets: ir.Value) -> ir.Value:
+        """Return the elements of a whole tile at flat offsets."""
+        self._inputs.append(region)
+        rows, columns = region.view.shape
+        size = rows * columns
+        zero = ir.Const(0, offsets.dtype)
+        if region.inner_axis == 1:
+            row = dataclasses.replace(region.view, shape=(1, size), strides=(size, 1))
+            return self.build.load(row, zero, offsets)
+        column = dataclasses.replace(region.view, shape=(size, 1), strides=(1, size))
+        return self.build.load(column, offsets, zero)
+
+    def write(self, region: ir.Region, value: ir.Value, *, is_padding: bool = False) -> None:
+        self._results.append(region)
+        self.build.emit(ir.WriteRegion, region, value, is_padding)
+
+    def write_call(
+        self, region: ir.Region, op: str, /, *inputs: ir.Value, **attributes: ir.Attribute
+    ) -> None:
+        """Write the only result of an array op."""
+        self.write(region, self.build.call(op, inputs, array_for(region), **attributes))
+
+    def use_as_scratch(self, region: ir.Region) -> None:
+        self._scratch.append(region)
+        self.build.emit(ir.Invalidate, region)
+
+    def require_each(
+        self, region: ir.Region, condition: ir.Value, code: str, message: str, value: ir.Value
+    ) -> None:
+        """Fault at the first valid element that fails. `message` takes its row, column and value."""
+        build = self.build
+        row, column = (build.iota(I32, region.view.shape, axis) for axis in (0, 1))
+        with build.where(build.inside(region)):
+            build.require([condition], code, message, (row, column, value), index_rank=2)
+
+    def _require_no_overlap(self, in_place: bool) -> None:
+        written = [*self._results, *self._scratch]
+        for number, result in enumerate(written):
+            is_scratch = number >= len(self._results)
+            for other in (*written[:number], *self._inputs):
+                if other is not result and overlap(result.view.allocation, other.view.allocation):
+                    self._require_apart(result, other, in_place and not is_scratch)
 
     def _require_apart(self, result: ir.Region, other: ir.Region, in_place: bool) -> None:
-        if not overlap(result.view.allocation, other.view.allocation):
-            return
-        (start, lines, length, pitch), (start_2, lines_2, length_2, pitch_2) = map(
-            self._lines, (result, other)
-        )
-        if pitch == pitch_2:  # sub-views side by side share a span of bytes, but no byte
-            line, byte = (start_2 - start) // pitch, (start_2 - start) % pitch
-            apart = ((byte >= length) | (line >= lines) | (line + lines_2 <= 0)) & (
-                (byte + length_2 <= pitch) | (line + 1 >= lines) | (line + lines_2 < 0)
-            )
-        else:
-            ends = (start + (lines - 1) * pitch + length, start_2 + (lines_2 - 1) * pitch_2 + length_2)
-            apart = (ends[0] <= start_2) | (ends[1] <= start)
-        if in_place and _may_replace(result, other):
-            apart |= start.equals(start_2)
-        message = (
-            f"pl.{self.name} writes {result.name} at byte {{}}, which overlaps {other.name} at byte {{}}"
-        )
+        first = _Footprint.of(self.build, result)
+        second = _Footprint.of(self.build, other)
+        is_apart = first.is_apart_from(second)
+        if in_place and _may_replace(result.view, other.view):
+            is_apart |= first.start.equals(second.start)
+        writes = f"pl.{self.name} writes {result.name} at byte {{}}"
+        message = f"{writes}, which overlaps {other.name} at byte {{}}"
         hint = "use the very same tile, or bytes of its own" if in_place else "give each its own bytes"
-        self.build.require([apart.value], "operand-overlap", message, (start.value, start_2.value), hint)
-
-    def _lines(self, region: ir.Region) -> tuple[Term, Term, Term, int]:
-        """The first byte, the number of physical rows, and their length and pitch in bytes."""
-        view, outer = region.view, int(region.view.strides[1] > region.view.strides[0])
-        lines, count = Term(self.build, region.valid[outer]), Term(self.build, region.valid[1 - outer])
-        itemsize, step = view.dtype.itemsize, view.strides[1 - outer]  # `gathermask` skips columns
-        length = count * step - (step - 1)
-        return tiles.first_byte(self.build, view), lines, length * itemsize, view.strides[outer] * itemsize
+        starts = (first.start.value, second.start.value)
+        self.build.require([is_apart.value], "operand-overlap", message, starts, hint)
 
 
-def _may_replace(result: ir.Region, operand: ir.Region) -> bool:
-    a, b = result.view, operand.view
-    is_alike = a.strides == b.strides and a.dtype.itemsize == b.dtype.itemsize
-    return (is_alike and a.dtype.is_float == b.dtype.is_float) or (a.dtype, b.dtype) == (F16, F32)
+class _Footprint(NamedTuple):
+    """The bytes of a region: so many physical rows of one length, a pitch apart."""
+
+    start: Term
+    rows: Term
+    length: Term
+    pitch: int
+
+    @staticmethod
+    def of(build: Builder, region: ir.Region) -> _Footprint:
+        view = region.view
+        outer = 1 if view.strides[1] > view.strides[0] else 0
+        step = view.strides[1 - outer]  # `gathermask` skips columns
+        elements = Term(build, region.valid[1 - outer]) * step - (step - 1)
+        start = tiles.first_byte(build, view)
+        rows = Term(build, region.valid[outer])
+        itemsize = view.dtype.itemsize
+        return _Footprint(start, rows, elements * itemsize, view.strides[outer] * itemsize)
+
+    @property
+    def end(self) -> Term:
+        return self.start + (self.rows - 1) * self.pitch + self.length
+
+    def is_apart_from(self, other: _Footprint) -> Term:
+        if self.pitch != other.pitch:
+            return (self.end <= other.start) | (other.end <= self.start)
+        # Sub-views side by side share a span of bytes, but no byte. Each of the other's rows starts at
+        # `byte` in one of our rows, and may run on into the next.
+        distance = other.start - self.start
+        row = distance // self.pitch
+        byte = distance % self.pitch
+        heads_miss = (byte >= self.length) | (row >= self.rows) | (row + other.rows <= 0)
+        tails_miss = (byte + other.length <= self.pitch) | (row + 1 >= self.rows) | (row + other.rows < 0)
+        return heads_miss & tails_miss
+
+
+def _may_replace(result: ir.View, operand: ir.View) -> bool:
+    """Whether the chip can write a result over an operand that starts at the same byte."""
+    if (result.dtype, operand.dtype) == (F16, F32):
+        return True
+    is_alike = result.strides == operand.strides and result.dtype.itemsize == operand.dtype.itemsize
+    return is_alike and result.dtype.is_float == operand.dtype.is_float
+
+
+def array_for(region: ir.Region) -> ir.Var:
+    """Return a new variable with the type and shape of a region."""
+    return ir.Var(region.view.dtype, region.view.shape)
 
 
 def bounded(region: ir.Region, shape: Sequence[int]) -> ir.Region:
-    """The region in a view of this shape, which its valid shape is known not to exceed."""
+    """Return the region in a view of this shape, which its valid shape is known not to exceed."""
     return dataclasses.replace(region, view=dataclasses.replace(region.view, shape=tuple(shape)))
 
 
-def common_bound(*operands: ir.Region | ir.Value) -> tuple[int, ...]:
-    shapes = [operand.view.shape for operand in operands if isinstance(operand, ir.Region)]
-    return tuple(map(min, zip(*shapes, strict=True)))
+def common_bound(*regions: ir.Region) -> ir.Shape:
+    """Return the largest shape that fits in all the regions' views."""
+    return tuple(map(min, zip(*(region.view.shape for region in regions), strict=True)))

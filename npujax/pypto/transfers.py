@@ -88,7 +88,11 @@ def _transfer(
     may_leave = TRUE if may_overhang else is_restrided
     build.emit(ir.If, may_leave, (ir.If(build.at, has_work, tuple(check)),))
     tail = (_in_whole_blocks(build, window), tiles.padding(tile)) if verb == "load" else ()
-    with build.holding(Pipe.MTE2 if verb == "load" else Pipe.MTE3, tiles.mutex_ids(build, tile)):
+    pipe = Pipe.MTE2 if verb == "load" else Pipe.MTE3
+    with (
+        build.auto_locked(pipe, tiles.mutex_ids(build, tile)),
+        build.instruction(f"pl.{verb}", pipe, window.valid),
+    ):
         build.emit(ir.Transfer, ir.Direction(direction), window, view, strides, *tail)
 
 
@@ -203,7 +207,7 @@ def _store(
 
 def read_element(build: Builder, memory: TensorValue | TileValue, index: Any) -> ir.Value:
     place = index_into(build, memory, index)
-    with build.holding(Pipe.S, () if build.threads else tiles.mutex_ids(build, memory)):
+    with build.auto_locked(Pipe.S, () if build.threads else tiles.mutex_ids(build, memory)):
         element = build.define(ir.Load, memory.view.dtype, memory.view, place)
     widens = build.threads is None and element.dtype.kind in ("int", "uint") and element.dtype != U64
     return build.convert(element, I64) if widens else element
@@ -213,7 +217,7 @@ def write_element(build: Builder, memory: TensorValue | TileValue, index: Any, v
     check_has_scalars(build, memory)
     element = build.convert(scalars.scalar(build, value, "the stored value"), memory.view.dtype)
     place = index_into(build, memory, index)
-    with build.holding(Pipe.S, () if build.threads else tiles.mutex_ids(build, memory)):
+    with build.auto_locked(Pipe.S, () if build.threads else tiles.mutex_ids(build, memory)):
         build.emit(ir.Store, memory.view, place, element)
 
 
@@ -260,15 +264,14 @@ def init_output(build: Builder, tensor: Any, *, offset: Any = ZERO, size: Any, v
     require_inside(
         build, dataclasses.replace(tensor.view, offset=first.value), (count.value,), (ONE,), "a range"
     )
-    element, done = build.convert(scalars.scalar(build, value, "value"), tensor.view.dtype), ir.Var(I64)
-    with build.into([]) as body:
+    element = build.convert(scalars.scalar(build, value, "value"), tensor.view.dtype)
+    with build.loop(count.value, _FILL_STEP) as done:
         view = dataclasses.replace(
             tensor.view, shape=(_FILL_STEP,), strides=(1,), offset=(first + done).value
         )
-        build.emit(ir.Fill, view, (count - done).at_most(_FILL_STEP).value, element)
-    build.emit(
-        ir.For, tuple(body), ir.Label(), done, ir.Var(I64), ZERO, count.value, ir.Const(_FILL_STEP, I64)
-    )
+        step_size = (count - done).at_most(_FILL_STEP)
+        with build.instruction("pl.init_output", Pipe.MTE3):
+            build.emit(ir.Fill, view, step_size.value, element)
 
 
 HANDLERS: dict[str, Callable[..., Any]] = {

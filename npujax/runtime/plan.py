@@ -23,6 +23,11 @@ class PlanEntry(ABC):
     ops: Mapping[str, int]  # how often each occurs
     ub: Layout
 
+    @property
+    @abstractmethod
+    def tiling(self) -> Mapping[str, Any] | None:
+        """How the work is divided, as JSON."""
+
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
         """Return the entry as JSON. Every kind has the keys name, kind, ops, tiling and ub."""

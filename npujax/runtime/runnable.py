@@ -70,6 +70,9 @@ class Runnable(Protocol):
 
     def plan(self, *described: Any) -> Plan: ...
 
+    def ir_text(self, *described: Any) -> str:
+        """Return what npujax has read the program as: a graph's MLIR, or a kernel's IR at these shapes."""
+
     def check(self, *described: Any) -> list[Diagnostic]:
         """Return every error and warning. Given a shape, return those that are known without running."""
 

@@ -23,7 +23,7 @@ from npujax.kernel.analysis.buffers import Buffer
 from npujax.memory.events import Access, Event, Kind, Memory, Site, SyncCall, SyncKind, expand
 from npujax.memory.lanes import Array, Topology, outer_lane, thread_lane
 from npujax.simt.host_tensor import HostTensor
-from npujax.targets import ONE_VECTOR_CORE, CoreKind, Pipe
+from npujax.targets import Pipe
 
 _EVENT_BYTES = 512  # besides its arrays
 
@@ -112,15 +112,9 @@ class Recording:
     """The events of one traced run, as far as they fit in `max_bytes`."""
 
     def __init__(
-        self,
-        analysis: Analysis,
-        blocks: int,
-        max_bytes: int,
-        tensors: dict[Buffer, HostTensor],
-        cores: tuple[CoreKind, ...] = ONE_VECTOR_CORE,
+        self, analysis: Analysis, blocks: int, max_bytes: int, tensors: dict[Buffer, HostTensor]
     ) -> None:
-        """`cores` are those of one block. Every record has columns for all cores of all blocks."""
-        self.topology = Topology(blocks, cores)
+        self.topology = Topology(blocks, analysis.module.cores)
         self.events: list[Event] = []
         self.failed_assertions: list[tuple[ir.Statement, Array]] = []  # with the ids of the lanes
         self.memories = {buffer: _memory(buffer, self.topology) for buffer in analysis.layout.values()}
@@ -221,7 +215,7 @@ class Recording:
         statement = record.statement
         key = (statement, record.view, record.kind)
         if key not in self._sites:
-            action, pipe = _action(statement, isinstance(record, Elements) and record.threads > 0)
+            action, pipe = self._action(statement)
             self._sites[key] = Site(
                 statement.at,
                 self._enclosing_launches.get(statement, statement).at,
@@ -230,7 +224,9 @@ class Recording:
                 pipe,
                 self.memories[self._analysis.layout[record.view.allocation]],
                 functools.partial(_locate, record.view),
-                pads=isinstance(statement, ir.Store) or action in ("pl.expands", "pl.fillpad"),
+                pads=statement.is_padding
+                if isinstance(statement, ir.WriteRegion)
+                else isinstance(statement, ir.Store),
                 observes=isinstance(statement, ir.Atomic) and statement.result in self._analysis.used,
                 stores=is_store(statement, record.view, record.kind),
                 is_awaited=statement in self._awaited,
@@ -239,6 +235,15 @@ class Recording:
                 polls=statement in self._polling,
             )
         return self._sites[key]
+
+    def _action(self, statement: ir.Statement) -> tuple[str, Pipe]:
+        """Return what findings call an access, and the pipe that makes it."""
+        instruction = self._analysis.instructions.get(statement)
+        if instruction:
+            return instruction.name, instruction.pipe
+        if statement in self._enclosing_launches:
+            return "SIMT code", Pipe.V
+        return "scalar code", Pipe.S
 
 
 def is_store(statement: ir.Statement, view: ir.View, kind: Kind) -> bool:
@@ -264,21 +269,6 @@ def _memory(buffer: Buffer, topology: Topology) -> Memory:
         return Memory(allocation.space, allocation.slot_bytes // cell_bytes, cell_bytes)
     copies = topology.copies(allocation.space)
     return Memory(allocation.space, copies * buffer.bytes // cell_bytes, cell_bytes, copies, buffer.start)
-
-
-def _action(statement: ir.Statement, by_threads: bool) -> tuple[str, Pipe]:
-    match statement:
-        case ir.Transfer(direction="load"):
-            return "pl.load", Pipe.MTE2
-        case ir.Transfer():
-            return "pl.store", Pipe.MTE3
-        case ir.Fill():
-            return "pl.init_output", Pipe.MTE3
-        case ir.TileApply():
-            return f"pl.{statement.name}", Pipe.V
-        case ir.Dump():
-            return "pl.dump_data", Pipe.V
-    return ("SIMT code", Pipe.V) if by_threads else ("scalar code", Pipe.S)
 
 
 def _locate(view: ir.View, byte: int) -> tuple[str, tuple[int, ...]]:

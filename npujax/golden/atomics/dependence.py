@@ -12,8 +12,9 @@ from collections.abc import Iterable
 from enum import Enum, auto
 
 from npujax.kernel import ir
-from npujax.kernel.analysis import Analysis
+from npujax.kernel.analysis import Analysis, tile_ops
 from npujax.kernel.analysis.buffers import Buffer
+from npujax.kernel.analysis.controls import own_controls
 from npujax.ops.dtypes import I32, I64, U32, U64
 
 
@@ -75,6 +76,7 @@ class Dependence:
 
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis
+        self.steps = list(tile_ops.steps(analysis.module.body))
         self.atomics: dict[Buffer, list[ir.Atomic]] = defaultdict(list)
         self.writers: dict[Buffer, list[ir.Statement]] = defaultdict(list)
         self.readers: dict[Buffer, list[ir.Statement]] = defaultdict(list)  # other than atomics
@@ -90,7 +92,7 @@ class Dependence:
             if buffer in unordered or any(atomic.result in analysis.used for atomic in atomics)
         ]
         # A block's base in GM must be known before its threads' places in UB can be.
-        self.counters = sorted(counters, key=lambda buffer: buffer.per_block)
+        self.counters = sorted(counters, key=lambda buffer: buffer.is_on_chip)
         if counters:
             self._spread()
 
@@ -133,8 +135,8 @@ class Dependence:
         """Return the influences on the address, and on the value, of a plain write."""
         if isinstance(statement, ir.Store):
             return self.of_address(statement), self.of(statement.value)
-        used = _nonlinear(self.of(*statement.uses()))
-        return used, _NONE.union(*map(self._of_read, statement.views_read()))
+        used = _nonlinear(self.of(*tile_ops.uses(statement)))
+        return used, _NONE.union(*map(self._of_read, tile_ops.views_read(statement)))
 
     def commutes(self, buffer: Buffer) -> bool:
         pairs = itertools.combinations_with_replacement(self.atomics[buffer], 2)
@@ -146,7 +148,7 @@ class Dependence:
         found = {buffer for buffer in self.writers if self.of_buffer(buffer)}
         for buffer, readers in self.readers.items():
             if buffer in self.writers and any(
-                self.of(*reader.uses()) or self.of_guards(reader) or self._of_waiting(buffer)
+                self.of(*tile_ops.uses(reader)) or self.of_guards(reader) or self._of_waiting(buffer)
                 for reader in readers
             ):
                 found.add(buffer)
@@ -156,19 +158,19 @@ class Dependence:
         return frozenset((*found, *self.counters))
 
     def _note_accesses(self) -> None:
-        for statement in self.analysis.statements:
-            for view in statement.views_written():
+        for statement in self.steps:
+            for view in tile_ops.views_written(statement):
                 self.writers[self.buffer(view)].append(statement)
             if isinstance(statement, ir.Atomic):
                 self.atomics[self.buffer(statement.view)].append(statement)
             elif not isinstance(statement, ir.Dump):
-                for view in statement.views_read():
+                for view in tile_ops.views_read(statement):
                     self.readers[self.buffer(view)].append(statement)
 
     def _note_clauses(self, body: ir.Body, clauses: tuple[Clause, ...]) -> None:
         for statement in body:
             self.clauses[statement] = clauses
-            inner = (*clauses, tuple(statement.uses()))
+            inner = (*clauses, own_controls(statement))
             if isinstance(statement, ir.While | ir.For):  # leaving a loop skips all of its later iterations
                 inner += tuple(_exit_clauses(statement.body, ()))
             for part in statement.bodies():
@@ -179,7 +181,7 @@ class Dependence:
         before = None
         while before != self._influences:
             before = dict(self._influences)
-            for statement in self.analysis.statements:
+            for statement in self.steps:
                 self._follow(statement)
 
     def _add(self, targets: Iterable[ir.Var | Buffer], influences: Influences) -> None:
@@ -188,8 +190,8 @@ class Dependence:
 
     def _follow(self, statement: ir.Statement) -> None:
         results = statement.results()
-        written = [self.buffer(view) for view in statement.views_written()]
-        used = self.of(*statement.uses())
+        written = [self.buffer(view) for view in tile_ops.views_written(statement)]
+        used = self.of(*tile_ops.uses(statement))
         guards = self.of_guards(statement)
         match statement:
             case ir.Let():
@@ -216,12 +218,12 @@ class Dependence:
                 self._add(written, _nonlinear(used) | guards)
                 if written[0] in self.counters:
                     self._add(results, frozenset({(written[0], Role.LINEAR)}))
-            case ir.Transfer(direction="load" | "store"):
-                read = _NONE.union(*map(self._of_read, statement.views_read()))
+            case ir.Transfer(direction=ir.Direction.LOAD | ir.Direction.STORE):
+                read = _NONE.union(*map(self._of_read, tile_ops.views_read(statement)))
                 self._add(written, read | _as_role(used, Role.PLACE) | guards)
             case _:
-                read = _NONE.union(*map(self._of_read, statement.views_read()))
-                self._add(results, _nonlinear(used))
+                read = _NONE.union(*map(self._of_read, tile_ops.views_read(statement)))
+                self._add(results, _nonlinear(used | read))
                 self._add(written, _nonlinear(used | read) | guards)
 
     def _is_linear(self, statement: ir.Apply) -> bool:
@@ -280,7 +282,7 @@ def _exits(body: ir.Body, around: Clause) -> list[tuple[ir.Label, Clause]]:
         if isinstance(statement, ir.Exit):
             found.append((statement.label, around))
         parts = statement.bodies()
-        inner = [each for part in parts for each in _exits(part, (*around, *statement.uses()))]
+        inner = [each for part in parts for each in _exits(part, (*around, *own_controls(statement)))]
         found += inner
         # A lane gets to a later jump only if it has not taken this one.
         ways_out = ir.escapes((statement,)) if inner else []

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from npujax.golden.atomics.dependence import Dependence
-from npujax.golden.atomics.tables import Code, Tables, number
+from npujax.golden.atomics.tables import Tables, number, plus_product, position, value_of
 from npujax.golden.numbers import Array
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, analyse
+from npujax.kernel.builder import Builder
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ class Guide:
 
 
 def lanes_per_block(analysis: Analysis) -> int:
-    """The last lane of a block stands for its scalar code."""
+    """The last lane of a block stands for its scalar build."""
     return 1 + max(each.threads for each in analysis.statements if isinstance(each, ir.Launch))
 
 
@@ -56,10 +57,12 @@ class GuidedKernel:
 
     def build(self) -> Analysis:
         program = self.dependence.analysis.module
-        code = Code(program.at)
-        self.lane = code.plus_product(number(self.width - 1), code.position("block"), number(self.width))
-        self.begin(code)
-        body = (*code.statements, *self.body(program.body))
+        build = Builder(program.at)
+        self.lane = plus_product(
+            build, number(self.width - 1), position(build, ir.Coordinate.BLOCK), number(self.width)
+        )
+        self.begin(build)
+        body = (*build.statements, *self.body(program.body))
         parameters = (*program.parameters, *self.tables.parameters.values())
         return analyse(dataclasses.replace(program, body=body, parameters=parameters))
 
@@ -76,57 +79,68 @@ class GuidedKernel:
             tables[f"end {site}"] = bounds[1:]
         return tables, order
 
-    def begin(self, code: Code) -> None:
+    def begin(self, build: Builder) -> None:
         """Add what comes first in a block, and in a thread."""
 
     def body(self, body: ir.Body) -> ir.Body:
         statements: list[ir.Statement] = []
         for statement in body:
-            code = Code(statement.at)
-            self.statement(code, statement)
-            statements += code.statements
+            build = Builder(statement.at)
+            self.statement(build, statement)
+            statements += build.statements
         return tuple(statements)
 
-    def statement(self, code: Code, statement: ir.Statement) -> None:
+    def statement(self, build: Builder, statement: ir.Statement) -> None:
         if isinstance(statement, ir.Launch):
-            self._launch(code, statement)
+            self._launch(build, statement)
         elif isinstance(statement, ir.Atomic) and statement in self._cursors:
-            self.atomic(code, statement, statement.inputs)
-        elif not isinstance(statement, ir.Print | ir.Dump):
-            code.add(statement.map_bodies(self.body))
+            self.atomic(build, statement, statement.inputs)
+        elif isinstance(statement, ir.Instruction):  # what is in it is no scalar code, and stays as it is
+            if not any(isinstance(part, ir.Dump) for part in statement.body):
+                build.add(statement)
+        elif not isinstance(statement, ir.Print):
+            build.add(statement.map_bodies(self.body))
 
-    def atomic(self, code: Code, atomic: ir.Atomic, operands: tuple[ir.Value, ...]) -> tuple[ir.Var, ir.Var]:
+    def atomic(
+        self, build: Builder, atomic: ir.Atomic, operands: tuple[ir.Value, ...]
+    ) -> tuple[ir.Var, ir.Var]:
         """Add the atomic with these operands. Return what it really found, and its entry or -1."""
         dtype = atomic.result.dtype
         cursor, end = self._cursors[atomic]
         found = ir.Var(dtype)
-        code.add(dataclasses.replace(atomic, result=found, inputs=operands))
-        code.add(ir.Let(code.at, atomic.result, found))
-        entry = code.copy(number(-1))
-        with code.when(code.test("lt", cursor, end)):
-            old = code.load(self.tables.view("old", self.entries), [cursor])
-            code.add(ir.Assign(code.at, atomic.result, code.value_of(old, dtype)))
+        build.add(dataclasses.replace(atomic, result=found, inputs=operands))
+        build.emit(ir.Let, atomic.result, found)
+        entry = build.copy(number(-1))
+        with build.when(build.test("lt", cursor, end)):
+            old = build.load(self.tables.view("old", self.entries), cursor)
+            build.emit(ir.Assign, atomic.result, value_of(build, old, dtype))
             if dtype.is_float or not self.dependence.commutes(self.dependence.buffer(atomic.view)):
-                final = code.load(self.tables.view("final", self.entries), [cursor])
-                code.add(ir.Store(code.at, atomic.view, atomic.index, code.value_of(final, dtype)))
-            code.add(ir.Assign(code.at, entry, cursor))
-            code.add(ir.Assign(code.at, cursor, code.apply("add", cursor, number(1))))
+                final = build.load(self.tables.view("final", self.entries), cursor)
+                build.emit(ir.Store, atomic.view, atomic.index, value_of(build, final, dtype))
+            build.emit(ir.Assign, entry, cursor)
+            build.emit(ir.Assign, cursor, build.apply("add", cursor, 1))
         return found, entry
 
-    def _launch(self, code: Code, launch: ir.Launch) -> None:
+    def _launch(self, build: Builder, launch: ir.Launch) -> None:
         block_lane = self.lane
-        inner = Code(launch.at)
-        self.lane = inner.plus_product(inner.position("thread"), inner.position("block"), number(self.width))
+        inner = Builder(launch.at)
+        self.lane = plus_product(
+            inner,
+            position(inner, ir.Coordinate.THREAD),
+            position(inner, ir.Coordinate.BLOCK),
+            number(self.width),
+        )
         self.in_launch = True
         self.begin(inner)
         atomics = [statement for statement in ir.walk(launch.body) if statement in self._guided]
         for atomic in atomics:
-            cursor = inner.copy(inner.load(self._lane_table("cursor", atomic), [self.lane]))
-            self._cursors[atomic] = cursor, inner.load(self._lane_table("end", atomic), [self.lane])
+            cursor = inner.copy(inner.load(self._lane_table("cursor", atomic), self.lane))
+            self._cursors[atomic] = cursor, inner.load(self._lane_table("end", atomic), self.lane)
         inner.add(*self.body(launch.body))
         for atomic in atomics:  # a loop may start the launch again
-            inner.store(self._lane_table("cursor", atomic), self.lane, self._cursors[atomic][0])
-        code.add(dataclasses.replace(launch, body=tuple(inner.statements)))
+            cursor, _ = self._cursors[atomic]
+            inner.emit(ir.Store, self._lane_table("cursor", atomic), (self.lane,), cursor)
+        build.add(dataclasses.replace(launch, body=tuple(inner.statements)))
         self.lane = block_lane
         self.in_launch = False
 

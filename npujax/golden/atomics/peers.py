@@ -6,6 +6,7 @@ import itertools
 
 from npujax.golden.atomics.dependence import Dependence
 from npujax.kernel import ir
+from npujax.kernel.analysis import tile_ops
 from npujax.kernel.analysis.buffers import Buffer
 
 
@@ -22,9 +23,9 @@ class Peers:
         count = -1
         while count != len(self._personal):
             count = len(self._personal)
-            for statement in dependence.analysis.statements:
+            for statement in dependence.steps:
                 if self._gives_personal(statement):
-                    self._personal.update(map(dependence.buffer, statement.views_written()))
+                    self._personal.update(map(dependence.buffer, tile_ops.views_written(statement)))
                     if not isinstance(statement, ir.Atomic):
                         self._personal.update(statement.results())
 
@@ -55,7 +56,7 @@ class Peers:
                 return uses_personal
             case ir.Load():
                 buffer = dependence.buffer(statement.view)
-                return uses_personal or not buffer.per_block or buffer in self._personal
+                return uses_personal or not buffer.is_on_chip or buffer in self._personal
             case ir.Store() | ir.For() | ir.Shuffle() if self._are_blocks:
                 return uses_personal or self.has_personal_guards(statement)
         return True

@@ -37,7 +37,7 @@ def phases(trace: Trace, buffer: Buffer) -> Stages:
     rows = rows[sorted_by(trace.cell[rows])]
     kind = trace.kind[rows]
     keys = [trace.cell[rows], kind, np.where(kind == Kind.WRITE, trace.columns["value"][rows], 0)]
-    if buffer.per_block:  # tile operations, which are not logged, may change UB between two launches
+    if buffer.is_on_chip:  # tile operations, which are not logged, may change UB between two launches
         block = trace.lane // trace.width
         by_block = sorted_by(block)
         launch = np.empty(len(trace), np.int64)

@@ -60,8 +60,8 @@ def _flat(actual: Array, dtype: DType) -> Array:
 
 def _has_mixed_sizes(dependence: Dependence) -> bool:
     sizes: dict[Buffer, set[int]] = {buffer: set() for buffer in dependence.watched}
-    for statement in dependence.analysis.statements:
-        if not isinstance(statement, ir.TileApply | ir.Dump):
+    for statement in dependence.steps:
+        if not isinstance(statement, ir.Instruction | ir.Dump):  # these are not logged
             for view in (*statement.views_read(), *statement.views_written()):
                 sizes.get(dependence.buffer(view), set()).add(view.dtype.itemsize)
     for output, buffer in zip(dependence.analysis.outputs, output_buffers(dependence.analysis), strict=True):

@@ -151,7 +151,7 @@ def _only_the_last_acts(observed: Observations) -> bool:
         if is_guarded and (topic.kind is Kind.ATOMIC or not blocks.has_fair_guards(topic.statement)):
             return False
         # In the probe all blocks go on at once, so none may read what another writes then.
-        if topic.kind is Kind.READ and not buffer.per_block and dependence.of_buffer(buffer):
+        if topic.kind is Kind.READ and not buffer.is_on_chip and dependence.of_buffer(buffer):
             return False
     origins = trace.origins(counter)[trace.by_topic(guarded) & (trace.kind == Kind.WRITE)]
     last = chains.rows[np.argmax(chains.ticket(chains.old))]

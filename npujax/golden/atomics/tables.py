@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from npujax.diagnostics import Location
 from npujax.golden.numbers import Array
 from npujax.kernel import ir
+from npujax.kernel.builder import Builder
 from npujax.ops.dtypes import BOOL, I64, DType
-from npujax.ops.modes import Overflow, Rounding
-from npujax.runtime.kernels.rewritten import Lines
 from npujax.targets import GM
 
 
@@ -60,50 +57,22 @@ class Tables:
         return arrays
 
 
-class Code(Lines):
-    """`Lines` with what is needed to work on tables."""
+def position(build: Builder, of: ir.Coordinate) -> ir.Value:
+    return build.define(ir.Position, I64, of)
 
-    def position(self, of: str) -> ir.Value:
-        result = ir.Var(I64)
-        self.add(ir.Position(self.at, result, ir.Coordinate(of)))
-        return result
 
-    def cast(self, value: ir.Value, dtype: DType) -> ir.Value:
-        if value.dtype == dtype:
-            return value
-        result = ir.Var(dtype)
-        self.add(ir.Cast(self.at, result, value, Rounding.RINT, Overflow.WRAP))
-        return result
+def bits_of(build: Builder, value: ir.Value) -> ir.Value:
+    """Emit what `to_bits` does."""
+    if value.dtype != BOOL:
+        value = build.bitcast(value, value.dtype.unsigned)
+    return build.cast(value, I64)
 
-    def bitcast(self, value: ir.Value, dtype: DType) -> ir.Value:
-        if value.dtype == dtype:
-            return value
-        result = ir.Var(dtype)
-        self.add(ir.Bitcast(self.at, result, value))
-        return result
 
-    def bits_of(self, value: ir.Value) -> ir.Value:
-        if value.dtype != BOOL:
-            value = self.bitcast(value, value.dtype.unsigned)
-        return self.cast(value, I64)
+def value_of(build: Builder, bits: ir.Value, dtype: DType) -> ir.Value:
+    """Emit what `from_bits` does."""
+    return build.bitcast(build.cast(bits, dtype.unsigned), dtype)
 
-    def value_of(self, bits: ir.Value, dtype: DType) -> ir.Value:
-        return self.bitcast(self.cast(bits, dtype.unsigned), dtype)
 
-    def test(self, op: str, left: ir.Value, right: ir.Value) -> ir.Value:
-        return self.apply(op, left, right, giving=BOOL)
-
-    def plus_product(self, start: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
-        return self.apply("add", start, self.apply("mul", self.cast(left, I64), self.cast(right, I64)))
-
-    def store(self, view: ir.View, index: ir.Value, value: ir.Value) -> None:
-        self.add(ir.Store(self.at, view, (index,), value))
-
-    @contextlib.contextmanager
-    def when(self, condition: ir.Value) -> Iterator[None]:
-        """What is added inside the block runs only where the condition holds."""
-        outer = self.statements
-        self.statements = []
-        yield
-        outer.append(ir.If(self.at, condition, tuple(self.statements)))
-        self.statements = outer
+def plus_product(build: Builder, start: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
+    """Emit `start + left * right` in int64."""
+    return build.apply("add", start, build.apply("mul", build.cast(left, I64), build.cast(right, I64)))

@@ -18,6 +18,7 @@ from npujax.golden.atomics.logged import Kind, LoggedKernel, Topic
 from npujax.golden.atomics.results import Replay
 from npujax.golden.numbers import Array
 from npujax.kernel import ir
+from npujax.kernel.analysis import tile_ops
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.kernel.analysis.loops import static_trips
 from npujax.ops.faults import Outcome
@@ -173,10 +174,12 @@ def _rows_of(dependence: Dependence, body: ir.Body) -> int:
     """Return an estimate of how many rows one lane logs in `body`."""
     total = 0
     for statement in body:
-        views = (*statement.views_read(), *statement.views_written())
+        views = (*tile_ops.views_read(statement), *tile_ops.views_written(statement))
         is_logged = not dependence.watched.isdisjoint(map(dependence.buffer, views))
         inner = sum(_rows_of(dependence, part) for part in statement.bodies())
         match statement:
+            case ir.Instruction():
+                total += int(is_logged) if tile_ops.is_tile_op(statement) else inner
             case ir.Launch():
                 total += 2 + statement.threads * inner
             case ir.For():

@@ -17,7 +17,7 @@ from npujax.ops.faults import NO_FAULT
 from npujax.ops.intervals.choices import Choice
 from npujax.ops.numerics import Numerics
 from npujax.runtime.kernels.function import KernelOptions, run_settings
-from npujax.simt.grid.lanes import Run
+from npujax.simt.common.run import Run
 from npujax.simt.grid.lower import run_grid
 
 

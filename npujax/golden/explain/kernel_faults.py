@@ -14,21 +14,25 @@ from npujax.golden.explain import hypotheses, uncleared
 from npujax.golden.explain import kernel_edits as edits
 from npujax.golden.explain.accumulators import NARROW_TYPES
 from npujax.golden.explain.hypotheses import MOST_SITES, Hypothesis, Outputs
-from npujax.golden.kernel_labels import described, is_atomic, is_tile_sum
-from npujax.golden.reaching import Writers, last_writers
+from npujax.golden.explain.kernel_dropping import Dropping, droppable_casts
+from npujax.golden.kernel_ops import described, is_atomic, is_tile_sum
 from npujax.kernel import ir
-from npujax.kernel.analysis import Analysis
+from npujax.kernel.analysis import Analysis, tile_ops
+from npujax.kernel.analysis.reaching import Writers, last_writers
+from npujax.kernel.builder import Builder
 from npujax.ops.dtypes import BOOL, F32, DType
 from npujax.ops.prefill import unwritten
 from npujax.runtime.kernels.call import Call
 from npujax.runtime.kernels.function import KernelFunction
-from npujax.runtime.kernels.rewritten import Lines, Rewrite, rewritten, scalar_parameter
+from npujax.runtime.kernels.rewritten import Rewrite, rewritten, scalar_parameter
 
 
 def summed_outputs(analysis: Analysis) -> set[int]:
     """Return the numbers of the outputs that atomics add into."""
-    adders = [each for each in analysis.statements if is_atomic(each) and getattr(each, "op", "add") == "add"]
-    summed = {each.views_written()[0].allocation for each in adders}
+    summed = set()
+    for statement in filter(is_atomic, analysis.statements):
+        if isinstance(statement, ir.Transfer) or (isinstance(statement, ir.Atomic) and statement.op == "add"):
+            summed.add(statement.views_written()[0].allocation)
     return {number for number, output in enumerate(analysis.outputs) if output.holds in summed}
 
 
@@ -61,41 +65,43 @@ class KernelFaults:
 
     def nan_casts(self) -> Iterator[Hypothesis]:
         """Yield a hypothesis for each cast to an integer. One that meets no NaN predicts nothing."""
-        sites = [each for each in self.call.analysis.statements if any(map(_makes_integer, _casts_in(each)))]
-        stand_ins = {
-            site: scalar_parameter(self.call, f"<nan {n}>", F32) for n, site in enumerate(sites[-MOST_SITES:])
-        }
-
-        def replace_nans(statement: ir.Statement, lines: Lines) -> None:
-            if statement in stand_ins:
-                _add_without_nans(statement, stand_ins[statement][0], lines)
-
+        analysis = self.call.analysis
+        sites = [each for each in analysis.statements if isinstance(each, ir.Cast) and _makes_integer(each)]
+        stand_ins: dict[ir.Statement, ir.Var] = {}
+        parameters = []
+        for number, site in enumerate(sites[-MOST_SITES:]):
+            stand_ins[site], parameter = scalar_parameter(self.call, f"<nan {number}>", F32)
+            parameters.append(parameter)
         if not stand_ins:
             return
-        run = rewritten(self.function, self.call, replace_nans, [pair[1] for pair in stand_ins.values()])
+
+        def replace_nans(statement: ir.Statement, build: Builder) -> None:
+            """Use that minnum(maxnum(x, s), x) is s where x is NaN, and else x."""
+            if isinstance(statement, ir.Cast) and statement in stand_ins:
+                x = statement.value
+                larger = build.apply("maxnum", x, edits.cast(build, stand_ins[statement], x.dtype))
+                build.add(dataclasses.replace(statement, value=build.apply("minnum", larger, x)))
+
+        run = rewritten(self.function, self.call, replace_nans, parameters)
 
         def changing(site: ir.Statement) -> Outputs:
-            outputs, faults = run(
-                *(np.float32(hypotheses.NAN_STAND_IN * (each is site)) for each in stand_ins)
-            )
+            values = [hypotheses.NAN_STAND_IN if each is site else 0 for each in stand_ins]
+            outputs, faults = run(*map(np.float32, values))
             return self.base if faults else outputs
 
-        for site in stand_ins:
-            text = hypotheses.NAN_CAST.format(described(site))
-            yield Hypothesis("nan-cast", text, [functools.partial(changing, site)], "places")
+        for changed in stand_ins:
+            text = hypotheses.NAN_CAST.format(described(changed, analysis))
+            yield Hypothesis("nan-cast", text, [functools.partial(changing, changed)], "places")
 
     def dropped_casts(self) -> Iterator[Hypothesis]:
         analysis = self.call.analysis
-        writers = last_writers(analysis)
-        casts = [each for each in analysis.statements if _can_be_dropped(each, analysis, writers)]
-        groups = [[each] for each in casts[-MOST_SITES:]]
+        casts = droppable_casts(analysis)
+        for cast in casts[-MOST_SITES:]:
+            text = hypotheses.DROPPED.format(described(cast, analysis), cast.result.dtype.numpy.name)
+            yield self._rough("dropped-cast", text, Dropping(analysis, [cast]))
         if len(casts) > 1:
-            groups.append(casts)
-        for group in groups:
-            text = hypotheses.DROPPED.format(described(group[0]), _casts_in(group[0])[0][1].numpy.name)
-            text = text if len(group) == 1 else "every narrowing cast whose result is used further is dropped"
-            rewrite = _Dropping(group, writers)
-            yield Hypothesis("dropped-cast", text, [functools.partial(self.run, rewrite)], "rough")
+            text = "every narrowing cast whose result is used further is dropped"
+            yield self._rough("dropped-cast", text, Dropping(analysis, casts))
 
     def narrow_accumulators(self) -> Iterator[Hypothesis]:
         analysis = self.call.analysis
@@ -103,213 +109,101 @@ class KernelFaults:
         groups = [sums] if sums else []
         if len(sums) > 1:
             groups += [[each] for each in sums[-MOST_SITES:]]
-        used = {dtype for each in analysis.statements for pair in _casts_in(each) for dtype in pair}
+        casts = (each for each in analysis.statements if isinstance(each, ir.Cast))
+        used = {value.dtype for cast in casts for value in (cast.value, cast.result)}
         for dtype in [each for each in NARROW_TYPES if each in used] or NARROW_TYPES:
             for group in groups:
-                who = described(group[0]) if len(group) == 1 else "each sum"
+                which = described(group[0], analysis) if len(group) == 1 else "each sum"
                 for words, rewrite in _narrowings(group, dtype):
-                    text = f"{who} accumulates in {dtype.numpy.name}{words}"
-                    yield Hypothesis("accumulator", text, [functools.partial(self.run, rewrite)], "rough")
+                    text = f"{which} accumulates in {dtype.numpy.name}{words}"
+                    yield self._rough("accumulator", text, rewrite)
+
+    def _rough(self, code: str, text: str, rewrite: Rewrite) -> Hypothesis:
+        return Hypothesis(code, text, [functools.partial(self.run, rewrite)], "rough")
 
 
-def _casts_in(statement: ir.Statement) -> list[tuple[DType, DType]]:
-    """Return the source and the target type of each of a statement's casts, the outermost first."""
-    if isinstance(statement, ir.Cast):
-        return [(statement.value.dtype, statement.result.dtype)]
-    return list(edits.conversions(statement)) if edits.is_map(statement) else []
-
-
-def _makes_integer(types: tuple[DType, DType]) -> bool:
-    source, target = types
-    return source.is_float and not target.is_float and target != BOOL
-
-
-def _add_without_nans(statement: ir.Statement, stand_in: ir.Var, lines: Lines) -> None:
-    """minnum(maxnum(x, s), x) is s where x is NaN, and else x."""
-    if isinstance(statement, ir.Cast):
-        x = statement.value
-        larger = lines.apply("maxnum", x, edits.cast(lines, stand_in, x.dtype))
-        lines.add(dataclasses.replace(statement, value=lines.apply("minnum", larger, x)))
-        return
-    assert isinstance(statement, ir.TileApply)
-    call = dataclasses.replace(statement, inputs=(*statement.inputs, stand_in))
-
-    def replaced(part: ir.Formula) -> ir.Formula:
-        if not isinstance(part, ir.Convert):
-            return part
-        source = edits.formula_dtype(call, part.operand)
-        if not _makes_integer((source, part.dtype)):
-            return part
-        larger = ir.Step("maxnum", (part.operand, edits.converted(len(call.inputs) - 1, source)))
-        return dataclasses.replace(part, operand=ir.Step("minnum", (larger, part.operand)))
-
-    lines.add(edits.in_formulas(call, replaced))
-
-
-def _can_be_dropped(statement: ir.Statement, analysis: Analysis, writers: Writers) -> bool:
-    """Whether the statement narrows a float32, and something computes with the result."""
-    source, target = next(iter(_casts_in(statement)), (BOOL, BOOL))
-    if source != F32 or not target.is_float or target.bits >= 32:
-        return False
-    if isinstance(statement, ir.Cast):
-        users = (each for each in analysis.statements if not isinstance(each, ir.Store))
-        return any(statement.result in each.uses() for each in users)
-    assert isinstance(statement, ir.TileApply)
-    readers = [reader for (reader, _), writer in writers.items() if writer is statement]
-    return isinstance(statement.settings[-1], ir.Convert) and any(map(edits.is_map, readers))
-
-
-class _Dropping:
-    """A rewrite that keeps a float32 twin of each narrow value. A dropped cast leaves it unrounded."""
-
-    def __init__(self, casts: Collection[ir.Statement], writers: Writers) -> None:
-        self._casts = casts
-        self._writers = writers
-        self._types = {each.result.dtype for each in casts if isinstance(each, ir.Cast)}
-        self._variables: dict[ir.Value, ir.Var] = {}
-        self._tiles = edits.Twins()
-
-    def __call__(self, statement: ir.Statement, lines: Lines) -> None:
-        if edits.is_map(statement):
-            self._add_map(statement, lines)
-        elif not statement.bodies():
-            self._add_scalar(statement, lines)
-
-    def _wide(self, value: ir.Value, lines: Lines) -> ir.Value:
-        return self._variables.get(value) or edits.cast(lines, value, F32)
-
-    def _add_scalar(self, statement: ir.Statement, lines: Lines) -> None:
-        twin: ir.Value | None = None
-        if statement in self._casts and isinstance(statement, ir.Cast):
-            twin = statement.value
-            lines.add(statement)
-        elif isinstance(statement, ir.Let | ir.Assign) and statement.result.dtype in self._types:
-            twin = self._wide(statement.value, lines)
-            lines.add(statement)
-        elif isinstance(statement, ir.Cast) and statement.value in self._variables:
-            if statement.result.dtype == F32:
-                lines.add(ir.Let(statement.at, statement.result, self._variables[statement.value]))
-            else:
-                lines.add(dataclasses.replace(statement, value=self._variables[statement.value]))
-        elif isinstance(statement, ir.Apply) and self._is_narrow_arithmetic(statement):
-            wide = lines.apply(statement.op, *(self._wide(each, lines) for each in statement.inputs))
-            lines.add(ir.Let(statement.at, statement.result, edits.cast(lines, wide, statement.result.dtype)))
-        else:
-            lines.add(statement)
-        for variable in statement.results():
-            if variable.dtype in self._types:
-                twin = twin or edits.cast(lines, variable, F32)
-                if variable in self._variables:
-                    lines.add(ir.Assign(statement.at, self._variables[variable], twin))
-                else:
-                    self._variables[variable] = lines.copy(twin)
-
-    def _is_narrow_arithmetic(self, statement: ir.Apply) -> bool:
-        dtype = statement.result.dtype
-        return dtype in self._types and all(each.dtype == dtype for each in statement.inputs)
-
-    def _add_map(self, call: ir.TileApply, lines: Lines) -> None:
-        is_dropped = call in self._casts
-        numbers_of_unrounded = {
-            number
-            for number, operand in enumerate(call.inputs)
-            if isinstance(operand, ir.Region) and self._writers.get((call, operand.view)) in self._casts
-        }
-        if numbers_of_unrounded:
-            call = self._on_twins(call, numbers_of_unrounded)
-        if is_dropped:
-            last = call.settings[-1]
-            unrounded = last.operand if isinstance(last, ir.Convert) else last
-            lines.add(dataclasses.replace(call, outs=(self._tiles.of(call.out, F32),), settings=(unrounded,)))
-        lines.add(call)
-
-    def _on_twins(self, call: ir.TileApply, chosen: Collection[int]) -> ir.TileApply:
-        """Return the map in float32, reading the twins of the chosen operands."""
-        operands = [
-            self._tiles.of(each, F32) if number in chosen and isinstance(each, ir.Region) else each
-            for number, each in enumerate(call.inputs)
-        ]
-        call = dataclasses.replace(call, inputs=tuple(operands))
-
-        def as_type(part: ir.Formula, dtype: DType) -> ir.Formula:
-            return part if edits.formula_dtype(call, part) == dtype else edits.converted(part, dtype)
-
-        def widened(part: ir.Formula) -> ir.Formula:
-            if isinstance(part, ir.Convert) and edits.formula_dtype(call, part.operand) == part.dtype:
-                return part.operand
-            if isinstance(part, ir.Step) and F32 in (edits.formula_dtype(call, x) for x in part.inputs):
-                return ir.Step(part.op, tuple(as_type(each, F32) for each in part.inputs))
-            return part
-
-        pairs = zip(edits.in_formulas(call, widened).settings, call.outs, strict=True)
-        return dataclasses.replace(call, settings=tuple(as_type(part, out.view.dtype) for part, out in pairs))
+def _makes_integer(cast: ir.Cast) -> bool:
+    target = cast.result.dtype
+    return cast.value.dtype.is_float and not target.is_float and target != BOOL
 
 
 def _sums(analysis: Analysis) -> list[ir.Statement]:
     """Return the float32 sums of tiles, and the additions onto a variable or a tile that a loop carries."""
     writers = last_writers(analysis)
-    copied = {each.result: each.value for each in analysis.statements if isinstance(each, ir.Let)}
-    makers = {each.result: each for each in analysis.statements if isinstance(each, ir.Apply)}
+    copied: dict[ir.Value, ir.Value] = {}
+    additions: dict[ir.Value, ir.Apply] = {}
+    for statement in analysis.statements:
+        if isinstance(statement, ir.Let):
+            copied[statement.result] = statement.value
+        elif (
+            isinstance(statement, ir.Apply)
+            and statement.op in ("add", "fma")
+            and statement.result.dtype == F32
+        ):
+            additions[statement.result] = statement
 
     def sources(value: ir.Value) -> list[ir.Value]:
         return [value, *sources(copied[value])] if value in copied else [value]
 
     found: list[ir.Statement] = []
-    for each in analysis.statements:
-        if isinstance(each, ir.Assign) and each.result.dtype == F32:
-            maker = next((makers[x] for x in sources(each.value) if x in makers), None)
-            if maker and maker.op in ("add", "fma") and any(each.result in sources(x) for x in maker.inputs):
-                found.append(maker)
-        elif is_tile_sum(each) and each.out.view.dtype == F32:
-            found.append(each)
-        elif edits.is_map(each) and each.op in ("add", "fma") and each.out.view.dtype == F32:
-            own = [view for view in each.views_read() if view.allocation is each.out.view.allocation]
-            if own and (each, own[0]) not in writers:
-                found.append(each)
+    for statement in analysis.statements:
+        if isinstance(statement, ir.Assign):
+            addition = additions.get(sources(statement.value)[-1])
+            if addition and any(statement.result in sources(term) for term in addition.inputs):
+                found.append(addition)
+        elif is_tile_sum(statement) and statement.outputs[0].dtype == F32:
+            found.append(statement)
+        elif isinstance(statement, ir.WriteRegion):
+            addition = additions.get(statement.value)
+            if addition and _updates_carried_tile(analysis.instructions[statement], statement, writers):
+                found.append(addition)
     return found
 
 
+def _updates_carried_tile(instruction: ir.Instruction, write: ir.WriteRegion, writers: Writers) -> bool:
+    """Whether the write is the instruction's only one, to a tile that it read with no one last writer."""
+    if len(tile_ops.views_written(instruction)) > 1:
+        return False
+    for part in instruction.body:
+        if isinstance(part, ir.ReadRegion) and part.region.view.allocation is write.region.view.allocation:
+            return (part, part.region.view) not in writers
+    return False
+
+
 def _narrowings(sums: Sequence[ir.Statement], dtype: DType) -> Iterator[tuple[str, Rewrite]]:
-    has_tile_sum = any(map(is_tile_sum, sums))
-    in_turn = ", term by term" if has_tile_sum else ""
-    if has_tile_sum:
-        yield "", functools.partial(_add_narrowed, sums, dtype, dtype, edits.Twins())
-    yield in_turn, functools.partial(_add_narrowed, sums, dtype, dtype, None)
-    yield in_turn, functools.partial(_add_narrowed, sums, dtype, None, None)
+    """Yield each way to accumulate in a narrow type, with the words that tell it from the others."""
+    in_turn = ""
+    if any(map(is_tile_sum, sums)):
+        in_turn = ", term by term"
+        yield "", functools.partial(_add_in_same_order, sums, dtype)
+    yield in_turn, functools.partial(_add_in_turn, sums, dtype, dtype)
+    yield in_turn, functools.partial(_add_in_turn, sums, dtype, None)
 
 
-def _add_narrowed(
-    sums: Collection[ir.Statement],
-    dtype: DType,
-    terms_in: DType | None,
-    twins: edits.Twins | None,
-    statement: ir.Statement,
-    lines: Lines,
+def _add_in_same_order(
+    sums: Collection[ir.Statement], dtype: DType, statement: ir.Statement, build: Builder
 ) -> None:
-    """With `twins`, a tile's sum keeps its order and runs on narrow tiles. Without, it adds term by term."""
-    if statement not in sums:
-        return
     if isinstance(statement, ir.Apply):
-        operands = [edits.rounded(lines, each, terms_in) for each in statement.inputs]
-        total = edits.rounded(lines, lines.apply(statement.op, *operands), dtype)
-        lines.add(ir.Let(statement.at, statement.result, total))
-    elif edits.is_map(statement):
+        _add_in_turn(sums, dtype, dtype, statement, build)
+    elif is_tile_sum(statement) and statement in sums:
+        terms, count = statement.inputs
+        (result,) = statement.outputs
+        totals = ir.Var(dtype, result.shape)
+        inputs = (edits.cast(build, terms, dtype), count)
+        build.add(dataclasses.replace(statement, outputs=(totals,), inputs=inputs))
+        build.emit(ir.Let, result, edits.cast(build, totals, F32))
 
-        def rounded(part: ir.Formula, narrow: DType | None) -> ir.Formula:
-            return edits.converted(edits.converted(part, narrow), F32) if narrow else part
 
-        step = statement.settings[-1]
-        added = ir.Step(step.op, tuple(rounded(each, terms_in) for each in step.inputs))
-        lines.add(dataclasses.replace(statement, settings=(*statement.settings[:-1], rounded(added, dtype))))
-    elif twins is None:
-        edits.add_running_sum(statement, lines, dtype, terms_in)
-    else:
-        assert isinstance(statement, ir.TileApply)
-        source, out = statement.inputs[0], statement.out
-        assert isinstance(source, ir.Region)
-        terms, totals = twins.of(source, dtype), twins.of(out, dtype)
-        lines.add(
-            ir.TileApply(statement.at, "cast", "map", (terms,), (source,), (edits.converted(0, dtype),))
-        )
-        lines.add(dataclasses.replace(statement, outs=(totals,), inputs=(terms,), scratch=()))
-        lines.add(ir.TileApply(statement.at, "cast", "map", (out,), (totals,), (edits.converted(0, F32),)))
+def _add_in_turn(
+    sums: Collection[ir.Statement],
+    total_in: DType,
+    terms_in: DType | None,
+    statement: ir.Statement,
+    build: Builder,
+) -> None:
+    if isinstance(statement, ir.Apply) and statement in sums:
+        terms = [edits.rounded(build, each, terms_in) for each in statement.inputs]
+        total = edits.rounded(build, build.apply(statement.op, *terms), total_in)
+        build.emit(ir.Let, statement.result, total)
+    elif edits.tile_sum_in(statement) in sums:
+        edits.add_running_sum(statement, build, total_in, terms_in)

@@ -11,12 +11,13 @@ import numpy as np
 
 from npujax.golden import numbers
 from npujax.golden.explain.hypotheses import MOST_PARTS, Hypothesis, Outputs, hypothesis
-from npujax.golden.kernel_labels import described, is_atomic
+from npujax.golden.kernel_ops import described, is_atomic
 from npujax.kernel import ir
-from npujax.ops.dtypes import BOOL, I32
+from npujax.kernel.builder import Builder
+from npujax.ops.dtypes import I32
 from npujax.runtime.kernels.call import Call
 from npujax.runtime.kernels.function import KernelFunction
-from npujax.runtime.kernels.rewritten import Lines, rewritten, scalar_parameter
+from npujax.runtime.kernels.rewritten import rewritten, scalar_parameter
 from npujax.targets import GM
 
 _SLACK = 64  # ULP of a float sum by which a lost update may differ from what the sum lacks
@@ -41,7 +42,7 @@ class Losses:
             ]
             if not updates or not numbers.differ(self.base[number], self.actuals[number]).any():
                 continue
-            place = described(updates[0])
+            place = described(updates[0], analysis)
             yield from self._lost_blocks(updates, place)
             if own := [each for each in sums if each in updates]:
                 if not output.dtype.is_float and _only_counts(own, sums, analysis.statements):
@@ -57,12 +58,13 @@ class Losses:
             return
         dead, parameter = scalar_parameter(self.call, "<dead>", I32)
 
-        def skip(statement: ir.Statement, lines: Lines) -> None:
+        def skip(statement: ir.Statement, build: Builder) -> None:
             if statement in updates:
-                lines.add(ir.Position(statement.at, block := ir.Var(I32), ir.Coordinate.BLOCK))
-                lines.add(ir.If(statement.at, lines.apply("ne", block, dead, giving=BOOL), (statement,)))
+                block = build.define(ir.Position, I32, ir.Coordinate.BLOCK)
+                build.emit(ir.If, build.test("ne", block, dead), (statement,))
 
-        run, blocks = rewritten(self.function, self.call, skip, [parameter]), self.function.options.blocks
+        run = rewritten(self.function, self.call, skip, [parameter])
+        blocks = self.function.options.blocks
 
         def without(block: int) -> Outputs:
             return run(np.int32(block))[0]
@@ -85,23 +87,22 @@ class Losses:
             for n, x in enumerate(arrays)
         ]
 
-        def skip(statement: ir.Statement, lines: Lines) -> None:
+        def skip(statement: ir.Statement, build: Builder) -> None:
             if not isinstance(statement, ir.Atomic) or statement not in atomics:
                 return
-            at, index = statement.at, statement.index
-            views = [
+            index = statement.index
+            (update,) = statement.inputs
+            lacks, slacks, may_drop = (
                 dataclasses.replace(statement.view, allocation=each, dtype=each.dtype) for each in tables
-            ]
-            wanted, most = (lines.load(view, index) for view in views[:2])
-            apart = lines.apply("sub", statement.inputs[0], wanted)
-            fits = lines.apply(
-                "le", lines.apply("abs", apart) if dtype.kind != "uint" else apart, most, giving=BOOL
             )
-            lines.assign_if(fits, mask := lines.copy(ir.Const(1, I32)), ir.Const(0, I32))
-            lines.add(ir.Atomic(at, was_open := ir.Var(I32), "min", views[2], index, (mask,)))
-            update = lines.copy(statement.inputs[0])
-            lines.assign_if(lines.apply("gt", was_open, mask, giving=BOOL), update, ir.Const(0, dtype))
-            lines.add(dataclasses.replace(statement, inputs=(update,)))
+            apart = build.apply("sub", update, build.load(lacks, *index))
+            if dtype.kind != "uint":
+                apart = build.apply("abs", apart)
+            fits = build.test("le", apart, build.load(slacks, *index))
+            remaining = build.select(fits, ir.Const(0, I32), ir.Const(1, I32))
+            before = build.define(ir.Atomic, I32, "min", may_drop, index, (remaining,))
+            kept = build.select(build.test("gt", before, remaining), ir.Const(0, dtype), update)
+            build.add(dataclasses.replace(statement, inputs=(kept,)))
 
         more = [ir.Parameter(each.name, each.dtype, each.at, each, each.shape) for each in tables]
         return rewritten(self.function, self.call, skip, more)(*arrays)[0]

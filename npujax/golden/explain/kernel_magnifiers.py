@@ -13,14 +13,14 @@ import numpy as np
 from npujax.diagnostics import Error
 from npujax.golden import numbers
 from npujax.golden.explain import hypotheses
-from npujax.golden.explain import kernel_edits as edits
 from npujax.golden.explain.hypotheses import Hypothesis, Outputs, Run
-from npujax.golden.kernel_labels import described, float_ops, is_atomic, is_tile_sum
+from npujax.golden.kernel_ops import described, float_op, is_atomic, is_tile_sum
 from npujax.golden.sensitivity import EXACT_OPS, WHOLE_NUMBER_OPS
 from npujax.kernel import ir
+from npujax.kernel.builder import Builder
 from npujax.runtime.kernels.call import Call
 from npujax.runtime.kernels.function import KernelFunction
-from npujax.runtime.kernels.rewritten import Lines, rewritten, scalar_parameter
+from npujax.runtime.kernels.rewritten import rewritten, scalar_parameter
 
 _STEPS = frozenset({*WHOLE_NUMBER_OPS, "lt", "le", "gt", "ge", "eq", "ne", "mod", "rem", "floordivf"})
 
@@ -44,17 +44,17 @@ class Magnifiers:
         statements = self.call.analysis.statements
         doubts = _doubts(statements)
         sites = [
-            (each, number, doubts[_holder(operand)])
+            (each, number, doubts[operand])
             for each in statements
             for number, operand in enumerate(_stepped_operands(each))
-            if doubts.get(_holder(operand))
+            if doubts.get(operand)
         ]
-        sites.sort(key=lambda site: float_ops(site[0]) == ["sub"])
+        sites.sort(key=lambda site: float_op(site[0]) == "sub")
         for site, number, doubt in sites[: 2 * hypotheses.MOST_SITES]:
             runs = self._nudged_runs(site, number)
             if doubt is _Doubt.ROUNDED or (doubt is _Doubt.SUMMED and self._has_whole_inputs):
                 runs = [functools.partial(self._where_inexact, run) for run in runs]
-            text = f"{described(site)} magnifies a last-bit difference in its operand"
+            text = f"{described(site, self.call.analysis)} magnifies a last-bit difference in its operand"
             yield Hypothesis("magnified", text, runs)
 
     @functools.cached_property
@@ -85,20 +85,16 @@ class Magnifiers:
 
     def _nudged_runs(self, site: ir.Statement, number: int) -> list[Run]:
         """The operand is scaled by the neighbours of 1."""
-        dtype = edits.dtype_of(_stepped_operands(site)[number])
+        dtype = _stepped_operands(site)[number].dtype
         factor, parameter = scalar_parameter(self.call, "<factor>", dtype)
 
-        def nudge(statement: ir.Statement, lines: Lines) -> None:
-            if statement is site and isinstance(site, ir.TileApply):
-                scaled = ir.Step("mul", (number, len(site.inputs)))
-                settings = edits.in_formulas(site, lambda part: scaled if part == number else part).settings
-                lines.add(dataclasses.replace(site, inputs=(*site.inputs, factor), settings=settings))
-            elif statement is site and isinstance(site, ir.Cast):
-                lines.add(dataclasses.replace(site, value=lines.apply("mul", site.value, factor)))
+        def nudge(statement: ir.Statement, build: Builder) -> None:
+            if statement is site and isinstance(site, ir.Cast):
+                build.add(dataclasses.replace(site, value=build.apply("mul", site.value, factor)))
             elif statement is site and isinstance(site, ir.Apply):
                 given = list(site.inputs)
-                given[number] = lines.apply("mul", given[number], factor)
-                lines.add(dataclasses.replace(site, inputs=tuple(given)))
+                given[number] = build.apply("mul", given[number], factor)
+                build.add(dataclasses.replace(site, inputs=tuple(given)))
 
         run = rewritten(self.function, self.call, nudge, [parameter])
 
@@ -109,17 +105,10 @@ class Magnifiers:
         return [functools.partial(nudged, steps) for steps in hypotheses.NUDGES]
 
 
-def _holder(operand: ir.Value | ir.Region) -> object:
-    return operand.view.allocation if isinstance(operand, ir.Region) else operand
-
-
-def _stepped_operands(statement: ir.Statement) -> Sequence[ir.Value | ir.Region]:
+def _stepped_operands(statement: ir.Statement) -> Sequence[ir.Value]:
     """Return the operands of a statement whose result has steps, or may cancel."""
     if isinstance(statement, ir.Cast) and not statement.result.dtype.is_float:
         return [statement.value]
-    if edits.is_map(statement):
-        has_steps = not statement.out.view.dtype.is_float or _STEPS & set(float_ops(statement))
-        return statement.inputs[:1] if has_steps else ()
     return statement.inputs if isinstance(statement, ir.Apply) and statement.op in (*_STEPS, "sub") else ()
 
 
@@ -129,7 +118,7 @@ def _doubts(statements: Sequence[ir.Statement]) -> dict[object, _Doubt]:
     for statement in (*statements, *statements):  # twice, for what a loop carries
         sources = [*statement.uses(), *(view.allocation for view in statement.views_read())]
         doubt = max([_own_doubt(statement), *(found.get(each, _Doubt.NONE) for each in sources)])
-        if getattr(statement, "op", None) in WHOLE_NUMBER_OPS and isinstance(statement, ir.Apply):
+        if float_op(statement) in WHOLE_NUMBER_OPS:
             continue  # a whole number has no last bit to doubt
         holders: list[object] = [each for each in statement.results() if each.dtype.is_float]
         holders += [view.allocation for view in statement.views_written() if view.dtype.is_float]
@@ -139,9 +128,9 @@ def _doubts(statements: Sequence[ir.Statement]) -> dict[object, _Doubt]:
 
 
 def _own_doubt(statement: ir.Statement) -> _Doubt:
-    ops = set(float_ops(statement))
-    if ops - EXACT_OPS:
+    op = float_op(statement)
+    if op and op not in EXACT_OPS:
         return _Doubt.APPROXIMATE
     if is_tile_sum(statement) or is_atomic(statement) or isinstance(statement, ir.WarpReduce):
         return _Doubt.SUMMED
-    return _Doubt.ROUNDED if ops - set(WHOLE_NUMBER_OPS) else _Doubt.NONE
+    return _Doubt.ROUNDED if op else _Doubt.NONE

@@ -1,21 +1,22 @@
 """Traces a NaN or an infinity in a golden to the op that first made it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
-from npujax.golden import kernel_labels, numbers
+from npujax.golden import kernel_ops, numbers
 from npujax.golden.graph_nodes import described
 from npujax.golden.numbers import Array
 from npujax.graph.ir import Node, Value
 from npujax.graph.ops import read_operands, role
 from npujax.graph.ops.row import Role
 from npujax.kernel import ir
-from npujax.ops.dtypes import BOOL
+from npujax.kernel.builder import Builder
+from npujax.ops.dtypes import I32
 from npujax.runtime.graphs.probe import Probe
 from npujax.runtime.kernels.call import Call
 from npujax.runtime.kernels.function import KernelFunction
-from npujax.runtime.kernels.rewritten import Lines, rewritten
+from npujax.runtime.kernels.rewritten import rewritten
 
 _Test = Callable[[Array], Array]
 
@@ -76,45 +77,36 @@ def _source(
 
 
 def in_kernel(function: KernelFunction, call: Call, output: Array) -> str:
-    """Run with a check after each float op that it does not bring in the kind of value that `output` has."""
-    word, op, test = (
-        ("NaN", "isnan", np.isnan)
-        if np.isnan(numbers.wide(output)).any()
-        else ("infinity", "isinf", np.isinf)
-    )
+    """Return which op first makes the kind of value that `output` has, by checking each float op in a run."""
+    has_nan = np.isnan(numbers.wide(output)).any()
+    word, op, test = ("NaN", "isnan", np.isnan) if has_nan else ("infinity", "isinf", np.isinf)
+
+    def watch(statement: ir.Statement, build: Builder) -> None:
+        if kernel_ops.is_tile_sum(statement):
+            (result,) = statement.outputs
+            terms, count = statement.inputs
+            flags = build.cast(build.test(op, terms), I32)
+            totals = build.call("reduce", [flags, count], ir.Var(I32, result.shape), **statement.attributes)
+            inherited = [build.test("gt", totals, 0)]
+        elif isinstance(statement, ir.Apply | ir.Cast) and statement.result.dtype.is_float:
+            result = statement.result
+            inherited = [build.test(op, each) for each in statement.operands() if each.dtype.is_float]
+        else:
+            return
+        build.add(statement)
+        is_fine = build.apply("not", build.test(op, result))
+        for is_inherited in inherited:
+            is_fine = build.apply("or", is_fine, is_inherited)
+        message = f"{word} is first made by {kernel_ops.described(statement, call.analysis)}"
+        build.emit(ir.Require, is_fine, "nonfinite", message)
+
+    _, faults = rewritten(function, call, watch)()
+    if faults:
+        thread = "" if faults[0].thread is None else f", thread {faults[0].thread}"
+        return f"{faults[0].message}, in block {faults[0].block}{thread}"
     written = {each.name for each in call.analysis.outputs}
-    given = [
-        f"{word} is in the input {parameter.name}{_at(_first(mask))}"
-        for parameter, array in zip(call.analysis.module.parameters, call.arrays, strict=True)
-        if parameter.name not in written and (mask := np.asarray(test(numbers.wide(array)))).any()
-    ]
-
-    def require(
-        lines: Lines, statement: ir.Statement, result: ir.Value, operands: Sequence[ir.Value]
-    ) -> None:
-        fine = lines.apply("not", lines.apply(op, result, giving=BOOL))
-        for operand in (each for each in operands if each.dtype.is_float):
-            fine = lines.apply("or", fine, lines.apply(op, operand, giving=BOOL))
-        message = f"{word} is first made by {kernel_labels.described(statement)}"
-        lines.add(ir.Require(statement.at, fine, "nonfinite", message))
-
-    def watch(statement: ir.Statement, lines: Lines) -> None:
-        if isinstance(statement, ir.Apply | ir.Cast) and statement.result.dtype.is_float:
-            lines.add(statement)
-            operands = [statement.value] if isinstance(statement, ir.Cast) else statement.inputs
-            require(lines, statement, statement.result, operands)
-        elif (
-            isinstance(statement, ir.TileApply)
-            and statement.rule in ("map", "reduce", "partial")
-            and not given
-        ):
-            out = statement.out
-            if out.view.dtype.is_float and statement.views_read():
-                lines.add(statement)
-                with lines.loop(out.valid[0]) as row, lines.loop(out.valid[1]) as column:
-                    require(lines, statement, lines.load(out.view, (row, column)), ())
-
-    for found in rewritten(function, call, watch)()[1]:
-        thread = f", thread {found.thread}" * (found.thread is not None)
-        return f"{found.message}, in block {found.block}{thread}"
-    return given[0] if given else f"{word} comes from a constant, an atomic or memory that nothing wrote"
+    for parameter, array in zip(call.analysis.module.parameters, call.arrays, strict=True):
+        mask = np.asarray(test(numbers.wide(array)))
+        if parameter.name not in written and mask.any():
+            return f"{word} is in the input {parameter.name}{_at(_first(mask))}"
+    return f"{word} comes from a constant, an atomic or memory that nothing wrote"

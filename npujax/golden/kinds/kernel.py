@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npujax.diagnostics import Error
-from npujax.golden import kernel_labels
+from npujax.golden import kernel_indices, kernel_labels
 from npujax.golden.bounds.bound import Bound
 from npujax.golden.case import Label
 from npujax.golden.explain.hypotheses import Hypothesis, Outputs
@@ -40,7 +40,7 @@ class KernelInspector(Inspector):
         return self._call().analysis
 
     def index_recipes(self) -> dict[int, Recipe]:
-        return kernel_labels.index_recipes(self._analysis())
+        return kernel_indices.index_recipes(self._analysis())
 
     def identity(self) -> dict[str, Any]:
         analysis = self._analysis()

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 from npujax.kernel import ir
 from npujax.ops.dtypes import DType
-from npujax.targets import UB_ALIGNMENT
+from npujax.ops.sizes import round_up
+from npujax.targets import Owner
+
+_WIDEST_ELEMENT = 8  # bytes
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """`cell` is the type of every view or, where types alias, an unsigned type as narrow as the narrowest."""
+    """Allocations that overlap. An engine holds them in one flat array of cells."""
 
     allocations: tuple[ir.Allocation, ...]
-    cell: DType
+    cell: DType  # the type of every view or, where types alias, an unsigned type as narrow as the narrowest
 
     @property
-    def per_block(self) -> bool:
+    def owner(self) -> Owner:
+        return self.allocations[0].space.owner
+
+    @property
+    def is_on_chip(self) -> bool:
         return self.allocations[0].is_on_chip
 
     @property
@@ -26,34 +34,40 @@ class Buffer:
 
     @property
     def bytes(self) -> int:
-        """Rounded up, so that each block's copy starts at a whole element of every type."""
-        span = max(max(a.addresses) + a.slot_bytes for a in self.allocations) - self.start
-        return span + -span % UB_ALIGNMENT
+        """The size of one copy, rounded up so that the next starts at a whole element of every type."""
+        end = max(max(allocation.addresses) + allocation.slot_bytes for allocation in self.allocations)
+        return round_up(end - self.start, max(self.allocations[0].space.alignment, _WIDEST_ELEMENT))
 
 
 Layout = dict[ir.Allocation, Buffer]
 
 
-def lay_out(program: ir.Module) -> Layout:
+def lay_out(module: ir.Module) -> Layout:
     """Give a buffer to each allocation that the kernel touches."""
-    dtypes: dict[ir.Allocation, set[DType]] = {}
-    for statement in ir.walk(program.body):
-        for view in statement.views_read() + statement.views_written():
-            dtypes.setdefault(view.allocation, {view.allocation.dtype}).add(view.dtype)
-    for parameter in program.parameters:  # one array may have been passed as two types
-        if isinstance(parameter.holds, ir.Allocation) and parameter.holds in dtypes:
-            dtypes[parameter.holds].add(parameter.dtype)
+    dtypes = _types_seen(module)
     groups: list[tuple[ir.Allocation, ...]] = []
     for allocation in dtypes:
         touching = [group for group in groups if any(overlap(allocation, other) for other in group)]
         groups = [group for group in groups if group not in touching]
-        groups.append((*(other for group in touching for other in group), allocation))
+        groups.append((*itertools.chain(*touching), allocation))
     layout: Layout = {}
     for group in groups:
         seen = set().union(*(dtypes[allocation] for allocation in group))
         narrowest = min(seen, key=lambda dtype: dtype.itemsize)
-        layout |= dict.fromkeys(group, Buffer(group, narrowest if len(seen) == 1 else narrowest.unsigned))
+        cell = narrowest if len(seen) == 1 else narrowest.unsigned
+        layout |= dict.fromkeys(group, Buffer(group, cell))
     return layout
+
+
+def _types_seen(module: ir.Module) -> dict[ir.Allocation, set[DType]]:
+    dtypes: dict[ir.Allocation, set[DType]] = {}
+    for statement in ir.walk(module.body):
+        for _, view in statement.effects():
+            dtypes.setdefault(view.allocation, {view.allocation.dtype}).add(view.dtype)
+    for parameter in module.parameters:  # one array may have been passed as two types
+        if isinstance(parameter.holds, ir.Allocation) and parameter.holds in dtypes:
+            dtypes[parameter.holds].add(parameter.dtype)
+    return dtypes
 
 
 def written_by(body: ir.Body, layout: Layout) -> list[Buffer]:
@@ -62,6 +76,8 @@ def written_by(body: ir.Body, layout: Layout) -> list[Buffer]:
 
 
 def overlap(a: ir.Allocation, b: ir.Allocation) -> bool:
-    pairs = ((x, y) for x in a.addresses for y in b.addresses)
-    share_bytes = any(x < y + b.slot_bytes and y < x + a.slot_bytes for x, y in pairs)
-    return a.is_on_chip and a.space == b.space and share_bytes
+    """Whether two tiles share a byte. Tensors that do are one allocation already."""
+    if not a.is_on_chip or a.space != b.space:
+        return False
+    pairs = itertools.product(a.addresses, b.addresses)
+    return any(x < y + b.slot_bytes and y < x + a.slot_bytes for x, y in pairs)

@@ -1,8 +1,8 @@
-"""Which values and buffers of a program depend on which."""
+"""Data dependence: which values and buffers of a module are computed from which."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import TypeVar
 
 from npujax.kernel import ir
@@ -12,12 +12,9 @@ from npujax.kernel.analysis.buffers import Buffer
 Node = TypeVar("Node", bound=Hashable)
 Holder = ir.Value | Buffer
 
-# Statements that only compute their result from other scalars.
-PURE = ir.Let | ir.Assign | ir.Apply | ir.Cast | ir.Bitcast | ir.Position
-
 
 def reached(starts: Iterable[Node], edges: Mapping[Node, Iterable[Node]]) -> set[Node]:
-    """The starts, and all that a chain of edges leads to from them."""
+    """Return the starts, and all that a chain of edges leads to from them."""
     found = set(starts)
     pending = list(found)
     while pending:
@@ -27,58 +24,36 @@ def reached(starts: Iterable[Node], edges: Mapping[Node, Iterable[Node]]) -> set
     return found
 
 
-def with_controls(
-    body: ir.Body, controls: tuple[ir.Var, ...] = ()
-) -> Iterator[tuple[ir.Statement, tuple[ir.Var, ...]]]:
-    """Each statement, with the variables of the branches and loops that decide whether it runs."""
-    for statement in body:
-        yield statement, controls
-        for inner in statement.bodies():
-            yield from with_controls(inner, (*controls, *statement.uses()))
-        if ir.escapes((statement,)):
-            controls += tuple(
-                variable
-                for branch in ir.walk((statement,))
-                if isinstance(branch, ir.If) and ir.escapes((branch,))
-                for variable in branch.uses()
-            )
+def split_operands(statement: ir.Statement) -> tuple[list[ir.Value], list[ir.Value]]:
+    """Return the operands that are only data, and those that decide an address, a branch or a fault.
+
+    An operand of an unknown kind of statement counts as deciding, which is always safe.
+    """
+    deciding = list(statement.operands())
+    data: list[ir.Value] = []
+    if isinstance(statement, ir.Pure | ir.WarpFunction | ir.Call | ir.Print):
+        data = list(deciding)
+    elif isinstance(statement, ir.Store | ir.Fill | ir.WriteRegion):
+        data = [statement.value]
+    elif isinstance(statement, ir.Atomic):
+        data = list(statement.inputs)
+    for value in data:
+        deciding.remove(value)  # once only: it may be an index as well
+    return data, deciding
 
 
 def needed_by_trace(analysis: Analysis, valued: Iterable[Buffer], can_fault: bool) -> frozenset[Holder]:
-    """What can change a traced run: its branches, addresses and faults, or the values stored in `valued`."""
+    """Return what can change a traced run: its branches, addresses and faults, or the values in `valued`."""
     inputs: dict[Holder, list[Holder]] = {}
-    roots: list[Holder] = []
+    roots: list[Holder] = list(valued)
     for statement in analysis.statements:
         if isinstance(statement, ir.Require) and not can_fault:
             continue
         read = [analysis.layout[view.allocation] for view in statement.views_read()]
         written = [analysis.layout[view.allocation] for view in statement.views_written()]
-        data, steering = _operands(statement)
+        data, deciding = split_operands(statement)
         results: list[Holder] = [*statement.results(), *written]
         for holder in results:
             inputs.setdefault(holder, []).extend((*data, *read))
-        roots += steering
-        if isinstance(statement, ir.TileApply) and statement.fault:
-            roots += (*data, *read)
-    return frozenset(reached([*roots, *valued], inputs))
-
-
-def _operands(statement: ir.Statement) -> tuple[list[ir.Value], list[ir.Value]]:
-    """The scalars that a statement only passes on, and those that steer it."""
-    data: list[ir.Value] = []
-    match statement:
-        case _ if isinstance(statement, PURE | ir.Vote | ir.Shuffle | ir.WarpReduce):
-            return list(statement.uses()), []
-        case ir.Print():  # a traced run prints nothing
-            return [], []
-        case ir.Store() | ir.Fill():
-            data = [statement.value]
-        case ir.Atomic():
-            data = list(statement.inputs)
-        case ir.TileApply():
-            data = [operand for operand in statement.inputs if not isinstance(operand, ir.Region)]
-    steering: list[ir.Value] = list(statement.uses())
-    for value in data:
-        if value in steering:
-            steering.remove(value)  # once only: it may be an index as well
-    return data, steering
+        roots += deciding
+    return frozenset(reached(roots, inputs))

@@ -8,16 +8,17 @@ from enum import IntEnum
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.buffers import Buffer
-from npujax.kernel.analysis.dependences import PURE, reached, with_controls
+from npujax.kernel.analysis.controls import with_controls
+from npujax.kernel.analysis.dependences import reached
 
 _RETESTING = frozenset({"cas", "max", "min", "or", "and", "exch"})  # the atomics that a read can spare
 
 
 def scalar_bodies(body: ir.Body) -> Iterator[ir.Body]:
-    """The body and those nested in it, less the bodies of launches."""
+    """The body and those nested in it, less the bodies of launches and instructions."""
     yield body
     for statement in body:
-        if not isinstance(statement, ir.Launch):
+        if not isinstance(statement, ir.Launch | ir.Instruction):
             for inner in statement.bodies():
                 yield from scalar_bodies(inner)
 
@@ -38,15 +39,16 @@ def awaited_reads(analysis: Analysis) -> set[ir.Statement]:
 def _is_used_first(analysis: Analysis, body: ir.Body, values: set[ir.Var], buffer: Buffer) -> bool | None:
     """Whether one of `values` is used before another pipe writes the buffer; None if neither happens."""
     for statement in body:
-        parts = ir.walk((statement,)) if isinstance(statement, ir.Launch) else (statement,)
+        is_issued = isinstance(statement, ir.Launch | ir.Instruction)
+        parts = list(ir.walk((statement,))) if is_issued else [statement]
         is_user = any(not values.isdisjoint(part.uses()) for part in parts)
-        if isinstance(statement, PURE):
+        if isinstance(statement, ir.Pure):
             if is_user:
                 values.add(statement.result)
         elif is_user and not isinstance(statement, ir.Require):  # the device makes no such checks
             return True
-        elif isinstance(statement, ir.Launch | ir.Transfer | ir.TileApply | ir.Fill):
-            written = (view for part in ir.walk((statement,)) for view in part.views_written())
+        elif is_issued:
+            written = (view for part in parts for view in part.views_written())
             if any(analysis.layout[view.allocation] is buffer for view in written):
                 return False
         else:
@@ -169,7 +171,8 @@ def updated_in_place(analysis: Analysis) -> set[ir.Allocation]:
     for statement, controls in with_controls(analysis.module.body):
         for view in statement.views_written():
             if not view.allocation.is_on_chip:
-                place = [view.offset, *getattr(statement, "index", ())]
+                index = statement.index if isinstance(statement, ir.Store | ir.Atomic) else ()
+                place = [view.offset, *index]
                 is_shifted = any(offsets.get(part) in (_Offset.ARGUMENT, _Offset.SHIFTED) for part in place)
                 if is_shifted or not data.isdisjoint(reached([*place, *controls], inputs)):
                     found.add(view.allocation)
@@ -208,9 +211,12 @@ def aliases(analysis: Analysis) -> set[frozenset[ir.Allocation]]:
     """
     pairs: set[frozenset[ir.Allocation]] = set()
     written: set[ir.Allocation] = set()
-    for statement in analysis.statements:
-        read = {view.allocation for view in statement.views_read() if view.allocation.is_on_chip}
-        results = {view.allocation for view in statement.views_written() if view.allocation.is_on_chip}
+    for statement in ir.walk_outside_instructions(analysis.module.body):
+        parts = list(ir.walk((statement,))) if isinstance(statement, ir.Instruction) else [statement]
+        read = {view.allocation for part in parts for view in part.views_read() if view.allocation.is_on_chip}
+        results = {
+            view.allocation for part in parts for view in part.views_written() if view.allocation.is_on_chip
+        }
         for tile in read:
             others = results if tile in written else results | written
             pairs.update(

@@ -8,82 +8,80 @@ A loop that gives up after some tries does change. It *polls* if what ends it ea
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import Buffer, Layout, written_by
+from npujax.kernel.analysis.controls import with_controls
 
 
 @dataclass(frozen=True)
 class Watch:
+    """What decides whether one loop ends."""
+
     variables: tuple[ir.Var, ...]
     buffers: frozenset[Buffer]  # only those that the kernel writes somewhere
     polls: bool
 
 
-def watches(program: ir.Module, layout: Layout) -> dict[ir.While | ir.For, Watch]:
-    loops = [statement for statement in ir.walk(program.body) if isinstance(statement, ir.While | ir.For)]
-    written = frozenset(written_by(program.body, layout))
+def watches(module: ir.Module, layout: Layout) -> dict[ir.While | ir.For, Watch]:
+    """Return the watch of each `while` loop, and of each `for` loop that polls."""
+    loops = [statement for statement in ir.walk(module.body) if isinstance(statement, ir.While | ir.For)]
+    written = frozenset(written_by(module.body, layout))
     awaited: frozenset[Buffer] = frozenset()
     while True:  # a write that another loop waits for counts as progress too
         found = {loop: _watch(loop, layout, written, awaited) for loop in loops}
         found = {loop: watch for loop, watch in found.items() if isinstance(loop, ir.While) or watch.polls}
-        everything = frozenset(buffer for watch in found.values() for buffer in watch.buffers)
-        if everything == awaited:
+        all_awaited = frozenset(buffer for watch in found.values() for buffer in watch.buffers)
+        if all_awaited == awaited:
             return found
-        awaited = everything
+        awaited = all_awaited
 
 
 def _watch(
     loop: ir.While | ir.For, layout: Layout, written: frozenset[Buffer], awaited: frozenset[Buffer]
 ) -> Watch:
-    variables: set[ir.Var] = set()
-    buffers: set[Buffer] = set()
-    remaining = dict(_with_controls(loop.body, ()))
-
-    ways_out = ir.escapes(loop.body)
-    reads: list[ir.Load | ir.Atomic] = []
-
-    def matters(statement: ir.Statement) -> bool:
-        if isinstance(loop, ir.For) and isinstance(statement, ir.Exit):
-            return statement.label in ways_out
-        writes_awaited = any(layout[view.allocation] in awaited for view in statement.views_written())
-        return (
-            isinstance(statement, ir.Exit)
-            or (writes_awaited and isinstance(loop, ir.While))
-            or not variables.isdisjoint(statement.results())
-        )
-
-    while relevant := [statement for statement in remaining if matters(statement)]:
-        for statement in relevant:
-            variables.update(statement.uses(), remaining.pop(statement))
-            buffers.update(layout[view.allocation] for view in statement.views_read())
-            reads += [statement] if isinstance(statement, ir.Load | ir.Atomic) else []
+    statements, variables = _deciding(loop, layout, awaited)
+    read = {layout[view.allocation] for statement in statements for view in statement.views_read()}
     varying = _varying(loop)
     polls = any(
-        layout[read.view.allocation] in written and varying.isdisjoint((read.view.offset, *read.index))
-        for read in reads
+        layout[each.view.allocation] in written and varying.isdisjoint((each.view.offset, *each.index))
+        for each in statements
+        if isinstance(each, ir.Load | ir.Atomic)
     )
-    assigned = dict.fromkeys(s.result for s in ir.walk(loop.body) if isinstance(s, ir.Assign))
-    return Watch(tuple(variable for variable in assigned if variable in variables), written & buffers, polls)
+    assigned = [variable for variable in ir.assigned_in(loop.body) if variable in variables]
+    return Watch(tuple(assigned), written & read, polls)
+
+
+def _deciding(
+    loop: ir.While | ir.For, layout: Layout, awaited: frozenset[Buffer]
+) -> tuple[list[ir.Statement], set[ir.Var]]:
+    """Return the statements and variables on which the loop's exits and its awaited writes depend."""
+    ways_out = ir.escapes(loop.body)
+    statements: list[ir.Statement] = []
+    variables: set[ir.Var] = set()
+    remaining = dict(with_controls(loop.body, jumps=False))
+
+    def matters(statement: ir.Statement) -> bool:
+        if isinstance(statement, ir.Exit):
+            return isinstance(loop, ir.While) or statement.label in ways_out
+        writes_awaited = any(layout[view.allocation] in awaited for view in statement.views_written())
+        if writes_awaited and isinstance(loop, ir.While):
+            return True
+        return not variables.isdisjoint(statement.results())
+
+    while found := [statement for statement in remaining if matters(statement)]:
+        statements += found
+        for statement in found:
+            variables.update(statement.uses(), remaining.pop(statement))
+    return statements, variables
 
 
 def _varying(loop: ir.While | ir.For) -> set[ir.Value]:
-    """The variables that may differ from one iteration to the next."""
-    found: set[ir.Value] = {s.result for s in ir.walk(loop.body) if isinstance(s, ir.Assign)}
+    """Return the variables that may differ from one iteration to the next."""
+    found: set[ir.Value] = set(ir.assigned_in(loop.body))
     for statement in ir.walk((loop,)):
         is_function = isinstance(statement, ir.Let | ir.Apply | ir.Cast | ir.Position)
         if not is_function or not found.isdisjoint(statement.uses()):
             found.update(statement.results())
     return found
-
-
-def _with_controls(
-    body: ir.Body, controls: tuple[ir.Var, ...]
-) -> Iterator[tuple[ir.Statement, tuple[ir.Var, ...]]]:
-    """Each statement, with the variables of the branches and loops around it."""
-    for statement in body:
-        yield statement, controls
-        for inner in statement.bodies():
-            yield from _with_controls(inner, (*controls, *statement.uses()))

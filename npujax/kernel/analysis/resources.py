@@ -43,7 +43,7 @@ def launch_findings(analysis: Analysis, target: Target, blocks: int, max_bytes: 
                 )
             hint = f"move or shrink it by {end - capacity:,} bytes"
             found.append(diagnostic("ub-overflow", message, tile.at, help=hint, byte_range=(start, end)))
-    ub_bytes = blocks * sum(buffer.bytes for buffer in set(analysis.layout.values()) if buffer.per_block)
+    ub_bytes = blocks * sum(buffer.bytes for buffer in set(analysis.layout.values()) if buffer.is_on_chip)
     if blocks > MAX_BLOCKS:
         found.append(
             diagnostic(

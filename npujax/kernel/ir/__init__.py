@@ -6,7 +6,16 @@ Variables, labels, allocations and statements compare by identity, so they can b
 """
 
 from npujax.kernel.ir.access import Atomic, Direction, Dump, Fill, Load, Store, Transfer
-from npujax.kernel.ir.arrays import Convert, Formula, Step, TileApply
+from npujax.kernel.ir.arrays import (
+    Attribute,
+    Call,
+    CreateMask,
+    Invalidate,
+    Iota,
+    ReadRegion,
+    Select,
+    WriteRegion,
+)
 from npujax.kernel.ir.compute import (
     WARP_SIZE,
     Apply,
@@ -20,27 +29,53 @@ from npujax.kernel.ir.compute import (
     Vote,
     WarpFunction,
     WarpReduce,
+    assigned_in,
 )
-from npujax.kernel.ir.control import Exit, For, If, Label, Launch, Scope, While, escapes
+from npujax.kernel.ir.control import (
+    Exit,
+    For,
+    If,
+    Instruction,
+    Label,
+    Launch,
+    Scope,
+    Where,
+    While,
+    escapes,
+    walk_outside_instructions,
+)
 from npujax.kernel.ir.module import Module, Parameter
-from npujax.kernel.ir.signals import MUTEX_IDS, Barrier, Print, Probe, Require, Sync
+from npujax.kernel.ir.signals import CROSS_CORE_IDS, MUTEX_IDS, Barrier, Print, Probe, Require, Sync
 from npujax.kernel.ir.statement import Body, Effect, EffectKind, Leaf, Pure, Statement, rewritten, walk
-from npujax.kernel.ir.values import Allocation, Const, Region, Shape, Value, Var, View, row_major
+from npujax.kernel.ir.values import (
+    Allocation,
+    Const,
+    Region,
+    Shape,
+    Value,
+    Var,
+    View,
+    is_static_size,
+    row_major,
+)
 
 __all__ = [
+    "CROSS_CORE_IDS",
     "MUTEX_IDS",
     "WARP_SIZE",
     "Allocation",
     "Apply",
     "Assign",
     "Atomic",
+    "Attribute",
     "Barrier",
     "Bitcast",
     "Body",
+    "Call",
     "Cast",
     "Const",
-    "Convert",
     "Coordinate",
+    "CreateMask",
     "Direction",
     "Dump",
     "Effect",
@@ -48,8 +83,10 @@ __all__ = [
     "Exit",
     "Fill",
     "For",
-    "Formula",
     "If",
+    "Instruction",
+    "Invalidate",
+    "Iota",
     "Label",
     "Launch",
     "Leaf",
@@ -61,16 +98,16 @@ __all__ = [
     "Print",
     "Probe",
     "Pure",
+    "ReadRegion",
     "Region",
     "Require",
     "Scope",
+    "Select",
     "Shape",
     "Shuffle",
     "Statement",
-    "Step",
     "Store",
     "Sync",
-    "TileApply",
     "Transfer",
     "Value",
     "Var",
@@ -78,9 +115,14 @@ __all__ = [
     "Vote",
     "WarpFunction",
     "WarpReduce",
+    "Where",
     "While",
+    "WriteRegion",
+    "assigned_in",
     "escapes",
+    "is_static_size",
     "rewritten",
     "row_major",
     "walk",
+    "walk_outside_instructions",
 ]

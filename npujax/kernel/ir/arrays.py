@@ -1,72 +1,140 @@
-"""The statements that work on whole tiles."""
+"""The statements that make array values, and move them between variables and tiles.
+
+A tile operation reads regions, computes on arrays, and writes regions. `Apply`, `Cast`, `Bitcast`, `Load`,
+`Store` and `Require` take arrays too.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
-from npujax.kernel.ir.statement import Effect, EffectKind, Leaf
+from npujax.kernel.ir.statement import Effect, EffectKind, Leaf, Pure
 from npujax.kernel.ir.values import Region, Value, ValueMap, Var
 from npujax.ops.dtypes import DType
-from npujax.ops.modes import Overflow, Rounding
 
-
-@dataclass(frozen=True)
-class Step:
-    """A row of the op tables in a tile formula. A bare number stands for that operand."""
-
-    op: str
-    inputs: tuple[Formula, ...]
-
-
-@dataclass(frozen=True)
-class Convert:
-    operand: Formula
-    dtype: DType
-    rounding: Rounding
-    overflow: Overflow = Overflow.SATURATE
-
-
-Formula = int | Step | Convert
+Attribute = int | str | DType
 
 
 @dataclass(frozen=True, eq=False)
-class TileApply(Leaf):
-    """A vector tile operation. It does nothing where the valid shape of `out` is empty."""
+class Iota(Pure):
+    """Gives each element its index along `axis`."""
 
-    name: str  # as the kernel calls it
-    rule: str  # how to run it
-    outs: tuple[Region, ...]
-    inputs: tuple[Region | Value, ...]
-    settings: tuple[Any, ...] = ()  # for the rule "map", a formula for each of `outs`
-    scratch: tuple[Region, ...] = ()  # left undefined
-    fault: tuple[str, str] | None = None  # a code, and a message over an element's value, row and column
+    axis: int
 
-    @property
-    def out(self) -> Region:
-        return self.outs[-1]
+    def operands(self) -> tuple[Value, ...]:
+        return ()
 
-    @property
-    def op(self) -> str:
-        """The row of the op tables that gives the result, or else the name."""
-        last = self.settings[-1] if self.rule == "map" else self.settings[0] if self.settings else None
-        return last.op if isinstance(last, Step) else last if type(last) is str else self.name
+    def map_operands(self, change: ValueMap) -> Self:
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class CreateMask(Pure):
+    """Gives a mask that is true for the first `sizes[axis]` elements along every axis."""
+
+    sizes: tuple[Value, ...]
+
+    def operands(self) -> tuple[Value, ...]:
+        return self.sizes
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return replace(self, sizes=tuple(map(change, self.sizes)))
+
+
+@dataclass(frozen=True, eq=False)
+class Select(Pure):
+    """Takes each element from `chosen` where `condition` holds, and else from `otherwise`."""
+
+    condition: Value
+    chosen: Value
+    otherwise: Value
+
+    def operands(self) -> tuple[Value, ...]:
+        return (self.condition, self.chosen, self.otherwise)
+
+    def map_operands(self, change: ValueMap) -> Self:
+        condition, chosen, otherwise = map(change, self.operands())
+        return replace(self, condition=condition, chosen=chosen, otherwise=otherwise)
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Leaf):
+    """Applies a row of `ops.array_ops.ARRAY_OPS`, such as a reduction or a sort."""
+
+    outputs: tuple[Var, ...]
+    op: str
+    inputs: tuple[Value, ...]
+    attributes: dict[str, Attribute]  # the keywords of the row's rule
+
+    def results(self) -> tuple[Var, ...]:
+        return self.outputs
+
+    def operands(self) -> tuple[Value, ...]:
+        return self.inputs
+
+    def effects(self) -> tuple[Effect, ...]:
+        return ()
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return replace(self, inputs=tuple(map(change, self.inputs)))
+
+
+@dataclass(frozen=True, eq=False)
+class ReadRegion(Leaf):
+    """Reads a tile as an array of its view's shape. Elements outside the valid region may hold anything."""
+
+    result: Var
+    region: Region
+
+    def results(self) -> tuple[Var, ...]:
+        return (self.result,)
+
+    def operands(self) -> tuple[Value, ...]:
+        return self.region.operands()
+
+    def effects(self) -> tuple[Effect, ...]:
+        return (Effect(EffectKind.READ, self.region.view),)
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return replace(self, region=self.region.map_operands(change))
+
+
+@dataclass(frozen=True, eq=False)
+class WriteRegion(Leaf):
+    """Writes the valid region of a tile, to whose shape `value` broadcasts. The rest becomes undefined."""
+
+    region: Region
+    value: Value
+    is_padding: bool = False  # what it writes may be meant to lie around a narrower load
 
     def results(self) -> tuple[Var, ...]:
         return ()
 
     def operands(self) -> tuple[Value, ...]:
-        parts = (*self.outs, *self.inputs, *self.scratch)
-        return tuple(x for part in parts for x in (part.operands() if isinstance(part, Region) else (part,)))
+        return (*self.region.operands(), self.value)
 
     def effects(self) -> tuple[Effect, ...]:
-        reads = (Effect(EffectKind.READ, x.view) for x in self.inputs if isinstance(x, Region))
-        return (*reads, *(Effect(EffectKind.WRITE, x.view) for x in self.outs + self.scratch))
+        return (Effect(EffectKind.WRITE, self.region.view),)
 
     def map_operands(self, change: ValueMap) -> Self:
-        return replace(
-            self,
-            outs=tuple(x.map_operands(change) for x in self.outs),
-            inputs=tuple(x.map_operands(change) if isinstance(x, Region) else change(x) for x in self.inputs),
-            scratch=tuple(x.map_operands(change) for x in self.scratch),
-        )
+        return replace(self, region=self.region.map_operands(change), value=change(self.value))
+
+
+@dataclass(frozen=True, eq=False)
+class Invalidate(Leaf):
+    """Says that the chip uses a region as scratch space. Its bytes stay as they are here."""
+
+    region: Region
+
+    def results(self) -> tuple[Var, ...]:
+        return ()
+
+    def operands(self) -> tuple[Value, ...]:
+        return self.region.operands()
+
+    def effects(self) -> tuple[Effect, ...]:
+        return (Effect(EffectKind.INVALIDATE, self.region.view),)
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return replace(self, region=self.region.map_operands(change))

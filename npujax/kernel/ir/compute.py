@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import Self
 
-from npujax.kernel.ir.statement import Effect, Leaf, Pure
+from npujax.kernel.ir.statement import Body, Effect, Leaf, Pure, walk
 from npujax.kernel.ir.values import Value, ValueMap, Var
 from npujax.ops.modes import Overflow, Rounding
 
@@ -73,6 +73,7 @@ class Apply(Pure):
 
 class Coordinate(StrEnum):
     THREAD = auto()
+    CORE = auto()  # its place among the cores of its block
     BLOCK = auto()
     BLOCK_COUNT = auto()
 
@@ -136,3 +137,8 @@ class WarpReduce(WarpFunction):
 
     def map_operands(self, change: ValueMap) -> Self:
         return replace(self, value=change(self.value))
+
+
+def assigned_in(body: Body) -> list[Var]:
+    """Return the variables that an `Assign` in the body changes, in source order."""
+    return list(dict.fromkeys(statement.result for statement in walk(body) if isinstance(statement, Assign)))

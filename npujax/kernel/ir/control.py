@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 from npujax.kernel.ir.statement import Body, BodyMap, Effect, Leaf, Statement, walk
 from npujax.kernel.ir.values import Value, ValueMap, Var
+from npujax.targets import Pipe
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +117,51 @@ class For(_Nesting):
 
 
 @dataclass(frozen=True, eq=False)
+class Where(_Nesting):
+    """Runs elementwise statements only for the elements of a boolean array that are true.
+
+    The other elements of their results may hold anything. They are not loaded, stored or checked.
+    """
+
+    mask: Value
+
+    def results(self) -> tuple[Var, ...]:
+        return ()
+
+    def operands(self) -> tuple[Value, ...]:
+        return (self.mask,)
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return replace(self, mask=change(self.mask))
+
+
+@dataclass(frozen=True, eq=False)
+class Instruction(_Nesting):
+    """Work that a core issues to one pipe as a whole: a transfer or a tile operation.
+
+    The variables that its body defines are not seen outside it. Accesses outside any instruction are scalar
+    code on pipe S or, in a launch, SIMT code on pipe V.
+    """
+
+    name: str  # as the kernel spells it, such as "pl.add"
+    pipe: Pipe
+    extent: tuple[Value, ...] = ()  # where one of these sizes is 0, it writes nothing and is not issued
+
+    @property
+    def short_name(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    def results(self) -> tuple[Var, ...]:
+        return ()
+
+    def operands(self) -> tuple[Value, ...]:
+        return self.extent
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return replace(self, extent=tuple(map(change, self.extent)))
+
+
+@dataclass(frozen=True, eq=False)
 class Exit(Leaf):
     """Jumps to the end of an enclosing scope or loop: `break`, `continue` and `return`."""
 
@@ -139,3 +186,12 @@ def escapes(body: Body) -> list[Label]:
     inside = {each.label for each in statements if isinstance(each, Scope | While | For)}
     targets = (each.label for each in statements if isinstance(each, Exit))
     return [label for label in dict.fromkeys(targets) if label not in inside]
+
+
+def walk_outside_instructions(body: Body) -> Iterator[Statement]:
+    """Yield the statements as `walk` does, but treat each instruction as a leaf."""
+    for statement in body:
+        yield statement
+        if not isinstance(statement, Instruction):
+            for inner in statement.bodies():
+                yield from walk_outside_instructions(inner)

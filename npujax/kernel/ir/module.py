@@ -8,6 +8,7 @@ from npujax.diagnostics import Diagnostic, Location
 from npujax.kernel.ir.statement import Body
 from npujax.kernel.ir.values import Allocation, Shape, Var
 from npujax.ops.dtypes import DType
+from npujax.targets import ONE_VECTOR_CORE, CoreKind
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,4 @@ class Module:
     body: Body
     auto_ranges: tuple[tuple[int, int], ...]  # the bytes of each tile with mutex_ids="auto"
     warnings: tuple[Diagnostic, ...]
+    cores: tuple[CoreKind, ...] = ONE_VECTOR_CORE  # of one block; each of them runs `body`

@@ -13,6 +13,7 @@ from npujax.memory.events import SyncKind
 from npujax.targets import Pipe
 
 MUTEX_IDS = 32
+CROSS_CORE_IDS = 16
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from npujax.diagnostics import Location
 from npujax.kernel.placement import Placement
@@ -106,3 +107,8 @@ class Region:
 def row_major(shape: Shape) -> tuple[int, ...]:
     """Return the strides of a dense array of this shape."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def is_static_size(value: Value) -> TypeGuard[Const]:
+    """Whether a value is an integer constant, which an array op's rule may use as a shape."""
+    return isinstance(value, Const) and value.dtype.kind in ("int", "uint")

@@ -1,31 +1,40 @@
-"""The option `contract`: an add or subtract takes the product that feeds it unrounded."""
+"""The option `contract`: a scalar add or subtract takes the product that feeds it unrounded."""
 
 from __future__ import annotations
 
 import dataclasses
 
 from npujax.kernel import ir
+from npujax.kernel.builder import Builder
 
 
-def contract_products(program: ir.Module) -> ir.Module:
-    """Fuse scalar products; of two operands that are products, the first. Tile operations meet in UB."""
-    products: dict[ir.Value, tuple[ir.Value, ...]] = {
-        s.result: s.inputs
-        for s in ir.walk(program.body)
-        if isinstance(s, ir.Apply) and s.op == "mul" and s.result.dtype.is_float
+def contract_products(module: ir.Module) -> ir.Module:
+    """Turn `a * b + c` into `fma`. Of two operands that are products, the first is fused.
+
+    Tile operations stay as they are, since their results meet in UB.
+    """
+    factors: dict[ir.Value, tuple[ir.Value, ...]] = {
+        statement.result: statement.inputs
+        for statement in ir.walk_outside_instructions(module.body)
+        if isinstance(statement, ir.Apply) and statement.op == "mul" and statement.result.dtype.is_float
     }
 
     def contracted(statement: ir.Statement) -> ir.Body:
         if not isinstance(statement, ir.Apply) or statement.op not in ("add", "sub"):
             return (statement,)
-        side = next((side for side, operand in enumerate(statement.inputs) if operand in products), None)
-        if side is None:
+        build = Builder(statement.at)
+        left, right = statement.inputs
+        subtracts = statement.op == "sub"
+        if left in factors:
+            a, b = factors[left]
+            addend = build.apply("neg", right) if subtracts else right
+        elif right in factors:
+            a, b = factors[right]
+            a = build.apply("neg", a) if subtracts else a
+            addend = left
+        else:
             return (statement,)
-        terms = [*products[statement.inputs[side]], statement.inputs[1 - side]]
-        before: ir.Body = ()
-        if statement.op == "sub":
-            place, negated = 0 if side else 2, ir.Var(statement.result.dtype)
-            before, terms[place] = (ir.Apply(statement.at, negated, "neg", (terms[place],)),), negated
-        return (*before, ir.Apply(statement.at, statement.result, "fma", tuple(terms)))
+        build.emit(ir.Apply, statement.result, "fma", (a, b, addend))
+        return tuple(build.statements)
 
-    return dataclasses.replace(program, body=ir.rewritten(program.body, contracted))
+    return dataclasses.replace(module, body=ir.rewritten(module.body, contracted))

@@ -120,6 +120,11 @@ class Program:
             self.fused.graph.name, options.chip.name, options.mode, entries, lambda: self.findings(sized)
         )
 
+    def ir_text(self, *described: Any) -> str:
+        from npujax.graph.mlir.printer import to_mlir
+
+        return to_mlir(self.module).rstrip()
+
     def check(self, *described: Any) -> list[Diagnostic]:
         if not described or any(isinstance(given, tuple) for given in described):
             return self.findings(self._sized_if_known(described))

@@ -26,7 +26,7 @@ from npujax.runtime.kernels.views import bytes_of, taken_for_dense
 from npujax.targets import Target
 
 if TYPE_CHECKING:
-    from npujax.simt.grid.lanes import Run
+    from npujax.simt.common.run import Run
 
 _UNFINISHED = "the check did not finish"
 _FOR_A_LONG_TRACE = "raise it with max_bytes or --max-bytes, or check a smaller case"

@@ -18,6 +18,7 @@ from npujax.kernel.analysis import Analysis, analyse
 from npujax.kernel.analysis.resources import launch_findings, require_addressable
 from npujax.kernel.passes.contraction import contract_products
 from npujax.kernel.passes.probes import with_probes
+from npujax.kernel.printer import module_text
 from npujax.options import FOR_GRAPHS, FOR_KERNELS, Options
 from npujax.pypto.definition import Variant
 from npujax.pypto.types import is_integer
@@ -25,6 +26,7 @@ from npujax.runtime.arrays import is_traced
 from npujax.runtime.host import without_struct
 from npujax.runtime.kernels.call import Call, Shaped, by_value
 from npujax.runtime.kernels.check import Trace, static_findings
+from npujax.runtime.kernels.engine import EngineReport, report_engine
 from npujax.runtime.kernels.plan import entry_of, parameters
 from npujax.runtime.kernels.repeats import Repeat, likeness
 from npujax.runtime.plan import Plan
@@ -34,7 +36,7 @@ from npujax.targets import KERNEL_TARGET, Target
 if TYPE_CHECKING:
     from npujax.ops.faults import Faults, Outcome
     from npujax.runtime.kernels.executables import Executables
-    from npujax.simt.grid.lanes import Run
+    from npujax.simt.common.run import Run
 
 _REMEMBERED = 16  # kinds of call, by each function
 _NOT_TAKEN = (*FOR_GRAPHS, "max_file_bytes")  # the command checks the size of a kernel's file
@@ -124,10 +126,20 @@ class KernelFunction:
 
     def plan(self, *arguments: Any) -> Plan:
         """Give each argument's shape, an array, or a scalar; none is needed if all shapes are static."""
-        analysis = self.describe(arguments).analysis
+        call = self.describe(arguments)
+        analysis = call.analysis
         options = self.options
-        entry = entry_of(analysis, options.chip, options.blocks)
+
+        def find_engine() -> EngineReport:
+            max_steps = _max_steps(analysis, options)
+            return report_engine(analysis, call.arrays, options.blocks, max_steps, options.order_seed)
+
+        entry = entry_of(analysis, options.chip, options.blocks, find_engine)
         return Plan(entry.name, options.chip.name, options.mode, (entry,), lambda: self.findings(analysis))
+
+    def ir_text(self, *described: Any) -> str:
+        module = self.describe(described).analysis.module
+        return module_text(contract_products(module) if self.options.contract else module)
 
     def check(self, *described: Any) -> list[Diagnostic]:
         return self.check_call(self.describe(described))
@@ -271,15 +283,19 @@ class KernelFunction:
         return Trace(run, call.arrays, self.options.chip, self.options.max_bytes)
 
 
+def _max_steps(analysis: Analysis, options: KernelOptions) -> int:
+    threads = max((each.threads for each in analysis.statements if isinstance(each, ir.Launch)), default=1)
+    lanes = options.blocks * threads
+    return options.max_steps or min(max(2**32 // lanes, 2**15), 2**22)  # well under a minute of work
+
+
 def run_settings(analysis: Analysis, options: KernelOptions) -> Run:
     from npujax.ops.numerics import Numerics
-    from npujax.simt.grid.lanes import Run
+    from npujax.simt.common.run import Run
 
     if options.contract:
         analysis = analyse(contract_products(analysis.module))
-    threads = max((each.threads for each in analysis.statements if isinstance(each, ir.Launch)), default=1)
-    lanes = options.blocks * threads
-    max_steps = options.max_steps or min(max(2**32 // lanes, 2**15), 2**22)  # well under a minute of work
+    max_steps = _max_steps(analysis, options)
     numerics = Numerics.of(options)
     return Run(analysis, numerics, options.blocks, options.order_seed, max_steps, options.max_gradient_steps)
 

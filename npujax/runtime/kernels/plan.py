@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from npujax.kernel import ir
@@ -15,8 +16,9 @@ from npujax.memory import layout
 from npujax.pypto.definition import Variant
 from npujax.pypto.kernel import Declaration
 from npujax.pypto.types import is_integer
+from npujax.runtime.kernels.engine import EngineReport
 from npujax.runtime.plan import PlanEntry
-from npujax.runtime.runnable import Parameter, Use
+from npujax.runtime.runnable import USES, Parameter, Use
 from npujax.targets import Target
 
 
@@ -33,28 +35,45 @@ class LaunchReport:
 class KernelEntry(PlanEntry):
     block_dim: int
     launches: tuple[LaunchReport, ...]
+    # Called on demand, since it evaluates the kernel's indices, which may take a second.
+    find_engine: Callable[[], EngineReport] = field(repr=False, compare=False)
+
+    @cached_property
+    def engine(self) -> EngineReport:
+        return self.find_engine()
+
+    @property
+    def tiling(self) -> dict[str, int]:
+        return {"block_dim": self.block_dim}
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "name": self.name,
             "kind": self.kind,
             "ops": dict(self.ops),
-            "tiling": {"block_dim": self.block_dim},
+            "tiling": self.tiling,
             "launches": [asdict(launch) for launch in self.launches],
+            "engine": {"name": self.engine.name, "reasons": list(self.engine.reasons)},
             "ub": self.ub.to_dict(),
         }
 
     def sections(self) -> dict[str, Sequence[str]]:
-        return {"ops": [self.ops_text()], "tiling": [f"block_dim {self.block_dim}"]}
+        return {
+            "ops": [self.ops_text()],
+            "tiling": [f"block_dim {self.block_dim}"],
+            "engine": self.engine.lines(),
+        }
 
 
-def entry_of(analysis: Analysis, target: Target, blocks: int) -> KernelEntry:
+def entry_of(
+    analysis: Analysis, target: Target, blocks: int, find_engine: Callable[[], EngineReport]
+) -> KernelEntry:
     launches = tuple(
         LaunchReport(statement.name, statement.threads, statement.at.line)
         for statement in analysis.statements
         if isinstance(statement, ir.Launch)
     )
-    computes_on_tiles = any(isinstance(statement, ir.TileApply) for statement in analysis.statements)
+    computes_on_tiles = any(isinstance(statement, ir.WriteRegion) for statement in analysis.statements)
     if not launches:
         kind = "SIMD"
     elif computes_on_tiles:
@@ -62,7 +81,9 @@ def entry_of(analysis: Analysis, target: Target, blocks: int) -> KernelEntry:
     else:
         kind = "SIMT"
     ops = Counter(filter(None, map(_op_name, analysis.statements)))
-    return KernelEntry(analysis.module.name, kind, ops, _ub_map(analysis, target), blocks, launches)
+    return KernelEntry(
+        analysis.module.name, kind, ops, _ub_map(analysis, target), blocks, launches, find_engine
+    )
 
 
 def _op_name(statement: ir.Statement) -> str | None:
@@ -70,14 +91,12 @@ def _op_name(statement: ir.Statement) -> str | None:
     match statement:
         case ir.Launch():
             return f"{statement.name}[{statement.threads}]"
-        case ir.Transfer():
-            return statement.direction.value
-        case ir.TileApply():
-            return statement.name
+        case ir.Instruction(body=(ir.Transfer(direction=direction),)):
+            return direction.value
+        case ir.Instruction():
+            return statement.short_name
         case ir.Atomic():
             return f"atomic_{statement.op}"
-        case ir.Fill():
-            return "init_output"
         case ir.Sync() if not statement.kind.startswith("auto_"):
             return statement.kind.value
     return "barrier" if isinstance(statement, ir.Barrier) else None
@@ -116,14 +135,19 @@ def _shape(declaration: Declaration) -> tuple[int | str, ...] | None:
     return tuple(int(dim) if is_integer(dim) else f"{declaration.name}.{n}" for n, dim in enumerate(dims))
 
 
+_USE_OF: dict[ir.EffectKind, Use] = {
+    ir.EffectKind.READ: "read",
+    ir.EffectKind.ATOMIC: "accumulated",
+    ir.EffectKind.WRITE: "written",
+    ir.EffectKind.INVALIDATE: "written",
+}
+
+
 def uses(analysis: Analysis) -> dict[str, Use]:
+    """Return what the kernel does with each tensor that it touches."""
     found: dict[str, set[Use]] = {}
     for statement in analysis.statements:
-        is_atomic = isinstance(statement, ir.Atomic) or getattr(statement, "direction", "") == "atomic_store"
-        accesses: list[tuple[ir.View, Use]] = [(view, "read") for view in statement.views_read()]
-        accesses += [(view, "written") for view in statement.views_written()]
-        for view, use in accesses:
+        for kind, view in statement.effects():
             if not view.allocation.is_on_chip:
-                found.setdefault(view.allocation.name, set()).add("accumulated" if is_atomic else use)
-    order: tuple[Use, ...] = ("read", "accumulated", "written")
-    return {name: min(kinds, key=order.index) for name, kinds in found.items()}
+                found.setdefault(view.allocation.name, set()).add(_USE_OF[kind])
+    return {name: min(kinds, key=USES.index) for name, kinds in found.items()}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from npujax.diagnostics import Diagnostic, Location, diagnostic, warning
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, idioms
-from npujax.kernel.analysis.dependences import with_controls
+from npujax.kernel.analysis.controls import with_controls
 from npujax.kernel.analysis.loops import static_trips
 from npujax.memory.findings import Findings, Spellings, line_of
 from npujax.targets import Space, Target

@@ -16,7 +16,7 @@ from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.memory.findings import repeated
 from npujax.runtime.quick_compilation import QuicklyCompiled
-from npujax.simt.grid.lanes import Run
+from npujax.simt.common.run import Run
 from npujax.simt.grid.lower import run_grid
 from npujax.simt.host_tensor import HostTensor
 from npujax.simt.recording import Recording

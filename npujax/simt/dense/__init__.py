@@ -1,1 +1,5 @@
-"""Large launches as whole-array programs: what does not depend on data is settled before JAX sees them."""
+"""The dense engine, which runs a large launch as operations on whole arrays.
+
+`partial_evaluator` works out, before the run, every index that depends only on a lane's position. Accesses at
+such indices become slices and need no bounds check. `lower` turns the remaining `nodes` into JAX.
+"""

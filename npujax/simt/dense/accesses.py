@@ -14,11 +14,11 @@ from npujax.ops.dtypes import I32
 from npujax.ops.modes import Overflow, Rounding
 from npujax.simt.dense import nodes
 from npujax.simt.dense.conditions import Array, Condition
-from npujax.simt.dense.known import LARGEST, Axes, Axis, Known, along, highest, union
+from npujax.simt.dense.indices import LARGEST, Axes, Axis, StaticIndex, along, highest, union
 from npujax.simt.dense.nodes import Scattered
+from npujax.simt.dense.slices import StridedSlice, slice_of
 from npujax.simt.dense.state import State, Unsuitable
 from npujax.simt.dense.values import Value
-from npujax.simt.dense.windows import Window, window_of
 
 SHORTEST_RUN = 8  # cells that are worth gathering as one slice
 SPARSEST = 4  # in a loop, a store may rewrite this many cells for each of its own
@@ -29,11 +29,11 @@ class Address:
     """`known`, plus each index of `others` times its stride."""
 
     buffer: Buffer
-    known: Known
+    known: StaticIndex
     others: tuple[tuple[Array, int], ...]
 
     @property
-    def exact(self) -> Known | None:
+    def exact(self) -> StaticIndex | None:
         return None if self.others else self.known
 
     @property
@@ -46,17 +46,17 @@ def address_of(state: State, view: ir.View, index: Iterable[tuple[Value, int]]) 
     """`index` has each position with its stride."""
     buffer, itemsize = state.analysis.layout[view.allocation], view.dtype.itemsize
     if view.dtype != buffer.cell:
-        raise Unsuitable
-    known, others = Known((min(view.allocation.addresses) - buffer.start) // itemsize), []
-    if buffer.per_block:
+        raise Unsuitable(state.at, f"the bytes of {view.allocation.name} are seen as several types")
+    known, others = StaticIndex((min(view.allocation.addresses) - buffer.start) // itemsize), []
+    if buffer.is_on_chip:
         known += along(state.block) * (buffer.bytes // itemsize)
     for position, stride in ((state.get(view.offset), 1), *index):
         if isinstance(position, Array):
             others.append((position, stride))
-        elif isinstance(position, Known) and position.magnitude * abs(stride) < LARGEST:
+        elif isinstance(position, StaticIndex) and position.magnitude * abs(stride) < LARGEST:
             known += position * stride
         else:
-            raise Unsuitable
+            raise Unsuitable(state.at, f"an index into {view.allocation.name} is too large")
     return Address(buffer, known, tuple(others))
 
 
@@ -66,7 +66,7 @@ def element(state: State, statement: ir.Load | ir.Store | ir.Atomic) -> Address:
 
 def read(state: State, statement: ir.Statement, address: Address, is_checked: bool = True) -> Array:
     """`is_checked` promises that an active lane's address is inside the buffer, or a fault."""
-    result = Array(address.buffer.cell, address.axes, is_stored=True)
+    result = Array(address.buffer.cell, address.axes)
     place = _window(state, address) or _scattered(
         state, address, _run(state, address) if is_checked else None
     )
@@ -82,7 +82,7 @@ def write(state: State, statement: ir.Statement, address: Address, value: Array,
     # Lanes that agree in address, value and mask write the same thing, so one of them will do.
     axes = union(address.axes, value.axes, mask.axes if mask else ())
     window, cells = _window(state, address), state.cells(address.buffer)
-    place: Window | Scattered
+    place: StridedSlice | Scattered
     if window and window.is_one_to_one and axes == address.axes and not _is_wasteful(state, window):
         place, span = window, None if window.runs_over else _span(state, address.known, cells)
     else:
@@ -103,19 +103,17 @@ def update(
     is_used: bool = False,
 ) -> Array | None:
     order = _landing_order(address, (*state.order, *tile), union(state.order, tile))
-    old = Array(address.buffer.cell, union(order), is_stored=True) if is_used else None
+    old = Array(address.buffer.cell, union(order)) if is_used else None
     touch = (statement, address.buffer, address.exact, _scattered(state, address))
     state.body.append(nodes.Update(*touch, op, operands, state.flag(state.mask), order, old))
     return old
 
 
-def _window(state: State, address: Address) -> Window | None:
-    return (
-        None if address.others else window_of(address.known, state.cells(address.buffer), state.mask.bounds)
-    )
+def _window(state: State, address: Address) -> StridedSlice | None:
+    return None if address.others else slice_of(address.known, state.cells(address.buffer), state.mask.bounds)
 
 
-def _span(state: State, address: Known, cells: int) -> range | None:
+def _span(state: State, address: StaticIndex, cells: int) -> range | None:
     """The addresses of the active lanes, if no inactive lane has one among them. Then no mask is needed."""
     low, high = max(address.low, 0), min(address.high, cells - 1)
     if not any(axis.is_serial for axis in address.axes):
@@ -130,7 +128,7 @@ def _span(state: State, address: Known, cells: int) -> range | None:
     )
 
 
-def _is_wasteful(state: State, window: Window) -> bool:
+def _is_wasteful(state: State, window: StridedSlice) -> bool:
     """A box that stays in one place is written back with all that lies between its rows."""
     is_in_place = len(window.shape) == 1 or any(start.terms for start in window.starts)
     return (
@@ -167,7 +165,7 @@ def _scattered(state: State, address: Address, run: Axis | None = None) -> Scatt
     total: Value = state.array(address.known - along(run) if run else address.known, I32)
     for index, stride in address.others:
         cast = ir.Cast(state.at, ir.Var(I32), ir.Var(index.dtype), Rounding.RINT, Overflow.WRAP)
-        term = state.apply("mul", I32, state.convert(cast, index), Known(stride))
+        term = state.apply("mul", I32, state.convert(cast, index), StaticIndex(stride))
         total = state.apply("add", I32, total, term)
     return Scattered(state.array(total, I32), run)
 
@@ -186,6 +184,6 @@ def picked(state: State, value: Array, axis: Axis, index: int) -> Array:
     """The value at one index of an axis."""
     if axis not in value.axes:
         return value
-    result = Array(value.dtype, tuple(own for own in value.axes if own != axis), value.is_stored)
+    result = Array(value.dtype, tuple(own for own in value.axes if own != axis))
     state.body.append(nodes.Pick(result, value, axis, index))
     return result

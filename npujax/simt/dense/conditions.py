@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from npujax.ops.dtypes import DType
-from npujax.simt.dense.known import Axes, Known, is_at_most_zero, union
+from npujax.simt.dense.indices import Axes, StaticIndex, is_at_most_zero, union
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,14 +14,13 @@ class Array:
 
     dtype: DType
     axes: Axes = ()
-    is_stored: bool = False  # it has every bit that memory had, and is yet to be admitted
 
 
 @dataclass(frozen=True, eq=False)
 class Condition:
     """True where each of `bounds` is at most 0, and each of `flags` is set."""
 
-    bounds: tuple[Known, ...] = ()
+    bounds: tuple[StaticIndex, ...] = ()
     flags: tuple[Array, ...] = ()
 
     @property
@@ -55,4 +54,4 @@ class Condition:
         return self if more.is_always else Condition(self.bounds + more.bounds, self.flags + more.flags)
 
 
-ALWAYS, NEVER = Condition(), Condition((Known(1),))
+ALWAYS, NEVER = Condition(), Condition((StaticIndex(1),))

@@ -1,4 +1,4 @@
-"""The arrays, the memory and the alarms of a plan while it is traced."""
+"""The arrays and the memory of a dense program while it is traced."""
 
 from __future__ import annotations
 
@@ -14,91 +14,95 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax.ops.dtypes import DType
+from npujax.kernel.analysis.buffers import Buffer
+from npujax.ops.arrays import Encoded
+from npujax.ops.evaluate import Evaluator
+from npujax.simt.common.buffers import Memory
+from npujax.simt.common.fences import ReadOrder, materialised
+from npujax.simt.common.memory import MANY_LANES, any_of
+from npujax.simt.common.run import Run
 from npujax.simt.dense.conditions import Array
-from npujax.simt.dense.known import Axes, Axis, Known, aligned, union
-from npujax.simt.dense.planner import Plan
-from npujax.simt.grid.buffers import Memory
-from npujax.simt.grid.fences import Reads, fenced
-from npujax.simt.grid.lanes import Run
-from npujax.simt.grid.memory import MANY_LANES, any_of
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex, aligned
+from npujax.simt.dense.partial_evaluator import DenseProgram
 
 
 @dataclass
 class Frame:
+    """This engine does not locate faults, so a failed check is one more flag in `math.needs_exact`."""
+
     run: Run
-    plan: Plan
+    program: DenseProgram
+    math: Evaluator
     memory: Memory
-    arrays: dict[Array, jax.Array]
-    settled: set[Array] = field(default_factory=set)
+    arrays: dict[Array, Encoded]
+    materialised: set[Array] = field(default_factory=set)
     indices: dict[Axis, jax.Array] = field(default_factory=dict)  # of the serial axes
-    pieces: dict[Axis, tuple[jax.Array, int]] = field(default_factory=dict)  # start and size, if not whole
-    reads: Reads = field(default_factory=Reads)
-    alarms: list[jax.Array] = field(default_factory=list)  # a fault or, on the fast path, a doubt
+    chunks: dict[Axis, tuple[jax.Array, int]] = field(default_factory=dict)  # start and size, if not whole
+    reads: ReadOrder = field(default_factory=ReadOrder)
+    # The outputs that hold computed floats, and are searched for NaN at the end. All frames share this set.
+    unchecked: set[Buffer] = field(default_factory=set)
 
     def nested(self) -> Frame:
+        """Return a frame for the body of a loop."""
         return dataclasses.replace(
-            self, memory=dict(self.memory), arrays=dict(self.arrays), settled=set(self.settled), alarms=[]
+            self,
+            math=self.math.nested(),
+            memory=dict(self.memory),
+            arrays=dict(self.arrays),
+            materialised=set(self.materialised),
         )
 
     def shape(self, axes: Axes) -> tuple[int, ...]:
-        return tuple(self.pieces[axis][1] if axis in self.pieces else axis.size for axis in axes)
+        return tuple(self.chunks[axis][1] if axis in self.chunks else axis.size for axis in axes)
 
-    def stored(self, array: Array, axes: Axes) -> jax.Array:
-        """For moving only, ready to broadcast against `axes`."""
-        held = self.arrays[array]
+    def get(self, array: Array, axes: Axes) -> Encoded:
+        """Return an array's part in the current chunk, ready to broadcast against `axes`."""
+        value = self.arrays[array]
+        part = value.array
         for number, axis in enumerate(array.axes):
-            if axis in self.pieces and held.shape[number] > self.pieces[axis][1]:
-                held = lax.dynamic_slice_in_dim(
-                    held, *self.pieces[axis], number, allow_negative_indices=False
-                )
-        return aligned(held, array.axes, axes)
+            if axis in self.chunks and part.shape[number] > self.chunks[axis][1]:
+                start, size = self.chunks[axis]
+                part = lax.dynamic_slice_in_dim(part, start, size, number, allow_negative_indices=False)
+        return value.moved(aligned(part, array.axes, axes))
 
-    def get(self, array: Array, axes: Axes) -> jax.Array:
-        """To compute with."""
-        stored = self.stored(array, axes)
-        return self.run.numerics.admit(stored, array.dtype) if array.is_stored else stored
+    def get_full(self, array: Array, axes: Axes) -> Encoded:
+        value = self.get(array, axes)
+        return value.moved(self.full(value.array, axes))
 
-    def full(self, held: jax.Array, axes: Axes) -> jax.Array:
-        return jnp.broadcast_to(held, self.shape(axes))
+    def full(self, array: jax.Array, axes: Axes) -> jax.Array:
+        return jnp.broadcast_to(array, self.shape(axes))
 
     def mask(self, mask: Array | None, axes: Axes) -> jax.Array:
-        return jnp.ones([1] * len(axes), bool) if mask is None else self.stored(mask, axes)
+        return jnp.ones([1] * len(axes), bool) if mask is None else self.get(mask, axes).array
 
-    def counts(self, mask: Array | None, axes: Axes) -> jax.Array:
-        """Where a value over `axes` matters: any lane that shares it is active."""
-        wider = union(axes, mask.axes if mask else ())
-        return self.mask(mask, wider).any(tuple(n for n, axis in enumerate(wider) if axis not in axes))
+    def any_active(self, mask: Array | None, axes: Axes) -> jax.Array:
+        """Return where a value over `axes` matters: where any lane that shares it is active."""
+        wider = tuple(sorted({*axes, *(mask.axes if mask else ())}))
+        shared = tuple(number for number, axis in enumerate(wider) if axis not in axes)
+        return self.mask(mask, wider).any(shared)
 
-    def define(self, array: Array, held: jax.Array) -> None:
-        self.arrays[array] = self.full(held, array.axes)
+    def define(self, array: Array, value: Encoded) -> None:
+        self.arrays[array] = value.moved(self.full(value.array, array.axes))
 
-    def settle(self, array: Array) -> None:
-        """Have it computed once, in its own shape."""
-        if array not in self.settled:
-            self.settled.add(array)
-            self.arrays[array] = apart(self.arrays[array])
+    def materialise(self, array: Array) -> None:
+        """Have an array computed once, in its own shape."""
+        if array not in self.materialised:
+            self.materialised.add(array)
+            self.arrays[array] = jax.tree.map(unfused, self.arrays[array])
 
-    def settle_shape(self, array: Array) -> None:
-        if array in self.plan.shaped:
-            self.settle(array)
-
-    def doubt(self, held: jax.Array, dtype: DType, where: jax.Array) -> None:
-        doubts = self.run.numerics.doubts(held, dtype)
-        if doubts is not None:
-            self.alarms.append(doubts & where)
-
-    def is_alarmed(self) -> jax.Array:
-        """Reduce the alarms so far, once for each of their shapes."""
+    def needs_exact_or_fault(self) -> jax.Array:
+        """Reduce the flags so far to one, with one pass for each of their shapes."""
         by_shape: dict[tuple[int, ...], list[jax.Array]] = {}
-        for flags in self.alarms:
-            by_shape.setdefault(tuple(size for size in flags.shape if size != 1), []).append(flags.squeeze())
-        found = [any_of(apart(any_among(group)).ravel()) for group in by_shape.values()]
-        self.alarms = [any_among([jnp.bool_(False), *found])]
-        return self.alarms[0]
+        for flags in self.math.take_flags():
+            squeezed = flags.squeeze()
+            by_shape.setdefault(squeezed.shape, []).append(squeezed)
+        found = [any_of(unfused(any_among(group)).ravel()) for group in by_shape.values()]
+        total = any_among([jnp.bool_(False), *found])
+        self.math.needs_exact.append(total)
+        return total
 
-    def known(self, value: Known) -> jax.Array:
-        """Over its axes that are not serial."""
+    def index(self, value: StaticIndex) -> jax.Array:
+        """Return a static index as an array over those of its axes that are not serial."""
         dtype = np.int32 if value.magnitude < 2**30 else np.int64
         axes = tuple(axis for axis in value.axes if not axis.is_serial)
         total = jnp.full([1] * len(axes), value.base, dtype)
@@ -108,26 +112,28 @@ class Frame:
         return total
 
     def _entries(self, axes: Axes, table: Any) -> jax.Array:
-        if len(axes) == 1 and (table == np.arange(table.size) * int(table[1])).all():
+        """Return the part of a table that the current step and chunk use."""
+        is_linear = len(axes) == 1 and (table == np.arange(table.size) * int(table[1])).all()
+        if is_linear:
             return self._positions(axes[0]).astype(table.dtype) * table[1]
         entries = lax.optimization_barrier(jnp.asarray(table))  # or XLA would fold all that follows, slowly
         for number, axis in reversed(list(enumerate(axes))):
             if axis.is_serial:
                 entries = lax.dynamic_index_in_dim(entries, self.indices[axis], number, keepdims=False)
-            elif axis in self.pieces:
-                entries = lax.dynamic_slice_in_dim(entries, *self.pieces[axis], number)
+            elif axis in self.chunks:
+                entries = lax.dynamic_slice_in_dim(entries, *self.chunks[axis], number)
         return entries
 
     def _positions(self, axis: Axis) -> jax.Array:
         if axis.is_serial:
             return self.indices[axis]
-        start, size = self.pieces.get(axis, (0, axis.size))
+        start, size = self.chunks.get(axis, (0, axis.size))
         return lax.iota(np.int32, size) + start
 
 
-def apart(x: jax.Array) -> jax.Array:
-    """`fenced`, if fusing would be slow."""
-    return x if x.size < MANY_LANES or x.ndim < 2 else fenced(x)
+def unfused(x: jax.Array) -> jax.Array:
+    """Stop XLA from fusing a large array of two or more axes into its users."""
+    return x if x.size < MANY_LANES or x.ndim < 2 else materialised(x)
 
 
 def any_among(flags: Sequence[jax.Array]) -> jax.Array:

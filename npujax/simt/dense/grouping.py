@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from npujax.simt.dense import nodes
-from npujax.simt.dense.known import Axes, points, shape_of
+from npujax.simt.dense.indices import Axes, points, shape_of
 
 # Lanes that go through such a loop together on a CPU. Each may stream its own memory, so more miss the cache.
 # XLA shares every gather from a large tensor among its threads, so fewer spend their time on the hand-over.

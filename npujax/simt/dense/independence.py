@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from npujax.simt.dense import nodes
-from npujax.simt.dense.known import Axis
-from npujax.simt.dense.windows import separates
+from npujax.simt.dense.indices import Axis
+from npujax.simt.dense.slices import separates
 
 _COMMUTATIVE = frozenset({"add", "sub", "max", "min", "and", "or", "xor"})  # on integers
 
 
 def is_independent(body: nodes.Body, axis: Axis) -> bool:
+    if any(isinstance(node, nodes.OnGrid) for node in nodes.walk(body)):
+        return False
     touches = [node for node in nodes.walk(body) if isinstance(node, nodes.Touch)]
     for buffer in nodes.written(body):
         own = [touch for touch in touches if touch.buffer is buffer]

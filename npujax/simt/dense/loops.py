@@ -11,7 +11,7 @@ from npujax.ops.dtypes import BOOL
 from npujax.simt.dense import grouping, induction, nodes
 from npujax.simt.dense.conditions import ALWAYS, Array, Condition
 from npujax.simt.dense.independence import is_independent
-from npujax.simt.dense.known import Axes, Axis, Known, along, highest, points
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex, along, highest, points, union
 from npujax.simt.dense.nodes import Scattered
 from npujax.simt.dense.state import INNER, OUTER, SERIAL, State, Unsuitable
 from npujax.simt.dense.values import Value, of_array
@@ -26,35 +26,39 @@ class _Counted:
     """A loop whose bounds are known. Every lane makes `least` iterations, and none more than `most`."""
 
     loop: ir.For
-    start: Known
-    stop: Known
+    start: StaticIndex
+    stop: StaticIndex
     step: int
     least: int
     most: int
     carried: list[ir.Var]  # but for those with a history
     histories: dict[ir.Var, induction.History]
 
-    def reaches(self, count: Known) -> Condition:
+    def reaches(self, count: StaticIndex) -> Condition:
         return ALWAYS & Condition((self.start + count * self.step - self.stop + 1,))
 
 
 def for_loop(state: State, loop: ir.For) -> None:
     if ir.escapes(loop.body):
-        raise Unsuitable
-    assigned = dict.fromkeys(s.result for s in ir.walk(loop.body) if isinstance(s, ir.Assign))
-    carried = [variable for variable in assigned if variable in state.variables]
+        raise Unsuitable(loop.at, "a `break` or `return` leaves this loop early")
+    carried = [variable for variable in ir.assigned_in(loop.body) if variable in state.variables]
     for buffer in written_by(loop.body, state.analysis.layout):
         state.registers.pop(buffer, None)
     start, stop, step = map(state.get, (loop.start, loop.stop, loop.step))
-    if not (isinstance(start, Known) and isinstance(stop, Known) and isinstance(step, Known)) or step.terms:
+    if (
+        not (
+            isinstance(start, StaticIndex) and isinstance(stop, StaticIndex) and isinstance(step, StaticIndex)
+        )
+        or step.terms
+    ):
         _until_done(state, loop, carried)
         return
     if step.base < 1:
-        raise Unsuitable
+        raise Unsuitable(loop.at, "the step of this loop is not positive")
     most = max(0, -(-highest(stop - start, state.mask.bounds) // step.base))
     least = min(most, max(0, -(highest(start - stop, state.mask.bounds) // step.base)))
-    if most > min(MAX_TRIPS, state.setting.max_trips):
-        raise Unsuitable
+    if most > min(MAX_TRIPS, state.config.max_trips):
+        raise Unsuitable(loop.at, f"this loop has {most:,} iterations")
     histories = {}
     if most > 1 and most - least <= MAX_RAGGED_TRIPS:
         histories = induction.histories(state, loop, carried, start, step.base, most)
@@ -64,7 +68,9 @@ def for_loop(state: State, loop: ir.For) -> None:
     for variable, history in histories.items():
         final: Value = history[least]
         for count in range(least, most):
-            final = state.select(counted.reaches(Known(count)), variable.dtype, history[count + 1], final)
+            final = state.select(
+                counted.reaches(StaticIndex(count)), variable.dtype, history[count + 1], final
+            )
         state.assign(variable, final)
 
 
@@ -98,27 +104,30 @@ def _width(state: State, body: nodes.Body, axis: Axis) -> int:
     everything = list(nodes.walk(body))
     widest = max(map(nodes.lanes_of, everything), default=1)
     room = max([SMALL, *(state.cells(buffer) for buffer in state.analysis.layout.values())]) * 2
-    if state.setting.step and axis.place < INNER and any(map(_keeps_temporaries, everything)):
-        room = state.setting.step
+    if state.config.step and axis.place < INNER and any(map(_keeps_temporaries, everything)):
+        room = state.config.step
     width = axis.size if widest <= room else max(1, room * axis.size // widest)
-    return min(width, grouping.fitting_width(body, axis.size)) if state.setting.step else width
+    return min(width, grouping.fitting_width(body, axis.size)) if state.config.step else width
 
 
 def _keeps_temporaries(node: nodes.Node) -> bool:
     """All other nodes fuse into one pass over memory, which smaller steps would only slow down."""
     is_scatter = isinstance(node, nodes.Write | nodes.Update) and isinstance(node.place, Scattered)
-    return is_scatter or isinstance(node, nodes.Steps | nodes.Borrowed)
+    return is_scatter or isinstance(node, nodes.Steps | nodes.Call | nodes.InWarp)
 
 
 def _segment(state: State, counted: _Counted, first: int, steps: int, width: int) -> None:
     """The iterations from `first`, in `steps` of `width` each."""
     wide = (_wide_axis(state, counted, width),) if width > 1 else ()
     serial = (Axis(SERIAL + state.depth, steps, is_serial=True),) if steps > 1 else ()
-    variables = {variable: Array(variable.dtype, state.lanes) for variable in counted.carried}
+    variables = _carried_arrays(state, counted.carried)
     values = {v: of_array(array) if serial else state.get(v) for v, array in variables.items()}
     inner = _iteration(state, counted, first, (*serial, *wide), values)
     if wide and not is_independent(tuple(inner.body), *wide):
-        raise Unsuitable  # the inner loops came out otherwise than they did for all iterations at once
+        # The inner loops came out otherwise than they did for all iterations at once.
+        raise Unsuitable(
+            counted.loop.at, "the iterations of this loop cannot be proved independent in groups"
+        )
     if not serial:
         state.body += inner.body
         entered, state.mask = state.mask, inner.mask
@@ -133,7 +142,7 @@ def _segment(state: State, counted: _Counted, first: int, steps: int, width: int
 
 
 def _iteration(state: State, counted: _Counted, first: int, axes: Axes, values: dict[ir.Var, Value]) -> State:
-    count = Known(0)
+    count = StaticIndex(0)
     for axis in axes:
         count = count * axis.size + along(axis)
     inner = _entered(state, counted.reaches(count + first), any(axis.is_serial for axis in axes))
@@ -156,8 +165,12 @@ def _entered(state: State, condition: Condition, is_repeated: bool) -> State:
 
 def _plan_body(inner: State, loop: ir.For) -> None:
     entered = inner.mask
-    inner.plan(inner, loop.body)
+    inner.evaluate(inner, loop.body)
     inner.mask = entered
+
+
+def _carried_arrays(state: State, carried: list[ir.Var]) -> dict[ir.Var, Array]:
+    return {each: Array(each.dtype, union(state.lanes, state.axes_of(each.shape))) for each in carried}
 
 
 def _carries(state: State, inner: State, variables: dict[ir.Var, Array]) -> tuple[nodes.Carry, ...]:
@@ -171,7 +184,7 @@ def _carries(state: State, inner: State, variables: dict[ir.Var, Array]) -> tupl
 def _until_done(state: State, loop: ir.For, carried: list[ir.Var]) -> None:
     bounds = tuple(map(state.operand, (loop.start, loop.stop, loop.step)))
     position, is_inside = Array(loop.result.dtype, state.lanes), Array(BOOL, state.lanes)
-    variables = {variable: Array(variable.dtype, state.lanes) for variable in carried}
+    variables = _carried_arrays(state, carried)
     inner = _entered(state, Condition(flags=(is_inside,)), is_repeated=True)
     for variable, array in {loop.result: position, **variables}.items():
         inner.define(variable, of_array(array))

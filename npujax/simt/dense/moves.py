@@ -10,87 +10,109 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax.ops.dtypes import F32
+from npujax.kernel.analysis.buffers import Buffer
+from npujax.ops.arrays import Encoded
+from npujax.ops.indexing import take
+from npujax.simt.common.memory import NOWHERE, Access
+from npujax.simt.common.updates import is_native_sum, updated
 from npujax.simt.dense import nodes
-from npujax.simt.dense.frame import Frame, apart
-from npujax.simt.dense.known import Axes, points, shape_of, union
+from npujax.simt.dense.frame import Frame, unfused
+from npujax.simt.dense.indices import Axes, points, shape_of, union
 from npujax.simt.dense.nodes import Scattered
-from npujax.simt.dense.windows import Window
-from npujax.simt.grid.memory import NOWHERE, Access, take
-from npujax.simt.grid.updates import is_native_sum, summand, updated
+from npujax.simt.dense.slices import StridedSlice
 
 _RUNS = lax.GatherDimensionNumbers((1,), (), (0,))
 
 
 def read(frame: Frame, node: nodes.Read) -> None:
-    cells, place = frame.memory[node.buffer], node.place
-    if isinstance(place, Window):
-        frame.define(node.result, _to_lanes(place, frame.reads.taken(node.buffer, _box(frame, place, cells))))
-        return
+    frame.define(node.result, frame.math.from_memory(_fetched(frame, node), node.result.dtype))
+
+
+def _fetched(frame: Frame, node: nodes.Read) -> jax.Array:
+    cells = frame.memory[node.buffer]
+    place = node.place
+    if isinstance(place, StridedSlice):
+        return _to_lanes(place, frame.reads.after_read(node.buffer, _box(frame, place, cells)))
     axes = tuple(axis for axis in node.result.axes if axis != place.run)
-    addresses = frame.full(frame.stored(place.addresses, axes), axes)
+    addresses = frame.get_full(place.addresses, axes).array
     if place.run is None:
-        frame.define(node.result, frame.reads.taken(node.buffer, take(cells, addresses)))
-    else:
-        runs = lax.gather(cells, addresses.reshape(-1, 1), _RUNS, (place.run.size,), mode="clip")
-        frame.define(node.result, frame.reads.taken(node.buffer, runs).reshape(*addresses.shape, -1))
+        return frame.reads.after_read(node.buffer, take(cells, addresses))
+    runs = lax.gather(cells, addresses.reshape(-1, 1), _RUNS, (place.run.size,), mode="clip")
+    return frame.reads.after_read(node.buffer, runs).reshape(*addresses.shape, -1)
 
 
 def write(frame: Frame, node: nodes.Write) -> None:
-    cells, place, axes = frame.memory[node.buffer], node.place, union(node.order)
-    frame.settle_shape(node.value)
-    value, mask = frame.stored(node.value, axes), frame.mask(node.mask, axes)
+    buffer = node.buffer
+    cells = frame.memory[buffer]
+    place = node.place
+    axes = union(node.order)
+    if node.value in frame.program.shaped:
+        frame.materialise(node.value)
+    mask = frame.mask(node.mask, axes)
+    bits = _bits_to_store(frame, buffer, frame.get(node.value, axes), mask)
     if isinstance(place, Scattered):
-        addresses = jnp.where(mask, frame.stored(place.addresses, axes), NOWHERE)
-        addresses = frame.reads.after(node.buffer, addresses)
-        cells = _access(frame, node).write(
-            cells, *(_in_order(frame, node.order, x) for x in (addresses, value))
+        addresses = jnp.where(mask, frame.get(place.addresses, axes).array, NOWHERE)
+        addresses = _in_order(frame, node.order, frame.reads.before_write(buffer, addresses))
+        frame.memory[buffer] = _access(frame, node).write(
+            cells, addresses, _in_order(frame, node.order, bits)
         )
-    else:
-        box = _from_lanes(place, frame.full(value, axes))
-        if not node.span:
-            chosen = _from_lanes(place, apart(frame.full(mask, axes)))
-            box = jnp.where(
-                chosen, box, frame.reads.taken(node.buffer, _box(frame, place, cells, padded=False))
-            )
-        box = frame.reads.after(node.buffer, box)
-        cells = _with_box(frame, place, cells, box, node.span or range(cells.size))
-    frame.memory[node.buffer] = cells
-    if not node.value.is_stored and node.buffer not in frame.plan.overwritten:
-        frame.doubt(value, node.value.dtype, mask)
+        return
+    box = _from_lanes(place, frame.full(bits, axes))
+    if not node.span:
+        is_written = _from_lanes(place, unfused(frame.full(mask, axes)))
+        old_box = frame.reads.after_read(buffer, _box(frame, place, cells, padded=False))
+        box = jnp.where(is_written, box, old_box)
+    box = frame.reads.before_write(buffer, box)
+    frame.memory[buffer] = _with_box(frame, place, cells, box, node.span or range(cells.size))
+
+
+def _bits_to_store(frame: Frame, buffer: Buffer, value: Encoded, mask: jax.Array) -> jax.Array:
+    """Return a value for memory. An output that is only overwritten is searched for NaN once, at the end."""
+    if buffer not in frame.program.overwritten:
+        return frame.math.to_memory(value, mask)
+    if value.dtype.is_float and not value.is_raw:
+        frame.unchecked.add(buffer)
+    return value.array
 
 
 def update(frame: Frame, node: nodes.Update) -> None:
     assert isinstance(node.place, Scattered)
-    access, axes, numerics = _access(frame, node), union(node.order), frame.run.numerics
-    cells, mask, is_used = frame.memory[node.buffer], frame.mask(node.mask, axes), node.result is not None
-    addresses = jnp.where(mask, frame.stored(node.place.addresses, axes), NOWHERE)
-    if is_native_sum(numerics, access, node.op, is_used):
-        frame.doubt(summand(numerics, frame.stored(node.inputs[0], axes)), F32, mask)
-        if node.buffer not in frame.plan.summed:
-            frame.doubt(
-                numerics.admit(frame.reads.taken(node.buffer, take(cells, addresses)), F32), F32, mask
-            )
+    math = frame.math
+    buffer = node.buffer
+    cells = frame.memory[buffer]
+    access = _access(frame, node)
+    axes = union(node.order)
+    mask = frame.mask(node.mask, axes)
+    is_used = node.result is not None
+    addresses = jnp.where(mask, frame.get(node.place.addresses, axes).array, NOWHERE)
+    operands = [frame.get(operand, axes) for operand in node.inputs]
+    if is_native_sum(math.numerics, access, node.op, is_used):
+        (terms,) = operands
+        math.require_ordinary(terms, mask)
+        if buffer not in frame.program.summed:
+            old_cells = frame.reads.after_read(buffer, take(cells, addresses))
+            math.require_ordinary(math.from_memory(old_cells, buffer.cell), mask)
+        values = [terms.array]
     else:
-        for operand in (operand for operand in node.inputs if not operand.is_stored):
-            frame.doubt(frame.get(operand, axes), operand.dtype, mask)
-    operands = [_in_order(frame, node.order, frame.stored(operand, axes)) for operand in node.inputs]
-    addresses = _in_order(frame, node.order, frame.reads.after(node.buffer, addresses))
-    frame.memory[node.buffer], old = updated(numerics, access, node.op, cells, addresses, operands, is_used)
+        values = [math.to_memory(operand, mask) for operand in operands]
+    values = [_in_order(frame, node.order, value) for value in values]
+    addresses = _in_order(frame, node.order, frame.reads.before_write(buffer, addresses))
+    frame.memory[buffer], old = updated(math.numerics, access, node.op, cells, addresses, values, is_used)
     if node.result:
-        frame.define(node.result, _transposed(old.reshape(shape_of(node.order)), node.order, axes))
+        old = _transposed(old.reshape(shape_of(node.order)), node.order, axes)
+        frame.define(node.result, math.from_memory(old, buffer.cell))
 
 
 def _access(frame: Frame, node: nodes.Touch) -> Access:
-    return Access(frame.run.stored, node.buffer, node.buffer.cell, node.statement.at)
+    return Access(frame.run.numerics.for_memory, node.buffer, node.buffer.cell, node.statement.at)
 
 
 def _transposed(array: jax.Array, axes: Axes, wanted: Axes) -> jax.Array:
     return array.transpose([axes.index(axis) for axis in wanted])
 
 
-def _in_order(frame: Frame, order: Axes, held: jax.Array) -> jax.Array:
-    return _transposed(frame.full(held, union(order)), union(order), order).ravel()
+def _in_order(frame: Frame, order: Axes, array: jax.Array) -> jax.Array:
+    return _transposed(frame.full(array, union(order)), union(order), order).ravel()
 
 
 def resized(array: jax.Array, shape: Sequence[int], before: int = 0) -> jax.Array:
@@ -103,22 +125,22 @@ def resized(array: jax.Array, shape: Sequence[int], before: int = 0) -> jax.Arra
     return lax.pad(array[kept], jnp.zeros((), array.dtype), padding) if np.any(padding) else array[kept]
 
 
-def _shaped(window: Window, cells: jax.Array) -> jax.Array:
+def _shaped(window: StridedSlice, cells: jax.Array) -> jax.Array:
     return resized(cells, [math.prod(window.shape)], -window.first).reshape(window.shape)
 
 
-def _box(frame: Frame, window: Window, cells: jax.Array, padded: bool = True) -> jax.Array:
+def _box(frame: Frame, window: StridedSlice, cells: jax.Array, padded: bool = True) -> jax.Array:
     shaped, sizes = _shaped(window, cells), tuple(map(min, window.sizes, window.shape))
     if any(start.terms for start in window.starts):
-        starts = [frame.known(start).astype(np.int32) for start in window.starts]
+        starts = [frame.index(start).astype(np.int32) for start in window.starts]
         return lax.dynamic_slice(shaped, starts, sizes, allow_negative_indices=False)
     box = shaped[tuple(slice(at.base, at.base + size) for at, size in zip(window.starts, sizes, strict=True))]
     return resized(box, window.sizes) if padded else box
 
 
-def _with_box(frame: Frame, window: Window, cells: jax.Array, box: jax.Array, span: range) -> jax.Array:
+def _with_box(frame: Frame, window: StridedSlice, cells: jax.Array, box: jax.Array, span: range) -> jax.Array:
     """Cells outside `span` stay as they are."""
-    first, starts = window.first, [frame.known(start).astype(np.int32) for start in window.starts]
+    first, starts = window.first, [frame.index(start).astype(np.int32) for start in window.starts]
     if len(window.shape) == 1 and not window.starts[0].terms:
         first += window.starts[0].base
     elif box.shape != window.shape:
@@ -131,11 +153,11 @@ def _with_box(frame: Frame, window: Window, cells: jax.Array, box: jax.Array, sp
     return lax.dynamic_update_slice(cells, box.ravel()[start - first : stop - first], (np.int32(start),))
 
 
-def _by_stride(window: Window) -> list[int]:
+def _by_stride(window: StridedSlice) -> list[int]:
     return sorted(range(len(window.digits)), key=lambda number: -window.digits[number].stride)
 
 
-def _to_lanes(window: Window, box: jax.Array) -> jax.Array:
+def _to_lanes(window: StridedSlice, box: jax.Array) -> jax.Array:
     digits, order = window.digits, _by_stride(window)
     array = box.reshape([digits[n].size if digits[n].stride else 1 for n in order]).transpose(
         np.argsort(order)
@@ -147,7 +169,7 @@ def _to_lanes(window: Window, box: jax.Array) -> jax.Array:
     return _transposed(array.reshape(shape_of(axes)), axes, union(axes))
 
 
-def _from_lanes(window: Window, array: jax.Array) -> jax.Array:
+def _from_lanes(window: StridedSlice, array: jax.Array) -> jax.Array:
     """The box, less what overhangs the window's shape. A cell that belongs to no lane is zero."""
     axes = tuple(axis for term in window.terms for axis in term.axes)
     array = _transposed(array, union(axes), axes).reshape([points(term.axes) for term in window.terms])

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import Buffer
+from npujax.simt.declined import Declined
 from npujax.simt.dense.conditions import Array, Condition
-from npujax.simt.dense.known import Axes, Axis, Known, points
-from npujax.simt.dense.windows import Window
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex, points
+from npujax.simt.dense.slices import StridedSlice
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ Body = tuple[Node, ...]
 @dataclass(frozen=True, eq=False)
 class Constant(Node):
     result: Array
-    value: Known | ir.Const
+    value: StaticIndex | ir.Const
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +83,8 @@ class Touch(Node):
 
     statement: ir.Statement
     buffer: Buffer
-    address: Known | None  # None if it depends on data
-    place: Window | Scattered
+    address: StaticIndex | None  # None if it depends on data
+    place: StridedSlice | Scattered
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,15 +111,39 @@ class Update(Touch):
 
 
 @dataclass(frozen=True, eq=False)
-class Borrowed(Node):
-    """A warp function or a tile rule, which runs as it does in the grid."""
+class Call(Node):
+    """An array op, whose rule runs once for each of `lanes`."""
 
-    statement: ir.Statement
+    statement: ir.Call
     lanes: Axes
-    inputs: dict[ir.Var | ir.Region, Array]
-    valid: dict[ir.Var | ir.Region, Array | None]  # the mask of each tile among them
+    inputs: tuple[Array | int, ...]  # an integer is a static size
     mask: Array | None
     results: tuple[Array, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class InWarp(Node):
+    """A vote, a shuffle or a warp reduction."""
+
+    statement: ir.WarpFunction
+    lanes: Axes  # with `threads` among them
+    threads: Axis
+    inputs: tuple[Array, ...]
+    mask: Array | None
+    result: Array
+
+
+@dataclass(frozen=True, eq=False)
+class OnGrid(Node):
+    """A launch that is left to the grid engine."""
+
+    launch: ir.Launch
+    declined: Declined
+    blocks: Axis
+    inputs: dict[ir.Var, Array]
+    mask: Array | None
+    touched: tuple[Buffer, ...]
+    written: tuple[Buffer, ...]
 
 
 class Carry(NamedTuple):
@@ -162,18 +187,36 @@ def walk(body: Body) -> Iterator[Node]:
 
 
 def written(body: Body) -> list[Buffer]:
-    return list(dict.fromkeys(node.buffer for node in walk(body) if isinstance(node, Write | Update)))
+    buffers: list[Buffer] = []
+    for node in walk(body):
+        if isinstance(node, Write | Update):
+            buffers.append(node.buffer)
+        elif isinstance(node, OnGrid):
+            buffers += node.written
+    return list(dict.fromkeys(buffers))
+
+
+def touched_on_grid(body: Body) -> set[Buffer]:
+    """Return the buffers with accesses that no `Touch` describes."""
+    return {buffer for node in walk(body) if isinstance(node, OnGrid) for buffer in node.touched}
 
 
 def lanes_of(node: Node) -> int:
-    if isinstance(node, Write | Update):
-        return points(node.order)
-    if isinstance(node, Repeat):
-        return points(node.lanes)
-    if isinstance(node, Steps):
-        return max((points(carry.variable.axes) for carry in node.carries), default=1)
-    arrays = getattr(node, "results", ()) or [getattr(node, "result", None)]
-    return max((points(array.axes) for array in arrays if array), default=1)
+    """Return the number of elements in the largest array that a node makes."""
+    if isinstance(node, (*PURE, InWarp)):
+        return points(node.result.axes)
+    match node:
+        case Write() | Update():
+            return points(node.order)
+        case Repeat():
+            return points(node.lanes)
+        case Steps():
+            return max((points(carry.variable.axes) for carry in node.carries), default=1)
+        case Call():
+            return max(points(result.axes) for result in node.results)
+        case Check() | OnGrid():
+            return 1
+    raise TypeError(f"no size for a {type(node).__name__}")
 
 
 def work(body: Body) -> int:

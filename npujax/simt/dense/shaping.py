@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from npujax.simt.dense import nodes
 from npujax.simt.dense.conditions import Array
-from npujax.simt.dense.windows import Window
+from npujax.simt.dense.slices import StridedSlice
 
 
 def shaped(body: nodes.Body) -> frozenset[Array]:
@@ -21,7 +21,7 @@ def shaped(body: nodes.Body) -> frozenset[Array]:
 
 def _minds_shape(node: nodes.Node, found: set[Array]) -> bool:
     match node:
-        case nodes.Read(place=Window() as window):
+        case nodes.Read(place=StridedSlice() as window):
             return not window.is_straight
         case nodes.Read(place=nodes.Scattered(addresses)):
             return addresses in found

@@ -8,19 +8,35 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from npujax.diagnostics import Location
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.buffers import Buffer
+from npujax.simt.declined import Declined
 from npujax.simt.dense.conditions import Array, Condition
-from npujax.simt.dense.known import Axes, Axis, Known, union
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex, union
 from npujax.simt.dense.values import Value, Values, of_array
 
 # The places of axes. A loop adds its depth to `SERIAL`, and to `OUTER` or `INNER`.
 SERIAL, OUTER, BLOCK, THREAD, INNER, ROW, COLUMN = -2000, -1000, 0, 1, 1000, 2000, 2001
 
 
+def is_element(axis: Axis) -> bool:
+    """Whether an axis runs over the elements of an array variable, and not over lanes or iterations."""
+    return axis.place > (INNER + ROW) // 2
+
+
+def element_axes(shape: ir.Shape) -> Axes:
+    """Return the axes of an array's elements. They end at `COLUMN`, so that shapes broadcast as in NumPy."""
+    first = COLUMN + 1 - len(shape)
+    return tuple(Axis(first + number, size) for number, size in enumerate(shape))
+
+
 class Unsuitable(Exception):
-    """The kernel is left to the grid, which runs any."""
+    """A statement that this engine cannot run. Its launch, or else the kernel, is left to the grid."""
+
+    def __init__(self, at: Location, reason: str) -> None:
+        self.declined = Declined(reason, at)
 
 
 class NeedsMemory(Exception):
@@ -31,11 +47,11 @@ class NeedsMemory(Exception):
 
 
 @dataclass(frozen=True)
-class Setting:
+class LaunchConfig:
     """What a plan depends on besides the kernel."""
 
     blocks: int
-    scalars: tuple[tuple[ir.Var, int], ...]  # arguments that are taken as constants
+    constants: tuple[tuple[ir.Var, int], ...]  # the specialisation constants, with their values
     max_trips: int  # of a `for` loop; any more are a fault
     step: int | None  # lanes whose temporaries stay in the cache; None where larger steps are better
 
@@ -48,19 +64,19 @@ class Binding(NamedTuple):
 class Register(NamedTuple):
     """A tile's contents, kept as a value in place of UB."""
 
-    start: Known  # the address of its first element
+    start: StaticIndex  # the address of its first element
     strides: tuple[int, ...]
     valid: tuple[Value, ...]
     mask: Condition  # the blocks that wrote it
     value: Array
-    end: Known  # no element lies beyond it
+    end: StaticIndex  # no element lies beyond it
 
 
 @dataclass(kw_only=True)
 class State(Values):
     analysis: Analysis
-    setting: Setting
-    plan: Callable[[State, ir.Body], None]
+    config: LaunchConfig
+    evaluate: Callable[[State, ir.Body], None]
     fuel: Iterator[int]  # an item for each statement that may yet be planned
     in_memory: frozenset[Buffer]  # the other buffers of UB live in `registers`
     grid: Axes
@@ -68,6 +84,8 @@ class State(Values):
     depth: int = 0  # of loops
     is_repeated: bool = False  # inside a loop that runs step by step
     is_dry: bool = False  # only integers are followed, and the nodes are thrown away
+    # Inside an instruction: so many rows and columns of its arrays can reach a result.
+    element_limits: tuple[int, ...] = ()
     variables: dict[ir.Var, Binding] = field(default_factory=dict)
     exits: dict[ir.Label, Condition] = field(default_factory=dict)
     registers: dict[Buffer, tuple[Register, ...]] = field(default_factory=dict)
@@ -96,6 +114,16 @@ class State(Values):
     def block(self) -> Axis:
         return self.grid[0]
 
+    def axes_of(self, shape: ir.Shape) -> Axes:
+        """Return the axes of an array variable's elements, cut to `element_limits`."""
+        limits = dict(zip((ROW, COLUMN), self.element_limits, strict=False))
+        return tuple(
+            Axis(place, min(size, limits.get(place, size))) for place, size, _ in element_axes(shape)
+        )
+
+    def has(self, value: ir.Value) -> bool:
+        return isinstance(value, ir.Const) or value in self.variables
+
     def get(self, value: ir.Value) -> Value:
         if isinstance(value, ir.Const):
             return self.constant(value)
@@ -103,7 +131,7 @@ class State(Values):
             return self.variables[value].value
         if self.is_dry:
             return of_array(Array(value.dtype))
-        raise Unsuitable
+        raise Unsuitable(self.at, "it reads a variable that no active lane has set")
 
     def condition(self, value: ir.Value) -> Condition:
         found = self.get(value)
@@ -125,6 +153,6 @@ class State(Values):
         )
 
     def cells(self, buffer: Buffer) -> int:
-        if buffer.per_block:
-            return self.setting.blocks * buffer.bytes // buffer.cell.itemsize
+        if buffer.is_on_chip:
+            return self.config.blocks * buffer.bytes // buffer.cell.itemsize
         return math.prod(buffer.allocations[0].shape)

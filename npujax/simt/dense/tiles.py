@@ -4,32 +4,38 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from npujax.kernel import ir
-from npujax.ops.dtypes import BOOL, I64, DType
+from npujax.ops.dtypes import BOOL, I64
 from npujax.simt.dense import accesses, nodes
 from npujax.simt.dense.accesses import Address
-from npujax.simt.dense.conditions import Array, Condition
-from npujax.simt.dense.known import Axes, Axis, Known, along, highest, is_at_most_zero, union
-from npujax.simt.dense.state import COLUMN, ROW, NeedsMemory, Register, State, Unsuitable
+from npujax.simt.dense.conditions import ALWAYS, Array, Condition
+from npujax.simt.dense.indices import (
+    Axes,
+    Axis,
+    StaticIndex,
+    along,
+    highest,
+    is_at_most_zero,
+    shape_of,
+    union,
+)
+from npujax.simt.dense.state import COLUMN, NeedsMemory, Register, State, Unsuitable, element_axes, is_element
+from npujax.simt.dense.values import of_array
 
-# These index into a tile, or write only some of its valid elements.
-_RULES_ON_MEMORY = frozenset({"gather", "matches", "merge_lists"})
-
-
-def axes_of(view: ir.View) -> Axes:
-    return Axis(ROW, view.shape[0]), Axis(COLUMN, view.shape[1])
+_ELEMENTWISE = ir.Pure | ir.Where | ir.ReadRegion | ir.WriteRegion | ir.Invalidate
 
 
 def _valid_axes(state: State, region: ir.Region) -> Axes:
-    """No larger than the valid shape is known to be."""
-    return tuple(
-        axis._replace(size=min(axis.size, max(highest(size, state.mask.bounds), 1)))
-        if isinstance(size, Known)
-        else axis
-        for axis, size in zip(axes_of(region.view), map(state.get, region.valid), strict=True)
-    )
+    """Return a region's rows and columns, cut to the most that can be valid."""
+    axes = state.axes_of(region.view.shape)
+    if any(map(is_element, state.mask.axes)):  # they must agree with the mask of a `Where`
+        return axes
+    cut = []
+    for axis, size in zip(axes, map(state.get, region.valid), strict=True):
+        most = max(highest(size, state.mask.bounds), 1) if isinstance(size, StaticIndex) else axis.size
+        cut.append(axis._replace(size=min(axis.size, most)))
+    return tuple(cut)
 
 
 def _resized(state: State, value: Array, axes: Axes) -> Array:
@@ -38,18 +44,25 @@ def _resized(state: State, value: Array, axes: Axes) -> Array:
     wanted = union(sizes.get(axis.place, axis) for axis in value.axes)
     if wanted == value.axes:
         return value
-    state.body.append(nodes.Resize(result := Array(value.dtype, wanted, value.is_stored), value))
+    state.body.append(nodes.Resize(result := Array(value.dtype, wanted), value))
     return result
+
+
+def _leading(state: State, axes: Axes, sizes: tuple[ir.Value, ...]) -> Condition:
+    """Return the condition for an element to be among the first `sizes` along its axes."""
+    condition = ALWAYS
+    for axis, size in zip(axes, sizes, strict=True):
+        holds = state.apply("lt", size.dtype, along(axis), state.get(size), result=BOOL)
+        assert isinstance(holds, Condition)
+        condition &= holds
+    return condition
 
 
 @contextlib.contextmanager
 def _inside(state: State, axes: Axes, sizes: tuple[ir.Value, ...]) -> Iterator[None]:
     """Leave only the valid elements active."""
     entered = state.mask
-    for axis, size in zip(axes, sizes, strict=True):
-        holds = state.apply("lt", size.dtype, along(axis), state.get(size), result=BOOL)
-        assert isinstance(holds, Condition)
-        state.mask &= holds
+    state.mask &= _leading(state, axes, sizes)
     yield
     state.mask = entered
 
@@ -74,23 +87,23 @@ def _read(state: State, statement: ir.Statement, region: ir.Region) -> Array:
     raise NeedsMemory(address.buffer)
 
 
-def _ends(address: Known, axes: Axes) -> tuple[Known, Known]:
+def _ends(address: StaticIndex, axes: Axes) -> tuple[StaticIndex, StaticIndex]:
     start = end = address
     for axis in axes:
         start, end = start.at(axis, 0), end.at(axis, axis.size - 1)
     return start, end
 
 
-def _holds(state: State, register: Register, region: ir.Region, start: Known, axes: Axes) -> bool:
+def _holds(state: State, register: Register, region: ir.Region, start: StaticIndex, axes: Axes) -> bool:
     """Whether that write set each element that is now read, at the same row and column."""
     strides = zip(axes, register.strides, region.view.strides, strict=True)
     if not register.start.equals(start) or any(axis.size > 1 and old != new for axis, old, new in strides):
         return False
     sizes = tuple(map(state.get, region.valid))
     # A block whose valid shape is empty reads nothing.
-    readers = state.mask & Condition(tuple(-size + 1 for size in sizes if isinstance(size, Known)))
+    readers = state.mask & Condition(tuple(-size + 1 for size in sizes if isinstance(size, StaticIndex)))
     for written, read in zip(register.valid, sizes, strict=True):
-        are_known = isinstance(written, Known) and isinstance(read, Known)
+        are_known = isinstance(written, StaticIndex) and isinstance(read, StaticIndex)
         if written is not read and not (are_known and is_at_most_zero(read - written, readers.bounds)):  # type: ignore[operator]
             return False
     return readers.implies(register.mask)
@@ -101,7 +114,8 @@ def _write(state: State, statement: ir.Statement, region: ir.Region, value: Arra
     axes = _valid_axes(state, region)
     address, value = _address(state, region.view, axes, region.view.strides), _resized(state, value, axes)
     if address.exact is None:
-        raise Unsuitable  # the grid moves such a tile as a slice all the same
+        # The grid moves such a tile as a slice all the same.
+        raise Unsuitable(statement.at, f"data decide where in UB {region.name} lies")
     if address.buffer in state.in_memory:
         with _inside(state, axes, region.valid):
             accesses.write(state, statement, address, value, axes)
@@ -112,22 +126,22 @@ def _write(state: State, statement: ir.Statement, region: ir.Region, value: Arra
 
 
 def transfer(state: State, statement: ir.Transfer) -> None:
-    if _is_empty(state, statement.tile):
-        return
     tile, axes, strides = statement.tile, _valid_axes(state, statement.tile), []
     for stride in map(state.get, statement.strides):
-        if not isinstance(stride, Known) or stride.terms:
-            raise Unsuitable
+        if not isinstance(stride, StaticIndex) or stride.terms:
+            raise Unsuitable(
+                statement.at, "the strides of this transfer differ between blocks, or depend on data"
+            )
         strides.append(stride.base)
     address = _address(state, statement.tensor, axes, tuple(strides))
-    if statement.direction == "load":
+    if statement.direction is ir.Direction.LOAD:
         with _inside(state, axes, tile.valid):
             value = accesses.read(state, statement, address)
         _write_loaded(state, statement, value)
         return
     value = _read(state, statement, tile)
     with _inside(state, axes, tile.valid):
-        if statement.direction == "store":
+        if statement.direction is ir.Direction.STORE:
             accesses.write(state, statement, address, value, axes)
         else:
             accesses.update(state, statement, address, "add", (value,), axes)
@@ -144,7 +158,7 @@ def _write_loaded(state: State, statement: ir.Transfer, value: Array) -> None:
         _write(state, statement, tile, value, tail=axes[inner].size - loaded_axis.size)
         return
     length, rounded = state.get(tile.valid[inner]), state.get(filled.valid[inner])
-    if not (isinstance(length, Known) and isinstance(rounded, Known) and length.equals(rounded)):
+    if not (isinstance(length, StaticIndex) and isinstance(rounded, StaticIndex) and length.equals(rounded)):
         if statement.padding is None:
             tail = accesses.picked(state, value, loaded_axis, 0)
         else:
@@ -157,10 +171,10 @@ def _write_loaded(state: State, statement: ir.Transfer, value: Array) -> None:
     _write(state, statement, filled, value)
 
 
-def _is_empty(state: State, region: ir.Region) -> bool:
-    """Whether it is known to have no element in any active block."""
-    sizes = map(state.get, region.valid)
-    return any(isinstance(size, Known) and is_at_most_zero(size, state.mask.bounds) for size in sizes)
+def _is_empty(state: State, extent: tuple[ir.Value, ...]) -> bool:
+    """Whether one of these sizes is known to be 0 in every active block."""
+    sizes = map(state.get, extent)
+    return any(isinstance(size, StaticIndex) and is_at_most_zero(size, state.mask.bounds) for size in sizes)
 
 
 def fill(state: State, statement: ir.Fill) -> None:
@@ -170,74 +184,52 @@ def fill(state: State, statement: ir.Fill) -> None:
         accesses.write(state, statement, address, state.operand(statement.value), axes)
 
 
-def tile_apply(state: State, statement: ir.TileApply) -> None:
-    if statement.rule in _RULES_ON_MEMORY:
-        raise Unsuitable
-    if _is_empty(state, statement.out):
+def instruction(state: State, statement: ir.Instruction) -> None:
+    if _is_empty(state, statement.extent):
         return
-    results = _formulas(state, statement) if statement.rule == "map" else _by_rule(state, statement)
-    for out, result in zip(statement.outs, results, strict=True):
-        _write(state, statement, out, result)
+    state.element_limits = _element_limits(state, statement)
+    state.evaluate(state, statement.body)
+    state.element_limits = ()
 
 
-def _formulas(state: State, statement: ir.TileApply) -> list[Array]:
-    found: dict[ir.Formula, Array] = {
-        number: _read(state, statement, x) if isinstance(x, ir.Region) else state.operand(x)
-        for number, x in enumerate(statement.inputs)
-    }
-
-    def evaluate(formula: ir.Formula) -> Array:
-        if formula not in found and isinstance(formula, ir.Step):
-            operands = [*map(evaluate, formula.inputs)]
-            dtype = operands[0].dtype
-            found[formula] = state.array(state.apply(formula.op, dtype, *operands), dtype)
-        elif formula not in found and isinstance(formula, ir.Convert):
-            operand, how = evaluate(formula.operand), (formula.rounding, formula.overflow)
-            cast = ir.Cast(statement.at, ir.Var(formula.dtype), ir.Var(operand.dtype), *how)
-            found[formula] = state.array(state.convert(cast, operand), formula.dtype)
-        return found[formula]
-
-    with _inside(state, _valid_axes(state, statement.out), statement.out.valid):
-        if statement.fault:
-            divides = state.apply("ne", found[1].dtype, found[1], Known(0), result=BOOL)
-            state.body.append(nodes.Check(state.array(divides, BOOL), state.flag(state.mask)))
-        return [*map(evaluate, statement.settings)]
+def _element_limits(state: State, instruction: ir.Instruction) -> tuple[int, ...]:
+    """Return the most rows and columns that an elementwise instruction writes. It need compute no others."""
+    statements = list(ir.walk(instruction.body))
+    regions = [statement.region for statement in statements if isinstance(statement, ir.WriteRegion)]
+    is_elementwise = all(isinstance(statement, _ELEMENTWISE) for statement in statements)
+    are_sizes_set = all(state.has(size) for region in regions for size in region.valid)
+    if not (is_elementwise and are_sizes_set):
+        return ()
+    shapes = [shape_of(_valid_axes(state, region)) for region in regions]
+    return tuple(map(max, zip(*shapes, strict=True)))
 
 
-def _by_rule(state: State, statement: ir.TileApply) -> tuple[Array, ...]:
-    constants: dict[ir.Value, ir.Value] = {
-        variable: ir.Const(value.base, variable.dtype)
-        for variable in statement.uses()
-        if isinstance(value := state.get(variable), Known) and not value.terms
-    }
-    call: Any = statement.map_operands(lambda x: constants.get(x, x))
-    tiles = {
-        x: _resized(state, _read(state, statement, x), axes_of(x.view))
-        for x in call.inputs
-        if isinstance(x, ir.Region)
-    }
-    kinds = [(out.view.dtype, axes_of(out.view)) for out in call.outs]
-    return borrow(state, call, tiles, kinds)
+def read_region(state: State, statement: ir.ReadRegion) -> None:
+    contents = _read(state, statement, statement.region)
+    state.define(statement.result, of_array(_resized(state, contents, state.axes_of(statement.result.shape))))
 
 
-def borrow(
-    state: State, statement: ir.Statement, tiles: dict[ir.Region, Array], results: list[tuple[DType, Axes]]
-) -> tuple[Array, ...]:
-    inputs: dict[ir.Var | ir.Region, Array] = {v: state.operand(v) for v in statement.uses()}
-    valid: dict[ir.Var | ir.Region, Array | None] = {}
-    for region, contents in tiles.items():
-        with _inside(state, axes_of(region.view), region.valid):
-            inputs[region], valid[region] = contents, state.flag(state.mask)
-    is_stored = isinstance(statement, ir.TileApply)
-    arrays = tuple(Array(dtype, union(state.lanes, axes), is_stored) for dtype, axes in results)
-    state.body.append(
-        nodes.Borrowed(
-            statement,
-            tuple(sorted({*state.lanes, *state.grid})),
-            inputs,
-            valid,
-            state.flag(state.mask),
-            arrays,
-        )
-    )
-    return arrays
+def write_region(state: State, statement: ir.WriteRegion) -> None:
+    if not _is_empty(state, statement.region.valid):
+        _write(state, statement, statement.region, state.operand(statement.value))
+
+
+def create_mask(state: State, statement: ir.CreateMask) -> None:
+    state.define(statement.result, _leading(state, state.axes_of(statement.result.shape), statement.sizes))
+
+
+def call(state: State, statement: ir.Call) -> None:
+    inputs = tuple(_call_operand(state, value) for value in statement.inputs)
+    axes = union(*(given.axes for given in inputs if isinstance(given, Array)))
+    lanes = tuple(axis for axis in axes if not is_element(axis))
+    results = tuple(Array(each.dtype, union(lanes, element_axes(each.shape))) for each in statement.outputs)
+    state.body.append(nodes.Call(statement, lanes, inputs, state.flag(state.mask), results))
+    for variable, result in zip(statement.outputs, results, strict=True):
+        state.define(variable, of_array(result))
+
+
+def _call_operand(state: State, operand: ir.Value) -> Array | int:
+    value = state.get(operand)
+    if isinstance(value, StaticIndex) and not value.terms and not operand.shape:
+        return value.base
+    return state.array(value, operand.dtype)

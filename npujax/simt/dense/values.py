@@ -16,11 +16,11 @@ from npujax.ops.dtypes import BOOL, I32, I64, DType
 from npujax.ops.modes import Overflow
 from npujax.simt.dense import nodes
 from npujax.simt.dense.conditions import ALWAYS, NEVER, Array, Condition
-from npujax.simt.dense.known import LARGEST, Known, divided, mapped, union
+from npujax.simt.dense.indices import LARGEST, StaticIndex, divided, mapped, union
 
-Value = Known | Condition | Array  # a boolean is always a `Condition`
+Value = StaticIndex | Condition | Array  # a boolean is always a `Condition`
 
-_BOUNDS: dict[str, Callable[[Known], tuple[Known, ...]]] = {  # of the difference of the operands
+_BOUNDS: dict[str, Callable[[StaticIndex], tuple[StaticIndex, ...]]] = {  # of the difference of the operands
     "le": lambda d: (d,),
     "lt": lambda d: (d + 1,),
     "ge": lambda d: (-d,),
@@ -43,21 +43,23 @@ class Values:
         if value.dtype == BOOL:
             return ALWAYS if value.value else NEVER
         if not value.dtype.is_float and abs(value.value) < LARGEST:
-            return Known(int(value.value))
-        self.body.append(nodes.Constant(result := Array(value.dtype, is_stored=True), value))
+            return StaticIndex(int(value.value))
+        self.body.append(nodes.Constant(result := Array(value.dtype), value))
         return result
 
     def array(self, value: Value, dtype: DType) -> Array:
         if isinstance(value, Array):
             return value
-        if isinstance(value, Known):
+        if isinstance(value, StaticIndex):
             result = Array(dtype, tuple(axis for axis in value.axes if not axis.is_serial))
             self.body.append(nodes.Constant(result, value))
             return result
         flags = list(value.flags)
-        for bound in value.bounds or (() if flags else (Known(0),)):
+        for bound in value.bounds or (() if flags else (StaticIndex(0),)):
             kind = I32 if bound.magnitude < 2**31 else I64
-            flags.append(self._computed("le", BOOL, self.array(bound, kind), self.array(Known(0), kind)))
+            flags.append(
+                self._computed("le", BOOL, self.array(bound, kind), self.array(StaticIndex(0), kind))
+            )
         return functools.reduce(functools.partial(self._computed, "and", BOOL), flags)
 
     def flag(self, condition: Condition) -> Array | None:
@@ -69,7 +71,7 @@ class Values:
         if all(isinstance(operand, Condition) for operand in operands) and op in ("and", "or", "not"):
             logic: dict[str, Any] = {"and": operator.and_, "or": self.either, "not": self.negated}
             return logic[op](*operands)
-        numbers = [operand for operand in operands if isinstance(operand, Known)]
+        numbers = [operand for operand in operands if isinstance(operand, StaticIndex)]
         if len(numbers) == len(operands) == 2 and (op in _BOUNDS or op == "ne"):
             holds = self._settled(Condition(_BOUNDS.get(op, _BOUNDS["eq"])(numbers[0] - numbers[1])))
             return self.negated(holds) if op == "ne" else holds
@@ -82,7 +84,7 @@ class Values:
         if isinstance(statement, ir.Cast) and not target.is_float:
             number = as_number(value)
             if number is not None and target == BOOL:
-                return self.apply("ne", source, number, Known(0))
+                return self.apply("ne", source, number, StaticIndex(0))
             if statement.overflow is Overflow.WRAP and (known := _fitted(number, target)):
                 return known
         operand = self.array(value, source)
@@ -123,16 +125,14 @@ class Values:
             if otherwise.implies(condition):  # as in `a and b`
                 return condition & chosen
             return self.either(condition & chosen, self.negated(condition) & otherwise)
-        if isinstance(chosen, Known) and isinstance(otherwise, Known):
+        if isinstance(chosen, StaticIndex) and isinstance(otherwise, StaticIndex):
             difference, holds = chosen - otherwise, as_number(condition)
-            if difference.equals(Known(0)):
+            if difference.equals(StaticIndex(0)):
                 return chosen
             if holds is not None and (step := mapped(np.multiply, holds, difference)) is not None:
                 return otherwise + step
         parts = (self.array(condition, BOOL), self.array(chosen, dtype), self.array(otherwise, dtype))
-        result = Array(
-            dtype, union(*(part.axes for part in parts)), parts[1].is_stored and parts[2].is_stored
-        )
+        result = Array(dtype, union(*(part.axes for part in parts)))
         self.body.append(nodes.Select(result, *parts))
         return result
 
@@ -141,16 +141,16 @@ def of_array(array: Array) -> Value:
     return Condition(flags=(array,)) if array.dtype == BOOL else array
 
 
-def as_number(value: Value) -> Known | None:
+def as_number(value: Value) -> StaticIndex | None:
     """A known integer, or a known condition as 0 and 1."""
     if not isinstance(value, Condition):
-        return value if isinstance(value, Known) else None
+        return value if isinstance(value, StaticIndex) else None
     if value.flags:
         return None
     return mapped(lambda *bounds: functools.reduce(operator.and_, (b <= 0 for b in bounds), 1), *value.bounds)
 
 
-def _fitted(number: Known | None, dtype: DType) -> Known | None:
+def _fitted(number: StaticIndex | None, dtype: DType) -> StaticIndex | None:
     """The number, wrapped around to `dtype`."""
     if number is None or number.magnitude >= LARGEST:
         return None
@@ -160,7 +160,9 @@ def _fitted(number: Known | None, dtype: DType) -> Known | None:
     return mapped(lambda values: values.astype(dtype.numpy), number) if dtype.bits < 64 else None
 
 
-def _integer(op: str, dtype: DType, a: Known, b: Known | None = None, *_: Known) -> Known | None:
+def _integer(
+    op: str, dtype: DType, a: StaticIndex, b: StaticIndex | None = None, *_: StaticIndex
+) -> StaticIndex | None:
     """The result before it wraps around; None leaves the op to run time."""
     if b is None:
         return -a if op == "neg" else mapped(np.abs, a) if op == "abs" else None

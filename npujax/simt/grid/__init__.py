@@ -1,1 +1,4 @@
-"""Lowers the IR to JAX: the program of one thread, vmapped over threads and blocks."""
+"""The grid engine, which runs any kernel. It traces the program of one lane, and `vmap` makes the grid.
+
+Branches become masks. Only this engine locates a fault, prints, and records a trace for the checker.
+"""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -12,22 +11,20 @@ from jax import lax
 from jax.experimental import io_callback
 
 from npujax.ops.dtypes import BOOL
-from npujax.simt.grid.memory import Access
+from npujax.simt.common.memory import Access
+from npujax.simt.grid.lane import Lane
 from npujax.simt.recording import read_tensor, write_tensor
-
-if TYPE_CHECKING:
-    from npujax.simt.grid.lanes import Lane
 
 _NUMBER = jax.ShapeDtypeStruct((), np.int32)
 
 
 def as_words(numbers: jax.Array) -> jax.Array:
-    """The halves of 64-bit numbers. A callback's thread has 64-bit types off, and would narrow them."""
+    """Return the numbers as 32-bit words, since a callback's thread would narrow those of 64 bits."""
     return lax.bitcast_convert_type(numbers, np.int32).ravel()
 
 
 def read(lane: Lane, access: Access, addresses: jax.Array) -> jax.Array:
-    """The elements at the flat addresses of all lanes. One outside the tensor gives any value."""
+    """Return the elements at the flat addresses of all lanes. One outside the tensor gives any value."""
     dtype = access.dtype
     shape = jax.ShapeDtypeStruct((addresses.size, dtype.itemsize), np.uint8)
     callback = functools.partial(read_tensor, access.buffer, dtype.itemsize)

@@ -1,8 +1,7 @@
-"""Runs a program: each statement for one lane under its mask, and the two `vmap`s that make the grid."""
+"""Runs a module: each statement for one lane under its mask, and the two `vmap`s that make the grid."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,128 +12,159 @@ import numpy as np
 from jax import lax
 
 from npujax.kernel import ir
-from npujax.kernel.analysis import Fault
 from npujax.kernel.analysis.buffers import written_by
+from npujax.ops.arrays import Encoded
+from npujax.ops.evaluate import Evaluator
 from npujax.ops.faults import NO_FAULT, Faults, Outcome
-from npujax.simt.grid import arithmetic, atomics, loops, notes, printing, tile_rules, tiles, turns, warps
-from npujax.simt.grid.buffers import initial_memory, output_cells, released
-from npujax.simt.grid.fences import Reads
-from npujax.simt.grid.lanes import BLOCK, THREAD, Lane, Run, initial_status
+from npujax.simt.common.buffers import Memory, decoded_outputs, initial_memory, output_cells, scalar_arguments
+from npujax.simt.common.run import Run
+from npujax.simt.grid import accesses, compute, loops, printing, reporting, scheduling, tiles, tracing, warps
+from npujax.simt.grid.addressing import size
+from npujax.simt.grid.lane import CORE, THREAD, Lane, Status
+from npujax.simt.grid.repetition import variables_set_by
 
 
 def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Outcome:
     """Return the final value of each output or, if traced, `recording` and each probe's record."""
-    analysis, program = run.analysis, run.analysis.module
+    body = run.analysis.module.body
     memory = initial_memory(run, arguments)
-    values: dict[Any, jax.Array] = {
-        parameter.holds: run.numerics.encode(argument, parameter.dtype)
-        for parameter, argument in zip(program.parameters, arguments, strict=True)
-        if isinstance(parameter.holds, ir.Var)
-    }
+    values = scalar_arguments(run, arguments)
 
-    def block_program(block: jax.Array) -> Any:
-        lane = Lane(
-            run,
-            block,
-            None,
-            1,
-            jnp.bool_(True),
-            values,
-            memory,
-            initial_status(analysis, recording),
-            jnp.int32(0),
-        )
-        if run.takes_turns:
-            lane.values |= _blank_state(run, program.body, ())
-            loops.rounds(lane, program.body, execute)
+    def core_program(core: jax.Array) -> Any:
+        lane = _outer_lane(run, core, jnp.bool_(True), values, memory, recording)
+        if run.may_suspend:
+            _reserve_state(lane, body, ())
+            loops.rounds(lane, body, execute)
         else:
-            execute(lane, program.body)
-        lane.settle()
+            execute(lane, body)
+        reporting.flush(lane)
         return output_cells(run, lane.memory), lane.status
 
-    final, status = jax.vmap(block_program, out_axes=None, axis_name=BLOCK)(lax.iota(np.int32, run.blocks))
+    cells, status = jax.vmap(core_program, out_axes=None, axis_name=CORE)(lax.iota(np.int32, run.cores))
+    faults = Faults(status.site, status.details, run.analysis.describe)
     if run.traces:
-        return Outcome(
-            (status.recording, *status.probes.values()),
-            Faults(status.site, status.details, analysis.describe),
-        )
-    results = released(run, final)
+        return Outcome((status.recording, *status.probes.values()), faults)
     if run.is_fast:
-        return Outcome(results, None, status.site != NO_FAULT)
-    return Outcome(results, Faults(status.site, status.details, analysis.describe))
+        return Outcome(decoded_outputs(run, cells), None, faults.failed)
+    return Outcome(decoded_outputs(run, cells), faults)
 
 
-def _blank_state(run: Run, body: ir.Body, shape: tuple[int, ...]) -> dict[Any, jax.Array]:
-    """Room for every variable, since a parked lane must keep them all."""
-    state: dict[Any, jax.Array] = {}
+def run_launch(
+    run: Run, launch: ir.Launch, active: jax.Array, values: dict[ir.Var, Encoded], memory: Memory
+) -> tuple[Memory, jax.Array]:
+    """Run one launch for the dense engine. `active` and `values` have an element for each core.
+
+    Return the buffers that it writes, and whether it met a fault or needs the exact path.
+    """
+    written = written_by(launch.body, run.analysis.layout)
+
+    def core_program(core: jax.Array, is_active: jax.Array, own_values: list[Encoded]) -> Any:
+        lane = _outer_lane(run, core, is_active, dict(zip(values, own_values, strict=True)), memory)
+        _launch(lane, launch)
+        return [lane.memory[buffer] for buffer in written], lane.status.site != NO_FAULT
+
+    on_all_cores = jax.vmap(core_program, out_axes=None, axis_name=CORE)
+    cells, has_failed = on_all_cores(lax.iota(np.int32, run.cores), active, list(values.values()))
+    return dict(zip(written, cells, strict=True)), has_failed
+
+
+def _outer_lane(
+    run: Run,
+    core: jax.Array,
+    active: jax.Array,
+    values: dict[ir.Var, Encoded],
+    memory: Memory,
+    recording: Any = 0,
+) -> Lane:
+    status = Status.initial(run, recording)
+    return Lane(run, Evaluator(run.numerics), core, active, values, dict(memory), status, jnp.int32(0))
+
+
+def _reserve_state(lane: Lane, body: ir.Body, threads: ir.Shape) -> None:
+    """Give every variable a place, since a suspended lane must keep them all from round to round."""
     for statement in body:
-        state |= {v: jnp.zeros(shape, run.numerics.encoded_type(v.dtype)) for v in statement.results()}
-        inner_shape = (statement.threads,) if isinstance(statement, ir.Launch) else shape
+        for variable in statement.results():
+            zeros = jnp.zeros((*threads, *variable.shape), lane.run.numerics.encoded_type(variable.dtype))
+            lane.values[variable] = Encoded(zeros, variable.dtype)
         if isinstance(statement, ir.Launch):
-            state[statement] = jnp.zeros(inner_shape, np.int32)
-        for inner in statement.bodies():
-            state |= _blank_state(run, inner, inner_shape)
-    return state
+            lane.threads_waiting[statement] = jnp.zeros(statement.threads, np.int32)
+            _reserve_state(lane, statement.body, (statement.threads,))
+        elif not isinstance(statement, ir.Instruction):  # no lane is suspended inside one
+            for inner in statement.bodies():
+                _reserve_state(lane, inner, threads)
 
 
 def execute(lane: Lane, body: ir.Body) -> None:
     for statement in body:
-        if isinstance(statement, ir.Apply | ir.Cast) and not lane.run.needs(statement.result):
-            encoded_type = lane.run.numerics.encoded_type(statement.result.dtype)
-            lane.define(statement.result, np.zeros((), encoded_type))  # type: ignore[arg-type]
+        if isinstance(statement, _SKIPPABLE) and not any(map(lane.run.needs, statement.results())):
+            compute.skip(lane, statement)
         else:
-            _HANDLERS[type(statement)](lane, statement)
+            HANDLERS[type(statement)](lane, statement)
 
 
 def _launch(lane: Lane, launch: ir.Launch) -> None:
-    run, starting = lane.run, lane.active
-    notes.signal(lane, launch)
+    run = lane.run
+    is_starting = lane.active
+    tracing.signal(lane, launch)
     buffers = written_by(launch.body, run.analysis.layout)
-    kept = loops.state_of(launch.body) if run.takes_turns else []
-    waiting = (
-        jnp.where(turns.wake(lane, launch), jnp.abs(lane.values[launch]), 0) if run.takes_turns else None
-    )
-    lane.settle()
+    # Threads that may be suspended keep their variables in the core's lane, with an element for each.
+    kept = variables_set_by(launch.body) if run.may_suspend else []
+    waiting = None
+    if run.may_suspend:
+        waiting = jnp.where(scheduling.resume(lane, launch), jnp.abs(lane.threads_waiting[launch]), 0)
+    reporting.flush(lane)
 
-    def thread_program(thread: jax.Array, own: list[jax.Array], waiting: jax.Array | None) -> Any:
-        inner = dataclasses.replace(
-            lane,
-            thread=thread,
-            threads=launch.threads,
-            active=starting,
-            values=lane.values | dict(zip(kept, own, strict=True)),
-            memory=dict(lane.memory),
-            waiting=jnp.int32(0) if waiting is None else waiting,
-            exits={},
-            doubts=[],
-            checks=[],
-            notes=[],
-            probes=[],
-            reads=Reads(),
-        )
+    def thread_program(thread: jax.Array, own: list[Encoded], own_waiting: jax.Array | None) -> Any:
+        inner = lane.nested(thread=thread, threads=launch.threads, active=is_starting)
+        inner.waiting = jnp.int32(0) if own_waiting is None else own_waiting
+        inner.values.update(zip(kept, own, strict=True))
         execute(inner, launch.body)
-        inner.settle()
-        return ([inner.values[key] for key in kept], inner.waiting), (
-            [inner.memory[b] for b in buffers],
-            inner.status,
-        )
+        reporting.flush(inner)
+        private = ([inner.values[variable] for variable in kept], inner.waiting)
+        shared = ([inner.memory[buffer] for buffer in buffers], inner.status)
+        return private, shared
 
-    grid = jax.vmap(thread_program, out_axes=(0, None), axis_name=THREAD)
-    own = [lane.values[key] for key in kept]
-    (own, waiting), (cells, lane.status) = grid(lax.iota(np.int32, launch.threads), own, waiting)
+    on_all_threads = jax.vmap(thread_program, out_axes=(0, None), axis_name=THREAD)
+    own_values = [lane.values[variable] for variable in kept]
+    private, shared = on_all_threads(lax.iota(np.int32, launch.threads), own_values, waiting)
+    cells, lane.status = shared
     lane.memory |= zip(buffers, cells, strict=True)
-    if run.takes_turns:
-        lane.values |= zip(kept, own, strict=True)
-        lane.values[launch] = jnp.where(lane.active, waiting, lane.values[launch])
-        turns.park(lane, launch, waiting.any())
-    notes.signal(lane, launch)
+    if run.may_suspend:
+        own_values, waiting = private
+        lane.values |= zip(kept, own_values, strict=True)
+        lane.threads_waiting[launch] = jnp.where(lane.active, waiting, lane.threads_waiting[launch])
+        scheduling.suspend(lane, launch, waiting.any())
+    tracing.signal(lane, launch)
+
+
+def _instruction(lane: Lane, instruction: ir.Instruction) -> None:
+    entered = lane.active
+    outer_variables = set(lane.values)
+    if lane.run.traces:  # the checker must not hear of an instruction that is not issued
+        for count in instruction.extent:
+            lane.active &= size(lane, count) > 0
+    execute(lane, instruction.body)
+    lane.active = entered
+    for variable in variables_set_by(instruction.body):
+        if variable not in outer_variables:
+            lane.values.pop(variable, None)
+
+
+def _where(lane: Lane, statement: ir.Where) -> None:
+    outer = lane.elements
+    mask = lane.integer(statement.mask)
+    lane.elements = mask if outer is None else outer & mask
+    execute(lane, statement.body)
+    lane.elements = outer
 
 
 def _if(lane: Lane, statement: ir.If) -> None:
-    entered, condition = lane.active, lane.get(statement.condition)
+    entered = lane.active
+    condition = lane.integer(statement.condition)
     lane.active = entered & condition
     execute(lane, statement.then)
-    after_then, lane.active = lane.active, entered & ~condition
+    after_then = lane.active
+    lane.active = entered & ~condition
     execute(lane, statement.otherwise)
     lane.active = entered if _all_come_out(lane, statement) else lane.active | after_then
 
@@ -148,59 +178,49 @@ def _scope(lane: Lane, statement: ir.Scope) -> None:
 
 
 def _all_come_out(lane: Lane, statement: ir.Statement) -> bool:
-    """Then the mask from before will do, which is simpler and may be the same for all lanes."""
-    return not lane.run.takes_turns and not ir.escapes((statement,))
+    """Whether the mask after a statement is the one before it, which is simpler and often uniform."""
+    return not lane.run.may_suspend and not ir.escapes((statement,))
 
 
-def _position(lane: Lane, statement: ir.Position) -> None:
-    position = {"thread": lane.thread, "block": lane.block, "block_count": lane.run.blocks}[statement.of]
-    lane.define(statement.result, jnp.asarray(position).astype(statement.result.dtype.numpy))
+def _exit(lane: Lane, statement: ir.Exit) -> None:
+    lane.leave(statement.label, lane.active)
 
 
-def _require(lane: Lane, statement: ir.Require) -> None:
-    if lane.run.can_fault:
-        failing = lane.active & ~lane.get(statement.condition)
-        lane.fault(statement, Fault.OWN, failing, *map(lane.get, statement.values))
-
-
-def _load(lane: Lane, statement: ir.Load) -> None:
-    access, address = lane.access(statement.view, statement), lane.address(statement.view, statement.index)
-    notes.elements(lane, statement, statement.view, "read", address)
-    lane.define(statement.result, lane.read(access, address))
-
-
-def _store(lane: Lane, statement: ir.Store) -> None:
-    address = lane.address(statement.view, statement.index)
-    notes.elements(lane, statement, statement.view, "write", address)
-    lane.write(statement, statement.view, lane.active, address, lane.for_memory(statement.value))
-
-
-_HANDLERS: dict[type[ir.Statement], Callable[[Lane, Any], None]] = {
-    ir.Let: lambda lane, statement: lane.define(statement.result, lane.get(statement.value)),
-    ir.Assign: lambda lane, statement: lane.assign(statement.result, lane.get(statement.value)),
-    ir.Apply: arithmetic.apply,
-    ir.Cast: arithmetic.cast,
-    ir.Bitcast: arithmetic.bitcast,
-    ir.Position: _position,
-    ir.Require: _require,
-    ir.Probe: Lane.probe,
-    ir.Load: _load,
-    ir.Store: _store,
-    ir.Atomic: atomics.atomic,
+_SKIPPABLE = (ir.Apply, ir.Cast, ir.Bitcast, ir.Select, ir.Iota, ir.CreateMask, ir.Call)
+HANDLERS: dict[type[ir.Statement], Callable[[Lane, Any], None]] = {
+    ir.Let: compute.let,
+    ir.Assign: compute.assign,
+    ir.Apply: compute.apply,
+    ir.Cast: compute.cast,
+    ir.Bitcast: compute.bitcast,
+    ir.Select: compute.select,
+    ir.Call: compute.call,
+    ir.Iota: compute.iota,
+    ir.CreateMask: compute.create_mask,
+    ir.Position: compute.position,
+    ir.Require: reporting.require,
+    ir.Probe: reporting.probe,
+    ir.Load: accesses.load,
+    ir.Store: accesses.store,
+    ir.Atomic: accesses.atomic,
+    ir.ReadRegion: tiles.read_region,
+    ir.WriteRegion: tiles.write_region,
+    ir.Invalidate: tiles.invalidate,
+    ir.Transfer: tiles.transfer,
+    ir.Fill: tiles.fill,
     ir.Vote: warps.vote,
     ir.Shuffle: warps.shuffle,
     ir.WarpReduce: warps.reduce,
-    ir.Barrier: turns.barrier,
-    ir.Sync: lambda lane, statement: notes.signal(lane, statement, *map(lane.get, statement.ids)),
-    ir.Transfer: tiles.transfer,
-    ir.Fill: tiles.fill,
-    ir.TileApply: tile_rules.tile_apply,
+    ir.Barrier: scheduling.barrier,
+    ir.Sync: scheduling.sync,
     ir.Print: printing.print_values,
     ir.Dump: printing.dump,
     ir.If: _if,
+    ir.Where: _where,
     ir.Scope: _scope,
-    ir.Exit: lambda lane, statement: lane.leave(statement.label, lane.active),
+    ir.Exit: _exit,
     ir.While: partial(loops.while_loop, execute=execute),
     ir.For: partial(loops.for_loop, execute=execute),
+    ir.Instruction: _instruction,
     ir.Launch: _launch,
 }

@@ -1,23 +1,36 @@
-"""Votes, shuffles and reductions among the active lanes of a warp."""
+"""Votes, shuffles and reductions, as one lane takes part in them."""
 
 from __future__ import annotations
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from npujax.kernel import ir
-from npujax.simt.grid import turns
-from npujax.simt.grid.arithmetic import compute
-from npujax.simt.grid.lanes import THREAD, Lane
-from npujax.simt.grid.memory import take
+from npujax.ops.indexing import take
+from npujax.simt.common import warps
+from npujax.simt.grid import scheduling
+from npujax.simt.grid.lane import THREAD, Lane
 
 
-def _by_warp(lane: Lane, value: jax.Array) -> jax.Array:
-    """The block's values, a warp to a row, with zeros for the lanes that the last warp lacks."""
-    missing = jnp.zeros(-lane.threads % ir.WARP_SIZE, value.dtype)
-    return jnp.concatenate([lax.all_gather(value, THREAD), missing]).reshape(-1, ir.WARP_SIZE)
+def vote(lane: Lane, statement: ir.Vote) -> None:
+    _converge(lane, statement)
+    votes = lax.all_gather(lane.active & lane.integer(statement.predicate), THREAD)
+    lane.define_integer(statement.result, _of_own_warp(lane, warps.ballots(votes)))
+
+
+def shuffle(lane: Lane, statement: ir.Shuffle) -> None:
+    # The warp has converged at the vote that `guard_shuffles` puts before every shuffle.
+    assert lane.thread is not None
+    value = lane.get(statement.value)
+    source = (lane.thread & -ir.WARP_SIZE) + lane.integer(statement.source)
+    lane.define(statement.result, value.moved(take(lax.all_gather(value.array, THREAD), source)))
+
+
+def reduce(lane: Lane, statement: ir.WarpReduce) -> None:
+    _converge(lane, statement)
+    values = lax.all_gather(lane.get(statement.value), THREAD)
+    totals = warps.reduced(lane.math, statement.op, values, lax.all_gather(lane.active, THREAD))
+    lane.define(statement.result, totals.moved(_of_own_warp(lane, totals.array)))
 
 
 def _of_own_warp(lane: Lane, per_warp: jax.Array) -> jax.Array:
@@ -26,34 +39,9 @@ def _of_own_warp(lane: Lane, per_warp: jax.Array) -> jax.Array:
 
 
 def _converge(lane: Lane, statement: ir.Statement) -> None:
-    turns.meet(
-        lane, statement, lambda flag: _of_own_warp(lane, _by_warp(lane, flag).any(1)), turns.WARPS_SPLIT
-    )
+    """Wait for the lanes of this warp that are suspended on their way here."""
 
+    def any_in_warp(flag: jax.Array) -> jax.Array:
+        return _of_own_warp(lane, warps.by_warp(lax.all_gather(flag, THREAD)).any(-1))
 
-def vote(lane: Lane, statement: ir.Vote) -> None:
-    _converge(lane, statement)
-    votes = _by_warp(lane, lane.active & lane.get(statement.predicate)).astype(np.uint32)
-    ballots = (votes << np.arange(ir.WARP_SIZE, dtype=np.uint32)[None]).sum(1, dtype=np.uint32)
-    lane.define(statement.result, _of_own_warp(lane, ballots))
-
-
-def shuffle(lane: Lane, statement: ir.Shuffle) -> None:
-    # The warp has converged at the vote that `guard_shuffles` puts before every shuffle.
-    assert lane.thread is not None
-    source = (lane.thread & -ir.WARP_SIZE) + lane.get(statement.source)
-    lane.define(statement.result, take(lax.all_gather(lane.get(statement.value), THREAD), source))
-
-
-def reduce(lane: Lane, statement: ir.WarpReduce) -> None:
-    """Combine neighbouring pairs, level by level; a value without an active partner passes through."""
-    _converge(lane, statement)
-    values, present = _by_warp(lane, lane.get(statement.value)), _by_warp(lane, lane.active)
-    while values.shape[1] > 1:
-        (left, right), (has_left, has_right) = (
-            jnp.unstack(x.reshape(len(x), -1, 2), axis=2) for x in (values, present)
-        )
-        both = has_left & has_right
-        combined = compute(lane, statement.op, statement.result.dtype, both, left, right)
-        values, present = jnp.where(both, combined, jnp.where(has_left, left, right)), has_left | has_right
-    lane.define(statement.result, _of_own_warp(lane, values.ravel()))
+    scheduling.wait_for_group(lane, statement, any_in_warp, patience=scheduling.WARPS_SPLIT)

@@ -2,46 +2,39 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax.diagnostics import Location, error
+from npujax.diagnostics import Location
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops import casts, floats
 from npujax.ops.batching import anywhere
 from npujax.ops.dtypes import BOOL, DType
+from npujax.ops.indexing import take
 from npujax.ops.numerics import Numerics, Path
+from npujax.ops.tangents import without_derivative
 
 NOWHERE = np.int32(2**31 - 1)  # the address of a lane that does not write
 MANY_LANES = 8192  # from here on, a quicker recipe repays the time that it takes to compile
 
 
-def scatters_in_order() -> bool:
+def is_cpu() -> bool:
+    """Whether JAX runs on its CPU back end, the only one whose scatters apply their updates in order."""
     return jax.default_backend() == "cpu"
 
 
 def sort_addresses(addresses: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The addresses in order, equal ones staying in theirs, and where each came from."""
+    """Return the addresses, sorted stably, and the lane that each came from."""
     ordered, lanes = lax.sort((addresses, lax.iota(np.int32, addresses.size)), num_keys=1, is_stable=True)
     return ordered, lanes
 
 
-def is_last(ordered: jax.Array) -> jax.Array:
-    return jnp.append(ordered[:-1] != ordered[1:], True)
-
-
-def take(array: jax.Array, places: jax.Array) -> jax.Array:
-    # A place outside the array belongs to an inactive lane, or to a fault that is already recorded.
-    return array.at[places].get(mode="clip", wrap_negative_indices=False)
-
-
 def any_of(flags: jax.Array) -> jax.Array:
+    """Return `flags.any()` for a flat array, more quickly."""
     if flags.size < MANY_LANES or flags.size % 16:
         return flags.any()
     # The CPU back end reduces one element at a time, but combines rows a vector at a time.
@@ -49,29 +42,23 @@ def any_of(flags: jax.Array) -> jax.Array:
     return lax.reduce_window(rows, False, lax.bitwise_or, (16, 1), (16, 1), "VALID").any()
 
 
+def first_true(flags: jax.Array) -> jax.Array:
+    """Return the index of the first true flag in a flat array, or `NOWHERE`."""
+    return jnp.where(flags, lax.iota(np.int32, flags.size), NOWHERE).min()
+
+
 def differs(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Whether two held values differ in any bit."""
+    """Return where two encoded arrays differ in any bit."""
     if jnp.issubdtype(a.dtype, jnp.floating):
         return floats.to_bits(lax.stop_gradient(a)) != floats.to_bits(lax.stop_gradient(b))
     return a != b
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def without_derivative(reason: str, at: Location, values: jax.Array) -> jax.Array:
-    """The values, unless they depend on what is being differentiated."""
-    return values
-
-
-@without_derivative.defjvp
-def _refuse_derivative(reason: str, at: Location, primals: Any, tangents: Any) -> Any:
-    raise error("unsupported", reason, at)
-
-
 @dataclass(frozen=True)
 class Access:
-    """A buffer, seen as elements of `dtype`."""
+    """A buffer's cells, seen as elements of `dtype`. An element may span several cells."""
 
-    numerics: Numerics  # never FAST: memory keeps every bit
+    numerics: Numerics  # never on the fast path: memory keeps every bit
     buffer: Buffer
     dtype: DType
     at: Location
@@ -84,26 +71,33 @@ class Access:
         return self.from_cells(take(cells, self._cell_addresses(addresses)))
 
     def write(self, cells: jax.Array, addresses: jax.Array, values: jax.Array) -> jax.Array:
-        """Of several values for one address, the last stays."""
-        if not scatters_in_order() or self.numerics.path is Path.TANGENT:
+        """Return the cells after the writes. Of several values for one address, the last stays."""
+        if not is_cpu() or self.numerics.path is Path.TANGENT:
             ordered, lanes = sort_addresses(addresses)
-            return self.write_last(cells, ordered, take(values, lanes))
+            return self.write_sorted(cells, ordered, take(values, lanes))
+        if self.cells_per_element == 1 and MANY_LANES <= addresses.size <= cells.size:
+            return self._write_as_slice(cells, addresses, values)
+        return self._scatter(cells, addresses, values, unique=False)
+
+    def write_sorted(self, cells: jax.Array, ordered: jax.Array, values: jax.Array) -> jax.Array:
+        """Write as `write` does, given addresses that are sorted."""
+        is_last = jnp.append(ordered[:-1] != ordered[1:], True)
+        return self._scatter(cells, jnp.where(is_last, ordered, NOWHERE), values, unique=True)
+
+    def _write_as_slice(self, cells: jax.Array, addresses: jax.Array, values: jax.Array) -> jax.Array:
+        """Write one slice, as neighbouring lanes mostly write neighbouring cells. If they do not, scatter."""
         count = addresses.size
-        if self.cells_per_element > 1 or not MANY_LANES <= count <= cells.size:
-            return self._scatter(cells, addresses, values, unique=False)
-        start, writes = jnp.clip(addresses[0], 0, cells.size - count), addresses != NOWHERE
-        in_line = addresses == start + lax.iota(np.int32, count)
-        window = jnp.where(in_line, self.to_cells(values), lax.dynamic_slice(cells, (start,), (count,)))
-        # Neighbouring lanes mostly write neighbouring cells, which is one slice. If any does not, all scatter
-        # after all: in a loop that runs once, because XLA would copy the whole buffer into a `cond`.
-        return lax.while_loop(
+        start = jnp.clip(addresses[0], 0, cells.size - count)
+        is_in_line = addresses == start + lax.iota(np.int32, count)
+        window = jnp.where(is_in_line, self.to_cells(values), lax.dynamic_slice(cells, (start,), (count,)))
+        has_strays = anywhere(any_of((addresses != NOWHERE) & ~is_in_line))
+        # A loop that runs at most once, because XLA would copy the whole buffer into a `cond`.
+        _, cells = lax.while_loop(
             lambda state: state[0],
             lambda state: (jnp.bool_(False), self._scatter(state[1], addresses, values, unique=False)),
-            (anywhere(any_of(writes & ~in_line)), lax.dynamic_update_slice(cells, window, (start,))),
-        )[1]
-
-    def write_last(self, cells: jax.Array, ordered: jax.Array, values: jax.Array) -> jax.Array:
-        return self._scatter(cells, jnp.where(is_last(ordered), ordered, NOWHERE), values, unique=True)
+            (has_strays, lax.dynamic_update_slice(cells, window, (start,))),
+        )
+        return cells
 
     def _scatter(self, cells: jax.Array, addresses: jax.Array, values: jax.Array, unique: bool) -> jax.Array:
         places = cells.at[self._cell_addresses(addresses)]
@@ -118,8 +112,13 @@ class Access:
         first = jnp.expand_dims(addresses, -1)
         return jnp.where(first == NOWHERE, NOWHERE, first * count + np.arange(count, dtype=np.int32))
 
+    def elements(self, cells: jax.Array) -> jax.Array:
+        """Return the elements that a flat run of cells holds."""
+        count = self.cells_per_element
+        return self.from_cells(cells if count == 1 else cells.reshape(-1, count))
+
     def from_cells(self, cells: jax.Array) -> jax.Array:
-        """An element of several cells takes them from the last axis."""
+        """Return cells as elements. An element of several cells takes them from the last axis."""
         if self.dtype == self.buffer.cell:
             return cells
         bits = lax.bitcast_convert_type(cells, self.dtype.unsigned.numpy)

@@ -16,10 +16,10 @@ import numpy as np
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.simt.dense import accesses, nodes
 from npujax.simt.dense.conditions import ALWAYS, Array, Condition
-from npujax.simt.dense.known import Axis, Known, Table, points, shape_of, tabled, union
+from npujax.simt.dense.indices import Axis, StaticIndex, Table, points, shape_of, tabled, union
 from npujax.simt.dense.liveness import arrays_of
+from npujax.simt.dense.slices import StridedSlice, Term
 from npujax.simt.dense.state import ROW, State
-from npujax.simt.dense.windows import Term, Window
 
 LONGEST = 2**20  # entries of a table
 
@@ -32,17 +32,17 @@ class _Crooked(Exception):
 class _Coordinates:
     """Positions in a window's box. Each of its `dimensions` is some digits, given by their numbers."""
 
-    window: Window
+    window: StridedSlice
     dimensions: list[list[int]]
     ranges: list[slice]
 
-    def of(self, value: Known) -> Known:
-        total = Known(value.base)
+    def of(self, value: StaticIndex) -> StaticIndex:
+        total = StaticIndex(value.base)
         for terms in self._linked(value):
             joint = tuple(axis for term in terms for axis in term.axes)
             if points(joint) > LONGEST:
                 raise _Crooked
-            part = Known(0, {axes: table for axes, table in value.terms.items() if axes[0] in joint})
+            part = StaticIndex(0, {axes: table for axes, table in value.terms.items() if axes[0] in joint})
             entries = np.broadcast_to(part.over(union(joint)), shape_of(union(joint)))
             entries = entries.transpose([union(joint).index(axis) for axis in joint])
             entries = entries.reshape([points(term.axes) for term in terms])
@@ -51,7 +51,7 @@ class _Coordinates:
             total += self._split(terms, np.pad(entries, padding), exists)
         return total
 
-    def _linked(self, value: Known) -> list[list[Term]]:
+    def _linked(self, value: StaticIndex) -> list[list[Term]]:
         """The window's terms that `value` depends on, in groups that no table of it joins."""
         numbers = {axis: number for number, term in enumerate(self.window.terms) for axis in term.axes}
         if not numbers.keys() >= set(value.axes):
@@ -62,7 +62,7 @@ class _Coordinates:
             groups = [*(g for g in groups if not g & own), own.union(*(g for g in groups if g & own))]
         return [[self.window.terms[number] for number in sorted(group)] for group in groups]
 
-    def overruns(self) -> list[Known]:
+    def overruns(self) -> list[StaticIndex]:
         """Bounds that leave out the positions which belong to no lane."""
         terms = (term for term in self.window.terms if term.length > points(term.axes))
         return [
@@ -70,10 +70,10 @@ class _Coordinates:
             for t in terms
         ]
 
-    def _split(self, terms: list[Term], entries: Table, exists: Table) -> Known:
+    def _split(self, terms: list[Term], entries: Table, exists: Table) -> StaticIndex:
         """Entries for the positions of these terms, as a sum of one table for each dimension."""
         shape = [digit.size if term in terms else 1 for term in self.window.terms for digit in term.digits]
-        entries, total = entries.reshape(shape), Known(0)
+        entries, total = entries.reshape(shape), StaticIndex(0)
         rest = entries
         for place, (numbers, kept) in enumerate(zip(self.dimensions, self.ranges, strict=True)):
             line = entries[tuple(slice(None) if n in numbers else slice(1) for n in range(len(shape)))]
@@ -86,7 +86,7 @@ class _Coordinates:
         return total
 
 
-def _dimensions(window: Window, pitches: tuple[int, ...]) -> list[list[int]]:
+def _dimensions(window: StridedSlice, pitches: tuple[int, ...]) -> list[list[int]]:
     """Digits that follow each other in memory join, but not across the end of a tensor's row."""
     found: list[list[int]] = []
     digits = window.digits
@@ -106,7 +106,7 @@ class _Copy:
     """Adds to `state` the nodes that give an array in other coordinates."""
 
     state: State
-    convert: Callable[[Known], Known]
+    convert: Callable[[StaticIndex], StaticIndex]
     definitions: dict[Array, nodes.Node]
     changing: set[Buffer]  # the buffers that may be written between a read and the store
     done: dict[Array, Array] = field(default_factory=dict)
@@ -133,7 +133,7 @@ class _Copy:
 
     def _defined(self, array: Array) -> Array:
         node, state = self.definitions[array], self.state
-        if isinstance(node, nodes.Constant) and isinstance(node.value, Known):
+        if isinstance(node, nodes.Constant) and isinstance(node.value, StaticIndex):
             return state.array(self.convert(node.value), array.dtype)
         if isinstance(node, nodes.Read) and node.address and node.buffer not in self.changing:
             address = accesses.Address(node.buffer, self.convert(node.address), ())
@@ -152,7 +152,7 @@ class _Copy:
         raise _Crooked
 
 
-def straightened(state: State) -> nodes.Body:
+def interchanged(state: State) -> nodes.Body:
     """The body of a finished plan. Stores inside its loops stay as they are."""
     definitions: dict[Array, nodes.Node] = {
         node.result: node for node in state.body if isinstance(node, nodes.PURE)
@@ -161,7 +161,11 @@ def straightened(state: State) -> nodes.Body:
     changing: set[Buffer] = set()
     for node in state.body:
         replacement = [node]
-        if isinstance(node, nodes.Write) and isinstance(node.place, Window) and not node.place.is_straight:
+        if (
+            isinstance(node, nodes.Write)
+            and isinstance(node.place, StridedSlice)
+            and not node.place.is_straight
+        ):
             with contextlib.suppress(_Crooked):
                 replacement = _straightened(state.fork(), node, definitions, changing)
         body += replacement
@@ -173,7 +177,7 @@ def _straightened(
     state: State, write: nodes.Write, definitions: dict[Array, nodes.Node], changing: set[Buffer]
 ) -> list[nodes.Node]:
     window, active = write.place, write.active
-    assert isinstance(window, Window) and write.address is not None
+    assert isinstance(window, StridedSlice) and write.address is not None
     dimensions = _dimensions(window, write.statement.views_written()[0].strides)
     coordinates = _Coordinates(window, dimensions, [slice(None)] * len(dimensions))
     whole = [*map(coordinates.of, active.bounds), *coordinates.overruns()]
@@ -190,7 +194,7 @@ def _straightened(
     return state.body
 
 
-def _active_range(bounds: list[Known], place: int) -> slice:
+def _active_range(bounds: list[StaticIndex], place: int) -> slice:
     """The indices of a dimension at which each bound may hold."""
     own = []
     for bound in bounds:

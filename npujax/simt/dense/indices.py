@@ -47,7 +47,7 @@ def aligned(array: Any, axes: Axes, wanted: Axes) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Known:
+class StaticIndex:
     """`base` plus an entry from each table. No table is all zero, and each starts with 0.
 
     Most tables have one axis, so `iteration * 65536 + block * 1024 + thread` takes little room.
@@ -77,19 +77,19 @@ class Known:
         start = np.full([1] * len(axes), self.base, np.int64)
         return sum((aligned(table, own, axes) for own, table in self.terms.items()), start)
 
-    def at(self, axis: Axis, index: int) -> Known:
-        total = Known(self.base, {own: table for own, table in self.terms.items() if axis not in own})
+    def at(self, axis: Axis, index: int) -> StaticIndex:
+        total = StaticIndex(self.base, {own: table for own, table in self.terms.items() if axis not in own})
         for own, table in self.terms.items():
             if axis in own:
                 total += tabled(table.take(index, own.index(axis)), tuple(a for a in own if a != axis))
         return total
 
-    def equals(self, other: Known) -> bool:
+    def equals(self, other: StaticIndex) -> bool:
         return self is other or (self.base == other.base and not (self - other).terms)
 
-    def __add__(self, other: Known | int) -> Known:
+    def __add__(self, other: StaticIndex | int) -> StaticIndex:
         if isinstance(other, int):
-            return Known(self.base + other, self.terms)
+            return StaticIndex(self.base + other, self.terms)
         terms = dict(self.terms)
         for axes, table in other.terms.items():
             touching = [own for own in terms if not set(own).isdisjoint(axes)]
@@ -102,23 +102,25 @@ class Known:
                 terms |= {own: terms.get(own, 0) + piece for own, piece in pieces.items()}
             else:
                 terms[axes] = table
-        return Known(self.base + other.base, terms)
+        return StaticIndex(self.base + other.base, terms)
 
-    def __mul__(self, factor: int) -> Known:
-        return Known(self.base * factor, {own: table * factor for own, table in self.terms.items() if factor})
+    def __mul__(self, factor: int) -> StaticIndex:
+        return StaticIndex(
+            self.base * factor, {own: table * factor for own, table in self.terms.items() if factor}
+        )
 
-    def __neg__(self) -> Known:
+    def __neg__(self) -> StaticIndex:
         return self * -1
 
-    def __sub__(self, other: Known | int) -> Known:
+    def __sub__(self, other: StaticIndex | int) -> StaticIndex:
         return self + -other
 
 
-def along(axis: Axis) -> Known:
-    return Known(0, {(axis,): np.arange(axis.size, dtype=np.int64)} if axis.size > 1 else {})
+def along(axis: Axis) -> StaticIndex:
+    return StaticIndex(0, {(axis,): np.arange(axis.size, dtype=np.int64)} if axis.size > 1 else {})
 
 
-def tabled(values: Any, axes: Axes) -> Known:
+def tabled(values: Any, axes: Axes) -> StaticIndex:
     """Values over `axes`. An axis whose effect is the same everywhere gets a table of its own."""
     table = np.broadcast_to(np.asarray(values, np.int64), shape_of(axes))
     base, terms, joint = int(table.flat[0]), {}, list(axes)
@@ -131,29 +133,31 @@ def tabled(values: Any, axes: Axes) -> Known:
             terms[(axis,)], table = line, first.squeeze(number)
             joint.remove(axis)
     terms[tuple(joint)] = table  # type: ignore[index]
-    return Known(base, {own: table for own, table in terms.items() if table.any()})
+    return StaticIndex(base, {own: table for own, table in terms.items() if table.any()})
 
 
-def mapped(function: Callable[..., Any], *operands: Known) -> Known | None:
+def mapped(function: Callable[..., Any], *operands: StaticIndex) -> StaticIndex | None:
     """Apply a NumPy function at every position, unless there are too many."""
     axes = union(*(operand.axes for operand in operands))
     if points(axes) > TABLE:
         return None
     result = function(*(operand.over(axes) for operand in operands))
-    return tabled(result, axes) if axes else Known(int(result))
+    return tabled(result, axes) if axes else StaticIndex(int(result))
 
 
-def divided(dividend: Known, divisor: int) -> tuple[Known, Known] | None:
+def divided(dividend: StaticIndex, divisor: int) -> tuple[StaticIndex, StaticIndex] | None:
     """Python's `divmod`, by a positive number. Terms that it divides pass through, however large."""
     whole = {own: table // divisor for own, table in dividend.terms.items() if not (table % divisor).any()}
-    rest = Known(dividend.base, {own: table for own, table in dividend.terms.items() if own not in whole})
+    rest = StaticIndex(
+        dividend.base, {own: table for own, table in dividend.terms.items() if own not in whole}
+    )
     quotient = mapped(lambda values: values // divisor, rest)
     if quotient is None and rest.low // divisor == rest.high // divisor:
-        quotient = Known(rest.low // divisor)
-    return None if quotient is None else (quotient + Known(0, whole), rest - quotient * divisor)
+        quotient = StaticIndex(rest.low // divisor)
+    return None if quotient is None else (quotient + StaticIndex(0, whole), rest - quotient * divisor)
 
 
-def highest(value: Known, given: Sequence[Known]) -> int:
+def highest(value: StaticIndex, given: Sequence[StaticIndex]) -> int:
     """A number that `value` does not exceed wherever each of `given` is at most 0."""
     if not value.terms:
         return value.base
@@ -164,11 +168,11 @@ def highest(value: Known, given: Sequence[Known]) -> int:
     return min(_highest(each, given) for each in (value, *(value - bound for bound in given)))
 
 
-def is_at_most_zero(value: Known, given: Sequence[Known]) -> bool:
+def is_at_most_zero(value: StaticIndex, given: Sequence[StaticIndex]) -> bool:
     return value.high <= 0 or highest(value, given) <= 0
 
 
-def _highest(value: Known, given: Sequence[Known]) -> int:
+def _highest(value: StaticIndex, given: Sequence[StaticIndex]) -> int:
     total = value.base
     for own, table in value.terms.items():
         axes, bounds = own, []
@@ -180,7 +184,7 @@ def _highest(value: Known, given: Sequence[Known]) -> int:
     return total
 
 
-def _highest_entry(entries: Table, axes: Axes, given: Sequence[Known]) -> int:
+def _highest_entry(entries: Table, axes: Axes, given: Sequence[StaticIndex]) -> int:
     least = entries.min()
     for bound in given:
         entries = np.where(bound.over(axes) <= 0, entries, least)

@@ -12,12 +12,15 @@ import numpy as np
 from jax import lax
 
 from npujax.ops import elementwise, floats
+from npujax.ops.arrays import Encoded
 from npujax.ops.batching import anywhere
 from npujax.ops.dtypes import F32
+from npujax.ops.evaluate import is_extraordinary
+from npujax.ops.indexing import take
 from npujax.ops.intervals.sums import scattered_sums
 from npujax.ops.numerics import Numerics, Path
-from npujax.simt.grid import memory
-from npujax.simt.grid.memory import MANY_LANES, NOWHERE, Access, any_of, differs, sort_addresses, take
+from npujax.simt.common import memory
+from npujax.simt.common.memory import MANY_LANES, NOWHERE, Access, any_of, differs, sort_addresses
 
 UNROLLED = 4  # updates to an iteration; many more, and the loop would no longer count as small
 
@@ -30,18 +33,20 @@ _UPDATES: dict[str, Callable[..., jax.Array]] = {
     "inc": lambda old, limit: jnp.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: jnp.where((old == 0) | (old > limit), limit, old - 1),
 }
+_SUMS = ("add", "sub")
 _SCATTERS = {"add": "add", "sub": "subtract", "max": "max", "min": "min"}
 
 
 def is_native_sum(numerics: Numerics, access: Access, op: str, is_used: bool) -> bool:
-    """Then the caller must doubt the summands and their cells: sums of numbers that are not tiny are safe."""
-    is_float_sum = op in ("add", "sub") and access.dtype == access.buffer.cell == F32 and not is_used
-    return is_float_sum and numerics.path is Path.FAST and memory.scatters_in_order()
+    """Whether `updated` leaves float sums to XLA's own scatter.
+
+    Then the caller must pass the terms and their cells to `Evaluator.require_ordinary`.
+    """
+    return numerics.path is Path.FAST and _can_sum_natively(access, op, is_used)
 
 
-def summand(numerics: Numerics, values: jax.Array) -> jax.Array:
-    """NaN for what a native sum must not meet. Infinities might add up to a NaN of the back end's choice."""
-    return floats.nan_where(jnp.isinf(values), numerics.on(Path.FAST).admit(values, F32), F32)
+def _can_sum_natively(access: Access, op: str, is_used: bool) -> bool:
+    return op in _SUMS and access.dtype == access.buffer.cell == F32 and not is_used and memory.is_cpu()
 
 
 def updated(
@@ -53,31 +58,46 @@ def updated(
     operands: Sequence[jax.Array],
     is_used: bool,
 ) -> Updated:
-    """An update at `NOWHERE` is left out."""
-    is_plain, is_float = access.dtype == access.buffer.cell, access.dtype.is_float
-    commutes = is_plain and not is_float and op in _SCATTERS and not is_used
+    """Apply the updates by the quickest exact method, and leave out those at `NOWHERE`.
+
+    `is_used` says whether the old values are needed.
+    """
+    dtype = access.dtype
+    is_plain = dtype == access.buffer.cell
+    is_plain_sum = is_plain and op in _SUMS and not is_used
+    commutes = is_plain and not dtype.is_float and op in _SCATTERS and not is_used
     if commutes or is_native_sum(numerics, access, op, is_used):
         return _scattered(op, cells, addresses, *operands), None
-    if numerics.path is Path.INTERVAL and is_float and is_plain and op in ("add", "sub") and not is_used:
+    if dtype.is_float and numerics.path is Path.INTERVAL and is_plain_sum:
         (terms,) = operands
-        terms = elementwise.apply(numerics, "neg", access.dtype, terms) if op == "sub" else terms
-        return numerics.decisions.settled(scattered_sums(cells, addresses, terms, access.dtype)), None
-    if numerics.path is Path.TANGENT and is_float:
-        if not is_plain or is_used or op not in ("add", "sub"):
-            return _sorted(access, op, cells, addresses, operands, _by_scan)
-        exact = dataclasses.replace(access, numerics=numerics.exact)
-        start, summands = (numerics.without_tangent(x, access.dtype) for x in (cells, *operands))
-        sums, _ = updated(numerics.exact, exact, op, start, addresses, [summands], is_used)
-        return numerics.with_tangent(sums, _scattered(op, cells, addresses, *operands), access.dtype), None
+        if op == "sub":
+            terms = elementwise.apply(numerics, "neg", dtype, terms)
+        return numerics.decisions.settled(scattered_sums(cells, addresses, terms, dtype)), None
+    if dtype.is_float and numerics.path is Path.TANGENT:
+        if is_plain_sum:
+            return _sum_with_tangent(access, op, cells, addresses, *operands), None
+        return _sorted(access, op, cells, addresses, operands, _by_scan)
     is_usual = not numerics.float64 and not numerics.chip.saturates
     is_large = addresses.size >= max(MANY_LANES, cells.size // 4)
-    if is_usual and is_large and is_native_sum(numerics.on(Path.FAST), access, op, is_used):
-        return _careful_sum(access, op, cells, addresses, *operands), None
-    if is_plain and memory.scatters_in_order():
+    if is_usual and is_large and _can_sum_natively(access, op, is_used):
+        return _exact_sum(access, op, cells, addresses, *operands), None
+    if not memory.is_cpu():
+        return _sorted(access, op, cells, addresses, operands, _by_rounds)
+    if is_plain:
         return _in_turn(access, op, cells, addresses, operands)
-    return _sorted(
-        access, op, cells, addresses, operands, _by_scan if memory.scatters_in_order() else _by_rounds
-    )
+    return _sorted(access, op, cells, addresses, operands, _by_scan)
+
+
+def _sum_with_tangent(
+    access: Access, op: str, cells: jax.Array, addresses: jax.Array, terms: jax.Array
+) -> jax.Array:
+    """Return the exact sums, with the derivative of a plain scatter, which does not depend on the order."""
+    numerics = access.numerics
+    exact = dataclasses.replace(access, numerics=numerics.exact)
+    exact_cells = numerics.without_tangent(cells, access.dtype)
+    exact_terms = numerics.without_tangent(terms, access.dtype)
+    sums, _ = updated(numerics.exact, exact, op, exact_cells, addresses, [exact_terms], is_used=False)
+    return numerics.with_tangent(sums, _scattered(op, cells, addresses, terms), access.dtype)
 
 
 def _new_value(access: Access, op: str, old: jax.Array, *values: jax.Array) -> jax.Array:
@@ -88,7 +108,8 @@ def _new_value(access: Access, op: str, old: jax.Array, *values: jax.Array) -> j
 
 def _scattered(op: str, cells: jax.Array, addresses: jax.Array, values: jax.Array) -> jax.Array:
     if addresses.size == 1:  # XLA would make this a plain sum, and drop a constant `+ 0.0` from it
-        addresses, values = jnp.append(addresses, NOWHERE), jnp.append(values, values)
+        addresses = jnp.append(addresses, NOWHERE)
+        values = jnp.append(values, values)
     scatter: Callable[..., jax.Array] = getattr(cells.at[addresses], _SCATTERS[op])
     return scatter(values, mode="drop", wrap_negative_indices=False)
 
@@ -96,7 +117,7 @@ def _scattered(op: str, cells: jax.Array, addresses: jax.Array, values: jax.Arra
 def _in_turn(
     access: Access, op: str, cells: jax.Array, addresses: jax.Array, operands: Sequence[jax.Array]
 ) -> Updated:
-    """The CPU back end compiles a loop that touches only a few bytes to one native loop."""
+    """Apply the updates one at a time. The CPU back end makes one native loop of such a small body."""
 
     def one(array: jax.Array, place: Any) -> jax.Array:
         return lax.dynamic_slice(array, (place,), (1,), allow_negative_indices=False)
@@ -104,18 +125,20 @@ def _in_turn(
     def put(array: jax.Array, value: jax.Array, place: Any) -> jax.Array:
         return lax.dynamic_update_slice(array, value, (place,), allow_negative_indices=False)
 
-    count, size = addresses.size, cells.size
-    turn = UNROLLED if count >= MANY_LANES else 1
+    count = addresses.size
+    size = cells.size
+    unrolled = UNROLLED if count >= MANY_LANES else 1
     has_spare = MANY_LANES <= count >= size  # a spare cell takes the updates at NOWHERE, and saves a test
     cells = jnp.append(cells, cells[:1]) if has_spare else cells
-    padding = -count % turn
+    padding = -count % unrolled
     places = jnp.pad(addresses, (0, padding), constant_values=NOWHERE).astype(np.uint32)
     operands = [jnp.pad(operand, (0, padding)) for operand in operands]
 
     def step(state: Any) -> Any:
         number, cells, olds = state
-        for _ in range(turn):
-            place, old = one(places, number), one(olds, number)
+        for _ in range(unrolled):
+            place = one(places, number)
+            old = one(olds, number)
             new = _new_value(access, op, old, *(one(operand, number) for operand in operands))
             cells = put(cells, new if has_spare else jnp.where(place < size, new, old), place[0])
             # Reading the next cell only after this write lets XLA keep both arrays in place.
@@ -125,19 +148,19 @@ def _in_turn(
 
     # At a known place this becomes a pad, which XLA shares among threads: the loop would miss the cache.
     first = lax.optimization_barrier(jnp.uint32(0))
-    start = (jnp.uint32(0), cells, put(jnp.zeros(places.size + 1, cells.dtype), one(cells, places[0]), first))
+    olds = put(jnp.zeros(places.size + 1, cells.dtype), one(cells, places[0]), first)
+    start = (jnp.uint32(0), cells, olds)
     _, cells, olds = lax.while_loop(lambda state: state[0] < count, step, start)
     return cells[:size], olds[:count]
 
 
-def _careful_sum(
+def _exact_sum(
     access: Access, op: str, cells: jax.Array, addresses: jax.Array, values: jax.Array
 ) -> jax.Array:
-    """A run that met a NaN or a tiny float somewhere has mostly ordinary sums all the same."""
-    fast = access.numerics.on(Path.FAST)
-    odd_values = jnp.isnan(summand(fast, values)) & (addresses != NOWHERE)
+    """Sum natively if these operands allow it. The exact run is mostly due to some other statement."""
+    odd_values = is_extraordinary(Encoded(values, F32)) & (addresses != NOWHERE)
     is_own_nan = floats.to_bits(cells) == floats.nan_bits(F32)  # which a native sum leaves as it is
-    odd_cells = jnp.isnan(fast.admit(cells, F32)) & ~is_own_nan
+    odd_cells = is_extraordinary(Encoded(cells, F32)) & ~is_own_nan
     sums: jax.Array = lax.cond(
         anywhere(any_of(odd_values) | any_of(odd_cells)),
         lambda: _in_turn(access, op, cells, addresses, [values])[0],
@@ -154,13 +177,15 @@ def _sorted(
     operands: Sequence[jax.Array],
     find_olds: Callable[..., jax.Array],
 ) -> Updated:
-    """Sorting brings the updates of a cell together."""
+    """Apply the updates after sorting them by address. `find_olds` gives the value that each one meets."""
     ordered, lanes = sort_addresses(addresses)
     is_first = jnp.append(True, ordered[1:] != ordered[:-1]) | (ordered == NOWHERE)
     values = [take(operand, lanes) for operand in operands]
     old = find_olds(access, op, is_first, access.read(cells, ordered), *values)
     new = _new_value(access, op, old, *values)
-    return access.write_last(cells, ordered, new), jnp.zeros_like(old).at[lanes].set(old, unique_indices=True)
+    return access.write_sorted(cells, ordered, new), jnp.zeros_like(old).at[lanes].set(
+        old, unique_indices=True
+    )
 
 
 def _by_scan(access: Access, op: str, *rows: jax.Array) -> jax.Array:
@@ -175,10 +200,10 @@ def _by_scan(access: Access, op: str, *rows: jax.Array) -> jax.Array:
 def _by_rounds(
     access: Access, op: str, is_first: jax.Array, initial: jax.Array, *values: jax.Array
 ) -> jax.Array:
-    """For a GPU. Each round settles one more update of every cell."""
+    """Return the old values on a GPU, in rounds that each settle one more update of every cell."""
     positions = lax.iota(np.int32, is_first.size)
     starts = lax.cummax(jnp.where(is_first, positions, 0))
-    if op in ("add", "sub") and not access.dtype.is_float:
+    if op in _SUMS and not access.dtype.is_float:
         before = lax.cumsum(values[0]) - values[0]
         return _new_value(access, op, initial, before - take(before, starts))
     rounds = (positions - starts).max()

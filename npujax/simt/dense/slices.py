@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npujax.simt.dense.known import Axes, Axis, Known, Table, is_at_most_zero, points, tabled
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex, Table, is_at_most_zero, points, tabled
 
 MAX_STEPS = 2**20  # of the serial loops that move a window
 MAX_PADDING = 4  # a window may be this many times as large as its buffer, or as its box
 
 
-class Digit(NamedTuple):
+class Dimension(NamedTuple):
     size: int
     stride: int
 
@@ -25,7 +25,7 @@ class Term(NamedTuple):
     """The positions along some axes, in row-major order, counted in digits. The first may run over."""
 
     axes: Axes
-    digits: tuple[Digit, ...]
+    digits: tuple[Dimension, ...]
 
     @property
     def length(self) -> int:
@@ -33,7 +33,7 @@ class Term(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class StridedSlice:
     """The cells from `first` on, seen in `shape`, and of those the box of `sizes` from `starts`.
 
     Either may overhang, where only inactive lanes lie.
@@ -42,11 +42,11 @@ class Window:
     terms: tuple[Term, ...]
     first: int
     shape: tuple[int, ...]
-    starts: tuple[Known, ...]  # over serial axes
+    starts: tuple[StaticIndex, ...]  # over serial axes
     sizes: tuple[int, ...]
 
     @property
-    def digits(self) -> list[Digit]:
+    def digits(self) -> list[Dimension]:
         return [digit for term in self.terms for digit in term.digits]
 
     @property
@@ -66,10 +66,10 @@ class Window:
         return any(term.length > points(term.axes) for term in self.terms)
 
 
-def window_of(address: Known, cells: int, given: Sequence[Known]) -> Window | None:
+def slice_of(address: StaticIndex, cells: int, given: Sequence[StaticIndex]) -> StridedSlice | None:
     """`given` holds for the active lanes, as in `known.highest`."""
     wide = {own: table for own, table in address.terms.items() if not any(axis.is_serial for axis in own)}
-    start = Known(address.base, {own: table for own, table in address.terms.items() if own not in wide})
+    start = StaticIndex(address.base, {own: table for own, table in address.terms.items() if own not in wide})
     terms = _terms(wide)
     if terms is None or not all(axis.is_serial for axis in start.axes) or points(start.axes) > MAX_STEPS:
         return None
@@ -87,7 +87,7 @@ def window_of(address: Known, cells: int, given: Sequence[Known]) -> Window | No
         if all(
             at.min() >= 0 and at.max() + n <= room for at, n, room in zip(starts, sizes, shape, strict=True)
         ):
-            return Window(terms, 0, shape, tuple(tabled(at, start.axes) for at in starts), sizes)
+            return StridedSlice(terms, 0, shape, tuple(tabled(at, start.axes) for at in starts), sizes)
     if start.terms or not -sizes[0] * pitch < start.base < cells:
         return None
     if sizes[0] * pitch > MAX_PADDING * max(cells, math.prod(sizes)):
@@ -96,10 +96,10 @@ def window_of(address: Known, cells: int, given: Sequence[Known]) -> Window | No
         overhangs = digit.size * digit.stride > outer.stride
         if overhangs and not is_at_most_zero(_within(terms, outer.stride) - (outer.stride - 1), given):
             return None
-    return Window(terms, start.base, (sizes[0], *inner), (Known(0),) * len(box), sizes)
+    return StridedSlice(terms, start.base, (sizes[0], *inner), (StaticIndex(0),) * len(box), sizes)
 
 
-def separates(address: Known, axis: Axis) -> bool:
+def separates(address: StaticIndex, axis: Axis) -> bool:
     """Whether lanes at different indices of `axis` never have one address."""
     terms = _terms(address.terms)
     if terms is None or axis not in address.axes:
@@ -120,7 +120,7 @@ def _terms(tables: dict[Axes, Table]) -> tuple[Term, ...] | None:
     return tuple(terms) if len(set(axes_used)) == len(axes_used) else None
 
 
-def _digits(offsets: Table) -> tuple[Digit, ...] | None:
+def _digits(offsets: Table) -> tuple[Dimension, ...] | None:
     if offsets.size == 1:
         return ()
     stride, positions = int(offsets[1]), np.arange(offsets.size)
@@ -130,23 +130,23 @@ def _digits(offsets: Table) -> tuple[Digit, ...] | None:
     if stride < 0 or (offsets != heads[positions // size] + positions % size * stride).any():
         return None
     outer = _digits(heads)
-    return None if outer is None else (*outer, Digit(size, stride))
+    return None if outer is None else (*outer, Dimension(size, stride))
 
 
-def _merged(digits: list[Digit]) -> list[Digit]:
+def _merged(digits: list[Dimension]) -> list[Dimension]:
     """From the largest stride down to 1, with each run of cells as one digit."""
-    box = [Digit(1, 1)]
+    box = [Dimension(1, 1)]
     for digit in sorted(digits, key=lambda digit: digit.stride):
         if digit.stride == box[0].size * box[0].stride:
-            box[0] = Digit(digit.size * box[0].size, box[0].stride)
+            box[0] = Dimension(digit.size * box[0].size, box[0].stride)
         else:
             box.insert(0, digit)
     return box
 
 
-def _within(terms: tuple[Term, ...], pitch: int) -> Known:
+def _within(terms: tuple[Term, ...], pitch: int) -> StaticIndex:
     """The part of the address that the digits with a stride below `pitch` make."""
-    total = Known(0)
+    total = StaticIndex(0)
     for term in terms:
         indices = np.unravel_index(np.arange(points(term.axes)), [digit.size for digit in term.digits])
         strides = [digit.stride * (digit.stride < pitch) for digit in term.digits]

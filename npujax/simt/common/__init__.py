@@ -1,0 +1,1 @@
+"""What both engines share: the settings of a run, its memory, atomics and warp functions."""

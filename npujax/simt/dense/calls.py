@@ -1,0 +1,93 @@
+"""Runs the nodes that are not elementwise: array ops, warp functions, and launches on the grid."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npujax.kernel import ir
+from npujax.ops.array_ops import ARRAY_OPS
+from npujax.ops.arrays import Encoded
+from npujax.simt.common import warps
+from npujax.simt.dense import nodes
+from npujax.simt.dense.conditions import Array
+from npujax.simt.dense.frame import Frame
+from npujax.simt.dense.indices import Axes, shape_of
+from npujax.simt.dense.state import element_axes, is_element
+from npujax.simt.grid.lower import run_launch
+
+
+def call(frame: Frame, node: nodes.Call) -> None:
+    """Run the rule under a `vmap` for each axis of the lanes."""
+    statement = node.statement
+    op = ARRAY_OPS[statement.op]
+    arrays = {
+        number: _operand(frame, given, node.lanes, value.shape)
+        for number, (given, value) in enumerate(zip(node.inputs, statement.inputs, strict=True))
+        if isinstance(given, Array)
+    }
+    mask_axes = node.lanes
+    if node.mask and any(map(is_element, node.mask.axes)):
+        mask_axes += element_axes(statement.outputs[0].shape)
+    active = frame.full(frame.any_active(node.mask, mask_axes), mask_axes)
+
+    def one_lane(
+        own_arrays: dict[int, Encoded], is_active: jax.Array
+    ) -> tuple[list[Encoded], list[jax.Array]]:
+        math = frame.math.nested()
+        operands = [
+            Encoded.static(given, value.dtype) if isinstance(given, int) else own_arrays[number]
+            for number, (given, value) in enumerate(zip(node.inputs, statement.inputs, strict=True))
+        ]
+        return math.call(op, operands, statement.attributes, is_active, statement.at), math.needs_exact
+
+    all_lanes: Any = one_lane
+    for _ in node.lanes:
+        all_lanes = jax.vmap(all_lanes)
+    results, flags = all_lanes(arrays, active)
+    frame.math.needs_exact += flags
+    for array, result in zip(node.results, results, strict=True):
+        frame.define(array, result.moved(result.array.reshape(shape_of(array.axes))))
+
+
+def _operand(frame: Frame, array: Array, lanes: Axes, shape: ir.Shape) -> Encoded:
+    if array.dtype.is_float and not frame.arrays[array].is_raw:
+        frame.materialise(array)  # a rule reads its operand several times
+    return frame.get_full(array, (*lanes, *element_axes(shape)))
+
+
+def in_warp(frame: Frame, node: nodes.InWarp) -> None:
+    statement = node.statement
+    thread_axis = node.lanes.index(node.threads)
+
+    def threads_last(array: jax.Array) -> jax.Array:
+        return jnp.moveaxis(frame.full(array, node.lanes), thread_axis, -1)
+
+    def for_each_thread(per_warp: jax.Array) -> jax.Array:
+        return jnp.repeat(per_warp, ir.WARP_SIZE, axis=-1)[..., : node.threads.size]
+
+    active = threads_last(frame.mask(node.mask, node.lanes))
+    value, *others = (jax.tree.map(threads_last, frame.get(array, node.lanes)) for array in node.inputs)
+    if isinstance(statement, ir.Vote):
+        result = Encoded(for_each_thread(warps.ballots(active & value.array)), statement.result.dtype)
+    elif isinstance(statement, ir.WarpReduce):
+        result = jax.tree.map(for_each_thread, warps.reduced(frame.math, statement.op, value, active))
+    else:
+        (source,) = others
+        warp_starts = jax.lax.broadcasted_iota(np.int32, active.shape, active.ndim - 1) & -ir.WARP_SIZE
+        sources = warp_starts + source.array.astype(np.int32)
+        result = value.moved(jnp.take_along_axis(value.array, sources, axis=-1, mode="clip"))
+    in_order = jnp.moveaxis(result.array, -1, thread_axis)
+    frame.define(node.result, result.moved(in_order.reshape(shape_of(node.result.axes))))
+
+
+def on_grid(frame: Frame, node: nodes.OnGrid) -> None:
+    blocks = (node.blocks,)
+    values = {variable: frame.get_full(array, blocks) for variable, array in node.inputs.items()}
+    active = frame.full(frame.mask(node.mask, blocks), blocks)
+    written, has_failed = run_launch(frame.run, node.launch, active, values, frame.memory)
+    frame.memory |= written
+    frame.math.needs_exact.append(has_failed)

@@ -1,0 +1,84 @@
+"""The statements that compute, on scalars and arrays alike. The evaluator does the work."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npujax.kernel import ir
+from npujax.ops.array_ops import ARRAY_OPS
+from npujax.ops.arrays import Encoded
+from npujax.simt.grid.addressing import leading
+from npujax.simt.grid.lane import Lane
+
+
+def let(lane: Lane, statement: ir.Let) -> None:
+    lane.define(statement.result, lane.get(statement.value))
+
+
+def assign(lane: Lane, statement: ir.Assign) -> None:
+    lane.assign(statement.result, lane.get(statement.value))
+
+
+def apply(lane: Lane, statement: ir.Apply) -> None:
+    result = statement.result
+    operands = map(lane.get, statement.inputs)
+    lane.define(result, lane.math.apply(statement.op, *operands, active=lane.mask_for(result.shape)))
+
+
+def cast(lane: Lane, statement: ir.Cast) -> None:
+    result = statement.result
+    value = lane.get(statement.value)
+    active = lane.mask_for(result.shape)
+    lane.define(result, lane.math.cast(value, result.dtype, statement.rounding, statement.overflow, active))
+
+
+def bitcast(lane: Lane, statement: ir.Bitcast) -> None:
+    result = statement.result
+    value = lane.get(statement.value)
+    lane.define(result, lane.math.bitcast(value, result.dtype, statement.at, lane.mask_for(result.shape)))
+
+
+def select(lane: Lane, statement: ir.Select) -> None:
+    condition = lane.integer(statement.condition)
+    chosen = lane.math.select(condition, lane.get(statement.chosen), lane.get(statement.otherwise))
+    lane.define(statement.result, chosen)
+
+
+def call(lane: Lane, statement: ir.Call) -> None:
+    operands = [
+        Encoded.static(x.value, x.dtype) if ir.is_static_size(x) else lane.get(x) for x in statement.inputs
+    ]
+    op = ARRAY_OPS[statement.op]
+    results = lane.math.call(op, operands, statement.attributes, lane.active_elements, statement.at)
+    for variable, result in zip(statement.outputs, results, strict=True):
+        assert (result.dtype, result.array.shape) == (variable.dtype, variable.shape), op.name
+        lane.define(variable, result)
+
+
+def iota(lane: Lane, statement: ir.Iota) -> None:
+    result = statement.result
+    lane.define_integer(result, lax.broadcasted_iota(result.dtype.numpy, result.shape, statement.axis))
+
+
+def create_mask(lane: Lane, statement: ir.CreateMask) -> None:
+    lane.define_integer(statement.result, leading(lane, statement.result.shape, statement.sizes))
+
+
+def position(lane: Lane, statement: ir.Position) -> None:
+    positions = {
+        ir.Coordinate.THREAD: lambda: lane.thread,
+        ir.Coordinate.CORE: lambda: lane.core % lane.run.cores_per_block,
+        ir.Coordinate.BLOCK: lambda: lane.block,
+        ir.Coordinate.BLOCK_COUNT: lambda: lane.run.blocks,
+    }
+    number = jnp.asarray(positions[statement.of]())
+    lane.define_integer(statement.result, number.astype(statement.result.dtype.numpy))
+
+
+def skip(lane: Lane, statement: ir.Statement) -> None:
+    """Give zeros for results that cannot change a trace, which is much quicker to compile."""
+    for variable in statement.results():
+        zero = np.zeros((), lane.run.numerics.encoded_type(variable.dtype))
+        lane.define(variable, Encoded(np.broadcast_to(zero, variable.shape), variable.dtype))  # type: ignore[arg-type]

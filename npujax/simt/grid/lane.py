@@ -1,0 +1,203 @@
+"""The state of one lane while it is traced. A lane is a core in the outer kernel, and a thread in a launch.
+
+Every value here is one lane's; `vmap` makes the grid. What lanes share is computed through collectives over
+the named axes, so `vmap` leaves it unbatched: there is one memory, and loops and branches stay real.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npujax.kernel import ir
+from npujax.ops.arrays import Encoded
+from npujax.ops.evaluate import Evaluator
+from npujax.ops.faults import NO_FAULT
+from npujax.ops.indexing import take
+from npujax.simt.common.buffers import Memory
+from npujax.simt.common.fences import ReadOrder
+from npujax.simt.common.memory import any_of
+from npujax.simt.common.run import Run
+from npujax.simt.recording import TraceRecord
+
+# The names of the axes of `vmap`.
+CORE = "npujax_core"
+THREAD = "npujax_thread"
+ITERATION = "npujax_iteration"
+
+
+class Status(NamedTuple):
+    """What all lanes share besides memory. Every loop carries it."""
+
+    site: Any  # of the first fault; on the fast path, any site means that the exact path is needed
+    details: Any
+    steps: Any  # iterations of `while` loops
+    changed_awaited: Any  # this iteration has changed a buffer that some loop waits on
+    advanced: Any  # some lane has got further in this round
+    idle_rounds: Any
+    all_at_barriers: Any  # as this round began, every core waited at some `sync_all`
+    flags_set: Any  # by core and id: how often it has set a cross-core flag; None if the kernel has none
+    flags_passed: Any  # likewise, how many of its waits have ended
+    recording: Any  # its number; passing it through each delivery keeps them in order
+    probes: Any  # for each `Probe`: how many lanes met it, and the core, thread and values of the first
+
+    @staticmethod
+    def initial(run: Run, recording: Any = 0) -> Status:
+        analysis = run.analysis
+        flags = jnp.zeros((run.cores, ir.CROSS_CORE_IDS), np.int32) if analysis.has_cross_core_flags else None
+        return Status(
+            site=jnp.int32(NO_FAULT),
+            details=jnp.zeros(analysis.detail_count, np.int32),
+            steps=jnp.int32(0),
+            changed_awaited=jnp.bool_(False),
+            advanced=jnp.bool_(True),
+            idle_rounds=jnp.int32(0),
+            all_at_barriers=jnp.bool_(False),
+            flags_set=flags,
+            flags_passed=flags,
+            recording=jnp.asarray(recording, np.int32),
+            probes={n: jnp.zeros(3 + len(probe.values), np.int64) for n, probe in analysis.probes.items()},
+        )
+
+
+class Check(NamedTuple):
+    """A test for a fault whose outcome is not yet in the `Status`."""
+
+    first: jax.Array  # the lowest lane that fails it, or `NOWHERE`
+    site: int
+    details: jax.Array
+
+
+class ProbeHit(NamedTuple):
+    number: int  # of the `Probe`
+    checks_before: int
+    record: jax.Array
+
+
+@dataclass
+class Pending:
+    """What has gathered since the last `flush`."""
+
+    checks: list[Check] = field(default_factory=list)
+    records: list[tuple[TraceRecord, jax.Array]] = field(default_factory=list)
+    probes: list[ProbeHit] = field(default_factory=list)
+
+
+@dataclass
+class Lane:
+    run: Run
+    math: Evaluator
+    core: jax.Array
+    active: jax.Array
+    values: dict[ir.Var, Encoded]
+    memory: Memory
+    status: Status
+    # 0, or the number of the statement at which it is suspended; negated if that happened in this round.
+    waiting: jax.Array
+    thread: jax.Array | None = None
+    threads: int = 1
+    iterations: int = 0  # how many run side by side, inside a vectorised loop
+    elements: jax.Array | None = None  # inside a `Where`: its mask
+    threads_waiting: dict[ir.Launch, jax.Array] = field(default_factory=dict)  # `waiting` of each thread
+    exits: dict[ir.Label, jax.Array] = field(default_factory=dict)  # whether it is on its way to each label
+    pending: Pending = field(default_factory=Pending)
+    reads: ReadOrder = field(default_factory=ReadOrder)
+    in_while: bool = False
+
+    def nested(self, **changes: Any) -> Lane:
+        """Return a lane for the inside of a `vmap`. The caller takes its memory and status back."""
+        return dataclasses.replace(
+            self,
+            math=self.math.nested(),
+            values=dict(self.values),
+            memory=dict(self.memory),
+            exits={},
+            pending=Pending(),
+            reads=ReadOrder(),
+            **changes,
+        )
+
+    @property
+    def block(self) -> jax.Array:
+        count = self.run.cores_per_block
+        return self.core if count == 1 else self.core // count
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The axes of `vmap` around this lane, innermost first."""
+        if self.thread is None:
+            return (CORE,)
+        return (ITERATION, THREAD, CORE) if self.iterations else (THREAD, CORE)
+
+    def across(self, value: Any) -> jax.Array:
+        """Return every lane's value, flat, in the order of cores and then threads."""
+        for axis in self.axes:
+            value = lax.all_gather(value, axis)
+        return value.ravel()
+
+    def own(self, everyones: jax.Array) -> jax.Array:
+        """Return this lane's part of an array that is ordered as `across` orders it."""
+        return take(everyones, self.core if self.thread is None else self.core * self.threads + self.thread)
+
+    def anyone(self, flag: jax.Array) -> jax.Array:
+        return any_of(self.across(flag))
+
+    def update(self, **fields: Any) -> None:
+        self.status = self.status._replace(**fields)
+
+    @property
+    def active_elements(self) -> jax.Array:
+        """Whether the lane is active or, inside a `Where`, which elements are."""
+        return self.active if self.elements is None else self.active & self.elements
+
+    def mask_for(self, shape: ir.Shape) -> jax.Array:
+        """Return which elements of a result matter: those that are broadcast to some active element."""
+        mask = self.active_elements
+        extra = max(mask.ndim - len(shape), 0)
+        if extra:
+            mask = mask.any(tuple(range(extra)))
+        shared = tuple(axis for axis in range(-mask.ndim, 0) if shape[axis] == 1 < mask.shape[axis])
+        return mask.any(shared, keepdims=True) if shared else mask
+
+    def get(self, value: ir.Value) -> Encoded:
+        if isinstance(value, ir.Const):
+            return self.math.constant(value.value, value.dtype)
+        return self.values[value]
+
+    def integer(self, value: ir.Value) -> jax.Array:
+        """Return an integer or a boolean, which has only one form."""
+        assert not value.dtype.is_float
+        return self.get(value).array
+
+    def define(self, variable: ir.Var, value: Encoded) -> None:
+        # An inactive lane never reads this definition, unless it is suspended with an earlier one.
+        if self.run.may_suspend:
+            self.assign(variable, value)
+        else:
+            self.values[variable] = value
+
+    def define_integer(self, variable: ir.Var, array: jax.Array) -> None:
+        self.define(variable, Encoded(array, variable.dtype))
+
+    def assign(self, variable: ir.Var, value: Encoded) -> None:
+        if variable in self.values:
+            value = self.math.select(self.mask_for(variable.shape), value, self.values[variable])
+        self.values[variable] = value
+
+    def leave(self, label: ir.Label, is_leaving: jax.Array) -> None:
+        """Turn inactive until the end of the scope or loop with this label."""
+        self.exits[label] = self.exits.get(label, False) | is_leaving
+        self.active &= ~is_leaving
+
+    def arrive(self, label: ir.Label) -> None:
+        self.active |= self.exits.pop(label, False)
+
+
+Execute = Callable[[Lane, ir.Body], None]

@@ -1,41 +1,50 @@
-"""These kernels are tiny, and nearly all of their time is compilation."""
+"""The switch between the two engines, and XLA's optimiser, which only the tests of bits need."""
 
-import jax
 import pytest
 
-from npujax.runtime.kernels import executables as kernel_executables
+from npujax.runtime.kernels import executables
+from npujax.simt import selection
+from npujax.simt.declined import Declined
 
-# XLA's optimiser is what could change a float's bits, so the tests of rounding keep it.
-ABOUT_ROUNDING = ("test_scalars", "test_random_programs", "test_atomics")
+# These test messages, control flow and arguments. Their kernels are tiny, so nearly all their time is
+# compilation. The others keep the optimiser, since it is what could change a float's bits.
+UNOPTIMISED = """
+    capture check debugging_hints default_check faults front_end functions host large_tensors launches
+    long_kernels outer probes progress refusals selection views
+""".split()  # noqa: SIM905
 
 
 @pytest.fixture(autouse=True)
-def quick_compilation(request):
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", request.path.stem not in ABOUT_ROUNDING)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+def _quick_compilation(request):
+    if request.path.stem.removeprefix("test_") in UNOPTIMISED:
+        request.getfixturevalue("unoptimised")
 
 
 @pytest.fixture
-def plans(monkeypatch):
-    """Treats every launch as large, with a tiny cache. The list gets each plan, or else None."""
-    made, plan = [], kernel_executables.plan
+def programs(monkeypatch):
+    """Treats every launch as large, with a tiny cache. The list gets each dense program, or else None."""
+    made = []
+    choose = selection.choose
 
     def recording(*arguments):
-        made.append(plan(*arguments))
-        return made[-1]
+        chosen = choose(*arguments)
+        made.append(None if isinstance(chosen, Declined) else chosen)
+        return chosen
 
-    monkeypatch.setattr(kernel_executables, "LARGE", 0)
-    monkeypatch.setattr(kernel_executables, "CACHED_LANES", 32)
-    monkeypatch.setattr(kernel_executables, "scatters_in_order", lambda: True)  # the same plans on a GPU
-    monkeypatch.setattr(kernel_executables, "plan", recording)
+    monkeypatch.setattr(selection, "LARGE", 0)
+    monkeypatch.setattr(selection, "CACHED_LANES", 32)
+    monkeypatch.setattr(executables, "is_cpu", lambda: True)  # the same programs on a GPU
+    monkeypatch.setattr(selection, "choose", recording)
     return made
 
 
 @pytest.fixture(params=["grid", "dense"])
-def engine(request):
-    """Runs a test on each engine. On the dense one, every launch must get a plan."""
-    made = request.getfixturevalue("plans") if request.param == "dense" else None
+def engine(request, monkeypatch):
+    """Runs a test on each engine. The dense one must take every launch."""
+    if request.param == "grid":
+        monkeypatch.setattr(selection, "LARGE", 2**62)
+        yield request.param
+        return
+    made = request.getfixturevalue("programs")
     yield request.param
-    assert made is None or (made and all(made))
+    assert made and all(program and not program.fallbacks for program in made)

@@ -31,7 +31,7 @@ USUAL = {("int32", "UB"), ("uint64", "GM"), ("float32", "GM"), ("float16", "UB")
 @pytest.mark.parametrize(
     ("dtype", "ops", "space"), some_of(PLACED, *(case for case in PLACED if (case[0].name, case[2]) in USUAL))
 )
-def test_atomics_apply_in_thread_order(dtype, ops, space):
+def test_atomics_apply_in_thread_order(dtype, ops, space, engine):
     rng, lanes, has_old = np.random.default_rng(0), THREADS * BLOCKS, dtype.itemsize > 2
     values = (
         with_specials(rng, lanes, dtype) if dtype.kind != "u" else rng.integers(0, 6, lanes).astype(dtype)
@@ -63,7 +63,7 @@ def test_atomics_apply_in_thread_order(dtype, ops, space):
 @pytest.mark.parametrize(
     ("dtype", "scale"), [(np.uint64, 1), (np.int32, 1), (np.float32, 1), (np.float32, 1e-39)]
 )
-def test_atomics_whose_old_value_is_unused(dtype, scale):
+def test_atomics_whose_old_value_is_unused(dtype, scale, engine):
     rng = np.random.default_rng(1)
     values, place = ordinary(rng, 4096, dtype) * dtype(scale), rng.integers(0, 3, 4096)
     ufuncs = {"add": np.add, "sub": np.subtract} | (
@@ -107,6 +107,6 @@ def test_order_seed_shuffles_threads_but_not_a_threads_own_order():
         "u = simt.atomic_add(w[0], 0.0)\nw[0] += u",
     ],
 )
-def test_a_lone_sum_of_opposite_zeros_is_positive(body, size):
+def test_a_lone_sum_of_opposite_zeros_is_positive(body, size, engine):
     w = np.full(size, -0.0, np.float32)
     assert_same_bits(run(body, 1, w=w)["w"], np.append(w[0] + np.float32(0), w[1:]))

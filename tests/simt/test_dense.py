@@ -1,4 +1,4 @@
-"""Large launches of threads, which run as dense plans. With `plans`, small ones count as large."""
+"""Large launches of threads, which run as dense programs. With `programs`, small ones count as large."""
 
 import jax
 import jax.numpy as jnp
@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import npujax
-from npujax.runtime.kernels.executables import MAX_PLANS
+from npujax.runtime.kernels.executables import MAX_DENSE_PROGRAMS
+from npujax.simt.common import memory
 from npujax.simt.dense import nodes
-from npujax.simt.dense.windows import Window
-from npujax.simt.grid import memory
+from npujax.simt.dense.slices import StridedSlice
 from tests.model.threads import Interpreter
 from tests.simt.build import floats, ints, refusal, run, simt_kernel
 from tests.support import assert_same_bits
@@ -29,7 +29,7 @@ def outline(plan):
         type(node).__name__
         for node in nodes.walk(plan.body)
         if isinstance(node, nodes.Loop | nodes.Check)
-        or (isinstance(node, nodes.Touch) and not isinstance(node.place, Window))
+        or (isinstance(node, nodes.Touch) and not isinstance(node.place, StridedSlice))
     }
 
 
@@ -49,22 +49,22 @@ def outline(plan):
         ("for k in pl.range(0, m[i], 1):\n    out[i] = out[i] + x[k]", "Repeat Check Read"),
     ],
 )
-def test_only_what_depends_on_data_or_on_order_is_left_to_run_time(body, left, plans):
+def test_only_what_depends_on_data_or_on_order_is_left_to_run_time(body, left, programs):
     tensors = {"x": X, "m": INDEX.astype(np.int64), "out": X[::-1].copy()}
     got = run(body, 8, 2, **tensors)["out"]
     Interpreter(tensors).run(body, 2, 8)
     assert_same_bits(got, tensors["out"])
-    assert outline(plans[0]) == set(left.split())
+    assert outline(programs[0]) == set(left.split())
 
 
-def test_one_array_passed_twice_is_one_memory_also_in_a_repeated_launch(plans):
+def test_one_array_passed_twice_is_one_memory_also_in_a_repeated_launch(programs):
     body = strided("if j >= 16:", "    out[j] = x[j - 16] * 2")
     launch, out = simt_kernel(body, 8, x=X, out=X)[2], X.copy()
     launch(X, out)
     np.testing.assert_array_equal(out[16:], X[:-16] * 2)
     launch(out, out)
     np.testing.assert_array_equal(out, np.resize(X[:16], N) * 2.0 ** (np.arange(N) // 16))
-    assert len(plans) == 2 and all(plans)
+    assert len(programs) == 2 and all(programs)
 
 
 @pytest.mark.parametrize(
@@ -76,13 +76,13 @@ def test_one_array_passed_twice_is_one_memory_also_in_a_repeated_launch(plans):
         (strided("out[j] = x[j + 1]"), 77, 1, 4),
     ],
 )
-def test_the_first_fault_is_found_in_the_order_of_the_grid(body, index, block, thread, plans):
+def test_the_first_fault_is_found_in_the_order_of_the_grid(body, index, block, thread, programs):
     places = np.where(np.arange(N) == 40, 99, 2).astype(np.int32)
     found = refusal(run, body, 8, 2, x=X, m=places, out=X)
     assert (found.code, found.index, found.block, found.thread) == ("out-of-bounds", (index,), block, thread)
 
 
-def test_transforms_keep_the_bits_and_the_faults(plans):
+def test_transforms_keep_the_bits_and_the_faults(programs):
     body = strided(
         "u = x[j]", "for k in pl.range(m[j]):", "    u = u * 0.3 + x[k]", "simt.atomic_add(out[m[j]], u * u)"
     )
@@ -104,23 +104,23 @@ def test_transforms_keep_the_bits_and_the_faults(plans):
     slopes = jax.grad(lambda x, m: function(x, m, floats(N))["out"] @ X)
     np.testing.assert_allclose(slopes(X, INDEX), jax.grad(plain)(X, INDEX), rtol=1e-5)
     assert refusal(slopes, X, INDEX + 1).code == "limit"
-    assert all(plans)
+    assert all(programs)
 
 
-def test_a_plan_is_made_for_the_first_few_counts_only(plans):
+def test_a_dense_program_is_made_for_the_first_few_counts_only(programs):
     body = "for j in pl.range(i, n, 16):\n    out[j] = j + seed"
     function = npujax.as_function(simt_kernel(body, 8, n=np.int32(0), seed=np.int32(0), out=ints(N)), 2)
     for seed, count in enumerate([N, N, 0, 1, 16, 17, 50, N]):
         expected = np.where(np.arange(N) < count, np.arange(N) + seed, -1)
         np.testing.assert_array_equal(function(count, seed, ints(N) - 1)["out"], expected)
     np.testing.assert_array_equal(jax.jit(function)(N, 0, ints(N))["out"], np.arange(N))
-    assert [bool(plan.overwritten) for plan in plans] == [True] + [False] * (MAX_PLANS - 1)
+    assert [bool(each.overwritten) for each in programs] == [True] + [False] * (MAX_DENSE_PROGRAMS - 1)
 
 
 @pytest.mark.parametrize("is_cpu", [True, False])
 def test_many_atomics_land_in_order_by_either_back_ends_recipe(is_cpu, monkeypatch):
     if not is_cpu:
-        monkeypatch.setattr(memory, "scatters_in_order", lambda: False)
+        monkeypatch.setattr(memory, "is_cpu", lambda: False)
     count = 2 * 2**16 + 4099
     m, x = RNG.integers(-1, 3000, count, dtype=np.int32), RNG.standard_normal(count, dtype=np.float32)
     body = f"""
@@ -147,7 +147,7 @@ def test_many_atomics_land_in_order_by_either_back_ends_recipe(is_cpu, monkeypat
             assert_same_bits(got[name], expected)
 
 
-def test_a_tiny_cell_is_not_flushed_by_a_sum(plans):
+def test_a_tiny_cell_is_not_flushed_by_a_sum(programs):
     out = np.float32([1e-40, 1])
     assert_same_bits(run("simt.atomic_add(out[t], 0.0)", 2, out=out)["out"], out)
 
@@ -162,7 +162,7 @@ def test_rows_are_gathered_whole_and_keep_every_bit():
     np.testing.assert_array_equal(got.view(np.uint32), table.view(np.uint32)[rows])
 
 
-def test_square_blocks_cover_a_ragged_image_without_masks(plans):
+def test_square_blocks_cover_a_ragged_image_without_masks(programs):
     body = """
         for y in pl.range(b * 4 + t // 4, 101, 12):
             for x in pl.range(t % 4, 90, 4):
@@ -173,10 +173,10 @@ def test_square_blocks_cover_a_ragged_image_without_masks(plans):
     left = np.pad(image, ((0, 0), (1, 0)), constant_values=0.5)[:, :-1]
     got = run(body, 16, 3, image=image, gains=gains, out=image)["out"]
     assert_same_bits(got, np.concatenate([image[1:], left[-1:]]) * gains - left)
-    assert plans[0].overwritten and not outline(plans[0])
+    assert programs[0].overwritten and not outline(programs[0])
 
 
-def test_barriers_and_warp_functions_reduce_in_a_fixed_order(plans):
+def test_barriers_and_warp_functions_reduce_in_a_fixed_order(programs):
     body = """
         ub[0, t] = simt.warp_reduce_add(x[i])
         for level in pl.range(2):
@@ -192,13 +192,13 @@ def test_barriers_and_warp_functions_reduce_in_a_fixed_order(plans):
     first, second, third, fourth = sums.reshape(3, 4).T
     got = run(body, 128, 3, ub=(128, np.float32), x=x, out=floats(3))["out"]
     assert_same_bits(got, (first + third) + (second + fourth))
-    assert plans[0]
+    assert programs[0]
 
 
-def test_a_long_formula_over_square_blocks_is_planned(plans):
+def test_a_long_formula_over_square_blocks_is_dense(programs):
     body = "u = x[t % 4, t // 4]\n" + "u = u ^ 5\nu = u + u // 2\n" * 150 + "out[t % 4, t // 4] = u"
     x = expected = np.arange(16).reshape(4, 4)
     for _ in range(150):
         expected = (expected ^ 5) + (expected ^ 5) // 2
     np.testing.assert_array_equal(run(body, 16, x=x, out=x)["out"], expected)
-    assert plans[0]
+    assert programs[0]

@@ -9,9 +9,9 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import npujax
-from npujax.runtime.kernels import executables as kernel_executables
-from npujax.simt.dense import grouping, loops, lower, nodes
-from npujax.simt.dense.known import points
+from npujax.simt import selection
+from npujax.simt.dense import grouping, loops, nodes, repetition
+from npujax.simt.dense.indices import points
 from tests.simt.build import floats, ints, outer_kernel, run, simt_kernel
 
 
@@ -21,15 +21,15 @@ def largest_array(jaxpr):
     return max([0, *own, *inner])
 
 
-def test_a_cell_that_no_lane_reads_has_no_slope(plans):
+def test_a_cell_that_no_lane_reads_has_no_slope(programs):
     x = np.float32([4] * 14 + [0, 0]).reshape(4, 4).T
     body = "out[t % 4, t // 4] = simt.sqrt(x[t % 4, t // 4])"
     function = npujax.as_function(simt_kernel(body, 14, x=x, out=x))
     np.testing.assert_array_equal(jax.grad(lambda x: function(x, floats(4, 4))["out"].sum())(x), x / 16)
-    assert all(plans)
+    assert all(programs)
 
 
-def test_an_empty_part_of_a_tile_is_not_stored(plans):
+def test_an_empty_part_of_a_tile_is_not_stored(programs):
     body = """
         tile = pl.make_tile(pl.TileType([8, 8], pl.DT_FP32, valid_shape=[-1, -1]), addr=0)
         pl.set_validshape(tile, [2, 8])
@@ -42,7 +42,7 @@ def test_an_empty_part_of_a_tile_is_not_stored(plans):
     """
     out = floats(16, 64)
     assert not npujax.as_function(outer_kernel(body, x=out, out=out))(out + 1, out)["out"].any()
-    assert plans[0]
+    assert programs[0]
 
 
 @pytest.mark.parametrize(
@@ -60,16 +60,16 @@ def test_an_empty_part_of_a_tile_is_not_stored(plans):
         """,
     ],
 )
-def test_idle_lanes_take_no_room(body, plans, monkeypatch):
+def test_idle_lanes_take_no_room(body, programs, monkeypatch):
     monkeypatch.setattr(loops, "SMALL", 0)
     arrays = {"x": floats(8, 512), "m": ints(512), "out": floats(8, 512)}
     function = npujax.as_function(simt_kernel(body, 256, **arrays), 4)
     assert largest_array(jax.make_jaxpr(function)(*arrays.values()).jaxpr) <= 4 * 8 * 512
-    assert plans[0]
+    assert programs[0]
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU back end is steered")
-@pytest.mark.parametrize("is_planned", [True, False])
+@pytest.mark.parametrize("is_dense", [True, False])
 @pytest.mark.parametrize(
     ("line", "last"),
     [
@@ -79,42 +79,42 @@ def test_idle_lanes_take_no_room(body, plans, monkeypatch):
         ("for j in pl.range(m[0]):\n        u += out[k - j, t]\n    out[k, t] = 2.0", 2),
     ],
 )
-def test_a_serial_loop_does_not_copy_its_tensor_at_each_step(line, last, is_planned, plans, monkeypatch):
-    monkeypatch.setattr(kernel_executables, "LARGE", 0 if is_planned else 2**30)
+def test_a_serial_loop_does_not_copy_its_tensor_at_each_step(line, last, is_dense, programs, monkeypatch):
+    monkeypatch.setattr(selection, "LARGE", 0 if is_dense else 2**30)
     body = f"u = 0.0\nfor k in pl.range(1, 512):\n    {line}\nout[0, t] = u"
     m, out = ints(1) + 1, floats(512, 128) + 1
     compiled = jax.jit(npujax.as_function(simt_kernel(body, 8, m=m, out=out))).lower(m, out).compile()
-    assert (compiled(m, out)["out"][-1, 0], any(plans)) == (last, is_planned)
+    assert (compiled(m, out)["out"][-1, 0], any(programs)) == (last, is_dense)
     text = compiled.as_text()
     for name in re.findall(r"body=(%[\w.]+)", text):
         step = text.partition(f"\n{name} ")[2].partition("\n}")[0]
         assert step and not re.search(r"= f32\[(65536|512,128)\]\S* copy\(", step)
 
 
-def test_one_long_row_holds_up_few_others(plans):
+def test_one_long_row_holds_up_few_others(programs):
     body = "for j in pl.range(i, 65536, 256):\n    for k in pl.range(m[j]):\n        out[j] += k"
     m = ints(65536) + 2
     m[77] = 500
     np.testing.assert_array_equal(run(body, 256, m=m, out=m)["out"], m * (m + 1) // 2)
-    (loop,) = (node for node in nodes.walk(plans[0].body) if isinstance(node, nodes.Repeat))
+    (loop,) = (node for node in nodes.walk(programs[0].body) if isinstance(node, nodes.Repeat))
     assert points(loop.lanes) == grouping.GROUP
 
 
-def test_a_gradient_does_not_keep_every_step_of_a_long_loop(plans, monkeypatch):
-    monkeypatch.setattr(lower, "KEPT", 0)
+def test_a_gradient_does_not_keep_every_step_of_a_long_loop(programs, monkeypatch):
+    monkeypatch.setattr(repetition, "KEPT", 0)
     body = "u = 0.0\nfor k in pl.range(105):\n    u += x[k, b] * x[k, t]\nout[b, t] = u"
     x, weights = np.random.default_rng(0).integers(-3, 4, (2, 105, 32)).astype(np.float32)
     function, weights = npujax.as_function(simt_kernel(body, 32, x=x, out=x[:32]), 32), weights[:32]
     slopes = jax.grad(lambda x: (function(x, x[:32])["out"] * weights).sum())
     np.testing.assert_array_equal(slopes(x), x @ (weights + weights.T))
-    assert largest_array(jax.make_jaxpr(slopes)(x).jaxpr) <= 10 * weights.size and all(plans)
+    assert largest_array(jax.make_jaxpr(slopes)(x).jaxpr) <= 10 * weights.size and all(programs)
 
 
-def test_a_gradient_goes_once_through_a_loop_that_streams_its_input(plans, monkeypatch):
-    monkeypatch.setattr(lower, "KEPT", 0)
+def test_a_gradient_goes_once_through_a_loop_that_streams_its_input(programs, monkeypatch):
+    monkeypatch.setattr(repetition, "KEPT", 0)
     body = "u = 0.0\nfor k in pl.range(105):\n    u += x[k, t] * x[k, t]\nout[t] = u"
     x = np.random.default_rng(0).integers(-3, 4, (105, 32)).astype(np.float32)
     function = npujax.as_function(simt_kernel(body, 32, x=x, out=x[0]))
     slopes = jax.grad(lambda x: function(x, x[0])["out"].sum())
     np.testing.assert_array_equal(slopes(x), 2 * x)
-    assert "prevent_cse" not in str(jax.make_jaxpr(slopes)(x)) and all(plans)
+    assert "prevent_cse" not in str(jax.make_jaxpr(slopes)(x)) and all(programs)

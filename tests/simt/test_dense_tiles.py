@@ -1,4 +1,4 @@
-"""Loops over tiles as dense plans, at ragged sizes."""
+"""Loops over tiles as dense programs, at ragged sizes."""
 
 import os
 
@@ -73,7 +73,7 @@ KERNELS = {
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "4")) // 2))
 @pytest.mark.parametrize("name", KERNELS)
-def test_tiles_of_any_size_give_what_numpy_does(name, seed, plans):
+def test_tiles_of_any_size_give_what_numpy_does(name, seed, programs):
     (lines, expected, skips_ub), rng = KERNELS[name], np.random.default_rng([seed, len(name)])
     height, width, blocks = 8 * int(rng.integers(1, 3)), 8 * int(rng.integers(1, 4)), int(rng.integers(1, 6))
     rows, columns = (int(size * rng.integers(1, 5) - rng.choice([0, 1, 5])) for size in (height, width))
@@ -84,10 +84,10 @@ def test_tiles_of_any_size_give_what_numpy_does(name, seed, plans):
         outer_kernel(head + "".join(f"    {x}\n" for x in lines), x=x, out=out), blocks
     )
     assert_same_bits(function(x, out)["out"], expected(x, out, width))
-    assert any(buffer.per_block for buffer in nodes.written(plans[0].body)) != skips_ub
+    assert any(buffer.is_on_chip for buffer in nodes.written(programs[0].body)) != skips_ub
 
 
-def test_gradients_and_batches_pass_through_ragged_tiles(plans):
+def test_gradients_and_batches_pass_through_ragged_tiles(programs):
     x, weights = np.random.default_rng(0).standard_normal((2, 21, 19), dtype=np.float32)
     body = HEAD.format(height=8, width=8, rows=21, columns=19) + "".join(
         f"    {x}\n" for x in KERNELS["bias"][0]
@@ -100,7 +100,7 @@ def test_gradients_and_batches_pass_through_ragged_tiles(plans):
     assert_same_bits(jax.vmap(function, (0, None))(both, x)["out"], both * both[:, :1])
 
 
-def test_a_tile_keeps_what_a_narrower_write_leaves(plans):
+def test_a_tile_keeps_what_a_narrower_write_leaves(programs):
     body = """
         tile = pl.make_tile(pl.TileType([1, 16], pl.DT_FP32, valid_shape=[-1, -1]), addr=0)
         pl.set_validshape(tile, [1, 16])
@@ -113,4 +113,4 @@ def test_a_tile_keeps_what_a_narrower_write_leaves(plans):
     x = np.arange(16, dtype=np.float32)
     got = npujax.as_function(outer_kernel(body, x=x, out=x))(x, floats(16))["out"]
     assert_same_bits(got, np.where(x < 5, 2 * x, x))
-    assert plans[0]
+    assert programs[0]

@@ -22,7 +22,7 @@ def copy(x: Rows, out: Rows):
 """
 
 
-def test_a_plan_and_a_static_check_need_only_shapes_and_a_launch_is_refused():
+def test_a_dense_program_and_a_static_check_need_only_shapes_and_a_launch_is_refused():
     function = npujax.as_function(cell(COPY)["copy"])
     shape = (2**24, 4096)
     assert function.plan(shape, shape).to_dict() == function.plan((8, 4096), (8, 4096)).to_dict()

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from npujax.simt.dense import grouping, known
+from npujax.simt.dense import grouping, indices
 from tests.model.strided import StridedWriter
 from tests.model.threads import CELLS, Interpreter, Writer
 from tests.simt.build import run
@@ -32,7 +32,7 @@ def test_same_bits_as_the_scalar_interpreter(seed):
 
 
 @pytest.mark.parametrize("seed", range(2 * PROGRAMS))
-def test_a_dense_plan_gives_the_same_bits_as_the_scalar_interpreter(seed, plans, monkeypatch):
+def test_a_dense_program_gives_the_same_bits_as_the_scalar_interpreter(seed, programs, monkeypatch):
     rng = np.random.default_rng(seed)
     blocks, threads = int(rng.integers(1, 4)), int(rng.choice([3, 4, 8, 16]))
     size = blocks * threads * int(rng.integers(2, 10)) + int(rng.choice([0, 0, 1, 5]))
@@ -44,10 +44,10 @@ def test_a_dense_plan_gives_the_same_bits_as_the_scalar_interpreter(seed, plans,
         tensors["a"][::5] *= 1e-39
     monkeypatch.setattr(grouping, "GROUP", 4)
     if seed % 2:  # as on a large grid, where few values can be tabled and a proof may fail
-        monkeypatch.setattr(known, "TABLE", 16)
+        monkeypatch.setattr(indices, "TABLE", 16)
     count = int(rng.integers(size + 1))
     actual = tensors | run(body, threads, blocks, n=np.int64(count), **tensors)
-    assert plans[0] is not None or seed % 2
+    assert programs[0] is not None or seed % 2
     expected = {name: tensor.copy() for name, tensor in tensors.items()}
     Interpreter(expected).run(f"n = {count}\n{body}", blocks, threads)
     for name in tensors:

@@ -76,7 +76,7 @@ def test_the_type_of_an_expression(expression, dtype):
     assert found.message == f"only tensors and tiles can be written, not {dtype}"
 
 
-def test_integer_values():
+def test_integer_values(engine):
     cases = {
         "simt.thread_idx().x - 1": -1,
         "u32 + 1": 2**32,
@@ -195,7 +195,7 @@ def test_constant_expressions_fold_in_double():
     assert dict(zip(cases, got, strict=True)) == {key: np.float32(value) for key, value in cases.items()}
 
 
-def test_float_values():
+def test_float_values(engine):
     tenth = np.float32(0.1)
     cases = {
         "i32 / 2": -3.5,
@@ -217,7 +217,7 @@ def test_float_values():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_float_floor_division_follows_python():
+def test_float_floor_division_follows_python(engine):
     values = [*special_values(np.float32), 4.0, -4.0, -7.0, 0.1]
     a, c = np.array(list(itertools.product(values, repeat=2)), np.float32).T
     got = run("out[0, t] = a[t] // c[t]\nout[1, t] = a[t] % c[t]", len(a), a=a, c=c, out=floats(2, len(a)))[

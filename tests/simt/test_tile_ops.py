@@ -213,7 +213,7 @@ def assert_corner(actual, expected, note):
 
 
 @pytest.mark.parametrize("name", some_of(TYPES, "f16", "f32", "i16", "u64"))
-def test_operations(name):
+def test_operations(name, engine):
     dtype = TYPES[name]
     cases, finders = ([case for case in table if name in case[1].split()] for table in (CASES, INDEX_CASES))
     x = operands(dtype, np.random.default_rng(0))
@@ -253,7 +253,7 @@ def test_every_other_type_is_refused(name):
 
 
 @pytest.mark.parametrize("name", some_of(TO_32.split(), "f32", "u8"))
-def test_padding_and_gathers_of_blocks_and_matches(name):
+def test_padding_and_gathers_of_blocks_and_matches(name, engine):
     dtype = TYPES[name]
     x, each = operands(dtype, np.random.default_rng(0)), 32 // dtype.itemsize
     flat = np.arange(SIDE * SIDE).astype(dtype)
@@ -342,7 +342,7 @@ def tile_cast(x, target, mode):
 
 
 @pytest.mark.parametrize("source", some_of(CASTS, "f32", "f16", "bf16", "i32", "i64", "u8"))
-def test_casts(source):
+def test_casts(source, engine):
     x = samples(TYPES[source])
     lines, outputs, wanted = (
         [f"a = tile(0, {dt(x.dtype)}, 1, {len(x)}, (1, 256)); pl.load(a, x, [0])"],
@@ -365,7 +365,7 @@ def test_casts(source):
         assert refusal(run_tiles, body, x=x).code == "type"
 
 
-def test_casts_to_whole_numbers_and_small_floats():
+def test_casts_to_whole_numbers_and_small_floats(engine):
     x = np.float32([[0.5, 1.5, 2.5, -2.5, 0.26, 3.4, 5, -7, 100, 0.01, -0.75, 1.25, 1.75]])
     body = """
         a, o, half = tile(0, pl.DT_FP32, 1, 13), tile(1, pl.DT_FP32, 1, 13), tile(2, pl.DT_BF16, 1, 13)
@@ -400,13 +400,14 @@ FUSED_CASTS += [
 ]
 
 
-def test_an_operation_then_a_cast_overwrites_its_first_operand():
+def test_an_operation_then_a_cast_overwrites_its_first_operand(engine):
     rng, lines, arrays = np.random.default_rng(0), [], {}
     for n, (op, source, target) in enumerate(FUSED_CASTS):
         arrays |= {f"x{n}": operands(TYPES[source], rng), f"out{n}": np.zeros((R, C), TYPES[target])}
         lines += [
             f"T, U = {dt(TYPES[source])}, {dt(TYPES[target])}",
-            "a, b, o = tile(0, T, shape=(8, 32)), tile(1, T, shape=(8, 32)), tile(2, U, shape=(8, 32))",
+            f"a, b = tile({3 * n}, T, shape=(8, 32)), tile({3 * n + 1}, T, shape=(8, 32))",
+            f"o = tile({3 * n + 2}, U, shape=(8, 32))",
             f"pl.load(a, x{n}, [0, 0, 0]); pl.load(b, x{n}, [1, 0, 0]); pl.{op}_cast(o, a, b, target_type=U)",
             f"pl.store(out{n}, o, [0, 0]); pl.store(x{n}, a, [2, 0, 0])",
         ]
@@ -418,7 +419,7 @@ def test_an_operation_then_a_cast_overwrites_its_first_operand():
         assert_same_bits(arrays[f"out{n}"].ravel(), tile_cast(middle.ravel(), TYPES[target], "round"))
 
 
-def test_quantisation_histograms_and_counting():
+def test_quantisation_histograms_and_counting(engine):
     rng = np.random.default_rng(0)
     x, factors = (
         40 * rng.standard_normal((R, C), dtype=np.float32),
@@ -473,7 +474,7 @@ def test_quantisation_histograms_and_counting():
 
 
 @pytest.mark.parametrize("name", some_of(F.split(), "f16"))
-def test_sorts_and_merges(name):
+def test_sorts_and_merges(name, engine):
     dtype, rng = TYPES[name], np.random.default_rng(0)
     each = 8 // dtype.itemsize
     record = np.dtype(

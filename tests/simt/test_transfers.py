@@ -169,7 +169,7 @@ def test_nothing_happens_on_a_valid_shape_of_0(valid):
 
 
 @pytest.mark.parametrize("blocks", [2, 5])
-def test_blocks_with_no_rows_left_keep_a_plan_out_of_ub(blocks, plans):
+def test_blocks_with_no_rows_left_keep_a_dense_program_out_of_ub(blocks, programs):
     body = """
         rows = pl.max(0, pl.min(8, 11 - 8 * b))
         a, column = tile(0, F32, [8, 16], [rows, 13]), tile(1, F32, [8, 1], [rows, 1])
@@ -180,8 +180,8 @@ def test_blocks_with_no_rows_left_keep_a_plan_out_of_ub(blocks, plans):
     """
     x = ordinary(np.random.default_rng(0), (11, 13), np.float32)
     assert_same_bits(run_on_tiles(body, blocks, x=x, out=floats(11, 13))["out"], x - x.max(1, keepdims=True))
-    assert not any(buffer.per_block for buffer in nodes.written(plans[0].body))
-    assert not any(isinstance(node, nodes.Check) for node in nodes.walk(plans[0].body))
+    assert not any(buffer.is_on_chip for buffer in nodes.written(programs[0].body))
+    assert not any(isinstance(node, nodes.Check) for node in nodes.walk(programs[0].body))
 
 
 def test_an_idle_block_may_make_an_empty_view_past_the_end(engine):

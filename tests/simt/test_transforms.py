@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import npujax
-from npujax.runtime.kernels import executables as kernel_executables
+from npujax.simt import selection
 from tests.simt.build import floats, ints, outer_kernel, refusal, simt_kernel
 from tests.support import BF16, assert_same_bits
 
@@ -148,7 +148,7 @@ def test_float64_mode_keeps_what_float32_rounds_away():
 
 @pytest.mark.parametrize("least", [1, 2**16], ids=["planned", "on the grid"])
 def test_a_dropped_subnormal_leaves_the_slopes_finite(least, monkeypatch):
-    monkeypatch.setattr(kernel_executables, "LARGE", least)
+    monkeypatch.setattr(selection, "LARGE", least)
     function = function_of("y = simt.log(x[i] * 1e30)\nif i > 0:\n    out[i] = y")
     x = np.float32([1e-39, *WEIGHTS[1:]])
     np.testing.assert_allclose(jax.grad(lambda x: function(x).sum())(x), [0, *(1 / x[1:])], rtol=1e-6)

@@ -175,10 +175,10 @@ WHOLE_PITCH = {
 }
 
 
-@pytest.mark.parametrize("is_planned", [False, True])
+@pytest.mark.parametrize("is_dense", [False, True])
 @pytest.mark.parametrize("kind", WHOLE_PITCH)
-def test_rows_of_the_whole_pitch_may_end_past_the_storage_but_no_access_may(kind, is_planned, request):
-    plans = request.getfixturevalue("plans") if is_planned else None
+def test_rows_of_the_whole_pitch_may_end_past_the_storage_but_no_access_may(kind, is_dense, request):
+    programs = request.getfixturevalue("programs") if is_dense else None
     entry = """
     @pl.vector_function(mode="simt", max_threads=8)
     def entry(x, out, first):
@@ -190,7 +190,7 @@ def test_rows_of_the_whole_pitch_may_end_past_the_storage_but_no_access_may(kind
     whole, out = counted(4, 24), ints(4, 8)
     kernel(whole[:, 8:16], out, 0)
     np.testing.assert_array_equal(out, whole[:, 8:16])
-    assert not is_planned or plans[0] is not None
+    assert not is_dense or programs[0] is not None
     kernel(whole[:, 8:16], out, 8)
     np.testing.assert_array_equal(out, whole[:, 16:])
     assert refusal(kernel, whole[:, 8:16], out, 9).code == "out-of-bounds"
@@ -260,7 +260,7 @@ def test_the_gaps_of_an_output_keep_their_bits(dtype, name):
     np.testing.assert_array_equal(storage, expected)
 
 
-def test_a_plan_sees_the_same_memory(plans):
+def test_a_dense_program_sees_the_same_memory(programs):
     kernel = outer_kernel(COPY, x=ints(4, 8), out=ints(4, 8))
     assert refusal(kernel, VIEWS["backwards"](), ints(4, 8)).code == "shape"
     whole = counted(4, 32)
@@ -268,7 +268,7 @@ def test_a_plan_sees_the_same_memory(plans):
     expected[:, 24:] = expected[:, 8:16]
     copy_rows[1](whole[:, 8:16], whole[:, 24:], 32, 32)
     np.testing.assert_array_equal(whole, expected)
-    assert plans[-1] is not None
+    assert programs[-1] is not None
 
 
 def test_autograd_learns_of_a_write():

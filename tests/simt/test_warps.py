@@ -9,7 +9,7 @@ from tests.support import BF16, any_bits, assert_same_bits, ordinary
 THREADS = 72  # two warps and a quarter
 
 
-def test_lane_masks_and_votes_see_only_active_lanes():
+def test_lane_masks_and_votes_see_only_active_lanes(engine):
     calls = [
         "lane_id()",
         *(f"lanemask_{name}()" for name in ("eq", "lt", "le", "gt", "ge")),
@@ -36,7 +36,7 @@ def test_lane_masks_and_votes_see_only_active_lanes():
         [np.int32, np.uint32, np.int64, np.uint64, np.float16, BF16, np.float32], np.int64, BF16, np.float32
     ),
 )
-def test_shuffles_move_every_bit(dtype):
+def test_shuffles_move_every_bit(dtype, engine):
     body = """
         out[0, i] = simt.warp_shfl(x[i], control[i], width=width)
         out[1, i] = simt.warp_shfl_up(x[i], simt.cast(control[i], pl.DT_UINT32), width=width)
@@ -59,7 +59,7 @@ def test_shuffles_move_every_bit(dtype):
 @pytest.mark.parametrize(
     "dtype", some_of([np.int32, np.uint32, np.float16, np.float32], np.uint32, np.float16)
 )
-def test_reductions_pair_neighbouring_active_lanes(dtype):
+def test_reductions_pair_neighbouring_active_lanes(dtype, engine):
     def tree(values):
         if len(values) == 1:
             return values[0]

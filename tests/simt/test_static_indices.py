@@ -7,10 +7,10 @@ import pytest
 
 from npujax.diagnostics import Location
 from npujax.ops.dtypes import BOOL, I8, I32, I64, U8, U32, U64
-from npujax.simt.dense import known
-from npujax.simt.dense.known import Axis, Known, along, highest
+from npujax.simt.dense import indices
+from npujax.simt.dense.indices import Axis, StaticIndex, along, highest
+from npujax.simt.dense.slices import separates, slice_of
 from npujax.simt.dense.values import Values
-from npujax.simt.dense.windows import separates, window_of
 
 AXES = (Axis(0, 3), Axis(1, 4), Axis(2, 8))
 POSITIONS = np.indices([axis.size for axis in AXES])
@@ -23,7 +23,7 @@ OPS = {
 
 @pytest.fixture(params=[12, 2**14], ids=["large grid", "small grid"])
 def rng(request, monkeypatch):
-    monkeypatch.setattr(known, "TABLE", request.param)
+    monkeypatch.setattr(indices, "TABLE", request.param)
     return np.random.default_rng(0)
 
 
@@ -33,7 +33,7 @@ def everywhere(value):
 
 def affine(rng, low=-9, high=40):
     base, strides = int(rng.integers(low, high)), rng.choice([0, 1, 1, 2, 3, 4, 8, 16, 32, 64], 3).tolist()
-    value = sum((along(axis) * stride for axis, stride in zip(AXES, strides, strict=True)), Known(base))
+    value = sum((along(axis) * stride for axis, stride in zip(AXES, strides, strict=True)), StaticIndex(base))
     return value, base + np.tensordot(strides, POSITIONS, 1)
 
 
@@ -42,12 +42,12 @@ def expression(rng, dtype, depth):
     if depth == 0:
         number, axis = int(rng.choice([1, 2, 3, 7, 8, 31, 100])), rng.integers(5)
         if axis >= 3:
-            return Known(number), np.full(POSITIONS.shape[1:], number, object)
+            return StaticIndex(number), np.full(POSITIONS.shape[1:], number, object)
         return along(AXES[axis]), POSITIONS[axis].astype(object)
     op = str(rng.choice([*OPS, "add", "add", "mul", "mul", "sub"]))
     (a, left), (b, right) = expression(rng, dtype, depth - 1), expression(rng, dtype, rng.integers(depth))
     result = a and b and Values(Location("", 1)).apply(op, dtype, a, b)
-    if not isinstance(result, Known):
+    if not isinstance(result, StaticIndex):
         return None, None
     low = dtype.limits[0]
     return result, (OPS[op](left, right) - low) % 2**dtype.bits + low
@@ -69,7 +69,9 @@ def test_conditions_hold_where_python_says_and_bounds_are_never_too_low(rng):
         one, two = getattr(operator, op)(left, right), getattr(operator, other)(right, third)
         for condition, expected in ((first & second, one & two), (values.either(first, second), one | two)):
             if not condition.flags:
-                holds = np.all([everywhere(bound) <= 0 for bound in (Known(0), *condition.bounds)], axis=0)
+                holds = np.all(
+                    [everywhere(bound) <= 0 for bound in (StaticIndex(0), *condition.bounds)], axis=0
+                )
                 np.testing.assert_array_equal(holds, expected)
                 assert (third[holds] <= highest(c, condition.bounds)).all()
 
@@ -102,9 +104,9 @@ def test_a_window_has_the_cell_of_each_active_lane(rng):
         if rng.integers(2):  # tiles, numbered through two axes
             across, number = rng.integers(2, 6), POSITIONS[0] * 4 + POSITIONS[1]
             expected = number // across * rng.choice([20, 32, 40]) + number % across * 8 + POSITIONS[2]
-            address = known.tabled(expected, AXES)
+            address = indices.tabled(expected, AXES)
         width = int(rng.integers(1, 12))
-        if window := window_of(address, cells, [along(AXES[2]) - (width - 1)]):
+        if window := slice_of(address, cells, [along(AXES[2]) - (width - 1)]):
             found += 1
             active = (POSITIONS[2] < width) & (expected >= 0) & (expected < cells)
             np.testing.assert_array_equal(cells_by_window(window, cells)[active], expected[active])

@@ -1,0 +1,105 @@
+"""The evaluator's guard, on every row: a fast run that raises no flag has the bits of the exact run."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from npujax.ops.array_ops import ARRAY_OPS
+from npujax.ops.dtypes import BF16, BY_NUMPY, F32, I32
+from npujax.ops.elementwise import OPS
+from npujax.ops.evaluate import Evaluator
+from npujax.ops.modes import Rounding
+from npujax.ops.numerics import Numerics, Path
+
+ORDINARY = [0.75, 1.5]
+TINY = [1e-45, -1e-40, 1e-38, 1e-32, 1e-20]
+SPECIAL = [0.0, -0.0, np.inf, np.nan, 3e38]
+
+
+def evaluated(path, compute, operands, active):
+    """Run `compute` on each member of a batch. Return the results' bits, and who needs the exact path."""
+
+    def member(arrays, is_active):
+        math = Evaluator(Numerics(path))
+        memory = math.numerics.for_memory
+        loaded = [math.from_memory(memory.encode(x, BY_NUMPY[x.dtype]), BY_NUMPY[x.dtype]) for x in arrays]
+        results = [
+            memory.decode(math.to_memory(x, is_active), x.dtype) for x in compute(math, loaded, is_active)
+        ]
+        return results, jnp.stack([jnp.bool_(False), *map(jnp.any, math.needs_exact)]).any()
+
+    with jax.enable_x64(True):
+        results, needs_exact = jax.jit(jax.vmap(member))(operands, active)
+    return [np.asarray(x).reshape(len(active), -1).view(np.uint8) for x in results], np.asarray(needs_exact)
+
+
+def assert_guarded(compute, operands):
+    """The first member is ordinary. Each runs once as an active lane, and once as an inactive one."""
+    count = len(operands[0])
+    operands = [np.concatenate([x, x]) for x in operands]
+    active = np.arange(2 * count) < count
+    fast, needs_exact = evaluated(Path.FAST, compute, operands, active)
+    exact, _ = evaluated(Path.EXACT, compute, operands, active)
+    assert not needs_exact[0] and not needs_exact[~active].any()
+    trusted = active & ~needs_exact
+    for fast_bits, exact_bits in zip(fast, exact, strict=True):
+        np.testing.assert_array_equal(fast_bits[trusted], exact_bits[trusted])
+
+
+def arity(op):
+    for count in (1, 2, 3):
+        try:
+            with jax.enable_x64(True):
+                jax.eval_shape(op.real, *[jnp.zeros(1)] * count)
+        except TypeError:
+            continue
+        return count
+
+
+@pytest.mark.parametrize("dtype", [F32, pytest.param(BF16, marks=pytest.mark.exhaustive)], ids=str)
+@pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.real])
+def test_every_scalar_row(name, dtype):
+    values = np.array([1.5 if name == "acosh" else 0.75, *ORDINARY, *TINY, *SPECIAL], np.float32)
+    operands = [x.ravel().astype(dtype.numpy) for x in np.meshgrid(*[values] * arity(OPS[name]))]
+    assert_guarded(lambda math, inputs, active: [math.apply(name, *inputs, active=active)], operands)
+
+
+ROWS, COLUMNS = 2, 32
+EVERYWHERE = np.ones((ROWS, COLUMNS), bool)
+PLACES = np.arange(ROWS * COLUMNS, dtype=np.uint32).reshape(ROWS, COLUMNS)[:, ::-1]
+# For each array op on floats: the operands after the first, and its attributes.
+CALLS = {
+    "transpose": ([], {}),
+    "repeat_columns": ([], {"count": 2, "width": 40}),
+    "pack_rows": ([np.int64(5)], {"length": 10}),
+    "scatter": ([PLACES, EVERYWHERE], {"rows": ROWS, "columns": COLUMNS, "order": "C"}),
+    "reinterpret": ([], {"dtype": I32}),
+    "reduce": ([np.int64(COLUMNS)], {"op": "add", "axis": 1}),
+    "find_extreme": ([], {"largest": False, "axis": 1, "dtype": I32}),
+    "find_matches": ([PLACES[:, :1] * 0, EVERYWHERE, np.int64(COLUMNS)], {"greater": True, "width": COLUMNS}),
+    "to_fp4": ([], {"rounding": Rounding.CEIL}),
+    "sort_runs": ([PLACES, EVERYWHERE], {"run": 32, "record": 2}),
+    "merge_blocks": ([], {"length": 4, "record": 2}),
+    "merge_lists": ([np.int64(64)], {"record": 2, "width": 64, "stops": False}),
+}
+ON_INTEGERS = {"pack_bits", "unpack_bits", "histogram", "from_fp4"}
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+@pytest.mark.parametrize("name", sorted(set(ARRAY_OPS) - ON_INTEGERS))
+def test_every_array_row(name, is_computed):
+    others, attributes = CALLS[name]
+    scales = np.array([*ORDINARY, *TINY, *SPECIAL], np.float32)
+    with np.errstate(all="ignore"):
+        tiles = scales[:, None, None] * np.random.default_rng(0).uniform(-1, 1, (ROWS, COLUMNS)).astype(
+            np.float32
+        )
+
+    def compute(math, inputs, active):
+        first, *rest = inputs
+        if is_computed:
+            first = math.apply("add", first, first, active=active)
+        return math.call(ARRAY_OPS[name], [first, *rest], attributes, active)
+
+    assert_guarded(compute, [tiles, *(np.stack([x] * len(scales)) for x in others)])

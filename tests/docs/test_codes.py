@@ -47,7 +47,7 @@ def codes_in_source():
                 positions[node.name] = names.index("code")
     found = set()
     for node, in_golden in nodes:
-        if isinstance(node, ast.Assign) and getattr(node.targets[0], "id", None) == "code":
+        if isinstance(node, ast.Assign) and not in_golden and getattr(node.targets[0], "id", None) == "code":
             found |= {(code, None) for code in words_in(node.value)}
         elif isinstance(node, ast.Call):
             name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)

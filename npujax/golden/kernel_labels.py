@@ -1,7 +1,7 @@
 """Works out from a kernel's statements how closely a faultless device can match each output.
 
-Labels spread through variables and memory to a fixed point. Only a tile whose last writer is known does not
-take the label of everything that is ever written to it.
+Labels spread through variables and memory to a fixed point. A read of a tile takes the labels of its last
+writers or, where those are not known, of everything that is ever written to the tile.
 """
 
 from npujax.golden import sensitivity
@@ -18,9 +18,8 @@ Holder = ir.Var | ir.Allocation | ir.Statement  # a statement stands for what it
 _ACCESSES = ir.Load | ir.Store | ir.Transfer
 _NO_ARITHMETIC = ir.Let | ir.Assign | ir.Bitcast | ir.Position | ir.Shuffle | ir.Vote | ir.For | ir.Fill
 # The array ops whose float results are the same on every device.
-_EXACT_CALLS = frozenset(
-    """transpose pack_rows scatter reinterpret from_fp4 sort_runs merge_blocks merge_lists""".split()  # noqa: SIM905
-)
+_EXACT_CALLS = {"transpose", "pack_rows", "scatter", "reinterpret", "from_fp4"}
+_EXACT_CALLS |= {"sort_runs", "merge_blocks", "merge_lists"}
 
 
 def labels(analysis: Analysis) -> list[Label]:
@@ -58,11 +57,11 @@ class _Spread:
     def _of_inputs(self, step: ir.Statement) -> Label:
         # Of equally loose labels, the first gives the reason. A gather's table goes before its indices.
         readers = sorted(tile_ops.parts(step), key=lambda part: not isinstance(part, ir.Load))
-        found = [
-            self.of(self._writers.get((reader, view), view.allocation))
-            for reader in readers
-            for view in reader.views_read()
-        ]
+        found: list[Label] = []
+        for reader in readers:
+            for view in reader.views_read():
+                writers = self._writers.get(reader) if view.allocation.is_on_chip else None
+                found += map(self.of, writers or [view.allocation])
         for variable in tile_ops.uses(step):
             is_stored = isinstance(step, ir.Store) and variable is step.value
             is_address = isinstance(step, _ACCESSES) and not is_stored

@@ -10,7 +10,6 @@ from npujax.diagnostics import Location
 from npujax.golden.case import Label
 from npujax.ops import accuracy
 
-EXACT_OPS = accuracy.REPRODUCIBLE
 # For each rounding mode that has one, the op that rounds to a whole number in it. They share their names.
 WHOLE_NUMBER_OPS = {name: name for name in accuracy.TO_WHOLE_NUMBER}
 # An integer that is off by one stays so through these.
@@ -35,7 +34,7 @@ def joined(labels: Iterable[Label]) -> Label:
 
 def after_op(label: Label, op: str, place: str, *, gives_float: bool) -> Label:
     """Return the label of an op's result, given the joined label of its operands. `place` names the op."""
-    if gives_float and op not in EXACT_OPS:
+    if gives_float and op not in accuracy.REPRODUCIBLE:
         label = joined([label, Label("ulp-bounded", place)])
     return Label(label.kind, label.because, label.quantised and op in _KEEP_DISTANCE)
 

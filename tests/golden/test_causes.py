@@ -142,6 +142,27 @@ def test_a_kernels_dropped_casts():
     )
 
 
+def test_a_tile_is_divided_by_a_reciprocal():
+    x, y = normal(11, 2, 16, 128)
+    body = """
+    pl.load(tile, x, [0, 0]); pl.load(spare, y, [0, 0])
+    pl.div(tile, tile, spare); pl.store(out, tile, [0, 0])
+    """
+    assert cause_of(x * (1 / y), *tile_kernel(body, x=x, y=y, out=x * 0), "exact").startswith("reciprocal")
+
+
+def test_a_tiles_cast_magnifies_a_rounded_operand():
+    whole = np.random.default_rng(0).integers(1, 10**5, (16, 128)).astype(np.float32)
+    x = whole / np.float32(7)
+    body = """
+    pl.load(tile, x, [0, 0]); pl.muls(tile, tile, 7.0)
+    pl.cast(spare, tile, mode=pl.RoundMode.CAST_FLOOR); pl.store(out, spare, [0, 0])
+    """
+    actual = np.floor(x * np.float32(7))
+    actual[:8] = np.floor(x[:8].astype(np.float64) * 7)
+    assert cause_of(actual, *tile_kernel(body, x=x, out=x * 0), "exact").startswith("magnified: cast at line")
+
+
 def histogram():
     cells = programs.scatter_add()[1][0]
     launch = programs.launched(

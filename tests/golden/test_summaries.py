@@ -2,12 +2,14 @@
 
 import inspect
 import re
+import textwrap
 
 import jax
 import numpy as np
 import pytest
 
 import npujax
+from npujax.golden.kinds import inspector_of
 from npujax.golden.manifest import read_manifest, write_manifest
 from npujax.golden.verdicts import judge
 from npujax.ops import accuracy
@@ -215,3 +217,43 @@ def test_each_output_of_a_kernel_has_its_own_label(rows, tmp_path):
     arrays = {"x": normal(6, rows, 64), "y": normal(0, rows, 64), "scale": normal(0, rows, 1)}
     golden = npujax.save_golden(tmp_path, outer_kernel(body, **arrays)[None, 1], *arrays.values())
     assert golden.labels == ("ulp-bounded", "exact")
+
+
+LOAD = "pl.load(values, x, [row, 0])"
+
+
+@pytest.mark.parametrize(
+    ("load", "source", "label"),
+    [
+        (f"if row > 8: {LOAD}\nelse: pl.load(values, x, [0, 0])", "values", "exact"),
+        (LOAD, "values[:, :32]", "exact"),
+        (LOAD, "values[:, 16:]", "exact"),
+        (f"{LOAD}; pl.set_validshape(values, [count, 32])", "values", "exact"),
+        (f"{LOAD}; pl.set_validshape(values, [pl.min(count, 4), 64])", "values", "exact"),
+        # In each of these, the maximum may read a quotient that an earlier iteration left.
+        (f"if row != 8: {LOAD}", "values", "ulp-bounded"),
+        (f"if row != 8: {LOAD}\nelse: pl.load(values[:, :32], x, [0, 0])", "values", "ulp-bounded"),
+        (f"if row != 8: {LOAD}\nelse: pl.abs(values, values)", "values", "ulp-bounded"),
+        ("pl.load(values[:, :32], x, [row, 0])", "values[:, 8:40]", "ulp-bounded"),
+        ("pl.load(values[:, 32:], x, [row, 0])", "values[:, 24:]", "ulp-bounded"),
+        (f"{LOAD}; pl.set_validshape(values, [8, 64])", "values", "ulp-bounded"),
+    ],
+)
+def test_a_reused_tile_has_the_label_of_its_last_writers(load, source, label):
+    body = f"""
+kind = pl.TileType(shape=[8, 64], dtype=pl.DT_FP32, valid_shape=[-1, -1])
+values, spare = pl.make_tile(kind, addr=0), pl.make_tile(kind, addr=2048)
+top = pl.make_tile(pl.TileType(shape=[8, 1], dtype=pl.DT_FP32, valid_shape=[-1, -1]), addr=4096)
+for row in pl.range(0, 30, 8):
+    count = pl.min(8, 30 - row)
+    pl.set_validshape(values, [count, 64])
+    pl.set_validshape(top, [count, 1])
+    pl.expands(top, 0)
+{textwrap.indent(load, "    ")}
+    pl.maximum(top, {source}, spare, dim=0)
+    pl.expand_div(values, values, top)
+    pl.store(scale, top, [row, 0])
+"""
+    arrays = {"x": normal(6, 30, 64), "scale": normal(0, 30, 1)}
+    function = npujax.as_function(outer_kernel(body, **arrays), 1)
+    assert [each.kind for each in inspector_of(function, list(arrays.values())).labels()] == [label]

@@ -16,6 +16,7 @@ from examples.tiled_softmax import softmax
 from tests.golden import programs
 from tests.golden.programs import normal
 from tests.numerics.kernels import Rows, reduce_kernel
+from tests.simt.build import outer_kernel
 from tests.support import assert_same_bits
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -93,6 +94,26 @@ def test_a_kernels_infinity_is_traced(tmp_path):
     assert re.fullmatch(
         r"infinity is first made by div at line \d+, in block 1, thread 1", output["nonfinite"]
     )
+
+
+def test_a_tile_sums_infinity_is_traced(tmp_path):
+    body = """
+        kind = pl.TileType(shape=[8, 64], dtype=pl.DT_FP32)
+        tile, spare = pl.make_tile(kind, addr=0), pl.make_tile(kind, addr=2048)
+        column = pl.make_tile(pl.TileType(shape=[8, 1], dtype=pl.DT_FP32), addr=4096)
+        pl.load(tile, x, [0, 0]); pl.system.bar_all()
+        pl.sum(column, tile, spare, dim=0); pl.system.bar_all()
+        pl.store(out, column, [0, 0])
+    """
+    x, out = np.ones((8, 64), np.float32), np.zeros((8, 1), np.float32)
+    kernel = outer_kernel(body, x=x, out=out)[None, 1]
+    for value, words in (
+        (3e38, "is first made by sum at line"),
+        (np.inf, "is in the input x, element [2, 0]"),
+    ):
+        x[2, :2] = value
+        (output,) = npujax.save_golden(tmp_path / str(value), kernel, x, out).manifest["outputs"]
+        assert words in output["nonfinite"]
 
 
 def test_a_tile_ops_nan_is_traced(tmp_path):

@@ -94,9 +94,8 @@ def _winner_is_moot(run: Run, counter: Buffer, has_rival: Array) -> bool:
     chains = run.chains[counter]
     if not has_rival.any():
         return True
-    if (
-        np.bincount(chains.lane[has_rival]).max() > 1
-    ):  # two probes would not show every mix of wins and losses
+    # Two probes would not show every mix of one lane's wins and losses.
+    if np.bincount(chains.lane[has_rival]).max() > 1:
         return False
     probes = [
         run.probed(counter, np.where(has_rival, old, chains.old)) for old in (chains.compare, chains.value)

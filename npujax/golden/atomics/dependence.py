@@ -14,7 +14,7 @@ from enum import Enum, auto
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, tile_ops
 from npujax.kernel.analysis.buffers import Buffer
-from npujax.kernel.analysis.controls import own_controls
+from npujax.kernel.analysis.controls import Controls, with_clauses
 from npujax.ops.dtypes import I32, I64, U32, U64
 
 
@@ -29,7 +29,6 @@ class Role(Enum):
 
 
 Influences = frozenset[tuple[Buffer, Role]]
-Clause = tuple[ir.Var, ...]  # variables that together decide whether a lane reaches a statement
 
 _NONE: Influences = frozenset()
 _LINEAR_OPS = ("add", "sub", "neg", "mul", "shl")
@@ -80,10 +79,9 @@ class Dependence:
         self.atomics: dict[Buffer, list[ir.Atomic]] = defaultdict(list)
         self.writers: dict[Buffer, list[ir.Statement]] = defaultdict(list)
         self.readers: dict[Buffer, list[ir.Statement]] = defaultdict(list)  # other than atomics
-        self.clauses: dict[ir.Statement, tuple[Clause, ...]] = {}
+        self.clauses = dict(with_clauses(analysis.module.body))
         self._influences: dict[ir.Var | Buffer, Influences] = {}
-        self._note_accesses()
-        self._note_clauses(analysis.module.body, ())
+        self._collect_accesses()
         unordered = [buffer for buffer in self.atomics if not self.commutes(buffer)]
         self._influences |= {buffer: frozenset({(buffer, Role.FINAL)}) for buffer in unordered}
         counters = [
@@ -123,20 +121,19 @@ class Dependence:
         """Whether a value is a constant or an element of an input, so that no rounding can change it."""
         if isinstance(value, ir.Const):
             return True
-        definitions = [each for each in self.analysis.statements if value in each.results()]
-        return all(
-            self.is_copy(each.value)
-            if isinstance(each, ir.Let)
-            else isinstance(each, ir.Load) and self.buffer(each.view) not in self.writers
-            for each in definitions
-        )
+        for definition in self.analysis.statements:
+            if value not in definition.results():
+                continue
+            is_input = isinstance(definition, ir.Load) and self.buffer(definition.view) not in self.writers
+            if not is_input and not (isinstance(definition, ir.Let) and self.is_copy(definition.value)):
+                return False
+        return True
 
     def of_write(self, statement: ir.Statement) -> tuple[Influences, Influences]:
         """Return the influences on the address, and on the value, of a plain write."""
         if isinstance(statement, ir.Store):
             return self.of_address(statement), self.of(statement.value)
-        used = _nonlinear(self.of(*tile_ops.uses(statement)))
-        return used, _NONE.union(*map(self._of_read, tile_ops.views_read(statement)))
+        return _nonlinear(self.of(*tile_ops.uses(statement))), self._of_reads(statement)
 
     def commutes(self, buffer: Buffer) -> bool:
         pairs = itertools.combinations_with_replacement(self.atomics[buffer], 2)
@@ -157,7 +154,7 @@ class Dependence:
                 found |= watch.buffers
         return frozenset((*found, *self.counters))
 
-    def _note_accesses(self) -> None:
+    def _collect_accesses(self) -> None:
         for statement in self.steps:
             for view in tile_ops.views_written(statement):
                 self.writers[self.buffer(view)].append(statement)
@@ -166,16 +163,6 @@ class Dependence:
             elif not isinstance(statement, ir.Dump):
                 for view in tile_ops.views_read(statement):
                     self.readers[self.buffer(view)].append(statement)
-
-    def _note_clauses(self, body: ir.Body, clauses: tuple[Clause, ...]) -> None:
-        for statement in body:
-            self.clauses[statement] = clauses
-            inner = (*clauses, own_controls(statement))
-            if isinstance(statement, ir.While | ir.For):  # leaving a loop skips all of its later iterations
-                inner += tuple(_exit_clauses(statement.body, ()))
-            for part in statement.bodies():
-                self._note_clauses(part, inner)
-            clauses += tuple(_exit_clauses((statement,), ()))
 
     def _spread(self) -> None:
         before = None
@@ -192,6 +179,7 @@ class Dependence:
         results = statement.results()
         written = [self.buffer(view) for view in tile_ops.views_written(statement)]
         used = self.of(*tile_ops.uses(statement))
+        read = self._of_reads(statement)
         guards = self.of_guards(statement)
         match statement:
             case ir.Let():
@@ -208,9 +196,7 @@ class Dependence:
             case ir.Vote() | ir.WarpReduce():
                 self._add(results, _nonlinear(used) | guards)
             case ir.Load():
-                self._add(
-                    results, self._of_read(statement.view) | self._of_race(statement) | _nonlinear(used)
-                )
+                self._add(results, read | self._of_race(statement) | _nonlinear(used))
             case ir.Store():
                 place = _as_role(self.of_address(statement), Role.PLACE)
                 self._add(written, self.of(statement.value) | place | guards)
@@ -219,10 +205,8 @@ class Dependence:
                 if written[0] in self.counters:
                     self._add(results, frozenset({(written[0], Role.LINEAR)}))
             case ir.Transfer(direction=ir.Direction.LOAD | ir.Direction.STORE):
-                read = _NONE.union(*map(self._of_read, tile_ops.views_read(statement)))
                 self._add(written, read | _as_role(used, Role.PLACE) | guards)
-            case _:
-                read = _NONE.union(*map(self._of_read, tile_ops.views_read(statement)))
+            case _:  # the safe side: all that it gives depends in any way on all that it takes
                 self._add(results, _nonlinear(used | read))
                 self._add(written, _nonlinear(used | read) | guards)
 
@@ -231,21 +215,26 @@ class Dependence:
         return statement.op in _LINEAR_OPS and not shifts_by_order
 
     def _of_sum(self, terms: Iterable[ir.Value]) -> Influences:
-        """Two old values of one counter do not add up to something linear in either."""
+        """Return the influences on a sum. Two old values of one counter make it linear in neither."""
         total = _NONE
         for term in map(self.of, terms):
             total |= term | {(source, Role.OTHER) for source in sources(total) & sources(term)}
         return total
 
-    def _of_read(self, view: ir.View) -> Influences:
-        buffer = self.buffer(view)
-        held = self.of_buffer(buffer) | self._of_waiting(buffer)
-        return held if view.dtype == buffer.cell else _nonlinear(held)
+    def _of_reads(self, step: ir.Statement) -> Influences:
+        total = _NONE
+        for view in tile_ops.views_read(step):
+            buffer = self.buffer(view)
+            influences = self.of_buffer(buffer) | self._of_waiting(buffer)
+            total |= influences if view.dtype == buffer.cell else _nonlinear(influences)
+        return total
 
     def _of_race(self, load: ir.Load) -> Influences:
-        """A plain read of a counter may come before or after the atomics from which no barrier parts it."""
+        """Return the influence on a plain read of a counter, if no barrier parts it from an atomic."""
         buffer = self.buffer(load.view)
-        for atomic in self.atomics[buffer] if buffer in self.counters else ():
+        if buffer not in self.counters:
+            return _NONE
+        for atomic in self.atomics[buffer]:
             first, last = sorted(self.analysis.numbers[each] for each in (load, atomic))
             between = self.analysis.statements[first:last]
             launches = (each for each in self.analysis.statements if isinstance(each, ir.Launch))
@@ -255,40 +244,20 @@ class Dependence:
         return _NONE
 
     def _of_waiting(self, buffer: Buffer) -> Influences:
-        """What a lane reads after it has waited on a counter, as for a lock, depends on who came before."""
+        """Return the influences on a read after a wait, as for a lock: it depends on who came before."""
         if buffer not in self.writers:
             return _NONE
         polling = (loop for loop, watch in self.analysis.watches.items() if watch.polls)
         return _as_role(_NONE.union(*(self.of_guards(loop.body[0]) for loop in polling)), Role.OTHER)
 
-    def clauses_since_definition(self, assign: ir.Assign) -> list[Clause]:
+    def clauses_since_definition(self, assign: ir.Assign) -> list[Controls]:
+        """Return the clauses of an assignment that its variable's definition is not under as well."""
         around = self.clauses[self.definitions[assign.result]]
         return [clause for clause in self.clauses[assign] if clause not in around]
 
     @functools.cached_property
     def definitions(self) -> dict[ir.Var, ir.Statement]:
         return {v: statement for statement in reversed(self.analysis.statements) for v in statement.results()}
-
-
-def _exit_clauses(body: ir.Body, around: Clause) -> list[Clause]:
-    """Return the variables that decide each jump out of `body`."""
-    ways_out = ir.escapes(body)
-    return [clause for label, clause in _exits(body, around) if label in ways_out]
-
-
-def _exits(body: ir.Body, around: Clause) -> list[tuple[ir.Label, Clause]]:
-    found: list[tuple[ir.Label, Clause]] = []
-    for statement in body:
-        if isinstance(statement, ir.Exit):
-            found.append((statement.label, around))
-        parts = statement.bodies()
-        inner = [each for part in parts for each in _exits(part, (*around, *own_controls(statement)))]
-        found += inner
-        # A lane gets to a later jump only if it has not taken this one.
-        ways_out = ir.escapes((statement,)) if inner else []
-        passed = (variable for label, clause in inner if label in ways_out for variable in clause)
-        around = tuple(dict.fromkeys((*around, *passed)))
-    return found
 
 
 def _commute(first: ir.Atomic, second: ir.Atomic) -> bool:

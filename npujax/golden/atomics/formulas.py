@@ -1,4 +1,4 @@
-"""Tells whether two variables of a kernel are computed in the same way."""
+"""Compares the formulas by which a kernel's variables are computed from the old values of atomics."""
 
 from __future__ import annotations
 
@@ -7,52 +7,34 @@ from collections.abc import Hashable, Iterable
 
 from npujax.golden.atomics.dependence import Dependence
 from npujax.kernel import ir
+from npujax.kernel.analysis.dependences import reached
+from npujax.kernel.analysis.numbering import ValueNumbers
 
 
-class Formulas:
+class Formulas(ValueNumbers):
+    """Value numbers in which a copy is its source, and all old values count as the same."""
+
     def __init__(self, dependence: Dependence) -> None:
+        super().__init__(dependence.analysis)
         self._dependence = dependence
-        statements = dependence.analysis.statements
-        changed = {statement.result for statement in statements if isinstance(statement, ir.Assign)}
-        self._definitions = {v: each for each in statements for v in each.results() if v not in changed}
-        self._numbers: dict[Hashable, int] = {}
-        self._known: dict[ir.Value, int] = {}
 
-    def number(self, value: ir.Value) -> int:
-        """Return a number that is equal for equal formulas. All old values count as the same."""
-        if value not in self._known:
-            self._known[value] = self._numbers.setdefault(self._formula(value), len(self._numbers))
-        return self._known[value]
-
-    def _formula(self, value: ir.Value) -> Hashable:
-        match self._definitions.get(value) if isinstance(value, ir.Var) else None:
-            case ir.Atomic():
-                return "old"
-            case ir.Position(of=of):
-                return of
-            case ir.Let(value=source):
-                return self._formula(source)
-            case ir.Cast(value=source):
-                return value.dtype, self.number(source)
-            case ir.Apply(op=op, inputs=operands):
-                return op, *map(self.number, operands)
-        return value
+    def _number_of_result(self, statement: ir.Statement, result: ir.Var) -> Hashable:
+        if isinstance(statement, ir.Atomic):
+            return "old"
+        if isinstance(statement, ir.Let):
+            return self.number(statement.value)
+        return super()._number_of_result(statement, result)
 
     def roots(self, values: Iterable[ir.Value]) -> set[ir.Value]:
         """Return the variables through which old values enter the formulas of these values."""
-        found: set[ir.Value] = set()
-        pending = set(values)
-        seen: set[ir.Value] = set()
-        while pending:
-            value = pending.pop()
-            seen.add(value)
-            if isinstance(value, ir.Var) and self._dependence.of(value):
-                definition = self._definitions.get(value)
-                if isinstance(definition, ir.Let | ir.Cast | ir.Apply):
-                    pending |= set(definition.uses()) - seen
-                else:
-                    found.add(value)
-        return found
+        inputs = {
+            result: definition.operands()
+            for result, definition in self.definitions.items()
+            if isinstance(definition, ir.Let | ir.Cast | ir.Apply)
+        }
+        return {
+            value for value in reached(values, inputs) if value not in inputs and self._dependence.of(value)
+        }
 
     def tests(self, statement: ir.Statement) -> list[ir.Var]:
         """Return the conditions that depend on old values, and decide whether a lane gets to a statement."""

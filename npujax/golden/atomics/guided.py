@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from npujax.golden.atomics.dependence import Dependence
-from npujax.golden.atomics.tables import Tables, number, plus_product, position, value_of
+from npujax.golden.atomics.tables import Tables, block_index, number, plus_product, thread_index, value_of
 from npujax.golden.numbers import Array
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, analyse
@@ -39,11 +39,13 @@ class Guide:
 
 
 def lanes_per_block(analysis: Analysis) -> int:
-    """The last lane of a block stands for its scalar build."""
+    """Return one more than the most threads of a launch: the last lane stands for the scalar code."""
     return 1 + max(each.threads for each in analysis.statements if isinstance(each, ir.Launch))
 
 
 class GuidedKernel:
+    """The rewrite, for a guide of at most so many entries. `build` gives the new kernel."""
+
     def __init__(self, dependence: Dependence, blocks: int, entries: int) -> None:
         self.dependence = dependence
         self.blocks = blocks
@@ -56,15 +58,13 @@ class GuidedKernel:
         self.in_launch = False
 
     def build(self) -> Analysis:
-        program = self.dependence.analysis.module
-        build = Builder(program.at)
-        self.lane = plus_product(
-            build, number(self.width - 1), position(build, ir.Coordinate.BLOCK), number(self.width)
-        )
+        module = self.dependence.analysis.module
+        build = Builder(module.at)
+        self.lane = plus_product(build, number(self.width - 1), block_index(build), number(self.width))
         self.begin(build)
-        body = (*build.statements, *self.body(program.body))
-        parameters = (*program.parameters, *self.tables.parameters.values())
-        return analyse(dataclasses.replace(program, body=body, parameters=parameters))
+        body = (*build.statements, *self.body(module.body))
+        parameters = (*module.parameters, *self.tables.parameters.values())
+        return analyse(dataclasses.replace(module, body=body, parameters=parameters))
 
     def contents(self, guide: Guide) -> tuple[dict[str, Array], Array]:
         """Return the tables that hold a guide, and which of its atomics each entry is for."""
@@ -124,12 +124,7 @@ class GuidedKernel:
     def _launch(self, build: Builder, launch: ir.Launch) -> None:
         block_lane = self.lane
         inner = Builder(launch.at)
-        self.lane = plus_product(
-            inner,
-            position(inner, ir.Coordinate.THREAD),
-            position(inner, ir.Coordinate.BLOCK),
-            number(self.width),
-        )
+        self.lane = plus_product(inner, thread_index(inner), block_index(inner), number(self.width))
         self.in_launch = True
         self.begin(inner)
         atomics = [statement for statement in ir.walk(launch.body) if statement in self._guided]
@@ -145,6 +140,5 @@ class GuidedKernel:
         self.in_launch = False
 
     def _lane_table(self, name: str, atomic: ir.Statement) -> ir.View:
-        return self.tables.view(
-            f"{name} {self.dependence.analysis.numbers[atomic]}", self.blocks * self.width
-        )
+        site = self.dependence.analysis.numbers[atomic]
+        return self.tables.view(f"{name} {site}", self.blocks * self.width)

@@ -9,14 +9,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 from enum import IntEnum
+from typing import NamedTuple
 
 from npujax.golden.atomics.dependence import Dependence, sources
 from npujax.golden.atomics.guided import GuidedKernel
-from npujax.golden.atomics.tables import bits_of, number, plus_product, position, value_of
+from npujax.golden.atomics.tables import bits_of, block_index, number, plus_product, thread_index, value_of
 from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import Buffer
-from npujax.kernel.builder import Builder
-from npujax.ops.dtypes import BOOL, I64, U32
+from npujax.kernel.builder import TRUE, Builder
+from npujax.ops.dtypes import I64, U32
 
 _NO_ORIGIN = number(-1)
 _WINDOW_THREADS = 256  # these share the work of logging a transfer
@@ -41,8 +42,13 @@ class Topic:
     view: ir.View | None = None
 
 
+class _Address(NamedTuple):
+    view: ir.View
+    indices: tuple[ir.Value, ...]
+
+
 class LoggedKernel(GuidedKernel):
-    """Tables steer it too.
+    """A guided kernel with a log of so many rows, and with more tables that change how it runs.
 
     "limit" is the number of rows at which it stops. With "lenient" set, it ignores the checks that depend on
     old values. For each counter that has "claiming" set, "owners" has the value that will hold each cell.
@@ -61,9 +67,9 @@ class LoggedKernel(GuidedKernel):
     def statement(self, build: Builder, statement: ir.Statement) -> None:
         match statement:
             case ir.Require() if self.dependence.of(statement.condition):
-                build.add(
-                    dataclasses.replace(statement, condition=self._or_lenient(build, statement.condition))
-                )
+                lenient = build.load(self.tables.view("lenient", 1), number(0))
+                condition = build.select(build.test("ne", lenient, 0), TRUE, statement.condition)
+                build.add(dataclasses.replace(statement, condition=condition))
             case ir.Launch():
                 outer = self._branch_origins
                 self._log(build, Topic(statement, Kind.BLOCK_SYNC))
@@ -83,21 +89,15 @@ class LoggedKernel(GuidedKernel):
                 self._branch(build, statement)
                 super().statement(build, statement)
             case _:
+                assert not statement.effects(), f"{type(statement).__name__} is not logged"
                 super().statement(build, statement)
-                self._compute(build, statement)
+                self._pass_origins(build, statement)
         if isinstance(statement, ir.Vote | ir.WarpReduce):
             self._warp_sync(build, statement)
 
-    def _or_lenient(self, build: Builder, condition: ir.Value) -> ir.Value:
-        lenient = build.load(self.tables.view("lenient", 1), number(0))
-        result = build.copy(condition)
-        build.assign_if(build.test("ne", lenient, 0), result, ir.Const(True, BOOL))
-        return result
-
     def _log(self, build: Builder, topic: Topic, columns: dict[str, ir.Value] | None = None) -> ir.Value:
         """Add a row to the log, and return its number. Rows that do not fit are only counted."""
-        row = ir.Var(I64)
-        build.emit(ir.Atomic, row, "add", self.tables.view("rows", 1), (number(0),), (number(1),))
+        row = build.define(ir.Atomic, I64, "add", self.tables.view("rows", 1), (number(0),), (number(1),))
         limit = build.load(self.tables.view("limit", 1), number(0))
         build.emit(ir.Require, build.test("lt", row, limit), "limit", "the log of atomics is too long")
         self.topics.append(topic)
@@ -110,7 +110,7 @@ class LoggedKernel(GuidedKernel):
     def _barrier(self, build: Builder, barrier: ir.Barrier) -> None:
         if self.in_launch:
             build.add(barrier)
-            with build.when(build.test("eq", position(build, ir.Coordinate.THREAD), 0)):
+            with build.when(build.test("eq", thread_index(build), 0)):
                 self._log(build, Topic(barrier, Kind.BLOCK_SYNC))
         else:
             self._log(build, Topic(barrier, Kind.GRID_ARRIVE))
@@ -118,10 +118,9 @@ class LoggedKernel(GuidedKernel):
             self._log(build, Topic(barrier, Kind.GRID_LEAVE))
 
     def _warp_sync(self, build: Builder, statement: ir.Statement) -> None:
-        """The lowest active lane logs it for its warp."""
-        active = ir.Var(U32)
-        build.emit(ir.Vote, active, ir.Const(True, BOOL))
-        lane = build.apply("and", position(build, ir.Coordinate.THREAD), number(ir.WARP_SIZE - 1))
+        """Log a warp function once for its warp, in the lowest active lane."""
+        active = build.define(ir.Vote, U32, TRUE)
+        lane = build.apply("and", thread_index(build), number(ir.WARP_SIZE - 1))
         below = build.apply("sub", build.apply("shl", number(1), lane), 1)
         with build.when(build.test("eq", build.apply("and", build.cast(active, I64), below), 0)):
             self._log(build, Topic(statement, Kind.WARP_SYNC))
@@ -141,16 +140,15 @@ class LoggedKernel(GuidedKernel):
         influencing = sources(self.dependence.of(variable))
         return (counter for counter in self.dependence.counters if counter in influencing)
 
-    def _compute(self, build: Builder, statement: ir.Statement) -> None:
+    def _pass_origins(self, build: Builder, statement: ir.Statement) -> None:
         for result in statement.results():
             for counter in self._counters_of(result):
                 origin = self._origin(build, counter, statement.uses())
-                held = self._origins.get((counter, result))
-                if isinstance(statement, ir.Assign) and isinstance(held, ir.Var):
-                    build.emit(ir.Assign, held, origin)
+                carried = self._origins.get((counter, result))
+                if isinstance(statement, ir.Assign) and isinstance(carried, ir.Var):
+                    build.emit(ir.Assign, carried, origin)
                 elif isinstance(statement, ir.Shuffle):
-                    shuffled = ir.Var(I64)
-                    build.emit(ir.Shuffle, shuffled, build.copy(origin), statement.source)
+                    shuffled = build.define(ir.Shuffle, I64, build.copy(origin), statement.source)
                     self._set_origin(build, counter, result, shuffled)
                 else:
                     self._set_origin(build, counter, result, origin)
@@ -161,16 +159,14 @@ class LoggedKernel(GuidedKernel):
             if counter in sources(self.dependence.of(*deciders)):
                 origin = self._origin(build, counter, deciders)
                 build.assign_if(build.test("ge", origin, 0), self._branch_origins[counter], origin)
-        self._compute(build, statement)
+        self._pass_origins(build, statement)
 
     def _cell(self, build: Builder, view: ir.View, index: tuple[ir.Value, ...]) -> ir.Value:
         """Return where an element lies in its buffer, in which the blocks' copies of UB follow each other."""
         buffer = self.dependence.buffer(view)
         cell: ir.Value = number((min(view.allocation.addresses) - buffer.start) // view.dtype.itemsize)
         if buffer.is_on_chip:
-            cell = plus_product(
-                build, cell, position(build, ir.Coordinate.BLOCK), number(buffer.bytes // view.dtype.itemsize)
-            )
+            cell = plus_product(build, cell, block_index(build), number(buffer.bytes // view.dtype.itemsize))
         for part, stride in zip((view.offset, *index), (1, *view.strides), strict=False):
             cell = plus_product(build, cell, part, number(stride))
         return cell
@@ -205,13 +201,12 @@ class LoggedKernel(GuidedKernel):
         statement = topic.statement
         columns = {"cell": cell, "value": bits_of(build, value)}
         used = statement.uses()
-        is_branched = sources(self.dependence.of_guards(statement) | self.dependence.of(*used))
-        for rank, counter in enumerate(self.dependence.counters):
+        influencing = sources(self.dependence.of_guards(statement) | self.dependence.of(*used))
+        for position, counter in enumerate(self.dependence.counters):
             origin = build.apply("maximum", self._origin(build, counter, used), read.get(counter, _NO_ORIGIN))
-            if counter in is_branched:
-                origin = build.copy(origin)
-                build.assign_if(build.test("lt", origin, 0), origin, self._branch_origins[counter])
-            columns[f"origin {rank}"] = origin
+            if counter in influencing:
+                origin = build.select(build.test("lt", origin, 0), self._branch_origins[counter], origin)
+            columns[f"origin {position}"] = origin
             shadow = self._shadow(counter, topic.view)
             if shadow:
                 build.emit(ir.Store, shadow, (cell,), build.apply("add", origin, 1))
@@ -225,10 +220,10 @@ class LoggedKernel(GuidedKernel):
             self._write(build, Topic(access, Kind.WRITE, access.view), cell, access.value, {})
         elif isinstance(access, ir.Load):
             build.add(access)
-            held = self._read(build, Topic(access, Kind.READ, access.view), cell)
+            stored = self._read(build, Topic(access, Kind.READ, access.view), cell)
             for counter in self._counters_of(access.result):
                 by_address = self._origin(build, counter, access.uses())
-                origin = build.apply("maximum", by_address, held.get(counter, _NO_ORIGIN))
+                origin = build.apply("maximum", by_address, stored.get(counter, _NO_ORIGIN))
                 self._set_origin(build, counter, access.result, origin)
         elif buffer in self.dependence.counters:
             self._counted(build, access, cell)
@@ -258,22 +253,20 @@ class LoggedKernel(GuidedKernel):
         counter = self.dependence.buffer(atomic.view)
         if counter.is_on_chip:
             return self.atomic(build, atomic, atomic.inputs)
-        rank = self.dependence.counters.index(counter)
+        position = self.dependence.counters.index(counter)
         compare, value = atomic.inputs
-        owners = self.tables.view(f"owners {rank}", counter.bytes // value.dtype.itemsize)
+        owners = self.tables.view(f"owners {position}", counter.bytes // value.dtype.itemsize)
         owner = build.load(owners, cell)
-        claiming = build.load(self.tables.view("claiming", len(self.dependence.counters)), number(rank))
+        claiming = build.load(self.tables.view("claiming", len(self.dependence.counters)), number(position))
         loses = build.test("ne", claiming, 0)
         for operand in atomic.inputs:
             loses = build.apply("and", loses, build.test("ne", owner, bits_of(build, operand)))
-        offered = build.copy(value)
-        build.assign_if(loses, offered, compare)
-        found, entry = self.atomic(build, atomic, (compare, offered))
+        found, entry = self.atomic(build, atomic, (compare, build.select(loses, compare, value)))
         build.assign_if(loses, atomic.result, value_of(build, owner, value.dtype))
         return found, entry
 
     def _window(self, build: Builder, statement: ir.Transfer | ir.Fill) -> None:
-        """Log each element of a transfer or a fill, as an access by the block's scalar build."""
+        """Log each element of a transfer or a fill, as an access by the block's scalar code."""
         views = (*statement.views_read(), *statement.views_written())
         if self.dependence.watched.isdisjoint(map(self.dependence.buffer, views)):
             return
@@ -284,9 +277,7 @@ class LoggedKernel(GuidedKernel):
         inner = Builder(build.at)
         rounds = inner.apply("ceildiv", size, number(_WINDOW_THREADS))
         with inner.loop(rounds) as count:
-            element = plus_product(
-                inner, position(inner, ir.Coordinate.THREAD), count, number(_WINDOW_THREADS)
-            )
+            element = plus_product(inner, thread_index(inner), count, number(_WINDOW_THREADS))
             with inner.when(inner.test("lt", element, size)):
                 self._element(inner, statement, element)
         build.emit(ir.Launch, tuple(inner.statements), "log", _WINDOW_THREADS)
@@ -302,16 +293,16 @@ class LoggedKernel(GuidedKernel):
         offset = plus_product(build, number(0), row, statement.strides[0])
         offset = plus_product(build, offset, column, statement.strides[1])
         flat = dataclasses.replace(statement.tensor, shape=(1,), strides=(1,))
-        ends: list[tuple[ir.View, tuple[ir.Value, ...]]] = [
-            (statement.tile.view, (row, column)),
-            (flat, (offset,)),
-        ]
-        source, target = ends[::-1] if statement.direction == "load" else ends
-        read = self._read(build, Topic(statement, Kind.READ, source[0]), self._cell(build, *source))
-        cell = self._cell(build, *target)
-        if statement.direction != "atomic_store":
-            self._write(
-                build, Topic(statement, Kind.WRITE, target[0]), cell, build.load(source[0], *source[1]), read
-            )
-        elif self.dependence.buffer(target[0]) in self.dependence.watched:
-            self._log(build, Topic(statement, Kind.ATOMIC, target[0]), {"cell": cell})
+        in_tensor = _Address(flat, (offset,))
+        in_tile = _Address(statement.tile.view, (row, column))
+        is_load = statement.direction is ir.Direction.LOAD
+        source = in_tensor if is_load else in_tile
+        target = in_tile if is_load else in_tensor
+        read_cell = self._cell(build, source.view, source.indices)
+        read = self._read(build, Topic(statement, Kind.READ, source.view), read_cell)
+        cell = self._cell(build, target.view, target.indices)
+        if statement.direction is not ir.Direction.ATOMIC_STORE:
+            value = build.load(source.view, *source.indices)
+            self._write(build, Topic(statement, Kind.WRITE, target.view), cell, value, read)
+        elif self.dependence.buffer(target.view) in self.dependence.watched:
+            self._log(build, Topic(statement, Kind.ATOMIC, target.view), {"cell": cell})

@@ -45,7 +45,9 @@ class Peers:
         uses_personal = self.is_personal(*statement.uses())
         match statement:
             case ir.Position():
-                return statement.of == "block" or (statement.of == "thread" and not self._are_blocks)
+                if statement.of is ir.Coordinate.THREAD:
+                    return not self._are_blocks
+                return statement.of is not ir.Coordinate.BLOCK_COUNT
             case ir.Let() | ir.Apply() | ir.Cast() | ir.Bitcast():
                 return uses_personal
             case ir.Assign():
@@ -59,7 +61,7 @@ class Peers:
                 return uses_personal or not buffer.is_on_chip or buffer in self._personal
             case ir.Store() | ir.For() | ir.Shuffle() if self._are_blocks:
                 return uses_personal or self.has_personal_guards(statement)
-        return True
+        return True  # the safe side
 
     def _is_carried(self, assign: ir.Assign) -> bool:
         """Whether it is in a loop, and its variable is from outside that."""

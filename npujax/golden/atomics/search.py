@@ -37,9 +37,8 @@ def find_order(
     call = function.bind(arrays, {})
     dependence = dependence_of(call.analysis)
     if not dependence.counters:
-        return Replay(
-            call.analysis, tuple(call.arrays), tuple(map(np.asarray, function.finish(call).values()))
-        )
+        outputs = tuple(map(np.asarray, function.finish(call).values()))
+        return Replay(call.analysis, tuple(call.arrays), outputs)
     if _has_mixed_sizes(dependence):
         return _undecided(dependence, "memory that depends on it is seen as types of different sizes")
     pairs = zip(actuals, call.analysis.outputs, strict=True)
@@ -70,15 +69,11 @@ def _has_mixed_sizes(dependence: Dependence) -> bool:
 
 
 def _undecided(dependence: Dependence, why: str) -> Undecided:
-    lines = sorted(
-        {atomic.at.line for counter in dependence.counters for atomic in dependence.atomics[counter]}
-    )
-    where = (
-        f"line {lines[0]}" if len(lines) == 1 else f"lines {', '.join(map(str, lines[:-1]))} and {lines[-1]}"
-    )
-    return Undecided(
-        f"It was not decided whether some order of the atomics at {where} gives these values: {why}."
-    )
+    atomics = (atomic for counter in dependence.counters for atomic in dependence.atomics[counter])
+    *others, last = sorted({atomic.at.line for atomic in atomics})
+    where = f"lines {', '.join(map(str, others))} and {last}" if others else f"line {last}"
+    question = f"whether some order of the atomics at {where} gives these values"
+    return Undecided(f"It was not decided {question}: {why}.")
 
 
 class _Search:
@@ -95,17 +90,15 @@ class _Search:
     def result(self) -> Replay | NoOrder | Undecided:
         if self._run.trace.has_fault:
             return _undecided(self._dependence, "the kernel has a fault in the emulator's own order")
-        if not any(
-            differs.any() for differs in _differences(self._run, self._actuals, exactly=True).values()
-        ):
-            return self._tracer.replay(self._run.trace)
-        if not _has_rivals(self._run):
+        differences = _differences(self._run, self._actuals, exactly=True)
+        if not any(differs.any() for differs in differences.values()) or not _has_rivals(self._run):
             return self._tracer.replay(self._run.trace)
         first = self._run
         counters = self._dependence.counters
         # What one counter's old values show may depend on a later one's, so each gets a second turn.
         turns = [(counter, counters[position + 1 :]) for position, counter in enumerate(counters)]
-        turns += [(counter, []) for counter in counters if len(counters) > 1]
+        if len(counters) > 1:
+            turns += [(counter, []) for counter in counters]
         for counter, later in turns:
             refusal = self._solve(counter, later)
             if refusal:
@@ -164,7 +157,7 @@ class _Search:
         return True
 
     def _is_explained(self, run: Run, fixed: dict[int, Array]) -> bool:
-        """Whether the run is near the device, apart from the elements that no other order would mend."""
+        """Whether the run is near the device, apart from the elements that no other order would change."""
         differences = _differences(run, self._actuals, exactly=False)
         return not any(
             (differs & ~fixed.get(output, np.False_)).any() for output, differs in differences.items()

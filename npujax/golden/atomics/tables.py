@@ -57,8 +57,12 @@ class Tables:
         return arrays
 
 
-def position(build: Builder, of: ir.Coordinate) -> ir.Value:
-    return build.define(ir.Position, I64, of)
+def thread_index(build: Builder) -> ir.Value:
+    return build.define(ir.Position, I64, ir.Coordinate.THREAD)
+
+
+def block_index(build: Builder) -> ir.Value:
+    return build.define(ir.Position, I64, ir.Coordinate.BLOCK)
 
 
 def bits_of(build: Builder, value: ir.Value) -> ir.Value:

@@ -23,6 +23,7 @@ from npujax.kernel.analysis.buffers import Buffer
 from npujax.kernel.analysis.loops import static_trips
 from npujax.ops.faults import Outcome
 from npujax.ops.numerics import Path
+from npujax.ops.sizes import round_up
 from npujax.runtime.kernels.function import KernelOptions, run_settings
 from npujax.runtime.quick_compilation import QuicklyCompiled
 from npujax.simt.grid.lower import run_grid
@@ -152,22 +153,22 @@ def _compiled(
 ) -> tuple[LoggedKernel, list[str], Callable[[Sequence[Any]], Outcome]]:
     kernel = LoggedKernel(dependence, options.blocks, rows)
     run = run_settings(kernel.build(), options)
-    careful = dataclasses.replace(run.numerics, path=Path.EXACT, always_exact=True)
+    exact = dataclasses.replace(run.numerics, path=Path.EXACT, always_exact=True)
 
     def computation(arrays: Sequence[Any]) -> Outcome:
         # The log starts as zeros, which need not be copied in.
         pairs = zip(arrays, run.analysis.module.parameters, strict=True)
         arrays = [jnp.zeros(p.shape, p.dtype.numpy) if p.name.startswith(_LOG) else x for x, p in pairs]
-        return run_grid(dataclasses.replace(run, numerics=careful), arrays)
+        return run_grid(dataclasses.replace(run, numerics=exact), arrays)
 
     compiled = QuicklyCompiled(computation) if is_small else jax.jit(computation)
     return kernel, [output.name for output in run.analysis.outputs], compiled
 
 
 def _rounded_up(count: int) -> int:
-    """Keep three bits of a size, so that similar runs share a compilation."""
+    """Return a size rounded up to three bits, so that similar runs share a compilation."""
     unit = 1 << max(count.bit_length() - 3, 0)
-    return -(-count // unit) * unit
+    return round_up(count, unit)
 
 
 def _rows_of(dependence: Dependence, body: ir.Body) -> int:
@@ -178,8 +179,10 @@ def _rows_of(dependence: Dependence, body: ir.Body) -> int:
         is_logged = not dependence.watched.isdisjoint(map(dependence.buffer, views))
         inner = sum(_rows_of(dependence, part) for part in statement.bodies())
         match statement:
+            case ir.Instruction() if tile_ops.is_tile_op(statement):
+                total += int(is_logged)
             case ir.Instruction():
-                total += int(is_logged) if tile_ops.is_tile_op(statement) else inner
+                total += inner
             case ir.Launch():
                 total += 2 + statement.threads * inner
             case ir.For():

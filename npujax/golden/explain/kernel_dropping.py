@@ -38,8 +38,8 @@ def _narrows(statement: ir.Cast) -> bool:
 def _reads_back(analysis: Analysis) -> dict[ir.Value, list[ir.Value]]:
     """Return, for each value that is written to a tile, the variables into which it is read again."""
     reads: dict[ir.Value, list[ir.Value]] = defaultdict(list)
-    for (reader, _), writer in last_writers(analysis).items():
-        if isinstance(reader, ir.ReadRegion) and isinstance(writer, ir.WriteRegion):
+    for reader, (writer, *others) in last_writers(analysis).items():
+        if isinstance(reader, ir.ReadRegion) and isinstance(writer, ir.WriteRegion) and not others:
             reads[writer.value].append(reader.result)
     return reads
 

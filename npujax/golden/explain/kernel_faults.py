@@ -161,12 +161,12 @@ def _sums(analysis: Analysis) -> list[ir.Statement]:
 
 
 def _updates_carried_tile(instruction: ir.Instruction, write: ir.WriteRegion, writers: Writers) -> bool:
-    """Whether the write is the instruction's only one, to a tile that it read with no one last writer."""
+    """Whether the write is the instruction's only one, to a tile that may come from an earlier iteration."""
     if len(tile_ops.views_written(instruction)) > 1:
         return False
     for part in instruction.body:
         if isinstance(part, ir.ReadRegion) and part.region.view.allocation is write.region.view.allocation:
-            return (part, part.region.view) not in writers
+            return part not in writers
     return False
 
 

@@ -40,6 +40,7 @@ class KernelHypotheses:
     actuals: Outputs
 
     def causes(self, rerun: Callable[..., Outputs]) -> Iterator[Hypothesis]:
+        """Yield the hypotheses that could apply to this kernel. `rerun` runs it with other options."""
         analysis = self.call.analysis
         statements = analysis.statements
         options = self.function.options
@@ -101,7 +102,8 @@ class KernelHypotheses:
     def _is_widely_off(self) -> bool:
         """Whether more than a stray element is off. Each way to accumulate takes a compilation to try."""
         for actual, base in zip(self.actuals, self.base, strict=True):
-            is_off = numbers.map_chunks(is_far if actual.itemsize >= 4 else numbers.differ, actual, base)
+            test = is_far if actual.itemsize >= 4 else numbers.differ
+            is_off = numbers.map_chunks(test, actual, base)
             if np.count_nonzero(is_off) > _STRAY * is_off.size:
                 return True
         return False

@@ -14,7 +14,7 @@ from npujax.golden.explain.hypotheses import MOST_PARTS, Hypothesis, Outputs, hy
 from npujax.golden.kernel_ops import described, is_atomic
 from npujax.kernel import ir
 from npujax.kernel.builder import Builder
-from npujax.ops.dtypes import I32
+from npujax.ops.dtypes import I32, DType
 from npujax.runtime.kernels.call import Call
 from npujax.runtime.kernels.function import KernelFunction
 from npujax.runtime.kernels.rewritten import rewritten, scalar_parameter
@@ -34,27 +34,25 @@ class Losses:
         analysis = self.call.analysis
         sums = [each for each in analysis.statements if isinstance(each, ir.Atomic) and each.op == "add"]
         for number, output in enumerate(analysis.outputs):
-            updates = [
-                each
-                for each in filter(is_atomic, analysis.statements)
-                if (each.views_written()[0].allocation, each.views_written()[0].dtype)
-                == (output.holds, output.dtype)
-            ]
+            updates = [each for each in analysis.statements if _updates(each, output)]
             if not updates or not numbers.differ(self.base[number], self.actuals[number]).any():
                 continue
             place = described(updates[0], analysis)
             yield from self._lost_blocks(updates, place)
-            if own := [each for each in sums if each in updates]:
-                if not output.dtype.is_float and _only_counts(own, sums, analysis.statements):
-                    text = f"counts of {place} are lost: each wrong cell is short by some of its own updates"
-                    yield hypothesis("lost-atomic", text, self._lost_counts, number)
-                text = f"updates of {place} are lost: one in each wrong cell"
-                yield Hypothesis(
-                    "lost-atomic", text, [functools.partial(self._lost_updates, number, own)], "near"
-                )
+            own = [each for each in sums if each in updates]
+            if not own:
+                continue
+            if not output.dtype.is_float and _only_counts(own, sums, analysis.statements):
+                text = f"counts of {place} are lost: each wrong cell is short by some of its own updates"
+                yield hypothesis("lost-atomic", text, self._lost_counts, number)
+            text = f"updates of {place} are lost: one in each wrong cell"
+            yield Hypothesis(
+                "lost-atomic", text, [functools.partial(self._lost_updates, number, own)], "near"
+            )
 
     def _lost_blocks(self, updates: Sequence[ir.Statement], place: str) -> Iterator[Hypothesis]:
-        if any(self.call.analysis.used.intersection(each.results()) for each in updates):
+        blocks = self.function.options.blocks
+        if blocks < 2 or any(self.call.analysis.used.intersection(each.results()) for each in updates):
             return
         dead, parameter = scalar_parameter(self.call, "<dead>", I32)
 
@@ -64,24 +62,19 @@ class Losses:
                 build.emit(ir.If, build.test("ne", block, dead), (statement,))
 
         run = rewritten(self.function, self.call, skip, [parameter])
-        blocks = self.function.options.blocks
 
         def without(block: int) -> Outputs:
             return run(np.int32(block))[0]
 
-        for block in range(min(blocks, MOST_PARTS) if blocks > 1 else 0):
+        for block in range(min(blocks, MOST_PARTS)):
             text = f"every update of {place} from block {block} is lost"
             yield Hypothesis("lost-atomic", text, [functools.partial(without, block)], "near")
 
     def _lost_updates(self, number: int, atomics: Sequence[ir.Atomic]) -> Outputs:
-        """Each wrong cell drops the first of its updates that equals what the device's value lacks."""
-        output, base, actual = self.call.analysis.outputs[number], self.base[number], self.actuals[number]
-        dtype, wrong = output.dtype, numbers.differ(base, actual)
-        with np.errstate(all="ignore"):
-            lacking = np.asarray(base - actual)
-            size = np.maximum(np.abs(numbers.wide(base)), np.abs(numbers.wide(actual)))
-            slack = np.minimum(_SLACK * numbers.ulp(size, dtype), np.abs(numbers.wide(lacking)) / 256)
-            arrays = (lacking, (slack * dtype.is_float).astype(dtype.numpy), wrong.astype(np.int32))
+        """Return a run in which each wrong cell drops its first update that equals what the device lacks."""
+        output = self.call.analysis.outputs[number]
+        dtype = output.dtype
+        arrays = _shortfalls(self.base[number], self.actuals[number], dtype)
         tables = [
             ir.Allocation(f"<{n}>", GM, numbers.dtype_of(x), x.nbytes, output.at, output.shape)
             for n, x in enumerate(arrays)
@@ -108,12 +101,29 @@ class Losses:
         return rewritten(self.function, self.call, skip, more)(*arrays)[0]
 
     def _lost_counts(self, number: int) -> Outputs:
-        """Where every update is 1, any shortfall down to the starting value is that many lost updates."""
-        base, actual = self.base[number], self.actuals[number]
+        """Return the device's counts where they lie between the start and the golden, and else the golden."""
+        base = self.base[number]
+        actual = self.actuals[number]
         analysis = self.call.analysis
         start = np.asarray(self.call.arrays[analysis.module.parameters.index(analysis.outputs[number])])
         counted = np.where((start <= actual) & (actual <= base), actual, base)
         return [counted if n == number else x for n, x in enumerate(self.base)]
+
+
+def _updates(statement: ir.Statement, output: ir.Parameter) -> bool:
+    views = statement.views_written()
+    return is_atomic(statement) and views[0].allocation is output.holds and views[0].dtype == output.dtype
+
+
+def _shortfalls(base: numbers.Array, actual: numbers.Array, dtype: DType) -> list[numbers.Array]:
+    """Return for each cell what the device lacks, how far a lost update may be from that, and 1 if wrong."""
+    with np.errstate(all="ignore"):
+        lacking = np.asarray(base - actual)
+        slack = np.zeros_like(lacking)
+        if dtype.is_float:
+            size = np.maximum(np.abs(numbers.wide(base)), np.abs(numbers.wide(actual)))
+            slack = np.minimum(_SLACK * numbers.ulp(size, dtype), np.abs(numbers.wide(lacking)) / 256)
+        return [lacking, slack.astype(dtype.numpy), numbers.differ(base, actual).astype(np.int32)]
 
 
 def _only_counts(

@@ -15,17 +15,17 @@ from npujax.golden import numbers
 from npujax.golden.explain import hypotheses
 from npujax.golden.explain.hypotheses import Hypothesis, Outputs, Run
 from npujax.golden.kernel_ops import described, float_op, is_atomic, is_tile_sum
-from npujax.golden.sensitivity import EXACT_OPS, WHOLE_NUMBER_OPS
 from npujax.kernel import ir
 from npujax.kernel.builder import Builder
+from npujax.ops.accuracy import REPRODUCIBLE, TO_WHOLE_NUMBER
 from npujax.runtime.kernels.call import Call
 from npujax.runtime.kernels.function import KernelFunction
 from npujax.runtime.kernels.rewritten import rewritten, scalar_parameter
 
-_STEPS = frozenset({*WHOLE_NUMBER_OPS, "lt", "le", "gt", "ge", "eq", "ne", "mod", "rem", "floordivf"})
+_STEPS = frozenset({*TO_WHOLE_NUMBER, "lt", "le", "gt", "ge", "eq", "ne", "mod", "rem", "floordivf"})
 
 
-class _Doubt(IntEnum):
+class _Variation(IntEnum):
     """Why a device could have other last bits in a value."""
 
     NONE = 0
@@ -42,24 +42,25 @@ class Magnifiers:
 
     def hypotheses(self) -> Iterator[Hypothesis]:
         statements = self.call.analysis.statements
-        doubts = _doubts(statements)
+        variations = _variations(statements)
+        # A subtraction comes last, since it seldom cancels.
+        ordered = sorted(statements, key=lambda statement: float_op(statement) == "sub")
         sites = [
-            (each, number, doubts[operand])
-            for each in statements
+            (each, number, variations[operand])
+            for each in ordered
             for number, operand in enumerate(_stepped_operands(each))
-            if doubts.get(operand)
+            if variations.get(operand)
         ]
-        sites.sort(key=lambda site: float_op(site[0]) == "sub")
-        for site, number, doubt in sites[: 2 * hypotheses.MOST_SITES]:
+        for site, number, variation in sites[: 2 * hypotheses.MOST_SITES]:
             runs = self._nudged_runs(site, number)
-            if doubt is _Doubt.ROUNDED or (doubt is _Doubt.SUMMED and self._has_whole_inputs):
+            if variation is _Variation.ROUNDED or (variation is _Variation.SUMMED and self._has_whole_inputs):
                 runs = [functools.partial(self._where_inexact, run) for run in runs]
             text = f"{described(site, self.call.analysis)} magnifies a last-bit difference in its operand"
             yield Hypothesis("magnified", text, runs)
 
     @functools.cached_property
     def _has_whole_inputs(self) -> bool:
-        """Whole numbers have one sum in any order."""
+        """Whether all floats are whole numbers, which have one sum in any order."""
         floats = [x for x in map(np.asarray, self.call.arrays) if numbers.dtype_of(x).is_float]
         return not any(numbers.anywhere(lambda part: numbers.wide(part) % 1 > 0, x) for x in floats)
 
@@ -76,15 +77,15 @@ class Magnifiers:
         ]
 
     def _where_inexact(self, run: Run) -> Outputs:
-        """An operand that correctly rounded ops made can differ only if more digits would change it."""
+        """Return a run's outputs only where more digits would change them, and elsewhere the golden."""
         if self._inexact is None:
             return run()
         if not any(mask.any() for mask in self._inexact):
             return self.base
-        return [np.where(*parts) for parts in zip(self._inexact, run(), self.base, strict=True)]
+        return list(map(np.where, self._inexact, run(), self.base))
 
     def _nudged_runs(self, site: ir.Statement, number: int) -> list[Run]:
-        """The operand is scaled by the neighbours of 1."""
+        """Return runs in which one operand of the site is scaled by each neighbour of 1."""
         dtype = _stepped_operands(site)[number].dtype
         factor, parameter = scalar_parameter(self.call, "<factor>", dtype)
 
@@ -112,25 +113,25 @@ def _stepped_operands(statement: ir.Statement) -> Sequence[ir.Value]:
     return statement.inputs if isinstance(statement, ir.Apply) and statement.op in (*_STEPS, "sub") else ()
 
 
-def _doubts(statements: Sequence[ir.Statement]) -> dict[object, _Doubt]:
-    """Return the doubt about each float variable and tile."""
-    found: dict[object, _Doubt] = {}
+def _variations(statements: Sequence[ir.Statement]) -> dict[object, _Variation]:
+    """Return why each float variable and tile could have other last bits on a device."""
+    found: dict[object, _Variation] = {}
     for statement in (*statements, *statements):  # twice, for what a loop carries
         sources = [*statement.uses(), *(view.allocation for view in statement.views_read())]
-        doubt = max([_own_doubt(statement), *(found.get(each, _Doubt.NONE) for each in sources)])
-        if float_op(statement) in WHOLE_NUMBER_OPS:
-            continue  # a whole number has no last bit to doubt
+        variation = max([_own_variation(statement), *(found.get(each, _Variation.NONE) for each in sources)])
+        if float_op(statement) in TO_WHOLE_NUMBER:
+            continue  # a whole number has no last bit that could differ
         holders: list[object] = [each for each in statement.results() if each.dtype.is_float]
         holders += [view.allocation for view in statement.views_written() if view.dtype.is_float]
         for holder in holders:
-            found[holder] = max(doubt, found.get(holder, _Doubt.NONE))
+            found[holder] = max(variation, found.get(holder, _Variation.NONE))
     return found
 
 
-def _own_doubt(statement: ir.Statement) -> _Doubt:
+def _own_variation(statement: ir.Statement) -> _Variation:
     op = float_op(statement)
-    if op and op not in EXACT_OPS:
-        return _Doubt.APPROXIMATE
+    if op and op not in REPRODUCIBLE:
+        return _Variation.APPROXIMATE
     if is_tile_sum(statement) or is_atomic(statement) or isinstance(statement, ir.WarpReduce):
-        return _Doubt.SUMMED
-    return _Doubt.ROUNDED if op else _Doubt.NONE
+        return _Variation.SUMMED
+    return _Variation.ROUNDED if op else _Variation.NONE

@@ -22,29 +22,34 @@ _Test = Callable[[Array], Array]
 
 
 def in_graph(probe: Probe, number: int) -> str:
-    """Follow the output's first such element back: by position through elementwise ops, else by kind."""
+    """Return which op first makes an output's NaN or infinity.
+
+    Its first such element is followed back: by position through elementwise ops, and else by kind.
+    """
     value = probe.graph.results[number]
     steps: list[str] = []
     x = numbers.wide(probe.values[value])
-    tests: list[tuple[str, _Test]] = [("NaN", np.isnan)] * bool(np.isnan(x).any()) + [("infinity", np.isinf)]
-    place = _first(tests[0][1](x))
-    for word, test in tests:
+    tests: dict[str, _Test] = {"NaN": np.isnan, "infinity": np.isinf}
+    if np.isnan(x).any():
+        place = _first(np.isnan(x))
+    else:
+        place = _first(np.isinf(x))
+        del tests["NaN"]
+    for word, test in tests.items():
         start = value
-        while source := _source(probe, value, place, test):
-            value, place = source
+        value, place = _first_made(probe, value, place, test)
         if steps and value is start:
             break  # no infinity went into the NaN
         node = probe.graph.producers.get(value)
         if node is None or role(node) is Role.CONSTANT:
-            steps.append(
-                f"{word} {'is a constant, ' if node else 'is in the input '}{value.name}{_at(place)}"
-            )
+            where = "is a constant," if node else "is in the input"
+            steps.append(f"{word} {where} {value.name}{_at(place)}")
             break
+        step = f"{word} is first made by {described(node)}{_at(place)}"
         operands = [numbers.wide(probe.values[node.operands[n]]) for n in read_operands(node)]
-        given = ", ".join(f"{each[place if each.ndim else ()]:g}" for each in operands if _is_pointwise(node))
-        steps.append(
-            f"{word} is first made by {described(node)}{_at(place)}{f', from {given}' if given else ''}"
-        )
+        if operands and _is_pointwise(node):
+            step += ", from " + ", ".join(f"{each[place if each.ndim else ()]:g}" for each in operands)
+        steps.append(step)
     return "; that ".join(steps)
 
 
@@ -60,17 +65,29 @@ def _at(place: tuple[int, ...]) -> str:
     return f", element {list(place)}" if place else ""
 
 
+def _first_made(
+    probe: Probe, value: Value, place: tuple[int, ...], test: _Test
+) -> tuple[Value, tuple[int, ...]]:
+    """Return the earliest value, and its element, from which this element has what `test` finds."""
+    source = _source(probe, value, place, test)
+    while source:
+        value, place = source
+        source = _source(probe, value, place, test)
+    return value, place
+
+
 def _source(
     probe: Probe, value: Value, place: tuple[int, ...], test: _Test
 ) -> tuple[Value, tuple[int, ...]] | None:
-    if (node := probe.graph.producers.get(value)) is None:
+    node = probe.graph.producers.get(value)
+    if node is None:
         return None
-    operands = [node.operands[number] for number in read_operands(node)]
-    for operand in operands:
+    for number in read_operands(node):
+        operand = node.operands[number]
         mask = np.asarray(test(numbers.wide(probe.values[operand])))
-        if _is_pointwise(node):
-            if mask[own := place if mask.ndim else ()]:
-                return operand, own
+        if _is_pointwise(node) and mask.ndim:
+            if mask[place]:
+                return operand, place
         elif mask.any():
             return operand, _first(mask)
     return None

@@ -30,3 +30,42 @@ def with_controls(
             for branch in branches:
                 if ir.escapes((branch,)):
                     controls += own_controls(branch)
+
+
+def with_clauses(
+    body: ir.Body, clauses: tuple[Controls, ...] = ()
+) -> Iterator[tuple[ir.Statement, tuple[Controls, ...]]]:
+    """Yield each statement, with a clause of variables for each branch, loop or jump that may skip it.
+
+    Unlike `with_controls`, it counts a later `break` too, which skips the statement's further iterations.
+    """
+    for statement in body:
+        yield statement, clauses
+        inner = (*clauses, own_controls(statement))
+        if isinstance(statement, ir.While | ir.For):
+            inner += _exit_clauses(statement.body)
+        for part in statement.bodies():
+            yield from with_clauses(part, inner)
+        clauses += _exit_clauses((statement,))
+
+
+def _exit_clauses(body: ir.Body) -> tuple[Controls, ...]:
+    """Return the variables that decide each jump out of `body`."""
+    ways_out = ir.escapes(body)
+    return tuple(clause for label, clause in _exits(body, ()) if label in ways_out)
+
+
+def _exits(body: ir.Body, around: Controls) -> list[tuple[ir.Label, Controls]]:
+    """Return the label of each jump in `body`, with the variables that decide whether a lane takes it."""
+    found: list[tuple[ir.Label, Controls]] = []
+    for statement in body:
+        if isinstance(statement, ir.Exit):
+            found.append((statement.label, around))
+        parts = statement.bodies()
+        inner = [each for part in parts for each in _exits(part, (*around, *own_controls(statement)))]
+        found += inner
+        # A lane gets to a later jump only if it has not taken this one.
+        ways_out = ir.escapes((statement,)) if inner else []
+        passed = (variable for label, clause in inner if label in ways_out for variable in clause)
+        around = tuple(dict.fromkeys((*around, *passed)))
+    return found

@@ -6,16 +6,17 @@ from collections.abc import Hashable, Iterator
 from enum import IntEnum
 
 from npujax.kernel import ir
-from npujax.kernel.analysis import Analysis
+from npujax.kernel.analysis import Analysis, tile_ops
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.kernel.analysis.controls import with_controls
 from npujax.kernel.analysis.dependences import reached
+from npujax.kernel.analysis.numbering import ValueNumbers
 
 _RETESTING = frozenset({"cas", "max", "min", "or", "and", "exch"})  # the atomics that a read can spare
 
 
 def scalar_bodies(body: ir.Body) -> Iterator[ir.Body]:
-    """The body and those nested in it, less the bodies of launches and instructions."""
+    """Yield the body and those nested in it, less the bodies of launches and instructions."""
     yield body
     for statement in body:
         if not isinstance(statement, ir.Launch | ir.Instruction):
@@ -24,16 +25,15 @@ def scalar_bodies(body: ir.Body) -> Iterator[ir.Body]:
 
 
 def awaited_reads(analysis: Analysis) -> set[ir.Statement]:
-    """The scalar reads whose value the core must have before it can issue anything that overwrites them."""
-    return {
-        statement
-        for body in scalar_bodies(analysis.module.body)
-        for place, statement in enumerate(body)
-        if isinstance(statement, ir.Load)
-        and _is_used_first(
-            analysis, body[place + 1 :], {statement.result}, analysis.layout[statement.view.allocation]
-        )
-    }
+    """Return the scalar reads whose value the core needs before it can issue what overwrites them."""
+    found: set[ir.Statement] = set()
+    for body in scalar_bodies(analysis.module.body):
+        for place, statement in enumerate(body):
+            if isinstance(statement, ir.Load):
+                buffer = analysis.layout[statement.view.allocation]
+                if _is_used_first(analysis, body[place + 1 :], {statement.result}, buffer):
+                    found.add(statement)
+    return found
 
 
 def _is_used_first(analysis: Analysis, body: ir.Body, values: set[ir.Var], buffer: Buffer) -> bool | None:
@@ -60,7 +60,7 @@ def _is_used_first(analysis: Analysis, body: ir.Body, values: set[ir.Var], buffe
 
 
 def polling_reads(analysis: Analysis) -> set[ir.Statement]:
-    """The scalar reads of a tensor with which a core waits in a loop for another core's write."""
+    """Return the scalar reads of a tensor with which a core waits in a loop for another core's write."""
     outer = {statement for body in scalar_bodies(analysis.module.body) for statement in body}
     return {
         read
@@ -75,7 +75,7 @@ def polling_reads(analysis: Analysis) -> set[ir.Statement]:
 
 
 def reads_guarding_atomics(analysis: Analysis) -> set[ir.Statement]:
-    """The reads that decide whether to try an atomic on their own tensor, or give its first guess."""
+    """Return the reads that decide whether to try an atomic on their own tensor, or give its first guess."""
     found: set[ir.Statement] = set()
     inputs = _scalar_inputs(analysis)
     for atomic, controls in with_controls(analysis.module.body):
@@ -91,17 +91,17 @@ def reads_guarding_atomics(analysis: Analysis) -> set[ir.Statement]:
 
 
 def reads_guarding_stores(analysis: Analysis) -> set[ir.Statement]:
-    """The reads as in `if not seen[k]: seen[k] = 1`.
+    """Return the reads that decide a store to their own element, as in `if not seen[k]: seen[k] = 1`.
 
     An old value does harm if the new one is computed from it, or if it lets a thread count something again.
     """
     found: set[ir.Statement] = set()
     counting: set[ir.Statement] = set()
     inputs = _scalar_inputs(analysis)
-    originals = _originals(analysis)
+    numbers = _IndexNumbers(analysis)
 
-    def place(access: ir.Load | ir.Store) -> tuple[ir.View, list[ir.Value]]:
-        return access.view, [originals.get(part, part) for part in access.index]
+    def place(access: ir.Load | ir.Store) -> tuple[ir.View, list[Hashable]]:
+        return access.view, [numbers.number(part) for part in access.index]
 
     for statement, controls in with_controls(analysis.module.body):
         if isinstance(statement, ir.Store) and controls:
@@ -112,28 +112,15 @@ def reads_guarding_stores(analysis: Analysis) -> set[ir.Statement]:
     return found - counting
 
 
-def _originals(analysis: Analysis) -> dict[ir.Value, ir.Value]:
-    """For each value, the first that is computed in the same way, as when an index is spelt out twice."""
-    assigned = {statement.result for statement in analysis.statements if isinstance(statement, ir.Assign)}
-    originals: dict[ir.Value, ir.Value] = {}
-    by_recipe: dict[Hashable, ir.Value] = {}
-    for statement in analysis.statements:
-        how: Hashable
-        match statement:
-            case ir.Apply():
-                how, operands = statement.op, statement.inputs
-            case ir.Cast():
-                how, operands = (statement.rounding, statement.overflow), (statement.value,)
-            case ir.Position():
-                how, operands = statement.of, ()
-            case ir.Load() if analysis.layout[statement.view.allocation] not in analysis.written:
-                how, operands = statement.view, statement.index
-            case _:
-                continue
-        if statement.result not in assigned:
-            recipe = (how, statement.result.dtype, *(originals.get(each, each) for each in operands))
-            originals[statement.result] = by_recipe.setdefault(recipe, statement.result)
-    return originals
+class _IndexNumbers(ValueNumbers):
+    """Value numbers that see through an index which is spelt out twice, with loads from inputs in it."""
+
+    def _number_of_result(self, statement: ir.Statement, result: ir.Var) -> Hashable:
+        if isinstance(statement, ir.Load):
+            buffer = self.analysis.layout[statement.view.allocation]
+            if buffer not in self.analysis.written:
+                return self._of_formula(statement.view, statement, result)
+        return super()._number_of_result(statement, result)
 
 
 def _reads_of(analysis: Analysis, values: set[ir.Value]) -> list[ir.Load]:
@@ -141,7 +128,7 @@ def _reads_of(analysis: Analysis, values: set[ir.Value]) -> list[ir.Load]:
 
 
 def _scalar_inputs(analysis: Analysis) -> dict[ir.Value, list[ir.Value]]:
-    """For each variable, those that it is computed from or assigned under."""
+    """Return, for each variable, those that it is computed from or assigned under."""
     inputs: dict[ir.Value, list[ir.Value]] = {}
     for statement, controls in with_controls(analysis.module.body):
         if not isinstance(statement, ir.Load | ir.Atomic):
@@ -161,12 +148,14 @@ class _Offset(IntEnum):
 
 
 def updated_in_place(analysis: Analysis) -> set[ir.Allocation]:
-    """The tensors that are meant to be written in part, as a cache is.
+    """Return the tensors that are meant to be written in part, as a cache is.
 
     Either the data choose what is written, or an argument says where the writing starts.
     """
-    inputs, offsets = _scalar_inputs(analysis), _offsets(analysis)
-    data = {s.result for s in analysis.statements if isinstance(s, ir.Load | ir.Atomic) and not _is_tiling(s)}
+    inputs = _scalar_inputs(analysis)
+    offsets = _offsets(analysis)
+    reads = (each for each in analysis.statements if isinstance(each, ir.Load | ir.Atomic))
+    data = {read.result for read in reads if not _is_tiling(read)}
     found = set()
     for statement, controls in with_controls(analysis.module.body):
         for view in statement.views_written():
@@ -180,12 +169,12 @@ def updated_in_place(analysis: Analysis) -> set[ir.Allocation]:
 
 
 def _is_tiling(read: ir.Load | ir.Atomic) -> bool:
-    """The lists of a tiling struct hold sizes, and are named `struct.field`."""
+    """Whether it reads a size from a list of a tiling struct, which is named `struct.field`."""
     return "." in read.view.allocation.name
 
 
 def _offsets(analysis: Analysis) -> dict[ir.Value, _Offset]:
-    """Constants are left out."""
+    """Return what each variable is made of."""
     found: dict[ir.Value, _Offset] = {
         each.holds: _Offset.ARGUMENT for each in analysis.module.parameters if isinstance(each.holds, ir.Var)
     }
@@ -194,7 +183,7 @@ def _offsets(analysis: Analysis) -> dict[ir.Value, _Offset]:
         if isinstance(statement, ir.For):
             kinds = {found.get(statement.start, _Offset.CONSTANT), _Offset.POSITION}
         elif isinstance(statement, ir.Position):
-            kinds = {_Offset.CONSTANT if statement.of == "block_count" else _Offset.POSITION}
+            kinds = {_Offset.CONSTANT if statement.of is ir.Coordinate.BLOCK_COUNT else _Offset.POSITION}
         elif not isinstance(statement, ir.Let | ir.Cast | ir.Apply):
             kinds = {_Offset.POSITION}
         adds = isinstance(statement, ir.For) or (isinstance(statement, ir.Apply) and statement.op == "add")
@@ -205,22 +194,23 @@ def _offsets(analysis: Analysis) -> dict[ir.Value, _Offset]:
 
 
 def aliases(analysis: Analysis) -> set[frozenset[ir.Allocation]]:
-    """The pairs of tiles at the same addresses that pass data on through them.
+    """Return the pairs of tiles at the same addresses that pass data on through them.
 
     One operation turns one into the other in place, or one is a view: it is read before anything writes it.
     """
     pairs: set[frozenset[ir.Allocation]] = set()
     written: set[ir.Allocation] = set()
     for statement in ir.walk_outside_instructions(analysis.module.body):
-        parts = list(ir.walk((statement,))) if isinstance(statement, ir.Instruction) else [statement]
-        read = {view.allocation for part in parts for view in part.views_read() if view.allocation.is_on_chip}
-        results = {
-            view.allocation for part in parts for view in part.views_written() if view.allocation.is_on_chip
-        }
+        read = _tiles_of(tile_ops.views_read(statement))
+        results = _tiles_of(tile_ops.views_written(statement))
         for tile in read:
             others = results if tile in written else results | written
-            pairs.update(
-                frozenset((tile, x)) for x in others if not set(x.addresses).isdisjoint(tile.addresses)
-            )
+            for other in others:
+                if not set(other.addresses).isdisjoint(tile.addresses):
+                    pairs.add(frozenset((tile, other)))
         written |= results
     return pairs
+
+
+def _tiles_of(views: list[ir.View]) -> set[ir.Allocation]:
+    return {view.allocation for view in views if view.allocation.is_on_chip}

@@ -23,13 +23,13 @@ def strided(*lines):
     return "\n    ".join([f"for j in pl.range(i, {N}, 16):", *lines])
 
 
-def outline(plan):
-    """The loops, the checks and the accesses that are not slices."""
+def outline(program):
+    """Return the kinds of the loops, the checks and the accesses that are not slices."""
     return {
         type(node).__name__
-        for node in nodes.walk(plan.body)
-        if isinstance(node, nodes.Loop | nodes.Check)
-        or (isinstance(node, nodes.Touch) and not isinstance(node.place, StridedSlice))
+        for node in nodes.walk(program.body)
+        if isinstance(node, nodes.Loop | nodes.Assert)
+        or (isinstance(node, nodes.MemoryAccess) and not isinstance(node.pattern, StridedSlice))
     }
 
 
@@ -41,12 +41,12 @@ def outline(plan):
         (strided("if j >= 1 and j < 70:", "    out[j] = x[j - 1] - x[j + 1]"), ""),
         ("p = i\nfor k in pl.range(0, 4, 1):\n    out[p] = x[p]\n    p += 16", ""),
         ("if i >= 9:\n    return\nfor k in pl.range(0, 8, 1):\n    out[i * 8 + k] = x[k] * x[i]", ""),
-        (strided("out[j] = x[m[j]]"), "Check Read"),
+        (strided("out[j] = x[m[j]]"), "Assert Read"),
         (strided("out[76 - j] = x[j]"), "Steps Write"),
         (strided("if j >= 16:", "    out[j] = out[j - 16] + x[j]"), "Steps Read"),
-        (strided("simt.atomic_add(out[m[j]], x[j])"), "Steps Check Update"),
+        (strided("simt.atomic_add(out[m[j]], x[j])"), "Steps Assert Update"),
         ("u = 0.0\n" + strided("u += x[j]") + "\nout[i] = u", "Steps"),
-        ("for k in pl.range(0, m[i], 1):\n    out[i] = out[i] + x[k]", "Repeat Check Read"),
+        ("for k in pl.range(0, m[i], 1):\n    out[i] = out[i] + x[k]", "Repeat Assert Read"),
     ],
 )
 def test_only_what_depends_on_data_or_on_order_is_left_to_run_time(body, left, programs):

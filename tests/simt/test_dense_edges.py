@@ -1,4 +1,4 @@
-"""Plans with idle lanes or long loops, which must not spoil a run's slopes, time or memory."""
+"""Dense programs with idle lanes or long loops, which must not harm a run's slopes, time or memory."""
 
 import math
 import re
@@ -60,7 +60,7 @@ def test_an_empty_part_of_a_tile_is_not_stored(programs):
         """,
     ],
 )
-def test_idle_lanes_take_no_room(body, programs, monkeypatch):
+def test_idle_lanes_take_no_memory(body, programs, monkeypatch):
     monkeypatch.setattr(loops, "SMALL", 0)
     arrays = {"x": floats(8, 512), "m": ints(512), "out": floats(8, 512)}
     function = npujax.as_function(simt_kernel(body, 256, **arrays), 4)
@@ -68,7 +68,7 @@ def test_idle_lanes_take_no_room(body, programs, monkeypatch):
     assert programs[0]
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU back end is steered")
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU back end gets fusion hints")
 @pytest.mark.parametrize("is_dense", [True, False])
 @pytest.mark.parametrize(
     ("line", "last"),

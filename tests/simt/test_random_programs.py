@@ -44,7 +44,7 @@ def test_a_dense_program_gives_the_same_bits_as_the_scalar_interpreter(seed, pro
         tensors["a"][::5] *= 1e-39
     monkeypatch.setattr(grouping, "GROUP", 4)
     if seed % 2:  # as on a large grid, where few values can be tabled and a proof may fail
-        monkeypatch.setattr(indices, "TABLE", 16)
+        monkeypatch.setattr(indices, "MAX_ENTRIES", 16)
     count = int(rng.integers(size + 1))
     actual = tensors | run(body, threads, blocks, n=np.int64(count), **tensors)
     assert programs[0] is not None or seed % 2

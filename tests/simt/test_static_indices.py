@@ -1,16 +1,16 @@
-"""What the dense planner works out about positions, against plain enumeration."""
+"""Static indices, conditions and strided slices, against plain enumeration."""
 
 import operator
 
 import numpy as np
 import pytest
+from npujax.simt.dense.emitter import Emitter
 
 from npujax.diagnostics import Location
 from npujax.ops.dtypes import BOOL, I8, I32, I64, U8, U32, U64
 from npujax.simt.dense import indices
 from npujax.simt.dense.indices import Axis, StaticIndex, along, highest
 from npujax.simt.dense.slices import separates, slice_of
-from npujax.simt.dense.values import Values
 
 AXES = (Axis(0, 3), Axis(1, 4), Axis(2, 8))
 POSITIONS = np.indices([axis.size for axis in AXES])
@@ -23,7 +23,7 @@ OPS = {
 
 @pytest.fixture(params=[12, 2**14], ids=["large grid", "small grid"])
 def rng(request, monkeypatch):
-    monkeypatch.setattr(indices, "TABLE", request.param)
+    monkeypatch.setattr(indices, "MAX_ENTRIES", request.param)
     return np.random.default_rng(0)
 
 
@@ -38,7 +38,7 @@ def affine(rng, low=-9, high=40):
 
 
 def expression(rng, dtype, depth):
-    """A value, or None if it is left to run time, and the same in Python's integers."""
+    """Return a value, or None if it is left to run time, and the same in Python's integers."""
     if depth == 0:
         number, axis = int(rng.choice([1, 2, 3, 7, 8, 31, 100])), rng.integers(5)
         if axis >= 3:
@@ -46,14 +46,14 @@ def expression(rng, dtype, depth):
         return along(AXES[axis]), POSITIONS[axis].astype(object)
     op = str(rng.choice([*OPS, "add", "add", "mul", "mul", "sub"]))
     (a, left), (b, right) = expression(rng, dtype, depth - 1), expression(rng, dtype, rng.integers(depth))
-    result = a and b and Values(Location("", 1)).apply(op, dtype, a, b)
+    result = a and b and Emitter(Location("", 1)).apply(op, dtype, a, b)
     if not isinstance(result, StaticIndex):
         return None, None
     low = dtype.limits[0]
     return result, (OPS[op](left, right) - low) % 2**dtype.bits + low
 
 
-def test_known_integers_wrap_around_as_their_type_does(rng):
+def test_static_indices_wrap_around_as_their_type_does(rng):
     pairs = [expression(rng, dtype, 4) for dtype in (I8, U8, I32, U32, I64, U64) for _ in range(200)]
     assert sum(value is not None for value, _ in pairs) > 100
     for value, expected in pairs:
@@ -61,13 +61,16 @@ def test_known_integers_wrap_around_as_their_type_does(rng):
 
 
 def test_conditions_hold_where_python_says_and_bounds_are_never_too_low(rng):
-    values = Values(Location("", 1))
+    emitter = Emitter(Location("", 1))
     for _ in range(300):
         (a, left), (b, right), (c, third) = (affine(rng) for _ in range(3))
         op, other = (str(name) for name in rng.choice(["lt", "le", "gt", "ge", "eq", "ne"], 2))
-        first, second = values.apply(op, I64, a, b, result=BOOL), values.apply(other, I64, b, c, result=BOOL)
+        first, second = (
+            emitter.apply(op, I64, a, b, result=BOOL),
+            emitter.apply(other, I64, b, c, result=BOOL),
+        )
         one, two = getattr(operator, op)(left, right), getattr(operator, other)(right, third)
-        for condition, expected in ((first & second, one & two), (values.either(first, second), one | two)):
+        for condition, expected in ((first & second, one & two), (emitter.either(first, second), one | two)):
             if not condition.flags:
                 holds = np.all(
                     [everywhere(bound) <= 0 for bound in (StaticIndex(0), *condition.bounds)], axis=0
@@ -81,35 +84,37 @@ def test_a_grid_stride_loop_is_proved_to_stay_below_its_stop():
     assert highest(index + 1, [index - 65_000_000]) == 65_000_001
 
 
-def cells_by_window(window, cells):
-    """The cell that each lane gets, or -1."""
-    flat = np.arange(window.first, window.first + np.prod(window.shape))
-    box = np.where((flat >= 0) & (flat < cells), flat, -1).reshape(window.shape)
-    box = box[tuple(slice(at.base, at.base + n) for at, n in zip(window.starts, window.sizes, strict=True))]
+def cells_by_slice(strided, cells):
+    """Return the cell that each lane gets, or -1."""
+    flat = np.arange(strided.first, strided.first + np.prod(strided.shape))
+    box = np.where((flat >= 0) & (flat < cells), flat, -1).reshape(strided.shape)
+    box = box[tuple(slice(at.base, at.base + n) for at, n in zip(strided.starts, strided.sizes, strict=True))]
     box = np.pad(
-        box, [(0, n - has) for n, has in zip(window.sizes, box.shape, strict=True)], constant_values=-1
+        box, [(0, n - has) for n, has in zip(strided.sizes, box.shape, strict=True)], constant_values=-1
     )
-    moving = sorted((digit for digit in window.digits if digit.stride), key=lambda digit: -digit.stride)
-    box, index = box.reshape([digit.size for digit in moving]), {}
-    for term in window.terms:
-        lane = np.ravel_multi_index(POSITIONS[[a.place for a in term.axes]], [a.size for a in term.axes])
-        index |= zip(term.digits, np.unravel_index(lane, [digit.size for digit in term.digits]), strict=True)
-    return np.broadcast_to(box[tuple(index[digit] for digit in moving)], POSITIONS.shape[1:])
+    moving = sorted((each for each in strided.dimensions if each.stride), key=lambda each: -each.stride)
+    box, index = box.reshape([each.size for each in moving]), {}
+    for split in strided.splits:
+        lane = np.ravel_multi_index(POSITIONS[[a.place for a in split.axes]], [a.size for a in split.axes])
+        index |= zip(
+            split.dimensions, np.unravel_index(lane, [each.size for each in split.dimensions]), strict=True
+        )
+    return np.broadcast_to(box[tuple(index[each] for each in moving)], POSITIONS.shape[1:])
 
 
-def test_a_window_has_the_cell_of_each_active_lane(rng):
+def test_a_strided_slice_has_the_cell_of_each_active_lane(rng):
     found = 0
     for _ in range(1500):
         (address, expected), cells = affine(rng), int(rng.choice([64, 96, 100, 256, 1024]))
         if rng.integers(2):  # tiles, numbered through two axes
             across, number = rng.integers(2, 6), POSITIONS[0] * 4 + POSITIONS[1]
             expected = number // across * rng.choice([20, 32, 40]) + number % across * 8 + POSITIONS[2]
-            address = indices.tabled(expected, AXES)
+            address = indices.from_table(expected, AXES)
         width = int(rng.integers(1, 12))
-        if window := slice_of(address, cells, [along(AXES[2]) - (width - 1)]):
+        if strided := slice_of(address, cells, [along(AXES[2]) - (width - 1)]):
             found += 1
             active = (POSITIONS[2] < width) & (expected >= 0) & (expected < cells)
-            np.testing.assert_array_equal(cells_by_window(window, cells)[active], expected[active])
+            np.testing.assert_array_equal(cells_by_slice(strided, cells)[active], expected[active])
     assert found > 400
 
 

@@ -181,7 +181,7 @@ def test_blocks_with_no_rows_left_keep_a_dense_program_out_of_ub(blocks, program
     x = ordinary(np.random.default_rng(0), (11, 13), np.float32)
     assert_same_bits(run_on_tiles(body, blocks, x=x, out=floats(11, 13))["out"], x - x.max(1, keepdims=True))
     assert not any(buffer.is_on_chip for buffer in nodes.written(programs[0].body))
-    assert not any(isinstance(node, nodes.Check) for node in nodes.walk(programs[0].body))
+    assert not any(isinstance(node, nodes.Assert) for node in nodes.walk(programs[0].body))
 
 
 def test_an_idle_block_may_make_an_empty_view_past_the_end(engine):

@@ -1,4 +1,9 @@
-"""Run-time arrays, and the conditions that are made of them and of known bounds."""
+"""Run-time arrays, and the booleans that say which lanes are active.
+
+A condition keeps its static part apart from the part that depends on data, so that it can be reasoned about:
+
+    i < n and x[i] > 0  is  Condition(bounds=(i - n + 1,), flags=(the array of x[i] > 0,))
+"""
 
 from __future__ import annotations
 
@@ -32,20 +37,22 @@ class Condition:
         return not self.bounds and not self.flags
 
     def beyond(self, given: Condition) -> Condition:
-        """The part that does not follow from `given`."""
-        bounds = (b for b in self.bounds if b not in given.bounds and not is_at_most_zero(b, given.bounds))
-        return Condition(tuple(bounds), tuple(flag for flag in self.flags if flag not in given.flags))
+        """Return the part of this condition that cannot be proved from `given`."""
+        new_bounds = (bound for bound in self.bounds if bound not in given.bounds)
+        bounds = tuple(bound for bound in new_bounds if not is_at_most_zero(bound, given.bounds))
+        return Condition(bounds, tuple(flag for flag in self.flags if flag not in given.flags))
 
     def shared_with(self, other: Condition) -> Condition:
-        """The part of `other` that follows from this one."""
-        rest = other.beyond(self)
-        bounds = tuple(bound for bound in other.bounds if bound not in rest.bounds)
+        """Return the part of `other` that follows from this condition."""
+        unproved = other.beyond(self)
+        bounds = tuple(bound for bound in other.bounds if bound not in unproved.bounds)
         return Condition(bounds, tuple(flag for flag in other.flags if flag in self.flags))
 
     def implies(self, other: Condition) -> bool:
         return self is other or other.beyond(self).is_always
 
     def __and__(self, other: Condition) -> Condition:
+        """Return the conjunction without redundant parts, or `NEVER` if its bounds contradict each other."""
         if NEVER in (self, other):
             return NEVER
         more = other.beyond(self)
@@ -54,4 +61,10 @@ class Condition:
         return self if more.is_always else Condition(self.bounds + more.bounds, self.flags + more.flags)
 
 
-ALWAYS, NEVER = Condition(), Condition((StaticIndex(1),))
+ALWAYS = Condition()
+NEVER = Condition((StaticIndex(1),))
+
+
+def all_at_most_zero(*bounds: StaticIndex) -> Condition:
+    """Return the condition with these bounds, simplified as by `&`."""
+    return ALWAYS & Condition(bounds)

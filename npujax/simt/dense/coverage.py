@@ -1,4 +1,4 @@
-"""Finds the buffers that a plan writes in one simple way only."""
+"""Finds the tensors that a dense program writes in one simple way only, which saves passes over them."""
 
 from __future__ import annotations
 
@@ -12,38 +12,41 @@ from npujax.simt.dense.slices import separates
 
 
 def overwritten(body: nodes.Body, cells: Callable[[Buffer], int]) -> frozenset[Buffer]:
-    """The tensors of which it sets every cell and reads none. What they held need not be copied in."""
-    touches = [node for node in nodes.walk(body) if isinstance(node, nodes.Touch)]
-    read = {touch.buffer for touch in touches if not isinstance(touch, nodes.Write)} | nodes.touched_on_grid(
-        body
-    )
-    spans: dict[Buffer, list[tuple[int, int]]] = {}
-    for node in touches:
+    """Return the tensors of which the body sets every cell and reads none. They need not be copied in."""
+    read = nodes.accessed_on_grid(body)
+    spans: dict[Buffer, list[range]] = {}
+    for access in nodes.accesses(body):
+        if not isinstance(access, nodes.Write):
+            read.add(access.buffer)
         # A write inside a `Repeat` has no span, since its mask depends on data.
-        if isinstance(node, nodes.Write) and node.span and node.address and _has_no_gaps(node.address):
-            spans.setdefault(node.buffer, []).append((node.span.start, node.span.stop))
-    return frozenset(b for b in spans if not b.is_on_chip and b not in read and _reach(spans[b]) >= cells(b))
+        elif access.span and access.address and _has_no_gaps(access.address):
+            spans.setdefault(access.buffer, []).append(access.span)
+    covered = {buffer for buffer in spans if _first_gap(spans[buffer]) >= cells(buffer)}
+    return frozenset(buffer for buffer in covered - read if not buffer.is_on_chip)
 
 
 def summed(body: nodes.Body) -> frozenset[Buffer]:
-    """The float32 tensors that only atomic sums change."""
-    changes = [node for node in nodes.walk(body) if isinstance(node, nodes.Write | nodes.Update)]
-    others = {
-        n.buffer for n in changes if isinstance(n, nodes.Write) or n.op not in ("add", "sub") or n.result
-    }
-    others |= nodes.touched_on_grid(body)
-    return frozenset(n.buffer for n in changes if n.buffer.cell == F32 and not n.buffer.is_on_chip) - others
+    """Return the float32 tensors that only change by atomic sums whose old values are unused."""
+    added_to = set()
+    others = nodes.accessed_on_grid(body)
+    for access in nodes.accesses(body):
+        if isinstance(access, nodes.Update) and access.op in ("add", "sub") and access.result is None:
+            added_to.add(access.buffer)
+        elif not isinstance(access, nodes.Read):
+            others.add(access.buffer)
+    return frozenset(buffer for buffer in added_to - others if buffer.cell == F32 and not buffer.is_on_chip)
 
 
 def _has_no_gaps(address: StaticIndex) -> bool:
+    """Whether each cell from the lowest address to the highest belongs to exactly one position."""
     is_one_to_one = all(separates(address, axis) for axis in address.axes)
     return is_one_to_one and points(address.axes) == address.high - address.low + 1
 
 
-def _reach(spans: list[tuple[int, int]]) -> int:
-    """The first cell that none of them holds."""
-    reach = 0
-    for start, end in sorted(spans):
-        if start <= reach:
-            reach = max(reach, end)
-    return reach
+def _first_gap(spans: list[range]) -> int:
+    """Return the first cell that none of the spans holds."""
+    gap = 0
+    for span in sorted(spans, key=lambda span: span.start):
+        if span.start <= gap:
+            gap = max(gap, span.stop)
+    return gap

@@ -22,13 +22,16 @@ from npujax.simt.common.fences import ReadOrder, materialised
 from npujax.simt.common.memory import MANY_LANES, any_of
 from npujax.simt.common.run import Run
 from npujax.simt.dense.conditions import Array
-from npujax.simt.dense.indices import Axes, Axis, StaticIndex, aligned
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex, aligned, without_serial
 from npujax.simt.dense.partial_evaluator import DenseProgram
 
 
 @dataclass
 class Frame:
-    """This engine does not locate faults, so a failed check is one more flag in `math.needs_exact`."""
+    """The values of one body of nodes.
+
+    This engine does not locate faults, so a failed check is one more flag in `math.needs_exact`.
+    """
 
     run: Run
     program: DenseProgram
@@ -104,11 +107,10 @@ class Frame:
     def index(self, value: StaticIndex) -> jax.Array:
         """Return a static index as an array over those of its axes that are not serial."""
         dtype = np.int32 if value.magnitude < 2**30 else np.int64
-        axes = tuple(axis for axis in value.axes if not axis.is_serial)
+        axes = without_serial(value.axes)
         total = jnp.full([1] * len(axes), value.base, dtype)
-        for own, table in value.terms.items():
-            wide = tuple(axis for axis in own if not axis.is_serial)
-            total += aligned(self._entries(own, table.astype(dtype)), wide, axes)
+        for own, table in value.tables.items():
+            total += aligned(self._entries(own, table.astype(dtype)), without_serial(own), axes)
         return total
 
     def _entries(self, axes: Axes, table: Any) -> jax.Array:

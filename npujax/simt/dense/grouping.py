@@ -1,4 +1,7 @@
-"""Splits the lanes of a data-dependent loop into groups, each of which runs until its last lane is done."""
+"""Splits the lanes of a data-dependent loop into groups, each of which runs until its last lane is done.
+
+Otherwise one lane with many iterations, such as a long row of a sparse matrix, would hold up all the others.
+"""
 
 from __future__ import annotations
 
@@ -11,30 +14,37 @@ from npujax.simt.dense.indices import Axes, points, shape_of
 # XLA shares every gather from a large tensor among its threads, so fewer spend their time on the hand-over.
 GROUP = 8192
 
-_SOLITARY = (nodes.Constant, nodes.Compute, nodes.Select, nodes.Check, nodes.Loop)
+_LANE_LOCAL = (nodes.Constant, nodes.Compute, nodes.Select, nodes.Assert, nodes.Loop)
 
 
 def group_shape(loop: nodes.Repeat) -> list[int]:
-    """Lanes that only read and compute need not advance together."""
+    """Return a group's size along each axis of the lanes. Only a loop that writes no memory is split."""
     sizes = list(shape_of(loop.lanes))
-    if all(isinstance(node, _SOLITARY) or _is_gather(node, loop.lanes) for node in nodes.walk(loop.body)):
-        for number, size in enumerate(sizes):
-            room = GROUP // math.prod(sizes[number + 1 :])
-            fitting = [n for n in range(1, min(size, max(room, 1)) + 1) if size % n == 0]
-            # A piece may follow only pieces of one index, or the groups would not be in row-major order.
-            sizes[number] = fitting[-1] if 4 * fitting[-1] >= min(room, size) else size
-            if sizes[number] > 1:
-                break
+    if not all(_runs_on_a_group(node, loop.lanes) for node in nodes.walk(loop.body)):
+        return sizes
+    for number, size in enumerate(sizes):
+        sizes[number] = _chunk_size(size, wanted=GROUP // math.prod(sizes[number + 1 :]))
+        if sizes[number] > 1:
+            break  # the later axes stay whole, or the groups would not be in row-major order
     return sizes
 
 
 def fitting_width(body: nodes.Body, width: int) -> int:
-    """How many of `width` iterations may run at once, if one long lane is not to hold up too many others."""
+    """Return how many of `width` iterations may run at once, if the loops in them are to fit a group."""
     loops = (node for node in nodes.walk(body) if isinstance(node, nodes.Repeat))
-    crowds = [points(loop.lanes) for loop in loops if math.prod(group_shape(loop)) > GROUP]
-    return max(1, width * GROUP // max(crowds)) if crowds else width
+    oversized = [points(loop.lanes) for loop in loops if math.prod(group_shape(loop)) > GROUP]
+    return max(1, width * GROUP // max(oversized)) if oversized else width
 
 
-def _is_gather(node: nodes.Node, lanes: Axes) -> bool:
-    place = node.place if isinstance(node, nodes.Read) else None
-    return isinstance(place, nodes.Scattered) and place.run not in lanes
+def _chunk_size(size: int, wanted: int) -> int:
+    """Return the largest divisor of `size` up to `wanted`, or `size` itself if that divisor is too small."""
+    most = min(size, wanted)
+    divisor = max((number for number in range(1, most + 1) if size % number == 0), default=1)
+    return divisor if 4 * divisor >= most else size
+
+
+def _runs_on_a_group(node: nodes.Node, lanes: Axes) -> bool:
+    """Whether a node can run for some of `lanes` without the others."""
+    if isinstance(node, nodes.Read):
+        return isinstance(node.pattern, nodes.Scattered) and node.pattern.contiguous not in lanes
+    return isinstance(node, _LANE_LOCAL)

@@ -1,4 +1,4 @@
-"""Whether the iterations of a loop, side by side along an axis, leave memory as they would in turn."""
+"""The dependence test of loop vectorisation: whether a loop's iterations may run side by side."""
 
 from __future__ import annotations
 
@@ -10,26 +10,32 @@ _COMMUTATIVE = frozenset({"add", "sub", "max", "min", "and", "or", "xor"})  # on
 
 
 def is_independent(body: nodes.Body, axis: Axis) -> bool:
+    """Whether a body whose iterations lie along `axis` leaves memory as they would one after another."""
     if any(isinstance(node, nodes.OnGrid) for node in nodes.walk(body)):
-        return False
-    touches = [node for node in nodes.walk(body) if isinstance(node, nodes.Touch)]
+        return False  # the grid has no axis for iterations
+    accesses = nodes.accesses(body)
     for buffer in nodes.written(body):
-        own = [touch for touch in touches if touch.buffer is buffer]
+        own = [access for access in accesses if access.buffer is buffer]
         # A lone write or atomic lands in the order of the iterations, unless an inner loop repeats it.
         is_in_order = len(own) == 1 and own[0] in body
-        if not (is_in_order or _commute(own) or _keep_apart(own, axis)):
+        if not (is_in_order or _commute(own) or _are_disjoint(own, axis)):
             return False
     return True
 
 
-def _commute(touches: list[nodes.Touch]) -> bool:
-    ops = {touch.op if isinstance(touch, nodes.Update) and not touch.result else None for touch in touches}
-    return len(ops) == 1 and ops <= _COMMUTATIVE and not touches[0].buffer.cell.is_float
+def _commute(accesses: list[nodes.MemoryAccess]) -> bool:
+    """Whether all are one commutative integer atomic, whose old values are unused."""
+    ops = set()
+    for access in accesses:
+        if not isinstance(access, nodes.Update) or access.result or access.buffer.cell.is_float:
+            return False
+        ops.add(access.op)
+    return len(ops) == 1 and ops <= _COMMUTATIVE
 
 
-def _keep_apart(touches: list[nodes.Touch], axis: Axis) -> bool:
-    """Each iteration has cells of its own, as in `x[i] += 1`."""
-    first = touches[0].address
-    if first is None or not all(touch.address and touch.address.equals(first) for touch in touches):
+def _are_disjoint(accesses: list[nodes.MemoryAccess], axis: Axis) -> bool:
+    """Whether each iteration has cells of its own, as in `x[i] += 1`."""
+    first = accesses[0].address
+    if first is None or not all(access.address and access.address.equals(first) for access in accesses):
         return False
     return separates(first, axis)

@@ -1,4 +1,12 @@
-"""Integers that depend on a lane's position alone, and what can be proved about them."""
+"""Static indices: integers that depend only on a lane's position, and so can be computed before the run.
+
+A static index is a base plus one entry from each of a few small tables. With 64 blocks of 1024 threads,
+
+    5 + block * 1024 + thread  is  StaticIndex(5, {(block,): [0, 1024, ...], (thread,): [0, 1, ...]})
+
+which takes 64 + 1024 entries, not 64 * 1024. So its least and greatest values are cheap to find, and that is
+how bounds checks and masks are proved. A function here returns None where a table would grow too large.
+"""
 
 from __future__ import annotations
 
@@ -10,26 +18,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-LARGEST = 2**56  # of a known value, so that sums of a few stay within int64
-TABLE = 2**14  # entries; a larger constant would slow compilation down
+LARGEST = 2**56  # magnitude of a static index, so that sums of a few stay within int64
+MAX_ENTRIES = 2**14  # of a table over several axes; a larger constant would slow compilation down
 
 Table = np.ndarray[Any, np.dtype[Any]]
 
 
 class Axis(NamedTuple):
-    """Blocks, threads, a loop's iterations, or a tile's rows or columns. Arrays have them by `place`."""
+    """One coordinate of a position: the block, the thread, a loop's iteration, or a tile's row or column."""
 
-    place: int
+    place: int  # an array has its axes in ascending order of this
     size: int
-    is_serial: bool = False  # it runs an index at a time, so no array has it
+    is_serial: bool = False  # it runs one index at a time, so no array has it
 
 
 Axes = tuple[Axis, ...]
 
 
 def union(*many: Iterable[Axis]) -> Axes:
-    """An axis of one index makes no difference, and is left out."""
+    """Return all these axes in order, without those of size 1."""
     return tuple(sorted({axis for axes in many for axis in axes if axis.size > 1}))
+
+
+def without_serial(axes: Iterable[Axis]) -> Axes:
+    return tuple(axis for axis in axes if not axis.is_serial)
 
 
 def shape_of(axes: Iterable[Axis]) -> tuple[int, ...]:
@@ -37,77 +49,85 @@ def shape_of(axes: Iterable[Axis]) -> tuple[int, ...]:
 
 
 def points(axes: Iterable[Axis]) -> int:
+    """Return the number of positions along these axes together."""
     return math.prod(shape_of(axes))
 
 
 def aligned(array: Any, axes: Axes, wanted: Axes) -> Any:
-    """A NumPy or JAX array over `axes`, ready to broadcast against one over `wanted`."""
+    """Reshape a NumPy or JAX array over `axes` so that it broadcasts against one over `wanted`."""
     sizes = dict(zip(axes, array.shape, strict=True))
     return array.reshape([sizes.get(axis, 1) for axis in wanted])
 
 
 @dataclass(frozen=True, eq=False)
 class StaticIndex:
-    """`base` plus an entry from each table. No table is all zero, and each starts with 0.
-
-    Most tables have one axis, so `iteration * 65536 + block * 1024 + thread` takes little room.
-    """
+    """`base` plus an entry from each table. Each table starts with 0, and none is all zero."""
 
     base: int
-    terms: dict[Axes, Table] = field(default_factory=dict)
+    tables: dict[Axes, Table] = field(default_factory=dict)
 
     @functools.cached_property
     def axes(self) -> Axes:
-        return union(*self.terms)
+        return union(*self.tables)
 
     @functools.cached_property
     def low(self) -> int:
-        return self.base + sum(int(table.min()) for table in self.terms.values())
+        return self.base + sum(int(table.min()) for table in self.tables.values())
 
     @functools.cached_property
     def high(self) -> int:
-        return self.base + sum(int(table.max()) for table in self.terms.values())
+        return self.base + sum(int(table.max()) for table in self.tables.values())
 
     @property
     def magnitude(self) -> int:
         return max(-self.low, self.high)
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is `base` at every position."""
+        return not self.tables
+
     def over(self, axes: Axes) -> Table:
-        """Every value, ready to broadcast."""
+        """Return all its values, shaped to broadcast against an array over `axes`."""
         start = np.full([1] * len(axes), self.base, np.int64)
-        return sum((aligned(table, own, axes) for own, table in self.terms.items()), start)
+        return sum((aligned(table, own, axes) for own, table in self.tables.items()), start)
 
     def at(self, axis: Axis, index: int) -> StaticIndex:
-        total = StaticIndex(self.base, {own: table for own, table in self.terms.items() if axis not in own})
-        for own, table in self.terms.items():
+        """Return it with one axis fixed at `index`."""
+        total = StaticIndex(self.base, {own: table for own, table in self.tables.items() if axis not in own})
+        for own, table in self.tables.items():
             if axis in own:
-                total += tabled(table.take(index, own.index(axis)), tuple(a for a in own if a != axis))
+                others = tuple(other for other in own if other != axis)
+                total += from_table(table.take(index, own.index(axis)), others)
         return total
 
     def equals(self, other: StaticIndex) -> bool:
-        return self is other or (self.base == other.base and not (self - other).terms)
+        return self is other or (self.base == other.base and (self - other).is_constant)
 
     def __add__(self, other: StaticIndex | int) -> StaticIndex:
+        """Add two indices. Tables that share an axis are merged where that fits, so that they can cancel."""
         if isinstance(other, int):
-            return StaticIndex(self.base + other, self.terms)
-        terms = dict(self.terms)
-        for axes, table in other.terms.items():
-            touching = [own for own in terms if not set(own).isdisjoint(axes)]
-            if points(union(axes, *touching)) > TABLE:
-                touching = [own for own in touching if own == axes]
-            if touching:
-                joint = union(axes, *touching)
-                parts = [aligned(terms.pop(own), own, joint) for own in touching]
-                pieces = tabled(sum(parts, aligned(table, axes, joint)), joint).terms
-                terms |= {own: terms.get(own, 0) + piece for own, piece in pieces.items()}
-            else:
-                terms[axes] = table
-        return StaticIndex(self.base + other.base, terms)
+            return StaticIndex(self.base + other, self.tables)
+        tables = dict(self.tables)
+        for axes, table in other.tables.items():
+            to_merge = [own for own in tables if not set(own).isdisjoint(axes)]
+            if points(union(axes, *to_merge)) > MAX_ENTRIES:
+                to_merge = [own for own in to_merge if own == axes]
+            if not to_merge:
+                tables[axes] = table
+                continue
+            joint = union(axes, *to_merge)
+            merged = aligned(table, axes, joint)
+            for own in to_merge:
+                merged = merged + aligned(tables.pop(own), own, joint)
+            for own, part in from_table(merged, joint).tables.items():
+                tables[own] = tables.get(own, 0) + part
+        return StaticIndex(self.base + other.base, tables)
 
     def __mul__(self, factor: int) -> StaticIndex:
-        return StaticIndex(
-            self.base * factor, {own: table * factor for own, table in self.terms.items() if factor}
-        )
+        if factor == 0:
+            return StaticIndex(0)
+        return StaticIndex(self.base * factor, {own: table * factor for own, table in self.tables.items()})
 
     def __neg__(self) -> StaticIndex:
         return self * -1
@@ -117,70 +137,86 @@ class StaticIndex:
 
 
 def along(axis: Axis) -> StaticIndex:
-    return StaticIndex(0, {(axis,): np.arange(axis.size, dtype=np.int64)} if axis.size > 1 else {})
+    """Return the index that counts 0, 1, 2 and so on along an axis."""
+    if axis.size <= 1:
+        return StaticIndex(0)
+    return StaticIndex(0, {(axis,): np.arange(axis.size, dtype=np.int64)})
 
 
-def tabled(values: Any, axes: Axes) -> StaticIndex:
-    """Values over `axes`. An axis whose effect is the same everywhere gets a table of its own."""
-    table = np.broadcast_to(np.asarray(values, np.int64), shape_of(axes))
-    base, terms, joint = int(table.flat[0]), {}, list(axes)
-    table = table - base
+def from_table(values: Any, axes: Axes) -> StaticIndex:
+    """Return the index with these values over `axes`.
+
+    An axis that adds the same amounts wherever the others stand is split off into a table of its own.
+    """
+    rest: Table = np.broadcast_to(np.asarray(values, np.int64), shape_of(axes))
+    base = int(rest.flat[0])
+    rest = rest - base
+    tables: dict[Axes, Table] = {}
+    remaining = list(axes)
     for axis in axes:
-        number = joint.index(axis)
-        first = table.take([0], number)
-        line = np.moveaxis(table, number, 0).reshape(axis.size, -1)[:, 0]
-        if len(joint) == 1 or (np.moveaxis(table - first, number, -1) == line).all():
-            terms[(axis,)], table = line, first.squeeze(number)
-            joint.remove(axis)
-    terms[tuple(joint)] = table  # type: ignore[index]
-    return StaticIndex(base, {own: table for own, table in terms.items() if table.any()})
+        number = remaining.index(axis)
+        at_zero = rest.take([0], number)
+        line = np.moveaxis(rest, number, 0).reshape(axis.size, -1)[:, 0]
+        is_separable = len(remaining) == 1 or (np.moveaxis(rest - at_zero, number, -1) == line).all()
+        if is_separable:
+            tables[(axis,)] = line
+            rest = at_zero.squeeze(number)
+            remaining.remove(axis)
+    tables[tuple(remaining)] = rest
+    return StaticIndex(base, {own: table for own, table in tables.items() if table.any()})
 
 
 def mapped(function: Callable[..., Any], *operands: StaticIndex) -> StaticIndex | None:
-    """Apply a NumPy function at every position, unless there are too many."""
+    """Apply a NumPy function at every position, or return None if there are too many."""
     axes = union(*(operand.axes for operand in operands))
-    if points(axes) > TABLE:
+    if points(axes) > MAX_ENTRIES:
         return None
     result = function(*(operand.over(axes) for operand in operands))
-    return tabled(result, axes) if axes else StaticIndex(int(result))
+    return from_table(result, axes) if axes else StaticIndex(int(result))
 
 
 def divided(dividend: StaticIndex, divisor: int) -> tuple[StaticIndex, StaticIndex] | None:
-    """Python's `divmod`, by a positive number. Terms that it divides pass through, however large."""
-    whole = {own: table // divisor for own, table in dividend.terms.items() if not (table % divisor).any()}
-    rest = StaticIndex(
-        dividend.base, {own: table for own, table in dividend.terms.items() if own not in whole}
-    )
+    """Return Python's `divmod` by a positive number. Tables of its multiples are divided one by one."""
+    multiples = {own: table for own, table in dividend.tables.items() if not (table % divisor).any()}
+    others = {own: table for own, table in dividend.tables.items() if own not in multiples}
+    rest = StaticIndex(dividend.base, others)
     quotient = mapped(lambda values: values // divisor, rest)
-    if quotient is None and rest.low // divisor == rest.high // divisor:
+    if quotient is None:
+        if rest.low // divisor != rest.high // divisor:
+            return None
         quotient = StaticIndex(rest.low // divisor)
-    return None if quotient is None else (quotient + StaticIndex(0, whole), rest - quotient * divisor)
+    exact_part = StaticIndex(0, {own: table // divisor for own, table in multiples.items()})
+    return quotient + exact_part, rest - quotient * divisor
 
 
 def highest(value: StaticIndex, given: Sequence[StaticIndex]) -> int:
-    """A number that `value` does not exceed wherever each of `given` is at most 0."""
-    if not value.terms:
+    """Return an upper bound of `value` over the positions where each of `given` is at most 0."""
+    if value.is_constant:
         return value.base
     axes = union(value.axes, *(bound.axes for bound in given))
-    if points(axes) <= TABLE:
+    if points(axes) <= MAX_ENTRIES:
         return _highest_entry(value.over(axes), axes, given)
-    # Where `bound <= 0`, `value <= value - bound`; and the terms that the two share cancel.
-    return min(_highest(each, given) for each in (value, *(value - bound for bound in given)))
+    # Where `bound <= 0`, `value <= value - bound`; and the tables that the two share cancel.
+    candidates = [value, *(value - bound for bound in given)]
+    return min(_highest_by_table(candidate, given) for candidate in candidates)
 
 
 def is_at_most_zero(value: StaticIndex, given: Sequence[StaticIndex]) -> bool:
+    """Whether `value <= 0` can be proved wherever each of `given` is at most 0."""
     return value.high <= 0 or highest(value, given) <= 0
 
 
-def _highest(value: StaticIndex, given: Sequence[StaticIndex]) -> int:
+def _highest_by_table(value: StaticIndex, given: Sequence[StaticIndex]) -> int:
+    """Bound each table apart, under as many of `given` as can be enumerated with it."""
     total = value.base
-    for own, table in value.terms.items():
-        axes, bounds = own, []
+    for own, table in value.tables.items():
+        axes = own
+        usable = []
         for bound in given:
-            if not set(own).isdisjoint(bound.axes) and points(union(axes, bound.axes)) <= TABLE:
+            if not set(own).isdisjoint(bound.axes) and points(union(axes, bound.axes)) <= MAX_ENTRIES:
                 axes = union(axes, bound.axes)
-                bounds.append(bound)
-        total += _highest_entry(aligned(table, own, axes), axes, bounds)
+                usable.append(bound)
+        total += _highest_entry(aligned(table, own, axes), axes, usable)
     return total
 
 

@@ -1,4 +1,4 @@
-"""A pass that drops the nodes whose results nothing uses, and with them their doubts."""
+"""Dead code elimination. A node that is dropped can no longer ask for the exact path either."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from npujax.simt.dense.conditions import Array
 
 
 def without_unused(body: nodes.Body, needed: set[Array]) -> nodes.Body:
-    """Adds to `needed` what the rest uses."""
+    """Return the body without the pure nodes that nothing needs, and add what the rest uses to `needed`."""
     kept: list[nodes.Node] = []
     for node in reversed(body):
         if isinstance(node, nodes.PURE) and node.result not in needed:
@@ -24,8 +24,11 @@ def without_unused(body: nodes.Body, needed: set[Array]) -> nodes.Body:
 
 
 def arrays_of(node: nodes.Node) -> Iterator[Array]:
-    """Those that it reads or defines, leaving out its body."""
-    return _arrays_in([getattr(node, field.name) for field in dataclasses.fields(node)])
+    """Yield the arrays that a node reads or defines, but not those of its body.
+
+    It looks through every field, so that a new field or kind of node cannot be forgotten.
+    """
+    return _arrays_in(vars(node))
 
 
 def _arrays_in(part: Any) -> Iterator[Array]:
@@ -33,6 +36,8 @@ def _arrays_in(part: Any) -> Iterator[Array]:
         yield part
     elif isinstance(part, nodes.Scattered):
         yield part.addresses
-    elif isinstance(part, tuple | list | dict):
-        for item in part.values() if isinstance(part, dict) else part:
+    elif isinstance(part, dict):
+        yield from _arrays_in(list(part.values()))
+    elif isinstance(part, tuple | list):
+        for item in part:
             yield from _arrays_in(item)

@@ -69,7 +69,7 @@ def _may_fault(run: Run, program: DenseProgram) -> bool:
     kinds = {type(node) for node in nodes.walk(program.body)}
     if nodes.Repeat in kinds or nodes.OnGrid in kinds:
         return True
-    return nodes.Check in kinds and run.numerics.path is not Path.TANGENT
+    return nodes.Assert in kinds and run.numerics.path is not Path.TANGENT
 
 
 def _execute(frame: Frame, body: nodes.Body) -> None:
@@ -122,7 +122,7 @@ def _resize(frame: Frame, node: nodes.Resize) -> None:
     frame.define(node.result, value.moved(array.reshape(frame.shape(node.result.axes))))
 
 
-def _check(frame: Frame, node: nodes.Check) -> None:
+def _assert(frame: Frame, node: nodes.Assert) -> None:
     axes = node.condition.axes
     frame.math.needs_exact.append(frame.any_active(node.mask, axes) & ~frame.get(node.condition, axes).array)
 
@@ -133,7 +133,7 @@ _HANDLERS: dict[type[nodes.Node], Callable[[Frame, Any], None]] = {
     nodes.Select: _select,
     nodes.Pick: _pick,
     nodes.Resize: _resize,
-    nodes.Check: _check,
+    nodes.Assert: _assert,
     nodes.Read: moves.read,
     nodes.Write: moves.write,
     nodes.Update: moves.update,

@@ -1,4 +1,8 @@
-"""Turns the IR into a dense program. It follows each statement once, for all lanes, and imports no JAX."""
+"""Turns the IR into a dense program. It follows each statement once, for all lanes, and imports no JAX.
+
+Control flow becomes masks: both arms of a branch are followed, each with the lanes that take it. Whatever is
+static is computed here, and the rest is emitted as nodes.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ from npujax.simt.dense.state import (
 )
 from npujax.simt.dense.values import of_array
 
-MAX_STATEMENTS = 200_000  # that are followed, over all tries; a second or two
+MAX_STATEMENTS = 200_000  # that are followed, over all attempts; a second or two
 
 _REASONS: dict[type[ir.Statement], str] = {
     ir.While: "it has a `while` loop",
@@ -45,7 +49,7 @@ class DenseProgram:
     scalars: dict[ir.Var, Array]  # the arguments that are not taken as constants
     overwritten: frozenset[Buffer]  # a NaN in these is looked for once, at the end
     summed: frozenset[Buffer]  # a tiny float in these is looked for once, at the start
-    shaped: frozenset[Array]
+    shaped: frozenset[Array]  # these are materialised before they are stored
 
     @property
     def fallbacks(self) -> dict[ir.Launch, Declined]:
@@ -56,18 +60,20 @@ class DenseProgram:
 
 
 def partially_evaluate(analysis: Analysis, config: LaunchConfig) -> DenseProgram | Declined:
+    """Return the dense program of a kernel, or the reason why it has none."""
     if len(analysis.module.cores) > 1:
         return Declined("each block has several cores")
     if analysis.may_wait:
         waiting = [loop for loop, watch in analysis.watches.items() if watch.buffers]
         first, *_ = waiting or analysis.block_barriers
         return Declined("lanes may have to wait for each other here", first.at)
-    fuel = iter(range(MAX_STATEMENTS))
+    budget = iter(range(MAX_STATEMENTS))
+    # A tile whose single elements are accessed cannot be a register. Others join when a read needs it.
     elements = (each for each in analysis.statements if isinstance(each, ir.Load | ir.Store | ir.Atomic))
     in_memory = frozenset(analysis.layout[statement.view.allocation] for statement in elements)
     while True:
         try:
-            program = _attempt(analysis, config, in_memory, fuel)
+            program = _attempt(analysis, config, in_memory, budget)
         except NeedsMemory as need:
             in_memory |= {need.buffer}
         except Unsuitable as refusal:
@@ -78,14 +84,13 @@ def partially_evaluate(analysis: Analysis, config: LaunchConfig) -> DenseProgram
 
 def _all_on_grid(program: DenseProgram, config: LaunchConfig) -> Declined | None:
     """Return why a launch is left to the grid, if nothing but scalar code would remain for this engine."""
-    touches = (node for node in nodes.walk(program.body) if isinstance(node, nodes.Touch))
-    if any(nodes.lanes_of(touch) > config.blocks for touch in touches):
+    if any(nodes.lanes_of(access) > config.blocks for access in nodes.accesses(program.body)):
         return None
     return next(iter(program.fallbacks.values()), None)
 
 
 def _attempt(
-    analysis: Analysis, config: LaunchConfig, in_memory: frozenset[Buffer], fuel: Iterator[int]
+    analysis: Analysis, config: LaunchConfig, in_memory: frozenset[Buffer], budget: Iterator[int]
 ) -> DenseProgram:
     module = analysis.module
     grid = (Axis(BLOCK, config.blocks),)
@@ -94,7 +99,7 @@ def _attempt(
         analysis=analysis,
         config=config,
         evaluate=_follow,
-        fuel=fuel,
+        budget=budget,
         in_memory=in_memory,
         grid=grid,
     )
@@ -118,7 +123,7 @@ def _follow(state: State, body: ir.Body) -> None:
         if state.mask is NEVER:
             return
         kind = type(statement)
-        if next(state.fuel, None) is None:
+        if next(state.budget, None) is None:
             raise Unsuitable(statement.at, "the kernel is too long to evaluate before the run")
         if kind not in _HANDLERS:
             raise Unsuitable(statement.at, _REASONS.get(kind, f"only the grid runs a {kind.__name__}"))
@@ -171,7 +176,7 @@ def _require(state: State, statement: ir.Require) -> None:
         # It most likely faults, and the grid stops there at once.
         raise Unsuitable(statement.at, f"the check for {statement.code} cannot be proved to pass")
     if not unproved.is_always:
-        state.body.append(nodes.Check(state.array(unproved, BOOL), state.flag(state.mask)))
+        state.body.append(nodes.Assert(state.array(unproved, BOOL), state.mask_array(state.mask)))
 
 
 def _load(state: State, statement: ir.Load) -> None:
@@ -200,18 +205,18 @@ def _in_warp(state: State, statement: ir.WarpFunction) -> None:
     threads = state.grid[-1]
     lanes = tuple(sorted({*state.lanes, threads}))
     result = Array(statement.result.dtype, state.lanes)
-    state.body.append(nodes.InWarp(statement, lanes, threads, inputs, state.flag(state.mask), result))
+    state.body.append(nodes.InWarp(statement, lanes, threads, inputs, state.mask_array(state.mask), result))
     state.define(statement.result, of_array(result))
 
 
 def _barrier(state: State, statement: ir.Barrier) -> None:
-    """Lanes advance together, so it is enough that all who meet there share one mask."""
+    """Emit nothing, since lanes advance together. But all that meet at the barrier must share one mask."""
     if state.grid[-1] in state.mask.axes:
         raise Unsuitable(statement.at, "some lanes may not reach this barrier")
 
 
 def _nothing(state: State, statement: ir.Sync | ir.Invalidate) -> None:
-    """Only the checker cares."""
+    """Emit nothing, since only the checker needs these statements."""
 
 
 def _if(state: State, statement: ir.If) -> None:
@@ -228,16 +233,14 @@ def _if(state: State, statement: ir.If) -> None:
 
 
 def _where(state: State, statement: ir.Where) -> None:
-    entered = state.mask
-    state.mask = entered & state.condition(statement.mask)
-    if state.mask is NEVER:  # what follows may still select among the results
+    mask = state.mask & state.condition(statement.mask)
+    if mask is NEVER:  # the body is skipped, but what follows may still select among its results
         for inner in ir.walk(statement.body):
             for variable in inner.results():
-                state.variables.setdefault(
-                    variable, Binding(state.constant(ir.Const(0, variable.dtype)), entered)
-                )
-    _follow(state, statement.body)
-    state.mask = entered
+                zero = state.constant(ir.Const(0, variable.dtype))
+                state.variables.setdefault(variable, Binding(zero, state.mask))
+    with state.masked(mask):
+        _follow(state, statement.body)
 
 
 def _scope(state: State, statement: ir.Scope) -> None:
@@ -268,10 +271,10 @@ def _leave_to_grid(state: State, launch: ir.Launch, declined: Declined) -> None:
     statements = list(ir.walk(launch.body))
     used = dict.fromkeys(variable for statement in statements for variable in statement.uses())
     inputs = {variable: state.operand(variable) for variable in used if variable in state.variables}
-    touched = tuple(layout[view.allocation] for statement in statements for _, view in statement.effects())
+    accessed = tuple(layout[view.allocation] for statement in statements for _, view in statement.effects())
     written = tuple(written_by(launch.body, layout))
-    mask = state.flag(state.mask)
-    state.body.append(nodes.OnGrid(launch, declined, state.block, inputs, mask, touched, written))
+    mask = state.mask_array(state.mask)
+    state.body.append(nodes.OnGrid(launch, declined, state.block, inputs, mask, accessed, written))
 
 
 _HANDLERS: dict[type[ir.Statement], Callable[[State, Any], None]] = {

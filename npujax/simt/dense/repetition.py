@@ -23,7 +23,7 @@ from npujax.simt.dense.conditions import Array
 from npujax.simt.dense.frame import Frame, any_among
 
 KEPT = 2**22  # lanes over all steps of a loop, beyond which its gradient computes them again
-KEPT_PASSES = 4  # likewise, in passes over the tensors that it reads
+KEPT_PASSES = 4  # the same limit, in passes over the tensors that it reads
 BETWEEN_CHECKS = 256  # iterations of a data-dependent loop, after which it stops if a flag is set
 
 Execute = Callable[[Frame, nodes.Body], None]

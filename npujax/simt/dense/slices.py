@@ -1,4 +1,12 @@
-"""Finds the known addresses that form a box in a reshaped buffer, which moves as a slice."""
+"""Recognises the static addresses that form a strided slice, which XLA moves much faster than a gather.
+
+A strided slice is a box in the buffer, once that is reshaped. With 4 blocks of 8 threads and 400 cells,
+
+    x[block * 100 + thread + 2]  is  x.reshape(4, 100)[0:4, 2:10]
+
+Its dimensions are (size 4, stride 100) and (size 8, stride 1). One axis may have several dimensions:
+`thread // 4 * 100 + thread % 4` splits the threads into (2, 100) and (4, 1).
+"""
 
 from __future__ import annotations
 
@@ -10,146 +18,220 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npujax.simt.dense.indices import Axes, Axis, StaticIndex, Table, is_at_most_zero, points, tabled
+from npujax.kernel import ir
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex, Table, from_table, is_at_most_zero, points
 
-MAX_STEPS = 2**20  # of the serial loops that move a window
-MAX_PADDING = 4  # a window may be this many times as large as its buffer, or as its box
+MAX_STEPS = 2**20  # of the serial loops that move a slice
+MAX_PADDING = 4  # the reshaped buffer may be this many times as large as the buffer, or as the box
 
 
 class Dimension(NamedTuple):
     size: int
-    stride: int
+    stride: int  # in cells; with 0, the lanes along it share a cell
+
+    @property
+    def extent(self) -> int:
+        """The stride that a dimension just outside it needs in order to leave no gap."""
+        return self.size * self.stride
 
 
-class Term(NamedTuple):
-    """The positions along some axes, in row-major order, counted in digits. The first may run over."""
+class Split(NamedTuple):
+    """The positions along some axes, flattened in row-major order and reshaped to `dimensions`."""
 
     axes: Axes
-    digits: tuple[Dimension, ...]
+    dimensions: tuple[Dimension, ...]
 
     @property
     def length(self) -> int:
-        return math.prod(digit.size for digit in self.digits)
+        return math.prod(dimension.size for dimension in self.dimensions)
+
+    @property
+    def padding(self) -> int:
+        """The number of places after the last position, which round up the first dimension."""
+        return self.length - points(self.axes)
 
 
 @dataclass(frozen=True, eq=False)
 class StridedSlice:
-    """The cells from `first` on, seen in `shape`, and of those the box of `sizes` from `starts`.
+    """The box of `sizes` from `starts`, in the cells from `first` on when they are reshaped to `shape`.
 
-    Either may overhang, where only inactive lanes lie.
+    The shape may overhang the buffer, and the box the shape, where only inactive lanes lie.
     """
 
-    terms: tuple[Term, ...]
+    splits: tuple[Split, ...]  # which cell of the box each lane has
     first: int
     shape: tuple[int, ...]
     starts: tuple[StaticIndex, ...]  # over serial axes
     sizes: tuple[int, ...]
 
     @property
-    def digits(self) -> list[Dimension]:
-        return [digit for term in self.terms for digit in term.digits]
+    def axes(self) -> Axes:
+        return tuple(axis for split in self.splits for axis in split.axes)
+
+    @property
+    def dimensions(self) -> list[Dimension]:
+        return [dimension for split in self.splits for dimension in split.dimensions]
+
+    @property
+    def memory_order(self) -> list[int]:
+        """The numbers of the dimensions, from the largest stride down."""
+        dimensions = self.dimensions
+        return sorted(range(len(dimensions)), key=lambda number: -dimensions[number].stride)
+
+    @property
+    def moves(self) -> bool:
+        """Whether the box is elsewhere in each step of a serial loop."""
+        return not all(start.is_constant for start in self.starts)
 
     @property
     def is_one_to_one(self) -> bool:
-        return all(digit.stride for digit in self.digits)
+        return all(dimension.stride for dimension in self.dimensions)
 
     @property
-    def is_straight(self) -> bool:
+    def is_contiguous(self) -> bool:
         """Whether the lanes, in their own order, take one cell after another."""
-        axes, sizes = [axis for term in self.terms for axis in term.axes], [d.size for d in self.digits]
-        strides = [math.prod(sizes[number + 1 :]) for number in range(len(sizes))]
-        return axes == sorted(axes) and strides == [digit.stride for digit in self.digits]
+        sizes = tuple(dimension.size for dimension in self.dimensions)
+        strides = tuple(dimension.stride for dimension in self.dimensions)
+        return list(self.axes) == sorted(self.axes) and strides == ir.row_major(sizes)
 
     @property
-    def runs_over(self) -> bool:
+    def is_padded(self) -> bool:
         """Whether the box has cells that belong to no lane."""
-        return any(term.length > points(term.axes) for term in self.terms)
+        return any(split.padding for split in self.splits)
 
 
 def slice_of(address: StaticIndex, cells: int, given: Sequence[StaticIndex]) -> StridedSlice | None:
-    """`given` holds for the active lanes, as in `known.highest`."""
-    wide = {own: table for own, table in address.terms.items() if not any(axis.is_serial for axis in own)}
-    start = StaticIndex(address.base, {own: table for own, table in address.terms.items() if own not in wide})
-    terms = _terms(wide)
-    if terms is None or not all(axis.is_serial for axis in start.axes) or points(start.axes) > MAX_STEPS:
+    """Return the slice of a buffer of `cells` that holds the address of each active lane, if there is one.
+
+    A lane is active where each of `given` is at most 0.
+    """
+    serial = {own: table for own, table in address.tables.items() if any(axis.is_serial for axis in own)}
+    start = StaticIndex(address.base, serial)
+    if not all(axis.is_serial for axis in start.axes) or points(start.axes) > MAX_STEPS:
         return None
-    digits = [digit for term in terms for digit in term.digits if digit.stride]
-    box = _merged(digits)
-    if len({digit.stride for digit in digits}) < len(digits):
+    splits = _splits({own: table for own, table in address.tables.items() if own not in serial})
+    if splits is None:
         return None
-    if any(outer.stride % inner.stride for outer, inner in itertools.pairwise(box)):
+    box = _box([dimension for split in splits for dimension in split.dimensions if dimension.stride])
+    if box is None:
         return None
-    pitch, sizes = box[0].stride, tuple(digit.size for digit in box)
-    inner = tuple(outer.stride // digit.stride for outer, digit in itertools.pairwise(box))
-    if cells % pitch == 0:
-        shape, offsets = (cells // pitch, *inner), start.over(start.axes)
-        starts = [offsets // pitch, *(offsets // d.stride % n for d, n in zip(box[1:], inner, strict=True))]
-        if all(
-            at.min() >= 0 and at.max() + n <= room for at, n, room in zip(starts, sizes, shape, strict=True)
-        ):
-            return StridedSlice(terms, 0, shape, tuple(tabled(at, start.axes) for at in starts), sizes)
-    if start.terms or not -sizes[0] * pitch < start.base < cells:
-        return None
-    if sizes[0] * pitch > MAX_PADDING * max(cells, math.prod(sizes)):
-        return None  # each of many idle lanes would add a long row
-    for outer, digit in itertools.pairwise(box):
-        overhangs = digit.size * digit.stride > outer.stride
-        if overhangs and not is_at_most_zero(_within(terms, outer.stride) - (outer.stride - 1), given):
-            return None
-    return StridedSlice(terms, start.base, (sizes[0], *inner), (StaticIndex(0),) * len(box), sizes)
+    return _slice_inside(splits, box, start, cells) or _overhanging_slice(splits, box, start, cells, given)
 
 
 def separates(address: StaticIndex, axis: Axis) -> bool:
     """Whether lanes at different indices of `axis` never have one address."""
-    terms = _terms(address.terms)
-    if terms is None or axis not in address.axes:
+    splits = _splits(address.tables)
+    if splits is None or axis not in address.axes:
         return False
-    digits = [digit for term in terms for digit in term.digits if digit.stride or axis in term.axes]
-    box = sorted(digits, key=lambda digit: digit.stride)
-    return box[0].stride > 0 and all(a.size * a.stride <= b.stride for a, b in itertools.pairwise(box))
+    dimensions = [each for split in splits for each in split.dimensions if each.stride or axis in split.axes]
+    dimensions.sort(key=lambda dimension: dimension.stride)
+    are_nested = all(inner.extent <= outer.stride for inner, outer in itertools.pairwise(dimensions))
+    return dimensions[0].stride > 0 and are_nested
 
 
-def _terms(tables: dict[Axes, Table]) -> tuple[Term, ...] | None:
-    terms = []
-    for axes in sorted(tables):
-        digits = _digits(tables[axes].ravel())
-        if digits is None:
+def _slice_inside(
+    splits: tuple[Split, ...], box: list[Dimension], start: StaticIndex, cells: int
+) -> StridedSlice | None:
+    """Return the slice if the buffer reshapes as it is, and the box lies inside it at every step."""
+    pitch = box[0].stride
+    if cells % pitch:
+        return None
+    shape = (cells // pitch, *_inner_shape(box))
+    sizes = tuple(dimension.size for dimension in box)
+    offsets = start.over(start.axes)
+    starts = [offsets // pitch]
+    for dimension, length in zip(box[1:], shape[1:], strict=True):
+        starts.append(offsets // dimension.stride % length)
+    for at, size, length in zip(starts, sizes, shape, strict=True):
+        if at.min() < 0 or at.max() + size > length:
             return None
-        terms.append(Term(axes, digits))
-    axes_used = [axis for axes in tables for axis in axes]
-    return tuple(terms) if len(set(axes_used)) == len(axes_used) else None
+    return StridedSlice(splits, 0, shape, tuple(from_table(at, start.axes) for at in starts), sizes)
 
 
-def _digits(offsets: Table) -> tuple[Dimension, ...] | None:
+def _overhanging_slice(
+    splits: tuple[Split, ...],
+    box: list[Dimension],
+    start: StaticIndex,
+    cells: int,
+    given: Sequence[StaticIndex],
+) -> StridedSlice | None:
+    """Return the slice that reshapes the buffer from the box's first cell on, cut or padded to whole rows."""
+    sizes = tuple(dimension.size for dimension in box)
+    reshaped_cells = box[0].extent
+    if not start.is_constant or not -reshaped_cells < start.base < cells:
+        return None
+    if reshaped_cells > MAX_PADDING * max(cells, math.prod(sizes)):
+        return None  # each of many idle lanes would add a long row
+    for outer, inner in itertools.pairwise(box):
+        if inner.extent > outer.stride:  # then no active lane may reach into the next row
+            excess = _offset_in_row(splits, outer.stride) - (outer.stride - 1)
+            if not is_at_most_zero(excess, given):
+                return None
+    shape = (sizes[0], *_inner_shape(box))
+    return StridedSlice(splits, start.base, shape, (StaticIndex(0),) * len(box), sizes)
+
+
+def _splits(tables: dict[Axes, Table]) -> tuple[Split, ...] | None:
+    """Return a split for each table, or None if one is not strided or two share an axis."""
+    all_axes = [axis for axes in tables for axis in axes]
+    if len(set(all_axes)) < len(all_axes):
+        return None
+    splits = []
+    for axes in sorted(tables):
+        dimensions = _dimensions(tables[axes].ravel())
+        if dimensions is None:
+            return None
+        splits.append(Split(axes, dimensions))
+    return tuple(splits)
+
+
+def _dimensions(offsets: Table) -> tuple[Dimension, ...] | None:
+    """Return the dimensions, outermost first, whose row-major walk starts with these offsets."""
     if offsets.size == 1:
         return ()
-    stride, positions = int(offsets[1]), np.arange(offsets.size)
+    stride = int(offsets[1])
+    positions = np.arange(offsets.size)
     breaks = np.flatnonzero(offsets != positions * stride)
     size = int(breaks[0]) if breaks.size else offsets.size
-    heads = offsets[::size]
-    if stride < 0 or (offsets != heads[positions // size] + positions % size * stride).any():
+    row_starts = offsets[::size]
+    if stride < 0 or (offsets != row_starts[positions // size] + positions % size * stride).any():
         return None
-    outer = _digits(heads)
+    outer = _dimensions(row_starts)
     return None if outer is None else (*outer, Dimension(size, stride))
 
 
-def _merged(digits: list[Dimension]) -> list[Dimension]:
-    """From the largest stride down to 1, with each run of cells as one digit."""
+def _box(dimensions: list[Dimension]) -> list[Dimension] | None:
+    """Return the dimensions from the largest stride down to 1, joining those that have no gap between them.
+
+    Return None if no reshape has these strides.
+    """
+    if len({dimension.stride for dimension in dimensions}) < len(dimensions):
+        return None
     box = [Dimension(1, 1)]
-    for digit in sorted(digits, key=lambda digit: digit.stride):
-        if digit.stride == box[0].size * box[0].stride:
-            box[0] = Dimension(digit.size * box[0].size, box[0].stride)
+    for dimension in sorted(dimensions, key=lambda dimension: dimension.stride):
+        if dimension.stride == box[0].extent:
+            box[0] = Dimension(dimension.size * box[0].size, box[0].stride)
         else:
-            box.insert(0, digit)
+            box.insert(0, dimension)
+    if any(outer.stride % inner.stride for outer, inner in itertools.pairwise(box)):
+        return None
     return box
 
 
-def _within(terms: tuple[Term, ...], pitch: int) -> StaticIndex:
-    """The part of the address that the digits with a stride below `pitch` make."""
+def _inner_shape(box: list[Dimension]) -> tuple[int, ...]:
+    """Return all sizes but the first of the shape that has the box's strides."""
+    return tuple(outer.stride // inner.stride for outer, inner in itertools.pairwise(box))
+
+
+def _offset_in_row(splits: tuple[Split, ...], pitch: int) -> StaticIndex:
+    """Return the part of the address that comes from the dimensions with a stride below `pitch`."""
     total = StaticIndex(0)
-    for term in terms:
-        indices = np.unravel_index(np.arange(points(term.axes)), [digit.size for digit in term.digits])
-        strides = [digit.stride * (digit.stride < pitch) for digit in term.digits]
-        offsets = sum(index * stride for index, stride in zip(indices, strides, strict=True))
-        total += tabled(np.reshape(offsets, [axis.size for axis in term.axes]), term.axes)
+    for split in splits:
+        positions = np.arange(points(split.axes))
+        indices = np.unravel_index(positions, [dimension.size for dimension in split.dimensions])
+        offsets = np.zeros_like(positions)
+        for index, dimension in zip(indices, split.dimensions, strict=True):
+            if dimension.stride < pitch:
+                offsets += index * dimension.stride
+        total += from_table(offsets.reshape([axis.size for axis in split.axes]), split.axes)
     return total

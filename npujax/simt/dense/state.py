@@ -1,7 +1,8 @@
-"""What is known at one point of a kernel while it is planned."""
+"""The state of the partial evaluator at one point of a kernel: its variables, axes and registers."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
@@ -14,11 +15,17 @@ from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.simt.declined import Declined
 from npujax.simt.dense.conditions import Array, Condition
-from npujax.simt.dense.indices import Axes, Axis, StaticIndex, union
-from npujax.simt.dense.values import Value, Values, of_array
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex, union, without_serial
+from npujax.simt.dense.values import Emitter, Value, of_array
 
-# The places of axes. A loop adds its depth to `SERIAL`, and to `OUTER` or `INNER`.
-SERIAL, OUTER, BLOCK, THREAD, INNER, ROW, COLUMN = -2000, -1000, 0, 1, 1000, 2000, 2001
+# The places of axes, in the order in which an array has them. A loop adds its depth to its place.
+SERIAL = -2000  # the steps of a loop
+OUTER = -1000  # the iterations of a vectorised loop, if they are further apart in memory than the lanes
+BLOCK = 0
+THREAD = 1
+INNER = 1000  # the iterations of a vectorised loop, if they are closer together
+ROW = 2000
+COLUMN = 2001
 
 
 def is_element(axis: Axis) -> bool:
@@ -40,7 +47,7 @@ class Unsuitable(Exception):
 
 
 class NeedsMemory(Exception):
-    """A tile is read whose contents are not simply those of one earlier write."""
+    """No one register holds what is read from a tile. Evaluation starts again with its buffer in memory."""
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
@@ -48,50 +55,52 @@ class NeedsMemory(Exception):
 
 @dataclass(frozen=True)
 class LaunchConfig:
-    """What a plan depends on besides the kernel."""
+    """What a dense program depends on besides the kernel."""
 
     blocks: int
     constants: tuple[tuple[ir.Var, int], ...]  # the specialisation constants, with their values
     max_trips: int  # of a `for` loop; any more are a fault
-    step: int | None  # lanes whose temporaries stay in the cache; None where larger steps are better
+    step: int | None  # the most lanes whose temporaries stay in the cache; None if larger steps are better
 
 
 class Binding(NamedTuple):
     value: Value
-    mask: Condition  # the lanes that may read it
+    mask: Condition  # the lanes in which the variable has that value
 
 
 class Register(NamedTuple):
-    """A tile's contents, kept as a value in place of UB."""
+    """What one write put in a tile, kept as an array so that it need not go through UB."""
 
     start: StaticIndex  # the address of its first element
     strides: tuple[int, ...]
-    valid: tuple[Value, ...]
+    valid: tuple[Value, ...]  # the rows and columns that were written
     mask: Condition  # the blocks that wrote it
     value: Array
-    end: StaticIndex  # no element lies beyond it
+    end: StaticIndex  # the last address that the write may have changed
 
 
 @dataclass(kw_only=True)
-class State(Values):
+class State(Emitter):
+    """An emitter that also tracks the IR's variables, and the loops and the launch that it is inside."""
+
     analysis: Analysis
     config: LaunchConfig
-    evaluate: Callable[[State, ir.Body], None]
-    fuel: Iterator[int]  # an item for each statement that may yet be planned
+    evaluate: Callable[[State, ir.Body], None]  # follows a nested body
+    budget: Iterator[int]  # an item for each statement that may yet be evaluated
     in_memory: frozenset[Buffer]  # the other buffers of UB live in `registers`
-    grid: Axes
+    grid: Axes  # the blocks and, inside a launch, the threads
     loops: Axes = ()  # outermost first
     depth: int = 0  # of loops
     is_repeated: bool = False  # inside a loop that runs step by step
-    is_dry: bool = False  # only integers are followed, and the nodes are thrown away
+    integers_only: bool = False  # for `induction`, which skips other statements and drops the nodes
     # Inside an instruction: so many rows and columns of its arrays can reach a result.
     element_limits: tuple[int, ...] = ()
     variables: dict[ir.Var, Binding] = field(default_factory=dict)
-    exits: dict[ir.Label, Condition] = field(default_factory=dict)
-    registers: dict[Buffer, tuple[Register, ...]] = field(default_factory=dict)
+    exits: dict[ir.Label, Condition] = field(default_factory=dict)  # the lanes that jumped to each label
+    registers: dict[Buffer, tuple[Register, ...]] = field(default_factory=dict)  # oldest first
 
     def fork(self) -> State:
-        """A copy for a nested body, or for a try that may be dropped."""
+        """Return a copy with no nodes yet, for a nested body or for an attempt that may be dropped."""
         return dataclasses.replace(
             self,
             body=[],
@@ -101,13 +110,22 @@ class State(Values):
             registers=dict(self.registers),
         )
 
+    @contextlib.contextmanager
+    def masked(self, mask: Condition) -> Iterator[None]:
+        """Make these the active lanes for a while."""
+        outside = self.mask
+        self.mask = mask
+        yield
+        self.mask = outside
+
     @property
     def order(self) -> Axes:
         """The axes of arrays here, in the order in which the lanes of one statement act."""
-        return tuple(axis for axis in (*self.loops, *self.grid) if axis.size > 1 and not axis.is_serial)
+        return without_serial(axis for axis in (*self.loops, *self.grid) if axis.size > 1)
 
     @property
     def lanes(self) -> Axes:
+        """The same axes, in the order in which an array has them."""
         return union(self.order)
 
     @property
@@ -129,7 +147,7 @@ class State(Values):
             return self.constant(value)
         if value in self.variables:
             return self.variables[value].value
-        if self.is_dry:
+        if self.integers_only:
             return of_array(Array(value.dtype))
         raise Unsuitable(self.at, "it reads a variable that no active lane has set")
 
@@ -139,20 +157,21 @@ class State(Values):
         return found
 
     def operand(self, value: ir.Value) -> Array:
+        """Return an IR value as a run-time array."""
         return self.array(self.get(value), value.dtype)
 
     def define(self, variable: ir.Var, value: Value) -> None:
         self.variables[variable] = Binding(value, self.mask)
 
     def assign(self, variable: ir.Var, value: Value) -> None:
-        """The arms of a branch may each assign a variable that nothing has defined."""
-        old, before = self.variables.get(variable, (value, self.mask))
-        readers = self.mask.shared_with(before)
-        self.variables[variable] = Binding(
-            self.select(self.mask.beyond(readers), variable.dtype, value, old), readers
-        )
+        """Change a variable in the active lanes. The arms of a branch may assign one that is not defined."""
+        old = self.variables.get(variable, Binding(value, self.mask))
+        readers = self.mask.shared_with(old.mask)
+        merged = self.select(self.mask.beyond(readers), variable.dtype, value, old.value)
+        self.variables[variable] = Binding(merged, readers)
 
     def cells(self, buffer: Buffer) -> int:
+        """Return the number of cells in a buffer, with a copy for each block if it is on the chip."""
         if buffer.is_on_chip:
             return self.config.blocks * buffer.bytes // buffer.cell.itemsize
         return math.prod(buffer.allocations[0].shape)

@@ -1,9 +1,16 @@
-"""Plans tile operations. A tile's rows and columns are two more axes, and its contents mostly skip UB."""
+"""Partially evaluates transfers and tile operations. A tile's rows and columns are two more axes.
+
+A tile is kept as a register where it can be: a write only remembers its array, and a later read of the same
+elements gets that array back. So UB drops out, and XLA can fuse the whole chain:
+
+    load(a, x); add(b, a, a); store(out, b)  becomes  out[...] = x[...] + x[...]
+
+A read that no one write covers raises `NeedsMemory`, and that buffer is then kept in memory throughout.
+"""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL, I64
@@ -33,18 +40,19 @@ def _valid_axes(state: State, region: ir.Region) -> Axes:
         return axes
     cut = []
     for axis, size in zip(axes, map(state.get, region.valid), strict=True):
-        most = max(highest(size, state.mask.bounds), 1) if isinstance(size, StaticIndex) else axis.size
-        cut.append(axis._replace(size=min(axis.size, most)))
+        most = highest(size, state.mask.bounds) if isinstance(size, StaticIndex) else axis.size
+        cut.append(Axis(axis.place, min(axis.size, max(most, 1))))
     return tuple(cut)
 
 
 def _resized(state: State, value: Array, axes: Axes) -> Array:
-    """It stays the same along an axis that it lacks."""
-    sizes = {axis.place: axis for axis in axes}
-    wanted = union(sizes.get(axis.place, axis) for axis in value.axes)
+    """Return an array cut or padded to the sizes of `axes`. It still broadcasts along one that it lacks."""
+    by_place = {axis.place: axis for axis in axes}
+    wanted = union(by_place.get(axis.place, axis) for axis in value.axes)
     if wanted == value.axes:
         return value
-    state.body.append(nodes.Resize(result := Array(value.dtype, wanted), value))
+    result = Array(value.dtype, wanted)
+    state.body.append(nodes.Resize(result, value))
     return result
 
 
@@ -58,13 +66,9 @@ def _leading(state: State, axes: Axes, sizes: tuple[ir.Value, ...]) -> Condition
     return condition
 
 
-@contextlib.contextmanager
-def _inside(state: State, axes: Axes, sizes: tuple[ir.Value, ...]) -> Iterator[None]:
+def _inside(state: State, axes: Axes, sizes: tuple[ir.Value, ...]) -> AbstractContextManager[None]:
     """Leave only the valid elements active."""
-    entered = state.mask
-    state.mask &= _leading(state, axes, sizes)
-    yield
-    state.mask = entered
+    return state.masked(state.mask & _leading(state, axes, sizes))
 
 
 def _address(state: State, view: ir.View, axes: Axes, strides: tuple[int, ...]) -> Address:
@@ -72,30 +76,38 @@ def _address(state: State, view: ir.View, axes: Axes, strides: tuple[int, ...]) 
 
 
 def _read(state: State, statement: ir.Statement, region: ir.Region) -> Array:
+    """Return a region's contents, from memory or from the latest register that overlaps it."""
     axes = _valid_axes(state, region)
     address = _address(state, region.view, axes, region.view.strides)
     if address.buffer in state.in_memory:
         with _inside(state, axes, region.valid):
             return accesses.read(state, statement, address)
-    start, end = _ends(address.known, axes)
-    for register in reversed(state.registers.get(address.buffer, ())) if address.exact else ():
-        if _holds(state, register, region, start, axes):
-            return _resized(state, register.value, axes)
-        gaps = (register.end - start + 1, end - register.start + 1)
-        if not any(is_at_most_zero(gap, state.mask.bounds) for gap in gaps):
-            break
+    if address.static is not None:
+        start, end = _first_and_last(address.static, axes)
+        for register in reversed(state.registers.get(address.buffer, ())):
+            if _covers(state, register, region, start, axes):
+                return _resized(state, register.value, axes)
+            if _may_overlap(state, register, start, end):
+                break  # it hides part of the older ones
     raise NeedsMemory(address.buffer)
 
 
-def _ends(address: StaticIndex, axes: Axes) -> tuple[StaticIndex, StaticIndex]:
-    start = end = address
+def _first_and_last(address: StaticIndex, axes: Axes) -> tuple[StaticIndex, StaticIndex]:
+    """Return the addresses of a tile's first and last elements."""
+    first = last = address
     for axis in axes:
-        start, end = start.at(axis, 0), end.at(axis, axis.size - 1)
-    return start, end
+        first = first.at(axis, 0)
+        last = last.at(axis, axis.size - 1)
+    return first, last
 
 
-def _holds(state: State, register: Register, region: ir.Region, start: StaticIndex, axes: Axes) -> bool:
-    """Whether that write set each element that is now read, at the same row and column."""
+def _may_overlap(state: State, register: Register, start: StaticIndex, end: StaticIndex) -> bool:
+    is_before = is_at_most_zero(register.end - start + 1, state.mask.bounds)
+    return not is_before and not is_at_most_zero(end - register.start + 1, state.mask.bounds)
+
+
+def _covers(state: State, register: Register, region: ir.Region, start: StaticIndex, axes: Axes) -> bool:
+    """Whether a register's write set each element that is now read, at the same row and column."""
     strides = zip(axes, register.strides, region.view.strides, strict=True)
     if not register.start.equals(start) or any(axis.size > 1 and old != new for axis, old, new in strides):
         return False
@@ -103,35 +115,41 @@ def _holds(state: State, register: Register, region: ir.Region, start: StaticInd
     # A block whose valid shape is empty reads nothing.
     readers = state.mask & Condition(tuple(-size + 1 for size in sizes if isinstance(size, StaticIndex)))
     for written, read in zip(register.valid, sizes, strict=True):
-        are_known = isinstance(written, StaticIndex) and isinstance(read, StaticIndex)
-        if written is not read and not (are_known and is_at_most_zero(read - written, readers.bounds)):  # type: ignore[operator]
+        if written is read:
+            continue
+        if not isinstance(written, StaticIndex) or not isinstance(read, StaticIndex):
+            return False
+        if not is_at_most_zero(read - written, readers.bounds):
             return False
     return readers.implies(register.mask)
 
 
 def _write(state: State, statement: ir.Statement, region: ir.Region, value: Array, tail: int = 0) -> None:
-    """A register also hides the `tail` elements that follow it, whose values only memory would know."""
+    """Write a region to memory or to a new register, which also invalidates the `tail` cells after it."""
     axes = _valid_axes(state, region)
-    address, value = _address(state, region.view, axes, region.view.strides), _resized(state, value, axes)
-    if address.exact is None:
+    address = _address(state, region.view, axes, region.view.strides)
+    value = _resized(state, value, axes)
+    if address.static is None:
         # The grid moves such a tile as a slice all the same.
         raise Unsuitable(statement.at, f"data decide where in UB {region.name} lies")
     if address.buffer in state.in_memory:
         with _inside(state, axes, region.valid):
             accesses.write(state, statement, address, value, axes)
         return
-    (start, end), valid = _ends(address.known, axes), tuple(map(state.get, region.valid))
+    start, end = _first_and_last(address.static, axes)
+    valid = tuple(map(state.get, region.valid))
     register = Register(start, region.view.strides, valid, state.mask, value, end + tail)
     state.registers[address.buffer] = (*state.registers.get(address.buffer, ()), register)
 
 
 def transfer(state: State, statement: ir.Transfer) -> None:
-    tile, axes, strides = statement.tile, _valid_axes(state, statement.tile), []
+    tile = statement.tile
+    axes = _valid_axes(state, tile)
+    strides = []
     for stride in map(state.get, statement.strides):
-        if not isinstance(stride, StaticIndex) or stride.terms:
-            raise Unsuitable(
-                statement.at, "the strides of this transfer differ between blocks, or depend on data"
-            )
+        if not isinstance(stride, StaticIndex) or not stride.is_constant:
+            reason = "the strides of this transfer differ between blocks, or depend on data"
+            raise Unsuitable(statement.at, reason)
         strides.append(stride.base)
     address = _address(state, statement.tensor, axes, tuple(strides))
     if statement.direction is ir.Direction.LOAD:
@@ -149,7 +167,8 @@ def transfer(state: State, statement: ir.Transfer) -> None:
 
 def _write_loaded(state: State, statement: ir.Transfer, value: Array) -> None:
     """Write what a load has fetched, and the rest of each row's last 32-byte block."""
-    tile, filled = statement.tile, statement.filled
+    tile = statement.tile
+    filled = statement.filled
     assert filled is not None
     inner = tile.inner_axis
     loaded_axis = _valid_axes(state, tile)[inner]
@@ -157,22 +176,23 @@ def _write_loaded(state: State, statement: ir.Transfer, value: Array) -> None:
     if state.analysis.layout[tile.view.allocation] not in state.in_memory:
         _write(state, statement, tile, value, tail=axes[inner].size - loaded_axis.size)
         return
-    length, rounded = state.get(tile.valid[inner]), state.get(filled.valid[inner])
-    if not (isinstance(length, StaticIndex) and isinstance(rounded, StaticIndex) and length.equals(rounded)):
+    length = state.get(tile.valid[inner])
+    rounded = state.get(filled.valid[inner])
+    is_whole = isinstance(length, StaticIndex) and isinstance(rounded, StaticIndex) and length.equals(rounded)
+    if not is_whole:
         if statement.padding is None:
             tail = accesses.picked(state, value, loaded_axis, 0)
         else:
             tail = state.operand(statement.padding)
         is_loaded = state.apply("lt", I64, along(axes[inner]), length, result=BOOL)
         assert isinstance(is_loaded, Condition)
-        value = state.array(
-            state.select(is_loaded, value.dtype, _resized(state, value, axes), tail), value.dtype
-        )
+        padded = state.select(is_loaded, value.dtype, _resized(state, value, axes), tail)
+        value = state.array(padded, value.dtype)
     _write(state, statement, filled, value)
 
 
 def _is_empty(state: State, extent: tuple[ir.Value, ...]) -> bool:
-    """Whether one of these sizes is known to be 0 in every active block."""
+    """Whether one of these sizes is provably 0 in every active block."""
     sizes = map(state.get, extent)
     return any(isinstance(size, StaticIndex) and is_at_most_zero(size, state.mask.bounds) for size in sizes)
 
@@ -223,13 +243,14 @@ def call(state: State, statement: ir.Call) -> None:
     axes = union(*(given.axes for given in inputs if isinstance(given, Array)))
     lanes = tuple(axis for axis in axes if not is_element(axis))
     results = tuple(Array(each.dtype, union(lanes, element_axes(each.shape))) for each in statement.outputs)
-    state.body.append(nodes.Call(statement, lanes, inputs, state.flag(state.mask), results))
+    state.body.append(nodes.Call(statement, lanes, inputs, state.mask_array(state.mask), results))
     for variable, result in zip(statement.outputs, results, strict=True):
         state.define(variable, of_array(result))
 
 
 def _call_operand(state: State, operand: ir.Value) -> Array | int:
+    """Return a constant scalar as an integer, which the rule may use as a size, and else an array."""
     value = state.get(operand)
-    if isinstance(value, StaticIndex) and not value.terms and not operand.shape:
+    if isinstance(value, StaticIndex) and value.is_constant and not operand.shape:
         return value.base
     return state.array(value, operand.dtype)

@@ -1,4 +1,4 @@
-"""The quicker recipes for large grids give what the plain ones do."""
+"""The grid's vectorised loops and contiguous stores give what the plain ones do."""
 
 import jax
 import numpy as np
@@ -32,7 +32,7 @@ def test_only_independent_iterations_run_at_once(statement, is_independent):
     np.testing.assert_array_equal(got, arrays["out"])
 
 
-def test_a_large_store_is_right_whether_or_not_its_lanes_are_in_line():
+def test_a_large_store_is_right_whether_or_not_its_addresses_are_contiguous():
     lanes, rng = np.arange(8192, dtype=np.int32), np.random.default_rng(0)
     places = np.stack(
         [
@@ -44,7 +44,7 @@ def test_a_large_store_is_right_whether_or_not_its_lanes_are_in_line():
             rng.integers(0, 8292, 8192),
         ]
     ).astype(np.int32)
-    places[1, 77] = 5000  # before the lane that is in line there
+    places[1, 77] = 5000  # before the lane whose contiguous address that is
     places[1, 7000] = 200  # after it
     kernel = simt_kernel("if place[i] >= 0:\n    out[place[i]] = i + 1", 1024, place=lanes, out=ints(8292))
     function, expected = npujax.as_function(kernel, 8), np.full((len(places), 8292), -9, np.int32)
@@ -56,7 +56,7 @@ def test_a_large_store_is_right_whether_or_not_its_lanes_are_in_line():
     np.testing.assert_array_equal(jax.vmap(function, (0, None))(places, start)["out"], expected)
 
 
-def test_order_seed_shuffles_the_threads_of_a_widened_loop():
+def test_order_seed_shuffles_the_threads_of_a_vectorised_loop():
     body = "for k in pl.range(3):\n    out[k] = i"
     winners = run(body, 32, 2, options={"order_seed": 1}, out=ints(3))["out"]
     assert winners.tolist() == [winners[0]] * 3 != [63] * 3

@@ -1,4 +1,4 @@
-"""The least and the greatest value that each integer of a program can take, whatever its inputs."""
+"""Range analysis: the least and the greatest value that each integer can take, whatever the inputs."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from npujax.kernel import ir
 from npujax.ops.dtypes import DType
 
+# With either operand fixed these are monotonic in the other, so their extremes lie at the corners.
 _MONOTONIC: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -31,28 +32,31 @@ def is_integer(value: ir.Value) -> bool:
 
 
 class Ranges:
-    """A variable that is assigned again, loaded or passed in may take any value of its type."""
+    """The ranges of a program's integers. One that is assigned, loaded or passed in has that of its type."""
 
     def __init__(self, program: ir.Module, blocks: int) -> None:
-        statements = list(ir.walk(program.body))
-        assigned = {s.result for s in statements if isinstance(s, ir.Assign)}
-        self._known: dict[ir.Var, Range] = {}
-        self._positions = {"block": Range(0, blocks - 1), "block_count": Range(blocks, blocks)}
-        for statement in statements:
+        assigned = set(ir.assigned_in(program.body))
+        self._ranges: dict[ir.Var, Range] = {}
+        self._positions = {
+            ir.Coordinate.BLOCK: Range(0, blocks - 1),
+            ir.Coordinate.BLOCK_COUNT: Range(blocks, blocks),
+        }
+        for statement in ir.walk(program.body):
             if isinstance(statement, ir.Launch):
-                self._positions["thread"] = Range(0, statement.threads - 1)
-            for result in statement.results()[:1]:
-                found = self.unwrapped(statement) if is_integer(result) and result not in assigned else None
-                if found and found.fits(result.dtype):
-                    self._known[result] = found
+                self._positions[ir.Coordinate.THREAD] = Range(0, statement.threads - 1)
+            results = statement.results()
+            if results and is_integer(results[0]) and results[0] not in assigned:
+                found = self.unwrapped(statement)
+                if found and found.fits(results[0].dtype):
+                    self._ranges[results[0]] = found
 
     def of(self, value: ir.Value) -> Range:
         if isinstance(value, ir.Const):
             return Range(int(value.value), int(value.value))
-        return self._known.get(value) or Range(*value.dtype.limits)
+        return self._ranges.get(value) or Range(*value.dtype.limits)
 
     def unwrapped(self, statement: ir.Statement) -> Range | None:
-        """The range of an integer result before it wraps to its type, or None if that is not known."""
+        """Return the range of the first result before it wraps to its type, or None if it may be any."""
         match statement:
             case ir.Position():
                 return self._positions.get(statement.of)
@@ -67,6 +71,7 @@ class Ranges:
 
 
 def _applied(op: str, left: Range, right: Range) -> Range | None:
+    """Return the range of a binary op's result, or None if there is no rule for it."""
     if op == "mod" and right.low >= 0:
         return Range(0, max(right.high - 1, 0))
     if op == "and" and max(left.low, right.low) >= 0:

@@ -1,6 +1,8 @@
-"""Whether a launch fits the chip: its cores and its UB."""
+"""Checks that a launch fits the chip's cores and UB, and this emulator's limits on memory."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 from npujax.diagnostics import Diagnostic, diagnostic, error, warning
 from npujax.kernel import ir
@@ -12,8 +14,10 @@ DATA_CACHE_BYTES = 32 * 1024  # the least that SIMT code takes out of UB
 
 
 def ub_capacity(analysis: Analysis, target: Target) -> int:
-    launches = any(isinstance(statement, ir.Launch) for statement in analysis.statements)
-    return target.ub_bytes - DATA_CACHE_BYTES * launches
+    """Return the bytes of UB that tiles may use."""
+    if any(isinstance(statement, ir.Launch) for statement in analysis.statements):
+        return target.ub_bytes - DATA_CACHE_BYTES
+    return target.ub_bytes
 
 
 def require_addressable(analysis: Analysis) -> None:
@@ -26,39 +30,45 @@ def require_addressable(analysis: Analysis) -> None:
 
 
 def launch_findings(analysis: Analysis, target: Target, blocks: int, max_bytes: int) -> list[Diagnostic]:
-    program, capacity = analysis.module, ub_capacity(analysis, target)
+    """Return the front end's warnings, and a diagnostic for each limit that the launch exceeds."""
+    program = analysis.module
     found = list(program.warnings)
     if target.family != "950":
-        found.append(
-            diagnostic("unsupported", f"PyPTO Pro kernels need an Ascend 950, not {target.name}", program.at)
-        )
-    room = f"{capacity:,} ({capacity // 1024} KiB)"
-    for tile in program.tiles:
+        message = f"PyPTO Pro kernels need an Ascend 950, not {target.name}"
+        found.append(diagnostic("unsupported", message, program.at))
+    found += _ub_overflows(analysis, target)
+    too_many_blocks = _too_many_blocks(analysis, target, blocks, max_bytes)
+    if too_many_blocks is not None:
+        found.append(too_many_blocks)
+    return found
+
+
+def _ub_overflows(analysis: Analysis, target: Target) -> Iterator[Diagnostic]:
+    capacity = ub_capacity(analysis, target)
+    limit = f"{capacity:,} ({capacity // 1024} KiB)"
+    if capacity < target.ub_bytes:
+        limit += ": the kernel launches a SIMT function, whose data cache takes at least 32 KiB of UB"
+    for tile in analysis.module.tiles:
         start = max(tile.addresses)
-        if (end := start + tile.slot_bytes) > capacity:
-            message = f"tile {tile.name} ends at byte {end:,}, but tiles may use {room}"
-            if capacity < target.ub_bytes:
-                message += (
-                    ": the kernel launches a SIMT function, whose data cache takes at least 32 KiB of UB"
-                )
+        end = start + tile.slot_bytes
+        if end > capacity:
+            message = f"tile {tile.name} ends at byte {end:,}, but tiles may use {limit}"
             hint = f"move or shrink it by {end - capacity:,} bytes"
-            found.append(diagnostic("ub-overflow", message, tile.at, help=hint, byte_range=(start, end)))
-    ub_bytes = blocks * sum(buffer.bytes for buffer in set(analysis.layout.values()) if buffer.is_on_chip)
+            yield diagnostic("ub-overflow", message, tile.at, help=hint, byte_range=(start, end))
+
+
+def _too_many_blocks(analysis: Analysis, target: Target, blocks: int, max_bytes: int) -> Diagnostic | None:
+    """Return the most serious limit that the number of blocks exceeds, if any."""
+    at = analysis.module.at
     if blocks > MAX_BLOCKS:
-        found.append(
-            diagnostic(
-                "launch", f"block_dim is {blocks:,}, but at most {MAX_BLOCKS:,} can be launched", program.at
-            )
-        )
-    elif ub_bytes > min(max_bytes, 2**31 - 1):
+        message = f"block_dim is {blocks:,}, but at most {MAX_BLOCKS:,} can be launched"
+        return diagnostic("launch", message, at)
+    ub_bytes = blocks * sum(buffer.bytes for buffer in set(analysis.layout.values()) if buffer.is_on_chip)
+    if ub_bytes > min(max_bytes, 2**31 - 1):
         message = f"the tiles of {blocks:,} blocks take {ub_bytes:,} bytes, which is over 2 GiB or max_bytes"
         hint = "launch fewer blocks, and loop in each; max_bytes or --max-bytes raises it up to 2 GiB"
-        found.append(diagnostic("limit", message, program.at, help=hint))
-    elif blocks > target.vector_cores:
+        return diagnostic("limit", message, at, help=hint)
+    if blocks > target.vector_cores:
         message = f"block_dim is {blocks:,}, but {target.name} has {target.vector_cores} vector cores"
-        found.append(
-            warning(
-                "launch", message, program.at, help="all blocks run here; the device may run fewer, or refuse"
-            )
-        )
-    return found
+        return warning("launch", message, at, help="all blocks run here; the device may run fewer, or refuse")
+    return None

@@ -1,4 +1,8 @@
-"""Adds to a program the tests that only the checker makes. A kernel that cannot fail them gets none."""
+"""Adds probes to a program: run-time tests that only the checker makes, and that do not stop the run.
+
+They report an overflow that reaches an index, and a division whose result depends on the PyPTO release.
+Range analysis leaves out those that cannot fire, so most kernels get none.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,10 @@ def with_probes(analysis: Analysis, blocks: int) -> Analysis:
 
 
 def _probe_division(ranges: Ranges, build: Builder, statement: ir.Statement) -> ir.Body:
-    """Flooring and truncation differ where the signs differ and something remains."""
+    """Return the statement, with a probe after it if it is a `//` or `%` that may have a negative operand.
+
+    Flooring and truncation differ where the signs differ and something remains.
+    """
     if not isinstance(statement, ir.Apply) or not statement.is_operator:
         return (statement,)
     dividend, divisor = statement.inputs
@@ -45,9 +52,13 @@ def _probe_division(ranges: Ranges, build: Builder, statement: ir.Statement) -> 
 def _negative_division(statement: ir.Apply, dividend: int, divisor: int) -> Diagnostic:
     quotient, remainder = divmod(dividend, divisor)
     if statement.op == "floordiv":
-        written, floored, truncated = f"{dividend} // {divisor}", quotient, quotient + 1
+        written = f"{dividend} // {divisor}"
+        floored = quotient
+        truncated = quotient + 1
     else:
-        written, floored, truncated = f"{dividend} % {divisor}", remainder, remainder - divisor
+        written = f"{dividend} % {divisor}"
+        floored = remainder
+        truncated = remainder - divisor
     message = f"{written} is {floored} here and in newer PyPTO releases, but {truncated} in older ones"
     hint = "keep both operands from being negative, as in (i + n - 1) % n for (i - 1) % n"
     return warning("negative-division", message, statement.at, help=hint)

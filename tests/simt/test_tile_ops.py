@@ -199,6 +199,9 @@ def start_of(call):
     )
 
 
+CASES_IN_A_KERNEL = 8  # XLA's optimiser takes more than linear time in their number
+
+
 def run_tiles(body, **arrays):
     """Fills the outputs among `arrays`. These kernels have no flags, so they go unchecked."""
     outer_kernel(body, HELPERS, **arrays)(**arrays, check=False)
@@ -214,8 +217,12 @@ def assert_corner(actual, expected, note):
 
 @pytest.mark.parametrize("name", some_of(TYPES, "f16", "f32", "i16", "u64"))
 def test_operations(name, engine):
-    dtype = TYPES[name]
     cases, finders = ([case for case in table if name in case[1].split()] for table in (CASES, INDEX_CASES))
+    for first in range(0, len(cases), CASES_IN_A_KERNEL):
+        assert_operations(TYPES[name], cases[first : first + CASES_IN_A_KERNEL], [] if first else finders)
+
+
+def assert_operations(dtype, cases, finders):
     x = operands(dtype, np.random.default_rng(0))
     index_type = np.dtype(np.int32 if dtype.itemsize >= 4 else np.int16)
     reversed_places = np.arange(R * SIDE).reshape(R, SIDE)[::-1, C - 1 :: -1].astype(index_type)

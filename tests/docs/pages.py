@@ -31,7 +31,7 @@ def text_of(page):
 
 
 def blocks(text):
-    found = map(Block._make, FENCE.findall(GENERATED.sub("", text)))
+    found = [Block(*parts) for parts in FENCE.findall(GENERATED.sub("", text))]
     return [block for block in found if block.language != "text"]
 
 

@@ -4,13 +4,13 @@ import operator
 
 import numpy as np
 import pytest
-from npujax.simt.dense.emitter import Emitter
 
 from npujax.diagnostics import Location
 from npujax.ops.dtypes import BOOL, I8, I32, I64, U8, U32, U64
 from npujax.simt.dense import indices
 from npujax.simt.dense.indices import Axis, StaticIndex, along, highest
 from npujax.simt.dense.slices import separates, slice_of
+from npujax.simt.dense.values import Emitter
 
 AXES = (Axis(0, 3), Axis(1, 4), Axis(2, 8))
 POSITIONS = np.indices([axis.size for axis in AXES])

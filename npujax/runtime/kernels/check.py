@@ -28,13 +28,12 @@ from npujax.targets import Target
 if TYPE_CHECKING:
     from npujax.simt.common.run import Run
 
-_UNFINISHED = "the check did not finish"
 _FOR_A_LONG_TRACE = "raise it with max_bytes or --max-bytes, or check a smaller case"
 
 
 def is_unfinished(finding: Diagnostic) -> bool:
     """Whether this error says only that the check was cut short, and names no fault of the kernel."""
-    return finding.code == "limit" and finding.message.startswith(_UNFINISHED)
+    return finding.subcode == "unfinished-check"
 
 
 def static_findings(analysis: Analysis, chip: Target, blocks: int) -> list[Diagnostic]:
@@ -70,8 +69,12 @@ class Trace:
         replayed, is_cut_short = self._replayed()
         found = [*self._probed, *self._faults, *self._deadlocks(), *replayed, *self._assertions()]
         if is_cut_short:
-            message = f"{_UNFINISHED}: its record outgrew max_bytes, so only the start of the run was checked"
-            found.append(diagnostic("limit", message, self._analysis.module.at, help=_FOR_A_LONG_TRACE))
+            message = (
+                "the check did not finish: its record outgrew max_bytes, "
+                "so only the start of the run was checked"
+            )
+            at = self._analysis.module.at
+            found.append(diagnostic("limit", message, at, help=_FOR_A_LONG_TRACE, subcode="unfinished-check"))
         return [*found, *self._mistaken_views()]
 
     def _replayed(self) -> tuple[list[Diagnostic], bool]:

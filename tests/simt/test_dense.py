@@ -16,7 +16,8 @@ from tests.support import assert_same_bits
 
 N = 77  # for 2 blocks of 8 threads
 RNG = np.random.default_rng(0)
-X, INDEX = RNG.standard_normal(N, dtype=np.float32), RNG.integers(0, 5, N, dtype=np.int32)
+X = RNG.standard_normal(N, dtype=np.float32)
+INDEX = RNG.integers(0, 5, N, dtype=np.int32)
 
 
 def strided(*lines):
@@ -59,7 +60,8 @@ def test_only_what_depends_on_data_or_on_order_is_left_to_run_time(body, left, p
 
 def test_one_array_passed_twice_is_one_memory_also_in_a_repeated_launch(programs):
     body = strided("if j >= 16:", "    out[j] = x[j - 16] * 2")
-    launch, out = simt_kernel(body, 8, x=X, out=X)[2], X.copy()
+    launch = simt_kernel(body, 8, x=X, out=X)[2]
+    out = X.copy()
     launch(X, out)
     np.testing.assert_array_equal(out[16:], X[:-16] * 2)
     launch(out, out)
@@ -94,7 +96,8 @@ def test_transforms_keep_the_bits_and_the_faults(programs):
             u = jnp.where(k < m, u * 0.3 + x[k], u)
         return jnp.zeros(N).at[m].add(u * u) @ X
 
-    xs, places = np.stack([X, X * 1e-20, X]), np.stack([INDEX, INDEX[::-1], INDEX - 1])
+    xs = np.stack([X, X * 1e-20, X])
+    places = np.stack([INDEX, INDEX[::-1], INDEX - 1])
     results, faults = jax.jit(jax.vmap(npujax.with_faults(function), (0, 0, None)))(xs, places, floats(N))
     assert faults.failed.tolist() == [False, False, True] and faults.diagnostics[0].index == (-1,)
     for x, m, got in zip(xs[:2], places, results["out"], strict=False):
@@ -122,7 +125,8 @@ def test_many_atomics_land_in_order_by_either_back_ends_recipe(is_cpu, monkeypat
     if not is_cpu:
         monkeypatch.setattr(memory, "is_cpu", lambda: False)
     count = 2 * 2**16 + 4099
-    m, x = RNG.integers(-1, 3000, count, dtype=np.int32), RNG.standard_normal(count, dtype=np.float32)
+    m = RNG.integers(-1, 3000, count, dtype=np.int32)
+    x = RNG.standard_normal(count, dtype=np.float32)
     body = f"""
         for j in pl.range(i, {count}, 8192):
             if m[j] >= 0:
@@ -136,13 +140,16 @@ def test_many_atomics_land_in_order_by_either_back_ends_recipe(is_cpu, monkeypat
     m[[5, 70000]] = 7
     for odd in ([1, 1], [1e-40, 3e-40], [np.inf, -np.inf]):
         x[[5, 70000]] = odd
-        sums, counts, tickets = floats(3000), [0] * 3000, ints(count)
+        sums = floats(3000)
+        counts = [0] * 3000
+        tickets = ints(count)
         got = function(m, x, sums, ints(3000), tickets)
         with np.errstate(invalid="ignore"):
             np.add.at(sums, m[m >= 0], x[m >= 0])
         for j, cell in enumerate(m.tolist()):
             if cell >= 0:
-                tickets[j], counts[cell] = counts[cell], counts[cell] + 1
+                tickets[j] = counts[cell]
+                counts[cell] = counts[cell] + 1
         for name, expected in {"sums": sums, "counts": np.int32(counts), "tickets": tickets}.items():
             assert_same_bits(got[name], expected)
 
@@ -169,7 +176,8 @@ def test_square_blocks_cover_a_ragged_image_without_masks(programs):
                 left = image[y, x - 1] if x > 0 else 0.5
                 out[y, x] = (image[y + 1, x] if y < 100 else left) * gains[x] - left
     """
-    image, gains = RNG.standard_normal((101, 90), dtype=np.float32), RNG.random(90, np.float32)
+    image = RNG.standard_normal((101, 90), dtype=np.float32)
+    gains = RNG.random(90, np.float32)
     left = np.pad(image, ((0, 0), (1, 0)), constant_values=0.5)[:, :-1]
     got = run(body, 16, 3, image=image, gains=gains, out=image)["out"]
     assert_same_bits(got, np.concatenate([image[1:], left[-1:]]) * gains - left)

@@ -13,6 +13,7 @@ from npujax.simt import selection
 from npujax.simt.dense import grouping, loops, nodes, repetition
 from npujax.simt.dense.indices import points
 from tests.simt.build import floats, ints, outer_kernel, run, simt_kernel
+from tests.support import assert_same_bits
 
 
 def largest_array(jaxpr):
@@ -82,7 +83,8 @@ def test_idle_lanes_take_no_memory(body, programs, monkeypatch):
 def test_a_serial_loop_does_not_copy_its_tensor_at_each_step(line, last, is_dense, programs, monkeypatch):
     monkeypatch.setattr(selection, "LARGE", 0 if is_dense else 2**30)
     body = f"u = 0.0\nfor k in pl.range(1, 512):\n    {line}\nout[0, t] = u"
-    m, out = ints(1) + 1, floats(512, 128) + 1
+    m = ints(1) + 1
+    out = floats(512, 128) + 1
     compiled = jax.jit(npujax.as_function(simt_kernel(body, 8, m=m, out=out))).lower(m, out).compile()
     assert (compiled(m, out)["out"][-1, 0], any(programs)) == (last, is_dense)
     text = compiled.as_text()
@@ -104,7 +106,8 @@ def test_a_gradient_does_not_keep_every_step_of_a_long_loop(programs, monkeypatc
     monkeypatch.setattr(repetition, "KEPT", 0)
     body = "u = 0.0\nfor k in pl.range(105):\n    u += x[k, b] * x[k, t]\nout[b, t] = u"
     x, weights = np.random.default_rng(0).integers(-3, 4, (2, 105, 32)).astype(np.float32)
-    function, weights = npujax.as_function(simt_kernel(body, 32, x=x, out=x[:32]), 32), weights[:32]
+    function = npujax.as_function(simt_kernel(body, 32, x=x, out=x[:32]), 32)
+    weights = weights[:32]
     slopes = jax.grad(lambda x: (function(x, x[:32])["out"] * weights).sum())
     np.testing.assert_array_equal(slopes(x), x @ (weights + weights.T))
     assert largest_array(jax.make_jaxpr(slopes)(x).jaxpr) <= 10 * weights.size and all(programs)
@@ -118,3 +121,27 @@ def test_a_gradient_goes_once_through_a_loop_that_streams_its_input(programs, mo
     slopes = jax.grad(lambda x: function(x, x[0])["out"].sum())
     np.testing.assert_array_equal(slopes(x), 2 * x)
     assert "prevent_cse" not in str(jax.make_jaxpr(slopes)(x)) and all(programs)
+
+
+def test_a_launch_on_the_grid_reads_and_writes_memory_for_the_passes(programs):
+    """Otherwise `out` would count as overwritten, or the loop as independent."""
+    functions = """
+        @pl.vector_function(mode="simt", max_threads=8)
+        def triple(x, out):
+            out[simt.thread_idx().x] = x[simt.thread_idx().x] * 3.0
+
+        @pl.vector_function(mode="simt", max_threads=8)
+        def mirror(x, out):
+            k = 0
+            while k + simt.thread_idx().x < 7:
+                k = k + 1
+            x[k] = x[k] + out[simt.thread_idx().x]
+    """
+    body = "mirror[8](x, out)\ntriple[8](x, out)\nfor _ in pl.range(2):\n    mirror[8](x, out)"
+    x, out = np.random.default_rng(0).standard_normal((2, 8), dtype=np.float32)
+    got = npujax.as_function(outer_kernel(body, functions, x=x, out=out))(x, out)
+    x = x + out[::-1]
+    out = x * 3
+    assert_same_bits(got["out"], out)
+    assert_same_bits(got["x"], x + out[::-1] + out[::-1])
+    assert {launch.name for launch in programs[0].fallbacks} == {"mirror"}

@@ -74,8 +74,11 @@ KERNELS = {
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "4")) // 2))
 @pytest.mark.parametrize("name", KERNELS)
 def test_tiles_of_any_size_give_what_numpy_does(name, seed, programs):
-    (lines, expected, skips_ub), rng = KERNELS[name], np.random.default_rng([seed, len(name)])
-    height, width, blocks = 8 * int(rng.integers(1, 3)), 8 * int(rng.integers(1, 4)), int(rng.integers(1, 6))
+    lines, expected, skips_ub = KERNELS[name]
+    rng = np.random.default_rng([seed, len(name)])
+    height = 8 * int(rng.integers(1, 3))
+    width = 8 * int(rng.integers(1, 4))
+    blocks = int(rng.integers(1, 6))
     rows, columns = (int(size * rng.integers(1, 5) - rng.choice([0, 1, 5])) for size in (height, width))
     x, out = rng.standard_normal((2, rows, columns), dtype=np.float32)
     x[0, 0] *= 1e-39 if seed % 2 else 1

@@ -33,7 +33,8 @@ def test_only_independent_iterations_run_at_once(statement, is_independent):
 
 
 def test_a_large_store_is_right_whether_or_not_its_addresses_are_contiguous():
-    lanes, rng = np.arange(8192, dtype=np.int32), np.random.default_rng(0)
+    lanes = np.arange(8192, dtype=np.int32)
+    rng = np.random.default_rng(0)
     places = np.stack(
         [
             lanes,
@@ -47,7 +48,8 @@ def test_a_large_store_is_right_whether_or_not_its_addresses_are_contiguous():
     places[1, 77] = 5000  # before the lane whose contiguous address that is
     places[1, 7000] = 200  # after it
     kernel = simt_kernel("if place[i] >= 0:\n    out[place[i]] = i + 1", 1024, place=lanes, out=ints(8292))
-    function, expected = npujax.as_function(kernel, 8), np.full((len(places), 8292), -9, np.int32)
+    function = npujax.as_function(kernel, 8)
+    expected = np.full((len(places), 8292), -9, np.int32)
     start = expected[0].copy()
     for row, place in zip(expected, places, strict=True):
         for lane in np.flatnonzero(place >= 0):

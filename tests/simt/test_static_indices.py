@@ -32,7 +32,8 @@ def everywhere(value):
 
 
 def affine(rng, low=-9, high=40):
-    base, strides = int(rng.integers(low, high)), rng.choice([0, 1, 1, 2, 3, 4, 8, 16, 32, 64], 3).tolist()
+    base = int(rng.integers(low, high))
+    strides = rng.choice([0, 1, 1, 2, 3, 4, 8, 16, 32, 64], 3).tolist()
     value = sum((along(axis) * stride for axis, stride in zip(AXES, strides, strict=True)), StaticIndex(base))
     return value, base + np.tensordot(strides, POSITIONS, 1)
 
@@ -40,12 +41,14 @@ def affine(rng, low=-9, high=40):
 def expression(rng, dtype, depth):
     """Return a value, or None if it is left to run time, and the same in Python's integers."""
     if depth == 0:
-        number, axis = int(rng.choice([1, 2, 3, 7, 8, 31, 100])), rng.integers(5)
+        number = int(rng.choice([1, 2, 3, 7, 8, 31, 100]))
+        axis = rng.integers(5)
         if axis >= 3:
             return StaticIndex(number), np.full(POSITIONS.shape[1:], number, object)
         return along(AXES[axis]), POSITIONS[axis].astype(object)
     op = str(rng.choice([*OPS, "add", "add", "mul", "mul", "sub"]))
-    (a, left), (b, right) = expression(rng, dtype, depth - 1), expression(rng, dtype, rng.integers(depth))
+    a, left = expression(rng, dtype, depth - 1)
+    b, right = expression(rng, dtype, rng.integers(depth))
     result = a and b and Emitter(Location("", 1)).apply(op, dtype, a, b)
     if not isinstance(result, StaticIndex):
         return None, None
@@ -65,11 +68,10 @@ def test_conditions_hold_where_python_says_and_bounds_are_never_too_low(rng):
     for _ in range(300):
         (a, left), (b, right), (c, third) = (affine(rng) for _ in range(3))
         op, other = (str(name) for name in rng.choice(["lt", "le", "gt", "ge", "eq", "ne"], 2))
-        first, second = (
-            emitter.apply(op, I64, a, b, result=BOOL),
-            emitter.apply(other, I64, b, c, result=BOOL),
-        )
-        one, two = getattr(operator, op)(left, right), getattr(operator, other)(right, third)
+        first = emitter.apply(op, I64, a, b, result=BOOL)
+        second = emitter.apply(other, I64, b, c, result=BOOL)
+        one = getattr(operator, op)(left, right)
+        two = getattr(operator, other)(right, third)
         for condition, expected in ((first & second, one & two), (emitter.either(first, second), one | two)):
             if not condition.flags:
                 holds = np.all(
@@ -93,7 +95,8 @@ def cells_by_slice(strided, cells):
         box, [(0, n - has) for n, has in zip(strided.sizes, box.shape, strict=True)], constant_values=-1
     )
     moving = sorted((each for each in strided.dimensions if each.stride), key=lambda each: -each.stride)
-    box, index = box.reshape([each.size for each in moving]), {}
+    box = box.reshape([each.size for each in moving])
+    index = {}
     for split in strided.splits:
         lane = np.ravel_multi_index(POSITIONS[[a.place for a in split.axes]], [a.size for a in split.axes])
         index |= zip(
@@ -105,13 +108,16 @@ def cells_by_slice(strided, cells):
 def test_a_strided_slice_has_the_cell_of_each_active_lane(rng):
     found = 0
     for _ in range(1500):
-        (address, expected), cells = affine(rng), int(rng.choice([64, 96, 100, 256, 1024]))
+        address, expected = affine(rng)
+        cells = int(rng.choice([64, 96, 100, 256, 1024]))
         if rng.integers(2):  # tiles, numbered through two axes
-            across, number = rng.integers(2, 6), POSITIONS[0] * 4 + POSITIONS[1]
+            across = rng.integers(2, 6)
+            number = POSITIONS[0] * 4 + POSITIONS[1]
             expected = number // across * rng.choice([20, 32, 40]) + number % across * 8 + POSITIONS[2]
             address = indices.from_table(expected, AXES)
         width = int(rng.integers(1, 12))
-        if strided := slice_of(address, cells, [along(AXES[2]) - (width - 1)]):
+        strided = slice_of(address, cells, [along(AXES[2]) - (width - 1)])
+        if strided:
             found += 1
             active = (POSITIONS[2] < width) & (expected >= 0) & (expected < cells)
             np.testing.assert_array_equal(cells_by_slice(strided, cells)[active], expected[active])
@@ -122,6 +128,7 @@ def test_separated_iterations_share_no_address(rng):
     verdicts = set()
     for _ in range(300):
         address, expected = affine(rng)
-        verdicts.add(is_separated := separates(address, AXES[0]))
+        is_separated = separates(address, AXES[0])
+        verdicts.add(is_separated)
         assert not is_separated or sum(np.unique(row).size for row in expected) == np.unique(expected).size
     assert verdicts == {True, False}

@@ -229,3 +229,15 @@ def test_column_0_filters_every_row_of_a_histogram_of_words(engine):
     filters[:, 0] = 1, 2, 3
     got = run_on_tiles(body, x=x, filters=filters, out=np.zeros((40, 256), np.uint32))["out"]
     assert np.array_equal(got, (x[..., None] <= 0x01020300 + np.arange(256)).sum(1))
+
+
+def test_contract_leaves_a_scalar_product_that_a_tile_adds_rounded(engine):
+    body = """
+        a = tile(0, F32, [1, 8])
+        pl.load(a, x, [0, 0]); pl.adds(a, a, s * s); pl.store(out, a, [0, 0])
+        pl.load(a, x, [0, 0]); pl.subs(a, a, s * -s); pl.store(out, a, [1, 0])
+    """
+    x = np.full((1, 8), -1, np.float32)
+    s = np.float32(1 + 2**-12)
+    got = run_on_tiles(body, options={"contract": True}, x=x, s=s, out=floats(2, 8))["out"]
+    assert_same_bits(got, np.vstack([x + s * s, x - s * -s]))

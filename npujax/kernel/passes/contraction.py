@@ -13,14 +13,14 @@ def contract_products(module: ir.Module) -> ir.Module:
 
     Tile operations stay as they are, since their results meet in UB.
     """
+    applies = {each for each in ir.walk_outside_instructions(module.body) if isinstance(each, ir.Apply)}
     factors: dict[ir.Value, tuple[ir.Value, ...]] = {
-        statement.result: statement.inputs
-        for statement in ir.walk_outside_instructions(module.body)
-        if isinstance(statement, ir.Apply) and statement.op == "mul" and statement.result.dtype.is_float
+        each.result: each.inputs for each in applies if each.op == "mul" and each.result.dtype.is_float
     }
+    sums = {each for each in applies if each.op in ("add", "sub")}
 
     def contracted(statement: ir.Statement) -> ir.Body:
-        if not isinstance(statement, ir.Apply) or statement.op not in ("add", "sub"):
+        if not isinstance(statement, ir.Apply) or statement not in sums:
             return (statement,)
         build = Builder(statement.at)
         left, right = statement.inputs

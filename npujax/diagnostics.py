@@ -13,7 +13,6 @@ import importlib
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 from unicodedata import east_asian_width
@@ -108,24 +107,12 @@ class KernelWarning(UserWarning):
     """The category under which a call reports a kernel's warnings."""
 
 
-_are_announced = ContextVar("are_announced", default=True)
 _FILTERS = threading.RLock()
 
 
 def announce(finding: Diagnostic, stacklevel: int) -> None:
     """Issue a KernelWarning. `stacklevel` counts from the caller, as that of `warnings.warn` does."""
-    if _are_announced.get():
-        warnings.warn(str(finding), KernelWarning, stacklevel=stacklevel + 1)
-
-
-@contextlib.contextmanager
-def unannounced() -> Iterator[None]:
-    """Suppress KernelWarnings in this thread only. A warnings filter would silence every thread."""
-    token = _are_announced.set(False)
-    try:
-        yield
-    finally:
-        _are_announced.reset(token)
+    warnings.warn(str(finding), KernelWarning, stacklevel=stacklevel + 1)
 
 
 @contextlib.contextmanager

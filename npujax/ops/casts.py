@@ -1,7 +1,6 @@
 """Conversions between element types, of values and of bit patterns."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from npujax.ops.dtypes import BOOL, F32, F64, DType
 from npujax.ops.intervals.values import Interval, hull, point
 from npujax.ops.modes import Overflow, Rounding
 from npujax.ops.numerics import Numerics, Path
+from npujax.ops.tangents import without_derivative
 
 
 def cast(
@@ -103,7 +103,10 @@ def bitcast(
         exact = bitcast(numerics.exact, x, source, target)
         return point(exact) if target.is_float else exact
     if numerics.path is Path.TANGENT:
-        x = _refuse_tangent(at, x) if source.is_float else x
+        if source.is_float:
+            reason = "bitcast has no derivative, and its operand depends on what is being differentiated"
+            advice = "express it with float ops such as abs, copysign or select"
+            x = without_derivative(x, error("unsupported", reason, at, help=advice))
         exact = bitcast(numerics.exact, numerics.without_tangent(x, source), source, target)
         return numerics.with_tangent(exact, jnp.zeros((), jnp.float32), target) if target.is_float else exact
     if numerics.computed_in(source) != source:
@@ -167,18 +170,3 @@ def _integer_to_float64(x: jax.Array, source: DType, target: DType) -> jax.Array
         return x.astype(jnp.float64)
     low = x & 0xFFFFFFFF
     return floats.add_rounding_to_odd((x - low).astype(jnp.float64), low.astype(jnp.float64))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _refuse_tangent(at: Location | None, x: jax.Array) -> jax.Array:
-    return x
-
-
-@_refuse_tangent.defjvp
-def _refuse_tangent_jvp(at: Location | None, primals: Any, tangents: Any) -> Any:
-    raise error(
-        "unsupported",
-        "bitcast has no derivative, and its operand depends on what is being differentiated",
-        at,
-        help="express it with float ops such as abs, copysign or select",
-    )

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from npujax.diagnostics import error
 from npujax.ops import fp4, reductions
 from npujax.ops.arrays import ArrayOp, Encoded, RuleKind
 from npujax.ops.dtypes import BOOL, I32, I64, U8, U32, DType
@@ -162,7 +163,8 @@ def _histogram(math: Evaluator, x: Encoded, mask: Encoded, prefix: Encoded | Non
 
 def _to_fp4(math: Evaluator, x: Encoded, *, rounding: Rounding) -> list[Encoded]:
     if math.numerics.path is Path.TANGENT:
-        x = x.moved(without_derivative("a cast to FP4 has no derivative", math.at, x.array))
+        refusal = error("unsupported", "a cast to FP4 has no derivative", math.at)
+        x = x.moved(without_derivative(x.array, refusal))
     codes = fp4.encode(comparable(math, x), rounding)
     return [Encoded(codes[:, ::2] | codes[:, 1::2] << 4, U8)]
 

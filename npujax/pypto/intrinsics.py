@@ -51,7 +51,7 @@ def _set_mask_mode(build: Builder) -> None:
     """Do nothing: each tile operation sets its own mask."""
 
 
-def _set_vec_mask(build: Builder, hi: Any, lo: Any) -> None:
+def _set_vec_mask(build: Builder, *halves: Any, **named_halves: Any) -> None:
     """Do nothing: each tile operation sets its own mask."""
 
 

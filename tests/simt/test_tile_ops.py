@@ -26,8 +26,8 @@ NARROW, ALL = I8 + I16 + I32, " ".join(TYPES)
 TO_32, PRODUCTS, MIDDLE = NARROW + F + "bf16", I16 + I32 + I64 + F + "bf16", I16 + I32 + F + "bf16"
 
 HELPERS = """
-    def tile(number, dtype, rows=6, columns=27, shape=(32, 32)):
-        made = pl.make_tile(pl.TileType(shape, dtype), addr=8192 * number)
+    def tile(number, dtype, rows=6, columns=27, shape=(32, 32), spacing=8192):
+        made = pl.make_tile(pl.TileType(shape, dtype), addr=spacing * number)
         pl.set_validshape(made, [rows, columns])
         return made
 """
@@ -413,8 +413,9 @@ def test_an_operation_then_a_cast_overwrites_its_first_operand(engine):
         arrays |= {f"x{n}": operands(TYPES[source], rng), f"out{n}": np.zeros((R, C), TYPES[target])}
         lines += [
             f"T, U = {dt(TYPES[source])}, {dt(TYPES[target])}",
-            f"a, b = tile({3 * n}, T, shape=(8, 32)), tile({3 * n + 1}, T, shape=(8, 32))",
-            f"o = tile({3 * n + 2}, U, shape=(8, 32))",
+            f"a = tile({3 * n}, T, shape=(8, 32), spacing=2048)",
+            f"b = tile({3 * n + 1}, T, shape=(8, 32), spacing=2048)",
+            f"o = tile({3 * n + 2}, U, shape=(8, 32), spacing=2048)",
             f"pl.load(a, x{n}, [0, 0, 0]); pl.load(b, x{n}, [1, 0, 0]); pl.{op}_cast(o, a, b, target_type=U)",
             f"pl.store(out{n}, o, [0, 0]); pl.store(x{n}, a, [2, 0, 0])",
         ]

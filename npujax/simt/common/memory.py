@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax.diagnostics import Location
+from npujax.diagnostics import Location, error
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops import casts, floats
 from npujax.ops.batching import anywhere
@@ -134,6 +134,6 @@ class Access:
         if self.numerics.path is Path.TANGENT and self.dtype.is_float:
             names = " and ".join(dict.fromkeys(allocation.name for allocation in self.buffer.allocations))
             reason = f"the bytes of {names} are seen as several types, so no derivative can pass through them"
-            values = without_derivative(reason, self.at, values)
+            values = without_derivative(values, error("unsupported", reason, self.at))
         bits = casts.bitcast(self.numerics, values, self.dtype, self.dtype.unsigned, self.at)
         return lax.bitcast_convert_type(bits, self.buffer.cell.numpy)

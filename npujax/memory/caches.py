@@ -3,6 +3,9 @@
 Such an access works on the core's own *copy* of a 64-byte line. A store reaches memory, and a copy is
 dropped, only at a `dcci` or at the end of the kernel, and then the whole line is written back. Transfers and
 SIMT code bypass this cache. Every tensor is taken to start a line.
+
+The rules take `segments` and `lanes` as `Segments.touched` returns them. `slots` and `copies` are indexed
+alike, with an entry for each pair of a lane and a watched segment or line.
 """
 
 from __future__ import annotations
@@ -12,19 +15,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, warning
-from npujax.memory.events import WRITES, Access, Site, SyncCall, SyncKind, expand
+from npujax.memory.arrays import Array, look_up, ragged_indices
+from npujax.memory.events import WRITES, Access, Site, SyncCall, SyncKind
 from npujax.memory.findings import Findings, Spellings, line_of
-from npujax.memory.lanes import Array, core_of
+from npujax.memory.lanes import core_of
 from npujax.memory.order import Order
 from npujax.memory.race_reports import actor, verb
-from npujax.memory.segments import Segments, look_up
+from npujax.memory.segments import Segments
 from npujax.targets import CACHE_LINE_BYTES, Pipe
 
-_UNCACHED = -1  # in place of a copy's number, for a write that bypasses the cache
+_UNCACHED = -1  # stands in for the number of a copy where a write bypasses the cache
 
 
 class _LastWrites:
-    """The last write to each of some segments or lines: its tick, lane and site, and the copy it went to."""
+    """For each slot, the last write: its tick, lane id and site, and the cached copy that it went to."""
 
     def __init__(self, count: int) -> None:
         self.ticks = np.zeros(count, np.int64)
@@ -49,8 +53,9 @@ class _LastWrites:
 class Caches:
     """The copies of one tensor's lines in all cores' caches.
 
-    Only the segments and lines that scalar code touches are watched. A *slot* is the position of one among
-    those. A copy is numbered by the position of its key, which combines its line and its core.
+    Only the segments and lines that scalar code touches are watched. A *slot* is the position of a segment in
+    `_watched`, or of a line in `_lines`. A copy has a key that combines its line and its core, and its number
+    is the position of that key in `_keys`.
     """
 
     def __init__(
@@ -71,12 +76,13 @@ class Caches:
         self._segment_writes = _LastWrites(self._watched.size)
         self._cached_line_writes = _LastWrites(self._lines.size)
         self._uncached_line_writes = _LastWrites(self._lines.size)
-        # The rest are ticks: the first for each core, and the others for each copy.
+        # The rest hold ticks. `_cache_flushed` is indexed by core, and the others by copy.
         self._cache_flushed = np.zeros(self._core_count, np.int64)  # the last dcci of the whole cache
-        self._line_flushed = np.zeros(self._keys.size, np.int64)  # the last dcci of its line alone
+        self._line_flushed = np.zeros(self._keys.size, np.int64)  # the last dcci of this line alone
+        # Its last write-back before `sync_all`.
         self._flushed_before_epoch = np.zeros(self._keys.size, np.int64)
-        self._fetched = np.full(self._keys.size, -1)
-        self._epoch_of_fetch = np.zeros(self._keys.size, np.int64)
+        self._fetched = np.full(self._keys.size, -1)  # when the line last came into the cache
+        self._epoch_of_fetch = np.zeros(self._keys.size, np.int64)  # the last `sync_all` before that
 
     def _line_of(self, segments: Array) -> Array:
         lines: Array = self._segments.first_cell(segments) // self._cells_per_line
@@ -92,7 +98,7 @@ class Caches:
         return np.maximum(self._line_flushed[copies], self._cache_flushed[cores])
 
     def call(self, call: SyncCall) -> None:
-        """Take a sync call, after the clocks have taken it."""
+        """Update the caches for a sync call. `Syncs` must have applied the call to the clocks already."""
         tick = self._order.tick
         if self._order.epoch == tick:
             self._flushed_before_epoch = self._flushed(np.arange(self._keys.size))
@@ -187,18 +193,19 @@ class Caches:
             may_clash = is_recent | self._is_unflushed(writes, slots, lanes)
             self._find_shared_line(writes, site, slots, lanes, may_clash)
         cached.record(slots, self._order.tick, lanes, site, copies)
-        self._find_shared_line(cached, site, slots, lanes, True)  # with another core in this very access
+        # Two cores may also store into one line within this one access.
+        self._find_shared_line(cached, site, slots, lanes, True)
 
     def _write_uncached(self, access: Access) -> None:
         starts = np.searchsorted(self._lines, access.starts // self._cells_per_line)
-        stops = np.searchsorted(self._lines, (access.run_stops() - 1) // self._cells_per_line, "right")
-        runs, steps = expand(stops - starts)
-        slots = starts[runs] + steps
-        lanes = access.lanes[runs]
+        stops = np.searchsorted(self._lines, (access.range_stops() - 1) // self._cells_per_line, "right")
+        ranges, steps = ragged_indices(stops - starts)
+        slots = starts[ranges] + steps
+        lanes = access.lanes[ranges]
         cached = self._cached_line_writes
         may_clash = (cached.ticks[slots] > self._order.epoch) | self._is_unflushed(cached, slots, lanes)
         self._find_shared_line(cached, access.site, slots, lanes, may_clash)
-        # Of several cores at one line, keep one that has no copy of it: that is the one that can lose.
+        # If several cores write one line, remember a core without a cached copy: its write can be lost.
         has_copy, _ = look_up(self._keys, self._key(self._lines[slots], lanes))
         tick = self._order.tick
         for chosen in (has_copy, ~has_copy):

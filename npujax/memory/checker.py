@@ -1,4 +1,8 @@
-"""Replays the events of a run against the rules on sync calls, races, caches and uninitialized memory."""
+"""Replays the events of a run against the rules on sync calls, races, caches and uninitialized memory.
+
+Terms that other modules define: *cell* and *site* in `events.py`, *lane* (a thread, or a core outside SIMT
+code) in `lanes.py`, *tick* (the number of an event) in `order.py`, and *segment* in `segments.py`.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from npujax.diagnostics import Diagnostic
+from npujax.memory.arrays import Array
 from npujax.memory.caches import Caches
 from npujax.memory.constants import Constants
 from npujax.memory.events import INVALIDATIONS, WRITES, Access, Event, Memory, Site, SyncCall, SyncKind
 from npujax.memory.findings import Findings, Spellings
-from npujax.memory.lanes import Array, Topology, core_of, is_thread
+from npujax.memory.lanes import Topology, core_of, is_thread
 from npujax.memory.order import Order
 from npujax.memory.polling import Polling
 from npujax.memory.races import Races
@@ -26,9 +31,16 @@ from npujax.targets import Pipe
 _FENCES = (SyncKind.THREADFENCE, SyncKind.THREADFENCE_BLOCK)
 
 
-class Verdict(NamedTuple):
+class ReplayResult(NamedTuple):
+    """What one replay found. It may be provisional.
+
+    Whether a race of stores is an error or a warning depends on their values, which a first run does not
+    record. If `needs_values` is not empty after that run, the caller discards `findings`, runs the kernel
+    again to record the values stored in those memories, and takes the findings of the second replay.
+    """
+
     findings: list[Diagnostic]
-    needs_values: set[Memory]  # those with a race that is harmless if its stores have equal values
+    needs_values: set[Memory]  # the memories with a race that is harmless if its stores have equal values
 
 
 class _Rules:
@@ -59,35 +71,39 @@ class _Rules:
         self._has_observed_atomics = any(site.observes for site in sites)
 
     def access(self, access: Access) -> None:
+        """Apply each rule to one access. The order of the stages matters."""
         site = access.site
         segments, lanes = self._segments.touched(access)
         if self._uninitialized:
             self._uninitialized.access(site, segments, lanes)
-        if site.kind in INVALIDATIONS:
+        if site.kind in INVALIDATIONS:  # it moves no data, so no other rule applies
             return
+        # The clocks must be up to date before the rules below ask what precedes this access.
         by_threads = is_thread(access.lanes[0])
         if site.pipe.is_in_order and not by_threads:
             self._order.pipe_barrier(core_of(access.lanes), site.pipe)
         if self.caches:
             self.caches.access(access, segments, lanes)
         if self._polling:
+            # Polling races with the write by design, so scalar reads of a polled element are exempt.
             reads_flag = self._polling.access(site, segments, lanes)
             if reads_flag.any():
                 segments = segments[~reads_flag]
                 lanes = lanes[~reads_flag]
                 access = self._segments.access_to(site, segments, lanes)
         self.races.access(access, segments, lanes)
-        if (
-            self._order.release_acquire
-            and by_threads
-            and site.kind == "atomic"
-            and self._has_observed_atomics
-        ):
+        # This comes last, because what an atomic acquires orders only the accesses after it.
+        may_pass_on_order = by_threads and site.kind == "atomic" and self._has_observed_atomics
+        if self._order.release_acquire and may_pass_on_order:
             self._order.release_acquire.atomic(access)
 
 
 class Replay:
-    """The events of one run. Each wait must follow the sets that satisfy it, also those of other cores."""
+    """Checks the events of one run, and tells which cells they touched.
+
+    The caller must list each wait after the sets that satisfy it, also where another core makes the set. The
+    replay takes the events in that order, and reports a wait that comes too early as a deadlock.
+    """
 
     def __init__(self, events: Sequence[Event], topology: Topology) -> None:
         self._events = events
@@ -99,11 +115,14 @@ class Replay:
         self._accesses = dict(accesses)  # by memory and tick
         self._segments = {memory: Segments(memory, self._accesses_to(memory)) for memory in accesses}
 
-    def verdict(self, spellings: Spellings, auto_ids: Mapping[int, Sequence[int]], is_whole: bool) -> Verdict:
+    def check(
+        self, spellings: Spellings, auto_ids: Mapping[int, Sequence[int]], is_whole: bool
+    ) -> ReplayResult:
         """Return what the rules find.
 
-        `auto_ids` gives the mutexes that each automatic id stands for. `is_whole` says that the events cover
-        the kernel to its end.
+        `auto_ids` maps the id that stands for a tile with `mutex_ids="auto"` (see `ir.Sync`) to the mutexes
+        that it locks. `is_whole` says that the events cover the kernel to its end, so that a flag which is
+        still set is a fault.
         """
         findings = Findings()
         order = Order(self._topology, ReleaseAcquire() if self._needs_release_acquire() else None)
@@ -125,31 +144,39 @@ class Replay:
             syncs.finish()
         found = findings.merged()
         for each in rules.values():
-            if each.caches and not each.races.has_any:  # or they would tell of the race a second time
+            # Racing accesses also look like a missing `dcci` or a shared line, so only the race is reported.
+            if each.caches and not each.races.has_any:
                 found += each.caches.findings.merged()
-        return Verdict(found, {memory for memory, each in rules.items() if each.races.needs_values})
+        return ReplayResult(found, {memory for memory, each in rules.items() if each.races.needs_values})
 
     def touched(self, memory: Memory) -> Array:
-        """Return whether anything read or wrote each cell."""
+        """Return for each cell whether anything read or wrote it.
+
+        This shows a kernel that walks a strided view as if it were dense, and so touches the gaps.
+        """
         segments = self._segments_of(memory)
-        is_touched = np.zeros(segments.count, bool)
-        for access in self._accesses_to(memory):
-            touched, _ = segments.touched(access)
-            is_touched[touched] = True
-        return segments.per_cell(is_touched)
+        return segments.per_cell(_is_touched(segments, self._accesses_to(memory)))
 
     def first_site(self, memory: Memory) -> Site:
         return self._accesses_to(memory)[0].site
 
     def writers(self, memory: Memory) -> Array:
-        """Return the id of the lane that last wrote each cell, or 0."""
-        return self._segments_of(memory).per_cell(self._last_writers(memory, np.int32))
+        """Return for each cell the id of the lane that last wrote it, or 0, which is the id of no lane."""
+        segments = self._segments_of(memory)
+        writers = np.zeros(segments.count, np.int32)
+        for access in self._writes_to(memory):
+            touched, lanes = segments.touched(access)
+            writers[touched] = lanes
+        return segments.per_cell(writers)
 
     def unwritten(self, memory: Memory) -> tuple[int, int]:
-        """Return how many cells nothing wrote, and the first of those."""
+        """Return how many cells nothing wrote, and the first such cell. Ignore the cell if the count is 0."""
         segments = self._segments_of(memory)
-        is_written = self._last_writers(memory, bool)
+        is_written = _is_touched(segments, self._writes_to(memory))
         return segments.count_cells(~is_written), int(segments.first_cell(is_written.argmin()))
+
+    def _writes_to(self, memory: Memory) -> list[Access]:
+        return [access for access in self._accesses_to(memory) if access.site.kind in WRITES]
 
     def _accesses_to(self, memory: Memory) -> list[Access]:
         return list(self._accesses.get(memory, {}).values())
@@ -158,16 +185,16 @@ class Replay:
         return self._segments.get(memory) or Segments(memory, ())
 
     def _needs_release_acquire(self) -> bool:
+        """Whether polling or fences may order anything. If not, the replay keeps no sparse clocks."""
         sites = {event.site for event in self._events if isinstance(event, Access)}
         has_fences = any(isinstance(event, SyncCall) and event.kind in _FENCES for event in self._events)
         return any(site.polls or (site.observes and has_fences) for site in sites)
 
-    def _last_writers(self, memory: Memory, dtype: type) -> Array:
-        """Return the id of the lane that last wrote each segment, or 0, as a `dtype`."""
-        segments = self._segments_of(memory)
-        writers: Array = np.zeros(segments.count, dtype)
-        for access in self._accesses_to(memory):
-            if access.site.kind in WRITES:
-                touched, lanes = segments.touched(access)
-                writers[touched] = lanes
-        return writers
+
+def _is_touched(segments: Segments, accesses: Sequence[Access]) -> Array:
+    """Return for each segment whether one of the accesses touches it."""
+    is_touched = np.zeros(segments.count, bool)
+    for access in accesses:
+        touched, _ = segments.touched(access)
+        is_touched[touched] = True
+    return is_touched

@@ -1,4 +1,7 @@
-"""Finds the segments of a memory to which every write of a run stores the same value."""
+"""Finds the segments of a memory to which every write of a run stores the same value.
+
+A race of such writes is only a warning, and a lane that reads the value back after storing it is in no race.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +9,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from npujax.memory.arrays import Array, look_up
 from npujax.memory.events import WRITES, Access
-from npujax.memory.lanes import Array, core_of, is_thread
+from npujax.memory.lanes import core_of, is_thread
 from npujax.memory.order import Order
-from npujax.memory.segments import Segments, look_up
+from npujax.memory.segments import Segments
 from npujax.targets import Pipe
 
 
 class _FirstWrites:
-    """Finds the first write to a segment by a lane, or by a core, in a list of writes."""
+    """Finds a writer's first write to a segment, in a list of writes. A writer is a lane id or a core."""
 
     def __init__(self, segments: Array, writers: Array) -> None:
         self._keys, self._firsts = np.unique(_keys(segments, writers), return_index=True)
@@ -58,7 +62,11 @@ class Constants:
         self._by_core = _FirstWrites(written[is_kept], core_of(lanes))
 
     def is_read_back(self, segments: Array, lanes: Array, pipe: Pipe, order: Order) -> Array:
-        """Whether each reader is sure to see the one value, because it or its core has stored it before."""
+        """Return for each entry of a read whether it is sure to see its segment's constant value.
+
+        That holds once the reading thread has stored the value itself, or a store of its core has finished.
+        `segments` and `lanes` are as `Segments.touched` returns them.
+        """
         if not self._ticks.size:
             return np.zeros(segments.size, bool)
         has_own_write, own_write = self._by_lane.find(segments, lanes)

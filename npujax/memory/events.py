@@ -1,6 +1,10 @@
 """What a kernel did in one run, as the checker takes it: accesses and sync calls, in the order of issue.
 
-One event holds the work of one statement in all the lanes that ran it. `lanes.py` defines lane ids.
+A *lane* is a thread, or a core outside SIMT code; `lanes.py` defines lane ids. One event holds the work of
+one statement in all the lanes that ran it.
+
+A *cell* is the unit in which a memory is addressed. It is one element or, where the kernel sees the same
+bytes as several types, an element of the narrowest type.
 """
 
 from __future__ import annotations
@@ -10,20 +14,23 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Literal
 
-import numpy as np
-
 from npujax.diagnostics import Location
-from npujax.memory.lanes import Array
+from npujax.memory.arrays import Array
 from npujax.targets import Owner, Pipe, Space
 
 Kind = Literal[
     "read",
-    "peek",  # a read that does not mind undefined bytes
-    "borrow",  # may have read, which only later writes must respect
+    # The read of a debug dump. It can race, but it may read undefined bytes.
+    "debug_read",
+    # The chip stages a fill somewhere in UB, so a fill counts as a possible read of every tile. It races with
+    # a later write to the tile, but not with an earlier one, and it may read undefined bytes.
+    "possible_read",
     "write",
     "atomic",
-    "invalidate",  # makes bytes undefined
-    "invalidate_data",  # the same, but bytes that were written as padding stay defined
+    # Makes bytes undefined, as an operation does with the rest of a tile around its valid region.
+    "invalidate",
+    # What a narrower load does to the rest of its tile: see `Site.survives_narrower_load`.
+    "invalidate_data",
 ]
 WRITES: tuple[Kind, ...] = ("write", "atomic")
 INVALIDATIONS: tuple[Kind, ...] = ("invalidate", "invalidate_data")
@@ -53,13 +60,17 @@ class SyncKind(StrEnum):
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """A tensor, or all the copies of a stretch of on-chip memory in a row. Addresses count its cells."""
+    """An address space of the checker: one tensor, or one range of addresses in an on-chip memory such as UB.
+
+    Each core or block has its own copy of an on-chip range. The copies are numbered end to end, so with 100
+    cells in each, cell 205 is cell 5 of the third copy.
+    """
 
     space: Space
-    cells: int
+    cells: int  # the number of cells in all copies together
     cell_bytes: int
     copies: int = 1
-    start: int = 0  # the address of the stretch in its space, in bytes
+    start: int = 0  # the byte at which an on-chip range starts in its space
 
     @property
     def is_on_chip(self) -> bool:
@@ -80,33 +91,42 @@ class Site:
     """One operand of one statement."""
 
     at: Location
-    issued_at: Location  # in the outer kernel, where a sync call can go
+    issued_at: Location  # the line of the outer kernel that issues it, which for SIMT code is the launch
     action: str  # what messages call the statement
     kind: Kind
     pipe: Pipe
     memory: Memory
-    locate: Callable[[int], tuple[str, tuple[int, ...]]]  # the tensor or tile, and the index, at a byte
-    pads: bool = False  # what it writes may be meant to lie around a narrower load
-    observes: bool = False  # an atomic whose old value is used
-    stores: bool = False  # a write whose values a run can record
-    is_awaited: bool = False  # a read that is over before its core issues any write to this memory
-    guards_atomic: bool = False  # a read that decides whether to try an atomic on this memory
-    guards_store: bool = False  # a read that decides whether to store to its very element
-    polls: bool = False  # a read with which scalar code waits for another core
+    # Takes a byte address. Returns the name of the tensor or tile there, and the index of the element.
+    locate: Callable[[int], tuple[str, tuple[int, ...]]]
+    # A load that fills only part of a tile leaves the rest undefined, except for the bytes that such a site
+    # wrote. They may be meant as padding: `expands`, `fillpad` and every store of single elements count.
+    survives_narrower_load: bool = False
+    observes: bool = False  # it is an atomic whose old value is used
+    can_record_values: bool = False  # it is a write whose values a run can record; not every write is
+    # It is a scalar read whose value the core uses before it issues any write to this memory. So the read is
+    # over by then, and needs no flag.
+    is_used_before_overwrite: bool = False
+    guards_atomic: bool = False  # it is a read that decides whether to try an atomic on this memory
+    guards_store: bool = False  # it is a read that decides whether to store to the same element
+    polls: bool = False  # it is a read with which scalar code waits for another core
 
 
 @dataclass(frozen=True)
 class Access:
-    """The runs of cells that one execution of a site touches. Atomics are in the order in which they land."""
+    """The ranges of cells that one execution of a site touches.
+
+    Each array has an entry for each range, and a lane may have many ranges. Those of an atomic are listed in
+    the order in which the updates take effect.
+    """
 
     site: Site
-    lanes: Array  # the lane id for each run
-    starts: Array
-    stops: Array | None = None  # None: each run is one cell
-    values: Array | None = None  # the bits that it stores in each cell, if they were recorded
+    lanes: Array  # the id of the lane that touches the range
+    starts: Array  # the first cell of the range
+    stops: Array | None = None  # the cell after its last; None if each range is one cell
+    values: Array | None = None  # the bits stored, if they were recorded; each range is then one cell
 
-    def run_stops(self) -> Array:
-        """Return the cell after the last of each run."""
+    def range_stops(self) -> Array:
+        """Return the cell after the last of each range."""
         return self.starts + 1 if self.stops is None else self.stops
 
 
@@ -116,17 +136,12 @@ class SyncCall:
 
     at: Location
     kind: SyncKind
-    lanes: Array
+    lanes: Array  # the ids of the lanes that make the call
     pipes: tuple[Pipe, ...] = ()
-    ids: tuple[Array, ...] = ()  # each has an id for every lane
-    memory: Memory | None = None  # for a `DCCI` of one line
+    # One array for each id that the call takes, indexed like `lanes`. An id names a flag or a mutex or, for a
+    # `DCCI` of one cache line, is the number of that line in `memory`.
+    ids: tuple[Array, ...] = ()
+    memory: Memory | None = None  # the tensor, if this is a `DCCI` of one cache line
 
 
 Event = Access | SyncCall
-
-
-def expand(counts: Array) -> tuple[Array, Array]:
-    """Return the pairs `(i, j)` with `j < counts[i]`, as an array of each `i` and an array of each `j`."""
-    groups = np.repeat(np.arange(counts.size), counts)
-    firsts = np.cumsum(counts) - counts
-    return groups, np.arange(groups.size) - np.repeat(firsts, counts)

@@ -17,14 +17,15 @@ class Spellings:
     set_flag: str
     wait_flag: str
     flag_id: str
-    flag_arguments: Callable[[Pipe, Pipe], str]  # of both calls, given the pipes that set and that wait
+    # Spells the arguments of `set_flag` and `wait_flag`, given the pipe that sets and the pipe that waits.
+    flag_arguments: Callable[[Pipe, Pipe], str]
     set_cross_core: str
     wait_cross_core: str
     cross_core_arguments: Callable[[Pipe], str]
     lock: str
     unlock: str
     mutex_id: str
-    auto_mutex: str  # the feature that locks mutexes unasked
+    auto_mutex: str  # the name of the feature that locks mutexes automatically
     pipe_barrier: Callable[[Pipe], str]
     thread_barrier: str
     device_barrier: str
@@ -42,7 +43,7 @@ class Findings:
         self._counts: dict[Hashable, int] = {}
 
     def add(self, key: Hashable, count: int, finding: Diagnostic) -> None:
-        """Count a finding. Those with one key are repeats of each other."""
+        """Count a finding `count` times. Findings with equal keys are repeats of each other."""
         self.add_lazily(key, count, lambda: finding)
 
     def add_lazily(
@@ -57,6 +58,7 @@ class Findings:
         self._counts[key] = self._counts.get(key, 0) + count
 
     def merged(self) -> list[Diagnostic]:
+        """Return the finding that is kept for each key, with its count."""
         return [repeated(first, self._counts[key]) for key, first in self._first.items()]
 
 

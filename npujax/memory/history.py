@@ -1,8 +1,9 @@
 """Remembers the accesses of one site, for the race detector.
 
-A site has a *shadow word* for each segment of its memory: the tick of its last access there, and the lane
-id. If earlier accesses may still be under way, the word names their whole core, or several cores. Shadow
-words clear most accesses at once. For the rest, the site has a log of every access.
+A site has a *shadow word* for each segment of its memory. It packs the tick of the site's last access there,
+and the id of the lane that made it. If earlier accesses may still be under way, the word names their whole
+core, or several cores. So a shadow word can prove that there is no race, and for most accesses it does. Where
+it cannot, the detector searches the site's log, which lists the accesses one by one.
 """
 
 from __future__ import annotations
@@ -11,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from npujax.memory.arrays import Array
 from npujax.memory.events import Access
-from npujax.memory.lanes import Array, core_of, outer_lane
+from npujax.memory.lanes import core_of, outer_lane
 from npujax.memory.segments import Segments
 
 _TICK_SHIFT = 32
@@ -38,11 +40,12 @@ class History:
 
     def __init__(self, segments: Segments, core_count: int, has_values: bool) -> None:
         self.shadow = np.zeros(segments.count, np.int64)
-        self.last_ticks = np.zeros(core_count, np.int64)  # of each core's last access
+        self.last_ticks = np.zeros(core_count, np.int64)  # by core: the tick of its last access
         self._segments = segments
         self._has_values = has_values
         self._log = np.zeros((4 if has_values else 3, 0), np.int64)
-        self._unlogged: list[tuple[Access, int]] = []  # with their ticks; most runs never need the log
+        # The accesses that are not in the log yet, with their ticks. Most runs never need the log.
+        self._unlogged: list[tuple[Access, int]] = []
 
     def record(self, access: Access, tick: int, segments: Array, words: Array) -> None:
         """Add an access, given its segments and their new shadow words."""
@@ -51,9 +54,12 @@ class History:
         self._unlogged.append((access, tick))
 
     def widen(self, segments: Array, other_lanes: Array, tick: int) -> None:
-        """Make the shadow word of each segment stand for one more lane, whose access may not be over."""
+        """Make the shadow word of each segment stand for one more lane, whose access may not be over.
+
+        `other_lanes` has the id of that lane for each entry of `segments`.
+        """
         cores = core_of(lane_in(self.shadow[segments]))
-        # No thread takes the outer lane's access for its own, so that lane can stand for the whole core.
+        # The core's own lane id equals that of no thread, so every thread will see a possible race.
         self.shadow[segments] = shadow_word(tick, outer_lane(cores))
         self.shadow[segments[core_of(other_lanes) != cores]] = shadow_word(tick, _SEVERAL_CORES)
 
@@ -82,10 +88,11 @@ class History:
 
 
 def _latest_stores(log: Array) -> Array:
-    """Sort stores by segment, and keep of each lane's only the last one and the last with another value.
+    """Sort a log of stores by segment, and drop the stores that cannot decide a race.
 
-    Whatever races with an earlier store races with these too. Without this, a loop of stores would search
-    an ever longer log at every trip.
+    For each lane and segment, two stores stay: the last, and the last that has a different value. Whatever
+    races with an earlier store races with one of these too. Without this, a loop of stores would search an
+    ever longer log in each iteration.
     """
     log = log[:, np.lexsort((-log[_TICK], log[_LANE], log[_SEGMENT]))]
     is_last = _starts_group(log[_SEGMENT]) | _starts_group(log[_LANE])
@@ -98,6 +105,6 @@ def _latest_stores(log: Array) -> Array:
 
 
 def _starts_group(numbers: Array) -> Array:
-    """Whether each number differs from the one before it. None may be negative."""
+    """Return for each number whether it differs from the one before. The numbers must not be negative."""
     is_new: Array = np.diff(numbers, prepend=-1) != 0
     return is_new

@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from npujax.memory.arrays import Array
 from npujax.targets import ONE_VECTOR_CORE, CoreKind, Owner, Space
-
-Array = np.ndarray[Any, Any]
 
 _CORE_SHIFT = 12
 _THREAD_MASK = (1 << _CORE_SHIFT) - 1
@@ -46,7 +45,7 @@ def is_thread(lane: Any) -> Any:
 
 
 def count_lanes(lanes: Array) -> int:
-    """Return how many lanes there are in a list that is not empty, and has each lane's entries together."""
+    """Return the number of distinct lane ids. `lanes` must not be empty, and equal ids must be adjacent."""
     return 1 + int(np.count_nonzero(lanes[1:] != lanes[:-1]))
 
 

@@ -19,11 +19,11 @@ class Buffer:
     dtype: str
     shape: tuple[int, ...]
     logical_bytes: int
-    padded_bytes: int  # with the gaps that align its rows; a multiple of the alignment
-    first: int  # the steps at which it is live, both included
+    padded_bytes: int  # includes the gaps that align its rows, and is a multiple of the alignment
+    first: int  # it is live from step `first` to step `last`, both included
     last: int
     line: int | None = None
-    reused_by: tuple[str, ...] = ()  # results that are computed in place, over it
+    reused_by: tuple[str, ...] = ()  # the results that are computed in place, in its bytes
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Layout:
         return _height(self.buffers, self.offsets)
 
     def busiest(self) -> list[Buffer]:
-        """Return the buffers that are live at the step where they take the most."""
+        """Return the buffers that are live at the step with the most live bytes."""
         totals = _live_bytes(self.buffers)
         step = totals.index(max(totals))
         return [buffer for buffer in self.buffers if buffer.first <= step <= buffer.last]
@@ -75,9 +75,10 @@ def aligned(size: int) -> int:
 
 
 def lay_out(buffers: Sequence[Buffer], capacity: int) -> Layout:
-    """Give each buffer the lowest free address, in order of time.
+    """Give each buffer the lowest free address, in the order in which they become live.
 
-    If gaps then make the buffers overflow, try other orders and keep the best.
+    If gaps then make the buffers overflow, try a few other orders and keep the best. The result may still
+    exceed `capacity`, even where some layout would fit.
     """
     buffers = sorted(buffers, key=lambda buffer: buffer.first)
     offsets = _in_order_of_time(buffers)

@@ -1,8 +1,11 @@
 """Happens-before between the pipes of a block, kept as vector clocks.
 
-Events are numbered by *ticks*, from 1. Pipes work through their instructions on their own, so each pipe of
-each core has a clock. For every (core, pipe) pair of the block, the clock has the tick up to which the work
-of that pair is over before any later work of its own pipe starts.
+Events are numbered by *ticks*, from 1. Pipes work through their instructions independently, so each pipe of
+each core has a clock, with an entry for every pipe of every core in the block. If the clock of V has 7 for
+MTE2, then all that MTE2 was given up to tick 7 is over before any later work of V starts.
+
+An *epoch* is the time between two barriers of all cores. A parameter `cores` lists the numbers of cores, as
+`lanes.py` defines them.
 """
 
 from __future__ import annotations
@@ -12,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from npujax.memory.lanes import Array, Topology
+from npujax.memory.arrays import Array
+from npujax.memory.lanes import Topology
 from npujax.memory.release_acquire import Progress, ReleaseAcquire, SparseClock
 from npujax.targets import CoreKind, Pipe
 
@@ -38,8 +42,8 @@ class Order:
         pipes = dict.fromkeys(pipe for kind in (CoreKind.VECTOR, *topology.cores) for pipe in kind.pipes)
         self._pipes = {pipe: number for number, pipe in enumerate(pipes)}
         per_block = len(topology.cores)
-        self._places = np.arange(topology.core_count) % per_block  # of each core within its block
-        # By pipe and core, and then by the other core's place and the other pipe.
+        self._places = np.arange(topology.core_count) % per_block  # by core: its place within its block
+        # Indexed by pipe and core, and then by the other core's place and the other pipe.
         self._clocks = np.zeros((len(pipes), topology.core_count, per_block, len(pipes)), np.int64)
         self._barriers_passed = np.zeros(topology.core_count, np.int64)
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from npujax.memory.arrays import Array
 from npujax.memory.events import WRITES, Access, Site
-from npujax.memory.lanes import Array, core_of, is_thread
+from npujax.memory.lanes import core_of, is_thread
 from npujax.memory.order import Order
 from npujax.memory.release_acquire import SparseClock, joined
 from npujax.memory.segments import Segments
@@ -23,10 +24,14 @@ class Polling:
         self._release_acquire = order.release_acquire
         polled = [segments.touched(access)[0] for access in accesses if access.site.polls]
         self._flags = np.unique(np.concatenate(polled))
-        self._released: dict[int, SparseClock | None] = {}  # by segment
+        self._released: dict[int, SparseClock | None] = {}  # by segment: what the writes to the flag release
 
     def access(self, site: Site, segments: Array, lanes: Array) -> Array:
-        """Pass order on through the flags. Return which entries read a flag, and so are in no race."""
+        """Let a write to a flag release its core's finished work, and a scalar read of the flag acquire that.
+
+        `segments` and `lanes` are as `Segments.touched` returns them. Return for each entry whether it is a
+        scalar read of a flag. The race detector skips those, even where the read is outside the polling loop.
+        """
         is_flag: Array = np.isin(segments, self._flags) & ~is_thread(lanes)
         pairs = zip(segments[is_flag].tolist(), core_of(lanes[is_flag]).tolist(), strict=True)
         if site.kind in WRITES:

@@ -6,12 +6,13 @@ from enum import Enum
 from typing import NamedTuple
 
 from npujax.diagnostics import Diagnostic, Severity, diagnostic
+from npujax.memory.arrays import Array
 from npujax.memory.events import Site
 from npujax.memory.findings import Spellings, line_of
-from npujax.memory.lanes import Array, Topology, core_of, is_thread, thread_of
+from npujax.memory.lanes import Topology, core_of, is_thread, thread_of
 from npujax.memory.segments import Segments
 
-_VERBS = {"write": "writes", "atomic": "atomically updates", "borrow": "uses"}
+_VERBS = {"write": "writes", "atomic": "atomically updates", "possible_read": "uses"}
 
 
 class Benign(Enum):

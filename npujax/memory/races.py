@@ -1,8 +1,10 @@
 """Finds two accesses to the same bytes, one of them a write, that nothing orders.
 
 Each access is first compared with the shadow words of every site that it conflicts with (see `history.py`).
-Only where flags and barriers do not order it after those is the site's log searched, for an access that no
-release-acquire order covers either.
+The entries that flags and barriers do not order after those words are *suspects*. Only for suspects is the
+site's log searched, for an access that no release-acquire order covers either.
+
+Throughout, `site` makes the present access, and `other` made the earlier one.
 """
 
 from __future__ import annotations
@@ -12,11 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npujax.memory.arrays import Array, ragged_indices
 from npujax.memory.constants import Constants
-from npujax.memory.events import Access, Site, expand
+from npujax.memory.events import Access, Site
 from npujax.memory.findings import Findings, Spellings
 from npujax.memory.history import History, lane_in, shadow_word, tick_in
-from npujax.memory.lanes import Array, core_of, count_lanes, is_thread
+from npujax.memory.lanes import core_of, count_lanes, is_thread
 from npujax.memory.order import Order
 from npujax.memory.race_reports import Benign, Race, describe
 from npujax.memory.release_acquire import SparseClock
@@ -48,8 +51,10 @@ def _is_retested(a: Site, b: Site) -> bool:
 
 
 def _values_decide(a: Site, b: Site) -> bool:
-    """Whether a race of these two does no harm if all stores to the place have one value."""
-    return (a.stores and (b.stores or b.guards_store)) or (b.stores and a.guards_store)
+    """Whether a race of two sites is harmless if all stores to the element have the same value."""
+    if a.can_record_values:
+        return b.can_record_values or b.guards_store
+    return b.can_record_values and a.guards_store
 
 
 class Races:
@@ -70,12 +75,15 @@ class Races:
         self._findings = findings
         self._spellings = spellings
         self._histories: dict[Site, History] = {}
-        self._reported: dict[tuple[Site, Site, Benign | None], Hashable] = {}  # the keys of the findings
+        # The key in `findings` of each race so far, by its earlier site, its later site and why it is benign.
+        self._reported: dict[tuple[Site, Site, Benign | None], Hashable] = {}
         # For each segment, the shadow word of the last atomic if its old value is used, and otherwise 0.
         self._last_atomics = np.zeros(segments.count, np.int64)
         topology = order.topology
         has_one_core_a_block = len(topology.cores) == 1
+        # If no two cores share a cell, each core's own clocks decide every race.
         self._is_private = has_one_core_a_block and (segments.memory.is_on_chip or topology.blocks == 1)
+        # If true, a suspect of a race that is already reported counts as a repeat, without a search.
         self._is_shadow_exact = has_one_core_a_block and order.release_acquire is None
 
     @property
@@ -88,7 +96,10 @@ class Races:
         return any(_values_decide(a, b) for a, b, _ in self._reported)
 
     def access(self, access: Access, segments: Array, lanes: Array) -> None:
-        """Check an access against all earlier ones, and remember it."""
+        """Check an access against all earlier ones, and remember it.
+
+        `segments` and `lanes` are as `Segments.touched` returns them.
+        """
         site = access.site
         if self._constants and site.kind == "read":
             may_race = ~self._constants.is_read_back(segments, lanes, site.pipe, self._order)
@@ -100,7 +111,7 @@ class Races:
             core_count = self._order.topology.core_count
             self._histories[site] = History(self._segments, core_count, access.values is not None)
         for other in self._histories:
-            if other is not site and site.kind != "borrow" and _conflict(site, other):
+            if other is not site and site.kind != "possible_read" and _conflict(site, other):
                 suspects, _ = self._unordered(other, entries)
                 self._check(other, entries, suspects)
         self._check_own_site(access, entries)
@@ -117,7 +128,7 @@ class Races:
         history.record(access, tick, segments, words)
         if site.kind == "atomic":
             self._last_atomics[segments] = words if site.observes else 0
-        overwritten = np.flatnonzero(history.shadow[segments] != words)  # by another lane of this access
+        overwritten = np.flatnonzero(history.shadow[segments] != words)  # two lanes share a segment
         if overwritten.size and site.kind == "write":
             self._report_collision(entries, overwritten)
         if overwritten.size or suspects.size:
@@ -150,7 +161,7 @@ class Races:
         earlier_cores = core_of(earlier)
         later_cores = core_of(later)
         is_over: Array = ticks <= self._order.finished(earlier_cores, other.pipe, later_cores, site.pipe)
-        if other.is_awaited:
+        if other.is_used_before_overwrite:
             is_over |= earlier_cores == later_cores
         is_over |= (earlier == later) & is_thread(later)
         return is_over
@@ -158,14 +169,14 @@ class Races:
     def _is_all_over(self, other: Site, site: Site) -> bool:
         """Whether the last ticks alone show that every access at `other` is over before one at `site`."""
         finished: Any = self._order.epoch
-        if self._is_private:  # no two cores touch one cell, so each core's own clock tells
-            if other.is_awaited:
+        if self._is_private:
+            if other.is_used_before_overwrite:
                 return True
             finished = np.maximum(self._order.entries(site.pipe, other.pipe)[:, 0], finished)
         return bool((self._histories[other].last_ticks <= finished).all())
 
     def _unordered(self, other: Site, entries: _Entries) -> tuple[Array, Array]:
-        """Return the positions of the entries that may race with `other`, and the lane ids in its shadow."""
+        """Return the positions of the suspects in `entries`, and the lane id in each one's shadow word."""
         if self._is_all_over(other, entries.site):
             return entries.segments[:0], entries.lanes[:0]
         words = self._histories[other].shadow[entries.segments]
@@ -176,7 +187,10 @@ class Races:
         return positions[may_race], earlier[may_race]
 
     def _follows_last_atomic(self, entries: _Entries) -> Array:
-        """Whether each lane knows what the last atomic there returned, so that all before it are over."""
+        """Return for each entry whether it comes after a use of the old value of the segment's last atomic.
+
+        All earlier atomics on that segment are then over.
+        """
         words = self._last_atomics[entries.segments]
         observers = lane_in(words)
         finished = self._order.finished(core_of(observers), Pipe.V, core_of(entries.lanes), entries.site.pipe)
@@ -195,7 +209,7 @@ class Races:
         if not self._constants or not _values_decide(other, site):
             self._find(other, without_values, Benign.RETESTED if _is_retested(other, site) else None)
             return
-        are_stores = other.stores and site.stores
+        are_stores = other.can_record_values and site.can_record_values
         compared = entries if are_stores else without_values
         varying = compared.select(~self._constants.is_constant[entries.segments])
         if varying.segments.size and self._find(other, varying, None):
@@ -203,7 +217,10 @@ class Races:
         self._find(other, without_values, Benign.EQUAL_VALUES if are_stores else Benign.SET_ONCE)
 
     def _find(self, other: Site, entries: _Entries, benign: Benign | None) -> bool:
-        """Report a race with `other`, and return whether there is one. Equal values, if given, are none."""
+        """Report a race with `other`, and return whether there is one.
+
+        If `entries` has values, two stores of the same value do not count as a race.
+        """
         count = count_lanes(entries.lanes)
         key = self._reported.get((other, entries.site, benign))
         if key and self._is_shadow_exact:
@@ -237,10 +254,11 @@ class Races:
         log = self._histories[other].log(self._order.epoch)
         starts = np.searchsorted(log[0], distinct)  # the first row has the segments
         stops = np.searchsorted(log[0], distinct, "right")
-        groups, steps = expand(stops - starts)
+        groups, steps = ragged_indices(stops - starts)
         logged_segments, earlier, ticks, *logged_values = log[:, starts[groups] + steps]
 
-        # Of the lanes at one segment, the lowest and the highest will do: one is not the earlier lane.
+        # A lane cannot race with itself. If any lane at a segment differs from the earlier lane, then the
+        # lowest or the highest does, so only those two are tried.
         lowest = lanes[firsts][groups]
         highest = lanes[firsts + counts - 1][groups]
         later = np.where(lowest == earlier, highest, lowest)

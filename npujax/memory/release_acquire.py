@@ -13,15 +13,19 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from npujax.memory.arrays import Array
 from npujax.memory.events import Access, Memory
-from npujax.memory.lanes import Array, core_of
+from npujax.memory.lanes import core_of
 from npujax.targets import Pipe
 
 Worker = int | tuple[int, Pipe]  # the lane id of a thread, or a core and one of its pipes
-Progress = tuple[tuple[Worker, int], ...]  # the tick up to which each one's work is over
+Progress = tuple[tuple[Worker, int], ...]  # pairs a worker with the tick up to which its work is over
 
-_CACHED = 32  # flattened clocks; a lock passes from holder to holder, so the newest are the useful ones
-_DEVICE = -1  # the scope of a fence for all cores; that of a fence for one core is the core's number
+# How many flattened clocks are kept. A lock passes from holder to holder, so the newest are the useful ones.
+_CACHED = 32
+# The *scope* of a fence says who can acquire its writes: `_DEVICE` for all cores, or else the number of one
+# core.
+_DEVICE = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +48,7 @@ def joined(a: SparseClock | None, b: SparseClock | None) -> SparseClock | None:
 
 
 class _ThreadClocks:
-    """A clock that all threads of a core share, and the clocks of those that are ahead of it."""
+    """The clock that all threads of a core share, and by lane id the clocks of threads that are ahead."""
 
     def __init__(self) -> None:
         self.common: SparseClock | None = None

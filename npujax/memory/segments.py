@@ -1,6 +1,9 @@
 """Cuts a memory into segments: ranges of cells that no access splits.
 
 The rules keep their state for each segment, so a tile costs them no more than a single cell.
+
+If the only accesses are to cells 0 to 63 and to cells 32 to 127, there are segments from 0, from 32 and from
+64, and one for any rest.
 """
 
 from __future__ import annotations
@@ -10,10 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from npujax.memory.events import Access, Memory, Site, expand
-from npujax.memory.lanes import Array
+from npujax.memory.arrays import Array, ragged_indices
+from npujax.memory.events import Access, Memory, Site
 
-_SPARSE = 16  # cells for each access; from here on, sorting the accesses is cheaper than a table of all cells
+# With more cells than this for each access to a single cell, sorting the accesses is cheaper than making each
+# cell a segment.
+_SPARSE = 16
 
 
 class Segments:
@@ -21,21 +26,26 @@ class Segments:
 
     def __init__(self, memory: Memory, accesses: Sequence[Access]) -> None:
         self.memory = memory
-        self._edges: Array | None = None  # None: each cell is a segment
+        # The first cell of each segment, and the end; None if each cell is one.
+        self._edges: Array | None = None
         single_cells = sum(access.starts.size for access in accesses if access.stops is None)
         if single_cells * _SPARSE < memory.cells:
             starts = [access.starts for access in accesses]
-            stops = [access.run_stops() for access in accesses]
+            stops = [access.range_stops() for access in accesses]
             self._edges = np.unique(np.concatenate([[0, memory.cells], *starts, *stops]))
         self.count = memory.cells if self._edges is None else self._edges.size - 1
 
     def touched(self, access: Access) -> tuple[Array, Array]:
-        """Return the segments of an access, and the id of the lane that touches each."""
+        """Return the segments of an access, and the ids of the lanes that touch them.
+
+        Both arrays have an *entry* for each pair of a lane and a segment, so a segment may repeat. The rules
+        take these arrays as their parameters `segments` and `lanes`.
+        """
         starts = self._starting_at(access.starts)
         if access.stops is None:
             return starts, access.lanes
-        runs, steps = expand(self._starting_at(access.stops) - starts)
-        return starts[runs] + steps, access.lanes[runs]
+        ranges, steps = ragged_indices(self._starting_at(access.stops) - starts)
+        return starts[ranges] + steps, access.lanes[ranges]
 
     def _starting_at(self, cells: Array) -> Array:
         return cells.astype(np.intp) if self._edges is None else np.searchsorted(self._edges, cells)
@@ -53,7 +63,7 @@ class Segments:
         return values if self._edges is None else np.repeat(values, np.diff(self._edges))
 
     def count_cells(self, is_chosen: Array) -> int:
-        """Return how many cells the chosen segments have."""
+        """Return how many cells the chosen segments have, given a flag for each segment."""
         if self._edges is None:
             return int(np.count_nonzero(is_chosen))
         return int(np.diff(self._edges)[is_chosen].sum())
@@ -72,9 +82,3 @@ class Segments:
         whole = memory.space.name if memory.is_on_chip else name
         words = f"{name}{list(index)} (bytes {start} to {stop} of {whole})"
         return words, {"index": index, "byte_range": (start, stop)}
-
-
-def look_up(known: Array, keys: Array) -> tuple[Array, Array]:
-    """Return whether the sorted array `known` has each key, and its position there if it does."""
-    positions = np.searchsorted(known, keys).clip(max=known.size - 1)
-    return known[positions] == keys, positions

@@ -9,25 +9,26 @@ from typing import NamedTuple, assert_never
 import numpy as np
 
 from npujax.diagnostics import Location, diagnostic
+from npujax.memory.arrays import Array
 from npujax.memory.events import SyncCall, SyncKind
 from npujax.memory.findings import Findings, Spellings, line_of
-from npujax.memory.lanes import Array, core_of
+from npujax.memory.lanes import core_of
 from npujax.memory.order import Order, Snapshot
 from npujax.targets import Pipe
 
-_PIPES = tuple(Pipe)  # arrays hold positions in this
+_PIPES = tuple(Pipe)  # a NumPy array holds a pipe as its position in this tuple
 _NEVER_AWAITED = "is set, and nothing waits for it"
 
 
 class _Channel:
-    """The state of one flag or mutex on every core. It is *taken* while it is set or locked."""
+    """The state of one flag or mutex, in arrays indexed by core. It is *taken* while it is set or locked."""
 
     def __init__(self, name: str, order: Order) -> None:
         cores = order.topology.core_count
         self.name = name
         self.is_taken = np.zeros(cores, bool)
         self.taken_at = np.full(cores, None, object)  # the location of the last call that took it
-        self.holder = np.full(cores, -1)  # the pipe that last locked it
+        self.holder = np.full(cores, -1)  # the pipe that last locked it, or -1 if none has
         self.snapshot = order.empty_snapshot()
 
 
@@ -52,7 +53,7 @@ class Syncs:
     def __init__(
         self, order: Order, auto_ids: Mapping[int, Sequence[int]], findings: Findings, spellings: Spellings
     ) -> None:
-        """`auto_ids` gives the mutexes that each automatic id stands for."""
+        """`auto_ids` maps the id of a tile with automatic mutexes (see `ir.Sync`) to those mutexes."""
         self._order = order
         self._topology = order.topology
         self._auto_ids = auto_ids
@@ -64,7 +65,7 @@ class Syncs:
 
     def call(self, call: SyncCall) -> None:
         order = self._order
-        cores = core_of(call.lanes).astype(np.intp)  # or NumPy converts them at each use as an index
+        cores = core_of(call.lanes).astype(np.intp)  # saves NumPy a conversion at each use as an index
         match call.kind:
             case SyncKind.SYNC_SRC:
                 for flag, is_named in self._named_flags(call):
@@ -96,7 +97,7 @@ class Syncs:
             case SyncKind.THREADFENCE | SyncKind.THREADFENCE_BLOCK:
                 self._fence(call, cores)
             case SyncKind.DCCI:
-                pass  # it orders nothing; `Caches` takes it
+                pass  # it orders nothing, and only `Caches` needs it
             case _:
                 assert_never(call.kind)
 
@@ -129,7 +130,7 @@ class Syncs:
             order.release_acquire.fence(call.lanes, call.kind is SyncKind.THREADFENCE, order.tick, progress)
 
     def _named_flags(self, call: SyncCall) -> list[tuple[_Channel, Array]]:
-        """Return each flag that the call names, and whether each lane names it."""
+        """Return each flag that the call names, with a mask over `call.lanes` of the lanes that name it."""
         source, target = call.pipes
         (ids,) = call.ids
         named = []
@@ -208,7 +209,7 @@ class Syncs:
         self._report(call.at, [core], message, hint)
 
     def _named_mutexes(self, call: SyncCall) -> list[tuple[_Channel, Array]]:
-        """Return each mutex that the call names, and whether each lane names it, once or more."""
+        """Return each mutex that the call names, with a mask over `call.lanes` of the lanes that name it."""
         is_named: dict[int, Array] = {}
         for ids in call.ids:
             for given in np.unique(ids[ids >= 0]).tolist():

@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from npujax.diagnostics import Diagnostic, warning
+from npujax.memory.arrays import Array
 from npujax.memory.events import INVALIDATIONS, WRITES, Site
 from npujax.memory.findings import Findings, Spellings, line_of
-from npujax.memory.lanes import Array, Topology, core_of, count_lanes
+from npujax.memory.lanes import Topology, core_of, count_lanes
 from npujax.memory.segments import Segments
 
-# The states of a segment. A negative one stands for the site that invalidated it.
+# The states of a segment. `_PADDING` is defined like `_DATA`, but a narrower load leaves it defined. Each
+# site that invalidates has a negative state of its own, so that a finding can name the cause.
 _NEVER_WRITTEN, _DATA, _PADDING = range(3)
 
 
@@ -25,19 +27,21 @@ class UninitializedReads:
         self._findings = findings
         self._spellings = spellings
         self._states = np.full(segments.count, _NEVER_WRITTEN, np.int32)
-        self._invalid_states: dict[Site, int] = {}
+        self._invalid_states: dict[Site, int] = {}  # the negative state of each such site
 
     def access(self, site: Site, segments: Array, lanes: Array) -> None:
+        """Check a read, or record a write or an invalidation. The arrays come from `Segments.touched`."""
         if site.kind in INVALIDATIONS:
             self._invalidate(site, segments)
         if site.kind in ("read", "atomic"):
             self._read(site, segments, lanes)
         if site.kind in WRITES:
-            self._states[segments] = _PADDING if site.pads else _DATA
+            self._states[segments] = _PADDING if site.survives_narrower_load else _DATA
 
     def _invalidate(self, site: Site, segments: Array) -> None:
         states = self._states[segments]
-        is_lost = states == _DATA if site.kind == "invalidate_data" else states >= _DATA
+        keeps_padding = site.kind == "invalidate_data"
+        is_lost = states == _DATA if keeps_padding else states >= _DATA
         unused_state = -1 - len(self._invalid_states)
         self._states[segments[is_lost]] = self._invalid_states.setdefault(site, unused_state)
 
@@ -51,7 +55,7 @@ class UninitializedReads:
             )
 
     def _describe(self, site: Site, segments: Array, lanes: Array) -> Diagnostic:
-        """Return the finding for the lowest lane, and those of its segments that have one cause."""
+        """Return the finding for the lowest lane. It names the segments that share its first one's cause."""
         lane = lanes.min()
         own = segments[lanes == lane]
         state = self._states[own.min()]

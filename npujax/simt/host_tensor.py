@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from npujax.memory.lanes import Array
+from npujax.memory.arrays import Array
 from npujax.ops.sizes import ceil_div
 
 _PAGE_BYTES = 1024
@@ -16,7 +16,8 @@ class HostTensor:
 
     def __init__(self, array: Array) -> None:
         self._array = array
-        self._slots = np.full(ceil_div(array.nbytes, _PAGE_BYTES), _NOT_COPIED, np.int32)  # in `_pages`
+        # For each page of the array, the row of `_pages` that has its copy, or `_NOT_COPIED`.
+        self._slots = np.full(ceil_div(array.nbytes, _PAGE_BYTES), _NOT_COPIED, np.int32)
         self._pages = np.empty((0, _PAGE_BYTES), np.uint8)
         self._used = 0
 

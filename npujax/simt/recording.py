@@ -3,6 +3,8 @@
 A trace record is some rows of numbers, with a column for each lane or for each element that a lane touches.
 Its kind, which is known when the kernel is compiled, says what they mean. The first row is negative in the
 lanes that take no part.
+
+A *lane* is a thread, or a core outside SIMT code.
 """
 
 from __future__ import annotations
@@ -20,12 +22,13 @@ import numpy as np
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, idioms
 from npujax.kernel.analysis.buffers import Buffer
-from npujax.memory.events import Access, Event, Kind, Memory, Site, SyncCall, SyncKind, expand
-from npujax.memory.lanes import Array, Topology, outer_lane, thread_lane
+from npujax.memory.arrays import Array, ragged_indices
+from npujax.memory.events import Access, Event, Kind, Memory, Site, SyncCall, SyncKind
+from npujax.memory.lanes import Topology, outer_lane, thread_lane
 from npujax.simt.host_tensor import HostTensor
 from npujax.targets import Pipe
 
-_EVENT_BYTES = 512  # besides its arrays
+_EVENT_BYTES = 512  # the memory that an event is charged, apart from its arrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +39,7 @@ class Elements:
     view: ir.View
     kind: Kind
     threads: int  # 0 outside a launch
-    order: Any  # an index that puts them in the order in which they land
+    order: Any  # an index that sorts the columns by when their writes take effect
     has_values: bool = False  # then a second row has the bits that are stored
 
 
@@ -74,9 +77,10 @@ _numbers = itertools.count()
 
 
 def receive(records: Sequence[TraceRecord], dtype: type, words: Any) -> Any:
-    """Hand a delivery of records to their recording, and return its number.
+    """Hand a delivery of records to their recording, and return the number of that recording.
 
-    The numbers start with that of the recording, and with how many checks passed before any fault.
+    `words` starts with the number of the recording, and with how many checks passed before any fault. The
+    numbers of each record follow.
     """
     flat: Array = np.asarray(words).view(dtype)
     number, checks_passed = flat[:2]
@@ -116,9 +120,9 @@ class Recording:
     ) -> None:
         self.topology = Topology(blocks, analysis.module.cores)
         self.events: list[Event] = []
-        self.failed_assertions: list[tuple[ir.Statement, Array]] = []  # with the ids of the lanes
+        self.failed_assertions: list[tuple[ir.Statement, Array]] = []  # each has the ids of the failing lanes
         self.memories = {buffer: _memory(buffer, self.topology) for buffer in analysis.layout.values()}
-        self.tensors = tensors  # those that stay on the host
+        self.tensors = tensors  # the oversized tensors, which stay on the host
         self._analysis = analysis
         self._bytes_left = max_bytes
         self._sites: dict[tuple[ir.Statement, ir.View, Kind], Site] = {}
@@ -129,7 +133,7 @@ class Recording:
             if isinstance(launch, ir.Launch)
             for statement in ir.walk(launch.body)
         }
-        self._awaited = idioms.awaited_reads(analysis)
+        self._used_before_overwrite = idioms.reads_used_before_overwrite(analysis)
         self._guarding_atomics = idioms.reads_guarding_atomics(analysis)
         self._guarding_stores = idioms.reads_guarding_stores(analysis)
         self._polling = idioms.polling_reads(analysis)
@@ -201,7 +205,7 @@ class Recording:
         site = self._site(record)
         width = record.view.dtype.itemsize // site.memory.cell_bytes
         if isinstance(record, Box):
-            boxes, starts, lengths = _runs(*rows.astype(np.int64))
+            boxes, starts, lengths = _ranges(*rows.astype(np.int64))
             self._bytes_left -= 3 * starts.nbytes
             return Access(site, lanes[boxes], starts * width, (starts + lengths) * width)
         addresses = rows[0]
@@ -224,12 +228,10 @@ class Recording:
                 pipe,
                 self.memories[self._analysis.layout[record.view.allocation]],
                 functools.partial(_locate, record.view),
-                pads=statement.is_padding
-                if isinstance(statement, ir.WriteRegion)
-                else isinstance(statement, ir.Store),
+                survives_narrower_load=_survives_narrower_load(statement),
                 observes=isinstance(statement, ir.Atomic) and statement.result in self._analysis.used,
-                stores=is_store(statement, record.view, record.kind),
-                is_awaited=statement in self._awaited,
+                can_record_values=can_record_values(statement, record.view, record.kind),
+                is_used_before_overwrite=statement in self._used_before_overwrite,
                 guards_atomic=statement in self._guarding_atomics,
                 guards_store=statement in self._guarding_stores,
                 polls=statement in self._polling,
@@ -246,8 +248,15 @@ class Recording:
         return "scalar code", Pipe.S
 
 
-def is_store(statement: ir.Statement, view: ir.View, kind: Kind) -> bool:
-    """Whether an access writes a tensor, or one element of a tile. A run can record the values of those."""
+def _survives_narrower_load(statement: ir.Statement) -> bool:
+    """Whether what a statement writes into a tile may be padding. A store of single elements always may."""
+    if isinstance(statement, ir.WriteRegion):
+        return statement.is_padding
+    return isinstance(statement, ir.Store)
+
+
+def can_record_values(statement: ir.Statement, view: ir.View, kind: Kind) -> bool:
+    """Whether a run can record an access's values: it must write a tensor, or single elements of a tile."""
     return kind == "write" and (isinstance(statement, ir.Store) or not view.allocation.is_on_chip)
 
 
@@ -289,10 +298,13 @@ def _locate(view: ir.View, byte: int) -> tuple[str, tuple[int, ...]]:
     return name, (row, column)
 
 
-def _runs(
+def _ranges(
     start: Array, rows: Array, columns: Array, row_stride: Array, column_stride: Array
 ) -> tuple[Array, Array, Array]:
-    """Cut boxes into contiguous runs of elements. Return each run's box, its start and its length."""
+    """Cut boxes into contiguous ranges of elements. Each argument has an entry for each box.
+
+    Return for each range the number of its box, its first element and its length.
+    """
     # Transpose the boxes whose columns are contiguous, and whose rows are not.
     is_transposed = (column_stride != 1) & ((row_stride == 1) | (columns == 1))
     rows, columns, row_stride, column_stride = np.where(
@@ -303,9 +315,9 @@ def _runs(
     is_dense = has_contiguous_rows & (row_stride == columns)
     columns = np.where(is_dense, rows * columns, columns)
     rows = np.where(is_dense, 1, rows)
-    runs_per_row = np.where(has_contiguous_rows, np.minimum(columns, 1), columns)
+    ranges_per_row = np.where(has_contiguous_rows, np.minimum(columns, 1), columns)
     lengths = np.where(has_contiguous_rows, columns, 1)
-    boxes, numbers = expand(rows * runs_per_row)
-    row, column = np.divmod(numbers, runs_per_row[boxes])
+    boxes, numbers = ragged_indices(rows * ranges_per_row)
+    row, column = np.divmod(numbers, ranges_per_row[boxes])
     starts = start[boxes] + row * row_stride[boxes] + column * column_stride[boxes]
     return boxes, starts, lengths[boxes]

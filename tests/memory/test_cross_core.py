@@ -64,7 +64,7 @@ class Script:
         return self.sync(SyncKind.CROSS_CORE_WAIT, places, (pipe,), **keywords)
 
     def findings(self, is_whole=True):
-        return Replay(self.events, self.topology).verdict(SPELLINGS, {}, is_whole).findings
+        return Replay(self.events, self.topology).check(SPELLINGS, {}, is_whole).findings
 
 
 def round_trip(space, pipes):

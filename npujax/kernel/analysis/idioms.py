@@ -1,4 +1,8 @@
-"""Recognises what right kernels do on purpose, and what the checker would otherwise take for a fault."""
+"""Recognises what correct kernels do on purpose, and what the checker would otherwise take for a fault.
+
+These are heuristics. Most exempt an access from a rule or make an error a warning, so a wrong match can hide
+a fault. docs/checker.md describes them for users.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,8 @@ from npujax.kernel.analysis.controls import with_controls
 from npujax.kernel.analysis.dependences import reached
 from npujax.kernel.analysis.numbering import ValueNumbers
 
-_RETESTING = frozenset({"cas", "max", "min", "or", "and", "exch"})  # the atomics that a read can spare
+# The atomics that a kernel may skip after a plain read, as in `if v > best[0]: atomic_max(best[0], v)`.
+_RETESTING = frozenset({"cas", "max", "min", "or", "and", "exch"})
 
 
 def scalar_bodies(body: ir.Body) -> Iterator[ir.Body]:
@@ -24,8 +29,11 @@ def scalar_bodies(body: ir.Body) -> Iterator[ir.Body]:
                 yield from scalar_bodies(inner)
 
 
-def awaited_reads(analysis: Analysis) -> set[ir.Statement]:
-    """Return the scalar reads whose value the core needs before it can issue what overwrites them."""
+def reads_used_before_overwrite(analysis: Analysis) -> set[ir.Statement]:
+    """Return the scalar reads whose value the core needs before it can issue what overwrites them.
+
+    The core must wait for such a read, so no flag is needed between the read and the write.
+    """
     found: set[ir.Statement] = set()
     for body in scalar_bodies(analysis.module.body):
         for place, statement in enumerate(body):
@@ -37,7 +45,11 @@ def awaited_reads(analysis: Analysis) -> set[ir.Statement]:
 
 
 def _is_used_first(analysis: Analysis, body: ir.Body, values: set[ir.Var], buffer: Buffer) -> bool | None:
-    """Whether one of `values` is used before another pipe writes the buffer; None if neither happens."""
+    """Whether one of `values` is used before another pipe writes the buffer; None if neither happens.
+
+    The first use or write in source order decides, even in an arm that a run may skip. The variables that are
+    computed from `values` are added to that set.
+    """
     for statement in body:
         is_issued = isinstance(statement, ir.Launch | ir.Instruction)
         parts = list(ir.walk((statement,))) if is_issued else [statement]
@@ -75,7 +87,10 @@ def polling_reads(analysis: Analysis) -> set[ir.Statement]:
 
 
 def reads_guarding_atomics(analysis: Analysis) -> set[ir.Statement]:
-    """Return the reads that decide whether to try an atomic on their own tensor, or give its first guess."""
+    """Return the reads that decide whether to try an atomic on their own tensor, or give its first guess.
+
+    A race of such a read with the atomic is only a warning, since the atomic tests the element again.
+    """
     found: set[ir.Statement] = set()
     inputs = _scalar_inputs(analysis)
     for atomic, controls in with_controls(analysis.module.body):
@@ -93,7 +108,9 @@ def reads_guarding_atomics(analysis: Analysis) -> set[ir.Statement]:
 def reads_guarding_stores(analysis: Analysis) -> set[ir.Statement]:
     """Return the reads that decide a store to their own element, as in `if not seen[k]: seen[k] = 1`.
 
-    An old value does harm if the new one is computed from it, or if it lets a thread count something again.
+    A race of such a read is only a warning if all the stores have one value. A read is left out where a stale
+    value does harm: if the stored value is computed from it, or if it also decides whether an atomic counts
+    something.
     """
     found: set[ir.Statement] = set()
     counting: set[ir.Statement] = set()
@@ -128,7 +145,7 @@ def _reads_of(analysis: Analysis, values: set[ir.Value]) -> list[ir.Load]:
 
 
 def _scalar_inputs(analysis: Analysis) -> dict[ir.Value, list[ir.Value]]:
-    """Return, for each variable, those that it is computed from or assigned under."""
+    """Map each variable to those that it is computed from, and to the conditions of its assignments."""
     inputs: dict[ir.Value, list[ir.Value]] = {}
     for statement, controls in with_controls(analysis.module.body):
         if not isinstance(statement, ir.Load | ir.Atomic):
@@ -139,7 +156,7 @@ def _scalar_inputs(analysis: Analysis) -> dict[ir.Value, list[ir.Value]]:
 
 
 class _Offset(IntEnum):
-    """What an integer is made of."""
+    """What an integer depends on. A result takes the greatest kind of its operands, or is `SHIFTED`."""
 
     CONSTANT = 0
     ARGUMENT = 1  # scalar arguments and constants alone
@@ -148,9 +165,10 @@ class _Offset(IntEnum):
 
 
 def updated_in_place(analysis: Analysis) -> set[ir.Allocation]:
-    """Return the tensors that are meant to be written in part, as a cache is.
+    """Return the tensors that seem meant to be written only in part, as a key-value cache is.
 
-    Either the data choose what is written, or an argument says where the writing starts.
+    Either the data choose what is written, or an argument says where the writing starts. Such a tensor gets
+    no `unwritten-output` warning. The fields of a tiling struct do not count as data.
     """
     inputs = _scalar_inputs(analysis)
     offsets = _offsets(analysis)
@@ -169,12 +187,12 @@ def updated_in_place(analysis: Analysis) -> set[ir.Allocation]:
 
 
 def _is_tiling(read: ir.Load | ir.Atomic) -> bool:
-    """Whether it reads a size from a list of a tiling struct, which is named `struct.field`."""
+    """Whether a read takes a size from a list in a tiling struct. Such a list is named `struct.field`."""
     return "." in read.view.allocation.name
 
 
 def _offsets(analysis: Analysis) -> dict[ir.Value, _Offset]:
-    """Return what each variable is made of."""
+    """Return what each variable depends on."""
     found: dict[ir.Value, _Offset] = {
         each.holds: _Offset.ARGUMENT for each in analysis.module.parameters if isinstance(each.holds, ir.Var)
     }
@@ -194,9 +212,10 @@ def _offsets(analysis: Analysis) -> dict[ir.Value, _Offset]:
 
 
 def aliases(analysis: Analysis) -> set[frozenset[ir.Allocation]]:
-    """Return the pairs of tiles at the same addresses that pass data on through them.
+    """Return the pairs of tiles that seem to share an address on purpose, to pass data on.
 
-    One operation turns one into the other in place, or one is a view: it is read before anything writes it.
+    Either one operation reads one tile and writes the other, or one tile is only a view of the other: it is
+    read before anything writes it.
     """
     pairs: set[frozenset[ir.Allocation]] = set()
     written: set[ir.Allocation] = set()

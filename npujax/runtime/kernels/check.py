@@ -13,10 +13,11 @@ from npujax.diagnostics import Diagnostic, diagnostic, error, warning
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, idioms
 from npujax.kernel.placement import Placement
+from npujax.memory.arrays import Array
 from npujax.memory.checker import Replay
 from npujax.memory.events import Memory, SyncCall, SyncKind
 from npujax.memory.findings import Findings
-from npujax.memory.lanes import Array, core_of, thread_of
+from npujax.memory.lanes import core_of, thread_of
 from npujax.ops.sizes import ceil_div
 from npujax.pypto.hints import SPELLINGS
 from npujax.pypto.strided import MAKE_IT_CONTIGUOUS, mistaken_for_dense
@@ -83,15 +84,15 @@ class Trace:
         Values are costly to compute and to record, so only a race of two stores gets a run with them.
         """
         auto_ids = _automatic_ids(self._analysis.module)
-        verdict = self._replay.verdict(SPELLINGS, auto_ids, self._is_whole)
-        if not verdict.needs_values:
-            return verdict.findings, self._recording.is_full
+        result = self._replay.check(SPELLINGS, auto_ids, self._is_whole)
+        if not result.needs_values:
+            return result.findings, self._recording.is_full
         memories = self._recording.memories
-        valued = frozenset(buffer for buffer, memory in memories.items() if memory in verdict.needs_values)
+        valued = frozenset(buffer for buffer, memory in memories.items() if memory in result.needs_values)
         recording = self._record(valued).recording
         is_whole = self._is_whole and not recording.is_full
-        verdict = Replay(recording.events, self._topology).verdict(SPELLINGS, auto_ids, is_whole)
-        return verdict.findings, recording.is_full
+        result = Replay(recording.events, self._topology).check(SPELLINGS, auto_ids, is_whole)
+        return result.findings, recording.is_full
 
     def _deadlocks(self) -> list[Diagnostic]:
         """Return the error for a barrier of too many blocks, unless `static_findings` has it already."""

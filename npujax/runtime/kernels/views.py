@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from npujax.kernel.placement import Placement
-from npujax.memory.lanes import Array
+from npujax.memory.arrays import Array
 
 
 def taken_for_dense(is_touched: Array, views: Sequence[Placement]) -> list[Placement]:

@@ -21,7 +21,7 @@ from npujax.targets import Owner
 
 Size = Any  # a Python integer where it is constant, and otherwise an array
 
-_SMALL = 4096  # elements; up to here, a constant mask or grid is quicker to compile than its recipe
+_SMALL = 4096  # up to this many elements, a constant array compiles faster than code that computes it
 
 
 def access_to(lane: Lane, view: ir.View, statement: ir.Statement) -> Access:
@@ -85,7 +85,11 @@ def _positions(shape: ir.Shape, sizes: Sequence[Size], dtype: Any) -> Sequence[A
 
 
 def landing_order(lane: Lane, statement: ir.Statement, each: int = 1) -> Any:
-    """Return an index that sorts the lanes' writes, `each` from every lane, by when they land."""
+    """Return an index that sorts the writes of all lanes into the order in which they take effect.
+
+    Each lane makes `each` writes. Without an `order_seed`, the index is a slice that keeps the order of the
+    lanes.
+    """
     run = lane.run
     if run.order_seed is None:
         return slice(None)

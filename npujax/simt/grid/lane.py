@@ -36,16 +36,18 @@ ITERATION = "npujax_iteration"
 class Status(NamedTuple):
     """What all lanes share besides memory. Every loop carries it."""
 
-    site: Any  # of the first fault; on the fast path, any site means that the exact path is needed
+    # `Analysis.site` of the first fault, or `NO_FAULT`. On the fast path, any other value than `NO_FAULT`
+    # only means that the exact path is needed.
+    site: Any
     details: Any
-    steps: Any  # iterations of `while` loops
+    steps: Any  # how many iterations of `while` loops have run
     changed_awaited: Any  # this iteration has changed a buffer that some loop waits on
-    advanced: Any  # some lane has got further in this round
+    advanced: Any  # some lane has got further in this round (see `scheduling`)
     idle_rounds: Any
     all_at_barriers: Any  # as this round began, every core waited at some `sync_all`
     flags_set: Any  # by core and id: how often it has set a cross-core flag; None if the kernel has none
     flags_passed: Any  # likewise, how many of its waits have ended
-    recording: Any  # its number; passing it through each delivery keeps them in order
+    recording: Any  # the number of the `Recording`; passing it through each delivery keeps them in order
     probes: Any  # for each `Probe`: how many lanes met it, and the core, thread and values of the first
 
     @staticmethod
@@ -76,7 +78,7 @@ class Check(NamedTuple):
 
 
 class ProbeHit(NamedTuple):
-    number: int  # of the `Probe`
+    number: int  # the statement number of the `Probe`
     checks_before: int
     record: jax.Array
 
@@ -99,11 +101,12 @@ class Lane:
     values: dict[ir.Var, Encoded]
     memory: Memory
     status: Status
-    # 0, or the number of the statement at which it is suspended; negated if that happened in this round.
+    # The number of the statement at which the lane is suspended, or 0. It is negative until the round in
+    # which the lane was suspended ends, so that the lane cannot resume within that round.
     waiting: jax.Array
     thread: jax.Array | None = None
     threads: int = 1
-    iterations: int = 0  # how many run side by side, inside a vectorised loop
+    iterations: int = 0  # how many iterations of a vectorised loop run side by side; 0 outside one
     elements: jax.Array | None = None  # inside a `Where`: its mask
     threads_waiting: dict[ir.Launch, jax.Array] = field(default_factory=dict)  # `waiting` of each thread
     exits: dict[ir.Label, jax.Array] = field(default_factory=dict)  # whether it is on its way to each label

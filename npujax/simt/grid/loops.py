@@ -22,9 +22,9 @@ from npujax.simt.grid.repetition import repeat
 
 # A loop that reads shared memory gives way after this many iterations in which no lane left it.
 TIME_SLICE = 4096
-POLL_SLICE = 16  # the same, if it polls one cell: it may give up long before
+POLL_SLICE = 16  # the same for a loop that polls one cell, since it may give up long before `TIME_SLICE`
 INNER_ITERATIONS_PER_STEP = 16  # inside a `while` loop, `for` loops spend `max_steps` too
-MAX_VECTORISED_LANES = 2**22  # threads times iterations; it bounds the memory that one step takes
+MAX_VECTORISED_LANES = 2**22  # limits threads times iterations, and so the memory that one step takes
 
 
 def for_loop(lane: Lane, loop: ir.For, execute: Execute) -> None:
@@ -177,7 +177,11 @@ def while_loop(lane: Lane, loop: ir.While, execute: Execute) -> None:
 
 
 def _watched_values(lane: Lane, variables: tuple[ir.Var, ...]) -> dict[ir.Var, jax.Array]:
-    """Return those that are this lane's own. A launch in the loop starts its threads' variables afresh."""
+    """Return the values of the watched variables that belong to this lane.
+
+    The variables of the threads of a launch inside the loop are left out, since each launch starts them
+    afresh.
+    """
     known = {variable: lane.values[variable].array for variable in variables if variable in lane.values}
     return {variable: array for variable, array in known.items() if array.shape == variable.shape}
 

@@ -36,7 +36,7 @@ def dump(lane: Lane, statement: ir.Dump) -> None:
     sizes = [lane.integer(size) for size in statement.sizes]
     strides = [lane.integer(stride) for stride in statement.strides]
     if access.buffer.is_on_chip:
-        tracing.box(lane, statement, view, "peek", sizes, strides)
+        tracing.box(lane, statement, view, "debug_read", sizes, strides)
     elements = access.numerics.decode(access.elements(lane.memory[access.buffer]), view.dtype)
     windows = lane.across(jnp.stack([address(lane, view), *sizes, *strides]))
     _on_host(lane, functools.partial(_show_window, statement, lane.run.cores_per_block), elements, windows)

@@ -21,7 +21,8 @@ from npujax.simt.common.loops import differentiable_while
 from npujax.simt.grid import reporting, scheduling
 from npujax.simt.grid.lane import Lane, Status
 
-COSTLY_COPY = 2**16  # cells; a smaller buffer is copied at each step sooner than fences are compiled
+# A buffer with fewer cells gets no `ReadOrder` hints: copying it at each step costs less than compiling them.
+COSTLY_COPY = 2**16
 
 
 class _Carry(NamedTuple):

@@ -41,7 +41,7 @@ def resume(lane: Lane, statement: ir.Statement) -> jax.Array:
 
 
 def suspend_or_fault(lane: Lane, statement: ir.Statement, must_wait: jax.Array) -> None:
-    """Suspend the lane or, in a run that cannot, give up."""
+    """Suspend the lane where `must_wait`. In a run that cannot suspend lanes, report a fault instead."""
     if lane.run.may_suspend:
         suspend(lane, statement, must_wait)
     else:

@@ -19,7 +19,7 @@ from npujax.simt.grid.addressing import access_to, address, address_type, leadin
 from npujax.simt.grid.lane import Lane
 from npujax.targets import Owner
 
-_ONE_RUN_A_CORE = lax.ScatterDimensionNumbers((1,), (), (0,))
+_ONE_RANGE_A_CORE = lax.ScatterDimensionNumbers((1,), (), (0,))
 
 
 def read_region(lane: Lane, statement: ir.ReadRegion) -> None:
@@ -44,15 +44,15 @@ def _addresses(lane: Lane, view: ir.View) -> jax.Array:
     return address(lane, view) + offsets(view.shape, view.strides)
 
 
-def _is_one_run(region: ir.Region) -> bool:
-    """Whether its view is contiguous, so that it moves as a slice and not element by element."""
+def _is_contiguous(region: ir.Region) -> bool:
+    """Whether a region's view is one range of cells, so that it moves as a slice."""
     rows, columns = region.view.shape
     row_stride, column_stride = region.view.strides
     is_dense = (rows == 1 or row_stride == columns) and (columns == 1 or column_stride == 1)
     return is_dense and region.whole is not None and rows * columns <= math.prod(region.whole)
 
 
-def _cells_of_run(lane: Lane, access: Access, view: ir.View) -> jax.Array:
+def _contiguous_cells(lane: Lane, access: Access, view: ir.View) -> jax.Array:
     start = address(lane, view) * access.cells_per_element
     count = math.prod(view.shape) * access.cells_per_element
     return lax.dynamic_slice(lane.memory[access.buffer], (start,), (count,), allow_negative_indices=False)
@@ -64,8 +64,8 @@ def _read(lane: Lane, statement: ir.Statement, region: ir.Region) -> Encoded:
     access = access_to(lane, view, statement)
     if not lane.run.needs(access.buffer):
         values = jnp.zeros(view.shape, access.numerics.encoded_type(view.dtype))
-    elif _is_one_run(region):
-        values = access.elements(_cells_of_run(lane, access, view)).reshape(view.shape)
+    elif _is_contiguous(region):
+        values = access.elements(_contiguous_cells(lane, access, view)).reshape(view.shape)
     else:
         values = access.read(lane.memory[access.buffer], _addresses(lane, view))
     return lane.math.from_memory(values, view.dtype)
@@ -79,19 +79,19 @@ def _write(lane: Lane, statement: ir.Statement, region: ir.Region, value: Encode
         return
     valid = _valid(lane, region)
     is_private = buffer.owner is Owner.CORE and buffer not in lane.run.analysis.awaited
-    if not (is_private and _is_one_run(region)):
+    if not (is_private and _is_contiguous(region)):
         accesses.write(lane, statement, view, valid, _addresses(lane, view), value)
         return
     count = access.cells_per_element
     bits = jnp.broadcast_to(lane.math.to_memory(value, valid), view.shape)
-    old_cells = _cells_of_run(lane, access, view)
+    old_cells = _contiguous_cells(lane, access, view)
     new_cells = jnp.where(jnp.repeat(valid.ravel(), count), access.to_cells(bits).ravel(), old_cells)
     # An inactive core may have any offset, and must not rewrite another core's cells.
     start = jnp.where(lane.active, address(lane, view) * count, NOWHERE)
     starts = lane.across(start)[:, None]
-    runs = lane.across(new_cells).reshape(lane.run.cores, -1)
+    ranges = lane.across(new_cells).reshape(lane.run.cores, -1)
     lane.memory[buffer] = lax.scatter(
-        lane.memory[buffer], starts, runs, _ONE_RUN_A_CORE, unique_indices=True, mode="drop"
+        lane.memory[buffer], starts, ranges, _ONE_RANGE_A_CORE, unique_indices=True, mode="drop"
     )
 
 
@@ -138,7 +138,7 @@ def _load(lane: Lane, statement: ir.Transfer) -> None:
         tail = lane.get(statement.padding)
     is_loaded = lax.broadcasted_iota(np.int32, filled.view.shape, axis) < length
     _write(lane, statement, filled, lane.math.select(is_loaded, value, tail))
-    if statement.padding is None:  # no kernel means to read those copies
+    if statement.padding is None:  # the tail only repeats the first element, so it counts as undefined
         sizes = [size(lane, count) for count in filled.valid]
         sizes[axis] -= length
         tracing.box(
@@ -165,4 +165,4 @@ def _record_use_of_all_tiles(lane: Lane, statement: ir.Fill) -> None:
         for slot in tile.addresses:
             start = ir.Const((slot - min(tile.addresses)) // tile.dtype.itemsize, statement.size.dtype)
             whole = dataclasses.replace(statement.view, allocation=tile, dtype=tile.dtype, offset=start)
-            tracing.box(lane, statement, whole, "borrow", (1, math.prod(tile.shape)), (0, 1))
+            tracing.box(lane, statement, whole, "possible_read", (1, math.prod(tile.shape)), (0, 1))

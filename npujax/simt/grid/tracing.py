@@ -16,7 +16,7 @@ from npujax.memory.events import Kind
 from npujax.ops import floats
 from npujax.simt.grid.addressing import address, landing_order
 from npujax.simt.grid.lane import Lane
-from npujax.simt.recording import Box, Elements, RecordKind, Signal, TraceRecord, is_store
+from npujax.simt.recording import Box, Elements, RecordKind, Signal, TraceRecord, can_record_values
 
 
 def elements(
@@ -86,13 +86,16 @@ def _threads(lane: Lane) -> int:
 
 
 def _wants_values(lane: Lane, statement: ir.Statement, view: ir.View, kind: Kind) -> bool:
-    return lane.run.analysis.layout[view.allocation] in lane.run.valued and is_store(statement, view, kind)
+    return lane.run.analysis.layout[view.allocation] in lane.run.valued and can_record_values(
+        statement, view, kind
+    )
 
 
 def _matters(lane: Lane, statement: ir.Statement, view: ir.View, kind: Kind) -> bool:
     """Whether the checker needs this access, and `stored_values` does not record it.
 
-    Reading a tensor that nothing writes is always safe, unless it is a view whose gaps the kernel may miss.
+    A read of a tensor that nothing writes cannot race. It is recorded only if the tensor is a view with gaps,
+    to find a kernel that walks it as if it were dense.
     """
     if not lane.run.traces or _wants_values(lane, statement, view, kind):
         return False

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Placement:
-    """Where an argument lies in storage that has more than its own elements. All but `shape` counts bytes."""
+    """Where an argument lies in storage that holds more than its elements. Offset and strides count bytes."""
 
     name: str
-    offset: int  # of its first element
+    offset: int  # where its first element starts
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     itemsize: int

@@ -1,4 +1,7 @@
-"""What engines and the checker need to know about a module, worked out once."""
+"""What engines and the checker need to know about a module, worked out once.
+
+A *lane* is a thread, or a core outside SIMT code.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,9 @@ from npujax.kernel.analysis.progress import Watch, watches
 from npujax.kernel.verifier import verify
 from npujax.memory.events import SyncKind
 
-MAX_TENSOR_BYTES = 2**31 - 1  # in a launch: addresses are 32-bit, so that a 32-bit caller can transform it
+# The limit for a tensor of a launch. Addresses have 32 bits, so that JAX can transform a launch for a caller
+# that has not enabled 64-bit types.
+MAX_TENSOR_BYTES = 2**31 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +29,10 @@ class Analysis:
     """A verified module, with the results of the analyses that every run needs."""
 
     module: ir.Module
-    unfolded: ir.Module  # as it was read, before its constants were folded
+    unfolded: ir.Module  # the module as it was read, before its constants were folded
     layout: Layout
-    statements: tuple[ir.Statement, ...]  # nested ones too, in source order
-    watches: dict[ir.While | ir.For, Watch]
+    statements: tuple[ir.Statement, ...]  # all statements, nested ones too, in source order
+    watches: dict[ir.While | ir.For, Watch]  # what decides whether each loop that may wait ends
     independent: frozenset[ir.For]  # the loops whose iterations may run at once
     written: frozenset[Buffer]
     outputs: tuple[ir.Parameter, ...]  # the tensors that it may write
@@ -56,7 +61,7 @@ class Analysis:
 
     @functools.cached_property
     def awaited(self) -> frozenset[Buffer]:
-        """The buffers whose change some loop waits for."""
+        """The buffers that some loop may wait on: the kernel writes them, and they decide if it ends."""
         return frozenset(buffer for watch in self.watches.values() for buffer in watch.buffers)
 
     @functools.cached_property
@@ -97,7 +102,7 @@ class Analysis:
         return any(inner in self.block_barriers for each in branching for inner in ir.walk((each,)))
 
     def other_arms(self, statement: ir.Statement) -> Iterator[tuple[int, int]]:
-        """Yield the first and last number in each arm that a lane did not take on its way to `statement`."""
+        """Yield the first and last statement number of each arm that a lane skips to reach `statement`."""
         branches = (each for each in self.statements if isinstance(each, ir.If))
         for branch in branches:
             for taken, other in ((branch.then, branch.otherwise), (branch.otherwise, branch.then)):

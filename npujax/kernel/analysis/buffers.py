@@ -15,10 +15,14 @@ _WIDEST_ELEMENT = 8  # bytes
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Allocations that overlap. An engine holds them in one flat array of cells."""
+    """Allocations that overlap. An engine holds them in one flat array, whose elements are called *cells*.
+
+    A cell has the type that all views of the buffer have. If they differ, it is an unsigned integer as narrow
+    as the narrowest, and a wider element spans several cells.
+    """
 
     allocations: tuple[ir.Allocation, ...]
-    cell: DType  # the type of every view or, where types alias, an unsigned type as narrow as the narrowest
+    cell: DType
 
     @property
     def owner(self) -> Owner:
@@ -76,7 +80,7 @@ def written_by(body: ir.Body, layout: Layout) -> list[Buffer]:
 
 
 def overlap(a: ir.Allocation, b: ir.Allocation) -> bool:
-    """Whether two tiles share a byte. Tensors that do are one allocation already."""
+    """Whether two tiles share a byte. Tensors give False, since overlapping ones are one allocation."""
     if not a.is_on_chip or a.space != b.space:
         return False
     pairs = itertools.product(a.addresses, b.addresses)

@@ -1,4 +1,4 @@
-"""Control dependence: which variables decide whether a lane gets to a statement."""
+"""Control dependence: which variables decide whether a lane (a thread or a core) gets to a statement."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ def with_controls(
 ) -> Iterator[tuple[ir.Statement, Controls]]:
     """Yield each statement, with the variables of the branches and loops around it.
 
-    With `jumps`, those of an earlier `break`, `continue` or `return` that may skip it count too.
+    With `jumps`, the conditions of an earlier `break`, `continue` or `return` that may skip the statement are
+    included.
     """
     for statement in body:
         yield statement, controls
@@ -35,9 +36,10 @@ def with_controls(
 def with_clauses(
     body: ir.Body, clauses: tuple[Controls, ...] = ()
 ) -> Iterator[tuple[ir.Statement, tuple[Controls, ...]]]:
-    """Yield each statement, with a clause of variables for each branch, loop or jump that may skip it.
+    """Yield each statement, with a *clause* for each branch, loop or jump that may skip it.
 
-    Unlike `with_controls`, it counts a later `break` too, which skips the statement's further iterations.
+    A clause is the variables that decide one of these. Unlike `with_controls`, this also counts a later
+    `break`, which skips the statement's further iterations.
     """
     for statement in body:
         yield statement, clauses

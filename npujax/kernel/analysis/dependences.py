@@ -25,7 +25,7 @@ def reached(starts: Iterable[Node], edges: Mapping[Node, Iterable[Node]]) -> set
 
 
 def split_operands(statement: ir.Statement) -> tuple[list[ir.Value], list[ir.Value]]:
-    """Return the operands that are only data, and those that decide an address, a branch or a fault.
+    """Return two lists: the operands that are only data, and those that decide an address, branch or fault.
 
     An operand of an unknown kind of statement counts as deciding, which is always safe.
     """
@@ -43,7 +43,11 @@ def split_operands(statement: ir.Statement) -> tuple[list[ir.Value], list[ir.Val
 
 
 def needed_by_trace(analysis: Analysis, valued: Iterable[Buffer], can_fault: bool) -> frozenset[Holder]:
-    """Return what can change a traced run: its branches, addresses and faults, or the values in `valued`."""
+    """Return the variables and buffers that a run for the checker must compute. It skips all others.
+
+    They are those that may change a branch, an address or a fault, or the values stored in the buffers
+    `valued`.
+    """
     inputs: dict[Holder, list[Holder]] = {}
     roots: list[Holder] = list(valued)
     for statement in analysis.statements:

@@ -1,7 +1,7 @@
-"""How often a `for` loop runs, and which loops the grid may vectorise.
+"""How often a `for` loop runs, and which loops the grid engine may vectorise.
 
-A thread that copies a row is the common case. Run an iteration at a time, neighbouring accesses lie a row
-apart.
+The common case is a thread that copies a row. If that loop runs one iteration at a time, the accesses of
+neighbouring threads lie a whole row apart, which is slow.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import Layout
 from npujax.ops.sizes import ceil_div
 
-ITERATIONS_PER_STEP = 256  # one `for` loop may have this many times `max_steps`
+ITERATIONS_PER_STEP = 256  # one `for` loop may make this many times `max_steps` iterations
 
 # Statements that involve no other thread or iteration, apart from what they do to memory.
 _LOCAL = ir.Pure | ir.Require | ir.Load | ir.Store | ir.If | ir.Scope | ir.Exit
@@ -28,7 +28,7 @@ def static_trips(loop: ir.For) -> int | None:
 
 
 def independent_loops(module: ir.Module, layout: Layout) -> frozenset[ir.For]:
-    """Return the loops in SIMT code whose iterations cannot affect each other."""
+    """Return the loops in SIMT code whose iterations provably cannot affect each other."""
     launches = (statement for statement in ir.walk(module.body) if isinstance(statement, ir.Launch))
     loops = (inner for launch in launches for inner in ir.walk(launch.body) if isinstance(inner, ir.For))
     definitions = _count_definitions(module.body)
@@ -52,5 +52,5 @@ def _is_independent(loop: ir.For, layout: Layout, definitions: Counter[ir.Var]) 
     read = {layout[view.allocation] for statement in statements for view in statement.views_read()}
     if len(written) < len(stores) or not written.isdisjoint(read):
         return False
-    # With the counter as one of its indices, a store meets no other iteration's, whichever thread makes that.
+    # If the counter is one of a store's indices, different iterations write different elements in any thread.
     return all(loop.result in store.index for store in stores)

@@ -12,11 +12,15 @@ from npujax.kernel.analysis import Analysis
 
 
 class ValueNumbers:
-    """A constant, or a variable that is assigned again, is its own number. Subclasses equate more."""
+    """Gives equal numbers to variables that have the same formula.
+
+    A constant, or a variable that is assigned again, is its own number. Subclasses equate more variables.
+    """
 
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis
-        self.definitions: dict[ir.Value, ir.Statement] = {}  # of the variables that are not assigned again
+        # The statement that defines each variable, for those that are not assigned again.
+        self.definitions: dict[ir.Value, ir.Statement] = {}
         self._numbers: dict[ir.Value, Hashable] = {}
         self._by_formula: dict[Hashable, ir.Var] = {}
         assigned = set(ir.assigned_in(analysis.module.body))

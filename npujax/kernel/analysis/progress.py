@@ -1,9 +1,12 @@
-"""Finds what decides whether a `while` loop ends.
+"""Finds what decides whether a `while` loop ends, so that the grid engine can tell when it is stuck.
 
-An iteration that no thread leaves, and that changes none of these variables and buffers, will repeat for
-ever unless another thread writes to the buffers. A spin counter that only gets reported is not among them.
+A loop's *watch* is the variables and buffers on which its exits depend. An iteration that no thread leaves,
+and that changes none of them, will repeat for ever unless another thread writes to the buffers. A spin
+counter that only gets reported is not in the watch.
 
-A loop that gives up after some tries does change. It *polls* if what ends it early is one written cell.
+A loop that gives up after some tries changes its counter in each iteration, yet it may be waiting too. So a
+loop is said to *poll* if an exit depends on an element that the kernel writes, and whose address is the same
+in every iteration.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Range analysis: the least and the greatest value that each integer can take, whatever the inputs."""
+"""Range analysis: bounds on each integer that hold whatever the inputs. They need not be tight."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def is_integer(value: ir.Value) -> bool:
 
 
 class Ranges:
-    """The ranges of a program's integers. One that is assigned, loaded or passed in has that of its type."""
+    """The ranges of a program's integers. An assigned, loaded or passed one has the range of its type."""
 
     def __init__(self, program: ir.Module, blocks: int) -> None:
         assigned = set(ir.assigned_in(program.body))
@@ -56,7 +56,7 @@ class Ranges:
         return self._ranges.get(value) or Range(*value.dtype.limits)
 
     def unwrapped(self, statement: ir.Statement) -> Range | None:
-        """Return the range of the first result before it wraps to its type, or None if it may be any."""
+        """Return the range of the first result before it wraps to its type, or None if it is unknown."""
         match statement:
             case ir.Position():
                 return self._positions.get(statement.of)

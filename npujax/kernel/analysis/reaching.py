@@ -22,7 +22,8 @@ _ELEMENTWISE = ir.ReadRegion | ir.CreateMask | ir.Where | ir.WriteRegion | ir.In
 def last_writers(analysis: Analysis) -> Writers:
     """Return, for each statement that reads a tile in an instruction, the last writer on each path to it.
 
-    A reader is left out unless each of those surely wrote all that it reads, in the same loop iteration.
+    A reader is left out unless each of these writers provably wrote all that it reads, in the same loop
+    iteration.
     """
     found: dict[ir.Statement, tuple[ir.Statement, ...]] = {}
 
@@ -46,7 +47,7 @@ def last_writers(analysis: Analysis) -> Writers:
 
 
 def _is_followed(instruction: ir.Instruction) -> bool:
-    """Whether it is a copy, an elementwise op or a reduction. No other tile op is reported as a writer."""
+    """Whether an instruction is a copy, elementwise op or reduction. No other tile op counts as a writer."""
     calls = {part.op for part in instruction.body if isinstance(part, ir.Call)}
     is_elementwise = all(isinstance(part, _ELEMENTWISE) for part in instruction.body)
     return is_elementwise or calls in ({"reduce"}, {"reinterpret"})
@@ -101,7 +102,7 @@ def _distance(start: Hashable, end: Hashable) -> int | None:
 
 
 def _ends_by(start: int, size: Hashable, limit: Hashable) -> bool:
-    """Whether a range is surely empty, or has `start + size <= limit`. It knows how slices are clipped."""
+    """Whether a range is provably empty or has `start + size <= limit`. It sees through min and max."""
     match size:
         case _ if size == limit:
             return start <= 0
@@ -122,7 +123,8 @@ class _State:
 
     layout: Layout
     numbers: dict[ir.Var, Hashable] = field(default_factory=dict)
-    writes: dict[Buffer, dict[ir.Statement, _Elements]] = field(default_factory=dict)  # one for each path
+    # For each buffer, the last writer on each path to this point, with the elements that it wrote.
+    writes: dict[Buffer, dict[ir.Statement, _Elements]] = field(default_factory=dict)
     expressions: dict[Hashable, _Expression] = field(default_factory=dict)
 
     def copy(self) -> _State:

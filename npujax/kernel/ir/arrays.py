@@ -106,7 +106,7 @@ class WriteRegion(Leaf):
 
     region: Region
     value: Value
-    is_padding: bool = False  # what it writes may be meant to lie around a narrower load
+    is_padding: bool = False  # if true, a later load of part of the tile leaves these bytes defined
 
     def results(self) -> tuple[Var, ...]:
         return ()

@@ -61,7 +61,7 @@ class _Nesting(Statement):
 
 @dataclass(frozen=True, eq=False)
 class _Block(_Nesting):
-    """One that has neither operands nor results."""
+    """A statement with one body, and neither operands nor results."""
 
     def results(self) -> tuple[Var, ...]:
         return ()
@@ -101,7 +101,7 @@ class For(_Nesting):
 
     label: Label
     result: Var
-    count: Var  # of finished iterations
+    count: Var  # the number of finished iterations
     start: Value
     stop: Value
     step: Value

@@ -29,4 +29,4 @@ class Module:
     body: Body
     auto_ranges: tuple[tuple[int, int], ...]  # the bytes of each tile with mutex_ids="auto"
     warnings: tuple[Diagnostic, ...]
-    cores: tuple[CoreKind, ...] = ONE_VECTOR_CORE  # of one block; each of them runs `body`
+    cores: tuple[CoreKind, ...] = ONE_VECTOR_CORE  # the cores of one block, each of which runs `body`

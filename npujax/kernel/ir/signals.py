@@ -88,14 +88,16 @@ class Barrier(_Signal):
 class Sync(_Signal):
     """A fence, flag, pipe barrier or mutex call. Running in program order satisfies all within one core.
 
-    Auto Mutex puts an `AUTO_LOCK` and an `AUTO_UNLOCK` around an operation. Their ids may repeat, a negative
-    one stands for none, and those from `MUTEX_IDS` on number `Module.auto_ranges`.
+    Auto Mutex puts an `AUTO_LOCK` and an `AUTO_UNLOCK` around an operation. Their ids may repeat, and a
+    negative one stands for no mutex. The *automatic id* `MUTEX_IDS + n` stands for the tile with
+    `mutex_ids="auto"` whose bytes are `Module.auto_ranges[n]`.
     """
 
     kind: SyncKind
     pipes: tuple[Pipe, ...] = ()
     ids: tuple[Value, ...] = ()
-    tensor: Allocation | None = None  # for a `DCCI` of one cache line, whose number is the id
+    # Set for a `DCCI` of one cache line. The id is then the number of that line in this tensor.
+    tensor: Allocation | None = None
 
     def operands(self) -> tuple[Value, ...]:
         return self.ids

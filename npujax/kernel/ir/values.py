@@ -23,7 +23,7 @@ class Const:
     value: int | float  # one that `dtype` can represent
     dtype: DType
     is_literal: bool = dataclasses.field(default=False, compare=False)  # written without a type
-    # Of a float that constant expressions may go on with: its value as a double, before `dtype` rounded it.
+    # A float's value as a double, before `dtype` rounded it. Further constant expressions compute with this.
     unrounded: float | None = dataclasses.field(default=None, compare=False)
 
     @property
@@ -46,15 +46,18 @@ ValueMap = Callable[[Value], Value]
 
 @dataclass(frozen=True, eq=False)
 class Allocation:
-    """The bytes of a tensor argument, or of a tile or tile group in an on-chip memory."""
+    """The bytes of a tensor argument, or of a tile or tile group in an on-chip memory.
+
+    A tile group has a *slot* for each of its tiles. A tensor or a plain tile has one slot.
+    """
 
     name: str
     space: Space
     dtype: DType
     slot_bytes: int
     at: Location
-    shape: Shape  # of each slot
-    addresses: tuple[int, ...] = (0,)  # of each slot
+    shape: Shape  # the shape of one slot
+    addresses: tuple[int, ...] = (0,)  # the first byte of each slot
     placements: tuple[Placement, ...] = ()  # the arguments in it, if it is the flat storage behind views
 
     @property

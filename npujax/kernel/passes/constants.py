@@ -1,7 +1,7 @@
 """Folds integer constants, and removes the code that nothing uses.
 
-The front end treats valid shapes, cursors, strides and DYNAMIC sizes as run-time values, as PyPTO does. Most
-are constants all the same, and each check that goes away here is one that XLA need not compile.
+The front end treats valid shapes, cursors, strides and DYNAMIC sizes as run-time values, as PyPTO does. Yet
+most are constants, and each check that goes away here is one that XLA need not compile.
 """
 
 from __future__ import annotations
@@ -32,7 +32,11 @@ def fold_constants(module: ir.Module) -> ir.Module:
 
 
 def _folded(body: ir.Body, constants: Constants) -> ir.Body:
-    """Return the folded body. `constants` hold for the lanes that get here, and are brought up to date."""
+    """Return the folded body.
+
+    `constants` has the known values of variables as the body starts. It is updated in place to those known at
+    its end.
+    """
     result: list[ir.Statement] = []
     for original in body:
         statement = original.map_operands(lambda value: constants.get(value, value))

@@ -1,4 +1,4 @@
-"""The option `contract`: a scalar add or subtract takes the product that feeds it unrounded."""
+"""Implements the option `contract`: fuses a scalar product into the add or subtract that uses it."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from npujax.kernel.builder import Builder
 
 
 def contract_products(module: ir.Module) -> ir.Module:
-    """Turn `a * b + c` into `fma`. Of two operands that are products, the first is fused.
+    """Turn `a * b + c` into `fma`, which rounds once. If both operands are products, the first is fused.
 
-    Tile operations stay as they are, since their results meet in UB.
+    Tile operations stay as they are, since each stores its rounded result in UB.
     """
     applies = {each for each in ir.walk_outside_instructions(module.body) if isinstance(each, ir.Apply)}
     factors: dict[ir.Value, tuple[ir.Value, ...]] = {

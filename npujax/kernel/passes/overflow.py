@@ -1,9 +1,12 @@
-"""A pass that reports integer arithmetic which overflows on its way to an index.
+"""Inserts probes that report an integer overflow which reaches an index. Only the checker's run has them.
 
-It is taint tracking. Each value between an operation that may overflow (a source) and an index gets a shadow:
-what the value would be in 64 bits, and which source is to blame if the two differ. A probe before the index
-reports a shadow that has a blame. So a wrap that a later one undoes is no finding. A remainder, a mask or
+It is taint tracking. A *source* is an operation that may overflow. Each value between a source and an index
+gets a *shadow*: what the value would be in 64 bits, and which source is to blame if the two differ. A probe
+before the index tests the blame. So a wrap that a later one undoes is no finding. A remainder, a mask or
 another bit operation drops the shadow, because that is how a hash is brought into range.
+
+Kernels also wrap on purpose in other ways, which this pass recognises by heuristics. Each of them can hide a
+real overflow, so docs/checker.md lists them all.
 """
 
 from __future__ import annotations
@@ -20,20 +23,30 @@ from npujax.kernel.analysis.ranges import Ranges, is_integer
 from npujax.kernel.builder import Builder
 from npujax.kernel.folding import wrapped
 from npujax.memory.findings import line_of
-from npujax.ops.dtypes import I16, I32, I64
+from npujax.ops.dtypes import I8, I32, I64, U8, U16
 
 _OVERFLOWING = {"add": "sum", "sub": "difference", "mul": "product", "shl": "shift", "neg": "negation"}
 _PROPAGATING = {*_OVERFLOWING, "floordiv", "shr", "minnum", "maxnum"}
 _LEAST_HASH_FACTOR = 2**24  # an odd constant factor from here up may be there to mix bits
 _NO_BLAME = ir.Const(0, I32)
+# A cast to one of these is taken to pick out the low bits, as `& 0xFF` does, and so drops the shadow. I16 is
+# not among them: a cast to it is taken to narrow a number, as a cast to I32 is.
+_MASKING_TYPES = (I8, U8, U16)
 
 Source = ir.Apply | ir.Cast
 Edges = dict[ir.Value, list[ir.Value]]
 
 
 class _Shadow(NamedTuple):
+    """What a value would be without overflow, and the source that made it differ.
+
+    `blame` is 0 if nothing is to blame. Otherwise its magnitude is the number of the source, counted from 1.
+    A positive blame is always reported at an index. A negative one marks a wrap that may be deliberate (see
+    `_may_be_deliberate`): a right shift clears it, and an index reports it only if `wide` is not negative.
+    """
+
     wide: ir.Value  # the value as computed in 64 bits
-    blame: ir.Value  # 0, or the number of the source; negated once the wrap may be deliberate
+    blame: ir.Value
 
 
 def probe_overflows(program: ir.Module, ranges: Ranges, build: Builder) -> ir.Body:
@@ -48,26 +61,37 @@ def probe_overflows(program: ir.Module, ranges: Ranges, build: Builder) -> ir.Bo
     for value in feeds_index:
         for operand in inputs.get(value, ()):
             users.setdefault(operand, []).append(value)
-    applies = [statement for statement in statements if isinstance(statement, ir.Apply)]
-    from_arithmetic = reached((apply.result for apply in applies if apply.op in _OVERFLOWING), users)
-    candidates = feeds_index - _hashes(applies, inputs, users)
-    sources = [
-        statement
-        for statement in statements
-        if isinstance(statement, Source)
-        and statement.result in candidates
-        and _may_overflow(statement, ranges, from_arithmetic)
-    ]
+    sources = _find_sources(statements, ranges, feeds_index, inputs, users)
     if not sources:
         return program.body
     tainted = reached((source.result for source in sources), users)
     return _Shadowing(build, sources, tainted, feeds_index).body(program.body)
 
 
+def _find_sources(
+    statements: list[ir.Statement], ranges: Ranges, feeds_index: set[ir.Value], inputs: Edges, users: Edges
+) -> list[Source]:
+    """Return the operations that feed an index, may overflow, and are no part of a hash.
+
+    `inputs` maps a value to the operands whose shadows pass to it, and `users` has the reverse edges.
+    """
+    applies = [statement for statement in statements if isinstance(statement, ir.Apply)]
+    from_arithmetic = reached((apply.result for apply in applies if apply.op in _OVERFLOWING), users)
+    candidates = feeds_index - _hashes(applies, inputs, users)
+    return [
+        statement
+        for statement in statements
+        if isinstance(statement, Source)
+        and statement.result in candidates
+        and _may_overflow(statement, ranges, from_arithmetic)
+    ]
+
+
 def _indices(statement: ir.Statement) -> tuple[ir.Value, ...]:
     """Return the values that a statement uses as indices.
 
-    Those of any other access are seen in the bounds check that the front end puts before it.
+    A transfer or a tile operation gives none itself. Its offsets are probed at the bounds check that the
+    front end puts before it.
     """
     if isinstance(statement, ir.Require) and statement.code == "out-of-bounds":
         return statement.values
@@ -84,8 +108,7 @@ def _propagated(statement: ir.Statement) -> tuple[ir.Value, ...]:
         case ir.Let() | ir.Assign() | ir.Shuffle() if is_integer(statement.result):
             return (statement.value,)
         case ir.Cast() if is_integer(statement.value) and is_integer(statement.result):
-            is_mask = statement.result.dtype.bits < 32 and statement.result.dtype != I16
-            return () if is_mask else (statement.value,)
+            return () if statement.result.dtype in _MASKING_TYPES else (statement.value,)
         case ir.Apply() if statement.op in _PROPAGATING and is_integer(statement.result):
             return statement.inputs
     return ()
@@ -94,7 +117,9 @@ def _propagated(statement: ir.Statement) -> tuple[ir.Value, ...]:
 def _hashes(applies: list[ir.Apply], inputs: Edges, users: Edges) -> set[ir.Value]:
     """Return the values that come from a multiplicative hash, which wraps on purpose.
 
-    A hash is scaled down afterwards. If a product goes to an index as it is, its factor is a pitch.
+    A product with a large odd constant counts as a hash only if it is later divided or shifted right, as in
+    `k * 2654435761 >> 28`. Otherwise the constant may be the length of a row, as in `x[row * 16777217 + i]`,
+    and an overflow is a fault.
     """
     dividends = (apply.inputs[0] for apply in applies if apply.op in ("shr", "floordiv"))
     scaled_down = reached(dividends, inputs)
@@ -109,12 +134,13 @@ def _mixes_bits(statement: ir.Apply) -> bool:
 
 
 def _may_overflow(statement: Source, ranges: Ranges, from_arithmetic: set[ir.Value]) -> bool:
+    """Whether an operation counts as a source: it is of a kind that wraps, and its range may not fit."""
     dtype = statement.result.dtype
     if dtype.bits == 64 or not _propagated(statement):
         return False
     if isinstance(statement, ir.Apply) and statement.op not in _OVERFLOWING:
         return False
-    # To narrow a value that no arithmetic made is to unpack a field of it.
+    # Narrowing a value that no arithmetic has touched, such as a loaded word, is taken to unpack a field.
     narrows = isinstance(statement, ir.Cast) and statement.value.dtype.bits > dtype.bits
     if narrows and from_arithmetic.isdisjoint(_propagated(statement)):
         return False
@@ -123,7 +149,11 @@ def _may_overflow(statement: Source, ranges: Ranges, from_arithmetic: set[ir.Val
 
 
 def _may_be_deliberate(statement: Source) -> bool:
-    """Whether kernels wrap this way on purpose: to shift a field or a hash down, or to test `0 <= i < n`."""
+    """Whether kernels often wrap this way on purpose: in a left shift of any type, or in an unsigned result.
+
+    They shift a field up and then down again, take the top bits of an unsigned hash, and test `0 <= i < n` as
+    `unsigned(i) < n`.
+    """
     is_shift = isinstance(statement, ir.Apply) and statement.op == "shl"
     return is_shift or statement.result.dtype.kind == "uint"
 
@@ -206,16 +236,21 @@ class _Shadowing:
         wide = build.apply(statement.op, *(operand.wide for operand in operands))
         blames = [operand.blame for operand in operands]
         if statement.op == "shr":
-            blames = [build.apply("maxnum", blames[0], 0)]  # it takes a field out of a deliberate wrap
+            blames = [build.apply("maxnum", blames[0], 0)]  # a right shift clears a negative blame
         shadow = self._with_blame(statement, wide, blames)
         if statement.op != "sub" or _NO_BLAME in blames:
             return shadow
-        # A difference of two values with a blame is taken for a remainder, spelled `h - h // n * n`.
-        is_remainder = build.apply("and", *(build.test("ne", blame, 0) for blame in blames))
-        return self._cleared_where(is_remainder, shadow, statement.result)
+        # Both operands of the remainder `h - h // n * n` have a blame. That shape is not checked, so every
+        # such difference is excused, even `p * q - r * s` where both products overflow.
+        may_be_remainder = build.apply("and", *(build.test("ne", blame, 0) for blame in blames))
+        return self._cleared_where(may_be_remainder, shadow, statement.result)
 
     def _with_blame(self, statement: Source, wide: ir.Value, blames: Iterable[ir.Value]) -> _Shadow:
-        """Return a result's shadow. The first overflow on the way is to blame, if a difference is left."""
+        """Return a result's shadow, given its value in 64 bits and the blames of its operands.
+
+        An operand's blame takes precedence over the statement's own. If the result equals `wide`, nothing is
+        to blame.
+        """
         build = self._build
         number = self._numbers.get(statement, 0)
         blame: ir.Value = ir.Const(-number if _may_be_deliberate(statement) else number, I32)
@@ -234,9 +269,10 @@ class _Shadowing:
     def _probe(self, index: ir.Value) -> None:
         build = self._build
         wide, blame = self._shadows[index]
-        # An unsigned value that stands for a negative one is a range test or a clamp, or else out of bounds.
-        is_unsigned_fault = build.apply("and", build.test("lt", blame, 0), build.test("ge", wide, 0))
-        failing = build.apply("or", build.test("gt", blame, 0), is_unsigned_fault)
+        # A wrap that may be deliberate is excused if the true value is negative, as in the clamp
+        # `min(unsigned(i - 1), n)`. If such an index is out of bounds, the bounds check reports it.
+        is_unexcused = build.apply("and", build.test("lt", blame, 0), build.test("ge", wide, 0))
+        failing = build.apply("or", build.test("gt", blame, 0), is_unexcused)
         describe = functools.partial(_describe, self._sources, build.at)
         build.emit(ir.If, failing, (ir.Probe(build.at, (blame, wide, index), describe),))
 

@@ -1,7 +1,7 @@
 """Adds probes to a program: run-time tests that only the checker makes, and that do not stop the run.
 
 They report an overflow that reaches an index, and a division whose result depends on the PyPTO release.
-Range analysis leaves out those that cannot fire, so most kernels get none.
+Range analysis leaves out the probes that provably cannot fire, so most kernels get none.
 """
 
 from __future__ import annotations

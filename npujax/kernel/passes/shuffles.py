@@ -3,6 +3,8 @@
 The shuffle itself is fine: a reduction over a partial warp reads such lanes and then ignores them. So each
 value that may stem from one gets a boolean shadow, and it is a fault only to branch on it, index with it or
 store it.
+
+Here a *lane* is one of the 32 threads of a warp.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from npujax.kernel.builder import TRUE, Builder
 from npujax.ops.dtypes import BOOL, U32
 from npujax.ops.modes import Overflow, Rounding
 
-Shadows = dict[ir.Value, ir.Var]  # each is true where its variable is defined
+Shadows = dict[ir.Value, ir.Var]  # a shadow is true in the lanes where its variable is defined
 
 _MESSAGE = "this uses a value that a warp shuffle read from an inactive lane, which is undefined"
 _HINT = "keep every lane of the warp active for the shuffle, or ignore its result in this thread"
@@ -38,7 +40,7 @@ def guard_shuffles(module: ir.Module) -> ir.Module:
 
 
 def _guarded(statement: ir.Statement, shadows: Shadows) -> ir.Body:
-    """Return the statement, after what checks its operands or computes the shadow of its result."""
+    """Return the statement, preceded by checks of its operands or by the shadow of its result."""
     build = Builder(statement.at)
     if isinstance(statement, ir.Shuffle):
         _require_defined(build, [statement.source], shadows)

@@ -12,9 +12,9 @@ from npujax.simt.dense.partial_evaluator import DenseProgram, partially_evaluate
 from npujax.simt.dense.state import LaunchConfig
 
 LARGE = 2**16  # elements in all tensors; below that, a launch is quick on the grid
-CACHED_LANES = (
-    2**16
-)  # on a CPU, a step of a vectorised loop has this many, so its temporaries stay in the cache
+# On a CPU, a step of a vectorised loop has this many lanes (array elements), so that its temporaries stay in
+# the cache.
+CACHED_LANES = 2**16
 
 
 def choose(analysis: Analysis, config: LaunchConfig, order_seed: int | None) -> DenseProgram | Declined:

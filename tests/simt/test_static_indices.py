@@ -9,7 +9,7 @@ from npujax.diagnostics import Location
 from npujax.ops.dtypes import BOOL, I8, I32, I64, U8, U32, U64
 from npujax.simt.dense import indices
 from npujax.simt.dense.indices import Axis, StaticIndex, along, highest
-from npujax.simt.dense.slices import separates, slice_of
+from npujax.simt.dense.slices import provably_separates, slice_of
 from npujax.simt.dense.values import Emitter
 
 AXES = (Axis(0, 3), Axis(1, 4), Axis(2, 8))
@@ -128,7 +128,7 @@ def test_separated_iterations_share_no_address(rng):
     verdicts = set()
     for _ in range(300):
         address, expected = affine(rng)
-        is_separated = separates(address, AXES[0])
+        is_separated = provably_separates(address, AXES[0])
         verdicts.add(is_separated)
         assert not is_separated or sum(np.unique(row).size for row in expected) == np.unique(expected).size
     assert verdicts == {True, False}

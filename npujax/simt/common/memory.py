@@ -19,7 +19,7 @@ from npujax.ops.numerics import Numerics, Path
 from npujax.ops.tangents import without_derivative
 
 NOWHERE = np.int32(2**31 - 1)  # the address of a lane that does not write
-MANY_LANES = 8192  # from here on, a quicker recipe repays the time that it takes to compile
+MANY_LANES = 8192  # from this many lanes on, code that runs faster repays its longer compilation
 
 
 def is_cpu() -> bool:
@@ -113,7 +113,7 @@ class Access:
         return jnp.where(first == NOWHERE, NOWHERE, first * count + np.arange(count, dtype=np.int32))
 
     def elements(self, cells: jax.Array) -> jax.Array:
-        """Return the elements that a flat run of cells holds."""
+        """Return the elements that a flat array of cells holds."""
         count = self.cells_per_element
         return self.from_cells(cells if count == 1 else cells.reshape(-1, count))
 

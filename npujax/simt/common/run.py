@@ -27,7 +27,7 @@ class Run:
     max_gradient_steps: int
     can_fault: bool = True  # False where a run on the same arguments has met no fault
     traces: bool = False  # it sends trace records to the checker, and prints nothing
-    valued: frozenset[Buffer] = frozenset()  # the records of stores to these have the values too
+    valued: frozenset[Buffer] = frozenset()  # the buffers whose stores are recorded with their values
 
     @property
     def cores_per_block(self) -> int:

@@ -22,11 +22,11 @@ from npujax.ops.numerics import Numerics, Path
 from npujax.simt.common import memory
 from npujax.simt.common.memory import MANY_LANES, NOWHERE, Access, any_of, differs, sort_addresses
 
-UNROLLED = 4  # updates to an iteration; many more, and the loop would no longer count as small
+UNROLLED = 4  # updates in each iteration; with many more, XLA would no longer treat the loop as small
 
 Updated = tuple[jax.Array, Any]  # the new cells, and each update's old value or None
 
-_ROWS = {"max": "maxnum", "min": "minnum"}  # the others have their row's name
+_ROWS = {"max": "maxnum", "min": "minnum"}  # the names in `elementwise.OPS`, where they differ
 _UPDATES: dict[str, Callable[..., jax.Array]] = {
     "exch": lambda old, value: value,
     "cas": lambda old, compare, value: jnp.where(differs(old, compare), old, value),
@@ -157,7 +157,10 @@ def _in_turn(
 def _exact_sum(
     access: Access, op: str, cells: jax.Array, addresses: jax.Array, values: jax.Array
 ) -> jax.Array:
-    """Sum natively if these operands allow it. The exact run is mostly due to some other statement."""
+    """Return the exact sums, by XLA's own scatter unless a term or a cell is tiny, infinite or NaN.
+
+    That is the usual case, since it is mostly some other statement that needed the exact path.
+    """
     odd_values = is_extraordinary(Encoded(values, F32)) & (addresses != NOWHERE)
     is_own_nan = floats.to_bits(cells) == floats.nan_bits(F32)  # which a native sum leaves as it is
     odd_cells = is_extraordinary(Encoded(cells, F32)) & ~is_own_nan

@@ -1,6 +1,8 @@
 """Votes and reductions among the active lanes of each warp.
 
 The operands have the block's threads along their last axis, and the results have its warps there.
+
+Here a *lane* is one of the 32 threads of a warp.
 """
 
 from __future__ import annotations

@@ -23,8 +23,8 @@ from npujax.simt.dense.slices import StridedSlice, slice_of
 from npujax.simt.dense.state import State, Unsuitable
 from npujax.simt.dense.values import Value
 
-SHORTEST_ROW = 8  # cells that are worth gathering as one slice
-SPARSEST = 4  # in a loop, a store may rewrite this many cells for each of its own
+SHORTEST_ROW = 8  # the fewest adjacent cells that are worth gathering as one slice
+SPARSEST = 4  # in a loop, a store may rewrite at most this many cells for each that it sets
 
 
 @dataclass(frozen=True)
@@ -144,9 +144,9 @@ def _strided_slice(state: State, address: Address) -> StridedSlice | None:
 
 
 def _span(state: State, address: StaticIndex, cells: int) -> range | None:
-    """Return the range of the active lanes' addresses, if no inactive lane has one in it.
+    """Return a range of cells such that a lane is active exactly when its address is in it, or None.
 
-    A store then needs no mask.
+    A store then needs no mask. None may also mean that this could not be proved.
     """
     low = max(address.low, 0)
     high = min(address.high, cells - 1)
@@ -162,9 +162,9 @@ def _span(state: State, address: StaticIndex, cells: int) -> range | None:
 def _is_wasteful(state: State, strided: StridedSlice) -> bool:
     """Whether each step of a loop would rewrite far more cells than it stores.
 
-    A box that does not move is written back with all that lies between its rows.
+    A box with the same start in every step is written back with all the cells between its rows.
     """
-    is_updated_in_place = len(strided.shape) == 1 or strided.moves
+    is_updated_in_place = len(strided.shape) == 1 or strided.varies_by_step
     is_sparse = math.prod(strided.shape) > SPARSEST * math.prod(strided.sizes)
     return state.is_repeated and is_sparse and not is_updated_in_place
 

@@ -49,6 +49,7 @@ class Condition:
         return Condition(bounds, tuple(flag for flag in other.flags if flag in self.flags))
 
     def implies(self, other: Condition) -> bool:
+        """Whether `other` provably holds wherever this condition does. False means only not proved."""
         return self is other or other.beyond(self).is_always
 
     def __and__(self, other: Condition) -> Condition:

@@ -39,8 +39,9 @@ class Frame:
     memory: Memory
     arrays: dict[Array, Encoded]
     materialised: set[Array] = field(default_factory=set)
-    indices: dict[Axis, jax.Array] = field(default_factory=dict)  # of the serial axes
-    chunks: dict[Axis, tuple[jax.Array, int]] = field(default_factory=dict)  # start and size, if not whole
+    indices: dict[Axis, jax.Array] = field(default_factory=dict)  # the current step of each serial axis
+    # The start and the size of the current chunk, for each axis that `grouping` has split.
+    chunks: dict[Axis, tuple[jax.Array, int]] = field(default_factory=dict)
     reads: ReadOrder = field(default_factory=ReadOrder)
     # The outputs that hold computed floats, and are searched for NaN at the end. All frames share this set.
     unchecked: set[Buffer] = field(default_factory=set)

@@ -10,8 +10,8 @@ import math
 from npujax.simt.dense import nodes
 from npujax.simt.dense.indices import Axes, points, shape_of
 
-# Lanes that go through such a loop together on a CPU. Each may stream its own memory, so more miss the cache.
-# XLA shares every gather from a large tensor among its threads, so fewer spend their time on the hand-over.
+# How many lanes go through such a loop together on a CPU. A larger group misses the cache, since each lane
+# may stream its own memory. A smaller one spends its time handing each gather over to XLA's threads.
 GROUP = 8192
 
 _LANE_LOCAL = (nodes.Constant, nodes.Compute, nodes.Select, nodes.Assert, nodes.Loop)

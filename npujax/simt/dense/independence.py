@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from npujax.simt.dense import nodes
 from npujax.simt.dense.indices import Axis
-from npujax.simt.dense.slices import separates
+from npujax.simt.dense.slices import provably_separates
 
 _COMMUTATIVE = frozenset({"add", "sub", "max", "min", "and", "or", "xor"})  # on integers
 
 
 def is_independent(body: nodes.Body, axis: Axis) -> bool:
-    """Whether a body whose iterations lie along `axis` leaves memory as they would one after another."""
+    """Whether running a body's iterations at once along `axis` provably leaves memory as the loop would."""
     if any(isinstance(node, nodes.OnGrid) for node in nodes.walk(body)):
         return False  # the grid has no axis for iterations
     accesses = nodes.accesses(body)
@@ -24,7 +24,7 @@ def is_independent(body: nodes.Body, axis: Axis) -> bool:
 
 
 def _commute(accesses: list[nodes.MemoryAccess]) -> bool:
-    """Whether all are one commutative integer atomic, whose old values are unused."""
+    """Whether all the accesses are the same commutative integer atomic, and none uses the old value."""
     ops = set()
     for access in accesses:
         if not isinstance(access, nodes.Update) or access.result or access.buffer.cell.is_float:
@@ -34,8 +34,8 @@ def _commute(accesses: list[nodes.MemoryAccess]) -> bool:
 
 
 def _are_disjoint(accesses: list[nodes.MemoryAccess], axis: Axis) -> bool:
-    """Whether each iteration has cells of its own, as in `x[i] += 1`."""
+    """Whether each iteration provably has cells of its own, as in `x[i] += 1`."""
     first = accesses[0].address
     if first is None or not all(access.address and access.address.equals(first) for access in accesses):
         return False
-    return separates(first, axis)
+    return provably_separates(first, axis)

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-LARGEST = 2**56  # magnitude of a static index, so that sums of a few stay within int64
-MAX_ENTRIES = 2**14  # of a table over several axes; a larger constant would slow compilation down
+LARGEST = 2**56  # bounds the magnitude of a static index, so that sums of a few stay within int64
+MAX_ENTRIES = 2**14  # limits a table over several axes, as a larger one would slow compilation down
 
 Table = np.ndarray[Any, np.dtype[Any]]
 
@@ -27,7 +27,7 @@ Table = np.ndarray[Any, np.dtype[Any]]
 class Axis(NamedTuple):
     """One coordinate of a position: the block, the thread, a loop's iteration, or a tile's row or column."""
 
-    place: int  # an array has its axes in ascending order of this
+    place: int  # the sort key: an array has its axes in ascending order of place
     size: int
     is_serial: bool = False  # it runs one index at a time, so no array has it
 
@@ -93,7 +93,7 @@ class StaticIndex:
         return sum((aligned(table, own, axes) for own, table in self.tables.items()), start)
 
     def at(self, axis: Axis, index: int) -> StaticIndex:
-        """Return it with one axis fixed at `index`."""
+        """Return this index with one axis fixed at `index`."""
         total = StaticIndex(self.base, {own: table for own, table in self.tables.items() if axis not in own})
         for own, table in self.tables.items():
             if axis in own:
@@ -189,30 +189,33 @@ def divided(dividend: StaticIndex, divisor: int) -> tuple[StaticIndex, StaticInd
     return quotient + exact_part, rest - quotient * divisor
 
 
-def highest(value: StaticIndex, given: Sequence[StaticIndex]) -> int:
-    """Return an upper bound of `value` over the positions where each of `given` is at most 0."""
+def highest(value: StaticIndex, active_bounds: Sequence[StaticIndex]) -> int:
+    """Return an upper bound of `value`, which need not be tight, over the active positions.
+
+    A position is active where each of `active_bounds` is at most 0.
+    """
     if value.is_constant:
         return value.base
-    axes = union(value.axes, *(bound.axes for bound in given))
+    axes = union(value.axes, *(bound.axes for bound in active_bounds))
     if points(axes) <= MAX_ENTRIES:
-        return _highest_entry(value.over(axes), axes, given)
+        return _highest_entry(value.over(axes), axes, active_bounds)
     # Where `bound <= 0`, `value <= value - bound`; and the tables that the two share cancel.
-    candidates = [value, *(value - bound for bound in given)]
-    return min(_highest_by_table(candidate, given) for candidate in candidates)
+    candidates = [value, *(value - bound for bound in active_bounds)]
+    return min(_highest_by_table(candidate, active_bounds) for candidate in candidates)
 
 
-def is_at_most_zero(value: StaticIndex, given: Sequence[StaticIndex]) -> bool:
-    """Whether `value <= 0` can be proved wherever each of `given` is at most 0."""
-    return value.high <= 0 or highest(value, given) <= 0
+def is_at_most_zero(value: StaticIndex, active_bounds: Sequence[StaticIndex]) -> bool:
+    """Whether `value <= 0` can be proved wherever each of `active_bounds` is at most 0."""
+    return value.high <= 0 or highest(value, active_bounds) <= 0
 
 
-def _highest_by_table(value: StaticIndex, given: Sequence[StaticIndex]) -> int:
-    """Bound each table apart, under as many of `given` as can be enumerated with it."""
+def _highest_by_table(value: StaticIndex, active_bounds: Sequence[StaticIndex]) -> int:
+    """Return the sum of a bound for each table, under the active bounds that are small enough to list."""
     total = value.base
     for own, table in value.tables.items():
         axes = own
         usable = []
-        for bound in given:
+        for bound in active_bounds:
             if not set(own).isdisjoint(bound.axes) and points(union(axes, bound.axes)) <= MAX_ENTRIES:
                 axes = union(axes, bound.axes)
                 usable.append(bound)
@@ -220,8 +223,8 @@ def _highest_by_table(value: StaticIndex, given: Sequence[StaticIndex]) -> int:
     return total
 
 
-def _highest_entry(entries: Table, axes: Axes, given: Sequence[StaticIndex]) -> int:
+def _highest_entry(entries: Table, axes: Axes, active_bounds: Sequence[StaticIndex]) -> int:
     least = entries.min()
-    for bound in given:
+    for bound in active_bounds:
         entries = np.where(bound.over(axes) <= 0, entries, least)
     return int(entries.max())

@@ -13,7 +13,7 @@ from npujax.kernel import ir
 from npujax.simt.dense.indices import MAX_ENTRIES, Axes, StaticIndex, from_table, points, shape_of, union
 from npujax.simt.dense.state import State
 
-MAX_STATEMENTS = 50_000  # over all iterations
+MAX_STATEMENTS = 50_000  # the most statements to evaluate, over all iterations
 MAX_HISTORY_ENTRIES = 4 * MAX_ENTRIES
 
 History = list[StaticIndex]  # a variable's value as each iteration starts, and after the last

@@ -27,7 +27,7 @@ from npujax.simt.dense.liveness import arrays_of
 from npujax.simt.dense.slices import Split, StridedSlice
 from npujax.simt.dense.state import ROW, State
 
-LONGEST = 2**20  # entries of a table
+LONGEST = 2**20  # the most entries that a table may have
 
 
 class _CannotInterchange(Exception):
@@ -101,8 +101,9 @@ class _MemoryAxes:
     """The new axes of a store, from the largest stride down. They have the places from `ROW` on."""
 
     strided: StridedSlice
-    joined: list[list[int]]  # as `_joined_dimensions` returns it
-    kept: dict[int, slice] = field(default_factory=dict)  # by place: the indices of an axis that is cut
+    joined: list[list[int]]  # for each new axis, the numbers of the slice's dimensions that it joins
+    # For each axis that is cut, by place: the indices kept.
+    kept: dict[int, slice] = field(default_factory=dict)
 
     def convert(self, value: StaticIndex) -> StaticIndex:
         """Return a static index over the lanes as one over the new axes."""
@@ -190,8 +191,8 @@ class _Copier:
 
     state: State
     axes: _MemoryAxes
-    definitions: dict[Array, nodes.Node]  # of the pure nodes, in order
-    written: set[Buffer]  # before the store, so a read of these cannot move to it
+    definitions: dict[Array, nodes.Node]  # the pure node that defines each array, in program order
+    written: set[Buffer]  # the buffers written before the store, whose reads cannot move down to it
     copies: dict[Array, Array] = field(default_factory=dict)
 
     def copy(self, arrays: Iterable[Array]) -> None:

@@ -21,8 +21,9 @@ from npujax.simt.dense.nodes import Scattered
 from npujax.simt.dense.state import INNER, OUTER, SERIAL, State, Unsuitable
 from npujax.simt.dense.values import Value, of_array
 
-MAX_TRIPS = 2**20  # of a loop with static bounds, since each has an entry in a table
-MAX_RAGGED_TRIPS = 4  # that only some lanes make, if the induction variables are to stay static
+MAX_TRIPS = 2**20  # limits a loop with static bounds, since each iteration has an entry in a table
+# Induction variables stay static only if the lanes' numbers of iterations differ by at most this.
+MAX_RAGGED_TRIPS = 4
 SMALL = 2**22  # a step may have twice this many lanes, or twice as many as the largest buffer has cells
 
 
@@ -36,8 +37,8 @@ class _StaticLoop:
     step: int
     least: int
     most: int
-    carried: list[ir.Var]  # without the induction variables
-    histories: dict[ir.Var, induction.History]  # of the induction variables
+    carried: list[ir.Var]  # the variables that it carries, apart from the induction variables
+    histories: dict[ir.Var, induction.History]  # the values that each induction variable goes through
 
     def reaches(self, count: StaticIndex) -> Condition:
         """Return the condition for a lane to make the iteration with this number."""
@@ -78,7 +79,7 @@ def _static_loop(
 
 
 def _assign_induction_variables(state: State, static: _StaticLoop) -> None:
-    """Give each the value that it has after its own lane's last iteration."""
+    """Give each induction variable the value that it has after each lane's last iteration."""
     for variable, history in static.histories.items():
         final: Value = history[static.least]
         for count in range(static.least, static.most):
@@ -148,7 +149,7 @@ def _emit_steps(state: State, static: _StaticLoop, first: int, steps: int, width
     values = {each: of_array(array) if serial else state.get(each) for each, array in arrays.items()}
     inner = _evaluate_iterations(state, static, first, (*serial, *vector), values)
     if vector and not is_independent(tuple(inner.body), *vector):
-        # The inner loops came out otherwise than they did for all iterations at once.
+        # The test passed for all iterations at once, but at this width the inner loops are split differently.
         raise Unsuitable(static.loop.at, "the iterations of this loop cannot be proved independent in groups")
     if serial:
         carries = _carries(state, inner, arrays)

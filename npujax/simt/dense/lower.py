@@ -65,7 +65,11 @@ def _initial_frame(run: Run, program: DenseProgram, arguments: Sequence[jax.Arra
 
 
 def _may_fault(run: Run, program: DenseProgram) -> bool:
-    """The tangent path runs beside an exact one, and has no faults of its own but a loop that is too long."""
+    """Whether a run must test for a fault.
+
+    The tangent path runs beside an exact one, which finds the failed checks. So on that path only a loop that
+    is too long, or a launch on the grid, counts.
+    """
     kinds = {type(node) for node in nodes.walk(program.body)}
     if nodes.Repeat in kinds or nodes.OnGrid in kinds:
         return True

@@ -70,7 +70,10 @@ def write(frame: Frame, node: nodes.Write) -> None:
 
 
 def _bits_to_store(frame: Frame, buffer: Buffer, value: Encoded, mask: jax.Array) -> jax.Array:
-    """Return a value for memory. An output that is only overwritten is searched for NaN once, at the end."""
+    """Return a value for memory, and arrange for a computed NaN in it to ask for the exact path.
+
+    An output that is only overwritten is searched once, at the end. Any other value is checked here.
+    """
     if buffer not in frame.program.overwritten:
         return frame.math.to_memory(value, mask)
     if value.dtype.is_float and not value.is_raw:
@@ -155,7 +158,7 @@ def _box(frame: Frame, strided: StridedSlice, cells: jax.Array, padded: bool = T
     """Read the box. What overhangs the slice's shape is zero if `padded`, and else left out."""
     reshaped = _reshaped(strided, cells)
     sizes = _clipped_sizes(strided)
-    if strided.moves:
+    if strided.varies_by_step:
         return lax.dynamic_slice(reshaped, _starts(frame, strided), sizes, allow_negative_indices=False)
     ranges = (slice(start.base, start.base + size) for start, size in zip(strided.starts, sizes, strict=True))
     box = reshaped[tuple(ranges)]
@@ -169,11 +172,11 @@ def _with_box(
     starts = _starts(frame, strided)
     first = strided.first  # the address of the first cell of `new`
     new = box
-    if len(strided.shape) == 1 and not strided.moves:
+    if len(strided.shape) == 1 and not strided.varies_by_step:
         first += strided.starts[0].base
     elif box.shape != strided.shape:
         new = lax.dynamic_update_slice(_reshaped(strided, cells), box, starts, allow_negative_indices=False)
-        if strided.moves:
+        if strided.varies_by_step:
             return new.ravel()  # such a slice has no lane outside its span
     start = max(first, span.start)
     stop = min(first + new.size, span.stop)

@@ -17,7 +17,6 @@ from npujax.ops.dtypes import BOOL
 from npujax.simt.declined import Declined
 from npujax.simt.dense import accesses, loops, nodes, tiles
 from npujax.simt.dense.conditions import NEVER, Array
-from npujax.simt.dense.coverage import overwritten, summed
 from npujax.simt.dense.indices import LARGEST, Axis, StaticIndex, along, union
 from npujax.simt.dense.interchange import interchanged
 from npujax.simt.dense.liveness import without_unused
@@ -33,8 +32,9 @@ from npujax.simt.dense.state import (
     is_element,
 )
 from npujax.simt.dense.values import of_array
+from npujax.simt.dense.write_patterns import overwritten, summed
 
-MAX_STATEMENTS = 200_000  # that are followed, over all attempts; a second or two
+MAX_STATEMENTS = 200_000  # the most statements to follow over all attempts, which takes a second or two
 
 _REASONS: dict[type[ir.Statement], str] = {
     ir.While: "it has a `while` loop",
@@ -47,8 +47,8 @@ _REASONS: dict[type[ir.Statement], str] = {
 class DenseProgram:
     body: nodes.Body
     scalars: dict[ir.Var, Array]  # the arguments that are not taken as constants
-    overwritten: frozenset[Buffer]  # a NaN in these is looked for once, at the end
-    summed: frozenset[Buffer]  # a tiny float in these is looked for once, at the start
+    overwritten: frozenset[Buffer]  # wholly written and never read: see `write_patterns`
+    summed: frozenset[Buffer]  # changed only by atomic sums: see `write_patterns`
     shaped: frozenset[Array]  # these are materialised before they are stored
 
     @property
@@ -68,7 +68,8 @@ def partially_evaluate(analysis: Analysis, config: LaunchConfig) -> DenseProgram
         first, *_ = waiting or analysis.block_barriers
         return Declined("lanes may have to wait for each other here", first.at)
     budget = iter(range(MAX_STATEMENTS))
-    # A tile whose single elements are accessed cannot be a register. Others join when a read needs it.
+    # A tile whose single elements are accessed cannot be a register (see `tiles`). Any other tile starts as
+    # one, and moves to memory for the next attempt if a read cannot be served from a register.
     elements = (each for each in analysis.statements if isinstance(each, ir.Load | ir.Store | ir.Atomic))
     in_memory = frozenset(analysis.layout[statement.view.allocation] for statement in elements)
     while True:

@@ -22,18 +22,21 @@ from npujax.simt.dense import grouping, nodes
 from npujax.simt.dense.conditions import Array
 from npujax.simt.dense.frame import Frame, any_among
 
-KEPT = 2**22  # lanes over all steps of a loop, beyond which its gradient computes them again
-KEPT_PASSES = 4  # the same limit, in passes over the tensors that it reads
-BETWEEN_CHECKS = 256  # iterations of a data-dependent loop, after which it stops if a flag is set
+# A gradient keeps the temporaries of a loop with up to this many lanes over all its steps. For a larger loop,
+# it may compute them again.
+KEPT = 2**22
+# It also keeps them if the lanes are at most this many times the cells that the loop reads.
+KEPT_PASSES = 4
+BETWEEN_CHECKS = 256  # a data-dependent loop tests its flags after this many iterations, to stop early
 
 Execute = Callable[[Frame, nodes.Body], None]
 
 
 class _LoopState(NamedTuple):
-    done: jax.Array  # iterations
+    done: jax.Array  # the number of finished iterations
     values: list[Encoded]
     cells: list[jax.Array]
-    flags: jax.Array  # of the need for the exact path, or of a fault
+    flags: jax.Array  # set where the exact path is needed, or a check has failed
 
 
 def _carried(frame: Frame, loop: nodes.Loop, arrays: Iterable[Array]) -> list[Encoded]:
@@ -96,7 +99,8 @@ def steps(frame: Frame, loop: nodes.Steps, execute: Execute) -> None:
 def _is_worth_recomputing(frame: Frame, loop: nodes.Steps, stretches: int) -> bool:
     """Whether a gradient should keep the written tensors once for each stretch, and not every temporary.
 
-    Each stretch also makes a cotangent for all that is read, which is slow for a loop that streams it.
+    A *stretch* is a series of steps that the backward pass computes again as a whole. Each also makes a
+    cotangent for all that is read, which is slow for a loop that streams a large tensor.
     """
     read = {node.buffer for node in nodes.walk(loop.body) if isinstance(node, nodes.Read)}
     cells_read = sum(frame.memory[buffer].size for buffer in read)

@@ -21,7 +21,7 @@ def shaped(body: nodes.Body) -> frozenset[Array]:
 
 
 def _needs_coordinates(node: nodes.Node, found: set[Array]) -> bool:
-    """Whether an element of the result takes its index along each axis to compute, not just a flat one."""
+    """Whether computing an element of the result needs its index along each axis, not just a flat index."""
 
     def any_broadcast_or_found(operands: tuple[Array, ...], result: Array) -> bool:
         return any(operand in found or operand.axes not in ((), result.axes) for operand in operands)

@@ -6,6 +6,9 @@ A strided slice is a box in the buffer, once that is reshaped. With 4 blocks of 
 
 Its dimensions are (size 4, stride 100) and (size 8, stride 1). One axis may have several dimensions:
 `thread // 4 * 100 + thread % 4` splits the threads into (2, 100) and (4, 1).
+
+A *lane* is one position along an address's axes, such as one thread of one block. A *serial* axis counts the
+steps of a loop that runs one step at a time. It is no dimension of the box, but may shift the box.
 """
 
 from __future__ import annotations
@@ -21,13 +24,13 @@ import numpy as np
 from npujax.kernel import ir
 from npujax.simt.dense.indices import Axes, Axis, StaticIndex, Table, from_table, is_at_most_zero, points
 
-MAX_STEPS = 2**20  # of the serial loops that move a slice
+MAX_STEPS = 2**20  # the most steps of serial loops over which a slice may shift
 MAX_PADDING = 4  # the reshaped buffer may be this many times as large as the buffer, or as the box
 
 
 class Dimension(NamedTuple):
     size: int
-    stride: int  # in cells; with 0, the lanes along it share a cell
+    stride: int  # counted in cells; if it is 0, the lanes along the dimension share a cell
 
     @property
     def extent(self) -> int:
@@ -53,15 +56,18 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class StridedSlice:
-    """The box of `sizes` from `starts`, in the cells from `first` on when they are reshaped to `shape`.
+    """A box of cells in a buffer:
 
-    The shape may overhang the buffer, and the box the shape, where only inactive lanes lie.
+        buffer[first : first + prod(shape)].reshape(shape)[starts : starts + sizes]
+
+    The last subscript has a range for each dimension. The shape may overhang the buffer, and the box may
+    overhang the shape, but only inactive lanes lie there.
     """
 
-    splits: tuple[Split, ...]  # which cell of the box each lane has
+    splits: tuple[Split, ...]  # these say which cell of the box each lane has
     first: int
     shape: tuple[int, ...]
-    starts: tuple[StaticIndex, ...]  # over serial axes
+    starts: tuple[StaticIndex, ...]  # each depends on serial axes only
     sizes: tuple[int, ...]
 
     @property
@@ -79,8 +85,8 @@ class StridedSlice:
         return sorted(range(len(dimensions)), key=lambda number: -dimensions[number].stride)
 
     @property
-    def moves(self) -> bool:
-        """Whether the box is elsewhere in each step of a serial loop."""
+    def varies_by_step(self) -> bool:
+        """Whether the start of the box depends on the step of a serial loop."""
         return not all(start.is_constant for start in self.starts)
 
     @property
@@ -100,10 +106,10 @@ class StridedSlice:
         return any(split.padding for split in self.splits)
 
 
-def slice_of(address: StaticIndex, cells: int, given: Sequence[StaticIndex]) -> StridedSlice | None:
-    """Return the slice of a buffer of `cells` that holds the address of each active lane, if there is one.
+def slice_of(address: StaticIndex, cells: int, active_bounds: Sequence[StaticIndex]) -> StridedSlice | None:
+    """Return a slice that holds the address of each active lane, or None if none is found.
 
-    A lane is active where each of `given` is at most 0.
+    The buffer has `cells` cells. A lane can be active only where each of `active_bounds` is at most 0.
     """
     serial = {own: table for own, table in address.tables.items() if any(axis.is_serial for axis in own)}
     start = StaticIndex(address.base, serial)
@@ -112,14 +118,19 @@ def slice_of(address: StaticIndex, cells: int, given: Sequence[StaticIndex]) -> 
     splits = _splits({own: table for own, table in address.tables.items() if own not in serial})
     if splits is None:
         return None
-    box = _box([dimension for split in splits for dimension in split.dimensions if dimension.stride])
-    if box is None:
+    with_stride = [dimension for split in splits for dimension in split.dimensions if dimension.stride]
+    box_dimensions = _box_dimensions(with_stride)
+    if box_dimensions is None:
         return None
-    return _slice_inside(splits, box, start, cells) or _overhanging_slice(splits, box, start, cells, given)
+    inside = _slice_inside(splits, box_dimensions, start, cells)
+    return inside or _overhanging_slice(splits, box_dimensions, start, cells, active_bounds)
 
 
-def separates(address: StaticIndex, axis: Axis) -> bool:
-    """Whether lanes at different indices of `axis` never have one address."""
+def provably_separates(address: StaticIndex, axis: Axis) -> bool:
+    """Whether lanes at different indices of `axis` provably never share an address.
+
+    False only means that this was not proved, as for an address that is not strided.
+    """
     splits = _splits(address.tables)
     if splits is None or axis not in address.axes:
         return False
@@ -130,17 +141,17 @@ def separates(address: StaticIndex, axis: Axis) -> bool:
 
 
 def _slice_inside(
-    splits: tuple[Split, ...], box: list[Dimension], start: StaticIndex, cells: int
+    splits: tuple[Split, ...], box_dimensions: list[Dimension], start: StaticIndex, cells: int
 ) -> StridedSlice | None:
-    """Return the slice if the buffer reshapes as it is, and the box lies inside it at every step."""
-    pitch = box[0].stride
+    """Return the slice if the whole buffer reshapes to rows, and the box lies inside it at every step."""
+    pitch = box_dimensions[0].stride
     if cells % pitch:
         return None
-    shape = (cells // pitch, *_inner_shape(box))
-    sizes = tuple(dimension.size for dimension in box)
+    shape = (cells // pitch, *_inner_shape(box_dimensions))
+    sizes = tuple(dimension.size for dimension in box_dimensions)
     offsets = start.over(start.axes)
     starts = [offsets // pitch]
-    for dimension, length in zip(box[1:], shape[1:], strict=True):
+    for dimension, length in zip(box_dimensions[1:], shape[1:], strict=True):
         starts.append(offsets // dimension.stride % length)
     for at, size, length in zip(starts, sizes, shape, strict=True):
         if at.min() < 0 or at.max() + size > length:
@@ -150,25 +161,28 @@ def _slice_inside(
 
 def _overhanging_slice(
     splits: tuple[Split, ...],
-    box: list[Dimension],
+    box_dimensions: list[Dimension],
     start: StaticIndex,
     cells: int,
-    given: Sequence[StaticIndex],
+    active_bounds: Sequence[StaticIndex],
 ) -> StridedSlice | None:
-    """Return the slice that reshapes the buffer from the box's first cell on, cut or padded to whole rows."""
-    sizes = tuple(dimension.size for dimension in box)
-    reshaped_cells = box[0].extent
+    """Return a slice that starts at the box's first cell, or None if the box does not allow one.
+
+    The buffer is cut or padded from that cell on, so that it reshapes to whole rows.
+    """
+    sizes = tuple(dimension.size for dimension in box_dimensions)
+    reshaped_cells = box_dimensions[0].extent
     if not start.is_constant or not -reshaped_cells < start.base < cells:
         return None
     if reshaped_cells > MAX_PADDING * max(cells, math.prod(sizes)):
-        return None  # each of many idle lanes would add a long row
-    for outer, inner in itertools.pairwise(box):
-        if inner.extent > outer.stride:  # then no active lane may reach into the next row
+        return None  # mostly padding: each of many inactive lanes would add a long row
+    for outer, inner in itertools.pairwise(box_dimensions):
+        if inner.extent > outer.stride:  # rows overlap, so the active lanes must stay within their own
             excess = _offset_in_row(splits, outer.stride) - (outer.stride - 1)
-            if not is_at_most_zero(excess, given):
+            if not is_at_most_zero(excess, active_bounds):
                 return None
-    shape = (sizes[0], *_inner_shape(box))
-    return StridedSlice(splits, start.base, shape, (StaticIndex(0),) * len(box), sizes)
+    shape = (sizes[0], *_inner_shape(box_dimensions))
+    return StridedSlice(splits, start.base, shape, (StaticIndex(0),) * len(box_dimensions), sizes)
 
 
 def _splits(tables: dict[Axes, Table]) -> tuple[Split, ...] | None:
@@ -186,41 +200,47 @@ def _splits(tables: dict[Axes, Table]) -> tuple[Split, ...] | None:
 
 
 def _dimensions(offsets: Table) -> tuple[Dimension, ...] | None:
-    """Return the dimensions, outermost first, whose row-major walk starts with these offsets."""
+    """Return the dimensions, outermost first, whose row-major walk starts with these offsets, or None.
+
+    The offsets `[0, 1, 2, 10, 11]` give (size 2, stride 10) and (size 3, stride 1).
+    """
     if offsets.size == 1:
         return ()
     stride = int(offsets[1])
+    if stride < 0:
+        return None
     positions = np.arange(offsets.size)
     breaks = np.flatnonzero(offsets != positions * stride)
     size = int(breaks[0]) if breaks.size else offsets.size
     row_starts = offsets[::size]
-    if stride < 0 or (offsets != row_starts[positions // size] + positions % size * stride).any():
+    as_equal_rows = row_starts[positions // size] + positions % size * stride
+    if (offsets != as_equal_rows).any():
         return None
     outer = _dimensions(row_starts)
     return None if outer is None else (*outer, Dimension(size, stride))
 
 
-def _box(dimensions: list[Dimension]) -> list[Dimension] | None:
+def _box_dimensions(dimensions: list[Dimension]) -> list[Dimension] | None:
     """Return the dimensions from the largest stride down to 1, joining those that have no gap between them.
 
     Return None if no reshape has these strides.
     """
     if len({dimension.stride for dimension in dimensions}) < len(dimensions):
         return None
-    box = [Dimension(1, 1)]
+    box_dimensions = [Dimension(1, 1)]
     for dimension in sorted(dimensions, key=lambda dimension: dimension.stride):
-        if dimension.stride == box[0].extent:
-            box[0] = Dimension(dimension.size * box[0].size, box[0].stride)
+        if dimension.stride == box_dimensions[0].extent:
+            box_dimensions[0] = Dimension(dimension.size * box_dimensions[0].size, box_dimensions[0].stride)
         else:
-            box.insert(0, dimension)
-    if any(outer.stride % inner.stride for outer, inner in itertools.pairwise(box)):
+            box_dimensions.insert(0, dimension)
+    if any(outer.stride % inner.stride for outer, inner in itertools.pairwise(box_dimensions)):
         return None
-    return box
+    return box_dimensions
 
 
-def _inner_shape(box: list[Dimension]) -> tuple[int, ...]:
+def _inner_shape(box_dimensions: list[Dimension]) -> tuple[int, ...]:
     """Return all sizes but the first of the shape that has the box's strides."""
-    return tuple(outer.stride // inner.stride for outer, inner in itertools.pairwise(box))
+    return tuple(outer.stride // inner.stride for outer, inner in itertools.pairwise(box_dimensions))
 
 
 def _offset_in_row(splits: tuple[Split, ...], pitch: int) -> StaticIndex:

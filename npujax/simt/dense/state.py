@@ -47,7 +47,7 @@ class Unsuitable(Exception):
 
 
 class NeedsMemory(Exception):
-    """No one register holds what is read from a tile. Evaluation starts again with its buffer in memory."""
+    """No single register holds all that is read from a tile. Evaluation restarts with it in memory."""
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
@@ -59,7 +59,7 @@ class LaunchConfig:
 
     blocks: int
     constants: tuple[tuple[ir.Var, int], ...]  # the specialisation constants, with their values
-    max_trips: int  # of a `for` loop; any more are a fault
+    max_trips: int  # the most iterations of a `for` loop; any more are a fault
     step: int | None  # the most lanes whose temporaries stay in the cache; None if larger steps are better
 
 
@@ -87,12 +87,12 @@ class State(Emitter):
     config: LaunchConfig
     evaluate: Callable[[State, ir.Body], None]  # follows a nested body
     budget: Iterator[int]  # an item for each statement that may yet be evaluated
-    in_memory: frozenset[Buffer]  # the other buffers of UB live in `registers`
+    in_memory: frozenset[Buffer]  # the buffers of UB that are real arrays; the others live in `registers`
     grid: Axes  # the blocks and, inside a launch, the threads
     loops: Axes = ()  # outermost first
-    depth: int = 0  # of loops
+    depth: int = 0  # the number of enclosing loops
     is_repeated: bool = False  # inside a loop that runs step by step
-    integers_only: bool = False  # for `induction`, which skips other statements and drops the nodes
+    integers_only: bool = False  # set by `induction`, which skips other statements and drops the nodes
     # Inside an instruction: so many rows and columns of its arrays can reach a result.
     element_limits: tuple[int, ...] = ()
     variables: dict[ir.Var, Binding] = field(default_factory=dict)

@@ -107,7 +107,7 @@ def _may_overlap(state: State, register: Register, start: StaticIndex, end: Stat
 
 
 def _covers(state: State, register: Register, region: ir.Region, start: StaticIndex, axes: Axes) -> bool:
-    """Whether a register's write set each element that is now read, at the same row and column."""
+    """Whether a register's write provably set each element that is now read, at the same row and column."""
     strides = zip(axes, register.strides, region.view.strides, strict=True)
     if not register.start.equals(start) or any(axis.size > 1 and old != new for axis, old, new in strides):
         return False
@@ -130,7 +130,7 @@ def _write(state: State, statement: ir.Statement, region: ir.Region, value: Arra
     address = _address(state, region.view, axes, region.view.strides)
     value = _resized(state, value, axes)
     if address.static is None:
-        # The grid moves such a tile as a slice all the same.
+        # Little is lost, since the grid engine also moves such a tile as one slice.
         raise Unsuitable(statement.at, f"data decide where in UB {region.name} lies")
     if address.buffer in state.in_memory:
         with _inside(state, axes, region.valid):

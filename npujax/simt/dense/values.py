@@ -38,12 +38,12 @@ _MAX_SHIFT = 48
 
 @dataclass
 class Emitter:
-    """The nodes so far, and the lanes that are active. A value that it returns is right only in those."""
+    """Collects nodes, and tracks the active lanes. A value that it returns is right only in active lanes."""
 
     at: Location
     mask: Condition = ALWAYS
     body: list[nodes.Node] = field(default_factory=list)
-    masks: dict[Condition, Array] = field(default_factory=dict)  # those that have been computed
+    masks: dict[Condition, Array] = field(default_factory=dict)  # the conditions already emitted as arrays
 
     def constant(self, value: ir.Const) -> Value:
         if value.dtype == BOOL:

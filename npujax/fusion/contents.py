@@ -20,20 +20,28 @@ class KernelContents:
 
 
 def contents_of(
-    editor: OutlineEditor, group: Sequence[Slot], move_out_to_param: bool, roots: Sequence[Slot] = ()
+    editor: OutlineEditor, group: Sequence[Slot], move_out_to_param: bool, roots: Sequence[Slot] | None = None
 ) -> KernelContents:
-    """Return the contents of a group's kernel. Outputs are sought from `roots`, or else from all its ops."""
+    """Return the contents of a group's kernel.
+
+    An output is a result that is used outside the kernel. The search for outputs starts at `roots`, or at
+    the whole group if that is None, and goes on through their users inside the kernel, breadth first. The
+    outputs come in the order in which they are found.
+    """
     members = dict.fromkeys(group)
-    helpers = _helpers(editor, members, move_out_to_param)
-    slots = dict.fromkeys(in_order(helpers | _rank_0_followers(editor, members)))
+    with_producers = _with_cheap_producers(editor, members, move_out_to_param)
+    slots = dict.fromkeys(in_order(with_producers | _rank_0_followers(editor, members)))
     operands = (value for slot in slots for value in slot.node.operands)
     inputs = dict.fromkeys(value for value in operands if editor.producer(value) not in slots)
-    outputs = (
-        value
-        for slot in closure(roots or group, lambda slot: filter(slots.__contains__, editor.users(slot)))
-        for value in slot.node.results
-        if any(user not in slots for user, _ in editor.uses[value])
-    )
+
+    def users_inside(slot: Slot) -> list[Slot]:
+        return [user for user in editor.users(slot) if user in slots]
+
+    def is_used_outside(value: Value) -> bool:
+        return any(user not in slots for user, _ in editor.uses[value])
+
+    searched = closure(group if roots is None else roots, users_inside)
+    outputs = (value for slot in searched for value in slot.node.results if is_used_outside(value))
     return KernelContents(slots, tuple(inputs), tuple(outputs))
 
 
@@ -43,7 +51,9 @@ def _is_cheap(node: Node) -> bool:
     return is_scalar or pattern_of(node) in (Pattern.EMPTY, Pattern.RANK_0)
 
 
-def _helpers(editor: OutlineEditor, members: Collection[Slot], move_out_to_param: bool) -> dict[Slot, None]:
+def _with_cheap_producers(
+    editor: OutlineEditor, members: Collection[Slot], move_out_to_param: bool
+) -> dict[Slot, None]:
     """Return the members and the cheap producers that are copied in with them.
 
     With `move_out_to_param`, the empty destinations of outputs stay outside and become arguments.
@@ -52,7 +62,7 @@ def _helpers(editor: OutlineEditor, members: Collection[Slot], move_out_to_param
     def upwards(start: Collection[Slot], accepts: Callable[[Slot], bool]) -> dict[Slot, None]:
         return closure(start, lambda slot: filter(accepts, editor.producers(slot)))
 
-    def is_helper(slot: Slot) -> bool:
+    def is_copied_in(slot: Slot) -> bool:
         return slot not in members and _is_cheap(slot.node)
 
     def empties(slots: Collection[Slot]) -> set[Slot]:
@@ -61,8 +71,8 @@ def _helpers(editor: OutlineEditor, members: Collection[Slot], move_out_to_param
     passed_in: set[Slot] = set()
     if move_out_to_param:
         last = [slot for slot in members if any(user not in members for user in editor.users(slot))]
-        passed_in = empties(upwards(last, is_helper))
-    found = upwards(members, lambda slot: is_helper(slot) and slot not in passed_in)
+        passed_in = empties(upwards(last, is_copied_in))
+    found = upwards(members, lambda slot: is_copied_in(slot) and slot not in passed_in)
     # The sizes of an empty tensor are worked out inside, as far back as an important op.
     return found | upwards(
         empties(found), lambda slot: not is_important(slot.node) and slot.node.op != "func.call"
@@ -83,22 +93,16 @@ def _rank_0_followers(editor: OutlineEditor, members: Collection[Slot]) -> dict[
     return found
 
 
-def feeding(
-    editor: OutlineEditor, root: Slot, group: Collection[Slot], others: Collection[Slot] | None
-) -> list[Slot]:
-    """Return the ops of `group` that make up the kernel for the output `root`.
+def ops_feeding(editor: OutlineEditor, root: Slot, includes: Callable[[Slot, set[Slot]], bool]) -> list[Slot]:
+    """Return `root` and the ops that lead to it, in program order.
 
-    Without `others`, these are the ops that serve only `root`. Given the ops that compute the other outputs,
-    they are all ops back to those, so shared work is repeated.
+    The search goes back through the producers for which `includes(producer, ops found so far)` holds.
     """
     found = {root}
     pending = [root]
     while pending:
         for producer in editor.producers(pending.pop()):
-            if producer not in group or producer in found:
-                continue
-            belongs = found.issuperset(editor.users(producer)) if others is None else producer not in others
-            if belongs:
+            if producer not in found and includes(producer, found):
                 found.add(producer)
                 pending.append(producer)
     return in_order(found)

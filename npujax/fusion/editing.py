@@ -26,7 +26,7 @@ class Slot:
     is_erased: bool = False
 
 
-Use = tuple[Slot, int]  # with the operand's number
+Use = tuple[Slot, int]  # the op that reads a value, and the number of that operand
 
 
 def in_order(slots: Iterable[Slot]) -> list[Slot]:
@@ -51,7 +51,7 @@ class OutlineEditor:
         self._clock = itertools.count()
         self._slots: list[Slot] = []
         self._producers: dict[Value, Slot] = {}
-        self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)  # oldest first
+        self.uses: dict[Value, dict[Use, None]] = defaultdict(dict)  # each value's uses, oldest first
         # A cast must carry its overflow mark along, since the mark itself stays behind in the caller.
         marked = with_marks_applied(graph).producers
         self.slot_of = {
@@ -84,6 +84,7 @@ class OutlineEditor:
         return self._add(node, (*slot.place, -next(self._clock)))
 
     def redirect(self, use: Use, value: Value) -> None:
+        """Make one operand of an op read `value` instead."""
         slot, number = use
         operands = list(slot.node.operands)
         count = len(slot.node.inputs)

@@ -26,8 +26,8 @@ class _Cluster:
     members: list[int]
     patterns: set[Pattern]
     traits: dict[str, Hashable]  # clusters that differ in a trait that both have stay apart
-    pivot: Hashable
-    depth: int = 0
+    pivot: Hashable  # two clusters merge horizontally only if their pivots are equal, or one is None
+    depth: int = 0  # the length of the longest chain of ops that leads to a member
     consumers: dict[_Cluster, bool] = field(default_factory=dict)  # True if every edge to it may fuse
     producers: dict[_Cluster, None] = field(default_factory=dict)
 
@@ -36,7 +36,11 @@ class _Cluster:
 
 
 def find_groups(graph: Graph, kind: str, max_horizontal_merges: int = -1) -> list[Group]:
-    """Return the groups of two or more important ops, in the order of the compiler's kernel numbers."""
+    """Return the groups of two or more important ops, in the order of the compiler's kernel numbers.
+
+    `patterns` says which ops are important. `max_horizontal_merges` is the user's option
+    `max_horizontal_fusion_size`, where -1 means no limit.
+    """
     rules = RULES[kind]
     nodes = graph.nodes
     if not rules.members:
@@ -110,12 +114,16 @@ def _may_append(producer: _Cluster, consumer: _Cluster, rules: KindRules) -> boo
     ):
         return False
     # Searching from both ends in step costs no more than the cheaper search, which keeps long graphs linear.
-    forward, backward = _detours(producer, consumer, True), _detours(consumer, producer, False)
+    forward = _detours(producer, consumer, forward=True)
+    backward = _detours(consumer, producer, forward=False)
     return not any(a or b for a, b in zip(forward, backward, strict=False))
 
 
 def _detours(start: _Cluster, goal: _Cluster, forward: bool) -> Iterator[bool]:
-    """Search from `start`, and yield for each edge whether it reaches `goal` through a third cluster."""
+    """Search from `start`, and yield for each edge whether it reaches `goal` through a third cluster.
+
+    If one does, merging `start` with `goal` would put that third cluster on a cycle.
+    """
     pending = [start]
     seen = {start, goal}
     while pending:
@@ -158,8 +166,9 @@ def _merged_side_by_side(
 ) -> list[_Cluster]:
     """Merge each cluster, shallowest first, with every later one that is independent of it.
 
-    Sets of clusters are bit masks over `ready`: `free` are those not yet merged, and `above` and `below` hold
-    each one's ancestors and descendants.
+    `merges_left` counts down to 0, so a negative number means no limit. Sets of clusters are bit masks over
+    `ready`: `free` has the clusters not yet merged, and `above[n]` and `below[n]` the ancestors and
+    descendants of cluster n.
     """
     ready = [
         cluster
@@ -202,7 +211,10 @@ def _merged_side_by_side(
 
 
 def _reachable(chosen: list[_Cluster], steps: Iterable[tuple[_Cluster, Iterable[_Cluster]]]) -> list[int]:
-    """Return for each of `chosen` a bit mask of those that it reaches. `steps` lists neighbours first."""
+    """Return for each cluster of `chosen` a bit mask of the chosen clusters that it reaches.
+
+    `steps` pairs each cluster with its neighbours, and must list a cluster after all of them.
+    """
     reach = {cluster: 1 << number for number, cluster in enumerate(chosen)}
     for cluster, neighbours in steps:
         bits = reach.get(cluster, 0)
@@ -213,6 +225,7 @@ def _reachable(chosen: list[_Cluster], steps: Iterable[tuple[_Cluster, Iterable[
 
 
 def set_bits(bits: int) -> Iterator[int]:
+    """Yield the position of each bit that is 1, lowest first."""
     while bits:
         lowest = bits & -bits
         yield lowest.bit_length() - 1

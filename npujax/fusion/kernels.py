@@ -22,8 +22,8 @@ from npujax.graph.ops import role
 from npujax.graph.ops.row import Role
 from npujax.graph.passes import with_marks_applied, without_dead_nodes, without_repeats
 
-# With `multi_kernel`, the compiler fuses by each of these kinds in turn. One such pass is a round.
-_ROUNDS = ("SHALLOW_CV", "SHALLOW_VV", "MIX_CV", "MIX_C2", "LAST_AXIS_PBR", "ANY_PB")
+# With `multi_kernel`, the compiler makes one fusion pass for each of these kinds, in this order.
+_MULTI_KERNEL_KINDS = ("SHALLOW_CV", "SHALLOW_VV", "MIX_CV", "MIX_C2", "LAST_AXIS_PBR", "ANY_PB")
 _ON_THE_HOST = ("func.call", "tensor.dim", "tensor.cast", "tensor.extract", "tensor.extract_slice")
 _DEFAULTS = FusionOptions()
 
@@ -49,7 +49,7 @@ def outline_single_ops(module: Module, options: FusionOptions = _DEFAULTS) -> Mo
         if function.place != "HOST":
             return function
         if not any(is_important(node) or node.op == "func.call" for node in function.nodes):
-            return splitter.keep(outline_results(function, splitter.free_name))
+            return splitter.keep(outline_results(function, splitter.unique_name))
         return splitter.singles(function, _is_worth_a_kernel, options)
 
     return splitter.each(outline)
@@ -64,7 +64,7 @@ def as_the_pipeline_outlines(
 ) -> Module:
     """Infer kinds, fuse and outline single ops as `-lower-hfusion-pipeline` does, with `tidy` after each.
 
-    Where the compiler would stop, this warns and runs the multi-kernel rounds. Unmarked functions, shallow
+    Where the compiler would stop, this warns and acts as with `multi_kernel`. Unmarked functions, shallow
     kernels and ops that never fuse are left as the compiler leaves them: `into_kernels` finishes the job.
     """
     options = dataclasses.replace(options, output_mode="multi", move_out_to_param=False)
@@ -84,8 +84,9 @@ def as_the_pipeline_outlines(
 def into_kernels(module: Module, options: FusionOptions = _DEFAULTS) -> Module:
     """Put every tensor computation into a DEVICE function with a kind. Never refuses, and keeps all results.
 
-    A shallow kernel is split into its parts; it keeps its kind, but is no DEVICE function any more. A forced
-    kind spares the kernels that the entry already calls, so a second run changes nothing.
+    A shallow kernel is one that only wraps smaller kernels. It is split into those; it keeps its kind, but is
+    no DEVICE function any more. A forced `fusion_kind` does not apply to the kernels that the entry already
+    calls, so a second run changes nothing.
     """
     splitter = _Splitter(module)
 
@@ -106,14 +107,15 @@ def into_kernels(module: Module, options: FusionOptions = _DEFAULTS) -> Module:
         if function.place == "DEVICE" and function.kind not in SHALLOW:
             return function
         if function.place == "DEVICE" and function.kind == "SHALLOW_VV":
-            function = splitter.fuse(function, options)  # the rounds split only the first that they make
+            # `_fuse_by_each_kind` has split only the first shallow kernel that it made.
+            function = splitter.fuse(function, options)
         if function.place == "DEVICE" and function.kind == "SHALLOW_CV":
             function = splitter.groups(function, "LAST_AXIS_PBR", _DEFAULTS)
             function = splitter.singles(function, _is_vector_work, _DEFAULTS)
         function = splitter.singles(function, _is_worth_a_kernel, options)
         function = splitter.singles(function, _computes_on_tensors, options)
         if function.name == module.entry.name and _only_moves_tensors(function):
-            function = splitter.keep(outline_results(function.replace(kind="ANY_PB"), splitter.free_name))
+            function = splitter.keep(outline_results(function.replace(kind="ANY_PB"), splitter.unique_name))
         return function.replace(place=None) if function.place == "DEVICE" else function
 
     splitter = _Splitter(splitter.each(split))
@@ -168,57 +170,66 @@ class _Splitter:
         entry = self._functions[self._module.entry.name]
         return Module(entry, self._functions, self._module.target, tuple(self.warnings))
 
-    def free_name(self, name: str) -> str:
+    def unique_name(self, name: str) -> str:
         while name in self._names:
             name += "_"
         self._names.add(name)
         return name
 
     def keep(self, outlined: Outlined) -> Graph:
+        """Add the new kernels to the module, and return their caller."""
         self._functions.update((kernel.name, kernel) for kernel in outlined.kernels)
         return outlined.caller
 
     def fuse(self, function: Graph, options: FusionOptions) -> Graph:
-        """Outline the function's groups by its kind, or in rounds if it has no usable kind."""
+        """Outline the function's groups by its kind, or by several kinds in turn if it has no usable one."""
         if function.kind == "SHALLOW_VV":
-            function = self._rounds(function, options)
+            function = self._fuse_by_each_kind(function, options)
         if function.place != "HOST":
             return function
         if function.kind == UNKNOWN or (function.kind is None and options.multi_kernel):
-            return self._rounds(function, dataclasses.replace(options, multi_kernel=True))
+            return self._fuse_by_each_kind(function, dataclasses.replace(options, multi_kernel=True))
         return self.groups(function, function.kind, options) if function.kind else function
 
     def groups(self, function: Graph, kind: str, options: FusionOptions) -> Graph:
-        outlined = self._outline(function, kind, options, is_round=False)
+        """Outline the groups that fuse under `kind`, and return the function that calls them."""
+        outlined = self._outline(function, kind, options, is_multi_kernel_pass=False)
         if kind != "SHALLOW_VV":
             return self.keep(outlined)
         for kernel in outlined.kernels:
-            self._functions[kernel.name] = self._rounds(kernel, options)
+            self._functions[kernel.name] = self._fuse_by_each_kind(kernel, options)
         return outlined.caller
 
     def singles(self, function: Graph, chosen: Callable[[Node], bool], options: FusionOptions) -> Graph:
+        """Outline each `chosen` op as a kernel by itself, and return the function that calls them."""
         nodes = [node for node in function.nodes if chosen(node)]
         options = dataclasses.replace(options, multi_kernel=False)
-        return self.keep(outline_each(function, nodes, options, self.free_name)) if nodes else function
+        return self.keep(outline_each(function, nodes, options, self.unique_name)) if nodes else function
 
-    def _rounds(self, function: Graph, options: FusionOptions) -> Graph:
-        """Outline groups by each kind of _ROUNDS in turn."""
+    def _fuse_by_each_kind(self, function: Graph, options: FusionOptions) -> Graph:
+        """Outline groups by each kind of _MULTI_KERNEL_KINDS in turn."""
         one_output = dataclasses.replace(options, output_mode="single", max_horizontal_fusion_size=0)
-        for kind in _ROUNDS:
+        for kind in _MULTI_KERNEL_KINDS:
             if kind in SHALLOW and function.kind in SHALLOW:
                 continue
             outlined = self._outline(
-                function, kind, one_output if kind == "MIX_CV" else options, is_round=True
+                function, kind, one_output if kind == "MIX_CV" else options, is_multi_kernel_pass=True
             )
             if kind in SHALLOW and outlined.kernels:
                 # The compiler splits the first shallow kernel further, and then gives up on the function.
                 first, *others = outlined.kernels
-                return self.keep(Outlined(outlined.caller, (self._rounds(first, options), *others)))
+                return self.keep(
+                    Outlined(outlined.caller, (self._fuse_by_each_kind(first, options), *others))
+                )
             function = self.keep(outlined)
         return function
 
-    def _outline(self, function: Graph, kind: str, options: FusionOptions, is_round: bool) -> Outlined:
+    def _outline(
+        self, function: Graph, kind: str, options: FusionOptions, *, is_multi_kernel_pass: bool
+    ) -> Outlined:
         groups = find_groups(function, kind, options.max_horizontal_fusion_size)
         if not groups:
             return Outlined(function, ())
-        return outline_groups(function, groups, kind, options, self.free_name, is_round)
+        return outline_groups(
+            function, groups, kind, options, self.unique_name, is_multi_kernel_pass=is_multi_kernel_pass
+        )

@@ -19,10 +19,11 @@ class KindRules:
     members: frozenset[Pattern] = frozenset()  # the patterns that a kernel may hold
     barred: frozenset[tuple[Pattern, Pattern]] = frozenset()  # (producer, consumer) pairs that stay apart
     alone: frozenset[Pattern] = frozenset()  # ops that merge horizontally even when they fused with nothing
-    pivot: Callable[[Node], Hashable] = lambda node: None  # must be equal for horizontal fusion
-    reduces_must_agree: bool = False
-    static_only: bool = False
-    needs_matmul: bool = False
+    # An op's key for horizontal fusion: independent groups merge only if the keys are equal, or one is None.
+    pivot: Callable[[Node], Hashable] = lambda node: None
+    reduces_must_agree: bool = False  # the single-axis reduces of a kernel must have the same axis
+    static_only: bool = False  # an op with a dynamic operand fuses with no producer or consumer
+    needs_matmul: bool = False  # a group without a matmul is dropped
     elementwise_tail_only: bool = False  # only a purely elementwise group may be appended to another
 
     def fuses(self, producer: Pattern, consumer: Pattern) -> bool:

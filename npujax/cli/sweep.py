@@ -86,8 +86,8 @@ def sweep(
     Example: npujax sweep rms_norm.mlir --cases 5000 --out results
     """
     from npujax.sweeps import runners
-    from npujax.sweeps.engine import judge_of
     from npujax.sweeps.goldens import as_rows
+    from npujax.sweeps.harness import judging_settings
     from npujax.sweeps.records import shape_text
     from npujax.sweeps.running import Request, run_sweep
     from npujax.sweeps.selection import select
@@ -98,15 +98,15 @@ def sweep(
     if write_cases and write_cases.exists() and (not force or (table and write_cases.samefile(table))):
         raise error("file", "it is already there", file=str(write_cases), help="choose another name")
     options |= {"tiling_key": tiling_key, "datatype": datatype}
-    settings = judge_of(
+    settings = judging_settings(
         standard, threshold_values(threshold), outputs, goldens, out, strict=strict, unordered=unordered
     )
     source = _Source(kernel, entry, options, reference, settings)
-    engine = source.engine()
-    parameters = engine.batcher.parameters
+    harness = source.harness()
+    parameters = harness.batcher.parameters
     dynamic = [each.name for each in parameters if not each.has_static_shape]
     selected = select(
-        engine.batcher,
+        harness.batcher,
         table or cases,
         seed=seed,
         shapes=_named("--shape", shape, dynamic),
@@ -116,8 +116,8 @@ def sweep(
         encoding=encoding,
     )
     if write_cases:
-        rows = as_rows(engine.batcher, selected.cases)
-        quoted = write_table(write_cases, rows, engine.batcher.runnable.name, dialect)
+        rows = as_rows(harness.batcher, selected.cases)
+        quoted = write_table(write_cases, rows, harness.batcher.runnable.name, dialect)
         print(f"wrote the cases to {write_cases}")
         if quoted:
             print(
@@ -151,11 +151,21 @@ def sweep(
 
     def runner() -> runners.Runner:
         if ray:
-            return runners.Ray(source.portable(engine.batcher.runnable), ray, workers)
+            return runners.Ray(source.portable(harness.batcher.runnable), ray, workers)
         return runners.Processes(source, workers)
 
-    request = Request(runner, command, out, only or (), failed, force, shrink, True, allow_skipped)
-    report = run_sweep(engine, selected, request)
+    request = Request(
+        runner,
+        command,
+        out=out,
+        only=only or (),
+        failed=failed,
+        force=force,
+        shrink=shrink,
+        progress=True,
+        allow_skipped=allow_skipped,
+    )
+    report = run_sweep(harness, selected, request)
     print(report)
     if report.counts["skipped"] == len(report.results):
         raise typer.Exit(WRONG)
@@ -164,7 +174,7 @@ def sweep(
 
 @dataclasses.dataclass(frozen=True)
 class _Source:
-    """All that a worker needs to make an engine of its own."""
+    """All that a worker needs to make a harness of its own."""
 
     kernel: str
     entry: str | None
@@ -175,16 +185,16 @@ class _Source:
     folder: str | None = None  # from which the paths count
 
     def __call__(self) -> Any:
-        """Return a worker's engine. The reference may import its neighbours as late as when it is called."""
+        """Return a worker's harness. The reference may import its neighbours as late as when it is called."""
         if self.reference:
             file = Path(self.folder or "", self.reference.rpartition(":")[0])
             sys.path.insert(0, str(file.resolve().parent))
-        return self.engine()
+        return self.harness()
 
-    def engine(self) -> Any:
+    def harness(self) -> Any:
         from npujax.cli.sources import open_program, python_object
         from npujax.compat.script import as_on_a_card
-        from npujax.sweeps.engine import Engine
+        from npujax.sweeps.harness import Harness
         from npujax.sweeps.kinds import batcher_of
 
         with contextlib.chdir(self.folder) if self.folder else contextlib.nullcontext():
@@ -195,7 +205,7 @@ class _Source:
                     function = python_object(self.reference)
                 if not callable(function):
                     raise error("usage", f"{self.reference} is not a function")
-        return Engine(batcher_of(program), self.settings, function)
+        return Harness(batcher_of(program), self.settings, function)
 
     def portable(self, runnable: Any) -> "_Source":
         """Return the source for a cluster. A graph travels; Python files must lie at the same paths there."""

@@ -15,6 +15,8 @@ from typing import Any
 from npujax.diagnostics import Location, error
 from npujax.pypto.capture import Capture, Decorated, original, variables_of
 
+_CACHED_NAMESPACES = ("captured", "annotation_names")
+
 
 class Source:
     """A function's source and names. Make it during decoration, while its factory's variables exist."""
@@ -42,12 +44,32 @@ class Source:
         source._function = source._capture.function(function)
         return source
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Return what is pickled when a sweep sends a kernel to a Ray worker.
+
+        `captured` and `annotation_names` hold every global of the user's module, and some of those cannot be
+        pickled, so the worker rebuilds both. The function brings along the globals that its body uses, but
+        not those that only a postponed annotation names. These travel in `_factory_names`.
+        """
+        used = _names_in_annotations(self.tree)
+        state = {key: value for key, value in vars(self).items() if key not in _CACHED_NAMESPACES}
+        state["_factory_names"] = {
+            name: value for name, value in self.annotation_names.items() if name in used
+        }
+        return state
+
+    def __copy__(self) -> Source:
+        """Return a shallow copy. The default would call `__getstate__`, which looks names up too early."""
+        copied = object.__new__(Source)
+        vars(copied).update(vars(self))
+        return copied
+
     def capture_again(self, capture: Capture) -> None:
         """Let `capture` look up the names that were not defined when this function was decorated."""
         capture.include(self._capture)
         self._capture = Capture()
         self._function = capture.function(self.original, earlier=self._function)
-        for cached in ("captured", "annotation_names"):
+        for cached in _CACHED_NAMESPACES:
             vars(self).pop(cached, None)
 
     @functools.cached_property
@@ -162,6 +184,14 @@ def simt_function(function: Callable[..., Any] | None = None, *, max_threads: in
 @functools.lru_cache(maxsize=8)
 def _parse(text: str) -> ast.Module:
     return ast.parse(text)
+
+
+def _names_in_annotations(function: ast.FunctionDef) -> set[str]:
+    annotations = [getattr(node, "annotation", None) for node in ast.walk(function)]
+    names: set[str] = set()
+    for annotation in filter(None, [*annotations, function.returns]):
+        names.update(node.id for node in ast.walk(annotation) if isinstance(node, ast.Name))
+    return names
 
 
 def _enclosing_variables(code: CodeType) -> dict[str, Any]:

@@ -1,6 +1,8 @@
-"""What a sweep needs of a program beyond its `Runnable`: its open sizes, and how cases share a compilation.
+"""What a sweep needs of a program beyond its `Runnable`: its free sizes, and how cases share a compilation.
 
-`kinds` has the implementations.
+Compiling usually takes far longer than running a case. So cases are sorted into buckets (see `buckets`), and
+the cases of a bucket run in batches under one compilation. `kinds` implements this for graphs and for
+kernels.
 """
 
 from __future__ import annotations
@@ -22,56 +24,63 @@ if TYPE_CHECKING:
     from npujax.sweeps.batches import Batched, CaseOutcome
     from npujax.sweeps.space import Point, Space
 
-Sizes = tuple[Any, ...]  # for each parameter a shape, a scalar's value, or None for one that is drawn
-FindBounds = Callable[[], Sequence[Bound] | None]
+Sizes = tuple[Any, ...]  # for each parameter a shape, a scalar's value, or None for a random scalar
+FindBounds = Callable[[], Sequence[Bound] | None]  # computes each output's rounding bound, on demand
 
 _COMPILATIONS_KEPT = 24
 
 
 @dataclass(frozen=True)
 class Checked:
-    """A case at its sizes, before it runs."""
+    """The result of checking a program at one case's sizes, before any data is made."""
 
     parameters: Sequence[Parameter]
-    outputs: Sequence[str]
-    keys: tuple[int, ...]  # of the tilings
+    outputs: Sequence[str]  # the names of the outputs
+    keys: tuple[int, ...]  # the tiling key of each kernel of a graph
     findings: Sequence[Diagnostic]
     prepared: Any = None  # what the batcher has worked out for these sizes, and needs again to run them
 
 
 class Job(NamedTuple):
+    """A case that is ready to run. `arrays` has the argument for each parameter."""
+
     checked: Checked
     arrays: Sequence[Array]
 
 
 class Batcher(ABC):
-    """A program as a sweep sees it. The defaults are for one that is compiled anew for each shape."""
+    """A program as a sweep sees it. The defaults suit a program that is compiled anew for each shape."""
 
     runnable: Runnable
     parameters: Sequence[Parameter]
     can_pad = False  # whether cases of different shapes can share a compilation
 
-    checks: ClassVar[str]  # what a case that passes has been checked for
+    checks: ClassVar[str]  # the summary's list of what a passing case was checked for
     allows_empty_tensors: ClassVar[bool] = False
-    declares_sizes: ClassVar[bool] = False  # whether it says which sizes are equal, and which scalars set one
+    # Whether the program itself says which sizes are equal, and which scalars are sizes.
+    declares_sizes: ClassVar[bool] = False
     judges_with_labels: ClassVar[bool] = True  # false if its bounds already hold all that a label would say
 
     # The sizes that it accepts.
 
     @abstractmethod
     def patterns(self) -> list[Any]:
-        """Return each parameter's shape, or the size that it sets, in terms of the free sizes."""
+        """Return each parameter's pattern: its shape in terms of the free sizes, such as (N, 4096).
+
+        For a scalar, the pattern is the size that the scalar sets, or None if it sets none.
+        """
 
     @abstractmethod
     def elements(self, sizes: Sizes) -> int:
-        """Return the elements of the largest tensor. This raises if the sizes do not fit together."""
+        """Return the number of elements of the largest tensor. Raise if the sizes do not fit together."""
 
     @abstractmethod
     def edges(self, space: Space) -> Iterator[tuple[str, Point]]:
-        """Yield the sizes at which its behaviour changes, each with a label."""
+        """Yield sizes at which the program's behaviour changes, each with a label. Some may be missed."""
 
     @abstractmethod
-    def check(self, sizes: Sizes) -> Checked: ...
+    def check(self, sizes: Sizes) -> Checked:
+        """Run the checks that need only the sizes, and no data."""
 
     @abstractmethod
     def require_valid_data(self, checked: Checked, sizes: Sizes) -> None:
@@ -89,14 +98,18 @@ class Batcher(ABC):
 
     @abstractmethod
     def merged(self, counts: Mapping[Bucket, int]) -> dict[Bucket, Bucket]:
-        """Given the number of cases in each bucket, return the bucket in which those are to run."""
+        """Map each bucket to the bucket in which its cases run, given the number of cases in each.
+
+        Several buckets may map to one larger bucket, to save compilations. The new buckets have their batch
+        size set.
+        """
 
     def widened(self, bucket: Bucket, other: Bucket) -> Bucket:
         """Return `bucket`, padded to serve the sizes of `other` too."""
         return bucket
 
     def run_findings(self, job: Job) -> Sequence[Diagnostic]:
-        """Return what only a run under the checker shows."""
+        """Run the job under the checker, and return the findings that its sizes alone did not give."""
         return [found for found in self.runnable.check(*job.arrays) if found not in job.checked.findings]
 
     @abstractmethod
@@ -106,13 +119,13 @@ class Batcher(ABC):
     def run_in_float64(self, bucket: Bucket, jobs: Sequence[Job]) -> list[CaseOutcome]: ...
 
     def bounds(self, bucket: Bucket, job: Job, of_golden: FindBounds) -> Sequence[Bound] | None:
-        """Return the bounds that `of_golden` gives, by a cheaper way if there is one."""
+        """Return each output's rounding bound. `of_golden` computes them; a subclass may be faster."""
         return of_golden()
 
     # What stored results depend on.
 
     def constants(self) -> Mapping[str, Any]:
-        """Return the user's choices that are no options, such as a tiling key."""
+        """Return the user's choices other than options, such as a kernel's tiling key."""
         return {}
 
     @abstractmethod
@@ -120,7 +133,7 @@ class Batcher(ABC):
         """Return the objects whose fingerprint changes when the user edits the program."""
 
     def code_digest_at(self, sizes: Sizes) -> str | None:
-        """Return a digest of the program at these sizes, if it is read anew for each."""
+        """Return a digest of the program's IR at these sizes, or None if the IR is the same for all."""
         return None
 
 

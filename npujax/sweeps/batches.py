@@ -22,9 +22,9 @@ class Member(NamedTuple):
     """One case of a batch."""
 
     arrays: Sequence[Array]
-    numbers: Sequence[int] = ()  # the run-time values of its sizes
+    numbers: Sequence[int] = ()  # the integers that a padded program takes at run time: true sizes and tiles
     result_shapes: Sequence[Shape] | None = None  # None if the results are not padded
-    is_empty: bool = False
+    is_empty: bool = False  # whether any tensor of the program has no elements
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Batched:
 
             if size > 1:
                 return jax.vmap(one)(*arguments)
-            # Under vmap, every dynamic slice is a gather.
+            # A batch of one skips vmap, which would turn every dynamic slice into a slower gather.
             return jax.tree.map(lambda x: x[None], one(*jax.tree.map(lambda x: x[0], arguments)))
 
         self._attempts = {fast: Attempts(batch, numerics, may_repeat=fast) for fast in (False, True)}
@@ -64,7 +64,7 @@ class Batched:
         ]
         spare = [members[0]] * (self._size - len(members))
         numbers = np.array([member.numbers for member in (*members, *spare)], np.int32)
-        # The fast path starts a NaN-ignoring reduce from an infinity, which only a reduce of nothing shows.
+        # The fast path starts a NaN-ignoring reduce from an infinity. That is wrong only for an empty reduce.
         may_be_fast = not any(member.is_empty for member in members)
         with jax.enable_x64(True):
             outcome = self._attempts[may_be_fast].now(arrays, numbers)
@@ -73,17 +73,20 @@ class Batched:
         faults = outcome.faults
         for number, member in enumerate(members):
             shapes = member.result_shapes or [result.shape[1:] for result in results]
-            own = (
-                x[number, ...][(*map(slice, shape), ...)] for x, shape in zip(results, shapes, strict=True)
-            )
+            padded = [result[number, ...] for result in results]
+            unpadded = [x[(*map(slice, shape), ...)] for x, shape in zip(padded, shapes, strict=True)]
             fault = None
             if faults is not None and faults.site[number] != NO_FAULT:
                 fault = faults.describe(int(faults.site[number]), faults.details[number].tolist())
-            yield CaseOutcome(tuple(np.array(result) for result in own), fault)
+            yield CaseOutcome(tuple(np.array(result) for result in unpadded), fault)
 
 
 def _stacked(arrays: Sequence[Array], padded: Shape, size: int) -> Array:
-    """Pad and stack the arrays. Padding repeats the edge, so it needs the exact path only if they do."""
+    """Pad one argument of each case to the shape `padded`, and stack them into a batch of `size`.
+
+    The padding repeats the last element along each axis, and spare places repeat the first case. So they
+    bring in no new value that could send the batch down the slow exact path.
+    """
     batch = np.empty((size, *padded), arrays[0].dtype)
     for number, array in enumerate(arrays):
         place = batch[number, ...]

@@ -36,10 +36,10 @@ class Case:
     recipes: tuple[Recipe | None, ...] = ()
     given: tuple[Any, ...] = ()  # for each parameter a file, its values or None; empty if all are drawn
     expected: tuple[Operand, ...] = ()  # the outputs, as a table states them
-    edges: tuple[str, ...] = ()
-    skipped: str | None = None
+    edges: tuple[str, ...] = ()  # the labels of the edges that a generated case covers
+    skipped: str | None = None  # the reason, if it is not to run
     refusal: Error | None = None  # why it does not fit the kernel
-    must_be_refused: bool = False
+    must_be_refused: bool = False  # the table expects an error, so the case passes only if it gets one
 
     def arguments(self, parameters: Sequence[Parameter]) -> list[Array]:
         return [self.argument(number, each) for number, each in enumerate(parameters)]
@@ -97,7 +97,10 @@ def case_seed(seed: int, name: str) -> int:
 
 
 def check_counts(space: Space, sizes: Sequence[Any], recipes: Sequence[Recipe | None]) -> None:
-    """Refuse a kernel's integer scalar that has no value. It is nearly always a count, so none is drawn."""
+    """Refuse a kernel's integer scalar that has neither a value nor a recipe.
+
+    Such a scalar is nearly always a count of elements, and a random count would not match the shapes.
+    """
     if not space.batcher.declares_sizes:
         for each, size, recipe in zip(space.parameters, sizes, recipes, strict=True):
             if each.shape is None and not each.dtype.is_float and size is None and recipe is None:
@@ -106,7 +109,10 @@ def check_counts(space: Space, sizes: Sequence[Any], recipes: Sequence[Recipe | 
 
 
 class Binder:
-    """Matches what a case states to the parameters. `data` overrides the case's own ranges."""
+    """Makes cases from table rows or list items, by matching their operands to the program's parameters.
+
+    `data` has the user's recipes by parameter number. They override the ranges that a row states.
+    """
 
     def __init__(self, space: Space, data: Mapping[int, Recipe], seed: int) -> None:
         self._space = space
@@ -122,7 +128,7 @@ class Binder:
         self.applied: set[str] = set()  # the attributes that some parameter took
 
     def from_row(self, row: Row) -> Case:
-        """Return the case for a row of a table. One that does not fit the kernel is refused or skipped."""
+        """Return the case for a row of a table, marked as refused or skipped if it does not fit."""
         case = Case(row.name, case_seed(self._seed, row.name), must_be_refused=row.must_be_refused)
         if row.skipped:
             return dataclasses.replace(case, skipped=row.skipped)
@@ -141,7 +147,7 @@ class Binder:
         return case
 
     def _named_scalars(self, row: Row) -> dict[int, Any]:
-        """Return the values that attributes give to the scalars of their names."""
+        """Return, by parameter number, the value of each scalar that has an attribute of the same name."""
         keys = {number: cells.key_of(self._space.parameters[number].name) for number in self._scalars}
         unnamed = [
             n for n, key in keys.items() if key not in row.attributes and self._space.patterns[n] is None
@@ -157,7 +163,7 @@ class Binder:
         return scalars
 
     def _named_tensors(self, row: Row) -> dict[int, tuple[Any, ...]]:
-        """Return the values that attributes give to the inputs of their names."""
+        """Return, by parameter number, the elements of each input that has an attribute of its name."""
         filled = {}
         for number in self._read:
             parameter = self._space.parameters[number]
@@ -172,7 +178,12 @@ class Binder:
     def _operands(
         self, row: Row, named: Mapping[int, Any], filled: Mapping[int, tuple[Any, ...]]
     ) -> dict[int, Operand]:
-        """Return the row's operands by parameter. The number of its tensors tells which ones it lists."""
+        """Return the row's operands by parameter number.
+
+        A row lists its tensors by position, so their count tells which parameters are meant: the inputs, all
+        tensors, or the inputs that no attribute fills. `named` and `filled` are the scalars and the tensors
+        that attributes give.
+        """
         tensors = [each for each in row.inputs if each.shape is not None]
         outputs = self._written if len(self._written) == len(row.outputs) else []
         if len(tensors) == len(self._read):
@@ -186,7 +197,7 @@ class Binder:
             raise error("shape", f"the case has {len(tensors)} input tensors, but the kernel reads: {names}")
         scalars = [each for each in row.inputs if each.shape is None]
         free = [n for n in self._scalars if not self._space.parameters[n].size]
-        if len(scalars) != len(free):  # then the case lists only those that no attribute gives
+        if len(scalars) != len(free):  # the row leaves out the scalars that attributes give
             free = [n for n in free if n not in named]
         if len(scalars) > len(free):
             raise error("shape", f"the case has {len(scalars)} scalars, but the kernel takes {len(free)}")
@@ -216,7 +227,7 @@ class Binder:
         return self._completed(Case(name, case_seed(self._seed, name)), operands, scalars)
 
     def _positional(self, item: Any, serial: int) -> dict[int, Any]:
-        """Return the values by parameter. They are for all parameters, all tensors, or the inputs."""
+        """Return the values by parameter number. Their count tells which parameters are meant."""
         values = [item]
         if isinstance(item, tuple | list):
             is_one_shape = self._tensors and all(map(is_integer, item))

@@ -1,4 +1,9 @@
-"""Finds *edges*: the sizes at which a kernel's behaviour changes, such as where a second tile begins."""
+"""Finds *edges*: the sizes at which a kernel's behaviour changes, such as where a second tile begins.
+
+Random shapes rarely hit these sizes, and tiling bugs gather there. The search varies one free size at a time,
+along a *line* on which the other sizes are small and fixed. So it can miss an edge that needs two large
+sizes.
+"""
 
 from __future__ import annotations
 
@@ -30,15 +35,15 @@ _Line = Callable[[int], Point]  # the point at which one free size has this valu
 class Edge:
     label: str
     point: Point
-    elements: int
+    elements: int  # the size of the largest tensor at this point
 
 
 def find_edges(space: Space) -> list[Edge]:
-    """Return the edges, however large, with those of tiling keys first. A label may have several."""
+    """Return the edges found, however large, with tiling keys first. Several may share a label."""
     if not space.free:
         return []
     edges: dict[Edge, None] = {}
-    for label, point in (*space.batcher.edges(space), *_of_any_kernel(space)):
+    for label, point in (*space.batcher.edges(space), *_generic_edges(space)):
         fitted = space.fitted(point)
         if fitted:
             edges[Edge(label, *fitted)] = None
@@ -57,7 +62,7 @@ def _lines(space: Space) -> Iterator[tuple[str, _Line]]:
             yield str(name), functools.partial(point, axis, others)
 
 
-def _of_any_kernel(space: Space) -> Iterator[tuple[str, Point]]:
+def _generic_edges(space: Space) -> Iterator[tuple[str, Point]]:
     """Yield the edges that need no tiling: the least sizes, and aligned and unaligned rows."""
 
     def is_accepted(point: Point) -> bool:
@@ -130,7 +135,10 @@ def tiling_edges(
         }
 
     def changes(name: str, along: _Line, low: int, high: int) -> Iterator[tuple[str, Point]]:
-        """Yield the sizes on both sides of each change of a trait between `low` and `high`."""
+        """Yield the sizes on both sides of the changes of a trait between `low` and `high`.
+
+        This bisects, so it misses a trait that changes and changes back within the range.
+        """
         for trait, state in traits(along(low)).items():
             label_prefix, _ = trait
             size = low
@@ -195,7 +203,7 @@ def launch_edges(
     for tile in analysis.module.tiles:
         for size in tile.shape:
             widths.setdefault(size, f"a tile of {size}")
-    first_lines = dict(reversed(list(_lines(space))))  # of each size, the one on which the others are 1
+    first_lines = dict(reversed(list(_lines(space))))  # reversed, to keep the lines whose other sizes are 1
     for name, along in first_lines.items():
         for width, what in widths.items():
             if width > 2:

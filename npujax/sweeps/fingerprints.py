@@ -1,6 +1,7 @@
-"""Tells one version of the user's code from another, so that a sweep keeps no result across a change.
+"""Tells one version of the user's code from another, so that a resumed sweep redoes outdated results.
 
-A difference that does not matter only costs a rerun, so anything uncertain counts as a change.
+A difference that does not matter only costs a rerun, so doubtful differences count as changes. The search is
+still best effort: it cannot see what the code reads from a server, or the state inside a library.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from npujax.runtime.kernels.function import KernelFunction
 from npujax.sweeps.user_files import is_library, with_imports
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), type(...))
-_MOST_VALUES = 5_000_000  # beyond these the code counts as changed every time
+_MOST_VALUES = 5_000_000  # code that reaches more objects than this counts as changed on every run
 _LONGEST_NAME = 1024
 _HEAP_TYPE = 1 << 9  # the flag of every class that Python code defines
 _BOOKKEEPING = ("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl")
@@ -39,8 +40,8 @@ _BOOKKEEPING = ("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "
 
 @dataclass(frozen=True)
 class Fingerprint:
-    sources: str  # of the user's Python files
-    state: str  # of the code as it is loaded, and the values, data files and environment that it names
+    sources: str  # a digest of the user's Python files
+    state: str  # a digest of the loaded code, and of the values, data files and environment that it names
 
 
 def digest(*parts: object) -> str:
@@ -48,7 +49,7 @@ def digest(*parts: object) -> str:
 
 
 def file_digest(path: Path) -> str | None:
-    """Return None if the file cannot be read."""
+    """Return the checksum of a file's contents, or None if the file cannot be read."""
     try:
         return checksum(path)
     except OSError:
@@ -69,7 +70,7 @@ def fingerprint(*roots: Any) -> Fingerprint:
 
 
 def _data_files(walk: _Walk) -> list[tuple[str, str | None]]:
-    """Return the contents of the files that the code names, such as a table of weights that it loads."""
+    """Return the name and checksum of each file that a string in the code may name, such as weights."""
     named_folders = filter(os.path.isdir, walk.texts - {".", "..", "/"})
     folders = {"", *map(os.path.dirname, walk.files), *named_folders}
     names = [text for text in walk.texts if os.path.splitext(text)[1] not in ("", ".", ".log")]
@@ -82,14 +83,15 @@ class _Walk:
     """Hashes a graph of Python objects. It enters the user's code, and takes a library's by its version."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
-        self.files: set[str] = set()  # that define the user's functions and modules
+        self.files: set[str] = set()  # the source files of the user's functions and modules
         self.texts: set[str] = set()  # strings that may name a file, a variable or an attribute
         self._roots = list(roots)
-        self._names: set[str] = set()  # of the globals and attributes that the code uses
+        self._names: set[str] = set()  # the globals and attributes that the code uses
         self._modules: list[tuple[ModuleType, set[str]]] = []  # each with the attributes that were visited
         self._seen: dict[int, tuple[int, Any]] = {}  # keeping each value stops its id being reused
 
     def run(self) -> str:
+        """Return the hash of all that the roots lead to, or a random one if there is too much to visit."""
         hashed = hashlib.blake2b()
         pending = list(self._roots)
         for _ in range(_MOST_VALUES):
@@ -226,7 +228,11 @@ def _is_library_module(module: ModuleType) -> bool:
 
 
 def _is_from_library(kind: type) -> bool:
-    """Whether a library defines the class. One that `exec` or a factory made may only claim its module."""
+    """Whether a library defines the class.
+
+    `__module__` alone does not tell: a class that the user made by `exec` or a factory may name `builtins` or
+    `types` there.
+    """
     module = sys.modules.get(kind.__module__)
     if module is None or not _is_library_module(module):
         return False

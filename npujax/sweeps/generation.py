@@ -22,10 +22,11 @@ _ORDINARY = [
 ]
 _WITH_SPECIALS = Recipe(including=(math.nan, math.inf, -math.inf))
 _ALL_SPECIAL = [STANDARD_RECIPES[name] for name in ("nan", "inf", "-inf")]
-_RECIPE_COUNT = len(_ORDINARY) + 2
-_USUAL_ELEMENTS = 1 << 15  # most random shapes stay below this,
-_USUAL_SHARE = 64  # or below the limit divided by this
-_ONE_LARGE_IN = 100
+_RECIPE_COUNT = len(_ORDINARY) + 2  # the other two are _WITH_SPECIALS and one of _ALL_SPECIAL
+# To keep sweeps fast, most random shapes stay below _USUAL_ELEMENTS, or the limit / _USUAL_SHARE if larger.
+_USUAL_ELEMENTS = 1 << 15
+_USUAL_SHARE = 64
+_ONE_LARGE_IN = 100  # one random shape in so many may be as large as the limit
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,12 @@ class Generated:
 
 
 def generate(space: Space, count: int, seed: int, data: Mapping[int, Recipe], max_elements: int) -> Generated:
-    """Return `count` cases. They come in rounds: each edge, then random shapes, with the next recipe."""
+    """Return `count` cases, and the edges that they do not cover.
+
+    The cases come in rounds. A round has one case for each edge and then some of random shapes, and each
+    round moves on to the next recipe. `data` has the user's recipes by parameter number, which take
+    precedence.
+    """
     check_counts(space, space.patterns, [data.get(number) for number in range(len(space.parameters))])
     accepted = space.accepted((1,) * len(space.free))
     # If no sizes are accepted, the kernel itself is wrong. Then each case says how.
@@ -44,20 +50,20 @@ def generate(space: Space, count: int, seed: int, data: Mapping[int, Recipe], ma
     limit = max(max_elements, least[1])
     edges = find_edges(space)
     labels, reasons = _usable_edges(space, edges, limit, check_launch=accepted is not None)
-    # Where each shape costs a compilation, a random shape too meets every distribution.
-    is_cheap = space.batcher.can_pad
+    # Without padding, each new shape costs a compilation. Then a random shape is reused with every recipe.
+    can_pad = space.batcher.can_pad
     points = list(labels)
-    random_count = max(len(points), _RECIPE_COUNT) if is_cheap else _RECIPE_COUNT
+    random_count = max(len(points), _RECIPE_COUNT) if can_pad else _RECIPE_COUNT
     round_length = len(points) + random_count
     cases = []
     for number in range(count):
         round_number, slot = divmod(number, round_length)
-        if slot < len(points) and (round_number < _RECIPE_COUNT or not is_cheap):
+        if slot < len(points) and (round_number < _RECIPE_COUNT or not can_pad):
             point = points[slot]
             case_edges = tuple(labels[point])
             recipe = _recipe(round_number, number)
         else:
-            shape_key = number if is_cheap else (slot, round_number // _RECIPE_COUNT)
+            shape_key = number if can_pad else (slot, round_number // _RECIPE_COUNT)
             point = _random_point(space, fit, random.Random(f"{seed} {shape_key}"), least, limit)
             case_edges = ()
             recipe = _recipe(round_number + slot, number)
@@ -102,7 +108,7 @@ def _least(space: Space) -> tuple[Point, int]:
 
 
 def _recipe(turn: int, number: int) -> Recipe:
-    """Return the recipe whose turn it is. The last one depends on the case's `number`."""
+    """Return the recipe at position `turn` of the cycle. The case's `number` picks NaN, inf or -inf."""
     recipes = [*_ORDINARY, _WITH_SPECIALS, _ALL_SPECIAL[number % len(_ALL_SPECIAL)]]
     return recipes[turn % _RECIPE_COUNT]
 
@@ -123,9 +129,11 @@ def _random_point(
     least: tuple[Point, int],
     limit: int,
 ) -> Point:
-    """Return a point whose sizes share a random total of bits, or `least` if twenty tries find none.
+    """Return a random point that `fit` accepts within `limit` elements, or `least` after twenty tries.
 
-    It calls only `rng.random()`, as Python promises of no other method that its results stay the same.
+    It draws the logarithm of the product of the sizes, and splits that among them at random. It calls only
+    `rng.random()`, the one method whose results Python promises to keep, so a seed gives the same cases in
+    every version.
     """
     least_point, least_elements = least
     if not space.free:

@@ -1,4 +1,7 @@
-"""Writes each case's golden and keeps it in step with its result; turns cases into a table for a card."""
+"""Writes, verifies and removes the goldens of a sweep's cases, so that they always match the results.
+
+`as_rows` turns cases into the rows of a table, which a card's test tools can run.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +68,10 @@ class GoldenFolder:
     format_name: str | None  # None if this run writes no goldens
 
     def checksum(self, record: Record) -> str | None:
-        """Return what `is_intact` later needs for a case that has just run."""
+        """Return the checksum of the manifest of a case that has just run, to be stored for `is_intact`.
+
+        The result is UNWRITTEN if writing failed, and None if the case has no golden.
+        """
         if not (self.root and self.format_name):
             return None
         found = None
@@ -77,6 +83,7 @@ class GoldenFolder:
         return found
 
     def is_intact(self, case: str, checksum: str | None) -> bool:
+        """Whether a case's golden is still as it was written. True too if the case is to have none."""
         if not (self.root and self.format_name and checksum):
             return True
         folder, form = _place(self.root, self.format_name, case)
@@ -86,63 +93,73 @@ class GoldenFolder:
         return all(file_digest(folder / entry["file"]) == entry["sha256"] for entry in listed)
 
     def has_any(self, cases: Collection[str]) -> bool:
-        return any(is_ours(each.start / each.manifest) for homes in self._homes(cases) for each in homes)
+        return any(
+            is_ours(each.start / each.manifest) for layouts in self._layouts(cases) for each in layouts
+        )
 
     def remove(self, cases: Collection[str], spared: Collection[Path]) -> None:
         """Remove the goldens of these cases, and the leftovers of killed writes.
 
-        All other files stay, such as a device's outputs or a copy of a golden, and so do those in `spared`.
+        Other files stay, such as a device's outputs or a copy of a golden. So do the files in `spared`, which
+        cases read as their inputs.
         """
         if not (self.root and self.root.is_dir()):
             return
         with writing_in(self.root):
-            for homes in self._homes(cases):
-                for path in _files_of_golden(homes):
+            for layouts in self._layouts(cases):
+                for path in _files_of_golden(layouts):
                     if path.resolve() not in spared:
                         remove(path)
-                for folder in (folder for home in homes for folder in home.folders):
+                for folder in (folder for layout in layouts for folder in layout.folders):
                     with contextlib.suppress(OSError):  # it holds files of the user's
                         folder.rmdir()
             for leftover in list(self.root.glob(f"{SCRATCH}*")):
                 remove(leftover)
 
-    def _homes(self, cases: Collection[str]) -> Iterator[list[_Home]]:
+    def _layouts(self, cases: Collection[str]) -> Iterator[list[_Layout]]:
         """Yield, for each case, the places in which some format may have put its golden."""
         if not (self.root and self.root.is_dir()):
             return
         present = {path.name for path in self.root.iterdir()}
         for case in cases:
-            homes = []
+            layouts = []
             if folder_name(case) in present:
                 own = self.root / folder_name(case)
-                homes.append(_Home(own, MANIFEST, (own / "input", own / "output", own)))
+                layouts.append(_Layout(own, MANIFEST, (own / "input", own / "output", own)))
             for name in {ttk_folder(case), case}:  # the first release did not hash TTK's names
                 manifest = f"{name}{BESIDE}/{MANIFEST}"
                 if present & {name, name + BESIDE, kept_copy(self.root, manifest).name}:
-                    homes.append(_Home(self.root, manifest, (self.root / name, self.root / (name + BESIDE))))
-            yield homes
+                    layouts.append(
+                        _Layout(self.root, manifest, (self.root / name, self.root / (name + BESIDE)))
+                    )
+            yield layouts
 
 
 @dataclass(frozen=True)
-class _Home:
-    start: Path  # of the manifest's path, and of the paths that it lists
+class _Layout:
+    """Where one format puts the files of a case's golden."""
+
+    start: Path  # the folder to which `manifest`, and the paths that it lists, are relative
     manifest: str
-    folders: tuple[Path, ...]  # the inner ones first
+    folders: tuple[Path, ...]  # inner folders first, the order in which they can be removed
 
 
-def _files_of_golden(homes: Sequence[_Home]) -> list[Path]:
-    """Return the files of a golden and of its killed writes; by their names if its manifest is lost."""
-    folders = (folder for home in homes for folder in home.folders if folder.is_dir())
+def _files_of_golden(layouts: Sequence[_Layout]) -> list[Path]:
+    """Return the files of a golden, and the leftovers of killed writes.
+
+    The manifest lists the files. If it is lost, they are guessed from their names.
+    """
+    folders = (folder for layout in layouts for folder in layout.folders if folder.is_dir())
     inside = [path for folder in folders for path in folder.iterdir()]
     leftovers = [path for path in inside if path.name.startswith(SCRATCH)]
     listed = []
-    for home in homes:
-        if kept_copy(home.start, home.manifest).exists():
-            leftovers.append(kept_copy(home.start, home.manifest))
+    for layout in layouts:
+        if kept_copy(layout.start, layout.manifest).exists():
+            leftovers.append(kept_copy(layout.start, layout.manifest))
         with contextlib.suppress(Error):
-            manifest = read_manifest(home.start / home.manifest)
-            listed += [home.start / entry["file"] for entry in entries(manifest)]
-            listed.append(home.start / home.manifest)
+            manifest = read_manifest(layout.start / layout.manifest)
+            listed += [layout.start / entry["file"] for entry in entries(manifest)]
+            listed.append(layout.start / layout.manifest)
     usual = [path for path in inside if _OF_A_GOLDEN.fullmatch(path.name) and path.is_file()]
     return [*leftovers, *(listed or usual)]
 

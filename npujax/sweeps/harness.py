@@ -1,4 +1,4 @@
-"""What a worker does with a case: check, run and judge."""
+"""The test harness of a sweep: it checks, runs and judges cases. Every worker runs tasks through one."""
 
 from __future__ import annotations
 
@@ -32,18 +32,18 @@ from npujax.sweeps.records import Record, described, findings_text, refused
 
 
 @dataclass(frozen=True)
-class Judge:
+class JudgingSettings:
     """How a sweep judges its cases, and where it writes their goldens."""
 
-    standard: Standard | None = None  # None is the default verdict, by what rounding can explain
-    outputs: Path | None = None  # the device's, which are then judged in place of the emulation
-    goldens: Path | None = None
+    standard: Standard | None = None  # None judges by what rounding can explain
+    device_outputs: Path | None = None  # a folder of a device's results, to judge in place of the emulation's
+    golden_folder: Path | None = None  # None if no goldens are written
     golden_format: str = "npy"
     strict: bool = False  # a warning fails a case
     unordered: bool = False  # the elements that atomics place may stand in any order
 
 
-def judge_of(
+def judging_settings(
     standard: str | None,
     thresholds: Mapping[str, float],
     outputs: Any,
@@ -52,7 +52,8 @@ def judge_of(
     *,
     strict: bool = False,
     unordered: bool = False,
-) -> Judge:
+) -> JudgingSettings:
+    """Validate the keywords of `npujax.sweep` that have these names, and return them as settings."""
     chosen = chosen_standard(standard, thresholds)
     check_rules(rules_of(bool(unordered)), chosen)
     if goldens is not None and out is None:
@@ -61,38 +62,42 @@ def judge_of(
         )
     if goldens is not None and Format(goldens).suffix == ".pt":
         need_torch()
-    return Judge(
-        chosen,
-        Path(outputs).absolute() if outputs else None,
-        (out / "goldens").absolute() if out and goldens else None,
-        goldens or "npy",
-        strict,
-        bool(unordered),
+    return JudgingSettings(
+        standard=chosen,
+        device_outputs=Path(outputs).absolute() if outputs else None,
+        golden_folder=(out / "goldens").absolute() if out and goldens else None,
+        golden_format=goldens or "npy",
+        strict=strict,
+        unordered=bool(unordered),
     )
 
 
 @dataclass(frozen=True)
 class Task:
+    """The unit of work that a worker receives: some cases of one bucket, which run in one or more batches."""
+
     bucket: Bucket
     cases: tuple[Case, ...]
-    is_shrinking: bool = False  # a step of shrinking, which writes nothing
-    records_files: bool = False  # those that the reference opens, which a resumed sweep must know
+    is_shrinking: bool = False  # whether it only tries smaller sizes, and so writes no golden
+    records_files: bool = False  # whether to list the files that the reference opens, for resuming
 
 
 @dataclass(frozen=True)
-class _Sides:
+class _Outputs:
     """The outputs of one case, from each source that a verdict may compare."""
 
-    actuals: Sequence[Array]  # those that are judged: the device's, or else the emulation's
-    results: Sequence[Array]  # the emulation's
-    theirs: Sequence[Array] | None  # those of the user's reference function
-    float64: Callable[[], Sequence[Array]]
+    actuals: Sequence[Array]  # the outputs under test: the device's if given, or else `results`
+    results: Sequence[Array]  # from the emulation
+    reference: Sequence[Array] | None  # from the user's reference function
+    float64: Callable[[], Sequence[Array]]  # runs the program in float64 when it is first called
 
 
-class Engine:
+class Harness:
     """Turns a task into a record for each of its cases."""
 
-    def __init__(self, batcher: Batcher, settings: Judge, reference: Callable[..., Any] | None) -> None:
+    def __init__(
+        self, batcher: Batcher, settings: JudgingSettings, reference: Callable[..., Any] | None
+    ) -> None:
         self.batcher = batcher
         self.settings = settings
         self.reference = reference
@@ -100,19 +105,19 @@ class Engine:
     def __call__(self, task: Task) -> list[Record]:
         step = task.bucket.members
         batches = (task.cases[start : start + step] for start in range(0, len(task.cases), step))
-        return [record for batch in batches for record in self._isolated(task, batch)]
+        return [record for batch in batches for record in self._run_isolating_errors(task, batch)]
 
-    def _isolated(self, task: Task, cases: Sequence[Case]) -> list[Record]:
+    def _run_isolating_errors(self, task: Task, cases: Sequence[Case]) -> list[Record]:
         """Run a batch. If that raises, run each case alone, so that one cannot fail the others."""
         try:
-            return self._batch(task, cases)
+            return self._run_batch(task, cases)
         except Exception as problem:
             if len(cases) > 1:
-                return [record for case in cases for record in self._isolated(task, [case])]
+                return [record for case in cases for record in self._run_isolating_errors(task, [case])]
             refusal = problem if isinstance(problem, Error) else error("internal", repr(problem))
             return [refused(cases[0], self.batcher.parameters, refusal.diagnostics)]
 
-    def _batch(self, task: Task, cases: Sequence[Case]) -> list[Record]:
+    def _run_batch(self, task: Task, cases: Sequence[Case]) -> list[Record]:
         batcher = self.batcher
         records: dict[int, Record] = {}
         jobs: dict[int, Job] = {}
@@ -149,15 +154,15 @@ class Engine:
         return [records[number] for number in range(len(cases))]
 
     def _job(self, case: Case) -> Job:
-        """Check a case and make its arguments. If its sizes already give an error, it gets none."""
+        """Check a case and make its arguments. If its sizes already give an error, no arguments are made."""
         checked = self.batcher.check(case.sizes)
-        found = self._graded(checked.findings)
+        found = self._with_strictness(checked.findings)
         if self.settings.strict:  # otherwise the report gives these once
-            found += self._graded(self.batcher.warnings())
+            found += self._with_strictness(self.batcher.warnings())
         arrays = []
         if not _has_error(found):
             arrays = self._with_indices(case).arguments(checked.parameters)
-            found += self._graded(self.batcher.run_findings(Job(checked, arrays)))
+            found += self._with_strictness(self.batcher.run_findings(Job(checked, arrays)))
         return Job(dataclasses.replace(checked, findings=found), arrays)
 
     def arguments(self, case: Case) -> list[Array]:
@@ -166,7 +171,7 @@ class Engine:
         return self._with_indices(case).arguments(self.batcher.check(case.sizes).parameters)
 
     def _with_indices(self, case: Case) -> Case:
-        """Give each index tensor that has no range of its own the range of the axis that it indexes."""
+        """Give each index tensor that has no recipe the range of the axis that it indexes, so it is valid."""
         pairs = zip(self.batcher.parameters, case.recipes, strict=True)
         if not any(each.shape is not None and not each.dtype.is_float and not own for each, own in pairs):
             return case
@@ -174,7 +179,7 @@ class Engine:
         recipes = tuple(own or found.get(number) for number, own in enumerate(case.recipes))
         return dataclasses.replace(case, recipes=recipes)
 
-    def _graded(self, found: Sequence[Diagnostic]) -> list[Diagnostic]:
+    def _with_strictness(self, found: Sequence[Diagnostic]) -> list[Diagnostic]:
         """Return the findings, with each warning as an error if the sweep is strict."""
         if self.settings.strict:
             return [dataclasses.replace(each, severity="error") for each in found]
@@ -194,70 +199,89 @@ class Engine:
         _check_expected(case, job.checked, results)
         inspector = inspector_of(self.batcher.runnable, job.arrays)
         golden_bounds = functools.cache(inspector.bounds)
-        if settings.goldens and not task.is_shrinking:
+        if settings.golden_folder and not task.is_shrinking:
             write_golden(
-                inspector, settings.goldens, settings.golden_format, case, results, float64, golden_bounds
+                inspector,
+                settings.golden_folder,
+                settings.golden_format,
+                case,
+                results,
+                float64,
+                golden_bounds,
             )
         actuals = (
-            judging.of_device(settings.outputs, case.name, names, results) if settings.outputs else results
+            judging.of_device(settings.device_outputs, case.name, names, results)
+            if settings.device_outputs
+            else results
         )
-        theirs = self.reference and judging.of_function(self.reference, job.arrays, names, results)
-        sides = _Sides(actuals, results, theirs, float64)
+        reference = self.reference and judging.of_function(self.reference, job.arrays, names, results)
+        outputs = _Outputs(actuals, results, reference, float64)
         if settings.standard:
-            judged = self._by_standard(settings.standard, inspector, sides)
+            judged = self._by_standard(settings.standard, inspector, outputs)
         else:
             bounds = functools.partial(self.batcher.bounds, task.bucket, job, golden_bounds)
-            judged = self._by_default(names, inspector, sides, bounds)
+            judged = self._by_default(names, inspector, outputs, bounds)
         return _record(case, job.checked, judged, actuals)
 
     def _by_default(
-        self, names: Sequence[str], inspector: Inspector, sides: _Sides, bounds: FindBounds
+        self, names: Sequence[str], inspector: Inspector, outputs: _Outputs, bounds: FindBounds
     ) -> list[judging.Judged]:
+        """Judge each output by what rounding can explain, which is the rule when no standard is chosen."""
         bound = on_demand(bounds)
-        if sides.theirs is None and not self.settings.outputs:
+        if outputs.reference is None and not self.settings.device_outputs:
             return [
-                judging.against_float64(actual, sides.float64()[number], functools.partial(bound, number))
-                for number, actual in enumerate(sides.actuals)
+                judging.against_float64(actual, outputs.float64()[number], functools.partial(bound, number))
+                for number, actual in enumerate(outputs.actuals)
             ]
         labels = inspector.labels() if self.batcher.judges_with_labels else None
         questions = []
         for number, name in enumerate(names):
             label = labels[number] if labels else None
-            expected = Expected(sides.results[number], label, functools.partial(bound, number))
-            another = sides.theirs[number] if sides.theirs else None
-            questions.append(Question(name, sides.actuals[number], expected, another))
+            expected = Expected(outputs.results[number], label, functools.partial(bound, number))
+            another = outputs.reference[number] if outputs.reference else None
+            questions.append(Question(name, outputs.actuals[number], expected, another))
         return judging.by_default(
-            questions, sides.float64, rules_of(self.settings.unordered), lambda: inspector
+            questions, outputs.float64, rules_of(self.settings.unordered), lambda: inspector
         )
 
-    def _by_standard(self, standard: Standard, inspector: Inspector, sides: _Sides) -> list[judging.Judged]:
-        goldens, seconds = self._goldens_for(standard, sides)
+    def _by_standard(
+        self, standard: Standard, inspector: Inspector, outputs: _Outputs
+    ) -> list[judging.Judged]:
+        """Judge each output by one of the vendor's precision standards."""
+        goldens, seconds = self._goldens_for(standard, outputs)
         labels = functools.cache(inspector.labels)
         judged = []
-        for number, (actual, golden, second) in enumerate(zip(sides.actuals, goldens, seconds, strict=True)):
+        for number, (actual, golden, second) in enumerate(
+            zip(outputs.actuals, goldens, seconds, strict=True)
+        ):
             quantised = not numbers.dtype_of(actual).is_float and labels()[number].quantised
             verdict = judge(actual, golden, standard, second=second, quantised=quantised)
             judged.append(judging.Judged(verdict, golden))
         return judged
 
     def _goldens_for(
-        self, standard: Standard, sides: _Sides
+        self, standard: Standard, outputs: _Outputs
     ) -> tuple[Sequence[Array], Sequence[Array | None]]:
-        """Return the goldens that a standard asks for, and the second implementation that some use."""
-        results = sides.results
+        """Return two lists by output: the golden, and a second implementation's result or None.
+
+        The "dual" standards (L0, L1 and L2) compare the error of the output under test with the error of the
+        second implementation.
+        """
+        results = outputs.results
         if standard.rule == "dual":
-            pairs = zip(sides.theirs or results, results, strict=True)
-            return sides.float64(), [numbers.narrowed(x, numbers.dtype_of(like)) for x, like in pairs]
-        if sides.theirs is not None:
-            return sides.theirs, [None] * len(results)
-        if not self.settings.outputs:
-            return sides.float64(), [None] * len(results)
-        return sides.float64() if standard.wants_float64 else results, results
+            pairs = zip(outputs.reference or results, results, strict=True)
+            return outputs.float64(), [numbers.narrowed(x, numbers.dtype_of(like)) for x, like in pairs]
+        if outputs.reference is not None:
+            return outputs.reference, [None] * len(results)
+        if not self.settings.device_outputs:
+            return outputs.float64(), [None] * len(results)
+        return outputs.float64() if standard.wants_float64 else results, results
 
 
 def _record(
     case: Case, checked: Checked, judged: Sequence[judging.Judged], actuals: Sequence[Array]
 ) -> Record:
+    """Return the record of a case that ran. `judged` and `actuals` have an entry for each output."""
     misses = {
         name: each.miss(actual)
         for name, each, actual in zip(checked.outputs, judged, actuals, strict=True)
@@ -293,6 +317,7 @@ def _has_error(found: Sequence[Diagnostic]) -> bool:
 
 
 def _keys(checked: Checked) -> str:
+    """Return the tiling keys as results.csv shows them: one for each kernel, joined by "+"."""
     return "+".join(map(str, checked.keys))
 
 

@@ -34,6 +34,8 @@ _ONE_AT_A_TIME = threading.Lock()  # a user's function need not be safe for thre
 
 @dataclass(frozen=True)
 class Judged:
+    """The verdict on one output of a case, with the golden that a message quotes."""
+
     verdict: Verdict
     golden: Array
     within_bound: int = 0  # elements that pass, though they lie outside the tolerance of `mixed`
@@ -50,15 +52,16 @@ class Judged:
 
 
 def against_float64(actual: Array, precise: Array, bound: Callable[[], Bound | None]) -> Judged:
-    """Judge the emulation by itself: it fails where it overflows, or loses more than rounding can explain.
+    """Judge an emulated output against the float64 result `precise`, with no device or reference.
 
-    It is a faultless device by construction, so the bound, which is costly, is spared where `mixed` will do.
+    An element fails only if it is outside both the tolerance of the standard `mixed` and the rounding bound.
+    The emulation rounds as a faultless device does, so the costly bound is computed only if `mixed` fails.
     """
     mixed = judge(actual, precise, _EVERY_ELEMENT)
     if mixed.passed or bound() is None:
         return Judged(mixed, precise)
-    own = by_rounding(actual, Expected(precise, bound=bound))
-    outside = np.zeros(actual.size, bool) if own.undecided else own.outside & mixed.outside
+    rounding = by_rounding(actual, Expected(precise, bound=bound))
+    outside = np.zeros(actual.size, bool) if rounding.undecided else rounding.outside & mixed.outside
     return _with_figures(verdict_of(actual, precise, outside), actual, precise, precise)
 
 
@@ -68,7 +71,11 @@ def by_default(
     rules: Rules,
     open_inspector: OpenInspector,
 ) -> list[Judged]:
-    """Judge the device, or the emulation by a reference. The figures are against that, or else float64."""
+    """Judge each output by what rounding can explain, given a device's outputs or a reference function.
+
+    The error figures of results.csv are measured against the reference if there is one. Otherwise they are
+    measured against float64, which `precise` computes, or against the golden if the elements were reordered.
+    """
     answers = decide(questions, rules, open_inspector)
     judged = []
     for number, (question, answer) in enumerate(zip(questions, answers, strict=True)):
@@ -83,6 +90,7 @@ def by_default(
 
 
 def _with_figures(verdict: Verdict, actual: Array, golden: Array, against: Array) -> Judged:
+    """Return the verdict with its error figures measured against `against`. Pass or fail stays."""
     mixed = judge(actual, against, _EVERY_ELEMENT)
     errors = dataclasses.replace(mixed.errors, outside=verdict.errors.outside)
     within_bound = int(np.count_nonzero(mixed.outside & ~verdict.outside))
@@ -92,7 +100,10 @@ def _with_figures(verdict: Verdict, actual: Array, golden: Array, against: Array
 def of_function(
     function: Callable[..., Any], arrays: Sequence[Array], names: Sequence[str], like: Sequence[Array]
 ) -> list[Array]:
-    """Call the user's reference. It gets copies, since a kernel's reference may well write into them."""
+    """Call the user's reference function, and return its results in the form of the outputs `like`.
+
+    The function gets copies of `arrays`, since a kernel's reference may well write into its arguments.
+    """
     try:
         with _ONE_AT_A_TIME, np.errstate(all="ignore"):
             given = function(*(np.array(x) if x.ndim else x[()] for x in arrays))
@@ -109,6 +120,7 @@ def of_function(
 
 
 def _comparable(result: Any, name: str, like: Array) -> Array:
+    """Return a reference's result in a type that can be compared with the output `like`, or raise."""
     golden = np.asarray(as_numpy(result, name, None))
     if golden.shape != like.shape:
         raise error(
@@ -130,6 +142,7 @@ def folder_name(case: str) -> str:
 
 
 def output_files(folder: Path, case: str) -> list[Path]:
+    """Return the files in `folder` that may hold a device's outputs for this case."""
     name = folder_name(case)
     own = folder / name if os.path.isdir(folder / name) else folder / ttk_folder(case)
     files = [*own.glob("output*"), *(own / "output").glob("output*")]
@@ -138,7 +151,7 @@ def output_files(folder: Path, case: str) -> list[Path]:
 
 
 def of_device(folder: Path, case: str, names: Sequence[str], like: Sequence[Array]) -> list[Array]:
-    """Read the outputs that the device wrote for a case."""
+    """Read the outputs that the device wrote for a case. `like` gives the shape and type of each."""
     files = output_files(folder, case)
     results = []
     for number, (name, array) in enumerate(zip(names, like, strict=True)):

@@ -1,4 +1,8 @@
-"""Records the files that a reference opens as it runs, since its code need not spell their names out."""
+"""Records the files that a reference function opens, so that a resumed sweep notices if they change.
+
+`fingerprints` finds only the files whose names stand in the code. This module uses Python's audit hook, so it
+also finds computed names, but not a file that a C library opens by itself.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from npujax.sweeps.user_files import is_library
 Opened = dict[str, str]
 
 ABSENT = "absent"
-WRITTEN = "written"  # by the reference itself, as a log or a cache is
+WRITTEN = "written"  # the reference itself writes the file, as a log or a cache, so changes do not count
 
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/")
 _recording: contextvars.ContextVar[Opened | None] = contextvars.ContextVar("recording", default=None)

@@ -12,12 +12,16 @@ from npujax.sweeps.cases import Case
 
 Status = Literal["pass", "fail", "error", "skipped"]
 STATUSES: tuple[Status, ...] = ("pass", "fail", "error", "skipped")
-_NOT_THE_KERNELS = ("internal", "file", "usage", "limit", "unsupported")  # a card would not refuse for these
+# A card would not give these errors, so they do not pass a case that the table expects to be refused.
+_EMULATOR_ERRORS = ("internal", "file", "usage", "limit", "unsupported")
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """The result of one case, as a row of results.csv. A new field goes last, and has a default."""
+    """The result of one case, as a row of results.csv. docs/formats.md explains the columns.
+
+    progress.sqlite stores the fields by position, so a new field goes last, and has a default.
+    """
 
     case: str
     status: Status
@@ -82,11 +86,15 @@ def _finding_text(finding: Diagnostic) -> str:
 def refused(
     case: Case, parameters: Sequence[Parameter], found: Sequence[Diagnostic], keys: str = ""
 ) -> Record:
-    """Return the record of a case with an error: "fail" for a fault of the kernel, or else "error"."""
+    """Return the record of a case whose findings include an error.
+
+    The status is "fail" for a fault of the kernel, and "error" for a wrong call or a fault of npujax. It is
+    "pass" if the table expects the kernel to refuse the case.
+    """
     first = next(finding for finding in found if finding.severity == "error")
     status: Status = "error" if first.code in WRONG_CALL or first.code == "internal" else "fail"
     cause = f"{first.code} at line {first.line}" if first.line else first.code
-    if case.must_be_refused and first.code not in _NOT_THE_KERNELS:
+    if case.must_be_refused and first.code not in _EMULATOR_ERRORS:
         status = "pass"
         cause = ""
     columns = described(case, parameters)

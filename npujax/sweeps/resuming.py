@@ -42,7 +42,11 @@ def resumption(
     failed: bool,
     only: bool,
 ) -> Resumption:
-    """Return the cases that are to run now, and notes on those that are kept or redone."""
+    """Return the cases that are to run now, and the summary's notes on what is kept or redone.
+
+    `earlier` and `stamps` are by case name. A stored result is stale if its stamp or setup (see `stamps`) is
+    not today's. `failed` and `only` say whether the user gave those options.
+    """
     known = {case.name: earlier[case.name] for case in asked if case.name in earlier}
     stale = {name for name, each in known.items() if (each.stamp, each.setup) != (stamps[name], setup)}
     damaged = {name for name in known.keys() - stale if not goldens.is_intact(name, known[name].golden)}

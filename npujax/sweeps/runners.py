@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Protocol
 from npujax.diagnostics import error, optional_module
 from npujax.runtime.cache import keep_compilations, trim_now_and_then
 from npujax.sweeps.buckets import Bucket
-from npujax.sweeps.engine import Engine, Task
+from npujax.sweeps.harness import Harness, Task
 from npujax.sweeps.opened_files import Opened, recording_files
 from npujax.sweeps.records import Record, refused
 
@@ -34,15 +34,17 @@ class Done:
     opened: Opened = dataclasses.field(default_factory=dict)
 
 
-Opener = Callable[[], Engine]  # it is pickled, and makes a worker's own engine
+MakeHarness = Callable[[], Harness]  # pickled and sent to each worker, which calls it
 Pending = futures.Future[Done]
 
-_MOST_DEATHS = 32  # with no task done in between, beyond one for each worker
+_MOST_DEATHS = 32  # the sweep stops if more workers than this, plus one for each slot, die in a row
 _MOST_THREADS = 8  # more would only wait for Python's lock
 
 
 class Runner(Protocol):
-    slots: int  # so many tasks are under way at once
+    """A pool of workers. A *slot* is the number of one worker, which runs one task at a time."""
+
+    slots: int  # the number of workers
     deaths: tuple[type[BaseException], ...]  # what a task raises if its worker has died
 
     def submit(self, slot: int, task: Task) -> Pending: ...
@@ -56,7 +58,11 @@ class _Attempt(NamedTuple):
 
 
 class _Queues:
-    """The tasks that wait, by bucket. Each bucket costs a worker a compilation, so slots keep to theirs."""
+    """The tasks that wait, by bucket.
+
+    A worker must compile each bucket that it runs, so a slot stays with one bucket for as long as that has
+    tasks.
+    """
 
     def __init__(self, tasks: Iterable[Task]) -> None:
         self.waiting: dict[Bucket, deque[_Attempt]] = {}
@@ -69,7 +75,7 @@ class _Queues:
         self.waiting.setdefault(attempt.task.bucket, deque()).append(attempt)
 
     def take(self, slot: int) -> _Attempt:
-        """Return a task of the slot's bucket, or else of one that no slot has had, or else of the fullest."""
+        """Return a task of the slot's last bucket, or else of an unstarted bucket, or the fullest."""
         if self._bucket_of.get(slot) in self.waiting:
             bucket = self._bucket_of[slot]
         elif self._unstarted:
@@ -92,7 +98,7 @@ class _Queues:
             self.add(_Attempt(dataclasses.replace(task, cases=half)))
 
 
-def run_tasks(runner: Runner, tasks: Iterable[Task], engine: Engine) -> Iterator[Done]:
+def run_tasks(runner: Runner, tasks: Iterable[Task], harness: Harness) -> Iterator[Done]:
     """Yield each case's record exactly once. A case that kills its worker twice, run alone, is an error."""
     queues = _Queues(tasks)
     running: dict[Pending, tuple[int, _Attempt]] = {}
@@ -116,7 +122,7 @@ def run_tasks(runner: Runner, tasks: Iterable[Task], engine: Engine) -> Iterator
                 raise error("limit", f"{deaths_in_a_row} workers died, one after another", help=hint)
             if is_last:
                 found = error("internal", "its worker died twice; it may have run out of memory").diagnostics
-                yield Done([refused(task.cases[0], engine.batcher.parameters, found)])
+                yield Done([refused(task.cases[0], harness.batcher.parameters, found)])
             else:
                 queues.retry(task)
 
@@ -125,16 +131,16 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _on_device(engine: Engine, slot: int, task: Task) -> Done:
+def _on_device(harness: Harness, slot: int, task: Task) -> Done:
     """Run a task on the slot's device."""
     import jax
 
     opened: Opened = {}
-    if task.records_files and engine.reference:
-        engine = Engine(engine.batcher, engine.settings, recording_files(engine.reference, opened))
+    if task.records_files and harness.reference:
+        harness = Harness(harness.batcher, harness.settings, recording_files(harness.reference, opened))
     devices = jax.local_devices()
     with jax.default_device(devices[slot % len(devices)]):
-        return Done(engine(task), opened)
+        return Done(harness(task), opened)
 
 
 def _gpu_count() -> int:
@@ -148,26 +154,30 @@ class Threads:
 
     deaths: tuple[type[BaseException], ...] = ()
 
-    def __init__(self, engine: Engine, workers: int | None) -> None:
+    def __init__(self, harness: Harness, workers: int | None) -> None:
         self.slots = workers or _gpu_count() or min(_cores(), _MOST_THREADS)
-        self._engine = engine
+        self._harness = harness
         self._pool = futures.ThreadPoolExecutor(self.slots)
 
     def submit(self, slot: int, task: Task) -> Pending:
-        return self._pool.submit(_on_device, self._engine, slot, task)
+        return self._pool.submit(_on_device, self._harness, slot, task)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
 
 class Processes:
-    """Runs tasks in processes. Each has its own pool, so that a death loses only one task, a known one."""
+    """Runs tasks in processes.
+
+    A pool fails all its tasks when one of its processes dies. So each process has a pool to itself, and a
+    death loses only the task that it was running.
+    """
 
     deaths: tuple[type[BaseException], ...] = (BrokenProcessPool,)
 
-    def __init__(self, opener: Opener, workers: int | None) -> None:
+    def __init__(self, make_harness: MakeHarness, workers: int | None) -> None:
         self._sweep = uuid.uuid4().hex
-        self._opener = opener
+        self._make_harness = make_harness
         self._pools: dict[int, futures.ProcessPoolExecutor] = {}
         self._workers_end, self._our_end = multiprocessing.Pipe(duplex=False)
         if not workers and importlib.util.find_spec("jax_plugins"):  # then there may be GPUs
@@ -182,7 +192,7 @@ class Processes:
 
     def submit(self, slot: int, task: Task) -> Pending:
         try:
-            return self._pool(slot).submit(_work, self._sweep, self._opener, slot, task)
+            return self._pool(slot).submit(_work, self._sweep, self._make_harness, slot, task)
         except BrokenProcessPool:
             self._pools.pop(slot).shutdown()
             return self.submit(slot, task)
@@ -209,18 +219,18 @@ def _follow_parent(pipe: Any) -> None:
 class Ray:
     """Runs tasks on a Ray cluster."""
 
-    def __init__(self, opener: Opener, address: str, workers: int | None) -> None:
+    def __init__(self, make_harness: MakeHarness, address: str, workers: int | None) -> None:
         ray = optional_module("ray", "running on a cluster")
         self._ray = ray
-        self._is_ours = not ray.is_initialized()
+        self._owns_connection = not ray.is_initialized()
         self._sweep = uuid.uuid4().hex
         try:
-            if self._is_ours:
+            if self._owns_connection:
                 ray.init(address, logging_level="error")
         except (ConnectionError, ValueError, RuntimeError) as problem:
             raise error("usage", f"cannot join the Ray cluster at {address}: {problem}") from None
         try:
-            self._opener = ray.put(opener)
+            self._make_harness = ray.put(make_harness)
         except (TypeError, pickle.PicklingError) as problem:
             self.close()
             raise error("usage", f"the kernel or the reference cannot be sent to Ray: {problem}") from None
@@ -236,21 +246,21 @@ class Ray:
         self._work = ray.remote(num_gpus=min(gpus, 1), max_calls=0, max_retries=0)(_work)
 
     def submit(self, slot: int, task: Task) -> Pending:
-        return self._work.remote(self._sweep, self._opener, 0, task).future()
+        return self._work.remote(self._sweep, self._make_harness, 0, task).future()
 
     def close(self) -> None:
-        if self._is_ours:
+        if self._owns_connection:
             self._ray.shutdown()
 
 
-_engines: dict[str, Engine] = {}  # of a worker: that of the sweep which it last served
+_harnesses: dict[str, Harness] = {}  # in a worker: the harness of its latest sweep, by the sweep's id
 
 
-def _work(sweep: str, opener: Opener, slot: int, task: Task) -> Done:
-    """Run a task in a worker, which makes its engine once for each sweep."""
-    if sweep not in _engines:
+def _work(sweep: str, make_harness: MakeHarness, slot: int, task: Task) -> Done:
+    """Run a task in a worker, which makes its harness once for each sweep."""
+    if sweep not in _harnesses:
         keep_compilations()
-        _engines.clear()
-        _engines[sweep] = opener()
+        _harnesses.clear()
+        _harnesses[sweep] = make_harness()
     trim_now_and_then()
-    return _on_device(_engines[sweep], slot, task)
+    return _on_device(_harnesses[sweep], slot, task)

@@ -21,9 +21,9 @@ from npujax.diagnostics import Error, did_you_mean, error
 from npujax.golden.folder import write_whole, writing_in
 from npujax.sweeps.buckets import Bucket
 from npujax.sweeps.cases import Case
-from npujax.sweeps.engine import Engine, Task
 from npujax.sweeps.fingerprints import digest
 from npujax.sweeps.goldens import GoldenFolder
+from npujax.sweeps.harness import Harness, Task
 from npujax.sweeps.opened_files import have_changed
 from npujax.sweeps.records import Record, described, findings_text, refused
 from npujax.sweeps.report import Report
@@ -42,10 +42,10 @@ _CAUSES_SHRUNK = 5
 
 @dataclass(frozen=True)
 class Request:
-    """What to run of the selected cases, by whom, and where to keep the results."""
+    """How to run the selected cases. The fields from `out` on are the keywords of `npujax.sweep`."""
 
-    runner: Callable[[], Runner]
-    command: Callable[[Case, bool], str]  # that repeats a case; the flag says that it was shrunk
+    runner: Callable[[], Runner]  # starts the workers; it is not called if no case is left to run
+    command: Callable[[Case, bool], str]  # given a case and whether it was shrunk, the text that repeats it
     out: Path | None = None
     only: Sequence[str] = ()  # names, or patterns of them
     failed: bool = False
@@ -55,20 +55,21 @@ class Request:
     allow_skipped: bool = False
 
 
-def run_sweep(engine: Engine, selected: Selected, request: Request) -> Report:
-    rule = _rule(engine)
+def run_sweep(harness: Harness, selected: Selected, request: Request) -> Report:
+    """Run the cases that have no valid result yet, store each result as it arrives, and report on all."""
+    rule = _comparison_text(harness)
     asked = _asked(selected.cases, request.only)
-    settings = engine.settings
-    setup = setup_of(engine, selected.choices)
+    settings = harness.settings
+    setup = setup_of(harness, selected.choices)
     names = [case.name for case in selected.cases]
     goldens = GoldenFolder(
-        request.out and request.out / GOLDENS, settings.golden_format if settings.goldens else None
+        request.out and request.out / GOLDENS, settings.golden_format if settings.golden_folder else None
     )
     with contextlib.ExitStack() as stack:
-        store = stack.enter_context(contextlib.closing(Store(request.out, limits_of(engine.batcher))))
+        store = stack.enter_context(contextlib.closing(Store(request.out, limits_of(harness.batcher))))
         earlier = _earlier(store, names, setup, request)
         if request.out:
-            stamps = stamps_of(engine, asked, stack.enter_context(_code_digest(engine, store)))
+            stamps = stamps_of(harness, asked, stack.enter_context(_code_digest(harness, store)))
         else:  # nothing will be resumed
             stamps = {case.name: "" for case in asked}
         resumed = resumption(
@@ -78,12 +79,12 @@ def run_sweep(engine: Engine, selected: Selected, request: Request) -> Report:
         _clear(store, goldens, earlier, by_name.keys(), selected, request)
         store.write_results(store.records(names))
         stack.callback(lambda: store.write_results(store.records(names)))
-        settled, homes = placed(engine, resumed.due)
+        not_run, buckets = placed(harness, resumed.due)
         runner = functools.cache(lambda: stack.enter_context(contextlib.closing(request.runner())))
         with _progress(request.progress, len(asked), len(asked) - len(resumed.due)) as advance:
-            tasks = _tasks(resumed.due, homes, records_files=bool(request.out))
-            ran = run_tasks(runner(), tasks, engine) if homes else ()
-            for done in itertools.chain([Done(settled)], ran):
+            tasks = _tasks(resumed.due, buckets, records_files=bool(request.out))
+            ran = run_tasks(runner(), tasks, harness) if buckets else ()
+            for done in itertools.chain([Done(not_run)], ran):
                 records = [
                     dataclasses.replace(each, command=request.command(by_name[each.case], False))
                     for each in done.records
@@ -92,11 +93,11 @@ def run_sweep(engine: Engine, selected: Selected, request: Request) -> Report:
                 store.add(records, stamps, setup, {each.case: goldens.checksum(each) for each in records})
                 store.append_results(records)
                 advance(records)
-        if request.shrink and selected.is_generated and selected.space.free and not settings.outputs:
+        if request.shrink and selected.is_generated and selected.space.free and not settings.device_outputs:
             failures = [each for each in store.records(stamps) if each.status == "fail"]
-            for record in _shrunk(engine, runner, selected, failures, request):
+            for record in _shrunk(harness, runner, selected, failures, request):
                 store.add([record], stamps, setup, {})
-        warnings = (findings_text([found]) for found in engine.batcher.warnings())
+        warnings = (findings_text([found]) for found in harness.batcher.warnings())
         report = Report(
             tuple(store.records(stamps)),
             rule,
@@ -104,7 +105,7 @@ def run_sweep(engine: Engine, selected: Selected, request: Request) -> Report:
             {} if request.only else selected.missed_edges,
             (*selected.notes, *resumed.notes, *warnings),
             allow_skipped=request.allow_skipped,
-            scope=_scope(engine),
+            scope=_scope(harness),
         )
         if request.out:
             write_whole(request.out / SUMMARY, f"{report}\n".encode(errors="replace").decode())
@@ -157,43 +158,44 @@ def _clear(
 
 
 @contextlib.contextmanager
-def _code_digest(engine: Engine, store: Store) -> Iterator[str]:
-    """Give a digest of the user's code, which stays the same across what the run itself does to it.
+def _code_digest(harness: Harness, store: Store) -> Iterator[str]:
+    """Yield a digest of the user's code, which ignores the changes that the run itself makes.
 
-    A reference may keep a log or a cache. So the state that it is left in counts as the one that it began in.
+    A reference function may fill a log or a cache, which changes its fingerprint and would make the next run
+    redo every case. So the digest after the run is stored as an alias of the digest before it.
     """
-    before = code_of(engine)
+    before = code_of(harness)
     original = store.original(digest(before))
     try:
         yield original
     finally:
-        after = dataclasses.replace(before, state=code_of(engine).state)
+        after = dataclasses.replace(before, state=code_of(harness).state)
         if after != before:
             store.add_alias(digest(after), original)
 
 
-def _scope(engine: Engine) -> tuple[str, ...]:
+def _scope(harness: Harness) -> tuple[str, ...]:
     """Return what a pass does and does not show, if the kernel is compared with nothing but itself."""
-    if engine.reference or engine.settings.outputs:
+    if harness.reference or harness.settings.device_outputs:
         return ()
     return (
-        f"checked: {engine.batcher.checks}",
+        f"checked: {harness.batcher.checks}",
         "not checked: that it computes what you intend (give --reference), or a device's results (--outputs)",
     )
 
 
-def _rule(engine: Engine) -> str:
+def _comparison_text(harness: Harness) -> str:
     """Return in words what is compared with what, and how. Settings that compare nothing are refused."""
-    standard = engine.settings.standard
-    outputs = engine.settings.outputs
+    standard = harness.settings.standard
+    outputs = harness.settings.device_outputs
     if outputs and not outputs.is_dir():
         raise error("file", "there is no such folder", file=str(outputs))
     is_dual = standard is not None and standard.rule == "dual"
-    if is_dual and not (outputs or engine.reference):
+    if is_dual and not (outputs or harness.reference):
         hint = "give the device's outputs, or a reference at the device's precision"
         raise error("usage", "L0, L1 and L2 compare two implementations", help=hint)
-    golden = "the reference function" if engine.reference and not is_dual else "float64"
-    if outputs and not (standard and standard.wants_float64) and not engine.reference:
+    golden = "the reference function" if harness.reference and not is_dual else "float64"
+    if outputs and not (standard and standard.wants_float64) and not harness.reference:
         golden = "the emulation"
     how = "what rounding can explain of each element"
     if standard:
@@ -214,37 +216,38 @@ def _asked(cases: list[Case], only: Sequence[str]) -> list[Case]:
 
 
 def placed(
-    engine: Engine, cases: Sequence[Case], *, is_batched: bool = True
+    harness: Harness, cases: Sequence[Case], *, is_batched: bool = True
 ) -> tuple[list[Record], dict[str, Bucket]]:
-    """Return the records of the cases that cannot run, and the bucket of each other."""
-    batcher = engine.batcher
-    settled = []
+    """Return the records of the cases that cannot run, and the bucket of every other case by name."""
+    batcher = harness.batcher
+    not_run = []
     tightest = {}
     distinct: dict[Bucket, Bucket] = {}  # so that equal buckets are one object
     for case in cases:
         try:
             if case.skipped:
-                settled.append(
+                not_run.append(
                     Record(status="skipped", cause=case.skipped, **described(case, batcher.parameters))
                 )
             elif case.refusal:
-                settled.append(refused(case, batcher.parameters, case.refusal.diagnostics))
+                not_run.append(refused(case, batcher.parameters, case.refusal.diagnostics))
             else:
                 bucket = batcher.place(case.sizes)
                 tightest[case.name] = distinct.setdefault(bucket, bucket)
         except Error as refusal:
-            settled.append(refused(case, batcher.parameters, refusal.diagnostics))
-    homes = batcher.merged(Counter(tightest.values()))
+            not_run.append(refused(case, batcher.parameters, refusal.diagnostics))
+    buckets = batcher.merged(Counter(tightest.values()))
     if not is_batched:
-        homes = {bucket: dataclasses.replace(home, members=1) for bucket, home in homes.items()}
-    return settled, {name: homes[bucket] for name, bucket in tightest.items()}
+        buckets = {bucket: dataclasses.replace(merged, members=1) for bucket, merged in buckets.items()}
+    return not_run, {name: buckets[bucket] for name, bucket in tightest.items()}
 
 
-def _tasks(cases: Sequence[Case], homes: Mapping[str, Bucket], *, records_files: bool) -> Iterator[Task]:
+def _tasks(cases: Sequence[Case], buckets: Mapping[str, Bucket], *, records_files: bool) -> Iterator[Task]:
+    """Split the cases into tasks, each with whole batches of one bucket. `buckets` is by case name."""
     members: dict[Bucket, list[Case]] = {}
     for case in cases:
-        if case.name in homes:
-            members.setdefault(homes[case.name], []).append(case)
+        if case.name in buckets:
+            members.setdefault(buckets[case.name], []).append(case)
     for bucket, own in members.items():
         own.sort(key=_needs_exact)  # one such case sends its whole batch down the exact path
         batches = min(_TASK_CASES, _TASK_ELEMENTS // max(bucket.elements, 1)) // bucket.members
@@ -262,13 +265,13 @@ def _needs_exact(case: Case) -> bool:
 
 
 def _shrunk(
-    engine: Engine,
+    harness: Harness,
     runner: Callable[[], Runner],
     selected: Selected,
     failures: Sequence[Record],
     request: Request,
 ) -> Iterator[Record]:
-    """Shrink the smallest case of each of the commonest causes."""
+    """Shrink the smallest case of each of the commonest causes, and yield its updated record."""
     space = selected.space
     cases = {case.name: case for case in selected.cases}
     groups: dict[str, list[Record]] = {}
@@ -276,13 +279,13 @@ def _shrunk(
         groups.setdefault(record.cause, []).append(record)
 
     def run(task: Task) -> Record:
-        return next(run_tasks(runner(), [task], engine)).records[0]
+        return next(run_tasks(runner(), [task], harness)).records[0]
 
     def elements(record: Record) -> int:
         return space.elements(space.point(cases[record.case].sizes))
 
     for cause in sorted(groups, key=lambda cause: (-len(groups[cause]), cause))[:_CAUSES_SHRUNK]:
-        if any(record.shrunk for record in groups[cause]):  # by an earlier run
+        if any(record.shrunk for record in groups[cause]):  # an earlier run has shrunk one
             continue
         record = min(groups[cause], key=lambda record: (elements(record), record.case))
         small = shrunk(space, cases[record.case], cause, run)

@@ -22,6 +22,8 @@ from npujax.sweeps.tables.rows import Row
 
 @dataclass(frozen=True)
 class Selected:
+    """The cases of a sweep, with what the summary says about how they were chosen."""
+
     space: Space
     cases: list[Case]
     choices: str  # the seed and whatever else shaped the cases, but not their number
@@ -101,7 +103,7 @@ def whole_number(name: str, value: object, least: int) -> int:
 
 
 def _recipes(space: Space, data: Mapping[str, str]) -> dict[int, Recipe]:
-    """Return the recipes by argument. The one under the empty name is for every float tensor that is read."""
+    """Return the recipes by parameter number. The name "" stands for every float tensor that is read."""
     floats = [
         n
         for n, p in enumerate(space.parameters)
@@ -112,7 +114,10 @@ def _recipes(space: Space, data: Mapping[str, str]) -> dict[int, Recipe]:
 
 
 def _guesses(space: Space) -> tuple[str, ...]:
-    """Return a note on the shapes that were assumed, if the program does not tie its sizes."""
+    """Return a note on the shapes that were assumed, if a kernel does not say which sizes are equal.
+
+    A size that the user has not named has a dot in its name, which joins a parameter and an axis.
+    """
     if space.batcher.declares_sizes or not any("." in str(name) for name in space.free):
         return ()
     pairs = zip(space.parameters, space.patterns, strict=True)

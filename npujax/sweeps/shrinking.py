@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from npujax.diagnostics import Error
 from npujax.sweeps.cases import Case
-from npujax.sweeps.engine import Task
+from npujax.sweeps.harness import Task
 from npujax.sweeps.records import Record
 from npujax.sweeps.space import Point, Space
 
 _MOST_RUNS = 200
-_MOST_COMPILED_RUNS = 24  # where each shape costs a compilation
+_MOST_COMPILED_RUNS = 24  # the limit if nothing is padded, so that each run costs a compilation
 
 
 def shrunk(space: Space, case: Case, cause: str, run: Callable[[Task], Record]) -> Case:

@@ -1,4 +1,9 @@
-"""The sizes that a kernel leaves open, and each argument's shape in terms of them."""
+"""The sizes that a program leaves open, and each argument's shape in terms of them.
+
+For `f(x: N x D, weight: D, eps)`, the *free sizes* are N and D, and the *patterns* of the parameters are (N,
+D), (D,) and None. The *point* (8, 64) then gives the *sizes* ((8, 64), (64,), None). Generating and shrinking
+work on points, so that sizes which must be equal stay equal.
+"""
 
 from __future__ import annotations
 
@@ -24,28 +29,33 @@ _UNITS = (2, 4, 8, 16, 32, 64, 128, 256, 3, 6, 12, 5, 10, 7, 768, 1024, 4096)  #
 
 
 class Space:
-    """`shapes` and `scalars` are the user's: each size is a number, a name, or a product of those."""
+    """The shapes that a sweep may give to a program.
+
+    `shapes` and `scalars` are the user's patterns by parameter name, which replace the program's. Each size
+    in them is a number, a name, or a product of those.
+    """
 
     def __init__(self, batcher: Batcher, shapes: Mapping[str, Any], scalars: Mapping[str, Any]) -> None:
         self.batcher = batcher
         self.parameters = batcher.parameters
-        own = batcher.patterns()
+        declared = batcher.patterns()
         given = {self.number(name, tensor=True): _shape(name, text) for name, text in shapes.items()}
         for name, text in scalars.items():
             number = self.number(name, tensor=False)
             given[number] = _scalar(self.parameters[number], text)
+        # What the user gives for a size of one parameter holds for every parameter that shares the size.
         renamed: dict[Dim, Dim] = {}
         for number, pattern in given.items():
-            for old, new in zip(_parts(own[number]), _parts(pattern), strict=False):
+            for old, new in zip(_parts(declared[number]), _parts(pattern), strict=False):
                 if isinstance(old, sympy.Symbol):
                     renamed.setdefault(old, new)
-        self.patterns = [given.get(n, _mapped(pattern, renamed)) for n, pattern in enumerate(own)]
+        self.patterns = [given.get(n, _mapped(pattern, renamed)) for n, pattern in enumerate(declared)]
         sizes = (size for each in self.patterns for size in _parts(each) if isinstance(size, sympy.Expr))
         self.free = list(dict.fromkeys(name for size in sizes for name in sorted(size.free_symbols, key=str)))
         self.refusal = functools.lru_cache(4096)(self._refusal)
 
     def number(self, name: str, *, tensor: bool | None = None) -> int:
-        """Return the position of a parameter. If `tensor` is given, it must be a tensor, or must not."""
+        """Return the position of a parameter. `tensor=True` requires a tensor, and `False` a scalar."""
         names = [each.name for each in self.parameters]
         name = name.strip().removeprefix("%")
         if name not in names:
@@ -64,6 +74,7 @@ class Space:
         return tuple(values.get(name, 1) for name in self.free)
 
     def _values(self, known: Sequence[Any]) -> dict[Dim, int]:
+        """Return the value of each free size that `known`, which is by parameter, shows directly."""
         values: dict[Dim, int] = {}
         for pattern, sizes in zip(self.patterns, known, strict=True):
             for name, size in zip(_parts(pattern), _parts(sizes), strict=False):
@@ -72,7 +83,7 @@ class Space:
         return values
 
     def completed(self, known: Sequence[Any]) -> Sizes:
-        """Fill in each None that follows from the others."""
+        """Return the sizes by parameter, with each None in `known` worked out from the other entries."""
         values = self._values(known)
         sizes = []
         for parameter, pattern, given in zip(self.parameters, self.patterns, known, strict=True):
@@ -83,11 +94,15 @@ class Space:
         return tuple(sizes)
 
     def elements(self, point: Point) -> int:
-        """Return the elements of the largest tensor. This raises if the sizes do not fit together."""
+        """Return the number of elements of the largest tensor. Raise if the sizes do not fit together."""
         return self.batcher.elements(self.sizes(point))
 
     def fitted(self, point: Point) -> tuple[Point, int] | None:
-        """Return the point, or one just above it that reshapes and slices accept, with its elements."""
+        """Return a point at or above `point` whose sizes fit together, and its number of elements.
+
+        A reshape may need a multiple of 64, for example. Only the points of `_nearby` are tried, so None does
+        not prove that there is no such point.
+        """
         for candidate in _nearby(point):
             try:
                 return candidate, self.elements(candidate)
@@ -96,7 +111,10 @@ class Space:
         return None
 
     def _refusal(self, point: Point) -> Diagnostic | None:
-        """Return why these sizes are no valid call. A fault of the kernel is none: sweeps look for those."""
+        """Return why a call at this point is invalid, or None if it is valid.
+
+        A fault of the kernel does not make the call invalid, since those faults are what a sweep looks for.
+        """
         sizes = self.sizes(point)
         try:
             checked = self.batcher.check(sizes)
@@ -108,7 +126,7 @@ class Space:
         return next((each for each in errors if each.code in WRONG_CALL), None)
 
     def accepted(self, point: Point) -> tuple[Point, int] | None:
-        """Return the point, or one just above it, at which a launch is accepted, with its elements."""
+        """Do as `fitted`, but also require that the program accepts a call at the point."""
         for candidate in dict.fromkeys(_nearby(point)):
             try:
                 elements = self.elements(candidate)
@@ -117,7 +135,7 @@ class Space:
             refusal = self.refusal(candidate)
             if refusal is None:
                 return candidate, elements
-            if refusal.code == "limit":  # which larger sizes would pass too
+            if refusal.code == "limit":  # larger sizes would exceed the limit too
                 break
         return None
 

@@ -1,4 +1,8 @@
-"""Digests of all that a case's result depends on. A result is kept only while they stay the same."""
+"""Digests of what a case's result depends on. A stored result is kept only while they stay the same.
+
+The *setup* identifies a whole sweep by its names and options. A folder that holds another setup is refused. A
+*stamp* covers one case's data and the code. A case whose stamp has changed is simply run again.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +19,8 @@ from npujax.runtime.runnable import plain_options
 from npujax.sweeps import judging
 from npujax.sweeps.batcher import Batcher
 from npujax.sweeps.cases import Case
-from npujax.sweeps.engine import Engine
 from npujax.sweeps.fingerprints import Fingerprint, digest, file_digest, fingerprint
+from npujax.sweeps.harness import Harness
 from npujax.sweeps.user_files import PACKAGE
 
 _LIMITS = (  # these decide whether a case runs to its end, and never what it computes
@@ -31,29 +35,33 @@ _LIMITS = (  # these decide whether a case runs to its end, and never what it co
 _SETUP = "of "  # marks a setup that leaves the code out; the first release hashed the two together
 
 
-def setup_of(engine: Engine, choices: str) -> str:
+def setup_of(harness: Harness, choices: str) -> str:
     """Return what tells this sweep from another: names and options, but no code, which may be edited."""
-    settings = engine.settings
-    reference = engine.reference
+    settings = harness.settings
+    reference = harness.reference
     return _SETUP + digest(
-        engine.batcher.runnable.name,
-        _chosen_options(engine.batcher),
+        harness.batcher.runnable.name,
+        _chosen_options(harness.batcher),
         getattr(reference, "__name__", type(reference).__name__),
         choices,
         settings.standard and (settings.standard.name, sorted(settings.standard.overrides.items())),
         settings.strict,
         settings.unordered,
-        bool(settings.outputs),
-        settings.goldens and settings.golden_format,
+        bool(settings.device_outputs),
+        settings.golden_folder and settings.golden_format,
     )
 
 
 def is_other_setup(stored: str, setup: str) -> bool:
+    """Whether a stored setup is known to differ. The first release's setups cannot be compared."""
     return stored.startswith(_SETUP) and stored != setup
 
 
 def _chosen_options(batcher: Batcher) -> list[tuple[str, Any]]:
-    """Return what the user chose. Leaving defaults out keeps a setup when a later release adds an option."""
+    """Return the options and constants that the user set, and that can change a result.
+
+    Defaults are left out, so that a stored setup still matches when a later release adds an option.
+    """
     given = batcher.runnable.options
     options = plain_options(given)
     defaults = plain_options(type(given)())
@@ -68,14 +76,18 @@ def limits_of(batcher: Batcher) -> str:
     return digest([options.get(name) for name in _LIMITS])
 
 
-def code_of(engine: Engine) -> Fingerprint:
+def code_of(harness: Harness) -> Fingerprint:
     """Return the fingerprint of the kernel, its scheduler and the reference."""
-    return fingerprint(*engine.batcher.code(), engine.reference)
+    return fingerprint(*harness.batcher.code(), harness.reference)
 
 
-def stamps_of(engine: Engine, cases: Sequence[Case], code: str) -> Mapping[str, str]:
-    """Return by name a digest of each case's row and files, the kernel's IR at its shapes, and npujax."""
-    outputs = engine.settings.outputs
+def stamps_of(harness: Harness, cases: Sequence[Case], code: str) -> Mapping[str, str]:
+    """Return each case's stamp by its name.
+
+    It covers the case and its files, the kernel's IR at its shapes, npujax itself, and the user's code, whose
+    digest is `code`.
+    """
+    outputs = harness.settings.device_outputs
     contents = functools.cache(file_digest)
 
     def stamp(case: Case) -> str:
@@ -88,7 +100,7 @@ def stamps_of(engine: Engine, cases: Sequence[Case], code: str) -> Mapping[str, 
             case,
             [hashlib.sha256(each.tobytes()).digest() for each in arrays],
             [(path.name, contents(path)) for path in files],
-            engine.batcher.code_digest_at(case.sizes) if has_sizes else None,
+            harness.batcher.code_digest_at(case.sizes) if has_sizes else None,
             code,
             _release(),
         )

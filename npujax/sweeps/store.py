@@ -23,7 +23,7 @@ PROGRESS = "progress.sqlite"
 SUMMARY = "summary.txt"
 GOLDENS = "goldens"
 UNWRITTEN = "unwritten"  # the checksum of a golden that is still to be written; no file has it
-VERSION = 1  # of PROGRESS, whose records list their values in the order of COLUMNS
+VERSION = 1  # the format of PROGRESS, whose records list their values in the order of COLUMNS
 COLUMNS = tuple(field.name for field in dataclasses.fields(Record))
 _TABLES = (
     "records (name primary key, stamp, setup, wrong, record)",
@@ -44,9 +44,10 @@ class Earlier:
 
 
 class Store:
-    """The database of a sweep's folder, or a temporary one. A record's stamp and setup are in stamps.py.
+    """The database of a sweep's folder, or a temporary one. stamps.py explains stamps and setups.
 
-    A record that met a limit has `limits` at the end of its stamp, so it is stale under any others.
+    `limits` is a digest of the limits, such as `max_steps`. It is appended to the stamp of a record that met
+    a limit, so only those records go stale when the user raises a limit.
     """
 
     def __init__(self, folder: Path | None, limits: str) -> None:
@@ -101,11 +102,11 @@ class Store:
             self._db.executemany("insert or replace into goldens values (?, ?)", rows)
 
     def opened(self) -> dict[str, str]:
-        """Return the files that the reference has opened, each with its contents at that time."""
+        """Return the files that the reference has opened, each with its checksum at that time."""
         return {os.fsdecode(path): contents for path, contents in self._db.execute("select * from opened")}
 
     def add_opened(self, opened: Mapping[str, str]) -> None:
-        """Record the files that the reference opened. One that had two contents counts as changed."""
+        """Record the files that the reference opened. A file seen with two checksums counts as changed."""
         statement = (
             "insert into opened values (:path, :contents) on conflict (path) do update set contents = "
             "case when :written in (contents, :contents) then :written else 'changed' end "
@@ -130,6 +131,7 @@ class Store:
         setup: str,
         goldens: Mapping[str, str | None],
     ) -> None:
+        """Store the records. `stamps` and `goldens`, which has checksums of manifests, are by case name."""
         with self._changing():
             for record in records:
                 stamp = stamps[record.case]
@@ -179,7 +181,10 @@ class Store:
 
 
 def _portable(path: str) -> bytes:
-    """Return the path from the current folder if it lies there, so that a copied project checks its own."""
+    """Return the path relative to the current folder if it lies inside, and otherwise as it is.
+
+    A copy of the project then checks its own files, and not those of the original.
+    """
     return os.fsencode(os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path)
 
 

@@ -30,7 +30,10 @@ def is_library(file: str) -> bool:
 
 
 def with_imports(files: Iterable[str]) -> set[Path]:
-    """Return the files and all that they lead to, also by imports inside functions, less the libraries."""
+    """Return the files and the user's files that they import, directly or not, also inside functions.
+
+    An import whose name is computed at run time is not found.
+    """
     pending = [Path(file).absolute() for file in files if os.path.isfile(file)]
     # The command lets a file import its neighbours, as Python does for a script.
     roots = [*dict.fromkeys(str(path.parent) for path in sorted(pending)), *sys.path]

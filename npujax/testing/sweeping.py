@@ -32,7 +32,7 @@ def sweep_cases(program: Any, cases: Any = None, **keywords: Any) -> list[Any]:
     """
     import pytest
 
-    from npujax.sweeps.engine import Engine, Task, judge_of
+    from npujax.sweeps.harness import Harness, Task, judging_settings
     from npujax.sweeps.kinds import batcher_of
     from npujax.sweeps.running import placed
     from npujax.sweeps.selection import select
@@ -41,7 +41,7 @@ def sweep_cases(program: Any, cases: Any = None, **keywords: Any) -> list[Any]:
     selecting = {name: keywords.pop(name) for name in _SELECTING if name in keywords}
     judging = {name: keywords.pop(name, None) for name in _JUDGING}
     batcher = batcher_of(program, **keywords)
-    settings = judge_of(
+    settings = judging_settings(
         judging["standard"],
         judging["thresholds"] or {},
         judging["outputs"],
@@ -50,24 +50,24 @@ def sweep_cases(program: Any, cases: Any = None, **keywords: Any) -> list[Any]:
         strict=bool(judging["strict"]),
         unordered=bool(judging["unordered"]),
     )
-    engine = Engine(batcher, settings, judging["reference"])
+    harness = Harness(batcher, settings, judging["reference"])
     chosen = select(batcher, cases, **selecting).cases
 
     @functools.cache
     def places() -> Any:
-        settled, homes = placed(engine, chosen, is_batched=False)
-        return {record.case: record for record in settled}, homes
+        not_run, buckets = placed(harness, chosen, is_batched=False)
+        return {record.case: record for record in not_run}, buckets
 
     def run(case: Any) -> Any:
-        settled, homes = places()
-        return settled.get(case.name) or engine(Task(homes[case.name], (case,)))[0]
+        not_run, buckets = places()
+        return not_run.get(case.name) or harness(Task(buckets[case.name], (case,)))[0]
 
     def is_excused(case: Any) -> bool:
         return case.skipped == DISABLED or bool(case.skipped and judging["allow_skipped"])
 
     return [
         pytest.param(
-            SweepCase(case.name, functools.partial(engine.arguments, case), functools.partial(run, case)),
+            SweepCase(case.name, functools.partial(harness.arguments, case), functools.partial(run, case)),
             id=case.name,
             marks=[pytest.mark.skip(reason=str(case.skipped))] if is_excused(case) else [],
         )

@@ -37,9 +37,9 @@ if TYPE_CHECKING:
 class _Form(enum.Enum):
     """How a graph is run."""
 
-    SCHEDULED = enum.auto()
-    FLOAT64 = enum.auto()  # on whole tensors, as are the next two
-    INTERVALS = enum.auto()
+    SCHEDULED = enum.auto()  # tiled, as on the device; every other form runs on whole tensors
+    FLOAT64 = enum.auto()
+    INTERVALS = enum.auto()  # in interval arithmetic, which gives the rounding bounds
     SAMPLES = enum.auto()  # on intervals, with one rounding chosen for each op
 
 
@@ -137,7 +137,10 @@ class GraphBatcher(Batcher):
         return self._as_written._run_whole(_Form.FLOAT64, bucket, jobs)
 
     def bounds(self, bucket: Bucket, job: Job, of_golden: FindBounds) -> Sequence[Bound] | None:
-        """Work the bounds out in a compilation that the cases of one bucket share."""
+        """Compute each output's rounding bound, in a compilation that the cases of one bucket share.
+
+        In compiled mode, the bound spans both the rewritten graph and the graph as written.
+        """
         own = self._own_bounds(bucket, job)
         if self._as_written is self or own is None:
             return own
@@ -165,6 +168,7 @@ class GraphBatcher(Batcher):
 
     @cached_property
     def _as_written(self) -> GraphBatcher:
+        """The batcher of the graph without the compiler's rewrites, which only compiled mode applies."""
         if self.runnable.options.mode != "compiled":
             return self
         return GraphBatcher(self.runnable.as_written())
@@ -177,7 +181,11 @@ class GraphBatcher(Batcher):
     def _run_whole(
         self, form: _Form, bucket: Bucket, jobs: Sequence[Job], choice: int = 0
     ) -> list[CaseOutcome]:
-        """Run without a schedule. The bucket and the jobs may be those of this graph's compiled form."""
+        """Run on whole tensors, without a schedule, and share a padded compilation where that is possible.
+
+        The bucket and the jobs may come from the batcher of the rewritten graph, whose size symbols can
+        differ.
+        """
         cases = []
         for job in jobs:
             sized = job.checked.prepared
@@ -198,7 +206,7 @@ class GraphBatcher(Batcher):
     def _run(
         self, form: _Form, bucket: Bucket, cases: Sequence[_SizedCase], choice: int = 0
     ) -> list[CaseOutcome]:
-        """Run a batch. For a run on intervals, `choice` is its number."""
+        """Run a batch. A bound may take several runs on intervals, and `choice` says which this is."""
         from npujax.sweeps.batches import Member
 
         members = []

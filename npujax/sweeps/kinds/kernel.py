@@ -1,4 +1,4 @@
-"""The `Batcher` of a PyPTO Pro kernel. It is specialised for its shapes, so a bucket holds only one set."""
+"""The `Batcher` of a PyPTO Pro kernel. A kernel is specialised for its shapes, so nothing is padded."""
 
 from __future__ import annotations
 
@@ -43,7 +43,11 @@ class KernelBatcher(Batcher):
         self._digest = functools.cache(self._digest_at)
 
     def patterns(self) -> list[Any]:
-        """Match the dynamic axes from the right, as in broadcasting: nothing in a kernel ties them."""
+        """Return each parameter's pattern, guessing which dynamic axes are equal.
+
+        A kernel does not say so. The guess is that axes are equal if they are equally far from the last axis,
+        as in broadcasting.
+        """
         symbols: dict[int, Dim] = {}
 
         def pattern(shape: Sequence[int | str]) -> tuple[Dim, ...]:
@@ -135,7 +139,10 @@ class KernelBatcher(Batcher):
 
 
 def _parameters_with_uses(function: KernelFunction) -> list[Parameter]:
-    """Return the parameters. Their uses show only once the kernel is specialised, so try some sizes."""
+    """Return the parameters, each with whether it is read or written if that can be found out.
+
+    It shows only once the kernel is specialised for some shapes, so this tries a few.
+    """
     declared = function.parameters()
 
     def sample(shape: Sequence[int | str] | None, size: int) -> Any:

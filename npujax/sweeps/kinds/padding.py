@@ -98,33 +98,40 @@ class Padding:
         return dataclasses.replace(bucket, padded=padded, elements=self.elements(self.sizes(padded)))
 
     def merged(self, counts: Mapping[Bucket, int]) -> dict[Bucket, Bucket]:
-        """Give each bucket a home, shared wherever the padding costs less than a compilation would."""
-        homes: list[Bucket] = []
-        cases: Counter[int] = Counter()
-        chosen: dict[Bucket, int] = {}
+        """Map each bucket to the bucket in which its cases run, given the number of cases in each.
+
+        Going from small to large, a bucket joins an earlier one and widens it, if the extra padding costs
+        less than a compilation would. The choice is greedy, and affects only speed.
+        """
+        targets: list[Bucket] = []
+        cases: Counter[int] = Counter()  # by position in `targets`
+        chosen: dict[Bucket, int] = {}  # each bucket's position in `targets`
         padded = [bucket for bucket in counts if bucket.padded]
         for bucket in sorted(padded, key=lambda each: (each.elements, each.keys, each.padded)):
-            offers = [(COMPILATION_COST + counts[bucket] * bucket.elements, len(homes), bucket)]
-            for number, home in enumerate(homes):
-                if home.keys == bucket.keys:
-                    wider = self.widened(home, bucket)
-                    cost = cases[number] * (wider.elements - home.elements) + counts[bucket] * wider.elements
-                    if wider.elements <= max(home.elements, bucket.elements, _MOST_PADDED):
-                        offers.append((cost, number, wider))
-            _, number, home = min(offers)
-            if number == len(homes):
-                homes.append(home)
+            # A candidate is (cost, position, bucket). The first one stands for a new compilation.
+            candidates = [(COMPILATION_COST + counts[bucket] * bucket.elements, len(targets), bucket)]
+            for number, target in enumerate(targets):
+                if target.keys == bucket.keys:
+                    wider = self.widened(target, bucket)
+                    cost = (
+                        cases[number] * (wider.elements - target.elements) + counts[bucket] * wider.elements
+                    )
+                    if wider.elements <= max(target.elements, bucket.elements, _MOST_PADDED):
+                        candidates.append((cost, number, wider))
+            _, number, target = min(candidates)
+            if number == len(targets):
+                targets.append(target)
             else:
-                homes[number] = home
+                targets[number] = target
             cases[number] += counts[bucket]
             chosen[bucket] = number
-        homes = [home.batched(cases[number]) for number, home in enumerate(homes)]
-        return {each: homes[chosen[each]] if each.padded else each.batched(n) for each, n in counts.items()}
+        targets = [target.batched(cases[number]) for number, target in enumerate(targets)]
+        return {each: targets[chosen[each]] if each.padded else each.batched(n) for each, n in counts.items()}
 
     def run(
         self, bucket: Bucket, numerics: Numerics, arrays: Sequence[jax.Array], extents: Sequence[jax.Array]
     ) -> Outcome:
-        """Trace one case, given its padded arrays and its true extents."""
+        """Trace one case. `arrays` are its padded arguments, and `extents` its values of `self.extents`."""
         lowered = self._program.at(bucket.example).lowered
         if not bucket.padded:
             return lowered(numerics, arrays)
@@ -146,12 +153,16 @@ class Padding:
 
 
 def tolerates_padding(graph: Graph, shapes: Shapes, scheduled: set[Node]) -> bool:
-    """Whether padding at the end of each dynamic axis stays there, and out of every true element."""
+    """Whether the graph is known to give the right elements when each dynamic axis is padded at its end.
+
+    Flattening an N x M tensor, for example, would put padding between true elements. `scheduled` has the ops
+    whose lowering takes the true sizes at run time, and so can leave the padding out.
+    """
 
     def is_static(values: Iterable[Value]) -> bool:
         return all(isinstance(size, int) for value in values for size in shapes.shape(value))
 
-    def outline(value: Value) -> list[Dim]:
+    def dynamic_structure(value: Value) -> list[Dim]:
         """Return the dynamic axes, with the product of the static ones between each two."""
         parts: list[Dim] = [1]
         for size in map(shapes.canonical, shapes.shape(value)):
@@ -163,7 +174,7 @@ def tolerates_padding(graph: Graph, shapes: Shapes, scheduled: set[Node]) -> boo
 
     def tolerates(node: Node) -> bool:
         if role(node) is Role.RESHAPE or node.op == "tensor.cast":
-            return outline(node.inputs[0]) == outline(node.result)
+            return dynamic_structure(node.inputs[0]) == dynamic_structure(node.result)
         if role(node) is Role.EMPTY or node.op == "tensor.dim" or (is_tiled(node) and node in scheduled):
             return True
         return is_static((*node.operands, *node.results))

@@ -55,7 +55,7 @@ class Row:
     attributes: Mapping[str, Attribute] = field(default_factory=dict)  # by name in lower case
     skipped: str | None = None  # why it is not to run
     must_be_refused: bool = False
-    repeats: str | None = None  # the name that the table gives it, if an earlier case has that
+    repeats: str | None = None  # the name in the table, if it was a duplicate and so `name` got a number
 
 
 def beside(table: Path, name: str) -> Path:

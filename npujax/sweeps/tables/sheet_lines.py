@@ -18,7 +18,7 @@ from npujax.sweeps.tables import cells
 from npujax.sweeps.tables.quoting import unquoted
 from npujax.sweeps.tables.rows import DISABLED, LIST_OF_TENSORS, Attribute, Operand, Place, Row, beside
 
-_TTK_RANGE = (-2, 2)  # its default
+_TTK_RANGE = (-2, 2)  # TTK's default range of values
 # Our key for each column, and its titles: PyPTO's, TTK's, and those of TTK's older and aclnn tables.
 _COLUMNS = {
     "name": ("case_name", "testcase_name"),
@@ -271,7 +271,7 @@ class SheetLine:
         }
 
     def _other_columns(self) -> Iterator[tuple[str, Attribute]]:
-        """Yield each as text. It is parsed only if a parameter takes it, since it may be a remark."""
+        """Yield each unknown column's cell as text. It may be a remark, so it is parsed only if used."""
         for key in self.columns:
             is_ignored = key in _DESCRIPTIVE or "_ori_" in key or key.startswith("dyn_")
             if key not in _COLUMNS and not is_ignored:

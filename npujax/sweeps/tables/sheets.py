@@ -47,7 +47,7 @@ def read_workbook(path: Path) -> list[Row]:
 
 
 def _grid(computed: Any, written: Any) -> Grid:
-    """Return the texts of a worksheet, given with the values of its formulas and with their text."""
+    """Return the text of each cell. `computed` has the values of formulas, and `written` their text."""
     grid = [
         list(map(_cell_text, values, formulas))
         for values, formulas in zip(computed.values, written.values, strict=True)
@@ -68,7 +68,7 @@ def _grid(computed: Any, written: Any) -> Grid:
 def _cell_text(value: object, formula: object) -> str:
     if value is not None:
         return str(value)
-    return "" if formula is None else str(formula)  # one that was never computed is later refused
+    return "" if formula is None else str(formula)  # a formula with no value is refused when it is parsed
 
 
 def _header_row(grid: Grid) -> int | None:

@@ -1,6 +1,8 @@
 """Groups the atomics on a counter into chains, and works out the old values that an order gives them.
 
-A *chain* is the atomics on one cell with no plain access between them. Any order of a chain is a candidate.
+A *chain* is the atomics on one cell with no plain access between them. The search reorders events only within
+their chains. If a cell starts at 10 and three events add 1, 2 and 4 in that order, their old values are 10,
+11 and 13, their tickets 0, 1 and 3, and their sizes 1, 2 and 4. The chain's total is 7.
 """
 
 from __future__ import annotations
@@ -35,7 +37,8 @@ _UPDATES: dict[str, _Update] = {
     "dec": lambda old, limit, compare: np.where((old == 0) | (old > limit), limit, old - 1),
 }
 _OPS = list(_UPDATES)
-_ASSOCIATIVE = ("max", "min", "and", "or", "xor", "exch", "cas")  # the last if all compare with one value
+# `cas` is associative only if all the events of a chain compare with the same value.
+_ASSOCIATIVE = ("max", "min", "and", "or", "xor", "exch", "cas")
 
 
 def _extreme(choose: np.ufunc, merge_signs: np.ufunc, old: Array, value: Array) -> Array:
@@ -46,7 +49,11 @@ def _extreme(choose: np.ufunc, merge_signs: np.ufunc, old: Array, value: Array) 
 
 
 class Chains:
-    """The atomics on one counter in one run. An *event* is a position in `rows`."""
+    """The atomics on one counter in one run. An *event* is a position in `rows`, its row in the trace.
+
+    `first`, `start`, `direction`, `total` and `are_alike` are indexed by chain. The other arrays are indexed
+    by event. A method that takes `events` works on only those, and its other array is parallel to them.
+    """
 
     def __init__(self, trace: Trace, counter: Buffer) -> None:
         self.counter = counter
@@ -56,8 +63,8 @@ class Chains:
         atomics = np.flatnonzero(trace.kind[staged.rows] == Kind.ATOMIC)
         order = np.argsort(staged.rows[atomics])
         self.rows = staged.rows[atomics][order]
-        self.chain = (np.cumsum(starts_run(staged.stage[atomics])) - 1)[order]
-        self.count = int(self.chain.max(initial=-1)) + 1
+        self.chain = (np.cumsum(starts_run(staged.stage[atomics])) - 1)[order]  # each event's chain
+        self.count = int(self.chain.max(initial=-1)) + 1  # the number of chains
         self.lane = trace.lane[self.rows]
         self._width = trace.width
         self.cell = trace.cell[self.rows]
@@ -69,13 +76,13 @@ class Chains:
         ]
         self._op = trace.by_topic(list(map(_OPS.index, ops)))[self.rows]
         self.first = first_of(self.chain, self.count)  # the event of each chain that really ran first
-        self.start = self._column(trace, "found")[self.first]
+        self.start = self._column(trace, "found")[self.first]  # what the cell held before each chain
         self._events = np.full(len(trace) + 1, -1)
         self._events[self.rows] = np.arange(self.rows.size)
 
     @functools.cached_property
     def warp_turn(self) -> Array:
-        """A number that is the same for the events that the threads of one warp make together."""
+        """For each event, a number that it shares with the events that its warp made in the same step."""
         block, thread = np.divmod(self.lane, self._width)
         is_apart = np.append(True, (np.diff(self.rows) != 1) | (np.diff(self.lane) <= 0))
         return np.cumsum(is_apart | starts_run(block, thread // ir.WARP_SIZE))
@@ -91,6 +98,7 @@ class Chains:
         return self._events[rows]
 
     def has_op(self, *ops: str) -> Array:
+        """Return whether each event is one of these operations."""
         return np.isin(self._op, [_OPS.index(op) for op in ops])
 
     def all_in_chain(self, flags: Array) -> Array:
@@ -98,7 +106,7 @@ class Chains:
         return ~any_in(self.chain, ~flags, self.count)
 
     def updated(self, old: Array, events: Array | slice = slice(None)) -> Array:
-        """Return what each of the events would leave, if it found `old`."""
+        """Return the value that each of the events would leave in its cell, if it found `old` there."""
         ops = self._op[events]
         value = self.value[events]
         compare = self.compare[events]
@@ -118,7 +126,10 @@ class Chains:
 
     @functools.cached_property
     def direction(self) -> Array:
-        """For each chain that hands out tickets, 1 if they rise and -1 if they fall; 0 for the others."""
+        """For each chain, 1 if it counts up, -1 if it counts down, and 0 if it hands out no tickets.
+
+        A chain has no tickets if it holds floats, moves both ways, wraps around, or does not count at all.
+        """
         if self.dtype.is_float:
             return np.zeros(self.count, np.int64)
         rises = any_in(self.chain, self.step > 0, self.count)
@@ -127,7 +138,8 @@ class Chains:
         end = self.start.astype(np.float64) + np.bincount(self.chain, self.step, self.count)
         low, high = self.dtype.limits
         does_not_wrap = (max(low, -(2**52)) <= end) & (end <= min(high, 2**52))
-        return (rises.astype(np.int64) - falls) * (counts & does_not_wrap)
+        sign = np.select([rises & ~falls, falls & ~rises], [1, -1], 0)
+        return np.where(counts & does_not_wrap, sign, 0)
 
     @property
     def _stays_within_limit(self) -> Array:
@@ -140,14 +152,17 @@ class Chains:
 
     @functools.cached_property
     def are_alike(self) -> Array:
-        """For each chain, whether all its events make one update, so that all orders give the same olds."""
+        """For each chain, whether all its events have the same operation and operands.
+
+        Every order then hands out the same old values, only to different events.
+        """
         first = self.first[self.chain]
         columns = (self._op, to_bits(self.value), to_bits(self.compare))
         return self.all_in_chain(np.logical_and.reduce([column == column[first] for column in columns]))
 
     @functools.cached_property
     def size(self) -> Array:
-        """How many tickets each event takes; 0 outside the chains that hand them out."""
+        """How many tickets each event takes, such as 4 for an add of 4; 0 in a chain without tickets."""
         return self.step * self.direction[self.chain]
 
     @functools.cached_property
@@ -156,16 +171,20 @@ class Chains:
         return np.bincount(self.chain, self.size, self.count).astype(np.int64)
 
     def ticket(self, old: Array, events: Array | slice = slice(None)) -> Array:
-        """Return how many tickets its chain had handed out before each event, if that found `old`."""
+        """Return each event's ticket if its old value is `old`; 0 in a chain without tickets."""
         chain = self.chain[events]
         return (old.astype(np.int64) - self.start[chain].astype(np.int64)) * self.direction[chain]
 
     def old_for(self, ticket: Array, events: Array | slice = slice(None)) -> Array:
+        """Return the old value that gives each event this ticket. It is the inverse of `ticket`."""
         chain = self.chain[events]
         return (self.start[chain].astype(np.int64) + ticket * self.direction[chain]).astype(self.dtype.numpy)
 
     def played(self, ranks: Array) -> tuple[Array, Array]:
-        """Return each event's old value, and its chain's final value, if events land in order of rank."""
+        """Return each event's old value, and its chain's final value, if events land in order of rank.
+
+        `ranks` and both results are indexed by event.
+        """
         order = sorted_by(self.chain, ranks)
         chain = self.chain[order]
         old = np.empty_like(self.old)
@@ -174,6 +193,10 @@ class Chains:
         return old, self.updated(old[last], last)[self.chain]
 
     def _olds_in(self, order: Array) -> Array:
+        """Return the old values of the events in `order`, which lists them chain by chain as they land.
+
+        Integer sums and associative updates are prefix scans. The other chains are stepped event by event.
+        """
         chain = self.chain[order]
         place = place_in_run(starts_run(chain))
         # Each chain's start, and then its operands: the old values are the running results of these.
@@ -199,7 +222,7 @@ class Chains:
 
 
 def _running(update: _Update, values: Array, compare: Array, place: Array) -> Array:
-    """Return the running results of an associative update, which start afresh where `place` is 0."""
+    """Return the segmented prefix scan of an associative update. A segment starts where `place` is 0."""
     span = 1
     while span <= place.max(initial=0):
         combined = update(values[:-span], values[span:], compare[span:])

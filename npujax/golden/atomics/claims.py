@@ -1,7 +1,12 @@
-"""Infers old values for a table whose cells are claimed once each, by compare-and-swap.
+"""Infers old values for a table whose cells are each claimed once by compare-and-swap, such as a hash table.
 
-The device's table names each cell's owner. In a *claiming* run, a thread that offers another value loses to
-that owner even if it comes first, and so takes the path that it took on the device.
+    while atomic_cas(table[h], EMPTY, key) != EMPTY:
+        h += 1
+
+Here the order decides even which atomics a thread makes. But the device's table shows which key won each
+cell: its *owner*. In a *claiming* run, a thread that offers another value loses to that owner even if it
+comes first, and so takes the path that it took on the device. Events are *tied* if several of them offer a
+cell its owner's value, so that the table cannot show which of them won.
 """
 
 from __future__ import annotations
@@ -26,14 +31,16 @@ from npujax.kernel.analysis.buffers import Buffer
 
 @dataclass(frozen=True, eq=False)
 class Claims:
-    run: Run  # which need not be legal
+    """A claiming run, and the old values that it suggests."""
+
+    run: Run  # this run need not be legal
     guess: Guess
-    output: int
+    output: int  # the table's position among the kernel's outputs
     is_decisive: bool  # every order that gives the device's table gives this run's outputs
 
 
 def claimed(tracer: Tracer, counter: Buffer, actuals: Sequence[Array | None]) -> Claims | None:
-    """Return the claiming run, if the counter is such a table and the device's is known."""
+    """Return the claiming run; None unless the counter is such a table, and `actuals` has it."""
     dependence = tracer.dependence
     atomics = dependence.atomics[counter]
     buffers = output_buffers(dependence.analysis)
@@ -52,33 +59,36 @@ def claimed(tracer: Tracer, counter: Buffer, actuals: Sequence[Array | None]) ->
     chains = run.chains[counter]
     guess = Guess.blank(chains)
     owns = (chains.value == table[chains.cell]) & (chains.start[chains.chain] == chains.compare)
-    has_rival = owns & (np.bincount(chains.chain[owns], minlength=chains.count) > 1)[chains.chain]
-    is_plain = _is_plain(dependence, counter) and not (chains.value == chains.compare).any()
-    trust = Trust.CERTAIN if is_plain and not has_rival.any() else Trust.MATCHED
-    old = _with_winners(Observations(run, counter, actuals, []), has_rival) if has_rival.any() else chains.old
+    is_tied = owns & (np.bincount(chains.chain[owns], minlength=chains.count) > 1)[chains.chain]
+    only_claims = _only_claims_interact(dependence, counter) and not (chains.value == chains.compare).any()
+    trust = Trust.CERTAIN if only_claims and not is_tied.any() else Trust.MATCHED
+    old = _with_winners(Observations(run, counter, actuals, []), is_tied) if is_tied.any() else chains.old
     guess.learn(np.arange(len(chains)), old, trust, output, chains.cell)
-    return Claims(run, guess, output, is_plain and _winner_is_moot(run, counter, has_rival))
+    return Claims(run, guess, output, only_claims and _winner_is_irrelevant(run, counter, is_tied))
 
 
-def _with_winners(observed: Observations, has_rival: Array) -> Array:
-    """Return old values in which, of equal offers, the one wins whose writes as a winner the device has."""
+def _with_winners(observed: Observations, is_tied: Array) -> Array:
+    """Return an old value for each event, with a guess at the winner of each tie.
+
+    A probe lets every tied event win. The guess is the event with the fewest writes that the device lacks.
+    """
     chains = observed.chains
     if not observed.sites:
         return chains.old
-    probe = observed.run.probed(observed.counter, np.where(has_rival, chains.compare, chains.old))
+    probe = observed.run.probed(observed.counter, np.where(is_tied, chains.compare, chains.old))
     lacking = np.zeros(len(chains), np.int64)
     for site in observed.sites:
         writes = observed.writes(site, probe)
         np.add.at(lacking, writes.event, ~close(writes.value, site.device[writes.element], site.dtype))
-    rivals = np.flatnonzero(has_rival)
-    rivals = rivals[sorted_by(chains.chain[rivals], lacking[rivals])]
+    tied = np.flatnonzero(is_tied)
+    tied = tied[sorted_by(chains.chain[tied], lacking[tied])]
     old = chains.old.copy()
-    old[rivals] = np.where(starts_run(chains.chain[rivals]), chains.compare[rivals], chains.value[rivals])
+    old[tied] = np.where(starts_run(chains.chain[tied]), chains.compare[tied], chains.value[tied])
     return old
 
 
-def _is_plain(dependence: Dependence, counter: Buffer) -> bool:
-    """Whether threads learn of each other only through these atomics, which all expect one integer."""
+def _only_claims_interact(dependence: Dependence, counter: Buffer) -> bool:
+    """Whether threads affect each other only through these atomics, which all expect one constant integer."""
     compare = dependence.atomics[counter][0].inputs[0]
     return (
         dependence.counters == [counter]
@@ -89,20 +99,21 @@ def _is_plain(dependence: Dependence, counter: Buffer) -> bool:
     )
 
 
-def _winner_is_moot(run: Run, counter: Buffer, has_rival: Array) -> bool:
-    """Whether the threads that offer a cell the same value do the same, whichever of them wins."""
+def _winner_is_irrelevant(run: Run, counter: Buffer, is_tied: Array) -> bool:
+    """Whether two probes show that the tied threads make the same accesses, whichever of them wins."""
     chains = run.chains[counter]
-    if not has_rival.any():
+    if not is_tied.any():
         return True
     # Two probes would not show every mix of one lane's wins and losses.
-    if np.bincount(chains.lane[has_rival]).max() > 1:
+    if np.bincount(chains.lane[is_tied]).max() > 1:
         return False
     probes = [
-        run.probed(counter, np.where(has_rival, old, chains.old)) for old in (chains.compare, chains.value)
+        run.probed(counter, np.where(is_tied, old, chains.old)) for old in (chains.compare, chains.value)
     ]
     return not any(probe.has_fault for probe in probes) and len({*map(_digest, [run.trace, *probes])}) == 1
 
 
 def _digest(trace: Trace) -> int:
+    """Return a hash of a run's reads, writes and atomics that ignores their order."""
     rows = np.flatnonzero(trace.kind <= Kind.ATOMIC)
     return int(hashed(*(trace.columns[name][rows] for name in ("tag", "lane", "cell", "value"))).sum())

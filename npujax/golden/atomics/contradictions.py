@@ -1,4 +1,8 @@
-"""Finds the old values that are certain, but that no legal order gives."""
+"""Proves that no order exists, from old values that are certain and yet contradict each other.
+
+Two threads may both have stored ticket 3, say, or one thread ticket 5 and then ticket 2. A `NoOrder` fails
+the device, so only guesses with `Trust.CERTAIN` are used. None means that nothing was proved.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from npujax.golden.numbers import Array
 
 
 def broken_chain(observed: Observations, guess: Guess) -> NoOrder | None:
-    """Return a refusal if the old values cannot follow each other in their cells."""
+    """Return a `NoOrder` if two events share a ticket, or one finds a value that no event left for it."""
     chains = observed.chains
     guess = guess.certain()
     is_certain = guess.trust == Trust.CERTAIN
@@ -31,7 +35,7 @@ def broken_chain(observed: Observations, guess: Guess) -> NoOrder | None:
     is_complete = chains.all_in_chain(is_certain)[chains.chain] & ~counts
     if is_complete.any():
         placed = placing(chains, guess)
-        ranks = 2 * placed.position + placed.changes
+        ranks = placed.stage
         differs = is_complete & (chains.played(ranks)[0] != guess.old)
         if differs.any():
             # One break shifts all that follows it, so show only the first in each chain.
@@ -42,7 +46,7 @@ def broken_chain(observed: Observations, guess: Guess) -> NoOrder | None:
 
 
 def broken_order(observed: Observations, guesses: Guesses) -> NoOrder | None:
-    """Return a refusal if the old values go against program order or a barrier."""
+    """Return a `NoOrder` if the certain old values go against program order or a barrier."""
     run = observed.run
     stages: list[Stages] = []
     for counter, guess in guesses.items():
@@ -53,7 +57,8 @@ def broken_order(observed: Observations, guesses: Guesses) -> NoOrder | None:
     is_stuck = (run.precedence.promised_ranks(stages)[chains.rows] < 0) & (guess.trust == Trust.CERTAIN)
     if not is_stuck.any():
         return None
-    # All that follows a cycle is stuck too. Show a lane whose tickets fall, or else where each chain sticks.
+    # An event is stuck if it lies on a cycle of the precedence graph, or after one. To point at the cause,
+    # show a lane whose tickets go backwards, or else the first stuck event of each chain.
     own = stages[list(guesses).index(observed.counter)]
     events = chains.events_of(own.rows)
     order = sorted_by(own.group, chains.lane[events])
@@ -69,5 +74,6 @@ def broken_order(observed: Observations, guesses: Guesses) -> NoOrder | None:
 
 
 def _refusal(observed: Observations, guess: Guess, why: str, events: Array) -> NoOrder:
+    """Return a `NoOrder` that blames the elements in which the device shows these events' old values."""
     output = guess.output[events[0]]
     return observed.no_order(why, output, guess.element[events[guess.output[events] == output]])

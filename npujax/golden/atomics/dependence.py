@@ -1,6 +1,13 @@
 """Works out, without running a kernel, what can depend on the order in which its atomics land.
 
-A *counter* is a buffer on which that order matters: an old value is used, or the updates do not commute.
+A *counter* is a buffer on which that order matters: an old value is used, or the updates do not commute. This
+is a taint analysis. An *influence* is a counter and the role that it plays in a value. For example:
+
+    slot = atomic_add(n[0], 1)  # slot has {(n, LINEAR)}
+    if slot < capacity:         # the condition has {(n, OTHER)}
+        out[slot] = v           # out has {(n, PLACE), (n, GUARD)}
+
+No influences means the same in every order. The proofs of `NoOrder` rely on that, so none may be missed.
 """
 
 from __future__ import annotations
@@ -21,10 +28,10 @@ from npujax.ops.dtypes import I32, I64, U32, U64
 class Role(Enum):
     """How something depends on the order at a counter."""
 
-    LINEAR = auto()  # it is one old value, times and plus what does not depend on that order
+    LINEAR = auto()  # it is `a * old + b` for one old value, where a and b do not depend on that order
     OTHER = auto()  # it is computed from old values in any other way
-    PLACE = auto()  # it was stored at an address that depends on them
-    GUARD = auto()  # it was set in a branch or a loop that depends on them
+    PLACE = auto()  # it was stored at an address that depends on old values
+    GUARD = auto()  # it was set in a branch or a loop that depends on old values
     FINAL = auto()  # it is the counter itself, after updates that do not commute
 
 
@@ -59,6 +66,7 @@ def roles(influences: Influences, counter: Buffer) -> set[Role]:
 
 
 def sources(influences: Influences) -> set[Buffer]:
+    """Return the counters that the influences come from."""
     return {source for source, _ in influences}
 
 
@@ -78,7 +86,9 @@ class Dependence:
         self.steps = list(tile_ops.steps(analysis.module.body))
         self.atomics: dict[Buffer, list[ir.Atomic]] = defaultdict(list)
         self.writers: dict[Buffer, list[ir.Statement]] = defaultdict(list)
-        self.readers: dict[Buffer, list[ir.Statement]] = defaultdict(list)  # other than atomics
+        self.readers: dict[Buffer, list[ir.Statement]] = defaultdict(list)  # atomics are not listed here
+        # Each statement has one *clause* for each branch, loop or jump that can skip it. A clause is the
+        # tuple of variables that decide that branch, loop or jump.
         self.clauses = dict(with_clauses(analysis.module.body))
         self._influences: dict[ir.Var | Buffer, Influences] = {}
         self._collect_accesses()
@@ -89,7 +99,8 @@ class Dependence:
             for buffer, atomics in self.atomics.items()
             if buffer in unordered or any(atomic.result in analysis.used for atomic in atomics)
         ]
-        # A block's base in GM must be known before its threads' places in UB can be.
+        # Counters in GM come first: a block's base ticket must be known before its threads' tickets from a
+        # counter in UB can be.
         self.counters = sorted(counters, key=lambda buffer: buffer.is_on_chip)
         if counters:
             self._spread()
@@ -98,6 +109,7 @@ class Dependence:
         return self.analysis.layout[view.allocation]
 
     def of(self, *values: ir.Value) -> Influences:
+        """Return the influences on these values. They are empty, and so false, if the order affects none."""
         return _NONE.union(*(self._influences.get(v, _NONE) for v in values if isinstance(v, ir.Var)))
 
     def of_buffer(self, buffer: Buffer) -> Influences:
@@ -107,6 +119,7 @@ class Dependence:
         return self._of_sum((access.view.offset, *access.index))
 
     def of_guards(self, statement: ir.Statement) -> Influences:
+        """Return the influences on whether, and how often, a lane runs the statement."""
         return _as_role(self.of(*itertools.chain(*self.clauses[statement])), Role.GUARD)
 
     def has_fixed_updates(self, counter: Buffer) -> bool:
@@ -136,12 +149,17 @@ class Dependence:
         return _nonlinear(self.of(*tile_ops.uses(statement))), self._of_reads(statement)
 
     def commutes(self, buffer: Buffer) -> bool:
+        """Whether the atomics on a buffer leave the same contents in any order, apart from rounding."""
         pairs = itertools.combinations_with_replacement(self.atomics[buffer], 2)
         return all(_commute(first, second) for first, second in pairs)
 
     @functools.cached_property
     def watched(self) -> frozenset[Buffer]:
-        """The buffers in which the order may change what is written or read, and those that lanes wait on."""
+        """The buffers whose accesses are logged.
+
+        Those are the counters, the buffers in which the order may change what is written or read, and the
+        buffers that lanes poll.
+        """
         found = {buffer for buffer in self.writers if self.of_buffer(buffer)}
         for buffer, readers in self.readers.items():
             if buffer in self.writers and any(
@@ -165,6 +183,7 @@ class Dependence:
                     self.readers[self.buffer(view)].append(statement)
 
     def _spread(self) -> None:
+        """Propagate the influences through all statements, to a fixed point."""
         before = None
         while before != self._influences:
             before = dict(self._influences)
@@ -206,7 +225,7 @@ class Dependence:
                     self._add(results, frozenset({(written[0], Role.LINEAR)}))
             case ir.Transfer(direction=ir.Direction.LOAD | ir.Direction.STORE):
                 self._add(written, read | _as_role(used, Role.PLACE) | guards)
-            case _:  # the safe side: all that it gives depends in any way on all that it takes
+            case _:  # to miss no influence, let all outputs depend in any way on all inputs
                 self._add(results, _nonlinear(used | read))
                 self._add(written, _nonlinear(used | read) | guards)
 
@@ -230,7 +249,7 @@ class Dependence:
         return total
 
     def _of_race(self, load: ir.Load) -> Influences:
-        """Return the influence on a plain read of a counter, if no barrier parts it from an atomic."""
+        """Return the influence on a plain read of a counter, if no barrier separates it from an atomic."""
         buffer = self.buffer(load.view)
         if buffer not in self.counters:
             return _NONE
@@ -244,14 +263,17 @@ class Dependence:
         return _NONE
 
     def _of_waiting(self, buffer: Buffer) -> Influences:
-        """Return the influences on a read after a wait, as for a lock: it depends on who came before."""
+        """Return the influences on a read that may follow a polling loop.
+
+        What a thread reads under a lock, say, depends on which threads held the lock before it.
+        """
         if buffer not in self.writers:
             return _NONE
         polling = (loop for loop, watch in self.analysis.watches.items() if watch.polls)
         return _as_role(_NONE.union(*(self.of_guards(loop.body[0]) for loop in polling)), Role.OTHER)
 
     def clauses_since_definition(self, assign: ir.Assign) -> list[Controls]:
-        """Return the clauses of an assignment that its variable's definition is not under as well."""
+        """Return the clauses that can skip an assignment, but not the definition of its variable."""
         around = self.clauses[self.definitions[assign.result]]
         return [clause for clause in self.clauses[assign] if clause not in around]
 

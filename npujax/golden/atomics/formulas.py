@@ -1,4 +1,8 @@
-"""Compares the formulas by which a kernel's variables are computed from the old values of atomics."""
+"""Compares the formulas by which a kernel's variables are computed from the old values of atomics.
+
+The proofs in `slots` and `symmetry` use this to see that two stores have the same address, or stand under the
+same test, such as `slot < capacity`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""NumPy operations on rows that fall into groups."""
+"""Vectorised group-by operations.
+
+The arrays that one function takes are parallel: a *row* is one position in all of them. A *run* is a stretch
+of consecutive rows with equal keys. `groups` gives each row's group as a number below `count`.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import math
 import numpy as np
 
 from npujax.golden.numbers import Array
+from npujax.memory.events import expand
 
 
 def starts_run(*keys: Array) -> Array:
@@ -19,14 +24,14 @@ def starts_run(*keys: Array) -> Array:
 
 
 def sorted_by(*keys: Array) -> Array:
-    """Return the stable order of the rows by the first key, then the second, and so on."""
+    """Return the indices that stably sort the rows by the first key, then the second, and so on."""
     count = keys[0].size
     if not count or any(key.dtype.kind not in "ib" for key in keys):
         return np.lexsort(keys[::-1])
     spans = [int(key.max()) - int(key.min()) + 1 for key in keys]
     if math.prod(spans) * count >= 2**63:
         return np.lexsort(keys[::-1])
-    # One sort of plain numbers is several times quicker.
+    # Pack the keys and the row's number into one int64. Sorting that is several times quicker than lexsort.
     packed = np.zeros(count, np.int64)
     for key, span in zip(keys, spans, strict=True):
         packed = packed * span + (key.astype(np.int64) - int(key.min()))
@@ -34,7 +39,7 @@ def sorted_by(*keys: Array) -> Array:
 
 
 def numbered(*keys: Array) -> Array:
-    """Return a number for each row, from 0, that is equal for equal keys and rises with them."""
+    """Return each row's dense rank: equal keys share a number, and the numbers rise from 0 with the keys."""
     order = sorted_by(*keys)
     numbers = np.empty(order.size, np.int64)
     numbers[order] = np.cumsum(starts_run(*(key[order] for key in keys))) - 1
@@ -63,11 +68,12 @@ def least(groups: Array, values: Array, count: int) -> Array:
 
 
 def greatest(groups: Array, values: Array, count: int) -> Array:
+    """Return the greatest int64 in each of `count` groups; a hugely negative one for an empty group."""
     return -least(groups, -values, count)
 
 
 def first_of(groups: Array, count: int) -> Array:
-    """Return the first row of each group. None may be empty."""
+    """Return the first row of each group. Every group must have a row."""
     return least(groups, np.arange(groups.size), count)
 
 
@@ -77,10 +83,13 @@ def any_in(groups: Array, flags: Array, count: int) -> Array:
 
 
 def ranges(starts: Array, lengths: Array) -> tuple[Array, Array]:
-    """Return, for all members of some ranges, the range that each belongs to and the member itself."""
-    owners = np.repeat(np.arange(starts.size), lengths)
-    offsets = starts - (np.cumsum(lengths) - lengths)
-    return owners, np.arange(owners.size) + offsets[owners]
+    """Concatenate some ranges of integers. Return the number of each member's range, and the members.
+
+    Starts [10, 20] and lengths [2, 1] give ([0, 0, 1], [10, 11, 20]).
+    """
+    owners, members = expand(lengths)
+    members += starts[owners]
+    return owners, members
 
 
 def hashed(*columns: Array) -> Array:

@@ -1,4 +1,8 @@
-"""Holds guesses at the old values of a counter's atomics, and orders each chain to fit them."""
+"""Holds guesses at the old values of a counter's atomics, and orders each chain to fit them.
+
+`values`, `slots` and `claims` fill in a `Guess`. `placing` turns its old values into positions in the chains.
+`all_stages` adds the events that have no guess, and gives an order for `precedence` to check.
+"""
 
 from __future__ import annotations
 
@@ -10,18 +14,22 @@ from enum import IntEnum
 import numpy as np
 
 from npujax.golden.atomics.chains import Chains
-from npujax.golden.atomics.groups import any_in, occurrence, ranges, sorted_by, starts_run
+from npujax.golden.atomics.groups import any_in, occurrence, sorted_by, starts_run
 from npujax.golden.atomics.precedence import Stages
 from npujax.golden.atomics.tables import to_bits
 from npujax.golden.numbers import Array
+from npujax.memory.events import expand
 
-_LAST = np.iinfo(np.int64).max
+LATEST = 2**60  # the lateness of an event of which the device's outputs show no trace
+_LAST = np.iinfo(np.int64).max  # the position of an event whose old value is unknown
 
 
 class Trust(IntEnum):
-    NONE = 0
-    READ = 1  # from a stored value that may also be a default, or a mark for "no room"
-    MATCHED = 2  # from a slot that fits this event, and perhaps others
+    """How firmly the device's outputs imply a guessed old value. Only CERTAIN may be used in a proof."""
+
+    NONE = 0  # there is no guess
+    READ = 1  # it was decoded from a stored value, which may really be a default or a mark for "no room"
+    MATCHED = 2  # it comes from a slot that fits this event, but perhaps other events too
     CERTAIN = 3  # any order that gives the device's outputs has this old value
 
 
@@ -31,42 +39,56 @@ class Guess:
 
     old: Array
     trust: Array
-    lateness: Array  # orders the events of unknown old value
-    output: Array  # with `element`, where the device shows the old value
+    lateness: Array  # a sort key for the events whose old value is unknown; a higher one lands later
+    # The output, and the flat index in it, at which the device shows the old value. Messages point there.
+    output: Array
     element: Array
 
     @classmethod
     def blank(cls, chains: Chains) -> Guess:
+        """Return a guess that knows nothing yet."""
         return cls(chains.old.copy(), *np.zeros((4, len(chains)), np.int64))
 
     def learn(
         self, events: Array, old: Array, trust: Array | int, output: Array | int, element: Array
     ) -> None:
-        """Take in old values, except where a more trusted one is known."""
+        """Record old values for these events in place, unless a guess with as much trust is there already.
+
+        The other arguments are parallel to `events`, or are one number for all.
+        """
         better = trust > self.trust[events]
         columns = (self.old, self.trust, self.output, self.element)
         for column, new in zip(columns, (old, trust, output, element), strict=True):
             column[events[better]] = np.broadcast_to(new, events.shape)[better]
 
     def carried(self, events: Array) -> Guess:
-        """Return the guess for another run, given the event that each of its own was here, or -1."""
+        """Return the same guess, indexed by the events of another run.
+
+        `events` has, for each event of that run, its number in this run, or -1 if it is new and so has no
+        guess.
+        """
         columns = (getattr(self, field.name) for field in dataclasses.fields(self))
         return Guess(*(np.append(column, np.zeros(1, column.dtype))[events] for column in columns))
 
     def certain(self) -> Guess:
-        """Return the guess without all that is not certain."""
+        """Return a copy that keeps only the old values that are certain."""
         trust = np.where(self.trust == Trust.CERTAIN, self.trust, Trust.NONE)
         return dataclasses.replace(self, trust=trust, lateness=np.zeros_like(self.lateness))
 
 
 @dataclass(frozen=True, eq=False)
 class Placing:
-    """Where the events of known old value lie in their chains."""
+    """Where the events of known old value lie in their chains. Each array is indexed by event."""
 
     is_known: Array
-    position: Array  # rises along a chain
-    changes: Array  # whether it changes the cell; those that do not come first at their position
+    position: Array  # a sort key within the chain, which is the ticket if the chain has tickets
+    changes: Array  # whether the event changes its cell
     is_forced: Array  # no other position fits the old values
+
+    @property
+    def stage(self) -> Array:
+        """A finer sort key than `position`: events that leave a value alone precede the one changing it."""
+        return 2 * self.position + np.where(self.changes, 1, 0)
 
 
 def placing(chains: Chains, guess: Guess) -> Placing:
@@ -90,14 +112,16 @@ def placing(chains: Chains, guess: Guess) -> Placing:
     falls = any_in(chains.chain, is_known & (new_rank < old_rank), chains.count)[chains.chain]
     position = np.where(counts, position, np.where(falls, -old_rank, old_rank))
     changes = np.where(counts, changes, old_rank != new_rank)
-    # One that winds up and down can be ordered only if all its old values are known.
-    winding = np.flatnonzero(rises & falls & ~counts)
-    is_known[winding] = chains.all_in_chain(is_known)[chains.chain[winding]]
-    winding = winding[is_known[winding]]
-    trail = _trails(chains, winding, to_bits(guess.old), to_bits(new))
+    # A chain whose values both rise and fall can be ordered only if all its old values are known.
+    non_monotonic = np.flatnonzero(rises & falls & ~counts)
+    is_known[non_monotonic] = chains.all_in_chain(is_known)[chains.chain[non_monotonic]]
+    non_monotonic = non_monotonic[is_known[non_monotonic]]
+    trail = _trails(chains, non_monotonic, to_bits(guess.old), to_bits(new))
     position[trail] = np.arange(trail.size)
-    repeats = occurrence(chains.chain[winding], old_rank[winding]) > 0
-    is_forced[winding] = ~any_in(chains.chain[winding], repeats, chains.count)[chains.chain[winding]]
+    repeats = occurrence(chains.chain[non_monotonic], old_rank[non_monotonic]) > 0
+    is_forced[non_monotonic] = ~any_in(chains.chain[non_monotonic], repeats, chains.count)[
+        chains.chain[non_monotonic]
+    ]
     return Placing(is_known, position, changes, is_forced)
 
 
@@ -105,6 +129,9 @@ def _trails(chains: Chains, events: Array, old: Array, new: Array) -> Array:
     """Return the events in an order in which each finds what the one before left, if there is one.
 
     That is an Euler trail through the values of each chain, found by Hierholzer's method.
+
+    `old` and `new` are indexed by event, and hold the bits that each event finds and leaves. If a chain has
+    no such trail, the order is not a valid one, and the caller's rerun or replay shows that.
     """
     leaving: dict[tuple[int, int], list[int]] = defaultdict(list)
     backwards = events[::-1]
@@ -129,14 +156,16 @@ def _trails(chains: Chains, events: Array, old: Array, new: Array) -> Array:
 
 
 def known_stages(chains: Chains, placed: Placing, wanted: Array) -> Stages:
-    """Return the order among the wanted events alone."""
+    """Return the order among the events whose old value is known, and for which the mask `wanted` is set."""
     events = np.flatnonzero(placed.is_known & wanted)
-    stage = 2 * placed.position[events] + placed.changes[events]
-    return Stages(chains.rows[events], chains.chain[events], stage)
+    return Stages(chains.rows[events], chains.chain[events], placed.stage[events])
 
 
 def all_stages(chains: Chains, guess: Guess, placed: Placing, ranks: Array) -> Stages:
-    """Return an order in which the other events fill the gaps, by lateness and then by their rows' ranks."""
+    """Return an order in which the events of unknown old value fill the gaps between the known ones.
+
+    They are sorted by lateness, and then by `ranks`, which is indexed by the rows of the trace.
+    """
     takes_none = (chains.direction != 0)[chains.chain] & ~placed.changes
     free = np.flatnonzero(~placed.is_known & ~takes_none)
     free = free[sorted_by(chains.chain[free], guess.lateness[free], ranks[chains.rows[free]])]
@@ -153,9 +182,12 @@ def all_stages(chains: Chains, guess: Guess, placed: Placing, ranks: Array) -> S
 
 
 def _gaps(chains: Chains, placed: Placing, fillers: Array) -> Array:
-    """Return the first tickets that no known event holds, one for each filler. Those are sorted by chain."""
+    """Return the lowest tickets that no known event holds, one for each of `fillers`.
+
+    `fillers` lists events of unknown old value, sorted by chain. All events of their chains have one size.
+    """
     lengths = np.bincount(chains.chain, minlength=chains.count)
-    chain, turn = ranges(np.zeros_like(lengths), lengths)
+    chain, turn = expand(lengths)
     is_open = any_in(chains.chain[fillers], np.ones(fillers.size, bool), chains.count)[chain]
     firsts = np.cumsum(lengths) - lengths
     holders = np.flatnonzero(placed.is_known & is_open[firsts[chains.chain]])
@@ -164,7 +196,10 @@ def _gaps(chains: Chains, placed: Placing, fillers: Array) -> Array:
 
 
 def can_hold(chains: Chains, events: Array, ticket: Array) -> Array:
-    """Return whether each event of a chain that hands out tickets can get this one in some order."""
+    """Return whether each of `events` could hold the ticket at the same position of `ticket`.
+
+    False is certain: no order gives it that ticket. True only says that its range and alignment fit.
+    """
     chain = chains.chain[events]
     size = chains.size[events]
     is_aligned = ~chains.are_alike[chain] | (ticket % np.maximum(size, 1) == 0)

@@ -1,7 +1,8 @@
 """Rewrites a kernel so that the atomics on its counters take their old values from tables.
 
-Each lane reads the tables in turn, through one cursor for each atomic statement. A lane that has used up its
-entries gets what the real atomic gives.
+That lets the emulator run in its own order, and yet compute what another order of the atomics would give. The
+tables are filled from a *guide*. Each lane reads its own entries one after another, through one cursor for
+each atomic statement. A lane that has used up its entries gets what the real atomic gives.
 """
 
 from __future__ import annotations
@@ -21,12 +22,12 @@ from npujax.kernel.builder import Builder
 
 @dataclass(frozen=True, eq=False)
 class Guide:
-    """Old values for some atomics, listed in an order that keeps each lane's own."""
+    """Old values to impose on events, as parallel arrays. Each lane's entries are in program order."""
 
-    site: Array  # the statement's number
+    site: Array  # the number of the atomic statement, from `Analysis.numbers`
     lane: Array
-    old: Array  # as bits
-    final: Array  # the bits that the cell holds after all the atomics of this one's chain
+    old: Array  # the bits of the old value
+    final: Array  # the bits that the cell holds after the event's whole chain
 
     @classmethod
     def empty(cls) -> Guide:
@@ -44,7 +45,7 @@ def lanes_per_block(analysis: Analysis) -> int:
 
 
 class GuidedKernel:
-    """The rewrite, for a guide of at most so many entries. `build` gives the new kernel."""
+    """The rewrite, for a guide of at most `entries` entries. `build` gives the new kernel."""
 
     def __init__(self, dependence: Dependence, blocks: int, entries: int) -> None:
         self.dependence = dependence
@@ -67,7 +68,7 @@ class GuidedKernel:
         return analyse(dataclasses.replace(module, body=body, parameters=parameters))
 
     def contents(self, guide: Guide) -> tuple[dict[str, Array], Array]:
-        """Return the tables that hold a guide, and which of its atomics each entry is for."""
+        """Return the tables that hold a guide, and for each entry of the tables its position in the guide."""
         lanes = self.blocks * self.width
         order = np.lexsort((guide.lane, guide.site))
         tables = {"old": guide.old[order], "final": guide.final[order]}
@@ -80,7 +81,7 @@ class GuidedKernel:
         return tables, order
 
     def begin(self, build: Builder) -> None:
-        """Add what comes first in a block, and in a thread."""
+        """Emit statements at the start of each block and of each thread. This is a hook for subclasses."""
 
     def body(self, body: ir.Body) -> ir.Body:
         statements: list[ir.Statement] = []
@@ -95,7 +96,7 @@ class GuidedKernel:
             self._launch(build, statement)
         elif isinstance(statement, ir.Atomic) and statement in self._cursors:
             self.atomic(build, statement, statement.inputs)
-        elif isinstance(statement, ir.Instruction):  # what is in it is no scalar code, and stays as it is
+        elif isinstance(statement, ir.Instruction):  # its body is not scalar code, so it is not rewritten
             if not any(isinstance(part, ir.Dump) for part in statement.body):
                 build.add(statement)
         elif not isinstance(statement, ir.Print):
@@ -104,7 +105,11 @@ class GuidedKernel:
     def atomic(
         self, build: Builder, atomic: ir.Atomic, operands: tuple[ir.Value, ...]
     ) -> tuple[ir.Var, ir.Var]:
-        """Add the atomic with these operands. Return what it really found, and its entry or -1."""
+        """Emit the atomic with these operands, and then replace its result by the guide's old value.
+
+        Return two variables: the value that the real atomic found, and the entry of the tables that was used,
+        which is -1 if the lane had none left.
+        """
         dtype = atomic.result.dtype
         cursor, end = self._cursors[atomic]
         found = ir.Var(dtype)
@@ -114,6 +119,7 @@ class GuidedKernel:
         with build.when(build.test("lt", cursor, end)):
             old = build.load(self.tables.view("old", self.entries), cursor)
             build.emit(ir.Assign, atomic.result, value_of(build, old, dtype))
+            # Here the cell's final value depends on the order too, so it is imposed as well.
             if dtype.is_float or not self.dependence.commutes(self.dependence.buffer(atomic.view)):
                 final = build.load(self.tables.view("final", self.entries), cursor)
                 build.emit(ir.Store, atomic.view, atomic.index, value_of(build, final, dtype))

@@ -1,7 +1,8 @@
-"""Rewrites a guided kernel so that it logs its barriers, and its accesses to the watched buffers.
+"""Rewrites a guided kernel so that it logs its barriers, and its accesses to `Dependence.watched` buffers.
 
-Beside each value that depends on a counter travels its *origin*: the row of the log that holds the atomic
-from which it comes, or -1.
+The search must know which event each write belongs to. So each value that depends on a counter has a shadow
+variable, its *origin*: the row of the log that holds the atomic from which the value comes, or -1 for none.
+In `out[atomic_add(n[0], 1)] = v`, the row of the write gets the row of the `atomic_add` as its origin.
 """
 
 from __future__ import annotations
@@ -20,10 +21,12 @@ from npujax.kernel.builder import TRUE, Builder
 from npujax.ops.dtypes import I64, U32
 
 _NO_ORIGIN = number(-1)
-_WINDOW_THREADS = 256  # these share the work of logging a transfer
+_WINDOW_THREADS = 256  # the threads that share the work of logging a transfer
 
 
 class Kind(IntEnum):
+    """What a row of the log records. The order matters: accesses come first, then ever wider barriers."""
+
     READ = 0
     WRITE = 1
     ATOMIC = 2
@@ -35,7 +38,7 @@ class Kind(IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Topic:
-    """What the rows with one tag are about."""
+    """A statement that logs rows, and what they record. A row's *tag* is the number of its topic."""
 
     statement: ir.Statement
     kind: Kind
@@ -48,17 +51,20 @@ class _Address(NamedTuple):
 
 
 class LoggedKernel(GuidedKernel):
-    """A guided kernel with a log of so many rows, and with more tables that change how it runs.
+    """A guided kernel with a log of `rows` rows. These further tables change how it runs:
 
-    "limit" is the number of rows at which it stops. With "lenient" set, it ignores the checks that depend on
-    old values. For each counter that has "claiming" set, "owners" has the value that will hold each cell.
+    - "limit" is the number of rows at which the run is stopped.
+    - "lenient", if set, turns off the checks that depend on old values, which a probe may violate.
+    - "claiming" has a flag for each counter. If it is set, "owners N" has the value that wins each cell
+      of counter N; see `claims`.
     """
 
     def __init__(self, dependence: Dependence, blocks: int, rows: int) -> None:
         super().__init__(dependence, blocks, rows)
         self.topics: list[Topic] = []
         self._origins: dict[tuple[Buffer, ir.Value], ir.Value] = {}
-        self._branch_origins: dict[Buffer, ir.Var] = {}  # of the last condition that depended on each counter
+        # For each counter, the origin of the last condition that depended on it.
+        self._branch_origins: dict[Buffer, ir.Var] = {}
 
     def begin(self, build: Builder) -> None:
         outer = self._branch_origins
@@ -126,7 +132,7 @@ class LoggedKernel(GuidedKernel):
             self._log(build, Topic(statement, Kind.WARP_SYNC))
 
     def _origin(self, build: Builder, counter: Buffer, values: list[ir.Var]) -> ir.Value:
-        """Return the latest of the origins of some values."""
+        """Return the latest of the values' origins on this counter."""
         origins = [self._origins[counter, value] for value in values if (counter, value) in self._origins]
         latest = origins[0] if origins else _NO_ORIGIN
         for origin in origins[1:]:
@@ -141,6 +147,7 @@ class LoggedKernel(GuidedKernel):
         return (counter for counter in self.dependence.counters if counter in influencing)
 
     def _pass_origins(self, build: Builder, statement: ir.Statement) -> None:
+        """Give the statement's results the origin of its operands."""
         for result in statement.results():
             for counter in self._counters_of(result):
                 origin = self._origin(build, counter, statement.uses())
@@ -154,6 +161,7 @@ class LoggedKernel(GuidedKernel):
                     self._set_origin(build, counter, result, origin)
 
     def _branch(self, build: Builder, statement: ir.If | ir.For) -> None:
+        """Remember the origin of a condition, for later writes that have no origin of their own."""
         deciders = statement.uses()
         for counter in self.dependence.counters:
             if counter in sources(self.dependence.of(*deciders)):
@@ -172,7 +180,10 @@ class LoggedKernel(GuidedKernel):
         return cell
 
     def _shadow(self, counter: Buffer, view: ir.View) -> ir.View | None:
-        """Return the table that holds one more than the origin of each element, if any is read back."""
+        """Return the table with the origin of each element of a buffer; None if no origin is read from it.
+
+        The table holds each origin plus 1, so that the zeros with which it starts mean "no origin".
+        """
         buffer = self.dependence.buffer(view)
         if buffer not in self.dependence.readers or counter not in sources(self.dependence.of_buffer(buffer)):
             return None
@@ -195,6 +206,7 @@ class LoggedKernel(GuidedKernel):
     def _write(
         self, build: Builder, topic: Topic, cell: ir.Value, value: ir.Value, read: dict[Buffer, ir.Value]
     ) -> None:
+        """Log a write with its origins. For a transfer, `read` has the origins of the copied element."""
         assert topic.view is not None
         if self.dependence.buffer(topic.view) not in self.dependence.watched:
             return
@@ -234,6 +246,7 @@ class LoggedKernel(GuidedKernel):
                 self._log(build, Topic(access, Kind.ATOMIC, access.view), columns)
 
     def _counted(self, build: Builder, atomic: ir.Atomic, cell: ir.Value) -> None:
+        """Emit and log an atomic on a counter. Its row becomes the origin of its result."""
         operands = {"value": bits_of(build, atomic.inputs[-1]), "compare": bits_of(build, atomic.inputs[0])}
         if atomic.op == "cas":
             found, entry = self._claim(build, atomic, cell)

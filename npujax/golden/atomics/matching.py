@@ -1,4 +1,8 @@
-"""Chooses which kind of record lies at each ticket, where the device's values fit several."""
+"""Chooses which kind of record lies at each ticket, where the device's values fit several kinds.
+
+That happens when floats are matched with a margin, or when a short record, such as [5], also fits the start
+of a long one, such as [5, 7]. The choice is a heuristic, and a rerun of the kernel checks it.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +14,15 @@ from npujax.golden.atomics.groups import hashed, sorted_by, starts_run
 from npujax.golden.atomics.records import Records
 from npujax.golden.numbers import Array
 
-_STEPS = 2**18  # that a search may spend on dead ends
-_MISSES = 4096  # slots in a row that start no group, after which the rest are taken to start none
+_MAX_BACKTRACKS = 2**18  # the most steps back that `_end_to_end` takes, over all chains
+_MAX_MISSES = 4096  # `group_starts` gives up after this many consecutive slots that start no group
 
 
 def chosen(records: Records, kinds: Array, tickets: Array) -> Array:
-    """Return the positions of candidates that do not overlap, and use no kind more often than it occurs.
+    """Return the indices of some candidates that do not overlap, and use no kind more often than it occurs.
 
-    A *candidate* is a kind and a ticket at which the device has such a record.
+    `kinds` and `tickets` are parallel arrays of candidates: the device has a record of kind `kinds[i]` in the
+    slot of ticket `tickets[i]`. The choice tries to fill all slots, but may leave some empty.
     """
     example = records.example[kinds]
     order = sorted_by(records.chain[example], tickets)
@@ -26,11 +31,14 @@ def chosen(records: Records, kinds: Array, tickets: Array) -> Array:
     is_enough = np.bincount(kinds, minlength=records.example.size) <= records.multiplicity
     if is_enough.all() and not overlaps.any():
         return order
-    return _by_value(records, kinds, tickets) if records.are_even else _tiled(records, kinds, tickets)
+    return _by_value(records, kinds, tickets) if records.are_even else _end_to_end(records, kinds, tickets)
 
 
 def _by_value(records: Records, kinds: Array, tickets: Array) -> Array:
-    """Pair the smallest values first. If floats are a little off, that still leaves none without a slot."""
+    """Choose greedily among records of equal size, pairing the smallest values first.
+
+    Floats that are a little off mostly keep their order, so each of them still finds a slot.
+    """
     example = records.example[kinds]
     field = records.first[example]
     order = sorted_by(-records.length[example], records.fields.key[field], records.device_key(field, tickets))
@@ -45,8 +53,8 @@ def _by_value(records: Records, kinds: Array, tickets: Array) -> Array:
     return np.array(list(taken.values()), np.int64)
 
 
-def _tiled(records: Records, kinds: Array, tickets: Array) -> Array:
-    """Lay records of different sizes end to end along each chain, and step back from dead ends."""
+def _end_to_end(records: Records, kinds: Array, tickets: Array) -> Array:
+    """Lay records of different sizes end to end along each chain, by a search with bounded backtracking."""
     example = records.example[kinds]
     size = records.size[example]
     starting: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
@@ -55,11 +63,12 @@ def _tiled(records: Records, kinds: Array, tickets: Array) -> Array:
     candidates = zip(order.tolist(), chain_of[order].tolist(), tickets[order].tolist(), strict=True)
     for candidate, chain, ticket in candidates:
         starting[chain, ticket].append(candidate)
+    # A chain is done at this ticket. Under a capacity, the last slots may stay empty.
     goals = records.filled - (records.largest - 1 if records.is_guarded else 0)
     kind_of = kinds.tolist()
     end_of = (tickets + size).tolist()
     remaining = records.multiplicity.tolist()
-    steps = _STEPS
+    steps = _MAX_BACKTRACKS
     found: list[int] = []
     for chain in np.unique(chain_of).tolist():
         path: list[int] = []
@@ -81,9 +90,12 @@ def _tiled(records: Records, kinds: Array, tickets: Array) -> Array:
 
 
 def group_starts(records: Records, group: Array, kinds: Array, tickets: Array) -> Array:
-    """Return the first ticket of each group of records that fill neighbouring slots, in any order; else -1.
+    """Guess the first ticket of each group of records that fill consecutive slots, as a warp's records do.
 
-    A group is known by the sum of the hashes of its records' kinds. The records must be even.
+    `group` has the group of each record, and the result is indexed by group, with -1 for one that was not
+    found. `kinds` and `tickets` list the chosen candidates. The records must have `are_even` set.
+
+    A group's records may lie in any order, so it is recognised by the sum of the hashes of their kinds.
     """
     slots = records.slot(records.example[kinds], tickets)
     order = np.argsort(slots)
@@ -98,7 +110,7 @@ def group_starts(records: Records, group: Array, kinds: Array, tickets: Array) -
     starts = np.full(lengths.size, -1)
     place = 0
     misses = 0
-    while place < order.size and misses < _MISSES:
+    while place < order.size and misses < _MAX_MISSES:
         windows = running[place + widths[place + widths <= order.size]] - running[place]
         fitting = next(filter(None, map(waiting.get, windows.tolist())), None)
         if fitting:

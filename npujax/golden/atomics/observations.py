@@ -1,4 +1,8 @@
-"""Sets what a kernel writes, under several old values, beside what the device holds."""
+"""Sets what a kernel writes, under several old values, beside what the device holds.
+
+The search never inverts the kernel's arithmetic symbolically. To learn that a store writes `100 + 2 * old`,
+it runs the kernel with different old values, pairs up each event's writes, and takes the `slope`.
+"""
 
 from __future__ import annotations
 
@@ -22,19 +26,19 @@ from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.dtypes import DType
 
-_CLOSE = 16  # units in the last place, of an element or of a typical one
+_CLOSE = 16  # how far `close` lets floats differ, in ULP of the element or of a typical one, if larger
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """A statement that writes an output, under the influence of the counter."""
+    """A statement that writes an output, and whose address, value or guards depend on the counter."""
 
-    tag: int  # of its rows in the trace
+    tag: int  # the tag of its rows in the trace
     statement: ir.Statement
     buffer: Buffer
     dtype: DType
-    output: int
-    device: Array  # that output, flat
+    output: int  # a position in `analysis.outputs`
+    device: Array  # the device's values of that output, flattened
     # The counters that bear on where it writes, on what it writes, and on whether it runs.
     address: Influences
     value: Influences
@@ -43,12 +47,12 @@ class Site:
 
 @dataclass(frozen=True, eq=False)
 class Writes:
-    """The writes of one site in one run."""
+    """The writes of one site in one run, as parallel arrays."""
 
-    row: Array  # in the trace
-    event: Array  # the atomic that it depends on
-    old: Array  # what that atomic gave
-    element: Array
+    row: Array  # the write's row in the trace
+    event: Array  # the event that the write depends on
+    old: Array  # the old value of that event
+    element: Array  # a flat index into the output
     value: Array
 
     def __len__(self) -> int:
@@ -58,7 +62,10 @@ class Writes:
         return Writes(*(getattr(self, field.name)[which] for field in dataclasses.fields(self)))
 
     def paired(self, other: Writes) -> tuple[Array, Array]:
-        """Return the positions, here and in another run, of the writes that both have."""
+        """Return the positions, here and in `other`, of the writes that both runs make.
+
+        The nth write of an event in one run is paired with the nth write of that event in the other.
+        """
         stride = max(len(self), len(other))
         names = [writes.event * stride + occurrence(writes.event) for writes in (self, other)]
         _, own, others = np.intersect1d(names[0], names[1], assume_unique=True, return_indices=True)
@@ -130,24 +137,28 @@ class Observations:
         return self._writes[site, trace]
 
     def events(self, counter: Buffer, trace: Trace, origins: Array) -> Array:
-        """Return the run's event for each origin in a trace of the run or of a probe; -1 if it has none."""
+        """Translate origins, which are rows of `trace`, into events of the legal run; -1 if there is none."""
         if trace is not self.run.trace:
             origins = self.run.guided_rows(np.where(origins >= 0, trace.guided_by[origins], -1))
         return self.run.chains[counter].events_of(origins)
 
     def partner_tickets(self, partner: Buffer, trace: Trace, writes: Writes) -> tuple[Array, Array]:
-        """Return the event on a second counter that each write depends on, and its ticket, or -1 and 0."""
+        """Return for each write its event on the partner counter, and that event's ticket; else -1 and 0."""
         chains = self.run.chains[partner]
         events = self.events(partner, trace, trace.origins(partner)[writes.row])
         return events, np.append(chains.ticket(chains.old), 0)[events]
 
     def partner(self, influences: Influences) -> Buffer | None:
-        """Return a later counter whose tickets may add to this one's, as a thread's do to its block's."""
+        """Return a counter that is still to be solved, and whose tickets may be added to this counter's.
+
+        In `out[base + local]`, say, a block draws `base` from this counter, and each of its threads draws
+        `local` from the *partner*, a counter in UB.
+        """
         later = (each for each in self.later if not self.run.chains[each].dtype.is_float)
         return next((each for each in later if each in sources(influences)), None)
 
     def stays(self, site: Site, writes: Writes, probe: Trace | None = None) -> Array:
-        """Return whether each write is the last access that changes its element."""
+        """Return whether each write survives: no later write or atomic touches its element."""
         trace = self.run.trace if probe is None else probe
         rows = trace.rows_on(site.buffer)
         is_inside = (trace.cell[rows] >= 0) & (trace.cell[rows] < site.device.size)
@@ -179,7 +190,11 @@ def widened(values: Array) -> Array:
 
 
 def slope(old: tuple[Array, Array], result: tuple[Array, Array]) -> float:
-    """Return how a result changes with the old value, judged by the smallest changes; 0 if it does not."""
+    """Estimate by how much a result changes for each unit of the old value; 0 if nothing shows a change.
+
+    Each argument has parallel arrays from two runs. The estimate is the median over the pairs whose old
+    values differ the least, since those are the least likely to span a wrap-around.
+    """
     with np.errstate(all="ignore"):
         change = widened(old[0]) - widened(old[1])
         ratios = (widened(result[0]) - widened(result[1])) / change

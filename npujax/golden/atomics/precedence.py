@@ -1,7 +1,10 @@
-"""Works out what must come before what in a run, and finds an order of its rows that respects that.
+"""Builds the happens-before graph of a run's log, and sorts it topologically.
 
-A run is legal if such an order exists in which each cell's atomics follow their chain. Every read then
-follows the write that it saw in the emulator, so threads that took turns in that order would do the same.
+The edges are program order, barriers, conflicting accesses, and a proposed order of each chain. The proposal
+is legal if the graph has no cycle. Every read then follows the write that it saw in the emulator, so threads
+that were interleaved in the sorted order would do just what the run did.
+
+*Ranks* are indexed by the rows of the trace, and give each row's place in such an order.
 """
 
 from __future__ import annotations
@@ -19,12 +22,12 @@ from npujax.golden.numbers import Array
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.kernel.ir import WARP_SIZE
 
-Edges = tuple[Array, Array]
+Edges = tuple[Array, Array]  # parallel arrays: each node of the first comes before its node of the second
 
 
 @dataclass(frozen=True, eq=False)
 class Stages:
-    """Within a group, each row comes after all the rows of a lower stage."""
+    """A partial order, as parallel arrays: within a group, each row follows all the rows of a lower stage."""
 
     rows: Array
     group: Array
@@ -32,7 +35,10 @@ class Stages:
 
 
 def phases(trace: Trace, buffer: Buffer) -> Stages:
-    """Split each cell's accesses into runs whose members may swap: reads, equal writes, or atomics."""
+    """Return the order of a buffer's accesses, with one group for each cell.
+
+    A stage is a stretch of accesses that may be reordered: all reads, all equal writes, or all atomics.
+    """
     rows = trace.rows_on(buffer)
     rows = rows[sorted_by(trace.cell[rows])]
     kind = trace.kind[rows]
@@ -65,7 +71,10 @@ class Precedence:
         return self._sorted([*chains, *self._conflicts], [*self._promised, *self._in_warps])
 
     def proposed_ranks(self, chains: Sequence[Stages]) -> Array:
-        """Return ranks for a run that is still to be made, whose plain accesses may go elsewhere."""
+        """Return ranks for a run that is still to be made; -1 where a cycle leaves none.
+
+        Conflicts between plain accesses are ignored, since new old values may change their addresses.
+        """
         return self._sorted(chains, [*self._promised, *self._in_warps])
 
     def allows(self, ranks: Array, chains: Sequence[Stages]) -> bool:
@@ -79,7 +88,10 @@ class Precedence:
         return True
 
     def promised_ranks(self, chains: Sequence[Stages]) -> Array:
-        """Return ranks that are held only to what every order respects: program order and barriers."""
+        """Return ranks under only the edges that every order has: program order and barriers.
+
+        So a -1, which marks a cycle or what follows one, proves that these orders of the chains are illegal.
+        """
         return self._sorted(chains, self._promised)
 
     @functools.cached_property
@@ -131,7 +143,7 @@ class Precedence:
 
 
 def _contested(stages: Stages) -> Stages:
-    """Return the part of sorted stages whose groups have more than one stage."""
+    """Return only the groups that have more than one stage. The rows must be sorted by group and stage."""
     group = np.cumsum(starts_run(stages.group)) - 1
     kept = np.bincount(group[starts_run(stages.stage)])[group] > 1
     return Stages(stages.rows[kept], stages.group[kept], stages.stage[kept])
@@ -154,13 +166,16 @@ def _around(rows: Array, group: Array, is_barrier: Array) -> list[Edges]:
 
 
 def _between(nodes: Array, stages: Stages, count: int) -> tuple[list[Edges], int]:
-    """Return edges from each stage to the next, and the number of nodes with those that they need."""
+    """Return edges from each stage to the next, and the new number of nodes.
+
+    `nodes` is parallel to `stages.rows`. The graph has `count` nodes so far, and this may add some.
+    """
     if not nodes.size:
         return [], count
     stage = numbered(stages.group, stages.stage)
     sizes = np.bincount(stage)
     first = first_of(stage, sizes.size)
-    # A stage of several rows ends in a node of its own, so that the edges stay few.
+    # A stage of several rows gets an extra node as its end, so two stages need m + n edges, not m * n.
     is_shared = sizes > 1
     ends = np.where(is_shared, count + np.cumsum(is_shared) - 1, nodes[first])
     shares = is_shared[stage]
@@ -170,18 +185,21 @@ def _between(nodes: Array, stages: Stages, count: int) -> tuple[list[Edges], int
 
 
 def _topological_ranks(before: Array, after: Array, count: int, rows: int) -> Array:
-    """Return ranks that keep the first `rows` nodes in order where the edges allow; -1 after a cycle."""
+    """Return the rank of each of `count` nodes in a topological order; -1 on or after a cycle.
+
+    Edge i runs from `before[i]` to `after[i]`. The first `rows` nodes keep their order as far as possible.
+    """
     order = sorted_by(before)
     bounds = np.searchsorted(before[order], np.arange(count + 1)).tolist()
     successors = after[order].tolist()
     waits = np.bincount(after, minlength=count)
-    waits[:rows] += 1  # for its own turn
+    waits[:rows] += 1  # each also waits until the loop below has reached it
     waiting = waits.tolist()
     done = []
     for turn in range(rows):
         waiting[turn] -= 1
         ready = [] if waiting[turn] else [turn]
-        for node in ready:  # it grows on the way
+        for node in ready:  # the list grows while it is walked
             for successor in successors[bounds[node] : bounds[node + 1]]:
                 waiting[successor] -= 1
                 if not waiting[successor]:

@@ -1,7 +1,12 @@
-"""Gathers the writes whose addresses come from tickets, and finds where the device has them.
+"""Gathers the writes whose addresses come from tickets, and finds where the device has their values.
 
-A *record* is all that is written under one ticket, and a *field* is one of its writes. Records that write the
-same values are of one *kind*. A *slot* is where the record of one ticket goes.
+    slot = atomic_add(n[0], 1)
+    out[2 * slot] = key
+    out[2 * slot + 1] = value
+
+Each event here has one *record*, which is all that is written under its ticket. The record has two *fields*,
+with bases 0 and 1 and stride 2. Records with equal fields are of one *kind*, and the device's output cannot
+tell them apart. `Records.candidates` finds the tickets whose *slots* hold each kind on the device.
 """
 
 from __future__ import annotations
@@ -21,21 +26,21 @@ from npujax.golden.atomics.observations import Observations, Site, Writes, slope
 from npujax.golden.numbers import Array
 from npujax.kernel import ir
 
-MAX_PAIRS = 2**25  # of a kind and a ticket, before they are checked
+MAX_PAIRS = 2**25  # the most pairs of a kind and a ticket that `Records.candidates` will check
 
 
 @dataclass(frozen=True, eq=False)
 class Fields:
-    """The writes of all records. Each goes to `base + stride * ticket` in its site's output."""
+    """Writes, as parallel arrays. Each goes to element `base + stride * ticket` of its site's output."""
 
-    site: Array
+    site: Array  # a position in `Records.sites`
     event: Array
     partner: Array  # the event on a second counter whose ticket is part of `ticket`, or -1
-    ticket: Array  # in the run or the probe
+    ticket: Array  # the ticket under which the write was seen, in the run or in the probe
     base: Array
     stride: Array
-    key: Array  # of the value
-    in_run: Array
+    key: Array  # the written value, as `keys_of` gives it
+    in_run: Array  # false if only the probe made the write, as when a capacity dropped it from the run
 
     def taken(self, which: Array) -> Fields:
         return Fields(*(getattr(self, field.name)[which] for field in dataclasses.fields(self)))
@@ -47,7 +52,7 @@ class Fields:
 
 
 def keys_of(values: Array) -> Array:
-    """Return int64s that are equal, and ordered, as the values are."""
+    """Return an int64 key for each value. Keys compare as the values do, and all NaNs share one key."""
     values = widened(values)
     if values.dtype == np.int64:
         return values
@@ -63,7 +68,10 @@ def is_exact(observed: Observations, site: Site) -> bool:
 
 
 def moving_sites(observed: Observations) -> list[Site]:
-    """Return the sites at which a ticket says where a value goes, but not what it is."""
+    """Return the sites at which a ticket says where a value goes, but not what it is.
+
+    If some of them also use the ticket of a partner counter, return only those.
+    """
     unknown = {observed.counter, *observed.later}
     sites = [
         site
@@ -75,7 +83,11 @@ def moving_sites(observed: Observations) -> list[Site]:
 
 
 def fields_of(observed: Observations, site: Site, position: int) -> tuple[Site, Fields]:
-    """Return a site's fields, and the site with the output that they refer to."""
+    """Return the site and its fields, which get `position` as their site's number.
+
+    If the addresses are not linear in the ticket, the returned site has its output rearranged so that they
+    are.
+    """
     chains = observed.chains
     probe = observed.first_probe
     base = observed.writes(site)
@@ -105,9 +117,9 @@ def fields_of(observed: Observations, site: Site, position: int) -> tuple[Site, 
 
 
 def _linearised(chains: Chains, site: Site, base: Writes, first: Writes) -> tuple[Site, Writes, Writes]:
-    """Lay the slots out by their old values, if an address is not linear in those, as in a ring.
+    """Rearrange the output and the writes by ticket, for an address such as `slot % size` that is not linear.
 
-    All orders hand out the same tickets, so the run shows where each slot lies.
+    All orders hand out the same tickets, so the run shows where each ticket's slot lies.
     """
     width = 1 + max(int(occurrence(writes.event).max(initial=0)) for writes in (base, first))
     ends = np.cumsum(chains.total)
@@ -124,7 +136,14 @@ def _linearised(chains: Chains, site: Site, base: Writes, first: Writes) -> tupl
 
 
 class Records:
-    """The records of one counter, sorted into kinds, and the device's outputs to look for them in."""
+    """The records of one counter, sorted into kinds, and the device's outputs to look for them in.
+
+    - `fields`, `record` and `output` are indexed by field.
+    - `length`, `first`, `event`, `chain`, `size` and `kind` are indexed by record.
+    - `multiplicity` and `example` are indexed by kind.
+
+    A method that takes `fields` or `records` takes their numbers, with a parallel array of `tickets`.
+    """
 
     def __init__(self, observed: Observations, sites: Sequence[Site], fields: Fields) -> None:
         chains = observed.chains
@@ -133,11 +152,11 @@ class Records:
         record = numbered(fields.event, fields.partner)
         order = np.argsort(record, kind="stable")
         self.fields = fields.taken(order)
-        self.record = record[order]  # of each field
+        self.record = record[order]  # the record that each field belongs to
         self.output = np.array([site.output for site in sites])[self.fields.site]
         self.length = np.bincount(record)  # how many fields each record has
         self.count = self.length.size
-        self.first = np.cumsum(self.length) - self.length  # the first field of each
+        self.first = np.cumsum(self.length) - self.length  # each record's first field
         self.event = self.fields.event[self.first]
         self.chain = chains.chain[self.event]
         self.has_partner = bool((fields.partner >= 0).any())
@@ -146,7 +165,7 @@ class Records:
         self.are_even = self.has_partner or bool(chains.are_alike[self.chain].all())
         # Whether a test of the ticket, such as against a capacity, decides if a record is written.
         self.is_guarded = any(observed.counter in sources(site.guards) for site in sites)
-        # A hash stands for each record's fields. Two that differ are as good as never given the same one.
+        # Records are compared by a 64-bit hash of their fields. A collision is possible, but very unlikely.
         hashes = hashed(self.fields.site, self.fields.base, self.fields.key)
         signature = np.add.reduceat(hashes, self.first) + hashed(self.chain, self.size)
         self.kind = np.unique(signature, return_inverse=True)[1]
@@ -177,26 +196,31 @@ class Records:
         return np.maximum(greatest(self.chain, self.size, self.chains.count), 0)
 
     def element(self, fields: Array, tickets: Array) -> Array:
+        """Return the flat index in its output to which each field goes under its ticket."""
         return self.fields.base[fields] + self.fields.stride[fields] * tickets
 
     def slot(self, records: Array, tickets: Array) -> Array:
-        """Return one number for each of the tickets of all chains."""
+        """Return the slot of each ticket in its record's chain. Slots are numbered on through all chains."""
         return (np.cumsum(self.chains.total) - self.chains.total)[self.chain[records]] + tickets
 
     def device_key(self, fields: Array, tickets: Array) -> Array:
+        """Return the key of the value that the device has where each field goes under its ticket."""
         places = self._starts[self.fields.site[fields]] + self.element(fields, tickets)
         return self._device.take(places, mode="clip")
 
     def candidates(self, roundings: int, is_absolute: bool) -> tuple[Array, Array] | None:
-        """Return each kind and ticket at which the device has such a record; None if there are too many.
+        """Return parallel arrays of each kind and ticket whose slot holds such a record on the device.
 
-        Floats may be off by some units in the last place: their own, or if `is_absolute` a typical value's.
+        Return None if there are too many to check. A float that rounding can change may be off by `roundings`
+        ULP. Those are its own ULP or, with `is_absolute`, a typical value's if that is larger.
         """
         low, high = self._bounds(roundings, is_absolute)
         kinds, fields = ranges(self.first[self.example], self.length[self.example])
         begin, end = self._matches(fields, low[fields], high[fields])
-        # Start from each kind's rarest value, or its first if a capacity may cut the record short.
+        # Look up one field of each kind, its anchor, and then check the other fields at each hit. The anchor
+        # is the field with the fewest hits, or the first if a capacity may cut the record short.
         rarity = np.zeros_like(begin) if self._may_be_cut else end - begin
+        # The field's position is packed below its rarity, so that the minimum is an argmin.
         anchors = least(kinds, rarity * fields.size + np.arange(fields.size), self.example.size) % fields.size
         if (end - begin)[anchors].sum() > MAX_PAIRS:
             return None
@@ -220,6 +244,7 @@ class Records:
 
     @property
     def _may_be_cut(self) -> bool:
+        """Whether a capacity may fall inside a record, so that only its first fields are written."""
         return self.is_guarded and not self.are_even
 
     def _is_cut(self, fields: Array, tickets: Array) -> Array:
@@ -229,6 +254,7 @@ class Records:
 
     @functools.cached_property
     def _reach(self) -> Array:
+        """For each field, the furthest element that its site wrote for its chain, times its stride's sign."""
         fields = self.fields
         group = fields.site * self.chains.count + self.chain[self.record]
         reach = np.sign(fields.stride) * (fields.base + fields.stride * fields.ticket)

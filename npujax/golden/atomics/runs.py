@@ -19,7 +19,7 @@ from npujax.kernel.analysis.buffers import Buffer
 Guesses = Mapping[Buffer, Guess]
 
 _LENIENT = {"lenient": np.ones(1, np.int64)}
-_FAVOUR = 15  # how many times the usual number of atomics a lane may make on top
+_EXTRA_EVENTS = 15  # `Run.prolonged` guides about this many extra events for each event of the run
 _ATTEMPTS = 4  # new old values can change which atomics there are, and then the order is made again
 
 
@@ -61,19 +61,24 @@ class Run:
         return {counter: final for counter, (_, final) in self._played.items()}
 
     def guided_rows(self, positions: Array) -> Array:
-        """Return the row for each position in a guide that was made from this run; -1 stays."""
+        """Return the row of this run for each position in a guide that was made from it; -1 for -1."""
         return np.append(self._rows, -1)[positions]
 
     def probed(self, counter: Buffer, old: Array) -> Trace:
-        """Run with these old values on one counter, whether or not any order gives them."""
+        """Run with these old values on one counter, whether or not any order gives them.
+
+        `old` is indexed by event. The other counters keep the old values of this run.
+        """
         olds = {each: chains.old for each, chains in self.chains.items()} | {counter: old}
         guide = self._guide([(olds[each], final) for each, final in self.finals.items()])
         return self.tracer.run(guide, _LENIENT)
 
     def prolonged(self, counter: Buffer, is_stop: Array) -> Run:
-        """Return a run, not a legal one, in which lanes that a late ticket stopped draw first ones and go on.
+        """Return a run, not a legal one, in which lanes go on where a high ticket made them leave a loop.
 
-        It has the atomics that they would make in an order that favours them, up to some number.
+        In a work queue, a lane stops at a ticket past the last item. On the device it may have drawn lower
+        tickets, and so made more atomics than here. The events in the mask `is_stop` get ticket 0 instead, as
+        do a bounded number of further events of their lanes, so that the log has those atomics too.
         """
         own = self.chains[counter]
         start = own.start[own.chain]
@@ -81,7 +86,7 @@ class Run:
         olds[counter] = np.where(is_stop, start, own.old)
         guide = self._guide([(olds[each], final) for each, final in self.finals.items()])
         stops = np.flatnonzero(is_stop)
-        extra = np.repeat(stops, _FAVOUR * len(own) // stops.size)
+        extra = np.repeat(stops, _EXTRA_EVENTS * len(own) // stops.size)
         more = self.trace.guide_for(
             own.rows[extra], to_bits(start[extra]), to_bits(self.finals[counter][extra])
         )
@@ -92,7 +97,10 @@ class Run:
         return self.trace.guide_for(self._rows, *_joined_bits(values))
 
     def reordered(self, guesses: Guesses) -> tuple[Run, Guesses] | None:
-        """Return a legal run that follows the guesses as far as they fit, and the guesses for its events."""
+        """Return a legal run that follows the guesses as far as they fit, and the guesses for its events.
+
+        Return None if no such run was found, which does not prove that there is none.
+        """
         run = self
         for _ in range(_ATTEMPTS):
             ranks = run._arranged(guesses)
@@ -125,9 +133,10 @@ class Run:
         return None if (ranks < 0).any() else ranks
 
     def is_legal(self, proposed: Array) -> bool:
-        """Whether threads that took turns in some way would do all that this guided run did.
+        """Whether some interleaving of the threads would do all that this guided run did.
 
-        `proposed` has the ranks from which its guide was made. If the rows are the same, they spare a search.
+        This check is what makes wrong guesses harmless. `proposed` has the ranks from which the run's guide
+        was made. They are tried first, since checking an order is quicker than finding one.
         """
         trace = self.trace
         entries = trace.guided_by[self._rows]

@@ -29,10 +29,12 @@ from npujax.runtime.kernels.function import KernelFunction
 def find_order(
     function: KernelFunction, arrays: Sequence[Any], actuals: Sequence[Array | None]
 ) -> Replay | NoOrder | Undecided:
-    """Return a legal order that gives the device's outputs, or that there is none, or that neither was shown.
+    """Return a legal order for the device's outputs, a proof that there is none, or `Undecided`.
 
     `actuals` has an array of the same size for each of the kernel's outputs, or None where it is not known.
-    A `Replay` may still differ from them: in floats by rounding, and wherever no other order would do better.
+
+    A `Replay` is no pass: the caller must still judge the device against its outputs. They may differ from
+    the device's in floats by rounding, and in elements where no other order would come nearer.
     """
     call = function.bind(arrays, {})
     dependence = dependence_of(call.analysis)
@@ -77,12 +79,14 @@ def _undecided(dependence: Dependence, why: str) -> Undecided:
 
 
 class _Search:
+    """The state of one search: the best legal run so far, and the guesses that led to it."""
+
     def __init__(self, tracer: Tracer, actuals: Sequence[Array | None]) -> None:
         self._tracer = tracer
         self._dependence = tracer.dependence
         self._buffers = output_buffers(self._dependence.analysis)
         self._actuals = actuals
-        self._run = Run.unguided(tracer)  # always a legal one
+        self._run = Run.unguided(tracer)  # only ever replaced by a legal run
         self._guesses: Guesses = {}
         self._regular: set[Buffer] = set()  # outputs that have the same slots in every order
         self._is_forced = False  # no other order that fits the device could give other outputs
@@ -91,11 +95,12 @@ class _Search:
         if self._run.trace.has_fault:
             return _undecided(self._dependence, "the kernel has a fault in the emulator's own order")
         differences = _differences(self._run, self._actuals, exactly=True)
-        if not any(differs.any() for differs in differences.values()) or not _has_rivals(self._run):
+        if not any(differs.any() for differs in differences.values()) or not _has_contention(self._run):
             return self._tracer.replay(self._run.trace)
         first = self._run
         counters = self._dependence.counters
-        # What one counter's old values show may depend on a later one's, so each gets a second turn.
+        # What the outputs show of one counter may depend on the order at a later counter. So once all have
+        # been solved, each is solved again.
         turns = [(counter, counters[position + 1 :]) for position, counter in enumerate(counters)]
         if len(counters) > 1:
             turns += [(counter, []) for counter in counters]
@@ -117,7 +122,11 @@ class _Search:
         return _undecided(self._dependence, "none was found, but the search does not cover every order")
 
     def _solve(self, counter: Buffer, later: Sequence[Buffer]) -> NoOrder | None:
-        """Move on to a legal run in which this counter too fits the device, as far as one is found."""
+        """Try to replace the run by a legal one that also fits the device on this counter.
+
+        Return a `NoOrder` if that is proved impossible. None means either success or that no better run was
+        found. `later` lists the counters that are still to be solved.
+        """
         if not len(self._run.chains[counter]):
             return None
         claims = None if self._guesses else claimed(self._tracer, counter, self._actuals)
@@ -157,14 +166,21 @@ class _Search:
         return True
 
     def _is_explained(self, run: Run, fixed: dict[int, Array]) -> bool:
-        """Whether the run is near the device, apart from the elements that no other order would change."""
+        """Whether the run is close to the device's outputs, apart from the `fixed` elements.
+
+        `fixed` has, by output, a flat mask of elements that no other order would bring nearer. A difference
+        there is left for the caller's verdict to judge.
+        """
         differences = _differences(run, self._actuals, exactly=False)
         return not any(
             (differs & ~fixed.get(output, np.False_)).any() for output, differs in differences.items()
         )
 
     def _in_regular_outputs(self) -> dict[int, Array]:
-        """Return, where the best slots have been found, the floats and the elements outside every slot."""
+        """Return `fixed` masks for the outputs in which `read_slots` has found the best slots.
+
+        They cover every element of a float output. Of an integer one, they cover what the run never accesses.
+        """
         trace = self._run.trace
         fixed = {}
         for output, buffer in enumerate(self._buffers):
@@ -174,8 +190,8 @@ class _Search:
         return fixed
 
 
-def _has_rivals(run: Run) -> bool:
-    """Whether two lanes meet at some cell of a counter. If none do, all orders give the same."""
+def _has_contention(run: Run) -> bool:
+    """Whether two lanes access the same cell of a counter. If none do, all orders give the same outputs."""
     for counter in run.chains:
         rows = run.trace.rows_on(counter)
         rows = rows[sorted_by(run.trace.cell[rows])]
@@ -186,7 +202,10 @@ def _has_rivals(run: Run) -> bool:
 
 
 def _with_stopped_lanes(observed: Observations) -> Observations:
-    """Return observations of more atomics, if a lane leaves a loop when its ticket leads to no write."""
+    """Return observations of a `Run.prolonged` run, if tickets decide how many atomics a lane makes.
+
+    An event that leads to no write is taken to be the one at which its lane left the loop.
+    """
     counter = observed.counter
     chains = observed.chains
     dependence = observed.dependence

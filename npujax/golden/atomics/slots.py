@@ -1,4 +1,14 @@
-"""Infers tickets from where the device has what each thread wrote, as in a compaction."""
+"""Infers tickets from where the device has what each thread wrote, as in a compaction.
+
+In `out[atomic_add(n[0], 1)] = v`, a thread whose `v` is at `out[3]` on the device probably held ticket 3.
+
+The slots are *regular* if in every order the same tickets lead to writes, and no record overwrites another.
+Only then is a ticket certain, or a missing value a proof that no order gives the output. So the tests for
+regularity must say no when in doubt: a wrong yes can fail a correct device.
+
+Throughout, `kinds` and `tickets` are the parallel arrays that `Records.candidates` returns, and `picks` are
+the indices into them that `matching.chosen` returns.
+"""
 
 from __future__ import annotations
 
@@ -9,25 +19,27 @@ import numpy as np
 from npujax.golden.atomics.dependence import Role
 from npujax.golden.atomics.formulas import Formulas
 from npujax.golden.atomics.groups import first_of, hashed, least, sorted_by, starts_run
-from npujax.golden.atomics.guesses import Guess, Trust
+from npujax.golden.atomics.guesses import LATEST, Guess, Trust
 from npujax.golden.atomics.holders import holders
 from npujax.golden.atomics.matching import chosen, group_starts
 from npujax.golden.atomics.observations import Observations, Site
-from npujax.golden.atomics.peers import Peers
 from npujax.golden.atomics.records import Fields, Records, fields_of, is_exact, moving_sites
 from npujax.golden.atomics.results import NoOrder
+from npujax.golden.atomics.uniformity import Uniformity
 from npujax.golden.numbers import Array
 from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import Buffer
 
-# Tried in turn, until every slot has a record: units in the last place, and whether of a typical value.
+# The margins for floats, as arguments of `Records.candidates`. They are tried in turn until every slot has a
+# record.
 _MARGINS = ((0, False), (1, False), (4, False), (4, True), (32, True), (512, True))
 
 
 def read_slots(observed: Observations, guess: Guess) -> NoOrder | set[Buffer]:
-    """Add to the guess what the writes to slots show.
+    """Add to the guess the tickets that the device's slots suggest.
 
-    Return the outputs for which that is the best that any order can do: they have the same slots in all.
+    Return a `NoOrder` if the slots are proved wrong. Otherwise return the outputs, perhaps none, for which no
+    other order would do better than the guess, so that the search may stop despite differences in them.
     """
     sites = moving_sites(observed)
     if not sites or not observed.chains.direction.any():
@@ -40,6 +52,7 @@ def read_slots(observed: Observations, guess: Guess) -> NoOrder | set[Buffer]:
     records = Records(observed, sites, fields)
     is_regular = _is_regular(observed, records)
     exact = np.array([is_exact(observed, site) for site in sites])[fields.site]
+    # Match first on the fields that rounding cannot change. Only those can prove anything.
     if exact.any():
         keyed = records if exact.all() else Records(observed, sites, fields.taken(exact))
         candidates = keyed.candidates(0, is_absolute=False)
@@ -64,7 +77,7 @@ def read_slots(observed: Observations, guess: Guess) -> NoOrder | set[Buffer]:
 
 
 def _nearest(records: Records) -> tuple[Array, Array, Array] | None:
-    """Return the candidates that fill the most slots with floats off by the least, and those chosen."""
+    """Return `kinds`, `tickets` and `picks` for the narrowest of the margins that fill the most slots."""
     best = None
     for margin in _MARGINS:
         candidates = records.candidates(*margin)
@@ -92,6 +105,7 @@ def _learn(
 ) -> None:
     """Add to the guess the tickets of the chosen candidates, `picks`."""
     chains = records.chains
+    # The kinds that have one record and one candidate.
     is_single = (np.bincount(kinds, minlength=records.example.size) == 1) & (records.multiplicity == 1)
     if records.has_partner:
         _order_groups(records, kinds, tickets, picks, is_single, guess)
@@ -105,13 +119,15 @@ def _learn(
 
     learn(*holders(records, kinds, tickets, picks), Trust.MATCHED)
     if is_regular:
-        # Under a capacity a record may be in no slot, so only a slot that no other kind fits must be its own.
+        # Under a capacity the record may have been dropped, and its one candidate be another kind's slot. So
+        # its ticket is certain only if no other kind fits that slot.
         is_certain = is_single[kinds]
         if records.is_guarded:
             is_certain &= _is_sole(records, kinds, tickets)
         learn(records.example[kinds[is_certain]], tickets[is_certain], Trust.CERTAIN)
     if records.is_guarded and not records.are_even:
-        # The record after the last in a slot did not fit, and so the largest one would not.
+        # The first record that was dropped must be too large for the space that was left. The largest of the
+        # unplaced records is the safest choice, so let it land before the others.
         free = np.flatnonzero(guess.trust == Trust.NONE)
         free = free[sorted_by(chains.chain[free], -chains.size[free])]
         guess.lateness[free[starts_run(chains.chain[free])]] -= 1
@@ -127,11 +143,15 @@ def _is_sole(records: Records, kinds: Array, tickets: Array) -> Array:
 def _order_groups(
     records: Records, kinds: Array, tickets: Array, picks: Array, is_single: Array, guess: Guess
 ) -> None:
-    """Order the events that each reserve the slots of many records, as one does for its block."""
+    """Set the lateness of events that each reserve the slots of many records, as one may for its block.
+
+    An event is as late as the lowest ticket at which the device has one of its records. `is_single` marks the
+    kinds that have one record and one candidate.
+    """
     single = is_single[kinds]
-    sighted = least(records.event[records.example[kinds[single]]], tickets[single], len(records.chains))
-    guess.lateness[:] = np.minimum(sighted, 2**60)
-    if (sighted[records.event] < 2**60).all():
+    first_seen = least(records.event[records.example[kinds[single]]], tickets[single], len(records.chains))
+    guess.lateness[:] = np.minimum(first_seen, LATEST)
+    if (first_seen[records.event] < LATEST).all():
         return
     starts = group_starts(records, records.event, kinds[picks], tickets[picks])
     found = np.flatnonzero(starts >= 0)
@@ -139,15 +159,15 @@ def _order_groups(
 
 
 def _missing(observed: Observations, records: Records, kinds: Array, tickets: Array) -> NoOrder | None:
-    """Return why no order gives the device's slots, if counting the kinds shows that."""
+    """Return a `NoOrder` if counting the kinds proves the device's slots wrong. They must be regular."""
     in_run = records.in_run
     own_tickets = records.fields.ticket[records.first[in_run]]
     if records.are_even:
         slots = records.slot(records.example[kinds], tickets)
-        is_foreign = ~np.isin(records.slot(in_run, own_tickets), slots)
-        if is_foreign.any():
+        is_unexplained = ~np.isin(records.slot(in_run, own_tickets), slots)
+        if is_unexplained.any():
             why = "these slots hold what no thread writes to them"
-            return _refusal(observed, records, why, in_run[is_foreign], own_tickets[is_foreign])
+            return _refusal(observed, records, why, in_run[is_unexplained], own_tickets[is_unexplained])
         is_sole = _is_sole(records, kinds, tickets) & np.isin(slots, records.slot(in_run, own_tickets))
         is_too_common = np.bincount(kinds[is_sole], minlength=records.example.size) > records.multiplicity
         is_repeated = is_sole & is_too_common[kinds]
@@ -157,19 +177,21 @@ def _missing(observed: Observations, records: Records, kinds: Array, tickets: Ar
     is_lost = np.bincount(kinds, minlength=records.example.size) < records.multiplicity
     if records.is_guarded or not is_lost.any():
         return None
-    # What is lost belongs in the slots that nothing else explains.
+    # Some record is in no slot. Blame the slots that no candidate covers, since it belongs in one of them.
     picks = chosen(records, kinds, tickets) if records.are_even else np.arange(kinds.size)
     starts = records.slot(records.example[kinds[picks]], tickets[picks])
     ends = np.sort(starts + records.size[records.example[kinds[picks]]])
     slots = records.slot(in_run, own_tickets)
     started = np.searchsorted(np.sort(starts), slots + records.size[in_run])
-    is_open = started == np.searchsorted(ends, slots, "right")  # all that start before its end have ended
+    # A slot is uncovered if every candidate that starts before its end has ended by its start.
+    is_open = started == np.searchsorted(ends, slots, "right")
     shown = is_open if is_open.any() else is_lost[records.kind[in_run]]
     why = "what a thread writes is in no slot"
     return _refusal(observed, records, why, in_run[shown], own_tickets[shown])
 
 
 def _refusal(observed: Observations, records: Records, why: str, which: Array, tickets: Array) -> NoOrder:
+    """Return a `NoOrder` that blames the first fields of the records `which`, under these tickets."""
     fields = records.first[which]
     outputs = records.output[fields]
     return observed.no_order(why, outputs[0], records.element(fields, tickets)[outputs == outputs[0]])
@@ -177,13 +199,13 @@ def _refusal(observed: Observations, records: Records, why: str, which: Array, t
 
 def _is_regular(observed: Observations, records: Records) -> bool:
     """Whether in every order the same tickets lead to writes, and no record overwrites another."""
-    if records.has_partner or not _is_plain(observed, records.sites):
+    if records.has_partner or not _has_simple_stores(observed, records.sites):
         return False
     fields = records.fields
     for position, site in enumerate(records.sites):
         own = fields.site == position
         probes = [observed.first_probe] if records.is_guarded else [observed.first_probe, observed.last_probe]
-        for probe in probes:  # each must have the same fields, on the same lines
+        for probe in probes:  # each probe must make the same writes, at the same `base + stride * ticket`
             writes = observed.writes(site, probe)
             stride = fields.stride[own][:1] * records.chains.direction[records.chain[records.record[own][:1]]]
             if probe.has_fault or len(writes) != own.sum() or not stride.size:
@@ -197,11 +219,15 @@ def _is_regular(observed: Observations, records: Records) -> bool:
     return not records.is_guarded and _stay_in_their_slots(records)
 
 
-def _is_plain(observed: Observations, sites: Sequence[Site]) -> bool:
-    """Whether only these sites write their outputs, at addresses linear in a ticket, under one test of it."""
+def _has_simple_stores(observed: Observations, sites: Sequence[Site]) -> bool:
+    """Whether the sites are stores that fill the same slots whichever thread draws which ticket.
+
+    Nothing else may write their outputs. Their addresses must be linear in the ticket, and their values must
+    not depend on the order. Any tests of the ticket must be uniform, and the same for all the sites.
+    """
     dependence = observed.dependence
     formulas = Formulas(dependence)
-    threads = Peers(dependence, are_blocks=False)
+    threads = Uniformity(dependence, across_blocks=False)
     statements = {site.statement for site in sites}
     tests = set()
     for site in sites:
@@ -212,7 +238,7 @@ def _is_plain(observed: Observations, sites: Sequence[Site]) -> bool:
             return False
         address = (store.view.offset, *store.index)
         is_one_ticket = formulas.roots(formulas.tests(store)) <= formulas.roots(address)
-        if not is_one_ticket or not threads.has_fair_guards(store):
+        if not is_one_ticket or not threads.order_guards_are_uniform(store):
             return False
         tests.add(frozenset(map(formulas.number, formulas.tests(store))))
     return len(tests) == 1 and dependence.is_steady(observed.counter)
@@ -240,7 +266,7 @@ def _run_has_no_collision(observed: Observations, records: Records) -> bool:
 
 
 def _stay_in_their_slots(records: Records) -> bool:
-    """Whether each record writes only within the tickets that it took, and the chains keep apart."""
+    """Whether each record writes only to the slots of its own tickets, and no two chains' slots overlap."""
     fields = records.fields
     output = records.output
     chain = records.chain[records.record]

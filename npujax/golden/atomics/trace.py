@@ -31,10 +31,11 @@ from npujax.simt.grid.lower import run_grid
 MAX_ROWS = 2**24  # each takes about 80 bytes
 _FIRST_ROWS = 2**22  # the most that a log gets before a run has shown that it needs more
 _LEAST_ROWS = 2**13  # a few rows too many cost less than a second compilation
-_SMALL = 2**14  # rows, or elements of a tensor, up to which compiling takes far longer than all runs
+# Up to this many rows, and elements in a tensor, compiling takes far longer than all the runs.
+_SMALL = 2**14
 _LOG = "order log "  # the start of the name of each column
-_UNKNOWN_TRIPS = 8
-_GROWTH = 64
+_UNKNOWN_TRIPS = 8  # the trip count that is assumed for a loop, to estimate the size of the log
+_GROWTH = 64  # a guided run may log about this many times as many rows as the unguided run
 
 
 class TooLongError(Exception):
@@ -50,7 +51,7 @@ class Trace:
     columns: dict[str, Array]
     outputs: tuple[Array, ...]
     guide: Guide
-    guided_by: Array  # for each atomic on a counter, its position in the guide, or -1
+    guided_by: Array  # for the row of each event, the position in `guide` of its old value; -1 if unguided
     has_fault: bool
 
     def __len__(self) -> int:
@@ -90,11 +91,12 @@ class Trace:
         return rows[self.kind[rows] == Kind.ATOMIC]
 
     def origins(self, counter: Buffer) -> Array:
-        """Return, for each write, the row of the atomic on `counter` that it depends on, or else -1."""
+        """Return, for each row that is a write, the row of its atomic on `counter`; otherwise -1."""
         column = self.columns.get(f"origin {self.dependence.counters.index(counter)}", -1)
         return np.where(self.kind == Kind.WRITE, column, -1)
 
     def guide_for(self, rows: Array, old: Array, final: Array) -> Guide:
+        """Return a guide for the events in these rows. `old` and `final` are bits, parallel to `rows`."""
         numbers = self.dependence.analysis.numbers
         sites = np.array([numbers[topic.statement] for topic in self.topics])
         return Guide(sites[self.tag[rows]], self.lane[rows], old, final)
@@ -166,7 +168,7 @@ def _compiled(
 
 
 def _rounded_up(count: int) -> int:
-    """Return a size rounded up to three bits, so that similar runs share a compilation."""
+    """Return a size rounded up to three significant bits, so that similar runs share a compilation."""
     unit = 1 << max(count.bit_length() - 3, 0)
     return round_up(count, unit)
 

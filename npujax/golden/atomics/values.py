@@ -1,4 +1,11 @@
-"""Reads old values off the outputs that hold them, or that hold what a test of them gave."""
+"""Infers old values from outputs that store them, or that store the result of a test of them.
+
+    out[thread_id] = 100 + 2 * old  # a 106 on the device means that this thread's old value was 3
+    out[thread_id] = old == 0       # a 1 means only that this thread came early
+
+The first kind of store gives a guess at the old value, which may be certain. The second only changes the
+event's `Guess.lateness`. `slots` deals with old values that are used as addresses.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +13,7 @@ import numpy as np
 
 from npujax.golden.atomics.dependence import Role, output_buffers, roles, sources
 from npujax.golden.atomics.groups import any_in, greatest, least, numbered, occurrence, sorted_by
-from npujax.golden.atomics.guesses import Guess, Trust, can_hold
+from npujax.golden.atomics.guesses import LATEST, Guess, Trust, can_hold
 from npujax.golden.atomics.logged import Kind
 from npujax.golden.atomics.observations import Observations, Site, Writes, close, same, slope, widened
 from npujax.golden.atomics.results import NoOrder
@@ -15,7 +22,10 @@ from npujax.kernel import ir
 
 
 def read_values(observed: Observations, guess: Guess) -> NoOrder | None:
-    """Add to the guess what the writes to fixed addresses show."""
+    """Add to the guess what the writes show whose addresses do not depend on this counter.
+
+    Return a `NoOrder` if they are proved wrong in every order.
+    """
     has_tests = False
     for site in observed.sites:
         if observed.counter in sources(site.address) or (observed.counter, Role.PLACE) in site.value:
@@ -25,7 +35,7 @@ def read_values(observed: Observations, guess: Guess) -> NoOrder | None:
             continue
         rate = _rate(observed, site)
         if Role.OTHER in roles(site.value, observed.counter):
-            _trade_values(observed, site, guess)
+            _invert_by_lookup(observed, site, guess)
         refusal = _read_site(observed, site, rate, guess) if rate else None
         if refusal:
             return refusal
@@ -52,14 +62,16 @@ def _rate(observed: Observations, site: Site) -> float:
 
 
 def _lies_on_line(first: Writes, other: Writes, rate: float) -> Array:
+    """Return whether each value changes by `rate` times its old value's change, between two paired runs."""
     with np.errstate(all="ignore"):
         return widened(other.value) - widened(first.value) == rate * (widened(other.old) - widened(first.old))
 
 
 def _read_site(observed: Observations, site: Site, rate: float, guess: Guess) -> NoOrder | None:
-    """Add to the guess the old values that a site's stored values, which are linear in them, imply."""
+    """Add to the guess the old values behind a site's values, taken to be `rate * old` plus an offset."""
     chains = observed.chains
-    # The probe has the writes that a capacity keeps from the run, and no mark for "no room".
+    # Use the probe, where every event is first. There no capacity drops a write, or puts a mark for "no room"
+    # in its place.
     writes = observed.writes(site, observed.first_probe)
     writes = writes.taken(observed.stays(site, writes, observed.first_probe))
     old, is_whole = _decoded(writes, site.device[writes.element], rate)
@@ -69,7 +81,7 @@ def _read_site(observed: Observations, site: Site, rate: float, guess: Guess) ->
     if partner:
         ticket += observed.partner_tickets(partner, observed.first_probe, writes)[1]
         fits = is_whole & (ticket >= 0) & (ticket < chains.total[chains.chain[writes.event]])
-        guess.lateness[:] = np.minimum(least(writes.event[fits], ticket[fits], len(chains)), 2**60)
+        guess.lateness[:] = np.minimum(least(writes.event[fits], ticket[fits], len(chains)), LATEST)
         return None
     fits = is_whole & (~counts | can_hold(chains, writes.event, ticket))
     is_certain = _is_certain(observed, site, rate)
@@ -86,7 +98,10 @@ def _read_site(observed: Observations, site: Site, rate: float, guess: Guess) ->
 
 
 def _decoded(writes: Writes, device: Array, rate: float) -> tuple[Array, Array]:
-    """Return the old value that gives each of the device's values, and whether there is one."""
+    """Return the old value that gives each of the device's values, and whether there is one.
+
+    `device` and both results are parallel to `writes`.
+    """
     value = widened(writes.value)
     with np.errstate(all="ignore"):
         if widened(writes.old).dtype == np.float64:
@@ -103,7 +118,10 @@ def _decoded(writes: Writes, device: Array, rate: float) -> tuple[Array, Array]:
 
 
 def _is_certain(observed: Observations, site: Site, rate: float) -> bool:
-    """Whether in every order each of the site's elements ends as one linear function of an old value."""
+    """Whether it is proved that, in every order, each of the site's elements is linear in one old value.
+
+    A wrong yes can fail a correct device, so every doubt gives no.
+    """
     dependence = observed.dependence
     chains = observed.chains
     if site.value != {(observed.counter, Role.LINEAR)} or not dependence.is_steady(observed.counter):
@@ -130,10 +148,11 @@ def _is_certain(observed: Observations, site: Site, rate: float) -> bool:
     return bool(is_bare or ((chains.direction != 0) | is_constant).all())
 
 
-def _trade_values(observed: Observations, site: Site, guess: Guess) -> None:
-    """Give each event the old value under which the run wrote, for any event, what the device has for it.
+def _invert_by_lookup(observed: Observations, site: Site, guess: Guess) -> None:
+    """Guess old values by using the run as a lookup table from stored values back to old values.
 
-    That inverts any function that is the same for all events, such as a look into a list of free pages.
+    If the run stored 42 under the old value 3, the event for which the device has 42 gets the old value 3.
+    That inverts any function that is the same for all events, such as `free_pages[old]`.
     """
     chains = observed.chains
     writes = observed.writes(site)
@@ -141,32 +160,38 @@ def _trade_values(observed: Observations, site: Site, guess: Guess) -> None:
     if np.unique(writes.value).size <= 2:  # a test, which leaves the order within each outcome open
         return
     chain = chains.chain[writes.event]
-    givers = sorted_by(chain, widened(writes.value), observed.run.ranks[chains.rows[writes.event]])
-    takers = sorted_by(chain, widened(site.device[writes.element]))
-    fits = close(writes.value[givers], site.device[writes.element[takers]], site.dtype)
+    in_run = sorted_by(chain, widened(writes.value), observed.run.ranks[chains.rows[writes.event]])
+    on_device = sorted_by(chain, widened(site.device[writes.element]))
+    fits = close(writes.value[in_run], site.device[writes.element[on_device]], site.dtype)
     if fits.all():
-        guess.learn(writes.event[takers], writes.old[givers], Trust.READ, site.output, writes.element[takers])
+        guess.learn(
+            writes.event[on_device], writes.old[in_run], Trust.READ, site.output, writes.element[on_device]
+        )
 
 
 def _weigh_presence(observed: Observations, site: Site, guess: Guess) -> None:
-    """Make an event late if the device has nowhere what it would append to a list when first."""
+    """Make an event later if the device lacks the value that it would append to a list when first."""
     if roles(site.guards, observed.counter) and not site.dtype.is_float:
         writes = observed.writes(site, observed.first_probe)
         guess.lateness[any_in(writes.event, ~np.isin(writes.value, site.device), len(observed.chains))] += 1
 
 
 def _weigh_tests(observed: Observations, site: Site, guess: Guess) -> None:
-    """Make an event late if the device lacks what it would write when first, and early for the reverse."""
+    """Adjust each event's lateness by whether the device has what the event writes in the two probes.
+
+    It gets later if the device lacks what it would write as the first event of its chain, and earlier if the
+    device lacks what it would write as the last.
+    """
     if observed.partner(site.value):
         return
-    for probe, sign in ((observed.first_probe, 1), (observed.last_probe, -1)):
+    for probe, delay in ((observed.first_probe, 1), (observed.last_probe, -1)):
         writes = observed.writes(site, probe)
         lacking = ~close(writes.value, site.device[writes.element], site.dtype)
-        guess.lateness[any_in(writes.event, lacking, len(observed.chains))] += sign
+        guess.lateness[any_in(writes.event, lacking, len(observed.chains))] += delay
 
 
 def _order_extremes(observed: Observations, guess: Guess) -> None:
-    """Order the early `max` and `min` events by operand, since each of those set a new extreme."""
+    """Sort the earliest `max` and `min` events by operand, on the guess that each set a new extreme."""
     chains = observed.chains
     is_early = guess.lateness == least(chains.chain, guess.lateness, chains.count)[chains.chain]
     sets_extreme = chains.has_op("max", "min") & is_early
@@ -177,7 +202,10 @@ def _order_extremes(observed: Observations, guess: Guess) -> None:
 
 
 def _read_finals(observed: Observations, guess: Guess) -> NoOrder | None:
-    """Make the `exch` whose operand the device's counter holds the last of its chain."""
+    """In each chain of `exch`, make last the event whose operand the device's counter ends with.
+
+    Return a `NoOrder` if it is proved that no event leaves that value.
+    """
     chains = observed.chains
     buffers = output_buffers(observed.dependence.analysis)
     output = buffers.index(observed.counter) if observed.counter in buffers else None
@@ -192,7 +220,8 @@ def _read_finals(observed: Observations, guess: Guess) -> NoOrder | None:
     is_final = last_change == greatest(chains.chain, chains.rows, chains.count)
     exchanges = is_final & chains.all_in_chain(chains.has_op("exch"))
     writers = np.flatnonzero(exchanges[chains.chain] & close(chains.value, device[chains.cell], chains.dtype))
-    # Of several, take an exact one, then a late one, and then the one that the emulator ran last.
+    # Of several such events, take an exact match, then a late event, and then the one that the emulator ran
+    # last. The event's number is packed below its merit, so that the maximum is an argmax.
     merit = numbered(same(chains.value, device[chains.cell]), guess.lateness)[writers] * len(chains) + writers
     best = greatest(chains.chain[writers], merit, chains.count)
     guess.lateness[best[best >= 0] % len(chains)] = guess.lateness.max() + 1

@@ -75,7 +75,7 @@ def golden(
     print(printable(f"wrote {len(arrays)} input and {len(made.outputs)} golden files ({outputs}) to {out}"))
     for number, each in enumerate(made.outputs):
         print(printable(f"  {files['golden', number]}: {type_of(each.array)}, {each.label}"))
-        if each.nonfinite:
-            print(printable(f"note: in {each.name}, {each.nonfinite}"), file=sys.stderr)
+        if each.nonfinite_note:
+            print(printable(f"note: in {each.name}, {each.nonfinite_note}"), file=sys.stderr)
     for number, array in enumerate(made.values.values()):
         print(printable(f"  {files['value', number]}: {type_of(array)}"))

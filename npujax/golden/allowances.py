@@ -16,12 +16,14 @@ from npujax.golden.case import Label
 from npujax.golden.magnitudes import Magnitudes
 from npujax.golden.numbers import Array
 
-_NEAR = 1 / 8  # a golden this near its bound got there by rounding; one further off overflowed or stalled
+# A golden that misses its bound by at most this share of its value got there by rounding. One that is further
+# off overflowed, or stalled: its running sum grew too large for the terms to change it.
+_NEAR = 1 / 8
 
 
 @dataclass(frozen=True, eq=False)
 class Expected:
-    """What is known of an output. The bound is costly, and is asked for only if some bit differs."""
+    """What is known of an output. The bound is costly, so it is computed only if some bit differs."""
 
     golden: Array  # in the device's order and precision, or wider
     label: Label | None = None
@@ -72,7 +74,7 @@ class Allowance:
         self._golden = expected.golden.reshape(-1)
 
     def suspects(self, actual: Array) -> Iterator[Array]:
-        """Yield the positions that are not plainly inside a finite bound."""
+        """Yield, chunk by chunk, the flat positions that a quick test cannot place inside a finite bound."""
         is_narrow = self._dtype.is_float and self._dtype.bits < 32
         for start, parts in numbers.chunks(actual, self._bound.low, self._bound.high):
             values, low, high = (numbers.converted(x, np.float32) if is_narrow else x for x in parts)
@@ -83,7 +85,7 @@ class Allowance:
                 yield start + np.flatnonzero(~is_inside)
 
     def allows(self, positions: Array, values: Array, slack: Array | float = 0.0) -> Array:
-        """Return which values are legal results, give or take `slack`."""
+        """Return which `values` are legal at their flat `positions`, give or take `slack`."""
         if not self._dtype.is_float:
             return self._allows_integers(positions, values)
         values = numbers.wide(values)
@@ -111,7 +113,10 @@ class Allowance:
         return self._bound.low.reshape(-1)[positions], self._bound.high.reshape(-1)[positions]
 
     def _finite_ends(self, positions: Array) -> tuple[Array, Array]:
-        """Return the ends in float64, less one that is NaN because it overflows a type with no infinity."""
+        """Return the ends of the bound in float64. An end that is NaN is replaced by the other end.
+
+        A type with no infinity overflows to NaN.
+        """
         low, high = map(numbers.wide, self._ends(positions))
         return np.where(np.isnan(low), high, low), np.where(np.isnan(high), low, high)
 
@@ -125,10 +130,11 @@ class Allowance:
 
 
 def _are_like_golden(values: Array, golden: Array, low: Array, high: Array, slack: Array | float) -> Array:
-    """Return which values are legal because the golden is, though it lies outside its bound.
+    """Return which values are legal because they are like a golden that lies outside its own bound.
 
-    Its own order of adding may lose more than the bound allows. Then values as near to it as the bound is
-    wide are legal, and so are those between it and the bound, unless it overflowed or stalled.
+    The emulator's order of adding may lose more than the bound allows. Then a value is legal if it is no
+    further from the golden than the bound is wide. So is a value between the golden and the bound, unless the
+    golden overflowed or stalled.
     """
     gap = np.maximum(low - golden, golden - high)
     width = np.where((gap > 0) & np.isfinite(high - low), high - low, 0.0)

@@ -81,7 +81,7 @@ def _output_dict(each: Judged, explanation: Explanation) -> dict[str, Any]:
         "against": "float64" if each.against is each.output.reference else "golden",
         **each.verdict.to_dict(),
         **explanation.to_dict(),
-        "nonfinite": each.output.nonfinite,
+        "nonfinite": each.output.nonfinite_note,
         "notes": [*each.notes, *explanation.notes],
         "undecided": each.verdict.undecided,
         "mixed": mixed and mixed.to_dict(),
@@ -108,7 +108,7 @@ def _sets_ratios(standard: Standard) -> bool:
 
 
 def judged_by_default(number: int | None, output: Output, actual: Array, answer: Answer) -> Judged:
-    """Add the verdict of `mixed`, the vendor's default, which is worked out only if it is shown."""
+    """Return an output with its default verdict. The `mixed` verdict is added lazily, for display."""
     beside = functools.cache(lambda: judged(number, output, actual, Standard(), None, None).verdict)
     shown = dataclasses.replace(output, array=answer.golden)
     return Judged(number, shown, actual, answer.golden, answer.verdict, answer.notes, beside)
@@ -122,7 +122,11 @@ def judged(
     against: str | None,
     second: Array | None,
 ) -> Judged:
-    """Choose the reference that the standard asks for, and judge."""
+    """Judge an output under a vendor's standard, against the golden or the float64 reference.
+
+    The standard decides which, unless `against` does. If the golden itself would fail against float64, a
+    device that fails too is judged against the golden instead.
+    """
     golden = output.array
     reference = output.reference
     label = output.label

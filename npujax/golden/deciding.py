@@ -31,12 +31,14 @@ OpenInspector = Callable[[], Inspector | None]
 
 @dataclass(frozen=True, eq=False)
 class Question:
-    """One output of the case."""
+    """One output to be judged, with what is expected of it."""
 
     name: str
     actual: Array | None  # None if it is not to be judged
     expected: Expected
-    another: Array | None = None  # the result of another implementation, which stands for the golden
+    # The user's golden, if it differs from the emulator's result. It then comes from another implementation,
+    # and the output is compared with it.
+    another: Array | None = None
 
     @property
     def is_reordered(self) -> bool:
@@ -45,6 +47,8 @@ class Question:
 
 @dataclass(frozen=True, eq=False)
 class Answer:
+    """The verdict on one `Question`."""
+
     verdict: Verdict
     golden: Array  # what the output was compared with
     notes: tuple[str, ...] = ()
@@ -83,29 +87,34 @@ def _by_default(question: Question) -> Answer:
 def _in_another_order(
     questions: Sequence[Question], answers: dict[int, Answer], open_inspector: OpenInspector
 ) -> dict[int, Answer]:
-    """Judge again, if the atomics can land in an order that gives these outputs."""
+    """Judge the order-dependent outputs again, under an order of the atomics that fits the device.
+
+    `answers` has their verdicts under the emulator's order, by output number. At least one of them failed.
+    """
     inspector = open_inspector()
     if inspector is None:
         return _undecided(questions, answers, NO_KERNEL)
-    found = _under_their_order(questions, answers, inspector)
+    found = _judge_in_found_order(questions, answers, inspector)
     is_legal = all(answer.verdict.passed for answer in found.values())
     if not is_legal or all(questions[number].another is None for number in answers):
         return found
     # The other implementation has an order of its own too, and its results must be legal in that.
     theirs = [_as_output(question) for question in questions]
-    return _under_their_order(theirs, answers, inspector)
+    return _judge_in_found_order(theirs, answers, inspector)
 
 
 def _as_output(question: Question) -> Question:
+    """Return the question with the other implementation's result in place of the device's."""
     if question.actual is None or question.another is None:
         return question
     another = numbers.narrowed(question.another, numbers.dtype_of(question.actual))
     return Question(question.name, another, question.expected)
 
 
-def _under_their_order(
+def _judge_in_found_order(
     questions: Sequence[Question], answers: dict[int, Answer], inspector: Inspector
 ) -> dict[int, Answer]:
+    """Search for an order that gives the questions' `actual` arrays, and return new `answers` under it."""
     from npujax.golden.atomics import NoOrder, Undecided
 
     try:
@@ -128,7 +137,7 @@ def _under_their_order(
 
 
 def _illegal(questions: Sequence[Question], answers: dict[int, Answer], proof: NoOrder) -> dict[int, Answer]:
-    """Blame the elements that rule every order out, and not all that differ from the golden's order."""
+    """Return failing answers that blame the elements in the proof, not all that differ from the golden."""
     note = f"no order of the atomics gives this: {proof.reason}"
     failed = {
         number: answer if answer.verdict.passed else dataclasses.replace(answer, notes=(note,))
@@ -144,6 +153,7 @@ def _illegal(questions: Sequence[Question], answers: dict[int, Answer], proof: N
 
 
 def _undecided(questions: Sequence[Question], answers: dict[int, Answer], reason: str) -> dict[int, Answer]:
+    """Return the answers with each failure turned into UNDECIDED, since another order may explain it."""
     undecided = dict(answers)
     for number, answer in answers.items():
         actual = questions[number].actual

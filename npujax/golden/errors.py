@@ -15,13 +15,18 @@ from npujax.golden.standards import GUARD
 
 @dataclass(frozen=True)
 class ElementRule:
-    """Which elements miss a standard. Errors well below atol + rtol * |g| never reach `outside`."""
+    """Says which elements miss a standard.
+
+    `outside` decides. `atol` and `rtol` are only a quick filter: an error below `atol + rtol * |golden|` must
+    be one that `outside` would accept, since it is never asked about those.
+    """
 
     atol: float
     rtol: float
-    outside: Callable[[Array, Array], Array]  # given |a - g| and |g| of finite pairs, in float64
+    outside: Callable[[Array, Array], Array]  # takes |actual - golden| and |golden|, finite float64s
 
 
+# This rule accepts every finite error, for callers that want only the figures.
 ANYTHING = ElementRule(math.inf, 0, lambda apart, size: apart > math.inf)
 
 
@@ -31,7 +36,7 @@ class Errors:
 
     count: int
     outside: int  # elements that miss the rule, the nonfinite ones included
-    nonfinite: int  # NaNs and infinities that the other side lacks
+    nonfinite: int  # how many elements are NaN or infinite on one side, and something else on the other
     max_error: float
     worst: int  # the row-major position of that error
     mere: float  # the mean relative error

@@ -23,7 +23,11 @@ from npujax.runtime.runnable import Runnable
 
 
 class Evidence:
-    """`given` is the program that the user named. `emulated` are its results, if they are known already."""
+    """Judges outputs by the default verdict, and runs the program lazily for the labels and bounds it needs.
+
+    `given` is the program that the user named, if any; else a graph stored in the manifest is used.
+    `emulated` has the results of `given`, if the caller knows them already.
+    """
 
     def __init__(self, case: Case, given: Runnable | None, emulated: Sequence[Array] | None = None) -> None:
         self._case = case

@@ -13,16 +13,17 @@ from pathlib import Path
 from npujax.diagnostics import error
 
 SCRATCH = ".npujax-"  # starts the name of a folder in which files are written aside
-_MOST_WRITERS = 4  # of one golden at once, whose leftovers a rerun looks for
+_MOST_WRITERS = 4  # a rerun looks for the leftovers of this many concurrent writers of one golden
 # Linux's constants for renameat2.
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
 
 def kept_copy(folder: Path, manifest: str) -> Path:
-    """Return where the earlier golden stays whole while files are replaced one by one.
+    """Return the folder that keeps a copy of the earlier golden while its files are replaced one by one.
 
-    The folder is there for just as long as that goes on. It is empty if there was no earlier golden.
+    It exists only during the replacement, so a reader that finds it knows that the write is not complete. It
+    is empty if there was no earlier golden.
     """
     return folder / f".earlier-{manifest.replace('/', '-')}"
 
@@ -54,7 +55,10 @@ def write_whole(path: Path, text: str) -> None:
 def staged(
     folder: Path, manifest: str, earlier: Callable[[], Collection[str]], *, shared: bool
 ) -> Iterator[Path]:
-    """Give a place to write in. Once the block has ended well, its files replace those of `earlier()`."""
+    """Yield a scratch folder to write a golden in, and move its files into `folder` if the block succeeds.
+
+    `earlier()` lists the files that they replace. With `shared`, `folder` holds other files too, which stay.
+    """
     folder = folder.resolve()
     in_place = shared or Path.cwd().is_relative_to(folder) or not os.access(folder.parent, os.W_OK)
     is_inside = in_place and folder.exists()

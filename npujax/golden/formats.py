@@ -14,7 +14,8 @@ from npujax.golden.case import Case
 
 FORMATS = ("npy", "bin", "pt", "ttk", "ttk-npy", "ttk-pt")
 MANIFEST = "manifest.json"
-BESIDE = ".npujax"  # ends the name of the folder that holds what a TTK case folder may not
+# The suffix of a sibling of a TTK case's folder. It holds the files that TTK refuses in its own folder.
+BESIDE = ".npujax"
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def labels(graph: Graph, given: Mapping[Value, Label] | None = None) -> list[Lab
 
 
 def may_differ(graph: Graph, value: Value) -> bool:
-    """Whether the value comes from arithmetic that rounds, and is no input, constant or whole number."""
+    """Whether a device may have other last bits in the value. Inputs, constants and whole numbers cannot."""
     node = graph.producers.get(value)
     while node and node.inputs and not ops_of(node):
         if not formula_of(node) and not node.op.startswith("tensor."):
@@ -105,7 +105,7 @@ def _through_combiners(node: Node, operands: Sequence[Label]) -> Iterator[Label]
 
 
 def _through_body(node: Node, operands: Sequence[Label]) -> list[Label]:
-    """Return the label of each result of the body, once the carried values have passed theirs on."""
+    """Return the label of each result of the body, after labels have spread through the carried values."""
     body = body_of(node)
     carried = _carried(node)
     if node.op == "scf.for":
@@ -119,7 +119,7 @@ def _through_body(node: Node, operands: Sequence[Label]) -> list[Label]:
     for arg in _accumulators(node):
         if arg.type.dtype.is_float:
             given[arg] = sensitivity.unordered(given[arg], described(node))
-    for _ in carried:  # so many trips take a label from any of them to any other
+    for _ in carried:  # one pass for each carried value is enough for a label to reach them all
         for arg, label in zip(carried, labels(body, given), strict=True):
             given[arg] = sensitivity.joined([given[arg], label])
     return [given[arg] for arg in carried]

@@ -222,7 +222,7 @@ def _in_range(source: np.random.PCG64, count: int, low: Number, high: Number, dt
 
 
 def _places(source: np.random.PCG64, count: int, size: int) -> list[int]:
-    """Return `count` distinct positions below `size`, or as many as there are."""
+    """Return `count` distinct random positions below `size`, or as many as there are."""
     chosen: dict[int, None] = {}
     while len(chosen) < min(count, size):
         chosen[int(source.random_raw()) % size] = None

@@ -48,7 +48,7 @@ class Inspector(ABC):
         """Return what a manifest records of the program."""
 
     def findings(self) -> list[Diagnostic]:
-        """Return those of `npujax.check`. A fault that a run raises anyway may be left out."""
+        """Return the diagnostics of `npujax.check`. A fault that a run raises anyway may be left out."""
         return self.runnable.check(*self.arguments)
 
     def float64_results(self) -> list[Array]:
@@ -59,7 +59,7 @@ class Inspector(ABC):
         return None
 
     def writers(self) -> Sequence[Array] | None:
-        """Return for each output the block and the thread that wrote each element."""
+        """Return `Output.writers` for each output, or None if that is not known."""
         return None
 
     def values(self, names: Sequence[str], results: Outputs) -> dict[str, Array]:
@@ -90,8 +90,8 @@ class Inspector(ABC):
     # For explaining a mismatch.
 
     @abstractmethod
-    def nonfinite(self, outputs: Mapping[int, Array]) -> list[str]:
-        """Return where the first NaN or infinity of each of these outputs comes from."""
+    def trace_nonfinite(self, outputs: Mapping[int, Array]) -> list[str]:
+        """Return a sentence for each of these outputs, on where its first NaN or infinity comes from."""
 
     @abstractmethod
     def summed_outputs(self) -> set[int]:
@@ -101,7 +101,10 @@ class Inspector(ABC):
     def hypotheses(
         self, base: Outputs, actuals: Outputs
     ) -> tuple[Iterator[Hypothesis], Iterator[Hypothesis]]:
-        """Return the causes to try, and the ops that may magnify a difference."""
+        """Return the causes to try, and the ops that may magnify a difference.
+
+        `base` has the emulator's outputs, and `actuals` the device's.
+        """
 
     def search_excerpt(self, base: Outputs, inquiries: dict[int, Inquiry]) -> bool:
         """Try the hypotheses on a part of a large case, if one stands for it all. Return whether it did."""

@@ -95,7 +95,10 @@ class _Spread:
 
 
 def _as_choice(label: Label) -> Label:
-    """Return the label of an index or a condition, which chooses a value but is no arithmetic on it."""
+    """Return the label that an index or a condition passes on to the value that it chooses.
+
+    Choosing is no arithmetic on that value, so the label is `moved` however the index was computed.
+    """
     return Label(label.kind, label.because, moved=True)
 
 

@@ -1,4 +1,9 @@
-"""Tolerances that follow from a golden's own magnitudes, for when no program gives a bound."""
+"""Derives tolerances from a golden's own magnitudes, for when no program gives a bound.
+
+In a row of sums such as [3.1, -2.7, 0.001], the last element is small because its terms cancelled, and its
+error is as large as its neighbours'. So an error is measured against the larger of the element and a typical
+value near it. All of this is heuristic, and typical values are estimated from samples.
+"""
 
 import functools
 import math
@@ -9,10 +14,12 @@ from npujax.golden import numbers
 from npujax.golden.numbers import Array
 from npujax.ops.dtypes import DType
 
-_SHORTEST_ROW = 16  # shorter rows say too little about their scale, and take that of the whole
-_SHORTEST_TELLING_ROW = 4  # but no cancellation makes all of so many elements small
+_SHORTEST_ROW = 16  # a shorter row says too little about its scale, and takes the whole array's
+# A short row of at least this length caps that scale at its own largest element, since cancellation is
+# unlikely to make all its elements small.
+_SHORTEST_TELLING_ROW = 4
 _SAMPLES_A_ROW = 64
-_OF_THE_SMALL = 16  # the typical size is at most so many times the smallest tenth
+_OF_THE_SMALL = 16  # the typical size is at most this many times the 10th percentile
 _COLUMN_MARGIN = 4  # a column counts only where it is much smaller than the row
 _SAMPLES = 4096
 # Values of one sign seldom come from cancellation, so a small one among them is still accurate.
@@ -49,7 +56,10 @@ def typical_size(golden: Array) -> float:
 
 
 def _typical_sizes(lines: Array) -> Array:
-    """Return each line's median magnitude, such that a mask's large values do not pass for typical ones."""
+    """Return the median of each line's distinct magnitudes that are finite and not zero.
+
+    It is capped by `_OF_THE_SMALL`, so that the huge values of a mask, such as -1e9, do not count as typical.
+    """
     sizes = np.abs(lines)
     sizes = np.sort(np.where(np.isfinite(sizes) & (sizes > 0), sizes, np.inf), axis=1)
     sizes[:, 1:][sizes[:, 1:] == sizes[:, :-1]] = np.inf  # a fill value counts once
@@ -91,7 +101,7 @@ class Magnitudes:
         return np.maximum(np.abs(numbers.wide(self._matrix[rows, columns])), scales)
 
     def tolerance(self, positions: Array, dtype: DType, relative: float) -> Array:
-        """Return the error allowed to an output of `dtype`, which is never less than its least gaps."""
+        """Return the error allowed at each flat position. It is never below the gap between subnormals."""
         least = max(relative * 2.0**dtype.fraction_bits / 2, 1.0) if dtype.bits < 32 else 4.0
         return np.maximum(relative * self.at(positions), least * numbers.ulp(np.zeros(()), dtype))
 

@@ -1,4 +1,4 @@
-"""Makes a case: draws the inputs that are missing, and runs both references."""
+"""Makes a case: draws the inputs that are missing, and runs the program as a device would and in float64."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from npujax.runtime.runnable import Parameter, Runnable, plain_options, with_sca
 
 Report = Callable[[Diagnostic], None]
 
-_LARGE = 2**20  # elements of input and output
+_LARGE = 2**20  # from this many elements of input and output on, a graph's bounds are stored
 
 
 def draw(
@@ -32,8 +32,9 @@ def draw(
 ) -> tuple[list[Array], list[str | None]]:
     """Return every argument as an array, and the recipe of each that was drawn.
 
-    `known` has an array or a number, a shape, or None for a scalar to draw. The recipe under None in `data`
-    is for each tensor that is read, is no index and has none of its own.
+    For each argument, `known` has an array or a number to use, the shape of a tensor to draw, or None for a
+    scalar to draw. `data` has recipes by argument name. Its key None holds the default recipe for the tensors
+    that are read and do not serve as indices.
     """
     described = with_scalars(known)
     parameters = runnable.parameters(*described)
@@ -43,14 +44,14 @@ def draw(
         if name not in names:
             hint = did_you_mean(name, names) or f"the arguments are {', '.join(names)}"
             raise error("usage", f"there is no argument {name!r} to make data for", help=hint)
-        if not _is_open(known[names.index(name)]):
+        if not _must_be_drawn(known[names.index(name)]):
             raise error("usage", f"{name} is given, so no data can be made for it")
     inspector = inspector_of(runnable, described)
     indices = inspector.index_recipes()
     arrays = list(known)
     drawn: list[str | None] = [None] * len(known)
     for number, (each, given) in enumerate(zip(parameters, known, strict=True)):
-        if not _is_open(given):
+        if not _must_be_drawn(given):
             continue
         recipe = recipes.get(each.name)
         if recipe is None and each.use == "read":
@@ -64,7 +65,7 @@ def draw(
     return runnable.arrays(*arrays), drawn
 
 
-def _is_open(given: Any) -> bool:
+def _must_be_drawn(given: Any) -> bool:
     return given is None or isinstance(given, tuple)
 
 
@@ -146,7 +147,10 @@ def float64_references(inspector: Inspector, report: Report | None = None) -> Se
 
 
 def as_arguments(runnable: Runnable, case: Case) -> Case:
-    """Add what another tool's files leave out: shapes, and last arguments that are only written."""
+    """Return the case with inputs that fit the program's parameters, or unchanged if that is not possible.
+
+    Another tool's files may lack shapes, and the trailing arguments that are only written.
+    """
     parameters = runnable.parameters()
     tensors = [each for each in case.inputs if each.role != "scalar"]
     scalars = [each for each in case.inputs if each.role == "scalar"]
@@ -192,10 +196,10 @@ def _with_nonfinite_traced(inspector: Inspector, case: Case) -> Case:
     if not affected:
         return case
     try:
-        texts = dict(zip(affected, inspector.nonfinite(affected), strict=True))
+        texts = dict(zip(affected, inspector.trace_nonfinite(affected), strict=True))
     except Error as refusal:
         texts = dict.fromkeys(affected, f"it was not traced: {refusal.diagnostics[0].message}")
-    return _with_each(case, "nonfinite", [texts.get(number) for number in range(len(case.outputs))])
+    return _with_each(case, "nonfinite_note", [texts.get(number) for number in range(len(case.outputs))])
 
 
 def _has_nonfinite(x: Array) -> bool:

@@ -57,12 +57,12 @@ def anywhere(test: Callable[[Array], Array], x: Array) -> bool:
 
 
 def count_both(a: Array, b: Array) -> int:
-    """Return how many elements two masks share."""
+    """Return at how many positions both masks are set."""
     return sum(int(np.count_nonzero(x & y)) for _, (x, y) in chunks(a, b))
 
 
 def first_shared(a: Array, b: Array, count: int) -> Array:
-    """Return the first `count` positions that two masks share."""
+    """Return the first `count` flat positions at which both masks are set, or as many as there are."""
     found: list[Array] = [np.zeros(0, np.intp)]
     for start, (x, y) in chunks(a, b, size=max(count, CHUNK)):
         found.append(start + np.flatnonzero(x & y))
@@ -152,9 +152,9 @@ def distance(a: Array, g: Array) -> Array:
 
 
 def ulps_apart(a: Array, g: Array) -> Array:
-    """Return the distance in ULP of `g`, in the type of `a`.
+    """Return the distance between `a` and the golden `g`, in ULP at `g` of the type of `a`.
 
-    A NaN or an infinity is at distance zero from its like, and infinitely far from anything else.
+    Two NaNs, or two equal infinities, are 0 apart. Either is infinitely far from anything else.
     """
     dtype = dtype_of(a)
     with np.errstate(all="ignore"):

@@ -23,9 +23,9 @@ KINDS = {
     "never written": "#f0a030",
     "wrong": "#c8283c",
 }
-_WIDTH = 640  # of the error map, in pixels
+_WIDTH = 640  # the error map's width in pixels
 _HEIGHT = 240
-_MOST_LINES = 160  # between tiles or blocks, along each axis
+_MOST_LINES = 160  # the most lines that are drawn between tiles or blocks, along each axis
 
 
 def tag(name: str, *children: Element | str, **attributes: Any) -> Element:

@@ -12,7 +12,7 @@ from npujax.runtime.runnable import Runnable
 
 
 def recorded_options(origin: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a manifest's options. Only the user can ask for more stack than the process has, and no file."""
+    """Return a manifest's options, with `max_nesting` capped so that a file cannot overflow the stack."""
     options = dict(origin.get("options", {}))
     if isinstance(options.get("max_nesting"), int):
         options["max_nesting"] = min(options["max_nesting"], affordable_nesting())
@@ -36,7 +36,7 @@ def as_recorded(program: Any, origin: Mapping[str, Any]) -> Runnable:
 def stored_graph(origin: Mapping[str, Any], *, scheduled: bool = True) -> Runnable | None:
     """Return the graph that a manifest holds, or None if it needs Python code, which is never stored.
 
-    Unless it is to be `scheduled` as it was, a graph does without the user's scheduler.
+    A user's scheduler is such code. With `scheduled=False`, the graph gets the built-in scheduler instead.
     """
     kernel = origin.get("kernel", {})
     options = recorded_options(origin)

@@ -16,8 +16,8 @@ from npujax.golden.numbers import Array
 from npujax.golden.standards import ROUNDING
 from npujax.golden.verdicts import Check, Verdict, check_pair
 
-_MOST_TIES = 1 / 20  # of the elements that a quantiser gives
-_OWN_ERRORS = 8  # times the error of a golden that has no bounds
+_MOST_TIES = 1 / 20  # the largest share of a quantised output that may plausibly lie at rounding ties
+_OWN_ERRORS = 8  # with no bound, a device may be off by this many times the golden's RMS error
 # Another implementation has errors of its own: so many ULP of the output's type, by its width in bits.
 _ULPS_OF_ANOTHER = {8: 1, 16: 2, 32: 16, 64: 16}
 
@@ -53,9 +53,10 @@ def by_rounding(actual: Array, expected: Expected) -> Verdict:
 
 
 def against_another(actual: Array, another: Array, expected: Expected) -> Verdict:
-    """Judge an output when the golden comes from another implementation of the program.
+    """Judge an output when the user's golden, `another`, comes from another implementation of the program.
 
-    Where that gives a legal result, the output must be legal too. Elsewhere it must be near that result.
+    `expected` describes the emulator's result. Where `another` lies within the emulator's bound, the output
+    must lie within it too. Elsewhere the output must be near `another`.
     """
     check_pair(actual, another)
     dtype = numbers.dtype_of(actual)
@@ -135,7 +136,7 @@ def _by_magnitudes(actual: Array, expected: Expected) -> Verdict:
         beyond_own_errors = refused(_OWN_ERRORS * _own_error(golden, expected.float64))
         if dtype.bits == 16:
             outside = beyond_own_errors
-        elif not beyond_own_errors.any():  # or the device skips a cast, as the float64 reference does
+        elif not beyond_own_errors.any():  # a device that wrongly skips a cast looks the same
             undecided = _NO_CASTS_KNOWN
     verdict = verdict_of(actual, golden, outside, undecided=undecided)
     return dataclasses.replace(verdict, thresholds={"rtol": relative})

@@ -27,7 +27,8 @@ Rule = Callable[[Array, Expected], Verdict]
 @dataclass(frozen=True)
 class Rules:
     by_name: Mapping[str, Rule] = field(default_factory=dict)
-    general: Rule | None = None  # for the outputs that depend on the order of atomics; if none does, for all
+    # The rule for the outputs that depend on the order of atomics, or for all outputs if none does.
+    general: Rule | None = None
 
     def __bool__(self) -> bool:
         return bool(self.by_name or self.general)
@@ -107,7 +108,7 @@ def _ascending(x: Array) -> Array:
 
 
 def _are_unmatched(values: Array, golden: Array) -> Array:
-    """Of two sorted arrays, return which values the golden lacks, or has fewer times."""
+    """Return which of the sorted `values` are left over after pairing them with the sorted `golden`."""
     if numbers.dtype_of(values).is_float:
         values = numbers.wide(values)
         golden = numbers.wide(golden)

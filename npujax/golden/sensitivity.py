@@ -1,7 +1,8 @@
 """The rules by which a label passes from a value to its users, in graphs and in kernels alike.
 
-A label says how far a faultless device may differ from the golden. `ops/accuracy.py` says which ops it may
-compute otherwise.
+A label says how far a faultless device may differ from the golden. `x + y` is exact, `exp(x + y)` is
+ulp-bounded, and a float sum of that is order-dependent. `ops/accuracy.py` lists the ops that every device
+computes alike.
 """
 
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ from npujax.ops import accuracy
 
 # For each rounding mode that has one, the op that rounds to a whole number in it. They share their names.
 WHOLE_NUMBER_OPS = {name: name for name in accuracy.TO_WHOLE_NUMBER}
-# An integer that is off by one stays so through these.
+# These ops do not magnify an error of one in an integer, so their results are still `quantised`.
 _KEEP_DISTANCE = frozenset({"add", "sub", "neg", "abs", "maximum", "minimum", "relu"})
 _KINDS = ("exact", "ulp-bounded", "order-dependent")  # from the strictest to the loosest
 

@@ -127,7 +127,8 @@ def chosen_standard(
 ) -> Standard | None:
     """Return the vendor's standard that the user asks for, or None for the default verdict.
 
-    Only the vendor's standards have thresholds and a choice of reference, so these alone select `mixed`.
+    Only the vendor's standards have thresholds and a choice of reference. So giving either of those without a
+    name selects `mixed`.
     """
     needs_standard = bool(thresholds) or has_reference
     if name is None:

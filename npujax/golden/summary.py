@@ -10,7 +10,7 @@ from npujax.golden.explain.places import Place
 from npujax.golden.numbers import Array
 from npujax.golden.verdicts import Verdict
 
-_SHOWN = 3  # of the worst elements
+_SHOWN = 3  # how many of the worst elements are listed
 _TRIED = {
     "contract": "fused multiply-add",
     "flush": "flushed subnormals",
@@ -97,8 +97,8 @@ def findings(judged: Judged, found: Explanation) -> Iterator[tuple[str, str]]:
         if not found.places and found.wrong > _SHOWN:
             yield "where", _no_place(found.wrong, errors.count)
     yield from (("why", text) for text in _reasons(judged, found))
-    if judged.output.nonfinite:
-        yield "golden", judged.output.nonfinite
+    if judged.output.nonfinite_note:
+        yield "golden", judged.output.nonfinite_note
     yield from (("note", note) for note in (*judged.notes, *found.notes))
 
 

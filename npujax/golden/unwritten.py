@@ -11,8 +11,8 @@ from npujax.golden import numbers
 from npujax.golden.numbers import Array
 from npujax.ops.prefill import unwritten
 
-_CONVINCING_BITS = 15
-_NEIGHBOURS = 2  # integers on each side of the prefill, which show how common such values are
+_CONVINCING_BITS = 15  # cells count as unwritten if the odds of a coincidence are below 2**-15
+_NEIGHBOURS = 2  # this many values on each side of the prefill show how common such values are
 
 
 def never_written(actual: Array, golden: Array, missed: Array) -> Array:
@@ -59,7 +59,7 @@ def _holding_mark(actual: Array, missed: Array) -> Array:
     total = int(np.count_nonzero(missed))
     neighbours = np.count_nonzero(numbers.map_chunks(is_neighbour, actual, missed))
     chance = max(2.0 ** (-8 * actual.itemsize), neighbours / (2 * _NEIGHBOURS * total))
-    surprise = -math.log2(chance)  # of one marked cell, in bits
+    surprise = -math.log2(chance)  # the bits of evidence that one marked cell gives
     is_common = 2 * count >= total and count >= 4 * neighbours
     if is_common and count * surprise >= _CONVINCING_BITS:
         return blank

@@ -198,6 +198,7 @@ def _ulp(a: Array, g: Array, second: Array | None, limits: Thresholds) -> _Judge
     least_gap = most * 2.0 ** -(dtype.fraction_bits + 1)
     rule = ElementRule(0, least_gap, lambda apart, size: apart > most * numbers.ulp(size, dtype))
     errors, mark = _measured(a, g, rule)
+    # The standard offers up to three ways to pass, and one is enough.
     ways = [Check("share outside", _share(errors), limits["share"], strict=bool(errors.outside))]
     if not ways[0].passed and limits["mean_ulps"]:
         parts = (numbers.ulps_apart(x, y) for _, (x, y) in numbers.chunks(a, g))
@@ -206,7 +207,7 @@ def _ulp(a: Array, g: Array, second: Array | None, limits: Thresholds) -> _Judge
     if second is not None and not any(way.passed for way in ways):
         theirs = _share(measure(second, g, rule))
         ways.append(Check("share outside, against the second's", _share(errors), theirs, strict=True))
-    return errors, [way for way in ways if way.passed] or ways, mark  # any one way will do
+    return errors, [way for way in ways if way.passed] or ways, mark
 
 
 def _dual(a: Array, g: Array, second: Array | None, limits: Thresholds) -> _Judged:

@@ -55,7 +55,7 @@ def write_case(
 def check_free(folder: Path, form: Format, *, force: bool, among_others: bool = False) -> set[str]:
     """Return the files of the golden that is there, or raise an error if the folder may not be written.
 
-    Even `force` gives up no other file.
+    `force` allows an earlier golden to be replaced, but never a file that is no part of a golden.
     """
     if form.suffix == ".pt":
         files.need_torch()
@@ -73,7 +73,7 @@ def check_free(folder: Path, form: Format, *, force: bool, among_others: bool = 
                     message = f"the folder holds {name}, which is no part of a golden"
                     raise error("file", message, file=str(folder), help="choose a new or empty folder")
                 earlier.add(name)
-        leftovers = listed - whole if kept.exists() else set()  # of a write that was cut short
+        leftovers = listed - whole if kept.exists() else set()  # left by a write that was cut short
     if earlier - leftovers and not force:
         raise error("file", "the folder already holds a golden", file=str(own), help=_FORCE)
     return earlier
@@ -135,7 +135,7 @@ def _written(place: Path, case: Case, form: Format, names: dict[tuple[str, int],
             "name": each.name,
             **entry("golden", number, each.array),
             "label": each.label and dataclasses.asdict(each.label),
-            "nonfinite": each.nonfinite,
+            "nonfinite": each.nonfinite_note,
             "tiles": each.tiles and dataclasses.asdict(each.tiles),
             "reference": entry("reference", number, each.reference),
             "writers": entry("writers", number, each.writers),

@@ -19,14 +19,15 @@ def _nothing() -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Bound:
-    """An element may lie from `low` to `high`, which have the output's type and shape.
+    """Each element may lie from `low` to `high`, which have the output's type and shape.
 
-    An index may also be one of `others`: a tie allows position 2 or 5, and nothing between them.
+    An integer may also take the single values in `others`. If elements 2 and 5 of a row nearly tie for its
+    maximum, an argmax may give 2 or 5, but not 3 or 4.
     """
 
     low: Array
     high: Array
-    others: Array = field(default_factory=_nothing)  # row-major positions, and below them a value for each
+    others: Array = field(default_factory=_nothing)  # int64 [2, n]: n flat positions, then their values
 
 
 class Ends(NamedTuple):
@@ -34,8 +35,8 @@ class Ends(NamedTuple):
 
     lows: Sequence[Any]
     highs: Sequence[Any]
-    runs_needed: Any  # how many runs it takes to see whether any decision is uncertain
-    selects: Any  # whether a comparison, a sort or a maximum's position is among the decisions
+    runs_needed: Any  # if this many runs agree, no decision was uncertain
+    selects: Any  # whether a decision picks among values, so that a result between two outcomes is wrong
 
     def bounds(self) -> list[Bound]:
         return [

@@ -14,7 +14,7 @@ from npujax.graph.ir import Graph, Node, Value
 from npujax.graph.ops.slices import WINDOW, mixed
 from npujax.ops.sizes import ceil_div
 
-_ELEMENTS = 2**20  # of the largest value, in one chunk
+_ELEMENTS = 2**20  # a chunk should hold about this many elements of the graph's largest value
 _MOST_CHUNKS = 64  # each chunk works through the operands that are not cut once more
 
 Shape = tuple[int, ...]

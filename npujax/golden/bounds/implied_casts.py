@@ -39,7 +39,7 @@ def _producer(graph: Graph, value: Value) -> Node | None:
 def _is_statistic(graph: Graph, value: Value, narrow: DType) -> bool:
     """Whether the value is a sum, mean, variance or deviation of an array that was widened from `narrow`."""
     node = _producer(graph, value)
-    for step in ("sqrt", "div"):  # of `std`, and of `mean` and `var`
+    for step in ("sqrt", "div"):  # `std` ends in a root, and `mean` and `var` in a division
         if node and ops_of(node) == [step] and all(not count.type.rank for count in node.inputs[1:]):
             node = _producer(graph, node.inputs[0])
     if node is None or not is_float_sum(node):

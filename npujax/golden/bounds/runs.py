@@ -1,6 +1,8 @@
 """Unites the runs of a program on intervals into one bound for each output.
 
-One run is enough unless a *decision*, such as a comparison or a cast to an integer, may go either way.
+One run is enough unless a *decision*, such as a comparison or a cast to an integer, may go either way. If x
+lies in [2.999, 3.001], then `int(x)` is 2 or 3, and one run can follow only one of them. Further runs take
+other outcomes. They sample the combinations and do not try all, so `_with_unseen` adds a margin.
 """
 
 from __future__ import annotations
@@ -15,8 +17,8 @@ from npujax.golden.bounds.tightening import tightened
 from npujax.golden.numbers import Array
 from npujax.ops.intervals.choices import ENDS
 
-# Runs are counted in elements of input and output, so that a large case takes few of them.
-# A run is in vain if it widens no bound.
+# The budgets count the elements of input and output that all runs process, so a large case gets few runs.
+# A run is *in vain* if it widens no bound. The search stops after enough of those in a row.
 _ELEMENTS_IN_VAIN = 2**24
 _ELEMENTS_IN_ALL = 2**27
 _MOST_RUNS_IN_VAIN = 32
@@ -26,7 +28,7 @@ _FEWEST_RUNS = 8
 # side makes it six, and adds nothing to a range of one step.
 _UNSEEN = 0.49
 
-# Takes the number of a run, and whether it is a sample run. Gives None if that run faults.
+# Takes the number of a run, and whether it is a sample run (see `tightening`). Gives None on a fault.
 Run = Callable[[int, bool], Ends | None]
 
 
@@ -51,14 +53,19 @@ def bounds_of(
 def _with_other_outcomes(
     first: Sequence[Bound], run: Run, needed: int, elements: int, are_ranges: Sequence[bool]
 ) -> list[Bound]:
-    """Run again with other outcomes of the uncertain decisions, until those show nothing new."""
+    """Widen the first run's bounds by runs with other outcomes, until those add nothing or the budget ends.
+
+    `are_ranges` says for each output whether the integers between two outcomes are legal too.
+    """
     patience = int(np.clip(_ELEMENTS_IN_VAIN // elements, 1, _MOST_RUNS_IN_VAIN))
     most = int(np.clip(_ELEMENTS_IN_ALL // elements, _FEWEST_RUNS, _MOST_RUNS))
     bounds = list(first)
     last_widened = [0] * len(bounds)  # for each bound, the number of the last run that widened it
     for number in range(1, most):
         ends = run(number, False)
-        if ends is None:  # a device that decides so faults too, and a loop that never ends is slow to tell
+        # A device with these outcomes would fault too. Stop here, since the fault may be an endless loop,
+        # which is slow to detect.
+        if ends is None:
             break
         for position, found in enumerate(ends.bounds()):
             wider = _with_outcome(bounds[position], found, are_ranges[position])

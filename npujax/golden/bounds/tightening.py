@@ -1,7 +1,8 @@
-"""Tightens bounds that long chains of ops have inflated, by running faultless devices of the worst kind.
+"""Tightens bounds that long chains of ops have inflated, by sampling what a faultless device could give.
 
 Intervals forget that errors cancel, so a loop or a few layers of a network widen them until they excuse real
-faults. A sample run keeps one value for each float instead, as far off as each op allows.
+faults. A *sample run* keeps one value for each float instead, as far off as each op allows. The spread of a
+few such runs, with a margin, replaces the interval where it is narrower. That is a statistical estimate.
 """
 
 from __future__ import annotations
@@ -16,13 +17,14 @@ from npujax.golden.numbers import Array
 from npujax.ops.intervals.choices import COHERENT_SAMPLES
 
 _SCATTERED_SAMPLES = 8
-_INFLATED_SHARE = 1 / 8
-# Widths, in tolerances with no program. One long sum in float32 rightly comes to more than two.
+_INFLATED_SHARE = 1 / 8  # a bound is inflated if more than this share of its elements are too wide
+# A float's interval is too wide beyond this many times `magnitudes.relative_tolerance`, for types below 32
+# bits and for wider types. One long sum in float32 rightly comes to more than twice that tolerance.
 _INFLATED_NARROW = 2
 _INFLATED_WIDE = 3
-_INFLATED_INTEGERS = 4  # the width of a range of integers that no single tie explains
+_INFLATED_INTEGERS = 4  # a range of integers is too wide beyond this, which no single tie explains
 _LEAST_ULPS = 2  # no bound is tightened to less, since the samples are rounded to the output's type
-_OF_THE_ROW = 4  # times the largest scatter in its row, for an element whose interval says nothing
+_OF_THE_ROW = 4  # caps an element's estimated scatter at this many times its row's largest
 _CHUNK = 1 << 18  # elements at a time
 
 
@@ -46,7 +48,7 @@ def tightened(bounds: Sequence[Bound], sample: Callable[[int], Ends | None]) -> 
 
 
 def _is_inflated(bound: Bound) -> bool:
-    """Whether many elements may be further off than they could be with no program at all."""
+    """Whether many of the bound's intervals are much wider than the tolerance used when there is no bound."""
     dtype = numbers.dtype_of(bound.low)
     positions = magnitudes.sample_positions(bound.low.size)
     low, high = (numbers.wide(end.reshape(-1)[positions]) for end in (bound.low, bound.high))
@@ -78,7 +80,8 @@ def _tightened(bound: Bound, coherent: Bound, scattered: Bound) -> Bound:
     step = max(_CHUNK // width, 1)
     chunks = [slice(start, start + step) for start in range(0, len(ends[0]), step)]
     shares = np.concatenate([_shares([end[rows] for end in ends]) for rows in chunks])
-    # A row may hang on one sum, whose samples all fell to one side by chance. Then the other rows tell.
+    # A whole row may depend on one sum, whose samples all fell to one side by chance. So no row gets less
+    # scatter than the median row.
     shares = np.maximum(shares, np.median(shares, axis=0))
     # The range of a few samples shows about two standard deviations, and less where a row has few elements.
     margin = 2 + 8 / width**0.75
@@ -94,23 +97,29 @@ def _largest_in_row(x: Array) -> Array:
 
 
 def _shares(ends: Sequence[Array]) -> Array:
-    """Return two columns: each row's largest scatter as a share of its interval, and of its largest value."""
-    low, high, _, _, least, most = map(numbers.wide, ends)
+    """Return two columns: each row's largest scatter as a share of its interval, and of its largest value.
+
+    An element's *scatter* is the range of its scattered samples. `ends` has six matrices: the low and high
+    ends of the bound, of the coherent samples, and of the scattered samples.
+    """
+    low, high, _, _, scattered_low, scattered_high = map(numbers.wide, ends)
     with np.errstate(all="ignore"):
-        of_interval = _largest_in_row((most - least) / (high - low))
-        of_value = _largest_in_row(most - least) / _largest_in_row((least + most) / 2)
+        of_interval = _largest_in_row((scattered_high - scattered_low) / (high - low))
+        of_value = _largest_in_row(scattered_high - scattered_low) / _largest_in_row(
+            (scattered_low + scattered_high) / 2
+        )
     return np.concatenate([of_interval, np.where(np.isfinite(of_value), of_value, 0.0)], axis=1)
 
 
 def _narrowed(ends: Sequence[Array], shares: Array, margin: float) -> tuple[Array, Array]:
-    """Return the new ends of some rows, given those of the bound, the coherent and the scattered runs."""
+    """Return the new low and high ends of some rows. `ends` is as for `_shares`, and `shares` its result."""
     dtype = numbers.dtype_of(ends[0])
-    low, high, coherent_low, coherent_high, least, most = map(numbers.wide, ends)
+    low, high, coherent_low, coherent_high, scattered_low, scattered_high = map(numbers.wide, ends)
     of_interval, of_value = np.split(shares, 2, axis=1)
     with np.errstate(all="ignore"):
-        middle = (least + most) / 2
+        middle = (scattered_low + scattered_high) / 2
         scatter = np.fmin(of_interval * (high - low), _OF_THE_ROW * of_value * _largest_in_row(middle))
-        radius = margin * np.maximum(scatter, most - least) / 2
+        radius = margin * np.maximum(scatter, scattered_high - scattered_low) / 2
         radius = np.maximum(radius, _LEAST_ULPS * numbers.ulp(middle, dtype))
         new_low = np.minimum(coherent_low, middle) - radius
         new_high = np.maximum(coherent_high, middle) + radius

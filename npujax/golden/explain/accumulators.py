@@ -13,7 +13,7 @@ from npujax.ops.sizes import ceil_div
 NARROW_TYPES = (F16, BF16)
 _CHUNKS = (1, 16, 32, 64, 128, 256, 512, 1024)  # terms that are added to the total at a time
 _MOST_STEPS = 1 << 15
-_MOST_WORK = 1 << 27  # steps, times the elements of the result
+_MOST_WORK = 1 << 27  # the limit on the number of steps times the number of results
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,10 @@ class Accumulator:
 
     dtype: DType
     chunk: int
-    rounds_chunks: bool  # to the narrow type, before they are added
+    rounds_chunks: bool  # whether each chunk's sum is rounded to the narrow type before it is added
 
     def words(self, terms: int) -> str:
+        """Return a phrase for a sum of this many terms, such as "accumulates in float16, term by term"."""
         name = self.dtype.numpy.name
         if self.chunk >= terms:
             return f"is rounded to {name}"
@@ -44,7 +45,10 @@ class Accumulator:
 
 
 def accumulators(dtype: DType, terms: int, results: int, tile: int | None = None) -> Iterator[Accumulator]:
-    """Yield the usual ways to accumulate that many terms in `dtype`, save those that take too long."""
+    """Yield the usual ways to accumulate in `dtype`, except those that would take too long to try.
+
+    There are `results` sums of `terms` terms each. `tile` is one more chunk size to try.
+    """
     for chunk in dict.fromkeys((*_CHUNKS, tile or terms)):
         steps = ceil_div(terms, chunk)
         if 1 < steps <= _MOST_STEPS and steps * results <= _MOST_WORK:

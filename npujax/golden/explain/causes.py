@@ -1,6 +1,8 @@
 """Tries hypotheses and patterns, and keeps as *causes* those that reproduce the device's values.
 
-A hypothesis needs a run of the program, and a pattern only the arrays.
+A hypothesis needs a run of the program, and a pattern only the arrays. Many are tried, so some will match a
+few elements by chance, and a false cause sends the user the wrong way. A cause is therefore kept only if the
+device shows nearly all the changes that it predicts, and if `Inquiry.accept` finds enough evidence.
 """
 
 from __future__ import annotations
@@ -17,15 +19,15 @@ from npujax.golden.explain.hypotheses import Hypothesis, Match, Outputs
 from npujax.golden.explain.patterns import Pattern
 from npujax.golden.numbers import Array
 
-_FAR = 8  # ULP: beyond this, a difference is no mere rounding
-_RIGHT = 0.9  # of the changes that a cause predicts, the device must show this share
+_FAR = 8  # a difference of more ULP than this is no mere rounding
+_LEAST_CONFIRMED = 0.9  # the device must show this share of the changes that a cause predicts
 # The share of a predicted change by which the device may miss it, in a `near` and in a `rough` match.
 _CLOSE = 1 / 256
 _ROUGH = 1 / 16
-_CONVINCING_BITS = 10  # of agreement, which chance gives once in a thousand times
+_CONVINCING_BITS = 10  # chance gives this many bits of agreement once in a thousand times
 _FEW = 10  # a cause that reproduces fewer elements is tentative
 _SAMPLE = 1 << 16  # positions on which a pattern or a run is first tried
-_GLANCE = 512  # of a run's predictions among those, the most that are looked at
+_QUICK_SAMPLE = 512  # about this many of a run's changes at those positions are checked first
 # These change last bits only, so a later op may still have magnified what they explain.
 _LAST_BITS = ("contract", "order", "reciprocal", "compiled", "source", "precision", "golden", "zero-sign")
 
@@ -34,9 +36,9 @@ _LAST_BITS = ("contract", "order", "reciprocal", "compiled", "source", "precisio
 class Cause:
     code: str
     text: str
-    explained: int
-    of: int  # the elements that differ from the golden, leaving out those that were never written
-    wrong: int  # of those that it explains
+    explained: int  # how many of the differing elements it reproduces
+    of: int  # how many elements differ from the golden, not counting those that were never written
+    wrong: int  # how many of the elements that it reproduces are wrong
     tentative: bool  # it rests on so few elements, or bits, that they could agree by chance
 
     @property
@@ -85,15 +87,16 @@ class Inquiry:
 
     actual: Array
     base: Array  # what the kernel gives with no cause applied
-    differing: Array  # a flat mask
-    wrong: Array  # a flat mask of those that most need a cause
+    differing: Array  # a flat mask of the written elements that differ from the golden
+    wrong: Array  # a flat mask of the elements that most need a cause, mostly those that fail
     blank: Array  # a flat mask of the elements that the device never wrote
     only_wrong: bool = False  # whether the other differences may go without a cause
     causes: list[Cause] = field(default_factory=list)
     tried: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.open = self.differing.copy()  # not yet explained
+        self.open = self.differing.copy()  # a flat mask of the differences that no cause explains yet
+        # A flat mask of the differences that a magnifier may still explain.
         self.magnifiable = (self.wrong if self.only_wrong else self.differing).copy()
         self.count = int(np.count_nonzero(self.differing))
 
@@ -123,7 +126,8 @@ class Inquiry:
         is_weak = bits < _CONVINCING_BITS
         covers_all_wrong = wrong > 0 and wrong >= np.count_nonzero(self.wrong)
         if not covers_all_wrong:
-            # Then a few elements will do only if they are all the differences, or most of those left.
+            # Weak evidence is then enough only for a cause that explains every difference. A cause that
+            # explains less than half of what is left needs very strong evidence.
             if is_weak and gained < self.count:
                 return False
             is_minor = 2 * gained < np.count_nonzero(left)
@@ -138,7 +142,10 @@ class Inquiry:
         return True
 
     def _bits_of_agreement(self, explained: Array, left: Array) -> float:
-        """Return how unlikely it is to hit the first of these elements by chance. A far one says more."""
+        """Estimate, in bits, how unlikely it is that a cause reproduces these elements by chance.
+
+        Only the first few elements in both masks are counted. One that is far from `base` counts for more.
+        """
         sample = numbers.first_shared(explained, left, _CONVINCING_BITS * 4)
         apart = numbers.ulps_apart(self.actual.flat[sample], self.base.flat[sample])
         return float(np.log2(1 + np.clip(2 * apart, 1, 2.0**12)).sum())
@@ -175,7 +182,7 @@ class Inquiry:
             return np.asarray(right & ~blank)
 
         explained = numbers.map_chunks(is_explained, values, self.base, self.actual, self.blank)
-        return hits > 0 and hits >= _RIGHT * predictions and self.accept(code, text, explained)
+        return hits > 0 and hits >= _LEAST_CONFIRMED * predictions and self.accept(code, text, explained)
 
     def _is_promising(self, values: Array, match: Match, change: Callable[[Array], Array] | None) -> bool:
         """Whether a sample of the elements that a run changes fits the device. Few runs pass this."""
@@ -186,7 +193,7 @@ class Inquiry:
         changed = np.flatnonzero((numbers.bits(x) != numbers.bits(base)) & ~blank)
         if not changed.size:
             return values.size > _SAMPLE
-        changed = changed[:: max(changed.size // _GLANCE, 1)]
+        changed = changed[:: max(changed.size // _QUICK_SAMPLE, 1)]
         predicted, right = _outcome(match, x[changed], base[changed], actual[changed])
         return int(np.count_nonzero(predicted & ~right)) <= max(int(np.count_nonzero(right)), _FEW)
 
@@ -196,7 +203,7 @@ class Inquiry:
         self.accept("zero-sign", "zeros have the other sign", zeros, is_certain=True)
 
     def large(self) -> Array:
-        """Return the differences that a magnified last bit could still explain."""
+        """Return a flat mask of the large differences that a magnified last bit could still explain."""
         return numbers.map_chunks(is_far, self.actual, self.base) & self.magnifiable
 
     def reached_by(self, values: Array) -> Array:
@@ -204,15 +211,17 @@ class Inquiry:
         return numbers.map_chunks(lambda *parts: _outcome("near", *parts)[1], values, self.base, self.actual)
 
     def try_patterns(self, patterns: Callable[[Array, Array, Array], Iterable[Pattern]]) -> None:
-        """Keep the first pattern that gives nearly all wrong elements. A pattern predicts no place.
+        """Keep the first pattern that gives the values of nearly all the wrong elements that are still open.
 
-        `patterns` takes the device's values, the golden's, and the positions of some wrong elements.
+        Unlike a hypothesis, a pattern does not predict which elements change, so it is tested only on those
+        that did. `patterns` takes the device's values, the golden's, and the flat positions of some wrong
+        elements.
         """
         sample = numbers.first_shared(self.wrong, self.open, _SAMPLE)
         if not sample.size:
             return
         for pattern in patterns(self.actual, self.base, sample):
-            if np.mean(self._fits(pattern, sample)) < _RIGHT:
+            if np.mean(self._fits(pattern, sample)) < _LEAST_CONFIRMED:
                 continue
             explained = np.zeros(self.open.size, bool)
             for start, (part,) in numbers.chunks(self.open):
@@ -277,5 +286,5 @@ def _runs(hypothesis: Hypothesis) -> Iterator[Outputs]:
     try:
         for run in hypothesis.runs:
             yield run()
-    except Error:  # the kernel cannot run so, and then the device did not either
+    except Error:  # the kernel faults under this hypothesis, so it is not what the device did
         return

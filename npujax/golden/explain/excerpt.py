@@ -1,7 +1,7 @@
-"""Searches for the causes of a large graph's differences on a few of its rows.
+"""Searches for the causes of a large graph's differences on a few of its rows: an *excerpt*.
 
-Each hypothesis is a run that keeps every value of the graph. So all are tried on rows that differ, and
-only those that fit there are run on the rest, a few rows at a time.
+Each hypothesis is a run that keeps every value of the graph, which is slow and takes much memory. So the
+hypotheses are first tried on some rows that differ. Only those that fit there are run on all the rows.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ from npujax.runtime.graphs.probe import Probe
 from npujax.runtime.graphs.program import Program
 from npujax.runtime.runnable import results_of
 
-_ELEMENTS = 1 << 17  # of the largest value in an excerpt
-_LEAST_ROWS = 16  # a fault in a row's sum shows once in each row
-_LEAST_SAVING = 4  # times as many rows as in the excerpt
+_ELEMENTS = 1 << 17  # an excerpt should hold about this many elements of the graph's largest value
+_LEAST_ROWS = 16  # a faulty row sum gives only one wrong value in each row, so several rows are needed
+_LEAST_SAVING = 4  # an excerpt pays only if the whole has this many times as many rows
 
 
 @dataclass
@@ -37,8 +37,8 @@ class Excerpt:
     program: Program  # the graph with fewer rows
     arrays: Sequence[Array]  # the whole arguments
     base: Outputs  # the whole results, with no cause applied
-    argument_axes: Sequence[int | None]  # of the rows; None for an argument that stays whole
-    result_axes: Sequence[int]
+    argument_axes: Sequence[int | None]  # each argument's axis of rows; None if it stays whole
+    result_axes: Sequence[int]  # each result's axis of rows
     chosen: Array  # the numbers of the rows
 
     def __post_init__(self) -> None:
@@ -47,7 +47,7 @@ class Excerpt:
 
     @property
     def is_faithful(self) -> bool:
-        """Whether these rows have the bits that they have in the whole. Another tiling could change them."""
+        """Whether the excerpt gives the same bits as its rows do in the whole. Its tiling may differ."""
         triples = zip(self.probe.results(), self.base, self.result_axes, strict=True)
         return not any(numbers.differ(own, x.take(self.chosen, axis)).any() for own, x, axis in triples)
 
@@ -140,5 +140,6 @@ def _telling_rows(inquiries: Mapping[int, Inquiry], axes: Sequence[int], total: 
         others = tuple(axis for axis in range(len(shape)) if axis != axes[number])
         rank += inquiry.open.reshape(shape).any(others)
         rank += 2 * len(inquiries) * (inquiry.open & inquiry.wrong).reshape(shape).any(others)
-    shuffled = np.random.default_rng(0).permutation(total)  # a stride could keep step with the tiles
+    # Ties are broken at random, since a fixed stride could hit the same row of every tile.
+    shuffled = np.random.default_rng(0).permutation(total)
     return np.sort(shuffled[np.argsort(-rank[shuffled], kind="stable")[:count]])

@@ -21,8 +21,10 @@ from npujax.golden.verdicts import Verdict
 
 ULP_EDGES = (0, 1, 2, 4, 8, 16, 32, 64, 256, 1024, 1 << 16)  # each bin holds what is at most its edge
 _WORST = 10
-_LOST = 1 / 16  # a relative error
-_NEGLIGIBLE = 1 / 16  # of an element's error: if the device adds no more, the error is the kernel's own
+_LOST = 1 / 16  # a value is *lost* if its relative error is above this
+# An element's error is the kernel's own if the device differs from the golden by less than this share of the
+# golden's own error.
+_NEGLIGIBLE = 1 / 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +56,10 @@ class Judged:
 
     @cached_property
     def badly_wrong(self) -> Array:
-        """A flat mask of what a pass may conceal: a small value that is lost still meets a tolerance."""
+        """A flat mask of the elements that are far off, even if the standard passes them.
+
+        A small value that has become zero, say, still meets an absolute tolerance.
+        """
 
         def is_badly_wrong(actual: Array, golden: Array, against: Array, outside: Array) -> Array:
             if self.verdict.errors.outside:
@@ -83,7 +88,7 @@ def _cannot_tell(badly_wrong: Array, golden: Array, against: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Masks:
-    """Flat masks over an output. The last two lie within the first, and share no element."""
+    """Flat masks over an output. `never_written` and `wrong` are disjoint parts of `differing`."""
 
     differing: Array
     never_written: Array
@@ -103,18 +108,20 @@ class Element:
 class Explanation:
     title: str
     masks: Masks = field(repr=False)
-    differing: int  # from the device-order golden, in any bit
-    wrong: int  # of those that miss the standard, the ones that were written
+    differing: int  # how many elements differ from the golden in any bit
+    wrong: int  # how many written elements miss the standard
     never_written: int
-    inherent: int  # elements that miss the standard only as the device-order golden does
+    inherent: int  # how many miss the standard only because the golden itself does
     places: Sequence[Place]
     never_written_places: Sequence[Place]
-    hidden: Sequence[Place]  # filled by mismatches, in a case that passes
-    histogram: Sequence[int]  # by ULP_EDGES, then the larger, then NaN or infinite on one side
+    hidden: Sequence[Place]  # the places that are full of badly wrong values, in an output that passes
+    # Counts of elements: one for each of ULP_EDGES, one for larger errors, and one for a NaN or an infinity
+    # on only one side.
+    histogram: Sequence[int]
     worst: Sequence[Element]
     causes: Sequence[Cause] = ()
     tried: Sequence[str] = ()
-    unexplained: int = 0  # of the differing elements
+    unexplained: int = 0  # how many of the differing elements no cause explains
     unexplained_wrong: int = 0
     notes: Sequence[str] = ()
 
@@ -190,9 +197,9 @@ def _hidden_places(judged: Judged) -> list[Place]:
 
 
 def _spread(judged: Judged, masks: Masks) -> tuple[list[int], list[Element]]:
-    """Return the histogram, and the worst elements: of the wrong ones if there are any."""
+    """Return the histogram of errors, and the worst elements. Those are wrong ones if any are wrong."""
     histogram = np.zeros(len(ULP_EDGES) + 2, np.int64)
-    worst = np.zeros((2, 0))  # the errors in ULP, largest first, and below them their positions
+    worst = np.zeros((2, 0))  # row 0 has errors in ULP, largest first, and row 1 their flat positions
     among = next((mask for mask in (masks.wrong, masks.never_written) if mask.any()), masks.differing)
     for start, (a, g, chosen) in numbers.chunks(judged.actual, judged.against, among):
         if a.dtype == g.dtype and np.array_equal(numbers.bits(a), numbers.bits(g)):

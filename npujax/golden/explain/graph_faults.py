@@ -107,7 +107,11 @@ def _can_be_dropped(graph: Graph, node: Node) -> bool:
 
 
 def _without(probe: Probe, casts: Collection[Node], stays_wide: bool) -> Outputs:
-    """Run without these casts. Unless `stays_wide`, the next op that computes rounds to its own type."""
+    """Run without these casts.
+
+    With `stays_wide`, values keep their extra digits up to the outputs. Otherwise the next op that computes
+    rounds its result to its own type.
+    """
 
     def change(node: Node, operands: Sequence[Array]) -> Outputs | None:
         if node in casts:

@@ -103,7 +103,7 @@ def _flushes(probe: Probe) -> Iterator[_Variant]:
 
 
 def _cast_in(expr: Expr | None) -> Cast | Apply | None:
-    """Return the outermost part that rounds a float in a mode of its own, or else that narrows an integer."""
+    """Return a formula's outermost part that has a rounding mode, or else one that narrows an integer."""
     if expr is None:
         return None
     if isinstance(expr, Apply) and expr.name in WHOLE_NUMBER_OPS:
@@ -236,7 +236,11 @@ def _scheduled_parts(size: int, tile: int, cores: int) -> Iterator[tuple[str, st
 
 
 def _tails(size: int, itemsize: int) -> Iterator[tuple[str, str, Array]]:
-    """Yield the same for the elements past the last whole 32 and 256 bytes, and for the last element."""
+    """Yield a code, a description and a mask for each tail of an axis that a kernel may forget.
+
+    Those are the elements past the last whole 32 bytes, those past the last whole 256 bytes, and the last
+    one.
+    """
     for length in dict.fromkeys((size % (UB_ALIGNMENT // itemsize), size % (256 // itemsize), 1)):
         if 0 < length < size:
             yield "lost-part", f"the last {plural(length, 'element')}", np.arange(size) >= size - length

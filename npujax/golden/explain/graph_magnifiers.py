@@ -21,7 +21,7 @@ from npujax.graph.ops import read_operands, role
 from npujax.graph.ops.row import Role
 from npujax.runtime.graphs.probe import Probe
 
-_JUMP = 16  # ULP of a result for one ULP of an operand
+_JUMP = 16  # a float result *jumps* if it moves by more ULP than this for each ULP of an operand
 
 
 def magnifiers(probe: Probe) -> Iterator[Hypothesis]:
@@ -30,7 +30,7 @@ def magnifiers(probe: Probe) -> Iterator[Hypothesis]:
     for node in probe.nodes:
         if role(node) is not Role.ELEMENTWISE:
             continue
-        # An op with steps comes before one that merely cancels.
+        # A step function, such as `floor`, is tried before an addition that merely cancels.
         priority = 0 if {"add", "sub"}.intersection(ops_of(node)) else 2
         for number in read_operands(node):
             value = node.operands[number]
@@ -79,7 +79,7 @@ def _nudged(probe: Probe, node: Node, operands: Sequence[Array], number: int, st
 
 
 def _nudged_run(probe: Probe, chosen: Node, number: int, steps: int) -> Outputs:
-    """Run the graph with one operand moved, but not in its exact elements, which no device changes."""
+    """Run the graph with one operand moved by `steps` ULP. Exact elements stay, as on every device."""
     operand = chosen.operands[number]
     unrounded = None if operand in approximated_values(probe.graph) else _unrounded(probe, operand)
 

@@ -11,13 +11,15 @@ from npujax.ops.modes import Rounding
 Outputs = Sequence[Array]
 Run = Callable[[], Outputs]
 # How the device must show the changes that a run predicts.
-#   bits: exactly. near: but for a rounding error. rough: either exactly, or but for a small part of each.
-#   places: by any other value in those elements.
+#   bits: it has exactly the predicted values.
+#   near: it has the large changes, to within a rounding error or 1/256 of each change.
+#   rough: it matches by `bits`, or has the large changes to within 1/16 of each.
+#   places: it differs from the golden in the predicted elements, with any values.
 Match = Literal["bits", "near", "rough", "places"]
 
 MOST_SITES = 4  # casts, sums or magnifiers that are tried one by one
 MOST_PARTS = 128  # tiles, cores or blocks that are left out in turn
-NUDGES = (-1, 1, -2, 2, -4, 4)  # in ULP
+NUDGES = (-1, 1, -2, 2, -4, 4)  # the ULP by which a magnifier's operand is moved, one run for each
 
 ROUNDINGS = {
     Rounding.ROUND: "to nearest, ties away from zero",

@@ -14,7 +14,7 @@ from npujax.kernel.analysis.reaching import last_writers
 from npujax.kernel.builder import Builder
 from npujax.ops.dtypes import F32
 
-_APART = 1 << 24  # bytes between the tiles that are added, far more than UB has
+_APART = 1 << 24  # the bytes between the added float32 tiles; far more than UB has, so that none overlap
 _KEEP_ROUNDING = ir.Store | ir.WriteRegion | ir.Select | ir.Call
 
 
@@ -45,7 +45,11 @@ def _reads_back(analysis: Analysis) -> dict[ir.Value, list[ir.Value]]:
 
 
 class Dropping:
-    """A rewrite that keeps an unrounded float32 twin of each cast's result and its copies, and uses that."""
+    """A rewrite that uses the unrounded values of these casts.
+
+    Each cast's result, and each copy of it, gets a float32 *twin* that skips the rounding. Arithmetic and
+    further casts read the twin, while stores still write the rounded value.
+    """
 
     def __init__(self, analysis: Analysis, casts: Collection[ir.Cast]) -> None:
         self._results: set[ir.Value] = {each.result for each in casts}

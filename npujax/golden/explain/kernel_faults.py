@@ -1,4 +1,4 @@
-"""Faults of a PyPTO Pro kernel on a device: in its casts, its accumulators and its starting values."""
+"""Makes the hypotheses that a kernel on a device has a faulty cast, accumulator or starting value."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ from npujax.runtime.kernels.function import KernelFunction
 from npujax.runtime.kernels.rewritten import Rewrite, rewritten, with_flushing
 
 _SAMPLE = 1 << 18
-_STRAY = 0.002  # of an output's elements
+_STRAY = 0.002  # up to this share of an output's elements may be off without suggesting an accumulator
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,11 @@ class KernelHypotheses:
             yield hypothesis("flush", text, rerun, mode="compiled")
 
     def _roundings(self, site: ir.Statement) -> Iterator[Hypothesis]:
-        """Yield the other modes. Each takes a compilation, so the first decides whether to try the rest."""
+        """Yield a hypothesis for each other rounding mode of one statement.
+
+        Each takes a compilation. So one is run first, and the rest are skipped if its changes are far too
+        small.
+        """
         runs: dict[Rounding, Run] = {
             mode: functools.partial(self._run, functools.partial(_swap, site, other))
             for mode, other in _other_roundings(site).items()
@@ -122,7 +126,7 @@ def _swap(old: ir.Statement, new: ir.Statement, statement: ir.Statement, build: 
 
 
 def _is_out_of_reach(moved: Array, base: Array, actual: Array) -> bool:
-    """Whether nearly all of the device's differences are much larger than any that a run makes."""
+    """Whether nearly all of the device's differences from `base` are much larger than any in `moved`."""
     step = max(base.size // _SAMPLE, 1) | 1
     moved, base, actual = (x.reshape(-1)[::step] for x in (moved, base, actual))
     reach = numbers.ulps_apart(moved, base).max(initial=0)
@@ -131,7 +135,7 @@ def _is_out_of_reach(moved: Array, base: Array, actual: Array) -> bool:
 
 
 def _is_near_zero(x: Array) -> bool:
-    """Whether a product of two such values could be subnormal."""
+    """Whether the array has a float so small that its square is subnormal."""
     dtype = numbers.dtype_of(x)
     if not dtype.is_float:
         return False

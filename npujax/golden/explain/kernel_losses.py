@@ -20,7 +20,7 @@ from npujax.runtime.kernels.function import KernelFunction
 from npujax.runtime.kernels.rewritten import rewritten, scalar_parameter
 from npujax.targets import GM
 
-_SLACK = 64  # ULP of a float sum by which a lost update may differ from what the sum lacks
+_SLACK = 64  # a lost update may differ from what a float sum lacks by this many ULP of the sum
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,8 @@ class Losses:
             if dtype.kind != "uint":
                 apart = build.apply("abs", apart)
             fits = build.test("le", apart, build.load(slacks, *index))
+            # `may_drop` starts at 1 in a wrong cell. The first update that fits takes it to 0, and is
+            # dropped.
             remaining = build.select(fits, ir.Const(0, I32), ir.Const(1, I32))
             before = build.define(ir.Atomic, I32, "min", may_drop, index, (remaining,))
             kept = build.select(build.test("gt", before, remaining), ir.Const(0, dtype), update)
@@ -116,7 +118,11 @@ def _updates(statement: ir.Statement, output: ir.Parameter) -> bool:
 
 
 def _shortfalls(base: numbers.Array, actual: numbers.Array, dtype: DType) -> list[numbers.Array]:
-    """Return for each cell what the device lacks, how far a lost update may be from that, and 1 if wrong."""
+    """Return three tables, each with the output's shape, for finding lost updates.
+
+    They hold how much the device's cell lacks, how far a lost update may be from that amount, and 1 if the
+    cell is wrong.
+    """
     with np.errstate(all="ignore"):
         lacking = np.asarray(base - actual)
         slack = np.zeros_like(lacking)
@@ -129,7 +135,7 @@ def _shortfalls(base: numbers.Array, actual: numbers.Array, dtype: DType) -> lis
 def _only_counts(
     own: Sequence[ir.Atomic], sums: Sequence[ir.Atomic], statements: Sequence[ir.Statement]
 ) -> bool:
-    """Whether each update is 1, or a count that was gathered so in UB."""
+    """Whether each of the atomics `own` adds 1, or adds a count that other atomics built by adding 1."""
     ones = {each for each in sums if isinstance(each.inputs[0], ir.Const) and each.inputs[0].value == 1}
     counters = {each.view.allocation for each in ones} - {each.view.allocation for each in set(sums) - ones}
     counts = {

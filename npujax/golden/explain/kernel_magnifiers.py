@@ -1,4 +1,7 @@
-"""Finds the statements of a PyPTO Pro kernel whose result jumps when an operand moves by its last bit."""
+"""Finds a kernel's *magnifiers*: statements whose result jumps when an operand moves by its last bit.
+
+If a device gets 2.9999998 where the emulator gets 3.0, a `floor` turns that legal difference into 2 for 3.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ class _Variation(IntEnum):
     NONE = 0
     ROUNDED = 1  # it could keep more digits of a correctly rounded op
     SUMMED = 2  # it could add in another order
-    APPROXIMATE = 3
+    APPROXIMATE = 3  # it could approximate a function, such as exp, in another way
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Magnifiers:
 
 
 def _stepped_operands(statement: ir.Statement) -> Sequence[ir.Value]:
-    """Return the operands of a statement whose result has steps, or may cancel."""
+    """Return the operands of a step function, such as `floor` or `<`, or of a subtraction; else nothing."""
     if isinstance(statement, ir.Cast) and not statement.result.dtype.is_float:
         return [statement.value]
     return statement.inputs if isinstance(statement, ir.Apply) and statement.op in (*_STEPS, "sub") else ()

@@ -22,9 +22,10 @@ _Test = Callable[[Array], Array]
 
 
 def in_graph(probe: Probe, number: int) -> str:
-    """Return which op first makes an output's NaN or infinity.
+    """Return a sentence that names the op that first makes an output's NaN or infinity.
 
-    Its first such element is followed back: by position through elementwise ops, and else by kind.
+    The output's first such element is followed back. Through an elementwise op that is exact. Through any
+    other op it is a guess: the first operand element that is a NaN too, or an infinity too.
     """
     value = probe.graph.results[number]
     steps: list[str] = []
@@ -94,7 +95,10 @@ def _source(
 
 
 def in_kernel(function: KernelFunction, call: Call, output: Array) -> str:
-    """Return which op first makes the kind of value that `output` has, by checking each float op in a run."""
+    """Return a sentence that names the first op to make a NaN, or an infinity if `output` has no NaN.
+
+    A run checks every float op. The op that it finds need not be the one whose result reaches `output`.
+    """
     has_nan = np.isnan(numbers.wide(output)).any()
     word, op, test = ("NaN", "isnan", np.isnan) if has_nan else ("infinity", "isinf", np.isinf)
 

@@ -18,8 +18,8 @@ from npujax.golden.numbers import Array
 from npujax.ops.dtypes import DType
 
 _SAMPLES = 8  # wrong values that are looked for elsewhere in the golden
-_MOST_MATCHES = 1 << 16  # of each of those
-_REACH = 1 << 23  # elements to each side, within which they are looked for
+_MOST_MATCHES = 1 << 16  # the most matches that count for each such value
+_REACH = 1 << 23  # the search goes this many elements to each side of the wrong value
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Pattern:
 
     code: str
     text: str
-    values_at: Callable[[Array], Array]  # given row-major positions
+    values_at: Callable[[Array], Array]  # takes flat positions, and gives the values there
     is_rough: bool = False  # the device may miss the values by a rounding error
 
 

@@ -1,7 +1,8 @@
 """Finds what the wrong elements have in common: a tile, a core, a tail, a block or a thread.
 
-Each way to group the elements is scored by the bits that it saves in describing which are wrong.
-Scattered errors save none under any grouping, so they get no place.
+Each way to group the elements is scored by minimum description length: the bits that it saves in saying which
+elements are wrong. Listing 512 wrong elements among 20,000 takes thousands of bits, while "all of tile 3"
+takes a few. Scattered errors save none under any grouping, so they get no place.
 """
 
 from __future__ import annotations
@@ -20,10 +21,10 @@ from npujax.golden.case import Output, TileMap
 from npujax.golden.numbers import Array
 from npujax.targets import UB_ALIGNMENT
 
-_LEAST_SAVING = 10  # bits: by chance, once in a thousand times
+_LEAST_SAVING = 10  # a place must save this many bits, which chance does once in a thousand times
 _MOST_GROUPS = 1 << 22
-_MOST_RANGES = 6  # that a message lists
-_FULL = 0.9  # of a group; a wrong value may still fall within the tolerance
+_MOST_RANGES = 6  # the most ranges of numbers that a message lists
+_FULL = 0.9  # a group is full if this share is wrong, since a wrong value may fall within the tolerance
 _REPEAT_BYTES = 256  # that a vector instruction handles in one repeat
 _WARP = 32  # threads
 
@@ -32,8 +33,8 @@ _WARP = 32  # threads
 class Place:
     code: str
     text: str
-    groups: tuple[int, ...]  # the numbers of the tiles, cores, blocks and so on
-    wrong: int  # of the elements asked about, how many lie here
+    groups: tuple[int, ...]  # the numbers of the tiles, cores or the like; for a span, its two ends
+    wrong: int  # how many of the mask's elements lie here
     size: int
 
 
@@ -42,12 +43,12 @@ class _Grouping:
     """One way to sort an output's elements into numbered groups, such as by tile or by row."""
 
     code: str
-    group_of: Callable[[Array], Array]  # from row-major positions
-    sizes: Array  # of each group
+    group_of: Callable[[Array], Array]  # takes flat positions, and gives their groups
+    sizes: Array  # how many elements each group has
     describe: Callable[[Sequence[int]], str]
     only: int | None = None  # if given, no other group can be a place
-    spare: int = -1  # the group of the elements that belong to none
-    is_hardware: bool = True
+    spare: int = -1  # the number of an extra group for the elements that belong to none, or -1
+    is_hardware: bool = True  # false for rows, columns and slices
 
 
 class _Scored(NamedTuple):
@@ -149,7 +150,8 @@ def _best(grouping: _Grouping, tally: Array, total: int) -> tuple[float, Place]:
     order = order[order != grouping.spare]
     if not order.size:
         return 0, _place(grouping, tally, np.zeros(1, int))
-    if 0 <= grouping.spare < len(tally):  # or every thread together would stand out from the cells of none
+    # Leave the elements with no writer out, or "all the threads" would stand out against them as a place.
+    if 0 <= grouping.spare < len(tally):
         count -= int(tally[grouping.spare])
         total -= int(grouping.sizes[grouping.spare])
     # Element n of each array below is for the place that the n + 1 densest groups make.
@@ -169,7 +171,8 @@ def _filled(grouping: _Grouping, tally: Array, total: int) -> Place | None:
     """Return the groups that are nearly full of wrong elements, and too large to be so by chance."""
     if not grouping.is_hardware or grouping.code in ("thread", "warp"):
         return None
-    surprise = -grouping.sizes * _FULL * math.log2(tally.sum() / total)  # of a full group, in bits
+    # The bits of evidence in a full group.
+    surprise = -grouping.sizes * _FULL * math.log2(tally.sum() / total)
     naming = math.log2(len(tally)) if grouping.only is None else 0
     is_full = (tally >= _FULL * grouping.sizes) & (tally > 0)
     groups = np.flatnonzero(is_full & (surprise >= naming + _LEAST_SAVING / 2))
@@ -238,7 +241,7 @@ def _groupings(output: Output, itemsize: int) -> Iterator[_Grouping]:
         yield from _by_tiles(output.tiles, itemsize)
     if output.writers is not None:
         yield from _by_writers(output.writers)
-    if output.array.size > max(shape):  # or else each slice would be one element
+    if output.array.size > max(shape):  # in a vector, each slice would be just one element
         yield from (
             _by_slices(shape, axis) for axis, extent in enumerate(shape) if 1 < extent <= _MOST_GROUPS
         )

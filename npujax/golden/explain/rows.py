@@ -14,7 +14,7 @@ _Shape = tuple[int | None, ...]
 def row_axes(graph: Graph, shapes: Mapping[Value, tuple[int, ...]]) -> Iterator[dict[Value, int]]:
     """Yield each way to see the graph as rows: the axis of the rows, in each value that has them.
 
-    `shapes` has those of the arguments and the results.
+    `shapes` has the actual shape of each argument and result of the graph.
     """
 
     def followed(given: Mapping[Value, int]) -> dict[Value, int] | None:

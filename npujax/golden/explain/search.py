@@ -16,7 +16,7 @@ from npujax.golden.kinds import inspector_of
 from npujax.golden.numbers import Array
 from npujax.runtime.runnable import Runnable
 
-_LARGE = 1 << 20  # elements, from which on a run for each cause takes long
+_LARGE = 1 << 20  # from this many elements on, a run for each cause takes long
 _NEARLY_ALL = 0.9
 _NOT_CLEARED = "this output is a sum, and would be wrong all over if the device's was not cleared first"
 
@@ -40,7 +40,8 @@ def explanations(
             # What rounding explains needs no cause, and a large output is not run again for what is allowed.
             only_wrong = not explain and (each.is_by_rounding or each.actual.size >= _LARGE)
             inquiries[position] = _inquiry(each, found[position], only_wrong)
-        elif explain is None and found[position].hidden:  # a warning says what fills its place, with no run
+        # The output passes, but gets a warning. Try only the causes that need no run.
+        elif explain is None and found[position].hidden:
             inquiry = _inquiry(each, found[position], only_wrong=True)
             inquiry.try_patterns(_misplaced(each, case))
             found[position] = dataclasses.replace(found[position], causes=inquiry.causes)
@@ -52,7 +53,7 @@ def explanations(
     to_run: dict[int, Inquiry] = {}  # by the number of the program's output
     for position, inquiry in inquiries.items():
         number = judged[position].number
-        _try_clear_patterns(inquiry, judged[position], found[position], case, number in sums)
+        _try_obvious_patterns(inquiry, judged[position], found[position], case, number in sums)
         if number is not None and inquiry.is_open:
             to_run[number] = inquiry
     obstacles = _run_hypotheses(to_run, case, open_runnable) if to_run else []
@@ -104,7 +105,7 @@ def _misplaced(judged: Judged, case: Case) -> Callable[[Array, Array, Array], It
     return functools.partial(patterns.misplaced, output=judged.output, inputs=case.inputs)
 
 
-def _try_clear_patterns(
+def _try_obvious_patterns(
     inquiry: Inquiry, judged: Judged, found: Explanation, case: Case, is_sum: bool
 ) -> None:
     """Try the causes that need no run and are hard to mistake."""

@@ -56,7 +56,7 @@ def leftovers(actual: Array, golden: Array, positions: Array, *, is_known_sum: b
 
 
 def other_start(actual: Array, golden: Array, positions: Array) -> Iterator[Pattern]:
-    """Yield the pattern in which every wrong sum started from one value, which is not the golden's."""
+    """Yield the pattern in which every wrong sum is off by one constant, as if it had started from that."""
     if numbers.dtype_of(golden).kind == "bool" or positions.size <= 2:
         return
     flat = golden.reshape(-1)

@@ -112,7 +112,7 @@ class GraphInspector(Inspector):
 
         return graph_bounds(self._sized(), self.arguments, wanted)
 
-    def nonfinite(self, outputs: Mapping[int, Array]) -> list[str]:
+    def trace_nonfinite(self, outputs: Mapping[int, Array]) -> list[str]:
         from npujax.golden.explain.nonfinite import in_graph
 
         probe = self._probe()

@@ -86,7 +86,7 @@ class KernelInspector(Inspector):
 
         return kernel_bounds(order.analysis, self.runnable.options, order.arrays)
 
-    def nonfinite(self, outputs: Mapping[int, Array]) -> list[str]:
+    def trace_nonfinite(self, outputs: Mapping[int, Array]) -> list[str]:
         from npujax.golden.explain.nonfinite import in_kernel
 
         return [in_kernel(self.runnable, self._call(), output) for output in outputs.values()]

@@ -1,10 +1,10 @@
 """A uniformity analysis, under the assumption that atomics return the same old values to everyone.
 
-It asks whether two threads would compute the same value if they got the same old values. After `slot =
-atomic_add(n[0], 1)`,
+It asks whether two threads would compute the same value if they got the same old values. For example:
 
-    slot < capacity   is uniform: it depends on the ticket, but not on which thread drew it
-    slot < thread_id  is divergent
+    slot = atomic_add(n[0], 1)
+    slot < capacity   # uniform: it depends on the ticket, but not on which thread drew it
+    slot < thread_id  # divergent
 
 Where a value is uniform, another order of the atomics only changes which thread computes it. `symmetry` and
 `slots` rely on that to prove that no order gives the device's output. So wrongly calling a value uniform can

@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from npujax.golden.numbers import Array
-from npujax.memory.events import expand
+from npujax.memory.arrays import ragged_indices
 
 
 def starts_run(*keys: Array) -> Array:
@@ -87,7 +87,7 @@ def ranges(starts: Array, lengths: Array) -> tuple[Array, Array]:
 
     Starts [10, 20] and lengths [2, 1] give ([0, 0, 1], [10, 11, 20]).
     """
-    owners, members = expand(lengths)
+    owners, members = ragged_indices(lengths)
     members += starts[owners]
     return owners, members
 

@@ -18,7 +18,7 @@ from npujax.golden.atomics.groups import any_in, occurrence, sorted_by, starts_r
 from npujax.golden.atomics.precedence import Stages
 from npujax.golden.atomics.tables import to_bits
 from npujax.golden.numbers import Array
-from npujax.memory.events import expand
+from npujax.memory.arrays import ragged_indices
 
 LATEST = 2**60  # the lateness of an event of which the device's outputs show no trace
 _LAST = np.iinfo(np.int64).max  # the position of an event whose old value is unknown
@@ -187,7 +187,7 @@ def _gaps(chains: Chains, placed: Placing, fillers: Array) -> Array:
     `fillers` lists events of unknown old value, sorted by chain. All events of their chains have one size.
     """
     lengths = np.bincount(chains.chain, minlength=chains.count)
-    chain, turn = expand(lengths)
+    chain, turn = ragged_indices(lengths)
     is_open = any_in(chains.chain[fillers], np.ones(fillers.size, bool), chains.count)[chain]
     firsts = np.cumsum(lengths) - lengths
     holders = np.flatnonzero(placed.is_known & is_open[firsts[chains.chain]])

@@ -27,7 +27,7 @@ def stride_alignments(graph: Graph, anchor: Anchor, smallest_bits: int) -> dict[
 
 
 def _unit(shape: Sequence[int | None], axis: int, block: int) -> int:
-    """Return a whole block of elements, unless the axes from `axis` on already fill whole blocks."""
+    """Return the multiple to which rows are padded: `block`, or 1 if `shape[axis:]` fills whole blocks."""
     return block if math.prod(size for size in shape[axis:] if size is not None) % block else 1
 
 
@@ -44,6 +44,7 @@ def _of_reduces(graph: Graph) -> Iterator[tuple[int, Sequence[int | None]]]:
 
 
 def _of_broadcasts(graph: Graph) -> Iterator[tuple[int, Sequence[int | None]]]:
+    """Yield the axis after the innermost broadcast one, not counting the last, and a result's shape."""
     nodes = [node for node in graph.nodes if role(node) is Role.BROADCAST]
     shape = max((node.result.type.shape for node in nodes), key=len, default=())
     added = {axis for node in nodes for axis in node.attrs["dimensions"]} - {len(shape) - 1}

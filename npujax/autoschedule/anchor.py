@@ -3,6 +3,9 @@
 Ops tie the axes of their tensors into classes. The anchor, in the compiler's word, is an imaginary tensor
 with one axis for each class. A tiling gives one tile size for each anchor axis, and each real tensor takes
 its tile from where its axes lie in the anchor.
+
+For example, a softmax over the rows of a 96 x 1000 matrix has the anchor 96 x 1000. The matrix has the
+positions (0, 1), and the vector of row sums has (0,).
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from npujax.graph.ops.slices import RESIZING, kept_axes
 from npujax.graph.passes import is_structured
 
 Axis = tuple[Value, int]
-Tie = tuple[Axis, Axis, bool]  # with whether the two have one size
+Tie = tuple[Axis, Axis, bool]  # two axes that are tiled together, and whether their sizes are equal
 
 _ANCHORING = (*RESIZING, "tensor.extract_slice", "tensor.insert_slice")
 
@@ -50,7 +53,7 @@ class _AxisClasses:
 @dataclass(frozen=True)
 class Anchor:
     static_sizes: tuple[int, ...]  # the largest static size in each class, at least 1
-    dynamic_axes: tuple[tuple[Axis, ...], ...]  # and the axes whose run-time sizes may exceed it
+    dynamic_axes: tuple[tuple[Axis, ...], ...]  # each class's axes of dynamic size, which may be larger
     positions: Mapping[Value, tuple[int | None, ...]]  # where each axis of a tensor lies in the anchor
 
     @property
@@ -59,9 +62,9 @@ class Anchor:
 
 
 def find_anchor(graph: Graph, more_ties: Iterator[Tie]) -> Anchor:
-    """Return the anchor of a kernel in counted form. `more_ties` adds to the ties that its ops make."""
+    """Return the anchor of a graph from `counted_form`. `more_ties` adds to the ties that its ops make."""
     tied = _AxisClasses()  # axes that are tiled together
-    equal = _AxisClasses()  # those of them that also have one size, unlike a slice and its source
+    equal = _AxisClasses()  # tied axes that also have equal sizes, unlike a slice and its source
     for a, b, same_size in (*(tie for node in graph.nodes for tie in _ties(graph, node)), *more_ties):
         tied.join(a, b)
         if same_size:

@@ -64,6 +64,7 @@ def _last_uses(graph: Graph) -> dict[Value, int]:
 
 
 def _double_buffered(graph: Graph) -> set[Value]:
+    """Return the result of each argument's sole load or store. It counts twice under `multi_buffer`."""
     doubled = set()
     for arg in graph.args:
         copies = [

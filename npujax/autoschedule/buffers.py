@@ -48,7 +48,8 @@ class _Liveness:
         self._step = 0
         self._buffers: dict[Tile, Buffer] = {}
         self._last_use: dict[Tile, int] = {}
-        self._open_loops: list[tuple[int, list[Tile]]] = []  # its first step, and what it reads from outside
+        # For each enclosing loop: its first step, and the tiles from outside it that it reads.
+        self._open_loops: list[tuple[int, list[Tile]]] = []
         self._scratch: list[Buffer] = []
         self._in_place: list[tuple[Tile, list[Tile]]] = []  # a result, and the operands that it may overwrite
 
@@ -151,7 +152,7 @@ class _Liveness:
         ]
 
     def finish(self) -> list[Buffer]:
-        """Return the buffers, after merging each in-place result with a dying operand of its size."""
+        """Return the buffers. An in-place result takes over the buffer of a dead operand of equal size."""
         buffers = {
             tile: dataclasses.replace(buffer, last=self._last_use.get(tile, buffer.first))
             for tile, buffer in self._buffers.items()

@@ -51,7 +51,10 @@ class AnyPBRScheduler(Scheduler):
 
 
 def _split_axes(info: KernelInfo, tiling: Tiling, reduce: Node) -> dict[int, int]:
-    """Return {axis: anchor axis} for the reduced axes that get a loop: those at or before the key."""
+    """Return {axis: anchor axis} for the reduced axes that get a loop.
+
+    The tiling key is the anchor axis that is cut. Later axes fit in a tile whole, and so need no loop.
+    """
     places = {axis: info.interchange(reduce.inputs[0])[axis] for axis in sorted(reduce.attrs["dimensions"])}
     return {axis: place for axis, place in places.items() if place is not None and place <= tiling.key}
 

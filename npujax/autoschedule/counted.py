@@ -135,13 +135,13 @@ def _with_stores(graph: Graph) -> Graph:
         builder.nodes.append(node.replace(outs=tuple(outs)) if destinations else node)
         for place, number in reversed(wanted):
             out = destinations.get(number) or builder.empty_like(node.results[place])
-            stored[number] = builder.into("hfusion.store", [node.results[place]], out, **_own_store(number))
+            stored[number] = builder.into("hfusion.store", [node.results[place]], out, **_store_attrs(number))
     for number, value in stored.items():
         results[number] = _reshaped_like(builder, graph, graph.results[number], value)
     return graph.replace(nodes=tuple(builder.nodes), results=tuple(results))
 
 
-def _own_store(number: int) -> dict[str, int]:
+def _store_attrs(number: int) -> dict[str, int]:
     return {"result_number": number}  # keeps two stores of one value from being merged
 
 

@@ -36,18 +36,18 @@ _ATOMICS = {
 
 @dataclass(frozen=True)
 class KernelInfo:
-    """The analysis of one kernel. Axes are numbered as in the anchor, which has each of its axes once."""
+    """The analysis of one kernel. Axis numbers are those of the anchor, which `anchor` explains."""
 
     kernel: Graph
-    counted: Graph  # with the compiler's own loads and stores, in its order
-    extents: Shape  # of the anchor
-    positions: Mapping[Value, tuple[int | None, ...]]
+    counted: Graph  # the kernel as the compiler analyses it, with loads and stores: see `counted_form`
+    extents: Shape  # the size of each anchor axis
+    positions: Mapping[Value, tuple[int | None, ...]]  # the anchor axis of each axis of each tensor
     reduce_axes: tuple[int, ...]
-    smallest_bits: int
-    buffer_count: int
-    stride_alignments: Mapping[int, int]
-    size_alignments: Mapping[int, int]
-    block_dim: int
+    smallest_bits: int  # the width of the narrowest element type
+    buffer_count: int  # the compiler's estimate of the buffers live at once, in units of that type
+    stride_alignments: Mapping[int, int]  # by axis, the multiple of elements to which rows are padded
+    size_alignments: Mapping[int, int]  # by axis, the number of which a tile size must be a multiple
+    block_dim: int  # the number of cores
     atomic_store: str | None  # how cores combine their parts, if the reduce may spread over them
 
     @property
@@ -76,7 +76,7 @@ class KernelInfo:
         return tuple(axis in self.interchange(value) for axis in range(self.rank))
 
     def extended(self, subclass: type[Info], **more: Any) -> Info:
-        """Return this as an instance of a dataclass that adds fields to it."""
+        """Return a copy as an instance of `subclass`, a dataclass whose added fields `more` gives."""
         return subclass(
             **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)}, **more
         )
@@ -89,7 +89,7 @@ def collect_info(kernel: Graph, shapes: Shapes, options: Options) -> KernelInfo:
     anchor = find_anchor(counted, _equal_empties(counted, shapes) if options.symbol_analysis else iter(()))
     smallest_bits = min((value.type.dtype.bits for value in structured_tensors(counted)), default=32)
     reduces = [node for node in counted.nodes if node.op == "linalg.reduce"]
-    # With reduces over different axes, the compiler goes by one of them.
+    # If reduces have different axes, the compiler goes by only one reduce. This takes the last.
     places = [anchor.positions[n.inputs[0]][axis] for n in reduces[-1:] for axis in n.attrs["dimensions"]]
     return KernelInfo(
         kernel,

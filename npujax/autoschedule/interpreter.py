@@ -20,7 +20,8 @@ from npujax.graph.ops import is_tiled, role
 from npujax.graph.ops.row import Role
 
 Result = TypeVar("Result")
-# A call that yields the calls it makes, for `_run`. Plain recursion would be as deep as the graph is long.
+# Plain recursion would be as deep as the graph is long, and overflow Python's stack. So the recursive methods
+# are generators: `x = yield self.f(...)` stands for `x = self.f(...)`, and `_run` makes the calls.
 Resumable = Generator[Any, Any, Result]
 Cuts = Mapping[int, Cut]  # an op's axes that are cut at this point of the nest
 
@@ -39,6 +40,7 @@ class _Body:
         self.tiles.update(((tile.value, tile.window), tile) for tile in statement.results)
 
     def has(self, cut: Cut | None) -> bool:
+        """Whether this loop, or one around it, steps along `cut`."""
         return (
             self.loop is not None
             and self.outer is not None
@@ -89,6 +91,7 @@ class _Interpreter:
         return Tile(value, window, self.schedule.shape(value), self.schedule.in_ub(value))
 
     def check_place(self, value: Value, user: Node | None, *, in_ub: bool) -> None:
+        """Raise unless `value` lies in UB, or in GM if `in_ub` is false, as its user needs."""
         if value.type.is_tensor and self.schedule.in_ub(value) != in_ub:
             primitive, place = ("cache_read", "UB") if in_ub else ("cache_write", "GM")
             message = f"{primitive}: {value} is needed in {place}, and nothing brings it there"
@@ -97,7 +100,7 @@ class _Interpreter:
     def need(self, value: Value, window: Window, block: _Body) -> Resumable[Part]:
         """Return a window of `value` for use in `block`, after computing it if no enclosing loop has."""
         node = self.schedule.op(value)
-        block = self._home(node, window, block)
+        block = self._body_to_compute_in(node, window, block)
         own = tuple(cut if block.has(cut) else None for cut in window)
         if (value, own) not in block.tiles:
             assert node is not None
@@ -109,8 +112,12 @@ class _Interpreter:
                 yield self._compute(node, {}, block)
         return Part(block.tiles[value, own], window)
 
-    def _home(self, node: Node | None, window: Window, block: _Body) -> _Body:
-        """Return the innermost loop that the op is fused into and, for a reduce, that cuts its result."""
+    def _body_to_compute_in(self, node: Node | None, window: Window, block: _Body) -> _Body:
+        """Return the body of the innermost enclosing loop that the op is fused into, or else the top level.
+
+        A reduce is hoisted out of a loop that does not cut its result, where every step would compute the
+        same.
+        """
         while block.loop and block.outer:
             is_invariant = role(node) is Role.REDUCE and set(block.loop.cuts).isdisjoint(window)
             if node in self.schedule.fused.get(block.loop.name, ()) and not is_invariant:
@@ -119,13 +126,14 @@ class _Interpreter:
         return block
 
     def _siblings(self, node: Node) -> list[Node]:
+        """Return the ops that share their outermost loop with `node`, itself included."""
         if node not in self.schedule.tiled:
             return [node]
         outermost = self.schedule.tiled[node][0].loop
         return [other for other, nest in self.schedule.tiled.items() if nest[0].loop == outermost]
 
     def _tiled(self, ops: Sequence[tuple[Node, Cuts]], block: _Body, depth: int) -> Resumable[None]:
-        """Compute ops inside the rest of their loops. They share the first `depth`, which are open."""
+        """Compute the ops in their remaining loops. Their first `depth` loops are shared and already open."""
 
         def next_loop(op: tuple[Node, Cuts]) -> str:
             return next((own.loop for own in self.schedule.tiled.get(op[0], ())[depth:]), "")

@@ -24,7 +24,7 @@ def memory_faults(scheduled: ScheduledKernel) -> list[Diagnostic]:
     if scheduled.symbolic.compiler_layout:
         return compiler_overflow(scheduled.symbolic)
     overflows = [_overflow(scheduled)] if scheduled.layout.peak > scheduled.layout.capacity else []
-    if _has_the_compilers_tiles(scheduled):  # they follow its own rules of size and alignment
+    if _has_the_compilers_tiles(scheduled):  # the checks below are for tiles that users choose
         return overflows
     too_large = overflows or list(_oversized(scheduled))
     return too_large[:1] + list(_misaligned(scheduled))[:1]
@@ -83,7 +83,7 @@ def _described(buffer: Buffer) -> str:
 
 
 def _what_fits(scheduled: ScheduledKernel) -> str:
-    """Return advice on a tile that fits, found by shrinking the axes from the outermost inwards."""
+    """Return advice on a tile that fits, if shrinking the axes from the outermost inwards finds one."""
     tiles = list(scheduled.tiling.tile_sizes)
 
     def overflows(axis: int, size: int) -> bool:

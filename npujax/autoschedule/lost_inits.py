@@ -20,9 +20,10 @@ from npujax.ops.identities import identity_value
 def without_returned_inits(
     kernel: Graph, program: Graph, *, deterministic: bool
 ) -> tuple[Graph, list[Diagnostic]]:
-    """Return the kernel with those inits marked as unfilled, and a warning for each that mattered.
+    """Mark the init of each returned reduce as unfilled, and warn of each that may change a result.
 
-    An init that is an argument still counts if an atomic store adds into it.
+    An init that is an argument is kept if an atomic store adds into it. `program` is the whole graph, in
+    which the fill of an init may lie outside the kernel.
     """
     returned = {behind_reshapes(kernel, value) for value in kernel.results}
     found = []

@@ -14,7 +14,9 @@ from npujax.autoschedule.loops import Cut, Loop
 from npujax.graph.dims import Shape
 from npujax.graph.ir import Node, Value
 
-Window: TypeAlias = tuple[Cut | None, ...]  # for each axis, the cut whose current tile it covers; None is all
+# A part of a tensor. For each axis it has the cut whose current tile it covers, or None for the whole axis.
+# With a cut `i` of the rows, (i, None) is the current block of rows, which is printed as x[i, :].
+Window: TypeAlias = tuple[Cut | None, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +25,7 @@ class Tile:
 
     value: Value
     window: Window
-    shape: Shape  # of the whole value
+    shape: Shape  # the shape of the whole value
     in_ub: bool
 
     def __str__(self) -> str:
@@ -32,7 +34,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Part:
-    """A window of a tile: the same as the tile's own, or cut further."""
+    """What a statement reads of a tile: all of it, or a window that cuts more of its axes."""
 
     tile: Tile
     window: Window
@@ -46,7 +48,7 @@ class Compute:
     """One op on one tile."""
 
     node: Node
-    operands: Mapping[int, Part]  # those that it reads
+    operands: Mapping[int, Part]  # by operand number; an operand whose elements are not read is left out
     results: tuple[Tile, ...]
 
 
@@ -62,7 +64,7 @@ class For:
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """A loop that combines one tile of a reduce's inputs a step, lane by lane, into accumulators."""
+    """A loop whose every step combines one tile of a reduce's inputs, elementwise, into accumulators."""
 
     loop: Loop
     body: tuple[Statement, ...]
@@ -76,7 +78,7 @@ class Fold:
     """Reduces the accumulators of a Reduction, and combines them with the inits."""
 
     reduction: Reduction
-    operands: Mapping[int, Part]  # the inits that are filled
+    operands: Mapping[int, Part]  # the inits that the program filled, by operand number
     results: tuple[Tile, ...]
 
 
@@ -88,7 +90,8 @@ class Nest:
     args: tuple[Tile, ...]
     body: tuple[Statement, ...]
     results: tuple[Tile, ...]
-    origins: Mapping[Value, Value] = field(default_factory=dict)  # of the values that loads and stores make
+    # For the result of each load and store, the kernel's value of which it is a copy.
+    origins: Mapping[Value, Value] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return "\n".join(_lines(self.body))

@@ -34,7 +34,7 @@ def _reload(editor: Editor, load: Step) -> bool:
 
 
 def _are_disjoint(slices: list[Step]) -> bool:
-    """Whether they differ, and on each axis on which they do, none overlaps another."""
+    """Whether the slices are not all equal, and their different ranges on each axis do not overlap."""
     windows = [zip(step.attrs["static_offsets"], step.attrs["static_sizes"], strict=True) for step in slices]
     axes = [set(ranges) for ranges in zip(*windows, strict=True)]
     if any(None in pair for ranges in axes for pair in ranges):

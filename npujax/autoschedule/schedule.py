@@ -39,8 +39,8 @@ class Schedule:
     loads: Mapping[Value, Node] = field(default_factory=dict)  # by the value that each copies
     stores: Mapping[Value, Node] = field(default_factory=dict)
     loops: Mapping[str, Loop] = field(default_factory=dict)
-    tiled: Mapping[Node, tuple[Tiled, ...]] = field(default_factory=dict)  # outermost first
-    fused: Mapping[str, frozenset[Node]] = field(default_factory=dict)  # by loop
+    tiled: Mapping[Node, tuple[Tiled, ...]] = field(default_factory=dict)  # each op's loops, outermost first
+    fused: Mapping[str, frozenset[Node]] = field(default_factory=dict)  # the ops fused into each loop
     buffer_bytes: int | None = None
     _copies: Mapping[Value, Node] = field(default_factory=dict)  # the loads and stores, by their results
 
@@ -95,11 +95,14 @@ class Schedule:
 
     @property
     def outputs(self) -> list[Node]:
-        """The stores, the kernel's own among them. Tiling starts from these."""
+        """All stores: those written in the kernel, and those from `cache_write`. Tiling starts from them."""
         return [*(node for node in self.kernel.nodes if role(node) is Role.STORE), *self.stores.values()]
 
     def stages(self) -> dict[Node, int]:
-        """Return for each output how many stores in a row it waits for. Equal stages can share loops."""
+        """Return each output's stage: the length of the longest chain of stores that must finish before it.
+
+        Only outputs of equal stage can share a loop.
+        """
         depth: dict[Value, int] = {}
         for node in self.kernel.nodes:
             before = max((depth.get(value, 0) for value in self.operands(node).values()), default=0)
@@ -147,7 +150,7 @@ class Schedule:
         return self._with_copies("cache_write", stores, stores={**self.stores, **stores})
 
     def tile_using_for(self, handle: Handle, tiles: Mapping[int, Dim], names: Sequence[str]) -> Schedule:
-        """Put one loop around an op for each {axis: tile size}, outermost first, inside those that it has."""
+        """Put a loop around an op for each {axis: tile size}, outermost first, inside its earlier loops."""
         node, cuts = self._cuts("tile_using_for", handle, tiles, names, reduced=False)
         loops = [(Loop(cut.name, "for", (cut,)), (axis,)) for axis, cut in zip(tiles, cuts, strict=True)]
         return self._with_loops("tile_using_for", node, loops)
@@ -224,9 +227,9 @@ class Schedule:
         possible = self.producers(loop)
         chosen = [ops] if isinstance(ops, Handle) else ops
         nodes = possible if chosen is None else [self._tiled_op("fuse_into_containing", op) for op in chosen]
-        strangers = set(nodes) - set(possible)
-        if strangers:
-            name = min(node.results[0].name for node in strangers)
+        not_producers = set(nodes) - set(possible)
+        if not_producers:
+            name = min(node.results[0].name for node in not_producers)
             raise self._illegal(
                 "fuse_into_containing", f"{name} is no untiled producer of what {loop} computes"
             )
@@ -297,6 +300,7 @@ class Schedule:
         return self.loops[name]
 
     def _members(self, loop: str) -> list[Node]:
+        """Return the ops that were tiled with this loop, as opposed to fused into it."""
         return [node for node, nest in self.tiled.items() if any(own.loop == loop for own in nest)]
 
     def _enclosing(self, loop: str) -> list[str]:
@@ -308,7 +312,7 @@ class Schedule:
         return self.in_ub(node.results[0]) and all(self.loops[each.loop].kind == "reduction" for each in own)
 
     def _upstream(self, nodes: Iterable[Node], passes: Callable[[Node], bool]) -> list[Node]:
-        """Return the producers of `nodes`, and theirs, for as long as `passes` accepts them."""
+        """Return the direct and indirect producers of `nodes`, stopping at any that `passes` rejects."""
         found: dict[Node, None] = {}
         pending = list(nodes)
         while pending:

@@ -38,10 +38,10 @@ class ScheduledKernel:
     """A kernel with its tiling and its loop nest, at concrete sizes."""
 
     symbolic: SymbolicKernel
-    tiling: Tiling  # of integers
+    tiling: Tiling  # evaluated, so every field is an integer
     schedule: Schedule
     nest: Nest
-    sizes: Sizes  # of the program's symbols and of the tiling's
+    sizes: Sizes  # the values of the program's size symbols and of the tiling's symbols
 
     @property
     def info(self) -> KernelInfo:
@@ -57,7 +57,7 @@ class ScheduledKernel:
 
 
 class SymbolicKernel:
-    """A kernel with its analysis, its symbolic tiling, and the schedule of each key met so far."""
+    """A kernel with its analysis, its symbolic tiling, and a cached schedule for each tiling key."""
 
     def __init__(self, kernel: Graph, shapes: Shapes, options: Options, scheduler: Scheduler | None) -> None:
         self.kernel = kernel
@@ -104,7 +104,8 @@ class SymbolicKernel:
 
     def at(self, sizes: Sizes, other: Tiling | None = None) -> ScheduledKernel:
         """Schedule the kernel at these sizes, with its own tiling or with `other`."""
-        symbolic, cases = (other, {}) if other else (self.tiling, self._cases)
+        symbolic = other or self.tiling
+        cases = {} if other else self._cases  # the cache holds only the kernel's own tiling
         tiling = symbolic.evaluated(sizes)
         if min((*tiling.tile_sizes, tiling.parallel_cores, tiling.reduce_cores)) < 1:
             message = f"tiling: tile sizes and core counts must be positive, but are {tiling.to_dict()}"
@@ -138,7 +139,10 @@ class SymbolicKernel:
 
 
 def _parameters(symbolic: Tiling, tiling: Tiling) -> tuple[Tiling, dict[Dim, int]]:
-    """Return the tiling for one key, with a symbol in each field that varies, and the symbols' values."""
+    """Return the tiling for one key, with a fresh symbol in each field that varies, and the symbols' values.
+
+    The schedule is built from these symbols, so one schedule serves all sizes that have this key.
+    """
     values: dict[Dim, int] = {}
 
     def parameter(name: str, expression: Dim, value: int) -> Dim:

@@ -77,6 +77,7 @@ class Definitions:
         self.items: list[tuple[Dim, Dim]] = []
 
     def let(self, name: str, expression: Dim) -> Dim:
+        """Return a symbol that stands for `expression`, or the integer itself if it is a constant."""
         if isinstance(dims.plain(expression), int):
             return dims.plain(expression)
         symbol = dims.symbol(f"${self._prefix}{name}")  # no MLIR argument starts with $
@@ -91,7 +92,11 @@ def buffer_bytes(info: KernelInfo) -> int:
 
 
 def compiler_tiling(info: KernelInfo) -> Tiling:
-    """Keep the inner axes whole, cut the first that does not fit, and walk the outer ones singly."""
+    """Return the compiler's tiling.
+
+    The inner axes stay whole for as long as they fit in a buffer. The next axis is cut, and its number is the
+    key. Axes further out get a tile size of 1, before alignment.
+    """
     return _compiler_tiling(info, Definitions())
 
 

@@ -1,6 +1,8 @@
-"""Runs a reduce whose axis is split into tiles: first into lane-wise accumulators, which are then folded.
+"""Runs a reduce whose axis is split into tiles, in the order in which the device would add.
 
-The cores that share the axis are treated as further lanes, so one step has one tile for each core.
+The tiles are first combined element by element into an accumulator of one tile's size, which is then reduced.
+A sum of 8 elements in tiles of 4 first makes [x0+x4, x1+x5, x2+x6, x3+x7]. Each position of the accumulator
+is a *lane*. Cores that share the axis are treated as further lanes, so one step has one tile for each core.
 """
 
 import math
@@ -21,13 +23,13 @@ from npujax.ops.evaluate import Arrays
 
 # JAX vectorises several steps in one pass, which halves the time of a long sum, but compiles more.
 _STEPS_A_PASS = 4
-_LONG_SUM = 1 << 20  # elements
+_LONG_SUM = 1 << 20  # so only a sum over at least this many elements is unrolled
 
 
 def accumulate(scope: Scope, statement: Reduction, run_statements: RunStatements) -> list[Encoded]:
     """Return the accumulators after the loop's last step."""
     loop = statement.loop
-    accumulator = statement.results[0]  # all have this shape
+    accumulator = statement.results[0]  # every accumulator has the shape of the first
     combiners = reducing.combiners(scope.frame, statement.node)
     widths = {cut: scope.size(cut.tile) for cut in loop.cuts}
     widths[loop.cuts[0]] *= scope.size(loop.cores)
@@ -75,7 +77,8 @@ def fold(scope: Scope, statement: Fold) -> list[Encoded]:
         if seed is not None:
             by_core = by_core[np.random.default_rng(seed % 2**64).permutation(cores).astype(np.int32)]
         init = reducing.init_of(reduction.node, number, operands)
-        terms = scope.last_terms.pop(tile, None)  # all of them on the tangent path, which takes one step
+        # Only the tangent path reads these. It takes a single step, so the last terms are all the terms.
+        terms = scope.last_terms.pop(tile, None)
         results.append(Encoded(reducing.finish(scope.frame, combiner, by_core, init, terms), combiner.dtype))
     return results
 
@@ -87,7 +90,7 @@ def _read(scope: Scope, part: Part) -> jax.Array:
 def _without_padding(
     body: Scope, terms: jax.Array, accumulator: Tile, axes: Iterable[int], combiner: Combiner
 ) -> jax.Array:
-    """Return the terms with a neutral value wherever they lie beyond an extent that is a run-time value."""
+    """Return the terms with a neutral value in each lane of padding, so that it changes no result."""
     for axis in axes:
         cut = accumulator.window[axis]
         assert cut is not None

@@ -18,7 +18,7 @@ from npujax.ops.xla import any_nan, nans_along_middle, unfused
 CHUNK_ELEMENTS = 1 << 12
 FEWEST_CHUNKS = 32
 MOST_CHUNKS = 1024
-SHORTEST_RUN = 32  # of neighbours in memory; shorter ones are not vectorised
+SHORTEST_RUN = 32  # XLA does not vectorise a run of fewer adjacent elements than this
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Chunks:
     cut: Cut
     extent: int
     length: int
-    inputs: Mapping[Tile, int | None]  # the tiles from outside the loop, each with its axis that is cut
+    inputs: Mapping[Tile, int | None]  # for each tile from outside the loop, its axis along `cut`, or None
 
     def find_nans(self, axis: int, array: jax.Array, dtype: DType) -> jax.Array:
         """Return for each full chunk whether it holds a NaN. A broadcast along `axis` gives one flag."""

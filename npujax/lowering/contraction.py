@@ -1,4 +1,4 @@
-"""The option `contract`: an add or subtract takes the product that feeds it unrounded."""
+"""Implements the option `contract`: `a * b + c` becomes a fused multiply-add, which rounds only once."""
 
 from collections.abc import Mapping
 
@@ -30,7 +30,8 @@ def contracted(
 ) -> jax.Array | None:
     """Return an add or subtract as a fused multiply-add, or None if it is neither or reads no product.
 
-    `products` has the factors of those operands that are products. If both are, the first is fused.
+    `operands` and `products` are by operand number. `products` has the two factors of each operand that is a
+    product. If both operands are products, the first is fused.
     """
     numbers = plain_operands(node, "add", "sub")
     if not any(number in products for number in numbers):

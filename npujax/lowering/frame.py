@@ -24,12 +24,16 @@ from npujax.ops.numerics import Numerics
 _DIVISION = 0
 _BOUNDS = 1
 _INT32_MAX = 2**31 - 1
-_NO_SITE = _INT32_MAX  # it comes after every real site
+_NO_SITE = _INT32_MAX  # stands for no fault, and sorts after every real site
 
 
 @dataclass(frozen=True, eq=False)
 class Sites:
-    """Numbers a program's nodes, those in bodies too, and turns a fault's numbers into a diagnostic."""
+    """Turns a fault into a diagnostic.
+
+    Compiled code can report only integers, so it names the faulting node by its *site*: its position in
+    `nodes`, which includes the nodes in bodies.
+    """
 
     nodes: tuple[Node, ...]
 
@@ -67,7 +71,7 @@ class Findings(NamedTuple):
         return self.details[1]
 
     def joined(self, other: Findings) -> Findings:
-        """Merge two. The first node and element win, so that tiling cannot change which fault is reported."""
+        """Return both findings as one. The earliest node and element win, whatever the tiling."""
         is_first = (self.site < other.site) | ((self.site == other.site) & (self.position <= other.position))
         return Findings(
             self.needs_exact | other.needs_exact,
@@ -85,8 +89,8 @@ class Frame:
 
     math: Evaluator
     shapes: Shapes
-    sizes: Sizes  # of the arrays, as ints
-    true_sizes: Sizes  # the same, unless the arrays are padded: then these are run-time values
+    sizes: Sizes  # the value of each size symbol in the arrays' shapes, as an int
+    true_sizes: Sizes  # equal to `sizes`, or, if the arrays are padded, the run-time sizes without padding
     sites: Sites
     faults: list[Findings] = dataclasses.field(default_factory=list)
 
@@ -112,7 +116,7 @@ class Frame:
         return self.math.call_on_arrays(in_frame, kind, operands, result_types)
 
     def check_division(self, node: Node, by_zero: jax.Array, positions: jax.Array) -> None:
-        """Report the first of the `positions` at which `by_zero` is true."""
+        """Report the first division by zero. Both arrays are by lane, and `positions` is row-major."""
         first = jnp.min(jnp.where(by_zero, positions, _INT32_MAX), initial=_INT32_MAX)
         self._fault(node, jnp.any(by_zero), _DIVISION, first, 0, 0)
 
@@ -146,7 +150,11 @@ class Frame:
         state: Any,
         unroll: int = 1,
     ) -> Any:
-        """Run `state = body(frame, step, state)` for each int32 step below `count`, keeping what it finds."""
+        """Run `state = body(frame, step, state)` for each int32 step below `count`.
+
+        Return the last state. The body's faults and its need for the exact path are carried out of the loop
+        and added to this frame.
+        """
         traced: list[Frame] = []
 
         def step(_: jax.Array, carry: tuple[Any, jax.Array, Findings]) -> tuple[Any, jax.Array, Findings]:

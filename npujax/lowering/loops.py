@@ -50,6 +50,7 @@ def _run_statements(scope: Scope, statements: Sequence[Statement]) -> None:
 
 
 def _run_parallel_loop(scope: Scope, statement: For) -> list[Encoded]:
+    """Return the loop's results, which start as zeros and get each step's tiles written into them."""
     cuts = statement.loop.cuts
     dtypes = [tile.value.type.dtype for tile in statement.results]
     blanks = [

@@ -16,7 +16,11 @@ from npujax.lowering.frame import Frame
 def positions(
     indices: Sequence[jax.Array], extents: Sequence[int | jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """Return each lane's row-major position and whether it exists, given a block's indices on each axis."""
+    """Return two arrays by lane of a block: its row-major position in the tensor, and whether it exists.
+
+    `indices[axis]` has the tensor's indices that the block covers along that axis. A lane at or beyond
+    `extents[axis]` is padding, and does not exist.
+    """
     position = jnp.int32(0)
     present = jnp.ones((), bool)
     for index, extent in zip(indices, extents, strict=True):
@@ -28,7 +32,7 @@ def positions(
 def compute(
     frame: Frame, node: Node, operands: Mapping[int, jax.Array], shape: Sequence[int], lanes: Lanes
 ) -> list[jax.Array]:
-    """Return a block of each result, of the given shape, from the blocks of the operands that are read."""
+    """Return a block of each result, of the given shape. `operands` has blocks by operand number."""
     maps = indexing(node)
     assert maps is not None
     formula_of = OPS[node.op].formula

@@ -37,7 +37,11 @@ class Lowered:
         arrays: Sequence[jax.Array],
         true_sizes: Mapping[ScheduledKernel | None, Sizes] | None = None,
     ) -> Outcome:
-        """Run once. Padded arrays come with `true_sizes`: each kernel's, and under None the graph's."""
+        """Trace the graph on `arrays`, which has one array for each argument.
+
+        If the arrays are padded, `true_sizes` gives the sizes without padding: by kernel, and under the key
+        None for the nodes between kernels.
+        """
         math = Evaluator(numerics, find_nans=any_nan)
         frame = Frame(
             math, self.shapes, self.sizes, true_sizes[None] if true_sizes else self.sizes, self.sites

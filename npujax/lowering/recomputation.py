@@ -21,7 +21,7 @@ from npujax.ops.evaluate import Arrays, Evaluator
 from npujax.ops.numerics import Path
 from npujax.ops.xla import any_nan
 
-_Chunk = tuple[jax.Array, Arrays]  # where it starts, and its part of each input that is cut
+_Chunk = tuple[jax.Array, Arrays]  # a chunk's start, and its slice of each input that spans the cut axis
 
 
 def run_step(scope: Scope, loop: For, run_statements: RunStatements) -> None:
@@ -55,7 +55,7 @@ def _only_moves(loop: For) -> bool:
 def _run_fast(
     scope: Scope, loop: For, chunks: Chunks, run_statements: RunStatements
 ) -> tuple[Arrays, jax.Array]:
-    """Return the step's yields from the fast path, and for each full chunk whether it needs the exact one."""
+    """Return the step's yields from the fast path, and for each full chunk whether to recompute it."""
     math = Evaluator(scope.frame.numerics.on(Path.FAST), find_nans=any_nan)
     frame = dataclasses.replace(scope.frame, math=math, faults=[])
 
@@ -81,7 +81,7 @@ def _recompute(
     results: Arrays,
     flagged: jax.Array,
 ) -> Arrays:
-    """Return the results with each flagged chunk replaced by its exact values."""
+    """Return the results with exact values in each chunk for which `flagged[chunk]` is true."""
     span = scope.spans[chunks.cut]
     axes = {tile: axis for tile, axis in chunks.inputs.items() if axis is not None}
     inputs = {tile: span.of(scope.tiles[tile].array, axis) for tile, axis in axes.items()}

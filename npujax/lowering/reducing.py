@@ -1,7 +1,7 @@
 """The arithmetic of a `linalg.reduce`, in the vendor's order.
 
-Values are combined without their tangents. A derivative does not depend on the order, so it comes from a
-plain reduce.
+The order changes how a value is rounded, but not its derivative. So values are combined without their
+tangents, and `finish` attaches the tangent of a plain JAX reduce.
 """
 
 from __future__ import annotations
@@ -51,7 +51,10 @@ _PLAIN_REDUCES: dict[str, Callable[[jax.Array, tuple[int, ...]], jax.Array]] = {
 
 @dataclass(frozen=True)
 class Combiner:
-    """The op that makes one result of a reduce. It gives floats for floats, so it raises no flag."""
+    """The binary op, such as an add, that makes one result of a reduce.
+
+    It gives floats for floats, so it never sets the evaluator's `needs_exact`.
+    """
 
     evaluator: Evaluator
     name: str
@@ -61,7 +64,7 @@ class Combiner:
 
     @staticmethod
     def of(evaluator: Evaluator, combiner: str, dtype: DType, axes: Sequence[int] = ()) -> Combiner:
-        """Return the one that MLIR calls `combiner`, as in `arith.addf`."""
+        """Return the combiner for an MLIR op name, such as `arith.addf`."""
         function = COMBINERS[combiner]
         name = function.name
         op_type = dtype.unsigned if function.unsigned and dtype != BOOL else dtype
@@ -94,14 +97,17 @@ class Combiner:
         return self._from_op_type(total)
 
     def fold_cores(self, accumulator: jax.Array, counts: Counts, axis: int, cores: int) -> jax.Array:
-        """Return the fold of each core's lanes, stacked. Along `axis`, one core's lanes follow another's."""
+        """Reduce each core's accumulator, and return the results stacked by core.
+
+        Along `axis`, `accumulator` holds the lanes of core 0, then those of core 1, and so on.
+        """
         shape = accumulator.shape
         by_core = accumulator.reshape(*shape[:axis], cores, shape[axis] // cores, *shape[axis + 1 :])
         shifted = dataclasses.replace(self, axes=tuple(axis + 1 for axis in self.axes))
         return shifted.fold(jnp.moveaxis(by_core, axis, 0), counts)
 
     def combine_tiles(self, total: jax.Array, x: jax.Array, lanes: Mapping[int, int]) -> jax.Array:
-        """Combine the tiles of `x` into `total` in loop order. `lanes` has their size on each split axis."""
+        """Combine the tiles of `x` into `total` in loop order. `lanes` is {split axis: tile size}."""
         starts = [range(0, x.shape[axis], width) for axis, width in lanes.items()]
         if math.prod(map(len, starts)) > UNROLLED_TILES:
             return self.combine_stacked(total, self._stacked_tiles(x, lanes))
@@ -161,7 +167,11 @@ def reduce_block(
 def finish(
     frame: Frame, combiner: Combiner, parts: jax.Array, init: jax.Array | None, terms: jax.Array | None
 ) -> jax.Array:
-    """Combine the init, or the identity for none, with each of `parts`. A derivative needs the `terms`."""
+    """Return a reduce's result: the init combined in turn with each `parts[core]`.
+
+    An `init` of None stands for the identity. `terms` is the reduce's whole input, from which the tangent
+    path takes the derivative.
+    """
     numerics = frame.numerics
     start = combiner.identity() if init is None else numerics.without_tangent(init, combiner.dtype)
     result = combiner.combine_stacked(jnp.broadcast_to(start, parts.shape[1:]), parts)
@@ -178,6 +188,6 @@ def finish(
 
 
 def init_of(node: Node, number: int, operands: Mapping[int, jax.Array]) -> jax.Array | None:
-    """Return what the result of this number starts from, or None if that was never filled."""
+    """Return the start value of result `number`, or None if the program never filled that tensor."""
     operand = len(node.results) + number
     return None if operand in node.attrs.get("unfilled", ()) else operands[operand]

@@ -29,8 +29,8 @@ class Span:
 
     start: int | jax.Array
     size: int
-    scattered: jax.Array | None = None  # the indices, where tile sizes are run-time values
-    is_cut_out: bool = False  # the arrays at hand have nothing else of the axis
+    scattered: jax.Array | None = None  # if tile sizes are run-time values, each lane's index on the axis
+    is_cut_out: bool = False  # whether the scope's arrays are already sliced to this span
 
     def indices(self) -> jax.Array:
         if self.scattered is not None:
@@ -57,9 +57,9 @@ class Scope:
     tiles: dict[Tile, Encoded]
     narrow_arguments: Mapping[Value, jax.Array]  # raw 16-bit floats, as the caller gave them: see `fetch`
     spans: Mapping[Cut, Span] = field(default_factory=dict)
-    factors: dict[Tile, list[Encoded]] = field(default_factory=dict)  # of products, under `contract`
-    last_terms: dict[Tile, jax.Array] = field(default_factory=dict)  # what each accumulator took last
-    chunks: Chunks | None = None  # in a fast step, some of which may be recomputed
+    factors: dict[Tile, list[Encoded]] = field(default_factory=dict)  # by product, for the option `contract`
+    last_terms: dict[Tile, jax.Array] = field(default_factory=dict)  # each accumulator's latest input
+    chunks: Chunks | None = None  # set while a step runs on the fast path before `recomputation`
 
     def size(self, dim: Dim) -> int:
         return dims.evaluate(dim, self.frame.sizes)
@@ -94,7 +94,7 @@ class Scope:
         return x
 
     def frame_for(self, tile: Tile) -> Frame:
-        """Return the frame in which to compute a tile. With `chunks`, it keeps a flag for each."""
+        """Return the frame in which to compute a tile. With `chunks`, it flags NaNs chunk by chunk."""
         if self.chunks is None or self.chunks.cut not in tile.window:
             return self.frame
         find_nans = functools.partial(self.chunks.find_nans, tile.window.index(self.chunks.cut))

@@ -1,4 +1,4 @@
-"""Runs a loop in steps of one or more tiles. How many changes time and memory, and never a bit."""
+"""Runs a loop in steps of one or more tiles. The size of a step affects time and memory, but no result."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,8 @@ from npujax.lowering.scope import Scope, Span, Step
 from npujax.ops.numerics import Path
 from npujax.ops.sizes import ceil_div
 
-# In the largest value of a step. Several steps cost another pass over each result, which tells on a GPU.
+# The most elements in any one value of a step. A loop of several steps costs an extra pass over each result.
+# That matters more on a GPU, so the limit is higher there.
 STEP_ELEMENTS = 1 << 26
 GPU_STEP_ELEMENTS = 1 << 28
 # JAX 0.10 does not vectorise a loop that adds several tiles a step, so only small tiles are taken together.
@@ -26,7 +27,8 @@ SUM_STEP_ELEMENTS = 1 << 8
 def step_sizes(scope: Scope, statement: For | Reduction, tile_sizes: Mapping[Cut, int]) -> dict[Cut, int]:
     """Return how many elements one step covers along each of the loop's cuts.
 
-    An axis takes several tiles only if the later ones are whole, so a step's tiles are consecutive.
+    A step takes several tiles along an axis only if it covers all later axes whole. Its tiles are then
+    consecutive in the loop's order, which keeps the order of a sum.
     """
     tile_counts = {cut: ceil_div(scope.size(cut.extent), size) for cut, size in tile_sizes.items()}
     most_tiles, most_elements = _limits(scope, statement, math.prod(tile_counts.values()))
@@ -84,7 +86,11 @@ def run_steps(scope: Scope, sizes: Mapping[Cut, int], step: Step, state: Any, un
 
 
 def run_steps_of_run_time_size(scope: Scope, cuts: Sequence[Cut], cores: Dim, step: Step, state: Any) -> Any:
-    """Do as `run_steps` does, with one tile for each core a step. Lanes of padding point past the extent."""
+    """Do as `run_steps` does, for tile sizes and core counts that are known only at run time.
+
+    A step has one tile for each core, and both are padded to their static sizes. A lane of padding gets the
+    index `extent`, just past the end, by which it is later masked out.
+    """
     if not cuts:
         return step(scope, state)
     cut = cuts[0]

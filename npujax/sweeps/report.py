@@ -17,7 +17,7 @@ _CAUSES_SHOWN = 10
 class Report:
     """What `npujax.sweep` returns. `str(report)` is the summary that the command prints."""
 
-    results: tuple[Record, ...] = field(repr=False)  # with the columns of results.csv as attributes
+    results: tuple[Record, ...] = field(repr=False)  # each has the columns of results.csv as attributes
     rule: str  # how the cases were judged
     folder: Path | None = None
     missed_edges: Mapping[str, str] = field(default_factory=dict, repr=False)  # each with the reason

@@ -25,7 +25,8 @@ from npujax.sweeps.batcher import Batcher, Sizes
 
 Point = tuple[int, ...]  # a value for each free size
 
-_UNITS = (2, 4, 8, 16, 32, 64, 128, 256, 3, 6, 12, 5, 10, 7, 768, 1024, 4096)  # that reshapes tend to need
+# Reshapes tend to need a size to be a multiple of one of these.
+_UNITS = (2, 4, 8, 16, 32, 64, 128, 256, 3, 6, 12, 5, 10, 7, 768, 1024, 4096)
 
 
 class Space:

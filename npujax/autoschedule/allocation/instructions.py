@@ -56,6 +56,7 @@ def _added_axes(broadcast: Task) -> list[int]:
 
 
 def _is_of_scalar(broadcast: Task) -> bool:
+    """Whether a broadcast's source is a single element, so that it adds every axis longer than 1."""
     return set(real_axes(broadcast.tile)) <= set(_added_axes(broadcast))
 
 
@@ -189,6 +190,7 @@ class _Writer:
         return self._result(task, number)
 
     def _is_vector(self, task: Task, part: TaskResult) -> bool:
+        """Whether the task reads this operand as a tile in UB, and not as a scalar."""
         if _inlines_broadcast(task, part[0]) and _added_axes(part[0]):
             return not _is_of_scalar(part[0])
         return part in self._buffers
@@ -234,7 +236,8 @@ class _Writer:
             scalars -= 1
         if function == "rec":  # the result is filled with ones, and then divided in place
             self._emit(Unit.VECTOR, [], [result])
-        if _compares_one_by_one(task.node):  # into bytes, which become halves and are compared with zeros
+        if _compares_one_by_one(task.node):
+            # The scalar unit writes a byte for each element. These are cast to f16 and compared with zeros.
             flags, halves, zeros = (
                 self._new(task, "part of", self._sizes.of(task, task.tile, d)) for d in (I8, F16, F16)
             )

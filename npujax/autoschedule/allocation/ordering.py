@@ -29,20 +29,20 @@ Work = Phase | TaskLoop
 def in_loops(tasks: Sequence[Task]) -> dict[TaskLoop | None, list[Work]]:
     """Return the work of each loop in order; None is the top level. `tasks` come from `find_tasks`."""
     needs: dict[TaskLoop | None, dict[Work, dict[Work, None]]] = defaultdict(dict)
-    homes: dict[Work, TaskLoop | None] = {}
+    parents: dict[Work, TaskLoop | None] = {}
     for task in tasks:
         for phase, loop, earlier in _phases(task):
-            homes[phase] = loop
+            parents[phase] = loop
             work: Work = phase
             while True:  # a loop needs whatever its contents need from outside
                 # Popping and inserting again moves a loop to where its last op would stand.
                 own = needs[loop].pop(work, {})
                 needs[loop][work] = own
-                own.update(dict.fromkeys(filter(None, (_within(other, loop, homes) for other in earlier))))
+                own.update(dict.fromkeys(filter(None, (_within(other, loop, parents) for other in earlier))))
                 own.pop(work, None)
                 if loop is None:
                     break
-                homes[loop] = loop.parent
+                parents[loop] = loop.parent
                 work = loop
                 loop = loop.parent
     return {loop: _breadth_first(block) for loop, block in needs.items()}
@@ -61,10 +61,10 @@ def _phases(task: Task) -> Iterator[tuple[Phase, TaskLoop | None, list[Work]]]:
         yield Phase(task, "write back"), task.loop, [Phase(task, "main")]
 
 
-def _within(work: Work, loop: TaskLoop | None, homes: dict[Work, TaskLoop | None]) -> Work | None:
-    """Return `work`, or the loop around it, that lies directly in `loop`; None if it is outside."""
-    while homes[work] is not loop:
-        outer = homes[work]
+def _within(work: Work, loop: TaskLoop | None, parents: dict[Work, TaskLoop | None]) -> Work | None:
+    """Return `work`, or the loop around it, that lies directly in `loop`; None if `work` is outside."""
+    while parents[work] is not loop:
+        outer = parents[work]
         if outer is None:
             return None
         work = outer

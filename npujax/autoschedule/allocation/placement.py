@@ -25,7 +25,7 @@ _Chooser = Callable[[Sequence[Buffer]], Buffer]
 
 @dataclass(frozen=True)
 class Placement:
-    buffers: tuple[Buffer, ...]  # each takes the place of the one before
+    buffers: tuple[Buffer, ...]  # these share the range: each overwrites the one before
     offset: int
     size: int
 
@@ -35,8 +35,8 @@ class _Storage:
     """Buffers that follow each other in one place."""
 
     buffers: list[Buffer]
-    life: int  # a bit mask of the moments at which it is live
-    units: set[Unit] = field(default_factory=set)  # other than the vector unit
+    life: int  # a bit mask: bit t is set if it is live at instruction t
+    units: set[Unit] = field(default_factory=set)  # the units that touch it, other than the vector unit
 
     @property
     def size(self) -> int:
@@ -52,7 +52,10 @@ class _Stretch(NamedTuple):
 
 
 class _Lifetimes:
-    """The first and last moment of each buffer. One from outside a loop lives until the loop ends."""
+    """The first and last moment at which each buffer is used, where moments count instructions.
+
+    A buffer from outside a loop lives until the loop ends, since the next iteration uses it again.
+    """
 
     def __init__(self, program: Block) -> None:
         self.steps: list[tuple[int, Instruction]] = []
@@ -104,10 +107,11 @@ class _Lifetimes:
 
 
 def place(program: Block, capacity: int) -> list[Placement]:
-    """Return a placement within `capacity` if the compiler finds one; else the one whose size it reports.
+    """Return a placement within `capacity`, or, if none is found, the one whose size the compiler reports.
 
     Where a result could overwrite either of two inputs, the compiler chooses at random and retries on
-    failure. This tries the older input throughout, then the younger, and then random choices of its own.
+    failure. This tries the older input throughout, then the younger, and then random choices. Those are not
+    the compiler's, so near the limit the two can disagree.
     """
     lifetimes = _Lifetimes(program)
     overflowing: list[list[Placement]] = []
@@ -117,14 +121,14 @@ def place(program: Block, capacity: int) -> list[Placement]:
     if not has_choice or lifetimes.least_needed() > capacity:
         choosers = choosers[:1]
     for choose in choosers:
-        storages = _in_turn(_shared_in_place(lifetimes, choose), lifetimes)
+        storages = _in_placement_order(_shared_in_place(lifetimes, choose), lifetimes)
         if overflowing and _most_live(storages) > capacity:
             continue
         offsets = []
         stretches = [_Stretch(0)]
         for storage in storages:
             offsets.append(_first_fit(stretches, storage, apart=False))
-            stretches = _with(stretches, storage, offsets[-1])
+            stretches = _with_placed(stretches, storage, offsets[-1])
         if stretches[-1].start <= capacity:
             return _placements(storages, offsets)
         if _most_live(storages) <= capacity:
@@ -141,7 +145,7 @@ def _placements(storages: list[_Storage], offsets: list[int]) -> list[Placement]
     return [Placement(tuple(s.buffers), offset, s.size) for s, offset in zip(storages, offsets, strict=True)]
 
 
-def _in_turn(storages: list[_Storage], lifetimes: _Lifetimes) -> list[_Storage]:
+def _in_placement_order(storages: list[_Storage], lifetimes: _Lifetimes) -> list[_Storage]:
     """Return the storages in the order of placement, each once for every copy that it needs."""
     for storage in storages:
         found = (lifetimes.units[buffer] for buffer in reversed(storage.buffers))
@@ -152,18 +156,21 @@ def _in_turn(storages: list[_Storage], lifetimes: _Lifetimes) -> list[_Storage]:
 
 def _shared_in_place(lifetimes: _Lifetimes, choose: _Chooser) -> list[_Storage]:
     """Return the storages, after each in-place result has joined that of one dying input."""
-    home = {b: _Storage([b], (2 << lifetimes.last[b]) - (1 << first)) for b, first in lifetimes.first.items()}
+    storage_of = {
+        b: _Storage([b], (2 << lifetimes.last[b]) - (1 << first)) for b, first in lifetimes.first.items()
+    }
     for new, dying in lifetimes.in_place.items():
         if new.copies > 1:  # doubling lets a load and a store overlap in time, unless they share a buffer
-            dying = [old for old in dying if home[old].buffers[0] not in lifetimes.loaded] or dying
-        life = home[new].life
-        home[new] = home[choose(dying)]
-        home[new].buffers.append(new)
-        home[new].life |= life
-    return list(dict.fromkeys(home.values()))
+            dying = [old for old in dying if storage_of[old].buffers[0] not in lifetimes.loaded] or dying
+        life = storage_of[new].life
+        storage_of[new] = storage_of[choose(dying)]
+        storage_of[new].buffers.append(new)
+        storage_of[new].life |= life
+    return list(dict.fromkeys(storage_of.values()))
 
 
 def _most_live(storages: list[_Storage]) -> int:
+    """Return the most bytes that are live at once. No placement of these storages needs less."""
     return _peak(((s.life & -s.life).bit_length(), s.life.bit_length(), s.size) for s in storages)
 
 
@@ -174,10 +181,11 @@ def _peak(spans: Iterable[tuple[int, int, int]]) -> int:
 
 
 def _search(storages: list[_Storage], capacity: int, is_coarse: bool) -> list[int] | None:
-    """Return offsets that fit, or None.
+    """Return an offset for each storage, or None if this search finds none that fit. It is not exhaustive.
 
-    Buffers of transfers get addresses of their own while there is space. When a buffer does not fit, the
-    search backtracks and lets some of them share.
+    Storages that a transfer or the scalar unit touches are kept *apart* while there is space: they share
+    their addresses with no other storage, even at another time. When a storage does not fit, the search
+    backtracks and lets some share. `_with_placed` explains `is_coarse`.
     """
     history: list[tuple[int, bool, list[_Stretch]]] = []  # offset, whether apart, and the state before
     stretches = [_Stretch(0)]
@@ -191,7 +199,7 @@ def _search(storages: list[_Storage], capacity: int, is_coarse: bool) -> list[in
             offset = _first_fit(stretches, storage, apart, barred[1] if barred[0] == number else -1)
             if offset + storage.size <= capacity:
                 history.append((offset, apart, stretches))
-                stretches = _with(stretches, storage, offset, is_coarse)
+                stretches = _with_placed(stretches, storage, offset, is_coarse)
                 break
         else:
             while history and not (history[-1][1] and history[-1][0] + storage.size <= capacity):
@@ -205,7 +213,10 @@ def _search(storages: list[_Storage], capacity: int, is_coarse: bool) -> list[in
 
 
 def _first_fit(stretches: list[_Stretch], storage: _Storage, apart: bool, barred: int = -1) -> int:
-    """Return the lowest offset, other than `barred`, that is free for the storage's whole life."""
+    """Return the lowest offset that is free for the storage's whole life.
+
+    `_search` explains `apart`. The offset `barred` is skipped, and -1 skips none.
+    """
     offset = None
     for stretch in stretches:
         if offset is not None and stretch.start - offset >= storage.size:
@@ -219,7 +230,7 @@ def _first_fit(stretches: list[_Stretch], storage: _Storage, apart: bool, barred
     return stretches[-1].start if offset is None else offset
 
 
-def _with(
+def _with_placed(
     stretches: list[_Stretch], storage: _Storage, offset: int, is_coarse: bool = False
 ) -> list[_Stretch]:
     """Return the stretches with `storage` placed at `offset`.

@@ -21,7 +21,7 @@ class Unit(IntEnum):
 class Buffer:
     name: str
     size: int  # in bytes
-    copies: int = 1
+    copies: int = 1  # 2 if it is double-buffered
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Instruction:
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
     scratch: tuple[Buffer, ...] = ()
-    may_overwrite: tuple[Buffer, ...] = ()  # those of `reads` that the result may take the place of
+    may_overwrite: tuple[Buffer, ...] = ()  # the inputs whose storage the result may reuse
 
 
 @dataclass(frozen=True, eq=False)

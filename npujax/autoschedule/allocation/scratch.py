@@ -15,7 +15,8 @@ _ROWS = 8  # a last-axis broadcast spreads this many values at a time, each over
 
 def for_reduce(source: TileShape, axis: int, dtype: DType, combiner: str, capacity: int) -> int:
     """Return the scratch of a reduce. `source` is its input tile, flattened as far as it can be."""
-    block, repeat = BLOCK_BITS // max(dtype.bits, 8), REPEAT_BITS // max(dtype.bits, 8)
+    block = BLOCK_BITS // max(dtype.bits, 8)
+    repeat = REPEAT_BITS // max(dtype.bits, 8)
     extra = 1 if combiner == "arith.xori" else 0  # xor takes one more temporary
     if axis != len(source) - 1:
         return capacity + block * extra

@@ -122,7 +122,7 @@ def _spread(marked: list[_Axis], tasks: Sequence[Task]) -> set[_Axis]:
         task, axis = marked.pop()
         size = task.tile[axis]
         if size.is_static and (size.bound or 0) * task.node.results[0].type.dtype.bits % BLOCK_BITS == 0:
-            continue  # aligned as it is
+            continue  # it needs no padding, so it passes none on
         fresh = [other for other in neighbours[task, axis] if other not in found]
         found.update(fresh)
         marked += fresh

@@ -31,7 +31,7 @@ class Task:
 
     node: Node
     tile: TileShape
-    operands: list[TaskResult | None]  # None for what is not in UB
+    operands: list[TaskResult | None]  # None for an operand that is not in UB
     loop: TaskLoop | None
     reduction: TaskLoop | None = None  # the loop that feeds a split reduce
     reduced_tile: TileShape = ()  # a reduce's input, or the accumulator of a split one
@@ -39,7 +39,7 @@ class Task:
 
     @property
     def accumulates_in(self) -> TaskLoop | None:
-        """The loop in which a split reduce accumulates: its own, unless that has only one iteration."""
+        """The loop in which a split reduce accumulates: `reduction`, unless that runs only once."""
         return self.reduction if any(size.loop is self.reduction for size in self.reduced_tile) else self.loop
 
     @property
@@ -48,7 +48,7 @@ class Task:
         return innermost([size.loop for size in self.tile if not size.is_static])
 
 
-TaskResult = tuple[Task, int]  # with the result's number
+TaskResult = tuple[Task, int]  # a task, and the number of one of its results
 
 
 def find_tasks(info: KernelInfo, tile_sizes: Sequence[Dim], key: int) -> list[Task]:
@@ -256,7 +256,10 @@ def _resized(tile: TileShape, node: Node, operand: Value) -> Iterator[Size]:
 
 
 def _with_same_class(info: KernelInfo, axes: set[int]) -> set[int]:
-    """Add to `axes` the other anchor axes of their classes: a class that a tensor has twice has two."""
+    """Return `axes` and the other anchor axes of their classes.
+
+    If a tensor has two axes of one class, as a square matrix can, that class has two anchor axes.
+    """
     pairs: set[frozenset[int | None]] = set()
     for node in info.counted.nodes:
         maps = indexing(node)

@@ -27,8 +27,8 @@ class TaskLoop:
 class Size:
     """One axis of a tile."""
 
-    bound: int | None  # None if the compiler finds none
-    is_static: bool  # always `bound`
+    bound: int | None  # an upper bound on the size; None if the compiler finds none
+    is_static: bool  # whether the size is exactly `bound` in every iteration
     loop: TaskLoop | None = None  # the loop that moves the tile along this axis; None if it is not cut
 
     @property
@@ -62,7 +62,11 @@ def real_axes(tile: TileShape) -> list[int]:
 
 
 def flattened(tile: TileShape, special: Sequence[int], is_strided: bool) -> tuple[TileShape, list[int]]:
-    """Merge neighbouring axes that are both `special` or both not. Return the tile and its special axes."""
+    """Merge neighbouring axes that are both `special` or both not. Return the tile and its special axes.
+
+    The special axes are those that the op reduces or broadcasts. If `is_strided`, rows have gaps between
+    them, so the last axis merges with no other.
+    """
     axes = real_axes(tile)
     sizes: list[Size] = []
     kinds: list[bool] = []

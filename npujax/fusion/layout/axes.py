@@ -34,6 +34,7 @@ ELEMENTWISE = (
     "linalg.elemwise_binary",
     *(f"hfusion.{name}" for name in ("elemwise_unary", "elemwise_binary", "compare", "select", "bitcast")),
 )
+# The attributes of slices and pads that have an entry for each axis, and the entries that change nothing.
 LISTS = {EXTRACT_SLICE: WINDOW, INSERT_SLICE: WINDOW, PAD: MARGINS}
 UNCHANGED = {"static_offsets": 0, "static_strides": 1, "static_low": 0, "static_high": 0}
 
@@ -45,9 +46,10 @@ _WITH_PLAIN_LOOPS.add(WITH_INDEX)
 
 @dataclass(frozen=True)
 class OpLoops:
-    """An op as `rank` loops. `tensors` has the loop along each axis of each operand, then of each result.
+    """An op as a nest of `rank` loops.
 
-    A scalar operand has None there.
+    `tensors` has an entry for each operand and then each result: the loop along each of its axes, or None for
+    a scalar. A sum along each row of a matrix has (0, 1) for its input, and (0,) for its init and result.
     """
 
     rank: int
@@ -84,7 +86,7 @@ def reads_indices(step: Step) -> bool:
 def _changed_axes(step: Step) -> Sequence[int] | None:
     """Return the axes along which the op moves elements or changes sizes; None for an unknown op."""
     if step.op in (INTERLEAVE, DEINTERLEAVE):
-        return ()  # pairs stay pairs when the last axis takes in those before it
+        return ()  # merging the last axis with earlier ones keeps each pair of elements together
     if step.op in (CONCAT, GATHER):
         return [step.attrs["dim" if step.op == CONCAT else "axis"]]
     if step.op in SCANS:

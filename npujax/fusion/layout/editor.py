@@ -78,7 +78,8 @@ class Editor:
         self._pending: dict[Step, None] = {}
         self._counts: Counter[str] = Counter()
         self.edits = 0
-        self.cautions: dict[Location | None, str] = {}  # rewrites left out because they would change values
+        # Warnings on the compiler's rewrites that npujax leaves out, because they would change values.
+        self.cautions: dict[Location | None, str] = {}
         for node in graph.nodes:
             self.insert(Step(node.op, node.inputs, node.outs, node.results, node.attrs, node.at, node.body))
         self._record_uses(self.end)
@@ -151,7 +152,7 @@ class Editor:
             self.edits += 1
 
     def set_operands(self, step: Step, operands: Sequence[Value]) -> None:
-        """Give a step as many destinations as it had, and the rest of `operands` as inputs."""
+        """Replace a step's operands. The last `len(step.outs)` are its destinations, and the rest inputs."""
         self._forget_uses(step)
         count = len(operands) - len(step.outs)
         step.inputs = tuple(operands[:count])
@@ -183,7 +184,7 @@ class Editor:
             self._touch(step)
 
     def replace(self, step: Step, *values: Value) -> bool:
-        """Erase a step in favour of `values`. Returns True, for a rule to pass on."""
+        """Replace a step's results by `values`, and erase it. Return True, for a rule to return in turn."""
         for old, new in zip(step.results, values, strict=True):
             self.substitute(old, new)
         self.erase(step)
@@ -202,7 +203,7 @@ class Editor:
         self.edits += 1
 
     def apply(self, rules: Rules, *, top_down: bool = False) -> None:
-        """Rewrite, and erase unused steps, until no rule applies."""
+        """Rewrite, and erase unused steps, until no rule applies or the budget of rewrites is spent."""
         budget = _FREE_REWRITES + _REWRITES_PER_STEP * len(self._next)
         for _ in range(_SWEEPS):
             steps = list(self)

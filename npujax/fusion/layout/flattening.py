@@ -28,8 +28,8 @@ class _TiedAxes:
     def __init__(self) -> None:
         self.axes: dict[Value, range] = {}
         self._parents: list[int] = []
-        self.changed: list[int] = []
-        self.cut_after: list[int] = []
+        self.changed: list[int] = []  # the axes along which an op moves elements or changes the size
+        self.cut_after: list[int] = []  # the axes that must not merge with the next one
 
     def of(self, value: Value) -> range:
         if value not in self.axes:
@@ -61,7 +61,10 @@ class _TiedAxes:
 
 
 def _sole_neighbours(rows: Iterable[tuple[int, ...]]) -> dict[int, int]:
-    """Map each item to the one that always follows it and never follows another, if there is one."""
+    """Return {a: b} for the items where a is always followed by b, and b always preceded by a.
+
+    Inside, -1 stands for the end of a row, and for an item with several different neighbours.
+    """
     pairs = {pair for row in rows for pair in itertools.pairwise((-1, *row, -1))}
     after: dict[int, int] = {}
     before: dict[int, int] = {}
@@ -75,9 +78,9 @@ def _sole_neighbours(rows: Iterable[tuple[int, ...]]) -> dict[int, int]:
 class _Merges:
     """Which axes of which tensors are merged."""
 
-    groups: dict[Value, Groups]  # of each tensor that loses axes
-    rows: dict[Value, tuple[int, ...]]  # the class of each axis
-    measures: dict[int, tuple[Value, int]]  # for a class of equal sizes, its first axis in an argument
+    groups: dict[Value, Groups]  # for each tensor that loses axes, the groups of axes that merge
+    rows: dict[Value, tuple[int, ...]]  # for each tensor, the class of each axis
+    measures: dict[int, tuple[Value, int]]  # by class, an argument's axis from which to read its size
 
 
 def _find_merges(editor: Editor, loops_by_step: dict[Step, OpLoops | None]) -> _Merges:
@@ -120,7 +123,8 @@ def _cut_chain(
 ) -> None:
     """Break a chain of classes that could merge, by removing links from `follower`.
 
-    A changed axis may merge only with axes of size 1, and a merged axis may have at most one dynamic size.
+    A `changed` class, such as one that is sliced, may merge only with classes that are not `wide`, which have
+    size 1. A merged axis may hold at most one `unknown` class, which has a dynamic size.
     """
     chain = [start]
     while chain[-1] in follower:
@@ -145,16 +149,17 @@ def _at_risk_in_the_compiler(loops_by_step: dict[Step, OpLoops | None], merges: 
 
     It keeps one record of a tensor's changed axes, and each slice of the tensor overwrites that record.
     """
-    homes: dict[Value, Value] = {}  # an elementwise op's result shares the records of its first tensor
+    # An elementwise op's result shares the record of its first tensor operand.
+    record_owners: dict[Value, Value] = {}
     records: dict[Value, set[int]] = {}
     changing: dict[Step, frozenset[int]] = {}
     for step, op_loops in loops_by_step.items():
         if op_loops and step.op in axes.ELEMENTWISE:
             first = next(value for value in step.operands if value.type.rank == op_loops.rank)
-            homes[step.result] = homes.get(first, first)
+            record_owners[step.result] = record_owners.get(first, first)
         elif op_loops and op_loops.changed:
             whole = step.source if step.op == sizes.EXTRACT_SLICE else step.result
-            records[homes.get(whole, whole)] = {merges.rows[whole][axis] for axis in op_loops.changed}
+            records[record_owners.get(whole, whole)] = {merges.rows[whole][axis] for axis in op_loops.changed}
             changing[step] = op_loops.changed
     recorded = set().union(*records.values())
     for step, changed in changing.items():

@@ -1,7 +1,8 @@
 """Arithmetic on the axis groups of reshapes, which MLIR calls a reassociation.
 
-A reshape links a fine shape to a coarse one, and has a group of fine axes for each coarse axis. A shape here
-holds static sizes, with None for a dynamic one.
+A reshape links a *fine* shape to a *coarse* one, and has a group of fine axes for each coarse axis. The
+groups ((0, 1), (2,)) link the fine shape (2, 3, 4) to the coarse shape (6, 4). A shape here holds static
+sizes, with None for a dynamic one.
 """
 
 import itertools
@@ -26,6 +27,7 @@ def product(sizes: Iterable[int | None]) -> int | None:
 
 
 def parts(shape: Extents, groups: Groups) -> list[Extents]:
+    """Return the fine sizes in each group, such as [(2, 3), (4,)]."""
     return [shape[group[0] : group[-1] + 1] for group in groups]
 
 
@@ -39,7 +41,10 @@ def is_inferable(shape: Extents, groups: Groups) -> bool:
 
 
 def around(axes: Sequence[int], rank: int) -> Groups:
-    """Return one group for each of `axes`. Any other axis joins the one before it, or else the first."""
+    """Return one group for each of `axes`. Any other axis joins the group before it, or else the first.
+
+    For example, `around([1, 3], 5)` is ((0, 1, 2), (3, 4)).
+    """
     starts = [0, *axes[1:], rank] if axes else []
     return of_lengths(end - start for start, end in itertools.pairwise(starts))
 
@@ -50,7 +55,10 @@ def nested(outer: Groups, inner: Groups) -> Groups:
 
 
 def between(wide: Groups, narrow: Groups) -> Groups | None:
-    """Return how `wide` groups the groups of `narrow`; None if one of those straddles two."""
+    """Given two groupings of the same fine axes, return which groups of `narrow` make each group of `wide`.
+
+    Return None if a group of `narrow` straddles two groups of `wide`.
+    """
     ends = {group[-1]: number + 1 for number, group in enumerate(narrow)}
     if any(group[-1] not in ends for group in wide):
         return None
@@ -59,7 +67,7 @@ def between(wide: Groups, narrow: Groups) -> Groups | None:
 
 @dataclass(frozen=True)
 class Refinement:
-    """A shape that two others both expand to."""
+    """A shape that two others both expand to, with the groups of each expansion."""
 
     shape: Extents
     first: Groups
@@ -67,9 +75,10 @@ class Refinement:
 
 
 def common_refinement(first: Extents, second: Extents) -> Refinement | None:
-    """Return a shape that both expand to, found by cutting them from the left; None if there is none.
+    """Return a shape that both expand to, or None if splitting their axes from the left finds none.
 
-    Dynamic sizes pair up in order, and are never cut.
+    For example, (6, 4) and (2, 12) both expand to (2, 3, 4). Dynamic sizes pair up in order, and are never
+    split.
     """
     if not first or not second:
         return None

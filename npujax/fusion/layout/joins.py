@@ -192,6 +192,7 @@ def _along_first_axis(editor: Editor, step: Step) -> bool:
 
 
 def _warn_of_early_padding(editor: Editor, pad: Step) -> bool:
+    """Warn where the compiler would move a pad above a unary op. This rule never rewrites."""
     if editor.made_by(pad.source, *axes.UNARY) and not _are_aligned(pad.attrs["static_low"][-1:]):
         editor.cautions[pad.at] = "the compiler pads before the unary op, which then changes the padding too"
     return False

@@ -71,9 +71,8 @@ class _Passes:
         self.warnings: list[Diagnostic] = []
         self._late_folds = joined(VALUE_RULES.for_editor(self.warnings), TENSOR_RULES)
         self._early_folds = joined(VALUE_RULES.for_editor(self.warnings), reshapes.FILL_RULES, TENSOR_RULES)
-        self._folded_at: tuple[Editor, int] | None = (
-            None  # an editor and an edit count at which nothing folds
-        )
+        # An editor, and its count of edits at a time when nothing was left to fold.
+        self._folded_at: tuple[Editor, int] | None = None
         self._tidy_nodes: set[tuple[Node, ...]] = set()
 
     def flattened(self, graph: Graph, *, merges_axes: bool = True) -> Graph:

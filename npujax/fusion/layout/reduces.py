@@ -18,7 +18,7 @@ from npujax.graph.ir import Value
 from npujax.graph.ops.elementwise import HFUSION_BINARY
 
 _UNFILLED = "unfilled_init"  # marks an op from `_as_elementwise` until `supply_starts`
-_STARTS = {"add": 0, "vxor": 0, "mul": 1}  # the other combiners are idempotent, so x is its own start
+_STARTS = {"add": 0, "vxor": 0, "mul": 1}  # the others, such as max, can start from x: max(x, x) is x
 
 
 def _as_elementwise(editor: Editor, step: Step) -> bool:
@@ -66,12 +66,13 @@ def merge_siblings(editor: Editor) -> None:
 
 
 def _families(editor: Editor) -> list[list[Step]]:
-    """Return the sets of reduces to merge. Each joins the first family that it fits and does not depend on.
+    """Return the *families*: the sets of reduces that merge into one.
 
-    A set of families is a bit mask.
+    Each reduce joins the first family whose shape it fits, and on whose results it does not depend. A set of
+    families is a bit mask over their numbers.
     """
     families: list[list[Step]] = []
-    finest: list[Step] = []
+    finest: list[Step] = []  # each family's reduce with the most axes
     awaited: list[int] = []  # the families that each family depends on
     behind: dict[Value, int] = {}  # the families that a value is computed from
     for step in editor:

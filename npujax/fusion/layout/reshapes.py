@@ -127,7 +127,10 @@ def _by_shapes(editor: Editor, step: Step) -> bool:
 
 
 def _expand_of_collapse(editor: Editor, step: Step) -> bool:
-    """Merge the two if each group is either restored, or changed only by the same one of them."""
+    """Merge a collapse and the expansion after it into one reshape.
+
+    Each group of axes must come back as it was, or else be a single axis in the shape of lower rank.
+    """
     first = _opposite(editor, step)
     if first is None or not groups_of(step):
         return False

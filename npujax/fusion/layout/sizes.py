@@ -28,7 +28,7 @@ COLLAPSE = "tensor.collapse_shape"
 EXTRACT_SLICE = "tensor.extract_slice"
 INSERT_SLICE = "tensor.insert_slice"
 
-_DEPTH = 16  # what lies further back is left as a tensor.dim, which a later visit traces on
+_DEPTH = 16  # a size is traced back through this many ops, and then left as a tensor.dim for a later rewrite
 
 
 def with_shape(declared: Type, shape: Sequence[int | None]) -> Type:
@@ -44,7 +44,7 @@ def dynamic(sizes: Sequence[Size]) -> list[Value]:
 
 
 def mixed(extents: Sequence[int | None], values: Sequence[Value]) -> list[Size]:
-    """Undo `static` and `dynamic`."""
+    """Return `extents` with each None replaced by the next of `values`, undoing `static` and `dynamic`."""
     remaining = iter(values)
     return [next(remaining) if size is None else size for size in extents]
 

@@ -140,7 +140,7 @@ def _from_one_input(editor: Editor, step: Step) -> bool:
         return False
     window = axes.lists_of(step)
     axis = concat.attrs["dim"]
-    offset, size = window[0][axis], window[1][axis]
+    offset, size, _ = (items[axis] for items in window)
     lengths = [value.type.shape[axis] for value in concat.inputs]
     if not isinstance(offset, int) or not isinstance(size, int) or None in lengths:
         return False

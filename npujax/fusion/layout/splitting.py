@@ -27,8 +27,8 @@ _HIGHEST_RANK = 16
 class _Split:
     """The axes into which one loop is split."""
 
-    part: Extents
-    varying: int = 0  # the axis of `part` that takes up any difference between the tensors' sizes
+    part: Extents  # the sizes of the new axes
+    varying: int = 0  # the axis of `part` that grows or shrinks for a tensor of another size, as in a concat
     box: tuple[tuple[int, int], ...] | None = None  # for a slice: the offset and size on each axis of `part`
 
     def of(self, size: int | None) -> Extents | None:
@@ -48,7 +48,8 @@ class _Split:
 def split(editor: Editor, step: Step, number: int, grouped: Groups, fine: Extents) -> bool:
     """Give tensor `number` of `step`, counting operands and then results, the shape `fine`.
 
-    The operands are expanded, and the results collapsed for their users.
+    The operands are expanded, and the results collapsed for their users. Return False, with no op changed, if
+    the op cannot be split in this way.
     """
     op_loops = axes.loops_of(step) if step.op in SPLITTABLE and groups.is_inferable(fine, grouped) else None
     along = op_loops.tensors[number] if op_loops else None

@@ -53,7 +53,8 @@ def _of_broadcast(editor: Editor, step: Step) -> bool:
     broadcast = editor.made_by(step.source, BROADCAST)
     if broadcast is None or editor.use_count(step.source) > 1:
         return False
-    order, added = step.attrs["permutation"], broadcast.attrs["dimensions"]
+    order = step.attrs["permutation"]
+    added = broadcast.attrs["dimensions"]
     kept = [axis for axis in order if axis not in added]
     small = transpose(editor, broadcast.source, [sorted(kept).index(axis) for axis in kept])
     dimensions = tuple(place for place, axis in enumerate(order) if axis in added)
@@ -86,13 +87,13 @@ def _into_swaps(editor: Editor, step: Step) -> bool:
     if sum(place != axis for place, axis in enumerate(order)) <= 2:
         return False
     value = step.source
-    homes = [order.index(axis) for axis in range(len(order))]
-    for place in range(len(homes)):
-        while homes[place] != place:
-            home = homes[place]
-            value = transpose(editor, value, swapping(len(homes), place, home))
-            homes[place] = homes[home]
-            homes[home] = home
+    targets = [order.index(axis) for axis in range(len(order))]
+    for place in range(len(targets)):
+        while targets[place] != place:
+            target = targets[place]
+            value = transpose(editor, value, swapping(len(targets), place, target))
+            targets[place] = targets[target]
+            targets[target] = target
     if value.type != step.result.type:
         value = editor.add("tensor.cast", (value,), step.result.type)
     return editor.replace(step, value)

@@ -29,7 +29,8 @@ def _drop_unit_axes(editor: Editor, step: Step) -> bool:
         return reshapes.collapse(editor, value, grouped(along)) if along and set(along) - kept else value
 
     operands = [narrowed(value, along) for value, along in zip(step.operands, op_loops.tensors, strict=False)]
-    inputs, outs = operands[: len(step.inputs)], operands[len(step.inputs) :]
+    inputs = operands[: len(step.inputs)]
+    outs = operands[len(step.inputs) :]
     if step.op == PAD:
         margins = [[widths[axis] for axis in order] for widths in axes.lists_of(step)]
         inputs, attrs = axes.with_lists(PAD, inputs, margins)

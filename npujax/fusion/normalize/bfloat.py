@@ -16,6 +16,7 @@ from npujax.graph.ir import Graph, Node
 from npujax.graph.ops import OPS
 from npujax.ops.dtypes import BF16, F32, DType
 
+# The linalg ops that the compiler leaves in bf16. It computes all those of _COMPUTING in f32.
 _EXEMPT = "fill copy matmul batch_matmul transpose broadcast index"
 _COMPUTING = [
     *(

@@ -42,7 +42,7 @@ def _calls(node: Node, callees: Collection[str]) -> bool:
 
 
 def _leaving(graph: Graph, callees: Collection[str]) -> set[Value]:
-    """Return the i1 values that are returned or passed to a callee, and those of which they are reshapes."""
+    """Return the i1 values that are returned or passed to a callee, directly or through reshapes."""
     leaving = set(graph.results)
     for node in reversed(graph.nodes):
         if _calls(node, callees) or (role(node) is Role.RESHAPE and node.result in leaving):
@@ -51,7 +51,7 @@ def _leaving(graph: Graph, callees: Collection[str]) -> set[Value]:
 
 
 class _Boundary(Builder):
-    """Adds the casts between i1 and i8. They go inside any reshapes, so that those work on bytes."""
+    """Adds the casts between i1 and i8. Reshapes at a function's edge stay outside them, and work on i8."""
 
     def __init__(self) -> None:
         super().__init__()

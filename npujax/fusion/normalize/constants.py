@@ -60,7 +60,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluated(expr: Expr, operands: Sequence[Elements], *, may_round: bool = True) -> Elements | None:
-    """Return the formula's value, or None. Without `may_round`, a cast between floats must be exact."""
+    """Return the formula's value on `operands`, which are by number, or None to leave it to run time.
+
+    Without `may_round`, a cast between floats is folded only if it is exact.
+    """
     try:
         with np.errstate(all="ignore"):
             return _evaluate(expr, operands, may_round)

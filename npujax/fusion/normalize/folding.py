@@ -1,7 +1,7 @@
 """The clean-up that the compiler runs between its passes: it merges repeated ops and folds.
 
-This models `cse`, `canonicalize-ext` and `normalize-tensor-ops`. Later rules match only what these leave, and
-a few of the folds change values, for which they warn.
+This models `cse`, `canonicalize-ext` and `normalize-tensor-ops`. Later rules expect the folded forms. A few
+of the folds change values, and give a warning when they do.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ def _element_of_constant(site: Site) -> Term | None:
 
 
 def _consecutive_reduces(site: Site) -> list[Term] | None:
-    """Merge a reduce of a reduce into one. The first one's init is lost."""
+    """Merge a reduce of a reduce into one. As in the compiler, the inner reduce's init is lost."""
     x = site.inputs[0]
     combiners = site.node.attrs["combiners"]
     first = x.made_by("linalg.reduce")

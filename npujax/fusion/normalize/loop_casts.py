@@ -27,7 +27,7 @@ def with_casts_around_loops(graph: Graph, warnings: Warnings) -> Graph:
 
 
 def _uncast_loop(loop: Node, warnings: Warnings) -> list[Node]:
-    """Return the loop with its first such pair of casts around it."""
+    """Return the nodes that replace the loop: a cast, the loop and a cast back, or just the loop."""
     body = body_of(loop)
     for number, (carried, yielded) in enumerate(zip(body.args[1:], body.results, strict=False)):
         users = body.users[carried]

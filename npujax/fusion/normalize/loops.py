@@ -36,7 +36,7 @@ def opened(graph: Graph) -> Graph:
 
 
 def closed_again(graph: Graph) -> Graph:
-    """Undo `opened`. A node of a body that has come to be read after the loop moves in front of it."""
+    """Undo `opened`. A node of a body is hoisted if a rewrite has given it a user after the loop."""
     if all(node.op != _END for node in graph.nodes):
         return graph
     # For each open level, its nodes from last to first and the values that they read.

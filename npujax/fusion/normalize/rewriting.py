@@ -65,7 +65,7 @@ class RuleSet:
 
     def for_editor(self, warnings: Warnings = None, folds: Rules = TRIVIAL_RULES) -> Rules:
         """Return these rules, followed by `folds`, as a table for `Editor.apply`."""
-        inner_steps: set[Step] = set()  # those that rules made, and the user did not write
+        inner_steps: set[Step] = set()  # the steps that rules made, which the user did not write
 
         def visit(editor: Editor, step: Step) -> bool:
             site = None

@@ -30,7 +30,7 @@ _NEUTRAL: dict[str, float] = {
 }
 _IDEMPOTENT = _arith("andi ori maxsi maxui minsi minui maximumf minimumf maxnumf minnumf")
 _COMMUTATIVE = [*_IDEMPOTENT, *_arith("addi muli xori addf mulf")]
-# For each op, those that it undoes.
+# For each op, the ops that it undoes: truncf(extf(x)) folds to x.
 _UNDOES = {
     "arith.negf": _arith("negf"),
     "arith.truncf": _arith("extf"),

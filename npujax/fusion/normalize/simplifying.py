@@ -38,7 +38,10 @@ def _round_trip(site: Site) -> Term | None:
 
 
 def _may_drop(site: Site, chain: list[Step]) -> bool:
-    """Whether the compiler drops the chain. It stays only if the user narrowed and widened a float."""
+    """Whether the compiler drops a chain of casts, with a warning if that can change values.
+
+    It keeps the chain only if the user narrowed a float and then widened it again.
+    """
     dtypes = [site.dtype, *(cast.result.type.dtype for cast in chain)]
     gains = [
         _PRECISION[new] - _PRECISION[old] if new in _PRECISION and old in _PRECISION else None

@@ -22,9 +22,9 @@ def _cast(x: Term, declared: Type) -> Term:
     return x if x.type == declared else x.site.plain(_CAST, [x], declared)
 
 
-def _refines(sharp: Type, vague: Type) -> bool:
-    """Whether `sharp` knows every size that `vague` knows."""
-    return all(b in (None, a) for a, b in zip(sharp.shape, vague.shape, strict=True))
+def _refines(refined: Type, original: Type) -> bool:
+    """Whether `refined` knows every size that `original` knows."""
+    return all(b in (None, a) for a, b in zip(refined.shape, original.shape, strict=True))
 
 
 def _as_before(site: Site, results: Sequence[Term]) -> list[Term]:
@@ -76,11 +76,11 @@ def _size_behind_cast(site: Site) -> list[Term] | None:
 def _operands_behind_casts(site: Site) -> list[Term] | None:
     """Make an op read past each `tensor.cast` that only forgets static sizes."""
 
-    def sharpest(x: Term) -> Term:
+    def most_static(x: Term) -> Term:
         source = x.source(_CAST)
         return source if source and _refines(source.type, x.type) else x
 
-    operands = [sharpest(site.term(value)) for value in site.node.operands]
+    operands = [most_static(site.term(value)) for value in site.node.operands]
     count = len(site.node.inputs)
     if tuple(x.value for x in operands) == site.node.operands:
         return None
@@ -100,11 +100,11 @@ def _sizes_of_other_operands(site: Site) -> list[Term] | None:
             if sizes[0] is not None:
                 extents.setdefault(loop, sizes[0] if sizes[1] is None else sizes[1])
 
-    def sharpened(x: Term, along: Sequence[int]) -> Term:
+    def with_static_sizes(x: Term, along: Sequence[int]) -> Term:
         pairs = zip(along, x.type.shape, strict=True)
         return _cast(x, replace(x.type, shape=tuple(extents.get(i) if n is None else n for i, n in pairs)))
 
-    operands = list(map(sharpened, operands, maps.operands))
+    operands = list(map(with_static_sizes, operands, maps.operands))
     count = len(site.node.inputs)
     return _as_before(site, site.clone(operands[:count], operands[count:])) if site.nodes else None
 

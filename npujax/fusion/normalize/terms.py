@@ -29,10 +29,10 @@ class Site(Builder):
         super().__init__(node.at, node.results[0].name if node.results else "%")
         self.editor = editor
         self.node = node
-        self.cautions: list[tuple[str, bool, Subcode | None]] = []
+        self.cautions: list[tuple[str, bool, Subcode | None]] = []  # the arguments of each call of `warn`
         self.copies: set[Value] = set()  # the results of `clone`, which still count as the user's op
         self.rewirings: list[tuple[Step, int, Value]] = []  # a user, an operand's number, its new value
-        self.spent_marks: list[Step] = []
+        self.spent_marks: list[Step] = []  # the `annotation.mark` ops to erase if the rule matches
         self.sizes_from: Value | None = None  # if set, every new destination takes its sizes from this
         self._empties: dict[tuple[Value, DType], Value] = {}
         self._size_sources: dict[Value, Value] = {}

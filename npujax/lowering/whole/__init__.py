@@ -21,7 +21,7 @@ def evaluate_node(frame: Frame, node: Node, operands: Sequence[Encoded]) -> list
     kind = rule.kind
     if only_moves(node):
         kind = RuleKind.MOVES
-        operands = operands[:1]  # the others only give sizes
+        operands = operands[:1]  # the other operands only give sizes
     elif kind is RuleKind.EXACT:
         operands = [_without_prefill(frame, node, number, x) for number, x in enumerate(operands)]
     return frame.call(node, lambda frame, arrays: rule.compute(frame, node, arrays), kind, operands)
@@ -34,7 +34,10 @@ def run_node(frame: Frame, node: Node, operands: Arrays) -> Arrays:
 
 
 def _without_prefill(frame: Frame, node: Node, number: int, operand: Encoded) -> Encoded:
-    """Return zeros for a mere destination. It holds NaN, which would call for an exact run of the graph."""
+    """Return the operand, or zeros if the op does not read it or nothing has filled it.
+
+    An unfilled tensor holds NaN. On the fast path, that would needlessly cause a second, exact run.
+    """
     if number in read_operands(node) and not is_unfilled(node, number):
         return operand
     return frame.math.from_memory(jnp.zeros_like(operand.array), operand.dtype)

@@ -36,7 +36,7 @@ def elements(x: jax.Array, place: Sequence[jax.Array]) -> jax.Array:
 
 
 def with_elements(x: jax.Array, place: Sequence[jax.Array], new: jax.Array) -> jax.Array:
-    """Return `x` with `new` written to `x[place]`."""
+    """Return `x` with `new` written to `x[place]`, where `place` has an array of indices for each axis."""
     axes = tuple(range(x.ndim))
     layout = lax.ScatterDimensionNumbers((), axes, axes)
     return _moved(lambda at, x, new: lax.scatter(x, at, new, layout), _addresses(place), x, new)
@@ -50,6 +50,7 @@ def along_axis(x: jax.Array, positions: jax.Array, axis: int) -> jax.Array:
 
 
 def block(x: jax.Array, corner: Sequence[jax.Array], sizes: Sequence[int]) -> jax.Array:
+    """Return the block of `x` that has the shape `sizes`, and starts at `corner[axis]` along each axis."""
     return _moved(lambda at, x: lax.dynamic_slice(x, at, sizes, allow_negative_indices=False), corner, x)
 
 

@@ -29,7 +29,8 @@ class _Adder:
 
     evaluator: Evaluator
     dtype: DType
-    has_exact_products: bool = False  # the factors came from f16 or less: none rounds or underflows in f32
+    # Whether the factors came from f16 or a narrower type, so that no product rounds or underflows in f32.
+    has_exact_products: bool = False
 
     def add(self, total: jax.Array, term: jax.Array) -> jax.Array:
         return self.evaluator.compute("or" if self.dtype == BOOL else "add", self.dtype, total, term)
@@ -137,7 +138,11 @@ def _convolution(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     bias = [x.reshape(1, filters, *ones) for x in bias]
 
     def taps(channel: jax.Array) -> jax.Array:
-        """Return what each position of the window sees of a padded channel, across the result."""
+        """Return the input elements that each position of the window multiplies, for all output positions.
+
+        `channel` is indexed by (batch, group, *padded input position). The result is indexed by (window
+        position, batch, group, 1, *output position).
+        """
         seen = []
         for position in itertools.product(*map(range, window)):
             first = [at * gap for at, gap in zip(position, dilation, strict=True)]

@@ -1,4 +1,7 @@
-"""Generics and reduces whose body runs as written: all parallel loops at once, the others step by step."""
+"""Runs a `linalg.generic` or a `linalg.reduce` by evaluating its body as written.
+
+All parallel loops run at once, as the axes of arrays. The reduction loops run step by step, in order.
+"""
 
 import math
 from collections.abc import Sequence, Set
@@ -39,7 +42,7 @@ class _IterationSpace:
         return [found[loop] for loop in sorted(found)]
 
     def elements(self, frame: Frame, x: jax.Array, affine: AffineMap, place: Arrays) -> jax.Array:
-        """Return the elements of an operand that the map selects at this place."""
+        """Return the elements of operand `x` that its map selects. `place[loop]` is that loop's index."""
         if affine.loops is None:
             addresses = scalars.affine_results(frame, self.node, affine, place)
             return scalars.checked_elements(frame, self.node, x, addresses)
@@ -54,7 +57,7 @@ class _IterationSpace:
     def run(
         self, frame: Frame, operands: Arrays, maps: Sequence[AffineMap], inits: Arrays, no_init: Set[int]
     ) -> Arrays:
-        """Return the results. Those numbered in `no_init` start as the first element of their input."""
+        """Return the results. A result whose number is in `no_init` starts as its input's first element."""
         if not self.steps * math.prod(self.shape):
             return inits
         body = body_of(self.node)

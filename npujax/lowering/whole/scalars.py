@@ -73,7 +73,11 @@ RULES = composed(
 def run_body(
     frame: Frame, node: Node, args: Arrays, operands: Arrays, loops: Arrays, shape: Sequence[int]
 ) -> Arrays:
-    """Run a scalar body on `args` and on what the node captures. `loops` are the loops' indices."""
+    """Run a scalar body for all elements at once, and return its results broadcast to `shape`.
+
+    `args` has an array for each argument of the body. `operands` are the node's, among which are the values
+    that the body captures. `loops[n]` is what `linalg.index n` gives.
+    """
     body = body_of(node)
     _, captured = split_captures(node, operands[: len(node.inputs)])
     values = dict(zip(body.args, (*args, *captured), strict=True))

@@ -50,7 +50,7 @@ def _running_totals(frame: Frame, name: str, x: jax.Array, dtype: DType, axis: i
 def _keys(
     numerics: Numerics, x: jax.Array, dtype: DType, *, unsigned: bool = False
 ) -> tuple[jax.Array, jax.Array]:
-    """Return integers that are ordered as `x` is, with NaN on top; and where `x` is NaN."""
+    """Return integer keys that sort as `x` does, with NaN greatest, and a mask of where `x` is NaN."""
     if not dtype.is_float:
         if dtype == BOOL:  # read as signed, true is -1
             x = x.astype(jnp.int8) * (1 if unsigned else -1)

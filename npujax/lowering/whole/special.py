@@ -1,4 +1,4 @@
-"""Special functions that only graphs have. Like the library's, they are taken in float64 and rounded once."""
+"""The special functions that only graphs have. Each is computed in float64, and then rounded once."""
 
 import jax
 import jax.numpy as jnp

@@ -136,6 +136,7 @@ def rounding_division(site: Site) -> Term:
 
 
 def _unless_zero(divisor: Term, remainder: Term, substitute: int) -> Term:
+    """Return `remainder`, with `substitute` wherever the divisor is zero."""
     divisor = divisor if divisor.is_tensor else remainder.filled(divisor)
     return divisor.equals(0).choose(substitute, remainder)
 

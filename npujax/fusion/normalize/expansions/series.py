@@ -34,7 +34,11 @@ def clamped(x: Term, bound: float) -> Term:
 
 
 def horner(leading: Term, x: Term, coefficients: Sequence[float]) -> Term:
-    """Continue a polynomial in `x` from its leading product, down to the constant term."""
+    """Evaluate a polynomial in `x` by Horner's rule, given its highest coefficient times `x` as `leading`.
+
+    For a * x^2 + b * x + c, `leading` is a * x and `coefficients` is (b, c). The caller makes the first
+    product, because the compiler's formulas differ in how they write it.
+    """
     total = leading + coefficients[0]
     for coefficient in coefficients[1:]:
         total = total * x + coefficient

@@ -29,7 +29,11 @@ _TAN_EIGHTH_PI = math.tan(np.float32(math.pi / 8))
 
 
 def _half_turns(turns: Term, coarse: Term) -> tuple[Term, Term, Term]:
-    """Round `turns` to a whole number. Return that, and its split into a multiple of 2048 and the rest."""
+    """Return the angle's number of half turns as (whole, high, low), where whole = high + low.
+
+    `turns` is about x / pi, and `coarse` is x / (2048 pi). `high` is a multiple of 2048. The split keeps each
+    part short, so that its products with _PI_PARTS lose fewer bits.
+    """
     whole = turns.to(F32, "round")
     high = coarse.to(F32, "round") * 2048
     return whole, high, whole - high
@@ -60,7 +64,7 @@ def cos(x: Term) -> Term:
 
 
 def tan(x: Term) -> Term:
-    """Expand tan as a rational function. The distances to its poles are reduced apart, to keep every bit."""
+    """Expand tan as a rational function. The distance to each pole is reduced separately, for accuracy."""
     whole = (x * (1 / math.pi)).to(F32, "round")
 
     def reduced(angle: Term, parts: Sequence[float]) -> Term:

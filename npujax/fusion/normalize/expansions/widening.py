@@ -11,7 +11,7 @@ from npujax.fusion.normalize.terms import Site, Term
 from npujax.graph.ir import Node
 from npujax.ops.dtypes import BOOL, F16, F32, I8, I16, I32, DType
 
-# What an i8 function becomes on floats. Those that are missing have rules of their own, or need none.
+# For each function on i8, its float counterpart and type. Other functions have separate rules, or need none.
 _ON_BYTES = {
     **{fun: (fun, F32) for fun in ("add", "sub", "mul")},
     **{f"{side}_{sign}": (f"{side}f", F16) for side in ("max", "min") for sign in ("signed", "unsigned")},

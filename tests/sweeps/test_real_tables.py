@@ -138,6 +138,13 @@ def test_an_attribute_named_like_an_input_gives_its_values(tmp_path, shapes, att
     assert select(ADD, tmp_path / "again.csv").cases[0].arguments(ADD.parameters)[1].tolist() == values
 
 
+def test_a_case_is_written_even_if_a_scalar_that_follows_its_shape_is_out_of_range():
+    batcher = batcher_of(kernels.scale)
+    selected = select(batcher, [(2,), (4,)], shapes={"x": "N"}, scalars={"count": f"{2**29}*N"})
+    rows = as_rows(batcher, selected.cases)
+    assert [row.attributes["count"].value for row in rows] == [2**30, -(2**31)]
+
+
 def test_too_many_values_are_refused_and_a_column_of_pyptos_gives_none(tmp_path):
     grid = [["input_shapes", "input_dtypes", "attributes"], ["((2,), (2,))", "float32", "{'b': [1, 2, 3]}"]]
     with pytest.raises(npujax.Error, match="do not fill"):

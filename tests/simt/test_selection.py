@@ -98,6 +98,17 @@ def test_only_the_launch_that_needs_the_grid_runs_on_it(programs):
     assert (fault.code, fault.line, fault.block, fault.thread) == ("out-of-bounds", 13, 2, 63)
 
 
+def test_the_launches_on_the_grid_share_max_steps(programs):
+    kernel = cell(TWO_LAUNCHES)["kernel"]
+    x = np.arange(192, dtype=np.float32)
+    # The longest loops of the three turns have 25, 26 and 26 iterations.
+    got = npujax.as_function(kernel, 3, max_steps=77)(x, x, 20)["out"]
+    assert np.asarray(got).tobytes() == two_launches(x, 20).tobytes()
+    fault = refusal(npujax.as_function(kernel, 3, max_steps=76), x, x, 20)
+    assert (fault.code, fault.line) == ("no-progress", 11)
+    assert all(program.fallbacks for program in programs)
+
+
 def test_the_command_prints_the_engine_and_the_ir(command):
     kernel = f"{EXAMPLES / 'tiled_softmax.py'}:softmax"
     status, printed, _ = command("plan", kernel)

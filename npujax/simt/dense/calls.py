@@ -11,6 +11,7 @@ import numpy as np
 from npujax.kernel import ir
 from npujax.ops.array_ops import ARRAY_OPS
 from npujax.ops.arrays import Encoded
+from npujax.ops.faults import NO_FAULT
 from npujax.simt.common import warps
 from npujax.simt.dense import nodes
 from npujax.simt.dense.conditions import Array
@@ -88,6 +89,9 @@ def on_grid(frame: Frame, node: nodes.OnGrid) -> None:
     blocks = (node.blocks,)
     values = {variable: frame.get_full(array, blocks) for variable, array in node.inputs.items()}
     active = frame.full(frame.mask(node.mask, blocks), blocks)
-    written, has_failed = run_launch(frame.run, node.launch, active, values, frame.memory)
+    active &= ~frame.needs_exact_or_fault()  # or a loop might spin on junk
+    assert frame.while_steps is not None
+    written, status = run_launch(frame.run, node.launch, active, values, frame.memory, frame.while_steps)
     frame.memory |= written
-    frame.math.needs_exact.append(has_failed)
+    frame.while_steps = status.steps
+    frame.math.needs_exact.append(status.site != NO_FAULT)

@@ -38,6 +38,7 @@ class Frame:
     math: Evaluator
     memory: Memory
     arrays: dict[Array, Encoded]
+    while_steps: jax.Array | None  # how much of `max_steps` the launches on the grid have spent, if any
     materialised: set[Array] = field(default_factory=set)
     indices: dict[Axis, jax.Array] = field(default_factory=dict)  # the current step of each serial axis
     # The start and the size of the current chunk, for each axis that `grouping` has split.

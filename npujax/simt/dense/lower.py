@@ -61,7 +61,8 @@ def _initial_frame(run: Run, program: DenseProgram, arguments: Sequence[jax.Arra
             memory[buffer] = jnp.zeros_like(cells)
         if buffer in program.summed and run.is_fast:
             math.require_ordinary(math.from_memory(cells, buffer.cell))
-    return Frame(run, program, math, memory, arrays)
+    while_steps = jnp.int32(0) if program.fallbacks else None
+    return Frame(run, program, math, memory, arrays, while_steps)
 
 
 def _may_fault(run: Run, program: DenseProgram) -> bool:

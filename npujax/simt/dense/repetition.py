@@ -37,6 +37,7 @@ class _LoopState(NamedTuple):
     values: list[Encoded]
     cells: list[jax.Array]
     flags: jax.Array  # set where the exact path is needed, or a check has failed
+    while_steps: jax.Array | None  # as in `Frame`
 
 
 def _carried(frame: Frame, loop: nodes.Loop, arrays: Iterable[Array]) -> list[Encoded]:
@@ -50,7 +51,8 @@ def _carried(frame: Frame, loop: nodes.Loop, arrays: Iterable[Array]) -> list[En
 
 def _start(frame: Frame, loop: nodes.Loop, count: jax.Array, flags: jax.Array) -> _LoopState:
     values = _carried(frame, loop, (carry.initial for carry in loop.carries))
-    return _LoopState(count, values, [frame.memory[buffer] for buffer in nodes.written(loop.body)], flags)
+    cells = [frame.memory[buffer] for buffer in nodes.written(loop.body)]
+    return _LoopState(count, values, cells, flags, frame.while_steps)
 
 
 def _enter(frame: Frame, loop: nodes.Loop, state: _LoopState) -> Frame:
@@ -63,12 +65,13 @@ def _enter(frame: Frame, loop: nodes.Loop, state: _LoopState) -> Frame:
 def _next(inner: Frame, loop: nodes.Loop, state: _LoopState, flags: jax.Array) -> _LoopState:
     values = _carried(inner, loop, (carry.next for carry in loop.carries))
     cells = [inner.memory[buffer] for buffer in nodes.written(loop.body)]
-    return _LoopState(state.done + 1, values, cells, state.flags | flags)
+    return _LoopState(state.done + 1, values, cells, state.flags | flags, inner.while_steps)
 
 
 def _adopt(frame: Frame, loop: nodes.Loop, state: _LoopState) -> None:
     frame.arrays |= zip((carry.variable for carry in loop.carries), state.values, strict=True)
     frame.memory |= zip(nodes.written(loop.body), state.cells, strict=True)
+    frame.while_steps = state.while_steps
 
 
 def _leave(frame: Frame, loop: nodes.Loop, state: _LoopState) -> None:
@@ -130,7 +133,7 @@ def repeat(frame: Frame, loop: nodes.Repeat, execute: Execute) -> None:
         value.moved(value.array.reshape(frame.shape(carry.variable.axes)))
         for carry, value in zip(loop.carries, stacked, strict=True)
     ]
-    _leave(frame, loop, _LoopState(jnp.int64(0), values, [], has_failed))
+    _leave(frame, loop, _LoopState(jnp.int64(0), values, [], has_failed, frame.while_steps))
 
 
 def _until_done(frame: Frame, loop: nodes.Repeat, has_failed: jax.Array, execute: Execute) -> _LoopState:

@@ -15,7 +15,7 @@ from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import written_by
 from npujax.ops.arrays import Encoded
 from npujax.ops.evaluate import Evaluator
-from npujax.ops.faults import NO_FAULT, Faults, Outcome
+from npujax.ops.faults import Faults, Outcome
 from npujax.simt.common.buffers import Memory, decoded_outputs, initial_memory, output_cells, scalar_arguments
 from npujax.simt.common.run import Run
 from npujax.simt.grid import accesses, compute, loops, printing, reporting, scheduling, tiles, tracing, warps
@@ -50,22 +50,28 @@ def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Ou
 
 
 def run_launch(
-    run: Run, launch: ir.Launch, active: jax.Array, values: dict[ir.Var, Encoded], memory: Memory
-) -> tuple[Memory, jax.Array]:
-    """Run one launch for the dense engine. `active` and `values` have an element for each core.
+    run: Run,
+    launch: ir.Launch,
+    active: jax.Array,
+    values: dict[ir.Var, Encoded],
+    memory: Memory,
+    steps: jax.Array,
+) -> tuple[Memory, Status]:
+    """Run one launch for the dense engine, and return the buffers that it writes and its status.
 
-    Return the buffers that it writes, and whether it met a fault or needs the exact path.
+    `active` and `values` have an element for each core. Earlier launches have spent `steps` of `max_steps`.
     """
     written = written_by(launch.body, run.analysis.layout)
 
     def core_program(core: jax.Array, is_active: jax.Array, own_values: list[Encoded]) -> Any:
         lane = _outer_lane(run, core, is_active, dict(zip(values, own_values, strict=True)), memory)
+        lane.update(steps=steps)
         _launch(lane, launch)
-        return [lane.memory[buffer] for buffer in written], lane.status.site != NO_FAULT
+        return [lane.memory[buffer] for buffer in written], lane.status
 
     on_all_cores = jax.vmap(core_program, out_axes=None, axis_name=CORE)
-    cells, has_failed = on_all_cores(lax.iota(np.int32, run.cores), active, list(values.values()))
-    return dict(zip(written, cells, strict=True)), has_failed
+    cells, status = on_all_cores(lax.iota(np.int32, run.cores), active, list(values.values()))
+    return dict(zip(written, cells, strict=True)), status
 
 
 def _outer_lane(

@@ -10,7 +10,6 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -22,8 +21,8 @@ from npujax.golden.making import case_of, with_bounds
 from npujax.golden.manifest import entries, is_ours, read_manifest
 from npujax.golden.numbers import Array
 from npujax.golden.writer import write_case
-from npujax.runtime.runnable import Parameter
-from npujax.sweeps.batcher import Batcher, FindBounds, Sizes
+from npujax.runtime.runnable import with_scalars
+from npujax.sweeps.batcher import Batcher, FindBounds
 from npujax.sweeps.cases import Case
 from npujax.sweeps.fingerprints import file_digest
 from npujax.sweeps.judging import folder_name
@@ -173,7 +172,7 @@ def as_rows(batcher: Batcher, cases: Sequence[Case]) -> Iterator[Row]:
             continue
         try:
             parameters = batcher.check(case.sizes).parameters
-            types = batcher.runnable.outputs(*_described(parameters, case.sizes))
+            types = batcher.runnable.outputs(*with_scalars(case.sizes))
         except Error:
             continue
         inputs = []
@@ -187,9 +186,3 @@ def as_rows(batcher: Batcher, cases: Sequence[Case]) -> Iterator[Row]:
                     scalars[each.name] = Attribute(case.given[number], nowhere, fills_input=True)
         outputs = tuple(Operand(each.shape, each.dtype) for each in types)
         yield Row(case.name, tuple(inputs), outputs, nowhere, scalars)
-
-
-def _described(parameters: Sequence[Parameter], sizes: Sizes) -> list[Any]:
-    """Return the sizes with a zero for each scalar that sets no size, since no output depends on it."""
-    pairs = zip(parameters, sizes, strict=True)
-    return [0 if each.shape is None and not each.size else size for each, size in pairs]

@@ -99,3 +99,14 @@ def cancelling(rng, shape):
     """Rows of large values whose true sum is 1."""
     half = (rng.standard_normal((shape[0], shape[1] // 2 - 1)) * 3e3).astype(np.float32)
     return rng.permuted(np.concatenate([half, -half, np.full((shape[0], 2), 0.5, np.float32)], 1), axis=1)
+
+
+@pl.vector_function(mode="simt", max_threads=32)
+def triple_each(x, out):
+    out[pl.simt.thread_idx().x] = x[pl.simt.thread_idx().x] * 3.0
+
+
+@pl.jit(datatype={"x": "Element"})
+def triple_untyped(x: pl.Ptr[pl.DT_UINT8], out: pl.Tensor[[32], pl.DT_FP32]):
+    with pl.section_vector():
+        triple_each[32](pl.make_tensor(pl.make_ptr(x, dtype=pl.DT_FP32), [32], [1]), out)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import npujax
+import npujax.language as pl
 from npujax.testing import sweep_cases
 from tests.support import assert_same_bits
 from tests.sweeps import kernels
@@ -155,3 +156,10 @@ def test_a_pytest_parameter_fails_with_the_cause():
     (parameter,) = sweep_cases(ADD, [(5,)], reference=kernels.add_wrongly_at_five)
     with pytest.raises(AssertionError, match="wrong y"):
         parameter.values[0].check()
+
+
+def test_the_float64_run_of_a_sweep_gives_an_untyped_pointer_its_own_bytes():
+    x = np.random.default_rng(0).standard_normal(32, np.float32)
+    function = npujax.as_function(kernels.triple_untyped, datatype={"x": pl.DT_FP32})
+    report = npujax.sweep(function, [(x, np.zeros(32, np.float32))], standard="mixed")
+    assert statuses(report) == ["pass"]

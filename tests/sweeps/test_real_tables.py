@@ -138,11 +138,15 @@ def test_an_attribute_named_like_an_input_gives_its_values(tmp_path, shapes, att
     assert select(ADD, tmp_path / "again.csv").cases[0].arguments(ADD.parameters)[1].tolist() == values
 
 
-def test_a_case_is_written_even_if_a_scalar_that_follows_its_shape_is_out_of_range():
+def test_a_case_whose_scalar_does_not_fit_is_neither_run_nor_written():
     batcher = batcher_of(kernels.scale)
     selected = select(batcher, [(2,), (4,)], shapes={"x": "N"}, scalars={"count": f"{2**29}*N"})
     rows = as_rows(batcher, selected.cases)
-    assert [row.attributes["count"].value for row in rows] == [2**30, -(2**31)]
+    assert [row.attributes["count"].value for row in rows] == [2**30]
+    (record,) = npujax.sweep(
+        kernels.scale, [(4,)], shapes={"x": "N"}, scalars={"count": f"{2**29}*N"}
+    ).results
+    assert record.status == "error" and "does not fit in int32" in record.diagnostics
 
 
 def test_too_many_values_are_refused_and_a_column_of_pyptos_gives_none(tmp_path):
@@ -202,7 +206,7 @@ def test_another_encoding_is_read_only_if_it_is_named(tmp_path, encoding):
     assert select(ADD, table, encoding=encoding).cases[0].name == "加法"
     for named, words in ((None, "--encoding gbk"), ("ascii", "not ascii text"), ("gkb", "not an encoding")):
         with pytest.raises(npujax.Error, match=words):
-            npujax.sweep(ADD.program, table, encoding=named)
+            npujax.sweep(ADD.runnable, table, encoding=named)
 
 
 def test_a_table_that_is_marked_as_utf_8_is_not_read_as_gbk(tmp_path):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npujax.diagnostics import Error, error
-from npujax.golden.numbers import Array, dtype_of, wide
+from npujax.golden.numbers import Array
 from npujax.graph import dims
 from npujax.graph.dims import Dim
 from npujax.kernel.analysis import Analysis
@@ -68,6 +68,7 @@ class KernelBatcher(Batcher):
         return self.runnable.describe(_shapes(sizes)).analysis
 
     def check(self, sizes: Sizes) -> Checked:
+        self._require_scalars_to_fit(sizes)
         analysis = self.analysis(sizes)
         require_addressable(analysis)
         parameters = self.runnable.parameters(*_shapes(sizes))
@@ -75,6 +76,9 @@ class KernelBatcher(Batcher):
         return Checked(parameters, names, (), self.runnable.findings(analysis))
 
     def require_valid_data(self, checked: Checked, sizes: Sizes) -> None:
+        """Raise nothing: what a kernel needs of its data shows only when it runs."""
+
+    def _require_scalars_to_fit(self, sizes: Sizes) -> None:
         for each, count in zip(self.parameters, sizes, strict=True):
             if each.shape is not None or each.dtype.is_float or count is None or isinstance(count, bool):
                 continue
@@ -93,8 +97,8 @@ class KernelBatcher(Batcher):
         return self._run(self.runnable.options.mode, bucket, [job.arrays for job in jobs])
 
     def run_in_float64(self, bucket: Bucket, jobs: Sequence[Job]) -> list[CaseOutcome]:
-        widened = [[wide(x) if dtype_of(x).is_float else x for x in job.arrays] for job in jobs]
-        return self._run("float64", bucket, widened)
+        # The arrays keep their types, since an untyped pointer reads their bytes.
+        return self._run("float64", bucket, [job.arrays for job in jobs])
 
     def _run(self, mode: str, bucket: Bucket, cases: Sequence[Sequence[Array]]) -> list[CaseOutcome]:
         from npujax.sweeps.batches import CaseOutcome, Member

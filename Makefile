@@ -1,14 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --dist worksteal
 
-.PHONY: demo test lint bench docs
+.PHONY: demo quick test test-all lint bench docs
 
 demo: .venv/runtime
 	$(BIN)/npujax plan examples/layer_norm.mlir
 	$(BIN)/npujax golden examples/layer_norm.mlir --out build/demo --force
 
+quick: .venv/dev
+	$(PYTEST) -m 'not exhaustive' @tests/quick.txt
+
 test: .venv/dev
-	$(BIN)/pytest -n auto --dist worksteal
+	$(PYTEST) -m 'not exhaustive'
+
+test-all: test
+	$(PYTEST) -m exhaustive
 
 lint: .venv/dev
 	$(BIN)/ruff check .

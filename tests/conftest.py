@@ -1,4 +1,6 @@
+import collections
 import gc
+import hashlib
 import os
 import subprocess
 import sys
@@ -12,6 +14,22 @@ from npujax.cli import main
 ROOT = Path(__file__).parents[1]
 # These are about files, messages and verdicts.
 UNOPTIMISED = ("cli", "compat", "golden", "memory", "release", "sweeps")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m deselects
+def pytest_collection_modifyitems(items):
+    """Mark all but `count` variants of each `sampled(count)` test as exhaustive.
+
+    They are chosen by a hash of their names, so the choice is stable and favours no parameter.
+    """
+    variants = collections.defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            variants[item.path, item.originalname, *marker.args].append(item)
+    for (_, _, count), group in variants.items():
+        group.sort(key=lambda item: hashlib.sha256(item.name.encode()).digest())
+        for item in group[count:]:
+            item.add_marker("exhaustive")
 
 
 def pytest_collection_finish():

@@ -92,6 +92,7 @@ def test_recorded_verdicts_are_reproduced_to_the_byte():
 
 @vendor.needs_compiler
 @pytest.mark.parametrize(("options", "flags"), verdicts.SETTINGS)
+@pytest.mark.sampled(1)
 def test_verdicts_equal_the_compilers(options, flags):
     pairs = []
     for seed in range(6):

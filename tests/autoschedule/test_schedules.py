@@ -73,6 +73,7 @@ def random_steps(seed, applied):
 
 @pytest.mark.filterwarnings("ignore::npujax.KernelWarning")
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.sampled(5)
 def test_any_legal_schedule_gives_the_same_bits(seed):
     """Integer reduces, and float graphs without reduces, do not depend on the order."""
     no_reduce = tuple(family for family in FAMILIES if family != "reduce")

@@ -18,6 +18,7 @@ def tiling_of(text, *shapes, **options):
 
 @corpus.needs_corpus
 @pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.sampled(1)
 def test_recorded_tilings(share):
     cases = list(corpus.cases("schedule").items())[share::SHARES]
     compared = [each for case in cases for each in replay.recorded(*case)]
@@ -27,6 +28,7 @@ def test_recorded_tilings(share):
 
 @vendor.needs_compiler
 @pytest.mark.parametrize("name", replay.PASSES)
+@pytest.mark.sampled(1)
 def test_random_kernels_against_the_live_compiler(name):
     compared = list(filter(None, (replay.live_by_seed(seed, name) for seed in range(380, 410))))
     assert len(compared) > 15

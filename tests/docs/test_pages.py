@@ -21,6 +21,7 @@ RUN_HERE = [page for page in PAGES if blocks(text_of(page)) and page.name not in
 
 
 @pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
+@pytest.mark.sampled(6)
 def test_the_blocks_of_a_page_run_and_print_what_it_shows(page, clone, capsys):
     for block, printed in run_page(text_of(page), capsys):
         assert not block.shown or shows(block.shown, printed), printed

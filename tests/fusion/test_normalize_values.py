@@ -87,6 +87,7 @@ def on_bytes(rewritten_text, args, declared):
 
 @vendor.needs_compiler
 @pytest.mark.parametrize("name", ROWS)
+@pytest.mark.sampled(12)
 def test_compiled_mode_runs_what_the_compiler_wrote(name):
     text = CASES[name]
     args = arguments(text, specials=0 if name.startswith(("cast-f16", "an argmax")) else 0.15)

@@ -58,6 +58,7 @@ def gives(found, outputs):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(8)
 def test_an_order_is_found_for_any_interleaving(name):
     for seed in SEEDS:
         function, inputs, outputs = sample(name, seed)

@@ -371,6 +371,7 @@ for last in count():
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 @pytest.mark.parametrize("form", ["npy", "bin", "ttk"])
 @pytest.mark.parametrize(("kind", "before"), [("replacing", [1]), ("first", [])])
+@pytest.mark.sampled(1)
 def test_a_write_killed_at_any_step_mixes_nothing_and_a_rerun_clears_up(tmp_path, form, kind, before):
     done = subprocess.run(
         [sys.executable, "-c", KILLED_WRITES, form, kind], cwd=tmp_path, capture_output=True, text=True

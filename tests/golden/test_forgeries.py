@@ -70,6 +70,7 @@ def assert_told_apart(forgeries, golden, may_be_harmless=frozenset()):
 @pytest.mark.parametrize(
     ("name", "dtype"), [(name, dtype) for name, operator in TRACED.items() for dtype in operator.dtypes]
 )
+@pytest.mark.sampled(5)
 def test_a_traced_operator(name, dtype, seed, tmp_path):
     forgeries = forge(TRACED[name], dtype, seed, SCALE)
     program = npujax.trace(functools.partial(TRACED[name].compute, Traced(dtype)), *forgeries.inputs)
@@ -89,6 +90,7 @@ def launch_of(name, inputs):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.sampled(1)
 def test_an_example_kernel(name, seed, tmp_path):
     (dtype,) = KERNELS[name].dtypes
     forgeries = forge(KERNELS[name], dtype, seed)

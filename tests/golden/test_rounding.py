@@ -81,6 +81,7 @@ def test_a_constant_may_keep_its_digits():
         lambda rng, shape: np.sin(np.linspace(0, 6.28, shape[1])) + rng.normal(0, 0.01, shape),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_sum_may_take_any_order_and_may_not_lose_a_term(draw):
     x = draw(np.random.default_rng(5), (32, 3000)).astype(np.float32)
     word = judge(npujax.parse(reduce_kernel(x.shape, [1])), x)

@@ -168,6 +168,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("function", CASES)
+@pytest.mark.sampled(3)
 def test_a_traced_function_computes_what_jax_does(function, unoptimised):
     rng, specs = np.random.default_rng(0), CASES[function]
     arrays = [ordinary(rng, [SIZES.get(n, n) for n in one.shape], one.dtype.numpy) for one in specs]
@@ -340,6 +341,7 @@ def weighted(function):
 
 
 @pytest.mark.parametrize("function", [activations, reductions, slicing, updating, joining])
+@pytest.mark.sampled(2)
 def test_a_traced_function_has_the_gradient_that_jax_gives_it(function, unoptimised):
     rng, specs = np.random.default_rng(0), CASES[function]
     arrays = [ordinary(rng, [SIZES.get(n, n) for n in one.shape], one.dtype.numpy) for one in specs]
@@ -381,6 +383,7 @@ SLOPES = {
 @pytest.mark.filterwarnings("ignore::npujax.KernelWarning")
 @pytest.mark.parametrize("mode", ["source", "compiled", "float64"])
 @pytest.mark.parametrize("name", SLOPES)
+@pytest.mark.sampled(8)
 def test_derivative_rules_are_kept(name, mode, unoptimised):
     function, expected = SLOPES[name]
     program = npujax.trace(function, spec("N"), mode=mode)

@@ -121,6 +121,7 @@ def test_sizes_wrap_in_narrow_integers(op, given, size):
 @pytest.mark.parametrize("options", [{}, {"tile_sizes": [2, 32], "tiles_per_step": 1}])
 @pytest.mark.parametrize(("combiner", "plain"), [("addf", jnp.sum), ("mulf", jnp.prod), ("maxnumf", jnp.max)])
 @pytest.mark.parametrize("mode", ["source", "float64"])
+@pytest.mark.sampled(3)
 def test_the_gradient_of_a_reduce_for_a_32_bit_caller(mode, combiner, plain, options):
     program = npujax.parse(
         reduce_kernel((4, 70), [1], combiner=combiner, start="%empty"), mode=mode, **options

@@ -82,6 +82,7 @@ def test_only_true_faults_are_reported(recomputed):
 
 
 @pytest.mark.parametrize("seed", range(4000, 4004))
+@pytest.mark.sampled(1)
 def test_random_kernels_in_small_chunks(seed, monkeypatch):
     for name, value in {"CHUNK_ELEMENTS": 8, "FEWEST_CHUNKS": 2, "SHORTEST_RUN": 1}.items():
         monkeypatch.setattr(chunks, name, value)

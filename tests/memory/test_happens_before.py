@@ -12,6 +12,7 @@ from tests.simt.build import cell, ints
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "2"))))
+@pytest.mark.sampled(1)
 def test_races_and_sync_faults_equal_the_models(seed):
     writer = Writer(seed)
     rng = np.random.default_rng(seed)

@@ -45,6 +45,7 @@ def ops_of(functions, element):
 
 
 @pytest.mark.parametrize("element", ["f32", "f16", "bf16", "i8", "i64"])
+@pytest.mark.sampled(2)
 def test_each_function_gives_the_models_bits(element):
     a, b = operands(DTYPES[element])
     if element.startswith("i"):

@@ -43,6 +43,7 @@ def casts_of(mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sampled(1)
 def test_every_float16_through_each_cast(mode):
     with np.errstate(invalid="ignore"):
         casts = [(attributes, "%a", target, want) for attributes, target, want in casts_of(mode)]

@@ -44,6 +44,7 @@ def test_the_tiling_is_the_compilers(name):
     assert kernel["tiling"] == tiling
 
 
+@pytest.mark.sampled(1)
 def test_the_golden_has_the_models_bits(name, tmp_path):
     path, entry, tiling = recorded(name)
     text, out = path.read_text(encoding="utf-8"), tmp_path / "golden"

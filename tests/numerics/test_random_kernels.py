@@ -58,6 +58,7 @@ class UnderTransforms(chex.TestCase):
 
 @pytest.mark.parametrize("tiles_per_step", [1, None])
 @pytest.mark.parametrize(("element", "seed"), cases(2000, 1))
+@pytest.mark.sampled(2)
 def test_any_number_of_tiles_a_step(element, seed, tiles_per_step):
     kernel = random_kernel(seed, elements=20_000, floats=[element], integers=[])
     program = npujax.parse(kernel.text, tiles_per_step=tiles_per_step, **SMALL_TILES)
@@ -66,6 +67,7 @@ def test_any_number_of_tiles_a_step(element, seed, tiles_per_step):
 
 
 @pytest.mark.parametrize("seed", range(3000, 3004))
+@pytest.mark.sampled(1)
 def test_mixed_types_and_dynamic_shapes(seed):
     kernel = random_kernel(seed, dynamic=seed % 2 == 0)
     program = npujax.parse(kernel.text, **SMALL_TILES)
@@ -90,6 +92,7 @@ def test_the_bits_are_those_of_the_compilers_own_loops(write, shape):
 
 @vendor.needs_compiler
 @pytest.mark.parametrize(("element", "seed"), cases(5000, 1))
+@pytest.mark.sampled(1)
 def test_compiled_mode_gives_the_bits_of_the_compilers_whole_pipeline(element, seed):
     kernel = random_kernel(seed, floats=[element])
     reference = through_compiler(kernel.text, "-lower-hfusion-pipeline=block-dim=20")

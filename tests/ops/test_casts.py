@@ -45,6 +45,7 @@ def samples(dtype):
         "i32 f16",
     ],
 )
+@pytest.mark.sampled(15)
 def test_casts_to_floats_round_once(pair, mode):
     source, target = (BY_NAME[name] for name in pair.split())
     x = samples(source.numpy)
@@ -68,6 +69,7 @@ def test_int64_just_above_a_tie_rounds_up():
         (pair, "ceil") for pair in ("f32 i64", "f32 u64", "bf16 u8", "i64 i8", "i32 u16", "u32 i32", "i8 u64")
     ],
 )
+@pytest.mark.sampled(8)
 def test_casts_to_integers(pair, mode, overflow):
     source, target = (BY_NAME[name] for name in pair.split())
     x = samples(source.numpy)

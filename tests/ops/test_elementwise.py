@@ -52,6 +52,7 @@ IN_FLOAT64 = {
 
 @every_float
 @pytest.mark.parametrize("name", IN_FLOAT64)
+@pytest.mark.sampled(20)
 def test_arithmetic_is_correctly_rounded(name, dtype):
     function = IN_FLOAT64[name]
     inputs = operands(dtype, getattr(function, "nin", 2), 20000)
@@ -112,6 +113,7 @@ LIBRARY = {
 
 @every_float
 @pytest.mark.parametrize("name", LIBRARY)
+@pytest.mark.sampled(18)
 def test_library_functions_round_once(name, dtype):
     precise, plain = LIBRARY[name]
     inputs = operands(dtype, getattr(plain, "nin", 1), 300)
@@ -132,6 +134,7 @@ def test_library_functions_round_once(name, dtype):
 
 @every_float
 @pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge"])
+@pytest.mark.sampled(6)
 def test_comparisons_see_subnormals(name, dtype):
     a, b = operands(dtype, 2, 1000)
     assert_same_bits(run_op(name, a, b), getattr(operator, name)(a.astype(np.float64), b.astype(np.float64)))
@@ -162,6 +165,7 @@ INTEGER = {
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "int64", "uint64"])
 @pytest.mark.parametrize("name", INTEGER)
+@pytest.mark.sampled(15)
 def test_integers_wrap(name, dtype):
     a, b = operands(np.dtype(dtype), 2, 200)
     a = a[b != 0]

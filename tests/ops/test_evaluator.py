@@ -59,6 +59,7 @@ def arity(op):
 
 @pytest.mark.parametrize("dtype", [F32, pytest.param(BF16, marks=pytest.mark.exhaustive)], ids=str)
 @pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.real])
+@pytest.mark.sampled(30)
 def test_every_scalar_row(name, dtype):
     values = np.array([1.5 if name == "acosh" else 0.75, *ORDINARY, *TINY, *SPECIAL], np.float32)
     operands = [x.ravel().astype(dtype.numpy) for x in np.meshgrid(*[values] * arity(OPS[name]))]
@@ -88,6 +89,7 @@ ON_INTEGERS = {"pack_bits", "unpack_bits", "histogram", "from_fp4"}
 
 @pytest.mark.parametrize("is_computed", [False, True])
 @pytest.mark.parametrize("name", sorted(set(ARRAY_OPS) - ON_INTEGERS))
+@pytest.mark.sampled(10)
 def test_every_array_row(name, is_computed):
     others, attributes = CALLS[name]
     scales = np.array([*ORDINARY, *TINY, *SPECIAL], np.float32)

@@ -174,6 +174,7 @@ def run_each(calls, x):
 
 
 @pytest.mark.parametrize("name", FLOATS)
+@pytest.mark.sampled(1)
 def test_float_functions_round_once_and_keep_their_special_values(name):
     dtype, functions = FLOATS[name], OFFERED[name]
     x = operands(dtype, 120)

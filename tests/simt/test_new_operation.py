@@ -88,6 +88,7 @@ def ordinary(seed):
 @pytest.mark.parametrize(
     ("left", "right"), [(1, 1), (1e-20, 1e-20), (1e-42, 1), (1e-42, 1e30), (1e-30, 1e-30), (-1, 1)]
 )
+@pytest.mark.sampled(12)
 def test_its_bits_are_exact_on_subnormals(oracle, engine, left, right):
     x = ordinary(0)
     y = ordinary(1)
@@ -97,6 +98,7 @@ def test_its_bits_are_exact_on_subnormals(oracle, engine, left, right):
         assert_same_bits(np.asarray(geomean(x, y)(x, y, np.zeros_like(x))["out"]), oracle(x, y))
 
 
+@pytest.mark.sampled(2)
 def test_it_has_a_gradient_that_the_junk_beyond_the_valid_shape_does_not_reach(oracle, engine):
     x = ordinary(0)
     y = ordinary(1)

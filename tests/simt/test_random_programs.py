@@ -15,6 +15,7 @@ PROGRAMS = int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "4"))
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
+@pytest.mark.sampled(1)
 def test_same_bits_as_the_scalar_interpreter(seed):
     rng, body = np.random.default_rng(seed), Writer(seed).program()
     blocks, threads = int(rng.integers(1, 4)), int(rng.integers(2, 40))
@@ -32,6 +33,7 @@ def test_same_bits_as_the_scalar_interpreter(seed):
 
 
 @pytest.mark.parametrize("seed", range(2 * PROGRAMS))
+@pytest.mark.sampled(3)
 def test_a_dense_program_gives_the_same_bits_as_the_scalar_interpreter(seed, programs, monkeypatch):
     rng = np.random.default_rng(seed)
     blocks, threads = int(rng.integers(1, 4)), int(rng.choice([3, 4, 8, 16]))

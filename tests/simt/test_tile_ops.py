@@ -216,6 +216,7 @@ def assert_corner(actual, expected, note):
 
 
 @pytest.mark.parametrize("name", some_of(TYPES, "f16", "f32", "i16", "u64"))
+@pytest.mark.sampled(3)
 def test_operations(name, engine):
     cases, finders = ([case for case in table if name in case[1].split()] for table in (CASES, INDEX_CASES))
     for first in range(0, len(cases), CASES_IN_A_KERNEL):
@@ -349,6 +350,7 @@ def tile_cast(x, target, mode):
 
 
 @pytest.mark.parametrize("source", some_of(CASTS, "f32", "f16", "bf16", "i32", "i64", "u8"))
+@pytest.mark.sampled(4)
 def test_casts(source, engine):
     x = samples(TYPES[source])
     lines, outputs, wanted = (

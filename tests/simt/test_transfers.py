@@ -155,6 +155,7 @@ pl.store(numbers, words, [b, 0, 0, 0]); pl.store(numbers, counts[:, :32], [b, 1,
 
 
 @pytest.mark.parametrize("valid", ["[0, 32]", "[32, 0]", "[32 * b, 32 - 32 * b]"])
+@pytest.mark.sampled(1)
 def test_nothing_happens_on_a_valid_shape_of_0(valid):
     body = IDLE.format(valid=valid, calls=IDLE_CALLS)
     arrays = {

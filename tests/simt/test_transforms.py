@@ -56,6 +56,7 @@ GRADIENTS = {
 
 
 @pytest.mark.parametrize("name", GRADIENTS)
+@pytest.mark.sampled(3)
 def test_gradients_agree_with_plain_jax(name):
     body, plain = GRADIENTS[name]
     ours, theirs = (jax.value_and_grad(lambda x, f=f: f(x) @ WEIGHTS)(X) for f in (function_of(body), plain))

@@ -48,6 +48,7 @@ def random_cases(program, seed, count, most):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sampled(1)
 def test_random_dynamic_kernels(seed):
     program = npujax.parse(random_kernel(seed, elements=300, dynamic=True, steps=(2, 5)).text)
     assert assert_as_alone(program, random_cases(program, seed, 2, 300))

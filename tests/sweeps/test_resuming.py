@@ -144,6 +144,7 @@ def test_a_file_that_is_edited_during_a_sweep_is_not_taken_for_the_references_ca
     assert not npujax.sweep(ADD, [(3,)], out=tmp_path / "out", reference=reference).passed
 
 
+@pytest.mark.exhaustive
 def test_a_module_whose_name_the_reference_computes_is_watched(command, tmp_path):
     (tmp_path / "add.mlir").write_text(kernels.binary("add"))
     (tmp_path / "reference.py").write_text(
@@ -195,6 +196,7 @@ def goldens_in(out):
 
 
 @pytest.mark.parametrize("form", ["npy", "bin", "ttk"])
+@pytest.mark.sampled(1)
 def test_goldens_match_the_results(tmp_path, sum_and_quotient, form):
     old, new = sum_and_quotient
     cases = [case("kept [1]", 2), case("zero", 0), case("last", 4)]

@@ -50,6 +50,7 @@ def rows(out):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.exhaustive
 def test_a_killed_sweep_resumes_with_every_case_once(folder, cache):
     write_table([5] * 199 + [6] + [7] * 100)
     Path("slow.py").write_text(
@@ -77,6 +78,7 @@ def test_a_killed_sweep_resumes_with_every_case_once(folder, cache):
     assert any(cache.iterdir())
 
 
+@pytest.mark.exhaustive
 def test_a_killed_worker_costs_no_case(folder, monkeypatch):
     monkeypatch.setenv("DIED", str(folder / "died"))
     write_table([7, 13])
@@ -117,6 +119,7 @@ with cluster(2) as address:
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray") or os.name != "posix", reason="needs Ray")
+@pytest.mark.exhaustive
 def test_ray_gives_the_local_runners_results(folder):
     write_table([*range(1, 200), 5])
     words = ["cases.csv", "--reference", f"{kernels.HERE}:add_wrongly_at_five"]

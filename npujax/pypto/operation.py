@@ -240,9 +240,8 @@ class _Footprint(NamedTuple):
             return (self.end <= other.start) | (other.end <= self.start)
         # Sub-views side by side share a span of bytes, but no byte. Each of the other's rows starts at
         # `byte` in one of our rows, and may run on into the next.
-        distance = other.start - self.start
-        row = distance // self.pitch
-        byte = distance % self.pitch
+        row = (other.start - self.start) // self.pitch
+        byte = (other.start - self.start) % self.pitch
         heads_miss = (byte >= self.length) | (row >= self.rows) | (row + other.rows <= 0)
         tails_miss = (byte + other.length <= self.pitch) | (row + 1 >= self.rows) | (row + other.rows < 0)
         return heads_miss & tails_miss

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -119,11 +121,10 @@ def _mrgsort2(
         raise build.refuse("type", "pl.mrgsort2 merges two to four lists")
     sources = [_list_of_records(call, given, dtype) for given in (src0, src1, *more)]
     scratch = call.tile(tmp, dtype)
-    total = Term(build, 0)
     for source in sources:
         message = f"{source.name} has {{}} columns, which is more than {MOST_RECORDS} records"
         _require_columns(call, source, MOST_RECORDS * record, message)
-        total += source.valid[1]
+    total = functools.reduce(operator.add, (Term(build, source.valid[1]) for source in sources))
     width = sum(source.view.shape[1] for source in sources)
     if all(source.whole for source in sources):
         _advise(call, scratch.view.shape[1] >= width, "limit", f"{width} columns in {scratch.name}")

@@ -241,3 +241,18 @@ def test_contract_leaves_a_scalar_product_that_a_tile_adds_rounded(engine):
     s = np.float32(1 + 2**-12)
     got = run_on_tiles(body, options={"contract": True}, x=x, s=s, out=floats(2, 8))["out"]
     assert_same_bits(got, np.vstack([x + s * s, x - s * -s]))
+
+
+def test_a_seed_keeps_the_order_that_it_had_when_released():
+    """The order follows from a store's place among the statements, the front end's own checks included."""
+    body = """
+        a, other = tile(0, F32, [2, 64]), tile(1, F32, [1, 16], [1, 2 + b % 2 * 2])
+        pl.load(a, x, [2 * b, 0]); pl.load(other, x, [0, 0])
+        pl.move(a[:, 8 + b % 2 * 8 : 16 + b % 2 * 8], a[:, 32:40]); pl.store(out, a[:, :8], [0, 0])
+        pl.mrgsort2(other, other, tile(2, F32, [1, 32]), tile(3, F32, [1, 32]))
+        pl.store(out, a[:, :8], [2, 0])
+    """
+    x = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
+    got = run_on_tiles(body, 32, {"order_seed": 5}, x=x, out=floats(4, 8))["out"]
+    last_blocks = [20, 30]  # as the release at 70babaa gives them
+    assert_same_bits(got, x.reshape(32, 2, 64)[last_blocks, :, :8].reshape(4, 8))

@@ -243,7 +243,7 @@ def test_contract_leaves_a_scalar_product_that_a_tile_adds_rounded(engine):
     assert_same_bits(got, np.vstack([x + s * s, x - s * -s]))
 
 
-def test_a_seed_keeps_the_order_that_it_had_when_released():
+def test_a_seed_keeps_its_order_after_checked_tile_operations():
     """The order follows from a store's place among the statements, the front end's own checks included."""
     body = """
         a, other = tile(0, F32, [2, 64]), tile(1, F32, [1, 16], [1, 2 + b % 2 * 2])
@@ -254,5 +254,5 @@ def test_a_seed_keeps_the_order_that_it_had_when_released():
     """
     x = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
     got = run_on_tiles(body, 32, {"order_seed": 5}, x=x, out=floats(4, 8))["out"]
-    last_blocks = [20, 30]  # as the release at 70babaa gives them
+    last_blocks = [20, 30]  # recorded, so that a change of order is noticed
     assert_same_bits(got, x.reshape(32, 2, 64)[last_blocks, :, :8].reshape(4, 8))

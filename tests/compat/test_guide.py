@@ -70,6 +70,7 @@ def scripts():
     return {name: "\n".join(texts) for name, texts in parts.items()}
 
 
+@pytest.mark.exhaustive
 def test_the_examples_pass_under_npujax_run(tmp_path):
     path = tmp_path / "guide.py"
     path.write_text("\n".join(f"{text}\nprint('{name}')" for name, text in scripts().items()))

@@ -255,6 +255,7 @@ DRAWS = {
 
 @vendor.needs_compiler
 @pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+@pytest.mark.sampled(1)
 def test_random_kernels_equal_the_compilers_op_for_op(draw):
     answers = {text: theirs for text in map(draw, range(16)) if (theirs := replay.scheduler_input(text))}
     assert len(answers) >= 10  # the compiler stops on some

@@ -58,7 +58,7 @@ def gives(found, outputs):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(4)
 def test_an_order_is_found_for_any_interleaving(name):
     for seed in SEEDS:
         function, inputs, outputs = sample(name, seed)
@@ -67,6 +67,7 @@ def test_an_order_is_found_for_any_interleaving(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(6)
 def test_no_order_gives_a_foreign_value(name):
     for seed in SEEDS:
         function, inputs, outputs = sample(name, seed)

@@ -85,6 +85,7 @@ def test_a_threads_narrow_accumulator():
     assert found.startswith("accumulator: add at line") and "in float16" in found
 
 
+@pytest.mark.exhaustive
 def test_a_tiles_narrow_sum_and_a_narrow_tile_that_a_loop_adds_into():
     x = normal(5, 64, 128)
     body = "pl.load(tile, x, [0, 0]); pl.sum(column, tile, spare, dim=0); pl.mul(column, column, 0.3)"
@@ -123,6 +124,7 @@ def test_a_dropped_cast_before_a_narrow_product():
     assert cause_of(actual, *traced(program, x, gain)).startswith("dropped-cast: cast")
 
 
+@pytest.mark.exhaustive
 def test_a_kernels_dropped_casts():
     x, y = normal(9, 16, 128), normal(10, 16, 128, dtype=np.float16)
     body = "h = simt.cast(x[i], pl.DT_FP16)\nout[i] = simt.cast(h, pl.DT_FP32) * 3.0"
@@ -216,6 +218,7 @@ def test_only_a_sum_is_said_not_to_be_cleared():
 
 
 @pytest.mark.parametrize("given", [-128, 127, 1])
+@pytest.mark.sampled(1)
 def test_a_nan_that_a_graph_casts_to_an_integer(given):
     x = normal(13, 8, 64)
     x[3] = 0
@@ -227,6 +230,7 @@ def test_a_nan_that_a_graph_casts_to_an_integer(given):
     assert "NaN reaches" not in failure(actual, program, inputs)["text"]
 
 
+@pytest.mark.exhaustive
 def test_a_nan_that_a_kernel_casts_to_an_integer():
     x = normal(14, 32, 64)
     x[5] = 0
@@ -278,6 +282,7 @@ def test_values_that_wait_in_a_file_give_the_same_cause(monkeypatch):
     assert cause_of(x / x.max(), program, inputs).startswith("dropped-cast")
 
 
+@pytest.mark.exhaustive
 def test_a_large_graph_is_explained_from_some_of_its_rows():
     def norm(x, gain, xp, narrow):
         h = x / xp.sqrt((x * x).mean(1, keepdims=True))

@@ -7,10 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/goldens.md").read_text(encoding="utf-8"), re.DOTALL)
 
 
+@pytest.mark.exhaustive
 def test_the_page_goes_from_kernel_to_verdict(command):
     shutil.copytree(ROOT / "examples", "examples")
     printed = ""

@@ -180,6 +180,7 @@ def test_atomic_sums_may_land_in_any_order_and_may_not_get_lost():
     assert [word(landed(order)) for order in (rng.permutation(512), np.arange(511))] == ["PASS", "FAIL"]
 
 
+@pytest.mark.exhaustive
 def test_a_bound_that_an_iteration_inflates_excuses_nothing():
     def newton(x):
         root = x
@@ -199,6 +200,7 @@ def test_layers_of_a_network_do_not_inflate_the_bound():
     assert (word(right), word(right * np.float32(1.001))) == ("PASS", "FAIL")
 
 
+@pytest.mark.exhaustive
 def test_attention_in_bfloat16_throughout():
     q, k, v = normal(18, 16, 64, dtype=BF16), *normal(19, 2, 256, 64, dtype=BF16)
     word = judge(npujax.trace(lambda q, k, v: jax.nn.softmax(q @ k.T * 0.125) @ v, q, k, v), q, k, v)
@@ -212,6 +214,7 @@ def test_attention_in_bfloat16_throughout():
     assert [word(y.astype(BF16)) for y in (right, rough, right * 1.1)] == ["PASS", "PASS", "FAIL"]
 
 
+@pytest.mark.exhaustive
 def test_a_row_that_hangs_on_one_sum_keeps_its_bound():
     """Of so many rows, some have all their samples on one side of the sum."""
     x = normal(27, 6000, 32)

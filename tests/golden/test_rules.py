@@ -59,6 +59,7 @@ def test_without_the_kernel_the_order_is_not_decided(command):
     assert command("compare golden twice --rule mine.py:sums")[0] == 1
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_finds_the_order_of_the_device_and_of_the_reference(tmp_path):
     function, inputs = compaction()
     for name, outputs in {"legal": compacted(3), "twice": with_one_twice(compacted(3))}.items():

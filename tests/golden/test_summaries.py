@@ -196,6 +196,7 @@ def test_no_op_that_picks_an_operand_counts_as_approximate():
 
 
 @pytest.mark.parametrize("rows", [32, 30])
+@pytest.mark.sampled(1)
 def test_each_output_of_a_kernel_has_its_own_label(rows, tmp_path):
     body = f"""
         kind = pl.TileType(shape=[8, 64], dtype=pl.DT_FP32, valid_shape=[-1, -1])

@@ -116,6 +116,7 @@ def test_a_tile_sums_infinity_is_traced(tmp_path):
         assert words in output["nonfinite"]
 
 
+@pytest.mark.exhaustive
 def test_a_tile_ops_nan_is_traced(tmp_path):
     x = np.ones((45, 100), np.float32)
     x[9, 3] = np.inf

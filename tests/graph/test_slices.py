@@ -46,6 +46,7 @@ def moves(a, b):
     return whole.at[b, b].set(a[b, b])[:, ::-1][:, ::2]
 
 
+@pytest.mark.exhaustive
 def test_moves_under_transforms():
     program = expect(MOVES, [X, np.int32(3)], np.asarray(moves(X, 3)), types={"e": "f32"})
     assert_transforms_hold(program, lambda x, _: moves(x, 3), X, np.int32(3))

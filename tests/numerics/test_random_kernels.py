@@ -35,6 +35,7 @@ def input_sets(kernel, seed):
     return [kernel.inputs(rng, draw) for draw in DRAWS]
 
 
+@pytest.mark.exhaustive
 class UnderTransforms(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     @parameterized.parameters(cases(0, 2))

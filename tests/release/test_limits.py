@@ -183,6 +183,7 @@ for name in sys.argv[1:]:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
+@pytest.mark.exhaustive
 def test_the_default_limits_hold_under_a_cap_on_memory_and_time(python, tmp_path):
     group = "pl.make_tile_group(type=pl.TileType(shape=[1, 8], dtype=pl.DT_FP32), addrs=0, depth=10**9)"
     texts = {

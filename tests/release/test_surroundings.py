@@ -131,6 +131,7 @@ def test_results_that_cannot_be_printed(python):
 
 
 @pytest.mark.skipif(version("jaxlib") in ("0.10.0", "0.10.1"), reason="these get no cache")
+@pytest.mark.exhaustive
 def test_the_cache_is_filled_and_may_be_damaged(python, tmp_path):
     assert python("-m", "npujax", *GOLDEN).communicate()[1] == ""
     entries = list((tmp_path / "cache" / "npujax" / "jax").iterdir())

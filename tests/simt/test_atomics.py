@@ -31,6 +31,7 @@ USUAL = {("int32", "UB"), ("uint64", "GM"), ("float32", "GM"), ("float16", "UB")
 @pytest.mark.parametrize(
     ("dtype", "ops", "space"), some_of(PLACED, *(case for case in PLACED if (case[0].name, case[2]) in USUAL))
 )
+@pytest.mark.sampled(3)
 def test_atomics_apply_in_thread_order(dtype, ops, space, engine):
     rng, lanes, has_old = np.random.default_rng(0), THREADS * BLOCKS, dtype.itemsize > 2
     values = (

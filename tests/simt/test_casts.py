@@ -69,7 +69,7 @@ def call(target, mode):
 
 
 @pytest.mark.parametrize("source", some_of(CLASS_OF, BF16, *map(np.dtype, ("f4", "i1", "i8", "u8"))), ids=str)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 def test_every_offered_cast(source, engine):
     x = samples(source)
     offered = {target: modes for target in CLASS_OF if (modes := TABLE[CLASS_OF[source]][CLASS_OF[target]])}

@@ -94,6 +94,7 @@ def findings(run):
 
 
 @pytest.mark.parametrize("order", [CUBE_FIRST, CUBE_FIRST[::-1]])
+@pytest.mark.sampled(1)
 def test_cores_feed_each_other_in_either_order_of_their_programs(order):
     run = ping_pong(order)
     expected = X
@@ -105,6 +106,7 @@ def test_cores_feed_each_other_in_either_order_of_their_programs(order):
     assert findings(run) == []
 
 
+@pytest.mark.exhaustive
 def test_a_gradient_passes_from_core_to_core():
     executables = Executables(ping_pong(CUBE_FIRST))
     slopes = jax.grad(lambda x: executables([x]).results[0].sum())(X)

@@ -84,6 +84,7 @@ def test_the_first_fault_is_found_in_the_order_of_the_grid(body, index, block, t
     assert (found.code, found.index, found.block, found.thread) == ("out-of-bounds", (index,), block, thread)
 
 
+@pytest.mark.exhaustive
 def test_transforms_keep_the_bits_and_the_faults(programs):
     body = strided(
         "u = x[j]", "for k in pl.range(m[j]):", "    u = u * 0.3 + x[k]", "simt.atomic_add(out[m[j]], u * u)"
@@ -121,6 +122,7 @@ def test_a_dense_program_is_made_for_the_first_few_counts_only(programs):
 
 
 @pytest.mark.parametrize("is_cpu", [True, False])
+@pytest.mark.sampled(1)
 def test_many_atomics_land_in_order_by_either_back_ends_recipe(is_cpu, monkeypatch):
     if not is_cpu:
         monkeypatch.setattr(memory, "is_cpu", lambda: False)

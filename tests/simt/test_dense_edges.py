@@ -80,6 +80,7 @@ def test_idle_lanes_take_no_memory(body, programs, monkeypatch):
         ("for j in pl.range(m[0]):\n        u += out[k - j, t]\n    out[k, t] = 2.0", 2),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_serial_loop_does_not_copy_its_tensor_at_each_step(line, last, is_dense, programs, monkeypatch):
     monkeypatch.setattr(selection, "LARGE", 0 if is_dense else 2**30)
     body = f"u = 0.0\nfor k in pl.range(1, 512):\n    {line}\nout[0, t] = u"

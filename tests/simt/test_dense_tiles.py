@@ -73,6 +73,7 @@ KERNELS = {
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "4")) // 2))
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.sampled(4)
 def test_tiles_of_any_size_give_what_numpy_does(name, seed, programs):
     lines, expected, skips_ub = KERNELS[name]
     rng = np.random.default_rng([seed, len(name)])

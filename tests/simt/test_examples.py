@@ -97,7 +97,7 @@ class Mutator(ast.NodeTransformer):
 
 @pytest.mark.filterwarnings("error::npujax.KernelWarning")
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_example_matches_numpy_and_only_its_mutants_are_reported(path):
     launches = launches_of(path)
     tree = ast.parse(path.read_text())

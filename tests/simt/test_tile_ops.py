@@ -216,7 +216,7 @@ def assert_corner(actual, expected, note):
 
 
 @pytest.mark.parametrize("name", some_of(TYPES, "f16", "f32", "i16", "u64"))
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_operations(name, engine):
     cases, finders = ([case for case in table if name in case[1].split()] for table in (CASES, INDEX_CASES))
     for first in range(0, len(cases), CASES_IN_A_KERNEL):

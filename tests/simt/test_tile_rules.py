@@ -113,6 +113,7 @@ LARGEST = np.array([[float(ml_dtypes.finfo(dtype).max)] for dtype in NARROW_FLOA
 
 
 @pytest.mark.parametrize("odd", [2.0, np.nan, 1e-39])
+@pytest.mark.sampled(2)
 def test_a_cast_to_a_narrow_float_saturates(odd, engine):
     """Without an odd value the first, fast run stands. 17 and 19 are ties in FP8, which go to even."""
     x = np.float32([17, 19, 1000, -1e5, 3.4e38, np.inf, -np.inf, odd])

@@ -64,6 +64,7 @@ def test_gradients_agree_with_plain_jax(name):
     np.testing.assert_allclose(ours[1], theirs[1], rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_transforms_compose():
     body = """
         y = x[i]

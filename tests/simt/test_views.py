@@ -115,6 +115,7 @@ def dense_copy():
 
 
 @pytest.mark.parametrize("kind", VIEWS)
+@pytest.mark.sampled(1)
 def test_a_view_that_is_indexed_as_if_dense_is_refused_but_a_function_takes_its_values(dense_copy, kind):
     view, plain = VIEWS[kind](), ints(4, 8)
     for arguments, name in (((view, plain), "x"), ((plain, view), "out")):
@@ -177,6 +178,7 @@ WHOLE_PITCH = {
 
 @pytest.mark.parametrize("is_dense", [False, True])
 @pytest.mark.parametrize("kind", WHOLE_PITCH)
+@pytest.mark.sampled(2)
 def test_rows_of_the_whole_pitch_may_end_past_the_storage_but_no_access_may(kind, is_dense, request):
     programs = request.getfixturevalue("programs") if is_dense else None
     entry = """

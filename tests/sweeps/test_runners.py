@@ -90,6 +90,7 @@ def test_a_killed_worker_costs_no_case(folder, monkeypatch):
     assert "worker died" in finished.stdout
 
 
+@pytest.mark.exhaustive
 def test_the_command_of_a_shrunk_case_repeats_it(folder):
     Path("wrong.py").write_text("def add(a, b, out):\n    return a + b + (len(a) > 41)\n")
     words = ["--cases", "12", "--max-elements", "256", "--reference", "wrong.py:add", "--workers", "1"]

@@ -20,7 +20,7 @@ class Row(NamedTuple):
 
     nans: float
     subnormals: float
-    first_nan: float  # this call compiles the careful form
+    first_nan: float  # this call compiles the exact path
     gradient: float  # with respect to every input, under `jax.jit`
     jit_gradient: float  # plain JAX's, over its own forward time
 

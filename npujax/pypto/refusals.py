@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
+import sys
 from typing import Any
 
 from npujax.diagnostics import Error
@@ -12,7 +13,7 @@ from npujax.pypto import functions
 from npujax.pypto.builder import Builder
 
 _DEBUGGERS = ("pdb", "ipdb")
-_PRINTING_MODULES = ("pprint", "logging", "jax._src.debugging")
+_PRINTING_MODULES = ("pprint", "logging")
 
 PRINT_IN_THREADS = (
     "threads cannot print, and the outer kernel cannot see their values: pass a debug tensor, "
@@ -29,12 +30,18 @@ def _how_to_see_a_value(build: Builder) -> str:
     return PRINT_IN_THREADS if build.in_simt else _PRINT_IN_OUTER_KERNEL
 
 
+def _is_from_jax_debug(function: Any) -> bool:
+    """Whether `jax.debug` exports the function. Reading a kernel must not import JAX."""
+    module = sys.modules.get("jax.debug")
+    return module is not None and any(function is exported for exported in vars(module).values())
+
+
 def check_is_not_debugging(build: Builder, function: Any, spelled: str) -> None:
     """Refuse `print`, `breakpoint` and the like. They would run while the kernel is read, if at all."""
     module = str(getattr(function, "__module__", ""))
     is_builtin = function is builtins.print or function is builtins.breakpoint
     is_debugger = spelled.endswith(".set_trace")  # by name, as pytest replaces that of pdb
-    if is_builtin or is_debugger or module in _PRINTING_MODULES:
+    if is_builtin or is_debugger or module in _PRINTING_MODULES or _is_from_jax_debug(function):
         message = f"{spelled} cannot be called in a kernel, which is compiled and not run by Python"
         raise build.refuse("unsupported", message, help=_how_to_see_a_value(build))
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npujax.diagnostics import Diagnostic, error
+from npujax.diagnostics import Diagnostic, Location, error
 from npujax.kernel.analysis import Analysis
-from npujax.ops.dtypes import BY_NUMPY, I64, U8, U32, U64
+from npujax.ops.dtypes import BY_NUMPY, I64, U8, U32, U64, DType
 from npujax.options import Options
 from npujax.pypto.definition import Variant
 from npujax.pypto.kernel import Argument, Declaration, check_argument
@@ -127,6 +127,15 @@ def _by_name(variant: Variant, arguments: Sequence[Any], named: Mapping[str, Any
     return {name: bound[keyword] for name, keyword in keywords.items()}
 
 
+def require_to_fit(name: str, value: Any, dtype: DType, at: Location | None = None) -> None:
+    """Refuse an integer that is outside the range of a scalar parameter's integer type."""
+    if not is_integer(value) or dtype.is_float:
+        return
+    low, high = dtype.limits
+    if not low <= int(value) <= high:
+        raise error("type", f"{name} is {value}, which does not fit in {dtype.numpy.name}", at)
+
+
 def _typed(declaration: Declaration, value: Any, *, float64: bool) -> Any:
     if isinstance(value, Shaped):
         return value
@@ -135,9 +144,7 @@ def _typed(declaration: Declaration, value: Any, *, float64: bool) -> Any:
         if declaration.is_untyped:
             dtype = BY_NUMPY.get(getattr(value, "dtype", dtype.numpy), dtype)
         return tensor_argument(value, dtype, declaration.name, declaration.at, float64=float64)
-    if is_integer(value) and not dtype.is_float and not dtype.limits[0] <= int(value) <= dtype.limits[1]:
-        message = f"{declaration.name} is {value}, which does not fit in {dtype.numpy.name}"
-        raise error("type", message, declaration.at)
+    require_to_fit(declaration.name, value, dtype, declaration.at)
     if is_traced(value) and value.weak_type and value.dtype == np.int32 and dtype in (U32, I64, U64):
         import jax
 

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from npujax.diagnostics import Error, error
+from npujax.diagnostics import Error
 from npujax.golden.numbers import Array
 from npujax.graph import dims
 from npujax.graph.dims import Dim
 from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.resources import require_addressable
+from npujax.runtime.kernels.call import require_to_fit
 from npujax.runtime.kernels.function import KernelFunction
 from npujax.runtime.runnable import Parameter
 from npujax.sweeps.batcher import Batcher, Checked, Job, Sizes, kept_compilations
@@ -68,7 +69,8 @@ class KernelBatcher(Batcher):
         return self.runnable.describe(_shapes(sizes)).analysis
 
     def check(self, sizes: Sizes) -> Checked:
-        self._require_scalars_to_fit(sizes)
+        for parameter, size in zip(self.parameters, sizes, strict=True):
+            require_to_fit(parameter.name, size, parameter.dtype)
         analysis = self.analysis(sizes)
         require_addressable(analysis)
         parameters = self.runnable.parameters(*_shapes(sizes))
@@ -77,14 +79,6 @@ class KernelBatcher(Batcher):
 
     def require_valid_data(self, checked: Checked, sizes: Sizes) -> None:
         """Raise nothing: what a kernel needs of its data shows only when it runs."""
-
-    def _require_scalars_to_fit(self, sizes: Sizes) -> None:
-        for each, count in zip(self.parameters, sizes, strict=True):
-            if each.shape is not None or each.dtype.is_float or count is None or isinstance(count, bool):
-                continue
-            low, high = each.dtype.limits
-            if not low <= count <= high:
-                raise error("type", f"{each.name} is {count}, which does not fit in {each.dtype.numpy.name}")
 
     def place(self, sizes: Sizes) -> Bucket:
         shapes = _shapes(sizes)

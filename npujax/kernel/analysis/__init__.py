@@ -116,6 +116,17 @@ class Analysis:
         counts = [len(each.values) for each in self.statements if isinstance(each, ir.Require)]
         return 2 + 2 * max([1, *counts])
 
+    def of_rewritten(self, module: ir.Module) -> Analysis:
+        """Return the analysis of an equivalent module. It has these very buffers and outputs."""
+        verify(module)
+        return dataclasses.replace(
+            self,
+            module=module,
+            statements=tuple(ir.walk(module.body)),
+            watches=watches(module, self.layout),
+            independent=independent_loops(module, self.layout),
+        )
+
     def site(self, statement: ir.Statement, fault: Fault) -> int:
         """Return the number by which a run reports this fault of this statement."""
         return self.numbers[statement] * len(Fault) + fault

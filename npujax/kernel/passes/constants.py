@@ -21,7 +21,7 @@ _FOLDED_OPS = frozenset(FOLDS) - {"div", "powi", "shl", "shr"}  # Python's diffe
 
 
 def fold_constants(module: ir.Module) -> ir.Module:
-    body = _without_unused(_folded(module.body, {}))
+    body = _without_unused(folded_body(module.body))
     statements = list(ir.walk(body))
     defined = {parameter.holds for parameter in module.parameters}
     defined.update(variable for statement in statements for variable in statement.results())
@@ -29,6 +29,11 @@ def fold_constants(module: ir.Module) -> ir.Module:
     used = dict.fromkeys(variable for statement in statements for variable in statement.uses())
     zeros = (ir.Let(module.at, each, ir.Const(0, each.dtype)) for each in used if each not in defined)
     return dataclasses.replace(module, body=(*zeros, *body))
+
+
+def folded_body(body: ir.Body) -> ir.Body:
+    """Return a part of a module with its constants folded. Unused code stays."""
+    return _folded(body, {})
 
 
 def _folded(body: ir.Body, constants: Constants) -> ir.Body:

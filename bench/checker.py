@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 import npujax
-from bench.kernel_cases import CASES
+from bench.kernels.tuning import CASES
 from bench.timing import median_milliseconds
 
 MOST_TIMES, MOST_BYTES, MOST_GROWTH = 20, 2 * 2**30, 15
@@ -19,9 +19,12 @@ MOST_TIMES, MOST_BYTES, MOST_GROWTH = 20, 2 * 2**30, 15
 def measure(name: str, scale: int) -> tuple[float, float, int]:
     """Milliseconds unchecked and checked, and the process's peak bytes."""
     case = CASES[name](np.random.default_rng(0), scale)
-    launch, arguments = case.kernel[None, case.blocks], [*case.tensors.values(), *case.scalars]
+    variant = case.variants[0]
+    launch = variant.kernel[None, variant.blocks]
+    arguments = list(case.arguments.values())
     launch(*arguments)
-    assert np.array_equal(case.tensors["out"], case.script()) and npujax.check(launch, *arguments) == []
+    assert np.array_equal(case.arguments["out"], case.script(*arguments)["out"])
+    assert npujax.check(launch, *arguments) == []
     times = median_milliseconds(
         lambda: launch(*arguments),
         lambda: npujax.check(launch, *arguments),

@@ -11,7 +11,8 @@ import numpy as np
 
 import npujax
 from bench.graph_cases import DTYPES, cases, library
-from bench.kernel_cases import BLOCKS, ELEMENTS, affine
+from bench.kernels.case import LARGE_GRIDS
+from bench.kernels.tuning.elementwise import ELEMENTS, affine_grid_stride, affine_kernel
 from bench.timing import median_milliseconds
 
 SCALE, QUEUED = 40, 10
@@ -47,7 +48,9 @@ def main(*names: str) -> None:
             report(case.name, program, plain, *arrays)
     if not names or "affine" in names:
         x = jax.random.normal(jax.random.key(0), [ELEMENTS * SCALE])
-        function, out = npujax.as_function(affine, BLOCKS), jnp.zeros_like(x)
+        blocks, threads = LARGE_GRIDS[0]
+        function = npujax.as_function(affine_kernel(affine_grid_stride, threads), blocks)
+        out = jnp.zeros_like(x)
 
         def kernel(x):
             return function(x, out, x.size, 1.7, 0.3)["out"]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 
 def finished(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
@@ -22,3 +23,10 @@ def median_milliseconds(*calls: Callable[[], Any], repeats: int = 21) -> list[fl
             call()
             taken.append(1000 * (time.perf_counter() - start))
     return [statistics.median(taken) for taken in times]
+
+
+def milliseconds_within(seconds: float, *calls: Callable[[], Any]) -> list[float]:
+    """Return medians of 5 to 21 turns: as many as fit, if each call has this long on average."""
+    one_turn = sum(median_milliseconds(*calls, repeats=1)) / 1000
+    repeats = int(np.clip(seconds * len(calls) / one_turn, 5, 21))
+    return median_milliseconds(*calls, repeats=repeats)

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
+
+ROUNDS = 3
+LONGEST_BURST = 7  # calls
+BURST_MILLISECONDS = 40
 
 
 def finished(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
@@ -25,8 +28,17 @@ def median_milliseconds(*calls: Callable[[], Any], repeats: int = 21) -> list[fl
     return [statistics.median(taken) for taken in times]
 
 
-def milliseconds_within(seconds: float, *calls: Callable[[], Any]) -> list[float]:
-    """Return medians of 5 to 21 turns: as many as fit, if each call has this long on average."""
-    one_turn = sum(median_milliseconds(*calls, repeats=1)) / 1000
-    repeats = int(np.clip(seconds * len(calls) / one_turn, 5, 21))
-    return median_milliseconds(*calls, repeats=repeats)
+def steady_milliseconds(*calls: Callable[[], Any]) -> list[float]:
+    """Return each call's median time when it is repeated. The calls take turns, in bursts.
+
+    A call that frees much memory leaves the next one to pay for fresh pages, so a burst starts untimed.
+    """
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(ROUNDS):
+        for call, taken in zip(calls, times, strict=True):
+            call()
+            burst: list[float] = []
+            while len(burst) < LONGEST_BURST and sum(burst) < BURST_MILLISECONDS:
+                burst += median_milliseconds(call, repeats=1)
+            taken += burst
+    return [statistics.median(taken) for taken in times]

@@ -13,10 +13,9 @@ import npujax
 from bench.kernels.case import Case, Outputs, Variant
 from bench.kernels.checks import check_gradient, check_results
 from bench.memory import peak_megabytes
-from bench.timing import finished, median_milliseconds, milliseconds_within
+from bench.timing import finished, median_milliseconds, steady_milliseconds
 
 ODD_VALUES = 4  # NaNs, and as many subnormal numbers
-BUDGET_SECONDS = 0.15  # for the repeats of one call
 HAS_PEER = jax.default_backend() == "cpu" and importlib.util.find_spec("warp") is not None
 
 
@@ -57,11 +56,9 @@ class Bench:
         if HAS_PEER:
             from bench.kernels.peers import checked_launch
 
-            *times, warp = milliseconds_within(
-                BUDGET_SECONDS, *calls, checked_launch(self.case, self.expected)
-            )
+            *times, warp = steady_milliseconds(*calls, checked_launch(self.case, self.expected))
         else:
-            times = milliseconds_within(BUDGET_SECONDS, *calls)
+            times = steady_milliseconds(*calls)
             warp = None
         speeds = [
             Speed(variant, time, time / warp if warp else None, first_call, self._engine(variant), temporary)
@@ -153,5 +150,5 @@ class Bench:
 
 
 def _ratio(call: Callable[[], Any], base: Callable[[], Any]) -> float:
-    time, base_time = milliseconds_within(BUDGET_SECONDS, call, base)
+    time, base_time = steady_milliseconds(call, base)
     return time / base_time

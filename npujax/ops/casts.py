@@ -8,7 +8,7 @@ import numpy as np
 
 from npujax.diagnostics import Location, error
 from npujax.ops import floats, guard
-from npujax.ops.dtypes import BOOL, F32, F64, DType
+from npujax.ops.dtypes import BF16, BOOL, BY_NUMPY, F32, F64, U32, U64, DType
 from npujax.ops.intervals.values import Interval, hull, point
 from npujax.ops.modes import Overflow, Rounding
 from npujax.ops.numerics import Numerics, Path
@@ -77,7 +77,7 @@ def _cast(
         return x != 0
     if not target.is_float:
         if source.is_float:
-            return _float_to_integer(floats.widen(x, source), target, rounding, overflow)
+            return _float_to_integer(x, source, target, rounding, overflow)
         if overflow == Overflow.SATURATE:
             x = _clamp(x, source, target)
         return x.astype(target.numpy)
@@ -85,11 +85,11 @@ def _cast(
         wide = floats.widen(x, source) if source.is_float else _integer_to_float64(x, source, target)
         largest = floats.largest_finite(target)
         return floats.narrow(jnp.where(wide != wide, 0, jnp.clip(wide, -largest, largest)), target, rounding)
-    if source.is_float and F64 not in (source, target) and (rounding == Rounding.RINT or target == F32):
-        single = floats.to_float32(x, source)
-        return floats.from_float32(single, target)
-    wide = floats.widen(x, source) if source.is_float else _integer_to_float64(x, source, target)
-    return _encoded(numerics, floats.narrow(wide, target, rounding), target)
+    if not source.is_float:
+        return _integer_to_float(numerics, x, source, target, rounding)
+    if F64 in (source, target):
+        return _encoded(numerics, floats.narrow(floats.widen(x, source), target, rounding), target)
+    return floats.from_float32(floats.to_float32(x, source), target, rounding)
 
 
 def bitcast(
@@ -146,16 +146,50 @@ def _clamp(x: jax.Array, source: DType, target: DType) -> jax.Array:
     return jnp.clip(x, source.numpy.type(low), source.numpy.type(high))
 
 
-def _float_to_integer(x: jax.Array, target: DType, rounding: Rounding, overflow: Overflow) -> jax.Array:
-    negative = jnp.signbit(x)
-    whole = floats.round_magnitude(jnp.where(jnp.isfinite(x), jnp.abs(x), 0), negative, rounding)
-    low_bits = (whole - jnp.floor(whole * 2.0**-64) * 2.0**64).astype(jnp.uint64)
-    wrapped = jnp.where(negative, -low_bits, low_bits).astype(target.numpy)
+def _float_to_integer(
+    x: jax.Array, source: DType, target: DType, rounding: Rounding, overflow: Overflow
+) -> jax.Array:
+    if source != F64:
+        x = floats.without_subnormals(floats.to_float32(x, source), rounding)
+    whole = floats.round_to_integer(x, rounding)
     low, high = target.limits
-    beyond = jnp.isinf(x)
-    if overflow == Overflow.SATURATE:
-        beyond |= whole >= jnp.where(negative, float(-low), float(high + 1))
-    return jnp.where(beyond, jnp.where(negative, target.numpy.type(low), target.numpy.type(high)), wrapped)
+    if overflow == Overflow.SATURATE and target.bits <= 16:  # float32 holds both limits
+        clamped = jnp.where(whole < low, low, jnp.where(whole > high, high, whole))
+        return jnp.where(whole != whole, 0, clamped).astype(jnp.int32).astype(target.numpy)
+    work = U64 if 64 in (source.bits, target.bits) else U32
+    is_below = whole < float(low) if overflow == Overflow.SATURATE else whole == -jnp.inf
+    is_above = whole >= float(high + 1) if overflow == Overflow.SATURATE else whole == jnp.inf
+    least, greatest = np.array(target.limits, target.numpy).astype(work.numpy)
+    return jnp.where(is_below, least, jnp.where(is_above, greatest, _low_bits(whole, work))).astype(
+        target.numpy
+    )
+
+
+def _low_bits(whole: jax.Array, unsigned: DType) -> jax.Array:
+    """Return a whole float as an unsigned integer, wrapping. NaN and the infinities give zero."""
+    dtype = BY_NUMPY[whole.dtype]
+    leading_one = 1 << dtype.fraction_bits
+    significand = (floats.to_bits(whole) & leading_one - 1 | leading_one).astype(unsigned.numpy)
+    places = (floats.exponent_of(whole) - dtype.fraction_bits).astype(unsigned.numpy)
+    # A count that is negative, or beyond the width, shifts every bit out.
+    magnitude = significand << places | significand >> -places
+    return jnp.where(whole < 0, -magnitude, magnitude)
+
+
+def _integer_to_float(
+    numerics: Numerics, x: jax.Array, source: DType, target: DType, rounding: Rounding
+) -> jax.Array:
+    # In the native form, only a test for NaN keeps a product from being fused into a sum. LLVM would drop
+    # that test if it saw that both factors were integers.
+    if not numerics.native and target != F64:
+        # An integer that float32 must round is far beyond the range of any other type but bfloat16.
+        is_exact_enough = source.bits <= 16 or target not in (F32, BF16)
+        if is_exact_enough or (target == F32 and rounding == Rounding.RINT):
+            integers = x.astype(jnp.int32) if source == BOOL else x  # XLA makes a select of a boolean factor
+            return floats.from_float32(_opaque(integers).astype(jnp.float32), target, rounding)
+        if target == F32 and rounding == Rounding.ROUND:
+            return floats.past_ties(_integer_to_float64(x, source, target)).astype(jnp.float32)
+    return floats.narrow(_integer_to_float64(x, source, target), target, rounding)
 
 
 def _opaque(integers: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Exact conversions between a float type and float64.
+"""Exact conversions between a float type and float32 or float64.
 
 XLA's own conversions flush subnormals on the CPU, round twice on the way to 16 bits, and are dropped
 in pairs on the GPU. These work on the bit pattern, which no compiler may touch.
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax.ops.dtypes import BF16, F16, F32, F64, DType
+from npujax.ops.dtypes import BF16, BY_NUMPY, F16, F32, F64, DType
 from npujax.ops.modes import Rounding
 
 
@@ -71,14 +71,15 @@ def nan_where(condition: jax.Array, x: jax.Array, dtype: DType, payload: int = 0
     return jnp.where(condition, nan, x)
 
 
-def power_of_two(exponent: jax.Array) -> jax.Array:
-    """Return 2**exponent as float64, for exponents of normal numbers."""
-    return from_bits((exponent + F64.bias).astype(jnp.uint64) << F64.fraction_bits, F64)
+def power_of_two(exponent: jax.Array, dtype: DType = F64) -> jax.Array:
+    """Return 2**exponent as a raw float, for exponents of normal numbers."""
+    return from_bits((exponent + dtype.bias).astype(dtype.unsigned.numpy) << dtype.fraction_bits, dtype)
 
 
 def exponent_of(x: jax.Array) -> jax.Array:
-    """Return floor(log2(abs(x))) of a normal float64."""
-    return (magnitude_bits(x, F64) >> F64.fraction_bits).astype(jnp.int32) - F64.bias
+    """Return floor(log2(abs(x))) of a normal float32 or float64."""
+    dtype = BY_NUMPY[x.dtype]
+    return (magnitude_bits(x, dtype) >> dtype.fraction_bits).astype(jnp.int32) - dtype.bias
 
 
 def to_float32(x: jax.Array, dtype: DType) -> jax.Array:
@@ -90,18 +91,51 @@ def to_float32(x: jax.Array, dtype: DType) -> jax.Array:
     return lax.bitcast_convert_type(x, dtype.numpy).astype(jnp.float32)
 
 
-def from_float32(x: jax.Array, dtype: DType) -> jax.Array:
-    """Round float32 to the nearest raw float of `dtype`, ties to even."""
+def from_float32(x: jax.Array, dtype: DType, rounding: Rounding = Rounding.RINT) -> jax.Array:
+    """Round float32 once to a raw float of at most 32 bits, keeping subnormals."""
     if dtype == F32:
         return x
-    if dtype not in (BF16, F16):
-        return narrow(widen(x, F32), dtype)
-    x = nan_where(x != x, x, F32)  # a select of the 16-bit result would not be vectorised
     if dtype == BF16:
-        bits = to_bits(x)
-        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(jnp.uint16)
+        bits = to_bits(nan_where(x != x, x, F32))  # a select of the 16-bit result would not be vectorised
+        return (_rounded_to_upper_half(bits, rounding) >> 16).astype(jnp.uint16)
+    if dtype == F16 and rounding == Rounding.ROUND:
+        return from_float32(past_ties(x), dtype)
+    if dtype != F16 or rounding != Rounding.RINT:
+        return _rounded_by_hand(without_subnormals(x, rounding), dtype, rounding)
+    x = nan_where(x != x, x, F32)
     # A GPU's NaN has more bits set. The mask also keeps XLA from cancelling this against the next widening.
     return to_bits(x.astype(jnp.float16)) & jnp.where(x != x, np.uint16(nan_bits(F16)), np.uint16(0xFFFF))
+
+
+def _rounded_to_upper_half(bits: jax.Array, rounding: Rounding) -> jax.Array:
+    """Return bits whose upper half is the bfloat16 that a float32 rounds to."""
+    match rounding:
+        case Rounding.RINT:
+            return bits + 0x7FFF + (bits >> 16 & 1)
+        case Rounding.ROUND:
+            return bits + 0x8000
+        case Rounding.FLOOR:
+            return bits + (bits >> 31) * 0xFFFF
+        case Rounding.CEIL:
+            return bits + (~bits >> 31) * 0xFFFF
+        case Rounding.ODD:
+            return bits | (bits & 0xFFFF) + 0xFFFF
+        case Rounding.TRUNC:
+            return bits
+
+
+def past_ties(x: jax.Array) -> jax.Array:
+    """Set the last bit of each finite float, so that narrowing it takes ties away from zero."""
+    return lax.bitcast_convert_type(to_bits(x) | jnp.isfinite(x).astype(to_bits(x).dtype), x.dtype)
+
+
+def without_subnormals(x: jax.Array, rounding: Rounding) -> jax.Array:
+    """Return a float32 that rounds as `x` does to anything far coarser, even if subnormals are flushed."""
+    if rounding in (Rounding.RINT, Rounding.ROUND, Rounding.TRUNC):
+        return x  # a subnormal rounds to zero
+    least_normal = 1 << F32.fraction_bits
+    is_subnormal = magnitude_bits(x, F32) - 1 < least_normal - 1  # zero wraps around
+    return from_bits(jnp.where(is_subnormal, to_bits(x) | least_normal, to_bits(x)), F32)
 
 
 def widen(x: jax.Array, dtype: DType) -> jax.Array:
@@ -118,7 +152,7 @@ def widen(x: jax.Array, dtype: DType) -> jax.Array:
 
 
 def round_magnitude(magnitude: jax.Array, negative: jax.Array, rounding: Rounding) -> jax.Array:
-    """Round the magnitude of a float64 to a whole number, in the direction that its sign calls for."""
+    """Round the magnitude of a float to a whole number, in the direction that its sign calls for."""
     if rounding == Rounding.RINT:
         return lax.round(magnitude, lax.RoundingMethod.TO_NEAREST_EVEN)
     down = jnp.floor(magnitude)
@@ -138,7 +172,13 @@ def round_magnitude(magnitude: jax.Array, negative: jax.Array, rounding: Roundin
 
 
 def round_to_integer(x: jax.Array, rounding: Rounding) -> jax.Array:
-    """Round a float64 to a whole number; a zero result keeps the sign."""
+    """Round a float32 or float64 to a whole number; a zero result keeps the sign."""
+    if rounding == Rounding.RINT:
+        return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+    if rounding == Rounding.FLOOR:
+        return jnp.floor(x)
+    if rounding == Rounding.CEIL:
+        return jnp.ceil(x)
     return jnp.copysign(round_magnitude(jnp.abs(x), jnp.signbit(x), rounding), x)
 
 
@@ -150,20 +190,25 @@ def narrow(x: jax.Array, dtype: DType, rounding: Rounding = Rounding.RINT) -> ja
         return _nearest_float32(x)
     if dtype in (BF16, F16) and rounding == Rounding.RINT:
         return from_float32(_odd_float32(x), dtype)
+    return _rounded_by_hand(x, dtype, rounding)
+
+
+def _rounded_by_hand(x: jax.Array, dtype: DType, rounding: Rounding) -> jax.Array:
+    """Round a float32 or float64 to a raw float of a type with a smaller range."""
     negative = jnp.signbit(x)
     least_exponent = 1 - dtype.bias
     # A type without an infinity uses its highest exponent for numbers too.
     overflow_exponent = dtype.bias + 1 if dtype.has_infinity else dtype.bias + 2
     magnitude = jnp.minimum(jnp.abs(x), 2.0**overflow_exponent)
     exponent = jnp.maximum(exponent_of(magnitude), least_exponent)
-    in_last_places = magnitude * power_of_two(dtype.fraction_bits - exponent)
+    in_last_places = magnitude * power_of_two(dtype.fraction_bits - exponent, BY_NUMPY[x.dtype])
     significand = round_magnitude(in_last_places, negative, rounding).astype(jnp.int32)
     # The significand's leading one, and any carry from rounding, add into the exponent field.
     bits = ((exponent - least_exponent) << dtype.fraction_bits) + significand
     limit = overflow_bits(dtype) - (_stays_finite(rounding, negative) & ~jnp.isinf(x)).astype(jnp.int32)
-    unsigned = jnp.minimum(bits, limit).astype(dtype.unsigned.numpy)
-    signed = from_bits(jnp.where(negative, unsigned | sign_bit(dtype), unsigned), dtype)
-    return nan_where(x != x, signed, dtype)
+    unsigned = jnp.minimum(bits, limit).astype(jnp.uint32)
+    signed = jnp.where(negative, unsigned | sign_bit(dtype), unsigned)
+    return from_bits(jnp.where(x != x, nan_bits(dtype), signed).astype(dtype.unsigned.numpy), dtype)
 
 
 def _nearest_float32(x: jax.Array) -> jax.Array:

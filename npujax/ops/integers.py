@@ -7,6 +7,31 @@ from jax import lax
 from npujax.ops.op import Op
 
 
+def _by_signs(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return masks of all ones: where only `a` is negative, and where `b` is negative and `a` positive.
+
+    There `a // b` is `~(~a / b)` and `(a - 1) / b - 1`, with `/` truncating. So one division is enough, and
+    its result is read once, as XLA needs in order to fuse it. For a constant divisor one mask folds away.
+    """
+    if not jnp.issubdtype(a.dtype, jnp.signedinteger):
+        return jnp.zeros_like(a), jnp.zeros_like(a)
+    # More comparisons would become branches. With none, LLVM would not divide a widened int32 in 32 bits.
+    is_negative = -(a < 0).astype(a.dtype)
+    sign_place = 8 * a.dtype.itemsize - 1
+    return is_negative & ~(b >> sign_place), (-a & ~a & b) >> sign_place
+
+
+def _floor_divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    inverts, steps = _by_signs(a, b)
+    return (lax.div((a ^ inverts) + steps, b) ^ inverts) + steps
+
+
+def floor_remainder(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Return the remainder that has the divisor's sign."""
+    inverts, steps = _by_signs(a, b)
+    return (lax.rem((a ^ inverts) + steps, b) ^ inverts) - steps + (b & (inverts | steps))
+
+
 def _ceiling_divide(a: jax.Array, b: jax.Array) -> jax.Array:
     rounded_down = (lax.rem(a, b) != 0) & ((a < 0) == (b < 0))
     return lax.div(a, b) + rounded_down.astype(a.dtype)
@@ -49,7 +74,7 @@ OPS = (
     Op("not", "Bitwise not.", integer=jnp.bitwise_not),
     Op("shl", "Shift left; a count outside the width shifts every bit out.", integer=lax.shift_left),
     Op("shr", "Shift right, arithmetic for signed types; counts as for shl.", integer=_shift_right),
-    Op("floordiv", "Quotient, rounded down.", integer=jnp.floor_divide, divides=True),
+    Op("floordiv", "Quotient, rounded down.", integer=_floor_divide, divides=True),
     Op("mul_hi", "Upper half of the full product.", integer=_multiply_high),
     Op("popcount", "Number of bits set.", integer=lax.population_count),
     Op("ceildiv", "Quotient, rounded up.", integer=_ceiling_divide, divides=True),

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from npujax.ops import floats, series
+from npujax.ops import floats, integers, series
 from npujax.ops.dtypes import DType
 from npujax.ops.op import Function, Op
 
@@ -130,7 +130,7 @@ OPS = (
         "Remainder with the divisor's sign.",
         real=_floor_remainder,
         exact=_signed_floor_remainder,
-        integer=_floor_remainder,
+        integer=integers.floor_remainder,
         divides=True,
     ),
     Op(

@@ -25,8 +25,12 @@ def samples(dtype):
     rng = np.random.default_rng(1)
     patterns = any_bits(rng, 600, dtype)
     bits = patterns.view(f"u{dtype.itemsize}")
-    ties = (bits >> 13 << 13 | 0x1000 if dtype.itemsize > 2 else bits >> 3).view(dtype)
-    return np.concatenate([np.array(special_values(dtype), dtype), patterns, ties, ordinary(rng, 300, dtype)])
+    places = rng.integers(1, 7 * dtype.itemsize, bits.size).astype(bits.dtype)
+    ties = ((bits >> places | 1) << places).view(dtype)
+    x = np.concatenate([np.array(special_values(dtype), dtype), patterns, ties, ordinary(rng, 300, dtype)])
+    if dtype == np.float64:  # a CPU takes its subnormals for zero
+        return x[~((abs(x) < np.finfo(dtype).tiny) & (x != 0))]
+    return x
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -43,6 +47,8 @@ def samples(dtype):
         "i64 f32",
         "u64 bf16",
         "i32 f16",
+        "i16 bf16",
+        "f64 f32",
     ],
 )
 @pytest.mark.sampled(15)
@@ -64,7 +70,8 @@ def test_int64_just_above_a_tie_rounds_up():
 @pytest.mark.parametrize("overflow", ["wrap", "saturate"])
 @pytest.mark.parametrize(
     ("pair", "mode"),
-    [*(("f32 i32", mode) for mode in MODES)]
+    [*((pair, mode) for pair in ("f32 i32", "f16 i8") for mode in MODES)]
+    + [(pair, "floor") for pair in ("f64 i32", "f64 u64", "f32 u32", "f32 i16")]
     + [
         (pair, "ceil") for pair in ("f32 i64", "f32 u64", "bf16 u8", "i64 i8", "i32 u16", "u32 i32", "i8 u64")
     ],

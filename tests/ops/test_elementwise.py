@@ -151,6 +151,7 @@ INTEGER = {
     "div": truncated,
     "rem": lambda a, b: a - b * truncated(a, b),
     "floordiv": operator.floordiv,
+    "mod": operator.mod,
     "ceildiv": lambda a, b: -(-a // b),
     "and": operator.and_,
     "or": operator.or_,

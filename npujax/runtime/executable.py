@@ -1,6 +1,7 @@
 """Turns the computation of a graph or a kernel into a JAX function that is exact and differentiable."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from npujax.ops.batching import anywhere
 from npujax.ops.faults import Faults, Outcome, first_of
 from npujax.ops.numerics import Numerics, Path
 from npujax.runtime.attempts import Attempts
-from npujax.runtime.host import staged
+from npujax.runtime.shifted import call_unshifted, shifted
 
 Arrays = tuple[jax.Array, ...]
 Computation = Callable[[Numerics, Sequence[jax.Array]], Outcome]
@@ -53,7 +54,7 @@ class Executable:
             return jax.jit(lambda *arrays: (differentiated or computation)(form, arrays)[:2])
 
         self._attempts = Attempts(
-            lambda numerics, *arrays: computation(numerics, arrays),
+            lambda numerics, *arrays: call_unshifted(functools.partial(computation, numerics), arrays),
             numerics,
             may_repeat=try_fast,
             faultless=faultless,
@@ -85,7 +86,7 @@ class Executable:
         """Run at once, even inside a caller's trace."""
         on_host = any(map(isinstance, arrays, itertools.repeat(np.ndarray)))
         if on_host and jax.default_backend() == "cpu":
-            arrays = list(map(staged, arrays))
+            arrays = list(map(shifted, arrays))
         with jax.enable_x64(True), jax.core.eval_context():
             outcome = self._attempts.now(*arrays)
         if on_host:

@@ -17,6 +17,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 _MARK = "npujax_on_device"
+# A launch calls these for each of its tensors. None of them names a device or makes a storage.
+_SAME_ON_ANY_DEVICE = {
+    torch.Tensor.detach,
+    torch.Tensor.numpy,
+    torch.Tensor.view,
+    *(getattr(torch.Tensor, name).__get__ for name in ("dtype", "is_cpu", "layout")),
+}
 
 
 def _names_npu(value: Any) -> bool:
@@ -66,6 +73,8 @@ class _NpuDevice(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
+        if function in _SAME_ON_ANY_DEVICE:
+            return function(*args, **kwargs)
         if function is torch.device:
             name = args[0] if args else kwargs.get("type")
             return _DEVICE if _names_npu(name) else function(*args, **kwargs)

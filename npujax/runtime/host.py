@@ -1,8 +1,9 @@
 """The caller's own NumPy arrays and torch tensors, which a launch writes in place."""
 
 import dataclasses
+import functools
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,6 @@ from npujax.pypto.kernel import Declaration
 from npujax.runtime.arrays import scalar_argument
 
 _BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES}
-_ALIGNMENT = 64  # bytes
-_HUGE_PAGES_FROM = 4 << 20  # bytes
 
 
 def as_numpy(value: Any, name: str, at: Location | None) -> Any:
@@ -22,11 +21,38 @@ def as_numpy(value: Any, name: str, at: Location | None) -> Any:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return value
-    dtype = _BY_NUMPY_NAME.get(str(value.dtype).removeprefix("torch.").replace("float4_e2m1fn_x2", "uint8"))
-    if dtype is None or not value.is_cpu or value.layout != torch.strided:
+    array = _view_of(value)
+    if array is None:
         raise error("type", f"{name} must be a dense CPU tensor of a real type, not {value.type()}", at)
+    return array
+
+
+def with_numpy_views(values: Sequence[Any]) -> Sequence[Any]:
+    """Replace each torch tensor as `as_numpy` does, but leave one that it would refuse."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return values
+    views = [_view_of(value) if isinstance(value, torch.Tensor) else None for value in values]
+    return [value if view is None else view for value, view in zip(values, views, strict=True)]
+
+
+def _view_of(tensor: Any) -> Any:
+    """Return a NumPy view of a torch tensor's memory, or None if there can be none."""
+    types = _types_of(tensor.dtype)
+    if types is None or not tensor.is_cpu or tensor.layout != sys.modules["torch"].strided:
+        return None
     # torch will not hand over the types that NumPy itself lacks, such as bfloat16.
-    return value.detach().view(getattr(torch, dtype.signed.numpy.name)).numpy().view(dtype.numpy)
+    torch_integer, numpy_type = types
+    return tensor.detach().view(torch_integer).numpy().view(numpy_type)
+
+
+@functools.cache
+def _types_of(torch_type: Any) -> tuple[Any, np.dtype[Any]] | None:
+    """Return torch's signed integer of the same width and NumPy's type of the same name, if it is known."""
+    dtype = _BY_NUMPY_NAME.get(str(torch_type).removeprefix("torch.").replace("float4_e2m1fn_x2", "uint8"))
+    if dtype is None:
+        return None
+    return getattr(sys.modules["torch"], dtype.signed.numpy.name), dtype.numpy
 
 
 def without_struct(
@@ -76,33 +102,3 @@ def write_back(array: np.ndarray[Any, Any], result: Any) -> None:
     values = np.asarray(result)
     # An integer of the other signedness was read as its bits, and this cast wraps them back.
     np.copyto(array, values, casting="unsafe")
-
-
-def staged(array: Any) -> Any:
-    """Return a large NumPy array as JAX can read it in place: dense, and at a multiple of 64 bytes.
-
-    JAX would make such a copy itself, but in small pages, which take much longer to touch than NumPy's.
-    """
-    if not isinstance(array, np.ndarray) or array.nbytes < _HUGE_PAGES_FROM:
-        return array
-    if array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
-        return array
-    padded = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    start = -padded.ctypes.data % _ALIGNMENT
-    copy = padded[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    np.copyto(copy, array)
-    return copy
-
-
-def are_plain(arguments: Sequence[Any], outputs: Iterable[int]) -> bool:
-    """Whether all arrays are contiguous, and those numbered `outputs` writable and near no other."""
-    arrays = [each for each in arguments if isinstance(each, np.ndarray)]
-    if not all(array.flags.c_contiguous for array in arrays):
-        return False
-    for number in outputs:
-        output = arguments[number]
-        if not isinstance(output, np.ndarray) or not output.flags.writeable:
-            return False
-        if sum(np.may_share_memory(output, array) for array in arrays) > 1:
-            return False
-    return True

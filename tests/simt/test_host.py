@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import npujax
+from npujax.runtime.kernels.function import KernelFunction
 from tests.simt.build import floats, ints, refusal, simt_kernel
 from tests.support import BF16, assert_same_bits
 
@@ -61,6 +62,44 @@ def test_a_large_array_may_start_anywhere():
         np.testing.assert_array_equal(out, x[::349525])
     x = backing[: 2**21 : 2]
     np.testing.assert_array_equal(npujax.as_function(kernel)(x, out)["out"], x[::349525])
+
+
+def test_a_large_launch_sees_changes_and_writes_nothing_if_it_faults():
+    table, rows, cache = ints(2**11, 64), np.int32([5, 0]), ints(2**11, 64)
+    kernel = simt_kernel("cache[rows[b], t] += table[rows[b], t]", 64, table=table, rows=rows, cache=cache)
+    for value in (1, 2, 4):
+        table[...] = value
+        kernel[2](table, rows, cache)
+    rows[1] = 2**11
+    assert refusal(kernel[2], table, rows, cache).code == "out-of-bounds"
+    expected = ints(2**11, 64)
+    expected[[0, 5]] = 7
+    np.testing.assert_array_equal(cache, expected)
+
+
+def test_a_repeated_launch_still_sees_which_arguments_are_one_memory(shift):
+    for _ in range(2):
+        x, out = np.int32([1, 2, 3, 4]), ints(4)
+        shift(x, out)
+        shift(x, x[:])
+        assert (out.tolist(), x.tolist()) == ([3, 5, 7, 5], [4, 6, 8, 2])
+    assert refusal(shift, np.broadcast_to(x, 4), x).code == "usage"  # a read-only view of the output
+    assert x.tolist() == [4, 6, 8, 2]
+
+
+def test_a_repeated_launch_on_torch_tensors_binds_nothing_and_tells_autograd(shift, monkeypatch):
+    torch = pytest.importorskip("torch")
+    x, out = torch.tensor([1, 2, 3, 4], dtype=torch.int32), torch.zeros(4, dtype=torch.int32)
+    shift(x, out)
+    monkeypatch.delattr(KernelFunction, "bind")
+    weight = torch.ones(4, requires_grad=True)
+    x *= 2
+    from_input, from_output = (weight * x).sum(), (weight * out).sum()
+    shift(x, out)
+    assert out.tolist() == [6, 10, 14, 10]
+    from_input.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        from_output.backward()
 
 
 def test_torch_tensors_of_the_types_that_numpy_lacks_or_torch_barely_has():

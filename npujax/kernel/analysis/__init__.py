@@ -35,7 +35,12 @@ class Analysis:
     watches: dict[ir.While | ir.For, Watch]  # what decides whether each loop that may wait ends
     independent: frozenset[ir.For]  # the loops whose iterations may run at once
     written: frozenset[Buffer]
-    outputs: tuple[ir.Parameter, ...]  # the tensors that it may write
+    written_parameters: tuple[ir.Parameter, ...]  # the tensors that it may write
+
+    @functools.cached_property
+    def outputs(self) -> tuple[ir.Parameter, ...]:
+        """The written parameters that get a result. Of those that share one memory, only the last does."""
+        return tuple({parameter.holds: parameter for parameter in self.written_parameters}.values())
 
     @functools.cached_property
     def numbers(self) -> dict[ir.Statement, int]:
@@ -159,5 +164,5 @@ def analyse(module: ir.Module, unfolded: ir.Module | None = None) -> Analysis:
         watches=watches(module, layout),
         independent=independent_loops(module, layout),
         written=frozenset(written),
-        outputs=tuple(parameter for parameter in module.parameters if parameter.holds in allocations),
+        written_parameters=tuple(each for each in module.parameters if each.holds in allocations),
     )

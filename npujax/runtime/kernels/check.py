@@ -141,7 +141,7 @@ class Trace:
             return
         used = uses(self._analysis)
         updated = idioms.updated_in_place(self._analysis)
-        for output in self._analysis.outputs:
+        for output in self._analysis.written_parameters:
             allocation = output.holds
             assert isinstance(allocation, ir.Allocation)
             name = allocation.name if len(allocation.placements) == 1 else output.name

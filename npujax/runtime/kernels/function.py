@@ -23,12 +23,13 @@ from npujax.options import FOR_GRAPHS, FOR_KERNELS, Options
 from npujax.pypto.definition import Variant
 from npujax.pypto.types import is_integer
 from npujax.runtime.arrays import is_traced
-from npujax.runtime.host import without_struct
+from npujax.runtime.host import with_numpy_views, without_struct
 from npujax.runtime.kernels.call import Call, Shaped, by_value
 from npujax.runtime.kernels.check import Trace, static_findings
 from npujax.runtime.kernels.engine import EngineReport, report_engine
 from npujax.runtime.kernels.plan import entry_of, parameters
-from npujax.runtime.kernels.repeats import Repeat, likeness
+from npujax.runtime.kernels.repeats import Repeat, aliases_among, likeness
+from npujax.runtime.kernels.storage import Aliases
 from npujax.runtime.plan import Plan
 from npujax.runtime.runnable import OutputType, Parameter
 from npujax.targets import KERNEL_TARGET, Target
@@ -84,13 +85,14 @@ class KernelFunction:
         return f"<npujax function {self.variant.signature} on {self.options.blocks} blocks>"
 
     def __call__(self, /, *arguments: Any, **named: Any) -> dict[str, Any]:
-        repeat = None if named else self.repeat_of(arguments)
-        results = repeat.finish(arguments) if repeat else None
+        arrays = with_numpy_views(arguments)
+        repeat = None if named else self.repeat_of(arrays)
+        results = repeat.finish(arrays) if repeat else None
         if results is not None:
             return results
         call = self.bind(arguments, named)
         results = self.finish(call)
-        self.remember(call, arguments)
+        self.remember(call)
         return results
 
     def with_faults(self, /, *arguments: Any, **named: Any) -> tuple[dict[str, Any], Faults]:
@@ -206,18 +208,17 @@ class KernelFunction:
     def _repeats(self) -> dict[tuple[Any, ...], Repeat]:
         return {}
 
-    def repeat_of(self, arguments: Sequence[Any]) -> Repeat | None:
+    def repeat_of(self, arguments: Sequence[Any], aliases: Aliases = ()) -> Repeat | None:
         """Return the remembered call whose arguments were like these."""
         try:
-            return self._repeats.get(likeness(arguments))
+            return self._repeats.get((likeness(arguments), aliases))
         except TypeError:  # no array has a shape or a type that cannot be hashed
             return None
 
-    def remember(self, call: Call, arguments: Sequence[Any]) -> None:
+    def remember(self, call: Call) -> None:
         """Keep a call that has run, if its tensors needed no conversion and it drew no warning."""
         declarations = self.variant.declarations
-        if len(arguments) != len(declarations) or any(each.same_as is not None for each in call.described):
-            return
+        arguments = list(call.given.values())
         numbers = {}
         for position, given in enumerate(arguments):
             if type(given) in (int, float):
@@ -231,7 +232,8 @@ class KernelFunction:
             self._repeats.clear()
         outputs = {output.name: analysis.module.parameters.index(output) for output in analysis.outputs}
         run = _executables(analysis, self.options)
-        self._repeats[likeness(arguments)] = Repeat(run, call.described, tuple(numbers.items()), outputs)
+        key = (likeness(arguments), aliases_among(call.described))
+        self._repeats[key] = Repeat(run, call.described, tuple(numbers.items()), outputs)
 
     def check_call(self, call: Call) -> list[Diagnostic]:
         try:

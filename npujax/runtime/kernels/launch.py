@@ -19,7 +19,7 @@ from npujax.runtime.kernels.call import Call, by_address, needs_whole_storage
 from npujax.runtime.kernels.check import is_unfinished, static_findings
 from npujax.runtime.kernels.errors import as_upstream_raises
 from npujax.runtime.kernels.function import KernelFunction
-from npujax.runtime.kernels.storage import Window
+from npujax.runtime.kernels.storage import Contiguous, Window
 
 # The record of a check that nobody asked for. Searching it for races takes several times as much memory.
 FIRST_CHECK_BYTES = 512 << 20
@@ -56,7 +56,7 @@ class Launch:
         """Run the launch. Its warnings name the caller of this method's caller, which is the user's line."""
         with as_upstream_raises():
             check = self._chosen_check(named)
-            if not named and self._repeated(arguments, check):
+            if not named and self._repeated(self.function.flattened(*arguments), check):
                 return
             values = self.function.bind(arguments, named)
             call = by_address(values)
@@ -72,7 +72,7 @@ class Launch:
                 self._check(run.call, is_asked_for=bool(check))
                 self.passed.add(shapes)
             _write(run)
-            self.function.remember(run.call, arguments)
+            self.function.remember(run.call)
 
     def _chosen_check(self, named: dict[str, Any]) -> bool | None:
         """Take the keyword `check` out of `named`, unless it is a parameter of the kernel."""
@@ -86,13 +86,18 @@ class Launch:
 
     def _repeated(self, arguments: Sequence[Any], check: bool | None) -> bool:
         """Run it as an earlier call ran, if that was alike and the memory is plain. Return whether it ran."""
-        repeat = self.function.repeat_of(arguments)
+        arrays = host.with_numpy_views(arguments)
+        memory = Contiguous.of(arrays)
+        if memory is None:
+            return False
+        repeat = self.function.repeat_of(arrays, memory.aliases)
         if not repeat or self._is_due(repeat.described, check):
             return False
-        if not host.are_plain(arguments, repeat.outputs.values()):
+        written = memory.written(repeat.outputs.values())
+        if written is None:
             return False
         try:
-            results = repeat.finish(arguments)
+            results = repeat.finish(arrays)
         except Error as fault:
             if any(map(leaves_argument, fault.diagnostics)):
                 return False
@@ -100,12 +105,14 @@ class Launch:
         if results is None:
             return False
         for name, result in results.items():
-            host.write_back(arguments[repeat.outputs[name]], result)
+            host.write_back(arrays[repeat.outputs[name]], result)
+        for number in written:
+            host.tell_autograd(arguments[number])
         return True
 
     def _run(self, call: Call, will_be_checked: bool) -> _Finished:
         before = {}
-        for output in call.analysis.outputs:
+        for output in call.analysis.written_parameters:
             window = call.windows.get(output.name)
             host.check_writable(output.name, window.cells if window else call.given[output.name], output.at)
             if window and window not in before:
@@ -143,11 +150,11 @@ def _as_notice(unfinished: Diagnostic) -> Diagnostic:
 
 def _write(run: _Finished) -> None:
     call = run.call
-    unwritten = dict(run.before)
     for name, result in run.results.items():
         window = call.windows.get(name)
         if window is None:
             host.write_back(call.given[name], result)
-        elif window in unwritten:  # each argument in a window has all of it as its result
-            window.write_changes(unwritten.pop(window), result)
-        host.tell_autograd(call.passed[name])
+        else:
+            window.write_changes(run.before[window], result)
+    for parameter in call.analysis.written_parameters:
+        host.tell_autograd(call.passed[parameter.name])

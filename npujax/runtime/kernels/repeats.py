@@ -10,6 +10,7 @@ import numpy as np
 
 from npujax.ops.dtypes import F32, DType
 from npujax.pypto.kernel import Argument
+from npujax.runtime.kernels.storage import Aliases
 
 if TYPE_CHECKING:
     from npujax.ops.faults import Outcome
@@ -20,6 +21,10 @@ _LARGEST_SINGLE = float(np.finfo(np.float32).max)
 def likeness(arguments: Sequence[Any]) -> tuple[Any, ...]:
     """Return all that binding looks at, but for the values of scalars and where in memory the arrays lie."""
     return tuple([(type(x), getattr(x, "shape", None), getattr(x, "dtype", None)) for x in arguments])
+
+
+def aliases_among(described: Sequence[Argument]) -> Aliases:
+    return tuple((number, each.same_as) for number, each in enumerate(described) if each.same_as is not None)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ replaced by a window: all the bytes that it spans, together with the arguments t
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -19,6 +19,9 @@ from npujax.diagnostics import Location, error
 from npujax.kernel.placement import Placement
 
 Array = np.ndarray[Any, Any]
+Aliases = tuple[
+    tuple[int, int], ...
+]  # each argument that is the same memory as an earlier one, and the first such
 
 
 class _Span(NamedTuple):
@@ -27,6 +30,9 @@ class _Span(NamedTuple):
 
     def joined(self, other: _Span) -> _Span:
         return _Span(min(self.start, other.start), max(self.end, other.end))
+
+    def overlaps(self, other: _Span) -> bool:
+        return self.start < other.end and other.start < self.end
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +47,44 @@ class Window:
         bits = np.dtype(f"u{self.cells.itemsize}")
         new = np.asarray(after).view(bits)
         np.copyto(self.cells.view(bits), new, where=new != before.view(bits))
+
+
+class Contiguous:
+    """Where a launch's NumPy arrays lie, if all are contiguous. A repeated launch needs no more."""
+
+    def __init__(self, arrays: Mapping[int, Array]) -> None:
+        """`arrays` has each array by the number of its argument."""
+        self._arrays = arrays
+        self._sharing: dict[_Span, list[int]] = {}
+        for number, array in arrays.items():
+            start = array.ctypes.data
+            self._sharing.setdefault(_Span(start, start + array.nbytes), []).append(number)
+
+    @staticmethod
+    def of(arguments: Sequence[Any]) -> Contiguous | None:
+        arrays = {number: each for number, each in enumerate(arguments) if isinstance(each, np.ndarray)}
+        return Contiguous(arrays) if all(array.flags.c_contiguous for array in arrays.values()) else None
+
+    @property
+    def aliases(self) -> Aliases:
+        return tuple(
+            sorted((number, first) for first, *others in self._sharing.values() for number in others)
+        )
+
+    def written(self, outputs: Iterable[int]) -> list[int] | None:
+        """Return the arguments that change with `outputs`, or None if they are not simply writable.
+
+        They are not if one is no NumPy array, is read-only, or overlaps another argument in part.
+        """
+        wanted = set(outputs)
+        written = []
+        for span, numbers in self._sharing.items():
+            if not wanted.isdisjoint(numbers):
+                if sum(map(span.overlaps, self._sharing)) > 1:
+                    return None
+                written += numbers
+        is_writable = all(self._arrays[number].flags.writeable for number in written)
+        return written if is_writable and wanted.issubset(written) else None
 
 
 def windows_of(arrays: Mapping[str, Array], at: Location, *, whole_storage: bool) -> list[Window]:

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-SCALED = ("graphs", "graphs 10", "kernels", "kernels 10")
+SCALED = ("graphs", "graphs 10", "kernels --group all", "kernels 10 --group all")
 BENCHMARKS = (
     *SCALED,
     "uses",

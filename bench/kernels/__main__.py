@@ -12,16 +12,17 @@ import jax
 import numpy as np
 
 import npujax
-from bench.kernels import report, tuning
+from bench.kernels import held_aside, report, tuning
 from bench.kernels.case import Case, MakeCase
-from bench.kernels.measure import Bench
+from bench.kernels.measure import Runner
 from bench.kernels.tiny import report_tiny_call
 
-GROUPS = {"tuning": tuning.CASES}
+GROUPS = {"tuning": tuning.CASES, "held_aside": held_aside.CASES}
+LARGE_SCALE = 10  # from here on, peak memory is measured in place of launches, NaNs and gradients
 
 
 def made_case(make: MakeCase, scale: int, spelling: str) -> Case:
-    """Return the variants whose spelling has this text in its name; above scale 1, only the first one's."""
+    """Return a case with the spellings whose names hold this text. Above scale 1, keep the first alone."""
     case = make(np.random.default_rng(0), scale)
     variants = [variant for variant in case.variants if spelling in variant.spelling]
     if not variants:
@@ -35,30 +36,36 @@ def run_group(group: str, names: list[str], scale: int, spelling: str, is_quick:
     report.print_speed_titles(group, scale)
     found = {}
     for name in names:
-        bench = Bench(made_case(GROUPS[group][name], scale, spelling))
-        speeds, warp = bench.speeds()
+        runner = Runner(made_case(GROUPS[group][name], scale, spelling))
+        speeds, warp = runner.speeds()
         report.print_speeds(speeds, warp)
-        found[name] = report.Figures(speeds, None if is_quick else bench.costs())
+        if is_quick:
+            found[name] = report.Figures(speeds)
+        elif scale >= LARGE_SCALE:
+            found[name] = report.Figures(speeds, peak=runner.peak())
+        else:
+            found[name] = report.Figures(speeds, costs=runner.costs())
     if not is_quick:
-        report.print_costs(found, scale)
+        report.print_ratios(found)
     report.print_summary(group, found, scale)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.kernels", description=__doc__)
     parser.add_argument("words", nargs="*", metavar="SCALE|NAME", help="by default, scale 1 and all kernels")
-    parser.add_argument("--group", choices=GROUPS, help="run only this group")
+    parser.add_argument("--group", choices=[*GROUPS, "all"], default="tuning", help="by default, tuning")
     parser.add_argument("--spelling", default="", help="run only the spellings with this text in their names")
     parser.add_argument("--quick", action="store_true", help="leave out launches, NaNs, gradients and memory")
     options = parser.parse_intermixed_args()
     scales = [int(word) for word in options.words if word.isdigit()] or [1]
     names = [word for word in options.words if not word.isdigit()]
-    groups = [options.group] if options.group else list(GROUPS)
+    groups = list(GROUPS) if options.group == "all" else [options.group]
     if 0 in scales:
         parser.error("a scale is at least 1")
     for name in names:
         if not any(name in GROUPS[group] for group in groups):
-            parser.error(f"no kernel of {' or '.join(groups)} is called {name}")
+            known = ", ".join(each for group in groups for each in GROUPS[group])
+            parser.error(f"no kernel is called {name}; there are {known}")
 
     # A grid with a thread for each item has more blocks than the chip has cores.
     warnings.filterwarnings("ignore", "(?s).*block_dim is .* vector cores", npujax.KernelWarning)

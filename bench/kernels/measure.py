@@ -34,10 +34,9 @@ class Costs(NamedTuple):
     launch: float  # in place on NumPy arrays, over the pure function plus one copy of its outputs
     nans: float | None  # over the plain run
     gradient: float | None  # over the plain run
-    peak: float  # the rise in memory, over the inputs and outputs
 
 
-class Bench:
+class Runner:
     """A case, with its arguments as JAX holds them and the results that its script gives."""
 
     def __init__(self, case: Case) -> None:
@@ -68,15 +67,18 @@ class Bench:
 
     def costs(self) -> Costs:
         plain = self._call(self.first)
-        touched = sum(tensor.nbytes for tensor in (*self.case.tensors.values(), *self.expected.values()))
-        peak = peak_megabytes(plain) * 1e6 / touched
         launch = self._launch_cost()
         if self.case.varied is None:
-            return Costs(launch, None, None, peak)
+            return Costs(launch, None, None)
         nans = _ratio(self._call_with_nans(), plain)
         floats = {name: output for name, output in self.expected.items() if output.dtype.kind == "f"}
         gradient = _ratio(self._gradient_call(floats), plain) if floats else None
-        return Costs(launch, nans, gradient, peak)
+        return Costs(launch, nans, gradient)
+
+    def peak(self) -> float:
+        """Return the most that a variant raises memory, over the size of its inputs and outputs."""
+        touched = sum(tensor.nbytes for tensor in (*self.case.tensors.values(), *self.expected.values()))
+        return max(peak_megabytes(self._call(variant)) for variant in self.case.variants) * 1e6 / touched
 
     def _arguments(self, tensors: dict[str, Any]) -> list[Any]:
         return list((self.case.arguments | tensors).values())

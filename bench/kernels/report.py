@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from bench.kernels.measure import Costs, Speed
 
-LARGE_SCALE = 10  # from which peak memory can be measured
-
 
 class Figures(NamedTuple):
     speeds: list[Speed]
-    costs: Costs | None  # None in a quick run
+    costs: Costs | None = None
+    peak: float | None = None
 
     @property
     def spread(self) -> float | None:
@@ -43,12 +42,11 @@ def print_speeds(speeds: list[Speed], warp: float | None) -> None:
         print(f"{speed.variant.spelling:<32}{speed.variant.grid:>11}{cells}  {speed.engine}", flush=True)
 
 
-def print_costs(found: Mapping[str, Figures], scale: int) -> None:
+def print_ratios(found: Mapping[str, Figures]) -> None:
     print(f"\n{'ratios':<20}{_cells(['spread', 'launch', 'NaNs', 'gradient', 'peak'])}")
     for name, figures in found.items():
-        costs = figures.costs
-        peak = costs.peak if scale >= LARGE_SCALE else None
-        print(f"{name:<20}{_cells([figures.spread, costs.launch, costs.nans, costs.gradient, peak])}")
+        costs = figures.costs or (None, None, None)
+        print(f"{name:<20}{_cells([figures.spread, *costs, figures.peak])}")
 
 
 def print_summary(group: str, found: Mapping[str, Figures], scale: int) -> None:
@@ -65,8 +63,7 @@ def print_summary(group: str, found: Mapping[str, Figures], scale: int) -> None:
     _print_measure("With a few NaNs, over the plain run", {name: c.nans for name, c in costs.items()}, 4)
     _print_measure("A gradient, over the plain run", {name: c.gradient for name, c in costs.items()}, 6)
     _print_measure("First call, in seconds", {name: each.first_call / 1000 for name, each in speeds.items()})
-    if scale >= LARGE_SCALE:
-        _print_measure("Peak memory over inputs and outputs", {name: c.peak for name, c in costs.items()}, 2)
+    _print_measure("Peak memory over inputs and outputs", {name: f.peak for name, f in found.items()}, 2)
 
 
 def _print_measure(

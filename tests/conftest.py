@@ -6,10 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import pytest
 
 from npujax.cli import main
+from tests.support import unoptimised_xla
 
 ROOT = Path(__file__).parents[1]
 # These are about files, messages and verdicts.
@@ -42,10 +42,8 @@ def pytest_collection_finish():
 def unoptimised(monkeypatch):
     """Halves the compilation of a tiny program. Not for tests of bits, which the optimiser could change."""
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for the processes that the test starts
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+    with unoptimised_xla():
+        yield
 
 
 @pytest.fixture(autouse=True)

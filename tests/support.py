@@ -1,5 +1,8 @@
-"""Inputs at the edges of each type, and comparison by bits."""
+"""Inputs at the edges of each type, comparison by bits, and quick compilation."""
 
+import contextlib
+
+import jax
 import ml_dtypes
 import numpy as np
 
@@ -66,3 +69,14 @@ def assert_same_bits(actual, expected):
         f"{differs.sum()} of {differs.size} differ, first at {np.argwhere(differs)[0]}: "
         f"{actual[differs][:5]} should be {expected[differs][:5]}"
     )
+
+
+@contextlib.contextmanager
+def unoptimised_xla():
+    """Halves the time to compile a tiny program."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)

@@ -1,0 +1,119 @@
+"""Runs a case on the grid engine and on the dense engine, and says how they differ."""
+
+import contextlib
+import functools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+
+import npujax
+from npujax.ops.numerics import Numerics
+from npujax.runtime.kernels import executables
+from npujax.simt import selection
+from tests.simt.build import simt_kernel
+from tests.simt.random_kernels.cases import Case, random_case
+from tests.support import assert_same_bits, unoptimised_xla
+
+
+class Launched(NamedTuple):
+    results: dict[str, np.ndarray]
+    faults: list[str]
+
+
+class Comparison(NamedTuple):
+    case: Case
+    has_fault: bool
+    difference: str | None  # the first one
+
+    def __str__(self):
+        return f"{self.case}\n{self.difference or 'no difference'}"
+
+
+def _function(case):
+    """The kernel is made anew each time, so no compiled program is reused."""
+    kernel = simt_kernel(case.body, case.threads, ub=case.ub, n=np.int32(0), **case.tensors)
+    return npujax.as_function(kernel, case.blocks, **case.options)
+
+
+def _launches(case, is_traced):
+    function = npujax.with_faults(_function(case))
+    if is_traced:
+        function = jax.jit(function)
+    launches = []
+    for count in case.counts:
+        results, faults = function(np.int32(count), *case.tensors.values())
+        found = [
+            f"{each.code} at line {each.line}, block {each.block}, thread {each.thread}: {each.message}"
+            for each in faults.diagnostics
+        ]
+        launches.append(Launched({name: np.asarray(result) for name, result in results.items()}, found))
+    return launches
+
+
+@functools.lru_cache(maxsize=64)
+def _expected(seed, features):
+    """Return what the grid gives on the exact path, so that a fault in the shared fast path shows too."""
+    with pytest.MonkeyPatch.context() as patch, unoptimised_xla():
+        patch.setattr(selection, "LARGE", 2**62)
+        patch.setattr(Numerics, "has_fast_path", False)
+        return _launches(random_case(seed, *features), is_traced=False)
+
+
+@contextlib.contextmanager
+def _preferring_dense(case):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(selection, "LARGE", 0)
+        patch.setattr(executables, "is_cpu", lambda: True)  # the same programs on a GPU
+        if "small_cache" in case.features:
+            patch.setattr(selection, "CACHED_LANES", 4096 if "large" in case.features else 32)
+        yield patch
+
+
+def left_to_grid(case):
+    """Return why the dense engine leaves the kernel to the grid, or None. This compiles nothing."""
+    with _preferring_dense(case):
+        (entry,) = _function(case).plan(np.int32(case.counts[-1]), *case.tensors.values()).kernels
+        engine = entry.engine
+    if engine.name == "grid":
+        return engine.reasons[0]
+    return next((reason for reason in engine.reasons if "runs on the grid" in reason), None)
+
+
+def _difference(dense, grid):
+    if dense.faults != grid.faults:
+        return f"the dense engine has the faults {dense.faults}, and the grid {grid.faults}"
+    if grid.faults:  # the results mean nothing
+        return None
+    if dense.results.keys() != grid.results.keys():
+        return f"the dense engine writes {list(dense.results)}, and the grid {list(grid.results)}"
+    for name, expected in grid.results.items():
+        try:
+            assert_same_bits(dense.results[name], expected)
+        except AssertionError as failure:
+            return f"in {name}, {failure}"
+    return None
+
+
+def compare(seed, *features, plant=None):
+    """Compare the engines on the kernel of a seed. `plant(monkeypatch)` may break the dense run alone."""
+    case = random_case(seed, *features)
+    try:
+        expected = _expected(seed, features)
+        with _preferring_dense(case) as patch:
+            if plant:
+                plant(patch)
+            actual = _launches(case, is_traced="traced" in case.features)
+    except Exception as failure:
+        failure.add_note(str(case))
+        raise
+    differences = zip(case.counts, map(_difference, actual, expected), strict=True)
+    first = next((f"with n = {count}, {text}" for count, text in differences if text), None)
+    return Comparison(case, any(launch.faults for launch in expected), first)
+
+
+def first_difference(seeds, *features, plant=None):
+    """Return the comparison for the first seed on which the engines differ, or None."""
+    comparisons = (compare(seed, *features, plant=plant) for seed in seeds)
+    return next((each for each in comparisons if each.difference), None)

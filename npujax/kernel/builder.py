@@ -159,11 +159,11 @@ class Builder:
         to_integer = value.dtype.is_float and not dtype.is_float
         if isinstance(value, ir.Const):
             if dtype == BOOL:
-                return ir.Const(value.value != 0, BOOL)
+                return ir.derived(ir.Const(value.value != 0, BOOL), value)
             if dtype.is_float and (value.dtype.is_float or abs(value.value) <= 2**53):
-                return ir.Const(float(nearest_float(float(value.value), dtype)), dtype)
+                return ir.derived(ir.Const(float(nearest_float(float(value.value), dtype)), dtype), value)
             if not dtype.is_float and not to_integer:
-                return ir.Const(wrapped(int(value.value), dtype), dtype)
+                return ir.derived(ir.Const(wrapped(int(value.value), dtype), dtype), value)
         if to_integer:
             return self.cast(value, dtype, Rounding.TRUNC, Overflow.SATURATE)
         return self.cast(value, dtype)

@@ -137,7 +137,7 @@ class Builder(builder.Builder):
         if checks:
             self.emit(ir.If, condition, checks)
 
-    def within(self, value: ir.Value, low: int, high: int) -> list[ir.Value]:
+    def within(self, value: ir.Value, low: int, high: int, *, high_varies: bool = False) -> list[ir.Value]:
         """Return the conditions for an integer to lie in low..high, less those that its type ensures."""
         if isinstance(value, ir.Const):
             return [ir.Const(low <= value.value <= high, BOOL)]
@@ -148,5 +148,5 @@ class Builder(builder.Builder):
         if low > least:
             conditions.append(self.test("ge", value, low))
         if high < greatest:
-            conditions.append(self.test("le", value, high))
+            conditions.append(self.test("le", value, ir.Const(high, value.dtype, varies=high_varies)))
         return conditions

@@ -325,7 +325,7 @@ class ExpressionReader(ABC):
             return scalars.literal(self.build, len(arguments[0]))
         constant = host_calls.constant_result(function, arguments, keywords)
         if constant is not None:
-            return scalars.literal(self.build, constant)
+            return _derived(scalars.literal(self.build, constant), *arguments, *keywords.values())
         if not inspect.isfunction(function) or self.build.in_simt:
             raise refusals.unsupported_call(self.build, function, spelled)
         return self.inline_python(function, arguments, keywords)
@@ -356,6 +356,13 @@ class ExpressionReader(ABC):
         if not isinstance(args, tuple):
             raise build.refuse("type", "args must be a tuple")
         self.launch(function, threads, list(args), {})
+
+
+def _derived(result: Any, *arguments: Any) -> Any:
+    """Return the result of a call on constants, with its numbers marked as varying if an argument is."""
+    if isinstance(result, tuple):
+        return scalars.tuple_like(result, [_derived(item, *arguments) for item in result])
+    return ir.derived(result, *arguments) if isinstance(result, ir.Const) else result
 
 
 def _are_python_objects(*values: Any) -> bool:

@@ -21,7 +21,6 @@ from npujax.pypto.builder import Builder
 from npujax.pypto.inlining import FunctionReader
 from npujax.pypto.objects import Pointer, TensorValue, element_type, stored_type
 from npujax.pypto.source import Source
-from npujax.pypto.tensors import static_tensor
 from npujax.targets import GM, ONE_VECTOR_CORE, CoreKind
 
 MAX_BYTES = 2**46  # of one tensor, so that sums of offsets stay within 64 bits
@@ -45,6 +44,11 @@ class Declaration:
     def is_untyped(self) -> bool:
         """Whether it is a pointer to bytes, which takes a tensor of any type."""
         return self.kind == "pointer" and self.dtype.itemsize == 1
+
+    @property
+    def is_resizable(self) -> bool:
+        """Whether it takes tensors of more than one shape."""
+        return self.kind == "pointer" or not all(map(types.is_integer, self.dims))
 
 
 @dataclass(frozen=True)
@@ -176,7 +180,14 @@ def _allocation(declaration: Declaration, number: int, arguments: tuple[Argument
     if placements:
         name = f"storage({', '.join(each.name for each in placements)})"
     return ir.Allocation(
-        name, GM, argument.dtype, argument.bytes, declaration.at, argument.shape, placements=placements
+        name,
+        GM,
+        argument.dtype,
+        argument.bytes,
+        declaration.at,
+        argument.shape,
+        placements=placements,
+        is_resizable=declaration.is_resizable,
     )
 
 
@@ -192,6 +203,13 @@ def _pointer_or_tensor(
     offset = ir.Const(first_byte // declaration.dtype.itemsize, I64)
     dynamic = tuple(axis for axis, dim in enumerate(declaration.dims) if dim is types.Extent.DYNAMIC)
     view = ir.View(allocation, declaration.dtype, shape, ir.row_major(shape), offset)
-    tensor = static_tensor(build, declaration.name, view, declaration.is_packed)
-    sizes = tuple(build.copy(size) if axis in dynamic else size for axis, size in enumerate(tensor.sizes))
-    return dataclasses.replace(tensor, sizes=sizes, argument=placement)
+    fixed = {axis for axis, dim in enumerate(declaration.dims) if types.is_integer(dim)}
+    given = [ir.Const(size, I64, varies=axis not in fixed) for axis, size in enumerate(shape)]
+    strides = tuple(
+        ir.derived(ir.Const(stride, I64), *given[axis + 1 :]) for axis, stride in enumerate(view.strides)
+    )
+    pitches = tuple(map(build.persistent_copy, strides))
+    sizes = tuple(build.copy(size) if axis in dynamic else size for axis, size in enumerate(given))
+    return TensorValue(
+        declaration.name, view, sizes, strides, pitches, is_packed=declaration.is_packed, argument=placement
+    )

@@ -126,7 +126,7 @@ def index_into(build: Builder, memory: TensorValue | TileValue, given: Any) -> t
     conditions: list[ir.Value] = []
     for part, size in zip(index, sizes, strict=True):
         if isinstance(size, ir.Const):
-            conditions += build.within(part, 0, int(size.value) - 1)
+            conditions += build.within(part, 0, int(size.value) - 1, high_varies=size.varies)
         else:
             conditions += [(Term(build, part) >= 0).value, (Term(build, part) < size).value]
     shape, unknown = spelled(sizes)

@@ -164,7 +164,7 @@ def typed(build: Builder, value: ir.Value, dtype: DType) -> ir.Value:
     """Convert as an explicit cast does. The result is no longer a literal, and is wrapped or rounded."""
     converted = build.convert(value, dtype)
     if isinstance(converted, ir.Const):
-        return ir.Const(converted.value, dtype)
+        return ir.derived(ir.Const(converted.value, dtype), value)
     return as_stored(build, converted)
 
 
@@ -225,7 +225,7 @@ def binary(build: Builder, op: str, left: Any, right: Any) -> ir.Value:
     if isinstance(left, ir.Const) and isinstance(right, ir.Const):
         folded = _fold(build, op, left, right, dtype)
         if folded is not None:
-            return folded
+            return ir.derived(folded, left, right)
     left = build.convert(left, dtype)
     right = build.convert(right, dtype)
     if dtype.is_float:
@@ -279,7 +279,7 @@ def unary(build: Builder, op: ast.unaryop, value: Any) -> ir.Value:
     if isinstance(op, ast.Not):
         condition = truth(build, value)
         if isinstance(condition, ir.Const):
-            return ir.Const(not condition.value, BOOL)
+            return ir.derived(ir.Const(not condition.value, BOOL), condition)
         return build.apply("not", condition)
     operand = scalar(build, value)
     if isinstance(op, ast.UAdd):
@@ -292,6 +292,10 @@ def unary(build: Builder, op: ast.unaryop, value: Any) -> ir.Value:
         return in_i32(build, partial(unary, build, op), operand.dtype, operand)
     if isinstance(operand, ir.Var):
         return build.apply("neg" if isinstance(op, ast.USub) else "not", operand)
+    return ir.derived(_negated_or_inverted(build, op, operand), operand)
+
+
+def _negated_or_inverted(build: Builder, op: ast.unaryop, operand: ir.Const) -> ir.Const:
     if operand.dtype.is_float:
         unrounded = None if operand.unrounded is None else -operand.unrounded
         return dataclasses.replace(operand, value=-operand.value, unrounded=unrounded)

@@ -10,6 +10,7 @@ from typing import Any
 
 from npujax.diagnostics import Diagnostic
 from npujax.kernel import ir
+from npujax.ops.dtypes import I64
 from npujax.pypto import scalars, types
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import ONE, Pointer, TensorValue, integers, spelled, stored_type
@@ -23,13 +24,6 @@ def tensor_of(build: Builder, given: Any) -> TensorValue:
     if not isinstance(given, TensorValue):
         raise build.refuse("type", f"expected a tensor, not {scalars.kind_of(given)}")
     return given
-
-
-def static_tensor(build: Builder, name: str, view: ir.View, is_packed: bool = False) -> TensorValue:
-    """Return a tensor whose sizes and strides are the constants in `view`."""
-    strides = scalars.constants(view.strides)
-    pitches = tuple(map(build.persistent_copy, strides))
-    return TensorValue(name, view, scalars.constants(view.shape), strides, pitches, is_packed=is_packed)
 
 
 def make_ptr(build: Builder, ptr: Any, dtype: Any = None) -> Pointer:
@@ -73,11 +67,12 @@ def make_tensor(build: Builder, ptr: Any, shape: Any, stride: Any = None, dtype:
         has_elements = functools.reduce(operator.and_, (Term(build, size) > 0 for size in sizes))
         build.check_only_if(has_elements.value, first_statement)
     name = build.target_name
+    pitches = tuple(map(build.persistent_copy, strides))
     if any(isinstance(number, ir.Var) for number in sizes + strides):
-        pitches = tuple(map(build.persistent_copy, strides))
         return TensorValue(name, view, sizes, strides, pitches, is_flat=True, argument=pointer.argument)
     view = dataclasses.replace(view, shape=_numbers(sizes), strides=_numbers(strides))
-    return dataclasses.replace(static_tensor(build, name, view), argument=pointer.argument)
+    sizes = tuple(scalars.typed(build, size, I64) for size in sizes)  # so that none is a literal
+    return TensorValue(name, view, sizes, strides, pitches, argument=pointer.argument)
 
 
 def _numbers(constants: tuple[Any, ...]) -> tuple[int, ...]:
@@ -143,7 +138,8 @@ def require_inside(
     end = (dot(build, reaches, [1] * len(sizes)) + 1) * itemsize + start
     shape, unknown = spelled(sizes)
     message = f"{what} {shape} at byte {{}} needs {{}} bytes, but {source.name} has {source.slot_bytes}"
-    inside = values(start >= 0, start < source.slot_bytes, end <= source.slot_bytes + slack)
+    available = Term(build, ir.Const(source.slot_bytes, I64, varies=source.is_resizable))
+    inside = values(start >= 0, start < available, end <= available + slack)
     hint = how_to_stay_inside(source)
     build.require(
         inside, "out-of-bounds", message, (*unknown, start.value, end.value), hint, subcode="past-argument"

@@ -1,5 +1,6 @@
 """Compiles a function whose compilation takes far longer than its runs."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ class QuicklyCompiled:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._jitted = jax.jit(function)
         self._by_types: dict[tuple[Any, ...], jax.stages.Compiled] = {}
+        self._lock = threading.Lock()  # threads that ask together get one compilation
 
     def __call__(self, *arguments: Any) -> Any:
         return self.compiled_for(*arguments)(*arguments)
@@ -27,8 +29,9 @@ class QuicklyCompiled:
     def compiled_for(self, *arguments: Any) -> jax.stages.Compiled:
         """Return the executable for such arguments, without running it."""
         types = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arguments))
-        if types not in self._by_types:
-            self._by_types[types] = _compile(self._jitted.lower(*arguments))
+        with self._lock:
+            if types not in self._by_types:
+                self._by_types[types] = _compile(self._jitted.lower(*arguments))
         return self._by_types[types]
 
 

@@ -10,10 +10,11 @@ A *lane* is a thread, or a core outside SIMT code.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -91,7 +92,8 @@ def receive(records: Sequence[TraceRecord], dtype: type, words: Any) -> Any:
             by_lane = flat[start : start + math.prod(shape)].reshape(shape)
             start += by_lane.size
             if checks <= checks_passed:  # nothing counts after a fault
-                recording.take(kind, by_lane.swapaxes(0, 1).reshape(shape[1], -1))
+                own_lanes = by_lane[: len(by_lane) * recording.topology.blocks // recording.launched_blocks]
+                recording.take(kind, own_lanes.swapaxes(0, 1).reshape(shape[1], -1))
     return np.int32(number)
 
 
@@ -116,8 +118,20 @@ class Recording:
     """The events of one traced run, as far as they fit in `max_bytes`."""
 
     def __init__(
-        self, analysis: Analysis, blocks: int, max_bytes: int, tensors: dict[Buffer, HostTensor]
+        self,
+        analysis: Analysis,
+        blocks: int,
+        max_bytes: int,
+        tensors: dict[Buffer, HostTensor],
+        counterparts: Mapping[Any, Any],
+        launched_blocks: int,
     ) -> None:
+        """The last two are for code that was compiled for other shapes too.
+
+        `counterparts` maps its statements and allocations to those of `analysis`. It may launch spare blocks.
+        """
+        self.launched_blocks = launched_blocks
+        self._counterparts = counterparts
         self.topology = Topology(blocks, analysis.module.cores)
         self.events: list[Event] = []
         self.failed_assertions: list[tuple[ir.Statement, Array]] = []  # each has the ids of the failing lanes
@@ -174,6 +188,9 @@ class Recording:
         if access.lanes.size:
             self.events.append(access)
 
+    def _own(self, part: Any) -> Any:
+        return self._counterparts.get(part, part)
+
     def _lanes(self, threads: int, columns: int) -> Array:
         """Return the lane id for each column of a record. Each lane sends equally many."""
         if (threads, columns) not in self._lane_ids:
@@ -183,7 +200,7 @@ class Recording:
         return self._lane_ids[threads, columns]
 
     def _signal(self, record: Signal, lanes: Array, ids: Array) -> None:
-        statement = record.statement
+        statement = self._own(record.statement)
         match statement:
             case ir.Sync():
                 buffer = self._analysis.layout.get(statement.tensor) if statement.tensor else None
@@ -216,9 +233,10 @@ class Recording:
         return Access(site, lanes, addresses * width, (addresses + 1) * width)
 
     def _site(self, record: Elements | Box) -> Site:
-        statement = record.statement
+        statement = self._own(record.statement)
         key = (statement, record.view, record.kind)
         if key not in self._sites:
+            view = dataclasses.replace(record.view, allocation=self._own(record.view.allocation))
             action, pipe = self._action(statement)
             self._sites[key] = Site(
                 statement.at,
@@ -226,11 +244,11 @@ class Recording:
                 action,
                 record.kind,
                 pipe,
-                self.memories[self._analysis.layout[record.view.allocation]],
-                functools.partial(_locate, record.view),
+                self.memories[self._analysis.layout[view.allocation]],
+                functools.partial(_locate, view),
                 survives_narrower_load=_survives_narrower_load(statement),
                 observes=isinstance(statement, ir.Atomic) and statement.result in self._analysis.used,
-                can_record_values=can_record_values(statement, record.view, record.kind),
+                can_record_values=can_record_values(statement, view, record.kind),
                 is_used_before_overwrite=statement in self._used_before_overwrite,
                 guards_atomic=statement in self._guarding_atomics,
                 guards_store=statement in self._guarding_stores,

@@ -53,7 +53,7 @@ class Batcher(ABC):
 
     runnable: Runnable
     parameters: Sequence[Parameter]
-    can_pad = False  # whether cases of different shapes can share a compilation
+    can_pad = False  # whether cases of different shapes are sure to share a compilation
 
     checks: ClassVar[str]  # the summary's list of what a passing case was checked for
     allows_empty_tensors: ClassVar[bool] = False
@@ -108,9 +108,14 @@ class Batcher(ABC):
         """Return `bucket`, padded to serve the sizes of `other` too."""
         return bucket
 
-    def run_findings(self, job: Job) -> Sequence[Diagnostic]:
+    def runnable_for(self, bucket: Bucket) -> Runnable:
+        """Return the program that checks and inspects the cases of a bucket, one at a time."""
+        return self.runnable
+
+    def run_findings(self, bucket: Bucket, job: Job) -> Sequence[Diagnostic]:
         """Run the job under the checker, and return the findings that its sizes alone did not give."""
-        return [found for found in self.runnable.check(*job.arrays) if found not in job.checked.findings]
+        found = self.runnable_for(bucket).check(*job.arrays)
+        return [finding for finding in found if finding not in job.checked.findings]
 
     @abstractmethod
     def run(self, bucket: Bucket, jobs: Sequence[Job]) -> list[CaseOutcome]: ...

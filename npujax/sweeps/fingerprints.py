@@ -290,7 +290,7 @@ def program_digest(program: ir.Module) -> str:
         if isinstance(part, ir.Var):  # its name changes no result
             return "Var", [part.dtype.name, part.shape]
         if dataclasses.is_dataclass(part):
-            fields = (each.name for each in dataclasses.fields(part) if each.name != "file")
+            fields = (each.name for each in dataclasses.fields(part) if each.name not in ("file", "origin"))
             return type(part).__name__, [plain(getattr(part, name)) for name in fields]
         if isinstance(part, tuple | list):
             return [plain(each) for each in part]

@@ -122,7 +122,7 @@ class Harness:
         records: dict[int, Record] = {}
         jobs: dict[int, Job] = {}
         for number, case in enumerate(cases):
-            job = self._job(case)
+            job = self._job(task.bucket, case)
             if _has_error(job.checked.findings):
                 records[number] = refused(case, batcher.parameters, job.checked.findings, _keys(job.checked))
             else:
@@ -153,7 +153,7 @@ class Harness:
             records[number] = refused(case, batcher.parameters, found, _keys(job.checked))
         return [records[number] for number in range(len(cases))]
 
-    def _job(self, case: Case) -> Job:
+    def _job(self, bucket: Bucket, case: Case) -> Job:
         """Check a case and make its arguments. If its sizes already give an error, no arguments are made."""
         checked = self.batcher.check(case.sizes)
         found = self._with_strictness(checked.findings)
@@ -162,7 +162,7 @@ class Harness:
         arrays = []
         if not _has_error(found):
             arrays = self._with_indices(case).arguments(checked.parameters)
-            found += self._with_strictness(self.batcher.run_findings(Job(checked, arrays)))
+            found += self._with_strictness(self.batcher.run_findings(bucket, Job(checked, arrays)))
         return Job(dataclasses.replace(checked, findings=found), arrays)
 
     def arguments(self, case: Case) -> list[Array]:
@@ -197,7 +197,7 @@ class Harness:
         settings = self.settings
         names = job.checked.outputs
         _check_expected(case, job.checked, results)
-        inspector = inspector_of(self.batcher.runnable, job.arrays)
+        inspector = inspector_of(self.batcher.runnable_for(task.bucket), job.arrays)
         golden_bounds = functools.cache(inspector.bounds)
         if settings.golden_folder and not task.is_shrinking:
             write_golden(

@@ -10,7 +10,7 @@ from npujax.sweeps.records import Record
 from npujax.sweeps.space import Point, Space
 
 _MOST_RUNS = 200
-_MOST_COMPILED_RUNS = 24  # the limit if nothing is padded, so that each run costs a compilation
+_MOST_COMPILED_RUNS = 24  # the limit if each run may cost a compilation
 
 
 def shrunk(space: Space, case: Case, cause: str, run: Callable[[Task], Record]) -> Case:
@@ -21,7 +21,7 @@ def shrunk(space: Space, case: Case, cause: str, run: Callable[[Task], Record]) 
     best = space.point(case.sizes)
     tried: set[Point] = set()
     bucket = space.batcher.place(case.sizes)  # its padded extents serve every smaller shape
-    most = _MOST_RUNS if bucket.padded else _MOST_COMPILED_RUNS
+    most = _MOST_RUNS if bucket.padded and space.batcher.can_pad else _MOST_COMPILED_RUNS
 
     def case_at(point: Point) -> Case:
         return dataclasses.replace(case, sizes=space.sizes(point), edges=())

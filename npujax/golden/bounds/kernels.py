@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,46 +13,89 @@ from npujax.golden.bounds.ends import ends_of
 from npujax.golden.bounds.runs import bounds_of
 from npujax.golden.kernel_labels import labels
 from npujax.golden.numbers import Array
+from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
-from npujax.ops.faults import NO_FAULT
+from npujax.ops.faults import Faults
 from npujax.ops.intervals.choices import Choice
 from npujax.ops.numerics import Numerics
 from npujax.runtime.kernels.function import KernelOptions, run_settings
+from npujax.runtime.kernels.shared_code import CompiledOnce
+from npujax.runtime.kernels.templates import Instance
 from npujax.simt.common.run import Run
 from npujax.simt.grid.lower import run_grid
 
 
-def kernel_bounds(analysis: Analysis, options: KernelOptions, arrays: Sequence[Array]) -> list[Bound] | None:
-    """Return a bound for each output, or None if the kernel has no floats or faults on intervals."""
-    if not _has_floats(analysis):
+def kernel_bounds(
+    analysis: Analysis,
+    options: KernelOptions,
+    arrays: Sequence[Array],
+    instances: Callable[[Run], Iterable[Instance]] = lambda _: (),
+) -> list[Bound] | None:
+    """Return a bound for each output, or None if the kernel has no floats or faults on intervals.
+
+    `instances` gives the ways to make a run on code that other shapes share.
+    """
+    if not _float_work(analysis):
         return None
     launch = run_settings(analysis, dataclasses.replace(options, contract=False))
 
+    @functools.cache
+    def shared(is_sample: bool) -> tuple[Instance, list[Any]] | None:
+        alike = (each for each in instances(launch) if _makes_same_choices(each, is_sample))
+        instance = next(alike, None)
+        return (instance, instance.arguments(arrays)) if instance else None
+
     def run(number: int, is_sample: bool) -> Ends | None:
-        with jax.enable_x64(True), jax.core.eval_context():
-            ends, site = _compiled(launch)(np.int32(number), is_sample, list(arrays))
-        return ends if site == NO_FAULT else None
+        fitted = shared(is_sample)
+        if fitted:
+            instance, arguments = fitted
+            ends, faults = _compiled(instance.shared, is_sample)(np.int32(number), *arguments)
+            if not faults.failed:
+                return ends._replace(lows=instance.trimmed(ends.lows), highs=instance.trimmed(ends.highs))
+            if not instance.may_have_stopped_early(faults):
+                return None
+        ends, faults = _compiled(launch, is_sample)(np.int32(number), *arrays)
+        return None if faults.failed else ends
 
-    return bounds_of(run, arrays, lambda: [label.quantised for label in labels(analysis)])
+    with jax.enable_x64(True), jax.core.eval_context():
+        return bounds_of(run, arrays, lambda: [label.quantised for label in labels(analysis)])
 
 
-def _has_floats(analysis: Analysis) -> bool:
+def _float_work(analysis: Analysis) -> list[tuple[Any, ...]]:
+    """Return what each statement that involves a float does, in order."""
+    work = []
     for statement in analysis.statements:
         views = statement.views_read() + statement.views_written()
-        dtypes = [view.dtype for view in views] + [variable.dtype for variable in statement.results()]
+        dtypes = [view.dtype for view in views]
+        dtypes += [value.dtype for value in (*statement.results(), *statement.operands())]
         if any(dtype.is_float for dtype in dtypes):
-            return True
-    return False
+            op = (
+                statement.op
+                if isinstance(statement, ir.Apply | ir.Call | ir.Atomic | ir.WarpReduce)
+                else None
+            )
+            work.append((type(statement), op, *(result.dtype for result in statement.results())))
+    return work
 
 
-@functools.lru_cache(maxsize=32)
-def _compiled(launch: Run) -> Callable[..., tuple[Ends, jax.Array]]:
-    @functools.partial(jax.jit, static_argnums=1)
-    def compiled(number: jax.Array, is_sample: bool, arrays: Sequence[jax.Array]) -> tuple[Ends, jax.Array]:
+def _makes_same_choices(instance: Instance, is_sample: bool) -> bool:
+    """Whether the statements that only other shapes reach leave the bounds as they are.
+
+    The kinds of statement decide how many runs are made, and a sample run numbers the statements too.
+    """
+    own = _float_work(instance.own.analysis)
+    shared = _float_work(instance.shared.analysis)
+    return own == shared if is_sample else set(own) == set(shared)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(launch: Run, is_sample: bool) -> Callable[..., tuple[Ends, Faults]]:
+    @jax.jit
+    def compiled(number: jax.Array, *arrays: jax.Array) -> tuple[Ends, Faults]:
         choice = Choice(number, is_sample)
         numerics = Numerics.on_intervals(launch.numerics.chip, choice)
         results, faults, _ = run_grid(dataclasses.replace(launch, numerics=numerics), arrays)
         assert faults is not None
-        return ends_of(results, [output.dtype for output in launch.analysis.outputs], choice), faults.site
+        return ends_of(results, [output.dtype for output in launch.analysis.outputs], choice), faults
 
-    return compiled
+    return CompiledOnce(compiled)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import linecache
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -74,7 +75,10 @@ class KernelInspector(Inspector):
     def bounds(self) -> list[Bound] | None:
         from npujax.golden.bounds.kernels import kernel_bounds
 
-        return kernel_bounds(self._analysis(), self.runnable.options, self.arguments)
+        call = self._call()
+        # On intervals a constant such as 1 / 3 stands for all that round to it, and an argument is exact.
+        instances = functools.partial(self.runnable.instances, call, lifts_fractions=False)
+        return kernel_bounds(call.analysis, self.runnable.options, self.arguments, instances)
 
     def find_order(self, actuals: Sequence[Array | None]) -> Replay | NoOrder | Undecided:
         from npujax.golden.atomics import find_order

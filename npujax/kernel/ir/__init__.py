@@ -57,6 +57,7 @@ from npujax.kernel.ir.values import (
     Value,
     Var,
     View,
+    derived,
     is_static_size,
     row_major,
 )
@@ -121,6 +122,7 @@ __all__ = [
     "While",
     "WriteRegion",
     "assigned_in",
+    "derived",
     "escapes",
     "is_static_size",
     "rewritten",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
-from npujax.kernel.ir.statement import Body, BodyMap, Effect, Leaf, Statement, walk
+from npujax.kernel.ir.statement import Body, BodyMap, Effect, Leaf, Statement
 from npujax.kernel.ir.values import Value, ValueMap, Var
 from npujax.targets import Pipe
 
@@ -182,10 +182,17 @@ class Exit(Leaf):
 
 def escapes(body: Body) -> list[Label]:
     """Return the labels outside `body` that it jumps to."""
-    statements = list(walk(body))
-    inside = {each.label for each in statements if isinstance(each, Scope | While | For)}
-    targets = (each.label for each in statements if isinstance(each, Exit))
-    return [label for label in dict.fromkeys(targets) if label not in inside]
+    labels: list[Label] = []
+    for statement in body:
+        if type(statement) is Exit:  # analyses call this very often, and `isinstance` is slow on an ABC
+            labels.append(statement.label)
+        for inner in statement.bodies():
+            labels += (label for label in escapes(inner) if not _ends_at(statement, label))
+    return list(dict.fromkeys(labels))
+
+
+def _ends_at(statement: Statement, label: Label) -> bool:
+    return isinstance(statement, Scope | While | For) and statement.label is label
 
 
 def walk_outside_instructions(body: Body) -> Iterator[Statement]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
@@ -34,6 +34,8 @@ class Statement(ABC):
     """
 
     at: Location
+    # Copies keep it, so it finds a statement again after a pass has changed its operands or its bodies.
+    origin: object = field(default_factory=object, kw_only=True, repr=False)
 
     @abstractmethod
     def results(self) -> tuple[Var, ...]:

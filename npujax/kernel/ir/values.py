@@ -25,6 +25,8 @@ class Const:
     is_literal: bool = dataclasses.field(default=False, compare=False)  # written without a type
     # A float's value as a double, before `dtype` rounded it. Further constant expressions compute with this.
     unrounded: float | None = dataclasses.field(default=None, compare=False)
+    # It stems from the size of an argument. Launches that differ only in such constants share a compilation.
+    varies: bool = dataclasses.field(default=False, compare=False)
 
     @property
     def shape(self) -> Shape:
@@ -59,6 +61,7 @@ class Allocation:
     shape: Shape  # the shape of one slot
     addresses: tuple[int, ...] = (0,)  # the first byte of each slot
     placements: tuple[Placement, ...] = ()  # the arguments in it, if it is the flat storage behind views
+    is_resizable: bool = False  # another launch may pass a tensor of another size
 
     @property
     def is_on_chip(self) -> bool:
@@ -110,6 +113,12 @@ class Region:
 def row_major(shape: Shape) -> tuple[int, ...]:
     """Return the strides of a dense array of this shape."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def derived(result: Const, *sources: object) -> Const:
+    """Return a constant that was computed from `sources`, marked as varying if one of them varies."""
+    varies = any(isinstance(source, Const) and source.varies for source in sources)
+    return dataclasses.replace(result, varies=True) if varies else result
 
 
 def is_static_size(value: Value) -> TypeGuard[Const]:

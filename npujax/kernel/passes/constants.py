@@ -95,7 +95,7 @@ def _constant_result(statement: ir.Let | ir.Assign | ir.Apply | ir.Cast) -> ir.C
         if statement.op not in _FOLDED_OPS or divides_by_zero:
             return None
         number = int(FOLDS[statement.op](*numbers))
-    return ir.Const(bool(number) if dtype == BOOL else wrapped(number, dtype), dtype)
+    return ir.derived(ir.Const(bool(number) if dtype == BOOL else wrapped(number, dtype), dtype), *operands)
 
 
 def _without_unused(body: ir.Body) -> ir.Body:

@@ -28,7 +28,8 @@ def with_probes(analysis: Analysis, blocks: int) -> Analysis:
     body = ir.rewritten(body, functools.partial(_probe_division, ranges, build))
     if not any(isinstance(statement, ir.Probe) for statement in ir.walk(body)):
         return analysis
-    return analyse(fold_constants(dataclasses.replace(program, body=body)))
+    probed = dataclasses.replace(program, body=body)
+    return analyse(fold_constants(probed), unfolded=probed)
 
 
 def _probe_division(ranges: Ranges, build: Builder, statement: ir.Statement) -> ir.Body:

@@ -48,6 +48,15 @@ class Call:
         return self.variant.specialise(self.described, self.limits)
 
     @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(argument.shape for argument in self.described)
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether every argument is a NumPy array or scalar."""
+        return all(isinstance(array, np.ndarray | np.generic) for array in self.arrays)
+
+    @property
     def can_run(self) -> bool:
         return not any(isinstance(array, Shaped) for array in self.arrays)
 

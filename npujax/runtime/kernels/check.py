@@ -27,6 +27,7 @@ from npujax.runtime.kernels.views import bytes_of, taken_for_dense
 from npujax.targets import Target
 
 if TYPE_CHECKING:
+    from npujax.runtime.kernels.templates import Instance
     from npujax.simt.common.run import Run
 
 _FOR_A_LONG_TRACE = "raise it with max_bytes or --max-bytes, or check a smaller case"
@@ -50,12 +51,15 @@ def static_findings(analysis: Analysis, chip: Target, blocks: int) -> list[Diagn
 class Trace:
     """One traced run of a kernel, and what the checker finds in it."""
 
-    def __init__(self, run: Run, arrays: Sequence[Any], chip: Target, max_bytes: int) -> None:
+    def __init__(
+        self, run: Run, arrays: Sequence[Any], chip: Target, max_bytes: int, instance: Instance | None = None
+    ) -> None:
+        """Given an `instance`, it runs on that shared code."""
         from npujax.runtime.kernels.trace import record
 
         self._analysis = run.analysis
         self._chip = chip
-        self._record = functools.partial(record, run, arrays, max_bytes)
+        self._record = functools.partial(record, run, arrays, instance, max_bytes)
         self._recording, self._faults, self._probed = self._record()
         self._topology = self._recording.topology
         self._replay = Replay(self._recording.events, self._topology)

@@ -29,6 +29,7 @@ from npujax.runtime.kernels.check import Trace, static_findings
 from npujax.runtime.kernels.engine import EngineReport, report_engine
 from npujax.runtime.kernels.plan import entry_of, parameters
 from npujax.runtime.kernels.repeats import Repeat, aliases_among, likeness
+from npujax.runtime.kernels.sharing import History, Sharing, cost_of, history_of, is_worth_own_code
 from npujax.runtime.kernels.storage import Aliases
 from npujax.runtime.plan import Plan
 from npujax.runtime.runnable import OutputType, Parameter
@@ -37,6 +38,7 @@ from npujax.targets import KERNEL_TARGET, Target
 if TYPE_CHECKING:
     from npujax.ops.faults import Faults, Outcome
     from npujax.runtime.kernels.executables import Executables
+    from npujax.runtime.kernels.templates import Instance
     from npujax.simt.common.run import Run
 
 _REMEMBERED = 16  # kinds of call, by each function
@@ -80,6 +82,7 @@ class KernelFunction:
 
     variant: Variant
     options: KernelOptions
+    sharing: Sharing | None = None  # set by a caller that has many shapes; otherwise the history decides
 
     def __repr__(self) -> str:
         return f"<npujax function {self.variant.signature} on {self.options.blocks} blocks>"
@@ -108,7 +111,7 @@ class KernelFunction:
         return self.variant.definition.source.name
 
     def with_options(self, **options: Any) -> KernelFunction:
-        return KernelFunction(self.variant, self.options.updated(**options))
+        return dataclasses.replace(self, options=self.options.updated(**options))
 
     def parameters(self, *described: Any) -> list[Parameter]:
         return parameters(self.variant, self.describe(described).analysis if described else None)
@@ -187,7 +190,10 @@ class KernelFunction:
 
     def run_call(self, call: Call) -> tuple[dict[str, Any], Faults]:
         """Return the outputs by name, and the faults. This does not look at `findings`."""
-        outcome = _executables(call.analysis, self.options)(call.arrays)
+        outcome = self._shared_outcome(call)
+        if outcome is None:
+            self._history.note_own_code(call, self.options.blocks)
+            outcome = _executables(call.analysis, self.options)(call.arrays)
         assert outcome.faults is not None
         if call.analysis.prints and not is_traced(outcome.faults.site):
             import jax
@@ -195,6 +201,42 @@ class KernelFunction:
             jax.effects_barrier()
         names = [output.name for output in call.analysis.outputs]
         return dict(zip(names, outcome.results, strict=True)), outcome.faults
+
+    def instances(self, call: Call, run: Run, *, lifts_fractions: bool = True) -> Iterator[Instance]:
+        """Yield the ways to make a run of this call on shared code, if it is to share any."""
+        sharing = self._sharing(call)
+        if sharing is None:
+            return
+        from npujax.runtime.kernels.templates import instances
+
+        def max_steps_for(blocks: int) -> int:
+            return _max_steps(run.analysis, dataclasses.replace(self.options, block_dim=blocks))
+
+        yield from instances(run, sharing, max_steps_for, lifts_fractions=lifts_fractions)
+
+    @functools.cached_property
+    def _history(self) -> History:
+        return history_of(self.variant)
+
+    def _sharing(self, call: Call) -> Sharing | None:
+        if not call.is_on_host or call.variant is not self.variant:
+            return None
+        return self.sharing or self._history.sharing(call, self.options.blocks)
+
+    def _shared_outcome(self, call: Call) -> Outcome | None:
+        """Run the call on shared code, or return None if it is to have code of its own."""
+        if self._sharing(call) is None:
+            return None
+        if self.sharing:  # a sweep runs each case once, so only the cost of this one counts
+            is_due = is_worth_own_code(cost_of(call.shapes))
+        else:
+            is_due = self._history.charge(call, self.options.blocks)
+        if is_due:
+            return None
+        from npujax.runtime.kernels.shared_code import run_shared
+
+        instance = next(self.instances(call, _settings(call.analysis, self.options)), None)
+        return run_shared(instance, call.arrays) if instance else None
 
     def _warnings(self, call: Call) -> list[Diagnostic]:
         """Return the warnings that are known without running, or raise the errors."""
@@ -225,6 +267,8 @@ class KernelFunction:
                 numbers[position] = declarations[position].dtype
             elif given is not call.arrays[position] or is_traced(given):
                 return
+        if not self._history.has_own_code(call, self.options.blocks):
+            return
         analysis = call.analysis
         if analysis.prints or self.options.mode == "float64" or self.findings(analysis):
             return
@@ -255,7 +299,8 @@ class KernelFunction:
 
     def trace_faultless(self, call: Call, max_bytes: int) -> Trace:
         """Trace a call that has just run without a fault."""
-        return Trace(self._faultless_run(call), call.arrays, self.options.chip, max_bytes)
+        run = self._faultless_run(call)
+        return Trace(run, call.arrays, self.options.chip, max_bytes, next(self.instances(call, run), None))
 
     @contextlib.contextmanager
     def compiling_check(self, call: Call) -> Iterator[None]:
@@ -264,11 +309,15 @@ class KernelFunction:
         XLA frees the interpreter as it compiles, so the two overlap. A failure shows in the check itself.
         """
         # Imported here, since two threads that import at once can deadlock.
-        from npujax.runtime.kernels import executables, trace  # noqa: F401
+        from npujax.runtime.kernels import executables, shared_code, trace  # noqa: F401
+
+        def compile_check() -> None:
+            run = self._faultless_run(call)
+            trace.compile_ahead(run, call.arrays, next(self.instances(call, run), None))
 
         with ThreadPoolExecutor(1) as pool:
             if all(finding.severity == "warning" for finding in self.findings(call.analysis)):
-                pool.submit(lambda: trace.compile_ahead(self._faultless_run(call), call.arrays))
+                pool.submit(compile_check)
             yield
 
     def _faultless_run(self, call: Call) -> Run:
@@ -282,7 +331,8 @@ class KernelFunction:
         if any(map(is_traced, call.arrays)):
             raise error("usage", "a check needs concrete arrays; call it outside jit, vmap and grad")
         run = _checked_settings(call.analysis, self.options)
-        return Trace(run, call.arrays, self.options.chip, self.options.max_bytes)
+        instance = next(self.instances(call, run), None)
+        return Trace(run, call.arrays, self.options.chip, self.options.max_bytes, instance)
 
 
 def _max_steps(analysis: Analysis, options: KernelOptions) -> int:
@@ -306,8 +356,13 @@ def run_settings(analysis: Analysis, options: KernelOptions) -> Run:
 def _executables(analysis: Analysis, options: KernelOptions) -> Executables:
     from npujax.runtime.kernels.executables import Executables
 
+    return Executables(_settings(analysis, options))
+
+
+@functools.lru_cache(maxsize=256)
+def _settings(analysis: Analysis, options: KernelOptions) -> Run:
     require_addressable(analysis)
-    return Executables(run_settings(analysis, options))
+    return run_settings(analysis, options)
 
 
 @functools.lru_cache(maxsize=256)

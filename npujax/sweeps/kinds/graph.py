@@ -126,7 +126,7 @@ class GraphBatcher(Batcher):
     def widened(self, bucket: Bucket, other: Bucket) -> Bucket:
         return self._padding.widened(bucket, other)
 
-    def run_findings(self, job: Job) -> Sequence[Diagnostic]:
+    def run_findings(self, bucket: Bucket, job: Job) -> Sequence[Diagnostic]:
         return ()  # a graph has no threads that could race
 
     def run(self, bucket: Bucket, jobs: Sequence[Job]) -> list[CaseOutcome]:

@@ -1,8 +1,13 @@
-"""The `Batcher` of a PyPTO Pro kernel. A kernel is specialised for its shapes, so nothing is padded."""
+"""The `Batcher` of a PyPTO Pro kernel.
+
+A kernel is read for each shape. Its cases share compilations as its launches do, which
+`runtime.kernels.templates` explains. A bucket says to which length each tensor is padded.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +23,7 @@ from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.resources import require_addressable
 from npujax.runtime.kernels.call import require_to_fit
 from npujax.runtime.kernels.function import KernelFunction
+from npujax.runtime.kernels.sharing import Sharing, capacity_for
 from npujax.runtime.runnable import Parameter
 from npujax.sweeps.batcher import Batcher, Checked, Job, Sizes, kept_compilations
 from npujax.sweeps.buckets import Bucket
@@ -30,6 +36,7 @@ if TYPE_CHECKING:
 
 _SAMPLE_SIZES = (64, 1, 8, 256, 768, 4096)
 _MOST_MEMBERS = 16
+_MOST_PADDING = 2**28  # elements, over all cases of a bucket; moving them takes about as long as compiling
 
 
 class KernelBatcher(Batcher):
@@ -82,10 +89,39 @@ class KernelBatcher(Batcher):
 
     def place(self, sizes: Sizes) -> Bucket:
         shapes = _shapes(sizes)
-        return Bucket.for_one(shapes, elements=self.elements(shapes))
+        capacities = self._capacities(shapes)
+        if capacities is None:
+            return Bucket.for_one(shapes, elements=self.elements(shapes))
+        return Bucket((), capacities, only=None, elements=max(capacities), example=shapes)
+
+    def _capacities(self, shapes: Sizes) -> tuple[int, ...] | None:
+        """Return the padded length of each parameter, 0 for a fixed one; or None if no code can be shared."""
+        capacities = []
+        for declaration, shape in zip(self.runnable.variant.declarations, shapes, strict=True):
+            capacity = capacity_for(math.prod(shape)) if declaration.is_resizable else 0
+            if capacity is None:
+                return None
+            capacities.append(capacity)
+        return tuple(capacities) if any(capacities) and self.runnable.options.order_seed is None else None
 
     def merged(self, counts: Mapping[Bucket, int]) -> dict[Bucket, Bucket]:
-        return {bucket: bucket.batched(min(count, _MOST_MEMBERS)) for bucket, count in counts.items()}
+        """Move each padded bucket into a larger one, if its cases' padding costs less than a compilation."""
+        merged: dict[Bucket, Bucket] = {}
+        for bucket in sorted(counts, key=lambda each: -sum(each.padded)):
+            if not bucket.padded:
+                merged[bucket] = bucket.batched(min(counts[bucket], _MOST_MEMBERS))
+                continue
+            larger = (each for each in merged.values() if each.padded and self.widened(each, bucket) == each)
+            least = min(larger, key=lambda each: sum(each.padded), default=bucket)
+            merged[bucket] = least if counts[bucket] * sum(least.padded) <= _MOST_PADDING else bucket
+        return merged
+
+    def widened(self, bucket: Bucket, other: Bucket) -> Bucket:
+        padded = tuple(map(max, bucket.padded, other.padded))
+        return dataclasses.replace(bucket, padded=padded, elements=max(padded))
+
+    def runnable_for(self, bucket: Bucket) -> KernelFunction:
+        return dataclasses.replace(self.runnable, sharing=Sharing(bucket.padded) if bucket.padded else None)
 
     def run(self, bucket: Bucket, jobs: Sequence[Job]) -> list[CaseOutcome]:
         return self._run(self.runnable.options.mode, bucket, [job.arrays for job in jobs])
@@ -100,7 +136,7 @@ class KernelBatcher(Batcher):
         if bucket.members > 1:
             return list(self._batched(mode, bucket)([Member(arrays) for arrays in cases]))
         # An eager call compiles the exact path only if it needs it.
-        function = self.runnable.with_options(mode=mode)
+        function = self.runnable_for(bucket).with_options(mode=mode)
         outcomes = []
         for arrays in cases:
             outcome = function.run(*arrays)

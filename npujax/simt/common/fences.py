@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from npujax.kernel.analysis.buffers import Buffer
-from npujax.simt.common.memory import is_cpu
+from npujax.simt.common.memory import MANY_LANES, is_cpu
 
 
 class ReadOrder:
@@ -50,14 +51,43 @@ class ReadOrder:
 def materialised(x: jax.Array, after: Sequence[jax.Array] = ()) -> jax.Array:
     """Return `x`, and stop XLA from fusing it into its users or computing it before the arrays in `after`.
 
-    The CPU back end ignores barriers when it fuses, but it respects a branch.
+    The CPU back end ignores barriers when it fuses, but it respects a branch or a loop. A branch copies its
+    result, so a large array goes through a loop.
     """
     if not is_cpu():
         return x
+    if x.size < MANY_LANES:
+        return _through_branch(x, after)
+    never = lax.optimization_barrier(False)
+    return _through_loop(never & _flag_after(after) if after else never, x)
 
+
+def _flag_after(arrays: Sequence[jax.Array]) -> jax.Array:
+    """Return a flag that means nothing, but cannot be computed before these arrays."""
+    flags = (part.ravel()[0] != 0 for part in arrays if part.size)
+    return functools.reduce(operator.or_, flags, jnp.bool_(False))
+
+
+def _through_branch(x: jax.Array, after: Sequence[jax.Array] = ()) -> jax.Array:
     def never_taken(x: jax.Array) -> jax.Array:
-        flags = (part.ravel()[0] != 0 for part in after if part.size)
-        return jnp.full_like(x, functools.reduce(operator.or_, flags, jnp.bool_(False)))
+        return jnp.full_like(x, _flag_after(after))
 
     kept: jax.Array = lax.cond(lax.optimization_barrier(True), lambda x: x, never_taken, x)
     return kept
+
+
+@jax.custom_jvp
+def _through_loop(never: jax.Array, x: jax.Array) -> jax.Array:
+    """Return `x` as the carry of a loop that makes no iteration."""
+    return lax.while_loop(
+        lambda state: state[0], lambda state: (jnp.zeros_like(state[0]), jnp.zeros_like(state[1])), (never, x)
+    )[1]
+
+
+@_through_loop.defjvp
+def _through_loop_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """A `while` cannot be transposed, so a tangent takes the branch."""
+    _, tangent = tangents
+    return _through_loop(*primals), tangent if tangent.dtype == jax.dtypes.float0 else _through_branch(
+        tangent
+    )

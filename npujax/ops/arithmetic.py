@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from npujax.ops import floats
+from npujax.ops import floats, guard
 from npujax.ops.dtypes import DType
-from npujax.ops.guard import TINY
 from npujax.ops.modes import Rounding
 from npujax.ops.op import Function, Op
 
@@ -20,7 +19,7 @@ def _nan_if(condition: jax.Array, x: jax.Array) -> jax.Array:
 def _fast_multiply(a: jax.Array, b: jax.Array) -> jax.Array:
     # The select also keeps the product from being fused into a following add.
     product = a * b
-    return _nan_if((jnp.abs(product) < TINY) & (a != 0) & (b != 0), product)
+    return _nan_if(guard.product_underflows(a, b, product), product)
 
 
 def _through_float64_off_cpu(function: Function, *operands: jax.Array) -> jax.Array:
@@ -39,7 +38,7 @@ def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def _fast_divide(a: jax.Array, b: jax.Array) -> jax.Array:
     # Underflow is judged from the operands, because XLA will not fuse a division whose result is read twice.
-    underflows = (jnp.abs(a) < jnp.abs(b) * (2 * TINY)) & (a != 0)
+    underflows = guard.quotient_underflows(a, b)
     # Both selects matter: XLA multiplies by the reciprocal of a broadcast divisor, and regroups a / b / c.
     return _nan_if(underflows, _through_float64_off_cpu(jnp.divide, a, _nan_if(underflows, b)))
 

@@ -5,6 +5,7 @@ before it computes with it. NaN spreads through every float op, and a run that e
 """
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from npujax.ops import floats
@@ -31,3 +32,25 @@ def guarded(raw: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
     if not can_underflow(dtype):
         return raw
     return floats.nan_where(is_tiny(raw, dtype), raw, dtype, payload)
+
+
+# Each test below is one comparison. LLVM joins several by packing their masks, which takes twice the time.
+
+
+def product_underflows(a: jax.Array, b: jax.Array, product: jax.Array) -> jax.Array:
+    """Return where the float32 product of two guarded, non-zero factors is below `TINY`.
+
+    A square needs no guarded factor: that of a tiny number is below the number, and so is found too.
+    """
+    limit = jnp.minimum(jnp.minimum(_magnitude(a), _magnitude(b)), np.float32(TINY).view(np.int32))
+    return _magnitude(product) < limit
+
+
+def quotient_underflows(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Return where `a / b` may be below `TINY` and not zero, for guarded float32 operands."""
+    limit = floats.to_bits(jnp.abs(b) * (2 * TINY))
+    return floats.magnitude_bits(a, F32) - 1 < limit  # zero wraps around
+
+
+def _magnitude(x: jax.Array) -> jax.Array:
+    return floats.magnitude_bits(x, F32).astype(jnp.int32)  # x86 compares only signed vectors

@@ -73,7 +73,11 @@ def fold(scope: Scope, statement: Fold) -> list[Encoded]:
     core_axis = window.index(reduction.loop.cuts[0])
     results = []
     for number, (combiner, tile) in enumerate(zip(combiners, reduction.results, strict=True)):
-        by_core = combiner.fold_cores(scope.tiles[tile].array, counts, core_axis, cores)
+        accumulator = scope.tiles[tile].array
+        if cores == 1:
+            by_core = combiner.fold(accumulator, counts, _layers(scope, reduction))[None]
+        else:
+            by_core = combiner.fold_cores(accumulator, counts, core_axis, cores)
         if seed is not None:
             by_core = by_core[np.random.default_rng(seed % 2**64).permutation(cores).astype(np.int32)]
         init = reducing.init_of(reduction.node, number, operands)
@@ -81,6 +85,16 @@ def fold(scope: Scope, statement: Fold) -> list[Encoded]:
         terms = scope.last_terms.pop(tile, None)
         results.append(Encoded(reducing.finish(scope.frame, combiner, by_core, init, terms), combiner.dtype))
     return results
+
+
+def _layers(scope: Scope, reduction: Reduction) -> list[int]:
+    """Return the lengths of the arrays that the fold of one core's accumulator reads."""
+    cut, *others = reduction.loop.cuts
+    width = scope.size(cut.tile)
+    whole_tiles, rest = divmod(scope.size(cut.extent), width)
+    if others:
+        return []
+    return [width] * (whole_tiles if whole_tiles <= reducing.FUSED_TILES else 1) + [rest]
 
 
 def _read(scope: Scope, part: Part) -> jax.Array:

@@ -27,8 +27,10 @@ from npujax.ops.evaluate import Evaluator
 from npujax.ops.numerics import Path
 from npujax.ops.sizes import round_up
 from npujax.ops.transposing import transposed_early
+from npujax.ops.xla import LARGE, computed_once
 
 UNROLLED_TILES = 8  # up to here, the tiles of a step are added in one fused pass
+FUSED_TILES = 2  # up to this many whole tiles, the accumulator is folded without being stored
 
 Counts = Sequence[int | jax.Array]  # how many leading values take part, along each reduced axis
 
@@ -88,11 +90,11 @@ class Combiner:
         result = self.evaluator.compute(self.name, self.op_type, self._to_op_type(a), self._to_op_type(b))
         return self._from_op_type(result)
 
-    def fold(self, x: jax.Array, counts: Counts) -> jax.Array:
-        """Reduce the axes of one tile."""
+    def fold(self, x: jax.Array, counts: Counts, layers: Sequence[int] = ()) -> jax.Array:
+        """Reduce the axes of one tile. `reductions.reduce_tile` explains the other arguments."""
         numerics = self.evaluator.numerics
         total = reductions.reduce_tile(
-            numerics, self.name, self.op_type, self._to_op_type(x), self.axes, counts
+            numerics, self.name, self.op_type, self._to_op_type(x), self.axes, counts, layers
         )
         return self._from_op_type(total)
 
@@ -111,12 +113,25 @@ class Combiner:
         starts = [range(0, x.shape[axis], width) for axis, width in lanes.items()]
         if math.prod(map(len, starts)) > UNROLLED_TILES:
             return self.combine_stacked(total, self._stacked_tiles(x, lanes))
-        for corner in itertools.product(*starts):
+        whole_tiles = math.prod(x.shape[axis] // width for axis, width in lanes.items())
+        is_large = self.evaluator.numerics.in_float32 and total.size >= LARGE
+        for number, corner in enumerate(itertools.product(*starts), start=1):
             tile = x
             for (axis, width), start in zip(lanes.items(), corner, strict=True):
                 tile = lax.slice_in_dim(tile, start, min(start + width, x.shape[axis]), axis=axis)
-            total = self.combine(total, self._padded(tile, total.shape))
+            total = self._combine_tile(total, tile)
+            if is_large and number == whole_tiles > FUSED_TILES:
+                total = computed_once(total)
         return total
+
+    def _combine_tile(self, total: jax.Array, tile: jax.Array) -> jax.Array:
+        """Combine a tile, which may be short, into the first lanes of `total`."""
+        short_axes = [axis for axis, size in enumerate(tile.shape) if size < total.shape[axis]]
+        if len(short_axes) != 1 or not self.evaluator.numerics.in_float32:
+            return self.combine(total, self._padded(tile, total.shape))
+        (axis,) = short_axes
+        reached, rest = jnp.split(total, [tile.shape[axis]], axis)  # XLA would not vectorise padding
+        return jnp.concatenate([self.combine(reached, tile), rest], axis)
 
     def combine_stacked(self, total: jax.Array, tiles: jax.Array) -> jax.Array:
         """Combine stacked tiles into `total`, lane by lane, in order."""

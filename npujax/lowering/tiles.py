@@ -31,6 +31,10 @@ def compute_tiles(scope: Scope, statement: Compute) -> list[Encoded]:
         return whole.evaluate_node(scope.frame, node, every_operand)
     result = statement.results[0]
     shape = scope.shape(result)
+    factors = [operands[number] for number in contraction.plain_operands(node, "mul")]
+    if factors and factors[0] is factors[1] and not scope.options.contract:
+        square = scope.frame.math.square(factors[0])
+        return [square.moved(jnp.broadcast_to(square.array, shape))]
 
     def rule(frame: Frame, arrays: Arrays) -> Arrays:
         by_number = dict(zip(operands, arrays, strict=True))

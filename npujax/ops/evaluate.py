@@ -175,6 +175,11 @@ class Evaluator:
             return x.array
         return guard.guarded(_hidden(x).array, x.dtype, next(self.payloads))
 
+    def square(self, x: Encoded) -> Encoded:
+        """Return a float times itself. The guard of the product serves for the operand too."""
+        array = _hidden(x).array
+        return Encoded(elementwise.apply(self.numerics, "mul", x.dtype, array, array), x.dtype)
+
     def compute(self, name: str, dtype: DType, *arrays: jax.Array) -> jax.Array:
         """Do as `apply` does, on plain arrays of type `dtype`."""
         return self.apply(name, *(Encoded(array, dtype) for array in arrays)).array

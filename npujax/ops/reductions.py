@@ -1,23 +1,26 @@
 """The orders in which the vendor reduces one tile. docs/numerics.md and docs/pypto.md state them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from npujax.ops.dtypes import DType
-from npujax.ops.elementwise import apply
+from npujax.ops import floats
+from npujax.ops.dtypes import BF16, F16, F32, DType
+from npujax.ops.elementwise import OPS, apply
 from npujax.ops.identities import identity_value
 from npujax.ops.intervals import sums
 from npujax.ops.intervals.values import Interval
 from npujax.ops.numerics import Numerics, Path
-from npujax.ops.sizes import round_up
+from npujax.ops.sizes import ceil_div, round_up
 from npujax.ops.xla import LARGE, computed_once
 
 GROUP_BYTES = 256  # what one cross-lane instruction reduces
 _MOST_UNROLLED = 16  # additions in a row; a longer chain is quicker to compile as a loop
+_MOST_READS = 12  # for each value that a pass writes; with more, XLA stores the terms whole
 
 Combine = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -59,29 +62,48 @@ def reduce_tile(
     x: jax.Array,
     axes: Sequence[int],
     counts: Sequence[int | jax.Array] | None = None,
+    layers: Sequence[int] = (),
 ) -> jax.Array:
     """Reduce `axes` of an encoded array with op `name`, one at a time, outermost first.
 
     `counts` says how many leading values along each of `axes` take part; these may be run-time values.
+    If `x` is not in memory, but combines several arrays lane by lane, `layers` may give their lengths along
+    the first of `axes`. That only saves time.
     """
     padding = neutral(numerics, name, dtype)
     if numerics.path is Path.INTERVAL and dtype.is_float and name in _ON_INTERVALS:
         for axis, count in zip(axes, counts or (), strict=False):
             x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis) < count, x, padding)
         return numerics.decisions.settled(_ON_INTERVALS[name](x, dtype, tuple(axes)))
-
-    def combine(a: jax.Array, b: jax.Array) -> jax.Array:
-        return apply(numerics, name, dtype, a, b)
-
     is_large = numerics.in_float32 and x.size >= LARGE
-    for axis, count in zip(axes, counts or [x.shape[axis] for axis in axes], strict=True):
-        group = GROUP_BYTES // dtype.itemsize if axis == x.ndim - 1 else 1
-        if isinstance(count, int):
-            x = _combine_segments(lax.slice_in_dim(x, 0, count, axis=axis), axis, group, combine, padding)
-        else:
-            x = _combine_segments_at_run_time(x, axis, count, group, combine, padding)
-        x = _fold(x, axis, group, combine, is_large)
-    return lax.squeeze(x, tuple(axes))
+
+    def reduced(x: jax.Array, combine: Combine, padding: jax.Array) -> jax.Array:
+        for axis, count in zip(axes, counts or [x.shape[axis] for axis in axes], strict=True):
+            group = GROUP_BYTES // dtype.itemsize if axis == x.ndim - 1 else 1
+            if not isinstance(count, int):
+                x = _combine_segments_at_run_time(x, axis, count, group, combine, padding)
+            elif is_large and count > group:
+                lengths = layers if layers and axis == axes[0] else [count]
+                x = _first_pass(lax.slice_in_dim(x, 0, count, axis=axis), axis, group, combine, lengths)
+            else:
+                x = _combine_segments(lax.slice_in_dim(x, 0, count, axis=axis), axis, group, combine, padding)
+            x = _fold(x, axis, group, combine, is_large)
+        return lax.squeeze(x, tuple(axes))
+
+    if numerics.path is Path.FAST and dtype in (F32, BF16, F16) and OPS[name].chooses:
+        orient = jnp.negative if name in ("maximum", "maxnum") else jnp.positive
+        least = reduced(orient(floats.to_float32(x, dtype)), _lesser_or_any_nan, jnp.float32(jnp.inf))
+        return floats.from_float32(orient(least), dtype)
+    return reduced(x, functools.partial(apply, numerics, name, dtype), padding)
+
+
+def _lesser_or_any_nan(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Return the minimum in three instructions, for the fast path, on which a NaN's bits do not matter.
+
+    The two choices differ only between zeros, where -0 then wins, and with a NaN, which stays one.
+    """
+    bits = floats.to_bits(jnp.where(a < b, a, b)) | floats.to_bits(jnp.where(b < a, b, a))
+    return floats.from_bits(bits, F32)
 
 
 def sum_by_groups(numerics: Numerics, dtype: DType, x: jax.Array) -> jax.Array:
@@ -147,9 +169,34 @@ def _combine_segments_at_run_time(
     return combine(combine(combine(segment(0), segment(1)), segment(2)), segment(3))
 
 
+def _first_pass(x: jax.Array, axis: int, group: int, combine: Combine, layers: Sequence[int]) -> jax.Array:
+    """Do as `_combine_segments` and the first levels of `_fold` do, in one pass and with no padding.
+
+    XLA would store a padded segment, and with it all of `x`. So the lanes are computed in parts, which
+    end where a segment or a layer does.
+    """
+    count = x.shape[axis]
+    length = _segment_length(count, group)
+    width = length
+    while width > group and sum(ceil_div(layer, width // 2) for layer in layers) <= _MOST_READS:
+        width //= 2
+
+    def lanes(start: int, size: int, folded_to: int) -> jax.Array:
+        """Return `size` lanes from `start` on, as they are once the axis is down to `folded_to` lanes."""
+        if folded_to < length:
+            return combine(lanes(start, size, 2 * folded_to), lanes(start + folded_to, size, 2 * folded_to))
+        segments = (lax.slice_in_dim(x, at, at + size, axis=axis) for at in range(start, count, length))
+        return functools.reduce(combine, segments)
+
+    edges = sorted({0, width, *(end % width for end in (count, *layers))})
+    parts = [lanes(start, end - start, width) for start, end in itertools.pairwise(edges)]
+    # Without the barrier, XLA would concatenate anew for each slice that the next pass takes.
+    return lax.optimization_barrier(jnp.concatenate(list(map(computed_once, parts)), axis))
+
+
 def _fold(x: jax.Array, axis: int, group: int, combine: Combine, is_large: bool) -> jax.Array:
     """Reduce a power of two of lanes to one: half with half down to a group, then neighbours in pairs."""
-    for level in range(x.shape[axis].bit_length() - 1):
+    for level in range(1, x.shape[axis].bit_length()):
         if x.shape[axis] > group:
             x = combine(*jnp.split(x, 2, axis))
         else:

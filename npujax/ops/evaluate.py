@@ -70,6 +70,11 @@ class Evaluator:
             self._flag_nans(x, active)
         return x.array
 
+    def flagged(self, x: Encoded, flags: jax.Array) -> Encoded:
+        """Return a float of the fast path with NaN where `flags` are set, so that it raises them later."""
+        x = self.for_arithmetic(x)
+        return x.moved(floats.nan_where(flags, x.array, x.dtype))
+
     def constant(self, value: Any, dtype: DType) -> Encoded:
         """Return a number that `dtype` can represent as an operand."""
         if dtype.is_float:

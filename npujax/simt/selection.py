@@ -8,26 +8,21 @@ from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.dependences import reached, split_operands
 from npujax.simt.declined import Declined
-from npujax.simt.dense.partial_evaluator import DenseProgram, partially_evaluate
+from npujax.simt.dense.program import DenseProgram, dense_program
 from npujax.simt.dense.state import LaunchConfig
 
 LARGE = 2**16  # elements in all tensors; below that, a launch is quick on the grid
-# On a CPU, a step of a vectorised loop has this many lanes (array elements), so that its temporaries stay in
-# the cache.
-CACHED_LANES = 2**16
 
 
-def choose(analysis: Analysis, config: LaunchConfig, order_seed: int | None) -> DenseProgram | Declined:
+def choose(analysis: Analysis, config: LaunchConfig) -> DenseProgram | Declined:
     """Return the program for the dense engine, or the reason why the grid engine runs the launch."""
-    return declined_for_any_scalars(analysis, order_seed) or partially_evaluate(analysis, config)
+    return declined_for_any_scalars(analysis) or dense_program(analysis, config)
 
 
-def declined_for_any_scalars(analysis: Analysis, order_seed: int | None) -> Declined | None:
+def declined_for_any_scalars(analysis: Analysis) -> Declined | None:
     """Return a reason for the grid that takes no look at the kernel's statements or its scalar arguments."""
     if sum(math.prod(parameter.shape) for parameter in analysis.module.parameters) < LARGE:
         return Declined(f"its tensors have fewer than {LARGE:,} elements, so the grid is quick")
-    if order_seed is not None:
-        return Declined("order_seed shuffles the order of the lanes' writes")
     return None
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import npujax
 import npujax.language as pl
+from npujax.simt.dense import schedule
 
 _cells = itertools.count()
 _PREFIXES = {"bfloat": "BF", "float": "FP", "uint": "UINT", "int": "INT", "bool": "BOOL"}
@@ -111,3 +112,10 @@ def ints(*shape):
 
 def floats(*shape):
     return np.zeros(shape, np.float32)
+
+
+def shrink_cache(monkeypatch, lanes):
+    """Make the dense engine run in chunks of about so many lanes, wherever it has temporaries."""
+    monkeypatch.setattr(schedule, "WHOLE_BYTES", 4 * lanes)
+    monkeypatch.setattr(schedule, "CHUNK_BYTES", 4 * lanes)
+    monkeypatch.setattr(schedule, "DIVERGENT_LANES", lanes)

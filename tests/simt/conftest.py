@@ -2,9 +2,9 @@
 
 import pytest
 
-from npujax.runtime.kernels import executables
 from npujax.simt import selection
 from npujax.simt.declined import Declined
+from tests.simt.build import shrink_cache
 
 # These test messages, control flow and arguments. Their kernels are tiny, so nearly all their time is
 # compilation. The others keep the optimiser, since it is what could change a float's bits.
@@ -32,8 +32,7 @@ def programs(monkeypatch):
         return chosen
 
     monkeypatch.setattr(selection, "LARGE", 0)
-    monkeypatch.setattr(selection, "CACHED_LANES", 32)
-    monkeypatch.setattr(executables, "is_cpu", lambda: True)  # the same programs on a GPU
+    shrink_cache(monkeypatch, lanes=32)
     monkeypatch.setattr(selection, "choose", recording)
     return made
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import npujax
-from npujax.runtime.kernels.executables import MAX_DENSE_PROGRAMS
+from npujax.runtime.kernels.specialisation import AT_ONCE, FREQUENT
 from npujax.simt.common import memory
-from npujax.simt.dense import nodes
-from npujax.simt.dense.slices import StridedSlice
+from npujax.simt.dense import nodes, patterns
+from npujax.simt.dense.state import cells_of
 from tests.model.threads import Interpreter
 from tests.simt.build import floats, ints, refusal, run, simt_kernel
 from tests.support import assert_same_bits
@@ -24,13 +24,18 @@ def strided(*lines):
     return "\n    ".join([f"for j in pl.range(i, {N}, 16):", *lines])
 
 
-def outline(program):
+def is_slice(access, blocks):
+    slice_of = patterns.read_slice if isinstance(access, nodes.Read) else patterns.write_slice
+    return not isinstance(access, nodes.Update) and slice_of(access, cells_of(access.buffer, blocks))
+
+
+def outline(program, blocks=2):
     """Return the kinds of the loops, the checks and the accesses that are not slices."""
     return {
         type(node).__name__
         for node in nodes.walk(program.body)
         if isinstance(node, nodes.Loop | nodes.Assert)
-        or (isinstance(node, nodes.MemoryAccess) and not isinstance(node.pattern, StridedSlice))
+        or (isinstance(node, nodes.MemoryAccess) and not is_slice(node, blocks))
     }
 
 
@@ -43,10 +48,10 @@ def outline(program):
         ("p = i\nfor k in pl.range(0, 4, 1):\n    out[p] = x[p]\n    p += 16", ""),
         ("if i >= 9:\n    return\nfor k in pl.range(0, 8, 1):\n    out[i * 8 + k] = x[k] * x[i]", ""),
         (strided("out[j] = x[m[j]]"), "Assert Read"),
-        (strided("out[76 - j] = x[j]"), "Steps Write"),
-        (strided("if j >= 16:", "    out[j] = out[j - 16] + x[j]"), "Steps Read"),
-        (strided("simt.atomic_add(out[m[j]], x[j])"), "Steps Assert Update"),
-        ("u = 0.0\n" + strided("u += x[j]") + "\nout[i] = u", "Steps"),
+        (strided("out[76 - j] = x[j]"), "Write"),
+        (strided("if j >= 16:", "    out[j] = out[j - 16] + x[j]"), "Steps"),
+        (strided("simt.atomic_add(out[m[j]], x[j])"), "Assert Update"),
+        ("u = 0.0\n" + strided("u += x[j]") + "\nout[i] = u", ""),
         ("for k in pl.range(0, m[i], 1):\n    out[i] = out[i] + x[k]", "Repeat Assert Read"),
     ],
 )
@@ -111,14 +116,20 @@ def test_transforms_keep_the_bits_and_the_faults(programs):
     assert all(programs)
 
 
-def test_a_dense_program_is_made_for_the_first_few_counts_only(programs):
+def test_only_the_first_few_counts_and_frequent_ones_get_a_program_of_their_own(programs):
     body = "for j in pl.range(i, n, 16):\n    out[j] = j + seed"
     function = npujax.as_function(simt_kernel(body, 8, n=np.int32(0), seed=np.int32(0), out=ints(N)), 2)
     for seed, count in enumerate([N, N, 0, 1, 16, 17, 50, N]):
         expected = np.where(np.arange(N) < count, np.arange(N) + seed, -1)
         np.testing.assert_array_equal(function(count, seed, ints(N) - 1)["out"], expected)
     np.testing.assert_array_equal(jax.jit(function)(N, 0, ints(N))["out"], np.arange(N))
-    assert [bool(each.overwritten) for each in programs] == [True] + [False] * (MAX_DENSE_PROGRAMS - 1)
+    assert [len(each.scalars) for each in programs] == [1] * AT_ONCE + [2]
+    assert "Repeat" not in outline(programs[-1])
+    fault = refusal(function, N + 1000, 0, ints(N))
+    assert (fault.code, fault.index) == ("out-of-bounds", (N,))
+    for _ in range(FREQUENT):
+        function(33, 0, ints(N))
+    assert [len(each.scalars) for each in programs[AT_ONCE:]] == [2, 1]
 
 
 @pytest.mark.parametrize("is_cpu", [True, False])
@@ -183,7 +194,7 @@ def test_square_blocks_cover_a_ragged_image_without_masks(programs):
     left = np.pad(image, ((0, 0), (1, 0)), constant_values=0.5)[:, :-1]
     got = run(body, 16, 3, image=image, gains=gains, out=image)["out"]
     assert_same_bits(got, np.concatenate([image[1:], left[-1:]]) * gains - left)
-    assert programs[0].overwritten and not outline(programs[0])
+    assert programs[0].patterns.overwritten and not outline(programs[0])
 
 
 def test_barriers_and_warp_functions_reduce_in_a_fixed_order(programs):

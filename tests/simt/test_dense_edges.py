@@ -10,8 +10,7 @@ from jax.extend.core import jaxprs_in_params
 
 import npujax
 from npujax.simt import selection
-from npujax.simt.dense import grouping, loops, nodes, repetition
-from npujax.simt.dense.indices import points
+from npujax.simt.dense import nodes, repetition, schedule
 from tests.simt.build import floats, ints, outer_kernel, run, simt_kernel
 from tests.support import assert_same_bits
 
@@ -62,7 +61,7 @@ def test_an_empty_part_of_a_tile_is_not_stored(programs):
     ],
 )
 def test_idle_lanes_take_no_memory(body, programs, monkeypatch):
-    monkeypatch.setattr(loops, "SMALL", 0)
+    monkeypatch.setattr(schedule, "SMALL", 0)
     arrays = {"x": floats(8, 512), "m": ints(512), "out": floats(8, 512)}
     function = npujax.as_function(simt_kernel(body, 256, **arrays), 4)
     assert largest_array(jax.make_jaxpr(function)(*arrays.values()).jaxpr) <= 4 * 8 * 512
@@ -99,8 +98,8 @@ def test_one_long_row_holds_up_few_others(programs):
     m = ints(65536) + 2
     m[77] = 500
     np.testing.assert_array_equal(run(body, 256, m=m, out=m)["out"], m * (m + 1) // 2)
-    (loop,) = (node for node in nodes.walk(programs[0].body) if isinstance(node, nodes.Repeat))
-    assert points(loop.lanes) == grouping.GROUP
+    (loop,) = (node for node in nodes.walk(programs[0].cached_body) if isinstance(node, nodes.Repeat))
+    assert nodes.lanes_of((loop,)) == schedule.DIVERGENT_LANES
 
 
 def test_a_gradient_does_not_keep_every_step_of_a_long_loop(programs, monkeypatch):
@@ -133,9 +132,9 @@ def test_a_launch_on_the_grid_reads_and_writes_memory_for_the_passes(programs):
 
         @pl.vector_function(mode="simt", max_threads=8)
         def mirror(x, out):
-            k = 0
-            while k + simt.thread_idx().x < 7:
-                k = k + 1
+            k = 7 - simt.thread_idx().x
+            if simt.thread_idx().x > 99 - pl.astype(x[0] > 1e9, pl.DT_INT32) * simt.thread_idx().x:
+                simt.syncthreads()
             x[k] = x[k] + out[simt.thread_idx().x]
     """
     body = "mirror[8](x, out)\ntriple[8](x, out)\nfor _ in pl.range(2):\n    mirror[8](x, out)"

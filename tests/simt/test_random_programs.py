@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from npujax.simt.dense import grouping, indices
+from npujax.simt.dense import indices
 from tests.model.strided import StridedWriter
 from tests.model.threads import CELLS, Interpreter, Writer
 from tests.simt.build import run
@@ -44,7 +44,6 @@ def test_a_dense_program_gives_the_same_bits_as_the_scalar_interpreter(seed, pro
     tensors |= {"ints": np.zeros(blocks * threads, np.int64), "reals": np.zeros(blocks * threads, np.float32)}
     if seed % 3 == 2:
         tensors["a"][::5] *= 1e-39
-    monkeypatch.setattr(grouping, "GROUP", 4)
     if seed % 2:  # as on a large grid, where few values can be tabled and a proof may fail
         monkeypatch.setattr(indices, "MAX_ENTRIES", 16)
     count = int(rng.integers(size + 1))

@@ -21,16 +21,24 @@ def engine_of(body, size=LARGE, options=None, **more):
     return entry["engine"]["name"], " ".join(entry["engine"]["reasons"])
 
 
-def test_a_large_plain_kernel_is_dense():
-    assert engine_of("out[i] = x[i] * 2.0")[0] == "dense"
+@pytest.mark.parametrize(
+    "body",
+    [
+        "out[i] = x[i] * 2.0",
+        "k = 0\nwhile k < t:\n    k = k + 1\nout[i] = x[k]",
+        "k = 1\nwhile x[k] < x[i]:\n    k = k * 2\nout[i] = x[k]",
+        "for k in pl.range(400):\n    if x[k] > 0.0:\n        break\n    out[i] = 1.0",
+        "out[i] = x[i + 1]",
+    ],
+)
+def test_a_large_ordinary_kernel_is_dense(body):
+    assert engine_of(body) == ("dense", "it is large, and can run on whole arrays")
 
 
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("k = 0\nwhile k < t:\n    k = k + 1\nout[i] = x[k]", "line 6: it has a `while` loop"),
-        ("for k in pl.range(4):\n    if x[k] > 0.0:\n        break\n    out[i] = 1.0", "line 5: a `break`"),
-        ("out[i] = x[i + 1]", "line 5: the check for out-of-bounds cannot be proved"),
+        ("out[i] = x[i * 5]", "line 5: the check for out-of-bounds fails in most lanes"),
         ("if t < 5:\n    simt.syncthreads()\nout[i] = 1.0", "line 6: some lanes may not reach this barrier"),
         ("while out[0] == 0.0:\n    out[i] = 1.0", "line 5: lanes may have to wait for each other"),
     ],
@@ -42,7 +50,8 @@ def test_the_reason_for_the_grid_names_the_line(body, reason):
 
 def test_reasons_that_lie_in_the_launch():
     assert "fewer than 65,536 elements" in engine_of("out[i] = x[i]", size=1024)[1]
-    assert "order_seed" in engine_of("out[i] = x[i]", options={"order_seed": 1})[1]
+    assert "order_seed" in engine_of("out[t] = x[i]", options={"order_seed": 1})[1]
+    assert engine_of("out[i] = x[i]", options={"order_seed": 1})[0] == "dense"
 
 
 def test_a_count_that_the_plan_is_not_given_is_named():
@@ -65,6 +74,8 @@ TWO_LAUNCHES = """
         while k < i % 4 + limit:
             k = k + 1
         out[i + (k > 90)] = out[i] * 0.5 + pl.astype(k, pl.DT_FP32)
+        if out[i] > 1e30:
+            simt.syncthreads()
 
     @pl.jit
     def kernel(x: pl.Tensor[[192], pl.DT_FP32], out: pl.Tensor[[192], pl.DT_FP32], first: pl.DT_INT32):
@@ -91,7 +102,7 @@ def test_only_the_launch_that_needs_the_grid_runs_on_it(programs):
     for given in (x, x * np.float32(1e-42)):
         assert np.asarray(function(given, x, 0)["out"]).tobytes() == two_launches(given, 0).tobytes()
     assert [launch.name for launch in programs[0].fallbacks] == ["halve"]
-    assert "but halve runs on the grid: line 11: it has a `while` loop" in str(function.plan(x, x, 0))
+    assert "but halve runs on the grid: line 15: some lanes may not reach" in str(function.plan(x, x, 0))
     slopes = jax.grad(lambda x: function(x, np.zeros(192, np.float32), 0)["out"].sum())(x)
     assert (np.asarray(slopes) == 0.75).all()
     fault = refusal(function, x, x, 87)

@@ -8,7 +8,8 @@ import pytest
 from npujax.diagnostics import Location
 from npujax.ops.dtypes import BOOL, I8, I32, I64, U8, U32, U64
 from npujax.simt.dense import indices
-from npujax.simt.dense.indices import Axis, StaticIndex, along, highest
+from npujax.simt.dense.indices import Axis, StaticIndex, along
+from npujax.simt.dense.proofs import highest
 from npujax.simt.dense.slices import provably_separates, slice_of
 from npujax.simt.dense.values import Emitter
 
@@ -72,8 +73,8 @@ def test_conditions_hold_where_python_says_and_bounds_are_never_too_low(rng):
         second = emitter.apply(other, I64, b, c, result=BOOL)
         one = getattr(operator, op)(left, right)
         two = getattr(operator, other)(right, third)
-        for condition, expected in ((first & second, one & two), (emitter.either(first, second), one | two)):
-            if not condition.flags:
+        for condition, expected in ((first & second, one & two), (first | second, one | two)):
+            if not condition.excluded:
                 holds = np.all(
                     [everywhere(bound) <= 0 for bound in (StaticIndex(0), *condition.bounds)], axis=0
                 )

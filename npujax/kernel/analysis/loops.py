@@ -13,6 +13,7 @@ from npujax.kernel.analysis.buffers import Layout
 from npujax.ops.sizes import ceil_div
 
 ITERATIONS_PER_STEP = 256  # one `for` loop may make this many times `max_steps` iterations
+INNER_ITERATIONS_PER_STEP = 16  # inside a `while` loop, `for` loops spend `max_steps` too
 
 # Statements that involve no other thread or iteration, apart from what they do to memory.
 _LOCAL = ir.Pure | ir.Require | ir.Load | ir.Store | ir.If | ir.Scope | ir.Exit

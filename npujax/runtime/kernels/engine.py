@@ -38,10 +38,10 @@ def report_engine(
             unknown.append(parameters[number].name)
         else:
             constants.append((variable, int(np.asarray(arrays[number]))))
-    config = LaunchConfig(blocks, tuple(constants), ITERATIONS_PER_STEP * max_steps, selection.CACHED_LANES)
-    chosen = selection.choose(analysis, config, order_seed)
+    config = LaunchConfig(blocks, tuple(constants), ITERATIONS_PER_STEP * max_steps, order_seed is not None)
+    chosen = selection.choose(analysis, config)
     notes = []
-    if unknown and not selection.declined_for_any_scalars(analysis, order_seed):
+    if unknown and not selection.declined_for_any_scalars(analysis):
         notes.append(f"a launch may choose otherwise, since it knows {', '.join(unknown)}")
     if isinstance(chosen, Declined):
         return EngineReport("grid", (str(chosen), *notes))

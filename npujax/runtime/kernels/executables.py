@@ -14,20 +14,16 @@ from npujax.kernel.analysis.loops import ITERATIONS_PER_STEP
 from npujax.ops.array_ops import ARRAY_OPS
 from npujax.ops.elementwise import OPS
 from npujax.ops.faults import Outcome
-from npujax.ops.numerics import Numerics, Path
+from npujax.ops.numerics import Numerics
 from npujax.runtime.arrays import is_traced
 from npujax.runtime.executable import Executable
+from npujax.runtime.kernels.specialisation import Specialiser, Values
 from npujax.simt import selection
-from npujax.simt.common.memory import is_cpu
 from npujax.simt.common.run import Run
 from npujax.simt.declined import Declined
 from npujax.simt.dense.lower import run_dense
-from npujax.simt.dense.partial_evaluator import DenseProgram
 from npujax.simt.dense.state import LaunchConfig
 from npujax.simt.grid.lower import run_grid
-
-# Each is compiled for its own specialisation constants. Launches with yet others run on the grid.
-MAX_DENSE_PROGRAMS = 4
 
 # The ops whose slopes stay finite where a subnormal operand is flushed to zero.
 _FINITE_SLOPES = {"add", "sub", "mul", "square", "fma", "neg", "abs", "relu"}
@@ -53,9 +49,10 @@ class Executables:
             faultless=run.faultless,
         )
         self._grid = _Compiled(grid)
-        self._may_be_dense = not selection.declined_for_any_scalars(run.analysis, run.order_seed)
+        self._may_be_dense = not selection.declined_for_any_scalars(run.analysis)
         self._constants = selection.specialisation_constants(run.analysis) if self._may_be_dense else {}
-        self._by_constants: dict[tuple[int, ...], _Compiled] = {}
+        self._by_constants: dict[Values, _Compiled] = {}
+        self._specialiser = Specialiser()
 
     def __call__(self, arrays: Sequence[Any]) -> Outcome:
         if not self._may_be_dense:
@@ -68,41 +65,34 @@ class Executables:
         return executable(*arguments)
 
     def _compiled_for(self, arrays: Sequence[Any]) -> _Compiled:
-        if any(is_traced(arrays[number]) for number in self._constants):
-            return self._grid
-        values = tuple(int(np.asarray(arrays[number])) for number in self._constants)
-        if values not in self._by_constants and len(self._by_constants) < MAX_DENSE_PROGRAMS:
+        scalars = (arrays[number] for number in self._constants)
+        given = tuple(None if is_traced(scalar) else int(np.asarray(scalar)) for scalar in scalars)
+        values = self._specialiser.constants_for(given)
+        if values not in self._by_constants:
             self._by_constants[values] = self._compile(values)
-        return self._by_constants.get(values, self._grid)
+        return self._by_constants[values]
 
-    def _compile(self, values: tuple[int, ...]) -> _Compiled:
+    def _compile(self, values: Values) -> _Compiled:
         run = self._run
         analysis = run.analysis
         parameters = analysis.module.parameters
-        constants = tuple(zip(self._constants.values(), values, strict=True))
-        step = selection.CACHED_LANES if is_cpu() else None
-        config = LaunchConfig(run.blocks, constants, ITERATIONS_PER_STEP * run.max_steps, step)
-        usual = selection.choose(analysis, config, run.order_seed)
-        if isinstance(usual, Declined):
+        pairs = zip(self._constants.values(), values, strict=True)
+        constants = tuple((variable, value) for variable, value in pairs if value is not None)
+        config = LaunchConfig(
+            run.blocks, constants, ITERATIONS_PER_STEP * run.max_steps, run.order_seed is not None
+        )
+        program = selection.choose(analysis, config)
+        if isinstance(program, Declined):
             return self._grid
-
-        def program_for(numerics: Numerics) -> DenseProgram:
-            if numerics.path is not Path.TANGENT:
-                return usual
-            # In small steps, each step of a loop would have a cotangent for a whole tensor.
-            in_large_steps = selection.choose(
-                analysis, dataclasses.replace(config, step=None), run.order_seed
-            )
-            return usual if isinstance(in_large_steps, Declined) else in_large_steps
 
         def computation(numerics: Numerics, arrays: Sequence[Any]) -> Outcome:
             arguments = [
                 array if array.shape == parameter.shape else jnp.zeros(parameter.shape, parameter.dtype.numpy)
                 for array, parameter in zip(arrays, parameters, strict=True)
             ]
-            return run_dense(dataclasses.replace(run, numerics=numerics), program_for(numerics), arguments)
+            return run_dense(dataclasses.replace(run, numerics=numerics), program, arguments)
 
-        overwritten = {allocation for buffer in usual.overwritten for allocation in buffer.allocations}
+        overwritten = {allocation for buffer in program.unread for allocation in buffer.allocations}
         unread = frozenset(number for number, each in enumerate(parameters) if each.holds in overwritten)
         executable = Executable(
             computation, run.numerics, native_slopes=self._native_slopes, faultless=run.faultless

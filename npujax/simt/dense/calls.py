@@ -15,7 +15,7 @@ from npujax.ops.faults import NO_FAULT
 from npujax.simt.common import warps
 from npujax.simt.dense import nodes
 from npujax.simt.dense.conditions import Array
-from npujax.simt.dense.frame import Frame
+from npujax.simt.dense.frame import Frame, full
 from npujax.simt.dense.indices import Axes, shape_of
 from npujax.simt.dense.state import element_axes, is_element
 from npujax.simt.grid.lower import run_launch
@@ -31,9 +31,9 @@ def call(frame: Frame, node: nodes.Call) -> None:
         if isinstance(given, Array)
     }
     mask_axes = node.lanes
-    if node.mask and any(map(is_element, node.mask.axes)):
+    if any(map(is_element, node.active.axes)):
         mask_axes += element_axes(statement.outputs[0].shape)
-    active = frame.full(frame.any_active(node.mask, mask_axes), mask_axes)
+    active = full(frame.any_active(node.active, mask_axes), mask_axes)
 
     def one_lane(
         own_arrays: dict[int, Encoded], is_active: jax.Array
@@ -62,16 +62,19 @@ def _operand(frame: Frame, array: Array, lanes: Axes, shape: ir.Shape) -> Encode
 
 def in_warp(frame: Frame, node: nodes.InWarp) -> None:
     statement = node.statement
-    thread_axis = node.lanes.index(node.threads)
+    lanes = tuple(sorted({*node.result.axes, node.threads}))
+    thread_axis = lanes.index(node.threads)
 
     def threads_last(array: jax.Array) -> jax.Array:
-        return jnp.moveaxis(frame.full(array, node.lanes), thread_axis, -1)
+        return jnp.moveaxis(full(array, lanes), thread_axis, -1)
 
     def for_each_thread(per_warp: jax.Array) -> jax.Array:
+        if node.threads not in node.result.axes:
+            return per_warp
         return jnp.repeat(per_warp, ir.WARP_SIZE, axis=-1)[..., : node.threads.size]
 
-    active = threads_last(frame.mask(node.mask, node.lanes))
-    value, *others = (jax.tree.map(threads_last, frame.get(array, node.lanes)) for array in node.inputs)
+    active = threads_last(frame.holds(node.active, lanes))
+    value, *others = (jax.tree.map(threads_last, frame.get(array, lanes)) for array in node.inputs)
     if isinstance(statement, ir.Vote):
         result = Encoded(for_each_thread(warps.ballots(active & value.array)), statement.result.dtype)
     elif isinstance(statement, ir.WarpReduce):
@@ -88,10 +91,10 @@ def in_warp(frame: Frame, node: nodes.InWarp) -> None:
 def on_grid(frame: Frame, node: nodes.OnGrid) -> None:
     blocks = (node.blocks,)
     values = {variable: frame.get_full(array, blocks) for variable, array in node.inputs.items()}
-    active = frame.full(frame.mask(node.mask, blocks), blocks)
+    active = full(frame.holds(node.active, blocks), blocks)
     active &= ~frame.needs_exact_or_fault()  # or a loop might spin on junk
-    assert frame.while_steps is not None
-    written, status = run_launch(frame.run, node.launch, active, values, frame.memory, frame.while_steps)
+    assert frame.spent.on_grid is not None
+    written, status = run_launch(frame.run, node.launch, active, values, frame.memory, frame.spent.on_grid)
     frame.memory |= written
-    frame.while_steps = status.steps
+    frame.spent = frame.spent._replace(on_grid=status.steps)
     frame.math.needs_exact.append(status.site != NO_FAULT)

@@ -7,13 +7,14 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.arrays import Encoded
 from npujax.ops.evaluate import Evaluator
@@ -21,16 +22,31 @@ from npujax.simt.common.buffers import Memory
 from npujax.simt.common.fences import ReadOrder, materialised
 from npujax.simt.common.memory import MANY_LANES, any_of
 from npujax.simt.common.run import Run
-from npujax.simt.dense.conditions import Array
-from npujax.simt.dense.indices import Axes, Axis, StaticIndex, aligned, without_serial
-from npujax.simt.dense.partial_evaluator import DenseProgram
+from npujax.simt.dense.conditions import Array, Condition
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex, Table, aligned, shape_of, union, without_serial
+from npujax.simt.dense.program import DenseProgram
+
+
+class LaneFlags(NamedTuple):
+    """Flags that are still in the lanes that raised them, so that a store can take them along."""
+
+    array: jax.Array  # it broadcasts against `axes`
+    axes: Axes
+    active: Condition  # none is set elsewhere
+
+
+class Spent(NamedTuple):
+    """What a run has used of `max_steps`."""
+
+    on_grid: jax.Array | None  # the steps of the launches on the grid, if there are any
+    trips: list[jax.Array]  # the most iterations so far of each of `Frame.counted`
 
 
 @dataclass
 class Frame:
     """The values of one body of nodes.
 
-    This engine does not locate faults, so a failed check is one more flag in `math.needs_exact`.
+    This engine does not locate faults, so a failed check is one more flag, like a need for the exact path.
     """
 
     run: Run
@@ -38,11 +54,14 @@ class Frame:
     math: Evaluator
     memory: Memory
     arrays: dict[Array, Encoded]
-    while_steps: jax.Array | None  # how much of `max_steps` the launches on the grid have spent, if any
+    counted: tuple[ir.Label, ...]  # the loops whose iterations are counted as they run
+    spent: Spent
+    may_fold_flags: bool  # whether a flag may wait in a stored NaN: no loop needs it to stop
+    carried_shapes: dict[Buffer, tuple[int, ...]] = field(default_factory=dict)  # by the loop around the body
     materialised: set[Array] = field(default_factory=set)
     indices: dict[Axis, jax.Array] = field(default_factory=dict)  # the current step of each serial axis
-    # The start and the size of the current chunk, for each axis that `grouping` has split.
-    chunks: dict[Axis, tuple[jax.Array, int]] = field(default_factory=dict)
+    conditions: dict[Condition, jax.Array] = field(default_factory=dict)  # each over its own axes
+    lane_flags: list[LaneFlags] = field(default_factory=list)
     reads: ReadOrder = field(default_factory=ReadOrder)
     # The outputs that hold computed floats, and are searched for NaN at the end. All frames share this set.
     unchecked: set[Buffer] = field(default_factory=set)
@@ -55,39 +74,38 @@ class Frame:
             memory=dict(self.memory),
             arrays=dict(self.arrays),
             materialised=set(self.materialised),
+            conditions={},
+            lane_flags=[],
         )
 
-    def shape(self, axes: Axes) -> tuple[int, ...]:
-        return tuple(self.chunks[axis][1] if axis in self.chunks else axis.size for axis in axes)
-
     def get(self, array: Array, axes: Axes) -> Encoded:
-        """Return an array's part in the current chunk, ready to broadcast against `axes`."""
+        """Return an array, ready to broadcast against `axes`."""
         value = self.arrays[array]
-        part = value.array
-        for number, axis in enumerate(array.axes):
-            if axis in self.chunks and part.shape[number] > self.chunks[axis][1]:
-                start, size = self.chunks[axis]
-                part = lax.dynamic_slice_in_dim(part, start, size, number, allow_negative_indices=False)
-        return value.moved(aligned(part, array.axes, axes))
+        return value.moved(aligned(value.array, array.axes, axes))
 
     def get_full(self, array: Array, axes: Axes) -> Encoded:
         value = self.get(array, axes)
-        return value.moved(self.full(value.array, axes))
+        return value.moved(full(value.array, axes))
 
-    def full(self, array: jax.Array, axes: Axes) -> jax.Array:
-        return jnp.broadcast_to(array, self.shape(axes))
+    def holds(self, condition: Condition, axes: Axes) -> jax.Array:
+        """Return a condition as an array that broadcasts against `axes`."""
+        own = without_serial(condition.axes)
+        if condition not in self.conditions:
+            parts = [self.index(bound, own) <= 0 for bound in condition.bounds]
+            parts += (self.get(flag, own).array for flag in condition.flags)
+            parts += (~self.holds(excluded, own) for excluded in condition.excluded)
+            self.conditions[condition] = functools.reduce(operator.and_, parts) if parts else jnp.bool_(True)
+        return aligned(self.conditions[condition], own, axes)
 
-    def mask(self, mask: Array | None, axes: Axes) -> jax.Array:
-        return jnp.ones([1] * len(axes), bool) if mask is None else self.get(mask, axes).array
-
-    def any_active(self, mask: Array | None, axes: Axes) -> jax.Array:
+    def any_active(self, active: Condition, axes: Axes) -> jax.Array:
         """Return where a value over `axes` matters: where any lane that shares it is active."""
-        wider = tuple(sorted({*axes, *(mask.axes if mask else ())}))
+        wider = tuple(sorted({*axes, *without_serial(active.axes)}))
         shared = tuple(number for number, axis in enumerate(wider) if axis not in axes)
-        return self.mask(mask, wider).any(shared)
+        holds = self.holds(active, wider)
+        return holds.any(shared) if shared else holds
 
     def define(self, array: Array, value: Encoded) -> None:
-        self.arrays[array] = value.moved(self.full(value.array, array.axes))
+        self.arrays[array] = value.moved(full(value.array, array.axes))
 
     def materialise(self, array: Array) -> None:
         """Have an array computed once, in its own shape."""
@@ -95,44 +113,61 @@ class Frame:
             self.materialised.add(array)
             self.arrays[array] = jax.tree.map(unfused, self.arrays[array])
 
+    def take_flags(self) -> list[jax.Array]:
+        """Return all flags so far, and forget them."""
+        flags = [each.array for each in self.lane_flags]
+        self.lane_flags = []
+        return flags + self.math.take_flags()
+
+    def take_lane_flags(self, axes: Axes, active: Condition) -> jax.Array | None:
+        """Return and forget the flags that have these very axes, and are set only in active lanes."""
+        taken = [each for each in self.lane_flags if each.axes == axes and each.active.implies(active)]
+        self.lane_flags = [each for each in self.lane_flags if not any(each is other for other in taken)]
+        return any_among([each.array for each in taken]) if taken else None
+
     def needs_exact_or_fault(self) -> jax.Array:
         """Reduce the flags so far to one, with one pass for each of their shapes."""
         by_shape: dict[tuple[int, ...], list[jax.Array]] = {}
-        for flags in self.math.take_flags():
+        for flags in self.take_flags():
             squeezed = flags.squeeze()
             by_shape.setdefault(squeezed.shape, []).append(squeezed)
-        found = [any_of(unfused(any_among(group)).ravel()) for group in by_shape.values()]
+        found = [any_of(any_among(group).ravel()) for group in by_shape.values()]
         total = any_among([jnp.bool_(False), *found])
         self.math.needs_exact.append(total)
         return total
 
-    def index(self, value: StaticIndex) -> jax.Array:
-        """Return a static index as an array over those of its axes that are not serial."""
+    def index(self, value: StaticIndex, axes: Axes = ()) -> jax.Array:
+        """Return a static index at the current steps, as an array that broadcasts against `axes`."""
         dtype = np.int32 if value.magnitude < 2**30 else np.int64
-        axes = without_serial(value.axes)
         total = jnp.full([1] * len(axes), value.base, dtype)
+        for axis, stride in sorted(value.strides.items(), key=lambda term: not term[0].is_serial):
+            positions = self.indices[axis] if axis.is_serial else lax.iota(np.int32, axis.size)
+            total += aligned(positions.astype(dtype) * dtype(stride), without_serial((axis,)), axes)
         for own, table in value.tables.items():
             total += aligned(self._entries(own, table.astype(dtype)), without_serial(own), axes)
         return total
 
-    def _entries(self, axes: Axes, table: Any) -> jax.Array:
-        """Return the part of a table that the current step and chunk use."""
-        is_linear = len(axes) == 1 and (table == np.arange(table.size) * int(table[1])).all()
-        if is_linear:
-            return self._positions(axes[0]).astype(table.dtype) * table[1]
+    def _entries(self, axes: Axes, table: Table) -> jax.Array:
+        """Return the part of a table that the current steps use."""
         entries = lax.optimization_barrier(jnp.asarray(table))  # or XLA would fold all that follows, slowly
         for number, axis in reversed(list(enumerate(axes))):
             if axis.is_serial:
                 entries = lax.dynamic_index_in_dim(entries, self.indices[axis], number, keepdims=False)
-            elif axis in self.chunks:
-                entries = lax.dynamic_slice_in_dim(entries, *self.chunks[axis], number)
         return entries
 
-    def _positions(self, axis: Axis) -> jax.Array:
-        if axis.is_serial:
-            return self.indices[axis]
-        start, size = self.chunks.get(axis, (0, axis.size))
-        return lax.iota(np.int32, size) + start
+
+def full(array: jax.Array, axes: Axes) -> jax.Array:
+    return jnp.broadcast_to(array, shape_of(axes))
+
+
+def transposed(array: jax.Array, axes: Axes, wanted: Axes) -> jax.Array:
+    return array.transpose([axes.index(axis) for axis in wanted])
+
+
+def in_order(array: jax.Array, order: Axes) -> jax.Array:
+    """Return an array over `union(order)` in full, with its axes in this order."""
+    axes = union(order)
+    return transposed(full(array, axes), axes, order)
 
 
 def unfused(x: jax.Array) -> jax.Array:

@@ -1,41 +1,91 @@
-"""The dependence test of loop vectorisation: whether a loop's iterations may run side by side."""
+"""The dependence tests: whether lanes may run in another order, and leave memory as it would have been."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from npujax.simt.dense import nodes
-from npujax.simt.dense.indices import Axis
-from npujax.simt.dense.slices import provably_separates
+from npujax.simt.dense.addresses import is_one_to_one, separates
+from npujax.simt.dense.conditions import NEVER
+from npujax.simt.dense.indices import Axes, Axis, union
 
-_COMMUTATIVE = frozenset({"add", "sub", "max", "min", "and", "or", "xor"})  # on integers
+_MOST_PAIRS = 1024  # of accesses to one buffer that are compared
 
 
-def is_independent(body: nodes.Body, axis: Axis) -> bool:
-    """Whether running a body's iterations at once along `axis` provably leaves memory as the loop would."""
-    if any(isinstance(node, nodes.OnGrid) for node in nodes.walk(body)):
-        return False  # the grid has no axis for iterations
+def may_vectorise(body: nodes.Body, iterations: Axis) -> bool:
+    """Whether a body that runs all iterations of a loop at once does as the loop would."""
+
+    def own_axes(access: nodes.MemoryAccess) -> Axes:
+        return tuple(axis for axis in access.order if iterations.place in axis.sources)
+
+    return _is_independent(body, own_axes, is_in_order=lambda _: True)
+
+
+def may_chunk(body: nodes.Body, axis: Axis) -> bool:
+    """Whether a body may run whole for one part of an axis after another."""
+
+    def is_in_order(access: nodes.MemoryAccess) -> bool:
+        outer_axes = access.order[: access.order.index(axis)]
+        return is_one_to_one(outer_axes, access.address, access.active)
+
+    changes = (access for access in nodes.accesses(body) if not isinstance(access, nodes.Read))
+    if not all(axis in access.order for access in changes):
+        return False  # each chunk would repeat it
+    return _is_independent(body, lambda _: (axis,), is_in_order)
+
+
+def _is_independent(
+    body: nodes.Body,
+    axes_of: Callable[[nodes.MemoryAccess], Axes],
+    is_in_order: Callable[[nodes.MemoryAccess], bool],
+) -> bool:
+    if nodes.has_fallback(body):
+        return False  # no node says what the grid does
     accesses = nodes.accesses(body)
     for buffer in nodes.written(body):
         own = [access for access in accesses if access.buffer is buffer]
-        # A lone write or atomic lands in the order of the iterations, unless an inner loop repeats it.
-        is_in_order = len(own) == 1 and own[0] in body
-        if not (is_in_order or _commute(own) or _are_disjoint(own, axis)):
+        # The lanes of a lone write or atomic keep their order, unless an inner loop repeats it.
+        is_lone = len(own) == 1 and own[0] in body and is_in_order(own[0])
+        if not (is_lone or _commute(own) or _are_disjoint(own, axes_of)):
             return False
     return True
 
 
 def _commute(accesses: list[nodes.MemoryAccess]) -> bool:
     """Whether all the accesses are the same commutative integer atomic, and none uses the old value."""
-    ops = set()
-    for access in accesses:
-        if not isinstance(access, nodes.Update) or access.result or access.buffer.cell.is_float:
-            return False
-        ops.add(access.op)
-    return len(ops) == 1 and ops <= _COMMUTATIVE
+    ops = {each.op if isinstance(each, nodes.Update) and each.commutes else None for each in accesses}
+    return len(ops) == 1 and None not in ops
 
 
-def _are_disjoint(accesses: list[nodes.MemoryAccess], axis: Axis) -> bool:
-    """Whether each iteration provably has cells of its own, as in `x[i] += 1`."""
-    first = accesses[0].address
-    if first is None or not all(access.address and access.address.equals(first) for access in accesses):
+def _are_disjoint(accesses: list[nodes.MemoryAccess], axes_of: Callable[[nodes.MemoryAccess], Axes]) -> bool:
+    """Whether lanes that differ along these axes provably have cells of their own, as in `x[i] += 1`."""
+    axes = axes_of(accesses[0])
+    changes = [access for access in accesses if not isinstance(access, nodes.Read)]
+    if any(axes_of(access) != axes for access in accesses) or len(changes) * len(accesses) > _MOST_PAIRS:
         return False
-    return provably_separates(first, axis)
+    return all(_separates(axes, change, access) for change in changes for access in accesses)
+
+
+def _separates(axes: Axes, first: nodes.MemoryAccess, second: nodes.MemoryAccess) -> bool:
+    return all(
+        separates(axis, (first.address, first.active), (second.address, second.active)) for axis in axes
+    )
+
+
+def meet_only_in_a_lane(first: nodes.MemoryAccess, second: nodes.MemoryAccess) -> bool:
+    """Whether no cell of one access provably belongs to a different lane in the other."""
+    axes = union(first.order, first.address.axes, second.address.axes)
+    return first.order == second.order and _separates(axes, first, second)
+
+
+def never_meet(first: nodes.MemoryAccess, second: nodes.MemoryAccess) -> bool:
+    """Whether two accesses to a buffer, in the same step of each loop, provably share no cell."""
+    one = first.address.static
+    other = second.address.static
+    if one is None or other is None:
+        return False
+    if one.high < other.low or other.high < one.low:
+        return True
+    distance = one - other
+    differ_in_a_lane = distance.low > 0 or distance.high < 0 or (first.active & second.active) is NEVER
+    return differ_in_a_lane and meet_only_in_a_lane(first, second)

@@ -6,7 +6,7 @@ Tiles and two-dimensional blocks cut a matrix into chunks, so their stores need 
     for row, column:  out[row, column] = f(x[row, column])
 
 This pass rewrites the first form as the second, which needs none of them. It copies the nodes that a store
-depends on, with each static index expressed over the new axes, and leaves the old nodes to `liveness`.
+depends on, with each static index expressed over the new axes, and leaves the old nodes to be dropped.
 """
 
 from __future__ import annotations
@@ -14,18 +14,21 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from npujax.kernel.analysis.buffers import Buffer
-from npujax.simt.dense import accesses, nodes
-from npujax.simt.dense.conditions import Array, Condition, all_at_most_zero
+from npujax.simt.dense import nodes
+from npujax.simt.dense.addresses import Address
+from npujax.simt.dense.conditions import ALWAYS, Array, Condition, all_at_most_zero
 from npujax.simt.dense.indices import Axis, StaticIndex, Table, from_table, points, shape_of, union
-from npujax.simt.dense.liveness import arrays_of
+from npujax.simt.dense.operands import arrays_of
+from npujax.simt.dense.patterns import write_slice
+from npujax.simt.dense.proofs import active_range
 from npujax.simt.dense.slices import Split, StridedSlice
-from npujax.simt.dense.state import ROW, State
+from npujax.simt.dense.state import ROW
 
 LONGEST = 2**20  # the most entries that a table may have
 
@@ -34,46 +37,44 @@ class _CannotInterchange(Exception):
     """The store stays as it is."""
 
 
-def interchanged(state: State) -> nodes.Body:
-    """Return the finished body of `state` with its stores interchanged. Those in loops stay as they are."""
+def interchanged(body: nodes.Body, cells: Callable[[Buffer], int]) -> nodes.Body:
+    """Return the body with its stores interchanged. Those in loops stay as they are."""
     definitions: dict[Array, nodes.Node] = {
-        node.result: node for node in state.body if isinstance(node, nodes.PURE)
+        node.result: node for node in body if isinstance(node, nodes.PURE)
     }
-    body: list[nodes.Node] = []
+    result: list[nodes.Node] = []
     written: set[Buffer] = set()
-    for node in state.body:
+    for node in body:
         replacement = [node]
-        match node:
-            case nodes.Write(pattern=StridedSlice(is_contiguous=False) as strided):
-                with contextlib.suppress(_CannotInterchange):
-                    replacement = _in_memory_order(state.fork(), node, strided, definitions, written)
-        body += replacement
+        if isinstance(node, nodes.Write):
+            with contextlib.suppress(_CannotInterchange):
+                replacement = _in_memory_order(node, cells(node.buffer), definitions, written)
+        result += replacement
         written.update(nodes.written((node,)))
-    return tuple(body)
+    return tuple(result)
 
 
 def _in_memory_order(
-    state: State,
-    write: nodes.Write,
-    strided: StridedSlice,
-    definitions: dict[Array, nodes.Node],
-    written: set[Buffer],
+    write: nodes.Write, cells: int, definitions: dict[Array, nodes.Node], written: set[Buffer]
 ) -> list[nodes.Node]:
     """Return the nodes that replace one store."""
-    assert write.address is not None
+    strided = write_slice(write, cells)
+    if strided is None or strided.is_contiguous:
+        raise _CannotInterchange
     (view,) = write.statement.views_written()
-    whole = _MemoryAxes(strided, _joined_dimensions(strided, view.strides))
-    axes = whole.cut_to(write.active)
-    state.masks.clear()  # they may be computed after this store
-    state.mask = all_at_most_zero(*axes.bounds(write.active))
-    copier = _Copier(state, axes, definitions, written)
-    copier.copy((write.value, *write.active.flags))
-    address = accesses.Address(write.buffer, axes.convert(write.address))
-    state.mask &= Condition(flags=tuple(map(copier.copy_of, write.active.flags)))
-    state.loops = ()  # the new axes replace the lanes
-    state.grid = ()
-    accesses.write(state, write.statement, address, copier.copy_of(write.value), address.axes)
-    return state.body
+    joined = _joined_dimensions(strided, view.strides)
+    if joined == [[number] for number in range(len(strided.axes))] and not strided.is_padded:
+        raise _CannotInterchange  # its axes are those of memory already
+    axes = _MemoryAxes(strided, joined).cut_to(write.active)
+    copier = _Copier(axes, definitions, written, stored=all_at_most_zero(*axes.bounds(write.active)))
+    flags = (part for part in write.active.parts() if isinstance(part, Array))
+    copier.copy((write.value, *flags))
+    address = Address(write.buffer, axes.convert(write.address.static_part))
+    value = copier.copy_of(write.value)
+    return [
+        *copier.body,
+        nodes.Write(write.statement, address, copier.active(write.active), address.axes, value),
+    ]
 
 
 def _joined_dimensions(strided: StridedSlice, pitches: tuple[int, ...]) -> list[list[int]]:
@@ -103,7 +104,7 @@ class _MemoryAxes:
     strided: StridedSlice
     joined: list[list[int]]  # for each new axis, the numbers of the slice's dimensions that it joins
     # For each axis that is cut, by place: the indices kept.
-    kept: dict[int, slice] = field(default_factory=dict)
+    kept: dict[float, slice] = field(default_factory=dict)
 
     def convert(self, value: StaticIndex) -> StaticIndex:
         """Return a static index over the lanes as one over the new axes."""
@@ -112,7 +113,7 @@ class _MemoryAxes:
             axes = tuple(axis for split in splits for axis in split.axes)
             if points(axes) > LONGEST:
                 raise _CannotInterchange
-            part = StaticIndex(0, {own: table for own, table in value.tables.items() if own[0] in axes})
+            part = sum((term for term in value.terms() if term.axes[0] in axes), StaticIndex(0))
             in_order = union(axes)
             entries = np.broadcast_to(part.over(in_order), shape_of(in_order))
             entries = entries.transpose([in_order.index(axis) for axis in axes])
@@ -133,28 +134,24 @@ class _MemoryAxes:
 
     def cut_to(self, active: Condition) -> _MemoryAxes:
         """Return these axes without the indices at their ends where no lane is active."""
-        may_hold: dict[int, list[Table]] = {}
-        for bound in self.bounds(active):
-            for (axis,), line in bound.tables.items():
-                lowest = bound.low - line.min() + line  # at each index, over all the other axes
-                may_hold.setdefault(axis.place, []).append(lowest <= 0)
+        bounds = self.bounds(active)
         kept = {}
-        for place, flags in may_hold.items():
-            indices = np.flatnonzero(np.all(flags, axis=0))
-            if not indices.size:
+        for axis in union(*(bound.axes for bound in bounds)):
+            indices = active_range(axis, bounds)
+            if not indices:
                 raise _CannotInterchange
-            kept[place] = slice(indices[0], indices[-1] + 1)
+            kept[axis.place] = slice(indices.start, indices.stop)
         return dataclasses.replace(self, kept=kept)
 
     def _linked_splits(self, value: StaticIndex) -> list[list[Split]]:
-        """Return the splits that `value` depends on, in sets such that none of its tables spans two."""
+        """Return the splits that `value` depends on, in sets such that none of its terms spans two."""
         splits = self.strided.splits
         numbers = {axis: number for number, split in enumerate(splits) for axis in split.axes}
         if not numbers.keys() >= set(value.axes):
             raise _CannotInterchange
         components: list[set[int]] = []
-        for axes in value.tables:
-            own = {numbers[axis] for axis in axes}
+        for term in value.terms():
+            own = {numbers[axis] for axis in term.axes}
             linked = [component for component in components if component & own]
             components = [component for component in components if not component & own]
             components.append(own.union(*linked))
@@ -187,13 +184,14 @@ class _MemoryAxes:
 
 @dataclass
 class _Copier:
-    """Emits into `state` the nodes that compute arrays again, over the new axes."""
+    """Collects the nodes that compute arrays again, over the new axes."""
 
-    state: State
     axes: _MemoryAxes
     definitions: dict[Array, nodes.Node]  # the pure node that defines each array, in program order
     written: set[Buffer]  # the buffers written before the store, whose reads cannot move down to it
+    stored: Condition  # the positions that the store does not skip, as far as that is static
     copies: dict[Array, Array] = field(default_factory=dict)
+    body: list[nodes.Node] = field(default_factory=list)
 
     def copy(self, arrays: Iterable[Array]) -> None:
         """Copy these arrays, after all that they are computed from. Scalars need no copy."""
@@ -206,44 +204,45 @@ class _Copier:
             if array not in self.definitions:
                 raise _CannotInterchange
             needed.add(array)
-            node = self.definitions[array]
-            if not isinstance(node, nodes.Read):  # a read is emitted anew from its static address
-                pending += arrays_of(node)
+            pending += arrays_of(self.definitions[array])
         for array, node in self.definitions.items():
             if array in needed:
-                self.copies[array] = self._emit(node)
+                self.body.append(self._copied(node))
+                (self.copies[array],) = nodes.defined_by(self.body[-1])
 
     def copy_of(self, array: Array) -> Array:
         return self.copies[array] if array.axes else array
 
-    def _emit(self, node: nodes.Node) -> Array:
-        state = self.state
-        match node:
-            case nodes.Constant(value=StaticIndex() as value):
-                return state.array(self.axes.convert(value), node.result.dtype)
-            case nodes.Read(address=StaticIndex() as static) if node.buffer not in self.written:
-                address = accesses.Address(node.buffer, self.axes.convert(static))
-                return accesses.read(state, node.statement, address, is_checked=False)
-            case nodes.Compute():
-                operands = tuple(map(self.copy_of, node.inputs))
-                result = Array(node.result.dtype, union(*(operand.axes for operand in operands)))
-                mask = self._mask(node.mask) if operands[0].dtype.is_float else None
-                state.body.append(nodes.Compute(result, node.statement, operands, mask))
-                return result
-            case nodes.Select():
-                parts = [self.copy_of(part) for part in (node.condition, node.chosen, node.otherwise)]
-                result = Array(node.result.dtype, union(*(part.axes for part in parts)))
-                state.body.append(nodes.Select(result, *parts))
-                return result
-        raise _CannotInterchange
-
-    def _mask(self, own: Array | None) -> Array | None:
+    def active(self, own: Condition) -> Condition:
         """Return a node's mask, less the positions that the store skips.
 
         Some of those belong to no lane, and what is read there may have an infinite slope.
         """
-        flags = [] if own is None else [self.copy_of(own)]
-        is_stored = self.state.mask_array(self.state.mask)
-        if is_stored is not None:
-            flags.append(is_stored)
-        return self.state.mask_array(Condition(flags=tuple(flags)))
+        return self.stored & self._condition(own)
+
+    def _condition(self, condition: Condition) -> Condition:
+        return condition.mapped(self.axes.convert, self.copy_of)
+
+    def _copied(self, node: nodes.Node) -> nodes.Node:
+        match node:
+            case nodes.Constant(result, StaticIndex() as old):
+                value = self.axes.convert(old)
+                return nodes.Constant(Array(result.dtype, value.axes), value)
+            case nodes.Holds(result, old_condition):
+                condition = self._condition(old_condition)
+                return nodes.Holds(Array(result.dtype, condition.axes), condition)
+            case nodes.Read(address=Address(static=StaticIndex() as old)) if node.buffer not in self.written:
+                address = Address(node.buffer, self.axes.convert(old))
+                result = Array(node.result.dtype, address.axes)
+                return nodes.Read(node.statement, address, self.active(node.active), address.axes, result)
+            case nodes.Compute():
+                operands = tuple(map(self.copy_of, node.inputs))
+                result = Array(node.result.dtype, union(*(operand.axes for operand in operands)))
+                active = self.active(node.active) if operands[0].dtype.is_float else ALWAYS
+                return nodes.Compute(result, node.statement, operands, active)
+            case nodes.Select():
+                condition = self._condition(node.condition)
+                arms = [self.copy_of(node.chosen), self.copy_of(node.otherwise)]
+                result = Array(node.result.dtype, union(condition.axes, *(arm.axes for arm in arms)))
+                return nodes.Select(result, condition, *arms)
+        raise _CannotInterchange

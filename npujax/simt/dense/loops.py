@@ -1,230 +1,298 @@
-"""Partially evaluates `for` loops, and vectorises those that it can.
+"""Partially evaluates loops.
 
-With static bounds, the iterations become one more axis of the arrays. If they are independent, they run all
-at once, or in steps of a width that keeps the temporaries small. Otherwise each step is one iteration.
-A loop whose bounds depend on data becomes a `Repeat`.
+With static bounds and independent iterations, a loop becomes one more axis of the arrays. Any other loop with
+static bounds is unrolled: wholly if it is short, and else within each of its `Steps`. A loop whose length
+depends on data becomes a `Repeat`.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from dataclasses import dataclass
 
 from npujax.kernel import ir
+from npujax.kernel.analysis import loops as ir_loops
 from npujax.kernel.analysis.buffers import written_by
-from npujax.ops.dtypes import BOOL
-from npujax.ops.sizes import ceil_div
-from npujax.simt.dense import grouping, induction, nodes
-from npujax.simt.dense.conditions import Array, Condition, all_at_most_zero
-from npujax.simt.dense.independence import is_independent
-from npujax.simt.dense.indices import Axes, Axis, StaticIndex, along, highest, points, union
-from npujax.simt.dense.nodes import Scattered
+from npujax.kernel.passes import exits
+from npujax.ops.dtypes import BOOL, I64
+from npujax.simt.dense import induction, layouts, nodes
+from npujax.simt.dense.conditions import NEVER, Array, Condition
+from npujax.simt.dense.independence import may_vectorise
+from npujax.simt.dense.indices import Axis, StaticIndex, along, union, without_serial
 from npujax.simt.dense.state import INNER, OUTER, SERIAL, State, Unsuitable
+from npujax.simt.dense.trips import Trips, static_trips
 from npujax.simt.dense.values import Value, of_array
 
-MAX_TRIPS = 2**20  # limits a loop with static bounds, since each iteration has an entry in a table
 # Induction variables stay static only if the lanes' numbers of iterations differ by at most this.
 MAX_RAGGED_TRIPS = 4
-SMALL = 2**22  # a step may have twice this many lanes, or twice as many as the largest buffer has cells
+# These two count the loads, stores and float operations of a body, over all its copies.
+MAX_UNROLLED = 160  # a loop up to this weight is unrolled wholly
+STEP_WEIGHT = 48  # a step of any other has as many iterations as fit this
+MAX_STEP_ITERATIONS = 8
 
 
 @dataclass(frozen=True)
 class _StaticLoop:
-    """A loop with static bounds. Every lane makes `least` iterations, and none more than `most`."""
-
     loop: ir.For
-    start: StaticIndex
-    stop: StaticIndex
-    step: int
-    least: int
-    most: int
+    trips: Trips
     carried: list[ir.Var]  # the variables that it carries, apart from the induction variables
-    histories: dict[ir.Var, induction.History]  # the values that each induction variable goes through
+    histories: induction.Histories
+    going: ir.Var | None  # false in the lanes that have left it
 
-    def reaches(self, count: StaticIndex) -> Condition:
-        """Return the condition for a lane to make the iteration with this number."""
-        return all_at_most_zero(self.start + count * self.step - self.stop + 1)
+    def induction_values(self, count: StaticIndex) -> dict[ir.Var, StaticIndex]:
+        axis = induction.history_axis(self.trips.most)
+        return {variable: history.substituted(axis, count) for variable, history in self.histories.items()}
 
 
 def for_loop(state: State, loop: ir.For) -> None:
-    if ir.escapes(loop.body):
-        raise Unsuitable(loop.at, "a `break` or `return` leaves this loop early")
-    carried = [variable for variable in ir.assigned_in(loop.body) if variable in state.variables]
+    if not ir.escapes(loop.body):
+        _emit_loop(state, loop, None)
+    elif not _emit_with_skips(state, loop):
+        _emit_with_flags(state, loop)
+
+
+def while_loop(state: State, loop: ir.While) -> None:
+    first = len(state.body)
+    _emit_with_flags(state, loop)
+    if nodes.has_fallback(tuple(state.body[first:])):
+        raise Unsuitable(loop.at, "a launch in this `while` loop needs the grid, which must count its steps")
+
+
+def _emit_with_flags(state: State, loop: ir.For | ir.While) -> None:
+    flagged = exits.with_flags(loop)
+    state.evaluate(state, flagged.before)
+    _emit_loop(state, dataclasses.replace(loop, body=flagged.body), flagged.going)
+    state.evaluate(state, flagged.after)
+
+
+def _emit_with_skips(state: State, loop: ir.For) -> bool:
+    """Emit a loop whose `break` may as well be `continue`, as after `if i >= n`. Return whether it is one."""
+    leading = exits.leading_exit(loop)
+    if leading is None or not all(isinstance(state.get(each), StaticIndex) for each in loop.operands()):
+        return False
+    trips = static_trips(state, loop)
+    if trips is None or not trips.most or (leading.label is not loop.label and trips.least < trips.most):
+        return False
+    counts = Axis(SERIAL - 2, trips.most, is_serial=True)
+    scratch = state.scratch(loop)
+    scratch.define(loop.result, trips.position(state, along(counts)))
+    scratch.evaluate(scratch, leading.prelude)
+    leaves = scratch.condition(leading.condition)
+    stays_true = all(bound.strides.get(counts, 0) < 0 or counts not in bound.axes for bound in leaves.bounds)
+    if leaves.flags or leaves.excluded or not stays_true:
+        return False
+    _emit_loop(state, leading.skipping, None)
+    if leading.label is not loop.label:
+        state.leave(leading.label, leaves.mapped(lambda bound: bound.at(counts, trips.most - 1), lambda x: x))
+    return True
+
+
+def _emit_loop(state: State, loop: ir.For | ir.While, going: ir.Var | None) -> None:
+    """Emit a loop that no jump leaves."""
     for buffer in written_by(loop.body, state.analysis.layout):
         state.registers.pop(buffer, None)  # a loop carries no register
-    match tuple(map(state.get, (loop.start, loop.stop, loop.step))):
-        case (StaticIndex() as start, StaticIndex() as stop, StaticIndex() as step) if step.is_constant:
-            static = _static_loop(state, loop, carried, start, stop, step.base)
-            _emit_iterations(state, static)
-            _assign_induction_variables(state, static)
-        case _:
-            _emit_repeat(state, loop, carried)
-
-
-def _static_loop(
-    state: State, loop: ir.For, carried: list[ir.Var], start: StaticIndex, stop: StaticIndex, step: int
-) -> _StaticLoop:
-    if step < 1:
-        raise Unsuitable(loop.at, "the step of this loop is not positive")
-    longest = highest(stop - start, state.mask.bounds)
-    shortest = -highest(start - stop, state.mask.bounds)
-    most = max(0, ceil_div(longest, step))
-    least = min(most, max(0, ceil_div(shortest, step)))
-    if most > min(MAX_TRIPS, state.config.max_trips):
-        raise Unsuitable(loop.at, f"this loop has {most:,} iterations")
+    carried = state.carried_by(loop)
+    if isinstance(loop, ir.While) and going and _emit_unrolled_while(state, loop, carried, going):
+        return
+    trips = static_trips(state, loop) if isinstance(loop, ir.For) else None
+    if trips is None or (going and trips.most > state.config.max_trips):
+        _emit_repeat(state, loop, carried, going)
+        return
+    assert isinstance(loop, ir.For)
+    if trips.most > state.config.max_trips:
+        raise Unsuitable(loop.at, f"this loop has {trips.most:,} iterations")
+    state.most_trips[loop.label] = max(trips.most, state.most_trips.get(loop.label, 0))
     histories = {}
-    if most > 1 and most - least <= MAX_RAGGED_TRIPS:
-        histories = induction.histories(state, loop, carried, start, step, most)
-    others = [variable for variable in carried if variable not in histories]
-    return _StaticLoop(loop, start, stop, step, least, most, others, histories)
+    if trips.most > 1 and trips.most - trips.least <= MAX_RAGGED_TRIPS and trips.run_time_stop is None:
+        histories = induction.histories(state, loop, carried, trips.start, trips.step, trips.most)
+    static = _StaticLoop(loop, trips, [each for each in carried if each not in histories], histories, going)
+    if static.carried or trips.most <= 1 or not _emit_vectorised(state, static):
+        _emit_in_turn(state, static)
+    _assign_induction_variables(state, static)
 
 
 def _assign_induction_variables(state: State, static: _StaticLoop) -> None:
     """Give each induction variable the value that it has after each lane's last iteration."""
-    for variable, history in static.histories.items():
-        final: Value = history[static.least]
-        for count in range(static.least, static.most):
-            is_reached = static.reaches(StaticIndex(count))
-            final = state.select(is_reached, variable.dtype, history[count + 1], final)
+    trips = static.trips
+    for variable, value in static.induction_values(StaticIndex(trips.least)).items():
+        final: Value = value
+        for count in range(trips.least, trips.most):
+            after = static.induction_values(StaticIndex(count + 1))[variable]
+            final = state.select(trips.reaches(state, StaticIndex(count)), variable.dtype, after, final)
         state.assign(variable, final)
 
 
-def _emit_iterations(state: State, static: _StaticLoop) -> None:
-    width = 1
-    if not static.carried and static.most > 1:
-        axis = _vector_axis(state, static, static.most)
-        at_once = tuple(_evaluate_iterations(state, static, 0, (axis,), {}).body)
-        if is_independent(at_once, axis):
-            width = _vector_width(state, at_once, axis)
-        if width == static.most:
-            state.body += at_once
-            return
-    # The whole steps that every lane makes come first, since they need no mask and no padding.
-    unmasked = 0
-    if static.most - static.least <= width:
-        unmasked = static.least // width * width
-    for first, end in ((0, unmasked), (unmasked, static.most)):
-        trips = end - first
-        if trips > 0:
-            steps = ceil_div(trips, width)
-            _emit_steps(state, static, first, steps, width=ceil_div(trips, steps))
+def _emit_vectorised(state: State, static: _StaticLoop) -> bool:
+    """Emit all iterations at once if they are independent, and return whether they are."""
+    axis = _vector_axis(state, static.trips)
+    entry = state.fork()
+    entry.lanes = state.lanes.with_loop((axis,))
+    try:
+        found = layouts.evaluations(entry, lambda inner: _evaluate_iteration(inner, static, along(axis)))
+    except Unsuitable:  # the new axis may be the cause
+        return False
+    best = tuple(found[-1].body)
+    # They all do the same, so a proof for any will do.
+    if nodes.has_fallback(best) or not any(may_vectorise(tuple(each.body), axis) for each in reversed(found)):
+        return False
+    state.body += best
+    return True
 
 
-def _vector_axis(state: State, static: _StaticLoop, size: int) -> Axis:
+def _vector_axis(state: State, trips: Trips) -> Axis:
     """Return the axis for iterations that run at once.
 
     Arrays should be laid out like memory. So it comes after the threads if the loop variable changes less
     from one iteration to the next than from one lane to the next.
     """
-    lane_strides = [abs(table[table != 0]).min() for table in static.start.tables.values()]
-    has_smallest_stride = static.step < min(lane_strides) if lane_strides else static.step == 1
-    has_threads = len(state.grid) > 1
-    place = INNER if has_threads and has_smallest_stride else OUTER
-    return Axis(place + state.depth, size)
+    lane_strides = [term.pitch for term in trips.start.terms()]
+    has_smallest_stride = trips.step < min(lane_strides) if lane_strides else trips.step == 1
+    place = INNER if state.threads and has_smallest_stride else OUTER
+    return Axis(place + state.depth, trips.most)
 
 
-def _vector_width(state: State, body: nodes.Body, axis: Axis) -> int:
-    """Return how many iterations to run at once, given the body that runs them all along `axis`."""
-    all_nodes = list(nodes.walk(body))
-    cached_lanes = state.config.step
-    if cached_lanes and axis.place < INNER and any(map(_keeps_temporaries, all_nodes)):
-        max_lanes = cached_lanes
-    else:
-        max_lanes = 2 * max([SMALL, *map(state.cells, state.analysis.layout.values())])
-    lanes = max(map(nodes.lanes_of, all_nodes), default=1)
-    width = axis.size if lanes <= max_lanes else max(1, max_lanes * axis.size // lanes)
-    return min(width, grouping.fitting_width(body, axis.size)) if cached_lanes else width
-
-
-def _keeps_temporaries(node: nodes.Node) -> bool:
-    """Whether XLA materialises a node's operands. The others fuse into one pass, which steps would slow."""
-    is_scatter = isinstance(node, nodes.Write | nodes.Update) and isinstance(node.pattern, Scattered)
-    return is_scatter or isinstance(node, nodes.Steps | nodes.Call | nodes.InWarp)
-
-
-def _emit_steps(state: State, static: _StaticLoop, first: int, steps: int, width: int) -> None:
-    """Emit the iterations from number `first`, in `steps` of `width` each. A single step needs no loop."""
-    vector = (_vector_axis(state, static, width),) if width > 1 else ()
-    serial = (Axis(SERIAL + state.depth, steps, is_serial=True),) if steps > 1 else ()
-    arrays = _carried_arrays(state, static.carried)
-    values = {each: of_array(array) if serial else state.get(each) for each, array in arrays.items()}
-    inner = _evaluate_iterations(state, static, first, (*serial, *vector), values)
-    if vector and not is_independent(tuple(inner.body), *vector):
-        # The test passed for all iterations at once, but at this width the inner loops are split differently.
-        raise Unsuitable(static.loop.at, "the iterations of this loop cannot be proved independent in groups")
-    if serial:
-        carries = _carries(state, inner, arrays)
-        state.body.append(nodes.Steps(carries, tuple(inner.body), *serial))
-        _assign_carried(state, arrays)
+def _emit_in_turn(state: State, static: _StaticLoop) -> None:
+    trips = static.trips
+    weight = _weight(state, static.loop.body)
+    if trips.most * weight <= MAX_UNROLLED:
+        _emit_steps(state, static, 0, steps=1, unrolled=trips.most)
         return
-    state.body += inner.body
-    with state.masked(inner.mask):
-        for variable in static.carried:
-            state.assign(variable, inner.get(variable))
+    unrolled = 1
+    while 2 * unrolled <= min(MAX_STEP_ITERATIONS, STEP_WEIGHT / weight):
+        unrolled *= 2
+    # The whole steps that every lane makes come first, since they need no mask.
+    whole_steps = trips.least // unrolled if trips.most - trips.least <= unrolled else 0
+    _emit_steps(state, static, 0, whole_steps, unrolled)
+    first = whole_steps * unrolled
+    steps, rest = divmod(trips.most - first, unrolled)
+    _emit_steps(state, static, first, steps, unrolled)
+    _emit_steps(state, static, trips.most - rest, steps=1, unrolled=rest)
 
 
-def _evaluate_iterations(
-    state: State, static: _StaticLoop, first: int, axes: Axes, carried: dict[ir.Var, Value]
-) -> State:
-    """Return the state after the body, for the iterations from `first` in row-major order over `axes`."""
-    count = StaticIndex(0)
-    for axis in axes:
-        count = count * axis.size + along(axis)
-    count += first
-    inner = _enter(state, static.reaches(count), is_repeated=any(axis.is_serial for axis in axes))
-    inner.loops += axes
-    inner.define(static.loop.result, static.start + count * static.step)
-    for variable, history in static.histories.items():
-        values = [history[min(first + number, static.most)] for number in range(points(axes))]
-        inner.define(variable, induction.stacked(values, axes))
-    for variable, value in carried.items():
-        inner.define(variable, value)
-    _evaluate_body(inner, static.loop)
-    return inner
+def _weight(state: State, body: ir.Body) -> float:
+    """Return what a copy of a body costs to compile, or infinity if it is better not unrolled."""
+    layout = state.analysis.layout
+    read = {layout[view.allocation] for statement in ir.walk(body) for view in statement.views_read()}
+    if any(buffer in read and not buffer.is_on_chip for buffer in written_by(body, layout)):
+        return math.inf  # XLA might copy the tensor for each store
+    return 1 + sum(map(_own_weight, body))
 
 
-def _emit_repeat(state: State, loop: ir.For, carried: list[ir.Var]) -> None:
-    bounds = tuple(map(state.operand, (loop.start, loop.stop, loop.step)))
-    position = Array(loop.result.dtype, state.lanes)
-    is_inside = Array(BOOL, state.lanes)
-    arrays = _carried_arrays(state, carried)
-    inner = _enter(state, Condition(flags=(is_inside,)), is_repeated=True)
-    for variable, array in {loop.result: position, **arrays}.items():
+def _own_weight(statement: ir.Statement) -> float:
+    inner = sum(_own_weight(each) for body in statement.bodies() for each in body)
+    if isinstance(statement, ir.For):
+        return (ir_loops.static_trips(statement) or math.inf) * max(1, inner)
+    if isinstance(statement, ir.While | ir.Launch | ir.Instruction):
+        return math.inf
+    is_work = statement.effects() or any(result.dtype.is_float for result in statement.results())
+    return inner + 1 if is_work else inner
+
+
+def _emit_steps(state: State, static: _StaticLoop, first: int, steps: int, unrolled: int) -> None:
+    """Emit the iterations from number `first`, in `steps` of `unrolled` each. A single step needs no loop."""
+    if steps <= 1:
+        for number in range(steps * unrolled):
+            _emit_iteration(state, static, StaticIndex(first + number))
+        return
+    serial = Axis(SERIAL + state.depth, steps, is_serial=True)
+    arrays = _carried_arrays(state, static.carried)
+    inner = state.fork()
+    inner.lanes = state.lanes.with_loop((serial,))
+    for variable, array in arrays.items():
         inner.define(variable, of_array(array))
-    _evaluate_body(inner, loop)
+    start = along(serial) * unrolled + first
+    for number in range(unrolled):
+        _emit_iteration(inner, static, start + number)
+    going = inner.mask & inner.condition(static.going) if static.going else None
+    if static.trips.run_time_stop is not None:
+        going = inner.mask & static.trips.reaches(inner, start + unrolled)
     carries = _carries(state, inner, arrays)
-    mask = state.mask_array(state.mask)
-    state.body.append(
-        nodes.Repeat(carries, tuple(inner.body), state.lanes, bounds, mask, position, is_inside)
-    )
+    state.body.append(nodes.Steps(carries, tuple(inner.body), going, serial))
     _assign_carried(state, arrays)
 
 
-def _enter(state: State, condition: Condition, is_repeated: bool) -> State:
-    """Return the state for a loop's body, which the lanes that meet `condition` run."""
+def _emit_iteration(state: State, static: _StaticLoop, count: StaticIndex) -> None:
     inner = state.fork()
-    inner.mask &= condition
+    _evaluate_iteration(inner, static, count)
+    _take_iteration(state, inner, static.carried)
+
+
+def _evaluate_iteration(inner: State, static: _StaticLoop, count: StaticIndex) -> None:
+    """Follow the body in a forked state, for the lanes that make the iteration with this number."""
+    inner.mask &= static.trips.reaches(inner, count)
+    inner.define(static.loop.result, static.trips.position(inner, count))
+    inner.define(static.loop.count, inner.lanes.index(count))
+    for variable, value in static.induction_values(count).items():
+        inner.define(variable, inner.lanes.index(value))
+    _evaluate_body(inner, static.loop, static.carried)
+
+
+def _evaluate_body(inner: State, loop: ir.For | ir.While, carried: list[ir.Var]) -> None:
     inner.depth += 1
-    inner.is_repeated |= is_repeated
-    return inner
-
-
-def _evaluate_body(inner: State, loop: ir.For) -> None:
+    for variable in carried:
+        inner.define(variable, inner.get(variable))  # `_take_iteration` sees to the other lanes
     with inner.masked(inner.mask):  # the lanes that `continue` are active again at the end
         inner.evaluate(inner, loop.body)
 
 
+def _take_iteration(state: State, inner: State, carried: list[ir.Var]) -> None:
+    """Add an evaluated iteration to `state`. A lane that does not make it keeps its values."""
+    state.body += inner.body
+    with state.masked(inner.mask):
+        for variable in carried:
+            state.assign(variable, inner.get(variable))
+
+
+def _emit_unrolled_while(state: State, loop: ir.While, carried: list[ir.Var], going: ir.Var) -> bool:
+    """Unroll a short loop that no data can end, such as `while half > 0`. Return whether it is one."""
+    unrolled = state.fork()
+    for trips in range(int(MAX_UNROLLED / _weight(state, loop.body))):
+        inner = unrolled.fork()
+        _evaluate_body(inner, loop, carried)
+        _take_iteration(unrolled, inner, carried)
+        is_going = state.mask & unrolled.condition(going)
+        if is_going is NEVER:
+            state.most_trips[loop.label] = max(trips, state.most_trips.get(loop.label, 0))
+            _take_iteration(state, unrolled, carried)
+            return True
+        if any(isinstance(part, Array) for part in unrolled.condition(going).parts()):
+            break
+    return False
+
+
+def _emit_repeat(state: State, loop: ir.For | ir.While, carried: list[ir.Var], going: ir.Var | None) -> None:
+    bounds = tuple(map(state.operand, loop.operands()))
+    count = Array(I64)
+    is_inside = Array(BOOL, without_serial(union(state.mask.axes, *(bound.axes for bound in bounds))))
+    arrays = _carried_arrays(state, carried)
+    each = state.fork()
+    for variable, array in arrays.items():
+        each.define(variable, of_array(array))
+    inner = each.fork()
+    inner.mask &= Condition(flags=(is_inside,))
+    if isinstance(loop, ir.For):
+        start, _, step = bounds
+        inner.define(loop.count, count)
+        inner.define(loop.result, inner.apply("add", I64, start, inner.apply("mul", I64, count, step)))
+    _evaluate_body(inner, loop, carried)
+    _take_iteration(each, inner, carried)
+    is_going = inner.mask & each.condition(going) if going else None
+    carries = _carries(state, each, arrays)
+    state.body.append(
+        nodes.Repeat(carries, tuple(each.body), is_going, loop.label, bounds, state.mask, count, is_inside)
+    )
+    _assign_carried(state, arrays)
+
+
 def _carried_arrays(state: State, carried: list[ir.Var]) -> dict[ir.Var, Array]:
-    return {each: Array(each.dtype, union(state.lanes, state.axes_of(each.shape))) for each in carried}
+    return {each: Array(each.dtype, union(state.lanes.axes, state.axes_of(each.shape))) for each in carried}
 
 
 def _carries(state: State, inner: State, arrays: dict[ir.Var, Array]) -> tuple[nodes.Carry, ...]:
-    """Return the carries of a loop. A lane that does not make an iteration keeps its values."""
-    carries = []
-    for variable, array in arrays.items():
-        makes_iteration = inner.mask.beyond(state.mask)
-        new = inner.select(makes_iteration, array.dtype, inner.get(variable), of_array(array))
-        carries.append(nodes.Carry(array, state.operand(variable), inner.array(new, array.dtype)))
-    return tuple(carries)
+    return tuple(
+        nodes.Carry(array, state.operand(each), inner.operand(each)) for each, array in arrays.items()
+    )
 
 
 def _assign_carried(state: State, arrays: dict[ir.Var, Array]) -> None:

@@ -19,18 +19,26 @@ from npujax.ops.evaluate import Evaluator
 from npujax.ops.faults import NO_FAULT, Faults, Outcome
 from npujax.ops.numerics import Path
 from npujax.simt.common.buffers import decoded_outputs, initial_memory, output_cells, scalar_arguments
+from npujax.simt.common.memory import is_cpu
 from npujax.simt.common.run import Run
-from npujax.simt.dense import calls, moves, nodes, repetition
-from npujax.simt.dense.frame import Frame
-from npujax.simt.dense.indices import StaticIndex
-from npujax.simt.dense.partial_evaluator import DenseProgram
+from npujax.simt.dense import boxes, calls, moves, nodes, repetition
+from npujax.simt.dense.frame import Frame, LaneFlags, Spent
+from npujax.simt.dense.indices import StaticIndex, shape_of, without_serial
+from npujax.simt.dense.program import DenseProgram
+from npujax.simt.dense.step_count import most_steps
 from npujax.simt.grid.lower import run_grid
 
 
 def run_dense(run: Run, program: DenseProgram, arguments: Sequence[jax.Array]) -> Outcome:
     """Return the final value of each output."""
+    is_tangent = run.numerics.path is Path.TANGENT
+    if is_tangent and program.as_written:
+        program = program.as_written
     frame = _initial_frame(run, program, arguments)
-    _execute(frame, program.body)
+    # In chunks, each would have a cotangent for a whole tensor.
+    _execute(frame, program.cached_body if is_cpu() and not is_tangent else program.body)
+    if program.whiles and not is_tangent:
+        frame.math.needs_exact.append(_most_steps(frame) > run.max_steps)
     results = decoded_outputs(run, output_cells(run, frame.memory))
     if run.is_fast:
         for output, result in zip(run.analysis.outputs, results, strict=True):
@@ -41,6 +49,10 @@ def run_dense(run: Run, program: DenseProgram, arguments: Sequence[jax.Array]) -
     if not _may_fault(run, program):
         return Outcome(results, None)  # so that an eager caller need not wait for a GPU
     has_failed = frame.needs_exact_or_fault()
+    if _may_give_up(program) and not is_tangent:
+        on_grid = partial(run_grid, run, arguments)
+        outcome = lax.cond(anywhere(has_failed), lambda: on_grid()[:2], lambda: (results, run.faultless))
+        return Outcome(*outcome)
 
     def locate() -> Faults:
         faults = run_grid(run, [lax.stop_gradient(argument) for argument in arguments]).faults
@@ -57,12 +69,34 @@ def _initial_frame(run: Run, program: DenseProgram, arguments: Sequence[jax.Arra
     memory = initial_memory(run, arguments)
     math = Evaluator(run.numerics)
     for buffer, cells in memory.items():
-        if buffer in program.overwritten:
+        if buffer in program.patterns.overwritten:
             memory[buffer] = jnp.zeros_like(cells)
-        if buffer in program.summed and run.is_fast:
+        if buffer in program.patterns.summed and run.is_fast:
             math.require_ordinary(math.from_memory(cells, buffer.cell))
-    while_steps = jnp.int32(0) if program.fallbacks else None
-    return Frame(run, program, math, memory, arrays, while_steps)
+    repeated = tuple(dict.fromkeys(loop.label for loop in _repeats(program)))
+    counted = repeated if program.whiles else ()
+    spent = Spent(jnp.int32(0) if program.fallbacks else None, [jnp.int64(0) for _ in counted])
+    may_fold_flags = run.is_fast and not repeated and not program.fallbacks
+    return Frame(run, program, math, memory, arrays, counted, spent, may_fold_flags)
+
+
+def _repeats(program: DenseProgram) -> list[nodes.Repeat]:
+    return [node for node in nodes.walk(program.body) if isinstance(node, nodes.Repeat)]
+
+
+def _most_steps(frame: Frame) -> jax.Array:
+    program = frame.program
+    trips: dict[ir.Label, Any] = dict(program.most_trips)
+    for label, most in zip(frame.counted, frame.spent.trips, strict=True):
+        trips[label] = jnp.maximum(most, trips.get(label, 0)).astype(np.float64)
+    on_grid = frame.spent.on_grid
+    steps = jnp.float64(most_steps(program.source, program.whiles, trips))
+    return steps if on_grid is None else steps + on_grid
+
+
+def _may_give_up(program: DenseProgram) -> bool:
+    """Whether a flag may be set with no fault, since the length of a loop is only bounded from above."""
+    return bool(program.whiles) or any(loop.going for loop in _repeats(program))
 
 
 def _may_fault(run: Run, program: DenseProgram) -> bool:
@@ -74,7 +108,7 @@ def _may_fault(run: Run, program: DenseProgram) -> bool:
     kinds = {type(node) for node in nodes.walk(program.body)}
     if nodes.Repeat in kinds or nodes.OnGrid in kinds:
         return True
-    return nodes.Assert in kinds and run.numerics.path is not Path.TANGENT
+    return (nodes.Assert in kinds or bool(program.whiles)) and run.numerics.path is not Path.TANGENT
 
 
 def _execute(frame: Frame, body: nodes.Body) -> None:
@@ -85,30 +119,39 @@ def _execute(frame: Frame, body: nodes.Body) -> None:
 def _constant(frame: Frame, node: nodes.Constant) -> None:
     dtype = node.result.dtype
     if isinstance(node.value, StaticIndex):
-        frame.define(node.result, Encoded(frame.index(node.value).astype(dtype.numpy), dtype))
+        frame.define(
+            node.result, Encoded(frame.index(node.value, node.result.axes).astype(dtype.numpy), dtype)
+        )
     else:
         frame.define(node.result, frame.math.constant(node.value.value, dtype))
+
+
+def _holds(frame: Frame, node: nodes.Holds) -> None:
+    frame.define(node.result, Encoded(frame.holds(node.condition, node.result.axes), node.result.dtype))
 
 
 def _compute(frame: Frame, node: nodes.Compute) -> None:
     statement = node.statement
     dtype = node.result.dtype
     axes = node.result.axes
-    active = frame.any_active(node.mask, axes)
+    math = frame.math.nested()
+    active = None if node.active.is_always else frame.any_active(node.active, axes)
     operands = [frame.get(operand, axes) for operand in node.inputs]
     if isinstance(statement, ir.Apply):
-        result = frame.math.apply(statement.op, *operands, active=active)
+        result = math.apply(statement.op, *operands, active=active)
     elif isinstance(statement, ir.Cast):
-        result = frame.math.cast(operands[0], dtype, statement.rounding, statement.overflow, active)
+        result = math.cast(operands[0], dtype, statement.rounding, statement.overflow, active)
     else:
-        result = frame.math.bitcast(operands[0], dtype, statement.at, active)
+        result = math.bitcast(operands[0], dtype, statement.at, active)
     frame.define(node.result, result)
+    frame.lane_flags += (LaneFlags(flags, axes, node.active) for flags in math.needs_exact)
 
 
 def _select(frame: Frame, node: nodes.Select) -> None:
-    parts = (node.condition, node.chosen, node.otherwise)
-    condition, chosen, otherwise = (frame.get(part, node.result.axes) for part in parts)
-    frame.define(node.result, frame.math.select(condition.array, chosen, otherwise))
+    axes = node.result.axes
+    chosen = frame.get(node.chosen, axes)
+    otherwise = frame.get(node.otherwise, axes)
+    frame.define(node.result, frame.math.select(frame.holds(node.condition, axes), chosen, otherwise))
 
 
 def _pick(frame: Frame, node: nodes.Pick) -> None:
@@ -123,17 +166,19 @@ def _resize(frame: Frame, node: nodes.Resize) -> None:
     new_sizes = {axis.place: axis.size for axis in node.result.axes}
     value = frame.arrays[node.value]
     array = value.array.reshape([old_sizes.get(place, 1) for place in places])
-    array = moves.resized(array, [new_sizes.get(place, 1) for place in places])
-    frame.define(node.result, value.moved(array.reshape(frame.shape(node.result.axes))))
+    array = boxes.resized(array, [new_sizes.get(place, 1) for place in places])
+    frame.define(node.result, value.moved(array.reshape(shape_of(node.result.axes))))
 
 
 def _assert(frame: Frame, node: nodes.Assert) -> None:
-    axes = node.condition.axes
-    frame.math.needs_exact.append(frame.any_active(node.mask, axes) & ~frame.get(node.condition, axes).array)
+    axes = without_serial(node.condition.axes)
+    fails = frame.any_active(node.active, axes) & ~frame.holds(node.condition, axes)
+    frame.lane_flags.append(LaneFlags(fails, axes, node.active))
 
 
 _HANDLERS: dict[type[nodes.Node], Callable[[Frame, Any], None]] = {
     nodes.Constant: _constant,
+    nodes.Holds: _holds,
     nodes.Compute: _compute,
     nodes.Select: _select,
     nodes.Pick: _pick,

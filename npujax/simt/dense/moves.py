@@ -1,207 +1,194 @@
-"""Runs the nodes that access memory.
-
-A strided slice moves as a box of cells, which reshapes and transposes turn into an array over the lanes and
-back. Any other access is a gather or a scatter.
-"""
+"""Runs the nodes that access memory: as a strided slice, by whole rows, or cell by cell."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from npujax.kernel.analysis.buffers import Buffer
-from npujax.ops.arrays import Encoded
 from npujax.ops.indexing import take
-from npujax.simt.common.memory import NOWHERE, Access
+from npujax.ops.numerics import Path
+from npujax.simt.common import rows
+from npujax.simt.common.memory import NOWHERE, Access, is_cpu
 from npujax.simt.common.updates import is_native_sum, updated
-from npujax.simt.dense import nodes
-from npujax.simt.dense.frame import Frame, unfused
-from npujax.simt.dense.indices import Axes, points, shape_of, union
-from npujax.simt.dense.nodes import Scattered
+from npujax.simt.dense import boxes, nodes, patterns
+from npujax.simt.dense.addresses import Address, is_one_to_one, row_axes
+from npujax.simt.dense.frame import Frame, full, in_order, transposed
+from npujax.simt.dense.indices import Axes, aligned, points, shape_of, union
 from npujax.simt.dense.slices import StridedSlice
 
-_WHOLE_ROWS = lax.GatherDimensionNumbers((1,), (), (0,))
+SHORTEST_ROW = 8  # the fewest adjacent cells that are worth moving as one
 
 
 def read(frame: Frame, node: nodes.Read) -> None:
-    frame.define(node.result, frame.math.from_memory(_fetched(frame, node), node.result.dtype))
+    cells = aligned(_fetched(frame, node), node.address.axes, node.result.axes)
+    frame.define(node.result, frame.math.from_memory(cells, node.result.dtype))
 
 
 def _fetched(frame: Frame, node: nodes.Read) -> jax.Array:
+    """Return the cells of a read, over the axes of its address."""
     cells = frame.memory[node.buffer]
-    pattern = node.pattern
-    if isinstance(pattern, StridedSlice):
-        return _to_lanes(pattern, frame.reads.after_read(node.buffer, _box(frame, pattern, cells)))
-    axes = tuple(axis for axis in node.result.axes if axis != pattern.contiguous)
-    addresses = frame.get_full(pattern.addresses, axes).array
-    if pattern.contiguous is None:
-        return frame.reads.after_read(node.buffer, take(cells, addresses))
-    rows = lax.gather(cells, addresses.reshape(-1, 1), _WHOLE_ROWS, (pattern.contiguous.size,), mode="clip")
-    return frame.reads.after_read(node.buffer, rows).reshape(*addresses.shape, -1)
+    strided = patterns.read_slice(node, cells.size)
+    if strided:
+        return boxes.to_lanes(
+            strided, frame.reads.after_read(node.buffer, boxes.read_box(frame, strided, cells))
+        )
+    axes = node.address.axes
+    columns = _columns(node, cells.size)
+    if not columns:
+        return frame.reads.after_read(
+            node.buffer, take(cells, full(_addresses(frame, node.address, axes), axes))
+        )
+    # A gather clamps a row that overhangs the buffer. With no mask along it, no active row does.
+    row_order = tuple(axis for axis in axes if axis not in columns)
+    starts = full(_addresses(frame, _row_start(node.address, columns), row_order), row_order)
+    found = frame.reads.after_read(node.buffer, rows.gathered(cells, starts.ravel(), points(columns)))
+    order = (*row_order, *columns)
+    return transposed(found.reshape(shape_of(order)), order, axes)
+
+
+def _columns(node: nodes.MemoryAccess, cells: int) -> Axes:
+    """Return the axes along which an access is best moved in whole rows, if any."""
+    columns = row_axes(node.address, node.active)
+    return columns if SHORTEST_ROW <= points(columns) <= cells else ()
+
+
+def _row_start(address: Address, columns: Axes) -> Address:
+    static_part = address.static_part
+    for axis in columns:
+        static_part = static_part.at(axis, 0)
+    return Address(address.buffer, static_part, address.dynamic_parts)
+
+
+def _addresses(frame: Frame, address: Address, axes: Axes) -> jax.Array:
+    """Compute addresses in 32 bits. One beyond them belongs to an inactive lane, or to a fault."""
+    total = frame.index(address.static_part, axes).astype(np.int32)
+    for index, stride in address.dynamic_parts:
+        total += frame.get(index, axes).array.astype(np.int32) * np.int64(stride).astype(np.int32)
+    return total
 
 
 def write(frame: Frame, node: nodes.Write) -> None:
+    strided = patterns.write_slice(node, frame.memory[node.buffer].size)
+    shape = frame.carried_shapes.get(node.buffer)
+    if strided and (shape is None or patterns.suits_a_loop(strided, shape)):
+        _write_slice(frame, node, strided)
+        return
+    cells = frame.memory[node.buffer]
+    bits = _bits_to_store(frame, node)
+    columns = _aligned_columns(node, cells.size)
+    addresses, (values,) = _scattered(frame, node, columns, [bits])
+    is_unique = is_one_to_one(node.axes, node.address, node.active)
+    if columns or is_unique:
+        is_in_order = is_unique or (is_cpu() and frame.run.numerics.path is not Path.TANGENT)
+        starts = addresses if is_in_order else rows.last_of_each(addresses)
+        frame.memory[node.buffer] = rows.scattered(
+            cells, starts, values, is_unique=is_unique or not is_in_order
+        )
+    else:
+        frame.memory[node.buffer] = _access(frame, node).write(cells, addresses, values.ravel())
+
+
+def _write_slice(frame: Frame, node: nodes.Write, strided: StridedSlice) -> None:
     buffer = node.buffer
     cells = frame.memory[buffer]
-    pattern = node.pattern
-    axes = union(node.order)
-    if node.value in frame.program.shaped:
-        frame.materialise(node.value)
-    mask = frame.mask(node.mask, axes)
-    bits = _bits_to_store(frame, buffer, frame.get(node.value, axes), mask)
-    if isinstance(pattern, Scattered):
-        addresses = jnp.where(mask, frame.get(pattern.addresses, axes).array, NOWHERE)
-        addresses = _in_order(frame, node.order, frame.reads.before_write(buffer, addresses))
-        bits = _in_order(frame, node.order, bits)
-        frame.memory[buffer] = _access(frame, node).write(cells, addresses, bits)
-        return
-    box = _from_lanes(pattern, frame.full(bits, axes))
-    if not node.span:
-        is_written = _from_lanes(pattern, unfused(frame.full(mask, axes)))
-        old_box = frame.reads.after_read(buffer, _box(frame, pattern, cells, padded=False))
+    axes = node.axes
+    box = boxes.from_lanes(strided, full(_bits_to_store(frame, node), axes))
+    span = None if strided.is_padded else patterns.span_of(node, cells.size)
+    if not span:
+        is_written = boxes.from_lanes(strided, full(frame.holds(node.active, axes), axes))
+        old_box = frame.reads.after_read(buffer, boxes.read_box(frame, strided, cells, padded=False))
         box = jnp.where(is_written, box, old_box)
     box = frame.reads.before_write(buffer, box)
-    frame.memory[buffer] = _with_box(frame, pattern, cells, box, node.span or range(cells.size))
+    frame.memory[buffer] = boxes.with_box(frame, strided, cells, box, span or range(cells.size))
 
 
-def _bits_to_store(frame: Frame, buffer: Buffer, value: Encoded, mask: jax.Array) -> jax.Array:
+def _bits_to_store(frame: Frame, node: nodes.Write) -> jax.Array:
     """Return a value for memory, and arrange for a computed NaN in it to ask for the exact path.
 
-    An output that is only overwritten is searched once, at the end. Any other value is checked here.
+    An output whose every cell is stored is searched once, at the end. If each is stored once, that search can
+    also find the other flags of the lanes, which saves a pass for them. Any other value is checked here.
     """
-    if buffer not in frame.program.overwritten:
-        return frame.math.to_memory(value, mask)
+    written = frame.program.patterns
+    value = frame.get(node.value, node.axes)
+    if node.buffer in written.set_once and frame.may_fold_flags and value.dtype.is_float:
+        flags = frame.take_lane_flags(node.axes, node.active)
+        if flags is not None:
+            value = frame.math.flagged(value, flags)
+    if node.buffer not in written.set_once | written.overwritten:
+        return frame.math.to_memory(value, frame.holds(node.active, node.axes))
     if value.dtype.is_float and not value.is_raw:
-        frame.unchecked.add(buffer)
+        frame.unchecked.add(node.buffer)
     return value.array
 
 
+def _aligned_columns(node: nodes.Write | nodes.Update, cells: int) -> Axes:
+    """Return axes for moving whole rows, such that any two rows are the same cells or have none in common."""
+    columns = _columns(node, cells)
+    while points(columns) >= SHORTEST_ROW:
+        start = _row_start(node.address, columns)
+        pitch = math.gcd(start.static_part.pitch, *(stride for _, stride in start.dynamic_parts))
+        if not 0 < pitch < points(columns):
+            return columns
+        columns = columns[1:]
+    return ()
+
+
+def _scattered(
+    frame: Frame, node: nodes.Write | nodes.Update, columns: Axes, values: list[jax.Array]
+) -> tuple[jax.Array, list[jax.Array]]:
+    """Return where each row starts, in the order of the lanes, and each of `values` as a matrix of rows.
+
+    Without `columns`, a row is one cell. An inactive row starts at `NOWHERE`.
+    """
+    row_order = tuple(axis for axis in node.order if axis in node.axes and axis not in columns)
+    axes = union(row_order)
+    starts = _addresses(frame, _row_start(node.address, columns), axes)
+    starts = frame.reads.before_write(node.buffer, jnp.where(frame.holds(node.active, axes), starts, NOWHERE))
+    matrices = [in_order(value, (*row_order, *columns)).reshape(-1, points(columns)) for value in values]
+    return in_order(starts, row_order).ravel(), matrices
+
+
 def update(frame: Frame, node: nodes.Update) -> None:
-    assert isinstance(node.pattern, Scattered)
     math = frame.math
     buffer = node.buffer
     cells = frame.memory[buffer]
     access = _access(frame, node)
-    axes = union(node.order)
-    mask = frame.mask(node.mask, axes)
     is_used = node.result is not None
-    addresses = jnp.where(mask, frame.get(node.pattern.addresses, axes).array, NOWHERE)
-    operands = [frame.get(operand, axes) for operand in node.inputs]
-    if is_native_sum(math.numerics, access, node.op, is_used):
-        (terms,) = operands
-        math.require_ordinary(terms, mask)
-        if buffer not in frame.program.summed:
-            old_cells = frame.reads.after_read(buffer, take(cells, addresses))
-            math.require_ordinary(math.from_memory(old_cells, buffer.cell), mask)
-        values = [terms.array]
-    else:
-        values = [math.to_memory(operand, mask) for operand in operands]
-    values = [_in_order(frame, node.order, value) for value in values]
-    addresses = _in_order(frame, node.order, frame.reads.before_write(buffer, addresses))
-    frame.memory[buffer], old = updated(math.numerics, access, node.op, cells, addresses, values, is_used)
+    is_native = is_native_sum(math.numerics, access, node.op, is_used)
+    values = _terms(frame, node) if is_native else _operands(frame, node)
+    columns = _aligned_columns(node, cells.size) if node.op == "add" and (is_native or node.commutes) else ()
+    addresses, matrices = _scattered(frame, node, columns, values)
+    if columns:
+        frame.memory[buffer] = rows.added(cells, addresses, *matrices)
+        return
+    operands = [matrix.ravel() for matrix in matrices]
+    frame.memory[buffer], old = updated(math.numerics, access, node.op, cells, addresses, operands, is_used)
     if node.result:
-        old = _transposed(old.reshape(shape_of(node.order)), node.order, axes)
+        order = tuple(axis for axis in node.order if axis in node.axes)
+        old = transposed(old.reshape(shape_of(order)), order, node.axes)
         frame.define(node.result, math.from_memory(old, buffer.cell))
+
+
+def _operands(frame: Frame, node: nodes.Update) -> list[jax.Array]:
+    active = frame.holds(node.active, node.axes)
+    return [frame.math.to_memory(frame.get(operand, node.axes), active) for operand in node.inputs]
+
+
+def _terms(frame: Frame, node: nodes.Update) -> list[jax.Array]:
+    """Return the terms of a sum that is left to XLA, and flag what would make that inexact."""
+    math = frame.math
+    active = frame.holds(node.active, node.axes)
+    terms = frame.get(node.inputs[0], node.axes)
+    math.require_ordinary(terms, active)
+    if node.buffer not in frame.program.patterns.summed:
+        old_cells = take(frame.memory[node.buffer], _addresses(frame, node.address, node.axes))
+        old_cells = frame.reads.after_read(node.buffer, old_cells)
+        math.require_ordinary(math.from_memory(old_cells, node.buffer.cell), active)
+    return [terms.array]
 
 
 def _access(frame: Frame, node: nodes.MemoryAccess) -> Access:
     return Access(frame.run.numerics.for_memory, node.buffer, node.buffer.cell, node.statement.at)
-
-
-def _transposed(array: jax.Array, axes: Axes, wanted: Axes) -> jax.Array:
-    return array.transpose([axes.index(axis) for axis in wanted])
-
-
-def _in_order(frame: Frame, order: Axes, array: jax.Array) -> jax.Array:
-    """Return an array's value for each lane, flat and in row-major order over `order`."""
-    axes = union(order)
-    return _transposed(frame.full(array, axes), axes, order).ravel()
-
-
-def resized(array: jax.Array, shape: Sequence[int], before: int = 0) -> jax.Array:
-    """Cut an array or pad it with zeros to `shape`.
-
-    That happens at the far ends, after `before` zeros are put in front of the first axis. If `before` is
-    negative, so many are cut off there.
-    """
-    kept = []
-    padding = []
-    for number, (size, wanted) in enumerate(zip(array.shape, shape, strict=True)):
-        low = before if number == 0 else 0
-        high = wanted - size - low
-        kept.append(slice(max(-low, 0), size + min(high, 0)))
-        padding.append((max(low, 0), max(high, 0), 0))
-    array = array[tuple(kept)]
-    return lax.pad(array, jnp.zeros((), array.dtype), padding) if np.any(padding) else array
-
-
-def _reshaped(strided: StridedSlice, cells: jax.Array) -> jax.Array:
-    """Return a buffer from the slice's first cell on, in the slice's shape."""
-    return resized(cells, [math.prod(strided.shape)], before=-strided.first).reshape(strided.shape)
-
-
-def _clipped_sizes(strided: StridedSlice) -> tuple[int, ...]:
-    """Return the sizes of the box, less what overhangs the slice's shape."""
-    return tuple(map(min, strided.sizes, strided.shape))
-
-
-def _starts(frame: Frame, strided: StridedSlice) -> list[jax.Array]:
-    return [frame.index(start).astype(np.int32) for start in strided.starts]
-
-
-def _box(frame: Frame, strided: StridedSlice, cells: jax.Array, padded: bool = True) -> jax.Array:
-    """Read the box. What overhangs the slice's shape is zero if `padded`, and else left out."""
-    reshaped = _reshaped(strided, cells)
-    sizes = _clipped_sizes(strided)
-    if strided.varies_by_step:
-        return lax.dynamic_slice(reshaped, _starts(frame, strided), sizes, allow_negative_indices=False)
-    ranges = (slice(start.base, start.base + size) for start, size in zip(strided.starts, sizes, strict=True))
-    box = reshaped[tuple(ranges)]
-    return resized(box, strided.sizes) if padded else box
-
-
-def _with_box(
-    frame: Frame, strided: StridedSlice, cells: jax.Array, box: jax.Array, span: range
-) -> jax.Array:
-    """Return a buffer with the box written to it. Cells outside `span` stay as they are."""
-    starts = _starts(frame, strided)
-    first = strided.first  # the address of the first cell of `new`
-    new = box
-    if len(strided.shape) == 1 and not strided.varies_by_step:
-        first += strided.starts[0].base
-    elif box.shape != strided.shape:
-        new = lax.dynamic_update_slice(_reshaped(strided, cells), box, starts, allow_negative_indices=False)
-        if strided.varies_by_step:
-            return new.ravel()  # such a slice has no lane outside its span
-    start = max(first, span.start)
-    stop = min(first + new.size, span.stop)
-    new = new.ravel()[start - first : stop - first]
-    if stop - start == cells.size:
-        return new
-    return lax.dynamic_update_slice(cells, new, (np.int32(start),))
-
-
-def _to_lanes(strided: StridedSlice, box: jax.Array) -> jax.Array:
-    """Return a box as an array over the lanes."""
-    dimensions = strided.dimensions
-    order = strided.memory_order
-    stored_sizes = [dimension.size if dimension.stride else 1 for dimension in dimensions]
-    array = box.reshape([stored_sizes[number] for number in order]).transpose(np.argsort(order))
-    array = jnp.broadcast_to(array, [dimension.size for dimension in dimensions])
-    array = array.reshape([split.length for split in strided.splits])
-    array = resized(array, [points(split.axes) for split in strided.splits])
-    return _transposed(array.reshape(shape_of(strided.axes)), strided.axes, union(strided.axes))
-
-
-def _from_lanes(strided: StridedSlice, array: jax.Array) -> jax.Array:
-    """Return an array over the lanes as a box of the clipped sizes. A cell that has no lane is zero."""
-    array = _transposed(array, union(strided.axes), strided.axes)
-    array = array.reshape([points(split.axes) for split in strided.splits])
-    array = resized(array, [split.length for split in strided.splits])
-    box = array.reshape([dimension.size for dimension in strided.dimensions]).transpose(strided.memory_order)
-    return resized(box.reshape(strided.sizes), _clipped_sizes(strided))

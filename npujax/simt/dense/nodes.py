@@ -1,7 +1,7 @@
 """The nodes of a dense program: what remains of a kernel once its static indices have been evaluated.
 
-Each node is an operation on whole arrays, and each array is defined once. There are no branches. A `mask`
-says in which lanes a node counts, and None stands for all lanes.
+Each node is an operation on whole arrays, and each array is defined once. There are no branches: `active`
+says in which lanes a node counts.
 """
 
 from __future__ import annotations
@@ -13,17 +13,11 @@ from typing import NamedTuple
 from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.simt.declined import Declined
+from npujax.simt.dense.addresses import Address
 from npujax.simt.dense.conditions import Array, Condition
-from npujax.simt.dense.indices import Axes, Axis, StaticIndex, points
-from npujax.simt.dense.slices import StridedSlice
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex, points, union, without_serial
 
-
-@dataclass(frozen=True, eq=False)
-class Scattered:
-    """Addresses that form no strided slice, and so need a gather or a scatter."""
-
-    addresses: Array
-    contiguous: Axis | None = None  # an axis that `addresses` lacks, along which the cells follow each other
+_COMMUTATIVE = frozenset({"add", "sub", "max", "min", "and", "or", "xor"})  # on integers
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +37,21 @@ class Constant(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Holds(Node):
+    """Makes a boolean array of a condition."""
+
+    result: Array
+    condition: Condition
+
+
+@dataclass(frozen=True, eq=False)
 class Compute(Node):
     """Applies an elementwise op or a conversion."""
 
     result: Array
     statement: ir.Apply | ir.Cast | ir.Bitcast  # only names the op; `inputs` replace its operands
     inputs: tuple[Array, ...]
-    mask: Array | None
+    active: Condition
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +59,7 @@ class Select(Node):
     """Takes each element from `chosen` where `condition` holds, and else from `otherwise`."""
 
     result: Array
-    condition: Array
+    condition: Condition
     chosen: Array
     otherwise: Array
 
@@ -84,8 +86,9 @@ class Resize(Node):
 class Assert(Node):
     """Flags a fault if `condition` is false in an active lane."""
 
-    condition: Array
-    mask: Array | None
+    condition: Condition
+    active: Condition
+    is_assumption: bool = False  # if it fails there may be no fault, and the grid must give the results
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,9 +96,13 @@ class MemoryAccess(Node):
     """A read, write or atomic update of one buffer."""
 
     statement: ir.Statement
-    buffer: Buffer
-    address: StaticIndex | None  # None if it depends on data
-    pattern: StridedSlice | Scattered
+    address: Address
+    active: Condition
+    order: Axes  # the lanes act in row-major order over these, so the last one wins a shared cell
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.address.buffer
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,21 +117,29 @@ class Write(MemoryAccess):
     """Stores the value of each active lane."""
 
     value: Array
-    mask: Array | None
-    order: Axes  # the lanes store in row-major order over these, so the last one wins a shared cell
-    active: Condition  # what `mask` is computed from
-    span: range | None  # if set, a lane is active exactly when its address is in this range
+
+    @property
+    def axes(self) -> Axes:
+        """The axes along which lanes differ. Along the others they write the same thing, so one will do."""
+        return without_serial(union(self.address.axes, self.value.axes, self.active.axes))
 
 
 @dataclass(frozen=True, eq=False)
 class Update(MemoryAccess):
-    """Applies an atomic op for each active lane, in row-major order over `order`."""
+    """Applies an atomic op for each active lane."""
 
     op: str
     inputs: tuple[Array, ...]
-    mask: Array | None
-    order: Axes
     result: Array | None  # the old values, if they are used
+
+    @property
+    def axes(self) -> Axes:
+        return union(self.order)
+
+    @property
+    def commutes(self) -> bool:
+        """Whether the order of its lanes cannot be seen."""
+        return self.op in _COMMUTATIVE and self.result is None and not self.buffer.cell.is_float
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +149,7 @@ class Call(Node):
     statement: ir.Call
     lanes: Axes
     inputs: tuple[Array | int, ...]  # an integer is a static size
-    mask: Array | None
+    active: Condition
     results: tuple[Array, ...]
 
 
@@ -142,12 +157,11 @@ class Call(Node):
 class InWarp(Node):
     """A vote, a shuffle or a warp reduction."""
 
+    result: Array  # it lacks `threads` if they are one warp, and all get the same
     statement: ir.WarpFunction
-    lanes: Axes  # with `threads` among them
-    threads: Axis
+    threads: Axis  # each 32 positions are a warp
     inputs: tuple[Array, ...]
-    mask: Array | None
-    result: Array
+    active: Condition
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +172,7 @@ class OnGrid(Node):
     declined: Declined
     blocks: Axis
     inputs: dict[ir.Var, Array]
-    mask: Array | None
+    active: Condition
     accessed: tuple[Buffer, ...]
     written: tuple[Buffer, ...]
 
@@ -177,6 +191,7 @@ class Loop(Node):
 
     carries: tuple[Carry, ...]
     body: Body
+    going: Condition | None  # if given, the loop ends early after an iteration in which no lane meets it
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,16 +203,17 @@ class Steps(Loop):
 
 @dataclass(frozen=True, eq=False)
 class Repeat(Loop):
-    """A `for` loop whose bounds depend on data. It runs until the last lane is done."""
+    """A loop whose length depends on data. It runs until the last lane is done."""
 
-    lanes: Axes
-    bounds: tuple[Array, ...]  # start, stop and step
-    mask: Array | None
-    position: Array  # the loop variable
-    is_inside: Array  # whether a lane makes the current iteration
+    label: ir.Label
+    bounds: tuple[Array, ...]  # start, stop and step; a `while` loop has none
+    active: Condition
+    count: Array  # the number of finished iterations
+    is_inside: Array  # whether a lane is active, and within its bounds
 
 
-PURE = (Constant, Compute, Select, Pick, Resize, Read)  # these do nothing but define `result`
+PURE = (Constant, Holds, Compute, Select, Pick, Resize, Read, InWarp)  # these do nothing but define `result`
+EFFECTS = (Assert, Write, Update, OnGrid, Repeat)  # these do nothing outside their `active` lanes
 
 
 def walk(body: Body) -> Iterator[Node]:
@@ -221,9 +237,13 @@ def written(body: Body) -> list[Buffer]:
                 buffers.append(node.buffer)
             case OnGrid():
                 buffers += node.written
-            case _ if not isinstance(node, (*PURE, Assert, Call, InWarp, Loop)):
+            case _ if not isinstance(node, (*PURE, Assert, Call, Loop)):
                 raise TypeError(f"the effects of a {type(node).__name__} are not declared")
     return list(dict.fromkeys(buffers))
+
+
+def has_fallback(body: Body) -> bool:
+    return any(isinstance(node, OnGrid) for node in walk(body))
 
 
 def accessed_on_grid(body: Body) -> set[Buffer]:
@@ -231,25 +251,41 @@ def accessed_on_grid(body: Body) -> set[Buffer]:
     return {buffer for node in walk(body) if isinstance(node, OnGrid) for buffer in node.accessed}
 
 
-def lanes_of(node: Node) -> int:
-    """Return the number of elements in the largest array that a node makes."""
-    if isinstance(node, (*PURE, InWarp)):
-        return points(node.result.axes)
+def defined_by(node: Node) -> tuple[Array, ...]:
+    """Return the arrays that a node defines, but not those of its body."""
+    if isinstance(node, PURE):
+        return (node.result,)
     match node:
-        case Write() | Update():
-            return points(node.order)
-        case Repeat():
-            return points(node.lanes)
-        case Steps():
-            return max((points(carry.variable.axes) for carry in node.carries), default=1)
+        case Update():
+            return (node.result,) if node.result else ()
         case Call():
-            return max(points(result.axes) for result in node.results)
-        case Assert() | OnGrid():
-            return 1
-    raise TypeError(f"no size for a {type(node).__name__}")
+            return node.results
+        case Repeat():
+            return (node.count, node.is_inside, *(carry.variable for carry in node.carries))
+        case Steps():
+            return tuple(carry.variable for carry in node.carries)
+        case Assert() | Write() | OnGrid():
+            return ()
+    raise TypeError(f"the results of a {type(node).__name__} are not declared")
+
+
+def axes_of(node: Node) -> Axes:
+    """Return the axes of the largest array that a node makes or stores."""
+    if isinstance(node, Write | Update):
+        return node.axes
+    if isinstance(node, Assert):
+        return without_serial(node.condition.axes)
+    return max((array.axes for array in defined_by(node)), key=points, default=())
+
+
+def lanes_of(body: Body) -> int:
+    """Return the most elements that one node makes at a time."""
+    return max((points(axes_of(node)) for node in walk(body)), default=1)
 
 
 def work(body: Body) -> int:
     """Return the most elements that one node makes, over all steps of the loops around it."""
-    sizes = (node.axis.size * work(node.body) if isinstance(node, Steps) else lanes_of(node) for node in body)
+    sizes = (
+        each.axis.size * work(each.body) if isinstance(each, Steps) else lanes_of((each,)) for each in body
+    )
     return max(sizes, default=1)

@@ -7,20 +7,18 @@ static is computed here, and the rest is emitted as nodes.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.buffers import Buffer, written_by
-from npujax.ops.dtypes import BOOL
+from npujax.kernel.passes.counted_loops import ASSUMPTION
 from npujax.simt.declined import Declined
-from npujax.simt.dense import accesses, loops, nodes, tiles
-from npujax.simt.dense.conditions import NEVER, Array
-from npujax.simt.dense.indices import LARGEST, Axis, StaticIndex, along, union
-from npujax.simt.dense.interchange import interchanged
-from npujax.simt.dense.liveness import without_unused
-from npujax.simt.dense.shaping import shaped
+from npujax.simt.dense import accesses, layouts, loops, nodes, tiles
+from npujax.simt.dense.conditions import NEVER, Array, Condition
+from npujax.simt.dense.indices import LARGEST, Axis, StaticIndex, along, union, without_serial
+from npujax.simt.dense.lanes import Lanes
+from npujax.simt.dense.proofs import active_range
 from npujax.simt.dense.state import (
     BLOCK,
     THREAD,
@@ -31,42 +29,21 @@ from npujax.simt.dense.state import (
     Unsuitable,
     is_element,
 )
-from npujax.simt.dense.values import of_array
-from npujax.simt.dense.write_patterns import overwritten, summed
+from npujax.simt.dense.values import Division, of_array
 
-MAX_STATEMENTS = 200_000  # the most statements to follow over all attempts, which takes a second or two
+MAX_STATEMENTS = 400_000  # the most statements to follow over all attempts, which takes some seconds
 
-_REASONS: dict[type[ir.Statement], str] = {
-    ir.While: "it has a `while` loop",
-    ir.Print: "it prints",
-    ir.Dump: "it prints",
-}
+_REASONS: dict[type[ir.Statement], str] = {ir.Print: "it prints", ir.Dump: "it prints"}
 
 
-@dataclass(frozen=True, eq=False)
-class DenseProgram:
+class Evaluated(NamedTuple):
     body: nodes.Body
     scalars: dict[ir.Var, Array]  # the arguments that are not taken as constants
-    overwritten: frozenset[Buffer]  # wholly written and never read: see `write_patterns`
-    summed: frozenset[Buffer]  # changed only by atomic sums: see `write_patterns`
-    shaped: frozenset[Array]  # these are materialised before they are stored
-
-    @property
-    def fallbacks(self) -> dict[ir.Launch, Declined]:
-        """The launches that are left to the grid, and why."""
-        return {
-            node.launch: node.declined for node in nodes.walk(self.body) if isinstance(node, nodes.OnGrid)
-        }
+    most_trips: dict[ir.Label, int]  # of each loop with static bounds
 
 
-def partially_evaluate(analysis: Analysis, config: LaunchConfig) -> DenseProgram | Declined:
-    """Return the dense program of a kernel, or the reason why it has none."""
-    if len(analysis.module.cores) > 1:
-        return Declined("each block has several cores")
-    if analysis.may_wait:
-        waiting = [loop for loop, watch in analysis.watches.items() if watch.buffers]
-        first, *_ = waiting or analysis.block_barriers
-        return Declined("lanes may have to wait for each other here", first.at)
+def partially_evaluate(analysis: Analysis, config: LaunchConfig) -> Evaluated | Declined:
+    """Return the nodes of a kernel, or the reason why it has none."""
     budget = iter(range(MAX_STATEMENTS))
     # A tile whose single elements are accessed cannot be a register (see `tiles`). Any other tile starts as
     # one, and moves to memory for the next attempt if a read cannot be served from a register.
@@ -74,35 +51,26 @@ def partially_evaluate(analysis: Analysis, config: LaunchConfig) -> DenseProgram
     in_memory = frozenset(analysis.layout[statement.view.allocation] for statement in elements)
     while True:
         try:
-            program = _attempt(analysis, config, in_memory, budget)
+            return _attempt(analysis, config, in_memory, budget)
         except NeedsMemory as need:
             in_memory |= {need.buffer}
         except Unsuitable as refusal:
             return refusal.declined
-        else:
-            return _all_on_grid(program, config) or program
-
-
-def _all_on_grid(program: DenseProgram, config: LaunchConfig) -> Declined | None:
-    """Return why a launch is left to the grid, if nothing but scalar code would remain for this engine."""
-    if any(nodes.lanes_of(access) > config.blocks for access in nodes.accesses(program.body)):
-        return None
-    return next(iter(program.fallbacks.values()), None)
 
 
 def _attempt(
     analysis: Analysis, config: LaunchConfig, in_memory: frozenset[Buffer], budget: Iterator[int]
-) -> DenseProgram:
+) -> Evaluated:
     module = analysis.module
-    grid = (Axis(BLOCK, config.blocks),)
     state = State(
         module.at,
+        Lanes(grid=(Axis(BLOCK, config.blocks),)),
         analysis=analysis,
         config=config,
         evaluate=_follow,
         budget=budget,
         in_memory=in_memory,
-        grid=grid,
+        most_trips={},
     )
     constants = {variable: number for variable, number in config.constants if abs(number) < LARGEST}
     scalars = {}
@@ -115,8 +83,7 @@ def _attempt(
             scalars[variable] = Array(variable.dtype)
             state.define(variable, of_array(scalars[variable]))
     _follow(state, module.body)
-    body = without_unused(interchanged(state), set())
-    return DenseProgram(body, scalars, overwritten(body, state.cells), summed(body), shaped(body))
+    return Evaluated(tuple(state.body), scalars, state.most_trips)
 
 
 def _follow(state: State, body: ir.Body) -> None:
@@ -163,21 +130,34 @@ def _iota(state: State, statement: ir.Iota) -> None:
 
 def _position(state: State, statement: ir.Position) -> None:
     positions = {
-        ir.Coordinate.THREAD: along(state.grid[-1]),
+        ir.Coordinate.THREAD: along(state.threads or state.block),
         ir.Coordinate.CORE: StaticIndex(0),
         ir.Coordinate.BLOCK: along(state.block),
         ir.Coordinate.BLOCK_COUNT: StaticIndex(state.block.size),
     }
-    state.define(statement.result, positions[statement.of])
+    state.define(statement.result, state.lanes.index(positions[statement.of]))
 
 
 def _require(state: State, statement: ir.Require) -> None:
     unproved = state.condition(statement.condition).beyond(state.mask)
-    if unproved.bounds and not state.mask.flags:
-        # It most likely faults, and the grid stops there at once.
-        raise Unsuitable(statement.at, f"the check for {statement.code} cannot be proved to pass")
-    if not unproved.is_always:
-        state.body.append(nodes.Assert(state.array(unproved, BOOL), state.mask_array(state.mask)))
+    if unproved.is_always:
+        return
+    is_assumption = statement.code == ASSUMPTION
+    if is_assumption and not any(isinstance(part, Array) for part in unproved.parts()):
+        raise Unsuitable(statement.at, "this `while` loop cannot be proved to count")
+    if _mostly_fails(unproved, state.mask):  # the grid stops at the fault, where this engine would go on
+        raise Unsuitable(statement.at, f"the check for {statement.code} fails in most lanes")
+    state.body.append(nodes.Assert(unproved, state.mask, is_assumption))
+
+
+def _mostly_fails(check: Condition, mask: Condition) -> bool:
+    """Whether a check fails along most of some axis, and no data decide which lanes get to it."""
+    if mask.flags or mask.excluded:
+        return False
+    return any(
+        2 * len(active_range(axis, check.bounds)) < len(active_range(axis, mask.bounds))
+        for axis in check.axes
+    )
 
 
 def _load(state: State, statement: ir.Load) -> None:
@@ -202,17 +182,24 @@ def _atomic(state: State, statement: ir.Atomic) -> None:
 
 
 def _in_warp(state: State, statement: ir.WarpFunction) -> None:
+    threads = state.lanes.warp
+    if threads is None:
+        raise Unsuitable(statement.at, "no axis runs over the threads of a warp")
+    if threads.size % ir.WARP_SIZE == 0:  # with an axis for one warp, its result is computed once
+        state.divisions.append(Division(along(threads), ir.WARP_SIZE))
     inputs = tuple(map(state.operand, statement.operands()))
-    threads = state.grid[-1]
-    lanes = tuple(sorted({*state.lanes, threads}))
-    result = Array(statement.result.dtype, state.lanes)
-    state.body.append(nodes.InWarp(statement, lanes, threads, inputs, state.mask_array(state.mask), result))
+    axes = without_serial(union((threads,), state.mask.axes, *(each.axes for each in inputs)))
+    if threads.size <= ir.WARP_SIZE and not isinstance(statement, ir.Shuffle):
+        axes = tuple(axis for axis in axes if axis != threads)
+    result = Array(statement.result.dtype, axes)
+    state.body.append(nodes.InWarp(result, statement, threads, inputs, state.mask))
     state.define(statement.result, of_array(result))
 
 
 def _barrier(state: State, statement: ir.Barrier) -> None:
     """Emit nothing, since lanes advance together. But all that meet at the barrier must share one mask."""
-    if state.grid[-1] in state.mask.axes:
+    meeting = THREAD if state.threads else BLOCK
+    if any(meeting in axis.sources for axis in state.mask.axes):
         raise Unsuitable(statement.at, "some lanes may not reach this barrier")
 
 
@@ -228,9 +215,9 @@ def _if(state: State, statement: ir.If) -> None:
     _follow(state, statement.then)
     after_then = state.mask
     if statement.otherwise or may_leave:
-        state.mask = entered & state.negated(condition)
+        state.mask = entered & ~condition
         _follow(state, statement.otherwise)
-    state.mask = state.either(after_then, state.mask) if may_leave else entered
+    state.mask = after_then | state.mask if may_leave else entered
 
 
 def _where(state: State, statement: ir.Where) -> None:
@@ -248,19 +235,19 @@ def _scope(state: State, statement: ir.Scope) -> None:
     entered = state.mask
     _follow(state, statement.body)
     arriving = state.exits.pop(statement.label, NEVER)
-    state.mask = state.either(state.mask, arriving) if ir.escapes((statement,)) else entered
+    state.mask = state.mask | arriving if ir.escapes((statement,)) else entered
 
 
 def _exit(state: State, statement: ir.Exit) -> None:
-    state.exits[statement.label] = state.either(state.exits.get(statement.label, NEVER), state.mask)
-    state.mask = NEVER
+    state.leave(statement.label)
 
 
 def _launch(state: State, launch: ir.Launch) -> None:
-    inner = state.fork()
-    inner.grid += (Axis(THREAD, launch.threads),)
+    entry = state.fork()
+    entry.threads = Axis(THREAD, launch.threads)
+    entry.lanes = state.lanes.with_threads(entry.threads)
     try:
-        _follow(inner, launch.body)
+        *_, inner = layouts.evaluations(entry, lambda inner: _follow(inner, launch.body))
     except Unsuitable as refusal:
         _leave_to_grid(state, launch, refusal.declined)
     else:
@@ -274,8 +261,7 @@ def _leave_to_grid(state: State, launch: ir.Launch, declined: Declined) -> None:
     inputs = {variable: state.operand(variable) for variable in used if variable in state.variables}
     accessed = tuple(layout[view.allocation] for statement in statements for _, view in statement.effects())
     written = tuple(written_by(launch.body, layout))
-    mask = state.mask_array(state.mask)
-    state.body.append(nodes.OnGrid(launch, declined, state.block, inputs, mask, accessed, written))
+    state.body.append(nodes.OnGrid(launch, declined, state.block, inputs, state.mask, accessed, written))
 
 
 _HANDLERS: dict[type[ir.Statement], Callable[[State, Any], None]] = {
@@ -308,6 +294,7 @@ _HANDLERS: dict[type[ir.Statement], Callable[[State, Any], None]] = {
     ir.Scope: _scope,
     ir.Exit: _exit,
     ir.For: loops.for_loop,
+    ir.While: loops.while_loop,
     ir.Instruction: tiles.instruction,
     ir.Launch: _launch,
 }

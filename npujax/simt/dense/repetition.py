@@ -1,4 +1,4 @@
-"""Runs the loop nodes: `Steps` as a scan, and `Repeat` as a `while` loop over groups of lanes."""
+"""Runs the loop nodes: `Steps` as a scan, and `Repeat` as a `while` loop."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ from npujax.ops.batching import anywhere
 from npujax.ops.numerics import Path
 from npujax.simt.common.fences import ReadOrder
 from npujax.simt.common.loops import differentiable_while, iteration_count
-from npujax.simt.common.memory import any_of, is_cpu
-from npujax.simt.dense import grouping, nodes
+from npujax.simt.common.memory import any_of, differs
+from npujax.simt.dense import nodes
 from npujax.simt.dense.conditions import Array
-from npujax.simt.dense.frame import Frame, any_among
+from npujax.simt.dense.frame import Frame, Spent, any_among, full
+from npujax.simt.dense.indices import points, shape_of, without_serial
+from npujax.simt.dense.patterns import carried_shape
 
 # A gradient keeps the temporaries of a loop with up to this many lanes over all its steps. For a larger loop,
 # it may compute them again.
@@ -37,7 +39,8 @@ class _LoopState(NamedTuple):
     values: list[Encoded]
     cells: list[jax.Array]
     flags: jax.Array  # set where the exact path is needed, or a check has failed
-    while_steps: jax.Array | None  # as in `Frame`
+    spent: Spent
+    is_going: jax.Array  # false once no lane meets the loop's `going`
 
 
 def _carried(frame: Frame, loop: nodes.Loop, arrays: Iterable[Array]) -> list[Encoded]:
@@ -45,33 +48,51 @@ def _carried(frame: Frame, loop: nodes.Loop, arrays: Iterable[Array]) -> list[En
     values = []
     for carry, array in zip(loop.carries, arrays, strict=True):
         value = frame.math.for_arithmetic(frame.get(array, carry.variable.axes))
-        values.append(value.moved(frame.full(value.array, carry.variable.axes)))
+        values.append(value.moved(full(value.array, carry.variable.axes)))
     return values
 
 
-def _start(frame: Frame, loop: nodes.Loop, count: jax.Array, flags: jax.Array) -> _LoopState:
+def _start(frame: Frame, loop: nodes.Loop, count: jax.Array) -> _LoopState:
+    # Flags stay in their lanes during the loop, since a reduction would cost more than a step.
+    flags = jnp.zeros(shape_of(max(map(nodes.axes_of, loop.body), key=points, default=())), bool)
     values = _carried(frame, loop, (carry.initial for carry in loop.carries))
-    cells = [frame.memory[buffer] for buffer in nodes.written(loop.body)]
-    return _LoopState(count, values, cells, flags, frame.while_steps)
+    written = {buffer: frame.memory[buffer] for buffer in nodes.written(loop.body)}
+    cells = [each.reshape(carried_shape(loop.body, buffer, each.size)) for buffer, each in written.items()]
+    return _LoopState(count, values, cells, flags, frame.spent, jnp.bool_(True))
 
 
 def _enter(frame: Frame, loop: nodes.Loop, state: _LoopState) -> Frame:
     inner = frame.nested()
     inner.reads = ReadOrder(nodes.written(loop.body))
+    inner.carried_shapes = dict(zip(nodes.written(loop.body), map(jnp.shape, state.cells), strict=True))
     _adopt(inner, loop, state)
     return inner
 
 
-def _next(inner: Frame, loop: nodes.Loop, state: _LoopState, flags: jax.Array) -> _LoopState:
+def _next(inner: Frame, loop: nodes.Loop, state: _LoopState) -> _LoopState:
+    flags = any_among([state.flags, *(_fitted(each, state.flags.shape) for each in inner.take_flags())])
     values = _carried(inner, loop, (carry.next for carry in loop.carries))
-    cells = [inner.memory[buffer] for buffer in nodes.written(loop.body)]
-    return _LoopState(state.done + 1, values, cells, state.flags | flags, inner.while_steps)
+    cells = [inner.memory[buffer].reshape(shape) for buffer, shape in inner.carried_shapes.items()]
+    is_going = state.is_going
+    if loop.going:
+        is_going = any_of(inner.holds(loop.going, without_serial(loop.going.axes)).ravel())
+    return _LoopState(state.done + 1, values, cells, flags, inner.spent, is_going)
+
+
+def _fitted(flags: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Return flags that broadcast against `shape`, with one set if any of these is."""
+    if flags.size == math.prod(shape):
+        return flags.reshape(shape)
+    broadcasts = flags.ndim == len(shape) and all(
+        a in (1, b) for a, b in zip(flags.shape, shape, strict=True)
+    )
+    return flags if broadcasts else any_of(flags.ravel())
 
 
 def _adopt(frame: Frame, loop: nodes.Loop, state: _LoopState) -> None:
     frame.arrays |= zip((carry.variable for carry in loop.carries), state.values, strict=True)
-    frame.memory |= zip(nodes.written(loop.body), state.cells, strict=True)
-    frame.while_steps = state.while_steps
+    frame.memory |= zip(nodes.written(loop.body), map(jnp.ravel, state.cells), strict=True)
+    frame.spent = state.spent
 
 
 def _leave(frame: Frame, loop: nodes.Loop, state: _LoopState) -> None:
@@ -85,11 +106,18 @@ def steps(frame: Frame, loop: nodes.Steps, execute: Execute) -> None:
         inner = _enter(frame, loop, state)
         inner.indices = frame.indices | {loop.axis: state.done}
         execute(inner, loop.body)
-        return _next(inner, loop, state, inner.needs_exact_or_fault()), None
+        return _next(inner, loop, state), None
 
-    state = _start(frame, loop, jnp.int32(0), jnp.bool_(False))
+    state = _start(frame, loop, jnp.int32(0))
     remaining = loop.axis.size
     side = math.isqrt(remaining)
+    if loop.going and frame.run.numerics.path is not Path.TANGENT:
+        state = lax.while_loop(
+            lambda state: anywhere(state.is_going & (state.done < loop.axis.size)),
+            lambda state: step(state, None)[0],
+            state,
+        )
+        remaining = 0
     if frame.run.numerics.path is Path.TANGENT and _is_worth_recomputing(frame, loop, side):
         stretch = jax.checkpoint(lambda state, _: lax.scan(step, state, length=side), prevent_cse=False)
         state, _ = lax.scan(stretch, state, length=remaining // side)
@@ -112,67 +140,64 @@ def _is_worth_recomputing(frame: Frame, loop: nodes.Steps, stretches: int) -> bo
 
 
 def repeat(frame: Frame, loop: nodes.Repeat, execute: Execute) -> None:
-    has_failed = frame.needs_exact_or_fault()  # then the bounds may be anything
-    shape = frame.shape(loop.lanes)
-    may_split = is_cpu() and not frame.chunks and frame.run.numerics.path is not Path.TANGENT
-    sizes = grouping.group_shape(loop) if may_split else shape
-    counts = [whole // size for whole, size in zip(shape, sizes, strict=True)]
-    if math.prod(counts) == 1:
-        _leave(frame, loop, _until_done(frame, loop, has_failed, execute))
-        return
-
-    def one_group(has_failed: jax.Array, number: jax.Array) -> tuple[jax.Array, list[Encoded]]:
-        group = frame.nested()
-        places = zip(loop.lanes, jnp.unravel_index(number, counts), sizes, strict=True)
-        group.chunks = {axis: (place * size, size) for axis, place, size in places if size < axis.size}
-        state = _until_done(group, loop, has_failed, execute)
-        return state.flags, state.values
-
-    has_failed, stacked = lax.scan(one_group, has_failed, lax.iota(np.int32, math.prod(counts)))
-    values = [
-        value.moved(value.array.reshape(frame.shape(carry.variable.axes)))
-        for carry, value in zip(loop.carries, stacked, strict=True)
-    ]
-    _leave(frame, loop, _LoopState(jnp.int64(0), values, [], has_failed, frame.while_steps))
-
-
-def _until_done(frame: Frame, loop: nodes.Repeat, has_failed: jax.Array, execute: Execute) -> _LoopState:
-    """Run a loop until its last lane is done, and return its state with the flags reduced to one."""
     run = frame.run
-    shape = frame.shape(loop.lanes)
-    start, stop, step = (frame.get(bound, loop.lanes).array for bound in loop.bounds)
-    own_count = iteration_count(*jnp.broadcast_arrays(start, stop, step))
-    own_count = jnp.where(frame.mask(loop.mask, loop.lanes), own_count, 0)
+    has_failed = frame.needs_exact_or_fault()  # then the bounds may be anything
+    limit = run.max_steps + 1 if loop.label in frame.program.whiles else ITERATIONS_PER_STEP * run.max_steps
+    own_count = _own_count(frame, loop, limit + 1)
     most = own_count.max()
-    limit = ITERATIONS_PER_STEP * run.max_steps
-    has_failed |= most > limit
-    if limit < 2**31:
-        own_count = own_count.astype(np.int32)
+    if not loop.going:
+        has_failed |= most > limit
 
     def iteration(state: _LoopState) -> _LoopState:
         inner = _enter(frame, loop, state)
-        is_inside = state.done.astype(own_count.dtype) < own_count
-        inner.define(loop.position, Encoded(start + state.done * step, loop.position.dtype))
-        inner.define(loop.is_inside, Encoded(is_inside, loop.is_inside.dtype))
+        inner.define(loop.count, Encoded(state.done.astype(np.int64), loop.count.dtype))
+        inner.define(loop.is_inside, Encoded(state.done < own_count, loop.is_inside.dtype))
         execute(inner, loop.body)
-        # Flags stay in their lanes for now, since a reduction would cost more than the iteration.
-        flags = [
-            x.reshape(shape) if x.size == state.flags.size else any_of(x.ravel())
-            for x in inner.math.take_flags()
-        ]
-        return _next(inner, loop, state, any_among([jnp.bool_(False), *flags]))
+        return _next(inner, loop, state)
 
-    def is_going(state: _LoopState) -> jax.Array:
-        return anywhere((state.done < most) & ~has_failed & ~any_of(state.flags.ravel()))
+    def has_more(state: _LoopState, end: jax.Array) -> jax.Array:
+        return state.is_going & (state.done < end)
 
-    def stretch(state: _LoopState) -> _LoopState:
-        end = jnp.minimum(state.done + BETWEEN_CHECKS, most)
-        return lax.while_loop(lambda state: anywhere(state.done < end), iteration, state)
+    def may_go_on(state: _LoopState) -> jax.Array:
+        return anywhere(has_more(state, most) & ~has_failed & ~any_of(state.flags.ravel()))
 
-    state = _start(frame, loop, jnp.int64(0), jnp.zeros(shape, bool))
+    def stretch(before: _LoopState) -> _LoopState:
+        end = jnp.minimum(before.done + BETWEEN_CHECKS, most)
+        after = lax.while_loop(lambda state: anywhere(has_more(state, end)), iteration, before)
+        if loop.bounds:
+            return after
+        return after._replace(flags=after.flags | (after.is_going & ~_has_changed(before, after)))
+
+    state = _start(frame, loop, jnp.zeros((), own_count.dtype))
     if run.numerics.path is Path.TANGENT:
-        state, most_steps = differentiable_while(is_going, iteration, state, run.max_gradient_steps)
-        has_failed |= most > most_steps
+        state, _ = differentiable_while(may_go_on, iteration, state, run.max_gradient_steps)
     else:
-        state = lax.while_loop(is_going, stretch, state)
-    return state._replace(flags=has_failed | any_of(state.flags.ravel()))
+        state = lax.while_loop(may_go_on, stretch, state)
+    _leave(frame, loop, state)
+    frame.math.needs_exact.append(has_failed | has_more(state, most) | (state.done > limit))
+    _count(frame, loop, state.done)
+
+
+def _own_count(frame: Frame, loop: nodes.Repeat, at_most: int) -> jax.Array:
+    """Return how many iterations each lane makes unless it leaves early."""
+    axes = loop.is_inside.axes
+    count = jnp.int64(at_most)
+    if loop.bounds:
+        bounds = (frame.get(bound, axes).array for bound in loop.bounds)
+        count = jnp.minimum(iteration_count(*jnp.broadcast_arrays(*bounds)), count)
+    count = jnp.where(frame.holds(loop.active, axes), count, 0)
+    return count.astype(np.int32) if at_most + BETWEEN_CHECKS < 2**31 else count
+
+
+def _has_changed(before: _LoopState, after: _LoopState) -> jax.Array:
+    """Whether a carried value differs. If none does after many iterations, a `while` loop is stuck."""
+    pairs = zip(before.values, after.values, strict=True)
+    return any_among([any_of(differs(old.array, new.array).ravel()) for old, new in pairs])
+
+
+def _count(frame: Frame, loop: nodes.Repeat, done: jax.Array) -> None:
+    trips = [
+        jnp.maximum(most, done.astype(most.dtype)) if label is loop.label else most
+        for label, most in zip(frame.counted, frame.spent.trips, strict=True)
+    ]
+    frame.spent = frame.spent._replace(trips=trips)

@@ -22,7 +22,8 @@ from typing import NamedTuple
 import numpy as np
 
 from npujax.kernel import ir
-from npujax.simt.dense.indices import Axes, Axis, StaticIndex, Table, from_table, is_at_most_zero, points
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex, Table, along, from_table, points
+from npujax.simt.dense.proofs import is_at_most_zero
 
 MAX_STEPS = 2**20  # the most steps of serial loops over which a slice may shift
 MAX_PADDING = 4  # the reshaped buffer may be this many times as large as the buffer, or as the box
@@ -90,6 +91,12 @@ class StridedSlice:
         return not all(start.is_constant for start in self.starts)
 
     @property
+    def overhangs(self) -> bool:
+        """Whether the box reaches outside the shape at some step."""
+        places = zip(self.starts, self.sizes, self.shape, strict=True)
+        return any(start.low < 0 or start.high + size > length for start, size, length in places)
+
+    @property
     def is_one_to_one(self) -> bool:
         return all(dimension.stride for dimension in self.dimensions)
 
@@ -111,18 +118,21 @@ def slice_of(address: StaticIndex, cells: int, active_bounds: Sequence[StaticInd
 
     The buffer has `cells` cells. A lane can be active only where each of `active_bounds` is at most 0.
     """
-    serial = {own: table for own, table in address.tables.items() if any(axis.is_serial for axis in own)}
-    start = StaticIndex(address.base, serial)
+    serial_terms = (term for term in address.terms() if any(axis.is_serial for axis in term.axes))
+    start = sum(serial_terms, StaticIndex(address.base))
     if not all(axis.is_serial for axis in start.axes) or points(start.axes) > MAX_STEPS:
         return None
-    splits = _splits({own: table for own, table in address.tables.items() if own not in serial})
+    splits = _splits(address - start)
     if splits is None:
         return None
     with_stride = [dimension for split in splits for dimension in split.dimensions if dimension.stride]
-    box_dimensions = _box_dimensions(with_stride)
+    box_dimensions = _box_dimensions(with_stride, joins=True)
     if box_dimensions is None:
         return None
-    inside = _slice_inside(splits, box_dimensions, start, cells)
+    # XLA's loops are simplest if the box has the lanes' own dimensions, so those are joined only at need.
+    separate = _box_dimensions(with_stride, joins=False)
+    inside = separate and _slice_inside(splits, separate, start, cells)
+    inside = inside or _slice_inside(splits, box_dimensions, start, cells)
     return inside or _overhanging_slice(splits, box_dimensions, start, cells, active_bounds)
 
 
@@ -131,7 +141,7 @@ def provably_separates(address: StaticIndex, axis: Axis) -> bool:
 
     False only means that this was not proved, as for an address that is not strided.
     """
-    splits = _splits(address.tables)
+    splits = _splits(address)
     if splits is None or axis not in address.axes:
         return False
     dimensions = [each for split in splits for each in split.dimensions if each.stride or axis in split.axes]
@@ -144,19 +154,11 @@ def _slice_inside(
     splits: tuple[Split, ...], box_dimensions: list[Dimension], start: StaticIndex, cells: int
 ) -> StridedSlice | None:
     """Return the slice if the whole buffer reshapes to rows, and the box lies inside it at every step."""
-    pitch = box_dimensions[0].stride
-    if cells % pitch:
-        return None
-    shape = (cells // pitch, *_inner_shape(box_dimensions))
+    rows, rest = divmod(cells, box_dimensions[0].stride)
     sizes = tuple(dimension.size for dimension in box_dimensions)
-    offsets = start.over(start.axes)
-    starts = [offsets // pitch]
-    for dimension, length in zip(box_dimensions[1:], shape[1:], strict=True):
-        starts.append(offsets // dimension.stride % length)
-    for at, size, length in zip(starts, sizes, shape, strict=True):
-        if at.min() < 0 or at.max() + size > length:
-            return None
-    return StridedSlice(splits, 0, shape, tuple(from_table(at, start.axes) for at in starts), sizes)
+    shape = (rows, *_inner_shape(box_dimensions))
+    strided = StridedSlice(splits, 0, shape, _coordinates(start, box_dimensions), sizes)
+    return None if rest or strided.overhangs else strided
 
 
 def _overhanging_slice(
@@ -166,37 +168,50 @@ def _overhanging_slice(
     cells: int,
     active_bounds: Sequence[StaticIndex],
 ) -> StridedSlice | None:
-    """Return a slice that starts at the box's first cell, or None if the box does not allow one.
+    """Return a slice that starts at the box's lowest cell, or None if the box does not allow one.
 
     The buffer is cut or padded from that cell on, so that it reshapes to whole rows.
     """
     sizes = tuple(dimension.size for dimension in box_dimensions)
-    reshaped_cells = box_dimensions[0].extent
-    if not start.is_constant or not -reshaped_cells < start.base < cells:
+    starts = _coordinates(start - start.low, box_dimensions)
+    shape = (starts[0].high + sizes[0], *_inner_shape(box_dimensions))
+    reshaped_cells = math.prod(shape)
+    if not -reshaped_cells < start.low < cells:
         return None
     if reshaped_cells > MAX_PADDING * max(cells, math.prod(sizes)):
         return None  # mostly padding: each of many inactive lanes would add a long row
+    strided = StridedSlice(splits, start.low, shape, starts, sizes)
+    if strided.overhangs and any(at.high for at in starts[1:]):
+        return None
     for outer, inner in itertools.pairwise(box_dimensions):
         if inner.extent > outer.stride:  # rows overlap, so the active lanes must stay within their own
             excess = _offset_in_row(splits, outer.stride) - (outer.stride - 1)
             if not is_at_most_zero(excess, active_bounds):
                 return None
-    shape = (sizes[0], *_inner_shape(box_dimensions))
-    return StridedSlice(splits, start.base, shape, (StaticIndex(0),) * len(box_dimensions), sizes)
+    return strided
 
 
-def _splits(tables: dict[Axes, Table]) -> tuple[Split, ...] | None:
-    """Return a split for each table, or None if one is not strided or two share an axis."""
-    all_axes = [axis for axes in tables for axis in axes]
-    if len(set(all_axes)) < len(all_axes):
+def _coordinates(cell: StaticIndex, box_dimensions: list[Dimension]) -> tuple[StaticIndex, ...]:
+    """Return where a cell lies in a shape that has the box's strides."""
+    rest = cell.over(cell.axes)
+    coordinates = []
+    for dimension in box_dimensions:
+        coordinate, rest = np.divmod(rest, dimension.stride)
+        coordinates.append(from_table(coordinate, cell.axes))
+    return tuple(coordinates)
+
+
+def _splits(address: StaticIndex) -> tuple[Split, ...] | None:
+    """Return a split for each term, or None if one is not strided or two share an axis."""
+    if sum(len(term.axes) for term in address.terms()) > len(address.axes):
         return None
-    splits = []
-    for axes in sorted(tables):
-        dimensions = _dimensions(tables[axes].ravel())
+    splits = [Split((axis,), (Dimension(axis.size, stride),)) for axis, stride in address.strides.items()]
+    for axes, table in address.tables.items():
+        dimensions = _dimensions(table.ravel())
         if dimensions is None:
             return None
         splits.append(Split(axes, dimensions))
-    return tuple(splits)
+    return None if min(address.strides.values(), default=0) < 0 else tuple(sorted(splits))
 
 
 def _dimensions(offsets: Table) -> tuple[Dimension, ...] | None:
@@ -220,16 +235,16 @@ def _dimensions(offsets: Table) -> tuple[Dimension, ...] | None:
     return None if outer is None else (*outer, Dimension(size, stride))
 
 
-def _box_dimensions(dimensions: list[Dimension]) -> list[Dimension] | None:
-    """Return the dimensions from the largest stride down to 1, joining those that have no gap between them.
+def _box_dimensions(dimensions: list[Dimension], *, joins: bool) -> list[Dimension] | None:
+    """Return the dimensions from the largest stride down to 1, or None if no reshape has these strides.
 
-    Return None if no reshape has these strides.
+    If `joins`, those that have no gap between them become one.
     """
     if len({dimension.stride for dimension in dimensions}) < len(dimensions):
         return None
     box_dimensions = [Dimension(1, 1)]
     for dimension in sorted(dimensions, key=lambda dimension: dimension.stride):
-        if dimension.stride == box_dimensions[0].extent:
+        if dimension.stride == box_dimensions[0].extent and (joins or dimension.stride == 1):
             box_dimensions[0] = Dimension(dimension.size * box_dimensions[0].size, box_dimensions[0].stride)
         else:
             box_dimensions.insert(0, dimension)
@@ -247,6 +262,10 @@ def _offset_in_row(splits: tuple[Split, ...], pitch: int) -> StaticIndex:
     """Return the part of the address that comes from the dimensions with a stride below `pitch`."""
     total = StaticIndex(0)
     for split in splits:
+        if len(split.axes) == len(split.dimensions) == 1:
+            stride = split.dimensions[0].stride
+            total += along(split.axes[0]) * (stride if stride < pitch else 0)
+            continue
         positions = np.arange(points(split.axes))
         indices = np.unravel_index(positions, [dimension.size for dimension in split.dimensions])
         offsets = np.zeros_like(positions)

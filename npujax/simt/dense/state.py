@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from npujax.diagnostics import Location
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.simt.declined import Declined
-from npujax.simt.dense.conditions import Array, Condition
-from npujax.simt.dense.indices import Axes, Axis, StaticIndex, union, without_serial
+from npujax.simt.dense.conditions import ALWAYS, NEVER, Array, Condition
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex
+from npujax.simt.dense.lanes import Lanes
 from npujax.simt.dense.values import Emitter, Value, of_array
 
 # The places of axes, in the order in which an array has them. A loop adds its depth to its place.
@@ -60,7 +62,7 @@ class LaunchConfig:
     blocks: int
     constants: tuple[tuple[ir.Var, int], ...]  # the specialisation constants, with their values
     max_trips: int  # the most iterations of a `for` loop; any more are a fault
-    step: int | None  # the most lanes whose temporaries stay in the cache; None if larger steps are better
+    shuffles_writes: bool  # whether there is an `order_seed`
 
 
 class Binding(NamedTuple):
@@ -78,6 +80,13 @@ class Register(NamedTuple):
     value: Array
     end: StaticIndex  # the last address that the write may have changed
 
+    def mapped(self, change: Callable[[Any], Any]) -> Register:
+        """Return it with `change` applied to its indices and its mask."""
+        valid = tuple(map(change, self.valid))
+        return self._replace(
+            start=change(self.start), valid=valid, mask=change(self.mask), end=change(self.end)
+        )
+
 
 @dataclass(kw_only=True)
 class State(Emitter):
@@ -88,10 +97,10 @@ class State(Emitter):
     evaluate: Callable[[State, ir.Body], None]  # follows a nested body
     budget: Iterator[int]  # an item for each statement that may yet be evaluated
     in_memory: frozenset[Buffer]  # the buffers of UB that are real arrays; the others live in `registers`
-    grid: Axes  # the blocks and, inside a launch, the threads
-    loops: Axes = ()  # outermost first
+    most_trips: dict[ir.Label, int]  # of each loop with static bounds; all states share this
+    threads: Axis | None = None  # inside a launch
     depth: int = 0  # the number of enclosing loops
-    is_repeated: bool = False  # inside a loop that runs step by step
+    is_trial: bool = False  # its nodes may be dropped, so `layouts` makes no search
     integers_only: bool = False  # set by `induction`, which skips other statements and drops the nodes
     # Inside an instruction: so many rows and columns of its arrays can reach a result.
     element_limits: tuple[int, ...] = ()
@@ -104,11 +113,44 @@ class State(Emitter):
         return dataclasses.replace(
             self,
             body=[],
-            masks=dict(self.masks),
             variables=dict(self.variables),
             exits={},
             registers=dict(self.registers),
         )
+
+    def scratch(self, loop: ir.For | None = None) -> State:
+        """Return a fork whose nodes will be dropped. It knows nothing of what changes in `loop`."""
+        state = self.fork()
+        state.is_trial = True
+        state.divisions = []
+        state.most_trips = {}
+        if loop:
+            for variable in (*self.carried_by(loop), loop.count):
+                state.define(variable, of_array(Array(variable.dtype)))
+        return state
+
+    def over(self, lanes: Lanes) -> State:
+        """Return a fork with these lanes, which are its own after some more changes."""
+        state = self.fork()
+        state.lanes = lanes
+        changes = lanes.changes[len(self.lanes.changes) :]
+        retired = {axis for change in changes for axis in change.old}
+
+        @functools.cache
+        def converted(value: Any) -> Any:
+            if isinstance(value, Array) or retired.isdisjoint(value.axes):
+                return value
+            return (
+                lanes.index(value) if isinstance(value, StaticIndex) else value.mapped(lanes.bound, converted)
+            )
+
+        state.mask = converted(self.mask)
+        for change in changes:
+            state.mask &= converted(change.has_lane)
+        state.variables = {each: Binding(*map(converted, old)) for each, old in self.variables.items()}
+        for buffer, registers in self.registers.items():
+            state.registers[buffer] = tuple(register.mapped(converted) for register in registers)
+        return state
 
     @contextlib.contextmanager
     def masked(self, mask: Condition) -> Iterator[None]:
@@ -118,25 +160,23 @@ class State(Emitter):
         yield
         self.mask = outside
 
-    @property
-    def order(self) -> Axes:
-        """The axes of arrays here, in the order in which the lanes of one statement act."""
-        return without_serial(axis for axis in (*self.loops, *self.grid) if axis.size > 1)
-
-    @property
-    def lanes(self) -> Axes:
-        """The same axes, in the order in which an array has them."""
-        return union(self.order)
+    def leave(self, label: ir.Label, condition: Condition = ALWAYS) -> None:
+        """Send the active lanes that meet a condition to a label."""
+        self.exits[label] = self.exits.get(label, NEVER) | (self.mask & condition)
+        self.mask &= ~condition
 
     @property
     def block(self) -> Axis:
-        return self.grid[0]
+        return Axis(BLOCK, self.config.blocks)
+
+    def carried_by(self, loop: ir.For | ir.While) -> list[ir.Var]:
+        return [variable for variable in ir.assigned_in(loop.body) if variable in self.variables]
 
     def axes_of(self, shape: ir.Shape) -> Axes:
         """Return the axes of an array variable's elements, cut to `element_limits`."""
-        limits = dict(zip((ROW, COLUMN), self.element_limits, strict=False))
+        limits: dict[float, int] = dict(zip((ROW, COLUMN), self.element_limits, strict=False))
         return tuple(
-            Axis(place, min(size, limits.get(place, size))) for place, size, _ in element_axes(shape)
+            Axis(place, min(size, limits.get(place, size))) for place, size, *_ in element_axes(shape)
         )
 
     def has(self, value: ir.Value) -> bool:
@@ -171,7 +211,11 @@ class State(Emitter):
         self.variables[variable] = Binding(merged, readers)
 
     def cells(self, buffer: Buffer) -> int:
-        """Return the number of cells in a buffer, with a copy for each block if it is on the chip."""
-        if buffer.is_on_chip:
-            return self.config.blocks * buffer.bytes // buffer.cell.itemsize
-        return math.prod(buffer.allocations[0].shape)
+        return cells_of(buffer, self.config.blocks)
+
+
+def cells_of(buffer: Buffer, blocks: int) -> int:
+    """Return the number of cells in a buffer, with a copy for each block if it is on the chip."""
+    if buffer.is_on_chip:
+        return blocks * buffer.bytes // buffer.cell.itemsize
+    return math.prod(buffer.allocations[0].shape)

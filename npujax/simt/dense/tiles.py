@@ -15,18 +15,17 @@ from contextlib import AbstractContextManager
 from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL, I64
 from npujax.simt.dense import accesses, nodes
-from npujax.simt.dense.accesses import Address
+from npujax.simt.dense.addresses import Address
 from npujax.simt.dense.conditions import ALWAYS, Array, Condition
 from npujax.simt.dense.indices import (
     Axes,
     Axis,
     StaticIndex,
     along,
-    highest,
-    is_at_most_zero,
     shape_of,
     union,
 )
+from npujax.simt.dense.proofs import highest, is_at_most_zero
 from npujax.simt.dense.state import COLUMN, NeedsMemory, Register, State, Unsuitable, element_axes, is_element
 from npujax.simt.dense.values import of_array
 
@@ -243,7 +242,7 @@ def call(state: State, statement: ir.Call) -> None:
     axes = union(*(given.axes for given in inputs if isinstance(given, Array)))
     lanes = tuple(axis for axis in axes if not is_element(axis))
     results = tuple(Array(each.dtype, union(lanes, element_axes(each.shape))) for each in statement.outputs)
-    state.body.append(nodes.Call(statement, lanes, inputs, state.mask_array(state.mask), results))
+    state.body.append(nodes.Call(statement, lanes, inputs, state.mask, results))
     for variable, result in zip(statement.outputs, results, strict=True):
         state.define(variable, of_array(result))
 

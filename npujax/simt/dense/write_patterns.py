@@ -1,66 +1,94 @@
-"""Finds the tensors that a dense program only overwrites, and those that it only adds to.
+"""Finds the tensors of which a dense program sets every cell, and those that it only adds to.
 
-The first kind need not be copied in, and is searched for NaN once instead of at each store. The second kind
-is searched for tiny floats once instead of at each atomic. These searches tell the fast path when it needs
-the exact one, so a tensor that is wrongly listed here can give a wrong result. One that is left out only
-costs time.
+The first kind is searched for NaN once instead of at each store, and need not be copied in unless it is read.
+The second kind is searched for tiny floats once instead of at each atomic. These searches tell the fast path
+when it needs the exact one, so a tensor that is wrongly listed here can give a wrong result. One that is left
+out only costs time.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.dtypes import F32
 from npujax.simt.dense import nodes
-from npujax.simt.dense.indices import StaticIndex, points
-from npujax.simt.dense.slices import provably_separates
+from npujax.simt.dense.addresses import is_one_to_one
+from npujax.simt.dense.independence import never_meet
+from npujax.simt.dense.indices import points
+from npujax.simt.dense.patterns import span_of
+
+_MOST_WRITES = 32  # to one tensor, that are compared in pairs
 
 
-def overwritten(body: nodes.Body, cells: Callable[[Buffer], int]) -> frozenset[Buffer]:
-    """Return the tensors of which the body provably sets every cell, and reads none.
-
-    Their old contents are replaced by zeros. `moves` also puts off their check for a computed NaN until the
-    end of the run, which is exact only because nothing reads them. `cells` gives the size of a buffer.
-    """
-    excluded = nodes.accessed_on_grid(body)  # a launch on the grid has no nodes that tell what it does
-    spans: dict[Buffer, list[range]] = {}
-    for access in nodes.accesses(body):
-        if not isinstance(access, nodes.Write):
-            excluded.add(access.buffer)
-        # A write inside a `Repeat` has no span, since its mask depends on data.
-        elif access.span and access.address and _has_no_gaps(access.address):
-            spans.setdefault(access.buffer, []).append(access.span)
-    covered = {buffer for buffer in spans if _first_gap(spans[buffer]) >= cells(buffer)}
-    return frozenset(buffer for buffer in covered - excluded if not buffer.is_on_chip)
+@dataclass(frozen=True)
+class WritePatterns:
+    set_once: frozenset[Buffer]  # each cell is stored exactly once, so what is stored stays to the end
+    overwritten: frozenset[Buffer]  # each cell is stored, and none is read: the old contents do not matter
+    summed: frozenset[Buffer]  # float32, and changed only by atomic sums whose old values are unused
 
 
-def summed(body: nodes.Body) -> frozenset[Buffer]:
-    """Return the float32 tensors that only change by atomic sums whose old values are unused.
+def write_patterns(body: nodes.Body, cells: Callable[[Buffer], int]) -> WritePatterns:
+    """Return the patterns of a body's tensors. `cells` gives the size of a buffer."""
+    on_grid = nodes.accessed_on_grid(body)  # a launch on the grid has no nodes that tell what it does
+    accesses = nodes.accesses(body)
+    set_once = set()
+    overwritten = set()
+    summed = set()
+    for buffer in nodes.written(body):
+        if buffer.is_on_chip or buffer in on_grid:
+            continue
+        own = [access for access in accesses if access.buffer is buffer]
+        changes = [access for access in own if not isinstance(access, nodes.Read)]
+        writes = [access for access in changes if isinstance(access, nodes.Write)]
+        if buffer.cell == F32 and all(map(_is_sum, changes)):
+            summed.add(buffer)
+        if writes == changes and all(write in body for write in writes) and _partition(writes, cells(buffer)):
+            set_once.add(buffer)
+        if writes == own and (buffer in set_once or _spans_cover(body, writes, cells(buffer))):
+            overwritten.add(buffer)
+    return WritePatterns(frozenset(set_once), frozenset(overwritten), frozenset(summed))
 
-    XLA's own sum is exact unless it meets a tiny, infinite or NaN float. The fast path looks for those in
-    such a tensor once, at the start, instead of at each atomic. It still checks each atomic's terms.
-    """
-    added_to = set()
-    excluded = nodes.accessed_on_grid(body)
-    for access in nodes.accesses(body):
-        if isinstance(access, nodes.Update) and access.op in ("add", "sub") and access.result is None:
-            added_to.add(access.buffer)
-        elif not isinstance(access, nodes.Read):
-            excluded.add(access.buffer)
-    return frozenset(buffer for buffer in added_to - excluded if buffer.cell == F32 and not buffer.is_on_chip)
+
+def _is_sum(access: nodes.MemoryAccess) -> bool:
+    return isinstance(access, nodes.Update) and access.op in ("add", "sub") and access.result is None
 
 
-def _has_no_gaps(address: StaticIndex) -> bool:
-    """Whether each cell from the lowest address to the highest provably belongs to exactly one position."""
-    is_one_to_one = all(provably_separates(address, axis) for axis in address.axes)
-    return is_one_to_one and points(address.axes) == address.high - address.low + 1
+def _partition(writes: list[nodes.Write], cells: int) -> bool:
+    """Whether stores outside any loop provably share no cell, and have as many as the buffer."""
+    if len(writes) > _MOST_WRITES or sum(_cells_set(write, cells) for write in writes) != cells:
+        return False
+    is_counted = all(_cells_set(write, cells) for write in writes)
+    return is_counted and all(itertools.starmap(never_meet, itertools.combinations(writes, 2)))
 
 
-def _first_gap(spans: list[range]) -> int:
-    """Return the first cell that none of the spans holds."""
+def _cells_set(write: nodes.Write, cells: int) -> int:
+    """Return how many cells a store sets, or 0 if that is not known."""
+    span = _gapless_span(write, cells)
+    if span:
+        return len(span)
+    address = write.address.static
+    if address is None or not write.active.is_always or address.low < 0 or address.high >= cells:
+        return 0
+    return points(address.axes) if is_one_to_one(address.axes, write.address, write.active) else 0
+
+
+def _gapless_span(write: nodes.Write, cells: int) -> range | None:
+    """Return the cells that a store sets, if it provably sets all of a range."""
+    address = write.address.static
+    if address is None or points(address.axes) != address.high - address.low + 1:
+        return None
+    return span_of(write, cells) if is_one_to_one(address.axes, write.address, write.active) else None
+
+
+def _spans_cover(body: nodes.Body, writes: list[nodes.Write], cells: int) -> bool:
+    may_end_early = (loop for loop in nodes.walk(body) if isinstance(loop, nodes.Loop) and loop.going)
+    unsure = {node for loop in may_end_early for node in nodes.walk(loop.body)}
+    spans = filter(None, (_gapless_span(write, cells) for write in writes if write not in unsure))
     gap = 0
     for span in sorted(spans, key=lambda span: span.start):
         if span.start <= gap:
             gap = max(gap, span.stop)
-    return gap
+    return gap >= cells

@@ -12,7 +12,7 @@ from jax import lax
 from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import written_by
 from npujax.kernel.analysis.faults import Fault
-from npujax.kernel.analysis.loops import ITERATIONS_PER_STEP, static_trips
+from npujax.kernel.analysis.loops import INNER_ITERATIONS_PER_STEP, ITERATIONS_PER_STEP, static_trips
 from npujax.ops.arrays import Encoded
 from npujax.simt.common.loops import iteration_count
 from npujax.simt.common.memory import differs
@@ -23,7 +23,6 @@ from npujax.simt.grid.repetition import repeat
 # A loop that reads shared memory gives way after this many iterations in which no lane left it.
 TIME_SLICE = 4096
 POLL_SLICE = 16  # the same for a loop that polls one cell, since it may give up long before `TIME_SLICE`
-INNER_ITERATIONS_PER_STEP = 16  # inside a `while` loop, `for` loops spend `max_steps` too
 MAX_VECTORISED_LANES = 2**22  # limits threads times iterations, and so the memory that one step takes
 
 

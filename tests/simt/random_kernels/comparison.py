@@ -10,9 +10,8 @@ import pytest
 
 import npujax
 from npujax.ops.numerics import Numerics
-from npujax.runtime.kernels import executables
 from npujax.simt import selection
-from tests.simt.build import simt_kernel
+from tests.simt.build import shrink_cache, simt_kernel
 from tests.simt.random_kernels.cases import Case, random_case
 from tests.support import assert_same_bits, unoptimised_xla
 
@@ -65,9 +64,8 @@ def _expected(seed, features):
 def _preferring_dense(case):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(selection, "LARGE", 0)
-        patch.setattr(executables, "is_cpu", lambda: True)  # the same programs on a GPU
         if "small_cache" in case.features:
-            patch.setattr(selection, "CACHED_LANES", 4096 if "large" in case.features else 32)
+            shrink_cache(patch, lanes=4096 if "large" in case.features else 32)
         yield patch
 
 

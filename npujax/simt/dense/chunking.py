@@ -1,0 +1,120 @@
+"""Strip-mining: runs a large part of a dense program for one chunk of its lanes after another.
+
+XLA computes an elementwise chain in one pass, on all cores. Anything else makes temporary arrays, which at
+full size miss the cache and cost fresh pages of memory. In chunks, they stay in the cache. A loop whose
+length depends on data also waits only for the slowest lane of its own chunk.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from npujax.simt.dense import nodes
+from npujax.simt.dense.conditions import Array, Condition
+from npujax.simt.dense.independence import may_chunk
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex, along, points, union
+from npujax.simt.dense.lanes import derived
+from npujax.simt.dense.operands import Part, arrays_of, inputs_of, replaced
+from npujax.simt.dense.state import SERIAL, is_element
+
+ChunkSize = Callable[[nodes.Body], int | None]  # the lanes in a chunk of a segment, or None to keep it whole
+
+
+def chunked(body: nodes.Body, size_for: ChunkSize, needed: frozenset[Array] = frozenset()) -> nodes.Body:
+    """Return the body with its large segments in chunks. The arrays of `needed` are used after it."""
+    result: list[nodes.Node] = []
+    for segment, used_later in _segments(body, needed):
+        size = size_for(segment)
+        axis = _chunk_axis(segment) if size and not used_later else None
+        if size and axis:
+            result += _in_chunks(segment, axis, size)
+        else:
+            result += (_with_chunked_body(node, size_for) for node in segment)
+    return tuple(result)
+
+
+def _with_chunked_body(node: nodes.Node, size_for: ChunkSize) -> nodes.Node:
+    if not isinstance(node, nodes.Loop):
+        return node
+    return dataclasses.replace(node, body=chunked(node.body, size_for, frozenset(arrays_of(node))))
+
+
+def _segments(body: nodes.Body, needed: frozenset[Array]) -> Iterator[tuple[nodes.Body, bool]]:
+    """Cut a body where only scalars pass. Yield each part, and whether one of its values is used later."""
+    last_uses: dict[Array, int] = {}
+    for number, node in enumerate(body):
+        last_uses |= {array: number for inner in nodes.walk((node,)) for array in arrays_of(inner)}
+    last_uses |= dict.fromkeys(needed, len(body))
+    start = 0
+    defined: list[Array] = []
+    for number, node in enumerate(body):
+        defined = [array for array in (*defined, *nodes.defined_by(node)) if last_uses[array] > number]
+        if not any(array.axes for array in defined) or number == len(body) - 1:
+            yield body[start : number + 1], bool(defined)
+            start = number + 1
+            defined = []
+
+
+def _chunk_axis(segment: nodes.Body) -> Axis | None:
+    """Return the axis to cut, if any: the outermost in memory of the largest node's that may be cut."""
+    all_nodes = list(nodes.walk(segment))
+    whole = {axis for array in inputs_of(segment) for axis in array.axes}
+    whole |= {node.threads for node in all_nodes if isinstance(node, nodes.InWarp)}
+    whole |= {node.axis for node in all_nodes if isinstance(node, nodes.Pick)}
+    axes = _largest_axes(segment)
+    if any(isinstance(node, nodes.Call | nodes.Resize) for node in all_nodes):
+        whole |= set(filter(is_element, axes))
+    writes = [node for node in all_nodes if isinstance(node, nodes.Write) and node.address.static]
+    if writes:
+        strides = max(writes, key=lambda write: points(write.axes)).address.static_part.strides
+        if strides.keys() >= set(axes):
+            axes = tuple(sorted(axes, key=lambda axis: -abs(strides[axis])))
+    return next((axis for axis in axes if axis not in whole and may_chunk(segment, axis)), None)
+
+
+def _largest_axes(segment: nodes.Body) -> Axes:
+    return max(map(nodes.axes_of, nodes.walk(segment)), key=points)
+
+
+def _in_chunks(segment: nodes.Body, axis: Axis, size: int) -> nodes.Body:
+    """Return a loop over the whole chunks along an axis, and then the nodes for what is left."""
+    wanted = size * axis.size // nodes.lanes_of(segment)
+    width = _width(axis.size, wanted=max(1, min(wanted, axis.size // 2)))
+    steps, rest = divmod(axis.size, width)
+    serial = derived(SERIAL, steps, axis)._replace(is_serial=True)
+    body = _part(segment, axis, along(serial) * width, width)
+    if width == 1:  # one index may still have too many lanes
+        body = chunked(body, lambda part: size if nodes.lanes_of(part) > 2 * size else None)
+    tail = _part(segment, axis, StaticIndex(steps * width), rest) if rest else ()
+    return (nodes.Steps((), body, None, serial), *tail)
+
+
+def _width(length: int, wanted: int) -> int:
+    """Return a width near `wanted` that divides `length`, if there is one: a tail is compiled once more."""
+    near = range(max(1, wanted // 2), min(wanted * 3 // 2, length // 2) + 1)
+    divisors = (width for width in near if length % width == 0)
+    return min(divisors, key=lambda width: (width % 8 != 0, abs(width - wanted)), default=wanted)
+
+
+def _part(segment: nodes.Body, axis: Axis, start: StaticIndex, length: int) -> nodes.Body:
+    """Return a copy of a segment for so many indices of an axis."""
+    shorter = derived(axis.place, length, axis)
+    position = start + along(shorter)
+    from_outside = inputs_of(segment)
+
+    @functools.cache
+    def change(part: Part) -> Any:
+        match part:
+            case Array() if part not in from_outside:
+                return Array(part.dtype, union(map(change, part.axes)))
+            case StaticIndex():
+                return part.substituted(axis, position)
+            case Condition():
+                return part.mapped(change, change)
+        return shorter if part == axis else part
+
+    copy: nodes.Body = replaced(segment, change)
+    return copy

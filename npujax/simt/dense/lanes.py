@@ -22,7 +22,7 @@ import numpy as np
 from npujax.kernel.ir import WARP_SIZE
 from npujax.ops.sizes import ceil_div
 from npujax.simt.dense.conditions import ALWAYS, Condition, all_at_most_zero
-from npujax.simt.dense.indices import Axes, Axis, StaticIndex, along, union, without_serial
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex, along, from_table, union, without_serial
 
 _numbers = itertools.count(1)
 
@@ -62,8 +62,13 @@ class Merge:
     has_lane: Condition = ALWAYS
 
     def index(self, value: StaticIndex) -> StaticIndex:
-        """Return the index over the new axis if it is affine there, and else as it is."""
+        """Return the index over the new axis if it is affine there or one table has both, else as it is."""
         outer, inner = self.old
+        if any(outer in own and inner in own for own in value.tables):
+            rows, columns = np.divmod(np.arange(self.new[0].size), inner.size)
+            return value.substituted(outer, from_table(rows, self.new)).substituted(
+                inner, from_table(columns, self.new)
+            )
         stride = value.strides.get(inner)
         if stride is None or value.strides.get(outer) != stride * inner.size:
             return value

@@ -113,7 +113,8 @@ def _bits_to_store(frame: Frame, node: nodes.Write) -> jax.Array:
     """
     written = frame.program.patterns
     value = frame.get(node.value, node.axes)
-    if node.buffer in written.set_once and frame.may_fold_flags and value.dtype.is_float:
+    is_kept = node.buffer in written.set_once and patterns.stays_inside(node, frame.memory[node.buffer].size)
+    if is_kept and frame.may_fold_flags and value.dtype.is_float:
         flags = frame.take_lane_flags(node.axes, node.active)
         if flags is not None:
             value = frame.math.flagged(value, flags)

@@ -48,6 +48,13 @@ def suits_a_loop(strided: StridedSlice, shape: tuple[int, ...]) -> bool:
     return is_in_place or math.prod(shape) <= SPARSEST * math.prod(strided.sizes)
 
 
+def stays_inside(access: nodes.MemoryAccess, cells: int) -> bool:
+    """Whether each active lane's address is provably in the buffer."""
+    address = access.address.static
+    bounds = access.active.bounds
+    return address is not None and lowest(address, bounds) >= 0 and highest(address, bounds) < cells
+
+
 def span_of(write: nodes.Write, cells: int) -> range | None:
     """Return a range of cells such that a lane is active exactly when its address is in it, or None.
 

@@ -11,14 +11,14 @@ import numpy as np
 from jax import lax
 
 from npujax.diagnostics import error
-from npujax.ops import fp4, reductions
+from npujax.ops import extremes, floats, fp4, reductions
 from npujax.ops.arrays import ArrayOp, Encoded, RuleKind
 from npujax.ops.dtypes import BOOL, I32, I64, U8, U32, DType
 from npujax.ops.evaluate import Evaluator
 from npujax.ops.indexing import take
 from npujax.ops.intervals.values import Interval
 from npujax.ops.modes import Rounding
-from npujax.ops.numerics import Path
+from npujax.ops.numerics import Numerics, Path
 from npujax.ops.sorts import comparable
 from npujax.ops.tangents import without_derivative
 
@@ -62,7 +62,9 @@ def _reinterpret(math: Evaluator, x: Encoded, *, dtype: DType) -> list[Encoded]:
 
 
 def _pack_bits(math: Evaluator, flags: Encoded) -> list[Encoded]:
-    return [Encoded(jnp.packbits(flags.array, axis=1, bitorder="little"), U8)]
+    rows, columns = flags.array.shape
+    octets = jnp.pad(flags.array, ((0, 0), (0, -columns % 8))).reshape(rows, -1, 8)
+    return [Encoded((octets.astype(np.uint8) << lax.iota(np.uint8, 8)).sum(2, np.uint8), U8)]
 
 
 def _unpack_bits(math: Evaluator, packed: Encoded, *, width: int) -> list[Encoded]:
@@ -70,11 +72,19 @@ def _unpack_bits(math: Evaluator, packed: Encoded, *, width: int) -> list[Encode
     return [Encoded(bits != 0, BOOL)]
 
 
-def _reduce(math: Evaluator, x: Encoded, count: Encoded, *, op: str, axis: int) -> list[Encoded]:
-    """`count` values along the axis are valid, and the rest are neutral."""
+def _reduce(math: Evaluator, x: Encoded, count: Encoded, *, op: str, axis: int, size: int) -> list[Encoded]:
+    """`count` of a tile's `size` values along the axis are valid. The rest are neutral, or cut off."""
     numerics = math.numerics
+    # Padding matters in two ways: it shapes the tree by which equal extremes share a derivative, and an op
+    # with it makes a lone NaN the usual one.
+    least = size if numerics.path is Path.TANGENT and op != "add" else min(size, 2)
+    if x.array.shape[axis] < least:
+        widths = [(0, least - length if own == axis else 0, 0) for own, length in enumerate(x.array.shape)]
+        x = x.moved(lax.pad(x.array, reductions.neutral(numerics, op, x.dtype), widths))
     has_order = op == "add" and x.dtype.is_float and numerics.path is not Path.INTERVAL
-    if not has_order:
+    if _only_chooses(numerics, op) and x.array.shape[axis] > 1:
+        result = extremes.extreme(x.array, numerics.computed_in(x.dtype), axis, largest=op == "maximum")
+    elif not has_order:
         result = reductions.reduce_tile(numerics, op, x.dtype, x.array, (axis,))
     elif axis == 0:
         result = _sum_of_rows(math, x)
@@ -83,6 +93,12 @@ def _reduce(math: Evaluator, x: Encoded, count: Encoded, *, op: str, axis: int) 
     else:
         result = reductions.sum_by_groups(numerics, x.dtype, x.array[:, : max(count.static_size, 1)])
     return [x.moved(jnp.expand_dims(result, axis))]
+
+
+def _only_chooses(numerics: Numerics, op: str) -> bool:
+    """Whether a reduction gives one of its elements, with no tangent or interval to work out."""
+    is_plain = numerics.path in (Path.FAST, Path.EXACT) and op not in numerics.chip.flushing_ops
+    return is_plain and op in ("maximum", "minimum")
 
 
 def _sum_of_rows(math: Evaluator, x: Encoded) -> jax.Array:
@@ -101,28 +117,28 @@ def _sum_of_rows(math: Evaluator, x: Encoded) -> jax.Array:
 
 def _find_extreme(math: Evaluator, x: Encoded, *, largest: bool, axis: int, dtype: DType) -> list[Encoded]:
     """Only a better value replaces the best so far, and NaN is never better."""
-    if math.numerics.path is Path.INTERVAL and x.dtype.is_float:
-        values = math.numerics.decisions.keys_for_extreme(Interval.of(x.array), axis, largest=largest)
+    numerics = math.numerics
+    if numerics.path is Path.INTERVAL and x.dtype.is_float:
+        values = numerics.decisions.keys_for_extreme(Interval.of(x.array), axis, largest=largest)
     else:
-        values = comparable(math, x)
-    keys = values if largest else -values
-    is_nan = keys != keys
-    if axis == 1:  # a group yields its best value first, which is NaN if it has one
-        is_hidden = _anywhere_in_group(is_nan, reductions.GROUP_BYTES // x.dtype.itemsize)
-    else:  # the search starts from row 0, and nothing is better than a NaN there
-        is_hidden = is_nan | is_nan[:1]
-    keys = jnp.where(is_hidden, -jnp.inf, keys)
-    positions = lax.broadcasted_iota(np.int32, keys.shape, axis)
-    is_best = keys == keys.max(axis, keepdims=True)
-    first = jnp.where(is_best, positions, keys.shape[axis]).min(axis, keepdims=True)
-    return [Encoded(first.astype(dtype.numpy), dtype)]
+        values = numerics.without_tangent(x.array, x.dtype)
+    value_type = numerics.computed_in(x.dtype)
+    is_hidden: jax.Array | bool = False
+    if x.dtype.is_float:
+        is_nan = floats.is_nan(values, value_type)
+        if axis == 1:  # a group yields its best value first, which is NaN if it has one
+            is_hidden = _anywhere_in_group(is_nan, reductions.GROUP_BYTES // x.dtype.itemsize)
+        else:  # the search starts from row 0, and nothing is better than a NaN there
+            is_hidden = is_nan | is_nan[:1]
+    first = extremes.first_extreme(values, value_type, axis, largest=largest, is_hidden=is_hidden)
+    return [Encoded(jnp.expand_dims(first, axis).astype(dtype.numpy), dtype)]
 
 
 def _anywhere_in_group(flags: jax.Array, group: int) -> jax.Array:
     """Return, for each element, whether a flag is set in its group of so many columns."""
     rows, columns = flags.shape
     groups = jnp.pad(flags, ((0, 0), (0, -columns % group))).reshape(rows, -1, group)
-    return jnp.repeat(groups.any(axis=2), group, axis=1)[:, :columns]
+    return jnp.repeat(extremes.greatest(groups, 2), group, axis=1)[:, :columns]
 
 
 def _find_matches(

@@ -50,7 +50,10 @@ def _reduce(reduction: _Reduction, call: Operation, out: Any, src: Any, tmp: Any
                 target, "find_extreme", terms, largest=largest, axis=axis, dtype=target.view.dtype
             )
         else:
-            call.write_call(target, "reduce", terms, source.valid[axis], op=reduction.op, axis=axis)
+            size = terms.shape[axis]
+            call.write_call(
+                target, "reduce", terms, source.valid[axis], op=reduction.op, axis=axis, size=size
+            )
 
 
 def _fitted(call: Operation, source: ir.Region, target: ir.Region, axis: int) -> tuple[ir.Region, ir.Region]:

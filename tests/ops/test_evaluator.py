@@ -76,7 +76,7 @@ CALLS = {
     "pack_rows": ([np.int64(5)], {"length": 10}),
     "scatter": ([PLACES, EVERYWHERE], {"rows": ROWS, "columns": COLUMNS, "order": "C"}),
     "reinterpret": ([], {"dtype": I32}),
-    "reduce": ([np.int64(COLUMNS)], {"op": "add", "axis": 1}),
+    "reduce": ([np.int64(COLUMNS)], {"op": "add", "axis": 1, "size": COLUMNS}),
     "find_extreme": ([], {"largest": False, "axis": 1, "dtype": I32}),
     "find_matches": ([PLACES[:, :1] * 0, EVERYWHERE, np.int64(COLUMNS)], {"greater": True, "width": COLUMNS}),
     "to_fp4": ([], {"rounding": Rounding.CEIL}),

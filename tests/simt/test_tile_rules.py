@@ -257,3 +257,33 @@ def test_a_seed_keeps_its_order_after_checked_tile_operations():
     got = run_on_tiles(body, 32, {"order_seed": 5}, x=x, out=floats(4, 8))["out"]
     last_blocks = [20, 30]  # recorded, so that a change of order is noticed
     assert_same_bits(got, x.reshape(32, 2, 64)[last_blocks, :, :8].reshape(4, 8))
+
+
+def test_a_lone_valid_nan_is_reduced_to_the_usual_nan(engine):
+    body = """
+    source, spare = tile(0, F32, [8, 8], valid=[1, 8]), tile(1, F32, [8, 8])
+    line = tile(2, F32, [1, 8])
+    pl.load(source, x, [0, 0])
+    pl.maximum(line, source, spare, dim=1)
+    pl.store(out, line, [0, 0])
+    pl.sum(line, source, spare, dim=1)
+    pl.store(out, line, [1, 0])
+    """
+    x = np.uint32([[0xFF800001, 0x80000000, 1, 0, 0, 0, 0, 0]]).view(np.float32)
+    out = run_on_tiles(body, x=x, out=np.ones((2, 8), np.float32))["out"]
+    assert out.view(np.uint32)[:, :4].tolist() == [[0x7FC00000, 0x80000000, 1, 0]] * 2
+
+
+def test_equal_maxima_share_a_gradient_by_the_tree_of_the_whole_tile(engine):
+    body = """
+    source, spare = tile(0, F32, [8, 256], valid=[1, 130]), tile(1, F32, [8, 256])
+    column = tile(2, F32, [8, 1], valid=[1, 1])
+    pl.load(source, x, [0, 0])
+    pl.maximum(column, source, spare, dim=0)
+    pl.store(out, column, [0, 0])
+    """
+    x, out = np.zeros((1, 130), np.float32), np.zeros((1, 1), np.float32)
+    x[0, ::64] = 1
+    function = tile_function(body, x=x, out=out)
+    slopes = jax.grad(lambda x: function(x, out)["out"].sum())(x)
+    assert slopes[0, ::64].tolist() == [0.25, 0.5, 0.25]  # the two halves of the tile meet first

@@ -11,6 +11,7 @@ A read that no one write covers raises `NeedsMemory`, and that buffer is then ke
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from functools import partial
 
 from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL, I64
@@ -26,10 +27,11 @@ from npujax.simt.dense.indices import (
     union,
 )
 from npujax.simt.dense.proofs import highest, is_at_most_zero
-from npujax.simt.dense.state import COLUMN, NeedsMemory, Register, State, Unsuitable, element_axes, is_element
+from npujax.simt.dense.state import COLUMN, NeedsMemory, Register, State, Unsuitable, is_element
 from npujax.simt.dense.values import of_array
 
 _ELEMENTWISE = ir.Pure | ir.Where | ir.ReadRegion | ir.WriteRegion | ir.Invalidate
+_REDUCTIONS = ("reduce", "find_extreme")  # their rules take a tile that is cut to its valid part
 
 
 def _valid_axes(state: State, region: ir.Region) -> Axes:
@@ -212,12 +214,18 @@ def instruction(state: State, statement: ir.Instruction) -> None:
 
 
 def _element_limits(state: State, instruction: ir.Instruction) -> tuple[int, ...]:
-    """Return the most rows and columns that an elementwise instruction writes. It need compute no others."""
+    """Return the most rows and columns that an instruction need compute, or nothing if it needs them all.
+
+    Those are the ones that an elementwise instruction writes, or that a reduction reads.
+    """
     statements = list(ir.walk(instruction.body))
-    regions = [statement.region for statement in statements if isinstance(statement, ir.WriteRegion)]
-    is_elementwise = all(isinstance(statement, _ELEMENTWISE) for statement in statements)
-    are_sizes_set = all(state.has(size) for region in regions for size in region.valid)
-    if not (is_elementwise and are_sizes_set):
+    reductions = [each for each in statements if isinstance(each, ir.Call) and each.op in _REDUCTIONS]
+    if not all(isinstance(each, _ELEMENTWISE) or each in reductions for each in statements):
+        return ()
+    regions = [each.region for each in statements if isinstance(each, ir.WriteRegion)]
+    if reductions:
+        regions += (each.region for each in statements if isinstance(each, ir.ReadRegion))
+    if not all(state.has(size) for region in regions for size in region.valid):
         return ()
     shapes = [shape_of(_valid_axes(state, region)) for region in regions]
     return tuple(map(max, zip(*shapes, strict=True)))
@@ -241,10 +249,16 @@ def call(state: State, statement: ir.Call) -> None:
     inputs = tuple(_call_operand(state, value) for value in statement.inputs)
     axes = union(*(given.axes for given in inputs if isinstance(given, Array)))
     lanes = tuple(axis for axis in axes if not is_element(axis))
-    results = tuple(Array(each.dtype, union(lanes, element_axes(each.shape))) for each in statement.outputs)
-    state.body.append(nodes.Call(statement, lanes, inputs, state.mask, results))
+    results = tuple(Array(each.dtype, union(lanes, state.axes_of(each.shape))) for each in statement.outputs)
+    limited = statement.map_operands(partial(_within_limits, state))
+    state.body.append(nodes.Call(limited, lanes, inputs, state.mask, results))
     for variable, result in zip(statement.outputs, results, strict=True):
         state.define(variable, of_array(result))
+
+
+def _within_limits(state: State, operand: ir.Value) -> ir.Value:
+    """Return a stand-in for an array operand that has the shape in which it is computed."""
+    return ir.Var(operand.dtype, shape_of(state.axes_of(operand.shape))) if operand.shape else operand
 
 
 def _call_operand(state: State, operand: ir.Value) -> Array | int:

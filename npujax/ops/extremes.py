@@ -1,0 +1,71 @@
+"""The largest or least element along an axis, and its position. Floats are compared as integers.
+
+An extreme does not depend on the order in which elements meet, and integer comparisons are quick and never
+flush a subnormal.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from npujax.ops import floats
+from npujax.ops.dtypes import DType
+from npujax.ops.sizes import ceil_div
+
+_SLICES = 8  # that one pass combines; with many more, XLA would store their operand whole
+_SHORT = 32  # XLA's CPU back end vectorises a reduction of up to this length, and no longer one
+
+
+def extreme(x: jax.Array, dtype: DType, axis: int, *, largest: bool) -> jax.Array:
+    """Return the largest or least of raw values. +0 is above -0, and any NaN gives the usual NaN."""
+    if not dtype.is_float:
+        return greatest(x, axis) if largest else ~greatest(~x, axis)
+    bits = _signed_bits(x, dtype)
+    keys = _flip_negatives(bits)
+    top = np.iinfo(keys.dtype).max
+    best = greatest(jnp.where(floats.is_nan(x, dtype), top, keys if largest else ~keys), axis)
+    result = floats.from_bits(_flip_negatives(best if largest else ~best), dtype)
+    return floats.nan_where(best == top, result, dtype)
+
+
+def first_extreme(x: jax.Array, dtype: DType, axis: int, *, largest: bool, is_hidden: ArrayLike) -> jax.Array:
+    """Return the position of the first extreme of raw values. The two zeros are equal.
+
+    Each NaN must be hidden. A hidden float counts as the worst infinity.
+    """
+    if dtype.is_float:
+        bits = _signed_bits(x, dtype)
+        magnitude = bits & np.iinfo(bits.dtype).max
+        keys = jnp.where((bits < 0) == largest, -magnitude, magnitude)
+        keys = jnp.where(is_hidden, -floats.overflow_bits(dtype), keys)
+    else:
+        keys = x if largest else ~x
+    is_best = keys == jnp.expand_dims(greatest(keys, axis), axis)
+    positions = lax.broadcasted_iota(np.int32, keys.shape, axis)
+    return ~greatest(~jnp.where(is_best, positions, keys.shape[axis]), axis)
+
+
+def _signed_bits(x: jax.Array, dtype: DType) -> jax.Array:
+    return lax.bitcast_convert_type(x, dtype.signed.numpy)
+
+
+def _flip_negatives(bits: jax.Array) -> jax.Array:
+    """Turn a float's signed bits into an integer that rises as the float does, or the other way round."""
+    return bits ^ (bits >> (8 * bits.dtype.itemsize - 1) & np.iinfo(bits.dtype).max)
+
+
+def greatest(x: jax.Array, axis: int) -> jax.Array:
+    """Return `x.max(axis)` for integers or booleans, more quickly."""
+    size = x.shape[axis]
+    if size <= _SHORT:
+        return x.max(axis)
+    length = max(ceil_div(size, _SLICES), _SHORT)
+    starts = [*range(0, size - length, length), size - length]  # the last slice may overlap the one before
+    slices = (lax.slice_in_dim(x, start, start + length, axis=axis) for start in starts)
+    return greatest(functools.reduce(jnp.maximum, slices), axis)

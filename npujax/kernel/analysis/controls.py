@@ -26,7 +26,7 @@ def with_controls(
         yield statement, controls
         for inner in statement.bodies():
             yield from with_controls(inner, controls + own_controls(statement), jumps=jumps)
-        if jumps and ir.escapes((statement,)):
+        if jumps and statement.bodies() and ir.escapes((statement,)):
             branches = (each for each in ir.walk((statement,)) if isinstance(each, ir.If))
             for branch in branches:
                 if ir.escapes((branch,)):

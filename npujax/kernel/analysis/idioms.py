@@ -92,6 +92,8 @@ def reads_guarding_atomics(analysis: Analysis) -> set[ir.Statement]:
     A race of such a read with the atomic is only a warning, since the atomic tests the element again.
     """
     found: set[ir.Statement] = set()
+    if not _has_scalar_reads(analysis):
+        return found
     inputs = _scalar_inputs(analysis)
     for atomic, controls in with_controls(analysis.module.body):
         if isinstance(atomic, ir.Atomic) and atomic.op in _RETESTING:
@@ -113,6 +115,8 @@ def reads_guarding_stores(analysis: Analysis) -> set[ir.Statement]:
     something.
     """
     found: set[ir.Statement] = set()
+    if not _has_scalar_reads(analysis):
+        return found
     counting: set[ir.Statement] = set()
     inputs = _scalar_inputs(analysis)
     numbers = _IndexNumbers(analysis)
@@ -138,6 +142,10 @@ class _IndexNumbers(ValueNumbers):
             if buffer not in self.analysis.written:
                 return self._of_formula(statement.view, statement, result)
         return super()._number_of_result(statement, result)
+
+
+def _has_scalar_reads(analysis: Analysis) -> bool:
+    return any(isinstance(statement, ir.Load) for statement in analysis.statements)
 
 
 def _reads_of(analysis: Analysis, values: set[ir.Value]) -> list[ir.Load]:

@@ -184,7 +184,7 @@ def escapes(body: Body) -> list[Label]:
     """Return the labels outside `body` that it jumps to."""
     labels: list[Label] = []
     for statement in body:
-        if type(statement) is Exit:  # analyses call this very often, and `isinstance` is slow on an ABC
+        if isinstance(statement, Exit):
             labels.append(statement.label)
         for inner in statement.bodies():
             labels += (label for label in escapes(inner) if not _ends_at(statement, label))

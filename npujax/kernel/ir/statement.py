@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -26,8 +26,14 @@ class Effect(NamedTuple):
     view: View
 
 
+class _Abstract(ABCMeta):
+    """`ABCMeta` without virtual subclasses, which make `isinstance` several times as slow in every pass."""
+
+    __instancecheck__ = type.__instancecheck__
+
+
 @dataclass(frozen=True, eq=False)
-class Statement(ABC):
+class Statement(metaclass=_Abstract):
     """A step of a kernel. No abstract method has a default, so a class that omits one has no instances.
 
     Each method speaks of the statement itself, and not of the statements in its bodies.

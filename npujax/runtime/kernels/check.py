@@ -144,15 +144,14 @@ class Trace:
         if not self._is_whole:
             return
         used = uses(self._analysis)
-        updated = idioms.updated_in_place(self._analysis)
         for output in self._analysis.written_parameters:
             allocation = output.holds
             assert isinstance(allocation, ir.Allocation)
             name = allocation.name if len(allocation.placements) == 1 else output.name
-            if allocation in updated or used.get(name) != "written":
+            if used.get(name) != "written":
                 continue
             shape, count, first = self._unwritten(output, allocation.placements)
-            if count:
+            if count and allocation not in idioms.updated_in_place(self._analysis):
                 index = tuple(map(int, np.unravel_index(first, shape)))
                 share = f"{count:,} of the {math.prod(shape):,} elements of {output.name}"
                 message = f"nothing writes {share}, the first being {output.name}{list(index)}"

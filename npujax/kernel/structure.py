@@ -12,8 +12,8 @@ from npujax.diagnostics import Location
 from npujax.kernel import ir
 from npujax.ops.dtypes import DType
 
-# The fields that only word a diagnostic, on the host.
-_WORDING = frozenset({"message", "help", "describe", "warnings"})
+# The fields that change no code. All but the last only word a diagnostic, on the host.
+_IGNORED = frozenset({"message", "help", "describe", "warnings", "is_identity"})
 
 
 class Structure(NamedTuple):
@@ -58,7 +58,7 @@ def _fields(kind: type) -> tuple[str, ...]:
     """Return the fields to compare one by one, or none for a type that is compared whole."""
     if not dataclasses.is_dataclass(kind) or issubclass(kind, Location | DType):
         return ()
-    return tuple(field.name for field in dataclasses.fields(kind) if field.name not in _WORDING)
+    return tuple(field.name for field in dataclasses.fields(kind) if field.name not in _IGNORED)
 
 
 def _description(part: object) -> object:

@@ -18,13 +18,24 @@ _IDENTITIES = {
 }
 
 
+def _unchanged(build: Builder, op: str, left: ir.Value, identity: ir.Const) -> ir.Value:
+    """Return `left`. If the identity is one only for this shape, emit the op as for any other shape."""
+    if isinstance(left, ir.Const):
+        return ir.derived(left, identity)
+    if not identity.varies:
+        return left
+    result = ir.Var(left.dtype)
+    build.add(ir.Apply(build.at, result, op, (left, identity), is_identity=True))
+    return result
+
+
 def _operator(op: str) -> Callable[[Term, Term | ir.Value | int], Term]:
     def apply(self: Term, other: Term | ir.Value | int) -> Term:
         build = self.build
         left = self.value
         right = Term(build, other).value
-        if right == _IDENTITIES.get(op):
-            return self
+        if isinstance(right, ir.Const) and right == _IDENTITIES.get(op):
+            return Term(build, _unchanged(build, op, left, right))
         if left.dtype != BOOL:
             return Term(build, scalars.binary(build, op, left, right))
         if isinstance(left, ir.Var) or isinstance(right, ir.Var):

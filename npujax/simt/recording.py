@@ -128,7 +128,8 @@ class Recording:
     ) -> None:
         """The last two are for code that was compiled for other shapes too.
 
-        `counterparts` maps its statements and allocations to those of `analysis`. It may launch spare blocks.
+        `counterparts` maps its allocations, and the origins of its statements, to those of `analysis`.
+        It may launch spare blocks.
         """
         self.launched_blocks = launched_blocks
         self._counterparts = counterparts
@@ -188,8 +189,11 @@ class Recording:
         if access.lanes.size:
             self.events.append(access)
 
-    def _own(self, part: Any) -> Any:
-        return self._counterparts.get(part, part)
+    def _own(self, statement: ir.Statement) -> ir.Statement:
+        """Return the statement of the analysis, given the copy of it that has run."""
+        if statement in self._analysis.numbers:
+            return statement
+        return self._analysis.by_origin[self._counterparts.get(statement.origin, statement.origin)]
 
     def _lanes(self, threads: int, columns: int) -> Array:
         """Return the lane id for each column of a record. Each lane sends equally many."""
@@ -236,7 +240,8 @@ class Recording:
         statement = self._own(record.statement)
         key = (statement, record.view, record.kind)
         if key not in self._sites:
-            view = dataclasses.replace(record.view, allocation=self._own(record.view.allocation))
+            allocation = self._counterparts.get(record.view.allocation, record.view.allocation)
+            view = dataclasses.replace(record.view, allocation=allocation)
             action, pipe = self._action(statement)
             self._sites[key] = Site(
                 statement.at,

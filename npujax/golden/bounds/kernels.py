@@ -15,7 +15,7 @@ from npujax.golden.kernel_labels import labels
 from npujax.golden.numbers import Array
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
-from npujax.ops.faults import Faults
+from npujax.ops.faults import NO_FAULT
 from npujax.ops.intervals.choices import Choice
 from npujax.ops.numerics import Numerics
 from npujax.runtime.kernels.function import KernelOptions, run_settings
@@ -49,13 +49,13 @@ def kernel_bounds(
         fitted = shared(is_sample)
         if fitted:
             instance, arguments = fitted
-            ends, faults = _compiled(instance.shared, is_sample)(np.int32(number), *arguments)
-            if not faults.failed:
+            ends, site = _compiled(instance.shared, is_sample)(np.int32(number), *arguments)
+            if site == NO_FAULT:
                 return ends._replace(lows=instance.trimmed(ends.lows), highs=instance.trimmed(ends.highs))
-            if not instance.may_have_stopped_early(faults):
+            if not instance.may_have_stopped_early(int(site)):
                 return None
-        ends, faults = _compiled(launch, is_sample)(np.int32(number), *arrays)
-        return None if faults.failed else ends
+        ends, site = _compiled(launch, is_sample)(np.int32(number), *arrays)
+        return ends if site == NO_FAULT else None
 
     with jax.enable_x64(True), jax.core.eval_context():
         return bounds_of(run, arrays, lambda: [label.quantised for label in labels(analysis)])
@@ -89,13 +89,13 @@ def _makes_same_choices(instance: Instance, is_sample: bool) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(launch: Run, is_sample: bool) -> Callable[..., tuple[Ends, Faults]]:
+def _compiled(launch: Run, is_sample: bool) -> Callable[..., tuple[Ends, jax.Array]]:
     @jax.jit
-    def compiled(number: jax.Array, *arrays: jax.Array) -> tuple[Ends, Faults]:
+    def compiled(number: jax.Array, *arrays: jax.Array) -> tuple[Ends, jax.Array]:
         choice = Choice(number, is_sample)
         numerics = Numerics.on_intervals(launch.numerics.chip, choice)
         results, faults, _ = run_grid(dataclasses.replace(launch, numerics=numerics), arrays)
         assert faults is not None
-        return ends_of(results, [output.dtype for output in launch.analysis.outputs], choice), faults
+        return ends_of(results, [output.dtype for output in launch.analysis.outputs], choice), faults.site
 
     return CompiledOnce(compiled)

@@ -48,6 +48,10 @@ class Analysis:
         return {statement: number for number, statement in enumerate(self.statements, start=1)}
 
     @functools.cached_property
+    def by_origin(self) -> dict[object, ir.Statement]:
+        return {statement.origin: statement for statement in self.statements}
+
+    @functools.cached_property
     def instructions(self) -> dict[ir.Statement, ir.Instruction]:
         """For each statement inside an instruction, that instruction."""
         instructions = (each for each in self.statements if isinstance(each, ir.Instruction))
@@ -56,7 +60,8 @@ class Analysis:
     @functools.cached_property
     def issue_numbers(self) -> dict[ir.Statement, int]:
         """As `numbers`, but an instruction and all that is in it count as one."""
-        issued = ir.walk_outside_instructions(self.module.body)
+        outer = ir.walk_outside_instructions(self.module.body)
+        issued = (each for each in outer if not (isinstance(each, ir.Apply) and each.is_identity))
         numbers = {statement: number for number, statement in enumerate(issued, start=1)}
         return numbers | {inner: numbers[instruction] for inner, instruction in self.instructions.items()}
 

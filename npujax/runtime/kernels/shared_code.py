@@ -38,7 +38,7 @@ class CompiledOnce:
 def run_shared(instance: Instance, arrays: Sequence[Any]) -> Outcome | None:
     """Return what the launch's own code would, or None if only that code can tell."""
     results, faults, needs_exact = _executable(instance.shared)(*instance.arguments(arrays))
-    if instance.may_have_stopped_early(faults):
+    if instance.may_have_stopped_early(int(faults.site)):
         return None
     with jax.enable_x64(True), jax.core.eval_context():
         # Copied, so that a small result does not keep its padding alive.

@@ -21,8 +21,8 @@ import numpy as np
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, analyse
 from npujax.kernel.analysis.faults import Fault
+from npujax.kernel.passes.constants import fold_constants
 from npujax.kernel.passes.generalisation import generalise, with_spare_blocks
-from npujax.kernel.passes.redundancy import remove_redundancy
 from npujax.kernel.structure import structure_of
 from npujax.ops.faults import NO_FAULT, Faults
 from npujax.runtime.kernels.sharing import Sharing, capacity_for
@@ -41,7 +41,7 @@ class Instance:
     shared: Run  # the template's; it is equal for all the launches that share code
     constants: tuple[np.ndarray[Any, Any], ...]  # the arguments for the template's further parameters
     lengths: Mapping[int, int]  # by number, the parameters that are padded
-    # For each allocation of the template, and each of its statements that can be reached, the launch's own.
+    # For each allocation of the template, and the origin of each of its statements, the launch's own.
     counterparts: Mapping[Any, Any]
 
     def arguments(self, arrays: Sequence[Any]) -> list[Any]:
@@ -60,22 +60,25 @@ class Instance:
         pairs = zip(results, self.own.analysis.outputs, strict=True)
         return [np.asarray(x).ravel()[: math.prod(output.shape)].reshape(output.shape) for x, output in pairs]
 
+    def own_statement(self, statement: ir.Statement) -> Any:
+        """Return the launch's own statement for one of the template's that has been reached."""
+        return self.own.analysis.by_origin[self.counterparts[statement.origin]]
+
     def own_faults(self, faults: Faults) -> Faults:
         """Return the template's fault as the launch's own module reports it."""
         if faults.site == NO_FAULT:
             return self.own.faultless
         analysis = self.own.analysis
         number, fault = divmod(int(faults.site), len(Fault))
-        statement = self.counterparts[self.shared.analysis.statements[number - 1]]
+        statement = self.own_statement(self.shared.analysis.statements[number - 1])
         site = np.array(analysis.site(statement, Fault(fault)), np.int32)
         details = np.zeros(analysis.detail_count, np.int32)
         given = np.asarray(faults.details)[: details.size]
         details[: given.size] = given
         return Faults(site, details, analysis.describe)  # type: ignore[arg-type]
 
-    def may_have_stopped_early(self, faults: Faults) -> bool:
-        """Whether the fault may be due to the spare blocks, which lower the default `max_steps`."""
-        site = int(faults.site)
+    def may_have_stopped_early(self, site: int) -> bool:
+        """Whether a fault may be due to the spare blocks, which lower the default `max_steps`."""
         is_too_long = site != NO_FAULT and site % len(Fault) == Fault.TOO_MANY_STEPS
         return is_too_long and self.shared.max_steps < self.own.max_steps
 
@@ -150,11 +153,6 @@ def _fit(
     with _making_template:
         template, template_parts = _template(_Source(key, is_folded, module, parts))
     counterparts: dict[Any, Any] = dict(zip(template_parts, parts, strict=True))
-    by_origin = {statement.origin: statement for statement in own.statements}
-    for statement in template.statements:
-        origin = counterparts.get(statement.origin)
-        if origin in by_origin:
-            counterparts[statement] = by_origin[origin]
     if _traits(template, counterparts) != _traits(own, {}):
         return None
     return template, tuple(np.asarray(each.value, each.dtype.numpy) for each in constants), counterparts
@@ -173,7 +171,7 @@ class _Source:
 @functools.lru_cache(maxsize=256)
 def _template(source: _Source) -> tuple[Analysis, tuple[object, ...]]:
     """Return the template for a structure, with the parts of the module from which it was made."""
-    return analyse(source.module if source.is_folded else remove_redundancy(source.module)), source.parts
+    return analyse(source.module if source.is_folded else fold_constants(source.module)), source.parts
 
 
 def _traits(analysis: Analysis, counterparts: Mapping[Any, Any]) -> tuple[object, ...]:
@@ -184,6 +182,7 @@ def _traits(analysis: Analysis, counterparts: Mapping[Any, Any]) -> tuple[object
 
     buffers = {(frozenset(map(own, each.allocations)), each.cell) for each in analysis.layout.values()}
     loops = (each for each in analysis.statements if isinstance(each, ir.For))
-    left_early = {own(loop) for loop in loops if ir.escapes(loop.body)}
+    left_early = {own(loop.origin) for loop in loops if ir.escapes(loop.body)}
+    watched = {own(loop.origin) for loop in analysis.watches}
     outputs = [output.name for output in analysis.outputs]
-    return buffers, outputs, left_early, set(map(own, analysis.watches)), analysis.may_wait, analysis.prints
+    return buffers, outputs, left_early, watched, analysis.may_wait, analysis.prints

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -49,10 +49,10 @@ def record(
     with recording.opened() as number, jax.enable_x64(True), jax.core.eval_context():
         (_, *probes), faults, _ = jax.block_until_ready(compiled(arguments, np.int32(number)))
         assert faults is not None
-        if instance and instance.may_have_stopped_early(faults):
+        if instance and instance.may_have_stopped_early(int(faults.site)):
             return record(run, arrays, None, max_bytes, valued)
         own_faults = instance.own_faults(faults) if instance else faults
-        return Recorded(recording, own_faults.diagnostics, _probed(traced.analysis, probes, counterparts))
+        return Recorded(recording, own_faults.diagnostics, _probed(traced.analysis, probes, instance))
 
 
 def compile_ahead(run: Run, arrays: Sequence[Any], instance: Instance | None) -> None:
@@ -100,15 +100,14 @@ def _compiled(run: Run, valued: frozenset[Buffer]) -> tuple[Run, QuicklyCompiled
     return traced, QuicklyCompiled(functools.partial(run_grid, traced))
 
 
-def _probed(
-    analysis: Analysis, records: Sequence[jax.Array], counterparts: Mapping[Any, Any]
-) -> list[Diagnostic]:
+def _probed(analysis: Analysis, records: Sequence[jax.Array], instance: Instance | None) -> list[Diagnostic]:
     """One fault may set off several probes in a row, so only the first for each line counts."""
     found: dict[tuple[Any, ...], Diagnostic] = {}
     for probe, numbers in zip(analysis.probes.values(), records, strict=True):
         count, block, thread, *values = np.asarray(numbers).tolist()
         if count:
-            finding = counterparts.get(probe, probe).describe(*values)
+            own_probe = instance.own_statement(probe) if instance else probe
+            finding = own_probe.describe(*values)
             finding = dataclasses.replace(finding, block=block, thread=thread if thread >= 0 else None)
             found.setdefault((finding.code, finding.file, finding.line), repeated(finding, count))
     return list(found.values())

@@ -72,9 +72,9 @@ class Status(NamedTuple):
 class Check(NamedTuple):
     """A test for a fault whose outcome is not yet in the `Status`."""
 
-    first: jax.Array  # the lowest lane that fails it, or `NOWHERE`
+    fails: jax.Array  # in this lane
     site: int
-    details: jax.Array
+    values: tuple[Any, ...]  # what its message shows
 
 
 class ProbeHit(NamedTuple):

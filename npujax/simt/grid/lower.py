@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -21,11 +22,14 @@ from npujax.simt.common.run import Run
 from npujax.simt.grid import accesses, compute, loops, printing, reporting, scheduling, tiles, tracing, warps
 from npujax.simt.grid.addressing import size
 from npujax.simt.grid.lane import CORE, THREAD, Lane, Status
+from npujax.simt.grid.lean import lean
 from npujax.simt.grid.repetition import variables_set_by
 
 
 def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Outcome:
     """Return the final value of each output or, if traced, `recording` and each probe's record."""
+    describe = run.analysis.describe
+    run = dataclasses.replace(run, analysis=lean(run.analysis))
     body = run.analysis.module.body
     memory = initial_memory(run, arguments)
     values = scalar_arguments(run, arguments)
@@ -41,7 +45,7 @@ def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Ou
         return output_cells(run, lane.memory), lane.status
 
     cells, status = jax.vmap(core_program, out_axes=None, axis_name=CORE)(lax.iota(np.int32, run.cores))
-    faults = Faults(status.site, status.details, run.analysis.describe)
+    faults = Faults(status.site, status.details, describe)
     if run.traces:
         return Outcome((status.recording, *status.probes.values()), faults)
     if run.is_fast:

@@ -46,15 +46,7 @@ def fault(lane: Lane, statement: ir.Statement, kind: Fault, fails: jax.Array, *v
     if lane.run.is_fast:
         lane.math.needs_exact.append(fails)
         return
-    first = first_true(lane.across(fails))
-    words = [jnp.stack(_core_and_thread(lane, first))]
-    for value in values:
-        # Taken once for each word: XLA fails to compile one element that goes to two places of a stack.
-        twice = take(lane.across(jnp.asarray(value)), jnp.full(2, first)).astype(np.int64)
-        words.append((twice >> np.array([0, 32])).astype(np.int32))
-    analysis = lane.run.analysis
-    words.append(jnp.zeros(analysis.detail_count - 2 * len(words), np.int32))
-    lane.pending.checks.append(Check(first, analysis.site(statement, kind), jnp.concatenate(words)))
+    lane.pending.checks.append(Check(fails, lane.run.analysis.site(statement, kind), values))
 
 
 def probe(lane: Lane, statement: ir.Probe) -> None:
@@ -106,17 +98,33 @@ def flush_checks(lane: Lane) -> jax.Array:
     """Record the first check that failed. Return how many passed before it, or -1 after an earlier fault."""
     checks = lane.pending.checks
     lane.pending.checks = []
-    site = lane.status.site
-    details = lane.status.details
-    passed = jnp.int32(0)
-    if checks:
-        # If each check asked whether the one before had failed, XLA would copy that chain into each, and
-        # compile in quadratic time: see tests/simt/test_long_kernels.py.
-        failed = jnp.stack([check.first for check in checks]) != NOWHERE
-        passed = jnp.where(failed, lax.iota(np.int32, len(checks)), len(checks)).min()
-    passed = jnp.where(site == NO_FAULT, passed, -1)
+    status = lane.status
+    had_no_fault = status.site == NO_FAULT
+    if not checks:
+        return jnp.where(had_no_fault, np.int32(0), np.int32(-1))
+    # Each lane finds its own first failure. So all checks share two reductions, which compile slowly.
+    own_passed: Any = np.int32(len(checks))
+    for number, check in reversed(list(enumerate(checks))):
+        own_passed = lax.select(check.fails, np.int32(number), own_passed)
+    everyones = lane.across(own_passed)
+    passed = everyones.min()
+    first = first_true(everyones == passed)
+    site: Any = np.int32(NO_FAULT)
+    shown: list[Any] = [np.int64(0) for _ in range(max(len(check.values) for check in checks))]
     for number, check in enumerate(checks):  # XLA's CPU back end crashes on a `take` here
-        site = jnp.where(passed == number, np.int32(check.site), site)
-        details = jnp.where(passed == number, check.details, details)
-    lane.update(site=site, details=details)
-    return passed
+        is_reported = lax.eq(passed, np.int32(number))
+        site = lax.select(is_reported, np.int32(check.site), site)
+        for place, value in enumerate(check.values):
+            shown[place] = lax.select(is_reported, lax.convert_element_type(value, np.int64), shown[place])
+    words = [jnp.stack(_core_and_thread(lane, first))]
+    for value in shown:
+        # Taken once for each word: XLA fails to compile one element that goes to two places of a stack.
+        twice = take(lane.across(value), jnp.full(2, first))
+        words.append((twice >> np.array([0, 32])).astype(np.int32))
+    words.append(jnp.zeros(status.details.size - 2 * len(words), np.int32))
+    is_new = had_no_fault & (site != NO_FAULT)
+    lane.update(
+        site=jnp.where(is_new, site, status.site),
+        details=jnp.where(is_new, jnp.concatenate(words), status.details),
+    )
+    return jnp.where(had_no_fault, passed, -1)

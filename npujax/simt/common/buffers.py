@@ -50,7 +50,7 @@ def decoded_outputs(run: Run, cells: Sequence[jax.Array]) -> tuple[jax.Array, ..
     outputs = []
     for output, own_cells in zip(run.analysis.outputs, cells, strict=True):
         access = _access_to(run, output)
-        outputs.append(access.numerics.decode(access.elements(own_cells), output.dtype).reshape(output.shape))
+        outputs.append(access.numerics.decode(access.elements(own_cells).reshape(output.shape), output.dtype))
     return tuple(outputs)
 
 

@@ -19,7 +19,7 @@ from npujax.ops.dtypes import DType
 from npujax.ops.sizes import ceil_div
 
 _SLICES = 8  # that one pass combines; with many more, XLA would store their operand whole
-_SHORT = 32  # XLA's CPU back end vectorises a reduction of up to this length, and no longer one
+_RUN = 32  # XLA's CPU back end fuses and vectorises a reduction of up to so many neighbours
 
 
 def extreme(x: jax.Array, dtype: DType, axis: int, *, largest: bool) -> jax.Array:
@@ -62,10 +62,24 @@ def _flip_negatives(bits: jax.Array) -> jax.Array:
 
 def greatest(x: jax.Array, axis: int) -> jax.Array:
     """Return `x.max(axis)` for integers or booleans, more quickly."""
+    return _greatest_in_rows(x) if axis == x.ndim - 1 else _greatest_across_rows(x, axis)
+
+
+def _greatest_in_rows(x: jax.Array) -> jax.Array:
+    *outer, size = x.shape
+    if size <= _RUN:
+        return x.max(-1)
+    runs = x[..., : size - size % _RUN].reshape(*outer, -1, _RUN)
+    # Without the barrier, XLA would join the two reductions into a long one.
+    best = _greatest_in_rows(lax.optimization_barrier(runs.max(-1)))
+    return jnp.maximum(best, x[..., -_RUN:].max(-1)) if size % _RUN else best
+
+
+def _greatest_across_rows(x: jax.Array, axis: int) -> jax.Array:
     size = x.shape[axis]
-    if size <= _SHORT:
-        return x.max(axis)
-    length = max(ceil_div(size, _SLICES), _SHORT)
+    if size == 1:
+        return x.squeeze(axis)
+    length = ceil_div(size, _SLICES)
     starts = [*range(0, size - length, length), size - length]  # the last slice may overlap the one before
     slices = (lax.slice_in_dim(x, start, start + length, axis=axis) for start in starts)
-    return greatest(functools.reduce(jnp.maximum, slices), axis)
+    return _greatest_across_rows(functools.reduce(jnp.maximum, slices), axis)

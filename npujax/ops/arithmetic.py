@@ -33,7 +33,8 @@ def _through_float64_off_cpu(function: Function, *operands: jax.Array) -> jax.Ar
 
 
 def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
-    return _through_float64_off_cpu(jnp.divide, a, _nan_if(a != a, b))  # as in `_exact_divide`
+    quotient = _through_float64_off_cpu(jnp.divide, a, _nan_if(a != a, b))
+    return _nan_if(a != a, quotient)  # `_exact_divide` says why there are two selects
 
 
 def _fast_divide(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -44,7 +45,8 @@ def _fast_divide(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _exact_divide(a: jax.Array, b: jax.Array) -> jax.Array:
-    return a / _nan_if(a != a, b)  # XLA would multiply by the reciprocal of a broadcast divisor
+    # XLA would multiply by the reciprocal of a broadcast divisor, and store a quotient that has two readers.
+    return _nan_if(a != a, a / _nan_if(a != a, b))
 
 
 def _sqrt(x: jax.Array) -> jax.Array:

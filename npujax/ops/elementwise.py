@@ -77,18 +77,29 @@ def _apply_to_floats(numerics: Numerics, op: Op, dtype: DType, operands: tuple[j
     if op.single:
         function = op.fast if op.fast and is_fast else op.single
         result = function(*singles)
+    elif is_fast:
+        return _through_float64_guarded(op, dtype, singles)
     else:
         wide = op.on_float64(dtype)(*(x.astype(jnp.float64) for x in singles))
-        result = wide.astype(jnp.float32) if dtype == F32 else wide
-        if is_fast and can_underflow(dtype):
-            result = jnp.where(_is_tiny(wide), jnp.nan, result)
-        if dtype != F32:
-            return floats.narrow(result, dtype)
+        result = floats.before_rounding(wide, dtype)
     if op.result:
         return result
     if dtype == F32 and not is_fast:  # makes all NaNs alike, and keeps XLA from merging this op with the next
         return floats.nan_where(result != result, result, F32)
     return floats.from_float32(result, dtype)
+
+
+def _through_float64_guarded(op: Op, dtype: DType, singles: list[jax.Array]) -> jax.Array:
+    """Return the raw result on the fast path, with NaN where it is tiny or its bounds round apart."""
+    operands = [x.astype(jnp.float64) for x in singles]
+    wide, *other_bound = op.bounds(*operands) if op.bounds else [op.on_float64(dtype)(*operands)]
+    single = floats.before_rounding(wide, dtype)
+    if can_underflow(dtype):
+        single = floats.nan_where(op.underflows(*singles) if op.underflows else _is_tiny(wide), single, F32)
+    for bound in other_bound:
+        other = floats.from_float32(floats.before_rounding(bound, dtype), dtype)
+        single = floats.nan_where(floats.from_float32(single, dtype) != other, single, F32)
+    return floats.from_float32(single, dtype)
 
 
 def _keeping_subnormals(op: Op, dtype: DType, operands: tuple[jax.Array, ...]) -> jax.Array:

@@ -65,7 +65,7 @@ def is_nan(x: jax.Array, dtype: DType) -> jax.Array:
     return magnitude_bits(x, dtype) >= least_nan
 
 
-def nan_where(condition: jax.Array, x: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
+def nan_where(condition: jax.Array | bool, x: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
     bits = nan_bits(dtype) | payload % (1 << dtype.fraction_bits)
     nan = np.array(bits, dtype.unsigned.numpy).view(storage_type(dtype))
     return jnp.where(condition, nan, x)
@@ -189,7 +189,7 @@ def narrow(x: jax.Array, dtype: DType, rounding: Rounding = Rounding.RINT) -> ja
     if dtype == F32 and rounding == Rounding.RINT:
         return _nearest_float32(x)
     if dtype in (BF16, F16) and rounding == Rounding.RINT:
-        return from_float32(_odd_float32(x), dtype)
+        return from_float32(_nearest_float32(_rounded_to_odd(x)), dtype)
     return _rounded_by_hand(x, dtype, rounding)
 
 
@@ -219,13 +219,19 @@ def _nearest_float32(x: jax.Array) -> jax.Array:
     return nan_where(single != single, from_bits(bits, F32), F32)
 
 
-def _odd_float32(x: jax.Array) -> jax.Array:
-    """Round to odd, so that rounding again to fewer bits gives what rounding `x` would."""
-    nearest = _nearest_float32(x)
-    size = jnp.abs(x)
-    rounded_size = jnp.abs(widen(nearest, F32))
-    towards_zero = to_bits(nearest) - (rounded_size > size).astype(jnp.uint32)
-    return from_bits(towards_zero | (rounded_size != size).astype(jnp.uint32), F32)
+def _rounded_to_odd(x: jax.Array) -> jax.Array:
+    """Round a float64 to odd in 16 bits, so that rounding again to 14 or fewer gives what rounding `x` would.
+
+    So few bits fit in a float32, even a subnormal one, unless they are less than half the least bfloat16.
+    """
+    dropped = np.uint64(2 ** (F64.fraction_bits + 1 - 16) - 1)
+    bits = to_bits(x)
+    return from_bits((bits | (bits & dropped) + dropped) & ~dropped, F64)
+
+
+def before_rounding(x: jax.Array, dtype: DType) -> jax.Array:
+    """Return a float32 whose nearest `dtype` is that of a float64, but for subnormals that are flushed."""
+    return (x if dtype == F32 else _rounded_to_odd(x)).astype(jnp.float32)
 
 
 def _stays_finite(rounding: Rounding, negative: jax.Array) -> jax.Array | bool:

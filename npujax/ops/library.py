@@ -12,6 +12,14 @@ from npujax.ops.dtypes import DType
 from npujax.ops.op import Function, Op
 
 
+def _never(x: jax.Array) -> bool:
+    return False
+
+
+def _between(low: float, high: float, x: jax.Array) -> jax.Array:
+    return (low < x) & (x < high)
+
+
 def _exp2(x: jax.Array) -> jax.Array:
     # Whole powers must be exact: 2**-150 lies on a float32 tie.
     whole = jnp.clip(jnp.floor(x), -1022, 1023)
@@ -26,6 +34,10 @@ def _ldexp(x: jax.Array, exponent: jax.Array) -> jax.Array:
 def _rsqrt(x: jax.Array) -> jax.Array:
     root = jnp.sqrt(x)
     return 1 / jnp.where(x < 0, jnp.nan, root)  # the select keeps XLA from using its rough rsqrt
+
+
+def _short_pow(x: jax.Array, y: jax.Array) -> jax.Array:
+    return series.with_small_powers(x, y, lax.pow(x, y))
 
 
 def _lgamma(x: jax.Array) -> jax.Array:
@@ -122,8 +134,17 @@ OPS = (
         "log1p, but +0 for either zero.",
         real=jnp.log1p,
         exact=partial(_plus_zero, jnp.log1p),
+        short=partial(_plus_zero, series.log1p),
+        underflows=_never,
     ),
-    Op("tanh_plus_zero", "tanh, but +0 for either zero.", real=jnp.tanh, exact=partial(_plus_zero, jnp.tanh)),
+    Op(
+        "tanh_plus_zero",
+        "tanh, but +0 for either zero.",
+        real=jnp.tanh,
+        exact=partial(_plus_zero, jnp.tanh),
+        short=partial(_plus_zero, series.tanh),
+        underflows=_never,
+    ),
     Op("floordivf", "Quotient, rounded down to a whole number.", real=_floor_quotient),
     Op(
         "mod",
@@ -139,18 +160,32 @@ OPS = (
         real=lambda a, b: a,
         bitwise=_next_after,
     ),
-    Op("exp", "e to the power.", real=jnp.exp, short=series.exp),
-    Op("exp2", "2 to the power.", real=jnp.exp2, exact=_exp2),
-    Op("expm1", "exp(x) - 1, accurate near 0.", real=jnp.expm1),
-    Op("log", "Natural logarithm.", real=jnp.log, short=series.log),
-    Op("log2", "Base-2 logarithm.", real=jnp.log2),
-    Op("log10", "Base-10 logarithm.", real=jnp.log10),
-    Op("log1p", "log(1 + x), accurate near 0.", real=jnp.log1p),
+    Op("exp", "e to the power.", real=jnp.exp, short=series.exp, underflows=partial(_between, -103.98, -71.39)),
+    Op(
+        "exp2",
+        "2 to the power.",
+        real=jnp.exp2,
+        exact=_exp2,
+        short=series.exp2,
+        underflows=partial(_between, -150, -103),
+    ),
+    Op("expm1", "exp(x) - 1, accurate near 0.", real=jnp.expm1, underflows=_never),
+    Op("log", "Natural logarithm.", real=jnp.log, short=series.log, underflows=_never),
+    Op("log2", "Base-2 logarithm.", real=jnp.log2, short=series.log2, underflows=_never),
+    Op("log10", "Base-10 logarithm.", real=jnp.log10, short=series.log10, underflows=_never),
+    Op("log1p", "log(1 + x), accurate near 0.", real=jnp.log1p, short=series.log1p, underflows=_never),
     Op("logb", "floor(log2(abs(x))), as a float.", real=_exponent),
-    Op("pow", "a to the power b, with C's special values.", real=lax.pow, absorbs_nan=True),
-    Op("rsqrt", "One over the square root.", real=lax.rsqrt, exact=_rsqrt),
-    Op("sin", "Sine.", real=jnp.sin),
-    Op("cos", "Cosine.", real=jnp.cos),
+    Op(
+        "pow",
+        "a to the power b, with C's special values.",
+        real=lax.pow,
+        short=_short_pow,
+        bounds=series.pow_bounds,
+        absorbs_nan=True,
+    ),
+    Op("rsqrt", "One over the square root.", real=lax.rsqrt, exact=_rsqrt, underflows=_never),
+    Op("sin", "Sine.", real=jnp.sin, short=series.sin, underflows=_never),
+    Op("cos", "Cosine.", real=jnp.cos, short=series.cos, underflows=_never),
     Op("tan", "Tangent.", real=jnp.tan),
     Op("asin", "Inverse sine.", real=jnp.arcsin),
     Op("acos", "Inverse cosine.", real=jnp.arccos),
@@ -158,10 +193,10 @@ OPS = (
     Op("atan2", "The angle of the point (b, a).", real=jnp.arctan2),
     Op("sinh", "Hyperbolic sine.", real=jnp.sinh),
     Op("cosh", "Hyperbolic cosine.", real=jnp.cosh),
-    Op("tanh", "Hyperbolic tangent.", real=jnp.tanh),
+    Op("tanh", "Hyperbolic tangent.", real=jnp.tanh, short=series.tanh, underflows=_never),
     Op("asinh", "Inverse hyperbolic sine.", real=jnp.arcsinh),
     Op("acosh", "Inverse hyperbolic cosine.", real=jnp.arccosh),
     Op("atanh", "Inverse hyperbolic tangent.", real=jnp.arctanh),
-    Op("erf", "Error function.", real=lax.erf),
+    Op("erf", "Error function.", real=lax.erf, short=series.erf, underflows=_never),
     Op("lgamma", "Logarithm of the magnitude of the gamma function.", real=lax.lgamma, exact=_lgamma),
 )

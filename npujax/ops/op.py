@@ -1,6 +1,6 @@
 """The row that defines one elementwise op."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -23,6 +23,10 @@ class Op:
     integer: Function | None = None  # on integers of the operands' own width and signedness
     exact: Function | None = None  # on float64, where `real` would miss a rounding or a special value
     short: Function | None = None  # on float64, in place of both, for operands of float32 or less
+    # On the fast path, in place of all three: two float64 numbers between which their result lies.
+    bounds: Callable[..., Sequence[jax.Array]] | None = None
+    # On guarded float32 operands: where a float64 form may give a tiny result. This saves a test of that.
+    underflows: Callable[..., jax.Array | bool] | None = None
     single: Function | None = None  # on float32: exact, unless the back end flushes a subnormal
     fast: Function | None = None  # in place of `single`, giving NaN for a non-zero result below TINY
     bitwise: Function | None = None  # on (dtype, *bit patterns) of floats, keeping NaN payloads

@@ -28,6 +28,7 @@ _SPECIAL_AT_ZERO = frozenset(
 )
 _CURVATURES = {"sin": 1.0, "cos": 1.0, "sinpi": math.pi**2, "cospi": math.pi**2}
 _ERF_ERROR = 2.0**-21  # the usual approximation, as in torch's GELU, is accurate only in absolute terms
+_BY_SERIES = frozenset({"exp", "log"})  # other series may count on a float32's few bits, which ends exceed
 _POLE_OPERANDS = {"div": 1, "floordivf": 1, "reciprocal": 0, "rcbrt": 0}
 
 
@@ -103,7 +104,7 @@ _RULES: dict[str, Callable[..., Interval]] = {"add": _sum, "sub": _difference, "
 
 def _by_corners(op: Op, operands: Sequence[Interval]) -> Interval:
     """Return the exact range of a function, from its values at the ends and what lies between them."""
-    function = op.short or op.exact or op.real
+    function = op.short if op.name in _BY_SERIES else op.exact or op.real
     assert function is not None
     if op.chooses:  # it never falls as an operand grows
         return Interval(function(*(x.low for x in operands)), function(*(x.high for x in operands)))

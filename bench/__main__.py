@@ -6,6 +6,7 @@ import sys
 SCALED = ("graphs", "graphs 10", "kernels --group all", "kernels 10 --group all")
 BENCHMARKS = (
     *SCALED,
+    "functions",
     "uses",
     "planning",
     "checker",

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from npujax.ops import floats, guard
+from npujax.ops import floats, guard, subnormals
 from npujax.ops.dtypes import DType
 from npujax.ops.modes import Rounding
 from npujax.ops.op import Function, Op
@@ -83,12 +83,21 @@ def _copy_sign(dtype: DType, magnitude: jax.Array, sign: jax.Array) -> jax.Array
 
 def _whole_number(name: str, rounding: Rounding, doc: str) -> Op:
     function = partial(floats.round_to_integer, rounding=rounding)
-    return Op(name, doc, real=function, single=function)
+
+    def unflushed(x: jax.Array) -> jax.Array:
+        return function(floats.without_subnormals(x, rounding))
+
+    return Op(name, doc, real=function, single=function, unflushed=unflushed)
+
+
+def _sum(name: str, function: Function, doc: str) -> Op:
+    unflushed = partial(subnormals.sum_of, function)
+    return Op(name, doc, real=function, single=function, unflushed=unflushed, integer=function)
 
 
 OPS = (
-    Op("add", "Sum; integers wrap.", real=jnp.add, single=jnp.add, integer=jnp.add),
-    Op("sub", "Difference; integers wrap.", real=jnp.subtract, single=jnp.subtract, integer=jnp.subtract),
+    _sum("add", jnp.add, "Sum; integers wrap."),
+    _sum("sub", jnp.subtract, "Difference; integers wrap."),
     Op(
         "mul",
         "Product; integers wrap.",
@@ -163,6 +172,7 @@ OPS = (
         integer=jnp.maximum,
         exact=_maximum,
         single=_maximum,
+        unflushed=partial(subnormals.extremum, jnp.maximum),
         chooses=True,
     ),
     Op(
@@ -172,6 +182,7 @@ OPS = (
         integer=jnp.minimum,
         exact=_minimum,
         single=_minimum,
+        unflushed=partial(subnormals.extremum, jnp.minimum),
         chooses=True,
     ),
     Op(
@@ -180,6 +191,7 @@ OPS = (
         real=partial(_ignoring_nan, jnp.maximum),
         exact=partial(_ignoring_nan, _maximum),
         single=partial(_ignoring_nan, _maximum),
+        unflushed=partial(_ignoring_nan, partial(subnormals.extremum, jnp.maximum)),
         fast=_maximum,
         integer=jnp.maximum,
         chooses=True,
@@ -190,6 +202,7 @@ OPS = (
         real=partial(_ignoring_nan, jnp.minimum),
         exact=partial(_ignoring_nan, _minimum),
         single=partial(_ignoring_nan, _minimum),
+        unflushed=partial(_ignoring_nan, partial(subnormals.extremum, jnp.minimum)),
         fast=_minimum,
         integer=jnp.minimum,
         chooses=True,
@@ -199,6 +212,7 @@ OPS = (
         "The larger of the operand and +0; NaN stays.",
         real=_relu,
         single=_relu,
+        unflushed=lambda x: subnormals.extremum(jnp.maximum, x, jnp.zeros_like(x)),
         integer=_relu,
         chooses=True,
     ),

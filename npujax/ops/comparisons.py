@@ -1,17 +1,22 @@
 """Ops that give a boolean."""
 
+from dataclasses import replace
+from functools import partial
+
 import jax.numpy as jnp
 
+from npujax.ops import subnormals
 from npujax.ops.dtypes import BOOL
 from npujax.ops.op import Function, Op
 
 
-def _comparison(name: str, function: Function, doc: str) -> Op:
-    return Op(name, doc, real=function, single=function, integer=function, result=BOOL)
-
-
 def _float_test(name: str, function: Function, doc: str) -> Op:
-    return Op(name, doc, real=function, single=function, result=BOOL)
+    unflushed = partial(subnormals.compared, function)
+    return Op(name, doc, real=function, single=function, unflushed=unflushed, result=BOOL)
+
+
+def _comparison(name: str, function: Function, doc: str) -> Op:
+    return replace(_float_test(name, function, doc), integer=function)
 
 
 OPS = (

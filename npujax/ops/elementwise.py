@@ -70,13 +70,16 @@ def _apply_to_floats(numerics: Numerics, op: Op, dtype: DType, operands: tuple[j
         return floats.from_bits(op.bitwise(dtype, *map(floats.to_bits, operands)), dtype)
     # Arithmetic on a type of smaller range than float32 stays among float32's normal numbers.
     needs_subnormals = not numerics.in_float32 and dtype.bias >= F32.bias
-    if dtype == F64 or needs_subnormals:
+    if dtype == F64 or (needs_subnormals and not op.unflushed):
         return _keeping_subnormals(op, dtype, operands)
     singles = [floats.to_float32(x, dtype) for x in operands]
     is_fast = numerics.path is Path.FAST
-    if op.single:
-        function = op.fast if op.fast and is_fast else op.single
-        result = function(*singles)
+    if op.unflushed and needs_subnormals:
+        result = op.unflushed(*singles)
+    elif op.fast and is_fast and (can_underflow(dtype) or op.chooses):
+        result = op.fast(*singles)
+    elif op.single:
+        result = op.single(*singles)
     elif is_fast:
         return _through_float64_guarded(op, dtype, singles)
     else:
@@ -84,7 +87,9 @@ def _apply_to_floats(numerics: Numerics, op: Op, dtype: DType, operands: tuple[j
         result = floats.before_rounding(wide, dtype)
     if op.result:
         return result
-    if dtype == F32 and not is_fast:  # makes all NaNs alike, and keeps XLA from merging this op with the next
+    if is_fast:
+        return floats.from_arithmetic(result, dtype)
+    if dtype == F32:  # makes all NaNs alike, and keeps XLA from merging this op with the next
         return floats.nan_where(result != result, result, F32)
     return floats.from_float32(result, dtype)
 

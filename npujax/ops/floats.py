@@ -102,9 +102,21 @@ def from_float32(x: jax.Array, dtype: DType, rounding: Rounding = Rounding.RINT)
         return from_float32(past_ties(x), dtype)
     if dtype != F16 or rounding != Rounding.RINT:
         return _rounded_by_hand(without_subnormals(x, rounding), dtype, rounding)
-    x = nan_where(x != x, x, F32)
-    # A GPU's NaN has more bits set. The mask also keeps XLA from cancelling this against the next widening.
-    return to_bits(x.astype(jnp.float16)) & jnp.where(x != x, np.uint16(nan_bits(F16)), np.uint16(0xFFFF))
+    return from_arithmetic(nan_where(x != x, x, F32), dtype)
+
+
+def from_arithmetic(x: jax.Array, dtype: DType) -> jax.Array:
+    """Round the float32 result of one op on values of `dtype`. A NaN gives some NaN, which saves a select.
+
+    The limits are for a GPU's NaN, which has every bit but the sign set. They also keep XLA from cancelling
+    this against the next widening.
+    """
+    if dtype == BF16:
+        bits = to_bits(jnp.minimum(lax.bitcast_convert_type(x, jnp.int32), nan_bits(F32)))
+        return (_rounded_to_upper_half(bits, Rounding.RINT) >> 16).astype(jnp.uint16)
+    if dtype == F16:
+        return to_bits(jnp.minimum(lax.bitcast_convert_type(x.astype(jnp.float16), jnp.int16), nan_bits(F16)))
+    return from_float32(x, dtype)
 
 
 def _rounded_to_upper_half(bits: jax.Array, rounding: Rounding) -> jax.Array:

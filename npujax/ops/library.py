@@ -160,7 +160,13 @@ OPS = (
         real=lambda a, b: a,
         bitwise=_next_after,
     ),
-    Op("exp", "e to the power.", real=jnp.exp, short=series.exp, underflows=partial(_between, -103.98, -71.39)),
+    Op(
+        "exp",
+        "e to the power.",
+        real=jnp.exp,
+        short=series.exp,
+        underflows=partial(_between, -103.98, -71.39),
+    ),
     Op(
         "exp2",
         "2 to the power.",

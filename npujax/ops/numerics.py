@@ -3,7 +3,7 @@
 XLA cannot be trusted with floats: it flushes subnormals, fuses a product into a sum, and regroups. So one
 program is traced in up to four ways. Integers and booleans are the same in all of them.
 
-EXACT defines the result. A float is its raw bits (see `floats`), and each op goes through float64 and is
+EXACT defines the result. A float is its raw bits (see `floats`), and most ops go through float64 and are
 rounded by hand. It is right for every input, and takes several times as long as plain JAX.
 
 FAST is tried first. It has the same encoding, but uses float32 instructions. A non-zero value so small that
@@ -127,6 +127,9 @@ class Numerics:
         array = np.asarray(value, dtype.numpy)
         if self.path is Path.INTERVAL and dtype.is_float and not array.ndim:
             return self.decisions.settled(intervals.constant(array, dtype))
+        if dtype == F32 and not array.ndim and 0 < abs(array) < np.finfo(np.float32).tiny:
+            # XLA compiles two loops only once if they differ in nothing but a subnormal float constant.
+            return self.encode(floats.from_bits(lax.optimization_barrier(array.view(np.uint32)), F32), F32)
         return self.encode(array, dtype)
 
     def decode(self, encoded: jax.Array, dtype: DType) -> jax.Array:

@@ -28,6 +28,7 @@ class Op:
     # On guarded float32 operands: where a float64 form may give a tiny result. This saves a test of that.
     underflows: Callable[..., jax.Array | bool] | None = None
     single: Function | None = None  # on float32: exact, unless the back end flushes a subnormal
+    unflushed: Function | None = None  # on float32: exact, even if the back end flushes subnormals
     fast: Function | None = None  # in place of `single`, giving NaN for a non-zero result below TINY
     bitwise: Function | None = None  # on (dtype, *bit patterns) of floats, keeping NaN payloads
     result: DType | None = None  # the result's type, if it is not the operands'

@@ -3,10 +3,14 @@ import math
 import operator
 from fractions import Fraction
 
+import jax
 import mpmath
 import numpy as np
 import pytest
 
+from npujax.ops.dtypes import F32
+from npujax.ops.elementwise import apply
+from npujax.ops.numerics import Numerics
 from tests.model.rounding import exact_float, exact_integer, round_array
 from tests.ops.run import run_op
 from tests.support import FLOATS, any_bits, assert_same_bits, ordinary, special_values
@@ -58,6 +62,27 @@ def test_arithmetic_is_correctly_rounded(name, dtype):
     inputs = operands(dtype, getattr(function, "nin", 2), 20000)
     inputs[inputs != inputs] = np.nan  # NumPy's fmax treats a signalling NaN apart
     assert_same_bits(run_op(name, *inputs), round_array(function(*inputs.astype(np.float64)), dtype))
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "maximum"])
+def test_numbers_near_the_subnormals(name):
+    rng = np.random.default_rng(0)
+    shape = (2, 20000)
+    inputs = np.float32(rng.uniform(-1, 1, shape) * 2.0 ** rng.integers(-150, -95, shape))
+    inputs[1, :5000] = np.nextafter(inputs[0, :5000], np.float32(1))  # their difference is the last place
+    assert_same_bits(run_op(name, *inputs), np.float32(IN_FLOAT64[name](*np.float64(inputs))))
+
+
+def test_results_that_differ_only_in_a_subnormal_constant():
+    constants = np.float32([0, 1e-39, 2e-39])
+    numerics = Numerics()
+
+    def sums(x):
+        return [apply(numerics, "add", F32, x, numerics.constant(constant, F32)) for constant in constants]
+
+    with jax.enable_x64(True):
+        results = jax.jit(sums)(np.zeros(4, np.float32))
+    assert_same_bits(np.array(results)[:, 0], constants)
 
 
 @every_float

@@ -188,7 +188,10 @@ def _integer_to_float(
             integers = x.astype(jnp.int32) if source == BOOL else x  # XLA makes a select of a boolean factor
             return floats.from_float32(_opaque(integers).astype(jnp.float32), target, rounding)
         if target == F32 and rounding == Rounding.ROUND:
-            return floats.past_ties(_integer_to_float64(x, source, target)).astype(jnp.float32)
+            single = floats.past_ties(_integer_to_float64(x, source, target)).astype(jnp.float32)
+            return floats.nan_where(
+                single != single, single, F32
+            )  # or a GPU may cancel it against a widening
     return floats.narrow(_integer_to_float64(x, source, target), target, rounding)
 
 

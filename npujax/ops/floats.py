@@ -65,7 +65,7 @@ def is_nan(x: jax.Array, dtype: DType) -> jax.Array:
     return magnitude_bits(x, dtype) >= least_nan
 
 
-def nan_where(condition: jax.Array | bool, x: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
+def nan_where(condition: jax.Array, x: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
     bits = nan_bits(dtype) | payload % (1 << dtype.fraction_bits)
     nan = np.array(bits, dtype.unsigned.numpy).view(storage_type(dtype))
     return jnp.where(condition, nan, x)

@@ -12,8 +12,9 @@ from npujax.ops.dtypes import DType
 from npujax.ops.op import Function, Op
 
 
-def _never(x: jax.Array) -> bool:
-    return False
+def _never(x: jax.Array) -> jax.Array:
+    """Flag only what is NaN anyway. With no select at all, XLA might skip the rounding to float32."""
+    return x != x
 
 
 def _between(low: float, high: float, x: jax.Array) -> jax.Array:

@@ -125,7 +125,9 @@ class Numerics:
     def constant(self, value: Any, dtype: DType) -> jax.Array:
         """Encode a number that `dtype` can represent."""
         array = np.asarray(value, dtype.numpy)
-        if self.path is Path.INTERVAL and dtype.is_float and not array.ndim:
+        if not dtype.is_float and not array.ndim:
+            return jnp.asarray(array)  # in plain sight, so that XLA can drop the test of a divisor for zero
+        if self.path is Path.INTERVAL and not array.ndim:
             return self.decisions.settled(intervals.constant(array, dtype))
         if dtype == F32 and not array.ndim and 0 < abs(array) < np.finfo(np.float32).tiny:
             # XLA compiles two loops only once if they differ in nothing but a subnormal float constant.

@@ -26,7 +26,7 @@ class Op:
     # On the fast path, in place of all three: two float64 numbers between which their result lies.
     bounds: Callable[..., Sequence[jax.Array]] | None = None
     # On guarded float32 operands: where a float64 form may give a tiny result. This saves a test of that.
-    underflows: Callable[..., jax.Array | bool] | None = None
+    underflows: Function | None = None
     single: Function | None = None  # on float32: exact, unless the back end flushes a subnormal
     unflushed: Function | None = None  # on float32: exact, even if the back end flushes subnormals
     fast: Function | None = None  # in place of `single`, giving NaN for a non-zero result below TINY

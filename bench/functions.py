@@ -17,7 +17,7 @@ import scipy.special
 import npujax
 from bench.timing import finished, steady_milliseconds
 
-ELEMENTS = 1 << 22
+ELEMENTS = 1 << 20  # with more, the times are mostly those of fresh pages
 
 
 class Case(NamedTuple):

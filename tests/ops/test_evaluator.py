@@ -66,6 +66,15 @@ def test_every_scalar_row(name, dtype):
     assert_guarded(lambda math, inputs, active: [math.apply(name, *inputs, active=active)], operands)
 
 
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_a_cast_to_an_integer(is_computed):
+    def compute(math, inputs, active):
+        x = math.apply("mul", *inputs, *inputs, active=active) if is_computed else inputs[0]
+        return [math.cast(x, I32, Rounding.CEIL, active=active)]
+
+    assert_guarded(compute, [np.float32([*ORDINARY, *TINY, *SPECIAL])])
+
+
 ROWS, COLUMNS = 2, 32
 EVERYWHERE = np.ones((ROWS, COLUMNS), bool)
 PLACES = np.arange(ROWS * COLUMNS, dtype=np.uint32).reshape(ROWS, COLUMNS)[:, ::-1]

@@ -13,7 +13,7 @@ from npujax.ops.dtypes import BF16, F16, F32
 from npujax.ops.elementwise import apply
 from npujax.ops.numerics import Numerics, Path
 from tests.model.rounding import round_array
-from tests.ops.run import on_path, run_op
+from tests.ops.run import on_both_paths, on_path, run_op
 from tests.ops.test_elementwise import LIBRARY
 from tests.support import assert_same_bits
 
@@ -57,6 +57,16 @@ def test_every_16_bit_operand(name, dtype):
     x = np.arange(1 << 16, dtype=np.uint16).view(dtype.numpy)
     plain = LIBRARY[name][1]
     assert_same_bits(run_op(name, x), round_array(plain(x.astype(np.float64)), dtype.numpy))
+
+
+def test_a_result_is_rounded_before_the_next_function_takes_it():
+    x = np.linspace(-3, 3, 1000, dtype=np.float32)
+
+    def composed(numerics, x):
+        return apply(numerics, "exp", F32, apply(numerics, "tanh", F32, x))
+
+    inner = np.float32(np.tanh(np.float64(x)))
+    assert_same_bits(on_both_paths(composed, F32, x), np.float32(np.exp(np.float64(inner))))
 
 
 def test_angles_near_multiples_of_a_right_angle():

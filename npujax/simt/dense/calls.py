@@ -52,8 +52,7 @@ def call(frame: Frame, node: nodes.Call) -> None:
     frame.math.needs_exact += flags
     for array, result in zip(node.results, results, strict=True):
         frame.define(array, result.moved(result.array.reshape(shape_of(array.axes))))
-        if statement.op != "transpose":  # which XLA joins with the transposes of a load and a store
-            frame.materialise(array)  # fused into its readers, a rule's reshapes would keep them scalar
+        frame.materialise(array)  # fused into its readers, a rule's reshapes would keep them scalar
 
 
 def _operand(frame: Frame, array: Array, lanes: Axes, shape: ir.Shape) -> Encoded:

@@ -30,6 +30,10 @@ def _transpose(math: Evaluator, x: Encoded) -> list[Encoded]:
     return [x.moved(x.array.T)]
 
 
+def _concatenate(math: Evaluator, *parts: Encoded, axis: int) -> list[Encoded]:
+    return [parts[0].moved(jnp.concatenate([part.array for part in parts], axis))]
+
+
 def _repeat_columns(math: Evaluator, x: Encoded, *, count: int, width: int) -> list[Encoded]:
     return [x.moved(jnp.repeat(x.array, count, axis=1)[:, :width])]
 
@@ -193,6 +197,7 @@ def _from_fp4(math: Evaluator, pairs: Encoded, *, dtype: DType) -> list[Encoded]
 
 OPS = (
     ArrayOp("transpose", "Rows become columns.", _transpose, RuleKind.MOVES),
+    ArrayOp("concatenate", "Arrays end to end along an axis.", _concatenate, RuleKind.MOVES),
     ArrayOp("repeat_columns", "Each column so many times, cut to a width.", _repeat_columns, RuleKind.MOVES),
     ArrayOp("pack_rows", "The first elements of each row, end to end.", _pack_rows, RuleKind.MOVES),
     ArrayOp(

@@ -166,6 +166,7 @@ def _resize(frame: Frame, node: nodes.Resize) -> None:
     new_sizes = {axis.place: axis.size for axis in node.result.axes}
     value = frame.arrays[node.value]
     array = value.array.reshape([old_sizes.get(place, 1) for place in places])
+    array = array[tuple(slice(node.starts.get(place), None) for place in places)]
     array = boxes.resized(array, [new_sizes.get(place, 1) for place in places])
     frame.define(node.result, value.moved(array.reshape(shape_of(node.result.axes))))
 

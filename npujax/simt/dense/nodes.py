@@ -80,6 +80,7 @@ class Resize(Node):
 
     result: Array
     value: Array
+    starts: dict[float, int]  # by the place of an axis, how many are first cut off at its start
 
 
 @dataclass(frozen=True, eq=False)

@@ -79,6 +79,7 @@ class Register(NamedTuple):
     mask: Condition  # the blocks that wrote it
     value: Array
     end: StaticIndex  # the last address that the write may have changed
+    extents: tuple[int, int]  # the most rows and columns that it may have changed
 
     def mapped(self, change: Callable[[Any], Any]) -> Register:
         """Return it with `change` applied to its indices and its mask."""

@@ -5,7 +5,7 @@ elements gets that array back. So UB drops out, and XLA can fuse the whole chain
 
     load(a, x); add(b, a, a); store(out, b)  becomes  out[...] = x[...] + x[...]
 
-A read that no one write covers raises `NeedsMemory`, and that buffer is then kept in memory throughout.
+A read that `forwarding` cannot serve raises `NeedsMemory`, and that buffer is then kept in memory throughout.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from npujax.ops.dtypes import BOOL, I64
 from npujax.simt.dense import accesses, nodes
 from npujax.simt.dense.addresses import Address
 from npujax.simt.dense.conditions import ALWAYS, Array, Condition
+from npujax.simt.dense.forwarding import Rectangle, forwarded, resized
 from npujax.simt.dense.indices import (
     Axes,
     Axis,
@@ -44,17 +45,6 @@ def _valid_axes(state: State, region: ir.Region) -> Axes:
         most = highest(size, state.mask.bounds) if isinstance(size, StaticIndex) else axis.size
         cut.append(Axis(axis.place, min(axis.size, max(most, 1))))
     return tuple(cut)
-
-
-def _resized(state: State, value: Array, axes: Axes) -> Array:
-    """Return an array cut or padded to the sizes of `axes`. It still broadcasts along one that it lacks."""
-    by_place = {axis.place: axis for axis in axes}
-    wanted = union(by_place.get(axis.place, axis) for axis in value.axes)
-    if wanted == value.axes:
-        return value
-    result = Array(value.dtype, wanted)
-    state.body.append(nodes.Resize(result, value))
-    return result
 
 
 def _leading(state: State, axes: Axes, sizes: tuple[ir.Value, ...]) -> Condition:
@@ -84,52 +74,25 @@ def _read(state: State, statement: ir.Statement, region: ir.Region) -> Array:
         with _inside(state, axes, region.valid):
             return accesses.read(state, statement, address)
     if address.static is not None:
-        start, end = _first_and_last(address.static, axes)
-        for register in reversed(state.registers.get(address.buffer, ())):
-            if _covers(state, register, region, start, axes):
-                return _resized(state, register.value, axes)
-            if _may_overlap(state, register, start, end):
-                break  # it hides part of the older ones
+        rectangle = _rectangle(state, region, address.static, axes)
+        contents = forwarded(state, state.registers.get(address.buffer, ()), rectangle)
+        if contents is not None:
+            return contents
     raise NeedsMemory(address.buffer)
 
 
-def _first_and_last(address: StaticIndex, axes: Axes) -> tuple[StaticIndex, StaticIndex]:
-    """Return the addresses of a tile's first and last elements."""
-    first = last = address
+def _rectangle(state: State, region: ir.Region, address: StaticIndex, axes: Axes) -> Rectangle:
+    start = address
     for axis in axes:
-        first = first.at(axis, 0)
-        last = last.at(axis, axis.size - 1)
-    return first, last
-
-
-def _may_overlap(state: State, register: Register, start: StaticIndex, end: StaticIndex) -> bool:
-    is_before = is_at_most_zero(register.end - start + 1, state.mask.bounds)
-    return not is_before and not is_at_most_zero(end - register.start + 1, state.mask.bounds)
-
-
-def _covers(state: State, register: Register, region: ir.Region, start: StaticIndex, axes: Axes) -> bool:
-    """Whether a register's write provably set each element that is now read, at the same row and column."""
-    strides = zip(axes, register.strides, region.view.strides, strict=True)
-    if not register.start.equals(start) or any(axis.size > 1 and old != new for axis, old, new in strides):
-        return False
-    sizes = tuple(map(state.get, region.valid))
-    # A block whose valid shape is empty reads nothing.
-    readers = state.mask & Condition(tuple(-size + 1 for size in sizes if isinstance(size, StaticIndex)))
-    for written, read in zip(register.valid, sizes, strict=True):
-        if written is read:
-            continue
-        if not isinstance(written, StaticIndex) or not isinstance(read, StaticIndex):
-            return False
-        if not is_at_most_zero(read - written, readers.bounds):
-            return False
-    return readers.implies(register.mask)
+        start = start.at(axis, 0)
+    return Rectangle(start, region.view.strides, axes, tuple(map(state.get, region.valid)))
 
 
 def _write(state: State, statement: ir.Statement, region: ir.Region, value: Array, tail: int = 0) -> None:
     """Write a region to memory or to a new register, which also invalidates the `tail` cells after it."""
     axes = _valid_axes(state, region)
     address = _address(state, region.view, axes, region.view.strides)
-    value = _resized(state, value, axes)
+    value = resized(state, value, axes)
     if address.static is None:
         # Little is lost, since the grid engine also moves such a tile as one slice.
         raise Unsuitable(statement.at, f"data decide where in UB {region.name} lies")
@@ -137,9 +100,11 @@ def _write(state: State, statement: ir.Statement, region: ir.Region, value: Arra
         with _inside(state, axes, region.valid):
             accesses.write(state, statement, address, value, axes)
         return
-    start, end = _first_and_last(address.static, axes)
-    valid = tuple(map(state.get, region.valid))
-    register = Register(start, region.view.strides, valid, state.mask, value, end + tail)
+    written = _rectangle(state, region, address.static, axes)
+    rows, columns = shape_of(axes)
+    extents = (rows, columns + tail)
+    end = written.end + tail
+    register = Register(written.start, written.strides, written.valid, state.mask, value, end, extents)
     state.registers[address.buffer] = (*state.registers.get(address.buffer, ()), register)
 
 
@@ -187,7 +152,7 @@ def _write_loaded(state: State, statement: ir.Transfer, value: Array) -> None:
             tail = state.operand(statement.padding)
         is_loaded = state.apply("lt", I64, along(axes[inner]), length, result=BOOL)
         assert isinstance(is_loaded, Condition)
-        padded = state.select(is_loaded, value.dtype, _resized(state, value, axes), tail)
+        padded = state.select(is_loaded, value.dtype, resized(state, value, axes), tail)
         value = state.array(padded, value.dtype)
     _write(state, statement, filled, value)
 
@@ -233,7 +198,7 @@ def _element_limits(state: State, instruction: ir.Instruction) -> tuple[int, ...
 
 def read_region(state: State, statement: ir.ReadRegion) -> None:
     contents = _read(state, statement, statement.region)
-    state.define(statement.result, of_array(_resized(state, contents, state.axes_of(statement.result.shape))))
+    state.define(statement.result, of_array(resized(state, contents, state.axes_of(statement.result.shape))))
 
 
 def write_region(state: State, statement: ir.WriteRegion) -> None:

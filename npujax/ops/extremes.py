@@ -40,15 +40,19 @@ def first_extreme(x: jax.Array, dtype: DType, axis: int, *, largest: bool, is_hi
     Each NaN must be hidden. A hidden float counts as the worst infinity.
     """
     if dtype.is_float:
-        bits = _signed_bits(x, dtype)
-        magnitude = bits & np.iinfo(bits.dtype).max
-        keys = jnp.where((bits < 0) == largest, -magnitude, magnitude)
-        keys = jnp.where(is_hidden, -floats.overflow_bits(dtype), keys)
+        keys = jnp.where(is_hidden, -floats.overflow_bits(dtype), order_keys(x, dtype, is_rising=largest))
     else:
         keys = x if largest else ~x
     is_best = keys == jnp.expand_dims(greatest(keys, axis), axis)
     positions = lax.broadcasted_iota(np.int32, keys.shape, axis)
     return ~greatest(~jnp.where(is_best, positions, keys.shape[axis]), axis)
+
+
+def order_keys(x: jax.Array, dtype: DType, *, is_rising: bool) -> jax.Array:
+    """Return integers that rise, or else fall, as raw floats other than NaN rise. The two zeros are equal."""
+    bits = _signed_bits(x, dtype)
+    magnitude = bits & np.iinfo(bits.dtype).max
+    return jnp.where((bits < 0) == is_rising, -magnitude, magnitude)
 
 
 def _signed_bits(x: jax.Array, dtype: DType) -> jax.Array:

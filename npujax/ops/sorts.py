@@ -6,12 +6,14 @@ value's type.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax.ops import floats
+from npujax.ops import extremes, floats
 from npujax.ops.arrays import ArrayOp, Encoded
 from npujax.ops.dtypes import BOOL
 from npujax.ops.evaluate import Evaluator
@@ -19,6 +21,7 @@ from npujax.ops.intervals.values import Interval
 from npujax.ops.numerics import Path
 
 _MERGED_BLOCKS = 4
+_SHORT = 32  # up to so many elements, comparing each with every other is quicker than a sort
 
 
 def comparable(math: Evaluator, x: Encoded) -> jax.Array:
@@ -33,15 +36,46 @@ def comparable(math: Evaluator, x: Encoded) -> jax.Array:
 
 
 def _descending_keys(math: Evaluator, x: Encoded) -> jax.Array:
-    """Return integers that rise as the values fall. The two zeros are equal, and NaN comes last."""
-    values = comparable(math, x)
-    size = floats.to_bits(jnp.abs(values)).astype(np.int64)
-    return jnp.where(values != values, 2**63 - 1, jnp.where(values > 0, -size, size))
+    """Return integers that rise as the floats fall. The two zeros are equal, and NaN comes last."""
+    numerics = math.numerics
+    dtype = numerics.computed_in(x.dtype)
+    if numerics.path is Path.INTERVAL:
+        values = comparable(math, x)
+    else:
+        values = numerics.without_tangent(x.array, x.dtype)
+    keys = extremes.order_keys(values, dtype, is_rising=False)
+    return jnp.where(floats.is_nan(values, dtype), np.iinfo(keys.dtype).max, keys)
 
 
 def _sorting_order(*keys: jax.Array) -> jax.Array:
+    """Return the positions along the last axis in a stable order of the keys, of which the first counts most.
+
+    XLA's CPU back end is slow to sort several arrays together, so this does that only as a last resort.
+    """
+    *_, length = keys[0].shape
     positions = lax.broadcasted_iota(np.int32, keys[0].shape, keys[0].ndim - 1)
-    return lax.sort((*keys, positions), num_keys=len(keys), is_stable=True)[-1]
+    if length <= _SHORT:
+        return _order_by_counting(keys)
+    widths = [1 if key.dtype == bool else 8 * key.dtype.itemsize for key in keys]
+    position_width = length.bit_length()
+    if sum(widths) + position_width > 63:
+        return lax.sort((*keys, positions), num_keys=len(keys), is_stable=True)[-1]
+    packed = jnp.int64(0)
+    for key, width in zip((*keys, positions), (*widths, position_width), strict=True):
+        packed = (packed << width) + key.astype(np.int64)
+    return (lax.sort(packed, is_stable=False) & ((1 << position_width) - 1)).astype(np.int32)
+
+
+def _order_by_counting(keys: Sequence[jax.Array]) -> jax.Array:
+    """Do as `_sorting_order` does, by counting for each element those that come before it."""
+    positions = lax.iota(np.int32, keys[0].shape[-1])
+    is_before = positions < positions[:, None]
+    for key in reversed(keys):
+        own = key[..., None]
+        other = key[..., None, :]
+        is_before = (other < own) | (other == own) & is_before
+    ranks = is_before.sum(-1, np.int32)
+    return jnp.where(ranks[..., None, :] == positions[:, None], positions, 0).sum(-1, np.int32)
 
 
 def _sort_runs(

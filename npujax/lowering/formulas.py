@@ -9,6 +9,7 @@ from npujax.graph.ir import Node
 from npujax.lowering.frame import Frame
 from npujax.ops.arrays import Encoded
 from npujax.ops.elementwise import divides_by_zero
+from npujax.ops.xla import LARGE, computed_once
 
 # Returns each lane's row-major position in the whole result, and whether the lane is more than padding.
 # It is a function because only an op that can fault needs them.
@@ -35,6 +36,9 @@ def evaluate(
                     frame.check_division(node, by_zero & present, positions)
                 return math.apply(expr.name, *args)
             case Cast():
+                if math.is_fast and not expr.dtype.is_float and args[0].array.size >= LARGE:
+                    # The search for NaNs reads the operand too.
+                    args[0] = args[0].moved(computed_once(args[0].array))
                 return math.cast(args[0], expr.dtype, expr.rounding, expr.overflow)
             case Bitcast():
                 return math.bitcast(args[0], expr.dtype, node.at)

@@ -18,6 +18,8 @@ def any_nan(x: jax.Array, dtype: DType) -> jax.Array:
     """Whether a raw float array has a NaN. A plain `any` would compute `x` a second time, and slowly."""
     if x.size < LARGE:
         return jnp.any(floats.is_nan(x, dtype))
+    if dtype == F32:
+        return has_nan(x)
     return nans_along_middle(x.reshape(1, 1, -1), dtype)[0]
 
 

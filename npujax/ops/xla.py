@@ -38,8 +38,8 @@ def has_nan(result: jax.Array) -> jax.Array:
     dtype = BY_NUMPY[result.dtype]
     if result.size < LARGE:
         return jnp.any(result != result)
-    if dtype in (F32, BF16):  # XLA leaves this sum to a library, and so does not compute the array anew
-        return jnp.isnan(jnp.sum(jnp.square(result.astype(jnp.float32))))
+    if dtype in (F32, BF16):  # XLA leaves this sum to a library
+        return unfused(lambda x: jnp.isnan(jnp.sum(jnp.square(x.astype(jnp.float32)))), result)
     return unfused(lambda x: any_nan(floats.from_bits(floats.to_bits(x), dtype), dtype), result)
 
 

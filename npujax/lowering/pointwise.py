@@ -11,6 +11,8 @@ from npujax.graph.ops import OPS, indexing, read_operands
 from npujax.lowering import formulas, reducing
 from npujax.lowering.formulas import Lanes
 from npujax.lowering.frame import Frame
+from npujax.ops.numerics import Path
+from npujax.ops.xla import broadcast_for_gradient
 
 
 def positions(
@@ -40,7 +42,10 @@ def compute(
         counts = [frame.true_shape(node.inputs[0])[axis] for axis in maps.reduced]
         return reducing.reduce_block(frame, node, operands, counts)
     aligned = {n: _along_loops(operands[n], maps.operands[n], maps.rank) for n in read_operands(node)}
-    return [jnp.broadcast_to(formulas.evaluate(frame, node, formula_of(node), aligned, lanes), shape)]
+    result = formulas.evaluate(frame, node, formula_of(node), aligned, lanes)
+    if frame.numerics.path is Path.TANGENT:
+        return [broadcast_for_gradient(result, shape)]
+    return [jnp.broadcast_to(result, shape)]
 
 
 def _along_loops(x: jax.Array, loops: Sequence[int], rank: int) -> jax.Array:

@@ -1,7 +1,9 @@
 """Fusion hints: forms of work on large arrays that XLA fuses well. Nothing here changes a value."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,9 @@ from npujax.ops.dtypes import BF16, BY_NUMPY, F32, DType
 from npujax.ops.sizes import ceil_div
 
 _SLICES = 16  # XLA will not copy a producer into a fusion that reads it at this many places
+_PARTS = 8  # it will at this many
 LARGE = 1 << 14  # below this many elements, a hint costs more than it saves
+_BEYOND_CACHE = 1 << 20  # from this many elements, a temporary array is dear
 
 
 def any_nan(x: jax.Array, dtype: DType) -> jax.Array:
@@ -57,3 +61,35 @@ def computed_once(x: jax.Array) -> jax.Array:
     if x.dtype != jnp.float32:
         return x
     return jax.lax.platform_dependent(x, cpu=lambda x: x / jnp.where(x != x, x, 1), default=lambda x: x)
+
+
+def broadcast_for_gradient(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """Broadcast `x`, with a gradient that stores few of the terms of its sum.
+
+    On a CPU a library takes that sum, and needs its terms in memory. So the tangent is made of equal parts,
+    which the gradient adds up as it computes them.
+    """
+    new_axes = [axis for axis, size in enumerate(x.shape) if size == 1 and shape[axis] >= _PARTS**2]
+    is_costly = x.dtype == jnp.float32 and x.ndim == len(shape) and math.prod(shape) >= _BEYOND_CACHE
+    if not (new_axes and is_costly and jax.default_backend() == "cpu"):
+        return jnp.broadcast_to(x, shape)
+    return _broadcast_in_parts(x, tuple(shape), new_axes[0])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _broadcast_in_parts(x: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
+    return jnp.broadcast_to(x, shape)
+
+
+@_broadcast_in_parts.defjvp
+def _tangent_in_parts(shape: tuple[int, ...], axis: int, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def part(length: int) -> jax.Array:
+        spread = jnp.broadcast_to(tangents[0], (*shape[:axis], length, *shape[axis + 1 :]))
+        always = jax.lax.broadcasted_iota(jnp.int32, spread.shape, axis) >> 31 == 0
+        return jnp.where(always, spread, 0)  # or the library would take the additions of the parts too
+
+    length, rest = divmod(shape[axis], _PARTS)
+    parts = [part(length)] * _PARTS
+    if rest:
+        parts.append(part(rest))
+    return _broadcast_in_parts(primals[0], shape, axis), jnp.concatenate(parts, axis)

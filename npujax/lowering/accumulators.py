@@ -6,17 +6,18 @@ is a *lane*. Cores that share the axis are treated as further lanes, so one step
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from npujax.autoschedule.loops import Cut
 from npujax.autoschedule.nest import Fold, Part, Reduction, Tile
 from npujax.lowering import reducing
 from npujax.lowering.reducing import Combiner
-from npujax.lowering.scope import RunStatements, Scope
+from npujax.lowering.scope import RunStatements, Scope, Span, Step
 from npujax.lowering.steps import run_steps, run_steps_of_run_time_size, step_sizes
 from npujax.ops.arrays import Encoded
 from npujax.ops.evaluate import Arrays
@@ -26,13 +27,43 @@ _STEPS_A_PASS = 4
 _LONG_SUM = 1 << 20  # so only a sum over at least this many elements is unrolled
 
 
-def accumulate(scope: Scope, statement: Reduction, run_statements: RunStatements) -> list[Encoded]:
+def accumulate(scope: Scope, statement: Reduction, run_statements: RunStatements) -> Arrays:
     """Return the accumulators after the loop's last step."""
     loop = statement.loop
+    widths = lane_counts(scope, statement)
+    step, totals = _step_and_start(scope, statement, widths, run_statements)
+    tiling = (loop.cores, *(cut.tile for cut in loop.cuts))
+    if not all(isinstance(scope.true_size(dim), int) for dim in tiling):
+        return run_steps_of_run_time_size(scope, loop.cuts, loop.cores, step, totals)
+    is_long = math.prod(map(scope.size, statement.results[0].shape)) >= _LONG_SUM
+    unroll = _STEPS_A_PASS if is_long and scope.frame.numerics.in_float32 and len(loop.cuts) == 1 else 1
+    return run_steps(scope, step_sizes(scope, statement, widths), step, totals, unroll)
+
+
+def accumulate_lanes(
+    scope: Scope, statement: Reduction, lanes: jax.Array, run_statements: RunStatements
+) -> Arrays:
+    """Return only the given lanes of the accumulators, for a loop with one cut."""
+    ((cut, width),) = lane_counts(scope, statement).items()
+    step, totals = _step_and_start(scope, statement, {cut: len(lanes)}, run_statements)
+    tile_starts = jnp.arange(0, scope.size(cut.extent), width, dtype=jnp.int32)
+    indices = jnp.ravel(tile_starts[:, None] + lanes)
+    return step(scope.inside(scope.frame, cut, Span(lanes[0], len(indices), indices)), totals)
+
+
+def lane_counts(scope: Scope, statement: Reduction) -> dict[Cut, int]:
+    """Return the size of the accumulators along each of the loop's cuts."""
+    widths = {cut: scope.size(cut.tile) for cut in statement.loop.cuts}
+    widths[statement.loop.cuts[0]] *= scope.size(statement.loop.cores)
+    return widths
+
+
+def _step_and_start(
+    scope: Scope, statement: Reduction, widths: Mapping[Cut, int], run_statements: RunStatements
+) -> tuple[Step, Arrays]:
+    """Return the loop's step, and the accumulators before the first."""
     accumulator = statement.results[0]  # every accumulator has the shape of the first
     combiners = reducing.combiners(scope.frame, statement.node)
-    widths = {cut: scope.size(cut.tile) for cut in loop.cuts}
-    widths[loop.cuts[0]] *= scope.size(loop.cores)
     lanes = {accumulator.window.index(cut): width for cut, width in widths.items()}
 
     def step(body: Scope, totals: Arrays) -> Arrays:
@@ -47,15 +78,7 @@ def accumulate(scope: Scope, statement: Reduction, run_statements: RunStatements
         return updated
 
     shape = [lanes.get(axis, size) for axis, size in enumerate(scope.shape(accumulator))]
-    totals: Arrays = [jnp.broadcast_to(combiner.identity(), shape) for combiner in combiners]
-    tiling = (loop.cores, *(cut.tile for cut in loop.cuts))
-    if all(isinstance(scope.true_size(dim), int) for dim in tiling):
-        is_long = math.prod(map(scope.size, accumulator.shape)) >= _LONG_SUM
-        unroll = _STEPS_A_PASS if is_long and scope.frame.numerics.in_float32 and len(loop.cuts) == 1 else 1
-        totals = run_steps(scope, step_sizes(scope, statement, widths), step, totals, unroll)
-    else:
-        totals = run_steps_of_run_time_size(scope, loop.cuts, loop.cores, step, totals)
-    return [Encoded(total, combiner.dtype) for total, combiner in zip(totals, combiners, strict=True)]
+    return step, [jnp.broadcast_to(combiner.identity(), shape) for combiner in combiners]
 
 
 def fold(scope: Scope, statement: Fold) -> list[Encoded]:

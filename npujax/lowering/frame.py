@@ -83,6 +83,10 @@ class Findings(NamedTuple):
         return Faults(jnp.where(self.site == _NO_SITE, NO_FAULT, self.site), self.details, sites)
 
 
+_Carry = tuple[Any, Findings]  # a state, and what was found on the way to it
+_Body = Callable[[_Carry], _Carry]
+
+
 @dataclass
 class Frame:
     """One trace of a program or of a loop's body."""
@@ -152,23 +156,43 @@ class Frame:
     ) -> Any:
         """Run `state = body(frame, step, state)` for each int32 step below `count`.
 
-        Return the last state. The body's faults and its need for the exact path are carried out of the loop
-        and added to this frame.
+        Return the last state.
         """
+
+        def run(traced: _Body, start: _Carry) -> _Carry:
+            # The loop's own counter is 64-bit, which a 32-bit caller's vmap cannot slice with.
+            return jax.lax.fori_loop(
+                0, count, lambda _, carry: traced(carry), start, unroll=unroll if unroll > 1 else None
+            )
+
+        def counted(frame: Frame, state: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+            state, number = state
+            return body(frame, number, state), number + 1
+
+        return self._nested(run, counted, (state, jnp.int32(0)))[0]
+
+    def when(self, condition: jax.Array, body: Callable[[Frame, Any], Any], state: Any) -> Any:
+        """Return `body(frame, state)` if the condition holds, and otherwise the state."""
+        return self._nested(
+            lambda traced, start: jax.lax.cond(condition, traced, lambda x: x, start), body, state
+        )
+
+    def _nested(
+        self, run: Callable[[_Body, _Carry], _Carry], body: Callable[[Frame, Any], Any], state: Any
+    ) -> Any:
+        """Let `run` trace the body, and add its faults and its need for the exact path to this frame."""
         traced: list[Frame] = []
 
-        def step(_: jax.Array, carry: tuple[Any, jax.Array, Findings]) -> tuple[Any, jax.Array, Findings]:
-            state, number, found = carry
+        def in_own_frame(carry: _Carry) -> _Carry:
+            state, found = carry
             frame = dataclasses.replace(self, math=self.math.nested(), faults=[])
             traced.append(frame)
-            state = body(frame, number, state)
+            state = body(frame, state)
             if frame.math.needs_exact or frame.faults:
                 found = found.joined(frame.findings())
-            return state, number + 1, found
+            return state, found
 
-        # The loop's own counter is 64-bit, which a 32-bit caller's vmap cannot slice with.
-        start = (state, jnp.int32(0), Findings.nothing())
-        state, _, found = jax.lax.fori_loop(0, count, step, start, unroll=unroll if unroll > 1 else None)
+        state, found = run(in_own_frame, (state, Findings.nothing()))
         if any(frame.math.needs_exact for frame in traced):
             self.math.needs_exact.append(found.needs_exact)
         if any(frame.faults for frame in traced):

@@ -41,7 +41,7 @@ def _run_statements(scope: Scope, statements: Sequence[Statement]) -> None:
             case For():
                 results = _run_parallel_loop(scope, statement)
             case Reduction():
-                results = accumulators.accumulate(scope, statement, _run_statements)
+                results = recomputation.run_reduction(scope, statement, _run_statements)
             case Fold():
                 results = accumulators.fold(scope, statement)
             case _:

@@ -15,7 +15,7 @@ from npujax.lowering.loops import run_nest
 from npujax.ops.dtypes import BF16, F16
 from npujax.ops.evaluate import Evaluator
 from npujax.ops.faults import Outcome
-from npujax.ops.numerics import Numerics
+from npujax.ops.numerics import Numerics, Path
 from npujax.ops.xla import any_nan
 from npujax.options import Options
 
@@ -48,7 +48,8 @@ class Lowered:
         )
         arguments = dict(zip(self.graph.args, arrays, strict=True))
         values = {arg: math.from_argument(x, arg.type.dtype) for arg, x in arguments.items()}
-        narrow = {arg: x for arg, x in arguments.items() if math.is_fast and arg.type.dtype in (F16, BF16)}
+        holds_raw_bits = numerics.path in (Path.FAST, Path.EXACT) and not numerics.float64
+        narrow = {arg: x for arg, x in arguments.items() if holds_raw_bits and arg.type.dtype in (F16, BF16)}
         for step in self.steps:
             if isinstance(step, Node):
                 results = whole.evaluate_node(frame, step, [values[value] for value in step.operands])

@@ -55,7 +55,7 @@ class Scope:
     frame: Frame
     options: Options
     tiles: dict[Tile, Encoded]
-    narrow_arguments: Mapping[Value, jax.Array]  # raw 16-bit floats, as the caller gave them: see `fetch`
+    narrow_arguments: Mapping[Value, jax.Array]  # 16-bit floats, as the caller gave them: see `to_slice_at`
     spans: Mapping[Cut, Span] = field(default_factory=dict)
     factors: dict[Tile, list[Encoded]] = field(default_factory=dict)  # by product, for the option `contract`
     last_terms: dict[Tile, jax.Array] = field(default_factory=dict)  # each accumulator's latest input
@@ -76,15 +76,18 @@ class Scope:
 
     def fetch(self, part: Part) -> Encoded:
         """Return the elements that a statement reads of a tile."""
-        x = self.tiles[part.tile]
-        argument = self.narrow_arguments.get(part.tile.value)
         starts = [self.spans[cut].start for cut in part.window if cut]
-        if argument is not None and not all(isinstance(start, int) for start in starts):
-            # Encoding is a bitcast. Before the loop it would copy the whole array; tied to the step, it
-            # fuses with the slice.
-            tied, _ = lax.optimization_barrier((argument, starts))
-            x = self.frame.math.from_argument(tied, x.dtype)
-        return self.cut(x, part)
+        return self.cut(self.to_slice_at(part.tile, starts), part)
+
+    def to_slice_at(self, tile: Tile, starts: Sequence[int | jax.Array]) -> Encoded:
+        """Return a tile, in a form that is quick to slice at these starts."""
+        argument = self.narrow_arguments.get(tile.value)
+        if argument is None or all(isinstance(start, int) for start in starts):
+            return self.tiles[tile]
+        # Encoding is a bitcast. Before a loop it would copy the whole array; tied to the step, it fuses
+        # with the slice.
+        tied, _ = lax.optimization_barrier((argument, starts))
+        return self.frame.math.from_argument(tied, self.tiles[tile].dtype)
 
     def cut(self, x: Encoded, part: Part) -> Encoded:
         """Return the given part of `x`, which has the shape of the part's tile."""
@@ -100,9 +103,13 @@ class Scope:
         find_nans = functools.partial(self.chunks.find_nans, tile.window.index(self.chunks.cut))
         return dataclasses.replace(self.frame, math=dataclasses.replace(self.frame.math, find_nans=find_nans))
 
+    def within(self, frame: Frame) -> Scope:
+        """Return the scope of a loop's body, whose tiles are not seen after the loop."""
+        return dataclasses.replace(self, frame=frame, tiles=dict(self.tiles))
+
     def inside(self, frame: Frame, cut: Cut, span: Span) -> Scope:
         """Return the scope of one step of a loop along `cut`."""
-        return dataclasses.replace(self, frame=frame, spans={**self.spans, cut: span}, tiles=dict(self.tiles))
+        return dataclasses.replace(self.within(frame), spans={**self.spans, cut: span})
 
 
 Step = Callable[[Scope, Any], Any]  # from the state before one step of a loop to the state after it

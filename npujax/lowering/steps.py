@@ -1,6 +1,7 @@
 """Runs a loop in steps of one or more tiles. The size of a step affects time and memory, but no result."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,9 +11,13 @@ import jax.numpy as jnp
 from npujax.autoschedule.loops import Cut
 from npujax.autoschedule.nest import Compute, For, Reduction, Tile, walk
 from npujax.graph.dims import Dim
+from npujax.graph.formula import Apply
+from npujax.graph.formula import walk as walk_formula
+from npujax.graph.ops import formula_of
 from npujax.lowering.frame import Frame
 from npujax.lowering.reducing import UNROLLED_TILES
 from npujax.lowering.scope import Scope, Span, Step
+from npujax.ops.elementwise import OPS
 from npujax.ops.numerics import Path
 from npujax.ops.sizes import ceil_div
 
@@ -20,6 +25,7 @@ from npujax.ops.sizes import ceil_div
 # That matters more on a GPU, so the limit is higher there.
 STEP_ELEMENTS = 1 << 26
 GPU_STEP_ELEMENTS = 1 << 28
+STORING_STEP_ELEMENTS = 6 << 20  # as float32 this is below 32 MB, from which each call gets fresh pages
 # JAX 0.10 does not vectorise a loop that adds several tiles a step, so only small tiles are taken together.
 SUM_STEP_ELEMENTS = 1 << 8
 
@@ -65,7 +71,35 @@ def _limits(scope: Scope, statement: For | Reduction, tile_count: int) -> tuple[
         return scope.options.tiles_per_step, None
     if isinstance(statement, Reduction) and tile_count > UNROLLED_TILES:
         return UNROLLED_TILES, SUM_STEP_ELEMENTS
-    return None, STEP_ELEMENTS if jax.default_backend() == "cpu" else GPU_STEP_ELEMENTS
+    if jax.default_backend() != "cpu":
+        return None, GPU_STEP_ELEMENTS
+    return None, STORING_STEP_ELEMENTS if _stores_a_value(statement) else STEP_ELEMENTS
+
+
+def _stores_a_value(statement: For | Reduction) -> bool:
+    """Whether XLA will likely keep float32 values of a whole step in memory, beside the loop's results.
+
+    It does for a library function that is read twice, and for a float that becomes an integer or a boolean,
+    since that is searched for NaNs too. It needs no further memory if a result is wide enough to hold them.
+    """
+    if not isinstance(statement, For):
+        return False
+    rank = max(len(tile.shape) for tile in statement.results)
+    if any(len(tile.shape) == rank and tile.value.type.dtype.itemsize >= 4 for tile in statement.results):
+        return False
+    computes = [each for each in walk(statement.body) if isinstance(each, Compute)]
+    readers = Counter(part.tile for each in computes for part in set(each.operands.values()))
+    for each in computes:
+        formula = formula_of(each.node)
+        if formula is None or len(each.results[0].shape) < rank:
+            continue
+        for expr in walk_formula(formula):
+            if not any(arg.dtype.is_float for arg in expr.args):
+                continue
+            is_costly = isinstance(expr, Apply) and not (OPS[expr.name].single or OPS[expr.name].bitwise)
+            if not expr.dtype.is_float or (is_costly and readers[each.results[0]] > 1):
+                return True
+    return False
 
 
 def run_steps(scope: Scope, sizes: Mapping[Cut, int], step: Step, state: Any, unroll: int = 1) -> Any:

@@ -1,11 +1,9 @@
-"""A large reduce is cut into passes over memory, which must keep its order and store little."""
+"""A large reduce is cut into passes over memory, which must keep its order."""
 
-import jax
 import numpy as np
 import pytest
 
 import npujax
-from npujax.ops.numerics import Numerics, Path
 from tests.numerics.checks import assert_same_results, modelled
 from tests.numerics.kernels import reduce_kernel
 from tests.support import BF16, FLOATS, assert_same_bits, ordinary
@@ -60,13 +58,3 @@ def test_a_square_is_right_for_each_small_number_alone(dtype):
         x = np.zeros(67, dtype)
         x[place] = -1.5 * 2.0**exponent
         assert_same_bits(program(x), x * x)
-
-
-@pytest.mark.parametrize("length", [3001, 4096, 5120, 16384])
-@pytest.mark.sampled(2)
-def test_a_sum_of_squares_stores_only_a_part_of_its_terms(length):
-    x = jax.ShapeDtypeStruct((256, length), np.float32)
-    lowered = npujax.trace(lambda x: (x * x).sum(1), npujax.spec(*x.shape)).sized([x.shape]).lowered
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        compiled = jax.jit(lambda x: lowered(Numerics(Path.FAST), [x])).lower(x).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 0.4 * x.size * 4

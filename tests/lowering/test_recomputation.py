@@ -1,12 +1,14 @@
 """Large inputs with a few special values: only the chunks around those take the exact path."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import npujax
-from npujax.lowering import chunks, recomputation
+from npujax.lowering import accumulators, chunks, recomputation
 from npujax.runtime import executable
 from tests.numerics.checks import assert_same_results, modelled
 from tests.random_graphs import random_kernel
@@ -108,3 +110,41 @@ def test_a_dropped_subnormal_leaves_the_slopes_finite(drop):
     program = npujax.parse(npujax.trace(lambda x: drop(jnp.log(x * 1e30)), npujax.spec(3)).to_mlir())
     slopes = jax.grad(lambda x: program(x).sum())(np.float32([1e-39, 2, 4]))
     np.testing.assert_allclose(slopes, [0, 0.5, 0.25], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "count", "transform"),
+    [
+        (np.dtype(np.float32), 40, lambda f: f),
+        (BF16, 3, jax.jit),
+        (np.dtype(np.float32), 3, jax.vmap),
+        (BF16, 2000, lambda f: f),
+    ],
+)
+@pytest.mark.sampled(1)
+def test_subnormals_in_a_few_lanes_of_a_long_sum(dtype, count, transform, monkeypatch):
+    spy = mock.Mock(wraps=accumulators.accumulate_lanes)
+    monkeypatch.setattr(accumulators, "accumulate_lanes", spy)
+    rng = np.random.default_rng(0)
+    x = ordinary(rng, (3, 100_003), dtype)
+    x[1] = 0
+    x[1, [-1, *rng.choice(x.shape[1], count)]] = 1e-39
+    x[2, 77] = np.nan
+    text = npujax.trace(
+        lambda x: x.astype("float32").sum(1), npujax.spec(*x.shape, dtype=dtype.name)
+    ).to_mlir()
+    program = npujax.parse(text)
+    found = (
+        transform(program)(np.stack([np.ones_like(x), x]))[1]
+        if transform is jax.vmap
+        else transform(program)(x)
+    )
+    assert_same_results(found, modelled(program, text, [x]))
+    assert spy.called
+
+
+def test_a_subnormal_that_is_only_compared_in_a_long_sum():
+    x = np.zeros((2, 1 << 18), np.float32)
+    x[1, 5] = 1e-40
+    program = npujax.trace(lambda x: (x + x > 0).astype("float32").sum(1), npujax.spec(*x.shape))
+    assert_same_bits(program(x), np.float32([0, 1]))

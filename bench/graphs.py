@@ -5,7 +5,6 @@ float32 times stand beside. Each side starts from arrays that it already holds.
 """
 
 import functools
-import statistics
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,7 +17,8 @@ import torch
 import npujax
 from bench.graph_cases import DTYPES, Case, cases, library, torch_library
 from bench.memory import peak_megabytes
-from bench.timing import finished, median_milliseconds
+from bench.targets import print_measure, print_measure_titles
+from bench.timing import finished, median_milliseconds, steady_milliseconds
 
 
 class Row(NamedTuple):
@@ -45,7 +45,7 @@ def _jitted(case: Case, dtype: str, *, wide: bool) -> Callable[..., Any]:
     return call
 
 
-def measure(case: Case, dtype: str, repeats: int) -> Row:
+def measure(case: Case, dtype: str) -> Row:
     arrays = case.inputs(dtype)
     held = [jax.device_put(array.copy()) for array in arrays]
     tensors = [torch.from_numpy(array.astype(np.float32)).to(getattr(torch, dtype)) for array in arrays]
@@ -65,23 +65,28 @@ def measure(case: Case, dtype: str, repeats: int) -> Row:
     given, made = sum(x.nbytes for x in arrays), ours.nbytes
     del ours, expected, _
     memory = (1e6 * peak_megabytes(calls[0]) + given) / (given + made)
-    # Each runs on its own for a while: torch's and XLA's idle threads spin, and would slow the next.
-    times = [median_milliseconds(call, repeats=repeats)[0] for call in calls]
-    return Row(*times, first, memory)
+    return Row(*steady_milliseconds(*calls), first, memory)
 
 
 def main(scale: str = "1", *names: str) -> None:
-    print(f"{'ms':<21}{''.join(f'{name:>8}' for name in Row._fields)}  NumPy/ours  ours/jit")
-    rows = []
+    print(f"{'ms':<21}{''.join(f'{name:>8}' for name in Row._fields)}  ours/NumPy  ours/jit")
+    rows = {}
     for case in cases(int(scale), names):
         for dtype in DTYPES:
-            rows.append(row := measure(case, dtype, 21 if scale == "1" else 5))
+            row = measure(case, dtype)
+            rows[f"{case.name} {dtype}"] = row
             figures = "".join(f"{figure:8.3g}" if figure < 100 else f"{figure:8.0f}" for figure in row)
-            ratios = f"{row.numpy / row.npujax:12.1f}{row.npujax / row.jit:10.1f}"
+            ratios = f"{row.npujax / row.numpy:12.2f}{row.npujax / row.jit:10.2f}"
             print(f"{case.name:<12}{dtype:<9}{figures}{ratios}", flush=True)
-    faster = statistics.geometric_mean(row.numpy / row.npujax for row in rows)
-    slower = statistics.geometric_mean(row.npujax / row.jit for row in rows)
-    print(f"geometric mean: {faster:.1f} times as fast as NumPy, {slower:.2f} times jit's time")
+    print_measure_titles(f"graphs, {scale}x")
+    print_measure(
+        "Over plain jit's time", {name: row.npujax / row.jit for name, row in rows.items()}, 2, 1.25
+    )
+    print_measure("Over NumPy's time", {name: row.npujax / row.numpy for name, row in rows.items()}, 1)
+    if scale != "1":  # smaller arrays may reuse memory unseen
+        print_measure(
+            "Peak memory over inputs and outputs", {name: row.memory for name, row in rows.items()}, 2
+        )
 
 
 if __name__ == "__main__":

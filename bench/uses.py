@@ -1,6 +1,5 @@
 """What other uses of a graph cost beside an ordinary call: `python -m bench.uses [NAME...]`."""
 
-import statistics
 import sys
 from typing import NamedTuple
 
@@ -10,7 +9,8 @@ import numpy as np
 
 import npujax
 from bench.graph_cases import DTYPES, Case, cases, library
-from bench.timing import finished, median_milliseconds
+from bench.targets import print_measure, print_measure_titles
+from bench.timing import finished, median_milliseconds, steady_milliseconds
 
 FEW = 8  # special values in the first input
 
@@ -49,7 +49,7 @@ def measure(case: Case, dtype: str) -> tuple[float, Row]:
             expected
         )
     calls.append(finished(plain, *held))
-    ordinary, *others, plain_gradient, plain_forward = (median_milliseconds(c, repeats=11)[0] for c in calls)
+    ordinary, *others, plain_gradient, plain_forward = steady_milliseconds(*calls)
     others.insert(2, firsts[0])
     return ordinary, Row(*(time / ordinary for time in others), plain_gradient / plain_forward)
 
@@ -68,14 +68,19 @@ def tiny_call() -> None:
 
 def main(*names: str) -> None:
     print(f"{'':<21}{'ms':>8}{''.join(f'{name:>14}' for name in Row._fields)}")
-    rows = []
+    rows = {}
     for case in cases(names=names):
         for dtype in DTYPES:
             time, row = measure(case, dtype)
-            rows.append(row)
+            rows[f"{case.name} {dtype}"] = row
             print(f"{case.name:<12}{dtype:<9}{time:8.2f}{''.join(f'{r:14.1f}' for r in row)}", flush=True)
-    means = map(statistics.geometric_mean, zip(*rows, strict=True))
-    print(f"{'geometric mean':<29}{''.join(f'{mean:14.1f}' for mean in means)}")
+    print_measure_titles("graphs, over the plain run")
+    print_measure("With a few NaNs", {name: row.nans for name, row in rows.items()}, 4)
+    print_measure("With a few subnormal numbers", {name: row.subnormals for name, row in rows.items()}, 4)
+    print_measure("A gradient", {name: row.gradient for name, row in rows.items()}, 6)
+    print_measure(
+        "Plain jit's gradient, over its own run", {name: row.jit_gradient for name, row in rows.items()}
+    )
     tiny_call()
 
 

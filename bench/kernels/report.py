@@ -1,10 +1,10 @@
 """Prints the benchmark's tables, and each group's figures beside their targets."""
 
-import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from bench.kernels.measure import Costs, Speed
+from bench.targets import cells, print_measure, print_measure_titles
 
 
 class Figures(NamedTuple):
@@ -19,34 +19,22 @@ class Figures(NamedTuple):
         return max(times) / min(times) if len(times) > 1 else None
 
 
-def _cells(values: Iterable[float | str | None]) -> str:
-    return "".join(f"{_text(value):>9}" for value in values)
-
-
-def _text(value: float | str | None) -> str:
-    if value is None:
-        return "-"
-    if isinstance(value, str):
-        return value
-    return f"{value:.2f}" if value < 100 else f"{value:.0f}"
-
-
 def print_speed_titles(group: str, scale: int) -> None:
-    titles = _cells(["npujax", "Warp", "ratio", "first", "temp MB"])
+    titles = cells(["npujax", "Warp", "ratio", "first", "temp MB"])
     print(f"\n{f'{group}, {scale}x, ms':<32}{'grid':>11}{titles}  engine")
 
 
 def print_speeds(speeds: list[Speed], warp: float | None) -> None:
     for speed in speeds:
-        cells = _cells([speed.time, warp, speed.over_warp, speed.first_call, speed.temporary_megabytes])
-        print(f"{speed.variant.spelling:<32}{speed.variant.grid:>11}{cells}  {speed.engine}", flush=True)
+        figures = cells([speed.time, warp, speed.over_warp, speed.first_call, speed.temporary_megabytes])
+        print(f"{speed.variant.spelling:<32}{speed.variant.grid:>11}{figures}  {speed.engine}", flush=True)
 
 
 def print_ratios(found: Mapping[str, Figures]) -> None:
-    print(f"\n{'ratios':<20}{_cells(['spread', 'launch', 'NaNs', 'gradient', 'peak'])}")
+    print(f"\n{'ratios':<20}{cells(['spread', 'launch', 'NaNs', 'gradient', 'peak'])}")
     for name, figures in found.items():
         costs = figures.costs or (None, None, None)
-        print(f"{name:<20}{_cells([figures.spread, *costs, figures.peak])}")
+        print(f"{name:<20}{cells([figures.spread, *costs, figures.peak])}")
 
 
 def print_summary(group: str, found: Mapping[str, Figures], scale: int) -> None:
@@ -56,25 +44,11 @@ def print_summary(group: str, found: Mapping[str, Figures], scale: int) -> None:
         for speed in figures.speeds
     }
     costs = {name: figures.costs for name, figures in found.items() if figures.costs}
-    print(f"\n{f'{group}, {scale}x':<48}{_cells(['geo mean', 'target', 'worst', 'target'])}")
-    _print_measure("Over Warp's time", {name: each.over_warp for name, each in speeds.items()}, 4, 1.2)
-    _print_measure("Slowest variant over fastest", {name: each.spread for name, each in found.items()}, 2)
-    _print_measure("Launch over the function and a copy", {name: c.launch for name, c in costs.items()}, 1.5)
-    _print_measure("With a few NaNs, over the plain run", {name: c.nans for name, c in costs.items()}, 4)
-    _print_measure("A gradient, over the plain run", {name: c.gradient for name, c in costs.items()}, 6)
-    _print_measure("First call, in seconds", {name: each.first_call / 1000 for name, each in speeds.items()})
-    _print_measure("Peak memory over inputs and outputs", {name: f.peak for name, f in found.items()}, 2)
-
-
-def _print_measure(
-    title: str,
-    values: Mapping[str, float | None],
-    worst_target: float | None = None,
-    mean_target: float | None = None,
-) -> None:
-    measured = {name: value for name, value in values.items() if value}
-    if not measured:
-        return
-    worst = max(measured, key=measured.__getitem__)
-    mean = statistics.geometric_mean(measured.values())
-    print(f"{title:<48}{_cells([mean, mean_target, measured[worst], worst_target])}  {worst}")
+    print_measure_titles(f"{group}, {scale}x")
+    print_measure("Over Warp's time", {name: each.over_warp for name, each in speeds.items()}, 4, 1.2)
+    print_measure("Slowest variant over fastest", {name: each.spread for name, each in found.items()}, 2)
+    print_measure("Launch over the function and a copy", {name: c.launch for name, c in costs.items()}, 1.5)
+    print_measure("With a few NaNs, over the plain run", {name: c.nans for name, c in costs.items()}, 4)
+    print_measure("A gradient, over the plain run", {name: c.gradient for name, c in costs.items()}, 6)
+    print_measure("First call, in seconds", {name: each.first_call / 1000 for name, each in speeds.items()})
+    print_measure("Peak memory over inputs and outputs", {name: f.peak for name, f in found.items()}, 2)

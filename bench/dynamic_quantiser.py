@@ -2,7 +2,8 @@
 
 import npujax.language as pl
 
-ROWS, COLUMNS = 8, 128
+ROWS = 8
+COLUMNS = 128
 VALUES = pl.TileType(shape=[ROWS, COLUMNS], dtype=pl.DT_FP32, valid_shape=[-1, -1])
 CODES = pl.TileType(shape=[ROWS, COLUMNS], dtype=pl.DT_INT8, valid_shape=[-1, -1])
 COLUMN = pl.TileType(shape=[ROWS, 1], dtype=pl.DT_FP32, valid_shape=[-1, -1])

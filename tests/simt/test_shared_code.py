@@ -124,7 +124,7 @@ def shared_row_sums():
 def test_launches_of_many_shapes_share_their_run_and_their_check(traced, unoptimised):
     kernel = defined(ROW_SUMS)
     rng = np.random.default_rng(0)
-    for rows, columns in [(3, 5), (4, 16), (1, 2), (9, 32), *rng.integers(2, 70, (8, 2))]:
+    for rows, columns in [(3, 5), (4, 16), (2, 1), (9, 32), *rng.integers(2, 70, (8, 2))]:
         x = rng.integers(-99, 99, (rows, columns)).astype(np.float32)
         out = floats(rows, 1)
         kernel[None, 2](x, out)
@@ -256,6 +256,27 @@ def test_spare_blocks_do_not_lower_the_limit_on_steps(unoptimised):
     kernel = defined(text)
     npujax.as_function(kernel, 1)(ints(2), 1)
     assert npujax.as_function(kernel, 9)(ints(3), 40_000)["x"][1] == 40_000
+
+
+def test_a_stride_of_one_does_not_move_the_order_of_a_seed(unoptimised):
+    """The product with that stride is there only so that other shapes can share the code."""
+    text = """
+        @pl.vector_function(mode="simt", max_threads=64)
+        def entry(last):
+            last[0] = simt.thread_idx().x
+
+        @pl.jit
+        def kernel(x: pl.Tensor[[2, {}], pl.DT_INT32], last: pl.Tensor[[1], pl.DT_UINT32], row: pl.DT_INT64):
+            tile = pl.make_tile(pl.TileType([1, 8], pl.DT_INT32, valid_shape=[1, 1]), addr=0)
+            with pl.section_vector():
+                pl.load(tile, x, [row, 0])
+                entry[64](last)
+    """
+    arguments = (ints(2, 1), np.zeros(1, np.uint32), 0)
+    fixed, varying = (
+        npujax.as_function(defined(text.format(size)), order_seed=1) for size in (1, "pl.STATIC")
+    )
+    assert varying(*arguments)["last"] == fixed(*arguments)["last"]
 
 
 def test_a_sweep_compiles_once_for_all_its_shapes(traced, unoptimised):

@@ -24,6 +24,8 @@ from npujax.runtime.kernels.templates import Instance
 from npujax.simt.common.run import Run
 from npujax.simt.grid.lower import run_grid
 
+_NAMES_AN_OP = ir.Apply | ir.Call | ir.Atomic | ir.WarpReduce
+
 
 def kernel_bounds(
     analysis: Analysis,
@@ -35,7 +37,7 @@ def kernel_bounds(
 
     `instances` gives the ways to make a run on code that other shapes share.
     """
-    if not _float_work(analysis):
+    if not any(map(_has_floats, analysis.statements)):
         return None
     launch = run_settings(analysis, dataclasses.replace(options, contract=False))
 
@@ -61,19 +63,19 @@ def kernel_bounds(
         return bounds_of(run, arrays, lambda: [label.quantised for label in labels(analysis)])
 
 
+def _has_floats(statement: ir.Statement) -> bool:
+    """Whether a statement gives a float, or touches memory that holds floats."""
+    views = statement.views_read() + statement.views_written()
+    dtypes = [view.dtype for view in views] + [variable.dtype for variable in statement.results()]
+    return any(dtype.is_float for dtype in dtypes)
+
+
 def _float_work(analysis: Analysis) -> list[tuple[Any, ...]]:
     """Return what each statement that involves a float does, in order."""
     work = []
     for statement in analysis.statements:
-        views = statement.views_read() + statement.views_written()
-        dtypes = [view.dtype for view in views]
-        dtypes += [value.dtype for value in (*statement.results(), *statement.operands())]
-        if any(dtype.is_float for dtype in dtypes):
-            op = (
-                statement.op
-                if isinstance(statement, ir.Apply | ir.Call | ir.Atomic | ir.WarpReduce)
-                else None
-            )
+        if _has_floats(statement) or any(operand.dtype.is_float for operand in statement.operands()):
+            op = statement.op if isinstance(statement, _NAMES_AN_OP) else None
             work.append((type(statement), op, *(result.dtype for result in statement.results())))
     return work
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from npujax.ops.faults import Outcome
 from npujax.runtime.executable import Executable
@@ -26,7 +27,7 @@ class CompiledOnce:
         self._lock = threading.Lock()
 
     def __call__(self, *arrays: Any) -> Any:
-        shapes = tuple(array.shape for array in arrays)
+        shapes = tuple(map(np.shape, arrays))
         if shapes in self._compiled:
             return self._function(*arrays)
         with self._lock:

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _SAMPLE_SIZES = (64, 1, 8, 256, 768, 4096)
 _MOST_MEMBERS = 16
-_MOST_PADDING = 2**28  # elements, over all cases of a bucket; moving them takes about as long as compiling
+_MOST_PADDING = 2**27  # elements, over all cases of a bucket; moving them takes about as long as compiling
 
 
 class KernelBatcher(Batcher):

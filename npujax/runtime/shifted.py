@@ -27,21 +27,25 @@ Result = TypeVar("Result")
 
 ALIGNMENT = 64  # bytes
 LARGE_BYTES = 512 << 10  # a smaller array is copied in about the time that a call takes anyway
+# Where a fusion reads a slice at several places, LLVM forgets that a scalar offset is constant, loads it for
+# each element, and vectorises nothing. An offset that is the sum of several numbers in memory escapes that.
+_TERMS = 4
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Shifted:
-    """An array that starts `offset` elements into `memory`. The rest of `memory` is never used."""
+    """An array that starts at an offset into `memory`. The rest of `memory` is never used."""
 
     memory: Any  # flat, aligned and read-only
-    offset: Any
+    offset_terms: Any  # their sum is the offset, in elements
     shape: tuple[int, ...] = field(metadata={"static": True})
     dtype: np.dtype[Any] = field(metadata={"static": True})
 
     def sliced(self) -> jax.Array:
+        offset = sum(self.offset_terms[number] for number in range(_TERMS))
         size = math.prod(self.shape)
-        elements = lax.dynamic_slice(self.memory, (self.offset,), (size,), allow_negative_indices=False)
+        elements = lax.dynamic_slice(self.memory, (offset,), (size,), allow_negative_indices=False)
         if elements.dtype != self.dtype:
             elements = lax.bitcast_convert_type(elements, self.dtype)
         return elements.reshape(self.shape)
@@ -61,8 +65,9 @@ def shifted(array: Any) -> Any:
     end = min(start + array.nbytes + ALIGNMENT, end_of_pages)
     interface = {"version": 3, "typestr": "|u1", "shape": (end - start,), "data": (start, True)}
     memory = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
-    offset = np.int32((address - start) // array.itemsize)
-    return Shifted(memory.view(_moved_as(array.dtype)), offset, array.shape, array.dtype)
+    offset_terms = np.zeros(_TERMS, np.int32)
+    offset_terms[0] = (address - start) // array.itemsize
+    return Shifted(memory.view(_moved_as(array.dtype)), offset_terms, array.shape, array.dtype)
 
 
 @functools.cache

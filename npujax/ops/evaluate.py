@@ -124,6 +124,10 @@ class Evaluator:
         chosen, otherwise = self._in_one_form([chosen, otherwise])
         return chosen.moved(jnp.where(condition, chosen.array, otherwise.array))
 
+    def concatenate(self, parts: Sequence[Encoded], axis: int) -> Encoded:
+        parts = self._in_one_form(parts)
+        return parts[0].moved(jnp.concatenate([part.array for part in parts], axis))
+
     def call(
         self,
         op: ArrayOp,

@@ -10,7 +10,7 @@ import pytest
 
 import npujax
 import npujax.language as pl
-from npujax.simt.dense import schedule
+from npujax.simt.dense import compaction, moves, schedule
 
 _cells = itertools.count()
 _PREFIXES = {"bfloat": "BF", "float": "FP", "uint": "UINT", "int": "INT", "bool": "BOOL"}
@@ -119,3 +119,7 @@ def shrink_cache(monkeypatch, lanes):
     monkeypatch.setattr(schedule, "WHOLE_BYTES", 4 * lanes)
     monkeypatch.setattr(schedule, "CHUNK_BYTES", 4 * lanes)
     monkeypatch.setattr(schedule, "DIVERGENT_LANES", lanes)
+    monkeypatch.setattr(schedule, "RETRIED_WORK", lanes // 2)
+    monkeypatch.setattr(compaction, "FEWEST_LANES", lanes // 2)
+    monkeypatch.setattr(compaction, "SHRINKS_BY", 4 if lanes < 1024 else 24)
+    monkeypatch.setattr(moves, "CHEAP_COPY", lanes)

@@ -10,7 +10,7 @@ from jax.extend.core import jaxprs_in_params
 
 import npujax
 from npujax.simt import selection
-from npujax.simt.dense import nodes, repetition, schedule
+from npujax.simt.dense import nodes, scans, schedule
 from tests.simt.build import floats, ints, outer_kernel, run, simt_kernel
 from tests.support import assert_same_bits
 
@@ -98,12 +98,13 @@ def test_one_long_row_holds_up_few_others(programs):
     m = ints(65536) + 2
     m[77] = 500
     np.testing.assert_array_equal(run(body, 256, m=m, out=m)["out"], m * (m + 1) // 2)
-    (loop,) = (node for node in nodes.walk(programs[0].cached_body) if isinstance(node, nodes.Repeat))
-    assert nodes.lanes_of((loop,)) == schedule.DIVERGENT_LANES
+    body = schedule.for_a_cpu(programs[0].body, programs[0].patterns, lambda _: m.size, retries=False)
+    (loop,) = (node for node in nodes.walk(body) if isinstance(node, nodes.Repeat))
+    assert nodes.lanes_of((loop,)) == schedule.DIVERGENT_LANES > loop.stragglers.axis.size
 
 
 def test_a_gradient_does_not_keep_every_step_of_a_long_loop(programs, monkeypatch):
-    monkeypatch.setattr(repetition, "KEPT", 0)
+    monkeypatch.setattr(scans, "KEPT", 0)
     body = "u = 0.0\nfor k in pl.range(105):\n    u += x[k, b] * x[k, t]\nout[b, t] = u"
     x, weights = np.random.default_rng(0).integers(-3, 4, (2, 105, 32)).astype(np.float32)
     function = npujax.as_function(simt_kernel(body, 32, x=x, out=x[:32]), 32)
@@ -114,7 +115,7 @@ def test_a_gradient_does_not_keep_every_step_of_a_long_loop(programs, monkeypatc
 
 
 def test_a_gradient_goes_once_through_a_loop_that_streams_its_input(programs, monkeypatch):
-    monkeypatch.setattr(repetition, "KEPT", 0)
+    monkeypatch.setattr(scans, "KEPT", 0)
     body = "u = 0.0\nfor k in pl.range(105):\n    u += x[k, t] * x[k, t]\nout[t] = u"
     x = np.random.default_rng(0).integers(-3, 4, (105, 32)).astype(np.float32)
     function = npujax.as_function(simt_kernel(body, 32, x=x, out=x[0]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from npujax.kernel.analysis.loops import ITERATIONS_PER_STEP
 from npujax.ops.array_ops import ARRAY_OPS
 from npujax.ops.elementwise import OPS
 from npujax.ops.faults import Outcome
-from npujax.ops.numerics import Numerics
+from npujax.ops.numerics import Numerics, Path
 from npujax.runtime.arrays import is_traced
 from npujax.runtime.executable import Executable
 from npujax.runtime.kernels.specialisation import Specialiser, Values
@@ -22,6 +23,7 @@ from npujax.simt import selection
 from npujax.simt.common.run import Run
 from npujax.simt.declined import Declined
 from npujax.simt.dense.lower import run_dense
+from npujax.simt.dense.program import DenseProgram
 from npujax.simt.dense.state import LaunchConfig
 from npujax.simt.grid.lower import run_grid
 
@@ -85,14 +87,23 @@ class Executables:
         if isinstance(program, Declined):
             return self._grid
 
+        @functools.cache
+        def for_derivatives() -> DenseProgram | Declined:
+            return selection.choose(analysis, dataclasses.replace(config, for_derivatives=True))
+
         def computation(numerics: Numerics, arrays: Sequence[Any]) -> Outcome:
             arguments = [
                 array if array.shape == parameter.shape else jnp.zeros(parameter.shape, parameter.dtype.numpy)
                 for array, parameter in zip(arrays, parameters, strict=True)
             ]
-            return run_dense(dataclasses.replace(run, numerics=numerics), program, arguments)
+            on_path = dataclasses.replace(run, numerics=numerics)
+            chosen = for_derivatives() if numerics.path is Path.TANGENT else program
+            if isinstance(chosen, Declined):
+                return run_grid(on_path, arguments)
+            return run_dense(on_path, chosen, arguments)
 
-        overwritten = {allocation for buffer in program.unread for allocation in buffer.allocations}
+        buffers = () if program.has_assumptions else program.patterns.overwritten
+        overwritten = {allocation for buffer in buffers for allocation in buffer.allocations}
         unread = frozenset(number for number, each in enumerate(parameters) if each.holds in overwritten)
         executable = Executable(
             computation, run.numerics, native_slopes=self._native_slopes, faultless=run.faultless

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from npujax.simt.common.fences import materialised
 from npujax.simt.dense.frame import Frame, transposed
 from npujax.simt.dense.indices import points, shape_of, union
 from npujax.simt.dense.slices import StridedSlice
@@ -58,23 +59,33 @@ def read_box(frame: Frame, strided: StridedSlice, cells: jax.Array, padded: bool
     return resized(box, strided.sizes) if padded else box
 
 
-def with_box(frame: Frame, strided: StridedSlice, cells: jax.Array, box: jax.Array, span: range) -> jax.Array:
-    """Return a buffer with the box written to it. Cells outside `span` stay as they are."""
-    starts = _starts(frame, strided)
+def with_box(
+    frame: Frame, strided: StridedSlice, cells: jax.Array, box: jax.Array, span: range, is_fenced: bool
+) -> jax.Array:
+    """Return a buffer with the box written to it. Cells outside `span` stay as they are.
+
+    If `is_fenced`, XLA is kept from fusing the update with a reshape, which would copy the buffer.
+    """
+
+    def updated(array: jax.Array, part: jax.Array, starts: Sequence[jax.Array]) -> jax.Array:
+        if not is_fenced:
+            return lax.dynamic_update_slice(array, part, starts, allow_negative_indices=False)
+        part = materialised(part)  # it may be read from the buffer, which must be done first
+        array = materialised(array, after=[part])
+        return materialised(lax.dynamic_update_slice(array, part, starts, allow_negative_indices=False))
+
     first = strided.first  # the address of the first cell of `new`
     new = box
     if len(strided.shape) == 1 and not strided.varies_by_step:
         first += strided.starts[0].base
     elif box.shape != strided.shape:
-        new = lax.dynamic_update_slice(_reshaped(strided, cells), box, starts, allow_negative_indices=False)
+        new = updated(_reshaped(strided, cells), box, _starts(frame, strided))
         if strided.varies_by_step:
             return new.ravel()  # such a slice has no lane outside its span
     start = max(first, span.start)
     stop = min(first + new.size, span.stop)
     new = new.ravel()[start - first : stop - first]
-    if stop - start == cells.size:
-        return new
-    return lax.dynamic_update_slice(cells, new, (np.int32(start),))
+    return new if stop - start == cells.size else updated(cells, new, [jnp.int32(start)])
 
 
 def to_lanes(strided: StridedSlice, box: jax.Array) -> jax.Array:
@@ -86,13 +97,18 @@ def to_lanes(strided: StridedSlice, box: jax.Array) -> jax.Array:
     array = jnp.broadcast_to(array, [dimension.size for dimension in dimensions])
     array = array.reshape([split.length for split in strided.splits])
     array = resized(array, [points(split.axes) for split in strided.splits])
-    return transposed(array.reshape(shape_of(strided.axes)), strided.axes, union(strided.axes))
+    array = _flipped(strided, array.reshape(shape_of(strided.axes)))
+    return transposed(array, strided.axes, union(strided.axes))
 
 
 def from_lanes(strided: StridedSlice, array: jax.Array) -> jax.Array:
     """Return an array over the lanes as a box of the clipped sizes. A cell that has no lane is zero."""
-    array = transposed(array, union(strided.axes), strided.axes)
+    array = _flipped(strided, transposed(array, union(strided.axes), strided.axes))
     array = array.reshape([points(split.axes) for split in strided.splits])
     array = resized(array, [split.length for split in strided.splits])
     box = array.reshape([dimension.size for dimension in strided.dimensions]).transpose(strided.memory_order)
     return resized(box.reshape(strided.sizes), _clipped_sizes(strided))
+
+
+def _flipped(strided: StridedSlice, array: jax.Array) -> jax.Array:
+    return jnp.flip(array, [strided.axes.index(axis) for axis in strided.backwards])

@@ -13,10 +13,11 @@ from npujax.ops.array_ops import ARRAY_OPS
 from npujax.ops.arrays import Encoded
 from npujax.ops.faults import NO_FAULT
 from npujax.simt.common import warps
+from npujax.simt.common.memory import MANY_LANES
 from npujax.simt.dense import nodes
 from npujax.simt.dense.conditions import Array
 from npujax.simt.dense.frame import Frame, full
-from npujax.simt.dense.indices import Axes, shape_of
+from npujax.simt.dense.indices import Axes, points, shape_of
 from npujax.simt.dense.state import element_axes, is_element
 from npujax.simt.grid.lower import run_launch
 
@@ -74,6 +75,8 @@ def in_warp(frame: Frame, node: nodes.InWarp) -> None:
             return per_warp
         return jnp.repeat(per_warp, ir.WARP_SIZE, axis=-1)[..., : node.threads.size]
 
+    if points(lanes) >= MANY_LANES:
+        frame.materialise(node.inputs[0])  # or XLA would compute it again for each lane that reads it
     active = threads_last(frame.holds(node.active, lanes))
     value, *others = (jax.tree.map(threads_last, frame.get(array, lanes)) for array in node.inputs)
     if isinstance(statement, ir.Vote):

@@ -18,6 +18,7 @@ from npujax.simt.dense.independence import may_chunk
 from npujax.simt.dense.indices import Axes, Axis, StaticIndex, along, points, union
 from npujax.simt.dense.lanes import derived
 from npujax.simt.dense.operands import Part, arrays_of, inputs_of, replaced
+from npujax.simt.dense.proofs import effective_range
 from npujax.simt.dense.state import SERIAL, is_element
 
 ChunkSize = Callable[[nodes.Body], int | None]  # the lanes in a chunk of a segment, or None to keep it whole
@@ -26,13 +27,31 @@ ChunkSize = Callable[[nodes.Body], int | None]  # the lanes in a chunk of a segm
 def chunked(body: nodes.Body, size_for: ChunkSize, needed: frozenset[Array] = frozenset()) -> nodes.Body:
     """Return the body with its large segments in chunks. The arrays of `needed` are used after it."""
     result: list[nodes.Node] = []
-    for segment, used_later in _segments(body, needed):
+    for segment, used_later in segments(body, needed):
         size = size_for(segment)
         axis = _chunk_axis(segment) if size and not used_later else None
         if size and axis:
-            result += _in_chunks(segment, axis, size)
-        else:
-            result += (_with_chunked_body(node, size_for) for node in segment)
+            width = chunk_width(segment, axis, size)
+            if width > 1:
+                result += in_chunks(segment, axis, width)
+                continue
+            segment = in_chunks(segment, axis, width)  # one index may still have too many lanes
+        result += (_with_chunked_body(node, size_for) for node in segment)
+    return tuple(result)
+
+
+def narrowed(body: nodes.Body, needed: frozenset[Array] = frozenset()) -> nodes.Body:
+    """Return the body with each segment cut to the lanes that take effect, as after `if thread < half`."""
+    result: list[nodes.Node] = []
+    for segment, used_later in segments(body, needed):
+        for axis in () if used_later else free_axes(segment):
+            kept = effective_range(axis, nodes.effect_bounds(segment))
+            if 2 * len(kept) <= axis.size:
+                segment = part_of(segment, axis, StaticIndex(kept.start), len(kept))
+        for node in segment:
+            if isinstance(node, nodes.Loop):
+                node = dataclasses.replace(node, body=narrowed(node.body, frozenset(arrays_of(node))))
+            result.append(node)
     return tuple(result)
 
 
@@ -42,7 +61,7 @@ def _with_chunked_body(node: nodes.Node, size_for: ChunkSize) -> nodes.Node:
     return dataclasses.replace(node, body=chunked(node.body, size_for, frozenset(arrays_of(node))))
 
 
-def _segments(body: nodes.Body, needed: frozenset[Array]) -> Iterator[tuple[nodes.Body, bool]]:
+def segments(body: nodes.Body, needed: frozenset[Array]) -> Iterator[tuple[nodes.Body, bool]]:
     """Cut a body where only scalars pass. Yield each part, and whether one of its values is used later."""
     last_uses: dict[Array, int] = {}
     for number, node in enumerate(body):
@@ -58,48 +77,45 @@ def _segments(body: nodes.Body, needed: frozenset[Array]) -> Iterator[tuple[node
             defined = []
 
 
-def _chunk_axis(segment: nodes.Body) -> Axis | None:
-    """Return the axis to cut, if any: the outermost in memory of the largest node's that may be cut."""
+def free_axes(segment: nodes.Body) -> Axes:
+    """Return the axes of the largest node along which the segment can be cut."""
     all_nodes = list(nodes.walk(segment))
+    axes = max(map(nodes.axes_of, all_nodes), key=points)
     whole = {axis for array in inputs_of(segment) for axis in array.axes}
     whole |= {node.threads for node in all_nodes if isinstance(node, nodes.InWarp)}
-    whole |= {node.axis for node in all_nodes if isinstance(node, nodes.Pick)}
-    axes = _largest_axes(segment)
+    whole |= {node.axis for node in all_nodes if isinstance(node, nodes.Pick | nodes.Stack)}
     if any(isinstance(node, nodes.Call | nodes.Resize) for node in all_nodes):
         whole |= set(filter(is_element, axes))
-    writes = [node for node in all_nodes if isinstance(node, nodes.Write) and node.address.static]
-    if writes:
-        strides = max(writes, key=lambda write: points(write.axes)).address.static_part.strides
-        if strides.keys() >= set(axes):
-            axes = tuple(sorted(axes, key=lambda axis: -abs(strides[axis])))
-    return next((axis for axis in axes if axis not in whole and may_chunk(segment, axis)), None)
+    return () if nodes.has_fallback(segment) else tuple(axis for axis in axes if axis not in whole)
 
 
-def _largest_axes(segment: nodes.Body) -> Axes:
-    return max(map(nodes.axes_of, nodes.walk(segment)), key=points)
+def _chunk_axis(segment: nodes.Body) -> Axis | None:
+    """Return the axis to cut, if any. Arrays are laid out like memory, so the first will do best."""
+    return next((axis for axis in free_axes(segment) if may_chunk(segment, axis)), None)
 
 
-def _in_chunks(segment: nodes.Body, axis: Axis, size: int) -> nodes.Body:
-    """Return a loop over the whole chunks along an axis, and then the nodes for what is left."""
-    wanted = size * axis.size // nodes.lanes_of(segment)
-    width = _width(axis.size, wanted=max(1, min(wanted, axis.size // 2)))
-    steps, rest = divmod(axis.size, width)
-    serial = derived(SERIAL, steps, axis)._replace(is_serial=True)
-    body = _part(segment, axis, along(serial) * width, width)
-    if width == 1:  # one index may still have too many lanes
-        body = chunked(body, lambda part: size if nodes.lanes_of(part) > 2 * size else None)
-    tail = _part(segment, axis, StaticIndex(steps * width), rest) if rest else ()
-    return (nodes.Steps((), body, None, serial), *tail)
+def chunk_width(segment: nodes.Body, axis: Axis, size: int) -> int:
+    """Return how many indices of an axis make a chunk of about `size` lanes.
 
-
-def _width(length: int, wanted: int) -> int:
-    """Return a width near `wanted` that divides `length`, if there is one: a tail is compiled once more."""
-    near = range(max(1, wanted // 2), min(wanted * 3 // 2, length // 2) + 1)
-    divisors = (width for width in near if length % width == 0)
+    It divides the axis if it can, since the nodes for a rest are compiled once more.
+    """
+    half = axis.size // 2
+    wanted = max(1, min(size * axis.size // nodes.lanes_of(segment), half))
+    near = range(max(1, wanted // 2), min(wanted * 3 // 2, half) + 1)
+    divisors = (width for width in near if axis.size % width == 0)
     return min(divisors, key=lambda width: (width % 8 != 0, abs(width - wanted)), default=wanted)
 
 
-def _part(segment: nodes.Body, axis: Axis, start: StaticIndex, length: int) -> nodes.Body:
+def in_chunks(segment: nodes.Body, axis: Axis, width: int) -> nodes.Body:
+    """Return a loop over the whole chunks along an axis, and then the nodes for the rest."""
+    steps, rest = divmod(axis.size, width)
+    serial = derived(SERIAL, steps, axis)._replace(is_serial=True)
+    loop = nodes.Steps((), part_of(segment, axis, along(serial) * width, width), None, serial)
+    tail = part_of(segment, axis, StaticIndex(steps * width), rest) if rest else ()
+    return (loop, *tail)
+
+
+def part_of(segment: nodes.Body, axis: Axis, start: StaticIndex, length: int) -> nodes.Body:
     """Return a copy of a segment for so many indices of an axis."""
     shorter = derived(axis.place, length, axis)
     position = start + along(shorter)

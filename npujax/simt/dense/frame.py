@@ -18,13 +18,26 @@ from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.arrays import Encoded
 from npujax.ops.evaluate import Evaluator
+from npujax.ops.numerics import Path
 from npujax.simt.common.buffers import Memory
 from npujax.simt.common.fences import ReadOrder, materialised
-from npujax.simt.common.memory import MANY_LANES, any_of
+from npujax.simt.common.memory import any_of
 from npujax.simt.common.run import Run
 from npujax.simt.dense.conditions import Array, Condition
-from npujax.simt.dense.indices import Axes, Axis, StaticIndex, Table, aligned, shape_of, union, without_serial
+from npujax.simt.dense.indices import (
+    Axes,
+    Axis,
+    StaticIndex,
+    Table,
+    aligned,
+    points,
+    shape_of,
+    union,
+    without_serial,
+)
 from npujax.simt.dense.program import DenseProgram
+
+_FEWEST_MATERIALISED = 1024  # elements
 
 
 class LaneFlags(NamedTuple):
@@ -58,6 +71,7 @@ class Frame:
     spent: Spent
     may_fold_flags: bool  # whether a flag may wait in a stored NaN: no loop needs it to stop
     carried_shapes: dict[Buffer, tuple[int, ...]] = field(default_factory=dict)  # by the loop around the body
+    old_memory: Memory = field(default_factory=dict)  # as it was before the last `Retried`
     materialised: set[Array] = field(default_factory=set)
     indices: dict[Axis, jax.Array] = field(default_factory=dict)  # the current step of each serial axis
     conditions: dict[Condition, jax.Array] = field(default_factory=dict)  # each over its own axes
@@ -65,6 +79,10 @@ class Frame:
     reads: ReadOrder = field(default_factory=ReadOrder)
     # The outputs that hold computed floats, and are searched for NaN at the end. All frames share this set.
     unchecked: set[Buffer] = field(default_factory=set)
+
+    @property
+    def is_tangent(self) -> bool:
+        return self.run.numerics.path is Path.TANGENT
 
     def nested(self) -> Frame:
         """Return a frame for the body of a loop."""
@@ -108,10 +126,10 @@ class Frame:
         self.arrays[array] = value.moved(full(value.array, array.axes))
 
     def materialise(self, array: Array) -> None:
-        """Have an array computed once, in its own shape."""
-        if array not in self.materialised:
+        """Have an array computed once, in its own shape, unless it is so small that a fence costs more."""
+        if array not in self.materialised and points(array.axes) >= _FEWEST_MATERIALISED:
             self.materialised.add(array)
-            self.arrays[array] = jax.tree.map(unfused, self.arrays[array])
+            self.arrays[array] = jax.tree.map(materialised, self.arrays[array])
 
     def take_flags(self) -> list[jax.Array]:
         """Return all flags so far, and forget them."""
@@ -120,10 +138,17 @@ class Frame:
         return flags + self.math.take_flags()
 
     def take_lane_flags(self, axes: Axes, active: Condition) -> jax.Array | None:
-        """Return and forget the flags that have these very axes, and are set only in active lanes."""
-        taken = [each for each in self.lane_flags if each.axes == axes and each.active.implies(active)]
+        """Return and forget the flags that have about these axes, and are set only in active lanes."""
+        fitting = (each for each in self.lane_flags if set(each.axes) <= set(axes))
+        taken = [
+            each for each in fitting if 16 * points(each.axes) >= points(axes) and each.active.implies(active)
+        ]
         self.lane_flags = [each for each in self.lane_flags if not any(each is other for other in taken)]
-        return any_among([each.array for each in taken]) if taken else None
+        return (
+            any_among([aligned(full(each.array, each.axes), each.axes, axes) for each in taken])
+            if taken
+            else None
+        )
 
     def needs_exact_or_fault(self) -> jax.Array:
         """Reduce the flags so far to one, with one pass for each of their shapes."""
@@ -168,11 +193,6 @@ def in_order(array: jax.Array, order: Axes) -> jax.Array:
     """Return an array over `union(order)` in full, with its axes in this order."""
     axes = union(order)
     return transposed(full(array, axes), axes, order)
-
-
-def unfused(x: jax.Array) -> jax.Array:
-    """Stop XLA from fusing a large array of two or more axes into its users."""
-    return x if x.size < MANY_LANES or x.ndim < 2 else materialised(x)
 
 
 def any_among(flags: Sequence[jax.Array]) -> jax.Array:

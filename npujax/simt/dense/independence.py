@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 
 from npujax.simt.dense import nodes
 from npujax.simt.dense.addresses import is_one_to_one, separates
 from npujax.simt.dense.conditions import NEVER
-from npujax.simt.dense.indices import Axes, Axis, union
+from npujax.simt.dense.indices import Axes, Axis, union, without_serial
 
 _MOST_PAIRS = 1024  # of accesses to one buffer that are compared
 
@@ -32,6 +33,21 @@ def may_chunk(body: nodes.Body, axis: Axis) -> bool:
     if not all(axis in access.order for access in changes):
         return False  # each chunk would repeat it
     return _is_independent(body, lambda _: (axis,), is_in_order)
+
+
+def may_redo(body: nodes.Body, axis: Axis) -> bool:
+    """Whether any part of an axis can be undone and run again, after the whole body has run."""
+    accesses = nodes.accesses(body)
+    for buffer in nodes.written(body):
+        own = [access for access in accesses if access.buffer is buffer]
+        changes = (access for access in own if not isinstance(access, nodes.Read))
+        if not all(
+            isinstance(each, nodes.Write) and each in body and each.address.static for each in changes
+        ):
+            return False
+        if not _are_disjoint(own, lambda _: (axis,)):
+            return False
+    return not nodes.has_fallback(body)
 
 
 def _is_independent(
@@ -73,9 +89,22 @@ def _separates(axes: Axes, first: nodes.MemoryAccess, second: nodes.MemoryAccess
 
 
 def meet_only_in_a_lane(first: nodes.MemoryAccess, second: nodes.MemoryAccess) -> bool:
-    """Whether no cell of one access provably belongs to a different lane in the other."""
+    """Whether, in the same step of each loop, no cell of one access belongs to another lane in the other."""
+    one = first.address.static_part
+    other = second.address.static_part
+    if first.order != second.order or any(axis.is_serial for axis in (one - other).axes):
+        return False
     axes = union(first.order, first.address.axes, second.address.axes)
-    return first.order == second.order and _separates(axes, first, second)
+    return _separates(axes, _without_steps(first), _without_steps(second))
+
+
+def _without_steps(access: nodes.MemoryAccess) -> nodes.MemoryAccess:
+    """Return an access without the terms of its address that only depend on the steps of loops."""
+    static_part = access.address.static_part
+    for term in static_part.terms():
+        if not without_serial(term.axes):
+            static_part -= term
+    return dataclasses.replace(access, address=dataclasses.replace(access.address, static_part=static_part))
 
 
 def never_meet(first: nodes.MemoryAccess, second: nodes.MemoryAccess) -> bool:

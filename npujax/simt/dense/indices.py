@@ -243,7 +243,7 @@ def mapped(function: Callable[..., Any], *operands: StaticIndex) -> StaticIndex 
     return from_table(result, axes) if axes else StaticIndex(int(result))
 
 
-def _multiples(dividend: StaticIndex, divisor: int) -> StaticIndex:
+def quotient_of_multiples(dividend: StaticIndex, divisor: int) -> StaticIndex:
     """Return the quotient of those terms that are always multiples of `divisor`."""
     strides = {axis: each // divisor for axis, each in dividend.strides.items() if each % divisor == 0}
     tables = {own: table // divisor for own, table in dividend.tables.items() if not (table % divisor).any()}
@@ -252,13 +252,13 @@ def _multiples(dividend: StaticIndex, divisor: int) -> StaticIndex:
 
 def divides_by_terms(dividend: StaticIndex, divisor: int) -> bool:
     """Whether each term goes wholly into the quotient or wholly into the remainder."""
-    rest = dividend - _multiples(dividend, divisor) * divisor
+    rest = dividend - quotient_of_multiples(dividend, divisor) * divisor
     return rest.low // divisor == rest.high // divisor
 
 
 def divided(dividend: StaticIndex, divisor: int) -> tuple[StaticIndex, StaticIndex] | None:
     """Return Python's `divmod` by a positive number."""
-    whole_part = _multiples(dividend, divisor)
+    whole_part = quotient_of_multiples(dividend, divisor)
     rest = dividend - whole_part * divisor
     quotient: StaticIndex | None = StaticIndex(rest.low // divisor)
     if rest.low // divisor != rest.high // divisor:

@@ -59,7 +59,7 @@ def _in_memory_order(
 ) -> list[nodes.Node]:
     """Return the nodes that replace one store."""
     strided = write_slice(write, cells)
-    if strided is None or strided.is_contiguous:
+    if strided is None or strided.is_contiguous or strided.backwards:
         raise _CannotInterchange
     (view,) = write.statement.views_written()
     joined = _joined_dimensions(strided, view.strides)

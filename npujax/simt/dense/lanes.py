@@ -1,4 +1,4 @@
-"""The axes of the lanes, and the three ways to change them: split, merge and trim.
+"""The axes of the lanes, and the ways to change them: split, merge, trim and move.
 
 A kernel finds its item from the block, the thread and the iteration, and often cuts it up again:
 
@@ -25,6 +25,7 @@ from npujax.simt.dense.conditions import ALWAYS, Condition, all_at_most_zero
 from npujax.simt.dense.indices import Axes, Axis, StaticIndex, along, from_table, union, without_serial
 
 _numbers = itertools.count(1)
+_NUDGE = 2.0**-30  # less than any distance between the places of a split
 
 
 def derived(place: float, size: int, *old: Axis) -> Axis:
@@ -33,9 +34,18 @@ def derived(place: float, size: int, *old: Axis) -> Axis:
     return Axis(place, size, number=next(_numbers), origins=origins)
 
 
+def place_in_memory(address: StaticIndex, stride: int) -> float:
+    """Return a place for a new axis with this stride: just after the axes with larger ones in an address."""
+    places = {axis.place: abs(each) for axis, each in address.strides.items() if not axis.is_serial}
+    outer_places = [place for place, each in places.items() if each > abs(stride)]
+    if outer_places:
+        return max(outer_places) + _NUDGE
+    return min(places, default=0) - _NUDGE
+
+
 @dataclass(frozen=True, eq=False)
 class Substitution:
-    """A split or a trim: the one axis of `old` stands at `position`, which is an index over `new`."""
+    """A split, a trim or a move: the one axis of `old` stands at `position`, which is an index over `new`."""
 
     old: Axes
     new: Axes
@@ -144,6 +154,11 @@ class Lanes:
     def trimmed(self, axis: Axis, kept: range) -> Lanes:
         shorter = derived(axis.place, len(kept), axis)
         return self._changed(Substitution((axis,), (shorter,), along(shorter) + kept.start))
+
+    def moved(self, axis: Axis, place: float) -> Lanes:
+        """Return these lanes with an axis at another place in arrays. They act in the same order."""
+        same = derived(place, axis.size, axis)
+        return self._changed(Substitution((axis,), (same,), along(same)))
 
     def merged(self, outer: Axis, inner: Axis) -> Lanes:
         both = derived(inner.place, outer.size * inner.size, outer, inner)

@@ -9,16 +9,16 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from npujax.simt.dense import nodes
 from npujax.simt.dense.conditions import Array, Condition
-from npujax.simt.dense.indices import Axis, StaticIndex, divides_by_terms
-from npujax.simt.dense.lanes import Change, Lanes
+from npujax.simt.dense.indices import Axis, StaticIndex, divides_by_terms, points
+from npujax.simt.dense.lanes import Change, Lanes, place_in_memory
 from npujax.simt.dense.operands import inputs_of, parts_of, without_unused
-from npujax.simt.dense.proofs import active_range
-from npujax.simt.dense.state import NeedsMemory, State, Unsuitable
+from npujax.simt.dense.proofs import Bounds, effective_range
+from npujax.simt.dense.state import NeedsMemory, State, Unsuitable, is_element
 from npujax.simt.dense.values import Division
 
 MAX_ATTEMPTS = 16  # evaluations of one body
@@ -79,7 +79,7 @@ class _Usage:
     indices: list[StaticIndex]
     bounds: list[StaticIndex]
     divisions: list[Division]  # those that must go on dividing by terms
-    effects: list[list[StaticIndex]]  # for each node with an effect, the bounds of its active lanes
+    effects: Sequence[Bounds]  # for each node with an effect, the bounds of its active lanes
     pinned: frozenset[Axis]  # the axes that cannot be merged or trimmed
 
     def over(self, lanes: Lanes) -> _Usage:
@@ -114,7 +114,7 @@ def _usage(state: State) -> _Usage:
         ],
         bounds=list({part for each in conditions for part in each.parts() if not isinstance(part, Array)}),
         divisions=[division for division in state.divisions if divides_by_terms(*division)],
-        effects=[list(node.active.bounds) for node in nodes.walk(body) if isinstance(node, nodes.EFFECTS)],
+        effects=nodes.effect_bounds(body),
         pinned=frozenset(pinned),
     )
 
@@ -133,6 +133,26 @@ def _proposals(state: State) -> Iterator[Lanes]:
         if lanes is not usage.lanes and shape not in seen:
             seen.append(shape)
             yield lanes
+    yield from _moves(state, usage)
+
+
+def _moves(state: State, usage: _Usage) -> Iterator[Lanes]:
+    """Yield the lanes with an axis moved to where the largest store has it in memory."""
+    writes = [node for node in nodes.accesses(tuple(state.body)) if isinstance(node, nodes.Write)]
+    if not writes:
+        return
+    address = max(writes, key=lambda write: points(write.axes)).address.static_part
+    # The axes of a tile's elements stay last.
+    strides = {
+        axis: abs(each) for axis, each in address.strides.items() if not (axis.is_serial or is_element(axis))
+    }
+    in_memory = sorted(strides, key=lambda axis: -strides[axis])
+    for axis in reversed(_free_axes(usage)):
+        if axis in strides and set(in_memory[: in_memory.index(axis)]) != {
+            each for each in strides if each < axis
+        }:
+            others = StaticIndex(0, strides).at(axis, 0)
+            yield usage.lanes.moved(axis, place_in_memory(others, strides[axis]))
 
 
 def _splits(usage: _Usage, division: Division) -> Iterator[Lanes]:
@@ -167,11 +187,10 @@ def _free_axes(usage: _Usage) -> list[Axis]:
 def _trims(usage: _Usage, keeps_start: bool) -> Iterator[Lanes]:
     """Yield the lanes without the ends of an axis at which nothing takes effect."""
     for axis in _free_axes(usage):
-        ranges = list(filter(None, (active_range(axis, bounds) for bounds in usage.effects)))
-        start = 0 if keeps_start else min((each.start for each in ranges), default=0)
-        stop = max((each.stop for each in ranges), default=axis.size)
-        if stop - start < axis.size:
-            yield usage.lanes.trimmed(axis, range(start, stop))
+        effective = effective_range(axis, usage.effects)
+        kept = range(effective.stop) if keeps_start else effective
+        if len(kept) < axis.size:
+            yield usage.lanes.trimmed(axis, kept)
 
 
 def _merges(usage: _Usage, may_reorder: bool) -> Iterator[Lanes]:

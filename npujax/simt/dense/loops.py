@@ -30,6 +30,7 @@ MAX_RAGGED_TRIPS = 4
 MAX_UNROLLED = 160  # a loop up to this weight is unrolled wholly
 STEP_WEIGHT = 48  # a step of any other has as many iterations as fit this
 MAX_STEP_ITERATIONS = 8
+MAX_DIFFERENTIATED_COPIES = 12
 
 
 @dataclass(frozen=True)
@@ -155,11 +156,13 @@ def _vector_axis(state: State, trips: Trips) -> Axis:
 def _emit_in_turn(state: State, static: _StaticLoop) -> None:
     trips = static.trips
     weight = _weight(state, static.loop.body)
-    if trips.most * weight <= MAX_UNROLLED:
+    # In a gradient, each copy of a load has a cotangent as large as its tensor.
+    may_unroll = trips.most <= MAX_DIFFERENTIATED_COPIES or not state.config.for_derivatives
+    if may_unroll and trips.most * weight <= MAX_UNROLLED:
         _emit_steps(state, static, 0, steps=1, unrolled=trips.most)
         return
     unrolled = 1
-    while 2 * unrolled <= min(MAX_STEP_ITERATIONS, STEP_WEIGHT / weight):
+    while static.carried and may_unroll and 2 * unrolled <= min(MAX_STEP_ITERATIONS, STEP_WEIGHT / weight):
         unrolled *= 2
     # The whole steps that every lane makes come first, since they need no mask.
     whole_steps = trips.least // unrolled if trips.most - trips.least <= unrolled else 0

@@ -21,23 +21,23 @@ from npujax.ops.numerics import Path
 from npujax.simt.common.buffers import decoded_outputs, initial_memory, output_cells, scalar_arguments
 from npujax.simt.common.memory import is_cpu
 from npujax.simt.common.run import Run
-from npujax.simt.dense import boxes, calls, moves, nodes, repetition
+from npujax.simt.dense import boxes, calls, moves, nodes, recomputation, repetition, scans, schedule
 from npujax.simt.dense.frame import Frame, LaneFlags, Spent
-from npujax.simt.dense.indices import StaticIndex, shape_of, without_serial
+from npujax.simt.dense.indices import StaticIndex, along, points, shape_of, without_serial
 from npujax.simt.dense.program import DenseProgram
 from npujax.simt.dense.step_count import most_steps
 from npujax.simt.grid.lower import run_grid
 
+# XLA computes each part of a concatenation by itself, and so repeats what they share. Selects share it.
+_MOST_CONCATENATED = 4
+_WORTH_A_FENCE = 2**17  # lanes
+
 
 def run_dense(run: Run, program: DenseProgram, arguments: Sequence[jax.Array]) -> Outcome:
     """Return the final value of each output."""
-    is_tangent = run.numerics.path is Path.TANGENT
-    if is_tangent and program.as_written:
-        program = program.as_written
     frame = _initial_frame(run, program, arguments)
-    # In chunks, each would have a cotangent for a whole tensor.
-    _execute(frame, program.cached_body if is_cpu() and not is_tangent else program.body)
-    if program.whiles and not is_tangent:
+    _execute(frame, _scheduled(frame))
+    if program.whiles and not frame.is_tangent:
         frame.math.needs_exact.append(_most_steps(frame) > run.max_steps)
     results = decoded_outputs(run, output_cells(run, frame.memory))
     if run.is_fast:
@@ -49,7 +49,7 @@ def run_dense(run: Run, program: DenseProgram, arguments: Sequence[jax.Array]) -
     if not _may_fault(run, program):
         return Outcome(results, None)  # so that an eager caller need not wait for a GPU
     has_failed = frame.needs_exact_or_fault()
-    if _may_give_up(program) and not is_tangent:
+    if _may_give_up(program) and not frame.is_tangent:
         on_grid = partial(run_grid, run, arguments)
         outcome = lax.cond(anywhere(has_failed), lambda: on_grid()[:2], lambda: (results, run.faultless))
         return Outcome(*outcome)
@@ -61,6 +61,17 @@ def run_dense(run: Run, program: DenseProgram, arguments: Sequence[jax.Array]) -
         return Faults(jnp.where(has_failed, site, NO_FAULT), faults.details, run.analysis.describe)
 
     return Outcome(results, lax.cond(anywhere(has_failed), locate, lambda: run.faultless))
+
+
+def _scheduled(frame: Frame) -> nodes.Body:
+    program = frame.program
+    numerics = frame.run.numerics
+    if frame.is_tangent or not is_cpu():  # in chunks, each would have a cotangent for a whole tensor
+        return program.body
+    retries = numerics.path is Path.EXACT and numerics.has_fast_path and not numerics.native
+    return schedule.for_a_cpu(
+        program.body, program.patterns, lambda buffer: frame.memory[buffer].size, retries=retries
+    )
 
 
 def _initial_frame(run: Run, program: DenseProgram, arguments: Sequence[jax.Array]) -> Frame:
@@ -76,7 +87,7 @@ def _initial_frame(run: Run, program: DenseProgram, arguments: Sequence[jax.Arra
     repeated = tuple(dict.fromkeys(loop.label for loop in _repeats(program)))
     counted = repeated if program.whiles else ()
     spent = Spent(jnp.int32(0) if program.fallbacks else None, [jnp.int64(0) for _ in counted])
-    may_fold_flags = run.is_fast and not repeated and not program.fallbacks
+    may_fold_flags = not repeated and not program.fallbacks
     return Frame(run, program, math, memory, arrays, counted, spent, may_fold_flags)
 
 
@@ -134,6 +145,7 @@ def _compute(frame: Frame, node: nodes.Compute) -> None:
     statement = node.statement
     dtype = node.result.dtype
     axes = node.result.axes
+    _materialise_broadcast(frame, node)
     math = frame.math.nested()
     active = None if node.active.is_always else frame.any_active(node.active, axes)
     operands = [frame.get(operand, axes) for operand in node.inputs]
@@ -147,11 +159,40 @@ def _compute(frame: Frame, node: nodes.Compute) -> None:
     frame.lane_flags += (LaneFlags(flags, axes, node.active) for flags in math.needs_exact)
 
 
+def _materialise_broadcast(frame: Frame, node: nodes.Compute) -> None:
+    """Keep XLA from computing a small float operand again for each element of a much larger result."""
+    lanes = points(node.result.axes)
+    for operand in node.inputs:
+        is_computed = operand.dtype.is_float and not frame.arrays[operand].is_raw
+        if (
+            is_computed
+            and lanes >= _WORTH_A_FENCE
+            and 1 < points(operand.axes) <= lanes // 8
+            and not frame.is_tangent
+        ):
+            frame.materialise(operand)
+
+
 def _select(frame: Frame, node: nodes.Select) -> None:
     axes = node.result.axes
     chosen = frame.get(node.chosen, axes)
     otherwise = frame.get(node.otherwise, axes)
     frame.define(node.result, frame.math.select(frame.holds(node.condition, axes), chosen, otherwise))
+
+
+def _stack(frame: Frame, node: nodes.Stack) -> None:
+    axes = node.result.axes
+    values = [frame.get(value, axes) for value in node.values]
+    if len(values) <= _MOST_CONCATENATED:
+        shape = [1 if axis == node.axis else axis.size for axis in axes]
+        parts = [value.moved(jnp.broadcast_to(value.array, shape)) for value in values]
+        frame.define(node.result, frame.math.concatenate(parts, axes.index(node.axis)))
+        return
+    positions = frame.index(along(node.axis), axes)
+    result = values[0]
+    for number, value in enumerate(values[1:], start=1):
+        result = frame.math.select(positions == number, value, result)
+    frame.define(node.result, result)
 
 
 def _pick(frame: Frame, node: nodes.Pick) -> None:
@@ -161,9 +202,9 @@ def _pick(frame: Frame, node: nodes.Pick) -> None:
 
 
 def _resize(frame: Frame, node: nodes.Resize) -> None:
-    places = sorted({axis.place for axis in node.value.axes + node.result.axes})
-    old_sizes = {axis.place: axis.size for axis in node.value.axes}
-    new_sizes = {axis.place: axis.size for axis in node.result.axes}
+    places = sorted({(axis.place, axis.number) for axis in node.value.axes + node.result.axes})
+    old_sizes = {(axis.place, axis.number): axis.size for axis in node.value.axes}
+    new_sizes = {(axis.place, axis.number): axis.size for axis in node.result.axes}
     value = frame.arrays[node.value]
     array = value.array.reshape([old_sizes.get(place, 1) for place in places])
     array = array[tuple(slice(node.starts.get(place), None) for place in places)]
@@ -182,6 +223,7 @@ _HANDLERS: dict[type[nodes.Node], Callable[[Frame, Any], None]] = {
     nodes.Holds: _holds,
     nodes.Compute: _compute,
     nodes.Select: _select,
+    nodes.Stack: _stack,
     nodes.Pick: _pick,
     nodes.Resize: _resize,
     nodes.Assert: _assert,
@@ -191,6 +233,7 @@ _HANDLERS: dict[type[nodes.Node], Callable[[Frame, Any], None]] = {
     nodes.Call: calls.call,
     nodes.InWarp: calls.in_warp,
     nodes.OnGrid: calls.on_grid,
-    nodes.Steps: partial(repetition.steps, execute=_execute),
+    nodes.Retried: partial(recomputation.retried, execute=_execute),
+    nodes.Steps: partial(scans.steps, execute=_execute),
     nodes.Repeat: partial(repetition.repeat, execute=_execute),
 }

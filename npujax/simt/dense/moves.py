@@ -8,39 +8,46 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from npujax.ops.arrays import Encoded
+from npujax.ops.dtypes import BF16, F16, F32
 from npujax.ops.indexing import take
-from npujax.ops.numerics import Path
 from npujax.simt.common import rows
-from npujax.simt.common.memory import NOWHERE, Access, is_cpu
+from npujax.simt.common.fences import materialised
+from npujax.simt.common.memory import MANY_LANES, NOWHERE, Access, is_cpu
 from npujax.simt.common.updates import is_native_sum, updated
 from npujax.simt.dense import boxes, nodes, patterns
 from npujax.simt.dense.addresses import Address, is_one_to_one, row_axes
-from npujax.simt.dense.frame import Frame, full, in_order, transposed
+from npujax.simt.dense.frame import Frame, LaneFlags, full, in_order, transposed
 from npujax.simt.dense.indices import Axes, aligned, points, shape_of, union
 from npujax.simt.dense.slices import StridedSlice
 
 SHORTEST_ROW = 8  # the fewest adjacent cells that are worth moving as one
+CHEAP_COPY = 2**15  # a buffer with fewer cells is quicker to copy than to fence
+SPARSEST = 4  # in a loop, a store may rewrite at most this many cells for each that it sets
 
 
 def read(frame: Frame, node: nodes.Read) -> None:
-    cells = aligned(_fetched(frame, node), node.address.axes, node.result.axes)
+    memory = frame.old_memory if node.is_of_old_memory else frame.memory
+    cells = aligned(_fetched(frame, node, memory[node.buffer]), node.address.axes, node.result.axes)
     frame.define(node.result, frame.math.from_memory(cells, node.result.dtype))
 
 
-def _fetched(frame: Frame, node: nodes.Read) -> jax.Array:
-    """Return the cells of a read, over the axes of its address."""
-    cells = frame.memory[node.buffer]
+def _fetched(frame: Frame, node: nodes.MemoryAccess, cells: jax.Array) -> jax.Array:
+    """Return the cells of an access, over the axes of its address."""
     strided = patterns.read_slice(node, cells.size)
-    if strided:
-        return boxes.to_lanes(
-            strided, frame.reads.after_read(node.buffer, boxes.read_box(frame, strided, cells))
-        )
+    # A padded slice costs the CPU a branch for each cell, which a gather does not.
+    if strided and not (strided.needs_padding(cells.size) and is_cpu() and not frame.is_tangent):
+        box = frame.reads.after_read(node.buffer, boxes.read_box(frame, strided, cells))
+        if frame.is_tangent and MANY_LANES <= box.size <= cells.size // 2:
+            box = materialised(
+                box
+            )  # its cotangent is padded, and all that XLA fused into that would be scalar
+        return boxes.to_lanes(strided, box)
     axes = node.address.axes
     columns = _columns(node, cells.size)
     if not columns:
-        return frame.reads.after_read(
-            node.buffer, take(cells, full(_addresses(frame, node.address, axes), axes))
-        )
+        addresses = full(_addresses(frame, node.address, axes), axes)
+        return frame.reads.after_read(node.buffer, take(cells, addresses))
     # A gather clamps a row that overhangs the buffer. With no mask along it, no active row does.
     row_order = tuple(axis for axis in axes if axis not in columns)
     starts = full(_addresses(frame, _row_start(node.address, columns), row_order), row_order)
@@ -72,8 +79,7 @@ def _addresses(frame: Frame, address: Address, axes: Axes) -> jax.Array:
 
 def write(frame: Frame, node: nodes.Write) -> None:
     strided = patterns.write_slice(node, frame.memory[node.buffer].size)
-    shape = frame.carried_shapes.get(node.buffer)
-    if strided and (shape is None or patterns.suits_a_loop(strided, shape)):
+    if strided and not _is_wasteful(frame, node, strided):
         _write_slice(frame, node, strided)
         return
     cells = frame.memory[node.buffer]
@@ -82,13 +88,20 @@ def write(frame: Frame, node: nodes.Write) -> None:
     addresses, (values,) = _scattered(frame, node, columns, [bits])
     is_unique = is_one_to_one(node.axes, node.address, node.active)
     if columns or is_unique:
-        is_in_order = is_unique or (is_cpu() and frame.run.numerics.path is not Path.TANGENT)
+        is_in_order = is_unique or (is_cpu() and not frame.is_tangent)
         starts = addresses if is_in_order else rows.last_of_each(addresses)
         frame.memory[node.buffer] = rows.scattered(
             cells, starts, values, is_unique=is_unique or not is_in_order
         )
     else:
         frame.memory[node.buffer] = _access(frame, node).write(cells, addresses, values.ravel())
+
+
+def _is_wasteful(frame: Frame, node: nodes.Write, strided: StridedSlice) -> bool:
+    """Whether each step of a loop would rewrite far more cells than it stores: all those between its rows."""
+    is_in_place = len(strided.shape) == 1 or strided.is_inside(frame.memory[node.buffer].size)
+    is_sparse = math.prod(strided.shape) > SPARSEST * math.prod(strided.sizes)
+    return node.buffer in frame.carried_shapes and is_sparse and not is_in_place
 
 
 def _write_slice(frame: Frame, node: nodes.Write, strided: StridedSlice) -> None:
@@ -102,7 +115,11 @@ def _write_slice(frame: Frame, node: nodes.Write, strided: StridedSlice) -> None
         old_box = frame.reads.after_read(buffer, boxes.read_box(frame, strided, cells, padded=False))
         box = jnp.where(is_written, box, old_box)
     box = frame.reads.before_write(buffer, box)
-    frame.memory[buffer] = boxes.with_box(frame, strided, cells, box, span or range(cells.size))
+    kept = span if span and not node.active.is_always else range(cells.size)
+    is_reshaped = frame.carried_shapes.get(buffer, strided.shape) != strided.shape
+    is_written_again = is_reshaped or buffer in frame.program.patterns.stored_often
+    is_fenced = is_written_again and cells.size >= CHEAP_COPY and not frame.is_tangent
+    frame.memory[buffer] = boxes.with_box(frame, strided, cells, box, kept, is_fenced)
 
 
 def _bits_to_store(frame: Frame, node: nodes.Write) -> jax.Array:
@@ -113,16 +130,34 @@ def _bits_to_store(frame: Frame, node: nodes.Write) -> jax.Array:
     """
     written = frame.program.patterns
     value = frame.get(node.value, node.axes)
-    is_kept = node.buffer in written.set_once and patterns.stays_inside(node, frame.memory[node.buffer].size)
-    if is_kept and frame.may_fold_flags and value.dtype.is_float:
-        flags = frame.take_lane_flags(node.axes, node.active)
-        if flags is not None:
-            value = frame.math.flagged(value, flags)
     if node.buffer not in written.set_once | written.overwritten:
-        return frame.math.to_memory(value, frame.holds(node.active, node.axes))
+        return _checked(frame, node, value)
+    flags = frame.take_lane_flags(node.axes, node.active) if _can_carry_flags(frame, node) else None
+    if flags is not None:
+        value = frame.math.flagged(value, flags)
     if value.dtype.is_float and not value.is_raw:
         frame.unchecked.add(node.buffer)
     return value.array
+
+
+def _can_carry_flags(frame: Frame, node: nodes.Write) -> bool:
+    """Whether a NaN that any active lane stores is sure to be found at the end."""
+    is_kept = node.buffer in frame.program.patterns.set_once and node.buffer.cell in (F32, F16, BF16)
+    may_wait = frame.run.is_fast and frame.may_fold_flags
+    return is_kept and may_wait and patterns.stays_inside(node, frame.memory[node.buffer].size)
+
+
+def _checked(frame: Frame, node: nodes.Write, value: Encoded) -> jax.Array:
+    math = frame.math.nested()
+    bits = math.to_memory(value, frame.holds(node.active, node.axes))
+    frame.lane_flags += (LaneFlags(flags, node.axes, node.active) for flags in math.needs_exact)
+    return bits
+
+
+def flag_stored_nans(frame: Frame, node: nodes.Write) -> None:
+    """Flag each lane of a store whose cell now holds a NaN."""
+    stored = aligned(_fetched(frame, node, frame.memory[node.buffer]), node.address.axes, node.axes)
+    _checked(frame, node, Encoded(stored, node.buffer.cell))
 
 
 def _aligned_columns(node: nodes.Write | nodes.Update, cells: int) -> Axes:

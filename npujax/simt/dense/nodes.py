@@ -65,6 +65,15 @@ class Select(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Stack(Node):
+    """Has one of `values` at each index of an axis."""
+
+    result: Array
+    axis: Axis
+    values: tuple[Array, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Pick(Node):
     """Takes `value` at one index of an axis."""
 
@@ -111,6 +120,7 @@ class Read(MemoryAccess):
     """Loads a cell for each lane. An inactive lane may get any value."""
 
     result: Array
+    is_of_old_memory: bool = False  # it reads the buffer as it was before the last `Retried`
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,6 +212,15 @@ class Steps(Loop):
     axis: Axis
 
 
+class Stragglers(NamedTuple):
+    """The rest of a `Repeat`, for when few lanes are left in it. See `compaction`."""
+
+    axes: Axes  # along these, lanes make different numbers of iterations
+    axis: Axis  # over the lanes that are left
+    inputs: tuple[tuple[Array, Array], ...]  # each array over `axes` that it reads, and its part over `axis`
+    loop: Repeat
+
+
 @dataclass(frozen=True, eq=False)
 class Repeat(Loop):
     """A loop whose length depends on data. It runs until the last lane is done."""
@@ -211,9 +230,33 @@ class Repeat(Loop):
     active: Condition
     count: Array  # the number of finished iterations
     is_inside: Array  # whether a lane is active, and within its bounds
+    stragglers: Stragglers | None = None  # set by the last pass, so no other looks inside
 
 
-PURE = (Constant, Holds, Compute, Select, Pick, Resize, Read, InWarp)  # these do nothing but define `result`
+@dataclass(frozen=True, eq=False)
+class Retried(Node):
+    """On the exact path, runs `body` on the fast path, and the exact `in_chunks` where that does not do.
+
+    Only the last pass makes these, and only outside loops.
+    """
+
+    body: Body
+    axis: Axis
+    width: int
+    in_chunks: Body  # `Steps` of `width` indices along `axis`, and then the nodes for the rest
+
+
+PURE = (
+    Constant,
+    Holds,
+    Compute,
+    Select,
+    Stack,
+    Pick,
+    Resize,
+    Read,
+    InWarp,
+)  # these do nothing but define `result`
 EFFECTS = (Assert, Write, Update, OnGrid, Repeat)  # these do nothing outside their `active` lanes
 
 
@@ -241,6 +284,11 @@ def written(body: Body) -> list[Buffer]:
             case _ if not isinstance(node, (*PURE, Assert, Call, Loop)):
                 raise TypeError(f"the effects of a {type(node).__name__} are not declared")
     return list(dict.fromkeys(buffers))
+
+
+def effect_bounds(body: Body) -> list[tuple[StaticIndex, ...]]:
+    """Return for each node with an effect the bounds of its active lanes."""
+    return [node.active.bounds for node in walk(body) if isinstance(node, EFFECTS)]
 
 
 def has_fallback(body: Body) -> bool:

@@ -10,8 +10,6 @@ from npujax.simt.dense.conditions import Condition
 from npujax.simt.dense.proofs import highest, lowest
 from npujax.simt.dense.slices import StridedSlice, slice_of
 
-SPARSEST = 4  # in a loop, a store may rewrite at most this many cells for each that it sets
-
 
 def read_slice(access: nodes.MemoryAccess, cells: int) -> StridedSlice | None:
     """Return the slice that holds an access's cells, in a buffer of so many."""
@@ -24,8 +22,7 @@ def write_slice(write: nodes.Write, cells: int) -> StridedSlice | None:
     strided = read_slice(write, cells)
     if strided is None or not strided.is_one_to_one or write.axes != write.address.axes:
         return None
-    is_inside = strided.first == 0 and math.prod(strided.shape) == cells and not strided.overhangs
-    return strided if is_inside or not strided.varies_by_step else None
+    return strided if strided.is_inside(cells) or not strided.varies_by_step else None
 
 
 def carried_shape(body: nodes.Body, buffer: Buffer, cells: int) -> tuple[int, ...]:
@@ -38,14 +35,8 @@ def carried_shape(body: nodes.Body, buffer: Buffer, cells: int) -> tuple[int, ..
         each for each in nodes.accesses(body) if isinstance(each, nodes.Write) and each.buffer is buffer
     )
     slices = filter(None, (write_slice(write, cells) for write in writes))
-    inside = [strided for strided in slices if strided.first == 0 and math.prod(strided.shape) == cells]
+    inside = [strided for strided in slices if strided.is_inside(cells)]
     return max(inside, key=lambda strided: math.prod(strided.sizes)).shape if inside else (cells,)
-
-
-def suits_a_loop(strided: StridedSlice, shape: tuple[int, ...]) -> bool:
-    """Whether a store to a buffer that a loop holds in this shape is better as a slice than as a scatter."""
-    is_in_place = strided.shape == shape and strided.first == 0 if len(strided.shape) > 1 else len(shape) == 1
-    return is_in_place or math.prod(shape) <= SPARSEST * math.prod(strided.sizes)
 
 
 def stays_inside(access: nodes.MemoryAccess, cells: int) -> bool:

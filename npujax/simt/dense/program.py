@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from dataclasses import dataclass
 
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
-from npujax.kernel.analysis.buffers import Buffer
 from npujax.kernel.passes.counted_loops import count_loops
 from npujax.kernel.passes.scopes import without_plain_scopes
 from npujax.simt.declined import Declined
-from npujax.simt.dense import if_conversion, nodes, schedule
+from npujax.simt.dense import nodes, schedule, store_merging
+from npujax.simt.dense.chunking import narrowed
 from npujax.simt.dense.conditions import Array
 from npujax.simt.dense.interchange import interchanged
 from npujax.simt.dense.operands import without_unused
@@ -23,20 +22,17 @@ from npujax.simt.dense.write_patterns import WritePatterns, write_patterns
 
 @dataclass(frozen=True, eq=False)
 class DenseProgram:
-    body: nodes.Body  # in as few and as large operations as memory allows, as a GPU and a gradient want
-    cached_body: nodes.Body  # the same, in chunks that suit a CPU's cache
+    body: nodes.Body  # in as few and as large operations as memory allows. `schedule` fits it to a CPU.
     scalars: dict[ir.Var, Array]  # the arguments that are not taken as constants
     patterns: WritePatterns
     source: ir.Body  # the statements that were evaluated
     whiles: frozenset[ir.Label]  # the loops among them that spend `max_steps`
     most_trips: dict[ir.Label, int]  # of each loop with static bounds
-    # If this program assumes that a `while` loop counts, one that does not. Derivatives come from that.
-    as_written: DenseProgram | None = None
 
     @property
-    def unread(self) -> frozenset[Buffer]:
-        """The tensors whose old contents cannot matter."""
-        return self.patterns.overwritten & (self.as_written or self).patterns.overwritten
+    def has_assumptions(self) -> bool:
+        """Whether it takes a `while` loop to count, and only the run can tell if it does."""
+        return any(isinstance(node, nodes.Assert) and node.is_assumption for node in nodes.walk(self.body))
 
     @property
     def fallbacks(self) -> dict[ir.Launch, Declined]:
@@ -56,17 +52,14 @@ def dense_program(analysis: Analysis, config: LaunchConfig) -> DenseProgram | De
         return Declined("lanes may have to wait for each other here", first.at)
     rewritten = count_loops(analysis.of_rewritten(without_plain_scopes(analysis.module)), config.blocks)
     program = _program(analysis, rewritten.analysis, config)
-    # A loop may not be as simple as it seemed. And the grid must get a launch just as it was written.
-    if isinstance(program, Declined) or program.fallbacks:
+    # The grid must get a launch just as it was written, and it gives no derivative if an assumption fails.
+    if (
+        isinstance(program, Declined)
+        or program.fallbacks
+        or (config.for_derivatives and program.has_assumptions)
+    ):
         return _program(analysis, analysis, config)
-    if not any(isinstance(node, nodes.Assert) and node.is_assumption for node in nodes.walk(program.body)):
-        return program
-    as_written = _program(analysis, analysis, config)
-    return (
-        as_written
-        if isinstance(as_written, Declined)
-        else dataclasses.replace(program, as_written=as_written)
-    )
+    return program
 
 
 def _program(original: Analysis, analysis: Analysis, config: LaunchConfig) -> DenseProgram | Declined:
@@ -74,8 +67,8 @@ def _program(original: Analysis, analysis: Analysis, config: LaunchConfig) -> De
     if isinstance(evaluated, Declined):
         return evaluated
     cells = functools.partial(cells_of, blocks=config.blocks)
-    body = if_conversion.converted(without_unused(evaluated.body, set()))
-    body = without_unused(interchanged(body, cells), set())
+    body = store_merging.if_converted(without_unused(evaluated.body, set()))
+    body = narrowed(store_merging.stacked(without_unused(interchanged(body, cells), set())))
     patterns = write_patterns(body, cells)
     largest = max(map(cells, analysis.layout.values()), default=0)
     in_memory = schedule.within_memory(body, largest)
@@ -83,7 +76,6 @@ def _program(original: Analysis, analysis: Analysis, config: LaunchConfig) -> De
         return Declined("its loops have too many iterations to run at once")
     program = DenseProgram(
         in_memory,
-        schedule.for_the_cache(body, patterns, cells),
         evaluated.scalars,
         patterns,
         analysis.module.body,

@@ -50,6 +50,12 @@ def active_range(axis: Axis, active_bounds: Bounds) -> range:
     return range(first, last + 1)
 
 
+def effective_range(axis: Axis, masks: Sequence[Bounds]) -> range:
+    """Return a range along `axis` that holds the active positions of all these masks. It is not empty."""
+    ranges = list(filter(None, (active_range(axis, bounds) for bounds in masks))) or [range(axis.size)]
+    return range(min(each.start for each in ranges), max(each.stop for each in ranges))
+
+
 def _lowest_along(bound: StaticIndex, axis: Axis) -> Table:
     """Return a lower bound of `bound` for each index of an axis that is in its tables."""
     line = np.full(axis.size, bound.low)

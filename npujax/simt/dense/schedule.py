@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import Buffer
-from npujax.ops.elementwise import OPS
 from npujax.simt.dense import nodes
-from npujax.simt.dense.chunking import chunked
-from npujax.simt.dense.conditions import Array
+from npujax.simt.dense.chunking import chunk_width, chunked, free_axes, in_chunks, segments
+from npujax.simt.dense.compaction import compacted
+from npujax.simt.dense.conditions import Array, Condition
+from npujax.simt.dense.independence import may_redo
 from npujax.simt.dense.indices import points
-from npujax.simt.dense.patterns import write_slice
+from npujax.simt.dense.temporaries import temporary_bytes
 from npujax.simt.dense.write_patterns import WritePatterns
 
-# A whole segment runs on all cores, so it stays whole until its temporaries would cost fresh pages.
-WHOLE_BYTES = 20 * 2**20
-CHUNK_BYTES = 4 * 2**20  # the temporaries of a chunk, which stay in the cache
-DIVERGENT_LANES = 2**14  # so many go together through a loop whose length depends on data
 SMALL = 2**22  # an operation may have twice this many lanes, or twice as many as the largest buffer has cells
+# A whole segment runs on all cores, so it stays whole until its temporaries would cost fresh pages.
+WHOLE_BYTES = 24 * 2**20
+CHUNK_BYTES = 4 * 2**20  # the temporaries of a chunk, which stay in the cache
+DIVERGENT_LANES = 2**16  # so many go together through a loop whose length depends on data
+RETRIED_WORK = 2**19  # a segment with less simply runs on the exact path
+RETRIED_CHUNKS = 128
 
-_ADDRESS_BYTES = 4
+Cells = Callable[[Buffer], int]
 
 
 def within_memory(body: nodes.Body, largest_buffer: int) -> nodes.Body | None:
@@ -30,18 +32,23 @@ def within_memory(body: nodes.Body, largest_buffer: int) -> nodes.Body | None:
     return result if nodes.lanes_of(result) <= 4 * most else None
 
 
-def for_the_cache(body: nodes.Body, patterns: WritePatterns, cells: Callable[[Buffer], int]) -> nodes.Body:
-    """Return the body as a CPU runs it best."""
+def for_a_cpu(body: nodes.Body, patterns: WritePatterns, cells: Cells, *, retries: bool) -> nodes.Body:
+    """Return the body as a CPU runs it best. `retries` is for an exact path that may try the fast one."""
 
     def size_for(segment: nodes.Body) -> int | None:
         lanes = nodes.lanes_of(segment)
         waiting = _divergent_lanes(segment)
         if waiting > 2 * DIVERGENT_LANES:
             return lanes * DIVERGENT_LANES // waiting
-        temporaries = _temporary_bytes(segment, patterns, cells)
+        temporaries = temporary_bytes(segment, patterns, cells)
         return max(1, lanes * CHUNK_BYTES // temporaries) if temporaries > WHOLE_BYTES else None
 
-    return chunked(body, size_for)
+    result: list[nodes.Node] = []
+    for segment, used_later in segments(body, frozenset()):
+        retried = _retried(segment) if retries and not used_later and not size_for(segment) else None
+        needed = frozenset(array for node in segment for array in nodes.defined_by(node) if used_later)
+        result += (retried,) if retried else compacted(chunked(segment, size_for, needed))
+    return tuple(result)
 
 
 def _divergent_lanes(segment: nodes.Body) -> int:
@@ -50,52 +57,31 @@ def _divergent_lanes(segment: nodes.Body) -> int:
     return max((points(loop.going.axes if loop.going else loop.is_inside.axes) for loop in loops), default=0)
 
 
-def _temporary_bytes(segment: nodes.Body, patterns: WritePatterns, cells: Callable[[Buffer], int]) -> int:
-    """Estimate what XLA keeps in memory: all that is not part of a cheap elementwise chain."""
-    all_nodes = list(nodes.walk(segment))
-    writes = [node for node in all_nodes if isinstance(node, nodes.Write)]
-    # Flags and costly results take an array of each shape, whose memory is then used again.
-    flagged = {nodes.axes_of(node) for node in all_nodes if _raises_flags(node)}
-    flagged -= {
-        write.axes for write in writes if write.buffer in patterns.set_once and write.buffer.cell.is_float
-    }
-    costly = [
-        _bytes(node.result) for node in all_nodes if isinstance(node, nodes.Compute) and _is_costly(node)
-    ]
-    total = sum(map(points, flagged)) + max(costly, default=0)
-    for node in all_nodes:
-        if isinstance(node, nodes.Loop):
-            total += sum(2 * _bytes(carry.variable) for carry in node.carries)
-        elif isinstance(node, nodes.Call | nodes.InWarp):
-            total += sum(
-                _bytes(each) for each in (*node.inputs, *nodes.defined_by(node)) if isinstance(each, Array)
+def _retried(segment: nodes.Body) -> nodes.Retried | None:
+    # A flag stops a `Repeat` in all lanes.
+    if nodes.work(segment) < RETRIED_WORK or any(
+        isinstance(each, nodes.Repeat) for each in nodes.walk(segment)
+    ):
+        return None
+    axes = [axis for axis in free_axes(segment) if may_redo(segment, axis)]
+    if not axes:
+        return None
+    axis = max(axes, key=lambda axis: min(axis.size, RETRIED_CHUNKS // 4))
+    width = chunk_width(segment, axis, nodes.lanes_of(segment) // RETRIED_CHUNKS)
+    return nodes.Retried(segment, axis, width, in_chunks((*_undoing(segment), *segment), axis, width))
+
+
+def _undoing(segment: nodes.Body) -> list[nodes.Node]:
+    """Return nodes that put back the old cells, wherever a second run of a segment could tell."""
+    read = {access.buffer for access in nodes.accesses(segment) if isinstance(access, nodes.Read)}
+    undoing: list[nodes.Node] = []
+    for write in (node for node in segment if isinstance(node, nodes.Write)):
+        depends_on_data = any(isinstance(part, Array) for part in write.active.parts())
+        if write.buffer in read or depends_on_data:
+            old = Array(write.buffer.cell, write.address.axes)
+            active = Condition(write.active.bounds)
+            undoing.append(
+                nodes.Read(write.statement, write.address, active, write.order, old, is_of_old_memory=True)
             )
-        elif isinstance(node, nodes.Write | nodes.Update):
-            total += points(node.axes) * _bytes_per_lane(node, cells(node.buffer))
-    return total
-
-
-def _bytes_per_lane(node: nodes.Write | nodes.Update, cells: int) -> int:
-    itemsize = node.buffer.cell.itemsize
-    strided = write_slice(node, cells) if isinstance(node, nodes.Write) else None
-    if strided is None:
-        return _ADDRESS_BYTES + itemsize + sum(each.dtype.itemsize for each in nodes.defined_by(node))
-    return 0 if strided.is_contiguous or strided.sizes == strided.shape else 2 * itemsize
-
-
-def _bytes(array: Array) -> int:
-    return points(array.axes) * array.dtype.itemsize
-
-
-def _raises_flags(node: nodes.Node) -> bool:
-    if isinstance(node, nodes.Compute):
-        return node.inputs[0].dtype.is_float and not node.result.dtype.is_float
-    return isinstance(node, nodes.Assert)
-
-
-def _is_costly(node: nodes.Compute) -> bool:
-    """Whether XLA keeps a result for its readers, and does not compute it again for each."""
-    if not isinstance(node.statement, ir.Apply) or not node.result.dtype.is_float:
-        return False
-    op = OPS[node.statement.op]
-    return op.divides or not (op.single or op.bitwise)
+            undoing.append(nodes.Write(write.statement, write.address, active, write.order, old))
+    return undoing

@@ -13,6 +13,7 @@ steps of a loop that runs one step at a time. It is no dimension of the box, but
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -70,6 +71,7 @@ class StridedSlice:
     shape: tuple[int, ...]
     starts: tuple[StaticIndex, ...]  # each depends on serial axes only
     sizes: tuple[int, ...]
+    backwards: Axes = ()  # the lanes go through the box from its far end along these
 
     @property
     def axes(self) -> Axes:
@@ -96,6 +98,13 @@ class StridedSlice:
         places = zip(self.starts, self.sizes, self.shape, strict=True)
         return any(start.low < 0 or start.high + size > length for start, size, length in places)
 
+    def is_inside(self, cells: int) -> bool:
+        """Whether the shape is just a buffer of so many cells, and the box stays in it."""
+        return self.first == 0 and math.prod(self.shape) == cells and not self.overhangs
+
+    def needs_padding(self, cells: int) -> bool:
+        return self.first < 0 or self.first + math.prod(self.shape) > cells or self.overhangs
+
     @property
     def is_one_to_one(self) -> bool:
         return all(dimension.stride for dimension in self.dimensions)
@@ -118,6 +127,12 @@ def slice_of(address: StaticIndex, cells: int, active_bounds: Sequence[StaticInd
 
     The buffer has `cells` cells. A lane can be active only where each of `active_bounds` is at most 0.
     """
+    for axis, stride in address.strides.items():
+        if stride < 0 and not axis.is_serial:
+            from_the_end = -along(axis) + (axis.size - 1)
+            bounds = [bound.substituted(axis, from_the_end) for bound in active_bounds]
+            forwards = slice_of(address.substituted(axis, from_the_end), cells, bounds)
+            return forwards and dataclasses.replace(forwards, backwards=(axis, *forwards.backwards))
     serial_terms = (term for term in address.terms() if any(axis.is_serial for axis in term.axes))
     start = sum(serial_terms, StaticIndex(address.base))
     if not all(axis.is_serial for axis in start.axes) or points(start.axes) > MAX_STEPS:

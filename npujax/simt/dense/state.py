@@ -63,6 +63,7 @@ class LaunchConfig:
     constants: tuple[tuple[ir.Var, int], ...]  # the specialisation constants, with their values
     max_trips: int  # the most iterations of a `for` loop; any more are a fault
     shuffles_writes: bool  # whether there is an `order_seed`
+    for_derivatives: bool = False
 
 
 class Binding(NamedTuple):

@@ -9,6 +9,7 @@ out only costs time.
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,6 +29,7 @@ class WritePatterns:
     set_once: frozenset[Buffer]  # each cell is stored exactly once, so what is stored stays to the end
     overwritten: frozenset[Buffer]  # each cell is stored, and none is read: the old contents do not matter
     summed: frozenset[Buffer]  # float32, and changed only by atomic sums whose old values are unused
+    stored_often: frozenset[Buffer]  # by more than one node
 
 
 def write_patterns(body: nodes.Body, cells: Callable[[Buffer], int]) -> WritePatterns:
@@ -49,7 +51,9 @@ def write_patterns(body: nodes.Body, cells: Callable[[Buffer], int]) -> WritePat
             set_once.add(buffer)
         if writes == own and (buffer in set_once or _spans_cover(body, writes, cells(buffer))):
             overwritten.add(buffer)
-    return WritePatterns(frozenset(set_once), frozenset(overwritten), frozenset(summed))
+    stores = Counter(access.buffer for access in accesses if not isinstance(access, nodes.Read))
+    stored_often = frozenset(buffer for buffer, count in stores.items() if count > 1)
+    return WritePatterns(frozenset(set_once), frozenset(overwritten), frozenset(summed), stored_often)
 
 
 def _is_sum(access: nodes.MemoryAccess) -> bool:

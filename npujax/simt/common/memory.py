@@ -42,6 +42,14 @@ def any_of(flags: jax.Array) -> jax.Array:
     return lax.reduce_window(rows, False, lax.bitwise_or, (16, 1), (16, 1), "VALID").any()
 
 
+def count_of(flags: jax.Array) -> jax.Array:
+    """Return `flags.sum()` for a flat array, as quickly as `any_of` does its work."""
+    if flags.size < MANY_LANES or flags.size % 16:
+        return flags.sum(dtype=np.int32)
+    rows = lax.optimization_barrier(flags.astype(np.uint8).reshape(16, -1))
+    return lax.reduce_window(rows, np.uint8(0), lax.add, (16, 1), (16, 1), "VALID").sum(dtype=np.int32)
+
+
 def first_true(flags: jax.Array) -> jax.Array:
     """Return the index of the first true flag in a flat array, or `NOWHERE`."""
     return jnp.where(flags, lax.iota(np.int32, flags.size), NOWHERE).min()

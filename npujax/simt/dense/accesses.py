@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from npujax.kernel import ir
+from npujax.kernel.analysis.buffers import Buffer
+from npujax.ops.dtypes import BOOL
 from npujax.simt.dense import nodes
 from npujax.simt.dense.addresses import Address, is_one_to_one
+from npujax.simt.dense.affine import MOST_TERMS, Affine
 from npujax.simt.dense.conditions import Array, Condition
-from npujax.simt.dense.indices import LARGEST, Axes, Axis, StaticIndex, along
+from npujax.simt.dense.indices import Axes, Axis, StaticIndex, along, points
 from npujax.simt.dense.proofs import active_range
 from npujax.simt.dense.state import State, Unsuitable
 from npujax.simt.dense.values import Value
+
+_LARGEST_TERM = 2**31 // (MOST_TERMS + 1)  # a sum of such terms has not wrapped
 
 
 def address_of(state: State, view: ir.View, index: Iterable[tuple[Value, int]]) -> Address:
@@ -23,15 +28,43 @@ def address_of(state: State, view: ir.View, index: Iterable[tuple[Value, int]]) 
     static_part = StaticIndex((min(view.allocation.addresses) - buffer.start) // itemsize)
     if buffer.is_on_chip:  # the blocks' copies lie one after another
         static_part += state.lanes.index(along(state.block)) * (buffer.bytes // itemsize)
-    dynamic_parts = []
+    total = Affine.of(static_part)
     for coordinate, stride in ((state.get(view.offset), 1), *index):
-        if isinstance(coordinate, Array):
-            dynamic_parts.append((coordinate, stride))
-        elif isinstance(coordinate, StaticIndex) and coordinate.magnitude * abs(stride) < LARGEST:
-            static_part += coordinate * stride
-        else:
+        term = _as_affine(state, coordinate, buffer).times(stride) if stride else Affine.of(StaticIndex(0))
+        if term is None:
             raise Unsuitable(state.at, f"an index into {view.allocation.name} is too large")
-    return Address(buffer, state.lanes.index(static_part), tuple(dynamic_parts))
+        total = total.plus(term)
+    return Address(buffer, state.lanes.index(total.static_part), total.terms)
+
+
+def _as_affine(state: State, coordinate: Value, buffer: Buffer) -> Affine:
+    """Return a coordinate in the form that tells most about it.
+
+    Addresses are computed in 32 bits, so a form that may wrap finds the right cell. But it proves nothing
+    about which lanes share one, unless the run shows that it has not wrapped.
+    """
+    form = state.as_affine(coordinate)
+    if not isinstance(coordinate, Array):
+        return form
+    as_it_is = Affine.of(coordinate)
+    if max(form.static_part.magnitude, *(abs(factor) for _, factor in form.terms)) > _LARGEST_TERM:
+        return as_it_is
+    if not form.may_wrap or buffer not in state.analysis.written:
+        return form
+    if state.config.for_derivatives or points(form.static_part.axes) == 1:  # nothing would be gained
+        return as_it_is
+    for array, factor in form.terms:
+        _assume_within(state, array, _LARGEST_TERM // abs(factor))
+    return form
+
+
+def _assume_within(state: State, array: Array, most: int) -> None:
+    low, high = array.dtype.limits
+    for op, limit, can_fail in (("ge", -most, low < -most), ("le", most, high > most)):
+        if can_fail:
+            holds = state.apply(op, array.dtype, array, StaticIndex(limit), result=BOOL)
+            assert isinstance(holds, Condition)
+            state.body.append(nodes.Assert(holds, state.mask, is_assumption=True))
 
 
 def element(state: State, statement: ir.Load | ir.Store | ir.Atomic) -> Address:

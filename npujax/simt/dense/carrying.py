@@ -26,7 +26,7 @@ class LoopState(NamedTuple):
     cells: list[jax.Array]
     flags: jax.Array  # set where the exact path is needed, or a check has failed
     spent: Spent
-    is_going: jax.Array  # false once no lane meets the loop's `going`
+    is_going: jax.Array  # the loop's `going` after the last iteration, in each of its lanes
 
 
 def _carried(frame: Frame, loop: nodes.Loop, arrays: Iterable[Array]) -> list[Encoded]:
@@ -43,7 +43,14 @@ def start(frame: Frame, loop: nodes.Loop, count: jax.Array) -> LoopState:
     values = _carried(frame, loop, (carry.initial for carry in loop.carries))
     written = {buffer: frame.memory[buffer] for buffer in nodes.written(loop.body)}
     cells = [each.reshape(carried_shape(loop.body, buffer, each.size)) for buffer, each in written.items()]
-    return LoopState(count, values, cells, flags, frame.spent, jnp.bool_(True))
+    is_going = jnp.ones(shape_of(_going_axes(loop)), bool)
+    return LoopState(count, values, cells, flags, frame.spent, is_going)
+
+
+def _going_axes(loop: nodes.Loop) -> Axes:
+    if not loop.going:
+        return ()
+    return loop.is_inside.axes if isinstance(loop, nodes.Repeat) else without_serial(loop.going.axes)
 
 
 def enter(frame: Frame, loop: nodes.Loop, state: LoopState) -> Frame:
@@ -60,7 +67,7 @@ def following(inner: Frame, loop: nodes.Loop, state: LoopState) -> LoopState:
     cells = [inner.memory[buffer].reshape(shape) for buffer, shape in inner.carried_shapes.items()]
     is_going = state.is_going
     if loop.going:
-        is_going = any_of(inner.holds(loop.going, without_serial(loop.going.axes)).ravel())
+        is_going = full(inner.holds(loop.going, _going_axes(loop)), _going_axes(loop))
     return LoopState(state.done + 1, values, cells, flags, inner.spent, is_going)
 
 

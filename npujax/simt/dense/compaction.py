@@ -1,7 +1,7 @@
 """Lets the few lanes that stay long in a loop go on by themselves.
 
 Lanes go through a loop together, so one long row of a sparse matrix would hold up all the others. A large
-`for` loop therefore stops once most of its lanes are done. The rest are gathered, and go on in a copy of the
+`Repeat` therefore stops once most of its lanes are done. The rest are gathered, and go on in a copy of the
 loop with a shorter axis, which may do the same again.
 """
 
@@ -43,7 +43,7 @@ def _may_compact(loop: nodes.Repeat) -> bool:
     # Gathering keeps the order of the lanes along one axis, and stores need theirs kept.
     allowed = (*_LANE_LOCAL, nodes.Write, nodes.Update) if len(axes) == 1 else _LANE_LOCAL
     is_large = nodes.lanes_of((loop,)) >= FEWEST_LANES and points(axes) >= SHRINKS_BY
-    return is_large and not loop.going and all(isinstance(node, allowed) for node in loop.body)
+    return is_large and all(isinstance(node, allowed) for node in loop.body)
 
 
 def _with_stragglers(loop: nodes.Repeat) -> list[nodes.Node]:

@@ -267,7 +267,8 @@ def _emit_unrolled_while(state: State, loop: ir.While, carried: list[ir.Var], go
 def _emit_repeat(state: State, loop: ir.For | ir.While, carried: list[ir.Var], going: ir.Var | None) -> None:
     bounds = tuple(map(state.operand, loop.operands()))
     count = Array(I64)
-    is_inside = Array(BOOL, without_serial(union(state.mask.axes, *(bound.axes for bound in bounds))))
+    own_axes = state.lanes.axes if going else union(state.mask.axes, *(bound.axes for bound in bounds))
+    is_inside = Array(BOOL, without_serial(own_axes))
     arrays = _carried_arrays(state, carried)
     each = state.fork()
     for variable, array in arrays.items():
@@ -275,7 +276,7 @@ def _emit_repeat(state: State, loop: ir.For | ir.While, carried: list[ir.Var], g
     inner = each.fork()
     inner.mask &= Condition(flags=(is_inside,))
     if isinstance(loop, ir.For):
-        start, _, step = bounds
+        start, _, step = map(state.get, loop.operands())
         inner.define(loop.count, count)
         inner.define(loop.result, inner.apply("add", I64, start, inner.apply("mul", I64, count, step)))
     _evaluate_body(inner, loop, carried)

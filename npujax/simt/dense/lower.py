@@ -106,8 +106,8 @@ def _most_steps(frame: Frame) -> jax.Array:
 
 
 def _may_give_up(program: DenseProgram) -> bool:
-    """Whether a flag may be set with no fault, since the length of a loop is only bounded from above."""
-    return bool(program.whiles) or any(loop.going for loop in _repeats(program))
+    """Whether a flag may be set with no fault, since an assumption fails or a loop may be too long."""
+    return bool(program.whiles) or program.has_assumptions or any(loop.going for loop in _repeats(program))
 
 
 def _may_fault(run: Run, program: DenseProgram) -> bool:
@@ -207,7 +207,7 @@ def _resize(frame: Frame, node: nodes.Resize) -> None:
     new_sizes = {(axis.place, axis.number): axis.size for axis in node.result.axes}
     value = frame.arrays[node.value]
     array = value.array.reshape([old_sizes.get(place, 1) for place in places])
-    array = array[tuple(slice(node.starts.get(place), None) for place in places)]
+    array = array[tuple(slice(node.starts.get(place), None) for place, _ in places)]
     array = boxes.resized(array, [new_sizes.get(place, 1) for place in places])
     frame.define(node.result, value.moved(array.reshape(shape_of(node.result.axes))))
 

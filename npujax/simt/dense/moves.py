@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.arrays import Encoded
 from npujax.ops.dtypes import BF16, F16, F32
 from npujax.ops.indexing import take
@@ -115,11 +116,20 @@ def _write_slice(frame: Frame, node: nodes.Write, strided: StridedSlice) -> None
         old_box = frame.reads.after_read(buffer, boxes.read_box(frame, strided, cells, padded=False))
         box = jnp.where(is_written, box, old_box)
     box = frame.reads.before_write(buffer, box)
+    if _is_flattened(frame, buffer, box):
+        box = materialised(box)
     kept = span if span and not node.active.is_always else range(cells.size)
     is_reshaped = frame.carried_shapes.get(buffer, strided.shape) != strided.shape
     is_written_again = is_reshaped or buffer in frame.program.patterns.stored_often
     is_fenced = is_written_again and cells.size >= CHEAP_COPY and not frame.is_tangent
     frame.memory[buffer] = boxes.with_box(frame, strided, cells, box, kept, is_fenced)
+
+
+def _is_flattened(frame: Frame, buffer: Buffer, box: jax.Array) -> bool:
+    """Whether a box becomes a whole tensor with fewer axes. XLA would then divide for each element."""
+    shape = buffer.allocations[0].shape
+    is_whole = not buffer.is_on_chip and box.size == math.prod(shape) >= CHEAP_COPY
+    return is_whole and len(shape) < box.ndim and not frame.is_tangent
 
 
 def _bits_to_store(frame: Frame, node: nodes.Write) -> jax.Array:
@@ -132,7 +142,11 @@ def _bits_to_store(frame: Frame, node: nodes.Write) -> jax.Array:
     value = frame.get(node.value, node.axes)
     if node.buffer not in written.set_once | written.overwritten:
         return _checked(frame, node, value)
-    flags = frame.take_lane_flags(node.axes, node.active) if _can_carry_flags(frame, node) else None
+    flags = (
+        frame.take_lane_flags(node.axes, node.active)
+        if _can_carry_flags(frame, node) and not value.is_raw
+        else None
+    )
     if flags is not None:
         value = frame.math.flagged(value, flags)
     if value.dtype.is_float and not value.is_raw:

@@ -229,7 +229,7 @@ class Repeat(Loop):
     bounds: tuple[Array, ...]  # start, stop and step; a `while` loop has none
     active: Condition
     count: Array  # the number of finished iterations
-    is_inside: Array  # whether a lane is active, and within its bounds
+    is_inside: Array  # whether a lane is active, and within its bounds. Lanes diverge only along its axes.
     stragglers: Stragglers | None = None  # set by the last pass, so no other looks inside
 
 

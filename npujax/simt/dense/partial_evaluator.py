@@ -6,6 +6,7 @@ static is computed here, and the rest is emitted as nodes.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -147,7 +148,17 @@ def _require(state: State, statement: ir.Require) -> None:
         raise Unsuitable(statement.at, "this `while` loop cannot be proved to count")
     if _mostly_fails(unproved, state.mask):  # the grid stops at the fault, where this engine would go on
         raise Unsuitable(statement.at, f"the check for {statement.code} fails in most lanes")
-    state.body.append(nodes.Assert(unproved, state.mask, is_assumption))
+    flags = tuple(end for flag in unproved.flags for end in _at_the_ends(state, flag))
+    state.body.append(nodes.Assert(dataclasses.replace(unproved, flags=flags), state.mask, is_assumption))
+
+
+def _at_the_ends(state: State, flag: Array) -> list[Array]:
+    """Return the parts of a flag that decide it: a whole row is in bounds if both its ends are."""
+    axes = [axis for axis in state.monotone_flags.get(flag, ()) if axis not in state.mask.axes]
+    if not axes:
+        return [flag]
+    axis = max(axes, key=lambda axis: axis.size)
+    return [accesses.picked(state, flag, axis, index) for index in (0, axis.size - 1)]
 
 
 def _mostly_fails(check: Condition, mask: Condition) -> bool:

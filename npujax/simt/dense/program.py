@@ -31,7 +31,7 @@ class DenseProgram:
 
     @property
     def has_assumptions(self) -> bool:
-        """Whether it takes a `while` loop to count, and only the run can tell if it does."""
+        """Whether it rests on what only the run can tell, such as that a counter does not wrap."""
         return any(isinstance(node, nodes.Assert) and node.is_assumption for node in nodes.walk(self.body))
 
     @property

@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
 from npujax.kernel.analysis.loops import ITERATIONS_PER_STEP
 from npujax.ops.arrays import Encoded
 from npujax.ops.batching import anywhere
 from npujax.ops.indexing import take
 from npujax.simt.common.loops import differentiable_while, iteration_count
-from npujax.simt.common.memory import any_of, differs
+from npujax.simt.common.memory import any_of, count_of, differs
 from npujax.simt.dense import nodes
 from npujax.simt.dense.carrying import Execute, LoopState, enter, following, leave, start
 from npujax.simt.dense.conditions import Array
@@ -21,31 +20,36 @@ from npujax.simt.dense.frame import Frame, any_among, full, in_order, transposed
 from npujax.simt.dense.indices import Axes, shape_of, union
 
 BETWEEN_CHECKS = 256  # a data-dependent loop tests its flags after this many iterations, to stop early
-BETWEEN_COUNTS = 8  # one with stragglers counts its lanes after this many
 
 
 def repeat(frame: Frame, loop: nodes.Repeat, execute: Execute) -> None:
     has_failed = frame.needs_exact_or_fault()  # then the bounds may be anything
-    done = _repeat_from(frame, loop, execute, first=0, has_failed=has_failed, is_real=True)
+    limit = _limit(frame, loop)
+    own_count = _own_count(frame, loop, limit + 1)
+    if not loop.going:
+        has_failed |= own_count.max() > limit
+    done = _run(frame, loop, execute, own_count, jnp.zeros((), own_count.dtype), has_failed)
+    frame.math.needs_exact.append(has_failed | (done > limit))
     _count(frame, loop, done)
 
 
-def _repeat_from(
+def _limit(frame: Frame, loop: nodes.Repeat) -> int:
+    """Return the most iterations that a lane may begin."""
+    max_steps = frame.run.max_steps
+    return max_steps + 1 if loop.label in frame.program.whiles else ITERATIONS_PER_STEP * max_steps
+
+
+def _run(
     frame: Frame,
     loop: nodes.Repeat,
     execute: Execute,
-    first: ArrayLike,
+    own_count: jax.Array,
+    first: jax.Array,
     has_failed: jax.Array,
-    is_real: ArrayLike,
 ) -> jax.Array:
-    """Run a loop from iteration `first`, in the lanes that are real. Return the most that a lane has made."""
-    run = frame.run
-    limit = run.max_steps + 1 if loop.label in frame.program.whiles else ITERATIONS_PER_STEP * run.max_steps
-    own_count = jnp.where(is_real, _own_count(frame, loop, limit + 1), 0)
-    most = own_count.max()
-    if not loop.going:
-        has_failed |= most > limit
-    between_checks = BETWEEN_COUNTS if loop.stragglers else BETWEEN_CHECKS
+    """Run a loop from iteration `first` on, and return the most iterations that a lane has made."""
+    few = loop.stragglers.axis.size if loop.stragglers else 0
+    most = _bulk(own_count, few) if few and not loop.going else own_count.max()
 
     def iteration(state: LoopState) -> LoopState:
         inner = enter(frame, loop, state)
@@ -54,76 +58,85 @@ def _repeat_from(
         execute(inner, loop.body)
         return following(inner, loop, state)
 
-    def has_more(state: LoopState, end: jax.Array) -> jax.Array:
-        return state.is_going & (state.done < end)
-
     def remaining(state: LoopState) -> jax.Array:
-        return (state.done < own_count).ravel()
+        return ((state.done < own_count) & state.is_going).ravel()
+
+    def has_more(state: LoopState) -> jax.Array:
+        return count_of(remaining(state)) > few if loop.going else state.done < most
 
     def is_sound(state: LoopState) -> jax.Array:
         return ~has_failed & ~any_of(state.flags.ravel())
 
     def may_go_on(state: LoopState) -> jax.Array:
-        if loop.stragglers:
-            return anywhere(
-                (remaining(state).sum(dtype=np.int32) > loop.stragglers.axis.size) & is_sound(state)
-            )
-        return anywhere(has_more(state, most) & is_sound(state))
+        return anywhere(has_more(state) & is_sound(state))
 
     def stretch(before: LoopState) -> LoopState:
-        end = jnp.minimum(before.done + between_checks, most)
-        after = lax.while_loop(lambda state: anywhere(has_more(state, end)), iteration, before)
+        end = before.done + BETWEEN_CHECKS
+        after = lax.while_loop(
+            lambda state: anywhere(has_more(state) & (state.done < end)), iteration, before
+        )
         if loop.bounds:
             return after
-        is_stuck = has_more(after, most) & ~_has_changed(before, after)
+        is_stuck = has_more(after) & ~_has_changed(before, after)
         return after._replace(flags=after.flags | is_stuck)
 
-    state = start(frame, loop, jnp.asarray(first, own_count.dtype))
+    state = start(frame, loop, first)
     if frame.is_tangent:
-        state, _ = differentiable_while(may_go_on, iteration, state, run.max_gradient_steps)
+        state, _ = differentiable_while(may_go_on, iteration, state, frame.run.max_gradient_steps)
+        frame.math.needs_exact.append(has_more(state))
     else:
         state = lax.while_loop(may_go_on, stretch, state)
     leave(frame, loop, state)
     if not loop.stragglers:
-        frame.math.needs_exact.append(has_failed | has_more(state, most) | (state.done > limit))
         return state.done
-    return _finish(frame, loop, execute, state.done, ~is_sound(state), remaining(state))
-
-
-def _finish(
-    frame: Frame,
-    loop: nodes.Repeat,
-    execute: Execute,
-    first: jax.Array,
-    has_failed: jax.Array,
-    remaining: jax.Array,
-) -> jax.Array:
-    """Run the stragglers of a loop, and put their values back among those of the other lanes."""
-    assert loop.stragglers
-    axes, axis, inputs, rest = loop.stragglers
-    (lanes,) = jnp.nonzero(remaining, size=axis.size, fill_value=remaining.size)
-    lanes = lanes.astype(np.int32)
-
-    def by_lane(array: Array) -> tuple[jax.Array, Axes]:
-        """Return an array with a row for each position along `axes`, and its other axes."""
-        others = tuple(own for own in array.axes if own not in axes)
-        ordered = in_order(frame.get(array, union(axes, others)).array, (*axes, *others))
-        return ordered.reshape(-1, *shape_of(others)), others
-
-    for whole, part in inputs:
-        rows, others = by_lane(whole)
-        frame.arrays[part] = frame.arrays[whole].moved(
-            transposed(take(rows, lanes), (axis, *others), part.axes)
-        )
-    done = _repeat_from(frame, rest, execute, first, has_failed, lanes < remaining.size)
-    for carry, short in zip(loop.carries, rest.carries, strict=True):
-        whole = carry.variable
-        rows, others = by_lane(whole)
-        new = frame.arrays[short.variable]
-        rows = rows.at[lanes].set(transposed(new.array, short.variable.axes, (axis, *others)), mode="drop")
-        order = (*axes, *others)
-        frame.arrays[whole] = new.moved(transposed(rows.reshape(shape_of(order)), order, whole.axes))
+    lanes = _positions(remaining(state), few)
+    _gather(frame, loop.stragglers, lanes)
+    counts = own_count.ravel().at[lanes].get(mode="fill", fill_value=0)
+    done = _run(frame, loop.stragglers.loop, execute, counts, state.done, ~is_sound(state))
+    _put_back(frame, loop, loop.stragglers, lanes)
     return done
+
+
+def _bulk(own_count: jax.Array, few: int) -> jax.Array:
+    """Return a number of iterations that at most `few` lanes exceed, and more than `few` exceed half of."""
+
+    def may_halve(end: jax.Array) -> jax.Array:
+        return (end > 1) & (count_of((own_count > end // 2).ravel()) <= few)
+
+    return lax.while_loop(may_halve, lambda end: end // 2, own_count.max())
+
+
+def _positions(flags: jax.Array, size: int) -> jax.Array:
+    """Return where the flags are set, and then places past the end, up to `size`. Mostly none is set."""
+
+    def found() -> jax.Array:
+        return jnp.nonzero(flags, size=size, fill_value=flags.size)[0].astype(np.int32)
+
+    return lax.cond(anywhere(any_of(flags)), found, lambda: jnp.full(size, flags.size, np.int32))
+
+
+def _by_lane(frame: Frame, array: Array, axes: Axes) -> tuple[jax.Array, Axes]:
+    """Return an array with a row for each position along `axes`, and its other axes."""
+    others = tuple(own for own in array.axes if own not in axes)
+    ordered = in_order(frame.get(array, union(axes, others)).array, (*axes, *others))
+    return ordered.reshape(-1, *shape_of(others)), others
+
+
+def _gather(frame: Frame, stragglers: nodes.Stragglers, lanes: jax.Array) -> None:
+    for whole, part in stragglers.inputs:
+        rows, others = _by_lane(frame, whole, stragglers.axes)
+        taken = transposed(take(rows, lanes), (stragglers.axis, *others), part.axes)
+        frame.arrays[part] = frame.arrays[whole].moved(taken)
+
+
+def _put_back(frame: Frame, loop: nodes.Repeat, stragglers: nodes.Stragglers, lanes: jax.Array) -> None:
+    """Put what the stragglers have carried among the values of the other lanes."""
+    for (whole, *_), (part, *_) in zip(loop.carries, stragglers.loop.carries, strict=True):
+        rows, others = _by_lane(frame, whole, stragglers.axes)
+        new = frame.arrays[part]
+        rows = rows.at[lanes].set(transposed(new.array, part.axes, (stragglers.axis, *others)), mode="drop")
+        order = (*stragglers.axes, *others)
+        frame.arrays[whole] = new.moved(transposed(rows.reshape(shape_of(order)), order, whole.axes))
 
 
 def _own_count(frame: Frame, loop: nodes.Repeat, at_most: int) -> jax.Array:

@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from npujax.ops.arrays import Encoded
 from npujax.ops.batching import anywhere
+from npujax.simt.common.memory import any_of
 from npujax.simt.dense import nodes
 from npujax.simt.dense.carrying import Execute, LoopState, enter, following, leave, start
 from npujax.simt.dense.frame import Frame
@@ -43,7 +45,7 @@ def steps(frame: Frame, whole_loop: nodes.Steps, execute: Execute) -> None:
         return following(inner, loop, state), [inner.arrays[value] for value, _ in streams.writes]
 
     def is_unfinished(state: LoopState) -> jax.Array:
-        return anywhere(state.is_going & (state.done < loop.axis.size))
+        return anywhere(any_of(state.is_going.ravel()) & (state.done < loop.axis.size))
 
     state = start(frame, loop, jnp.int32(0))
     loaded = [frame.arrays[read.result] for read in streams.reads.values()]
@@ -62,20 +64,22 @@ def steps(frame: Frame, whole_loop: nodes.Steps, execute: Execute) -> None:
 
 def some_steps(frame: Frame, loop: nodes.Steps, is_wanted: jax.Array, execute: Execute) -> None:
     """Run only the wanted steps of a loop that carries nothing. It must do no harm to run others too."""
-    (wanted,) = jnp.nonzero(is_wanted, size=loop.axis.size)
-    count = is_wanted.sum()
+    size = loop.axis.size
+    numbers = lax.iota(np.int32, size)
+
+    def next_wanted(first: ArrayLike) -> jax.Array:
+        return jnp.where(is_wanted & (numbers >= first), numbers, size).min()
 
     def step(state: LoopState) -> LoopState:
         inner = enter(frame, loop, state)
-        inner.indices = frame.indices | {loop.axis: wanted[state.done].astype(np.int32)}
+        inner.indices = frame.indices | {loop.axis: jnp.minimum(state.done, size - 1)}
         execute(inner, loop.body)
-        return following(inner, loop, state)
+        return following(inner, loop, state)._replace(done=next_wanted(state.done + 1))
 
-    leave(
-        frame,
-        loop,
-        lax.while_loop(lambda state: anywhere(state.done < count), step, start(frame, loop, jnp.int32(0))),
+    state = lax.while_loop(
+        lambda state: anywhere(state.done < size), step, start(frame, loop, next_wanted(0))
     )
+    leave(frame, loop, state)
 
 
 def _scan_in_stretches(

@@ -54,7 +54,7 @@ def for_a_cpu(body: nodes.Body, patterns: WritePatterns, cells: Cells, *, retrie
 def _divergent_lanes(segment: nodes.Body) -> int:
     """Return the most lanes that wait for each other in a loop, each with its own number of iterations."""
     loops = (node for node in nodes.walk(segment) if isinstance(node, nodes.Repeat))
-    return max((points(loop.going.axes if loop.going else loop.is_inside.axes) for loop in loops), default=0)
+    return max((points(loop.is_inside.axes) for loop in loops), default=0)
 
 
 def _retried(segment: nodes.Body) -> nodes.Retried | None:

@@ -17,9 +17,10 @@ from npujax.diagnostics import Location
 from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL, DType
 from npujax.ops.modes import Overflow
-from npujax.simt.dense import nodes
+from npujax.simt.dense import affine, nodes
+from npujax.simt.dense.affine import Affine
 from npujax.simt.dense.conditions import ALWAYS, NEVER, Array, Condition
-from npujax.simt.dense.indices import LARGEST, StaticIndex, divided, mapped, union, without_serial
+from npujax.simt.dense.indices import LARGEST, Axes, StaticIndex, divided, mapped, union, without_serial
 from npujax.simt.dense.lanes import Lanes
 from npujax.simt.dense.proofs import highest, lowest
 
@@ -59,6 +60,9 @@ class Emitter:
     mask: Condition = ALWAYS
     body: list[nodes.Node] = field(default_factory=list)
     divisions: list[Division] = field(default_factory=list)
+    affine_forms: dict[Array, Affine] = field(default_factory=dict)  # of the integers that have one
+    # For a comparison of such integers, the axes along which it holds everywhere if it does at both ends.
+    monotone_flags: dict[Array, Axes] = field(default_factory=dict)
 
     def constant(self, value: ir.Const) -> Value:
         if value.dtype == BOOL:
@@ -94,7 +98,21 @@ class Emitter:
             if folded is not None:
                 return folded
         arrays = tuple(self.array(operand, dtype) for operand in operands)
-        return of_array(self._emit(ir.Apply(self.at, ir.Var(result or dtype), op, ()), arrays))
+        computed = self._emit(ir.Apply(self.at, ir.Var(result or dtype), op, ()), arrays)
+        if _is_integer(dtype):
+            forms = list(map(self.as_affine, operands))
+            if op in ("lt", "le", "gt", "ge"):
+                difference = affine.applied("sub", forms)
+                self.monotone_flags[computed] = difference.monotone_axes if difference else ()
+            else:
+                self._remember(computed, affine.applied(op, forms))
+        return of_array(computed)
+
+    def as_affine(self, value: Value) -> Affine:
+        """Return an integer in terms of the arrays that it is computed from."""
+        assert not isinstance(value, Condition)
+        known = self.affine_forms.get(value) if isinstance(value, Array) else None
+        return known or Affine.of(value)
 
     def convert(self, statement: ir.Cast | ir.Bitcast, value: Value) -> Value:
         source = statement.value.dtype
@@ -106,7 +124,11 @@ class Emitter:
             folded = self._wrapped(number, target) if statement.overflow is Overflow.WRAP else None
             if folded is not None:
                 return folded
-        return of_array(self._emit(statement, (self.array(value, source),)))
+        converted = self._emit(statement, (self.array(value, source),))
+        wraps = isinstance(statement, ir.Cast) and statement.overflow is Overflow.WRAP
+        if wraps and _is_integer(source) and _is_integer(target):
+            self._remember(converted, self.as_affine(value))
+        return of_array(converted)
 
     def select(self, condition: Condition, dtype: DType, chosen: Value, otherwise: Value) -> Value:
         if condition.is_always or chosen is otherwise:
@@ -128,6 +150,11 @@ class Emitter:
         result = Array(dtype, without_serial(union(condition.axes, *(arm.axes for arm in arms))))
         self.body.append(nodes.Select(result, condition, *arms))
         return result
+
+    def _remember(self, array: Array, form: Affine | None) -> None:
+        held = form and form.held_in(array.dtype)
+        if held:
+            self.affine_forms[array] = held
 
     def _kept_small(self, condition: Condition) -> Condition:
         """Return a long condition as one flag. An unrolled loop might double its length in each iteration."""
@@ -169,6 +196,10 @@ class Emitter:
         result = Array(statement.result.dtype, union(*(operand.axes for operand in operands)))
         self.body.append(nodes.Compute(result, statement, operands, active))
         return result
+
+
+def _is_integer(dtype: DType) -> bool:
+    return dtype.kind in ("int", "uint")
 
 
 def of_array(array: Array) -> Value:

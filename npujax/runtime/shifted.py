@@ -8,6 +8,7 @@ value, so one compilation serves wherever the array starts.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import mmap
 from collections.abc import Callable, Sequence
@@ -42,8 +43,13 @@ class Shifted:
     shape: tuple[int, ...] = field(metadata={"static": True})
     dtype: np.dtype[Any] = field(metadata={"static": True})
 
-    def sliced(self) -> jax.Array:
+    def sliced(self, reader: int) -> jax.Array:
+        """Return the array, by equations that differ for each `reader`, which is a positive number.
+
+        XLA would merge equal slices, and copy one that has many readers, even in every step of a loop.
+        """
         offset = sum(self.offset_terms[number] for number in range(_TERMS))
+        offset = lax.max(offset, np.int32(-reader))
         size = math.prod(self.shape)
         elements = lax.dynamic_slice(self.memory, (offset,), (size,), allow_negative_indices=False)
         if elements.dtype != self.dtype:
@@ -81,5 +87,10 @@ def call_unshifted(function: Callable[[Sequence[jax.Array]], Result], arguments:
     """Trace `function` on the arrays for which the arguments stand."""
     if not any(isinstance(argument, Shifted) for argument in arguments):
         return function(arguments)
-    deferred = [Deferred(Shifted.sliced, x) if isinstance(x, Shifted) else x for x in arguments]
+    readers = itertools.count(1)
+
+    def sliced(x: Shifted) -> jax.Array:
+        return x.sliced(next(readers))
+
+    deferred = [Deferred(sliced, x) if isinstance(x, Shifted) else x for x in arguments]
     return call_with_deferred(function, deferred)

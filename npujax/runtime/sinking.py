@@ -7,37 +7,39 @@ this pass traces a function and replays its equations, and emits the slice anew 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from npujax.simt.common.fences import materialised
 
 Result = TypeVar("Result")
 
 # With one operand, these cost nothing once they are fused, so they follow their operand into a body.
-_FREE = {
-    "bitcast_convert_type",
-    "broadcast_in_dim",
-    "optimization_barrier",
-    "reshape",
-    "slice",
-    "squeeze",
-    "stop_gradient",
-}
+_FREE = {"bitcast_convert_type", "broadcast_in_dim", "reshape", "slice", "squeeze", "stop_gradient"}
 
 
 @dataclass(frozen=True, eq=False)
 class Deferred:
-    """An array whose equations are emitted where it is used."""
+    """An array whose equations are emitted where it is used. It is `function(inputs)`.
+
+    XLA hoists what does not change out of a loop, and there computes all of it. That suits a reader of the
+    whole array. For a reader of a part, `tied` has the same values, but seems to change in each iteration.
+    """
 
     function: Callable[[Any], jax.Array]
     inputs: Any  # a pytree of arrays
+    tied: Any = None
 
     def emit(self) -> jax.Array:
         return self.function(self.inputs)
+
+    def emit_for_part(self) -> jax.Array:
+        return self.function(self.inputs if self.tied is None else self.tied)
 
 
 def call_with_deferred(function: Callable[[Sequence[jax.Array]], Result], arguments: Sequence[Any]) -> Result:
@@ -53,6 +55,7 @@ def _replay(closed: Any, *arguments: Any) -> list[jax.Array]:
     jaxpr = closed.jaxpr
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *arguments), strict=True))
     emitted: dict[Deferred, jax.Array] = {}
+    returned = _returned(jaxpr)
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
@@ -66,17 +69,34 @@ def _replay(closed: Any, *arguments: Any) -> list[jax.Array]:
 
     for equation in jaxpr.eqns:
         operands = list(map(read, equation.invars))
-        rule = _rule_for(equation) if any(isinstance(each, Deferred) for each in operands) else None
+        rule = _rule_for(equation, returned) if any(isinstance(each, Deferred) for each in operands) else None
         results = rule(equation, operands) if rule else _bind(equation, list(map(array, operands)))
         values.update(zip(equation.outvars, results, strict=True))
     return [array(read(atom)) for atom in jaxpr.outvars]
 
 
-def _rule_for(equation: JaxprEqn) -> Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]] | None:
+def _returned(jaxpr: Any) -> set[Var]:
+    """Return the variables that become results with no work done on them."""
+    found = {atom for atom in jaxpr.outvars if isinstance(atom, Var)}
+    for equation in reversed(jaxpr.eqns):
+        if equation.primitive.name in _FREE and equation.outvars[0] in found:
+            found.update(atom for atom in equation.invars if isinstance(atom, Var))
+    return found
+
+
+def _rule_for(
+    equation: JaxprEqn, returned: set[Var]
+) -> Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]] | None:
     """Return the function that emits an equation without emitting its deferred operands first, if any."""
     name = equation.primitive.name
     if name in _FREE and len(equation.invars) == 1:
         return _defer
+    if name in ("dynamic_slice", "gather"):
+        return _read_part
+    if name == "optimization_barrier":
+        return _barrier
+    if name == "transpose" and equation.outvars[0] in returned:
+        return _transpose
     if name == "jit":
         return _inline
     if name == "scan":
@@ -101,7 +121,27 @@ def _emitted(values: Sequence[Any]) -> list[Any]:
 
 def _defer(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     (operand,) = operands
-    return [Deferred(lambda inputs: _bind(equation, [operand.function(inputs)])[0], operand.inputs)]
+    return [replace(operand, function=lambda inputs: _bind(equation, [operand.function(inputs)])[0])]
+
+
+def _read_part(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    return _bind(
+        equation, [each.emit_for_part() if isinstance(each, Deferred) else each for each in operands]
+    )
+
+
+def _barrier(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    """Put a deferred operand's inputs behind the barrier. Newer XLA would store the array itself there."""
+    hidden = lax.optimization_barrier(
+        [each.inputs if isinstance(each, Deferred) else each for each in operands]
+    )
+    pairs = zip(operands, hidden, strict=True)
+    return [replace(old, inputs=new) if isinstance(old, Deferred) else new for old, new in pairs]
+
+
+def _transpose(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    """Copy the operand first: XLA has a quick way to transpose only an array that is in memory."""
+    return _bind(equation, list(map(materialised, _emitted(operands))))
 
 
 def _inline(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
@@ -116,11 +156,11 @@ def _cond(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def _iteration(body: Any, constants: Sequence[Any], varying: Sequence[jax.Array]) -> list[jax.Array]:
-    """Emit a loop's body. Its deferred constants seem to depend on the iteration, or XLA would hoist them."""
+    """Emit a loop's body, with each deferred constant tied to the values that change."""
 
     def tied(constant: Deferred) -> Deferred:
         inputs, _ = lax.optimization_barrier((constant.inputs, varying))
-        return Deferred(constant.function, inputs)
+        return replace(constant, tied=inputs)
 
     return _replay(
         body, *(tied(each) if isinstance(each, Deferred) else each for each in constants), *varying

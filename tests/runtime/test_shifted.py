@@ -78,7 +78,14 @@ def in_a_branch(x):
     return lax.cond(lax.optimization_barrier(True), jax.jit(by_scan), lambda x: x[:COLUMNS], x)
 
 
-@pytest.mark.parametrize("column_sums", [by_scan, by_while, in_a_branch])
+def by_many_gathers(x):
+    def step(total, rows):
+        return total + sum(x[rows[number] * COLUMNS + jnp.arange(COLUMNS)] for number in range(32)), None
+
+    return lax.scan(step, x[:COLUMNS] * 0, jnp.arange(ROWS).reshape(-1, 32))[0]
+
+
+@pytest.mark.parametrize("column_sums", [by_scan, by_while, in_a_branch, by_many_gathers])
 def test_a_loop_makes_no_copy_of_the_array(column_sums):
     x = placed(16, np.int32)
     executable = compiled(column_sums).lower(shifted(x)).compile()

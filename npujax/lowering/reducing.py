@@ -21,13 +21,14 @@ from npujax.graph.ir import Node
 from npujax.graph.ops.axes import COMBINERS
 from npujax.lowering.frame import Frame
 from npujax.ops import reductions
-from npujax.ops.dtypes import BOOL, DType
+from npujax.ops.dtypes import BOOL, F32, DType
 from npujax.ops.elementwise import OPS
 from npujax.ops.evaluate import Evaluator
-from npujax.ops.numerics import Path
+from npujax.ops.floats import to_float32
+from npujax.ops.numerics import Numerics, Path
 from npujax.ops.sizes import round_up
 from npujax.ops.transposing import transposed_early
-from npujax.ops.xla import LARGE, computed_once
+from npujax.ops.xla import LARGE, computed_once, is_beyond_cpu_cache
 
 UNROLLED_TILES = 8  # up to here, the tiles of a step are added in one fused pass
 FUSED_TILES = 2  # up to this many whole tiles, the accumulator is folded without being stored
@@ -194,12 +195,30 @@ def finish(
         return result
     if terms is None:  # an axis of size 0 has no steps
         return numerics.with_tangent(result, jnp.zeros(()) if init is None else init, combiner.dtype)
-    real = _PLAIN_REDUCES[combiner.name](terms, combiner.axes)
+    is_extremum = combiner.name in ("maximum", "minimum")
+    if is_extremum and terms.dtype == jnp.float32 and is_beyond_cpu_cache(terms.shape):
+        real = _extremum_with_tangent(numerics, combiner, parts, terms)
+    else:
+        real = _PLAIN_REDUCES[combiner.name](terms, combiner.axes)
     if init is not None:
         combine = OPS[combiner.name].real
         assert combine is not None
         real = combine(init, real)
     return numerics.with_tangent(result, real, combiner.dtype)
+
+
+def _extremum_with_tangent(
+    numerics: Numerics, combiner: Combiner, parts: jax.Array, terms: jax.Array
+) -> jax.Array:
+    """Return the extremum of `parts`, with the mean tangent of the terms that equal it.
+
+    That is JAX's own rule, but JAX would find the extremum again, and store two arrays like `terms`.
+    """
+    extremum = combiner.combine_stacked(parts[0], parts[1:])
+    value = lax.expand_dims(to_float32(extremum, combiner.dtype), combiner.axes)
+    ties = (terms == value).astype(jnp.float32)
+    count = reductions.reduce_tile(numerics.on(Path.FAST), "add", F32, ties, combiner.axes)
+    return numerics.with_tangent(extremum, jnp.sum(terms * ties, combiner.axes) / count, combiner.dtype)
 
 
 def init_of(node: Node, number: int, operands: Mapping[int, jax.Array]) -> jax.Array | None:

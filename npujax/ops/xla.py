@@ -15,7 +15,7 @@ from npujax.ops.sizes import ceil_div
 _SLICES = 16  # XLA will not copy a producer into a fusion that reads it at this many places
 _PARTS = 8  # it will at this many
 LARGE = 1 << 14  # below this many elements, a hint costs more than it saves
-_BEYOND_CACHE = 1 << 20  # from this many elements, a temporary array is dear
+_BEYOND_CACHE = 1 << 20  # elements
 
 
 def any_nan(x: jax.Array, dtype: DType) -> jax.Array:
@@ -63,6 +63,11 @@ def computed_once(x: jax.Array) -> jax.Array:
     return jax.lax.platform_dependent(x, cpu=lambda x: x / jnp.where(x != x, x, 1), default=lambda x: x)
 
 
+def is_beyond_cpu_cache(shape: Sequence[int]) -> bool:
+    """Whether JAX runs on a CPU, where a temporary array of this shape costs more than arithmetic."""
+    return jax.default_backend() == "cpu" and math.prod(shape) >= _BEYOND_CACHE
+
+
 def broadcast_for_gradient(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     """Broadcast `x`, with a gradient that stores few of the terms of its sum.
 
@@ -70,8 +75,7 @@ def broadcast_for_gradient(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     which the gradient adds up as it computes them.
     """
     new_axes = [axis for axis, size in enumerate(x.shape) if size == 1 and shape[axis] >= _PARTS**2]
-    is_costly = x.dtype == jnp.float32 and x.ndim == len(shape) and math.prod(shape) >= _BEYOND_CACHE
-    if not (new_axes and is_costly and jax.default_backend() == "cpu"):
+    if not (new_axes and x.dtype == jnp.float32 and x.ndim == len(shape) and is_beyond_cpu_cache(shape)):
         return jnp.broadcast_to(x, shape)
     return _broadcast_in_parts(x, tuple(shape), new_axes[0])
 

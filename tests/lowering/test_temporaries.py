@@ -95,3 +95,17 @@ def test_the_derivatives_of_a_broadcast_in_parts(monkeypatch):
     found = jax.tree.leaves(derivatives(parsed(rms_norm, x, gamma)))
     for ours, expected in zip(found, jax.tree.leaves(derivatives(rms_norm)), strict=True):
         np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"tile_sizes": [1, 64]}])
+@pytest.mark.parametrize("extremum", [jnp.max, jnp.min])
+@pytest.mark.sampled(1)
+def test_the_terms_that_tie_for_an_extremum_share_its_slope(extremum, options, monkeypatch):
+    monkeypatch.setattr(xla, "_BEYOND_CACHE", 0)
+    x = np.random.default_rng(0).integers(-40, 40, (90, 200)).astype(np.float32)
+    x[3, 5:7] = np.inf, -np.inf
+    program = parsed(lambda x: extremum(x, 1), x).with_options(**options)
+    ties = x == np.asarray(extremum(x, 1, keepdims=True))
+    np.testing.assert_allclose(
+        jax.grad(lambda x: program(x).sum())(x), ties / ties.sum(1, keepdims=True), 1e-6
+    )

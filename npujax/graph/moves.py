@@ -8,7 +8,7 @@ from npujax.graph.formula import Cast, Operand, Select, walk
 from npujax.graph.ir import Node
 from npujax.graph.ops import OPS, formula_of, loops, role
 from npujax.graph.ops.row import Role
-from npujax.ops.dtypes import BF16, F16, F32
+from npujax.ops.dtypes import BF16, F32
 
 
 def only_moves(node: Node) -> bool:
@@ -21,7 +21,8 @@ def only_moves(node: Node) -> bool:
     source = Operand(0, node.inputs[0].type.dtype)
     formula = rule(node)
     is_widened = isinstance(formula, Cast) and formula.args == (source,) and formula.dtype == F32
-    return formula == source or (is_widened and source.dtype in (F16, BF16))
+    # A float16 is never tiny, so as an operand of a cast it spares the result's readers their guards.
+    return formula == source or (is_widened and source.dtype == BF16)
 
 
 def may_drop_floats(node: Node) -> bool:

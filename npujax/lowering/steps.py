@@ -13,6 +13,7 @@ from npujax.autoschedule.nest import Compute, For, Reduction, Tile, walk
 from npujax.graph.dims import Dim
 from npujax.graph.formula import Apply
 from npujax.graph.formula import walk as walk_formula
+from npujax.graph.ir import Node
 from npujax.graph.ops import formula_of
 from npujax.lowering.frame import Frame
 from npujax.lowering.reducing import UNROLLED_TILES
@@ -89,17 +90,18 @@ def _stores_a_value(statement: For | Reduction) -> bool:
         return False
     computes = [each for each in walk(statement.body) if isinstance(each, Compute)]
     readers = Counter(part.tile for each in computes for part in set(each.operands.values()))
-    for each in computes:
-        formula = formula_of(each.node)
-        if formula is None or len(each.results[0].shape) < rank:
-            continue
-        for expr in walk_formula(formula):
-            if not any(arg.dtype.is_float for arg in expr.args):
-                continue
-            is_costly = isinstance(expr, Apply) and not (OPS[expr.name].single or OPS[expr.name].bitwise)
-            if not expr.dtype.is_float or (is_costly and readers[each.results[0]] > 1):
-                return True
-    return False
+    full_size = (each for each in computes if len(each.results[0].shape) >= rank)
+    return any(_is_stored(each.node, readers[each.results[0]]) for each in full_size)
+
+
+def _is_stored(node: Node, readers: int) -> bool:
+    formula = formula_of(node)
+    expressions = walk_formula(formula) if formula else ()
+    on_floats = [expr for expr in expressions if any(arg.dtype.is_float for arg in expr.args)]
+    if not all(expr.dtype.is_float for expr in on_floats):
+        return True
+    ops = (OPS[expr.name] for expr in on_floats if isinstance(expr, Apply))
+    return readers > 1 and not all(op.single or op.bitwise for op in ops)
 
 
 def run_steps(scope: Scope, sizes: Mapping[Cut, int], step: Step, state: Any, unroll: int = 1) -> Any:

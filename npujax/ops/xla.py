@@ -31,10 +31,15 @@ def nans_along_middle(x: jax.Array, dtype: DType) -> jax.Array:
     """Return for each index along the second of three axes whether there is a NaN."""
     if x.shape[2] < _SLICES**2:
         return jnp.any(floats.is_nan(x, dtype), (0, 2))
-    length = ceil_div(x.shape[2], _SLICES)
-    starts = (min(number * length, x.shape[2] - length) for number in range(_SLICES))
+    return nans_along_middle(_largest_of_slices(x, dtype, _SLICES), dtype)
+
+
+def _largest_of_slices(x: jax.Array, dtype: DType, count: int) -> jax.Array:
+    """Cut the last axis into slices, and return their largest magnitudes, among which NaN ranks highest."""
+    length = ceil_div(x.shape[-1], count)
+    starts = (min(number * length, x.shape[-1] - length) for number in range(count))
     magnitudes = (floats.magnitude_bits(x[..., start : start + length], dtype) for start in starts)
-    return nans_along_middle(floats.from_bits(functools.reduce(jnp.maximum, magnitudes), dtype), dtype)
+    return floats.from_bits(functools.reduce(jnp.maximum, magnitudes), dtype)
 
 
 def has_nan(result: jax.Array) -> jax.Array:
@@ -44,7 +49,12 @@ def has_nan(result: jax.Array) -> jax.Array:
         return jnp.any(result != result)
     if dtype in (F32, BF16):  # XLA leaves this sum to a library
         return unfused(lambda x: jnp.isnan(jnp.sum(jnp.square(x.astype(jnp.float32)))), result)
-    return unfused(lambda x: any_nan(floats.from_bits(floats.to_bits(x), dtype), dtype), result)
+
+    def search(x: jax.Array) -> jax.Array:
+        raw = floats.from_bits(floats.to_bits(x.ravel()), dtype)
+        return any_nan(_largest_of_slices(raw, dtype, _PARTS), dtype)  # more slices would store `raw`
+
+    return unfused(search, result)
 
 
 def unfused(flags_of: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:

@@ -29,7 +29,7 @@ def compacted(body: nodes.Body) -> nodes.Body:
     """Return the body with stragglers for each of its innermost loops that can have them."""
     result: list[nodes.Node] = []
     for node in body:
-        if isinstance(node, nodes.Repeat) and _may_compact(node):
+        if isinstance(node, nodes.Repeat) and may_compact(node):
             result += _with_stragglers(node)
         elif isinstance(node, nodes.Loop):
             result.append(dataclasses.replace(node, body=compacted(node.body)))
@@ -38,7 +38,7 @@ def compacted(body: nodes.Body) -> nodes.Body:
     return tuple(result)
 
 
-def _may_compact(loop: nodes.Repeat) -> bool:
+def may_compact(loop: nodes.Repeat) -> bool:
     axes = loop.is_inside.axes
     # Gathering keeps the order of the lanes along one axis, and stores need theirs kept.
     allowed = (*_LANE_LOCAL, nodes.Write, nodes.Update) if len(axes) == 1 else _LANE_LOCAL
@@ -72,7 +72,7 @@ def _stragglers(loop: nodes.Repeat, axes: Axes) -> nodes.Stragglers:
     copy: nodes.Repeat = replaced(resumed, change)
     needed = [*inputs_of((resumed,)), *(carry.variable for carry in loop.carries)]
     inputs = tuple((array, change(array)) for array in needed if change(array) is not array)
-    if _may_compact(copy):
+    if may_compact(copy):
         copy = dataclasses.replace(copy, stragglers=_stragglers(copy, (shorter,)))
     return nodes.Stragglers(axes, shorter, inputs, copy)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.simt.dense import nodes
 from npujax.simt.dense.chunking import chunk_width, chunked, free_axes, in_chunks, segments
-from npujax.simt.dense.compaction import compacted
+from npujax.simt.dense.compaction import compacted, may_compact
 from npujax.simt.dense.conditions import Array, Condition
 from npujax.simt.dense.independence import may_redo
 from npujax.simt.dense.indices import points
@@ -18,7 +18,7 @@ SMALL = 2**22  # an operation may have twice this many lanes, or twice as many a
 # A whole segment runs on all cores, so it stays whole until its temporaries would cost fresh pages.
 WHOLE_BYTES = 24 * 2**20
 CHUNK_BYTES = 4 * 2**20  # the temporaries of a chunk, which stay in the cache
-DIVERGENT_LANES = 2**16  # so many go together through a loop whose length depends on data
+DIVERGENT_LANES = 2**16  # so many go together through a `Repeat` that has stragglers
 RETRIED_WORK = 2**19  # a segment with less simply runs on the exact path
 RETRIED_CHUNKS = 128
 
@@ -37,9 +37,9 @@ def for_a_cpu(body: nodes.Body, patterns: WritePatterns, cells: Cells, *, retrie
 
     def size_for(segment: nodes.Body) -> int | None:
         lanes = nodes.lanes_of(segment)
-        waiting = _divergent_lanes(segment)
-        if waiting > 2 * DIVERGENT_LANES:
-            return lanes * DIVERGENT_LANES // waiting
+        groups = _groups_of_lanes(segment)
+        if groups > 2:
+            return max(1, int(lanes / groups))
         temporaries = temporary_bytes(segment, patterns, cells)
         return max(1, lanes * CHUNK_BYTES // temporaries) if temporaries > WHOLE_BYTES else None
 
@@ -51,10 +51,14 @@ def for_a_cpu(body: nodes.Body, patterns: WritePatterns, cells: Cells, *, retrie
     return tuple(result)
 
 
-def _divergent_lanes(segment: nodes.Body) -> int:
-    """Return the most lanes that wait for each other in a loop, each with its own number of iterations."""
-    loops = (node for node in nodes.walk(segment) if isinstance(node, nodes.Repeat))
-    return max((points(loop.is_inside.axes) for loop in loops), default=0)
+def _groups_of_lanes(segment: nodes.Body) -> float:
+    """Return how many chunks it takes so that no lane of a `Repeat` waits for too many others."""
+    groups = 0.0
+    for loop in nodes.walk(segment):
+        if isinstance(loop, nodes.Repeat):
+            together = DIVERGENT_LANES if may_compact(loop) else DIVERGENT_LANES / 8
+            groups = max(groups, points(loop.is_inside.axes) / together)
+    return groups
 
 
 def _retried(segment: nodes.Body) -> nodes.Retried | None:

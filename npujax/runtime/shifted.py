@@ -57,9 +57,13 @@ class Shifted:
         return elements.reshape(self.shape)
 
 
+def is_large_numpy(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.nbytes >= LARGE_BYTES
+
+
 def shifted(array: Any) -> Any:
     """Return a large NumPy array as a `Shifted`, and anything else as it is."""
-    if not isinstance(array, np.ndarray) or array.nbytes < LARGE_BYTES:
+    if not is_large_numpy(array):
         return array
     if not (array.flags.c_contiguous and array.flags.aligned):
         array = array.copy()

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
@@ -37,6 +38,10 @@ class Deferred:
 
     def emit(self) -> jax.Array:
         return self.function(self.inputs)
+
+    def tied_to(self, varying: Sequence[jax.Array]) -> Deferred:
+        tied, _ = lax.optimization_barrier((self.inputs, varying))
+        return replace(self, tied=tied)
 
     def emit_for_part(self) -> jax.Array:
         return self.function(self.inputs if self.tied is None else self.tied)
@@ -141,7 +146,9 @@ def _barrier(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
 
 def _transpose(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     """Copy the operand first: XLA has a quick way to transpose only an array that is in memory."""
-    return _bind(equation, list(map(materialised, _emitted(operands))))
+    (result,) = _bind(equation, list(map(materialised, _emitted(operands))))
+    # The bits of a narrow float are yet to be decoded, and XLA would do that before the transpose.
+    return [materialised(result) if result.dtype.itemsize < 4 else result]
 
 
 def _inline(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
@@ -157,14 +164,8 @@ def _cond(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
 
 def _iteration(body: Any, constants: Sequence[Any], varying: Sequence[jax.Array]) -> list[jax.Array]:
     """Emit a loop's body, with each deferred constant tied to the values that change."""
-
-    def tied(constant: Deferred) -> Deferred:
-        inputs, _ = lax.optimization_barrier((constant.inputs, varying))
-        return replace(constant, tied=inputs)
-
-    return _replay(
-        body, *(tied(each) if isinstance(each, Deferred) else each for each in constants), *varying
-    )
+    tied = (each.tied_to(varying) if isinstance(each, Deferred) else each for each in constants)
+    return _replay(body, *tied, *varying)
 
 
 def _while(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
@@ -185,14 +186,27 @@ def _scan(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     carried = _count_of_same_rank(equation.outvars, body.out_avals)
     first_carried = first_scanned - carried
 
-    def step(carry: list[jax.Array], items: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
-        results = _iteration(body, operands[:first_carried], [*carry, *items])
+    constants = operands[:first_carried]
+    scanned = operands[first_scanned:]
+
+    def step(carry: list[jax.Array], given: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+        number, items = given
+        items = [_row(x, number) if item is None else item for x, item in zip(scanned, items, strict=True)]
+        results = _iteration(body, constants, [*carry, *items])
         return results[:carried], results[carried:]
 
     settings = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
-    start = _emitted(operands[first_carried:first_scanned])
-    end, stacked = lax.scan(step, start, _emitted(operands[first_scanned:]), **settings)
+    arrays = [None if isinstance(x, Deferred) else x for x in scanned]
+    numbers = lax.iota(np.int32, settings["length"]) if any(x is None for x in arrays) else None
+    end, stacked = lax.scan(
+        step, _emitted(operands[first_carried:first_scanned]), (numbers, arrays), **settings
+    )
     return [*end, *stacked]
+
+
+def _row(x: Deferred, number: jax.Array) -> jax.Array:
+    whole = x.tied_to([number]).emit_for_part()
+    return lax.dynamic_index_in_dim(whole, number, keepdims=False, allow_negative_indices=False)
 
 
 def _count_of_same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:

@@ -85,7 +85,11 @@ def by_many_gathers(x):
     return lax.scan(step, x[:COLUMNS] * 0, jnp.arange(ROWS).reshape(-1, 32))[0]
 
 
-@pytest.mark.parametrize("column_sums", [by_scan, by_while, in_a_branch, by_many_gathers])
+def by_scanning_it(x):
+    return lax.scan(lambda total, own: (total + own, None), x[:COLUMNS] * 0, x.reshape(ROWS, COLUMNS))[0]
+
+
+@pytest.mark.parametrize("column_sums", [by_scan, by_while, in_a_branch, by_many_gathers, by_scanning_it])
 def test_a_loop_makes_no_copy_of_the_array(column_sums):
     x = placed(16, np.int32)
     executable = compiled(column_sums).lower(shifted(x)).compile()
@@ -97,7 +101,9 @@ def test_a_loop_makes_no_copy_of_the_array(column_sums):
 def test_a_loop_may_carry_the_array_scan_it_or_end_lane_by_lane():
     def loops(x):
         x = x.reshape(ROWS, COLUMNS)
-        carried, maxima = lax.scan(lambda carry, own: (carry + 1, own.max()), x, x)
+        carried, maxima = lax.scan(
+            lambda carry, own: (carry + 1, own.max() + carry[0, 0]), x, x, reverse=True
+        )
 
         def step(state):
             return state[0] + 1, x[state[0], 0]
@@ -109,7 +115,11 @@ def test_a_loop_may_carry_the_array_scan_it_or_end_lane_by_lane():
 
     x = placed(16, np.int32)
     matrix = x.reshape(ROWS, COLUMNS)
-    expected = (matrix + ROWS, matrix.max(1), matrix[[0, 4], 0])
+    expected = (
+        matrix + ROWS,
+        matrix.max(1) + matrix[0, 0] + np.arange(ROWS, dtype=np.int32)[::-1],
+        matrix[[0, 4], 0],
+    )
     for result, wanted in zip(compiled(loops)(shifted(x)), expected, strict=True):
         np.testing.assert_array_equal(result, wanted)
 

@@ -19,6 +19,7 @@ from npujax.ops.numerics import Numerics, Path
 from npujax.runtime.arrays import is_traced
 from npujax.runtime.executable import Executable
 from npujax.runtime.kernels.specialisation import Specialiser, Values
+from npujax.runtime.shifted import is_large_numpy
 from npujax.simt import selection
 from npujax.simt.common.run import Run
 from npujax.simt.declined import Declined
@@ -53,7 +54,7 @@ class Executables:
         self._grid = _Compiled(grid)
         self._may_be_dense = not selection.declined_for_any_scalars(run.analysis)
         self._constants = selection.specialisation_constants(run.analysis) if self._may_be_dense else {}
-        self._by_constants: dict[Values, _Compiled] = {}
+        self._by_constants: dict[tuple[Values, bool], _Compiled] = {}
         self._specialiser = Specialiser()
 
     def __call__(self, arrays: Sequence[Any]) -> Outcome:
@@ -69,13 +70,13 @@ class Executables:
     def _compiled_for(self, arrays: Sequence[Any]) -> _Compiled:
         scalars = (arrays[number] for number in self._constants)
         given = tuple(None if is_traced(scalar) else int(np.asarray(scalar)) for scalar in scalars)
-        values = self._specialiser.constants_for(given)
-        if values not in self._by_constants:
-            self._by_constants[values] = self._compile(values)
-        return self._by_constants[values]
+        key = (self._specialiser.constants_for(given), any(map(is_large_numpy, arrays)))
+        if key not in self._by_constants:
+            self._by_constants[key] = self._compile(*key)
+        return self._by_constants[key]
 
-    def _compile(self, values: Values) -> _Compiled:
-        run = self._run
+    def _compile(self, values: Values, has_sliced_arguments: bool) -> _Compiled:
+        run = dataclasses.replace(self._run, has_sliced_arguments=has_sliced_arguments)
         analysis = run.analysis
         parameters = analysis.module.parameters
         pairs = zip(self._constants.values(), values, strict=True)

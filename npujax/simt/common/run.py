@@ -28,6 +28,7 @@ class Run:
     can_fault: bool = True  # False where a run on the same arguments has met no fault
     traces: bool = False  # it sends trace records to the checker, and prints nothing
     valued: frozenset[Buffer] = frozenset()  # the buffers whose stores are recorded with their values
+    has_sliced_arguments: bool = False  # to XLA they are slices, so it copies one that it needs in memory
 
     @property
     def cores_per_block(self) -> int:

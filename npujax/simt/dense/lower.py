@@ -70,7 +70,11 @@ def _scheduled(frame: Frame) -> nodes.Body:
         return program.body
     retries = numerics.path is Path.EXACT and numerics.has_fast_path and not numerics.native
     return schedule.for_a_cpu(
-        program.body, program.patterns, lambda buffer: frame.memory[buffer].size, retries=retries
+        program.body,
+        program.patterns,
+        lambda buffer: frame.memory[buffer].size,
+        copies_tensors=frame.run.has_sliced_arguments,
+        retries=retries,
     )
 
 

@@ -32,15 +32,20 @@ def within_memory(body: nodes.Body, largest_buffer: int) -> nodes.Body | None:
     return result if nodes.lanes_of(result) <= 4 * most else None
 
 
-def for_a_cpu(body: nodes.Body, patterns: WritePatterns, cells: Cells, *, retries: bool) -> nodes.Body:
-    """Return the body as a CPU runs it best. `retries` is for an exact path that may try the fast one."""
+def for_a_cpu(
+    body: nodes.Body, patterns: WritePatterns, cells: Cells, *, retries: bool, copies_tensors: bool = False
+) -> nodes.Body:
+    """Return the body as a CPU runs it best. `retries` is for an exact path that may try the fast one.
+
+    `copies_tensors` says that XLA cannot hand a tensor to a scatter as it is.
+    """
 
     def size_for(segment: nodes.Body) -> int | None:
         lanes = nodes.lanes_of(segment)
         groups = _groups_of_lanes(segment)
         if groups > 2:
             return max(1, int(lanes / groups))
-        temporaries = temporary_bytes(segment, patterns, cells)
+        temporaries = temporary_bytes(segment, patterns, cells, copies_tensors)
         return max(1, lanes * CHUNK_BYTES // temporaries) if temporaries > WHOLE_BYTES else None
 
     result: list[nodes.Node] = []

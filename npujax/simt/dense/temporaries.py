@@ -18,7 +18,9 @@ _ADDRESS_BYTES = 4
 _CHEAP_OPS = frozenset({"add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "maxnum", "minnum"})
 
 
-def temporary_bytes(segment: nodes.Body, patterns: WritePatterns, cells: Callable[[Buffer], int]) -> int:
+def temporary_bytes(
+    segment: nodes.Body, patterns: WritePatterns, cells: Callable[[Buffer], int], copies_tensors: bool
+) -> int:
     """Estimate what XLA keeps in memory: all that is not part of a cheap elementwise chain."""
     all_nodes = list(nodes.walk(segment))
     writes = [node for node in all_nodes if isinstance(node, nodes.Write)]
@@ -45,7 +47,7 @@ def temporary_bytes(segment: nodes.Body, patterns: WritePatterns, cells: Callabl
             is_in_one_piece = strided.is_contiguous or strided.sizes == strided.shape
             total += 0 if is_in_one_piece else points(node.axes) * node.buffer.cell.itemsize
         elif isinstance(node, nodes.Write | nodes.Update):
-            total += _scatter_bytes(node, loaded)
+            total += _scatter_bytes(node, set() if copies_tensors else loaded)
     return total
 
 

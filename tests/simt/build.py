@@ -119,6 +119,7 @@ def shrink_cache(monkeypatch, lanes):
     monkeypatch.setattr(schedule, "WHOLE_BYTES", 4 * lanes)
     monkeypatch.setattr(schedule, "CHUNK_BYTES", 4 * lanes)
     monkeypatch.setattr(schedule, "DIVERGENT_LANES", lanes)
+    monkeypatch.setattr(schedule, "IN_TURN_LANES", lanes)
     monkeypatch.setattr(schedule, "RETRIED_WORK", lanes // 2)
     monkeypatch.setattr(compaction, "FEWEST_LANES", lanes // 2)
     monkeypatch.setattr(compaction, "SHRINKS_BY", 4 if lanes < 1024 else 24)

@@ -19,6 +19,7 @@ SMALL = 2**22  # an operation may have twice this many lanes, or twice as many a
 WHOLE_BYTES = 24 * 2**20
 CHUNK_BYTES = 4 * 2**20  # the temporaries of a chunk, which stay in the cache
 DIVERGENT_LANES = 2**16  # so many go together through a `Repeat` that has stragglers
+IN_TURN_LANES = 2**14  # atomics whose old values are used run on one core, in its own cache
 RETRIED_WORK = 2**19  # a segment with less simply runs on the exact path
 RETRIED_CHUNKS = 128
 
@@ -45,6 +46,10 @@ def for_a_cpu(
         groups = _groups_of_lanes(segment)
         if groups > 2:
             return max(1, int(lanes / groups))
+        if lanes > 2 * IN_TURN_LANES and any(
+            isinstance(node, nodes.Update) and node.result for node in segment
+        ):
+            return IN_TURN_LANES
         temporaries = temporary_bytes(segment, patterns, cells, copies_tensors)
         return max(1, lanes * CHUNK_BYTES // temporaries) if temporaries > WHOLE_BYTES else None
 

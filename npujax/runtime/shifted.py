@@ -48,8 +48,8 @@ class Shifted:
 
         XLA would merge equal slices, and copy one that has many readers, even in every step of a loop.
         """
-        offset = sum(self.offset_terms[number] for number in range(_TERMS))
-        offset = lax.max(offset, np.int32(-reader))
+        terms = lax.max(self.offset_terms, np.int32(-reader))
+        offset = sum(terms[number] for number in range(_TERMS))
         size = math.prod(self.shape)
         elements = lax.dynamic_slice(self.memory, (offset,), (size,), allow_negative_indices=False)
         if elements.dtype != self.dtype:

@@ -206,6 +206,8 @@ def _pick(frame: Frame, node: nodes.Pick) -> None:
 
 
 def _resize(frame: Frame, node: nodes.Resize) -> None:
+    if node.starts and frame.indices:
+        frame.materialise(node.value)  # LLVM vectorises nothing that reads a step's slice at several places
     places = sorted({(axis.place, axis.number) for axis in node.value.axes + node.result.axes})
     old_sizes = {(axis.place, axis.number): axis.size for axis in node.value.axes}
     new_sizes = {(axis.place, axis.number): axis.size for axis in node.result.axes}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from npujax.ops.evaluate import is_extraordinary
 from npujax.ops.indexing import take
 from npujax.ops.intervals.sums import scattered_sums
 from npujax.ops.numerics import Numerics, Path
-from npujax.simt.common import memory
+from npujax.simt.common import memory, rows
 from npujax.simt.common.memory import MANY_LANES, NOWHERE, Access, any_of, differs, sort_addresses
 
 UNROLLED = 4  # updates in each iteration; with many more, XLA would no longer treat the loop as small
@@ -77,15 +78,38 @@ def updated(
         if is_plain_sum:
             return _sum_with_tangent(access, op, cells, addresses, *operands), None
         return _sorted(access, op, cells, addresses, operands, _by_scan)
-    is_usual = not numerics.float64 and not numerics.chip.saturates
-    is_large = addresses.size >= max(MANY_LANES, cells.size // 4)
-    if is_usual and is_large and _can_sum_natively(access, op, is_used):
-        return _exact_sum(access, op, cells, addresses, *operands), None
+    if _may_try_native_sum(numerics, access, op, is_used, addresses.size, cells.size):
+        (terms,) = operands
+        natively = partial(_scattered, op, cells, addresses, terms)
+        return _exact_sum(access, op, cells, addresses, terms, natively), None
     if not memory.is_cpu():
         return _sorted(access, op, cells, addresses, operands, _by_rounds)
     if is_plain:
         return _in_turn(access, op, cells, addresses, operands)
     return _sorted(access, op, cells, addresses, operands, _by_scan)
+
+
+def added_by_rows(
+    numerics: Numerics, access: Access, cells: jax.Array, starts: jax.Array, terms: jax.Array
+) -> jax.Array:
+    """Do as `updated` does for sums whose old values are unused, given a row of terms for each start."""
+    natively = partial(rows.added, cells, starts, terms)
+    if not access.dtype.is_float or is_native_sum(numerics, access, "add", is_used=False):
+        return natively()
+    columns = lax.iota(np.int32, terms.shape[1])
+    addresses = jnp.where(starts[:, None] == NOWHERE, NOWHERE, starts[:, None] + columns[None, :]).ravel()
+    if numerics.path is Path.EXACT and _may_try_native_sum(
+        numerics, access, "add", False, terms.size, cells.size
+    ):
+        return _exact_sum(access, "add", cells, addresses, terms.ravel(), natively)
+    return updated(numerics, access, "add", cells, addresses, [terms.ravel()], is_used=False)[0]
+
+
+def _may_try_native_sum(
+    numerics: Numerics, access: Access, op: str, is_used: bool, terms: int, cells: int
+) -> bool:
+    is_usual = not numerics.float64 and not numerics.chip.saturates
+    return is_usual and terms >= max(MANY_LANES, cells // 4) and _can_sum_natively(access, op, is_used)
 
 
 def _sum_with_tangent(
@@ -155,19 +179,29 @@ def _in_turn(
 
 
 def _exact_sum(
-    access: Access, op: str, cells: jax.Array, addresses: jax.Array, values: jax.Array
+    access: Access,
+    op: str,
+    cells: jax.Array,
+    addresses: jax.Array,
+    values: jax.Array,
+    natively: Callable[[], jax.Array],
 ) -> jax.Array:
-    """Return the exact sums, by XLA's own scatter unless a term or a cell is tiny, infinite or NaN.
+    """Return the exact sums. They are XLA's own, `natively()`, unless a term or a cell is tiny.
 
-    That is the usual case, since it is mostly some other statement that needed the exact path.
+    XLA makes other NaNs than the exact path, so each is replaced. That is right only if no cell had another.
     """
-    odd_values = is_extraordinary(Encoded(values, F32)) & (addresses != NOWHERE)
-    is_own_nan = floats.to_bits(cells) == floats.nan_bits(F32)  # which a native sum leaves as it is
-    odd_cells = is_extraordinary(Encoded(cells, F32)) & ~is_own_nan
+
+    def is_tiny(x: jax.Array) -> jax.Array:
+        return is_extraordinary(Encoded(x, F32)) & jnp.isfinite(x)
+
+    def with_own_nans() -> jax.Array:
+        sums = natively()
+        return floats.nan_where(floats.is_nan(sums, F32), sums, F32)
+
+    has_other_nan = floats.is_nan(cells, F32) & (floats.to_bits(cells) != floats.nan_bits(F32))
+    is_odd = any_of(is_tiny(values) & (addresses != NOWHERE)) | any_of(is_tiny(cells) | has_other_nan)
     sums: jax.Array = lax.cond(
-        anywhere(any_of(odd_values) | any_of(odd_cells)),
-        lambda: _in_turn(access, op, cells, addresses, [values])[0],
-        lambda: _scattered(op, cells, addresses, values),
+        anywhere(is_odd), lambda: _in_turn(access, op, cells, addresses, [values])[0], with_own_nans
     )
     return sums
 
@@ -191,13 +225,13 @@ def _sorted(
     )
 
 
-def _by_scan(access: Access, op: str, *rows: jax.Array) -> jax.Array:
+def _by_scan(access: Access, op: str, *columns: jax.Array) -> jax.Array:
     def step(previous: jax.Array, given: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         is_first, initial, *values = given
         old = jnp.where(is_first, initial, previous)
         return _new_value(access, op, old, *values), old
 
-    return lax.scan(step, jnp.zeros((), rows[1].dtype), rows)[1]
+    return lax.scan(step, jnp.zeros((), columns[1].dtype), columns)[1]
 
 
 def _by_rounds(

@@ -15,7 +15,7 @@ from npujax.ops.indexing import take
 from npujax.simt.common import rows
 from npujax.simt.common.fences import materialised
 from npujax.simt.common.memory import MANY_LANES, NOWHERE, Access, is_cpu
-from npujax.simt.common.updates import is_native_sum, updated
+from npujax.simt.common.updates import added_by_rows, is_native_sum, updated
 from npujax.simt.dense import boxes, nodes, patterns
 from npujax.simt.dense.addresses import Address, is_one_to_one, row_axes
 from npujax.simt.dense.frame import Frame, LaneFlags, full, in_order, transposed
@@ -209,10 +209,10 @@ def update(frame: Frame, node: nodes.Update) -> None:
     is_used = node.result is not None
     is_native = is_native_sum(math.numerics, access, node.op, is_used)
     values = _terms(frame, node) if is_native else _operands(frame, node)
-    columns = _aligned_columns(node, cells.size) if node.op == "add" and (is_native or node.commutes) else ()
+    columns = _aligned_columns(node, cells.size) if node.op == "add" and not is_used else ()
     addresses, matrices = _scattered(frame, node, columns, values)
     if columns:
-        frame.memory[buffer] = rows.added(cells, addresses, *matrices)
+        frame.memory[buffer] = added_by_rows(math.numerics, access, cells, addresses, *matrices)
         return
     operands = [matrix.ravel() for matrix in matrices]
     frame.memory[buffer], old = updated(math.numerics, access, node.op, cells, addresses, operands, is_used)

@@ -50,6 +50,13 @@ def for_a_cpu(
             isinstance(node, nodes.Update) and node.result for node in segment
         ):
             return IN_TURN_LANES
+        sums = [
+            cells(node.buffer)
+            for node in segment
+            if isinstance(node, nodes.Update) and node.buffer in patterns.summed
+        ]
+        if retries and sums and lanes > 4 * max(IN_TURN_LANES, *sums):
+            return max(IN_TURN_LANES, *sums)  # only a chunk with an odd term is then added in turn
         temporaries = temporary_bytes(segment, patterns, cells, copies_tensors)
         return max(1, lanes * CHUNK_BYTES // temporaries) if temporaries > WHOLE_BYTES else None
 

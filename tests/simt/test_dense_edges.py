@@ -11,7 +11,8 @@ from jax.extend.core import jaxprs_in_params
 import npujax
 from npujax.simt import selection
 from npujax.simt.dense import nodes, scans, schedule
-from tests.simt.build import floats, ints, outer_kernel, run, simt_kernel
+from tests.model.threads import Interpreter
+from tests.simt.build import floats, ints, outer_kernel, refusal, run, simt_kernel
 from tests.support import assert_same_bits
 
 
@@ -146,3 +147,44 @@ def test_a_launch_on_the_grid_reads_and_writes_memory_for_the_passes(programs):
     assert_same_bits(got["out"], out)
     assert_same_bits(got["x"], x + out[::-1] + out[::-1])
     assert {launch.name for launch in programs[0].fallbacks} == {"mirror"}
+
+
+def both_ways(body, **tensors):
+    """Assert that 2 blocks of 8 threads leave `out` as the model does."""
+    got = run(body, 8, 2, **tensors)["out"]
+    expected = {name: tensor.copy() for name, tensor in tensors.items()}
+    Interpreter(expected).run(body, 2, 8)
+    assert_same_bits(got, expected["out"])
+
+
+@pytest.mark.parametrize("line", ["out[m[j, k]] = x[j, k]", "simt.atomic_add(out[m[j, k]], x[j, k])"])
+@pytest.mark.sampled(1)
+def test_stores_of_an_inner_loop_keep_their_order(line, programs):
+    rng = np.random.default_rng(0)
+    body = f"for j in pl.range(i, 64, 16):\n    for k in pl.range(0, 3, 1):\n        {line}"
+    both_ways(
+        body, x=rng.standard_normal((64, 3), np.float32), m=rng.integers(0, 20, (64, 3)), out=floats(20)
+    )
+    assert programs[0]
+
+
+def test_nested_loops_of_one_length_have_counters_of_their_own(programs):
+    loops = "for j in pl.range(0, 4, 1):\n    for k in pl.range(0, 4, 1):\n"
+    both_ways(f"p = 0\n{loops}        if k < j:\n            p += k\nout[i] = p", out=np.zeros(16, np.int64))
+    assert programs[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "cells"),
+    [
+        ("out[b] = x[m[i, 0]] * 2.0", 2),
+        ("for k in pl.range(4):\n    out[i] = x[m[i, k]] * 2.0", 16),
+        ("out[i] = x[i] * 2.0", 15),
+    ],
+)
+@pytest.mark.sampled(1)
+def test_a_fault_is_found_in_a_lane_whose_store_is_lost(body, cells, programs):
+    m = ints(16, 4)
+    m[3, 0] = 999
+    assert refusal(run, body, 8, 2, x=floats(16), m=m, out=floats(cells)).code == "out-of-bounds"
+    assert programs[0]

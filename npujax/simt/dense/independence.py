@@ -13,13 +13,16 @@ from npujax.simt.dense.indices import Axes, Axis, union, without_serial
 _MOST_PAIRS = 1024  # of accesses to one buffer that are compared
 
 
-def may_vectorise(body: nodes.Body, iterations: Axis) -> bool:
-    """Whether a body that runs all iterations of a loop at once does as the loop would."""
+def may_vectorise(body: nodes.Body, iterations: Axis, *, in_any_order: bool = False) -> bool:
+    """Whether a body that runs all iterations of a loop at once does as the loop would.
+
+    With `in_any_order` the answer is about the loop itself, and so holds for any other body made from it.
+    """
 
     def own_axes(access: nodes.MemoryAccess) -> Axes:
         return tuple(axis for axis in access.order if iterations.place in axis.sources)
 
-    return _is_independent(body, own_axes, is_in_order=lambda _: True)
+    return _is_independent(body, own_axes, is_in_order=lambda _: not in_any_order)
 
 
 def may_chunk(body: nodes.Body, axis: Axis) -> bool:

@@ -22,7 +22,7 @@ from npujax.simt.dense.indices import (
     shape_of,
     union,
 )
-from npujax.simt.dense.state import SERIAL, State
+from npujax.simt.dense.state import HISTORY, State, symbolic_axis
 from npujax.simt.dense.values import Value, of_array
 
 MAX_STATEMENTS = 50_000  # the most statements to evaluate, over all iterations
@@ -33,7 +33,7 @@ Histories = dict[ir.Var, StaticIndex]
 
 def history_axis(trips: int) -> Axis:
     """Return the axis of a history: it has an index for the start of each iteration, and for the end."""
-    return Axis(SERIAL - 1, trips + 1, is_serial=True)
+    return Axis(HISTORY, trips + 1, is_serial=True)
 
 
 def histories(
@@ -64,7 +64,7 @@ def histories(
     if all(change.is_constant for change in changes.values()):
         # Each may grow by the same amount in every iteration. One symbolic iteration proves that.
         guesses = {each: static[each] + along(axis) * change.base for each, change in changes.items()}
-        count = along(Axis(SERIAL - 2, trips, is_serial=True))
+        count = along(symbolic_axis(trips))
         found = after(count, {each: guess.substituted(axis, count) for each, guess in guesses.items()})
         expected = {each: guess.substituted(axis, count + 1) for each, guess in guesses.items()}
         if all(each in found and found[each].equals(value) for each, value in expected.items()):

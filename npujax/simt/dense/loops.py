@@ -20,7 +20,7 @@ from npujax.simt.dense import induction, layouts, nodes
 from npujax.simt.dense.conditions import NEVER, Array, Condition
 from npujax.simt.dense.independence import may_vectorise
 from npujax.simt.dense.indices import Axis, StaticIndex, along, union, without_serial
-from npujax.simt.dense.state import INNER, OUTER, SERIAL, State, Unsuitable
+from npujax.simt.dense.state import INNER, OUTER, SERIAL, State, Unsuitable, symbolic_axis
 from npujax.simt.dense.trips import Trips, static_trips
 from npujax.simt.dense.values import Value, of_array
 
@@ -75,7 +75,7 @@ def _emit_with_skips(state: State, loop: ir.For) -> bool:
     trips = static_trips(state, loop)
     if trips is None or not trips.most or (leading.label is not loop.label and trips.least < trips.most):
         return False
-    counts = Axis(SERIAL - 2, trips.most, is_serial=True)
+    counts = symbolic_axis(trips.most)
     scratch = state.scratch(loop)
     scratch.define(loop.result, trips.position(state, along(counts)))
     scratch.evaluate(scratch, leading.prelude)
@@ -133,12 +133,14 @@ def _emit_vectorised(state: State, static: _StaticLoop) -> bool:
         found = layouts.evaluations(entry, lambda inner: _evaluate_iteration(inner, static, along(axis)))
     except Unsuitable:  # the new axis may be the cause
         return False
-    best = tuple(found[-1].body)
-    # They all do the same, so a proof for any will do.
-    if nodes.has_fallback(best) or not any(may_vectorise(tuple(each.body), axis) for each in reversed(found)):
-        return False
-    state.body += best
-    return True
+    best_first = [tuple(each.body) for each in reversed(found) if not nodes.has_fallback(tuple(each.body))]
+    for body in best_first:
+        if may_vectorise(body, axis) or any(
+            may_vectorise(each, axis, in_any_order=True) for each in best_first
+        ):
+            state.body += body
+            return True
+    return False
 
 
 def _vector_axis(state: State, trips: Trips) -> Axis:

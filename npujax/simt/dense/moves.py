@@ -10,7 +10,6 @@ import numpy as np
 
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.arrays import Encoded
-from npujax.ops.dtypes import BF16, F16, F32
 from npujax.ops.indexing import take
 from npujax.simt.common import rows
 from npujax.simt.common.fences import materialised
@@ -142,23 +141,15 @@ def _bits_to_store(frame: Frame, node: nodes.Write) -> jax.Array:
     value = frame.get(node.value, node.axes)
     if node.buffer not in written.set_once | written.overwritten:
         return _checked(frame, node, value)
-    flags = (
-        frame.take_lane_flags(node.axes, node.active)
-        if _can_carry_flags(frame, node) and not value.is_raw
-        else None
+    may_fold = (
+        frame.run.is_fast and frame.may_fold_flags and node.buffer in written.keep_nans and not value.is_raw
     )
+    flags = frame.take_lane_flags(node.axes, node.active) if may_fold else None
     if flags is not None:
         value = frame.math.flagged(value, flags)
     if value.dtype.is_float and not value.is_raw:
         frame.unchecked.add(node.buffer)
     return value.array
-
-
-def _can_carry_flags(frame: Frame, node: nodes.Write) -> bool:
-    """Whether a NaN that any active lane stores is sure to be found at the end."""
-    is_kept = node.buffer in frame.program.patterns.set_once and node.buffer.cell in (F32, F16, BF16)
-    may_wait = frame.run.is_fast and frame.may_fold_flags
-    return is_kept and may_wait and patterns.stays_inside(node, frame.memory[node.buffer].size)
 
 
 def _checked(frame: Frame, node: nodes.Write, value: Encoded) -> jax.Array:

@@ -39,13 +39,6 @@ def carried_shape(body: nodes.Body, buffer: Buffer, cells: int) -> tuple[int, ..
     return max(inside, key=lambda strided: math.prod(strided.sizes)).shape if inside else (cells,)
 
 
-def stays_inside(access: nodes.MemoryAccess, cells: int) -> bool:
-    """Whether each active lane's address is provably in the buffer."""
-    address = access.address.static
-    bounds = access.active.bounds
-    return address is not None and lowest(address, bounds) >= 0 and highest(address, bounds) < cells
-
-
 def span_of(write: nodes.Write, cells: int) -> range | None:
     """Return a range of cells such that a lane is active exactly when its address is in it, or None.
 

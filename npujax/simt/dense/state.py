@@ -17,10 +17,13 @@ from npujax.kernel.analysis.buffers import Buffer
 from npujax.simt.declined import Declined
 from npujax.simt.dense.conditions import ALWAYS, NEVER, Array, Condition
 from npujax.simt.dense.indices import Axes, Axis, StaticIndex
-from npujax.simt.dense.lanes import Lanes
+from npujax.simt.dense.lanes import Lanes, derived
 from npujax.simt.dense.values import Emitter, Value, of_array
 
 # The places of axes, in the order in which an array has them. A loop adds its depth to its place.
+HISTORY = -2003  # the iterations in the history of an induction variable
+SYMBOLIC = -2002  # the iterations of a loop, in a proof about all of them
+STREAMED = -2001  # the steps of a loop, in an access that has been moved out of it
 SERIAL = -2000  # the steps of a loop
 OUTER = -1000  # the iterations of a vectorised loop, if they are further apart in memory than the lanes
 BLOCK = 0
@@ -33,6 +36,11 @@ COLUMN = 2001
 def is_element(axis: Axis) -> bool:
     """Whether an axis runs over the elements of an array variable, and not over lanes or iterations."""
     return axis.place > (INNER + ROW) // 2
+
+
+def symbolic_axis(size: int) -> Axis:
+    """Return a new serial axis, which no other proof shares."""
+    return derived(SYMBOLIC, size)._replace(is_serial=True)
 
 
 def element_axes(shape: ir.Shape) -> Axes:

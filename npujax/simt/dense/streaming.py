@@ -12,7 +12,7 @@ from npujax.simt.dense.addresses import Address
 from npujax.simt.dense.conditions import Array, Condition
 from npujax.simt.dense.indices import Axis, along, points
 from npujax.simt.dense.patterns import read_slice, write_slice
-from npujax.simt.dense.state import SERIAL
+from npujax.simt.dense.state import STREAMED
 
 _MOST_PASSES = 4  # a load is moved only if it has at most this many lanes for each cell of its tensor
 
@@ -26,7 +26,7 @@ class Streams(NamedTuple):
 
 
 def streamed(loop: nodes.Steps, cells: Callable[[Buffer], int]) -> Streams:
-    steps = loop.axis._replace(place=SERIAL - 1, is_serial=False)
+    steps = loop.axis._replace(place=STREAMED, is_serial=False)
     if nodes.has_fallback(loop.body):
         return Streams(loop, {}, [])
     written = nodes.written(loop.body)

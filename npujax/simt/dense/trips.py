@@ -9,9 +9,9 @@ from npujax.ops.dtypes import BOOL, I64
 from npujax.ops.sizes import ceil_div
 from npujax.simt.dense import nodes
 from npujax.simt.dense.conditions import Array, Condition, all_at_most_zero
-from npujax.simt.dense.indices import Axis, StaticIndex, along, points
+from npujax.simt.dense.indices import StaticIndex, along, points
 from npujax.simt.dense.proofs import active_range, highest, lowest
-from npujax.simt.dense.state import SERIAL, State, Unsuitable
+from npujax.simt.dense.state import State, Unsuitable, symbolic_axis
 
 _MOST_PASSES = 4  # a loop may run to the end of a tensor if it has at most this many lanes for each cell
 
@@ -65,7 +65,7 @@ def _trips(
 def _up_to_a_fault(state: State, loop: ir.For, start: StaticIndex, stop: Array, step: int) -> Trips | None:
     """Bound a loop whose stop is not static by where its body must fault, as at the end of a tensor."""
     largest = max(map(state.cells, state.analysis.layout.values()), default=0)
-    positions = Axis(SERIAL - 2, max(largest, start.high) + step + 1, is_serial=True)
+    positions = symbolic_axis(max(largest, start.high) + step + 1)
     scratch = state.scratch(loop)
     scratch.lanes = state.lanes.with_loop((positions,))
     scratch.depth += 1

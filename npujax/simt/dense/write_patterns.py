@@ -14,19 +14,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from npujax.kernel.analysis.buffers import Buffer
-from npujax.ops.dtypes import F32
+from npujax.ops.dtypes import BF16, F16, F32
 from npujax.simt.dense import nodes
 from npujax.simt.dense.addresses import is_one_to_one
 from npujax.simt.dense.independence import never_meet
 from npujax.simt.dense.indices import points
 from npujax.simt.dense.patterns import span_of
+from npujax.simt.dense.proofs import highest, lowest
 
 _MOST_WRITES = 32  # to one tensor, that are compared in pairs
 
 
 @dataclass(frozen=True)
 class WritePatterns:
-    set_once: frozenset[Buffer]  # each cell is stored exactly once, so what is stored stays to the end
+    set_once: frozenset[Buffer]  # each cell is stored by exactly one node, outside any loop
+    # Of those, the float tensors in which each active lane has a cell of its own, so no NaN of any is lost.
+    keep_nans: frozenset[Buffer]
     overwritten: frozenset[Buffer]  # each cell is stored, and none is read: the old contents do not matter
     summed: frozenset[Buffer]  # float32, and changed only by atomic sums whose old values are unused
     stored_often: frozenset[Buffer]  # by more than one node
@@ -53,7 +56,23 @@ def write_patterns(body: nodes.Body, cells: Callable[[Buffer], int]) -> WritePat
             overwritten.add(buffer)
     stores = Counter(access.buffer for access in accesses if not isinstance(access, nodes.Read))
     stored_often = frozenset(buffer for buffer, count in stores.items() if count > 1)
-    return WritePatterns(frozenset(set_once), frozenset(overwritten), frozenset(summed), stored_often)
+    lossy = {
+        each.buffer for each in accesses if isinstance(each, nodes.Write) and not _has_own_cells(each, cells)
+    }
+    keep_nans = frozenset(buffer for buffer in set_once - lossy if buffer.cell in (F32, F16, BF16))
+    return WritePatterns(
+        frozenset(set_once), keep_nans, frozenset(overwritten), frozenset(summed), stored_often
+    )
+
+
+def _has_own_cells(write: nodes.Write, cells: Callable[[Buffer], int]) -> bool:
+    """Whether each active lane provably stores to another cell, and inside the buffer."""
+    address = write.address.static
+    if address is None or not is_one_to_one(write.order, write.address, write.active):
+        return False
+    return lowest(address, write.active.bounds) >= 0 and highest(address, write.active.bounds) < cells(
+        write.buffer
+    )
 
 
 def _is_sum(access: nodes.MemoryAccess) -> bool:

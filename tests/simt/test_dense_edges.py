@@ -99,7 +99,7 @@ def test_one_long_row_holds_up_few_others(programs):
     m = ints(65536) + 2
     m[77] = 500
     np.testing.assert_array_equal(run(body, 256, m=m, out=m)["out"], m * (m + 1) // 2)
-    body = schedule.for_a_cpu(programs[0].body, programs[0].patterns, lambda _: m.size, retries=False)
+    body = schedule.CpuSchedule(programs[0].patterns, lambda _: m.size).scheduled(programs[0].body)
     (loop,) = (node for node in nodes.walk(body) if isinstance(node, nodes.Repeat))
     assert nodes.lanes_of((loop,)) == schedule.DIVERGENT_LANES > loop.stragglers.axis.size
 

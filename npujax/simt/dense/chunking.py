@@ -27,9 +27,9 @@ ChunkSize = Callable[[nodes.Body], int | None]  # the lanes in a chunk of a segm
 def chunked(body: nodes.Body, size_for: ChunkSize, needed: frozenset[Array] = frozenset()) -> nodes.Body:
     """Return the body with its large segments in chunks. The arrays of `needed` are used after it."""
     result: list[nodes.Node] = []
-    for segment, used_later in segments(body, needed):
+    for segment, passed_on in segments(body, needed):
         size = size_for(segment)
-        axis = _chunk_axis(segment) if size and not used_later else None
+        axis = _chunk_axis(segment) if size and not passed_on else None
         if size and axis:
             width = chunk_width(segment, axis, size)
             if width > 1:
@@ -43,8 +43,8 @@ def chunked(body: nodes.Body, size_for: ChunkSize, needed: frozenset[Array] = fr
 def narrowed(body: nodes.Body, needed: frozenset[Array] = frozenset()) -> nodes.Body:
     """Return the body with each segment cut to the lanes that take effect, as after `if thread < half`."""
     result: list[nodes.Node] = []
-    for segment, used_later in segments(body, needed):
-        for axis in () if used_later else free_axes(segment):
+    for segment, passed_on in segments(body, needed):
+        for axis in () if passed_on else free_axes(segment):
             kept = effective_range(axis, nodes.effect_bounds(segment))
             if 2 * len(kept) <= axis.size:
                 segment = part_of(segment, axis, StaticIndex(kept.start), len(kept))
@@ -61,8 +61,8 @@ def _with_chunked_body(node: nodes.Node, size_for: ChunkSize) -> nodes.Node:
     return dataclasses.replace(node, body=chunked(node.body, size_for, frozenset(arrays_of(node))))
 
 
-def segments(body: nodes.Body, needed: frozenset[Array]) -> Iterator[tuple[nodes.Body, bool]]:
-    """Cut a body where only scalars pass. Yield each part, and whether one of its values is used later."""
+def segments(body: nodes.Body, needed: frozenset[Array]) -> Iterator[tuple[nodes.Body, frozenset[Array]]]:
+    """Cut a body where only scalars pass. Yield each part, with those of its values that are used later."""
     last_uses: dict[Array, int] = {}
     for number, node in enumerate(body):
         last_uses |= {array: number for inner in nodes.walk((node,)) for array in arrays_of(inner)}
@@ -72,7 +72,7 @@ def segments(body: nodes.Body, needed: frozenset[Array]) -> Iterator[tuple[nodes
     for number, node in enumerate(body):
         defined = [array for array in (*defined, *nodes.defined_by(node)) if last_uses[array] > number]
         if not any(array.axes for array in defined) or number == len(body) - 1:
-            yield body[start : number + 1], bool(defined)
+            yield body[start : number + 1], frozenset(defined)
             start = number + 1
             defined = []
 

@@ -8,15 +8,13 @@ depends on data becomes a `Repeat`.
 from __future__ import annotations
 
 import dataclasses
-import math
 from dataclasses import dataclass
 
 from npujax.kernel import ir
-from npujax.kernel.analysis import loops as ir_loops
 from npujax.kernel.analysis.buffers import written_by
 from npujax.kernel.passes import exits
 from npujax.ops.dtypes import BOOL, I64
-from npujax.simt.dense import induction, layouts, nodes
+from npujax.simt.dense import induction, layouts, nodes, unrolling
 from npujax.simt.dense.conditions import NEVER, Array, Condition
 from npujax.simt.dense.independence import may_vectorise
 from npujax.simt.dense.indices import Axis, StaticIndex, along, union, without_serial
@@ -26,11 +24,6 @@ from npujax.simt.dense.values import Value, of_array
 
 # Induction variables stay static only if the lanes' numbers of iterations differ by at most this.
 MAX_RAGGED_TRIPS = 4
-# These two count the loads, stores and float operations of a body, over all its copies.
-MAX_UNROLLED = 160  # a loop up to this weight is unrolled wholly
-STEP_WEIGHT = 48  # a step of any other has as many iterations as fit this
-MAX_STEP_ITERATIONS = 8
-MAX_DIFFERENTIATED_COPIES = 12
 
 
 @dataclass(frozen=True)
@@ -109,7 +102,8 @@ def _emit_loop(state: State, loop: ir.For | ir.While, going: ir.Var | None) -> N
         histories = induction.histories(state, loop, carried, trips.start, trips.step, trips.most)
     static = _StaticLoop(loop, trips, [each for each in carried if each not in histories], histories, going)
     if static.carried or trips.most <= 1 or not _emit_vectorised(state, static):
-        _emit_in_turn(state, static)
+        for stretch in unrolling.stretches(state, loop, trips, carries_values=bool(static.carried)):
+            _emit_stretch(state, static, stretch)
     _assign_induction_variables(state, static)
 
 
@@ -133,14 +127,11 @@ def _emit_vectorised(state: State, static: _StaticLoop) -> bool:
         found = layouts.evaluations(entry, lambda inner: _evaluate_iteration(inner, static, along(axis)))
     except Unsuitable:  # the new axis may be the cause
         return False
-    best_first = [tuple(each.body) for each in reversed(found) if not nodes.has_fallback(tuple(each.body))]
-    for body in best_first:
-        if may_vectorise(body, axis) or any(
-            may_vectorise(each, axis, in_any_order=True) for each in best_first
-        ):
-            state.body += body
-            return True
-    return False
+    bodies = [tuple(each.body) for each in reversed(found) if not nodes.has_fallback(tuple(each.body))]
+    is_proved = any(may_vectorise(body, axis, in_any_order=True) for body in bodies)
+    best = next((body for body in bodies if is_proved or may_vectorise(body, axis)), None)
+    state.body += best or ()
+    return best is not None
 
 
 def _vector_axis(state: State, trips: Trips) -> Axis:
@@ -155,49 +146,11 @@ def _vector_axis(state: State, trips: Trips) -> Axis:
     return Axis(place + state.depth, trips.most)
 
 
-def _emit_in_turn(state: State, static: _StaticLoop) -> None:
-    trips = static.trips
-    weight = _weight(state, static.loop.body)
-    # In a gradient, each copy of a load has a cotangent as large as its tensor.
-    may_unroll = trips.most <= MAX_DIFFERENTIATED_COPIES or not state.config.for_derivatives
-    if may_unroll and trips.most * weight <= MAX_UNROLLED:
-        _emit_steps(state, static, 0, steps=1, unrolled=trips.most)
-        return
-    unrolled = 1
-    while static.carried and may_unroll and 2 * unrolled <= min(MAX_STEP_ITERATIONS, STEP_WEIGHT / weight):
-        unrolled *= 2
-    # The whole steps that every lane makes come first, since they need no mask.
-    whole_steps = trips.least // unrolled if trips.most - trips.least <= unrolled else 0
-    _emit_steps(state, static, 0, whole_steps, unrolled)
-    first = whole_steps * unrolled
-    steps, rest = divmod(trips.most - first, unrolled)
-    _emit_steps(state, static, first, steps, unrolled)
-    _emit_steps(state, static, trips.most - rest, steps=1, unrolled=rest)
-
-
-def _weight(state: State, body: ir.Body) -> float:
-    """Return what a copy of a body costs to compile, or infinity if it is better not unrolled."""
-    layout = state.analysis.layout
-    read = {layout[view.allocation] for statement in ir.walk(body) for view in statement.views_read()}
-    if any(buffer in read and not buffer.is_on_chip for buffer in written_by(body, layout)):
-        return math.inf  # XLA might copy the tensor for each store
-    return 1 + sum(map(_own_weight, body))
-
-
-def _own_weight(statement: ir.Statement) -> float:
-    inner = sum(_own_weight(each) for body in statement.bodies() for each in body)
-    if isinstance(statement, ir.For):
-        return (ir_loops.static_trips(statement) or math.inf) * max(1, inner)
-    if isinstance(statement, ir.While | ir.Launch | ir.Instruction):
-        return math.inf
-    is_work = statement.effects() or any(result.dtype.is_float for result in statement.results())
-    return inner + 1 if is_work else inner
-
-
-def _emit_steps(state: State, static: _StaticLoop, first: int, steps: int, unrolled: int) -> None:
-    """Emit the iterations from number `first`, in `steps` of `unrolled` each. A single step needs no loop."""
+def _emit_stretch(state: State, static: _StaticLoop, stretch: unrolling.Stretch) -> None:
+    """Emit some iterations one after another. A single step needs no loop."""
+    first, steps, copies = stretch
     if steps <= 1:
-        for number in range(steps * unrolled):
+        for number in range(steps * copies):
             _emit_iteration(state, static, StaticIndex(first + number))
         return
     serial = Axis(SERIAL + state.depth, steps, is_serial=True)
@@ -206,12 +159,12 @@ def _emit_steps(state: State, static: _StaticLoop, first: int, steps: int, unrol
     inner.lanes = state.lanes.with_loop((serial,))
     for variable, array in arrays.items():
         inner.define(variable, of_array(array))
-    start = along(serial) * unrolled + first
-    for number in range(unrolled):
+    start = along(serial) * copies + first
+    for number in range(copies):
         _emit_iteration(inner, static, start + number)
     going = inner.mask & inner.condition(static.going) if static.going else None
     if static.trips.run_time_stop is not None:
-        going = inner.mask & static.trips.reaches(inner, start + unrolled)
+        going = inner.mask & static.trips.reaches(inner, start + copies)
     carries = _carries(state, inner, arrays)
     state.body.append(nodes.Steps(carries, tuple(inner.body), going, serial))
     _assign_carried(state, arrays)
@@ -252,7 +205,7 @@ def _take_iteration(state: State, inner: State, carried: list[ir.Var]) -> None:
 def _emit_unrolled_while(state: State, loop: ir.While, carried: list[ir.Var], going: ir.Var) -> bool:
     """Unroll a short loop that no data can end, such as `while half > 0`. Return whether it is one."""
     unrolled = state.fork()
-    for trips in range(int(MAX_UNROLLED / _weight(state, loop.body))):
+    for trips in range(unrolling.most_copies(state, loop)):
         inner = unrolled.fork()
         _evaluate_body(inner, loop, carried)
         _take_iteration(unrolled, inner, carried)

@@ -13,7 +13,6 @@ from jax import lax
 
 from npujax.kernel import ir
 from npujax.kernel.analysis.faults import UNLOCATED
-from npujax.ops.arrays import Encoded
 from npujax.ops.batching import anywhere
 from npujax.ops.evaluate import Evaluator
 from npujax.ops.faults import NO_FAULT, Faults, Outcome
@@ -21,16 +20,20 @@ from npujax.ops.numerics import Path
 from npujax.simt.common.buffers import decoded_outputs, initial_memory, output_cells, scalar_arguments
 from npujax.simt.common.memory import is_cpu
 from npujax.simt.common.run import Run
-from npujax.simt.dense import boxes, calls, moves, nodes, recomputation, repetition, scans, schedule
-from npujax.simt.dense.frame import Frame, LaneFlags, Spent
-from npujax.simt.dense.indices import StaticIndex, along, points, shape_of, without_serial
+from npujax.simt.dense import (
+    calls,
+    elementwise,
+    moves,
+    nodes,
+    recomputation,
+    repetition,
+    scans,
+    schedule,
+)
+from npujax.simt.dense.frame import Frame, Spent
 from npujax.simt.dense.program import DenseProgram
 from npujax.simt.dense.step_count import most_steps
 from npujax.simt.grid.lower import run_grid
-
-# XLA computes each part of a concatenation by itself, and so repeats what they share. Selects share it.
-_MOST_CONCATENATED = 4
-_WORTH_A_FENCE = 2**17  # lanes
 
 
 def run_dense(run: Run, program: DenseProgram, arguments: Sequence[jax.Array]) -> Outcome:
@@ -68,14 +71,13 @@ def _scheduled(frame: Frame) -> nodes.Body:
     numerics = frame.run.numerics
     if frame.is_tangent or not is_cpu():  # in chunks, each would have a cotangent for a whole tensor
         return program.body
-    retries = numerics.path is Path.EXACT and numerics.has_fast_path and not numerics.native
-    return schedule.for_a_cpu(
-        program.body,
+    cpu = schedule.CpuSchedule(
         program.patterns,
-        lambda buffer: frame.memory[buffer].size,
+        cells=lambda buffer: frame.memory[buffer].size,
+        retries=numerics.path is Path.EXACT and numerics.has_fast_path and not numerics.native,
         copies_tensors=frame.run.has_sliced_arguments,
-        retries=retries,
     )
+    return cpu.scheduled(program.body)
 
 
 def _initial_frame(run: Run, program: DenseProgram, arguments: Sequence[jax.Array]) -> Frame:
@@ -131,108 +133,15 @@ def _execute(frame: Frame, body: nodes.Body) -> None:
         _HANDLERS[type(node)](frame, node)
 
 
-def _constant(frame: Frame, node: nodes.Constant) -> None:
-    dtype = node.result.dtype
-    if isinstance(node.value, StaticIndex):
-        frame.define(
-            node.result, Encoded(frame.index(node.value, node.result.axes).astype(dtype.numpy), dtype)
-        )
-    else:
-        frame.define(node.result, frame.math.constant(node.value.value, dtype))
-
-
-def _holds(frame: Frame, node: nodes.Holds) -> None:
-    frame.define(node.result, Encoded(frame.holds(node.condition, node.result.axes), node.result.dtype))
-
-
-def _compute(frame: Frame, node: nodes.Compute) -> None:
-    statement = node.statement
-    dtype = node.result.dtype
-    axes = node.result.axes
-    _materialise_broadcast(frame, node)
-    math = frame.math.nested()
-    active = None if node.active.is_always else frame.any_active(node.active, axes)
-    operands = [frame.get(operand, axes) for operand in node.inputs]
-    if isinstance(statement, ir.Apply):
-        result = math.apply(statement.op, *operands, active=active)
-    elif isinstance(statement, ir.Cast):
-        result = math.cast(operands[0], dtype, statement.rounding, statement.overflow, active)
-    else:
-        result = math.bitcast(operands[0], dtype, statement.at, active)
-    frame.define(node.result, result)
-    frame.lane_flags += (LaneFlags(flags, axes, node.active) for flags in math.needs_exact)
-
-
-def _materialise_broadcast(frame: Frame, node: nodes.Compute) -> None:
-    """Keep XLA from computing a small float operand again for each element of a much larger result."""
-    lanes = points(node.result.axes)
-    for operand in node.inputs:
-        is_computed = operand.dtype.is_float and not frame.arrays[operand].is_raw
-        if (
-            is_computed
-            and lanes >= _WORTH_A_FENCE
-            and 1 < points(operand.axes) <= lanes // 8
-            and not frame.is_tangent
-        ):
-            frame.materialise(operand)
-
-
-def _select(frame: Frame, node: nodes.Select) -> None:
-    axes = node.result.axes
-    chosen = frame.get(node.chosen, axes)
-    otherwise = frame.get(node.otherwise, axes)
-    frame.define(node.result, frame.math.select(frame.holds(node.condition, axes), chosen, otherwise))
-
-
-def _stack(frame: Frame, node: nodes.Stack) -> None:
-    axes = node.result.axes
-    values = [frame.get(value, axes) for value in node.values]
-    if len(values) <= _MOST_CONCATENATED:
-        shape = [1 if axis == node.axis else axis.size for axis in axes]
-        parts = [value.moved(jnp.broadcast_to(value.array, shape)) for value in values]
-        frame.define(node.result, frame.math.concatenate(parts, axes.index(node.axis)))
-        return
-    positions = frame.index(along(node.axis), axes)
-    result = values[0]
-    for number, value in enumerate(values[1:], start=1):
-        result = frame.math.select(positions == number, value, result)
-    frame.define(node.result, result)
-
-
-def _pick(frame: Frame, node: nodes.Pick) -> None:
-    value = frame.get(node.value, node.value.axes)
-    number = node.value.axes.index(node.axis)
-    frame.define(node.result, value.moved(lax.index_in_dim(value.array, node.index, number, keepdims=False)))
-
-
-def _resize(frame: Frame, node: nodes.Resize) -> None:
-    if node.starts and frame.indices:
-        frame.materialise(node.value)  # LLVM vectorises nothing that reads a step's slice at several places
-    places = sorted({(axis.place, axis.number) for axis in node.value.axes + node.result.axes})
-    old_sizes = {(axis.place, axis.number): axis.size for axis in node.value.axes}
-    new_sizes = {(axis.place, axis.number): axis.size for axis in node.result.axes}
-    value = frame.arrays[node.value]
-    array = value.array.reshape([old_sizes.get(place, 1) for place in places])
-    array = array[tuple(slice(node.starts.get(place), None) for place, _ in places)]
-    array = boxes.resized(array, [new_sizes.get(place, 1) for place in places])
-    frame.define(node.result, value.moved(array.reshape(shape_of(node.result.axes))))
-
-
-def _assert(frame: Frame, node: nodes.Assert) -> None:
-    axes = without_serial(node.condition.axes)
-    fails = frame.any_active(node.active, axes) & ~frame.holds(node.condition, axes)
-    frame.lane_flags.append(LaneFlags(fails, axes, node.active))
-
-
 _HANDLERS: dict[type[nodes.Node], Callable[[Frame, Any], None]] = {
-    nodes.Constant: _constant,
-    nodes.Holds: _holds,
-    nodes.Compute: _compute,
-    nodes.Select: _select,
-    nodes.Stack: _stack,
-    nodes.Pick: _pick,
-    nodes.Resize: _resize,
-    nodes.Assert: _assert,
+    nodes.Constant: elementwise.constant,
+    nodes.Holds: elementwise.holds,
+    nodes.Compute: elementwise.compute,
+    nodes.Select: elementwise.select,
+    nodes.Stack: elementwise.stack,
+    nodes.Pick: elementwise.pick,
+    nodes.Resize: elementwise.resize,
+    nodes.Assert: elementwise.check,
     nodes.Read: moves.read,
     nodes.Write: moves.write,
     nodes.Update: moves.update,

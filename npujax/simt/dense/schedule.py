@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.simt.dense import nodes
@@ -23,8 +24,6 @@ IN_TURN_LANES = 2**14  # atomics whose old values are used run on one core, in i
 RETRIED_WORK = 2**19  # a segment with less simply runs on the exact path
 RETRIED_CHUNKS = 128
 
-Cells = Callable[[Buffer], int]
-
 
 def within_memory(body: nodes.Body, largest_buffer: int) -> nodes.Body | None:
     """Return the body with no array much larger than the kernel's tensors, or None if it must have one."""
@@ -33,39 +32,39 @@ def within_memory(body: nodes.Body, largest_buffer: int) -> nodes.Body | None:
     return result if nodes.lanes_of(result) <= 4 * most else None
 
 
-def for_a_cpu(
-    body: nodes.Body, patterns: WritePatterns, cells: Cells, *, retries: bool, copies_tensors: bool = False
-) -> nodes.Body:
-    """Return the body as a CPU runs it best. `retries` is for an exact path that may try the fast one.
+@dataclass(frozen=True)
+class CpuSchedule:
+    patterns: WritePatterns
+    cells: Callable[[Buffer], int]
+    retries: bool = False  # this is an exact path that may try the fast one first
+    copies_tensors: bool = False  # XLA cannot hand a tensor to a scatter as it is
 
-    `copies_tensors` says that XLA cannot hand a tensor to a scatter as it is.
-    """
+    def scheduled(self, body: nodes.Body) -> nodes.Body:
+        """Return the body as a CPU runs it best."""
+        result: list[nodes.Node] = []
+        for segment, passed_on in segments(body, frozenset()):
+            may_retry = self.retries and not passed_on and not self._chunk_size(segment)
+            retried = _retried(segment) if may_retry else None
+            if retried:
+                result.append(retried)
+            else:
+                result += compacted(chunked(segment, self._chunk_size, passed_on))
+        return tuple(result)
 
-    def size_for(segment: nodes.Body) -> int | None:
+    def _chunk_size(self, segment: nodes.Body) -> int | None:
+        """Return the lanes in a chunk of a segment, or None to keep it whole."""
         lanes = nodes.lanes_of(segment)
         groups = _groups_of_lanes(segment)
         if groups > 2:
             return max(1, int(lanes / groups))
-        if lanes > 2 * IN_TURN_LANES and any(
-            isinstance(node, nodes.Update) and node.result for node in segment
-        ):
+        updates = [node for node in segment if isinstance(node, nodes.Update)]
+        if lanes > 2 * IN_TURN_LANES and any(update.result for update in updates):
             return IN_TURN_LANES
-        sums = [
-            cells(node.buffer)
-            for node in segment
-            if isinstance(node, nodes.Update) and node.buffer in patterns.summed
-        ]
-        if retries and sums and lanes > 4 * max(IN_TURN_LANES, *sums):
-            return max(IN_TURN_LANES, *sums)  # only a chunk with an odd term is then added in turn
-        temporaries = temporary_bytes(segment, patterns, cells, copies_tensors)
+        sums = [self.cells(update.buffer) for update in updates if update.buffer in self.patterns.summed]
+        if self.retries and sums and lanes > 4 * max(IN_TURN_LANES, *sums):
+            return max(IN_TURN_LANES, *sums)  # only a chunk with a tiny term is then added in turn
+        temporaries = temporary_bytes(segment, self.patterns, self.cells, self.copies_tensors)
         return max(1, lanes * CHUNK_BYTES // temporaries) if temporaries > WHOLE_BYTES else None
-
-    result: list[nodes.Node] = []
-    for segment, used_later in segments(body, frozenset()):
-        retried = _retried(segment) if retries and not used_later and not size_for(segment) else None
-        needed = frozenset(array for node in segment for array in nodes.defined_by(node) if used_later)
-        result += (retried,) if retried else compacted(chunked(segment, size_for, needed))
-    return tuple(result)
 
 
 def _groups_of_lanes(segment: nodes.Body) -> float:
@@ -79,15 +78,16 @@ def _groups_of_lanes(segment: nodes.Body) -> float:
 
 
 def _retried(segment: nodes.Body) -> nodes.Retried | None:
-    # A flag stops a `Repeat` in all lanes.
-    if nodes.work(segment) < RETRIED_WORK or any(
-        isinstance(each, nodes.Repeat) for each in nodes.walk(segment)
-    ):
+    """Return the segment as one that redoes only its flagged chunks, if it can."""
+    has_repeat = any(
+        isinstance(node, nodes.Repeat) for node in nodes.walk(segment)
+    )  # one flag stops all lanes
+    if has_repeat or nodes.work(segment) < RETRIED_WORK:
         return None
     axes = [axis for axis in free_axes(segment) if may_redo(segment, axis)]
     if not axes:
         return None
-    axis = max(axes, key=lambda axis: min(axis.size, RETRIED_CHUNKS // 4))
+    axis = max(axes, key=lambda axis: min(axis.size, RETRIED_CHUNKS // 4))  # the first that is long enough
     width = chunk_width(segment, axis, nodes.lanes_of(segment) // RETRIED_CHUNKS)
     return nodes.Retried(segment, axis, width, in_chunks((*_undoing(segment), *segment), axis, width))
 
@@ -101,8 +101,6 @@ def _undoing(segment: nodes.Body) -> list[nodes.Node]:
         if write.buffer in read or depends_on_data:
             old = Array(write.buffer.cell, write.address.axes)
             active = Condition(write.active.bounds)
-            undoing.append(
-                nodes.Read(write.statement, write.address, active, write.order, old, is_of_old_memory=True)
-            )
-            undoing.append(nodes.Write(write.statement, write.address, active, write.order, old))
+            access = (write.statement, write.address, active, write.order)
+            undoing += (nodes.Read(*access, old, is_of_old_memory=True), nodes.Write(*access, old))
     return undoing

@@ -47,7 +47,7 @@ def _as_affine(state: State, coordinate: Value, buffer: Buffer) -> Affine:
     if not isinstance(coordinate, Array):
         return form
     as_it_is = Affine.of(coordinate)
-    if max(form.static_part.magnitude, *(abs(factor) for _, factor in form.terms)) > _LARGEST_TERM:
+    if form.largest_number > _LARGEST_TERM:
         return as_it_is
     if not form.may_wrap or buffer not in state.analysis.written:
         return form

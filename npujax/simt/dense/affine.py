@@ -33,7 +33,11 @@ class Affine:
 
     @property
     def is_constant(self) -> bool:
-        return not self.terms and self.static_part.is_constant
+        return not self.terms and self.static_part.is_constant and not self.may_wrap
+
+    @property
+    def largest_number(self) -> int:
+        return max([self.static_part.magnitude, *(abs(factor) for _, factor in self.terms)])
 
     @property
     def monotone_axes(self) -> Axes:
@@ -54,8 +58,7 @@ class Affine:
 
     def times(self, factor: int) -> Affine | None:
         """Return the product, or None if its numbers would be too large."""
-        numbers = [self.static_part.magnitude, *(abs(own) for _, own in self.terms)]
-        if factor == 0 or max(numbers) * abs(factor) >= LARGEST:
+        if factor == 0 or self.largest_number * abs(factor) >= LARGEST:
             return None
         terms = tuple((array, own * factor) for array, own in self.terms)
         low, high = sorted((self.low * factor, self.high * factor))

@@ -18,6 +18,7 @@ from npujax.simt.dense import induction, layouts, nodes, unrolling
 from npujax.simt.dense.conditions import NEVER, Array, Condition
 from npujax.simt.dense.independence import may_vectorise
 from npujax.simt.dense.indices import Axis, StaticIndex, along, union, without_serial
+from npujax.simt.dense.proofs import active_range
 from npujax.simt.dense.state import INNER, OUTER, SERIAL, State, Unsuitable, symbolic_axis
 from npujax.simt.dense.trips import Trips, static_trips
 from npujax.simt.dense.values import Value, of_array
@@ -73,23 +74,31 @@ def _emit_with_skips(state: State, loop: ir.For) -> bool:
     scratch.define(loop.result, trips.position(state, along(counts)))
     scratch.evaluate(scratch, leading.prelude)
     leaves = scratch.condition(leading.condition)
-    stays_true = all(bound.strides.get(counts, 0) < 0 or counts not in bound.axes for bound in leaves.bounds)
-    if leaves.flags or leaves.excluded or not stays_true:
-        return False
-    _emit_loop(state, leading.skipping, None)
+    if (
+        leaves != Condition(leaves.bounds[:1])
+        or leaves.is_always
+        or leaves.bounds[0].strides.get(counts, 0) >= 0
+    ):
+        return False  # it may not stay true
+    staying = active_range(counts, (state.mask & ~leaves).bounds)
+    _emit_loop(state, leading.skipping, None, at_most=max(0, staying.stop) + 1)
     if leading.label is not loop.label:
         state.leave(leading.label, leaves.mapped(lambda bound: bound.at(counts, trips.most - 1), lambda x: x))
     return True
 
 
-def _emit_loop(state: State, loop: ir.For | ir.While, going: ir.Var | None) -> None:
-    """Emit a loop that no jump leaves."""
+def _emit_loop(
+    state: State, loop: ir.For | ir.While, going: ir.Var | None, at_most: int | None = None
+) -> None:
+    """Emit a loop that no jump leaves. Iterations past the first `at_most` are known to do nothing."""
     for buffer in written_by(loop.body, state.analysis.layout):
         state.registers.pop(buffer, None)  # a loop carries no register
     carried = state.carried_by(loop)
     if isinstance(loop, ir.While) and going and _emit_unrolled_while(state, loop, carried, going):
         return
     trips = static_trips(state, loop) if isinstance(loop, ir.For) else None
+    if trips and at_most is not None:
+        trips = dataclasses.replace(trips, least=min(trips.least, at_most), most=min(trips.most, at_most))
     if trips is None or (going and trips.most > state.config.max_trips):
         _emit_repeat(state, loop, carried, going)
         return

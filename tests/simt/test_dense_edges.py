@@ -10,7 +10,7 @@ from jax.extend.core import jaxprs_in_params
 
 import npujax
 from npujax.simt import selection
-from npujax.simt.dense import nodes, scans, schedule
+from npujax.simt.dense import indices, nodes, scans, schedule
 from tests.model.threads import Interpreter
 from tests.simt.build import floats, ints, outer_kernel, refusal, run, simt_kernel
 from tests.support import assert_same_bits
@@ -188,3 +188,26 @@ def test_a_fault_is_found_in_a_lane_whose_store_is_lost(body, cells, programs):
     m[3, 0] = 999
     assert refusal(run, body, 8, 2, x=floats(16), m=m, out=floats(cells)).code == "out-of-bounds"
     assert programs[0]
+
+
+def test_a_static_index_that_wraps_around_is_left_to_run_time(programs, monkeypatch):
+    monkeypatch.setattr(indices, "MAX_ENTRIES", 4)
+    x = np.arange(1, 17, dtype=np.float32)
+    got = run("u = simt.cast(i - 1, pl.DT_UINT32)\nif u < 16:\n    out[i] = x[u]", 8, 2, x=x, out=floats(16))
+    assert_same_bits(got["out"], x - 1)
+    assert programs[0]
+
+
+def test_a_loop_with_a_generous_cap_ends_where_all_lanes_have_left_it(programs):
+    body = """
+        for k in pl.range(0, 4000000, 1):
+            j = k * 16 + i
+            if j >= 60:
+                break
+            out[j % 16] += x[j]
+    """
+    x = np.arange(64, dtype=np.float32)
+    assert_same_bits(
+        run(body, 8, 2, x=x, out=floats(16))["out"], np.where(x < 60, x, 0).reshape(4, 16).sum(0)
+    )
+    assert nodes.work(programs[0].body) <= 5 * 16

@@ -23,32 +23,42 @@ def temporary_bytes(
 ) -> int:
     """Estimate what XLA keeps in memory: all that is not part of a cheap elementwise chain."""
     all_nodes = list(nodes.walk(segment))
-    writes = [node for node in all_nodes if isinstance(node, nodes.Write)]
     # Flags and costly results take an array of each shape, whose memory is then used again.
     flagged = {nodes.axes_of(node) for node in all_nodes if _raises_flags(node)}
-    flagged -= {
-        write.axes for write in writes if write.buffer in patterns.set_once and write.buffer.cell.is_float
-    }
-    costly = [
-        _bytes(node.result) for node in all_nodes if isinstance(node, nodes.Compute) and _is_costly(node)
-    ]
-    total = sum(map(points, flagged)) + max(costly, default=0)
-    loaded = {
-        node.result for node in all_nodes if isinstance(node, nodes.Read) and _is_whole_tensor(node, cells)
-    }
-    loaded |= {node.result for node in all_nodes if _is_integer_cast(node) and node.inputs[0] in loaded}
+    flagged -= {node.axes for node in all_nodes if _keeps_nans(node, patterns)}
+    costly = max((_bytes(node.result) for node in all_nodes if _is_costly(node)), default=0)
+    total = sum(map(points, flagged)) + costly
+    loaded = set() if copies_tensors else _loaded_tensors(all_nodes, cells)
     for node in all_nodes:
         if isinstance(node, nodes.Loop):
             total += sum(2 * _bytes(carry.variable) for carry in node.carries)
         elif isinstance(node, nodes.Call | nodes.InWarp):
             arrays = (*node.inputs, *nodes.defined_by(node))
             total += sum(2 * _bytes(each) for each in arrays if isinstance(each, Array))
-        elif isinstance(node, nodes.Write) and (strided := write_slice(node, cells(node.buffer))):
-            is_in_one_piece = strided.is_contiguous or strided.sizes == strided.shape
-            total += 0 if is_in_one_piece else points(node.axes) * node.buffer.cell.itemsize
-        elif isinstance(node, nodes.Write | nodes.Update):
-            total += _scatter_bytes(node, set() if copies_tensors else loaded)
+        elif isinstance(node, nodes.Write):
+            total += _store_bytes(node, cells(node.buffer), loaded)
+        elif isinstance(node, nodes.Update):
+            total += _scatter_bytes(node, loaded)
     return total
+
+
+def _keeps_nans(node: nodes.Node, patterns: WritePatterns) -> TypeGuard[nodes.Write]:
+    return isinstance(node, nodes.Write) and node.buffer in patterns.keep_nans
+
+
+def _loaded_tensors(all_nodes: list[nodes.Node], cells: Callable[[Buffer], int]) -> set[Array]:
+    """Return the arrays that are a whole tensor as it lies in memory, or as another type of integer."""
+    reads = (node for node in all_nodes if isinstance(node, nodes.Read))
+    loaded = {read.result for read in reads if _is_whole_tensor(read, cells)}
+    return loaded | {node.result for node in all_nodes if _is_integer_cast(node) and node.inputs[0] in loaded}
+
+
+def _store_bytes(write: nodes.Write, cells: int, loaded: set[Array]) -> int:
+    strided = write_slice(write, cells)
+    if strided is None:
+        return _scatter_bytes(write, loaded)
+    is_in_one_piece = strided.is_contiguous or strided.sizes == strided.shape
+    return 0 if is_in_one_piece else points(write.axes) * write.buffer.cell.itemsize
 
 
 def _is_whole_tensor(read: nodes.Read, cells: Callable[[Buffer], int]) -> bool:
@@ -86,10 +96,8 @@ def _raises_flags(node: nodes.Node) -> bool:
     return isinstance(node, nodes.Assert)
 
 
-def _is_costly(node: nodes.Compute) -> bool:
+def _is_costly(node: nodes.Node) -> TypeGuard[nodes.Compute]:
     """Whether XLA keeps a result for its readers, and does not compute it again for each."""
-    return (
-        isinstance(node.statement, ir.Apply)
-        and node.result.dtype.is_float
-        and node.statement.op not in _CHEAP_OPS
-    )
+    if not isinstance(node, nodes.Compute) or not isinstance(node.statement, ir.Apply):
+        return False
+    return node.result.dtype.is_float and node.statement.op not in _CHEAP_OPS

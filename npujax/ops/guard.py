@@ -2,6 +2,9 @@
 
 A CPU may flush float32 subnormals to zero. So the fast path turns each non-zero value below `TINY` into NaN
 before it computes with it. NaN spreads through every float op, and a run that ends with none is exact.
+
+Sums are not guarded. So an operand may still be below `TINY`, but it is then a multiple of the least normal
+number. An op may hand such an operand on. Any other result below `TINY` must become NaN.
 """
 
 import jax
@@ -13,6 +16,8 @@ from npujax.ops.dtypes import F32, DType
 
 # From here up, every float32 is a multiple of the least normal number, so sums of them cannot underflow.
 TINY = 2.0**-103
+_TINY_BITS = np.float32(TINY).view(np.int32)
+_SHIFT = 5  # shifted right by this, the bits of TINY are less than those of any normal number
 
 
 def can_underflow(dtype: DType) -> bool:
@@ -40,10 +45,11 @@ def guarded(raw: jax.Array, dtype: DType, payload: int = 0) -> jax.Array:
 def product_underflows(a: jax.Array, b: jax.Array, product: jax.Array) -> jax.Array:
     """Return where the float32 product of two guarded, non-zero factors is below `TINY`.
 
-    A square needs no guarded factor: that of a tiny number is below the number, and so is found too.
+    The factor of a square need not be guarded: if it is subnormal, the square is zero, which is found too.
     """
-    limit = jnp.minimum(jnp.minimum(_magnitude(a), _magnitude(b)), np.float32(TINY).view(np.int32))
-    return _magnitude(product) < limit
+    # The limit is zero if a factor is, and otherwise the shifted bits of TINY.
+    limit = jnp.minimum(jnp.minimum(_magnitude(a), _magnitude(b)), _TINY_BITS >> _SHIFT)
+    return _magnitude(product) >> _SHIFT < limit
 
 
 def quotient_underflows(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from npujax.ops import floats, integers, series
-from npujax.ops.dtypes import DType
+from npujax.ops import floats, guard, integers, series
+from npujax.ops.dtypes import F32, DType
 from npujax.ops.op import Function, Op
 
 
 def _never(x: jax.Array) -> jax.Array:
-    """Flag only what is NaN anyway. With no select at all, XLA might skip the rounding to float32."""
+    """Return where `x` is NaN, for a function whose result is tiny only if it equals `x`.
+
+    A mask of all false would leave no select, and XLA might then skip the rounding to float32.
+    """
     return x != x
 
 
@@ -204,6 +207,8 @@ OPS = (
     Op("asinh", "Inverse hyperbolic sine.", real=jnp.arcsinh),
     Op("acosh", "Inverse hyperbolic cosine.", real=jnp.arccosh),
     Op("atanh", "Inverse hyperbolic tangent.", real=jnp.arctanh),
-    Op("erf", "Error function.", real=lax.erf, short=series.erf, underflows=_never),
+    Op(
+        "erf", "Error function.", real=lax.erf, short=series.erf, underflows=partial(guard.is_tiny, dtype=F32)
+    ),
     Op("lgamma", "Logarithm of the magnitude of the gamma function.", real=lax.lgamma, exact=_lgamma),
 )

@@ -66,6 +66,33 @@ def test_every_scalar_row(name, dtype):
     assert_guarded(lambda math, inputs, active: [math.apply(name, *inputs, active=active)], operands)
 
 
+@pytest.mark.parametrize("dtype", [F32, pytest.param(BF16, marks=pytest.mark.exhaustive)], ids=str)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in ("mul", "div", "erf") else pytest.mark.exhaustive)
+        for name, op in OPS.items()
+        if op.fast or op.underflows
+    ],
+)
+def test_a_tiny_difference_as_an_operand(name, dtype):
+    """A sum is not guarded, so it can bring an op a value that no loaded operand has."""
+    least_guarded = 2.0**-103
+    gaps = [1.5, *2.0 ** np.arange(-126, -102), *3 * 2.0 ** np.arange(-126, -102)]
+    factors = [1.5, 1 + 2**-7, 1 + 2**-23, 1 - 2**-8, 1, -1.25, 3]
+    gap, factor = (x.ravel() for x in np.meshgrid(gaps, factors))
+    operands = [
+        x.astype(dtype.numpy) for x in (least_guarded + gap, np.full_like(gap, least_guarded), factor)
+    ]
+
+    def compute(math, inputs, active):
+        difference = math.apply("sub", *inputs[:2])
+        result = math.apply(name, *[difference, inputs[2]][: arity(OPS[name])])
+        return [math.apply("sub", result, difference)]
+
+    assert_guarded(compute, operands)
+
+
 @pytest.mark.parametrize("is_computed", [False, True])
 def test_a_cast_to_an_integer(is_computed):
     def compute(math, inputs, active):

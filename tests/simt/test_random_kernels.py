@@ -1,18 +1,17 @@
-"""Seeded random kernels give the same bits and faults on both engines."""
+"""Seeded random kernels give the same bits and faults on both engines, and so catch a fault in any pass."""
 
 import collections
 import os
 
 import pytest
 
-from npujax.kernel import ir
-from npujax.simt.dense import partial_evaluator
 from tests.simt.random_kernels.cases import FEATURES, random_case
-from tests.simt.random_kernels.comparison import compare, first_difference, left_to_grid
+from tests.simt.random_kernels.comparison import compare, left_to_grid
+from tests.simt.random_kernels.plants import PLANTS
 
-KERNELS = 6 * int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "4"))
+KERNELS = 8 * int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "4"))
 # The dense engine takes at least this share. For the rest, the grid is only compared with itself.
-DENSE_SHARE = 0.3
+DENSE_SHARE = 0.9
 
 
 @pytest.mark.parametrize("seed", range(KERNELS))
@@ -23,27 +22,23 @@ def test_both_engines_give_the_same_bits_and_faults(seed):
 
 
 def test_the_kernels_have_every_feature_and_the_dense_engine_takes_enough_of_them():
-    cases = [random_case(seed) for seed in range(46)]
+    cases = [random_case(seed) for seed in range(40)]
     assert {feature for case in cases for feature in case.features} == set(FEATURES)
     reasons = collections.Counter(map(left_to_grid, cases))
     assert reasons[None] >= DENSE_SHARE * len(cases), reasons
 
 
-def ignore_checks(monkeypatch):
-    monkeypatch.setitem(partial_evaluator._HANDLERS, ir.Require, lambda state, statement: None)
+def test_each_plant_still_fits_the_source_of_its_pass():
+    for plant in PLANTS.values():
+        assert plant.faulty_code().co_name == plant.function.__name__
 
 
-def ignore_assignments(monkeypatch):
-    monkeypatch.setitem(partial_evaluator._HANDLERS, ir.Assign, lambda state, statement: None)
-
-
-@pytest.mark.parametrize(
-    ("plant", "features"),
-    [
-        (ignore_checks, ["grid_stride", "bad_data_index"]),
-        (ignore_assignments, ["one_item", "short_loop"]),
-    ],
-)
-@pytest.mark.sampled(1)
-def test_a_planted_fault_is_caught(plant, features):
-    assert first_difference(range(8), *features, plant=plant)
+@pytest.mark.parametrize("name", PLANTS)
+@pytest.mark.sampled(3)
+def test_a_planted_fault_is_caught(name, unoptimised):
+    plant = PLANTS[name]
+    features = plant.features.split()
+    planted = compare(plant.seed, *features, plant=plant)
+    assert planted.difference, f"this kernel no longer catches it, so see plants.py:\n{planted}"
+    sound = compare(plant.seed, *features)
+    assert not sound.difference, str(sound)

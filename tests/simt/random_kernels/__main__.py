@@ -6,7 +6,8 @@ import time
 import traceback
 
 from tests.simt.random_kernels.cases import FEATURES, random_case
-from tests.simt.random_kernels.comparison import compare, left_to_grid
+from tests.simt.random_kernels.comparison import compare, first_difference, left_to_grid
+from tests.simt.random_kernels.plants import PLANTS
 
 
 def report(seeds, *features):
@@ -42,10 +43,14 @@ def main():
     parser.add_argument("stop", type=int)
     parser.add_argument("features", nargs="*")
     parser.add_argument("--source", action="store_true", help="print the kernels, and run nothing")
+    parser.add_argument("--plant", choices=PLANTS, help="print the first kernel that catches this fault")
     arguments = parser.parse_args()
     seeds = range(arguments.start, arguments.stop)
     if arguments.source:
         print(*(random_case(seed, *arguments.features) for seed in seeds), sep="\n\n")
+    elif arguments.plant:
+        plant = PLANTS[arguments.plant]
+        print(first_difference(seeds, *plant.features.split(), plant=plant) or "No kernel catches it.")
     elif report(seeds, *arguments.features):
         sys.exit(1)
 

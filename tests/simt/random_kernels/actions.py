@@ -1,10 +1,9 @@
-"""What a kernel does with item `j`. Each function returns source, and adds the tensors that it names."""
+"""What a kernel does with item `j`. Each action returns source, and adds the tensors that it names."""
 
 import numpy as np
 
-from tests.simt.random_kernels.draft import lines, nested
+from tests.simt.random_kernels.draft import I32, lines, nested
 
-I32 = "pl.DT_INT32"
 HARD_TO_CAST = [np.nan, np.inf, 0.5, 1.5, 2.5, 0.49999997, 8388607.5, 1e-40, 3e38]
 HARD_TO_CAST += [2.0**bits * scale for bits in (7, 8, 15, 31, 32, 63, 64) for scale in (1, 1 - 2**-24)]
 
@@ -154,6 +153,54 @@ def in_place(draft):
     )
 
 
+def in_place_with_nans(draft):
+    """Updates that must not be made twice, where a few special floats call for the exact path."""
+    out = draft.output()
+    x = draft.floats()
+    draft.put_special_floats(draft.tensors[out])
+    draft.put_special_floats(draft.tensors[x])
+    place = draft.one_of("j", "j", f"{draft.items - 1} - j")
+    return draft.one_of(
+        lambda: f"{out}[{place}] = {out}[{place}] * 0.5 + {x}[j]",
+        lambda: f"u = {out}[{place}]\n{out}[{place}] = {x}[j] * 0.5\n{draft.target()} = u * 3.0",
+        lambda: nested(f"if {out}[{place}] < {x}[j]:", f"{out}[{place}] -= 0.25"),
+        lambda: nested(f"if {x}[j] * 0.5 {draft.one_of('> 0.0', '!= 0.0', '== 0.0')}:", f"{out}[j] = 1.0"),
+    )()
+
+
+def reversed_stores(draft):
+    width = draft.width
+    rows = draft.extent(f"j // {width}")
+    row = draft.one_of(f"j // {width}", f"({rows - 1} - j // {width})")
+    column = f"({width - 1} - j % {width})"
+    place = draft.one_of(
+        f"{draft.items - 1} - j",
+        f"{2 * draft.items} - 2 * j",
+        f"{row} * {width + draft.one_of(0, 0, 2)} + {column}",
+        f"{column} * {rows} + {row}",
+    )
+    store = f"{draft.target(place)} = {draft.load(draft.one_of('j', 'j', place))} + 1.0"
+    return nested(f"if {draft.condition()}:", store) if draft.chance(0.3) else store
+
+
+def spaced_stores(draft):
+    """Stores at fixed distances, which are mostly even. One may have a condition, or be read back."""
+    parts = draft.between(2, 6)
+    gap = draft.one_of(1, 1, 2, draft.items)
+    offsets = gap * np.arange(parts)
+    offsets[-1] += draft.one_of(0, 0, 0, gap)
+    pitch = 1 if gap == draft.items else int(offsets[-1]) + draft.one_of(1, 1, gap, 3, 0)
+    out = draft.output(draft.items * pitch + offsets[-1])
+    cells = [f"{out}[j * {pitch} + {offset}]" for offset in draft.rng.permutation(offsets)]
+    stores = [f"{cell} = u + {number}.5" for number, cell in enumerate(cells)]
+    stores[-1] = draft.one_of(
+        *[stores[-1]] * 3,
+        nested(f"if {draft.condition()}:", stores[-1]),
+        lines(f"u += {cells[0]}", stores[-1]),
+    )
+    return lines(f"u = {draft.load()}", *stores)
+
+
 def row_stores(draft):
     """Several stores to the parts of a row, which may leave a gap or overlap."""
     parts = draft.between(2, 4)
@@ -198,34 +245,6 @@ def atomics(draft):
     return nested(f"if {draft.condition()}:", statement) if draft.chance(0.3) else statement
 
 
-def _constant_loop(draft, trips):
-    start = draft.one_of(0, 0, 1)
-    step = draft.one_of(1, 1, 2)
-    stop = start + trips * step
-    x = draft.floats(draft.items * stop if trips < 10 else draft.items + stop)
-    places = [f"j * {stop} + k", f"k * {draft.items} + j"] if trips < 10 else []
-    element = f"{x}[{draft.one_of('j + k', 'k', *places)}]"
-    statement = draft.one_of(
-        lambda: f"u = u * 0.9 + {element}",
-        lambda: f"u, v = v, u + {element}",
-        lambda: f"if {element} > u:\n    u = {element}\n    p = k",
-        lambda: f"if j + k < {draft.items}:\n    u += {element}",
-        lambda: f"if k == {start + step}:\n    continue\nu += {element} * p\np += 2",
-        lambda: f"u += {element}\nif u > 1.0:\n    break",
-        lambda: f"u += {element}\n{draft.output(draft.items, min(stop, 9))}[j, k % 9] = u",
-    )()
-    loop = nested(f"for k in pl.range({start}, {stop}, {step}):", statement)
-    return lines("u = 0.0\nv = 1.0\np = 0", loop, f"{draft.target()} = u - v + p")
-
-
-def short_loop(draft):
-    return _constant_loop(draft, draft.between(1, 9))
-
-
-def long_loop(draft):
-    return _constant_loop(draft, draft.one_of(16, 17, 33, 70))
-
-
 def row_scatter(draft):
     """Rows go where the data says. Some may go to one place, and a negative place skips its row."""
     width = draft.width
@@ -252,84 +271,59 @@ def row_scatter(draft):
     return lines(f"r = {draft.add('m', places)}[{row}]", store)
 
 
-def _lengths(draft, most):
-    """Add the number of iterations for each item, and return the source for this item's."""
-    return f"{draft.integers(-1, most + 1)}[j]"
-
-
-def data_trips(draft):
-    most = draft.one_of(3, 9, 20)
-    x = draft.floats(draft.items + most)
-    leave = draft.one_of(
-        "", "", "if u > 1.5:\n    break", "if u > 2.5:\n    return", "if u < 0.0:\n    continue"
+def flat_rows(draft):
+    """A row from data in a flat index. One may be so large that 32 bits wrap, or stick out of the tensor."""
+    width = draft.one_of(4, 6, 8, 12, 12, 16)
+    is_row_per_item = draft.chance(0.4)
+    row, column = ("j", "k") if is_row_per_item else (f"j // {width}", f"j % {width}")
+    rows = draft.extent(row)
+    dtype = draft.one_of(np.int32, np.int32, np.int64, np.uint32)
+    places = draft.rng.choice(rows, rows, replace=draft.chance(0.5)).astype(dtype)
+    if draft.chance(0.4):
+        places[draft.between(0, rows - 1)] += draft.one_of(2**32 // width, 2**32 if dtype is np.int64 else 0)
+    index = draft.one_of(
+        f"r * {width} + {column}",
+        f"r * {width} + {width - 1} - {column}",
+        f"simt.cast(r, {I32}) * pl.const({width}, {I32}) + simt.cast({column}, {I32})",
+        f"simt.cast(r * {width}, {I32}) + {column}",
     )
-    header = (
-        f"for k in pl.range({draft.one_of(0, 'j % 3')}, {_lengths(draft, most)}, {draft.one_of(1, 1, 2)}):"
+    before, after = draft.one_of(*[(0, 0)] * 4, (0, 1), (1, 0))  # the cells that the tensor lacks
+    element = f"{draft.output(rows * width - before - after)}[{index}{' - 1' if before else ''}]"
+    value = f"{draft.floats(rows, width)}[{row}, {column}]"
+    access = draft.one_of(
+        f"{draft.output(rows, width)}[{row}, {column}] = {element} * 2.0",
+        f"{element} = {value}",
+        f"{element} += {value}",
+        f"simt.atomic_add({element}, {value})",
     )
-    return lines("u = 0.0", nested(header, f"u += {x}[j + k]", leave, "u *= 0.9"), f"{draft.target()} = u")
+    if is_row_per_item:
+        access = nested(f"for k in pl.range({width}):", access)
+    return lines(f"r = {draft.add('m', places)}[{row}]", access)
 
 
-def counted_while(draft):
-    most = draft.one_of(3, 6, 18)
-    step = draft.one_of(1, 1, 2, 3)
-    x = draft.floats(draft.items + most + 1)
-    bound = draft.one_of(most, f"j % {most}", _lengths(draft, most))
-    first, header, advance = draft.one_of(
-        (0, f"while k < {bound}:", f"k += {step}"),
-        ("j % 2", f"while k <= {bound}:", f"k += {step}"),
-        (0, f"while k + {step} <= {bound}:", f"k += {step}"),
-        (f"{bound} + 0", "while k > 0:", f"k -= {step}"),
-        (0, f"while k != {most // step * step}:", f"k += {step}"),
-        (0, f"while k < {bound} and {x}[j + k] < 1.0:", f"k += {step}"),
-        (0, f"while u < 1.0 and k < {bound}:", f"k += {step}"),
-        (0, f"while True:\n    if k >= {bound}:\n        break", f"k += {step}"),
+def function_calls(draft):
+    """Calls of functions, which may return early, from inside a loop, or after a store."""
+    x = draft.floats(draft.items + 4)
+    out = draft.output()
+    scaled = draft.function("a", "return a * 0.5 + 1.0")
+    body = draft.one_of(
+        f"return {scaled}(a) * x[at]",
+        "if a > 0.0:\n    return a * 2.0\nreturn x[at + 1]",
+        "if at % 3 == 0:\n    return a\nelse:\n    return -a",
+        "for k in pl.range(4):\n    if x[at + k] > a:\n        return x[at + k]\nreturn a",
+        f"if a < -0.5:\n    return 0.0\nout[at] = a\nreturn {scaled}(a)",
+        "c = a\nif x[at] > 0.0:\n    c = a + 1.0\nreturn c",
     )
-    leave = draft.one_of("", "", "if u > 1.2:\n    break", "if u > 2.5:\n    return")
-    draft.while_steps += most // step
-    loop = nested(header, f"u += {x}[j + k]", leave, advance)
-    return lines(f"u = 0.0\nk = {first}", loop, f"{draft.target()} = u{draft.one_of('', ' + k')}")
-
-
-def wrapping_while(draft):
-    """A loop that looks counted, but whose counter wraps or stands still in one item. It still ends."""
-    dtype, first, bound, step = draft.one_of(
-        (np.int32, 2**31 - 3, 2**31 - 1, 3),
-        (np.uint32, 2**32 - 2, 2**32 - 1, 2),
-        (np.uint32, 2, 5, 2**32 - 1),
-        (np.int32, 7, 5, 0),
-        (np.int32, 0, 5, -1),
+    called = draft.function("a, at, x, out", body)
+    place = draft.function("at", f"return {draft.one_of('at', f'{draft.items - 1} - at', 'at // 2')}")
+    # The first value of `v` is replaced unread, or read first, or kept by the lanes that skip.
+    between = draft.one_of("", "u += v", nested(f"if {draft.condition()}:", "SKIP"))
+    return lines(
+        f"u = {draft.load()}\nv = {x}[j]",
+        between,
+        f"v = {called}(u, {place}(j), {x}, {out})",
+        f"{draft.target()} = v",
     )
-    table = np.tile(np.array([0, 5, 2], dtype), (draft.items, 1))
-    table[draft.between(0, draft.items - 1)] = (first, bound, step)
-    m = draft.add("m", table)
-    draft.while_steps += 4
-    return f"""
-        p = 0
-        c, stride = {m}[j, 0], {m}[j, 2]
-        while c < {m}[j, 1] and p < 4:
-            p += 1
-            c += stride
-        {draft.integers(0, 9)}[j] = simt.cast(c + p, {I32})
-        """
-
-
-def uncounted_while(draft):
-    size = draft.between(2, 30)
-    x = draft.add("x", np.sort(draft.rng.standard_normal(size, dtype=np.float32)))
-    binary_search = f"""
-        p, q = 0, {size}
-        while p < q:
-            r = (p + q) // 2
-            if {x}[r] < u:
-                p = r + 1
-            else:
-                q = r
-        """
-    halving = f"p, q = 0, {draft.one_of('j % 50', '32')}\nwhile q > 0:\n    p += q\n    q //= 2"
-    test_at_end = "p = 0\nwhile True:\n    u *= 1.7\n    p += 1\n    if p >= j % 5:\n        break"
-    draft.while_steps += 5
-    loop = draft.one_of(binary_search, halving, test_at_end)
-    return lines(f"u = {draft.load()}", loop, f"{draft.target()} = u + p")
 
 
 def float_to_integer(draft):
@@ -363,50 +357,3 @@ def warp_reduction(draft):
         lambda: nested("if t % 32 == 0:", f"simt.atomic_add({draft.output(1)}[0], u)"),
     )()
     return nested(f"if {draft.condition()}:", reduced, store) if draft.chance(0.3) else lines(reduced, store)
-
-
-def block_reduction(draft):
-    """Return source for the start of a kernel, where all threads of a block meet and add up a row in UB."""
-    half = 1 << (draft.threads - 1).bit_length() - 1
-    stage = f"""
-        if t < span and t + span < {draft.threads}:
-            ub[0, t] = ub[0, t] + ub[0, t + span]
-        simt.syncthreads()
-        """
-    tree = draft.one_of(
-        nested(f"for level in pl.range({half.bit_length()}):", f"span = {half} >> level", stage),
-        lines(f"span = {half}", nested("while span > 0:", stage, "span //= 2")),
-        lines(f"span = {half}", stage),
-    )
-    place = draft.one_of(0, f"{draft.threads - 1} - t", "t // 2")
-    first = f"ub[0, t] = {draft.floats(draft.lanes)}[i]\nsimt.syncthreads()"
-    return lines(first, tree, f"{draft.output(draft.lanes)}[i] = ub[0, {place}]")
-
-
-ACTIONS = [
-    divided_indices,
-    branch_stores,
-    counted_while,
-    row_scatter,
-    float_to_integer,
-    short_loop,
-    clamped_neighbours,
-    bad_data_index,
-    matrix_indices,
-    atomics,
-    masked_bad_static_index,
-    guarded_neighbours,
-    in_place,
-    data_trips,
-    gather,
-    row_stores,
-    bad_static_index,
-    colliding_stores,
-    long_loop,
-    warp_reduction,
-    masked_bad_data_index,
-    wrapping_while,
-    uncounted_while,
-]
-# A second action is one of these, since a fault would hide the first one's results.
-SECOND_ACTIONS = [each for each in ACTIONS if each not in (bad_data_index, bad_static_index, wrapping_while)]

@@ -5,21 +5,61 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.simt.random_kernels.actions import ACTIONS, SECOND_ACTIONS, block_reduction
+from tests.simt.random_kernels import actions, loops
 from tests.simt.random_kernels.draft import Draft, lines
-from tests.simt.random_kernels.walks import WALKS, while_stride
+from tests.simt.random_kernels.walks import WALKS, block_reduction, warp_to_a_row, while_stride
+
+ACTIONS = [
+    actions.divided_indices,
+    actions.branch_stores,
+    loops.counted_while,
+    actions.row_scatter,
+    actions.float_to_integer,
+    loops.short_loop,
+    actions.clamped_neighbours,
+    actions.bad_data_index,
+    actions.matrix_indices,
+    actions.atomics,
+    actions.masked_bad_static_index,
+    actions.guarded_neighbours,
+    actions.in_place,
+    loops.data_trips,
+    actions.gather,
+    actions.row_stores,
+    actions.bad_static_index,
+    actions.colliding_stores,
+    loops.long_loop,
+    actions.warp_reduction,
+    actions.masked_bad_data_index,
+    loops.wrapping_while,
+    loops.uncounted_while,
+    actions.flat_rows,
+    loops.skewed_trips,
+    actions.spaced_stores,
+    loops.cursor_loop,
+    actions.in_place_with_nans,
+    loops.leading_exit,
+    actions.reversed_stores,
+    loops.recurrence,
+    actions.function_calls,
+    loops.colliding_iterations,
+]
+# These mostly fault. None is added as a second action, since it would hide the first one's results.
+FAULTY = (actions.bad_data_index, actions.bad_static_index, loops.wrapping_while)
+SECOND_ACTIONS = [each for each in ACTIONS if each not in FAULTY]
 
 # With the share of kernels that have each.
 TRAITS = {
-    "large": 0.2,  # around 16,384 threads
-    "small_cache": 0.3,  # vectorised loops run in many steps
+    "large": 0.15,  # around 16,384 threads
+    "small_cache": 0.5,  # small launches run in chunks, are compacted and are retried, as large ones are
     "special_values": 0.15,  # a few NaNs, infinities and subnormals
     "count_argument": 0.2,
     "many_counts": 0.08,  # also none, a negative number and one too many
-    "traced": 0.06,  # those counts, under `jax.jit`
+    "traced": 0.1,  # those counts, under `jax.jit`
     "order_seed": 0.08,
     "few_steps": 0.08,  # `max_steps` is about what the kernel needs
     "block_reduction": 0.08,
+    "gradients": 0.12,  # these are compared too
 }
 FEATURES = [*(each.__name__ for each in (*WALKS, *ACTIONS)), *TRAITS]
 
@@ -28,6 +68,7 @@ FEATURES = [*(each.__name__ for each in (*WALKS, *ACTIONS)), *TRAITS]
 class Case:
     seed: int
     features: tuple[str, ...]
+    functions: str
     body: str
     blocks: int
     threads: int | tuple[int, int]
@@ -42,6 +83,7 @@ class Case:
             f"seed {self.seed}: {' '.join(self.features)}",
             f"{self.blocks} blocks of {self.threads}, n in {self.counts}, options {self.options}",
             tensors,
+            self.functions,
             self.body,
         )
 
@@ -55,27 +97,28 @@ def random_case(seed, *wanted):
         traits = TRAITS.keys() & wanted
     draft = Draft(rng, traits)
 
-    actions = [each for each in ACTIONS if each.__name__ in wanted] or [ACTIONS[seed % len(ACTIONS)]]
+    chosen = [each for each in ACTIONS if each.__name__ in wanted] or [ACTIONS[seed % len(ACTIONS)]]
     if not wanted and draft.chance(0.4):
-        actions.insert(draft.between(0, 1), draft.one_of(*SECOND_ACTIONS))
+        chosen.insert(draft.between(0, 1), draft.one_of(*SECOND_ACTIONS))
     walk = draft.one_of(*([each for each in WALKS if each.__name__ in wanted] or WALKS))
     if "few_steps" in traits and walk.__name__ not in wanted:
         walk = while_stride
+    if walk is warp_to_a_row:
+        draft.use_whole_warps()
 
     draft.choose_items(WALKS[walk])
-    body = walk(draft, lines(*(action(draft) for action in actions)))
-    ub = None
+    body = walk(draft, lines(*(action(draft) for action in chosen)))
     if "block_reduction" in traits:
         body = lines(block_reduction(draft), body)
-        ub = ((draft.threads + 7) // 8 * 8, np.float32)
     used = set(re.findall(r"\w+", body))
     return Case(
         seed=seed,
-        features=(walk.__name__, *(action.__name__ for action in actions), *sorted(traits)),
+        features=(walk.__name__, *(action.__name__ for action in chosen), *sorted(traits)),
+        functions=lines(*draft.functions),
         body=body,
         blocks=draft.blocks,
         threads=draft.block_shape,
-        ub=ub,
+        ub=draft.ub,
         tensors={name: tensor for name, tensor in draft.tensors.items() if name in used},
         counts=_counts(draft),
         options=_options(draft),

@@ -19,6 +19,7 @@ from tests.support import assert_same_bits, unoptimised_xla
 class Launched(NamedTuple):
     results: dict[str, np.ndarray]
     faults: list[str]
+    gradients: dict[str, np.ndarray]  # empty unless the case asks for them
 
 
 class Comparison(NamedTuple):
@@ -32,7 +33,7 @@ class Comparison(NamedTuple):
 
 def _function(case):
     """The kernel is made anew each time, so no compiled program is reused."""
-    kernel = simt_kernel(case.body, case.threads, ub=case.ub, n=np.int32(0), **case.tensors)
+    kernel = simt_kernel(case.body, case.threads, case.functions, case.ub, n=np.int32(0), **case.tensors)
     return npujax.as_function(kernel, case.blocks, **case.options)
 
 
@@ -47,8 +48,23 @@ def _launches(case, is_traced):
             f"{each.code} at line {each.line}, block {each.block}, thread {each.thread}: {each.message}"
             for each in faults.diagnostics
         ]
-        launches.append(Launched({name: np.asarray(result) for name, result in results.items()}, found))
+        wants_gradients = "gradients" in case.features and count == max(case.counts) and not found
+        gradients = _gradients(case, function, count) if wants_gradients else {}
+        launches.append(Launched(jax.tree.map(np.asarray, dict(results)), found, gradients))
     return launches
+
+
+def _gradients(case, function, count):
+    """Return the gradient of a weighted sum of the float32 results, for each float32 tensor."""
+    rng = np.random.default_rng(case.seed)
+    floats = {name: tensor for name, tensor in case.tensors.items() if tensor.dtype == np.float32}
+    weights = {name: rng.uniform(0.5, 1.5, x.shape).astype(np.float32) for name, x in floats.items()}
+
+    def total(varied):
+        results, _ = function(np.int32(count), *(case.tensors | varied).values())
+        return sum(((results[name] * weights[name]).sum() for name in floats if name in results), 0.0)
+
+    return jax.tree.map(np.asarray, jax.grad(total)(floats))
 
 
 @functools.lru_cache(maxsize=64)
@@ -91,6 +107,13 @@ def _difference(dense, grid):
             assert_same_bits(dense.results[name], expected)
         except AssertionError as failure:
             return f"in {name}, {failure}"
+    for name, expected in grid.gradients.items():
+        # The engines add up the terms of a gradient in different orders.
+        rounding = 1e-4 * np.abs(expected).max(initial=1, where=np.isfinite(expected))
+        is_close = np.isclose(dense.gradients[name], expected, rtol=0, atol=rounding, equal_nan=True)
+        if not is_close.all():
+            wrong = dense.gradients[name][~is_close]
+            return f"in the gradient for {name}, {wrong[:5]} should be {expected[~is_close][:5]}"
     return None
 
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from tests.support import BF16
 
+I32 = "pl.DT_INT32"
+WARP = 32
 SPECIAL_FLOATS = np.array([np.nan, np.nan, 1e-39, -3e-42, 2e-38, np.inf, -0.0], np.float32)
 _NUMPY_SIMT = SimpleNamespace(min=np.minimum, max=np.maximum)
 
@@ -36,6 +38,8 @@ class Draft:
         self.items = 0
         self.count = ""  # the number of items, as the source spells it
         self.tensors = {}
+        self.functions = []  # the source of each function that the kernel calls
+        self.ub = None  # the length and type of the tile `ub`, if the kernel has it
         self.while_steps = 0  # about how many iterations the `while` loops of one item make
 
     def one_of(self, *choices):
@@ -46,6 +50,11 @@ class Draft:
 
     def between(self, low, high):
         return int(self.rng.integers(low, high + 1))
+
+    def use_whole_warps(self):
+        self.threads += -self.threads % WARP
+        self.lanes = self.blocks * self.threads
+        self.block_shape = self.threads
 
     def choose_items(self, most_per_thread):
         """Settle the number of items: a whole number for each thread, whole rows, or neither."""
@@ -63,11 +72,21 @@ class Draft:
         self.tensors[name] = array
         return name
 
+    def function(self, parameters, *body):
+        """Add a function that threads can call, and return its name."""
+        name = f"function{len(self.functions)}"
+        definition = nested(f"def {name}({parameters}):", *body)
+        self.functions.append(lines('@pl.vector_function(mode="simt")', definition))
+        return name
+
     def floats(self, *shape, dtype=np.float32):
         values = self.rng.standard_normal(shape or self.items, dtype=np.float32)
         if "special_values" in self.traits:
-            values.flat[self.rng.integers(values.size, size=3)] = self.rng.choice(SPECIAL_FLOATS, 3)
+            self.put_special_floats(values)
         return self.add("x", values.astype(dtype))
+
+    def put_special_floats(self, values):
+        values.flat[self.rng.integers(values.size, size=3)] = self.rng.choice(SPECIAL_FLOATS, 3)
 
     def integers(self, low, high, *shape):
         """Add a tensor of integers from `low` to below `high`."""

@@ -1,6 +1,8 @@
 """The ways to deal items to threads. Each takes the source for item `j`, in which `SKIP` ends that item."""
 
-from tests.simt.random_kernels.draft import lines, nested
+import numpy as np
+
+from tests.simt.random_kernels.draft import WARP, lines, nested
 
 GLOBAL_U32 = "simt.block_idx().x * simt.block_dim().x + simt.thread_idx().x"
 STRIDE_U32 = "simt.grid_dim().x * simt.block_dim().x"
@@ -80,6 +82,56 @@ def while_stride(draft, body):
     return lines(f"at = {first}", loop, after)
 
 
+def _along_rows(draft, body, groups, size):
+    """Return the source with which `size` threads go along `row` and add up `total`, and the rows' number."""
+    length = max(2, draft.one_of(size // 2, size, size + 5, 2 * size, draft.items // groups))
+    item = lines(
+        f"j = row * {length} + column",
+        nested(f"if j < {draft.count}:", f"total += {draft.floats()}[j]", _in_loop(body)),
+    )
+    columns = nested(f"for column in pl.range(t % {size}, {length}, {size}):", item)
+    return lines("total = 0.0", columns), (draft.items + length) // length
+
+
+def warp_to_a_row(draft, body):
+    warps = draft.lanes // WARP
+    along_row, rows = _along_rows(draft, body, warps, WARP)
+    store = nested(f"if t % {WARP} == 0:", f"{draft.output(rows)}[row] = total")
+    header = f"for row in pl.range(i // {WARP}, {rows}, {warps}):"
+    return nested(header, along_row, "total = simt.warp_reduce_add(total)", store)
+
+
+def block_to_a_row(draft, body):
+    along_row, rows = _along_rows(draft, body, draft.blocks, draft.threads)
+    store = nested("if t == 0:", f"{draft.output(rows)}[row] = ub[0, 0]")
+    header = f"for row in pl.range(b, {rows}, {draft.blocks}):"
+    return nested(header, along_row, _sum_in_ub(draft, "total"), store, "simt.syncthreads()")
+
+
+def _sum_in_ub(draft, value):
+    """Return source in which all threads of a block meet, and add up their values in UB."""
+    draft.ub = ((draft.threads + 7) // 8 * 8, np.float32)
+    half = 1 << (draft.threads - 1).bit_length() - 1
+    stage = f"""
+        if t < span and t + span < {draft.threads}:
+            ub[0, t] = ub[0, t] + ub[0, t + span]
+        simt.syncthreads()
+        """
+    tree = draft.one_of(
+        nested(f"for level in pl.range({half.bit_length()}):", f"span = {half} >> level", stage),
+        lines(f"span = {half}", nested("while span > 0:", stage, "span //= 2")),
+        lines(f"span = {half}", stage),
+    )
+    return lines(f"ub[0, t] = {value}", "simt.syncthreads()", tree)
+
+
+def block_reduction(draft):
+    """Return source for the start of a kernel, which is no walk."""
+    total = _sum_in_ub(draft, f"{draft.floats(draft.lanes)}[i]")
+    place = draft.one_of(0, f"{draft.threads - 1} - t", "t // 2")
+    return lines(total, f"{draft.output(draft.lanes)}[i] = ub[0, {place}]", "simt.syncthreads()")
+
+
 # With the most items that each gives to a thread.
 WALKS = {
     grid_stride: 7,
@@ -89,4 +141,6 @@ WALKS = {
     several_items: 4,
     two_dimensions: 3,
     while_stride: 6,
+    warp_to_a_row: 4,
+    block_to_a_row: 4,
 }

@@ -14,6 +14,7 @@ from npujax.simt.dense.slices import provably_separates, slice_of
 from npujax.simt.dense.values import Emitter
 
 AXES = (Axis(0, 3), Axis(1, 4), Axis(2, 8))
+STEPS = Axis(-1, 3, is_serial=True)
 POSITIONS = np.indices([axis.size for axis in AXES])
 OPS = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "floordiv", "mod", "xor")},
@@ -87,11 +88,12 @@ def test_a_grid_stride_loop_is_proved_to_stay_below_its_stop():
     assert highest(index + 1, [index - 65_000_000]) == 65_000_001
 
 
-def cells_by_slice(strided, cells):
-    """Return the cell that each lane gets, or -1."""
+def cells_by_slice(strided, cells, step=0):
+    """Return the cell that each lane gets at a step of the loop, or -1."""
+    starts = [start.at(STEPS, step).base for start in strided.starts]
     flat = np.arange(strided.first, strided.first + np.prod(strided.shape))
     box = np.where((flat >= 0) & (flat < cells), flat, -1).reshape(strided.shape)
-    box = box[tuple(slice(at.base, at.base + n) for at, n in zip(strided.starts, strided.sizes, strict=True))]
+    box = box[tuple(slice(at, at + n) for at, n in zip(starts, strided.sizes, strict=True))]
     box = np.pad(
         box, [(0, n - has) for n, has in zip(strided.sizes, box.shape, strict=True)], constant_values=-1
     )
@@ -103,7 +105,8 @@ def cells_by_slice(strided, cells):
         index |= zip(
             split.dimensions, np.unravel_index(lane, [each.size for each in split.dimensions]), strict=True
         )
-    return np.broadcast_to(box[tuple(index[each] for each in moving)], POSITIONS.shape[1:])
+    forwards = np.broadcast_to(box[tuple(index[each] for each in moving)], POSITIONS.shape[1:])
+    return np.flip(forwards, [axis.place for axis in strided.backwards])
 
 
 def test_a_strided_slice_has_the_cell_of_each_active_lane(rng):
@@ -123,6 +126,26 @@ def test_a_strided_slice_has_the_cell_of_each_active_lane(rng):
             active = (POSITIONS[2] < width) & (expected >= 0) & (expected < cells)
             np.testing.assert_array_equal(cells_by_slice(strided, cells)[active], expected[active])
     assert found > 400
+
+
+def test_a_slice_may_run_backwards_and_move_with_the_steps_of_a_loop(rng):
+    found = 0
+    for _ in range(600):
+        strides = (rng.choice([0, 1, 1, 2, 4, 8, 16, 32, 64], 3) * rng.choice([1, -1], 3)).tolist()
+        offsets = np.tensordot(strides, POSITIONS, 1)
+        starts = np.arange(STEPS.size) * rng.choice([0, 1, -1, 8, -8, 24, 96]) + rng.integers(-2, 20)
+        starts[-1] += rng.choice([0, 0, 8])
+        expected = np.add.outer(starts - starts.min() * rng.integers(2), offsets - offsets.min())
+        cells = int(rng.choice([64, 96, 100, 256, 1024]))
+        width = int(rng.integers(1, 12))
+        address = indices.from_table(expected, (STEPS, *AXES))
+        strided = slice_of(address, cells, [along(AXES[2]) - (width - 1)])
+        if strided:
+            found += bool(strided.backwards) and strided.varies_by_step
+            actual = np.array([cells_by_slice(strided, cells, step) for step in range(STEPS.size)])
+            active = (POSITIONS[2] < width) & (expected >= 0) & (expected < cells)
+            np.testing.assert_array_equal(actual[active], expected[active])
+    assert found > 40
 
 
 def test_separated_iterations_share_no_address(rng):

@@ -153,6 +153,42 @@ def test_shared_code_gives_the_bounds_of_a_shapes_own(shape):
     np.testing.assert_array_equal([shared.low, shared.high], [own.low, own.high])
 
 
+def atomic_sum(condition, index):
+    text = f"""
+        @pl.vector_function(mode="simt", max_threads=256)
+        def entry(x, total):
+            t = simt.thread_idx().x + 0
+            is_odd = t % 2 == 1
+            if {condition}:
+                simt.atomic_add(total[0], x[{index}])
+
+        @pl.jit
+        def kernel(x: pl.Tensor[[pl.STATIC], pl.DT_FP32], total: pl.Tensor[[1], pl.DT_FP32]):
+            with pl.section_vector():
+                entry[256](x, total)
+    """
+    return npujax.as_function(defined(text))
+
+
+def width_of_bound(function, size):
+    x = np.random.default_rng(0).random(size, np.float32)
+    (bound,) = inspector_of(function, (x, floats(1))).bounds()
+    return (bound.high - bound.low).item()
+
+
+def test_padding_that_an_inactive_thread_reads_does_not_change_a_bound(unoptimised):
+    own, shared = (atomic_sum("255 - t < x.shape[0]", "255 - t") for _ in range(2))
+    width_of_bound(shared, 201)
+    assert width_of_bound(shared, 200) == width_of_bound(own, 200)
+
+
+@pytest.mark.exhaustive
+def test_a_bound_is_the_same_for_an_index_that_repeats_its_condition(unoptimised):
+    """Only in the first could the grid take `is_odd` to be true in the threads that skip the branch."""
+    repeated, respelled = (atomic_sum(condition, "t - is_odd") for condition in ("is_odd", "t & 1"))
+    assert width_of_bound(repeated, 256) == width_of_bound(respelled, 256)
+
+
 def test_static_sizes_and_numbers_of_blocks_share_code_with_the_bits_of_constants(traced):
     kernel = defined(TRANSPOSE)
     rng = np.random.default_rng(1)

@@ -43,6 +43,8 @@ def kernel_bounds(
 
     @functools.cache
     def shared(is_sample: bool) -> tuple[Instance, list[Any]] | None:
+        if analysis.bounds_see_inactive_lanes:  # on shared code, those may read padding
+            return None
         alike = (each for each in instances(launch) if _makes_same_choices(each, is_sample))
         instance = next(alike, None)
         return (instance, instance.arguments(arrays)) if instance else None

@@ -40,15 +40,18 @@ class _Lean(Analysis):
 
 @functools.lru_cache(maxsize=256)
 def lean(analysis: Analysis) -> Analysis:
-    """Return the analysis without redundant scalar work, or as it is if that might change more than the work.
-
-    When a waiting lane gives way depends on the variables of its loop. And a run on intervals counts the ops
-    that it traces, even those that no lane reaches.
-    """
-    has_copies = len(analysis.by_origin) < len(analysis.statements)
-    if analysis.may_wait or analysis.watches or has_copies:
+    """Return the analysis without redundant scalar work, or unchanged if a result could depend on that."""
+    # The variables of a loop decide when a waiting lane gives way.
+    if analysis.may_wait or analysis.watches:
+        return analysis
+    # The pass changes what inactive lanes compute.
+    if analysis.bounds_see_inactive_lanes:
+        return analysis
+    # A statement gets its number back by its origin, so no two may have the same.
+    if len(analysis.by_origin) < len(analysis.statements):
         return analysis
     reduced = analysis.of_rewritten(remove_redundancy(analysis.module))
+    # A run on intervals counts the float ops that it traces, even those that no lane reaches.
     removed = (each for each in analysis.statements if each.origin not in reduced.by_origin)
     if reduced.watches or not all(map(_is_scalar_work, removed)):
         return analysis

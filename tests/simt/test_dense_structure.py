@@ -126,14 +126,15 @@ def test_a_loop_over_chunks_does_not_copy_a_tensor_that_it_stores_to_twice(progr
     monkeypatch.setattr(schedule, "CHUNK_BYTES", 2**15)
     body = f"""
         for r in pl.range(b, {H}, 8):
-            out[r, t] = x[r, t] + 1.0
+            value = x[r, t] + 1.0
+            out[r, 2 * t] = value
             if t < 100:
-                out[r, 256 + t] = x[r, 256 + t] * 2.0
+                out[r, 256 + t] = value * 2.0
         """
     program = compiled(body, 8, 128, x=X, out=X)
     expected = floats(H, W)
-    expected[:, :128] = X[:, :128] + 1
-    expected[:, 256:356] = X[:, 256:356] * 2
+    expected[:, :256:2] = X[:, :128] + 1
+    expected[:, 256:356] = (X[:, :100] + 1) * 2
     assert_same_bits(program(X, floats(H, W))["out"], expected)
     text = program.as_text()
     names = set(re.findall(r"body=(%[\w.]+)", text))

@@ -194,6 +194,7 @@ def pairs(operation, first, second):
 
 
 @pytest.mark.parametrize("pitch", [None, 20, 120], ids=lambda pitch: f"rows of {pitch} from data")
+@pytest.mark.sampled(3)
 def test_separated_lanes_share_no_cell(pitch, rng):
     rows = ((Array(I32, LANES), pitch),) if pitch else ()
     separated = 0
@@ -213,6 +214,7 @@ def test_separated_lanes_share_no_cell(pitch, rng):
     assert separated > 10
 
 
+@pytest.mark.sampled(1)
 def test_accesses_that_never_meet_share_no_cell_in_a_step(rng):
     is_same_step = pairs(np.equal, POSITIONS[STEP], POSITIONS[STEP])
     conditions = random_conditions(rng)

@@ -128,6 +128,7 @@ def test_a_strided_slice_has_the_cell_of_each_active_lane(rng):
     assert found > 400
 
 
+@pytest.mark.sampled(1)
 def test_a_slice_may_run_backwards_and_move_with_the_steps_of_a_loop(rng):
     found = 0
     for _ in range(600):

@@ -12,7 +12,8 @@ from npujax.diagnostics import Location
 from npujax.kernel import ir
 from npujax.ops.dtypes import DType
 
-# The fields that change no code. All but the last only word a diagnostic, on the host.
+# The fields that change no shared code. `is_identity` matters only to seeded orders, which share none. The
+# others word a diagnostic, on the host.
 _IGNORED = frozenset({"message", "help", "describe", "warnings", "is_identity"})
 
 

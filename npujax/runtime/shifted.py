@@ -44,7 +44,7 @@ class Shifted:
     dtype: np.dtype[Any] = field(metadata={"static": True})
 
     def sliced(self, reader: int) -> jax.Array:
-        """Return the array, by equations that differ for each `reader`, which is a positive number.
+        """Return the array. Each positive number `reader` gives the same values by different equations.
 
         XLA would merge equal slices, and copy one that has many readers, even in every step of a loop.
         """

@@ -126,10 +126,10 @@ class Recording:
         counterparts: Mapping[Any, Any],
         launched_blocks: int,
     ) -> None:
-        """The last two are for code that was compiled for other shapes too.
+        """The events describe `analysis` on `blocks` blocks, even if the code that runs is shared code.
 
-        `counterparts` maps its allocations, and the origins of its statements, to those of `analysis`.
-        It may launch spare blocks.
+        Then `counterparts` maps that code's allocations, and the origins of its statements, to those of
+        `analysis`. And `launched_blocks` includes the spare blocks, whose records are dropped.
         """
         self.launched_blocks = launched_blocks
         self._counterparts = counterparts

@@ -43,7 +43,8 @@ def kernel_bounds(
 
     @functools.cache
     def shared(is_sample: bool) -> tuple[Instance, list[Any]] | None:
-        if analysis.bounds_see_inactive_lanes:  # on shared code, those may read padding
+        """Return shared code that gives the same bounds, with its arguments, if there is any."""
+        if analysis.bounds_see_inactive_lanes:  # they could read padding
             return None
         alike = (each for each in instances(launch) if _makes_same_choices(each, is_sample))
         instance = next(alike, None)

@@ -30,9 +30,8 @@ class Watch:
 def watches(module: ir.Module, layout: Layout) -> dict[ir.While | ir.For, Watch]:
     """Return the watch of each `while` loop, and of each `for` loop that polls."""
     loops = [statement for statement in ir.walk(module.body) if isinstance(statement, ir.While | ir.For)]
-    loops = [
-        loop for loop in loops if isinstance(loop, ir.While) or ir.escapes(loop.body)
-    ]  # no other can poll
+    # A `for` loop that no lane leaves early cannot poll.
+    loops = [loop for loop in loops if isinstance(loop, ir.While) or ir.escapes(loop.body)]
     written = frozenset(written_by(module.body, layout))
     awaited: frozenset[Buffer] = frozenset()
     while True:  # a write that another loop waits for counts as progress too

@@ -63,7 +63,8 @@ class Apply(Pure):
     op: str
     inputs: tuple[Value, ...]
     is_operator: bool = False  # a `//` or `%` of the kernel's own source
-    # As a product with a stride of 1. It is there so that other shapes have the same statements.
+    # It returns its first operand for this shape, as a product with a stride of 1 does. It is emitted only so
+    # that all shapes have the same statements.
     is_identity: bool = False
 
     def operands(self) -> tuple[Value, ...]:

@@ -203,7 +203,7 @@ class KernelFunction:
         return dict(zip(names, outcome.results, strict=True)), outcome.faults
 
     def instances(self, call: Call, run: Run, *, lifts_fractions: bool = True) -> Iterator[Instance]:
-        """Yield the ways to make a run of this call on shared code, if it is to share any."""
+        """Yield each way to make this run of the call on shared code, and none if it is not to share."""
         sharing = self._sharing(call)
         if sharing is None:
             return
@@ -251,7 +251,7 @@ class KernelFunction:
         return {}
 
     def repeat_of(self, arguments: Sequence[Any], aliases: Aliases = ()) -> Repeat | None:
-        """Return the remembered call whose arguments were like these."""
+        """Return the remembered call whose arguments were like these, and aliased in the same way."""
         try:
             return self._repeats.get((likeness(arguments), aliases))
         except TypeError:  # no array has a shape or a type that cannot be hashed

@@ -57,7 +57,10 @@ class History:
         self._compiled: set[tuple[Shapes, int]] = set()
 
     def sharing(self, call: Call, blocks: int) -> Sharing | None:
-        """Return None for the kernel's first shape: most kernels never meet another."""
+        """Note a call, and return how it is fitted to shared code.
+
+        Return None for the kernel's first shapes and number of blocks, since most kernels meet no others.
+        """
         launch = (call.shapes, blocks)
         self._first = self._first or launch
         if launch == self._first:

@@ -19,9 +19,8 @@ from npujax.diagnostics import Location, error
 from npujax.kernel.placement import Placement
 
 Array = np.ndarray[Any, Any]
-Aliases = tuple[
-    tuple[int, int], ...
-]  # each argument that is the same memory as an earlier one, and the first such
+# Pairs of argument numbers: an argument that is the same memory as earlier ones, and the first of those.
+Aliases = tuple[tuple[int, int], ...]
 
 
 class _Span(NamedTuple):
@@ -50,37 +49,38 @@ class Window:
 
 
 class Contiguous:
-    """Where a launch's NumPy arrays lie, if all are contiguous. A repeated launch needs no more."""
+    """The addresses of a launch's contiguous NumPy arrays. They tell a repeated launch what overlaps."""
 
     def __init__(self, arrays: Mapping[int, Array]) -> None:
         """`arrays` has each array by the number of its argument."""
         self._arrays = arrays
-        self._sharing: dict[_Span, list[int]] = {}
+        self._by_span: dict[_Span, list[int]] = {}
         for number, array in arrays.items():
             start = array.ctypes.data
-            self._sharing.setdefault(_Span(start, start + array.nbytes), []).append(number)
+            self._by_span.setdefault(_Span(start, start + array.nbytes), []).append(number)
 
     @staticmethod
     def of(arguments: Sequence[Any]) -> Contiguous | None:
+        """Return None if one of the NumPy arrays is not contiguous."""
         arrays = {number: each for number, each in enumerate(arguments) if isinstance(each, np.ndarray)}
         return Contiguous(arrays) if all(array.flags.c_contiguous for array in arrays.values()) else None
 
     @property
     def aliases(self) -> Aliases:
         return tuple(
-            sorted((number, first) for first, *others in self._sharing.values() for number in others)
+            sorted((number, first) for first, *others in self._by_span.values() for number in others)
         )
 
     def written(self, outputs: Iterable[int]) -> list[int] | None:
-        """Return the arguments that change with `outputs`, or None if they are not simply writable.
+        """Return the numbers of the outputs, and of the arguments that are the same memory as one.
 
-        They are not if one is no NumPy array, is read-only, or overlaps another argument in part.
+        Return None if one of them is no NumPy array, is read-only, or overlaps another argument in part.
         """
         wanted = set(outputs)
         written = []
-        for span, numbers in self._sharing.items():
+        for span, numbers in self._by_span.items():
             if not wanted.isdisjoint(numbers):
-                if sum(map(span.overlaps, self._sharing)) > 1:
+                if sum(map(span.overlaps, self._by_span)) > 1:
                     return None
                 written += numbers
         is_writable = all(self._arrays[number].flags.writeable for number in written)

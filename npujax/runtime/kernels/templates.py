@@ -2,8 +2,8 @@
 
 Every shape is still read by the front end, so refusals, warnings and the rules for constants are its own. Its
 module is then generalised, and modules of equal structure have one *template*, which is what gets compiled.
-An *instance* fits one launch to a template, and words what the template reports as the launch's own module
-would.
+An *instance* fits one launch to a template, and translates the template's faults and trace records to the
+launch's own statements.
 """
 
 from __future__ import annotations
@@ -49,6 +49,7 @@ class Instance:
         return [*(self.padded(number, array) for number, array in enumerate(arrays)), *self.constants]
 
     def padded(self, number: int, array: Any) -> Any:
+        """Return the argument `number` flat and padded with zeros, or as it is if its size is fixed."""
         if number not in self.lengths:
             return array
         padded = np.zeros(self.lengths[number], array.dtype)
@@ -98,8 +99,11 @@ def instances(
     if lengths is None or run.order_seed is not None or any(each.placements for each in own.layout):
         return
     blocks = _padded_blocks(run) if sharing.pads_blocks else None
-    for is_folded in (True,) if own.may_wait or own.watches else (False, True):
-        fit = _fit(own, is_folded, blocks and run.blocks, lifts_fractions)
+    working_blocks = run.blocks if blocks else None
+    # Statements that no lane reaches still help to decide when a waiting lane gives way.
+    must_fold = own.may_wait or bool(own.watches)
+    for is_folded in (True,) if must_fold else (False, True):
+        fit = _fit(own, is_folded, working_blocks, lifts_fractions)
         if fit is None:
             continue
         template, constants, counterparts = fit
@@ -139,15 +143,15 @@ def _padded_lengths(own: Analysis, capacities: Sequence[int]) -> dict[int, int] 
 
 @functools.lru_cache(maxsize=64)
 def _fit(
-    own: Analysis, is_folded: bool, blocks: int | None, lifts_fractions: bool
+    own: Analysis, is_folded: bool, working_blocks: int | None, lifts_fractions: bool
 ) -> tuple[Analysis, tuple[np.ndarray[Any, Any], ...], dict[Any, Any]] | None:
-    """Return a template with an instance's `constants` and `counterparts`, or None if it would run otherwise.
+    """Return a template, and an instance's `constants` and `counterparts`; or None if their `_traits` differ.
 
-    Given `blocks`, the template runs as on so many, whatever number is launched.
+    Given `working_blocks`, the template runs as on so many blocks, and any further ones do nothing.
     """
     module = own.module if is_folded else own.unfolded
-    if blocks:
-        module = with_spare_blocks(module, blocks)
+    if working_blocks:
+        module = with_spare_blocks(module, working_blocks)
     module, constants = generalise(module, lambda constant: lifts_fractions or constant.value % 1 == 0)
     key, parts = structure_of(module)
     with _making_template:
@@ -175,7 +179,10 @@ def _template(source: _Source) -> tuple[Analysis, tuple[object, ...]]:
 
 
 def _traits(analysis: Analysis, counterparts: Mapping[Any, Any]) -> tuple[object, ...]:
-    """Return what the grid and the checker derive from all statements, even those that no lane reaches."""
+    """Return the facts in which a template must agree with a launch's own module, to behave as that does.
+
+    The grid and the checker derive them from all statements, even those that no lane reaches.
+    """
 
     def own(part: Any) -> Any:
         return counterparts.get(part, part)

@@ -153,7 +153,8 @@ def main() -> None:
     parser.add_argument("--way", choices=ways, help="time just this, in this process")
     given = parser.parse_args()
     if given.way:
-        (measure_kernel if given.way.startswith("kernel") else measure)(given.way, given.shapes)
+        run = measure_kernel if given.way.startswith("kernel") else measure
+        run(given.way, given.shapes)
         return
     if given.only != "kernel":
         report_graph(given.shapes, with_memory=not given.no_memory)

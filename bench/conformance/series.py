@@ -1,4 +1,4 @@
-"""Tries every float32 on the functions that npujax sums itself: `python -m bench.conformance.series [STEP]`.
+"""Tries every float32 on npujax's polynomial functions: `python -m bench.conformance.series [STEP]`.
 
 The reference is a float64 function, rounded to float32: NumPy's for exp and log, and XLA's for the rest.
 With a STEP, only one chunk in so many is tried.

@@ -12,7 +12,11 @@ from npujax.ops.dtypes import BF16, F32
 
 
 def only_moves(node: Node) -> bool:
-    """Whether each element of the first input turns up once in the result, with its value unchanged."""
+    """Whether each element of the first input turns up once in the result, with its value unchanged.
+
+    A cast from float16 does not count. A float16 is never tiny, so the result's readers need no guard if
+    the cast is taken for arithmetic.
+    """
     if role(node) in (Role.RESHAPE, Role.TRANSPOSE):
         return True
     rule = OPS[node.op].formula if role(node) in (Role.LOAD, Role.STORE, Role.ELEMENTWISE) else None
@@ -21,7 +25,6 @@ def only_moves(node: Node) -> bool:
     source = Operand(0, node.inputs[0].type.dtype)
     formula = rule(node)
     is_widened = isinstance(formula, Cast) and formula.args == (source,) and formula.dtype == F32
-    # A float16 is never tiny, so as an operand of a cast it spares the result's readers their guards.
     return formula == source or (is_widened and source.dtype == BF16)
 
 

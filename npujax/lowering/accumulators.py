@@ -111,13 +111,17 @@ def fold(scope: Scope, statement: Fold) -> list[Encoded]:
 
 
 def _layers(scope: Scope, reduction: Reduction) -> list[int]:
-    """Return the lengths of the arrays that the fold of one core's accumulator reads."""
+    """Return the lengths of the arrays that XLA reads to fold one core's accumulator, or [] if unknown.
+
+    A few whole tiles are read themselves, and more as their stored sum. The short last tile follows.
+    """
     cut, *others = reduction.loop.cuts
-    width = scope.size(cut.tile)
-    whole_tiles, rest = divmod(scope.size(cut.extent), width)
     if others:
         return []
-    return [width] * (whole_tiles if whole_tiles <= reducing.FUSED_TILES else 1) + [rest]
+    width = scope.size(cut.tile)
+    whole_tiles, rest = divmod(scope.size(cut.extent), width)
+    whole_layers = whole_tiles if whole_tiles <= reducing.FUSED_TILES else 1
+    return [width] * whole_layers + [rest]
 
 
 def _read(scope: Scope, part: Part) -> jax.Array:

@@ -36,10 +36,11 @@ def evaluate(
                     frame.check_division(node, by_zero & present, positions)
                 return math.apply(expr.name, *args)
             case Cast():
-                if math.is_fast and not expr.dtype.is_float and args[0].array.size >= LARGE:
-                    # The search for NaNs reads the operand too.
-                    args[0] = args[0].moved(computed_once(args[0].array))
-                return math.cast(args[0], expr.dtype, expr.rounding, expr.overflow)
+                (x,) = args
+                is_searched_for_nans = math.is_fast and not x.is_raw and not expr.dtype.is_float
+                if is_searched_for_nans and x.array.size >= LARGE:  # so it has two readers
+                    x = x.moved(computed_once(x.array))
+                return math.cast(x, expr.dtype, expr.rounding, expr.overflow)
             case Bitcast():
                 return math.bitcast(args[0], expr.dtype, node.at)
             case Select():

@@ -27,9 +27,10 @@ from npujax.ops.numerics import Path
 from npujax.ops.sizes import ceil_div, round_up
 from npujax.ops.xla import any_nan
 
+# A reduce with fewer terms, or fewer lanes, is recomputed whole.
 FEWEST_TERMS = 1 << 18
 FEWEST_LANES = 512
-LANES_AT_ONCE = 16
+LANES_AT_ONCE = 16  # that one step of the exact path recomputes
 
 _Chunk = tuple[jax.Array, Arrays]  # a chunk's start, and its slice of each input that spans the cut axis
 

@@ -121,7 +121,7 @@ class Combiner:
             for (axis, width), start in zip(lanes.items(), corner, strict=True):
                 tile = lax.slice_in_dim(tile, start, min(start + width, x.shape[axis]), axis=axis)
             total = self._combine_tile(total, tile)
-            if is_large and number == whole_tiles > FUSED_TILES:
+            if is_large and whole_tiles > FUSED_TILES and number == whole_tiles:
                 total = computed_once(total)
         return total
 

@@ -160,9 +160,8 @@ def _float_to_integer(
     is_below = whole < float(low) if overflow == Overflow.SATURATE else whole == -jnp.inf
     is_above = whole >= float(high + 1) if overflow == Overflow.SATURATE else whole == jnp.inf
     least, greatest = np.array(target.limits, target.numpy).astype(work.numpy)
-    return jnp.where(is_below, least, jnp.where(is_above, greatest, _low_bits(whole, work))).astype(
-        target.numpy
-    )
+    bits = jnp.where(is_below, least, jnp.where(is_above, greatest, _low_bits(whole, work)))
+    return bits.astype(target.numpy)
 
 
 def _low_bits(whole: jax.Array, unsigned: DType) -> jax.Array:
@@ -189,9 +188,8 @@ def _integer_to_float(
             return floats.from_float32(_opaque(integers).astype(jnp.float32), target, rounding)
         if target == F32 and rounding == Rounding.ROUND:
             single = floats.past_ties(_integer_to_float64(x, source, target)).astype(jnp.float32)
-            return floats.nan_where(
-                single != single, single, F32
-            )  # or a GPU may cancel it against a widening
+            # Without the select, a GPU may cancel this rounding against the next widening.
+            return floats.nan_where(single != single, single, F32)
     return floats.narrow(_integer_to_float64(x, source, target), target, rounding)
 
 

@@ -97,12 +97,15 @@ def _apply_to_floats(numerics: Numerics, op: Op, dtype: DType, operands: tuple[j
 def _through_float64_guarded(op: Op, dtype: DType, singles: list[jax.Array]) -> jax.Array:
     """Return the raw result on the fast path, with NaN where it is tiny or its bounds round apart."""
     operands = [x.astype(jnp.float64) for x in singles]
-    wide, *other_bound = op.bounds(*operands) if op.bounds else [op.on_float64(dtype)(*operands)]
+    if op.bounds:
+        wide, other_bound = op.bounds(*operands)
+    else:
+        wide = op.on_float64(dtype)(*operands)
     single = floats.before_rounding(wide, dtype)
     if can_underflow(dtype):
         single = floats.nan_where(op.underflows(*singles) if op.underflows else _is_tiny(wide), single, F32)
-    for bound in other_bound:
-        other = floats.from_float32(floats.before_rounding(bound, dtype), dtype)
+    if op.bounds:
+        other = floats.from_float32(floats.before_rounding(other_bound, dtype), dtype)
         single = floats.nan_where(floats.from_float32(single, dtype) != other, single, F32)
     return floats.from_float32(single, dtype)
 

@@ -107,9 +107,8 @@ class Evaluator:
         active: Mask = None,
     ) -> Encoded:
         if x.is_raw and not dtype.is_float:  # the exact cast is as cheap, and needs no search for a NaN
-            return Encoded(
-                casts.cast(self.numerics.exact, x.array, x.dtype, dtype, rounding, overflow), dtype
-            )
+            integers = casts.cast(self.numerics.exact, x.array, x.dtype, dtype, rounding, overflow)
+            return Encoded(integers, dtype)
         x = self.for_arithmetic(x)
         if not dtype.is_float:
             self._flag_nans(x, active)

@@ -26,11 +26,10 @@ def extreme(x: jax.Array, dtype: DType, axis: int, *, largest: bool) -> jax.Arra
     """Return the largest or least of raw values. +0 is above -0, and any NaN gives the usual NaN."""
     if not dtype.is_float:
         return greatest(x, axis) if largest else ~greatest(~x, axis)
-    bits = _signed_bits(x, dtype)
-    keys = _flip_negatives(bits)
+    keys = floats.flip_negatives(floats.signed_bits(x))
     top = np.iinfo(keys.dtype).max
     best = greatest(jnp.where(floats.is_nan(x, dtype), top, keys if largest else ~keys), axis)
-    result = floats.from_bits(_flip_negatives(best if largest else ~best), dtype)
+    result = floats.from_bits(floats.flip_negatives(best if largest else ~best), dtype)
     return floats.nan_where(best == top, result, dtype)
 
 
@@ -40,7 +39,7 @@ def first_extreme(x: jax.Array, dtype: DType, axis: int, *, largest: bool, is_hi
     Each NaN must be hidden. A hidden float counts as the worst infinity.
     """
     if dtype.is_float:
-        keys = jnp.where(is_hidden, -floats.overflow_bits(dtype), order_keys(x, dtype, is_rising=largest))
+        keys = jnp.where(is_hidden, -floats.overflow_bits(dtype), order_keys(x, is_rising=largest))
     else:
         keys = x if largest else ~x
     is_best = keys == jnp.expand_dims(greatest(keys, axis), axis)
@@ -48,20 +47,14 @@ def first_extreme(x: jax.Array, dtype: DType, axis: int, *, largest: bool, is_hi
     return ~greatest(~jnp.where(is_best, positions, keys.shape[axis]), axis)
 
 
-def order_keys(x: jax.Array, dtype: DType, *, is_rising: bool) -> jax.Array:
-    """Return integers that rise, or else fall, as raw floats other than NaN rise. The two zeros are equal."""
-    bits = _signed_bits(x, dtype)
+def order_keys(x: jax.Array, *, is_rising: bool) -> jax.Array:
+    """Return integers in the order of raw floats if `is_rising`, and else in the opposite order.
+
+    The two zeros are equal. The key of a NaN means nothing.
+    """
+    bits = floats.signed_bits(x)
     magnitude = bits & np.iinfo(bits.dtype).max
     return jnp.where((bits < 0) == is_rising, -magnitude, magnitude)
-
-
-def _signed_bits(x: jax.Array, dtype: DType) -> jax.Array:
-    return lax.bitcast_convert_type(x, dtype.signed.numpy)
-
-
-def _flip_negatives(bits: jax.Array) -> jax.Array:
-    """Turn a float's signed bits into an integer that rises as the float does, or the other way round."""
-    return bits ^ (bits >> (8 * bits.dtype.itemsize - 1) & np.iinfo(bits.dtype).max)
 
 
 def greatest(x: jax.Array, axis: int) -> jax.Array:

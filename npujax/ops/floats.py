@@ -26,6 +26,18 @@ def to_bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
+def signed_bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
+
+
+def flip_negatives(bits: jax.Array) -> jax.Array:
+    """Turn a float's signed bits into an integer that rises as the float does, or the other way round.
+
+    -0 comes below +0.
+    """
+    return bits ^ (bits >> (8 * bits.dtype.itemsize - 1) & np.iinfo(bits.dtype).max)
+
+
 def disguised(bits: jax.Array) -> jax.Array:
     """Return a float's bits in a form that is safe to test for zero.
 
@@ -33,6 +45,22 @@ def disguised(bits: jax.Array) -> jax.Array:
     then, so this adds a zero that it cannot prove: no square leaves a remainder of 5 when divided by 8.
     """
     return bits + (bits * bits & 7 == 5).astype(bits.dtype)
+
+
+def literal(array: np.ndarray[Any, Any]) -> jax.Array | np.ndarray[Any, Any]:
+    """Return an array in a form whose bits XLA keeps if it becomes a constant of the program.
+
+    XLA takes a subnormal for zero, and -0 for +0, when it compares constants or looks for a pattern in one.
+    It would turn [-0.0, 1, 2] into an iota. So an array with such a value is given to it as integers.
+    """
+    dtype = BY_NUMPY[array.dtype]
+    if not dtype.is_float or (not array.ndim and array == 0):  # XLA keeps the sign of a lone zero
+        return array
+    bits = array.view(dtype.unsigned.numpy)
+    reads_as_zero = bits & ~sign_bit(dtype) < 1 << dtype.fraction_bits
+    if not np.any(reads_as_zero & (bits != 0)):
+        return array
+    return lax.bitcast_convert_type(lax.optimization_barrier(bits), array.dtype)
 
 
 def from_bits(bits: jax.Array, dtype: DType) -> jax.Array:
@@ -46,6 +74,11 @@ def sign_bit(dtype: DType) -> Any:
 
 def magnitude_bits(x: jax.Array, dtype: DType) -> jax.Array:
     return to_bits(x) & ~sign_bit(dtype)
+
+
+def signed_magnitude(x: jax.Array) -> jax.Array:
+    """Return the `magnitude_bits` of a float32 as an int32, since x86 compares only signed vectors."""
+    return signed_bits(magnitude_bits(x, F32))
 
 
 def overflow_bits(dtype: DType) -> int:
@@ -106,16 +139,16 @@ def from_float32(x: jax.Array, dtype: DType, rounding: Rounding = Rounding.RINT)
 
 
 def from_arithmetic(x: jax.Array, dtype: DType) -> jax.Array:
-    """Round the float32 result of one op on values of `dtype`. A NaN gives some NaN, which saves a select.
+    """Round the float32 result of one op on values of `dtype` to nearest. A NaN may keep its payload.
 
-    The limits are for a GPU's NaN, which has every bit but the sign set. They also keep XLA from cancelling
-    this against the next widening.
+    A GPU's NaN has every bit but the sign set, and an integer minimum makes it the usual NaN. That also keeps
+    XLA from cancelling this rounding against the next widening.
     """
     if dtype == BF16:
-        bits = to_bits(jnp.minimum(lax.bitcast_convert_type(x, jnp.int32), nan_bits(F32)))
+        bits = to_bits(jnp.minimum(signed_bits(x), nan_bits(F32)))
         return (_rounded_to_upper_half(bits, Rounding.RINT) >> 16).astype(jnp.uint16)
     if dtype == F16:
-        return to_bits(jnp.minimum(lax.bitcast_convert_type(x.astype(jnp.float16), jnp.int16), nan_bits(F16)))
+        return to_bits(jnp.minimum(signed_bits(x.astype(jnp.float16)), nan_bits(F16)))
     return from_float32(x, dtype)
 
 
@@ -142,7 +175,10 @@ def past_ties(x: jax.Array) -> jax.Array:
 
 
 def without_subnormals(x: jax.Array, rounding: Rounding) -> jax.Array:
-    """Return a float32 that rounds as `x` does to anything far coarser, even if subnormals are flushed."""
+    """Replace each subnormal float32 by a tiny normal number, where flushing would change its rounding.
+
+    This is for a rounding to a whole number, or to a type of a smaller range.
+    """
     if rounding in (Rounding.RINT, Rounding.ROUND, Rounding.TRUNC):
         return x  # a subnormal rounds to zero
     least_normal = 1 << F32.fraction_bits
@@ -242,7 +278,7 @@ def _rounded_to_odd(x: jax.Array) -> jax.Array:
 
 
 def before_rounding(x: jax.Array, dtype: DType) -> jax.Array:
-    """Return a float32 whose nearest `dtype` is that of a float64, but for subnormals that are flushed."""
+    """Convert a float64 to a float32 that rounds to the same `dtype`. A CPU may flush a subnormal result."""
     return (x if dtype == F32 else _rounded_to_odd(x)).astype(jnp.float32)
 
 

@@ -47,16 +47,12 @@ def product_underflows(a: jax.Array, b: jax.Array, product: jax.Array) -> jax.Ar
 
     The factor of a square need not be guarded: if it is subnormal, the square is zero, which is found too.
     """
-    # The limit is zero if a factor is, and otherwise the shifted bits of TINY.
-    limit = jnp.minimum(jnp.minimum(_magnitude(a), _magnitude(b)), _TINY_BITS >> _SHIFT)
-    return _magnitude(product) >> _SHIFT < limit
+    smaller = jnp.minimum(floats.signed_magnitude(a), floats.signed_magnitude(b))
+    limit = jnp.minimum(smaller, _TINY_BITS >> _SHIFT)  # zero if a factor is, and else TINY's shifted bits
+    return floats.signed_magnitude(product) >> _SHIFT < limit
 
 
 def quotient_underflows(a: jax.Array, b: jax.Array) -> jax.Array:
     """Return where `a / b` may be below `TINY` and not zero, for guarded float32 operands."""
     limit = floats.to_bits(jnp.abs(b) * (2 * TINY))
     return floats.magnitude_bits(a, F32) - 1 < limit  # zero wraps around
-
-
-def _magnitude(x: jax.Array) -> jax.Array:
-    return floats.magnitude_bits(x, F32).astype(jnp.int32)  # x86 compares only signed vectors

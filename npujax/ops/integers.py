@@ -10,8 +10,9 @@ from npujax.ops.op import Op
 def _by_signs(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Return masks of all ones: where only `a` is negative, and where `b` is negative and `a` positive.
 
-    There `a // b` is `~(~a / b)` and `(a - 1) / b - 1`, with `/` truncating. So one division is enough, and
-    its result is read once, as XLA needs in order to fuse it. For a constant divisor one mask folds away.
+    With `/` truncating, `a // b` is `~(~a / b)` under the first mask, `(a - 1) / b - 1` under the second, and
+    `a / b` elsewhere. So one division is enough, and its result is read once, as XLA needs in order to fuse
+    it. For a constant divisor one mask folds away.
     """
     if not jnp.issubdtype(a.dtype, jnp.signedinteger):
         return jnp.zeros_like(a), jnp.zeros_like(a)

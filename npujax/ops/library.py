@@ -169,7 +169,7 @@ OPS = (
         "e to the power.",
         real=jnp.exp,
         short=series.exp,
-        underflows=partial(_between, -103.98, -71.39),
+        underflows=partial(_between, -103.98, -71.39),  # just beyond the logarithms of 2**-150 and TINY
     ),
     Op(
         "exp2",

@@ -123,16 +123,13 @@ class Numerics:
         return guard.guarded(raw, dtype) if self.path is Path.FAST else raw
 
     def constant(self, value: Any, dtype: DType) -> jax.Array:
-        """Encode a number that `dtype` can represent."""
+        """Encode a number, or an array of numbers, that `dtype` can represent."""
         array = np.asarray(value, dtype.numpy)
         if not dtype.is_float and not array.ndim:
             return jnp.asarray(array)  # in plain sight, so that XLA can drop the test of a divisor for zero
         if self.path is Path.INTERVAL and not array.ndim:
             return self.decisions.settled(intervals.constant(array, dtype))
-        if dtype == F32 and not array.ndim and 0 < abs(array) < np.finfo(np.float32).tiny:
-            # XLA compiles two loops only once if they differ in nothing but a subnormal float constant.
-            return self.encode(floats.from_bits(lax.optimization_barrier(array.view(np.uint32)), F32), F32)
-        return self.encode(array, dtype)
+        return self.encode(floats.literal(array), dtype)
 
     def decode(self, encoded: jax.Array, dtype: DType) -> jax.Array:
         """Return an array of the NumPy type of `computed_in(dtype)`. Intervals stay encoded."""

@@ -25,7 +25,8 @@ class Op:
     short: Function | None = None  # on float64, in place of both, for operands of float32 or less
     # On the fast path, in place of all three: two float64 numbers between which their result lies.
     bounds: Callable[..., Sequence[jax.Array]] | None = None
-    # On guarded float32 operands: where a float64 form may give a tiny result. This saves a test of that.
+    # On the fast path's float32 operands: a mask of the results to turn into NaN, as `guard` requires.
+    # Without it, the float64 result is tested, which is slower.
     underflows: Function | None = None
     single: Function | None = None  # on float32: exact, unless the back end flushes a subnormal
     unflushed: Function | None = None  # on float32: exact, even if the back end flushes subnormals

@@ -100,7 +100,8 @@ def reduce_tile(
 def _lesser_or_any_nan(a: jax.Array, b: jax.Array) -> jax.Array:
     """Return the minimum in three instructions, for the fast path, on which a NaN's bits do not matter.
 
-    The two choices differ only between zeros, where -0 then wins, and with a NaN, which stays one.
+    It ors the bits of two selects. They differ only for two zeros, where -0 then wins, and for a NaN, which
+    stays a NaN.
     """
     bits = floats.to_bits(jnp.where(a < b, a, b)) | floats.to_bits(jnp.where(b < a, b, a))
     return floats.from_bits(bits, F32)

@@ -43,7 +43,7 @@ def _descending_keys(math: Evaluator, x: Encoded) -> jax.Array:
         values = comparable(math, x)
     else:
         values = numerics.without_tangent(x.array, x.dtype)
-    keys = extremes.order_keys(values, dtype, is_rising=False)
+    keys = extremes.order_keys(values, is_rising=False)
     return jnp.where(floats.is_nan(values, dtype), np.iinfo(keys.dtype).max, keys)
 
 

@@ -7,7 +7,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from npujax.ops import floats
 from npujax.ops.dtypes import F32
@@ -20,23 +19,20 @@ _TIMES_UNITS = 149 << F32.fraction_bits  # added to the bits, this multiplies a 
 _SMALL = (F32.bias - 100) << F32.fraction_bits
 
 
-def _signed(bits: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(bits, jnp.int32)
-
-
 def _all_small(*operands: jax.Array) -> jax.Array:
-    return functools.reduce(jnp.maximum, (_signed(floats.magnitude_bits(x, F32)) for x in operands)) < _SMALL
+    return functools.reduce(jnp.maximum, (floats.signed_magnitude(x) for x in operands)) < _SMALL
 
 
 def _in_units(x: jax.Array) -> jax.Array:
     """Return a small number in units of the least subnormal."""
     bits = floats.to_bits(x)
-    magnitude = _signed(floats.magnitude_bits(x, F32))
+    magnitude = floats.signed_magnitude(x)
     of_subnormal = floats.to_bits(magnitude.astype(jnp.float32)) | bits & _SIGN
     return floats.from_bits(jnp.where(magnitude < _LEAST_NORMAL, of_subnormal, bits + _TIMES_UNITS), F32)
 
 
 def _from_units(units: jax.Array) -> jax.Array:
+    """Undo `_in_units`."""
     bits = floats.to_bits(units)
     size = jnp.abs(units)
     subnormal = floats.to_bits(size + _LEAST_NORMAL) & _LEAST_NORMAL - 1 | bits & _SIGN
@@ -54,12 +50,8 @@ def compared(function: Function, *operands: jax.Array) -> jax.Array:
     return function(*(jnp.where(is_small, _in_units(x), x) for x in operands))
 
 
-def _in_order(bits: jax.Array) -> jax.Array:
-    """Turn a float's bits into an integer that sorts as it does, with -0 below +0, or turn that back."""
-    return bits ^ (bits >> F32.bits - 1 & F32.signed.limits[1])
-
-
 def extremum(choose: Function, a: jax.Array, b: jax.Array) -> jax.Array:
-    """Return the one that `choose` would take of two integers in the same order. NaN wins."""
-    chosen = _in_order(choose(_in_order(_signed(a)), _in_order(_signed(b))))
-    return floats.nan_where((a != a) | (b != b), floats.from_bits(chosen, F32), F32)
+    """Return the maximum or the minimum, as `choose` picks between integers. NaN wins, and +0 is above -0."""
+    keys = (floats.flip_negatives(floats.signed_bits(x)) for x in (a, b))
+    chosen = floats.from_bits(floats.flip_negatives(choose(*keys)), F32)
+    return floats.nan_where((a != a) | (b != b), chosen, F32)

@@ -101,8 +101,7 @@ def _reduce(math: Evaluator, x: Encoded, count: Encoded, *, op: str, axis: int, 
 
 def _only_chooses(numerics: Numerics, op: str) -> bool:
     """Whether a reduction gives one of its elements, with no tangent or interval to work out."""
-    is_plain = numerics.path in (Path.FAST, Path.EXACT) and op not in numerics.chip.flushing_ops
-    return is_plain and op in ("maximum", "minimum")
+    return numerics.path in (Path.FAST, Path.EXACT) and op in ("maximum", "minimum")
 
 
 def _sum_of_rows(math: Evaluator, x: Encoded) -> jax.Array:

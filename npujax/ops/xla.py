@@ -1,4 +1,7 @@
-"""Fusion hints: forms of work on large arrays that XLA fuses well. Nothing here changes a value."""
+"""Fusion hints: forms of work on large arrays that XLA fuses well.
+
+None changes a result. `broadcast_for_gradient` changes the order in which a gradient is summed.
+"""
 
 import functools
 import math
@@ -67,6 +70,7 @@ def computed_once(x: jax.Array) -> jax.Array:
     """Make the CPU back end keep a float32 array of the fast path in memory, for all its readers.
 
     This divides by one: the back end drops barriers before it fuses, but it never repeats a division.
+    That would flush a subnormal, so `x` must be guarded.
     """
     if x.dtype != jnp.float32:
         return x

@@ -8,7 +8,7 @@ import mpmath
 import numpy as np
 import pytest
 
-from npujax.ops.dtypes import F32
+from npujax.ops.dtypes import BF16, F32
 from npujax.ops.elementwise import apply
 from npujax.ops.numerics import Numerics
 from tests.model.rounding import exact_float, exact_integer, round_array
@@ -71,6 +71,16 @@ def test_numbers_near_the_subnormals(name):
     inputs = np.float32(rng.uniform(-1, 1, shape) * 2.0 ** rng.integers(-150, -95, shape))
     inputs[1, :5000] = np.nextafter(inputs[0, :5000], np.float32(1))  # their difference is the last place
     assert_same_bits(run_op(name, *inputs), np.float32(IN_FLOAT64[name](*np.float64(inputs))))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("first", [-0.0, 1e-39])
+def test_a_constant_that_is_nearly_an_iota(first, dtype):
+    elements = np.array([first, 1, 2, 3], dtype.numpy)
+    numerics = Numerics()
+    with jax.enable_x64(True):
+        result = jax.jit(lambda: numerics.decode(numerics.constant(elements, dtype), dtype))()
+    assert_same_bits(result, elements)
 
 
 def test_results_that_differ_only_in_a_subnormal_constant():

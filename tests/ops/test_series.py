@@ -1,4 +1,4 @@
-"""The library functions that npujax sums itself, where their rounding is hardest."""
+"""The library functions that npujax computes by polynomials, where their rounding is hardest."""
 
 import re
 

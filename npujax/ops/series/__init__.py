@@ -5,7 +5,8 @@ a quotient with several readers in memory. They need no care for results beyond 
 
 Their errors are a few ULP of float64, so a few operands in 2**32 could round to another float32 than they do
 with XLA's own. None does, as `bench.conformance.series` shows: run it after any change here, even to the
-order of two steps. `pow` has too many operands for that, so it gives bounds.
+order of two steps. A back end may or may not fuse a product into a sum, so tests/ops/test_series.py tries the
+hardest operands both ways. `pow` has too many operands to try, so it gives bounds.
 """
 
 from npujax.ops.series.exponentials import exp, exp2

@@ -26,9 +26,9 @@ def analysis_of(body, counter=np.int64, bound=None):
 
 def assert_becomes(analysis, text):
     counted = count_loops(analysis, blocks=1)
-    (loop,) = (each for each in counted.analysis.statements if isinstance(each, ir.For))
-    assert counted.labels == {loop.label}
-    threads_lines = module_text(counted.analysis.module).splitlines()[4:]
+    (loop,) = (each for each in counted.statements if isinstance(each, ir.For))
+    assert loop.label in {each.label for each in counted.statements if isinstance(each, ir.For)}
+    threads_lines = module_text(counted.module).splitlines()[4:]
     assert textwrap.dedent("\n".join(threads_lines)) == textwrap.dedent(text).strip("\n")
 
 
@@ -129,7 +129,7 @@ def test_a_bound_in_memory_is_loaded_once_and_the_rest_of_the_condition_breaks()
 
 def test_the_outputs_stay_although_a_store_turns_out_to_be_dead():
     analysis = analysis_of("k = 0\nwhile k < 3:\n    k += 1\nif k != 3:\n    out[0] = 1")
-    rewritten = count_loops(analysis, blocks=1).analysis
+    rewritten = count_loops(analysis, blocks=1)
     assert not any(isinstance(statement, ir.Store) for statement in rewritten.statements)
     assert [output.name for output in rewritten.outputs] == ["out"]
     assert rewritten.layout is analysis.layout
@@ -159,7 +159,7 @@ UNCOUNTED = {
 @pytest.mark.parametrize("body", UNCOUNTED.values(), ids=UNCOUNTED)
 def test_other_loops_stay(body):
     analysis = analysis_of(body)
-    assert count_loops(analysis, blocks=1) == (analysis, frozenset())
+    assert count_loops(analysis, blocks=1) is analysis
 
 
 def outcome(analysis, scalars):
@@ -212,7 +212,7 @@ LOOPS = [
 def test_both_forms_do_the_same_unless_an_assumption_fails(loop, counter, bound):
     source = f"{loop}\nRECORD".replace("RECORD", RECORD).replace("TYPE", dt(counter))
     analysis = analysis_of(source, counter, bound)
-    rewritten = count_loops(analysis, blocks=1).analysis
+    rewritten = count_loops(analysis, blocks=1)
     assert not any(isinstance(statement, ir.While) for statement in rewritten.statements)
     firsts = edges(counter, [-3, 0, 1, 7])
     bounds = edges(bound, [-1, 1, 4, 7])

@@ -62,7 +62,7 @@ def test_an_empty_part_of_a_tile_is_not_stored(programs):
     ],
 )
 def test_idle_lanes_take_no_memory(body, programs, monkeypatch):
-    monkeypatch.setattr(schedule, "SMALL", 0)
+    monkeypatch.setattr(schedule, "ALWAYS_FITTING_LANES", 0)
     arrays = {"x": floats(8, 512), "m": ints(512), "out": floats(8, 512)}
     function = npujax.as_function(simt_kernel(body, 256, **arrays), 4)
     assert largest_array(jax.make_jaxpr(function)(*arrays.values()).jaxpr) <= 4 * 8 * 512
@@ -105,7 +105,7 @@ def test_one_long_row_holds_up_few_others(programs):
 
 
 def test_a_gradient_does_not_keep_every_step_of_a_long_loop(programs, monkeypatch):
-    monkeypatch.setattr(scans, "KEPT", 0)
+    monkeypatch.setattr(scans, "KEPT_LANES", 0)
     body = "u = 0.0\nfor k in pl.range(105):\n    u += x[k, b] * x[k, t]\nout[b, t] = u"
     x, weights = np.random.default_rng(0).integers(-3, 4, (2, 105, 32)).astype(np.float32)
     function = npujax.as_function(simt_kernel(body, 32, x=x, out=x[:32]), 32)
@@ -116,7 +116,7 @@ def test_a_gradient_does_not_keep_every_step_of_a_long_loop(programs, monkeypatc
 
 
 def test_a_gradient_goes_once_through_a_loop_that_streams_its_input(programs, monkeypatch):
-    monkeypatch.setattr(scans, "KEPT", 0)
+    monkeypatch.setattr(scans, "KEPT_LANES", 0)
     body = "u = 0.0\nfor k in pl.range(105):\n    u += x[k, t] * x[k, t]\nout[t] = u"
     x = np.random.default_rng(0).integers(-3, 4, (105, 32)).astype(np.float32)
     function = npujax.as_function(simt_kernel(body, 32, x=x, out=x[0]))
@@ -211,3 +211,30 @@ def test_a_loop_with_a_generous_cap_ends_where_all_lanes_have_left_it(programs):
         run(body, 8, 2, x=x, out=floats(16))["out"], np.where(x < 60, x, 0).reshape(4, 16).sum(0)
     )
     assert nodes.work(programs[0].body) <= 5 * 16
+
+
+def test_a_guard_that_never_fires_leaves_a_loop_vectorised(programs):
+    body = (
+        "for k in pl.range(0, 200, 1):\n    j = k * 16 + i\n    if j >= 3200:\n        break\n    out[j] = j"
+    )
+    np.testing.assert_array_equal(run(body, 8, 2, out=ints(3200))["out"], np.arange(3200))
+    assert not any(isinstance(node, nodes.Loop) for node in programs[0].body)
+
+
+@pytest.mark.exhaustive
+def test_the_iteration_that_breaks_spends_steps_too(programs):
+    body = """
+        a, h, k = 0, 1, m[i] + 0
+        while True:
+            for q in pl.range(128):
+                a += q
+            h = h // 2
+            if h == 0:
+                break
+        while k > 0:
+            k = k // 2
+        out[i] = a + k
+    """
+    tensors = {"m": ints(16) + 4, "out": ints(16)}
+    assert refusal(run, body, 8, 2, options={"max_steps": 6}, **tensors).code == "no-progress"
+    assert programs[0]

@@ -44,8 +44,6 @@ def kernel_bounds(
     @functools.cache
     def shared(is_sample: bool) -> tuple[Instance, list[Any]] | None:
         """Return shared code that gives the same bounds, with its arguments, if there is any."""
-        if analysis.bounds_see_inactive_lanes:  # they could read padding
-            return None
         alike = (each for each in instances(launch) if _makes_same_choices(each, is_sample))
         instance = next(alike, None)
         return (instance, instance.arguments(arrays)) if instance else None

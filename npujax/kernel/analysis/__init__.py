@@ -90,16 +90,6 @@ class Analysis:
         return any(isinstance(statement, ir.Print | ir.Dump) for statement in self.statements)
 
     @functools.cached_property
-    def bounds_see_inactive_lanes(self) -> bool:
-        """Whether the bounds of its results may depend on the values that inactive threads hold.
-
-        The bound of an atomic sum of floats widens for each term that equals the previous thread's, whether
-        that thread is active or not.
-        """
-        atomics = (each for each in self.statements if isinstance(each, ir.Atomic))
-        return any(each.op in ("add", "sub") and each.view.dtype.is_float for each in atomics)
-
-    @functools.cached_property
     def block_barriers(self) -> list[ir.Barrier]:
         """The barriers outside launches, at which all cores meet."""
         launches = [statement for statement in self.statements if isinstance(statement, ir.Launch)]

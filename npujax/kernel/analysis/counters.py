@@ -26,7 +26,7 @@ _Reaching = set[ir.Assign | None]  # the assignments that a variable may hold; N
 
 
 @dataclass(frozen=True)
-class Shifted:
+class Displaced:
     """The value `counter + sign * amount`, if it wraps in none of the types that it goes through."""
 
     counter: ir.Var
@@ -39,10 +39,10 @@ class Shifted:
 class CountedLoop:
     """A loop that goes on only while `tested RELATION bound`, and then sets its counter to `advanced`."""
 
-    tested: Shifted  # by a constant, if at all
+    tested: Displaced  # by a constant, if at all
     relation: str  # "lt", "le", "gt", "ge" or "ne"
     bound: ir.Value
-    advanced: Shifted
+    advanced: Displaced
     step: ir.Value  # the amount of `advanced`
     test: ir.Apply
     goes_on_if: bool  # the result of `test` with which the loop may go on
@@ -145,7 +145,7 @@ class _LoopBody:
         invariant = (each for each in self.statements if each in self.invariant)
         return tuple(each for each in invariant if each in self.head or not needed.isdisjoint(each.results()))
 
-    def comparisons(self) -> Iterator[tuple[ir.Apply, Shifted, str, ir.Value]]:
+    def comparisons(self) -> Iterator[tuple[ir.Apply, Displaced, str, ir.Value]]:
         """Yield each statement that compares a counter with an invariant, and its parts, counter first."""
         for statement in self.statements:
             if not isinstance(statement, ir.Apply) or statement.op not in _SWAPPED:
@@ -156,12 +156,12 @@ class _LoopBody:
                 if tested and _is_small(tested.amount) and self.is_invariant(bound):
                     yield statement, tested, op, bound
 
-    def shifted(self, value: ir.Value) -> Shifted | None:
+    def shifted(self, value: ir.Value) -> Displaced | None:
         """Return a value as a carried integer plus or minus one invariant, if it is that."""
         if isinstance(value, ir.Const) or value.shape or not is_integer(value):
             return None
         if value in self.changed and value not in self.local:
-            return Shifted(value, frozenset([value.dtype]))
+            return Displaced(value, frozenset([value.dtype]))
         match self.definitions.get(value):
             case ir.Let(value=source) | ir.Cast(value=source, overflow=Overflow.WRAP):
                 found = self.shifted(source)
@@ -172,13 +172,13 @@ class _LoopBody:
                 return self._sum(left, -1, right)
         return None
 
-    def _sum(self, value: ir.Value, sign: int, amount: ir.Value) -> Shifted | None:
+    def _sum(self, value: ir.Value, sign: int, amount: ir.Value) -> Displaced | None:
         found = self.shifted(value) if self.is_invariant(amount) else None
         if found is None or found.amount is not None:
             return None
         return replace(found, amount=amount, sign=sign)
 
-    def advanced(self, counter: ir.Var) -> Shifted | None:
+    def advanced(self, counter: ir.Var) -> Displaced | None:
         """Return the counter's value after an iteration, if it is the same on every path."""
         flow = _Flow(counter)
         reaching = flow.through(self.loop.body, {None})

@@ -8,7 +8,6 @@ Its failure is no fault of the kernel: it means that only the original module gi
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
 
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
@@ -24,16 +23,14 @@ ASSUMPTION = "assumption"
 _MAX_ASSUMED = 2**48
 
 
-class Counted(NamedTuple):
-    analysis: Analysis  # of the rewritten module, with the buffers and outputs of the original
-    labels: frozenset[ir.Label]  # of the `for` loops that were `while` loops, and so spend `max_steps`
+def count_loops(analysis: Analysis, blocks: int) -> Analysis:
+    """Return the kernel for a launch on so many blocks, with its counted `while` loops as `for` loops.
 
-
-def count_loops(analysis: Analysis, blocks: int) -> Counted:
-    """Return the kernel for a launch on so many blocks, with its counted `while` loops as `for` loops."""
+    Each loop keeps its label. The kernel keeps its buffers and outputs.
+    """
     module = analysis.module
     if not analysis.watches or analysis.may_wait:  # a `while` loop that may wait gives way to other lanes
-        return Counted(analysis, frozenset())
+        return analysis
     ranges = Ranges(module, blocks)
     labels = set()
 
@@ -49,9 +46,8 @@ def count_loops(analysis: Analysis, blocks: int) -> Counted:
 
     body = ir.rewritten(module.body, rewrite)
     if not labels:
-        return Counted(analysis, frozenset())
-    rewritten = fold_constants(dataclasses.replace(module, body=body))
-    return Counted(analysis.of_rewritten(rewritten), frozenset(labels))
+        return analysis
+    return analysis.of_rewritten(fold_constants(dataclasses.replace(module, body=body)))
 
 
 def _as_for(loop: ir.While, counted: CountedLoop, ranges: Ranges) -> ir.Body | None:

@@ -29,6 +29,7 @@ class Flagged(NamedTuple):
 
 
 def with_flags(loop: ir.For | ir.While) -> Flagged:
+    """Return the parts that replace a loop which lanes may leave early."""
     going = ir.Var(BOOL)
     has_jumped = {label: ir.Var(BOOL) for label in ir.escapes((loop,))}
     end = ir.Label()
@@ -63,17 +64,15 @@ class LeadingExit(NamedTuple):
 
 
 def leading_exit(loop: ir.For) -> LeadingExit | None:
+    """Return the loop's leading test, if it has one."""
     for number, statement in enumerate(loop.body):
+        if isinstance(statement, ir.Pure) and not isinstance(statement, ir.Assign):
+            continue
         prelude = loop.body[:number]
         rest = loop.body[number + 1 :]
         match statement:
-            case ir.If(condition=condition, then=(ir.Exit(label=label),), otherwise=()) if not ir.escapes(
-                rest
-            ):
-                skipping = dataclasses.replace(
-                    loop, body=(*prelude, ir.If(statement.at, condition, (), rest))
-                )
-                return LeadingExit(prelude, condition, label, skipping)
-        if not isinstance(statement, ir.Pure) or isinstance(statement, ir.Assign):
-            break
+            case ir.If(at, condition, then=(ir.Exit(label=label),), otherwise=()) if not ir.escapes(rest):
+                body = (*prelude, ir.If(at, condition, (), rest))
+                return LeadingExit(prelude, condition, label, dataclasses.replace(loop, body=body))
+        break
     return None

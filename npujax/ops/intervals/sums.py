@@ -145,11 +145,20 @@ def scattered_sums(cells: jax.Array, addresses: jax.Array, encoded: jax.Array, d
         magnitude=magnitude,
         squares=zeros,
         peak=magnitude,  # any order may happen
-        repeats=added(zeros, _repeats_along_last(x.middle)),
+        repeats=added(zeros, _repeats_among(x.middle, (addresses >= 0) & (addresses < cells.size))),
         are_whole=_are_whole(old) & (added(zeros, ~_are_whole(x)) == 0),
     )
     exact = Interval(added(old.low, x.low), added(old.high, x.high))
     return jnp.where(updates > 0, _widened(exact, rounding_error(terms, dtype), dtype).encoded, cells)
+
+
+def _repeats_among(terms: jax.Array, counts: jax.Array) -> jax.Array:
+    """Return where a term equals the last one before it that counts. The others may hold anything."""
+    places = lax.iota(jnp.int32, terms.size)
+    last = lax.cummax(jnp.where(counts, places, -1))
+    previous = jnp.append(-1, last[:-1])
+    pairs = jnp.stack([terms[previous], terms], axis=-1)
+    return _repeats_along_last(pairs)[:, 1] & (previous >= 0)
 
 
 def summed_products(

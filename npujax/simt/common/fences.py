@@ -1,4 +1,4 @@
-"""Fusion hints that order a loop's reads before its writes on the CPU. Nothing here changes a value."""
+"""Fences that stop XLA's CPU back end from fusing or reordering. None changes a value."""
 
 from __future__ import annotations
 
@@ -88,6 +88,6 @@ def _through_loop(never: jax.Array, x: jax.Array) -> jax.Array:
 def _through_loop_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """A `while` cannot be transposed, so a tangent takes the branch."""
     _, tangent = tangents
-    return _through_loop(*primals), tangent if tangent.dtype == jax.dtypes.float0 else _through_branch(
-        tangent
-    )
+    if tangent.dtype != jax.dtypes.float0:
+        tangent = _through_branch(tangent)
+    return _through_loop(*primals), tangent

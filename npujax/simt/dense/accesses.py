@@ -9,14 +9,14 @@ from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.dtypes import BOOL
 from npujax.simt.dense import nodes
 from npujax.simt.dense.addresses import Address, is_one_to_one
-from npujax.simt.dense.affine import MOST_TERMS, Affine
+from npujax.simt.dense.affine import MAX_TERMS, Affine
 from npujax.simt.dense.conditions import Array, Condition
 from npujax.simt.dense.indices import Axes, Axis, StaticIndex, along, points
 from npujax.simt.dense.proofs import active_range
 from npujax.simt.dense.state import State, Unsuitable
 from npujax.simt.dense.values import Value
 
-_LARGEST_TERM = 2**31 // (MOST_TERMS + 1)  # a sum of such terms has not wrapped
+_LARGEST_TERM = 2**31 // (MAX_TERMS + 1)  # a sum of such terms has not wrapped
 
 
 def address_of(state: State, view: ir.View, index: Iterable[tuple[Value, int]]) -> Address:
@@ -114,11 +114,14 @@ def update(
 
 
 def _require_order(state: State, node: nodes.Write | nodes.Update) -> None:
-    """Refuse an access whose lanes may share a cell, and would not act in the order of the grid engine."""
+    """Refuse an access whose lanes may share a cell, and would not act in the order of the grid engine.
+
+    Without an `order_seed`, this only ends an attempt of `layouts`, and no user sees the reason.
+    """
     unordered = node.axes if state.config.shuffles_writes else state.lanes.unordered.intersection(node.axes)
     if not is_one_to_one(tuple(unordered), node.address, node.active):
         raise Unsuitable(
-            state.at, "order_seed decides which of the lanes that may share a cell writes it last"
+            state.at, "lanes may write the same element here, and order_seed decides which is last"
         )
 
 

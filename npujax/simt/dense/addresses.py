@@ -12,7 +12,7 @@ from npujax.simt.dense.indices import Axes, Axis, StaticIndex, along, union, wit
 from npujax.simt.dense.proofs import highest, lowest
 from npujax.simt.dense.slices import provably_separates
 
-_MOST_ROWS = 8  # over which two accesses are compared
+_MAX_ROWS = 8  # over which two accesses are compared
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,20 @@ class Address:
         return union(*(index.axes for index, _ in self.dynamic_parts))
 
     def equals(self, other: Address) -> bool:
-        is_same_place = self.dynamic_parts == other.dynamic_parts and self.static_part.equals(
-            other.static_part
-        )
-        return self.buffer is other.buffer and is_same_place
+        if self.buffer is not other.buffer or self.dynamic_parts != other.dynamic_parts:
+            return False
+        return self.static_part.equals(other.static_part)
 
 
 Masked = tuple[Address, Condition]  # an address, with the lanes that use it
 
 
 def separates(axis: Axis, first: Masked, second: Masked) -> bool:
-    """Whether two active lanes that differ along `axis` provably never meet at a cell, one in each access."""
+    """Whether two active lanes that differ along `axis` provably never meet at a cell, one in each access.
+
+    They meet if `steps * stride + rows * pitch + distance == 0`, where `steps` is how far apart they are
+    along `axis`, `rows` is any integer, and `distance` is what the other terms with small strides contribute.
+    """
     one, one_active = first
     other, other_active = second
     if axis.size == 1:
@@ -66,7 +69,7 @@ def separates(axis: Axis, first: Masked, second: Masked) -> bool:
     rows = range(ceil_div(-high, pitch), -low // pitch + 1) if pitch else range(1)
     # The steps along `axis` must then make up for that and for the rest of the columns.
     low, high = _distances(one_column.at(axis, 0), one_active, other_column.at(axis, 0), other_active)
-    if len(rows) > _MOST_ROWS:
+    if len(rows) > _MAX_ROWS:
         return False
     return not any(_has_step(low + row * pitch, high + row * pitch, abs(stride), reach) for row in rows)
 

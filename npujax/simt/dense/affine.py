@@ -11,7 +11,7 @@ from npujax.ops.dtypes import DType
 from npujax.simt.dense.conditions import Array
 from npujax.simt.dense.indices import LARGEST, Axes, StaticIndex, union, without_serial
 
-MOST_TERMS = 4
+MAX_TERMS = 4
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Affine:
     low: int
     high: int
     may_wrap: bool = False  # then the integer that it describes only has the same low 32 bits
-    is_steady: bool = True  # if it wraps, that was before anything but a constant was added to the terms
+    # No wrap came after a static part that varies was added, so it is still linear along that part's axes.
+    is_steady: bool = True
 
     @staticmethod
     def of(value: StaticIndex | Array) -> Affine:
@@ -77,7 +78,7 @@ class Affine:
 
 def applied(op: str, operands: list[Affine]) -> Affine | None:
     """Return the result of an integer op before it wraps around, if that is affine."""
-    if sum(len(operand.terms) for operand in operands) > MOST_TERMS:
+    if sum(len(operand.terms) for operand in operands) > MAX_TERMS:
         return None
     match op, operands:
         case "add", (a, b) if a.static_part.magnitude + b.static_part.magnitude < LARGEST:

@@ -39,6 +39,7 @@ def _carried(frame: Frame, loop: nodes.Loop, arrays: Iterable[Array]) -> list[En
 
 
 def start(frame: Frame, loop: nodes.Loop, count: jax.Array) -> LoopState:
+    """Return the state before a loop, with `count` iterations done."""
     flags = jnp.zeros(shape_of(_flag_axes(loop)), bool)
     values = _carried(frame, loop, (carry.initial for carry in loop.carries))
     written = {buffer: frame.memory[buffer] for buffer in nodes.written(loop.body)}
@@ -54,6 +55,7 @@ def _going_axes(loop: nodes.Loop) -> Axes:
 
 
 def enter(frame: Frame, loop: nodes.Loop, state: LoopState) -> Frame:
+    """Return the frame for a step that starts in this state."""
     inner = frame.nested()
     inner.reads = ReadOrder(nodes.written(loop.body))
     inner.carried_shapes = dict(zip(nodes.written(loop.body), map(jnp.shape, state.cells), strict=True))
@@ -61,7 +63,8 @@ def enter(frame: Frame, loop: nodes.Loop, state: LoopState) -> Frame:
     return inner
 
 
-def following(inner: Frame, loop: nodes.Loop, state: LoopState) -> LoopState:
+def next_state(inner: Frame, loop: nodes.Loop, state: LoopState) -> LoopState:
+    """Return the state after a step, from the frame that ran it."""
     flags = any_among([state.flags, *_flags_over(inner, _flag_axes(loop))])
     values = _carried(inner, loop, (carry.next for carry in loop.carries))
     cells = [inner.memory[buffer].reshape(shape) for buffer, shape in inner.carried_shapes.items()]
@@ -91,6 +94,7 @@ def _adopt(frame: Frame, loop: nodes.Loop, state: LoopState) -> None:
 
 
 def leave(frame: Frame, loop: nodes.Loop, state: LoopState) -> None:
+    """Give the frame around a loop its final values, memory and flags."""
     _adopt(frame, loop, state)
     frame.lane_flags.append(LaneFlags(state.flags, _flag_axes(loop), ALWAYS))
     frame.reads.after_loop([value.array for value in state.values])

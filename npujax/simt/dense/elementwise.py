@@ -12,7 +12,7 @@ from npujax.simt.dense.frame import Frame, LaneFlags
 from npujax.simt.dense.indices import StaticIndex, along, points, shape_of, without_serial
 
 # XLA computes each part of a concatenation by itself, and so repeats what they share. Selects share it.
-_MOST_CONCATENATED = 4
+_MAX_CONCATENATED = 4
 _WORTH_A_FENCE = 2**17  # lanes
 
 
@@ -68,7 +68,7 @@ def select(frame: Frame, node: nodes.Select) -> None:
 def stack(frame: Frame, node: nodes.Stack) -> None:
     axes = node.result.axes
     values = [frame.get(value, axes) for value in node.values]
-    if len(values) <= _MOST_CONCATENATED:
+    if len(values) <= _MAX_CONCATENATED:
         shape = [1 if axis == node.axis else axis.size for axis in axes]
         parts = [value.moved(jnp.broadcast_to(value.array, shape)) for value in values]
         frame.define(node.result, frame.math.concatenate(parts, axes.index(node.axis)))

@@ -16,7 +16,7 @@ from npujax.simt.dense.proofs import is_at_most_zero
 from npujax.simt.dense.state import Register, State, is_element
 from npujax.simt.dense.values import Value
 
-_MOST_CUTS = 3  # one within another; each costs a copy, so more are no quicker than UB
+_MAX_CUTS = 3  # one within another; each costs a copy, so more are no quicker than UB
 
 Item = TypeVar("Item")
 Offsets = tuple[int, ...]  # in rows and columns
@@ -52,7 +52,7 @@ class Rectangle(NamedTuple):
 
 
 def forwarded(
-    state: State, registers: Sequence[Register], read: Rectangle, cuts: int = _MOST_CUTS
+    state: State, registers: Sequence[Register], read: Rectangle, cuts: int = _MAX_CUTS
 ) -> Array | None:
     """Return what a read gets, or None unless these registers, oldest first, provably hold all of it."""
     for register in reversed(registers):

@@ -1,4 +1,9 @@
-"""The arrays and the memory of a dense program while it is traced."""
+"""The arrays and the memory of a dense program while it is traced.
+
+A *flag* says that a run's results cannot be used: it needs the exact path, or a check has failed. A flag
+waits in `Frame.lane_flags`, in `math.needs_exact`, in a loop's state, or as a NaN in a tensor that
+`keep_nans`. From there it must reach `needs_exact_or_fault`, or the search of the results at the end.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +43,7 @@ from npujax.simt.dense.indices import (
 from npujax.simt.dense.program import DenseProgram
 
 _FEWEST_MATERIALISED = 1024  # elements
+_MAX_BROADCAST = 16  # flags that are smaller than a store by more than this are cheaper to reduce alone
 
 
 class LaneFlags(NamedTuple):
@@ -139,16 +145,16 @@ class Frame:
 
     def take_lane_flags(self, axes: Axes, active: Condition) -> jax.Array | None:
         """Return and forget the flags that have about these axes, and are set only in active lanes."""
-        fitting = (each for each in self.lane_flags if set(each.axes) <= set(axes))
-        taken = [
-            each for each in fitting if 16 * points(each.axes) >= points(axes) and each.active.implies(active)
-        ]
-        self.lane_flags = [each for each in self.lane_flags if not any(each is other for other in taken)]
-        return (
-            any_among([aligned(full(each.array, each.axes), each.axes, axes) for each in taken])
-            if taken
-            else None
-        )
+        taken = []
+        kept = []
+        for each in self.lane_flags:
+            fits = set(each.axes) <= set(axes) and each.active.implies(active)
+            if fits and _MAX_BROADCAST * points(each.axes) >= points(axes):
+                taken.append(aligned(full(each.array, each.axes), each.axes, axes))
+            else:
+                kept.append(each)
+        self.lane_flags = kept
+        return any_among(taken) if taken else None
 
     def needs_exact_or_fault(self) -> jax.Array:
         """Reduce the flags so far to one, with one pass for each of their shapes."""

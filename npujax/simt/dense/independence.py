@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 
 from npujax.simt.dense import nodes
 from npujax.simt.dense.addresses import is_one_to_one, separates
 from npujax.simt.dense.conditions import NEVER
 from npujax.simt.dense.indices import Axes, Axis, union, without_serial
 
-_MOST_PAIRS = 1024  # of accesses to one buffer that are compared
+_MAX_PAIRS = 1024  # of accesses to one buffer that are compared
 
 
-def may_vectorise(body: nodes.Body, iterations: Axis, *, in_any_order: bool = False) -> bool:
-    """Whether a body that runs all iterations of a loop at once does as the loop would.
+def may_vectorise(body: nodes.Body, iterations: Axis) -> bool:
+    """Whether a body that runs all iterations of a loop at once does as the loop would."""
+    return _is_independent(body, partial(_axes_over, iterations), is_in_order=lambda _: True)
 
-    With `in_any_order` the answer is about the loop itself, and so holds for any other body made from it.
-    """
 
-    def own_axes(access: nodes.MemoryAccess) -> Axes:
-        return tuple(axis for axis in access.order if iterations.place in axis.sources)
+def are_independent(body: nodes.Body, iterations: Axis) -> bool:
+    """Whether a loop's iterations may run in any order. If so, any other body made from it may vectorise."""
+    return _is_independent(body, partial(_axes_over, iterations), is_in_order=lambda _: False)
 
-    return _is_independent(body, own_axes, is_in_order=lambda _: not in_any_order)
+
+def _axes_over(iterations: Axis, access: nodes.MemoryAccess) -> Axes:
+    return tuple(axis for axis in access.order if iterations.place in axis.sources)
 
 
 def may_chunk(body: nodes.Body, axis: Axis) -> bool:
@@ -58,6 +61,7 @@ def _is_independent(
     axes_of: Callable[[nodes.MemoryAccess], Axes],
     is_in_order: Callable[[nodes.MemoryAccess], bool],
 ) -> bool:
+    """Whether each written buffer has a lone access in order, commuting atomics, or cells for each index."""
     if nodes.has_fallback(body):
         return False  # no node says what the grid does
     accesses = nodes.accesses(body)
@@ -80,7 +84,7 @@ def _are_disjoint(accesses: list[nodes.MemoryAccess], axes_of: Callable[[nodes.M
     """Whether lanes that differ along these axes provably have cells of their own, as in `x[i] += 1`."""
     axes = axes_of(accesses[0])
     changes = [access for access in accesses if not isinstance(access, nodes.Read)]
-    if any(axes_of(access) != axes for access in accesses) or len(changes) * len(accesses) > _MOST_PAIRS:
+    if any(axes_of(access) != axes for access in accesses) or len(changes) * len(accesses) > _MAX_PAIRS:
         return False
     return all(_separates(axes, change, access) for change in changes for access in accesses)
 

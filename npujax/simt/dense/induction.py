@@ -25,7 +25,7 @@ from npujax.simt.dense.indices import (
 from npujax.simt.dense.state import HISTORY, State, symbolic_axis
 from npujax.simt.dense.values import Value, of_array
 
-MAX_STATEMENTS = 50_000  # the most statements to evaluate, over all iterations
+MAX_SLICE_STATEMENTS = 50_000  # the most statements to evaluate, over all iterations
 MAX_HISTORY_ENTRIES = 4 * MAX_ENTRIES
 
 Histories = dict[ir.Var, StaticIndex]
@@ -69,7 +69,7 @@ def histories(
         expected = {each: guess.substituted(axis, count + 1) for each, guess in guesses.items()}
         if all(each in found and found[each].equals(value) for each, value in expected.items()):
             return guesses
-    if trips * len(list(ir.walk(body))) > MAX_STATEMENTS:
+    if trips * len(list(ir.walk(body))) > MAX_SLICE_STATEMENTS:
         return {}
     rows = [static]
     for number in range(trips):

@@ -30,7 +30,7 @@ from npujax.simt.dense.proofs import active_range
 from npujax.simt.dense.slices import Split, StridedSlice
 from npujax.simt.dense.state import ROW
 
-LONGEST = 2**20  # the most entries that a table may have
+MAX_TABLE_ENTRIES = 2**20  # the most entries that a table may have
 
 
 class _CannotInterchange(Exception):
@@ -92,7 +92,9 @@ def _joined_dimensions(strided: StridedSlice, pitches: tuple[int, ...]) -> list[
         else:
             joined.append([number])
         outer_stride = dimensions[number].stride
-    if any(math.prod(dimensions[number].size for number in numbers) > LONGEST for numbers in joined):
+    if any(
+        math.prod(dimensions[number].size for number in numbers) > MAX_TABLE_ENTRIES for numbers in joined
+    ):
         raise _CannotInterchange
     return joined
 
@@ -111,7 +113,7 @@ class _MemoryAxes:
         total = StaticIndex(value.base)
         for splits in self._linked_splits(value):
             axes = tuple(axis for split in splits for axis in split.axes)
-            if points(axes) > LONGEST:
+            if points(axes) > MAX_TABLE_ENTRIES:
                 raise _CannotInterchange
             part = sum((term for term in value.terms() if term.axes[0] in axes), StaticIndex(0))
             in_order = union(axes)

@@ -29,7 +29,8 @@ Evaluate = Callable[[State], None]  # follows the body
 def evaluations(entry: State, evaluate: Evaluate) -> list[State]:
     """Return the states after a body that starts in `entry`, one for each set of axes that works.
 
-    They all do the same, and the last is the best. The body must change no variable outside it.
+    The last is the best. Each runs one iteration alike, but they may interleave those of inner loops
+    differently. The body must change no variable outside it.
     """
     found = [_evaluated(entry, entry.lanes, evaluate, is_trial=True)]
     if entry.is_trial:  # nested searches would multiply
@@ -128,29 +129,28 @@ def _proposals(state: State) -> Iterator[Lanes]:
             yield from _splits(usage, division)
     seen = [usage.lanes.order]
     for may_reorder in (True, False):
-        lanes = _compacted(usage, may_reorder=may_reorder).lanes
+        lanes = _trimmed_and_merged(usage, may_reorder=may_reorder).lanes
         shape = tuple(axis._replace(number=0) for axis in lanes.order)
         if lanes is not usage.lanes and shape not in seen:
             seen.append(shape)
             yield lanes
-    yield from _moves(state, usage)
+    yield from _reorderings(state, usage)
 
 
-def _moves(state: State, usage: _Usage) -> Iterator[Lanes]:
+def _reorderings(state: State, usage: _Usage) -> Iterator[Lanes]:
     """Yield the lanes with an axis moved to where the largest store has it in memory."""
     writes = [node for node in nodes.accesses(tuple(state.body)) if isinstance(node, nodes.Write)]
     if not writes:
         return
     address = max(writes, key=lambda write: points(write.axes)).address.static_part
     # The axes of a tile's elements stay last.
-    strides = {
-        axis: abs(each) for axis, each in address.strides.items() if not (axis.is_serial or is_element(axis))
-    }
+    own_axes = [axis for axis in address.strides if not (axis.is_serial or is_element(axis))]
+    strides = {axis: abs(address.strides[axis]) for axis in own_axes}
     in_memory = sorted(strides, key=lambda axis: -strides[axis])
-    for axis in reversed(_free_axes(usage)):
-        if axis in strides and set(in_memory[: in_memory.index(axis)]) != {
-            each for each in strides if each < axis
-        }:
+    for axis in reversed([axis for axis in _free_axes(usage) if axis in strides]):
+        outer_in_memory = set(in_memory[: in_memory.index(axis)])
+        outer_in_arrays = {each for each in strides if each < axis}
+        if outer_in_memory != outer_in_arrays:
             others = StaticIndex(0, strides).at(axis, 0)
             yield usage.lanes.moved(axis, place_in_memory(others, strides[axis]))
 
@@ -158,7 +158,7 @@ def _moves(state: State, usage: _Usage) -> Iterator[Lanes]:
 def _splits(usage: _Usage, division: Division) -> Iterator[Lanes]:
     """Yield lanes over which a division needs no table: first by a split alone, then after merging."""
     as_it_is = dataclasses.replace(usage, indices=[division.dividend], bounds=[], divisions=[])
-    for merged in (as_it_is, _compacted(as_it_is, may_reorder=True, keeps_start=True)):
+    for merged in (as_it_is, _trimmed_and_merged(as_it_is, may_reorder=True, keeps_start=True)):
         (dividend,) = merged.indices
         for axis, stride in dividend.strides.items():
             size, remainder = divmod(division.divisor, abs(stride))
@@ -171,12 +171,12 @@ def _splits(usage: _Usage, division: Division) -> Iterator[Lanes]:
                     yield lanes
 
 
-def _compacted(usage: _Usage, *, may_reorder: bool, keeps_start: bool = False) -> _Usage:
+def _trimmed_and_merged(usage: _Usage, *, may_reorder: bool, keeps_start: bool = False) -> _Usage:
     """Return the usage after every trim and merge that it allows."""
     for lanes in itertools.chain(_trims(usage, keeps_start), _merges(usage, may_reorder)):
         changed = usage.over(lanes)
         if changed.has_taken(lanes.changes[-1]):
-            return _compacted(changed, may_reorder=may_reorder, keeps_start=keeps_start)
+            return _trimmed_and_merged(changed, may_reorder=may_reorder, keeps_start=keeps_start)
     return usage
 
 

@@ -16,7 +16,7 @@ from npujax.kernel.passes import exits
 from npujax.ops.dtypes import BOOL, I64
 from npujax.simt.dense import induction, layouts, nodes, unrolling
 from npujax.simt.dense.conditions import NEVER, Array, Condition
-from npujax.simt.dense.independence import may_vectorise
+from npujax.simt.dense.independence import are_independent, may_vectorise
 from npujax.simt.dense.indices import Axis, StaticIndex, along, union, without_serial
 from npujax.simt.dense.proofs import active_range
 from npujax.simt.dense.state import INNER, OUTER, SERIAL, State, Unsuitable, symbolic_axis
@@ -25,6 +25,7 @@ from npujax.simt.dense.values import Value, of_array
 
 # Induction variables stay static only if the lanes' numbers of iterations differ by at most this.
 MAX_RAGGED_TRIPS = 4
+LONG_STEPS = 4096  # a loop with more steps is worth a test for whether any lane is in it
 
 
 @dataclass(frozen=True)
@@ -74,12 +75,9 @@ def _emit_with_skips(state: State, loop: ir.For) -> bool:
     scratch.define(loop.result, trips.position(state, along(counts)))
     scratch.evaluate(scratch, leading.prelude)
     leaves = scratch.condition(leading.condition)
-    if (
-        leaves != Condition(leaves.bounds[:1])
-        or leaves.is_always
-        or leaves.bounds[0].strides.get(counts, 0) >= 0
-    ):
-        return False  # it may not stay true
+    stays_true = all(bound.strides.get(counts, 0) < 0 or counts not in bound.axes for bound in leaves.bounds)
+    if leaves.flags or leaves.excluded or not stays_true:
+        return False
     staying = active_range(counts, (state.mask & ~leaves).bounds)
     _emit_loop(state, leading.skipping, None, at_most=max(0, staying.stop) + 1)
     if leading.label is not loop.label:
@@ -111,8 +109,8 @@ def _emit_loop(
         histories = induction.histories(state, loop, carried, trips.start, trips.step, trips.most)
     static = _StaticLoop(loop, trips, [each for each in carried if each not in histories], histories, going)
     if static.carried or trips.most <= 1 or not _emit_vectorised(state, static):
-        for stretch in unrolling.stretches(state, loop, trips, carries_values=bool(static.carried)):
-            _emit_stretch(state, static, stretch)
+        for section in unrolling.sections(state, loop, trips, carries_values=bool(static.carried)):
+            _emit_section(state, static, section)
     _assign_induction_variables(state, static)
 
 
@@ -137,10 +135,12 @@ def _emit_vectorised(state: State, static: _StaticLoop) -> bool:
     except Unsuitable:  # the new axis may be the cause
         return False
     bodies = [tuple(each.body) for each in reversed(found) if not nodes.has_fallback(tuple(each.body))]
-    is_proved = any(may_vectorise(body, axis, in_any_order=True) for body in bodies)
-    best = next((body for body in bodies if is_proved or may_vectorise(body, axis)), None)
-    state.body += best or ()
-    return best is not None
+    is_proved = any(are_independent(body, axis) for body in bodies)
+    for body in bodies:
+        if is_proved or may_vectorise(body, axis):
+            state.body += body
+            return True
+    return False
 
 
 def _vector_axis(state: State, trips: Trips) -> Axis:
@@ -155,9 +155,9 @@ def _vector_axis(state: State, trips: Trips) -> Axis:
     return Axis(place + state.depth, trips.most)
 
 
-def _emit_stretch(state: State, static: _StaticLoop, stretch: unrolling.Stretch) -> None:
+def _emit_section(state: State, static: _StaticLoop, section: unrolling.Section) -> None:
     """Emit some iterations one after another. A single step needs no loop."""
-    first, steps, copies = stretch
+    first, steps, copies = section
     if steps <= 1:
         for number in range(steps * copies):
             _emit_iteration(state, static, StaticIndex(first + number))
@@ -171,7 +171,11 @@ def _emit_stretch(state: State, static: _StaticLoop, stretch: unrolling.Stretch)
     start = along(serial) * copies + first
     for number in range(copies):
         _emit_iteration(inner, static, start + number)
-    going = inner.mask & inner.condition(static.going) if static.going else None
+    going = None
+    if static.going:
+        going = inner.mask & inner.condition(static.going)
+    elif steps > LONG_STEPS and inner.mask.flags:  # data may leave it no lane
+        going = inner.mask
     if static.trips.run_time_stop is not None:
         going = inner.mask & static.trips.reaches(inner, start + copies)
     carries = _carries(state, inner, arrays)
@@ -220,7 +224,7 @@ def _emit_unrolled_while(state: State, loop: ir.While, carried: list[ir.Var], go
         _take_iteration(unrolled, inner, carried)
         is_going = state.mask & unrolled.condition(going)
         if is_going is NEVER:
-            state.most_trips[loop.label] = max(trips, state.most_trips.get(loop.label, 0))
+            state.most_trips[loop.label] = max(trips + 1, state.most_trips.get(loop.label, 0))
             _take_iteration(state, unrolled, carried)
             return True
         if any(isinstance(part, Array) for part in unrolled.condition(going).parts()):

@@ -1,4 +1,8 @@
-"""Turns a dense program into JAX. It only notices a fault, and the grid then says what and where."""
+"""Turns a dense program into JAX.
+
+It only notices a fault, and the grid then says what and where. If an assumption fails or a loop may be too
+long, the grid gives the results too.
+"""
 
 from __future__ import annotations
 

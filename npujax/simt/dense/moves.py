@@ -23,7 +23,7 @@ from npujax.simt.dense.slices import StridedSlice
 
 SHORTEST_ROW = 8  # the fewest adjacent cells that are worth moving as one
 CHEAP_COPY = 2**15  # a buffer with fewer cells is quicker to copy than to fence
-SPARSEST = 4  # in a loop, a store may rewrite at most this many cells for each that it sets
+MAX_REWRITTEN_PER_STORED = 4  # in a loop, a store may rewrite at most this many cells for each that it sets
 
 
 def read(frame: Frame, node: nodes.Read) -> None:
@@ -39,9 +39,8 @@ def _fetched(frame: Frame, node: nodes.MemoryAccess, cells: jax.Array) -> jax.Ar
     if strided and not (strided.needs_padding(cells.size) and is_cpu() and not frame.is_tangent):
         box = frame.reads.after_read(node.buffer, boxes.read_box(frame, strided, cells))
         if frame.is_tangent and MANY_LANES <= box.size <= cells.size // 2:
-            box = materialised(
-                box
-            )  # its cotangent is padded, and all that XLA fused into that would be scalar
+            # Its cotangent is padded, and all that XLA fused into that would be scalar.
+            box = materialised(box)
         return boxes.to_lanes(strided, box)
     axes = node.address.axes
     columns = _columns(node, cells.size)
@@ -100,7 +99,7 @@ def write(frame: Frame, node: nodes.Write) -> None:
 def _is_wasteful(frame: Frame, node: nodes.Write, strided: StridedSlice) -> bool:
     """Whether each step of a loop would rewrite far more cells than it stores: all those between its rows."""
     is_in_place = len(strided.shape) == 1 or strided.is_inside(frame.memory[node.buffer].size)
-    is_sparse = math.prod(strided.shape) > SPARSEST * math.prod(strided.sizes)
+    is_sparse = math.prod(strided.shape) > MAX_REWRITTEN_PER_STORED * math.prod(strided.sizes)
     return node.buffer in frame.carried_shapes and is_sparse and not is_in_place
 
 

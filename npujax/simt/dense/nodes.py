@@ -230,14 +230,14 @@ class Repeat(Loop):
     active: Condition
     count: Array  # the number of finished iterations
     is_inside: Array  # whether a lane is active, and within its bounds. Lanes diverge only along its axes.
-    stragglers: Stragglers | None = None  # set by the last pass, so no other looks inside
+    stragglers: Stragglers | None = None  # set by `compaction`; `walk` does not look inside
 
 
 @dataclass(frozen=True, eq=False)
 class Retried(Node):
     """On the exact path, runs `body` on the fast path, and the exact `in_chunks` where that does not do.
 
-    Only the last pass makes these, and only outside loops.
+    `schedule` makes these last of all, and only outside loops. `walk` and `written` do not look inside.
     """
 
     body: Body

@@ -22,6 +22,8 @@ from npujax.simt.dense.lanes import Lanes
 from npujax.simt.dense.proofs import active_range
 from npujax.simt.dense.state import (
     BLOCK,
+    OUTER,
+    SERIAL,
     THREAD,
     Binding,
     LaunchConfig,
@@ -33,6 +35,7 @@ from npujax.simt.dense.state import (
 from npujax.simt.dense.values import Division, of_array
 
 MAX_STATEMENTS = 400_000  # the most statements to follow over all attempts, which takes some seconds
+_LONG_LOOP = 2**16  # steps
 
 _REASONS: dict[type[ir.Statement], str] = {ir.Print: "it prints", ir.Dump: "it prints"}
 
@@ -162,12 +165,12 @@ def _at_the_ends(state: State, flag: Array) -> list[Array]:
 
 
 def _mostly_fails(check: Condition, mask: Condition) -> bool:
-    """Whether a check fails along most of some axis, and no data decide which lanes get to it."""
+    """Whether a check fails along most of an axis. If data decide who gets to it, only a long loop counts."""
+    axes = check.axes
     if mask.flags or mask.excluded:
-        return False
+        axes = tuple(axis for axis in axes if SERIAL <= axis.place < OUTER and axis.size > _LONG_LOOP)
     return any(
-        2 * len(active_range(axis, check.bounds)) < len(active_range(axis, mask.bounds))
-        for axis in check.axes
+        2 * len(active_range(axis, check.bounds)) < len(active_range(axis, mask.bounds)) for axis in axes
     )
 
 

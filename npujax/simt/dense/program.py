@@ -51,7 +51,7 @@ def dense_program(analysis: Analysis, config: LaunchConfig) -> DenseProgram | De
         first, *_ = waiting or analysis.block_barriers
         return Declined("lanes may have to wait for each other here", first.at)
     rewritten = count_loops(analysis.of_rewritten(without_plain_scopes(analysis.module)), config.blocks)
-    program = _program(analysis, rewritten.analysis, config)
+    program = _program(analysis, rewritten, config)
     # The grid must get a launch just as it was written, and it gives no derivative if an assumption fails.
     if (
         isinstance(program, Declined)
@@ -62,15 +62,19 @@ def dense_program(analysis: Analysis, config: LaunchConfig) -> DenseProgram | De
     return program
 
 
-def _program(original: Analysis, analysis: Analysis, config: LaunchConfig) -> DenseProgram | Declined:
-    evaluated = partially_evaluate(analysis, config)
+def _program(original: Analysis, rewritten: Analysis, config: LaunchConfig) -> DenseProgram | Declined:
+    """Evaluate `rewritten`, which does what `original` does, and run the passes on its nodes."""
+    evaluated = partially_evaluate(rewritten, config)
     if isinstance(evaluated, Declined):
         return evaluated
     cells = functools.partial(cells_of, blocks=config.blocks)
-    body = store_merging.if_converted(without_unused(evaluated.body, set()))
-    body = narrowed(store_merging.stacked(without_unused(interchanged(body, cells), set())))
+    body = without_unused(evaluated.body, set())
+    body = store_merging.if_converted(body)
+    body = without_unused(interchanged(body, cells), set())
+    body = store_merging.stacked(body)
+    body = narrowed(body)
     patterns = write_patterns(body, cells)
-    largest = max(map(cells, analysis.layout.values()), default=0)
+    largest = max(map(cells, rewritten.layout.values()), default=0)
     in_memory = schedule.within_memory(body, largest)
     if in_memory is None:
         return Declined("its loops have too many iterations to run at once")
@@ -78,7 +82,7 @@ def _program(original: Analysis, analysis: Analysis, config: LaunchConfig) -> De
         in_memory,
         evaluated.scalars,
         patterns,
-        analysis.module.body,
+        rewritten.module.body,
         frozenset(each.label for each in original.statements if isinstance(each, ir.While)),
         evaluated.most_trips,
     )

@@ -20,6 +20,7 @@ from npujax.simt.dense.indices import Axis
 
 
 def retried(frame: Frame, node: nodes.Retried, execute: Execute) -> None:
+    """Run the node. The rest after the last whole chunk is always run again."""
     fast = _on_fast_path(frame)
     execute(fast, node.body)
     chunks, *tail = node.in_chunks

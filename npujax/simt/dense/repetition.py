@@ -10,14 +10,11 @@ from jax import lax
 from npujax.kernel.analysis.loops import ITERATIONS_PER_STEP
 from npujax.ops.arrays import Encoded
 from npujax.ops.batching import anywhere
-from npujax.ops.indexing import take
 from npujax.simt.common.loops import differentiable_while, iteration_count
 from npujax.simt.common.memory import any_of, count_of, differs
-from npujax.simt.dense import nodes
-from npujax.simt.dense.carrying import Execute, LoopState, enter, following, leave, start
-from npujax.simt.dense.conditions import Array
-from npujax.simt.dense.frame import Frame, any_among, full, in_order, transposed
-from npujax.simt.dense.indices import Axes, shape_of, union
+from npujax.simt.dense import nodes, stragglers
+from npujax.simt.dense.carrying import Execute, LoopState, enter, leave, next_state, start
+from npujax.simt.dense.frame import Frame, any_among, full
 
 BETWEEN_CHECKS = 256  # a data-dependent loop tests its flags after this many iterations, to stop early
 
@@ -34,7 +31,7 @@ def repeat(frame: Frame, loop: nodes.Repeat, execute: Execute) -> None:
 
 
 def _limit(frame: Frame, loop: nodes.Repeat) -> int:
-    """Return the most iterations that a lane may begin."""
+    """Return the most iterations that a lane may begin. One more is let in, so that this can be seen."""
     max_steps = frame.run.max_steps
     return max_steps + 1 if loop.label in frame.program.whiles else ITERATIONS_PER_STEP * max_steps
 
@@ -47,16 +44,19 @@ def _run(
     first: jax.Array,
     has_failed: jax.Array,
 ) -> jax.Array:
-    """Run a loop from iteration `first` on, and return the most iterations that a lane has made."""
+    """Run a loop from iteration `first` on, and return the most iterations that a lane has made.
+
+    An outer `while` tests the flags, and an inner one makes up to `BETWEEN_CHECKS` iterations in between.
+    """
     few = loop.stragglers.axis.size if loop.stragglers else 0
-    most = _bulk(own_count, few) if few and not loop.going else own_count.max()
+    most = stragglers.bulk(own_count, few) if few and not loop.going else own_count.max()
 
     def iteration(state: LoopState) -> LoopState:
         inner = enter(frame, loop, state)
         inner.define(loop.count, Encoded(state.done.astype(np.int64), loop.count.dtype))
         inner.define(loop.is_inside, Encoded(state.done < own_count, loop.is_inside.dtype))
         execute(inner, loop.body)
-        return following(inner, loop, state)
+        return next_state(inner, loop, state)
 
     def remaining(state: LoopState) -> jax.Array:
         return ((state.done < own_count) & state.is_going).ravel()
@@ -64,13 +64,13 @@ def _run(
     def has_more(state: LoopState) -> jax.Array:
         return count_of(remaining(state)) > few if loop.going else state.done < most
 
-    def is_sound(state: LoopState) -> jax.Array:
+    def has_no_flag(state: LoopState) -> jax.Array:
         return ~has_failed & ~any_of(state.flags.ravel())
 
     def may_go_on(state: LoopState) -> jax.Array:
-        return anywhere(has_more(state) & is_sound(state))
+        return anywhere(has_more(state) & has_no_flag(state))
 
-    def stretch(before: LoopState) -> LoopState:
+    def between_checks(before: LoopState) -> LoopState:
         end = before.done + BETWEEN_CHECKS
         after = lax.while_loop(
             lambda state: anywhere(has_more(state) & (state.done < end)), iteration, before
@@ -85,58 +85,16 @@ def _run(
         state, _ = differentiable_while(may_go_on, iteration, state, frame.run.max_gradient_steps)
         frame.math.needs_exact.append(has_more(state))
     else:
-        state = lax.while_loop(may_go_on, stretch, state)
+        state = lax.while_loop(may_go_on, between_checks, state)
     leave(frame, loop, state)
     if not loop.stragglers:
         return state.done
-    lanes = _positions(remaining(state), few)
-    _gather(frame, loop.stragglers, lanes)
+    lanes = stragglers.positions(remaining(state), few)
+    stragglers.gather(frame, loop.stragglers, lanes)
     counts = own_count.ravel().at[lanes].get(mode="fill", fill_value=0)
-    done = _run(frame, loop.stragglers.loop, execute, counts, state.done, ~is_sound(state))
-    _put_back(frame, loop, loop.stragglers, lanes)
+    done = _run(frame, loop.stragglers.loop, execute, counts, state.done, ~has_no_flag(state))
+    stragglers.put_back(frame, loop, loop.stragglers, lanes)
     return done
-
-
-def _bulk(own_count: jax.Array, few: int) -> jax.Array:
-    """Return a number of iterations that at most `few` lanes exceed, and more than `few` exceed half of."""
-
-    def may_halve(end: jax.Array) -> jax.Array:
-        return (end > 1) & (count_of((own_count > end // 2).ravel()) <= few)
-
-    return lax.while_loop(may_halve, lambda end: end // 2, own_count.max())
-
-
-def _positions(flags: jax.Array, size: int) -> jax.Array:
-    """Return where the flags are set, and then places past the end, up to `size`. Mostly none is set."""
-
-    def found() -> jax.Array:
-        return jnp.nonzero(flags, size=size, fill_value=flags.size)[0].astype(np.int32)
-
-    return lax.cond(anywhere(any_of(flags)), found, lambda: jnp.full(size, flags.size, np.int32))
-
-
-def _by_lane(frame: Frame, array: Array, axes: Axes) -> tuple[jax.Array, Axes]:
-    """Return an array with a row for each position along `axes`, and its other axes."""
-    others = tuple(own for own in array.axes if own not in axes)
-    ordered = in_order(frame.get(array, union(axes, others)).array, (*axes, *others))
-    return ordered.reshape(-1, *shape_of(others)), others
-
-
-def _gather(frame: Frame, stragglers: nodes.Stragglers, lanes: jax.Array) -> None:
-    for whole, part in stragglers.inputs:
-        rows, others = _by_lane(frame, whole, stragglers.axes)
-        taken = transposed(take(rows, lanes), (stragglers.axis, *others), part.axes)
-        frame.arrays[part] = frame.arrays[whole].moved(taken)
-
-
-def _put_back(frame: Frame, loop: nodes.Repeat, stragglers: nodes.Stragglers, lanes: jax.Array) -> None:
-    """Put what the stragglers have carried among the values of the other lanes."""
-    for (whole, *_), (part, *_) in zip(loop.carries, stragglers.loop.carries, strict=True):
-        rows, others = _by_lane(frame, whole, stragglers.axes)
-        new = frame.arrays[part]
-        rows = rows.at[lanes].set(transposed(new.array, part.axes, (stragglers.axis, *others)), mode="drop")
-        order = (*stragglers.axes, *others)
-        frame.arrays[whole] = new.moved(transposed(rows.reshape(shape_of(order)), order, whole.axes))
 
 
 def _own_count(frame: Frame, loop: nodes.Repeat, at_most: int) -> jax.Array:

@@ -16,13 +16,13 @@ from npujax.ops.arrays import Encoded
 from npujax.ops.batching import anywhere
 from npujax.simt.common.memory import any_of
 from npujax.simt.dense import nodes
-from npujax.simt.dense.carrying import Execute, LoopState, enter, following, leave, start
+from npujax.simt.dense.carrying import Execute, LoopState, enter, leave, next_state, start
 from npujax.simt.dense.frame import Frame
 from npujax.simt.dense.streaming import Streams, streamed
 
 # A gradient keeps the temporaries of a loop with up to this many lanes over all its steps. For a larger loop,
 # it may compute them again.
-KEPT = 2**22
+KEPT_LANES = 2**22
 # It also keeps them if the lanes are at most this many times the cells that the loop reads.
 KEPT_PASSES = 4
 
@@ -42,7 +42,7 @@ def steps(frame: Frame, whole_loop: nodes.Steps, execute: Execute) -> None:
         inner.indices = frame.indices | {loop.axis: state.done}
         inner.arrays |= zip(streams.reads, loaded, strict=True)
         execute(inner, loop.body)
-        return following(inner, loop, state), [inner.arrays[value] for value, _ in streams.writes]
+        return next_state(inner, loop, state), [inner.arrays[value] for value, _ in streams.writes]
 
     def is_unfinished(state: LoopState) -> jax.Array:
         return anywhere(any_of(state.is_going.ravel()) & (state.done < loop.axis.size))
@@ -74,7 +74,7 @@ def some_steps(frame: Frame, loop: nodes.Steps, is_wanted: jax.Array, execute: E
         inner = enter(frame, loop, state)
         inner.indices = frame.indices | {loop.axis: jnp.minimum(state.done, size - 1)}
         execute(inner, loop.body)
-        return following(inner, loop, state)._replace(done=next_wanted(state.done + 1))
+        return next_state(inner, loop, state)._replace(done=next_wanted(state.done + 1))
 
     state = lax.while_loop(
         lambda state: anywhere(state.done < size), step, start(frame, loop, next_wanted(0))
@@ -104,4 +104,4 @@ def _is_worth_recomputing(frame: Frame, loop: nodes.Steps) -> bool:
     cells_read = sum(frame.memory[buffer].size for buffer in read)
     cells_written = sum(frame.memory[buffer].size for buffer in nodes.written(loop.body))
     stretches = math.isqrt(loop.axis.size)
-    return nodes.work((loop,)) > max(KEPT, KEPT_PASSES * cells_read, stretches * cells_written)
+    return nodes.work((loop,)) > max(KEPT_LANES, KEPT_PASSES * cells_read, stretches * cells_written)

@@ -15,7 +15,8 @@ from npujax.simt.dense.indices import points
 from npujax.simt.dense.temporaries import temporary_bytes
 from npujax.simt.dense.write_patterns import WritePatterns
 
-SMALL = 2**22  # an operation may have twice this many lanes, or twice as many as the largest buffer has cells
+# An operation may have twice this many lanes, or twice as many as the largest buffer has cells.
+ALWAYS_FITTING_LANES = 2**22
 # A whole segment runs on all cores, so it stays whole until its temporaries would cost fresh pages.
 WHOLE_BYTES = 24 * 2**20
 CHUNK_BYTES = 4 * 2**20  # the temporaries of a chunk, which stay in the cache
@@ -27,7 +28,7 @@ RETRIED_CHUNKS = 128
 
 def within_memory(body: nodes.Body, largest_buffer: int) -> nodes.Body | None:
     """Return the body with no array much larger than the kernel's tensors, or None if it must have one."""
-    most = 2 * max(SMALL, largest_buffer)
+    most = 2 * max(ALWAYS_FITTING_LANES, largest_buffer)
     result = chunked(body, lambda segment: most // 2 if nodes.lanes_of(segment) > most else None)
     return result if nodes.lanes_of(result) <= 4 * most else None
 
@@ -79,9 +80,8 @@ def _groups_of_lanes(segment: nodes.Body) -> float:
 
 def _retried(segment: nodes.Body) -> nodes.Retried | None:
     """Return the segment as one that redoes only its flagged chunks, if it can."""
-    has_repeat = any(
-        isinstance(node, nodes.Repeat) for node in nodes.walk(segment)
-    )  # one flag stops all lanes
+    # One flag stops a `Repeat` in all lanes.
+    has_repeat = any(isinstance(node, nodes.Repeat) for node in nodes.walk(segment))
     if has_repeat or nodes.work(segment) < RETRIED_WORK:
         return None
     axes = [axis for axis in free_axes(segment) if may_redo(segment, axis)]

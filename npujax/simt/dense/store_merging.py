@@ -26,8 +26,8 @@ from npujax.simt.dense.independence import meet_only_in_a_lane, never_meet
 from npujax.simt.dense.indices import along, union, without_serial
 from npujax.simt.dense.lanes import derived, place_in_memory
 
-_MOST_WAITING = 32  # groups of stores that are compared with each later access
-_MOST_STACKED = 16
+_MAX_WAITING = 32  # groups of stores that are compared with each later access
+_MAX_STACKED = 16
 
 Group = list[nodes.Write]  # in the order of the program
 Belongs = Callable[[nodes.Write, Group], bool]
@@ -58,6 +58,7 @@ def _merged(body: nodes.Body, belongs: Belongs, join: Callable[[Group], list[nod
 
 
 def _groups(body: nodes.Body, belongs: Belongs) -> list[Group]:
+    """Return all stores of a body, in groups whose earlier members may move down to their last."""
     groups: list[Group] = []
     waiting: list[Group] = []  # their stores could all move down to here
     for node in body:
@@ -66,7 +67,7 @@ def _groups(body: nodes.Body, belongs: Belongs) -> list[Group]:
             own = next(
                 (each for each in waiting if each[0].buffer is node.buffer and belongs(node, each)), None
             )
-        waiting = [group for group in waiting[-_MOST_WAITING:] if group is own or _may_pass(group, node)]
+        waiting = [group for group in waiting[-_MAX_WAITING:] if group is own or _may_pass(group, node)]
         if not isinstance(node, nodes.Write):
             continue
         if own:
@@ -120,7 +121,7 @@ def _is_neighbour(write: nodes.Write, group: Group) -> bool:
     first = group[0]
     distance = write.address.static_part - first.address.static_part
     is_alike = write.active.implies(first.active) and first.active.implies(write.active)
-    if not (is_alike and distance.is_constant and len(group) < _MOST_STACKED):
+    if not (is_alike and distance.is_constant and len(group) < _MAX_STACKED):
         return False
     return all(never_meet(each, write) for each in group)
 

@@ -14,7 +14,7 @@ from npujax.simt.dense.indices import Axis, along, points
 from npujax.simt.dense.patterns import read_slice, write_slice
 from npujax.simt.dense.state import STREAMED
 
-_MOST_PASSES = 4  # a load is moved only if it has at most this many lanes for each cell of its tensor
+_MAX_READS_PER_CELL = 4  # a load is moved only if it has at most this many lanes for each cell of its tensor
 
 Access = TypeVar("Access", nodes.Read, nodes.Write)
 
@@ -26,6 +26,7 @@ class Streams(NamedTuple):
 
 
 def streamed(loop: nodes.Steps, cells: Callable[[Buffer], int]) -> Streams:
+    """Return the loop without its streaming accesses, and those accesses for all steps."""
     steps = loop.axis._replace(place=STREAMED, is_serial=False)
     if nodes.has_fallback(loop.body):
         return Streams(loop, {}, [])
@@ -39,7 +40,7 @@ def streamed(loop: nodes.Steps, cells: Callable[[Buffer], int]) -> Streams:
             result = Array(node.result.dtype, (steps, *node.result.axes))
             read = dataclasses.replace(_for_all_steps(node, loop.axis, steps), result=result)
             size = cells(node.buffer)
-            if points(result.axes) <= _MOST_PASSES * size and read_slice(read, size):
+            if points(result.axes) <= _MAX_READS_PER_CELL * size and read_slice(read, size):
                 reads[node.result] = read
                 continue
         if isinstance(node, nodes.Write) and buffers.count(node.buffer) == 1 and _moves_on(node, loop.axis):

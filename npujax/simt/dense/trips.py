@@ -13,7 +13,9 @@ from npujax.simt.dense.indices import StaticIndex, along, points
 from npujax.simt.dense.proofs import active_range, highest, lowest
 from npujax.simt.dense.state import State, Unsuitable, symbolic_axis
 
-_MOST_PASSES = 4  # a loop may run to the end of a tensor if it has at most this many lanes for each cell
+_MAX_LANES_PER_CELL = (
+    4  # a loop may run to the end of a tensor if it has at most this many lanes for each cell
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,10 @@ class Trips:
 
 
 def static_trips(state: State, loop: ir.For) -> Trips | None:
-    """Return the static bounds of a loop, or None if its length must be left to run time."""
+    """Return the static bounds of a loop, or None if its length must be left to run time.
+
+    If the stop is not static, this may emit a check that the loop ends within those bounds.
+    """
     match tuple(map(state.get, (loop.start, loop.stop, loop.step))):
         case (StaticIndex() as start, stop, StaticIndex(base=step, is_constant=True)):
             if step < 1:
@@ -63,7 +68,10 @@ def _trips(
 
 
 def _up_to_a_fault(state: State, loop: ir.For, start: StaticIndex, stop: Array, step: int) -> Trips | None:
-    """Bound a loop whose stop is not static by where its body must fault, as at the end of a tensor."""
+    """Bound a loop whose stop is not static by where its body must fault, as at the end of a tensor.
+
+    Emit a check for the lanes that would get there.
+    """
     largest = max(map(state.cells, state.analysis.layout.values()), default=0)
     positions = symbolic_axis(max(largest, start.high) + step + 1)
     scratch = state.scratch(loop)
@@ -83,7 +91,7 @@ def _up_to_a_fault(state: State, loop: ir.For, start: StaticIndex, stop: Array, 
     ]
     end = active_range(positions, rising).stop
     trips = _trips(state, start, StaticIndex(end), step, stop)
-    is_worth_it = 0 < trips.most * points(state.lanes.axes) <= _MOST_PASSES * largest
+    is_worth_it = 0 < trips.most * points(state.lanes.axes) <= _MAX_LANES_PER_CELL * largest
     if not 0 <= end <= largest or not is_worth_it:
         return None
     # A lane that would go on past the end is left out, so its fault is checked here.

@@ -18,7 +18,7 @@ MAX_STEP_COPIES = 8
 MAX_DIFFERENTIATED_COPIES = 12  # in a gradient, each copy of a load has a cotangent as large as its tensor
 
 
-class Stretch(NamedTuple):
+class Section(NamedTuple):
     """The iterations from number `first`, as so many steps with so many copies of the body in each."""
 
     first: int
@@ -26,20 +26,20 @@ class Stretch(NamedTuple):
     copies: int
 
 
-def stretches(state: State, loop: ir.For, trips: Trips, *, carries_values: bool) -> list[Stretch]:
-    """Return the stretches that make up all iterations of a loop, in order. Some may be empty."""
+def sections(state: State, loop: ir.For, trips: Trips, *, carries_values: bool) -> list[Section]:
+    """Return the sections that make up all iterations of a loop, in order. Some may be empty."""
     may_unroll = trips.most <= MAX_DIFFERENTIATED_COPIES or not state.config.for_derivatives
     if may_unroll and trips.most <= most_copies(state, loop):
-        return [Stretch(0, 1, trips.most)]
+        return [Section(0, 1, trips.most)]
     copies = 1
     if may_unroll and carries_values:
         while 2 * copies <= min(MAX_STEP_COPIES, STEP_WEIGHT / _weight(state, loop.body)):
             copies *= 2
     # The whole steps that every lane makes come first, since they need no mask.
-    unmasked = Stretch(0, trips.least // copies if trips.most - trips.least <= copies else 0, copies)
+    unmasked = Section(0, trips.least // copies if trips.most - trips.least <= copies else 0, copies)
     first = unmasked.steps * copies
     steps, rest = divmod(trips.most - first, copies)
-    return [unmasked, Stretch(first, steps, copies), Stretch(trips.most - rest, 1, rest)]
+    return [unmasked, Section(first, steps, copies), Section(trips.most - rest, 1, rest)]
 
 
 def most_copies(state: State, loop: ir.For | ir.While) -> int:

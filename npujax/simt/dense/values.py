@@ -94,7 +94,7 @@ class Emitter:
                 return self._compare(op, *static)
             if op == "ne":
                 return ~self._compare("eq", *static)
-            folded = self._folded(op, dtype, static)
+            folded = self._static_result(op, dtype, static)
             if folded is not None:
                 return folded
         arrays = tuple(self.array(operand, dtype) for operand in operands)
@@ -167,7 +167,7 @@ class Emitter:
         holds = Condition(tuple(map(self.lanes.bound, _BOUNDS[op](left - right))))
         return NEVER if (self.mask & holds) is NEVER else holds.beyond(self.mask)
 
-    def _folded(self, op: str, dtype: DType, operands: list[StaticIndex]) -> StaticIndex | None:
+    def _static_result(self, op: str, dtype: DType, operands: list[StaticIndex]) -> StaticIndex | None:
         op, operands = _as_arithmetic(op, dtype, operands)
         match op, operands:
             case "floordiv" | "mod", (dividend, divisor) if divisor.is_constant and divisor.base > 1:

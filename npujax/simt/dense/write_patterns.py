@@ -22,7 +22,7 @@ from npujax.simt.dense.indices import points
 from npujax.simt.dense.patterns import span_of
 from npujax.simt.dense.proofs import highest, lowest
 
-_MOST_WRITES = 32  # to one tensor, that are compared in pairs
+_MAX_WRITES = 32  # to one tensor, that are compared in pairs
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,8 @@ def _has_own_cells(write: nodes.Write, cells: Callable[[Buffer], int]) -> bool:
     address = write.address.static
     if address is None or not is_one_to_one(write.order, write.address, write.active):
         return False
-    return lowest(address, write.active.bounds) >= 0 and highest(address, write.active.bounds) < cells(
-        write.buffer
-    )
+    bounds = write.active.bounds
+    return lowest(address, bounds) >= 0 and highest(address, bounds) < cells(write.buffer)
 
 
 def _is_sum(access: nodes.MemoryAccess) -> bool:
@@ -81,7 +80,7 @@ def _is_sum(access: nodes.MemoryAccess) -> bool:
 
 def _partition(writes: list[nodes.Write], cells: int) -> bool:
     """Whether stores outside any loop provably share no cell, and have as many as the buffer."""
-    if len(writes) > _MOST_WRITES or sum(_cells_set(write, cells) for write in writes) != cells:
+    if len(writes) > _MAX_WRITES or sum(_cells_set(write, cells) for write in writes) != cells:
         return False
     is_counted = all(_cells_set(write, cells) for write in writes)
     return is_counted and all(itertools.starmap(never_meet, itertools.combinations(writes, 2)))

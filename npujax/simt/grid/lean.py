@@ -44,9 +44,6 @@ def lean(analysis: Analysis) -> Analysis:
     # The variables of a loop decide when a waiting lane gives way.
     if analysis.may_wait or analysis.watches:
         return analysis
-    # The pass changes what inactive lanes compute.
-    if analysis.bounds_see_inactive_lanes:
-        return analysis
     # A statement gets its number back by its origin, so no two may have the same.
     if len(analysis.by_origin) < len(analysis.statements):
         return analysis

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from npujax.ops import floats
 from npujax.ops.batching import anywhere
 from npujax.ops.faults import Faults, Outcome, first_of
 from npujax.ops.numerics import Numerics, Path
@@ -70,7 +71,7 @@ class Executable:
         if not _any_traced(arrays):
             return self._eagerly(arrays)
         with jax.enable_x64(True):
-            return self._differentiable(*arrays)
+            return self._differentiable(*map(_safe_in_a_trace, arrays))
 
     def _under_debug_nans(self, arrays: Sequence[Any]) -> Outcome:
         """Let `jax_debug_nans` see the results alone: the guards and unset UB make NaNs that mean nothing."""
@@ -130,6 +131,16 @@ class Executable:
         not_floats = (outcome.faults, outcome.needs_exact)
         no_slopes = jax.tree.map(lambda leaf: np.zeros(leaf.shape, jax.dtypes.float0), not_floats)
         return outcome, Outcome(slopes, *no_slopes)
+
+
+def _safe_in_a_trace(array: Any) -> Any:
+    """Return an argument in a form that keeps its bits if a caller's `jit` makes a constant of it."""
+    if isinstance(array, jax.core.Tracer) or not jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    if not isinstance(jnp.zeros(()), jax.core.Tracer):  # `grad` and `vmap` alone make no constants
+        return array
+    safe = floats.literal(np.asarray(array))
+    return safe if isinstance(safe, jax.core.Tracer) else array
 
 
 def _any_traced(arrays: Sequence[Any]) -> bool:

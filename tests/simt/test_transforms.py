@@ -167,3 +167,13 @@ def test_the_gradient_of_a_guarded_read_with_two_checked_indices():
     a, slopes = np.ones((4, 9), np.float32), floats(4, 9)
     function, slopes[0, 0] = npujax.as_function(simt_kernel(body, 40, a=a, out=floats(40))), 3
     assert_same_bits(jax.grad(lambda a: function(a, floats(40))["out"].sum())(a), slopes)
+
+
+@pytest.mark.parametrize("as_array", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize("elements", [[-0.0, 1, 2, 3], [1e-39, 1, 2, 3], [0, -0.0, 1e-39, 0]])
+@pytest.mark.sampled(2)
+def test_an_array_that_jit_closes_over_keeps_its_bits(elements, as_array):
+    x = np.float32(elements)
+    function = npujax.as_function(simt_kernel("out[i] = x[i] * y[i]", 4, x=x, y=x, out=x))
+    closed_over = as_array(x)
+    assert_same_bits(jax.jit(lambda y: function(closed_over, y, y)["out"])(np.ones(4, np.float32)), x)

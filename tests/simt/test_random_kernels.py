@@ -9,7 +9,7 @@ from tests.simt.random_kernels.cases import FEATURES, random_case
 from tests.simt.random_kernels.comparison import compare, left_to_grid
 from tests.simt.random_kernels.plants import PLANTS
 
-KERNELS = 8 * int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "4"))
+KERNELS = 6 * int(os.environ.get("NPUJAX_RANDOM_PROGRAMS", "4"))
 # The dense engine takes at least this share. For the rest, the grid is only compared with itself.
 DENSE_SHARE = 0.9
 

@@ -136,12 +136,12 @@ PLANTS = {
         2,
     ),
     "unrolling_drops_the_rest": Plant(
-        "simt.dense.unrolling:stretches", "rest, 1, rest)", "rest, 0, rest)", "one_item long_loop", 0
+        "simt.dense.unrolling:sections", "rest, 1, rest)", "rest, 0, rest)", "one_item long_loop", 0
     ),
     "any_leading_exit_is_a_skip": Plant(
         "simt.dense.loops:_emit_with_skips",
-        "get(counts, 0) >= 0",
-        "get(counts, 0) == 0",
+        " or not stays_true",
+        "",
         "one_item leading_exit",
         2,
     ),

@@ -83,10 +83,6 @@ class Findings(NamedTuple):
         return Faults(jnp.where(self.site == _NO_SITE, NO_FAULT, self.site), self.details, sites)
 
 
-_Carry = tuple[Any, Findings]  # a state, and what was found on the way to it
-_Body = Callable[[_Carry], _Carry]
-
-
 @dataclass
 class Frame:
     """One trace of a program or of a loop's body."""
@@ -156,45 +152,44 @@ class Frame:
     ) -> Any:
         """Run `state = body(frame, step, state)` for each int32 step below `count`.
 
-        Return the last state.
+        Return the last state. Loops nest deeply, so this adds only one call to Python's stack for the body.
         """
+        traced: list[Frame] = []
 
-        def run(traced: _Body, start: _Carry) -> _Carry:
-            # The loop's own counter is 64-bit, which a 32-bit caller's vmap cannot slice with.
-            return jax.lax.fori_loop(
-                0, count, lambda _, carry: traced(carry), start, unroll=unroll if unroll > 1 else None
-            )
+        def step(_: jax.Array, carry: tuple[Any, jax.Array, Findings]) -> tuple[Any, jax.Array, Findings]:
+            state, number, found = carry
+            traced.append(self._nested())
+            state = body(traced[-1], number, state)
+            return state, number + 1, traced[-1]._added_to(found)
 
-        def counted(frame: Frame, state: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
-            state, number = state
-            return body(frame, number, state), number + 1
-
-        return self._nested(run, counted, (state, jnp.int32(0)))[0]
+        # The loop's own counter is 64-bit, which a 32-bit caller's vmap cannot slice with.
+        start = (state, jnp.int32(0), Findings.nothing())
+        state, _, found = jax.lax.fori_loop(0, count, step, start, unroll=unroll if unroll > 1 else None)
+        self._carry_out(traced, found)
+        return state
 
     def when(self, condition: jax.Array, body: Callable[[Frame, Any], Any], state: Any) -> Any:
         """Return `body(frame, state)` if the condition holds, and otherwise the state."""
-        return self._nested(
-            lambda traced, start: jax.lax.cond(condition, traced, lambda x: x, start), body, state
-        )
-
-    def _nested(
-        self, run: Callable[[_Body, _Carry], _Carry], body: Callable[[Frame, Any], Any], state: Any
-    ) -> Any:
-        """Let `run` trace the body, and add its faults and its need for the exact path to this frame."""
         traced: list[Frame] = []
 
-        def in_own_frame(carry: _Carry) -> _Carry:
-            state, found = carry
-            frame = dataclasses.replace(self, math=self.math.nested(), faults=[])
-            traced.append(frame)
-            state = body(frame, state)
-            if frame.math.needs_exact or frame.faults:
-                found = found.joined(frame.findings())
-            return state, found
+        def taken(state: Any, found: Findings) -> tuple[Any, Findings]:
+            traced.append(self._nested())
+            state = body(traced[-1], state)
+            return state, traced[-1]._added_to(found)
 
-        state, found = run(in_own_frame, (state, Findings.nothing()))
+        state, found = jax.lax.cond(condition, taken, lambda *same: same, state, Findings.nothing())
+        self._carry_out(traced, found)
+        return state
+
+    def _nested(self) -> Frame:
+        return dataclasses.replace(self, math=self.math.nested(), faults=[])
+
+    def _added_to(self, found: Findings) -> Findings:
+        return found.joined(self.findings()) if self.math.needs_exact or self.faults else found
+
+    def _carry_out(self, traced: list[Frame], found: Findings) -> None:
+        """Add to this frame the faults of a body that these frames have traced, and its need to be exact."""
         if any(frame.math.needs_exact for frame in traced):
             self.math.needs_exact.append(found.needs_exact)
         if any(frame.faults for frame in traced):
             self.faults.append(found)
-        return state

@@ -13,7 +13,7 @@ from npujax.simt.dense.indices import StaticIndex, along, points, shape_of, with
 
 # XLA computes each part of a concatenation by itself, and so repeats what they share. Selects share it.
 _MAX_CONCATENATED = 4
-_WORTH_A_FENCE = 2**17  # lanes
+_WORTH_A_FENCE = 2**12  # lanes
 
 
 def constant(frame: Frame, node: nodes.Constant) -> None:
@@ -55,7 +55,7 @@ def _materialise_broadcast(frame: Frame, node: nodes.Compute) -> None:
     for operand in node.inputs:
         is_computed = operand.dtype.is_float and not frame.arrays[operand].is_raw
         if is_computed and 8 * points(operand.axes) <= lanes:
-            frame.materialise(operand)
+            frame.materialise(operand, fewest=2)
 
 
 def select(frame: Frame, node: nodes.Select) -> None:

@@ -131,9 +131,9 @@ class Frame:
     def define(self, array: Array, value: Encoded) -> None:
         self.arrays[array] = value.moved(full(value.array, array.axes))
 
-    def materialise(self, array: Array) -> None:
+    def materialise(self, array: Array, fewest: int = _FEWEST_MATERIALISED) -> None:
         """Have an array computed once, in its own shape, unless it is so small that a fence costs more."""
-        if array not in self.materialised and points(array.axes) >= _FEWEST_MATERIALISED:
+        if array not in self.materialised and points(array.axes) >= fewest:
             self.materialised.add(array)
             self.arrays[array] = jax.tree.map(materialised, self.arrays[array])
 

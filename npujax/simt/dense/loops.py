@@ -127,20 +127,39 @@ def _assign_induction_variables(state: State, static: _StaticLoop) -> None:
 
 def _emit_vectorised(state: State, static: _StaticLoop) -> bool:
     """Emit all iterations at once if they are independent, and return whether they are."""
-    axis = _vector_axis(state, static.trips)
+    trips = static.trips
+    axis = _vector_axis(state, trips)
+    body = _vectorised(state, static, axis)
+    if body is None:
+        return False
+    # If only some lanes make the last iteration, and no merge has hidden that, it would mask all the others.
+    is_ragged = 1 < trips.least == trips.most - 1 and not state.is_trial and _is_masked_along(body, axis)
+    whole = _vectorised(state, static, axis._replace(size=trips.least)) if is_ragged else None
+    if whole is None:
+        state.body += body
+    else:
+        state.body += whole
+        _emit_iteration(state, static, StaticIndex(trips.least))
+    return True
+
+
+def _vectorised(state: State, static: _StaticLoop, axis: Axis) -> nodes.Body | None:
+    """Return the nodes that run the iterations along `axis` at once, or None if they may not."""
     entry = state.fork()
     entry.lanes = state.lanes.with_loop((axis,))
     try:
         found = layouts.evaluations(entry, lambda inner: _evaluate_iteration(inner, static, along(axis)))
     except Unsuitable:  # the new axis may be the cause
-        return False
+        return None
     bodies = [tuple(each.body) for each in reversed(found) if not nodes.has_fallback(tuple(each.body))]
     is_proved = any(are_independent(body, axis) for body in bodies)
-    for body in bodies:
-        if is_proved or may_vectorise(body, axis):
-            state.body += body
-            return True
-    return False
+    return next((body for body in bodies if is_proved or may_vectorise(body, axis)), None)
+
+
+def _is_masked_along(body: nodes.Body, axis: Axis) -> bool:
+    """Whether a store is masked along a loop's own axis, or along a moved copy of it."""
+    writes = (node for node in body if isinstance(node, nodes.Write))
+    return any(own.sources == axis.sources for write in writes for own in write.active.axes)
 
 
 def _vector_axis(state: State, trips: Trips) -> Axis:

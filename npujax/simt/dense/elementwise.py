@@ -18,6 +18,7 @@ _WORTH_A_FENCE = 2**12  # lanes
 
 def constant(frame: Frame, node: nodes.Constant) -> None:
     dtype = node.result.dtype
+    frame.positional.add(node.result)
     if isinstance(node.value, StaticIndex):
         values = frame.index(node.value, node.result.axes)
         frame.define(node.result, Encoded(values.astype(dtype.numpy), dtype))
@@ -44,17 +45,23 @@ def compute(frame: Frame, node: nodes.Compute) -> None:
     else:
         result = math.bitcast(operands[0], dtype, statement.at, active)
     frame.define(node.result, result)
+    if frame.positional.issuperset(node.inputs):
+        frame.positional.add(node.result)
     frame.lane_flags += (LaneFlags(flags, axes, node.active) for flags in math.needs_exact)
 
 
 def _materialise_broadcast(frame: Frame, node: nodes.Compute) -> None:
-    """Keep XLA from computing a small float operand again for each element of a much larger result."""
+    """Keep XLA from computing a small float operand again for each element of a much larger result.
+
+    One that only follows from the lanes' positions, such as a weight of a resize, is quicker to compute
+    again.
+    """
     lanes = points(node.result.axes)
     if lanes < _WORTH_A_FENCE or frame.is_tangent:
         return
     for operand in node.inputs:
         is_computed = operand.dtype.is_float and not frame.arrays[operand].is_raw
-        if is_computed and 8 * points(operand.axes) <= lanes:
+        if is_computed and operand not in frame.positional and 8 * points(operand.axes) <= lanes:
             frame.materialise(operand, fewest=2)
 
 

@@ -79,6 +79,7 @@ class Frame:
     carried_shapes: dict[Buffer, tuple[int, ...]] = field(default_factory=dict)  # by the loop around the body
     old_memory: Memory = field(default_factory=dict)  # as it was before the last `Retried`
     materialised: set[Array] = field(default_factory=set)
+    positional: set[Array] = field(default_factory=set)  # computed from constants and static indices alone
     indices: dict[Axis, jax.Array] = field(default_factory=dict)  # the current step of each serial axis
     conditions: dict[Condition, jax.Array] = field(default_factory=dict)  # each over its own axes
     lane_flags: list[LaneFlags] = field(default_factory=list)

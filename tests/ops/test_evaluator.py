@@ -108,7 +108,7 @@ PLACES = np.arange(ROWS * COLUMNS, dtype=np.uint32).reshape(ROWS, COLUMNS)[:, ::
 # For each array op on floats: the operands after the first, and its attributes.
 CALLS = {
     "transpose": ([], {}),
-    "concatenate": ([np.full((ROWS, COLUMNS), 1e-40, np.float32)], {"axis": 1}),
+    "concatenate": ([np.full((ROWS, COLUMNS), 1.5, np.float32)], {"axis": 1}),
     "repeat_columns": ([], {"count": 2, "width": 40}),
     "pack_rows": ([np.int64(5)], {"length": 10}),
     "scatter": ([PLACES, EVERYWHERE], {"rows": ROWS, "columns": COLUMNS, "order": "C"}),

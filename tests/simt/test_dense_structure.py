@@ -18,7 +18,6 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it reads
 
 H = 264
 W = 384
-STEP_COUNT_BYTES = 8  # a kernel with a `while` loop also counts its steps
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((H, W), dtype=np.float32)
 SCALE = RNG.standard_normal(H, dtype=np.float32)
@@ -82,7 +81,7 @@ def test_each_spelling_of_a_row_scaling_on_each_grid_costs_the_same(spelling, bl
     assert_same_bits(program(X, SCALE, floats(H, W))["out"], X * SCALE[:, None])
     assert not indexed_ops(program)
     plainest = scaling("block to a row", 8, W)
-    assert temporary_bytes(program) <= temporary_bytes(plainest) + STEP_COUNT_BYTES < X.nbytes
+    assert temporary_bytes(program) <= temporary_bytes(plainest) < X.nbytes
 
 
 def test_a_store_in_each_arm_has_the_temporaries_of_one_store():

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
+from npujax.kernel.analysis.loops import ITERATIONS_PER_STEP
 from npujax.kernel.passes.counted_loops import count_loops
 from npujax.kernel.passes.scopes import without_plain_scopes
 from npujax.simt.declined import Declined
@@ -15,8 +16,9 @@ from npujax.simt.dense.chunking import narrowed
 from npujax.simt.dense.conditions import Array
 from npujax.simt.dense.interchange import interchanged
 from npujax.simt.dense.operands import without_unused
-from npujax.simt.dense.partial_evaluator import partially_evaluate
+from npujax.simt.dense.partial_evaluator import Evaluated, partially_evaluate
 from npujax.simt.dense.state import LaunchConfig, cells_of
+from npujax.simt.dense.step_count import most_steps
 from npujax.simt.dense.write_patterns import WritePatterns, write_patterns
 
 
@@ -26,7 +28,7 @@ class DenseProgram:
     scalars: dict[ir.Var, Array]  # the arguments that are not taken as constants
     patterns: WritePatterns
     source: ir.Body  # the statements that were evaluated
-    whiles: frozenset[ir.Label]  # the loops among them that spend `max_steps`
+    whiles: frozenset[ir.Label]  # the loops among them whose steps must be counted against `max_steps`
     most_trips: dict[ir.Label, int]  # of each loop with static bounds
 
     @property
@@ -83,10 +85,21 @@ def _program(original: Analysis, rewritten: Analysis, config: LaunchConfig) -> D
         evaluated.scalars,
         patterns,
         rewritten.module.body,
-        frozenset(each.label for each in original.statements if isinstance(each, ir.While)),
+        _counted_whiles(original, rewritten, evaluated, config),
         evaluated.most_trips,
     )
     has_only_scalar_code = nodes.lanes_of(tuple(nodes.accesses(body))) <= config.blocks
     if has_only_scalar_code and program.fallbacks:
         return next(iter(program.fallbacks.values()))
     return program
+
+
+def _counted_whiles(
+    original: Analysis, rewritten: Analysis, evaluated: Evaluated, config: LaunchConfig
+) -> frozenset[ir.Label]:
+    """Return the labels of the `while` loops, or none if they provably stay within `max_steps`."""
+    whiles = frozenset(each.label for each in original.statements if isinstance(each, ir.While))
+    if any(isinstance(node, nodes.Repeat | nodes.OnGrid) for node in nodes.walk(evaluated.body)):
+        return whiles
+    steps = most_steps(rewritten.module.body, whiles, evaluated.most_trips)
+    return whiles if steps > config.max_trips // ITERATIONS_PER_STEP else frozenset()

@@ -157,6 +157,8 @@ class _Printer:
 
     def _view(self, view: ir.View) -> str:
         text = view.allocation.name
+        if view.core is not None:
+            text += f"@core{view.core}"
         if view.dtype != view.allocation.dtype:
             text += f"<{view.dtype}>"
         if isinstance(view.offset, ir.Var) or view.offset.value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from npujax.diagnostics import Diagnostic, Error, Location, Subcode, error, warning
@@ -15,16 +15,25 @@ from npujax.memory.events import SyncKind
 from npujax.ops.dtypes import BOOL, DType
 from npujax.options import Options, past_limit, too_deep
 from npujax.pypto.source import Source
-from npujax.targets import Pipe
+from npujax.targets import ONE_VECTOR_CORE, CoreKind, Pipe
 
 UNNAMED = "tile"  # what messages call a tile that is assigned to no name
 
 
 class Builder(builder.Builder):
-    """Collects the statements of one kernel. All its readers and handlers share one builder."""
+    """Collects the program of one kind of core. All its readers and handlers share one builder."""
 
-    def __init__(self, at: Location, auto_mutex: bool = False, limits: Options | None = None) -> None:
+    def __init__(
+        self,
+        at: Location,
+        auto_mutex: bool = False,
+        limits: Options | None = None,
+        core: CoreKind = CoreKind.VECTOR,
+        cores: tuple[CoreKind, ...] = ONE_VECTOR_CORE,
+    ) -> None:
         super().__init__(at)
+        self.core = core  # the kind whose program this is
+        self.cores = cores  # those of one block
         self.auto_mutex = auto_mutex
         self._limits = limits or Options()
         self._op_count = 0
@@ -34,11 +43,13 @@ class Builder(builder.Builder):
         self.read_only: set[str] = set()  # the names of the list fields of a tiling struct
         self.auto_ranges: list[tuple[int, int]] = []  # the bytes of each tile with mutex_ids="auto"
         self.tiles: list[ir.Allocation] = []
+        self.earlier_tiles: Sequence[ir.Allocation] = ()  # those in the program of the other kind of core
         self.warnings: list[Diagnostic] = []
         self.threads: tuple[int, ...] | None = None  # the block's extents, inside SIMT code
         # Arithmetic on 8- and 16-bit integers is done in i32. This maps each narrow result to that i32.
         self.wide_results: dict[ir.Value, ir.Value] = {}
-        self.in_vector_section = False
+        self.section: CoreKind | None = None  # the kind of the section that is open
+        self.sections_met: set[CoreKind] = set()  # skipped ones too
         self.target_name = UNNAMED  # what the statement being read assigns to
 
     @property
@@ -81,6 +92,12 @@ class Builder(builder.Builder):
             raise too_deep("calls, branches and loops", self._limits, self.at)
         yield
         self._depth -= 1
+
+    def declare(self, tile: ir.Allocation) -> ir.Allocation:
+        """Add a tile to the kernel and return it, or the same tile as the other kind of core has made it."""
+        same = (each for each in self.earlier_tiles if vars(each) == vars(tile) and each not in self.tiles)
+        self.tiles.append(next(same, tile))
+        return self.tiles[-1]
 
     def persistent_copy(self, value: ir.Value) -> ir.Var:
         """Return a copy that is defined in the prologue, so that it outlives the loops around it."""

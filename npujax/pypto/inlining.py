@@ -14,7 +14,7 @@ from npujax.pypto.builder import Builder
 from npujax.pypto.objects import Unusable
 from npujax.pypto.source import SimtFunction, Source
 from npujax.pypto.statements import StatementReader
-from npujax.targets import Pipe
+from npujax.targets import CoreKind, Pipe
 
 
 class _CallReader(StatementReader):
@@ -59,7 +59,7 @@ class _CallReader(StatementReader):
     def launch(self, function: Any, extents: Any, arguments: list[Any], keywords: dict[str, Any]) -> None:
         build = self.build
         simt_calls.check_is_simt(build, function)
-        if build.in_simt or not build.in_vector_section:
+        if build.in_simt or build.section is not CoreKind.VECTOR:
             message = "a launch belongs in the outer kernel, under `with pl.section_vector():`"
             raise build.refuse("syntax", message)
         threads = simt_calls.block_shape(build, function, extents)

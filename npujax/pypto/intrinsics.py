@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from npujax.kernel import ir
-from npujax.ops.dtypes import I64
 from npujax.pypto import (
     aggregates,
+    cores,
     debugging,
     functions,
     refusals,
@@ -24,7 +24,6 @@ from npujax.pypto import (
     transfers,
 )
 from npujax.pypto.builder import Builder
-from npujax.pypto.objects import ONE, ZERO, Section
 from npujax.pypto.operation import Operation
 
 
@@ -57,6 +56,7 @@ def _set_vec_mask(build: Builder, *halves: Any, **named_halves: Any) -> None:
 
 _SIMT = {f"simt.{name}": handler for name, handler in (functions.HANDLERS | threads.HANDLERS).items()}
 _OUTER: dict[str, Callable[..., Any]] = {
+    **cores.HANDLERS,
     **tile_making.HANDLERS,
     **tiles.HANDLERS,
     **tensors.HANDLERS,
@@ -69,18 +69,13 @@ _OUTER: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("set_mask_count", "set_mask_norm", "reset_mask"), _set_mask_mode),
     "set_vec_mask": _set_vec_mask,
     "abs": _abs,
-    "section_vector": lambda build: Section(),
-    "get_block_idx": lambda build: build.define(ir.Position, I64, ir.Coordinate.BLOCK),
-    "get_block_num": lambda build: build.define(ir.Position, I64, ir.Coordinate.BLOCK_COUNT),
-    "get_subblock_idx": lambda build: ZERO,
-    "get_subblock_num": lambda build: ONE,
 }
 HANDLERS = _SIMT | scalar_calls.ANYWHERE_HANDLERS | _OUTER
 
 # Upstream has these too. They are refused as unsupported, where any other name is a misspelling.
 UNSUPPORTED = frozenset(
     """
-    section_cube matmul matmul_acc matmul_mx matmul_mx_acc insert img2col ssbuf_load ssbuf_store pipeline
+    matmul matmul_acc matmul_mx matmul_mx_acc insert img2col ssbuf_load ssbuf_store pipeline
     AccToVecMode AccPhase STPhase ReluPreMode CrossCoreSyncMode system.set_mm_layout_transform
     system.set_cross_core system.wait_cross_core system.bar_m system.bar_mte1 system.bar_fix
     """.split()  # noqa: SIM905

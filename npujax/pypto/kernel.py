@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,10 +19,12 @@ from npujax.pypto import types
 from npujax.pypto.aggregates import Tiling
 from npujax.pypto.annotations import check_shape, dims_and_dtype
 from npujax.pypto.builder import Builder
+from npujax.pypto.cores import SECTIONS, block_cores
 from npujax.pypto.inlining import FunctionReader
 from npujax.pypto.objects import Pointer, TensorValue, element_type, stored_type
 from npujax.pypto.source import Source
-from npujax.targets import GM, ONE_VECTOR_CORE, CoreKind
+from npujax.pypto.statements import UnforeseenSection
+from npujax.targets import GM
 
 MAX_BYTES = 2**46  # of one tensor, so that sums of offsets stay within 64 bits
 MAX_FIELD_LENGTH = 2048
@@ -126,35 +129,85 @@ def read_kernel(
     limits: Options,
 ) -> ir.Module:
     """Return the IR of an outer kernel for these constants and arguments."""
-    build = Builder(source.at, auto_mutex, limits)
-    reader = FunctionReader(build, source, constants)
+    parameters = _parameters(declared, arguments)
+    # Only a reading finds the sections of helpers, and shows which ones a constant condition leaves out.
+    sections = {kind for name, kind in SECTIONS.items() if name in source.names_used}
+    while True:
+        cores = block_cores(sections)
+        builders = [Builder(source.at, auto_mutex, limits, kind, cores) for kind in dict.fromkeys(cores)]
+        try:
+            _read_programs(builders, source, constants, zip(declared, arguments, parameters, strict=True))
+        except UnforeseenSection:
+            sections = sections.union(*(build.sections_met for build in builders))
+            continue
+        sections = set().union(*(build.sections_met for build in builders))
+        if block_cores(sections) == cores:
+            return _module(source, parameters, builders)
+
+
+def _parameters(
+    declared: tuple[Declaration, ...], arguments: tuple[Argument, ...]
+) -> tuple[ir.Parameter, ...]:
     parameters: list[ir.Parameter] = []
     for number, (declaration, argument) in enumerate(zip(declared, arguments, strict=True)):
-        name = declaration.name
+        shared = None if argument.same_as is None else parameters[argument.same_as].holds
         holds: ir.Var | ir.Allocation
-        value: ir.Var | Pointer | TensorValue
         if declaration.kind == "scalar":
-            holds = ir.Var(declaration.dtype, name=name)
-            value = holds
+            holds = ir.Var(declaration.dtype, name=declaration.name)
+        elif isinstance(shared, ir.Allocation):
+            holds = shared
         else:
-            shared = None if argument.same_as is None else parameters[argument.same_as].holds
-            if isinstance(shared, ir.Allocation):
-                holds = shared
+            holds = _allocation(declaration, number, arguments)
+        parameters.append(
+            ir.Parameter(declaration.name, argument.dtype, declaration.at, holds, argument.shape)
+        )
+    return tuple(parameters)
+
+
+def _read_programs(
+    builders: list[Builder],
+    source: Source,
+    constants: dict[str, Any],
+    parameters: Iterable[tuple[Declaration, Argument, ir.Parameter]],
+) -> None:
+    """Read the source into each builder in turn."""
+    parameters = list(parameters)
+    first = builders[0]
+    for build in builders:
+        if build is not first:
+            build.earlier_tiles = first.tiles
+            build.auto_ranges = first.auto_ranges
+        reader = FunctionReader(build, source, constants)
+        for declaration, argument, parameter in parameters:
+            holds = parameter.holds
+            value = (
+                holds
+                if isinstance(holds, ir.Var)
+                else _pointer_or_tensor(build, declaration, holds, argument)
+            )
+            struct, _, field = parameter.name.rpartition(".")
+            if struct:
+                reader.names.setdefault(struct, Tiling({})).fields[field] = value
+                build.read_only.add(parameter.name)
             else:
-                holds = _allocation(declaration, number, arguments)
-            value = _pointer_or_tensor(build, declaration, holds, argument)
-        parameters.append(ir.Parameter(name, argument.dtype, declaration.at, holds, argument.shape))
-        struct, _, field = name.rpartition(".")
-        if struct:
-            reader.names.setdefault(struct, Tiling({})).fields[field] = value
-            build.read_only.add(name)
-        else:
-            reader.names[name] = value
-    reader.read()
-    body = link({CoreKind.VECTOR: (*build.prologue, *build.statements)}, ONE_VECTOR_CORE, build.at)
-    found = (*dict.fromkeys(build.warnings), *_changed_constants(source))
+                reader.names[parameter.name] = value
+        reader.read()
+
+
+def _module(source: Source, parameters: tuple[ir.Parameter, ...], builders: list[Builder]) -> ir.Module:
+    first = builders[0]
+    programs = {build.core: (*build.prologue, *build.statements) for build in builders}
+    tiles = dict.fromkeys(tile for build in builders for tile in build.tiles)
+    warnings = dict.fromkeys(found for build in builders for found in build.warnings)
     return ir.Module(
-        source.name, build.at, tuple(parameters), tuple(build.tiles), body, tuple(build.auto_ranges), found
+        source.name,
+        source.at,
+        parameters,
+        tuple(tiles),
+        link(programs, source.at),
+        tuple(first.auto_ranges),
+        (*warnings, *_changed_constants(source)),
+        first.cores,
     )
 
 

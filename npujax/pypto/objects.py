@@ -17,6 +17,7 @@ from npujax.pypto.builder import Builder
 from npujax.pypto.scalars import constants
 from npujax.pypto.strided import require_in_storage, require_not_dense
 from npujax.pypto.terms import Term, dot
+from npujax.targets import CoreKind
 
 ZERO = ir.Const(0, I64)
 ONE = ir.Const(1, I64)
@@ -48,6 +49,7 @@ class Range:
 @dataclass(frozen=True)
 class Section:
     KIND = "a section"
+    core: CoreKind
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,10 @@ from npujax.pypto.objects import Range, Section, TensorValue, TileValue, Unusabl
 from npujax.pypto.source import Source
 
 
+class UnforeseenSection(Exception):
+    """A section is for a kind of core that the blocks were not taken to have, so reading must start again."""
+
+
 class StatementReader(ExpressionReader):
     """Emits the statements of one function. A method that returns a bool says whether any path goes on."""
 
@@ -75,17 +79,31 @@ class StatementReader(ExpressionReader):
             case ast.Return(value):
                 self.read_return(value)
                 return False
-            case ast.With([ast.withitem(manager, None)], body) if isinstance(self.evaluate(manager), Section):
-                return self._section(body)
+            case ast.With([ast.withitem(_, None)]):
+                return self._section(node)
             case _:
                 raise refusals.unsupported_syntax(self.build, node)
         return True
 
-    def _section(self, body: list[ast.stmt]) -> bool:
-        outer = self.build.in_vector_section
-        self.build.in_vector_section = True
-        falls_through = self.read_block(body)
-        self.build.in_vector_section = outer
+    def _section(self, node: ast.With) -> bool:
+        build = self.build
+        section = self.evaluate(node.items[0].context_expr)
+        if not isinstance(section, Section):
+            raise refusals.unsupported_syntax(build, node)
+        outer = build.section
+        if outer not in (None, section.core):
+            message = f"no core runs a {section.core.value} section inside a {build.core.value} section"
+            raise build.refuse("syntax", message, help="end the outer section first")
+        build.sections_met.add(section.core)
+        if section.core not in build.cores:
+            raise UnforeseenSection
+        if section.core is not build.core:
+            skipped = f"only the {section.core.value} section at line {build.at.line} sets it"
+            self.names = dict.fromkeys(_assigned_names(node), Unusable(skipped)) | self.names
+            return True
+        build.section = section.core
+        falls_through = self.read_block(node.body)
+        build.section = outer
         return falls_through
 
     def _annotation(self, node: ast.expr) -> Any:

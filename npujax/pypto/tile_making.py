@@ -96,7 +96,7 @@ def _allocate(
     allocation = ir.Allocation(
         name, UB, stored_type(build, kind.dtype), size, build.at, shape, tuple(addresses)
     )
-    build.tiles.append(allocation)
+    allocation = build.declare(allocation)
     places = [(allocation, address, ids) for address, ids in zip(addresses, mutex_ids, strict=True)]
     return _tile_at(build, kind, places, ZERO)
 

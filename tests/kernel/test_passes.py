@@ -10,7 +10,7 @@ from npujax.kernel.analysis import analyse
 from npujax.kernel.builder import Builder
 from npujax.kernel.passes.constants import fold_constants
 from npujax.kernel.passes.contraction import contract_products
-from npujax.kernel.passes.linking import link
+from npujax.kernel.passes.linking import link, program_of
 from npujax.kernel.passes.probes import with_probes
 from npujax.kernel.passes.shuffles import guard_shuffles
 from npujax.kernel.printer import module_text
@@ -213,20 +213,18 @@ def test_linking_sends_each_core_to_the_program_of_its_kind():
     out = tensor("out", I64, 8)
     at = Location("k.py", 1, 1, "")
     programs = {kind: (ir.Store(at, out, (number(0),), number(n)),) for n, kind in enumerate(CoreKind)}
-    assert link(programs, [CoreKind.VECTOR], at) == programs[CoreKind.VECTOR]
+    assert link({CoreKind.VECTOR: programs[CoreKind.VECTOR]}, at) == programs[CoreKind.VECTOR]
     build = Builder(at)
-    build.add(*link(programs, [CoreKind.CUBE, CoreKind.VECTOR, CoreKind.VECTOR], at))
+    build.add(*link(programs, at))
     assert_prints(
         module_of(build, out),
         """
-        %0: i32 = position core
-        %1: i1 = eq %0, 1
-        %2: i1 = eq %0, 2
-        %3: i1 = or %1, %2
-        if %3:
-          store out[0], 0
-        %4: i1 = eq %0, 0
-        if %4:
+        %0: i1 = position is_cube
+        if %0:
           store out[0], 1
+        else:
+          store out[0], 0
         """,
     )
+    for kind, program in programs.items():
+        assert program_of(tuple(build.statements), kind)[1:] == program

@@ -81,7 +81,7 @@ def ping_pong(order, cube_waits=True, vector_sets=True):
 
     programs = {CoreKind.CUBE: tuple(cube.statements), CoreKind.VECTOR: tuple(vector.statements)}
     build = Builder(AT)
-    build.add(*link({kind: programs[kind] for kind in order}, CORES, AT))
+    build.add(*link({kind: programs[kind] for kind in order}, AT))
     return run_settings(analyse(module_of(build, x, cores=CORES)), KernelOptions(block_dim=BLOCKS))
 
 

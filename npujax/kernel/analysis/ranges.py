@@ -38,6 +38,7 @@ class Ranges:
         assigned = set(ir.assigned_in(program.body))
         self._ranges: dict[ir.Var, Range] = {}
         self._positions = {
+            ir.Coordinate.CORE: Range(0, len(program.cores) - 1),
             ir.Coordinate.BLOCK: Range(0, blocks - 1),
             ir.Coordinate.BLOCK_COUNT: Range(blocks, blocks),
         }

@@ -83,6 +83,7 @@ class View:
     shape: Shape
     strides: tuple[int, ...]
     offset: Value
+    core: int | None = None  # the core of the block whose copy of the memory it is in, if not the lane's own
 
     def map_operands(self, change: ValueMap) -> View:
         return dataclasses.replace(self, offset=change(self.offset))

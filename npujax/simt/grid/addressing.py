@@ -43,6 +43,8 @@ def address(lane: Lane, view: ir.View, index: Sequence[ir.Value] = ()) -> jax.Ar
     terms: list[Any] = []
     if buffer.is_on_chip:
         copy = lane.core if buffer.owner is Owner.CORE else lane.block
+        if view.core is not None:
+            copy = lane.block * lane.run.cores_per_block + view.core
         terms.append(copy * (buffer.bytes // itemsize))
     for part, stride in zip((view.offset, *index), (1, *view.strides), strict=False):
         if isinstance(part, ir.Const):

@@ -70,6 +70,7 @@ def position(lane: Lane, statement: ir.Position) -> None:
     positions = {
         ir.Coordinate.THREAD: lambda: lane.thread,
         ir.Coordinate.CORE: lambda: lane.core % lane.run.cores_per_block,
+        ir.Coordinate.IS_CUBE: lambda: lane.core % lane.run.cores_per_block == 0,
         ir.Coordinate.BLOCK: lambda: lane.block,
         ir.Coordinate.BLOCK_COUNT: lambda: lane.run.blocks,
     }

@@ -13,7 +13,7 @@ from npujax.kernel.ir.statement import Effect, EffectKind, Leaf, Pure
 from npujax.kernel.ir.values import Region, Value, ValueMap, Var
 from npujax.ops.dtypes import DType
 
-Attribute = int | str | DType
+Attribute = int | str | DType | tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)

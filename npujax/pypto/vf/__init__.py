@@ -1,0 +1,1 @@
+"""Register functions: the body of a `@pl.vector_function` that has no mode, and its `vf` operations."""

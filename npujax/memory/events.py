@@ -11,12 +11,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import StrEnum, auto
+from enum import Enum, StrEnum, auto
 from typing import Literal
 
 from npujax.diagnostics import Location
 from npujax.memory.arrays import Array
-from npujax.targets import Owner, Pipe, Space
+from npujax.memory.cross_core import FlagMode
+from npujax.targets import CoreKind, Owner, Pipe, Space
 
 Kind = Literal[
     "read",
@@ -41,21 +42,44 @@ class SyncKind(StrEnum):
 
     SYNC_SRC = auto()  # sets a flag between two pipes of a core
     SYNC_DST = auto()  # waits for it
-    CROSS_CORE_SET = auto()  # adds 1 to a counter of each core of the other kind in the block
-    CROSS_CORE_WAIT = auto()  # waits for a set from each core of the other kind, and takes it
+    CROSS_CORE_SET = auto()  # see `cross_core.py`
+    CROSS_CORE_WAIT = auto()
     MUTEX_LOCK = auto()
     MUTEX_UNLOCK = auto()
     AUTO_LOCK = auto()  # the compiler puts these two around an operation
     AUTO_UNLOCK = auto()
     BAR_ALL = auto()  # a barrier for all pipes of a core
+    BAR_MTE1 = auto()
     BAR_MTE2 = auto()
     BAR_MTE3 = auto()
-    SYNC_ALL = auto()  # a barrier for all cores of all blocks
+    BAR_M = auto()
+    BAR_FIX = auto()
+    SYNC_ALL = auto()  # a barrier for the cores of all blocks
     LAUNCH = auto()  # the start or the end of SIMT code
     SYNCTHREADS = auto()
     THREADFENCE = auto()
     THREADFENCE_BLOCK = auto()
     DCCI = auto()  # writes the data cache back
+
+
+# The pipe whose earlier work each of these barriers puts before its later work.
+PIPE_BARRIERS = {
+    SyncKind.BAR_MTE1: Pipe.MTE1,
+    SyncKind.BAR_MTE2: Pipe.MTE2,
+    SyncKind.BAR_MTE3: Pipe.MTE3,
+    SyncKind.BAR_M: Pipe.M,
+    SyncKind.BAR_FIX: Pipe.FIX,
+}
+
+
+class Phase(Enum):
+    """How an instruction uses the *unit flags* that L0C has for its bytes, which are 0 at the launch.
+
+    Pipe M waits for them to be 0, and pipe FIX for them to be 1.
+    """
+
+    PARTIAL = auto()  # it only waits
+    FINAL = auto()  # it waits, and then turns them over
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +133,7 @@ class Site:
     guards_atomic: bool = False  # it is a read that decides whether to try an atomic on this memory
     guards_store: bool = False  # it is a read that decides whether to store to the same element
     polls: bool = False  # it is a read with which scalar code waits for another core
+    phase: Phase | None = None  # that of its instruction, if the memory is L0C
 
 
 @dataclass(frozen=True)
@@ -142,6 +167,8 @@ class SyncCall:
     # `DCCI` of one cache line, is the number of that line in `memory`.
     ids: tuple[Array, ...] = ()
     memory: Memory | None = None  # the tensor, if this is a `DCCI` of one cache line
+    mode: FlagMode = FlagMode.INTRA_BLOCK  # of a cross-core flag
+    among: tuple[CoreKind, ...] = tuple(CoreKind)  # the kinds of core that meet at a `SYNC_ALL`
 
 
 Event = Access | SyncCall

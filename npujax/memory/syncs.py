@@ -10,7 +10,7 @@ import numpy as np
 
 from npujax.diagnostics import Location, diagnostic
 from npujax.memory.arrays import Array
-from npujax.memory.events import SyncCall, SyncKind
+from npujax.memory.events import PIPE_BARRIERS, SyncCall, SyncKind
 from npujax.memory.findings import Findings, Spellings, line_of
 from npujax.memory.lanes import core_of
 from npujax.memory.order import Order, Snapshot
@@ -84,10 +84,10 @@ class Syncs:
             case SyncKind.MUTEX_UNLOCK | SyncKind.AUTO_UNLOCK:
                 for mutex, is_named in self._named_mutexes(call):
                     self._unlock(call, mutex, cores[is_named])
-            case SyncKind.BAR_MTE2:
-                order.pipe_barrier(cores, Pipe.MTE2)
-            case SyncKind.BAR_MTE3:
-                order.pipe_barrier(cores, Pipe.MTE3)
+            case (
+                SyncKind.BAR_MTE1 | SyncKind.BAR_MTE2 | SyncKind.BAR_MTE3 | SyncKind.BAR_M | SyncKind.BAR_FIX
+            ):
+                order.pipe_barrier(cores, PIPE_BARRIERS[call.kind])
             case SyncKind.BAR_ALL:
                 order.core_barrier(cores)
             case SyncKind.SYNC_ALL:

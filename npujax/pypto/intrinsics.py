@@ -76,8 +76,7 @@ HANDLERS = _SIMT | scalar_calls.ANYWHERE_HANDLERS | _OUTER
 UNSUPPORTED = frozenset(
     """
     matmul matmul_acc matmul_mx matmul_mx_acc insert img2col ssbuf_load ssbuf_store pipeline
-    AccToVecMode AccPhase STPhase ReluPreMode CrossCoreSyncMode system.set_mm_layout_transform
-    system.set_cross_core system.wait_cross_core system.bar_m system.bar_mte1 system.bar_fix
+    AccToVecMode ReluPreMode system.set_mm_layout_transform
     """.split()  # noqa: SIM905
 ) | {f"simt.{name}" for name in functions.UNSUPPORTED}
 

@@ -27,7 +27,7 @@ from npujax.memory.arrays import Array, ragged_indices
 from npujax.memory.events import Access, Event, Kind, Memory, Site, SyncCall, SyncKind
 from npujax.memory.lanes import Topology, outer_lane, thread_lane
 from npujax.simt.host_tensor import HostTensor
-from npujax.targets import Pipe
+from npujax.targets import L0C, Pipe
 
 _EVENT_BYTES = 512  # the memory that an event is charged, apart from its arrays
 
@@ -209,13 +209,15 @@ class Recording:
             case ir.Sync():
                 buffer = self._analysis.layout.get(statement.tensor) if statement.tensor else None
                 memory = self.memories[buffer] if buffer else None
-                call = SyncCall(statement.at, statement.kind, lanes, statement.pipes, tuple(ids), memory)
+                call = SyncCall(
+                    statement.at, statement.kind, lanes, statement.pipes, tuple(ids), memory, statement.mode
+                )
                 self.events.append(call)
             case ir.Launch():
                 self.events.append(SyncCall(statement.at, SyncKind.LAUNCH, lanes))
             case ir.Barrier():
                 kind = SyncKind.SYNCTHREADS if record.threads else SyncKind.SYNC_ALL
-                self.events.append(SyncCall(statement.at, kind, lanes))
+                self.events.append(SyncCall(statement.at, kind, lanes, among=statement.among))
             case ir.Print(is_assertion=True):
                 self.failed_assertions.append((statement, lanes))
             case _:
@@ -243,6 +245,7 @@ class Recording:
             allocation = self._counterparts.get(record.view.allocation, record.view.allocation)
             view = dataclasses.replace(record.view, allocation=allocation)
             action, pipe = self._action(statement)
+            instruction = self._analysis.instructions.get(statement)
             self._sites[key] = Site(
                 statement.at,
                 self._enclosing_launches.get(statement, statement).at,
@@ -258,6 +261,7 @@ class Recording:
                 guards_atomic=statement in self._guarding_atomics,
                 guards_store=statement in self._guarding_stores,
                 polls=statement in self._polling,
+                phase=instruction.phase if instruction and allocation.space is L0C else None,
             )
         return self._sites[key]
 

@@ -47,7 +47,7 @@ from npujax.kernel.ir.control import (
     walk_outside_instructions,
 )
 from npujax.kernel.ir.module import Module, Parameter
-from npujax.kernel.ir.signals import CROSS_CORE_IDS, MUTEX_IDS, Barrier, Print, Probe, Require, Sync
+from npujax.kernel.ir.signals import MUTEX_IDS, Barrier, Print, Probe, Require, Sync
 from npujax.kernel.ir.statement import Body, Effect, EffectKind, Leaf, Pure, Statement, rewritten, walk
 from npujax.kernel.ir.values import (
     Allocation,
@@ -61,6 +61,7 @@ from npujax.kernel.ir.values import (
     is_static_size,
     row_major,
 )
+from npujax.memory.cross_core import CROSS_CORE_IDS
 
 __all__ = [
     "CROSS_CORE_IDS",

@@ -8,6 +8,7 @@ from typing import Self
 
 from npujax.kernel.ir.statement import Body, BodyMap, Effect, Leaf, Statement
 from npujax.kernel.ir.values import Value, ValueMap, Var
+from npujax.memory.events import Phase
 from npujax.targets import Pipe
 
 
@@ -146,6 +147,7 @@ class Instruction(_Nesting):
     name: str  # as the kernel spells it, such as "pl.add"
     pipe: Pipe
     extent: tuple[Value, ...] = ()  # where one of these sizes is 0, it writes nothing and is not issued
+    phase: Phase | None = None
 
     @property
     def short_name(self) -> str:

@@ -9,11 +9,11 @@ from typing import Self
 from npujax.diagnostics import Diagnostic, Subcode
 from npujax.kernel.ir.statement import Effect, Leaf
 from npujax.kernel.ir.values import Allocation, Value, ValueMap, Var
+from npujax.memory.cross_core import FlagMode
 from npujax.memory.events import SyncKind
-from npujax.targets import Pipe
+from npujax.targets import CoreKind, Pipe
 
 MUTEX_IDS = 32
-CROSS_CORE_IDS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,9 @@ class Print(_Signal):
 
 @dataclass(frozen=True, eq=False)
 class Barrier(_Signal):
-    """Waits for all threads of the block or, outside a launch, for all blocks."""
+    """Waits for all threads of the block or, outside a launch, for the cores of all blocks."""
+
+    among: tuple[CoreKind, ...] = tuple(CoreKind)  # the kinds of core that meet; no other kind comes here
 
     def operands(self) -> tuple[Value, ...]:
         return ()
@@ -98,6 +100,7 @@ class Sync(_Signal):
     ids: tuple[Value, ...] = ()
     # Set for a `DCCI` of one cache line. The id is then the number of that line in this tensor.
     tensor: Allocation | None = None
+    mode: FlagMode = FlagMode.INTRA_BLOCK  # of a cross-core flag
 
     def operands(self) -> tuple[Value, ...]:
         return self.ids

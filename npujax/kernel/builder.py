@@ -73,11 +73,13 @@ class Builder:
         self.emit(ir.Where, tuple(body), mask)
 
     @contextlib.contextmanager
-    def instruction(self, name: str, pipe: Pipe, extent: tuple[ir.Value, ...] = ()) -> Iterator[None]:
+    def instruction(
+        self, name: str, pipe: Pipe, extent: tuple[ir.Value, ...] = (), *, is_register_code: bool = False
+    ) -> Iterator[None]:
         """Issue what is emitted inside the block as one instruction."""
         with self.into([]) as body:
             yield
-        self.emit(ir.Instruction, tuple(body), name, pipe, extent)
+        self.add(ir.Instruction(self.at, tuple(body), name, pipe, extent, is_register_code=is_register_code))
 
     @contextlib.contextmanager
     def loop(self, stop: ir.Value, step: int = 1) -> Iterator[ir.Var]:

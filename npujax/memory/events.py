@@ -60,6 +60,8 @@ class SyncKind(StrEnum):
     THREADFENCE = auto()
     THREADFENCE_BLOCK = auto()
     DCCI = auto()  # writes the data cache back
+    STORE_TO_LOAD = auto()  # in register code, a barrier between earlier stores and later loads
+    STORE_TO_STORE = auto()
 
 
 # The pipe whose earlier work each of these barriers puts before its later work.

@@ -17,6 +17,7 @@ class Load(Leaf):
     result: Var
     view: View
     index: tuple[Value, ...]
+    register: str | None = None  # in register code, the name that the source gives the result
 
     def results(self) -> tuple[Var, ...]:
         return (self.result,)
@@ -38,6 +39,7 @@ class Store(Leaf):
     view: View
     index: tuple[Value, ...]
     value: Value
+    register: str | None = None  # in register code, the name that the source gives the value
 
     def results(self) -> tuple[Var, ...]:
         return ()

@@ -148,6 +148,8 @@ class Instruction(_Nesting):
     pipe: Pipe
     extent: tuple[Value, ...] = ()  # where one of these sizes is 0, it writes nothing and is not issued
     phase: Phase | None = None
+    # It is a call of a register function: of its loads, only the elements that reach a store count as read.
+    is_register_code: bool = False
 
     @property
     def short_name(self) -> str:

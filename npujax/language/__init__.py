@@ -78,8 +78,6 @@ DYNAMIC = _types.Extent.DYNAMIC
 Input = _types.Direction.Input
 Output = _types.Direction.Output
 
-_STORAGE_ONLY = ("INT4", "UINT4", "FP4", "FP4E2M1", "FP4E1M2", "HF4", "HF8", "FP8E8M0")
-
 
 def inline(function: _Any) -> _Any:
     """Return the function as it is: plain functions are inlined with or without this decorator."""
@@ -99,7 +97,7 @@ def _functions(prefix: str) -> dict[str, _types.Intrinsic]:
 simt = _Namespace(**_functions("simt"), function=_simt_function, launch=_types.Intrinsic("simt.launch"))
 system = _Namespace(**_functions("system"))
 
-_STORAGE_TYPES = {f"DT_{name}": _types.StorageType(f"DT_{name}") for name in _STORAGE_ONLY}
+_STORAGE_TYPES = {each.name: each for each in _types.STORAGE_TYPES}
 _FROM_TABLES: dict[str, _Any] = _functions("") | _STORAGE_TYPES
 del _FROM_TABLES["TileType"]  # a class, so that host code can make one too
 
@@ -182,4 +180,5 @@ __all__ = [
     "system",
     "vector_function",
 ]  # fmt: skip
+__all__ += list(_STORAGE_TYPES)
 __all__ += [name for name, value in _FROM_TABLES.items() if getattr(value, "supported", False)]

@@ -10,17 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax.diagnostics import error
-from npujax.ops import extremes, floats, fp4, reductions
+from npujax.ops import extremes, floats, reductions
 from npujax.ops.arrays import ArrayOp, Encoded, RuleKind
 from npujax.ops.dtypes import BOOL, I32, I64, U8, U32, DType
 from npujax.ops.evaluate import Evaluator
 from npujax.ops.indexing import take
 from npujax.ops.intervals.values import Interval
-from npujax.ops.modes import Rounding
 from npujax.ops.numerics import Numerics, Path
 from npujax.ops.sorts import comparable
-from npujax.ops.tangents import without_derivative
 
 _POSITION_STEP = 64  # `find_matches` numbers the elements of a row in whole steps
 _BUCKETS = 256
@@ -180,20 +177,6 @@ def _histogram(math: Evaluator, x: Encoded, mask: Encoded, prefix: Encoded | Non
     return [Encoded(counts.cumsum(1, dtype=np.uint32), U32)]
 
 
-def _to_fp4(math: Evaluator, x: Encoded, *, rounding: Rounding) -> list[Encoded]:
-    if math.numerics.path is Path.TANGENT:
-        refusal = error("unsupported", "a cast to FP4 has no derivative", math.at)
-        x = x.moved(without_derivative(x.array, refusal))
-    codes = fp4.encode(comparable(math, x), rounding)
-    return [Encoded(codes[:, ::2] | codes[:, 1::2] << 4, U8)]
-
-
-def _from_fp4(math: Evaluator, pairs: Encoded, *, dtype: DType) -> list[Encoded]:
-    codes = jnp.stack([pairs.array & 15, pairs.array >> 4], axis=2).reshape(len(pairs.array), -1)
-    values = math.constant(fp4.VALUES, dtype)
-    return [values.moved(values.array[codes.astype(np.int32)])]
-
-
 OPS = (
     ArrayOp("transpose", "Rows become columns.", _transpose, RuleKind.MOVES),
     ArrayOp("concatenate", "Arrays end to end along an axis.", _concatenate, RuleKind.MOVES),
@@ -220,6 +203,4 @@ OPS = (
     ArrayOp("find_extreme", "The index of the first largest or smallest value.", _find_extreme),
     ArrayOp("find_matches", "Each row's positions that match its key, and their count.", _find_matches),
     ArrayOp("histogram", "Each row's cumulative counts of one byte.", _histogram),
-    ArrayOp("to_fp4", "Pairs of values as bytes, the first in the low half.", _to_fp4),
-    ArrayOp("from_fp4", "The inverse of to_fp4.", _from_fp4, is_piecewise_linear=True),
 )

@@ -12,7 +12,7 @@ from npujax.pypto.objects import TensorValue, TileValue, stored_type
 
 
 def dims_and_dtype(build: Builder, annotation: types.Tensor | types.Tile) -> tuple[list[Any], DType]:
-    """Return the dimensions and the element type in an annotation. FP4 pairs are counted as bytes."""
+    """Return the dimensions and the element type in an annotation."""
     if len(annotation.items) < 2 or not isinstance(annotation.items[0], list | tuple):
         raise build.refuse("type", "write the annotation as pl.Tensor[[dimensions], dtype]")
     dims, dtype, *extras = annotation.items
@@ -24,15 +24,18 @@ def dims_and_dtype(build: Builder, annotation: types.Tensor | types.Tile) -> tup
         is_size = types.is_integer(dim) and dim > 0
         if not (is_size or isinstance(dim, types.Extent) or is_final_ellipsis):
             raise build.refuse("shape", f"a dimension is a positive integer, STATIC or DYNAMIC, not {dim!r}")
-    if dtype == types.FP4 and dims and types.is_integer(dims[-1]):
-        if dims[-1] % 2:
-            raise build.refuse("shape", "the last dimension of an FP4 tensor must be even")
-        dims = [*dims[:-1], dims[-1] // 2]
     return list(dims), stored_type(build, dtype)
 
 
-def check_shape(build: Builder, name: str, dims: list[Any], shape: tuple[int, ...]) -> None:
-    """Refuse a shape that does not match the annotated `dims`. A final `...` matches any further axes."""
+def check_shape(
+    build: Builder, name: str, dims: list[Any], shape: tuple[int, ...], storage: types.StorageType | None
+) -> None:
+    """Refuse a shape that does not match the annotated `dims`. A final `...` matches any further axes.
+
+    The last of `dims` of a 4-bit type may count bytes, as `shape` does, or elements: revisions differ.
+    """
+    if types.is_packed(storage) and dims and shape and dims[-1] == 2 * shape[-1]:
+        dims = [*dims[:-1], shape[-1]]
     if ... in dims:
         wanted = dims[:-1]
         has_rank = len(shape) >= len(wanted)
@@ -66,4 +69,4 @@ def _check_memory(build: Builder, name: str, annotation: types.Tensor | types.Ti
         raise build.refuse("type", f"{name} must be {kind.KIND} of {dtype}, but is {given}")
     is_sized_at_run_time = isinstance(value, TensorValue) and value.is_flat
     if not is_sized_at_run_time:
-        check_shape(build, name, dims, value.view.shape)
+        check_shape(build, name, dims, value.view.shape, value.storage)

@@ -14,11 +14,20 @@ from npujax.diagnostics import Error, Location, error
 from npujax.kernel.analysis import Analysis, analyse
 from npujax.kernel.passes.constants import fold_constants
 from npujax.kernel.passes.shuffles import guard_shuffles
-from npujax.ops.dtypes import BY_NAME, DType
+from npujax.ops.dtypes import DType
 from npujax.options import Options
 from npujax.pypto.kernel import Argument, Declaration, declarations, read_kernel
 from npujax.pypto.source import Source
-from npujax.pypto.types import DataType, NpuArch, Ptr, StorageType, Tensor, TilingKeyField
+from npujax.pypto.types import (
+    DataType,
+    NpuArch,
+    Ptr,
+    StorageType,
+    Tensor,
+    TilingKeyField,
+    held_as,
+    storage_of,
+)
 
 Choices = tuple[tuple[str, Any], ...]  # the items of a dict, so that they can be hashed
 
@@ -67,13 +76,18 @@ class Definition:
         self.check_options()
         self._check_key(dict(key))
         chosen = dict(dtypes)
-        if chosen.keys() != self.datatype.keys() or not all(isinstance(t, DType) for t in chosen.values()):
+        are_types = all(isinstance(each, DType | StorageType) for each in chosen.values())
+        if chosen.keys() != self.datatype.keys() or not are_types:
             raise self._refuse(f"takes a pl.DT_* type for each of {list(self.datatype)}, but got {chosen}")
-        constants = dict(key) | {self.datatype[parameter]: DataType.of(dtype) for parameter, dtype in dtypes}
+        chosen = {parameter: storage_of(dtype) or DataType.of(dtype) for parameter, dtype in dtypes}
+        constants = dict(key) | {self.datatype[parameter]: dtype for parameter, dtype in chosen.items()}
         declared = []
         for declaration in declarations(self.source, constants):
             if declaration.name in chosen and declaration.kind != "pointer":
-                declaration = dataclasses.replace(declaration, dtype=BY_NAME[chosen[declaration.name].name])
+                dtype = chosen[declaration.name]
+                declaration = dataclasses.replace(
+                    declaration, dtype=held_as(dtype), storage=storage_of(dtype)
+                )
             declared.append(declaration)
         return Variant(self, constants, tuple(declared))
 
@@ -116,7 +130,7 @@ class Variant:
         """Return a parameter's element type. For a pointer to bytes, the launch may name another."""
         variable = self.definition.datatype.get(declaration.name)
         if variable and declaration.is_untyped:
-            return BY_NAME[self.constants[variable].name]
+            return held_as(self.constants[variable])
         return declaration.dtype
 
     def specialise(self, arguments: tuple[Argument, ...], limits: Options) -> Analysis:

@@ -21,10 +21,10 @@ from npujax.pypto import aggregates, host_calls, intrinsics, joins, refusals, sc
 from npujax.pypto.aggregates import Struct, StructArray, StructField, Tiling
 from npujax.pypto.builder import Builder
 from npujax.pypto.divisions import marking_divisions
-from npujax.pypto.objects import Range, TensorValue, TileGroup, TileValue, Unusable, Xyz
+from npujax.pypto.objects import Range, TensorValue, TileGroup, TileValue, Unusable, Xyz, declared_type
 from npujax.pypto.source import SimtFunction, Source
 from npujax.pypto.terms import Term
-from npujax.pypto.types import FP4, DataType, Intrinsic, TileType
+from npujax.pypto.types import DataType, Intrinsic, StorageType, TileType
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,16 +165,18 @@ class ExpressionReader(ABC):
         match owner, name:
             case tuple(), _ if name in getattr(owner, "_fields", ()):
                 return getattr(owner, name)
+            case TensorValue(counts_bytes=True), "shape":
+                return owner.sizes
             case TensorValue() | TileValue(), "shape":
                 return tiles.shape_of(build, owner.sizes, owner.is_packed)
             case TensorValue() | TileValue(), "dtype":
-                return FP4 if owner.is_packed else DataType.of(owner.view.dtype)
+                return declared_type(owner)
             case Struct(), _:
                 field = aggregates.field(build, owner, name)
                 return field.read(build) if field.length is None else field
             case Tiling(fields), _ if name in fields:
                 return fields[name]
-            case DataType(), _ if callable(getattr(owner, name, None)):
+            case DataType() | StorageType(), _ if callable(getattr(owner, name, None)):
                 return getattr(owner, name)
             case ir.Const(is_literal=True), "value":  # of an IntEnum's member
                 return owner

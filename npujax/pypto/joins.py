@@ -86,9 +86,9 @@ def _type_of(value: Any) -> Any:
     """Return what two handles must have in common to be merged."""
     match value:
         case Pointer():
-            return value.allocation, value.dtype
+            return value.allocation, value.dtype, value.storage
         case TileValue():
-            return value.view.dtype, value.view.shape, value.view.strides, value.pad, value.is_packed
+            return value.view.dtype, value.view.shape, value.view.strides, value.pad, value.storage
         case Struct():
             fields = value.records[0].fields.items()
             return {name: [v.dtype for v in x] if isinstance(x, tuple) else x.dtype for name, x in fields}

@@ -41,7 +41,7 @@ class Declaration:
     dtype: DType
     at: Location
     dims: tuple[Any, ...] = ()
-    is_packed: bool = False  # FP4 pairs, as bytes
+    storage: types.StorageType | None = None  # then `dtype` is u8
 
     @property
     def is_untyped(self) -> bool:
@@ -77,10 +77,12 @@ def declarations(source: Source, constants: dict[str, Any]) -> tuple[Declaration
         annotation = source.annotation(name, parameter.annotation, constants)
         if isinstance(annotation, types.Tensor):
             dims, dtype = dims_and_dtype(build, annotation)
-            is_packed = annotation.items[1] == types.FP4
-            found.append(Declaration(name, "tensor", dtype, build.at, tuple(dims), is_packed))
+            storage = types.storage_of(annotation.items[1])
+            found.append(Declaration(name, "tensor", dtype, build.at, tuple(dims), storage))
         elif isinstance(annotation, types.Ptr) and len(annotation.items) == 1:
-            found.append(Declaration(name, "pointer", stored_type(build, annotation.items[0]), build.at))
+            dtype = stored_type(build, annotation.items[0])
+            storage = types.storage_of(annotation.items[0])
+            found.append(Declaration(name, "pointer", dtype, build.at, storage=storage))
         elif isinstance(annotation, DType | types.StorageType):
             found.append(Declaration(name, "scalar", element_type(build, annotation), build.at))
         elif isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
@@ -115,7 +117,7 @@ def check_argument(declaration: Declaration, argument: Argument) -> None:
     if not argument.bytes:
         raise build.refuse("shape", f"{name} is empty; every dimension must be positive")
     if declaration.kind == "tensor":
-        check_shape(build, name, list(declaration.dims), argument.shape)
+        check_shape(build, name, list(declaration.dims), argument.shape, declaration.storage)
         if not argument.shape:
             raise build.refuse("shape", f"{name} must have at least one axis")
 
@@ -251,7 +253,9 @@ def _pointer_or_tensor(
     placement = argument.placement
     first_byte = placement.offset if placement else 0
     if declaration.kind == "pointer":
-        return Pointer(allocation, declaration.dtype, ir.Const(first_byte, I64), placement)
+        return Pointer(
+            allocation, declaration.dtype, ir.Const(first_byte, I64), placement, declaration.storage
+        )
     shape = placement.shape if placement else argument.shape
     offset = ir.Const(first_byte // declaration.dtype.itemsize, I64)
     dynamic = tuple(axis for axis, dim in enumerate(declaration.dims) if dim is types.Extent.DYNAMIC)
@@ -263,6 +267,15 @@ def _pointer_or_tensor(
     )
     pitches = tuple(map(build.persistent_copy, strides))
     sizes = tuple(build.copy(size) if axis in dynamic else size for axis, size in enumerate(given))
+    storage = declaration.storage
+    counts_bytes = types.is_packed(storage) and declaration.dims[-1] == shape[-1]
     return TensorValue(
-        declaration.name, view, sizes, strides, pitches, is_packed=declaration.is_packed, argument=placement
+        declaration.name,
+        view,
+        sizes,
+        strides,
+        pitches,
+        storage=storage,
+        counts_bytes=counts_bytes,
+        argument=placement,
     )

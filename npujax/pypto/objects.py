@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from npujax.kernel import ir
 from npujax.kernel.placement import Placement
-from npujax.ops.dtypes import BY_NAME, I64, U8, DType
+from npujax.ops.dtypes import I64, DType
 from npujax.pypto import scalars, types
 from npujax.pypto.builder import Builder
 from npujax.pypto.scalars import constants
@@ -52,17 +52,29 @@ class Section:
     core: CoreKind
 
 
+class _Stored:
+    """What pointers, tensors and tiles share: their elements may be the codes of a storage type."""
+
+    storage: types.StorageType | None
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether two elements share a byte."""
+        return types.is_packed(self.storage)
+
+
 @dataclass(frozen=True)
-class Pointer:
+class Pointer(_Stored):
     KIND = "a pointer"
     allocation: ir.Allocation
     dtype: DType
     offset: ir.Value = ZERO  # in bytes
     argument: Placement | None = None  # where its argument lies, if that is a view of larger storage
+    storage: types.StorageType | None = None  # then `dtype` is u8
 
 
 @dataclass(frozen=True)
-class TensorValue:
+class TensorValue(_Stored):
     KIND = "a tensor"
     name: str
     view: ir.View
@@ -70,7 +82,8 @@ class TensorValue:
     strides: tuple[ir.Value, ...]
     pitches: tuple[ir.Var, ...]  # the strides of loads and stores, which `set_stride` changes
     is_flat: bool = False  # the sizes or strides are known only at run time, so `view` has one axis
-    is_packed: bool = False  # of FP4 pairs; all of the above counts bytes
+    storage: types.StorageType | None = None  # then all of the above counts bytes
+    counts_bytes: bool = False  # it is packed, but its annotation, and so its shape and offsets, count bytes
     argument: Placement | None = None  # where its argument lies, if that is a view of larger storage
 
 
@@ -93,14 +106,14 @@ class Part:
 
 
 @dataclass(frozen=True)
-class TileValue:
+class TileValue(_Stored):
     KIND = "a tile"
     name: str
     view: ir.View
     slots: tuple[Slot, ...]  # every slot that it may be at run time
     choice: ir.Value  # the index of the slot that it is
     pad: types.TilePad | None = None
-    is_packed: bool = False  # of FP4 pairs; the view counts bytes, and the valid shape elements
+    storage: types.StorageType | None = None  # then the view counts bytes, and the valid shape elements
     part: Part | None = None  # set for a sub-view
 
     @property
@@ -183,8 +196,8 @@ def member(build: Builder, value: Any, kind: Any, role: str) -> Any:
 
 
 def check_has_scalars(build: Builder, memory: TensorValue | TileValue) -> None:
-    """Refuse a tensor or tile of FP8 or FP4, whose elements cannot be read or written singly."""
-    if memory.is_packed or _is_for_storage(memory.view.dtype):
+    """Refuse a tensor or tile of a storage-only type, whose elements cannot be read or written singly."""
+    if memory.storage or _is_for_storage(memory.view.dtype):
         message = f"{memory.name} has a storage-only type, so its elements are no scalars"
         raise build.refuse("type", message, help="convert the tile with pl.cast")
 
@@ -193,19 +206,22 @@ def _is_for_storage(dtype: DType) -> bool:
     return dtype.is_float and dtype.bits < 16
 
 
+def declared_type(memory: Pointer | TensorValue | TileValue) -> types.DataType | types.StorageType:
+    """Return the `pl.DT_*` of the elements."""
+    return memory.storage or types.DataType.of(
+        memory.dtype if isinstance(memory, Pointer) else memory.view.dtype
+    )
+
+
 def stored_type(build: Builder, dtype: Any) -> DType:
     """Return the type in which a tensor or tile of this `pl.DT_*` stores its elements."""
-    if dtype == types.FP4:
-        return U8
-    if isinstance(dtype, types.StorageType):
-        raise build.refuse("unsupported", f"the storage-only type {dtype.name} is not supported")
-    if not isinstance(dtype, DType):
+    if not isinstance(dtype, DType | types.StorageType):
         raise build.refuse("type", f"expected a dtype such as pl.DT_FP32, not {scalars.kind_of(dtype)}")
-    return BY_NAME[dtype.name]
+    return types.held_as(dtype)
 
 
 def element_type(build: Builder, dtype: Any) -> DType:
     """Return the type of a scalar of this `pl.DT_*`."""
-    if _is_for_storage(stored_type(build, dtype)) or dtype == types.FP4:
+    if _is_for_storage(stored_type(build, dtype)) or types.storage_of(dtype):
         raise build.refuse("type", f"{dtype.name} is a storage-only type; no scalar has it")
     return stored_type(build, dtype)

@@ -14,6 +14,7 @@ from npujax.pypto import scalars, tiles
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import TileValue
 from npujax.pypto.terms import Term, values
+from npujax.pypto.types import StorageType
 from npujax.targets import Pipe
 
 FLOATS = (F16, F32)
@@ -40,12 +41,14 @@ class Operation:
         self._results: list[ir.Region] = []
         self._scratch: list[ir.Region] = []
 
-    def tile(self, given: Any, *dtypes: DType, packed: bool = False) -> ir.Region:
+    def tile(self, given: Any, *dtypes: DType | StorageType, packed: bool = False) -> ir.Region:
         """Return the region of an operand, which must have one of `dtypes` if there are any."""
         region = tiles.region(self.build, given)
-        if (dtypes and region.view.dtype not in dtypes) or (given.is_packed and not packed):
-            names = ", ".join(dtype.name for dtype in dtypes) or "other"
-            actual = "FP4" if given.is_packed else region.view.dtype.numpy.name
+        if (dtypes and (given.storage or region.view.dtype) not in dtypes) or (
+            given.is_packed and not packed
+        ):
+            names = ", ".join(map(str, dtypes)) or "other"
+            actual = given.storage or region.view.dtype.numpy.name
             message = f"pl.{self.name} takes {names} tiles as {given.name}, not {actual}"
             raise self.build.refuse("type", message)
         self._tiles.append(given)

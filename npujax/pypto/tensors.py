@@ -30,25 +30,30 @@ def make_ptr(build: Builder, ptr: Any, dtype: Any = None) -> Pointer:
     if isinstance(ptr, TensorValue):
         view = ptr.view
         first_byte = Term(build, view.offset) * view.dtype.itemsize
-        ptr = Pointer(view.allocation, view.dtype, first_byte.value, ptr.argument)
+        ptr = Pointer(view.allocation, view.dtype, first_byte.value, ptr.argument, ptr.storage)
     if not isinstance(ptr, Pointer):
         raise build.refuse("type", f"expected a pointer or a tensor, not {scalars.kind_of(ptr)}")
-    return ptr if dtype is None else dataclasses.replace(ptr, dtype=stored_type(build, dtype))
+    if dtype is None:
+        return ptr
+    return dataclasses.replace(ptr, dtype=stored_type(build, dtype), storage=types.storage_of(dtype))
 
 
 def addptr(build: Builder, ptr: Any, offset: Any) -> Pointer:
     pointer = make_ptr(build, ptr)
+    if pointer.is_packed:
+        message = f"pl.addptr cannot step through {pointer.storage}, whose elements are less than a byte"
+        raise build.refuse("type", message, help="step through pl.make_ptr(pointer, pl.DT_UINT8)")
     step = Term(build, scalars.integer(build, offset, "the offset")) * pointer.dtype.itemsize
     return dataclasses.replace(pointer, offset=(step + pointer.offset).value)
 
 
 def make_tensor(build: Builder, ptr: Any, shape: Any, stride: Any = None, dtype: Any = None) -> TensorValue:
-    if dtype == types.FP4:
-        raise build.refuse("unsupported", "an FP4 view is not supported", help="view the pairs as DT_UINT8")
     pointer = make_ptr(build, ptr, dtype)
     if not isinstance(shape, tuple) or not shape:
         raise build.refuse("shape", "the shape must be a list of integers")
     sizes = integers(build, shape, len(shape), "the shape")
+    if pointer.is_packed:
+        sizes = (*sizes[:-1], _in_bytes(build, sizes[-1], "the last size"))
     largest = _largest(pointer.allocation)
     # A block that has no work left may find at run time that its view is empty.
     may_be_empty = any(isinstance(size, ir.Var) for size in sizes)
@@ -58,7 +63,7 @@ def make_tensor(build: Builder, ptr: Any, shape: Any, stride: Any = None, dtype:
         for size in reversed(sizes[1:]):  # capped, so that the check below cannot wrap around
             strides = (_capped_product(Term(build, size), strides[0], largest).value, *strides)
     else:
-        strides = integers(build, stride, len(sizes), "stride")
+        strides = _strides(build, stride, len(sizes), pointer.is_packed)
         _require_between(build, strides, 0, largest, "strides")
     view = _flat_view(build, pointer)
     first_statement = len(build.statements)
@@ -68,11 +73,30 @@ def make_tensor(build: Builder, ptr: Any, shape: Any, stride: Any = None, dtype:
         build.check_only_if(has_elements.value, first_statement)
     name = build.target_name
     pitches = tuple(map(build.persistent_copy, strides))
+    tensor = TensorValue(
+        name, view, sizes, strides, pitches, storage=pointer.storage, argument=pointer.argument
+    )
     if any(isinstance(number, ir.Var) for number in sizes + strides):
-        return TensorValue(name, view, sizes, strides, pitches, is_flat=True, argument=pointer.argument)
+        return dataclasses.replace(tensor, is_flat=True)
     view = dataclasses.replace(view, shape=_numbers(sizes), strides=_numbers(strides))
     sizes = tuple(scalars.typed(build, size, I64) for size in sizes)  # so that none is a literal
-    return TensorValue(name, view, sizes, strides, pitches, argument=pointer.argument)
+    return dataclasses.replace(tensor, view=view, sizes=sizes)
+
+
+def _strides(build: Builder, given: Any, count: int, is_packed: bool) -> tuple[ir.Value, ...]:
+    """Return strides, which a kernel gives in elements, in units of what is stored."""
+    strides = integers(build, given, count, "stride")
+    if not is_packed:
+        return strides
+    return (*(_in_bytes(build, each, "a stride") for each in strides[:-1]), strides[-1])
+
+
+def _in_bytes(build: Builder, count: ir.Value, role: str) -> ir.Value:
+    """Return the bytes that so many 4-bit elements fill, and require those to be whole."""
+    elements = Term(build, count)
+    message = f"{role} of a 4-bit tensor counts elements and must be even, but is {{}}"
+    build.require(values((elements % 2).equals(0)), "misaligned", message, (count,))
+    return (elements // 2).value
 
 
 def _numbers(constants: tuple[Any, ...]) -> tuple[int, ...]:
@@ -94,7 +118,7 @@ def set_stride(build: Builder, tensor: Any, stride: Any) -> None:
     is_for_all_axes = isinstance(stride, tuple) and len(stride) == len(pitches)
     if not is_for_all_axes:
         pitches = pitches[-2:]
-    strides = integers(build, stride, len(pitches), "stride")
+    strides = _strides(build, stride, len(pitches), tensor.is_packed)
     _require_between(build, strides, 0, _largest(tensor.view.allocation), "strides")
     for pitch, value in zip(pitches, strides, strict=True):
         build.emit(ir.Assign, pitch, value)

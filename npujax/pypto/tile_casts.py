@@ -11,17 +11,21 @@ from npujax.kernel import ir
 from npujax.ops.dtypes import BF16, F8E4M3FN, F8E5M2, F16, F32, I8, I16, I32, I64, U8, U16, U32, DType
 from npujax.ops.modes import Overflow, Rounding
 from npujax.ops.sizes import ceil_div
+from npujax.pypto import storage
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import member, stored_type
 from npujax.pypto.operation import FLOATS, DTypes, Operation, bounded
 from npujax.pypto.terms import Term
 from npujax.pypto.tile_arithmetic import PRODUCTS, Line, elementwise
-from npujax.pypto.types import QuantMode, RoundMode
+from npujax.pypto.types import FP4E1M2, FP4E2M1, HF8, QuantMode, RoundMode, StorageType, storage_of
 
-_TARGETS = {
-    F32: (F32, F16, BF16, I16, I32, I64, F8E4M3FN, F8E5M2),
-    F16: (F32, I8, U8, I16, I32),
-    BF16: (F32, F16, I32),
+Conversion = Callable[[ir.Value], ir.Value]
+ElementType = DType | StorageType
+
+_TARGETS: dict[ElementType, tuple[ElementType, ...]] = {
+    F32: (F32, F16, BF16, I16, I32, I64, F8E4M3FN, F8E5M2, HF8),
+    F16: (F32, I8, U8, I16, I32, HF8),
+    BF16: (F32, F16, I32, FP4E2M1, FP4E1M2),
     U8: (F16, U16),
     I8: (F16, I16, I32),
     I16: (F16, F32, I32, U32, U8),
@@ -30,11 +34,14 @@ _TARGETS = {
     I64: (F32, I32),
     F8E4M3FN: (F32,),
     F8E5M2: (F32,),
+    HF8: (F32,),
+    FP4E2M1: (BF16,),
+    FP4E1M2: (BF16,),
 }
 _WRAPPING = {(F16, I8), (F16, U8), (F16, I16), (F32, I16), (I32, I16), (I64, I32)}
 
 
-def _rounding(build: Builder, mode: Any, source: DType, target: DType) -> Rounding:
+def _rounding(build: Builder, mode: Any, source: ElementType, target: ElementType) -> Rounding:
     name = member(build, mode, RoundMode, "mode").name.removeprefix("CAST_")
     if name == "NONE" or (name == "ODD" and (source, target) != (F32, F16)):
         return Rounding.TRUNC if source.is_float and not target.is_float else Rounding.RINT
@@ -50,12 +57,17 @@ def _overflow(source: DType, target: DType) -> Overflow:
     return Overflow.SATURATE
 
 
-def _conversion(call: Operation, source: DType, target: DType, mode: Any) -> Callable[[ir.Value], ir.Value]:
+def _conversion(call: Operation, source: ElementType, target: ElementType, mode: Any) -> Conversion:
     """Return a function that emits the conversion. From a type to itself, it rounds to a whole number."""
     if target not in _TARGETS.get(source, ()):
         hint = f"from {source} it gives {', '.join(map(str, _TARGETS.get(source, ['nothing'])))}"
         raise call.build.refuse("type", f"pl.{call.name} does not convert {source} to {target}", help=hint)
     rounding = _rounding(call.build, mode, source, target)
+    if isinstance(target, StorageType):
+        rounding = Rounding.ROUND if target == HF8 else rounding
+        return partial(storage.encode, call.build, storage=target, rounding=rounding, saturates=True)
+    if isinstance(source, StorageType):
+        return partial(storage.decode, call.build, storage=source, dtype=target)
     if source == target:
         return partial(call.build.apply, rounding.value)
     if target in (F8E4M3FN, F8E5M2):
@@ -66,17 +78,18 @@ def _conversion(call: Operation, source: DType, target: DType, mode: Any) -> Cal
 def _cast(call: Operation, out: Any, src: Any, *, mode: Any = RoundMode.CAST_ROUND) -> None:
     target = call.tile(out, packed=True)
     source = call.tile(src, packed=True)
-    if out.is_packed or src.is_packed:
-        _cast_fp4(call, target, source, out.is_packed, mode)
-        return
-    types = (source.view.dtype, target.view.dtype)
+    types = (src.storage or source.view.dtype, out.storage or target.view.dtype)
     convert = _conversion(call, *types, mode)
-    elementwise(call, [target], [source], lambda x: [convert(x)], in_place=types == (F32, F16))
+    if out.is_packed or src.is_packed:
+        _cast_pairs(call, target, source, out.is_packed, convert)
+    else:
+        elementwise(call, [target], [source], lambda x: [convert(x)], in_place=types == (F32, F16))
 
 
-def _cast_fp4(call: Operation, target: ir.Region, source: ir.Region, packs: bool, mode: Any) -> None:
-    if (source if packs else target).view.dtype != BF16:
-        raise call.build.refuse("type", "pl.cast converts FP4 only to and from bf16")
+def _cast_pairs(
+    call: Operation, target: ir.Region, source: ir.Region, packs: bool, convert: Conversion
+) -> None:
+    """Convert to or from a 4-bit type, whose region counts bytes."""
     source = call.valid_part(source, *target.valid)
     pairs, wide = (target, source) if packs else (source, target)
     rows = min(pairs.view.shape[0], wide.view.shape[0])
@@ -86,10 +99,9 @@ def _cast_fp4(call: Operation, target: ir.Region, source: ir.Region, packs: bool
     wide = bounded(wide, (rows, 2 * count))
     with call.instruction():
         if packs:
-            rounding = _rounding(call.build, mode, BF16, BF16)
-            call.write_call(pairs, "to_fp4", call.read_padded(wide), rounding=rounding)
+            call.write(pairs, storage.pack(call.build, convert(call.read_padded(wide)), axis=1))
         else:
-            call.write_call(wide, "from_fp4", call.read(pairs), dtype=BF16)
+            call.write(wide, convert(storage.unpack(call.build, call.read(pairs), axis=1)))
 
 
 def _then_cast(
@@ -105,9 +117,10 @@ def _then_cast(
     mode: Any = RoundMode.CAST_ROUND,
 ) -> None:
     """The chip leaves the unconverted result in `lhs`."""
-    target = call.tile(out, stored_type(call.build, target_type))
+    result_type = storage_of(target_type) or stored_type(call.build, target_type)
+    target = call.tile(out, result_type)
     first = call.tile(lhs, *dtypes)
-    convert = _conversion(call, first.view.dtype, target.view.dtype, mode)
+    convert = _conversion(call, first.view.dtype, result_type, mode)
 
     def formula(a: ir.Value, b: ir.Value) -> list[ir.Value]:
         result = call.build.apply(op, a, b)

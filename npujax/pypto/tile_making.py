@@ -14,7 +14,7 @@ from npujax.pypto import scalars
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import ZERO, Slot, TileGroup, TileValue, stored_type
 from npujax.pypto.tiles import require_valid, shape_of, tile_of, with_choice, with_slots
-from npujax.pypto.types import FP4, MemorySpace, TensorLayout, TilePad, TileType, is_integer
+from npujax.pypto.types import MemorySpace, TensorLayout, TilePad, TileType, is_integer, is_packed, storage_of
 from npujax.targets import UB, UB_ALIGNMENT
 
 _Place = tuple[ir.Allocation, int, tuple[int, ...]]  # a slot's allocation, address and mutex ids
@@ -59,9 +59,9 @@ def _shape_and_strides(build: Builder, kind: Any) -> tuple[tuple[int, int], tupl
     if min(rows, columns) < 1:
         raise build.refuse("shape", f"a tile's shape must be positive, not {[rows, columns]}")
     by_columns = kind.layout is TensorLayout.DN or (kind.layout is None and columns == 1)
-    if kind.dtype == FP4:
+    if is_packed(kind.dtype):
         if by_columns or columns % 2:
-            raise build.refuse("shape", "an FP4 tile must be ND, with an even number of columns")
+            raise build.refuse("shape", "a tile of a 4-bit type must be ND, with an even number of columns")
         columns //= 2
     line = "column" if by_columns else "row"
     length = rows if by_columns else columns
@@ -114,7 +114,7 @@ def _tile_at(build: Builder, kind: TileType, places: list[_Place], choice: ir.Va
     )
     shape, strides = _shape_and_strides(build, kind)
     view = ir.View(slots[0].allocation, stored_type(build, kind.dtype), shape, strides, ZERO)
-    tile = TileValue(name, view, (), ZERO, _pad_of(build, kind), is_packed=kind.dtype == FP4)
+    tile = TileValue(name, view, (), ZERO, _pad_of(build, kind), storage=storage_of(kind.dtype))
     return with_choice(build, with_slots(tile, slots), choice)
 
 
@@ -208,7 +208,7 @@ def reinterpret(
     sizes = _python_value(build, shape, "a size")
     if layout is None and 1 not in _pair(build, sizes, "shape") and source.view.strides[1] != 1:
         layout = TensorLayout.DN
-    dtype = dtype or (FP4 if source.is_packed else source.view.dtype)
+    dtype = dtype or source.storage or source.view.dtype
     kind = TileType(sizes, dtype, layout=layout, pad=source.pad)
     needed = _tile_bytes(build, kind)
     available = math.prod(source.view.shape) * source.view.dtype.itemsize

@@ -29,11 +29,12 @@ from npujax.pypto.objects import (
     spelled,
 )
 from npujax.pypto.terms import Term, dot, values
-from npujax.pypto.types import TilePad
+from npujax.pypto.types import FP8E8M0, HF8, INT4, UINT4, TilePad
 from npujax.targets import UB
 
-_FP4_SIXES = 0x77  # a pair of the largest FP4 number
-_FP4_MINUS_SIXES = 0xFF
+# The bytes of the least and the greatest elements of a storage type, if it is not a 4-bit float.
+_EXTREME_BYTES = {INT4: (0x88, 0x77), UINT4: (0x00, 0xFF), HF8: (0xEF, 0x6F), FP8E8M0: (0x00, 0xFE)}
+_EXTREME_FP4_BYTES = (0xFF, 0x77)
 
 
 def padding(tile: TileValue) -> ir.Const | None:
@@ -44,10 +45,10 @@ def padding(tile: TileValue) -> ir.Const | None:
     if tile.pad is TilePad.zero:
         return ir.Const(0, dtype)
     is_max = tile.pad is TilePad.max
-    if tile.is_packed:
-        return ir.Const(_FP4_SIXES if is_max else _FP4_MINUS_SIXES, dtype)
     if not dtype.is_float:
-        least, greatest = dtype.limits
+        least, greatest = (
+            _EXTREME_BYTES.get(tile.storage, _EXTREME_FP4_BYTES) if tile.storage else dtype.limits
+        )
         return ir.Const(greatest if is_max else least, dtype)
     largest = math.inf if dtype.has_infinity else float(ml_dtypes.finfo(dtype.numpy).max)
     return ir.Const(largest if is_max else -largest, dtype)

@@ -54,7 +54,7 @@ def _transfer(
     starts = [Term(build, start) for start in integers(build, offsets, rank, "the offsets")]
     first_check = len(build.statements)
     if tile.is_packed:
-        if tensor.is_packed and not by_tiles:
+        if tensor.is_packed and not tensor.counts_bytes and not by_tiles:
             starts[-1] = _column_in_bytes(build, starts[-1])
         region = _region_in_bytes(build, region)
     for axis, tile_size in zip(axes, tile.sizes, strict=True):

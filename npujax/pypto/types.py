@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Any
 
 from npujax.diagnostics import error
-from npujax.ops.dtypes import DType
+from npujax.ops.dtypes import BY_NAME, U8, DType, Kind
 
 RoundMode = Enum("RoundMode", "CAST_NONE CAST_RINT CAST_ROUND CAST_FLOOR CAST_CEIL CAST_TRUNC CAST_ODD")
 MemorySpace = Enum("MemorySpace", "DDR Vec Mat Left Right Acc Bias Scaling ScaleLeft ScaleRight")
@@ -41,16 +41,6 @@ class NpuArch(Enum):
     DAV_3510 = "3510"
 
 
-@dataclass(frozen=True)
-class StorageType:
-    """An element type that is for storage only, and that the op tables do not have."""
-
-    name: str
-
-
-FP4 = StorageType("DT_FP4E2M1")  # two to a byte, the even element in the low half
-
-
 class _CallableInt(int):
     """An integer that can also be called: `DType` has as attributes what PyPTO has as methods."""
 
@@ -58,22 +48,11 @@ class _CallableInt(int):
         return int(self)
 
 
-class DataType(DType):
-    """A `pl.DT_*`. It equals the `DType` of the same name, and adds PyPTO's methods."""
+class _TypeQueries:
+    """The methods that every `pl.DT_*` has."""
 
-    @classmethod
-    def of(cls, dtype: DType) -> DataType:
-        """Return the `pl.DT_*` for a type of the op tables."""
-        fields: dict[str, Any] = {
-            field.name: getattr(dtype, field.name) for field in dataclasses.fields(dtype)
-        }
-        fields["bits"] = _CallableInt(8 * dtype.itemsize)
-        return cls(**fields)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, DType) and other.name == self.name
-
-    __hash__ = DType.__hash__
+    kind: Kind
+    bits: int
 
     @property
     def is_float(self) -> Any:
@@ -94,11 +73,80 @@ class DataType(DType):
     is_signed = is_signed_int
     is_unsigned = is_unsigned_int
 
+
+@dataclass(frozen=True)
+class StorageType(_TypeQueries):
+    """A `pl.DT_*` that the op tables do not have. Its elements are held as u8, and 4-bit ones in pairs."""
+
+    name: str
+    kind: Kind
+    bits: int
+    c_type: str = "unknown"
+
+    def __repr__(self) -> str:
+        return self.to_string()
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether two elements share a byte. The first is in the low half."""
+        return self.bits == 4
+
+    def to_string(self) -> str:
+        return self.name.removeprefix("DT_").lower()
+
+    def to_c_type_string(self) -> str:
+        return self.c_type
+
+
+INT4 = StorageType("DT_INT4", "int", _CallableInt(4))
+UINT4 = StorageType("DT_UINT4", "uint", _CallableInt(4))
+FP4 = StorageType("DT_FP4", "float", _CallableInt(4))
+HF4 = StorageType("DT_HF4", "float", _CallableInt(4))
+FP4E2M1 = StorageType("DT_FP4E2M1", "float", _CallableInt(4), "float4_e2m1x2_t")
+FP4E1M2 = StorageType("DT_FP4E1M2", "float", _CallableInt(4), "float4_e1m2x2_t")
+HF8 = StorageType("DT_HF8", "float", _CallableInt(8), "hifloat8_t")
+FP8E8M0 = StorageType("DT_FP8E8M0", "float", _CallableInt(8), "float8_e8m0_t")
+STORAGE_TYPES = (INT4, UINT4, FP4, HF4, FP4E2M1, FP4E1M2, HF8, FP8E8M0)
+
+
+def storage_of(dtype: object) -> StorageType | None:
+    """Return a `pl.DT_*` if it is a storage type, and else None."""
+    return dtype if isinstance(dtype, StorageType) else None
+
+
+def held_as(dtype: DType | StorageType) -> DType:
+    """Return the type of the op tables in which elements of a `pl.DT_*` are held."""
+    return U8 if isinstance(dtype, StorageType) else BY_NAME[dtype.name]
+
+
+def is_packed(dtype: object) -> bool:
+    """Whether this is a `pl.DT_*` of four bits."""
+    return isinstance(dtype, StorageType) and dtype.is_packed
+
+
+class DataType(_TypeQueries, DType):
+    """A `pl.DT_*`. It equals the `DType` of the same name, and adds PyPTO's methods."""
+
+    @classmethod
+    def of(cls, dtype: DType) -> DataType:
+        """Return the `pl.DT_*` for a type of the op tables."""
+        fields: dict[str, Any] = {
+            field.name: getattr(dtype, field.name) for field in dataclasses.fields(dtype)
+        }
+        fields["bits"] = _CallableInt(8 * dtype.itemsize)
+        return cls(**fields)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DType) and other.name == self.name
+
+    __hash__ = DType.__hash__
+
     def to_string(self) -> str:
         return self.numpy.name.replace("float8_", "fp8").replace("bfloat", "bf").replace("float", "fp")
 
     def to_c_type_string(self) -> str:
-        return {"f16": "half", "f32": "float", "i1": "bool"}.get(self.name, f"{self.numpy.name}_t")
+        irregular = {"f16": "half", "f32": "float", "i1": "bool", "f8E4M3FN": "float8_e4m3_t"}
+        return irregular.get(self.name, f"{self.numpy.name}_t")
 
 
 def is_integer(value: object) -> bool:

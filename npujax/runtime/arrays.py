@@ -4,10 +4,11 @@ import numbers
 import sys
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from npujax.diagnostics import Location, error
-from npujax.ops.dtypes import BOOL, BY_NUMPY, F64, DType, nearest_float
+from npujax.ops.dtypes import BOOL, BY_NUMPY, F64, I8, U8, DType, nearest_float
 
 
 def is_traced(value: object) -> bool:
@@ -20,7 +21,8 @@ def tensor_argument(
 ) -> Any:
     """Return a NumPy or JAX array of `dtype`, or of float64 for a float in float64 mode.
 
-    An integer array of the same width and the other signedness is read as its bits.
+    An integer array of the same width and the other signedness is read as its bits. So are bytes that
+    stand for FP8 numbers, and E8M0 scales, which are held as bytes.
     """
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise error("type", f"{name} is a masked array", at, help="pass its .filled()")
@@ -35,7 +37,12 @@ def tensor_argument(
         return array
     if given is not None and {given.kind, dtype.kind} == {"int", "uint"} and given.bits == dtype.bits:
         return array.view(dtype.numpy)
+    are_fp8_codes = given in (I8, U8) and dtype.is_float and dtype.bits == 8
+    if are_fp8_codes or (dtype == U8 and array.dtype == ml_dtypes.float8_e8m0fnu):
+        return array.view(dtype.numpy)
     hint = f"convert it with .astype({dtype.numpy.name!r})"
+    if array.dtype in (ml_dtypes.float4_e2m1fn, ml_dtypes.int4, ml_dtypes.uint4):
+        hint = "pack two to a byte: with c = x.view('uint8') & 15, pass c[..., ::2] | c[..., 1::2] << 4"
     if dtype.bits == 64 and given is not None and given.bits == 32 and not isinstance(array, np.ndarray):
         hint = (
             "JAX narrows 64-bit arrays unless 64-bit types are on: "

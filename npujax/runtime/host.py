@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from npujax.diagnostics import Location, error
-from npujax.ops.dtypes import DTYPES
+from npujax.ops.dtypes import DTYPES, U8
 from npujax.pypto.kernel import Declaration
 from npujax.runtime.arrays import scalar_argument
 
 _BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES}
+_BY_NUMPY_NAME |= {"float4_e2m1fn_x2": U8, "float8_e8m0fnu": U8}  # storage types are held as bytes
 
 
 def as_numpy(value: Any, name: str, at: Location | None) -> Any:
@@ -49,7 +50,7 @@ def _view_of(tensor: Any) -> Any:
 @functools.cache
 def _types_of(torch_type: Any) -> tuple[Any, np.dtype[Any]] | None:
     """Return torch's signed integer of the same width and NumPy's type of the same name, if it is known."""
-    dtype = _BY_NUMPY_NAME.get(str(torch_type).removeprefix("torch.").replace("float4_e2m1fn_x2", "uint8"))
+    dtype = _BY_NUMPY_NAME.get(str(torch_type).removeprefix("torch."))
     if dtype is None:
         return None
     return getattr(sys.modules["torch"], dtype.signed.numpy.name), dtype.numpy
@@ -100,5 +101,7 @@ def tell_autograd(value: Any) -> None:
 
 def write_back(array: np.ndarray[Any, Any], result: Any) -> None:
     values = np.asarray(result)
+    if array.itemsize == values.itemsize == 1:  # it may have been read as another type
+        values = values.view(array.dtype)
     # An integer of the other signedness was read as its bits, and this cast wraps them back.
     np.copyto(array, values, casting="unsafe")

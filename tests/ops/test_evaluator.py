@@ -116,12 +116,12 @@ CALLS = {
     "reduce": ([np.int64(COLUMNS)], {"op": "add", "axis": 1, "size": COLUMNS}),
     "find_extreme": ([], {"largest": False, "axis": 1, "dtype": I32}),
     "find_matches": ([PLACES[:, :1] * 0, EVERYWHERE, np.int64(COLUMNS)], {"greater": True, "width": COLUMNS}),
-    "to_fp4": ([], {"rounding": Rounding.CEIL}),
+    "encode": ([], {"format": "fp4e2m1", "rounding": Rounding.CEIL}),
     "sort_runs": ([PLACES, EVERYWHERE], {"run": 32, "record": 2}),
     "merge_blocks": ([], {"length": 4, "record": 2}),
     "merge_lists": ([np.int64(64)], {"record": 2, "width": 64, "stops": False}),
 }
-ON_INTEGERS = {"pack_bits", "unpack_bits", "histogram", "from_fp4"}
+ON_INTEGERS = {"pack_bits", "unpack_bits", "histogram", "decode", "pack_nibbles", "unpack_nibbles"}
 
 
 @pytest.mark.parametrize("is_computed", [False, True])

@@ -15,7 +15,7 @@ from npujax.kernel.analysis.resources import ub_capacity
 from npujax.memory import layout
 from npujax.pypto.definition import Variant
 from npujax.pypto.kernel import Declaration
-from npujax.pypto.types import is_integer
+from npujax.pypto.types import is_integer, is_packed
 from npujax.runtime.kernels.engine import EngineReport
 from npujax.runtime.plan import PlanEntry
 from npujax.runtime.runnable import USES, Parameter, Use
@@ -132,6 +132,8 @@ def _shape(declaration: Declaration) -> tuple[int | str, ...] | None:
     if declaration.kind == "scalar":
         return None
     dims = declaration.dims or (...,)
+    if is_packed(declaration.storage) and is_integer(dims[-1]):
+        dims = (*dims[:-1], dims[-1] // 2)  # an array holds bytes
     return tuple(int(dim) if is_integer(dim) else f"{declaration.name}.{n}" for n, dim in enumerate(dims))
 
 

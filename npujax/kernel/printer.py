@@ -134,8 +134,12 @@ class _Printer:
                 return f"invalidate {self._region(statement.region)}"
             case ir.Transfer():
                 window = f"{self._view(statement.tensor)} (strides {self._values(statement.strides)})"
+                window += self._strips(statement.strips)
                 word = "from" if statement.direction is ir.Direction.LOAD else "to"
-                return f"transfer {statement.direction} {self._region(statement.tile)} {word} {window}"
+                tile = self._region(statement.tile)
+                if statement.converted:
+                    tile += f" as {self._value(statement.converted)}"
+                return f"transfer {statement.direction} {tile} {word} {window}"
             case ir.Fill():
                 window = f"{self._view(statement.view)}[:{self._value(statement.size)}]"
                 return f"fill {window}, {self._value(statement.value)}"
@@ -170,7 +174,12 @@ class _Printer:
 
     def _region(self, region: ir.Region) -> str:
         rows, columns = map(self._value, region.valid)
-        return f"{self._view(region.view)}[:{rows}, :{columns}]"
+        return f"{self._view(region.view)}[:{rows}, :{columns}]{self._strips(region.strips)}"
+
+    def _strips(self, strips: ir.Strips | None) -> str:
+        if strips is None:
+            return ""
+        return f" ({'NZ' if strips.axis else 'ZN'} {strips.width}, pitch {self._value(strips.pitch)})"
 
     def _definition(self, variable: ir.Var) -> str:
         return f"{self._value(variable)}: {_type(variable.dtype, variable.shape)}"

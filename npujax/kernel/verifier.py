@@ -78,6 +78,8 @@ def _misplacements(statement: ir.Statement, context: _Context) -> Iterator[str]:
         yield "may wait inside an instruction"
     if context.in_where and not isinstance(statement, _ELEMENTWISE):
         yield "is not elementwise, but is under a mask"
+    if context.in_where and isinstance(statement, ir.WriteRegion) and statement.region.strips:
+        yield "writes whole lines of a fractal tile, but is under a mask"
 
 
 def _type_errors(statement: ir.Statement) -> Iterator[str]:
@@ -106,6 +108,8 @@ def _alike(statement: ir.Statement) -> tuple[ir.Value | ir.View, ...]:
         return (statement.view, statement.value)
     if isinstance(statement, ir.WriteRegion):
         return (statement.region.view, statement.value)
+    if isinstance(statement, ir.Transfer) and statement.converted:
+        return (statement.tensor, statement.converted)
     if isinstance(statement, ir.Load | ir.Atomic | ir.ReadRegion):
         return (statement.result, statement.effects()[0].view)
     return ()

@@ -168,7 +168,7 @@ class ExpressionReader(ABC):
             case TensorValue(counts_bytes=True), "shape":
                 return owner.sizes
             case TensorValue() | TileValue(), "shape":
-                return tiles.shape_of(build, owner.sizes, owner.is_packed)
+                return tiles.shape_of(build, owner)
             case TensorValue() | TileValue(), "dtype":
                 return declared_type(owner)
             case Struct(), _:

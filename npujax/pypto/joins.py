@@ -88,7 +88,8 @@ def _type_of(value: Any) -> Any:
         case Pointer():
             return value.allocation, value.dtype, value.storage
         case TileValue():
-            return value.view.dtype, value.view.shape, value.view.strides, value.pad, value.storage
+            place = (value.space, value.layout, value.compact)
+            return place, value.view.dtype, value.view.shape, value.view.strides, value.pad, value.storage
         case Struct():
             fields = value.records[0].fields.items()
             return {name: [v.dtype for v in x] if isinstance(x, tuple) else x.dtype for name, x in fields}

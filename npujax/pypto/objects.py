@@ -17,7 +17,7 @@ from npujax.pypto.builder import Builder
 from npujax.pypto.scalars import constants
 from npujax.pypto.strided import require_in_storage, require_not_dense
 from npujax.pypto.terms import Term, dot
-from npujax.targets import CoreKind
+from npujax.targets import CoreKind, Space
 
 ZERO = ir.Const(0, I64)
 ONE = ir.Const(1, I64)
@@ -103,6 +103,7 @@ class Part:
 
     sizes: tuple[ir.Value, ...]
     valid: tuple[ir.Var, ir.Var]
+    pitch: ir.Value | None = None  # that of a fractal tile, when the sub-view was taken
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,12 @@ class TileValue(_Stored):
     pad: types.TilePad | None = None
     storage: types.StorageType | None = None  # then the view counts bytes, and the valid shape elements
     part: Part | None = None  # set for a sub-view
+    layout: types.TensorLayout = types.TensorLayout.ND
+    compact: int = 0  # as in its `TileType`
+
+    @property
+    def space(self) -> Space:
+        return self.view.allocation.space
 
     @property
     def sizes(self) -> tuple[ir.Value, ...]:

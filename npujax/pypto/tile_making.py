@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import math
 from collections.abc import Callable
@@ -12,10 +13,10 @@ from npujax.kernel.ir import MUTEX_IDS
 from npujax.ops.dtypes import I64
 from npujax.pypto import scalars
 from npujax.pypto.builder import Builder
-from npujax.pypto.objects import ZERO, Slot, TileGroup, TileValue, stored_type
+from npujax.pypto.layouts import MEMORY_SPACES, geometry, integer_pair, is_fractal
+from npujax.pypto.objects import ZERO, Slot, TileGroup, TileValue
 from npujax.pypto.tiles import require_valid, shape_of, tile_of, with_choice, with_slots
-from npujax.pypto.types import MemorySpace, TensorLayout, TilePad, TileType, is_integer, is_packed, storage_of
-from npujax.targets import UB, UB_ALIGNMENT
+from npujax.pypto.types import TilePad, TileType, is_integer, storage_of
 
 _Place = tuple[ir.Allocation, int, tuple[int, ...]]  # a slot's allocation, address and mutex ids
 
@@ -40,61 +41,24 @@ vars(tile_type)["__signature__"] = inspect.Signature(
 )
 
 
-def _pair(build: Builder, given: Any, role: str) -> tuple[int, int]:
-    if not isinstance(given, list | tuple) or len(given) != 2 or not all(map(is_integer, given)):
-        raise build.refuse("shape", f"{role} must be two integers, not {given!r}")
-    return int(given[0]), int(given[1])
-
-
-def _shape_and_strides(build: Builder, kind: Any) -> tuple[tuple[int, int], tuple[int, int]]:
-    """Check a `TileType`, and return the shape and strides of its stored elements."""
-    if not isinstance(kind, TileType):
-        raise build.refuse("type", f"expected a pl.TileType, not {scalars.kind_of(kind)}")
-    is_in_ub = kind.target_memory is MemorySpace.Vec
-    if not is_in_ub or kind.layout not in (None, TensorLayout.ND, TensorLayout.DN):
-        asked = kind.layout if is_in_ub else kind.target_memory
-        message = f"{asked} is for the Cube core; only ND and DN tiles in pl.MemorySpace.Vec are supported"
-        raise build.refuse("unsupported", message)
-    rows, columns = _pair(build, kind.shape, "a tile's shape")
-    if min(rows, columns) < 1:
-        raise build.refuse("shape", f"a tile's shape must be positive, not {[rows, columns]}")
-    by_columns = kind.layout is TensorLayout.DN or (kind.layout is None and columns == 1)
-    if is_packed(kind.dtype):
-        if by_columns or columns % 2:
-            raise build.refuse("shape", "a tile of a 4-bit type must be ND, with an even number of columns")
-        columns //= 2
-    line = "column" if by_columns else "row"
-    length = rows if by_columns else columns
-    size = length * stored_type(build, kind.dtype).itemsize
-    if size % UB_ALIGNMENT:
-        message = f"a {line} of tile {build.target_name} has {size} bytes, not a multiple of {UB_ALIGNMENT}"
-        raise build.refuse("misaligned", message, help="pad the shape, and narrow it with pl.set_validshape")
-    strides = (1, rows) if by_columns else (columns, 1)
-    return (rows, columns), strides
-
-
-def _tile_bytes(build: Builder, kind: Any) -> int:
-    shape, _ = _shape_and_strides(build, kind)
-    return math.prod(shape) * stored_type(build, kind.dtype).itemsize
-
-
 def _allocate(
     build: Builder, kind: TileType, addresses: list[int], size: int, mutex_ids: list[tuple[int, ...]]
 ) -> TileValue:
-    """Reserve `size` bytes of UB at each address, and return a tile that has these slots."""
+    """Reserve `size` bytes at each address, and return a tile that has these slots."""
     name = build.target_name
+    stored = geometry(build, kind)
+    alignment = max(stored.space.alignment, stored.dtype.itemsize)
     for address in addresses:
         span = (address, address + size)
         if address < 0:
             raise build.refuse("out-of-bounds", f"tile {name} starts at byte {address}", byte_range=span)
-        excess = address % UB_ALIGNMENT
+        excess = address % alignment
         if excess:
-            message = f"tile {name} starts at byte {address}, which is not a multiple of {UB_ALIGNMENT}"
-            hint = f"move it to {address - excess} or {address - excess + UB_ALIGNMENT}"
+            message = f"tile {name} starts at byte {address}, which is not a multiple of {alignment}"
+            hint = f"move it to {address - excess} or {address - excess + alignment}"
             raise build.refuse("misaligned", message, help=hint, byte_range=span)
-    shape, _ = _shape_and_strides(build, kind)
     allocation = ir.Allocation(
-        name, UB, stored_type(build, kind.dtype), size, build.at, shape, tuple(addresses)
+        name, stored.space, stored.dtype, size, build.at, stored.shape, tuple(addresses)
     )
     allocation = build.declare(allocation)
     places = [(allocation, address, ids) for address, ids in zip(addresses, mutex_ids, strict=True)]
@@ -104,17 +68,18 @@ def _allocate(
 def _tile_at(build: Builder, kind: TileType, places: list[_Place], choice: ir.Value) -> TileValue:
     """Return a tile of this type that has a new slot at each place, and is the slot `choice`."""
     name = build.target_name
-    full = _pair(build, kind.shape, "a tile's shape")
-    declared = _pair(build, kind.valid_shape or (-1, -1), "valid_shape")  # -1 means the whole axis
+    full = integer_pair(build, kind.shape, "a tile's shape")
+    declared = integer_pair(build, kind.valid_shape or (-1, -1), "valid_shape")  # -1 means the whole axis
     rows, columns = (ir.Const(size if n == -1 else n, I64) for n, size in zip(declared, full, strict=True))
     require_valid(build, name, scalars.constants(full), (rows, columns))
     slots = tuple(
         Slot(allocation, address, (build.persistent_copy(rows), build.persistent_copy(columns)), ids)
         for allocation, address, ids in places
     )
-    shape, strides = _shape_and_strides(build, kind)
-    view = ir.View(slots[0].allocation, stored_type(build, kind.dtype), shape, strides, ZERO)
+    stored = geometry(build, kind)
+    view = ir.View(slots[0].allocation, stored.dtype, stored.shape, stored.strides, ZERO)
     tile = TileValue(name, view, (), ZERO, _pad_of(build, kind), storage=storage_of(kind.dtype))
+    tile = dataclasses.replace(tile, layout=stored.layout, compact=kind.compact or 0)
     return with_choice(build, with_slots(tile, slots), choice)
 
 
@@ -128,7 +93,7 @@ def _pad_of(build: Builder, kind: TileType) -> TilePad | None:
 
 
 def make_tile(build: Builder, type: Any, addr: Any, size: Any = None) -> TileValue:
-    needed = _tile_bytes(build, type)
+    needed = geometry(build, type).bytes
     reserved = needed if size is None else scalars.constant(build, size, "size")
     if reserved < needed:
         raise build.refuse("out-of-bounds", f"size is {reserved}, but the tile needs {needed} bytes")
@@ -146,7 +111,7 @@ def make_tile_group(
     bwd_ids: Any = None,
 ) -> TileGroup:
     """Make tiles that are used in turn. `fwd_ids` and `bwd_ids` are for the Cube, and are ignored."""
-    size = _tile_bytes(build, type)
+    size = geometry(build, type).bytes
     if mutex_ids == ():
         mutex_ids = None
     has_listed_ids = isinstance(mutex_ids, tuple)
@@ -204,13 +169,14 @@ def reinterpret(
     if dtype is not None and shape is None:
         raise build.refuse("type", "pl.reinterpret with dtype= needs shape= too")
     if shape is None:
-        shape = shape_of(build, source.sizes, source.is_packed)
+        shape = shape_of(build, source)
     sizes = _python_value(build, shape, "a size")
-    if layout is None and 1 not in _pair(build, sizes, "shape") and source.view.strides[1] != 1:
-        layout = TensorLayout.DN
+    is_vector = 1 in integer_pair(build, sizes, "shape")
+    if layout is None and (is_fractal(source.layout) or not is_vector):
+        layout = source.layout
     dtype = dtype or source.storage or source.view.dtype
-    kind = TileType(sizes, dtype, layout=layout, pad=source.pad)
-    needed = _tile_bytes(build, kind)
+    kind = TileType(sizes, dtype, MEMORY_SPACES[source.space], None, layout, None, source.pad, source.compact)
+    needed = geometry(build, kind).bytes
     available = math.prod(source.view.shape) * source.view.dtype.itemsize
     if needed > available:
         raise build.refuse("out-of-bounds", f"this needs {needed} bytes, but {source.name} has {available}")

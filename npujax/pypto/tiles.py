@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,13 @@ import ml_dtypes
 
 from npujax.kernel import ir
 from npujax.ops.dtypes import I64
-from npujax.pypto import scalars
+from npujax.pypto import layouts, scalars
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import (
     ZERO,
     Part,
     Slot,
+    TensorValue,
     TileGroup,
     TileValue,
     assign_chosen,
@@ -30,7 +31,7 @@ from npujax.pypto.objects import (
 )
 from npujax.pypto.terms import Term, dot, values
 from npujax.pypto.types import FP8E8M0, HF8, INT4, UINT4, TilePad
-from npujax.targets import UB
+from npujax.targets import L1, CoreKind, Space
 
 # The bytes of the least and the greatest elements of a storage type, if it is not a 4-bit float.
 _EXTREME_BYTES = {INT4: (0x88, 0x77), UINT4: (0x00, 0xFF), HF8: (0xEF, 0x6F), FP8E8M0: (0x00, 0xFE)}
@@ -62,7 +63,7 @@ def with_slots(tile: TileValue, slots: tuple[Slot, ...]) -> TileValue:
         size = math.prod(tile.view.shape) * tile.view.dtype.itemsize
         addresses = tuple(slot.address for slot in slots)
         allocation = ir.Allocation(
-            tile.name, UB, tile.view.dtype, size, allocation.at, tile.view.shape, addresses
+            tile.name, tile.space, tile.view.dtype, size, allocation.at, tile.view.shape, addresses
         )
     return dataclasses.replace(tile, view=dataclasses.replace(tile.view, allocation=allocation), slots=slots)
 
@@ -102,6 +103,28 @@ GROUP_METHODS = {
 }
 
 
+def require_core(build: Builder, name: str, core: CoreKind, what: str = "") -> None:
+    """Refuse a call, such as `pl.move`, unless this kind of core runs it. `what` tells its forms apart."""
+    if build.core is not core:
+        message = (
+            f"{name} {what}".rstrip() + f" needs a {core.value} core, but a {build.core.value} core runs it"
+        )
+        hint = f"put it under `with pl.section_{core.name.lower()}():`"
+        raise build.refuse("syntax", message, help=hint)
+
+
+def tile_in(build: Builder, given: Any, role: str, *spaces: Space) -> TileValue:
+    """Return a tile, or refuse it if it is in none of these memories. A `role` is what messages call it."""
+    tile = tile_of(build, given)
+    if tile.space not in spaces:
+        wanted = " or ".join(layouts.MEMORY_SPACES[space].name for space in spaces)
+        actual = layouts.MEMORY_SPACES[tile.space].name
+        raise build.refuse(
+            "type", f"{role} must be in pl.MemorySpace.{wanted}, but {tile.name} is in {actual}"
+        )
+    return tile
+
+
 def tile_of(build: Builder, given: Any) -> TileValue:
     if not isinstance(given, TileValue):
         hint = "take one with .next(), .current() or an index" if isinstance(given, TileGroup) else None
@@ -109,13 +132,60 @@ def tile_of(build: Builder, given: Any) -> TileValue:
     return given
 
 
-def region(build: Builder, given: Any) -> ir.Region:
-    """Return a tile with a copy of the valid shape that it has now."""
+def region(build: Builder, given: Any, *, compactly: bool = False) -> ir.Region:
+    """Return a tile with a copy of the valid shape that it has now.
+
+    A fractal tile has its own pitch or, `compactly`, the one with which the matmul family sees every tile.
+    """
     tile = tile_of(build, given)
     rows = build.copy(_valid_size(build, tile, axis=0))
     columns = build.copy(_valid_size(build, tile, axis=1))
     whole = None if tile.part else tile.view.shape
-    return ir.Region(tile.view, (rows, columns), tile.name, whole)
+    return ir.Region(
+        tile.view, (rows, columns), tile.name, whole, _strips(build, tile, (rows, columns), compactly)
+    )
+
+
+def stored_region(build: Builder, given: Any, *, compactly: bool = False) -> ir.Region:
+    """Return what `region` does, with a valid shape that counts stored elements, which are pairs for FP4."""
+    result = region(build, given, compactly=compactly)
+    if not given.is_packed:
+        return result
+    valid = list(result.valid)
+    valid[result.inner_axis] = ((Term(build, valid[result.inner_axis]) + 1) // 2).value
+    return dataclasses.replace(result, valid=(valid[0], valid[1]))
+
+
+def _strips(
+    build: Builder, tile: TileValue, valid: tuple[ir.Value, ...], compactly: bool
+) -> ir.Strips | None:
+    if not layouts.is_fractal(tile.layout):
+        return None
+    axis = layouts.inner_axis(tile.layout)
+    is_compact = tile.compact == 1 and tile.space is not L1 and not tile.part
+    pitch = Term(build, tile.part.pitch if tile.part and tile.part.pitch else tile.view.shape[1 - axis])
+    if compactly or is_compact:
+        step = 2 if tile.layout in (layouts.ZZ, layouts.NN) else layouts.FRACTAL_LINES
+        pitch = ((Term(build, valid[1 - axis]) + (step - 1)) // step * step).at_most(pitch)
+    return ir.Strips(axis, tile.view.strides[1 - axis], pitch.value)
+
+
+def window(
+    build: Builder, whole: ir.Region, starts: Sequence[Term | ir.Value], valid: Sequence[ir.Value]
+) -> ir.Region:
+    """Return the part of a region that begins at `starts`. That of a fractal one must begin on a strip."""
+    strides: list[ir.Value | int] = list(whole.view.strides)
+    strips = whole.strips
+    if strips:
+        strides[strips.axis] = strips.pitch
+        first = Term(build, starts[strips.axis])
+        line = "column" if strips.axis else "row"
+        message = f"a part of {whole.name} starts at {line} {{}}, inside a fractal of {strips.width} {line}s"
+        hint = f"start it at a multiple of {strips.width}"
+        build.require(values((first % strips.width).equals(0)), "misaligned", message, (first.value,), hint)
+    offset = dot(build, starts, strides) + whole.view.offset
+    view = dataclasses.replace(whole.view, offset=offset.value)
+    return ir.Region(view, (valid[0], valid[1]), whole.name, None, strips)
 
 
 def _valid_size(build: Builder, tile: TileValue, axis: int) -> ir.Value:
@@ -158,15 +228,19 @@ def has_elements(build: Builder, *regions: ir.Region) -> ir.Value:
     return functools.reduce(operator.and_, conditions).value
 
 
-def shape_of(build: Builder, sizes: tuple[ir.Value, ...], is_packed: bool) -> tuple[ir.Value, ...]:
-    """Return the sizes in elements, as the kernel counts them. Those of FP4 are kept in bytes."""
-    return (*sizes[:-1], (Term(build, sizes[-1]) * 2).value) if is_packed else sizes
+def shape_of(build: Builder, memory: TensorValue | TileValue) -> tuple[ir.Value, ...]:
+    """Return the sizes in elements, as the kernel counts them. Those of a 4-bit type are kept in bytes."""
+    sizes = list(memory.sizes)
+    if memory.is_packed:
+        axis = layouts.inner_axis(memory.layout) if isinstance(memory, TileValue) else -1
+        sizes[axis] = (Term(build, sizes[axis]) * 2).value
+    return tuple(sizes)
 
 
 def set_validshape(build: Builder, tile: Any, shape: Any) -> None:
     target = tile.tiles if isinstance(tile, TileGroup) else tile_of(build, tile)
     valid = integers(build, shape, 2, "the valid shape")
-    require_valid(build, target.name, shape_of(build, target.sizes, target.is_packed), valid)
+    require_valid(build, target.name, shape_of(build, target), valid)
     for axis, size in enumerate(valid):
         if target.part:
             build.add(ir.Assign(build.at, target.part.valid[axis], size))
@@ -183,7 +257,8 @@ def sub_view(build: Builder, tile: TileValue, slices: tuple[Any, ...]) -> TileVa
     starts = []
     sizes = []
     valid = []
-    for each, full, valid_end in zip(slices, tile.sizes, region(build, tile).valid, strict=True):
+    whole = region(build, tile)
+    for each, full, valid_end in zip(slices, tile.sizes, whole.valid, strict=True):
         if each.step is not None and scalars.constant(build, each.step, "the step of a slice") != 1:
             raise build.refuse("type", "the step of a slice must be 1")
         start = _slice_bound(build, each.start, default=ZERO)
@@ -200,9 +275,9 @@ def sub_view(build: Builder, tile: TileValue, slices: tuple[Any, ...]) -> TileVa
         int(size.value) if isinstance(size, ir.Const) else most
         for size, most in zip(sizes, tile.view.shape, strict=True)
     )
-    offset = (dot(build, starts, tile.view.strides) + tile.view.offset).value
-    view = dataclasses.replace(tile.view, shape=shape, offset=offset)
-    return dataclasses.replace(tile, view=view, part=Part(tuple(sizes), (valid[0], valid[1])))
+    view = dataclasses.replace(window(build, whole, starts, valid).view, shape=shape)
+    part = Part(tuple(sizes), (valid[0], valid[1]), whole.strips and whole.strips.pitch)
+    return dataclasses.replace(tile, view=view, part=part)
 
 
 def _slice_bound(build: Builder, bound: Any, default: ir.Value) -> Term:

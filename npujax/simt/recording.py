@@ -51,6 +51,7 @@ class Box:
     statement: ir.Statement
     view: ir.View
     kind: Kind
+    strips: ir.Strips | None = None  # then the box is a logical matrix, and a last row has its pitch
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,7 +229,11 @@ class Recording:
         site = self._site(record)
         width = record.view.dtype.itemsize // site.memory.cell_bytes
         if isinstance(record, Box):
-            boxes, starts, lengths = _ranges(*rows.astype(np.int64))
+            numbers = rows.astype(np.int64)
+            if record.strips:
+                numbers = _strip_boxes(record.strips, numbers)
+                lanes = np.repeat(lanes, 2)
+            boxes, starts, lengths = _ranges(*numbers)
             self._bytes_left -= 3 * starts.nbytes
             return Access(site, lanes[boxes], starts * width, (starts + lengths) * width)
         addresses = rows[0]
@@ -253,7 +258,7 @@ class Recording:
                 record.kind,
                 pipe,
                 self.memories[self._analysis.layout[view.allocation]],
-                functools.partial(_locate, view),
+                functools.partial(_locate, view, record.strips if isinstance(record, Box) else None),
                 survives_narrower_load=_survives_narrower_load(statement),
                 observes=isinstance(statement, ir.Atomic) and statement.result in self._analysis.used,
                 can_record_values=can_record_values(statement, view, record.kind),
@@ -307,7 +312,7 @@ def _memory(buffer: Buffer, topology: Topology) -> Memory:
     return Memory(allocation.space, copies * buffer.bytes // cell_bytes, cell_bytes, copies, buffer.start)
 
 
-def _locate(view: ir.View, byte: int) -> tuple[str, tuple[int, ...]]:
+def _locate(view: ir.View, strips: ir.Strips | None, byte: int) -> tuple[str, tuple[int, ...]]:
     """Return the name of the tensor or tile at a byte, and the index of the element there."""
     allocation = view.allocation
     itemsize = allocation.dtype.itemsize
@@ -317,12 +322,29 @@ def _locate(view: ir.View, byte: int) -> tuple[str, tuple[int, ...]]:
     start = max((address for address in slots if address <= byte), default=min(slots))
     element = (byte - start) // itemsize
     rows, columns = allocation.shape
-    if view.strides[0] == 1 and rows > 1:  # stored by columns
+    if strips:
+        strip, within = divmod(element, allocation.shape[1 - strips.axis] * strips.width)
+        line, place = divmod(within, strips.width)
+        across = strip * strips.width + place
+        row, column = (line, across) if strips.axis else (across, line)
+    elif view.strides[0] == 1 and rows > 1:  # stored by columns
         column, row = divmod(element, rows)
     else:
         row, column = divmod(element, columns)
     name = f"{allocation.name}[{slots.index(start)}]" if len(slots) > 1 else allocation.name
     return name, (row, column)
+
+
+def _strip_boxes(strips: ir.Strips, numbers: Array) -> Array:
+    """Return two plain boxes for each fractal one: its whole strips, and then the part of a last strip."""
+    start, rows, columns, _, _, pitch = numbers
+    width = strips.width
+    lines, across = (rows, columns) if strips.axis else (columns, rows)
+    count, rest = np.divmod(across, width)
+    ones = np.ones_like(start)
+    whole = [start, count, lines * width, pitch * width, ones]
+    last = [start + count * pitch * width, lines, rest, ones * width, ones]
+    return np.stack([whole, last], axis=-1).reshape(len(whole), -1)
 
 
 def _ranges(

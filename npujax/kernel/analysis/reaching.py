@@ -67,15 +67,21 @@ class _Elements(NamedTuple):
     view: ir.View
     offset: Hashable
     valid: tuple[Hashable, ...]
+    pitch: tuple[Hashable, ...] = ()  # that of a fractal layout
 
     def covers(self, other: _Elements) -> bool:
         """Whether each of the other's elements is surely one of these."""
         view = self.view
         if other.view.allocation is not view.allocation or other.view.dtype != view.dtype:
             return False
+        if other.view.core != view.core:
+            return False
         distance = _distance(self.offset, other.offset)
         if distance is None or distance < 0:
             return False
+        if self.pitch or other.pitch:
+            is_alike = distance == 0 and self.pitch == other.pitch and view.strides == other.view.strides
+            return is_alike and all(map(_ends_by, (0, 0), other.valid, self.valid))
         if other.view.strides != view.strides or min(view.strides) != 1:
             is_whole = self.valid == view.shape and math.prod(view.shape) == _span(view)
             return is_whole and distance + _span(other.view) <= _span(view)
@@ -176,8 +182,8 @@ class _State:
         self.writes[self.layout[region.view.allocation]] = {writer: self._elements(region)}
 
     def _elements(self, region: ir.Region) -> _Elements:
-        offset, *valid = map(self.number, region.operands())
-        return _Elements(region.view, offset, tuple(valid))
+        offset, rows, columns, *pitch = map(self.number, region.operands())
+        return _Elements(region.view, offset, (rows, columns), tuple(pitch))
 
     def number(self, value: ir.Value) -> Hashable:
         return value.value if isinstance(value, ir.Const) else self.numbers.get(value, value)

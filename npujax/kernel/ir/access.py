@@ -7,7 +7,7 @@ from enum import StrEnum, auto
 from typing import Self
 
 from npujax.kernel.ir.statement import Effect, EffectKind, Leaf
-from npujax.kernel.ir.values import Const, Region, Value, ValueMap, Var, View
+from npujax.kernel.ir.values import Const, Region, Strips, Value, ValueMap, Var, View, pitch_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,16 +94,21 @@ class Transfer(Leaf):
     tile: Region
     tensor: View
     strides: tuple[Value, Value]  # between the window's rows, and between its columns
-    # A load writes whole 32-byte blocks. This is `tile` with each row, or DN column, rounded up to one.
+    # A load into UB writes whole 32-byte blocks. This is `tile` with each row or DN column rounded up to one.
     filled: Region | None = None
     padding: Const | None = None  # what the rest of the last block gets; None repeats the row's first element
+    strips: Strips | None = None  # the layout of an NZ tensor; `strides` then hold within a strip
+    # What a store writes, if that was computed from the tile. Then `tile` gives only the shape of the window.
+    converted: Value | None = None
 
     def results(self) -> tuple[Var, ...]:
         return ()
 
     def operands(self) -> tuple[Value, ...]:
         filled = self.filled.operands() if self.filled else ()
-        return (*self.tile.operands(), self.tensor.offset, *self.strides, *filled)
+        converted = (self.converted,) if self.converted else ()
+        window = (self.tensor.offset, *self.strides, *pitch_of(self.strips))
+        return (*self.tile.operands(), *window, *filled, *converted)
 
     def effects(self) -> tuple[Effect, ...]:
         if self.direction is Direction.LOAD:
@@ -118,6 +123,8 @@ class Transfer(Leaf):
             tensor=self.tensor.map_operands(change),
             strides=(change(self.strides[0]), change(self.strides[1])),
             filled=self.filled and self.filled.map_operands(change),
+            strips=self.strips and self.strips.map_operands(change),
+            converted=self.converted and change(self.converted),
         )
 
 
@@ -151,12 +158,13 @@ class Dump(Leaf):
     view: View
     sizes: tuple[Value, ...]
     strides: tuple[Value, ...]
+    strips: Strips | None = None
 
     def results(self) -> tuple[Var, ...]:
         return ()
 
     def operands(self) -> tuple[Value, ...]:
-        return (self.view.offset, *self.sizes, *self.strides)
+        return (self.view.offset, *self.sizes, *self.strides, *pitch_of(self.strips))
 
     def effects(self) -> tuple[Effect, ...]:
         return (Effect(EffectKind.READ, self.view),)
@@ -164,4 +172,5 @@ class Dump(Leaf):
     def map_operands(self, change: ValueMap) -> Self:
         sizes = tuple(map(change, self.sizes))
         strides = tuple(map(change, self.strides))
-        return replace(self, view=self.view.map_operands(change), sizes=sizes, strides=strides)
+        strips = self.strips and self.strips.map_operands(change)
+        return replace(self, view=self.view.map_operands(change), sizes=sizes, strides=strides, strips=strips)

@@ -90,6 +90,27 @@ class View:
 
 
 @dataclass(frozen=True)
+class Strips:
+    """A fractal layout: one axis of a matrix is cut into strips, which lie one after another.
+
+    A *line* is a row of a strip of columns, or a column of a strip of rows. So in NZ, element (r, c) lies at
+    `(c // width * pitch + r) * width + c % width`. The strides of the view hold within one strip.
+    """
+
+    axis: int  # 1 for NZ, and 0 for ZN
+    width: int  # the elements in a line
+    pitch: Value  # the lines from the start of one strip to that of the next
+
+    def map_operands(self, change: ValueMap) -> Strips:
+        return dataclasses.replace(self, pitch=change(self.pitch))
+
+
+def pitch_of(strips: Strips | None) -> tuple[Value, ...]:
+    """Return the operands of a layout that may be fractal."""
+    return (strips.pitch,) if strips else ()
+
+
+@dataclass(frozen=True)
 class Region:
     """The rows and columns of a tile that a statement touches. The view's shape bounds them."""
 
@@ -97,18 +118,21 @@ class Region:
     valid: tuple[Value, Value]
     name: str
     whole: Shape | None  # the tile's physical shape; None for a part of one
+    strips: Strips | None = None  # then the view starts on a strip, and statements see the logical matrix
 
     @property
     def inner_axis(self) -> int:
-        """The axis along which neighbours lie side by side in memory: 1 for ND, and 0 for DN."""
+        """The axis along which neighbours lie side by side in memory: 1 for ND and NZ, 0 for DN and ZN."""
         return 1 if self.view.strides[1] == 1 else 0
 
     def operands(self) -> tuple[Value, ...]:
-        return (self.view.offset, *self.valid)
+        return (self.view.offset, *self.valid, *pitch_of(self.strips))
 
     def map_operands(self, change: ValueMap) -> Region:
         rows, columns = map(change, self.valid)
-        return dataclasses.replace(self, view=self.view.map_operands(change), valid=(rows, columns))
+        view = self.view.map_operands(change)
+        strips = self.strips and self.strips.map_operands(change)
+        return dataclasses.replace(self, view=view, valid=(rows, columns), strips=strips)
 
 
 def row_major(shape: Shape) -> tuple[int, ...]:

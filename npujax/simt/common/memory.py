@@ -21,6 +21,9 @@ from npujax.ops.tangents import without_derivative
 NOWHERE = np.int32(2**31 - 1)  # the address of a lane that does not write
 MANY_LANES = 8192  # from this many lanes on, code that runs faster repays its longer compilation
 
+_READ_RUNS = lax.GatherDimensionNumbers((1,), (), (0,))
+_WRITE_RUNS = lax.ScatterDimensionNumbers((1,), (), (0,))
+
 
 def is_cpu() -> bool:
     """Whether JAX runs on its CPU back end, the only one whose scatters apply their updates in order."""
@@ -86,6 +89,23 @@ class Access:
         if self.cells_per_element == 1 and MANY_LANES <= addresses.size <= cells.size:
             return self._write_as_slice(cells, addresses, values)
         return self._scatter(cells, addresses, values, unique=False)
+
+    def read_runs(self, cells: jax.Array, starts: jax.Array, length: int) -> jax.Array:
+        """Return `length` elements from each address, on a new last axis. A run must end in the buffer."""
+        count = self.cells_per_element
+        runs = lax.gather(cells, starts.reshape(-1, 1) * count, _READ_RUNS, (length * count,), mode="clip")
+        return self.elements(runs.ravel()).reshape(*starts.shape, length)
+
+    def write_runs(self, cells: jax.Array, starts: jax.Array, runs: jax.Array) -> jax.Array:
+        """Return the cells with a row of `runs` at each address. Two runs coincide, or do not overlap."""
+        is_ordered = is_cpu() and self.numerics.path is not Path.TANGENT
+        if not is_ordered:
+            starts, lanes = sort_addresses(starts)
+            starts = jnp.where(jnp.append(starts[:-1] != starts[1:], True), starts, NOWHERE)
+            runs = take(runs, lanes)
+        places = jnp.where(starts == NOWHERE, NOWHERE, starts * self.cells_per_element)[:, None]
+        updates = self.to_cells(runs).reshape(len(runs), -1)
+        return lax.scatter(cells, places, updates, _WRITE_RUNS, unique_indices=not is_ordered, mode="drop")
 
     def write_sorted(self, cells: jax.Array, ordered: jax.Array, values: jax.Array) -> jax.Array:
         """Write as `write` does, given addresses that are sorted."""

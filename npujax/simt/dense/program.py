@@ -20,6 +20,7 @@ from npujax.simt.dense.partial_evaluator import Evaluated, partially_evaluate
 from npujax.simt.dense.state import LaunchConfig, cells_of
 from npujax.simt.dense.step_count import most_steps
 from npujax.simt.dense.write_patterns import WritePatterns, write_patterns
+from npujax.targets import CoreKind
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +49,8 @@ def dense_program(analysis: Analysis, config: LaunchConfig) -> DenseProgram | De
     """Return the dense program of a kernel, or the reason why it has none."""
     if len(analysis.module.cores) > 1:
         return Declined("each block has several cores")
+    if CoreKind.CUBE in analysis.module.cores:
+        return Declined("it runs on the Cube")
     if analysis.may_wait:
         waiting = [loop for loop, watch in analysis.watches.items() if watch.buffers]
         first, *_ = waiting or analysis.block_barriers

@@ -37,6 +37,8 @@ _REDUCTIONS = ("reduce", "find_extreme")  # their rules take a tile that is cut 
 
 def _valid_axes(state: State, region: ir.Region) -> Axes:
     """Return a region's rows and columns, cut to the most that can be valid."""
+    if region.strips:
+        raise Unsuitable(region.view.allocation.at, f"{region.name} has a fractal layout")
     axes = state.axes_of(region.view.shape)
     if any(map(is_element, state.mask.axes)):  # they must agree with the mask of a `Where`
         return axes

@@ -71,6 +71,15 @@ def offsets(shape: ir.Shape, strides: Sequence[Size], dtype: Any = np.int32) -> 
     )
 
 
+def strip_offsets(lane: Lane, shape: ir.Shape, strips: ir.Strips, dtype: DType = I32) -> jax.Array:
+    """Return each element's distance from the first, in a fractal layout."""
+    pitch = size(lane, strips.pitch, dtype)
+    positions = _positions(shape, [pitch], dtype.numpy)
+    across = positions[strips.axis]
+    line = across // strips.width * pitch + positions[1 - strips.axis]
+    return jnp.asarray(line * strips.width + across % strips.width)
+
+
 def leading(lane: Lane, shape: ir.Shape, counts: Sequence[ir.Value]) -> jax.Array:
     """Return the mask of the first `counts[axis]` elements along every axis."""
     sizes = [size(lane, count) for count in counts]

@@ -14,8 +14,16 @@ from npujax.kernel import ir
 from npujax.memory.events import Kind
 from npujax.ops.arrays import Encoded
 from npujax.simt.common.memory import NOWHERE, Access
-from npujax.simt.grid import accesses, tracing
-from npujax.simt.grid.addressing import access_to, address, address_type, leading, offsets, size
+from npujax.simt.grid import accesses, strips, tracing
+from npujax.simt.grid.addressing import (
+    access_to,
+    address,
+    address_type,
+    leading,
+    offsets,
+    size,
+    strip_offsets,
+)
 from npujax.simt.grid.lane import Lane
 from npujax.targets import Owner
 
@@ -64,6 +72,8 @@ def _read(lane: Lane, statement: ir.Statement, region: ir.Region) -> Encoded:
     access = access_to(lane, view, statement)
     if not lane.run.needs(access.buffer):
         values = jnp.zeros(view.shape, access.numerics.encoded_type(view.dtype))
+    elif region.strips:
+        values = strips.read(lane, access, region, region.strips)
     elif _is_contiguous(region):
         values = access.elements(_contiguous_cells(lane, access, view)).reshape(view.shape)
     else:
@@ -76,6 +86,9 @@ def _write(lane: Lane, statement: ir.Statement, region: ir.Region, value: Encode
     access = access_to(lane, view, statement)
     buffer = access.buffer
     if not lane.run.needs(buffer):
+        return
+    if region.strips:
+        strips.write(lane, access, region, region.strips, value)
         return
     valid = _valid(lane, region)
     is_private = buffer.owner is Owner.CORE and buffer not in lane.run.analysis.awaited
@@ -100,7 +113,7 @@ def transfer(lane: Lane, statement: ir.Transfer) -> None:
         _load(lane, statement)
         return
     tile = statement.tile
-    value = _read(lane, statement, tile)
+    value = lane.get(statement.converted) if statement.converted else _read(lane, statement, tile)
     valid = _valid(lane, tile)
     if statement.direction is ir.Direction.STORE:
         window = _window(lane, statement, "write", tile.view.shape)
@@ -113,17 +126,20 @@ def transfer(lane: Lane, statement: ir.Transfer) -> None:
 def _window(lane: Lane, statement: ir.Transfer, kind: Kind, shape: ir.Shape) -> jax.Array:
     """Record the access to the tensor, and return an address in it for each element of `shape`."""
     tensor = statement.tensor
-    strides = [size(lane, stride, address_type(lane, tensor)) for stride in statement.strides]
-    tracing.box(lane, statement, tensor, kind, map(lane.integer, statement.tile.valid), strides)
+    dtype = address_type(lane, tensor)
+    strides = [size(lane, stride, dtype) for stride in statement.strides]
+    sizes = map(lane.integer, statement.tile.valid)
+    tracing.box(lane, statement, tensor, kind, sizes, strides, strips=statement.strips)
     start = address(lane, tensor)
+    if statement.strips:
+        return start + strip_offsets(lane, shape, statement.strips, dtype)
     return start + offsets(shape, strides, start.dtype)
 
 
 def _load(lane: Lane, statement: ir.Transfer) -> None:
     """Copy the window into the tile, and fill the rest of each row's last 32-byte block."""
     tile = statement.tile
-    filled = statement.filled
-    assert filled is not None
+    filled = statement.filled or tile
     window = _window(lane, statement, "read", filled.view.shape)
     value = accesses.read(lane, access_to(lane, statement.tensor, statement), window)
     tracing.result(lane, statement, filled, rest="invalidate_data")

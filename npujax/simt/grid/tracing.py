@@ -17,6 +17,7 @@ from npujax.ops import floats
 from npujax.simt.grid.addressing import address, landing_order
 from npujax.simt.grid.lane import Lane
 from npujax.simt.recording import Box, Elements, RecordKind, Signal, TraceRecord, can_record_values
+from npujax.targets import UB
 
 
 def elements(
@@ -54,21 +55,26 @@ def box(
     strides: Iterable[Any],
     where: Any = True,
     skipped: Any = 0,
+    strips: ir.Strips | None = None,
 ) -> None:
     """Record an access to rows and columns that start `skipped` elements after the view's offset."""
     if _matters(lane, statement, view, kind):
         start = address(lane, view) + skipped
-        _record(lane, Box(statement, view, kind), lane.active & where, start, *sizes, *strides)
+        pitch = [lane.integer(strips.pitch)] if strips else []
+        record = Box(statement, view, kind, strips)
+        _record(lane, record, lane.active & where, start, *sizes, *strides, *pitch)
 
 
 def region(lane: Lane, statement: ir.Statement, tile: ir.Region, kind: Kind) -> None:
     """Record an access to a tile's valid region."""
-    box(lane, statement, tile.view, kind, map(lane.integer, tile.valid), tile.view.strides)
+    box(
+        lane, statement, tile.view, kind, map(lane.integer, tile.valid), tile.view.strides, strips=tile.strips
+    )
 
 
 def result(lane: Lane, statement: ir.Statement, tile: ir.Region, rest: Kind) -> None:
-    """Record a write of a tile's valid region. `rest` says what becomes of its other elements."""
-    if lane.run.traces and tile.whole:
+    """Record a write of a tile's valid region. `rest` says what becomes of the others of a tile in UB."""
+    if lane.run.traces and tile.whole and tile.view.allocation.space is UB and not tile.strips:
         rows, columns = map(lane.integer, tile.valid)
         is_partial = (rows < tile.whole[0]) | (columns < tile.whole[1])
         box(lane, statement, tile.view, rest, tile.whole, tile.view.strides, is_partial)

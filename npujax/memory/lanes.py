@@ -70,6 +70,10 @@ class Topology:
     def kind_of(self, core: int) -> CoreKind:
         return self.cores[core % len(self.cores)]
 
+    def cores_of(self, kind: CoreKind) -> Array:
+        """Return the numbers of the cores of one kind, in all blocks."""
+        return np.flatnonzero(np.tile([each is kind for each in self.cores], self.blocks)).astype(np.int32)
+
     def block_cores(self, core: int) -> range:
         """Return the cores of this core's block."""
         first = self.block_of(core) * len(self.cores)

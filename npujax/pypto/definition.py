@@ -14,6 +14,7 @@ from npujax.diagnostics import Error, Location, error
 from npujax.kernel.analysis import Analysis, analyse
 from npujax.kernel.passes.constants import fold_constants
 from npujax.kernel.passes.shuffles import guard_shuffles
+from npujax.kernel.passes.waits import delay_waits
 from npujax.ops.dtypes import DType
 from npujax.options import Options
 from npujax.pypto.kernel import Argument, Declaration, declarations, read_kernel
@@ -145,7 +146,7 @@ def _specialise(variant: Variant, arguments: tuple[Argument, ...], limits: Optio
         module = read_kernel(
             kernel.source, variant.constants, variant.declarations, arguments, kernel.auto_mutex, limits
         )
-        guarded = guard_shuffles(module)
+        guarded = guard_shuffles(delay_waits(module))
         return analyse(fold_constants(guarded), unfolded=guarded)
     except RecursionError:
         message = f"the expressions, branches or calls of {kernel.source.name} are nested too deep to read"

@@ -27,7 +27,7 @@ from npujax.memory.arrays import Array, ragged_indices
 from npujax.memory.events import Access, Event, Kind, Memory, Site, SyncCall, SyncKind
 from npujax.memory.lanes import Topology, outer_lane, thread_lane
 from npujax.simt.host_tensor import HostTensor
-from npujax.targets import L0C, Pipe
+from npujax.targets import L0C, CoreKind, Pipe
 
 _EVENT_BYTES = 512  # the memory that an event is charged, apart from its arrays
 
@@ -71,6 +71,7 @@ class TraceRecord(NamedTuple):
     kind: RecordKind
     checks: int  # how many checks came before it, since the last delivery
     shape: tuple[int, int, int]  # lanes, rows, and numbers in a lane's row
+    core_kind: CoreKind  # it has lanes for all cores of this kind, and for no others
 
 
 # Compiled code can hold a number, but no Python object. An entry lasts only while its kernel runs.
@@ -89,12 +90,12 @@ def receive(records: Sequence[TraceRecord], dtype: type, words: Any) -> Any:
     recording = _open.get(int(number))
     if recording:  # it is gone if the caller was interrupted
         start = 2
-        for kind, checks, shape in records:
+        for kind, checks, shape, core_kind in records:
             by_lane = flat[start : start + math.prod(shape)].reshape(shape)
             start += by_lane.size
             if checks <= checks_passed:  # nothing counts after a fault
                 own_lanes = by_lane[: len(by_lane) * recording.topology.blocks // recording.launched_blocks]
-                recording.take(kind, own_lanes.swapaxes(0, 1).reshape(shape[1], -1))
+                recording.take(kind, core_kind, own_lanes.swapaxes(0, 1).reshape(shape[1], -1))
     return np.int32(number)
 
 
@@ -142,7 +143,7 @@ class Recording:
         self._analysis = analysis
         self._bytes_left = max_bytes
         self._sites: dict[tuple[ir.Statement, ir.View, Kind], Site] = {}
-        self._lane_ids: dict[tuple[int, int], Array] = {}
+        self._lane_ids: dict[tuple[CoreKind, int, int], Array] = {}
         self._enclosing_launches: dict[ir.Statement, ir.Statement] = {
             statement: launch
             for launch in analysis.statements
@@ -168,10 +169,10 @@ class Recording:
         finally:
             del _open[number]
 
-    def take(self, record: RecordKind, rows: Array) -> None:
+    def take(self, record: RecordKind, core_kind: CoreKind, rows: Array) -> None:
         """Add the event for one trace record, given its kind and its rows."""
         threads = 0 if isinstance(record, Box) else record.threads
-        lanes = self._lanes(threads, rows.shape[1])
+        lanes = self._lanes(core_kind, threads, rows.shape[1])
         if isinstance(record, Elements):
             rows = rows[:, record.order]
             lanes = lanes[record.order]
@@ -196,13 +197,13 @@ class Recording:
             return statement
         return self._analysis.by_origin[self._counterparts.get(statement.origin, statement.origin)]
 
-    def _lanes(self, threads: int, columns: int) -> Array:
+    def _lanes(self, kind: CoreKind, threads: int, columns: int) -> Array:
         """Return the lane id for each column of a record. Each lane sends equally many."""
-        if (threads, columns) not in self._lane_ids:
-            cores = np.arange(self.topology.core_count)
+        if (kind, threads, columns) not in self._lane_ids:
+            cores = self.topology.cores_of(kind)
             lanes = thread_lane(cores[:, None], np.arange(threads)) if threads else outer_lane(cores)
-            self._lane_ids[threads, columns] = np.repeat(lanes.astype(np.int32), columns // lanes.size)
-        return self._lane_ids[threads, columns]
+            self._lane_ids[kind, threads, columns] = np.repeat(lanes.astype(np.int32), columns // lanes.size)
+        return self._lane_ids[kind, threads, columns]
 
     def _signal(self, record: Signal, lanes: Array, ids: Array) -> None:
         statement = self._own(record.statement)

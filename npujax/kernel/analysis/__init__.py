@@ -16,6 +16,7 @@ from npujax.kernel.analysis.buffers import Buffer, Layout, lay_out, written_by
 from npujax.kernel.analysis.faults import UNLOCATED, Fault, describe_fault
 from npujax.kernel.analysis.loops import independent_loops
 from npujax.kernel.analysis.progress import Watch, watches
+from npujax.kernel.analysis.suspension import Suspension, suspension
 from npujax.kernel.verifier import verify
 from npujax.memory.events import SyncKind
 
@@ -106,10 +107,16 @@ class Analysis:
         """Whether lanes may have to wait for others: on memory, on a flag, or at different barriers."""
         if self.awaited or self.has_cross_core_flags:
             return True
+        if self.block_barriers and len(self.module.cores) > 1:
+            return True
         if len(self.block_barriers) < 2:
             return False
         branching = (each for each in self.statements if isinstance(each, ir.If | ir.For | ir.While))
         return any(inner in self.block_barriers for each in branching for inner in ir.walk((each,)))
+
+    @functools.cached_property
+    def suspension(self) -> Suspension:
+        return suspension(self.module.body, self.watches)
 
     def other_arms(self, statement: ir.Statement) -> Iterator[tuple[int, int]]:
         """Yield the first and last statement number of each arm that a lane skips to reach `statement`."""

@@ -37,13 +37,12 @@ def describe_fault(statement: ir.Statement, fault: Fault, values: list[int], in_
             message = f"this loop never ends: nothing that it tests changes, and no other {lane} can advance"
             return diagnostic("no-progress", message, statement.at)
         case ir.Sync():
-            message = (
-                f"this core waits for cross-core flag {values[0]}, and no other core can advance to set it"
-            )
+            message = f"this core waits for cross-core flag {values[0]}, and no core can advance to set it"
             hint = (
-                "npujax runs each core in program order, so the set must not come after a wait that needs it"
+                "npujax stalls the whole core at a wait, where the chip stalls one pipe. If the checker "
+                "finds no deadlock, move the set that the other core needs above this wait"
             )
-            return diagnostic("no-progress", message, statement.at, help=hint)
+            return diagnostic("no-progress", message, statement.at, help=hint, subcode="stalled-core")
     raise TypeError(f"a {type(statement).__name__} cannot fault")
 
 

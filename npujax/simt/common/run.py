@@ -10,9 +10,10 @@ import numpy as np
 from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.kernel.analysis.dependences import Holder, needed_by_trace
+from npujax.memory.lanes import Topology
 from npujax.ops.faults import NO_FAULT, Faults
 from npujax.ops.numerics import Numerics, Path
-from npujax.targets import Owner
+from npujax.targets import CoreKind, Owner
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Run:
         """The number of lanes outside a launch. They are numbered block by block."""
         return self.blocks * self.cores_per_block
 
+    def cores_of(self, kind: CoreKind) -> np.ndarray:
+        """Return the numbers of the cores of one kind."""
+        return Topology(self.blocks, self.analysis.module.cores).cores_of(kind)
+
     def copies(self, buffer: Buffer) -> int:
         """Return how many copies of a buffer lie end to end in its array."""
         return {Owner.DEVICE: 1, Owner.BLOCK: self.blocks, Owner.CORE: self.cores}[buffer.owner]
@@ -63,8 +68,13 @@ class Run:
 
     @property
     def may_suspend(self) -> bool:
-        """Whether lanes are scheduled cooperatively. On the fast path, a lane that would wait gives up."""
-        return self.analysis.may_wait and not self.is_fast
+        """Whether lanes are scheduled cooperatively.
+
+        The fast path does that only where waiting is certain. Elsewhere, a lane that would wait gives up.
+        """
+        analysis = self.analysis
+        will_wait = analysis.has_cross_core_flags or self.cores_per_block > 1
+        return analysis.may_wait and (will_wait or not self.is_fast)
 
     @property
     def faultless(self) -> Faults:

@@ -53,7 +53,7 @@ def dense_program(analysis: Analysis, config: LaunchConfig) -> DenseProgram | De
         return Declined("it runs on the Cube")
     if analysis.may_wait:
         waiting = [loop for loop, watch in analysis.watches.items() if watch.buffers]
-        first, *_ = waiting or analysis.block_barriers
+        first, *_ = waiting or analysis.block_barriers or [analysis.module]
         return Declined("lanes may have to wait for each other here", first.at)
     rewritten = count_loops(analysis.of_rewritten(without_plain_scopes(analysis.module)), config.blocks)
     program = _program(analysis, rewritten, config)

@@ -105,5 +105,5 @@ def landing_order(lane: Lane, statement: ir.Statement, each: int = 1) -> Any:
     if run.order_seed is None:
         return slice(None)
     generator = np.random.default_rng([run.order_seed % 2**64, run.analysis.issue_numbers[statement]])
-    lanes = generator.permutation(run.cores * lane.threads)
+    lanes = generator.permutation(len(lane.cores) * lane.threads)
     return (lanes[:, None] * each + np.arange(each)).ravel().astype(np.int32)

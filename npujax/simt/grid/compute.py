@@ -11,6 +11,7 @@ from npujax.ops.array_ops import ARRAY_OPS
 from npujax.ops.arrays import Encoded
 from npujax.simt.grid.addressing import leading
 from npujax.simt.grid.lane import Lane
+from npujax.targets import CoreKind
 
 
 def let(lane: Lane, statement: ir.Let) -> None:
@@ -70,7 +71,7 @@ def position(lane: Lane, statement: ir.Position) -> None:
     positions = {
         ir.Coordinate.THREAD: lambda: lane.thread,
         ir.Coordinate.CORE: lambda: lane.core % lane.run.cores_per_block,
-        ir.Coordinate.IS_CUBE: lambda: lane.core % lane.run.cores_per_block == 0,
+        ir.Coordinate.IS_CUBE: lambda: lane.kind is CoreKind.CUBE,
         ir.Coordinate.BLOCK: lambda: lane.block,
         ir.Coordinate.BLOCK_COUNT: lambda: lane.run.blocks,
     }

@@ -26,11 +26,15 @@ from npujax.simt.common.fences import ReadOrder
 from npujax.simt.common.memory import any_of
 from npujax.simt.common.run import Run
 from npujax.simt.recording import TraceRecord
+from npujax.targets import CoreKind
 
 # The names of the axes of `vmap`.
 CORE = "npujax_core"
 THREAD = "npujax_thread"
 ITERATION = "npujax_iteration"
+
+# The cores of all blocks can meet at each cross-core flag, at a barrier for each kind, and at one for both.
+MEETINGS = ir.CROSS_CORE_IDS + len(CoreKind) + 1
 
 
 class Status(NamedTuple):
@@ -44,16 +48,21 @@ class Status(NamedTuple):
     changed_awaited: Any  # this iteration has changed a buffer that some loop waits on
     advanced: Any  # some lane has got further in this round (see `scheduling`)
     idle_rounds: Any
-    all_at_barriers: Any  # as this round began, every core waited at some `sync_all`
-    flags_set: Any  # by core and id: how often it has set a cross-core flag; None if the kernel has none
-    flags_passed: Any  # likewise, how many of its waits have ended
+    # These three are None unless cores may be suspended.
+    flags: Any  # the counter of each cross-core flag, by block, sender, receiver and flag
+    arrivals: Any  # by core and meeting: how often it has come there
+    departures: Any  # likewise, how often it has gone on
+    stall: Any  # in a traced run: the site and the details of the first wait that was let pass
     recording: Any  # the number of the `Recording`; passing it through each delivery keeps them in order
     probes: Any  # for each `Probe`: how many lanes met it, and the core, thread and values of the first
 
     @staticmethod
     def initial(run: Run, recording: Any = 0) -> Status:
         analysis = run.analysis
-        flags = jnp.zeros((run.cores, ir.CROSS_CORE_IDS), np.int32) if analysis.has_cross_core_flags else None
+        places = run.cores_per_block
+        flags = jnp.zeros((run.blocks, places, places, ir.CROSS_CORE_IDS), np.int32)
+        meetings = jnp.zeros((run.cores, MEETINGS), np.int32) if run.may_suspend else None
+        may_stall = run.traces and run.can_fault and analysis.has_cross_core_flags
         return Status(
             site=jnp.int32(NO_FAULT),
             details=jnp.zeros(analysis.detail_count, np.int32),
@@ -61,9 +70,10 @@ class Status(NamedTuple):
             changed_awaited=jnp.bool_(False),
             advanced=jnp.bool_(True),
             idle_rounds=jnp.int32(0),
-            all_at_barriers=jnp.bool_(False),
-            flags_set=flags,
-            flags_passed=flags,
+            flags=flags if run.may_suspend else None,
+            arrivals=meetings,
+            departures=meetings,
+            stall=jnp.full(1 + analysis.detail_count, NO_FAULT, np.int32) if may_stall else None,
             recording=jnp.asarray(recording, np.int32),
             probes={n: jnp.zeros(3 + len(probe.values), np.int64) for n, probe in analysis.probes.items()},
         )
@@ -96,7 +106,8 @@ class Pending:
 class Lane:
     run: Run
     math: Evaluator
-    core: jax.Array
+    kind: CoreKind  # the `vmap` over cores has only those of this kind
+    core: jax.Array  # its number among all cores
     active: jax.Array
     values: dict[ir.Var, Encoded]
     memory: Memory
@@ -104,6 +115,7 @@ class Lane:
     # The number of the statement at which the lane is suspended, or 0. It is negative until the round in
     # which the lane was suspended ends, so that the lane cannot resume within that round.
     waiting: jax.Array
+    may_suspend: bool = False  # false inside a segment, and in a run that suspends no lane
     thread: jax.Array | None = None
     threads: int = 1
     iterations: int = 0  # how many iterations of a vectorised loop run side by side; 0 outside one
@@ -133,6 +145,11 @@ class Lane:
         return self.core if count == 1 else self.core // count
 
     @property
+    def cores(self) -> np.ndarray:
+        """The numbers of the cores that run side by side with this one, itself too."""
+        return self.run.cores_of(self.kind)
+
+    @property
     def axes(self) -> tuple[str, ...]:
         """The axes of `vmap` around this lane, innermost first."""
         if self.thread is None:
@@ -147,7 +164,8 @@ class Lane:
 
     def own(self, everyones: jax.Array) -> jax.Array:
         """Return this lane's part of an array that is ordered as `across` orders it."""
-        return take(everyones, self.core if self.thread is None else self.core * self.threads + self.thread)
+        place = lax.axis_index(CORE)
+        return take(everyones, place if self.thread is None else place * self.threads + self.thread)
 
     def anyone(self, flag: jax.Array) -> jax.Array:
         return any_of(self.across(flag))
@@ -181,7 +199,7 @@ class Lane:
 
     def define(self, variable: ir.Var, value: Encoded) -> None:
         # An inactive lane never reads this definition, unless it is suspended with an earlier one.
-        if self.run.may_suspend:
+        if self.run.may_suspend and variable in self.run.analysis.suspension.kept:
             self.assign(variable, value)
         else:
             self.values[variable] = value

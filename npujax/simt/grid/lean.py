@@ -42,7 +42,7 @@ class _Lean(Analysis):
 def lean(analysis: Analysis) -> Analysis:
     """Return the analysis without redundant scalar work, or unchanged if a result could depend on that."""
     # The variables of a loop decide when a waiting lane gives way.
-    if analysis.may_wait or analysis.watches:
+    if analysis.watches:
         return analysis
     # A statement gets its number back by its origin, so no two may have the same.
     if len(analysis.by_origin) < len(analysis.statements):

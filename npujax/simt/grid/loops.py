@@ -30,9 +30,11 @@ def for_loop(lane: Lane, loop: ir.For, execute: Execute) -> None:
     run = lane.run
     trips = static_trips(loop)
     is_independent = run.is_fast and loop in run.analysis.independent
-    if trips and is_independent and run.cores * lane.threads * trips <= MAX_VECTORISED_LANES:
+    if trips and is_independent and len(lane.cores) * lane.threads * trips <= MAX_VECTORISED_LANES:
         _vectorised(lane, loop, trips, execute)
-    elif run.may_suspend or ir.escapes(loop.body):
+    elif lane.may_suspend and _waits_for_cores(lane, loop):
+        _one_iteration_a_round(lane, loop, execute)
+    elif lane.may_suspend or ir.escapes(loop.body):
         _until_all_leave(lane, loop, execute)
     else:
         _counted(lane, loop, execute)
@@ -58,6 +60,37 @@ def _require_not_too_long(lane: Lane, loop: ir.For, is_too_long: jax.Array, iter
         reporting.fault(lane, loop, Fault.TOO_MANY_STEPS, is_too_long, iterations)
 
 
+def _waits_for_cores(lane: Lane, loop: ir.For) -> bool:
+    """Whether a loop's own code waits for flags or at barriers, and never for memory to change."""
+    watches = lane.run.analysis.watches
+    return lane.thread is None and not any(each in watches for each in ir.walk((loop,)))
+
+
+def _one_iteration_a_round(lane: Lane, loop: ir.For, execute: Execute) -> None:
+    """Run a loop in which cores hand work to each other. The rounds repeat it, so it needs no `lax` loop."""
+    own_count = _iteration_count(lane, loop)
+    lane.define_integer(loop.count, jnp.int64(0))
+    lane.leave(loop.label, lane.active & (own_count == 0))
+    scheduling.resume(lane, loop)
+    scheduling.note_progress(lane, lane.active)
+    _one_iteration_or_leave(lane, loop, own_count, execute)
+    scheduling.suspend(lane, loop, lane.active)
+    lane.arrive(loop.label)
+
+
+def _one_iteration_or_leave(lane: Lane, loop: ir.For, own_count: jax.Array, execute: Execute) -> None:
+    """Run an iteration, after which the lanes that have made their last one leave the loop."""
+    entered = lane.active
+    _one_iteration(lane, loop, execute)
+    done = lane.integer(loop.count)
+    lane.leave(loop.label, lane.active & (done >= own_count))
+    is_too_long = lane.active & (done > ITERATIONS_PER_STEP * lane.run.max_steps)
+    _require_not_too_long(lane, loop, is_too_long, own_count)
+    if lane.in_while:
+        spends_step = lane.anyone(entered & (done % INNER_ITERATIONS_PER_STEP == 0))
+        lane.update(steps=lane.status.steps + spends_step)
+
+
 def _until_all_leave(lane: Lane, loop: ir.For, execute: Execute) -> None:
     """Run a loop that lanes may leave early, or be suspended in."""
     own_count = _iteration_count(lane, loop)
@@ -66,14 +99,7 @@ def _until_all_leave(lane: Lane, loop: ir.For, execute: Execute) -> None:
     def iteration(quiet: jax.Array) -> jax.Array:
         """`quiet` counts the iterations since a lane last left."""
         entered = lane.active
-        _one_iteration(lane, loop, execute)
-        done = lane.integer(loop.count)
-        lane.leave(loop.label, lane.active & (done >= own_count))
-        is_too_long = lane.active & (done > ITERATIONS_PER_STEP * lane.run.max_steps)
-        _require_not_too_long(lane, loop, is_too_long, own_count)
-        if lane.in_while:
-            spends_step = lane.anyone(entered & (done % INNER_ITERATIONS_PER_STEP == 0))
-            lane.update(steps=lane.status.steps + spends_step)
+        _one_iteration_or_leave(lane, loop, own_count, execute)
         if not polls:
             return quiet
         quiet = jnp.where(lane.anyone(entered != lane.active), np.int32(0), quiet + 1)
@@ -83,7 +109,7 @@ def _until_all_leave(lane: Lane, loop: ir.For, execute: Execute) -> None:
 
     lane.define_integer(loop.count, jnp.int64(0))
     lane.leave(loop.label, lane.active & (own_count == 0))
-    if polls and lane.run.may_suspend:
+    if polls and lane.may_suspend:
         scheduling.resume(lane, loop)
     labels = [loop.label, *ir.escapes((loop,))]
     repeat(lane, (loop,), iteration, jnp.int32(0), labels=labels, trips=static_trips(loop))
@@ -159,14 +185,14 @@ def while_loop(lane: Lane, loop: ir.While, execute: Execute) -> None:
 
         quiet = jnp.where(someone_left, np.int32(0), quiet + 1)
         must_wait = lane.active & ~has_progress
-        if run.may_suspend:
+        if lane.may_suspend:
             reporting.fault(lane, loop, Fault.OWN, must_wait & scheduling.is_hopeless(lane))
         if watch.buffers:
             must_wait |= lane.active & (quiet >= (POLL_SLICE if watch.polls else TIME_SLICE))
         scheduling.suspend_or_fault(lane, loop, must_wait)
         return quiet
 
-    if run.may_suspend:
+    if lane.may_suspend:
         scheduling.resume(lane, loop)
     was_in_while = lane.in_while
     lane.in_while = True
@@ -183,19 +209,3 @@ def _watched_values(lane: Lane, variables: tuple[ir.Var, ...]) -> dict[ir.Var, j
     """
     known = {variable: lane.values[variable].array for variable in variables if variable in lane.values}
     return {variable: array for variable, array in known.items() if array.shape == variable.shape}
-
-
-def rounds(lane: Lane, body: ir.Body, execute: Execute) -> None:
-    """Run the whole kernel again and again, until no lane is suspended."""
-
-    def one_round(_: None) -> None:
-        execute(lane, body)
-        lane.active = jnp.bool_(False)
-        lane.waiting = jnp.abs(lane.waiting)
-        lane.update(
-            idle_rounds=jnp.where(lane.status.advanced, np.int32(0), lane.status.idle_rounds + 1),
-            advanced=jnp.bool_(False),
-            all_at_barriers=scheduling.all_at_barriers(lane),
-        )
-
-    repeat(lane, body, one_round)

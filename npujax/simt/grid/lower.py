@@ -15,36 +15,38 @@ from jax import lax
 from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import written_by
 from npujax.ops.arrays import Encoded
-from npujax.ops.evaluate import Evaluator
 from npujax.ops.faults import Faults, Outcome
 from npujax.simt.common.buffers import Memory, decoded_outputs, initial_memory, output_cells, scalar_arguments
 from npujax.simt.common.run import Run
-from npujax.simt.grid import accesses, compute, loops, printing, reporting, scheduling, tiles, tracing, warps
+from npujax.simt.grid import (
+    accesses,
+    compute,
+    cores,
+    flags,
+    loops,
+    printing,
+    reporting,
+    scheduling,
+    skipping,
+    tiles,
+    tracing,
+    warps,
+)
 from npujax.simt.grid.addressing import size
-from npujax.simt.grid.lane import CORE, THREAD, Lane, Status
+from npujax.simt.grid.lane import THREAD, Lane, Status
 from npujax.simt.grid.lean import lean
 from npujax.simt.grid.repetition import variables_set_by
+from npujax.targets import CoreKind
 
 
 def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Outcome:
     """Return the final value of each output or, if traced, `recording` and each probe's record."""
     describe = run.analysis.describe
     run = dataclasses.replace(run, analysis=lean(run.analysis))
-    body = run.analysis.module.body
+    scalars = scalar_arguments(run, arguments)
     memory = initial_memory(run, arguments)
-    values = scalar_arguments(run, arguments)
-
-    def core_program(core: jax.Array) -> Any:
-        lane = _outer_lane(run, core, jnp.bool_(True), values, memory, recording)
-        if run.may_suspend:
-            _reserve_state(lane, body, ())
-            loops.rounds(lane, body, execute)
-        else:
-            execute(lane, body)
-        reporting.flush(lane)
-        return output_cells(run, lane.memory), lane.status
-
-    cells, status = jax.vmap(core_program, out_axes=None, axis_name=CORE)(lax.iota(np.int32, run.cores))
+    memory, status = cores.run_cores(run, scalars, memory, Status.initial(run, recording), execute)
+    cells = output_cells(run, memory)
     faults = Faults(status.site, status.details, describe)
     if run.traces:
         return Outcome((status.recording, *status.probes.values()), faults)
@@ -65,46 +67,32 @@ def run_launch(
 
     `active` and `values` have an element for each core. Earlier launches have spent `steps` of `max_steps`.
     """
-    written = written_by(launch.body, run.analysis.layout)
 
-    def core_program(core: jax.Array, is_active: jax.Array, own_values: list[Encoded]) -> Any:
-        lane = _outer_lane(run, core, is_active, dict(zip(values, own_values, strict=True)), memory)
-        lane.update(steps=steps)
+    def step(lane: Lane, is_active: jax.Array, own_values: list[Encoded]) -> None:
+        lane.active = is_active
+        lane.values |= zip(values, own_values, strict=True)
         _launch(lane, launch)
-        return [lane.memory[buffer] for buffer in written], lane.status
 
-    on_all_cores = jax.vmap(core_program, out_axes=None, axis_name=CORE)
-    cells, status = on_all_cores(lax.iota(np.int32, run.cores), active, list(values.values()))
-    return dict(zip(written, cells, strict=True)), status
-
-
-def _outer_lane(
-    run: Run,
-    core: jax.Array,
-    active: jax.Array,
-    values: dict[ir.Var, Encoded],
-    memory: Memory,
-    recording: Any = 0,
-) -> Lane:
-    status = Status.initial(run, recording)
-    return Lane(run, Evaluator(run.numerics), core, active, values, dict(memory), status, jnp.int32(0))
-
-
-def _reserve_state(lane: Lane, body: ir.Body, threads: ir.Shape) -> None:
-    """Give every variable a place, since a suspended lane must keep them all from round to round."""
-    for statement in body:
-        for variable in statement.results():
-            zeros = jnp.zeros((*threads, *variable.shape), lane.run.numerics.encoded_type(variable.dtype))
-            lane.values[variable] = Encoded(zeros, variable.dtype)
-        if isinstance(statement, ir.Launch):
-            lane.threads_waiting[statement] = jnp.zeros(statement.threads, np.int32)
-            _reserve_state(lane, statement.body, (statement.threads,))
-        elif not isinstance(statement, ir.Instruction):  # no lane is suspended inside one
-            for inner in statement.bodies():
-                _reserve_state(lane, inner, threads)
+    status = Status.initial(run)._replace(steps=steps)
+    own = (active, list(values.values()))
+    memory, status, _ = cores.on_cores(run, CoreKind.VECTOR, memory, status, step, *own)
+    return {buffer: memory[buffer] for buffer in written_by(launch.body, run.analysis.layout)}, status
 
 
 def execute(lane: Lane, body: ir.Body) -> None:
+    if not lane.may_suspend or lane.thread is not None:
+        _execute_each(lane, body)
+        return
+    for is_segment, part in lane.run.analysis.suspension.parts(body):
+        if is_segment:
+            lane.may_suspend = False
+            skipping.unless_idle(lane, part, _execute_each)
+            lane.may_suspend = True
+        else:
+            _execute_each(lane, part)
+
+
+def _execute_each(lane: Lane, body: ir.Body) -> None:
     for statement in body:
         if isinstance(statement, _SKIPPABLE) and not any(map(lane.run.needs, statement.results())):
             compute.skip(lane, statement)
@@ -118,9 +106,9 @@ def _launch(lane: Lane, launch: ir.Launch) -> None:
     tracing.signal(lane, launch)
     buffers = written_by(launch.body, run.analysis.layout)
     # Threads that may be suspended keep their variables in the core's lane, with an element for each.
-    kept = variables_set_by(launch.body) if run.may_suspend else []
+    kept = variables_set_by(launch.body) if lane.may_suspend else []
     waiting = None
-    if run.may_suspend:
+    if lane.may_suspend:
         waiting = jnp.where(scheduling.resume(lane, launch), jnp.abs(lane.threads_waiting[launch]), 0)
     reporting.flush(lane)
 
@@ -139,7 +127,7 @@ def _launch(lane: Lane, launch: ir.Launch) -> None:
     private, shared = on_all_threads(lax.iota(np.int32, launch.threads), own_values, waiting)
     cells, lane.status = shared
     lane.memory |= zip(buffers, cells, strict=True)
-    if run.may_suspend:
+    if lane.may_suspend:
         own_values, waiting = private
         lane.values |= zip(kept, own_values, strict=True)
         lane.threads_waiting[launch] = jnp.where(lane.active, waiting, lane.threads_waiting[launch])
@@ -172,11 +160,18 @@ def _if(lane: Lane, statement: ir.If) -> None:
     entered = lane.active
     condition = lane.integer(statement.condition)
     lane.active = entered & condition
-    execute(lane, statement.then)
+    _arm(lane, statement.then)
     after_then = lane.active
     lane.active = entered & ~condition
-    execute(lane, statement.otherwise)
+    _arm(lane, statement.otherwise)
     lane.active = entered if _all_come_out(lane, statement) else lane.active | after_then
+
+
+def _arm(lane: Lane, body: ir.Body) -> None:
+    if lane.may_suspend:
+        execute(lane, body)
+    else:
+        skipping.unless_idle(lane, body, execute)
 
 
 def _scope(lane: Lane, statement: ir.Scope) -> None:
@@ -189,7 +184,7 @@ def _scope(lane: Lane, statement: ir.Scope) -> None:
 
 def _all_come_out(lane: Lane, statement: ir.Statement) -> bool:
     """Whether the mask after a statement is the one before it, which is simpler and often uniform."""
-    return not lane.run.may_suspend and not ir.escapes((statement,))
+    return not lane.may_suspend and not ir.escapes((statement,))
 
 
 def _exit(lane: Lane, statement: ir.Exit) -> None:
@@ -221,8 +216,8 @@ HANDLERS: dict[type[ir.Statement], Callable[[Lane, Any], None]] = {
     ir.Vote: warps.vote,
     ir.Shuffle: warps.shuffle,
     ir.WarpReduce: warps.reduce,
-    ir.Barrier: scheduling.barrier,
-    ir.Sync: scheduling.sync,
+    ir.Barrier: flags.barrier,
+    ir.Sync: flags.sync,
     ir.Print: printing.print_values,
     ir.Dump: printing.dump,
     ir.If: _if,

@@ -39,17 +39,22 @@ def dump(lane: Lane, statement: ir.Dump) -> None:
         tracing.box(lane, statement, view, "debug_read", sizes, strides)
     elements = access.numerics.decode(access.elements(lane.memory[access.buffer]), view.dtype)
     windows = lane.across(jnp.stack([address(lane, view), *sizes, *strides]))
-    _on_host(lane, functools.partial(_show_window, statement, lane.run.cores_per_block), elements, windows)
+    _on_host(
+        lane,
+        functools.partial(_show_window, statement, lane.cores // lane.run.cores_per_block),
+        elements,
+        windows,
+    )
 
 
-def _show_window(statement: ir.Dump, cores_per_block: int, cores: Any, elements: Any, windows: Any) -> None:
+def _show_window(statement: ir.Dump, blocks: Any, cores: Any, elements: Any, windows: Any) -> None:
     rank = len(statement.sizes)
     for core in cores:
         start, *numbers = windows.reshape(-1, 1 + 2 * rank)[core].tolist()
         sizes = numbers[:rank]
         strides = numbers[rank:]
         values = elements[start + np.tensordot(strides, np.indices(sizes), 1)]
-        print(f"{statement.title}: {statement.view.dtype} {sizes} in block {core // cores_per_block}")
+        print(f"{statement.title}: {statement.view.dtype} {sizes} in block {blocks[core]}")
         print(np.array2string(values, threshold=sys.maxsize, max_line_width=110))
 
 

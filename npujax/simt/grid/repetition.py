@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from npujax.kernel import ir
-from npujax.kernel.analysis.buffers import written_by
+from npujax.kernel.analysis.buffers import Buffer, written_by
 from npujax.kernel.analysis.faults import Fault
 from npujax.ops.arrays import Encoded
 from npujax.ops.batching import anywhere
@@ -43,6 +43,11 @@ def variables_set_by(body: ir.Body) -> list[ir.Var]:
     return list(dict.fromkeys(variable for statement in statements for variable in statement.results()))
 
 
+def read_order(lane: Lane, written: Sequence[Buffer]) -> ReadOrder:
+    """Return the order for one step of a loop that writes these buffers."""
+    return ReadOrder(buffer for buffer in written if lane.memory[buffer].size >= COSTLY_COPY)
+
+
 def repeat(
     lane: Lane,
     body: ir.Body,
@@ -52,20 +57,22 @@ def repeat(
     labels: Sequence[ir.Label] = (),
     trips: int | None = None,
     is_uniform: bool = False,
-) -> None:
+) -> Any:
     """Call `extra = iteration(extra)` while any lane is active or waits in `body`, and none has faulted.
 
-    An iteration may change what `body` does, and jump to `labels`. `trips` bounds their number, if that is
-    known. `is_uniform` promises that between iterations all lanes have the same mask.
+    Return the last `extra`. An iteration may change what `body` does, and jump to `labels`. `trips` bounds
+    their number, if that is known. `is_uniform` promises that between iterations all lanes have the same
+    mask.
     """
     reporting.flush(lane)
     run = lane.run
     # Assigned inside an instruction, a variable from outside is carried too.
     changed = dict.fromkeys(variable for inner in ir.walk(body) for variable in inner.results())
     variables = [variable for variable in changed if variable in lane.values]
-    launches = [inner for inner in ir.walk(body) if isinstance(inner, ir.Launch) and run.may_suspend]
+    launches = [
+        inner for inner in ir.walk(body) if isinstance(inner, ir.Launch) and inner in lane.threads_waiting
+    ]
     buffers = written_by(body, run.analysis.layout)
-    costly = [buffer for buffer in buffers if lane.memory[buffer].size >= COSTLY_COPY]
     lane.exits = dict.fromkeys(labels, jnp.bool_(False)) | lane.exits
     values = lane.values
     threads_waiting = lane.threads_waiting
@@ -74,7 +81,7 @@ def repeat(
     reads = lane.reads
 
     def is_inside() -> jax.Array:
-        return lane.active | scheduling.waits_inside(lane, body) if run.may_suspend else lane.active
+        return lane.active | scheduling.waits_inside(lane, body) if lane.may_suspend else lane.active
 
     def pack(extra: Any) -> _Carry:
         reporting.flush(lane)
@@ -102,7 +109,7 @@ def repeat(
         return carry.extra
 
     def step(carry: _Carry) -> _Carry:
-        lane.reads = ReadOrder(costly)
+        lane.reads = read_order(lane, buffers)
         carry = pack(iteration(unpack(carry)))
         lane.reads = reads
         return carry
@@ -112,12 +119,13 @@ def repeat(
 
     start = pack(extra)
     if run.numerics.path is not Path.TANGENT:
-        unpack(lax.while_loop(is_going, step, start))
+        extra = unpack(lax.while_loop(is_going, step, start))
     elif trips is not None:
         end, _ = lax.scan(lambda carry, _: (step(carry), None), start, length=trips)
-        unpack(end)
+        extra = unpack(end)
     else:
         end, limit = differentiable_while(is_going, step, start, run.max_gradient_steps)
-        unpack(end)
+        extra = unpack(end)
         reporting.fault(lane, body[-1], Fault.TOO_MANY_GRADIENT_STEPS, is_inside(), limit)
     reads.after_loop([lane.across(lane.active)])
+    return extra

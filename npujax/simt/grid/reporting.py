@@ -63,7 +63,8 @@ def probe(lane: Lane, statement: ir.Probe) -> None:
 def _core_and_thread(lane: Lane, number: jax.Array) -> list[jax.Array]:
     """Return where the lane with this number lies. Outside a launch, the thread is -1."""
     thread = jnp.int32(-1) if lane.thread is None else number % lane.threads
-    return [number // lane.threads, thread]
+    place = number // lane.threads
+    return [place if len(lane.cores) == lane.run.cores else take(jnp.asarray(lane.cores), place), thread]
 
 
 def flush(lane: Lane) -> None:

@@ -17,8 +17,6 @@ from jax import lax
 
 from npujax.kernel import ir
 from npujax.kernel.analysis.faults import Fault
-from npujax.memory.events import SyncKind
-from npujax.ops.indexing import take
 from npujax.simt.grid import reporting, tracing
 from npujax.simt.grid.lane import Lane
 
@@ -42,7 +40,7 @@ def resume(lane: Lane, statement: ir.Statement) -> jax.Array:
 
 def suspend_or_fault(lane: Lane, statement: ir.Statement, must_wait: jax.Array) -> None:
     """Suspend the lane where `must_wait`. In a run that cannot suspend lanes, report a fault instead."""
-    if lane.run.may_suspend:
+    if lane.may_suspend:
         suspend(lane, statement, must_wait)
     else:
         reporting.fault(lane, statement, Fault.OWN, must_wait)
@@ -66,7 +64,7 @@ def wait_for_group(
     lane: Lane, statement: ir.Statement, any_in_group: Callable[[jax.Array], jax.Array], patience: int
 ) -> None:
     """Suspend the lane while another of its group may still come here, for up to `patience` idle rounds."""
-    if not lane.run.may_suspend:
+    if not lane.may_suspend:
         return
     is_resumed = resume(lane, statement)
     may_come = lane.waiting != 0
@@ -79,67 +77,9 @@ def wait_for_group(
 
 
 def barrier(lane: Lane, statement: ir.Barrier) -> None:
+    """Run a barrier of a block's threads, or of cores that advance together."""
     axis = lane.axes[0]
-    if lane.thread is None and lane.run.may_suspend:
-        _wait_at_any_barrier(lane, statement)
-    else:
-        wait_for_group(lane, statement, lambda flag: lax.all_gather(flag, axis).any(), patience=HOPELESS)
-        present = lax.all_gather(lane.active, axis).sum(dtype=np.int32)
-        reporting.fault(lane, statement, Fault.OWN, ~lane.active & (present > 0), present)
+    wait_for_group(lane, statement, lambda flag: lax.all_gather(flag, axis).any(), patience=HOPELESS)
+    present = lax.all_gather(lane.active, axis).sum(dtype=np.int32)
+    reporting.fault(lane, statement, Fault.OWN, ~lane.active & (present > 0), present)
     tracing.signal(lane, statement)
-
-
-def all_at_barriers(lane: Lane) -> jax.Array:
-    """Whether every core is suspended at some call of `sync_all`."""
-    analysis = lane.run.analysis
-    numbers = np.array([analysis.numbers[each] for each in analysis.block_barriers], np.int32)
-    return ~lane.anyone(~(lane.waiting == numbers).any())
-
-
-def _wait_at_any_barrier(lane: Lane, statement: ir.Barrier) -> None:
-    """Suspend the core until all are at a `sync_all`. They need not all be at the same one."""
-    is_resumed = resume(lane, statement)
-    is_arriving = lane.active & ~(is_resumed & lane.status.all_at_barriers)
-    count = lane.across(is_arriving).sum(dtype=np.int32)
-    is_incomplete = count < lane.run.cores
-    has_ended = ~lane.active & (lane.waiting == 0)
-    never_completes = (count > 0) & is_incomplete & is_hopeless(lane)
-    reporting.fault(lane, statement, Fault.OWN, never_completes & has_ended, count)
-    suspend(lane, statement, is_arriving & is_incomplete)
-    note_progress(lane, is_resumed & lane.active)
-
-
-def sync(lane: Lane, statement: ir.Sync) -> None:
-    """Run a sync call. Within one core, program order satisfies it, and only the checker cares."""
-    if statement.kind is SyncKind.CROSS_CORE_SET:
-        lane.update(flags_set=_counted(lane, lane.status.flags_set, statement))
-    elif statement.kind is SyncKind.CROSS_CORE_WAIT:
-        _wait_for_flag(lane, statement)
-    tracing.signal(lane, statement, *statement.ids)
-
-
-def _counted(lane: Lane, counts: jax.Array, statement: ir.Sync) -> jax.Array:
-    """Return the counts by core and id, with one more for each active core at the statement's id."""
-    is_named = lax.iota(np.int32, ir.CROSS_CORE_IDS) == lane.integer(statement.ids[0]).astype(np.int32)
-    return counts + lane.across(lane.active & is_named).reshape(counts.shape)
-
-
-def _wait_for_flag(lane: Lane, statement: ir.Sync) -> None:
-    """Suspend the core until each core of another kind in its block has set the flag once more.
-
-    This stalls the whole core, where the chip stalls one pipe. So a fault here does not prove a deadlock.
-    """
-    if lane.run.may_suspend:
-        resume(lane, statement)
-    kinds = lane.run.analysis.module.cores
-    flag = lane.integer(statement.ids[0]).astype(np.int32)
-    is_partner = take(jnp.array([[a != b for b in kinds] for a in kinds]), lane.core % len(kinds))
-    in_block = lane.block * len(kinds) + lax.iota(np.int32, len(kinds))
-    sets = take(lane.status.flags_set.ravel(), in_block * ir.CROSS_CORE_IDS + flag)
-    passed = take(lane.status.flags_passed.ravel(), lane.core * ir.CROSS_CORE_IDS + flag)
-    must_wait = lane.active & (is_partner & (sets <= passed)).any()
-    if lane.run.may_suspend:
-        reporting.fault(lane, statement, Fault.OWN, must_wait & is_hopeless(lane), flag)
-    suspend_or_fault(lane, statement, must_wait)
-    lane.update(flags_passed=_counted(lane, lane.status.flags_passed, statement))
-    note_progress(lane, lane.active)

@@ -102,7 +102,7 @@ def _write(lane: Lane, statement: ir.Statement, region: ir.Region, value: Encode
     # An inactive core may have any offset, and must not rewrite another core's cells.
     start = jnp.where(lane.active, address(lane, view) * count, NOWHERE)
     starts = lane.across(start)[:, None]
-    ranges = lane.across(new_cells).reshape(lane.run.cores, -1)
+    ranges = lane.across(new_cells).reshape(len(lane.cores), -1)
     lane.memory[buffer] = lax.scatter(
         lane.memory[buffer], starts, ranges, _ONE_RANGE_A_CORE, unique_indices=True, mode="drop"
     )

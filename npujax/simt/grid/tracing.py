@@ -116,4 +116,4 @@ def _record(lane: Lane, kind: RecordKind, active: jax.Array, first: Any, *others
     rows = jnp.stack(numbers, dtype=lane.run.record_type)
     flat = lane.across(rows)
     shape = (flat.size // rows.size, len(numbers), rows.size // len(numbers))
-    lane.pending.records.append((TraceRecord(kind, len(lane.pending.checks), shape), flat))
+    lane.pending.records.append((TraceRecord(kind, len(lane.pending.checks), shape, lane.kind), flat))

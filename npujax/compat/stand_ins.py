@@ -5,55 +5,22 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import sys
-import time
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import npujax.language
+from npujax.compat import profiler
 from npujax.compat.importing import once_imported
+from npujax.compat.missing_names import any_name_importable
+from npujax.compat.streams import Event, Stream
 from npujax.pypto.types import NpuArch, TilingKeyField
 from npujax.runtime.kernels.errors import CLASSES
 from npujax.runtime.kernels.jit import launching_with
 from npujax.targets import Target
 
 SOC_VERSION = 260  # what torch_npu reports for an Ascend 950
-
-
-class Stream:
-    """A stream with nothing to wait for, since a launch has finished when it returns."""
-
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
-    def wait_stream(self, other: Stream) -> None:
-        pass
-
-
-class Event:
-    """An event that times the emulation, and not a card."""
-
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        self.record()
-
-    def record(self, stream: Stream | None = None) -> None:
-        self._seconds = time.perf_counter()
-
-    def elapsed_time(self, end: Event) -> float:
-        return 1000 * (end._seconds - self._seconds)
-
-    def synchronize(self) -> None:
-        pass
-
-    def wait(self, stream: Stream | None = None) -> None:
-        pass
-
-    def query(self) -> bool:
-        return True
 
 
 def _module(name: str, **members: Any) -> ModuleType:
@@ -83,6 +50,9 @@ def _device_module(target: Target) -> ModuleType:
         get_stream_limit=lambda stream: {"vector_core_num": cores, "cube_core_num": cores // 2},
         is_available=lambda: True,
         set_device=lambda device: None,
+        set_compile_mode=lambda **modes: None,
+        set_stream=lambda stream: None,
+        config=SimpleNamespace(allow_internal_format=True),
         stream=contextlib.nullcontext,
         synchronize=lambda device=None: None,
     )
@@ -91,16 +61,23 @@ def _device_module(target: Target) -> ModuleType:
 def _modules(target: Target) -> dict[str, ModuleType]:
     npu = _device_module(target)
     cores = target.vector_cores
-    info = SimpleNamespace(soc_version=npu.get_device_name(), core_num=cores // 2, vector_core_num=cores)
+    info = SimpleNamespace(
+        soc_version=NpuArch.DAV_3510.name,
+        core_num=cores // 2,
+        cube_core_num=cores // 2,
+        vector_core_num=cores,
+    )
+    profiling = _module("torch_npu.profiler", **profiler.MEMBERS)
     platform = _module("pypto_pro.runtime.platform", NpuArch=NpuArch, get_platform_info=lambda: info)
     tilingkey = _module("pypto_pro.runtime.tilingkey", TilingKeyField=TilingKeyField)
     runtime = _module("pypto_pro.runtime", platform=platform, tilingkey=tilingkey)
     errors = _module("pypto_pro._errors", **CLASSES)
     others = (
         errors,
+        profiling,
         _module("pypto_pro", language=npujax.language, runtime=runtime, _errors=errors),
         _module("pypto", options=lambda **compiler_options: lambda function: function),
-        _module("torch_npu", npu=npu),
+        _module("torch_npu", npu=npu, profiler=profiling),
     )
     named = {module.__name__: module for module in (npu, platform, tilingkey, runtime, *others)}
     return named | {"pypto_pro.language": npujax.language}
@@ -117,8 +94,10 @@ def stand_ins(*, torch_on_demand: bool = False, **options: Any) -> Iterator[None
         modules = _modules(target)
 
         def add_device() -> None:
+            from npujax.compat import torch_graphs
             from npujax.compat.torch_device import npu_device
 
+            vars(modules["torch_npu.npu"]).update(torch_graphs.MEMBERS)
             undo.enter_context(npu_device(modules["torch_npu.npu"]))
 
         if torch_on_demand:
@@ -131,4 +110,6 @@ def stand_ins(*, torch_on_demand: bool = False, **options: Any) -> Iterator[None
         for name, module in modules.items():
             sys.modules[name] = module
             undo.callback(sys.modules.pop, name, None)
+        of_pypto = [module for name, module in modules.items() if name.startswith("pypto_pro")]
+        undo.enter_context(any_name_importable(of_pypto))
         yield

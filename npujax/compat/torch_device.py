@@ -39,7 +39,7 @@ def _storages(value: Any) -> list[Any]:
     return []
 
 
-def _is_on_device(tensor: Any) -> bool:
+def is_on_device(tensor: Any) -> bool:
     return any(hasattr(storage, _MARK) for storage in _storages(tensor))
 
 
@@ -91,8 +91,8 @@ class _NpuDevice(TorchFunctionMode):
             if _names_npu(second):
                 args = (args[0], "cpu", *args[2:])
         elif function in (torch.Tensor.to, torch.Tensor.type_as) and isinstance(second, torch.Tensor):
-            was_on_device = _is_on_device(args[0])
-            destination = "npu" if _is_on_device(second) else "cpu"
+            was_on_device = is_on_device(args[0])
+            destination = "npu" if is_on_device(second) else "cpu"
         if _names_npu(kwargs.get("device")):
             kwargs["device"] = "cpu"
         on_device = was_on_device if destination is None else _names_npu(destination)
@@ -142,7 +142,8 @@ def npu_device(npu: ModuleType) -> Iterator[None]:
     with (
         mock.patch.object(torch, "npu", npu, create=True),
         mock.patch.object(torch.Tensor, "npu", _to_npu, create=True),
-        mock.patch.object(torch.Tensor, "is_npu", property(_is_on_device), create=True),
+        mock.patch.object(torch.Tensor, "record_stream", lambda tensor, stream: None),
+        mock.patch.object(torch.Tensor, "is_npu", property(is_on_device), create=True),
         mock.patch.object(torch.nn.Module, "to", _move_module(torch.nn.Module.to)),
         mock.patch.object(torch.nn.Module, "npu", lambda module, device=None: module.to("npu"), create=True),
         mock.patch.object(backward, "apply", _seeing_npu(backward.apply)),

@@ -13,6 +13,7 @@ from npujax.pypto.types import (
     AtomicType,
     CacheLine,
     CrossCoreSyncMode,
+    DataType,
     DcciDst,
     FillPadMode,
     MemDsb,
@@ -21,6 +22,7 @@ from npujax.pypto.types import (
     Ptr,
     QuantMode,
     RoundMode,
+    Scalar,
     STPhase,
     SyncAllMode,
     SyncCoreType,
@@ -33,6 +35,7 @@ from npujax.pypto.types import (
     TLoadL2Hint,
     TStoreL2Hint,
 )
+from npujax.pypto.unsupported import Unsupported as _Unsupported
 from npujax.pypto.vf.enums import (
     BinType,
     CastLayout,
@@ -84,18 +87,24 @@ def inline(function: _Any) -> _Any:
     return function
 
 
-def _functions(prefix: str) -> dict[str, _types.Intrinsic]:
+def _functions(prefix: str) -> dict[str, _Any]:
     """Return the functions of `pl.<prefix>` by name, or those of `pl` itself if the prefix is empty."""
-    found = {}
+    found: dict[str, _Any] = {}
     for full_name in (*_intrinsics.HANDLERS, *_intrinsics.UNSUPPORTED):
         namespace, _, name = full_name.rpartition(".")
-        if namespace == prefix:
-            found[name] = _types.Intrinsic(full_name, supported=full_name in _intrinsics.HANDLERS)
+        if namespace == prefix and full_name in _intrinsics.HANDLERS:
+            found[name] = _types.Intrinsic(full_name)
+        elif namespace == prefix:
+            found[name] = _Unsupported(f"pl.{full_name}")
     return found
 
 
 simt = _Namespace(**_functions("simt"), function=_simt_function, launch=_types.Intrinsic("simt.launch"))
 system = _Namespace(**_functions("system"))
+
+Layout = TensorLayout  # as the newest revisions call it
+for _name, _missing in _functions("Layout").items():
+    setattr(Layout, _name, _missing)
 
 _STORAGE_TYPES = {each.name: each for each in _types.STORAGE_TYPES}
 _FROM_TABLES: dict[str, _Any] = _functions("") | _STORAGE_TYPES
@@ -139,12 +148,14 @@ __all__ = [
     "CastLayout",
     "CrossCoreSyncMode",
     "DataCopyMode",
+    "DataType",
     "DcciDst",
     "DuplicatePos",
     "FillPadMode",
     "HistType",
     "IndexOrder",
     "Input",
+    "Layout",
     "LoadDist",
     "MaskPattern",
     "MaskWidth",
@@ -161,6 +172,7 @@ __all__ = [
     "STPhase",
     "SaturateMode",
     "SaturationFlagMode",
+    "Scalar",
     "SqueezeMode",
     "StoreDist",
     "SyncAllMode",
@@ -181,4 +193,4 @@ __all__ = [
     "vector_function",
 ]  # fmt: skip
 __all__ += list(_STORAGE_TYPES)
-__all__ += [name for name, value in _FROM_TABLES.items() if getattr(value, "supported", False)]
+__all__ += [name for name, value in _FROM_TABLES.items() if isinstance(value, _types.Intrinsic)]

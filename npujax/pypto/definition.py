@@ -29,6 +29,7 @@ from npujax.pypto.types import (
     held_as,
     storage_of,
 )
+from npujax.pypto.unsupported import Unsupported
 
 Choices = tuple[tuple[str, Any], ...]  # the items of a dict, so that they can be hashed
 
@@ -48,6 +49,11 @@ class Definition:
     def at(self) -> Location:
         return self.source.at
 
+    def under(self, auto_mutex: bool, **options: Any) -> Definition:
+        """Return the definition under one more `pl.jit`. The options that this one was given win."""
+        given = {name: value for name, value in options.items() if value}
+        return dataclasses.replace(self, auto_mutex=self.auto_mutex and auto_mutex, **given)
+
     @functools.cached_property
     def is_host_code(self) -> bool:
         """Whether a call runs it as plain Python: it has neither a kernel's parameter nor a section."""
@@ -61,7 +67,10 @@ class Definition:
             annotation = self.source.evaluated(annotation, {})
         except Exception:  # it may need the launch's constants, or be for a type checker alone
             return re.search(r"(Tensor|Ptr)\[|\bDT_", str(annotation)) is not None
-        return isinstance(annotation, Tensor | Ptr | DType | StorageType) or annotation in (Tensor, Ptr)
+        return isinstance(annotation, Tensor | Ptr | DType | StorageType | Unsupported) or annotation in (
+            Tensor,
+            Ptr,
+        )
 
     def check_options(self) -> None:
         if self.unsupported:

@@ -59,7 +59,7 @@ class ExpressionReader(ABC):
 
     @abstractmethod
     def inline_python(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        """Emit a call of a plain Python function from the outer kernel, and return its result."""
+        """Emit a call of a plain Python function, and return its result."""
 
     @abstractmethod
     def launch(self, function: Any, extents: Any, arguments: list[Any], keywords: dict[str, Any]) -> None:
@@ -185,15 +185,12 @@ class ExpressionReader(ABC):
                 return tuple(build.convert(size, dtype) for size in tiles.region(build, owner).valid)
             case TileGroup(), _ if name in tiles.GROUP_METHODS:
                 return _Method(f"{spelled}.{name}", partial(tiles.GROUP_METHODS[name], owner))
-        if isinstance(owner, ir.Value | tuple) or hasattr(owner, "KIND"):
+        if isinstance(owner, ir.Value | tuple) or hasattr(type(owner), "KIND"):
             raise build.refuse("type", f"{spelled} has no attribute {name}")
         if not hasattr(owner, name):
             hint = did_you_mean(name, dir(owner))
             raise build.refuse("syntax", f"{spelled} has no attribute {name}", help=hint)
-        value = getattr(owner, name)
-        if isinstance(value, Intrinsic) and not value.supported:
-            raise build.refuse("unsupported", f"pl.{value.name} is not supported")
-        return scalars.literal(build, value)
+        return scalars.literal(build, getattr(owner, name))
 
     def _short_circuit(self, operands: Sequence[Callable[[], Any]], is_and: bool) -> ir.Value:
         """Emit `and` or `or`. Each operand is evaluated only where those before it leave the result open."""
@@ -315,8 +312,6 @@ class ExpressionReader(ABC):
                 return intrinsics.call(build, function.name, function.handler, arguments, keywords)
             case Intrinsic("simt.launch"):
                 return intrinsics.call(build, "pl.simt.launch", self._older_launch, arguments, keywords)
-        if function.name not in intrinsics.HANDLERS:
-            raise build.refuse("unsupported", f"pl.{function.name} is not supported")
         handler = intrinsics.HANDLERS[function.name]
         return intrinsics.call(build, f"pl.{function.name}", handler, arguments, keywords)
 
@@ -328,7 +323,7 @@ class ExpressionReader(ABC):
         constant = host_calls.constant_result(function, arguments, keywords)
         if constant is not None:
             return _derived(scalars.literal(self.build, constant), *arguments, *keywords.values())
-        if not inspect.isfunction(function) or self.build.in_simt:
+        if not inspect.isfunction(function):
             raise refusals.unsupported_call(self.build, function, spelled)
         return self.inline_python(function, arguments, keywords)
 

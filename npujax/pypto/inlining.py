@@ -136,7 +136,7 @@ class FunctionReader(_CallReader):
 
 
 class _PythonReader(_CallReader):
-    """Reads a plain Python function that the outer kernel calls. It may return values of any kind."""
+    """Reads a plain Python function that kernel code calls. It may return values of any kind."""
 
     def __init__(
         self, build: Builder, source: Source, constants: dict[str, Any], callers: tuple[Source, ...]

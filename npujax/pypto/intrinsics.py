@@ -75,6 +75,9 @@ HANDLERS = _SIMT | scalar_calls.ANYWHERE_HANDLERS | _OUTER
 # Upstream has these too. They are refused as unsupported, where any other name is a misspelling.
 UNSUPPORTED = frozenset(
     """
+    gemm gemm_mx Img2ColConfig MemRef
+    Layout.NC1HWC0 Layout.NDC1HWC0 Layout.FRACTAL_Z Layout.FRACTAL_Z_3D Layout.NCHW Layout.NCDHW
+
     matmul matmul_acc matmul_mx matmul_mx_acc insert img2col ssbuf_load ssbuf_store pipeline
     AccToVecMode ReluPreMode system.set_mm_layout_transform
     """.split()  # noqa: SIM905

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-import inspect
 import sys
 from typing import Any
 
@@ -52,8 +51,6 @@ def unsupported_call(build: Builder, function: Any, spelled: str) -> Error:
     hint = None
     if any(function is kind for kind in (int, float, bool)):
         hint = "convert a scalar with pl.astype(value, dtype)"
-    elif build.in_simt and inspect.isfunction(function):
-        hint = 'SIMT code can call your own function once it has @pl.vector_function(mode="simt")'
     elif build.in_simt and name in functions.HANDLERS:
         hint = f"use pl.simt.{name}"
     message = f"{spelled} is not a pl function or a SIMT function, and gives no constant here"

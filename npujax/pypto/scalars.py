@@ -16,6 +16,7 @@ from npujax.kernel import ir
 from npujax.kernel.folding import FOLDS, fits, wrapped
 from npujax.ops.dtypes import BOOL, F32, I16, I32, I64, U64, DType, nearest_float
 from npujax.pypto.builder import Builder
+from npujax.pypto.unsupported import check_is_supported
 
 # The row of the op tables for each operator.
 OPERATORS: dict[type[ast.AST], str] = {
@@ -56,6 +57,7 @@ def literal(build: Builder, value: Any) -> Any:
         return _float_constant(float(value), F32, is_literal=True)
     if isinstance(value, list | tuple):
         return tuple_like(value, [literal(build, item) for item in value])
+    check_is_supported(value, build.at)
     return value
 
 

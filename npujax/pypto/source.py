@@ -14,6 +14,7 @@ from typing import Any
 
 from npujax.diagnostics import Location, error
 from npujax.pypto.capture import Capture, Decorated, original, variables_of
+from npujax.pypto.unsupported import check_is_supported
 
 _CACHED_NAMESPACES = ("captured", "annotation_names")
 
@@ -119,10 +120,12 @@ class Source:
         if node is None:
             return None
         try:
-            return self.evaluated(self._function.__annotations__[name], constants)
+            value = self.evaluated(self._function.__annotations__[name], constants)
         except Exception as problem:
             message = f"the annotation of {name} cannot be evaluated: {problem}"
             raise error("type", message, self.locate(node)) from None
+        check_is_supported(value, self.locate(node))
+        return value
 
     def evaluated(self, annotation: Any, constants: dict[str, Any]) -> Any:
         """Return the value of an annotation that may be quoted, postponed, or both."""

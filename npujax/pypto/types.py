@@ -166,6 +166,16 @@ class _Subscripted:
 class Tensor(_Subscripted):
     """`Tensor[[dims], dtype]`, then optionally a layout and a direction: a tensor in global memory."""
 
+    def __init__(self, *items: Any, shape: Any = None, dtype: Any = None, layout: Any = None) -> None:
+        super().__init__(*(item for item in (*items, shape, dtype, layout) if item is not None))
+
+
+class Scalar:
+    """`Scalar[dtype]`, which says what the bare `dtype` says."""
+
+    def __class_getitem__(cls, dtype: Any) -> Any:
+        return dtype
+
 
 class Tile(_Subscripted):
     """`Tile[[rows, columns], dtype]`: the older annotation of a tile parameter."""
@@ -202,9 +212,6 @@ class Intrinsic:
     """A `pl` function. The front end gives it meaning; Python cannot call it."""
 
     name: str
-    supported: bool = True
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if not self.supported:
-            raise error("unsupported", f"pl.{self.name} is not supported")
         raise error("usage", f"pl.{self.name} can only be called inside a kernel")

@@ -6,7 +6,7 @@ import pytest
 import npujax
 from tests.simt.build import floats, ints, outer_kernel, refusal, run, run_on_tiles
 
-IMPORTS = "import jax, logging, math, pdb, pprint\ndef double(v):\n    return 2 * v\n"
+IMPORTS = "import jax, logging, math, pdb, pprint\n"
 PYTHONS_WAYS = [
     "print(m[0])",
     'print(f"m is {m[0]}")',
@@ -67,7 +67,6 @@ def test_the_advice_works(capfd):
     [
         ("x[0] = math.sqrt(x[1])", "use pl.simt.sqrt"),
         ("m[0] = int(x[1])", "pl.astype"),
-        ("m[0] = double(t)", '@pl.vector_function(mode="simt")'),
     ],
 )
 def test_another_python_call_is_told_its_pl_form(line, words):

@@ -42,12 +42,16 @@ class Kernel:
     """An outer kernel. `kernel[stream, block_dim](...)` runs it, and writes into its arguments."""
 
     def __init__(self, function: Callable[..., Any], check: bool | None, **definition: Any) -> None:
-        self.definition = Definition(Source.capturing(function), **definition)
-        self._variant = functools.cache(self.definition.variant)
-        self._plain = function
-        self._check = check
-        self._passed: dict[tuple[Variant, KernelOptions], set[tuple[Argument, ...]]] = {}
         functools.update_wrapper(self, function)
+        if isinstance(function, Kernel):  # one `pl.jit` on top of another
+            self.definition: Definition = function.definition.under(**definition)
+            self._check: bool | None = function._check if check is None else check
+        else:
+            self.definition = Definition(Source.capturing(function), **definition)
+            self._check = check
+            self._plain = function
+        self._variant = functools.cache(self.definition.variant)
+        self._passed: dict[tuple[Variant, KernelOptions], set[tuple[Argument, ...]]] = {}
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         if self.definition.is_host_code:

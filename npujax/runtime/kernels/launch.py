@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,9 @@ from npujax.runtime.kernels.storage import Contiguous, Window
 
 # The record of a check that nobody asked for. Searching it for races takes several times as much memory.
 FIRST_CHECK_BYTES = 512 << 20
+
+# While an `NPUGraph` captures, this takes each launch and its arguments, and the launch does not run.
+DEFER_LAUNCH: ContextVar[Callable[..., None] | None] = ContextVar("defer_launch", default=None)
 
 
 def check_choice(check: Any) -> bool | None:
@@ -54,6 +58,10 @@ class Launch:
 
     def start(self, arguments: Sequence[Any], named: dict[str, Any]) -> None:
         """Run the launch. Its warnings name the caller of this method's caller, which is the user's line."""
+        defer = DEFER_LAUNCH.get()
+        if defer:
+            defer(self, arguments, named)
+            return
         with as_upstream_raises():
             check = self._chosen_check(named)
             if not named and self._repeated(self.function.flattened(*arguments), check):

@@ -1,0 +1,65 @@
+"""The streams and events of `torch.npu`. A launch has finished when it returns, so nothing ever waits."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+
+class Event:
+    """An event that times the emulation, and not a card."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self.record()
+
+    def record(self, stream: Stream | None = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end: Event) -> float:
+        return 1000 * (end._seconds - self._seconds)
+
+    def synchronize(self) -> None:
+        pass
+
+    def wait(self, stream: Stream | None = None) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+
+class Stream:
+    """A stream on which all work is over."""
+
+    device = "npu:0"
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *problem: Any) -> None:
+        pass
+
+    @property
+    def npu_stream(self) -> Stream:
+        """The handle, which a launch takes as it takes the stream."""
+        return self
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def synchronize(self) -> None:
+        pass
+
+    def wait_stream(self, other: Stream) -> None:
+        pass
+
+    def wait_event(self, event: Event) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True

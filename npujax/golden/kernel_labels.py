@@ -18,7 +18,7 @@ Holder = ir.Var | ir.Allocation | ir.Statement  # a statement stands for what it
 _ACCESSES = ir.Load | ir.Store | ir.Transfer
 _NO_ARITHMETIC = ir.Let | ir.Assign | ir.Bitcast | ir.Position | ir.Shuffle | ir.Vote | ir.For | ir.Fill
 # The array ops whose float results are the same on every device.
-_EXACT_CALLS = {"transpose", "pack_rows", "scatter", "reinterpret", "decode"}
+_EXACT_CALLS = {"transpose", "pack_rows", "scatter", "reinterpret", "decode", "truncate_factor"}
 _EXACT_CALLS |= {"sort_runs", "merge_blocks", "merge_lists"}
 
 

@@ -4,6 +4,8 @@ from typing import Any, TypeVar
 
 Integers = TypeVar("Integers", bound=Any)  # an int, or an array of them
 
+MX_RUN = 32  # the terms of an MX product that share a scale
+
 
 def ceil_div(dividend: Integers, divisor: Integers | int) -> Integers:
     return -(-dividend // divisor)

@@ -24,6 +24,7 @@ from npujax.pypto import (
     transfers,
 )
 from npujax.pypto.builder import Builder
+from npujax.pypto.cube import products
 from npujax.pypto.operation import Operation
 
 
@@ -61,6 +62,7 @@ _OUTER: dict[str, Callable[..., Any]] = {
     **tiles.HANDLERS,
     **tensors.HANDLERS,
     **transfers.HANDLERS,
+    **products.HANDLERS,
     **aggregates.HANDLERS,
     **debugging.HANDLERS,
     **scalar_calls.OUTER_HANDLERS,
@@ -78,8 +80,8 @@ UNSUPPORTED = frozenset(
     gemm gemm_mx Img2ColConfig MemRef
     Layout.NC1HWC0 Layout.NDC1HWC0 Layout.FRACTAL_Z Layout.FRACTAL_Z_3D Layout.NCHW Layout.NCDHW
 
-    matmul matmul_acc matmul_mx matmul_mx_acc insert img2col ssbuf_load ssbuf_store pipeline
-    AccToVecMode ReluPreMode system.set_mm_layout_transform
+    insert img2col ssbuf_load ssbuf_store pipeline
+    AccToVecMode
     """.split()  # noqa: SIM905
 ) | {f"simt.{name}" for name in functions.UNSUPPORTED}
 

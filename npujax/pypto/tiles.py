@@ -132,28 +132,31 @@ def tile_of(build: Builder, given: Any) -> TileValue:
     return given
 
 
-def region(build: Builder, given: Any, *, compactly: bool = False) -> ir.Region:
-    """Return a tile with a copy of the valid shape that it has now.
+def region(
+    build: Builder, given: Any, *, compactly: bool = False, valid: Sequence[ir.Value] = ()
+) -> ir.Region:
+    """Return a tile with a copy of the valid shape that it has now, unless a `valid` one is given.
 
     A fractal tile has its own pitch or, `compactly`, the one with which the matmul family sees every tile.
     """
     tile = tile_of(build, given)
-    rows = build.copy(_valid_size(build, tile, axis=0))
-    columns = build.copy(_valid_size(build, tile, axis=1))
+    rows, columns = valid or [build.copy(_valid_size(build, tile, axis)) for axis in (0, 1)]
     whole = None if tile.part else tile.view.shape
     return ir.Region(
         tile.view, (rows, columns), tile.name, whole, _strips(build, tile, (rows, columns), compactly)
     )
 
 
-def stored_region(build: Builder, given: Any, *, compactly: bool = False) -> ir.Region:
+def stored_region(
+    build: Builder, given: Any, *, compactly: bool = False, valid: Sequence[ir.Value] = ()
+) -> ir.Region:
     """Return what `region` does, with a valid shape that counts stored elements, which are pairs for FP4."""
-    result = region(build, given, compactly=compactly)
+    result = region(build, given, compactly=compactly, valid=valid)
     if not given.is_packed:
         return result
-    valid = list(result.valid)
-    valid[result.inner_axis] = ((Term(build, valid[result.inner_axis]) + 1) // 2).value
-    return dataclasses.replace(result, valid=(valid[0], valid[1]))
+    sizes = list(result.valid)
+    sizes[result.inner_axis] = ((Term(build, sizes[result.inner_axis]) + 1) // 2).value
+    return dataclasses.replace(result, valid=(sizes[0], sizes[1]))
 
 
 def _strips(

@@ -117,6 +117,11 @@ CALLS = {
     "find_extreme": ([], {"largest": False, "axis": 1, "dtype": I32}),
     "find_matches": ([PLACES[:, :1] * 0, EVERYWHERE, np.int64(COLUMNS)], {"greater": True, "width": COLUMNS}),
     "encode": ([], {"format": "fp4e2m1", "rounding": Rounding.CEIL}),
+    "matmul": (
+        [np.full((COLUMNS, 3), 1.5, np.float32), np.float32(0), *np.int64([ROWS, COLUMNS - 1, 3])],
+        {"shape": (ROWS, 3)},
+    ),
+    "truncate_factor": ([], {}),
     "sort_runs": ([PLACES, EVERYWHERE], {"run": 32, "record": 2}),
     "merge_blocks": ([], {"length": 4, "record": 2}),
     "merge_lists": ([np.int64(64)], {"record": 2, "width": 64, "stops": False}),

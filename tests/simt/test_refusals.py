@@ -109,7 +109,7 @@ def test_inside_simt_code(body, code, words):
         ),
         ("@pl.vector_function\ndef v():\n    pass", "v() #!", "unsupported", "register function"),
         ("", "simt.thread_idx() #!", "syntax", "only be called inside"),
-        ("", "pl.matmul(x, x, x) #!", "unsupported", "pl.matmul"),
+        ("", "pl.gemm(x, x, x) #!", "unsupported", "pl.gemm"),
         ("", "pl.make_tile(pl.TileType([1, 7], pl.DT_FP32), addr=0) #!", "misaligned", "28 bytes"),
         ("", "pl.make_tile(pl.TileType([1, 8], pl.DT_FP32), addr=n) #!", "type", "compile-time"),
         (

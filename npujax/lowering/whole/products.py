@@ -3,8 +3,6 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -14,113 +12,37 @@ from npujax.graph.ir import Node
 from npujax.graph.ops.products import CONVOLUTIONS, MATMULS, per_axis
 from npujax.lowering.frame import Frame
 from npujax.lowering.whole.rule import Arrays, Rule, converted, filled, zeros
-from npujax.ops.arrays import RuleKind
-from npujax.ops.dtypes import BOOL, F32, F64, DType
+from npujax.ops.arrays import Encoded, RuleKind
+from npujax.ops.dtypes import F32, F64
 from npujax.ops.evaluate import Evaluator
-from npujax.ops.intervals.sums import Product, summed_products
-from npujax.ops.numerics import Path
-
-_TERMS_A_PASS = 8  # each pass reads and writes the whole accumulator once
-
-
-@dataclass(frozen=True)
-class _Adder:
-    """Adds terms and products to a running total of type `dtype`."""
-
-    evaluator: Evaluator
-    dtype: DType
-    # Whether the factors came from f16 or a narrower type, so that no product rounds or underflows in f32.
-    has_exact_products: bool = False
-
-    def add(self, total: jax.Array, term: jax.Array) -> jax.Array:
-        return self.evaluator.compute("or" if self.dtype == BOOL else "add", self.dtype, total, term)
-
-    def add_products(self, total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-        """Add `a[k] * b[k]` for each k in turn."""
-        width = _TERMS_A_PASS if self.evaluator.numerics.in_float32 else 1  # an exact op is slow to compile
-        passes = len(a) // width
-        in_passes, rest = zip(*(jnp.split(x, [passes * width]) for x in (a, b)), strict=True)
-        if passes:
-            by_pass = [x.reshape(passes, width, *x.shape[1:]) for x in in_passes]
-            total, _ = lax.scan(lambda total, factors: (self._add_pass(total, factors), None), total, by_pass)
-        return self._add_pass(total, rest) if len(a) % width else total
-
-    def _add_pass(self, total: jax.Array, factors: Arrays) -> jax.Array:
-        is_plain = self.has_exact_products and self.evaluator.numerics.in_float32
-        for a, b in zip(*map(jnp.unstack, factors), strict=True):
-            product = a * b if is_plain else self.evaluator.compute("mul", self.dtype, a, b)
-            total = self.add(total, product)
-        return total
-
-
-def _sum_of_products(
-    frame: Frame,
-    node: Node,
-    operands: Arrays,
-    in_order: Callable[..., jax.Array],
-    product: Product,
-    count: int,
-) -> jax.Array:
-    """Return the product of the first two operands plus the others, all of which have the result's type.
-
-    `in_order(adder, *operands)` computes it in the fixed order. `product` multiplies the first two in any
-    order, and adds `count` terms for each element.
-    """
-    numerics = frame.numerics
-    dtype = node.result.type.dtype
-
-    def in_any_order(a: jax.Array, b: jax.Array, *addends: jax.Array) -> jax.Array:
-        return functools.reduce(jnp.add, addends, product(a, b))
-
-    if not dtype.is_float:
-        return in_order(_Adder(frame.math, dtype), *operands)
-    if numerics.path is Path.INTERVAL:
-        return numerics.decisions.settled(summed_products(product, count, operands[:2], operands[2:], dtype))
-    if numerics.float64:
-        return in_any_order(*operands)
-    wide = F64 if dtype == F64 else F32
-    operands = [converted(frame, node, x, dtype, wide) for x in operands]
-    factor_types = [value.type.dtype for value in node.inputs[:2]]
-    has_exact_products = all(each.is_float and each.bias < F32.bias for each in factor_types)
-
-    def summed(evaluator: Evaluator, arrays: Arrays) -> jax.Array:
-        return in_order(_Adder(evaluator, wide, has_exact_products), *arrays)
-
-    total = frame.math.call_fast_first(summed, operands, wide)  # the exact sum costs ten times the fast one
-    if numerics.path is Path.TANGENT:
-        total = numerics.with_tangent(total, in_any_order(*operands), wide)
-    return converted(frame, node, total, wide, dtype)
+from npujax.ops.products import Adder, Products, matmul, sum_of_products
 
 
 def _matmul(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     left, right, out = MATMULS[node.op].split(" ")  # one letter for each axis; k is summed, b is the batch
+    dtype = node.result.type.dtype
     unsigned = node.attrs["cast"] == "cast_unsigned"
-    factors = [
-        converted(frame, node, x, value.type.dtype, node.result.type.dtype, unsigned=unsigned)
-        for x, value in zip(operands, node.inputs, strict=False)
-    ]
+    types = [value.type.dtype for value in node.inputs[:2]]
+    a, b = (
+        converted(frame, node, x, own, dtype, unsigned=unsigned)
+        for x, own in zip(operands, types, strict=False)
+    )
 
-    def by_term(x: jax.Array, axes: str) -> jax.Array:
-        """Give a factor the summed axis and then the result's axes, with size 1 where it has none."""
-        wanted = f"k{out}"
+    def as_matrices(x: jax.Array, axes: str, wanted: str) -> Encoded:
+        """Give an operand the batch axis and the wanted two, with size 1 where it has none."""
+        wanted = f"b{wanted}" if "b" in out else wanted
         x = x.transpose([axes.index(axis) for axis in wanted if axis in axes])
-        return lax.expand_dims(x, [number for number, axis in enumerate(wanted) if axis not in axes])
+        return Encoded(lax.expand_dims(x, [at for at, axis in enumerate(wanted) if axis not in axes]), dtype)
 
-    def in_order(adder: _Adder, a: jax.Array, b: jax.Array, init: jax.Array) -> jax.Array:
-        return adder.add_products(init, by_term(a, left), by_term(b, right))
-
-    def product(a: jax.Array, b: jax.Array) -> jax.Array:
-        summed = ((left.index("k"),), (right.index("k"),))
-        batch = (0,) if "b" in out else ()
-        return lax.dot_general(a, b, (summed, (batch, batch)), lax.Precision.HIGHEST)
-
-    count = factors[0].shape[left.index("k")]
-    init = filled(frame, node, operands, 2)
-    return [_sum_of_products(frame, node, [*factors, init], in_order, product, count)]
+    start = filled(frame, node, operands, 2)
+    matrices = (as_matrices(a, left, "mk"), as_matrices(b, right, "kn"), as_matrices(start, out, "mn"))
+    return [matmul(frame.math, *matrices, Products.of(*types)).array.reshape(start.shape)]
 
 
 def _convolution(frame: Frame, node: Node, operands: Arrays) -> Arrays:
     rank = CONVOLUTIONS[node.op]
+    dtype = node.result.type.dtype
+    accumulator = F32 if dtype.is_float and dtype != F64 else dtype
     groups = node.attrs["groups"]
     strides, padding, dilation = (per_axis(node, name) for name in ("stride", "padding", "dilation"))
     shape = frame.shape(node.result)
@@ -152,7 +74,9 @@ def _convolution(frame: Frame, node: Node, operands: Arrays) -> Arrays:
             seen.append(lax.slice(channel, [0, 0, *first], [batch, groups, *ends], [1, 1, *strides]))
         return jnp.stack(seen).reshape(len(seen), batch, groups, 1, *sizes)
 
-    def in_order(adder: _Adder, x: jax.Array, w: jax.Array, start: jax.Array, *bias: jax.Array) -> jax.Array:
+    def in_order(evaluator: Evaluator, arrays: Arrays) -> jax.Array:
+        x, w, start, *bias = arrays
+        adder = Adder(evaluator, accumulator, Products.of(dtype))
         x = jnp.moveaxis(x.reshape(batch, groups, depth, *extents), 2, 0)
         margins = [(n, n, 0) for n in (0, 0, 0, *padding)]
         x = lax.pad(x, adder.evaluator.numerics.constant(0, adder.dtype), margins)
@@ -176,9 +100,15 @@ def _convolution(frame: Frame, node: Node, operands: Arrays) -> Arrays:
             precision=lax.Precision.HIGHEST,
         )
 
-    count = depth * math.prod(window)
-    total = _sum_of_products(frame, node, [source, weights, start, *bias], in_order, product, count)
-    return [total.reshape(shape)]
+    def fast_first(evaluator: Evaluator, arrays: Arrays) -> jax.Array:
+        return evaluator.call_fast_first(in_order, arrays, accumulator)  # the exact sum costs ten times more
+
+    arrays = [source, weights, start, *bias]
+    if not dtype.is_float:
+        return [in_order(frame.math, arrays).reshape(shape)]
+    typed = [Encoded(x, dtype) for x in arrays]
+    total = sum_of_products(frame.math, typed, fast_first, product, depth * math.prod(window))
+    return [total.array.reshape(shape)]
 
 
 RULES: dict[str, Rule] = {

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from npujax.ops.batching import anywhere
 from npujax.ops.dtypes import F32, F64, DType
 from npujax.ops.intervals import values
 from npujax.ops.intervals.values import Interval
@@ -162,7 +163,11 @@ def _repeats_among(terms: jax.Array, counts: jax.Array) -> jax.Array:
 
 
 def summed_products(
-    product: Product, count: int, factors: Sequence[jax.Array], addends: Sequence[jax.Array], dtype: DType
+    product: Product,
+    count: int | jax.Array,
+    factors: Sequence[jax.Array],
+    addends: Sequence[jax.Array],
+    dtype: DType,
 ) -> jax.Array:
     """Return `product` of two factors, which adds `count` terms for each element, plus the addends.
 
@@ -179,7 +184,7 @@ def summed_products(
         magnitude=magnitude + sum(jnp.abs(x.middle) for x in others),
         squares=squares,
         peak=jnp.abs(total) + sum(jnp.abs(x.middle) for x in others),
-        repeats=jnp.where(are_alike, float(count), 0.0),
+        repeats=jnp.where(are_alike, count, 0.0),
         are_whole=jnp.stack([_are_whole(x).all() for x in (a, b, *others)]).all(),
     )
     of_a = _spread(product, count, a, b.middle, total)
@@ -193,10 +198,12 @@ def summed_products(
 
 def _if_uncertain(x: Interval, compute: Callable[[], jax.Array], like: jax.Array) -> jax.Array:
     """Return `compute()`, or zeros if `x` is exact, as most factors are: they are inputs."""
-    return lax.cond((x.radius > 0).any(), compute, lambda: jnp.zeros_like(like))
+    return lax.cond(anywhere(x.radius > 0), compute, lambda: jnp.zeros_like(like))
 
 
-def _spread(product: Product, count: int, x: Interval, other: jax.Array, like: jax.Array) -> jax.Array:
+def _spread(
+    product: Product, count: int | jax.Array, x: Interval, other: jax.Array, like: jax.Array
+) -> jax.Array:
     """Return how far the uncertainty of `x` moves its product with `other`.
 
     Its elements may all shift or grow together, and beyond that they scatter. The worst case, in which each
@@ -206,11 +213,10 @@ def _spread(product: Product, count: int, x: Interval, other: jax.Array, like: j
     def compute() -> jax.Array:
         radius = x.radius
         worst_case = product(radius, jnp.abs(other))
-        if count <= _DEVIATIONS**2:
-            return worst_case
         scattered = _DEVIATIONS * jnp.sqrt(product(radius**2, other**2))
         shifted = jnp.abs(product(radius, other))
         grown = jnp.abs(product(radius * jnp.sign(x.middle), other))
-        return jnp.fmin(worst_case, scattered + jnp.maximum(shifted, grown))
+        likely = jnp.fmin(worst_case, scattered + jnp.maximum(shifted, grown))
+        return jnp.where(count <= _DEVIATIONS**2, worst_case, likely)
 
     return _if_uncertain(x, compute, like)

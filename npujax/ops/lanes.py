@@ -1,4 +1,4 @@
-"""The array ops that move the lanes of registers. Each array has one axis."""
+"""The array ops that move and combine the lanes of registers. Each array has one axis."""
 
 from __future__ import annotations
 
@@ -7,10 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from npujax.ops import extremes, floats, reductions
 from npujax.ops.arrays import ArrayOp, Encoded, RuleKind
-from npujax.ops.dtypes import DType
+from npujax.ops.dtypes import I32, I64, U16, DType
 from npujax.ops.evaluate import Evaluator
 from npujax.ops.indexing import take
+from npujax.ops.intervals.values import Interval
+from npujax.ops.numerics import Path
+
+_BYTE_VALUES = 256
 
 
 def _move_lanes(math: Evaluator, *inputs: Encoded, sources: tuple[int, ...]) -> list[Encoded]:
@@ -54,7 +59,74 @@ def _regroup_bytes(math: Evaluator, x: Encoded, *, dtype: DType) -> list[Encoded
     return [Encoded(lax.bitcast_convert_type(words, dtype.numpy).ravel(), dtype)]
 
 
+def _take_lanes(math: Evaluator, x: Encoded, positions: Encoded) -> list[Encoded]:
+    return [x.moved(take(x.array, positions.array.astype(np.int32)))]
+
+
+def _counts_below(flags: jax.Array) -> jax.Array:
+    return jnp.cumsum(flags, dtype=np.int32) - flags
+
+
+def _count_below(math: Evaluator, flags: Encoded) -> list[Encoded]:
+    return [Encoded(_counts_below(flags.array), I32)]
+
+
+def _squeeze_lanes(math: Evaluator, x: Encoded, flags: Encoded) -> list[Encoded]:
+    targets = jnp.where(flags.array, _counts_below(flags.array), flags.array.size)
+    packed = jnp.zeros_like(x.array).at[targets].set(x.array, mode="drop")
+    return [x.moved(packed), Encoded(flags.array.sum(dtype=np.int64), I64)]
+
+
+def _reduce_lanes(math: Evaluator, x: Encoded, *, op: str, count: int) -> list[Encoded]:
+    numerics = math.numerics
+    groups = x.array.reshape(count, -1)
+    if reductions.only_chooses(numerics, op):
+        return [x.moved(extremes.extreme(groups, numerics.computed_in(x.dtype), 1, largest=op == "maximum"))]
+    if not x.dtype.is_float and op == "add":
+        return [x.moved(groups.sum(1, groups.dtype))]
+    return [x.moved(reductions.reduce_tile(numerics, op, x.dtype, groups, (1,)))]
+
+
+def _find_lane(math: Evaluator, x: Encoded, flags: Encoded, *, largest: bool, dtype: DType) -> list[Encoded]:
+    """No inactive lane may be better than an active one. NaN is the best, and with no active lane it is 0."""
+    numerics = math.numerics
+    if not x.dtype.is_float:
+        keys = x.array if largest else ~x.array
+    else:
+        if numerics.path is Path.INTERVAL:
+            values = numerics.decisions.keys_for_extreme(Interval.of(x.array), 0, largest=largest)
+        else:
+            values = numerics.without_tangent(x.array, x.dtype)
+        keys = floats.flip_negatives(floats.signed_bits(values))
+        is_nan = floats.is_nan(values, numerics.computed_in(x.dtype))
+        keys = jnp.where(is_nan, np.iinfo(keys.dtype).max, keys if largest else ~keys)
+    is_best = flags.array & (keys == keys.max())
+    return [Encoded(jnp.argmax(is_best, keepdims=True).astype(dtype.numpy), dtype)]
+
+
+def _count_bytes(
+    math: Evaluator, x: Encoded, flags: Encoded, *, first: int, size: int, accumulates: bool
+) -> list[Encoded]:
+    ones = flags.array.astype(np.uint16)
+    counts = jnp.zeros(_BYTE_VALUES, np.uint16).at[x.array.astype(np.int32)].add(ones)
+    if accumulates:
+        counts = counts.cumsum(dtype=np.uint16)
+    return [Encoded(counts[first : first + size], U16)]
+
+
 OPS = (
     ArrayOp("move_lanes", "Each lane from a fixed lane of the inputs, or zero.", _move_lanes, RuleKind.MOVES),
     ArrayOp("regroup_bytes", "The same bytes as integers of another width.", _regroup_bytes, RuleKind.MOVES),
+    ArrayOp("take_lanes", "The lane at each position.", _take_lanes, RuleKind.MOVES),
+    ArrayOp("squeeze_lanes", "The flagged lanes first, and their count.", _squeeze_lanes, RuleKind.MOVES),
+    ArrayOp("count_below", "How many flags are set below each lane.", _count_below),
+    ArrayOp(
+        "reduce_lanes",
+        "Equal groups of lanes, each combined as a tree, neighbours first.",
+        _reduce_lanes,
+        RuleKind.FAST,
+        is_piecewise_linear=True,
+    ),
+    ArrayOp("find_lane", "The first flagged lane that is the largest or the smallest.", _find_lane),
+    ArrayOp("count_bytes", "How many flagged bytes have each value, or at most that.", _count_bytes),
 )

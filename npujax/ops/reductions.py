@@ -55,6 +55,11 @@ def neutral(numerics: Numerics, name: str, dtype: DType) -> jax.Array:
     return identity(numerics, name, dtype)
 
 
+def only_chooses(numerics: Numerics, op: str) -> bool:
+    """Whether a reduction gives one of its elements, with no tangent or interval to work out."""
+    return numerics.path in (Path.FAST, Path.EXACT) and op in ("maximum", "minimum")
+
+
 def reduce_tile(
     numerics: Numerics,
     name: str,

@@ -16,7 +16,7 @@ from npujax.ops.dtypes import BOOL, I32, I64, U8, U32, DType
 from npujax.ops.evaluate import Evaluator
 from npujax.ops.indexing import take
 from npujax.ops.intervals.values import Interval
-from npujax.ops.numerics import Numerics, Path
+from npujax.ops.numerics import Path
 from npujax.ops.sorts import comparable
 
 _POSITION_STEP = 64  # `find_matches` numbers the elements of a row in whole steps
@@ -83,7 +83,7 @@ def _reduce(math: Evaluator, x: Encoded, count: Encoded, *, op: str, axis: int, 
         widths = [(0, least - length if own == axis else 0, 0) for own, length in enumerate(x.array.shape)]
         x = x.moved(lax.pad(x.array, reductions.neutral(numerics, op, x.dtype), widths))
     has_order = op == "add" and x.dtype.is_float and numerics.path is not Path.INTERVAL
-    if _only_chooses(numerics, op) and x.array.shape[axis] > 1:
+    if reductions.only_chooses(numerics, op) and x.array.shape[axis] > 1:
         result = extremes.extreme(x.array, numerics.computed_in(x.dtype), axis, largest=op == "maximum")
     elif not has_order:
         result = reductions.reduce_tile(numerics, op, x.dtype, x.array, (axis,))
@@ -94,11 +94,6 @@ def _reduce(math: Evaluator, x: Encoded, count: Encoded, *, op: str, axis: int, 
     else:
         result = reductions.sum_by_groups(numerics, x.dtype, x.array[:, : max(count.static_size, 1)])
     return [x.moved(jnp.expand_dims(result, axis))]
-
-
-def _only_chooses(numerics: Numerics, op: str) -> bool:
-    """Whether a reduction gives one of its elements, with no tangent or interval to work out."""
-    return numerics.path in (Path.FAST, Path.EXACT) and op in ("maximum", "minimum")
 
 
 def _sum_of_rows(math: Evaluator, x: Encoded) -> jax.Array:

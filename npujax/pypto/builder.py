@@ -40,6 +40,7 @@ class Builder(builder.Builder):
         self._depth = 0
         self.source_of = functools.cache(Source)  # finding a function's source takes a walk of its file
         self.prologue: list[ir.Statement] = []  # defines the variables of `persistent_copy`
+        self._special_registers: dict[str, ir.Var] = {}
         self.read_only: set[str] = set()  # the names of the list fields of a tiling struct
         self.auto_ranges: list[tuple[int, int]] = []  # the bytes of each tile with mutex_ids="auto"
         self.tiles: list[ir.Allocation] = []
@@ -105,6 +106,13 @@ class Builder(builder.Builder):
         self.prologue.append(ir.Let(self.at, result, ir.Const(0, value.dtype)))
         self.emit(ir.Assign, result, value)
         return result
+
+    def special_register(self, name: str, initial: ir.Const) -> ir.Var:
+        """Return the variable for a register of the core, which holds `initial` as the kernel starts."""
+        if name not in self._special_registers:
+            self._special_registers[name] = ir.Var(initial.dtype, name=name)
+            self.prologue.append(ir.Let(self.at, self._special_registers[name], initial))
+        return self._special_registers[name]
 
     @contextlib.contextmanager
     def auto_locked(self, pipe: Pipe, ids: tuple[ir.Value, ...]) -> Iterator[None]:

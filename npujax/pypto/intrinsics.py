@@ -26,6 +26,7 @@ from npujax.pypto import (
 from npujax.pypto.builder import Builder
 from npujax.pypto.cube import products
 from npujax.pypto.operation import Operation
+from npujax.pypto.vf import control
 
 
 def tile_handler(name: str, operation: Callable[..., None]) -> Callable[..., None]:
@@ -47,14 +48,6 @@ def _abs(build: Builder, *operands: Any, **keywords: Any) -> ir.Value | None:
     )
 
 
-def _set_mask_mode(build: Builder) -> None:
-    """Do nothing: each tile operation sets its own mask."""
-
-
-def _set_vec_mask(build: Builder, *halves: Any, **named_halves: Any) -> None:
-    """Do nothing: each tile operation sets its own mask."""
-
-
 _SIMT = {f"simt.{name}": handler for name, handler in (functions.HANDLERS | threads.HANDLERS).items()}
 _OUTER: dict[str, Callable[..., Any]] = {
     **cores.HANDLERS,
@@ -68,8 +61,7 @@ _OUTER: dict[str, Callable[..., Any]] = {
     **scalar_calls.OUTER_HANDLERS,
     **{f"system.{name}": handler for name, handler in sync_calls.HANDLERS.items()},
     **{name: tile_handler(name, operation) for name, operation in tile_operations.OPERATIONS.items()},
-    **dict.fromkeys(("set_mask_count", "set_mask_norm", "reset_mask"), _set_mask_mode),
-    "set_vec_mask": _set_vec_mask,
+    **control.HANDLERS,
     "abs": _abs,
 }
 HANDLERS = _SIMT | scalar_calls.ANYWHERE_HANDLERS | _OUTER

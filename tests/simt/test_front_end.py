@@ -18,15 +18,15 @@ def parameters_of(name):
     return parameters
 
 
-def test_only_two_functions_hide_their_parameters():
-    """`abs` takes a scalar or two tiles, and `set_vec_mask` ignores its arguments."""
+def test_only_one_function_hides_its_parameters():
+    """`abs` takes a scalar or two tiles."""
     hidden = {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD}
     vague = [
         name
         for name, handler in intrinsics.HANDLERS.items()
         if {each.kind for each in list(inspect.signature(handler).parameters.values())[1:]} == hidden
     ]
-    assert sorted(vague) == ["abs", "set_vec_mask"]
+    assert sorted(vague) == ["abs"]
     assert parameters_of("TileType")[:4] == ["shape", "dtype", "target_memory", "valid_shape"]
 
 

@@ -66,12 +66,20 @@ class Mask:
 
     KIND = "a mask"
     row: Row
+    made_for: int = 4  # the bytes of the lanes that it was made for; this is only a default for `dtype=`
 
     @staticmethod
     def of(flags: ir.Value, width: int) -> Mask:
         """Return the mask with these booleans for lanes of `width` bytes. A scalar serves for every lane."""
         row = rows.spread(rows.row_of(flags), 1, width)
-        return Mask(row * (REGISTER_BYTES // len(row)))
+        return Mask(row * (REGISTER_BYTES // len(row)), width)
+
+    def with_row(self, row: Row) -> Mask:
+        return Mask(row, self.made_for)
+
+    def with_flags(self, flags: ir.Value, width: int) -> Mask:
+        """Return what `of` does, for the lanes that this mask was made for."""
+        return self.with_row(Mask.of(flags, width).row)
 
     @property
     def width(self) -> int:
@@ -114,6 +122,22 @@ class Call:
             hint = "make one with vf.create_mask or vf.update_mask"
             raise self.refuse("type", f"takes a mask as {role}, not {scalars.kind_of(given)}", hint)
         return given
+
+    def source(self, given: Any, allowed: tuple[DType, ...], dtype: Any = None) -> Register:
+        """Return the first source, under the label `dtype` if there is one. Its type must be allowed."""
+        register = self.labelled(self.register(given), dtype)
+        if register.storage or register.dtype not in allowed:
+            problem = f"takes {', '.join(map(str, allowed))}, not {register.storage or register.dtype}"
+            raise self.refuse("type", problem, "vf.astype converts a register, and vf.bit_cast relabels it")
+        return register
+
+    def scalar(self, given: Any, dtype: DType) -> ir.Value:
+        """Return a scalar operand, converted to the type of the lanes."""
+        return self.build.convert(scalars.scalar(self.build, given, f"this operand of vf.{self.name}"), dtype)
+
+    def into(self, destination: Any) -> Call:
+        """Return the call as if it assigned a name that holds this register."""
+        return dataclasses.replace(self, previous=self.register(destination, "its first argument"))
 
     def option(self, given: Any, default: Any, role: str) -> Any:
         """Return a member of the enumeration that `default` belongs to, or `default` for None."""

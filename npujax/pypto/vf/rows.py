@@ -92,7 +92,9 @@ def read(build: Builder, row: Row, dtype: DType) -> ir.Value:
         return _leading(build, ir.Const(0, dtype), 0, len(row) // dtype.itemsize)
     held = held_type(row)
     if held is None:
-        return _relabelled(build, _moved(build, _as_bytes(build, row)), dtype)
+        lanes_are_whole = all(_is_element(lane, dtype) for lane in split(row, dtype.itemsize))
+        held = dtype if lanes_are_whole and _all_as_wide(row, dtype) else U8
+        row = _each_relabelled(build, row, held)
     elements = [place and (place[0], place[1] // held.itemsize) for place in row[:: held.itemsize]]
     return _relabelled(build, _moved(build, tuple(elements)), dtype)
 
@@ -109,11 +111,15 @@ def operand(build: Builder, row: Row, dtype: DType) -> ir.Value:
     return read(build, lane, dtype)
 
 
-def _as_bytes(build: Builder, row: Row) -> Row:
-    """Return the same bytes as places of u8 values."""
+def _all_as_wide(row: Row, dtype: DType) -> bool:
+    return all(place[0].dtype.itemsize == dtype.itemsize for place in row if place)
+
+
+def _each_relabelled(build: Builder, row: Row, dtype: DType) -> Row:
+    """Return the same bytes as places of values of one type."""
     values = dict.fromkeys(place[0] for place in row if place)
-    in_bytes = {value: _relabelled(build, value, U8) for value in values}
-    return tuple(place and (in_bytes[place[0]], place[1]) for place in row)
+    relabelled = {value: _relabelled(build, value, dtype) for value in values}
+    return tuple(place and (relabelled[place[0]], place[1]) for place in row)
 
 
 def _moved(build: Builder, elements: Row) -> ir.Value:

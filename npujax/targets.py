@@ -79,6 +79,7 @@ BIAS = Space("Bias", Owner.CORE, 1)
 SCALING = Space("Scaling", Owner.CORE, 1)
 SCALE_LEFT = Space("ScaleLeft", Owner.CORE, 32)
 SCALE_RIGHT = Space("ScaleRight", Owner.CORE, 32)
+SSBUF = Space("SSBUF", Owner.BLOCK, 4)  # for structs; it holds no tiles
 
 _KB = 1024
 _SIZES: dict[Family, dict[Space, int]] = {

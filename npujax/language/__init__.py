@@ -6,6 +6,7 @@ from typing import Any as _Any
 from npujax.ops import dtypes as _dtypes
 from npujax.pypto import intrinsics as _intrinsics
 from npujax.pypto import types as _types
+from npujax.pypto.pipeline import marks as _marks
 from npujax.pypto.source import simt_function as _simt_function
 from npujax.pypto.source import vector_function
 from npujax.pypto.types import (
@@ -101,6 +102,7 @@ def _functions(prefix: str) -> dict[str, _Any]:
 
 
 simt = _Namespace(**_functions("simt"), function=_simt_function, launch=_types.Intrinsic("simt.launch"))
+pipeline = _Namespace(PipelineConfig=_marks.PipelineConfig, stage=_marks.stage)
 system = _Namespace(**_functions("system"))
 
 Layout = TensorLayout  # as the newest revisions call it
@@ -190,6 +192,7 @@ __all__ = [
     "VFRoundMode",
     "inline",
     "jit",
+    "pipeline",
     "simt",
     "system",
     "vector_function",

@@ -24,6 +24,7 @@ from npujax.memory.polling import Polling
 from npujax.memory.races import Races
 from npujax.memory.release_acquire import ReleaseAcquire
 from npujax.memory.segments import Segments
+from npujax.memory.stages import find_overwrites
 from npujax.memory.syncs import Syncs
 from npujax.memory.uninitialized import UninitializedReads
 from npujax.targets import Pipe
@@ -142,6 +143,7 @@ class Replay:
                 rules[event.site.memory].access(event)
         if is_whole:
             syncs.finish()
+        find_overwrites(self._events, self._segments, self._topology, findings)
         found = findings.merged()
         for each in rules.values():
             # Racing accesses also look like a missing `dcci` or a shared line, so only the race is reported.

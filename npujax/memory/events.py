@@ -62,6 +62,10 @@ class SyncKind(StrEnum):
     DCCI = auto()  # writes the data cache back
     STORE_TO_LOAD = auto()  # in register code, a barrier between earlier stores and later loads
     STORE_TO_STORE = auto()
+    # These two mark a stage of a pipeline, and order nothing. The ids of the start are the stage's iteration,
+    # and how many iterations it runs behind the first stage of its core.
+    STAGE_START = auto()
+    STAGE_END = auto()
 
 
 # The pipe whose earlier work each of these barriers puts before its later work.

@@ -98,6 +98,8 @@ class Syncs:
                 self._fence(call, cores)
             case SyncKind.DCCI:
                 pass  # it orders nothing, and only `Caches` needs it
+            case SyncKind.STAGE_START | SyncKind.STAGE_END:
+                pass  # see `stages.py`
             case _:
                 assert_never(call.kind)
 

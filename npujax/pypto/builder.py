@@ -14,6 +14,7 @@ from npujax.kernel.builder import FALSE, TRUE
 from npujax.memory.events import SyncKind
 from npujax.ops.dtypes import BOOL, DType
 from npujax.options import Options, past_limit, too_deep
+from npujax.pypto.pipeline.marks import SharedGroup
 from npujax.pypto.source import Source
 from npujax.targets import ONE_VECTOR_CORE, CoreKind, Pipe
 
@@ -45,6 +46,7 @@ class Builder(builder.Builder):
         self.auto_ranges: list[tuple[int, int]] = []  # the bytes of each tile with mutex_ids="auto"
         self.tiles: list[ir.Allocation] = []
         self.earlier_tiles: Sequence[ir.Allocation] = ()  # those in the program of the other kind of core
+        self.shared_groups: list[SharedGroup] = []
         self.warnings: list[Diagnostic] = []
         self.threads: tuple[int, ...] | None = None  # the block's extents, inside SIMT code
         # Arithmetic on 8- and 16-bit integers is done in i32. This maps each narrow result to that i32.

@@ -18,6 +18,7 @@ from npujax.kernel.passes.waits import delay_waits
 from npujax.ops.dtypes import DType
 from npujax.options import Options
 from npujax.pypto.kernel import Argument, Declaration, declarations, read_kernel
+from npujax.pypto.pipeline.marks import PipelineConfig
 from npujax.pypto.source import Source
 from npujax.pypto.types import (
     DataType,
@@ -41,6 +42,7 @@ class Definition:
     source: Source
     arch: Any
     auto_mutex: bool
+    pipeline: PipelineConfig | None
     tiling_key: type | None
     datatype: Mapping[str, str]  # parameter: the name by which the body knows its dtype
     unsupported: tuple[str, ...]  # options of `pl.jit` that it was given
@@ -153,7 +155,13 @@ def _specialise(variant: Variant, arguments: tuple[Argument, ...], limits: Optio
     kernel = variant.definition
     try:
         module = read_kernel(
-            kernel.source, variant.constants, variant.declarations, arguments, kernel.auto_mutex, limits
+            kernel.source,
+            variant.constants,
+            variant.declarations,
+            arguments,
+            kernel.auto_mutex,
+            kernel.pipeline,
+            limits,
         )
         guarded = guard_shuffles(delay_waits(module))
         return analyse(fold_constants(guarded), unfolded=guarded)

@@ -9,9 +9,11 @@ from typing import Any
 
 from npujax.kernel import ir
 from npujax.pypto import joins, scalars, simt_calls, tiles
+from npujax.pypto.aggregates import StructArray
 from npujax.pypto.annotations import check_annotation
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import Unusable
+from npujax.pypto.pipeline.marks import StageLabel, is_stage
 from npujax.pypto.source import SimtFunction, Source
 from npujax.pypto.statements import StatementReader
 from npujax.targets import CoreKind, Pipe
@@ -41,7 +43,7 @@ class _CallReader(StatementReader):
         bound.apply_defaults()
         reader = _PythonReader(build, source, self.constants, self._stack)
         reader.names = {name: scalars.literal(build, value) for name, value in bound.arguments.items()}
-        return reader.read()
+        return reader.read_stage() if is_stage(function) else reader.read()
 
     def inline_simt(self, function: SimtFunction, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         build = self.build
@@ -150,6 +152,16 @@ class _PythonReader(_CallReader):
     def _exit(self, value: Any) -> None:
         self.build.emit(ir.Exit, self._end)
         self._exits[self.build.statements[-1]] = value
+
+    def read_stage(self) -> Any:
+        """Do as `read`, inside a scope by which a kernel with `pipeline=` finds the stage."""
+        build = self.build
+        takes_struct_array = any(isinstance(value, StructArray) for value in self.names.values())
+        with build.into([]) as body:
+            result = self.read()
+        label = StageLabel(self.source.name, build.section, result is not None, takes_struct_array)
+        build.emit(ir.Scope, tuple(body), label)
+        return result
 
     def read(self) -> Any:
         """Emit the function's body, and return its result."""

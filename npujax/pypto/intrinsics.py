@@ -15,6 +15,7 @@ from npujax.pypto import (
     functions,
     refusals,
     scalar_calls,
+    ssbuf,
     sync_calls,
     tensors,
     threads,
@@ -57,6 +58,7 @@ _OUTER: dict[str, Callable[..., Any]] = {
     **transfers.HANDLERS,
     **products.HANDLERS,
     **aggregates.HANDLERS,
+    **ssbuf.HANDLERS,
     **debugging.HANDLERS,
     **scalar_calls.OUTER_HANDLERS,
     **{f"system.{name}": handler for name, handler in sync_calls.HANDLERS.items()},
@@ -72,7 +74,7 @@ UNSUPPORTED = frozenset(
     gemm gemm_mx Img2ColConfig MemRef
     Layout.NC1HWC0 Layout.NDC1HWC0 Layout.FRACTAL_Z Layout.FRACTAL_Z_3D Layout.NCHW Layout.NCDHW
 
-    insert img2col ssbuf_load ssbuf_store pipeline
+    insert img2col
     AccToVecMode
     """.split()  # noqa: SIM905
 ) | {f"simt.{name}" for name in functions.UNSUPPORTED}

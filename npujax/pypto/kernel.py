@@ -22,6 +22,8 @@ from npujax.pypto.builder import Builder
 from npujax.pypto.cores import SECTIONS, block_cores
 from npujax.pypto.inlining import FunctionReader
 from npujax.pypto.objects import Pointer, TensorValue, element_type, stored_type
+from npujax.pypto.pipeline.marks import PipelineConfig
+from npujax.pypto.pipeline.schedule import pipelined
 from npujax.pypto.source import Source
 from npujax.pypto.statements import UnforeseenSection
 from npujax.targets import GM
@@ -128,6 +130,7 @@ def read_kernel(
     declared: tuple[Declaration, ...],
     arguments: tuple[Argument, ...],
     auto_mutex: bool,
+    pipeline: PipelineConfig | None,
     limits: Options,
 ) -> ir.Module:
     """Return the IR of an outer kernel for these constants and arguments."""
@@ -144,7 +147,7 @@ def read_kernel(
             continue
         sections = set().union(*(build.sections_met for build in builders))
         if block_cores(sections) == cores:
-            return _module(source, parameters, builders)
+            return _module(source, parameters, builders, pipeline)
 
 
 def _parameters(
@@ -196,11 +199,20 @@ def _read_programs(
         reader.read()
 
 
-def _module(source: Source, parameters: tuple[ir.Parameter, ...], builders: list[Builder]) -> ir.Module:
+def _module(
+    source: Source,
+    parameters: tuple[ir.Parameter, ...],
+    builders: list[Builder],
+    pipeline: PipelineConfig | None,
+) -> ir.Module:
     first = builders[0]
     programs = {build.core: (*build.prologue, *build.statements) for build in builders}
     tiles = dict.fromkeys(tile for build in builders for tile in build.tiles)
     warnings = dict.fromkeys(found for build in builders for found in build.warnings)
+    if pipeline:
+        groups = [group for build in builders for group in build.shared_groups]
+        programs, about_pipeline = pipelined(programs, groups, pipeline, source.at)
+        warnings |= dict.fromkeys(about_pipeline)
     return ir.Module(
         source.name,
         source.at,

@@ -15,6 +15,7 @@ from npujax.pypto import scalars
 from npujax.pypto.builder import Builder
 from npujax.pypto.layouts import MEMORY_SPACES, geometry, integer_pair, is_fractal
 from npujax.pypto.objects import ZERO, Slot, TileGroup, TileValue
+from npujax.pypto.pipeline.marks import SharedGroup
 from npujax.pypto.tiles import require_valid, shape_of, tile_of, with_choice, with_slots
 from npujax.pypto.types import TilePad, TileType, is_integer, storage_of
 
@@ -110,7 +111,7 @@ def make_tile_group(
     fwd_ids: Any = None,
     bwd_ids: Any = None,
 ) -> TileGroup:
-    """Make tiles that are used in turn. `fwd_ids` and `bwd_ids` are for the Cube, and are ignored."""
+    """Make tiles that are used in turn. `fwd_ids` and `bwd_ids` matter only with `pipeline=`."""
     size = geometry(build, type).bytes
     if mutex_ids == ():
         mutex_ids = None
@@ -135,7 +136,16 @@ def make_tile_group(
         ids = [() for _ in addresses]
     tiles = _allocate(build, type, addresses, size, ids)
     cursor = build.persistent_copy(ir.Const(count - 1, I64))  # so that the first `.next()` gives slot 0
+    forward = _flag_ids(build, fwd_ids, "fwd_ids")
+    backward = _flag_ids(build, bwd_ids, "bwd_ids")
+    if forward or backward:
+        build.shared_groups.append(SharedGroup(tiles.view.allocation, cursor, tuple(ids), forward, backward))
     return TileGroup(tiles, cursor)
+
+
+def _flag_ids(build: Builder, given: Any, role: str) -> tuple[int, ...]:
+    listed = () if given is None else scalars.as_tuple(given)
+    return tuple(scalars.constant(build, each, f"each of {role}") for each in listed)
 
 
 def _listed_ids(build: Builder, entry: Any) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from typing import Any
 from npujax.diagnostics import Diagnostic, Error, did_you_mean, error
 from npujax.pypto.definition import Definition, Variant
 from npujax.pypto.kernel import Argument
+from npujax.pypto.pipeline.marks import PipelineConfig
 from npujax.pypto.source import Source
 from npujax.pypto.types import is_integer
 from npujax.runtime.kernels.call import by_address, needs_whole_storage
@@ -153,7 +154,7 @@ def jit(
     datatype: Mapping[str, str] | None = None,
     mode: str | None = None,
     max_threads: int | None = None,
-    pipeline: Any = None,
+    pipeline: PipelineConfig | None = None,
     check: bool | None = None,
     **others: Any,
 ) -> Any:
@@ -163,18 +164,21 @@ def jit(
     """
     for name in others:
         if name not in _WITHOUT_EFFECT:
-            known = ("arch", "auto_mutex", "tiling_key", "datatype", "check", *_WITHOUT_EFFECT)
+            known = ("arch", "auto_mutex", "pipeline", "tiling_key", "datatype", "check", *_WITHOUT_EFFECT)
             raise error("usage", f"pl.jit has no option {name}", help=did_you_mean(name, known))
     if not isinstance(tiling_key, type | None) or not isinstance(datatype, Mapping | None):
         raise error("usage", "tiling_key must be a class of TilingKeyField attributes, and datatype a dict")
+    if not isinstance(pipeline, PipelineConfig | None):
+        raise error("usage", f"pipeline must be a pl.pipeline.PipelineConfig, not {pipeline!r}")
     # These are refused at the launch, so that the other kernels of the file still run.
-    asked = {f'mode="{mode}"': mode and mode != "simd", "max_threads": max_threads, "pipeline": pipeline}
+    asked = {f'mode="{mode}"': mode and mode != "simd", "max_threads": max_threads}
     unsupported = tuple(option for option, value in asked.items() if value)
     define = functools.partial(
         Kernel,
         check=check_choice(check),
         arch=arch,
         auto_mutex=auto_mutex,
+        pipeline=pipeline,
         tiling_key=tiling_key,
         datatype=datatype or {},
         unsupported=unsupported,

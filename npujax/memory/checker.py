@@ -15,6 +15,7 @@ import numpy as np
 from npujax.diagnostics import Diagnostic
 from npujax.memory.arrays import Array
 from npujax.memory.caches import Caches
+from npujax.memory.carrying import Carrying
 from npujax.memory.constants import Constants
 from npujax.memory.events import INVALIDATIONS, WRITES, Access, Event, Memory, Site, SyncCall, SyncKind
 from npujax.memory.findings import Findings, Spellings
@@ -52,6 +53,7 @@ class _Rules:
         segments: Segments,
         accesses_by_tick: Mapping[int, Access],
         order: Order,
+        carrying: Carrying,
         findings: Findings,
         spellings: Spellings,
     ) -> None:
@@ -65,7 +67,9 @@ class _Rules:
         self.caches = None
         self._uninitialized = None
         if segments.memory.is_on_chip:
-            self._uninitialized = UninitializedReads(segments, order.topology, findings, spellings)
+            self._uninitialized = UninitializedReads(
+                segments, accesses, order.topology, carrying, findings, spellings
+            )
         elif any(site.pipe is Pipe.S for site in sites):
             self.caches = Caches(segments, accesses, order, spellings)
         self._polling = Polling(segments, accesses, order) if any(site.polls for site in sites) else None
@@ -76,7 +80,7 @@ class _Rules:
         site = access.site
         segments, lanes = self._segments.touched(access)
         if self._uninitialized:
-            self._uninitialized.access(site, segments, lanes)
+            self._uninitialized.access(access, segments, lanes)
         if site.kind in INVALIDATIONS:  # it moves no data, so no other rule applies
             return
         # The clocks must be up to date before the rules below ask what precedes this access.
@@ -128,8 +132,9 @@ class Replay:
         findings = Findings()
         order = Order(self._topology, ReleaseAcquire() if self._needs_release_acquire() else None)
         syncs = Syncs(order, auto_ids, findings, spellings)
+        carrying = Carrying()
         rules = {
-            memory: _Rules(self._segments[memory], accesses, order, findings, spellings)
+            memory: _Rules(self._segments[memory], accesses, order, carrying, findings, spellings)
             for memory, accesses in self._accesses.items()
         }
         caches = [each.caches for each in rules.values() if each.caches]

@@ -17,6 +17,7 @@ from typing import Literal
 from npujax.diagnostics import Location
 from npujax.memory.arrays import Array
 from npujax.memory.cross_core import FlagMode
+from npujax.memory.matrices import Matrices
 from npujax.targets import CoreKind, Owner, Pipe, Space
 
 Kind = Literal[
@@ -140,6 +141,9 @@ class Site:
     guards_store: bool = False  # it is a read that decides whether to store to the same element
     polls: bool = False  # it is a read with which scalar code waits for another core
     phase: Phase | None = None  # that of its instruction, if the memory is L0C
+    # Its instruction, if that only passes undefined elements on to its result: see `carrying.py`.
+    carrier: object | None = None
+    is_register_code: bool = False  # then it stands for all the loads, or all the stores, of a tile in a call
 
 
 @dataclass(frozen=True)
@@ -155,6 +159,8 @@ class Access:
     starts: Array  # the first cell of the range
     stops: Array | None = None  # the cell after its last; None if each range is one cell
     values: Array | None = None  # the bits stored, if they were recorded; each range is then one cell
+    matrices: Matrices | None = None  # what the ranges are, if the site has a carrier or a fractal tile
+    line_at: Callable[[int], Location] | None = None  # for register code, the line that touches a byte
 
     def range_stops(self) -> Array:
         """Return the cell after the last of each range."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from npujax.diagnostics import Diagnostic, Location
+from npujax.memory.events import SyncKind
 from npujax.targets import Pipe
 
 
@@ -33,6 +34,9 @@ class Spellings:
     store_tile: str
     pad_tile: str
     reinterpret_tile: str
+    register_barrier: Callable[[SyncKind], str]
+    compact: str  # what makes the pitch of a tile follow its valid shape
+    first_product: str  # the matrix product that overwrites its accumulator
 
 
 class Findings:

@@ -50,6 +50,10 @@ class Segments:
     def _starting_at(self, cells: Array) -> Array:
         return cells.astype(np.intp) if self._edges is None else np.searchsorted(self._edges, cells)
 
+    def holding(self, cells: Array) -> Array:
+        """Return the segment in which each cell lies."""
+        return cells if self._edges is None else np.searchsorted(self._edges, cells, "right") - 1
+
     def access_to(self, site: Site, segments: Array, lanes: Array) -> Access:
         """Return the access that touches just these segments."""
         return Access(site, lanes, self.first_cell(segments), self.first_cell(segments + 1))
@@ -70,15 +74,18 @@ class Segments:
 
     def describe(self, site: Site, segments: Array) -> tuple[str, dict[str, Any]]:
         """Return the bytes that these segments span, in words and as the fields of a diagnostic."""
-        memory = self.memory
-        if memory.is_on_chip:  # addresses start anew in each copy, so tell of the first copy alone
-            copies = self.first_cell(segments) // memory.cells_per_copy
-            segments = segments[copies == copies.min()]
-        first_cell = int(self.first_cell(segments.min()))
-        last_cell = int(self.first_cell(segments.max() + 1)) - 1
-        start = memory.byte(first_cell)
-        stop = memory.byte(last_cell) + memory.cell_bytes
-        name, index = site.locate(start)
-        whole = memory.space.name if memory.is_on_chip else name
-        words = f"{name}{list(index)} (bytes {start} to {stop} of {whole})"
-        return words, {"index": index, "byte_range": (start, stop)}
+        return describe_cells(site, self.first_cell(segments), self.first_cell(segments + 1))
+
+
+def describe_cells(site: Site, starts: Array, stops: Array) -> tuple[str, dict[str, Any]]:
+    """Return the bytes that some ranges of cells span, in words and as the fields of a diagnostic."""
+    memory = site.memory
+    if memory.is_on_chip:  # addresses start anew in each copy, so tell of the first copy alone
+        copies = starts // memory.cells_per_copy
+        stops = stops[copies == copies.min()]
+    start = memory.byte(int(starts.min()))
+    stop = memory.byte(int(stops.max()) - 1) + memory.cell_bytes
+    name, index = site.locate(start)
+    whole = memory.space.name if memory.is_on_chip else name
+    words = f"{name}{list(index)} (bytes {start} to {stop} of {whole})"
+    return words, {"index": index, "byte_range": (start, stop)}

@@ -1,7 +1,10 @@
 """How PyPTO spells the calls that the checker's hints advise."""
 
+from npujax.memory.events import SyncKind
 from npujax.memory.findings import Spellings
 from npujax.targets import Pipe
+
+_BARRIER_MODES = {SyncKind.STORE_TO_LOAD: "VST_VLD", SyncKind.STORE_TO_STORE: "VST_VST"}
 
 
 def _flag_arguments(source: Pipe, target: Pipe) -> str:
@@ -27,4 +30,7 @@ SPELLINGS = Spellings(
     store_tile="pl.store",
     pad_tile="pl.fillpad",
     reinterpret_tile="pl.reinterpret",
+    register_barrier=lambda kind: f"vf.mem_bar(mode=pl.MemBarMode.{_BARRIER_MODES[kind]})",
+    compact="compact=1",
+    first_product="pl.matmul",
 )

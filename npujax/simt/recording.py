@@ -27,6 +27,8 @@ from npujax.memory.arrays import Array, ragged_indices
 from npujax.memory.events import Access, Event, Kind, Memory, Site, SyncCall, SyncKind
 from npujax.memory.lanes import Topology, outer_lane, thread_lane
 from npujax.simt.host_tensor import HostTensor
+from npujax.simt.matrix_records import carries, matrices_of
+from npujax.simt.register_calls import RegisterCalls, access_of
 from npujax.targets import L0C, CoreKind, Pipe
 
 _EVENT_BYTES = 512  # the memory that an event is charged, apart from its arrays
@@ -62,7 +64,17 @@ class Signal:
     threads: int  # 0 outside a launch
 
 
-RecordKind = Elements | Box | Signal
+@dataclass(frozen=True, eq=False)
+class Integers:
+    """The kind of record whose further rows have the low and the high halves of 64-bit integers.
+
+    They are the inputs of a call of register code, or the result of a statement in one.
+    """
+
+    statement: ir.Statement
+
+
+RecordKind = Elements | Box | Signal | Integers
 
 
 class TraceRecord(NamedTuple):
@@ -140,6 +152,7 @@ class Recording:
         self.failed_assertions: list[tuple[ir.Statement, Array]] = []  # each has the ids of the failing lanes
         self.memories = {buffer: _memory(buffer, self.topology) for buffer in analysis.layout.values()}
         self.tensors = tensors  # the oversized tensors, which stay on the host
+        self.register_calls = RegisterCalls(self.topology)
         self._analysis = analysis
         self._bytes_left = max_bytes
         self._sites: dict[tuple[ir.Statement, ir.View, Kind], Site] = {}
@@ -171,7 +184,7 @@ class Recording:
 
     def take(self, record: RecordKind, core_kind: CoreKind, rows: Array) -> None:
         """Add the event for one trace record, given its kind and its rows."""
-        threads = 0 if isinstance(record, Box) else record.threads
+        threads = 0 if isinstance(record, Box | Integers) else record.threads
         lanes = self._lanes(core_kind, threads, rows.shape[1])
         if isinstance(record, Elements):
             rows = rows[:, record.order]
@@ -186,6 +199,9 @@ class Recording:
         self._bytes_left -= rows.nbytes + _EVENT_BYTES
         if isinstance(record, Signal):
             self._signal(record, lanes, rows[1:].copy())
+            return
+        if isinstance(record, Integers):
+            self._register_code(record.statement, lanes, rows)
             return
         access = self._access(record, lanes, rows)
         if access.lanes.size:
@@ -225,18 +241,34 @@ class Recording:
             case _:
                 raise TypeError(f"a {type(statement).__name__} sends no signal")
 
+    def _register_code(self, statement: ir.Statement, lanes: Array, rows: Array) -> None:
+        _, low, high = rows.astype(np.int64)
+        lanes = np.unique(lanes)
+        numbers = (high << 32 | low & 0xFFFFFFFF).reshape(lanes.size, -1)
+        if not isinstance(statement, ir.Instruction):
+            self.register_calls.observe(lanes, numbers)
+            return
+        for part, own_lanes in self.register_calls.finish(statement, lanes, numbers):
+            access = access_of(self._site(Box(statement, part.view, part.kind)), part, own_lanes)
+            self._bytes_left -= 3 * access.starts.nbytes + _EVENT_BYTES
+            self.events.append(access)
+
     def _access(self, record: Elements | Box, lanes: Array, rows: Array) -> Access:
         """Return the access of a record, whose addresses count elements, with addresses that count cells."""
         site = self._site(record)
         width = record.view.dtype.itemsize // site.memory.cell_bytes
         if isinstance(record, Box):
             numbers = rows.astype(np.int64)
+            is_followed = site.memory.is_on_chip and (site.carrier or record.strips)
+            matrices = (
+                matrices_of(site.memory, record.view, record.strips, lanes, numbers) if is_followed else None
+            )
             if record.strips:
                 numbers = _strip_boxes(record.strips, numbers)
                 lanes = np.repeat(lanes, 2)
             boxes, starts, lengths = _ranges(*numbers)
             self._bytes_left -= 3 * starts.nbytes
-            return Access(site, lanes[boxes], starts * width, (starts + lengths) * width)
+            return Access(site, lanes[boxes], starts * width, (starts + lengths) * width, matrices=matrices)
         addresses = rows[0]
         if record.has_values:
             return _with_values(site, lanes, addresses, rows[1], width)
@@ -268,13 +300,17 @@ class Recording:
                 guards_store=statement in self._guarding_stores,
                 polls=statement in self._polling,
                 phase=instruction.phase if instruction and allocation.space is L0C else None,
+                carrier=instruction
+                if instruction and allocation.is_on_chip and carries(instruction)
+                else None,
+                is_register_code=isinstance(statement, ir.Instruction),
             )
         return self._sites[key]
 
     def _action(self, statement: ir.Statement) -> tuple[str, Pipe]:
         """Return what findings call an access, and the pipe that makes it."""
-        instruction = self._analysis.instructions.get(statement)
-        if instruction:
+        instruction = self._analysis.instructions.get(statement, statement)
+        if isinstance(instruction, ir.Instruction):
             return instruction.name, instruction.pipe
         if statement in self._enclosing_launches:
             return "SIMT code", Pipe.V
@@ -285,7 +321,7 @@ def _survives_narrower_load(statement: ir.Statement) -> bool:
     """Whether what a statement writes into a tile may be padding. A store of single elements always may."""
     if isinstance(statement, ir.WriteRegion):
         return statement.is_padding
-    return isinstance(statement, ir.Store)
+    return isinstance(statement, ir.Store | ir.Instruction)
 
 
 def can_record_values(statement: ir.Statement, view: ir.View, kind: Kind) -> bool:

@@ -59,6 +59,11 @@ class Analysis:
         return {inner: instruction for instruction in instructions for inner in ir.walk(instruction.body)}
 
     @functools.cached_property
+    def register_calls(self) -> dict[ir.Statement, ir.Instruction]:
+        """For each statement of register code, its call."""
+        return {inner: call for inner, call in self.instructions.items() if call.is_register_code}
+
+    @functools.cached_property
     def issue_numbers(self) -> dict[ir.Statement, int]:
         """As `numbers`, but an instruction and all that is in it count as one."""
         outer = ir.walk_outside_instructions(self.module.body)

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import TypeVar
 
 from npujax.kernel import ir
-from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.buffers import Buffer
 
 Node = TypeVar("Node", bound=Hashable)
@@ -40,24 +39,3 @@ def split_operands(statement: ir.Statement) -> tuple[list[ir.Value], list[ir.Val
     for value in data:
         deciding.remove(value)  # once only: it may be an index as well
     return data, deciding
-
-
-def needed_by_trace(analysis: Analysis, valued: Iterable[Buffer], can_fault: bool) -> frozenset[Holder]:
-    """Return the variables and buffers that a run for the checker must compute. It skips all others.
-
-    They are those that may change a branch, an address or a fault, or the values stored in the buffers
-    `valued`.
-    """
-    inputs: dict[Holder, list[Holder]] = {}
-    roots: list[Holder] = list(valued)
-    for statement in analysis.statements:
-        if isinstance(statement, ir.Require) and not can_fault:
-            continue
-        read = [analysis.layout[view.allocation] for view in statement.views_read()]
-        written = [analysis.layout[view.allocation] for view in statement.views_written()]
-        data, deciding = split_operands(statement)
-        results: list[Holder] = [*statement.results(), *written]
-        for holder in results:
-            inputs.setdefault(holder, []).extend((*data, *read))
-        roots += deciding
-    return frozenset(reached(roots, inputs))

@@ -73,6 +73,7 @@ class Trace:
         """Return all findings but those of `unwritten_outputs`."""
         replayed, is_cut_short = self._replayed()
         found = [*self._probed, *self._faults, *self._deadlocks(), *replayed, *self._assertions()]
+        found += self._recording.register_calls.findings(SPELLINGS)
         if is_cut_short:
             message = (
                 "the check did not finish: its record outgrew max_bytes, "

@@ -9,7 +9,7 @@ import numpy as np
 
 from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.buffers import Buffer
-from npujax.kernel.analysis.dependences import Holder, needed_by_trace
+from npujax.kernel.analysis.tracing import Needed, needed_by_trace
 from npujax.memory.lanes import Topology
 from npujax.ops.faults import NO_FAULT, Faults
 from npujax.ops.numerics import Numerics, Path
@@ -49,11 +49,11 @@ class Run:
         return {Owner.DEVICE: 1, Owner.BLOCK: self.blocks, Owner.CORE: self.cores}[buffer.owner]
 
     @functools.cached_property
-    def _needed(self) -> frozenset[Holder]:
+    def _needed(self) -> frozenset[Needed]:
         return needed_by_trace(self.analysis, self.valued, self.can_fault)
 
-    def needs(self, holder: Holder) -> bool:
-        """Whether the contents of a variable or buffer matter. A traced run gives no results."""
+    def needs(self, holder: Needed) -> bool:
+        """Whether a variable, a buffer or a call of register code matters. A traced run gives no results."""
         return not self.traces or holder in self._needed
 
     @property

@@ -25,6 +25,7 @@ from npujax.simt.grid import (
     flags,
     loops,
     printing,
+    register_tracing,
     reporting,
     scheduling,
     skipping,
@@ -98,6 +99,8 @@ def _execute_each(lane: Lane, body: ir.Body) -> None:
             compute.skip(lane, statement)
         else:
             HANDLERS[type(statement)](lane, statement)
+        if lane.run.traces:
+            register_tracing.observe(lane, statement)
 
 
 def _launch(lane: Lane, launch: ir.Launch) -> None:
@@ -141,7 +144,10 @@ def _instruction(lane: Lane, instruction: ir.Instruction) -> None:
     if lane.run.traces:  # the checker must not hear of an instruction that is not issued
         for count in instruction.extent:
             lane.active &= size(lane, count) > 0
-    execute(lane, instruction.body)
+    if lane.run.traces and instruction.is_register_code:
+        register_tracing.trace_call(lane, instruction, execute)
+    else:
+        execute(lane, instruction.body)
     lane.active = entered
     for variable in variables_set_by(instruction.body):
         if variable not in outer_variables:

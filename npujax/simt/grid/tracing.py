@@ -5,18 +5,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from npujax.kernel import ir
 from npujax.memory.events import Kind
 from npujax.ops import floats
 from npujax.simt.grid.addressing import address, landing_order
 from npujax.simt.grid.lane import Lane
-from npujax.simt.recording import Box, Elements, RecordKind, Signal, TraceRecord, can_record_values
+from npujax.simt.recording import Box, Elements, Integers, RecordKind, Signal, TraceRecord, can_record_values
 from npujax.targets import UB
 
 
@@ -87,6 +88,14 @@ def signal(lane: Lane, statement: ir.Statement, *ids: ir.Value) -> None:
         _record(lane, Signal(statement, _threads(lane)), lane.active, 0, *map(lane.integer, ids))
 
 
+def integers(lane: Lane, statement: ir.Statement, values: Sequence[jax.Array]) -> None:
+    """Record the inputs of a call of register code, or the value of a variable that its slice observes."""
+    numbers = jnp.concatenate([value.astype(np.int64).ravel() for value in values] or [np.zeros(1, np.int64)])
+    low = numbers.astype(np.int32)
+    high = (numbers >> 32).astype(np.int32)
+    _record(lane, Integers(statement), lane.active, jnp.zeros_like(low), low, high)
+
+
 def _threads(lane: Lane) -> int:
     return 0 if lane.thread is None else lane.threads
 
@@ -112,6 +121,8 @@ def _matters(lane: Lane, statement: ir.Statement, view: ir.View, kind: Kind) -> 
 
 def _record(lane: Lane, kind: RecordKind, active: jax.Array, first: Any, *others: Any) -> None:
     """Keep a record of some numbers. The first is negative in the lanes that take no part."""
+    if kind.statement in lane.run.analysis.register_calls and not isinstance(kind, Integers):
+        return  # the host works out what register code does
     numbers = [jnp.where(active, first, -1), *others]
     rows = jnp.stack(numbers, dtype=lane.run.record_type)
     flat = lane.across(rows)

@@ -100,6 +100,8 @@ class Syncs:
                 pass  # it orders nothing, and only `Caches` needs it
             case SyncKind.STAGE_START | SyncKind.STAGE_END:
                 pass  # see `stages.py`
+            case SyncKind.STORE_TO_LOAD | SyncKind.STORE_TO_STORE:
+                pass  # see `register_order.py`
             case _:
                 assert_never(call.kind)
 

@@ -64,10 +64,10 @@ def pullback_of(statement: ir.Statement, number: int, operands: Sequence[Known])
             return functools.partial(_moved, statement, number, sources_of(statement))
         case ir.Call(op="take_lanes"):
             return same_lanes if number else functools.partial(_moved, statement, 0, operands[1])
-        case ir.Call(op="regroup_bytes" | "reduce_lanes") if not number:
+        case ir.Call(op="encode" | "decode"):
+            return same_lanes
+        case ir.Call(op="regroup_bytes" | "pack_nibbles" | "unpack_nibbles" | "reduce_lanes"):
             return functools.partial(_regrouped, statement.inputs[0].shape)
-        case ir.Call(op="squeeze_lanes" | "count_bytes") if not number:
-            return lambda used: used.any() & (operands[1] != NO)
         case ir.Call():
             return lambda used: np.full(statement.inputs[number].shape, used.any())
     return same_lanes

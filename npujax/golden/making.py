@@ -119,9 +119,7 @@ def case_of(
         "kernel": inspector.identity(),
         "target": plan.target,
         "options": plain_options(runnable.options),
-        "plan": [
-            {"name": each.name, "tiling": each.tiling, "ub": each.ub.to_dict()} for each in plan.kernels
-        ],
+        "plan": [{"name": each.name, "tiling": each.tiling, **each.maps_to_dict()} for each in plan.kernels],
     }
     return Case(tuple(inputs), tuple(outputs), origin=origin)
 

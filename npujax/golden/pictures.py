@@ -168,14 +168,14 @@ def _abbreviated(count: int) -> str:
     return f"{count // 10**3}K" if count < 10**7 else f"{count // 10**6}M"
 
 
-def ub_map(ub: Mapping[str, Any]) -> Element:
-    """Return a bar for each buffer, at its address in UB."""
+def memory_map(memory_name: str, memory: Mapping[str, Any]) -> Element:
+    """Return a bar for each buffer, at its address in a memory."""
     step = 16
     left = 300
     width = 800
-    scale = width / max(ub["peak"], ub["capacity"])
+    scale = width / max(memory["peak"], memory["capacity"])
     parts = []
-    for number, buffer in enumerate(ub["buffers"]):
+    for number, buffer in enumerate(memory["buffers"]):
         x = left + buffer["offset"] * scale
         y = step * number
         name = f"{str(buffer['name'])[:24]}: {'x'.join(map(str, (*buffer['shape'], buffer['dtype'])))}"
@@ -184,7 +184,7 @@ def ub_map(ub: Mapping[str, Any]) -> Element:
         parts.append(_text(name, left - 8, y + 12, "end"))
         for size, fill in (("padded_bytes", "#c5d8ea"), ("logical_bytes", "#4a7fb5")):
             parts.append(_box(x, y + 2, max(buffer[size] * scale, 1), step - 4, fill, title))
-    height = step * len(ub["buffers"])
-    capacity = f"{ub['capacity'] * scale:.1f}"
+    height = step * len(memory["buffers"])
+    capacity = f"{memory['capacity'] * scale:.1f}"
     parts.append(tag("rect", class_="frame", x=left, y=0.5, width=capacity, height=height))
-    return _svg(left + width + 2, height + 2, "UB map", *parts)
+    return _svg(left + width + 2, height + 2, f"{memory_name} map", *parts)

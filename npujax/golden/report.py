@@ -53,7 +53,7 @@ def page(judged: Sequence[Judged], explanations: Sequence[Explanation], origin: 
         tag("h1", _badge([each.verdict for each in judged]), name),
         tag("p", ", ".join(f"{word} {value}" for word, value in details.items() if value is not None)),
         *(part for pair in zip(judged, explanations, strict=True) for part in _output(*pair)),
-        *_ub_maps(origin.get("plan", ())),
+        *_memory_maps(origin.get("plan", ())),
     )
     html = tag("html", head, body, lang="en")
     return "<!doctype html>\n" + tostring(html, "us-ascii", method="html").decode()
@@ -94,11 +94,11 @@ def _row(cell: str, texts: Iterable[str]) -> Element:
     return tag("tr", *(tag(cell, text) for text in texts))
 
 
-def _ub_maps(kernels: Sequence[Mapping[str, Any]]) -> Iterator[Element]:
+def _memory_maps(kernels: Sequence[Mapping[str, Any]]) -> Iterator[Element]:
     for kernel in kernels:
-        ub = kernel["ub"]
-        if ub["buffers"]:
-            yield tag("h2", f"UB map of {kernel['name']}")
-            yield pictures.ub_map(ub)
-            peak = f"Peak {ub['peak']:,} of {ub['capacity']:,} bytes."
-            yield tag("p", f"{peak} The lighter part of a buffer is padding.")
+        for name, memory in {"UB": kernel["ub"], **kernel.get("memories", {})}.items():
+            if memory["buffers"]:
+                yield tag("h2", f"{name} map of {kernel['name']}")
+                yield pictures.memory_map(name, memory)
+                peak = f"Peak {memory['peak']:,} of {memory['capacity']:,} bytes."
+                yield tag("p", f"{peak} The lighter part of a buffer is padding.")

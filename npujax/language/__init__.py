@@ -11,6 +11,7 @@ from npujax.pypto.source import simt_function as _simt_function
 from npujax.pypto.source import vector_function
 from npujax.pypto.types import (
     AccPhase,
+    AccToVecMode,
     AtomicType,
     CacheLine,
     CrossCoreSyncMode,
@@ -78,6 +79,9 @@ DT_FP8E5M2 = _of(_dtypes.F8E5M2)
 ND = TensorLayout.ND
 DN = TensorLayout.DN
 NZ = TensorLayout.NZ
+ZN = TensorLayout.ZN
+ZZ = TensorLayout.ZZ
+NN = TensorLayout.NN
 STATIC = _types.Extent.STATIC
 DYNAMIC = _types.Extent.DYNAMIC
 Input = _types.Direction.Input
@@ -142,9 +146,13 @@ __all__ = [
     "DT_UINT64",
     "DYNAMIC",
     "ND",
+    "NN",
     "NZ",
     "STATIC",
+    "ZN",
+    "ZZ",
     "AccPhase",
+    "AccToVecMode",
     "AtomicType",
     "BinType",
     "CacheLine",

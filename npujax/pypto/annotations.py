@@ -17,8 +17,10 @@ def dims_and_dtype(build: Builder, annotation: types.Tensor | types.Tile) -> tup
         raise build.refuse("type", "write the annotation as pl.Tensor[[dimensions], dtype]")
     dims, dtype, *extras = annotation.items
     for extra in extras:
-        if extra is not types.TensorLayout.ND and not isinstance(extra, types.Direction):
-            raise build.refuse("unsupported", f"only the ND layout is supported, not {extra}")
+        if extra not in (types.TensorLayout.ND, types.TensorLayout.NZ, *types.Direction):
+            raise build.refuse("unsupported", f"a tensor's layout is ND or NZ, not {extra}")
+    if types.TensorLayout.NZ in extras and len(dims) < 2 and ... not in dims:
+        raise build.refuse("shape", "an NZ tensor needs two axes or more")
     for axis, dim in enumerate(dims):
         is_final_ellipsis = dim is ... and axis == len(dims) - 1
         is_size = types.is_integer(dim) and dim > 0

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +13,13 @@ from typing import Any
 from npujax.kernel import ir
 from npujax.kernel.builder import FALSE, TRUE
 from npujax.ops.dtypes import BOOL, F32, I64, U64
-from npujax.pypto import scalars, tiles
+from npujax.pypto import layouts, scalars, tiles
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import ZERO, Pointer, TensorValue, TileValue, integers
 from npujax.pypto.strided import overhang
 from npujax.pypto.tensors import require_inside
 from npujax.pypto.terms import Term, dot, values
-from npujax.targets import Pipe
+from npujax.targets import L0C, UB, CoreKind, Pipe
 
 _CONVERSION = re.compile(r"(%[-+ #0]*\d*(?:\.\d*)?)(.?)", re.DOTALL)
 # The kinds of type that each letter prints.
@@ -87,7 +90,7 @@ def dump_data(
     loc: Any = FALSE,
     flag: Any = None,
 ) -> None:
-    """Print a tensor, a tile's valid shape, or a window of either. `workspace` is ignored."""
+    """Print a tensor, a tile's valid shape, or a window of either. The `workspace` is left as it is."""
     if not isinstance(data, TensorValue | TileValue):
         raise build.refuse("type", f"pl.dump_data prints a tensor or a tile, not {scalars.kind_of(data)}")
     if (offsets is None) != (shapes is None) or not isinstance(flag, str | None):
@@ -108,12 +111,57 @@ def dump_data(
             fits = values(Term(build, start) >= 0, Term(build, size) >= 1, Term(build, full) - size >= start)
             message = f"{{}} elements from {{}} leave an axis of {data.name} that has {{}}"
             build.require(fits, "out-of-bounds", message, (size, start, full))
+    title = _location_prefix(build, loc) + (flag or data.name)
+    if isinstance(data, TileValue):
+        _check_printable(build, data, workspace)
+        if layouts.is_fractal(data.layout):
+            _dump_fractals(build, title, data, starts, sizes)
+            return
     offset = dot(build, starts, strides) + data.view.offset
     view = dataclasses.replace(data.view, offset=offset.value)
     if isinstance(data, TensorValue) and overhang(data.argument):
         require_inside(build, view, sizes, strides, "the dump")
-    with build.auto_locked(Pipe.V, tiles.mutex_ids(build, data)), build.instruction("pl.dump_data", Pipe.V):
-        build.emit(ir.Dump, _location_prefix(build, loc) + (flag or data.name), view, sizes, strides)
+    _emit_dump(build, data, title, view, sizes, strides)
+
+
+def _check_printable(build: Builder, tile: TileValue, workspace: Any) -> None:
+    tiles.tile_in(build, tile, "the tile of pl.dump_data", UB, L0C)
+    core = CoreKind.VECTOR if tile.space is UB else CoreKind.CUBE
+    tiles.require_core(build, "pl.dump_data", core, f"of a tile in {tile.space.name}")
+    if tile.space is UB:
+        return
+    if not isinstance(workspace, TensorValue) or workspace.view.dtype != tile.view.dtype:
+        message = (
+            f"pl.dump_data of the Acc tile {tile.name} needs a tensor of {tile.view.dtype} as workspace="
+        )
+        raise build.refuse("type", message)
+    room = functools.reduce(operator.mul, workspace.sizes, Term(build, 1))
+    needed = math.prod(tile.view.shape)
+    message = f"the workspace {workspace.name} has {{}} elements, but {tile.name} has {needed}"
+    build.require(values(room >= needed), "out-of-bounds", message, (room.value,))
+
+
+def _dump_fractals(
+    build: Builder, title: str, tile: TileValue, starts: tuple[ir.Value, ...], sizes: tuple[ir.Value, ...]
+) -> None:
+    """Print a window of the logical matrix, which may start inside a strip."""
+    whole = tiles.region(build, tile)
+    assert whole.strips is not None
+    axis = whole.strips.axis
+    skipped = Term(build, starts[axis]) % whole.strips.width
+    first = list(starts)
+    first[axis] = (Term(build, starts[axis]) - skipped).value
+    extents = list(sizes)
+    extents[axis] = (skipped + sizes[axis]).value
+    view = tiles.window(build, whole, first, extents).view
+    strides = scalars.constants(view.strides)
+    _emit_dump(build, tile, title, view, tuple(extents), strides, whole.strips, skipped.value)
+
+
+def _emit_dump(build: Builder, data: TensorValue | TileValue, *fields: Any) -> None:
+    pipe = Pipe.V if build.core is CoreKind.VECTOR else Pipe.FIX
+    with build.auto_locked(pipe, tiles.mutex_ids(build, data)), build.instruction("pl.dump_data", pipe):
+        build.emit(ir.Dump, *fields)
 
 
 HANDLERS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (printf, pto_assert, trap, dump_data)}

@@ -25,7 +25,7 @@ from npujax.pypto import (
     transfers,
 )
 from npujax.pypto.builder import Builder
-from npujax.pypto.cube import products
+from npujax.pypto.cube import moves, products
 from npujax.pypto.operation import Operation
 from npujax.pypto.vf import control
 
@@ -57,6 +57,7 @@ _OUTER: dict[str, Callable[..., Any]] = {
     **tensors.HANDLERS,
     **transfers.HANDLERS,
     **products.HANDLERS,
+    **moves.HANDLERS,
     **aggregates.HANDLERS,
     **ssbuf.HANDLERS,
     **debugging.HANDLERS,
@@ -74,10 +75,17 @@ UNSUPPORTED = frozenset(
     gemm gemm_mx Img2ColConfig MemRef
     Layout.NC1HWC0 Layout.NDC1HWC0 Layout.FRACTAL_Z Layout.FRACTAL_Z_3D Layout.NCHW Layout.NCDHW
 
-    insert img2col
-    AccToVecMode
+    img2col
     """.split()  # noqa: SIM905
 ) | {f"simt.{name}" for name in functions.UNSUPPORTED}
+
+_OTHER_KEYWORDS = {
+    "dst_tile": ("dst", "tile"),
+    "src_tile": ("src", "tile"),
+    "dst_tensor": ("tensor",),
+    "src_tensor": ("tensor",),
+    "tile_offsets": ("offsets",),
+}
 
 
 def check_place(build: Builder, name: str) -> None:
@@ -101,11 +109,19 @@ def _instead(name: str) -> str:
     return "call it in the outer kernel"
 
 
+def _own_keyword(keyword: str, signature: inspect.Signature) -> str:
+    """Return a handler's name for a keyword that the transfers' pages spell in another way."""
+    names = (keyword, *_OTHER_KEYWORDS.get(keyword, ()))
+    return next((name for name in names if name in signature.parameters), keyword)
+
+
 def call(
     build: Builder, name: str, handler: Callable[..., Any], arguments: list[Any], keywords: dict[str, Any]
 ) -> Any:
     """Run a handler, and return its result. Arguments that its signature does not take are refused."""
     if name in ("pl.simt.rint", "pl.simt.round") and "dtype" in keywords:
         raise build.refuse("unsupported", f"{name} with dtype= is not supported", help="use pl.simt.cast")
-    bound = build.bind(name, inspect.signature(handler), [build, *arguments], keywords)
+    signature = inspect.signature(handler)
+    keywords = {_own_keyword(keyword, signature): value for keyword, value in keywords.items()}
+    bound = build.bind(name, signature, [build, *arguments], keywords)
     return handler(*bound.args, **bound.kwargs)

@@ -44,6 +44,7 @@ class Declaration:
     at: Location
     dims: tuple[Any, ...] = ()
     storage: types.StorageType | None = None  # then `dtype` is u8
+    is_nz: bool = False
 
     @property
     def is_untyped(self) -> bool:
@@ -80,7 +81,8 @@ def declarations(source: Source, constants: dict[str, Any]) -> tuple[Declaration
         if isinstance(annotation, types.Tensor):
             dims, dtype = dims_and_dtype(build, annotation)
             storage = types.storage_of(annotation.items[1])
-            found.append(Declaration(name, "tensor", dtype, build.at, tuple(dims), storage))
+            is_nz = types.TensorLayout.NZ in annotation.items[2:]
+            found.append(Declaration(name, "tensor", dtype, build.at, tuple(dims), storage, is_nz))
         elif isinstance(annotation, types.Ptr) and len(annotation.items) == 1:
             dtype = stored_type(build, annotation.items[0])
             storage = types.storage_of(annotation.items[0])
@@ -290,4 +292,5 @@ def _pointer_or_tensor(
         storage=storage,
         counts_bytes=counts_bytes,
         argument=placement,
+        is_nz=declaration.is_nz,
     )

@@ -17,7 +17,7 @@ from npujax.pypto.builder import Builder
 from npujax.pypto.scalars import constants
 from npujax.pypto.strided import require_in_storage, require_not_dense
 from npujax.pypto.terms import Term, dot
-from npujax.targets import CoreKind, Space
+from npujax.targets import UB, CoreKind, Space
 
 ZERO = ir.Const(0, I64)
 ONE = ir.Const(1, I64)
@@ -85,6 +85,7 @@ class TensorValue(_Stored):
     storage: types.StorageType | None = None  # then all of the above counts bytes
     counts_bytes: bool = False  # it is packed, but its annotation, and so its shape and offsets, count bytes
     argument: Placement | None = None  # where its argument lies, if that is a view of larger storage
+    is_nz: bool = False  # transfers find its last two axes in fractals; single elements ignore that
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +140,8 @@ def index_into(build: Builder, memory: TensorValue | TileValue, given: Any) -> t
     """Return the index in `memory.view` for the subscript `given`, and require it to be in range."""
     sizes = memory.sizes
     check_has_scalars(build, memory)
+    if isinstance(memory, TileValue):
+        _check_has_addresses(build, memory)
     parts = scalars.as_tuple(given)
     if any(isinstance(part, slice) for part in parts):
         raise build.refuse("unsupported", "slices are only for sub-views of tiles in the outer kernel")
@@ -162,6 +165,19 @@ def index_into(build: Builder, memory: TensorValue | TileValue, given: Any) -> t
     place = (dot(build, index, memory.strides).value,) if memory.is_flat else index
     require_in_storage(build, memory, place)
     return place
+
+
+def _check_has_addresses(build: Builder, tile: TileValue) -> None:
+    """Refuse a tile whose single elements no core can reach by their index."""
+    if tile.space is not UB:
+        message = f"only transfers reach the elements of {tile.name}, since it is in {tile.space.name}"
+        raise build.refuse("type", message, help="move or store it first")
+    if build.core is not CoreKind.VECTOR:
+        message = f"the Cube core cannot reach the elements of {tile.name}, which is in UB"
+        raise build.refuse("syntax", message, help="put this under `with pl.section_vector():`")
+    if tile.layout not in (types.TensorLayout.ND, types.TensorLayout.DN):
+        message = f"an index finds the elements of ND and DN tiles, but {tile.name} is {tile.layout.name}"
+        raise build.refuse("layout", message, help="pl.reinterpret it with layout=pl.ND to reach its bytes")
 
 
 def spelled(sizes: tuple[ir.Value, ...]) -> tuple[str, tuple[ir.Value, ...]]:

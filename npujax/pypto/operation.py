@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import overlap
 from npujax.ops.dtypes import BF16, F8E4M3FN, F8E5M2, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64, DType
-from npujax.pypto import scalars, tiles
+from npujax.pypto import layouts, scalars, tiles
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import TileValue
 from npujax.pypto.terms import Term, values
 from npujax.pypto.types import StorageType
-from npujax.targets import Pipe
+from npujax.targets import L1, UB, CoreKind, Pipe
 
 FLOATS = (F16, F32)
 FP8 = (F8E4M3FN, F8E5M2)
@@ -24,6 +24,9 @@ INTEGERS = (*NARROW, I64, U64)
 FROM_16_BITS = INTEGERS[2:]
 TO_32_BITS = (*NARROW, *FLOATS, BF16)
 ALL = (*INTEGERS, *FLOATS, BF16)
+
+_ALSO_IN_L1 = ("expands", "fillpad")  # the Cube core runs these on its pipe MTE2
+_LOGICAL = ir.Pure | ir.Where | ir.ReadRegion | ir.WriteRegion | ir.Invalidate  # they need no addresses
 
 DTypes = tuple[DType, ...]
 Size = Term | ir.Value | int
@@ -43,7 +46,11 @@ class Operation:
 
     def tile(self, given: Any, *dtypes: DType | StorageType, packed: bool = False) -> ir.Region:
         """Return the region of an operand, which must have one of `dtypes` if there are any."""
-        region = tiles.region(self.build, given)
+        spaces = (UB, L1) if self.name in _ALSO_IN_L1 else (UB,)
+        tile = tiles.tile_in(self.build, given, f"an operand of pl.{self.name}", *spaces)
+        core = CoreKind.CUBE if tile.space is L1 else CoreKind.VECTOR
+        tiles.require_core(self.build, f"pl.{self.name}", core, f"of a tile in {tile.space.name}")
+        region = tiles.region(self.build, tile)
         if (dtypes and (given.storage or region.view.dtype) not in dtypes) or (
             given.is_packed and not packed
         ):
@@ -128,7 +135,9 @@ class Operation:
         return dataclasses.replace(region, valid=(rows.value, columns.value))
 
     @contextlib.contextmanager
-    def instruction(self, *, in_place: bool = False, over: Sequence[ir.Region] = ()) -> Iterator[None]:
+    def instruction(
+        self, *, in_place: bool = False, over: Sequence[ir.Region] = (), makes_fractals: bool = False
+    ) -> Iterator[None]:
         """Issue the reads, arithmetic and writes inside the block as one vector instruction.
 
         With `in_place`, a result may be the very tile that an operand is. The operation does and checks
@@ -137,15 +146,18 @@ class Operation:
         build = self.build
         with build.into([]) as body:
             yield
+        if not makes_fractals:
+            self._require_same_fractals(tuple(body))
         self._require_no_overlap(in_place)
         last = self._results[-1]
+        pipe = Pipe.V if build.core is CoreKind.VECTOR else Pipe.MTE2
         has_work = tiles.has_elements(build, *(over or [last]))
         build.check_only_if(has_work, self._first_statement)
         with (
-            build.auto_locked(Pipe.V, tiles.mutex_ids(build, *self._tiles)),
+            build.auto_locked(pipe, tiles.mutex_ids(build, *self._tiles)),
             build.when(has_work) if over else contextlib.nullcontext(),
         ):
-            build.emit(ir.Instruction, tuple(body), f"pl.{self.name}", Pipe.V, last.valid)
+            build.emit(ir.Instruction, tuple(body), f"pl.{self.name}", pipe, last.valid)
 
     def read(self, operand: ir.Region | ir.Value) -> ir.Value:
         """Return a tile's elements as an array, or a scalar as it is."""
@@ -194,6 +206,18 @@ class Operation:
         with build.where(build.inside(region)):
             build.require([condition], code, message, (row, column, value), index_rank=2)
 
+    def _require_same_fractals(self, body: ir.Body) -> None:
+        """Refuse a fractal tile unless the operation is elementwise, and all its tiles are cut alike."""
+        fractal = next((tile for tile in self._tiles if layouts.is_fractal(tile.layout)), None)
+        if fractal is None:
+            return
+        regions = (*self._inputs, *self._results)
+        cuts = {region.strips and (region.strips.axis, region.strips.width) for region in regions}
+        if None in cuts or len(cuts) > 1 or not all(isinstance(each, _LOGICAL) for each in ir.walk(body)):
+            message = f"pl.{self.name} works on rows as they lie, but {fractal.name} is {fractal.layout.name}"
+            hint = "compute on ND tiles, and pl.move the result to this one; or pl.reinterpret it as ND"
+            raise self.build.refuse("layout", message, help=hint)
+
     def _require_no_overlap(self, in_place: bool) -> None:
         written = [*self._results, *self._scratch]
         for number, result in enumerate(written):
@@ -226,6 +250,13 @@ class _Footprint(NamedTuple):
     @staticmethod
     def of(build: Builder, region: ir.Region) -> _Footprint:
         view = region.view
+        if region.strips:  # as one range, from its first line to its last
+            axis = region.strips.axis
+            width = region.strips.width
+            earlier_strips = (Term(build, region.valid[axis]) - 1) // width
+            lines = earlier_strips * region.strips.pitch + region.valid[1 - axis]
+            line_bytes = width * view.dtype.itemsize
+            return _Footprint(tiles.first_byte(build, view), lines, Term(build, line_bytes), line_bytes)
         outer = 1 if view.strides[1] > view.strides[0] else 0
         step = view.strides[1 - outer]  # `gathermask` skips columns
         elements = Term(build, region.valid[1 - outer]) * step - (step - 1)

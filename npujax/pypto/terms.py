@@ -72,6 +72,9 @@ class Term:
     at_most = _operator("minnum")
     at_least = _operator("maxnum")
 
+    def rounded_up(self, unit: ir.Value | int) -> Term:
+        return (self + (Term(self.build, unit) - 1)) // unit * unit
+
 
 def dot(build: Builder, left: Sequence[Term | ir.Value | int], right: Sequence[ir.Value | int]) -> Term:
     """Return the sum of the products of the pairs, such as the offset of an index with these strides."""

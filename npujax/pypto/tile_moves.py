@@ -9,48 +9,47 @@ from typing import Any
 
 from npujax.kernel import ir
 from npujax.pypto import tiles
-from npujax.pypto.objects import ONE, integers, member
+from npujax.pypto.objects import ONE, TileValue, declared_type, integers, member
 from npujax.pypto.operation import ALL, FP8, TO_32_BITS, Operation, bounded, common_bound
-from npujax.pypto.terms import Term, dot, values
+from npujax.pypto.terms import Term, values
 from npujax.pypto.types import FillPadMode
 
 # For each `pattern_mode` of `gathermask`: the first column that it keeps, and the step to the next.
 _PATTERNS = {1: (0, 2), 2: (1, 2), 3: (0, 4), 4: (1, 4), 5: (2, 4), 6: (3, 4), 7: (0, 1)}
 
 
-def _move(call: Operation, dst: Any, src: Any, offset: Any = None) -> None:
-    """An offset places the smaller tile inside the larger one."""
-    target = call.tile(dst)
-    source = call.tile(src, target.view.dtype)
-    call.require_one_layout(target, source)
+def move(call: Operation, dst: TileValue, src: TileValue, offset: Any, *, inserts: bool = False) -> None:
+    """Copy within UB. An offset is in the larger tile, or in `dst` if the call `inserts`."""
+    build = call.build
+    target = call.tile(dst, packed=True)
+    source = call.tile(src, declared_type(dst), packed=True)
+    makes_fractals = bool(target.strips) and not source.strips
+    if not makes_fractals or dst.is_packed:
+        call.require_one_layout(target, source)
     if offset is None:
-        source = call.valid_part(source, *target.valid)
-    elif common_bound(source, target) == target.view.shape:
-        source = _window(call, source, src.sizes, offset, target.valid)
+        if makes_fractals:  # the target may have a spare row, to spread its strips over the banks
+            target = call.clipped(target, *source.valid)
+        source = tiles.in_stored_elements(build, src, call.valid_part(source, *target.valid))
+        target = tiles.in_stored_elements(build, dst, target)
+    elif common_bound(source, target) == target.view.shape and not inserts:
+        source = _window(call, src, source, offset, target.valid)
+        target = tiles.in_stored_elements(build, dst, target)
     else:
-        target = _window(call, target, dst.sizes, offset, source.valid)
+        target = _window(call, dst, target, offset, source.valid)
+        source = tiles.in_stored_elements(build, src, source)
     shape = common_bound(target, source)
-    with call.instruction(in_place=True):
+    with call.instruction(in_place=True, makes_fractals=makes_fractals):
         call.write(bounded(target, shape), call.read(bounded(source, shape)))
 
 
 def _window(
-    call: Operation,
-    region: ir.Region,
-    shape: tuple[ir.Value, ...],
-    offset: Any,
-    sizes: tuple[ir.Value, ir.Value],
+    call: Operation, tile: TileValue, region: ir.Region, offset: Any, sizes: tuple[ir.Value, ir.Value]
 ) -> ir.Region:
-    """Return the part of these sizes that starts at `offset`, in a tile of this shape."""
+    """Return the part of these sizes that starts at `offset`."""
     build = call.build
     starts = integers(build, offset, 2, "offset")
-    fits: list[ir.Value] = []
-    for start, size, full in zip(starts, sizes, shape, strict=True):
-        fits += values(Term(build, start) >= 0, Term(build, full) - size >= start)
-    message = f"the window at {region.name}[{{}}, {{}}] of {{}} x {{}} elements leaves its shape [{{}}, {{}}]"
-    build.require(fits, "out-of-bounds", message, starts + sizes + shape, index_rank=2)
-    first = dot(build, starts, region.view.strides) + region.view.offset
-    return ir.Region(dataclasses.replace(region.view, offset=first.value), sizes, region.name, None)
+    tiles.require_window(build, tile.name, tiles.shape_of(build, tile), starts, sizes)
+    return tiles.stored_window(build, tile, region, starts, sizes)
 
 
 def _fillpad(call: Operation, out: Any, src: Any, *, mode: Any = FillPadMode.NORMAL) -> None:
@@ -143,7 +142,6 @@ def _run_in(call: Operation, target: ir.Region, sizes: tuple[ir.Value, ...], kep
 
 
 OPERATIONS: dict[str, Callable[..., None]] = {
-    "move": _move,
     "fillpad": _fillpad,
     "transpose": _transpose,
     "gathermask": _gathermask,

@@ -151,12 +151,16 @@ def stored_region(
     build: Builder, given: Any, *, compactly: bool = False, valid: Sequence[ir.Value] = ()
 ) -> ir.Region:
     """Return what `region` does, with a valid shape that counts stored elements, which are pairs for FP4."""
-    result = region(build, given, compactly=compactly, valid=valid)
-    if not given.is_packed:
-        return result
-    sizes = list(result.valid)
-    sizes[result.inner_axis] = ((Term(build, sizes[result.inner_axis]) + 1) // 2).value
-    return dataclasses.replace(result, valid=(sizes[0], sizes[1]))
+    return in_stored_elements(build, given, region(build, given, compactly=compactly, valid=valid))
+
+
+def in_stored_elements(build: Builder, tile: TileValue, part: ir.Region) -> ir.Region:
+    """Return a region of this tile with a valid shape that counts bytes, if its type has 4 bits."""
+    if not tile.is_packed:
+        return part
+    valid = list(part.valid)
+    valid[part.inner_axis] = ((Term(build, valid[part.inner_axis]) + 1) // 2).value
+    return dataclasses.replace(part, valid=(valid[0], valid[1]))
 
 
 def _strips(
@@ -169,7 +173,7 @@ def _strips(
     pitch = Term(build, tile.part.pitch if tile.part and tile.part.pitch else tile.view.shape[1 - axis])
     if compactly or is_compact:
         step = 2 if tile.layout in (layouts.ZZ, layouts.NN) else layouts.FRACTAL_LINES
-        pitch = ((Term(build, valid[1 - axis]) + (step - 1)) // step * step).at_most(pitch)
+        pitch = Term(build, valid[1 - axis]).rounded_up(step).at_most(pitch)
     return ir.Strips(axis, tile.view.strides[1 - axis], pitch.value)
 
 
@@ -189,6 +193,34 @@ def window(
     offset = dot(build, starts, strides) + whole.view.offset
     view = dataclasses.replace(whole.view, offset=offset.value)
     return ir.Region(view, (valid[0], valid[1]), whole.name, None, strips)
+
+
+def stored_window(
+    build: Builder, tile: TileValue, whole: ir.Region, starts: Sequence[ir.Value], valid: Sequence[ir.Value]
+) -> ir.Region:
+    """Return what `window` does, given starts and sizes that count elements even if those have 4 bits."""
+    places = [Term(build, start) for start in starts]
+    if tile.is_packed:
+        first = places[whole.inner_axis]
+        message = f"a part of {tile.name} starts at element {{}}, in the middle of a byte"
+        build.require(values((first % 2).equals(0)), "misaligned", message, (first.value,))
+        places[whole.inner_axis] = first // 2
+    return in_stored_elements(build, tile, window(build, whole, places, valid))
+
+
+def require_window(
+    build: Builder,
+    name: str,
+    shape: Sequence[ir.Value],
+    starts: Sequence[ir.Value],
+    sizes: Sequence[ir.Value],
+) -> None:
+    """Fault unless a part of these sizes, from `starts` on, lies in a tile of this shape."""
+    fits: list[ir.Value] = []
+    for start, size, full in zip(starts, sizes, shape, strict=True):
+        fits += values(Term(build, start) >= 0, Term(build, full) - size >= start)
+    message = f"the window at {name}[{{}}, {{}}] of {{}} x {{}} elements leaves its shape [{{}}, {{}}]"
+    build.require(fits, "out-of-bounds", message, (*starts, *sizes, *shape), index_rank=2)
 
 
 def _valid_size(build: Builder, tile: TileValue, axis: int) -> ir.Value:

@@ -12,6 +12,7 @@ from npujax.diagnostics import Diagnostic
 from npujax.memory.layout import Layout
 
 _BAR_WIDTH = 32
+_MARGIN = 9  # the least width of the titles
 
 
 @dataclass(frozen=True)
@@ -36,16 +37,27 @@ class PlanEntry(ABC):
     def sections(self) -> dict[str, Sequence[str]]:
         """Return the lines of its text above the UB map, by title. Empty lines are not printed."""
 
+    def other_memories(self) -> Mapping[str, Layout]:
+        """Return the map of each memory besides UB that the kernel uses, by name."""
+        return {}
+
+    def maps_to_dict(self) -> dict[str, Any]:
+        """Return the maps as JSON: `ub`, and `memories` if the kernel uses others."""
+        others = {name: memory.to_dict() for name, memory in self.other_memories().items()}
+        return {"ub": self.ub.to_dict()} | ({"memories": others} if others else {})
+
     def ops_text(self) -> str:
         return ", ".join(f"{name} x{count}" if count > 1 else name for name, count in self.ops.items())
 
     def __str__(self) -> str:
         lines = [f"kernel {self.name}: {self.kind}" if self.kind else f"kernel {self.name}"]
-        sections = self.sections() | {"UB": list(_ub_lines(self.ub))}
+        memories = {"UB": self.ub, **self.other_memories()}
+        sections = self.sections() | {name: list(_map_lines(memory)) for name, memory in memories.items()}
+        width = max(_MARGIN, *(len(name) + 1 for name in memories))
         for title, section in sections.items():
             for number, line in enumerate(filter(None, section)):
                 margin = title if number == 0 else ""
-                lines.append(f"  {margin:<9}{line}")
+                lines.append(f"  {margin:<{width}}{line}")
         return "\n".join(lines)
 
 
@@ -80,14 +92,14 @@ class Plan:
         return "\n\n".join([heading, *map(str, self.kernels)])
 
 
-def _ub_lines(ub: Layout) -> Iterator[str]:
-    """Yield a line for each buffer, with a bar that shows where it lies in UB."""
-    if not ub.buffers:
+def _map_lines(memory: Layout) -> Iterator[str]:
+    """Yield a line for each buffer, with a bar that shows where it lies in its memory."""
+    if not memory.buffers:
         return
-    yield f"peak {ub.peak:,} of {ub.capacity:,} bytes"
+    yield f"peak {memory.peak:,} of {memory.capacity:,} bytes"
     yield f"{'':{_BAR_WIDTH + 2}} {'offset':>9} {'padded':>9} {'logical':>9}  buffer"
-    scale = _BAR_WIDTH / max(ub.peak, ub.capacity)
-    for buffer, offset in zip(ub.buffers, ub.offsets, strict=True):
+    scale = _BAR_WIDTH / max(memory.peak, memory.capacity)
+    for buffer, offset in zip(memory.buffers, memory.offsets, strict=True):
         start = min(int(offset * scale), _BAR_WIDTH - 1)
         length = min(max(round(buffer.padded_bytes * scale), 1), _BAR_WIDTH - start)
         bar = " " * start + "#" * length

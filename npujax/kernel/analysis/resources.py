@@ -1,4 +1,4 @@
-"""Checks that a launch fits the chip's cores and UB, and this emulator's limits on memory."""
+"""Checks that a launch fits the chip's cores and memories, and this emulator's limits on memory."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ from collections.abc import Iterator
 from npujax.diagnostics import Diagnostic, diagnostic, error, warning
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
-from npujax.targets import Target
+from npujax.targets import UB, Owner, Space, Target
 
 MAX_BLOCKS = 65535
 DATA_CACHE_BYTES = 32 * 1024  # the least that SIMT code takes out of UB
 
 
-def ub_capacity(analysis: Analysis, target: Target) -> int:
-    """Return the bytes of UB that tiles may use."""
-    if any(isinstance(statement, ir.Launch) for statement in analysis.statements):
-        return target.ub_bytes - DATA_CACHE_BYTES
-    return target.ub_bytes
+def capacity(analysis: Analysis, target: Target, space: Space) -> int:
+    """Return the bytes of a memory that tiles may use. A chip that cannot run the kernel may lack it."""
+    size = target.sizes.get(space, 0)
+    if space is UB and any(isinstance(statement, ir.Launch) for statement in analysis.statements):
+        return size - DATA_CACHE_BYTES
+    return size
 
 
 def require_addressable(analysis: Analysis) -> None:
@@ -36,25 +37,29 @@ def launch_findings(analysis: Analysis, target: Target, blocks: int, max_bytes: 
     if target.family != "950":
         message = f"PyPTO Pro kernels need an Ascend 950, not {target.name}"
         found.append(diagnostic("unsupported", message, program.at))
-    found += _ub_overflows(analysis, target)
+    found += _overflows(analysis, target)
     too_many_blocks = _too_many_blocks(analysis, target, blocks, max_bytes)
     if too_many_blocks is not None:
         found.append(too_many_blocks)
     return found
 
 
-def _ub_overflows(analysis: Analysis, target: Target) -> Iterator[Diagnostic]:
-    capacity = ub_capacity(analysis, target)
-    limit = f"{capacity:,} ({capacity // 1024} KiB)"
-    if capacity < target.ub_bytes:
-        limit += ": the kernel launches a SIMT function, whose data cache takes at least 32 KiB of UB"
+def _overflows(analysis: Analysis, target: Target) -> Iterator[Diagnostic]:
     for tile in analysis.module.tiles:
+        room = capacity(analysis, target, tile.space)
         start = max(tile.addresses)
         end = start + tile.slot_bytes
-        if end > capacity:
-            message = f"tile {tile.name} ends at byte {end:,}, but tiles may use {limit}"
-            hint = f"move or shrink it by {end - capacity:,} bytes"
-            yield diagnostic("ub-overflow", message, tile.at, help=hint, byte_range=(start, end))
+        if tile.space not in target.sizes or end <= room:
+            continue
+        place = "" if tile.space is UB else f" of {tile.space.name}"
+        message = (
+            f"tile {tile.name} ends at byte {end:,}{place}, but tiles may use {room:,} ({room // 1024} KiB)"
+        )
+        if room < target.sizes[tile.space]:
+            message += ": the kernel launches a SIMT function, whose data cache takes at least 32 KiB of UB"
+        hint = f"move or shrink it by {end - room:,} bytes"
+        code = "ub-overflow" if tile.space is UB else "memory-overflow"
+        yield diagnostic(code, message, tile.at, help=hint, byte_range=(start, end))
 
 
 def _too_many_blocks(analysis: Analysis, target: Target, blocks: int, max_bytes: int) -> Diagnostic | None:
@@ -63,9 +68,13 @@ def _too_many_blocks(analysis: Analysis, target: Target, blocks: int, max_bytes:
     if blocks > MAX_BLOCKS:
         message = f"block_dim is {blocks:,}, but at most {MAX_BLOCKS:,} can be launched"
         return diagnostic("launch", message, at)
-    ub_bytes = blocks * sum(buffer.bytes for buffer in set(analysis.layout.values()) if buffer.is_on_chip)
-    if ub_bytes > min(max_bytes, 2**31 - 1):
-        message = f"the tiles of {blocks:,} blocks take {ub_bytes:,} bytes, which is over 2 GiB or max_bytes"
+    cores = analysis.module.cores
+    on_chip = (buffer for buffer in set(analysis.layout.values()) if buffer.is_on_chip)
+    size = blocks * sum(
+        buffer.bytes * (len(cores) if buffer.owner is Owner.CORE else 1) for buffer in on_chip
+    )
+    if size > min(max_bytes, 2**31 - 1):
+        message = f"the tiles of {blocks:,} blocks take {size:,} bytes, which is over 2 GiB or max_bytes"
         hint = "launch fewer blocks, and loop in each; max_bytes or --max-bytes raises it up to 2 GiB"
         return diagnostic("limit", message, at, help=hint)
     if blocks > target.vector_cores:

@@ -159,12 +159,14 @@ class Dump(Leaf):
     sizes: tuple[Value, ...]
     strides: tuple[Value, ...]
     strips: Strips | None = None
+    skipped: Value | None = None  # with strips: the elements of each line of the first strip to leave out
 
     def results(self) -> tuple[Var, ...]:
         return ()
 
     def operands(self) -> tuple[Value, ...]:
-        return (self.view.offset, *self.sizes, *self.strides, *pitch_of(self.strips))
+        skipped = (self.skipped,) if self.skipped else ()
+        return (self.view.offset, *self.sizes, *self.strides, *pitch_of(self.strips), *skipped)
 
     def effects(self) -> tuple[Effect, ...]:
         return (Effect(EffectKind.READ, self.view),)
@@ -173,4 +175,12 @@ class Dump(Leaf):
         sizes = tuple(map(change, self.sizes))
         strides = tuple(map(change, self.strides))
         strips = self.strips and self.strips.map_operands(change)
-        return replace(self, view=self.view.map_operands(change), sizes=sizes, strides=strides, strips=strips)
+        skipped = self.skipped and change(self.skipped)
+        return replace(
+            self,
+            view=self.view.map_operands(change),
+            sizes=sizes,
+            strides=strides,
+            skipped=skipped,
+            strips=strips,
+        )

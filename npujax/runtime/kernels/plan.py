@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
-from npujax.kernel.analysis.resources import ub_capacity
+from npujax.kernel.analysis.resources import capacity
 from npujax.memory import layout
 from npujax.pypto.definition import Variant
 from npujax.pypto.kernel import Declaration
@@ -19,7 +19,7 @@ from npujax.pypto.types import is_integer, is_packed
 from npujax.runtime.kernels.engine import EngineReport
 from npujax.runtime.plan import PlanEntry
 from npujax.runtime.runnable import USES, Parameter, Use
-from npujax.targets import Target
+from npujax.targets import UB, Space, Target
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class LaunchReport:
 class KernelEntry(PlanEntry):
     block_dim: int
     launches: tuple[LaunchReport, ...]
+    cube_memories: Mapping[str, layout.Layout]  # those that have tiles, by name
     # Called on demand, since it evaluates the kernel's indices, which may take a second.
     find_engine: Callable[[], EngineReport] = field(repr=False, compare=False)
 
@@ -54,8 +55,11 @@ class KernelEntry(PlanEntry):
             "tiling": self.tiling,
             "launches": [asdict(launch) for launch in self.launches],
             "engine": {"name": self.engine.name, "reasons": list(self.engine.reasons)},
-            "ub": self.ub.to_dict(),
+            **self.maps_to_dict(),
         }
+
+    def other_memories(self) -> Mapping[str, layout.Layout]:
+        return self.cube_memories
 
     def sections(self) -> dict[str, Sequence[str]]:
         return {
@@ -81,9 +85,10 @@ def entry_of(
     else:
         kind = "SIMT"
     ops = Counter(filter(None, map(_op_name, analysis.statements)))
-    return KernelEntry(
-        analysis.module.name, kind, ops, _ub_map(analysis, target), blocks, launches, find_engine
-    )
+    used = {tile.space for tile in analysis.module.tiles} - {UB}
+    memories = {space.name: _map_of(analysis, target, space) for space in target.sizes if space in used}
+    ub = _map_of(analysis, target, UB)
+    return KernelEntry(analysis.module.name, kind, ops, ub, blocks, launches, memories, find_engine)
 
 
 def _op_name(statement: ir.Statement) -> str | None:
@@ -91,7 +96,7 @@ def _op_name(statement: ir.Statement) -> str | None:
     match statement:
         case ir.Launch():
             return f"{statement.name}[{statement.threads}]"
-        case ir.Instruction(body=(ir.Transfer(direction=direction),)):
+        case ir.Instruction(body=(*_, ir.Transfer(direction=direction))):
             return direction.value
         case ir.Instruction():
             return statement.short_name
@@ -102,9 +107,10 @@ def _op_name(statement: ir.Statement) -> str | None:
     return "barrier" if isinstance(statement, ir.Barrier) else None
 
 
-def _ub_map(analysis: Analysis, target: Target) -> layout.Layout:
-    """Return the tiles where the author has placed them. Each is live throughout."""
-    distinct = {(each.at, each.name, each.addresses): each for each in analysis.module.tiles}
+def _map_of(analysis: Analysis, target: Target, space: Space) -> layout.Layout:
+    """Return the tiles of a memory where the author has placed them. Each is live throughout."""
+    tiles = (tile for tile in analysis.module.tiles if tile.space is space)
+    distinct = {(each.at, each.name, each.addresses): each for each in tiles}
     buffers = []
     offsets = []
     for tile in distinct.values():
@@ -116,7 +122,7 @@ def _ub_map(analysis: Analysis, target: Target) -> layout.Layout:
                 layout.Buffer(name, tile.dtype.name, tile.shape, logical, padded, 0, 0, tile.at.line)
             )
             offsets.append(address)
-    return layout.Layout(ub_capacity(analysis, target), tuple(buffers), tuple(offsets))
+    return layout.Layout(capacity(analysis, target, space), tuple(buffers), tuple(offsets))
 
 
 def parameters(variant: Variant, analysis: Analysis | None) -> list[Parameter]:

@@ -36,9 +36,11 @@ def dump(lane: Lane, statement: ir.Dump) -> None:
     sizes = [lane.integer(size) for size in statement.sizes]
     strides = [lane.integer(stride) for stride in statement.strides]
     if access.buffer.is_on_chip:
-        tracing.box(lane, statement, view, "debug_read", sizes, strides)
+        tracing.box(lane, statement, view, "debug_read", sizes, strides, strips=statement.strips)
     elements = access.numerics.decode(access.elements(lane.memory[access.buffer]), view.dtype)
-    windows = lane.across(jnp.stack([address(lane, view), *sizes, *strides]))
+    pitch = lane.integer(statement.strips.pitch) if statement.strips else 0
+    skipped = lane.integer(statement.skipped) if statement.skipped else 0
+    windows = lane.across(jnp.stack([address(lane, view), pitch, skipped, *sizes, *strides]))
     _on_host(
         lane,
         functools.partial(_show_window, statement, lane.cores // lane.run.cores_per_block),
@@ -49,12 +51,18 @@ def dump(lane: Lane, statement: ir.Dump) -> None:
 
 def _show_window(statement: ir.Dump, blocks: Any, cores: Any, elements: Any, windows: Any) -> None:
     rank = len(statement.sizes)
+    strips = statement.strips
     for core in cores:
-        start, *numbers = windows.reshape(-1, 1 + 2 * rank)[core].tolist()
+        start, pitch, skipped, *numbers = windows.reshape(-1, 3 + 2 * rank)[core].tolist()
         sizes = numbers[:rank]
         strides = numbers[rank:]
-        values = elements[start + np.tensordot(strides, np.indices(sizes), 1)]
-        print(f"{statement.title}: {statement.view.dtype} {sizes} in block {blocks[core]}")
+        indices = np.indices(sizes)
+        if strips:
+            indices = np.delete(indices, range(skipped), 1 + strips.axis)
+            # Each earlier strip has `pitch` lines, of which the strides have counted one.
+            indices[1 - strips.axis] += indices[strips.axis] // strips.width * (pitch - 1)
+        values = elements[start + np.tensordot(strides, indices, 1)]
+        print(f"{statement.title}: {statement.view.dtype} {list(values.shape)} in block {blocks[core]}")
         print(np.array2string(values, threshold=sys.maxsize, max_line_width=110))
 
 

@@ -74,8 +74,9 @@ def region(lane: Lane, statement: ir.Statement, tile: ir.Region, kind: Kind) -> 
 
 
 def result(lane: Lane, statement: ir.Statement, tile: ir.Region, rest: Kind) -> None:
-    """Record a write of a tile's valid region. `rest` says what becomes of the others of a tile in UB."""
-    if lane.run.traces and tile.whole and tile.view.allocation.space is UB and not tile.strips:
+    """Record a write of a tile's valid region. `rest` says what a vector core does to the others."""
+    is_in_own_ub = tile.view.allocation.space is UB and tile.view.core is None
+    if lane.run.traces and tile.whole and is_in_own_ub and not tile.strips:
         rows, columns = map(lane.integer, tile.valid)
         is_partial = (rows < tile.whole[0]) | (columns < tile.whole[1])
         box(lane, statement, tile.view, rest, tile.whole, tile.view.strides, is_partial)

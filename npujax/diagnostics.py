@@ -19,7 +19,15 @@ from unicodedata import east_asian_width
 
 Severity = Literal["error", "warning"]
 # Tells apart the findings of one code that npujax itself acts on. Users see only the code.
-Subcode = Literal["past-argument", "unfinished-check", "dropped-casts", "undefined-name", "stalled-core"]
+Subcode = Literal[
+    "past-argument",
+    "unfinished-check",
+    "dropped-casts",
+    "undefined-name",
+    "load-leaves-tile",
+    "use-leaves-tile",
+    "stalled-core",
+]
 
 # These say that the call or its input was wrong. Every other code is a finding about the kernel.
 WRONG_CALL = frozenset({"syntax", "unsupported", "type", "shape", "limit", "usage", "file", "schedule"})

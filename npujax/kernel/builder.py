@@ -48,15 +48,19 @@ class Builder:
         """Collect in another list what is emitted inside the block."""
         outer = self.statements
         self.statements = statements
-        yield statements
-        self.statements = outer
+        try:
+            yield statements
+        finally:
+            self.statements = outer
 
     @contextlib.contextmanager
     def located(self, at: Location) -> Iterator[None]:
         outer = self.at
         self.at = at
-        yield
-        self.at = outer
+        try:
+            yield
+        finally:
+            self.at = outer
 
     @contextlib.contextmanager
     def when(self, condition: ir.Value) -> Iterator[None]:

@@ -9,10 +9,10 @@ from npujax.kernel import ir
 from npujax.kernel.builder import broadcast_shape
 from npujax.ops.dtypes import BOOL
 
-_ELEMENTWISE = ir.Pure | ir.Call | ir.Load | ir.Store | ir.Require | ir.WriteRegion | ir.Where
+_ELEMENTWISE = ir.Pure | ir.Call | ir.Load | ir.Store | ir.Require | ir.Probe | ir.WriteRegion | ir.Where
 _NEEDS_A_PIPE = ir.ReadRegion | ir.WriteRegion | ir.Invalidate | ir.Transfer | ir.Fill | ir.Dump
 _MAY_SUSPEND = ir.Barrier | ir.While | ir.Launch | ir.WarpFunction
-_TAKES_SCALARS = ir.If | ir.For | ir.Atomic | ir.WarpFunction | ir.CreateMask | ir.Print | ir.Probe | ir.Sync
+_TAKES_SCALARS = ir.If | ir.For | ir.Atomic | ir.WarpFunction | ir.CreateMask | ir.Print | ir.Sync
 
 
 class InvalidModuleError(AssertionError):

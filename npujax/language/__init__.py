@@ -58,6 +58,7 @@ from npujax.pypto.vf.enums import (
     StoreDist,
     VFRoundMode,
 )
+from npujax.pypto.vf.namespace import Vf
 from npujax.runtime.kernels.jit import jit
 
 _of = _types.DataType.of
@@ -198,6 +199,7 @@ __all__ = [
     "TileType",
     "TilingKeyField",
     "VFRoundMode",
+    "Vf",
     "inline",
     "jit",
     "pipeline",

@@ -9,7 +9,7 @@ from jax import lax
 
 from npujax.ops import extremes, floats, reductions
 from npujax.ops.arrays import ArrayOp, Encoded, RuleKind
-from npujax.ops.dtypes import I32, I64, U16, DType
+from npujax.ops.dtypes import BOOL, I32, I64, U16, DType
 from npujax.ops.evaluate import Evaluator
 from npujax.ops.indexing import take
 from npujax.ops.intervals.values import Interval
@@ -114,7 +114,14 @@ def _count_bytes(
     return [Encoded(counts[first : first + size], U16)]
 
 
+def _repeated_lanes(math: Evaluator, x: Encoded) -> list[Encoded]:
+    """Negative lanes take no part."""
+    equals_earlier = jnp.tril(x.array[:, None] == x.array, k=-1).any(axis=1)
+    return [Encoded(equals_earlier & (x.array >= 0), BOOL)]
+
+
 OPS = (
+    ArrayOp("repeated_lanes", "Whether each lane equals one before it.", _repeated_lanes),
     ArrayOp("move_lanes", "Each lane from a fixed lane of the inputs, or zero.", _move_lanes, RuleKind.MOVES),
     ArrayOp("regroup_bytes", "The same bytes as integers of another width.", _regroup_bytes, RuleKind.MOVES),
     ArrayOp("take_lanes", "The lane at each position.", _take_lanes, RuleKind.MOVES),

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from npujax.diagnostics import Diagnostic, Error, Location, Subcode, error, warning
+from npujax.diagnostics import Diagnostic, Error, Location, Severity, Subcode, diagnostic, error, warning
 from npujax.kernel import builder, ir
 from npujax.kernel.builder import FALSE, TRUE
 from npujax.memory.events import SyncKind
@@ -16,6 +16,7 @@ from npujax.ops.dtypes import BOOL, DType
 from npujax.options import Options, past_limit, too_deep
 from npujax.pypto.pipeline.marks import SharedGroup
 from npujax.pypto.source import Source
+from npujax.pypto.vf.reach import Reach
 from npujax.targets import ONE_VECTOR_CORE, CoreKind, Pipe
 
 UNNAMED = "tile"  # what messages call a tile that is assigned to no name
@@ -31,8 +32,10 @@ class Builder(builder.Builder):
         limits: Options | None = None,
         core: CoreKind = CoreKind.VECTOR,
         cores: tuple[CoreKind, ...] = ONE_VECTOR_CORE,
+        reach: Reach = Reach.TILE,
     ) -> None:
         super().__init__(at)
+        self.reach = reach
         self.core = core  # the kind whose program this is
         self.cores = cores  # those of one block
         self.auto_mutex = auto_mutex
@@ -93,8 +96,10 @@ class Builder(builder.Builder):
         self._depth += 1
         if self._depth > self._limits.max_nesting:
             raise too_deep("calls, branches and loops", self._limits, self.at)
-        yield
-        self._depth -= 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
 
     def declare(self, tile: ir.Allocation) -> ir.Allocation:
         """Add a tile to the kernel and return it, or the same tile as the other kind of core has made it."""
@@ -155,6 +160,24 @@ class Builder(builder.Builder):
             for condition in at_run_time[1:]:
                 combined = self.apply("and", combined, condition)
             self.emit(ir.Require, combined, code, message, values, help, index_rank, subcode)
+
+    def probe(
+        self,
+        condition: ir.Value,
+        code: str,
+        message: str,
+        values: tuple[ir.Value, ...],
+        help: str,
+        severity: Severity = "warning",
+    ) -> None:
+        """Have a check report it if a condition holds, or any element of one. `values` fill the `{}`."""
+        at = self.at
+
+        def describe(*numbers: int) -> Diagnostic:
+            return diagnostic(code, message.format(*numbers), at, severity=severity, help=help)
+
+        with self.where(condition) if condition.shape else self.when(condition):
+            self.emit(ir.Probe, values, describe)
 
     def check_only_if(self, condition: ir.Value, first: int) -> None:
         """Move the run-time checks among the statements from number `first` on under a condition."""

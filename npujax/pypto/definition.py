@@ -13,6 +13,7 @@ from typing import Any
 from npujax.diagnostics import Error, Location, error
 from npujax.kernel.analysis import Analysis, analyse
 from npujax.kernel.passes.constants import fold_constants
+from npujax.kernel.passes.probes import without_probes
 from npujax.kernel.passes.shuffles import guard_shuffles
 from npujax.kernel.passes.waits import delay_waits
 from npujax.ops.dtypes import DType
@@ -31,6 +32,7 @@ from npujax.pypto.types import (
     storage_of,
 )
 from npujax.pypto.unsupported import Unsupported
+from npujax.pypto.vf.reach import Reach
 
 Choices = tuple[tuple[str, Any], ...]  # the items of a dict, so that they can be hashed
 
@@ -132,6 +134,8 @@ class Variant:
     definition: Definition
     constants: dict[str, Any]
     declarations: tuple[Declaration, ...]
+    # The arguments with which a run has shown that register functions need more than `Reach.TILE`.
+    reaches: dict[tuple[Argument, ...], Reach] = dataclasses.field(default_factory=dict, kw_only=True)
 
     @property
     def signature(self) -> str:
@@ -147,11 +151,11 @@ class Variant:
 
     def specialise(self, arguments: tuple[Argument, ...], limits: Options) -> Analysis:
         """Read the kernel for arguments of these shapes, and return its analysed IR. This is cached."""
-        return _specialise(self, arguments, limits)
+        return _specialise(self, arguments, limits, self.reaches.get(arguments, Reach.TILE))
 
 
 @functools.lru_cache(maxsize=256)
-def _specialise(variant: Variant, arguments: tuple[Argument, ...], limits: Options) -> Analysis:
+def _specialise(variant: Variant, arguments: tuple[Argument, ...], limits: Options, reach: Reach) -> Analysis:
     kernel = variant.definition
     try:
         module = read_kernel(
@@ -162,9 +166,10 @@ def _specialise(variant: Variant, arguments: tuple[Argument, ...], limits: Optio
             kernel.auto_mutex,
             kernel.pipeline,
             limits,
+            reach,
         )
         guarded = guard_shuffles(delay_waits(module))
-        return analyse(fold_constants(guarded), unfolded=guarded)
+        return analyse(fold_constants(without_probes(guarded)), unfolded=guarded)
     except RecursionError:
         message = f"the expressions, branches or calls of {kernel.source.name} are nested too deep to read"
         hint = "split long expressions into statements, or raise it with max_nesting or --max-nesting"

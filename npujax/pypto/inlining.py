@@ -16,6 +16,7 @@ from npujax.pypto.objects import Unusable
 from npujax.pypto.pipeline.marks import StageLabel, is_stage
 from npujax.pypto.source import SimtFunction, Source
 from npujax.pypto.statements import StatementReader
+from npujax.pypto.vf.reader import call_register_function
 from npujax.targets import CoreKind, Pipe
 
 
@@ -48,7 +49,8 @@ class _CallReader(StatementReader):
     def inline_simt(self, function: SimtFunction, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         build = self.build
         name = function.source.name
-        simt_calls.check_is_simt(build, function)
+        if not function.is_simt:
+            return call_register_function(build, function.source, self.constants, arguments, keywords)
         if function.max_threads is not None:
             message = f"{name} is an entry: launch it from the outer kernel as {name}[threads](...)"
             raise build.refuse("syntax", message)

@@ -27,7 +27,7 @@ from npujax.pypto import (
 from npujax.pypto.builder import Builder
 from npujax.pypto.cube import moves, products
 from npujax.pypto.operation import Operation
-from npujax.pypto.vf import control
+from npujax.pypto.vf import control, namespace, unaligned
 
 
 def tile_handler(name: str, operation: Callable[..., None]) -> Callable[..., None]:
@@ -65,6 +65,7 @@ _OUTER: dict[str, Callable[..., Any]] = {
     **{f"system.{name}": handler for name, handler in sync_calls.HANDLERS.items()},
     **{name: tile_handler(name, operation) for name, operation in tile_operations.OPERATIONS.items()},
     **control.HANDLERS,
+    "get_spr": unaligned.get_spr,
     "abs": _abs,
 }
 HANDLERS = _SIMT | scalar_calls.ANYWHERE_HANDLERS | _OUTER
@@ -90,6 +91,10 @@ _OTHER_KEYWORDS = {
 
 def check_place(build: Builder, name: str) -> None:
     """Refuse a SIMT function in the outer kernel, and a function of the outer kernel in SIMT code."""
+    if name.startswith(namespace.PREFIX):
+        spelled = f"vf.{name.removeprefix(namespace.PREFIX)}"
+        hint = "put it in a function with @pl.vector_function, and call that"
+        raise build.refuse("syntax", f"{spelled} can only be called inside a register function", help=hint)
     if name in _SIMT and not build.in_simt:
         raise build.refuse("syntax", f"pl.{name} can only be called inside a SIMT function")
     if name in _OUTER and build.in_simt:

@@ -26,6 +26,7 @@ from npujax.pypto.pipeline.marks import PipelineConfig
 from npujax.pypto.pipeline.schedule import pipelined
 from npujax.pypto.source import Source
 from npujax.pypto.statements import UnforeseenSection
+from npujax.pypto.vf.reach import Reach
 from npujax.targets import GM
 
 MAX_BYTES = 2**46  # of one tensor, so that sums of offsets stay within 64 bits
@@ -134,6 +135,7 @@ def read_kernel(
     auto_mutex: bool,
     pipeline: PipelineConfig | None,
     limits: Options,
+    reach: Reach = Reach.TILE,
 ) -> ir.Module:
     """Return the IR of an outer kernel for these constants and arguments."""
     parameters = _parameters(declared, arguments)
@@ -141,7 +143,9 @@ def read_kernel(
     sections = {kind for name, kind in SECTIONS.items() if name in source.names_used}
     while True:
         cores = block_cores(sections)
-        builders = [Builder(source.at, auto_mutex, limits, kind, cores) for kind in dict.fromkeys(cores)]
+        builders = [
+            Builder(source.at, auto_mutex, limits, kind, cores, reach) for kind in dict.fromkeys(cores)
+        ]
         try:
             _read_programs(builders, source, constants, zip(declared, arguments, parameters, strict=True))
         except UnforeseenSection:

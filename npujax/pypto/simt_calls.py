@@ -37,8 +37,8 @@ def check_is_simt(build: Builder, function: Any) -> None:
     if not isinstance(function, SimtFunction):
         raise build.refuse("type", f"only a SIMT entry can be launched, not {scalars.kind_of(function)}")
     if not function.is_simt:
-        message = f"{function.source.name} is a SIMD register function; those are not supported"
-        raise build.refuse("unsupported", message, help='for a SIMT function, pass mode="simt"')
+        message = f"{function.source.name} is a register function, which is called without brackets"
+        raise build.refuse("syntax", message, help='for a SIMT function, pass mode="simt"')
 
 
 def block_shape(build: Builder, function: SimtFunction, extents: Any) -> tuple[int, ...]:

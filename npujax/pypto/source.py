@@ -149,7 +149,7 @@ class SimtFunction(Decorated):
 
     source: Source
     max_threads: Any
-    is_simt: bool = True  # False for a SIMD register function, which is refused where it is used
+    is_simt: bool = True  # False for a register function
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         raise error("usage", f"{self.source.name} is a vector function; only a @pl.jit kernel can run it")
@@ -167,7 +167,7 @@ class SimtFunction(Decorated):
 def vector_function(
     function: Callable[..., Any] | None = None, *, mode: str | None = None, max_threads: int | None = None
 ) -> Any:
-    """Make a SIMT function, given `mode="simt"`: an entry if it has `max_threads`, or else a callee."""
+    """Make a register function or, given `mode="simt"`, a SIMT function: an entry if it has `max_threads`."""
     if mode not in (None, "simd", "simt"):
         raise error("usage", f'mode must be "simt" or "simd", not {mode!r}')
 

@@ -92,6 +92,10 @@ class Analysis:
         return {self.numbers[each]: each for each in self.statements if isinstance(each, ir.Probe)}
 
     @functools.cached_property
+    def has_register_code(self) -> bool:
+        return any(isinstance(each, ir.Instruction) and each.is_register_code for each in self.statements)
+
+    @functools.cached_property
     def prints(self) -> bool:
         return any(isinstance(statement, ir.Print | ir.Dump) for statement in self.statements)
 

@@ -46,7 +46,10 @@ class Require(_Signal):
 
 @dataclass(frozen=True, eq=False)
 class Probe(_Signal):
-    """Reports the lanes that get here, and the run goes on. Only a kernel under check has these."""
+    """Reports the lanes that get here, and the run goes on. Only a kernel under check has these.
+
+    Under a `Where`, a lane counts if one of its elements does, and the first of those gives the values.
+    """
 
     values: tuple[Value, ...]
     describe: Callable[..., Diagnostic]  # takes the values of the first such lane

@@ -102,15 +102,22 @@ def _without_unused(body: ir.Body) -> ir.Body:
     sources: dict[ir.Var, list[ir.Var]] = {}
     roots: list[ir.Var] = []
     for statement in ir.walk(body):
-        if isinstance(statement, ir.Pure):
-            sources.setdefault(statement.result, []).extend(statement.uses())
+        if _only_computes(statement):
+            for result in (variable for inner in ir.walk((statement,)) for variable in inner.results()):
+                sources.setdefault(result, []).extend(statement.uses())
         else:
             roots += statement.uses()
     needed = reached(roots, sources)
 
     def kept(statement: ir.Statement) -> ir.Body:
-        is_empty = isinstance(statement, ir.If) and not any(statement.bodies())
-        is_unused = isinstance(statement, ir.Pure) and statement.result not in needed
+        is_empty = isinstance(statement, ir.If | ir.Where) and not any(statement.bodies())
+        is_unused = isinstance(statement, ir.Pure | ir.Call) and needed.isdisjoint(statement.results())
         return () if is_empty or is_unused else (statement,)
 
     return ir.rewritten(body, kept)
+
+
+def _only_computes(statement: ir.Statement) -> bool:
+    if isinstance(statement, ir.Where):
+        return all(map(_only_computes, statement.body))
+    return isinstance(statement, ir.Pure | ir.Call)

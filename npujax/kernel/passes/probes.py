@@ -32,6 +32,18 @@ def with_probes(analysis: Analysis, blocks: int) -> Analysis:
     return analyse(fold_constants(probed), unfolded=probed)
 
 
+def without_probes(module: ir.Module) -> ir.Module:
+    """Return the program that a plain run needs: without the probes that a front end has emitted."""
+
+    def kept(statement: ir.Statement) -> ir.Body:
+        is_empty = isinstance(statement, ir.If | ir.Where) and not any(statement.bodies())
+        return () if is_empty or isinstance(statement, ir.Probe) else (statement,)
+
+    if not any(isinstance(statement, ir.Probe) for statement in ir.walk(module.body)):
+        return module
+    return dataclasses.replace(module, body=ir.rewritten(module.body, kept))
+
+
 def _probe_division(ranges: Ranges, build: Builder, statement: ir.Statement) -> ir.Body:
     """Return the statement, with a probe after it if it is a `//` or `%` that may have a negative operand.
 

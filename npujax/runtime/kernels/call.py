@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from npujax.diagnostics import Diagnostic, Location, error
+from npujax.diagnostics import Diagnostic, Location, Subcode, error
 from npujax.kernel.analysis import Analysis
 from npujax.ops.dtypes import BY_NUMPY, I64, U8, U32, U64, DType
 from npujax.options import Options
@@ -19,6 +18,7 @@ from npujax.pypto.definition import Variant
 from npujax.pypto.kernel import Argument, Declaration, check_argument
 from npujax.pypto.tensors import leaves_argument
 from npujax.pypto.types import is_integer
+from npujax.pypto.vf.reach import NEEDED, Reach
 from npujax.runtime import host
 from npujax.runtime.arrays import is_traced, scalar_argument, tensor_argument
 from npujax.runtime.kernels.storage import Window, has_more_storage, windows_of
@@ -42,10 +42,22 @@ class Call:
     arrays: list[Any]  # of the declared types
     limits: Options
     windows: dict[str, Window] = dataclasses.field(default_factory=dict)  # these stand in `arrays`
+    _analyses: dict[Reach, Analysis] = dataclasses.field(default_factory=dict, init=False)
 
-    @functools.cached_property
+    @property
     def analysis(self) -> Analysis:
-        return self.variant.specialise(self.described, self.limits)
+        reach = self.variant.reaches.get(self.described, Reach.TILE)
+        if reach not in self._analyses:
+            self._analyses[reach] = self.variant.specialise(self.described, self.limits)
+        return self._analyses[reach]
+
+    def widen_reach(self, subcodes: Iterable[Subcode | None]) -> bool:
+        """Allow for the accesses outside tiles that these faults show. Return whether `analysis` changes."""
+        before = self.analysis
+        reaches = self.variant.reaches
+        for needed in filter(None, map(NEEDED.get, subcodes)):
+            reaches[self.described] = max(needed, reaches.get(self.described, Reach.TILE))
+        return self.analysis is not before
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:

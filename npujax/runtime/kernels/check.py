@@ -60,19 +60,19 @@ class Trace:
         self._analysis = run.analysis
         self._chip = chip
         self._record = functools.partial(record, run, arrays, instance, max_bytes)
-        self._recording, self._faults, self._probed = self._record()
+        self._recording, self.faults, self._probed = self._record()
         self._topology = self._recording.topology
         self._replay = Replay(self._recording.events, self._topology)
 
     @property
     def _is_whole(self) -> bool:
         """Whether the record covers the kernel to its end."""
-        return not self._faults and not self._recording.is_full
+        return not self.faults and not self._recording.is_full
 
     def findings(self) -> list[Diagnostic]:
         """Return all findings but those of `unwritten_outputs`."""
         replayed, is_cut_short = self._replayed()
-        found = [*self._probed, *self._faults, *self._deadlocks(), *replayed, *self._assertions()]
+        found = [*self._probed, *self.faults, *self._deadlocks(), *replayed, *self._assertions()]
         found += self._recording.register_calls.findings(SPELLINGS)
         if is_cut_short:
             message = (

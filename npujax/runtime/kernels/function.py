@@ -190,6 +190,16 @@ class KernelFunction:
 
     def run_call(self, call: Call) -> tuple[dict[str, Any], Faults]:
         """Return the outputs by name, and the faults. This does not look at `findings`."""
+        if call.analysis.prints or any(map(is_traced, call.arrays)):
+            # Such a run cannot be repeated, so it allows from the start for loads that leave their tiles.
+            checks = (each for each in call.analysis.statements if isinstance(each, ir.Require))
+            call.widen_reach({each.subcode for each in checks} & {"load-leaves-tile"})
+        results, faults = self._run_once(call)
+        while _widens_reach(call, faults):
+            results, faults = self._run_once(call)
+        return results, faults
+
+    def _run_once(self, call: Call) -> tuple[dict[str, Any], Faults]:
         outcome = self._shared_outcome(call)
         if outcome is None:
             self._history.note_own_code(call, self.options.blocks)
@@ -330,9 +340,19 @@ class KernelFunction:
     def _trace(self, call: Call) -> Trace:
         if any(map(is_traced, call.arrays)):
             raise error("usage", "a check needs concrete arrays; call it outside jit, vmap and grad")
-        run = _checked_settings(call.analysis, self.options)
-        instance = next(self.instances(call, run), None)
-        return Trace(run, call.arrays, self.options.chip, self.options.max_bytes, instance)
+        while True:
+            run = _checked_settings(call.analysis, self.options)
+            instance = next(self.instances(call, run), None)
+            trace = Trace(run, call.arrays, self.options.chip, self.options.max_bytes, instance)
+            if not call.widen_reach(fault.subcode for fault in trace.faults):
+                return trace
+
+
+def _widens_reach(call: Call, faults: Faults) -> bool:
+    """Whether the fault only says that a register function has left a tile, which the call now allows for."""
+    if not call.analysis.has_register_code or is_traced(faults.site):
+        return False
+    return call.widen_reach(fault.subcode for fault in faults.diagnostics)
 
 
 def _max_steps(analysis: Analysis, options: KernelOptions) -> int:

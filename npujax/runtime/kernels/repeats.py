@@ -10,6 +10,7 @@ import numpy as np
 
 from npujax.ops.dtypes import F32, DType
 from npujax.pypto.kernel import Argument
+from npujax.pypto.vf.reach import NEEDED
 from npujax.runtime.kernels.storage import Aliases
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Repeat:
     outputs: dict[str, int]  # each with the number of its argument
 
     def finish(self, arguments: Sequence[Any]) -> dict[str, Any] | None:
-        """Return the outputs by name, or raise the fault. Return None if a number needs a closer look."""
+        """Return the outputs by name, or raise the fault. Return None if the call needs a closer look."""
         from npujax.ops.faults import NO_FAULT, raise_faults
 
         arrays = list(arguments)
@@ -52,5 +53,7 @@ class Repeat:
         outcome = self.run(arrays)
         assert outcome.faults is not None
         if outcome.faults.site.item() != NO_FAULT:
+            if outcome.faults.diagnostics[0].subcode in NEEDED:
+                return None
             raise_faults(outcome.faults)
         return dict(zip(self.outputs, outcome.results, strict=True))

@@ -23,6 +23,7 @@ from npujax.kernel.analysis import Analysis, analyse
 from npujax.kernel.analysis.faults import Fault
 from npujax.kernel.passes.constants import fold_constants
 from npujax.kernel.passes.generalisation import generalise, with_spare_blocks
+from npujax.kernel.passes.probes import without_probes
 from npujax.kernel.structure import structure_of
 from npujax.ops.faults import NO_FAULT, Faults
 from npujax.runtime.kernels.sharing import Sharing, capacity_for
@@ -151,6 +152,8 @@ def _fit(
     Given `working_blocks`, the template runs as on so many blocks, and any further ones do nothing.
     """
     module = own.module if is_folded else own.unfolded
+    if not own.probes:
+        module = without_probes(module)
     if working_blocks:
         module = with_spare_blocks(module, working_blocks)
     module, constants = generalise(module, lambda constant: lifts_fractions or constant.value % 1 == 0)

@@ -51,9 +51,12 @@ def fault(lane: Lane, statement: ir.Statement, kind: Fault, fails: jax.Array, *v
 
 def probe(lane: Lane, statement: ir.Probe) -> None:
     """Count the active lanes, and keep the values of the lowest."""
-    everyones = lane.across(lane.active)
+    active, *own = jnp.broadcast_arrays(lane.active_elements, *map(lane.integer, statement.values))
+    if active.ndim:
+        own = [take(value.ravel(), first_true(active.ravel())) for value in own]
+    everyones = lane.across(active.any())
     first = first_true(everyones)
-    values = [take(lane.across(lane.integer(value)), first) for value in statement.values]
+    values = [take(lane.across(value), first) for value in own]
     numbers = [everyones.sum(), *_core_and_thread(lane, first), *values]
     record = jnp.stack([number.astype(np.int64) for number in numbers])
     number = lane.run.analysis.numbers[statement]

@@ -127,6 +127,12 @@ class Target:
         """The cores of one block, in a kernel that uses both kinds."""
         return _BLOCK_CORES[self.family]
 
+    def blocks_at_once(self, cores: tuple[CoreKind, ...]) -> tuple[int, CoreKind]:
+        """Return how many blocks of these cores run at the same time, and the kind of core that limits it."""
+        if CoreKind.CUBE in cores:
+            return self.vector_cores // self.block_cores.count(CoreKind.VECTOR), CoreKind.CUBE
+        return self.vector_cores, CoreKind.VECTOR
+
 
 # Family, vector cores, name prefix, name endings.
 _PARTS: tuple[tuple[Family, int, str, str], ...] = (

@@ -17,8 +17,10 @@ from npujax.memory.arrays import Array
 from npujax.memory.caches import Caches
 from npujax.memory.carrying import Carrying
 from npujax.memory.constants import Constants
+from npujax.memory.deadlocks import deadlocks
 from npujax.memory.events import INVALIDATIONS, WRITES, Access, Event, Memory, Site, SyncCall, SyncKind
 from npujax.memory.findings import Findings, Spellings
+from npujax.memory.handshakes import Handshakes
 from npujax.memory.lanes import Topology, core_of, is_thread
 from npujax.memory.order import Order
 from npujax.memory.polling import Polling
@@ -26,8 +28,10 @@ from npujax.memory.races import Races
 from npujax.memory.release_acquire import ReleaseAcquire
 from npujax.memory.segments import Segments
 from npujax.memory.stages import find_overwrites
+from npujax.memory.stalls import Stalls
 from npujax.memory.syncs import Syncs
 from npujax.memory.uninitialized import UninitializedReads
+from npujax.memory.unit_flags import UnitFlags
 from npujax.targets import Pipe
 
 _FENCES = (SyncKind.THREADFENCE, SyncKind.THREADFENCE_BLOCK)
@@ -43,6 +47,7 @@ class ReplayResult(NamedTuple):
 
     findings: list[Diagnostic]
     needs_values: set[Memory]  # the memories with a race that is harmless if its stores have equal values
+    is_deadlocked: bool  # `findings` explain a cross-core wait that never ends
 
 
 class _Rules:
@@ -54,6 +59,7 @@ class _Rules:
         accesses_by_tick: Mapping[int, Access],
         order: Order,
         carrying: Carrying,
+        handshakes: Handshakes,
         findings: Findings,
         spellings: Spellings,
     ) -> None:
@@ -63,7 +69,9 @@ class _Rules:
         sites = {access.site for access in accesses}
         has_values = any(access.values is not None for access in accesses)
         constants = Constants(segments, accesses_by_tick) if has_values else None
-        self.races = Races(segments, order, constants, findings, spellings)
+        self.races = Races(segments, order, constants, handshakes, findings, spellings)
+        has_phases = any(site.phase for site in sites)
+        self.unit_flags = UnitFlags(segments.memory, order, findings, spellings) if has_phases else None
         self.caches = None
         self._uninitialized = None
         if segments.memory.is_on_chip:
@@ -87,6 +95,8 @@ class _Rules:
         by_threads = is_thread(access.lanes[0])
         if site.pipe.is_in_order and not by_threads:
             self._order.pipe_barrier(core_of(access.lanes), site.pipe)
+        if self.unit_flags:
+            self.unit_flags.access(access)
         if self.caches:
             self.caches.access(access, segments, lanes)
         if self._polling:
@@ -106,19 +116,14 @@ class _Rules:
 class Replay:
     """Checks the events of one run, and tells which cells they touched.
 
-    The caller must list each wait after the sets that satisfy it, also where another core makes the set. The
-    replay takes the events in that order, and reports a wait that comes too early as a deadlock.
+    Each core's events must be in the order of issue. A wait may come before the sets that satisfy it.
     """
 
     def __init__(self, events: Sequence[Event], topology: Topology) -> None:
         self._events = events
         self._topology = topology
-        accesses: dict[Memory, dict[int, Access]] = defaultdict(dict)
-        for tick, event in enumerate(events, start=1):
-            if isinstance(event, Access):
-                accesses[event.site.memory][tick] = event
-        self._accesses = dict(accesses)  # by memory and tick
-        self._segments = {memory: Segments(memory, self._accesses_to(memory)) for memory in accesses}
+        self._accesses = _accesses_by_memory(events)
+        self._segments = {memory: Segments(memory, self._accesses_to(memory)) for memory in self._accesses}
 
     def check(
         self, spellings: Spellings, auto_ids: Mapping[int, Sequence[int]], is_whole: bool
@@ -126,19 +131,23 @@ class Replay:
         """Return what the rules find.
 
         `auto_ids` maps the id that stands for a tile with `mutex_ids="auto"` (see `ir.Sync`) to the mutexes
-        that it locks. `is_whole` says that the events cover the kernel to its end, so that a flag which is
-        still set is a fault.
+        that it locks. `is_whole` says that the events cover the kernel to its end, so that a wait which
+        is still held, or a flag which is still set, is a fault.
         """
         findings = Findings()
-        order = Order(self._topology, ReleaseAcquire() if self._needs_release_acquire() else None)
+        stalls = Stalls(self._events, self._topology, auto_ids)
+        events = [event for _, event in stalls.passed]
+        handshakes = Handshakes(stalls.passed, self._topology)
+        release_acquire = ReleaseAcquire() if self._needs_release_acquire() else None
+        order = Order(self._topology, release_acquire, any(map(self._joins_some_blocks, events)))
         syncs = Syncs(order, auto_ids, findings, spellings)
         carrying = Carrying()
         rules = {
-            memory: _Rules(self._segments[memory], accesses, order, carrying, findings, spellings)
-            for memory, accesses in self._accesses.items()
+            memory: _Rules(self._segments[memory], accesses, order, carrying, handshakes, findings, spellings)
+            for memory, accesses in _accesses_by_memory(events).items()
         }
         caches = [each.caches for each in rules.values() if each.caches]
-        for tick, event in enumerate(self._events, start=1):
+        for tick, event in enumerate(events, start=1):
             order.tick = tick
             if isinstance(event, SyncCall):
                 syncs.call(event)
@@ -146,15 +155,20 @@ class Replay:
                     cache.call(event)
             else:
                 rules[event.site.memory].access(event)
-        if is_whole:
-            syncs.finish()
         find_overwrites(self._events, self._segments, self._topology, findings)
-        found = findings.merged()
+        has_ended = is_whole and not stalls.held
+        syncs.finish(has_ended)
+        for each in rules.values():
+            if has_ended and each.unit_flags:
+                each.unit_flags.finish()
+        stuck = deadlocks(stalls, self._topology, spellings) if is_whole else []
+        found = stuck + findings.merged()
         for each in rules.values():
             # Racing accesses also look like a missing `dcci` or a shared line, so only the race is reported.
             if each.caches and not each.races.has_any:
                 found += each.caches.findings.merged()
-        return ReplayResult(found, {memory for memory, each in rules.items() if each.races.needs_values})
+        needs_values = {memory for memory, each in rules.items() if each.races.needs_values}
+        return ReplayResult(found, needs_values, bool(stuck))
 
     def touched(self, memory: Memory) -> Array:
         """Return for each cell whether anything read or wrote it.
@@ -191,11 +205,26 @@ class Replay:
     def _segments_of(self, memory: Memory) -> Segments:
         return self._segments.get(memory) or Segments(memory, ())
 
+    def _joins_some_blocks(self, event: Event) -> bool:
+        """Whether an event orders cores of different blocks, but is no barrier for all cores."""
+        if not isinstance(event, SyncCall) or not event.waits_for_all_blocks:
+            return False
+        return event.kind is not SyncKind.SYNC_ALL or event.lanes.size < self._topology.core_count
+
     def _needs_release_acquire(self) -> bool:
         """Whether polling or fences may order anything. If not, the replay keeps no sparse clocks."""
         sites = {event.site for event in self._events if isinstance(event, Access)}
         has_fences = any(isinstance(event, SyncCall) and event.kind in _FENCES for event in self._events)
         return any(site.polls or (site.observes and has_fences) for site in sites)
+
+
+def _accesses_by_memory(events: Sequence[Event]) -> dict[Memory, dict[int, Access]]:
+    """Return the accesses among the events, by memory and tick."""
+    accesses: dict[Memory, dict[int, Access]] = defaultdict(dict)
+    for tick, event in enumerate(events, start=1):
+        if isinstance(event, Access):
+            accesses[event.site.memory][tick] = event
+    return dict(accesses)
 
 
 def _is_touched(segments: Segments, accesses: Sequence[Access]) -> Array:

@@ -2,7 +2,8 @@
 
 There is a counter for each sender, receiver and flag, which is 0 at the launch. A call names a flag and some
 *partners*. A set adds 1 to the counter from its core to each partner. A wait needs the counter from each
-partner to its core to be positive, and subtracts 1 from each.
+partner to its core to be positive, and subtracts 1 from each. `INTER_BLOCK` has counters of its own, and the
+other modes share theirs.
 """
 
 from __future__ import annotations

@@ -10,15 +10,15 @@ bytes as several types, an element of the narrowest type.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
-from typing import Literal
+from typing import Literal, TypeVar
 
 from npujax.diagnostics import Location
 from npujax.memory.arrays import Array
 from npujax.memory.cross_core import FlagMode
 from npujax.memory.matrices import Matrices
-from npujax.targets import CoreKind, Owner, Pipe, Space
+from npujax.targets import L1, SCALING, CoreKind, Owner, Pipe, Space
 
 Kind = Literal[
     "read",
@@ -144,6 +144,14 @@ class Site:
     # Its instruction, if that only passes undefined elements on to its result: see `carrying.py`.
     carrier: object | None = None
     is_register_code: bool = False  # then it stands for all the loads, or all the stores, of a tile in a call
+    instruction: object = None  # the same object for all the sites of one instruction
+
+    @property
+    def pipes(self) -> tuple[Pipe, ...]:
+        """The pipes whose flags order it. The move from L1 to Scaling is documented for two."""
+        space = self.memory.space
+        is_move_to_scaling = (space, self.kind) in ((L1, "read"), (SCALING, "write"))
+        return (Pipe.FIX, Pipe.MTE1) if self.pipe is Pipe.FIX and is_move_to_scaling else (self.pipe,)
 
 
 @dataclass(frozen=True)
@@ -181,6 +189,31 @@ class SyncCall:
     memory: Memory | None = None  # the tensor, if this is a `DCCI` of one cache line
     mode: FlagMode = FlagMode.INTRA_BLOCK  # of a cross-core flag
     among: tuple[CoreKind, ...] = tuple(CoreKind)  # the kinds of core that meet at a `SYNC_ALL`
+    reserved_ids: tuple[int, ...] = ()  # the cross-core flags that a `SYNC_ALL` uses itself
+    is_automatic: bool = False  # it is a cross-core call that the compiler has put in
+
+    @property
+    def waits_for_all_blocks(self) -> bool:
+        is_wait = self.kind is SyncKind.CROSS_CORE_WAIT
+        return self.kind is SyncKind.SYNC_ALL or (is_wait and self.mode is FlagMode.INTER_BLOCK)
 
 
 Event = Access | SyncCall
+_Event = TypeVar("_Event", bound=Event)
+
+
+def of_lanes(event: _Event, is_chosen: Array) -> _Event:
+    """Return the part of an event that some lanes make, given a flag for each entry of its `lanes`."""
+    if is_chosen.all():
+        return event
+    if isinstance(event, SyncCall):
+        return replace(event, lanes=event.lanes[is_chosen], ids=tuple(ids[is_chosen] for ids in event.ids))
+    lanes = event.lanes[is_chosen]
+    return replace(
+        event,
+        lanes=lanes,
+        starts=event.starts[is_chosen],
+        stops=None if event.stops is None else event.stops[is_chosen],
+        values=None if event.values is None else event.values[is_chosen],
+        matrices=event.matrices.of_lanes(lanes) if event.matrices else None,
+    )

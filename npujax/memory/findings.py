@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from npujax.diagnostics import Diagnostic, Location
-from npujax.memory.events import SyncKind
+from npujax.memory.cross_core import FlagMode
+from npujax.memory.events import Phase, SyncKind
 from npujax.targets import Pipe
 
 
@@ -22,7 +23,13 @@ class Spellings:
     flag_arguments: Callable[[Pipe, Pipe], str]
     set_cross_core: str
     wait_cross_core: str
-    cross_core_arguments: Callable[[Pipe], str]
+    cross_core_arguments: Callable[[Pipe, int], str]  # given the pipe and the id
+    pipe_argument: Callable[[Pipe], str]
+    flag_mode: Callable[[FlagMode], str]
+    pipeline: str  # the name of the feature that puts in cross-core flags
+    pipeline_ids: str
+    phase: Callable[[Pipe, Phase], str]
+    next_product: str
     lock: str
     unlock: str
     mutex_id: str
@@ -49,6 +56,11 @@ class Findings:
     def add(self, key: Hashable, count: int, finding: Diagnostic) -> None:
         """Count a finding `count` times. Findings with equal keys are repeats of each other."""
         self.add_lazily(key, count, lambda: finding)
+
+    def add_once(self, key: Hashable, finding: Diagnostic) -> None:
+        """Keep a finding whose repeats say nothing more, and are not counted."""
+        self.add_lazily(key, 0, lambda: finding, is_error=finding.severity == "error")
+        self._counts[key] = 1
 
     def add_lazily(
         self, key: Hashable, count: int, describe: Callable[[], Diagnostic], is_error: bool = False

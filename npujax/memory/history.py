@@ -75,7 +75,8 @@ class History:
             if self._has_values:
                 self._log = _latest_stores(log)
             else:
-                self._log = log[:, np.argsort(log[_SEGMENT], kind="stable")]
+                log, is_last = _sorted(log)
+                self._log = log[:, is_last]  # whatever races with a lane's access races with its last too
             self._unlogged = []
         return self._log
 
@@ -87,6 +88,12 @@ class History:
         return np.stack(rows)
 
 
+def _sorted(log: Array) -> tuple[Array, Array]:
+    """Return a log sorted by segment and lane, and whether each access is the last of its lane there."""
+    log = log[:, np.lexsort((-log[_TICK], log[_LANE], log[_SEGMENT]))]
+    return log, _starts_group(log[_SEGMENT]) | _starts_group(log[_LANE])
+
+
 def _latest_stores(log: Array) -> Array:
     """Sort a log of stores by segment, and drop the stores that cannot decide a race.
 
@@ -94,8 +101,7 @@ def _latest_stores(log: Array) -> Array:
     races with an earlier store races with one of these too. Without this, a loop of stores would search an
     ever longer log in each iteration.
     """
-    log = log[:, np.lexsort((-log[_TICK], log[_LANE], log[_SEGMENT]))]
-    is_last = _starts_group(log[_SEGMENT]) | _starts_group(log[_LANE])
+    log, is_last = _sorted(log)
     groups = np.cumsum(is_last) - 1
     last_values = log[_VALUE][is_last]
     differing = np.flatnonzero(log[_VALUE] != last_values[groups])

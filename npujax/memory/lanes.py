@@ -94,6 +94,11 @@ class Topology:
         block = f"block {self.block_of(core)}"
         return block if len(self.cores) == 1 else f"{self.name_in_block(core)} of {block}"
 
+    def name_for(self, core: int, other: int) -> str:
+        """Return the name of a core in a message about another. It has the block only if that differs."""
+        is_near = len(self.cores) > 1 and self.block_of(core) == self.block_of(other)
+        return self.name_in_block(core) if is_near else self.name(core)
+
     def on_core(self, thing: str, core: int) -> str:
         """Return the name of a pipe, flag or action, with that of its core if a block has several."""
         return thing if len(self.cores) == 1 else f"{thing} on {self.name_in_block(core)}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,6 +39,19 @@ class Matrices:
     def number_of(self, lanes: Array) -> Array:
         """Return the place of each of these lanes among the cores."""
         return np.searchsorted(self.lanes, lanes)
+
+    def of_lanes(self, lanes: Array) -> Matrices:
+        """Return the matrices of some of the cores."""
+        kept = np.isin(self.lanes, lanes)
+        return replace(
+            self,
+            lanes=self.lanes[kept],
+            starts=self.starts[kept],
+            tile_starts=self.tile_starts[kept],
+            shapes=self.shapes[kept],
+            strides=self.strides[kept],
+            pitches=None if self.pitches is None else self.pitches[kept],
+        )
 
     def cells(self, number: int) -> Array:
         """Return the cells of one core's matrix, by row, by column and by the cell within an element."""

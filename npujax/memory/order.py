@@ -1,8 +1,9 @@
-"""Happens-before between the pipes of a block, kept as vector clocks.
+"""Happens-before between pipes, kept as vector clocks.
 
 Events are numbered by *ticks*, from 1. Pipes work through their instructions independently, so each pipe of
-each core has a clock, with an entry for every pipe of every core in the block. If the clock of V has 7 for
-MTE2, then all that MTE2 was given up to tick 7 is over before any later work of V starts.
+each core has a clock, with an entry for every pipe of every core in its *group*. If the clock of V has 7 for
+MTE2, then all that MTE2 was given up to tick 7 is over before any later work of V starts. A group is a block,
+or the whole launch if some cores of different blocks meet without the others.
 
 An *epoch* is the time between two barriers of all cores. A parameter `cores` lists the numbers of cores, as
 `lanes.py` defines them.
@@ -17,11 +18,11 @@ import numpy as np
 
 from npujax.memory.arrays import Array
 from npujax.memory.lanes import Topology
-from npujax.memory.release_acquire import Progress, ReleaseAcquire, SparseClock
+from npujax.memory.release_acquire import Progress, ReleaseAcquire, SparseClock, joined
 from npujax.targets import CoreKind, Pipe
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Snapshot:
     """What a flag or mutex carries to the pipe that waits for it: the clock of the sender, on each core."""
 
@@ -32,7 +33,9 @@ class Snapshot:
 class Order:
     """The clocks of all pipes, at one tick of a replay."""
 
-    def __init__(self, topology: Topology, release_acquire: ReleaseAcquire | None) -> None:
+    def __init__(
+        self, topology: Topology, release_acquire: ReleaseAcquire | None, spans_blocks: bool
+    ) -> None:
         """`release_acquire` is None for a kernel that orders nothing by fences or by polling."""
         self.topology = topology
         self.release_acquire = release_acquire
@@ -41,34 +44,34 @@ class Order:
         # The rules on atomics ask for the clock of V, so a vector core's pipes always have a place.
         pipes = dict.fromkeys(pipe for kind in (CoreKind.VECTOR, *topology.cores) for pipe in kind.pipes)
         self._pipes = {pipe: number for number, pipe in enumerate(pipes)}
-        per_block = len(topology.cores)
-        self._places = np.arange(topology.core_count) % per_block  # by core: its place within its block
+        self.group_size = topology.core_count if spans_blocks else len(topology.cores)
+        self._places = np.arange(topology.core_count) % self.group_size  # by core: its place in its group
         # Indexed by pipe and core, and then by the other core's place and the other pipe.
-        self._clocks = np.zeros((len(pipes), topology.core_count, per_block, len(pipes)), np.int64)
-        self._barriers_passed = np.zeros(topology.core_count, np.int64)
+        self._clocks = np.zeros((len(pipes), topology.core_count, self.group_size, len(pipes)), np.int64)
 
     def entries(self, pipe: Pipe, other_pipe: Pipe) -> Array:
         """Return the entries for `other_pipe` in the clocks of `pipe`, by core and the other core's place."""
         return self._clocks[self._pipes[pipe], :, :, self._pipes[other_pipe]]
 
-    def finished(self, other_cores: Array, other_pipe: Pipe, cores: Any, pipe: Pipe) -> Array:
+    def finished(self, other_cores: Any, other_pipe: Pipe, cores: Any, pipe: Pipe) -> Array:
         """Return the ticks up to which the work of the other pipe is over before later work of `pipe`.
 
-        Clocks do not reach into other blocks, so there the answer is 0.
+        Clocks do not reach into other groups, so there the answer is 0.
         """
         entries = self.entries(pipe, other_pipe)
-        per_block = len(self.topology.cores)
-        if per_block == 1:  # the same as below, without dividing arrays as large as a tensor
+        size = self.group_size
+        if size == 1:  # the same as below, without dividing arrays as large as a tensor
             return np.where(other_cores == cores, entries[:, 0][cores], 0)
-        in_one_block = other_cores // per_block == cores // per_block
-        return np.where(in_one_block, entries[cores, other_cores % per_block], 0)
+        in_one_group = other_cores // size == cores // size
+        return np.where(in_one_group, entries[cores, other_cores % size], 0)
 
     def progress(self, core: int, pipe: Pipe) -> Progress:
         """Return the clock of one pipe, as the entries of a sparse clock."""
         clock = self._clocks[self._pipes[pipe], core].tolist()
+        first = core - core % self.group_size
         return tuple(
             ((other_core, other_pipe), tick)
-            for other_core, ticks in zip(self.topology.block_cores(core), clock, strict=True)
+            for other_core, ticks in enumerate(clock, start=first)
             for other_pipe, tick in zip(self._pipes, ticks, strict=True)
         )
 
@@ -78,7 +81,7 @@ class Order:
 
     def core_barrier(self, cores: Array) -> None:
         """Put the earlier work of all pipes of each core, and all they waited for, before its later work."""
-        if len(self.topology.cores) > 1:
+        if self.group_size > 1:
             self._clocks[:, cores] = self._clocks[:, cores].max(axis=0)
         self._clocks[:, cores, self._places[cores]] = self.tick
         if self.release_acquire:
@@ -86,11 +89,23 @@ class Order:
                 self.release_acquire.join_pipes(core, self.topology.kind_of(core).pipes)
 
     def device_barrier(self, cores: Array) -> None:
-        """Start a new epoch, unless these cores are passing a barrier that others have passed already."""
-        most = self._barriers_passed.max()
-        self._barriers_passed[cores] += 1
-        if self._barriers_passed.max() > most:
+        """Put the earlier work of these cores before the later work of each. All cores start a new epoch."""
+        if cores.size == self.topology.core_count:
             self.epoch = self.tick
+            return
+        self.core_barrier(cores)
+        snapshot = self.empty_snapshot()
+        self.send(snapshot, cores, Pipe.S)
+        for core in cores.tolist():
+            self.receive_all(snapshot, cores.tolist(), core, Pipe.S)
+        self.core_barrier(cores)
+
+    def stall_issue(self, cores: Array) -> None:
+        """Put what pipe S has waited for before the later work of all pipes, since S issues that work."""
+        snapshot = self.empty_snapshot()
+        self.send(snapshot, cores, Pipe.S)
+        for pipe in self._pipes:
+            self.receive(snapshot, cores, pipe)
 
     def empty_snapshot(self) -> Snapshot:
         return Snapshot(np.zeros_like(self._clocks[0]))
@@ -104,10 +119,27 @@ class Order:
             for core in cores.tolist():
                 snapshot.sparse_clocks[core] = self.release_acquire.pipe_clock(core, pipe)
 
-    def receive(self, snapshot: Snapshot, senders: Array, cores: Array, pipe: Pipe) -> None:
-        """Put what each sender stored before the later work of the pipe, on a core of the same block."""
-        clocks = self._clocks[self._pipes[pipe]]
-        clocks[cores] = np.maximum(clocks.take(cores, axis=0), snapshot.clocks.take(senders, axis=0))
+    def send_with_scalar_work(self, snapshot: Snapshot, cores: Array, pipe: Pipe) -> None:
+        """Store what `send` does for a pipe and for S together: S has issued the call that sends."""
+        scalar = self.empty_snapshot()
+        self.send(scalar, cores, Pipe.S)
+        self.send(snapshot, cores, pipe)
+        np.maximum(snapshot.clocks, scalar.clocks, out=snapshot.clocks)
+        for core, clock in scalar.sparse_clocks.items():
+            snapshot.sparse_clocks[core] = joined(snapshot.sparse_clocks[core], clock)
+
+    def receive_all(self, snapshot: Snapshot, senders: list[int], core: int, pipe: Pipe) -> None:
+        """Put what all the senders stored before the later work of a pipe, on one core of their group."""
+        clock = self._clocks[self._pipes[pipe], core]
+        np.maximum(clock, snapshot.clocks[senders].max(axis=0), out=clock)
         if self.release_acquire:
-            for sender, core in zip(senders.tolist(), cores.tolist(), strict=True):
+            for sender in senders:
                 self.release_acquire.acquire(core, pipe, snapshot.sparse_clocks.get(sender))
+
+    def receive(self, snapshot: Snapshot, cores: Array, pipe: Pipe) -> None:
+        """Put what each core stored before the later work of a pipe on the same core."""
+        clocks = self._clocks[self._pipes[pipe]]
+        clocks[cores] = np.maximum(clocks.take(cores, axis=0), snapshot.clocks.take(cores, axis=0))
+        if self.release_acquire:
+            for core in cores.tolist():
+                self.release_acquire.acquire(core, pipe, snapshot.sparse_clocks.get(core))

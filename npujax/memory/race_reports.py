@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from npujax.diagnostics import Diagnostic, Severity, diagnostic
 from npujax.memory.arrays import Array
+from npujax.memory.cross_core import FlagMode
 from npujax.memory.events import Site
 from npujax.memory.findings import Spellings, line_of
+from npujax.memory.handshakes import Handshake
 from npujax.memory.lanes import Topology, core_of, is_thread, thread_of
 from npujax.memory.segments import Segments
 
@@ -31,29 +33,51 @@ class Race(NamedTuple):
     earlier_lane: int
     later_lane: int
     segments: Array
+    earlier_tick: int
+    later_tick: int
 
     @property
     def cores(self) -> tuple[int, int]:
         return core_of(self.earlier_lane), core_of(self.later_lane)
+
+    def reversed(self) -> Race:
+        sites = (self.later, self.earlier)
+        lanes = (self.later_lane, self.earlier_lane)
+        return Race(*sites, *lanes, self.segments, self.later_tick, self.earlier_tick)
+
+    def is_between_peers(self, topology: Topology) -> bool:
+        earlier_core, later_core = self.cores
+        return earlier_core in topology.peers(later_core)
 
     def needs_flag(self, topology: Topology) -> bool:
         """Whether the cure is a flag or a pipe barrier: within a core, or between a core and its peer."""
         earlier_core, later_core = self.cores
         if earlier_core == later_core:
             return not (is_thread(self.earlier_lane) and is_thread(self.later_lane))
-        return earlier_core in topology.peers(later_core)
+        return self.is_between_peers(topology)
 
 
 def describe(
-    race: Race, benign: Benign | None, segments: Segments, topology: Topology, spellings: Spellings
+    race: Race,
+    benign: Benign | None,
+    segments: Segments,
+    topology: Topology,
+    spellings: Spellings,
+    handshake: Handshake | None,
+    free_id: int,
 ) -> Diagnostic:
-    """Return the finding for a race, at the later of its accesses."""
+    """Return the finding for a race, at the later of its accesses.
+
+    `handshake` is a cross-core flag that is issued between the two, and `free_id` the id for a new one.
+    """
     place, details = segments.describe(race.later, race.segments)
     details |= topology.details(race.later_lane)
     if race.needs_flag(topology):
         code = "missing-sync"
         message = _missing_sync(race, place, topology)
-        hint = _flag_hint(race, spellings)
+        hint = _flag_hint(race, spellings, free_id)
+        if handshake:
+            hint = f"{_wrong_pipes(race, handshake, spellings)}; if it is for other data, {hint}"
     else:
         code = "data-race"
         message = _data_race(race, place, topology)
@@ -87,7 +111,24 @@ def _missing_sync(race: Race, place: str, topology: Topology) -> str:
     )
 
 
-def _flag_hint(race: Race, spellings: Spellings) -> str:
+def _wrong_pipes(race: Race, handshake: Handshake, spellings: Spellings) -> str:
+    """Return how to change the pipes of a flag, so that it orders the accesses around it."""
+    here = race.later.at
+    set_line = line_of(handshake.set.at, here)
+    wait_line = line_of(handshake.wait.at, here)
+    ends = ((handshake.set, race.earlier, set_line), (handshake.wait, race.later, wait_line))
+    changes = [
+        f"{spellings.pipe_argument(site.pipe)} at {line}"
+        for call, site, line in ends
+        if call.pipes[0] is not site.pipe
+    ]
+    return (
+        f"flag {handshake.flag} is on the wrong pipe: it is set on {handshake.set.pipes[0]} at {set_line} "
+        f"and awaited on {handshake.wait.pipes[0]} at {wait_line}, so pass {' and '.join(changes)}"
+    )
+
+
+def _flag_hint(race: Race, spellings: Spellings, free_id: int) -> str:
     source = race.earlier.pipe
     target = race.later.pipe
     first = race.earlier.issued_at
@@ -96,8 +137,8 @@ def _flag_hint(race: Race, spellings: Spellings) -> str:
     before = f"before {line_of(second, race.later.at)}"
     earlier_core, later_core = race.cores
     if earlier_core != later_core:
-        set_call = spellings.set_cross_core + spellings.cross_core_arguments(source)
-        wait_call = spellings.wait_cross_core + spellings.cross_core_arguments(target)
+        set_call = spellings.set_cross_core + spellings.cross_core_arguments(source, free_id)
+        wait_call = spellings.wait_cross_core + spellings.cross_core_arguments(target, free_id)
         return f"call {set_call} {after}, and {wait_call} {before}"
     if source is target:
         barrier = spellings.pipe_barrier(source)
@@ -123,6 +164,10 @@ def _data_race_hint(race: Race, topology: Topology, spellings: Spellings) -> str
     earlier_core, later_core = race.cores
     if earlier_core == later_core:
         return f"put {spellings.thread_barrier} between them, or make both atomic"
-    parties = "cores" if earlier_core in topology.block_cores(later_core) else "blocks"
+    if earlier_core in topology.block_cores(later_core):
+        return (
+            f"give each vector core its own part, or order the cores: by {spellings.set_cross_core} and "
+            f"{spellings.wait_cross_core} with {spellings.flag_mode(FlagMode.INTER_SUBBLOCK)}"
+        )
     barrier = spellings.device_barrier
-    return f"make both atomic, or order the {parties}: by {barrier}, or by a fence and a ticket"
+    return f"make both atomic, or order the blocks: by {barrier}, or by a fence and a ticket"

@@ -9,6 +9,7 @@ Throughout, `site` makes the present access, and `other` made the earlier one.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,15 +17,16 @@ import numpy as np
 
 from npujax.memory.arrays import Array, ragged_indices
 from npujax.memory.constants import Constants
-from npujax.memory.events import Access, Site
+from npujax.memory.events import WRITES, Access, Site
 from npujax.memory.findings import Findings, Spellings
+from npujax.memory.handshakes import End, Handshake, Handshakes
 from npujax.memory.history import History, lane_in, shadow_word, tick_in
 from npujax.memory.lanes import core_of, count_lanes, is_thread
 from npujax.memory.order import Order
 from npujax.memory.race_reports import Benign, Race, describe
 from npujax.memory.release_acquire import SparseClock
 from npujax.memory.segments import Segments
-from npujax.targets import Pipe
+from npujax.targets import SCALING, Owner, Pipe
 
 
 class _Entries(NamedTuple):
@@ -43,6 +45,15 @@ class _Entries(NamedTuple):
 def _conflict(a: Site, b: Site) -> bool:
     """Whether one of two sites writes, or just one is atomic."""
     return "write" in (a.kind, b.kind) or (a.kind == "atomic") != (b.kind == "atomic")
+
+
+def _is_in_order(a: Site, b: Site) -> bool:
+    """Whether two sites share a pipe that takes its accesses to this memory in turn, on the only core there.
+
+    A transfer from Acc may follow the move of its scales with no barrier.
+    """
+    space = a.memory.space
+    return a.pipe is b.pipe and space.owner is Owner.CORE and (a.pipe.is_in_order or space is SCALING)
 
 
 def _is_retested(a: Site, b: Site) -> bool:
@@ -65,6 +76,7 @@ class Races:
         segments: Segments,
         order: Order,
         constants: Constants | None,
+        handshakes: Handshakes,
         findings: Findings,
         spellings: Spellings,
     ) -> None:
@@ -72,6 +84,7 @@ class Races:
         self._segments = segments
         self._order = order
         self._constants = constants
+        self._handshakes = handshakes
         self._findings = findings
         self._spellings = spellings
         self._histories: dict[Site, History] = {}
@@ -80,11 +93,11 @@ class Races:
         # For each segment, the shadow word of the last atomic if its old value is used, and otherwise 0.
         self._last_atomics = np.zeros(segments.count, np.int64)
         topology = order.topology
-        has_one_core_a_block = len(topology.cores) == 1
+        has_one_core_a_group = order.group_size == 1
         # If no two cores share a cell, each core's own clocks decide every race.
-        self._is_private = has_one_core_a_block and (segments.memory.is_on_chip or topology.blocks == 1)
+        self._is_private = has_one_core_a_group and (segments.memory.is_on_chip or topology.blocks == 1)
         # If true, a suspect of a race that is already reported counts as a repeat, without a search.
-        self._is_shadow_exact = has_one_core_a_block and order.release_acquire is None
+        self._is_shadow_exact = has_one_core_a_group and order.release_acquire is None
 
     @property
     def has_any(self) -> bool:
@@ -149,8 +162,9 @@ class Races:
                 example = differing[0]
             else:
                 benign = Benign.EQUAL_VALUES
+        tick = self._order.tick
         last_lane = lane_in(self._histories[site].shadow[segments[example]])
-        race = Race(site, site, lanes[example], last_lane, segments[[example]])
+        race = Race(site, site, lanes[example], last_lane, segments[[example]], tick, tick)
         self._report(race, benign, overwritten.size)
 
     def _is_ordered(self, other: Site, earlier: Array, ticks: Array, site: Site, later: Any) -> Array:
@@ -160,7 +174,12 @@ class Races:
         """
         earlier_cores = core_of(earlier)
         later_cores = core_of(later)
-        is_over: Array = ticks <= self._order.finished(earlier_cores, other.pipe, later_cores, site.pipe)
+        finished = (
+            self._order.finished(earlier_cores, other_pipe, later_cores, pipe)
+            for other_pipe in other.pipes
+            for pipe in site.pipes
+        )
+        is_over: Array = ticks <= functools.reduce(np.maximum, finished)
         if other.is_used_before_overwrite:
             is_over |= earlier_cores == later_cores
         is_over |= (earlier == later) & is_thread(later)
@@ -177,7 +196,8 @@ class Races:
 
     def _unordered(self, other: Site, entries: _Entries) -> tuple[Array, Array]:
         """Return the positions of the suspects in `entries`, and the lane id in each one's shadow word."""
-        if self._is_all_over(other, entries.site):
+        is_in_turn = _is_in_order(other, entries.site) and not is_thread(entries.lanes[:1]).any()
+        if is_in_turn or self._is_all_over(other, entries.site):
             return entries.segments[:0], entries.lanes[:0]
         words = self._histories[other].shadow[entries.segments]
         positions = np.flatnonzero(words >= shadow_word(self._order.epoch + 1, 0))
@@ -274,7 +294,8 @@ class Races:
 
         chosen = np.flatnonzero(is_race)[later[is_race].argmin()]
         is_same = is_race & (earlier == earlier[chosen]) & (later == later[chosen]) & (ticks == ticks[chosen])
-        return Race(other, site, earlier[chosen], later[chosen], logged_segments[is_same])
+        shared = logged_segments[is_same]
+        return Race(other, site, earlier[chosen], later[chosen], shared, ticks[chosen], self._order.tick)
 
     def _acquired_ticks(self, clock: SparseClock, lanes: Array, pipe: Pipe) -> Array:
         """Return the tick up to which a sparse clock covers the work of each lane on a pipe."""
@@ -286,15 +307,41 @@ class Races:
         ]
         return np.array(ticks, np.int64)[numbers]
 
-    def _report(self, race: Race, benign: Benign | None, count: int) -> None:
+    def _as_meant(self, race: Race) -> tuple[Race, Handshake | None]:
+        """Return a race with its accesses in the order that the kernel means, and any flag between them.
+
+        Cores that nothing orders run in any order, so a read may be replayed before the write that it needs.
+        """
+        if not race.is_between_peers(self._order.topology):
+            return race, None
+        for each in (race, race.reversed()):
+            first = End(core_of(each.earlier_lane), each.earlier.pipe, each.earlier_tick)
+            second = End(core_of(each.later_lane), each.later.pipe, each.later_tick)
+            handshake = self._handshakes.between(first, second)
+            if handshake:
+                return each, handshake
+        is_too_early = race.earlier.kind == "read" and not self._was_written(
+            race.segments[0], race.earlier_tick
+        )
+        return race.reversed() if is_too_early else race, None
+
+    def _was_written(self, segment: int, tick: int) -> bool:
+        """Whether some site's last write to a segment came before a tick."""
+        writes = [history for site, history in self._histories.items() if site.kind in WRITES]
+        return any(0 < tick_in(history.shadow[segment]) < tick for history in writes)
+
+    def _report(self, found: Race, benign: Benign | None, count: int) -> None:
         topology = self._order.topology
+        race, handshake = self._as_meant(found)
         ends = [(x.at.file, x.at.line, x.issued_at.line, x.pipe) for x in (race.earlier, race.later)]
         # A missing flag has a direction, and a data race has none.
         key = ("missing-sync", *ends) if race.needs_flag(topology) else ("data-race", *sorted(ends))
-        self._reported[race.earlier, race.later, benign] = key
+        self._reported[found.earlier, found.later, benign] = key
         self._findings.add_lazily(
             key,
             count,
-            lambda: describe(race, benign, self._segments, topology, self._spellings),
+            lambda: describe(
+                race, benign, self._segments, topology, self._spellings, handshake, self._handshakes.free_id()
+            ),
             is_error=benign is None,
         )

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, assert_never
+from typing import assert_never
 
 import numpy as np
 
 from npujax.diagnostics import Location, diagnostic
 from npujax.memory.arrays import Array
+from npujax.memory.counters import Counters
 from npujax.memory.events import PIPE_BARRIERS, SyncCall, SyncKind
 from npujax.memory.findings import Findings, Spellings, line_of
 from npujax.memory.lanes import core_of
-from npujax.memory.order import Order, Snapshot
+from npujax.memory.order import Order
 from npujax.targets import Pipe
 
 _PIPES = tuple(Pipe)  # a NumPy array holds a pipe as its position in this tuple
@@ -32,21 +32,6 @@ class _Channel:
         self.snapshot = order.empty_snapshot()
 
 
-class _Counter(NamedTuple):
-    """Names the counter of a cross-core flag. Each pair of cores has one in each direction."""
-
-    flag_id: int
-    sender: int
-    receiver: int
-
-
-class _PendingSet(NamedTuple):
-    """A set of a cross-core flag that no wait has taken yet."""
-
-    at: Location
-    snapshot: Snapshot
-
-
 class Syncs:
     """The flags and mutexes of all cores."""
 
@@ -61,7 +46,7 @@ class Syncs:
         self._spellings = spellings
         self._flags: dict[tuple[Pipe, Pipe, int], _Channel] = {}
         self._mutexes: dict[int, _Channel] = {}
-        self._counters: dict[_Counter, deque[_PendingSet]] = defaultdict(deque)
+        self._counters = Counters(order, findings, spellings)
 
     def call(self, call: SyncCall) -> None:
         order = self._order
@@ -74,10 +59,9 @@ class Syncs:
                 for flag, is_named in self._named_flags(call):
                     self._wait_for_flag(call, flag, cores[is_named])
             case SyncKind.CROSS_CORE_SET:
-                self._set_cross_core(call, cores)
+                self._counters.set(call)
             case SyncKind.CROSS_CORE_WAIT:
-                for core, flag_id in zip(cores.tolist(), call.ids[0].tolist(), strict=True):
-                    self._wait_cross_core(call, core, flag_id)
+                self._counters.wait(call)
             case SyncKind.MUTEX_LOCK | SyncKind.AUTO_LOCK:
                 for mutex, is_named in self._named_mutexes(call):
                     self._lock(call, mutex, cores[is_named])
@@ -92,6 +76,7 @@ class Syncs:
                 order.core_barrier(cores)
             case SyncKind.SYNC_ALL:
                 order.device_barrier(cores)
+                self._counters.barrier(call)
             case SyncKind.LAUNCH | SyncKind.SYNCTHREADS:
                 self._thread_barrier(cores)
             case SyncKind.THREADFENCE | SyncKind.THREADFENCE_BLOCK:
@@ -105,18 +90,15 @@ class Syncs:
             case _:
                 assert_never(call.kind)
 
-    def finish(self) -> None:
-        """Report what is still set or locked as the kernel ends."""
+    def finish(self, is_whole: bool) -> None:
+        """Report what is still set or locked, if the calls so far are all that the kernel makes."""
+        self._counters.finish(is_whole)
+        if not is_whole:
+            return
         for flag in self._flags.values():
             self._report_if_taken(flag, _NEVER_AWAITED, self._spellings.wait_flag)
         for mutex in self._mutexes.values():
             self._report_if_taken(mutex, "is locked, and never unlocked", self._spellings.unlock)
-        # A set that reaches two cores counts once, also if neither waits for it.
-        untaken: Counter[tuple[Location, int, int]] = Counter()
-        for (flag_id, sender, _), pending in self._counters.items():
-            untaken |= Counter((each.at, flag_id, sender) for each in pending)
-        for at, flag_id, sender in untaken.elements():
-            self._report_untaken_set(at, flag_id, sender)
 
     def _thread_barrier(self, cores: Array) -> None:
         is_present = np.zeros(self._topology.core_count, bool)  # `cores` may have an entry for each thread
@@ -175,42 +157,8 @@ class Syncs:
             )
             self._report(call.at, stuck, message, hint)
         served = cores[is_set]
-        self._order.receive(flag.snapshot, served, served, target)
+        self._order.receive(flag.snapshot, served, target)
         flag.is_taken[cores] = False
-
-    def _set_cross_core(self, call: SyncCall, cores: Array) -> None:
-        (pipe,) = call.pipes
-        pending = _PendingSet(call.at, self._order.empty_snapshot())
-        self._order.send(pending.snapshot, cores, pipe)
-        for core, flag_id in zip(cores.tolist(), call.ids[0].tolist(), strict=True):
-            peers = self._topology.peers(core)
-            if not peers:
-                self._report_untaken_set(call.at, flag_id, core)
-            for peer in peers:
-                self._counters[_Counter(flag_id, sender=core, receiver=peer)].append(pending)
-
-    def _wait_cross_core(self, call: SyncCall, core: int, flag_id: int) -> None:
-        """Take the oldest set of each peer. This assumes that a core's sets of one flag land in order."""
-        (pipe,) = call.pipes
-        peers = self._topology.peers(core)
-        missing = []
-        for peer in peers:
-            pending = self._counters[_Counter(flag_id, sender=peer, receiver=core)]
-            if pending:
-                self._order.receive(pending.popleft().snapshot, np.array([peer]), np.array([core]), pipe)
-            else:
-                missing.append(peer)
-        if peers and not missing:
-            return
-        why = f"{self._topology.name_in_block(missing[0])} has not set" if missing else "no core can set"
-        waiter = self._topology.on_core(pipe, core)
-        message = f"deadlock: {waiter} waits for cross-core flag {flag_id}, which {why}"
-        spell = self._spellings
-        hint = (
-            f"each core of the other kind must call {spell.set_cross_core} with the same {spell.flag_id}, "
-            "once for each wait"
-        )
-        self._report(call.at, [core], message, hint)
 
     def _named_mutexes(self, call: SyncCall) -> list[tuple[_Channel, Array]]:
         """Return each mutex that the call names, with a mask over `call.lanes` of the lanes that name it."""
@@ -242,7 +190,7 @@ class Syncs:
             self._report(call.at, stuck, message, hint)
         # A mutex does not order two holds of one pipe.
         handed_over = cores[mutex.holder[cores] != _PIPES.index(pipe)]
-        self._order.receive(mutex.snapshot, handed_over, handed_over, pipe)
+        self._order.receive(mutex.snapshot, handed_over, pipe)
         takers = cores[~is_held]
         mutex.is_taken[takers] = True
         mutex.taken_at[takers] = call.at
@@ -270,11 +218,7 @@ class Syncs:
             message = f"{self._topology.on_core(channel.name, cores[0])} {fault}"
             self._report(at, cores, message, _add_matching(missing_call))
 
-    def _report_untaken_set(self, at: Location, flag_id: int, sender: int) -> None:
-        flag = self._topology.on_core(f"cross-core flag {flag_id}", sender)
-        self._report(at, [sender], f"{flag} {_NEVER_AWAITED}", _add_matching(self._spellings.wait_cross_core))
-
-    def _report(self, at: Location, cores: Array | list[int], message: str, hint: str) -> None:
+    def _report(self, at: Location, cores: Array, message: str, hint: str) -> None:
         """Report a fault of some cores. The message is about the first."""
         block = int(self._topology.block_of(cores[0]))
         finding = diagnostic("unpaired-sync", message, at, help=hint, block=block)

@@ -1,6 +1,6 @@
 """How PyPTO spells the calls that the checker's hints advise."""
 
-from npujax.memory.events import SyncKind
+from npujax.memory.events import Phase, SyncKind
 from npujax.memory.findings import Spellings
 from npujax.targets import Pipe
 
@@ -11,6 +11,11 @@ def _flag_arguments(source: Pipe, target: Pipe) -> str:
     return f"(set_pipe=pl.PipeType.{source}, wait_pipe=pl.PipeType.{target}, event_id=0)"
 
 
+def _phase_argument(pipe: Pipe, phase: Phase) -> str:
+    enumeration = "AccPhase" if pipe is Pipe.M else "STPhase"
+    return f"phase=pl.{enumeration}.{phase.name.title()}"
+
+
 SPELLINGS = Spellings(
     set_flag="pl.system.sync_src",
     wait_flag="pl.system.sync_dst",
@@ -18,7 +23,14 @@ SPELLINGS = Spellings(
     flag_arguments=_flag_arguments,
     set_cross_core="pl.system.set_cross_core",
     wait_cross_core="pl.system.wait_cross_core",
-    cross_core_arguments=lambda pipe: f"(pipe=pl.PipeType.{pipe}, event_id=0)",
+    cross_core_arguments=lambda pipe, flag_id: f"(pipe=pl.PipeType.{pipe}, event_id={flag_id})",
+    pipe_argument=lambda pipe: f"pipe=pl.PipeType.{pipe}",
+    flag_mode=lambda mode: f"sync_mode=pl.CrossCoreSyncMode.{mode.name}",
+    pipeline="pipeline=",
+    pipeline_ids="fwd_ids or bwd_ids",
+    phase=_phase_argument,
+    first_product="pl.matmul",
+    next_product="pl.matmul_acc",
     lock="pl.system.mutex_lock",
     unlock="pl.system.mutex_unlock",
     mutex_id="mutex_id",
@@ -32,5 +44,4 @@ SPELLINGS = Spellings(
     reinterpret_tile="pl.reinterpret",
     register_barrier=lambda kind: f"vf.mem_bar(mode=pl.MemBarMode.{_BARRIER_MODES[kind]})",
     compact="compact=1",
-    first_product="pl.matmul",
 )

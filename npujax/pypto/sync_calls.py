@@ -28,6 +28,7 @@ from npujax.pypto.types import (
 )
 from npujax.targets import CACHE_LINE_BYTES, CoreKind, Pipe
 
+SYNC_ALL_IDS = (11, 12, 13, 14)
 _KINDS_THAT_MEET = {
     SyncCoreType.AIV_ONLY: (CoreKind.VECTOR,),
     SyncCoreType.AIC_ONLY: (CoreKind.CUBE,),
@@ -129,7 +130,7 @@ def _sync_all(
         message = f"a {build.core.value}-only kernel must pass core_type=pl.SyncCoreType.{own_type}"
         raise build.refuse("type", message)
     if build.core in among:
-        build.emit(ir.Barrier, among)
+        build.emit(ir.Barrier, among, SYNC_ALL_IDS if mode is SyncAllMode.HARD else ())
 
 
 def _dcci(

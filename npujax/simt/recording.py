@@ -228,14 +228,24 @@ class Recording:
                 buffer = self._analysis.layout.get(statement.tensor) if statement.tensor else None
                 memory = self.memories[buffer] if buffer else None
                 call = SyncCall(
-                    statement.at, statement.kind, lanes, statement.pipes, tuple(ids), memory, statement.mode
+                    statement.at,
+                    statement.kind,
+                    lanes,
+                    statement.pipes,
+                    tuple(ids),
+                    memory,
+                    mode=statement.mode,
+                    is_automatic=statement.is_automatic,
                 )
                 self.events.append(call)
             case ir.Launch():
                 self.events.append(SyncCall(statement.at, SyncKind.LAUNCH, lanes))
             case ir.Barrier():
                 kind = SyncKind.SYNCTHREADS if record.threads else SyncKind.SYNC_ALL
-                self.events.append(SyncCall(statement.at, kind, lanes, among=statement.among))
+                call = SyncCall(
+                    statement.at, kind, lanes, among=statement.among, reserved_ids=statement.reserved_ids
+                )
+                self.events.append(call)
             case ir.Print(is_assertion=True):
                 self.failed_assertions.append((statement, lanes))
             case _:
@@ -304,6 +314,7 @@ class Recording:
                 if instruction and allocation.is_on_chip and carries(instruction)
                 else None,
                 is_register_code=isinstance(statement, ir.Instruction),
+                instruction=instruction,
             )
         return self._sites[key]
 

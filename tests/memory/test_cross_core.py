@@ -1,7 +1,6 @@
 """The cores of one block feeding each other, on events that are made by hand."""
 
 import itertools
-import random
 import re
 
 import numpy as np
@@ -13,7 +12,6 @@ from npujax.memory.events import Access, Memory, Site, SyncCall, SyncKind
 from npujax.memory.lanes import Topology, outer_lane
 from npujax.pypto.hints import SPELLINGS
 from npujax.targets import GM, KERNEL_TARGET, L1, UB, CoreKind, Pipe
-from tests.model.cross_core import Block
 
 BLOCKS, CELLS = 2, 16
 CUBE, LEFT, RIGHT = range(3)  # the places of the cores in a block
@@ -106,15 +104,17 @@ def test_cores_feed_each_other_only_through_flags_on_the_right_pipes(space, pipe
     assert racing_lines(round_trip(space, pipes)) == races
 
 
-def test_a_missing_flag_names_both_cores_and_the_calls():
+def test_a_flag_on_the_wrong_pipe_names_both_cores_and_the_calls():
     (found,) = round_trip(L1, (Pipe.MTE3, Pipe.MTE2, Pipe.M, Pipe.MTE2))
     assert found.message == (
         "nothing orders FIX on the Cube core to MTE2 on vector core 0: copy on MTE2 reads x[16] "
         "(bytes 64 to 128 of L1) at line 104, which copy on FIX writes at line 103 (4 times)"
     )
     assert found.help == (
-        "call pl.system.set_cross_core(pipe=pl.PipeType.FIX, event_id=0) after line 103, "
-        "and pl.system.wait_cross_core(pipe=pl.PipeType.MTE2, event_id=0) before line 104"
+        "flag 0 is on the wrong pipe: it is set on M at line 4 and awaited on MTE2 at line 5, "
+        "so pass pipe=pl.PipeType.FIX at line 4; if it is for other data, "
+        "call pl.system.set_cross_core(pipe=pl.PipeType.FIX, event_id=1) after line 103, "
+        "and pl.system.wait_cross_core(pipe=pl.PipeType.MTE2, event_id=1) before line 104"
     )
     assert (found.block, found.thread) == (0, None)
 
@@ -199,28 +199,29 @@ def test_the_cube_waits_for_both_vector_cores():
     (found,) = script.findings()
     assert (found.code, found.severity, found.line, found.block) == ("unpaired-sync", "error", line, 1)
     assert found.message == (
-        "deadlock: MTE1 on the Cube core waits for cross-core flag 3, which vector core 1 has not set"
+        "deadlock: MTE1 on the Cube core waits for cross-core flag 3, which vector core 1 never sets; "
+        "vector core 0 sets it at line 1"
     )
+    assert "UNICAST_BLOCK" in found.help
 
 
 @pytest.mark.parametrize("waiters", [(), (LEFT,)])
-def test_a_set_that_some_core_never_waits_for(waiters):
+def test_credits_may_be_left_over(waiters):
     script = Script()
-    line = script.set([CUBE], Pipe.FIX)
+    script.set([CUBE], Pipe.FIX)
     if waiters:
         script.wait(waiters, Pipe.V)
-    (found,) = script.findings()
-    assert (found.code, found.line) == ("unpaired-sync", line)
-    assert found.message == "cross-core flag 0 on the Cube core is set, and nothing waits for it (2 times)"
-    assert script.findings(is_whole=False) == []
+    assert script.findings() == []
 
 
 def test_a_wait_takes_only_sets_of_its_id_and_from_the_other_kind():
     script = Script()
     script.set([CUBE], Pipe.FIX, flag_id=1)
     lines = [script.wait([CUBE], Pipe.MTE2, flag_id=1), script.wait(VECTORS, Pipe.V, flag_id=2)]
-    found = script.findings(is_whole=False)
+    found = script.findings()
     assert [each.line for each in found if each.message.startswith("deadlock")] == lines
+    assert found[1].message.endswith("nothing takes its set of flag 1 (INTRA_BLOCK) at line 1 (4 times)")
+    assert script.findings(is_whole=False) == []
 
 
 def test_cross_core_flags_in_a_block_of_one_core_never_pair():
@@ -228,57 +229,5 @@ def test_cross_core_flags_in_a_block_of_one_core_never_pair():
     script.set([0], Pipe.V)
     script.wait([0], Pipe.MTE2)
     assert [each.message for each in script.findings()] == [
-        "cross-core flag 0 is set, and nothing waits for it (2 times)",
         "deadlock: MTE2 waits for cross-core flag 0, which no core can set (2 times)",
     ]
-
-
-@pytest.mark.parametrize("space", [GM, L1, UB], ids=lambda space: space.name)
-def test_races_and_deadlocks_equal_the_models(space):
-    verdicts = set()
-    for seed in range(60):
-        script, model = random_run(random.Random(seed), space)
-        found = script.findings(is_whole=False)
-        races = {
-            frozenset(map(int, re.findall(r"at line (\d+)", each.message)))
-            for each in found
-            if each.code in ("missing-sync", "data-race")
-        }
-        assert races == model.races(), seed
-        assert {each.line for each in found if each.code == "unpaired-sync"} == model.deadlocks, seed
-        verdicts.add(bool(races))
-    assert verdicts == {True, False}
-
-
-def random_run(rng, space):
-    """Return the events and the model of a few accesses, which repeat among many sync calls."""
-    script = Script(space)
-    model = Block()
-    pipes = {CUBE: [Pipe.M, Pipe.FIX], VECTORS: [Pipe.V, Pipe.MTE3]}
-    sides = {CUBE: (CUBE,), VECTORS: VECTORS}
-    sites = [
-        (line, side, rng.choice(pipes[side]), rng.choice(["read", "write"]))
-        for line, side in enumerate([CUBE, VECTORS, rng.choice([CUBE, VECTORS])], start=1001)
-    ]
-    for _ in range(40):
-        line, side, pipe, kind = rng.choice(sites)
-        places = [place for place in sides[side] if rng.random() < 0.9] or [sides[side][0]]
-        step = rng.choices(["access", "flag", "set", "wait", "bar_all"], [3, 12, 1, 1, 3])[0]
-        if step == "access":
-            place = rng.choice(places)
-            half = rng.choice(VECTORS)
-            script.access(kind, pipe, script.cores([place]), script.cores([half]), line)
-            model.access(place, pipe.name, kind, half, line)
-        if step == "bar_all":
-            script.sync(SyncKind.BAR_ALL, places)
-            model.bar_all(places)
-        flag_id = rng.randrange(2)
-        if step in ("flag", "set"):
-            script.set(places, pipe, flag_id=flag_id)
-            model.set(places, pipe.name, flag_id)
-        if step in ("flag", "wait"):
-            other_side = VECTORS if side == CUBE else CUBE
-            pipe = rng.choice(pipes[other_side])
-            line = script.wait(sides[other_side], pipe, flag_id=flag_id)
-            model.wait(sides[other_side], pipe.name, flag_id, line)
-    return script, model

@@ -77,7 +77,8 @@ def _too_many_blocks(analysis: Analysis, target: Target, blocks: int, max_bytes:
         message = f"the tiles of {blocks:,} blocks take {size:,} bytes, which is over 2 GiB or max_bytes"
         hint = "launch fewer blocks, and loop in each; max_bytes or --max-bytes raises it up to 2 GiB"
         return diagnostic("limit", message, at, help=hint)
-    if blocks > target.vector_cores:
-        message = f"block_dim is {blocks:,}, but {target.name} has {target.vector_cores} vector cores"
+    limit, kind = target.blocks_at_once(analysis.module.cores)
+    if blocks > limit:
+        message = f"block_dim is {blocks:,}, but {target.name} has {limit} {kind.value} cores"
         return warning("launch", message, at, help="all blocks run here; the device may run fewer, or refuse")
     return None

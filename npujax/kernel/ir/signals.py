@@ -81,6 +81,7 @@ class Barrier(_Signal):
     """Waits for all threads of the block or, outside a launch, for the cores of all blocks."""
 
     among: tuple[CoreKind, ...] = tuple(CoreKind)  # the kinds of core that meet; no other kind comes here
+    reserved_ids: tuple[int, ...] = ()  # the cross-core flags that it uses itself
 
     def operands(self) -> tuple[Value, ...]:
         return ()
@@ -104,6 +105,7 @@ class Sync(_Signal):
     # Set for a `DCCI` of one cache line. The id is then the number of that line in this tensor.
     tensor: Allocation | None = None
     mode: FlagMode = FlagMode.INTRA_BLOCK  # of a cross-core flag
+    is_automatic: bool = False  # it is a cross-core call that `pipeline=` has put in
 
     def operands(self) -> tuple[Value, ...]:
         return self.ids

@@ -14,8 +14,8 @@ from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, idioms
 from npujax.kernel.placement import Placement
 from npujax.memory.arrays import Array
-from npujax.memory.checker import Replay
-from npujax.memory.events import Memory, SyncCall, SyncKind
+from npujax.memory.checker import Replay, ReplayResult
+from npujax.memory.events import Memory, SyncCall
 from npujax.memory.findings import Findings
 from npujax.memory.lanes import core_of, thread_of
 from npujax.ops.sizes import ceil_div
@@ -38,13 +38,20 @@ def is_unfinished(finding: Diagnostic) -> bool:
     return finding.subcode == "unfinished-check"
 
 
+def is_stall(fault: Diagnostic) -> bool:
+    """Whether this fault says only that the engine could not go on. The checker knows if the chip could."""
+    return fault.subcode == "stalled-core"
+
+
 def static_findings(analysis: Analysis, chip: Target, blocks: int) -> list[Diagnostic]:
     """Return what the checker finds without running the kernel."""
     found = overlapping_tiles(analysis, SPELLINGS)
-    if blocks > chip.vector_cores:
+    cores = analysis.module.cores
+    limit, _ = chip.blocks_at_once(cores)
+    if blocks > limit:
         barrier = certain_barrier(analysis)
         if barrier:
-            found.append(barrier_deadlock(barrier.at, chip, blocks))
+            found.append(barrier_deadlock(barrier.at, chip, cores, blocks))
     return found
 
 
@@ -66,13 +73,17 @@ class Trace:
 
     @property
     def _is_whole(self) -> bool:
-        """Whether the record covers the kernel to its end."""
-        return not self.faults and not self._recording.is_full
+        """Whether the record covers the kernel to its end. A traced run goes on past a stalled core."""
+        return all(map(is_stall, self.faults)) and not self._recording.is_full
 
     def findings(self) -> list[Diagnostic]:
         """Return all findings but those of `unwritten_outputs`."""
-        replayed, is_cut_short = self._replayed()
-        found = [*self._probed, *self.faults, *self._deadlocks(), *replayed, *self._assertions()]
+        crowded = self._crowded_barrier()
+        if crowded:  # the chip gets no further, and clocks for so many cores would be huge
+            return [*self._probed, *self.faults, *self._barrier_deadlocks(crowded), *self._assertions()]
+        result, is_cut_short = self._replayed()
+        faults = [] if result.is_deadlocked else self.faults
+        found = [*self._probed, *faults, *result.findings, *self._assertions()]
         found += self._recording.register_calls.findings(SPELLINGS)
         if is_cut_short:
             message = (
@@ -83,7 +94,7 @@ class Trace:
             found.append(diagnostic("limit", message, at, help=_FOR_A_LONG_TRACE, subcode="unfinished-check"))
         return [*found, *self._mistaken_views()]
 
-    def _replayed(self) -> tuple[list[Diagnostic], bool]:
+    def _replayed(self) -> tuple[ReplayResult, bool]:
         """Return the findings of the rules, and whether they cover only the start of the run.
 
         Values are costly to compute and to record, so only a race of two stores gets a run with them.
@@ -91,23 +102,27 @@ class Trace:
         auto_ids = _automatic_ids(self._analysis.module)
         result = self._replay.check(SPELLINGS, auto_ids, self._is_whole)
         if not result.needs_values:
-            return result.findings, self._recording.is_full
+            return result, self._recording.is_full
         memories = self._recording.memories
         valued = frozenset(buffer for buffer, memory in memories.items() if memory in result.needs_values)
         recording = self._record(valued).recording
         is_whole = self._is_whole and not recording.is_full
         result = Replay(recording.events, self._topology).check(SPELLINGS, auto_ids, is_whole)
-        return result.findings, recording.is_full
+        return result, recording.is_full
 
-    def _deadlocks(self) -> list[Diagnostic]:
-        """Return the error for a barrier of too many blocks, unless `static_findings` has it already."""
-        blocks = self._topology.blocks
-        if blocks <= self._chip.vector_cores or certain_barrier(self._analysis):
+    def _crowded_barrier(self) -> SyncCall | None:
+        """Return the first call that waits for all blocks, if the chip cannot run that many at once."""
+        limit, _ = self._chip.blocks_at_once(self._topology.cores)
+        if self._topology.blocks <= limit:
+            return None
+        calls = (event for event in self._recording.events if isinstance(event, SyncCall))
+        return next((call for call in calls if call.waits_for_all_blocks), None)
+
+    def _barrier_deadlocks(self, call: SyncCall) -> list[Diagnostic]:
+        """Return the error for a crowded barrier, unless `static_findings` has it already."""
+        if certain_barrier(self._analysis):
             return []
-        for event in self._recording.events:
-            if isinstance(event, SyncCall) and event.kind is SyncKind.SYNC_ALL:
-                return [barrier_deadlock(event.at, self._chip, blocks)]
-        return []
+        return [barrier_deadlock(call.at, self._chip, self._topology.cores, self._topology.blocks)]
 
     def _assertions(self) -> list[Diagnostic]:
         found = Findings()
@@ -142,7 +157,7 @@ class Trace:
 
         A tensor that the kernel also reads, adds to or updates has contents to keep, and gets none.
         """
-        if not self._is_whole:
+        if self.faults or self._recording.is_full:
             return
         used = uses(self._analysis)
         for output in self._analysis.written_parameters:

@@ -25,7 +25,7 @@ from npujax.pypto.types import is_integer
 from npujax.runtime.arrays import is_traced
 from npujax.runtime.host import with_numpy_views, without_struct
 from npujax.runtime.kernels.call import Call, Shaped, by_value
-from npujax.runtime.kernels.check import Trace, static_findings
+from npujax.runtime.kernels.check import Trace, is_stall, static_findings
 from npujax.runtime.kernels.engine import EngineReport, report_engine
 from npujax.runtime.kernels.plan import entry_of, parameters
 from npujax.runtime.kernels.repeats import Repeat, aliases_among, likeness
@@ -185,6 +185,10 @@ class KernelFunction:
         for finding in self._warnings(call):
             announce(finding, stacklevel=stacklevel)
         results, faults = self.run_call(call)
+        if not is_traced(faults.site) and any(map(is_stall, faults.diagnostics)):
+            found = self._trace(call).findings()  # the checker knows why, and names the other core's line
+            errors = [finding for finding in found if finding.severity == "error"]
+            raise Error(*(errors or faults.diagnostics))
         raise_faults(faults)
         return results
 
@@ -302,7 +306,11 @@ class KernelFunction:
         has_while = any(isinstance(statement, ir.While) for statement in analysis.statements)
         if has_while and not analysis.prints and not analysis.oversized:
             _, faults = self.run_call(call)  # an endless loop shows much sooner without a trace
-            if faults.diagnostics and faults.diagnostics[0].code == "no-progress":
+            if (
+                faults.diagnostics
+                and faults.diagnostics[0].code == "no-progress"
+                and not is_stall(faults.diagnostics[0])
+            ):
                 return found + faults.diagnostics
         trace = self._trace(call)
         return [*found, *trace.findings(), *trace.unwritten_outputs()]

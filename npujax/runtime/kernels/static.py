@@ -11,7 +11,7 @@ from npujax.kernel.analysis import Analysis, idioms
 from npujax.kernel.analysis.controls import with_controls
 from npujax.kernel.analysis.loops import static_trips
 from npujax.memory.findings import Findings, Spellings, line_of
-from npujax.targets import Space, Target
+from npujax.targets import CoreKind, Space, Target
 
 
 class _Slot(NamedTuple):
@@ -74,11 +74,12 @@ def certain_barrier(analysis: Analysis) -> ir.Statement | None:
     return None
 
 
-def barrier_deadlock(at: Location, chip: Target, blocks: int) -> Diagnostic:
+def barrier_deadlock(at: Location, chip: Target, cores: tuple[CoreKind, ...], blocks: int) -> Diagnostic:
     """Return the error for a barrier among more blocks than the chip can run at once."""
+    limit, kind = chip.blocks_at_once(cores)
     message = (
-        f"{blocks:,} blocks must meet here, but {chip.name} has {chip.vector_cores} vector cores: "
+        f"{blocks:,} blocks must meet here, but {chip.name} has {limit} {kind.value} cores: "
         "the blocks that hold them wait for ever for the rest"
     )
-    hint = f"launch at most {chip.vector_cores} blocks, and loop in each"
+    hint = f"launch at most {limit} blocks, and loop in each"
     return diagnostic("barrier-deadlock", message, at, help=hint)

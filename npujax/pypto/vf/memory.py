@@ -190,4 +190,4 @@ def _require_reached(call: MemoryCall, pointer: TilePointer, index: ir.Value) ->
     call.code.require(fits, "out-of-bounds", f"{reaches}, which lies outside UB", (index,), hint)
     is_outside = build.apply("not", build.apply("and", *build.within(index, 0, size - 1)))
     hint = "unless other bytes of UB are meant, mask the lanes off or make the tile larger"
-    build.probe(is_outside, "beyond-tile", outside_tile, (index,), hint)
+    build.probe(is_outside, "outside-tile", outside_tile, (index,), hint)

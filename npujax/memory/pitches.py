@@ -53,8 +53,11 @@ class Pitches:
             is_there = (write.starts <= tile_start) & (tile_start < write.range_stops())
             writer = int(write.matrices.number_of(write.lanes[is_there])[0])
             cells = matrices.cells(number)[..., 0]
-            strips = (cells - tile_start) // distances[number]
-            is_misplaced = (strips > 0) & (strips < write.matrices.strip_counts[writer])
+            agreeing = distances[number]  # so many cells lie in the first strip with either pitch
+            if matrices.strip_counts[number] > 1:
+                agreeing = min(agreeing, written[number])
+            end = write.matrices.strip_counts[writer] * max(distances[number], written[number])
+            is_misplaced = (cells >= tile_start + agreeing) & (cells < tile_start + end)
             is_misplaced &= self._last_writes[self._segments.holding(cells)] <= last_write
             if is_misplaced.any():
                 yield number, Misplaced(_side(write, writer), _side(read, number)), is_misplaced

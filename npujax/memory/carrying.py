@@ -35,7 +35,9 @@ class Carrying:
             # An instruction whose result was empty has left its operands behind.
             earlier = self._operands.pop((lane, site.pipe), {})
             operands = {
-                each: x for each, x in earlier.items() if each is not site and each.carrier is site.carrier
+                each: x
+                for each, x in earlier.items()
+                if each is not site and each.instruction is site.instruction
             }
             if lane in matrices:
                 operands[site] = matrices[lane]
@@ -53,7 +55,7 @@ class Carrying:
             return None
         result = np.zeros(shape, np.int32)
         for source, matrix in operands.items():
-            if source.carrier is site.carrier:
+            if source.instruction is site.instruction:
                 _spoil(result, source.memory.space, matrix)
         return result if result.any() else None
 

@@ -141,8 +141,7 @@ class Site:
     guards_store: bool = False  # it is a read that decides whether to store to the same element
     polls: bool = False  # it is a read with which scalar code waits for another core
     phase: Phase | None = None  # that of its instruction, if the memory is L0C
-    # Its instruction, if that only passes undefined elements on to its result: see `carrying.py`.
-    carrier: object | None = None
+    carries: bool = False  # its instruction only passes undefined elements on: see `carrying.py`
     is_register_code: bool = False  # then it stands for all the loads, or all the stores, of a tile in a call
     instruction: object = None  # the same object for all the sites of one instruction
 
@@ -167,7 +166,7 @@ class Access:
     starts: Array  # the first cell of the range
     stops: Array | None = None  # the cell after its last; None if each range is one cell
     values: Array | None = None  # the bits stored, if they were recorded; each range is then one cell
-    matrices: Matrices | None = None  # what the ranges are, if the site has a carrier or a fractal tile
+    matrices: Matrices | None = None  # what the ranges are, if the site carries, or has a fractal tile
     line_at: Callable[[int], Location] | None = None  # for register code, the line that touches a byte
 
     def range_stops(self) -> Array:

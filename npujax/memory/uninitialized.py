@@ -65,7 +65,7 @@ class UninitializedReads:
         site = access.site
         if site.kind in INVALIDATIONS:
             self._invalidate(site, segments)
-        if site.kind == "read" and site.carrier:
+        if site.kind == "read" and site.carries:
             self._pass_on(access, segments, lanes)
         elif site.kind in ("read", "atomic"):
             self._use(access, segments, lanes)
@@ -84,7 +84,7 @@ class UninitializedReads:
         self._states[segments] = _PADDING if site.survives_narrower_load else _DATA
         if self._pitches:
             self._pitches.write(access, segments, lanes)
-        if not site.carrier or self._carrying.is_idle:
+        if not site.carries or self._carrying.is_idle:
             return
         matrices = access.matrices
         assert matrices

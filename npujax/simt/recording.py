@@ -28,7 +28,7 @@ from npujax.memory.events import Access, Event, Kind, Memory, Site, SyncCall, Sy
 from npujax.memory.lanes import Topology, outer_lane, thread_lane
 from npujax.simt.host_tensor import HostTensor
 from npujax.simt.matrix_records import carries, matrices_of
-from npujax.simt.register_calls import RegisterCalls, access_of
+from npujax.simt.register_calls import RegisterCalls, access_of, as_declared
 from npujax.targets import L0C, CoreKind, Pipe
 
 _EVENT_BYTES = 512  # the memory that an event is charged, apart from its arrays
@@ -269,7 +269,7 @@ class Recording:
         width = record.view.dtype.itemsize // site.memory.cell_bytes
         if isinstance(record, Box):
             numbers = rows.astype(np.int64)
-            is_followed = site.memory.is_on_chip and (site.carrier or record.strips)
+            is_followed = site.memory.is_on_chip and (site.carries or record.strips)
             matrices = (
                 matrices_of(site.memory, record.view, record.strips, lanes, numbers) if is_followed else None
             )
@@ -292,6 +292,8 @@ class Recording:
         if key not in self._sites:
             allocation = self._counterparts.get(record.view.allocation, record.view.allocation)
             view = dataclasses.replace(record.view, allocation=allocation)
+            if isinstance(statement, ir.Instruction):
+                view = as_declared(view, self._analysis.module.tiles)
             action, pipe = self._action(statement)
             instruction = self._analysis.instructions.get(statement)
             self._sites[key] = Site(
@@ -300,7 +302,7 @@ class Recording:
                 action,
                 record.kind,
                 pipe,
-                self.memories[self._analysis.layout[view.allocation]],
+                self.memories[self._analysis.layout[allocation]],
                 functools.partial(_locate, view, record.strips if isinstance(record, Box) else None),
                 survives_narrower_load=_survives_narrower_load(statement),
                 observes=isinstance(statement, ir.Atomic) and statement.result in self._analysis.used,
@@ -310,9 +312,7 @@ class Recording:
                 guards_store=statement in self._guarding_stores,
                 polls=statement in self._polling,
                 phase=instruction.phase if instruction and allocation.space is L0C else None,
-                carrier=instruction
-                if instruction and allocation.is_on_chip and carries(instruction)
-                else None,
+                carries=instruction is not None and allocation.is_on_chip and carries(instruction),
                 is_register_code=isinstance(statement, ir.Instruction),
                 instruction=instruction,
             )

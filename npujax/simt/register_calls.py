@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -65,6 +66,14 @@ def access_of(site: Site, part: Part, lanes: Array) -> Access:
     )
 
 
+def as_declared(view: ir.View, tiles: Sequence[ir.Allocation]) -> ir.View:
+    """Return a view by which findings name a tile's elements, though its pointer may range over all of UB."""
+    if view.allocation in tiles:
+        return view
+    declared = (tile for tile in tiles if (tile.name, tile.at) == (view.allocation.name, view.allocation.at))
+    return dataclasses.replace(view, allocation=next(declared, view.allocation))
+
+
 def _describe(call: ir.Instruction, overrun: Overrun, block: int) -> Diagnostic:
     view = overrun.load.view
     message = (
@@ -72,4 +81,4 @@ def _describe(call: ir.Instruction, overrun: Overrun, block: int) -> Diagnostic:
         "elements, so it gets whatever lies beside the tile"
     )
     hint = "keep those lanes out of the mask of the store or the reduction, or make the tile larger"
-    return warning("outside-tile", message, overrun.load.at, help=hint, block=block)
+    return warning("beyond-tile", message, overrun.load.at, help=hint, block=block)

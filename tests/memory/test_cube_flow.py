@@ -87,7 +87,8 @@ def test_a_short_left_operand_needs_compact():
     assert (found.code, found.severity) == ("layout", "error")
     assert found.message == (
         f"pl.matmul at line {line_of(PRODUCT, 'pl.matmul(')} reads left with a pitch of 32 rows, but pl.move "
-        f"at line {line_of(PRODUCT, 'move(left')} wrote left with a pitch of 64 rows, so the values are misplaced"
+        f"at line {line_of(PRODUCT, 'move(left')} wrote left with a pitch of 64 rows, "
+        "so the values are misplaced"
     )
     assert "give left compact=1" in found.help
     assert product(COMPACT, m=24) == []
@@ -156,7 +157,7 @@ def test_a_sum_must_begin_with_matmul():
 
 
 def moved(matrix, written_pitch, read_pitch, shape):
-    """Lay an NZ matrix out with one pitch, and read it with another. Elements are "set", "unset" or "wrong"."""
+    """Write an NZ matrix with one pitch, and read it with another. Elements are set, unset or wrong."""
 
     def address(row, column, pitch):
         return (column // 16 * pitch + row) * 16 + column % 16

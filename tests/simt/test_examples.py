@@ -14,6 +14,7 @@ from tests.simt.build import cell
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
 EXAMPLES = [path for path in EXAMPLES if "@pl.jit" in path.read_text()]
+EXAMPLES = [path for path in EXAMPLES if "attention" not in path.stem]  # see tests/cube/test_attention.py
 
 
 def launches_of(path):

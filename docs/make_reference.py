@@ -85,7 +85,9 @@ def graph_ops():
 def simt_functions():
     def row(function):
         meaning = ROWS[function.op or function.name].doc
-        if function.then:
+        if function.doc:
+            meaning = function.doc
+        elif function.then:
             meaning += " Gives i32."
         return [f"`{function.name}({', '.join(function.parameters)})`", type_names(function.dtypes), meaning]
 

@@ -19,6 +19,10 @@ Entry = Annotated[
 ]
 TilingKey = Annotated[Repeated, typer.Option(help="A field of a kernel's tiling key: NAME=VALUE.")]
 Datatype = Annotated[Repeated, typer.Option(help="The type of a kernel's parameter: NAME=FP16.")]
+Grid = Annotated[str | None, typer.Option(help='The blocks of a kernel with mode="simt", such as 8x4.')]
+Threads = Annotated[
+    str | None, typer.Option(help="The threads of each block of such a kernel, such as 16x16.")
+]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the inputs that npujax makes.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Treat warnings as faults.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

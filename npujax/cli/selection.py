@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from npujax.cli.flags import Datatype, Entry, KernelName, Repeated, TilingKey, data_recipes, gathering
+from npujax.cli.flags import (
+    Datatype,
+    Entry,
+    Grid,
+    KernelName,
+    Repeated,
+    Threads,
+    TilingKey,
+    data_recipes,
+    gathering,
+)
 from npujax.diagnostics import error
 
 if TYPE_CHECKING:
@@ -33,6 +43,8 @@ class Selection:
     )
     tiling_key: TilingKey = None
     datatype: Datatype = None
+    grid: Grid = None
+    threads: Threads = None
 
     @property
     def gives_arguments(self) -> bool:
@@ -44,7 +56,12 @@ class Selection:
         from npujax.cli.sources import open_program
         from npujax.runtime.graphs.program import Program
 
-        own = {"tiling_key": self.tiling_key, "datatype": self.datatype}
+        own = {
+            "tiling_key": self.tiling_key,
+            "datatype": self.datatype,
+            "grid": self.grid,
+            "threads": self.threads,
+        }
         runnable = open_program(self.kernel, self.entry, options | own)
         arguments = match_arguments(
             runnable.parameters(), self.inputs or [], self.shapes or [], self.scalars or []

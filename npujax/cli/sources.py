@@ -28,8 +28,8 @@ _SCHEDULERS = {"anypbr": autoschedule.AnyPBRScheduler, "pureelemwise": autosched
 
 def open_program(kernel: str, entry: str | None, flags: Mapping[str, Any]) -> Runnable:
     options = {name: value for name, value in flags.items() if value is not None}
-    if "tile_sizes" in options:
-        options["tile_sizes"] = sizes(options["tile_sizes"], "--tile-sizes")
+    for name in options.keys() & {"tile_sizes", "grid", "threads"}:
+        options[name] = sizes(options[name], f"--{name.replace('_', '-')}")
     if options.get("scheduler"):
         name = options["scheduler"]
         options["scheduler"] = _SCHEDULERS.get(name.lower().removesuffix("scheduler")) or python_object(name)

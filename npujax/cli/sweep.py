@@ -14,8 +14,10 @@ import typer
 from npujax.cli.flags import (
     Datatype,
     Entry,
+    Grid,
     KernelName,
     Repeated,
+    Threads,
     TilingKey,
     threshold_values,
     with_option_flags,
@@ -79,6 +81,8 @@ def sweep(
     entry: Entry = None,
     tiling_key: TilingKey = None,
     datatype: Datatype = None,
+    grid: Grid = None,
+    threads: Threads = None,
     options: dict[str, Any],
 ) -> None:
     """Run and judge many cases, from a table or generated, and write results.csv.
@@ -97,7 +101,7 @@ def sweep(
         raise error("usage", "give either a table of cases or --cases N")
     if write_cases and write_cases.exists() and (not force or (table and write_cases.samefile(table))):
         raise error("file", "it is already there", file=str(write_cases), help="choose another name")
-    options |= {"tiling_key": tiling_key, "datatype": datatype}
+    options |= {"tiling_key": tiling_key, "datatype": datatype, "grid": grid, "threads": threads}
     settings = judging_settings(
         standard, threshold_values(threshold), outputs, goldens, out, strict=strict, unordered=unordered
     )

@@ -28,8 +28,9 @@ def as_recorded(program: Any, origin: Mapping[str, Any]) -> Runnable:
         hint = "pass kernel[None, block_dim], or npujax.as_function(kernel, block_dim)"
         raise error("usage", "nothing says how this kernel was launched", help=hint)
     datatype = {name: numbers.dtype_named(word) for name, word in kernel["datatype"].items()}
+    extents = {name: kernel.get(name) for name in ("grid", "threads")}
     return runnable_of(
-        program, tiling_key=kernel["tiling_key"], datatype=datatype, **recorded_options(origin)
+        program, tiling_key=kernel["tiling_key"], datatype=datatype, **extents, **recorded_options(origin)
     )
 
 

@@ -151,6 +151,8 @@ class _Printer:
                 return f"probe {self._values(statement.values)}"
             case ir.Print():
                 return ", ".join([f"print {statement.format!r}", *map(self._value, statement.values)])
+            case ir.GridBarrier():
+                return "grid barrier"
             case ir.Barrier():
                 return "barrier"
             case ir.Sync():

@@ -212,7 +212,9 @@ class Replay:
         return event.kind is not SyncKind.SYNC_ALL or event.lanes.size < self._topology.core_count
 
     def _needs_release_acquire(self) -> bool:
-        """Whether polling or fences may order anything. If not, the replay keeps no sparse clocks."""
+        """Whether polling, fences or groups may order anything. If not, the replay keeps no sparse clocks."""
+        if any(isinstance(event, SyncCall) and event.kind is SyncKind.GROUP_SYNC for event in self._events):
+            return True
         sites = {event.site for event in self._events if isinstance(event, Access)}
         has_fences = any(isinstance(event, SyncCall) and event.kind in _FENCES for event in self._events)
         return any(site.polls or (site.observes and has_fences) for site in sites)

@@ -58,6 +58,8 @@ class SyncKind(StrEnum):
     SYNC_ALL = auto()  # a barrier for the cores of all blocks
     LAUNCH = auto()  # the start or the end of SIMT code
     SYNCTHREADS = auto()
+    GRID_SYNC = auto()  # a barrier for the threads of all blocks
+    GROUP_SYNC = auto()  # a barrier for some lanes of a warp; its id is the mask of those lanes
     THREADFENCE = auto()
     THREADFENCE_BLOCK = auto()
     DCCI = auto()  # writes the data cache back

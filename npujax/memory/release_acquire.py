@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from npujax.memory.arrays import Array
 from npujax.memory.events import Access, Memory
-from npujax.memory.lanes import core_of
+from npujax.memory.lanes import core_of, thread_of
 from npujax.targets import Pipe
 
 Worker = int | tuple[int, Pipe]  # the lane id of a thread, or a core and one of its pipes
@@ -26,6 +26,7 @@ _CACHED = 32
 # The *scope* of a fence says who can acquire its writes: `_DEVICE` for all cores, or else the number of one
 # core.
 _DEVICE = -1
+_WARP_SIZE = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +65,12 @@ class _ThreadClocks:
             self.common = joined(self.common, SparseClock(distinct))
         self.own = {}
 
+    def join_group(self, lanes: Sequence[int], entries: Progress = ()) -> None:
+        """Give these threads the maximum of their clocks and of the entries."""
+        distinct = tuple(dict.fromkeys(filter(None, map(self.of, lanes))))
+        if distinct or entries:
+            self.own |= dict.fromkeys(lanes, SparseClock(distinct, entries))
+
 
 class ReleaseAcquire:
     """What each pipe and thread has acquired, and what has been released through each element."""
@@ -98,6 +105,17 @@ class ReleaseAcquire:
         for scope in (core, _DEVICE):
             if (core, scope) in self._fenced:
                 self._fenced[core, scope].join()
+
+    def group_barriers(self, lanes: Array, masks: Array, tick: int) -> None:
+        """Order the work so far of each group before its later work. A group is one mask in one warp."""
+        groups: dict[tuple[int, int, int], list[int]] = defaultdict(list)
+        for lane, mask in zip(lanes.tolist(), masks.tolist(), strict=True):
+            groups[core_of(lane), thread_of(lane) // _WARP_SIZE, mask].append(lane)
+        for (core, _, _), members in groups.items():
+            self._acquired[core, Pipe.V].join_group(members, tuple((lane, tick) for lane in members))
+            for scope in (core, _DEVICE):
+                if (core, scope) in self._fenced:
+                    self._fenced[core, scope].join_group(members)
 
     def fence(self, lanes: Array, is_for_device: bool, tick: int, progress: Mapping[int, Progress]) -> None:
         """Record what the next atomics of these threads release.

@@ -79,6 +79,11 @@ class Syncs:
                 self._counters.barrier(call)
             case SyncKind.LAUNCH | SyncKind.SYNCTHREADS:
                 self._thread_barrier(cores)
+            case SyncKind.GRID_SYNC:
+                order.epoch = order.tick
+            case SyncKind.GROUP_SYNC:
+                assert order.release_acquire
+                order.release_acquire.group_barriers(call.lanes, call.ids[0], order.tick)
             case SyncKind.THREADFENCE | SyncKind.THREADFENCE_BLOCK:
                 self._fence(call, cores)
             case SyncKind.DCCI:

@@ -67,7 +67,7 @@ VALUES: dict[str, Table] = {
 }
 
 
-def _rounded_codes(x: Table, format: str, rounding: Rounding, saturates: bool) -> Table:
+def rounded_codes(x: Table, format: str, rounding: Rounding, saturates: bool) -> Table:
     """Return the codes of float64 numbers in a float format, on the host."""
     values = VALUES[format]
     has_sign = format != "fp8e8m0"
@@ -105,7 +105,7 @@ def _code_table(format: str, rounding: Rounding, saturates: bool) -> Table:
     significands = 1 + np.arange(32) / 32  # an odd one stands for all between its neighbours
     numbers = np.outer(2.0 ** np.array(_EXPONENTS), significands).ravel()
     examples = np.append(_with_signs([0, *numbers]), np.nan)
-    return _rounded_codes(examples, format, rounding, saturates).astype(np.uint8)
+    return rounded_codes(examples, format, rounding, saturates).astype(np.uint8)
 
 
 def _class_of(x: jax.Array) -> jax.Array:

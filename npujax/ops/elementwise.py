@@ -6,14 +6,15 @@ import operator
 import jax
 import jax.numpy as jnp
 
-from npujax.ops import arithmetic, comparisons, floats, integers, library
+from npujax.ops import arithmetic, bessel, bits, comparisons, floats, integers, library, special
 from npujax.ops.dtypes import BF16, BOOL, F32, F64, DType
 from npujax.ops.guard import TINY, can_underflow
 from npujax.ops.intervals import functions as on_intervals
 from npujax.ops.numerics import Numerics, Path
 from npujax.ops.op import Op
 
-OPS = {op.name: op for table in (arithmetic, comparisons, integers, library) for op in table.OPS}
+_TABLES = (arithmetic, bessel, bits, comparisons, integers, library, special)
+OPS = {op.name: op for table in _TABLES for op in table.OPS}
 
 
 def apply(numerics: Numerics, name: str, dtype: DType, *operands: jax.Array) -> jax.Array:

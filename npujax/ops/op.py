@@ -10,6 +10,11 @@ from npujax.ops.dtypes import F64, DType
 Function = Callable[..., jax.Array]
 
 
+def in_float64(function: Function) -> Function:
+    """Return a function that needs float64's range or precision, for the tangent path's float32 too."""
+    return lambda *operands: function(*(x.astype(F64.numpy) for x in operands)).astype(operands[0].dtype)
+
+
 @dataclass(frozen=True)
 class Op:
     """An op whose operands share one type. It takes floats if it has `real`, integers if it has `integer`.

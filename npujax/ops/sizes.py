@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 Integers = TypeVar("Integers", bound=Any)  # an int, or an array of them
 
 MX_RUN = 32  # the terms of an MX product that share a scale
+MAX_BESSEL_ORDER = 2**14  # each order is one step of a loop
 
 
 def ceil_div(dividend: Integers, divisor: Integers | int) -> Integers:

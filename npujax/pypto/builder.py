@@ -52,6 +52,7 @@ class Builder(builder.Builder):
         self.shared_groups: list[SharedGroup] = []
         self.warnings: list[Diagnostic] = []
         self.threads: tuple[int, ...] | None = None  # the block's extents, inside SIMT code
+        self.grid: tuple[int, int] | None = None  # the grid's y and z, if the host launches the threads
         # Arithmetic on 8- and 16-bit integers is done in i32. This maps each narrow result to that i32.
         self.wide_results: dict[ir.Value, ir.Value] = {}
         self.section: CoreKind | None = None  # the kind of the section that is open

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import numbers
 import re
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from npujax.kernel.passes.shuffles import guard_shuffles
 from npujax.kernel.passes.waits import delay_waits
 from npujax.ops.dtypes import DType
 from npujax.options import Options
+from npujax.pypto.host_launch import HostLaunch, extents
 from npujax.pypto.kernel import Argument, Declaration, declarations, read_kernel
 from npujax.pypto.pipeline.marks import PipelineConfig
 from npujax.pypto.source import Source
@@ -47,7 +49,8 @@ class Definition:
     pipeline: PipelineConfig | None
     tiling_key: type | None
     datatype: Mapping[str, str]  # parameter: the name by which the body knows its dtype
-    unsupported: tuple[str, ...]  # options of `pl.jit` that it was given
+    mode: str | None
+    max_threads: int | None  # set if the host launches its threads, as with mode="simt"
 
     @property
     def at(self) -> Location:
@@ -61,7 +64,7 @@ class Definition:
     @functools.cached_property
     def is_host_code(self) -> bool:
         """Whether a call runs it as plain Python: it has neither a kernel's parameter nor a section."""
-        if not {"section_vector", "section_cube"}.isdisjoint(self.source.names_used):
+        if self.max_threads or not {"section_vector", "section_cube"}.isdisjoint(self.source.names_used):
             return False
         annotations = [each.annotation for each in self.source.signature.parameters.values()]
         return not any(map(self._is_kernel_type, annotations))
@@ -71,21 +74,32 @@ class Definition:
             annotation = self.source.evaluated(annotation, {})
         except Exception:  # it may need the launch's constants, or be for a type checker alone
             return re.search(r"(Tensor|Ptr)\[|\bDT_", str(annotation)) is not None
-        return isinstance(annotation, Tensor | Ptr | DType | StorageType | Unsupported) or annotation in (
-            Tensor,
-            Ptr,
-        )
+        kinds = (Tensor, Ptr, DType, StorageType, Unsupported)
+        return isinstance(annotation, kinds) or annotation in (Tensor, Ptr)
 
     def check_options(self) -> None:
-        if self.unsupported:
-            hint = "launch a @pl.vector_function entry from a plain @pl.jit kernel"
-            message = f"pl.jit with {self.unsupported[0]} is not supported"
-            raise error("unsupported", message, self.at, help=hint)
+        """Refuse what npujax lacks. This waits for a launch, so that the file's other kernels still run."""
+        if self.mode not in (None, "simd", "simt"):
+            raise error("unsupported", f'pl.jit with mode="{self.mode}" is not supported', self.at)
         if self.arch not in (None, "a5", "3510", NpuArch.DAV_3510):
             message = f'only Ascend 950 kernels are supported (arch "a5" or "3510"), not {self.arch!r}'
             raise error("unsupported", message, self.at)
 
-    def variant(self, key: Choices, dtypes: Choices) -> Variant:
+    def host_launch(self, grid: Any, threads: Any) -> tuple[HostLaunch, int]:
+        """Check the grid and the block that the host asks for. Return them, and the number of blocks."""
+        if not self.max_threads:
+            raise self._refuse('takes no grid and no threads, since it has no mode="simt"')
+        if threads is None:
+            raise self._refuse('has mode="simt", so give it the threads of a block, as threads= or --threads')
+        x, y, z = extents(grid, "the grid", self.at)
+        block = extents(threads, "the block", self.at)
+        count = math.prod(block)
+        if count > self.max_threads:
+            message = f"{count} threads are more than {self.source.name}'s max_threads of {self.max_threads}"
+            raise error("launch", message, self.at)
+        return HostLaunch(block, y, z), x * y * z
+
+    def variant(self, key: Choices, dtypes: Choices, host_launch: HostLaunch | None = None) -> Variant:
         """Check a launch's tiling key and dtypes, and return the kernel with those constants."""
         self.check_options()
         self._check_key(dict(key))
@@ -103,7 +117,7 @@ class Definition:
                     declaration, dtype=held_as(dtype), storage=storage_of(dtype)
                 )
             declared.append(declaration)
-        return Variant(self, constants, tuple(declared))
+        return Variant(self, constants, tuple(declared), host_launch)
 
     def _check_key(self, key: dict[str, Any]) -> None:
         attributes = vars(self.tiling_key) if self.tiling_key else {}
@@ -134,6 +148,7 @@ class Variant:
     definition: Definition
     constants: dict[str, Any]
     declarations: tuple[Declaration, ...]
+    host_launch: HostLaunch | None = None
     # The arguments with which a run has shown that register functions need more than `Reach.TILE`.
     reaches: dict[tuple[Argument, ...], Reach] = dataclasses.field(default_factory=dict, kw_only=True)
 
@@ -141,6 +156,12 @@ class Variant:
     def signature(self) -> str:
         names = ", ".join(declaration.name for declaration in self.declarations)
         return f"{self.definition.source.name}({names})"
+
+    def launch_extents(self, blocks: int) -> dict[str, list[int]]:
+        """Return the `grid` and the `threads` of a launch from the host, and nothing for an outer kernel."""
+        if self.host_launch is None:
+            return {}
+        return {"grid": list(self.host_launch.grid(blocks)), "threads": list(self.host_launch.threads)}
 
     def element_type(self, declaration: Declaration) -> DType:
         """Return a parameter's element type. For a pointer to bytes, the launch may name another."""
@@ -167,6 +188,7 @@ def _specialise(variant: Variant, arguments: tuple[Argument, ...], limits: Optio
             kernel.pipeline,
             limits,
             reach,
+            variant.host_launch,
         )
         guarded = guard_shuffles(delay_waits(module))
         return analyse(fold_constants(without_probes(guarded)), unfolded=guarded)

@@ -21,6 +21,7 @@ from npujax.pypto import aggregates, host_calls, intrinsics, joins, refusals, sc
 from npujax.pypto.aggregates import Struct, StructArray, StructField, Tiling
 from npujax.pypto.builder import Builder
 from npujax.pypto.divisions import marking_divisions
+from npujax.pypto.groups import Group
 from npujax.pypto.objects import Range, TensorValue, TileGroup, TileValue, Unusable, Xyz, declared_type
 from npujax.pypto.source import SimtFunction, Source
 from npujax.pypto.terms import Term
@@ -183,6 +184,8 @@ class ExpressionReader(ABC):
             case TileValue(), "valid_shape":
                 dtype = U32 if build.in_simt else I64
                 return tuple(build.convert(size, dtype) for size in tiles.region(build, owner).valid)
+            case Group(), _ if name in owner.methods:
+                return _Method(f"{spelled}.{name}", getattr(owner, name))
             case TileGroup(), _ if name in tiles.GROUP_METHODS:
                 return _Method(f"{spelled}.{name}", partial(tiles.GROUP_METHODS[name], owner))
         if isinstance(owner, ir.Value | tuple) or hasattr(type(owner), "KIND"):

@@ -21,14 +21,6 @@ WORDS = (I32, U32, I64, U64)
 INTEGERS = (I8, U8, I16, U16, *WORDS)
 _PAIR = ("lhs", "rhs")
 
-# Upstream has these too, and they are refused as unsupported.
-UNSUPPORTED = """
-    brev clz ffs byte_perm sad mul24 mul_i32_to_i64 hadd rhadd fma_relu saturate equ leu geu ltu gtu pow
-    hypot rhypot fdim remainder ldexp scalbn norm3d rnorm3d norm4d rnorm4d erf erfc erfinv erfcinv erfcx
-    tgamma lgamma normcdf normcdfinv cyl_bessel_i0 cyl_bessel_i1 j0 j1 y0 y1 jn yn this_thread_block
-    tiled_partition coalesced_threads binary_partition this_grid
-    """.split()  # noqa: SIM905
-
 
 def check_type(build: Builder, name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
     if dtype not in allowed:
@@ -46,6 +38,7 @@ class Function:
     parameters: tuple[str, ...] = ("value",)
     gives: DType | None = None  # the op's result, where it is not the operands' type
     then: Callable[[Builder, ir.Value], ir.Value] | None = None  # converts the op's result
+    doc: str = ""  # what it gives, if the row does not say all
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -53,12 +46,17 @@ class Function:
         return inspect.Signature([inspect.Parameter(name, kind) for name in ("build", *self.parameters)])
 
     def __call__(self, build: Builder, *given: Any) -> ir.Value:
-        values = [scalars.scalar(build, value, f"an operand of pl.simt.{self.name}") for value in given]
-        dtype = _operand_type(values)
-        check_type(build, self.name, dtype, self.dtypes)
-        operands = [scalars.adopt(build, x, dtype, f"each operand of pl.simt.{self.name}") for x in values]
+        operands = operands_of(build, self.name, self.dtypes, *given)
         result = build.apply(self.op or self.name, *operands, result=self.gives)
         return self.then(build, result) if self.then else result
+
+
+def operands_of(build: Builder, name: str, allowed: tuple[DType, ...], *given: Any) -> list[ir.Value]:
+    """Return the operands of a function in their one type, or refuse them."""
+    values = [scalars.scalar(build, value, f"an operand of pl.simt.{name}") for value in given]
+    dtype = _operand_type(values)
+    check_type(build, name, dtype, allowed)
+    return [scalars.adopt(build, x, dtype, f"each operand of pl.simt.{name}") for x in values]
 
 
 def _operand_type(values: list[ir.Value]) -> DType:
@@ -77,6 +75,19 @@ def _exponent_as_i32(build: Builder, exponent: ir.Value) -> ir.Value:
     return build.select(is_nan, ir.Const(I32.limits[0], I32), _as_i32(build, exponent))
 
 
+def _negated(build: Builder, value: ir.Value) -> ir.Value:
+    return build.apply("not", value)
+
+
+def _rectified(build: Builder, value: ir.Value) -> ir.Value:
+    return build.apply("relu", value)
+
+
+def _unordered(name: str, opposite: str, sign: str) -> Function:
+    """Return a comparison that is also true of NaN, as the negation of its opposite."""
+    return Function(name, HALVES, opposite, _PAIR, BOOL, _negated, f"Whether a {sign} b, or either is NaN.")
+
+
 def _each(names: str, dtypes: tuple[DType, ...], **fields: Any) -> list[Function]:
     return [Function(name, dtypes, **fields) for name in names.split()]
 
@@ -86,7 +97,7 @@ FUNCTIONS = (
     Function("min", FLOATS + INTEGERS, "minnum", _PAIR),
     Function("max", FLOATS + INTEGERS, "maxnum", _PAIR),
     Function("fma", FLOATS, parameters=(*_PAIR, "addend")),
-    *_each("sqrt rsqrt exp exp2 exp10 log log2 log10 sin cos rint round floor ceil trunc", FLOATS),
+    *_each("sqrt rsqrt exp exp2 exp10 log log2 log10 sin cos floor ceil trunc", FLOATS),
     Function("log1p", (F32,), "log1p_plus_zero"),
     Function("tanh", FLOATS, "tanh_plus_zero"),
     *_each("isnan isinf", FLOATS, gives=BOOL),
@@ -103,6 +114,20 @@ FUNCTIONS = (
     Function("signbit", (F32,), gives=BOOL, then=_as_i32),
     Function("copysign", (F32,), parameters=("magnitude", "sign")),
     Function("nextafter", (F32,), parameters=("value", "direction")),
+    Function("brev", (U32, U64)),
+    *_each("clz ffs", (I32, I64), then=_as_i32),
+    Function("byte_perm", (U32,), parameters=(*_PAIR, "selector")),
+    *_each("mul24 hadd rhadd", (I32, U32), parameters=_PAIR),
+    Function("fma_relu", HALVES, "fma", (*_PAIR, "addend"), then=_rectified, doc="The ReLU of fma."),
+    _unordered("leu", "gt", "<="),
+    _unordered("geu", "lt", ">="),
+    _unordered("ltu", "ge", "<"),
+    _unordered("gtu", "le", ">"),
+    *_each("pow hypot rhypot fdim remainder", (F32,), parameters=_PAIR),
+    *_each("norm3d rnorm3d", (F32,), parameters=("x", "y", "z")),
+    *_each("norm4d rnorm4d", (F32,), parameters=("x", "y", "z", "w")),
+    *_each("erf erfc erfinv erfcinv erfcx tgamma lgamma normcdf normcdfinv", (F32,)),
+    *_each("cyl_bessel_i0 cyl_bessel_i1 j0 j1 y0 y1", (F32,)),
 )
 
 _FOUR_MODES = "RINT FLOOR CEIL TRUNC"

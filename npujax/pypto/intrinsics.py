@@ -10,9 +10,11 @@ from typing import Any
 from npujax.kernel import ir
 from npujax.pypto import (
     aggregates,
+    composed_functions,
     cores,
     debugging,
     functions,
+    groups,
     refusals,
     scalar_calls,
     ssbuf,
@@ -49,7 +51,11 @@ def _abs(build: Builder, *operands: Any, **keywords: Any) -> ir.Value | None:
     )
 
 
-_SIMT = {f"simt.{name}": handler for name, handler in (functions.HANDLERS | threads.HANDLERS).items()}
+_SIMT = {
+    f"simt.{name}": handler
+    for module in (functions, composed_functions, threads, groups)
+    for name, handler in module.HANDLERS.items()
+}
 _OUTER: dict[str, Callable[..., Any]] = {
     **cores.HANDLERS,
     **tile_making.HANDLERS,
@@ -78,7 +84,7 @@ UNSUPPORTED = frozenset(
 
     img2col
     """.split()  # noqa: SIM905
-) | {f"simt.{name}" for name in functions.UNSUPPORTED}
+)
 
 _OTHER_KEYWORDS = {
     "dst_tile": ("dst", "tile"),
@@ -124,8 +130,6 @@ def call(
     build: Builder, name: str, handler: Callable[..., Any], arguments: list[Any], keywords: dict[str, Any]
 ) -> Any:
     """Run a handler, and return its result. Arguments that its signature does not take are refused."""
-    if name in ("pl.simt.rint", "pl.simt.round") and "dtype" in keywords:
-        raise build.refuse("unsupported", f"{name} with dtype= is not supported", help="use pl.simt.cast")
     signature = inspect.signature(handler)
     keywords = {_own_keyword(keyword, signature): value for keyword, value in keywords.items()}
     bound = build.bind(name, signature, [build, *arguments], keywords)

@@ -20,6 +20,7 @@ from npujax.pypto.aggregates import Tiling
 from npujax.pypto.annotations import check_shape, dims_and_dtype
 from npujax.pypto.builder import Builder
 from npujax.pypto.cores import SECTIONS, block_cores
+from npujax.pypto.host_launch import HostLaunch, read_host_launch
 from npujax.pypto.inlining import FunctionReader
 from npujax.pypto.objects import Pointer, TensorValue, element_type, stored_type
 from npujax.pypto.pipeline.marks import PipelineConfig
@@ -136,6 +137,7 @@ def read_kernel(
     pipeline: PipelineConfig | None,
     limits: Options,
     reach: Reach = Reach.TILE,
+    host_launch: HostLaunch | None = None,
 ) -> ir.Module:
     """Return the IR of an outer kernel for these constants and arguments."""
     parameters = _parameters(declared, arguments)
@@ -147,7 +149,8 @@ def read_kernel(
             Builder(source.at, auto_mutex, limits, kind, cores, reach) for kind in dict.fromkeys(cores)
         ]
         try:
-            _read_programs(builders, source, constants, zip(declared, arguments, parameters, strict=True))
+            bound = zip(declared, arguments, parameters, strict=True)
+            _read_programs(builders, source, constants, bound, host_launch)
         except UnforeseenSection:
             sections = sections.union(*(build.sections_met for build in builders))
             continue
@@ -180,6 +183,7 @@ def _read_programs(
     source: Source,
     constants: dict[str, Any],
     parameters: Iterable[tuple[Declaration, Argument, ir.Parameter]],
+    host_launch: HostLaunch | None,
 ) -> None:
     """Read the source into each builder in turn."""
     parameters = list(parameters)
@@ -202,7 +206,10 @@ def _read_programs(
                 build.read_only.add(parameter.name)
             else:
                 reader.names[parameter.name] = value
-        reader.read()
+        if host_launch:
+            read_host_launch(reader, host_launch)
+        else:
+            reader.read()
 
 
 def _module(

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from npujax.diagnostics import Error
-from npujax.pypto import functions
+from npujax.pypto import composed_functions, functions
 from npujax.pypto.builder import Builder
 
 _DEBUGGERS = ("pdb", "ipdb")
@@ -51,7 +51,7 @@ def unsupported_call(build: Builder, function: Any, spelled: str) -> Error:
     hint = None
     if any(function is kind for kind in (int, float, bool)):
         hint = "convert a scalar with pl.astype(value, dtype)"
-    elif build.in_simt and name in functions.HANDLERS:
+    elif build.in_simt and name in functions.HANDLERS | composed_functions.HANDLERS:
         hint = f"use pl.simt.{name}"
     message = f"{spelled} is not a pl function or a SIMT function, and gives no constant here"
     return build.refuse("unsupported", message, help=hint)

@@ -53,6 +53,34 @@ def block_dim(build: Builder) -> Xyz:
     return Xyz(*(build.copy(ir.Const(extent, U32)) for extent in build.threads))
 
 
+def linear_block_idx(build: Builder) -> ir.Value:
+    return build.define(ir.Position, U32, ir.Coordinate.BLOCK)
+
+
+def block_count(build: Builder) -> ir.Value:
+    return build.define(ir.Position, U32, ir.Coordinate.BLOCK_COUNT)
+
+
+def grid_dim(build: Builder) -> Xyz:
+    if not build.grid or build.grid == (1, 1):
+        return Xyz(block_count(build), _ONE, _ONE)
+    x = build.apply("floordiv", block_count(build), math.prod(build.grid))
+    return Xyz(x, *(build.copy(ir.Const(extent, U32)) for extent in build.grid))
+
+
+def block_idx(build: Builder) -> Xyz:
+    linear = linear_block_idx(build)
+    if not build.grid or build.grid == (1, 1):
+        return Xyz(linear, _ZERO, _ZERO)
+    width, height, _ = grid_dim(build)
+    row = build.apply("floordiv", linear, width)
+    return Xyz(
+        build.apply("mod", linear, width),
+        build.apply("mod", row, height),
+        build.apply("floordiv", row, height),
+    )
+
+
 def atomic(op: str, build: Builder, target: Any, offset: Any, *operands: Any) -> ir.Value | None:
     name = f"atomic_{op}"
     if not isinstance(target, TensorValue | TileValue):
@@ -158,8 +186,8 @@ def _warp_reduce(name: str, op: str, build: Builder, value: Any) -> ir.Value:
 HANDLERS: dict[str, Callable[..., Any]] = {
     "thread_idx": thread_idx,
     "block_dim": block_dim,
-    "block_idx": lambda build: Xyz(build.define(ir.Position, U32, ir.Coordinate.BLOCK), _ZERO, _ZERO),
-    "grid_dim": lambda build: Xyz(build.define(ir.Position, U32, ir.Coordinate.BLOCK_COUNT), _ONE, _ONE),
+    "block_idx": block_idx,
+    "grid_dim": grid_dim,
     "linear_thread_idx": linear_thread_idx,
     "warp_size": lambda build: _WHOLE_WARP,
     **{f"atomic_{op}": _atomic_handler(op) for op in ATOMICS},

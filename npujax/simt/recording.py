@@ -240,6 +240,8 @@ class Recording:
                 self.events.append(call)
             case ir.Launch():
                 self.events.append(SyncCall(statement.at, SyncKind.LAUNCH, lanes))
+            case ir.GridBarrier():
+                self.events.append(SyncCall(statement.at, SyncKind.GRID_SYNC, lanes))
             case ir.Barrier():
                 kind = SyncKind.SYNCTHREADS if record.threads else SyncKind.SYNC_ALL
                 call = SyncCall(

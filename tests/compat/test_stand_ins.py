@@ -149,3 +149,12 @@ def test_host_code_that_is_written_for_a_card():
         thread.join()
         assert len(moved) == 4 and not torch.zeros(1).is_npu
         assert torch.npu.Event().elapsed_time(torch.npu.Event()) >= 0
+
+
+def test_a_cast_to_hf8_and_back():
+    with stand_ins():
+        from torch_npu import hifloat8, npu_dtype_cast
+
+        codes = npu_dtype_cast(torch.tensor([0, 1, -1.0625, 3.1, 1e6], device="npu"), hifloat8)
+        assert (codes.dtype, codes.is_npu, codes[:2].tolist()) == (torch.uint8, True, [0, 0b0001_000])
+        assert npu_dtype_cast(codes, torch.float32, hifloat8).tolist() == [0, 1, -1.125, 3, np.inf]

@@ -48,7 +48,7 @@ def assert_guarded(compute, operands):
 
 
 def arity(op):
-    for count in (1, 2, 3):
+    for count in (1, 2, 3, 4):
         try:
             with jax.enable_x64(True):
                 jax.eval_shape(op.real, *[jnp.zeros(1)] * count)

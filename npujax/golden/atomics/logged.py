@@ -114,7 +114,13 @@ class LoggedKernel(GuidedKernel):
         return row
 
     def _barrier(self, build: Builder, barrier: ir.Barrier) -> None:
-        if self.in_launch:
+        if isinstance(barrier, ir.GridBarrier):
+            is_first = build.test("eq", thread_index(build), 0)
+            for kind in (Kind.GRID_ARRIVE, Kind.GRID_LEAVE):
+                build.emit(ir.GridBarrier)
+                with build.when(is_first):
+                    self._log(build, Topic(barrier, kind))
+        elif self.in_launch:
             build.add(barrier)
             with build.when(build.test("eq", thread_index(build), 0)):
                 self._log(build, Topic(barrier, Kind.BLOCK_SYNC))

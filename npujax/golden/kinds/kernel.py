@@ -56,6 +56,7 @@ class KernelInspector(Inspector):
             "sha256": source_digest("".join(line for file in files for line in linecache.getlines(file))),
             "tiling_key": {name: int(x) for name, x in constants.items() if name not in types.values()},
             "datatype": {parameter: constants[name].numpy.name for parameter, name in types.items()},
+            **self.runnable.variant.launch_extents(self.runnable.options.blocks),
         }
 
     def writers(self) -> Sequence[Array] | None:

@@ -107,6 +107,10 @@ class Analysis:
         return [each for each in self.statements if isinstance(each, ir.Barrier) and each not in inside]
 
     @functools.cached_property
+    def has_grid_barrier(self) -> bool:
+        return any(isinstance(statement, ir.GridBarrier) for statement in self.statements)
+
+    @functools.cached_property
     def has_cross_core_flags(self) -> bool:
         kinds = (SyncKind.CROSS_CORE_SET, SyncKind.CROSS_CORE_WAIT)
         return any(isinstance(each, ir.Sync) and each.kind in kinds for each in self.statements)

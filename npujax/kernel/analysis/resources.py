@@ -77,6 +77,9 @@ def _too_many_blocks(analysis: Analysis, target: Target, blocks: int, max_bytes:
         message = f"the tiles of {blocks:,} blocks take {size:,} bytes, which is over 2 GiB or max_bytes"
         hint = "launch fewer blocks, and loop in each; max_bytes or --max-bytes raises it up to 2 GiB"
         return diagnostic("limit", message, at, help=hint)
+    is_from_host = any(isinstance(each, ir.Launch) and each.is_from_host for each in analysis.statements)
+    if is_from_host and not analysis.has_grid_barrier:  # its blocks need not run at the same time
+        return None
     limit, kind = target.blocks_at_once(analysis.module.cores)
     if blocks > limit:
         message = f"block_dim is {blocks:,}, but {target.name} has {limit} {kind.value} cores"

@@ -94,6 +94,7 @@ class Launch(_Block):
 
     name: str
     threads: int
+    is_from_host: bool = False  # then it is the whole kernel, and its blocks queue for the cores
 
 
 @dataclass(frozen=True, eq=False)

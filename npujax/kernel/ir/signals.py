@@ -91,6 +91,11 @@ class Barrier(_Signal):
 
 
 @dataclass(frozen=True, eq=False)
+class GridBarrier(Barrier):
+    """Waits for all threads of all blocks. Only a launch from the host has one."""
+
+
+@dataclass(frozen=True, eq=False)
 class Sync(_Signal):
     """A fence, flag, pipe barrier or mutex call. Running in program order satisfies all within one core.
 

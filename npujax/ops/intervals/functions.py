@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from npujax.ops import floats
+from npujax.ops import accuracy, floats
 from npujax.ops.accuracy import CORRECTLY_ROUNDED, UNROUNDED
 from npujax.ops.chip import Chip
-from npujax.ops.dtypes import DType
-from npujax.ops.intervals import values
+from npujax.ops.dtypes import F64, DType
+from npujax.ops.intervals import special, values
 from npujax.ops.intervals.choices import Choice
 from npujax.ops.intervals.values import Interval, hull
 from npujax.ops.op import Function, Op
@@ -68,7 +68,12 @@ def _float_result(op: Op, dtype: DType, chip: Chip, *operands: Interval) -> Inte
         return _rounded("add", _sum(values.after_arithmetic(_product(a, b), dtype), c), dtype, chip)
     if op.name == "nextafter":
         return _next_after(op, dtype, *operands)
-    exact = _RULES[op.name](*operands) if op.name in _RULES else _by_corners(op, operands)
+    if op.name in _RULES:
+        exact = _RULES[op.name](*operands)
+    elif op.name in special.RULES:
+        exact = special.RULES[op.name](op.on_float64(F64), *operands)
+    else:
+        exact = _by_corners(op, operands)
     if op.name in UNROUNDED:
         return exact
     return _rounded(op.name, exact, dtype, chip)
@@ -81,6 +86,9 @@ def _rounded(name: str, exact: Interval, dtype: DType, chip: Chip) -> Interval:
         result = values.after_library_function(exact, dtype)
     if name == "erf":
         result = Interval(result.low - _ERF_ERROR, result.high + _ERF_ERROR)
+    if name in accuracy.ROUGH:
+        low, high = values.grown(result, accuracy.ROUGH_RELATIVE_ERROR)
+        result = Interval(low - accuracy.ROUGH_ABSOLUTE_ERROR, high + accuracy.ROUGH_ABSOLUTE_ERROR)
     if dtype not in chip.saturating_arithmetic:
         return result
     largest = floats.largest_finite(dtype)

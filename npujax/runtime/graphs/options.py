@@ -17,7 +17,7 @@ class GraphOptions(Options):
     fusion: FusionOptions = field(default_factory=FusionOptions)
 
     def updated(self, **given: Any) -> GraphOptions:
-        for name in (*FOR_KERNELS, "tiling_key", "datatype"):
+        for name in (*FOR_KERNELS, "tiling_key", "datatype", "grid", "threads"):
             if given.pop(name, None) is not None:
                 raise error("usage", f"the option {name} is for PyPTO Pro kernels; graphs do not take it")
         for_fusion = {name: given.pop(name, None) for name in FUSION_OPTIONS}

@@ -12,6 +12,7 @@ from npujax.diagnostics import Diagnostic, Error, did_you_mean, error
 from npujax.pypto.definition import Definition, Variant
 from npujax.pypto.kernel import Argument
 from npujax.pypto.pipeline.marks import PipelineConfig
+from npujax.pypto.simt_calls import MAX_THREADS
 from npujax.pypto.source import Source
 from npujax.pypto.types import is_integer
 from npujax.runtime.kernels.call import by_address, needs_whole_storage
@@ -57,6 +58,8 @@ class Kernel:
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         if self.definition.is_host_code:
             return self._plain(*arguments, **named)
+        if self.definition.max_threads:
+            return self[()]  # which says what the brackets need
         return self[1].start(arguments, named)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -69,24 +72,47 @@ class Kernel:
             return self._launch(launch)
 
     def _launch(self, launch: Any) -> Launch:
+        function = self._on_grid(launch) if self.definition.max_threads else self._on_cores(launch)
+        check = self._check if _launch_checks[-1] is None else _launch_checks[-1]
+        passed = self._passed.setdefault((function.variant, function.options), set())
+        return Launch(function, check, passed)
+
+    def _on_grid(self, launch: Any) -> KernelFunction:
+        """Return the function for the brackets of a kernel with mode="simt"."""
+        items = launch if isinstance(launch, tuple) else (launch,)
+        if len(items) == 3 and _is_stream(items[0]):
+            items = items[1:]
+        if len(items) != 2 or None in items:
+            message = (
+                f"launch {self.definition.source.name} as [grid, block](...) or [stream, grid, block](...)"
+            )
+            raise error(
+                "launch", message, self.definition.at, help="each is an integer, or a tuple of up to three"
+            )
+        return self._function(_launch_options[-1], 1, grid=items[0], threads=items[1])
+
+    def _on_cores(self, launch: Any) -> KernelFunction:
+        """Return the function for the brackets of an outer kernel."""
         if not isinstance(launch, tuple) or len(launch) < 2:
             launch = (None, launch)
         stream, blocks, *choices = launch
         definition = self.definition
         definition.check_options()
         wanted = [name for name in _CHOICES if getattr(definition, name)]
-        is_stream = stream is None or hasattr(stream, "synchronize")
-        if not is_stream or blocks is None or len(choices) != len(wanted):
+        if not _is_stream(stream) or blocks is None or len(choices) != len(wanted):
             brackets = ", ".join(["stream", "block_dim", *wanted])
             message = f"launch {definition.source.name} as [{brackets}](...)"
             raise error("launch", message, definition.at, help="the stream may be None")
-        function = self._function(_launch_options[-1], blocks, **dict(zip(wanted, choices, strict=True)))
-        check = self._check if _launch_checks[-1] is None else _launch_checks[-1]
-        passed = self._passed.setdefault((function.variant, function.options), set())
-        return Launch(function, check, passed)
+        return self._function(_launch_options[-1], blocks, **dict(zip(wanted, choices, strict=True)))
 
     def _function(
-        self, options: KernelOptions, blocks: Any, tiling_key: Any = None, datatype: Any = None
+        self,
+        options: KernelOptions,
+        blocks: Any,
+        tiling_key: Any = None,
+        datatype: Any = None,
+        grid: Any = None,
+        threads: Any = None,
     ) -> KernelFunction:
         choices = []
         for name, given in (("tiling_key", tiling_key), ("datatype", datatype)):
@@ -97,7 +123,18 @@ class Kernel:
             choices.append(tuple((given or {}).items()))
         if not is_integer(blocks) or blocks < 1:
             raise error("launch", f"block_dim must be a positive integer, not {blocks!r}", self.definition.at)
-        return _function(self._variant(*choices), options, int(blocks))
+        if not self.definition.max_threads and grid is None and threads is None:
+            return _function(self._variant(*choices), options, int(blocks))
+        host_launch, count = self.definition.host_launch(blocks if grid is None else grid, threads)
+        if blocks not in (1, count):
+            raise error(
+                "launch", f"block_dim is {blocks}, but the grid has {count} blocks", self.definition.at
+            )
+        return _function(self._variant(*choices, host_launch), options, count)
+
+
+def _is_stream(value: Any) -> bool:
+    return value is None or hasattr(value, "synchronize")
 
 
 @functools.lru_cache(maxsize=16)
@@ -112,23 +149,29 @@ def as_function(
     *,
     tiling_key: Mapping[str, int] | None = None,
     datatype: Mapping[str, Any] | None = None,
+    grid: int | Sequence[int] | None = None,
+    threads: int | Sequence[int] | None = None,
     **options: Any,
 ) -> KernelFunction:
     """Make a pure function of a `pl.jit` kernel, for use under `jax.jit`, `vmap`, `grad` and `jvp`.
 
     It takes the kernel's arguments, changes none, and returns `{name: final value}` for each tensor that the
     kernel may write. Each argument is a memory of its own, even if one array is passed twice.
+
+    A kernel with `mode="simt"` needs the `threads` of a block. Its `grid` is `block_dim` blocks by default.
     """
     if not isinstance(kernel, Kernel):
         message = f"expected a kernel decorated with @pl.jit, not {type(kernel).__name__}"
         raise error("usage", message, help=how_to_run(kernel))
-    return kernel._function(KernelOptions().updated(**options), block_dim, tiling_key, datatype)
+    return kernel._function(
+        KernelOptions().updated(**options), block_dim, tiling_key, datatype, grid, threads
+    )
 
 
 def check_launch(kernel: Kernel | Launch, arguments: Sequence[Any], **options: Any) -> list[Diagnostic]:
     """Return the findings of `npujax.check` for a kernel that sees memory as a launch does, by address."""
     if isinstance(kernel, Kernel):
-        choices = {name: options.pop(name, None) for name in _CHOICES}
+        choices = {name: options.pop(name, None) for name in (*_CHOICES, "grid", "threads")}
         checked = _launch_options[-1].updated(**options)
         try:
             function = kernel._function(checked, checked.blocks, **choices)
@@ -145,6 +188,23 @@ def check_launch(kernel: Kernel | Launch, arguments: Sequence[Any], **options: A
     return found
 
 
+def _most_threads(mode: str | None, max_threads: Any, **not_for_simt: Any) -> int | None:
+    """Return the limit on a block of a kernel with mode="simt", or None for an outer kernel."""
+    with as_upstream_raises():
+        if mode != "simt":
+            if max_threads is not None:
+                raise error("usage", 'pl.jit takes max_threads only with mode="simt"')
+            return None
+        for name, value in not_for_simt.items():
+            if value:
+                raise error("usage", f'pl.jit with mode="simt" takes no {name}')
+        if max_threads is None:
+            return MAX_THREADS
+        if not is_integer(max_threads) or not 1 <= max_threads <= MAX_THREADS:
+            raise error("launch", f"max_threads must be an integer in 1..{MAX_THREADS}, not {max_threads!r}")
+        return int(max_threads)
+
+
 def jit(
     function: Callable[..., Any] | None = None,
     *,
@@ -158,9 +218,10 @@ def jit(
     check: bool | None = None,
     **others: Any,
 ) -> Any:
-    """Define an outer kernel. The names that it uses are captured now, and its body is read at first use.
+    """Define a kernel. The names that it uses are captured now, and its body is read at first use.
 
     Its first launch with each set of shapes is checked. `check=True` checks every launch, and `False` none.
+    With `mode="simt"`, the body is the code of one thread, and a launch gives the grid and the block.
     """
     for name in others:
         if name not in _WITHOUT_EFFECT:
@@ -170,9 +231,6 @@ def jit(
         raise error("usage", "tiling_key must be a class of TilingKeyField attributes, and datatype a dict")
     if not isinstance(pipeline, PipelineConfig | None):
         raise error("usage", f"pipeline must be a pl.pipeline.PipelineConfig, not {pipeline!r}")
-    # These are refused at the launch, so that the other kernels of the file still run.
-    asked = {f'mode="{mode}"': mode and mode != "simd", "max_threads": max_threads}
-    unsupported = tuple(option for option, value in asked.items() if value)
     define = functools.partial(
         Kernel,
         check=check_choice(check),
@@ -181,6 +239,14 @@ def jit(
         pipeline=pipeline,
         tiling_key=tiling_key,
         datatype=datatype or {},
-        unsupported=unsupported,
+        mode=mode,
+        max_threads=_most_threads(
+            mode,
+            max_threads,
+            tiling_key=tiling_key,
+            datatype=datatype,
+            pipeline=pipeline,
+            sanitizer=others.get("sanitizer"),
+        ),
     )
     return define if function is None else define(function)

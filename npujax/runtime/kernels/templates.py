@@ -121,7 +121,12 @@ def _padded_blocks(run: Run) -> int | None:
     """Return how many blocks shared code launches, or None if it must launch just those of this run."""
     # Spare blocks would never reach a barrier or set a flag, and a run that `may_have_stopped_early` would
     # print twice.
-    if run.analysis.block_barriers or run.analysis.has_cross_core_flags or run.analysis.prints:
+    if (
+        run.analysis.block_barriers
+        or run.analysis.has_grid_barrier
+        or run.analysis.has_cross_core_flags
+        or run.analysis.prints
+    ):
         return None
     return next((count for count in _PADDED_BLOCKS if count >= run.blocks), None)
 

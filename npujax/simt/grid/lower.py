@@ -223,6 +223,7 @@ HANDLERS: dict[type[ir.Statement], Callable[[Lane, Any], None]] = {
     ir.Shuffle: warps.shuffle,
     ir.WarpReduce: warps.reduce,
     ir.Barrier: flags.barrier,
+    ir.GridBarrier: scheduling.grid_barrier,
     ir.Sync: flags.sync,
     ir.Print: printing.print_values,
     ir.Dump: printing.dump,

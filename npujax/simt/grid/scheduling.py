@@ -76,6 +76,14 @@ def wait_for_group(
     note_progress(lane, is_resumed & lane.active)
 
 
+def grid_barrier(lane: Lane, statement: ir.GridBarrier) -> None:
+    """Run a barrier of the threads of all blocks."""
+    wait_for_group(lane, statement, lane.anyone, patience=HOPELESS)
+    present = lane.across(lane.active).sum(dtype=np.int32)
+    reporting.fault(lane, statement, Fault.OWN, ~lane.active & (present > 0), present)
+    tracing.signal(lane, statement)
+
+
 def barrier(lane: Lane, statement: ir.Barrier) -> None:
     """Run a barrier of a block's threads, or of cores that advance together."""
     axis = lane.axes[0]

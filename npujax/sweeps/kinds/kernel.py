@@ -157,7 +157,8 @@ class KernelBatcher(Batcher):
         return Batched(lambda _, arrays, extents: function.run(*arrays), numerics, shapes, bucket.members)
 
     def constants(self) -> Mapping[str, Any]:
-        return self.runnable.variant.constants
+        variant = self.runnable.variant
+        return variant.constants | variant.launch_extents(self.runnable.options.blocks)
 
     def code(self) -> Sequence[Any]:
         return [self.runnable.variant.definition.source]

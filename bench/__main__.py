@@ -10,6 +10,7 @@ BENCHMARKS = (
     "uses",
     "planning",
     "checker",
+    "cube",
     "first_launch",
     "compare",
     "verdicts",

@@ -11,7 +11,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import npujax.language
-from npujax.compat import profiler, torch_casts
+from npujax.compat import profiler, scale_words, torch_casts
 from npujax.compat.importing import once_imported
 from npujax.compat.missing_names import any_name_importable
 from npujax.compat.streams import Event, Stream
@@ -77,7 +77,7 @@ def _modules(target: Target) -> dict[str, ModuleType]:
         profiling,
         _module("pypto_pro", language=npujax.language, runtime=runtime, _errors=errors),
         _module("pypto", options=lambda **compiler_options: lambda function: function),
-        _module("torch_npu", npu=npu, profiler=profiling, **torch_casts.MEMBERS),
+        _module("torch_npu", npu=npu, profiler=profiling, **torch_casts.MEMBERS, **scale_words.MEMBERS),
     )
     named = {module.__name__: module for module in (npu, platform, tilingkey, runtime, *others)}
     return named | {"pypto_pro.language": npujax.language}

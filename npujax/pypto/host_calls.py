@@ -11,7 +11,7 @@ from typing import Any
 from npujax.kernel import ir
 from npujax.ops.dtypes import DType
 from npujax.pypto.scalars import exact_value
-from npujax.pypto.types import DataType, TileType
+from npujax.pypto.types import DataType, StorageType, TileType
 
 _PURE_BUILTINS = (int, float, bool, sum, round, divmod, pow)
 
@@ -25,7 +25,7 @@ def constant_result(function: Any, arguments: list[Any], keywords: dict[str, Any
     is_pure = (
         any(function is known for known in _PURE_BUILTINS)
         or getattr(function, "__self__", None) is math
-        or isinstance(getattr(function, "__self__", None), DataType)
+        or isinstance(getattr(function, "__self__", None), DataType | StorageType)
         or (callable(function) and isinstance(function, int))  # `bits` and `is_float` of a dtype
     )
     if not (is_users or is_pure) or not _is_constant((*arguments, *keywords.values())):
@@ -43,7 +43,7 @@ def _is_constant(value: Any) -> bool:
         return all(map(_is_constant, value))
     if isinstance(value, ir.Const):
         return value.is_literal or value.dtype.name in ("i1", "i64")
-    return isinstance(value, str | Enum | DType | TileType | None)
+    return isinstance(value, str | Enum | DType | StorageType | TileType | None)
 
 
 def _python_value(value: Any) -> Any:
@@ -55,4 +55,4 @@ def _python_value(value: Any) -> Any:
 def _has_no_floats(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return all(map(_has_no_floats, value))
-    return isinstance(value, numbers.Integral | str | Enum | DType | TileType)
+    return isinstance(value, numbers.Integral | str | Enum | DType | StorageType | TileType)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from npujax.diagnostics import Diagnostic, warning
 from npujax.kernel import ir
 from npujax.ops.dtypes import BF16, F8E4M3FN, F8E5M2, F16, F32, I8, I32, DType
 from npujax.ops.sizes import MX_RUN
@@ -155,40 +153,37 @@ def _check_types(
 
 
 def _check_extents(build: Builder, name: str, result: _Operand, left: _Operand, right: _Operand) -> None:
-    """Require the shapes to agree. A mismatch that the chip ignores is a warning, if a tail explains it."""
+    """Require the valid shapes to agree. A tail that only some tiles have is a warning, if it is harmless."""
     m, k = (Term(build, size) for size in left.extents)
     n = Term(build, right.extents[1])
     depth = tiles.region(build, right.tile).valid[0]
     rows, columns = tiles.region(build, result.tile).valid
+    whole_m, whole_k = tiles.shape_of(build, left.tile)
+    whole_depth, whole_n = tiles.shape_of(build, right.tile)
+    whole_rows, whole_columns = tiles.shape_of(build, result.tile)
+    allowed = [k <= depth, m <= whole_rows, n <= whole_columns]
+    differences = []
+    for size, whole, other, other_whole in (
+        (m, whole_m, rows, whole_rows),
+        (k, whole_k, depth, whole_depth),
+        (n, whole_n, columns, whole_columns),
+    ):
+        has_tail = (size < whole) | (Term(build, other) < other_whole)
+        allowed.append(size.equals(other) | has_tail)
+        differences.append(build.test("ne", size.value, other))
+
     shapes = "{} by {} into {}".format(*(f"{each.tile.name} [{{}}, {{}}]" for each in (left, right, result)))
     shown = (m.value, k.value, depth, n.value, rows, columns)
     message = f"{name} multiplies {shapes}, but these valid shapes do not agree"
     hint = "give all three tiles their valid shapes with pl.set_validshape, before the moves and the product"
-
-    whole_m, whole_k = tiles.shape_of(build, left.tile)
-    whole_depth, whole_n = tiles.shape_of(build, right.tile)
-    whole_rows, whole_columns = tiles.shape_of(build, result.tile)
-    pairs = [
-        (m, whole_m, rows, whole_rows),
-        (k, whole_k, depth, whole_depth),
-        (n, whole_n, columns, whole_columns),
-    ]
-    agreements = [size.equals(other) for size, _, other, _ in pairs]
-    allowed = [k <= depth, m <= whole_rows, n <= whole_columns]
-    for size, whole, other, other_whole in pairs:
-        allowed.append(size.equals(other) | (size < whole) | (Term(build, other) < other_whole))
     build.require(values(*allowed), "shape", message, shown, hint)
-    in_range = values(k >= 1, m <= _LONGEST, k <= _LONGEST, n <= _LONGEST)
-    limits = f"{name} multiplies {shapes}, but M, K and N must lie in 1..{_LONGEST}"
-    build.require(
-        in_range, "out-of-bounds", limits, shown, "skip a product that has no terms, and split a long one"
+    build.probe(
+        functools.reduce(functools.partial(build.apply, "or"), differences), "shape", message, shown, hint
     )
 
-    def describe(*sizes: int, at: Any = build.at) -> Diagnostic:
-        return warning("shape", message.format(*sizes), at, help=hint)
-
-    probe = ir.Probe(build.at, shown, describe)
-    build.emit(ir.If, functools.reduce(operator.and_, agreements).value, (), (probe,))
+    in_range = values(k >= 1, m <= _LONGEST, k <= _LONGEST, n <= _LONGEST)
+    message = f"{name} multiplies {shapes}, but M, K and N must lie in 1..{_LONGEST}"
+    build.require(in_range, "out-of-bounds", message, shown, "skip an empty product, and split a long one")
 
 
 def _require_room(build: Builder, name: str, operand: _Operand) -> None:

@@ -24,9 +24,9 @@ _SCALED_TARGETS: dict[DType, tuple[ElementType, ...]] = {
 _MOST_SCALES = 512
 _SCALES_ALIGNMENT = 16
 # The fields of a word in a Scaling tile. Its low half is a float32, the factor.
-_OFFSET_BIT = 37
-_OFFSET_WIDTH = 9
-_SIGN_BIT = 46
+OFFSET_BIT = 37
+OFFSET_WIDTH = 9
+SIGN_BIT = 46
 
 
 class _Quantisation(NamedTuple):
@@ -117,9 +117,9 @@ def _read_words(build: Builder, tile: TileValue, acc: ir.Region) -> ir.Value:
 
 def _from_words(build: Builder, words: ir.Value) -> _Quantisation:
     factor = build.bitcast(build.cast(words, U32), F32)
-    at_the_top = build.apply("shl", words, 64 - _OFFSET_BIT - _OFFSET_WIDTH)
-    offset = build.apply("shr", at_the_top, 64 - _OFFSET_WIDTH)
-    is_signed = build.test("ne", build.apply("and", words, 1 << _SIGN_BIT), 0)
+    at_the_top = build.apply("shl", words, 64 - OFFSET_BIT - OFFSET_WIDTH)
+    offset = build.apply("shr", at_the_top, 64 - OFFSET_WIDTH)
+    is_signed = build.test("ne", build.apply("and", words, 1 << SIGN_BIT), 0)
     return _Quantisation(_truncated(build, factor), build.cast(offset, F32), is_signed)
 
 

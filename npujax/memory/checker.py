@@ -147,6 +147,7 @@ class Replay:
             for memory, accesses in _accesses_by_memory(events).items()
         }
         caches = [each.caches for each in rules.values() if each.caches]
+        unit_flags = [each.unit_flags for each in rules.values() if each.unit_flags]
         for tick, event in enumerate(events, start=1):
             order.tick = tick
             if isinstance(event, SyncCall):
@@ -155,12 +156,15 @@ class Replay:
                     cache.call(event)
             else:
                 rules[event.site.memory].access(event)
+                if event.site.pipe is Pipe.FIX and event.site.kind in WRITES:
+                    for flags in unit_flags:
+                        flags.transfer_writes(event)
         find_overwrites(self._events, self._segments, self._topology, findings)
         has_ended = is_whole and not stalls.held
         syncs.finish(has_ended)
-        for each in rules.values():
-            if has_ended and each.unit_flags:
-                each.unit_flags.finish()
+        if has_ended:
+            for flags in unit_flags:
+                flags.finish()
         stuck = deadlocks(stalls, self._topology, spellings) if is_whole else []
         found = stuck + findings.merged()
         for each in rules.values():

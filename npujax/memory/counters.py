@@ -99,7 +99,9 @@ class Counters:
                     excess, _ = counter.sets[MAX_COUNT]
                     if self._precedes(excess, key.sender, core, pipe):
                         self._report_overflow(key, excess.call, "error", "the sets get", call)
-                _, snapshot = counter.sets.popleft()
+                taken, snapshot = counter.sets.popleft()
+                if taken.call.is_automatic != call.is_automatic:
+                    self._report_shared(key, taken.call, call)
                 counter.waits.append(step)
                 senders[snapshot, core].append(key.sender)
         for (snapshot, core), cores in senders.items():
@@ -130,10 +132,7 @@ class Counters:
     def _counter(self, key: CounterKey, call: SyncCall) -> _Counter:
         if key not in self._counters:
             self._counters[key] = _Counter(call)
-        counter = self._counters[key]
-        if counter.first_call.is_automatic != call.is_automatic:
-            self._report_shared(key, counter.first_call, call)
-        return counter
+        return self._counters[key]
 
     def _precedes(self, step: _Step, its_core: int, core: int, pipe: Pipe) -> bool:
         """Whether a set or a wait is over before the later work of a pipe."""

@@ -29,6 +29,10 @@ class Handshake(NamedTuple):
     set: SyncCall
     wait: SyncCall
 
+    def has_a_pipe_right(self, source: Pipe, target: Pipe) -> bool:
+        """Whether it could be meant to order these pipes. With both wrong, it is likely for other data."""
+        return self.set.pipes[0] is source or self.wait.pipes[0] is target
+
 
 class End(NamedTuple):
     """Where and when an access was made."""
@@ -54,9 +58,7 @@ class Handshakes:
         start = bisect.bisect(listed, self._position(first), key=lambda each: each.set_position)
         nearby = listed[start : start + _NEARBY]
         found = [each for each in nearby if each.wait_position < self._position(second)]
-        half_right = [
-            each for each in found if each.set.pipes[0] is first.pipe or each.wait.pipes[0] is second.pipe
-        ]
+        half_right = [each for each in found if each.has_a_pipe_right(first.pipe, second.pipe)]
         return next(iter(half_right or found), None)
 
     def free_id(self) -> int:

@@ -76,12 +76,12 @@ def describe(
         code = "missing-sync"
         message = _missing_sync(race, place, topology)
         hint = _flag_hint(race, spellings, free_id)
-        if handshake:
-            hint = f"{_wrong_pipes(race, handshake, spellings)}; if it is for other data, {hint}"
     else:
         code = "data-race"
         message = _data_race(race, place, topology)
         hint = _data_race_hint(race, topology, spellings)
+    if handshake and handshake.has_a_pipe_right(race.earlier.pipe, race.later.pipe):
+        hint = f"{_wrong_pipes(race, handshake, spellings)}; if it is for other data, {hint}"
     if benign:
         message += f"; {benign.value}"
     severity: Severity = "warning" if benign else "error"

@@ -312,7 +312,8 @@ class Races:
 
         Cores that nothing orders run in any order, so a read may be replayed before the write that it needs.
         """
-        if not race.is_between_peers(self._order.topology):
+        earlier_core, later_core = race.cores
+        if earlier_core == later_core:
             return race, None
         for each in (race, race.reversed()):
             first = End(core_of(each.earlier_lane), each.earlier.pipe, each.earlier_tick)
@@ -320,6 +321,8 @@ class Races:
             handshake = self._handshakes.between(first, second)
             if handshake:
                 return each, handshake
+        if not race.is_between_peers(self._order.topology):
+            return race, None
         is_too_early = race.earlier.kind == "read" and not self._was_written(
             race.segments[0], race.earlier_tick
         )

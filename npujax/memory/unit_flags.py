@@ -58,6 +58,7 @@ class UnitFlags:
         # By core: the sites of the call that it is making, and the tick of the first. A call may read twice.
         self._call_sites: list[list[Site]] = [[] for _ in range(memory.copies)]
         self._call_ticks = np.zeros(memory.copies, np.int64)
+        self._last_sent = np.full(memory.copies, None, object)  # by core: the snapshot of its last final call
 
     def access(self, access: Access) -> None:
         """Check an access, and put it after what its flags wait for. Call this before the race detector."""
@@ -76,6 +77,18 @@ class UnitFlags:
         else:
             self._start_product(site, fractals)
             self._write(site, fractals)
+
+    def transfer_writes(self, access: Access) -> None:
+        """Let the flags that a final transfer has cleared stand for its write too, in another memory."""
+        cores = np.unique(core_of(access.lanes))
+        is_draining = [self._is_in_final_call(core, access.site) for core in cores.tolist()]
+        cores = cores[is_draining]
+        for snapshot in set(self._last_sent[cores]):
+            self._order.send(snapshot, cores[self._last_sent[cores] == snapshot], Pipe.FIX)
+
+    def _is_in_final_call(self, core: int, site: Site) -> bool:
+        sites = self._call_sites[core]
+        return bool(sites) and sites[0].instruction is site.instruction and sites[0].phase is Phase.FINAL
 
     def finish(self) -> None:
         """Report the flags that are 1 as the kernel ends."""
@@ -243,7 +256,9 @@ class UnitFlags:
 
     def _send(self, fractals: Array, pipe: Pipe) -> None:
         snapshot = self._order.empty_snapshot()
-        self._order.send(snapshot, np.unique(self._cores(fractals)), pipe)
+        cores = np.unique(self._cores(fractals))
+        self._order.send(snapshot, cores, pipe)
+        self._last_sent[cores] = snapshot
         self._snapshots[fractals] = snapshot
         self._snapshot_ticks[fractals] = self._order.tick
 

@@ -29,7 +29,7 @@ from npujax.memory.lanes import Topology, outer_lane, thread_lane
 from npujax.simt.host_tensor import HostTensor
 from npujax.simt.matrix_records import carries, matrices_of
 from npujax.simt.register_calls import RegisterCalls, access_of, as_declared
-from npujax.targets import L0C, CoreKind, Pipe
+from npujax.targets import L0C, L1, CoreKind, Pipe
 
 _EVENT_BYTES = 512  # the memory that an event is charged, apart from its arrays
 
@@ -204,6 +204,10 @@ class Recording:
             self._register_code(record.statement, lanes, rows)
             return
         access = self._access(record, lanes, rows)
+        if access.values is not None and isinstance(record.statement, ir.WriteRegion):
+            box = self.events.pop()  # the same write, without its values but with its layout
+            assert isinstance(box, Access)
+            access = dataclasses.replace(access, matrices=box.matrices)
         if access.lanes.size:
             self.events.append(access)
 
@@ -338,7 +342,9 @@ def _survives_narrower_load(statement: ir.Statement) -> bool:
 
 
 def can_record_values(statement: ir.Statement, view: ir.View, kind: Kind) -> bool:
-    """Whether a run can record an access's values: it must write a tensor, or single elements of a tile."""
+    """Whether a run can record an access's values: it must write a tensor, L1, or single elements of UB."""
+    if isinstance(statement, ir.WriteRegion):
+        return kind == "write" and view.allocation.space is L1
     return kind == "write" and (isinstance(statement, ir.Store) or not view.allocation.is_on_chip)
 
 

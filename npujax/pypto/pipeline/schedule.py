@@ -111,7 +111,7 @@ class _Nest:
 
     def _credits(self, kind: SyncKind, pipe: Pipe, handover: Handover) -> None:
         for flag in constants(handover.credits):
-            self._build.add(ir.Sync(handover.tile.at, kind, (pipe,), (flag,)))
+            self._build.add(ir.Sync(handover.tile.at, kind, (pipe,), (flag,), is_automatic=True))
 
     def _holds_stage(self, statement: ir.Statement) -> bool:
         scopes = [stage.scope for stage in self._stages]
@@ -210,4 +210,5 @@ class _Nest:
                 if use.stage is stage and ids:
                     turn = Term(build, iteration) % len(ids)
                     flag = pick(build, turn.value, list(constants(ids)))
-                    build.emit(ir.Sync, kind, (use.first_pipe if is_wait else use.last_pipe,), (flag,))
+                    pipe = use.first_pipe if is_wait else use.last_pipe
+                    build.add(ir.Sync(build.at, kind, (pipe,), (flag,), is_automatic=True))

@@ -10,7 +10,8 @@ from npujax.kernel import ir
 from npujax.ops.arrays import Encoded
 from npujax.ops.sizes import ceil_div
 from npujax.simt.common.memory import NOWHERE, Access
-from npujax.simt.grid.addressing import address, leading, offsets, size
+from npujax.simt.grid import tracing
+from npujax.simt.grid.addressing import address, leading, offsets, size, strip_offsets
 from npujax.simt.grid.lane import Lane
 
 
@@ -22,12 +23,17 @@ def read(lane: Lane, access: Access, region: ir.Region, strips: ir.Strips) -> ja
     return lines if strips.axis else lines.T
 
 
-def write(lane: Lane, access: Access, region: ir.Region, strips: ir.Strips, value: Encoded) -> None:
+def write(
+    lane: Lane, statement: ir.Statement, access: Access, region: ir.Region, strips: ir.Strips, value: Encoded
+) -> None:
     """Write each run that has a valid element. As on the chip, the rest of such a run becomes zero."""
     view = region.view
     valid = leading(lane, view.shape, region.valid)
     bits = lane.math.to_memory(value, lane.active_elements & valid)
     bits = jnp.where(valid, bits, jnp.zeros((), bits.dtype))
+    if access.buffer in lane.run.valued:
+        addresses = address(lane, view) + strip_offsets(lane, view.shape, strips)
+        tracing.stored_values(lane, statement, view, addresses, lane.active & valid, slice(None), bits)
     lines = bits if strips.axis else bits.T
     starts = _run_starts(lane, region, strips)
     strip_count = starts.shape[1]

@@ -25,7 +25,7 @@ from npujax.simt.grid.addressing import (
     strip_offsets,
 )
 from npujax.simt.grid.lane import Lane
-from npujax.targets import Owner
+from npujax.targets import UB, Owner
 
 _ONE_RANGE_A_CORE = lax.ScatterDimensionNumbers((1,), (), (0,))
 
@@ -88,7 +88,7 @@ def _write(lane: Lane, statement: ir.Statement, region: ir.Region, value: Encode
     if not lane.run.needs(buffer):
         return
     if region.strips:
-        strips.write(lane, access, region, region.strips, value)
+        strips.write(lane, statement, access, region, region.strips, value)
         return
     valid = _valid(lane, region)
     is_private = buffer.owner is Owner.CORE and buffer not in lane.run.analysis.awaited
@@ -176,7 +176,7 @@ def _record_use_of_all_tiles(lane: Lane, statement: ir.Fill) -> None:
     """Tell the checker that a fill may have read any tile: the chip stages it somewhere in UB."""
     analysis = lane.run.analysis
     for tile in analysis.module.tiles:
-        if tile not in analysis.layout:
+        if tile not in analysis.layout or tile.space is not UB:
             continue
         for slot in tile.addresses:
             start = ir.Const((slot - min(tile.addresses)) // tile.dtype.itemsize, statement.size.dtype)

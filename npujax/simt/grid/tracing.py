@@ -113,8 +113,10 @@ def _matters(lane: Lane, statement: ir.Statement, view: ir.View, kind: Kind) -> 
     A read of a tensor that nothing writes cannot race. It is recorded only if the tensor is a view with gaps,
     to find a kernel that walks it as if it were dense.
     """
-    if not lane.run.traces or _wants_values(lane, statement, view, kind):
+    if not lane.run.traces:
         return False
+    if _wants_values(lane, statement, view, kind):
+        return isinstance(statement, ir.WriteRegion)  # its values do not show its layout
     analysis = lane.run.analysis
     buffer = analysis.layout[view.allocation]
     return buffer.is_on_chip or buffer in analysis.written or view.allocation.has_gaps

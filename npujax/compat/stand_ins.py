@@ -94,10 +94,11 @@ def stand_ins(*, torch_on_demand: bool = False, **options: Any) -> Iterator[None
         modules = _modules(target)
 
         def add_device() -> None:
-            from npujax.compat import torch_graphs
+            from npujax.compat import torch_formats, torch_graphs
             from npujax.compat.torch_device import npu_device
 
             vars(modules["torch_npu.npu"]).update(torch_graphs.MEMBERS)
+            vars(modules["torch_npu"]).update(torch_formats.MEMBERS)
             undo.enter_context(npu_device(modules["torch_npu.npu"]))
 
         if torch_on_demand:

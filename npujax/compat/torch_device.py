@@ -16,6 +16,9 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
+from npujax.compat.torch_formats import in_nz
+from npujax.runtime.nz_storage import NZ_STORAGES
+
 _MARK = "npujax_on_device"
 # A launch calls these for each of its tensors. None of them names a device or makes a storage.
 _SAME_ON_ANY_DEVICE = {
@@ -23,6 +26,14 @@ _SAME_ON_ANY_DEVICE = {
     torch.Tensor.numpy,
     torch.Tensor.view,
     *(getattr(torch.Tensor, name).__get__ for name in ("dtype", "is_cpu", "layout")),
+}
+_KEEP_FORMAT = {
+    torch.clone,
+    torch.Tensor.clone,
+    torch.empty_like,
+    torch.zeros_like,
+    torch.ones_like,
+    torch.full_like,
 }
 
 
@@ -99,6 +110,8 @@ class _NpuDevice(TorchFunctionMode):
         result = function(*args, **kwargs)
         if on_device != was_on_device and any(new is old for new in _storages(result) for old in inputs):
             result = result.clone()
+        if on_device and function in _KEEP_FORMAT and any(each in NZ_STORAGES for each in inputs):
+            result = in_nz(result)
         if on_device:
             for storage in _storages(result):
                 if not any(storage is old for old in inputs):

@@ -17,7 +17,7 @@ from npujax.options import Options, past_limit, too_deep
 from npujax.pypto.pipeline.marks import SharedGroup
 from npujax.pypto.source import Source
 from npujax.pypto.vf.reach import Reach
-from npujax.targets import ONE_VECTOR_CORE, CoreKind, Pipe
+from npujax.targets import ONE_VECTOR_CORE, CoreKind, Pipe, Space
 
 UNNAMED = "tile"  # what messages call a tile that is assigned to no name
 
@@ -46,7 +46,7 @@ class Builder(builder.Builder):
         self.prologue: list[ir.Statement] = []  # defines the variables of `persistent_copy`
         self._special_registers: dict[str, ir.Var] = {}
         self.read_only: set[str] = set()  # the names of the list fields of a tiling struct
-        self.auto_ranges: list[tuple[int, int]] = []  # the bytes of each tile with mutex_ids="auto"
+        self.auto_ranges: list[tuple[Space, int, int]] = []  # the bytes of each tile with mutex_ids="auto"
         self.tiles: list[ir.Allocation] = []
         self.earlier_tiles: Sequence[ir.Allocation] = ()  # those in the program of the other kind of core
         self.shared_groups: list[SharedGroup] = []

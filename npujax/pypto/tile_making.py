@@ -18,6 +18,7 @@ from npujax.pypto.objects import ZERO, Slot, TileGroup, TileValue
 from npujax.pypto.pipeline.marks import SharedGroup
 from npujax.pypto.tiles import require_valid, shape_of, tile_of, with_choice, with_slots
 from npujax.pypto.types import TilePad, TileType, is_integer, storage_of
+from npujax.targets import Space
 
 _Place = tuple[ir.Allocation, int, tuple[int, ...]]  # a slot's allocation, address and mutex ids
 
@@ -112,7 +113,8 @@ def make_tile_group(
     bwd_ids: Any = None,
 ) -> TileGroup:
     """Make tiles that are used in turn. `fwd_ids` and `bwd_ids` matter only with `pipeline=`."""
-    size = geometry(build, type).bytes
+    stored = geometry(build, type)
+    size = stored.bytes
     if mutex_ids == ():
         mutex_ids = None
     has_listed_ids = isinstance(mutex_ids, tuple)
@@ -131,7 +133,7 @@ def make_tile_group(
         if len(set(map(len, ids))) > 1:
             raise build.refuse("shape", "every slot must have the same number of mutex ids")
     elif mutex_ids == "auto":
-        ids = [(_automatic_id(build, start, start + size),) for start in addresses]
+        ids = [(_automatic_id(build, stored.space, start, start + size),) for start in addresses]
     else:
         ids = [() for _ in addresses]
     tiles = _allocate(build, type, addresses, size, ids)
@@ -158,15 +160,15 @@ def _listed_ids(build: Builder, entry: Any) -> tuple[int, ...]:
     return ids
 
 
-def _automatic_id(build: Builder, start: int, end: int) -> int:
+def _automatic_id(build: Builder, space: Space, start: int, end: int) -> int:
     """Return the mutex id that `mutex_ids="auto"` gives to these bytes. It lies above those of users."""
-    for low, high in build.auto_ranges:
-        if low < start < high < end or start < low < end < high:
+    for other, low, high in build.auto_ranges:
+        if other is space and (low < start < high < end or start < low < end < high):
             message = f'with mutex_ids="auto", bytes {start} to {end} cannot overlap {low} to {high} in part'
             raise build.refuse("type", message, help="list the ids, and share one between the two tiles")
-    if (start, end) not in build.auto_ranges:
-        build.auto_ranges.append((start, end))
-    return MUTEX_IDS + build.auto_ranges.index((start, end))
+    if (space, start, end) not in build.auto_ranges:
+        build.auto_ranges.append((space, start, end))
+    return MUTEX_IDS + build.auto_ranges.index((space, start, end))
 
 
 def reinterpret(

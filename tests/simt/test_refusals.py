@@ -128,9 +128,9 @@ def test_inside_simt_code(body, code, words):
         ),
         (
             "",
-            "pl.make_tile(pl.TileType([1, 8], pl.DT_FP32, pl.MemorySpace.Mat), addr=0) #!",
-            "unsupported",
-            "Vec",
+            "pl.make_tile(pl.TileType([1, 8], pl.DT_FP32, pl.MemorySpace.DDR), addr=0) #!",
+            "type",
+            "on-chip",
         ),
         ("", "pl.make_tensor(m, [3, 3]) #!", "out-of-bounds", "36 bytes"),
         ("", "pl.system.mutex_lock(pipe=pl.PipeType.V, mutex_id=32) #!", "out-of-bounds", "0..31"),
@@ -147,7 +147,7 @@ def test_in_the_outer_kernel(before, body, code, words):
         ("@pl.jit\ndef k(x: X):\n    f[1](x) #!", "syntax", "section_vector"),
         ('@pl.jit(arch="a3")\ndef k(x: X): #!\n    pass', "unsupported", "a3"),
         ('@pl.jit(mode="aicpu_kernel")\ndef k(x: X): #!\n    pass', "unsupported", "aicpu_kernel"),
-        ("@pl.jit\ndef k(x: pl.Tensor[[8], pl.DT_INT32, pl.NZ]): #!\n    pass", "unsupported", "NZ"),
+        ("@pl.jit\ndef k(x: pl.Tensor[[8], pl.DT_INT32, pl.ZN]): #!\n    pass", "unsupported", "ZN"),
         ("@pl.jit\ndef k(x: pl.Tensor[[8], pl.DT_INT4]): #!\n    pass", "unsupported", "DT_INT4"),
         (
             "@pl.jit\ndef k(x: pl.Ptr[pl.DT_INT32]):\n    with pl.section_vector():\n        f[1](x) #!",

@@ -233,7 +233,7 @@ def aliases(analysis: Analysis) -> set[frozenset[ir.Allocation]]:
         for tile in read:
             others = results if tile in written else results | written
             for other in others:
-                if not set(other.addresses).isdisjoint(tile.addresses):
+                if other.space is tile.space and not set(other.addresses).isdisjoint(tile.addresses):
                     pairs.add(frozenset((tile, other)))
         written |= results
     return pairs

@@ -8,7 +8,7 @@ from npujax.diagnostics import Diagnostic, Location
 from npujax.kernel.ir.statement import Body
 from npujax.kernel.ir.values import Allocation, Shape, Var
 from npujax.ops.dtypes import DType
-from npujax.targets import ONE_VECTOR_CORE, CoreKind
+from npujax.targets import ONE_VECTOR_CORE, CoreKind, Space
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,6 @@ class Module:
     parameters: tuple[Parameter, ...]
     tiles: tuple[Allocation, ...]
     body: Body
-    auto_ranges: tuple[tuple[int, int], ...]  # the bytes of each tile with mutex_ids="auto"
+    auto_ranges: tuple[tuple[Space, int, int], ...]  # the bytes of each tile with mutex_ids="auto"
     warnings: tuple[Diagnostic, ...]
     cores: tuple[CoreKind, ...] = ONE_VECTOR_CORE  # the cores of one block, each of which runs `body`

@@ -209,6 +209,10 @@ def _automatic_ids(program: ir.Module) -> dict[int, Sequence[int]]:
     """Return the mutexes that each automatic id stands for: its tile's, and those of the tiles within."""
     ranges = dict(enumerate(program.auto_ranges, start=ir.MUTEX_IDS))
     return {
-        number: [inner for inner, (low, high) in ranges.items() if start <= low and high <= end]
-        for number, (start, end) in ranges.items()
+        number: [
+            inner
+            for inner, (other, low, high) in ranges.items()
+            if other is space and start <= low and high <= end
+        ]
+        for number, (space, start, end) in ranges.items()
     }

@@ -21,6 +21,7 @@ from npujax.runtime.kernels.check import is_unfinished, static_findings
 from npujax.runtime.kernels.errors import as_upstream_raises
 from npujax.runtime.kernels.function import KernelFunction
 from npujax.runtime.kernels.storage import Contiguous, Window
+from npujax.runtime.nz_storage import in_device_order
 
 # The record of a check that nobody asked for. Searching it for races takes several times as much memory.
 FIRST_CHECK_BYTES = 512 << 20
@@ -62,7 +63,7 @@ class Launch:
         if defer:
             defer(self, arguments, named)
             return
-        with as_upstream_raises():
+        with as_upstream_raises(), in_device_order((*arguments, *named.values())):
             check = self._chosen_check(named)
             if not named and self._repeated(self.function.flattened(*arguments), check):
                 return

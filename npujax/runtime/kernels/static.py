@@ -11,7 +11,7 @@ from npujax.kernel.analysis import Analysis, idioms
 from npujax.kernel.analysis.controls import with_controls
 from npujax.kernel.analysis.loops import static_trips
 from npujax.memory.findings import Findings, Spellings, line_of
-from npujax.targets import CoreKind, Space, Target
+from npujax.targets import UB, CoreKind, Space, Target
 
 
 class _Slot(NamedTuple):
@@ -41,7 +41,8 @@ def overlapping_tiles(analysis: Analysis, spellings: Spellings) -> list[Diagnost
         if first.start == second.start and pair in aliases:
             continue
         there = line_of(first.at, second.at)
-        message = f"tile {second_name} shares bytes {start} to {stop} with {first_name} of {there}"
+        memory = "" if first.space is UB else f" of {first.space.name}"
+        message = f"tile {second_name} shares bytes {start} to {stop}{memory} with {first_name} of {there}"
         overlap = warning("tile-overlap", message, second.at, help=hint, byte_range=(start, stop))
         found.add((first.at, second.at), 1, overlap)
     return found.merged()
@@ -54,10 +55,10 @@ def _slots(analysis: Analysis) -> dict[_Slot, str]:
     """
     declared = analysis.module.tiles
     chosen_at_run_time = [tile for tile in analysis.layout if tile.is_on_chip and tile not in declared]
-    choices = {address for tile in chosen_at_run_time for address in tile.addresses}
+    choices = {(tile.space, address) for tile in chosen_at_run_time for address in tile.addresses}
     slots = {}
     for tile in declared:
-        if tile in analysis.layout or not choices.isdisjoint(tile.addresses):
+        if tile in analysis.layout or any((tile.space, address) in choices for address in tile.addresses):
             for number, start in enumerate(tile.addresses):
                 slot = _Slot(tile.at, tile.name, tile.space, start, start + tile.slot_bytes)
                 slots[slot] = f"{tile.name}[{number}]" if len(tile.addresses) > 1 else tile.name

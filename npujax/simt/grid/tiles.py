@@ -14,7 +14,7 @@ from npujax.kernel import ir
 from npujax.memory.events import Kind
 from npujax.ops.arrays import Encoded
 from npujax.simt.common.memory import NOWHERE, Access
-from npujax.simt.grid import accesses, strips, tracing
+from npujax.simt.grid import accesses, rows, strips, tracing
 from npujax.simt.grid.addressing import (
     access_to,
     address,
@@ -54,10 +54,10 @@ def _addresses(lane: Lane, view: ir.View) -> jax.Array:
 
 def _is_contiguous(region: ir.Region) -> bool:
     """Whether a region's view is one range of cells, so that it moves as a slice."""
-    rows, columns = region.view.shape
+    height, width = region.view.shape
     row_stride, column_stride = region.view.strides
-    is_dense = (rows == 1 or row_stride == columns) and (columns == 1 or column_stride == 1)
-    return is_dense and region.whole is not None and rows * columns <= math.prod(region.whole)
+    is_dense = (height == 1 or row_stride == width) and (width == 1 or column_stride == 1)
+    return is_dense and region.whole is not None and height * width <= math.prod(region.whole)
 
 
 def _contiguous_cells(lane: Lane, access: Access, view: ir.View) -> jax.Array:
@@ -114,22 +114,31 @@ def transfer(lane: Lane, statement: ir.Transfer) -> None:
         return
     tile = statement.tile
     value = lane.get(statement.converted) if statement.converted else _read(lane, statement, tile)
+    is_atomic = statement.direction is ir.Direction.ATOMIC_STORE
+    _record_window(lane, statement, "atomic" if is_atomic else "write")
+    axis = None if is_atomic else rows.run_axis(lane, statement)
+    if axis is not None:
+        rows.write(lane, statement, axis, value)
+        return
     valid = _valid(lane, tile)
-    if statement.direction is ir.Direction.STORE:
-        window = _window(lane, statement, "write", tile.view.shape)
-        accesses.write(lane, statement, statement.tensor, valid, window, value)
-    else:
-        window = _window(lane, statement, "atomic", tile.view.shape)
+    window = _window(lane, statement, tile.view.shape)
+    if is_atomic:
         accesses.update(lane, statement, statement.tensor, "add", valid, window, [value], is_used=False)
+    else:
+        accesses.write(lane, statement, statement.tensor, valid, window, value)
 
 
-def _window(lane: Lane, statement: ir.Transfer, kind: Kind, shape: ir.Shape) -> jax.Array:
-    """Record the access to the tensor, and return an address in it for each element of `shape`."""
+def _record_window(lane: Lane, statement: ir.Transfer, kind: Kind) -> None:
+    sizes = map(lane.integer, statement.tile.valid)
+    strides = map(lane.integer, statement.strides)
+    tracing.box(lane, statement, statement.tensor, kind, sizes, strides, strips=statement.strips)
+
+
+def _window(lane: Lane, statement: ir.Transfer, shape: ir.Shape) -> jax.Array:
+    """Return an address in the tensor for each element of `shape`."""
     tensor = statement.tensor
     dtype = address_type(lane, tensor)
     strides = [size(lane, stride, dtype) for stride in statement.strides]
-    sizes = map(lane.integer, statement.tile.valid)
-    tracing.box(lane, statement, tensor, kind, sizes, strides, strips=statement.strips)
     start = address(lane, tensor)
     if statement.strips:
         return start + strip_offsets(lane, shape, statement.strips, dtype)
@@ -140,8 +149,13 @@ def _load(lane: Lane, statement: ir.Transfer) -> None:
     """Copy the window into the tile, and fill the rest of each row's last 32-byte block."""
     tile = statement.tile
     filled = statement.filled or tile
-    window = _window(lane, statement, "read", filled.view.shape)
-    value = accesses.read(lane, access_to(lane, statement.tensor, statement), window)
+    _record_window(lane, statement, "read")
+    run_axis = rows.run_axis(lane, statement)
+    if run_axis is None:
+        window = _window(lane, statement, filled.view.shape)
+        value = accesses.read(lane, access_to(lane, statement.tensor, statement), window)
+    else:
+        value = rows.read(lane, statement, run_axis)
     tracing.result(lane, statement, filled, rest="invalidate_data")
     if filled.valid == tile.valid:
         _write(lane, statement, filled, value)

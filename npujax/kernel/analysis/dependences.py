@@ -34,6 +34,8 @@ def split_operands(statement: ir.Statement) -> tuple[list[ir.Value], list[ir.Val
         data = list(deciding)
     elif isinstance(statement, ir.Store | ir.Fill | ir.WriteRegion):
         data = [statement.value]
+    elif isinstance(statement, ir.Transfer) and statement.converted:
+        data = [statement.converted]
     elif isinstance(statement, ir.Atomic):
         data = list(statement.inputs)
     for value in data:

@@ -115,7 +115,7 @@ def test_inside_simt_code(body, code, words):
             "type",
             "another path",
         ),
-        ("@pl.vector_function\ndef v():\n    pass", "v() #!", "unsupported", "register function"),
+        ("@pl.vector_function\ndef v():\n    pass", "v[1]() #!", "syntax", "register function"),
         ("", "simt.thread_idx() #!", "syntax", "only be called inside"),
         ("", "pl.gemm(x, x, x) #!", "unsupported", "pl.gemm"),
         ("", "pl.make_tile(pl.TileType([1, 7], pl.DT_FP32), addr=0) #!", "misaligned", "28 bytes"),

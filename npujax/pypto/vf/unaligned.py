@@ -10,7 +10,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from npujax.diagnostics import Location
+from npujax.diagnostics import Location, Severity
 from npujax.kernel import ir
 from npujax.ops.dtypes import BOOL
 from npujax.pypto import scalars
@@ -24,7 +24,6 @@ from npujax.pypto.vf.memory import SET
 from npujax.pypto.vf.pointers import AddressRegister, TilePointer, elements_of
 from npujax.pypto.vf.registers import BLOCK_BYTES, REGISTER_BYTES, Handler, Mask, Register, lane_count
 
-_CODE = "unaligned-sequence"
 _SQUEEZED = "squeezed"  # the key of the state that counts the bytes of a squeeze that awaits its store
 
 
@@ -45,6 +44,12 @@ def _stream(call: MemoryCall, given: Any, kind: type[LoadStream | StoreStream]) 
         hint = "make one with vf.load_unalign_init() for loads, or vf.unalign_reg_for_store() for stores"
         raise call.refuse("type", f"takes {kind.KIND}, not {scalars.kind_of(given)}", hint)
     return given
+
+
+def _report(
+    condition: Term, message: str, values: tuple[ir.Value, ...], hint: str, severity: Severity = "error"
+) -> None:
+    condition.build.probe(condition.value, "unaligned-sequence", message, values, hint, severity)
 
 
 def _variable_of_target(call: MemoryCall) -> ir.Var:
@@ -161,12 +166,12 @@ def _check_primed(call: MemoryCall, stream: LoadStream, address: Term) -> None:
     primed = Term(build, build.copy(stream.address))
     hint = "call vf.load_unalign_pre with this address first"
     message = "vf.load_unalign has no vf.load_unalign_pre before it"
-    build.probe((primed < 0).value, _CODE, message, (), hint, severity="error")
+    _report(primed < 0, message, (), hint)
     block = address // BLOCK_BYTES
     held = primed // BLOCK_BYTES
     has_jumped = (primed >= 0) & (address % BLOCK_BYTES > 0) & ((block < held) | (block > held))
     message = "vf.load_unalign starts at byte {} of UB, but its unaligned register holds the block of byte {}"
-    build.probe(has_jumped.value, _CODE, message, (address.value, primed.value), hint, severity="error")
+    _report(has_jumped, message, (address.value, primed.value), hint)
 
 
 def unalign_reg_for_store(call: MemoryCall) -> StoreStream:
@@ -203,7 +208,7 @@ def squeeze_store_unalign(call: MemoryCall, tile: Any, src: Any, align_reg: Any)
     squeezed = Term(build, build.copy(call.code.state(_SQUEEZED)))
     message = f"vf.{call.name} has no count, and no vf.squeeze with STORE_REG has run since the last store"
     hint = "give the number of elements, or let the two alternate; the core may hang otherwise"
-    build.probe((squeezed < 0).value, _CODE, message, (), hint, severity="error")
+    _report(squeezed < 0, message, (), hint)
     size = squeezed.at_least(0)
     start = pointer.plus(build, (Term(build, get_spr(build)) - size) // pointer.itemsize)
     _store_first(call, start, source, size // pointer.itemsize)
@@ -218,7 +223,7 @@ def _append(call: MemoryCall, stream: StoreStream, start: TilePointer, elements:
     has_jumped = _holds_bytes(end) & ((address < end) | (address > end))
     message = f"vf.{call.name} starts at byte {{}} of UB, but its unaligned register holds bytes up to {{}}"
     hint = "flush them with vf.store_unalign_post first, or use one register for each destination"
-    build.probe(has_jumped.value, _CODE, message, (address.value, end.value), hint, severity="error")
+    _report(has_jumped, message, (address.value, end.value), hint)
     build.emit(ir.Assign, stream.end, (address + elements * start.itemsize).value)
     build.emit(ir.Assign, call.code.state(_SQUEEZED), NOTHING)
     call.code.at_end[stream] = functools.partial(_check_flushed, build, stream, build.at)
@@ -234,9 +239,9 @@ def _check_flushed(build: Builder, stream: StoreStream, at: Location) -> None:
         end = Term(build, build.copy(stream.end))
         held = end % BLOCK_BYTES
         message = "no vf.store_unalign_post follows this store, so its last {} bytes never reach UB"
-        build.probe(_holds_bytes(end).value, _CODE, message, (held.value,), hint, severity="error")
+        _report(_holds_bytes(end), message, (held.value,), hint)
         message = "no vf.store_unalign_post follows this store; nothing is lost only since it fills its block"
-        build.probe(((end >= 0) & held.equals(0)).value, _CODE, message, (), hint)
+        _report((end >= 0) & held.equals(0), message, (), hint, "warning")
 
 
 def store_unalign_post(
@@ -258,7 +263,7 @@ def note_squeeze(call: MemoryCall, size: ir.Value) -> None:
     squeezed = call.code.state(_SQUEEZED)
     message = "this vf.squeeze with STORE_REG follows another, with no vf.store_unalign between"
     hint = "let the two alternate, or pass NO_STORE_REG; the core may hang otherwise"
-    build.probe((Term(build, squeezed) >= 0).value, _CODE, message, (), hint, severity="error")
+    _report(Term(build, squeezed) >= 0, message, (), hint)
     build.emit(ir.Assign, squeezed, size)
     build.emit(ir.Assign, _ar(build), (Term(build, _ar(build)) + size).value)
 

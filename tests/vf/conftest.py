@@ -1,0 +1,1 @@
+from tests.simt.conftest import engine, programs  # noqa: F401

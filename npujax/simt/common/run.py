@@ -53,7 +53,7 @@ class Run:
         return needed_by_trace(self.analysis, self.valued, self.can_fault)
 
     def needs(self, holder: Needed) -> bool:
-        """Whether a variable, a buffer or a call of register code matters. A traced run gives no results."""
+        """Whether a variable, buffer or statement of register code matters. A trace gives no results."""
         return not self.traces or holder in self._needed
 
     @property

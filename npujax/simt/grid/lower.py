@@ -95,6 +95,8 @@ def execute(lane: Lane, body: ir.Body) -> None:
 
 def _execute_each(lane: Lane, body: ir.Body) -> None:
     for statement in body:
+        if register_tracing.is_skipped(lane, statement):
+            continue
         if isinstance(statement, _SKIPPABLE) and not any(map(lane.run.needs, statement.results())):
             compute.skip(lane, statement)
         else:

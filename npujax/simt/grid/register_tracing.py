@@ -13,9 +13,13 @@ from npujax.simt.grid.lane import Execute, Lane
 def trace_call(lane: Lane, call: ir.Instruction, execute: Execute) -> None:
     """Record a call's inputs as they were at its start. The record comes last, so that a fault drops it."""
     inputs = [lane.integer(each) if each in lane.values else jnp.int32(0) for each in slice_of(call).inputs]
-    if lane.run.needs(call):
-        execute(lane, call.body)
+    execute(lane, call.body)
     tracing.integers(lane, call, inputs)
+
+
+def is_skipped(lane: Lane, statement: ir.Statement) -> bool:
+    """Whether it is a statement of register code that a traced run does not need."""
+    return not lane.run.needs(statement) and statement in lane.run.analysis.register_calls
 
 
 def observe(lane: Lane, statement: ir.Statement) -> None:

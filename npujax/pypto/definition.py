@@ -117,7 +117,7 @@ class Definition:
                     declaration, dtype=held_as(dtype), storage=storage_of(dtype)
                 )
             declared.append(declaration)
-        return Variant(self, constants, tuple(declared), host_launch)
+        return Variant(self, constants, tuple(declared), host_launch=host_launch)
 
     def _check_key(self, key: dict[str, Any]) -> None:
         attributes = vars(self.tiling_key) if self.tiling_key else {}
@@ -148,7 +148,7 @@ class Variant:
     definition: Definition
     constants: dict[str, Any]
     declarations: tuple[Declaration, ...]
-    host_launch: HostLaunch | None = None
+    host_launch: HostLaunch | None = dataclasses.field(default=None, kw_only=True)
     # The arguments with which a run has shown that register functions need more than `Reach.TILE`.
     reaches: dict[tuple[Argument, ...], Reach] = dataclasses.field(default_factory=dict, kw_only=True)
 

@@ -33,7 +33,7 @@ class Group:
         return [name for name, _ in defined if not name.startswith("_")]
 
 
-class Block(Group):
+class ThreadBlock(Group):
     """The result of `this_thread_block`."""
 
     KIND = "a thread block"
@@ -197,7 +197,7 @@ def _of_mask(build: Builder, mask: ir.Value, number: ir.Value, siblings: ir.Valu
 
 
 def tiled_partition(build: Builder, parent: Any, width: Any) -> TiledGroup:
-    if not isinstance(parent, Block | TiledGroup):
+    if not isinstance(parent, ThreadBlock | TiledGroup):
         what = scalars.kind_of(parent)
         raise build.refuse("type", f"tiled_partition splits a thread block or one of its tiles, not {what}")
     given = _wide(build, scalars.integer(build, width, "width"))
@@ -236,7 +236,7 @@ def binary_partition(build: Builder, parent: Any, predicate: Any) -> WarpGroup:
 
 
 HANDLERS: dict[str, Callable[..., Any]] = {
-    "this_thread_block": lambda build: Block(),
+    "this_thread_block": lambda build: ThreadBlock(),
     "this_grid": lambda build: Grid(),
     "tiled_partition": tiled_partition,
     "coalesced_threads": coalesced_threads,

@@ -4,6 +4,8 @@ Labels spread through variables and memory to a fixed point. A read of a tile ta
 writers or, where those are not known, of everything that is ever written to the tile.
 """
 
+from collections.abc import Iterator
+
 from npujax.golden import sensitivity
 from npujax.golden.case import Label
 from npujax.golden.kernel_ops import described, float_op, is_atomic, is_reduction
@@ -17,6 +19,8 @@ Holder = ir.Var | ir.Allocation | ir.Statement  # a statement stands for what it
 
 _ACCESSES = ir.Load | ir.Store | ir.Transfer
 _NO_ARITHMETIC = ir.Let | ir.Assign | ir.Bitcast | ir.Position | ir.Shuffle | ir.Vote | ir.For | ir.Fill
+_ON_LANES = ir.Select | ir.Iota | ir.CreateMask
+_LANE_MOVES = {"move_lanes", "regroup_bytes", "take_lanes", "squeeze_lanes", "pack_nibbles", "unpack_nibbles"}
 # The array ops whose float results are the same on every device.
 _EXACT_CALLS = {"transpose", "pack_rows", "scatter", "reinterpret", "decode", "truncate_factor"}
 _EXACT_CALLS |= {"sort_runs", "merge_blocks", "merge_lists"}
@@ -28,6 +32,15 @@ def labels(analysis: Analysis) -> list[Label]:
     return [spread.of(output.holds) for output in analysis.outputs]
 
 
+def _steps(body: ir.Body) -> Iterator[ir.Statement]:
+    """Yield each tile operation as one step, and a register function statement by statement."""
+    for step in tile_ops.steps(body):
+        if isinstance(step, ir.Instruction) and step.is_register_code:
+            yield from ir.walk(step.body)
+        else:
+            yield step
+
+
 class _Spread:
     """The label of each variable, allocation and statement."""
 
@@ -36,7 +49,7 @@ class _Spread:
         self._writers = last_writers(analysis)
         self._labels: dict[Holder, Label] = {}
         controls = dict(with_controls(analysis.module.body, jumps=False))
-        steps = list(tile_ops.steps(analysis.module.body))
+        steps = list(_steps(analysis.module.body))
         before = None
         while before != self._labels:
             before = dict(self._labels)
@@ -60,12 +73,15 @@ class _Spread:
         found: list[Label] = []
         for reader in readers:
             for view in reader.views_read():
-                writers = self._writers.get(reader) if view.allocation.is_on_chip else None
+                # A register function may load what it has stored itself.
+                is_followed = view.allocation.is_on_chip and reader not in self._analysis.register_calls
+                writers = self._writers.get(reader) if is_followed else None
                 found += map(self.of, writers or [view.allocation])
         for variable in tile_ops.uses(step):
             is_stored = isinstance(step, ir.Store) and variable is step.value
             is_address = isinstance(step, _ACCESSES) and not is_stored
-            found.append(_as_choice(self.of(variable)) if is_address else self.of(variable))
+            chooses = is_address or (isinstance(step, ir.Select) and variable is step.condition)
+            found.append(_as_choice(self.of(variable)) if chooses else self.of(variable))
         return sensitivity.joined(found)
 
     def _of_result(self, step: ir.Statement) -> Label:
@@ -78,7 +94,9 @@ class _Spread:
         if isinstance(step, ir.Cast):
             to_integer = not step.result.dtype.is_float and step.result.dtype != BOOL
             return sensitivity.after_cast(label, from_float=step.value.dtype.is_float, to_integer=to_integer)
-        if isinstance(step, _ACCESSES | _NO_ARITHMETIC) and not is_atomic(step):
+        if isinstance(step, ir.Call):
+            return _after_register_op(label, step, place)
+        if isinstance(step, _ACCESSES | _NO_ARITHMETIC | _ON_LANES) and not is_atomic(step):
             return label
         if self._is_exact_in_any_order(step):
             return Label(label.kind, label.because)
@@ -100,6 +118,14 @@ def _as_choice(label: Label) -> Label:
     Choosing is no arithmetic on that value, so the label is `moved` however the index was computed.
     """
     return Label(label.kind, label.because, moved=True)
+
+
+def _after_register_op(label: Label, call: ir.Call, place: str) -> Label:
+    if call.op in _LANE_MOVES:
+        return label
+    if _may_round_otherwise(call):
+        return sensitivity.unordered(label, place)
+    return Label(label.kind, label.because)
 
 
 def _after_tile_op(label: Label, instruction: ir.Instruction) -> Label:

@@ -11,10 +11,12 @@ def described(statement: ir.Statement, analysis: Analysis) -> str:
     """Return words such as "exp at line 12". A part of a tile operation goes by that operation's name."""
     if isinstance(statement, ir.Transfer) and is_atomic(statement):
         what = "the atomic store"
-    elif statement in analysis.instructions:
+    elif statement in analysis.instructions and not analysis.instructions[statement].is_register_code:
         what = analysis.instructions[statement].short_name
     elif isinstance(statement, ir.Apply):
         what = statement.op
+    elif is_register_sum(statement):
+        what = "the sum"
     elif isinstance(statement, ir.Atomic):
         what = f"atomic_{statement.op}"
     elif isinstance(statement, ir.WarpReduce):
@@ -29,11 +31,15 @@ def is_atomic(statement: ir.Statement) -> bool:
 
 
 def is_reduction(statement: ir.Statement) -> TypeGuard[ir.Call]:
-    return isinstance(statement, ir.Call) and statement.op == "reduce"
+    return isinstance(statement, ir.Call) and statement.op in ("reduce", "reduce_lanes")
 
 
 def is_tile_sum(statement: ir.Statement) -> TypeGuard[ir.Call]:
-    return is_reduction(statement) and float_op(statement) == "add"
+    return is_reduction(statement) and statement.op == "reduce" and float_op(statement) == "add"
+
+
+def is_register_sum(statement: ir.Statement) -> TypeGuard[ir.Call]:
+    return is_reduction(statement) and statement.op == "reduce_lanes" and float_op(statement) == "add"
 
 
 def float_op(statement: ir.Statement) -> str | None:

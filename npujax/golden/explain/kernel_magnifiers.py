@@ -17,7 +17,7 @@ from npujax.diagnostics import Error
 from npujax.golden import numbers
 from npujax.golden.explain import hypotheses
 from npujax.golden.explain.hypotheses import Hypothesis, Outputs, Run
-from npujax.golden.kernel_ops import described, float_op, is_atomic, is_tile_sum
+from npujax.golden.kernel_ops import described, float_op, is_atomic, is_register_sum, is_tile_sum
 from npujax.kernel import ir
 from npujax.kernel.builder import Builder
 from npujax.ops.accuracy import REPRODUCIBLE, TO_WHOLE_NUMBER
@@ -135,6 +135,7 @@ def _own_variation(statement: ir.Statement) -> _Variation:
     op = float_op(statement)
     if op and op not in REPRODUCIBLE:
         return _Variation.APPROXIMATE
-    if is_tile_sum(statement) or is_atomic(statement) or isinstance(statement, ir.WarpReduce):
+    is_sum = is_tile_sum(statement) or is_register_sum(statement)
+    if is_sum or is_atomic(statement) or isinstance(statement, ir.WarpReduce):
         return _Variation.SUMMED
     return _Variation.ROUNDED if op else _Variation.NONE

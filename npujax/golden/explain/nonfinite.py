@@ -103,11 +103,11 @@ def in_kernel(function: KernelFunction, call: Call, output: Array) -> str:
     word, op, test = ("NaN", "isnan", np.isnan) if has_nan else ("infinity", "isinf", np.isinf)
 
     def watch(statement: ir.Statement, build: Builder) -> None:
-        if kernel_ops.is_tile_sum(statement):
+        if kernel_ops.is_tile_sum(statement) or kernel_ops.is_register_sum(statement):
             (result,) = statement.outputs
-            terms, count = statement.inputs
-            flags = build.cast(build.test(op, terms), I32)
-            totals = build.call("reduce", [flags, count], ir.Var(I32, result.shape), **statement.attributes)
+            terms, *sizes = statement.inputs
+            inputs = [build.cast(build.test(op, terms), I32), *sizes]
+            totals = build.call(statement.op, inputs, ir.Var(I32, result.shape), **statement.attributes)
             inherited = [build.test("gt", totals, 0)]
         elif isinstance(statement, ir.Apply | ir.Cast) and statement.result.dtype.is_float:
             result = statement.result

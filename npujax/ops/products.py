@@ -208,5 +208,11 @@ def _exponents(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
     dtype = BY_NUMPY[x.dtype]
     counts = floats.magnitude_bits(x, dtype) - 1 < floats.overflow_bits(dtype) - 1  # zero wraps around
     exponents = floats.exponent_of(x)
-    least = jnp.where(counts, exponents, _BEYOND_EXPONENTS).min(axis)
-    return least, jnp.where(counts, exponents, -_BEYOND_EXPONENTS).max(axis)
+    neutral = (np.int32(_BEYOND_EXPONENTS), np.int32(-_BEYOND_EXPONENTS))
+
+    def extremes(first: Arrays, second: Arrays) -> Arrays:
+        return jnp.minimum(first[0], second[0]), jnp.maximum(first[1], second[1])
+
+    # As one reduction, which compiles in a fraction of the time of two.
+    candidates = tuple(jnp.where(counts, exponents, each) for each in neutral)
+    return lax.reduce(candidates, neutral, extremes, (axis % x.ndim,))

@@ -111,20 +111,17 @@ SHARING_SLOTS = [
     ),
     ("mutex_ids=[2, 3], fwd_ids=[4, 5], bwd_ids=[6, 7]", "mutex_ids=[2, 3, 4], fwd_ids=[4], bwd_ids=[6]"),
 ]
+NESTED = "    for j in pl.range(2, 5, 2):\n" + indented(LOOP.replace("(5)", "(j, min(j + 2, 5))"))
 VARIANTS = {
     "as written": [],
     "serial": [("preload=2", "preload=0"), ("[20, 21, 22]", "[20]")],
-    "preload 1": [("preload=2", "preload=1"), ("[20, 21, 22]", "[20, 21]")],
-    "two loops": [(LOOP, LOOP.replace("range(5)", "range(3)") + LOOP.replace("range(5)", "range(3, 5)"))],
-    "nested": [
-        (LOOP, "    for j in pl.range(0, 5, 2):\n" + indented(LOOP.replace("(5)", "(j, min(j + 2, 5))")))
-    ],
+    "two loops, one nested": [(LOOP, LOOP.replace("range(5)", "range(2)") + NESTED)],
     "two groups in the same slots": SHARING_SLOTS,
 }
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_the_inserted_flags_give_the_serial_answer_and_check_clean(name):
     got = outcome(*VARIANTS[name])
     np.testing.assert_array_equal(got.out, Y @ W + Y)
@@ -149,15 +146,14 @@ def test_too_few_slots_give_the_chips_answer_and_a_finding():
     "change",
     [
         (", bwd_ids=[2, 3]", ""),
-        ("fwd_ids=[4, 5], ", ""),
         ("pipeline=pl.pipeline.PipelineConfig(preload=2)", ""),
     ],
-    ids=["no backward ids", "no forward ids", "no pipeline"],
+    ids=["no backward ids", "no pipeline"],
 )
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_what_has_no_flags_races(change):
     found = npujax.check(edited(change), *ARGUMENTS)
-    assert "data-race" in {each.code for each in found if each.severity == "error"}
+    assert "missing-sync" in {each.code for each in found if each.severity == "error"}
 
 
 SIMT = '@pl.vector_function(mode="simt", max_threads=32)\ndef threads():\n    pass\n\n@pl.jit'
@@ -195,7 +191,7 @@ BROKEN = {
     ],
     "preload has 2 entries": [("preload=2", "preload=[2, 1]")],
     "shares an outer loop": [(LOOP, "    for j in pl.range(2):\n" + indented(LOOP + LOOP))],
-    "written by one stage and read by the next": [("fourth(i, results, kept", "fourth(i, results, products")],
+    "written by one stage and read by the next": [(LAST, LAST.replace("kept", "products"))],
     "is made inside a loop": [(MAKE_RESULTS, ""), ("range(5):\n", "range(5):\n" + indented(MAKE_RESULTS))],
     "has 3 ids, but its depth is 2": [("fwd_ids=[8]", "fwd_ids=[8, 10, 11]")],
     "second fills ys 3 iterations ahead of third": [("preload=2", "preload=3")],

@@ -46,7 +46,8 @@ def empty_with_format(size: Any, *, acl_format: Any = Format.ND, **options: Any)
 
 def in_nz(tensor: Any) -> Any:
     """Return a copy whose storage has room for whole fractals. A vector counts as one row."""
-    *batch, rows, columns = (1, 1, *tensor.shape)
+    shape: list[int] = [1, 1, *tensor.shape]
+    *batch, rows, columns = shape
     size = Matrices(math.prod(batch), rows, columns * tensor.element_size())
     flat = tensor.new_empty(math.prod(size.padded) // tensor.element_size())
     if tensor.numel():

@@ -43,7 +43,7 @@ def _by_miller(x: jax.Array) -> tuple[Pair, Pair]:
         return (ratio, *(ratio * (weight + total) for weight, total in zip(row[1:], sums, strict=True))), None
 
     zeros: tuple[jax.Array, ...] = tuple(jnp.zeros((4, *x.shape), x.dtype))
-    (ratio, for_one, for_y0, for_y1), _ = lax.scan(step, zeros, _miller_weights())
+    (ratio, for_one, for_y0, for_y1), _ = lax.scan(step, zeros, jnp.asarray(_miller_weights()))
     j0 = 1 / (1 + for_one)
     logarithm = jnp.log(x / 2) + np.euler_gamma
     y0 = 2 / math.pi * j0 * (logarithm - for_y0)

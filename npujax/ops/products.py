@@ -191,7 +191,8 @@ def _plain_sum(a: jax.Array, b: jax.Array, start: jax.Array, products: Products)
             total += product
         return total, None
 
-    return lax.scan(add_pass, start, np.arange(0, a.shape[-1], width, np.int32))[0]
+    firsts = jnp.asarray(np.arange(0, a.shape[-1], width, dtype=np.int32))
+    return lax.scan(add_pass, start, firsts)[0]
 
 
 def _leaves_range(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -43,8 +43,8 @@ def _items(build: Builder, name: str, struct: Any, offset: Any) -> list[_Item]:
         field = aggregates.field(build, struct, field_name)
         dtype = field.options[0].dtype
         size = round_up(size, dtype.itemsize)
-        for number in scalars.constants(range(field.length or 1)):
-            items.append(_Item(field, number, dtype, start + size))
+        for number in range(field.length or 1):
+            items.append(_Item(field, ir.Const(number, I64), dtype, start + size))
             size += dtype.itemsize
     message = f"{struct.name} has {size} bytes, so at offset {{}} it is outside the {HELD_BYTES} of SSBUF"
     build.require(values(start >= 0, start <= HELD_BYTES - size), "out-of-bounds", message, (start.value,))

@@ -311,7 +311,8 @@ def sub_view(build: Builder, tile: TileValue, slices: tuple[Any, ...]) -> TileVa
         for size, most in zip(sizes, tile.view.shape, strict=True)
     )
     view = dataclasses.replace(window(build, whole, starts, valid).view, shape=shape)
-    part = Part(tuple(sizes), (valid[0], valid[1]), whole.strips and whole.strips.pitch)
+    pitch = whole.strips.pitch if whole.strips else None
+    part = Part(tuple(sizes), (valid[0], valid[1]), pitch)
     return dataclasses.replace(tile, view=view, part=part)
 
 

@@ -170,11 +170,10 @@ def _check_ids(loop: StageLoop, handovers: Sequence[Handover]) -> None:
                 raise error("pipeline", message, tile.at, help="give each group ids of its own")
     for core in CoreKind:
         for statement in ir.walk((loop.nest(core),)):
-            flag = _flag_to_other_kind(statement)
-            if flag is not None and (core, flag) in owners:
-                message = (
-                    f"flag {flag} is set by hand, but the pipeline sets it for {owners[core, flag].name}"
-                )
+            by_hand = _flag_to_other_kind(statement)
+            if by_hand is not None and (core, by_hand) in owners:
+                name = owners[core, by_hand].name
+                message = f"flag {by_hand} is set by hand, but the pipeline sets it for {name}"
                 raise error("pipeline", message, statement.at, help="remove this call, or use another id")
 
 

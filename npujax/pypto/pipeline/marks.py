@@ -22,7 +22,7 @@ class PipelineConfig:
     preload: int | Sequence[int] = 2
 
     def __post_init__(self) -> None:
-        counts = self.preload if isinstance(self.preload, list | tuple) else [self.preload]
+        counts = self.preload if isinstance(self.preload, Sequence) else [self.preload]
         if not all(is_integer(count) and count >= 0 for count in counts):
             message = f"preload must be an integer of at least 0, or a list of them, not {self.preload!r}"
             raise error("usage", message)

@@ -146,14 +146,15 @@ def store_align(
         preg = rest.pop(0)
     mask = masking.EVERY_BIT if preg is None else call.mask(preg)
     if _is_by_blocks(call, data_copy_mode):
-        strides = _filled(call, rest, block_stride, repeat_stride)
-        distances, active = _blocks(call, pointer, mask, *strides, post_update)
+        block_stride, repeat_stride = _filled(call, rest, block_stride, repeat_stride)
+        distances, active = _blocks(call, pointer, mask, block_stride, repeat_stride, post_update)
         memory.scatter(call, pointer, distances, call.register(src).row, active, src)
         return
     if stride is not None:
         offset = stride
         post_update = objects.ONE
-    start = _accessed(call, pointer, *_filled(call, rest, offset), post_update)
+    (offset,) = _filled(call, rest, offset)
+    start = _accessed(call, pointer, offset, post_update)
     if isinstance(src, Mask):
         data, flags = _stored_mask(call, src, dist)
     else:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from npujax.kernel import ir
@@ -69,7 +69,7 @@ def _holder_of_defined(options: Sequence[Any], what: str) -> Any:
     return first if all(option == first for option in options) else None
 
 
-def _kind(value: Any) -> Hashable:
+def _kind(value: Any) -> object:
     """Return what values must have in common to be merged."""
     match value:
         case TilePointer():
@@ -94,7 +94,7 @@ def _covering_view(views: list[ir.View]) -> ir.View:
     return ir.View(allocation, first.dtype, (size,), first.strides, ir.Var(I64))
 
 
-def form_of(holder: Any) -> Hashable:
+def form_of(holder: Any) -> object:
     """Return what is equal in two holders if code that was read for one is right for the other."""
     match holder:
         case Register():

@@ -116,7 +116,7 @@ class _Shadows:
 
     def _require_unused(self, shadow: ir.Value) -> None:
         build = self._build
-        is_known = [build.apply("not", shadow)]
+        is_known: list[ir.Value] = [build.apply("not", shadow)]
         if build.reach is Reach.UB:
             hint = "mask them off with vf.update_mask, or look at the load's offset"
             build.require(is_known, "out-of-bounds", "this uses lanes that were loaded outside UB", help=hint)

@@ -30,7 +30,9 @@ Subcode = Literal[
 ]
 
 # These say that the call or its input was wrong. Every other code is a finding about the kernel.
-WRONG_CALL = frozenset({"syntax", "unsupported", "type", "shape", "limit", "usage", "file", "schedule"})
+WRONG_CALL = frozenset(
+    {"syntax", "unsupported", "type", "shape", "limit", "usage", "file", "schedule", "pipeline"}
+)
 
 _SHOWN = 240  # characters on each side of the column: a line that holds a constant can run to megabytes
 

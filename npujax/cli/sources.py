@@ -15,6 +15,7 @@ from npujax.compat.script import as_on_a_card
 from npujax.diagnostics import Error, did_you_mean, error, install_hint
 from npujax.ops.dtypes import DType
 from npujax.options import Options, check_file_size
+from npujax.pypto.types import StorageType
 from npujax.runtime.api import load, runnable_of
 from npujax.runtime.graphs.program import Program
 from npujax.runtime.kernels.function import KernelFunction
@@ -84,14 +85,15 @@ def _key_value(name: str, text: str) -> int:
         raise error("usage", f"tiling key field {name} takes an integer, not {text!r}") from None
 
 
-def _dtype(text: str) -> DType:
+def _dtype(text: str) -> DType | StorageType:
     """Return a type by PyPTO's name for it, MLIR's or NumPy's."""
     names = {
         name.removeprefix("DT_").lower(): getattr(language, name)
         for name in language.__all__
         if name.startswith("DT_")
     }
-    names |= {name: dtype for dtype in names.values() for name in (dtype.name, dtype.numpy.name)}
+    of_arrays = [dtype for dtype in names.values() if isinstance(dtype, DType)]
+    names |= {name: dtype for dtype in of_arrays for name in (dtype.name, dtype.numpy.name)}
     name = text.lower().removeprefix("pl.").removeprefix("dt_")
     if name not in names:
         raise error(

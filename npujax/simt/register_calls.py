@@ -81,4 +81,4 @@ def _describe(call: ir.Instruction, overrun: Overrun, block: int) -> Diagnostic:
         "elements, so it gets whatever lies beside the tile"
     )
     hint = "keep those lanes out of the mask of the store or the reduction, or make the tile larger"
-    return warning("beyond-tile", message, overrun.load.at, help=hint, block=block)
+    return warning("outside-tile", message, overrun.load.at, help=hint, block=block)

@@ -66,7 +66,7 @@ def parts_of(value, kind):
     """Return all of one kind that a statement's fields hold, by reflection, leaving out its bodies."""
     if isinstance(value, kind):
         return [value]
-    if isinstance(value, ir.View | ir.Region):
+    if isinstance(value, ir.View | ir.Region | ir.Strips):
         value = tuple(vars(value).values())
     if isinstance(value, tuple):
         return [part for each in value for part in parts_of(each, kind)]

@@ -92,7 +92,7 @@ def test_only_lanes_that_reach_a_store_count(idiom):
     check = checker_of(IDIOMS[idiom])
 
     def unset(*arguments):
-        return [each for each in check(*arguments) if each.code != "beyond-tile"]
+        return [each for each in check(*arguments) if each.code != "outside-tile"]
 
     assert unset(37, 37) == []
     (found,) = unset(37, 36)
@@ -105,9 +105,9 @@ def test_lanes_beyond_the_tile_count_only_if_they_are_used():
     check = checker_of("r = vf.load_align(src, 96)\nvf.store_align(dst, r, vf.update_mask(n))")
     assert check(32, refills=True) == []
     (found,) = check(33)
-    assert (found.code, found.severity) == ("beyond-tile", "warning")
+    assert (found.code, found.severity) == ("outside-tile", "warning")
     assert "element 128 of src, which has 128 elements" in found.message
-    assert sorted(kinds(check(33, refills=True))) == [("beyond-tile", "warning"), ("missing-sync", "error")]
+    assert sorted(kinds(check(33, refills=True))) == [("outside-tile", "warning"), ("missing-sync", "error")]
 
 
 def test_what_a_call_has_stored_is_set():

@@ -126,19 +126,32 @@ CALLS = {
     "merge_blocks": ([], {"length": 4, "record": 2}),
     "merge_lists": ([np.int64(64)], {"record": 2, "width": 64, "stops": False}),
 }
-ON_INTEGERS = {"pack_bits", "unpack_bits", "histogram", "decode", "pack_nibbles", "unpack_nibbles"}
+# The same for the ops on a register, which has one axis.
+LANE_CALLS = {
+    "move_lanes": ([], {"sources": (5, -1, 0, 63, 5)}),
+    "take_lanes": ([PLACES.ravel()], {}),
+    "squeeze_lanes": ([PLACES.ravel() % 3 == 0], {}),
+    "reduce_lanes": ([], {"op": "add", "count": 8}),
+    "find_lane": ([EVERYWHERE.ravel()], {"largest": True, "dtype": I32}),
+}
+ON_INTEGERS = {
+    *("pack_bits", "unpack_bits", "histogram", "decode", "pack_nibbles", "unpack_nibbles"),
+    *("regroup_bytes", "count_below", "count_bytes", "repeated_lanes"),
+}
 
 
 @pytest.mark.parametrize("is_computed", [False, True])
 @pytest.mark.parametrize("name", sorted(set(ARRAY_OPS) - ON_INTEGERS))
 @pytest.mark.sampled(10)
 def test_every_array_row(name, is_computed):
-    others, attributes = CALLS[name]
+    others, attributes = (CALLS | LANE_CALLS)[name]
     scales = np.array([*ORDINARY, *TINY, *SPECIAL], np.float32)
     with np.errstate(all="ignore"):
         tiles = scales[:, None, None] * np.random.default_rng(0).uniform(-1, 1, (ROWS, COLUMNS)).astype(
             np.float32
         )
+    if name in LANE_CALLS:
+        tiles = tiles.reshape(len(scales), -1)
 
     def compute(math, inputs, active):
         first, *rest = inputs

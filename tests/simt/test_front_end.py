@@ -53,7 +53,7 @@ def test_variables_have_their_names_from_the_source():
                 sign = -1
         """
     source = Source(cell(text)["kernel"])
-    module = read_kernel(source, {}, declarations(source, {}), (Argument(I64, ()),), False, Options())
+    module = read_kernel(source, {}, declarations(source, {}), (Argument(I64, ()),), False, None, Options())
     assert module.parameters[0].holds.name == "n"
     names = {result.name for statement in ir.walk(module.body) for result in statement.results()}
     assert names == {None, "total", "row", "sign"}

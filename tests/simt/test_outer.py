@@ -245,7 +245,7 @@ STATIC_RULES = [
             ("pl.sum({}, tile(0, 8), tile(256, 8))", "tile(512, 1)", "tile(512, 8, 1)", "shape"),
             ("pl.fillpad(tile(128, pad={}), tile(0))", "pl.TilePad.null", "pl.TilePad.max", "type"),
             ("pl.cast(tile(0, 4, 32, pl.DT_{}), tile(512, 4, 32))", "FP8E8M0", "HF8", "type"),
-            ("pl.{}(tile(0), tile(128))", "insert", "move", "unsupported"),
+            ("pl.{}(tile(0), tile(128))", "img2col", "move", "unsupported"),
             *(
                 (f"pl.{op}(tile(0, 8), tile(256, 8, layout=pl.{{}}))", "DN", "ND", "shape")
                 for op in ("exp", "move", "cast")

@@ -148,7 +148,7 @@ def test_in_the_outer_kernel(before, body, code, words):
         ('@pl.jit(arch="a3")\ndef k(x: X): #!\n    pass', "unsupported", "a3"),
         ('@pl.jit(mode="aicpu_kernel")\ndef k(x: X): #!\n    pass', "unsupported", "aicpu_kernel"),
         ("@pl.jit\ndef k(x: pl.Tensor[[8], pl.DT_INT32, pl.ZN]): #!\n    pass", "unsupported", "ZN"),
-        ("@pl.jit\ndef k(x: pl.Tensor[[8], pl.DT_INT4]): #!\n    pass", "unsupported", "DT_INT4"),
+        ("@pl.jit\ndef k(x: pl.Tensor[[8], pl.DT_INT4]): #!\n    pass", "type", "must be uint8"),
         (
             "@pl.jit\ndef k(x: pl.Ptr[pl.DT_INT32]):\n    with pl.section_vector():\n        f[1](x) #!",
             "type",

@@ -1,9 +1,9 @@
-"""Lets a file import any public name of `pypto_pro`. One that npujax lacks is refused where it is used."""
+"""Lets a file use any public name of `pypto_pro`. One that npujax lacks is refused where it is used."""
 
 from __future__ import annotations
 
 import contextlib
-import difflib
+import enum
 import importlib.abc
 import sys
 from collections.abc import Iterable, Iterator
@@ -12,10 +12,45 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+from npujax.diagnostics import Error, did_you_mean
 from npujax.pypto.unsupported import Unsupported
 
-_PREFIX = "pypto_pro."
-_MISSPELLING = 0.8  # a name that is this like a known one is taken to be mistyped, and not missing
+PACKAGES = ("pypto_pro", "pypto")
+
+
+def _missing(owner: str, name: str, known: Iterable[str]) -> Any:
+    """Return what stands for a name that a module or an enumeration lacks."""
+    if name.startswith("_"):
+        raise AttributeError(f"{owner} has no attribute {name}")
+    if name.endswith("Error"):  # `except` and `pytest.raises` take only a true class
+        return Error
+    return Unsupported(f"{owner}.{name}", hint=did_you_mean(name, known))
+
+
+def _with_any_name(module: ModuleType) -> contextlib.AbstractContextManager[Any]:
+    spelled = module.__name__.replace("npujax.language", "pl")
+    own_getattr = vars(module).get("__getattr__")
+
+    def look_up(name: str) -> Any:
+        if own_getattr:
+            with contextlib.suppress(AttributeError):
+                return own_getattr(name)
+        return _missing(spelled, name, dir(module))
+
+    return mock.patch.dict(vars(module), __getattr__=look_up)
+
+
+class _WithAnyMember(enum.EnumType):
+    """The metaclass that each enumeration of `pl` has under the stand-ins."""
+
+    def __getattr__(cls, name: str) -> Any:
+        if not name.startswith("_") and name in cls.__members__:
+            return cls.__members__[name]
+        return _missing(f"pl.{cls.__name__}", name, vars(cls)["_member_names_"])
+
+
+def _is_in_pypto(module_name: str) -> bool:
+    return module_name.partition(".")[0] in PACKAGES
 
 
 class _MemberImporter(importlib.abc.Loader):
@@ -23,7 +58,7 @@ class _MemberImporter(importlib.abc.Loader):
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         parent, _, member = name.rpartition(".")
-        if name.startswith(_PREFIX) and hasattr(sys.modules[parent], member):
+        if _is_in_pypto(parent) and hasattr(sys.modules[parent], member):
             return ModuleSpec(name, self, is_package=True)
         return None
 
@@ -35,36 +70,25 @@ class _MemberImporter(importlib.abc.Loader):
         """Do nothing: the member is complete."""
 
 
-def _with_any_name(module: ModuleType) -> contextlib.AbstractContextManager[Any]:
-    spelled = module.__name__.replace("npujax.language", "pl")
-    own_getattr = vars(module).get("__getattr__")
-
-    def look_up(name: str) -> Any:
-        if own_getattr:
-            with contextlib.suppress(AttributeError):
-                return own_getattr(name)
-        close = difflib.get_close_matches(name, dir(module), n=1, cutoff=_MISSPELLING)
-        if close or name.startswith("_"):
-            hint = f"; did you mean {close[0]}?" if close else ""
-            raise AttributeError(f"{spelled} has no attribute {name}{hint}")
-        return Unsupported(f"{spelled}.{name}")
-
-    return mock.patch.dict(vars(module), __getattr__=look_up)
-
-
 @contextlib.contextmanager
-def any_name_importable(modules: Iterable[ModuleType]) -> Iterator[None]:
-    """Give these modules of `pypto_pro` every public name and submodule, for the length of the block."""
+def any_name_usable(modules: dict[str, ModuleType]) -> Iterator[None]:
+    """Give every public name to PyPTO's modules among these, and to their namespaces and enumerations."""
+    own = [module for name, module in modules.items() if _is_in_pypto(name)]
+    members = [value for module in own for name, value in vars(module).items() if not name.startswith("_")]
+    namespaces = [member for member in members if isinstance(member, ModuleType)]
+    enumerations = [member for member in members if isinstance(member, enum.EnumType)]
     importer: Any = _MemberImporter()
     with contextlib.ExitStack() as undo:
-        for module in modules:
+        for module in {*own, *namespaces}:
             undo.enter_context(_with_any_name(module))
+        for enumeration in enumerations:
+            undo.callback(setattr, enumeration, "__class__", type(enumeration))
+            enumeration.__class__ = _WithAnyMember
         known = set(sys.modules)
         sys.meta_path.insert(0, importer)
         try:
             yield
         finally:
             sys.meta_path.remove(importer)
-            for name in sys.modules.keys() - known:
-                if name.startswith(_PREFIX):
-                    del sys.modules[name]
+            for name in filter(_is_in_pypto, sys.modules.keys() - known):
+                del sys.modules[name]

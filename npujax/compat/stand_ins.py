@@ -11,76 +11,53 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import npujax.language
-from npujax.compat import profiler, scale_words, torch_casts
+from npujax.compat import npu_members, profiler, scale_words, torch_casts
 from npujax.compat.importing import once_imported
-from npujax.compat.missing_names import any_name_importable
-from npujax.compat.streams import Event, Stream
+from npujax.compat.missing_names import any_name_usable
 from npujax.pypto.types import NpuArch, TilingKeyField
 from npujax.runtime.kernels.errors import CLASSES
 from npujax.runtime.kernels.jit import launching_with
 from npujax.targets import Target
 
-SOC_VERSION = 260  # what torch_npu reports for an Ascend 950
 
-
-def _module(name: str, **members: Any) -> ModuleType:
+def _module(name: str, members: dict[str, Any]) -> ModuleType:
     module = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
     vars(module).update(members)
     return module
 
 
-def _device_module(target: Target) -> ModuleType:
-    default_stream = Stream()
-    cores = target.vector_cores
-    name = target.name.replace("Ascend910_", "Ascend950PR_")
-    properties = SimpleNamespace(name=name, vector_core_num=cores, cube_core_num=cores // 2)
-    return _module(
-        "torch_npu.npu",
-        Event=Event,
-        default_stream=lambda device=None: default_stream,
-        device=contextlib.nullcontext,
-        get_device_properties=lambda device=None: properties,
-        Stream=Stream,
-        current_device=lambda: 0,
-        current_stream=lambda device=None: default_stream,
-        device_count=lambda: 1,
-        empty_cache=lambda: None,
-        get_device_name=lambda device=None: name,
-        get_soc_version=lambda: SOC_VERSION,
-        get_stream_limit=lambda stream: {"vector_core_num": cores, "cube_core_num": cores // 2},
-        is_available=lambda: True,
-        set_device=lambda device: None,
-        set_compile_mode=lambda **modes: None,
-        set_stream=lambda stream: None,
-        config=SimpleNamespace(allow_internal_format=True),
-        stream=contextlib.nullcontext,
-        synchronize=lambda device=None: None,
-    )
+class _CompilerOptions(contextlib.nullcontext[None]):
+    """`pypto.options`, which has no effect as a decorator or in a `with`."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+
+    def __call__(self, function: Any) -> Any:
+        return function
 
 
 def _modules(target: Target) -> dict[str, ModuleType]:
-    npu = _device_module(target)
-    cores = target.vector_cores
-    info = SimpleNamespace(
-        soc_version=NpuArch.DAV_3510.name,
-        core_num=cores // 2,
-        cube_core_num=cores // 2,
-        vector_core_num=cores,
-    )
-    profiling = _module("torch_npu.profiler", **profiler.MEMBERS)
-    platform = _module("pypto_pro.runtime.platform", NpuArch=NpuArch, get_platform_info=lambda: info)
-    tilingkey = _module("pypto_pro.runtime.tilingkey", TilingKeyField=TilingKeyField)
-    runtime = _module("pypto_pro.runtime", platform=platform, tilingkey=tilingkey)
-    errors = _module("pypto_pro._errors", **CLASSES)
-    others = (
-        errors,
-        profiling,
-        _module("pypto_pro", language=npujax.language, runtime=runtime, _errors=errors),
-        _module("pypto", options=lambda **compiler_options: lambda function: function),
-        _module("torch_npu", npu=npu, profiler=profiling, **torch_casts.MEMBERS, **scale_words.MEMBERS),
-    )
-    named = {module.__name__: module for module in (npu, platform, tilingkey, runtime, *others)}
-    return named | {"pypto_pro.language": npujax.language}
+    """Return each stand-in by the name under which it is imported."""
+    counts = npu_members.core_counts(target)
+    info = SimpleNamespace(soc_version=NpuArch.DAV_3510.name, core_num=counts["cube_core_num"], **counts)
+    members: dict[str, dict[str, Any]] = {
+        "pypto": {"options": _CompilerOptions},
+        "pypto_pro": {},
+        "pypto_pro._errors": CLASSES,
+        "pypto_pro.runtime": {},
+        "pypto_pro.runtime.platform": {"NpuArch": NpuArch, "get_platform_info": lambda: info},
+        "pypto_pro.runtime.tilingkey": {"TilingKeyField": TilingKeyField},
+        "torch_npu": torch_casts.MEMBERS | scale_words.MEMBERS,
+        "torch_npu.npu": npu_members.members(target),
+        "torch_npu.profiler": profiler.MEMBERS,
+    }
+    modules = {name: _module(name, own) for name, own in members.items()}
+    modules["pypto_pro.language"] = npujax.language
+    for name, module in modules.items():
+        parent, _, short_name = name.rpartition(".")
+        if parent:
+            setattr(modules[parent], short_name, module)
+    return modules
 
 
 @contextlib.contextmanager
@@ -111,6 +88,5 @@ def stand_ins(*, torch_on_demand: bool = False, **options: Any) -> Iterator[None
         for name, module in modules.items():
             sys.modules[name] = module
             undo.callback(sys.modules.pop, name, None)
-        of_pypto = [module for name, module in modules.items() if name.startswith("pypto_pro")]
-        undo.enter_context(any_name_importable(of_pypto))
+        undo.enter_context(any_name_usable(modules))
         yield

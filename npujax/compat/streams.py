@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -63,3 +65,24 @@ class Stream:
 
     def query(self) -> bool:
         return True
+
+
+class CurrentStream:
+    """Remembers which stream is the current one."""
+
+    def __init__(self) -> None:
+        self.default = Stream()
+        self.stream = self.default
+
+    def set(self, stream: Stream | None) -> None:
+        self.stream = stream or self.stream
+
+    @contextlib.contextmanager
+    def set_within(self, stream: Stream | None) -> Iterator[None]:
+        """Make a stream the current one for the length of the block."""
+        before = self.stream
+        self.set(stream)
+        try:
+            yield
+        finally:
+            self.stream = before

@@ -27,6 +27,8 @@ _SAME_ON_ANY_DEVICE = {
     torch.Tensor.view,
     *(getattr(torch.Tensor, name).__get__ for name in ("dtype", "is_cpu", "layout")),
 }
+_CONVERSIONS = {torch.Tensor.to, torch.Tensor.type_as}  # a second tensor only names a type and a device
+_PRODUCTS = {torch.matmul, torch.mm, torch.bmm, torch.Tensor.matmul, torch.Tensor.mm, torch.Tensor.bmm}
 _KEEP_FORMAT = {
     torch.clone,
     torch.Tensor.clone,
@@ -51,7 +53,7 @@ def _storages(value: Any) -> list[Any]:
 
 
 def is_on_device(tensor: Any) -> bool:
-    return any(hasattr(storage, _MARK) for storage in _storages(tensor))
+    return _is_marked(_storages(tensor))
 
 
 def _to_npu(tensor: Any, device: Any = None, **how: Any) -> Any:
@@ -76,46 +78,76 @@ class _Device(str):
 
 
 _DEVICE = _Device("npu:0")
+_ANSWERS_ON_DEVICE = {torch.Tensor.device.__get__: _DEVICE, torch.Tensor.get_device: 0}
 _defaults: list[Any] = [None]  # where a tensor is made if its factory is not told
+
+
+def _is_marked(storages: list[Any]) -> bool:
+    return any(hasattr(storage, _MARK) for storage in storages)
+
+
+def _is_among(storage: Any, storages: list[Any]) -> bool:
+    return any(storage is other for other in storages)
+
+
+def _destination(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the device that a call asks for, or None."""
+    second = args[1] if len(args) > 1 else None
+    if function is torch.Tensor.cpu:
+        return "cpu"
+    if function is torch.Tensor.to and type(second) in (str, int, _Device, torch.device):
+        return second
+    if function in _CONVERSIONS and isinstance(second, torch.Tensor):
+        return "npu" if is_on_device(second) else "cpu"
+    return kwargs.get("device")
+
+
+def _on_cpu(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a torch function with the CPU in place of the device."""
+    if function is torch.Tensor.to and len(args) > 1 and _names_npu(args[1]):
+        args = (args[0], "cpu", *args[2:])
+    if _names_npu(kwargs.get("device")):
+        kwargs = kwargs | {"device": "cpu"}
+    if function in _PRODUCTS and not kwargs and _are_halves_on_device(args):
+        # A card adds in float32 too, and torch takes ten times as long over 16-bit matrices on a CPU.
+        return function(*(factor.float() for factor in args)).to(args[0].dtype)
+    return function(*args, **kwargs)
+
+
+def _are_halves_on_device(tensors: Any) -> bool:
+    dtypes = {getattr(tensor, "dtype", None) for tensor in tensors}
+    return dtypes in ({torch.float16}, {torch.bfloat16}) and is_on_device(tensors)
 
 
 class _NpuDevice(TorchFunctionMode):
     """Runs each torch function on the CPU, and marks its new storage if that belongs on the device."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
+        kwargs = kwargs or {}
         if function in _SAME_ON_ANY_DEVICE:
             return function(*args, **kwargs)
         if function is torch.device:
             name = args[0] if args else kwargs.get("type")
             return _DEVICE if _names_npu(name) else function(*args, **kwargs)
+        if function in _ANSWERS_ON_DEVICE and is_on_device(args[0]):
+            return _ANSWERS_ON_DEVICE[function]
         inputs = _storages([*args, *kwargs.values()])
-        was_on_device = any(hasattr(storage, _MARK) for storage in inputs)
-        if getattr(function, "__self__", None) is torch.Tensor.device and was_on_device:
-            return _DEVICE
-        destination = "cpu" if function is torch.Tensor.cpu else kwargs.get("device")
+        was_on_device = is_on_device(args[0]) if function in _CONVERSIONS else _is_marked(inputs)
+        destination = _destination(function, args, kwargs)
         if destination is None and not inputs:
             destination = _defaults[-1]
-        second = args[1] if len(args) > 1 else None
-        if function is torch.Tensor.to and type(second) in (str, int, _Device, torch.device):
-            destination = second
-            if _names_npu(second):
-                args = (args[0], "cpu", *args[2:])
-        elif function in (torch.Tensor.to, torch.Tensor.type_as) and isinstance(second, torch.Tensor):
-            was_on_device = is_on_device(args[0])
-            destination = "npu" if is_on_device(second) else "cpu"
-        if _names_npu(kwargs.get("device")):
-            kwargs["device"] = "cpu"
         on_device = was_on_device if destination is None else _names_npu(destination)
-        result = function(*args, **kwargs)
-        if on_device != was_on_device and any(new is old for new in _storages(result) for old in inputs):
+
+        result = _on_cpu(function, args, kwargs)
+        if on_device != was_on_device and any(_is_among(storage, inputs) for storage in _storages(result)):
             result = result.clone()
-        if on_device and function in _KEEP_FORMAT and any(each in NZ_STORAGES for each in inputs):
+        if not on_device:
+            return result
+        if function in _KEEP_FORMAT and any(storage in NZ_STORAGES for storage in inputs):
             result = in_nz(result)
-        if on_device:
-            for storage in _storages(result):
-                if not any(storage is old for old in inputs):
-                    setattr(storage, _MARK, True)
+        for storage in _storages(result):
+            if not _is_among(storage, inputs):
+                setattr(storage, _MARK, True)
         return result
 
 
@@ -150,11 +182,13 @@ class _Generator(torch.Generator):
 
 @contextlib.contextmanager
 def npu_device(npu: ModuleType) -> Iterator[None]:
+    """Give torch the device, with `npu` as its module `torch.npu`, for the length of the block."""
     vars(npu).update(manual_seed=torch.manual_seed, manual_seed_all=torch.manual_seed)
     backward = torch.autograd.function.BackwardCFunction
     with (
         mock.patch.object(torch, "npu", npu, create=True),
         mock.patch.object(torch.Tensor, "npu", _to_npu, create=True),
+        mock.patch.object(torch.Tensor, "pin_memory", lambda tensor, device=None: tensor.clone()),
         mock.patch.object(torch.Tensor, "record_stream", lambda tensor, stream: None),
         mock.patch.object(torch.Tensor, "is_npu", property(is_on_device), create=True),
         mock.patch.object(torch.nn.Module, "to", _move_module(torch.nn.Module.to)),

@@ -1,6 +1,5 @@
 """The names of `pypto_pro.language`: `import npujax.language as pl`. docs/pypto.md lists what they do."""
 
-from types import SimpleNamespace as _Namespace
 from typing import Any as _Any
 
 from npujax.ops import dtypes as _dtypes
@@ -106,9 +105,10 @@ def _functions(prefix: str) -> dict[str, _Any]:
     return found
 
 
-simt = _Namespace(**_functions("simt"), function=_simt_function, launch=_types.Intrinsic("simt.launch"))
-pipeline = _Namespace(PipelineConfig=_marks.PipelineConfig, stage=_marks.stage)
-system = _Namespace(**_functions("system"))
+_OLDER_SIMT = {"function": _simt_function, "launch": _types.Intrinsic("simt.launch")}
+simt = _types.namespace("simt", _functions("simt") | _OLDER_SIMT)
+pipeline = _types.namespace("pipeline", {"PipelineConfig": _marks.PipelineConfig, "stage": _marks.stage})
+system = _types.namespace("system", _functions("system"))
 
 Layout = TensorLayout  # as the newest revisions call it
 for _name, _missing in _functions("Layout").items():

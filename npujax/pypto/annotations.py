@@ -8,7 +8,7 @@ from npujax.kernel import ir
 from npujax.ops.dtypes import DType
 from npujax.pypto import scalars, types
 from npujax.pypto.builder import Builder
-from npujax.pypto.objects import TensorValue, TileValue, stored_type
+from npujax.pypto.objects import Pointer, TensorValue, TileValue, declared_type, stored_type
 
 
 def dims_and_dtype(build: Builder, annotation: types.Tensor | types.Tile) -> tuple[list[Any], DType]:
@@ -57,6 +57,9 @@ def check_annotation(build: Builder, name: str, annotation: Any, value: Any) -> 
     elif isinstance(annotation, DType):
         if not isinstance(value, ir.Value) or value.dtype.is_float != annotation.is_float:
             raise build.refuse("type", f"{name} is annotated {annotation}, but is {scalars.kind_of(value)}")
+    elif isinstance(annotation, types.Ptr):
+        if not isinstance(value, Pointer) or (declared_type(value),) != annotation.items:
+            raise build.refuse("type", f"{name} is not the pointer that its annotation describes")
     elif annotation is not None:
         raise build.refuse("type", f"the annotation of {name} must be a pl.Tensor or a pl.DT_* type")
 

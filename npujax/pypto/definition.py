@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
-import numbers
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,13 +23,13 @@ from npujax.pypto.host_launch import HostLaunch, extents
 from npujax.pypto.kernel import Argument, Declaration, declarations, read_kernel
 from npujax.pypto.pipeline.marks import PipelineConfig
 from npujax.pypto.source import Source
+from npujax.pypto.tiling_keys import check_key
 from npujax.pypto.types import (
     DataType,
     NpuArch,
     Ptr,
     StorageType,
     Tensor,
-    TilingKeyField,
     held_as,
     storage_of,
 )
@@ -57,7 +57,7 @@ class Definition:
         return self.source.at
 
     def under(self, auto_mutex: bool, **options: Any) -> Definition:
-        """Return the definition under one more `pl.jit`. The options that this one was given win."""
+        """Return the definition with the options of a `pl.jit` above its own. Either can end Auto Mutex."""
         given = {name: value for name, value in options.items() if value}
         return dataclasses.replace(self, auto_mutex=self.auto_mutex and auto_mutex, **given)
 
@@ -102,40 +102,27 @@ class Definition:
     def variant(self, key: Choices, dtypes: Choices, host_launch: HostLaunch | None = None) -> Variant:
         """Check a launch's tiling key and dtypes, and return the kernel with those constants."""
         self.check_options()
-        self._check_key(dict(key))
-        chosen = dict(dtypes)
-        are_types = all(isinstance(each, DType | StorageType) for each in chosen.values())
-        if chosen.keys() != self.datatype.keys() or not are_types:
-            raise self._refuse(f"takes a pl.DT_* type for each of {list(self.datatype)}, but got {chosen}")
-        chosen = {parameter: storage_of(dtype) or DataType.of(dtype) for parameter, dtype in dtypes}
+        check_key(self.tiling_key, dict(key), self.source.name, self.at)
+        chosen = self._checked_types(dict(dtypes))
         constants = dict(key) | {self.datatype[parameter]: dtype for parameter, dtype in chosen.items()}
-        declared = []
-        for declaration in declarations(self.source, constants):
-            if declaration.name in chosen and declaration.kind != "pointer":
-                dtype = chosen[declaration.name]
-                declaration = dataclasses.replace(
-                    declaration, dtype=held_as(dtype), storage=storage_of(dtype)
-                )
-            declared.append(declaration)
+        declared = (
+            each.of_type(chosen[each.name]) if each.name in chosen else each
+            for each in declarations(self.source, constants)
+        )
         return Variant(self, constants, tuple(declared), host_launch=host_launch)
 
-    def _check_key(self, key: dict[str, Any]) -> None:
-        attributes = vars(self.tiling_key) if self.tiling_key else {}
-        fields = {name: field for name, field in attributes.items() if isinstance(field, TilingKeyField)}
-        if sum(field.bits for field in fields.values()) > 64:
-            raise self._refuse("has a tiling key of more than 64 bits")
-        if key.keys() != fields.keys():
-            raise self._refuse(f"takes a tiling key with the fields {list(fields)}, but got {list(key)}")
-        for name, field in fields.items():
-            most = 2**field.bits
-            if len(set(field.values)) < len(field.values) or len(field.values) > most:
-                raise self._refuse(f"needs at most {most} distinct values in tiling key field {name}")
-            if key[name] not in field.values or not isinstance(key[name], numbers.Integral):
-                raise self._refuse(f"takes {name} from {list(field.values)}, not {key[name]!r}")
-        if self.tiling_key and "is_valid" in attributes:
-            is_valid = self.tiling_key().is_valid
-            if not is_valid(_Key({name: key[name] for name in fields})):
-                raise self._refuse(f"does not accept the tiling key {key}: is_valid refuses it")
+    def _checked_types(self, given: dict[str, Any]) -> dict[str, DataType | StorageType]:
+        """Return the `pl.DT_*` that a launch gives for each parameter in `datatype`, or refuse them."""
+        are_types = all(isinstance(each, DType | StorageType) for each in given.values())
+        if given.keys() != self.datatype.keys() or not are_types:
+            raise self._refuse(f"takes a pl.DT_* type for each of {list(self.datatype)}, but got {given}")
+        chosen = {parameter: storage_of(dtype) or DataType.of(dtype) for parameter, dtype in given.items()}
+        for first, second in itertools.combinations(chosen, 2):
+            variable = self.datatype[first]
+            if self.datatype[second] == variable and chosen[first] != chosen[second]:
+                types = f"{first} is {chosen[first]} and {second} is {chosen[second]}"
+                raise self._refuse(f"takes {variable} from both {first} and {second}, but {types}")
+        return chosen
 
     def _refuse(self, what: str) -> Error:
         return error("usage", f"{self.source.name} {what}", self.at)
@@ -196,15 +183,3 @@ def _specialise(variant: Variant, arguments: tuple[Argument, ...], limits: Optio
         message = f"the expressions, branches or calls of {kernel.source.name} are nested too deep to read"
         hint = "split long expressions into statements, or raise it with max_nesting or --max-nesting"
         raise error("limit", message, kernel.at, help=hint) from None
-
-
-class _Key(tuple[int, ...]):
-    """The argument of a tiling key's `is_valid`: a tuple that also has each value under its field's name."""
-
-    def __new__(cls, fields: dict[str, int]) -> _Key:
-        key = super().__new__(cls, fields.values())
-        vars(key).update(fields)
-        return key
-
-    def __getitem__(self, index: Any) -> Any:
-        return vars(self)[index] if isinstance(index, str) else super().__getitem__(index)

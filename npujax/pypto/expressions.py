@@ -25,7 +25,7 @@ from npujax.pypto.groups import Group
 from npujax.pypto.objects import Range, TensorValue, TileGroup, TileValue, Unusable, Xyz, declared_type
 from npujax.pypto.source import SimtFunction, Source
 from npujax.pypto.terms import Term
-from npujax.pypto.types import DataType, Intrinsic, StorageType, TileType
+from npujax.pypto.types import DataType, Intrinsic, Ptr, Scalar, StorageType, Tensor, Tile, TileType
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +127,8 @@ class ExpressionReader(ABC):
                 return _Launch(owner, index)
             case tuple() if not isinstance(owner, Xyz):
                 return self._tuple_item(owner, scalars.integer(build, index, "an index"))
+            case type() if owner in (Tensor, Tile, Ptr, Scalar):  # in the annotation of a variable
+                return owner.__class_getitem__(host_calls.python_value(index))
             case dict():
                 key = index.value if isinstance(index, ir.Const) else index
                 if key in owner:
@@ -188,7 +190,7 @@ class ExpressionReader(ABC):
                 return _Method(f"{spelled}.{name}", getattr(owner, name))
             case TileGroup(), _ if name in tiles.GROUP_METHODS:
                 return _Method(f"{spelled}.{name}", partial(tiles.GROUP_METHODS[name], owner))
-        if isinstance(owner, ir.Value | tuple) or hasattr(type(owner), "KIND"):
+        if isinstance(owner, ir.Value | tuple) or inspect.getattr_static(owner, "KIND", None):
             raise build.refuse("type", f"{spelled} has no attribute {name}")
         if not hasattr(owner, name):
             hint = did_you_mean(name, dir(owner))
@@ -239,6 +241,8 @@ class ExpressionReader(ABC):
         build = self.build
         if isinstance(items, Range):
             number = Term(build, scalars.integer(build, value, "what is looked for in a range"))
+            if items.is_negated:
+                number *= -1
             on_step = ((number - items.start) % items.step).equals(0)
             return ((number >= items.start) & (number < items.stop) & on_step).value
         if not isinstance(items, tuple):

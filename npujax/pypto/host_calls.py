@@ -30,9 +30,9 @@ def constant_result(function: Any, arguments: list[Any], keywords: dict[str, Any
     )
     if not (is_users or is_pure) or not _is_constant((*arguments, *keywords.values())):
         return None
-    python_keywords = {name: _python_value(value) for name, value in keywords.items()}
+    python_keywords = {name: python_value(value) for name, value in keywords.items()}
     try:
-        result = function(*map(_python_value, arguments), **python_keywords)
+        result = function(*map(python_value, arguments), **python_keywords)
     except Exception:  # reading it as kernel code will name the line
         return None
     return result if is_pure or _has_no_floats(result) else None
@@ -46,9 +46,10 @@ def _is_constant(value: Any) -> bool:
     return isinstance(value, str | Enum | DType | StorageType | TileType | None)
 
 
-def _python_value(value: Any) -> Any:
+def python_value(value: Any) -> Any:
+    """Return a value of the front end with Python's numbers in place of its constants."""
     if isinstance(value, tuple):
-        return tuple(map(_python_value, value))
+        return tuple(map(python_value, value))
     return exact_value(value) if isinstance(value, ir.Const) else value
 
 

@@ -79,14 +79,20 @@ HANDLERS = _SIMT | scalar_calls.ANYWHERE_HANDLERS | _OUTER
 # Upstream has these too. They are refused as unsupported, where any other name is a misspelling.
 UNSUPPORTED = frozenset(
     """
-    gemm gemm_mx Img2ColConfig MemRef
+    gemm gemm_mx img2col Img2ColConfig MemRef
     Layout.NC1HWC0 Layout.NDC1HWC0 Layout.FRACTAL_Z Layout.FRACTAL_Z_3D Layout.NCHW Layout.NCDHW
-
-    img2col
     """.split()  # noqa: SIM905
 )
 
+# The keywords of PyPTO's pages, with what handlers call those parameters.
 _OTHER_KEYWORDS = {
+    "a": ("lhs",),
+    "b": ("rhs",),
+    "src0": ("lhs",),
+    "src1": ("rhs",),
+    "idx": ("indices",),
+    "scalar": ("vector",),
+    "tile_type": ("type",),
     "dst_tile": ("dst", "tile"),
     "src_tile": ("src", "tile"),
     "dst_tensor": ("tensor",),
@@ -121,7 +127,7 @@ def _instead(name: str) -> str:
 
 
 def _own_keyword(keyword: str, signature: inspect.Signature) -> str:
-    """Return a handler's name for a keyword that the transfers' pages spell in another way."""
+    """Return a handler's name for a keyword that PyPTO's pages spell in another way."""
     names = (keyword, *_OTHER_KEYWORDS.get(keyword, ()))
     return next((name for name in names if name in signature.parameters), keyword)
 

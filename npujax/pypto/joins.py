@@ -48,7 +48,10 @@ def joined(options: Sequence[Any], common_type: CommonType, what: str, name: str
     if result is not None:
         return result
     kinds = " and ".join(map(scalars.kind_of, options))
-    return _first_unusable(options) or Unusable(f"{what} give {kinds}, which do not agree")
+    reason = f"{what} give {kinds}, which do not agree"
+    if not any(isinstance(option, ir.Value) for option in options):
+        reason += "; only scalars, tiles or structs of one type, and pointers into one argument can be chosen"
+    return _first_unusable(options) or Unusable(reason)
 
 
 def _first_unusable(values: Sequence[Any]) -> Unusable | None:

@@ -22,6 +22,7 @@ from npujax.pypto.builder import Builder
 from npujax.pypto.cores import SECTIONS, block_cores
 from npujax.pypto.host_launch import HostLaunch, read_host_launch
 from npujax.pypto.inlining import FunctionReader
+from npujax.pypto.null_pointers import with_null_faults
 from npujax.pypto.objects import Pointer, TensorValue, element_type, stored_type
 from npujax.pypto.pipeline.marks import PipelineConfig
 from npujax.pypto.pipeline.schedule import pipelined
@@ -47,11 +48,13 @@ class Declaration:
     dims: tuple[Any, ...] = ()
     storage: types.StorageType | None = None  # then `dtype` is u8
     is_nz: bool = False
+    is_untyped: bool = False  # it is a pointer that takes a tensor of any type
 
-    @property
-    def is_untyped(self) -> bool:
-        """Whether it is a pointer to bytes, which takes a tensor of any type."""
-        return self.kind == "pointer" and self.dtype.itemsize == 1
+    def of_type(self, dtype: DType | types.StorageType) -> Declaration:
+        """Return it for a launch whose `datatype` gives it this type. A pointer keeps its own."""
+        if self.kind == "pointer":
+            return dataclasses.replace(self, is_untyped=True)
+        return dataclasses.replace(self, dtype=types.held_as(dtype), storage=types.storage_of(dtype))
 
     @property
     def is_resizable(self) -> bool:
@@ -88,7 +91,10 @@ def declarations(source: Source, constants: dict[str, Any]) -> tuple[Declaration
         elif isinstance(annotation, types.Ptr) and len(annotation.items) == 1:
             dtype = stored_type(build, annotation.items[0])
             storage = types.storage_of(annotation.items[0])
-            found.append(Declaration(name, "pointer", dtype, build.at, storage=storage))
+            is_to_bytes = dtype.itemsize == 1
+            found.append(
+                Declaration(name, "pointer", dtype, build.at, storage=storage, is_untyped=is_to_bytes)
+            )
         elif isinstance(annotation, DType | types.StorageType):
             found.append(Declaration(name, "scalar", element_type(build, annotation), build.at))
         elif isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
@@ -114,13 +120,13 @@ def _tiling_field(build: Builder, name: str, annotation: Any) -> Declaration:
 
 
 def check_argument(declaration: Declaration, argument: Argument) -> None:
-    """Refuse an argument that is empty, too large, or not of the annotated shape."""
+    """Refuse an argument that is too large or not of the annotated shape. Only a pointer may be empty."""
     name = declaration.name
     build = Builder(declaration.at)
     if argument.bytes > MAX_BYTES:
         message = f"{name} has {argument.bytes:,} bytes; a tensor may have 64 TiB at most"
         raise build.refuse("limit", message, help="this limit cannot be raised")
-    if not argument.bytes:
+    if not argument.bytes and declaration.kind != "pointer":
         raise build.refuse("shape", f"{name} is empty; every dimension must be positive")
     if declaration.kind == "tensor":
         check_shape(build, name, list(declaration.dims), argument.shape, declaration.storage)
@@ -194,12 +200,9 @@ def _read_programs(
             build.auto_ranges = first.auto_ranges
         reader = FunctionReader(build, source, constants)
         for declaration, argument, parameter in parameters:
-            holds = parameter.holds
-            value = (
-                holds
-                if isinstance(holds, ir.Var)
-                else _pointer_or_tensor(build, declaration, holds, argument)
-            )
+            value: Any = parameter.holds
+            if isinstance(value, ir.Allocation):
+                value = _pointer_or_tensor(build, declaration, value, argument)
             struct, _, field = parameter.name.rpartition(".")
             if struct:
                 reader.names.setdefault(struct, Tiling({})).fields[field] = value
@@ -220,6 +223,8 @@ def _module(
 ) -> ir.Module:
     first = builders[0]
     programs = {build.core: (*build.prologue, *build.statements) for build in builders}
+    if any(0 in parameter.shape for parameter in parameters):
+        programs = {core: with_null_faults(body) for core, body in programs.items()}
     tiles = dict.fromkeys(tile for build in builders for tile in build.tiles)
     warnings = dict.fromkeys(found for build in builders for found in build.warnings)
     if pipeline:
@@ -267,7 +272,7 @@ def _allocation(declaration: Declaration, number: int, arguments: tuple[Argument
         declaration.at,
         argument.shape,
         placements=placements,
-        is_resizable=declaration.is_resizable,
+        is_resizable=declaration.is_resizable and argument.bytes > 0,
     )
 
 

@@ -40,10 +40,13 @@ class Unusable:
 
 @dataclass(frozen=True)
 class Range:
+    """The result of `pl.range`. Its step is positive: one that counts down holds the negated bounds."""
+
     KIND = "a range"
     start: ir.Value
     stop: ir.Value
     step: ir.Value
+    is_negated: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,21 +13,38 @@ from npujax.ops.dtypes import I64
 from npujax.pypto import scalars
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import ONE, ZERO, Range, element_type
+from npujax.pypto.terms import Term
+
+_NEWER = "newer PyPTO releases"
 
 
 def _range(build: Builder, *bounds: Any) -> Range:
     if not 1 <= len(bounds) <= 3:
         raise build.refuse("type", "pl.range takes one to three integers")
-    given = [build.convert(scalars.integer(build, bound, "a bound of pl.range"), I64) for bound in bounds]
+    given = [_bound(build, bound) for bound in bounds]
     if len(given) == 1:
         given.insert(0, ZERO)
     if len(given) == 2:
         given.append(ONE)
     start, stop, step = given
-    message = "the step of pl.range is {}, but must be positive"
+    if isinstance(step, ir.Const) and step.value < 0:
+        build.warn("limit", f"the step of pl.range is {step.value}; {_NEWER} take only positive ones")
+        start, stop, step = ((Term(build, bound) * -1).value for bound in given)
+        return Range(start, stop, step, is_negated=True)
+    message = "the step of pl.range is {}, but must be positive, or a negative constant"
     code = "type" if isinstance(step, ir.Const) else "no-progress"
     build.require(build.within(step, 1, I64.limits[1]), code, message, (step,))
     return Range(start, stop, step)
+
+
+def _bound(build: Builder, given: Any) -> ir.Value:
+    """Return a bound of a range as an i64. An outer kernel may give a whole float, such as `512 / 128`."""
+    if isinstance(given, ir.Const) and given.dtype.is_float and not build.in_simt:
+        number = float(scalars.exact_value(given))
+        if number.is_integer():
+            build.warn("limit", f"a bound of pl.range is the float {number}; {_NEWER} take only integers")
+            given = ir.derived(scalars.literal(build, int(number)), given)
+    return build.convert(scalars.integer(build, given, "a bound of pl.range"), I64)
 
 
 def _const(build: Builder, value: Any, dtype: Any) -> ir.Value:

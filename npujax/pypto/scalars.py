@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable
@@ -113,7 +114,7 @@ def kind_of(value: Any) -> str:
     """Return what a message calls the type of this value, such as "f32" or "a tile"."""
     if isinstance(value, ir.Value):
         return "bool" if value.dtype == BOOL else value.dtype.name
-    return "None" if value is None else getattr(value, "KIND", f"a {type(value).__name__}")
+    return "None" if value is None else inspect.getattr_static(value, "KIND", f"a {type(value).__name__}")
 
 
 def truth(build: Builder, value: Any) -> ir.Value:

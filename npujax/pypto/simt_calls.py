@@ -26,6 +26,8 @@ def argument(build: Builder, name: str, role: str, value: Any) -> Any:
         return dataclasses.replace(value, name=name)
     if not isinstance(value, TensorValue):
         return scalars.as_stored(build, scalars.scalar(build, value, f"{role}, being no tensor or tile,"))
+    if value.is_nz:
+        raise build.refuse("type", f"{role} is an NZ tensor; SIMT code takes ND tensors")
     if value.is_flat or any(isinstance(size, ir.Var) for size in value.sizes):
         message = f"{role} has a DYNAMIC dimension, which SIMT code cannot take; use pl.STATIC"
         raise build.refuse("shape", message)

@@ -191,6 +191,10 @@ class StatementReader(ExpressionReader):
             raise self.build.refuse("syntax", "a `for` loop must be written `for name in pl.range(...)`")
         counter = ir.Var(I64, name=node.target.id)
         body, end = self._loop(node, counter)
+        if bounds.is_negated:
+            negated = ir.Var(I64)
+            body = (ir.Apply(self.build.at, counter, "neg", (negated,)), *body)
+            counter = negated
         self.build.emit(ir.For, body, end, counter, ir.Var(I64), bounds.start, bounds.stop, bounds.step)
 
     def _while(self, node: ast.While) -> bool:

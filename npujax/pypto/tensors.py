@@ -13,6 +13,7 @@ from npujax.kernel import ir
 from npujax.ops.dtypes import I64
 from npujax.pypto import scalars, types
 from npujax.pypto.builder import Builder
+from npujax.pypto.null_pointers import is_null
 from npujax.pypto.objects import ONE, Pointer, TensorValue, integers, spelled, stored_type
 from npujax.pypto.strided import how_to_stay_inside, overhang
 from npujax.pypto.terms import Term, dot, values
@@ -153,6 +154,8 @@ def require_inside(
 ) -> None:
     """Fault unless the elements at these strides end at most `slack` bytes past the argument."""
     source = view.allocation
+    if is_null(source):  # each access faults instead
+        return
     itemsize = view.dtype.itemsize
     reaches = [
         _capped_product(Term(build, n) - 1, step, _largest(source))

@@ -49,12 +49,15 @@ def _write_gathered(call: Operation, target: ir.Region, source: ir.Region, offse
 
 
 def _gather(call: Operation, out: Any, src: Any, indices: Any, *others: Any, **options: Any) -> None:
-    if "cmp_mode" in options:
-        _gather_matches(call, out, src, indices, *others, **options)
+    """Handle both forms of `pl.gather`. The one that compares takes a fifth tile."""
+    settings = {name: options.pop(name) for name in ("cmp_mode", "offset") if name in options}
+    if "cmp_mode" in settings and len(others) + len(options) > 1:
+        _gather_matches(call, out, src, indices, *others, **options, **settings)
         return
-    if len(others) + len(options) > 1 or options.keys() - {"tmp"}:
-        message = "pl.gather takes (out, src, idx, tmp), or a cmp_mode with k and count"
-        raise call.build.refuse("type", message)
+    has_settings = any(scalars.constant(call.build, value, name) for name, value in settings.items())
+    if has_settings or len(others) + len(options) > 1 or options.keys() - {"tmp"}:
+        message = "pl.gather takes (out, src, idx, tmp), or (out, src, k, count, tmp) with a cmp_mode"
+        raise call.build.refuse("type", message, help="only the second form takes an offset")
     target = call.tile(out, *ALL, *FP8)
     source = _whole_tile(call, src, target.view.dtype)
     index_types = (I32, U32) if target.view.dtype.bits == 64 else (I32, U32, I16, U16)

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from types import ModuleType
 from typing import Any
 
 from npujax.diagnostics import error
@@ -146,6 +147,12 @@ class DataType(_TypeQueries, DType):
     def to_string(self) -> str:
         return self.numpy.name.replace("float8_", "fp8").replace("bfloat", "bf").replace("float", "fp")
 
+    __str__ = to_string
+
+    def __format__(self, spec: str) -> str:
+        """Return the short name, which npujax's messages use for every type."""
+        return format(self.name, spec)
+
     def to_c_type_string(self) -> str:
         irregular = {"f16": "half", "f32": "float", "i1": "bool", "f8E4M3FN": "float8_e4m3_t"}
         return irregular.get(self.name, f"{self.numpy.name}_t")
@@ -158,8 +165,8 @@ def is_integer(value: object) -> bool:
 class _Subscripted:
     """An annotation that keeps its subscripts. They are checked later, when an error can name the line."""
 
-    def __init__(self, *items: Any) -> None:
-        self.items = items
+    def __init__(self, *items: Any, shape: Any = None, dtype: Any = None, layout: Any = None) -> None:
+        self.items = tuple(item for item in (*items, shape, dtype, layout) if item is not None)
 
     def __class_getitem__(cls, items: Any) -> Any:
         return cls(*items) if isinstance(items, tuple) else cls(items)
@@ -167,9 +174,6 @@ class _Subscripted:
 
 class Tensor(_Subscripted):
     """`Tensor[[dims], dtype]`, then optionally a layout and a direction: a tensor in global memory."""
-
-    def __init__(self, *items: Any, shape: Any = None, dtype: Any = None, layout: Any = None) -> None:
-        super().__init__(*(item for item in (*items, shape, dtype, layout) if item is not None))
 
 
 class Scalar:
@@ -180,7 +184,7 @@ class Scalar:
 
 
 class Tile(_Subscripted):
-    """`Tile[[rows, columns], dtype]`: the older annotation of a tile parameter."""
+    """`Tile[[rows, columns], dtype]`: the annotation of a variable or, in older releases, of a parameter."""
 
 
 class Ptr(_Subscripted):
@@ -217,3 +221,10 @@ class Intrinsic:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         raise error("usage", f"pl.{self.name} can only be called inside a kernel")
+
+
+def namespace(name: str, members: dict[str, Any]) -> Any:
+    """Return `pl.<name>`, as a module with these members."""
+    module = ModuleType(f"npujax.language.{name}")
+    vars(module).update(members)
+    return module

@@ -33,6 +33,12 @@ def _stand_ins():
         ("LAYOUTS = [pl.Layout.NCHW, pl.ND]", "a = LAYOUTS[0]", "pl.Layout.NCHW"),
         (f"KIND = {IMG}", "pl.make_tile(KIND, addr=0)", "pl.Layout.FRACTAL_Z"),
         ("MODE = pl.QuiteNew.FAST", "a = MODE", "pl.QuiteNew.FAST"),
+        ("TYPES = [pl.DT_FP64]", "a = TYPES[0]", "pl.DT_FP64"),
+        ("MODE = pl.RoundMode.CAST_HYBRID", "a = MODE", "pl.RoundMode.CAST_HYBRID"),
+        ("CALL = pl.simt.fresh", "CALL()", "pl.simt.fresh"),
+        ("from pypto_pro.language.system import bar_v", "bar_v()", "pl.system.bar_v"),
+        ("CALL = pl.Vf.fresh", "CALL()", "pl.Vf.fresh"),
+        ("from pypto.frontend import parse", "parse()", "pypto.frontend.parse"),
         ("@pl.novelty\ndef helper():\n    pass", "helper()", "pl.novelty"),
         ("import pypto_pro.ir.nodes", "pypto_pro.ir.nodes.Call()", "pypto_pro.ir"),
         ("from pypto_pro.runtime.opc.tools import build", "build()", "pypto_pro.runtime.opc.tools.build"),
@@ -60,12 +66,24 @@ def test_a_call_on_the_host_never_passes_unseen():
     assert refusal(decorated["k"][None, 1], ints(1)).message == "pl.novelty is not supported"
 
 
-def test_a_misspelling_is_told_apart():
-    with pytest.raises(AttributeError, match="did you mean TileType"):
-        pl.TileTyp  # noqa: B018
-    kernel = cell("@pl.jit\ndef k(x: pl.DT_INT32):\n    pl.make_tille()")["k"]
-    found = refusal(kernel, 1)
-    assert (found.code, found.help) == ("syntax", "did you mean make_tile?")
+def test_a_misspelling_gets_the_likely_name():
+    assert refusal(pl.make_tille).help == "did you mean make_tile?"
+    kernel = cell("@pl.jit\ndef k(x: pl.DT_INT32):\n    a = pl.PipeType.MTE22")["k"]
+    assert refusal(kernel, 1).help == "did you mean MTE2?"
+
+
+def test_a_missing_exception_class_catches_refusals():
+    from pypto_pro.language import ParserSyntaxError
+
+    with pytest.raises(ParserSyntaxError):
+        2 * pl.NEW_SIZE
+
+
+def test_a_kernel_still_reads_the_members_of_enumerations():
+    kernel = cell("@pl.jit\ndef k(x: pl.DT_INT32):\n    if pl.PipeType.V.name != 'V':\n        pl.gemm()")[
+        "k"
+    ]
+    assert npujax.as_function(kernel).plan(1).diagnostics == []
 
 
 def test_a_namespace_imports_as_a_module():

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import npujax
+import npujax.language as pl
 from npujax.compat import LAUNCH_OPTIONS
 from npujax.compat.pytest_plugin import pytest_load_initial_conftests
 from npujax.compat.stand_ins import stand_ins
@@ -158,3 +159,17 @@ def test_a_cast_to_hf8_and_back():
         codes = npu_dtype_cast(torch.tensor([0, 1, -1.0625, 3.1, 1e6], device="npu"), hifloat8)
         assert (codes.dtype, codes.is_npu, codes[:2].tolist()) == (torch.uint8, True, [0, 0b0001_000])
         assert npu_dtype_cast(codes, torch.float32, hifloat8).tolist() == [0, 1, -1.125, 3, np.inf]
+
+
+def test_streams_options_and_products_of_halves():
+    with stand_ins():
+        import pypto
+
+        stream = torch.npu.Stream()
+        with torch.npu.stream(stream), pypto.options(pass_options={}):
+            assert torch.npu.current_stream() is stream
+        assert torch.npu.current_stream() is torch.npu.default_stream()
+        row = torch.tensor([[2048, 1, 1]], dtype=torch.float16).pin_memory().npu()
+        product = row @ torch.ones_like(row).T
+        assert (product.dtype, product.get_device(), product.item()) == (torch.float16, 0, 2050)
+    assert not any(hasattr(owner, "fresh") for owner in (pl, pl.simt, pl.PipeType))

@@ -65,7 +65,7 @@ def surface():
             if inspect.isclass(value):
                 yield from _members(name, value)
             elif short in ("simt", "system"):
-                yield from (f"{name}.{member}" for member in sorted(vars(value)))
+                yield from (f"{name}.{member}" for member in sorted(vars(value)) if member[0] != "_")
     for method in ("plan", "with_options"):
         yield f"npujax.as_function(...).{method}{_signature(getattr(KernelFunction, method))}"
     yield from _members("npujax.sweep(...)", Report)

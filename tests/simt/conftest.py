@@ -9,7 +9,7 @@ from tests.simt.build import shrink_cache
 # These test messages, control flow and arguments. Their kernels are tiny, so nearly all their time is
 # compilation. The others keep the optimiser, since it is what could change a float's bits.
 UNOPTIMISED = """
-    capture check debugging_hints default_check faults front_end functions groups host
+    capture check debugging_hints default_check documented_forms faults front_end functions groups host
     host_launches large_tensors launches long_kernels outer probes progress refusals selection views
 """.split()  # noqa: SIM905
 

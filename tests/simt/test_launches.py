@@ -7,7 +7,7 @@ import pytest
 
 import npujax
 import npujax.language as pl
-from npujax.compat.stand_ins import Stream
+from npujax.compat.streams import Stream
 from tests.simt.build import cell, ints, refusal, run
 
 

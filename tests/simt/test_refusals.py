@@ -45,7 +45,7 @@ def assert_refused(found, code, words):
         ("try: #!\n    pass\nfinally:\n    pass", "syntax", "try"),
         ("for k in range(3): #!\n    pass", "unsupported", "use pl.range"),
         ("for k in (1, 2): #!\n    pass", "syntax", "pl.range"),
-        ("for k in pl.range(3, 0, -1): #!\n    pass", "type", "must be positive"),
+        ("for k in pl.range(3, 0, 0): #!\n    pass", "type", "must be positive"),
         ("for k in pl.range(2.0): #!\n    pass", "type", "integer"),
         ("c = n\nfor k in pl.range(3): #!\n    c = c + 1", "type", "enters the loop as i32, but becomes i64"),
         ("c = 0\nwhile c < 3: #!\n    c += 0.5", "type", "becomes f32"),

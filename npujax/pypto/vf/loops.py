@@ -24,6 +24,8 @@ Endings = dict[str, list[Any]]  # for a name, the values with which earlier read
 def require_16_bits(code: RegisterCode, bounds: Range) -> None:
     """Fault unless the loop's counter, which has 16 bits, can hold each of its values and the one after."""
     build = code.build
+    if bounds.is_negated:
+        raise build.refuse("type", "in a register function, the step of pl.range must be positive")
     fits = [*build.within(bounds.start, 0, MAX_COUNTER), *build.within(bounds.stop, 0, MAX_COUNTER)]
     if bounds.step != ONE:
         start = Term(build, bounds.start)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-from types import SimpleNamespace
 from typing import Any
 
-from npujax.pypto.types import Intrinsic
+from npujax.pypto.types import Intrinsic, namespace
 from npujax.pypto.vf import aligned, indexed, operations, unaligned
 from npujax.pypto.vf.calls import MemoryCall
 from npujax.pypto.vf.registers import Handler, Register
@@ -30,4 +29,4 @@ HANDLERS: dict[str, Handler] = {
     "squeeze": _squeeze,
 }
 
-Vf = SimpleNamespace(**{name: Intrinsic(PREFIX + name) for name in HANDLERS})
+Vf = namespace("Vf", {name: Intrinsic(PREFIX + name) for name in HANDLERS})

@@ -81,7 +81,7 @@ def by_value(variant: Variant, arguments: Sequence[Any], named: Mapping[str, Any
     described = []
     for declaration in variant.declarations:
         name = declaration.name
-        given[name] = host.as_numpy(passed[name], name, declaration.at)
+        given[name] = _memory_of(declaration, passed[name])
         array = _typed(declaration, given[name], float64=options.mode == "float64")
         dtype = BY_NUMPY[array.dtype] if declaration.is_untyped else declaration.dtype
         argument = Argument(dtype, array.shape)
@@ -91,6 +91,20 @@ def by_value(variant: Variant, arguments: Sequence[Any], named: Mapping[str, Any
     # Only these two, so that other options share one reading of the kernel.
     limits = Options(max_ops=options.max_ops, max_nesting=options.max_nesting)
     return Call(variant, tuple(described), passed, given, arrays, limits)
+
+
+def _memory_of(declaration: Declaration, value: Any) -> Any:
+    """Return an argument with a torch tensor as a NumPy array, and a null pointer as an empty one."""
+    dtype = declaration.dtype
+    array = host.as_numpy(value, declaration.name, declaration.at)
+    if declaration.kind == "pointer" and (array is None or 0 in getattr(array, "shape", ())):
+        return np.zeros(0, dtype.numpy)
+    # Older torch has no unsigned types beyond a byte, so programs pass any tensor of the same width.
+    is_from_torch = array is not value
+    takes_bits = declaration.kind != "scalar" and not declaration.is_untyped and dtype.kind == "uint"
+    if is_from_torch and takes_bits and array.itemsize == dtype.itemsize:
+        return array.view(dtype.numpy)
+    return array
 
 
 def by_address(call: Call, *, whole_storage: bool = False) -> Call:
@@ -130,7 +144,7 @@ def _in_host_memory(call: Call) -> dict[str, Any]:
     for declaration, argument in zip(call.variant.declarations, call.described, strict=True):
         array = call.given[declaration.name]
         is_host_tensor = declaration.kind != "scalar" and isinstance(array, np.ndarray)
-        if is_host_tensor and array.itemsize == argument.dtype.itemsize:
+        if is_host_tensor and array.size and array.itemsize == argument.dtype.itemsize:
             tensors[declaration.name] = array
     return tensors
 

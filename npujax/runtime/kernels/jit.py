@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from npujax.diagnostics import Diagnostic, Error, did_you_mean, error
-from npujax.pypto.definition import Definition, Variant
+from npujax.pypto.definition import Choices, Definition, Variant
 from npujax.pypto.kernel import Argument
 from npujax.pypto.pipeline.marks import PipelineConfig
 from npujax.pypto.simt_calls import MAX_THREADS
 from npujax.pypto.source import Source
+from npujax.pypto.tiling_keys import check_schema
 from npujax.pypto.types import is_integer
 from npujax.runtime.kernels.call import by_address, needs_whole_storage
 from npujax.runtime.kernels.errors import as_upstream_raises
@@ -83,12 +85,9 @@ class Kernel:
         if len(items) == 3 and _is_stream(items[0]):
             items = items[1:]
         if len(items) != 2 or None in items:
-            message = (
-                f"launch {self.definition.source.name} as [grid, block](...) or [stream, grid, block](...)"
-            )
-            raise error(
-                "launch", message, self.definition.at, help="each is an integer, or a tuple of up to three"
-            )
+            forms = "[grid, block](...) or [stream, grid, block](...)"
+            hint = "each is an integer, or a tuple of up to three"
+            raise self._refuse("launch", f"launch {self.definition.source.name} as {forms}", hint)
         return self._function(_launch_options[-1], 1, grid=items[0], threads=items[1])
 
     def _on_cores(self, launch: Any) -> KernelFunction:
@@ -102,7 +101,7 @@ class Kernel:
         if not _is_stream(stream) or blocks is None or len(choices) != len(wanted):
             brackets = ", ".join(["stream", "block_dim", *wanted])
             message = f"launch {definition.source.name} as [{brackets}](...)"
-            raise error("launch", message, definition.at, help="the stream may be None")
+            raise self._refuse("launch", message, "the stream may be None")
         return self._function(_launch_options[-1], blocks, **dict(zip(wanted, choices, strict=True)))
 
     def _function(
@@ -114,23 +113,26 @@ class Kernel:
         grid: Any = None,
         threads: Any = None,
     ) -> KernelFunction:
-        choices = []
-        for name, given in (("tiling_key", tiling_key), ("datatype", datatype)):
-            if not isinstance(given, Mapping | None) or not all(v.__hash__ for v in (given or {}).values()):
-                raise error(
-                    "usage", f"{name} must be a dict of single values, not {given!r}", self.definition.at
-                )
-            choices.append(tuple((given or {}).items()))
+        choices = (self._choices("tiling_key", tiling_key), self._choices("datatype", datatype))
         if not is_integer(blocks) or blocks < 1:
-            raise error("launch", f"block_dim must be a positive integer, not {blocks!r}", self.definition.at)
+            raise self._refuse("launch", f"block_dim must be a positive integer, not {blocks!r}")
         if not self.definition.max_threads and grid is None and threads is None:
             return _function(self._variant(*choices), options, int(blocks))
         host_launch, count = self.definition.host_launch(blocks if grid is None else grid, threads)
         if blocks not in (1, count):
-            raise error(
-                "launch", f"block_dim is {blocks}, but the grid has {count} blocks", self.definition.at
-            )
+            raise self._refuse("launch", f"block_dim is {blocks}, but the grid has {count} blocks")
         return _function(self._variant(*choices, host_launch), options, count)
+
+    def _choices(self, name: str, given: Any) -> Choices:
+        """Return the items of a launch's tiling key or dtypes."""
+        if given is None:
+            return ()
+        if not isinstance(given, Mapping) or not all(isinstance(each, Hashable) for each in given.values()):
+            raise self._refuse("usage", f"{name} must be a dict of single values, not {given!r}")
+        return tuple(given.items())
+
+    def _refuse(self, code: str, message: str, hint: str | None = None) -> Error:
+        return error(code, message, self.definition.at, help=hint)
 
 
 def _is_stream(value: Any) -> bool:
@@ -188,21 +190,36 @@ def check_launch(kernel: Kernel | Launch, arguments: Sequence[Any], **options: A
     return found
 
 
-def _most_threads(mode: str | None, max_threads: Any, **not_for_simt: Any) -> int | None:
+def _check_options(tiling_key: Any, datatype: Any, pipeline: Any, others: dict[str, Any]) -> None:
+    """Refuse an option of `pl.jit` that is unknown or of the wrong type."""
+    for name in others:
+        if name not in _WITHOUT_EFFECT:
+            known = (*inspect.signature(jit).parameters, *_WITHOUT_EFFECT)
+            raise error("usage", f"pl.jit has no option {name}", help=did_you_mean(name, known))
+    if tiling_key is not None:
+        check_schema(tiling_key)
+    if not isinstance(datatype, Mapping | None):
+        raise error("usage", f"datatype must be a dict from parameters to variable names, not {datatype!r}")
+    if not isinstance(pipeline, PipelineConfig | None):
+        raise error("usage", f"pipeline must be a pl.pipeline.PipelineConfig, not {pipeline!r}")
+
+
+def _refuse_given(**outer_options: Any) -> None:
+    """Refuse the options of an outer kernel in a kernel with mode="simt"."""
+    for name, value in outer_options.items():
+        if value:
+            raise error("usage", f'pl.jit with mode="simt" takes no {name}')
+
+
+def _most_threads(mode: str | None, max_threads: Any) -> int | None:
     """Return the limit on a block of a kernel with mode="simt", or None for an outer kernel."""
-    with as_upstream_raises():
-        if mode != "simt":
-            if max_threads is not None:
-                raise error("usage", 'pl.jit takes max_threads only with mode="simt"')
-            return None
-        for name, value in not_for_simt.items():
-            if value:
-                raise error("usage", f'pl.jit with mode="simt" takes no {name}')
-        if max_threads is None:
-            return MAX_THREADS
-        if not is_integer(max_threads) or not 1 <= max_threads <= MAX_THREADS:
-            raise error("launch", f"max_threads must be an integer in 1..{MAX_THREADS}, not {max_threads!r}")
-        return int(max_threads)
+    if max_threads is None:
+        return MAX_THREADS if mode == "simt" else None
+    if mode != "simt":
+        raise error("usage", 'pl.jit takes max_threads only with mode="simt"')
+    if not is_integer(max_threads) or not 1 <= max_threads <= MAX_THREADS:
+        raise error("launch", f"max_threads must be an integer in 1..{MAX_THREADS}, not {max_threads!r}")
+    return int(max_threads)
 
 
 def jit(
@@ -223,14 +240,12 @@ def jit(
     Its first launch with each set of shapes is checked. `check=True` checks every launch, and `False` none.
     With `mode="simt"`, the body is the code of one thread, and a launch gives the grid and the block.
     """
-    for name in others:
-        if name not in _WITHOUT_EFFECT:
-            known = ("arch", "auto_mutex", "pipeline", "tiling_key", "datatype", "check", *_WITHOUT_EFFECT)
-            raise error("usage", f"pl.jit has no option {name}", help=did_you_mean(name, known))
-    if not isinstance(tiling_key, type | None) or not isinstance(datatype, Mapping | None):
-        raise error("usage", "tiling_key must be a class of TilingKeyField attributes, and datatype a dict")
-    if not isinstance(pipeline, PipelineConfig | None):
-        raise error("usage", f"pipeline must be a pl.pipeline.PipelineConfig, not {pipeline!r}")
+    with as_upstream_raises():
+        _check_options(tiling_key, datatype, pipeline, others)
+        if mode == "simt":
+            sanitizer = others.get("sanitizer")
+            _refuse_given(tiling_key=tiling_key, datatype=datatype, pipeline=pipeline, sanitizer=sanitizer)
+        most_threads = _most_threads(mode, max_threads)
     define = functools.partial(
         Kernel,
         check=check_choice(check),
@@ -240,13 +255,6 @@ def jit(
         tiling_key=tiling_key,
         datatype=datatype or {},
         mode=mode,
-        max_threads=_most_threads(
-            mode,
-            max_threads,
-            tiling_key=tiling_key,
-            datatype=datatype,
-            pipeline=pipeline,
-            sanitizer=others.get("sanitizer"),
-        ),
+        max_threads=most_threads,
     )
     return define if function is None else define(function)

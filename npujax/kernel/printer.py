@@ -156,7 +156,10 @@ class _Printer:
             case ir.Barrier():
                 return "barrier"
             case ir.Sync():
-                return " ".join([statement.kind, *statement.pipes, self._values(statement.ids)]).rstrip()
+                words = [statement.kind, *statement.pipes, self._values(statement.ids)]
+                if len(statement.part) == 1:
+                    words.append(f"({statement.part.name} only)".lower())
+                return " ".join(words).rstrip()
             case ir.Exit():
                 return f"exit {self._label(statement.label)}"
         raise TypeError(f"no text for a {type(statement).__name__}")

@@ -92,7 +92,7 @@ class _Rules:
         if site.kind in INVALIDATIONS:  # it moves no data, so no other rule applies
             return
         # The clocks must be up to date before the rules below ask what precedes this access.
-        by_threads = is_thread(access.lanes[0])
+        by_threads = is_thread(access.lanes.item(0))
         if site.pipe.is_in_order and not by_threads:
             self._order.pipe_barrier(core_of(access.lanes), site.pipe)
         if self.unit_flags:
@@ -139,7 +139,7 @@ class Replay:
         events = [event for _, event in stalls.passed]
         handshakes = Handshakes(stalls.passed, self._topology)
         release_acquire = ReleaseAcquire() if self._needs_release_acquire() else None
-        order = Order(self._topology, release_acquire, any(map(self._joins_some_blocks, events)))
+        order = Order(self._topology, release_acquire, any(map(self._joins_some_blocks, set(events))))
         syncs = Syncs(order, auto_ids, findings, spellings)
         carrying = Carrying()
         rules = {
@@ -217,10 +217,12 @@ class Replay:
 
     def _needs_release_acquire(self) -> bool:
         """Whether polling, fences or groups may order anything. If not, the replay keeps no sparse clocks."""
-        if any(isinstance(event, SyncCall) and event.kind is SyncKind.GROUP_SYNC for event in self._events):
+        events = set(self._events)
+        kinds = {event.kind for event in events if isinstance(event, SyncCall)}
+        if SyncKind.GROUP_SYNC in kinds:
             return True
-        sites = {event.site for event in self._events if isinstance(event, Access)}
-        has_fences = any(isinstance(event, SyncCall) and event.kind in _FENCES for event in self._events)
+        sites = {event.site for event in events if isinstance(event, Access)}
+        has_fences = not kinds.isdisjoint(_FENCES)
         return any(site.polls or (site.observes and has_fences) for site in sites)
 
 

@@ -64,7 +64,7 @@ class Constants:
     def is_read_back(self, segments: Array, lanes: Array, pipe: Pipe, order: Order) -> Array:
         """Return for each entry of a read whether it is sure to see its segment's constant value.
 
-        That holds once the reading thread has stored the value itself, or a store of its core has finished.
+        That holds once the reading thread has stored the value itself, or a store of its block has finished.
         `segments` and `lanes` are as `Segments.touched` returns them.
         """
         if not self._ticks.size:
@@ -72,9 +72,12 @@ class Constants:
         has_own_write, own_write = self._by_lane.find(segments, lanes)
         is_sure: Array = has_own_write & is_thread(lanes) & (self._ticks[own_write] < order.tick)
         cores = core_of(lanes)
-        has_core_write, core_write = self._by_core.find(segments, cores)
-        for number, write_pipe in enumerate(self._pipes):
-            finished = np.maximum(order.finished(cores, write_pipe, cores, pipe), order.epoch)
-            is_on_pipe = self._pipe_numbers[core_write] == number
-            is_sure |= has_core_write & is_on_pipe & (self._ticks[core_write] <= finished)
+        per_block = len(order.topology.cores)
+        for place in range(per_block):
+            writers = order.topology.block_of(cores) * per_block + place
+            has_write, write = self._by_core.find(segments, writers)
+            for number, write_pipe in enumerate(self._pipes):
+                finished = np.maximum(order.finished(writers, write_pipe, cores, pipe), order.epoch)
+                is_on_pipe = self._pipe_numbers[write] == number
+                is_sure |= has_write & is_on_pipe & (self._ticks[write] <= finished)
         return is_sure

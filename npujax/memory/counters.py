@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict, deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-import numpy as np
 
 from npujax.diagnostics import Location, Severity, diagnostic
 from npujax.memory.cross_core import MAX_COUNT, FlagMode, reach
 from npujax.memory.events import SyncCall, SyncKind
 from npujax.memory.findings import Findings, Spellings, line_of
-from npujax.memory.lanes import Topology, core_of
+from npujax.memory.lanes import Topology
 from npujax.memory.order import Order, Snapshot
 from npujax.targets import Pipe
 
@@ -28,11 +25,17 @@ class CounterKey(NamedTuple):
     in_all_blocks: bool
 
 
-def counters_of(topology: Topology, call: SyncCall) -> Iterator[tuple[int, tuple[CounterKey, ...]]]:
-    """Yield each core that makes a cross-core call, with the counters that it adds to or needs."""
+@functools.lru_cache(maxsize=256)
+def counters_of(topology: Topology, call: SyncCall) -> list[tuple[int, tuple[CounterKey, ...]]]:
+    """Return each core that makes a cross-core call, with the counters that it adds to or needs."""
     is_set = call.kind is SyncKind.CROSS_CORE_SET
-    for core, given_id in zip(core_of(call.lanes).tolist(), call.ids[0].tolist(), strict=True):
-        yield core, _keys(topology, core, call.mode, given_id, is_set)
+    callers = zip(call.cores.tolist(), call.ids[0].tolist(), strict=True)
+    return [(core, _keys(topology, core, call.mode, given_id, is_set)) for core, given_id in callers]
+
+
+def all_counters_of(topology: Topology, call: SyncCall) -> list[CounterKey]:
+    """Return the counters that any core adds to, or needs, in a cross-core call."""
+    return [key for _, keys in counters_of(topology, call) for key in keys]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -79,35 +82,40 @@ class Counters:
         order = self._order
         step = _Step(call, order.tick)
         snapshot = order.empty_snapshot()
-        order.send_with_scalar_work(snapshot, core_of(call.lanes), call.pipes[0])
-        for _, keys in counters_of(self._topology, call):
-            for key in keys:
-                counter = self._counter(key, call)
-                counter.sets.append((step, snapshot))
-                if self._may_overflow(key, counter):
-                    self._report_overflow(key, call, "warning", "nothing keeps the sets from getting")
+        order.send_with_scalar_work(snapshot, call.cores, call.pipes[0])
+        for key in all_counters_of(self._topology, call):
+            counter = self._counter(key, call)
+            counter.sets.append((step, snapshot))
+            if self._may_overflow(key, counter):
+                self._report_overflow(key, call, "warning")
 
     def wait(self, call: SyncCall) -> None:
         """Take the oldest set of each partner. This assumes that a core's sets of one flag land in order."""
         (pipe,) = call.pipes
         step = _Step(call, self._order.tick)
-        senders: dict[tuple[Snapshot, int], list[int]] = defaultdict(list)  # by what they sent, and receiver
-        for core, keys in counters_of(self._topology, call):
-            for key in keys:
-                counter = self._counter(key, call)
-                if len(counter.sets) > MAX_COUNT:
-                    excess, _ = counter.sets[MAX_COUNT]
-                    if self._precedes(excess, key.sender, core, pipe):
-                        self._report_overflow(key, excess.call, "error", "the sets get", call)
-                taken, snapshot = counter.sets.popleft()
-                if taken.call.is_automatic != call.is_automatic:
-                    self._report_shared(key, taken.call, call)
-                counter.waits.append(step)
-                senders[snapshot, core].append(key.sender)
-        for (snapshot, core), cores in senders.items():
-            self._order.receive_all(snapshot, cores, core, pipe)
+        received: dict[Snapshot, list[CounterKey]] = defaultdict(list)
+        for key in all_counters_of(self._topology, call):
+            received[self._take(key, step)].append(key)
+        for snapshot, keys in received.items():
+            senders = [key.sender for key in keys]
+            receivers = [key.receiver for key in keys]
+            self._order.receive_from(snapshot, senders, receivers, pipe)
         if pipe is Pipe.S:
-            self._order.stall_issue(core_of(call.lanes))
+            self._order.stall_issue(call.cores)
+
+    def _take(self, key: CounterKey, wait: _Step) -> Snapshot:
+        """Take the oldest set of a counter, and return what it has sent."""
+        call = wait.call
+        counter = self._counter(key, call)
+        if len(counter.sets) > MAX_COUNT:
+            excess, _ = counter.sets[MAX_COUNT]
+            if self._precedes(excess, key.sender, key.receiver, call.pipes[0]):
+                self._report_overflow(key, excess.call, "error", call)
+        taken, snapshot = counter.sets.popleft()
+        if taken.call.is_automatic != call.is_automatic:
+            self._report_shared(key, taken.call, call)
+        counter.waits.append(wait)
+        return snapshot
 
     def barrier(self, call: SyncCall) -> None:
         """Report a set that a barrier would take for one of its own."""
@@ -124,7 +132,7 @@ class Counters:
         for key, counter in self._counters.items():
             if is_whole and len(counter.sets) > MAX_COUNT:
                 excess, _ = counter.sets[MAX_COUNT]
-                self._report_overflow(key, excess.call, "error", "the sets get")
+                self._report_overflow(key, excess.call, "error")
             for barrier in self._barriers.values():
                 if self._is_reserved(key, barrier):
                     self._report_reserved(key, counter.first_call, barrier, "warning")
@@ -136,8 +144,7 @@ class Counters:
 
     def _precedes(self, step: _Step, its_core: int, core: int, pipe: Pipe) -> bool:
         """Whether a set or a wait is over before the later work of a pipe."""
-        finished = self._order.finished(np.int64(its_core), step.call.pipes[0], core, pipe)
-        return step.tick <= max(int(finished), self._order.epoch)
+        return self._order.is_over(step.tick, its_core, step.call.pipes[0], core, pipe)
 
     def _may_overflow(self, key: CounterKey, counter: _Counter) -> bool:
         """Whether the latest set may land before the wait that makes room for it."""
@@ -156,7 +163,7 @@ class Counters:
         return key.flag in barrier.reserved_ids and kinds <= set(barrier.among)
 
     def _report_overflow(
-        self, key: CounterKey, call: SyncCall, severity: Severity, how: str, wait: SyncCall | None = None
+        self, key: CounterKey, call: SyncCall, severity: Severity, wait: SyncCall | None = None
     ) -> None:
         waits = self._counters[key].waits
         wait = wait or (waits[-1].call if waits else None)
@@ -164,6 +171,7 @@ class Counters:
         if wait:
             receiver += f" at {line_of(wait.at, call.at)}"
         flag = self._topology.on_core(f"cross-core flag {key.flag}", key.sender)
+        how = "the sets get" if severity == "error" else "nothing keeps the sets from getting"
         message = (
             f"the counter of {flag} holds at most {MAX_COUNT}, and one more aborts the kernel, "
             f"but {how} {MAX_COUNT + 1} ahead of the waits of {receiver}"

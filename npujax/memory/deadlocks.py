@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from npujax.diagnostics import Diagnostic, diagnostic
-from npujax.memory.counters import CounterKey, counters_of
+from npujax.memory.counters import CounterKey, all_counters_of, counters_of
 from npujax.memory.cross_core import CROSS_CORE_IDS, FlagMode
 from npujax.memory.events import SyncCall, SyncKind
 from npujax.memory.findings import Findings, Spellings, line_of
-from npujax.memory.lanes import Topology, core_of
+from npujax.memory.lanes import Topology
 from npujax.memory.stalls import Issued, Stalls
 from npujax.targets import CoreKind
 
@@ -53,8 +53,7 @@ def deadlocks(stalls: Stalls, topology: Topology, spellings: Spellings) -> list[
 def _sets(events: list[Issued], topology: Topology) -> Iterator[tuple[CounterKey, SyncCall]]:
     for _, event in events:
         if isinstance(event, SyncCall) and event.kind is SyncKind.CROSS_CORE_SET:
-            for _, keys in counters_of(topology, event):
-                yield from ((key, event) for key in keys)
+            yield from ((key, event) for key in all_counters_of(topology, event))
 
 
 class _Explainer:
@@ -69,9 +68,7 @@ class _Explainer:
         self._set_counts = Counter(key for key, _ in passed)
         self._held_sets = dict(reversed(list(_sets(stalls.held, topology))))
         # By core: its first wait or barrier that cannot pass.
-        self.waiting = {
-            core: call for call in reversed(stalls.waiting) for core in core_of(call.lanes).tolist()
-        }
+        self.waiting = {core: call for call in reversed(stalls.waiting) for core in call.cores.tolist()}
 
     def never_set(self, wait: _Stuck) -> list[CounterKey]:
         """Return the missing counters that their senders would not add to even if they went on."""
@@ -141,4 +138,4 @@ class _Explainer:
 
 def _flag(call: SyncCall, core: int) -> int:
     """Return the flag that one core names in a call."""
-    return int(call.ids[0][core_of(call.lanes) == core][0]) % CROSS_CORE_IDS
+    return int(call.ids[0][call.cores == core][0]) % CROSS_CORE_IDS

@@ -1,7 +1,8 @@
 """What a kernel did in one run, as the checker takes it: accesses and sync calls, in the order of issue.
 
 A *lane* is a thread, or a core outside SIMT code; `lanes.py` defines lane ids. One event holds the work of
-one statement in all the lanes that ran it.
+one statement in all the lanes that ran it. The loops of a kernel repeat few distinct events. So a list may
+hold one object many times, and what depends on the event alone is worked out once.
 
 A *cell* is the unit in which a memory is addressed. It is one element or, where the kernel sees the same
 bytes as several types, an element of the narrowest type.
@@ -9,14 +10,18 @@ bytes as several types, an element of the narrowest type.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 from typing import Literal, TypeVar
 
+import numpy as np
+
 from npujax.diagnostics import Location
 from npujax.memory.arrays import Array
 from npujax.memory.cross_core import FlagMode
+from npujax.memory.lanes import core_of
 from npujax.memory.matrices import Matrices
 from npujax.targets import L1, SCALING, CoreKind, Owner, Pipe, Space
 
@@ -79,6 +84,25 @@ PIPE_BARRIERS = {
     SyncKind.BAR_M: Pipe.M,
     SyncKind.BAR_FIX: Pipe.FIX,
 }
+
+
+def queues_of(kind: SyncKind, pipes: tuple[Pipe, ...]) -> tuple[Pipe, ...]:
+    """Return the pipes in whose queues a sync call stands, given the pipes that it names."""
+    match kind:
+        case SyncKind.SYNC_SRC:
+            return pipes[:1]
+        case SyncKind.SYNC_DST:
+            return pipes[1:]
+        case SyncKind.BAR_ALL | SyncKind.SYNC_ALL:
+            return tuple(Pipe)
+        case SyncKind.DCCI:
+            return (Pipe.S,)
+        case SyncKind.STAGE_START | SyncKind.STAGE_END:
+            return ()
+        case _ if kind in PIPE_BARRIERS:
+            return (PIPE_BARRIERS[kind],)
+        case _:
+            return pipes or (Pipe.V,)  # the calls of SIMT and register code name no pipe
 
 
 class Phase(Enum):
@@ -147,7 +171,7 @@ class Site:
     is_register_code: bool = False  # then it stands for all the loads, or all the stores, of a tile in a call
     instruction: object = None  # the same object for all the sites of one instruction
 
-    @property
+    @functools.cached_property
     def pipes(self) -> tuple[Pipe, ...]:
         """The pipes whose flags order it. The move from L1 to Scaling is documented for two."""
         space = self.memory.space
@@ -155,7 +179,7 @@ class Site:
         return (Pipe.FIX, Pipe.MTE1) if self.pipe is Pipe.FIX and is_move_to_scaling else (self.pipe,)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Access:
     """The ranges of cells that one execution of a site touches.
 
@@ -176,7 +200,7 @@ class Access:
         return self.starts + 1 if self.stops is None else self.stops
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SyncCall:
     """One execution of a statement that orders work."""
 
@@ -192,6 +216,21 @@ class SyncCall:
     among: tuple[CoreKind, ...] = tuple(CoreKind)  # the kinds of core that meet at a `SYNC_ALL`
     reserved_ids: tuple[int, ...] = ()  # the cross-core flags that a `SYNC_ALL` uses itself
     is_automatic: bool = False  # it is a cross-core call that the compiler has put in
+
+    @functools.cached_property
+    def cores(self) -> Array:
+        """The core of each lane, in the type that NumPy indexes with."""
+        cores: Array = core_of(self.lanes).astype(np.intp)
+        return cores
+
+    @functools.cached_property
+    def lanes_by_id(self) -> dict[int, Array]:
+        """For each id that the call names, a mask over `lanes` of those that name it."""
+        masks: dict[int, Array] = {}
+        for ids in self.ids:
+            for given in sorted(set(ids.tolist())):
+                masks[given] = masks.get(given, False) | (ids == given)
+        return masks
 
     @property
     def waits_for_all_blocks(self) -> bool:

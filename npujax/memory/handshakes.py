@@ -12,7 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from npujax.memory.counters import CounterKey, counters_of
+from npujax.memory.counters import CounterKey, all_counters_of
 from npujax.memory.cross_core import CROSS_CORE_IDS
 from npujax.memory.events import SyncCall, SyncKind
 from npujax.memory.lanes import Topology
@@ -78,14 +78,11 @@ class Handshakes:
             if not isinstance(call, SyncCall):
                 continue
             if call.kind is SyncKind.CROSS_CORE_SET:
-                for key in self._keys(call):
+                for key in all_counters_of(self._topology, call):
                     untaken[key].append((position, call))
             elif call.kind is SyncKind.CROSS_CORE_WAIT:
-                for key in self._keys(call):
+                for key in all_counters_of(self._topology, call):
                     set_position, set_call = untaken[key].popleft()
                     handshake = Handshake(set_position, position, key.flag, set_call, call)
                     found[key.sender, key.receiver].append(handshake)
         return {cores: sorted(listed, key=lambda each: each.set_position) for cores, listed in found.items()}
-
-    def _keys(self, call: SyncCall) -> list[CounterKey]:
-        return [key for _, keys in counters_of(self._topology, call) for key in keys]

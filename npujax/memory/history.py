@@ -41,6 +41,7 @@ class History:
     def __init__(self, segments: Segments, core_count: int, has_values: bool) -> None:
         self.shadow = np.zeros(segments.count, np.int64)
         self.last_ticks = np.zeros(core_count, np.int64)  # by core: the tick of its last access
+        self.last_tick = 0
         self._segments = segments
         self._has_values = has_values
         self._log = np.zeros((4 if has_values else 3, 0), np.int64)
@@ -51,6 +52,7 @@ class History:
         """Add an access, given its segments and their new shadow words."""
         self.shadow[segments] = words
         self.last_ticks[core_of(access.lanes)] = tick
+        self.last_tick = tick
         self._unlogged.append((access, tick))
 
     def widen(self, segments: Array, other_lanes: Array, tick: int) -> None:

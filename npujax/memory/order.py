@@ -65,6 +65,13 @@ class Order:
         in_one_group = other_cores // size == cores // size
         return np.where(in_one_group, entries[cores, other_cores % size], 0)
 
+    def is_over(self, tick: int, other_core: int, other_pipe: Pipe, core: int, pipe: Pipe) -> bool:
+        """Whether what the other pipe was given at a tick is over before later work of `pipe`."""
+        if tick <= self.epoch:
+            return True
+        group, place = divmod(other_core, self.group_size)
+        return group == core // self.group_size and tick <= self.entries(pipe, other_pipe).item(core, place)
+
     def progress(self, core: int, pipe: Pipe) -> Progress:
         """Return the clock of one pipe, as the entries of a sparse clock."""
         clock = self._clocks[self._pipes[pipe], core].tolist()
@@ -96,8 +103,9 @@ class Order:
         self.core_barrier(cores)
         snapshot = self.empty_snapshot()
         self.send(snapshot, cores, Pipe.S)
-        for core in cores.tolist():
-            self.receive_all(snapshot, cores.tolist(), core, Pipe.S)
+        everyone = cores.tolist()
+        for core in everyone:
+            self.receive_from(snapshot, everyone, [core for _ in everyone], Pipe.S)
         self.core_barrier(cores)
 
     def stall_issue(self, cores: Array) -> None:
@@ -108,7 +116,7 @@ class Order:
             self.receive(snapshot, cores, pipe)
 
     def empty_snapshot(self) -> Snapshot:
-        return Snapshot(np.zeros_like(self._clocks[0]))
+        return Snapshot(np.zeros(self._clocks.shape[1:], np.int64))
 
     def send(self, snapshot: Snapshot, cores: Array, pipe: Pipe) -> None:
         """Store in the snapshot what is over once the pipe has done all its work so far."""
@@ -121,20 +129,27 @@ class Order:
 
     def send_with_scalar_work(self, snapshot: Snapshot, cores: Array, pipe: Pipe) -> None:
         """Store what `send` does for a pipe and for S together: S has issued the call that sends."""
-        scalar = self.empty_snapshot()
-        self.send(scalar, cores, Pipe.S)
+        self.send(snapshot, cores, Pipe.S)
+        scalar_clocks = snapshot.clocks[cores]
+        scalar_sparse_clocks = dict(snapshot.sparse_clocks)
         self.send(snapshot, cores, pipe)
-        np.maximum(snapshot.clocks, scalar.clocks, out=snapshot.clocks)
-        for core, clock in scalar.sparse_clocks.items():
+        snapshot.clocks[cores] = np.maximum(snapshot.clocks[cores], scalar_clocks)
+        for core, clock in scalar_sparse_clocks.items():
             snapshot.sparse_clocks[core] = joined(snapshot.sparse_clocks[core], clock)
 
-    def receive_all(self, snapshot: Snapshot, senders: list[int], core: int, pipe: Pipe) -> None:
-        """Put what all the senders stored before the later work of a pipe, on one core of their group."""
-        clock = self._clocks[self._pipes[pipe], core]
-        np.maximum(clock, snapshot.clocks[senders].max(axis=0), out=clock)
+    def receive_from(self, snapshot: Snapshot, senders: list[int], receivers: list[int], pipe: Pipe) -> None:
+        """Put what each sender stored before the later work of a pipe on its receiver, in the same group.
+
+        The entries of one receiver must be adjacent.
+        """
+        firsts = [n for n, receiver in enumerate(receivers) if n == 0 or receiver != receivers[n - 1]]
+        distinct = [receivers[n] for n in firsts]
+        sent = np.maximum.reduceat(snapshot.clocks[senders], firsts)
+        clocks = self._clocks[self._pipes[pipe]]
+        clocks[distinct] = np.maximum(clocks[distinct], sent)
         if self.release_acquire:
-            for sender in senders:
-                self.release_acquire.acquire(core, pipe, snapshot.sparse_clocks.get(sender))
+            for sender, receiver in zip(senders, receivers, strict=True):
+                self.release_acquire.acquire(receiver, pipe, snapshot.sparse_clocks.get(sender))
 
     def receive(self, snapshot: Snapshot, cores: Array, pipe: Pipe) -> None:
         """Put what each core stored before the later work of a pipe on the same core."""

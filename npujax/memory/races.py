@@ -28,6 +28,8 @@ from npujax.memory.release_acquire import SparseClock
 from npujax.memory.segments import Segments
 from npujax.targets import SCALING, Owner, Pipe
 
+_NO_SUSPECTS = (np.zeros(0, np.intp), np.zeros(0, np.int32))
+
 
 class _Entries(NamedTuple):
     """An access, or part of one, with an entry for each segment that a lane touches."""
@@ -36,6 +38,10 @@ class _Entries(NamedTuple):
     segments: Array
     lanes: Array
     values: Array | None
+
+    @property
+    def are_threads(self) -> bool:
+        return bool(self.lanes.size) and is_thread(self.lanes.item(0))
 
     def select(self, positions: Array) -> _Entries:
         values = None if self.values is None else self.values[positions]
@@ -47,6 +53,7 @@ def _conflict(a: Site, b: Site) -> bool:
     return "write" in (a.kind, b.kind) or (a.kind == "atomic") != (b.kind == "atomic")
 
 
+@functools.lru_cache(maxsize=4096)
 def _is_in_order(a: Site, b: Site) -> bool:
     """Whether two sites share a pipe that takes its accesses to this memory in turn, on the only core there.
 
@@ -141,7 +148,7 @@ class Races:
         history.record(access, tick, segments, words)
         if site.kind == "atomic":
             self._last_atomics[segments] = words if site.observes else 0
-        overwritten = np.flatnonzero(history.shadow[segments] != words)  # two lanes share a segment
+        (overwritten,) = (history.shadow[segments] != words).nonzero()  # two lanes share a segment
         if overwritten.size and site.kind == "write":
             self._report_collision(entries, overwritten)
         if overwritten.size or suspects.size:
@@ -182,25 +189,31 @@ class Races:
         is_over: Array = ticks <= functools.reduce(np.maximum, finished)
         if other.is_used_before_overwrite:
             is_over |= earlier_cores == later_cores
-        is_over |= (earlier == later) & is_thread(later)
+        if site.pipe is Pipe.V:  # the pipe of SIMT code
+            is_over |= (earlier == later) & is_thread(later)
         return is_over
 
     def _is_all_over(self, other: Site, site: Site) -> bool:
         """Whether the last ticks alone show that every access at `other` is over before one at `site`."""
-        finished: Any = self._order.epoch
-        if self._is_private:
-            if other.is_used_before_overwrite:
-                return True
-            finished = np.maximum(self._order.entries(site.pipe, other.pipe)[:, 0], finished)
-        return bool((self._histories[other].last_ticks <= finished).all())
+        history = self._histories[other]
+        if history.last_tick <= self._order.epoch:
+            return True
+        if not self._is_private:
+            return False
+        if other.is_used_before_overwrite:
+            return True
+        finished = np.maximum(self._order.entries(site.pipe, other.pipe)[:, 0], self._order.epoch)
+        return bool((history.last_ticks <= finished).all())
 
     def _unordered(self, other: Site, entries: _Entries) -> tuple[Array, Array]:
         """Return the positions of the suspects in `entries`, and the lane id in each one's shadow word."""
-        is_in_turn = _is_in_order(other, entries.site) and not is_thread(entries.lanes[:1]).any()
+        is_in_turn = _is_in_order(other, entries.site) and not entries.are_threads
         if is_in_turn or self._is_all_over(other, entries.site):
-            return entries.segments[:0], entries.lanes[:0]
+            return _NO_SUSPECTS
         words = self._histories[other].shadow[entries.segments]
-        positions = np.flatnonzero(words >= shadow_word(self._order.epoch + 1, 0))
+        (positions,) = (tick_in(words) > self._order.epoch).nonzero()
+        if not positions.size:
+            return _NO_SUSPECTS
         words = words[positions]
         earlier = lane_in(words)
         may_race = ~self._is_ordered(other, earlier, tick_in(words), entries.site, entries.lanes[positions])

@@ -8,6 +8,7 @@ If the only accesses are to cells 0 to 63 and to cells 32 to 127, there are segm
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,12 +29,14 @@ class Segments:
         self.memory = memory
         # The first cell of each segment, and the end; None if each cell is one.
         self._edges: Array | None = None
+        counts = Counter(accesses)
         single_cells = sum(access.starts.size for access in accesses if access.stops is None)
         if single_cells * _SPARSE < memory.cells:
-            starts = [access.starts for access in accesses]
-            stops = [access.range_stops() for access in accesses]
+            starts = [access.starts for access in counts]
+            stops = [access.range_stops() for access in counts]
             self._edges = np.unique(np.concatenate([[0, memory.cells], *starts, *stops]))
         self.count = memory.cells if self._edges is None else self._edges.size - 1
+        self._repeated = {access: self._touched(access) for access, count in counts.items() if count > 1}
 
     def touched(self, access: Access) -> tuple[Array, Array]:
         """Return the segments of an access, and the ids of the lanes that touch them.
@@ -41,6 +44,9 @@ class Segments:
         Both arrays have an *entry* for each pair of a lane and a segment, so a segment may repeat. The rules
         take these arrays as their parameters `segments` and `lanes`.
         """
+        return self._repeated.get(access) or self._touched(access)
+
+    def _touched(self, access: Access) -> tuple[Array, Array]:
         starts = self._starting_at(access.starts)
         if access.stops is None:
             return starts, access.lanes

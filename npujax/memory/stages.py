@@ -44,7 +44,7 @@ class _Stages:
         self._writes: dict[Segments, _Writes] = {}
 
     def call(self, call: SyncCall) -> None:
-        cores = core_of(call.lanes)
+        cores = call.cores
         if call.kind is SyncKind.STAGE_START:
             self._iterations[cores], self._lags[cores] = call.ids
         elif call.kind is SyncKind.STAGE_END:

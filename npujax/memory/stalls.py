@@ -15,11 +15,13 @@ from typing import NamedTuple
 import numpy as np
 
 from npujax.memory.arrays import Array
-from npujax.memory.counters import CounterKey, counters_of
-from npujax.memory.events import PIPE_BARRIERS, Access, Event, SyncCall, SyncKind, of_lanes
+from npujax.memory.counters import CounterKey, all_counters_of, counters_of
+from npujax.memory.cross_core import reach
+from npujax.memory.events import Access, Event, SyncCall, SyncKind, of_lanes, queues_of
 from npujax.memory.lanes import Topology, core_of
 from npujax.targets import Pipe
 
+_ALL_LANES = slice(None)
 _MEETINGS = (SyncKind.CROSS_CORE_WAIT, SyncKind.SYNC_ALL)
 _MUTEX_CALLS = (SyncKind.MUTEX_LOCK, SyncKind.MUTEX_UNLOCK, SyncKind.AUTO_LOCK, SyncKind.AUTO_UNLOCK)
 
@@ -54,7 +56,7 @@ class Stalls:
 
     def is_ready(self, keys: Sequence[CounterKey]) -> bool:
         """Whether a wait that needs these counters can pass. One without partners never can."""
-        return bool(keys) and all(self.counts[key] for key in keys)
+        return bool(keys) and all(map(self.counts.get, keys))
 
     def _offer(self, position: int, event: Event) -> None:
         """Pass an event in the lanes that nothing holds up, and hold it in the others."""
@@ -70,8 +72,7 @@ class Stalls:
             return
         self.passed.append(Issued(position, event))
         if isinstance(event, SyncCall) and event.kind is SyncKind.CROSS_CORE_SET:
-            for _, keys in counters_of(self._topology, event):
-                self.counts.update(keys)
+            self.counts.update(all_counters_of(self._topology, event))
             self._may_release = True
 
     def _meet(self, position: int, call: SyncCall) -> None:
@@ -82,7 +83,8 @@ class Stalls:
             for number, (_, keys) in enumerate(counters_of(self._topology, call)):
                 if self.is_ready(keys):
                     can_pass[number] = True
-                    self.counts.subtract(keys)
+                    for key in keys:
+                        self.counts[key] -= 1
         if can_pass.any():
             self.passed.append(Issued(position, of_lanes(call, can_pass)))
         if not can_pass.all():
@@ -105,32 +107,34 @@ class Stalls:
         is_behind = np.zeros(cores.size, bool)
         if self._has_stall[cores].any():
             # Pipe S issues the work of all pipes.
-            for resource, lanes in ((Pipe.S, slice(None)), *self._resources(event)):
+            for resource, lanes in ((Pipe.S, _ALL_LANES), *self._resources(event)):
                 if resource in self._is_stalled:
                     is_behind[lanes] |= self._is_stalled[resource][cores[lanes]]
         return is_behind
 
     def _resources(self, event: Event) -> Iterator[tuple[Hashable, Array | slice]]:
         """Yield each resource of an event, with an index of the lanes that need it."""
-        for pipe in _pipes_of(event):
-            yield pipe, slice(None)
         if isinstance(event, Access):
+            yield event.site.pipe, _ALL_LANES
             if event.site.phase:
-                yield "unit flags", slice(None)
+                yield "unit flags", _ALL_LANES
             return
-        for ids in event.ids:
-            for given in set(ids.tolist()):
-                for resource in self._named(event, given):
-                    yield resource, ids == given
+        for pipe in queues_of(event.kind, event.pipes):
+            yield pipe, _ALL_LANES
+        for given, lanes in event.lanes_by_id.items():
+            for resource in self._named(event, given):
+                yield resource, lanes
 
     def _named(self, call: SyncCall, given: int) -> list[Hashable]:
-        """Return the flag or the mutexes that an id of a call stands for."""
+        """Return the flag, the counters or the mutexes that an id of a call stands for."""
         if call.kind in _MUTEX_CALLS:
             return [("mutex", number) for number in self._auto_ids.get(given, (given,)) if number >= 0]
         if call.kind in (SyncKind.SYNC_SRC, SyncKind.SYNC_DST):
             return [(call.pipes, given)]
         if call.kind in (SyncKind.CROSS_CORE_SET, SyncKind.CROSS_CORE_WAIT):
-            return [(call.kind, given)]
+            place = call.cores.item(0) % len(self._topology.cores)
+            flag, partners, in_all_blocks = reach(self._topology.cores, place, call.mode, given)
+            return [(call.kind, flag, partner, in_all_blocks) for partner in partners]
         return []
 
     def _release(self, position: int) -> None:
@@ -163,22 +167,3 @@ class Stalls:
             if sum(call.lanes.size for call in arrivals) == per_block * self._topology.blocks:
                 return arrivals
         return []
-
-
-def _pipes_of(event: Event) -> tuple[Pipe, ...]:
-    """Return the pipes in whose queues an event stands."""
-    if isinstance(event, Access):
-        return (event.site.pipe,)
-    match event.kind:
-        case SyncKind.SYNC_SRC:
-            return event.pipes[:1]
-        case SyncKind.SYNC_DST:
-            return event.pipes[1:]
-        case SyncKind.BAR_ALL | SyncKind.SYNC_ALL:
-            return tuple(Pipe)
-        case SyncKind.DCCI:
-            return (Pipe.S,)
-        case kind if kind in PIPE_BARRIERS:
-            return (PIPE_BARRIERS[kind],)
-        case _:
-            return event.pipes or (Pipe.V,)  # the calls of SIMT and register code name no pipe

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import assert_never
 
@@ -12,7 +13,6 @@ from npujax.memory.arrays import Array
 from npujax.memory.counters import Counters
 from npujax.memory.events import PIPE_BARRIERS, SyncCall, SyncKind
 from npujax.memory.findings import Findings, Spellings, line_of
-from npujax.memory.lanes import core_of
 from npujax.memory.order import Order
 from npujax.targets import Pipe
 
@@ -28,6 +28,7 @@ class _Channel:
         self.name = name
         self.is_taken = np.zeros(cores, bool)
         self.taken_at = np.full(cores, None, object)  # the location of the last call that took it
+        self.automatic_lock = np.zeros(cores, bool)  # whether Auto Mutex holds it
         self.holder = np.full(cores, -1)  # the pipe that last locked it, or -1 if none has
         self.snapshot = order.empty_snapshot()
 
@@ -46,28 +47,29 @@ class Syncs:
         self._spellings = spellings
         self._flags: dict[tuple[Pipe, Pipe, int], _Channel] = {}
         self._mutexes: dict[int, _Channel] = {}
+        self._named_mutexes = functools.cache(self._find_mutexes)
         self._counters = Counters(order, findings, spellings)
 
     def call(self, call: SyncCall) -> None:
         order = self._order
-        cores = core_of(call.lanes).astype(np.intp)  # saves NumPy a conversion at each use as an index
+        cores = call.cores
         match call.kind:
             case SyncKind.SYNC_SRC:
-                for flag, is_named in self._named_flags(call):
-                    self._set_flag(call, flag, cores[is_named])
+                for flag, callers in self._named_flags(call):
+                    self._set_flag(call, flag, callers)
             case SyncKind.SYNC_DST:
-                for flag, is_named in self._named_flags(call):
-                    self._wait_for_flag(call, flag, cores[is_named])
+                for flag, callers in self._named_flags(call):
+                    self._wait_for_flag(call, flag, callers)
             case SyncKind.CROSS_CORE_SET:
                 self._counters.set(call)
             case SyncKind.CROSS_CORE_WAIT:
                 self._counters.wait(call)
             case SyncKind.MUTEX_LOCK | SyncKind.AUTO_LOCK:
-                for mutex, is_named in self._named_mutexes(call):
-                    self._lock(call, mutex, cores[is_named])
+                for mutex, callers in self._named_mutexes(call):
+                    self._lock(call, mutex, callers)
             case SyncKind.MUTEX_UNLOCK | SyncKind.AUTO_UNLOCK:
-                for mutex, is_named in self._named_mutexes(call):
-                    self._unlock(call, mutex, cores[is_named])
+                for mutex, callers in self._named_mutexes(call):
+                    self._unlock(call, mutex, callers)
             case (
                 SyncKind.BAR_MTE1 | SyncKind.BAR_MTE2 | SyncKind.BAR_MTE3 | SyncKind.BAR_M | SyncKind.BAR_FIX
             ):
@@ -121,15 +123,14 @@ class Syncs:
             order.release_acquire.fence(call.lanes, call.kind is SyncKind.THREADFENCE, order.tick, progress)
 
     def _named_flags(self, call: SyncCall) -> list[tuple[_Channel, Array]]:
-        """Return each flag that the call names, with a mask over `call.lanes` of the lanes that name it."""
+        """Return each flag that the call names, with the cores that name it."""
         source, target = call.pipes
-        (ids,) = call.ids
         named = []
-        for flag_id in np.unique(ids).tolist():
+        for flag_id, is_named in call.lanes_by_id.items():
             key = (source, target, flag_id)
             if key not in self._flags:
                 self._flags[key] = _Channel(f"flag {flag_id} from {source} to {target}", self._order)
-            named.append((self._flags[key], ids == flag_id))
+            named.append((self._flags[key], call.cores[is_named]))
         return named
 
     def _set_flag(self, call: SyncCall, flag: _Channel, cores: Array) -> None:
@@ -165,17 +166,17 @@ class Syncs:
         self._order.receive(flag.snapshot, served, target)
         flag.is_taken[cores] = False
 
-    def _named_mutexes(self, call: SyncCall) -> list[tuple[_Channel, Array]]:
-        """Return each mutex that the call names, with a mask over `call.lanes` of the lanes that name it."""
+    def _find_mutexes(self, call: SyncCall) -> list[tuple[_Channel, Array]]:
+        """Return each mutex that the call names, with the cores that name it. A negative id names none."""
         is_named: dict[int, Array] = {}
-        for ids in call.ids:
-            for given in np.unique(ids[ids >= 0]).tolist():
+        for given, lanes in call.lanes_by_id.items():
+            if given >= 0:
                 for mutex_id in self._auto_ids.get(given, (given,)):
-                    is_named[mutex_id] = is_named.get(mutex_id, False) | (ids == given)
+                    is_named[mutex_id] = is_named.get(mutex_id, False) | lanes
         for mutex_id in is_named:
             if mutex_id not in self._mutexes:
                 self._mutexes[mutex_id] = _Channel(f"mutex {mutex_id}", self._order)
-        return [(self._mutexes[mutex_id], lanes) for mutex_id, lanes in is_named.items()]
+        return [(self._mutexes[mutex_id], call.cores[lanes]) for mutex_id, lanes in is_named.items()]
 
     def _lock(self, call: SyncCall, mutex: _Channel, cores: Array) -> None:
         (pipe,) = call.pipes
@@ -199,13 +200,14 @@ class Syncs:
         takers = cores[~is_held]
         mutex.is_taken[takers] = True
         mutex.taken_at[takers] = call.at
+        mutex.automatic_lock[takers] = call.kind is SyncKind.AUTO_LOCK
         mutex.holder[takers] = _PIPES.index(pipe)
 
     def _unlock(self, call: SyncCall, mutex: _Channel, cores: Array) -> None:
         (pipe,) = call.pipes
         if call.kind is SyncKind.AUTO_UNLOCK:
             # If its lock was a deadlock, the mutex still belongs to the first holder.
-            cores = cores[mutex.taken_at[cores] == call.at]
+            cores = cores[mutex.automatic_lock[cores]]
         else:
             strangers = cores[~mutex.is_taken[cores] | (mutex.holder[cores] != _PIPES.index(pipe))]
             if strangers.size:

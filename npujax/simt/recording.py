@@ -23,9 +23,11 @@ import numpy as np
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, idioms
 from npujax.kernel.analysis.buffers import Buffer
-from npujax.memory.arrays import Array, ragged_indices
+from npujax.kernel.footprints.summary import Part
+from npujax.memory.arrays import Array
 from npujax.memory.events import Access, Event, Kind, Memory, Site, SyncCall, SyncKind
 from npujax.memory.lanes import Topology, outer_lane, thread_lane
+from npujax.simt.boxes import locate, ranges, strip_boxes
 from npujax.simt.host_tensor import HostTensor
 from npujax.simt.matrix_records import carries, matrices_of
 from npujax.simt.register_calls import RegisterCalls, access_of, as_declared
@@ -156,6 +158,8 @@ class Recording:
         self._analysis = analysis
         self._bytes_left = max_bytes
         self._sites: dict[tuple[ir.Statement, ir.View, Kind], Site] = {}
+        self._known: dict[tuple[RecordKind, bytes], list[Event]] = {}  # by a record's kind and numbers
+        self._register_accesses: dict[tuple[Part, bytes], Access] = {}  # by a part and its lanes
         self._lane_ids: dict[tuple[CoreKind, int, int], Array] = {}
         self._enclosing_launches: dict[ir.Statement, ir.Statement] = {
             statement: launch
@@ -183,33 +187,43 @@ class Recording:
             del _open[number]
 
     def take(self, record: RecordKind, core_kind: CoreKind, rows: Array) -> None:
-        """Add the event for one trace record, given its kind and its rows."""
+        """Add the events for one trace record, given its kind and its rows."""
+        if self.is_full:
+            return
+        if not _tends_to_repeat(record):
+            self.events += self._events_of(record, core_kind, rows)
+            return
+        key = (record, rows.tobytes())
+        if key in self._known:
+            self._bytes_left -= _EVENT_BYTES * len(self._known[key])
+        else:
+            self._known[key] = self._events_of(record, core_kind, rows)
+        self.events += self._known[key]
+
+    def _events_of(self, record: RecordKind, core_kind: CoreKind, rows: Array) -> list[Event]:
         threads = 0 if isinstance(record, Box | Integers) else record.threads
         lanes = self._lanes(core_kind, threads, rows.shape[1])
         if isinstance(record, Elements):
             rows = rows[:, record.order]
             lanes = lanes[record.order]
         is_active = rows[0] >= 0
-        if self.is_full or not is_active.any():
-            return
+        if not is_active.any():
+            return []
         if not is_active.all():
             rows = rows[:, is_active]
             lanes = lanes[is_active]
             self._bytes_left -= lanes.nbytes
         self._bytes_left -= rows.nbytes + _EVENT_BYTES
         if isinstance(record, Signal):
-            self._signal(record, lanes, rows[1:].copy())
-            return
+            return self._signal(record, lanes, rows[1:].copy())
         if isinstance(record, Integers):
-            self._register_code(record.statement, lanes, rows)
-            return
+            return self._register_code(record.statement, lanes, rows)
         access = self._access(record, lanes, rows)
         if access.values is not None and isinstance(record.statement, ir.WriteRegion):
             box = self.events.pop()  # the same write, without its values but with its layout
             assert isinstance(box, Access)
             access = dataclasses.replace(access, matrices=box.matrices)
-        if access.lanes.size:
-            self.events.append(access)
+        return [access] if access.lanes.size else []
 
     def _own(self, statement: ir.Statement) -> ir.Statement:
         """Return the statement of the analysis, given the copy of it that has run."""
@@ -225,7 +239,7 @@ class Recording:
             self._lane_ids[kind, threads, columns] = np.repeat(lanes.astype(np.int32), columns // lanes.size)
         return self._lane_ids[kind, threads, columns]
 
-    def _signal(self, record: Signal, lanes: Array, ids: Array) -> None:
+    def _signal(self, record: Signal, lanes: Array, ids: Array) -> list[Event]:
         statement = self._own(record.statement)
         match statement:
             case ir.Sync():
@@ -241,33 +255,41 @@ class Recording:
                     mode=statement.mode,
                     is_automatic=statement.is_automatic,
                 )
-                self.events.append(call)
+                return [call]
             case ir.Launch():
-                self.events.append(SyncCall(statement.at, SyncKind.LAUNCH, lanes))
+                return [SyncCall(statement.at, SyncKind.LAUNCH, lanes)]
             case ir.GridBarrier():
-                self.events.append(SyncCall(statement.at, SyncKind.GRID_SYNC, lanes))
+                return [SyncCall(statement.at, SyncKind.GRID_SYNC, lanes)]
             case ir.Barrier():
                 kind = SyncKind.SYNCTHREADS if record.threads else SyncKind.SYNC_ALL
                 call = SyncCall(
                     statement.at, kind, lanes, among=statement.among, reserved_ids=statement.reserved_ids
                 )
-                self.events.append(call)
+                return [call]
             case ir.Print(is_assertion=True):
                 self.failed_assertions.append((statement, lanes))
+                return []
             case _:
                 raise TypeError(f"a {type(statement).__name__} sends no signal")
 
-    def _register_code(self, statement: ir.Statement, lanes: Array, rows: Array) -> None:
+    def _register_code(self, statement: ir.Statement, lanes: Array, rows: Array) -> list[Event]:
         _, low, high = rows.astype(np.int64)
         lanes = np.unique(lanes)
         numbers = (high << 32 | low & 0xFFFFFFFF).reshape(lanes.size, -1)
         if not isinstance(statement, ir.Instruction):
             self.register_calls.observe(lanes, numbers)
-            return
-        for part, own_lanes in self.register_calls.finish(statement, lanes, numbers):
-            access = access_of(self._site(Box(statement, part.view, part.kind)), part, own_lanes)
-            self._bytes_left -= 3 * access.starts.nbytes + _EVENT_BYTES
-            self.events.append(access)
+            return []
+        parts = self.register_calls.finish(statement, lanes, numbers)
+        return [self._register_access(statement, part, own_lanes) for part, own_lanes in parts]
+
+    def _register_access(self, call: ir.Instruction, part: Part, lanes: Array) -> Access:
+        key = (part, lanes.tobytes())
+        if key not in self._register_accesses:
+            access = access_of(self._site(Box(call, part.view, part.kind)), part, lanes)
+            self._register_accesses[key] = access
+            self._bytes_left -= 3 * access.starts.nbytes
+        self._bytes_left -= _EVENT_BYTES
+        return self._register_accesses[key]
 
     def _access(self, record: Elements | Box, lanes: Array, rows: Array) -> Access:
         """Return the access of a record, whose addresses count elements, with addresses that count cells."""
@@ -280,9 +302,9 @@ class Recording:
                 matrices_of(site.memory, record.view, record.strips, lanes, numbers) if is_followed else None
             )
             if record.strips:
-                numbers = _strip_boxes(record.strips, numbers)
+                numbers = strip_boxes(record.strips, numbers)
                 lanes = np.repeat(lanes, 2)
-            boxes, starts, lengths = _ranges(*numbers)
+            boxes, starts, lengths = ranges(*numbers)
             self._bytes_left -= 3 * starts.nbytes
             return Access(site, lanes[boxes], starts * width, (starts + lengths) * width, matrices=matrices)
         addresses = rows[0]
@@ -309,7 +331,7 @@ class Recording:
                 record.kind,
                 pipe,
                 self.memories[self._analysis.layout[allocation]],
-                functools.partial(_locate, view, record.strips if isinstance(record, Box) else None),
+                functools.partial(locate, view, record.strips if isinstance(record, Box) else None),
                 survives_narrower_load=_survives_narrower_load(statement),
                 observes=isinstance(statement, ir.Atomic) and statement.result in self._analysis.used,
                 can_record_values=can_record_values(statement, view, record.kind),
@@ -332,6 +354,13 @@ class Recording:
         if statement in self._enclosing_launches:
             return "SIMT code", Pipe.V
         return "scalar code", Pipe.S
+
+
+def _tends_to_repeat(record: RecordKind) -> bool:
+    """Whether it is a sync call of whole cores or an access to a tile, as a loop sends again and again."""
+    if isinstance(record, Signal):
+        return isinstance(record.statement, ir.Sync) and not record.threads
+    return isinstance(record, Box) and record.view.allocation.is_on_chip
 
 
 def _survives_narrower_load(statement: ir.Statement) -> bool:
@@ -366,63 +395,3 @@ def _memory(buffer: Buffer, topology: Topology) -> Memory:
         return Memory(allocation.space, allocation.slot_bytes // cell_bytes, cell_bytes)
     copies = topology.copies(allocation.space)
     return Memory(allocation.space, copies * buffer.bytes // cell_bytes, cell_bytes, copies, buffer.start)
-
-
-def _locate(view: ir.View, strips: ir.Strips | None, byte: int) -> tuple[str, tuple[int, ...]]:
-    """Return the name of the tensor or tile at a byte, and the index of the element there."""
-    allocation = view.allocation
-    itemsize = allocation.dtype.itemsize
-    if not allocation.is_on_chip:
-        return allocation.name, tuple(map(int, np.unravel_index(byte // itemsize, allocation.shape)))
-    slots = allocation.addresses
-    start = max((address for address in slots if address <= byte), default=min(slots))
-    element = (byte - start) // itemsize
-    rows, columns = allocation.shape
-    if strips:
-        strip, within = divmod(element, allocation.shape[1 - strips.axis] * strips.width)
-        line, place = divmod(within, strips.width)
-        across = strip * strips.width + place
-        row, column = (line, across) if strips.axis else (across, line)
-    elif view.strides[0] == 1 and rows > 1:  # stored by columns
-        column, row = divmod(element, rows)
-    else:
-        row, column = divmod(element, columns)
-    name = f"{allocation.name}[{slots.index(start)}]" if len(slots) > 1 else allocation.name
-    return name, (row, column)
-
-
-def _strip_boxes(strips: ir.Strips, numbers: Array) -> Array:
-    """Return two plain boxes for each fractal one: its whole strips, and then the part of a last strip."""
-    start, rows, columns, _, _, pitch = numbers
-    width = strips.width
-    lines, across = (rows, columns) if strips.axis else (columns, rows)
-    count, rest = np.divmod(across, width)
-    ones = np.ones_like(start)
-    whole = [start, count, lines * width, pitch * width, ones]
-    last = [start + count * pitch * width, lines, rest, ones * width, ones]
-    return np.stack([whole, last], axis=-1).reshape(len(whole), -1)
-
-
-def _ranges(
-    start: Array, rows: Array, columns: Array, row_stride: Array, column_stride: Array
-) -> tuple[Array, Array, Array]:
-    """Cut boxes into contiguous ranges of elements. Each argument has an entry for each box.
-
-    Return for each range the number of its box, its first element and its length.
-    """
-    # Transpose the boxes whose columns are contiguous, and whose rows are not.
-    is_transposed = (column_stride != 1) & ((row_stride == 1) | (columns == 1))
-    rows, columns, row_stride, column_stride = np.where(
-        is_transposed, [columns, rows, column_stride, row_stride], [rows, columns, row_stride, column_stride]
-    )
-    has_contiguous_rows = column_stride == 1
-    # A box without gaps becomes one long row.
-    is_dense = has_contiguous_rows & (row_stride == columns)
-    columns = np.where(is_dense, rows * columns, columns)
-    rows = np.where(is_dense, 1, rows)
-    ranges_per_row = np.where(has_contiguous_rows, np.minimum(columns, 1), columns)
-    lengths = np.where(has_contiguous_rows, columns, 1)
-    boxes, numbers = ragged_indices(rows * ranges_per_row)
-    row, column = np.divmod(numbers, ranges_per_row[boxes])
-    starts = start[boxes] + row * row_stride[boxes] + column * column_stride[boxes]
-    return boxes, starts, lengths[boxes]

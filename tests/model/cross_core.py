@@ -369,8 +369,8 @@ class Model:
 
     def _cross_core(self, core, op, given, line):
         (pipe,) = op.pipes
-        queues = (pipe, (op.kind, given))
         flag = (given % 16, op.detail == "INTER_BLOCK")
+        queues = (pipe, *((op.kind, flag, partner) for partner in _partners(core, op.detail, given)))
         if op.kind == "set":
             node = self._node(core, queues, self._done(core, pipe, "S"))
             self.issued[core, pipe].append(node)

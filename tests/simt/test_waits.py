@@ -132,3 +132,32 @@ def test_a_set_on_another_pipe_overtakes_a_wait():
             pl.system.set_cross_core(pipe=PIPE.V, event_id=0)
 
     assert run(kernel).tolist() == [[10, 5, 5]] * BLOCKS
+
+
+@pytest.mark.exhaustive
+def test_a_set_overtakes_a_wait_of_the_iteration_before():
+    def give_room(turn):
+        if turn > 0:
+            pl.system.wait_cross_core(pipe=PIPE.FIX, event_id=turn % 2)
+
+    @pl.jit
+    def kernel(cells: Cells):
+        block = pl.get_block_idx() // pl.get_subblock_num()
+        with pl.section_cube():
+            for turn in pl.range(4):
+                pl.system.set_cross_core(pipe=PIPE.MTE1, event_id=2)
+                pl.system.bar_fix()
+                give_room(turn + 1)
+            pl.system.set_cross_core(pipe=PIPE.MTE1, event_id=2)
+            pl.system.bar_all()
+            cells[block, 0] = cells[block, 1] + cells[block, 2]
+        with pl.section_vector():
+            pl.system.wait_cross_core(pipe=PIPE.S, event_id=2)
+            for turn in pl.range(4):
+                pl.system.wait_cross_core(pipe=PIPE.S, event_id=2)
+                cells[block, 1 + pl.get_subblock_idx()] = turn
+                pl.system.set_cross_core(pipe=PIPE.S, event_id=(turn + 1) % 2)
+
+    assert run(kernel).tolist() == [[6, 3, 3]] * BLOCKS
+    found = npujax.check(kernel[BLOCKS], np.zeros((BLOCKS, 3), np.int64))
+    assert [each for each in found if each.severity == "error"] == []

@@ -39,8 +39,8 @@ def describe_fault(statement: ir.Statement, fault: Fault, values: list[int], in_
         case ir.Sync():
             message = f"this core waits for cross-core flag {values[0]}, and no core can advance to set it"
             hint = (
-                "npujax stalls the whole core at a wait, where the chip stalls one pipe. If the checker "
-                "finds no deadlock, move the set that the other core needs above this wait"
+                "npujax runs each core's work in order, so no set overtakes the work that a wait holds back. "
+                "If the checker finds no deadlock, move the set that the other core needs above that work"
             )
             return diagnostic("no-progress", message, statement.at, help=hint, subcode="stalled-core")
     raise TypeError(f"a {type(statement).__name__} cannot fault")

@@ -6,6 +6,7 @@ a fault. docs/checker.md describes them for users.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterator
 from enum import IntEnum
 
@@ -19,6 +20,8 @@ from npujax.kernel.analysis.numbering import ValueNumbers
 # The atomics that a kernel may skip after a plain read, as in `if v > best[0]: atomic_max(best[0], v)`.
 _RETESTING = frozenset({"cas", "max", "min", "or", "and", "exch"})
 
+_once = functools.lru_cache(maxsize=256)  # a kernel may be checked many times
+
 
 def scalar_bodies(body: ir.Body) -> Iterator[ir.Body]:
     """Yield the body and those nested in it, less the bodies of launches and instructions."""
@@ -29,6 +32,7 @@ def scalar_bodies(body: ir.Body) -> Iterator[ir.Body]:
                 yield from scalar_bodies(inner)
 
 
+@_once
 def reads_used_before_overwrite(analysis: Analysis) -> set[ir.Statement]:
     """Return the scalar reads whose value the core needs before it can issue what overwrites them.
 
@@ -71,6 +75,7 @@ def _is_used_first(analysis: Analysis, body: ir.Body, values: set[ir.Var], buffe
     return None
 
 
+@_once
 def polling_reads(analysis: Analysis) -> set[ir.Statement]:
     """Return the scalar reads of a tensor with which a core waits in a loop for another core's write."""
     outer = {statement for body in scalar_bodies(analysis.module.body) for statement in body}
@@ -86,6 +91,7 @@ def polling_reads(analysis: Analysis) -> set[ir.Statement]:
     }
 
 
+@_once
 def reads_guarding_atomics(analysis: Analysis) -> set[ir.Statement]:
     """Return the reads that decide whether to try an atomic on their own tensor, or give its first guess.
 
@@ -107,6 +113,7 @@ def reads_guarding_atomics(analysis: Analysis) -> set[ir.Statement]:
     return found
 
 
+@_once
 def reads_guarding_stores(analysis: Analysis) -> set[ir.Statement]:
     """Return the reads that decide a store to their own element, as in `if not seen[k]: seen[k] = 1`.
 
@@ -145,7 +152,8 @@ class _IndexNumbers(ValueNumbers):
 
 
 def _has_scalar_reads(analysis: Analysis) -> bool:
-    return any(isinstance(statement, ir.Load) for statement in analysis.statements)
+    outside_registers = (each for each in analysis.statements if each not in analysis.register_calls)
+    return any(isinstance(statement, ir.Load) for statement in outside_registers)
 
 
 def _reads_of(analysis: Analysis, values: set[ir.Value]) -> list[ir.Load]:
@@ -172,6 +180,7 @@ class _Offset(IntEnum):
     SHIFTED = 3  # a position plus an argument
 
 
+@_once
 def updated_in_place(analysis: Analysis) -> set[ir.Allocation]:
     """Return the tensors that seem meant to be written only in part, as a key-value cache is.
 
@@ -219,6 +228,7 @@ def _offsets(analysis: Analysis) -> dict[ir.Value, _Offset]:
     return found
 
 
+@_once
 def aliases(analysis: Analysis) -> set[frozenset[ir.Allocation]]:
     """Return the pairs of tiles that seem to share an address on purpose, to pass data on.
 

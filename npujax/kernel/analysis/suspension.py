@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from npujax.kernel import ir
-from npujax.memory.events import SyncKind
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def _suspending(
         inner = [
             each for part in statement.bodies() for each in _suspending(part, waiting_loops, is_in_launch)
         ]
-        waits_for_flag = isinstance(statement, ir.Sync) and statement.kind is SyncKind.CROSS_CORE_WAIT
+        waits_for_flag = isinstance(statement, ir.Sync) and statement.stalls
         waits_for_cores = isinstance(statement, ir.Barrier) and not in_launch
         if inner or waits_for_flag or waits_for_cores or statement in waiting_loops:
             found += (statement, *inner)

@@ -19,7 +19,7 @@ from npujax.memory.events import Kind, SyncKind
 from npujax.memory.register_order import Hazard, RegisterOrder, Touch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
     """The bytes that a call reads, or those that it writes, through one allocation."""
 

@@ -47,7 +47,7 @@ from npujax.kernel.ir.control import (
     walk_outside_instructions,
 )
 from npujax.kernel.ir.module import Module, Parameter
-from npujax.kernel.ir.signals import MUTEX_IDS, Barrier, GridBarrier, Print, Probe, Require, Sync
+from npujax.kernel.ir.signals import MUTEX_IDS, Barrier, GridBarrier, Print, Probe, Require, Sync, WaitPart
 from npujax.kernel.ir.statement import Body, Effect, EffectKind, Leaf, Pure, Statement, rewritten, walk
 from npujax.kernel.ir.values import (
     Allocation,
@@ -120,6 +120,7 @@ __all__ = [
     "Var",
     "View",
     "Vote",
+    "WaitPart",
     "WarpFunction",
     "WarpReduce",
     "Where",

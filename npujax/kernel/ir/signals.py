@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Flag, auto
 from typing import Self
 
 from npujax.diagnostics import Diagnostic, Subcode
@@ -95,6 +96,13 @@ class GridBarrier(Barrier):
     """Waits for all threads of all blocks. Only a launch from the host has one."""
 
 
+class WaitPart(Flag):
+    """What a cross-core wait does in an engine. `kernel/passes/waits.py` may put the two parts apart."""
+
+    ISSUE = auto()  # the checker hears of it
+    STALL = auto()  # the core stops until the flag is set
+
+
 @dataclass(frozen=True, eq=False)
 class Sync(_Signal):
     """A fence, flag, pipe barrier or mutex call. Running in program order satisfies all within one core.
@@ -111,6 +119,11 @@ class Sync(_Signal):
     tensor: Allocation | None = None
     mode: FlagMode = FlagMode.INTRA_BLOCK  # of a cross-core flag
     is_automatic: bool = False  # it is a cross-core call that `pipeline=` has put in
+    part: WaitPart = WaitPart.ISSUE | WaitPart.STALL
+
+    @property
+    def stalls(self) -> bool:
+        return self.kind is SyncKind.CROSS_CORE_WAIT and WaitPart.STALL in self.part
 
     def operands(self) -> tuple[Value, ...]:
         return self.ids

@@ -102,6 +102,8 @@ def _op_name(statement: ir.Statement) -> str | None:
             return statement.short_name
         case ir.Atomic():
             return f"atomic_{statement.op}"
+        case ir.Sync(part=ir.WaitPart.STALL):
+            return None
         case ir.Sync() if not statement.kind.startswith(("auto_", "stage_")):
             return statement.kind.value
     return "barrier" if isinstance(statement, ir.Barrier) else None

@@ -27,9 +27,10 @@ def sync(lane: Lane, statement: ir.Sync) -> None:
     """Run a sync call. Within one core, program order satisfies it, and only the checker cares."""
     if statement.kind is SyncKind.CROSS_CORE_SET:
         _set(lane, statement)
-    elif statement.kind is SyncKind.CROSS_CORE_WAIT:
+    elif statement.stalls:
         _wait(lane, statement)
-    tracing.signal(lane, statement, *statement.ids)
+    if ir.WaitPart.ISSUE in statement.part:
+        tracing.signal(lane, statement, *statement.ids)
 
 
 def barrier(lane: Lane, statement: ir.Barrier) -> None:

@@ -32,8 +32,7 @@ def _subblock_count(build: Builder) -> ir.Value:
 def _subblock_index(build: Builder) -> ir.Value:
     if _subblock_count(build) == ONE:
         return ZERO
-    place = build.define(ir.Position, I64, ir.Coordinate.CORE)
-    return build.apply("sub", place, build.cores.index(build.core))
+    return build.define(ir.Position, I64, ir.Coordinate.SUBBLOCK)
 
 
 def _block_index(build: Builder) -> ir.Value:

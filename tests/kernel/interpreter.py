@@ -9,6 +9,7 @@ OPS = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", "eq", "ne", "lt", "le", "gt", "ge")
 }
 OPS |= {"and": operator.and_, "or": operator.or_, "not": operator.not_, "minnum": min, "maxnum": max}
+OPS |= {"floordiv": operator.floordiv, "shr": operator.rshift}
 
 
 class Stopped(Exception):
@@ -78,4 +79,6 @@ def compute(statement, operands):
         return int(statement.of is ir.Coordinate.BLOCK_COUNT)
     if isinstance(statement, ir.Apply):
         return OPS[statement.op](*operands)
+    if isinstance(statement, ir.Select):
+        return operands[1] if operands[0] else operands[2]
     return operands[0]

@@ -34,6 +34,17 @@ class Writer:
             return test
         return self.build.apply(self.rng.choice(["and", "or", "or"]), test, self.condition(values))
 
+    def through_slots(self, values):
+        """Set the variable that one selector chooses, and read that of another, which is often the same."""
+        build = self.build
+        writer = build.apply("mod", self.value(values), self.rng.choice([2, 2, 3]))
+        reader = self.rng.choice([writer, writer, build.apply("mod", self.value(values), 2)])
+        value = self.value(values)
+        for slot, variable in enumerate(self.variables):
+            build.assign_if(build.test("eq", writer, slot), variable, value)
+        first, second = map(build.copy, self.variables)
+        return build.select(build.test("eq", reader, 1), second, first)
+
     def body(self, values, labels, depth):
         with self.build.into([]) as body:
             for _ in range(self.rng.randint(2, 8)):
@@ -43,10 +54,16 @@ class Writer:
     def statement(self, values, labels, depth):
         build = self.build
         kinds = ["apply", "apply", "copy", "copy", "assign", "assign", "store", "store", "require", "exit"]
+        kinds += ["by_constant", "by_constant", "slots"]
         match self.rng.choice(kinds + (["if", "for", "scope"] if depth else [])):
             case "apply":
                 op = self.rng.choice(["add", "sub", "minnum", "maxnum"])
                 values.append(build.apply(op, self.value(values), self.value(values)))
+            case "by_constant":
+                op = self.rng.choice(["mul", "mod", "floordiv"])
+                values.append(build.apply(op, self.value(values), self.rng.choice([2, 3, 4])))
+            case "slots":
+                values.append(self.through_slots(values))
             case "copy":
                 values.append(build.copy(self.value(values)))
             case "assign":
@@ -64,7 +81,8 @@ class Writer:
                 label = ir.Label()
                 counter = ir.Var(I64)
                 body = self.body([*values, counter], [*labels, label], depth - 1)
-                build.emit(ir.For, body, label, counter, ir.Var(I64), number(0), number(3), number(1))
+                bounds = self.rng.choice([(0, 3, 1), (-2, 5, 2), (4, 13, 4), (1, 6, 2)])
+                build.emit(ir.For, body, label, counter, ir.Var(I64), *map(number, bounds))
             case "scope":
                 label = ir.Label()
                 build.emit(ir.Scope, self.body([*values], [*labels, label], depth - 1), label)
@@ -89,7 +107,7 @@ def test_random_programs_keep_their_stores_and_their_first_fault():
         module = module_of(writer.build, OUT)
         scalars = (ir.Parameter("n", I64, AT, argument) for argument in arguments)
         module = dataclasses.replace(module, parameters=(*module.parameters, *scalars))
-        simplified = remove_redundancy(module)
+        simplified = remove_redundancy(module, blocks=1)
         verify(simplified)
         removed += len(list(ir.walk(module.body))) - len(list(ir.walk(simplified.body)))
         for values in itertools.product([-1, 0, 2], repeat=2):
@@ -109,5 +127,5 @@ def test_a_check_that_has_been_made_goes():
             ir.Require, build.apply("and", build.test("ge", rows, 0), build.test("le", rows, 8)), code, ""
         )
     module = dataclasses.replace(module_of(build), parameters=(ir.Parameter("size", I64, AT, size),))
-    minimum, test, check = remove_redundancy(module).body
+    minimum, test, check = remove_redundancy(module, blocks=1).body
     assert (minimum.op, test.op, check.code) == ("minnum", "ge", "first")

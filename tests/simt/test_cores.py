@@ -69,7 +69,7 @@ def ping_pong(order, cube_waits=True, vector_sets=True):
     transfer(cube, ir.Direction.STORE, Pipe.FIX, region(shared), x, start)
 
     vector = Builder(AT)
-    row = vector.apply("sub", vector.define(ir.Position, I64, ir.Coordinate.CORE), 1)
+    row = vector.define(ir.Position, I64, ir.Coordinate.SUBBLOCK)
     view = dataclasses.replace(shared, shape=(1, WIDTH), offset=vector.apply("mul", row, WIDTH))
     own_row = ir.Region(view, (number(1), number(WIDTH)), "shared", None)
     with vector.loop(number(ROUNDS)):

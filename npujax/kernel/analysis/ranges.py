@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from npujax.kernel import ir
+from npujax.kernel.analysis.alignment import Alignments
 from npujax.ops.dtypes import DType
+from npujax.ops.sizes import ceil_div
 
 # With either operand fixed these are monotonic in the other, so their extremes lie at the corners.
 _MONOTONIC: dict[str, Callable[[int, int], int]] = {
@@ -37,14 +39,18 @@ class Ranges:
     def __init__(self, program: ir.Module, blocks: int) -> None:
         assigned = set(ir.assigned_in(program.body))
         self._ranges: dict[ir.Var, Range] = {}
+        self._alignments = Alignments(program.body)
         self._positions = {
-            ir.Coordinate.CORE: Range(0, len(program.cores) - 1),
+            ir.Coordinate.SUBBLOCK: Range(0, max(map(program.cores.count, program.cores)) - 1),
             ir.Coordinate.BLOCK: Range(0, blocks - 1),
             ir.Coordinate.BLOCK_COUNT: Range(blocks, blocks),
         }
         for statement in ir.walk(program.body):
             if isinstance(statement, ir.Launch):
                 self._positions[ir.Coordinate.THREAD] = Range(0, statement.threads - 1)
+            if isinstance(statement, ir.For):
+                last = min(self.most_trips(statement) - 1, statement.count.dtype.limits[1])
+                self._ranges[statement.count] = Range(0, max(0, last))
             results = statement.results()
             if results and is_integer(results[0]) and results[0] not in assigned:
                 found = self.unwrapped(statement)
@@ -63,12 +69,29 @@ class Ranges:
                 return self._positions.get(statement.of)
             case ir.For():
                 start = self.of(statement.start)
-                return Range(start.low, max(start.low, self.of(statement.stop).high - 1))
+                last = self.of(statement.stop).high - 1
+                last -= last % self._alignments.of(statement.result)
+                return Range(start.low, max(start.low, last))
+            case ir.Iota():
+                return Range(0, statement.result.shape[statement.axis] - 1)
+            case ir.Select():
+                ends = (*self.of(statement.chosen), *self.of(statement.otherwise))
+                return Range(min(ends), max(ends))
+            case ir.Apply(op="mod", inputs=(left, ir.Const() as right)) if self._is_multiple(left, right):
+                return Range(0, 0)
             case ir.Let() | ir.Cast() if not statement.value.dtype.is_float:
                 return self.of(statement.value)
             case ir.Apply(inputs=(left, right)) if is_integer(left):
                 return _applied(statement.op, self.of(left), self.of(right))
         return None
+
+    def most_trips(self, loop: ir.For) -> int:
+        """Return a bound on the number of a loop's iterations."""
+        distance = self.of(loop.stop).high - self.of(loop.start).low
+        return max(0, ceil_div(distance, max(1, self.of(loop.step).low)))
+
+    def _is_multiple(self, value: ir.Value, divisor: ir.Const) -> bool:
+        return is_integer(value) and divisor.value > 0 and self._alignments.of(value) % divisor.value == 0
 
 
 def _applied(op: str, left: Range, right: Range) -> Range | None:

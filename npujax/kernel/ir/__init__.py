@@ -1,7 +1,7 @@
 """The typed IR of one specialised kernel: structured statements over scalar and array variables.
 
-A *lane* runs the statements: a block outside a `Launch`, and a thread inside it. Callees are inlined, every
-conversion is explicit, and so is every check on a value: an access trusts the `Require` before it.
+Callees are inlined, every conversion is explicit, and so is every check on a value: an access trusts the
+`Require` before it.
 Variables, labels, allocations and statements compare by identity, so they can be the keys of an analysis.
 
 A *lane* is whatever runs a statement: a thread inside a `Launch`, and a core outside one.

@@ -76,7 +76,7 @@ class Apply(Pure):
 
 class Coordinate(StrEnum):
     THREAD = auto()
-    CORE = auto()  # its place among the cores of its block
+    SUBBLOCK = auto()  # its place among the cores of its kind in its block
     IS_CUBE = auto()  # a boolean: whether its core is a Cube core
     BLOCK = auto()
     BLOCK_COUNT = auto()

@@ -14,20 +14,29 @@ from collections.abc import Hashable
 from npujax.kernel import ir
 from npujax.kernel.builder import FALSE, TRUE
 from npujax.kernel.passes.constants import fold_constants
+from npujax.kernel.passes.range_folding import fold_ranges
+from npujax.kernel.passes.selects import fold_selects, with_selects
 from npujax.ops.dtypes import BOOL
 
 # For a variable or a formula, a value that every lane which gets here may use in its place.
 Known = dict[Hashable, ir.Value]
 
 _ON_EQUAL_OPERANDS = {"eq": TRUE, "le": TRUE, "ge": TRUE, "ne": FALSE, "lt": FALSE, "gt": FALSE}
+_NEUTRAL = {"add": 0, "mul": 1}
+_ROUNDS = 3  # each pass removes branches and copies, past which the others can then see
 
 
-def remove_redundancy(module: ir.Module) -> ir.Module:
-    """Return a module with the same results and first fault. Its constants are folded too."""
-    for _ in range(2):  # folding removes branches, past which the second round can see
-        module = fold_constants(module)
-        module = dataclasses.replace(module, body=_Numbering(module).body(module.body, {}))
-    return fold_constants(module)
+def remove_redundancy(module: ir.Module, blocks: int) -> ir.Module:
+    """Return a module with the same results and first fault on so many blocks, and its constants folded."""
+    module = with_selects(module)
+    for _ in range(_ROUNDS):
+        module = _numbered(fold_constants(module))
+        module = fold_ranges(fold_selects(module, blocks), blocks)
+    return fold_constants(_numbered(module))
+
+
+def _numbered(module: ir.Module) -> ir.Module:
+    return dataclasses.replace(module, body=_Numbering(module).body(module.body, {}))
 
 
 def _is_scalar_integer(value: ir.Value) -> bool:
@@ -101,6 +110,8 @@ class _Numbering:
             return result
         if isinstance(statement, ir.Position):
             return known.setdefault((statement.of, result.dtype), result)
+        if isinstance(statement, ir.Select):
+            return known.setdefault(("select", *operands), result)
         if not isinstance(statement, ir.Apply):
             return result
         if statement.op == "and" and result.dtype == BOOL:
@@ -131,6 +142,6 @@ def _identity(op: str, left: ir.Value, right: ir.Value) -> ir.Value | None:
         if op in ("and", "or") and one in (TRUE, FALSE):
             is_neutral = (one == TRUE) == (op == "and")
             return other if is_neutral else one
-        if op == "add" and one == ir.Const(0, one.dtype):
+        if op in _NEUTRAL and one == ir.Const(_NEUTRAL[op], one.dtype):
             return other
-    return None
+    return left if op in ("sub", "shr") and right == ir.Const(0, right.dtype) else None

@@ -135,7 +135,7 @@ def _iota(state: State, statement: ir.Iota) -> None:
 def _position(state: State, statement: ir.Position) -> None:
     positions = {
         ir.Coordinate.THREAD: along(state.threads or state.block),
-        ir.Coordinate.CORE: StaticIndex(0),
+        ir.Coordinate.SUBBLOCK: StaticIndex(0),
         ir.Coordinate.BLOCK: along(state.block),
         ir.Coordinate.BLOCK_COUNT: StaticIndex(state.block.size),
     }

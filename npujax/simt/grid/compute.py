@@ -68,9 +68,10 @@ def create_mask(lane: Lane, statement: ir.CreateMask) -> None:
 
 
 def position(lane: Lane, statement: ir.Position) -> None:
+    cores = lane.run.analysis.module.cores
     positions = {
         ir.Coordinate.THREAD: lambda: lane.thread,
-        ir.Coordinate.CORE: lambda: lane.core % lane.run.cores_per_block,
+        ir.Coordinate.SUBBLOCK: lambda: lane.core % len(cores) - cores.index(lane.kind),
         ir.Coordinate.IS_CUBE: lambda: lane.kind is CoreKind.CUBE,
         ir.Coordinate.BLOCK: lambda: lane.block,
         ir.Coordinate.BLOCK_COUNT: lambda: lane.run.blocks,

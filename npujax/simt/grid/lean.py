@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
 from npujax.kernel.passes.redundancy import remove_redundancy
+from npujax.memory.events import SyncKind
+from npujax.ops.numerics import Path
+from npujax.simt.common.run import Run
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,25 +41,39 @@ class _Lean(Analysis):
         return {each: by_origin[each.origin] for each in self.statements if each.origin in by_origin}
 
 
+def lean(run: Run) -> Run:
+    """Return the run without redundant scalar work, or unchanged if a result could depend on that."""
+    counts_floats = run.numerics.path is Path.INTERVAL
+    return dataclasses.replace(run, analysis=_lean(run.analysis, run.blocks, run.traces, counts_floats))
+
+
 @functools.lru_cache(maxsize=256)
-def lean(analysis: Analysis) -> Analysis:
-    """Return the analysis without redundant scalar work, or unchanged if a result could depend on that."""
+def _lean(analysis: Analysis, blocks: int, traces: bool, counts_floats: bool) -> Analysis:
     # The variables of a loop decide when a waiting lane gives way.
-    if analysis.watches:
+    if analysis.awaited:
         return analysis
     # A statement gets its number back by its origin, so no two may have the same.
     if len(analysis.by_origin) < len(analysis.statements):
         return analysis
-    reduced = analysis.of_rewritten(remove_redundancy(analysis.module))
+    module = analysis.module
+    if not traces:
+        body = ir.rewritten(module.body, lambda each: () if _is_for_the_checker(each) else (each,))
+        module = dataclasses.replace(module, body=body)
+    reduced = analysis.of_rewritten(remove_redundancy(module, blocks))
     # A run on intervals counts the float ops that it traces, even those that no lane reaches.
     removed = (each for each in analysis.statements if each.origin not in reduced.by_origin)
-    if reduced.watches or not all(map(_is_scalar_work, removed)):
+    if reduced.awaited or (counts_floats and any(map(_computes_floats, removed))):
         return analysis
     fields = {field.name: getattr(reduced, field.name) for field in dataclasses.fields(reduced)}
     return _Lean(**fields, source=analysis)
 
 
-def _is_scalar_work(statement: ir.Statement) -> bool:
-    if isinstance(statement, ir.Pure):
-        return not any(value.dtype.is_float for value in (statement.result, *statement.operands()))
-    return isinstance(statement, ir.If | ir.Require | ir.Probe)
+def _is_for_the_checker(statement: ir.Statement) -> bool:
+    if isinstance(statement, ir.Sync):
+        return statement.kind not in (SyncKind.CROSS_CORE_SET, SyncKind.CROSS_CORE_WAIT)
+    return isinstance(statement, ir.Invalidate)
+
+
+def _computes_floats(statement: ir.Statement) -> bool:
+    accessed = (view for _, view in statement.effects() if not isinstance(statement, ir.Invalidate))
+    return any(each.dtype.is_float for each in (*statement.results(), *statement.operands(), *accessed))

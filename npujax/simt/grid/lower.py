@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -43,7 +42,7 @@ from npujax.targets import CoreKind
 def run_grid(run: Run, arguments: Sequence[jax.Array], recording: Any = 0) -> Outcome:
     """Return the final value of each output or, if traced, `recording` and each probe's record."""
     describe = run.analysis.describe
-    run = dataclasses.replace(run, analysis=lean(run.analysis))
+    run = lean(run)
     scalars = scalar_arguments(run, arguments)
     memory = initial_memory(run, arguments)
     memory, status = cores.run_cores(run, scalars, memory, Status.initial(run, recording), execute)

@@ -107,6 +107,8 @@ class _Printer:
                 return f"position {statement.of}"
             case ir.Iota():
                 return f"iota (axis={statement.axis})"
+            case ir.Unstack():
+                return f"unstack {operands} (axis={statement.axis})"
             case ir.CreateMask():
                 return f"mask {operands}"
             case ir.Call():

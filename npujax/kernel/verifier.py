@@ -91,7 +91,11 @@ def _type_errors(statement: ir.Statement) -> Iterator[str]:
         yield "has a condition that is no boolean"
     if isinstance(statement, ir.Bitcast) and statement.result.dtype.bits != statement.value.dtype.bits:
         yield "changes the width"
-    is_broadcast = isinstance(statement, ir.Let | ir.Apply | ir.Cast | ir.Bitcast | ir.Select | ir.Load)
+    if isinstance(statement, ir.Let) and statement.result.shape != broadcast_shape(
+        statement.result, statement.value
+    ):
+        yield "has a result of another shape than its operands"
+    is_broadcast = isinstance(statement, ir.Apply | ir.Cast | ir.Bitcast | ir.Select | ir.Load)
     if is_broadcast and statement.results()[0].shape != broadcast_shape(*statement.operands()):
         yield "has a result of another shape than its operands"
 

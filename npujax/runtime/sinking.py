@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from npujax.simt.common.fences import materialised
+from npujax.ops.fences import materialised
 
 Result = TypeVar("Result")
 

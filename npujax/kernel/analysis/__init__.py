@@ -16,6 +16,7 @@ from npujax.kernel.analysis.buffers import Buffer, Layout, lay_out, written_by
 from npujax.kernel.analysis.faults import UNLOCATED, Fault, describe_fault
 from npujax.kernel.analysis.loops import independent_loops
 from npujax.kernel.analysis.progress import Watch, watches
+from npujax.kernel.analysis.runs import run_lengths
 from npujax.kernel.analysis.suspension import Suspension, suspension
 from npujax.kernel.verifier import verify
 from npujax.memory.events import SyncKind
@@ -94,6 +95,10 @@ class Analysis:
     @functools.cached_property
     def has_register_code(self) -> bool:
         return any(isinstance(each, ir.Instruction) and each.is_register_code for each in self.statements)
+
+    @functools.cached_property
+    def run_lengths(self) -> dict[ir.Statement, int]:
+        return run_lengths(self.module.body, self.layout)
 
     @functools.cached_property
     def prints(self) -> bool:

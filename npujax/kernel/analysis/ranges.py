@@ -79,6 +79,8 @@ class Ranges:
                 return Range(min(ends), max(ends))
             case ir.Apply(op="mod", inputs=(left, ir.Const() as right)) if self._is_multiple(left, right):
                 return Range(0, 0)
+            case ir.Apply(op="and", inputs=(left, ir.Const() as bits)) if self._lacks(left, bits):
+                return Range(0, 0)
             case ir.Let() | ir.Cast() if not statement.value.dtype.is_float:
                 return self.of(statement.value)
             case ir.Apply(inputs=(left, right)) if is_integer(left):
@@ -92,6 +94,9 @@ class Ranges:
 
     def _is_multiple(self, value: ir.Value, divisor: ir.Const) -> bool:
         return is_integer(value) and divisor.value > 0 and self._alignments.of(value) % divisor.value == 0
+
+    def _lacks(self, value: ir.Value, bits: ir.Const) -> bool:
+        return 0 <= bits.value < self._alignments.of(value)
 
 
 def _applied(op: str, left: Range, right: Range) -> Range | None:

@@ -16,6 +16,7 @@ from npujax.kernel.ir.arrays import (
     Iota,
     ReadRegion,
     Select,
+    Unstack,
     WriteRegion,
 )
 from npujax.kernel.ir.compute import (
@@ -116,6 +117,7 @@ __all__ = [
     "Strips",
     "Sync",
     "Transfer",
+    "Unstack",
     "Value",
     "Var",
     "View",

@@ -66,6 +66,8 @@ class Call(Leaf):
     op: str
     inputs: tuple[Value, ...]
     attributes: dict[str, Attribute]  # the keywords of the row's rule
+    # The rule takes arrays of one axis, and runs for each position along the axes before the last.
+    is_by_rows: bool = False
 
     def results(self) -> tuple[Var, ...]:
         return self.outputs
@@ -78,6 +80,27 @@ class Call(Leaf):
 
     def map_operands(self, change: ValueMap) -> Self:
         return replace(self, inputs=tuple(map(change, self.inputs)))
+
+
+@dataclass(frozen=True, eq=False)
+class Unstack(Leaf):
+    """Gives each entry of `value` along an axis. The outputs keep that axis with size 1, or lack it."""
+
+    outputs: tuple[Var, ...]
+    value: Value
+    axis: int  # negative, so that it stays right when an axis is added in front
+
+    def results(self) -> tuple[Var, ...]:
+        return self.outputs
+
+    def operands(self) -> tuple[Value, ...]:
+        return (self.value,)
+
+    def effects(self) -> tuple[Effect, ...]:
+        return ()
+
+    def map_operands(self, change: ValueMap) -> Self:
+        return replace(self, value=change(self.value))
 
 
 @dataclass(frozen=True, eq=False)

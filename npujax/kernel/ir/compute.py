@@ -35,7 +35,7 @@ class _Nullary(Pure):
 
 @dataclass(frozen=True, eq=False)
 class Let(_Unary):
-    """Defines `result` as a copy of `value`."""
+    """Defines `result` as a copy of `value`, which broadcasts to its shape."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -108,10 +108,12 @@ class Pure(Leaf):
 
 def walk(body: Body) -> Iterator[Statement]:
     """Yield every statement, nested ones too, in source order."""
-    for statement in body:
+    pending = list(reversed(body))  # nested generators would cost a step for each level
+    while pending:
+        statement = pending.pop()
         yield statement
-        for inner in statement.bodies():
-            yield from walk(inner)
+        for inner in reversed(statement.bodies()):
+            pending += reversed(inner)
 
 
 def rewritten(body: Body, rewrite: Callable[[Statement], Body]) -> Body:

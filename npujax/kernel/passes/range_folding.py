@@ -1,4 +1,4 @@
-"""Folds what the ranges of integers decide: comparisons, extremes, remainders, and checks that cannot fail.
+"""Folds what the ranges of integers decide: comparisons, extremes, full masks, and checks that cannot fail.
 
 Where a tensor is a whole number of tiles, this makes every valid shape a constant.
 """
@@ -18,12 +18,17 @@ def fold_ranges(module: ir.Module, blocks: int) -> ir.Module:
     decided = _decided(module, ranges)
 
     def folded(statement: ir.Statement) -> ir.Body:
-        if isinstance(statement, ir.Require) and decided.get(statement.condition):
-            return ()
-        if not isinstance(statement, ir.Apply | ir.Position) or statement.result.shape:
-            return (statement,)
-        value = _value(statement, ranges, decided)
-        return (_by_bits(statement) if value is None else ir.Let(statement.at, statement.result, value),)
+        match statement:
+            case ir.Require() if decided.get(statement.condition):
+                return ()
+            case ir.Where() if decided.get(statement.mask):
+                return statement.body
+            case ir.Select(result=result, chosen=chosen) if decided.get(statement.condition):
+                return (ir.Let(statement.at, result, chosen) if chosen.shape == result.shape else statement,)
+            case ir.Apply(result=result) | ir.Position(result=result) if not result.shape:
+                value = _value(statement, ranges, decided)
+                return (_by_bits(statement) if value is None else ir.Let(statement.at, result, value),)
+        return (statement,)
 
     return dataclasses.replace(module, body=ir.rewritten(module.body, folded))
 
@@ -32,18 +37,24 @@ def _decided(module: ir.Module, ranges: Ranges) -> dict[ir.Value, bool]:
     """Return the booleans that have one value in every lane and element."""
     assigned = set(ir.assigned_in(module.body))
     decided: dict[ir.Value, bool] = {}
-    applications = (each for each in ir.walk(module.body) if isinstance(each, ir.Apply))
-    for statement in applications:
-        if statement.result.dtype != BOOL or statement.result in assigned:
-            continue
-        outcome = None
-        if statement.op == "and" and all(map(decided.get, statement.inputs)):
-            outcome = True
-        elif len(statement.inputs) == 2 and is_integer(statement.inputs[0]):
-            outcome = _compared(statement.op, *map(ranges.of, statement.inputs))
-        if outcome is not None:
-            decided[statement.result] = outcome
+    for statement in ir.walk(module.body):
+        if isinstance(statement, ir.Pure) and statement.result not in assigned:
+            outcome = _outcome(statement, ranges, decided)
+            if outcome is not None:
+                decided[statement.result] = outcome
     return decided
+
+
+def _outcome(statement: ir.Pure, ranges: Ranges, decided: dict[ir.Value, bool]) -> bool | None:
+    match statement:
+        case ir.CreateMask():
+            sizes = zip(statement.sizes, statement.result.shape, strict=True)
+            return True if all(ranges.of(size).low >= length for size, length in sizes) else None
+        case ir.Apply(op="and") if all(map(decided.get, statement.inputs)):
+            return True
+        case ir.Apply(inputs=(left, right)) if is_integer(left):
+            return _compared(statement.op, ranges.of(left), ranges.of(right))
+    return None
 
 
 def _compared(op: str, left: Range, right: Range) -> bool | None:

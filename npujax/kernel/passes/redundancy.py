@@ -16,6 +16,7 @@ from npujax.kernel.builder import FALSE, TRUE
 from npujax.kernel.passes.constants import fold_constants
 from npujax.kernel.passes.range_folding import fold_ranges
 from npujax.kernel.passes.selects import fold_selects, with_selects
+from npujax.memory.events import SyncKind
 from npujax.ops.dtypes import BOOL
 
 # For a variable or a formula, a value that every lane which gets here may use in its place.
@@ -23,6 +24,7 @@ Known = dict[Hashable, ir.Value]
 
 _ON_EQUAL_OPERANDS = {"eq": TRUE, "le": TRUE, "ge": TRUE, "ne": FALSE, "lt": FALSE, "gt": FALSE}
 _NEUTRAL = {"add": 0, "mul": 1}
+_ACROSS_CORES = (SyncKind.CROSS_CORE_SET, SyncKind.CROSS_CORE_WAIT)
 _ROUNDS = 3  # each pass removes branches and copies, past which the others can then see
 
 
@@ -30,9 +32,24 @@ def remove_redundancy(module: ir.Module, blocks: int) -> ir.Module:
     """Return a module with the same results and first fault on so many blocks, and its constants folded."""
     module = with_selects(module)
     for _ in range(_ROUNDS):
-        module = _numbered(fold_constants(module))
-        module = fold_ranges(fold_selects(module, blocks), blocks)
+        module = one_round(module, blocks)
     return fold_constants(_numbered(module))
+
+
+def one_round(module: ir.Module, blocks: int) -> ir.Module:
+    """Do a part of what `remove_redundancy` does, which is enough after a small change."""
+    module = _numbered(fold_constants(module))
+    return fold_ranges(fold_selects(module, blocks), blocks)
+
+
+def without_checker_statements(module: ir.Module) -> ir.Module:
+    """Return the module without the statements that change no value, and that no other core waits for."""
+
+    def kept(statement: ir.Statement) -> ir.Body:
+        is_within_core = isinstance(statement, ir.Sync) and statement.kind not in _ACROSS_CORES
+        return () if is_within_core or isinstance(statement, ir.Invalidate) else (statement,)
+
+    return dataclasses.replace(module, body=ir.rewritten(module.body, kept))
 
 
 def _numbered(module: ir.Module) -> ir.Module:

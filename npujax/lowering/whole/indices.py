@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from npujax.ops.fences import before_update
 from npujax.ops.transposing import transposed_early
 
 Move = Callable[..., jax.Array]
@@ -55,9 +56,10 @@ def block(x: jax.Array, corner: Sequence[jax.Array], sizes: Sequence[int]) -> ja
 
 
 def with_block(x: jax.Array, corner: Sequence[jax.Array], new: jax.Array) -> jax.Array:
-    return _moved(
-        lambda at, x, new: lax.dynamic_update_slice(x, new, at, allow_negative_indices=False), corner, x, new
-    )
+    def update(at: Sequence[jax.Array], x: jax.Array, new: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice(x, new, at, allow_negative_indices=False)
+
+    return _moved(update, corner, x, before_update(new))
 
 
 def padded(x: jax.Array, border: jax.Array, widths: Sequence[tuple[int, int]]) -> jax.Array:

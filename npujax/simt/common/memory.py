@@ -14,6 +14,7 @@ from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops import casts, floats
 from npujax.ops.batching import anywhere
 from npujax.ops.dtypes import BOOL, DType
+from npujax.ops.fences import before_update
 from npujax.ops.indexing import take
 from npujax.ops.numerics import Numerics, Path
 from npujax.ops.tangents import without_derivative
@@ -105,7 +106,27 @@ class Access:
             runs = take(runs, lanes)
         places = jnp.where(starts == NOWHERE, NOWHERE, starts * self.cells_per_element)[:, None]
         updates = self.to_cells(runs).reshape(len(runs), -1)
-        return lax.scatter(cells, places, updates, _WRITE_RUNS, unique_indices=not is_ordered, mode="drop")
+        return self._scatter_runs(cells, places, updates, unique=not is_ordered)
+
+    def write_distinct_runs(
+        self, cells: jax.Array, starts: jax.Array, runs: jax.Array, mask: jax.Array | None
+    ) -> jax.Array:
+        """Write runs that do not overlap, as `write_runs` does. Where a mask is false, the cells stay."""
+        count = self.cells_per_element
+        places = jnp.where(starts == NOWHERE, NOWHERE, starts * count)[:, None]
+        updates = self.to_cells(runs).reshape(len(runs), -1)
+        if mask is not None:
+            old = lax.gather(cells, places, _READ_RUNS, updates.shape[1:], mode="clip")
+            updates = jnp.where(jnp.repeat(mask, count, axis=1), updates, old)
+        return self._scatter_runs(cells, places, updates, unique=True)
+
+    def _scatter_runs(self, cells: jax.Array, places: jax.Array, runs: jax.Array, unique: bool) -> jax.Array:
+        # XLA writes a single run as a slice. The cells can only be another array's if all were set at once.
+        buffer = self.buffer
+        is_one_slot = any(allocation.slot_bytes >= buffer.bytes for allocation in buffer.allocations)
+        if len(runs) == 1 and runs.size < cells.size and (is_one_slot or not buffer.is_on_chip):
+            runs = before_update(runs)
+        return lax.scatter(cells, places, runs, _WRITE_RUNS, unique_indices=unique, mode="drop")
 
     def write_sorted(self, cells: jax.Array, ordered: jax.Array, values: jax.Array) -> jax.Array:
         """Write as `write` does, given addresses that are sorted."""
@@ -123,7 +144,7 @@ class Access:
         _, cells = lax.while_loop(
             lambda state: state[0],
             lambda state: (jnp.bool_(False), self._scatter(state[1], addresses, values, unique=False)),
-            (has_strays, lax.dynamic_update_slice(cells, window, (start,))),
+            (has_strays, lax.dynamic_update_slice(cells, before_update(window), (start,))),
         )
         return cells
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from npujax.ops.fences import before_update
 from npujax.simt.common.memory import NOWHERE, sort_addresses
 
 _GATHER = lax.GatherDimensionNumbers((1,), (), (0,))
@@ -19,6 +20,8 @@ def gathered(cells: jax.Array, starts: jax.Array, length: int) -> jax.Array:
 
 def scattered(cells: jax.Array, starts: jax.Array, rows: jax.Array, *, is_unique: bool) -> jax.Array:
     """Return the cells with the rows written. Only a CPU lets the last of equal starts win."""
+    if starts.size == 1:  # XLA writes it as a slice
+        rows = before_update(rows)
     return lax.scatter(cells, starts[:, None], rows, _SCATTER, unique_indices=is_unique, mode="drop")
 
 

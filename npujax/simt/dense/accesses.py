@@ -134,6 +134,15 @@ def picked(state: State, value: Array, axis: Axis, index: int) -> Array:
     return result
 
 
+def value_at(state: State, value: Value, axis: Axis, index: int) -> Value:
+    """Do as `picked` does, for a value that may be static."""
+    if isinstance(value, StaticIndex):
+        return value.at(axis, index)
+    if isinstance(value, Condition):
+        return _picked_condition(state, value, axis, index)
+    return picked(state, value, axis, index)
+
+
 def _picked_condition(state: State, condition: Condition, axis: Axis, index: int) -> Condition:
     return condition.mapped(
         lambda bound: bound.at(axis, index), lambda flag: picked(state, flag, axis, index)

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from enum import Enum, auto
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npujax.simt.common.fences import materialised
+from npujax.ops.fences import before_update, materialised
 from npujax.simt.dense.frame import Frame, transposed
 from npujax.simt.dense.indices import points, shape_of, union
 from npujax.simt.dense.slices import StridedSlice
+
+
+class Fence(Enum):
+    """What XLA is kept from fusing into the write of a box."""
+
+    NONE = auto()  # only where the box cannot be computed from the buffer's own array
+    BOX = auto()
+    ALL = auto()  # the reshapes of the buffer too, which would make XLA copy it
 
 
 def resized(array: jax.Array, shape: Sequence[int], before: int = 0) -> jax.Array:
@@ -60,17 +69,15 @@ def read_box(frame: Frame, strided: StridedSlice, cells: jax.Array, padded: bool
 
 
 def with_box(
-    frame: Frame, strided: StridedSlice, cells: jax.Array, box: jax.Array, span: range, is_fenced: bool
+    frame: Frame, strided: StridedSlice, cells: jax.Array, box: jax.Array, span: range, fence: Fence
 ) -> jax.Array:
-    """Return a buffer with the box written to it. Cells outside `span` stay as they are.
-
-    If `is_fenced`, XLA is kept from fusing the update with a reshape, which would copy the buffer.
-    """
+    """Return a buffer with the box written to it. Cells outside `span` stay as they are."""
 
     def updated(array: jax.Array, part: jax.Array, starts: Sequence[jax.Array]) -> jax.Array:
-        if not is_fenced:
+        if fence is not Fence.NONE:
+            part = before_update(part)
+        if fence is not Fence.ALL:
             return lax.dynamic_update_slice(array, part, starts, allow_negative_indices=False)
-        part = materialised(part)  # it may be read from the buffer, which must be done first
         array = materialised(array, after=[part])
         return materialised(lax.dynamic_update_slice(array, part, starts, allow_negative_indices=False))
 

@@ -2,55 +2,40 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from npujax.kernel import ir
-from npujax.ops.array_ops import ARRAY_OPS
 from npujax.ops.arrays import Encoded
 from npujax.ops.faults import NO_FAULT
 from npujax.simt.common import warps
+from npujax.simt.common.calls import call_for_each
 from npujax.simt.common.memory import MANY_LANES
 from npujax.simt.dense import nodes
 from npujax.simt.dense.conditions import Array
 from npujax.simt.dense.frame import Frame, full
 from npujax.simt.dense.indices import Axes, points, shape_of
-from npujax.simt.dense.state import element_axes, is_element
+from npujax.simt.dense.state import element_axes
 from npujax.simt.grid.lower import run_launch
 
 
 def call(frame: Frame, node: nodes.Call) -> None:
     """Run the rule under a `vmap` for each axis of the lanes."""
     statement = node.statement
-    op = ARRAY_OPS[statement.op]
-    arrays = {
-        number: _operand(frame, given, node.lanes, value.shape)
-        for number, (given, value) in enumerate(zip(node.inputs, statement.inputs, strict=True))
-        if isinstance(given, Array)
-    }
+    sizes = {}
+    arrays = {}
+    for place, (given, value) in enumerate(zip(node.inputs, statement.inputs, strict=True)):
+        if isinstance(given, Array):
+            arrays[place] = _operand(frame, given, node.lanes, value.shape)
+        else:
+            sizes[place] = Encoded.static(given, value.dtype)
     mask_axes = node.lanes
-    if any(map(is_element, node.active.axes)):
-        mask_axes += element_axes(statement.outputs[0].shape)
+    own_axes = element_axes(statement.outputs[0].shape)
+    if any(axis in node.active.axes for axis in own_axes):
+        mask_axes += own_axes
     active = full(frame.any_active(node.active, mask_axes), mask_axes)
-
-    def one_lane(
-        own_arrays: dict[int, Encoded], is_active: jax.Array
-    ) -> tuple[list[Encoded], list[jax.Array]]:
-        math = frame.math.nested()
-        operands = [
-            Encoded.static(given, value.dtype) if isinstance(given, int) else own_arrays[number]
-            for number, (given, value) in enumerate(zip(node.inputs, statement.inputs, strict=True))
-        ]
-        return math.call(op, operands, statement.attributes, is_active, statement.at), math.needs_exact
-
-    all_lanes: Any = one_lane
-    for _ in node.lanes:
-        all_lanes = jax.vmap(all_lanes)
-    results, flags = all_lanes(arrays, active)
-    frame.math.needs_exact += flags
+    results = call_for_each(frame.math, statement, sizes, arrays, active, len(node.lanes))
     for array, result in zip(node.results, results, strict=True):
         frame.define(array, result.moved(result.array.reshape(shape_of(array.axes))))
         frame.materialise(array)  # fused into its readers, a rule's reshapes would keep them scalar

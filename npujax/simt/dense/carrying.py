@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from npujax.ops.arrays import Encoded
-from npujax.simt.common.fences import ReadOrder
 from npujax.simt.common.memory import any_of
+from npujax.simt.common.read_order import ReadOrder
 from npujax.simt.dense import nodes
 from npujax.simt.dense.conditions import ALWAYS, Array
 from npujax.simt.dense.frame import Frame, LaneFlags, Spent, any_among, full

@@ -23,10 +23,11 @@ from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.arrays import Encoded
 from npujax.ops.evaluate import Evaluator
+from npujax.ops.fences import materialised
 from npujax.ops.numerics import Path
 from npujax.simt.common.buffers import Memory
-from npujax.simt.common.fences import ReadOrder, materialised
 from npujax.simt.common.memory import any_of
+from npujax.simt.common.read_order import ReadOrder
 from npujax.simt.common.run import Run
 from npujax.simt.dense.conditions import Array, Condition
 from npujax.simt.dense.indices import (

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import Buffer
 from npujax.ops.arrays import Encoded
+from npujax.ops.fences import materialised
 from npujax.ops.indexing import take
 from npujax.simt.common import rows
-from npujax.simt.common.fences import materialised
 from npujax.simt.common.memory import MANY_LANES, NOWHERE, Access, is_cpu
 from npujax.simt.common.updates import added_by_rows, is_native_sum, updated
 from npujax.simt.dense import boxes, nodes, patterns
@@ -117,10 +118,17 @@ def _write_slice(frame: Frame, node: nodes.Write, strided: StridedSlice) -> None
     if _is_flattened(frame, buffer, box):
         box = materialised(box)
     kept = span if span and not node.active.is_always else range(cells.size)
+    frame.memory[buffer] = boxes.with_box(frame, strided, cells, box, kept, _fence(frame, buffer, strided))
+
+
+def _fence(frame: Frame, buffer: Buffer, strided: StridedSlice) -> boxes.Fence:
     is_reshaped = frame.carried_shapes.get(buffer, strided.shape) != strided.shape
-    is_written_again = is_reshaped or buffer in frame.program.patterns.stored_often
-    is_fenced = is_written_again and cells.size >= CHEAP_COPY and not frame.is_tangent
-    frame.memory[buffer] = boxes.with_box(frame, strided, cells, box, kept, is_fenced)
+    is_stored_often = buffer in frame.program.patterns.stored_often
+    if (is_reshaped or is_stored_often) and frame.memory[buffer].size >= CHEAP_COPY and not frame.is_tangent:
+        return boxes.Fence.ALL
+    # What a loop carries is an array of its own, and `ReadOrder` has fenced each read of it.
+    is_own_array = buffer in frame.carried_shapes and not is_stored_often
+    return boxes.Fence.NONE if is_own_array else boxes.Fence.BOX
 
 
 def _is_flattened(frame: Frame, buffer: Buffer, box: jax.Array) -> bool:
@@ -137,6 +145,9 @@ def _bits_to_store(frame: Frame, node: nodes.Write) -> jax.Array:
     also find the other flags of the lanes, which saves a pass for them. Any other value is checked here.
     """
     written = frame.program.patterns
+    is_register = isinstance(node.statement, ir.Store) and node.statement.value.shape
+    if is_register and node.value.dtype.is_float and not frame.arrays[node.value].is_raw:
+        frame.materialise(node.value)  # or the search for NaN would compute it again
     value = frame.get(node.value, node.axes)
     if node.buffer not in written.set_once | written.overwritten:
         return _checked(frame, node, value)

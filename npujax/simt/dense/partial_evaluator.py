@@ -128,6 +128,13 @@ def _select(state: State, statement: ir.Select) -> None:
     state.define(statement.result, state.select(condition, statement.result.dtype, chosen, otherwise))
 
 
+def _unstack(state: State, statement: ir.Unstack) -> None:
+    value = state.get(statement.value)
+    axis = state.axes_of(statement.value.shape)[statement.axis]
+    for index, variable in enumerate(statement.outputs):
+        state.define(variable, accesses.value_at(state, value, axis, index))
+
+
 def _iota(state: State, statement: ir.Iota) -> None:
     state.define(statement.result, along(state.axes_of(statement.result.shape)[statement.axis]))
 
@@ -286,6 +293,7 @@ _HANDLERS: dict[type[ir.Statement], Callable[[State, Any], None]] = {
     ir.Bitcast: _convert,
     ir.Select: _select,
     ir.Call: tiles.call,
+    ir.Unstack: _unstack,
     ir.Iota: _iota,
     ir.CreateMask: tiles.create_mask,
     ir.Position: _position,

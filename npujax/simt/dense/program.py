@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -9,7 +10,9 @@ from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.loops import ITERATIONS_PER_STEP
 from npujax.kernel.passes.counted_loops import count_loops
+from npujax.kernel.passes.redundancy import remove_redundancy, without_checker_statements
 from npujax.kernel.passes.scopes import without_plain_scopes
+from npujax.kernel.trips.rewriting import with_trips_at_once
 from npujax.simt.declined import Declined
 from npujax.simt.dense import nodes, schedule, store_merging
 from npujax.simt.dense.chunking import narrowed
@@ -55,7 +58,8 @@ def dense_program(analysis: Analysis, config: LaunchConfig) -> DenseProgram | De
         waiting = [loop for loop, watch in analysis.watches.items() if watch.buffers]
         first, *_ = waiting or analysis.block_barriers or [analysis.module]
         return Declined("lanes may have to wait for each other here", first.at)
-    rewritten = count_loops(analysis.of_rewritten(without_plain_scopes(analysis.module)), config.blocks)
+    module = _for_registers(analysis, config) if analysis.has_register_code else analysis.module
+    rewritten = count_loops(analysis.of_rewritten(without_plain_scopes(module)), config.blocks)
     program = _program(analysis, rewritten, config)
     # The grid must get a launch just as it was written, and it gives no derivative if an assumption fails.
     if (
@@ -65,6 +69,15 @@ def dense_program(analysis: Analysis, config: LaunchConfig) -> DenseProgram | De
     ):
         return _program(analysis, analysis, config)
     return program
+
+
+def _for_registers(analysis: Analysis, config: LaunchConfig) -> ir.Module:
+    """Return the module with the trips of its register loops at once, given the specialisation constants."""
+    module = without_checker_statements(analysis.module)
+    constants: dict[ir.Value, ir.Value] = {x: ir.Const(number, x.dtype) for x, number in config.constants}
+    body = ir.rewritten(module.body, lambda each: (each.map_operands(lambda x: constants.get(x, x)),))
+    module = remove_redundancy(dataclasses.replace(module, body=body), config.blocks)
+    return with_trips_at_once(module, analysis.layout, config.blocks)
 
 
 def _program(original: Analysis, rewritten: Analysis, config: LaunchConfig) -> DenseProgram | Declined:

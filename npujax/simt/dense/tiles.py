@@ -10,6 +10,7 @@ A read that `forwarding` cannot serve raises `NeedsMemory`, and that buffer is t
 
 from __future__ import annotations
 
+import dataclasses
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -215,12 +216,22 @@ def create_mask(state: State, statement: ir.CreateMask) -> None:
 def call(state: State, statement: ir.Call) -> None:
     inputs = tuple(_call_operand(state, value) for value in statement.inputs)
     axes = union(*(given.axes for given in inputs if isinstance(given, Array)))
-    lanes = tuple(axis for axis in axes if not is_element(axis))
-    results = tuple(Array(each.dtype, union(lanes, state.axes_of(each.shape))) for each in statement.outputs)
-    limited = statement.map_operands(partial(_within_limits, state))
+    if statement.is_by_rows:
+        lanes = tuple(axis for axis in axes if axis.place != COLUMN)
+        outputs = tuple(map(_one_row, statement.outputs))
+        limited = dataclasses.replace(statement.map_operands(_one_row), outputs=outputs)
+    else:
+        lanes = tuple(axis for axis in axes if not is_element(axis))
+        limited = statement.map_operands(partial(_within_limits, state))
+    results = tuple(Array(each.dtype, union(lanes, state.axes_of(each.shape))) for each in limited.outputs)
     state.body.append(nodes.Call(limited, lanes, inputs, state.mask, results))
     for variable, result in zip(statement.outputs, results, strict=True):
         state.define(variable, of_array(result))
+
+
+def _one_row(value: ir.Value) -> ir.Var:
+    """Return a stand-in for an operand or a result that has only its last axis."""
+    return ir.Var(value.dtype, value.shape[-1:])
 
 
 def _within_limits(state: State, operand: ir.Value) -> ir.Value:

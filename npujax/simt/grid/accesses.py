@@ -12,7 +12,7 @@ from npujax.kernel import ir
 from npujax.ops.arrays import Encoded
 from npujax.simt.common.memory import NOWHERE, Access, differs
 from npujax.simt.common.updates import is_native_sum, updated
-from npujax.simt.grid import host_memory, reporting, tracing
+from npujax.simt.grid import host_memory, reporting, runs, tracing
 from npujax.simt.grid.addressing import access_to, address, landing_order
 from npujax.simt.grid.lane import Lane
 
@@ -21,7 +21,11 @@ def load(lane: Lane, statement: ir.Load) -> None:
     view = statement.view
     addresses = address(lane, view, statement.index)
     tracing.elements(lane, statement, view, "read", addresses, lane.mask_for(addresses.shape))
-    lane.define(statement.result, read(lane, access_to(lane, view, statement), addresses))
+    length = runs.run_length(lane, statement, addresses)
+    if length:
+        lane.define(statement.result, runs.read(lane, statement, addresses, length))
+    else:
+        lane.define(statement.result, read(lane, access_to(lane, view, statement), addresses))
 
 
 def store(lane: Lane, statement: ir.Store) -> None:
@@ -30,7 +34,11 @@ def store(lane: Lane, statement: ir.Store) -> None:
     addresses = address(lane, view, statement.index)
     addresses = jnp.broadcast_to(addresses, np.broadcast_shapes(addresses.shape, active.shape))
     tracing.elements(lane, statement, view, "write", addresses, active)
-    write(lane, statement, view, active, addresses, lane.get(statement.value))
+    length = runs.run_length(lane, statement, addresses)
+    if length:
+        runs.write(lane, statement, addresses, length)
+    else:
+        write(lane, statement, view, active, addresses, lane.get(statement.value))
 
 
 def atomic(lane: Lane, statement: ir.Atomic) -> None:

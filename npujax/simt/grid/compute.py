@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -9,13 +11,18 @@ from jax import lax
 from npujax.kernel import ir
 from npujax.ops.array_ops import ARRAY_OPS
 from npujax.ops.arrays import Encoded
+from npujax.ops.fences import materialised
+from npujax.simt.common.calls import call_for_each
 from npujax.simt.grid.addressing import leading
 from npujax.simt.grid.lane import Lane
 from npujax.targets import CoreKind
 
 
 def let(lane: Lane, statement: ir.Let) -> None:
-    lane.define(statement.result, lane.get(statement.value))
+    value = lane.get(statement.value)
+    if statement.value.shape != statement.result.shape:
+        value = value.moved(jnp.broadcast_to(value.array, statement.result.shape))
+    lane.define(statement.result, value)
 
 
 def assign(lane: Lane, statement: ir.Assign) -> None:
@@ -51,11 +58,39 @@ def call(lane: Lane, statement: ir.Call) -> None:
     operands = [
         Encoded.static(x.value, x.dtype) if ir.is_static_size(x) else lane.get(x) for x in statement.inputs
     ]
-    op = ARRAY_OPS[statement.op]
-    results = lane.math.call(op, operands, statement.attributes, lane.active_elements, statement.at)
+    if statement.is_by_rows:
+        results = _call_by_rows(lane, statement, operands)
+    else:
+        op = ARRAY_OPS[statement.op]
+        results = lane.math.call(op, operands, statement.attributes, lane.active_elements, statement.at)
     for variable, result in zip(statement.outputs, results, strict=True):
-        assert (result.dtype, result.array.shape) == (variable.dtype, variable.shape), op.name
+        assert (result.dtype, result.array.shape) == (variable.dtype, variable.shape), statement.op
         lane.define(variable, result)
+
+
+def _call_by_rows(lane: Lane, statement: ir.Call, operands: Sequence[Encoded]) -> list[Encoded]:
+    rows = np.broadcast_shapes(*(value.shape[:-1] for value in statement.inputs))
+    shared = {place: x for place, x in enumerate(operands) if x.array.ndim < 2}
+    own = {
+        place: x.moved(jnp.broadcast_to(x.array, (*rows, x.array.shape[-1])))
+        for place, x in enumerate(operands)
+        if place not in shared
+    }
+    mask_shape = (*rows, *(lane.active_elements.shape[-1:] or (1,)))
+    active = jnp.broadcast_to(lane.mask_for(mask_shape), mask_shape)
+    if mask_shape[-1] == 1:  # one flag for all the elements of a row
+        active = active[..., 0]
+    results = call_for_each(lane.math, statement, shared, own, active, len(rows))
+    return [x.moved(x.array.reshape(each.shape)) for x, each in zip(results, statement.outputs, strict=True)]
+
+
+def unstack(lane: Lane, statement: ir.Unstack) -> None:
+    value = lane.get(statement.value)
+    array = value.array
+    if value.dtype.is_float and not value.is_raw:
+        array = materialised(array)  # or XLA would compute it again for these readers
+    for variable, entry in zip(statement.outputs, jnp.unstack(array, axis=statement.axis), strict=True):
+        lane.define(variable, value.moved(entry.reshape(variable.shape)))
 
 
 def iota(lane: Lane, statement: ir.Iota) -> None:

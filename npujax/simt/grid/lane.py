@@ -22,8 +22,8 @@ from npujax.ops.evaluate import Evaluator
 from npujax.ops.faults import NO_FAULT
 from npujax.ops.indexing import take
 from npujax.simt.common.buffers import Memory
-from npujax.simt.common.fences import ReadOrder
 from npujax.simt.common.memory import any_of
+from npujax.simt.common.read_order import ReadOrder
 from npujax.simt.common.run import Run
 from npujax.simt.recording import TraceRecord
 from npujax.targets import CoreKind

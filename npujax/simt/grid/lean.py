@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
-from npujax.kernel.passes.redundancy import remove_redundancy
-from npujax.memory.events import SyncKind
+from npujax.kernel.passes.redundancy import remove_redundancy, without_checker_statements
+from npujax.kernel.trips.rewriting import with_trips_at_once
 from npujax.ops.numerics import Path
 from npujax.simt.common.run import Run
 
@@ -55,23 +55,16 @@ def _lean(analysis: Analysis, blocks: int, traces: bool, counts_floats: bool) ->
     # A statement gets its number back by its origin, so no two may have the same.
     if len(analysis.by_origin) < len(analysis.statements):
         return analysis
-    module = analysis.module
-    if not traces:
-        body = ir.rewritten(module.body, lambda each: () if _is_for_the_checker(each) else (each,))
-        module = dataclasses.replace(module, body=body)
+    module = analysis.module if traces else without_checker_statements(analysis.module)
     reduced = analysis.of_rewritten(remove_redundancy(module, blocks))
     # A run on intervals counts the float ops that it traces, even those that no lane reaches.
     removed = (each for each in analysis.statements if each.origin not in reduced.by_origin)
     if reduced.awaited or (counts_floats and any(map(_computes_floats, removed))):
         return analysis
+    if not traces:
+        reduced = analysis.of_rewritten(with_trips_at_once(reduced.module, analysis.layout, blocks))
     fields = {field.name: getattr(reduced, field.name) for field in dataclasses.fields(reduced)}
     return _Lean(**fields, source=analysis)
-
-
-def _is_for_the_checker(statement: ir.Statement) -> bool:
-    if isinstance(statement, ir.Sync):
-        return statement.kind not in (SyncKind.CROSS_CORE_SET, SyncKind.CROSS_CORE_WAIT)
-    return isinstance(statement, ir.Invalidate)
 
 
 def _computes_floats(statement: ir.Statement) -> bool:

@@ -207,6 +207,7 @@ HANDLERS: dict[type[ir.Statement], Callable[[Lane, Any], None]] = {
     ir.Bitcast: compute.bitcast,
     ir.Select: compute.select,
     ir.Call: compute.call,
+    ir.Unstack: compute.unstack,
     ir.Iota: compute.iota,
     ir.CreateMask: compute.create_mask,
     ir.Position: compute.position,

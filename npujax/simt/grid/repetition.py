@@ -16,8 +16,8 @@ from npujax.ops.arrays import Encoded
 from npujax.ops.batching import anywhere
 from npujax.ops.faults import NO_FAULT
 from npujax.ops.numerics import Path
-from npujax.simt.common.fences import ReadOrder
 from npujax.simt.common.loops import differentiable_while
+from npujax.simt.common.read_order import ReadOrder
 from npujax.simt.grid import reporting, scheduling
 from npujax.simt.grid.lane import Lane, Status
 

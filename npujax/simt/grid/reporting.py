@@ -31,7 +31,7 @@ def require(lane: Lane, statement: ir.Require) -> None:
         return
     fails = lane.active_elements & ~lane.integer(statement.condition)
     values = [lane.get(value).array for value in statement.values]
-    if fails.ndim and not lane.run.is_fast:
+    if any(each.ndim for each in (fails, *values)) and not lane.run.is_fast:
         fails, *values = (array.ravel() for array in jnp.broadcast_arrays(fails, *values))
         first = first_true(fails)
         values = [take(value, first) for value in values]

@@ -35,7 +35,7 @@ def unless_idle(lane: Lane, body: ir.Body, execute: Execute) -> None:
         return at_end
 
     # A loop that runs at most once, because XLA would copy every buffer into a `cond`.
-    lane.active = repeat(lane, body, once, jnp.bool_(False), labels=ir.escapes(body))
+    lane.active = repeat(lane, body, once, lane.active, labels=ir.escapes(body))
 
 
 def _used_later(lane: Lane, body: ir.Body) -> list[ir.Var]:

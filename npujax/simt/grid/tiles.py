@@ -27,8 +27,6 @@ from npujax.simt.grid.addressing import (
 from npujax.simt.grid.lane import Lane
 from npujax.targets import UB, Owner
 
-_ONE_RANGE_A_CORE = lax.ScatterDimensionNumbers((1,), (), (0,))
-
 
 def read_region(lane: Lane, statement: ir.ReadRegion) -> None:
     lane.define(statement.result, _read(lane, statement, statement.region))
@@ -95,17 +93,11 @@ def _write(lane: Lane, statement: ir.Statement, region: ir.Region, value: Encode
     if not (is_private and _is_contiguous(region)):
         accesses.write(lane, statement, view, valid, _addresses(lane, view), value)
         return
-    count = access.cells_per_element
     bits = jnp.broadcast_to(lane.math.to_memory(value, valid), view.shape)
-    old_cells = _contiguous_cells(lane, access, view)
-    new_cells = jnp.where(jnp.repeat(valid.ravel(), count), access.to_cells(bits).ravel(), old_cells)
     # An inactive core may have any offset, and must not rewrite another core's cells.
-    start = jnp.where(lane.active, address(lane, view) * count, NOWHERE)
-    starts = lane.across(start)[:, None]
-    ranges = lane.across(new_cells).reshape(len(lane.cores), -1)
-    lane.memory[buffer] = lax.scatter(
-        lane.memory[buffer], starts, ranges, _ONE_RANGE_A_CORE, unique_indices=True, mode="drop"
-    )
+    starts = lane.across(jnp.where(lane.active, address(lane, view), NOWHERE))
+    runs, mask = (lane.across(each).reshape(len(lane.cores), -1) for each in (bits, valid))
+    lane.memory[buffer] = access.write_distinct_runs(lane.memory[buffer], starts, runs, mask)
 
 
 def transfer(lane: Lane, statement: ir.Transfer) -> None:

@@ -4,48 +4,14 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from npujax.kernel.analysis.buffers import Buffer
-from npujax.simt.common.memory import MANY_LANES, is_cpu
-
-
-class ReadOrder:
-    """Makes each write in one step of a loop wait for the earlier reads of its buffer.
-
-    Otherwise XLA cannot update the buffer in place, and copies it at every step.
-    """
-
-    def __init__(self, written: Iterable[Buffer] = ()) -> None:
-        self._pending: dict[Buffer, list[jax.Array]] = {buffer: [] for buffer in written}
-
-    def after_read(
-        self, buffer: Buffer, values: jax.Array, gather: Callable[[jax.Array], jax.Array] = jnp.asarray
-    ) -> jax.Array:
-        """Remember a read, and return its values. `gather` makes them one array for all lanes."""
-        if buffer not in self._pending:
-            return values
-        values = materialised(values)
-        self._pending[buffer].append(gather(values))
-        return values
-
-    def after_loop(self, results: Sequence[jax.Array]) -> None:
-        """Remember an inner loop, which may have read any of the buffers."""
-        for reads in self._pending.values():
-            reads += results
-
-    def before_write(self, buffer: Buffer, operand: jax.Array) -> jax.Array:
-        """Return an operand of a write, made to depend on the reads since the last write."""
-        reads = self._pending.get(buffer)
-        if not reads:
-            return operand
-        self._pending[buffer] = []
-        return materialised(operand, after=reads)
+_LARGE = 8192  # elements
 
 
 def materialised(x: jax.Array, after: Sequence[jax.Array] = ()) -> jax.Array:
@@ -54,12 +20,21 @@ def materialised(x: jax.Array, after: Sequence[jax.Array] = ()) -> jax.Array:
     The CPU back end ignores barriers when it fuses, but it respects a branch or a loop. A branch copies its
     result, so a large array goes through a loop.
     """
-    if not is_cpu():
+    if jax.default_backend() != "cpu":
         return x
-    if x.size < MANY_LANES:
+    if x.size < _LARGE:
         return _through_branch(x, after)
     never = lax.optimization_barrier(False)
     return _through_loop(never & _flag_after(after) if after else never, x)
+
+
+def before_update(part: jax.Array) -> jax.Array:
+    """Return a part that is about to be written into a larger array as one slice.
+
+    XLA fuses the part's computation into that write, which it makes in place. It overlooks a read of the same
+    array under another shape, and such a read would then see elements that have just been overwritten.
+    """
+    return materialised(part) if part.size > 1 else part
 
 
 def _flag_after(arrays: Sequence[jax.Array]) -> jax.Array:

@@ -1,0 +1,242 @@
+"""Trips that run at once give the bits of trips that run in turn, and are merged wherever that is safe."""
+
+import random
+
+import numpy as np
+import pytest
+
+import npujax
+from npujax.kernel import ir
+from npujax.kernel.passes.redundancy import remove_redundancy, without_checker_statements
+from npujax.kernel.trips.rewriting import with_trips_at_once
+from npujax.simt import selection
+from tests.vf.functions import kernel_of, numbers, run
+
+LANES = 64
+SHAPE = (24, 256)
+REGISTERS = ("a", "b", "c")
+OPS = {"add": np.add, "sub": np.subtract, "max": np.maximum}
+
+
+class Model:
+    """Runs the functions that `Writer` draws, one trip at a time in NumPy."""
+
+    def __init__(self, x, out):
+        self.tiles = {"x": x.ravel().copy(), "out": out.ravel().copy()}
+
+    def load(self, tile, start):
+        return self.tiles[tile][start : start + LANES].copy()
+
+    def store(self, start, register, count):
+        count = np.clip(count, 0, LANES)
+        self.tiles["out"][start : start + count] = register[:count]
+
+    def masked(self, values, count):
+        return np.where(np.arange(LANES) < count, values, np.float32(0))
+
+    def total(self, register):
+        while len(register) > 1:
+            register = register[::2] + register[1::2]
+        return np.repeat(register, LANES)
+
+
+class Writer:
+    """Draws a nest of two loops, both as a register function and as Python for the `Model`."""
+
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+        self.source = []
+        self.model = []
+        self.depth = 0
+        self.counters = []
+        # Most accesses of a function share their strides, as in real kernels. The others make conflicts.
+        self.strides = self.draw_strides()
+        for name in REGISTERS:
+            self.emit(f"{name} = vf.full(1.0, every, dtype=F32)", f"{name} = np.ones(64, np.float32)")
+        self.emit("cursor = out + 2048", "cursor = 2048")
+        self.loop()
+        if self.rng.random() < 0.4:
+            self.emit("vf.store_align(out, a, every, 6080)", "ub.store(6080, a, 64)")
+        if self.rng.random() < 0.4:
+            self.emit("vf.store_align(cursor, b, every)", "ub.store(cursor, b, 64)")
+
+    def emit(self, source, model=None):
+        self.source.append("    " * self.depth + source)
+        self.model.append("    " * self.depth + (model or source))
+
+    def draw_strides(self):
+        return self.rng.choice(
+            [(320, 64), (384, 64), (448, 64), (328, 64), (64, 384), (128, 64), (32, 8), (320, 0)]
+        )
+
+    def start(self):
+        strides = self.strides if self.rng.random() < 0.95 else self.draw_strides()
+        terms = [f"{counter} * {stride}" for counter, stride in zip(self.counters, strides, strict=False)]
+        return " + ".join([*terms, str(self.rng.choice([0] * 12 + [8, 64, 320]))])
+
+    def count(self):
+        return self.rng.choice(["64", "64", "20", f"pl.max(n * 40 - {self.counters[-1]} * 24, 0)"])
+
+    def loop(self):
+        counter = "ij"[len(self.counters)]
+        bounds = ["4", "5", "1, 5", "0, 5, 2", "n", "pl.min(n, 5)", "pl.min(n, 1)"]
+        self.emit(
+            f"for {counter} in pl.range({self.rng.choice(bounds + [f'{x} + 1' for x in self.counters])}):"
+        )
+        self.counters.append(counter)
+        self.depth += 1
+        for name in self.rng.sample(REGISTERS, 3 if self.rng.random() < 0.7 else 2):
+            self.load(name)
+        self.statements(self.rng.randint(1, 3))
+        if len(self.counters) == 1 and self.rng.random() < 0.7:
+            self.loop()
+            self.statements(1)
+        if self.rng.random() < 0.7:
+            self.store()
+        self.depth -= 1
+        self.counters.pop()
+
+    def load(self, name):
+        tile = self.rng.choice(["x"] * 9 + ["out"])
+        start = self.start()
+        self.emit(f"{name} = vf.load_align({tile}, {start})", f"{name} = ub.load('{tile}', {start})")
+
+    def store(self):
+        name = self.rng.choice(REGISTERS)
+        count = self.count()
+        mask = f"vf.update_mask({count})"
+        if self.rng.random() < 0.15:
+            step = self.rng.choice([64, 64, 16])
+            source = f"vf.store_align(cursor, {name}, {mask}, {step}, post_update=True)"
+            self.emit(source, f"ub.store(cursor, {name}, {count}); cursor += {step}")
+        else:
+            start = self.start()
+            self.emit(f"vf.store_align(out, {name}, {mask}, {start})", f"ub.store({start}, {name}, {count})")
+
+    def statements(self, count):
+        for _ in range(count):
+            target, left, right = self.rng.choices(REGISTERS, k=3)
+            match self.rng.choice(["apply", "apply", "apply", "total", "branch", "branch", "store"]):
+                case "apply":
+                    op = self.rng.choice(list(OPS))
+                    count = self.count()
+                    source = f"{target} = vf.{op}({target}, {right}, vf.update_mask({count}))"
+                    self.emit(source, f"{target} = ub.masked(OPS['{op}']({target}, {right}), {count})")
+                case "total":
+                    source = f"{target} = vf.full(vf.reduce_sum({left}, every), every)"
+                    self.emit(source, f"{target} = ub.total({left})")
+                case "branch":
+                    self.emit(f"if {self.rng.choice([*self.counters, 'n'])} > 1:")
+                    self.depth += 1
+                    self.statements(1)
+                    self.depth -= 1
+                case "store":
+                    self.store()
+
+    def expected(self, x, out, n):
+        ub = Model(x, out)
+        text = "\n".join(self.model).replace("pl.", "")
+        exec(text, {"np": np, "OPS": OPS, "ub": ub, "n": n})
+        return ub.tiles["out"].reshape(SHAPE)
+
+
+def compare_with_model(seed):
+    writer = Writer(seed)
+    x, out = (numbers(np.float32, SHAPE[0], 4 * SHAPE[1], seed + each) for each in range(2))
+    function = npujax.as_function(kernel_of("\n".join(writer.source), x=x, out=out, n=np.int64(0)))
+    if seed % 4 == 3:  # a NaN sends the run to the exact path
+        x[::3, 70] = np.nan
+    for n in (0, 2, 5):
+        result = function(x, out, np.int64(n))["out_"]
+        np.testing.assert_array_equal(result, writer.expected(x, out, n), "\n".join(writer.source))
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("seed", range(16))
+def test_random_loops_give_what_one_trip_at_a_time_gives(seed, engine):
+    compare_with_model(seed)
+
+
+def loops_left(body):
+    """The step of each loop that remains in a function on the tiles `x` and `out`."""
+    x = np.zeros(SHAPE, np.float32)
+    arrays = {"x": x, "out": x.copy(), "n": np.int64(3)}
+    analysis = npujax.as_function(kernel_of(body, **arrays)).bind(tuple(arrays.values()), {}).analysis
+    module = remove_redundancy(without_checker_statements(analysis.module), blocks=1)
+    module = with_trips_at_once(module, analysis.layout, blocks=1)
+    return [each.step.value for each in ir.walk(module.body) if isinstance(each, ir.For)]
+
+
+ROWS = """
+for i in pl.range({rows}):
+    total = vf.full(0.0, every, dtype=F32)
+    for j in pl.range(4):
+        a = vf.load_align(out, {load})
+        total = vf.add(total, a, every)
+        vf.store_align(out, {stored}, every, {store})
+    vf.store_align(x + i, vf.reduce_sum(total, every), every, dist=S.FIRST_ELEMENT)
+"""
+IN_PLACE = {"rows": 8, "load": "[i, j * 64]", "stored": "a", "store": "[i, j * 64]"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "steps"),
+    [
+        ({}, []),
+        ({"rows": "pl.min(n, 8)"}, []),
+        ({"rows": "n"}, [24]),  # as many at a time as the tile has rows
+        ({"load": "64, post_update=True", "store": "0"}, [1, 1]),
+        ({"store": "[i + 1, j * 64]"}, [1]),
+        ({"store": "[i, j * 64 + 8]"}, [1, 1]),
+        ({"stored": "total"}, [1]),
+    ],
+)
+def test_only_loops_whose_trips_meet_in_memory_remain(changes, steps):
+    assert loops_left(ROWS.format(**IN_PLACE | changes)) == steps
+
+
+def test_pointers_that_move_in_nested_loops_keep_no_loop():
+    body = """
+    for i in pl.range(8):
+        for j in pl.range(2):
+            vf.store_align(out, vf.load_align(x, 128, post_update=True), every, 64, post_update=True)
+        vf.store_align(out, vf.load_align(x, 0), every, 128, post_update=True)
+    """
+    assert loops_left(body) == []
+    x = numbers(np.float32, SHAPE[0], 4 * SHAPE[1])
+    expected = np.zeros(SHAPE, np.float32)
+    expected[:8, :192] = np.hstack([x[:8, :64], x[:8, 128:192], x[1:9, :64]])
+    np.testing.assert_array_equal(run(body, x=x, out=np.zeros_like(x)), expected)
+
+
+def test_a_fault_in_a_later_trip_is_reported_with_its_values():
+    body = """
+    for i in pl.range(4):
+        vf.store_align(out, vf.load_align(x, i * 64 + i // 2 * n), every, i * 64)
+    """
+    x = np.zeros(SHAPE, np.float32)
+    with pytest.raises(npujax.Error, match="starts at element 131 of x"):
+        run(body, x=x, out=x.copy(), n=np.int64(3))
+
+
+def test_a_store_that_overlaps_its_own_load_writes_what_was_there_before(monkeypatch):
+    """On the dense engine, XLA would compute the values while it writes them in place."""
+    monkeypatch.setattr(selection, "LARGE", 0)
+    body = """
+    for i in pl.range(4):
+        b = vf.load_align(x, i * 320)
+        a = vf.max(vf.load_align(out, i * 320), b, vf.update_mask(20))
+        a = vf.max(a, b, vf.update_mask(64))
+        vf.store_align(out, a, vf.update_mask(pl.max(80 - i * 24, 0)), i * 320 + 8)
+    vf.store_align(out, a, every, 6080)
+    vf.store_align(out, b, every, 2048)
+    """
+    x, out = (numbers(np.float32, SHAPE[0], 4 * SHAPE[1], seed) for seed in range(2))
+    ub = Model(x, out)
+    for i in range(4):
+        b = ub.load("x", i * 320)
+        a = np.maximum(ub.masked(np.maximum(ub.load("out", i * 320), b), 20), b)
+        ub.store(i * 320 + 8, a, 80 - i * 24)
+    ub.store(6080, a, LANES)
+    ub.store(2048, b, LANES)
+    np.testing.assert_array_equal(run(body, x=x, out=out).ravel(), ub.tiles["out"])

@@ -136,3 +136,89 @@ def test_the_sync_of_a_block_and_a_group_as_an_argument():
         [],
         ["data-race"],
     ]
+
+
+SCRIPTED = """
+    for step in pl.range(4):
+        tile = simt.tiled_partition(simt.this_thread_block(), widths[step])
+        if sides[step, t] >= 0:
+            simt.binary_partition(tile, sides[step, t]).sync()
+        if writes[step, t] >= 0:
+            ub[0, writes[step, t]] = t + 64 * step
+        if reads[step, t] >= 0:
+            out[step, t] = ub[0, reads[step, t]]
+"""
+
+
+def races_by_brute_force(widths, sides, writes, reads):
+    """Whether two accesses to one element, not both reads, are in no order. Each thread keeps those it knows."""
+    threads = range(sides.shape[1])
+    known = [set() for _ in threads]
+    accesses = []
+    for step, width in enumerate(widths):
+        groups = [(t // width, sides[step, t]) if sides[step, t] >= 0 else t for t in threads]
+        known = [set().union(*(known[u] for u in threads if groups[u] == groups[t])) for t in threads]
+        for is_write, places in ((True, writes[step]), (False, reads[step])):
+            for t in np.flatnonzero(places >= 0):
+                for earlier, (place, was_write) in enumerate(accesses):
+                    if place == places[t] and (is_write or was_write) and earlier not in known[t]:
+                        return True
+                known[t].add(len(accesses))
+                accesses.append((places[t], is_write))
+    return False
+
+
+def test_races_across_random_syncs_equal_a_brute_force_models():
+    shape = (4, 40)  # the second warp is not full
+    tables = {"widths": ints(4), **{name: ints(*shape) for name in ("sides", "writes", "reads", "out")}}
+    kernel = simt_kernel(SCRIPTED, 40, ub=(8, np.int32), **tables)
+    verdicts = []
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        widths = rng.choice(np.int32([8, 16, 32]), 4)
+        sides = rng.choice(np.int32([-1, 0, 1]), shape, p=[0.05, 0.75, 0.2])
+        writes, reads = np.full((2, *shape), -1, np.int32)
+        first = rng.choice([0, 0, 28, 32])
+        for step in range(4):
+            table = reads if step and rng.random() < 0.6 else writes
+            table[step, first + rng.integers(8, size=1 + (table is reads))] = 0
+        found = npujax.check(kernel, widths, sides, writes, reads, tables["out"])
+        verdicts.append(any(each.severity == "error" for each in found))
+        assert verdicts[-1] == races_by_brute_force(widths, sides, writes, reads), seed
+    assert 10 < sum(verdicts) < 50
+
+
+@pytest.mark.sampled(1)
+def test_members_exchange_through_memory(engine):
+    body = """
+        g = simt.tiled_partition(simt.this_thread_block(), 8)
+        total = x[i]
+        for k in pl.range(3):
+            ub[0, t] = total
+            g.sync()
+            total += ub[0, t ^ 1 << k]
+            g.sync()
+        out[i] = total
+    """
+    x = np.arange(256, dtype=np.int32) ** 2
+    got = run(body, 64, 4, ub=(64, np.int32), x=x, out=ints(256))["out"]
+    np.testing.assert_array_equal(got, x.reshape(-1, 8).sum(1).repeat(8))
+
+
+@pytest.mark.exhaustive
+def test_a_sync_waits_for_a_member_that_spins():
+    body = """
+        g = simt.tiled_partition(simt.this_thread_block(), 8)
+        if b == 0:
+            if t == 0:
+                while simt.atomic_add(flag[0], 0) == 0:
+                    pass
+                ub[0, 0] = 7
+            g.sync()
+            out[t] = ub[0, 0]
+        elif t == 0:
+            simt.atomic_add(flag[0], 1)
+    """
+    out = ints(8)
+    simt_kernel(body, 8, ub=(8, np.int32), flag=ints(1), out=out)[2](ints(1), out)
+    assert out.tolist() == [7] * 8

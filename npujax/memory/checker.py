@@ -213,7 +213,7 @@ class Replay:
         """Whether an event orders cores of different blocks, but is no barrier for all cores."""
         if not isinstance(event, SyncCall) or not event.waits_for_all_blocks:
             return False
-        return event.kind is not SyncKind.SYNC_ALL or event.lanes.size < self._topology.core_count
+        return event.kind is SyncKind.CROSS_CORE_WAIT or event.lanes.size < self._topology.core_count
 
     def _needs_release_acquire(self) -> bool:
         """Whether polling, fences or groups may order anything. If not, the replay keeps no sparse clocks."""

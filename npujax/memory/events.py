@@ -235,7 +235,8 @@ class SyncCall:
     @property
     def waits_for_all_blocks(self) -> bool:
         is_wait = self.kind is SyncKind.CROSS_CORE_WAIT
-        return self.kind is SyncKind.SYNC_ALL or (is_wait and self.mode is FlagMode.INTER_BLOCK)
+        is_barrier = self.kind in (SyncKind.SYNC_ALL, SyncKind.GRID_SYNC)
+        return is_barrier or (is_wait and self.mode is FlagMode.INTER_BLOCK)
 
 
 Event = Access | SyncCall

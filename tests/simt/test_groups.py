@@ -151,7 +151,7 @@ SCRIPTED = """
 
 
 def races_by_brute_force(widths, sides, writes, reads):
-    """Whether two accesses to one element, not both reads, are in no order. Each thread keeps those it knows."""
+    """Whether a write and another access are in no order. Each thread keeps the accesses that it follows."""
     threads = range(sides.shape[1])
     known = [set() for _ in threads]
     accesses = []
@@ -179,8 +179,8 @@ def test_races_across_random_syncs_equal_a_brute_force_models():
         sides = rng.choice(np.int32([-1, 0, 1]), shape, p=[0.05, 0.75, 0.2])
         writes, reads = np.full((2, *shape), -1, np.int32)
         first = rng.choice([0, 0, 28, 32])
-        for step in range(4):
-            table = reads if step and rng.random() < 0.6 else writes
+        for number, step in enumerate(sorted(rng.choice(4, rng.integers(2, 4), replace=False))):
+            table = reads if number and rng.random() < 0.6 else writes
             table[step, first + rng.integers(8, size=1 + (table is reads))] = 0
         found = npujax.check(kernel, widths, sides, writes, reads, tables["out"])
         verdicts.append(any(each.severity == "error" for each in found))

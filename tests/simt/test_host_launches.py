@@ -124,6 +124,24 @@ def test_the_sync_of_a_grid_orders_all_blocks():
 def test_a_grid_that_syncs_must_fit_on_the_cores():
     found = npujax.check(cell(ROTATE)["rotate"], (24,), 99, grid=(10, 10), threads=1)
     assert [(each.code, each.severity) for each in found] == [("launch", "warning")]
+    text = """
+        @pl.jit(mode="simt", max_threads=1)
+        def always(meets: pl.DT_BOOL):
+            simt.this_grid().sync()
+
+        @pl.jit(mode="simt", max_threads=1)
+        def sometimes(meets: pl.DT_BOOL):
+            if meets:
+                simt.this_grid().sync()
+    """
+    kernels = cell(text)
+
+    def errors(name, blocks, meets):
+        found = npujax.check(kernels[name][blocks, 1], meets)
+        return [each.code for each in found if each.severity == "error"]
+
+    assert errors("always", 65, False) == errors("sometimes", 65, True) == ["barrier-deadlock"]
+    assert errors("always", 64, False) == errors("sometimes", 65, False) == []
 
 
 @pytest.mark.exhaustive

@@ -66,11 +66,12 @@ def _slots(analysis: Analysis) -> dict[_Slot, str]:
 
 
 def certain_barrier(analysis: Analysis) -> ir.Statement | None:
-    """Return the first `sync_all` that the blocks reach whatever the inputs are."""
+    """Return the first barrier of all blocks that they reach whatever the inputs are."""
     empty_loops = [s for s in analysis.statements if isinstance(s, ir.For) and static_trips(s) == 0]
     skipped = set(ir.walk(tuple(empty_loops)))
     for statement, controls in with_controls(analysis.module.body):
-        if statement in analysis.block_barriers and not controls and statement not in skipped:
+        is_for_all = statement in analysis.block_barriers or isinstance(statement, ir.GridBarrier)
+        if is_for_all and not controls and statement not in skipped:
             return statement
     return None
 

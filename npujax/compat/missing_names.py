@@ -8,18 +8,18 @@ import importlib.abc
 import sys
 from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
 from npujax.diagnostics import Error, did_you_mean
 from npujax.pypto.unsupported import Unsupported
 
-PACKAGES = ("pypto_pro", "pypto")
+_PACKAGES = ("pypto_pro", "pypto")
 
 
 def _missing(owner: str, name: str, known: Iterable[str]) -> Any:
-    """Return what stands for a name that a module or an enumeration lacks."""
+    """Return what stands for a name that a module, an enumeration or an object lacks."""
     if name.startswith("_"):
         raise AttributeError(f"{owner} has no attribute {name}")
     if name.endswith("Error"):  # `except` and `pytest.raises` take only a true class
@@ -49,8 +49,15 @@ class _WithAnyMember(enum.EnumType):
         return _missing(f"pl.{cls.__name__}", name, vars(cls)["_member_names_"])
 
 
+class PlatformInfo(SimpleNamespace):
+    """The result of `get_platform_info`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return _missing("get_platform_info()", name, vars(self))
+
+
 def _is_in_pypto(module_name: str) -> bool:
-    return module_name.partition(".")[0] in PACKAGES
+    return module_name.partition(".")[0] in _PACKAGES
 
 
 class _MemberImporter(importlib.abc.Loader):

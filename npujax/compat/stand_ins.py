@@ -7,13 +7,13 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import npujax.language
 from npujax.compat import npu_members, profiler, scale_words, torch_casts
 from npujax.compat.importing import once_imported
-from npujax.compat.missing_names import any_name_usable
+from npujax.compat.missing_names import PlatformInfo, any_name_usable
 from npujax.pypto.types import NpuArch, TilingKeyField
 from npujax.runtime.kernels.errors import CLASSES
 from npujax.runtime.kernels.jit import launching_with
@@ -39,7 +39,7 @@ class _CompilerOptions(contextlib.nullcontext[None]):
 def _modules(target: Target) -> dict[str, ModuleType]:
     """Return each stand-in by the name under which it is imported."""
     counts = npu_members.core_counts(target)
-    info = SimpleNamespace(soc_version=NpuArch.DAV_3510.name, core_num=counts["cube_core_num"], **counts)
+    info = PlatformInfo(soc_version=NpuArch.DAV_3510.name, core_num=counts["cube_core_num"], **counts)
     members: dict[str, dict[str, Any]] = {
         "pypto": {"options": _CompilerOptions},
         "pypto_pro": {},

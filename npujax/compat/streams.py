@@ -15,10 +15,10 @@ class Event:
         self.record()
 
     def record(self, stream: Stream | None = None) -> None:
-        self._seconds = time.perf_counter()
+        self.seconds = time.perf_counter()
 
     def elapsed_time(self, end: Event) -> float:
-        return 1000 * (end._seconds - self._seconds)
+        return 1000 * (end.seconds - self.seconds)
 
     def synchronize(self) -> None:
         pass

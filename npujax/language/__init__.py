@@ -115,6 +115,10 @@ for _name, _missing in _functions("Layout").items():
     setattr(Layout, _name, _missing)
 
 _STORAGE_TYPES = {each.name: each for each in _types.STORAGE_TYPES}
+_ALL_TYPES = {name: value for name, value in globals().items() if name.startswith("DT_")} | _STORAGE_TYPES
+for _name, _dtype in (_ALL_TYPES | {"DT_INDEX": DT_INT64}).items():
+    setattr(DataType, _name.removeprefix("DT_"), _dtype)
+
 _FROM_TABLES: dict[str, _Any] = _functions("") | _STORAGE_TYPES
 del _FROM_TABLES["TileType"]  # a class, so that host code can make one too
 

@@ -60,8 +60,10 @@ def test_an_annotation_with_a_missing_name():
 
 def test_a_call_on_the_host_never_passes_unseen():
     from pypto_pro.runtime.opc.pypto_compile import generate_binary_headers
+    from pypto_pro.runtime.platform import get_platform_info
 
     assert "generate_binary_headers is not" in refusal(generate_binary_headers, ints(1)).message
+    assert "get_platform_info().l2_size is not" in refusal(int, get_platform_info().l2_size).message
     decorated = cell("@pl.novelty\ndef k():\n    pass")
     assert refusal(decorated["k"][None, 1], ints(1)).message == "pl.novelty is not supported"
 

@@ -140,4 +140,8 @@ def test_a_wrong_tiling_key_is_refused_by_the_decorator(fields, words):
 
 
 def test_a_type_prints_as_pypto_names_it():
-    assert [str(dtype) for dtype in (pl.DT_FP16, pl.DT_INT8, pl.DT_HF8)] == ["fp16", "int8", "hf8"]
+    assert [str(dtype) for dtype in (pl.DT_FP16, pl.DataType.INDEX, pl.DataType.HF8)] == [
+        "fp16",
+        "int64",
+        "hf8",
+    ]

@@ -49,10 +49,10 @@ class Kernel:
         functools.update_wrapper(self, function)
         if isinstance(function, Kernel):  # one `pl.jit` on top of another
             self.definition: Definition = function.definition.under(**definition)
-            self._check: bool | None = function._check if check is None else check
+            self.check: bool | None = function.check if check is None else check
         else:
             self.definition = Definition(Source.capturing(function), **definition)
-            self._check = check
+            self.check = check
             self._plain = function
         self._variant = functools.cache(self.definition.variant)
         self._passed: dict[tuple[Variant, KernelOptions], set[tuple[Argument, ...]]] = {}
@@ -75,7 +75,7 @@ class Kernel:
 
     def _launch(self, launch: Any) -> Launch:
         function = self._on_grid(launch) if self.definition.max_threads else self._on_cores(launch)
-        check = self._check if _launch_checks[-1] is None else _launch_checks[-1]
+        check = self.check if _launch_checks[-1] is None else _launch_checks[-1]
         passed = self._passed.setdefault((function.variant, function.options), set())
         return Launch(function, check, passed)
 
@@ -88,7 +88,7 @@ class Kernel:
             forms = "[grid, block](...) or [stream, grid, block](...)"
             hint = "each is an integer, or a tuple of up to three"
             raise self._refuse("launch", f"launch {self.definition.source.name} as {forms}", hint)
-        return self._function(_launch_options[-1], 1, grid=items[0], threads=items[1])
+        return self.function_for(_launch_options[-1], 1, grid=items[0], threads=items[1])
 
     def _on_cores(self, launch: Any) -> KernelFunction:
         """Return the function for the brackets of an outer kernel."""
@@ -102,9 +102,9 @@ class Kernel:
             brackets = ", ".join(["stream", "block_dim", *wanted])
             message = f"launch {definition.source.name} as [{brackets}](...)"
             raise self._refuse("launch", message, "the stream may be None")
-        return self._function(_launch_options[-1], blocks, **dict(zip(wanted, choices, strict=True)))
+        return self.function_for(_launch_options[-1], blocks, **dict(zip(wanted, choices, strict=True)))
 
-    def _function(
+    def function_for(
         self,
         options: KernelOptions,
         blocks: Any,
@@ -113,6 +113,7 @@ class Kernel:
         grid: Any = None,
         threads: Any = None,
     ) -> KernelFunction:
+        """Check what a launch gives in its brackets, and return the pure function for that."""
         choices = (self._choices("tiling_key", tiling_key), self._choices("datatype", datatype))
         if not is_integer(blocks) or blocks < 1:
             raise self._refuse("launch", f"block_dim must be a positive integer, not {blocks!r}")
@@ -165,7 +166,7 @@ def as_function(
     if not isinstance(kernel, Kernel):
         message = f"expected a kernel decorated with @pl.jit, not {type(kernel).__name__}"
         raise error("usage", message, help=how_to_run(kernel))
-    return kernel._function(
+    return kernel.function_for(
         KernelOptions().updated(**options), block_dim, tiling_key, datatype, grid, threads
     )
 
@@ -176,7 +177,7 @@ def check_launch(kernel: Kernel | Launch, arguments: Sequence[Any], **options: A
         choices = {name: options.pop(name, None) for name in (*_CHOICES, "grid", "threads")}
         checked = _launch_options[-1].updated(**options)
         try:
-            function = kernel._function(checked, checked.blocks, **choices)
+            function = kernel.function_for(checked, checked.blocks, **choices)
         except Error as refusal:
             if refusal.diagnostics[0].code == "usage":
                 raise

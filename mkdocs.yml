@@ -49,6 +49,9 @@ nav:
       - options.md
       - diagnostics.md
       - pypto.md
+      - vf.md
+      - cube.md
+      - mixed.md
       - ops.md
       - reference.md
       - numerics.md

@@ -27,6 +27,7 @@ NZ = TensorLayout.NZ
 ZN = TensorLayout.ZN
 ZZ = TensorLayout.ZZ
 NN = TensorLayout.NN
+FOR_SCALES = frozenset({ZZ, NN})
 
 
 class _Memory(NamedTuple):
@@ -36,7 +37,7 @@ class _Memory(NamedTuple):
 
 _MEMORIES = {
     MemorySpace.Vec: _Memory(targets.UB, (ND, DN, NZ, ZN)),
-    MemorySpace.Mat: _Memory(L1, (NZ, ZN, ZZ, NN, ND)),
+    MemorySpace.Mat: _Memory(L1, (NZ, ZN)),  # and more for some types: see `_layout`
     MemorySpace.Left: _Memory(L0A, (NZ, ZZ)),
     MemorySpace.Right: _Memory(targets.L0B, (ZN,)),
     MemorySpace.Acc: _Memory(L0C, (NZ,)),
@@ -69,6 +70,11 @@ def is_fractal(layout: TensorLayout) -> bool:
 def inner_axis(layout: TensorLayout) -> int:
     """Return the axis along which neighbours lie side by side. A fractal layout cuts that into strips."""
     return 1 if layout in (ND, NZ, NN) else 0
+
+
+def fractal_lines(layout: TensorLayout) -> int:
+    """Return how many lines of a strip make one fractal."""
+    return 2 if layout in FOR_SCALES else FRACTAL_LINES
 
 
 def integer_pair(build: Builder, given: Any, role: str) -> tuple[int, int]:
@@ -108,10 +114,10 @@ def _layout(build: Builder, kind: TileType, dtype: DType) -> TensorLayout:
     rows, columns = kind.shape
     if kind.layout is None:
         return DN if space is targets.UB and columns == 1 else allowed[0]
-    if space is L1:
-        is_for_scales = kind.dtype == FP8E8M0
-        is_for_vectors = dtype.itemsize == 8 or rows == 1
-        allowed = (NZ, ZN) + ((ZZ, NN) if is_for_scales else ()) + ((ND,) if is_for_vectors else ())
+    if space is L1 and kind.dtype == FP8E8M0:
+        allowed += (ZZ, NN)
+    if space is L1 and (dtype.itemsize == 8 or rows == 1):
+        allowed += (ND,)
     if kind.layout not in allowed:
         names = " or ".join(layout.name for layout in allowed)
         given = getattr(kind.layout, "name", repr(kind.layout))
@@ -122,7 +128,7 @@ def _layout(build: Builder, kind: TileType, dtype: DType) -> TensorLayout:
 
 def _strip_width(space: Space, layout: TensorLayout, dtype: DType) -> int:
     """Return the elements across a strip, or those in a block of a layout that has no strips."""
-    if space is L0C or layout in (ZZ, NN):
+    if space is L0C or layout in FOR_SCALES:
         return FRACTAL_LINES
     return BLOCK_BYTES // dtype.itemsize
 

@@ -17,10 +17,18 @@ from npujax.pypto.objects import member, stored_type
 from npujax.pypto.operation import FLOATS, DTypes, Operation, bounded
 from npujax.pypto.terms import Term
 from npujax.pypto.tile_arithmetic import PRODUCTS, Line, elementwise
-from npujax.pypto.types import FP4E1M2, FP4E2M1, HF8, QuantMode, RoundMode, StorageType, storage_of
+from npujax.pypto.types import (
+    FP4E1M2,
+    FP4E2M1,
+    HF8,
+    ElementType,
+    QuantMode,
+    RoundMode,
+    StorageType,
+    storage_of,
+)
 
 Conversion = Callable[[ir.Value], ir.Value]
-ElementType = DType | StorageType
 
 _TARGETS: dict[ElementType, tuple[ElementType, ...]] = {
     F32: (F32, F16, BF16, I16, I32, I64, F8E4M3FN, F8E5M2, HF8),

@@ -13,6 +13,7 @@ from npujax.pypto.objects import ONE, TileValue, declared_type, integers, member
 from npujax.pypto.operation import ALL, FP8, TO_32_BITS, Operation, bounded, common_bound
 from npujax.pypto.terms import Term, values
 from npujax.pypto.types import FillPadMode
+from npujax.targets import L1
 
 # For each `pattern_mode` of `gathermask`: the first column that it keeps, and the step to the next.
 _PATTERNS = {1: (0, 2), 2: (1, 2), 3: (0, 4), 4: (1, 4), 5: (2, 4), 6: (3, 4), 7: (0, 1)}
@@ -62,14 +63,15 @@ def _fillpad(call: Operation, out: Any, src: Any, *, mode: Any = FillPadMode.NOR
         message = f"pl.fillpad needs pad=pl.TilePad.zero, max or min in the type of {out.name}"
         raise build.refuse("type", message)
     call.physical_part(target, *src.sizes)
-    in_place = mode is FillPadMode.INPLACE
-    if in_place:
+    if mode is FillPadMode.INPLACE:
         first, second = (tiles.first_byte(build, region.view) for region in (target, source))
         message = "FillPadMode.INPLACE needs one address, not bytes {} and {}"
         build.require(values(first.equals(second)), "operand-overlap", message, (first.value, second.value))
-    rows = Term(build, target.valid[0]).at_least(source.valid[0])
+    # In L1 the two tiles have one valid shape, and may be one tile, so all the other rows are filled too.
+    is_in_l1 = out.space is L1
+    rows = Term(build, out.sizes[0] if is_in_l1 else target.valid[0]).at_least(source.valid[0])
     filled = dataclasses.replace(target, valid=(rows.value, out.sizes[1]))
-    with call.instruction(in_place=in_place, over=[target]):
+    with call.instruction(in_place=is_in_l1 or mode is FillPadMode.INPLACE, over=[target]):
         padded = call.read_padded(bounded(source, target.view.shape), padding.value)
         call.write(filled, padded, is_padding=True)
 

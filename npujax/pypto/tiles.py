@@ -166,15 +166,16 @@ def in_stored_elements(build: Builder, tile: TileValue, part: ir.Region) -> ir.R
 def _strips(
     build: Builder, tile: TileValue, valid: tuple[ir.Value, ...], compactly: bool
 ) -> ir.Strips | None:
+    """Return how a tile with this valid shape is cut into strips, or None if it is not."""
     if not layouts.is_fractal(tile.layout):
         return None
     axis = layouts.inner_axis(tile.layout)
+    lines = 1 - axis
+    pitch = Term(build, tile.part.pitch if tile.part and tile.part.pitch else tile.view.shape[lines])
     is_compact = tile.compact == 1 and tile.space is not L1 and not tile.part
-    pitch = Term(build, tile.part.pitch if tile.part and tile.part.pitch else tile.view.shape[1 - axis])
     if compactly or is_compact:
-        step = 2 if tile.layout in (layouts.ZZ, layouts.NN) else layouts.FRACTAL_LINES
-        pitch = Term(build, valid[1 - axis]).rounded_up(step).at_most(pitch)
-    return ir.Strips(axis, tile.view.strides[1 - axis], pitch.value)
+        pitch = Term(build, valid[lines]).rounded_up(layouts.fractal_lines(tile.layout)).at_most(pitch)
+    return ir.Strips(axis, tile.view.strides[lines], pitch.value)
 
 
 def window(
@@ -185,14 +186,19 @@ def window(
     strips = whole.strips
     if strips:
         strides[strips.axis] = strips.pitch
-        first = Term(build, starts[strips.axis])
-        line = "column" if strips.axis else "row"
-        message = f"a part of {whole.name} starts at {line} {{}}, inside a fractal of {strips.width} {line}s"
-        hint = f"start it at a multiple of {strips.width}"
-        build.require(values((first % strips.width).equals(0)), "misaligned", message, (first.value,), hint)
+        _require_on_fractal(build, whole.name, strips.axis, starts[strips.axis], strips.width)
     offset = dot(build, starts, strides) + whole.view.offset
     view = dataclasses.replace(whole.view, offset=offset.value)
     return ir.Region(view, (valid[0], valid[1]), whole.name, None, strips)
+
+
+def _require_on_fractal(build: Builder, name: str, axis: int, start: Term | ir.Value, size: int) -> None:
+    """Require a part of a tile to start where a fractal does, given the fractal's size along that axis."""
+    first = Term(build, start)
+    line = "column" if axis else "row"
+    message = f"a part of {name} starts at {line} {{}}, inside a fractal of {size} {line}s"
+    hint = f"start it at a multiple of {size}"
+    build.require(values((first % size).equals(0)), "misaligned", message, (first.value,), hint)
 
 
 def stored_window(
@@ -287,33 +293,42 @@ def set_validshape(build: Builder, tile: Any, shape: Any) -> None:
 
 def sub_view(build: Builder, tile: TileValue, slices: tuple[Any, ...]) -> TileValue:
     """Return `tile[a:b, c:d]`. Its valid shape is the part of it that is valid in the tile now."""
-    if len(slices) != 2 or not all(isinstance(each, slice) for each in slices) or tile.is_packed:
-        raise build.refuse("shape", "a sub-view takes a slice of each of two axes, of a tile that is not FP4")
+    if len(slices) != 2 or not all(isinstance(each, slice) for each in slices):
+        raise build.refuse("shape", "a sub-view takes a slice of each of two axes")
+    whole = region(build, tile)
     starts = []
     sizes = []
     valid = []
-    whole = region(build, tile)
-    for each, full, valid_end in zip(slices, tile.sizes, whole.valid, strict=True):
-        if each.step is not None and scalars.constant(build, each.step, "the step of a slice") != 1:
-            raise build.refuse("type", "the step of a slice must be 1")
-        start = _slice_bound(build, each.start, default=ZERO)
-        stop = _slice_bound(build, each.stop, default=full)
-        message = f"the slice {{}}:{{}} of {tile.name} is empty, negative or beyond the {{}} of its axis"
-        size = stop - start
-        least = 1 if isinstance(size.value, ir.Const) else 0  # only a run-time slice may be empty
-        inside = values(start >= 0, start <= stop - least, stop <= full)
-        build.require(inside, "out-of-bounds", message, (start.value, stop.value, full))
-        starts.append(start)
+    for each, full, valid_end in zip(slices, shape_of(build, tile), whole.valid, strict=True):
+        start, size = _start_and_size(build, tile, each, full)
+        starts.append(start.value)
         sizes.append(size.value)
-        valid.append(build.persistent_copy((stop.at_most(valid_end) - start).at_least(0).value))
-    shape = tuple(
+        valid.append(build.persistent_copy(size.at_most(Term(build, valid_end) - start).at_least(0).value))
+    if tile.space is L1 and whole.strips:
+        lines = 1 - whole.strips.axis
+        _require_on_fractal(build, tile.name, lines, starts[lines], layouts.fractal_lines(tile.layout))
+    part = stored_window(build, tile, whole, starts, sizes)
+    bounds = tuple(
         int(size.value) if isinstance(size, ir.Const) else most
-        for size, most in zip(sizes, tile.view.shape, strict=True)
+        for size, most in zip(part.valid, tile.view.shape, strict=True)
     )
-    view = dataclasses.replace(window(build, whole, starts, valid).view, shape=shape)
+    view = dataclasses.replace(part.view, shape=bounds)
     pitch = whole.strips.pitch if whole.strips else None
-    part = Part(tuple(sizes), (valid[0], valid[1]), pitch)
-    return dataclasses.replace(tile, view=view, part=part)
+    return dataclasses.replace(tile, view=view, part=Part(part.valid, (valid[0], valid[1]), pitch))
+
+
+def _start_and_size(build: Builder, tile: TileValue, given: slice, full: ir.Value) -> tuple[Term, Term]:
+    """Read a slice of an axis of size `full`, and require it to lie inside."""
+    if given.step is not None and scalars.constant(build, given.step, "the step of a slice") != 1:
+        raise build.refuse("type", "the step of a slice must be 1")
+    start = _slice_bound(build, given.start, default=ZERO)
+    stop = _slice_bound(build, given.stop, default=full)
+    size = stop - start
+    least = 1 if isinstance(size.value, ir.Const) else 0  # only a run-time slice may be empty
+    inside = values(start >= 0, start <= stop - least, stop <= full)
+    message = f"the slice {{}}:{{}} of {tile.name} is empty, negative or beyond the {{}} of its axis"
+    build.require(inside, "out-of-bounds", message, (start.value, stop.value, full))
+    return start, size
 
 
 def _slice_bound(build: Builder, bound: Any, default: ir.Value) -> Term:

@@ -111,6 +111,8 @@ HF8 = StorageType("DT_HF8", "float", _CallableInt(8), "hifloat8_t")
 FP8E8M0 = StorageType("DT_FP8E8M0", "float", _CallableInt(8), "float8_e8m0_t")
 STORAGE_TYPES = (INT4, UINT4, FP4, HF4, FP4E2M1, FP4E1M2, HF8, FP8E8M0)
 
+ElementType = DType | StorageType
+
 
 def storage_of(dtype: object) -> StorageType | None:
     """Return a `pl.DT_*` if it is a storage type, and else None."""

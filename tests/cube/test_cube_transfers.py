@@ -100,7 +100,7 @@ def test_mx_scales_and_four_bit_operands(transposes):
         pl.load(sa_l1, sa, [0, 0, 0], order={order})
         pl.load(sb_l1, sb, {[0, 2, 0] if transposes else [2, 0, 0]}, order={order})
         pl.move(left, a_l1, [0, 128])
-        pl.move(right, b_l1, [128, 0])
+        pl.move(right, b_l1[128:, :])
         pl.move(sa_l0, sa_l1, [0, 4])
         pl.move(sb_l0, sb_l1)
         pl.matmul_mx(acc, left, right, sa_l0, sb_l0)
@@ -249,9 +249,70 @@ def test_l1_can_be_filled_and_padded():
         pl.move(left, staged)
         pl.matmul(acc, left, right)
         pl.store(out, acc, [16, 0])
+        pl.set_validshape(narrow, [5, 7])
+        pl.fillpad(narrow, narrow)
+        pl.move(left, staged)
+        pl.matmul(acc, left, right)
+        pl.store(out, acc, [32, 0])
     """
-    factor = np.vstack([np.full((16, 32), 2), placed(a, np.zeros((16, 32)))])
-    assert_array_equal(run(body, a=a, b=b, out=blank(32, 16))["out"], times(factor, b))
+    zeros = np.zeros((16, 32))
+    factor = np.vstack([zeros + 2, placed(a, zeros), placed(a[:5, :7], zeros)])
+    assert_array_equal(run(body, a=a, b=b, out=blank(48, 16))["out"], times(factor, b))
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(("name", "per_byte"), [("HF8", 1), ("INT4", 2), ("FP4E1M2", 2)])
+def test_a_storage_type_goes_to_l1_and_back(name, per_byte):
+    x = np.random.default_rng(3).integers(0, 256, (21, 96), np.uint8)
+    strip = 32 * per_byte
+    vector = f"""
+        if pl.get_subblock_idx() == 0:
+            plain = tile(Vec, [32, {3 * strip}], x.dtype, 0, [21, {3 * strip}])
+            cut = tile(Vec, [32, {2 * strip}], x.dtype, 4096, [21, {2 * strip}], pl.NZ)
+            staged = tile(Mat, [48, {3 * strip}], x.dtype)
+            back = tile(Vec, [32, {strip}], x.dtype, 8192, [21, {strip}], pl.NZ)
+            pl.load(plain, x, [0, 0])
+            pl.move(cut, plain[:, {strip}:])
+            pl.insert(staged, cut, [16, {strip}])
+            pl.move(back, staged[16:, :], [0, {2 * strip}])
+            pl.store(out, tile(Vec, [32, {strip}], x.dtype, 8192, [21, {strip}]), [0, 0])
+    """
+    annotations = {"x": f"[21, {3 * strip}], pl.DT_{name}", "out": f"[21, {strip}], pl.DT_{name}"}
+    arrays = {"x": x, "out": np.zeros((21, 32), np.uint8)}
+    kernel = kernel_of("pass", vector, annotations=annotations, **arrays)
+    assert [each for each in npujax.check(kernel, *arrays.values()) if each.code != "tile-overlap"] == []
+    assert_array_equal(npujax.as_function(kernel)(**arrays)["out"], x[:, 64:])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("operand", [np.float16, np.int8])
+def test_acc_reaches_ub_and_adds_to_tensors_in_each_type(operand):
+    a, b = small(32, 32, dtype=operand), small(32, 64, dtype=operand)
+    factors = 2.0 ** np.arange(-2, 2, dtype=np.float32).repeat(16)
+    words = factors.view(np.uint32).astype(np.int64)[None] | 1 << 46
+    whole = np.int32 if operand == np.int8 else np.float32
+    cases = [(whole, "None", 1), (BF16, "None", 1), (np.float16, "scaling", factors[:41])]
+    cases += [(np.int8, "0.5", 0.5), (np.int8, "scaling", factors[:41])]
+    shared = ""
+    cube = """
+acc = product(a, b, 32, 32, 64, a.dtype, (19, 32, 41))
+scaling = fetch(tile(Scaling, [1, 64], I64), words, 0)
+"""
+    vector = "wait(Pipe.MTE3)\nif pl.get_subblock_idx() == 0:\n"
+    outputs = {}
+    for n, (dtype, scale, _) in enumerate(cases):
+        outputs[f"out{n}"] = np.ones((2, 19, 41), dtype)
+        shared += f"t{n} = tile(Vec, [32, 64], out{n}.dtype, {n * 8192}, [19, 41])\n"
+        cube += f"pl.move(t{n}, acc, scale={scale})\n"
+        cube += f"pl.store(out{n}, acc, [1, 0, 0], scale={scale}, atomic=pl.AtomicType.AtomicAdd)\n"
+        vector += f"    pl.store(out{n}, t{n}, [0, 0, 0])\n"
+    got = run(cube + "signal(Pipe.FIX)", vector, shared, a=a, b=b, words=words, **outputs)
+    for n, (dtype, _, factor) in enumerate(cases):
+        expected = times(a[:19], b[:, :41]) * factor
+        if dtype == np.int8:
+            expected = np.rint(expected).clip(-128, 127)
+        assert_array_equal(got[f"out{n}"][0], expected.astype(dtype))
+        assert_array_equal(got[f"out{n}"][1], expected.astype(dtype) + np.ones((), dtype))
 
 
 @pytest.mark.exhaustive

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import npujax
 from npujax.compat.stand_ins import stand_ins
-from tests.cube.transfer_kernels import BF16, kernel_of, run, small, times, to_nz
+from tests.cube.transfer_kernels import BF16, FP8, kernel_of, name_of, run, small, times, to_nz
 from tests.simt.build import floats, refusal
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -108,6 +108,30 @@ def test_an_nz_tensor_is_padded_to_fractals_in_its_storage():
     kernel[None, 1](to_nz(a)[: a.size].reshape(a.shape), b, storage[: 20 * 24].reshape(20, 24))
     assert_array_equal(storage, to_nz(nz_product(a, b)))
     assert "padded to fractals" in refusal(kernel[None, 1], a, b, floats(20, 24)).message
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("dtype", "result"), [(BF16, BF16), (np.float32, np.float16), (FP8, np.float32), (np.int8, np.int32)]
+)
+def test_nz_tensors_of_each_type_are_loaded_as_they_lie_or_transposed(dtype, result):
+    a, b, out = small(48, 96, dtype=dtype), small(48, 64, dtype=dtype), np.zeros((32, 48), result)
+    body = """
+        a_l1, b_l1 = tile(Mat, [32, 64], a.dtype), tile(Mat, [64, 32], a.dtype, 8192, layout=pl.ZN)
+        left, right = tile(Left, [32, 64], a.dtype), tile(Right, [64, 32], a.dtype)
+        acc = tile(Acc, [32, 32], I32 if a.dtype == I8 else F32)
+        pl.load(a_l1, a, [16, 32])
+        pl.load(b_l1, b, [16, 0], order=[1, 0])
+        pl.move(left, a_l1)
+        pl.move(right, b_l1)
+        pl.matmul(acc, left, right)
+        pl.store(out, acc, [0, 16])
+    """
+    arrays = {"a": a, "b": b, "out": out}
+    annotations = {name: f"{list(x.shape)}, {name_of(x.dtype)}, pl.NZ" for name, x in arrays.items()}
+    stored = {name: to_nz(x).reshape(x.shape) for name, x in arrays.items()}
+    expected = np.pad(times(a[16:, 32:], b[16:].T), ((0, 0), (16, 0))).astype(result)
+    assert_array_equal(run(body, annotations=annotations, **stored)["out"].ravel(), to_nz(expected))
 
 
 @pytest.mark.exhaustive

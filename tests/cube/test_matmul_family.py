@@ -141,6 +141,14 @@ MX = """
     pl.matmul_mx_acc(acc, acc, x, y, scale_a=of_x, scale_b=of_y)
     pl.store(out, acc, [0, 0])
 """
+MX_TYPES = {"sa": "FP8E8M0/3", "sb": "FP8E8M0/3", "out": "FP32/2"} | EXTENTS
+
+
+def with_scales(x, y, sa, sb):
+    """Both factors times their scales, which come in pairs."""
+    of_x = NUMBERS["FP8E8M0"][sa.reshape(M, -1)].repeat(32, 1)
+    of_y = NUMBERS["FP8E8M0"][sb.transpose(0, 2, 1).reshape(-1, N)].repeat(32, 0)
+    return x.astype(np.float64) * of_x, y.astype(np.float64) * of_y
 
 
 @pytest.mark.parametrize(("left", "right"), [*FP8_PAIRS, *((a, b) for a in FP4 for b in FP4)])
@@ -150,16 +158,31 @@ def test_the_bits_of_each_mx_pair(left, right):
     (a, x), (b, y) = drawn(rng, left, (M, K)), drawn(rng, right, (K, N))
     sa, sb = (rng.integers(115, 140, shape, np.uint8) for shape in ((M, K // 64, 2), (K // 64, N, 2)))
     sa[3, 1, 0] = 255
-    x = x.astype(np.float64) * NUMBERS["FP8E8M0"][sa.reshape(M, -1)].repeat(32, 1)
-    y = y.astype(np.float64) * NUMBERS["FP8E8M0"][sb.transpose(0, 2, 1).reshape(-1, N)].repeat(32, 0)
-    tensors = {"a": f"{left}/2", "b": f"{right}/2", "sa": "FP8E8M0/3", "sb": "FP8E8M0/3", "out": "FP32/2"}
-    run = cube_function(MX, tensors | EXTENTS)
+    x, y = with_scales(x, y, sa, sb)
+    run = cube_function(MX, {"a": f"{left}/2", "b": f"{right}/2"} | MX_TYPES)
     for m, k, n in [(M, K, N), (17, 64, 34), (5, K, 2)]:
         out = np.asarray(run(a, b, sa, sb, np.zeros((M, N), np.float32), m, k, n)["out"])
         factors = x[:m, :k], y[:k, :n]
         assert_same_bits(out[:m, :n], product(*factors, product(*factors)))
     found = refusal(run, a, b, sa, sb, out, M, 96, N)
     assert found.code == "misaligned" and "96 valid columns" in found.message
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("left", "right"), [FP8, FP4])
+def test_mx_in_float64_mode_and_its_bounds(left, right):
+    rng = np.random.default_rng(5)
+    (a, x), (b, y) = drawn(rng, left, (M, K)), drawn(rng, right, (K, N))
+    sa, sb = (rng.integers(122, 132, shape, np.uint8) for shape in ((M, K // 64, 2), (K // 64, N, 2)))
+    x, y = with_scales(x, y, sa, sb)
+    types = {"a": f"{left}/2", "b": f"{right}/2"} | MX_TYPES
+    inputs = [a, b, sa, sb, np.zeros((M, N), np.float32), 17, K, 34]
+    exact = np.pad(2 * x[:17] @ y[:, :34], ((0, M - 17), (0, N - 34)))
+    np.testing.assert_allclose(cube_function(MX, types, "float64")(*inputs)["out"], exact, rtol=1e-13)
+    run = cube_function(MX, types)
+    assert npujax.compare({"out": np.float32(exact)}, program=run, inputs=inputs)
+    exact[:17, :34] -= np.outer(x[:17, 5], y[5, :34])
+    assert not npujax.compare({"out": np.float32(exact)}, program=run, inputs=inputs)
 
 
 WAY_OUT = """
@@ -232,6 +255,37 @@ def test_the_bits_of_each_form_of_scale(source):
 
 
 @pytest.mark.exhaustive
+def test_the_way_out_has_bounds_a_float64_form_and_a_gradient():
+    rng = np.random.default_rng(6)
+    a, b = (rng.standard_normal(shape).astype(np.float16) for shape in ((M, K), (K, N)))
+    factors = rng.uniform(1, 3, (1, N)).astype(np.float32)
+    words = factors.view(np.uint32).astype(np.int64) | 1 << 46
+    body = WAY_OUT.format("FP32") + "pl.store(out, acc, [0, 0], relu_pre_mode=RELU, scale=per_column)"
+
+    def plain(a, b):
+        total = a[:20] @ b[:, :40]
+        return total * (total > 0) * truncated(factors[:, :40])
+
+    def function(target, mode="source"):
+        return cube_function(
+            body, {"a": "FP16/2", "b": "FP16/2", "words": "INT64/2", "out": f"{target}/2"}, mode
+        )
+
+    exact = plain(np.float64(a), np.float64(b))
+    for target in ("FP16", "INT8", "HF8"):
+        device = rounded(exact, target)
+        inputs = [a, b, words, np.zeros_like(device)]
+        run = function(target)
+        assert npujax.compare({"out": device}, program=run, inputs=inputs)
+        assert not npujax.compare({"out": rounded(1.3 * exact, target)}, program=run, inputs=inputs)
+    out = np.zeros((20, 40), np.float32)
+    np.testing.assert_allclose(function("FP32", "float64")(a, b, words, out)["out"], exact, rtol=1e-12)
+    ours = jax.grad(lambda a: function("FP32")(a, b, words, out)["out"].sum())(a)
+    theirs = jax.grad(lambda a: plain(a, np.float32(b)).sum())(np.float32(a))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.exhaustive
 def test_the_stand_in_makes_scale_words():
     torch = pytest.importorskip("torch")
     with stand_ins():
@@ -293,10 +347,12 @@ def test_a_faulty_call_is_refused_and_its_twin_is_not(line, faulty, clean, code,
 
 
 NARROWED = "pl.set_validshape(x, [M, 0]); pl.set_validshape(y, [0, N])"
-# The first is clean. The next is a warning, since the chip ignores the valid shape of Acc.
+WHOLE = "whole = pl.make_tile(pl.TileType([K, N], pl.DT_FP16, S.Right), addr=0)"
+# The first is clean. The next two are warnings, since the chip ignores those valid shapes.
 EXTENT_CASES = [
     ("pl.matmul(acc, x, y, tile(S.Bias, 0, pl.DT_FP32, [1, N])); pl.matmul_mx(acc, x8, y8, sx, sy)", None),
     ("pl.set_validshape(x, [20, K]); pl.matmul(acc, x, y)", "[20, 128]"),
+    (f"{WHOLE}; pl.set_validshape(whole, [100, N]); pl.matmul(acc, x, whole)", "[100, 64]"),
     ("pl.matmul(acc, x, y, tile(S.Bias, 0, pl.DT_FP32, [1, 32]))", "whose shape is [1, 32]"),
     ("pl.matmul(acc, x, tile(S.Right, 0, pl.DT_FP16, [256, N]))", "[256, 64]"),
     ("pl.matmul(tile(S.Acc, 0, pl.DT_FP32, [16, N]), x, y)", "[16, 64]"),
@@ -312,5 +368,5 @@ def test_the_extents_must_agree():
     function = cube_function(TILES + "\n".join(lines), {"case": "INT64"})
     for number, (_, words) in enumerate(EXTENT_CASES):
         found = [each for each in npujax.check(function, number) if each.code in ("shape", "out-of-bounds")]
-        assert [each.severity for each in found] == [[], ["warning"], ["error"]][min(number, 2)]
+        assert [each.severity for each in found] == [[], ["warning"], ["warning"], ["error"]][min(number, 3)]
         assert all(words in each.message for each in found)

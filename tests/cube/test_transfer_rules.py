@@ -19,6 +19,7 @@ ARRAYS = {
 ANNOTATIONS = {"nz": "[64, 64], F32, pl.NZ", "scales": "[16, 2, 2], E8M0", "triples": "[16, 2, 3], E8M0"}
 L1 = "tile(Mat, [32, 32])"
 ACC = "tile(Acc, [32, 32], F32)"
+FACTORS = "tile(Left, [32, 32]), tile(Right, [32, 32])"
 CUT = "tile(Vec, [16, 32], layout=pl.NZ)"
 ZZ = "tile(Mat, [16, 4], E8M0, layout=pl.ZZ)"
 
@@ -52,13 +53,17 @@ ON_THE_CUBE = [
     (f"pl.move(tile(Left, [32, 32]), {L1}<, scale=2.0|>)", "type", "only from an Acc"),
     (f"pl.move(tile(Left, [32, 16]), {L1}, [0, <32|16>])", "out-of-bounds", "leaves its shape"),
     (f"pl.move(tile(Left, [32, 16]), {L1}, [0, <8|16>])", "misaligned", "inside a fractal"),
-    (f"{L1}[:, <4|16>:]", "misaligned", "inside a fractal"),
+    (f"{L1}[:, <4|16>:]", "misaligned", "inside a fractal of 16 columns"),
+    (f"{L1}[<8|16>:, :]", "misaligned", "inside a fractal of 16 rows"),
+    (f"pl.matmul({ACC}, {FACTORS}, tile(Bias, [<2|1>, 32], F32))", "shape", "as one row"),
+    (f"pl.store(y, {ACC}, [0, 0], scale=tile(Scaling, [1, <16|32>], I64))", "out-of-bounds", "has 16 words"),
     ("pl.load(tile(Mat, [32, 32], layout=pl.ZN), x, [0, 0]<|, order=[1, 0]>)", "layout", "descending"),
     (f"pl.store(y, {ACC}, [0, 0], order=<[1, 0]|[0, 1]>)", "shape", "ascending"),
     (f"pl.load({ZZ}, <triples|scales>, [0, 0, 0])", "shape", "a pair"),
     (f"pl.load({ZZ}, scales, [0, 0, 0], order=[0, <2|1>])", "shape", "last axis"),
     (f"pl.move(tile(ScaleLeft, [16, 4], E8M0), <tile(Mat, [16, 32], E8M0)|{ZZ}>)", "layout", "NZ tile"),
     ("pl.load(tile(Mat, [<8|16>, 8], F32), nz, [0, 0])", "misaligned", "whole fractals"),
+    ("pl.load(tile(Mat, [16, 8], F32, valid=[16, <4|8>]), nz, [0, 0])", "misaligned", "16 x 4 elements"),
     ("pl.load(tile(Mat, [16, 8], F32), nz, [0, <4|8>])", "misaligned", "whole fractals"),
     ("pl.store(nz, tile(Acc, [<32|64>, 16], F32), [0, 0])", "layout", "all 64 rows"),
     (
@@ -75,6 +80,8 @@ ON_A_VECTOR_CORE = [
         "syntax",
         "needs a Cube core",
     ),
+    (f"<pl.matmul({ACC}, {FACTORS})|pass>", "syntax", "pl.matmul needs a Cube core"),
+    (f"<pl.move(tile(Left, [32, 32]), {L1})|pass>", "syntax", "from L1 needs a Cube core"),
     (f"pl.insert({L1}, <tile(Vec, [16, 32])|{CUT}>, [0, 0])", "layout", "scrambled"),
     (f"pl.insert({L1}, {CUT}, [<17|16>, 0])", "out-of-bounds", "leaves its shape"),
     (f"pl.insert(tile(Mat, [32, 64], layout=pl.ZN), {CUT}, <[0, 16]|[48, 0]>)", "out-of-bounds", "[64, 32]"),
@@ -89,9 +96,9 @@ RULES = [("cube", *case) for case in ON_THE_CUBE] + [("vector", *case) for case 
 
 
 def needs_a_run(rule):
-    """Valid shapes are known only when the kernel runs."""
-    _, text, code, words = rule
-    return code == "out-of-bounds" or "<8|16>, 8]" in text or "rows" in words
+    """Valid shapes are known only when the kernel runs, and bounds and whole fractals depend on them."""
+    _, text, code, _ = rule
+    return code == "out-of-bounds" or (re.search(r"\bnz\b", text) and "Vec" not in text)
 
 
 def variant(section, text, side):

@@ -33,10 +33,10 @@ class Options(NamedTuple):
 
 
 class _Share(NamedTuple):
-    """What one vector core gets, or L1."""
+    """The part of Acc that goes to one vector core, or to L1."""
 
     source: ir.Region
-    core: int | None
+    core: int | None  # the vector core's place in the block
     spoiled: ir.Region | None = None  # what the chip writes beyond that, since it rounds the halves up
 
 
@@ -52,7 +52,7 @@ def refuse_options(build: Builder, name: str, tile: TileValue, options: Options)
 
 def no_path(build: Builder, name: str, dst: TileValue, src: TileValue) -> Error:
     source, target = (layouts.MEMORY_SPACES[tile.space].name for tile in (src, dst))
-    hint = "data go from Vec to Mat, from Mat to the operands of a product, and from Acc to Vec or Mat"
+    hint = "data go between Vec and Mat, from Mat to the operands of a product, and from Acc to Vec or Mat"
     return build.refuse("type", f"pl.{name} has no path from {source} to {target}", help=hint)
 
 
@@ -64,8 +64,7 @@ def store(
     window: Window,
     options: Options,
 ) -> None:
-    if direction is ir.Direction.ATOMIC_STORE and isinstance(options.scale, TileValue):
-        raise build.refuse("type", "an atomic store takes no scale for each column", help="scale by a number")
+    """Write Acc's valid region to a window of a tensor, converting it on the way."""
     region, view, strides, strips = window
     with _instruction(build, "store", region, options, acc):
         converted = _read(build, region, tensor, options)
@@ -84,36 +83,56 @@ def move(
     inserts: bool,
 ) -> None:
     """Copy Acc's valid region or, from an offset in it, the target's. An insert's offset is in `dst`."""
-    if dst.space not in (UB, L1) or (dst.space is L1 and dst.layout not in (layouts.NZ, layouts.ND)):
-        raise no_path(build, name, dst, acc)
-    tiles.require_core(build, f"pl.{name}", CoreKind.CUBE, "from Acc")
-    if mode is not None:
-        member(build, mode, AccToVecMode, "acc_to_vec_mode")
+    _check_move(build, name, dst, acc, mode, options)
     if dst.space is L1:
         mode = None
-    if mode in _SPLITS and isinstance(options.scale, TileValue):
-        hint = "use SingleModeVec0 and SingleModeVec1"
-        raise build.refuse("type", f"{mode.name} takes no scale for each column", help=hint)
     first_check = len(build.statements)
     source = tiles.region(build, acc)
     target = tiles.region(build, dst)
     starts = (ZERO, ZERO) if offset is None else integers(build, offset, 2, "offset")
     if offset is not None and not inserts:
         source = _extracted(build, acc, source, starts, target, mode)
-    shape = common_bound(source, target)
-    copies = []
-    for share in _shares(build, source, target, mode):
-        part = dataclasses.replace(target, valid=share.source.valid)
-        tiles.require_window(build, dst.name, dst.sizes, starts if inserts else (ZERO, ZERO), part.valid)
-        if inserts:
-            part = tiles.window(build, target, starts, part.valid)
-        copies.append((share, _in_core(bounded(part, shape), share.core)))
+    shares = _shares(build, source, target, mode)
+    place = starts if inserts else None
+    parts = [_part_for(build, dst, target, share, place) for share in shares]
     build.check_only_if(tiles.has_elements(build, source), first_check)
+
+    shape = common_bound(source, target)
     with _instruction(build, name, source, options, acc, dst):
-        for share, part in copies:
-            build.emit(ir.WriteRegion, part, _read(build, bounded(share.source, shape), dst, options))
+        for share, part in zip(shares, parts, strict=True):
+            converted = _read(build, bounded(share.source, shape), dst, options)
+            build.emit(ir.WriteRegion, bounded(part, shape), converted)
             if share.spoiled and not inserts:
                 build.emit(ir.Invalidate, _in_core(share.spoiled, share.core))
+
+
+def _check_move(
+    build: Builder, name: str, dst: TileValue, acc: TileValue, mode: Any, options: Options
+) -> None:
+    reaches_l1 = dst.space is L1 and dst.layout in (layouts.NZ, layouts.ND)
+    if dst.space is not UB and not reaches_l1:
+        raise no_path(build, name, dst, acc)
+    tiles.require_core(build, f"pl.{name}", CoreKind.CUBE, "from Acc")
+    if mode is not None:
+        member(build, mode, AccToVecMode, "acc_to_vec_mode")
+    if dst.space is L1:
+        return
+    if CoreKind.VECTOR not in build.cores:
+        message = f"{dst.name} is in the UB of a vector core, but the kernel has no vector section"
+        raise build.refuse("syntax", message, help="read it under `with pl.section_vector():`")
+    if mode in _SPLITS and isinstance(options.scale, TileValue):
+        hint = "use SingleModeVec0 and SingleModeVec1"
+        raise build.refuse("type", f"{mode.name} takes no scale for each column", help=hint)
+
+
+def _part_for(
+    build: Builder, dst: TileValue, target: ir.Region, share: _Share, place: tuple[ir.Value, ...] | None
+) -> ir.Region:
+    """Return the part of `dst` that a share fills: at this place, or else at the top left."""
+    sizes = share.source.valid
+    tiles.require_window(build, dst.name, dst.sizes, place or (ZERO, ZERO), sizes)
+    part = tiles.window(build, target, place, sizes) if place else dataclasses.replace(target, valid=sizes)
+    return _in_core(part, share.core)
 
 
 def _extracted(
@@ -129,18 +148,15 @@ def _extracted(
     tiles.require_window(build, acc.name, acc.sizes, starts, sizes)
     if mode in _SPLITS:
         axis, _ = _SPLITS[mode]
-        left = (Term(build, source.valid[axis]) - starts[axis]).at_least(0)
-        sizes[axis] = (Term(build, sizes[axis]) * 2).at_most(left).value
+        remaining = (Term(build, source.valid[axis]) - starts[axis]).at_least(0)
+        sizes[axis] = (Term(build, sizes[axis]) * 2).at_most(remaining).value
     return tiles.window(build, source, starts, sizes)
 
 
 def _shares(build: Builder, source: ir.Region, target: ir.Region, mode: Any) -> list[_Share]:
-    cores: list[int | None] = [place for place, kind in enumerate(build.cores) if kind is CoreKind.VECTOR]
     if target.view.allocation.space is L1:
         return [_Share(source, None)]
-    if not cores:
-        message = f"{target.name} is in the UB of a vector core, but the kernel has no vector section"
-        raise build.refuse("syntax", message, help="read it under `with pl.section_vector():`")
+    cores = [place for place, kind in enumerate(build.cores) if kind is CoreKind.VECTOR]
     if mode not in _SPLITS:
         return [_Share(source, cores[1 if mode is AccToVecMode.SingleModeVec1 else 0])]
     axis, multiple = _SPLITS[mode]
@@ -148,13 +164,14 @@ def _shares(build: Builder, source: ir.Region, target: ir.Region, mode: Any) -> 
     half = total.rounded_up(2 * multiple) // 2
     shares = []
     for number, core in enumerate(cores):
-        size = (total - half * number).at_least(0).at_most(half)
-        part = _along(build, source, axis, half * number, size)
-        extra = (half.at_most(target.view.shape[axis]) - size).at_least(0)
-        written = dataclasses.replace(target, valid=part.valid)
-        shares.append(
-            _Share(part, core, None if target.strips else _along(build, written, axis, size, extra))
-        )
+        start = half * number
+        size = (total - start).at_least(0).at_most(half)
+        part = _along(build, source, axis, start, size)
+        spoiled = None
+        if not target.strips:
+            excess = (half.at_most(target.view.shape[axis]) - size).at_least(0)
+            spoiled = _along(build, dataclasses.replace(target, valid=part.valid), axis, size, excess)
+        shares.append(_Share(part, core, spoiled))
     return shares
 
 
@@ -180,6 +197,7 @@ def _read(build: Builder, acc: ir.Region, target: TensorValue | TileValue, optio
 def _instruction(
     build: Builder, name: str, source: ir.Region, options: Options, *operands: TileValue
 ) -> Iterator[None]:
+    """Issue the statements of the block as one instruction on pipe FIX."""
     with build.into([]) as body:
         yield
     with phased(build, Pipe.FIX, options.phase, *operands, options.scale) as phase:

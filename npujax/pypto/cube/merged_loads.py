@@ -9,7 +9,7 @@ from npujax.kernel import ir
 from npujax.ops.dtypes import I64
 from npujax.pypto import layouts, tiles, windows
 from npujax.pypto.builder import Builder
-from npujax.pypto.objects import ONE
+from npujax.pypto.objects import ONE, TensorValue
 from npujax.pypto.tensors import require_inside
 from npujax.pypto.terms import Term, dot, values
 from npujax.pypto.windows import Request
@@ -29,16 +29,31 @@ class _Merging(NamedTuple):
 
 def is_merged(request: Request) -> bool:
     has_three_axes = isinstance(request.order, tuple) and len(request.order) == 3
-    return request.tile.space is L1 and (has_three_axes or request.tile.layout in (layouts.ZZ, layouts.NN))
+    return request.tile.space is L1 and (has_three_axes or request.tile.layout in layouts.FOR_SCALES)
 
 
 def load(build: Builder, request: Request) -> None:
-    _, tile, tensor, *_ = request
+    tile = request.tile
+    tensor = request.tensor
     if tensor.is_nz or tile.is_packed:
         raise build.refuse("unsupported", "a load that merges axes takes no NZ tensor, and no 4-bit type")
-    is_for_scales = tile.layout in (layouts.ZZ, layouts.NN)
-    axes = _scale_axes(build, request) if is_for_scales else _given_axes(build, request)
+    axes = _scale_axes(build, request) if tile.layout in layouts.FOR_SCALES else _given_axes(build, request)
     region = tiles.region(build, tile)
+    view = _checked_view(build, request, axes, region)
+    with (
+        build.auto_locked(Pipe.MTE2, tiles.mutex_ids(build, tile)),
+        build.instruction("pl.load", Pipe.MTE2, region.valid),
+    ):
+        offsets = _offsets(build, tensor, axes, region.view.shape)
+        with build.where(build.inside(region)):
+            elements = build.load(view, offsets)
+        build.emit(ir.WriteRegion, region, elements)
+
+
+def _checked_view(build: Builder, request: Request, axes: _Merging, region: ir.Region) -> ir.View:
+    """Return a flat view of the tensor from the load's first element on, and require the load to fit."""
+    tile = request.tile
+    tensor = request.tensor
     group = tensor.sizes[axes.inner]
     first_check = len(build.statements)
     starts = windows.starts_of(build, request)
@@ -55,19 +70,18 @@ def load(build: Builder, request: Request) -> None:
     view = dataclasses.replace(tensor.view, dtype=tile.view.dtype, shape=(1,), strides=(1,), offset=offset)
     require_inside(build, view, tuple(extents), tensor.pitches, "the load")
     build.check_only_if(tiles.has_elements(build, region), first_check)
+    return view
 
-    with (
-        build.auto_locked(Pipe.MTE2, tiles.mutex_ids(build, tile)),
-        build.instruction("pl.load", Pipe.MTE2, region.valid),
-    ):
-        merged, plain = (build.iota(I64, region.view.shape, axis) for axis in (axes.merged, 1 - axes.merged))
-        outer = build.apply("mul", build.apply("floordiv", merged, group), tensor.pitches[axes.outer])
-        inner = build.apply("mul", build.apply("mod", merged, group), tensor.pitches[axes.inner])
-        across = build.apply("mul", plain, tensor.pitches[axes.plain])
-        index = build.apply("add", build.apply("add", outer, inner), across)
-        with build.where(build.inside(region)):
-            elements = build.load(view, index)
-        build.emit(ir.WriteRegion, region, elements)
+
+def _offsets(build: Builder, tensor: TensorValue, axes: _Merging, shape: ir.Shape) -> ir.Value:
+    """Return for each element of a tile how far it lies from the first one in the tensor."""
+    group = tensor.sizes[axes.inner]
+    merged = build.iota(I64, shape, axes.merged)
+    plain = build.iota(I64, shape, 1 - axes.merged)
+    outer = build.apply("mul", build.apply("floordiv", merged, group), tensor.pitches[axes.outer])
+    inner = build.apply("mul", build.apply("mod", merged, group), tensor.pitches[axes.inner])
+    across = build.apply("mul", plain, tensor.pitches[axes.plain])
+    return build.apply("add", build.apply("add", outer, inner), across)
 
 
 def _given_axes(build: Builder, request: Request) -> _Merging:
@@ -83,7 +97,7 @@ def _given_axes(build: Builder, request: Request) -> _Merging:
 
 def _scale_axes(build: Builder, request: Request) -> _Merging:
     """The tensor is `[M, K/64, 2]` for a ZZ tile and `[K/64, N, 2]` for an NN one, or their transpose."""
-    _, tile, tensor, *_ = request
+    tensor = request.tensor
     pairs = len(tensor.sizes) - 1
     hint = "declare it [M, K // 64, 2] for the left operand, and [K // 64, N, 2] for the right one"
     if pairs < 2:
@@ -96,5 +110,5 @@ def _scale_axes(build: Builder, request: Request) -> _Merging:
         raise build.refuse(
             "shape", f"order cannot name the last axis of {tensor.name}, which holds the pairs"
         )
-    merged = 1 if tile.layout is layouts.ZZ else 0
+    merged = 1 if request.tile.layout is layouts.ZZ else 0
     return _Merging(merged, axes[merged], pairs, axes[1 - merged])

@@ -45,7 +45,7 @@ def move(
     scale: Any = None,
     phase: Any = None,
 ) -> None:
-    """An offset places the smaller tile inside the larger one."""
+    """Copy one tile to another. An offset places the smaller tile inside the larger one."""
     options = from_acc.Options(relu_pre_mode, scale, phase)
     target = tiles.tile_of(build, dst)
     source = tiles.tile_of(build, src)
@@ -56,8 +56,8 @@ def move(
     from_acc.refuse_options(build, "pl.move", source, options)
     if source.space is UB and target.space is UB:
         tile_moves.move(Operation(build, "move"), target, source, offset)
-    elif source.space is UB and target.space is L1:
-        _into_l1(build, "move", target, source, offset)
+    elif {source.space, target.space} == {UB, L1}:
+        _between_ub_and_l1(build, "move", target, source, offset)
     elif source.space is L1 and target.space in _PIPES_FROM_L1:
         _from_l1(build, target, source, offset)
     else:
@@ -75,6 +75,7 @@ def insert(
     scale: Any = None,
     phase: Any = None,
 ) -> None:
+    """Copy the valid region of `src` to an offset in `dst`."""
     options = from_acc.Options(relu_pre_mode, scale, phase)
     target = tiles.tile_of(build, dst)
     source = tiles.tile_of(build, src)
@@ -85,7 +86,7 @@ def insert(
     if source.space is UB and target.space is UB:
         tile_moves.move(Operation(build, "insert"), target, source, offset, inserts=True)
     elif source.space is UB and target.space is L1:
-        _into_l1(build, "insert", target, source, offset)
+        _between_ub_and_l1(build, "insert", target, source, offset)
     else:
         raise from_acc.no_path(build, "insert", target, source)
 
@@ -102,14 +103,9 @@ def _from_l1(build: Builder, dst: TileValue, src: TileValue, offset: Any) -> Non
     target = tiles.region(build, dst)
     starts = (ZERO, ZERO) if offset is None else integers(build, offset, 2, "offset")
     has_work = tiles.has_elements(build, target)
-    limits = tiles.shape_of(build, src)
-    tiles.require_window(build, src.name, limits, starts, target.valid)
-    if target.strips and dst.compact != 1 and not dst.part:  # the chip ignores the valid shape
-        rows, columns = (
-            build.select(has_work, (Term(build, limit) - start).at_most(full).value, ZERO)
-            for limit, start, full in zip(limits, starts, tiles.shape_of(build, dst), strict=True)
-        )
-        target = dataclasses.replace(target, valid=(rows, columns))
+    tiles.require_window(build, src.name, tiles.shape_of(build, src), starts, target.valid)
+    if target.strips and dst.compact != 1 and not dst.part:
+        target = dataclasses.replace(target, valid=_whole_window(build, dst, src, starts, has_work))
     source = tiles.stored_window(build, src, tiles.region(build, src), starts, target.valid)
     build.check_only_if(has_work, first_check)
 
@@ -129,13 +125,25 @@ def _from_l1(build: Builder, dst: TileValue, src: TileValue, offset: Any) -> Non
         build.emit(ir.WriteRegion, tiles.in_stored_elements(build, dst, target), elements)
 
 
+def _whole_window(
+    build: Builder, dst: TileValue, src: TileValue, starts: tuple[ir.Value, ...], has_work: ir.Value
+) -> tuple[ir.Value, ir.Value]:
+    """Return the sizes that a move copies without `compact=1`: all of `dst`, as far as `src` reaches."""
+    sizes = []
+    for full, limit, start in zip(
+        tiles.shape_of(build, dst), tiles.shape_of(build, src), starts, strict=True
+    ):
+        size = (Term(build, limit) - start).at_most(full)
+        sizes.append(build.select(has_work, size.value, ZERO))
+    return sizes[0], sizes[1]
+
+
 def _check_types_from_l1(build: Builder, dst: TileValue, src: TileValue) -> None:
     if dst.space is targets.BIAS and dst.view.dtype not in (F32, I32):
         raise build.refuse("type", f"the Bias tile {dst.name} must be f32 or i32, not {declared_type(dst)}")
     if (dst.space, src.view.dtype, dst.view.dtype) not in _CONVERSIONS:
         _require_one_type(build, "move", dst, src)
-    for_scales = {layouts.ZZ, layouts.NN}
-    if dst.layout is not src.layout and for_scales & {dst.layout, src.layout}:
+    if dst.layout is not src.layout and {src.layout, dst.layout} & layouts.FOR_SCALES:
         message = f"pl.move cannot turn the {src.layout.name} tile {src.name} into {dst.layout.name}"
         hint = "in L1, the scales of the left operand need layout=pl.ZZ, and those of the right one pl.NN"
         raise build.refuse("layout", message, help=hint)
@@ -156,9 +164,9 @@ def _read_repacked(build: Builder, source: ir.Region, target: ir.Region) -> ir.V
     return storage.pack(build, codes, target.inner_axis)
 
 
-def _into_l1(build: Builder, name: str, dst: TileValue, src: TileValue, offset: Any) -> None:
-    """Copy the strips of a tile in UB as they lie, so that a ZN target gets the transpose of an NZ source."""
-    tiles.require_core(build, f"pl.{name}", CoreKind.VECTOR, "from UB")
+def _between_ub_and_l1(build: Builder, name: str, dst: TileValue, src: TileValue, offset: Any) -> None:
+    """Copy strips as they lie, so that a ZN target gets the transpose of an NZ source."""
+    tiles.require_core(build, f"pl.{name}", CoreKind.VECTOR, f"from {src.space.name} to {dst.space.name}")
     _require_one_type(build, name, dst, src)
     _require_same_order_of_bytes(build, name, dst, src)
     first_check = len(build.statements)
@@ -180,21 +188,23 @@ def _into_l1(build: Builder, name: str, dst: TileValue, src: TileValue, offset: 
         source = tiles.in_stored_elements(build, src, source)
     build.check_only_if(tiles.has_elements(build, source), first_check)
     shape = common_bound(source, target)
+    pipe = Pipe.MTE3 if dst.space is L1 else Pipe.V
     with (
-        build.auto_locked(Pipe.MTE3, tiles.mutex_ids(build, dst, src)),
-        build.instruction(f"pl.{name}", Pipe.MTE3, source.valid),
+        build.auto_locked(pipe, tiles.mutex_ids(build, dst, src)),
+        build.instruction(f"pl.{name}", pipe, source.valid),
     ):
         build.emit(ir.WriteRegion, bounded(target, shape), build.read(bounded(source, shape)))
 
 
 def _require_same_order_of_bytes(build: Builder, name: str, dst: TileValue, src: TileValue) -> None:
     """Refuse a copy that would scramble the matrix. One line, or one strip, is the same in every layout."""
+    if {src.layout, dst.layout} & layouts.FOR_SCALES:
+        message = f"pl.{name} between UB and a ZZ or NN tile is not supported"
+        raise build.refuse("unsupported", message, help="store the MX scales in a tensor, and pl.load them")
     axis = layouts.inner_axis(dst.layout)
     is_one_line = dst.view.shape[1 - axis] == 1
     is_one_strip = max(src.view.strides) == max(dst.view.strides)
     is_alike = layouts.is_fractal(src.layout) == layouts.is_fractal(dst.layout)
-    if dst.layout in (layouts.ZZ, layouts.NN):
-        raise build.refuse("unsupported", f"MX scales reach {dst.name} only by pl.load, not from UB")
     if not (is_alike or is_one_line or is_one_strip):
         tiles_named = f"{src.name} is {src.layout.name} and {dst.name} is {dst.layout.name}"
         message = f"pl.{name} copies bytes as they lie, but {tiles_named}, so the matrix would be scrambled"

@@ -10,11 +10,10 @@ from npujax.ops.modes import Overflow, Rounding
 from npujax.pypto import scalars, storage, tiles
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import ONE, TileValue, member
-from npujax.pypto.operation import Operation, bounded
-from npujax.pypto.types import HF8, ReluPreMode, StorageType, held_as
+from npujax.pypto.operation import bounded
+from npujax.pypto.terms import Term, values
+from npujax.pypto.types import HF8, ElementType, ReluPreMode, StorageType, held_as
 from npujax.targets import SCALING
-
-ElementType = DType | StorageType
 
 _UNSCALED_TARGETS: dict[DType, tuple[ElementType, ...]] = {F32: (F32, F16, BF16), I32: (I32, F16, BF16)}
 _SCALED_TARGETS: dict[DType, tuple[ElementType, ...]] = {
@@ -76,6 +75,7 @@ def _check_types(build: Builder, source: DType, target: ElementType, is_scaled: 
 
 
 def _quantisation(build: Builder, scale: Any, acc: ir.Region) -> _Quantisation:
+    """Read `scale=`. An integer is the factor if it is a constant, and otherwise the bits of a float32."""
     if isinstance(scale, TileValue):
         return _from_words(build, _read_words(build, scale, acc))
     if not isinstance(scale, ir.Value):
@@ -99,17 +99,20 @@ def _truncated(build: Builder, factor: ir.Value) -> ir.Value:
 
 def _read_words(build: Builder, tile: TileValue, acc: ir.Region) -> ir.Value:
     """Return a row with a word of a Scaling tile for each column of `acc`."""
-    if tile.view.allocation.space is not SCALING or tile.view.dtype not in (I64, U64):
+    if tile.space is not SCALING or tile.view.dtype not in (I64, U64):
         raise build.refuse("type", f"the scale {tile.name} must be an i64 tile in pl.MemorySpace.Scaling")
     rows, count = tile.view.shape
     if rows != 1 or count % _SCALES_ALIGNMENT or count > _MOST_SCALES:
         wanted = f"[1, N], with N a multiple of {_SCALES_ALIGNMENT} and at most {_MOST_SCALES}"
         message = f"the scale {tile.name} must have the shape {wanted}, not {[rows, count]}"
         raise build.refuse("shape", message, help="there is one word for each column, and none for a row")
-    used = Operation(build, "store or pl.move").physical_part(tiles.region(build, tile), ONE, acc.valid[1])
+    needed = acc.valid[1]
+    message = f"the scale {tile.name} has {count} words, but {{}} columns of {acc.name} are valid"
+    build.require(values(Term(build, needed) <= count), "out-of-bounds", message, (needed,))
+    used = tiles.region(build, tile, valid=(ONE, needed))
     columns = acc.view.shape[1]
     words = build.read(bounded(used, (1, min(count, columns))))
-    if count < columns:
+    if count < columns:  # Acc is wider than it is valid, so pad the row with zeros
         padded = ir.Var(words.dtype, (1, columns))
         words = build.call("pack_rows", [words, ir.Const(count, I64)], padded, length=columns)
     return build.cast(words, I64)
@@ -117,6 +120,7 @@ def _read_words(build: Builder, tile: TileValue, acc: ir.Region) -> ir.Value:
 
 def _from_words(build: Builder, words: ir.Value) -> _Quantisation:
     factor = build.bitcast(build.cast(words, U32), F32)
+    # Shifting the field to the top and back extends its sign.
     at_the_top = build.apply("shl", words, 64 - OFFSET_BIT - OFFSET_WIDTH)
     offset = build.apply("shr", at_the_top, 64 - OFFSET_WIDTH)
     is_signed = build.test("ne", build.apply("and", words, 1 << SIGN_BIT), 0)

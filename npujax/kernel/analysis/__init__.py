@@ -14,6 +14,7 @@ from npujax.diagnostics import Diagnostic, diagnostic
 from npujax.kernel import ir
 from npujax.kernel.analysis.buffers import Buffer, Layout, lay_out, written_by
 from npujax.kernel.analysis.faults import UNLOCATED, Fault, describe_fault
+from npujax.kernel.analysis.fractals import unobserved_fractals
 from npujax.kernel.analysis.loops import independent_loops
 from npujax.kernel.analysis.progress import Watch, watches
 from npujax.kernel.analysis.runs import run_lengths
@@ -80,6 +81,11 @@ class Analysis:
     def awaited(self) -> frozenset[Buffer]:
         """The buffers that some loop may wait on: the kernel writes them, and they decide if it ends."""
         return frozenset(buffer for watch in self.watches.values() for buffer in watch.buffers)
+
+    @functools.cached_property
+    def unobserved_fractals(self) -> frozenset[Buffer]:
+        """The buffers of fractal tiles whose elements may lie in any order."""
+        return unobserved_fractals(self.statements, self.layout)
 
     @functools.cached_property
     def oversized(self) -> list[Buffer]:

@@ -60,6 +60,7 @@ from npujax.kernel.ir.values import (
     Var,
     View,
     derived,
+    is_constant,
     is_static_size,
     row_major,
 )
@@ -131,6 +132,7 @@ __all__ = [
     "assigned_in",
     "derived",
     "escapes",
+    "is_constant",
     "is_static_size",
     "rewritten",
     "row_major",

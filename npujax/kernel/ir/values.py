@@ -105,6 +105,11 @@ class Strips:
         return dataclasses.replace(self, pitch=change(self.pitch))
 
 
+def is_constant(value: Value, number: int) -> bool:
+    """Whether a value is known before the run to be this number."""
+    return isinstance(value, Const) and value.value == number
+
+
 def pitch_of(strips: Strips | None) -> tuple[Value, ...]:
     """Return the operands of a layout that may be fractal."""
     return (strips.pitch,) if strips else ()

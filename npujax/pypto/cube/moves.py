@@ -106,7 +106,11 @@ def _from_l1(build: Builder, dst: TileValue, src: TileValue, offset: Any) -> Non
     tiles.require_window(build, src.name, tiles.shape_of(build, src), starts, target.valid)
     if target.strips and dst.compact != 1 and not dst.part:
         target = dataclasses.replace(target, valid=_whole_window(build, dst, src, starts, has_work))
-    source = tiles.stored_window(build, src, tiles.region(build, src), starts, target.valid)
+    source = tiles.region(build, src)
+    if offset is None:
+        source = tiles.in_stored_elements(build, src, dataclasses.replace(source, valid=target.valid))
+    else:
+        source = tiles.stored_window(build, src, source, starts, target.valid)
     build.check_only_if(has_work, first_check)
 
     pipe = _PIPES_FROM_L1[dst.space]

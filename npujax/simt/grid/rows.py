@@ -33,7 +33,8 @@ def run_axis(lane: Lane, statement: ir.Transfer) -> int | None:
     filled = statement.filled or tile
     for axis in (1, 0):
         length = filled.view.shape[axis]
-        if _is(statement.strides[axis], 1) and _is(tile.valid[axis], length) and 1 < length <= elements:
+        is_one_run = ir.is_constant(statement.strides[axis], 1) and ir.is_constant(tile.valid[axis], length)
+        if is_one_run and 1 < length <= elements:
             return axis
     return None
 
@@ -63,7 +64,3 @@ def write(lane: Lane, statement: ir.Transfer, axis: int, value: Encoded) -> None
 def _starts(lane: Lane, statement: ir.Transfer, shape: ir.Shape, axis: int) -> jax.Array:
     stride = size(lane, statement.strides[1 - axis])
     return address(lane, statement.tensor) + offsets((shape[1 - axis],), [stride])
-
-
-def _is(value: ir.Value, number: int) -> bool:
-    return isinstance(value, ir.Const) and value.value == number

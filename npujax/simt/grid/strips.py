@@ -1,10 +1,13 @@
 """Reads and writes the regions of fractal tiles.
 
 A region moves in *runs* of neighbouring cells. A run is a whole strip where that is known to be safe, which
-is about twice as quick, and otherwise one line of a strip.
+is quicker, and otherwise one line of a strip. A tile whose layout nothing can observe is kept row by row, and
+moves as one run.
 """
 
 from __future__ import annotations
+
+import math
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +24,13 @@ from npujax.simt.grid.lane import Lane
 
 def read(lane: Lane, access: Access, region: ir.Region, strips: ir.Strips) -> jax.Array:
     """Return the logical matrix, as memory encodes it."""
+    if access.buffer in lane.run.analysis.unobserved_fractals:
+        shape = region.view.shape
+        run = access.read_runs(lane.memory[access.buffer], address(lane, region.view), math.prod(shape))
+        return run.reshape(shape)
     line_count = region.view.shape[1 - strips.axis]
     # A run that passed the end of the buffer would be shifted, and its valid lines with it.
-    stays_inside = _is_all_of_a_tile(region) or _has_only_valid_lines(region, strips)
+    stays_inside = region.view.shape == region.whole or _has_only_valid_lines(region, strips)
     lines_a_run = line_count if stays_inside else 1
     starts = _run_starts(lane, region, strips, lines_a_run)
     runs = access.read_runs(lane.memory[access.buffer], starts, lines_a_run * strips.width)
@@ -43,13 +50,22 @@ def write(
     if access.buffer in lane.run.valued:
         addresses = address(lane, view) + strip_offsets(lane, view.shape, strips)
         tracing.stored_values(lane, statement, view, addresses, lane.active & valid, slice(None), bits)
-
+    if access.buffer in lane.run.analysis.unobserved_fractals:
+        _write_runs(lane, access, lane.active, address(lane, view), bits)
+        return
     lines = bits if strips.axis else bits.T
     lines_a_run = len(lines) if _has_only_valid_lines(region, strips) else 1
     starts = _run_starts(lane, region, strips, lines_a_run)
-    firsts = (valid.T if strips.axis else valid)[:: strips.width, ::lines_a_run]
-    places = lane.across(jnp.where(lane.active & firsts, starts, NOWHERE))
-    runs = lane.across(_by_strip(lines, strips.width)).reshape(-1, lines_a_run * strips.width)
+    starts_valid = (valid.T if strips.axis else valid)[:: strips.width, ::lines_a_run]
+    _write_runs(lane, access, lane.active & starts_valid, starts, _by_strip(lines, strips.width))
+
+
+def _write_runs(
+    lane: Lane, access: Access, is_written: jax.Array, starts: jax.Array, bits: jax.Array
+) -> None:
+    """Cut `bits` into a run for each start, and write those of all cores."""
+    places = lane.across(jnp.where(is_written, starts, NOWHERE))
+    runs = lane.across(bits).reshape(len(places), -1)
     lane.memory[access.buffer] = access.write_runs(lane.memory[access.buffer], places, runs)
 
 
@@ -59,14 +75,9 @@ def _by_strip(lines: jax.Array, width: int) -> jax.Array:
     return padded.reshape(len(lines), -1, width).swapaxes(0, 1)
 
 
-def _is_all_of_a_tile(region: ir.Region) -> bool:
-    return region.view.shape == region.whole
-
-
 def _has_only_valid_lines(region: ir.Region, strips: ir.Strips) -> bool:
     """Whether it is known before the run that every line of the region's view is valid."""
-    count = region.valid[1 - strips.axis]
-    return isinstance(count, ir.Const) and count.value == region.view.shape[1 - strips.axis]
+    return ir.is_constant(region.valid[1 - strips.axis], region.view.shape[1 - strips.axis])
 
 
 def _run_starts(lane: Lane, region: ir.Region, strips: ir.Strips, lines_a_run: int) -> jax.Array:

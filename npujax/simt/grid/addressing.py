@@ -84,7 +84,12 @@ def leading(lane: Lane, shape: ir.Shape, counts: Sequence[ir.Value]) -> jax.Arra
     """Return the mask of the first `counts[axis]` elements along every axis."""
     sizes = [size(lane, count) for count in counts]
     lines = _positions(shape, sizes, np.int32)
-    return functools.reduce(operator.and_, (line < count for line, count in zip(lines, sizes, strict=True)))
+    # XLA would test an index against a constant that it never reaches, so such an axis is left out.
+    masks = [
+        np.ones(line.shape, bool) if isinstance(count, int) and count >= line.size else line < count
+        for line, count in zip(lines, sizes, strict=True)
+    ]
+    return functools.reduce(operator.and_, masks)
 
 
 def _positions(shape: ir.Shape, sizes: Sequence[Size], dtype: Any) -> Sequence[Any]:

@@ -28,20 +28,22 @@ _E8M0_NAN = 0xFF
 
 # No format has more than three mantissa bits. So four, and whether any later one is set, settle a rounding.
 _DROPPED_BITS = F64.fraction_bits - 4
+_CLASSES = 32  # of the numbers with one exponent, by those five bits
 _EXPONENTS = range(-128, 129)  # these reach beyond every format at both ends
 
 
 def _hf8_magnitude(code: int) -> float:
+    """Return the number that the seven bits after the sign stand for."""
     bits = f"{code:07b}"
     if code == _HF8_INFINITY:
         return np.inf
-    if bits.startswith("0000"):
+    if bits.startswith("0000"):  # subnormal numbers are bare powers of two
         return 2.0 ** (code - 23) if code else 0.0
     prefix = next(each for each in _HF8_PREFIXES if bits.startswith(each))
     width = _HF8_PREFIXES[prefix]
     field = bits[len(prefix) :][:width]
     mantissa = bits[len(prefix) + width :]
-    exponent = int(f"1{field[1:]}", 2) if width else 0
+    exponent = int(f"1{field[1:]}", 2) if width else 0  # its sign takes the place of the leading 1
     if field.startswith("1"):
         exponent = -exponent
     return int(f"1{mantissa}", 2) * 2.0 ** (exponent - len(mantissa))
@@ -69,8 +71,19 @@ VALUES: dict[str, Table] = {
 
 def rounded_codes(x: Table, format: str, rounding: Rounding, saturates: bool) -> Table:
     """Return the codes of float64 numbers in a float format, on the host."""
+    found = _magnitude_codes(x, format, rounding, saturates)
+    if format == "fp8e8m0":  # it has no sign
+        return np.where(np.isnan(x), _E8M0_NAN, found)
+    signed = found + np.where(np.signbit(x), len(VALUES[format]) // 2, 0)
+    if format != "hf8":
+        return np.where(np.isnan(x), 0, signed)
+    without_minus_zero = np.where(found == 0, 0, signed)
+    return np.where(np.isnan(x), 0 if saturates else _HF8_NAN, without_minus_zero)
+
+
+def _magnitude_codes(x: Table, format: str, rounding: Rounding, saturates: bool) -> Table:
+    """Return the code of each number's rounded magnitude."""
     values = VALUES[format]
-    has_sign = format != "fp8e8m0"
     positive = np.flatnonzero(np.isfinite(values) & ~np.signbit(values))
     codes = positive[np.argsort(values[positive])]
     sizes = values[codes]
@@ -83,26 +96,21 @@ def rounded_codes(x: Table, format: str, rounding: Rounding, saturates: bool) ->
     middle = (sizes[below] + sizes[above]) / 2
     is_odd = codes[below] % 2 == 1
     goes_up = {
-        Rounding.RINT: (size > middle) | (size == middle) & is_odd,
+        Rounding.RINT: (size > middle) | ((size == middle) & is_odd),
         Rounding.ROUND: size >= middle,
         Rounding.FLOOR: x < 0,
         Rounding.CEIL: x > 0,
         Rounding.TRUNC: False,
         Rounding.ODD: ~is_odd,
     }[rounding]
-    found = codes[np.where(goes_up, above, below)]
-    if not has_sign:
-        return np.where(np.isnan(x), _E8M0_NAN, found)
-    signed = found + np.where(np.signbit(x), len(values) // 2, 0)
-    if format != "hf8":
-        return np.where(np.isnan(x), 0, signed)
-    return np.where(np.isnan(x), 0 if saturates else _HF8_NAN, np.where(found == 0, 0, signed))
+    found: Table = codes[np.where(goes_up, above, below)]
+    return found
 
 
 @functools.cache
 def _code_table(format: str, rounding: Rounding, saturates: bool) -> Table:
-    """Return the code for each class of numbers that `_class_of` tells apart."""
-    significands = 1 + np.arange(32) / 32  # an odd one stands for all between its neighbours
+    """Return the code for each class of numbers: zero and those of each exponent, for each sign, then NaN."""
+    significands = 1 + np.arange(_CLASSES) / _CLASSES  # an odd one stands for all between its neighbours
     numbers = np.outer(2.0 ** np.array(_EXPONENTS), significands).ravel()
     examples = np.append(_with_signs([0, *numbers]), np.nan)
     return rounded_codes(examples, format, rounding, saturates).astype(np.uint8)
@@ -110,13 +118,14 @@ def _code_table(format: str, rounding: Rounding, saturates: bool) -> Table:
 
 def _class_of(x: jax.Array) -> jax.Array:
     """Return the place of each float64 in a `_code_table`."""
-    count = 32 * len(_EXPONENTS) + 1  # for each sign
+    per_sign = _CLASSES * len(_EXPONENTS) + 1
     magnitude = floats.magnitude_bits(x, F64)
-    is_inexact = magnitude & (1 << _DROPPED_BITS) - 1 != 0
-    leading = (magnitude >> _DROPPED_BITS).astype(np.int32) * 2 + is_inexact
-    place = jnp.clip(leading - 32 * (_EXPONENTS.start + F64.bias) + 1, 1, count - 1)
-    place = jnp.where(x == 0, 0, place) + jnp.where(jnp.signbit(x), count, 0)
-    return jnp.where(x != x, 2 * count, place).astype(np.int32)
+    is_inexact = (magnitude & ((1 << _DROPPED_BITS) - 1)) != 0
+    leading_bits = (magnitude >> _DROPPED_BITS).astype(np.int32) * 2 + is_inexact
+    of_least_exponent = _CLASSES * (_EXPONENTS.start + F64.bias)
+    place = jnp.clip(leading_bits - of_least_exponent + 1, 1, per_sign - 1)
+    place = jnp.where(x == 0, 0, place) + jnp.where(jnp.signbit(x), per_sign, 0)
+    return jnp.where(x != x, 2 * per_sign, place).astype(np.int32)
 
 
 def _integer_codes(x: jax.Array, format: str, rounding: Rounding, saturates: bool) -> jax.Array:
@@ -129,7 +138,7 @@ def _integer_codes(x: jax.Array, format: str, rounding: Rounding, saturates: boo
 def _encode(
     math: Evaluator, x: Encoded, *, format: str, rounding: Rounding, saturates: bool = False
 ) -> list[Encoded]:
-    """FP4 and E8M0 always saturate. E8M0 is the exponent alone, whatever the rounding."""
+    """Return the codes of numbers. FP4 and E8M0 always saturate, and E8M0 always rounds down."""
     is_integer = VALUES[format].dtype.kind == "i"
     if math.numerics.path is Path.TANGENT and x.dtype.is_float and not is_integer:
         refusal = error("unsupported", f"a cast to {format.upper()} has no derivative", math.at)

@@ -22,9 +22,8 @@ def _window(
     x: Encoded, shape: tuple[int, ...], valid: tuple[Encoded, Encoded], padding: jax.Array
 ) -> Encoded:
     """Return a matrix of this shape that has the valid elements of `x`, and `padding` elsewhere."""
-    array = lax.pad(
-        x.array, padding, [(0, size - own, 0) for size, own in zip(shape, x.array.shape, strict=True)]
-    )
+    margins = [(0, size - own, 0) for size, own in zip(shape, x.array.shape, strict=True)]
+    array = lax.pad(x.array, padding, margins)  # a negative margin crops
     for axis, count in enumerate(valid):
         if count.static_size is None or count.static_size < shape[axis]:
             is_valid = lax.broadcasted_iota(np.int32, shape, axis) < count.array.astype(np.int32)
@@ -34,9 +33,8 @@ def _window(
 
 def _scaled(math: Evaluator, x: Encoded, codes: jax.Array) -> Encoded:
     """Return the exact products of floats and E8M0 scales, in float64."""
-    scales = jnp.where(
-        codes == _NAN_SCALE, jnp.nan, floats.power_of_two(codes.astype(np.int32) - _UNIT_SCALE)
-    )
+    powers = floats.power_of_two(codes.astype(np.int32) - _UNIT_SCALE)
+    scales = jnp.where(codes == _NAN_SCALE, jnp.nan, powers)
     wide = math.cast(x, F64)
     if math.numerics.path is Path.INTERVAL:
         return wide.moved(Interval(*(end * scales for end in Interval.of(wide.array))).encoded)
@@ -54,7 +52,7 @@ def _matmul(
     *scales: Encoded,
     shape: tuple[int, int],
 ) -> list[Encoded]:
-    """Only `m` rows, `k` terms and `n` columns are valid, and nothing beyond them has any effect.
+    """Return `start + a @ b`. Only `m` rows, `k` terms and `n` columns are valid, and the rest has no effect.
 
     `start` is a matrix, a row or a scalar. There may be a matrix of E8M0 `scales` for each factor.
     """
@@ -81,7 +79,7 @@ def _matmul(
 
 
 def _truncate_factor(math: Evaluator, x: Encoded) -> list[Encoded]:
-    """The derivative passes through, as it does through a rounding."""
+    """Keep 10 bits of the mantissa. The derivative passes through, as it does through a rounding."""
     numerics = math.numerics
 
     def truncated(raw: jax.Array) -> jax.Array:

@@ -24,7 +24,7 @@ from npujax.ops.numerics import Path
 Arrays = Sequence[jax.Array]
 InOrder = Callable[[Evaluator, Arrays], jax.Array]
 
-# Each pass reads and writes the whole accumulator once.
+# A pass adds several terms to each element, and reads and writes the whole accumulator once.
 _TERMS_A_PASS = 8
 _PLAIN_TERMS_A_PASS = 16  # with more, x86 has no register left for each factor of a row
 _TINY_EXPONENT = int(np.log2(guard.TINY))
@@ -59,12 +59,12 @@ class Adder:
     def add_products(self, total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
         """Add `a[k] * b[k]` for each k in turn."""
         width = _TERMS_A_PASS if self.evaluator.numerics.in_float32 else 1  # an exact op is slow to compile
-        passes = len(a) // width
-        in_passes, rest = zip(*(jnp.split(x, [passes * width]) for x in (a, b)), strict=True)
+        passes, left_over = divmod(len(a), width)
+        end = passes * width
         if passes:
-            by_pass = [x.reshape(passes, width, *x.shape[1:]) for x in in_passes]
+            by_pass = [x[:end].reshape(passes, width, *x.shape[1:]) for x in (a, b)]
             total, _ = lax.scan(lambda total, factors: (self._add_pass(total, factors), None), total, by_pass)
-        return self._add_pass(total, rest) if len(a) % width else total
+        return self._add_pass(total, [a[end:], b[end:]]) if left_over else total
 
     def _add_pass(self, total: jax.Array, factors: Arrays) -> jax.Array:
         for a, b in zip(*map(jnp.unstack, factors), strict=True):
@@ -157,6 +157,7 @@ def _in_float32(
 
     def plain(start: jax.Array) -> jax.Array:
         total = _plain_sum(a.astype(np.float32), b.astype(np.float32), start, products)
+        # The exact path has only one NaN, whatever payload the instructions give.
         return total if math.is_fast else floats.nan_where(total != total, total, F32)
 
     if math.is_fast and products is Products.NARROW:
@@ -165,7 +166,8 @@ def _in_float32(
         return floats.nan_where(_leaves_range(a, b), plain(start), F32)
     is_tiny = guard.is_tiny(start, F32)
     if products is Products.NARROW:
-        # A tiny start may be flushed. Any product but zero absorbs it, and so it does this stand-in.
+        # The CPU might flush a tiny start, so TINY stands in for it. Both are too small to change a sum with
+        # a product that is not zero. So the stand-in comes out only where the start itself would.
         total = plain(jnp.where(is_tiny, np.float32(guard.TINY), start))
         return jnp.where(is_tiny & (total == guard.TINY), start, total)
     needs_care = anywhere(_leaves_range(a, b) | jnp.any(is_tiny))
@@ -176,7 +178,7 @@ def _plain_sum(a: jax.Array, b: jax.Array, start: jax.Array, products: Products)
     """Add the products in turn with float32 instructions. An exact one may be fused into its sum."""
     width = min(_PLAIN_TERMS_A_PASS, a.shape[-1])
     missing = -a.shape[-1] % width
-    if missing:
+    if missing:  # pad with products of -0, which change no sum
         unpadded = [(0, 0)] * (a.ndim - 2)
         a = jnp.pad(a, [*unpadded, (0, 0), (0, missing)], constant_values=np.float32(-0.0))
         b = jnp.pad(b, [*unpadded, (0, missing), (0, 0)])
@@ -207,7 +209,9 @@ def _leaves_range(a: jax.Array, b: jax.Array) -> jax.Array:
 def _exponents(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
     """Return the least and the greatest exponent along an axis, leaving out zeros, infinities and NaN."""
     dtype = BY_NUMPY[x.dtype]
-    counts = floats.magnitude_bits(x, dtype) - 1 < floats.overflow_bits(dtype) - 1  # zero wraps around
+    magnitude = floats.magnitude_bits(x, dtype)
+    # One comparison, in which zero wraps around. LLVM would turn a test for zero into one that flushes.
+    is_counted = magnitude - 1 < floats.overflow_bits(dtype) - 1
     exponents = floats.exponent_of(x)
     neutral = (np.int32(_BEYOND_EXPONENTS), np.int32(-_BEYOND_EXPONENTS))
 
@@ -215,5 +219,5 @@ def _exponents(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
         return jnp.minimum(first[0], second[0]), jnp.maximum(first[1], second[1])
 
     # As one reduction, which compiles in a fraction of the time of two.
-    candidates = tuple(jnp.where(counts, exponents, each) for each in neutral)
+    candidates = tuple(jnp.where(is_counted, exponents, each) for each in neutral)
     return lax.reduce(candidates, neutral, extremes, (axis % x.ndim,))

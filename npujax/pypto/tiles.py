@@ -300,10 +300,10 @@ def sub_view(build: Builder, tile: TileValue, slices: tuple[Any, ...]) -> TileVa
     sizes = []
     valid = []
     for each, full, valid_end in zip(slices, shape_of(build, tile), whole.valid, strict=True):
-        start, size = _start_and_size(build, tile, each, full)
+        start, stop, size = _read_slice(build, tile, each, full)
         starts.append(start.value)
         sizes.append(size.value)
-        valid.append(build.persistent_copy(size.at_most(Term(build, valid_end) - start).at_least(0).value))
+        valid.append(build.persistent_copy((stop.at_most(valid_end) - start).at_least(0).value))
     if tile.space is L1 and whole.strips:
         lines = 1 - whole.strips.axis
         _require_on_fractal(build, tile.name, lines, starts[lines], layouts.fractal_lines(tile.layout))
@@ -317,8 +317,8 @@ def sub_view(build: Builder, tile: TileValue, slices: tuple[Any, ...]) -> TileVa
     return dataclasses.replace(tile, view=view, part=Part(part.valid, (valid[0], valid[1]), pitch))
 
 
-def _start_and_size(build: Builder, tile: TileValue, given: slice, full: ir.Value) -> tuple[Term, Term]:
-    """Read a slice of an axis of size `full`, and require it to lie inside."""
+def _read_slice(build: Builder, tile: TileValue, given: slice, full: ir.Value) -> tuple[Term, Term, Term]:
+    """Return the start, the stop and the size of a slice, and require it to lie in an axis of size `full`."""
     if given.step is not None and scalars.constant(build, given.step, "the step of a slice") != 1:
         raise build.refuse("type", "the step of a slice must be 1")
     start = _slice_bound(build, given.start, default=ZERO)
@@ -328,7 +328,7 @@ def _start_and_size(build: Builder, tile: TileValue, given: slice, full: ir.Valu
     inside = values(start >= 0, start <= stop - least, stop <= full)
     message = f"the slice {{}}:{{}} of {tile.name} is empty, negative or beyond the {{}} of its axis"
     build.require(inside, "out-of-bounds", message, (start.value, stop.value, full))
-    return start, size
+    return start, stop, size
 
 
 def _slice_bound(build: Builder, bound: Any, default: ir.Value) -> Term:

@@ -35,13 +35,15 @@ from npujax.targets import L0C, L1, UB, UB_ALIGNMENT, CoreKind, Pipe
 _FILL_STEP = 4096  # elements that `init_output` sets at a time
 
 
-def _request(build: Builder, verb: str, tile: Any, tensor: Any, *placing: Any) -> Request:
+def _request(
+    build: Builder, verb: str, tile: Any, tensor: Any, offsets: Any, order: Any, by_tiles: bool
+) -> Request:
     """Return the operands of a load or a store, after checking the tile's memory and the core."""
     cube_space = L1 if verb == "load" else L0C
     checked = tiles.tile_in(build, tile, f"the tile of pl.{verb}", UB, cube_space)
     core = CoreKind.VECTOR if checked.space is UB else CoreKind.CUBE
     tiles.require_core(build, f"pl.{verb}", core, f"of a tile in {checked.space.name}")
-    return Request(verb, checked, tensor_of(build, tensor), *placing)
+    return Request(verb, checked, tensor_of(build, tensor), offsets, order, by_tiles)
 
 
 def _copy(build: Builder, direction: ir.Direction, request: Request) -> None:
@@ -62,14 +64,15 @@ def _copy(build: Builder, direction: ir.Direction, request: Request) -> None:
 
 def _check_types(build: Builder, direction: ir.Direction, request: Request) -> None:
     """Refuse types of different widths. A plain transfer may reinterpret bits, but an atomic one may not."""
-    verb, tile, tensor, *_ = request
+    tile = request.tile
+    tensor = request.tensor
     is_allowed = tensor.view.dtype.itemsize == tile.view.dtype.itemsize
     if tensor.is_packed and not tile.is_packed:
         is_allowed = False
     if direction is ir.Direction.ATOMIC_STORE and tensor.view.dtype != tile.view.dtype:
         is_allowed = False
     if not is_allowed:
-        message = f"pl.{verb} does not convert between {tensor.view.dtype} and {tile.view.dtype}"
+        message = f"pl.{request.verb} does not convert between {tensor.view.dtype} and {tile.view.dtype}"
         raise build.refuse("type", message)
 
 

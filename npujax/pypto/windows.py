@@ -41,43 +41,70 @@ class Window(NamedTuple):
 
 def window_of(build: Builder, request: Request) -> Window:
     """Return the window of a transfer, after the checks of its layouts and its bounds."""
-    verb, tile, tensor, *_ = request
+    tile = request.tile
     region = tiles.stored_region(build, tile)
-    require_not_dense(build, tensor, tensor.pitches)
+    require_not_dense(build, request.tensor, request.tensor.pitches)
     axes = _tile_axes(build, request)
     _check_layouts(build, request, axes)
     first_check = len(build.statements)
-    starts = starts_of(build, request)
-    if tile.is_packed and tensor.is_packed and not tensor.counts_bytes and not request.by_tiles:
-        starts[-1] = _column_in_bytes(build, starts[-1])
-    for axis, tile_size in zip(axes, tile.sizes, strict=True):
-        if request.by_tiles and axis is not None:
-            starts[axis] *= tile_size
+    starts = _stored_starts(build, request, axes)
     if tile.part and tile.space is UB:
-        _require_aligned(build, verb, tile)
-    if tensor.is_nz:
+        _require_aligned(build, request.verb, tile)
+    has_work = tiles.has_elements(build, region)
+    if request.tensor.is_nz:
         window = _nz_window(build, request, region, starts, axes)
-        build.check_only_if(tiles.has_elements(build, region), first_check)
+        build.check_only_if(has_work, first_check)
         return window
+    is_restrided = _has_new_strides(build, request.tensor)
+    window = _nd_window(build, request, region, starts, axes, is_restrided)
+    build.check_only_if(has_work, first_check)
+    _require_within_storage(build, request, window, has_work, is_restrided)
+    return window
 
+
+def _stored_starts(build: Builder, request: Request, axes: TileAxes) -> list[Term]:
+    """Return the offsets in stored elements, if they were given in tiles or in 4-bit elements."""
+    tile = request.tile
+    tensor = request.tensor
+    starts = starts_of(build, request)
+    if request.by_tiles:
+        for axis, tile_size in zip(axes, tile.sizes, strict=True):
+            if axis is not None:
+                starts[axis] *= tile_size
+    elif tile.is_packed and tensor.is_packed and not tensor.counts_bytes:
+        starts[-1] = _column_in_bytes(build, starts[-1])
+    return starts
+
+
+def _nd_window(
+    build: Builder,
+    request: Request,
+    region: ir.Region,
+    starts: list[Term],
+    axes: TileAxes,
+    is_restrided: ir.Value,
+) -> Window:
+    """Return the window in a tensor that is stored row by row."""
+    tensor = request.tensor
     # `set_stride` spaces the window's rows and columns. Offsets go on counting in the declared strides.
     view = _view_at(build, request, dot(build, starts, tensor.strides))
     rows, columns = (ZERO if axis is None else build.copy(tensor.pitches[axis]) for axis in axes)
-    has_work = tiles.has_elements(build, region)
-    is_restrided = _has_new_strides(build, tensor)
     # With new strides the window leaves the tensor's axes, so only its first element must lie on them.
     sizes = [build.select(is_restrided, ONE, size) for size in region.valid]
     _require_within_shape(build, request, tensor.sizes, starts, region, axes, sizes)
-    build.check_only_if(has_work, first_check)
+    return Window(region, view, (rows, columns))
 
-    # A window that is within the shape can still leave the storage, with new strides or an overhang.
-    may_overhang = overhang(tensor.argument) > 0
+
+def _require_within_storage(
+    build: Builder, request: Request, window: Window, has_work: ir.Value, is_restrided: ir.Value
+) -> None:
+    """Check a window that is within the shape. With new strides or an overhang, it can leave the storage."""
+    may_overhang = overhang(request.tensor.argument) > 0
+    what = f"the {request.verb}" if may_overhang else f"with its new strides, the {request.verb}"
     with build.into([]) as check:
-        what = f"the {verb}" if may_overhang else f"with its new strides, the {verb}"
-        require_inside(build, view, region.valid, (rows, columns), what)
+        require_inside(build, window.view, window.region.valid, window.strides, what)
     may_leave = TRUE if may_overhang else is_restrided
     build.emit(ir.If, may_leave, (ir.If(build.at, has_work, tuple(check)),))
-    return Window(region, view, (rows, columns))
 
 
 def starts_of(build: Builder, request: Request) -> list[Term]:
@@ -119,18 +146,20 @@ def _tile_axes(build: Builder, request: Request) -> TileAxes:
 
 def _check_layouts(build: Builder, request: Request, axes: TileAxes) -> None:
     """Refuse a transfer that no instruction makes between these layouts."""
-    verb, tile, tensor, *_ = request
+    verb = request.verb
+    tile = request.tile
+    tensor = request.tensor
     rows, columns = axes
     transposes = rows is not None and rows > columns
     if transposes and tile.layout is layouts.ND:
         message = f"a load with the descending order {[rows, columns]} needs a DN tile, but {tile.name} is ND"
         hint = "give its type layout=pl.DN, or load it as it lies and call pl.transpose"
         raise build.refuse("shape", message, help=hint)
-    same_bytes = layouts.ZN if transposes else layouts.NZ
-    if tensor.is_nz and tile.layout is not same_bytes:
-        message = f"this {verb} needs {tile.name} as {same_bytes.name}, since {tensor.name} is NZ"
-        raise build.refuse("layout", message, help=f"give its type layout=pl.{same_bytes.name}")
     if tensor.is_nz:
+        same_bytes = layouts.ZN if transposes else layouts.NZ
+        if tile.layout is not same_bytes:
+            message = f"this {verb} needs {tile.name} as {same_bytes.name}, since {tensor.name} is NZ"
+            raise build.refuse("layout", message, help=f"give its type layout=pl.{same_bytes.name}")
         return
     if tile.space is UB and layouts.is_fractal(tile.layout):
         message = (
@@ -152,40 +181,50 @@ def _nz_window(
     build: Builder, request: Request, region: ir.Region, starts: list[Term], axes: TileAxes
 ) -> Window:
     """Return the window in an NZ tensor, whose matrices are padded to whole fractals."""
-    verb, _, tensor, *_ = request
+    verb = request.verb
+    tensor = request.tensor
     rank = len(tensor.sizes)
     if set(axes) != {rank - 2, rank - 1}:
         raise build.refuse("shape", f"a {verb} runs along the last two axes of the NZ tensor {tensor.name}")
     width = layouts.BLOCK_BYTES // tensor.view.dtype.itemsize
-    pitch = Term(build, tensor.sizes[-2]).rounded_up(layouts.FRACTAL_LINES)
-    padded = (*tensor.sizes[:-2], pitch.value, Term(build, tensor.sizes[-1]).rounded_up(width).value)
-    _require_within_shape(build, request, padded, starts, region, axes, region.valid)
-    axis = axes.index(rank - 1)
-    lines, across = (Term(build, region.valid[each]) for each in (1 - axis, axis))
-    _require_whole_fractals(build, request, starts[-1], lines, across, pitch)
+    *batch_sizes, height, length = tensor.sizes
+    pitch = Term(build, height).rounded_up(layouts.FRACTAL_LINES)
+    padded_length = Term(build, length).rounded_up(width).value
+    _require_within_shape(
+        build, request, (*batch_sizes, pitch.value, padded_length), starts, region, axes, region.valid
+    )
+    *batch_starts, row, column = starts
+    strip_axis = axes.index(rank - 1)  # 0 if the load transposes
+    rows = Term(build, region.valid[1 - strip_axis])
+    columns = Term(build, region.valid[strip_axis])
+    _require_whole_fractals(build, request, column, rows, columns, pitch)
 
-    matrix = Term(build, 0)
-    for start, size in zip(starts[:-2], padded[:-2], strict=True):
+    matrix = Term(build, 0)  # its number in the batch
+    for start, size in zip(batch_starts, batch_sizes, strict=True):
         matrix = matrix * size + start
-    view = _view_at(build, request, (matrix * padded[-1] + starts[-1]) * pitch + starts[-2] * width)
-    sizes = ((across // width).value, (lines * width).value)
-    require_inside(build, view, sizes, ((pitch * width).value, ONE), f"padded to fractals, the {verb}")
+    view = _view_at(build, request, (matrix * padded_length + column) * pitch + row * width)
+    strip_count = (columns // width).value
+    strip_length = (rows * width).value
+    strides = ((pitch * width).value, ONE)
+    require_inside(build, view, (strip_count, strip_length), strides, f"padded to fractals, the {verb}")
     step = Term(build, width).value
-    return Window(region, view, (step, ONE) if axis else (ONE, step), ir.Strips(axis, width, pitch.value))
+    within_a_strip = (step, ONE) if strip_axis else (ONE, step)
+    return Window(region, view, within_a_strip, ir.Strips(strip_axis, width, pitch.value))
 
 
 def _require_whole_fractals(
     build: Builder, request: Request, column: Term, rows: Term, columns: Term, pitch: Term
 ) -> None:
-    verb, tile, tensor, *_ = request
+    """Check a transfer of so many rows and columns of an NZ tensor, from `column` on."""
+    tensor = request.tensor
     width = layouts.BLOCK_BYTES // tensor.view.dtype.itemsize
     remainders = (rows % layouts.FRACTAL_LINES, columns % width, column % width)
-    window = f"the {verb} of {{}} x {{}} elements from column {{}} of the NZ tensor {tensor.name}"
+    window = f"the {request.verb} of {{}} x {{}} elements from column {{}} of the NZ tensor {tensor.name}"
     message = f"{window} is not made of whole fractals of {layouts.FRACTAL_LINES} x {width}"
     hint = "round the valid shape up: the tensor is padded to whole fractals"
     is_whole = [remainder.equals(0).value for remainder in remainders]
     build.require(is_whole, "misaligned", message, (rows.value, columns.value, column.value), hint)
-    if tile.space is L0C:
+    if request.tile.space is L0C:
         message = f"a store from Acc of {{}} columns must cover all {{}} rows of {tensor.name}, not {{}}"
         hint = f"store {width} columns at a time, or use an ND tensor"
         is_one_run = (columns <= width) | rows.equals(pitch)

@@ -74,6 +74,19 @@ def test_aliases_join_and_cut_tiles_by_address():
     assert_array_equal(out, times(np.hstack([a, b]), c.T)[:, 16:])
 
 
+def test_whole_tiles_of_one_type_that_overlap_share_their_strips():
+    a, b, c = small(32, 32), small(32, 32, seed=1), small(32, 16)
+    body = """
+        first = fetch(tile(Left, [32, 32]), a, 0)
+        fetch(tile(Left, [32, 32], at=1024), b, 2048)
+        acc = tile(Acc, [32, 16], F32)
+        pl.matmul(acc, first, fetch(tile(Right, [32, 16]), c, 4096))
+        pl.store(out, acc, [0, 0])
+    """
+    out = run(body, a=a, b=b, c=c, out=floats(32, 16))["out"]
+    assert_array_equal(out, times(np.hstack([a[:, :16], b[:, :16]]), c))
+
+
 def test_a_tail_without_compact_is_misplaced_as_on_the_chip():
     a, b = small(32, 32), small(32, 16)
     body = """

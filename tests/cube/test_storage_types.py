@@ -7,6 +7,7 @@ import pytest
 
 import npujax
 import npujax.language as pl
+from npujax.compat.stand_ins import stand_ins
 from npujax.ops.array_ops import ARRAY_OPS
 from npujax.ops.arrays import Encoded
 from npujax.ops.dtypes import BF16, BY_NUMPY, F32, I16, U8
@@ -176,6 +177,24 @@ def test_refusals(dtype, body, code, words):
 def test_unpacked_arrays_are_refused_with_a_way_to_pack_them():
     x = np.zeros((2, 128), ml_dtypes.float4_e2m1fn)
     assert "two to a byte" in refusal(npujax.as_function(copier("FP4E2M1", 128)), x, x).help
+
+
+@pytest.mark.exhaustive
+def test_the_stand_in_casts_to_fp4_and_e8m0_and_back():
+    torch = pytest.importorskip("torch")
+    with stand_ins():
+        import torch_npu
+
+        cast = torch_npu.npu_dtype_cast
+        x = torch.tensor([[0.5, -6, 2.5, 100]]).npu()
+        for dtype, stored, back in [
+            (torch_npu.float4_e2m1fn_x2, [0xF1, 0x74], [0.5, -6, 2, 6]),
+            (torch_npu.float4_e1m2fn_x2, [0xF2, 0x77], [0.5, -1.75, 1.75, 1.75]),
+            (torch_npu.float8_e8m0fnu, [126, 129, 128, 133], [0.5, 4, 2, 64]),
+        ]:
+            assert cast(x, dtype).tolist() == [stored]
+            assert cast(cast(x, dtype), torch.float16, dtype).tolist() == [back]
+        assert "[1, 3]" in refusal(cast, x[:, :3], torch_npu.float4_e2m1fn_x2).message
 
 
 def test_the_queries():

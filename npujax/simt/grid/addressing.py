@@ -85,11 +85,12 @@ def leading(lane: Lane, shape: ir.Shape, counts: Sequence[ir.Value]) -> jax.Arra
     sizes = [size(lane, count) for count in counts]
     lines = _positions(shape, sizes, np.int32)
     # XLA would test an index against a constant that it never reaches, so such an axis is left out.
-    masks = [
+    masks: list[Any] = [
         np.ones(line.shape, bool) if isinstance(count, int) and count >= line.size else line < count
         for line, count in zip(lines, sizes, strict=True)
     ]
-    return functools.reduce(operator.and_, masks)
+    mask: jax.Array = functools.reduce(operator.and_, masks)
+    return mask
 
 
 def _positions(shape: ir.Shape, sizes: Sequence[Size], dtype: Any) -> Sequence[Any]:

@@ -5,7 +5,9 @@ A race of such writes is only a warning, and a lane that reads the value back af
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -18,15 +20,19 @@ from npujax.targets import Pipe
 
 
 class _FirstWrites:
-    """Finds a writer's first write to a segment, in a list of writes. A writer is a lane id or a core."""
+    """The first write of each writer to each constant segment. A writer is a lane id or a core."""
 
-    def __init__(self, segments: Array, writers: Array) -> None:
-        self._keys, self._firsts = np.unique(_keys(segments, writers), return_index=True)
+    def __init__(self, segments: Array, writers: Array, ticks: Array) -> None:
+        self._keys, firsts = np.unique(_keys(segments, writers), return_index=True)
+        self._ticks = ticks[firsts]
 
-    def find(self, segments: Array, writers: Array) -> tuple[Array, Array]:
-        """Return whether each writer writes its segment, and the number of its first write if so."""
+    def is_done(self, segments: Array, writers: Array, ticks: Any) -> Array:
+        """Return whether each writer has written its segment by a tick."""
+        if not self._keys.size:
+            return np.zeros(segments.size, bool)
         is_found, positions = look_up(self._keys, _keys(segments, writers))
-        return is_found, self._firsts[positions]
+        is_done: Array = is_found & (self._ticks[positions] <= ticks)
+        return is_done
 
 
 def _keys(segments: Array, writers: Array) -> Array:
@@ -38,28 +44,21 @@ class Constants:
 
     def __init__(self, segments: Segments, accesses: Mapping[int, Access]) -> None:
         """`accesses` are keyed by their ticks."""
-        writes = {tick: access for tick, access in accesses.items() if access.values is not None}
-        written = np.concatenate([segments.touched(access)[0] for access in writes.values()])
-        values = np.concatenate([access.values for access in writes.values() if access.values is not None])
-        some_value = np.zeros(segments.count, np.int64)
-        some_value[written] = values
+        self._segments = segments
+        self._writes = {tick: access for tick, access in accesses.items() if access.values is not None}
         self.is_constant = np.zeros(segments.count, bool)
-        self.is_constant[written] = True
-        self.is_constant[written[values != some_value[written]]] = False
+        last_values = np.zeros(segments.count, np.int64)
+        for access in self._writes.values():
+            assert access.values is not None
+            written, _ = segments.touched(access)
+            last_values[written] = access.values
+            self.is_constant[written] = True
         for access in accesses.values():
-            if access.values is None and access.site.kind in WRITES:
-                self.is_constant[segments.touched(access)[0]] = False
-
-        # From here on, only the writes to constant segments count.
-        is_kept = self.is_constant[written]
-        sizes = [access.lanes.size for access in writes.values()]
-        lanes = np.concatenate([access.lanes for access in writes.values()])[is_kept]
-        self._pipes = list(dict.fromkeys(access.site.pipe for access in writes.values()))
-        pipe_numbers = [self._pipes.index(access.site.pipe) for access in writes.values()]
-        self._pipe_numbers = np.repeat(pipe_numbers, sizes)[is_kept]
-        self._ticks = np.repeat(list(writes), sizes)[is_kept]
-        self._by_lane = _FirstWrites(written[is_kept], lanes)
-        self._by_core = _FirstWrites(written[is_kept], core_of(lanes))
+            if access.site.kind in WRITES:
+                written, _ = segments.touched(access)
+                if access.values is not None:
+                    written = written[access.values != last_values[written]]
+                self.is_constant[written] = False
 
     def is_read_back(self, segments: Array, lanes: Array, pipe: Pipe, order: Order) -> Array:
         """Return for each entry of a read whether it is sure to see its segment's constant value.
@@ -67,17 +66,37 @@ class Constants:
         That holds once the reading thread has stored the value itself, or a store of its block has finished.
         `segments` and `lanes` are as `Segments.touched` returns them.
         """
-        if not self._ticks.size:
-            return np.zeros(segments.size, bool)
-        has_own_write, own_write = self._by_lane.find(segments, lanes)
-        is_sure: Array = has_own_write & is_thread(lanes) & (self._ticks[own_write] < order.tick)
+        is_sure = np.zeros(segments.size, bool)
+        if is_thread(lanes).any():
+            is_sure |= self._by_lane.is_done(segments, lanes, order.tick - 1)
         cores = core_of(lanes)
         per_block = len(order.topology.cores)
         for place in range(per_block):
             writers = order.topology.block_of(cores) * per_block + place
-            has_write, write = self._by_core.find(segments, writers)
-            for number, write_pipe in enumerate(self._pipes):
+            for write_pipe, first_writes in self._by_pipe_and_core.items():
                 finished = np.maximum(order.finished(writers, write_pipe, cores, pipe), order.epoch)
-                is_on_pipe = self._pipe_numbers[write] == number
-                is_sure |= has_write & is_on_pipe & (self._ticks[write] <= finished)
+                is_sure |= first_writes.is_done(segments, writers, finished)
         return is_sure
+
+    # These two are as large as the record, and only a memory that is read too needs them.
+
+    @functools.cached_property
+    def _by_lane(self) -> _FirstWrites:
+        return _FirstWrites(*self._entries(self._writes))
+
+    @functools.cached_property
+    def _by_pipe_and_core(self) -> dict[Pipe, _FirstWrites]:
+        found = {}
+        for pipe in {access.site.pipe for access in self._writes.values()}:
+            writes = {tick: access for tick, access in self._writes.items() if access.site.pipe is pipe}
+            segments, lanes, ticks = self._entries(writes)
+            found[pipe] = _FirstWrites(segments, core_of(lanes), ticks)
+        return found
+
+    def _entries(self, writes: Mapping[int, Access]) -> tuple[Array, Array, Array]:
+        """Return the segment, the lane id and the tick of each write to a constant segment."""
+        segments = np.concatenate([self._segments.touched(access)[0] for access in writes.values()])
+        lanes = np.concatenate([access.lanes for access in writes.values()])
+        ticks = np.repeat(list(writes), [access.lanes.size for access in writes.values()])
+        is_kept = self.is_constant[segments]
+        return segments[is_kept], lanes[is_kept], ticks[is_kept]

@@ -20,7 +20,8 @@ from npujax.kernel.passes.waits import delay_waits
 from npujax.ops.dtypes import DType
 from npujax.options import Options
 from npujax.pypto.host_launch import HostLaunch, extents
-from npujax.pypto.kernel import Argument, Declaration, declarations, read_kernel
+from npujax.pypto.kernel import read_kernel
+from npujax.pypto.parameters import Argument, Declaration, declarations
 from npujax.pypto.pipeline.marks import PipelineConfig
 from npujax.pypto.source import Source
 from npujax.pypto.tiling_keys import check_key

@@ -122,7 +122,7 @@ def _sync_all(
     build: Builder, workspaces: Any = None, *, core_type: Any = SyncCoreType.MIX, mode: Any = SyncAllMode.HARD
 ) -> None:
     """Wait for all cores of the kinds that `core_type` names. A core of another kind goes on."""
-    if member(build, mode, SyncAllMode, "mode") is SyncAllMode.SOFT and workspaces is None:
+    if member(build, mode, SyncAllMode, "mode") is SyncAllMode.SOFT and workspaces in (None, ()):
         raise build.refuse("type", "SyncAllMode.SOFT needs workspaces")
     among = _KINDS_THAT_MEET[member(build, core_type, SyncCoreType, "core_type")]
     if any(kind not in build.cores for kind in among):

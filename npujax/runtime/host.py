@@ -10,7 +10,7 @@ import numpy as np
 
 from npujax.diagnostics import Location, error
 from npujax.ops.dtypes import DTYPES, U8
-from npujax.pypto.kernel import Declaration
+from npujax.pypto.parameters import Declaration
 from npujax.runtime.arrays import scalar_argument
 
 _BY_NUMPY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES}

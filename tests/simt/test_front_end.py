@@ -8,7 +8,8 @@ from npujax.kernel import ir
 from npujax.ops.dtypes import I64
 from npujax.options import Options
 from npujax.pypto import intrinsics
-from npujax.pypto.kernel import Argument, declarations, read_kernel
+from npujax.pypto.kernel import read_kernel
+from npujax.pypto.parameters import Argument, declarations
 from npujax.pypto.source import Source
 from tests.simt.build import cell, ints, refusal, run_on_tiles
 

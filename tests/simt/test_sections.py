@@ -57,6 +57,27 @@ def test_a_section_that_a_constant_leaves_out_starts_no_core():
     assert out[:, :4].tolist() == [[0, 2, 0, 1], [1, 2, 0, 1]]
 
 
+def test_helpers_may_hold_all_the_sections():
+    half = pl.TileType([16, 16], pl.DT_FP32)
+
+    def hand_over():
+        with pl.section_cube():
+            acc = pl.make_tile(pl.TileType([16, 16], pl.DT_FP32, pl.MemorySpace.Acc), addr=0)
+            pl.move(pl.make_tile(half, addr=0), acc)
+
+    def store(out):
+        with pl.section_vector():
+            pl.store(out, pl.make_tile(half, addr=0), [0, 0])
+
+    @pl.jit
+    def kernel(out: pl.Tensor[[16, 16], pl.DT_FP32]):
+        pl.system.sync_all()  # this and the `move` would be refused in a kernel with one kind of core
+        hand_over()
+        store(out)
+
+    assert len(npujax.as_function(kernel).describe(()).analysis.module.cores) == 3
+
+
 def test_a_name_from_the_other_kind_of_section_is_refused():
     @pl.jit
     def kernel(out: pl.Tensor[[LINE], pl.DT_INT64]):

@@ -75,7 +75,7 @@ def find_loops(programs: Mapping[CoreKind, ir.Body], config: PipelineConfig, at:
     joined = [
         _in_source_order([*one, *other]) for one, other in itertools.zip_longest(*by_core, fillvalue=[])
     ]
-    preloads = config.preload if isinstance(config.preload, Sequence) else [config.preload] * len(joined)
+    preloads = config.preload if isinstance(config.preload, Sequence) else [config.preload for _ in joined]
     if len(preloads) != len(joined):
         message = f"preload has {len(preloads)} entries, but the number of loops of stages is {len(joined)}"
         raise error("pipeline", message, at, help="give one entry for each loop, or one number for all")

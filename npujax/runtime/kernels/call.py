@@ -15,7 +15,7 @@ from npujax.kernel.analysis import Analysis
 from npujax.ops.dtypes import BY_NUMPY, I64, U8, U32, U64, DType
 from npujax.options import Options
 from npujax.pypto.definition import Variant
-from npujax.pypto.kernel import Argument, Declaration, check_argument
+from npujax.pypto.parameters import Argument, Declaration, check_argument
 from npujax.pypto.tensors import leaves_argument
 from npujax.pypto.types import is_integer
 from npujax.pypto.vf.reach import NEEDED, Reach

@@ -11,7 +11,7 @@ from typing import Any
 
 from npujax.diagnostics import Diagnostic, Error, did_you_mean, error
 from npujax.pypto.definition import Choices, Definition, Variant
-from npujax.pypto.kernel import Argument
+from npujax.pypto.parameters import Argument
 from npujax.pypto.pipeline.marks import PipelineConfig
 from npujax.pypto.simt_calls import MAX_THREADS
 from npujax.pypto.source import Source

@@ -13,7 +13,7 @@ import numpy as np
 
 from npujax.diagnostics import Diagnostic, Error, announce, error
 from npujax.options import Options
-from npujax.pypto.kernel import Argument
+from npujax.pypto.parameters import Argument
 from npujax.pypto.tensors import leaves_argument
 from npujax.runtime import host
 from npujax.runtime.kernels.call import Call, by_address, needs_whole_storage

@@ -14,7 +14,7 @@ from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.resources import capacity
 from npujax.memory import layout
 from npujax.pypto.definition import Variant
-from npujax.pypto.kernel import Declaration
+from npujax.pypto.parameters import Declaration
 from npujax.pypto.types import is_integer, is_packed
 from npujax.runtime.kernels.engine import EngineReport
 from npujax.runtime.plan import PlanEntry

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npujax.ops.dtypes import F32, DType
-from npujax.pypto.kernel import Argument
+from npujax.pypto.parameters import Argument
 from npujax.pypto.vf.reach import NEEDED
 from npujax.runtime.kernels.storage import Aliases
 

@@ -3,6 +3,10 @@
 A wait stalls its whole core here, where the chip stalls one pipe. `kernel/passes/waits.py` narrows that gap,
 but a wait that never ends here does not prove a deadlock. So a traced run lets it pass, and the checker
 judges.
+
+The flags within a block are counters, as `memory/cross_core.py` defines them. Cores of all blocks come
+together at a *meeting*, which is a barrier or a flag in the mode `INTER_BLOCK`. A core leaves one once every
+core has arrived more often than it has itself left.
 """
 
 from __future__ import annotations
@@ -19,7 +23,7 @@ from npujax.memory.events import SyncKind
 from npujax.ops.faults import NO_FAULT
 from npujax.ops.indexing import take
 from npujax.simt.grid import reporting, scheduling, tracing
-from npujax.simt.grid.lane import MEETINGS, Lane
+from npujax.simt.grid.lane import BARRIERS, MEETINGS, Lane
 from npujax.targets import CoreKind
 
 
@@ -39,16 +43,17 @@ def barrier(lane: Lane, statement: ir.Barrier) -> None:
         scheduling.barrier(lane, statement)
         return
     kinds = frozenset(statement.among).intersection(lane.run.analysis.module.cores)
-    meeting = CROSS_CORE_IDS + (len(CoreKind) if len(kinds) > 1 else list(CoreKind).index(lane.kind))
+    meeting = CROSS_CORE_IDS + BARRIERS.index(kinds)
     _arrive(lane, meeting)
     is_resumed = scheduling.resume(lane, statement)
     is_absent = _absent_cores(lane, meeting, kinds)
     must_wait = lane.active & is_absent.any()
     # A core that is stuck elsewhere is the cause, so it gets a round in which to report that first.
     is_final = lane.status.idle_rounds > scheduling.HOPELESS
-    is_missed = lane.across(must_wait & is_absent).reshape(len(lane.cores), lane.run.blocks, -1).any((0, 2))
+    awaited = lane.across(must_wait & is_absent).reshape(len(lane.cores), lane.run.blocks, -1)
+    is_block_awaited = awaited.any((0, 2))
     count = lane.across(must_wait).sum(dtype=np.int32)
-    reporting.fault(lane, statement, Fault.OWN, is_final & take(is_missed, lane.block), count)
+    reporting.fault(lane, statement, Fault.OWN, is_final & take(is_block_awaited, lane.block), count)
     scheduling.suspend(lane, statement, must_wait)
     _depart(lane, meeting)
     scheduling.note_progress(lane, is_resumed & lane.active)
@@ -126,7 +131,9 @@ def _by_block(lane: Lane, own: jax.Array) -> jax.Array:
     first = cores.index(lane.kind)
     count = cores.count(lane.kind)
     everyones = lane.across(own).reshape(lane.run.blocks, count, *own.shape).astype(np.int32)
-    return jnp.pad(everyones, [(0, 0), (first, len(cores) - first - count), *[(0, 0)] * own.ndim])
+    padding = [(0, 0) for _ in everyones.shape]
+    padding[1] = (first, len(cores) - first - count)
+    return jnp.pad(everyones, padding)
 
 
 def _at_meeting(lane: Lane, meeting: int | jax.Array) -> jax.Array:

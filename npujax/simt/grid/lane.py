@@ -33,8 +33,9 @@ CORE = "npujax_core"
 THREAD = "npujax_thread"
 ITERATION = "npujax_iteration"
 
-# The cores of all blocks can meet at each cross-core flag, at a barrier for each kind, and at one for both.
-MEETINGS = ir.CROSS_CORE_IDS + len(CoreKind) + 1
+# The cores of all blocks can meet at each cross-core flag, and at a barrier for each of these sets of kinds.
+BARRIERS = (frozenset({CoreKind.VECTOR}), frozenset({CoreKind.CUBE}), frozenset(CoreKind))
+MEETINGS = ir.CROSS_CORE_IDS + len(BARRIERS)
 
 
 class Status(NamedTuple):

@@ -29,7 +29,7 @@ from npujax.pypto import (
 from npujax.pypto.builder import Builder
 from npujax.pypto.cube import moves, products
 from npujax.pypto.operation import Operation
-from npujax.pypto.vf import control, namespace, unaligned
+from npujax.pypto.vf import control, namespace, squeezing
 
 
 def tile_handler(name: str, operation: Callable[..., None]) -> Callable[..., None]:
@@ -71,7 +71,7 @@ _OUTER: dict[str, Callable[..., Any]] = {
     **{f"system.{name}": handler for name, handler in sync_calls.HANDLERS.items()},
     **{name: tile_handler(name, operation) for name, operation in tile_operations.OPERATIONS.items()},
     **control.HANDLERS,
-    "get_spr": unaligned.get_spr,
+    "get_spr": squeezing.get_spr,
     "abs": _abs,
 }
 HANDLERS = _SIMT | scalar_calls.ANYWHERE_HANDLERS | _OUTER

@@ -1,4 +1,4 @@
-"""`vf.load_align` and `vf.store_align` in all their forms, address registers, and `vf.mem_bar`."""
+"""`vf.load_align` and `vf.store_align` in all their forms, and `vf.mem_bar`."""
 
 from __future__ import annotations
 
@@ -9,20 +9,16 @@ from typing import Any, NamedTuple
 from npujax.kernel import ir
 from npujax.kernel.builder import TRUE
 from npujax.memory.events import SyncKind
-from npujax.ops.dtypes import F32, I64
-from npujax.pypto import objects, scalars
+from npujax.ops.dtypes import I64
+from npujax.pypto import scalars
 from npujax.pypto.builder import Builder
-from npujax.pypto.terms import Term, dot
+from npujax.pypto.terms import Term
 from npujax.pypto.vf import bits, masking, memory, rows
-from npujax.pypto.vf.calls import MemoryCall
+from npujax.pypto.vf.calls import Call, Handler
 from npujax.pypto.vf.enums import DataCopyMode, LoadDist, MemBarMode, StoreDist
-from npujax.pypto.vf.memory import SET
-from npujax.pypto.vf.pointers import AddressRegister, TilePointer, elements_of
-from npujax.pypto.vf.registers import BLOCK_BYTES, REGISTER_BYTES, Handler, Mask, Register
+from npujax.pypto.vf.pointers import TilePointer
+from npujax.pypto.vf.registers import BLOCK_BYTES, BLOCKS, REGISTER_BYTES, ZEROS, Mask, Register
 from npujax.pypto.vf.rows import Row
-
-BLOCKS = REGISTER_BYTES // BLOCK_BYTES
-MAX_ADDRESS_LOOPS = 4
 
 
 class _Distribution(NamedTuple):
@@ -67,21 +63,21 @@ def _family_and_width(dist: Enum, default_width: int) -> tuple[str, int]:
     return family, int(width_in_bits) // 8 if width_in_bits else default_width
 
 
-def _accessed(call: MemoryCall, pointer: TilePointer, offset: Any, post_update: Any) -> TilePointer:
+def _accessed(call: Call, pointer: TilePointer, offset: Any, post_update: Any) -> TilePointer:
     """Return where an access starts. With post-update the offset is a step, by which the name then moves."""
-    elements = elements_of(call.build, pointer, offset)
-    if not call.flag(post_update, "post_update"):
+    elements = call.elements(pointer, offset)
+    if not call.is_post_update(pointer, post_update):
         return pointer.plus(call.build, elements)
     call.advance(pointer, elements)
     return pointer
 
 
-def _is_by_blocks(call: MemoryCall, data_copy_mode: Any) -> bool:
+def _is_by_blocks(call: Call, data_copy_mode: Any) -> bool:
     return call.option(data_copy_mode, DataCopyMode.NORM, "data_copy_mode") is not DataCopyMode.NORM
 
 
-def load_align(
-    call: MemoryCall,
+def _load_align(
+    call: Call,
     tile: Any,
     offset: Any = None,
     dist: Any = None,
@@ -91,21 +87,18 @@ def load_align(
     repeat_stride: Any = None,
     data_copy_mode: Any = None,
 ) -> Register | Mask | tuple[Register, ...]:
+    """Return one register or two. If the assigned name holds a mask, return a mask."""
     pointer = call.pointer(tile)
     dist = call.option(dist, LoadDist.NORM, "dist")
-    label = call.labelled(empty_register(pointer), dtype)
+    label = call.labelled(pointer.register_of(ZEROS), dtype)
     if _is_by_blocks(call, data_copy_mode):
-        mask = (
-            masking.EVERY_BIT
-            if offset is None
-            else call.mask(offset, "the second argument of a load by blocks")
-        )
+        mask = masking.mask_or_all(call, offset)  # it stands in place of the offset
         distances, active = _blocks(call, pointer, mask, block_stride, repeat_stride, post_update)
         return label.with_row(rows.row_of(memory.load_blocks(call, pointer, distances, active)))
     start = _accessed(call, pointer, offset, post_update)
     if isinstance(call.previous, Mask) and dist in _MASK_LOADS:
         span, flags_of = _MASK_LOADS[dist]
-        return Mask(flags_of(bits.unpacked(call.build, _load(call, start, span))))
+        return call.previous.with_row(flags_of(bits.unpacked(call.build, _load(call, start, span))))
     family, width = _family_and_width(dist, label.dtype.itemsize)
     distribution = _REGISTER_LOADS[family]
     data = distribution.arranged(_load(call, start, distribution.span(width)), width)
@@ -113,18 +106,13 @@ def load_align(
     return registers if len(registers) > 1 else registers[0]
 
 
-def empty_register(pointer: TilePointer) -> Register:
-    """Return a register of zeros with the label of a tile's elements."""
-    return Register(rows.zeros(REGISTER_BYTES), pointer.view.dtype, pointer.tile.storage)
-
-
-def _load(call: MemoryCall, start: TilePointer, span: int) -> Row:
+def _load(call: Call, start: TilePointer, span: int) -> Row:
     memory.require_aligned(call, start, min(span, BLOCK_BYTES))
     return memory.load_range(call, start, span)
 
 
-def store_align(
-    call: MemoryCall,
+def _store_align(
+    call: Call,
     tile: Any,
     src: Any,
     *args: Any,
@@ -144,16 +132,16 @@ def store_align(
     odd = rest.pop(0) if rest and isinstance(rest[0], Register) else None
     if rest and isinstance(rest[0], Mask):
         preg = rest.pop(0)
-    mask = masking.EVERY_BIT if preg is None else call.mask(preg)
+    mask = masking.mask_or_all(call, preg)
     if _is_by_blocks(call, data_copy_mode):
-        block_stride, repeat_stride = _filled(call, rest, block_stride, repeat_stride)
+        block_stride, repeat_stride = _by_position_or_keyword(call, rest, block_stride, repeat_stride)
         distances, active = _blocks(call, pointer, mask, block_stride, repeat_stride, post_update)
         memory.scatter(call, pointer, distances, call.register(src).row, active, src)
         return
-    if stride is not None:
+    if stride is not None:  # it implies post-update
         offset = stride
-        post_update = objects.ONE
-    (offset,) = _filled(call, rest, offset)
+        post_update = TRUE
+    (offset,) = _by_position_or_keyword(call, rest, offset)
     start = _accessed(call, pointer, offset, post_update)
     if isinstance(src, Mask):
         data, flags = _stored_mask(call, src, dist)
@@ -163,22 +151,23 @@ def store_align(
     memory.store_range(call, start, data, flags, src)
 
 
-def _filled(call: MemoryCall, positional: list[Any], *by_keyword: Any) -> list[Any]:
-    """Return the arguments that may be given either way."""
-    if len(positional) > len(by_keyword) or any(each is not None for each in by_keyword[: len(positional)]):
+def _by_position_or_keyword(call: Call, positional: list[Any], *by_keyword: Any) -> list[Any]:
+    """Return the last arguments of a store, given those that came by position and what each keyword has."""
+    is_given_twice = any(each is not None for each in by_keyword[: len(positional)])
+    if is_given_twice or len(positional) > len(by_keyword):
         raise call.refuse("type", "has too many arguments, or one both by position and by keyword")
     return [*positional, *by_keyword[len(positional) :]]
 
 
-def _stored_mask(call: MemoryCall, mask: Mask, dist: StoreDist) -> tuple[Row, Row]:
+def _stored_mask(call: Call, mask: Mask, dist: StoreDist) -> tuple[Row, Row]:
     if dist not in (StoreDist.NORM, StoreDist.PACK):
         raise call.refuse("type", f"stores a mask with NORM or PACK, not {dist.name}")
     data = bits.packed(call.build, mask.row if dist is StoreDist.NORM else mask.row[::2])
-    return data, (SET,) * len(data)
+    return data, rows.set_flags(len(data))
 
 
 def _stored_register(
-    call: MemoryCall,
+    call: Call,
     pointer: TilePointer,
     source: Register,
     odd: Register | None,
@@ -191,9 +180,9 @@ def _stored_register(
         raise call.refuse("type", "takes two registers with the INTLV distributions, and one with the others")
     if odd is not None:
         _check_is_full(call, mask, width)
-        return rows.interleaved(source.row, odd.row, width), (SET,) * (2 * REGISTER_BYTES)
+        return rows.interleaved(source.row, odd.row, width), rows.set_flags(2 * REGISTER_BYTES)
     if family == "FIRST_ELEMENT":
-        return source.row[:width], (SET,) * width
+        return source.row[:width], rows.set_flags(width)
     if dist is StoreDist.PACK:  # the label does not tell: kernels pack a BF16 register from 32-bit lanes
         width = min(2 * pointer.itemsize, max(source.dtype.itemsize, 4))
     elif family == "PACK4":
@@ -202,10 +191,10 @@ def _stored_register(
     return rows.every(source.row, kept, width // kept), rows.repeated(mask.row[::width], 1, kept)
 
 
-def _check_is_full(call: MemoryCall, mask: Mask, width: int) -> None:
+def _check_is_full(call: Call, mask: Mask, width: int) -> None:
     """Have a check report a mask that an interleaving store is given in vain."""
     build = call.build
-    active = memory.active_lanes(build, mask.row[:: max(width, mask.made_for)])
+    active = rows.read_flags(build, mask.row[:: max(width, mask.made_for)])
     if active != TRUE:
         message = (
             "an interleaving store ignores its mask, and so also writes the lanes that this one leaves out"
@@ -215,7 +204,7 @@ def _check_is_full(call: MemoryCall, mask: Mask, width: int) -> None:
 
 
 def _blocks(
-    call: MemoryCall,
+    call: Call,
     pointer: TilePointer,
     mask: Mask,
     block_stride: Any,
@@ -224,67 +213,29 @@ def _blocks(
 ) -> tuple[ir.Value, ir.Value]:
     """Return how far each element of an access by blocks lies from the pointer, and which take part."""
     build = call.build
-    length = BLOCK_BYTES // pointer.itemsize
+    length = BLOCK_BYTES // pointer.itemsize  # of a block, in elements
     memory.require_aligned(call, pointer, BLOCK_BYTES)
-    if call.flag(post_update, "post_update"):
+    if call.is_post_update(pointer, post_update):
         call.advance(pointer, _integer(build, repeat_stride, "repeat_stride", default=0) * length)
-    gap = (_integer(build, block_stride, "block_stride", default=1) - 1) * length
+    gap = (_integer(build, block_stride, "block_stride", default=1) - 1) * length  # between two blocks
     lanes = build.iota(I64, (BLOCKS * length,), axis=0)
-    distances = build.apply(
-        "add", build.apply("mul", build.apply("floordiv", lanes, length), gap.value), lanes
-    )
-    takes_part = memory.any_in_each(build, mask.row, BLOCK_BYTES)
-    return distances, memory.active_lanes(build, rows.repeated(takes_part, 1, length))
+    block_numbers = build.apply("floordiv", lanes, length)
+    distances = build.apply("add", build.apply("mul", block_numbers, gap.value), lanes)
+    return distances, memory.active_blocks(build, mask, pointer)
 
 
 def _integer(build: Builder, given: Any, role: str, default: int) -> Term:
     return Term(build, default if given is None else scalars.integer(build, given, role))
 
 
-def create_addr_reg(call: MemoryCall, *args: Any, dtype: Any = None, **named: Any) -> AddressRegister:
-    """It takes an index and a stride for each loop or, in newer releases, only the strides."""
-    build = call.build
-    names = [f"{kind}{loop}" for loop in range(MAX_ADDRESS_LOOPS) for kind in ("index", "stride")]
-    if not any(name.startswith("index") for name in named) and not _has_indices(call, args, named):
-        names = names[1::2]
-    given = [*args, *(named.pop(name) for name in names[len(args) :] if name in named)]
-    numbers = [scalars.integer(build, each, "an index or a stride") for each in given if each is not None]
-    loops = call.code.loops
-    if names[0] == "index0":
-        indices = numbers[::2]
-        strides = numbers[1::2]
-    else:
-        indices = [loop.trips_done for loop in loops[: len(numbers)]]
-        strides = numbers
-    if named or len(indices) != len(strides) or not 1 <= len(strides) <= MAX_ADDRESS_LOOPS:
-        problem = (
-            f"takes an index and a stride for each of 1 to {MAX_ADDRESS_LOOPS} loops, or only the strides"
-        )
-        raise call.refuse("type", f"{problem} of the loops around it, of which there are {len(loops)}")
-    itemsize = objects.stored_type(build, dtype or F32).itemsize
-    return AddressRegister(dot(build, indices, strides).value, itemsize)
-
-
-def _has_indices(call: MemoryCall, args: tuple[Any, ...], named: dict[str, Any]) -> bool:
-    """Whether the arguments are pairs: a loop variable is an index, and each loop has one stride at most."""
-    loops = call.code.loops
-    if not args:
-        return False
-    indices = args[::2]
-    if any(index is loop.variable for index in indices for loop in loops):
-        return True
-    return len(args) + len(named) > len(loops) and (len(args) + len(named)) % 2 == 0
-
-
-def mem_bar(call: MemoryCall, mode: Any = None) -> None:
-    """Program order satisfies every barrier, so only the checker hears of one."""
+def _mem_bar(call: Call, mode: Any = None) -> None:
+    """Tell the checker of the barrier. A run needs none, since it keeps the order of the program."""
     for kind in _BARRIERS.get(call.option(mode, MemBarMode.VST_VLD, "mode"), ()):
         call.build.emit(ir.Sync, kind)
 
 
 HANDLERS: dict[str, Handler] = {
-    "load_align": load_align,
-    "store_align": store_align,
-    "create_addr_reg": create_addr_reg,
-    "mem_bar": mem_bar,
+    "load_align": _load_align,
+    "store_align": _store_align,
+    "mem_bar": _mem_bar,
 }

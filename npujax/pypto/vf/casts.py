@@ -5,24 +5,23 @@ No value changes its position: a narrow one lies inside the bytes of its wide la
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from npujax.diagnostics import Diagnostic, Location, warning
+from npujax.diagnostics import warning
 from npujax.kernel import ir
-from npujax.kernel.builder import FALSE, TRUE
+from npujax.kernel.builder import TRUE
 from npujax.ops.dtypes import BF16, BOOL, F8E4M3FN, F8E5M2, F16, F32, I8, I16, I32, I64, U8, U16, U32, DType
-from npujax.ops.modes import Overflow, Rounding
+from npujax.ops.modes import Rounding
 from npujax.pypto import storage, types
-from npujax.pypto.builder import Builder
 from npujax.pypto.objects import stored_type
 from npujax.pypto.operation import FLOATS, FP8
 from npujax.pypto.types import FP4E1M2, FP4E2M1, FP8E8M0, HF8, INT4, StorageType
-from npujax.pypto.vf import control, masking, rows
-from npujax.pypto.vf.enums import CastLayout, SaturateMode, SaturationFlagMode, VFRoundMode
-from npujax.pypto.vf.registers import REGISTER_BYTES, Call, Handler, Mask, Register
+from npujax.pypto.vf import masking, rows
+from npujax.pypto.vf.calls import Call, Handler
+from npujax.pypto.vf.enums import CastLayout, SaturateMode, VFRoundMode
+from npujax.pypto.vf.overflow import Conversion
+from npujax.pypto.vf.registers import REGISTER_BYTES, Mask, Register
 
 Type = DType | StorageType
 
@@ -59,14 +58,15 @@ class _Layout:
     @staticmethod
     def of(call: Call, source: Type, target: Type, layout: Any) -> _Layout:
         unit_size = 2 if types.is_packed(source) or types.is_packed(target) else 1
-        widths = [each.bits * unit_size // 8 for each in (source, target)]
-        ratio = max(widths) // min(widths)
+        source_width = source.bits * unit_size // 8
+        target_width = target.bits * unit_size // 8
+        ratio = max(source_width, target_width) // min(source_width, target_width)
         chosen = call.option(layout, CastLayout.ZERO, "layout")
         if 1 < ratio <= chosen.value:
             raise call.refuse(
                 "type", f"takes layout ZERO or ONE from {source} to {target}, not {chosen.name}"
             )
-        return _Layout(widths[0], widths[1], chosen.value % ratio, unit_size)
+        return _Layout(source_width, target_width, chosen.value % ratio, unit_size)
 
     @property
     def width(self) -> int:
@@ -78,6 +78,7 @@ class _Layout:
         return self.position * self.source_width if self.source_width < self.width else 0
 
     def sources(self, register: Register) -> rows.Row:
+        """Return the bytes of the values that are converted."""
         step = self.width // self.source_width
         return rows.every(register.row, self.source_width, step, self.first_byte // self.source_width)
 
@@ -85,7 +86,7 @@ class _Layout:
         """Return the bytes of the register that holds these results, with zeros between narrow ones."""
         step = self.width // self.target_width
         row = rows.row_of(result)
-        row *= REGISTER_BYTES // step // len(row)
+        row *= REGISTER_BYTES // step // len(row)  # a single result serves for every lane
         return rows.spread(row, self.target_width, step, self.position if step > 1 else 0)
 
     def active(self, call: Call, mask: Mask) -> ir.Value:
@@ -103,98 +104,31 @@ class _Layout:
 
 
 def _rounding(call: Call, round_mode: Any, source: Type, target: Type) -> Rounding:
+    """Return how a cast rounds. One that has no choice ignores the mode."""
     mode = call.option(round_mode, VFRoundMode.CAST_RINT, "round_mode")
     is_exact = target.kind == "float" and target.bits > source.bits
-    if is_exact or "float" not in (source.kind, target.kind) or target == FP8E8M0:
+    is_between_integers = "float" not in (source.kind, target.kind)
+    if is_exact or is_between_integers or target == FP8E8M0:
         return Rounding.RINT
-    names = ["RINT", "ROUND", "FLOOR", "CEIL", "TRUNC"]
-    if target == HF8:
-        names = ["ROUND", "HYBRID"]
-    elif target in FP8:
-        names = ["RINT"]
-    elif (source, target) == (F32, F16):
-        names.append("ODD")
-    name = mode.name.removeprefix("CAST_")
-    if target == HF8 and name in ("RINT", "HYBRID"):  # the first is the default, which cannot be meant
-        if name == "HYBRID":
-            call.build.warn("unsupported", "CAST_HYBRID is not published, so vf.astype rounds as CAST_ROUND")
+    if target == HF8 and mode is VFRoundMode.CAST_HYBRID:
+        call.build.warn("unsupported", "CAST_HYBRID is not published, so vf.astype rounds as CAST_ROUND")
         return Rounding.ROUND
-    if name not in names:
-        hint = f"it takes {', '.join(f'CAST_{each}' for each in names)}"
-        raise call.refuse("type", f"cannot round from {source} to {target} with {mode.name}", hint)
-    return Rounding[name]
+    if target == HF8 and mode is VFRoundMode.CAST_RINT:  # the default, which HF8 does not have
+        return Rounding.ROUND
+    allowed = _rounding_modes(source, target)
+    if mode.name not in allowed:
+        problem = f"cannot round from {source} to {target} with {mode.name}"
+        raise call.refuse("type", problem, f"it takes {', '.join(allowed)}")
+    return Rounding[mode.name.removeprefix("CAST_")]
 
 
-def _can_overflow(source: Type, target: Type) -> bool:
-    """Whether the conversion has a saturating form that differs from its plain one."""
-    if target.kind != "float":
-        return source.kind == "float" or target.bits < source.bits
-    always_clamps = target in (FP4E2M1, FP4E1M2, FP8E8M0)
-    narrows = target.bits < source.bits or (source, target) == (BF16, F16)
-    return source.kind == "float" and narrows and not always_clamps
-
-
-def _convert(build: Builder, x: ir.Value, target: Type, rounding: Rounding, saturates: bool) -> ir.Value:
-    if isinstance(target, StorageType):
-        return storage.encode(build, x, target, rounding, saturates=saturates)
-    if not saturates:
-        return build.cast(x, target, rounding)
-    return build.cast(x, target, rounding, Overflow.FINITE if target.is_float else Overflow.SATURATE)
-
-
-def _converted(
-    call: Call, active: ir.Value, x: ir.Value, target: Type, rounding: Rounding, saturate: SaturateMode | None
-) -> ir.Value:
-    """Convert the active lanes. Without `saturate`, the control register decides what overflow gives."""
-    build = call.build
-    convert = partial(masking.computed, build, active, _convert, build, x, target, rounding)
-    if not _can_overflow(x.dtype, target):
-        return convert((x.dtype, target) == (I16, U32))
-    if saturate is SaturateMode.OFF:
-        return convert(False)
-    saturated = partial(_saturated, build, active, x, target, convert)
-    if saturate is SaturateMode.ON:
-        return saturated()
-    mode = SaturationFlagMode.FLOAT if target.kind == "float" else SaturationFlagMode.CAST
-    plain = convert(False)
-    if mode is SaturationFlagMode.CAST or target.bits == 8:  # a wider float shows its overflow as an infinity
-        with build.when(build.test("eq", control.is_chosen(build, mode), FALSE)):
-            masking.computed(build, active, _probe_overflow, call, x, plain, target, rounding)
-    return masking.replaced_if(build, control.saturates(build, mode), plain, saturated)
-
-
-def _saturated(
-    build: Builder, active: ir.Value, x: ir.Value, target: Type, convert: Callable[[bool], ir.Value]
-) -> ir.Value:
-    result = convert(True)
-    if target not in FP8:
-        return result
-
-    def with_nans() -> ir.Value:
-        return build.select(masking.computed(build, active, build.test, "isnan", x), convert(False), result)
-
-    mode = SaturationFlagMode.FLOAT8
-    keeps_nan = build.test("ne", control.is_chosen(build, mode), control.saturates(build, mode))
-    return masking.replaced_if(build, keeps_nan, result, with_nans)
-
-
-def _probe_overflow(call: Call, x: ir.Value, plain: ir.Value, target: Type, rounding: Rounding) -> ir.Value:
-    """Have a check report a lane whose result depends on whether the chip saturates by default."""
-    build = call.build
-    clamped = _convert(build, x, target, rounding, saturates=True)
-    differs = build.test("ne", plain, clamped)
-    if x.dtype.is_float:
-        differs = build.apply("and", differs, build.test("eq", x, x))
-    size = max(x.shape, default=1)
-    masking.warn_where(build, differs, size, partial(_overflow, build.at, target))
-    return differs
-
-
-def _overflow(at: Location, target: Type, lane: int) -> Diagnostic:
-    message = (
-        f"value {lane} of vf.astype does not fit {target}; it is not clamped here, but may be on a device"
-    )
-    return warning("cast-overflow", message, at, help="pass saturate=pl.SaturateMode.ON or OFF")
+def _rounding_modes(source: Type, target: Type) -> list[str]:
+    if target == HF8:
+        return ["CAST_ROUND", "CAST_HYBRID"]
+    if target in FP8:
+        return ["CAST_RINT"]
+    usual = ["CAST_RINT", "CAST_ROUND", "CAST_FLOOR", "CAST_CEIL", "CAST_TRUNC"]
+    return [*usual, "CAST_ODD"] if (source, target) == (F32, F16) else usual
 
 
 def _astype(
@@ -221,13 +155,15 @@ def _astype(
         call.option(saturate, SaturateMode.OFF, "saturate")
     places = _Layout.of(call, source, target, layout)
     active = TRUE if preg is None else places.active(call, call.mask(preg))
-    has_codes = isinstance(source, StorageType) or isinstance(target, StorageType)
-    x = (rows.read if has_codes else rows.operand)(build, places.sources(register), register.dtype)
+    if isinstance(source, StorageType) or isinstance(target, StorageType):
+        x = rows.read(build, places.sources(register), register.dtype)  # codes come in whole arrays
+    else:
+        x = rows.operand(build, places.sources(register), register.dtype)
     if isinstance(source, StorageType):
         codes = storage.unpack(build, x, 0) if source.is_packed else x
         result: ir.Value = storage.decode(build, codes, source, held)
     else:
-        result = _converted(call, active, x, target, rounding, saturate)
+        result = Conversion(build, active, x, target, rounding).result(saturate)
     result = masking.filled(build, active, result)
     if types.is_packed(target):
         result = storage.pack(build, result, 0)
@@ -239,22 +175,21 @@ def _muls_cast(
 ) -> Register:
     build = call.build
     source = call.source(src, (F32,))
-    if dtype is not None and stored_type(build, dtype) != F16:
-        raise call.refuse("type", f"gives f16, not {types.storage_of(dtype) or stored_type(build, dtype)}")
+    call.element_type(dtype or F16, (F16,))
     masking.require_zeroing(call, mode)
     places = _Layout.of(call, F32, F16, layout)
     active = places.active(call, call.mask(preg))
-    product = masking.computed(
-        build, active, build.apply, "mul", source.operand(build), call.scalar(scalar, F32)
-    )
-    result = _converted(call, active, product, F16, Rounding.ROUND, None)
+    factors = (source.operand(build), call.scalar(scalar, F32))
+    with masking.only_in(build, active):
+        product = build.apply("mul", *factors)
+    result = Conversion(build, active, product, F16, Rounding.ROUND).result(saturate=None)
     return Register(places.placed(masking.filled(build, active, result)), F16)
 
 
 def _exp_sub(
     call: Call, src0: Any, src1: Any, preg: Any, layout: Any = None, dtype: Any = None, mode: Any = None
 ) -> Register:
-    """The result is f32 whatever `dtype` says, as the chip has no other form."""
+    """Return exp(a - b) in f32, whatever `dtype` says, as the chip has no other form."""
     build = call.build
     first = call.source(src0, FLOATS)
     masking.require_zeroing(call, mode)
@@ -262,11 +197,10 @@ def _exp_sub(
     active = places.active(call, call.mask(preg))
     registers = (first, call.register(src1, "its second source"))
     operands = [rows.operand(build, places.sources(each), first.dtype) for each in registers]
-
-    def formula() -> ir.Value:
-        return build.apply("exp", build.apply("sub", *(build.cast(each, F32) for each in operands)))
-
-    return Register.of(masking.filled(build, active, masking.computed(build, active, formula)))
+    with masking.only_in(build, active):
+        difference = build.apply("sub", *(build.cast(each, F32) for each in operands))
+        result = build.apply("exp", difference)
+    return Register.of(masking.filled(build, active, result))
 
 
 HANDLERS: dict[str, Handler] = {"astype": _astype, "muls_cast": _muls_cast, "exp_sub": _exp_sub}

@@ -10,8 +10,9 @@ from npujax.kernel import ir
 from npujax.kernel.builder import FALSE, TRUE
 from npujax.pypto.builder import Builder
 from npujax.pypto.vf import masking, rows
+from npujax.pypto.vf.calls import Call, Handler
 from npujax.pypto.vf.enums import MergeMode
-from npujax.pypto.vf.registers import Call, Handler, Mask, Register
+from npujax.pypto.vf.registers import ZEROS, Mask, Register
 
 
 def _bitwise(
@@ -29,17 +30,17 @@ def _bitwise(
     return _on_registers(call.build, op, mask, first, second)
 
 
-def _not(call: Call, src: Any, preg: Any, mode: Any = None, dtype: Any = None) -> Register | Mask:
+def _not(call: Call, src: Any, preg: Any, mode: Any = None) -> Register | Mask:
     masking.require_zeroing(call, mode)
     if isinstance(src, Mask):
         return _on_masks(call.build, "not", call.mask(preg), src)
-    return _on_registers(call.build, "not", call.mask(preg), call.labelled(call.register(src), dtype))
+    return _on_registers(call.build, "not", call.mask(preg), call.register(src))
 
 
 def _known_bytes(op: str, first: rows.Row, second: rows.Row) -> rows.Row | None:
     """Return the result if each of its bytes is a source's. That is how narrowed floats are joined."""
     if first == second:
-        return masking.ZEROS if op == "xor" else first
+        return ZEROS if op == "xor" else first
     if op == "and" or any(a and b for a, b in zip(first, second, strict=True)):
         return None
     return tuple(a or b for a, b in zip(first, second, strict=True))
@@ -57,7 +58,7 @@ def _on_registers(build: Builder, op: str, mask: Mask, *sources: Register) -> Re
 
 
 def _on_masks(build: Builder, op: str, mask: Mask, *sources: Mask) -> Mask:
-    width = mask.width
+    width = mask.width  # the result has no bit that the mask cannot have
     flags = build.apply(op, *(source.active(build, width) for source in sources))
     return sources[0].with_flags(masking.both(build, mask.active(build, width), flags), width)
 
@@ -67,23 +68,20 @@ def _chosen_bits(build: Builder, mask: Mask, first: Mask, second: Mask) -> Mask:
     active = mask.active(build, width)
     if isinstance(active, ir.Const):
         return first if active == TRUE else second
-    return first.with_flags(
-        build.select(active, first.active(build, width), second.active(build, width)), width
-    )
+    flags = build.select(active, first.active(build, width), second.active(build, width))
+    return first.with_flags(flags, width)
 
 
-def _select(
-    call: Call, src0: Any, src1: Any, preg: Any, mode: Any = None, dtype: Any = None
-) -> Register | Mask:
+def _select(call: Call, src0: Any, src1: Any, preg: Any, mode: Any = None) -> Register | Mask:
     masking.require_zeroing(call, mode)
+    mask = call.mask(preg)
     if isinstance(src0, Mask):
-        return _chosen_bits(call.build, call.mask(preg), src0, call.mask(src1, "its second source"))
-    first = call.labelled(call.register(src0), dtype)
-    return masking.chosen(call.build, call.mask(preg), first, call.register(src1, "its second source").row)
+        return _chosen_bits(call.build, mask, src0, call.mask(src1, "its second source"))
+    return masking.chosen(call.build, mask, call.register(src0), call.register(src1, "its second source").row)
 
 
 def _move(call: Call, src: Any, preg: Any = None, mode: Any = None) -> Register | Mask:
-    mask = masking.EVERY_BIT if preg is None else call.mask(preg)
+    mask = masking.mask_or_all(call, preg)
     mode = call.option(mode, MergeMode.MERGING, "mode")
     if isinstance(src, Mask):
         return _chosen_bits(call.build, mask, src, src.with_flags(FALSE, 1))

@@ -1,8 +1,14 @@
-"""What a `for` loop of a register function carries from trip to trip, and the limits of its bounds."""
+"""What a `for` loop of a register function carries from trip to trip, and the limits of its bounds.
+
+A name that the loop changes needs a holder (see `merging`), whose form must suit both the value before the
+loop and those with which a trip ends. Only a reading of the body shows the latter. So the body is read with
+guessed holders, and again with better ones until they no longer change.
+"""
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Container
 from typing import Any
 
 from npujax.kernel import ir
@@ -10,10 +16,9 @@ from npujax.pypto.builder import Builder
 from npujax.pypto.objects import ONE, Range, Unusable
 from npujax.pypto.terms import Term
 from npujax.pypto.vf import merging
-from npujax.pypto.vf.calls import RegisterCode
-from npujax.pypto.vf.pointers import TilePointer
+from npujax.pypto.vf.outermost import OutermostCall
+from npujax.pypto.vf.pointers import TilePointer, UnalignedRegister
 from npujax.pypto.vf.registers import Mask, Register
-from npujax.pypto.vf.unaligned import LoadStream, StoreStream
 
 MAX_COUNTER = 2**16 - 1
 
@@ -21,9 +26,9 @@ Names = dict[str, Any]
 Endings = dict[str, list[Any]]  # for a name, the values with which earlier readings of the body ended
 
 
-def require_16_bits(code: RegisterCode, bounds: Range) -> None:
+def require_16_bits(outermost: OutermostCall, bounds: Range) -> None:
     """Fault unless the loop's counter, which has 16 bits, can hold each of its values and the one after."""
-    build = code.build
+    build = outermost.build
     if bounds.is_negated:
         raise build.refuse("type", "in a register function, the step of pl.range must be positive")
     fits = [*build.within(bounds.start, 0, MAX_COUNTER), *build.within(bounds.stop, 0, MAX_COUNTER)]
@@ -34,7 +39,7 @@ def require_16_bits(code: RegisterCode, bounds: Range) -> None:
         fits.append((trips * bounds.step + start <= MAX_COUNTER).value)
     message = f"pl.range({{}}, {{}}, {{}}) takes the counter of a register function outside 0..{MAX_COUNTER}"
     hint = "count registers and not elements; where a count may be negative, use pl.max(count, 0)"
-    code.require(fits, "out-of-bounds", message, (bounds.start, bounds.stop, bounds.step), hint)
+    outermost.require(fits, "out-of-bounds", message, (bounds.start, bounds.stop, bounds.step), hint)
 
 
 def likely_endings(node: ast.For, before: Names) -> Endings:
@@ -74,12 +79,15 @@ class Carried:
     def _changed(self, names: Names) -> Names:
         return {name: value for name, value in names.items() if value is not self._at_top.get(name)}
 
-    def learn(self, names: Names, *, also_new_names: bool) -> bool:
-        """Note how a trip has ended. Return whether the body must be read again, with other holders."""
+    def learn(self, names: Names, read_early: Container[str | None]) -> bool:
+        """Note how a trip has ended. Return whether the body must be read again, with other holders.
+
+        A register that is new in the loop is carried only if a trip may read it before it sets it.
+        """
         is_outdated = False
         for name, value in self._changed(names).items():
             is_new = name not in self._at_top
-            if is_new and not (also_new_names and isinstance(value, Register | Mask)):
+            if is_new and not (name in read_early and isinstance(value, Register | Mask)):
                 continue
             self._endings.setdefault(name, []).append(value)
             needed = merging.form_of(self._holder(name))
@@ -89,10 +97,10 @@ class Carried:
     def leave(self, names: Names, wanted: set[str]) -> None:
         """Emit the end of a trip. Code outside the loop may read the `wanted` names."""
         for name, value in self._changed(names).items():
-            is_relabelled = _label(value) != _label(self._holders.get(name))
-            if name in wanted and isinstance(value, Register | Mask) and is_relabelled:
+            suits_holder = _label(value) == _label(self._holders.get(name))
+            if name in wanted and isinstance(value, Register | Mask) and not suits_holder:
                 self._after[name] = merging.holder_for([value, self._entry(name, value)], self._what)
-            elif isinstance(value, LoadStream | StoreStream):
+            elif isinstance(value, UnalignedRegister):
                 self._after[name] = value
             elif name not in self._holders:
                 self._after[name] = self._unset

@@ -2,42 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from contextlib import AbstractContextManager
 from typing import Any
 
-from npujax.diagnostics import Diagnostic
 from npujax.kernel import ir
 from npujax.kernel.builder import FALSE, TRUE
-from npujax.ops.dtypes import I32
+from npujax.ops.dtypes import BOOL, I32
 from npujax.pypto.builder import Builder
 from npujax.pypto.vf import rows
+from npujax.pypto.vf.calls import Call
 from npujax.pypto.vf.enums import MergeMode
-from npujax.pypto.vf.registers import REGISTER_BYTES, Call, Mask, Register
+from npujax.pypto.vf.registers import ZEROS, Mask, Register
 
-MERGING_OPERATIONS = ("add", "max", "min", "full", "move", "copy")
 EVERY_BIT = Mask.of(TRUE, 1)
-ZEROS = rows.zeros(REGISTER_BYTES)
+
+_MERGING_OPERATIONS = ("add", "max", "min", "full", "move", "copy")
 
 
-def computed(build: Builder, active: ir.Value, formula: Callable[..., ir.Value], *operands: Any) -> ir.Value:
-    """Return `formula(*operands)` in the active lanes, and anything in the others.
+def mask_or_all(call: Call, preg: Any) -> Mask:
+    """Return a mask that the call may leave out."""
+    return EVERY_BIT if preg is None else call.mask(preg)
 
-    What the others hold raises no fault, calls for no exact run, and reaches no derivative.
+
+def only_in(build: Builder, active: ir.Value) -> AbstractContextManager[None]:
+    """Run what the block emits only in the active lanes. Its results hold anything in the others.
+
+    What its operands hold there raises no fault, calls for no exact run, and reaches no derivative.
     """
-    if active == TRUE:
-        return formula(*operands)
-    with build.where(active):
-        return formula(*operands)
-
-
-def replaced_if(
-    build: Builder, condition: ir.Value, value: ir.Value, other: Callable[[], ir.Value]
-) -> ir.Value:
-    """Return `other()` if a scalar condition holds, and else `value`. Folding drops the arm not taken."""
-    result = build.copy(value)
-    with build.when(condition):
-        build.emit(ir.Assign, result, other())
-    return result
+    return contextlib.nullcontext() if active == TRUE else build.where(active)
 
 
 def filled(build: Builder, active: ir.Value, value: ir.Value, filling: float = 0) -> ir.Value:
@@ -49,8 +42,10 @@ def both(build: Builder, first: ir.Value, second: ir.Value) -> ir.Value:
     """Return where two sets of flags both hold."""
     if FALSE in (first, second):
         return FALSE
-    if TRUE in (first, second):
-        return second if first == TRUE else first
+    if first == TRUE:
+        return second
+    if second == TRUE:
+        return first
     return build.apply("and", first, second)
 
 
@@ -60,33 +55,39 @@ def chosen(build: Builder, mask: Mask, register: Register, otherwise: rows.Row =
     flags = mask.row[::width]
     if not any(flags):
         return register.with_row(otherwise)
-    if all(flag == (TRUE, 0) for flag in flags):
-        return register.with_row(register.row)
+    if rows.are_all_set(flags):
+        return register
     dtype = rows.held_type(register.row + otherwise)
     if dtype is None or dtype.itemsize > width:
         dtype = register.dtype
-    active = rows.read(build, rows.repeated(flags, 1, width // dtype.itemsize), TRUE.dtype)
-    options = (rows.operand(build, row, dtype) for row in (register.row, otherwise))
-    return register.with_row(rows.row_of(build.select(active, *options)))
+    active = rows.read(build, rows.repeated(flags, 1, width // dtype.itemsize), BOOL)
+    result = build.select(active, register.operand(build, dtype), rows.operand(build, otherwise, dtype))
+    return register.with_row(rows.row_of(result))
 
 
 def kept_bytes(call: Call, mask: Mask, mode: Any, width: int) -> rows.Row:
     """Return what the inactive lanes of a result hold: zeros or, with MERGING, the assigned name's bytes."""
     if call.option(mode, MergeMode.ZEROING, "mode") is MergeMode.ZEROING:
         return ZEROS
-    if call.name not in MERGING_OPERATIONS:
-        hint = "only add, max, min, full and move have it; follow this operation with vf.select"
-        raise call.refuse("type", "does not take MergeMode.MERGING", hint)
+    if call.name not in _MERGING_OPERATIONS:
+        raise _no_merging(call)
     if isinstance(call.previous, Register):
         return call.previous.row
-    if any(flag != (TRUE, 0) for flag in mask.row[::width]):
+    if not rows.are_all_set(mask.row[::width]):
+        call.outermost.merged_while_unset.add(call.target)
         problem = "keeps the inactive lanes of the name that it assigns, but that holds no register yet"
-        call.build.warn("uninitialized", f"vf.{call.name} {problem}; they are zero here")
+        call.build.warn("uninitialized", f"vf.{call.name} {problem}")
     return ZEROS
 
 
 def require_zeroing(call: Call, mode: Any) -> None:
-    kept_bytes(call, EVERY_BIT, mode, 1)
+    if call.option(mode, MergeMode.ZEROING, "mode") is not MergeMode.ZEROING:
+        raise _no_merging(call)
+
+
+def _no_merging(call: Call) -> Exception:
+    hint = "only add, max, min, full and move have it; follow this operation with vf.select"
+    return call.refuse("type", "does not take MergeMode.MERGING", hint)
 
 
 def accumulator(call: Call) -> Register:
@@ -97,9 +98,9 @@ def accumulator(call: Call) -> Register:
     return call.previous
 
 
-def warn_where(build: Builder, flags: ir.Value, size: int, describe: Callable[[int], Diagnostic]) -> None:
-    """Have a check report the first of `size` lanes whose flag is set."""
+def warn_in_lanes(build: Builder, flags: ir.Value, size: int, code: str, message: str, hint: str) -> None:
+    """Have a check report the first of `size` lanes whose flag is set. Its number fills the `{}`."""
     lanes = build.iota(I32, (size,), 0)
-    in_every_lane = build.apply("and", flags, build.test("ge", lanes, 0)) if flags.shape != (size,) else flags
-    with build.where(in_every_lane):
-        build.emit(ir.Probe, (lanes,), describe)
+    if flags.shape != lanes.shape:  # one flag serves for all lanes
+        flags = build.apply("and", flags, build.test("ge", lanes, 0))
+    build.probe(flags, code, message, (lanes,), hint)

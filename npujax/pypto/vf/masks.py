@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
-from npujax.diagnostics import Diagnostic, Location, warning
 from npujax.kernel import ir
-from npujax.kernel.builder import TRUE
-from npujax.ops.dtypes import BOOL, BY_NAME, F32, I64, U8, U32, U64
+from npujax.ops.dtypes import BOOL, BY_NAME, F32, I64, U8, U32
 from npujax.pypto import scalars
-from npujax.pypto.builder import Builder
 from npujax.pypto.objects import stored_type
-from npujax.pypto.vf import control, rows
+from npujax.pypto.vf import bits, control, rows
+from npujax.pypto.vf.calls import Call, Handler
 from npujax.pypto.vf.enums import MaskPattern, MaskWidth
-from npujax.pypto.vf.registers import REGISTER_BYTES, Call, Handler, Mask, lane_count
+from npujax.pypto.vf.registers import REGISTER_BYTES, Mask, lane_count
 
 
 def _lanes_of(pattern: MaskPattern, size: int) -> range:
@@ -32,7 +29,7 @@ def _lanes_of(pattern: MaskPattern, size: int) -> range:
 
 
 def _constant_mask(lanes: range, width: int) -> Mask:
-    flags = tuple((TRUE, 0) if lane in lanes else None for lane in range(REGISTER_BYTES // width))
+    flags = tuple(rows.SET if lane in lanes else None for lane in range(REGISTER_BYTES // width))
     return Mask(rows.spread(flags, 1, width), width)
 
 
@@ -43,14 +40,15 @@ def _create_mask(call: Call, pattern: Any = None, dtype: Any = None) -> Mask:
 
 
 def _update_mask(call: Call, scalar: Any, dtype: Any = None) -> Mask:
-    """The count is an unsigned 32-bit number."""
+    """Return the mask of the first so many lanes. The count is an unsigned 32-bit number."""
     build = call.build
     element = stored_type(build, dtype or F32)
     size = lane_count(element)
     given = scalars.integer(build, scalar, "the count of vf.update_mask")
     if given.dtype.kind == "int":
-        with build.when(scalars.binary(build, "lt", given, ir.Const(0, given.dtype))):
-            build.emit(ir.Probe, (given,), partial(_negative_count, build.at))
+        is_negative = scalars.binary(build, "lt", given, ir.Const(0, given.dtype))
+        message = "vf.update_mask reads the count {} as unsigned, and so sets every lane"
+        build.probe(is_negative, "mask-mismatch", message, (given,), "limit the count with pl.max(count, 0)")
     count = scalars.binary(build, "minnum", build.convert(given, U32), ir.Const(size, U32))
     if isinstance(count, ir.Const) and not count.varies:
         return _constant_mask(range(int(count.value)), element.itemsize)
@@ -58,19 +56,8 @@ def _update_mask(call: Call, scalar: Any, dtype: Any = None) -> Mask:
     return Mask.of(flags, element.itemsize)
 
 
-def _negative_count(at: Location, count: int) -> Diagnostic:
-    message = f"vf.update_mask reads the count {count} as unsigned, and so sets every lane"
-    return warning("mask-mismatch", message, at, help="limit the count with pl.max(count, 0)")
-
-
-def _bits_are_set(build: Builder, words: ir.Value, size: int) -> ir.Value:
-    """Return, for each of `size` lanes, the bit of its word that the lane's number gives."""
-    dtype = words.dtype
-    places = build.cast(build.apply("and", build.iota(U32, (size,), 0), dtype.bits - 1), dtype)
-    return build.test("ne", build.apply("and", build.apply("shr", words, places), 1), 0)
-
-
 def _mask_from_register(call: Call, src: Any, offset: Any = None) -> Mask:
+    """Return the mask whose lanes are the bits of one part of a register."""
     build = call.build
     source = call.source(src, tuple(each for each in BY_NAME.values() if each.itemsize in (2, 4)))
     size = lane_count(source.dtype)
@@ -79,16 +66,16 @@ def _mask_from_register(call: Call, src: Any, offset: Any = None) -> Mask:
     if number not in range(len(parts)):
         problem = f"takes an offset from 0 to {len(parts) - 1} for {source.dtype}, not {number}"
         raise call.refuse("out-of-bounds", problem)
-    words = rows.read(build, rows.repeated(parts[number], 1, U8.bits), U8)
-    return Mask.of(_bits_are_set(build, words, size), source.dtype.itemsize)
+    width = source.dtype.itemsize
+    return Mask(rows.spread(bits.unpacked(build, parts[number]), 1, width), width)
 
 
 def _get_mask_spr(call: Call, width: Any = None) -> Mask:
-    """Unlike other producers, it sets all the bits of an active lane."""
-    words = list(control.vector_mask(call.build))
+    """Return the mask of `pl.set_vec_mask`. Unlike other masks, it has all the bits of an active lane set."""
+    words = [call.build.copy(word) for word in control.vector_mask(call.build)]
     if call.option(width, MaskWidth.B32, "width") is MaskWidth.B32:
         words = words[:1]
-    flags = rows.join(rows.row_of(_bits_are_set(call.build, word, U64.bits)) for word in words)
+    flags = bits.unpacked(call.build, rows.join(map(rows.row_of, words)))
     lane_bytes = REGISTER_BYTES // len(flags)
     return Mask(rows.repeated(flags, 1, lane_bytes), lane_bytes)
 

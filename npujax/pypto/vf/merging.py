@@ -32,7 +32,8 @@ def holder_for(options: Sequence[Any], what: str) -> Any:
     """
     defined = [option for option in options if not isinstance(option, Unusable)]
     if defined and all(isinstance(option, Register) for option in defined):
-        held = next(filter(None, (rows.held_type(option.row) for option in defined)), defined[0].dtype)
+        held_types = filter(None, (rows.held_type(option.row) for option in defined))
+        held = next(held_types, defined[0].dtype)
         return defined[0].with_row(rows.row_of(ir.Var(held, (lane_count(held),))))
     if defined and all(isinstance(option, Mask) for option in defined):
         width = min(option.width for option in defined)
@@ -47,6 +48,7 @@ def holder_for(options: Sequence[Any], what: str) -> Any:
 
 
 def _holder_of_defined(options: Sequence[Any], what: str) -> Any:
+    """Return a holder for values that are neither registers nor masks, or None if they do not agree."""
     first = options[0]
     if all(isinstance(option, ir.Value) for option in options):
         dtype = first.dtype

@@ -6,13 +6,14 @@ import dataclasses
 from typing import Any
 
 from npujax.kernel import ir
-from npujax.ops.dtypes import BF16, BOOL, BY_NAME, I32, I64, U8, DType
+from npujax.ops.dtypes import BF16, BOOL, BY_NAME, F32, I32, I64, U8, DType
 from npujax.pypto import scalars, types
 from npujax.pypto.objects import stored_type
-from npujax.pypto.operation import ALL, FP8, INTEGERS
+from npujax.pypto.operation import ALL, FP8
 from npujax.pypto.vf import masking, rows
-from npujax.pypto.vf.enums import DuplicatePos, IndexOrder, PackPart, SqueezeMode
-from npujax.pypto.vf.registers import REGISTER_BYTES, Call, Handler, Mask, Register, lane_count
+from npujax.pypto.vf.calls import Call, Handler
+from npujax.pypto.vf.enums import DuplicatePos, IndexOrder, PackPart
+from npujax.pypto.vf.registers import REGISTER_BYTES, ZEROS, Mask, Register, lane_count
 
 _HALF = REGISTER_BYTES // 2
 
@@ -21,7 +22,7 @@ def _type_for_scalar(call: Call, scalar: ir.Value, dtype: Any, allowed: tuple[DT
     """Return the type of a register that is made from a scalar. A plain integer gives i32."""
     if dtype is None:
         return I32 if scalar.dtype in (I64, BOOL) else scalar.dtype
-    return call.source(Register(masking.ZEROS, U8), allowed, dtype).dtype
+    return call.element_type(dtype, allowed)
 
 
 def _full(
@@ -33,31 +34,29 @@ def _full(
         lanes = rows.split(source.row, source.dtype.itemsize)
         result = source.with_row(lanes[-1 if is_highest else 0] * len(lanes))
     elif types.storage_of(dtype) and isinstance(src, ir.Const) and src.value == 0:
-        result = Register(masking.ZEROS, U8, dtype)
+        result = Register(ZEROS, U8, dtype)
     else:
         value = scalars.scalar(call.build, src, "the value of vf.full")
         result = Register.of(call.scalar(value, _type_for_scalar(call, value, dtype, (*ALL, *FP8))))
-    mask = masking.EVERY_BIT if preg is None else call.mask(preg)
+    mask = masking.mask_or_all(call, preg)
     kept = masking.kept_bytes(call, mask, mode, result.dtype.itemsize)
     return masking.chosen(call.build, mask, result, kept)
 
 
-def _arange(
-    call: Call, start: Any, index_order: Any = None, dtype: Any = None, *, order: Any = None
-) -> Register:
-    """`start` is the least value, so it comes last in the decreasing order."""
+def _arange(call: Call, start: Any, index_order: Any = None, dtype: Any = None) -> Register:
+    """Return consecutive numbers. `start` is the least, so it comes last in the decreasing order."""
     build = call.build
     first = scalars.scalar(build, start, "the start of vf.arange")
     element = _type_for_scalar(call, first, dtype, tuple(each for each in ALL if each != BF16))
     size = lane_count(element)
     steps = build.iota(I32, (size,), 0)
-    direction = call.option(index_order or order, IndexOrder.INCREASE_ORDER, "index_order")
+    direction = call.option(index_order, IndexOrder.INCREASE_ORDER, "index_order")
     if direction is IndexOrder.DECREASE_ORDER:
         steps = build.apply("sub", size - 1, steps)
     return Register.of(build.apply("add", build.cast(steps, element), call.scalar(first, element)))
 
 
-def _bit_cast(call: Call, src: Any, dtype: Any) -> Register:
+def _bit_cast(call: Call, src: Any, dtype: Any = F32) -> Register:
     return call.labelled(call.register(src), dtype)
 
 
@@ -94,72 +93,42 @@ def _resized(call: Call, source: Register, dtype: Any, bits: int) -> Register:
     return call.labelled(source, dtype or BY_NAME[name])
 
 
+def _low_halves(row: rows.Row, width: int, is_upper: bool) -> rows.Row:
+    """Return every second lane of `width` in one half of a row, and zeros in the other."""
+    packed = rows.every(row, width, 2)
+    return rows.zeros(_HALF) + packed if is_upper else packed + rows.zeros(_HALF)
+
+
 def _pack(call: Call, src: Any, dtype: Any = None, part: Any = None) -> Register | Mask:
-    result: Register | Mask = src
-    width = 1
-    if not isinstance(src, Mask):
-        source = call.register(src)
-        result = _resized(call, source, dtype, source.dtype.bits // 2)
-        width = result.dtype.itemsize
-        if width == I64.itemsize:
-            raise call.refuse("type", "gives lanes of at most 32 bits", "its dtype is that of the result")
-    halves = [rows.every(result.row, width, 2), rows.zeros(_HALF)]
-    return result.with_row(rows.join(reversed(halves) if _is_upper(call, part) else halves))
+    is_upper = _is_upper(call, part)
+    if isinstance(src, Mask):
+        return src.with_row(_low_halves(src.row, 1, is_upper))
+    source = call.register(src)
+    result = _resized(call, source, dtype, source.dtype.bits // 2)
+    if result.dtype.bits > 32:
+        raise call.refuse("type", "gives lanes of at most 32 bits", "its dtype is that of the result")
+    return result.with_row(_low_halves(source.row, result.dtype.itemsize, is_upper))
 
 
 def _unpack(call: Call, src: Any, dtype: Any = None, part: Any = None) -> Register | Mask:
-    number = int(_is_upper(call, part))
+    half = slice(_HALF, None) if _is_upper(call, part) else slice(_HALF)
     if isinstance(src, Mask):
-        return src.with_row(rows.spread(rows.split(src.row, _HALF)[number], 1, 2))
+        return src.with_row(rows.spread(src.row[half], 1, 2))
     source = call.register(src)
     result = _resized(call, source, dtype, source.dtype.bits * 2)
-    if result.dtype.itemsize == 1:
+    if result.dtype.bits < 16:
         raise call.refuse("type", "gives lanes of at least 16 bits", "its dtype is that of the result")
-    half = rows.split(source.row, _HALF)[number]
     if result.dtype.kind != "int":
-        return result.with_row(rows.spread(half, result.dtype.itemsize // 2, 2))
-    narrow = rows.read(call.build, half, BY_NAME[f"i{result.dtype.bits // 2}"])
+        return result.with_row(rows.spread(source.row[half], result.dtype.itemsize // 2, 2))
+    narrow = rows.read(call.build, source.row[half], BY_NAME[f"i{result.dtype.bits // 2}"])
     return Register.of(call.build.cast(narrow, result.dtype))
 
 
-def _type_to_move(register: Register) -> DType:
-    """Return a type as wide as the label in which the lanes can be moved. Floats stay floats."""
-    held = register.held_type
-    return held if held.itemsize == register.dtype.itemsize else register.dtype
-
-
-def _squeeze(
-    call: Call, src: Any, preg: Any, gather_mode: Any = None, dtype: Any = None, *, mode: Any = None
-) -> Register:
-    build = call.build
-    source = call.labelled(call.register(src), dtype)
-    element = _type_to_move(source)
-    active = call.mask(preg).read(build, element.itemsize)
-    kept = masking.filled(build, active, source.operand(build, element))
-    count = ir.Var(I64)
-    packed = build.call("squeeze_lanes", [kept, active], ir.Var(element, kept.shape), count)
-    result = source.with_row(rows.row_of(packed))
-    if call.option(gather_mode or mode, SqueezeMode.NO_STORE_REG, "gather_mode") is SqueezeMode.NO_STORE_REG:
-        return result
-    return dataclasses.replace(result, squeezed_bytes=build.apply("mul", count, element.itemsize))
-
-
-def _unsqueeze(call: Call, mask: Any, dtype: Any = None) -> Register:
-    """Each lane gets the number of active lanes below it."""
-    given = call.mask(mask)
-    label = dtype or BY_NAME[f"i{8 * given.made_for}"]
-    element = call.source(Register(masking.ZEROS, U8), INTEGERS, label).dtype
-    active = given.read(call.build, element.itemsize)
-    counts = call.build.call("count_below", [active], ir.Var(I32, active.shape))
-    return Register.of(call.build.cast(counts, element))
-
-
-def gather(call: Call, source: Register, index: Any) -> Register:
+def permuted(call: Call, source: Register, positions: Register) -> Register:
     """Return the lanes of a register at the positions in another, which count modulo the number of lanes."""
     build = call.build
-    element = _type_to_move(source)
+    element = source.type_to_move
     size = lane_count(element)
-    positions = call.register(index, "its index")
     if positions.dtype.itemsize != element.itemsize:
         problem = f"needs an index as wide as its {source.dtype} source, not {positions.dtype}"
         raise call.refuse("type", problem)
@@ -176,6 +145,4 @@ HANDLERS: dict[str, Handler] = {
     "de_interleave": _de_interleave,
     "pack": _pack,
     "unpack": _unpack,
-    "squeeze": _squeeze,
-    "unsqueeze": _unsqueeze,
 }

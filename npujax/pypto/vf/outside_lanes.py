@@ -15,7 +15,7 @@ from npujax.kernel.builder import FALSE
 from npujax.ops.dtypes import BOOL
 from npujax.pypto.builder import Builder
 from npujax.pypto.vf import rows
-from npujax.pypto.vf.memory import NOT_IN_A_TRANSFORM, any_in_each
+from npujax.pypto.vf.memory import NOT_IN_A_TRANSFORM
 from npujax.pypto.vf.reach import Reach
 from npujax.pypto.vf.rows import Row
 
@@ -28,12 +28,15 @@ def with_shadows(build: Builder, body: ir.Body, outside: dict[ir.Var, ir.Value])
 
 
 def _is_followed(statement: ir.Statement) -> bool:
+    """Whether the shadow of its result can be worked out from those of its operands."""
     if isinstance(statement, ir.Call):
         return statement.op in _MOVES
     return isinstance(statement, ir.Pure) and bool(statement.result.shape)
 
 
 class _Shadows:
+    """Copies a body, and adds the statements that compute shadows and test them."""
+
     def __init__(self, build: Builder, body: ir.Body, outside: dict[ir.Var, ir.Value]) -> None:
         self._build = build
         consumers: dict[ir.Var, list[ir.Var]] = {}
@@ -57,8 +60,9 @@ class _Shadows:
         build = self._build
         if not _is_followed(statement):
             if _uses_operands(statement):
-                for operand in filter(self._shadows.__contains__, statement.uses()):
-                    self._require_unused(self._shadows[operand])
+                for operand in statement.uses():
+                    if operand in self._shadows:
+                        self._require_unused(self._shadows[operand])
             build.add(statement.map_bodies(self.body))
             return
         build.add(statement)
@@ -72,6 +76,7 @@ class _Shadows:
             self._shadows[result] = self._broadcast(self._computed(statement), result.shape)
 
     def _computed(self, statement: ir.Statement) -> ir.Value:
+        """Return the shadow of a statement's result."""
         build = self._build
         match statement:
             case ir.Call():
@@ -95,7 +100,7 @@ class _Shadows:
         (size,) = call.outputs[0].shape
         if size >= len(flags):
             return rows.repeated(flags, 1, size // len(flags))
-        return any_in_each(self._build, flags, len(flags) // size)
+        return rows.any_in_each(self._build, flags, len(flags) // size)
 
     def _of(self, value: ir.Value) -> ir.Value:
         return self._shadows.get(value, FALSE)

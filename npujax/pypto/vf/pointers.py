@@ -1,18 +1,20 @@
-"""What a tile is inside a register function: a pointer with an element type. Also address registers."""
+"""What a tile is inside a register function: a pointer with an element type. Also what helps to address."""
 
 from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 from npujax.kernel import ir
-from npujax.ops.dtypes import BOOL, I64, U8, U16, U32, U64, DType
+from npujax.ops.dtypes import BOOL, U8, U16, U32, U64, DType
 from npujax.pypto import objects, scalars
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import ZERO, TileValue
 from npujax.pypto.terms import Term
+from npujax.pypto.types import TensorLayout
 from npujax.pypto.vf.reach import Reach
+from npujax.pypto.vf.registers import Register
+from npujax.pypto.vf.rows import Row
 from npujax.targets import KERNEL_TARGET, UB
 
 UNSIGNED = {dtype.itemsize: dtype for dtype in (U8, U16, U32, U64)}  # by width
@@ -34,6 +36,18 @@ class TilePointer:
     @property
     def itemsize(self) -> int:
         return self.view.dtype.itemsize
+
+    @property
+    def row_length(self) -> int:
+        """The physical `shape[1]` of its tile, which a sub-view keeps."""
+        view = self.tile.view
+        if not self.tile.part:
+            return view.shape[1]
+        return view.strides[0] if self.tile.layout is TensorLayout.ND else view.allocation.shape[1]
+
+    def register_of(self, row: Row) -> Register:
+        """Return these bytes under the label of its elements."""
+        return Register(row, self.view.dtype, self.tile.storage)
 
     def plus(self, build: Builder, elements: Term | ir.Value | int) -> TilePointer:
         moved = Term(build, elements) if self.position == ZERO else Term(build, self.position) + elements
@@ -61,6 +75,15 @@ class AddressRegister:
     itemsize: int
 
 
+@dataclass(frozen=True)
+class UnalignedRegister:
+    """Both variables hold an address in UB, or a negative number for none."""
+
+    KIND = "an unaligned register"
+    next_load: ir.Var  # where the next load may start
+    store_end: ir.Var  # the end of what was stored since the last flush
+
+
 def pointer_to(build: Builder, tile: TileValue) -> TilePointer:
     """Return the pointer to the first element of a tile or sub-view."""
     allocation = tile.view.allocation
@@ -73,7 +96,7 @@ def pointer_to(build: Builder, tile: TileValue) -> TilePointer:
         start = objects.pick(build, tile.choice, list(starts))
         position = (Term(build, tile.view.offset) - start).value
     view = _flat(allocation, dtype, allocation.slot_bytes // dtype.itemsize, start)
-    if build.reach is Reach.UB:
+    if build.reach is Reach.UB:  # an allocation that overlaps all tiles puts them in one buffer
         size = KERNEL_TARGET.ub_bytes
         all_of_ub = ir.Allocation(tile.name, UB, dtype, size, allocation.at, (1, size // dtype.itemsize))
         view = dataclasses.replace(view, allocation=all_of_ub, offset=offset_in(build, view, all_of_ub))
@@ -88,28 +111,3 @@ def offset_in(build: Builder, view: ir.View, allocation: ir.Allocation) -> ir.Va
     """Return the offset that a view has in another allocation, which covers it."""
     distance = min(view.allocation.addresses) - min(allocation.addresses)
     return (Term(build, view.offset) + distance // view.dtype.itemsize).value
-
-
-def elements_of(build: Builder, pointer: TilePointer, offset: Any) -> Term:
-    """Return in elements of the tile an offset that is None, an integer, [row, column] or a register."""
-    if offset is None:
-        return Term(build, 0)
-    if isinstance(offset, tuple):
-        row, column = objects.integers(build, offset, 2, "a [row, column] offset")
-        return Term(build, row) * _row_length(pointer.tile) + column
-    if not isinstance(offset, AddressRegister):
-        return Term(build, build.convert(scalars.integer(build, offset, "an offset"), I64))
-    if offset.itemsize >= pointer.itemsize:
-        return Term(build, offset.offset) * (offset.itemsize // pointer.itemsize)
-    ratio = pointer.itemsize // offset.itemsize
-    count = Term(build, offset.offset)
-    message = f"the address register holds {{}} bytes, which splits an element of {pointer.name}"
-    build.require(
-        [(count % ratio).equals(0).value], "misaligned", message, ((count * offset.itemsize).value,)
-    )
-    return count // ratio
-
-
-def _row_length(tile: TileValue) -> int:
-    """Return the physical `shape[1]`. A sub-view of an ND tile has that of its tile."""
-    return tile.view.strides[0] if tile.part and tile.view.strides[1] == 1 else tile.view.shape[1]

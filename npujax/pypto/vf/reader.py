@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
-import inspect
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -15,14 +14,15 @@ from npujax.kernel import ir
 from npujax.ops.dtypes import I64
 from npujax.pypto import joins, scalars, tiles
 from npujax.pypto.builder import Builder
-from npujax.pypto.objects import Range, TensorValue, TileGroup, TileValue, Unusable
+from npujax.pypto.objects import ZERO, Range, TensorValue, TileGroup, TileValue
 from npujax.pypto.source import SimtFunction, Source
 from npujax.pypto.statements import StatementReader
 from npujax.pypto.terms import Term
 from npujax.pypto.types import Intrinsic
 from npujax.pypto.vf import loops, merging
-from npujax.pypto.vf.calls import Counters, MemoryCall, RegisterCode
-from npujax.pypto.vf.namespace import HANDLERS, PREFIX, Vf
+from npujax.pypto.vf.calls import Call
+from npujax.pypto.vf.namespace import PREFIX, Vf, operate
+from npujax.pypto.vf.outermost import Counters, OutermostCall
 from npujax.pypto.vf.outside_lanes import with_shadows
 from npujax.pypto.vf.pointers import AddressRegister, TilePointer, pointer_to
 from npujax.pypto.vf.registers import Mask, Register
@@ -40,14 +40,14 @@ def call_register_function(
     if build.in_simt or build.section is not CoreKind.VECTOR:
         message = f"{source.name} is a register function: call it under `with pl.section_vector():`"
         raise build.refuse("syntax", message, help='for a SIMT function, pass mode="simt"')
-    code = RegisterCode(build)
+    outermost = OutermostCall(build)
     with build.into([]) as body:
-        _Reader(code, source, constants, callers=()).read(arguments, keywords)
-        for check in code.at_end.values():
+        _Reader(outermost, source, constants, callers=()).read(arguments, keywords)
+        for check in outermost.final_checks.values():
             check()
     ids = tiles.mutex_ids(build, *_flattened((*arguments, *keywords.values())))
     with build.auto_locked(Pipe.V, ids), build.instruction(source.name, Pipe.V, is_register_code=True):
-        build.add(*code.declarations, *with_shadows(build, tuple(body), code.outside))
+        build.add(*outermost.declarations, *with_shadows(build, tuple(body), outermost.outside_lanes))
 
 
 def _flattened(values: tuple[Any, ...]) -> Iterator[Any]:
@@ -59,16 +59,16 @@ class _Reader(StatementReader):
     """Reads one call of a register function, or of a plain Python function that such a one calls."""
 
     def __init__(
-        self, code: RegisterCode, source: Source, constants: dict[str, Any], callers: tuple[Source, ...]
+        self, outermost: OutermostCall, source: Source, constants: dict[str, Any], callers: tuple[Source, ...]
     ) -> None:
-        super().__init__(code.build, source, constants)
-        self._code = code
+        super().__init__(outermost.build, source, constants)
+        self._outermost = outermost
         self._stack = (*callers, source)
-        self._conditions_outside = code.conditions
+        self._conditions_outside = outermost.conditions
         self._may_return = False
         self._result: Any = None
         self._targets: dict[ast.expr, ast.expr] = {}  # for the right side of an assignment, its left side
-        self._endings: dict[ast.For, loops.Endings] = {}
+        self._endings: dict[ast.For, loops.Endings] = {}  # kept, since an outer loop may be read again
         self._failures: list[Error] | None = None  # inside a loop, those of the statements that were skipped
 
     def read(self, arguments: list[Any], keywords: dict[str, Any], may_return: bool = False) -> Any:
@@ -92,28 +92,27 @@ class _Reader(StatementReader):
             message = f"argument {name} of {self.source.name} is a tile group, and not a tile"
             raise build.refuse("type", message, help="take one with .next(), .current() or an index")
         if isinstance(value, TileValue):
-            return pointer_to(
-                build, tiles.tile_in(build, value, f"argument {name} of {self.source.name}", UB)
-            )
+            tile = tiles.tile_in(build, value, f"argument {name} of {self.source.name}", UB)
+            return pointer_to(build, tile)
         return _unshared(scalars.literal(build, value))
 
     def read_return(self, node: ast.expr | None) -> None:
         if not self._may_return:
             hint = "store results in a tile; to skip code, put it under an `if`"
             raise self.build.refuse("syntax", "a register function cannot contain `return`", help=hint)
-        if self._code.conditions > self._conditions_outside:
+        if self._outermost.conditions > self._conditions_outside:
             message = "a function that register code calls cannot return from a loop or a run-time branch"
             raise self.build.refuse("syntax", message)
         self._result = self.evaluate(node, may_be_none=True) if node else None
 
     def inline_python(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        callee = _Reader(self._code, self.build.source_of(function), self.constants, self._stack)
+        callee = _Reader(self._outermost, self.build.source_of(function), self.constants, self._stack)
         return callee.read(arguments, keywords, may_return=True)
 
     def inline_simt(self, function: SimtFunction, arguments: list[Any], keywords: dict[str, Any]) -> None:
         if function.is_simt:
             raise self._cannot(f"call the SIMT function {function.source.name}")
-        _Reader(self._code, function.source, self.constants, self._stack).read(arguments, keywords)
+        _Reader(self._outermost, function.source, self.constants, self._stack).read(arguments, keywords)
 
     def launch(self, function: Any, extents: Any, arguments: list[Any], keywords: dict[str, Any]) -> None:
         raise self._cannot("launch threads")
@@ -145,11 +144,21 @@ class _Reader(StatementReader):
         return result
 
     def subscript(self, owner: Any, index: Any) -> Any:
-        if not isinstance(owner, TilePointer | TensorValue):
-            return super().subscript(owner, index)
-        if any(isinstance(part, slice) for part in scalars.as_tuple(index)):
-            raise self._cannot("take a slice", f"add an offset to the tile, or {_IN_THE_CALLER}")
-        raise self._cannot("read a single element", f"use vf.load_align with BRC, or {_IN_THE_CALLER}")
+        parts = scalars.as_tuple(index)
+        if isinstance(owner, TilePointer) and any(isinstance(part, slice) for part in parts):
+            return self._slice(owner, parts)
+        if isinstance(owner, TilePointer | TensorValue):
+            raise self._cannot("read a single element", f"use vf.load_align with BRC, or {_IN_THE_CALLER}")
+        return super().subscript(owner, index)
+
+    def _slice(self, pointer: TilePointer, parts: tuple[Any, ...]) -> TilePointer:
+        """Return the pointer to the first element of a slice, as older releases of PyPTO do."""
+        build = self.build
+        if len(parts) != 2 or not all(isinstance(part, slice) and part.step is None for part in parts):
+            raise build.refuse("shape", "a slice of a tile has two axes, and no steps")
+        row, column = (scalars.integer(build, part.start or ZERO, "a bound of a slice") for part in parts)
+        build.warn("syntax", "newer PyPTO releases refuse a slice in a register function; write `tile + n`")
+        return pointer.plus(build, Term(build, row) * pointer.row_length + column)
 
     def _call_pypto(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         if isinstance(function, Intrinsic) and function.name not in _ALLOWED:
@@ -185,18 +194,15 @@ class _Reader(StatementReader):
         target = self._targets.get(node)
         previous = self.names.get(target.id) if isinstance(target, ast.Name) else None
         first_target = target.elts[0] if isinstance(target, ast.Tuple) else target
-        call = MemoryCall(
-            build,
-            operation,
-            None if isinstance(previous, Unusable) else previous,
-            code=self._code,
-            names=self.names,
+        call = Call(
+            name=operation,
+            outermost=self._outermost,
             scope=self,
+            names=self.names,
             target=first_target.id if isinstance(first_target, ast.Name) else None,
+            previous=previous,
         )
-        handler = HANDLERS[operation]
-        bound = build.bind(f"vf.{operation}", _signature(handler), [call, *arguments], keywords)
-        return handler(*bound.args, **bound.kwargs)
+        return operate(call, arguments, keywords)
 
     def merge(
         self,
@@ -221,9 +227,10 @@ class _Reader(StatementReader):
         if isinstance(node, ast.While | ast.Break | ast.Continue | ast.With):
             keyword = type(node).__name__.lower()
             raise self._cannot(f"contain `{keyword}`", "it has only `for` over pl.range, and `if`")
-        if self._failures is None or not isinstance(node, ast.Assign | ast.AnnAssign | ast.Expr):
+        if self._failures is None:
             return super()._statement(node)
         # It may read a register that the loop sets only further down, and whose type is not known yet.
+        # So a failure counts only if it is still there in the loop's last reading.
         try:
             return super()._statement(node)
         except Error as failure:
@@ -231,6 +238,10 @@ class _Reader(StatementReader):
                 raise
             self._failures.append(failure)
             return True
+
+    def _annotation(self, node: ast.expr) -> Any:
+        is_register_type = ast.unparse(node) in ("vf.reg_tensor", "vf.mask_tensor")
+        return None if is_register_type else super()._annotation(node)
 
     def _value_for(self, target: ast.expr, node: ast.expr) -> Any:
         self._targets[node] = target
@@ -245,7 +256,9 @@ class _Reader(StatementReader):
     def _if(self, node: ast.If) -> bool:
         with self.build.into([]):
             is_constant = isinstance(self.condition(node.test), ir.Const)
-        with self._code.conditional(not is_constant):
+        if is_constant:
+            return super()._if(node)
+        with self._outermost.conditional():
             return super()._if(node)
 
     def _for(self, node: ast.For) -> None:
@@ -253,31 +266,37 @@ class _Reader(StatementReader):
         bounds = self.evaluate(node.iter)
         if not isinstance(bounds, Range) or not isinstance(node.target, ast.Name):
             raise build.refuse("syntax", "a `for` loop must be written `for name in pl.range(...)`")
-        loops.require_16_bits(self._code, bounds)
+        loops.require_16_bits(self._outermost, bounds)
         counters = Counters(ir.Var(I64, name=node.target.id), ir.Var(I64))
-        before = self.names
-        outer_failures = self._failures
-        endings = self._endings.setdefault(node, loops.likely_endings(node, before))
-        while True:
-            carried = loops.Carried(build, before, endings)
-            self._failures = []
-            with build.into([]) as body, self._code.loop(counters):
-                self.names = carried.enter() | {node.target.id: counters.variable}
-                self.read_block(node.body)
-            if not carried.learn(self.names, also_new_names=bool(self._failures)):
-                break
-        if outer_failures is not None:
-            outer_failures += self._failures
-        elif self._failures:
-            raise self._failures[0]
-        self._failures = outer_failures
+        carried, body = self._read_trip(node, node.target.id, counters)
+        used_outside = _names_in(self.source.tree) - _names_in(node)
         with build.into(body):
-            carried.leave(self.names, wanted=set(_names_in(self.source.tree) - _names_in(node)))
+            carried.leave(self.names, wanted=set(used_outside))
         self.names = carried.declare()
         build.emit(ir.For, tuple(body), ir.Label(), *counters, bounds.start, bounds.stop, bounds.step)
 
-
-_signature = functools.cache(inspect.signature)
+    def _read_trip(
+        self, node: ast.For, counter: str, counters: Counters
+    ) -> tuple[loops.Carried, list[ir.Statement]]:
+        """Read a loop's body until its holders are right. Return those, and the statements."""
+        before = self.names
+        outer_failures = self._failures
+        endings = self._endings.setdefault(node, loops.likely_endings(node, before))
+        is_outdated = True
+        while is_outdated:
+            carried = loops.Carried(self.build, before, endings)
+            failures = self._failures = []
+            with self.build.into([]) as body, self._outermost.loop(counters):
+                self.names = carried.enter() | {counter: counters.variable}
+                self.read_block(node.body)
+            read_early = set(self.names) if failures else self._outermost.merged_while_unset
+            is_outdated = carried.learn(self.names, read_early)
+        self._failures = outer_failures
+        if outer_failures is not None:
+            outer_failures += failures
+        elif failures:
+            raise failures[0]
+        return carried, body
 
 
 @functools.lru_cache(maxsize=256)
@@ -287,4 +306,6 @@ def _names_in(node: ast.stmt) -> Counter[str]:
 
 def _unshared(value: Any) -> Any:
     """Return a register or pointer as a new object, by which the name that gets it can be found."""
+    if isinstance(value, tuple):
+        return scalars.tuple_like(value, [_unshared(item) for item in value])
     return dataclasses.replace(value) if isinstance(value, _OWN_KINDS) else value

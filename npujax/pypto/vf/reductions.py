@@ -8,21 +8,14 @@ from typing import Any
 from npujax.kernel import ir
 from npujax.ops.dtypes import I16, I32, U8, U16, U32
 from npujax.ops.identities import identity_value
-from npujax.pypto import scalars
 from npujax.pypto.operation import FLOATS
 from npujax.pypto.vf import masking, rows
 from npujax.pypto.vf.arithmetic import PRODUCTS
+from npujax.pypto.vf.calls import Call, Handler
 from npujax.pypto.vf.enums import BinType, HistType
-from npujax.pypto.vf.registers import BLOCK_BYTES, REGISTER_BYTES, Call, Handler, Register, lane_count
+from npujax.pypto.vf.registers import BLOCKS, REGISTER_BYTES, Register, lane_count
 
 _SUMMED_IN = {I16: I32, U16: U32}
-
-
-def _is_by_blocks(call: Call, datablock: Any) -> bool:
-    flag = scalars.truth(call.build, datablock)
-    if not isinstance(flag, ir.Const):
-        raise call.refuse("type", "needs a constant as datablock")
-    return bool(flag.value)
 
 
 def _active_lanes(call: Call, source: Register, preg: Any, op: str) -> ir.Value:
@@ -41,26 +34,22 @@ def _in_first_lanes(*values: ir.Value) -> Register:
 
 
 def _reduce(
-    op: str,
-    call: Call,
-    src: Any,
-    preg: Any,
-    datablock: Any = None,
-    merge_mode: Any = None,
-    *,
-    mode: Any = None,
+    op: str, call: Call, src: Any, preg: Any, datablock: Any = None, merge_mode: Any = None, dtype: Any = None
 ) -> Register:
+    """Return the result in lane 0 and an extreme's index in lane 1, or else a result for each block."""
     build = call.build
-    source = call.source(src, PRODUCTS)
-    dtype = source.dtype
-    masking.require_zeroing(call, merge_mode or mode)
+    source = call.register(src)
+    names_wider_sum = op == "add" and dtype == _SUMMED_IN.get(source.dtype)
+    source = call.source(source if names_wider_sum else call.labelled(source, dtype), PRODUCTS)
+    element = source.dtype
+    masking.require_zeroing(call, merge_mode)
     lanes = _active_lanes(call, source, preg, op)
-    if _is_by_blocks(call, datablock):
-        return _in_first_lanes(_reduced(call, lanes, op, REGISTER_BYTES // BLOCK_BYTES))
+    if call.flag(datablock, "datablock"):
+        return _in_first_lanes(_reduced(call, lanes, op, BLOCKS))
     if op == "add":
-        return _in_first_lanes(_reduced(call, build.cast(lanes, _SUMMED_IN.get(dtype, dtype)), op, 1))
-    index = ir.Var(dtype.unsigned if dtype.is_float else dtype, (1,))
-    active = preg.read(build, dtype.itemsize)
+        return _in_first_lanes(_reduced(call, build.cast(lanes, _SUMMED_IN.get(element, element)), op, 1))
+    index = ir.Var(element.unsigned if element.is_float else element, (1,))
+    active = preg.read(build, element.itemsize)
     build.call("find_lane", [lanes, active], index, largest=op == "maximum", dtype=index.dtype)
     return _in_first_lanes(_reduced(call, lanes, op, 1), index)
 

@@ -1,18 +1,13 @@
-"""The front end's values for registers and masks, and the call that each `vf` handler receives."""
+"""The front end's values for registers and masks."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from npujax.diagnostics import Error
 from npujax.kernel import ir
-from npujax.kernel.builder import FALSE, TRUE
-from npujax.ops.dtypes import BOOL, U8, DType
-from npujax.pypto import objects, scalars
+from npujax.kernel.builder import FALSE
+from npujax.ops.dtypes import BOOL, DType
 from npujax.pypto.builder import Builder
 from npujax.pypto.types import StorageType
 from npujax.pypto.vf import rows
@@ -20,6 +15,8 @@ from npujax.pypto.vf.rows import Row
 
 REGISTER_BYTES = 256
 BLOCK_BYTES = 32
+BLOCKS = REGISTER_BYTES // BLOCK_BYTES
+ZEROS = rows.zeros(REGISTER_BYTES)
 
 
 def lane_count(dtype: DType) -> int:
@@ -34,7 +31,6 @@ class Register:
     row: Row
     dtype: DType
     storage: StorageType | None = None  # a type that the op tables lack; `dtype` is then u8
-    squeezed_bytes: ir.Value | None = None  # how many bytes `squeeze` kept, if it ran with STORE_REG
 
     @staticmethod
     def of(value: ir.Value, storage: StorageType | None = None) -> Register:
@@ -46,6 +42,12 @@ class Register:
     def held_type(self) -> DType:
         """The type in which it can be read without taking any element's bits."""
         return rows.held_type(self.row) or self.dtype
+
+    @property
+    def type_to_move(self) -> DType:
+        """A type as wide as the label in which whole lanes can be moved. Floats stay floats."""
+        held = self.held_type
+        return held if held.itemsize == self.dtype.itemsize else self.dtype
 
     def with_row(self, row: Row) -> Register:
         """Return other bytes under the same label."""
@@ -93,65 +95,4 @@ class Mask:
     def active(self, build: Builder, width: int, first_byte: int = 0) -> ir.Value:
         """Return the bit of one byte in each lane: TRUE or FALSE if all are known to be so, else an array."""
         flags = self.row[first_byte::width]
-        if not any(flags):
-            return FALSE
-        if all(flag == (TRUE, 0) for flag in flags):
-            return TRUE
-        return rows.read(build, flags, BOOL)
-
-
-@dataclass(frozen=True)
-class Call:
-    """One call of `vf.NAME`. A handler takes it first, and then the call's own arguments."""
-
-    build: Builder
-    name: str  # without "vf."
-    previous: Any = None  # what the name being assigned held before, or None
-
-    def refuse(self, code: str, problem: str, help: str | None = None) -> Error:
-        """Return an error whose message starts with the operation's name, for the caller to raise."""
-        return self.build.refuse(code, f"vf.{self.name} {problem}", help=help)
-
-    def register(self, given: Any, role: str = "its source") -> Register:
-        if not isinstance(given, Register):
-            raise self.refuse("type", f"takes a register as {role}, not {scalars.kind_of(given)}")
-        return given
-
-    def mask(self, given: Any, role: str = "its mask") -> Mask:
-        if not isinstance(given, Mask):
-            hint = "make one with vf.create_mask or vf.update_mask"
-            raise self.refuse("type", f"takes a mask as {role}, not {scalars.kind_of(given)}", hint)
-        return given
-
-    def source(self, given: Any, allowed: tuple[DType, ...], dtype: Any = None) -> Register:
-        """Return the first source, under the label `dtype` if there is one. Its type must be allowed."""
-        register = self.labelled(self.register(given), dtype)
-        if register.storage or register.dtype not in allowed:
-            problem = f"takes {', '.join(map(str, allowed))}, not {register.storage or register.dtype}"
-            raise self.refuse("type", problem, "vf.astype converts a register, and vf.bit_cast relabels it")
-        return register
-
-    def scalar(self, given: Any, dtype: DType) -> ir.Value:
-        """Return a scalar operand, converted to the type of the lanes."""
-        return self.build.convert(scalars.scalar(self.build, given, f"this operand of vf.{self.name}"), dtype)
-
-    def into(self, destination: Any) -> Call:
-        """Return the call as if it assigned a name that holds this register."""
-        return dataclasses.replace(self, previous=self.register(destination, "its first argument"))
-
-    def option(self, given: Any, default: Any, role: str) -> Any:
-        """Return a member of the enumeration that `default` belongs to, or `default` for None."""
-        if given is None:
-            return default
-        return objects.member(self.build, given, type(default), f"{role} of vf.{self.name}")
-
-    def labelled(self, register: Register, dtype: Any) -> Register:
-        """Return the same bytes under the label of a `pl.DT_*`, or under their own for None."""
-        if dtype is None:
-            return register
-        if isinstance(dtype, StorageType):
-            return dataclasses.replace(register, dtype=U8, storage=dtype)
-        return dataclasses.replace(register, dtype=objects.stored_type(self.build, dtype), storage=None)
-
-
-Handler = Callable[..., Any]  # `handler(call, *arguments, **keywords)`; several results are a tuple
+        return rows.read_flags(build, flags) if any(flags) else FALSE

@@ -9,6 +9,7 @@ A `width` is the number of places that move together as one lane.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from itertools import chain
@@ -20,6 +21,7 @@ from npujax.ops.dtypes import BOOL, I64, U8, DType
 Place = tuple[ir.Value, int] | None
 Row = tuple[Place, ...]
 
+SET: Place = (TRUE, 0)  # the place of a flag that is known to be true
 NOWHERE = -1  # among the sources of a move, a lane that becomes zero
 
 
@@ -33,6 +35,15 @@ def row_of(value: ir.Value) -> Row:
 
 def zeros(size: int) -> Row:
     return (None,) * size
+
+
+def set_flags(size: int) -> Row:
+    return (SET,) * size
+
+
+def are_all_set(flags: Row) -> bool:
+    """Whether each flag is known to be true."""
+    return all(flag == SET for flag in flags)
 
 
 def padded(row: Row, size: int) -> Row:
@@ -75,10 +86,15 @@ def held_type(row: Row) -> DType | None:
     if len(dtypes) != 1:
         return None
     (dtype,) = dtypes
-    return dtype if all(_is_element(lane, dtype) for lane in split(row, dtype.itemsize)) else None
+    return dtype if _has_whole_lanes(row, dtype) else None
+
+
+def _has_whole_lanes(row: Row, dtype: DType) -> bool:
+    return all(_is_element(lane, dtype) for lane in split(row, dtype.itemsize))
 
 
 def _is_element(lane: Row, dtype: DType) -> bool:
+    """Whether a lane is all zeros, or consecutive bytes of one value that are aligned for this type."""
     if lane[0] is None:
         return lane == zeros(dtype.itemsize)
     value, first = lane[0]
@@ -91,9 +107,8 @@ def read(build: Builder, row: Row, dtype: DType) -> ir.Value:
     if not any(row):
         return _leading(build, ir.Const(0, dtype), 0, len(row) // dtype.itemsize)
     held = held_type(row)
-    if held is None:
-        lanes_are_whole = all(_is_element(lane, dtype) for lane in split(row, dtype.itemsize))
-        held = dtype if lanes_are_whole and _all_as_wide(row, dtype) else U8
+    if held is None:  # a move takes one type: that of the result if it cuts no element apart, or else bytes
+        held = dtype if _has_whole_lanes(row, dtype) and _all_as_wide(row, dtype) else U8
         row = _each_relabelled(build, row, held)
     elements = [place and (place[0], place[1] // held.itemsize) for place in row[:: held.itemsize]]
     return _relabelled(build, _moved(build, tuple(elements)), dtype)
@@ -106,9 +121,26 @@ def operand(build: Builder, row: Row, dtype: DType) -> ir.Value:
     lane = row[: dtype.itemsize]
     if row != lane * (len(row) // dtype.itemsize):
         return read(build, row, dtype)
-    if lane[0] and not lane[0][0].shape and lane == row_of(lane[0][0]):
-        return build.bitcast(lane[0][0], dtype)
+    if lane[0]:
+        value, _ = lane[0]
+        if not value.shape and lane == row_of(value):
+            return build.bitcast(value, dtype)
     return read(build, lane, dtype)
+
+
+def read_flags(build: Builder, flags: Row) -> ir.Value:
+    """Return the flags as an array, or TRUE if all are known to be set."""
+    return TRUE if are_all_set(flags) else read(build, flags, BOOL)
+
+
+def any_in_each(build: Builder, flags: Row, count: int) -> Row:
+    """Return a flag for each group of `count`, which is set if one of the group is."""
+    groups = split(flags, count)
+    if all(SET in group or not any(group) for group in groups):
+        return tuple(SET if SET in group else None for group in groups)
+    columns = (flags[number::count] for number in range(count))
+    arrays = [read(build, column, BOOL) for column in columns if any(column)]
+    return row_of(functools.reduce(functools.partial(build.apply, "or"), arrays))
 
 
 def _all_as_wide(row: Row, dtype: DType) -> bool:

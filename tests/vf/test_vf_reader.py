@@ -103,6 +103,26 @@ def test_a_cursor_belongs_to_one_name_in_one_call(engine):
     np.testing.assert_array_equal(out, [X[3], X[4], X[3], 2 * X[1], X[2]])
 
 
+@pytest.mark.exhaustive
+def test_doubtful_code_runs_with_a_warning():
+    body = """
+        pair = (x, x)
+        for i in pl.range(n):
+            r = vf.load_align(pair[0], 64, post_update=True)
+            merged = vf.move(r, vf.update_mask(64 - 20 * i))
+            vf.store_align(out + 64, r, every, 64, post_update=True)
+        vf.store_align(out, merged, every)
+        vf.store_align(out[2:, 0:], vf.load_align(x[n:5, 8:]), every)
+    """
+    with pytest.warns(npujax.KernelWarning) as caught:
+        out = run(body, x=X, out=zeros(3), n=N)
+    messages = [str(each.message) for each in caught]
+    for words in ("holds no register yet", "so nothing moves", "refuse a slice"):
+        assert any(words in message for message in messages)
+    merged = np.concatenate([X[2, :24], X[1, 24:44], X[0, 44:]])
+    np.testing.assert_array_equal(out, [merged, X[2], X.ravel()[200:264]])
+
+
 def test_a_call_is_one_instruction_that_locks_every_tile():
     before = "@pl.vector_function\ndef inner(t):\n    vf.store(t, vf.full(1.0))"
     kernel = kernel_of("inner(out)", before, unused=X, out=zeros(1))
@@ -129,7 +149,10 @@ SIMT = '@pl.vector_function(mode="simt")\ndef threads():\n    pass'
         ("with pl.section_vector():\n    pass", "syntax", "cannot contain `with`"),
         ("pl.exp(x, x)", "syntax", "cannot call pl.exp"),
         ("b = pl.get_block_idx()", "syntax", "cannot call pl.get_block_idx"),
-        ("part = x[0:1, :]", "syntax", "cannot take a slice"),
+        ("part = x[0:4:2, :]", "shape", "two axes, and no steps"),
+        ("element = x[0, 0]", "syntax", "cannot read a single element"),
+        ("pointer = (x, x + 64)[n]", "type", "run-time index"),
+        ("for i in pl.range(n):\n    k = n / 2\n    if k:\n        pass", "syntax", "cannot divide"),
         ("half = n / 2", "syntax", "cannot divide scalars as floats"),
         ("threads()", "syntax", "cannot call the SIMT function"),
         ("body(x, n)", "syntax", "calls itself"),
@@ -144,7 +167,8 @@ SIMT = '@pl.vector_function(mode="simt")\ndef threads():\n    pass'
         ("vf.store_align(x, vf.full(1.0), every, 0, offset=0)", "type", "by position and by keyword"),
         ("vf.store_align(x, every, dist=S.PACK4)", "type", "NORM or PACK"),
         ("a = vf.create_addr_reg(64)", "type", "of which there are 0"),
-        ("vf.store_unalign_post(x, vf.load_unalign_init())", "type", "register for stores"),
+        ("a = vf.create_addr_reg(n, 64, step=1)", "type", "has no parameter step"),
+        ("vf.store_unalign_post(x, every)", "type", "takes an unaligned register, not a mask"),
         ("for i in pl.range(2):\n    r = vf.add(r, r, every)", "syntax", "r is not defined"),
         ("r = every\nif n:\n    r = vf.full(1.0)\nvf.store(x, r)", "type", "a register and a mask"),
         ("for i in pl.range(n):\n    k = i\nr = vf.full(k)", "type", "nothing before the loop"),

@@ -84,13 +84,16 @@ def _kind(value: Any) -> object:
 
 
 def _covering_view(views: list[ir.View]) -> ir.View:
-    """Return a view that can be any of these. An allocation over several makes them share a buffer."""
+    """Return a view that can be any of these, and is as long as the longest.
+
+    An allocation over several tiles makes them share a buffer, with whatever lies in the excess length.
+    """
     first = views[0]
-    size = min(view.shape[0] for view in views)
+    size = max(view.shape[0] for view in views)
     allocation = first.allocation
     if any(view.allocation is not allocation for view in views):
         addresses = tuple(sorted({address for view in views for address in view.allocation.addresses}))
-        slot_bytes = min(view.allocation.slot_bytes for view in views)
+        slot_bytes = max(view.allocation.slot_bytes for view in views)
         shape = (1, slot_bytes // allocation.dtype.itemsize)
         allocation = dataclasses.replace(allocation, slot_bytes=slot_bytes, shape=shape, addresses=addresses)
     return ir.View(allocation, first.dtype, (size,), first.strides, ir.Var(I64))

@@ -1,7 +1,11 @@
 """Runs many expressions on registers in one kernel, since each kernel takes seconds to compile."""
 
+import functools
+from dataclasses import dataclass
+
 import ml_dtypes
 import numpy as np
+import pytest
 
 import npujax
 from tests.simt.build import cell, dt, refusal
@@ -13,27 +17,50 @@ E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
 INTEGERS = (I8, U8, I16, U16, I32, U32, I64, U64)
 NUMBERS = (*INTEGERS, F16, BF16, F32)
 
-# The mask `m` has these bits, so it means something else at each width. `n` is a run-time integer.
-BITS = np.random.default_rng(5).random(256) < 0.6
-N = 21
+N = 21  # the value of `n`, which is a run-time integer
+
+
+@dataclass(frozen=True)
+class Mask:
+    """The mask `m`: the first `count` of some loaded bits. It means something else at each width."""
+
+    loaded: np.ndarray
+    count: int
+
+    @property
+    def bits(self):
+        return self.loaded & (np.arange(256) < self.count)
+
+    def active(self, dtype):
+        """The lanes of this type that it enables."""
+        return self.bits[:: np.dtype(dtype).itemsize]
+
+    def zeroed(self, values):
+        return only(self.active(values.dtype), values)
+
+
+SCATTERED = Mask(np.random.default_rng(5).random(256) < 0.6, 256)
+TAIL = Mask(np.ones(256, bool), 150)
+# Both are data of one kernel, so the second costs no compilation.
+each_mask = pytest.mark.parametrize("mask", [SCATTERED, TAIL], ids=["scattered", "tail"])
 
 _KERNEL = """
 @pl.vector_function
-def body({tiles}, n):
+def body({tiles}, n, count):
     every = vf.create_mask(dtype=pl.DT_UINT8)
 {loads}
-    m = vf.ne(bits, 0, every)
+    m = vf.ne(bits, 0, vf.update_mask(count, dtype=pl.DT_UINT8))
 {cases}
 
 @pl.jit
-def kernel({parameters}, n: pl.DT_INT32):
+def kernel({parameters}, n: pl.DT_INT32, count: pl.DT_INT32):
     with pl.section_vector():
 {makes}
 {ins}
         pl.system.sync_src(set_pipe=pl.PipeType.MTE2, wait_pipe=pl.PipeType.V, event_id=0)
         pl.system.sync_dst(set_pipe=pl.PipeType.MTE2, wait_pipe=pl.PipeType.V, event_id=0)
         {setup}
-        body({tiles}, n)
+        body({tiles}, n, count)
         pl.system.sync_src(set_pipe=pl.PipeType.V, wait_pipe=pl.PipeType.MTE3, event_id=0)
         pl.system.sync_dst(set_pipe=pl.PipeType.V, wait_pipe=pl.PipeType.MTE3, event_id=0)
 {outs}
@@ -48,13 +75,7 @@ def lanes(dtype):
     return 256 // np.dtype(dtype).itemsize
 
 
-def active(dtype):
-    """The lanes of this type that `m` enables."""
-    return BITS[:: np.dtype(dtype).itemsize]
-
-
-def zeroed(values, flags=None):
-    flags = active(values.dtype) if flags is None else flags
+def only(flags, values):
     return np.where(flags, values, np.zeros((), values.dtype))
 
 
@@ -69,12 +90,17 @@ def _lines(depth, lines):
     return "\n".join("    " * depth + line for line in lines)
 
 
-def kernel_for(cases, setup="pass", **registers):
+@functools.lru_cache(maxsize=4)
+def _kernel(text):
+    return cell(text)["kernel"]
+
+
+def kernel_for(cases, setup="pass", mask=SCATTERED, **registers):
     """The kernel and its arguments. `cases` gives the type of each text's result, which is bool for a mask.
 
     A text is an expression, or statements that set `d`. Each result is a row of the output for its type.
     """
-    inputs = {name: values[None] for name, values in (registers | {"bits": BITS.astype(U8)}).items()}
+    inputs = {name: values[None] for name, values in (registers | {"bits": mask.loaded.astype(U8)}).items()}
     counts = {}
     lines = []
     for text, given in cases.items():
@@ -103,13 +129,13 @@ def kernel_for(cases, setup="pass", **registers):
         outs=_lines(2, (f"pl.store({name}, {name}_tile, [0, 0])" for name in outputs)),
         setup=setup,
     )
-    return cell(text)["kernel"], arrays | {"n": np.int32(N)}
+    return _kernel(text), arrays | {"n": np.int32(N), "count": np.int32(mask.count)}
 
 
-def results(cases, setup="pass", options=None, **registers):
+def results(cases, setup="pass", mask=SCATTERED, **registers):
     """The result of each text, for `cases` as `kernel_for` takes them."""
-    kernel, arguments = kernel_for(cases, setup, **registers)
-    outputs = npujax.as_function(kernel, 1, **(options or {}))(**arguments)
+    kernel, arguments = kernel_for(cases, setup, mask, **registers)
+    outputs = npujax.as_function(kernel, 1)(**arguments)
     rows = {name: iter(np.asarray(output)) for name, output in outputs.items()}
     return {
         text: next(rows["uint8"]) != 0 if dtype is bool else next(rows[np.dtype(dtype).name])
@@ -117,10 +143,10 @@ def results(cases, setup="pass", options=None, **registers):
     }
 
 
-def assert_gives(expected, setup="pass", **registers):
+def assert_gives(expected, setup="pass", mask=SCATTERED, **registers):
     """Compare the bits of each text's result with an array. That of a mask is 256 booleans."""
     cases = {text: bool if values.dtype == bool else values.dtype for text, values in expected.items()}
-    for text, actual in results(cases, setup, **registers).items():
+    for text, actual in results(cases, setup, mask, **registers).items():
         try:
             assert_same_bits(actual, expected[text])
         except AssertionError as problem:

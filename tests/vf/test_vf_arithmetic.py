@@ -1,5 +1,6 @@
 """Each lanewise operation in each of its types, against NumPy."""
 
+import operator
 from fractions import Fraction
 
 import mpmath
@@ -9,7 +10,6 @@ import pytest
 from tests.model.rounding import exact_float
 from tests.support import BF16, any_bits, is_float, ordinary, with_specials
 from tests.vf.expressions import (
-    BITS,
     F16,
     F32,
     I8,
@@ -18,18 +18,20 @@ from tests.vf.expressions import (
     I64,
     INTEGERS,
     NUMBERS,
+    SCATTERED,
     U8,
+    U16,
     U32,
     U64,
     N,
-    active,
     assert_gives,
+    each_mask,
     findings,
     lanes,
     mask_bits,
+    only,
     refused,
     spelled,
-    zeroed,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -53,10 +55,12 @@ def smaller(a, b):
     return -larger(-a, -b) if is_float(a.dtype) else np.minimum(a, b)
 
 
-@pytest.mark.sampled(2)
+@each_mask
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", NUMBERS, ids=str)
-def test_arithmetic_and_comparisons(dtype):
+def test_arithmetic_and_comparisons(dtype, mask):
     a, b, c = operands(dtype)
+    a[5::16] = 3
     b[::7] = a[::7]
     three = np.full_like(a, 3)
     values = {
@@ -82,29 +86,32 @@ def test_arithmetic_and_comparisons(dtype):
     if is_float(dtype):
         values["truncate(a, m)"] = np.trunc(a)
     if dtype in (F16, F32):
-        values["div(a, b, m)"] = a / b
+        values["div(a, b, m, precision=True)"] = a / b
         values["sqrt(a, m)"] = np.sqrt(a)
         values["leaky_relu(a, 3, m)"] = np.where(a >= 0, a, a * three)
         values["prelu(a, b, m)"] = np.where(a >= 0, a, a * b)
-    expected = {f"vf.{text}": zeroed(result) for text, result in values.items()}
-    tests = {"eq": a == b, "ne": a != b, "lt": a < b, "le": a <= b, "gt": a > b, "ge": a >= b}
-    expected |= {f"vf.{op}(a, b, m)": mask_bits(flags & active(dtype)) for op, flags in tests.items()}
-    tail = f"vf.update_mask(n, dtype={spelled(dtype)})"
+    expected = {f"vf.{text}": mask.zeroed(result) for text, result in values.items()}
+    for op in ("eq", "ne", "lt", "le", "gt", "ge"):
+        compare = getattr(operator, op)
+        expected[f"vf.{op}(a, b, m)"] = mask_bits(compare(a, b) & mask.active(dtype))
+        expected[f"vf.{op}(a, 3, m)"] = mask_bits(compare(a, three) & mask.active(dtype))
+    constant_tail = f"vf.update_mask({N}, dtype={spelled(dtype)})"
     expected |= {
         "vf.gt(a, 3, every)": mask_bits(a > three),
         "vf.add(a, b, every)": a + b,
-        f"vf.add(a, b, {tail})": zeroed(a + b, np.arange(len(a)) < N),
-        "vf.select(a, b, m)": np.where(active(dtype), a, b),
+        f"vf.add(a, b, {constant_tail})": only(np.arange(len(a)) < N, a + b),
+        "vf.select(a, b, m)": np.where(mask.active(dtype), a, b),
     }
     for op in ("add", "max", "min"):
-        merged = np.where(active(dtype), values[f"{op}(a, b, m)"], c)
+        merged = np.where(mask.active(dtype), values[f"{op}(a, b, m)"], c)
         expected[f"d = c; d = vf.{op}(a, b, m, mode=pl.MergeMode.MERGING)"] = merged
-    assert_gives(expected, a=a, b=b, c=c)
+    assert_gives(expected, mask=mask, a=a, b=b, c=c)
 
 
+@each_mask
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", [F16, F32], ids=str)
-def test_functions_round_once_and_other_logarithms_twice(dtype):
+def test_functions_round_once_and_other_logarithms_twice(dtype, mask):
     a, b, _ = operands(dtype, ordinary)
     a = np.abs(a)
 
@@ -114,18 +121,18 @@ def test_functions_round_once_and_other_logarithms_twice(dtype):
 
     natural = rounded(mpmath.log, a)
     expected = {
-        "vf.exp(b, m, precision=True)": zeroed(rounded(mpmath.exp, b)),
-        "vf.ln(a, m)": zeroed(natural),
-        "vf.log(a, m)": zeroed(natural),
-        "vf.log2(a, m)": zeroed(natural * dtype.type(1 / np.log(2))),
-        "vf.log10(a, m)": zeroed(natural * dtype.type(1 / np.log(10))),
+        "vf.exp(b, m, precision=True)": mask.zeroed(rounded(mpmath.exp, b)),
+        "vf.ln(a, m)": mask.zeroed(natural),
+        "vf.log(a, m)": mask.zeroed(natural),
+        "vf.log2(a, m)": mask.zeroed(natural * dtype.type(1 / np.log(2))),
+        "vf.log10(a, m)": mask.zeroed(natural * dtype.type(1 / np.log(10))),
     }
     for position, layout in enumerate(("ZERO", "ONE")):
         chosen = slice(position, None, 2) if dtype == F16 else slice(None)
         difference = a[chosen].astype(F32) - b[chosen].astype(F32)
-        result = zeroed(rounded(mpmath.exp, difference, F32), active(dtype)[chosen])
+        result = only(mask.active(dtype)[chosen], rounded(mpmath.exp, difference, F32))
         expected[f"vf.exp_sub(a, b, m, layout=pl.CastLayout.{layout}, dtype=pl.DT_FP32)"] = result
-    assert_gives(expected, a=a, b=b)
+    assert_gives(expected, mask=mask, a=a, b=b)
 
 
 def fused(a, b, c):
@@ -137,9 +144,10 @@ def fused(a, b, c):
     return np.array([exact_float(each, a.dtype) for each in exact], a.dtype)
 
 
+@each_mask
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", [each for each in NUMBERS if each.itemsize > 1], ids=str)
-def test_multiply_add_reads_the_assigned_name_and_rounds_once(dtype):
+def test_multiply_add_reads_the_assigned_name_and_rounds_once(dtype, mask):
     a, b, c = operands(dtype, ordinary)
     forms = {("mul_add_dst", "a, b"): fused(a, b, c)}
     if is_float(dtype):
@@ -149,21 +157,22 @@ def test_multiply_add_reads_the_assigned_name_and_rounds_once(dtype):
         forms["axpy", "a, 3"] = fused(a, np.full_like(a, 3), c)
     expected = {}
     for (name, sources), result in forms.items():
-        expected[f"d = c; d = vf.{name}({sources}, m)"] = zeroed(result)
-        expected[f"vf.{name}_acc(c, {sources}, m)"] = zeroed(result)
-    assert_gives(expected, a=a, b=b, c=c)
+        expected[f"d = c; d = vf.{name}({sources}, m)"] = mask.zeroed(result)
+        expected[f"vf.{name}_acc(c, {sources}, m)"] = mask.zeroed(result)
+    assert_gives(expected, mask=mask, a=a, b=b, c=c)
 
 
+@each_mask
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
-def test_shifts_and_integer_division(dtype):
+def test_shifts_and_integer_division(dtype, mask):
     a, b, _ = operands(dtype)
     width = 8 * dtype.itemsize
     counts = (np.arange(len(a)) * 3 % (width + 9)).astype(dtype)
 
     def each(function, x, y):
         exact = [function(int(p), int(q)) % 2**width for p, q in zip(x, y, strict=True)]
-        return zeroed(np.array(exact, f"u{dtype.itemsize}").view(dtype))
+        return mask.zeroed(np.array(exact, f"u{dtype.itemsize}").view(dtype))
 
     expected = {
         "vf.shift_left(a, counts, m)": each(int.__lshift__, a, counts),
@@ -172,15 +181,16 @@ def test_shifts_and_integer_division(dtype):
         "vf.shift_right(a, n, m)": each(int.__rshift__, a, [N] * len(a)),
         "vf.shift_right(a, 256, m)": each(int.__rshift__, a, [256] * len(a)),
     }
-    b = zeroed(b >> width // 2 | 1)  # the inactive lanes divide by zero
+    b = mask.zeroed(b >> width // 2 | 1)  # the inactive lanes divide by zero
     if width > 8:
         expected["vf.div(a, b, m)"] = each(lambda p, q: int(Fraction(p, q or 1)), a, b)
-    assert_gives(expected, a=a, b=b, counts=counts)
+    assert_gives(expected, mask=mask, a=a, b=b, counts=counts)
 
 
+@each_mask
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", [I32, U32], ids=str)
-def test_wide_products_and_carries(dtype):
+def test_wide_products_and_carries(dtype, mask):
     a, b, _ = operands(dtype)
     b[:8] = ~a[:8]  # here the incoming carry decides
     b[8:16] = a[8:16]
@@ -188,15 +198,15 @@ def test_wide_products_and_carries(dtype):
     product = a.astype(wide) * b.astype(wide)
     carry = "vf.create_mask(pattern=pl.MaskPattern.M3)"
     expected = {
-        "d, high = vf.mull(a, b, m); high = d": zeroed(product.astype(dtype)),
-        "low, d = vf.mull(a, b, m); low = d": zeroed((product >> 32).astype(dtype)),
+        "d, high = vf.mull(a, b, m); high = d": mask.zeroed(product.astype(dtype)),
+        "low, d = vf.mull(a, b, m); low = d": mask.zeroed((product >> 32).astype(dtype)),
     }
     for name, second in (("addc", b), ("subc", ~b)):
         total = a.view(U32).astype(I64) + second.view(U32) + (np.arange(64) % 3 == 0)
-        expected[f"flags, words = vf.{name}(a, b, {carry}, m); d = words"] = zeroed(total.astype(dtype))
-        carries = mask_bits((total >= 2**32) & active(dtype))
+        expected[f"flags, words = vf.{name}(a, b, {carry}, m); d = words"] = mask.zeroed(total.astype(dtype))
+        carries = mask_bits((total >= 2**32) & mask.active(dtype))
         expected[f"flags, words = vf.{name}(a, b, {carry}, m); d = flags"] = carries
-    assert_gives(expected, a=a, b=b)
+    assert_gives(expected, mask=mask, a=a, b=b)
 
 
 def test_the_type_is_a_label():
@@ -204,13 +214,20 @@ def test_the_type_is_a_label():
     a, b = (any_bits(rng, 64, U32) & 0x83038303 for _ in range(2))
     x = ordinary(rng, 64, F32)
     expected = {
-        "vf.eq(a, b, m, cmp_dtype=pl.DT_UINT8)": (a.view(U8) == b.view(U8)) & BITS,
+        "vf.eq(a, b, m, cmp_dtype=pl.DT_UINT8)": (a.view(U8) == b.view(U8)) & SCATTERED.bits,
         "vf.lt(a, b, every, cmp_dtype=pl.DT_INT32)": mask_bits(a < b),
         "vf.shift_right(a, 3, every, dtype=pl.DT_INT16)": a.view(I16) >> 3,
-        "vf.add(a, x, m)": zeroed(a + x.view(U32)),
-        "vf.add(vf.full(2.0), vf.full(n, dtype=pl.DT_FP32), m)": zeroed(np.full(64, 2 + N, F32)),
+        "vf.add(a, x, m)": SCATTERED.zeroed(a + x.view(U32)),
+        "vf.add(vf.full(2.0), vf.full(n, dtype=pl.DT_FP32), m)": SCATTERED.zeroed(np.full(64, 2 + N, F32)),
         "vf.add(x, x, vf.create_mask(pattern=pl.MaskPattern.ALLF))": np.zeros(64, F32),
         "vf.muls(src0=x, scaler=2.0, preg=every)": x * 2,
+        "d = a; d = vf.mul_add_dst(a, b, every, dtype=pl.DT_UINT16)": a.view(U16) * (b.view(U16) + 1),
+        "vf.select(vf.load_align(a_tile, dtype=pl.DT_BOOL), x, m)": np.where(
+            SCATTERED.bits, a.view(U8), x.view(U8)
+        ),
+        "vf.abs(vf.bit_cast(vf.bit_cast(x, dtype=pl.DT_INT8)), every)": np.abs(x),
+        "vf.unsqueeze(preg=vf.create_mask())": np.arange(64, dtype=I32),
+        "vf.arange(start=0, order=pl.IndexOrder.DECREASE_ORDER)": np.arange(64, dtype=I32)[::-1],
     }
     assert_gives(expected, a=a, b=b, x=x)
 
@@ -241,7 +258,7 @@ def test_refusals(text, code, words):
 
 @pytest.mark.usefixtures("unoptimised")
 def test_a_check_warns_of_doubtful_lanes_and_not_of_their_clean_twins():
-    divisors = np.where(active(I32), 3, 0).astype(I32)
+    divisors = np.where(SCATTERED.active(I32), 3, 0).astype(I32)
     faulty = {
         "vf.move(i, m)": ("uninitialized", "holds no register yet"),
         "vf.div(i, i, every)": ("divide-by-zero", f"in lane {np.argmin(divisors)}"),

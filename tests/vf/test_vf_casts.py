@@ -7,11 +7,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.model import cube_numbers
 from tests.model.rounding import exact_float, exact_integer
 from tests.simt.build import run_on_tiles
 from tests.support import BF16, any_bits, is_float, ordinary, special_values
 from tests.vf.expressions import (
-    BITS,
     E4M3,
     E5M2,
     F16,
@@ -20,12 +20,15 @@ from tests.vf.expressions import (
     I16,
     I32,
     I64,
+    SCATTERED,
     U8,
     U16,
     U32,
     assert_gives,
+    each_mask,
     findings,
     lanes,
+    only,
     refused,
     spelled,
 )
@@ -63,7 +66,7 @@ def converted(value, target, mode, saturates):
     return min(max(whole, info.min), info.max) if saturates else (whole - info.min) % 2**info.bits + info.min
 
 
-def cast(x, target, position=0, mode="rint", saturates=False, bits=BITS):
+def cast(x, target, position=0, mode="rint", saturates=False, bits=SCATTERED.bits):
     """The register that a cast gives: each narrow value lies inside the bytes of its wide lane."""
     source = x.dtype
     width = max(source.itemsize, target.itemsize)
@@ -93,9 +96,10 @@ def edges(dtype):
     return rng.permutation(values)
 
 
-@pytest.mark.sampled(2)
+@each_mask
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("source", "target"), [(a, b) for a in PAIRS for b in PAIRS[a]], ids=str)
-def test_each_pair_in_each_layout_and_mode(source, target):
+def test_each_pair_in_each_layout_and_mode(source, target, mask):
     x = edges(source)
     ratio = max(source.itemsize, target.itemsize) // min(source.itemsize, target.itemsize)
     is_exact = is_float(target) and target.itemsize > source.itemsize
@@ -111,7 +115,7 @@ def test_each_pair_in_each_layout_and_mode(source, target):
     never |= not is_float(source) and target.itemsize > source.itemsize
     start = f"vf.astype(x, m, dtype={spelled(target)}"
     expected = {
-        f"{start}, layout=pl.CastLayout.{layout})": cast(x, target, position, saturates=always)
+        f"{start}, layout=pl.CastLayout.{layout})": cast(x, target, position, "rint", always, mask.bits)
         for position, layout in enumerate(LAYOUTS[:ratio])
     }
     for mode in modes:
@@ -119,23 +123,20 @@ def test_each_pair_in_each_layout_and_mode(source, target):
             options = f"round_mode=pl.VFRoundMode.CAST_{mode.upper()}, saturate=pl.SaturateMode.{flag}"
             result = cast(x, target, 0, mode, always or flag == "ON", np.ones(256, bool))
             expected[f"vf.astype(x, every, dtype={spelled(target)}, {options})"] = result
-    assert_gives(expected, x=x)
+    assert_gives(expected, mask=mask, x=x)
 
 
-FOUR_BITS = {
-    "FP4E2M1": np.arange(16, dtype=U8).view(ml_dtypes.float4_e2m1fn).astype(np.float64),
-    "FP4E1M2": np.array([sign * size / 4 for sign in (1.0, -1.0) for size in range(8)]),
-    "INT4": np.array([*range(8), *range(-8, 0)]),
-}
+FOUR_BITS = cube_numbers.NUMBERS | {"INT4": np.array([*range(8), *range(-8, 0)])}
 
 
+@each_mask
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "wide"),
     [("FP4E2M1", BF16), ("FP4E1M2", BF16), ("INT4", F16), ("INT4", I16), ("INT4", BF16)],
     ids=str,
 )
-def test_four_bit_values_go_in_pairs(name, wide):
+def test_four_bit_values_go_in_pairs(name, wide, mask):
     table = FOUR_BITS[name]
     rng = np.random.default_rng(0)
     packed = any_bits(rng, 256, U8)
@@ -147,15 +148,36 @@ def test_four_bit_values_go_in_pairs(name, wide):
         where = f"layout=pl.CastLayout.{layout}"
         chosen = packed[position::4]
         values = table[np.stack([chosen & 15, chosen >> 4], axis=1)].astype(wide)
-        values[~BITS[position::4]] = 0
+        values[~mask.bits[position::4]] = 0
         expected[f"vf.astype(vf.bit_cast(packed, {narrow}), m, dtype={spelled(wide)}, {where})"] = (
             values.ravel()
         )
         if (name, wide) != ("INT4", BF16):
             result = np.zeros(256, U8)
-            result[position::4] = np.where(BITS[::4], codes[::2] | codes[1::2] << 4, 0)
+            result[position::4] = np.where(mask.bits[::4], codes[::2] | codes[1::2] << 4, 0)
             expected[f"vf.astype(x, m, {narrow}, {where})"] = result
-    assert_gives(expected, packed=packed, x=x)
+    assert_gives(expected, mask=mask, packed=packed, x=x)
+
+
+@pytest.mark.exhaustive
+@each_mask
+@pytest.mark.parametrize(("name", "wide"), [("HF8", F16), ("HF8", F32), ("FP8E8M0", BF16)], ids=str)
+def test_eight_bit_codes_in_each_layout(name, wide, mask):
+    table = cube_numbers.NUMBERS[name]
+    codes = np.random.default_rng(0).permutation(256).astype(U8)
+    width = wide.itemsize
+    x = edges(wide) if name == "HF8" else table[codes[::width]].astype(wide)
+    encoded = [cube_numbers.hf8_code(each, saturates=True) for each in x] if name == "HF8" else codes[::width]
+    narrow = f"dtype=pl.DT_{name}"
+    expected = {}
+    for position, layout in enumerate(LAYOUTS[:width]):
+        where = f"layout=pl.CastLayout.{layout}"
+        values = only(mask.bits[position::width], table[codes[position::width]].astype(wide))
+        expected[f"vf.astype(vf.bit_cast(codes, {narrow}), m, dtype={spelled(wide)}, {where})"] = values
+        result = np.zeros(256, U8)
+        result[position::width] = only(mask.active(wide), np.array(encoded, U8))
+        expected[f"vf.astype(x, m, {narrow}, {where}, saturate=pl.SaturateMode.ON)"] = result
+    assert_gives(expected, mask=mask, codes=codes, x=x)
 
 
 @pytest.mark.exhaustive
@@ -184,23 +206,25 @@ def test_storage_types_round_and_saturate():
     assert_gives(expected, half=half, single=half[:64].astype(F32), powers=powers, whole=whole)
 
 
-def test_muls_cast_rounds_ties_away():
+@pytest.mark.sampled(1)
+@each_mask
+def test_muls_cast_rounds_ties_away(mask):
     x = ((1 + (2 * np.arange(64) + 1) * 2.0**-11) / 2).astype(F32)
     expected = {
         f"vf.muls_cast(x, 2.0, m, dtype=pl.DT_FP16, layout=pl.CastLayout.{layout})": cast(
-            x * 2, F16, position, "round"
+            x * 2, F16, position, "round", bits=mask.bits
         )
         for position, layout in enumerate(LAYOUTS[:2])
     }
     assert (cast(x * 2, F16, 0, "round") != cast(x * 2, F16)).any()
-    assert_gives(expected, x=x)
+    assert_gives(expected, mask=mask, x=x)
 
 
 def flag(mode, enable):
     return f"pl.set_saturation_flag(mode=pl.SaturationFlagMode.{mode}, enable={enable})"
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("setup", "saturating"),
     [
@@ -270,7 +294,7 @@ def test_cast_refusals(text, setup, words):
 
 @pytest.mark.usefixtures("unoptimised")
 def test_a_check_warns_of_doubtful_casts_and_not_of_their_clean_twins():
-    half = np.where(BITS[::2], 1, 300).astype(F16)
+    half = np.where(SCATTERED.bits[::2], 1, 300).astype(F16)
     odd = "dtype=pl.DT_FP32, layout=pl.CastLayout.ONE"
     faulty = {
         f"vf.astype(half, vf.create_mask(dtype=pl.DT_FP32), {odd})": "mask-mismatch",

@@ -5,7 +5,6 @@ import pytest
 
 from tests.support import BF16, any_bits, is_float, ordinary
 from tests.vf.expressions import (
-    BITS,
     E4M3,
     E5M2,
     F16,
@@ -14,17 +13,17 @@ from tests.vf.expressions import (
     I32,
     INTEGERS,
     NUMBERS,
+    SCATTERED,
     U8,
     U16,
     U32,
     U64,
     N,
-    active,
     assert_gives,
+    each_mask,
     lanes,
     mask_bits,
     spelled,
-    zeroed,
 )
 
 
@@ -56,19 +55,19 @@ def test_masks_of_each_width(dtype):
     tail = mask_bits(lane < N)
     made = f"t = vf.update_mask(n, {label}); "
     logic = {
-        "and_(m, t, every)": BITS & tail,
-        "or_(t, m, every)": BITS | tail,
-        "xor(m, every, t)": ~BITS & tail,
-        "not_(t, m)": ~tail & BITS,
-        "select(t, every, m)": np.where(BITS, tail, True),
+        "and_(m, t, every)": SCATTERED.bits & tail,
+        "or_(t, m, every)": SCATTERED.bits | tail,
+        "xor(m, every, t)": ~SCATTERED.bits & tail,
+        "not_(t, m)": ~tail & SCATTERED.bits,
+        "select(t, every, m)": np.where(SCATTERED.bits, tail, True),
         "move(t)": tail,
-        "move(m, t)": BITS & tail,
-        "move_merg(m, t, m)": BITS & tail,
-        "pack(m, part=pl.PackPart.UPPER)": np.concatenate([np.zeros(128, bool), BITS[::2]]),
-        "unpack(m)": mask_bits(BITS[:128]),
+        "move(m, t)": SCATTERED.bits & tail,
+        "move_merg(m, t, m)": SCATTERED.bits & tail,
+        "pack(m, part=pl.PackPart.UPPER)": np.concatenate([np.zeros(128, bool), SCATTERED.bits[::2]]),
+        "unpack(m)": mask_bits(SCATTERED.bits[:128]),
     }
     expected |= {f"{made}d = vf.{text}": bits for text, bits in logic.items()}
-    groups = [bits.reshape(len(lane), -1) for bits in (tail, BITS)]
+    groups = [bits.reshape(len(lane), -1) for bits in (tail, SCATTERED.bits)]
     for number, half in enumerate(woven(*groups)):
         expected[f"{made}h0, h1 = vf.interleave(t, m); d = h{number}"] = half.ravel()
         apart = np.concatenate(groups[::-1])[number::2].ravel()
@@ -76,6 +75,7 @@ def test_masks_of_each_width(dtype):
     assert_gives(expected)
 
 
+@pytest.mark.exhaustive
 def test_masks_from_bits():
     words = any_bits(np.random.default_rng(0), 64, U32)
     bits = np.unpackbits(words.view(U8), bitorder="little") != 0
@@ -88,29 +88,37 @@ def test_masks_from_bits():
         "vf.get_mask_spr()": spr[:64].repeat(4),
         "vf.get_mask_spr(width=pl.MaskWidth.B16)": spr.repeat(2),
     }
+    for dtype in (I16, U16, F16, BF16, I32, U32, F32):
+        source = f"vf.bit_cast(words, dtype={spelled(dtype)})"
+        expected[f"vf.mask_gen_with_reg_tensor({source}, 1)"] = mask_bits(bits.reshape(-1, lanes(dtype))[1])
+    for dtype in (*NUMBERS, E4M3, E5M2):
+        first_three = mask_bits(np.arange(lanes(dtype)) < 3)
+        expected[f"vf.create_mask(pl.MaskPattern.VL3, {spelled(dtype)})"] = first_three
+        expected[f"vf.update_mask(3, {spelled(dtype)})"] = first_three
     setup = "pl.set_vec_mask(0, 0); pl.reset_mask(); pl.set_vec_mask(2**63 + 6, n)"
     assert_gives(expected, setup, words=words, halves=words.view(U16))
 
 
-@pytest.mark.sampled(2)
+@each_mask
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", [*NUMBERS, E4M3, E5M2], ids=str)
-def test_bits_and_movements(dtype):
+def test_bits_and_movements(dtype, mask):
     rng = np.random.default_rng(dtype.num)
     size = lanes(dtype)
     word = np.dtype(f"u{dtype.itemsize}")
     a, b = ((ordinary if is_float(dtype) else any_bits)(rng, size, dtype) for _ in range(2))
     index = any_bits(rng, size, word)
     p, q = a.view(word), b.view(word)
-    on = active(dtype)
+    on = mask.active(dtype)
     label = f"dtype={spelled(dtype)}"
     expected = {
-        "vf.and_(a, b, m)": zeroed(p & q),
-        "vf.or_(a, b, m)": zeroed(p | q),
-        "vf.xor(a, b, m)": zeroed(p ^ q),
+        "vf.and_(a, b, m)": mask.zeroed(p & q),
+        "vf.or_(a, b, m)": mask.zeroed(p | q),
+        "vf.xor(a, b, m)": mask.zeroed(p ^ q),
         "vf.xor(a, a, m)": p ^ p,
-        "vf.and_(a, a, m)": zeroed(a),
-        "vf.not_(a, m)": zeroed(~p),
-        "vf.full(a, m)": zeroed(np.full_like(a, a[0])),
+        "vf.and_(a, a, m)": mask.zeroed(a),
+        "vf.not_(a, m)": mask.zeroed(~p),
+        "vf.full(a, m)": mask.zeroed(np.full_like(a, a[0])),
         "vf.full(a, every, pos=pl.DuplicatePos.HIGHEST)": np.full_like(a, a[-1]),
         f"vf.full(3, {label})": np.full_like(a, 3),
         f"d = a; d = vf.full(3, m, {label}, mode=pl.MergeMode.MERGING)": np.where(on, np.full_like(a, 3), a),
@@ -139,7 +147,28 @@ def test_bits_and_movements(dtype):
         wide = a.astype(f"{dtype.kind}{dtype.itemsize * 2}")
         expected[f"vf.unpack(a, dtype={spelled(wide.dtype)})"] = wide[: size // 2]
         expected["vf.unpack(a, part=pl.PackPart.UPPER)"] = wide[size // 2 :]
-    assert_gives(expected, a=a, b=b, index=index)
+    assert_gives(expected, mask=mask, a=a, b=b, index=index)
+
+
+@pytest.mark.exhaustive
+@each_mask
+def test_registers_of_storage_types_are_filled_moved_and_combined_as_bytes(mask):
+    a, b = (any_bits(np.random.default_rng(seed), 256, U8) for seed in range(2))
+    results = {
+        "full(p, m)": mask.zeroed(np.full_like(a, a[0])),
+        "full(p, m, pos=pl.DuplicatePos.HIGHEST)": mask.zeroed(np.full_like(a, a[-1])),
+        "and_(p, b, m)": mask.zeroed(a & b),
+        "or_(p, b, m)": mask.zeroed(a | b),
+        "xor(p, b, m)": mask.zeroed(a ^ b),
+        "select(p, b, m)": np.where(mask.bits, a, b),
+        "interleave(p, b)[1]": woven(a, b)[1],
+    }
+    expected = {
+        f"p = vf.load_align(a_tile, dtype=pl.DT_{name}); d = vf.{text}": result
+        for name in ("HF8", "FP8E8M0", "FP4E2M1", "FP4E1M2", "INT4")
+        for text, result in results.items()
+    }
+    assert_gives(expected, mask=mask, a=a, b=b)
 
 
 def tree(values, count):
@@ -149,12 +178,13 @@ def tree(values, count):
     return values
 
 
-@pytest.mark.sampled(2)
+@each_mask
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", [each for each in NUMBERS if each.itemsize > 1 and each != BF16], ids=str)
-def test_reductions(dtype):
+def test_reductions(dtype, mask):
     rng = np.random.default_rng(dtype.num)
     a = (ordinary if is_float(dtype) else any_bits)(rng, lanes(dtype), dtype)
-    on = active(dtype)
+    on = mask.active(dtype)
     word = np.dtype(f"u{dtype.itemsize}")
     limits = (-np.inf, np.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     a[np.flatnonzero(on)[-2:]] = a[on].max(), a[on].min()  # so that each extreme comes twice
@@ -162,9 +192,9 @@ def test_reductions(dtype):
     total = {I16: I32, U16: U32}.get(dtype, dtype)
     none = "vf.create_mask(pattern=pl.MaskPattern.ALLF)"
     expected = {
-        "vf.reduce_sum(a, m)": first(tree(zeroed(a).astype(total), 1), total),
-        "vf.reduce_sum(a, m, datablock=True)": first(tree(zeroed(a), 8), dtype),
-        f"vf.reduce_sum(a, {none})": first([], total),
+        "vf.reduce_sum(a, m)": first(tree(mask.zeroed(a).astype(total), 1), total),
+        "vf.reduce_sum(a, m, datablock=True)": first(tree(mask.zeroed(a), 8), dtype),
+        f"vf.reduce_sum(a, {none}, dtype={spelled(total)})": first([], total),
     }
 
     def with_index(value, index):
@@ -180,19 +210,21 @@ def test_reductions(dtype):
         by_block = getattr(np, name)(padded.reshape(8, -1), axis=1)
         expected[f"vf.reduce_{name}(a, m, datablock=True)"] = first(by_block, dtype)
     if is_float(dtype):
-        expected["vf.pair_reduce_sum(a, m)"] = first(tree(zeroed(a), len(a) // 2), dtype)
-    assert_gives(expected, a=a)
+        expected["vf.pair_reduce_sum(a, m)"] = first(tree(mask.zeroed(a), len(a) // 2), dtype)
+    assert_gives(expected, mask=mask, a=a)
 
 
-def test_histograms_add_to_the_assigned_name():
+@pytest.mark.sampled(1)
+@each_mask
+def test_histograms_add_to_the_assigned_name(mask):
     rng = np.random.default_rng(0)
     values = any_bits(rng, 256, U8)
     before = any_bits(rng, 128, U16)
-    counts = np.bincount(values[BITS], minlength=256).astype(U16)
+    counts = np.bincount(values[mask.bits], minlength=256).astype(U16)
     expected = {}
     for kind, table in (("FREQUENCY", counts), ("ACCUMULATE", counts.cumsum(dtype=U16))):
         for number, half in enumerate(np.split(table, 2)):
             options = f"bin_type=pl.BinType.BIN{number}, hist_type=pl.HistType.{kind}"
             expected[f"d = before; d = vf.histograms(values, m, {options})"] = before + half
     expected["vf.histogram_acc(before, pairs, m)"] = before + counts.cumsum(dtype=U16)[:128]
-    assert_gives(expected, values=values, before=before, pairs=values.view(U16))
+    assert_gives(expected, mask=mask, values=values, before=before, pairs=values.view(U16))

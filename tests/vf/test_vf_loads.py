@@ -3,13 +3,17 @@
 import numpy as np
 import pytest
 
-from tests.simt.build import some_of
 from tests.support import BF16
 from tests.vf.functions import bytes_of, lanes_of, numbers, run
 
 TYPES = ["int8", "uint8", "int16", "uint16", "float16", BF16, "int32", "uint32", "float32", "int64", "uint64"]
-USUAL = some_of(TYPES, "uint8", BF16, "float32", "int64")
-each_type = pytest.mark.parametrize("dtype", list(map(np.dtype, USUAL)), ids=str)
+ON_BOTH_ENGINES = ["uint8", BF16, "float32", "int64"]
+each_type = pytest.mark.parametrize(
+    ("dtype", "engine"),
+    [(np.dtype(each), "grid") for each in TYPES] + [(np.dtype(each), "dense") for each in ON_BOTH_ENGINES],
+    indirect=["engine"],
+    ids=str,
+)
 
 
 def assert_registers(cases, setup="", **arrays):
@@ -118,6 +122,25 @@ def test_gathers(dtype, engine):
     cases[by_blocks.format("vf.update_mask(n)")] = blocks * (np.arange(8)[:, None] < 3)
     tiles = {f"index{width}": indices.astype(f"u{width}") for width in (2, 4, 8)}
     assert_registers(cases, x=x, starts=starts, n=np.int32(21), **tiles)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["FP8E4M3FN", "FP8E5M2", "FP8E8M0", "HF8", "FP4E2M1", "FP4E1M2"])
+def test_tiles_of_storage_types_are_moved_as_bytes(name, unoptimised):
+    x = numbers(np.uint8, 3)
+    body = """
+        vf.store_align(out, vf.load_align(x, [1, 32]), vf.update_mask(n, dtype=x.dtype))
+        vf.store(out + 257, vf.load(x + 3), n)
+        vf.store_align(out, vf.load_align(x, dist=L.UNPK), every, 512, dist=S.PACK)
+    """
+    kind = f"pl.TileType([3, {512 if 'FP4' in name else 256}], pl.DT_{name})"
+    alias = f"pl.make_tile_group(type={kind}, addrs={{}}, mutex_ids=[{{}}])[0]".format
+    out = run(body, call=f"body({alias(0, 0)}, {alias(768, 1)}, n)", x=x, out=0 * x, n=np.int32(21))
+    expected = 0 * x
+    expected[0, :21] = x[1, 32:53]
+    expected[1, 1:22] = x[0, 3:24]
+    expected[2, :128] = x[0, :128]
+    np.testing.assert_array_equal(out, expected)
 
 
 @pytest.mark.exhaustive

@@ -11,12 +11,12 @@ from npujax.ops import elementwise
 from npujax.ops.numerics import Path
 from tests.simt.build import refusal
 from tests.support import assert_same_bits, ordinary
-from tests.vf.expressions import F16, F32, U16, U32, active, kernel_for, results, zeroed
+from tests.vf.expressions import F16, F32, SCATTERED, U16, U32, kernel_for, results
 
 RNG = np.random.default_rng(0)
 X, Y = ordinary(RNG, (2, 64), F32)
 HALF = ordinary(RNG, 128, F16)
-ON = active(F32)
+ON = SCATTERED.active(F32)
 WITH_JUNK = np.where(ON, np.abs(X), np.resize(np.array([np.nan, 0, -np.inf, 1e-42], F32), 64))
 
 
@@ -50,7 +50,7 @@ FORMULAS = {
     ),
     f"vf.xor({narrowed('x')}, {narrowed('y', 'ONE')}, m)": (
         F16,
-        lambda x, y, h, j: woven(x, y) * active(F16),
+        lambda x, y, h, j: woven(x, y) * SCATTERED.active(F16),
     ),
     f"vf.pack({words(narrowed('x'), 'UINT32')})": (F16, lambda x, y, h, j: jnp.pad(x, (0, 64))),
     f"vf.select({words('h', 'UINT32')}, vf.full(0), m)": (F16, lambda x, y, h, j: h * ON.repeat(2)),
@@ -107,7 +107,7 @@ def test_junk_in_inactive_lanes_calls_for_no_exact_run(monkeypatch):
         f"vf.xor({junk}, x, m)": U32,
     }
     found = results(cases, j=WITH_JUNK, x=X)
-    assert_same_bits(found[f"vf.sqrt({junk}, m)"], zeroed(np.sqrt(2 * np.abs(X))))
+    assert_same_bits(found[f"vf.sqrt({junk}, m)"], SCATTERED.zeroed(np.sqrt(2 * np.abs(X))))
     assert paths == {Path.FAST}
 
 

@@ -21,7 +21,7 @@ def has_typed_tiles(function, *arguments):
 
 @pytest.mark.parametrize("launches", [False, True])
 @pytest.mark.filterwarnings("ignore::npujax.KernelWarning")
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_lanes_past_the_tile_join_the_buffers_only_once_they_are_used(launches, unoptimised):
     body = """
         for i in pl.range(1):

@@ -15,7 +15,7 @@ def zeros(rows):
     return np.zeros((rows, 64), np.float32)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_loops_and_branches_carry_registers_masks_and_pointers(engine):
     body = """
         a = vf.load_align(x)

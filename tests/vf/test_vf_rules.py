@@ -32,6 +32,10 @@ AT_RUN_TIME = {
     "load": ("r = vf.load_align(x, 8 + 4 * n) #!", "misaligned", "error", "element 12 of x"),
     "store": ("vf.store_align(out + n, r, every) #!", "misaligned", "error", "no multiple of 32 bytes"),
     "e2b": ("r = vf.load_align(x, 4 + n, dist=L.E2B_B16) #!", "misaligned", "error", "of 16 bytes"),
+    "gather-base": (
+        "vf.store(out, vf.gather(x + n, vf.arange(0, dtype=U32), every)) #!",
+        *("misaligned", "warning", "the base of vf.gather is element 1 of x"),
+    ),
     "block-gather": (
         "r = vf.gather(x, vf.full(32 + 4 * n, dtype=U32), every, data_copy_mode=BLOCKS) #!",
         *("misaligned", "error", "byte 36"),
@@ -133,6 +137,7 @@ d = vf.load_align(x, 8)
 d = vf.axpy(r, 2.0, every)
 d = vf.add(r, d, vf.update_mask(5), mode=pl.MergeMode.MERGING)
 vf.store(out, d, 64)
+vf.mem_bar(mode=pl.MemBarMode.VS_ALL)
 for i in pl.range(n):
     vf.store_align(out, vf.load_align(x, 4), every, 100000)
 """

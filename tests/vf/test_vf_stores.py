@@ -68,19 +68,22 @@ def test_every_distribution_at_the_width_of_the_tile(dtype, engine):
 
 @each_type
 @pytest.mark.exhaustive
-def test_distributions_of_other_widths(dtype):
+def test_distributions_of_other_widths(dtype, engine):
     x = numbers(dtype, 2)
     r, s = lanes_of(bytes_of(x), 256)
     cases = {store(name): in_place(lanes_of(r, 4)[:, :1], FLAGS[::4], 32) for name in ("PACK4", "PACK4_B32")}
     for name in ("NORM", "FIRST_ELEMENT", "PACK", "INTLV"):
         for width in (2, 4, 8) if name == "PACK" else (1, 2, 4):
             cases[store(f"{name}_B{8 * width}")] = distributions(r, s, width)[name]
+    tail = "vf.update_mask(21)"
+    cases[f"vf.store_align(p, r, {tail}, dist=S.PACK_B32)"] = in_place(lanes_of(r, 4)[:21, :2])
+    cases[f"vf.store_align(p, r, {tail}, dist=S.PACK4)"] = in_place(lanes_of(r, 4)[:21, :1])
     cases["vf.store_align(p, vf.bit_cast(r, dtype=F16), m, n)"] = distributions(r, s, 2)["NORM"]
     assert_stores(cases, x, n=np.int32(32 // dtype.itemsize))
 
 
 @each_type
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_blocks_scatters_and_unaligned_stores(dtype, engine):
     x = numbers(dtype, 2)
     r, s = lanes_of(bytes_of(x), 256)
@@ -103,6 +106,10 @@ def test_blocks_scatters_and_unaligned_stores(dtype, engine):
             [r, r],
         ),
         "vf.scatter(p, r, vf.load_align(index), m)": (scattered[active], lanes_of(r, lane)[active, :size]),
+        f"vf.scatter(p, r, vf.load_align(index), vf.update_mask(n, dtype=pl.DT_UINT{8 * lane}))": (
+            scattered[:3],
+            lanes_of(r, lane)[:3, :size],
+        ),
         "vf.store(p + 1, r)": in_place(r, start=size),
         "vf.store(p, r, n, post_update=True)\nvf.store(p, s, 2)": in_place(
             np.r_[r[: 3 * size], s[: 2 * size]]

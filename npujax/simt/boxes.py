@@ -23,7 +23,7 @@ def locate(view: ir.View, strips: ir.Strips | None, byte: int) -> tuple[str, tup
         line, place = divmod(within, strips.width)
         across = strip * strips.width + place
         row, column = (line, across) if strips.axis else (across, line)
-    elif view.strides[0] == 1 and rows > 1:  # stored by columns
+    elif len(view.strides) > 1 and view.strides[0] == 1 and rows > 1:  # stored by columns
         column, row = divmod(element, rows)
     else:
         row, column = divmod(element, columns)

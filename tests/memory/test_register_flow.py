@@ -107,7 +107,7 @@ def test_lanes_beyond_the_tile_count_only_if_they_are_used():
     (found,) = check(33)
     assert (found.code, found.severity) == ("outside-tile", "warning")
     assert "element 128 of src, which has 128 elements" in found.message
-    assert sorted(kinds(check(33, refills=True))) == [("outside-tile", "warning"), ("missing-sync", "error")]
+    assert sorted(kinds(check(33, refills=True))) == [("missing-sync", "error"), ("outside-tile", "warning")]
 
 
 def test_what_a_call_has_stored_is_set():

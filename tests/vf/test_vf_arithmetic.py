@@ -227,7 +227,7 @@ def test_the_type_is_a_label():
         ),
         "vf.abs(vf.bit_cast(vf.bit_cast(x, dtype=pl.DT_INT8)), every)": np.abs(x),
         "vf.unsqueeze(preg=vf.create_mask())": np.arange(64, dtype=I32),
-        "vf.arange(start=0, order=pl.IndexOrder.DECREASE_ORDER)": np.arange(64, dtype=I32)[::-1],
+        "vf.arange(start=0, order='DECREASE_ORDER')": np.arange(64, dtype=I32)[::-1],
     }
     assert_gives(expected, a=a, b=b, x=x)
 

@@ -131,6 +131,15 @@ def test_a_fault_in_the_source(body, code, words):
     assert_reported(found, code, "error", words)
 
 
+def test_a_finding_names_the_row_and_the_column_of_an_element():
+    call = """
+        unset = pl.make_tile(pl.TileType([4, 64], F32), addr=4096)
+        body(unset, out)
+    """
+    kernel = kernel_of("vf.store(out, vf.load(x + 70), 1) #!", call=call, **ARRAYS)
+    assert_reported(npujax.check(kernel, *ARRAYS.values()), "uninitialized", "warning", "unset[1, 6]")
+
+
 def test_the_twins_of_those_and_faults_that_no_trip_reaches_are_clean():
     body = """
 d = vf.load_align(x, 8)

@@ -97,6 +97,7 @@ def _regrouped(shape: ir.Shape, used: Array) -> Array:
 
 
 def _unbroadcast(lanes: Array, shape: ir.Shape) -> Array:
+    """Return for each lane of a shape whether any of those that it was broadcast to is used."""
     lanes = np.broadcast_to(lanes, np.broadcast_shapes(lanes.shape, shape))
     padded = (1,) * (lanes.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size == 1)

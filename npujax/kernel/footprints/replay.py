@@ -48,14 +48,18 @@ def replay(code: Slice, inputs: Sequence[int], observations: Iterator[Array]) ->
 
 
 def _step(access: _Access) -> Step:
-    statement, offset, elements, counts, node = access
-    if isinstance(statement, ir.Load):
-        counts = counts & (False if node.used is None else node.used)
-    elements, counts = np.broadcast_arrays(elements, counts)
-    return Step(statement, offset, elements[counts], node.latest_load)
+    """Return an access with only its active lanes and, if it is a load, only the used ones."""
+    node = access.node
+    is_kept = access.active
+    if isinstance(access.statement, ir.Load):
+        is_kept = is_kept & (False if node.used is None else node.used)
+    elements, is_kept = np.broadcast_arrays(access.elements, is_kept)
+    return Step(access.statement, access.offset, elements[is_kept], node.latest_load)
 
 
 class _Run:
+    """Computes addresses and masks, and makes a node for each value that stems from a load."""
+
     def __init__(self, code: Slice, observations: Iterator[Array]) -> None:
         self.values: dict[ir.Value, Known] = {}
         self.nodes: list[Node] = []
@@ -152,6 +156,7 @@ class _Run:
             self._decision(result)
 
     def _node(self, shape: ir.Shape, edges: Sequence[Edge]) -> Node | None:
+        """Return the node of a value with these edges. One that only repeats another's lanes is that one."""
         if not edges:
             return None
         first, pullback = edges[0]
@@ -162,6 +167,7 @@ class _Run:
         return node
 
     def _mask(self) -> Array:
+        """Return where all the masks around the present statement hold."""
         mask: Array = np.asarray(YES)
         for each in self._masks:
             mask = np.minimum(mask, self._value(each))
@@ -198,9 +204,8 @@ class _Run:
     def _access(self, statement: ir.Load | ir.Store, shape: ir.Shape, operands: Sequence[ir.Value]) -> Node:
         """Add a step. Return a node that uses all lanes of its masks, and the active lanes of `operands`."""
         mask = self._mask()
-        edges = self._edges(operands, liveness.unless(mask, NO)) + self._edges(
-            self._masks, liveness.same_lanes
-        )
+        edges = self._edges(operands, liveness.unless(mask, NO))
+        edges += self._edges(self._masks, liveness.same_lanes)
         if isinstance(statement, ir.Load):
             latest_load = len(self.steps)
         else:

@@ -35,35 +35,47 @@ def slice_of(call: ir.Instruction) -> Slice:
     registers stays unknown if it stems from loaded data, which spares a check from computing that data.
     """
     statements = list(ir.walk(call.body))
-    users: dict[ir.Value, list[ir.Value]] = defaultdict(list)
-    sources: dict[ir.Value, list[ir.Value]] = defaultdict(list)
-    opaque: set[ir.Var] = set()
-    for statement in statements:
-        if isinstance(statement, ir.For):
-            continue
-        for result in statement.results():
-            for variable in statement.uses():
-                users[variable].append(result)
-            if can_evaluate(statement):
-                sources[result] += statement.uses()
-            else:
-                opaque.add(result)
-    loaded = reached((each.result for each in statements if isinstance(each, ir.Load)), users)
-    exact = reached((value for each in statements for value in _deciding(each)), sources)
-    helpful = reached((value for each in statements for value in _gates(each, loaded)), sources)
-    needed = exact | helpful
-    observed = opaque & (exact | (helpful - loaded))
-    local = {result for each in statements if not isinstance(each, ir.Assign) for result in each.results()}
-    used = dict.fromkeys(variable for each in statements for variable in (*each.uses(), *each.results()))
+    flow = _DataFlow(statements)
+    loaded = reached((each.result for each in statements if isinstance(each, ir.Load)), flow.users)
+    required = reached((value for each in statements for value in _deciding(each)), flow.sources)
+    helpful = reached((value for each in statements for value in _gates(each, loaded)), flow.sources)
+    needed = required | helpful
+    evaluated = (each for each in statements if can_evaluate(each) and needed.intersection(each.results()))
     return Slice(
         body=ir.rewritten(call.body, functools.partial(_kept, needed | loaded)),
-        inputs=tuple(each for each in used if each in needed and each not in local and not each.shape),
-        observed=frozenset(observed),
-        evaluated=frozenset(
-            each for each in statements if needed.intersection(each.results()) and can_evaluate(each)
-        ),
+        inputs=tuple(each for each in _from_outside(statements) if each in needed and not each.shape),
+        observed=frozenset(flow.opaque & (required | (helpful - loaded))),
+        evaluated=frozenset(evaluated),
         loaded=frozenset(loaded),
     )
+
+
+class _DataFlow:
+    """Which variables of a call are computed from which."""
+
+    def __init__(self, statements: Sequence[ir.Statement]) -> None:
+        self.users: dict[ir.Value, list[ir.Value]] = defaultdict(list)
+        self.sources: dict[ir.Value, list[ir.Value]] = defaultdict(list)  # only where the host can compute
+        self.opaque: set[ir.Var] = set()  # those that the host cannot compute from their sources
+        for statement in statements:
+            if not isinstance(statement, ir.For):  # the replay of a loop sets its counters
+                self._add(statement)
+
+    def _add(self, statement: ir.Statement) -> None:
+        for result in statement.results():
+            for variable in statement.uses():
+                self.users[variable].append(result)
+            if can_evaluate(statement):
+                self.sources[result] += statement.uses()
+            else:
+                self.opaque.add(result)
+
+
+def _from_outside(statements: Sequence[ir.Statement]) -> list[ir.Var]:
+    """Return the variables that the statements read or assign, and do not define."""
+    defined = {result for each in statements if not isinstance(each, ir.Assign) for result in each.results()}
+    named = dict.fromkeys(variable for each in statements for variable in (*each.uses(), *each.results()))
+    return [variable for variable in named if variable not in defined]
 
 
 def _deciding(statement: ir.Statement) -> Sequence[ir.Value]:
@@ -75,11 +87,15 @@ def _deciding(statement: ir.Statement) -> Sequence[ir.Value]:
             return statement.operands()
         case ir.If() | ir.Where() if _contains(statement, _ACCESSES | ir.Sync | ir.Exit):
             return statement.operands()
-        case ir.If() if _contains(statement, ir.Assign) or not _contains(statement, ir.Require | ir.Probe):
+        case ir.If() if not _only_checks(statement):
             return statement.operands()
         case ir.Call(op="take_lanes"):
             return statement.inputs[1:]
     return ()
+
+
+def _only_checks(branch: ir.If) -> bool:
+    return _contains(branch, ir.Require | ir.Probe) and not _contains(branch, ir.Assign)
 
 
 def _gates(statement: ir.Statement, loaded: set[ir.Value]) -> Iterable[ir.Value]:

@@ -98,10 +98,16 @@ class Call:
         return dtype
 
     def option(self, given: Any, default: Any, role: str) -> Any:
-        """Return a member of the enumeration that `default` belongs to, or `default` for None."""
+        """Return a member of the enumeration that `default` belongs to, or `default` for None.
+
+        A member's name stands for it, as on the vendor's page for `squeeze`.
+        """
         if given is None:
             return default
-        return objects.member(self.build, given, type(default), f"{role} of vf.{self.name}")
+        kind = type(default)
+        if isinstance(given, str) and given in kind.__members__:
+            return kind[given]
+        return objects.member(self.build, given, kind, f"{role} of vf.{self.name}")
 
     def flag(self, given: Any, role: str) -> bool:
         """Return the value of an argument that must be True or False when the kernel is compiled."""

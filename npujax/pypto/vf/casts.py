@@ -152,7 +152,7 @@ def _astype(
     masking.require_zeroing(call, mode)
     rounding = _rounding(call, round_mode, source, target)
     if saturate is not None:
-        call.option(saturate, SaturateMode.OFF, "saturate")
+        saturate = call.option(saturate, SaturateMode.OFF, "saturate")
     places = _Layout.of(call, source, target, layout)
     active = TRUE if preg is None else places.active(call, call.mask(preg))
     if isinstance(source, StorageType) or isinstance(target, StorageType):

@@ -74,7 +74,8 @@ def _field(build: Builder, first_bit: Any, last_bit: Any) -> tuple[int, int]:
     if not 0 <= first <= last < U64.bits:
         message = f"bits {first} to {last} are no field of the control register"
         raise build.refuse("out-of-bounds", message, help="it has bits 0 to 63; give the lower bit first")
-    return 1 << first, (2 << last) - (1 << first)
+    lowest = 1 << first
+    return lowest, (1 << (last + 1)) - lowest
 
 
 def _write(build: Builder, field: int, bits: ir.Value, *, is_reset: bool = False) -> None:
@@ -82,18 +83,24 @@ def _write(build: Builder, field: int, bits: ir.Value, *, is_reset: bool = False
     control = _control(build)
     written = _written(build)
     others = _ALL_ONES ^ field
-    inserted = build.apply("or", build.apply("and", control, others), build.apply("and", bits, field))
-    build.emit(ir.Assign, control, inserted)
+    kept = build.apply("and", control, others)
+    build.emit(ir.Assign, control, build.apply("or", kept, build.apply("and", bits, field)))
     marked = build.apply("and", written, others) if is_reset else build.apply("or", written, field)
     build.emit(ir.Assign, written, marked)
-    for mode, bit in _BITS.items():
-        chosen = _any_set(build, written, 1 << bit)
-        is_on = _is_enabled(build, mode)
-        if mode in (SaturationFlagMode.FLOAT, SaturationFlagMode.CAST):
-            chosen = _any_set(build, written, 1 << bit | 1 << _GLOBAL_BIT)
-            is_on = build.apply("and", is_on, _any_set(build, control, 1 << _GLOBAL_BIT))
-        build.emit(ir.Assign, is_chosen(build, mode), chosen)
-        build.emit(ir.Assign, saturates(build, mode), build.apply("and", chosen, is_on))
+    for mode in _BITS:
+        _update_saturation(build, mode)
+
+
+def _update_saturation(build: Builder, mode: SaturationFlagMode) -> None:
+    """Set what `is_chosen` and `saturates` return for a mode, after a write to the control register."""
+    governing_bits = 1 << _BITS[mode]
+    is_on = _is_enabled(build, mode)
+    if mode in (SaturationFlagMode.FLOAT, SaturationFlagMode.CAST):
+        governing_bits |= 1 << _GLOBAL_BIT
+        is_on = build.apply("and", is_on, _any_set(build, _control(build), 1 << _GLOBAL_BIT))
+    chosen = _any_set(build, _written(build), governing_bits)
+    build.emit(ir.Assign, is_chosen(build, mode), chosen)
+    build.emit(ir.Assign, saturates(build, mode), build.apply("and", chosen, is_on))
 
 
 def _any_set(build: Builder, word: ir.Value, bits: int) -> ir.Value:

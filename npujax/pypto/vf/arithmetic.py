@@ -161,7 +161,7 @@ def _clamped(build: Builder, op: Lanewise, operands: list[ir.Value]) -> ir.Value
     return build.cast(exact, dtype, overflow=Overflow.SATURATE)
 
 
-# Functions are always correctly rounded here, so `precision` changes nothing.
+# Functions always round only once here, so `precision` changes nothing.
 
 
 def _unary(

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from npujax.diagnostics import did_you_mean, error
-from npujax.golden import distributions
+from npujax.golden import coded_inputs, distributions
 from npujax.golden.numbers import Array, chunks, largest, least_normal, narrowed, ulp
-from npujax.ops.dtypes import BOOL, DType
+from npujax.ops.dtypes import BOOL, F32, DType
 from npujax.ops.prefill import unwritten
 from npujax.runtime.runnable import Parameter
 
@@ -150,11 +150,25 @@ def make_input(
     """Return an argument, drawn by its recipe.
 
     With no recipe, a tensor that is only written holds the prefill, and one that atomics update holds zeros.
+    A recipe gives numbers, so an argument that holds codes gets those of the numbers.
     """
     dtype = parameter.dtype
     if recipe is None and parameter.use != "read":
         return np.full(shape, unwritten(dtype) if parameter.use == "written" else 0, dtype.numpy)
-    return (recipe or Recipe()).make(shape, dtype, seed, number)
+    recipe = recipe or Recipe()
+    if parameter.codes is None:
+        return recipe.make(shape, dtype, seed, number)
+    count = math.prod(shape) * coded_inputs.numbers_in_a_code(parameter.codes)
+    drawn = _cut_to(recipe, *coded_inputs.limits_of(parameter.codes)).make([count], F32, seed, number)
+    return coded_inputs.encoded(drawn, parameter.codes, dtype).reshape(shape)
+
+
+def _cut_to(recipe: Recipe, least: float, most: float) -> Recipe:
+    """Return a uniform recipe with its range cut to these limits, and any other as it is."""
+    low, high = (recipe.parameters or FLOAT_RANGE)[:2]
+    if recipe.distribution != "uniform" or not low < high:
+        return recipe
+    return dataclasses.replace(recipe, parameters=tuple(np.clip([low, high], least, most).tolist()))
 
 
 def _default_range(dtype: DType) -> tuple[Number, Number]:

@@ -28,7 +28,7 @@ class Inspector(ABC):
     """A program and its arguments. A method with a default is for what only some kinds of program have."""
 
     runnable: Runnable
-    arguments: Sequence[Any]  # arrays; `index_recipes` also takes shapes
+    arguments: Sequence[Any]  # arrays; `special_recipes` also takes shapes
 
     # A tensor of more bytes can be checked, but not computed with.
     max_tensor_bytes: ClassVar[float] = float("inf")
@@ -40,8 +40,8 @@ class Inspector(ABC):
     # For making a golden.
 
     @abstractmethod
-    def index_recipes(self) -> dict[int, Recipe]:
-        """Return, by argument, the data that keeps an index in range."""
+    def special_recipes(self) -> dict[int, Recipe]:
+        """Return, by argument, the data for those that need their own, as an index needs a range."""
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from npujax.golden import sensitivity
 from npujax.golden.case import Label
-from npujax.golden.kernel_ops import described, float_op, is_atomic, is_reduction
+from npujax.golden.kernel_ops import described, float_op, is_atomic, is_product, is_reduction
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, tile_ops
 from npujax.kernel.analysis.controls import with_controls
@@ -133,12 +133,15 @@ def _after_tile_op(label: Label, instruction: ir.Instruction) -> Label:
     parts = tile_ops.parts(instruction)
     if any(map(_may_round_otherwise, parts)):
         return sensitivity.unordered(label, place)
-    writes = [part for part in parts if isinstance(part, ir.WriteRegion | ir.Store)]
-    gives_float = writes[-1].value.dtype.is_float
+    writes = [part for part in parts if isinstance(part, ir.WriteRegion | ir.Store | ir.Transfer)]
+    gives_float = writes[-1].views_written()[0].dtype.is_float
+    if gives_float and any(map(is_atomic, parts)):
+        return sensitivity.unordered(label, sensitivity.named("the atomic store", instruction.at))
     reductions = [part for part in parts if is_reduction(part)]
     # Integers outside a mask, and booleans, are indices and checks.
     masked = {inner for part in parts if isinstance(part, ir.Where) for inner in part.body}
     ops = [str(reduction.attributes["op"]) for reduction in reductions]
+    ops += [part.op for part in parts if is_product(part)]
     for part in parts:
         if isinstance(part, ir.Apply) and (float_op(part) or (part in masked and part.result.dtype != BOOL)):
             ops.append(part.op)

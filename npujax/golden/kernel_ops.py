@@ -34,6 +34,10 @@ def is_reduction(statement: ir.Statement) -> TypeGuard[ir.Call]:
     return isinstance(statement, ir.Call) and statement.op in ("reduce", "reduce_lanes")
 
 
+def is_product(statement: ir.Statement) -> TypeGuard[ir.Call]:
+    return isinstance(statement, ir.Call) and statement.op == "matmul"
+
+
 def is_tile_sum(statement: ir.Statement) -> TypeGuard[ir.Call]:
     return is_reduction(statement) and statement.op == "reduce" and float_op(statement) == "add"
 

@@ -34,7 +34,7 @@ def draw(
 
     For each argument, `known` has an array or a number to use, the shape of a tensor to draw, or None for a
     scalar to draw. `data` has recipes by argument name. Its key None holds the default recipe for the tensors
-    that are read and do not serve as indices.
+    that are read and have no special use, such as an index or a scale.
     """
     described = with_scalars(known)
     parameters = runnable.parameters(*described)
@@ -47,7 +47,7 @@ def draw(
         if not _must_be_drawn(known[names.index(name)]):
             raise error("usage", f"{name} is given, so no data can be made for it")
     inspector = inspector_of(runnable, described)
-    indices = inspector.index_recipes()
+    special = inspector.special_recipes()
     arrays = list(known)
     drawn: list[str | None] = [None] * len(known)
     for number, (each, given) in enumerate(zip(parameters, known, strict=True)):
@@ -56,7 +56,7 @@ def draw(
         recipe = recipes.get(each.name)
         if recipe is None and each.use == "read":
             general = None if each.shape is None else recipes.get(None)
-            recipe = indices.get(number) or general or Recipe()
+            recipe = special.get(number) or general or Recipe()
         shape = given or ()
         is_oversized = math.prod(shape) * each.dtype.itemsize > inspector.max_tensor_bytes
         make = make_start if is_oversized else make_input

@@ -5,7 +5,9 @@ from typing import Any
 
 from npujax.diagnostics import error
 from npujax.golden import numbers, traced
+from npujax.ops.dtypes import DType
 from npujax.options import affordable_nesting
+from npujax.pypto.types import STORAGE_TYPES, StorageType
 from npujax.runtime.api import parse, runnable_of
 from npujax.runtime.kernels.jit import Kernel
 from npujax.runtime.runnable import Runnable
@@ -27,11 +29,16 @@ def as_recorded(program: Any, origin: Mapping[str, Any]) -> Runnable:
     if kernel.get("kind") != "pypto":
         hint = "pass kernel[None, block_dim], or npujax.as_function(kernel, block_dim)"
         raise error("usage", "nothing says how this kernel was launched", help=hint)
-    datatype = {name: numbers.dtype_named(word) for name, word in kernel["datatype"].items()}
+    datatype = {name: _type_named(word) for name, word in kernel["datatype"].items()}
     extents = {name: kernel.get(name) for name in ("grid", "threads")}
     return runnable_of(
         program, tiling_key=kernel["tiling_key"], datatype=datatype, **extents, **recorded_options(origin)
     )
+
+
+def _type_named(word: str) -> DType | StorageType:
+    storage_types = {each.to_string(): each for each in STORAGE_TYPES}
+    return storage_types.get(word) or numbers.dtype_named(word)
 
 
 def stored_graph(origin: Mapping[str, Any], *, scheduled: bool = True) -> Runnable | None:

@@ -20,6 +20,7 @@ _TRIED = {
     "order": "other orders of adding",
     "lost-atomic": "lost updates",
     "lost-part": "parts left out of a sum",
+    "scale": "other scales",
     "compiled": "the compiler's rewrites",
     "source": "the ops as written",
     "dropped-cast": "dropped casts",

@@ -9,7 +9,7 @@ from npujax.ops import floats, products
 from npujax.ops.arrays import ArrayOp, Encoded
 from npujax.ops.dtypes import BY_NUMPY, F16, F32, F64
 from npujax.ops.evaluate import Evaluator
-from npujax.ops.intervals.values import Interval
+from npujax.ops.intervals.values import Interval, nearest
 from npujax.ops.numerics import Path
 from npujax.ops.products import Products
 from npujax.ops.sizes import MX_RUN
@@ -88,7 +88,9 @@ def _truncate_factor(math: Evaluator, x: Encoded) -> list[Encoded]:
         return floats.from_bits(floats.to_bits(raw) >> dropped << dropped, dtype)
 
     if numerics.path is Path.INTERVAL:
-        return [x.moved(Interval(*map(truncated, Interval.of(x.array))).encoded)]
+        # The chip gets a float32. An end just below one would otherwise lose a whole step of 10 bits.
+        ends = (truncated(nearest(end, F32)) for end in Interval.of(x.array))
+        return [x.moved(Interval(*ends).encoded)]
     exact = truncated(numerics.without_tangent(x.array, F32))
     return [x.moved(numerics.with_tangent(exact, x.array, F32) if numerics.path is Path.TANGENT else exact)]
 

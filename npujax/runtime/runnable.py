@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 Use = Literal["read", "written", "accumulated"]  # "accumulated": nothing but atomics touches it
 USES: tuple[Use, ...] = ("read", "accumulated", "written")  # of several uses, the first here counts
+SCALE_WORDS = "scale"  # among `Parameter.codes`: the words, or the bits, of a `scale=` out of Acc
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class Parameter:
     shape: tuple[int | str, ...] | None  # None for a scalar; dynamic sizes that must be equal have one name
     use: Use
     size: str | None = None  # for a scalar that sets a size, that size's name
+    codes: str | None = None  # if its integers stand for other numbers: a storage format, or `SCALE_WORDS`
+
+    @property
+    def holds_floats(self) -> bool:
+        """Whether its elements are floats of either sign, if only as codes. A scale does not count."""
+        return self.dtype.is_float or self.codes in ("hf8", "fp4e2m1", "fp4e1m2")
 
     @property
     def has_static_shape(self) -> bool:

@@ -117,7 +117,7 @@ def _recipes(space: Space, recipe: Recipe, data: Mapping[int, Recipe]) -> tuple[
     """Return each parameter's recipe: the user's, or else `recipe` for a float tensor that is only read."""
     recipes = []
     for number, each in enumerate(space.parameters):
-        is_float_input = each.shape is not None and each.dtype.is_float and each.use == "read"
+        is_float_input = each.shape is not None and each.holds_floats and each.use == "read"
         recipes.append(data.get(number, recipe if is_float_input else None))
     return tuple(recipes)
 

@@ -161,21 +161,21 @@ class Harness:
             found += self._with_strictness(self.batcher.warnings())
         arrays = []
         if not _has_error(found):
-            arrays = self._with_indices(case).arguments(checked.parameters)
+            arrays = self._with_special_recipes(case).arguments(checked.parameters)
             found += self._with_strictness(self.batcher.run_findings(bucket, Job(checked, arrays)))
         return Job(dataclasses.replace(checked, findings=found), arrays)
 
     def arguments(self, case: Case) -> list[Array]:
         if case.refusal:
             raise case.refusal
-        return self._with_indices(case).arguments(self.batcher.check(case.sizes).parameters)
+        return self._with_special_recipes(case).arguments(self.batcher.check(case.sizes).parameters)
 
-    def _with_indices(self, case: Case) -> Case:
-        """Give each index tensor that has no recipe the range of the axis that it indexes, so it is valid."""
+    def _with_special_recipes(self, case: Case) -> Case:
+        """Give a recipe to each argument that has none and needs its own, as an index needs a range."""
         pairs = zip(self.batcher.parameters, case.recipes, strict=True)
         if not any(each.shape is not None and not each.dtype.is_float and not own for each, own in pairs):
             return case
-        found = inspector_of(self.batcher.runnable, with_scalars(case.sizes)).index_recipes()
+        found = inspector_of(self.batcher.runnable, with_scalars(case.sizes)).special_recipes()
         recipes = tuple(own or found.get(number) for number, own in enumerate(case.recipes))
         return dataclasses.replace(case, recipes=recipes)
 

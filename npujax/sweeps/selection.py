@@ -107,7 +107,7 @@ def _recipes(space: Space, data: Mapping[str, str]) -> dict[int, Recipe]:
     floats = [
         n
         for n, p in enumerate(space.parameters)
-        if p.shape is not None and p.dtype.is_float and p.use == "read"
+        if p.shape is not None and p.holds_floats and p.use == "read"
     ]
     recipes = dict.fromkeys(floats, parse_recipe(str(data[""]))) if "" in data else {}
     return recipes | {space.number(name): parse_recipe(str(text)) for name, text in data.items() if name}

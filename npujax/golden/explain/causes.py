@@ -76,9 +76,11 @@ def _outcome(match: Match, values: Array, base: Array, actual: Array) -> tuple[A
         shown = _unequal(actual, base) if match == "places" else ~_unequal(values, actual)
         return predicted, predicted & shown
     predicted = is_far(values, base)
+    if match == "partly":
+        predicted &= 2 * numbers.distance(actual, base) > numbers.distance(values, base)
     if not predicted.any():
         return predicted, predicted
-    return predicted, predicted & _is_near(values, base, actual, _ROUGH if match == "rough" else _CLOSE)
+    return predicted, predicted & _is_near(values, base, actual, _CLOSE if match == "near" else _ROUGH)
 
 
 @dataclass
@@ -177,12 +179,13 @@ class Inquiry:
             predicted, right = _outcome(match, x, base, actual)
             predictions += int(np.count_nonzero(predicted & ~blank))
             hits += int(np.count_nonzero(right & ~blank))
-            if match == "rough":  # the smaller changes are too slight to count as evidence
+            if match in ("rough", "partly"):  # the smaller changes are too slight to count as evidence
                 right = right | (_unequal(x, base) & ~is_far(actual, x))
             return np.asarray(right & ~blank)
 
         explained = numbers.map_chunks(is_explained, values, self.base, self.actual, self.blank)
-        return hits > 0 and hits >= _LEAST_CONFIRMED * predictions and self.accept(code, text, explained)
+        fewest = _FEW if match == "partly" else 1  # that match picks its own evidence
+        return hits >= max(fewest, _LEAST_CONFIRMED * predictions) and self.accept(code, text, explained)
 
     def _is_promising(self, values: Array, match: Match, change: Callable[[Array], Array] | None) -> bool:
         """Whether a sample of the elements that a run changes fits the device. Few runs pass this."""
@@ -233,10 +236,11 @@ class Inquiry:
     def _fits(self, pattern: Pattern, positions: Array) -> Array:
         actual = self.actual.reshape(-1)[positions]
         predicted = pattern.values_at(positions)
+        fits = ~_unequal(predicted, actual)
         if pattern.is_rough:
             base = self.base.reshape(-1)[positions]
-            return is_far(predicted, base) & _is_near(predicted, base, actual, _ROUGH)
-        return ~_unequal(predicted, actual)
+            fits |= is_far(predicted, base) & _is_near(predicted, base, actual, _ROUGH)
+        return fits
 
 
 def run_causes(hypotheses: Iterable[Hypothesis], inquiries: dict[int, Inquiry]) -> list[Hypothesis]:

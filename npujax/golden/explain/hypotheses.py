@@ -14,8 +14,9 @@ Run = Callable[[], Outputs]
 #   bits: it has exactly the predicted values.
 #   near: it has the large changes, to within a rounding error or 1/256 of each change.
 #   rough: it matches by `bits`, or has the large changes to within 1/16 of each.
+#   partly: it has them as in `rough` wherever it has changed as much, which may be in one tile alone.
 #   places: it differs from the golden in the predicted elements, with any values.
-Match = Literal["bits", "near", "rough", "places"]
+Match = Literal["bits", "near", "rough", "partly", "places"]
 
 MOST_SITES = 4  # casts, sums or magnifiers that are tried one by one
 MOST_PARTS = 128  # tiles, cores or blocks that are left out in turn

@@ -15,7 +15,7 @@ from npujax.kernel.builder import Builder
 from npujax.ops.dtypes import F32
 
 _APART = 1 << 24  # the bytes between the added float32 tiles; far more than UB has, so that none overlap
-_KEEP_ROUNDING = ir.Store | ir.WriteRegion | ir.Select | ir.Call
+_KEEP_ROUNDING = ir.Store | ir.WriteRegion | ir.Transfer | ir.Select | ir.Call
 
 
 def droppable_casts(analysis: Analysis) -> list[ir.Cast]:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from npujax.golden.explain import kernel_edits as edits
 from npujax.golden.explain.accumulators import NARROW_TYPES
 from npujax.golden.explain.hypotheses import MOST_SITES, Hypothesis, Outputs
 from npujax.golden.explain.kernel_dropping import Dropping, droppable_casts
-from npujax.golden.kernel_ops import described, is_atomic, is_tile_sum
+from npujax.golden.kernel_ops import described, is_atomic, is_register_sum, is_tile_sum
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, tile_ops
 from npujax.kernel.analysis.reaching import Writers, last_writers
@@ -127,8 +128,12 @@ def _makes_integer(cast: ir.Cast) -> bool:
     return cast.value.dtype.is_float and not target.is_float and target != BOOL
 
 
+def _is_reduced_sum(statement: ir.Statement) -> TypeGuard[ir.Call]:
+    return is_tile_sum(statement) or is_register_sum(statement)
+
+
 def _sums(analysis: Analysis) -> list[ir.Statement]:
-    """Return the float32 sums of tiles, and the additions onto a variable or a tile that a loop carries."""
+    """Return the float32 sums of tiles and registers, and the additions onto what a loop carries."""
     writers = last_writers(analysis)
     copied: dict[ir.Value, ir.Value] = {}
     additions: dict[ir.Value, ir.Apply] = {}
@@ -151,7 +156,7 @@ def _sums(analysis: Analysis) -> list[ir.Statement]:
             addition = additions.get(sources(statement.value)[-1])
             if addition and any(statement.result in sources(term) for term in addition.inputs):
                 found.append(addition)
-        elif is_tile_sum(statement) and statement.outputs[0].dtype == F32:
+        elif _is_reduced_sum(statement) and statement.outputs[0].dtype == F32:
             found.append(statement)
         elif isinstance(statement, ir.WriteRegion):
             addition = additions.get(statement.value)
@@ -172,10 +177,11 @@ def _updates_carried_tile(instruction: ir.Instruction, write: ir.WriteRegion, wr
 
 def _narrowings(sums: Sequence[ir.Statement], dtype: DType) -> Iterator[tuple[str, Rewrite]]:
     """Yield each way to accumulate in a narrow type, with the words that tell it from the others."""
-    in_turn = ""
-    if any(map(is_tile_sum, sums)):
-        in_turn = ", term by term"
+    if any(map(_is_reduced_sum, sums)):
         yield "", functools.partial(_add_in_same_order, sums, dtype)
+    if all(map(is_register_sum, sums)):  # the chip has only a tree for those
+        return
+    in_turn = ", term by term" if any(map(is_tile_sum, sums)) else ""
     yield in_turn, functools.partial(_add_in_turn, sums, dtype, dtype)
     yield in_turn, functools.partial(_add_in_turn, sums, dtype, None)
 
@@ -185,11 +191,11 @@ def _add_in_same_order(
 ) -> None:
     if isinstance(statement, ir.Apply):
         _add_in_turn(sums, dtype, dtype, statement, build)
-    elif is_tile_sum(statement) and statement in sums:
-        terms, count = statement.inputs
+    elif _is_reduced_sum(statement) and statement in sums:
+        terms, *sizes = statement.inputs
         (result,) = statement.outputs
         totals = ir.Var(dtype, result.shape)
-        inputs = (edits.cast(build, terms, dtype), count)
+        inputs = (edits.cast(build, terms, dtype), *sizes)
         build.add(dataclasses.replace(statement, outputs=(totals,), inputs=inputs))
         build.emit(ir.Let, result, edits.cast(build, totals, F32))
 

@@ -18,6 +18,7 @@ from npujax.golden.explain.kernel_edits import add_running_sum
 from npujax.golden.explain.kernel_faults import KernelFaults
 from npujax.golden.explain.kernel_losses import Losses
 from npujax.golden.explain.kernel_magnifiers import Magnifiers
+from npujax.golden.explain.kernel_products import ProductFaults
 from npujax.golden.kernel_ops import described, float_op, is_atomic, is_tile_sum
 from npujax.golden.numbers import Array
 from npujax.golden.sensitivity import WHOLE_NUMBER_OPS
@@ -47,6 +48,7 @@ class KernelHypotheses:
         ops = set(filter(None, map(float_op, statements)))
         faults = KernelFaults(self.function, self.call, self.base, self._run)
         yield from faults.stale_starts()
+        yield from ProductFaults(self.function, self.call, self.base).hypotheses()
         yield from faults.nan_casts()
         if "mul" in ops and ops & {"add", "sub"}:
             yield hypotheses.contraction(rerun, options.contract)
@@ -161,6 +163,10 @@ def _other_roundings(statement: ir.Statement) -> dict[Rounding, ir.Statement]:
     if isinstance(statement, ir.Cast) and numbers.loses_digits(statement.value.dtype, statement.result.dtype):
         modes = [mode for mode in hypotheses.ROUNDINGS if mode != statement.rounding]
         return {mode: dataclasses.replace(statement, rounding=mode) for mode in modes}
+    if isinstance(statement, ir.Call) and statement.op == "encode":
+        own = statement.attributes
+        modes = [mode for mode in hypotheses.ROUNDINGS if mode != own["rounding"]]
+        return {mode: dataclasses.replace(statement, attributes=own | {"rounding": mode}) for mode in modes}
     return {}
 
 
@@ -176,4 +182,4 @@ def _flushing(statement: ir.Statement, build: Builder) -> None:
         result = build.apply(statement.op, *statement.inputs, result=dtype)
         is_tiny = build.test("lt", build.apply("abs", result), ir.Const(numbers.least_normal(dtype), dtype))
         zero = build.apply("copysign", ir.Const(0.0, dtype), result)
-        build.emit(ir.Let, statement.result, build.select(is_tiny, zero, result))
+        build.emit(ir.Select, statement.result, is_tiny, zero, result)  # no branch may stand under a mask

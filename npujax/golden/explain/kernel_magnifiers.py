@@ -17,7 +17,7 @@ from npujax.diagnostics import Error
 from npujax.golden import numbers
 from npujax.golden.explain import hypotheses
 from npujax.golden.explain.hypotheses import Hypothesis, Outputs, Run
-from npujax.golden.kernel_ops import described, float_op, is_atomic, is_register_sum, is_tile_sum
+from npujax.golden.kernel_ops import described, float_op, is_atomic, is_product, is_register_sum, is_tile_sum
 from npujax.kernel import ir
 from npujax.kernel.builder import Builder
 from npujax.ops.accuracy import REPRODUCIBLE, TO_WHOLE_NUMBER
@@ -65,7 +65,7 @@ class Magnifiers:
     def _has_whole_inputs(self) -> bool:
         """Whether all floats are whole numbers, which have one sum in any order."""
         floats = [x for x in map(np.asarray, self.call.arrays) if numbers.dtype_of(x).is_float]
-        return not any(numbers.anywhere(lambda part: numbers.wide(part) % 1 > 0, x) for x in floats)
+        return not any(numbers.anywhere(_has_fraction, x) for x in floats)
 
     @functools.cached_property
     def _inexact(self) -> list[numbers.Array] | None:
@@ -109,6 +109,11 @@ class Magnifiers:
         return [functools.partial(nudged, steps) for steps in hypotheses.NUDGES]
 
 
+def _has_fraction(x: numbers.Array) -> numbers.Array:
+    values = numbers.wide(x)
+    return np.asarray(np.floor(values) < values)
+
+
 def _stepped_operands(statement: ir.Statement) -> Sequence[ir.Value]:
     """Return the operands of a step function, such as `floor` or `<`, or of a subtraction; else nothing."""
     if isinstance(statement, ir.Cast) and not statement.result.dtype.is_float:
@@ -135,7 +140,7 @@ def _own_variation(statement: ir.Statement) -> _Variation:
     op = float_op(statement)
     if op and op not in REPRODUCIBLE:
         return _Variation.APPROXIMATE
-    is_sum = is_tile_sum(statement) or is_register_sum(statement)
+    is_sum = is_tile_sum(statement) or is_register_sum(statement) or is_product(statement)
     if is_sum or is_atomic(statement) or isinstance(statement, ir.WarpReduce):
         return _Variation.SUMMED
     return _Variation.ROUNDED if op else _Variation.NONE

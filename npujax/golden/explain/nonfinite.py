@@ -130,4 +130,5 @@ def in_kernel(function: KernelFunction, call: Call, output: Array) -> str:
         mask = np.asarray(test(numbers.wide(array)))
         if parameter.name not in written and mask.any():
             return f"{word} is in the input {parameter.name}{_at(_first(mask))}"
-    return f"{word} comes from a constant, an atomic or memory that nothing wrote"
+    product = "a matrix product, " if any(map(kernel_ops.is_product, call.analysis.statements)) else ""
+    return f"{word} comes from a constant, {product}an atomic or memory that nothing wrote"

@@ -16,7 +16,9 @@ from npujax.golden.case import Input, Output, TileMap
 from npujax.golden.explain.accumulators import NARROW_TYPES
 from npujax.golden.numbers import Array
 from npujax.ops.dtypes import DType
+from npujax.pypto.layouts import BLOCK_BYTES, FRACTAL_LINES
 
+_BLOCK_SIZES = (16, 32, 64, 128)
 _SAMPLES = 8  # wrong values that are looked for elsewhere in the golden
 _MOST_MATCHES = 1 << 16  # the most matches that count for each such value
 _REACH = 1 << 23  # the search goes this many elements to each side of the wrong value
@@ -59,10 +61,38 @@ def misplaced(
             text = f"the device holds the input {each.name}, unchanged"
             yield Pattern("unchanged", text, each.array.reshape(-1).take)
     if golden.ndim >= 2:
-        yield Pattern("transposed", "the last two axes are swapped", golden.swapaxes(-1, -2).flat.__getitem__)
+        yield _rearranged("transposed", "the last two axes are swapped", golden.swapaxes(-1, -2))
+        yield from _in_fractals(golden)
+    is_inexact = output.label is not None and output.label.kind != "exact"
     for offset in _likely_offsets(flat, found, positions):
         text = f"stale data: the device holds the golden's values from {_offset_text(offset, output.tiles)}"
-        yield Pattern("stale", text, functools.partial(_shifted, flat, offset))
+        yield Pattern("stale", text, functools.partial(_shifted, flat, offset), is_rough=is_inexact)
+
+
+def _rearranged(code: str, text: str, view: Array) -> Pattern:
+    """Return the pattern of a view of the golden. It is rough, as a device's sums have other last bits."""
+    return Pattern(code, text, view.flat.__getitem__, is_rough=True)
+
+
+def _in_fractals(golden: Array) -> Iterator[Pattern]:
+    """Yield the patterns in which the golden's last two axes are cut into blocks, which lie otherwise."""
+    rows, columns = golden.shape[-2:]
+
+    def pattern(code: str, text: str, shape: tuple[int, ...], first: int, second: int) -> Pattern:
+        return _rearranged(code, text, golden.reshape(-1, *shape).swapaxes(first, second))
+
+    for size in _BLOCK_SIZES:
+        if rows % size == columns % size == 0:
+            text = f"blocks of {size} x {size} are transposed"
+            yield pattern("transposed", text, (size, columns // size, size), 1, 3)
+    for width in dict.fromkeys((BLOCK_BYTES // golden.itemsize, FRACTAL_LINES)):  # the second is that of Acc
+        if rows % FRACTAL_LINES == columns % width == 0:
+            strips = columns // width
+            layout = f"the NZ layout, in strips of {width} columns"
+            text = f"the device's output has {layout}, and the golden does not"
+            yield pattern("layout", text, (rows, strips, width), 1, 2)
+            text = f"the golden has {layout}, and the device's output does not"
+            yield pattern("layout", text, (strips, rows, width), 1, 2)
 
 
 def _shifted(flat: Array, offset: int, positions: Array) -> Array:

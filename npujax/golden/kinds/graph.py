@@ -39,7 +39,7 @@ class GraphInspector(Inspector):
 
         return Probe(self.runnable, self.arguments)
 
-    def index_recipes(self) -> dict[int, Recipe]:
+    def special_recipes(self) -> dict[int, Recipe]:
         return graph_indices.index_recipes(self._sized())
 
     def identity(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npujax.diagnostics import Error
-from npujax.golden import kernel_indices, kernel_labels
+from npujax.golden import kernel_labels, kernel_recipes
 from npujax.golden.bounds.bound import Bound
 from npujax.golden.case import Label
 from npujax.golden.explain.hypotheses import Hypothesis, Outputs
@@ -21,6 +21,8 @@ from npujax.golden.inputs import Recipe
 from npujax.golden.inspector import Inspector, source_digest
 from npujax.golden.numbers import Array
 from npujax.kernel.analysis import MAX_TENSOR_BYTES, Analysis
+from npujax.ops.dtypes import DType
+from npujax.pypto.types import StorageType
 from npujax.runtime.kernels.call import Call
 from npujax.runtime.kernels.function import KernelFunction
 
@@ -40,8 +42,8 @@ class KernelInspector(Inspector):
     def _analysis(self) -> Analysis:
         return self._call().analysis
 
-    def index_recipes(self) -> dict[int, Recipe]:
-        return kernel_indices.index_recipes(self._analysis())
+    def special_recipes(self) -> dict[int, Recipe]:
+        return kernel_recipes.special_recipes(self._analysis())
 
     def identity(self) -> dict[str, Any]:
         analysis = self._analysis()
@@ -55,7 +57,7 @@ class KernelInspector(Inspector):
             "file": Path(analysis.module.at.file).name,
             "sha256": source_digest("".join(line for file in files for line in linecache.getlines(file))),
             "tiling_key": {name: int(x) for name, x in constants.items() if name not in types.values()},
-            "datatype": {parameter: constants[name].numpy.name for parameter, name in types.items()},
+            "datatype": {parameter: _type_name(constants[name]) for parameter, name in types.items()},
             **self.runnable.variant.launch_extents(self.runnable.options.blocks),
         }
 
@@ -108,3 +110,7 @@ class KernelInspector(Inspector):
 
         hypotheses = KernelHypotheses(self.runnable, self._call(), base, actuals)
         return hypotheses.causes(self.run), hypotheses.magnifiers()
+
+
+def _type_name(dtype: DType | StorageType) -> str:
+    return dtype.to_string() if isinstance(dtype, StorageType) else dtype.numpy.name

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
 from npujax.kernel.analysis.buffers import Buffer, Layout
+from npujax.memory.events import SyncKind
 
 Writers = Mapping[ir.Statement, tuple[ir.Statement, ...]]
 
@@ -42,8 +43,13 @@ def last_writers(analysis: Analysis) -> Writers:
             state.advance(statement)
         return state
 
-    visit(analysis.module.body, _State(analysis.layout))
+    visit(analysis.module.body, _State(analysis.layout, has_partners=len(analysis.module.cores) > 1))
     return {reader: writers for reader, writers in found.items() if writers}
+
+
+def _waits_for_other_cores(statement: ir.Statement) -> bool:
+    is_flag = isinstance(statement, ir.Sync) and statement.kind is SyncKind.CROSS_CORE_WAIT
+    return is_flag or isinstance(statement, ir.Barrier)
 
 
 def _is_followed(instruction: ir.Instruction) -> bool:
@@ -128,13 +134,14 @@ class _State:
     """What holds at one point of a kernel. Scalars with one value number are equal."""
 
     layout: Layout
+    has_partners: bool  # whether other cores of the block may write this core's tiles
     numbers: dict[ir.Var, Hashable] = field(default_factory=dict)
     # For each buffer, the last writer on each path to this point, with the elements that it wrote.
     writes: dict[Buffer, dict[ir.Statement, _Elements]] = field(default_factory=dict)
     expressions: dict[Hashable, _Expression] = field(default_factory=dict)
 
     def copy(self) -> _State:
-        return _State(self.layout, dict(self.numbers), dict(self.writes), self.expressions)
+        return _State(self.layout, self.has_partners, dict(self.numbers), dict(self.writes), self.expressions)
 
     def writers_for(self, reader: ir.Statement) -> tuple[ir.Statement, ...]:
         if isinstance(reader, ir.ReadRegion):
@@ -154,6 +161,8 @@ class _State:
                 self.numbers[variable] = object()
             for view in inner.views_written():
                 self.writes.pop(self.layout[view.allocation], None)
+            if self.has_partners and _waits_for_other_cores(inner):
+                self.writes.clear()
 
     def advance(self, statement: ir.Statement) -> None:
         """Move on to the point after a statement."""

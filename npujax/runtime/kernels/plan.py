@@ -11,15 +11,17 @@ from typing import Any
 
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis
+from npujax.kernel.analysis.copies import scale_arguments
 from npujax.kernel.analysis.resources import capacity
+from npujax.kernel.analysis.tile_ops import is_tile_op
 from npujax.memory import layout
 from npujax.pypto.definition import Variant
 from npujax.pypto.parameters import Declaration
-from npujax.pypto.types import is_integer, is_packed
+from npujax.pypto.types import FP4, HF4, is_integer, is_packed, storage_of
 from npujax.runtime.kernels.engine import EngineReport
 from npujax.runtime.plan import PlanEntry
-from npujax.runtime.runnable import USES, Parameter, Use
-from npujax.targets import UB, Space, Target
+from npujax.runtime.runnable import SCALE_WORDS, USES, Parameter, Use
+from npujax.targets import UB, CoreKind, Pipe, Space, Target
 
 
 @dataclass(frozen=True)
@@ -77,18 +79,24 @@ def entry_of(
         for statement in analysis.statements
         if isinstance(statement, ir.Launch)
     )
-    computes_on_tiles = any(isinstance(statement, ir.WriteRegion) for statement in analysis.statements)
-    if not launches:
-        kind = "SIMD"
-    elif computes_on_tiles:
-        kind = "SIMD+SIMT"
-    else:
-        kind = "SIMT"
+    kind = _kind(analysis, has_launches=bool(launches))
     ops = Counter(filter(None, map(_op_name, analysis.statements)))
     used = {tile.space for tile in analysis.module.tiles} - {UB}
     memories = {space.name: _map_of(analysis, target, space) for space in target.sizes if space in used}
     ub = _map_of(analysis, target, UB)
     return KernelEntry(analysis.module.name, kind, ops, ub, blocks, launches, memories, find_engine)
+
+
+def _kind(analysis: Analysis, *, has_launches: bool) -> str:
+    """Return the units that the kernel computes on, such as "Cube+SIMD"."""
+    cores = analysis.module.cores
+    computes_on_tiles = any(each.pipe is Pipe.V for each in filter(is_tile_op, analysis.statements))
+    units = {
+        "Cube": CoreKind.CUBE in cores,
+        "SIMD": CoreKind.VECTOR in cores and (computes_on_tiles or not has_launches),
+        "SIMT": has_launches,
+    }
+    return "+".join(name for name, is_used in units.items() if is_used)
 
 
 def _op_name(statement: ir.Statement) -> str | None:
@@ -130,10 +138,21 @@ def _map_of(analysis: Analysis, target: Target, space: Space) -> layout.Layout:
 def parameters(variant: Variant, analysis: Analysis | None) -> list[Parameter]:
     """Return the parameters. Only an analysis tells how a tensor is used; without one, all count as read."""
     used = uses(analysis) if analysis else {}
-    return [
-        Parameter(each.name, variant.element_type(each), _shape(each), used.get(each.name, "read"))
-        for each in variant.declarations
-    ]
+    scales = scale_arguments(analysis) if analysis else []
+    found = []
+    for number, each in enumerate(variant.declarations):
+        dtype = variant.element_type(each)
+        is_scale_word = number in scales and not dtype.is_float and dtype.bits >= 32
+        codes = SCALE_WORDS if is_scale_word else _storage_format(variant, each)
+        found.append(Parameter(each.name, dtype, _shape(each), used.get(each.name, "read"), codes=codes))
+    return found
+
+
+def _storage_format(variant: Variant, declaration: Declaration) -> str | None:
+    """Return the name of a parameter's storage type, if it has one whose encoding is published."""
+    variable = variant.definition.datatype.get(declaration.name)
+    storage = storage_of(variant.constants[variable]) if variable else declaration.storage
+    return storage.to_string() if storage and storage not in (FP4, HF4) else None
 
 
 def _shape(declaration: Declaration) -> tuple[int | str, ...] | None:

@@ -24,12 +24,12 @@ from npujax.kernel.analysis.resources import require_addressable
 from npujax.runtime.kernels.call import require_to_fit
 from npujax.runtime.kernels.function import KernelFunction
 from npujax.runtime.kernels.sharing import Sharing, capacity_for
-from npujax.runtime.runnable import Parameter
 from npujax.sweeps.batcher import Batcher, Checked, Job, Sizes, kept_compilations
 from npujax.sweeps.buckets import Bucket
 from npujax.sweeps.edges import launch_edges
 from npujax.sweeps.fingerprints import program_digest
 from npujax.sweeps.space import Point, Space
+from npujax.targets import CoreKind
 
 if TYPE_CHECKING:
     from npujax.sweeps.batches import Batched, CaseOutcome
@@ -46,7 +46,9 @@ class KernelBatcher(Batcher):
 
     def __init__(self, function: KernelFunction) -> None:
         self.runnable = function
-        self.parameters = _parameters_with_uses(function)
+        sample = _sample_shapes(function)
+        self.parameters = function.parameters(*sample)
+        self._uses_cube = bool(sample) and CoreKind.CUBE in self.analysis(sample).module.cores
         self._batched = kept_compilations(self._compile)
         self._digest = functools.cache(self._digest_at)
 
@@ -54,14 +56,20 @@ class KernelBatcher(Batcher):
         """Return each parameter's pattern, guessing which dynamic axes are equal.
 
         A kernel does not say so. The guess is that axes are equal if they are equally far from the last axis,
-        as in broadcasting.
+        as in broadcasting. On the Cube the last two are equal as well, since only square matrices fit any
+        product.
         """
         symbols: dict[int, Dim] = {}
+        last = -2 if self._uses_cube else -1
+
+        def symbol(place: int, name: str) -> Dim:
+            return symbols.setdefault(min(place, last), dims.symbol(name))
 
         def pattern(shape: Sequence[int | str]) -> tuple[Dim, ...]:
+            places = range(-len(shape), 0)
             return tuple(
-                size if isinstance(size, int) else symbols.setdefault(axis - len(shape), dims.symbol(size))
-                for axis, size in enumerate(shape)
+                size if isinstance(size, int) else symbol(place, size)
+                for place, size in zip(places, shape, strict=True)
             )
 
         return [None if each.shape is None else pattern(each.shape) for each in self.parameters]
@@ -173,10 +181,10 @@ class KernelBatcher(Batcher):
             return refusal.diagnostics[0].code
 
 
-def _parameters_with_uses(function: KernelFunction) -> list[Parameter]:
-    """Return the parameters, each with whether it is read or written if that can be found out.
+def _sample_shapes(function: KernelFunction) -> Sizes:
+    """Return shapes that the kernel accepts, or none if it accepts none of a few.
 
-    It shows only once the kernel is specialised for some shapes, so this tries a few.
+    What a kernel does with its parameters shows only once it is specialised for some shapes.
     """
     declared = function.parameters()
 
@@ -184,9 +192,11 @@ def _parameters_with_uses(function: KernelFunction) -> list[Parameter]:
         return 0 if shape is None else tuple(n if isinstance(n, int) else size for n in shape)
 
     for size in _SAMPLE_SIZES:
+        shapes = tuple(sample(each.shape, size) for each in declared)
         with contextlib.suppress(Error):
-            return function.parameters(*(sample(each.shape, size) for each in declared))
-    return declared
+            function.parameters(*shapes)
+            return shapes
+    return ()
 
 
 def _shapes(sizes: Sizes) -> Sizes:

@@ -82,9 +82,8 @@ def stand_ins(*, torch_on_demand: bool = False, **options: Any) -> Iterator[None
             undo.enter_context(once_imported("torch", add_device))
         elif importlib.util.find_spec("torch"):
             add_device()
-        undo.callback(
-            sys.modules.update, {name: sys.modules[name] for name in modules if name in sys.modules}
-        )
+        replaced = {name: sys.modules[name] for name in modules if name in sys.modules}
+        undo.callback(sys.modules.update, replaced)
         for name, module in modules.items():
             sys.modules[name] = module
             undo.callback(sys.modules.pop, name, None)

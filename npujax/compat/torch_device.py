@@ -45,6 +45,7 @@ def _names_npu(value: Any) -> bool:
 
 
 def _storages(value: Any) -> list[Any]:
+    """Return the storage of a tensor, or those of the tensors in a list or tuple."""
     if isinstance(value, list | tuple):
         return [storage for item in value for storage in _storages(item)]
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
@@ -162,6 +163,8 @@ def _seeing_npu(function: Any) -> Any:
 
 
 def _move_module(original: Any) -> Any:
+    """Return a `torch.nn.Module.to` that takes the device. torch's own would parse its name."""
+
     def to(module: Any, *arguments: Any, **keywords: Any) -> Any:
         if not _names_npu(arguments[0] if arguments else keywords.get("device")):
             return original(module, *arguments, **keywords)

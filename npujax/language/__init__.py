@@ -115,6 +115,7 @@ for _name, _missing in _functions("Layout").items():
     setattr(Layout, _name, _missing)
 
 _STORAGE_TYPES = {each.name: each for each in _types.STORAGE_TYPES}
+# `pl.DT_FP32` is also `pl.DataType.FP32`, and so on.
 _ALL_TYPES = {name: value for name, value in globals().items() if name.startswith("DT_")} | _STORAGE_TYPES
 for _name, _dtype in (_ALL_TYPES | {"DT_INDEX": DT_INT64}).items():
     setattr(DataType, _name.removeprefix("DT_"), _dtype)

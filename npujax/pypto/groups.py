@@ -15,7 +15,7 @@ from npujax.ops.dtypes import I32, I64, U32, U64
 from npujax.pypto import scalars, threads
 from npujax.pypto.builder import Builder
 from npujax.pypto.objects import Xyz
-from npujax.pypto.terms import Term
+from npujax.pypto.terms import Term, values
 
 _ZERO = ir.Const(0, U32)
 _ONE = ir.Const(1, U32)
@@ -130,16 +130,16 @@ class WarpGroup(Group):
         return build.convert(build.test("eq", against, 0), I32)
 
     def shfl(self, build: Builder, value: Any, src_rank: Any) -> ir.Value:
-        return self._read(build, value, _control(build, src_rank) % _wide(build, self.count))
+        return self._read(build, value, _shuffle_operand(build, src_rank) % _as_i64(build, self.count))
 
     def shfl_up(self, build: Builder, value: Any, delta: Any) -> ir.Value:
-        return self._read(build, value, _wide(build, self.rank) - _control(build, delta))
+        return self._read(build, value, _as_i64(build, self.rank) - _shuffle_operand(build, delta))
 
     def shfl_down(self, build: Builder, value: Any, delta: Any) -> ir.Value:
-        return self._read(build, value, _wide(build, self.rank) + _control(build, delta))
+        return self._read(build, value, _as_i64(build, self.rank) + _shuffle_operand(build, delta))
 
     def shfl_xor(self, build: Builder, value: Any, lane_mask: Any) -> ir.Value:
-        wanted = build.apply("xor", _wide(build, self.rank).value, _control(build, lane_mask).value)
+        wanted = build.apply("xor", _as_i64(build, self.rank).value, _shuffle_operand(build, lane_mask).value)
         return self._read(build, value, Term(build, wanted))
 
     def sync(self, build: Builder) -> None:
@@ -149,14 +149,16 @@ class WarpGroup(Group):
     def _read(self, build: Builder, value: Any, wanted: Term) -> ir.Value:
         """Return the value in the member of this rank or, if there is no such member, the caller's own."""
         value = scalars.scalar(build, value, "the shuffled value")
-        exists = (wanted >= 0) & (wanted < _wide(build, self.count))
+        exists = (wanted >= 0) & (wanted < _as_i64(build, self.count))
         rank = build.select(exists.value, build.convert(wanted.value, U32), self.rank)
         return build.define(ir.Shuffle, value.dtype, value, build.convert(self._lane_of(build, rank), I32))
 
     def _lane_of(self, build: Builder, rank: ir.Value) -> ir.Value:
+        """Return the lane of the member with this rank."""
         return build.apply("nth_set_bit", self.mask, rank)
 
     def _by_rank(self, build: Builder, by_lane: ir.Value) -> ir.Value:
+        """Return a mask that has a bit for each lane as one that has a bit for each rank."""
         return build.apply("extract_bits", by_lane, self.mask)
 
 
@@ -173,12 +175,12 @@ class TiledGroup(WarpGroup):
         return build.apply("shr", by_lane, self.first_lane)
 
 
-def _wide(build: Builder, value: ir.Value) -> Term:
+def _as_i64(build: Builder, value: ir.Value) -> Term:
     return Term(build, build.convert(value, I64))
 
 
-def _control(build: Builder, given: Any) -> Term:
-    return _wide(build, scalars.integer(build, given, "the second operand of a shuffle"))
+def _shuffle_operand(build: Builder, given: Any) -> Term:
+    return _as_i64(build, scalars.integer(build, given, "the second operand of a shuffle"))
 
 
 def _truth(build: Builder, predicate: Any) -> ir.Value:
@@ -190,24 +192,31 @@ def _votes(build: Builder, group: WarpGroup, predicate: ir.Value) -> ir.Value:
     return build.apply("and", build.define(ir.Vote, U32, predicate), group.mask)
 
 
-def _of_mask(build: Builder, mask: ir.Value, number: ir.Value, siblings: ir.Value) -> WarpGroup:
+def _group_of(build: Builder, mask: ir.Value, number: ir.Value, siblings: ir.Value) -> WarpGroup:
+    """Return the group of the lanes whose bits are set in the mask."""
     own_bit = build.apply("shl", _ONE, build.convert(threads.lane_id(build), U32))
     below = build.apply("and", mask, build.apply("sub", own_bit, 1))
     return WarpGroup(mask, build.apply("popcount", below), build.apply("popcount", mask), number, siblings)
 
 
+def _checked_width(build: Builder, width: Any, widest: ir.Value) -> ir.Value:
+    """Return the width of a partition as a u32, and require it to be a power of two up to `widest`."""
+    given = _as_i64(build, scalars.integer(build, width, "width"))
+    most = _as_i64(build, widest)
+    lower_bits = Term(build, scalars.binary(build, "and", given.value, (given - 1).value))
+    conditions = values(given >= 1, given <= most, lower_bits.equals(0))
+    message = "width is {}, but must be a power of two from 1 to {}"
+    build.require(conditions, "out-of-bounds", message, (given.value, most.value))
+    return build.copy(build.convert(given.value, U32))
+
+
 def tiled_partition(build: Builder, parent: Any, width: Any) -> TiledGroup:
+    """Return the run of `width` consecutive members of `parent` that the caller is in."""
     if not isinstance(parent, ThreadBlock | TiledGroup):
         what = scalars.kind_of(parent)
         raise build.refuse("type", f"tiled_partition splits a thread block or one of its tiles, not {what}")
-    given = _wide(build, scalars.integer(build, width, "width"))
-    widest = _wide(build, parent.count if isinstance(parent, TiledGroup) else ir.Const(ir.WARP_SIZE, U32))
-    lower_bits = scalars.binary(build, "and", given.value, (given - 1).value)
-    conditions = [given >= 1, given <= widest, Term(build, lower_bits).equals(0)]
-    message = "width is {}, but must be a power of two from 1 to {}"
-    build.require([each.value for each in conditions], "out-of-bounds", message, (given.value, widest.value))
-
-    count = build.copy(build.convert(given.value, U32))
+    widest = parent.count if isinstance(parent, TiledGroup) else ir.Const(ir.WARP_SIZE, U32)
+    count = _checked_width(build, width, widest)
     in_parent = parent.thread_rank(build)
     rank = build.apply("and", in_parent, build.apply("sub", count, 1))
     first_lane = build.apply("xor", build.convert(threads.lane_id(build), U32), rank)
@@ -219,10 +228,11 @@ def tiled_partition(build: Builder, parent: Any, width: Any) -> TiledGroup:
 
 
 def coalesced_threads(build: Builder) -> WarpGroup:
-    return _of_mask(build, build.define(ir.Vote, U32, TRUE), _ZERO, _ONE)
+    return _group_of(build, build.define(ir.Vote, U32, TRUE), _ZERO, _ONE)
 
 
 def binary_partition(build: Builder, parent: Any, predicate: Any) -> WarpGroup:
+    """Return the active members of `parent` that agree with the caller on the predicate."""
     if not isinstance(parent, WarpGroup):
         raise build.refuse("type", f"binary_partition splits lanes of a warp, not {scalars.kind_of(parent)}")
     holds = _truth(build, predicate)
@@ -230,9 +240,8 @@ def binary_partition(build: Builder, parent: Any, predicate: Any) -> WarpGroup:
     against = _votes(build, parent, build.apply("not", holds))
     is_split = build.apply("and", build.test("ne", in_favour, 0), build.test("ne", against, 0))
     number = build.convert(build.apply("and", is_split, holds), U32)
-    return _of_mask(
-        build, build.select(holds, in_favour, against), number, build.select(is_split, _TWO, _ONE)
-    )
+    siblings = build.select(is_split, _TWO, _ONE)
+    return _group_of(build, build.select(holds, in_favour, against), number, siblings)
 
 
 HANDLERS: dict[str, Callable[..., Any]] = {

@@ -1,5 +1,6 @@
 """Forms of the outer kernel and of its launch that PyPTO's pages show, but few kernels use."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -145,3 +146,17 @@ def test_a_type_prints_as_pypto_names_it():
         "int64",
         "hf8",
     ]
+
+
+@pytest.mark.exhaustive
+def test_a_null_pointer_in_a_pure_function_and_a_golden(engine, tmp_path):
+    text = """
+        @pl.jit
+        def k(bias: pl.Ptr[pl.DT_FP32], x: pl.Tensor[[1], pl.DT_FP32], has_bias: pl.DT_BOOL):
+            x[0] = x[0] * x[0] + (pl.make_tensor(bias, [1])[0] if has_bias else 0.0)
+    """
+    function = npujax.as_function(cell(text)["k"])
+    x = np.float32([3])
+    assert jax.grad(lambda x: function(None, x, False)["x"][0])(x) == 6
+    npujax.save_golden(tmp_path / "g", function, floats(0), x, False)
+    assert [npujax.compare([x * factor], tmp_path / "g").passed for factor in (3, 4)] == [True, False]

@@ -37,8 +37,9 @@ def phased(build: Builder, pipe: Pipe, given: Any, *operands: Any) -> Iterator[P
 def _phase(build: Builder, pipe: Pipe, given: Any) -> Phase | None:
     if given is None:
         return None
-    kind = AccPhase if pipe is Pipe.M else STPhase
-    return _PHASES[member(build, given, kind, "phase").name]
+    if not isinstance(given, AccPhase | STPhase):  # the vendor's own pages pass one for the other
+        given = member(build, given, AccPhase if pipe is Pipe.M else STPhase, "phase")
+    return _PHASES[given.name]
 
 
 def _is_acc(operand: Any) -> bool:

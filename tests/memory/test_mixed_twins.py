@@ -76,7 +76,7 @@ def kernel(x: Matrix, out: Matrix, fault: pl.DT_INT32):
             else: pl.matmul_acc(acc, acc, left, right, phase=FINAL) #final
             pl.set_validshape(acc, [32, 16 if fault == 8 else 32])
             if fault == 2: pl.store(out, acc, [0, 0]) #plain
-            elif fault == 3 or fault == 7: pl.store(out, acc, [0, 0], phase=Drain.Partial)
+            elif fault == 3 or fault == 7: pl.store(out, acc, [0, 0], phase=PARTIAL)
             else: pl.store(out, acc, [0, 0], phase=Drain.Final) #drain
             if fault == 6: pl.store(x, acc, [0, 0], phase=Drain.Final) #twice
 """
@@ -171,6 +171,24 @@ def test_a_launch_raises_the_checkers_explanation_of_a_deadlock():
     kernel = twins(ROUND_TRIP)
     found = refusal(kernel.kernel, floats(32, 32), floats(32, 32), 5)
     assert kernel.names(found) == ("awaits_data", {"gives_data", "awaits_credit"})
+
+
+@pytest.mark.exhaustive
+def test_a_set_that_must_overtake_held_work_is_no_deadlock_but_cannot_run():
+    kernel = twins("""
+@pl.jit
+def kernel(x: Matrix, out: Matrix):
+    with pl.section_cube():
+        system.wait_cross_core(pipe=MTE2, event_id=0) #wait
+        pl.load(tile(Space.Mat, 0), x, [0, 0])
+        system.set_cross_core(pipe=FIX, event_id=1)
+    with pl.section_vector():
+        system.wait_cross_core(pipe=V, event_id=1)
+        system.set_cross_core(pipe=V, event_id=0)
+""")
+    (found,) = kernel.check()
+    assert (found.code, found.line) == ("no-progress", kernel.lines["wait"])
+    assert "move the set" in found.help
 
 
 def test_the_chain_is_clean():
@@ -312,7 +330,7 @@ def kernel(x: Matrix, words: pl.Tensor[[1, 32], pl.DT_INT64], out: pl.Tensor[[32
         ),
         ("cube", "system.sync_all()", "AIC_ONLY"),
         ("vector", "system.sync_all(core_type=pl.SyncCoreType.AIC_ONLY)", "AIV_ONLY"),
-        ("cube", "pl.store(x, tile(Space.Acc, 0), [0, 0], phase=FINAL)", "pl.STPhase"),
+        ("cube", "pl.store(x, tile(Space.Acc, 0), [0, 0], phase=V)", "pl.STPhase"),
     ],
 )
 def test_calls_that_a_core_cannot_make(section, call, words):

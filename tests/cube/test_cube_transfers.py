@@ -328,3 +328,45 @@ def test_a_window_of_acc_is_printed_as_its_matrix(capsys):
     assert title == "part: f32 [2, 20] in block 0"
     printed = [float(word) for word in numbers.replace("[", " ").replace("]", " ").split()]
     assert printed == times(a, b)[2:4, 14:34].ravel().tolist()
+
+
+def random_operand(rng, name, space, shape, valid, dtype, address):
+    """The lines that bring a random window of a tensor to L0, the tensor, and the window's valid part."""
+    starts = [32 * int(rng.integers(2)) for _ in shape]
+    staged = [start + size for start, size in zip(starts, shape, strict=True)]
+    loaded = [start + size for start, size in zip(starts, valid, strict=True)]
+    matrix = small(*loaded, dtype=dtype, seed=address)
+    transposes = rng.random() < 0.5
+    layout, order = ("ZN", [1, 0]) if transposes else ("NZ", [0, 1])
+    pitch_axis = 0 if space == "Left" else 1
+    compact = int(valid[pitch_axis] < shape[pitch_axis] or rng.random() < 0.5)
+    source = f"{name}_l1"
+    if any(starts):
+        source += rng.choice([f", {starts}", f"[{starts[0]}:, {starts[1]}:]"])
+    lines = f"""
+        {name}_l1 = tile(Mat, {staged}, {name}.dtype, {address}, {loaded}, pl.{layout})
+        {name}_l0 = tile({space}, {shape}, {name}.dtype, 0, {valid}, compact={compact})
+        pl.load({name}_l1, {name}, [0, 0], order={order})
+        pl.move({name}_l0, {source})
+    """
+    return lines, matrix.T.copy() if transposes else matrix, matrix[starts[0] :, starts[1] :]
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("seed", range(24))
+def test_random_windows_layouts_and_constant_tails(seed):
+    rng = np.random.default_rng(seed)
+    dtype = OPERANDS[seed % len(OPERANDS)]
+    whole_m, whole_k, whole_n = whole = (32 * rng.integers(1, 3, 3)).tolist()
+    m, k, n = (size if rng.random() < 0.6 else int(rng.integers(1, size)) for size in whole)
+    to_left, a, left = random_operand(rng, "a", "Left", [whole_m, whole_k], [m, k], dtype, 0)
+    to_right, b, right = random_operand(rng, "b", "Right", [whole_k, whole_n], [k, n], dtype, 0x10000)
+    body = f"""{to_left}{to_right}
+        acc = tile(Acc, [{whole_m}, {whole_n}], out.dtype, 0, [{m}, {n}], compact={int(m < whole_m)})
+        pl.matmul(acc, a_l0, b_l0)
+        pl.matmul_acc(acc, acc, a_l0, b_l0)
+        pl.store(out, acc, [pl.get_block_idx(), 0, 0])
+    """
+    out = blank(2, m, n, dtype=np.int32 if dtype == np.int8 else np.float32)
+    kernel_of(body, a=a, b=b, out=out)[None, 2](a, b, out, check=True)
+    assert_array_equal(out, [2 * times(left, right)] * 2)

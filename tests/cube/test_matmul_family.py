@@ -34,7 +34,8 @@ def tile(memory, address, dtype, shape, valid=None, layout=None):
     return made
 
 def fetched(memory, address, tensor, shape, valid, offsets, dtype=None, layout=None):
-    staged = tile(S.Mat, 0, tensor.dtype, shape, valid, layout)
+    # No derivative passes through bytes that also hold the words of a scale.
+    staged = tile(S.Mat, 0x40000 if memory == S.Scaling else 0, tensor.dtype, shape, valid, layout)
     made = tile(memory, address, tensor.dtype if dtype is None else dtype, shape, valid)
     pl.load(staged, tensor, offsets)
     pl.system.bar_all()

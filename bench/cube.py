@@ -8,14 +8,12 @@ import importlib
 import math
 import multiprocessing
 import resource
-import runpy
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -24,9 +22,9 @@ import numpy as np
 
 import npujax
 from bench import softmaxes
+from bench.examples import example
 from bench.timing import finished, median_milliseconds
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
 MOST_CHECK_TIMES = 20
 MOST_BYTES = 4 * 2**30
 MOST_GROWTH = 15  # at ten times the work, with room for noise
@@ -53,11 +51,6 @@ class Figures(NamedTuple):
     peer: float
     check: float
     peak_bytes: int
-
-
-def example(name: str) -> dict[str, Any]:
-    """Return the names that a file of examples/ defines."""
-    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
 def matmul(scale: int) -> Case:

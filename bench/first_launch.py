@@ -6,7 +6,6 @@ Each measurement has a new process and no cache of compilations. Importing and s
 import copy
 import importlib
 import multiprocessing
-import runpy
 import statistics
 import sys
 import time
@@ -17,11 +16,11 @@ from unittest import mock
 import jax
 import numpy as np
 
+from bench.examples import EXAMPLES, example
 from npujax.runtime.kernels.jit import launching_with
 from npujax.runtime.kernels.launch import Launch
 
 MOST_TIMES = 2
-EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def measure(path: Path, check: bool | None) -> tuple[float, float]:
@@ -39,12 +38,12 @@ def measure(path: Path, check: bool | None) -> tuple[float, float]:
             taken[number] += 1000 * (time.perf_counter() - start)
 
     with launching_with(check=check), mock.patch.object(Launch, "__call__", twice):
-        runpy.run_path(str(path), run_name="__main__")  # it compares its results with NumPy's
+        example(path.stem, "__main__")  # it compares its results with NumPy's
     return taken[0], taken[1]
 
 
 def main(repeats: int) -> None:
-    print(f"{'example':<16}{'unchecked ms':>13}{'checked ms':>12}{'ratio':>7}{'second ms':>11}")
+    print(f"{'example':<20}{'unchecked ms':>13}{'checked ms':>12}{'ratio':>7}{'second ms':>11}")
     paths = [path for path in sorted(EXAMPLES.glob("*.py")) if "[None, " in path.read_text()]  # it launches
     ratios = []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
@@ -57,7 +56,7 @@ def main(repeats: int) -> None:
             second = statistics.median(second for _, second in times[None])
             ratios.append(checked / unchecked)
             print(
-                f"{path.stem:<16}{unchecked:>13.0f}{checked:>12.0f}{ratios[-1]:>7.2f}{second:>11.1f}",
+                f"{path.stem:<20}{unchecked:>13.0f}{checked:>12.0f}{ratios[-1]:>7.2f}{second:>11.1f}",
                 flush=True,
             )
     verdict = "met" if max(ratios) <= MOST_TIMES else "MISSED"

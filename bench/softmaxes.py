@@ -1,9 +1,7 @@
 """One softmax of long rows in two forms, for `bench.cube`: with tile operations, and in registers."""
 
-import runpy
-from pathlib import Path
-
 import npujax.language as pl
+from bench.examples import example
 
 WIDTH = 1000
 TILE_ROWS = 8
@@ -11,7 +9,7 @@ TILE = pl.TileType(shape=[TILE_ROWS, 1024], dtype=pl.DT_FP32, valid_shape=[-1, -
 COLUMN = pl.TileType(shape=[TILE_ROWS, 1], dtype=pl.DT_FP32, layout=pl.DN)
 Rows = pl.Tensor[[pl.DYNAMIC, WIDTH], pl.DT_FP32]
 
-softmax_of_rows = runpy.run_path(str(Path(__file__).parents[1] / "examples/vf_softmax.py"))["softmax_of_rows"]
+softmax_of_rows = example("vf_softmax")["softmax_of_rows"]
 
 
 @pl.jit

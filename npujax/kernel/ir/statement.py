@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABCMeta, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Self
@@ -70,6 +70,12 @@ class Statement(metaclass=_Abstract):
     def uses(self) -> list[Var]:
         """Return the operands that are variables."""
         return [operand for operand in self.operands() if isinstance(operand, Var)]
+
+    def replacing(self, values: Mapping[Var, Value]) -> Self:
+        """Return it with other operands for some variables. It is not copied if it reads none of them."""
+        if not any(variable in values for variable in self.uses()):
+            return self
+        return self.map_operands(lambda x: values.get(x, x) if isinstance(x, Var) else x)
 
     def views_read(self) -> tuple[View, ...]:
         return tuple(view for kind, view in self.effects() if kind in (EffectKind.READ, EffectKind.ATOMIC))

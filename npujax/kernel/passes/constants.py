@@ -15,7 +15,7 @@ from npujax.kernel.folding import FOLDS, wrapped
 from npujax.ops.dtypes import BOOL
 from npujax.ops.modes import Overflow
 
-Constants = dict[ir.Value, ir.Const]
+Constants = dict[ir.Var, ir.Const]
 
 _FOLDED_OPS = frozenset(FOLDS) - {"div", "powi", "shl", "shr"}  # Python's differ from the chip's
 
@@ -44,7 +44,7 @@ def _folded(body: ir.Body, constants: Constants) -> ir.Body:
     """
     result: list[ir.Statement] = []
     for original in body:
-        statement = original.map_operands(lambda value: constants.get(value, value))
+        statement = original.replacing(constants)
         if isinstance(statement, ir.Require) and statement.condition == TRUE:
             continue
         if isinstance(statement, ir.If) and isinstance(statement.condition, ir.Const):

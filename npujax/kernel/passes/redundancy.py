@@ -74,7 +74,7 @@ class _Numbering:
         """Return the simplified body, and update `known` in place to what holds at its end."""
         result: list[ir.Statement] = []
         for original in body:
-            statement = original.map_operands(lambda value: _resolved(value, known))
+            statement = original.replacing({x: _resolved(x, known) for x in original.uses() if x in known})
             if statement.bodies():
                 result.append(self._compound(statement, known))
             else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from npujax.kernel import ir
@@ -63,9 +63,9 @@ def _touches(statement: ir.Statement, variables: Collection[ir.Var]) -> bool:
     return any(variable in variables for variable in (*statement.results(), *statement.uses()))
 
 
-def renamed(statement: ir.Statement, names: dict[ir.Value, ir.Var]) -> ir.Statement:
+def renamed(statement: ir.Statement, names: Mapping[ir.Var, ir.Var]) -> ir.Statement:
     """Return a statement with other variables in place of some, in its bodies too."""
-    statement = statement.map_operands(lambda value: names.get(value, value))
+    statement = statement.replacing(names)
     results = tuple(names.get(variable, variable) for variable in statement.results())
     if isinstance(statement, ir.Call | ir.Unstack):
         return dataclasses.replace(statement, outputs=results)

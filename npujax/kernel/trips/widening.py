@@ -50,7 +50,7 @@ class Widener:
         self._trips = trips
         statements = ir.walk(parts.alone)
         self._rank = max([1, *(len(x.shape) for each in statements for x in (*each.results(), *each.uses()))])
-        self._wide: dict[ir.Value, ir.Var] = {x: self._with_axis(x) for x in varying_in(loop, parts.alone)}
+        self._wide = {variable: self._with_axis(variable) for variable in varying_in(loop, parts.alone)}
 
     def _with_axis(self, variable: ir.Var) -> ir.Var:
         padding = (1,) * (self._rank - len(variable.shape))
@@ -77,7 +77,7 @@ class Widener:
         by_trip = {variable: self._unstacked(self._wide[variable], variable.shape) for variable in inputs}
         masks = self._unstacked(is_made, ()) if is_made else (None,) * self._trips
         for trip, mask in enumerate(masks):
-            names: dict[ir.Value, ir.Var] = {each: dataclasses.replace(each) for each in defined_in(chain)}
+            names = {variable: dataclasses.replace(variable) for variable in defined_in(chain)}
             names.update({variable: by_trip[variable][trip] for variable in inputs})
             self._build.add(*_masked(tuple(renamed(statement, names) for statement in chain), mask))
 

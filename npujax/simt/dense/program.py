@@ -74,8 +74,8 @@ def dense_program(analysis: Analysis, config: LaunchConfig) -> DenseProgram | De
 def _for_registers(analysis: Analysis, config: LaunchConfig) -> ir.Module:
     """Return the module with the trips of its register loops at once, given the specialisation constants."""
     module = without_checker_statements(analysis.module)
-    constants: dict[ir.Value, ir.Value] = {x: ir.Const(number, x.dtype) for x, number in config.constants}
-    body = ir.rewritten(module.body, lambda each: (each.map_operands(lambda x: constants.get(x, x)),))
+    constants = {variable: ir.Const(number, variable.dtype) for variable, number in config.constants}
+    body = ir.rewritten(module.body, lambda statement: (statement.replacing(constants),))
     module = remove_redundancy(dataclasses.replace(module, body=body), config.blocks)
     return with_trips_at_once(module, analysis.layout, config.blocks)
 

@@ -11,7 +11,9 @@ from jax import lax
 from npujax.kernel import ir
 from npujax.ops.array_ops import ARRAY_OPS
 from npujax.ops.arrays import Encoded
+from npujax.ops.elementwise import OPS
 from npujax.ops.fences import materialised
+from npujax.ops.xla import computed_once
 from npujax.simt.common.calls import call_for_each
 from npujax.simt.grid.addressing import leading
 from npujax.simt.grid.lane import Lane
@@ -32,7 +34,10 @@ def assign(lane: Lane, statement: ir.Assign) -> None:
 def apply(lane: Lane, statement: ir.Apply) -> None:
     result = statement.result
     operands = map(lane.get, statement.inputs)
-    lane.define(result, lane.math.apply(statement.op, *operands, active=lane.mask_for(result.shape)))
+    value = lane.math.apply(statement.op, *operands, active=lane.mask_for(result.shape))
+    if result.shape and lane.run.is_fast and result.dtype.is_float and OPS[statement.op].short:
+        value = value.moved(computed_once(value.array))  # or XLA would copy the polynomial into each reader
+    lane.define(result, value)
 
 
 def cast(lane: Lane, statement: ir.Cast) -> None:

@@ -146,25 +146,13 @@ class Replay:
             memory: _Rules(self._segments[memory], accesses, order, carrying, handshakes, findings, spellings)
             for memory, accesses in _accesses_by_memory(events).items()
         }
-        caches = [each.caches for each in rules.values() if each.caches]
-        unit_flags = [each.unit_flags for each in rules.values() if each.unit_flags]
-        for tick, event in enumerate(events, start=1):
-            order.tick = tick
-            if isinstance(event, SyncCall):
-                syncs.call(event)
-                for cache in caches:
-                    cache.call(event)
-            else:
-                rules[event.site.memory].access(event)
-                if event.site.pipe is Pipe.FIX and event.site.kind in WRITES:
-                    for flags in unit_flags:
-                        flags.transfer_writes(event)
+        _apply(events, order, syncs, rules)
         find_overwrites(self._events, self._segments, self._topology, findings)
         has_ended = is_whole and not stalls.held
         syncs.finish(has_ended)
-        if has_ended:
-            for flags in unit_flags:
-                flags.finish()
+        for each in rules.values():
+            if has_ended and each.unit_flags:
+                each.unit_flags.finish()
         stuck = deadlocks(stalls, self._topology, spellings) if is_whole else []
         found = stuck + findings.merged()
         for each in rules.values():
@@ -224,6 +212,23 @@ class Replay:
         sites = {event.site for event in events if isinstance(event, Access)}
         has_fences = not kinds.isdisjoint(_FENCES)
         return any(site.polls or (site.observes and has_fences) for site in sites)
+
+
+def _apply(events: Sequence[Event], order: Order, syncs: Syncs, rules: Mapping[Memory, _Rules]) -> None:
+    """Hand each event in turn to the rules that it concerns."""
+    caches = [each.caches for each in rules.values() if each.caches]
+    unit_flags = [each.unit_flags for each in rules.values() if each.unit_flags]
+    for tick, event in enumerate(events, start=1):
+        order.tick = tick
+        if isinstance(event, SyncCall):
+            syncs.call(event)
+            for cache in caches:
+                cache.call(event)
+            continue
+        rules[event.site.memory].access(event)
+        if event.site.pipe is Pipe.FIX and event.site.kind in WRITES:
+            for flags in unit_flags:
+                flags.transfer_writes(event)
 
 
 def _accesses_by_memory(events: Sequence[Event]) -> dict[Memory, dict[int, Access]]:

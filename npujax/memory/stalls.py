@@ -76,6 +76,7 @@ class Stalls:
             self._may_release = True
 
     def _meet(self, position: int, call: SyncCall) -> None:
+        """Pass a wait in the lanes whose counters allow it. Hold it in the others, and a barrier in all."""
         can_pass = np.zeros(call.lanes.size, bool)
         if call.kind is SyncKind.SYNC_ALL:
             self._may_release = True

@@ -28,7 +28,7 @@ class _Channel:
         self.name = name
         self.is_taken = np.zeros(cores, bool)
         self.taken_at = np.full(cores, None, object)  # the location of the last call that took it
-        self.automatic_lock = np.zeros(cores, bool)  # whether Auto Mutex holds it
+        self.is_automatic = np.zeros(cores, bool)  # whether its last lock was Auto Mutex's
         self.holder = np.full(cores, -1)  # the pipe that last locked it, or -1 if none has
         self.snapshot = order.empty_snapshot()
 
@@ -200,14 +200,14 @@ class Syncs:
         takers = cores[~is_held]
         mutex.is_taken[takers] = True
         mutex.taken_at[takers] = call.at
-        mutex.automatic_lock[takers] = call.kind is SyncKind.AUTO_LOCK
+        mutex.is_automatic[takers] = call.kind is SyncKind.AUTO_LOCK
         mutex.holder[takers] = _PIPES.index(pipe)
 
     def _unlock(self, call: SyncCall, mutex: _Channel, cores: Array) -> None:
         (pipe,) = call.pipes
         if call.kind is SyncKind.AUTO_UNLOCK:
             # If its lock was a deadlock, the mutex still belongs to the first holder.
-            cores = cores[mutex.automatic_lock[cores]]
+            cores = cores[mutex.is_automatic[cores]]
         else:
             strangers = cores[~mutex.is_taken[cores] | (mutex.holder[cores] != _PIPES.index(pipe))]
             if strangers.size:

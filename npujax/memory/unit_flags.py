@@ -92,31 +92,37 @@ class UnitFlags:
 
     def finish(self) -> None:
         """Report the flags that are 1 as the kernel ends."""
-        everything = np.arange(self._states.size)
         final = self._spellings.phase(Pipe.FIX, Phase.FINAL)
-        fault = "sets the unit flag of {}, which is still 1 at the end, so the next kernel's product hangs"
-        full = self._in(everything, _State.FULL)
-        hint = f"pass {final} to the last transfer from this Acc tile"
-        for site in dict.fromkeys(self._sites[full]):
-            own = full[self._sites[full] == site]
-            self._report("unpaired-sync", "error", site, own, fault.format("its Acc tile"), hint)
-        left = self._in(everything, _State.LEFT)
-        for site in dict.fromkeys(self._sites[left]):
-            own = left[self._sites[left] == site]
-            part = fault.format("a part of Acc that no final transfer reads")
-            self._report("phase-mismatch", "warning", site, own, part, _FOR_A_TAIL)
+        harm = "which is still 1 at the end, so the next kernel's product hangs"
+        for site, fractals in self._by_site(_State.FULL).items():
+            fault = f"sets the unit flag of its Acc tile, {harm}"
+            hint = f"pass {final} to the last transfer from this Acc tile"
+            self._report("unpaired-sync", "error", site, fractals, fault, hint)
+        for site, fractals in self._by_site(_State.LEFT).items():
+            fault = f"sets the unit flag of a part of Acc that no final transfer reads, {harm}"
+            self._report("phase-mismatch", "warning", site, fractals, fault, _FOR_A_TAIL)
+
+    def _by_site(self, state: _State) -> dict[Site, Array]:
+        """Return all the fractals in a state, by the site that put them there."""
+        fractals = np.flatnonzero(self._states == state)
+        sites = self._sites[fractals]
+        return {site: fractals[sites == site] for site in dict.fromkeys(sites)}
 
     def _fractals(self, access: Access) -> Array:
+        """Return the fractals that an access touches, each once."""
         copies, starts = np.divmod(access.starts, self._memory.cells_per_copy)
+        lengths = access.range_stops() - access.starts
         firsts = starts // self._cells_per_fractal
-        lasts = (starts + access.range_stops() - access.starts - 1) // self._cells_per_fractal
+        lasts = (starts + lengths - 1) // self._cells_per_fractal
         ranges, steps = ragged_indices(lasts - firsts + 1)
         return np.unique((copies * self._per_copy + firsts)[ranges] + steps)
 
     def _note_call(self, site: Site, cores: Array) -> None:
+        """Add a site to the call that each core is making. One that comes again belongs to the next call."""
         for core in set(cores.tolist()):
             sites = self._call_sites[core]
-            if not sites or site in sites or sites[0].instruction is not site.instruction:
+            starts_call = not sites or site in sites or sites[0].instruction is not site.instruction
+            if starts_call:
                 sites.clear()
                 self._call_ticks[core] = self._order.tick
             sites.append(site)
@@ -175,6 +181,7 @@ class UnitFlags:
         self._receive(fractals, Pipe.M)
 
     def _accumulate(self, site: Site, fractals: Array) -> None:
+        """Check that a product which adds to Acc continues a chain with phases."""
         states = self._states[fractals]
         hint = f"start each chain with {self._spellings.first_product}, which overwrites Acc"
         if (states == _State.UNUSED).all():
@@ -191,7 +198,7 @@ class UnitFlags:
 
     def _write(self, site: Site, fractals: Array) -> None:
         begun = self._in(fractals, _State.OPEN)
-        if begun.size and len(self._call_sites[self._cores(begun)[0]]) == 1:  # the call has not read Acc
+        if begun.size and not self._has_read(self._cores(begun)[0]):
             fault = f"overwrites the sum in the middle of a chain, after {self._last(site, begun)}"
             hint = f"continue a chain with {self._spellings.next_product}"
             self._report("phase-mismatch", "warning", site, begun, fault, hint)
@@ -200,6 +207,10 @@ class UnitFlags:
             self._send(fractals, Pipe.M)
         else:
             self._enter(_State.OPEN, site, fractals)
+
+    def _has_read(self, core: int) -> bool:
+        """Whether the call that a core is making has read Acc, as a product that adds to it does."""
+        return any(site.kind == "read" for site in self._call_sites[core])
 
     def _transfer(self, site: Site, fractals: Array) -> None:
         """Wait for the flags to be 1, and clear them if the transfer is final."""
@@ -215,6 +226,7 @@ class UnitFlags:
             self._send(fractals, Pipe.FIX)
 
     def _report_unready(self, site: Site, fractals: Array, is_ready: Array) -> None:
+        """Report a transfer that finds flags at 0: an error if all those of some core are, else a warning."""
         unready = fractals[~is_ready]
         self._assume_order(unready, Pipe.M, Pipe.FIX)
         stuck = unready[~np.isin(self._cores(unready), self._cores(fractals[is_ready]))]
@@ -255,6 +267,7 @@ class UnitFlags:
         self._ticks[fractals] = self._order.tick
 
     def _send(self, fractals: Array, pipe: Pipe) -> None:
+        """Let the flags of these fractals stand for all work of a pipe so far."""
         snapshot = self._order.empty_snapshot()
         cores = np.unique(self._cores(fractals))
         self._order.send(snapshot, cores, pipe)
@@ -263,6 +276,7 @@ class UnitFlags:
         self._snapshot_ticks[fractals] = self._order.tick
 
     def _receive(self, fractals: Array, pipe: Pipe) -> None:
+        """Put what the flags of these fractals stand for before the later work of a pipe."""
         ticks = self._snapshot_ticks[fractals]
         for tick in set(ticks.tolist()) - {0}:
             sent = fractals[ticks == tick]

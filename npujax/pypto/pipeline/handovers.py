@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -56,13 +57,18 @@ class Handover:
 
 def find_handovers(loop: StageLoop, groups: Sequence[SharedGroup]) -> list[Handover]:
     """Return the handovers between the stages of a loop, or refuse its groups."""
+    by_buffer: dict[object, list[SharedGroup]] = defaultdict(list)
+    for group in groups:
+        by_buffer[_identity(group)].append(group)
     handovers: list[Handover] = []
-    for group in {_identity(group): group for group in groups}.values():
-        declarations = [other for other in groups if _identity(other) == _identity(group)]
-        own = {other.allocation for other in declarations}
-        foreign = {other.allocation for other in groups} - own
-        uses = list(filter(None, (_use(stage, group.allocation, own, foreign) for stage in loop.stages)))
-        if len({use.stage.core for use in uses}) > 1 and any(use.is_direct for use in uses):
+    for declarations in by_buffer.values():
+        group = declarations[-1]
+        own = {each.allocation for each in declarations}
+        foreign = {each.allocation for each in groups} - own
+        by_stage = (_use(stage, group.allocation, own, foreign) for stage in loop.stages)
+        uses = [use for use in by_stage if use]
+        joins_cores = len({use.stage.core for use in uses}) > 1
+        if joins_cores and any(use.is_direct for use in uses):
             _check_made_outside(loop, declarations)
             handovers.append(_handover(loop, group, uses))
     for handover in handovers:
@@ -86,6 +92,7 @@ def _identity(group: SharedGroup) -> object:
 
 
 def _effects(body: ir.Body, pipe: Pipe = Pipe.S) -> Iterator[tuple[Pipe, ir.Effect]]:
+    """Yield each access to memory in a body, with the pipe that makes it."""
     for statement in body:
         for effect in statement.effects():
             yield pipe, effect
@@ -117,6 +124,7 @@ def _use(
 
 
 def _handover(loop: StageLoop, group: SharedGroup, uses: list[Use]) -> Handover:
+    """Return the writer and the reader among the uses, or refuse the group if there is no such pair."""
     direct = [use for use in uses if use.is_direct]
     for writer, reader in itertools.pairwise(uses):
         are_neighbours = (writer.stage, reader.stage) in itertools.pairwise(loop.stages)

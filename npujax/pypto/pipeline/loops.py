@@ -71,10 +71,10 @@ class StageLoop:
 
 def find_loops(programs: Mapping[CoreKind, ir.Body], config: PipelineConfig, at: Location) -> list[StageLoop]:
     """Return the loops of stages, in the order in which they run. `at` is where the kernel is defined."""
-    by_core = [_stages_by_loop(programs.get(core, ()), core) for core in CoreKind]
-    joined = [
-        _in_source_order([*one, *other]) for one, other in itertools.zip_longest(*by_core, fillvalue=[])
-    ]
+    on_vector = _stages_by_loop(programs.get(CoreKind.VECTOR, ()), CoreKind.VECTOR)
+    on_cube = _stages_by_loop(programs.get(CoreKind.CUBE, ()), CoreKind.CUBE)
+    halves = itertools.zip_longest(on_vector, on_cube, fillvalue=())
+    joined = [_in_source_order([*vector, *cube]) for vector, cube in halves]
     preloads = config.preload if isinstance(config.preload, Sequence) else [config.preload for _ in joined]
     if len(preloads) != len(joined):
         message = f"preload has {len(preloads)} entries, but the number of loops of stages is {len(joined)}"
@@ -196,13 +196,15 @@ def _levels(stages: tuple[Stage, ...]) -> int:
 
 
 def _levels_on_core(stage: Stage) -> int:
+    """Count the `for` loops around a stage, from the inside, that do no work beside the loop of stages."""
     inside = set(ir.walk((stage.loops[-1],)))
-
-    def only_counts(loop: ir.Statement) -> bool:
+    levels = 0
+    for loop in reversed(stage.loops):
         rest = (statement for statement in ir.walk((loop,)) if statement not in inside)
-        return isinstance(loop, ir.For) and not any(map(_is_work, rest))
-
-    return len(list(itertools.takewhile(only_counts, reversed(stage.loops))))
+        if not isinstance(loop, ir.For) or any(map(_is_work, rest)):
+            break
+        levels += 1
+    return levels
 
 
 def _is_work(statement: ir.Statement) -> bool:

@@ -398,6 +398,44 @@ def test_a_result_that_passes_between_cores(golden_of, name):
     assert "step 2 along K" in first_cause(golden, name, out=device(product(a, b, bias, lost=2)))
 
 
+SHARED_TILES = """
+    Row = pl.Tensor[[1, 64], pl.DT_FP32]
+
+    @pl.jit
+    def kernel(x: Row, y: Row, out: Row, halves: pl.Tensor[[1, 128], pl.DT_UINT16]):
+        first, second = tile(Space.Vec, [1, 64], x.dtype, 0, 0), tile(Space.Vec, [1, 64], x.dtype, 256, 1)
+        words = tile(Space.Vec, [1, 128], halves.dtype, WORDS, 0)
+        with pl.section_vector():
+            pl.expands(words, 7)
+            pl.load(first, x, [0, 0])
+            pl.store(halves, words, [0, 0])
+            pl.load(second, y, [0, 0])
+            pl.exp(first, first)
+            pl.exp(second, second)
+            for _ in pl.range(8):
+                pl.sub(first, first, second)
+                pl.exp(second, second)
+                pl.mul(second, second, -0.5)
+            pl.store(out, first, [0, 0])
+"""
+
+
+def test_a_float_keeps_its_interval_in_memory_of_two_types(monkeypatch):
+    """With a single run, ends that were picked at each store could not span the same bounds."""
+    monkeypatch.setattr("npujax.golden.bounds.runs._with_other_outcomes", lambda first, *_: first)
+    x, y = np.random.default_rng(0).uniform(-1, 0, (2, 1, 64)).astype(F32)
+    arrays = [x, y, np.zeros_like(x), np.zeros((1, 128), np.uint16)]
+
+    def bounds(address):
+        function = npujax.as_function(cell(SHARED_TILES, WORDS=address, **vars(kernels))["kernel"])
+        return inspector_of(function, arrays).bounds()
+
+    (apart, _), (shared, halves) = bounds(1024), bounds(0)
+    assert (shared.low <= apart.low).all() and (shared.high >= apart.high).all()
+    assert (shared.high - shared.low < 2 * (apart.high - apart.low)).all()
+    assert np.array_equal(halves.low, x.view(np.uint16)) and np.array_equal(halves.high, halves.low)
+
+
 def test_codes_of_four_bits(golden_of):
     golden = golden_of("coded", whole="0,7")
     x, scales, whole, *_ = golden.inputs

@@ -23,6 +23,9 @@ class Buffer:
 
     allocations: tuple[ir.Allocation, ...]
     cell: DType
+    has_floats_as_bits: (
+        bool  # whether its cells are integers, in which some view sees floats of up to 32 bits
+    )
 
     @property
     def owner(self) -> Owner:
@@ -59,7 +62,8 @@ def lay_out(module: ir.Module) -> Layout:
         seen = set().union(*(dtypes[allocation] for allocation in group))
         narrowest = min(seen, key=lambda dtype: dtype.itemsize)
         cell = narrowest if len(seen) == 1 else narrowest.unsigned
-        layout |= dict.fromkeys(group, Buffer(group, cell))
+        has_floats_as_bits = len(seen) > 1 and any(dtype.is_float and dtype.bits <= 32 for dtype in seen)
+        layout |= dict.fromkeys(group, Buffer(group, cell, has_floats_as_bits))
     return layout
 
 

@@ -65,4 +65,5 @@ def _unset(run: Run, buffer: Buffer) -> jax.Array:
     cell = buffer.cell
     ones = np.ones((), bool) if cell == BOOL else np.array(-1, cell.signed.numpy).view(cell.numpy)
     count = run.copies(buffer) * (buffer.bytes // cell.itemsize)
-    return jnp.broadcast_to(run.numerics.for_memory.encode(ones, cell), count)
+    access = Access(run.numerics.for_memory, buffer, cell, buffer.allocations[0].at)
+    return jnp.broadcast_to(access.to_cells(access.numerics.encode(ones, cell)), count)

@@ -16,11 +16,14 @@ from npujax.ops.batching import anywhere
 from npujax.ops.dtypes import BOOL, DType
 from npujax.ops.fences import before_update
 from npujax.ops.indexing import take
+from npujax.ops.intervals import cells as interval_cells
+from npujax.ops.intervals.values import Interval
 from npujax.ops.numerics import Numerics, Path
 from npujax.ops.tangents import without_derivative
 
 NOWHERE = np.int32(2**31 - 1)  # the address of a lane that does not write
 MANY_LANES = 8192  # from this many lanes on, code that runs faster repays its longer compilation
+_MOST_INTERVAL_CELLS = 2**25  # in a larger buffer, a float is stored as one end of its interval
 
 _READ_RUNS = lax.GatherDimensionNumbers((1,), (), (0,))
 _WRITE_RUNS = lax.ScatterDimensionNumbers((1,), (), (0,))
@@ -78,6 +81,18 @@ class Access:
     @property
     def cells_per_element(self) -> int:
         return self.dtype.itemsize // self.buffer.cell.itemsize
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each cell is just one element."""
+        return self.dtype == self.buffer.cell and not self._keeps_intervals
+
+    @property
+    def _keeps_intervals(self) -> bool:
+        """Whether each cell holds a float's interval beside its bits, which takes 16 bytes."""
+        buffer = self.buffer
+        is_affordable = buffer.bytes // buffer.cell.itemsize <= _MOST_INTERVAL_CELLS
+        return self.numerics.path is Path.INTERVAL and buffer.has_floats_as_bits and is_affordable
 
     def read(self, cells: jax.Array, addresses: jax.Array) -> jax.Array:
         return self.from_cells(take(cells, self._cell_addresses(addresses)))
@@ -168,6 +183,25 @@ class Access:
 
     def from_cells(self, cells: jax.Array) -> jax.Array:
         """Return cells as elements. An element of several cells takes them from the last axis."""
+        if not self._keeps_intervals:
+            return self._from_bits(cells)
+        values = self._from_bits(interval_cells.bits_in(cells, self.buffer.cell))
+        if not self.dtype.is_float:
+            return values
+        by_element = cells.reshape(*values.shape, self.cells_per_element)
+        is_intact = interval_cells.holds(by_element, self.dtype).all(-1)
+        return jnp.where(is_intact, interval_cells.interval_in(by_element[..., 0]).encoded, values)
+
+    def to_cells(self, values: jax.Array) -> jax.Array:
+        if not self._keeps_intervals:
+            return self._to_bits(values)
+        cells = interval_cells.of_bits(self._to_bits(values))
+        if not self.dtype.is_float:
+            return cells
+        x = Interval.of(values if self.cells_per_element == 1 else values[..., None])
+        return interval_cells.with_interval(cells, x, self.dtype, is_sample=self.numerics.decisions.is_sample)
+
+    def _from_bits(self, cells: jax.Array) -> jax.Array:
         if self.dtype == self.buffer.cell:
             return cells
         bits = lax.bitcast_convert_type(cells, self.dtype.unsigned.numpy)
@@ -175,7 +209,7 @@ class Access:
             return bits != 0
         return casts.bitcast(self.numerics, bits, self.dtype.unsigned, self.dtype, self.at)
 
-    def to_cells(self, values: jax.Array) -> jax.Array:
+    def _to_bits(self, values: jax.Array) -> jax.Array:
         if self.dtype == self.buffer.cell:
             return values
         if self.dtype == BOOL:

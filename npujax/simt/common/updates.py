@@ -64,7 +64,7 @@ def updated(
     `is_used` says whether the old values are needed.
     """
     dtype = access.dtype
-    is_plain = dtype == access.buffer.cell
+    is_plain = access.is_plain
     is_plain_sum = is_plain and op in _SUMS and not is_used
     commutes = is_plain and not dtype.is_float and op in _SCATTERS and not is_used
     if commutes or is_native_sum(numerics, access, op, is_used):

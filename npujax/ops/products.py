@@ -105,7 +105,9 @@ def sum_of_products(
     values = [numerics.without_tangent(x.array, x.dtype) for x in wide]
     if numerics.path is Path.TANGENT:
         exact = in_order(Evaluator(numerics.exact), values)
-        total = Encoded(numerics.with_tangent(exact, in_any_order(wide), accumulator), accumulator)
+        # Scaled factors are float64, which a reverse pass cannot multiply unless the caller has enabled it.
+        real = in_any_order([x.moved(x.array.astype(accumulator.numpy)) for x in wide])
+        total = Encoded(numerics.with_tangent(exact, real, accumulator), accumulator)
     else:
         total = Encoded(in_order(math, values), accumulator)
     return total if dtype == accumulator else math.cast(total, dtype)

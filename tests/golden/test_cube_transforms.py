@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import mx_matmul
 import numpy as np
 import pytest
 import tiled_matmul
@@ -63,6 +64,19 @@ def test_gradients_pass_between_cores():
     assert_same_gradients(lambda *x: function(*x)["out"], lambda a, b, bias: jnp.exp((a @ b + bias) / 64))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("error")
+def test_the_gradient_of_an_mx_product():
+    m, k, n = mx_matmul.M, mx_matmul.K, mx_matmul.N
+    a, b = (RNG.integers(-2, 3, shape).astype("float8_e4m3fn") for shape in ((m, k), (k, n)))
+    a_codes = RNG.integers(125, 129, (m, k // 32), np.uint8)
+    scales = a_codes.reshape(m, -1, 2), np.full((k // 64, n, 2), 126, np.uint8)
+    function = npujax.as_function(mx_matmul.mx_matmul)
+    got = jax.grad(lambda a: function(a, b, *scales, np.zeros((m, n), F32))["out"].sum())(jnp.asarray(a))
+    wanted = b.astype(F64).sum(1) / 2 * np.exp2(a_codes - 127.0).repeat(32, 1)
+    np.testing.assert_array_equal(np.asarray(got, F32), wanted.astype(a.dtype).astype(F32))
+
+
 def test_a_gradient_through_a_cast_to_hf8_is_refused():
     function = of_operands(kernels.linear())
     found = refusal(jax.grad(lambda bias: function(A, B, bias)["plain"].sum()), BIAS)
@@ -98,7 +112,7 @@ def test_float64_mode_rounds_nowhere_but_in_a_scale_and_a_code():
 
 def test_a_sweep_takes_the_matrices_of_a_product_to_be_square():
     cases = sweep_cases(tiled_matmul.matmul[None, 2], 12, max_elements=2**12)
-    shapes = [{x.shape for x in getattr(case, "values", [case])[0].arguments()} for case in cases]
+    shapes = [{x.shape for x in case.values[0].arguments()} for case in cases]
     assert all(len(each) == 1 and len(set(*each)) == 1 for each in shapes), shapes
 
 

@@ -1,6 +1,7 @@
 """Goldens of kernels that use the Cube or registers: their inputs, labels, verdicts and explanations."""
 
 import functools
+from types import SimpleNamespace
 
 import flash_attention
 import int8_matmul
@@ -178,7 +179,7 @@ def test_every_hypothesis_is_a_valid_kernel(name, monkeypatch):
 
     def run_call(self, call):
         modules.add(call.analysis)
-        return outputs, type("NoFaults", (), {"diagnostics": []})
+        return outputs, SimpleNamespace(diagnostics=[])
 
     monkeypatch.setattr(KernelFunction, "run_call", run_call)
     monkeypatch.setattr("npujax.golden.explain.kernel_hypotheses.with_flushing", lambda *_: None)
@@ -193,8 +194,8 @@ def test_every_hypothesis_is_a_valid_kernel(name, monkeypatch):
 # Each way out of Acc.
 
 
-def ways_out(acc, factor=truncated(kernels.SCALE)):  # noqa: B008
-    scaled = acc * F32(factor)
+def ways_out(acc, keep=truncated):
+    scaled = acc * keep(kernels.SCALE)
     return {
         "plain": acc,
         "halves": np.maximum(scaled, 0).astype(F16),
@@ -220,7 +221,7 @@ def test_each_way_out_of_acc_passes_in_any_order_and_fails_with_a_fault(golden_o
     for fault, acc in faulty.items():
         for name, output in ways_out(acc).items():
             assert not passes(golden, **{name: output}), (fault, name)
-    whole_factor = ways_out(product(a, b, bias), kernels.SCALE)
+    whole_factor = ways_out(product(a, b, bias), keep=F32)
     for name in ("halves", "quantised"):
         assert not passes(golden, **{name: whole_factor[name]}), name
 
@@ -297,13 +298,14 @@ def test_an_integer_product_must_be_exact(golden_of):
     golden = golden_of("int8")
     x, weights, bias, words, _ = golden.inputs
     factors = words.astype(np.uint32).view(F32)
+    kept = truncated(factors)
 
-    def device(bias=bias, factors=truncated(factors), rounding=np.rint):  # noqa: B008
+    def device(bias=bias, factors=kept, rounding=np.rint):
         sums = (x.astype(np.int32) @ weights + bias).astype(F32)
         return rounding(sums * factors).clip(-128, 127).astype(np.int8)
 
     assert np.array_equal(device(), golden.outputs[0])
-    assert not passes(golden, out=device(factors=np.roll(truncated(factors), 1)))
+    assert not passes(golden, out=device(factors=np.roll(kept, 1)))
     assert "keeps all its digits" in first_cause(golden, "int8", out=device(factors=factors))
     nearest = truncated((factors.view(np.uint32) + 0x1000).view(F32))
     assert "is rounded to nearest" in first_cause(golden, "int8", out=device(factors=nearest))
@@ -412,10 +414,7 @@ SHARED_TILES = """
             pl.load(second, y, [0, 0])
             pl.exp(first, first)
             pl.exp(second, second)
-            for _ in pl.range(8):
-                pl.sub(first, first, second)
-                pl.exp(second, second)
-                pl.mul(second, second, -0.5)
+            pl.sub(first, first, second)
             pl.store(out, first, [0, 0])
 """
 

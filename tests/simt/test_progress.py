@@ -183,3 +183,20 @@ def test_blocks_may_meet_at_different_calls_of_sync_all():
     assert m.tolist() == [7, 7]
     assert {found.code for found in npujax.check(kernel, m, 1)} == {"missing-dcci", "shared-cache-line"}
     assert refusal(kernel, m, 0).code == "barrier-divergence"
+
+
+def test_a_while_loop_may_choose_among_the_tiles_of_a_group():
+    """The grid turns that choice into statements of its own, which have no number."""
+    body = """
+        tiles = pl.make_tile_group(type=pl.TileType([1, 8], pl.DT_INT32), addrs=0, mutex_ids=[0, 1])
+        row = 0
+        while row < n:
+            tile = tiles.next()
+            pl.load(tile, x, [row, 0])
+            pl.store(out, tile, [row, 0])
+            row += 1
+    """
+    x = np.arange(32, dtype=np.int32).reshape(4, 8)
+    out = ints(4, 8)
+    outer_kernel(body, x=x, out=out, n=ints())[1](x, out, 3)
+    np.testing.assert_array_equal(out, x * [[1], [1], [1], [0]])

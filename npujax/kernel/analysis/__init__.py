@@ -142,14 +142,18 @@ class Analysis:
     def suspension(self) -> Suspension:
         return suspension(self.module.body, self.watches)
 
-    def other_arms(self, statement: ir.Statement) -> Iterator[tuple[int, int]]:
-        """Yield the first and last statement number of each arm that a lane skips to reach `statement`."""
+    def numbers_in(self, body: ir.Body) -> range:
+        """Return the numbers that a body spans. A statement that an engine has added has none."""
+        numbers = [self.numbers[each] for each in ir.walk(body) if each in self.numbers]
+        return range(min(numbers), max(numbers) + 1) if numbers else range(0)
+
+    def other_arms(self, statement: ir.Statement) -> Iterator[range]:
+        """Yield the statement numbers of each arm that a lane skips to reach `statement`."""
         branches = (each for each in self.statements if isinstance(each, ir.If))
         for branch in branches:
             for taken, other in ((branch.then, branch.otherwise), (branch.otherwise, branch.then)):
                 if other and statement in ir.walk(taken):
-                    numbers = [self.numbers[inner] for inner in ir.walk(other)]
-                    yield numbers[0], numbers[-1]
+                    yield self.numbers_in(other)
 
     @functools.cached_property
     def detail_count(self) -> int:

@@ -48,8 +48,11 @@ def suspend_or_fault(lane: Lane, statement: ir.Statement, must_wait: jax.Array) 
 
 def waits_inside(lane: Lane, body: ir.Body) -> jax.Array:
     """Whether the lane is yet to resume, in this round, at one of these statements or inside it."""
-    numbers = [lane.run.analysis.numbers[inner] for inner in ir.walk(body)]
-    return (lane.waiting >= numbers[0]) & (lane.waiting <= numbers[-1])
+    return _is_among(lane.waiting, lane.run.analysis.numbers_in(body))
+
+
+def _is_among(number: jax.Array, numbers: range) -> jax.Array:
+    return (number >= numbers.start) & (number < numbers.stop)
 
 
 def note_progress(lane: Lane, has_advanced: jax.Array) -> None:
@@ -69,8 +72,8 @@ def wait_for_group(
     is_resumed = resume(lane, statement)
     may_come = lane.waiting != 0
     if not isinstance(statement, ir.Barrier):  # each arm of a branch has its own active lanes
-        for first, last in lane.run.analysis.other_arms(statement):
-            may_come &= (jnp.abs(lane.waiting) < first) | (jnp.abs(lane.waiting) > last)
+        for arm in lane.run.analysis.other_arms(statement):
+            may_come &= ~_is_among(jnp.abs(lane.waiting), arm)
     must_wait = any_in_group(may_come) & (lane.status.idle_rounds < patience)
     suspend(lane, statement, lane.active & must_wait)
     note_progress(lane, is_resumed & lane.active)

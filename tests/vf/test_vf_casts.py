@@ -237,7 +237,7 @@ def flag(mode, enable):
         (f"{flag('CAST', True)}; {flag('INT', True)}; pl.reset_ctrl_spr(48, 60)", ""),
     ],
 )
-def test_the_control_register_governs_calls_that_do_not_say(setup, saturating):
+def test_the_control_register_governs_calls_that_do_not_say(setup, saturating, unoptimised):
     x = edges(F32)
     half = np.resize(np.array([40000, 1, -40000], F16), 128)
     whole = edges(U32) | 2**31

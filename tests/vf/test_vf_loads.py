@@ -7,10 +7,10 @@ from tests.support import BF16
 from tests.vf.functions import bytes_of, lanes_of, numbers, run
 
 TYPES = ["int8", "uint8", "int16", "uint16", "float16", BF16, "int32", "uint32", "float32", "int64", "uint64"]
-ON_BOTH_ENGINES = ["uint8", BF16, "float32", "int64"]
+ONE_OF_EACH_KIND = ["uint8", BF16, "float32", "int64"]
 each_type = pytest.mark.parametrize(
     ("dtype", "engine"),
-    [(np.dtype(each), "grid") for each in TYPES] + [(np.dtype(each), "dense") for each in ON_BOTH_ENGINES],
+    [(np.dtype(each), "grid") for each in TYPES] + [(np.dtype(each), "dense") for each in ONE_OF_EACH_KIND],
     indirect=["engine"],
     ids=str,
 )
@@ -69,7 +69,7 @@ def test_every_distribution(dtype, engine):
 
 @each_type
 @pytest.mark.exhaustive
-def test_blocks_masks_and_unaligned_loads(dtype, engine):
+def test_blocks_masks_and_unaligned_loads(dtype, engine, unoptimised):
     x = numbers(dtype, 4)
     data = bytes_of(x)
     size = dtype.itemsize
@@ -103,7 +103,7 @@ def test_blocks_masks_and_unaligned_loads(dtype, engine):
 
 @each_type
 @pytest.mark.exhaustive
-def test_gathers(dtype, engine):
+def test_gathers(dtype, engine, unoptimised):
     x = numbers(dtype, 4)
     size = dtype.itemsize
     elements = lanes_of(bytes_of(x), size)

@@ -66,6 +66,25 @@ FORMULAS = {
     ),
     "vf.squeeze(j, m)": (F32, lambda x, y, h, j: jnp.pad(j[ON], (0, (~ON).sum()))),
     "vf.gather(y, vf.arange(1))": (F32, lambda x, y, h, j: jnp.roll(y, -1)),
+    "vf.gather(y_tile, vf.arange(0, pl.IndexOrder.DECREASE_ORDER), m)": (
+        F32,
+        lambda x, y, h, j: y[::-1] * ON,
+    ),
+    "vf.load_align(x_tile, every, data_copy_mode=pl.DataCopyMode.DATA_BLOCK_COPY, block_stride=0)": (
+        F32,
+        lambda x, y, h, j: jnp.tile(x[:8], 8),
+    ),
+    "d = x; d = vf.mul_dst_add(vf.prelu(y, x, every), vf.abs_sub(x, y, m), m)": (
+        F32,
+        lambda x, y, h, j: (x * jnp.where(y >= 0, y, y * x) + jnp.abs(x - y)) * ON,
+    ),
+    "d = x; d = vf.max(vf.relu(x, m), y, m, mode=pl.MergeMode.MERGING)": (
+        F32,
+        lambda x, y, h, j: jnp.where(ON, jnp.maximum(jnp.maximum(x, 0), y), x),
+    ),
+    "vf.pair_reduce_sum(x, every)": (F32, lambda x, y, h, j: jnp.pad(x[::2] + x[1::2], (0, 32))),
+    "vf.select(x, y, vf.gt(x, y, m))": (F32, lambda x, y, h, j: jnp.where((x > y) & ON, x, y)),
+    "vf.muls_cast(x, 0.5, m, dtype=pl.DT_FP16)": (F16, lambda x, y, h, j: woven(x / 2 * ON, 0 * x)),
 }
 CASES = {text: dtype for text, (dtype, _) in FORMULAS.items()}
 REGISTERS = {"x": X, "y": Y, "h": HALF, "j": WITH_JUNK}

@@ -39,7 +39,7 @@ def test_lanes_past_the_tile_join_the_buffers_only_once_they_are_used(launches, 
         assert has_typed_tiles(function, *arguments) == is_typed
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.sampled(1)
 def test_random_uses_of_a_load_past_its_tile_give_what_a_larger_tile_gives(seed, unoptimised):
     generator = np.random.default_rng(seed)

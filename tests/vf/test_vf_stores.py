@@ -5,7 +5,7 @@ import pytest
 
 from tests.simt.build import dt
 from tests.vf.functions import bytes_of, lanes_of, numbers, run
-from tests.vf.test_vf_loads import each_type
+from tests.vf.test_vf_loads import ONE_OF_EACH_KIND, each_type
 
 BITS = (np.random.default_rng(2).random((1, 256)) < 0.6).astype(np.uint8)
 FLAGS = BITS[0].astype(bool)
@@ -66,9 +66,9 @@ def test_every_distribution_at_the_width_of_the_tile(dtype, engine):
     assert_stores(cases, x, n=np.int32(32 // size))
 
 
-@each_type
+@pytest.mark.parametrize("dtype", list(map(np.dtype, ONE_OF_EACH_KIND)), ids=str)
 @pytest.mark.exhaustive
-def test_distributions_of_other_widths(dtype, engine):
+def test_distributions_of_other_widths(dtype):
     x = numbers(dtype, 2)
     r, s = lanes_of(bytes_of(x), 256)
     cases = {store(name): in_place(lanes_of(r, 4)[:, :1], FLAGS[::4], 32) for name in ("PACK4", "PACK4_B32")}

@@ -65,9 +65,8 @@ def matmul(scale: int) -> Case:
 
 def attention(name: str, scale: int) -> Case:
     """Flash attention of 8 heads of 1024 x 128, beside the plain formula in float32. The heads grow."""
-    q, k, v = (
-        np.random.default_rng(0).standard_normal((3, 8 * scale, 1024, 128), np.float32).astype(np.float16)
-    )
+    rng = np.random.default_rng(0)
+    q, k, v = rng.standard_normal((3, 8 * scale, 1024, 128), np.float32).astype(np.float16)
 
     def plain(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         scores = q.astype(np.float32) @ k.astype(np.float32).mT / np.sqrt(np.float32(128))
@@ -144,6 +143,15 @@ def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
+def _line(name: str, scale: int, figures: Figures, unit: float) -> str:
+    """Return a line of the table. `unit` is the time in which the tiled softmax compiles."""
+    compilation, launch, peer, check, peak_bytes = figures
+    shown = [compilation, compilation / unit]
+    shown += [launch, peer, launch / peer]
+    shown += [check, check / launch, peak_bytes / 2**20]
+    return f"{name:<12}{scale:>3}x" + "".join(f"{figure:>11.1f}" for figure in shown)
+
+
 def main(names: Sequence[str]) -> None:
     unit = statistics.median(_in_new_process(tiled_softmax_compilation) for _ in range(3))
     print(f"the tiled softmax example compiles in {unit:.0f} ms")
@@ -151,18 +159,8 @@ def main(names: Sequence[str]) -> None:
     print(f"{'kernel':<12}{'size':>4}" + "".join(f"{heading:>11}" for heading in headings))
     for name in names:
         small, large = (_in_new_process(measure, name, scale) for scale in (1, 10))
-        for scale, (compilation, launch, peer, check, peak) in ((1, small), (10, large)):
-            shown = (
-                compilation,
-                compilation / unit,
-                launch,
-                peer,
-                launch / peer,
-                check,
-                check / launch,
-                peak / 2**20,
-            )
-            print(f"{name:<12}{scale:>3}x" + "".join(f"{figure:>11.1f}" for figure in shown))
+        print(_line(name, 1, small, unit))
+        print(_line(name, 10, large, unit))
         misses = _misses(ROWS[name], small, large, unit)
         verdict = f"MISSED: {', '.join(misses)}" if misses else "targets met"
         growth = f"{large.launch / small.launch:.1f}-fold and the check {large.check / small.check:.1f}-fold"

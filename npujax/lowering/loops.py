@@ -77,4 +77,5 @@ def _inserted(body: Scope, tile: Tile, result: jax.Array, cuts: Sequence[Cut]) -
     if array.shape == result.shape:
         return array
     starts = [jnp.int32(body.spans[cut].start if cut and cut in cuts else 0) for cut in tile.window]
+    # No tile is computed from `result`, so this needs no `before_update`.
     return lax.dynamic_update_slice(result, array, starts, allow_negative_indices=False)

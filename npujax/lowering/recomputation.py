@@ -104,6 +104,7 @@ def _recompute(
 
         def updated(tile: Tile, result: jax.Array) -> jax.Array:
             axis = tile.window.index(chunks.cut)
+            # No tile is computed from `result`, so this needs no `before_update`.
             return lax.dynamic_update_slice_in_dim(result, body.tiles[tile].array, start, axis)
 
         # Each chunk is fetched a step ahead: a sum that slices its own terms is not vectorised.

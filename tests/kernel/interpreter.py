@@ -9,7 +9,7 @@ OPS = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", "eq", "ne", "lt", "le", "gt", "ge")
 }
 OPS |= {"and": operator.and_, "or": operator.or_, "not": operator.not_, "minnum": min, "maxnum": max}
-OPS |= {"floordiv": operator.floordiv, "shr": operator.rshift}
+OPS |= {"floordiv": operator.floordiv, "shl": operator.lshift, "shr": operator.rshift}
 
 
 class Stopped(Exception):
@@ -66,6 +66,7 @@ class Interpreter:
             for count, position in enumerate(positions):
                 if isinstance(statement, ir.For):
                     self.values[statement.result] = position
+                    self.values[statement.count] = count
                 self.run(statement.body)
                 if count == self.most_iterations:
                     raise Stopped("no-progress")

@@ -7,10 +7,13 @@ import pytest
 
 import npujax
 from npujax.kernel import ir
+from npujax.kernel.analysis.runs import run_lengths
 from npujax.kernel.passes.redundancy import remove_redundancy, without_checker_statements
 from npujax.kernel.trips.rewriting import with_trips_at_once
+from npujax.kernel.verifier import verify
 from npujax.simt import selection
 from tests.vf.functions import kernel_of, numbers, run
+from tests.vf.register_code import Core
 
 LANES = 64
 SHAPE = (24, 256)
@@ -157,13 +160,110 @@ def test_random_loops_give_what_one_trip_at_a_time_gives(seed, engine):
     compare_with_model(seed)
 
 
-def loops_left(body):
-    """The step of each loop that remains in a function on the tiles `x` and `out`."""
+def rewritten(body):
+    """The module of a function on the tiles `x` and `out` with its trips at once, and its layout."""
     x = np.zeros(SHAPE, np.float32)
     arrays = {"x": x, "out": x.copy(), "n": np.int64(3)}
     analysis = npujax.as_function(kernel_of(body, **arrays)).bind(tuple(arrays.values()), {}).analysis
     module = remove_redundancy(without_checker_statements(analysis.module), blocks=1)
     module = with_trips_at_once(module, analysis.layout, blocks=1)
+    verify(module)
+    return module, analysis.layout
+
+
+def assert_whole_runs(places, length):
+    runs = places.reshape(-1, length)
+    np.testing.assert_array_equal(runs, runs[:, :1] // length * length + np.arange(length))
+    assert len(np.unique(runs)) == runs.size
+
+
+def compare_in_numpy(body, expected):
+    """Run the rewritten function with no engine. `expected(x, out, n)` gives what it must leave in `out`."""
+    module, layout = rewritten(body)
+    lengths = run_lengths(module.body, layout)
+    x, out = (numbers(np.float32, SHAPE[0], 4 * SHAPE[1], seed) for seed in range(2))
+    for n in (0, 1, 2, 5):
+        core = Core({"x": x, "out": out})
+        core.run_module(module, n=n)
+        np.testing.assert_array_equal(core.tiles["out"], expected(x, out, n).ravel(), body)
+        for access, places in core.accesses:
+            if access in lengths:
+                assert_whole_runs(places, lengths[access])
+
+
+@pytest.mark.sampled(20)
+@pytest.mark.parametrize("seed", range(100, 200))
+def test_random_loops_are_rewritten_to_the_same_effect(seed):
+    writer = Writer(seed)
+    compare_in_numpy("\n".join(writer.source), writer.expected)
+
+
+def compare_copies(loops, source, target):
+    """Compare with Python a nest of loops that only copies registers within `out`, and adds those of `x`."""
+
+    def nest(statement):
+        lines = [*(f"for {loop}:" for loop in loops), statement]
+        return "\n".join("    " * depth + line for depth, line in enumerate(lines))
+
+    def expected(x, out, n):
+        ub = Model(x, out)
+        statement = f"ub.store({target}, ub.load(*{source}) + ub.load('x', i * 64), 64)"
+        exec(nest(statement).replace("pl.", ""), {"ub": ub, "n": n, "x": "x", "out": "out"})
+        return ub.tiles["out"]
+
+    total = f"vf.add(vf.load_align{source}, vf.load_align(x, i * 64), every)"
+    compare_in_numpy(nest(f"vf.store_align(out, {total}, every, {target})"), expected)
+
+
+FOUR = "i in pl.range(4)"
+
+
+@pytest.mark.parametrize(
+    ("loops", "source", "target"),
+    [
+        ([FOUR], "(out, i * 64)", "i * 64 + 64"),  # each trip loads what the last has stored
+        ([FOUR], "(out, i * 64)", "i * 64 + n * 64"),  # whether it does depends on `n`
+        ([FOUR], "(out, i * 64)", "i * 128"),
+        ([FOUR], "(out, i // 2 * 64)", "i // 2 * 64"),
+        (["i in pl.range(0, 8, 2)"], "(out, i * 64)", "i * 64 + 384"),  # only the first and the last meet
+        (["i in pl.range(n)"], "(x, i * 128)", "i * 32"),  # the last of overlapping stores wins
+        (["i in pl.range(1, n * 9, 2)"], "(x, 0)", "i * 64"),
+        (["i in pl.range(n * 9)"], "(x, 0)", "i * 128 + n * 8"),
+        (["i in pl.range(n, pl.min(n, 1) + 1)"], "(x, 0)", "i * 64"),
+        ([FOUR, "j in pl.range(n)"], "(x, j * 128)", "(i + j) * 64"),
+        ([FOUR, "j in pl.range(pl.min(n, 2))"], "(out, i * 64)", "(i + j) * 64"),
+        ([FOUR, "j in pl.range(i)"], "(x, j * 128)", "i * 256 + j * 64"),
+    ],
+)
+def test_trips_that_may_meet_in_memory_keep_their_order(loops, source, target):
+    compare_copies(loops, source, target)
+
+
+@pytest.mark.parametrize("bounds", ["n", "2, n", "1, n, 3", "0, 7, n + 1"])
+def test_a_pointer_and_a_sum_leave_a_loop_as_its_last_trip_left_them(bounds):
+    body = f"""
+    total = vf.load_align(out, 0)
+    for i in pl.range({bounds}):
+        a = vf.load_align(x, 72, post_update=True)
+        total = vf.sub(a, total, every)
+    vf.store_align(out, vf.add(total, vf.load_align(x, 0), every), every, 0)
+    """
+
+    def expected(x, out, n):
+        ub = Model(x, out)
+        total = ub.load("out", 0)
+        trips = len(eval(f"range({bounds})"))
+        for trip in range(trips):
+            total = ub.load("x", trip * 72) - total
+        ub.store(0, total + ub.load("x", trips * 72), LANES)
+        return ub.tiles["out"]
+
+    compare_in_numpy(body, expected)
+
+
+def loops_left(body):
+    """The step of each loop that remains."""
+    module, _ = rewritten(body)
     return [each.step.value for each in ir.walk(module.body) if isinstance(each, ir.For)]
 
 

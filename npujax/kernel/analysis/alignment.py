@@ -15,7 +15,7 @@ def alignment_of(number: int) -> int:
 
 
 class Alignments:
-    """Wrapping around sets no low bit, so these hold even where arithmetic overflows."""
+    """The alignments of a body's integers. They survive overflow, since wrapping around sets no low bit."""
 
     def __init__(self, body: ir.Body) -> None:
         assigned = set(ir.assigned_in(body))

@@ -61,6 +61,7 @@ class LinearForms:
                     self._forms[statement.result] = form
 
     def of(self, value: ir.Value) -> Linear | None:
+        """Return a value's form, if it has one. That of an assigned variable holds only where it is read."""
         if value.dtype != I64:
             return None
         if isinstance(value, ir.Const):

@@ -96,6 +96,7 @@ class Ranges:
         return is_integer(value) and divisor.value > 0 and self._alignments.of(value) % divisor.value == 0
 
     def _lacks(self, value: ir.Value, bits: ir.Const) -> bool:
+        """Whether a value has none of these bits, because they all lie below its alignment."""
         return 0 <= bits.value < self._alignments.of(value)
 
 

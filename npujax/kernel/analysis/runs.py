@@ -34,10 +34,12 @@ def run_lengths(body: ir.Body, layout: Layout) -> dict[ir.Statement, int]:
 
 
 def _run_length(address: Linear, alignments: Alignments, buffer: Buffer, itemsize: int) -> int:
+    """Return the largest power of two that is a length of runs, as `run_lengths` describes them."""
     places = address.constant.ravel() - buffer.start // itemsize
     if len(np.unique(places)) < len(places):
         return 1
-    breaks = np.flatnonzero(np.diff(places) != 1) + 1
-    steps = (factor * alignments.of(variable) for variable, factor in address.terms.items())
-    multiples = [places[0], *places[breaks], *breaks, len(places), buffer.bytes // itemsize, *steps]
+    # The lanes at which a stretch of neighbours begins.
+    firsts = [0, *(np.flatnonzero(np.diff(places) != 1) + 1)]
+    shifts = [factor * alignments.of(variable) for variable, factor in address.terms.items()]
+    multiples = [*firsts, len(places), *places[firsts], *shifts, buffer.bytes // itemsize]
     return alignment_of(math.gcd(*map(int, multiples)))

@@ -84,7 +84,10 @@ class Call(Leaf):
 
 @dataclass(frozen=True, eq=False)
 class Unstack(Leaf):
-    """Gives each entry of `value` along an axis. The outputs keep that axis with size 1, or lack it."""
+    """Gives each entry of `value` along an axis. The outputs keep that axis with size 1, or lack it.
+
+    `value` may stem from an arm that the lane has not taken. Then the lane does not read the outputs.
+    """
 
     outputs: tuple[Var, ...]
     value: Value

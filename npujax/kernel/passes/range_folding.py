@@ -24,10 +24,13 @@ def fold_ranges(module: ir.Module, blocks: int) -> ir.Module:
             case ir.Where() if decided.get(statement.mask):
                 return statement.body
             case ir.Select(result=result, chosen=chosen) if decided.get(statement.condition):
-                return (ir.Let(statement.at, result, chosen) if chosen.shape == result.shape else statement,)
+                if chosen.shape == result.shape:
+                    return (ir.Let(statement.at, result, chosen),)
             case ir.Apply(result=result) | ir.Position(result=result) if not result.shape:
                 value = _value(statement, ranges, decided)
-                return (_by_bits(statement) if value is None else ir.Let(statement.at, result, value),)
+                if value is None:
+                    return (_by_bits(statement),)
+                return (ir.Let(statement.at, result, value),)
         return (statement,)
 
     return dataclasses.replace(module, body=ir.rewritten(module.body, folded))
@@ -62,7 +65,7 @@ def _compared(op: str, left: Range, right: Range) -> bool | None:
     can_be_less = left.low < right.high
     can_be_greater = left.high > right.low
     can_be_equal = left.low <= right.high and right.low <= left.high
-    if_true, if_false = {
+    can_hold, can_fail = {
         "lt": (can_be_less, can_be_equal or can_be_greater),
         "le": (can_be_less or can_be_equal, can_be_greater),
         "gt": (can_be_greater, can_be_equal or can_be_less),
@@ -70,7 +73,7 @@ def _compared(op: str, left: Range, right: Range) -> bool | None:
         "eq": (can_be_equal, can_be_less or can_be_greater),
         "ne": (can_be_less or can_be_greater, can_be_equal),
     }.get(op, (True, True))
-    return None if if_true and if_false else if_true
+    return None if can_hold and can_fail else can_hold
 
 
 def _value(
@@ -98,7 +101,9 @@ def _by_bits(statement: ir.Apply | ir.Position) -> ir.Statement:
         case ir.Apply(op="floordiv" | "mod", inputs=(dividend, ir.Const() as divisor)) if is_integer(divisor):
             size = int(divisor.value)
             if size > 0 and size.bit_count() == 1:
-                op, number = ("and", size - 1) if statement.op == "mod" else ("shr", size.bit_length() - 1)
-                inputs = (dividend, ir.Const(number, divisor.dtype))
-                return dataclasses.replace(statement, op=op, inputs=inputs)
+                low_bits = ir.Const(size - 1, divisor.dtype)
+                places = ir.Const(size.bit_length() - 1, divisor.dtype)
+                if statement.op == "mod":
+                    return dataclasses.replace(statement, op="and", inputs=(dividend, low_bits))
+                return dataclasses.replace(statement, op="shr", inputs=(dividend, places))
     return statement

@@ -20,6 +20,7 @@ from npujax.memory.events import SyncKind
 from npujax.ops.dtypes import BOOL
 
 # For a variable or a formula, a value that every lane which gets here may use in its place.
+# A formula is a tuple such as `("add", x, y)`.
 Known = dict[Hashable, ir.Value]
 
 _ON_EQUAL_OPERANDS = {"eq": TRUE, "le": TRUE, "ge": TRUE, "ne": FALSE, "lt": FALSE, "gt": FALSE}
@@ -32,12 +33,12 @@ def remove_redundancy(module: ir.Module, blocks: int) -> ir.Module:
     """Return a module with the same results and first fault on so many blocks, and its constants folded."""
     module = with_selects(module)
     for _ in range(_ROUNDS):
-        module = one_round(module, blocks)
+        module = simplify_once(module, blocks)
     return fold_constants(_numbered(module))
 
 
-def one_round(module: ir.Module, blocks: int) -> ir.Module:
-    """Do a part of what `remove_redundancy` does, which is enough after a small change."""
+def simplify_once(module: ir.Module, blocks: int) -> ir.Module:
+    """Return the module after one round of `remove_redundancy`, which is enough after a small change."""
     module = _numbered(fold_constants(module))
     return fold_ranges(fold_selects(module, blocks), blocks)
 
@@ -92,9 +93,8 @@ class _Numbering:
             when_true = dict(on_entry)
             self._assume(statement.condition, when_true)
             then = self.body(statement.then, when_true)
-            return dataclasses.replace(
-                statement, then=then, otherwise=self.body(statement.otherwise, on_entry)
-            )
+            otherwise = self.body(statement.otherwise, on_entry)
+            return dataclasses.replace(statement, then=then, otherwise=otherwise)
         # A later iteration sees what the loop itself has changed.
         inside = known if isinstance(statement, ir.While | ir.For) else on_entry
         return statement.map_bodies(lambda body: self.body(body, dict(inside)))
@@ -133,12 +133,16 @@ class _Numbering:
             return result
         if statement.op == "and" and result.dtype == BOOL:
             self._conjuncts[result] = operands
-        if statement.op == "minnum":
+        if statement.op == "minnum":  # a valid size is such a minimum, and is then checked against its limit
             known.update({("le", result, operand): TRUE for operand in operands})
-        identity = _identity(statement.op, *operands) if len(operands) == 2 else None
-        return identity or _resolved(known.setdefault((statement.op, *operands), result), known)
+        trivial = _trivial_result(statement.op, *operands) if len(operands) == 2 else None
+        if trivial is not None:
+            return trivial
+        first_result = known.setdefault((statement.op, *operands), result)
+        return _resolved(first_result, known)
 
     def _assume(self, condition: ir.Value, known: Known) -> None:
+        """Note that a condition holds, and with it both sides of an `and`."""
         if isinstance(condition, ir.Var) and not condition.shape and condition not in self._mutable:
             known[condition] = TRUE
             for conjunct in self._conjuncts.get(condition, ()):
@@ -151,7 +155,7 @@ def _resolved(value: ir.Value, known: Known) -> ir.Value:
     return value
 
 
-def _identity(op: str, left: ir.Value, right: ir.Value) -> ir.Value | None:
+def _trivial_result(op: str, left: ir.Value, right: ir.Value) -> ir.Value | None:
     """Return the result of an op on integers or booleans, if that is a constant or one of its operands."""
     if left == right:
         return left if op in ("and", "or", "minnum", "maxnum") else _ON_EQUAL_OPERANDS.get(op)

@@ -62,6 +62,7 @@ class _Cases:
         }
 
     def only_value(self, select: ir.Select) -> ir.Value | None:
+        """Return the value that a select gives whatever its condition, if there is one."""
         if isinstance(select.condition, ir.Const):
             return select.chosen if select.condition.value else select.otherwise
         if select.chosen == select.otherwise:

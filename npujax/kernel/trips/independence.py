@@ -46,7 +46,7 @@ def stride_of(address: Linear, loop: ir.For) -> int:
 
 
 def are_independent(loop: ir.For, trips: int, facts: Facts) -> bool:
-    """Whether any so many consecutive trips leave the same memory, and load the same, if they run at once."""
+    """Whether so many trips may run at once, from any trip on, with no change in what they load or store."""
     inner_loops = tuple(each for each in ir.walk(loop.body) if isinstance(each, ir.For))
     for buffer in written_by(loop.body, facts.layout):
         accesses = [each for each in accesses_in(loop.body) if facts.layout[each.view.allocation] is buffer]
@@ -58,6 +58,7 @@ def are_independent(loop: ir.For, trips: int, facts: Facts) -> bool:
 
 
 def _are_apart(accesses: Sequence[Access], buffer: Buffer, loop: ir.For, trips: int, facts: Facts) -> bool:
+    """Whether each cell that one of the trips may store is touched by that trip alone."""
     footprints = []
     for access in accesses:
         footprint = _footprint(access, buffer, loop, trips, facts)
@@ -80,6 +81,7 @@ def _are_apart(accesses: Sequence[Access], buffer: Buffer, loop: ir.For, trips: 
 
 
 def _footprint(access: Access, buffer: Buffer, loop: ir.For, trips: int, facts: Facts) -> _Footprint | None:
+    """Return the footprint of an access in so many trips, or None if it is unknown or too large to list."""
     address = facts.forms.of_address(access)
     if address is None:
         return None
@@ -101,12 +103,11 @@ def _footprint(access: Access, buffer: Buffer, loop: ir.For, trips: int, facts: 
 
 
 def _values_of(variable: ir.Var, setter: ir.Statement, ranges: Ranges) -> range | None:
-    """Return the values that the counter of an inner loop may have. Any other variable gives None."""
-    match setter:
-        case ir.For() if variable is setter.count:
-            values = range(min(ranges.most_trips(setter), _MOST_CELLS))
-        case ir.For(start=ir.Const() as start, step=ir.Const() as step):
-            values = range(int(start.value), ranges.of(setter.stop).high, int(step.value))[:_MOST_CELLS]
-        case _:
-            return None
-    return values
+    """Return the values that the counter of an inner loop may have, or None if they cannot be listed."""
+    if not isinstance(setter, ir.For) or ranges.most_trips(setter) > _MOST_CELLS:
+        return None
+    if variable is setter.count:
+        return range(ranges.most_trips(setter))
+    if isinstance(setter.start, ir.Const) and isinstance(setter.step, ir.Const):
+        return range(int(setter.start.value), ranges.of(setter.stop).high, int(setter.step.value))
+    return None

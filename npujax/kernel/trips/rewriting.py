@@ -15,17 +15,19 @@ from npujax.kernel.analysis.loops import static_trips
 from npujax.kernel.analysis.ranges import Ranges
 from npujax.kernel.builder import Builder
 from npujax.kernel.passes.constants import fold_constants
-from npujax.kernel.passes.redundancy import one_round
+from npujax.kernel.passes.redundancy import simplify_once
 from npujax.kernel.passes.scopes import without_plain_scopes
 from npujax.kernel.trips import fission, widening
-from npujax.kernel.trips.cursors import without_cursors
+from npujax.kernel.trips.cursors import cursors_of, without_cursors
 from npujax.kernel.trips.independence import Facts, accesses_in, are_independent, stride_of
+from npujax.kernel.trips.variables import count_mentions, defined_in
 from npujax.ops.dtypes import I64
 from npujax.ops.sizes import ceil_div
 
 MAX_ELEMENTS = 2**14  # of one array on one core: about a large tile
 MAX_CHAINED = 128  # statements in all the copies of a chain, each of which must be compiled
-MAX_COPIES = 16
+MAX_COPIES = 16  # of a chain
+GUESSED_TRIPS = 16  # of a loop whose length nothing shows
 
 
 def with_trips_at_once(module: ir.Module, layout: Layout, blocks: int) -> ir.Module:
@@ -47,35 +49,33 @@ def _with_loops(module: ir.Module, change: Callable[[ir.For], ir.Body]) -> ir.Mo
     labels = {loop.label for loop in _register_loops(module)}
 
     def changed(statement: ir.Statement) -> ir.Body:
-        return (
-            change(statement) if isinstance(statement, ir.For) and statement.label in labels else (statement,)
-        )
+        if isinstance(statement, ir.For) and statement.label in labels:
+            return change(statement)
+        return (statement,)
 
     return dataclasses.replace(module, body=ir.rewritten(module.body, changed))
 
 
 def _without_cursors(module: ir.Module, blocks: int) -> ir.Module:
-    """A cursor shows its step in an outer loop only once it has left the inner ones, and that is folded."""
+    """Remove the cursors from the inside out. One shows its step in a loop once it has left those in it."""
     while True:
         forms = LinearForms(module.body)
-        changed = _with_loops(module, functools.partial(without_cursors, forms=forms))
-        if len(list(ir.walk(changed.body))) == len(list(ir.walk(module.body))):
+        if not any(cursors_of(loop, forms) for loop in _register_loops(module)):
             return module
-        module = one_round(changed, blocks)
-
-
-def _count_mentions(body: ir.Body) -> Counter[ir.Var]:
-    return Counter(x for statement in ir.walk(body) for x in (*statement.results(), *statement.uses()))
+        module = _with_loops(module, functools.partial(without_cursors, forms=forms))
+        module = simplify_once(module, blocks)
 
 
 class _Rewriter:
+    """Rewrites the loops of one module. It knows them by their labels, since their bodies change."""
+
     def __init__(self, module: ir.Module, facts: Facts) -> None:
         self._facts = facts
         loops = _register_loops(module)
         self._nested = {
             each.label for loop in loops for each in ir.walk(loop.body) if isinstance(each, ir.For)
         }
-        mentions = _count_mentions(module.body)
+        mentions = count_mentions(module.body)
         self._closed = {loop.label for loop in loops if _is_closed(loop, mentions)}
 
     def rewritten(self, loop: ir.For) -> ir.Body:
@@ -86,6 +86,7 @@ class _Rewriter:
         return body
 
     def _widened(self, loop: ir.For) -> ir.Body:
+        """Return a loop with several trips in each step, or its body if one step is enough."""
         parts = fission.split(loop.body)
         if parts is None or not isinstance(loop.step, ir.Const) or not widening.can_widen(loop, parts.alone):
             return (loop,)
@@ -99,7 +100,8 @@ class _Rewriter:
         may_end = exact is None or exact % trips > 0
         # An inner loop must not start where this one makes no trip, since nothing has checked its bounds.
         has_loops = any(isinstance(each, ir.For) for each in ir.walk(loop.body))
-        if self._facts.ranges.most_trips(loop) <= trips and not (may_end and has_loops):
+        is_one_step = self._facts.ranges.most_trips(loop) <= trips
+        if is_one_step and not (may_end and has_loops):
             widener.emit(loop.start, ir.Const(0, I64), may_end=may_end)
             return tuple(build.statements)
         widener.emit(loop.result, build.apply("mul", loop.count, trips), may_end=may_end)
@@ -107,9 +109,12 @@ class _Rewriter:
         return (dataclasses.replace(loop, body=tuple(build.statements), step=step),)
 
     def _useful_trips(self, loop: ir.For) -> int:
-        """Return a bound on the trips or, if the tiles show that to be too loose, a guess."""
+        """Return a bound on the trips or, if so many would leave a tile, a guess.
+
+        The guess is that an inner loop goes along one row of a tile, and an outermost one through all of it.
+        """
         most = self._facts.ranges.most_trips(loop)
-        in_tile = []
+        in_tile = []  # for each access that moves, the trips that take it through its tile
         in_row = []
         for access in accesses_in(loop.body):
             address = self._facts.forms.of_address(access)
@@ -118,20 +123,21 @@ class _Rewriter:
                 width = access.view.allocation.shape[-1]
                 in_tile.append(ceil_div(access.view.shape[0], stride))
                 in_row.append(ceil_div(width, stride) if stride < width else in_tile[-1])
-        if most <= min(in_tile, default=MAX_COPIES):
+        if most <= min(in_tile, default=GUESSED_TRIPS):
             return most
-        return min(in_row if loop.label in self._nested else in_tile, default=MAX_COPIES)
+        return min(in_row if loop.label in self._nested else in_tile, default=GUESSED_TRIPS)
 
 
 def _is_closed(loop: ir.For, mentions: Counter[ir.Var]) -> bool:
     """Whether no jump cuts a loop short, it leaves its bounds alone, and only it names what it defines."""
-    own = _count_mentions((loop,))
+    own = count_mentions((loop,))
     keeps_bounds = set(ir.assigned_in(loop.body)).isdisjoint(loop.uses())
-    is_private = all(own[variable] == mentions[variable] for variable in fission.defined_in((loop,)))
+    is_private = all(own[variable] == mentions[variable] for variable in defined_in((loop,)))
     return keeps_bounds and is_private and not ir.escapes(loop.body)
 
 
 def _affordable_trips(parts: fission.Parts) -> int:
+    """Return how many trips may run at once before arrays get too large, or the chains too long."""
     variables = (variable for statement in ir.walk(parts.alone) for variable in statement.results())
     trips = MAX_ELEMENTS // max((math.prod(variable.shape) for variable in variables), default=1)
     chained = sum(not statement.bodies() for statement in ir.walk(parts.chain))
@@ -139,7 +145,7 @@ def _affordable_trips(parts: fission.Parts) -> int:
 
 
 def _as_branch(loop: ir.For) -> ir.Body:
-    """Return a loop of at most one trip as a branch, for which kernels use it."""
+    """Return a loop of at most one trip as a branch. Kernels write such loops in place of `if`."""
     build = Builder(loop.at)
     with build.when(build.test("lt", loop.start, loop.stop)):
         build.emit(ir.Let, loop.result, loop.start)

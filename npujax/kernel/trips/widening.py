@@ -7,12 +7,13 @@ import itertools
 
 from npujax.kernel import ir
 from npujax.kernel.builder import Builder
-from npujax.kernel.trips.fission import Parts, defined_in, inputs_of, renamed
+from npujax.kernel.trips.fission import Parts
+from npujax.kernel.trips.variables import count_mentions, defined_in, inputs_of, renamed
 
 _ELEMENTWISE = ir.Pure | ir.Call | ir.Load | ir.Store | ir.Require | ir.Where
 
 
-def varying_in(loop: ir.For, body: ir.Body) -> set[ir.Var]:
+def _varying_in(loop: ir.For, body: ir.Body) -> set[ir.Var]:
     """Return the variables of a part of a loop's body that may differ between trips."""
     varying = {loop.result, loop.count, *ir.assigned_in(body)}
     for statement in ir.walk(body):
@@ -23,7 +24,7 @@ def varying_in(loop: ir.For, body: ir.Body) -> set[ir.Var]:
 
 def can_widen(loop: ir.For, body: ir.Body) -> bool:
     """Whether all trips can share the statements of a part of the loop's body."""
-    varying = varying_in(loop, body)
+    varying = _varying_in(loop, body)
 
     def is_possible(statement: ir.Statement) -> bool:
         match statement:
@@ -48,16 +49,19 @@ class Widener:
         self._loop = loop
         self._parts = parts
         self._trips = trips
-        statements = ir.walk(parts.alone)
-        self._rank = max([1, *(len(x.shape) for each in statements for x in (*each.results(), *each.uses()))])
-        self._wide = {variable: self._with_axis(variable) for variable in varying_in(loop, parts.alone)}
+        # The new axis lies in front of all others, so that any two variables still broadcast.
+        self._rank = max([1, *(len(variable.shape) for variable in count_mentions(parts.alone))])
+        self._wide = {variable: self._with_axis(variable) for variable in _varying_in(loop, parts.alone)}
 
     def _with_axis(self, variable: ir.Var) -> ir.Var:
         padding = (1,) * (self._rank - len(variable.shape))
         return dataclasses.replace(variable, shape=(self._trips, *padding, *variable.shape))
 
     def emit(self, start: ir.Value, done: ir.Value, *, may_end: bool) -> None:
-        """Emit the trips from the counter `start` on, after `done` others. The loop `may_end` among them."""
+        """Emit the trips that follow `done` others. The counter of the first is `start`.
+
+        If the loop `may_end` before the last of them, they run under a mask of those that it makes.
+        """
         build = self._build
         loop = self._loop
         counters = self._wide[loop.result]
@@ -88,7 +92,7 @@ class Widener:
 
 
 def _on_arrays(statement: ir.Statement) -> ir.Body:
-    """Return statements that take arrays in place of one that has been given some, and expects fewer axes."""
+    """Return what takes the place of a statement whose operands may now have more axes than it allows."""
     build = Builder(statement.at)
     match statement:
         case ir.If() if statement.condition.shape:

@@ -136,10 +136,11 @@ class Access:
         return self._scatter_runs(cells, places, updates, unique=True)
 
     def _scatter_runs(self, cells: jax.Array, places: jax.Array, runs: jax.Array, unique: bool) -> jax.Array:
-        # XLA writes a single run as a slice. The cells can only be another array's if all were set at once.
         buffer = self.buffer
+        is_written_as_slice = len(runs) == 1 and runs.size < cells.size
+        # Only a buffer that can be read or written whole exists under another shape too.
         is_one_slot = any(allocation.slot_bytes >= buffer.bytes for allocation in buffer.allocations)
-        if len(runs) == 1 and runs.size < cells.size and (is_one_slot or not buffer.is_on_chip):
+        if is_written_as_slice and (is_one_slot or not buffer.is_on_chip):
             runs = before_update(runs)
         return lax.scatter(cells, places, runs, _WRITE_RUNS, unique_indices=unique, mode="drop")
 

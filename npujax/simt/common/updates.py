@@ -147,6 +147,7 @@ def _in_turn(
         return lax.dynamic_slice(array, (place,), (1,), allow_negative_indices=False)
 
     def put(array: jax.Array, value: jax.Array, place: Any) -> jax.Array:
+        # A single element needs no `before_update`.
         return lax.dynamic_update_slice(array, value, (place,), allow_negative_indices=False)
 
     count = addresses.size

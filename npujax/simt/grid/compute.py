@@ -74,6 +74,7 @@ def call(lane: Lane, statement: ir.Call) -> None:
 
 
 def _call_by_rows(lane: Lane, statement: ir.Call, operands: Sequence[Encoded]) -> list[Encoded]:
+    """Call the rule for each row. An operand with fewer than two axes is the same for all rows."""
     rows = np.broadcast_shapes(*(value.shape[:-1] for value in statement.inputs))
     shared = {place: x for place, x in enumerate(operands) if x.array.ndim < 2}
     own = {
@@ -81,9 +82,10 @@ def _call_by_rows(lane: Lane, statement: ir.Call, operands: Sequence[Encoded]) -
         for place, x in enumerate(operands)
         if place not in shared
     }
-    mask_shape = (*rows, *(lane.active_elements.shape[-1:] or (1,)))
+    flags_per_row = lane.active_elements.shape[-1] if lane.active_elements.ndim else 1
+    mask_shape = (*rows, flags_per_row)
     active = jnp.broadcast_to(lane.mask_for(mask_shape), mask_shape)
-    if mask_shape[-1] == 1:  # one flag for all the elements of a row
+    if flags_per_row == 1:
         active = active[..., 0]
     results = call_for_each(lane.math, statement, shared, own, active, len(rows))
     return [x.moved(x.array.reshape(each.shape)) for x, each in zip(results, statement.outputs, strict=True)]

@@ -16,7 +16,10 @@ from npujax.simt.common.run import Run
 
 @dataclass(frozen=True, eq=False)
 class _Lean(Analysis):
-    """A module without its redundancy. It numbers faults, probes and seeded orders as `source` does."""
+    """A module without its redundancy. It numbers faults, probes and seeded orders as `source` does.
+
+    The statements that the passes have added get no number. None of them faults, stores or waits.
+    """
 
     source: Analysis
 
@@ -57,7 +60,7 @@ def _lean(analysis: Analysis, blocks: int, traces: bool, counts_floats: bool) ->
         return analysis
     module = analysis.module if traces else without_checker_statements(analysis.module)
     reduced = analysis.of_rewritten(remove_redundancy(module, blocks))
-    # A run on intervals counts the float ops that it traces, even those that no lane reaches.
+    # A sample run on intervals seeds each float op's error with the number of those traced before it.
     removed = (each for each in analysis.statements if each.origin not in reduced.by_origin)
     if reduced.awaited or (counts_floats and any(map(_computes_floats, removed))):
         return analysis

@@ -42,6 +42,7 @@ def write(lane: Lane, statement: ir.Store, addresses: jax.Array, length: int) ->
     starts = addresses.reshape(-1, length)[:, 0]
     size = buffer.bytes // access.dtype.itemsize
     is_own = (starts >= lane.core * size) & (starts < (lane.core + 1) * size)
-    starts = lane.reads.before_write(buffer, lane.across(jnp.where(lane.active & is_own, starts, NOWHERE)))
+    starts = lane.across(jnp.where(lane.active & is_own, starts, NOWHERE))
+    starts = lane.reads.before_write(buffer, starts)
     reporting.flush_needs_exact(lane)
     lane.memory[buffer] = access.write_distinct_runs(lane.memory[buffer], starts, runs, mask)

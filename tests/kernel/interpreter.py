@@ -75,6 +75,13 @@ class Interpreter:
                 raise
 
 
+def values_after(body, arguments):
+    interpreter = Interpreter(most_iterations=99)
+    interpreter.values.update(arguments)
+    interpreter.run(body)
+    return interpreter.values
+
+
 def compute(statement, operands):
     if isinstance(statement, ir.Position):
         return int(statement.of is ir.Coordinate.BLOCK_COUNT)

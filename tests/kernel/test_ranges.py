@@ -8,23 +8,15 @@ import pytest
 
 from npujax.kernel import ir
 from npujax.kernel.analysis.alignment import Alignments
-from npujax.kernel.analysis.linear import LinearForms
 from npujax.kernel.analysis.ranges import Ranges
-from npujax.kernel.builder import Builder
+from npujax.kernel.builder import FALSE, Builder
+from npujax.kernel.passes.constants import folded_body
 from npujax.kernel.passes.range_folding import fold_ranges
-from npujax.kernel.trips.cursors import without_cursors
 from npujax.ops.dtypes import BOOL, I8, I64, U8
-from tests.kernel.interpreter import Interpreter
+from tests.kernel.interpreter import values_after
 from tests.kernel.modules import AT, module_of, number
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-
-
-def values_after(body, arguments):
-    interpreter = Interpreter(most_iterations=99)
-    interpreter.values.update(arguments)
-    interpreter.run(body)
-    return interpreter.values
 
 
 def random_formulas(seed, argument):
@@ -67,6 +59,8 @@ def test_every_value_has_its_range_and_alignment_and_survives_folding(dtype):
             for variable, value in values.items():
                 assert ranges.of(variable).low <= value <= ranges.of(variable).high, seed
                 assert value % alignments.of(variable) == 0, seed
+        constant = (ir.Let(AT, argument, ir.Const(high, dtype)), *module.body)
+        assert values_after(folded_body(constant), {}) == values_after(constant, {}), seed
 
 
 def clamped(build, low, high):
@@ -104,13 +98,25 @@ def test_the_counters_of_a_loop_stay_in_their_ranges(bounds):
         assert count <= ranges.of(loop.count).high
 
 
-def test_a_variable_whose_copy_changes_is_no_cursor():
+def test_positions_span_the_grid():
     build = Builder(AT)
-    cursor = build.copy(number(1))
-    with build.loop(number(3)):
-        copy = build.copy(cursor)
-        build.emit(ir.Assign, copy, build.apply("mul", copy, 2))
-        build.emit(ir.Assign, cursor, copy)
-    start, loop = build.statements
-    body = without_cursors(loop, LinearForms((start, loop)))
-    assert values_after((start, *body), {})[cursor] == 8
+    block = build.define(ir.Position, I64, ir.Coordinate.BLOCK)
+    with build.into([]) as body:
+        thread = build.define(ir.Position, I64, ir.Coordinate.THREAD)
+    build.emit(ir.Launch, tuple(body), "entry", 48)
+    ranges = Ranges(module_of(build), blocks=3)
+    assert (ranges.of(block), ranges.of(thread)) == ((0, 2), (0, 47))
+
+
+def test_nothing_is_known_of_an_assigned_variable():
+    build = Builder(AT)
+    size = build.copy(number(8))
+    earlier_size = build.copy(size)
+    is_large = build.test("ge", number(8), 8)
+    build.emit(ir.Assign, size, number(3))
+    build.emit(ir.Assign, is_large, FALSE)
+    build.emit(ir.Require, is_large, "small", "")
+    module = module_of(build)
+    assert Ranges(module, blocks=1).of(size) == I64.limits
+    assert Alignments(module.body).of(earlier_size) == 1
+    assert isinstance(fold_ranges(module, blocks=1).body[-1], ir.Require)

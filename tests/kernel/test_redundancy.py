@@ -4,6 +4,8 @@ import dataclasses
 import itertools
 import random
 
+import pytest
+
 from npujax.kernel import ir
 from npujax.kernel.builder import Builder
 from npujax.kernel.passes.redundancy import remove_redundancy
@@ -21,7 +23,7 @@ class Writer:
     def __init__(self, seed, arguments):
         self.rng = random.Random(seed)
         self.build = Builder(AT)
-        self.variables = [self.build.copy(argument) for argument in arguments]
+        self.variables = [self.build.copy(self.rng.choice([each, number(4)])) for each in arguments]
         self.codes = map(str, itertools.count())
 
     def value(self, values):
@@ -129,3 +131,14 @@ def test_a_check_that_has_been_made_goes():
     module = dataclasses.replace(module_of(build), parameters=(ir.Parameter("size", I64, AT, size),))
     minimum, test, check = remove_redundancy(module, blocks=1).body
     assert (minimum.op, test.op, check.code) == ("minnum", "ge", "first")
+
+
+@pytest.mark.parametrize(("op", "checks"), [("and", 1), ("or", 2)])
+def test_one_side_of_a_condition_is_known_only_after_an_and(op, checks):
+    size = ir.Var(I64)
+    build = Builder(AT)
+    sides = [build.test("ge", size, 0), build.test("eq", size, -5)]
+    build.emit(ir.Require, build.apply(op, *sides), "both", "")
+    build.emit(ir.Require, sides[0], "one", "")
+    module = dataclasses.replace(module_of(build), parameters=(ir.Parameter("size", I64, AT, size),))
+    assert sum(isinstance(each, ir.Require) for each in remove_redundancy(module, blocks=1).body) == checks

@@ -12,6 +12,7 @@ from npujax.kernel.passes.redundancy import remove_redundancy, without_checker_s
 from npujax.kernel.trips.rewriting import with_trips_at_once
 from npujax.kernel.verifier import verify
 from npujax.simt import selection
+from tests.simt.build import outer_kernel
 from tests.vf.functions import kernel_of, numbers, run
 from tests.vf.register_code import Core
 
@@ -224,6 +225,7 @@ FOUR = "i in pl.range(4)"
         ([FOUR], "(out, i * 64)", "i * 64 + 64"),  # each trip loads what the last has stored
         ([FOUR], "(out, i * 64)", "i * 64 + n * 64"),  # whether it does depends on `n`
         ([FOUR], "(out, i * 64)", "i * 128"),
+        ([FOUR], "(out, 256 - i * 64)", "i * 64"),
         ([FOUR], "(out, i // 2 * 64)", "i // 2 * 64"),
         (["i in pl.range(0, 8, 2)"], "(out, i * 64)", "i * 64 + 384"),  # only the first and the last meet
         (["i in pl.range(n)"], "(x, i * 128)", "i * 32"),  # the last of overlapping stores wins
@@ -239,7 +241,7 @@ def test_trips_that_may_meet_in_memory_keep_their_order(loops, source, target):
     compare_copies(loops, source, target)
 
 
-@pytest.mark.parametrize("bounds", ["n", "2, n", "1, n, 3", "0, 7, n + 1"])
+@pytest.mark.parametrize("bounds", ["n", "2, n", "1, n, 3", "0, 7, n + 1", "0, 37, 2"])
 def test_a_pointer_and_a_sum_leave_a_loop_as_its_last_trip_left_them(bounds):
     body = f"""
     total = vf.load_align(out, 0)
@@ -258,6 +260,26 @@ def test_a_pointer_and_a_sum_leave_a_loop_as_its_last_trip_left_them(bounds):
         ub.store(0, total + ub.load("x", trips * 72), LANES)
         return ub.tiles["out"]
 
+    compare_in_numpy(body, expected)
+
+
+def test_each_trip_takes_its_own_arm_of_a_branch():
+    body = """
+    for i in pl.range(4):
+        a = vf.load_align(x, i * 64)
+        if i < n:
+            vf.store_align(out, a, every, i * 128)
+        else:
+            vf.store_align(out, a, every, i * 128 + 64)
+    """
+
+    def expected(x, out, n):
+        ub = Model(x, out)
+        for i in range(4):
+            ub.store(i * 128 + (0 if i < n else 64), ub.load("x", i * 64), LANES)
+        return ub.tiles["out"]
+
+    assert loops_left(body) == []
     compare_in_numpy(body, expected)
 
 
@@ -293,6 +315,38 @@ IN_PLACE = {"rows": 8, "load": "[i, j * 64]", "stored": "a", "store": "[i, j * 6
 )
 def test_only_loops_whose_trips_meet_in_memory_remain(changes, steps):
     assert loops_left(ROWS.format(**IN_PLACE | changes)) == steps
+
+
+def test_a_loop_that_may_make_no_trip_still_guards_its_inner_loop():
+    body = """
+    for i in pl.range(pl.min(n, 4)):
+        total = vf.full(0.0, every, dtype=F32)
+        for j in pl.range(100 - n):
+            total = vf.add(total, vf.load_align(x, j * 64), every)
+        vf.store_align(out, total, every, i * 64)
+    """
+    assert loops_left(body) == [4, 4]
+
+
+def test_a_trip_that_is_not_made_leaves_the_tile_of_another_core_alone():
+    """The second trip of block 1 would lie before its tile, where block 0 stores at that time."""
+    before = """
+    @pl.vector_function
+    def fill(t, row, n):
+        every = vf.create_mask(dtype=pl.DT_FP32)
+        for i in pl.range(n):
+            vf.store_align(t, vf.full(1.0, every, dtype=pl.DT_FP32), every, (row - i) * 64)
+    """
+    body = """
+    t = pl.make_tile(pl.TileType([4, 64], pl.DT_FP32), addr=0)
+    b = pl.get_block_idx()
+    pl.load(t, out, [b * 4, 0])
+    fill(t, 3 - b * 3, n)
+    pl.store(out, t, [b * 4, 0])
+    """
+    arrays = {"out": np.zeros((8, LANES), np.float32), "n": np.int64(1)}
+    result = npujax.as_function(outer_kernel(body, before, **arrays), 2)(**arrays)["out"]
+    assert result.sum(axis=1).tolist() == [0, 0, 0, LANES, LANES, 0, 0, 0]
 
 
 def test_pointers_that_move_in_nested_loops_keep_no_loop():

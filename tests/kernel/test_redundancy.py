@@ -142,3 +142,19 @@ def test_one_side_of_a_condition_is_known_only_after_an_and(op, checks):
     build.emit(ir.Require, sides[0], "one", "")
     module = dataclasses.replace(module_of(build), parameters=(ir.Parameter("size", I64, AT, size),))
     assert sum(isinstance(each, ir.Require) for each in remove_redundancy(module, blocks=1).body) == checks
+
+
+def test_a_branch_may_hold_the_first_value_of_a_variable():
+    """A draining pipeline skips a join of two arms, of which constants may leave only one."""
+    size = ir.Var(I64)
+    joined = ir.Var(I64)
+    build = Builder(AT)
+    is_running = build.test("gt", size, 0)
+    build.assign_if(is_running, joined, size)
+    with build.when(is_running):
+        build.emit(ir.Store, OUT, (number(0),), joined)
+    module = module_of(build, OUT)
+    module = dataclasses.replace(module, parameters=(*module.parameters, ir.Parameter("n", I64, AT, size)))
+    simplified = remove_redundancy(module, blocks=1)
+    verify(simplified)
+    assert outcome(simplified, {size: 3}) == ([[0, 0, 3]], None)

@@ -16,10 +16,13 @@ _MAX_CASES = 16
 
 def with_selects(module: ir.Module) -> ir.Module:
     """Return the module with a `Select` for each branch that only assigns one scalar integer."""
+    # A variable that only the arms of a branch assign has no old value to select.
+    copies = {each.result for each in ir.walk(module.body) if isinstance(each, ir.Let)}
+    numbers = set(filter(_is_number, copies))
 
     def converted(statement: ir.Statement) -> ir.Body:
         match statement:
-            case ir.If(then=(ir.Assign(result=target) as assign,), otherwise=()) if _is_number(target):
+            case ir.If(then=(ir.Assign(result=target) as assign,), otherwise=()) if target in numbers:
                 old = ir.Var(target.dtype)
                 new = ir.Var(target.dtype)
                 select = ir.Select(assign.at, new, statement.condition, assign.value, old)

@@ -15,7 +15,9 @@ import vf_softmax
 
 import npujax
 import npujax.language as pl
+from npujax.golden.explain.hypotheses import Hypothesis
 from npujax.golden.kinds import inspector_of
+from npujax.golden.kinds.kernel import KernelInspector
 from npujax.golden.making import draw
 from npujax.runtime.kernels.function import KernelFunction
 from tests.golden import cube_devices as devices
@@ -444,6 +446,20 @@ def test_codes_of_four_bits(golden_of):
     assert passes(golden, scaled=packed(codes), roots=packed(np.rint(roots).astype(np.uint8)))
     assert not passes(golden, scaled=packed(np.roll(codes, 1)))
     assert not passes(golden, roots=packed(np.floor(roots).astype(np.uint8)))
+
+
+def test_what_the_bounds_allow_for_is_not_tried(golden_of, monkeypatch):
+    golden = golden_of("coded", whole="0,7")
+    runs = []
+    legal = Hypothesis("contract", "fused", [lambda: runs.append("run") or golden.outputs])
+    monkeypatch.setattr(KernelInspector, "hypotheses", lambda *_: (iter([legal]), iter([])))
+    for explain, expected in ((None, []), (True, ["run"])):
+        str(
+            npujax.compare(
+                {"roots": ~golden.outputs[1]}, golden, program=function_of("coded"), explain=explain
+            )
+        )
+        assert runs == expected
 
 
 def test_a_manifest_keeps_a_storage_type(tmp_path):

@@ -30,6 +30,9 @@ _SAMPLE = 1 << 16  # positions on which a pattern or a run is first tried
 _QUICK_SAMPLE = 512  # about this many of a run's changes at those positions are checked first
 # These change last bits only, so a later op may still have magnified what they explain.
 _LAST_BITS = ("contract", "order", "reciprocal", "compiled", "source", "precision", "golden", "zero-sign")
+# The bounds allow for these, so none of them explains an element that lies outside its bound. Another order
+# may: a long running sum in 16 bits loses more than they allow.
+_WITHIN_BOUNDS = ("contract", "reciprocal", "magnified")
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,7 @@ class Inquiry:
     wrong: Array  # a flat mask of the elements that most need a cause, mostly those that fail
     blank: Array  # a flat mask of the elements that the device never wrote
     only_wrong: bool = False  # whether the other differences may go without a cause
+    is_bounded: bool = False  # whether all that needs a cause lies outside its bound
     causes: list[Cause] = field(default_factory=list)
     tried: list[str] = field(default_factory=list)
 
@@ -111,6 +115,10 @@ class Inquiry:
     def is_open(self) -> bool:
         """Whether anything still needs a cause."""
         return numbers.count_both(self.open, self.wrong) > 0 if self.only_wrong else bool(self.open.any())
+
+    def could_be(self, code: str) -> bool:
+        """Whether a cause of this kind is worth its runs."""
+        return not (self.is_bounded and code in _WITHIN_BOUNDS)
 
     def accept(
         self, code: str, text: str, explained: Array, *, of: Array | None = None, is_certain: bool = False
@@ -247,7 +255,11 @@ def run_causes(hypotheses: Iterable[Hypothesis], inquiries: dict[int, Inquiry]) 
     """Return the hypotheses that fit some output. Stop as soon as nothing is left to explain."""
     fitting = []
     for hypothesis in _while_open(hypotheses, lambda: any(each.is_open for each in inquiries.values())):
-        waiting = {number: each for number, each in inquiries.items() if each.is_open}
+        waiting = {
+            n: each for n, each in inquiries.items() if each.is_open and each.could_be(hypothesis.code)
+        }
+        if not waiting:
+            continue
         for outputs in _runs(hypothesis):
             for number, inquiry in waiting.items():
                 inquiry.tried.append(hypothesis.code)
@@ -259,7 +271,7 @@ def run_causes(hypotheses: Iterable[Hypothesis], inquiries: dict[int, Inquiry]) 
 def run_magnifiers(hypotheses: Iterable[Hypothesis], inquiries: dict[int, Inquiry]) -> list[Hypothesis]:
     """Return the magnifiers that fit: their runs together must give half of an output's large differences."""
     fitting = []
-    large = {number: each.large() for number, each in inquiries.items()}
+    large = {number: each.large() for number, each in inquiries.items() if each.could_be("magnified")}
     for hypothesis in _while_open(hypotheses, lambda: any(mask.any() for mask in large.values())):
         reached = {number: np.zeros_like(mask) for number, mask in large.items() if mask.any()}
         for outputs in _runs(hypothesis):

@@ -79,7 +79,9 @@ class Excerpt:
             return np.ascontiguousarray(np.moveaxis(whole[self.chosen], 0, self.result_axes[number]))
 
         left, wrong, blank = (cut(mask).reshape(-1) for mask in (inquiry.open, inquiry.wrong, inquiry.blank))
-        return Inquiry(cut(inquiry.actual), cut(inquiry.base), left, wrong, blank, inquiry.only_wrong)
+        return Inquiry(
+            cut(inquiry.actual), cut(inquiry.base), left, wrong, blank, inquiry.only_wrong, inquiry.is_bounded
+        )
 
     def _on_all_rows(self, hypothesis: Hypothesis) -> Hypothesis:
         runs = [functools.partial(self._whole, run) for run in hypothesis.runs]

@@ -86,7 +86,9 @@ def _inquiry(judged: Judged, found: Explanation, only_wrong: bool) -> Inquiry:
     masks = found.masks
     written = masks.differing ^ masks.never_written if found.never_written else masks.differing
     wrong = judged.badly_wrong if found.hidden and not found.wrong else masks.wrong
-    return Inquiry(judged.actual, judged.golden, written, wrong, masks.never_written, only_wrong)
+    has_bound = judged.is_by_rounding and judged.output.bound is not None and not judged.verdict.undecided
+    is_bounded = only_wrong and has_bound
+    return Inquiry(judged.actual, judged.golden, written, wrong, masks.never_written, only_wrong, is_bounded)
 
 
 def _summed_outputs(case: Case, open_runnable: OpenRunnable) -> set[int]:

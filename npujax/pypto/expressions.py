@@ -20,6 +20,7 @@ from npujax.ops.dtypes import BOOL, I64, U32
 from npujax.pypto import aggregates, host_calls, intrinsics, joins, refusals, scalars, tiles, transfers
 from npujax.pypto.aggregates import Struct, StructArray, StructField, Tiling
 from npujax.pypto.builder import Builder
+from npujax.pypto.choices import Choice
 from npujax.pypto.divisions import marking_divisions
 from npujax.pypto.groups import Group
 from npujax.pypto.objects import Range, TensorValue, TileGroup, TileValue, Unusable, Xyz, declared_type
@@ -75,7 +76,7 @@ class ExpressionReader(ABC):
                 case ast.Name(name):
                     return self._name(name)
                 case ast.Tuple(items) | ast.List(items):
-                    return tuple(map(self.evaluate, items))
+                    return tuple(self.items(items))
                 case ast.Attribute(owner, name):
                     return self._attribute(self.evaluate(owner), name, ast.unparse(owner))
                 case ast.Subscript(ast.Attribute(attr="shape") as owner, index):
@@ -96,14 +97,53 @@ class ExpressionReader(ABC):
                     return self._conditional(node)
                 case ast.Call():
                     return self._call(node, may_be_none)
+                case ast.ListComp(item, [generator]) | ast.GeneratorExp(item, [generator]):
+                    return self._comprehension(item, generator)
                 case ast.Slice(lower, upper, step):
                     return slice(*(self.evaluate(part) if part else None for part in (lower, upper, step)))
             raise refusals.unsupported_syntax(self.build, node)
 
+    def items(self, nodes: list[ast.expr]) -> list[Any]:
+        """Evaluate the items of a list or the positional arguments of a call, and unpack those with `*`."""
+        result = []
+        for node in nodes:
+            if not isinstance(node, ast.Starred):
+                result.append(self.evaluate(node))
+                continue
+            unpacked = self.evaluate(node.value)
+            if not isinstance(unpacked, tuple):
+                raise self.build.refuse("type", f"* unpacks a list or tuple, not {scalars.kind_of(unpacked)}")
+            result += unpacked
+        return result
+
+    def keywords(self, node: ast.Call, names_tiles: bool = False) -> dict[str, Any]:
+        """Evaluate a call's keyword arguments. With `names_tiles`, a tile made in one is named after it."""
+        build = self.build
+        result: dict[str, Any] = {}
+        for keyword in node.keywords:
+            if names_tiles and keyword.arg:
+                build.target_name = keyword.arg
+            value = self.evaluate(keyword.value)
+            given = {keyword.arg: value} if keyword.arg else value
+            if not isinstance(given, dict):
+                raise build.refuse("type", f"** unpacks a dict, not {scalars.kind_of(value)}")
+            for name, item in given.items():
+                if name in result:
+                    raise build.refuse("type", f"the argument {name} is given twice")
+                result[name] = scalars.literal(build, item)
+        return result
+
     def condition(self, node: ast.expr) -> ir.Value:
         return scalars.truth(self.build, self.evaluate(node))
 
-    def binary(self, op: ast.AST, left: Any, right: Any) -> ir.Value:
+    def binary(self, op: ast.AST, left: Any, right: Any) -> Any:
+        match left, op, right:
+            case tuple(), ast.Add(), tuple():
+                return left + right
+            case tuple(), ast.Mult(), _:
+                copies = scalars.constant(self.build, right, "the factor of a list")
+                self.build.count(len(left) * max(copies, 0))
+                return left * copies
         if type(op) not in scalars.OPERATORS:
             raise self.build.refuse("syntax", "a kernel cannot contain this operator")
         with marking_divisions(self.build):
@@ -113,6 +153,8 @@ class ExpressionReader(ABC):
         build = self.build
         parts = scalars.as_tuple(index)
         match owner:
+            case Choice():
+                return self.for_each_option(owner, lambda option: self.subscript(option, index))
             case TileValue() if not build.in_simt and any(isinstance(part, slice) for part in parts):
                 return tiles.sub_view(build, owner, parts)
             case TensorValue() | TileValue():
@@ -143,13 +185,47 @@ class ExpressionReader(ABC):
         build.require(in_range, "out-of-bounds", message, (index,), index_rank=1)
         if isinstance(index, ir.Const):
             return items[int(index.value)]
+        return self._chosen_item(items, index)
+
+    def _chosen_item(self, items: tuple[Any, ...], index: ir.Value) -> Any:
+        """Return the item at a run-time index, which is in range."""
+        build = self.build
         result = joins.joined(items, joins.same_type, "its items")
         if isinstance(result, Unusable):
             raise build.refuse("type", "a run-time index needs a tuple whose items have one type")
+        joins.declare(build, result, items[0])
         for number, item in enumerate(items):
             with build.when(Term(build, index).equals(number).value):
                 joins.assign(build, result, item)
         return result
+
+    def _comprehension(self, item: ast.expr, generator: ast.comprehension) -> tuple[Any, ...]:
+        """Return the items of `[item for name in ...]`, which is unrolled."""
+        build = self.build
+        sequence = self._sequence(generator.iter)
+        if generator.ifs or not isinstance(generator.target, ast.Name) or not isinstance(sequence, tuple):
+            message = "a comprehension must be `[... for name in ...]`, over a list or a constant range"
+            raise build.refuse("syntax", message)
+        outer_names = self.names
+        items = []
+        for value in sequence:
+            self.names = outer_names | {generator.target.id: value}
+            items.append(self.evaluate(item))
+        self.names = outer_names
+        return tuple(items)
+
+    def _sequence(self, node: ast.expr) -> Any:
+        """Evaluate an expression where Python's `range` is allowed, and gives a tuple."""
+        if not isinstance(node, ast.Call) or self.evaluate(node.func) is not builtins.range:
+            return self.evaluate(node)
+        build = self.build
+        bounds = [scalars.constant(build, self.evaluate(part), "a bound of range") for part in node.args]
+        try:
+            numbers = range(*bounds)
+        except (TypeError, ValueError) as problem:
+            raise build.refuse("type", str(problem)) from None
+        build.count(len(numbers))
+        return scalars.literal(build, tuple(numbers))
 
     def _name(self, name: str) -> Any:
         if name in self.names:
@@ -166,6 +242,12 @@ class ExpressionReader(ABC):
     def _attribute(self, owner: Any, name: str, spelled: str) -> Any:
         build = self.build
         match owner, name:
+            case Choice([TileGroup(), *_]), _ if name in tiles.GROUP_METHODS:
+                return _Method(f"{spelled}.{name}", partial(self._call_chosen_group, owner, name))
+            case Choice([first, *_]), "dtype":
+                return self._attribute(first, name, spelled)
+            case Choice(), _:
+                return self.for_each_option(owner, lambda option: self._attribute(option, name, spelled))
             case tuple(), _ if name in getattr(owner, "_fields", ()):
                 return getattr(owner, name)
             case TensorValue(counts_bytes=True), "shape":
@@ -196,6 +278,25 @@ class ExpressionReader(ABC):
             hint = did_you_mean(name, dir(owner))
             raise build.refuse("syntax", f"{spelled} has no attribute {name}", help=hint)
         return scalars.literal(build, getattr(owner, name))
+
+    def _call_chosen_group(self, groups: Choice, method: str, build: Builder) -> Any:
+        return self.for_each_option(groups, lambda group: tiles.GROUP_METHODS[method](group, build))
+
+    def for_each_option(self, choice: Choice, use: Callable[[Any], Any], first: int = 0) -> Any:
+        """Emit a branch that uses whichever option is chosen, from the `first` on, and return the result."""
+        build = self.build
+        if first == len(choice.options) - 1:
+            return use(choice.options[first])
+        arms: list[list[ir.Statement]] = [[], []]
+        with build.into(arms[0]):
+            if_chosen = use(choice.options[first])
+        with build.into(arms[1]):
+            otherwise = self.for_each_option(choice, use, first + 1)
+        result = self.merge(arms, [if_chosen, otherwise], joins.arithmetic_type)
+        if isinstance(result, Unusable):
+            raise build.refuse("type", result.reason)
+        build.emit(ir.If, Term(build, choice.index).equals(first).value, *map(tuple, arms))
+        return result
 
     def _short_circuit(self, operands: Sequence[Callable[[], Any]], is_and: bool) -> ir.Value:
         """Emit `and` or `or`. Each operand is evaluated only where those before it leave the result open."""
@@ -288,25 +389,42 @@ class ExpressionReader(ABC):
         function = self.evaluate(node.func)
         spelled = ast.unparse(node.func)
         refusals.check_is_not_debugging(build, function, spelled)
-        if any(isinstance(x, ast.Starred) for x in node.args) or any(k.arg is None for k in node.keywords):
-            raise build.refuse("syntax", "a call in a kernel cannot unpack with * or **")
         if any(function is known for known in (builtins.min, builtins.max, builtins.abs, TileType)):
             function = Intrinsic(function.__name__)
         if isinstance(function, Intrinsic):
             intrinsics.check_place(build, function.name)
         elif function is builtins.range:
             raise build.refuse("unsupported", "range is not a pl function", help="use pl.range")
+        elif (function is builtins.list or function is builtins.tuple) and len(node.args) == 1:
+            sequence = self._sequence(node.args[0])
+            if isinstance(sequence, tuple):
+                return tuple(sequence)
         arguments = self._arguments(function, node)
-        keywords = {str(keyword.arg): self.evaluate(keyword.value) for keyword in node.keywords}
+        keywords = self.keywords(
+            node, names_tiles=isinstance(function, Intrinsic) and function.name == "make_tuple"
+        )
         if not isinstance(function, Intrinsic | SimtFunction | _Launch | _Method):
             return self._call_python(function, spelled, arguments, keywords)
-        result = self._call_pypto(function, arguments, keywords)
+        result = self._call_with_choices(function, arguments, keywords)
         if result is None and not may_be_none and not isinstance(function, SimtFunction):
             hint = (
                 "barriers, fences, tile operations and atomics on f16 or bf16 must be statements of their own"
             )
             raise build.refuse("type", f"{spelled} returns nothing here", help=hint)
         return result
+
+    def _call_with_choices(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        """Emit the call once for each option of each argument that is chosen at run time."""
+        choice = next((x for x in (*arguments, *keywords.values()) if isinstance(x, Choice)), None)
+        if choice is None:
+            return self._call_pypto(function, arguments, keywords)
+
+        def call_with(option: Any) -> Any:
+            positional = [option if x is choice else x for x in arguments]
+            named = {name: option if x is choice else x for name, x in keywords.items()}
+            return self._call_with_choices(function, positional, named)
+
+        return self.for_each_option(choice, call_with)
 
     def _call_pypto(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         build = self.build
@@ -327,9 +445,13 @@ class ExpressionReader(ABC):
     ) -> Any:
         if function is builtins.len and len(arguments) == 1 and isinstance(arguments[0], tuple):
             return scalars.literal(self.build, len(arguments[0]))
+        if hasattr(function, "cache_clear"):  # from `functools.cache`
+            function = function.__wrapped__
         constant = host_calls.constant_result(function, arguments, keywords)
         if constant is not None:
             return _derived(scalars.literal(self.build, constant), *arguments, *keywords.values())
+        if host_calls.is_users_method(function):
+            return self.inline_python(function.__func__, [function.__self__, *arguments], keywords)
         if not inspect.isfunction(function):
             raise refusals.unsupported_call(self.build, function, spelled)
         return self.inline_python(function, arguments, keywords)
@@ -340,7 +462,7 @@ class ExpressionReader(ABC):
         name = function.name if isinstance(function, Intrinsic) else ""
         if parts and name.startswith("simt.atomic_"):
             parts = self._atomic_arguments(name, node)
-        arguments = [self.evaluate(part) for part in parts]
+        arguments = self.items(parts)
         if parts and name == "pto_assert":
             return [ast.unparse(parts[0]), *arguments]
         return arguments

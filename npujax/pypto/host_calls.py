@@ -21,7 +21,7 @@ def constant_result(function: Any, arguments: list[Any], keywords: dict[str, Any
 
     A user's function must not give floats, as PyPTO's rules for those are not Python's.
     """
-    is_users = inspect.isfunction(function)
+    is_users = inspect.isfunction(function) or is_users_method(function)
     is_pure = (
         any(function is known for known in _PURE_BUILTINS)
         or getattr(function, "__self__", None) is math
@@ -36,6 +36,11 @@ def constant_result(function: Any, arguments: list[Any], keywords: dict[str, Any
     except Exception:  # reading it as kernel code will name the line
         return None
     return result if is_pure or _has_no_floats(result) else None
+
+
+def is_users_method(function: Any) -> bool:
+    """Whether it is a method, written in Python, of an object that kernel code has captured."""
+    return inspect.ismethod(function) and not isinstance(function.__self__, DataType | StorageType)
 
 
 def _is_constant(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 The IR has no phi nodes. A merged scalar gets a new variable, which each path assigns. A tile, pointer or
 struct is a *handle*: a merged one lists its *members*, and gets variables that say which of them it is.
+Tensors, and whatever else no handle can cover, merge into a `choices.Choice`.
 """
 
 from __future__ import annotations
@@ -12,10 +13,11 @@ from typing import Any
 
 from npujax.kernel import ir
 from npujax.ops.dtypes import I64, DType
-from npujax.pypto import scalars, tiles
+from npujax.pypto import choices, scalars, tiles
 from npujax.pypto.aggregates import Struct
 from npujax.pypto.builder import Builder
-from npujax.pypto.objects import Pointer, TileValue, Unusable, pick
+from npujax.pypto.choices import Choice
+from npujax.pypto.objects import Pointer, TensorValue, TileGroup, TileValue, Unusable, declared_type, pick
 from npujax.pypto.scalars import tuple_like
 
 Handle = TileValue | Pointer | Struct
@@ -44,13 +46,13 @@ def joined(options: Sequence[Any], common_type: CommonType, what: str, name: str
     if all(isinstance(option, ir.Value) for option in options):
         result: Any = _joined_scalar(options, common_type, name)
     else:
-        result = joined_handle(options)
+        result = joined_handle(options) or _joined_choice(options)
     if result is not None:
         return result
     kinds = " and ".join(map(scalars.kind_of, options))
     reason = f"{what} give {kinds}, which do not agree"
     if not any(isinstance(option, ir.Value) for option in options):
-        reason += "; only scalars, tiles or structs of one type, and pointers into one argument can be chosen"
+        reason += "; only scalars, structs, pointers, tensors, tiles or tile groups of one type can be chosen"
     return _first_unusable(options) or Unusable(reason)
 
 
@@ -85,6 +87,29 @@ def joined_handle(options: Sequence[Any]) -> Handle | None:
     return dataclasses.replace(tile, view=view, choice=ir.Var(I64))
 
 
+def _joined_choice(values: Sequence[Any]) -> Choice | None:
+    """Return a choice that can be any of the values, or None if they are not of one type."""
+    options = [option for value in values for option in choices.options_of(value)]
+    types = [_option_type(option) for option in options]
+    if types[0] is None or any(each != types[0] for each in types):
+        return None
+    return choices.among(options)
+
+
+def _option_type(value: Any) -> Any:
+    """Return what the options of a choice must have in common, or None if it cannot be one."""
+    match value:
+        case Pointer():
+            return Pointer, declared_type(value)
+        case TensorValue():
+            return TensorValue, declared_type(value), len(value.sizes)
+        case TileValue():
+            return TileValue, _type_of(value)
+        case TileGroup():
+            return TileGroup, _type_of(value.tiles)
+    return None
+
+
 def _type_of(value: Any) -> Any:
     """Return what two handles must have in common to be merged."""
     match value:
@@ -108,8 +133,10 @@ def members_of(handle: Handle) -> tuple[Any, ...]:
     return ()
 
 
-def _variables(handle: Handle) -> tuple[ir.Value, ...]:
+def _variables(handle: Handle | Choice) -> tuple[ir.Value, ...]:
     """Return the values that say, at run time, what the handle refers to."""
+    if isinstance(handle, Choice):
+        return handle.variables
     if isinstance(handle, TileValue):
         return (handle.choice, handle.view.offset)
     if isinstance(handle, Struct):
@@ -126,6 +153,8 @@ def assign(build: Builder, target: Any, value: Any, kind: type[ir.Statement] = i
             assign(build, target_item, item, kind)
     elif isinstance(target, ir.Var):
         build.emit(kind, target, build.convert(value, target.dtype))
+    elif isinstance(target, Choice):
+        assign(build, target.variables, choices.values_for(build, target, value), kind)
     else:
         assign(build, _variables(target), _variables(_renumbered(build, target, value)), kind)
 

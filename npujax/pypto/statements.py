@@ -16,6 +16,7 @@ from npujax.ops.dtypes import I64
 from npujax.pypto import aggregates, carrying, joins, refusals, scalars, transfers
 from npujax.pypto.annotations import check_annotation
 from npujax.pypto.builder import UNNAMED, Builder
+from npujax.pypto.choices import Choice
 from npujax.pypto.expressions import ExpressionReader
 from npujax.pypto.objects import Range, Section, TensorValue, TileValue, Unusable, Xyz
 from npujax.pypto.source import Source
@@ -154,6 +155,8 @@ class StatementReader(ExpressionReader):
         build = self.build
         if isinstance(owner, aggregates.StructField):
             owner.write(build, index, value)
+        elif isinstance(owner, Choice):
+            self.for_each_option(owner, lambda option: self._store(option, index, value))
         elif not isinstance(owner, TensorValue | TileValue):
             raise build.refuse("type", f"only tensors and tiles can be written, not {scalars.kind_of(owner)}")
         elif owner.name in build.read_only:

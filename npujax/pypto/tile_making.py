@@ -98,7 +98,8 @@ def make_tile(build: Builder, type: Any, addr: Any, size: Any = None) -> TileVal
     needed = geometry(build, type).bytes
     reserved = needed if size is None else scalars.constant(build, size, "size")
     if reserved < needed:
-        raise build.refuse("out-of-bounds", f"size is {reserved}, but the tile needs {needed} bytes")
+        build.warn("shape", f"size is {reserved}, but the tile needs {needed} bytes, and takes them all")
+        reserved = needed
     return _allocate(build, type, [scalars.constant(build, addr, "addr")], reserved, [()])
 
 

@@ -197,7 +197,7 @@ STATIC_RULES = [
     (
         "pl.make_tile(pl.TileType([1, 8], I32), addr=0, size=31)",
         "pl.make_tile(pl.TileType([1, 8], I32), 0, 32)",
-        "out-of-bounds",
+        "shape",
     ),
     (
         "pl.load(tile(0, 4, 16)[:, 1:9], x, [0, 0, 0])",

@@ -75,6 +75,19 @@ def test_a_label_may_change_in_a_loop_and_an_unset_register_is_nan(engine):
     np.testing.assert_array_equal(out[2], X[0])
 
 
+def test_a_run_time_index_chooses_among_pointers_and_among_masks():
+    body = """
+        masks = (every, vf.update_mask(5))
+        for i in pl.range(n):
+            source = (x, x + 64, x + 192)[i]
+            vf.store_align(out, vf.load_align(source), masks[i % 2], i * 64)
+    """
+    out = run(body, x=X, out=zeros(3), n=N)
+    expected = X[[0, 1, 3]]
+    expected[1, 5:] = 0
+    np.testing.assert_array_equal(out, expected)
+
+
 @pytest.mark.sampled(1)
 def test_a_cursor_belongs_to_one_name_in_one_call(engine):
     before = """
@@ -151,7 +164,7 @@ SIMT = '@pl.vector_function(mode="simt")\ndef threads():\n    pass'
         ("b = pl.get_block_idx()", "syntax", "cannot call pl.get_block_idx"),
         ("part = x[0:4:2, :]", "shape", "two axes, and no steps"),
         ("element = x[0, 0]", "syntax", "cannot read a single element"),
-        ("pointer = (x, x + 64)[n]", "type", "run-time index"),
+        ("pointer = (x, every, x)[n % 3]", "type", "do not agree"),
         ("for i in pl.range(n):\n    k = n / 2\n    if k:\n        pass", "syntax", "cannot divide"),
         ("half = n / 2", "syntax", "cannot divide scalars as floats"),
         ("threads()", "syntax", "cannot call the SIMT function"),

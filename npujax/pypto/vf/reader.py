@@ -14,6 +14,7 @@ from npujax.kernel import ir
 from npujax.ops.dtypes import I64
 from npujax.pypto import joins, scalars, tiles
 from npujax.pypto.builder import Builder
+from npujax.pypto.choices import Choice
 from npujax.pypto.objects import ZERO, Range, TensorValue, TileGroup, TileValue
 from npujax.pypto.source import SimtFunction, Source
 from npujax.pypto.statements import StatementReader
@@ -79,6 +80,10 @@ class _Reader(StatementReader):
             raise build.refuse("syntax", f"{source.name} calls itself; a kernel cannot be recursive")
         bound = build.bind(source.name, source.signature, arguments, keywords)
         bound.apply_defaults()
+        for name, value in bound.arguments.items():
+            if isinstance(value, TileGroup):  # one in a tuple is refused only where it is used
+                message = f"argument {name} of {source.name} is a tile group, and not a tile"
+                raise build.refuse("type", message, help="take one with .next(), .current() or an index")
         self.names = {name: self._argument(name, value) for name, value in bound.arguments.items()}
         self._may_return = may_return
         self.read_block(source.tree.body)
@@ -88,9 +93,6 @@ class _Reader(StatementReader):
         build = self.build
         if isinstance(value, tuple):
             return scalars.tuple_like(value, [self._argument(name, item) for item in value])
-        if isinstance(value, TileGroup):
-            message = f"argument {name} of {self.source.name} is a tile group, and not a tile"
-            raise build.refuse("type", message, help="take one with .next(), .current() or an index")
         if isinstance(value, TileValue):
             tile = tiles.tile_in(build, value, f"argument {name} of {self.source.name}", UB)
             return pointer_to(build, tile)
@@ -149,7 +151,14 @@ class _Reader(StatementReader):
             return self._slice(owner, parts)
         if isinstance(owner, TilePointer | TensorValue):
             raise self._cannot("read a single element", f"use vf.load_align with BRC, or {_IN_THE_CALLER}")
+        if isinstance(owner, TileGroup):
+            raise self._cannot("choose a tile of a group", _IN_THE_CALLER)
         return super().subscript(owner, index)
+
+    def _chosen_item(self, items: tuple[Any, ...], index: ir.Value) -> Any:
+        if any(isinstance(item, _OWN_KINDS) for item in items):
+            return self.for_each_option(Choice(items, index), lambda item: item)
+        return super()._chosen_item(items, index)
 
     def _slice(self, pointer: TilePointer, parts: tuple[Any, ...]) -> TilePointer:
         """Return the pointer to the first element of a slice, as older releases of PyPTO do."""
@@ -186,11 +195,8 @@ class _Reader(StatementReader):
         return None
 
     def _operate(self, operation: str, node: ast.Call) -> Any:
-        build = self.build
-        if any(keyword.arg is None for keyword in node.keywords):
-            raise build.refuse("syntax", "a call in a kernel cannot unpack with * or **")
-        arguments = [self.evaluate(argument) for argument in node.args]
-        keywords = {str(keyword.arg): self.evaluate(keyword.value) for keyword in node.keywords}
+        arguments = self.items(node.args)
+        keywords = self.keywords(node)
         target = self._targets.get(node)
         previous = self.names.get(target.id) if isinstance(target, ast.Name) else None
         first_target = target.elts[0] if isinstance(target, ast.Tuple) else target

@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 from npujax.diagnostics import Error, did_you_mean
+from npujax.pypto.types import WithMembers
 from npujax.pypto.unsupported import Unsupported
 
 _PACKAGES = ("pypto_pro", "pypto")
@@ -47,6 +48,10 @@ class _WithAnyMember(enum.EnumType):
         if not name.startswith("_") and name in cls.__members__:
             return cls.__members__[name]
         return _missing(f"pl.{cls.__name__}", name, vars(cls)["_member_names_"])
+
+
+def _missing_data_type(owner: type, name: str) -> Any:
+    return _missing("pl.DataType", name, filter(str.isupper, vars(owner)))
 
 
 class PlatformInfo(SimpleNamespace):
@@ -91,6 +96,7 @@ def any_name_usable(modules: dict[str, ModuleType]) -> Iterator[None]:
         for enumeration in enumerations:
             undo.callback(setattr, enumeration, "__class__", type(enumeration))
             enumeration.__class__ = _WithAnyMember
+        undo.enter_context(mock.patch.object(WithMembers, "__getattr__", _missing_data_type, create=True))
         known = set(sys.modules)
         sys.meta_path.insert(0, importer)
         try:

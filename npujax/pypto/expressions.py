@@ -17,7 +17,7 @@ from npujax.diagnostics import did_you_mean
 from npujax.kernel import ir
 from npujax.kernel.builder import FALSE, TRUE
 from npujax.ops.dtypes import BOOL, I64, U32
-from npujax.pypto import aggregates, host_calls, intrinsics, joins, refusals, scalars, tiles, transfers
+from npujax.pypto import aggregates, host_calls, joins, refusals, scalars, tiles, transfers
 from npujax.pypto.aggregates import Struct, StructArray, StructField, Tiling
 from npujax.pypto.builder import Builder
 from npujax.pypto.choices import Choice
@@ -26,11 +26,11 @@ from npujax.pypto.groups import Group
 from npujax.pypto.objects import Range, TensorValue, TileGroup, TileValue, Unusable, Xyz, declared_type
 from npujax.pypto.source import SimtFunction, Source
 from npujax.pypto.terms import Term
-from npujax.pypto.types import DataType, Intrinsic, Ptr, Scalar, StorageType, Tensor, Tile, TileType
+from npujax.pypto.types import DataType, Ptr, Scalar, StorageType, Tensor, Tile
 
 
 @dataclasses.dataclass(frozen=True)
-class _Launch:
+class PendingLaunch:
     """`function[extents]`, waiting for its arguments."""
 
     KIND = "a SIMT entry"
@@ -39,7 +39,7 @@ class _Launch:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Method:
+class Method:
     KIND = "a method"
     name: str
     handler: Callable[..., Any]
@@ -56,16 +56,8 @@ class ExpressionReader(ABC):
         self.captured = source.captured
 
     @abstractmethod
-    def inline_simt(self, function: SimtFunction, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        """Emit a call of a SIMT function from SIMT code, and return its result."""
-
-    @abstractmethod
-    def inline_python(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        """Emit a call of a plain Python function, and return its result."""
-
-    @abstractmethod
-    def launch(self, function: Any, extents: Any, arguments: list[Any], keywords: dict[str, Any]) -> None:
-        """Emit the launch of a SIMT entry on a block with these extents."""
+    def call(self, node: ast.Call, may_be_none: bool) -> Any:
+        """Emit a call, and return its result."""
 
     def evaluate(self, node: ast.expr, may_be_none: bool = False) -> Any:
         """Emit an expression and return its value. Only with `may_be_none` may a `pl` call give none."""
@@ -96,7 +88,7 @@ class ExpressionReader(ABC):
                 case ast.IfExp():
                     return self._conditional(node)
                 case ast.Call():
-                    return self._call(node, may_be_none)
+                    return self.call(node, may_be_none)
                 case ast.ListComp(item, [generator]) | ast.GeneratorExp(item, [generator]):
                     return self._comprehension(item, generator)
                 case ast.Slice(lower, upper, step):
@@ -114,23 +106,6 @@ class ExpressionReader(ABC):
             if not isinstance(unpacked, tuple):
                 raise self.build.refuse("type", f"* unpacks a list or tuple, not {scalars.kind_of(unpacked)}")
             result += unpacked
-        return result
-
-    def keywords(self, node: ast.Call, names_tiles: bool = False) -> dict[str, Any]:
-        """Evaluate a call's keyword arguments. With `names_tiles`, a tile made in one is named after it."""
-        build = self.build
-        result: dict[str, Any] = {}
-        for keyword in node.keywords:
-            if names_tiles and keyword.arg:
-                build.target_name = keyword.arg
-            value = self.evaluate(keyword.value)
-            given = {keyword.arg: value} if keyword.arg else value
-            if not isinstance(given, dict):
-                raise build.refuse("type", f"** unpacks a dict, not {scalars.kind_of(value)}")
-            for name, item in given.items():
-                if name in result:
-                    raise build.refuse("type", f"the argument {name} is given twice")
-                result[name] = scalars.literal(build, item)
         return result
 
     def condition(self, node: ast.expr) -> ir.Value:
@@ -166,7 +141,7 @@ class ExpressionReader(ABC):
             case TileGroup():
                 return tiles.group_slot(build, owner, index)
             case SimtFunction():
-                return _Launch(owner, index)
+                return PendingLaunch(owner, index)
             case tuple() if not isinstance(owner, Xyz):
                 return self._tuple_item(owner, scalars.integer(build, index, "an index"))
             case type() if owner in (Tensor, Tile, Ptr, Scalar):  # in the annotation of a variable
@@ -202,7 +177,7 @@ class ExpressionReader(ABC):
     def _comprehension(self, item: ast.expr, generator: ast.comprehension) -> tuple[Any, ...]:
         """Return the items of `[item for name in ...]`, which is unrolled."""
         build = self.build
-        sequence = self._sequence(generator.iter)
+        sequence = self.sequence(generator.iter)
         if generator.ifs or not isinstance(generator.target, ast.Name) or not isinstance(sequence, tuple):
             message = "a comprehension must be `[... for name in ...]`, over a list or a constant range"
             raise build.refuse("syntax", message)
@@ -214,7 +189,7 @@ class ExpressionReader(ABC):
         self.names = outer_names
         return tuple(items)
 
-    def _sequence(self, node: ast.expr) -> Any:
+    def sequence(self, node: ast.expr) -> Any:
         """Evaluate an expression where Python's `range` is allowed, and gives a tuple."""
         if not isinstance(node, ast.Call) or self.evaluate(node.func) is not builtins.range:
             return self.evaluate(node)
@@ -243,7 +218,7 @@ class ExpressionReader(ABC):
         build = self.build
         match owner, name:
             case Choice([TileGroup(), *_]), _ if name in tiles.GROUP_METHODS:
-                return _Method(f"{spelled}.{name}", partial(self._call_chosen_group, owner, name))
+                return Method(f"{spelled}.{name}", partial(self._call_chosen_group, owner, name))
             case Choice([first, *_]), "dtype":
                 return self._attribute(first, name, spelled)
             case Choice(), _:
@@ -269,9 +244,9 @@ class ExpressionReader(ABC):
                 dtype = U32 if build.in_simt else I64
                 return tuple(build.convert(size, dtype) for size in tiles.region(build, owner).valid)
             case Group(), _ if name in owner.methods:
-                return _Method(f"{spelled}.{name}", getattr(owner, name))
+                return Method(f"{spelled}.{name}", getattr(owner, name))
             case TileGroup(), _ if name in tiles.GROUP_METHODS:
-                return _Method(f"{spelled}.{name}", partial(tiles.GROUP_METHODS[name], owner))
+                return Method(f"{spelled}.{name}", partial(tiles.GROUP_METHODS[name], owner))
         if isinstance(owner, ir.Value | tuple) or inspect.getattr_static(owner, "KIND", None):
             raise build.refuse("type", f"{spelled} has no attribute {name}")
         if not hasattr(owner, name):
@@ -383,112 +358,6 @@ class ExpressionReader(ABC):
             with self.build.into(arm):
                 joins.assign(self.build, result, value)
         return result
-
-    def _call(self, node: ast.Call, may_be_none: bool) -> Any:
-        build = self.build
-        function = self.evaluate(node.func)
-        spelled = ast.unparse(node.func)
-        refusals.check_is_not_debugging(build, function, spelled)
-        if any(function is known for known in (builtins.min, builtins.max, builtins.abs, TileType)):
-            function = Intrinsic(function.__name__)
-        if isinstance(function, Intrinsic):
-            intrinsics.check_place(build, function.name)
-        elif function is builtins.range:
-            raise build.refuse("unsupported", "range is not a pl function", help="use pl.range")
-        elif (function is builtins.list or function is builtins.tuple) and len(node.args) == 1:
-            sequence = self._sequence(node.args[0])
-            if isinstance(sequence, tuple):
-                return tuple(sequence)
-        arguments = self._arguments(function, node)
-        keywords = self.keywords(
-            node, names_tiles=isinstance(function, Intrinsic) and function.name == "make_tuple"
-        )
-        if not isinstance(function, Intrinsic | SimtFunction | _Launch | _Method):
-            return self._call_python(function, spelled, arguments, keywords)
-        result = self._call_with_choices(function, arguments, keywords)
-        if result is None and not may_be_none and not isinstance(function, SimtFunction):
-            hint = (
-                "barriers, fences, tile operations and atomics on f16 or bf16 must be statements of their own"
-            )
-            raise build.refuse("type", f"{spelled} returns nothing here", help=hint)
-        return result
-
-    def _call_with_choices(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        """Emit the call once for each option of each argument that is chosen at run time."""
-        choice = next((x for x in (*arguments, *keywords.values()) if isinstance(x, Choice)), None)
-        if choice is None:
-            return self._call_pypto(function, arguments, keywords)
-
-        def call_with(option: Any) -> Any:
-            positional = [option if x is choice else x for x in arguments]
-            named = {name: option if x is choice else x for name, x in keywords.items()}
-            return self._call_with_choices(function, positional, named)
-
-        return self.for_each_option(choice, call_with)
-
-    def _call_pypto(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        build = self.build
-        match function:
-            case SimtFunction():
-                return self.inline_simt(function, arguments, keywords)
-            case _Launch():
-                return self.launch(function.function, function.extents, arguments, keywords)
-            case _Method():
-                return intrinsics.call(build, function.name, function.handler, arguments, keywords)
-            case Intrinsic("simt.launch"):
-                return intrinsics.call(build, "pl.simt.launch", self._older_launch, arguments, keywords)
-        handler = intrinsics.HANDLERS[function.name]
-        return intrinsics.call(build, f"pl.{function.name}", handler, arguments, keywords)
-
-    def _call_python(
-        self, function: Any, spelled: str, arguments: list[Any], keywords: dict[str, Any]
-    ) -> Any:
-        if function is builtins.len and len(arguments) == 1 and isinstance(arguments[0], tuple):
-            return scalars.literal(self.build, len(arguments[0]))
-        if hasattr(function, "cache_clear"):  # from `functools.cache`
-            function = function.__wrapped__
-        constant = host_calls.constant_result(function, arguments, keywords)
-        if constant is not None:
-            return _derived(scalars.literal(self.build, constant), *arguments, *keywords.values())
-        if host_calls.is_users_method(function):
-            return self.inline_python(function.__func__, [function.__self__, *arguments], keywords)
-        if not inspect.isfunction(function):
-            raise refusals.unsupported_call(self.build, function, spelled)
-        return self.inline_python(function, arguments, keywords)
-
-    def _arguments(self, function: Any, node: ast.Call) -> list[Any]:
-        """Evaluate the positional arguments. Atomics and `pto_assert` also need their first one's syntax."""
-        parts = node.args
-        name = function.name if isinstance(function, Intrinsic) else ""
-        if parts and name.startswith("simt.atomic_"):
-            parts = self._atomic_arguments(name, node)
-        arguments = self.items(parts)
-        if parts and name == "pto_assert":
-            return [ast.unparse(parts[0]), *arguments]
-        return arguments
-
-    def _atomic_arguments(self, name: str, node: ast.Call) -> list[ast.expr]:
-        """Return the positional arguments, with `atomic_add(t[i], v)` read as `atomic_add(t, [i], v)`."""
-        target, *rest = node.args
-        operand_count = 2 if name.endswith("cas") else 1
-        if len(rest) + len(node.keywords) != operand_count:
-            return node.args
-        if not isinstance(target, ast.Subscript):
-            raise self.build.refuse("type", f"write the target of pl.{name} as a subscript: t[i]")
-        return [target.value, target.slice, *rest]
-
-    def _older_launch(self, build: Builder, function: Any, threads: Any, args: Any = ()) -> None:
-        """Handle `pl.simt.launch`, which older PyPTO releases have in place of `function[threads](...)`."""
-        if not isinstance(args, tuple):
-            raise build.refuse("type", "args must be a tuple")
-        self.launch(function, threads, list(args), {})
-
-
-def _derived(result: Any, *arguments: Any) -> Any:
-    """Return the result of a call on constants, with its numbers marked as varying if an argument is."""
-    if isinstance(result, tuple):
-        return scalars.tuple_like(result, [_derived(item, *arguments) for item in result])
-    return ir.derived(result, *arguments) if isinstance(result, ir.Const) else result
 
 
 def _are_python_objects(*values: Any) -> bool:

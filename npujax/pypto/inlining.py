@@ -20,7 +20,7 @@ from npujax.pypto.vf.reader import call_register_function
 from npujax.targets import CoreKind, Pipe
 
 
-class _CallReader(StatementReader):
+class _InliningReader(StatementReader):
     """Reads one call of a function, and makes a new reader for each call in it."""
 
     def __init__(
@@ -94,7 +94,7 @@ class _CallReader(StatementReader):
         return reader
 
 
-class FunctionReader(_CallReader):
+class FunctionReader(_InliningReader):
     """Reads an outer kernel, a SIMT entry or a SIMT callee. Only a callee may return a value: one scalar."""
 
     may_return_value = False
@@ -139,7 +139,7 @@ class FunctionReader(_CallReader):
         check_annotation(build, "the returned value", annotation, value)
 
 
-class _PythonReader(_CallReader):
+class _PythonReader(_InliningReader):
     """Reads a plain Python function that kernel code calls. It may return values of any kind."""
 
     def __init__(

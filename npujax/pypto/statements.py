@@ -16,8 +16,8 @@ from npujax.ops.dtypes import I64
 from npujax.pypto import aggregates, carrying, joins, refusals, scalars, transfers
 from npujax.pypto.annotations import check_annotation
 from npujax.pypto.builder import UNNAMED, Builder
+from npujax.pypto.calls import CallReader
 from npujax.pypto.choices import Choice
-from npujax.pypto.expressions import ExpressionReader
 from npujax.pypto.objects import Range, Section, TensorValue, TileValue, Unusable, Xyz
 from npujax.pypto.source import Source
 
@@ -26,7 +26,7 @@ class UnforeseenSection(Exception):
     """A section is for a kind of core that the blocks were not taken to have, so reading must start again."""
 
 
-class StatementReader(ExpressionReader):
+class StatementReader(CallReader):
     """Emits the statements of one function. A method that returns a bool says whether any path goes on."""
 
     def __init__(self, build: Builder, source: Source, constants: dict[str, Any]) -> None:

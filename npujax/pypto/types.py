@@ -129,7 +129,11 @@ def is_packed(dtype: object) -> bool:
     return isinstance(dtype, StorageType) and dtype.is_packed
 
 
-class DataType(_TypeQueries, DType):
+class WithMembers(type):
+    """The metaclass of `DataType`, through which the stand-ins refuse a member that npujax lacks."""
+
+
+class DataType(_TypeQueries, DType, metaclass=WithMembers):
     """A `pl.DT_*`. It equals the `DType` of the same name, and adds PyPTO's methods."""
 
     @classmethod

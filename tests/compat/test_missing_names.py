@@ -34,6 +34,7 @@ def _stand_ins():
         (f"KIND = {IMG}", "pl.make_tile(KIND, addr=0)", "pl.Layout.FRACTAL_Z"),
         ("MODE = pl.QuiteNew.FAST", "a = MODE", "pl.QuiteNew.FAST"),
         ("TYPES = [pl.DT_FP64]", "a = TYPES[0]", "pl.DT_FP64"),
+        ("KIND = pl.DataType.FP64", "a = KIND", "pl.DataType.FP64"),
         ("MODE = pl.RoundMode.CAST_HYBRID", "a = MODE", "pl.RoundMode.CAST_HYBRID"),
         ("CALL = pl.simt.fresh", "CALL()", "pl.simt.fresh"),
         ("from pypto_pro.language.system import bar_v", "bar_v()", "pl.system.bar_v"),

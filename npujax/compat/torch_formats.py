@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from npujax.diagnostics import error
-from npujax.runtime.nz_storage import NZ_STORAGES, Matrices
+from npujax.runtime.nz_storage import NZ_STORAGES, NzSize
 
 
 class Format(enum.IntEnum):
@@ -48,7 +48,7 @@ def in_nz(tensor: Any) -> Any:
     """Return a copy whose storage has room for whole fractals. A vector counts as one row."""
     shape: list[int] = [1, 1, *tensor.shape]
     *batch, rows, columns = shape
-    size = Matrices(math.prod(batch), rows, columns * tensor.element_size())
+    size = NzSize(math.prod(batch), rows, columns * tensor.element_size())
     flat = tensor.new_empty(math.prod(size.padded) // tensor.element_size())
     if tensor.numel():
         NZ_STORAGES[flat.untyped_storage()] = size

@@ -29,7 +29,7 @@ class Invalidated:
 
 
 @dataclass(frozen=True)
-class Carried:
+class PassedOn:
     """An instruction has read undefined bytes, and passed them on to its result."""
 
     site: Site
@@ -80,7 +80,7 @@ class Misplaced:
         return diagnostic("layout", message, read.site.at, help=hint, block=block)
 
 
-Cause = Unwritten | Invalidated | Carried | Misplaced
+Cause = Unwritten | Invalidated | PassedOn | Misplaced
 
 
 class Causes:

@@ -26,7 +26,7 @@ class FlagMode(Enum):
     UNICAST_BLOCK = auto()  # the same, but the Cube core names one: id 16 + n is flag n of vector core 1
 
 
-class Reach(NamedTuple):
+class Partners(NamedTuple):
     """The flag and the partners of a call."""
 
     flag: int  # below `CROSS_CORE_IDS`
@@ -40,19 +40,19 @@ def id_count(kind: CoreKind, mode: FlagMode) -> int:
     return 2 * CROSS_CORE_IDS if names_a_core else CROSS_CORE_IDS
 
 
-def reach(cores: tuple[CoreKind, ...], place: int, mode: FlagMode, given_id: int) -> Reach:
+def reach(cores: tuple[CoreKind, ...], place: int, mode: FlagMode, given_id: int) -> Partners:
     """Return the flag and the partners of a set or a wait by the core at `place` in a block of `cores`."""
     alike = tuple(other for other, kind in enumerate(cores) if kind is cores[place])
     unlike = tuple(other for other, kind in enumerate(cores) if kind is not cores[place])
     named, flag = divmod(given_id, CROSS_CORE_IDS)
     match mode:
         case FlagMode.INTER_BLOCK:
-            return Reach(flag, alike, in_all_blocks=True)
+            return Partners(flag, alike, in_all_blocks=True)
         case FlagMode.INTER_SUBBLOCK:
-            return Reach(flag, alike, in_all_blocks=False)
+            return Partners(flag, alike, in_all_blocks=False)
         case FlagMode.UNICAST_BLOCK if cores[place] is CoreKind.CUBE:
-            return Reach(flag, unlike[named : named + 1], in_all_blocks=False)
+            return Partners(flag, unlike[named : named + 1], in_all_blocks=False)
         case FlagMode.INTRA_BLOCK | FlagMode.UNICAST_BLOCK:
-            return Reach(flag, unlike, in_all_blocks=False)
+            return Partners(flag, unlike, in_all_blocks=False)
         case _:
             assert_never(mode)

@@ -11,7 +11,7 @@ import numpy as np
 from npujax.diagnostics import Diagnostic, Location, warning
 from npujax.memory.arrays import Array, ragged_indices
 from npujax.memory.carrying import Carrying
-from npujax.memory.causes import NEVER_WRITTEN, Carried, Invalidated, Misplaced, Unwritten
+from npujax.memory.causes import NEVER_WRITTEN, Invalidated, Misplaced, PassedOn, Unwritten
 from npujax.memory.events import INVALIDATIONS, WRITES, Access, Site
 from npujax.memory.findings import Findings, Spellings
 from npujax.memory.lanes import Topology, core_of, count_lanes
@@ -126,7 +126,7 @@ class UninitializedReads:
         for state in np.unique(matrix[matrix < 0]).tolist():
             cause = self._causes[state]
             if isinstance(cause, Unwritten | Invalidated):
-                matrix[matrix == state] = self._causes.number(Carried(site, tile, cause))
+                matrix[matrix == state] = self._causes.number(PassedOn(site, tile, cause))
         return matrix
 
     def _use(self, access: Access, segments: Array, lanes: Array) -> None:
@@ -176,7 +176,7 @@ class UninitializedReads:
         place, details = describe_cells(site, starts[states == state], stops[states == state])
         cause = self._causes[state]
         assert not isinstance(cause, Misplaced)
-        if isinstance(cause, Carried):
+        if isinstance(cause, PassedOn):
             hint = f"write all of {cause.tile} that counts, or narrow the valid shapes to drop the rest"
         elif site.is_register_code:
             hint = "write those elements first, or mask their lanes off in the store or the reduction"

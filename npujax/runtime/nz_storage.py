@@ -20,7 +20,7 @@ from npujax.pypto.layouts import BLOCK_BYTES, FRACTAL_LINES
 from npujax.runtime.host import as_numpy
 
 
-class Matrices(NamedTuple):
+class NzSize(NamedTuple):
     """The size of an NZ tensor, without its padding."""
 
     number: int
@@ -28,13 +28,11 @@ class Matrices(NamedTuple):
     row_bytes: int
 
     @property
-    def padded(self) -> Matrices:
-        return Matrices(
-            self.number, round_up(self.rows, FRACTAL_LINES), round_up(self.row_bytes, BLOCK_BYTES)
-        )
+    def padded(self) -> NzSize:
+        return NzSize(self.number, round_up(self.rows, FRACTAL_LINES), round_up(self.row_bytes, BLOCK_BYTES))
 
 
-NZ_STORAGES: weakref.WeakKeyDictionary[Any, Matrices] = weakref.WeakKeyDictionary()
+NZ_STORAGES: weakref.WeakKeyDictionary[Any, NzSize] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -51,12 +49,12 @@ def in_device_order(arguments: Iterable[Any]) -> Iterator[None]:
         yield
 
 
-def _to_fractals(raw: Any, size: Matrices) -> None:
+def _to_fractals(raw: Any, size: NzSize) -> None:
     padded = np.zeros(size.padded, np.uint8)
     padded[:, : size.rows, : size.row_bytes] = raw[: math.prod(size)].reshape(size)
     raw[:] = padded.reshape(size.number, size.padded.rows, -1, BLOCK_BYTES).swapaxes(1, 2).ravel()
 
 
-def _to_rows(raw: Any, size: Matrices) -> None:
+def _to_rows(raw: Any, size: NzSize) -> None:
     padded = raw.reshape(size.number, -1, size.padded.rows, BLOCK_BYTES).swapaxes(1, 2).reshape(size.padded)
     raw[: math.prod(size)] = padded[:, : size.rows, : size.row_bytes].flatten()

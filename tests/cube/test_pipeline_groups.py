@@ -128,6 +128,7 @@ def test_the_inserted_flags_give_the_serial_answer_and_check_clean(name):
     assert [found for found in got.findings if found.code != "tile-overlap"] == []
 
 
+@pytest.mark.exhaustive
 def test_too_few_slots_give_the_chips_answer_and_a_finding():
     got = outcome(("[20, 21, 22]", "[20, 21]"))
     overwritten = np.concatenate([Y[64:], Y[96:]])  # tile i + 2, where there is one

@@ -85,6 +85,7 @@ def test_an_order_is_found_for_a_shuffled_run(name):
     assert len(found.arrays) > len(inputs)  # it took another order than the emulator's own
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["route", "linked_lists", "staged_in_ub"])
 def test_the_replay_is_a_kernel_that_gives_its_outputs(name):
     function, inputs, outputs = sample(name)

@@ -48,6 +48,7 @@ def in_turn(x, dtype):
     return np.add.accumulate(x.astype(dtype), -1, dtype)[..., -1].astype(np.float32)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
 def test_a_narrow_accumulator_inside_a_norm(dtype):
     x = normal(0, 24, 200)
@@ -111,6 +112,7 @@ def test_a_dropped_round_trip(narrow):
     assert found.startswith("dropped-cast: cast") and found.endswith(np.dtype(narrow).name)
 
 
+@pytest.mark.exhaustive
 def test_a_dropped_cast_before_a_narrow_product():
     def norm(x, gain, xp):
         h = x.astype("float32")
@@ -190,6 +192,7 @@ def test_counts_that_nobody_cleared(spoil, words, tmp_path):
     assert words in str(npujax.compare(spoil(counts), golden, "exact")), "it needs no kernel"
 
 
+@pytest.mark.exhaustive
 def test_float_atomics_onto_stale_values_or_nan():
     function, (cells, x, out) = programs.scatter_add()
     twice = np.zeros(40, np.float32)
@@ -247,6 +250,7 @@ def test_a_nan_that_a_kernel_casts_to_an_integer():
     assert cause_of(actual, function, inputs).startswith("nan-cast")
 
 
+@pytest.mark.exhaustive
 def test_an_exact_operand_magnifies_nothing():
     x, y = np.random.default_rng(0).integers(2, 50, (2, 256)).astype(np.float32)
     actual = x * y - (np.arange(256) % 7 == 0)

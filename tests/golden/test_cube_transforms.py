@@ -83,6 +83,7 @@ def test_a_gradient_through_a_cast_to_hf8_is_refused():
     assert found.code == "unsupported" and "HF8" in found.message
 
 
+@pytest.mark.exhaustive
 def test_a_gradient_through_memory_of_two_types_is_refused():
     function = of_operands(kernels.exponential(0))
     found = refusal(jax.grad(lambda bias: function(A, B, bias)["out"].sum()), BIAS)

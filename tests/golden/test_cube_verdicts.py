@@ -208,6 +208,7 @@ def ways_out(acc, keep=truncated):
     }
 
 
+@pytest.mark.exhaustive
 def test_each_way_out_of_acc_passes_in_any_order_and_fails_with_a_fault(golden_of):
     golden = golden_of("linear")
     a, b, bias = golden.inputs[:3]
@@ -421,6 +422,7 @@ SHARED_TILES = """
 """
 
 
+@pytest.mark.exhaustive
 def test_a_float_keeps_its_interval_in_memory_of_two_types(monkeypatch):
     """With a single run, ends that were picked at each store could not span the same bounds."""
     monkeypatch.setattr("npujax.golden.bounds.runs._with_other_outcomes", lambda first, *_: first)

@@ -193,6 +193,7 @@ def test_a_bound_that_an_iteration_inflates_excuses_nothing():
     assert (word(np.sqrt(x)), word(np.sqrt(x) * np.float32(1.05))) == ("PASS", "FAIL")
 
 
+@pytest.mark.exhaustive
 def test_layers_of_a_network_do_not_inflate_the_bound():
     x, *weights = normal(17, 6, 64, 64) / np.float32(8)
     word = judge(npujax.trace(lambda x, *w: functools.reduce(jnp.matmul, w, x), x, *weights), x, *weights)
@@ -281,6 +282,7 @@ def test_nan_and_infinity_must_agree():
         assert word(np.where(np.arange(4) == position, np.float32(value), right)) == "FAIL"
 
 
+@pytest.mark.exhaustive
 def test_chunks_give_the_bounds_of_the_whole(monkeypatch):
     def function(x, w):
         h = jax.nn.softmax(x.reshape(-1, 16))

@@ -49,6 +49,7 @@ def test_the_worst_are_among_the_wrong():
     assert [element["index"] for element in facts_of(actual, golden, "mixed")["worst"]] == [[50]]
 
 
+@pytest.mark.exhaustive
 def test_a_pass_tries_causes_only_on_request(command):
     program, (a, b, c) = programs.mul_add()
     fused = (a.astype(np.float64) * b + c).astype(np.float32)
@@ -101,6 +102,7 @@ def two_results(x):
     return {"total": total, "largest": x.argmax(1)}
 
 
+@pytest.mark.exhaustive
 def test_a_stored_golden_keeps_the_python_lines_and_names(tmp_path):
     x = normal(4, 64, 500)
     golden = npujax.save_golden(tmp_path, npujax.trace(two_results, x), x)

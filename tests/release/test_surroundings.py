@@ -92,6 +92,7 @@ def test_of_two_runs_into_one_folder_the_first_to_finish_stays(command, tmp_path
     assert first and contents(tmp_path / "g") == first
 
 
+@pytest.mark.exhaustive
 @on_linux
 def test_ctrl_c_ends_a_kernel_that_spins(python, tmp_path):
     spinning = KERNEL.replace("    y[i] = -x[i]", "    while x[i] > 0:\n        y[i] = 1 - y[i]")
@@ -185,6 +186,7 @@ assert settings() == before and jax.numpy.ones(1).dtype == np.float32
 """
 
 
+@pytest.mark.exhaustive
 def test_threads_get_their_own_results_and_no_setting_changes(python, tmp_path):
     (tmp_path / "k.py").write_text(KERNEL.replace("pypto_pro", "npujax"), encoding="utf-8")
     process = python("-c", CALLER)

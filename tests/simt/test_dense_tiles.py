@@ -91,6 +91,7 @@ def test_tiles_of_any_size_give_what_numpy_does(name, seed, programs):
     assert any(buffer.is_on_chip for buffer in nodes.written(programs[0].body)) != skips_ub
 
 
+@pytest.mark.exhaustive
 def test_gradients_and_batches_pass_through_ragged_tiles(programs):
     x, weights = np.random.default_rng(0).standard_normal((2, 21, 19), dtype=np.float32)
     body = HEAD.format(height=8, width=8, rows=21, columns=19) + "".join(

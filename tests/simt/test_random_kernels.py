@@ -21,6 +21,7 @@ def test_both_engines_give_the_same_bits_and_faults(seed):
     assert not comparison.difference, str(comparison)
 
 
+@pytest.mark.exhaustive
 def test_the_kernels_have_every_feature_and_the_dense_engine_takes_enough_of_them():
     cases = [random_case(seed) for seed in range(40)]
     assert {feature for case in cases for feature in case.features} == set(FEATURES)

@@ -96,6 +96,7 @@ def two_launches(x, first):
     return out
 
 
+@pytest.mark.exhaustive
 def test_only_the_launch_that_needs_the_grid_runs_on_it(programs):
     function = npujax.as_function(cell(TWO_LAUNCHES)["kernel"], 3)
     x = np.random.default_rng(0).standard_normal(192, dtype=np.float32)
@@ -109,6 +110,7 @@ def test_only_the_launch_that_needs_the_grid_runs_on_it(programs):
     assert (fault.code, fault.line, fault.block, fault.thread) == ("out-of-bounds", 13, 2, 63)
 
 
+@pytest.mark.exhaustive
 def test_the_launches_on_the_grid_share_max_steps(programs):
     kernel = cell(TWO_LAUNCHES)["kernel"]
     x = np.arange(192, dtype=np.float32)

@@ -133,6 +133,7 @@ def test_a_setting_of_a_module_or_of_the_environment_is_seen(tmp_path, monkeypat
     assert len({first, second, fingerprint(function)}) == 3
 
 
+@pytest.mark.exhaustive
 def test_another_process_agrees():
     script = """
 import npujax

@@ -99,6 +99,7 @@ def test_failed_reruns_the_failures_and_keeps_no_pass_of_another_kernel(tmp_path
     assert swept(npujax.parse(kernels.binary("sub")), failed=True) == ["fail", "pass"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "read",
     [
@@ -227,6 +228,7 @@ def test_goldens_match_the_results(tmp_path, sum_and_quotient, form):
     assert list((tmp_path / "goldens").rglob("*")) == [folder, folder / "output_0.bin"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("form", ["npy", "bin", "ttk"])
 def test_what_the_sweep_did_not_write_stays_among_its_goldens(tmp_path, sum_and_quotient, form):
     old, new = sum_and_quotient

@@ -16,7 +16,7 @@ from npujax.pypto.builder import Builder
 NOTHING = ir.Const(-1, I64)  # what a variable of `OutermostCall.state` holds at first
 
 
-class Counters(NamedTuple):
+class LoopVariables(NamedTuple):
     """The two variables of a loop."""
 
     variable: ir.Var
@@ -34,7 +34,9 @@ class OutermostCall:
     outside_lanes: dict[ir.Var, ir.Value] = field(default_factory=dict)
     # The names whose old lanes an operation wanted to keep while they held no register.
     merged_while_unset: set[str | None] = field(default_factory=set)
-    loops: list[Counters] = field(default_factory=list)  # those around what is being read, outermost first
+    loops: list[LoopVariables] = field(
+        default_factory=list
+    )  # those around what is being read, outermost first
     conditions: int = 0  # how many loops and run-time branches enclose what is being read
     _state: dict[object, ir.Var] = field(default_factory=dict)
 
@@ -55,7 +57,7 @@ class OutermostCall:
             self.conditions -= 1
 
     @contextlib.contextmanager
-    def loop(self, counters: Counters) -> Iterator[None]:
+    def loop(self, counters: LoopVariables) -> Iterator[None]:
         """Count what the block reads as the body of a loop."""
         self.loops.append(counters)
         try:

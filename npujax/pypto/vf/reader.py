@@ -23,7 +23,7 @@ from npujax.pypto.types import Intrinsic
 from npujax.pypto.vf import loops, merging
 from npujax.pypto.vf.calls import Call
 from npujax.pypto.vf.namespace import PREFIX, Vf, operate
-from npujax.pypto.vf.outermost import Counters, OutermostCall
+from npujax.pypto.vf.outermost import LoopVariables, OutermostCall
 from npujax.pypto.vf.outside_lanes import with_shadows
 from npujax.pypto.vf.pointers import AddressRegister, TilePointer, pointer_to
 from npujax.pypto.vf.registers import Mask, Register
@@ -273,7 +273,7 @@ class _Reader(StatementReader):
         if not isinstance(bounds, Range) or not isinstance(node.target, ast.Name):
             raise build.refuse("syntax", "a `for` loop must be written `for name in pl.range(...)`")
         loops.require_16_bits(self._outermost, bounds)
-        counters = Counters(ir.Var(I64, name=node.target.id), ir.Var(I64))
+        counters = LoopVariables(ir.Var(I64, name=node.target.id), ir.Var(I64))
         carried, body = self._read_trip(node, node.target.id, counters)
         used_outside = _names_in(self.source.tree) - _names_in(node)
         with build.into(body):
@@ -282,7 +282,7 @@ class _Reader(StatementReader):
         build.emit(ir.For, tuple(body), ir.Label(), *counters, bounds.start, bounds.stop, bounds.step)
 
     def _read_trip(
-        self, node: ast.For, counter: str, counters: Counters
+        self, node: ast.For, counter: str, counters: LoopVariables
     ) -> tuple[loops.Carried, list[ir.Statement]]:
         """Read a loop's body until its holders are right. Return those, and the statements."""
         before = self.names

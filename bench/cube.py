@@ -23,7 +23,7 @@ import numpy as np
 import npujax
 from bench import softmaxes
 from bench.examples import example
-from bench.timing import finished, median_milliseconds
+from bench.timing import finished, steady_milliseconds
 
 MOST_CHECK_TIMES = 20
 MOST_BYTES = 4 * 2**30
@@ -118,11 +118,10 @@ def measure(name: str, scale: int) -> Figures:
     first = _first_launch(launch, arguments)
     np.testing.assert_allclose(arguments[-1], peer(), atol=tolerance, rtol=0)
     assert npujax.check(launch, *arguments) == []
-    times = median_milliseconds(
+    times = steady_milliseconds(
         lambda: launch(*arguments, check=False),
         peer,
         lambda: npujax.check(launch, *arguments),
-        repeats=5 if scale == 1 else 1,
     )
     return Figures(first - times[0], *times, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 

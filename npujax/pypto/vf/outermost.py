@@ -34,9 +34,7 @@ class OutermostCall:
     outside_lanes: dict[ir.Var, ir.Value] = field(default_factory=dict)
     # The names whose old lanes an operation wanted to keep while they held no register.
     merged_while_unset: set[str | None] = field(default_factory=set)
-    loops: list[LoopVariables] = field(
-        default_factory=list
-    )  # those around what is being read, outermost first
+    loops: list[LoopVariables] = field(default_factory=list)  # around what is being read, outermost first
     conditions: int = 0  # how many loops and run-time branches enclose what is being read
     _state: dict[object, ir.Var] = field(default_factory=dict)
 

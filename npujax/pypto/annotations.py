@@ -8,6 +8,7 @@ from npujax.kernel import ir
 from npujax.ops.dtypes import DType
 from npujax.pypto import scalars, types
 from npujax.pypto.builder import Builder
+from npujax.pypto.choices import Choice
 from npujax.pypto.objects import Pointer, TensorValue, TileValue, declared_type, stored_type
 
 
@@ -52,7 +53,10 @@ def check_shape(
 
 def check_annotation(build: Builder, name: str, annotation: Any, value: Any) -> None:
     """Refuse a value that does not match its annotation. An annotation never converts a value."""
-    if isinstance(annotation, types.Tensor | types.Tile):
+    if isinstance(value, Choice):
+        for option in value.options:
+            check_annotation(build, name, annotation, option)
+    elif isinstance(annotation, types.Tensor | types.Tile):
         _check_memory(build, name, annotation, value)
     elif isinstance(annotation, DType):
         if not isinstance(value, ir.Value) or value.dtype.is_float != annotation.is_float:

@@ -80,7 +80,9 @@ class CallReader(ExpressionReader):
     def _call_with_choices(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         """Emit the call once for each option of each argument that is chosen at run time."""
         choice = next((x for x in (*arguments, *keywords.values()) if isinstance(x, Choice)), None)
-        if choice is None:
+        # Threads that choose differently must still meet at the callee's barriers and warp functions.
+        takes_choices = isinstance(function, SimtFunction) and function.is_simt
+        if choice is None or takes_choices:
             return self._call_pypto(function, arguments, keywords)
 
         def call_with(option: Any) -> Any:
@@ -109,8 +111,7 @@ class CallReader(ExpressionReader):
     ) -> Any:
         if function is builtins.len and len(arguments) == 1 and isinstance(arguments[0], tuple):
             return scalars.literal(self.build, len(arguments[0]))
-        if hasattr(function, "cache_clear"):  # from `functools.cache`
-            function = function.__wrapped__
+        function = host_calls.without_cache(function)
         constant = host_calls.constant_result(function, arguments, keywords)
         if constant is not None:
             return _derived(scalars.literal(self.build, constant), *arguments, *keywords.values())

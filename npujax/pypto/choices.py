@@ -50,7 +50,7 @@ def values_for(build: Builder, target: Choice, value: Choice | Option) -> tuple[
     for part, option in zip(known, target.options, strict=True):
         if part in given:
             result += _variables(given[part])
-        else:
+        else:  # the index never picks this option, so any values will do
             result += [ir.Const(0, variable.dtype) for variable in _variables(option)]
     return tuple(result)
 

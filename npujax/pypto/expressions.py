@@ -191,10 +191,14 @@ class ExpressionReader(ABC):
 
     def sequence(self, node: ast.expr) -> Any:
         """Evaluate an expression where Python's `range` is allowed, and gives a tuple."""
-        if not isinstance(node, ast.Call) or self.evaluate(node.func) is not builtins.range:
-            return self.evaluate(node)
+        match node:
+            case ast.Call(ast.Name() as function, parts, []) if self.evaluate(function) is builtins.range:
+                return self._constant_range(self.items(parts))
+        return self.evaluate(node)
+
+    def _constant_range(self, arguments: list[Any]) -> Any:
         build = self.build
-        bounds = [scalars.constant(build, self.evaluate(part), "a bound of range") for part in node.args]
+        bounds = [scalars.constant(build, argument, "a bound of range") for argument in arguments]
         try:
             numbers = range(*bounds)
         except (TypeError, ValueError) as problem:
@@ -306,7 +310,7 @@ class ExpressionReader(ABC):
             return found if isinstance(op, ast.In) else scalars.unary(self.build, ast.Not(), found)
         if isinstance(op, ast.Is | ast.IsNot) and (left is None or right is None):
             is_equal = left is right
-        elif isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot) and _are_python_objects(left, right):
+        elif isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot) and _python_can_compare(left, right):
             is_equal = left == right
         else:
             return self.binary(op, left, right)
@@ -360,6 +364,9 @@ class ExpressionReader(ABC):
         return result
 
 
-def _are_python_objects(*values: Any) -> bool:
-    """Whether Python's `==` can compare them, as it can strings, dtypes and members of enumerations."""
-    return not any(isinstance(x, ir.Value | tuple | TensorValue | TileValue | np.ndarray) for x in values)
+def _python_can_compare(left: Any, right: Any) -> bool:
+    """Whether Python's `==` gives the answer, as it does for strings, dtypes and members of enumerations."""
+    values = (left, right)
+    if any(isinstance(x, ir.Value | tuple | TensorValue | TileValue | np.ndarray) for x in values):
+        return False
+    return left is None or right is None or not any(map(joins.is_known_only_at_run_time, values))

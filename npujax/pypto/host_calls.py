@@ -6,6 +6,7 @@ import inspect
 import math
 import numbers
 from enum import Enum
+from types import MethodType
 from typing import Any
 
 from npujax.kernel import ir
@@ -14,6 +15,18 @@ from npujax.pypto.scalars import exact_value
 from npujax.pypto.types import DataType, StorageType, TileType
 
 _PURE_BUILTINS = (int, float, bool, sum, round, divmod, pow)
+
+
+class _Items(tuple[Any, ...]):
+    """A list or a tuple of a kernel. The front end does not know which it was, so it equals both."""
+
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | tuple) and tuple(self) == tuple(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 def constant_result(function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
@@ -43,6 +56,13 @@ def is_users_method(function: Any) -> bool:
     return inspect.ismethod(function) and not isinstance(function.__self__, DataType | StorageType)
 
 
+def without_cache(function: Any) -> Any:
+    """Return the function or method that `functools.cache` has wrapped, and any other as it is."""
+    if inspect.ismethod(function):
+        return MethodType(without_cache(function.__func__), function.__self__)
+    return function.__wrapped__ if hasattr(function, "cache_clear") else function
+
+
 def _is_constant(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_constant, value))
@@ -54,7 +74,7 @@ def _is_constant(value: Any) -> bool:
 def python_value(value: Any) -> Any:
     """Return a value of the front end with Python's numbers in place of its constants."""
     if isinstance(value, tuple):
-        return tuple(map(python_value, value))
+        return _Items(map(python_value, value))
     return exact_value(value) if isinstance(value, ir.Const) else value
 
 

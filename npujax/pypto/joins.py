@@ -144,6 +144,11 @@ def _variables(handle: Handle | Choice) -> tuple[ir.Value, ...]:
     return (handle.offset,)
 
 
+def is_known_only_at_run_time(value: Any) -> bool:
+    """Whether it is a handle or a choice whose variables decide what it refers to."""
+    return isinstance(value, Handle | Choice) and any(isinstance(x, ir.Var) for x in _variables(value))
+
+
 def assign(build: Builder, target: Any, value: Any, kind: type[ir.Statement] = ir.Assign) -> None:
     """Emit a statement of this kind for each variable of `target`, so that it stands for `value`."""
     if target is value or isinstance(target, Unusable):

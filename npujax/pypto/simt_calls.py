@@ -9,6 +9,7 @@ from typing import Any
 from npujax.kernel import ir
 from npujax.pypto import scalars, tensors, types
 from npujax.pypto.builder import Builder
+from npujax.pypto.choices import Choice
 from npujax.pypto.groups import Group
 from npujax.pypto.objects import TensorValue, TileValue
 from npujax.pypto.source import SimtFunction
@@ -20,6 +21,9 @@ def argument(build: Builder, name: str, role: str, value: Any) -> Any:
     """Return an argument as the SIMT function sees it, under its parameter's `name`, or refuse it."""
     if isinstance(value, Group):
         return value
+    if isinstance(value, Choice):  # its options keep their names, which may be all that tells them apart
+        options = (argument(build, getattr(each, "name", name), role, each) for each in value.options)
+        return Choice(tuple(options), value.index)
     if isinstance(value, TileValue):
         if value.part or value.view.strides[1] != 1:
             raise build.refuse("type", f"{role} is a sub-view or a DN column; SIMT code takes whole ND tiles")

@@ -119,6 +119,10 @@ class StatementReader(CallReader):
         match target, node:
             case ast.Tuple(names), ast.Tuple(items) if len(names) == len(items):
                 return tuple(map(self._value_for, names, items))
+            case ast.Name(name), ast.GeneratorExp():  # Python would evaluate its items later, and only once
+                raise self.build.refuse(
+                    "type", f"{name} cannot hold a generator", help="write [...] for a list"
+                )
         self.build.target_name = target.id if isinstance(target, ast.Name) else UNNAMED
         value = self.evaluate(node)
         if value is None and isinstance(node, ast.Call) and self.build.in_simt:
@@ -149,6 +153,10 @@ class StatementReader(CallReader):
             self._store(owner, index, self.binary(op, old, self.evaluate(value)))
         else:
             old = self.evaluate(target)
+            if isinstance(old, tuple):  # Python would change it under all of its names
+                name = ast.unparse(target)
+                hint = f"make a new one, as in `{name} = {name} + [...]`"
+                raise self.build.refuse("type", f"a kernel cannot change the list {name} in place", help=hint)
             self._assign(target, self.binary(op, old, self.evaluate(value)))
 
     def _store(self, owner: Any, index: Any, value: Any) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npujax
-from tests.simt.build import floats, ints, outer_kernel, refusal, run_on_tiles
+from tests.simt.build import floats, ints, outer_kernel, refusal, run, run_on_tiles
 
 X = np.arange(32, dtype=np.float32).reshape(4, 8)
 Y = -np.arange(48, dtype=np.float32).reshape(6, 8)
@@ -54,6 +54,33 @@ def test_only_the_chosen_group_moves_its_cursor():
     np.testing.assert_array_equal(out, X[[2, 2]])
 
 
+def test_threads_that_choose_differently_meet_in_a_callee():
+    before = """
+        @pl.vector_function(mode="simt")
+        def total(source: pl.Tensor[[32], pl.DT_INT32], t):
+            simt.syncthreads()
+            return simt.warp_reduce_add(source[t])
+    """
+    x = np.arange(32, dtype=np.int32)
+    y = 100 * x
+    out = run("out[t] = total(y if t % 2 else x, t)", 32, before=before, x=x, y=y, out=ints(32))["out"]
+    np.testing.assert_array_equal(out, x[::2].sum() + y[1::2].sum())
+
+
+@pytest.mark.parametrize(
+    "comparison",
+    ["(p if n else q) == p", "(p if n else q) is p", "pl.addptr(p, n) != p", "structs[n] in [structs[0]]"],
+)
+def test_what_is_chosen_at_run_time_is_not_compared_before_it(comparison):
+    body = f"""
+        p, q = pl.make_ptr(x), pl.make_ptr(y)
+        structs = (pl.struct("S", a=1), pl.struct("S", a=2))
+        same = {comparison}
+    """
+    found = refusal(outer_kernel(body, x=X, y=Y, n=np.int64(0)), X, Y, 1)
+    assert "must be a scalar" in found.message or "this operator" in found.message
+
+
 def test_tensors_of_two_types_are_not_chosen():
     arrays = {"x": X, "m": ints(4, 8), "n": np.int64(0)}
     found = refusal(outer_kernel("chosen = x if n else m", **arrays), *arrays.values())
@@ -93,6 +120,39 @@ def test_lists_methods_and_unpacking_work_as_in_python():
     assert npujax.as_function(kernel)(ints(8), 7)["out"].tolist() == [0, 0, 4, 5, 6, 21, 64, 5]
 
 
+def test_calls_on_constants_give_what_python_does():
+    before = """
+        import functools
+
+        class Sizes:
+            @functools.cache
+            def twice(self, size=1):
+                return 2 * size
+
+            def of(self, tile):
+                return self
+
+            def both(self):
+                return 3, 4
+
+        def is_square(shape):
+            return shape == [8, 8] and not shape != (8, 8)
+
+        SIZES = Sizes()
+    """
+    body = """
+        out[0] = SIZES.twice(5)
+        out[1] = is_square([8, 8])
+        group = pl.make_tile_group(type=pl.TileType([1, 8], pl.DT_INT32), addrs=0, depth=2)
+        group[0][0, 0] = 7
+        group[1][0, 0] = 9
+        out[2] = list(SIZES.of(group.next()).both())[1]
+        out[3] = group.current()[0, 0]
+    """
+    kernel = outer_kernel(body, before, out=ints(4))
+    assert npujax.as_function(kernel)(ints(4))["out"].tolist() == [10, 1, 4, 7]
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [
@@ -100,9 +160,11 @@ def test_lists_methods_and_unpacking_work_as_in_python():
         ("out[0] = pl.min(**n)", "** unpacks a dict"),
         ("items = [0] * n", "compile-time constant"),
         ("items = [k for k in range(n)]", "compile-time constant"),
+        ("items = alias = [1]; items += [2]", "cannot change the list items in place"),
+        ("items = (out[k] for k in range(2))", "cannot hold a generator"),
     ],
 )
-def test_lists_need_a_length_that_is_known(body, words):
+def test_lists_are_constant_in_length_and_read_at_once(body, words):
     kernel = outer_kernel(body, out=ints(8), n=np.int64(0))
     assert words in refusal(kernel, ints(8), 1).message
 

@@ -33,8 +33,11 @@ def unobserved_fractals(statements: Iterable[ir.Statement], layout: Layout) -> f
         for effect in statement.effects():
             seen[layout[effect.view.allocation]].add(_matrix(statement, effect))
     found = set()
-    for buffer, (matrix, *others) in seen.items():
-        if matrix and not others and _slots_coincide_or_lie_apart(buffer, matrix):
+    for buffer, matrices in seen.items():
+        if len(matrices) > 1:
+            continue
+        (matrix,) = matrices
+        if matrix and _slots_coincide_or_lie_apart(buffer, matrix):
             found.add(buffer)
     return frozenset(found)
 
@@ -48,9 +51,11 @@ def _matrix(statement: ir.Statement, effect: ir.Effect) -> _Matrix | None:
     strips = region.strips
     if effect.view != view or strips is None or view.shape != region.whole:
         return None
-    if not ir.is_constant(strips.pitch, view.shape[1 - strips.axis]):
+    line_count = view.shape[1 - strips.axis]
+    if not ir.is_constant(strips.pitch, line_count):
         return None
-    if effect.kind is not ir.EffectKind.READ and not all(map(ir.is_constant, region.valid, view.shape)):
+    is_all_valid = all(map(ir.is_constant, region.valid, view.shape))
+    if effect.kind is not ir.EffectKind.READ and not is_all_valid:
         return None
     return _Matrix(view.dtype, view.shape, strips.axis, strips.width)
 

@@ -32,19 +32,20 @@ def delay_waits(module: ir.Module) -> ir.Module:
         return module
     flow = _Flow(module.body)
     delayed = {wait: _Delayed(wait) for wait in waits if wait in flow.overtaken}
+    if not delayed:
+        return module
 
     def rewrite(body: ir.Body) -> ir.Body:
         result: list[ir.Statement] = []
         for statement in body:
-            result += (each.stall() for wait, each in delayed.items() if wait in flow.due[statement])
+            due = [wait for wait in delayed if wait in flow.due[statement]]
+            result += [delayed[wait].stall() for wait in due]
             if isinstance(statement, ir.Sync) and statement in delayed:
                 result += delayed[statement].issue()
             else:
                 result.append(statement.map_bodies(rewrite))
         return tuple(result)
 
-    if not delayed:
-        return module
     definitions = (statement for each in delayed.values() for statement in each.definitions())
     return dataclasses.replace(module, body=(*definitions, *rewrite(module.body)))
 
@@ -80,7 +81,7 @@ class _Flow:
     def __init__(self, body: ir.Body) -> None:
         self.overtaken: set[ir.Sync] = set()  # those that may be pending at a set
         self.due: dict[ir.Statement, Waits] = defaultdict(frozenset)  # those that must pass before it
-        self._at_labels: dict[ir.Label, Waits] = defaultdict(frozenset)
+        self._at_labels: dict[ir.Label, Waits] = defaultdict(frozenset)  # those pending at a jump to it
         self._after_body(body, frozenset())
 
     def _after_body(self, body: ir.Body, pending: Waits) -> Waits:
@@ -89,6 +90,7 @@ class _Flow:
         return pending
 
     def _after(self, statement: ir.Statement, pending: Waits) -> Waits:
+        """Return the waits that may be pending after a statement, given those before it."""
         if isinstance(statement, ir.Exit):
             self._at_labels[statement.label] |= pending
             return frozenset()
@@ -109,7 +111,7 @@ class _Flow:
         after = self._after_body(statement.body, pending)
         if isinstance(statement, ir.Scope):
             return after | self._at_labels[statement.label]
-        while not after <= pending:
+        while not after <= pending:  # one iteration leaves them to the next
             pending |= after
             after = self._after_body(statement.body, pending)
         return pending | self._at_labels[statement.label]
@@ -123,7 +125,11 @@ def _is_worth_entering(statement: ir.Statement) -> bool:
 
 
 def _holds_back(wait: ir.Sync, statement: ir.Statement) -> bool:
-    """Whether a wait must pass before a statement."""
+    """Whether a wait must pass before a statement.
+
+    Only its own pipe matters. Another pipe can follow the wait only through a flag, a mutex, a barrier or a
+    phase, and each of those takes a later statement on the wait's pipe.
+    """
     (pipe,) = wait.pipes
     if pipe is Pipe.S or statement is wait:
         return True

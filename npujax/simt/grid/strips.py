@@ -31,9 +31,9 @@ def read(lane: Lane, access: Access, region: ir.Region, strips: ir.Strips) -> ja
     line_count = region.view.shape[1 - strips.axis]
     # A run that passed the end of the buffer would be shifted, and its valid lines with it.
     stays_inside = region.view.shape == region.whole or _has_only_valid_lines(region, strips)
-    lines_a_run = line_count if stays_inside else 1
-    starts = _run_starts(lane, region, strips, lines_a_run)
-    runs = access.read_runs(lane.memory[access.buffer], starts, lines_a_run * strips.width)
+    lines_per_run = line_count if stays_inside else 1
+    starts = _run_starts(lane, region, strips, lines_per_run)
+    runs = access.read_runs(lane.memory[access.buffer], starts, lines_per_run * strips.width)
     by_line = runs.reshape(-1, line_count, strips.width).swapaxes(0, 1)
     lines = by_line.reshape(line_count, -1)[:, : region.view.shape[strips.axis]]
     return lines if strips.axis else lines.T
@@ -54,10 +54,11 @@ def write(
         _write_runs(lane, access, lane.active, address(lane, view), bits)
         return
     lines = bits if strips.axis else bits.T
-    lines_a_run = len(lines) if _has_only_valid_lines(region, strips) else 1
-    starts = _run_starts(lane, region, strips, lines_a_run)
-    starts_valid = (valid.T if strips.axis else valid)[:: strips.width, ::lines_a_run]
-    _write_runs(lane, access, lane.active & starts_valid, starts, _by_strip(lines, strips.width))
+    lines_per_run = len(lines) if _has_only_valid_lines(region, strips) else 1
+    starts = _run_starts(lane, region, strips, lines_per_run)
+    valid_by_strip = (valid.T if strips.axis else valid)[:: strips.width]
+    is_written = lane.active & valid_by_strip[:, ::lines_per_run]  # a run's first element decides
+    _write_runs(lane, access, is_written, starts, _by_strip(lines, strips.width))
 
 
 def _write_runs(
@@ -80,9 +81,9 @@ def _has_only_valid_lines(region: ir.Region, strips: ir.Strips) -> bool:
     return ir.is_constant(region.valid[1 - strips.axis], region.view.shape[1 - strips.axis])
 
 
-def _run_starts(lane: Lane, region: ir.Region, strips: ir.Strips, lines_a_run: int) -> jax.Array:
+def _run_starts(lane: Lane, region: ir.Region, strips: ir.Strips, lines_per_run: int) -> jax.Array:
     """Return the address of each run, by strip and then by line."""
     shape = region.view.shape
-    counts = (ceil_div(shape[strips.axis], strips.width), shape[1 - strips.axis] // lines_a_run)
-    strides = (size(lane, strips.pitch) * strips.width, lines_a_run * strips.width)
+    counts = (ceil_div(shape[strips.axis], strips.width), shape[1 - strips.axis] // lines_per_run)
+    strides = (size(lane, strips.pitch) * strips.width, lines_per_run * strips.width)
     return address(lane, region.view) + offsets(counts, strides, np.int32)

@@ -106,6 +106,10 @@ class Inspector(ABC):
         `base` has the emulator's outputs, and `actuals` the device's.
         """
 
+    def shortlist(self, base: Outputs, actuals: Outputs) -> Iterator[Hypothesis] | None:
+        """Return the likely causes of values that are far off, or None if it is quick to try all causes."""
+        return None
+
     def search_excerpt(self, base: Outputs, inquiries: dict[int, Inquiry]) -> bool:
         """Try the hypotheses on a part of a large case, if one stands for it all. Return whether it did."""
         return False

@@ -11,7 +11,7 @@ from npujax.golden.case import Label
 from npujax.golden.kernel_ops import described, float_op, is_atomic, is_product, is_reduction
 from npujax.kernel import ir
 from npujax.kernel.analysis import Analysis, tile_ops
-from npujax.kernel.analysis.controls import with_controls
+from npujax.kernel.analysis.controls import with_clauses
 from npujax.kernel.analysis.reaching import last_writers
 from npujax.ops.dtypes import BOOL
 
@@ -41,6 +41,19 @@ def _steps(body: ir.Body) -> Iterator[ir.Statement]:
             yield step
 
 
+def _controls(analysis: Analysis) -> dict[ir.Statement, list[ir.Var]]:
+    """Return the variables that decide whether each statement runs, how often, and for which elements."""
+    controls = {
+        statement: [variable for clause in clauses for variable in clause]
+        for statement, clauses in with_clauses(analysis.module.body)
+    }
+    for statement in analysis.statements:
+        if isinstance(statement, ir.Where):
+            for masked in ir.walk(statement.body):
+                controls[masked] += statement.uses()
+    return controls
+
+
 class _Spread:
     """The label of each variable, allocation and statement."""
 
@@ -48,7 +61,7 @@ class _Spread:
         self._analysis = analysis
         self._writers = last_writers(analysis)
         self._labels: dict[Holder, Label] = {}
-        controls = dict(with_controls(analysis.module.body, jumps=False))
+        controls = _controls(analysis)
         steps = list(_steps(analysis.module.body))
         before = None
         while before != self._labels:

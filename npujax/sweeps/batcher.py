@@ -54,6 +54,7 @@ class Batcher(ABC):
     runnable: Runnable
     parameters: Sequence[Parameter]
     can_pad = False  # whether cases of different shapes are sure to share a compilation
+    uses_cube = False  # if so, a scalar may be a scale, and need a range of its own
 
     checks: ClassVar[str]  # the summary's list of what a passing case was checked for
     allows_empty_tensors: ClassVar[bool] = False

@@ -173,7 +173,8 @@ class Harness:
     def _with_special_recipes(self, case: Case) -> Case:
         """Give a recipe to each argument that has none and needs its own, as an index needs a range."""
         pairs = zip(self.batcher.parameters, case.recipes, strict=True)
-        if not any(each.shape is not None and not each.dtype.is_float and not own for each, own in pairs):
+        may_index = any(each.shape is not None and not each.dtype.is_float and not own for each, own in pairs)
+        if not may_index and not self.batcher.uses_cube:
             return case
         found = inspector_of(self.batcher.runnable, with_scalars(case.sizes)).special_recipes()
         recipes = tuple(own or found.get(number) for number, own in enumerate(case.recipes))

@@ -8,6 +8,7 @@ import pytest
 import tiled_matmul
 
 import npujax
+import npujax.language as pl
 from npujax.testing import sweep_cases
 from tests.golden import cube_devices as devices
 from tests.golden import cube_kernels as kernels
@@ -115,6 +116,23 @@ def test_a_sweep_takes_the_matrices_of_a_product_to_be_square():
     cases = sweep_cases(tiled_matmul.matmul[None, 2], 12, max_elements=2**12)
     shapes = [{x.shape for x in case.values[0].arguments()} for case in cases]
     assert all(len(each) == 1 and len(set(*each)) == 1 for each in shapes), shapes
+
+
+@pl.jit
+def scaled_product(
+    a: pl.Tensor[[M, K], pl.DT_FP16],
+    b: pl.Tensor[[K, N], pl.DT_FP16],
+    bias: pl.Tensor[[1, N], pl.DT_FP32],
+    out: pl.Tensor[[M, N], pl.DT_FP16],
+    scale: pl.DT_FP32,
+):
+    with pl.section_cube():
+        pl.store(out, kernels.multiplied(a, b, bias), [0, 0], scale=scale)
+
+
+def test_a_sweep_gives_a_scalar_scale_its_own_range():
+    scales = [case.values[0].arguments()[-1] for case in sweep_cases(scaled_product[None, 1], 6)]
+    assert len(scales) == 6 and all(0.05 <= scale <= 0.5 for scale in scales), scales
 
 
 @pytest.mark.exhaustive

@@ -1,6 +1,7 @@
 """Goldens of kernels that use the Cube or registers: their inputs, labels, verdicts and explanations."""
 
 import functools
+import itertools
 from types import SimpleNamespace
 
 import flash_attention
@@ -163,6 +164,38 @@ def test_a_label_follows_what_another_core_writes(operand, total, expected):
     function = npujax.as_function(cell(MIXED, **names)["kernel"])
     labels = inspector_of(function, [(32, 32)] * 4).labels()
     assert [label.kind for label in labels] == ["exact", expected, "order-dependent"]
+
+
+DECIDED = """
+    Row = pl.Tensor[[1, 64], pl.DT_FP32]
+
+    @pl.vector_function
+    def masked(source, target):
+        every = vf.create_mask(dtype=pl.DT_FP32)
+        x = vf.load_align(source, 0)
+        vf.store_align(target, x, vf.gt(vf.OP(x, every), 1.5, every))
+
+    @pl.jit
+    def kernel(x: Row, chosen: Row, first_few: Row):
+        source, target = tile(Space.Vec, [1, 64], x.dtype, 0, 0), tile(Space.Vec, [1, 64], x.dtype, 256, 1)
+        with pl.section_vector():
+            pl.load(source, x, [0, 0])
+            pl.expands(target, 0)
+            masked(source, target)
+            pl.store(chosen, target, [0, 0])
+            results = tile(Space.Vec, [1, 64], x.dtype, 512, 2)
+            pl.OP(results, source)
+            for i in pl.range(64):
+                pl.setval(first_few, i, 1.0)
+                if pl.getval(results, i) > 1.5:
+                    break
+"""
+
+
+@pytest.mark.parametrize(("op", "expected"), [("exp", "ulp-bounded"), ("abs", "exact")])
+def test_a_label_follows_a_mask_and_a_break(op, expected):
+    function = npujax.as_function(cell(DECIDED.replace("OP", op), **vars(kernels))["kernel"])
+    assert [label.kind for label in inspector_of(function, [(1, 64)] * 3).labels()] == [expected] * 2
 
 
 def test_the_plan_names_the_units():
@@ -437,6 +470,47 @@ def test_a_float_keeps_its_interval_in_memory_of_two_types(monkeypatch):
     assert (shared.low <= apart.low).all() and (shared.high >= apart.high).all()
     assert (shared.high - shared.low < 2 * (apart.high - apart.low)).all()
     assert np.array_equal(halves.low, x.view(np.uint16)) and np.array_equal(halves.high, halves.low)
+
+
+@pytest.mark.exhaustive
+def test_atomic_sums_in_memory_of_two_types_may_take_any_order():
+    text = """
+        @pl.jit
+        def kernel(x: pl.Tensor[[3, 8], pl.DT_FP32], out: pl.Tensor[[2, 8], pl.DT_FP32]):
+            row = tile(Space.Vec, [1, 8], x.dtype, 0, 0)
+            words = tile(Space.Vec, [1, 16], pl.DT_UINT16, 32, 1)
+            with pl.section_vector():
+                pl.load(words, pl.make_tensor(out, [2, 16], [16, 1], dtype=pl.DT_UINT16), [1, 0])
+                pl.load(row, x, [pl.get_block_idx(), 0])
+                pl.store(out, row, [0, 0], atomic=pl.AtomicType.AtomicAdd)
+    """
+    function = npujax.as_function(cell(text, **vars(kernels))["kernel"], 3)
+    x = F32([[1e8], [-1e8], [1.5]]) * F32(2) ** -np.arange(8, dtype=F32)
+    (bound,) = inspector_of(function, [x, F32([[0] * 8, [7] * 8])]).bounds()
+    for a, b, c in itertools.permutations(x):
+        assert (bound.low[0] <= a + b + c).all() and (a + b + c <= bound.high[0]).all()
+    assert (bound.high[0] < x[0] / 1e5).all()
+    assert (bound.low[1] == 7).all() and (bound.high[1] == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("error", "explain", "is_short"), [(0.5, None, True), (0.5, True, False), (0.01, None, False)]
+)
+def test_a_long_kernel_that_is_far_off_is_not_tried_for_roundings(
+    golden_of, monkeypatch, error, explain, is_short
+):
+    golden = golden_of("linear")
+    monkeypatch.setattr("npujax.golden.kinds.kernel._LONG_KERNEL", 100)
+    monkeypatch.setattr("npujax.golden.explain.kernel_hypotheses.ProductFaults.hypotheses", lambda _: ())
+    monkeypatch.setattr(
+        "npujax.golden.explain.kernel_hypotheses.KernelHypotheses._saturations", lambda *_: ()
+    )
+    slight = Hypothesis("rounding", "up", [lambda: golden.outputs])
+    monkeypatch.setattr(KernelInspector, "hypotheses", lambda *_: (iter([slight]), iter([])))
+    device = {"plain": golden.outputs[0] * F32(1 + error)}
+    found = npujax.compare(device, golden, program=function_of("linear"), explain=explain)
+    assert ("other rounding modes" not in str(found)) == is_short
+    assert ("the kernel is long" in str(found)) == is_short
 
 
 def test_codes_of_four_bits(golden_of):

@@ -24,6 +24,7 @@ _LEAST_CONFIRMED = 0.9  # the device must show this share of the changes that a 
 # The share of a predicted change by which the device may miss it, in a `near` and in a `rough` match.
 _CLOSE = 1 / 256
 _ROUGH = 1 / 16
+_GROSS = 1 / 16  # a matter of precision seldom moves elements by this share of the output's usual size
 _CONVINCING_BITS = 10  # chance gives this many bits of agreement once in a thousand times
 _FEW = 10  # a cause that reproduces fewer elements is tentative
 _SAMPLE = 1 << 16  # positions on which a pattern or a run is first tried
@@ -72,6 +73,11 @@ def _is_near(values: Array, base: Array, actual: Array, slack: float = _CLOSE) -
     return (close & np.isfinite(numbers.wide(values))) | (numbers.ulps_apart(actual, values) <= 1)
 
 
+def _root_mean_square(x: Array) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.sqrt(np.square(x, dtype=np.float64).sum() / x.size))
+
+
 def _outcome(match: Match, values: Array, base: Array, actual: Array) -> tuple[Array, Array]:
     """Return where a run predicts a change, and where the device shows it."""
     if match in ("bits", "places"):
@@ -115,6 +121,16 @@ class Inquiry:
     def is_open(self) -> bool:
         """Whether anything still needs a cause."""
         return numbers.count_both(self.open, self.wrong) > 0 if self.only_wrong else bool(self.open.any())
+
+    @property
+    def is_far_off(self) -> bool:
+        """Whether the errors that need a cause are too large for a matter of precision to be likely."""
+        at = numbers.first_shared(self.wrong, self.open, _SAMPLE)
+        if not at.size or not numbers.dtype_of(self.actual).is_float or self.actual.itemsize < 2:
+            return False
+        errors = numbers.distance(self.actual.flat[at], self.base.flat[at])
+        usual = numbers.wide(self.base.flat[self._sample])
+        return _root_mean_square(errors) > _GROSS * _root_mean_square(usual[np.isfinite(usual)])
 
     def could_be(self, code: str) -> bool:
         """Whether a cause of this kind is worth its runs."""

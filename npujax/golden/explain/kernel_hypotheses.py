@@ -46,7 +46,7 @@ class KernelHypotheses:
         statements = analysis.statements
         options = self.function.options
         ops = set(filter(None, map(float_op, statements)))
-        faults = KernelFaults(self.function, self.call, self.base, self._run)
+        faults = self._faults
         yield from faults.stale_starts()
         yield from ProductFaults(self.function, self.call, self.base).hypotheses()
         yield from faults.nan_casts()
@@ -54,8 +54,7 @@ class KernelHypotheses:
             yield hypotheses.contraction(rerun, options.contract)
         if ops and any(map(_is_near_zero, self._arrays)):
             yield from self._flushes(ops, rerun)
-        if options.saturate or any(numbers.dtype_of(x).is_float and x.itemsize <= 2 for x in self._arrays):
-            yield hypotheses.saturation(rerun, options.saturate)
+        yield from self._saturations(rerun)
         yield from Losses(self.function, self.call, self.base, self.actuals).hypotheses()
         yield from faults.dropped_casts()
         for site in _rounding_sites(statements)[-hypotheses.MOST_SITES :]:
@@ -73,8 +72,25 @@ class KernelHypotheses:
         if self._is_widely_off:
             yield from faults.narrow_accumulators()
 
+    def gross_causes(self, rerun: Callable[..., Outputs]) -> Iterator[Hypothesis]:
+        """Yield the `causes` that are no mere matter of precision. They take few compilations."""
+        yield from self._faults.stale_starts()
+        yield from ProductFaults(self.function, self.call, self.base).hypotheses()
+        yield from self._faults.nan_casts()
+        yield from self._saturations(rerun)
+        yield from Losses(self.function, self.call, self.base, self.actuals).hypotheses()
+
     def magnifiers(self) -> Iterator[Hypothesis]:
         return Magnifiers(self.function, self.call, self.base).hypotheses()
+
+    @property
+    def _faults(self) -> KernelFaults:
+        return KernelFaults(self.function, self.call, self.base, self._run)
+
+    def _saturations(self, rerun: Callable[..., Outputs]) -> Iterator[Hypothesis]:
+        is_on = self.function.options.saturate
+        if is_on or any(numbers.dtype_of(x).is_float and x.itemsize <= 2 for x in self._arrays):
+            yield hypotheses.saturation(rerun, is_on)
 
     def _flushes(self, ops: set[str], rerun: Callable[..., Outputs]) -> Iterator[Hypothesis]:
         text = f"{hypotheses.FLUSHED} as operands and results"

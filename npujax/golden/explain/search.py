@@ -19,6 +19,10 @@ from npujax.runtime.runnable import Runnable
 _LARGE = 1 << 20  # from this many elements on, a run for each cause takes long
 _NEARLY_ALL = 0.9
 _NOT_CLEARED = "this output is a sum, and would be wrong all over if the device's was not cleared first"
+_ONLY_SHORTLIST = (
+    "the values are far off and the kernel is long, so most losses of precision were not tried; "
+    "to try them, give --explain or explain=True"
+)
 
 # Gives the program that made the golden, or None if it is not at hand.
 OpenRunnable = Callable[[], Runnable | None]
@@ -56,7 +60,7 @@ def explanations(
         _try_obvious_patterns(inquiry, judged[position], found[position], case, number in sums)
         if number is not None and inquiry.is_open:
             to_run[number] = inquiry
-    obstacles = _run_hypotheses(to_run, case, open_runnable) if to_run else []
+    obstacles = _run_hypotheses(to_run, case, open_runnable, tries_all=bool(explain)) if to_run else []
     for position, inquiry in inquiries.items():
         number = judged[position].number
         _try_other_patterns(inquiry, judged[position], case, number in sums)
@@ -133,7 +137,9 @@ def _try_other_patterns(inquiry: Inquiry, judged: Judged, case: Case, is_sum: bo
         inquiry.try_patterns(functools.partial(uncleared.leftovers, is_known_sum=False))
 
 
-def _run_hypotheses(inquiries: dict[int, Inquiry], case: Case, open_runnable: OpenRunnable) -> list[str]:
+def _run_hypotheses(
+    inquiries: dict[int, Inquiry], case: Case, open_runnable: OpenRunnable, *, tries_all: bool
+) -> list[str]:
     """Try the causes that need a run, and return what kept any from being tried."""
     try:
         runnable = open_runnable()
@@ -151,11 +157,16 @@ def _run_hypotheses(inquiries: dict[int, Inquiry], case: Case, open_runnable: Op
             text = "the golden is not what this kernel gives, and the device is"
             inquiry.try_values("golden", text, base[number])
             inquiry.base = base[number]
-        if not inspector.search_excerpt(base, inquiries):
-            actuals = [inquiries[n].actual if n in inquiries else x for n, x in enumerate(base)]
-            causes, magnifiers = inspector.hypotheses(base, actuals)
-            run_causes(causes, inquiries)
-            run_magnifiers(magnifiers, inquiries)
+        if inspector.search_excerpt(base, inquiries):
+            return []
+        actuals = [inquiries[n].actual if n in inquiries else x for n, x in enumerate(base)]
+        shortlist = None if tries_all else inspector.shortlist(base, actuals)
+        if shortlist is not None and all(each.is_far_off for each in inquiries.values()):
+            run_causes(shortlist, inquiries)
+            return [_ONLY_SHORTLIST]
+        causes, magnifiers = inspector.hypotheses(base, actuals)
+        run_causes(causes, inquiries)
+        run_magnifiers(magnifiers, inquiries)
     except Error as refusal:
         first = refusal.diagnostics[0]
         advice = f"; {first.help}" if first.help else ""

@@ -29,6 +29,8 @@ from npujax.runtime.kernels.function import KernelFunction
 if TYPE_CHECKING:
     from npujax.golden.atomics import NoOrder, Replay, Undecided
 
+_LONG_KERNEL = 1000  # with this many statements, each cause takes several seconds to compile
+
 
 @dataclass(frozen=True, eq=False)
 class KernelInspector(Inspector):
@@ -110,6 +112,13 @@ class KernelInspector(Inspector):
 
         hypotheses = KernelHypotheses(self.runnable, self._call(), base, actuals)
         return hypotheses.causes(self.run), hypotheses.magnifiers()
+
+    def shortlist(self, base: Outputs, actuals: Outputs) -> Iterator[Hypothesis] | None:
+        from npujax.golden.explain.kernel_hypotheses import KernelHypotheses
+
+        if len(self._analysis().statements) < _LONG_KERNEL:
+            return None
+        return KernelHypotheses(self.runnable, self._call(), base, actuals).gross_causes(self.run)
 
 
 def _type_name(dtype: DType | StorageType) -> str:

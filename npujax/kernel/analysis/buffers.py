@@ -23,9 +23,7 @@ class Buffer:
 
     allocations: tuple[ir.Allocation, ...]
     cell: DType
-    has_floats_as_bits: (
-        bool  # whether its cells are integers, in which some view sees floats of up to 32 bits
-    )
+    has_floats_as_bits: bool  # whether some view sees floats of up to 32 bits in its integer cells
 
     @property
     def owner(self) -> Owner:

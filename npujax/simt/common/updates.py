@@ -69,11 +69,11 @@ def updated(
     commutes = is_plain and not dtype.is_float and op in _SCATTERS and not is_used
     if commutes or is_native_sum(numerics, access, op, is_used):
         return _scattered(op, cells, addresses, *operands), None
-    if dtype.is_float and numerics.path is Path.INTERVAL and is_plain_sum:
+    if dtype.is_float and numerics.path is Path.INTERVAL and op in _SUMS and not is_used:
         (terms,) = operands
         if op == "sub":
             terms = elementwise.apply(numerics, "neg", dtype, terms)
-        return numerics.decisions.settled(scattered_sums(cells, addresses, terms, dtype)), None
+        return _sum_in_any_order(access, cells, addresses, terms), None
     if dtype.is_float and numerics.path is Path.TANGENT:
         if is_plain_sum:
             return _sum_with_tangent(access, op, cells, addresses, *operands), None
@@ -110,6 +110,19 @@ def _may_try_native_sum(
 ) -> bool:
     is_usual = not numerics.float64 and not numerics.chip.saturates
     return is_usual and terms >= max(MANY_LANES, cells // 4) and _can_sum_natively(access, op, is_used)
+
+
+def _sum_in_any_order(access: Access, cells: jax.Array, addresses: jax.Array, terms: jax.Array) -> jax.Array:
+    """Return the cells with intervals that hold each sum, whatever the order of its terms."""
+    settled = access.numerics.decisions.settled
+    if access.is_plain:
+        return settled(scattered_sums(cells, addresses, terms, access.dtype))
+    # The other cells may hold other types, so fetch the elements into a small buffer, and add there.
+    ordered = jnp.sort(addresses)
+    slots = jnp.searchsorted(ordered, addresses).astype(np.int32)
+    active_slots = jnp.where(addresses == NOWHERE, NOWHERE, slots)
+    sums = scattered_sums(access.read(cells, ordered), active_slots, terms, access.dtype)
+    return access.write(cells, addresses, take(settled(sums), slots))
 
 
 def _sum_with_tangent(

@@ -48,7 +48,7 @@ class KernelBatcher(Batcher):
         self.runnable = function
         sample = _sample_shapes(function)
         self.parameters = function.parameters(*sample)
-        self._uses_cube = bool(sample) and CoreKind.CUBE in self.analysis(sample).module.cores
+        self.uses_cube = bool(sample) and CoreKind.CUBE in self.analysis(sample).module.cores
         self._batched = kept_compilations(self._compile)
         self._digest = functools.cache(self._digest_at)
 
@@ -60,7 +60,7 @@ class KernelBatcher(Batcher):
         product.
         """
         symbols: dict[int, Dim] = {}
-        last = -2 if self._uses_cube else -1
+        last = -2 if self.uses_cube else -1
 
         def symbol(place: int, name: str) -> Dim:
             return symbols.setdefault(min(place, last), dims.symbol(name))

@@ -9,11 +9,16 @@ from pathlib import Path
 import pytest
 
 from npujax.cli import main
+from npujax.compat.pytest_plugin import CodeFreer
 from tests.support import unoptimised_xla
 
 ROOT = Path(__file__).parents[1]
 # These are about files, messages and verdicts.
 UNOPTIMISED = ("cli", "compat", "golden", "memory", "release", "sweeps")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(CodeFreer())
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m deselects

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from npujax.compat import LAUNCH_OPTIONS
+from npujax.compat import LAUNCH_OPTIONS, compiled_code
 from npujax.diagnostics import Error
 
 
@@ -17,6 +17,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         flag = name.replace("_", "-")
         kind = str if name == "target" else int
         group.addoption(f"--npujax-{flag}", type=kind, help=f"as --{flag} of `npujax run`")
+
+
+class CodeFreer:
+    """A plugin that keeps a long run from piling up compiled code."""
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" and report.duration > compiled_code.QUICK_SECONDS:
+            compiled_code.free_if_near_limit()
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
@@ -40,4 +48,5 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         undo.enter_context(stand_ins(check=check, **options))
     except Error as problem:
         raise pytest.UsageError(str(problem)) from None
+    early_config.pluginmanager.register(CodeFreer())
     early_config.addinivalue_line("markers", "soc(*names): the chips that a test is written for")

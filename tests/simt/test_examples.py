@@ -80,6 +80,8 @@ class Mutator(ast.NodeTransformer):
 
     def _guard(self, node):
         self.generic_visit(node)
+        if isinstance(node, ast.If) and node.orelse:  # a choice of two legal things is no guard
+            return node
         if isinstance(node.test, ast.Compare | ast.BoolOp) and " in " not in (test := ast.unparse(node.test)):
             leaves = isinstance(node, ast.If) and ast.unparse(node.body) == "return"
             node.test = (
